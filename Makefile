@@ -1,0 +1,77 @@
+# Each target installs what it lacks; see scripts/setup.
+export NODEWEIR_CACHE ?= $(HOME)/.cache/nodeweir
+export PATH := $(PATH):$(NODEWEIR_CACHE)/bin
+CARGO_TARGET_DIR ?= target
+# For bench: the number of Services, and which of its parts to run.
+SIZE ?= 1000
+ONLY ?=
+FUZZ_SECONDS ?= 60
+
+DEBUG = $(CARGO_TARGET_DIR)/debug
+STATIC_PLUGIN = -p nodeweir-cni --bin nodeweir-cni -- -C target-feature=+crt-static
+
+.PHONY: build image dist demo manifest lint lab debug-dist test test-release test-old-kernel soak fuzz bench
+
+build:
+	@scripts/setup build
+	cargo build --locked --release -p nodeweir
+	cargo rustc --locked --release $(STATIC_PLUGIN)
+	install -D -t dist $(CARGO_TARGET_DIR)/release/nodeweir $(CARGO_TARGET_DIR)/release/nodeweir-cni
+
+image: build
+	scripts/image dist
+
+dist: image
+	scripts/archive dist
+
+demo: image
+	@scripts/demo
+
+manifest:
+	@scripts/setup lint
+	scripts/manifest >deploy/nodeweir.yaml
+
+lint:
+	@scripts/setup build lint
+	cargo fmt --all --check
+	cargo clippy --locked --all-targets --test soak -- -D warnings
+	cargo clippy --locked -p nodeweir-fuzz --no-default-features -- -D warnings
+	RUSTC_BOOTSTRAP=1 cargo clippy --locked -p nodeweir-ebpf --target bpfel-unknown-none -Z build-std=core -- -D warnings
+	shellcheck .ci/run $$(find scripts -type f)
+	helm lint --quiet deploy/helm/nodeweir
+	scripts/manifest | diff -u deploy/nodeweir.yaml - || { echo "Run make manifest" && false; }
+
+lab:
+	@scripts/setup lab
+
+# Packaged as a release is, but from the tests' own build, which saves ten minutes and checks for overflows.
+debug-dist: lint
+	cargo build --locked --bins --tests
+	cargo rustc --locked $(STATIC_PLUGIN)
+	install -D -t $(DEBUG)/dist $(DEBUG)/nodeweir $(DEBUG)/nodeweir-cni
+	scripts/image $(DEBUG)/dist
+	scripts/archive $(DEBUG)/dist
+
+# The first set-up comes alone, since only one apt can run at a time.
+test:
+	@scripts/setup build lint
+	@$(MAKE) --no-print-directory -j lab debug-dist
+	NODEWEIR_DIST=$(DEBUG)/dist cargo test --locked --no-fail-fast
+
+test-release: dist lab
+	cargo test --locked --no-fail-fast
+
+test-old-kernel: build
+	@scripts/setup lab qemu
+	scripts/lab/old-kernel $(NODEWEIR_CACHE) $$(cargo test --locked --test kernel --no-run --message-format json | \
+	  jq -r 'select(.target.name == "kernel").executable // empty') --include-ignored --test-threads 1 $(ONLY)
+
+soak: build lab
+	cargo test --locked --test soak -- --nocapture
+
+fuzz:
+	@scripts/setup fuzz
+	scripts/fuzz $(FUZZ_SECONDS)
+
+bench: build lab
+	cargo run --locked --release -p nodeweir-lab --bin bench -- $(SIZE) $(ONLY)

@@ -1,0 +1,136 @@
+//! Reads a list as it arrives, holding one object at a time.
+//!
+//! Pages would bound the memory too, but each costs the API server a pass over all that follows it.
+
+use std::io;
+
+use futures_util::{AsyncRead, AsyncReadExt};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+/// etcd stores nothing near this size.
+const MAX_OBJECT: usize = 32 << 20;
+const CHUNK: usize = 64 << 10;
+
+/// Returns the list's resource version.
+pub async fn read<T: DeserializeOwned>(body: impl AsyncRead + Unpin, mut each: impl FnMut(T)) -> io::Result<String> {
+    let (mut json, mut version) = (Json { body, buffer: Vec::new(), taken: 0 }, None);
+    json.expect(b'{').await?;
+    while !json.take(b'}').await? {
+        let key: String = json.value().await?;
+        json.expect(b':').await?;
+        match &*key {
+            "items" if json.take(b'[').await? => {
+                while !json.take(b']').await? {
+                    each(json.value().await?);
+                    json.take(b',').await?;
+                }
+            }
+            "metadata" => version = json.value::<ListMeta>().await?.resource_version,
+            _ => json.value().await.map(|IgnoredAny| ())?,
+        }
+        json.take(b',').await?;
+    }
+    version.ok_or_else(|| io::Error::other("the list has no resourceVersion"))
+}
+
+struct Json<R> {
+    body: R,
+    buffer: Vec<u8>,
+    taken: usize,
+}
+
+impl<R: AsyncRead + Unpin> Json<R> {
+    async fn value<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        loop {
+            let mut values = serde_json::Deserializer::from_slice(&self.buffer[self.taken..]).into_iter();
+            let error = match values.next() {
+                Some(Ok(value)) => {
+                    self.taken += values.byte_offset();
+                    return Ok(value);
+                }
+                Some(Err(error)) => error.into(),
+                None => cut_short(),
+            };
+            // A value that is cut in a number looks malformed, not unfinished.
+            if !self.fill().await? {
+                return Err(error);
+            }
+        }
+    }
+
+    /// Says whether `sign` came next.
+    async fn take(&mut self, sign: u8) -> io::Result<bool> {
+        loop {
+            match self.buffer.get(self.taken).copied() {
+                Some(byte) if byte.is_ascii_whitespace() => self.taken += 1,
+                Some(byte) => {
+                    self.taken += usize::from(byte == sign);
+                    return Ok(byte == sign);
+                }
+                None if self.fill().await? => {}
+                None => return Err(cut_short()),
+            }
+        }
+    }
+
+    async fn expect(&mut self, sign: u8) -> io::Result<()> {
+        self.take(sign).await?.then_some(()).ok_or_else(|| io::Error::other("the answer is not a list in JSON"))
+    }
+
+    /// Says whether more came. What is held at least doubles, so that a large object is not parsed many times.
+    async fn fill(&mut self) -> io::Result<bool> {
+        self.buffer.drain(..std::mem::take(&mut self.taken));
+        let wanted = self.buffer.len().max(CHUNK).min(MAX_OBJECT.saturating_sub(self.buffer.len()));
+        Ok((&mut self.body).take(wanted as u64).read_to_end(&mut self.buffer).await? > 0)
+    }
+}
+
+fn cut_short() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the list is cut short")
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use nodeweir_model::arbitrary::seeded;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn parse(bytes: &[u8]) -> io::Result<(String, Vec<Value>)> {
+        let mut items = Vec::new();
+        read(bytes, |item| items.push(item)).now_or_never().unwrap().map(|version| (version, items))
+    }
+
+    proptest! {
+        #![proptest_config(seeded(200))]
+
+        #[test]
+        fn a_list_is_whole_wherever_a_chunk_ends_and_refused_wherever_it_is_cut(
+            items in vec(("[]\\[{}\",\\\\é ]{0,9}", any::<i32>()), 0..5),
+            before_the_chunk_ends in 0..300_usize,
+            pretty: bool,
+            cut: prop::sample::Index,
+        ) {
+            let items: Vec<_> = items.into_iter().map(|(text, n)| json!({"a": [text, f64::from(n) / 2.0, null]})).collect();
+            let list = json!({"kind": "List", "items": items, "metadata": {"resourceVersion": "7"}});
+            let text = if pretty { format!("{list:#}") } else { list.to_string() };
+            let padded = " ".repeat(CHUNK - before_the_chunk_ends) + &text;
+            prop_assert_eq!(parse(padded.as_bytes()).unwrap(), ("7".into(), items));
+            prop_assert!(parse(&text.as_bytes()[..cut.index(text.len())]).is_err());
+        }
+    }
+
+    #[test]
+    fn items_may_be_null_or_large_and_an_error_is_no_empty_list() {
+        let list = |items| json!({"metadata": {"resourceVersion": "7"}, "items": items}).to_string();
+        assert_eq!(parse(list(Value::Null).as_bytes()).unwrap().1.len(), 0);
+        assert_eq!(parse(list(json!(["x".repeat(5 * CHUNK), {}])).as_bytes()).unwrap().1.len(), 2);
+        for other in [r#"{"kind": "Status", "metadata": {}}"#, "{}", "<html>", ""] {
+            assert!(parse(other.as_bytes()).is_err());
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The command line, which also reads as kube-proxy's.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::{Parser, Subcommand};
+
+use crate::commands::{cleanup, doctor, explain, status};
+use crate::options::Flags;
+
+/// A Kubernetes node dataplane: pod network, Services, node-local DNS, secondary NICs and NetworkPolicy
+#[derive(Parser)]
+#[command(name = "nodeweir", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run on a node. Takes kube-proxy's flags; with no others it is only a Service proxy.
+    Agent(Box<Flags>),
+    /// Show each feature's state, and the node's leases, routes, DNS path and claimed NICs
+    Status(status::Arguments),
+    /// Show where connections to a Service or an address go, and why
+    Explain(explain::Arguments),
+    /// Check the node for what breaks traffic, and say how to fix it
+    Doctor(Box<doctor::Arguments>),
+    /// Remove what nodeweir keeps on this node
+    Cleanup(cleanup::Arguments),
+    /// Wait for a signal. The image has no other program that could keep the clean-up's pod alive.
+    #[command(hide = true)]
+    Pause,
+}
+
+pub fn parse(arguments: impl Iterator<Item = OsString>) -> Command {
+    let mut arguments: Vec<_> = arguments.map(dashed).collect();
+    if arguments.first().is_some_and(|program| Path::new(program).ends_with("kube-proxy")) {
+        arguments.insert(1, "agent".into());
+    }
+    Cli::parse_from(arguments).command
+}
+
+/// Kubernetes' programs take `--log_dir` for `--log-dir`.
+fn dashed(argument: OsString) -> OsString {
+    let Some(flag) = argument.to_str().filter(|text| text.starts_with("--")) else { return argument };
+    let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+    (name.replace('_', "-") + value).into()
+}

@@ -1,0 +1,152 @@
+//! Which of the node's links may be claimed, and what is known of each.
+
+use std::collections::HashSet;
+use std::fs;
+use std::net::IpAddr;
+use std::path::Path;
+
+use glob::Pattern;
+use nodeweir_link::{Error, Link, Netlink, Target};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// Empty is hardware. Bridges, tunnels and the like cannot be handed to a pod.
+const KINDS: [&str; 7] = ["", "veth", "vlan", "macvlan", "ipvlan", "bond", "dummy"];
+/// How the common CNI plugins name the node's end of a pod's veth.
+const POD_LINKS: [&str; 7] = [nodeweir_model::POD_LINK_PREFIX, "veth", "cali", "lxc", "eni", "gke", "azv"];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Device {
+    /// A DNS label.
+    pub name: String,
+    pub link: String,
+    pub mac: String,
+    pub mtu: u32,
+    pub kind: String,
+    pub megabits: Option<u32>,
+    pub driver: Option<String>,
+    pub pci_bus_id: Option<String>,
+    pub pcie_root: Option<String>,
+    pub numa_node: Option<u32>,
+    pub is_virtual_function: bool,
+    pub virtual_functions: Option<u32>,
+    /// It is up, and nothing is at the other end.
+    pub lost_carrier: bool,
+}
+
+impl Device {
+    /// `sysfs` is the link's folder.
+    pub fn new(link: &Link, sysfs: &Path) -> Self {
+        let number = |folder: &Path, file| fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok();
+        let last = |path: &Path| Some(path.file_name()?.to_str()?.to_owned());
+        let hardware = sysfs.join("device").canonicalize().unwrap_or_default();
+        // A virtio NIC is one level below its PCI function.
+        let pci = hardware
+            .ancestors()
+            .take(2)
+            .find(|it| it.join("subsystem").read_link().is_ok_and(|bus| bus.ends_with("pci")));
+        Self {
+            name: label(&link.name),
+            link: link.name.clone(),
+            mac: link.mac.to_string(),
+            mtu: link.mtu,
+            kind: if link.kind.is_empty() { "physical" } else { &link.kind }.into(),
+            megabits: number(sysfs, "speed").filter(|&speed| speed > 0),
+            driver: sysfs.join("device/driver").read_link().ok().and_then(|driver| last(&driver)),
+            pci_bus_id: pci.and_then(last),
+            pcie_root: pci
+                .and_then(|pci| pci.ancestors().filter_map(last).filter(|name| name.starts_with("pci")).last()),
+            numa_node: pci.and_then(|pci| number(pci, "numa_node")),
+            is_virtual_function: pci.is_some_and(|pci| pci.join("physfn").exists()),
+            virtual_functions: pci.and_then(|pci| number(pci, "sriov_totalvfs")),
+            lost_carrier: link.up && !link.carrier,
+        }
+    }
+
+    /// In bits a second. A link that is down has no speed, and counts as the slowest in common use.
+    pub fn bandwidth(&self) -> u64 {
+        u64::from(self.megabits.unwrap_or(1000)) * 1_000_000
+    }
+}
+
+/// The name itself where it can be, or else a likeness that no other name shares.
+fn label(name: &str) -> String {
+    let plain: String =
+        name.chars().map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' }).collect();
+    if plain.trim_matches('-') == name { plain } else { format!("link-{plain}-{:.8x}", Sha256::digest(name)) }
+}
+
+pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], patterns: &[Pattern]) -> Result<Vec<Device>, Error> {
+    let (links, routes) = (netlink.links()?, netlink.routes()?);
+    let parent =
+        |index: u32| links.iter().find(|it| it.index == index && it.kind != "veth" && !it.peer_is_elsewhere)?.peer;
+
+    let holding = netlink.addresses()?.into_iter().filter(|address| node_addresses.contains(&address.net.addr()));
+    let uplinks: HashSet<_> = holding.map(|address| address.link).chain(netlink.default_links()?).collect();
+    // What carries an uplink is enslaved to it or is its parent, and so on down.
+    let stack = |index| std::iter::successors(Some(index), move |&index| parent(index)).take(8);
+    let mut carriers = uplinks;
+    for _ in 0..8 {
+        let enslaved =
+            links.iter().filter(|link| link.controller.is_some_and(|it| carriers.contains(&it))).map(|link| link.index);
+        carriers = enslaved.chain(carriers.iter().copied()).flat_map(stack).collect();
+    }
+    let leads_to_pod = |link: &Link| {
+        let host_route = routes.iter().any(|it| {
+            it.target == Target::Link(link.index) && it.destination.prefix_len() == it.destination.max_prefix_len()
+        });
+        link.kind == "veth" && (host_route || POD_LINKS.iter().any(|prefix| link.name.starts_with(prefix)))
+    };
+    let free = links.iter().filter(|link| {
+        link.is_ethernet
+            && KINDS.contains(&&*link.kind)
+            && link.controller.is_none()
+            && !stack(link.index).any(|index| carriers.contains(&index))
+            && !leads_to_pod(link)
+            && (patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&link.name)))
+    });
+    Ok(free.map(|link| Device::new(link, &Path::new("/sys/class/net").join(&link.name))).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use nodeweir_model::arbitrary::seeded;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_virtual_functions_place_is_read_from_sysfs() {
+        let root = tempfile::tempdir().unwrap();
+        let (pci, link) = (root.path().join("devices/pci0000:80/0000:80:01.0/0000:8a:00.1"), root.path().join("eth1"));
+        [&pci.join("physfn"), &link].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+        symlink(&pci, link.join("device")).unwrap();
+        symlink("../../bus/pci", pci.join("subsystem")).unwrap();
+        symlink("../../bus/pci/drivers/iavf", pci.join("driver")).unwrap();
+        fs::write(link.join("speed"), "25000\n").unwrap();
+        for (numa_node, expected) in [("1\n", Some(1)), ("-1\n", None)] {
+            fs::write(pci.join("numa_node"), numa_node).unwrap();
+            let device = Device::new(&Link::default(), &link);
+            let place = [&device.pci_bus_id, &device.pcie_root, &device.driver].map(|it| it.as_deref().unwrap());
+            assert_eq!(place, ["0000:8a:00.1", "pci0000:80", "iavf"]);
+            assert_eq!(
+                (device.numa_node, device.is_virtual_function, device.bandwidth()),
+                (expected, true, 25_000_000_000)
+            );
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded(500))]
+
+        #[test]
+        fn labels_are_valid_and_distinct(one in "[-._aA1é]{1,4}", other in "[-._aA1é]{1,4}") {
+            let valid = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+            prop_assert!(label(&one).chars().all(valid) && label(&one).trim_matches('-') == label(&one));
+            prop_assert_eq!(label(&one) == label(&other), one == other);
+        }
+    }
+}

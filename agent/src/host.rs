@@ -1,0 +1,92 @@
+//! The process on its node: the settings that kube-proxy also makes, and a sign that it runs.
+
+use std::fs;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nodeweir_kernel::conntrack;
+use nodeweir_link::sysctl;
+use nodeweir_model::Family;
+use tracing::{debug, warn};
+
+use crate::options::{Conntrack, Options};
+
+const PRESENCE: &str = "nodeweir-agent-";
+const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
+
+pub fn prepare(options: &Options) -> Result<()> {
+    let score = options.configuration.oom_score_adj.unwrap_or(-999);
+    if let Err(error) = fs::write("/proc/self/oom_score_adj", score.to_string()) {
+        debug!(%error, score, "cannot set the OOM score");
+    }
+    // The localhost proxy needs a descriptor for each NodePort and two for each session.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the limit on open files")?;
+    // This also loads the module, whose sysctls do not exist before.
+    conntrack::Conntrack::open()?.delete_udp(Family::V4, Some(0), 0, |_| false)?;
+    if options.flags.services { tune_conntrack(&options.configuration.conntrack) } else { Ok(()) }
+}
+
+/// An abstract socket, which all programs in the node's network see whatever their mounts, and which ends with us.
+pub fn show_presence() -> Result<UnixDatagram> {
+    Ok(UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("{PRESENCE}{:x}", fastrand::u64(..)))?)?)
+}
+
+pub fn agent_runs() -> bool {
+    fs::read("/proc/thread-self/net/unix")
+        .is_ok_and(|sockets| String::from_utf8_lossy(&sockets).contains(&format!(" @{PRESENCE}")))
+}
+
+fn tune_conntrack(wanted: &Conntrack) -> Result<()> {
+    let settings = [
+        ("tcp_timeout_established", wanted.tcp_established_timeout.0.as_secs()),
+        ("tcp_timeout_close_wait", wanted.tcp_close_wait_timeout.0.as_secs()),
+        ("udp_timeout", wanted.udp_timeout.0.as_secs()),
+        ("udp_timeout_stream", wanted.udp_stream_timeout.0.as_secs()),
+        ("tcp_be_liberal", wanted.tcp_be_liberal.into()),
+    ];
+    for (name, value) in settings.into_iter().filter(|&(_, value)| value > 0) {
+        sysctl::set(&format!("net/netfilter/nf_conntrack_{name}"), value as i64)?;
+    }
+    let Some(size) = table_size(wanted, machine_cpus()) else { return Ok(()) };
+    // Only the machine's first network namespace has this file.
+    if !Path::new("/proc/sys/net/core/netdev_max_backlog").exists() {
+        warn!(
+            size,
+            "leaving the conntrack table's size alone: it belongs to the machine, and this node is a container"
+        );
+        return Ok(());
+    }
+    sysctl::set("net/netfilter/nf_conntrack_max", size)?;
+    let buckets = fs::read_to_string(HASH_SIZE).ok().and_then(|text| text.trim().parse::<i64>().ok());
+    if buckets.is_some_and(|buckets| buckets < size / 4) {
+        fs::write(HASH_SIZE, (size / 4).to_string()).with_context(|| format!("cannot write {HASH_SIZE}"))?;
+    }
+    Ok(())
+}
+
+fn table_size(wanted: &Conntrack, cpus: i64) -> Option<i64> {
+    let scaled = i64::from(wanted.max_per_core) * cpus;
+    (scaled > 0).then(|| if scaled > 1 << 20 { 1 << 20 } else { scaled.max(wanted.min.into()) })
+}
+
+/// All of them, not only those that this process may use.
+fn machine_cpus() -> i64 {
+    use procfs::CurrentSI;
+    procfs::KernelStats::current().map_or(1, |stats| stats.cpu_time.len() as i64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_grows_with_the_cpus_between_its_bounds() {
+        let sizes = [2, 8, 64].map(|cpus| table_size(&Conntrack::default(), cpus));
+        assert_eq!(sizes, [Some(131_072), Some(262_144), Some(1_048_576)]);
+        assert_eq!(table_size(&Conntrack { max_per_core: 0, ..Conntrack::default() }, 8), None);
+    }
+}

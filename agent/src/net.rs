@@ -1,0 +1,100 @@
+//! Sockets that the agent listens on.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use socket2::{Domain, Socket, Type};
+use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixListener, UnixStream};
+use tracing::{info, warn};
+
+use crate::worker::{Backoff, Complaint};
+
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    stream_socket(address, true)
+}
+
+/// As in Go, an unspecified address takes both families where it can.
+pub fn listen_dual(address: SocketAddr) -> io::Result<TcpListener> {
+    let both = address.ip().is_unspecified() && nodeweir_link::sysctl::has_family(nodeweir_model::Family::V6);
+    if both { stream_socket((Ipv6Addr::UNSPECIFIED, address.port()).into(), false) } else { listen(address) }
+}
+
+fn stream_socket(address: SocketAddr, one_family: bool) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(one_family)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    TcpListener::from_std(socket.into())
+}
+
+pub fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = std::net::UdpSocket::bind(address)?;
+    socket.set_nonblocking(true)?;
+    UdpSocket::from_std(socket)
+}
+
+/// Retries until the port is free. `failed` is told of each failure.
+pub async fn patiently<T>(
+    purpose: &str,
+    address: SocketAddr,
+    bind: fn(SocketAddr) -> io::Result<T>,
+    failed: impl Fn(),
+) -> T {
+    let (mut backoff, mut complaint) = (Backoff::up_to(Duration::from_secs(2)), Complaint::default());
+    loop {
+        match bind(address) {
+            Ok(socket) if complaint.clear() => {
+                info!(%address, "now listening for {purpose}");
+                return socket;
+            }
+            Ok(socket) => return socket,
+            Err(error) if complaint.is_new(&error.to_string()) => {
+                warn!(%address, "cannot listen for {purpose}: {error}; will retry")
+            }
+            Err(_) => {}
+        }
+        failed();
+        tokio::time::sleep(backoff.fail()).await;
+    }
+}
+
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(client) => return client,
+            // Out of descriptors or memory: an immediate retry would spin.
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+/// Takes the place of any earlier socket at `path`. Only its owner may connect.
+pub fn serve_unix<F>(path: &Path, converse: impl Fn(UnixStream) -> F + Send + 'static) -> anyhow::Result<()>
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    let listen = || {
+        path.parent().map(|folder| fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)).transpose()?;
+        let _ = fs::remove_file(path);
+        let listener = UnixListener::bind(path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
+    };
+    let listener = listen().with_context(|| format!("cannot listen on {}", path.display()))?;
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(converse(stream))),
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    });
+    Ok(())
+}

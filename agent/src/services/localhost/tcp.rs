@@ -1,0 +1,43 @@
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::{Balancer, Port};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Connections outlive the listener, as translated ones outlive their rule.
+pub async fn serve(port: &Port, listener: TcpListener, mut balancer: Balancer) {
+    loop {
+        let (mut client, from) = crate::net::accept(&listener).await;
+        let (Some(permit), Some(endpoint)) = (port.admit(), balancer.choose(from.ip())) else {
+            port.reject();
+            reset(&client);
+            continue;
+        };
+        tokio::spawn(async move {
+            if let Err(error) = relay(&mut client, endpoint).await {
+                tracing::debug!(%endpoint, %error, "a localhost connection failed");
+                reset(&client);
+            }
+            drop(permit);
+        });
+    }
+}
+
+async fn relay(client: &mut TcpStream, endpoint: SocketAddr) -> io::Result<()> {
+    let mut server = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(endpoint)).await??;
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    // An endpoint that vanishes must not hold a session for ever.
+    SockRef::from(&server).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
+    tokio::io::copy_bidirectional(client, &mut server).await.map(drop).inspect_err(|_| reset(&server))
+}
+
+/// Makes the close a reset, so that a broken stream is not taken for a complete one.
+fn reset(stream: &TcpStream) {
+    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
+}

@@ -1,0 +1,47 @@
+//! How others ask the agent: a line of JSON each way, on a socket in the state directory.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::IpAddr;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// What the plugin asks.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", tag = "request")]
+pub enum Request {
+    /// Make the kernel's hostPorts match the database.
+    SyncHostPorts,
+    /// Put in force the policies of the pod that has just leased these.
+    Admit { addresses: Vec<IpAddr> },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no agent answers at {path}: {cause}; check that `nodeweir agent` runs with this state directory")]
+    Unreachable { path: PathBuf, cause: io::Error },
+    #[error("{0}")]
+    Refused(String),
+}
+
+pub fn socket_path(state_dir: &Path) -> PathBuf {
+    state_dir.join("agent.sock")
+}
+
+pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &impl Serialize) -> Result<T, Error> {
+    let path = socket_path(state_dir);
+    let exchange = || -> io::Result<Result<T, String>> {
+        let mut stream = UnixStream::connect(&path)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
+        let mut line = String::new();
+        BufReader::new(stream).read_line(&mut line)?;
+        Ok(serde_json::from_str(&line)?)
+    };
+    exchange().map_err(|cause| Error::Unreachable { path: path.clone(), cause })?.map_err(Error::Refused)
+}

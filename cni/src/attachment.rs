@@ -1,0 +1,54 @@
+//! One interface of one container, and the names that follow from it.
+
+use std::net::IpAddr;
+
+use nodeweir_link::{Link, Mac};
+use nodeweir_model::POD_LINK_PREFIX;
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+const ALIAS: &str = "nodeweir";
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Attachment {
+    #[serde(rename = "containerID")]
+    pub container_id: String,
+    pub ifname: String,
+}
+
+impl Attachment {
+    /// The node's end of the veth pair. DEL finds it without the database, so every version must derive it alike.
+    pub fn link(&self) -> String {
+        format!("{POD_LINK_PREFIX}{:.12x}", self.digest())
+    }
+
+    /// Set by us, or udev would replace it a moment later.
+    pub fn mac(&self) -> Mac {
+        let digest = self.digest();
+        Mac([0x02, digest[6], digest[7], digest[8], digest[9], digest[10]])
+    }
+
+    fn digest(&self) -> sha2::digest::Output<Sha256> {
+        Sha256::digest(format!("{}/{}", self.container_id, self.ifname))
+    }
+}
+
+/// The device that queues what the pod behind `link` sends.
+pub fn ifb_name(link: &str) -> String {
+    link.replacen(POD_LINK_PREFIX, "nwb", 1)
+}
+
+/// The kernel's own copy of a lease, from which a lost database is rebuilt.
+pub fn alias(addresses: &[IpAddr]) -> String {
+    addresses.iter().fold(ALIAS.into(), |alias, address| format!("{alias} {address}"))
+}
+
+pub fn aliased_addresses(link: &Link) -> Vec<IpAddr> {
+    let words = link.alias.strip_prefix(ALIAS).filter(|_| link.name.starts_with(POD_LINK_PREFIX));
+    words.unwrap_or_default().split(' ').filter_map(|word| word.parse().ok()).collect()
+}
+
+#[test]
+fn every_version_derives_this_name() {
+    assert_eq!(Attachment { container_id: "id".into(), ifname: "eth0".into() }.link(), "nwp3b6943bc34dc");
+}

@@ -1,0 +1,104 @@
+//! Compares the kernel and the database with `prevResult`, which has the changes of later plugins too.
+
+use nodeweir_link::{Address, Link, Netlink, Target};
+
+use crate::agent::{self, Request};
+use crate::attachment::ifb_name;
+use crate::error::Error;
+use crate::protocol::{Config, Environment, Interface};
+use crate::store::Store;
+
+macro_rules! require {
+    ($condition:expr, $($problem:tt)+) => {
+        if !$condition {
+            return Err(Error::Mismatch(format!($($problem)+)));
+        }
+    };
+}
+
+pub fn check(environment: &Environment, config: &Config) -> Result<(), Error> {
+    let attachment = environment.attachment()?;
+    let (_, _, mut pod) = environment.sandbox()?;
+    let expected =
+        config.details.prev_result.as_ref().ok_or_else(|| Error::Config("prevResult: CHECK needs it".into()))?;
+    let (name, ifname) = (attachment.link(), &attachment.ifname);
+    let mut node = Netlink::open()?;
+    let mut store = Store::open(&config.state_dir, &mut node)?;
+    let (leased, host_ports) = (store.addresses(&name)?, store.host_ports()?);
+    drop(store);
+    if leased.is_empty() {
+        return Err(Error::UnknownContainer(attachment.container_id));
+    }
+
+    let find = |name: &str, inside: bool| {
+        let listed = (0..)
+            .zip(&expected.interfaces)
+            .find(|(_, it)| it.name == name && it.sandbox.as_ref().is_some_and(|path| !path.is_empty()) == inside);
+        listed.ok_or_else(|| Error::Mismatch(format!("prevResult lacks interface {name}")))
+    };
+    let outer = matching(&mut node, find(&name, false)?.1)?;
+    let (position, listed) = find(ifname, true)?;
+    let inner = matching(&mut pod, listed)?;
+    require!(inner.peer == Some(outer.index), "{ifname} is not the other end of {name}");
+
+    let ips: Vec<_> = expected.ips.iter().filter(|ip| ip.interface == Some(position)).collect();
+    let (in_pod, on_node) = (pod.addresses()?, node.addresses()?);
+    for ip in &ips {
+        require!(
+            in_pod.contains(&Address { link: inner.index, net: ip.address }),
+            "{ifname} lacks address {}",
+            ip.address
+        );
+    }
+    for address in leased {
+        let ip = ips.iter().find(|ip| ip.address.addr() == address);
+        require!(ip.is_some(), "prevResult lacks the leased address {address}");
+        let route = node.route_to(address, None)?;
+        require!(
+            route.is_some_and(|route| route.target == Target::Link(outer.index)),
+            "the node does not route {address} to {name}"
+        );
+        if let Some(gateway) = ip.and_then(|ip| ip.gateway) {
+            require!(
+                on_node.contains(&Address { link: outer.index, net: gateway.into() }),
+                "{name} lacks gateway address {gateway}"
+            );
+        }
+    }
+    let routes = pod.routes()?;
+    for listed in
+        expected.routes.iter().filter(|route| ips.iter().any(|ip| ip.gateway.is_some() && ip.gateway == route.gw))
+    {
+        let target = listed.gw.map(|address| Target::Gateway { address, link: inner.index });
+        let present = routes.iter().any(|route| route.destination == listed.dst && Some(route.target) == target);
+        require!(present, "the container lacks its route to {}", listed.dst);
+    }
+
+    for (limit, link) in config.limits().into_iter().zip([name.clone(), ifb_name(&name)]) {
+        let Some(limit) = limit else { continue };
+        let rate = node.link(&link)?.map(|link| node.rate(&link)).transpose()?.flatten();
+        let wanted = u32::try_from(limit.bytes_per_second).unwrap_or(u32::MAX);
+        require!(rate == Some(wanted), "{link} is not limited to {} bytes a second", limit.bytes_per_second);
+    }
+    let wanted = config.host_ports()?;
+    for &(frontend, port) in &wanted {
+        let stored = host_ports.iter().any(|it| it.link == name && it.frontend == frontend && it.pod.port() == port);
+        require!(stored, "hostPort {frontend} is not mapped to port {port}");
+    }
+    if !wanted.is_empty() {
+        agent::ask::<()>(&config.state_dir, &Request::SyncHostPorts)?;
+    }
+    Ok(())
+}
+
+fn matching(netlink: &mut Netlink, Interface { name, mac, mtu, .. }: &Interface) -> Result<Link, Error> {
+    let link = netlink.link(name)?.ok_or_else(|| Error::Mismatch(format!("interface {name} is gone")))?;
+    require!(link.up, "interface {name} is down");
+    require!(
+        mac.as_ref().is_none_or(|mac| mac.eq_ignore_ascii_case(&link.mac.to_string())),
+        "{name} now has MAC {}",
+        link.mac
+    );
+    require!(mtu.is_none_or(|mtu| mtu == link.mtu), "{name} now has MTU {}", link.mtu);
+    Ok(link)
+}

@@ -1,0 +1,76 @@
+//! One call of the plugin.
+
+mod add;
+mod check;
+mod remove;
+
+use std::io::Read;
+
+use nodeweir_link::Netlink;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
+use crate::protocol::{Command, Config, Environment, Version, read_input};
+use crate::store::Store;
+
+#[derive(Deserialize)]
+struct Versioned {
+    #[serde(rename = "cniVersion", default)]
+    version: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Failure {
+    cni_version: &'static str,
+    code: u32,
+    msg: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Supported {
+    cni_version: &'static str,
+    supported_versions: [&'static str; Version::ALL.len()],
+}
+
+/// Returns what to print, as `Err` if the plugin must exit with a failure.
+pub fn run(variable: impl Fn(&str) -> Option<String>, input: impl Read) -> Result<String, String> {
+    let mut version = Version::V1_1_0;
+    dispatch(&Environment(&variable), input, &mut version)
+        .map_err(|error| line(&Failure { cni_version: version.name(), code: error.code(), msg: error.to_string() }))
+}
+
+fn dispatch(environment: &Environment, input: impl Read, version: &mut Version) -> Result<String, Error> {
+    let command = environment.command()?;
+    let input = read_input(input)?;
+    let asked = serde_json::from_slice::<Versioned>(&input).map_err(|error| Error::Decode(error.to_string()));
+    match asked.and_then(|asked| Version::parse(&asked.version)) {
+        Ok(asked) => *version = asked,
+        Err(_) if command == Command::Version => {}
+        Err(error) => return Err(error),
+    }
+    if *version < command.since() {
+        return Err(Error::Version(format!("this command needs cniVersion {} or later", command.since().name())));
+    }
+    let silent = |()| String::new();
+    match command {
+        Command::Add => Ok(line(&add::add(environment, Config::full(&input)?)?.in_version(*version))),
+        Command::Del => remove::del(environment, &Config::basic(&input)?).map(silent),
+        Command::Check => check::check(environment, &Config::full(&input)?).map(silent),
+        Command::Gc => remove::gc(&Config::full(&input)?).map(silent),
+        Command::Status => status(&Config::full(&input)?).map(silent).map_err(|error| Error::Unavailable(error.into())),
+        Command::Version => {
+            Ok(line(&Supported { cni_version: version.name(), supported_versions: Version::ALL.map(Version::name) }))
+        }
+    }
+}
+
+/// A failure makes the node NotReady, so a full range is not one.
+fn status(config: &Config) -> Result<(), Error> {
+    Ok(Store::open(&config.state_dir, &mut Netlink::open()?)?.host_ports().map(drop)?)
+}
+
+fn line(output: &impl Serialize) -> String {
+    serde_json::to_string(output).unwrap_or_default() + "\n"
+}

@@ -1,0 +1,40 @@
+use std::collections::HashSet;
+use std::path::Path;
+
+use nodeweir_link::Netlink;
+
+use crate::agent::{self, Request};
+use crate::attachment::Attachment;
+use crate::error::Error;
+use crate::protocol::{Config, Environment};
+use crate::store::Store;
+use crate::wiring;
+
+/// Needs nothing from the container's namespace, which may be gone.
+pub fn del(environment: &Environment, config: &Config<()>) -> Result<(), Error> {
+    detach(&config.state_dir, &mut Netlink::open()?, &environment.attachment()?.link())
+}
+
+pub fn gc(config: &Config) -> Result<(), Error> {
+    let Some(valid) = config.details.valid_attachments.as_ref().or(config.details.attachments.as_ref()) else {
+        return Ok(());
+    };
+    let valid: HashSet<_> = valid.iter().map(Attachment::link).collect();
+    let mut node = Netlink::open()?;
+    let links = Store::open(&config.state_dir, &mut node)?.links_in(&config.name)?;
+    let outcomes =
+        links.iter().filter(|link| !valid.contains(*link)).map(|link| detach(&config.state_dir, &mut node, link));
+    // Collected first, so that one failure does not stop the rest.
+    outcomes.collect::<Vec<_>>().into_iter().collect()
+}
+
+/// The link goes first: an address is free only when no pod has it.
+pub fn detach(state_dir: &Path, node: &mut Netlink, link: &str) -> Result<(), Error> {
+    wiring::remove(node, link)?;
+    let had_host_ports = Store::open(state_dir, node)?.release(link)?;
+    if had_host_ports {
+        // An agent that is down reads the database when it starts.
+        let _ = agent::ask::<()>(state_dir, &Request::SyncHostPorts);
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! The `CNI_*` variables.
+
+use std::path::Path;
+
+use nodeweir_link::{Namespace, Netlink};
+
+use super::Version;
+use crate::attachment::Attachment;
+use crate::error::Error;
+use crate::store::Pod;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    Add,
+    Del,
+    Check,
+    Gc,
+    Status,
+    Version,
+}
+
+impl Command {
+    pub fn since(self) -> Version {
+        match self {
+            Self::Add | Self::Del | Self::Version => Version::V0_3_0,
+            Self::Check => Version::V0_4_0,
+            Self::Gc | Self::Status => Version::V1_1_0,
+        }
+    }
+}
+
+pub struct Environment<'a>(pub &'a dyn Fn(&str) -> Option<String>);
+
+impl Environment<'_> {
+    pub fn command(&self) -> Result<Command, Error> {
+        match &*self.required("CNI_COMMAND")? {
+            "ADD" => Ok(Command::Add),
+            "DEL" => Ok(Command::Del),
+            "CHECK" => Ok(Command::Check),
+            "GC" => Ok(Command::Gc),
+            "STATUS" => Ok(Command::Status),
+            "VERSION" => Ok(Command::Version),
+            other => Err(bad("CNI_COMMAND", format!("{other:?} is not ADD, DEL, CHECK, GC, STATUS or VERSION"))),
+        }
+    }
+
+    pub fn attachment(&self) -> Result<Attachment, Error> {
+        let (container_id, ifname) = (self.required("CNI_CONTAINERID")?, self.required("CNI_IFNAME")?);
+        let plain = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+        if !container_id.starts_with(|c: char| c.is_ascii_alphanumeric()) || !container_id.chars().all(plain) {
+            return Err(bad(
+                "CNI_CONTAINERID",
+                format!("{container_id:?} may hold only letters, digits and, after the first, _ . -"),
+            ));
+        }
+        // The kernel would take a name with % as a pattern.
+        if ifname.len() > 15
+            || [".", ".."].contains(&&*ifname)
+            || ifname.contains(|c: char| "/:%".contains(c) || c.is_whitespace())
+        {
+            return Err(bad(
+                "CNI_IFNAME",
+                format!("{ifname:?} is not a link name: at most 15 bytes, without / : % or spaces"),
+            ));
+        }
+        Ok(Attachment { container_id, ifname })
+    }
+
+    /// The container's namespace, and a socket inside it.
+    pub fn sandbox(&self) -> Result<(String, Namespace, Netlink), Error> {
+        let path = self.required("CNI_NETNS")?;
+        let unusable = |error| bad("CNI_NETNS", format!("is not a usable network namespace: {error}"));
+        let namespace = Namespace::open(Path::new(&path)).map_err(unusable)?;
+        if namespace.is_current()? {
+            return Err(bad("CNI_NETNS", format!("{path} is the node's own network namespace")));
+        }
+        let netlink = namespace.run(Netlink::open).map_err(unusable)?;
+        Ok((path, namespace, netlink))
+    }
+
+    pub fn pod(&self) -> Pod {
+        let arguments = self.0("CNI_ARGS").unwrap_or_default();
+        let find = |key| {
+            arguments
+                .split(';')
+                .filter_map(|pair| pair.split_once('='))
+                .find(|pair| pair.0 == key)
+                .map(|pair| pair.1.to_owned())
+        };
+        Pod { namespace: find("K8S_POD_NAMESPACE"), name: find("K8S_POD_NAME"), uid: find("K8S_POD_UID") }
+    }
+
+    fn required(&self, name: &'static str) -> Result<String, Error> {
+        self.0(name).filter(|value| !value.is_empty()).ok_or_else(|| bad(name, "is not set".into()))
+    }
+}
+
+fn bad(name: &'static str, problem: String) -> Error {
+    Error::Environment { name, problem }
+}

@@ -1,0 +1,114 @@
+//! The veth pair of one attachment, with its addresses, routes and limits.
+//!
+//! A pod has host addresses (/32, /128) and sends everything to the gateway, which is on the node's
+//! end of every pair. So all traffic is routed, and passes the node's netfilter hooks.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::{Duration, Instant};
+
+use ipnet::IpNet;
+use nodeweir_link::{Address, Limit, Link, Namespace, Netlink, Route, Target, sysctl};
+use nodeweir_model::Family;
+
+use crate::Pool;
+use crate::attachment::{Attachment, alias, aliased_addresses, ifb_name};
+use crate::error::Error;
+
+/// The node solicits neighbours from a link-local address, and the kernel's own stays tentative for a second.
+const LINK_LOCAL: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1));
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Wiring<'a> {
+    pub attachment: &'a Attachment,
+    pub leases: &'a [(Pool, IpAddr)],
+    pub namespace: &'a Namespace,
+    pub node: &'a mut Netlink,
+    pub pod: &'a mut Netlink,
+}
+
+impl Wiring<'_> {
+    /// Makes the link, which shows that the leases are in use.
+    pub fn create(&mut self, mtu: u32) -> Result<Link, Error> {
+        let name = self.attachment.link();
+        let link = self.node.create_veth(&name, self.attachment.mac(), mtu, &self.attachment.ifname, self.namespace)?;
+        self.node.set_alias(&name, alias(&self.leases.iter().map(|lease| lease.1).collect::<Vec<_>>()))?;
+        Ok(link)
+    }
+
+    /// Returns the pod's end, once packets pass.
+    pub fn connect(&mut self, outer: &Link) -> Result<Link, Error> {
+        let ifname = &self.attachment.ifname;
+        let ipv6 = self.leases.iter().map(|lease| lease.1).find(IpAddr::is_ipv6);
+        if ipv6.is_some() {
+            let enable = |link: &str| sysctl::set(&format!("net/ipv6/conf/{link}/disable_ipv6"), 0);
+            enable(&outer.name).and_then(|()| self.namespace.run(|| enable(ifname)))?;
+        }
+        self.node.set_up(&outer.name)?;
+        self.pod.set_up(ifname)?;
+        let inner = self.pod.existing_link(ifname)?;
+        for &(pool, address) in self.leases {
+            let (family, gateway) = (Family::of(address), pool.gateway());
+            sysctl::enable_forwarding(family)?;
+            // Refused if another link has the address: the last defence against giving it twice.
+            self.node.add_route(Route::new(address, Target::Link(outer.index)))?;
+            self.node.add_address(Address { link: outer.index, net: gateway.into() })?;
+            self.pod.add_address(Address { link: inner.index, net: address.into() })?;
+            self.pod.add_route(Route::new(gateway, Target::Link(inner.index)))?;
+            let through = Target::Gateway { address: gateway, link: inner.index };
+            let destination = self.reach(pool)?;
+            self.pod.add_route(Route::new(destination, through))?;
+        }
+        if ipv6.is_some() {
+            self.node.add_address(Address { link: outer.index, net: IpNet::new_assert(LINK_LOCAL, 64) })?;
+        }
+
+        // The kernel starts the queues and the IPv6 addresses in the background.
+        let deadline = Instant::now() + PATIENCE;
+        while !self.is_usable(outer, &inner, ipv6)? {
+            if Instant::now() > deadline {
+                return Err(Error::NotUsable(outer.name.clone()));
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        Ok(inner)
+    }
+
+    /// Everything, unless another interface of the pod has the default route.
+    fn reach(&mut self, pool: Pool) -> Result<IpNet, Error> {
+        let everything = Family::of(pool.gateway()).everything();
+        let taken = self.pod.routes()?.iter().any(|route| route.destination == everything);
+        Ok(if taken { pool.range() } else { everything })
+    }
+
+    fn is_usable(&mut self, outer: &Link, inner: &Link, ipv6: Option<IpAddr>) -> Result<bool, Error> {
+        let ready = |netlink: &mut Netlink, link: &Link, address: Option<IpAddr>| -> Result<bool, Error> {
+            let route = address.map(|address| netlink.route_to(address, Some(link.index))).transpose()?;
+            let local = route.is_none_or(|route| route.is_some_and(|route| route.target == Target::Local));
+            Ok(local && netlink.existing_link(&link.name)?.running)
+        };
+        Ok(ready(self.node, outer, ipv6.map(|_| LINK_LOCAL))? && ready(self.pod, inner, ipv6)?)
+    }
+
+    /// Both limits are on the node's side, where the pod cannot lift them.
+    pub fn limit(&mut self, outer: &Link, [received, sent]: [Option<Limit>; 2]) -> Result<(), Error> {
+        if let Some(limit) = received {
+            self.node.limit(outer, limit)?;
+        }
+        if let Some(limit) = sent {
+            self.node.limit_received(outer, &ifb_name(&outer.name), limit)?;
+        }
+        Ok(())
+    }
+}
+
+/// Deleting the node's end takes the pod's end, the addresses and the routes with it.
+pub fn remove(node: &mut Netlink, link: &str) -> Result<(), nodeweir_link::Error> {
+    node.delete_link(link)?;
+    node.delete_link(&ifb_name(link))
+}
+
+/// Takes every pod off the network, and returns their links' names.
+pub fn unplug_all(node: &mut Netlink) -> Result<Vec<String>, nodeweir_link::Error> {
+    let ours = node.links()?.into_iter().filter(|link| !aliased_addresses(link).is_empty());
+    ours.map(|link| remove(node, &link.name).map(|()| link.name)).collect()
+}

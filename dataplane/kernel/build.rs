@@ -1,0 +1,21 @@
+//! Builds the eBPF programs, which the library embeds.
+
+use aya_build::{Package, Toolchain};
+
+fn main() -> aya_build::Result<()> {
+    // The programs are linted on their own, and clippy needs only something to embed.
+    if cfg!(clippy) {
+        let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
+        return Ok(["dns", "guard"].iter().try_for_each(|name| std::fs::write(out.join(name), []))?);
+    }
+    // Building `core` for the BPF target is an unstable feature of cargo.
+    #[allow(unsafe_code)]
+    // SAFETY: no other thread exists yet.
+    unsafe {
+        std::env::set_var("RUSTC_BOOTSTRAP", "1");
+    }
+    println!("cargo:rerun-if-changed=../../ebpf/common");
+    let toolchain = std::env::var("RUSTUP_TOOLCHAIN").unwrap_or_else(|_| "stable".into());
+    let package = Package { name: "nodeweir-ebpf", root_dir: "../../ebpf/programs", ..Package::default() };
+    aya_build::build_ebpf([package], Toolchain::Custom(&toolchain))
+}

@@ -1,0 +1,104 @@
+//! The program that marks DNS packets for the cache.
+
+use std::fs;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use aya::Ebpf;
+use aya::maps::{Array, MapData, PerCpuArray};
+use aya::programs::TcAttachType::Ingress;
+use aya::programs::{TestRun, TestRunOptions};
+use nodeweir_ebpf_common::{Queries, Steering};
+use nodeweir_model::Family;
+
+use super::hook::loaded;
+use super::{Hook, take_map, words};
+use crate::Error;
+
+const PROGRAM: &str = "nodeweir_dns";
+
+/// Readable when the program has logged; `flush` passes the lines to the `log` crate.
+pub type ProgramLog = aya_log::EbpfLogger<&'static dyn log::Log>;
+
+pub struct DnsProgram {
+    object: Ebpf,
+    links: PathBuf,
+    steering: Array<MapData, Steering>,
+    queries: PerCpuArray<MapData, Queries>,
+}
+
+impl DnsProgram {
+    pub fn load(pins: &Path, log: bool) -> Result<(Self, Option<ProgramLog>), Error> {
+        let directory = pins.join("dns");
+        let mut object = super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dns")), &directory, log)?;
+        loaded(&mut object, PROGRAM)?;
+        let log = log.then(|| ProgramLog::init(&mut object)).transpose().map_err(Error::bpf("read the eBPF log"))?;
+        let links = directory.join("links");
+        fs::create_dir_all(&links).map_err(Error::bpf(format!("create {}", links.display())))?;
+        let (steering, queries) = (take_map(&mut object, "steering_v1")?, take_map(&mut object, "queries_v1")?);
+        Ok((Self { object, links, steering, queries }, log))
+    }
+
+    pub fn attach(&mut self, hook: Hook, index: u32, name: &str) -> Result<(), Error> {
+        hook.attach(loaded(&mut self.object, PROGRAM)?, name, Ingress, &self.links.join(index.to_string()))
+    }
+
+    /// Removes the pins of links that are not `wanted`, which outlive their devices.
+    pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
+        let retain = || {
+            for pin in fs::read_dir(&self.links)? {
+                let pin = pin?;
+                if !pin.file_name().to_string_lossy().parse().is_ok_and(&wanted) {
+                    fs::remove_file(pin.path())?;
+                }
+            }
+            Ok::<_, std::io::Error>(())
+        };
+        retain().map_err(Error::bpf("remove the pins of links that are gone"))
+    }
+
+    /// For [`Hook::Clsact`], which has no pin to remove.
+    pub fn detach(name: &str) {
+        Hook::detach(name, Ingress);
+    }
+
+    /// Says whether there were pins.
+    pub fn unpin(pins: &Path) -> Result<bool, Error> {
+        super::unpin(&pins.join("dns"))
+    }
+
+    /// `addresses` are the cluster DNS and the cache. What is known of an unchanged cache is kept.
+    pub fn steer(&mut self, family: Family, addresses: Option<(IpAddr, IpAddr)>, mark: u32) -> Result<(), Error> {
+        let (cluster_dns, cache) = addresses.map(|(dns, cache)| (words(dns), words(cache))).unwrap_or_default();
+        self.edit(family, |old| {
+            let cache_answers = if old.cache == cache { old.cache_answers } else { 0 };
+            Steering { cluster_dns, cache, mark, cache_answers }
+        })
+    }
+
+    pub fn set_cache_answers(&mut self, family: Family, answers: bool) -> Result<(), Error> {
+        self.edit(family, |old| Steering { cache_answers: answers.into(), ..old })
+    }
+
+    pub fn cache_answers(&self, family: Family) -> bool {
+        self.steering.get(&(family as u32), 0).is_ok_and(|steering| steering.cache_answers != 0)
+    }
+
+    fn edit(&mut self, family: Family, change: impl FnOnce(Steering) -> Steering) -> Result<(), Error> {
+        let outcome =
+            self.steering.get(&(family as u32), 0).and_then(|old| self.steering.set(family as u32, change(old), 0));
+        outcome.map_err(Error::bpf("write the DNS program's settings"))
+    }
+
+    /// Those to the cache, and those to the cluster DNS.
+    pub fn queries(&self, family: Family) -> [u64; 2] {
+        let Ok(cpus) = self.queries.get(&(family as u32), 0) else { return [0; 2] };
+        [cpus.iter().map(|it| it.to_cache).sum(), cpus.iter().map(|it| it.to_cluster).sum()]
+    }
+
+    /// The mean time that the kernel takes to run the program on this frame.
+    pub fn time(&mut self, frame: &[u8]) -> Result<std::time::Duration, Error> {
+        let options = TestRunOptions { data_in: Some(frame), repeat: 1_000_000, ..TestRunOptions::new() };
+        Ok(loaded(&mut self.object, PROGRAM)?.test_run(options).map_err(Error::bpf("time the DNS program"))?.duration)
+    }
+}

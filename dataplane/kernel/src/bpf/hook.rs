@@ -1,0 +1,89 @@
+//! Puts a classifier on a link, for good, or in the place of an earlier version.
+
+use std::fs;
+use std::path::Path;
+
+use aya::Ebpf;
+use aya::programs::links::{FdLink, LinkOrder, PinnedLink};
+use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
+use aya::programs::{Link, ProgramError, SchedClassifier, TcAttachType};
+use aya::util::KernelVersion;
+
+use crate::Error;
+
+/// A priority takes filters of one kind only, and other programs favour 1.
+const PRIORITY: u16 = 119;
+const HANDLE: TcHandle = TcHandle::new(0, 0x6e77);
+
+type Failure = Box<dyn std::error::Error>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    Tcx,
+    Clsact,
+}
+
+impl Hook {
+    pub fn best() -> Self {
+        let has_tcx = KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 6, 0));
+        if has_tcx { Self::Tcx } else { Self::Clsact }
+    }
+
+    /// `link` is in this thread's namespace. Under tcx, `pin` holds the attachment.
+    pub(super) fn attach(
+        self,
+        program: &mut SchedClassifier,
+        link: &str,
+        side: TcAttachType,
+        pin: &Path,
+    ) -> Result<(), Error> {
+        match self {
+            Self::Tcx => tcx(program, link, side, pin),
+            Self::Clsact => clsact(program, link, side),
+        }
+        .map_err(Error::bpf(format!("attach an eBPF program to {link}")))
+    }
+
+    /// Removes what [`Clsact`](Self::Clsact) attached, if anything. A tcx attachment ends with its pin.
+    pub(super) fn detach(link: &str, side: TcAttachType) {
+        let _ = SchedClassifierLink::attached(link, side, PRIORITY, HANDLE, None).map(Link::detach);
+    }
+}
+
+pub(super) fn loaded<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier, Error> {
+    let load = |object: &'a mut Ebpf| {
+        let program: &mut SchedClassifier = object.program_mut(name).ok_or(ProgramError::NotLoaded)?.try_into()?;
+        if program.fd().is_err() {
+            program.load()?;
+        }
+        Ok::<_, ProgramError>(program)
+    };
+    load(object).map_err(Error::bpf(format!("load eBPF program {name}")))
+}
+
+fn tcx(program: &mut SchedClassifier, link: &str, side: TcAttachType, pin: &Path) -> Result<(), Failure> {
+    if let Ok(old) = PinnedLink::from_pin(pin) {
+        // This fails if the pin has outlived its device.
+        match program.attach_to_link(FdLink::from(old).try_into()?) {
+            Ok(id) => return Ok(program.take_link(id).map(drop)?),
+            Err(_) => fs::remove_file(pin)?,
+        }
+    }
+    // First, since a program that ends the chain would hide packets from ours. Ours never ends it.
+    let id = program.attach_with_options(link, side, TcAttachOptions::TcxOrder(LinkOrder::first()))?;
+    FdLink::try_from(program.take_link(id)?)?.pin(pin)?;
+    Ok(())
+}
+
+fn clsact(program: &mut SchedClassifier, link: &str, side: TcAttachType) -> Result<(), Failure> {
+    // It may be there already. If it is missing for another reason, the attach says so.
+    let _ = tc::qdisc_add_clsact(link);
+    let options = TcAttachOptions::Netlink(NlOptions { priority: PRIORITY, handle: HANDLE, classid: None });
+    let id = match program.attach_with_options(link, side, options) {
+        Ok(id) => id,
+        Err(_) => program.attach_to_link(SchedClassifierLink::attached(link, side, PRIORITY, HANDLE, None)?)?,
+    };
+    // Dropping the value would detach the filter. It owns no memory and no descriptor.
+    std::mem::forget(program.take_link(id)?);
+    Ok(())
+}

@@ -1,0 +1,120 @@
+//! Deletes flows, judging each as it streams past so that memory does not grow with the table.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use nodeweir_model::flows::Flow;
+use nodeweir_model::{Family, Protocol};
+
+use crate::Error;
+use crate::message::{self, Attributes, attribute, family_number, nested};
+use crate::socket::Socket;
+
+const GET: u16 = message::kind(libc::NFNL_SUBSYS_CTNETLINK, 1);
+const DELETE: u16 = message::kind(libc::NFNL_SUBSYS_CTNETLINK, 2);
+
+// Attributes of a flow, of a tuple and of a tuple's protocol, from `nfnetlink_conntrack.h`.
+const ORIGINAL: u16 = 1;
+const REPLY: u16 = 2;
+const ID: u16 = 12;
+const ZONE: u16 = 18;
+const FILTER: u16 = 25;
+const ADDRESSES: u16 = 1;
+const PORTS: u16 = 2;
+const TUPLE_ZONE: u16 = 3;
+const SOURCE: u16 = 1;
+const DESTINATION: u16 = 2;
+const PROTOCOL: u16 = 1;
+const SOURCE_PORT: u16 = 2;
+const DESTINATION_PORT: u16 = 3;
+
+pub struct Conntrack {
+    reader: Socket,
+    writer: Socket,
+}
+
+impl Conntrack {
+    pub fn open() -> Result<Self, Error> {
+        Ok(Self { reader: Socket::open()?, writer: Socket::open()? })
+    }
+
+    /// Deletes the UDP flows that are `stale`, and counts them. A `port` only makes the search faster.
+    ///
+    /// `zone` is that of the original direction alone, which only flows to the DNS cache have.
+    pub fn delete_udp(
+        &mut self,
+        family: Family,
+        port: Option<u16>,
+        zone: u16,
+        stale: impl Fn(Flow) -> bool,
+    ) -> Result<u64, Error> {
+        let zone_of = |entry: Attributes| entry.get(ORIGINAL)?.array(TUPLE_ZONE).map(u16::from_be_bytes);
+        self.delete(family, &filter(port), |entry| {
+            zone_of(entry).unwrap_or(0) == zone && flow(entry).is_some_and(&stale)
+        })
+    }
+
+    /// Deletes the flows of any protocol that have `ip` at either end.
+    pub fn forget(&mut self, ip: IpAddr) -> Result<u64, Error> {
+        let sent_by =
+            |entry: Attributes, direction| entry.get(direction).and_then(|tuple| address(tuple, SOURCE)) == Some(ip);
+        self.delete(Family::of(ip), &[], |entry| sent_by(entry, ORIGINAL) || sent_by(entry, REPLY))
+    }
+
+    fn delete(&mut self, family: Family, filter: &[u8], doomed: impl Fn(Attributes) -> bool) -> Result<u64, Error> {
+        let family = family_number(family);
+        let (mut deleted, mut failure) = (0, Ok(()));
+        let dump = message::request(GET, family, libc::NLM_F_DUMP, filter);
+        let listed = self.reader.ask(&dump, |entry| {
+            if doomed(entry.attributes()) {
+                let request = message::request(DELETE, family, libc::NLM_F_ACK, &identity(entry.attributes()));
+                match self.writer.ask(&request, |_| ()) {
+                    Ok(()) => deleted += 1,
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    Err(error) => failure = Err(error),
+                }
+            }
+        });
+        listed.map_err(Error::during("list conntrack entries"))?;
+        failure.map(|()| deleted).map_err(Error::during("delete a conntrack entry"))
+    }
+}
+
+/// Some kernels invert IPv6 address filters, so the kernel filters by protocol and port only.
+fn filter(port: Option<u16>) -> Vec<u8> {
+    let mut wanted = attribute(PROTOCOL, &[Protocol::Udp.number()]);
+    let mut flags = 1_u32 << 3;
+    if let Some(port) = port {
+        wanted.extend(attribute(DESTINATION_PORT, &port.to_be_bytes()));
+        flags |= 1 << 5;
+    }
+    [nested(ORIGINAL, &nested(PORTS, &wanted)), nested(FILTER, &attribute(ORIGINAL, &flags.to_ne_bytes()))].concat()
+}
+
+fn flow(entry: Attributes) -> Option<Flow> {
+    let (original, reply) = (entry.get(ORIGINAL)?, entry.get(REPLY)?);
+    let end = |tuple: Attributes, side, port| {
+        Some(SocketAddr::new(address(tuple, side)?, u16::from_be_bytes(tuple.get(PORTS)?.array(port)?)))
+    };
+    (original.get(PORTS)?.array(PROTOCOL)? == [Protocol::Udp.number()]).then_some(())?;
+    Some(Flow {
+        addressed_to: end(original, DESTINATION, DESTINATION_PORT)?,
+        delivered_to: end(reply, SOURCE, SOURCE_PORT)?,
+    })
+}
+
+/// The IPv6 attributes come two after their IPv4 twins.
+fn address(tuple: Attributes, side: u16) -> Option<IpAddr> {
+    let addresses = tuple.get(ADDRESSES)?;
+    addresses.array::<4>(side).map(IpAddr::from).or_else(|| addresses.array::<16>(side + 2).map(IpAddr::from))
+}
+
+/// The id keeps a newer flow with the same tuple from being deleted instead.
+fn identity(entry: Attributes) -> Vec<u8> {
+    let part = |(kind, value): (u16, Attributes)| match kind {
+        ORIGINAL => nested(kind, value.0),
+        ID | ZONE => attribute(kind, value.0),
+        _ => Vec::new(),
+    };
+    entry.all().flat_map(part).collect()
+}

@@ -1,0 +1,37 @@
+//! The table that takes marked DNS packets to the node's cache.
+
+use std::net::{IpAddr, SocketAddr};
+
+use nodeweir_model::{Family, Protocol};
+
+use crate::nft::Field::{Destination, Port, Source, SourcePort};
+use crate::nft::{Chain, DSTNAT, Hook, RAW, Rule, Table};
+use crate::{Error, Nftables};
+
+pub const TABLE: &str = "nodeweir-dns";
+
+pub fn write(nftables: &Nftables, cache: IpAddr, mark: u32, zone: u16) -> Result<(), Error> {
+    let family = Family::of(cache);
+    let dns = |port| [Protocol::Udp, Protocol::Tcp].map(|it| Rule::new(family).protocol(it).ports(port, 53..=53));
+    let marked = || dns(Port).map(|rule| rule.marked(mark));
+    // Tracking that is set up first outranks the NOTRACK rules of node-local-dns, which would break the translation.
+    let tracked = |address, port| dns(port).map(|rule| rule.within(address, cache.into(), true).set_zone(0, false));
+    // In a zone of its own, one socket can have a translation for each path, and so move between them.
+    let prerouting = marked().map(|rule| rule.set_zone(zone, true)).into_iter().chain(tracked(Destination, Port));
+    let chains = [
+        Chain::filter("track-prerouting", Hook::Prerouting, RAW - 10, prerouting),
+        Chain::filter(
+            "track-output",
+            Hook::Output,
+            RAW - 10,
+            tracked(Source, SourcePort).into_iter().chain(tracked(Destination, Port)),
+        ),
+        Chain::nat(
+            "prerouting",
+            Hook::Prerouting,
+            DSTNAT - 10,
+            marked().map(|rule| rule.translate_to(SocketAddr::new(cache, 53))),
+        ),
+    ];
+    nftables.replace(Table { family, name: TABLE }, &[], &chains, |_| ()).map(drop)
+}

@@ -1,0 +1,43 @@
+use std::error::Error as Cause;
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {operation}: {cause}{}", advice(.cause))]
+    Netfilter { operation: String, cause: io::Error },
+    #[error("cannot {operation}: {cause}")]
+    Bpf { operation: String, cause: String },
+}
+
+impl Error {
+    /// For `map_err`; `operation` completes "cannot".
+    pub(crate) fn during(operation: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::Netfilter { operation: operation.into(), cause }
+    }
+
+    /// The same for eBPF, whose errors come in layers. The innermost says the most.
+    pub(crate) fn bpf<E: Into<Box<dyn Cause>>>(operation: impl Into<String>) -> impl FnOnce(E) -> Self {
+        |error| {
+            let error = error.into();
+            let cause = std::iter::successors(Some(&*error), |&error| error.source()).last().unwrap_or(&*error);
+            let denied = cause.downcast_ref::<io::Error>().is_some_and(|it| it.raw_os_error() == Some(libc::EPERM));
+            let advice = if denied { "; eBPF needs CAP_BPF, CAP_NET_ADMIN and CAP_SYS_ADMIN" } else { "" };
+            Self::Bpf { operation: operation.into(), cause: format!("{cause}{advice}") }
+        }
+    }
+
+    pub(crate) fn is_missing(&self) -> bool {
+        matches!(self, Self::Netfilter { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
+    }
+}
+
+fn advice(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EPERM) => "; run as root with CAP_NET_ADMIN, in the node's network namespace",
+        Some(libc::EPROTONOSUPPORT | libc::EOPNOTSUPP | libc::EAFNOSUPPORT | libc::ENOENT) => {
+            "; check that the kernel is 5.13 or later, with the modules nf_tables, nf_conntrack_netlink, nft_chain_nat, \
+             nft_ct, nft_fib, nft_masq, nft_nat, nft_numgen and nft_reject"
+        }
+        _ => "",
+    }
+}

@@ -1,0 +1,89 @@
+//! The hostPort table of one family.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+
+use nodeweir_model::{Family, Frontend, POD_LINK_PREFIX};
+
+use crate::nft::Field::{Destination, Port, Protocol, Source};
+use crate::nft::{Batch, Chain, DSTNAT, Data, Element, Holds, Hook, RAW, Rule, SRCNAT, Set, Table, Value, Verdict};
+use crate::{Error, Nftables};
+
+pub const TABLE: &str = "nodeweir-host-ports";
+
+const ADDRESSES: Set = Set { name: "addresses", key: &[Destination, Protocol, Port], holds: Holds::Endpoints };
+const PORTS: Set = Set { name: "ports", key: &[Protocol, Port], holds: Holds::Endpoints };
+const HAIRPINS: Set = Set { name: "hairpins", key: &[Source, Destination], holds: Holds::Keys };
+
+pub type Mappings = BTreeMap<Frontend, SocketAddr>;
+
+/// After an error the table is in an unknown state: drop this value and load again.
+pub struct HostPortTable {
+    nftables: Nftables,
+    table: Table,
+    mappings: Mappings,
+}
+
+impl HostPortTable {
+    pub fn load(nftables: Nftables, family: Family, mappings: Mappings) -> Result<Self, Error> {
+        let table = Table { family, name: TABLE };
+        let fill = |batch: &mut Batch| write(batch, &Mappings::new(), &mappings);
+        nftables.replace(table, &[ADDRESSES, PORTS, HAIRPINS], &chains(family), fill)?;
+        Ok(Self { nftables, table, mappings })
+    }
+
+    /// The frontends that the kernel holds now, perhaps from an earlier run.
+    pub fn installed(nftables: &Nftables, family: Family) -> Result<Vec<Frontend>, Error> {
+        nftables.frontends(Table { family, name: TABLE }, [&ADDRESSES, &PORTS])
+    }
+
+    pub fn update(&mut self, mappings: Mappings) -> Result<(), Error> {
+        let mut batch = Batch::new(self.table);
+        write(&mut batch, &self.mappings, &mappings);
+        self.mappings = mappings;
+        self.nftables.commit(batch)
+    }
+}
+
+fn chains(family: Family) -> Vec<Chain> {
+    let rule = || Rule::new(family);
+    let loopback = family.loopback_range();
+    let dispatch = || rule().local(Destination).then(Verdict::Goto("dispatch".into()));
+    let skip_loopback = || rule().within(Destination, loopback, true).then(Verdict::Return);
+    let hairpin = rule().translated().member(&HAIRPINS, HAIRPINS.key, true).masquerade();
+    let (mut output, mut postrouting, mut chains) = (vec![dispatch()], vec![hairpin], Vec::new());
+    match family {
+        // Links of pods with hostPorts have `route_localnet`, which must not open the node's loopback to them.
+        Family::V4 => {
+            let pods = format!("{POD_LINK_PREFIX}*");
+            postrouting.push(rule().within(Source, loopback, true).leaves_on(&pods).masquerade());
+            let forged = |address| rule().within(address, loopback, true).arrives_on(&pods, true).then(Verdict::Drop);
+            chains.push(Chain::filter("guard-loopback", Hook::Prerouting, RAW, [Source, Destination].map(forged)));
+        }
+        // IPv6 cannot route a packet from ::1 to a pod.
+        Family::V6 => output.insert(0, skip_loopback()),
+    }
+    chains.extend([
+        Chain::nat("prerouting", Hook::Prerouting, DSTNAT + 10, [skip_loopback(), dispatch()]),
+        Chain::nat("output", Hook::Output, DSTNAT + 10, output),
+        Chain::nat("postrouting", Hook::Postrouting, SRCNAT + 5, postrouting),
+        Chain::plain("dispatch", [ADDRESSES, PORTS].map(|set| rule().translate_by(&set, set.key))),
+    ]);
+    chains
+}
+
+fn write(batch: &mut Batch, old: &Mappings, new: &Mappings) {
+    for (set, has_address) in [(ADDRESSES, true), (PORTS, false)] {
+        let only_in = |these: &Mappings, those: &Mappings| -> Vec<Element> {
+            let differing =
+                these.iter().filter(|&(at, pod)| at.ip().is_some() == has_address && those.get(at) != Some(pod));
+            differing.map(|(&at, &pod)| Element { key: at.into(), data: Data::Value(pod.into()) }).collect()
+        };
+        batch.delete_elements(&set, only_in(old, new));
+        batch.add_elements(&set, only_in(new, old));
+    }
+    let [old, new] = [old, new].map(|mappings| mappings.values().map(SocketAddr::ip).collect::<BTreeSet<_>>());
+    let hairpin = |&ip: &IpAddr| Element::key(Value::from(ip).ip(ip));
+    batch.delete_elements(&HAIRPINS, old.difference(&new).map(hairpin));
+    batch.add_elements(&HAIRPINS, new.difference(&old).map(hairpin));
+}

@@ -1,0 +1,224 @@
+//! One transaction on one table.
+
+use nftnl::nftnl_sys::*;
+use nodeweir_model::Family;
+
+use super::encode::{Attribute, Encoder, Header, MAX_ELEMENTS, Object, blob, bytes, number, text};
+use super::set::{ENDPOINT, length, type_id};
+use super::{Data, Element, Holds, Rule, Set};
+use crate::message::family_number;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Table {
+    pub family: Family,
+    pub name: &'static str,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Hook {
+    Prerouting = libc::NF_INET_PRE_ROUTING as isize,
+    Forward = libc::NF_INET_FORWARD as isize,
+    Output = libc::NF_INET_LOCAL_OUT as isize,
+    Postrouting = libc::NF_INET_POST_ROUTING as isize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Chain {
+    pub name: String,
+    base: Option<(&'static str, Hook, i32)>,
+    pub(super) rules: Vec<Rule>,
+}
+
+impl Chain {
+    pub fn plain(name: impl Into<String>, rules: impl IntoIterator<Item = Rule>) -> Self {
+        Self { name: name.into(), base: None, rules: rules.into_iter().collect() }
+    }
+
+    /// Sees the first packet of each connection, unless an earlier chain has translated it.
+    pub fn nat(name: &str, hook: Hook, priority: i32, rules: impl IntoIterator<Item = Rule>) -> Self {
+        Self { base: Some(("nat", hook, priority)), ..Self::plain(name, rules) }
+    }
+
+    pub fn filter(name: &str, hook: Hook, priority: i32, rules: impl IntoIterator<Item = Rule>) -> Self {
+        Self { base: Some(("filter", hook, priority)), ..Self::plain(name, rules) }
+    }
+}
+
+pub struct Batch {
+    pub(super) table: Table,
+    encoder: Encoder,
+    bytes: Vec<u8>,
+    /// What each message does, to name the one that the kernel refuses.
+    operations: Vec<(&'static str, String)>,
+}
+
+impl Batch {
+    pub fn new(table: Table) -> Self {
+        let mut encoder = Encoder::new();
+        Self { table, bytes: encoder.begin().to_vec(), encoder, operations: Vec::new() }
+    }
+
+    pub fn add_table(&mut self) {
+        // Flags of zero wake a table that someone made dormant.
+        let attributes = [text(NFTNL_TABLE_NAME, self.table.name), number(NFTNL_TABLE_FLAGS, 0)];
+        self.push(("create the table", ""), libc::NFT_MSG_NEWTABLE, Object::Table, &attributes);
+    }
+
+    /// Succeeds whether or not the table exists.
+    pub fn delete_table(&mut self) {
+        let name = [text(NFTNL_TABLE_NAME, self.table.name)];
+        self.push(("create the table", ""), libc::NFT_MSG_NEWTABLE, Object::Table, &name);
+        self.push(("delete the table", ""), libc::NFT_MSG_DELTABLE, Object::Table, &name);
+    }
+
+    pub fn flush_rules(&mut self) {
+        let table = [text(NFTNL_RULE_TABLE, self.table.name)];
+        self.push(("flush the rules", ""), libc::NFT_MSG_DELRULE, Object::Rule(&[]), &table);
+    }
+
+    /// Creates all the chains before any rule, so their order does not matter.
+    pub fn add_chains(&mut self, chains: &[Chain]) {
+        for Chain { name, base, .. } in chains {
+            let mut attributes = vec![text(NFTNL_CHAIN_TABLE, self.table.name), text(NFTNL_CHAIN_NAME, name)];
+            if let Some((kind, hook, priority)) = *base {
+                attributes.extend([
+                    text(NFTNL_CHAIN_TYPE, kind),
+                    number(NFTNL_CHAIN_HOOKNUM, hook as u32),
+                    number(NFTNL_CHAIN_PRIO, priority as u32),
+                    number(NFTNL_CHAIN_POLICY, libc::NF_ACCEPT as u32),
+                ]);
+            }
+            self.push(("create chain ", name), libc::NFT_MSG_NEWCHAIN, Object::Chain, &attributes);
+        }
+        for Chain { name, rules, .. } in chains {
+            let place = self.in_chain(name);
+            for rule in rules {
+                self.push(("add a rule to ", name), libc::NFT_MSG_NEWRULE, Object::Rule(&rule.expressions), &place);
+            }
+        }
+    }
+
+    pub fn flush_chain(&mut self, name: &str) {
+        self.push(("flush chain ", name), libc::NFT_MSG_DELRULE, Object::Rule(&[]), &self.in_chain(name));
+    }
+
+    pub fn delete_rule(&mut self, chain: &str, handle: u64) {
+        let attributes = [&self.in_chain(chain)[..], &[bytes(NFTNL_RULE_HANDLE, &handle.to_ne_bytes())]].concat();
+        self.push(("delete a rule of ", chain), libc::NFT_MSG_DELRULE, Object::Rule(&[]), &attributes);
+    }
+
+    pub fn delete_chain(&mut self, name: &str) {
+        let attributes = [text(NFTNL_CHAIN_TABLE, self.table.name), text(NFTNL_CHAIN_NAME, name)];
+        self.push(("delete chain ", name), libc::NFT_MSG_DELCHAIN, Object::Chain, &attributes);
+    }
+
+    pub fn add_set(&mut self, set: &Set) {
+        let family = self.table.family;
+        let mut attributes = self.in_set(set.name).to_vec();
+        let flags = match set.holds {
+            Holds::Keys => 0,
+            Holds::Ranges => libc::NFT_SET_INTERVAL,
+            Holds::Records { limit } => {
+                attributes.push(number(NFTNL_SET_DESC_SIZE, limit));
+                libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL
+            }
+            Holds::Verdicts => {
+                attributes.push(number(NFTNL_SET_DATA_TYPE, libc::NFT_DATA_VERDICT));
+                libc::NFT_SET_MAP
+            }
+            Holds::Endpoints => {
+                attributes.push(number(NFTNL_SET_DATA_TYPE, type_id(ENDPOINT, family)));
+                attributes.push(number(NFTNL_SET_DATA_LEN, length(ENDPOINT, family)));
+                libc::NFT_SET_MAP
+            }
+        };
+        attributes.extend([
+            number(NFTNL_SET_ID, self.operations.len() as u32),
+            number(NFTNL_SET_FLAGS, flags as u32),
+            number(NFTNL_SET_KEY_TYPE, type_id(set.key, family)),
+            number(NFTNL_SET_KEY_LEN, length(set.key, family)),
+        ]);
+        attributes.extend(set.userdata(family).map(|userdata| blob(NFTNL_SET_USERDATA, &userdata)));
+        self.push(("create set ", set.name), libc::NFT_MSG_NEWSET, Object::Set, &attributes);
+    }
+
+    pub fn delete_set(&mut self, name: &str) {
+        self.push(("delete set ", name), libc::NFT_MSG_DELSET, Object::Set, &self.in_set(name));
+    }
+
+    pub fn add_elements(&mut self, set: &Set, elements: impl IntoIterator<Item = Element>) {
+        self.elements("add elements to ", libc::NFT_MSG_NEWSETELEM, set, elements.into_iter());
+    }
+
+    pub fn delete_elements(&mut self, set: &Set, elements: impl IntoIterator<Item = Element>) {
+        let keys = elements.into_iter().map(|element| Element::key(element.key));
+        self.elements("delete elements of ", libc::NFT_MSG_DELSETELEM, set, keys);
+    }
+
+    fn elements(&mut self, verb: &'static str, command: i32, set: &Set, elements: impl Iterator<Item = Element>) {
+        let mut elements = elements.map(|Element { key, data }| {
+            let mut attributes = match data {
+                Data::None => Vec::new(),
+                Data::RangeEnd => vec![number(NFTNL_SET_ELEM_FLAGS, libc::NFT_SET_ELEM_INTERVAL_END as u32)],
+                Data::Verdict(verdict) => verdict.attributes(NFTNL_SET_ELEM_VERDICT, NFTNL_SET_ELEM_CHAIN),
+                Data::Value(value) => vec![bytes(NFTNL_SET_ELEM_DATA, value.as_bytes())],
+            };
+            attributes.push(bytes(NFTNL_SET_ELEM_KEY, key.as_bytes()));
+            attributes
+        });
+        loop {
+            let some: Vec<_> = elements.by_ref().take(MAX_ELEMENTS).collect();
+            // A delete with no elements would flush the set.
+            if some.is_empty() {
+                return;
+            }
+            self.push((verb, set.name), command, Object::Elements(&some), &self.in_set(set.name));
+        }
+    }
+
+    fn in_chain(&self, chain: &str) -> [Attribute; 2] {
+        [text(NFTNL_RULE_TABLE, self.table.name), text(NFTNL_RULE_CHAIN, chain)]
+    }
+
+    fn in_set(&self, set: &str) -> [Attribute; 2] {
+        [text(NFTNL_SET_TABLE, self.table.name), text(NFTNL_SET_NAME, set)]
+    }
+
+    fn push(&mut self, (verb, name): (&'static str, &str), command: i32, object: Object, attributes: &[Attribute]) {
+        self.operations.push((verb, name.to_owned()));
+        let flags = match command {
+            libc::NFT_MSG_NEWRULE => libc::NLM_F_CREATE | libc::NLM_F_APPEND,
+            libc::NFT_MSG_NEWTABLE | libc::NFT_MSG_NEWCHAIN | libc::NFT_MSG_NEWSET => libc::NLM_F_CREATE,
+            _ => 0,
+        };
+        let header = Header {
+            command: command as u16,
+            family: family_number(self.table.family).into(),
+            flags: flags as u16,
+            sequence: self.operations.len() as u32,
+        };
+        self.bytes.extend_from_slice(self.encoder.message(header, object, attributes));
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.operations.is_empty()
+    }
+
+    /// The kernel undoes a batch that has no end.
+    pub(super) fn unfinished(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub(super) fn finish(&mut self) -> &[u8] {
+        self.bytes.extend_from_slice(self.encoder.end());
+        &self.bytes
+    }
+
+    pub(super) fn describe(&self, sequence: Option<u32>) -> String {
+        let Table { family, name } = self.table;
+        match sequence.and_then(|sequence| self.operations.get((sequence as usize).checked_sub(1)?)) {
+            Some((verb, object)) => format!("{verb}{object} (nftables table {name}, {family})"),
+            None => format!("write nftables table {name} ({family})"),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Notices when another program changes a table.
+
+use std::io;
+use std::sync::Arc;
+
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use socket2::{SockFilter, SockRef};
+
+use super::kind;
+use crate::Error;
+use crate::message::Message;
+use crate::socket::DATAGRAM;
+
+const GROUP: u32 = libc::NFNLGRP_NFTABLES as u32;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Interference<'a> {
+    Table(&'a str),
+    /// Events were missed.
+    Unknown,
+}
+
+impl Interference<'_> {
+    pub fn touches(self, table: &str) -> bool {
+        !matches!(self, Self::Table(other) if other != table)
+    }
+}
+
+type Alarm = Arc<dyn Fn(Interference) + Send + Sync>;
+
+#[derive(Clone)]
+pub(super) struct Subscription {
+    socket: Arc<netlink_sys::Socket>,
+    alarm: Alarm,
+}
+
+impl Subscription {
+    pub fn new(own_port: u32, alarm: Alarm) -> io::Result<Self> {
+        let mut socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
+        socket.bind_auto()?;
+        // The kernel drops the events of our own commits. The filter reads the sender as big-endian.
+        let instruction = |code: u32, skip_unless, operand| SockFilter::new(code as u16, 0, skip_unless, operand);
+        SockRef::from(&socket).attach_filter(&[
+            instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 12),
+            instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, own_port.to_be()),
+            instruction(libc::BPF_RET, 0, 0),
+            instruction(libc::BPF_RET, 0, u32::MAX),
+        ])?;
+        // Room for another program's large commit; without it, that would count as interference.
+        let _ = nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::RcvBufForce, &(8 << 20));
+        socket.add_membership(GROUP)?;
+        Ok(Self { socket: Arc::new(socket), alarm })
+    }
+
+    pub fn unobserved<T>(&self, action: impl FnOnce() -> T) -> Result<T, Error> {
+        self.socket.drop_membership(GROUP).map_err(Error::during("pause nftables events"))?;
+        let outcome = action();
+        self.socket.add_membership(GROUP).map_err(Error::during("resume nftables events"))?;
+        Ok(outcome)
+    }
+
+    pub fn raise(&self, interference: Interference) {
+        (self.alarm)(interference);
+    }
+}
+
+pub struct Monitor(pub(super) Subscription);
+
+impl Monitor {
+    /// Raises the alarm until the socket fails.
+    pub fn run(self) -> Error {
+        let mut datagram = Vec::with_capacity(DATAGRAM);
+        loop {
+            datagram.clear();
+            match self.0.socket.recv(&mut datagram, 0) {
+                Ok(_) => {
+                    let changes = Message::all(&datagram).filter(|event| event.kind != kind(libc::NFT_MSG_NEWGEN));
+                    // Every kind of object has its table as its first attribute.
+                    let mut tables: Vec<_> = changes.filter_map(|event| event.attributes().text(1)).collect();
+                    tables.dedup();
+                    tables.into_iter().for_each(|table| self.0.raise(Interference::Table(table)));
+                }
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => self.0.raise(Interference::Unknown),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Error::during("read nftables events")(error),
+            }
+        }
+    }
+}

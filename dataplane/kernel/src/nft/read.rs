@@ -1,0 +1,167 @@
+//! What nftables holds. The numbers are attributes from `nf_tables.h`.
+
+use nodeweir_model::Frontend;
+
+use super::{Chain, Data, Element, Nftables, Set, Table, Verdict, kind};
+use crate::Error;
+use crate::message::{self, Attributes, attribute, family_number, nested};
+
+/// A chain of any program.
+pub struct ChainInfo {
+    pub table: String,
+    pub name: String,
+    pub hook: Option<u32>,
+    /// By its policy, or by a rule with no condition.
+    pub drops_by_default: bool,
+}
+
+pub struct Jump {
+    pub from: String,
+    pub handle: u64,
+    pub to: String,
+}
+
+impl Nftables {
+    pub(crate) fn exists(&self, table: Table) -> Result<bool, Error> {
+        Ok(!self.names(table, libc::NFT_MSG_GETTABLE, 1)?.is_empty())
+    }
+
+    /// `family` is netfilter's number for it.
+    pub(crate) fn chains(&self, family: u8) -> Result<Vec<ChainInfo>, Error> {
+        let read = |chain: Attributes| {
+            Some(ChainInfo {
+                table: chain.text(1)?.into(),
+                name: chain.text(3)?.into(),
+                hook: chain.get(4).and_then(|hook| hook.array(1)).map(u32::from_be_bytes),
+                drops_by_default: chain.array(5) == Some(libc::NF_DROP.to_be_bytes()),
+            })
+        };
+        let (request, mut chains) =
+            (message::request(kind(libc::NFT_MSG_GETCHAIN), family, libc::NLM_F_DUMP, &[]), Vec::new());
+        self.ask(&request, |answer| chains.extend(read(answer.attributes())))
+            .map_err(Error::during("list nftables chains"))?;
+        for chain in chains.iter_mut().filter(|chain| chain.hook.is_some()) {
+            let place = [message::text(1, &chain.table), message::text(2, &chain.name)].concat();
+            let request = message::request(kind(libc::NFT_MSG_GETRULE), family, libc::NLM_F_DUMP, &place);
+            let listed = self.ask(&request, |rule| chain.drops_by_default |= refuses_all(rule.attributes()));
+            listed.map_err(Error::during("list nftables rules"))?;
+        }
+        Ok(chains)
+    }
+
+    pub(crate) fn jumps(&self, table: Table) -> Result<Vec<Jump>, Error> {
+        let read = |rule: Attributes| {
+            let to = expressions(rule, "immediate").find_map(|immediate| immediate.get(2)?.get(2)?.text(2))?;
+            Some(Jump { from: rule.text(2)?.into(), handle: u64::from_be_bytes(rule.array(3)?), to: to.into() })
+        };
+        let mut jumps = Vec::new();
+        self.dump(table, libc::NFT_MSG_GETRULE, &[], |rule| jumps.extend(read(rule))).map(|()| jumps)
+    }
+
+    /// Whether a chain of that name has as many rules.
+    pub(crate) fn has_chain(&self, table: Table, chain: &Chain) -> Result<bool, Error> {
+        let mut rules = 0;
+        self.dump(table, libc::NFT_MSG_GETRULE, &message::text(2, &chain.name), |_| rules += 1)?;
+        Ok(rules == chain.rules.len())
+    }
+
+    pub(crate) fn has_element(&self, table: Table, set: &Set, element: &Element) -> Result<bool, Error> {
+        let key = nested(3, &nested(1, &nested(1, &attribute(1, element.key.as_bytes()))));
+        let agrees = |list: Attributes| {
+            let data = list.get(3)?.get(1)?.get(2);
+            Some(match &element.data {
+                Data::None | Data::RangeEnd => true,
+                Data::Value(value) => data?.get(1)?.0 == value.as_bytes(),
+                Data::Verdict(Verdict::Goto(chain) | Verdict::Jump(chain)) => data?.get(2)?.text(2)? == chain,
+                Data::Verdict(_) => data?.get(2)?.text(2).is_none(),
+            })
+        };
+        let (filter, mut found) = ([message::text(2, set.name), key].concat(), false);
+        self.read(table, libc::NFT_MSG_GETSETELEM, libc::NLM_F_ACK, &filter, |list| {
+            found = agrees(list) == Some(true)
+        })?;
+        Ok(found)
+    }
+
+    /// Streams the keys of a set. A set that does not exist has none.
+    pub(crate) fn keys(&self, table: Table, set: &Set, mut each: impl FnMut(&[u8])) -> Result<(), Error> {
+        self.dump(table, libc::NFT_MSG_GETSETELEM, &message::text(2, set.name), |list| {
+            let elements = list.get(3).into_iter().flat_map(Attributes::all);
+            elements.filter_map(|(_, element)| element.get(1)?.get(1)).for_each(|key| each(key.0));
+        })
+    }
+
+    /// The keys of sets that are keyed by frontend.
+    pub(crate) fn frontends(&self, table: Table, sets: [&Set; 2]) -> Result<Vec<Frontend>, Error> {
+        let mut frontends = Vec::new();
+        for set in sets {
+            self.keys(table, set, |key| frontends.extend(super::value::frontend(table.family, key)))?;
+        }
+        Ok(frontends)
+    }
+
+    /// The packets that the counters of a chain have seen.
+    pub(crate) fn counted(&self, table: Table, chain: &str) -> Result<u64, Error> {
+        let mut packets = 0;
+        self.dump(table, libc::NFT_MSG_GETRULE, &message::text(2, chain), |rule| {
+            packets += expressions(rule, "counter")
+                .filter_map(|counter| counter.array(2))
+                .map(u64::from_be_bytes)
+                .sum::<u64>();
+        })?;
+        Ok(packets)
+    }
+
+    pub(super) fn names(&self, table: Table, command: i32, attribute: u16) -> Result<Vec<String>, Error> {
+        let mut names = Vec::new();
+        self.dump(table, command, &[], |object| names.extend(object.text(attribute).map(str::to_owned)))?;
+        Ok(names)
+    }
+
+    fn dump(&self, table: Table, command: i32, filter: &[u8], each: impl FnMut(Attributes)) -> Result<(), Error> {
+        self.read(table, command, libc::NLM_F_DUMP, filter, each)
+    }
+
+    /// What does not exist gives no answers.
+    fn read(
+        &self,
+        table: Table,
+        command: i32,
+        flags: i32,
+        filter: &[u8],
+        mut each: impl FnMut(Attributes),
+    ) -> Result<(), Error> {
+        let attributes = [&message::text(1, table.name), filter].concat();
+        let request = message::request(kind(command), family_number(table.family), flags, &attributes);
+        let outcome = self.ask(&request, |answer| {
+            if answer.attributes().text(1) == Some(table.name) {
+                each(answer.attributes());
+            }
+        });
+        match outcome.map_err(Error::during(format!("read nftables table {} ({})", table.name, table.family))) {
+            Err(error) if error.is_missing() => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+fn refuses_all(rule: Attributes) -> bool {
+    match all_expressions(rule).find(|(kind, _)| !matches!(kind, Some("counter" | "log"))) {
+        Some((Some("reject"), _)) => true,
+        Some((Some("target"), Some(target))) => target.text(1) == Some("REJECT"),
+        Some((Some("immediate"), Some(it))) => {
+            it.get(2).and_then(|data| data.get(2)?.array(1)) == Some(libc::NF_DROP.to_be_bytes())
+        }
+        _ => false,
+    }
+}
+
+/// The settings of a rule's expressions of one kind.
+fn expressions<'a>(rule: Attributes<'a>, kind: &str) -> impl Iterator<Item = Attributes<'a>> {
+    all_expressions(rule).filter(move |(found, _)| *found == Some(kind)).filter_map(|(_, settings)| settings)
+}
+
+/// Each one's kind and settings.
+fn all_expressions(rule: Attributes<'_>) -> impl Iterator<Item = (Option<&str>, Option<Attributes<'_>>)> {
+    rule.get(4).into_iter().flat_map(Attributes::all).map(|(_, expression)| (expression.text(1), expression.get(2)))
+}

@@ -1,0 +1,320 @@
+//! Rules, built match by match in the order that `nft` would print them.
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+use nftnl::nftnl_sys::*;
+use nodeweir_model::{Family, Protocol};
+
+use super::encode::{Attribute, Expression, bytes, number, text};
+use super::{Field, Set, Value};
+use crate::message::family_number;
+
+const REGISTER: u32 = libc::NFT_REG32_00 as u32;
+const FIB_LINK: u32 = 1;
+const FIB_ADDRESS_TYPE: u32 = 3;
+const FIB_SOURCE: u32 = 1;
+const FIB_DESTINATION: u32 = 1 << 1;
+const FIB_ARRIVAL: u32 = 1 << 3;
+const INVALID: u32 = 1;
+const UNTRACKED: u32 = 1 << 6;
+const ORIGINAL: u8 = 0;
+const REPLY: u8 = 1;
+const FULLY_RANDOM: u32 = 1 << 4;
+const DESTINATION_TRANSLATED: u32 = 1 << 5;
+
+#[derive(Clone, Debug)]
+pub enum Verdict {
+    Accept,
+    Drop,
+    Return,
+    Jump(String),
+    Goto(String),
+}
+
+impl Verdict {
+    pub(super) fn attributes(&self, code: u32, chain: u32) -> Vec<Attribute> {
+        let with_code = |verdict: i32| number(code, verdict as u32);
+        match self {
+            Self::Accept => vec![with_code(libc::NF_ACCEPT)],
+            Self::Drop => vec![with_code(libc::NF_DROP)],
+            Self::Return => vec![with_code(libc::NFT_RETURN)],
+            Self::Jump(name) => vec![with_code(libc::NFT_JUMP), text(chain, name)],
+            Self::Goto(name) => vec![with_code(libc::NFT_GOTO), text(chain, name)],
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    family: Family,
+    pub(super) expressions: Vec<Expression>,
+}
+
+/// Matches. Those that take `wanted` match the opposite when it is false.
+impl Rule {
+    pub fn new(family: Family) -> Self {
+        Self { family, expressions: Vec::new() }
+    }
+
+    pub fn within(self, address: Field, range: IpNet, wanted: bool) -> Self {
+        self.load(&[address]).mask(range.netmask().into(), None).compare(range.network().into(), wanted)
+    }
+
+    pub fn protocol(self, protocol: Protocol) -> Self {
+        self.load(&[Field::Protocol]).compare(Value::of(&[protocol.number()]), true)
+    }
+
+    pub fn ports(self, port: Field, range: RangeInclusive<u16>) -> Self {
+        let [first, last] = [range.start(), range.end()].map(|port| Value::of(&port.to_be_bytes()));
+        match self.load(&[port]) {
+            rule if range.start() == range.end() => rule.compare(first, true),
+            rule => rule.relate(libc::NFT_CMP_GTE, first).relate(libc::NFT_CMP_LTE, last),
+        }
+    }
+
+    pub fn one_time_in(self, count: u32) -> Self {
+        self.load(&[Field::Number { from: 0, count }]).compare(Value::EMPTY.number(0), true)
+    }
+
+    /// The address is one of this node's.
+    pub fn local(self, address: Field) -> Self {
+        self.fib(FIB_ADDRESS_TYPE, if address == Field::Source { FIB_SOURCE } else { FIB_DESTINATION })
+            .compare(Value::EMPTY.number(libc::RTN_LOCAL.into()), true)
+    }
+
+    /// A name that ends in `*` is a prefix.
+    pub fn arrives_on(self, name: &str, wanted: bool) -> Self {
+        self.meta(libc::NFT_META_IIFNAME, REGISTER).compare(link_name(name), wanted)
+    }
+
+    pub fn leaves_on(self, name: &str) -> Self {
+        self.meta(libc::NFT_META_OIFNAME, REGISTER).compare(link_name(name), true)
+    }
+
+    pub fn marked(self, bits: u32) -> Self {
+        self.meta(libc::NFT_META_MARK, REGISTER).has_bits(bits)
+    }
+
+    pub fn translated(self) -> Self {
+        self.tracked(libc::NFT_CT_STATUS, None, REGISTER).has_bits(DESTINATION_TRANSLATED)
+    }
+
+    /// The packet belongs to no connection.
+    pub fn untracked(self) -> Self {
+        self.tracked(libc::NFT_CT_STATE, None, REGISTER).has_bits(INVALID | UNTRACKED)
+    }
+
+    /// Also matches an ICMP error about such a connection.
+    pub fn connection_protocol(self, protocol: Protocol) -> Self {
+        self.tracked(libc::NFT_CT_PROTOCOL, None, REGISTER).compare(Value::of(&[protocol.number()]), true)
+    }
+
+    /// No route to the source leaves by the link that the packet came on.
+    pub fn has_no_way_back(self) -> Self {
+        self.fib(FIB_LINK, FIB_SOURCE | FIB_ARRIVAL).compare(Value::EMPTY.number(0), true)
+    }
+
+    pub fn member(self, set: &Set, key: &[Field], wanted: bool) -> Self {
+        let flags = if wanted { 0 } else { libc::NFT_LOOKUP_F_INV as u32 };
+        self.load(key).lookup(set, number(NFTNL_EXPR_LOOKUP_FLAGS, flags))
+    }
+}
+
+/// Actions.
+impl Rule {
+    pub fn then(self, verdict: Verdict) -> Self {
+        let mut attributes = vec![number(NFTNL_EXPR_IMM_DREG, libc::NFT_REG_VERDICT as u32)];
+        attributes.extend(verdict.attributes(NFTNL_EXPR_IMM_VERDICT, NFTNL_EXPR_IMM_CHAIN));
+        self.push("immediate", attributes)
+    }
+
+    pub fn follow(self, verdicts: &Set) -> Self {
+        self.follow_by(verdicts, verdicts.key)
+    }
+
+    pub fn follow_by(self, verdicts: &Set, key: &[Field]) -> Self {
+        self.load(key).lookup(verdicts, number(NFTNL_EXPR_LOOKUP_DREG, libc::NFT_REG_VERDICT as u32))
+    }
+
+    pub fn count(self) -> Self {
+        self.push("counter", [])
+    }
+
+    pub fn set_mark(self, bits: u32, on: bool) -> Self {
+        let key = number(NFTNL_EXPR_META_KEY, libc::NFT_META_MARK as u32);
+        self.meta(libc::NFT_META_MARK, REGISTER)
+            .mask(Value::EMPTY.number(!bits), on.then(|| Value::EMPTY.number(bits)))
+            .push("meta", [key, number(NFTNL_EXPR_META_SREG, REGISTER)])
+    }
+
+    /// The first zone that a packet is given stays.
+    pub fn set_zone(self, zone: u16, original_direction_only: bool) -> Self {
+        let mut attributes =
+            vec![number(NFTNL_EXPR_CT_KEY, libc::NFT_CT_ZONE as u32), number(NFTNL_EXPR_CT_SREG, REGISTER)];
+        attributes.extend(original_direction_only.then(|| bytes(NFTNL_EXPR_CT_DIR, &[ORIGINAL])));
+        self.constant(REGISTER, &zone.to_ne_bytes()).push("ct", attributes)
+    }
+
+    /// Adds the record or restarts its time.
+    pub fn record(self, set: &Set, key: &[Field], seconds: u32) -> Self {
+        let attributes = [
+            number(NFTNL_EXPR_DYNSET_SREG_KEY, REGISTER),
+            number(NFTNL_EXPR_DYNSET_OP, libc::NFT_DYNSET_OP_UPDATE as u32),
+            bytes(NFTNL_EXPR_DYNSET_TIMEOUT, &(u64::from(seconds) * 1000).to_ne_bytes()),
+            text(NFTNL_EXPR_DYNSET_SET_NAME, set.name),
+        ];
+        self.load(key).push("dynset", attributes)
+    }
+
+    pub fn translate_by(self, endpoints: &Set, key: &[Field]) -> Self {
+        let port = REGISTER + Field::Destination.length(self.family) / 4;
+        self.load(key).lookup(endpoints, number(NFTNL_EXPR_LOOKUP_DREG, REGISTER)).translate(port)
+    }
+
+    pub fn translate_to(self, endpoint: SocketAddr) -> Self {
+        self.constant(REGISTER, Value::from(endpoint.ip()).as_bytes())
+            .constant(REGISTER + 4, &endpoint.port().to_be_bytes())
+            .translate(REGISTER + 4)
+    }
+
+    /// Ports are fully random, since two connections that pick the same one lose a packet.
+    pub fn masquerade(self) -> Self {
+        self.push("masq", [number(NFTNL_EXPR_MASQ_FLAGS, FULLY_RANDOM)])
+    }
+
+    pub fn reset(self) -> Self {
+        self.protocol(Protocol::Tcp).push("reject", [number(NFTNL_EXPR_REJECT_TYPE, libc::NFT_REJECT_TCP_RST as u32)])
+    }
+
+    pub fn port_unreachable(self) -> Self {
+        let code = if self.family == Family::V4 { 3 } else { 4 };
+        let kind = number(NFTNL_EXPR_REJECT_TYPE, libc::NFT_REJECT_ICMP_UNREACH as u32);
+        self.push("reject", [kind, bytes(NFTNL_EXPR_REJECT_CODE, &[code])])
+    }
+}
+
+/// Single expressions.
+impl Rule {
+    fn push(mut self, name: &'static str, attributes: impl Into<Vec<Attribute>>) -> Self {
+        self.expressions.push(Expression { name, attributes: attributes.into() });
+        self
+    }
+
+    fn load(mut self, fields: &[Field]) -> Self {
+        let mut register = REGISTER;
+        for &field in fields {
+            let length = field.length(self.family);
+            let source = if self.family == Family::V4 { 12 } else { 8 };
+            let sender = if self.family == Family::V4 { libc::NFT_CT_SRC_IP } else { libc::NFT_CT_SRC_IP6 };
+            self = match field {
+                Field::Client => self.tracked(sender, Some(ORIGINAL), register),
+                Field::Server => self.tracked(sender, Some(REPLY), register),
+                Field::ServerPort => self.tracked(libc::NFT_CT_PROTO_SRC, Some(REPLY), register),
+                Field::Source => self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, source, length, register),
+                Field::Destination => self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, source + length, length, register),
+                Field::Port => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, length, register),
+                Field::SourcePort => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, length, register),
+                Field::Protocol => self.meta(libc::NFT_META_L4PROTO, register),
+                Field::Number { from, count } => self.random(from, count, register),
+            };
+            register += length.div_ceil(4);
+        }
+        self
+    }
+
+    fn tracked(self, key: i32, direction: Option<u8>, register: u32) -> Self {
+        let mut attributes = vec![number(NFTNL_EXPR_CT_DREG, register), number(NFTNL_EXPR_CT_KEY, key as u32)];
+        attributes.extend(direction.map(|direction| bytes(NFTNL_EXPR_CT_DIR, &[direction])));
+        self.push("ct", attributes)
+    }
+
+    fn fib(self, result: u32, flags: u32) -> Self {
+        self.push(
+            "fib",
+            [
+                number(NFTNL_EXPR_FIB_DREG, REGISTER),
+                number(NFTNL_EXPR_FIB_RESULT, result),
+                number(NFTNL_EXPR_FIB_FLAGS, flags),
+            ],
+        )
+    }
+
+    fn constant(self, register: u32, data: &[u8]) -> Self {
+        self.push("immediate", [number(NFTNL_EXPR_IMM_DREG, register), bytes(NFTNL_EXPR_IMM_DATA, data)])
+    }
+
+    fn payload(self, base: i32, offset: u32, length: u32, register: u32) -> Self {
+        let attributes = [
+            number(NFTNL_EXPR_PAYLOAD_DREG, register),
+            number(NFTNL_EXPR_PAYLOAD_BASE, base as u32),
+            number(NFTNL_EXPR_PAYLOAD_OFFSET, offset),
+            number(NFTNL_EXPR_PAYLOAD_LEN, length),
+        ];
+        self.push("payload", attributes)
+    }
+
+    fn meta(self, key: i32, register: u32) -> Self {
+        self.push("meta", [number(NFTNL_EXPR_META_KEY, key as u32), number(NFTNL_EXPR_META_DREG, register)])
+    }
+
+    fn random(self, from: u32, count: u32, register: u32) -> Self {
+        let attributes = [
+            number(NFTNL_EXPR_NG_DREG, register),
+            number(NFTNL_EXPR_NG_TYPE, libc::NFT_NG_RANDOM as u32),
+            number(NFTNL_EXPR_NG_MODULUS, count),
+            number(NFTNL_EXPR_NG_OFFSET, from),
+        ];
+        self.push("numgen", attributes)
+    }
+
+    fn mask(self, mask: Value, flip: Option<Value>) -> Self {
+        let mask = mask.as_bytes();
+        let attributes = [
+            number(NFTNL_EXPR_BITWISE_SREG, REGISTER),
+            number(NFTNL_EXPR_BITWISE_DREG, REGISTER),
+            number(NFTNL_EXPR_BITWISE_LEN, mask.len() as u32),
+            bytes(NFTNL_EXPR_BITWISE_MASK, mask),
+            bytes(NFTNL_EXPR_BITWISE_XOR, flip.as_ref().map_or(&[0; 16][..mask.len()], Value::as_bytes)),
+        ];
+        self.push("bitwise", attributes)
+    }
+
+    fn compare(self, value: Value, equal: bool) -> Self {
+        self.relate(if equal { libc::NFT_CMP_EQ } else { libc::NFT_CMP_NEQ }, value)
+    }
+
+    fn relate(self, operator: i32, value: Value) -> Self {
+        let operator = number(NFTNL_EXPR_CMP_OP, operator as u32);
+        self.push(
+            "cmp",
+            [number(NFTNL_EXPR_CMP_SREG, REGISTER), operator, bytes(NFTNL_EXPR_CMP_DATA, value.as_bytes())],
+        )
+    }
+
+    fn has_bits(self, bits: u32) -> Self {
+        self.mask(Value::EMPTY.number(bits), None).compare(Value::EMPTY.number(0), false)
+    }
+
+    fn lookup(self, set: &Set, how: Attribute) -> Self {
+        self.push("lookup", [number(NFTNL_EXPR_LOOKUP_SREG, REGISTER), text(NFTNL_EXPR_LOOKUP_SET, set.name), how])
+    }
+
+    fn translate(self, port_register: u32) -> Self {
+        let attributes = [
+            number(NFTNL_EXPR_NAT_TYPE, libc::NFT_NAT_DNAT as u32),
+            number(NFTNL_EXPR_NAT_FAMILY, family_number(self.family).into()),
+            number(NFTNL_EXPR_NAT_REG_ADDR_MIN, REGISTER),
+            number(NFTNL_EXPR_NAT_REG_PROTO_MIN, port_register),
+        ];
+        self.push("nat", attributes)
+    }
+}
+
+fn link_name(name: &str) -> Value {
+    let padded = || name.bytes().chain(std::iter::repeat(0)).take(libc::IFNAMSIZ).collect();
+    Value::of(
+        &name.strip_suffix('*').map_or_else(padded, |prefix| prefix.bytes().take(libc::IFNAMSIZ).collect::<Vec<_>>()),
+    )
+}

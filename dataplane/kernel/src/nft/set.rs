@@ -1,0 +1,157 @@
+//! Sets, maps and their elements.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use nodeweir_model::Family;
+
+use super::{Value, Verdict};
+
+/// One part of a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    Source,
+    Destination,
+    Protocol,
+    Port,
+    SourcePort,
+    /// The next three are the connection's, after translation, whichever way the packet goes.
+    Client,
+    Server,
+    ServerPort,
+    /// A number from `from` to `from + count - 1`, at random.
+    Number {
+        from: u32,
+        count: u32,
+    },
+}
+
+impl Field {
+    /// A constant, in the one form that `nft` can print inside a key.
+    pub const fn constant(number: u32) -> Self {
+        Self::Number { from: number, count: 1 }
+    }
+
+    pub(super) fn length(self, family: Family) -> u32 {
+        match (self, family) {
+            (Self::Source | Self::Destination | Self::Client | Self::Server, Family::V6) => 16,
+            (Self::Source | Self::Destination | Self::Client | Self::Server | Self::Number { .. }, _) => 4,
+            (Self::Protocol, _) => 1,
+            (Self::Port | Self::SourcePort | Self::ServerPort, _) => 2,
+        }
+    }
+
+    /// The id of the type in `nft`.
+    fn type_id(self, family: Family) -> u32 {
+        match (self, family) {
+            (Self::Number { .. }, _) => 4,
+            (Self::Source | Self::Destination | Self::Client | Self::Server, Family::V4) => 7,
+            (Self::Source | Self::Destination | Self::Client | Self::Server, Family::V6) => 8,
+            (Self::Protocol, _) => 12,
+            (Self::Port | Self::SourcePort | Self::ServerPort, _) => 13,
+        }
+    }
+
+    /// The expression as `nft` stores it for `typeof`.
+    fn description(self, family: Family) -> Vec<u8> {
+        const PAYLOAD: u32 = 7;
+        const META: u32 = 9;
+        const NUMGEN: u32 = 23;
+        let (kind, parameters): (u32, &[u32]) = match (self, family) {
+            (Self::Source | Self::Client, Family::V4) => (PAYLOAD, &[12, 11]),
+            (Self::Source | Self::Client, Family::V6) => (PAYLOAD, &[13, 8]),
+            (Self::Destination | Self::Server, Family::V4) => (PAYLOAD, &[12, 12]),
+            (Self::Destination | Self::Server, Family::V6) => (PAYLOAD, &[13, 9]),
+            (Self::Port | Self::ServerPort, _) => (PAYLOAD, &[11, 2]),
+            (Self::SourcePort, _) => (PAYLOAD, &[11, 1]),
+            (Self::Protocol, _) => (META, &[16]),
+            (Self::Number { .. }, _) => (NUMGEN, &[1, 1, 0]),
+        };
+        expression(kind, parameters.iter().map(|parameter| parameter.to_ne_bytes().to_vec()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holds {
+    Keys,
+    Ranges,
+    /// Keys that rules add, which expire.
+    Records {
+        limit: u32,
+    },
+    Verdicts,
+    Endpoints,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Set<'a> {
+    pub name: &'a str,
+    pub key: &'static [Field],
+    pub holds: Holds,
+}
+
+pub(super) const ENDPOINT: &[Field] = &[Field::Destination, Field::Port];
+
+pub(super) fn type_id(fields: &[Field], family: Family) -> u32 {
+    fields.iter().fold(0, |id, field| id << 6 | field.type_id(family))
+}
+
+pub(super) fn length(fields: &[Field], family: Family) -> u32 {
+    fields.iter().map(|field| field.length(family).next_multiple_of(4)).sum()
+}
+
+impl Set<'_> {
+    /// Without this, `nft list ruleset` aborts on a key that holds a number, for everyone on the node.
+    pub(super) fn userdata(&self, family: Family) -> Option<Vec<u8>> {
+        const CONCATENATION: u32 = 13;
+        let describe = |fields: &[Field]| expression(CONCATENATION, fields.iter().map(|f| f.description(family)));
+        let (key_order, key) = (tagged(0, &[0; 4]), tagged(3, &describe(self.key)));
+        let userdata = match self.holds {
+            Holds::Endpoints => {
+                [key_order, tagged(1, &[0; 4]), key, tagged(4, &describe(ENDPOINT)), tagged(6, &[0; 4])].concat()
+            }
+            _ => [key_order, key].concat(),
+        };
+        self.key.iter().any(|field| matches!(field, Field::Number { .. })).then_some(userdata)
+    }
+}
+
+fn expression(kind: u32, parts: impl Iterator<Item = Vec<u8>>) -> Vec<u8> {
+    let parts: Vec<u8> = (0..).zip(parts).flat_map(|(index, part)| tagged(index, &part)).collect();
+    [tagged(0, &kind.to_ne_bytes()), tagged(1, &parts)].concat()
+}
+
+fn tagged(tag: u8, value: &[u8]) -> Vec<u8> {
+    [&[tag, value.len() as u8], value].concat()
+}
+
+#[derive(Clone, Debug)]
+pub enum Data {
+    None,
+    RangeEnd,
+    Verdict(Verdict),
+    Value(Value),
+}
+
+#[derive(Clone, Debug)]
+pub struct Element {
+    pub key: Value,
+    pub data: Data,
+}
+
+impl Element {
+    pub fn key(key: Value) -> Self {
+        Self { key, data: Data::None }
+    }
+
+    /// The elements of a [`Holds::Ranges`] set.
+    pub fn ranges(ranges: Vec<IpNet>) -> impl Iterator<Item = Self> {
+        IpNet::aggregate(&ranges).into_iter().flat_map(|range| {
+            let past = match range.broadcast() {
+                IpAddr::V4(last) => last.to_bits().checked_add(1).map(|next| Value::of(&next.to_be_bytes())),
+                IpAddr::V6(last) => last.to_bits().checked_add(1).map(|next| Value::of(&next.to_be_bytes())),
+            };
+            std::iter::once(Self::key(range.network().into())).chain(past.map(|key| Self { key, data: Data::RangeEnd }))
+        })
+    }
+}

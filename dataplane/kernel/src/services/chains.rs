@@ -1,0 +1,137 @@
+//! The Service table's chains: a few fixed ones, and one for each distinct [`Step`].
+
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+use nodeweir_model::services::{AffinityId, List, Policy, Scope, Step};
+use nodeweir_model::{Family, Protocol};
+
+use super::{Pods, Settings, sets};
+use crate::nft::Field::{self, Destination, Source};
+use crate::nft::{Chain, DSTNAT, Hook, Rule, SRCNAT, Verdict, digest};
+
+const DISPATCH: &str = "dispatch";
+const REFUSE: &str = "refuse";
+const UNALLOCATED: &str = "unallocated";
+/// Just ahead of kube-proxy, so that its stale rules never win while we take over.
+const SERVICES: i32 = DSTNAT - 1;
+/// After other proxies, which may own a ClusterIP through `service-proxy-name`.
+const GUARD: i32 = DSTNAT + 100;
+
+pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> Vec<Chain> {
+    let rule = || Rule::new(family);
+    let dispatch = || rule().then(Verdict::Jump(DISPATCH.into()));
+    let node_port = |&range: &IpNet| {
+        let rule = if range.prefix_len() == 0 { rule() } else { rule().within(Destination, range, true) };
+        rule.local(Destination).follow(sets::verdicts(Scope::NodePort))
+    };
+    let dispatch_rules = [
+        rule().follow(sets::verdicts(Scope::Address)),
+        rule().within(Destination, family.loopback_range(), true).then(Verdict::Return),
+    ];
+    let guard_rules = [
+        // A packet that straddles a commit can miss the first dispatch, and must not be refused for that.
+        dispatch(),
+        rule().member(&sets::CLUSTER_IPS, &[Destination], true).then(Verdict::Goto(REFUSE.into())),
+        rule().then(Verdict::Goto(UNALLOCATED.into())),
+    ];
+    let mark = settings.masquerade_mark;
+    let postrouting_rules = [
+        // Cleared, or a tunnel would carry the mark to its outer packet and have that masqueraded too.
+        rule().marked(mark).set_mark(mark, false).masquerade(),
+        rule().translated().member(&sets::HAIRPINS, sets::HAIRPINS.key, true).masquerade(),
+    ];
+    vec![
+        Chain::nat("prerouting", Hook::Prerouting, SERVICES, [dispatch()]),
+        Chain::nat("output", Hook::Output, SERVICES, [dispatch()]),
+        Chain::nat("guard-prerouting", Hook::Prerouting, GUARD, guard_rules.clone()),
+        Chain::nat("guard-output", Hook::Output, GUARD, guard_rules),
+        Chain::nat("postrouting", Hook::Postrouting, SRCNAT, postrouting_rules),
+        Chain::plain(DISPATCH, dispatch_rules.into_iter().chain(settings.node_port_ranges.iter().map(node_port))),
+        Chain::plain(REFUSE, [rule().reset(), rule().port_unreachable()]),
+        unallocated(family, service_ranges),
+    ]
+}
+
+pub fn unallocated(family: Family, service_ranges: &[IpNet]) -> Chain {
+    let rules = |&range| {
+        let inside = Rule::new(family).within(Destination, range, true);
+        [inside.clone().local(Destination).then(Verdict::Return), inside.then(Verdict::Drop)]
+    };
+    Chain::plain(UNALLOCATED, service_ranges.iter().flat_map(rules))
+}
+
+pub fn verdict(step: &Step) -> Verdict {
+    if *step == Step::Drop { Verdict::Drop } else { Verdict::Goto(name(step)) }
+}
+
+/// The name of the chain that exists for this step alone, if it needs one.
+pub fn own_name(step: &Step) -> Option<String> {
+    (!matches!(step, Step::Drop | Step::Reject)).then(|| name(step))
+}
+
+/// Equal steps have equal names, and users' text is in none.
+fn name(step: &Step) -> String {
+    match step {
+        Step::Drop => "none".into(),
+        Step::Reject => REFUSE.into(),
+        Step::Pick { list: List { scope, policy }, count } => {
+            let scope = if *scope == Scope::NodePort { "-node-port" } else { "" };
+            let policy = if *policy == Policy::Local { "-local" } else { "" };
+            format!("pick{scope}{policy}-{count}")
+        }
+        Step::Sticky { .. } => format!("sticky-{}", digest(step)),
+        Step::Masquerade { spare_pods: false, then } => format!("masq-{}", name(then)),
+        Step::Masquerade { spare_pods: true, then } => format!("masq-unless-pod-{}", name(then)),
+        Step::Split { inside, outside } => format!("inside-{}-outside-{}", name(inside), name(outside)),
+        Step::Allow { ranges, then } => format!("allow-{}-{}", digest(ranges), name(then)),
+    }
+}
+
+pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain> {
+    let rule = || Rule::new(family);
+    let mark = |rule: Rule| rule.set_mark(settings.masquerade_mark, true);
+    let from_pod = |wanted| match settings.pods.as_ref()? {
+        Pods::Range(range) => Some(rule().within(Source, *range, wanted)),
+        Pods::Link(name) => Some(rule().arrives_on(name, wanted)),
+    };
+    let rules = match step {
+        Step::Drop | Step::Reject => return None,
+        Step::Pick { list, count } => pick(family, *list, *count),
+        Step::Sticky { protocol, seconds, endpoints } => sticky(family, *protocol, *seconds, endpoints),
+        Step::Masquerade { spare_pods, then } => {
+            vec![mark(from_pod(false).filter(|_| *spare_pods).unwrap_or_else(rule)), rule().then(verdict(then))]
+        }
+        Step::Split { inside, outside } => {
+            let insiders = from_pod(true).into_iter().chain([mark(rule().local(Source))]);
+            insiders.map(|rule| rule.then(verdict(inside))).chain([rule().then(verdict(outside))]).collect()
+        }
+        Step::Allow { ranges, then } => {
+            let allowed = ranges.iter().map(|&range| rule().within(Source, range, true).then(verdict(then)));
+            allowed.chain([rule().then(Verdict::Drop)]).collect()
+        }
+    };
+    Some(Chain::plain(name(step), rules))
+}
+
+fn pick(family: Family, list: List, count: u32) -> Vec<Rule> {
+    let among = |count| {
+        let key = [sets::verdicts(list.scope).key, &[Field::Number { from: 0, count }]].concat();
+        Rule::new(family).translate_by(sets::endpoints(list), &key)
+    };
+    // A packet that straddles a commit can draw an index that is gone. Index 0 always exists.
+    vec![among(count), among(1), Rule::new(family).then(Verdict::Drop)]
+}
+
+fn sticky(family: Family, protocol: Protocol, seconds: u32, endpoints: &[(AffinityId, SocketAddr)]) -> Vec<Rule> {
+    let rule = || Rule::new(family).protocol(protocol);
+    let keep = |rule: Rule, &(id, endpoint): &(AffinityId, SocketAddr)| {
+        rule.record(&sets::AFFINITY, &sets::affinity_key(id), seconds).translate_to(endpoint)
+    };
+    let known = endpoints.iter().map(|it| keep(rule().member(&sets::AFFINITY, &sets::affinity_key(it.0), true), it));
+    let new =
+        endpoints.iter().zip((1..=endpoints.len() as u32).rev()).map(|(it, left)| keep(rule().one_time_in(left), it));
+    // When the set is full, recording fails, and clients must still be served.
+    let overflow = endpoints.first().map(|&(_, endpoint)| rule().translate_to(endpoint));
+    known.chain(new).chain(overflow).collect()
+}

@@ -1,0 +1,262 @@
+//! The Service table of one family.
+
+mod chains;
+mod refusal;
+mod sets;
+
+use std::collections::{HashMap, HashSet};
+
+use ipnet::IpNet;
+use nodeweir_model::services::{AffinityId, Diff, Layout, List, Masquerade, Name, Policy, Route, Scope, Step};
+use nodeweir_model::{Family, Frontend};
+
+use self::refusal::MAX_FRONTENDS;
+pub use self::refusal::Refusal;
+use crate::nft::{Batch, Element, Table, Value};
+use crate::{Error, Nftables};
+
+pub const TABLE: &str = "nodeweir";
+
+/// How to tell that a packet comes from a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Pods {
+    Range(IpNet),
+    /// A name that ends in `*` is a prefix.
+    Link(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub masquerade_all: bool,
+    pub masquerade_mark: u32,
+    pub pods: Option<Pods>,
+    /// NodePorts answer on the node's addresses in these ranges, but never on loopback.
+    pub node_port_ranges: Vec<IpNet>,
+}
+
+/// After an error the table is in an unknown state: drop this value and load again.
+pub struct ServiceTable {
+    nftables: Nftables,
+    table: Table,
+    settings: Settings,
+    service_ranges: Vec<IpNet>,
+    layout: Layout,
+    /// Empty chains of an earlier load.
+    leftovers: HashSet<String>,
+    refusals: Vec<Refusal>,
+}
+
+type Change<'a> = (Frontend, Option<&'a Route>);
+
+impl Settings {
+    pub fn masquerade(&self) -> Masquerade {
+        match (self.masquerade_all, &self.pods) {
+            (true, _) => Masquerade::Always,
+            (false, Some(_)) => Masquerade::OffCluster,
+            (false, None) => Masquerade::Never,
+        }
+    }
+}
+
+impl ServiceTable {
+    /// Replaces whatever the table holds, atomically.
+    pub fn load<'a>(
+        nftables: Nftables,
+        family: Family,
+        settings: Settings,
+        service_ranges: Vec<IpNet>,
+        routes: impl Iterator<Item = (Frontend, &'a Route)>,
+    ) -> Result<Self, Error> {
+        let (table, layout) = (Table { family, name: TABLE }, Layout::new(settings.masquerade()));
+        let mut this =
+            Self { nftables, table, settings, service_ranges, layout, leftovers: HashSet::new(), refusals: Vec::new() };
+        let mut routes: Vec<_> = this.admitted(routes.map(|(frontend, route)| (frontend, Some(route)))).collect();
+        if let Err(error) = this.replace(&routes) {
+            let refused = this.blame(error, &routes)?;
+            routes.retain(|(_, route)| route.is_none_or(|route| !refused.contains(&route.plan.service)));
+            this.replace(&routes)?;
+        }
+        Ok(this)
+    }
+
+    /// The frontends that the kernel holds now, perhaps from an earlier run.
+    pub fn installed(nftables: &Nftables, family: Family) -> Result<Vec<Frontend>, Error> {
+        nftables.frontends(Table { family, name: TABLE }, Scope::ALL.map(sets::verdicts))
+    }
+
+    /// Tries the kinds of rule that we use, and changes nothing.
+    pub fn is_supported(nftables: &Nftables, family: Family) -> Result<(), Error> {
+        let settings =
+            Settings { masquerade_mark: 1, node_port_ranges: vec![family.everything()], ..Settings::default() };
+        let pick = Step::Pick { list: List { scope: Scope::Address, policy: Policy::Cluster }, count: 2 };
+        check(nftables, family, &settings, &Diff { chains: vec![pick.into()], ..Diff::default() })
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// It differs from the planner's for a Service that was refused.
+    pub fn route(&self, frontend: Frontend) -> Option<&Route> {
+        self.layout.route(frontend)
+    }
+
+    /// Those since the last call.
+    pub fn take_refusals(&mut self) -> Vec<Refusal> {
+        std::mem::take(&mut self.refusals)
+    }
+
+    /// Writes only what differs, in one transaction. Takes each frontend at most once.
+    pub fn update<'a>(
+        &mut self,
+        service_ranges: Vec<IpNet>,
+        routes: impl Iterator<Item = (Frontend, Option<&'a Route>)>,
+    ) -> Result<(), Error> {
+        let changes: Vec<_> = self.admitted(routes).collect();
+        let before: Vec<_> = changes.iter().map(|&(frontend, _)| self.route(frontend).cloned()).collect();
+        let Err(error) = self.write(service_ranges, &changes) else { return Ok(()) };
+
+        let refused = self.blame(error, &changes)?;
+        let mut routes: HashMap<_, _> =
+            self.layout.routes().map(|(frontend, route)| (frontend, Some(route.clone()))).collect();
+        for (&(frontend, new), old) in changes.iter().zip(before) {
+            if new.or(old.as_ref()).is_some_and(|route| refused.contains(&route.plan.service)) {
+                routes.insert(frontend, old);
+            }
+        }
+        self.replace(&routes.iter().map(|(&frontend, route)| (frontend, route.as_ref())).collect::<Vec<_>>())
+    }
+
+    fn admitted<'a>(&mut self, changes: impl Iterator<Item = Change<'a>>) -> impl Iterator<Item = Change<'a>> {
+        let mut room = MAX_FRONTENDS.saturating_sub(self.layout.routes().len());
+        changes.filter(move |&(frontend, route)| {
+            let Some(route) = route else { return true };
+            let left = room.checked_sub(self.layout.route(frontend).is_none().into());
+            room = left.unwrap_or(0);
+            let full =
+                || left.is_none().then(|| format!("the table has reached its limit of {MAX_FRONTENDS} frontends"));
+            let cause = refusal::beyond_limits(route).or_else(full);
+            cause.map(|cause| self.refusals.push(Refusal { service: route.plan.service.clone(), cause })).is_none()
+        })
+    }
+
+    /// The Services that the kernel refuses, or else `error` again.
+    fn blame(&mut self, error: Error, changes: &[Change]) -> Result<HashSet<Name>, Error> {
+        let refusals =
+            refusal::culprits(changes.iter().filter_map(|&(frontend, route)| Some((frontend, route?))), |some| {
+                let diff = Layout::new(self.settings.masquerade())
+                    .update(some.into_iter().map(|(at, route)| (at, Some(route))));
+                check(&self.nftables, self.table.family, &self.settings, &diff)
+            });
+        let names: HashSet<_> = refusals.iter().map(|refusal| refusal.service.clone()).collect();
+        self.refusals.extend(refusals);
+        if names.is_empty() { Err(error) } else { Ok(names) }
+    }
+
+    fn replace(&mut self, routes: &[Change]) -> Result<(), Error> {
+        let (family, settings) = (self.table.family, &self.settings);
+        let mut in_use = HashSet::new();
+        let fill = |batch: &mut Batch| {
+            self.layout = Layout::new(settings.masquerade());
+            // A little at a time, since one diff of everything is larger than the batch itself.
+            for some in routes.chunks(256) {
+                let diff = self.layout.update(some.iter().copied());
+                in_use.extend(diff.chains.iter().filter_map(|step| chains::own_name(step)));
+                write_diff(batch, family, settings, &diff);
+            }
+        };
+        let fixed = chains::fixed(family, settings, &self.service_ranges);
+        let leftovers = self.nftables.replace(self.table, &sets::ALL, &fixed, fill)?;
+        self.leftovers = leftovers.into_iter().filter(|name| !in_use.contains(name)).collect();
+        self.forget_clients(|id| !self.layout.uses_affinity(id))
+    }
+
+    fn write(&mut self, service_ranges: Vec<IpNet>, changes: &[Change]) -> Result<(), Error> {
+        let diff = self.layout.update(changes.iter().copied());
+        let mut batch = Batch::new(self.table);
+        if service_ranges != self.service_ranges {
+            let chain = chains::unallocated(self.table.family, &service_ranges);
+            batch.flush_chain(&chain.name);
+            batch.add_chains(&[chain]);
+            self.service_ranges = service_ranges;
+        }
+        if !diff.returned.is_empty() {
+            self.forget_clients(|id| diff.returned.contains(&id))?;
+        }
+        diff.chains.iter().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));
+        write_diff(&mut batch, self.table.family, &self.settings, &diff);
+        self.nftables.commit(batch)
+    }
+
+    /// Reads the frontend's elements and chains back from the kernel, and compares them with `route`.
+    pub fn holds(&self, frontend: Frontend, route: &Route) -> Result<bool, Error> {
+        let Some((step, elements)) = self.layout.elements(frontend).filter(|_| self.route(frontend) == Some(route))
+        else {
+            return Ok(false);
+        };
+        for element in &elements {
+            if !self.nftables.has_element(self.table, sets::home(element), &sets::encode(element))? {
+                return Ok(false);
+            }
+        }
+        let mut chains = chains::fixed(self.table.family, &self.settings, &self.service_ranges);
+        chains.extend(
+            step.closure().into_iter().filter_map(|step| chains::of_step(self.table.family, &self.settings, step)),
+        );
+        chains.iter().try_fold(true, |whole, chain| Ok(whole && self.nftables.has_chain(self.table, chain)?))
+    }
+
+    /// Deletes the chains and affinity records that nothing uses.
+    pub fn sweep(&mut self) -> Result<(), Error> {
+        let idle = self.layout.take_idle_steps();
+        let idle = idle.iter().filter_map(|step| chains::own_name(step));
+        let names: Vec<_> = idle.chain(self.leftovers.drain()).collect();
+        let mut batch = Batch::new(self.table);
+        names.iter().for_each(|name| batch.flush_chain(name));
+        names.iter().for_each(|name| batch.delete_chain(name));
+        self.nftables.commit(batch)?;
+        if self.layout.take_idle_affinity() {
+            self.forget_clients(|id| !self.layout.uses_affinity(id))?;
+        }
+        Ok(())
+    }
+
+    fn forget_clients(&self, of: impl Fn(AffinityId) -> bool) -> Result<(), Error> {
+        let mut keys = Vec::new();
+        self.nftables.keys(self.table, &sets::AFFINITY, |key| {
+            if sets::affinity_id(key).is_some_and(&of) {
+                keys.push(key.to_vec());
+            }
+        })?;
+        // A dump can repeat a key while the kernel resizes the set.
+        keys.sort_unstable();
+        keys.dedup();
+        let records = || keys.iter().map(|key| Element::key(Value::of(key)));
+        let mut batch = Batch::new(self.table);
+        // Adding first keeps a record that has just expired from failing the delete.
+        batch.add_elements(&sets::AFFINITY, records());
+        batch.delete_elements(&sets::AFFINITY, records());
+        self.nftables.commit(batch)
+    }
+}
+
+/// A step's chain comes after those that it leads to, and each is encoded before the next is built.
+fn write_diff(batch: &mut Batch, family: Family, settings: &Settings, diff: &Diff) {
+    let mut steps: Vec<_> = diff.chains.iter().collect();
+    steps.sort_by_cached_key(|step| step.closure().len());
+    steps
+        .into_iter()
+        .filter_map(|step| chains::of_step(family, settings, step))
+        .for_each(|chain| batch.add_chains(&[chain]));
+    sets::write(batch, diff);
+}
+
+/// Has the kernel validate a table with this content, and then discard it.
+fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) -> Result<(), Error> {
+    let mut batch = Batch::new(Table { family, name: "nodeweir-trial" });
+    batch.add_table();
+    sets::ALL.iter().for_each(|set| batch.add_set(set));
+    batch.add_chains(&chains::fixed(family, settings, &[]));
+    write_diff(&mut batch, family, settings, diff);
+    nftables.rehearse(batch)
+}

@@ -1,0 +1,188 @@
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::RouteNetlinkMessage::{self, DelRoute, GetRoute, NewRoute};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
+use nodeweir_model::Family;
+
+use crate::error::optional;
+use crate::netlink::address_family;
+use crate::{Error, Netlink};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target {
+    /// One of the node's own addresses.
+    Local,
+    Link(u32),
+    /// The gateway is taken to be on the link, whatever the other routes say.
+    Gateway {
+        address: IpAddr,
+        link: u32,
+    },
+    Unreachable,
+}
+
+impl Target {
+    pub fn link(self) -> Option<u32> {
+        match self {
+            Self::Link(link) | Self::Gateway { link, .. } => Some(link),
+            Self::Local | Self::Unreachable => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Route {
+    pub destination: IpNet,
+    pub target: Target,
+    /// Who made it, as in `/etc/iproute2/rt_protos`.
+    pub protocol: u8,
+}
+
+impl Route {
+    pub fn new(destination: impl Into<IpNet>, target: Target) -> Self {
+        Self { destination: destination.into(), target, protocol: libc::RTPROT_BOOT }
+    }
+
+    pub(crate) fn read(message: &RouteMessage) -> Option<Self> {
+        let family = match message.header.address_family {
+            AddressFamily::Inet => Family::V4,
+            AddressFamily::Inet6 => Family::V6,
+            _ => return None,
+        };
+        let (mut destination, mut gateway, mut link) = (family.unspecified(), None, None);
+        let first_hop = message
+            .attributes
+            .iter()
+            .find_map(|a| if let RouteAttribute::MultiPath(hops) = a { hops.first() } else { None });
+        for attribute in message.attributes.iter().chain(first_hop.into_iter().flat_map(|hop| &hop.attributes)) {
+            match attribute {
+                RouteAttribute::Destination(address) => destination = ip(address)?,
+                RouteAttribute::Gateway(address) => gateway = ip(address),
+                RouteAttribute::Oif(index) => link = Some(*index),
+                _ => {}
+            }
+        }
+        let target = match (message.header.kind, gateway, link.or(first_hop.map(|hop| hop.interface_index))) {
+            (RouteType::Local, ..) => Target::Local,
+            (RouteType::Unicast, Some(address), Some(link)) => Target::Gateway { address, link },
+            (RouteType::Unicast, None, Some(link)) => Target::Link(link),
+            _ => Target::Unreachable,
+        };
+        let destination = IpNet::new(destination, message.header.destination_prefix_length).ok()?;
+        Some(Self { destination, target, protocol: message.header.protocol.into() })
+    }
+
+    fn message(self) -> RouteMessage {
+        let mut message = towards(self.destination);
+        message.header.table = RouteHeader::RT_TABLE_MAIN;
+        message.header.protocol = RouteProtocol::from(self.protocol);
+        message.header.kind = RouteType::Unicast;
+        message.attributes.extend(self.target.link().map(RouteAttribute::Oif));
+        match self.target {
+            Target::Local => message.header.kind = RouteType::Local,
+            Target::Unreachable => message.header.kind = RouteType::Unreachable,
+            Target::Link(_) => message.header.scope = RouteScope::Link,
+            Target::Gateway { address, .. } => {
+                message.header.flags = RouteFlags::Onlink;
+                message.attributes.push(RouteAttribute::Gateway(address.into()));
+            }
+        }
+        message
+    }
+}
+
+impl Netlink {
+    /// The routes of the main table.
+    pub fn routes(&mut self) -> Result<Vec<Route>, Error> {
+        let mut answers = self.dump("list routes", GetRoute(RouteMessage::default()))?;
+        answers.retain(|answer| matches!(answer, NewRoute(route) if route.header.table == RouteHeader::RT_TABLE_MAIN));
+        Ok(answers.iter().filter_map(read).collect())
+    }
+
+    /// The links of every hop of the default routes, in any table.
+    pub fn default_links(&mut self) -> Result<Vec<u32>, Error> {
+        let mut links = Vec::new();
+        for answer in self.dump("list routes", GetRoute(RouteMessage::default()))? {
+            let NewRoute(RouteMessage { header, attributes, .. }) = answer else { continue };
+            for attribute in
+                attributes.iter().filter(|_| header.destination_prefix_length == 0 && header.kind == RouteType::Unicast)
+            {
+                match attribute {
+                    RouteAttribute::Oif(index) => links.push(*index),
+                    RouteAttribute::MultiPath(hops) => links.extend(hops.iter().map(|hop| hop.interface_index)),
+                    _ => {}
+                }
+            }
+        }
+        Ok(links)
+    }
+
+    /// The route that a packet would take, if there is one. A link-local address needs its `link`.
+    pub fn route_to(&mut self, address: IpAddr, link: Option<u32>) -> Result<Option<Route>, Error> {
+        let mut request = towards(address.into());
+        request.header.flags = RouteFlags::FibMatch;
+        request.attributes.extend(link.map(RouteAttribute::Oif));
+        match self.ask(format_args!("find the route to {address}"), GetRoute(request), 0) {
+            Ok(answers) => Ok(answers.iter().find_map(read)),
+            // The last two are what prohibit and blackhole routes answer.
+            Err(error)
+                if matches!(
+                    error.code(),
+                    Some(libc::ENETUNREACH | libc::EHOSTUNREACH | libc::EACCES | libc::EINVAL)
+                ) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Fails if the destination has a route.
+    pub fn add_route(&mut self, route: Route) -> Result<(), Error> {
+        self.ask(
+            format_args!("add a route to {}", route.destination),
+            NewRoute(route.message()),
+            NLM_F_CREATE | NLM_F_EXCL,
+        )
+        .map(drop)
+    }
+
+    pub fn replace_route(&mut self, route: Route) -> Result<(), Error> {
+        self.ask(
+            format_args!("set the route to {}", route.destination),
+            NewRoute(route.message()),
+            NLM_F_CREATE | NLM_F_REPLACE,
+        )
+        .map(drop)
+    }
+
+    pub fn delete_route(&mut self, route: Route) -> Result<(), Error> {
+        optional(self.ask(format_args!("delete the route to {}", route.destination), DelRoute(route.message()), 0))
+            .map(drop)
+    }
+}
+
+fn towards(destination: IpNet) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    message.header.address_family = address_family(Family::of(destination.addr()));
+    message.header.destination_prefix_length = destination.prefix_len();
+    message.attributes.push(RouteAttribute::Destination(destination.network().into()));
+    message
+}
+
+fn read(answer: &RouteNetlinkMessage) -> Option<Route> {
+    if let NewRoute(route) = answer { Route::read(route) } else { None }
+}
+
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(ip) => Some(ip.into()),
+        RouteAddress::Inet6(ip) => Some(ip.into()),
+        _ => None,
+    }
+}

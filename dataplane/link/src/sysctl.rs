@@ -1,0 +1,45 @@
+//! Kernel settings, named by their path under `/proc/sys`, since link names may hold dots.
+
+use std::fs;
+
+use nodeweir_model::Family;
+
+use crate::Error;
+
+pub fn get(name: &str) -> Result<i64, Error> {
+    let value = fs::read_to_string(format!("/proc/sys/{name}"))
+        .and_then(|text| text.trim().parse().map_err(std::io::Error::other));
+    value.map_err(Error::during(format_args!("read sysctl {name}")))
+}
+
+/// Writes only a value that differs, so that a read-only `/proc/sys` which is already right will do.
+pub fn set(name: &str, value: i64) -> Result<(), Error> {
+    if get(name)? == value {
+        return Ok(());
+    }
+    fs::write(format!("/proc/sys/{name}"), value.to_string())
+        .map_err(Error::during(format_args!("set sysctl {name} to {value}")))
+}
+
+pub fn has_family(family: Family) -> bool {
+    family == Family::V4 || get("net/ipv6/conf/all/disable_ipv6").is_ok_and(|disabled| disabled == 0)
+}
+
+pub fn enable_forwarding(family: Family) -> Result<(), Error> {
+    const IPV6: &str = "net/ipv6/conf/all/forwarding";
+    if family == Family::V4 {
+        return set("net/ipv4/ip_forward", 1);
+    }
+    if get(IPV6)? == 0 {
+        // A router ignores advertisements unless told otherwise, and the node would lose its default route.
+        let links = fs::read_dir("/proc/sys/net/ipv6/conf").map_err(Error::during("list IPv6 settings"))?;
+        for link in links.flatten().filter_map(|link| link.file_name().into_string().ok()) {
+            let accept = format!("net/ipv6/conf/{link}/accept_ra");
+            let ours = link.starts_with(nodeweir_model::POD_LINK_PREFIX);
+            if !ours && !["all", "default"].contains(&&*link) && get(&accept).is_ok_and(|value| value == 1) {
+                set(&accept, 2)?;
+            }
+        }
+    }
+    set(IPV6, 1)
+}

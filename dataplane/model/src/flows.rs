@@ -1,0 +1,56 @@
+//! Which UDP flows must be forgotten.
+//!
+//! A UDP sender keeps its flow alive for ever, and with it the translation of its first packet.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+
+use crate::{Family, Frontend, Protocol};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub addressed_to: SocketAddr,
+    /// The same, if the flow was not translated.
+    pub delivered_to: SocketAddr,
+}
+
+/// Where the flows of a frontend may go.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Allowed {
+    /// Sorted.
+    Endpoints(Box<[SocketAddr]>),
+    /// The frontend is gone, so whatever now listens at its address keeps its flows.
+    Untranslated,
+}
+
+/// Frontends whose flows need a check. Later entries replace earlier ones, so bursts coalesce.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Review {
+    pub frontends: HashMap<Frontend, Allowed>,
+    /// The addresses on which node ports answer.
+    pub node_addresses: Vec<IpAddr>,
+}
+
+impl Review {
+    pub fn is_stale(&self, Flow { addressed_to, delivered_to }: Flow) -> bool {
+        let frontend = Frontend::Address { ip: addressed_to.ip(), protocol: Protocol::Udp, port: addressed_to.port() };
+        let on_node = self.node_addresses.contains(&addressed_to.ip()).then(|| frontend.on_node());
+        let at_address = self.frontends.get(&frontend);
+        let on_node = on_node.and_then(|frontend| self.frontends.get(&frontend));
+        match (at_address, on_node) {
+            (Some(Allowed::Endpoints(endpoints)), _) | (_, Some(Allowed::Endpoints(endpoints))) => {
+                endpoints.binary_search(&delivered_to).is_err()
+            }
+            (None, None) => false,
+            _ => delivered_to != addressed_to,
+        }
+    }
+
+    /// The distinct ports under review in a family.
+    pub fn ports(&self, family: Family) -> Vec<u16> {
+        let mut ports: Vec<_> = self.frontends.keys().filter(|f| f.family() == family).map(|f| f.port()).collect();
+        ports.sort_unstable();
+        ports.dedup();
+        ports
+    }
+}

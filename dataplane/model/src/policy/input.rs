@@ -1,0 +1,148 @@
+//! The little of each API object that decides who may talk to whom.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::Protocol;
+use crate::services::Name;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Direction {
+    Ingress,
+    Egress,
+}
+
+impl Direction {
+    pub const ALL: [Self; 2] = [Self::Ingress, Self::Egress];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ingress => "ingress",
+            Self::Egress => "egress",
+        }
+    }
+}
+
+/// In one allocation, since there is a set for every pod in the cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Labels(Box<str>);
+
+impl Labels {
+    /// The API server allows neither `=` nor `,` in a label.
+    pub fn new<'a>(labels: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        Self(labels.into_iter().flat_map(|(key, value)| [key, "=", value, ","]).collect::<String>().into())
+    }
+
+    fn get(&self, key: &str) -> Option<&str> {
+        self.0.split(',').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Requirement {
+    pub key: Box<str>,
+    /// Empty for any value.
+    pub values: Vec<Box<str>>,
+    /// False for `NotIn` and `DoesNotExist`.
+    pub wanted: bool,
+}
+
+/// With no requirements it selects everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Selector(pub Vec<Requirement>);
+
+impl Selector {
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|Requirement { key, values, wanted }| {
+            labels.get(key).is_some_and(|value| values.is_empty() || values.iter().any(|it| **it == *value)) == *wanted
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Namespace {
+    pub uid: Box<str>,
+    pub labels: Labels,
+    pub terminating: bool,
+}
+
+/// One that has not finished, and is not in its node's network.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pod {
+    pub uid: Box<str>,
+    /// Seconds since the epoch. Of two pods with one address, the newer has it.
+    pub created: i64,
+    pub is_local: bool,
+    pub addresses: Box<[IpAddr]>,
+    pub labels: Labels,
+    pub named_ports: Box<[(Box<str>, Protocol, u16)]>,
+}
+
+/// An address that our plugin has given out, which is known before the API server shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lease {
+    pub pod: Name,
+    pub uid: Option<Box<str>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Peer {
+    /// Pods of one namespace.
+    Neighbours {
+        namespace: Box<str>,
+        pods: Selector,
+    },
+    Pods {
+        namespaces: Selector,
+        pods: Selector,
+    },
+    /// Disjoint, and of one family.
+    Ranges(Vec<IpNet>),
+}
+
+impl Peer {
+    pub fn block(range: IpNet, except: &[IpNet]) -> Self {
+        fn carve(range: IpNet, except: &[IpNet], out: &mut Vec<IpNet>) {
+            if except.iter().any(|hole| hole.contains(&range)) {
+                return;
+            }
+            let holes: Vec<_> = except.iter().copied().filter(|hole| range.contains(hole)).collect();
+            match range.subnets(range.prefix_len() + 1) {
+                Ok(halves) if !holes.is_empty() => halves.for_each(|half| carve(half, &holes, out)),
+                _ => out.push(range),
+            }
+        }
+        let mut ranges = Vec::new();
+        carve(range.trunc(), except, &mut ranges);
+        Self::Ranges(ranges)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Port {
+    Range {
+        protocol: Protocol,
+        first: u16,
+        last: u16,
+    },
+    /// Looked up on the pod that receives the connection.
+    Named {
+        protocol: Protocol,
+        name: Box<str>,
+    },
+}
+
+/// `None` allows any; an empty list, none.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rule {
+    pub peers: Option<Vec<Peer>>,
+    pub ports: Option<Vec<Port>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    pub pods: Selector,
+    /// For each [`Direction`], if the policy isolates it.
+    pub rules: [Option<Vec<Rule>>; 2],
+}

@@ -1,0 +1,70 @@
+//! Who owns a frontend that several Services ask for.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use super::{Kind, Name, Route};
+use crate::Frontend;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Conflict {
+    pub frontend: Frontend,
+    pub owner: Name,
+    pub loser: Name,
+}
+
+/// Each frontend's claims, the strongest first. The order depends on the claims alone.
+#[derive(Debug, Default)]
+pub(super) struct Claims(HashMap<Frontend, Vec<Route>>);
+
+impl Claims {
+    pub fn add(&mut self, frontend: Frontend, route: Route) {
+        let claims = self.0.entry(frontend).or_insert_with(|| Vec::with_capacity(1));
+        claims.push(route);
+        claims.sort_by(|a, b| rank(a).cmp(&rank(b)));
+    }
+
+    pub fn withdraw(&mut self, frontend: Frontend, service: &Name) {
+        if let Some(claims) = self.0.get_mut(&frontend) {
+            claims.retain(|route| route.plan.service != *service);
+            if claims.is_empty() {
+                self.0.remove(&frontend);
+            }
+        }
+    }
+
+    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+        self.0.keys().copied()
+    }
+
+    pub fn has(&self, frontend: Frontend) -> bool {
+        self.0.contains_key(&frontend)
+    }
+
+    /// The route to install at `frontend`.
+    pub fn winner(&self, frontend: Frontend, node_port_addresses: &[IpAddr]) -> Option<&Route> {
+        let first = self.first(frontend)?;
+        self.node_port_over(frontend, first, node_port_addresses).is_none().then_some(first)
+    }
+
+    pub fn conflicts(&self, frontend: Frontend, node_port_addresses: &[IpAddr]) -> Vec<Conflict> {
+        let Some(claims @ [first, ..]) = self.0.get(&frontend).map(Vec::as_slice) else { return Vec::new() };
+        let owner = &self.node_port_over(frontend, first, node_port_addresses).unwrap_or(first).plan.service;
+        let losers = claims.iter().map(|route| &route.plan.service).filter(|service| *service != owner);
+        losers.map(|loser| Conflict { frontend, owner: owner.clone(), loser: loser.clone() }).collect()
+    }
+
+    fn first(&self, frontend: Frontend) -> Option<&Route> {
+        self.0.get(&frontend)?.first()
+    }
+
+    /// Another Service's NodePort, which `claim` would hide by naming the node's address.
+    fn node_port_over(&self, frontend: Frontend, claim: &Route, node_port_addresses: &[IpAddr]) -> Option<&Route> {
+        let hides = claim.kind > Kind::NodePort && node_port_addresses.contains(&frontend.ip()?);
+        hides.then(|| self.first(frontend.on_node()))?.filter(|other| other.plan.service != claim.plan.service)
+    }
+}
+
+fn rank(route: &Route) -> (Kind, i64, &Name) {
+    (route.kind, route.plan.created, &route.plan.service)
+}

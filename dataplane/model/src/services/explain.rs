@@ -1,0 +1,81 @@
+//! The planner's decisions, with their reasons, for people.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::{Basis, Choice, Endpoint, Kind, Place, Policy, Route, Step};
+
+/// What the rules can tell about a client.
+#[derive(Clone, Copy, Debug)]
+pub struct Client {
+    /// `None` for one that every source range allows.
+    pub ip: Option<IpAddr>,
+    pub is_pod: bool,
+    pub is_node: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// To the endpoints that this policy selects.
+    Forwarded {
+        policy: Policy,
+        masqueraded: bool,
+    },
+    NoEndpoints,
+    NoLocalEndpoints,
+    NotInSourceRanges,
+}
+
+impl Step {
+    /// Follows the steps that the kernel has as chains.
+    pub fn fate(&self, route: &Route, client: Client) -> Fate {
+        let policy =
+            if route.kind == Kind::ClusterIp { route.plan.internal_policy } else { route.plan.external_policy };
+        self.follow(client, policy, false)
+    }
+
+    fn follow(&self, client: Client, policy: Policy, masqueraded: bool) -> Fate {
+        match self {
+            Self::Drop => Fate::NoLocalEndpoints,
+            Self::Reject => Fate::NoEndpoints,
+            Self::Pick { .. } | Self::Sticky { .. } => Fate::Forwarded { policy, masqueraded },
+            Self::Masquerade { spare_pods, then } => then.follow(client, policy, !(*spare_pods && client.is_pod)),
+            Self::Split { inside, .. } if client.is_pod || client.is_node => {
+                inside.follow(client, Policy::Cluster, !client.is_pod)
+            }
+            Self::Split { outside, .. } => outside.follow(client, policy, masqueraded),
+            Self::Allow { ranges, then }
+                if client.ip.is_none_or(|ip| ranges.iter().any(|range| range.contains(&ip))) =>
+            {
+                then.follow(client, policy, masqueraded)
+            }
+            Self::Allow { .. } => Fate::NotInSourceRanges,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Standing {
+    pub endpoint: SocketAddr,
+    pub chosen: bool,
+    pub reason: &'static str,
+}
+
+impl Choice {
+    pub(super) fn standing(&self, policy: Policy, address: SocketAddr, endpoint: &Endpoint) -> Standing {
+        let chosen = self.endpoints.binary_search(&address).is_ok();
+        let reason = match (chosen, self.basis) {
+            (true, Basis::NodeHint) => "hinted for this node",
+            (true, Basis::ZoneHint) => "hinted for this zone",
+            (true, Basis::Ready) => "ready",
+            (true, Basis::Terminating) => "terminating, but it still serves and none is ready",
+            _ if policy == Policy::Local && endpoint.runs != Place::Here => {
+                "on another node, and the traffic policy is Local"
+            }
+            _ if !endpoint.ready && endpoint.terminating => "terminating",
+            _ if !endpoint.ready => "not ready",
+            (false, Basis::NodeHint) => "hinted for another node",
+            (false, _) => "hinted for another zone",
+        };
+        Standing { endpoint: address, chosen, reason }
+    }
+}

@@ -1,0 +1,21 @@
+//! Services: API facts go into the [`Planner`], which decides a [`Route`] for each frontend;
+//! a [`Layout`] turns routes into the few elements and chains that must change.
+
+mod claims;
+mod counted;
+mod explain;
+mod input;
+mod layout;
+mod planner;
+mod route;
+mod selection;
+mod step;
+
+pub use claims::Conflict;
+pub use explain::{Client, Fate, Standing};
+pub use input::{Endpoint, LocalNode, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
+pub use layout::{Diff, Element, Layout};
+pub use planner::{Changes, Planner, Starved};
+pub use route::{HealthCheck, Kind, PortPlan, Route};
+pub use selection::{Basis, Choice, Selection};
+pub use step::{AffinityId, List, Masquerade, Scope, Step};

@@ -1,0 +1,89 @@
+//! Which endpoints of a Service port get new connections, and why.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::{Endpoint, Place, ServicePort, Slice};
+use crate::Protocol;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    NodeHint,
+    ZoneHint,
+    Ready,
+    /// None is ready, so those that still serve while terminating stand in.
+    Terminating,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Choice {
+    pub basis: Basis,
+    /// Sorted.
+    pub endpoints: Box<[SocketAddr]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Selection {
+    pub cluster: Choice,
+    pub local: Choice,
+    /// Where existing UDP flows may stay, sorted. Empty for other protocols.
+    pub serving: Box<[SocketAddr]>,
+    /// Usable endpoints that may run here, and so may reach themselves through the Service.
+    pub hairpin: Box<[IpAddr]>,
+}
+
+type Candidate<'a> = (SocketAddr, &'a Endpoint);
+
+impl Selection {
+    pub fn new<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Slice>, zone: Option<&str>) -> Self {
+        let all = candidates(port, slices);
+        let serving = |e: &Endpoint| port.protocol == Protocol::Udp && (e.serving || e.ready);
+        let hairpin = |e: &Endpoint| e.runs != Place::Elsewhere && (e.ready || draining(e));
+        Self {
+            cluster: hinted(&all, zone).unwrap_or_else(|| usable(&all, |_| true)),
+            local: usable(&all, |e| e.runs == Place::Here),
+            serving: addresses(&all, serving),
+            hairpin: addresses(&all, hairpin).iter().map(SocketAddr::ip).collect(),
+        }
+    }
+}
+
+pub(super) fn candidates<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Slice>) -> Vec<Candidate<'a>> {
+    let mut all = Vec::new();
+    for slice in slices {
+        for target in slice.ports.iter().filter(|p| p.name == port.name && p.protocol == port.protocol) {
+            all.extend(slice.endpoints.iter().map(|e| (SocketAddr::new(e.ip, target.port), e)));
+        }
+    }
+    // Of an endpoint's copies in several slices the most usable wins, whatever their order.
+    all.sort_unstable_by_key(|&(address, e)| (address, e.terminating, !e.ready, !e.serving, e));
+    all.dedup_by_key(|(address, _)| *address);
+    all
+}
+
+fn hinted(all: &[Candidate], zone: Option<&str>) -> Option<Choice> {
+    let follow = |basis, has_hint: &dyn Fn(&Endpoint) -> bool, for_us: &dyn Fn(&Endpoint) -> bool| {
+        let complete = all.iter().all(|(_, e)| !e.ready || has_hint(e));
+        let endpoints = complete.then(|| addresses(all, |e| e.ready && for_us(e)))?;
+        (!endpoints.is_empty()).then_some(Choice { basis, endpoints })
+    };
+    let in_zone = |e: &Endpoint| e.zone_hints.iter().any(|hint| Some(&**hint) == zone);
+    follow(Basis::NodeHint, &|e| e.node_hint != Place::Unstated, &|e| e.node_hint == Place::Here)
+        .or_else(|| follow(Basis::ZoneHint, &|e| !e.zone_hints.is_empty(), &in_zone))
+}
+
+fn usable(all: &[Candidate], eligible: impl Fn(&Endpoint) -> bool) -> Choice {
+    let ready = addresses(all, |e| e.ready && eligible(e));
+    if ready.is_empty() {
+        Choice { basis: Basis::Terminating, endpoints: addresses(all, |e| draining(e) && eligible(e)) }
+    } else {
+        Choice { basis: Basis::Ready, endpoints: ready }
+    }
+}
+
+fn draining(endpoint: &Endpoint) -> bool {
+    endpoint.serving && endpoint.terminating
+}
+
+fn addresses(all: &[Candidate], wanted: impl Fn(&Endpoint) -> bool) -> Box<[SocketAddr]> {
+    all.iter().filter(|(_, e)| wanted(e)).map(|(address, _)| *address).collect()
+}

@@ -1,0 +1,38 @@
+//! Decides from probes whether the DNS cache should get traffic.
+
+use std::time::Duration;
+
+pub const PROBE_PERIOD: Duration = Duration::from_millis(100);
+/// With the period, this finds a hang within 400 ms.
+pub const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
+/// Answers in a row before traffic returns, so that a cache which stutters stays out.
+const PROOF: u32 = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Nothing listens.
+    Absent,
+    Hung,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Watchdog {
+    answers: u32,
+}
+
+impl Watchdog {
+    pub fn new(trusted: bool) -> Self {
+        Self { answers: if trusted { PROOF } else { 0 } }
+    }
+
+    pub fn trusts(self) -> bool {
+        self.answers == PROOF
+    }
+
+    /// Says whether that changed [`trusts`](Self::trusts).
+    pub fn observe(&mut self, probe: Result<(), Fault>) -> bool {
+        let before = self.trusts();
+        self.answers = if probe.is_ok() { PROOF.min(self.answers + 1) } else { 0 };
+        before != self.trusts()
+    }
+}

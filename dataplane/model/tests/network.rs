@@ -1,0 +1,117 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use nodeweir_model::arbitrary::{self, Change, ip, seeded};
+use nodeweir_model::flows::{Allowed, Flow, Review};
+use nodeweir_model::peers::{self, Path, Peer, Underlay};
+use nodeweir_model::services::{Element, Kind, Layout, Masquerade, Planner, Route, Selection, ServicePort};
+use nodeweir_model::watchdog::{Fault, Watchdog};
+use nodeweir_model::{Family, Frontend, Protocol};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+fn routes(planner: &Planner) -> BTreeMap<Frontend, Route> {
+    planner.routes().map(|(frontend, route)| (frontend, route.clone())).collect()
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn the_plan_depends_on_the_objects_and_not_on_their_history(changes in vec(arbitrary::change(), 1..40)) {
+        let (mut planner, mut told) = (Planner::default(), BTreeMap::new());
+        for change in &changes {
+            change.apply(&mut planner);
+            for (frontend, route) in planner.plan().routes {
+                told.insert(frontend, route);
+            }
+        }
+        let fresh = Change::outcome(changes.iter());
+        prop_assert_eq!(told.into_iter().filter_map(|(at, route)| Some((at, route?))).collect::<BTreeMap<_, _>>(), routes(&fresh));
+        prop_assert_eq!(Family::ALL.map(|it| planner.starved(it)), Family::ALL.map(|it| fresh.starved(it)));
+    }
+
+    #[test]
+    fn an_allocated_address_is_never_lost_to_a_chosen_one(changes in vec(arbitrary::change(), 1..30)) {
+        let planner = Change::outcome(changes.iter());
+        let services: BTreeMap<_, _> =
+            changes.iter().filter_map(|it| if let Change::Service(name, service) = it { Some((name, service)) } else { None }).collect();
+        for service in services.into_values().flatten() {
+            for (&ip, port) in service.cluster_ips.iter().flat_map(|ip| service.ports.iter().map(move |port| (ip, port))) {
+                let route = planner.route(Frontend::Address { ip, protocol: port.protocol, port: port.port });
+                prop_assert_eq!(route.map(|route| route.kind), Some(Kind::ClusterIp));
+            }
+        }
+    }
+
+    #[test]
+    fn a_diff_holds_only_what_differs(changes in vec(arbitrary::change(), 1..40)) {
+        let (mut planner, mut layout) = (Planner::default(), Layout::new(Masquerade::OffCluster));
+        let mut elements = BTreeSet::<Element>::new();
+        for change in &changes {
+            change.apply(&mut planner);
+            let diff = layout.update(planner.plan().routes.iter().map(|(frontend, route)| (*frontend, route.as_ref())));
+            prop_assert!(diff.added.iter().all(|element| !diff.removed.contains(element)));
+            prop_assert!(diff.removed.iter().all(|element| elements.remove(element)));
+            prop_assert!(diff.added.into_iter().all(|element| elements.insert(element)));
+        }
+        prop_assert!(layout.update(planner.routes().map(|(frontend, route)| (frontend, Some(route)))).is_empty());
+    }
+
+    #[test]
+    fn selection_ignores_the_order_of_slices_and_never_starves(slices in vec(arbitrary::slice(), 0..4)) {
+        let port = ServicePort { name: "UDP".into(), protocol: Protocol::Udp, port: 53, node_port: None };
+        let selection = Selection::new(&port, slices.iter(), Some("east"));
+        prop_assert_eq!(&selection, &Selection::new(&port, slices.iter().rev(), Some("east")));
+        let usable = slices.iter().flat_map(|slice| &slice.endpoints).any(|it| it.ready && !it.terminating);
+        prop_assert!(!usable || !selection.cluster.endpoints.is_empty());
+        for endpoint in selection.cluster.endpoints.iter().chain(&selection.local.endpoints) {
+            prop_assert!(selection.serving.contains(endpoint), "a new flow would be deleted at once");
+        }
+    }
+
+    #[test]
+    fn only_flows_to_a_frontend_under_review_can_be_stale(host in 1..4_u8, port in 52..55_u16, endpoint in 1..3_u8) {
+        let at = |network, host, port| SocketAddr::new(ip(Family::V4, network, host), port);
+        let allowed = Allowed::Endpoints([at(244, 1, 53)].into());
+        let frontend = |address| Frontend::bound_to(address, Protocol::Udp);
+        let review = Review {
+            frontends: [(frontend(at(96, 1, 53)), allowed.clone()), (frontend(at(96, 1, 54)).on_node(), allowed)].into(),
+            node_addresses: vec![ip(Family::V4, 96, 2)],
+        };
+        let stale = review.is_stale(Flow { addressed_to: at(96, host, port), delivered_to: at(244, endpoint, 53) });
+        prop_assert_eq!(stale, matches!((host, port), (1, 53) | (2, 54)) && endpoint != 1);
+    }
+
+    #[test]
+    fn two_nodes_choose_the_same_kind_of_path(
+        nodes in vec((1..3_u8, select(vec![&[Family::V4][..], &[Family::V6], &Family::ALL])), 2),
+        underlay in select(&[Underlay::Auto, Underlay::Direct, Underlay::Vxlan][..]),
+    ) {
+        let range = |family, number: u8| IpNet::new_assert(ip(family, 100 + number, 0), 32);
+        let peer = |(number, &(subnet, families)): (u8, &(u8, &[Family]))| {
+            let addresses = families.iter().map(|&family| ip(family, subnet, number + 1)).collect();
+            (number.to_string(), Peer { addresses, pod_ranges: Family::ALL.map(|it| range(it, number)).into(), created: 0 })
+        };
+        let peers: BTreeMap<_, _> = (0..).zip(&nodes).map(peer).collect();
+        let [there, back] = [(0, 1), (1, 0)].map(|(own, other): (u8, u8)| {
+            let plan = peers::plan(&own.to_string(), &peers, underlay, |_: IpAddr| nodes[0].0 == nodes[1].0);
+            Family::ALL.map(|family| plan.paths.get(&range(family, other)).map(|path| match *path {
+                Path::Direct { node } => (false, Family::of(node)),
+                Path::Tunnel { node } => (true, Family::of(node)),
+            }))
+        });
+        prop_assert_eq!(there, back);
+    }
+
+    #[test]
+    fn the_cache_is_trusted_only_after_ten_answers_in_a_row(probes in vec(prop::bool::weighted(0.9), 1..60)) {
+        let mut watchdog = Watchdog::new(false);
+        for &answered in &probes {
+            watchdog.observe(if answered { Ok(()) } else { Err(Fault::Hung) });
+        }
+        prop_assert_eq!(watchdog.trusts(), probes.ends_with(&[true; 10]));
+    }
+}

@@ -1,0 +1,41 @@
+# Removes what nodeweir keeps on each node. Apply it after the uninstall, and delete it when its pods are ready.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: nodeweir-cleanup
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: nodeweir-cleanup
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: nodeweir-cleanup
+    spec:
+      hostNetwork: true
+      automountServiceAccountToken: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      initContainers:
+        # It fails, and is retried, while an agent still runs.
+        - name: cleanup
+          image: localhost/nodeweir:0.1.0
+          args: [cleanup]
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/nodeweir, mountPropagation: Bidirectional}
+            - {name: run, mountPath: /run/nodeweir, mountPropagation: Bidirectional}
+            - {name: cni-conf, mountPath: /etc/cni/net.d}
+            - {name: cni-bin, mountPath: /opt/cni/bin}
+      containers:
+        - name: done
+          image: localhost/nodeweir:0.1.0
+          args: [pause]
+      volumes:
+        - {name: state, hostPath: {path: /var/lib/nodeweir, type: DirectoryOrCreate}}
+        - {name: run, hostPath: {path: /run/nodeweir, type: DirectoryOrCreate}}
+        - {name: cni-conf, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}}

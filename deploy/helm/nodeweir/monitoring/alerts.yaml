@@ -1,0 +1,42 @@
+groups:
+  - name: nodeweir
+    rules:
+      - alert: NodeweirDown
+        expr: up{job="nodeweir"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The rules on {{ $labels.instance }} still serve, but no longer follow the cluster"
+      - alert: NodeweirFeatureNotReady
+        expr: nodeweir_feature_ready{job="nodeweir"} == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.feature }} has a problem on {{ $labels.instance }}; run nodeweir status there"
+      - alert: NodeweirServicesStale
+        expr: time() - kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="nodeweir"} > 120
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has not synced its Services for minutes"
+      - alert: NodeweirServiceRefused
+        expr: increase(nodeweir_service_refusals_total{job="nodeweir"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A Service keeps old rules on {{ $labels.instance }}; see its Events"
+      - alert: NodeweirTablesFoughtOver
+        expr: increase(nodeweir_table_repairs_total{job="nodeweir"}[15m]) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "Another program keeps changing table {{ $labels.table }} on {{ $labels.instance }}"
+      - alert: NodeweirDnsCacheUnstable
+        expr: increase(nodeweir_dns_failovers_total{job="nodeweir"}[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The DNS cache on {{ $labels.instance }} keeps failing"
+      - alert: NodeweirClaimForgesSources
+        expr: rate(nodeweir_claim_dropped_packets_total{job="nodeweir"}[5m]) > 1
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "Claim {{ $labels.namespace }}/{{ $labels.claim }} sends from addresses that it was not granted"

@@ -1,0 +1,7 @@
+# In place of kube-proxy, beside another CNI.
+podNetwork: {enabled: false}
+networkPolicy: {enabled: false}
+dns: {enabled: false}
+dra: {enabled: false}
+apiServer:
+  kubeletConfigDirs: [/etc/kubernetes]

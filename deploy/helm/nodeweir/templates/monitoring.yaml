@@ -1,0 +1,31 @@
+{{- if .Values.monitoring.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "nodeweir.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: nodeweir
+  podMetricsEndpoints:
+    # A claim's namespace must not give way to the agent's.
+    - {port: metrics, honorLabels: true}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "nodeweir.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec: {{- .Files.Get "monitoring/alerts.yaml" | nindent 2 }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "nodeweir.metadata" . | nindent 2 }}
+    grafana_dashboard: "1"
+  namespace: {{ .Release.Namespace }}
+data:
+  nodeweir.json: {{ .Files.Get "monitoring/dashboard.json" | fromJson | toJson | quote }}
+{{- end }}

@@ -1,0 +1,43 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "nodeweir.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "nodeweir.metadata" . | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+  {{- if or .Values.services.enabled .Values.dns.enabled }}
+  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  {{- end }}
+  {{- if .Values.services.enabled }}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  {{- end }}
+  {{- if .Values.networkPolicy.enabled }}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
+  {{- end }}
+  {{- if .Values.dra.enabled }}
+  - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, create, deletecollection]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch]}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/driver]
+    resourceNames: [dra.nodeweir.io]
+    verbs: ["associated-node:patch", "associated-node:update"]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "nodeweir.metadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .Release.Name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}}

@@ -1,0 +1,140 @@
+# Made from deploy/helm/nodeweir by "make manifest".
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: nodeweir
+  labels:
+    app.kubernetes.io/name: nodeweir
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: nodeweir
+  labels:
+    app.kubernetes.io/name: nodeweir
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, create, deletecollection]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch]}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/driver]
+    resourceNames: [dra.nodeweir.io]
+    verbs: ["associated-node:patch", "associated-node:update"]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: nodeweir
+  labels:
+    app.kubernetes.io/name: nodeweir
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodeweir}
+subjects:
+  - {kind: ServiceAccount, name: nodeweir, namespace: kube-system}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: nodeweir
+  labels:
+    app.kubernetes.io/name: nodeweir
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: nodeweir
+  updateStrategy:
+    # Each kernel object has one writer, and the rules serve while no agent runs.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: nodeweir
+    spec:
+      serviceAccountName: nodeweir
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: agent
+          image: "localhost/nodeweir:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - agent
+            - --hostname-override=$(NODE_NAME)
+            - --pod-network
+            - --network-policy
+            - "--node-local-dns=169.254.20.10"
+            - --dra
+            - "--kubelet-dir=/var/lib/kubelet"
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          securityContext:
+            readOnlyRootFilesystem: true
+            privileged: true
+          resources:
+            requests:
+              cpu: 50m
+              memory: 48Mi
+          livenessProbe:
+            httpGet: {path: /livez, port: 10256}
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: 10256}
+            periodSeconds: 2
+          volumeMounts:
+            - name: state
+              mountPath: "/var/lib/nodeweir"
+              mountPropagation: Bidirectional
+            - name: run
+              mountPath: "/run/nodeweir"
+              mountPropagation: Bidirectional
+            - name: cni-conf
+              mountPath: "/etc/cni/net.d"
+            - name: cni-bin
+              mountPath: "/opt/cni/bin"
+            - name: xtables-lock
+              mountPath: "/run/xtables.lock"
+            - name: plugins
+              mountPath: "/var/lib/kubelet/plugins"
+              mountPropagation: HostToContainer
+            - name: plugins-registry
+              mountPath: "/var/lib/kubelet/plugins_registry"
+            - name: nri
+              mountPath: "/var/run/nri"
+            - name: netns
+              mountPath: "/var/run/netns"
+              mountPropagation: HostToContainer
+            - name: kubelet-config-0
+              mountPath: "/host/etc/kubernetes"
+              mountPropagation: HostToContainer
+              readOnly: true
+            - name: kubelet-config-1
+              mountPath: "/host/var/lib/kubelet"
+              mountPropagation: HostToContainer
+              readOnly: true
+      volumes:
+        - {name: state, hostPath: {path: "/var/lib/nodeweir", type: DirectoryOrCreate}}
+        - {name: run, hostPath: {path: "/run/nodeweir", type: DirectoryOrCreate}}
+        - {name: cni-conf, hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
+        - {name: xtables-lock, hostPath: {path: "/run/xtables.lock", type: FileOrCreate}}
+        - {name: plugins, hostPath: {path: "/var/lib/kubelet/plugins", type: DirectoryOrCreate}}
+        - {name: plugins-registry, hostPath: {path: "/var/lib/kubelet/plugins_registry", type: DirectoryOrCreate}}
+        - {name: nri, hostPath: {path: "/var/run/nri", type: DirectoryOrCreate}}
+        - {name: netns, hostPath: {path: "/var/run/netns", type: DirectoryOrCreate}}
+        - {name: kubelet-config-0, hostPath: {path: "/etc/kubernetes", type: DirectoryOrCreate}}
+        - {name: kubelet-config-1, hostPath: {path: "/var/lib/kubelet", type: DirectoryOrCreate}}

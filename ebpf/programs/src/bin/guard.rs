@@ -1,0 +1,84 @@
+//! Counts a claimed device's traffic, and drops what it sends from a source that its claim lacks.
+#![no_std]
+#![no_main]
+
+use aya_ebpf::macros::{classifier, map};
+use aya_ebpf::maps::{Array, PerCpuArray};
+use aya_ebpf::programs::TcContext;
+use nodeweir_ebpf::{DROP, ETHERNET, IPV4, IPV6, NEXT, Packet, count, same};
+use nodeweir_ebpf_common::{Grant, Traffic, Words};
+
+nodeweir_ebpf::program!();
+
+#[map(name = "grant_v1")]
+static GRANT: Array<Grant> = Array::pinned(1, 0);
+#[map(name = "traffic_v1")]
+static TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::pinned(1, 0);
+
+const ARP: u16 = 0x0806;
+const VLANS: [u16; 2] = [0x8100, 0x88a8];
+const HOP_BY_HOP: u8 = 0;
+const ICMPV6: u8 = 58;
+const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
+
+#[classifier]
+pub fn nodeweir_in(packet: TcContext) -> i32 {
+    count(&TRAFFIC, 0, |traffic| {
+        traffic.received_packets += 1;
+        traffic.received_bytes += u64::from(packet.len());
+    });
+    NEXT
+}
+
+#[classifier]
+pub fn nodeweir_out(packet: TcContext) -> i32 {
+    let passes = GRANT.get(0).is_some_and(|grant| grant.enforced == 0 || is_granted(&packet, grant) == Some(true));
+    count(&TRAFFIC, 0, |traffic| {
+        traffic.sent_packets += u64::from(passes);
+        traffic.sent_bytes += if passes { packet.len().into() } else { 0 };
+        traffic.dropped_packets += u64::from(!passes);
+    });
+    if passes { NEXT } else { DROP }
+}
+
+#[inline(always)]
+#[expect(clippy::manual_contains, reason = "`contains` has too many paths for the verifier")]
+fn is_granted(packet: &TcContext, grant: &Grant) -> Option<bool> {
+    let own_mac =
+        |offset| packet.read::<[u8; 6]>(offset).map(|mac| (0..6).fold(0, |x, i| x | mac[i] ^ grant.mac[i]) == 0);
+    let own_ipv4 =
+        |offset| packet.read(offset).map(|address: u32| address == 0 || grant.ipv4.iter().any(|&it| it == address));
+    // The frame's own type, since a raw socket can put any in the metadata.
+    Some(
+        own_mac(6)?
+            && match u16::from_be(packet.read(12)?) {
+                IPV4 => own_ipv4(ETHERNET + 12)?,
+                ARP => own_mac(ETHERNET + 8)? && own_ipv4(ETHERNET + 14)?,
+                IPV6 => is_granted_ipv6(packet, grant)?,
+                // A tag would hide the address from us.
+                other => other != VLANS[0] && other != VLANS[1],
+            },
+    )
+}
+
+#[inline(always)]
+fn is_granted_ipv6(packet: &TcContext, grant: &Grant) -> Option<bool> {
+    let own = |address: &Words| same(address, &[0; 4]) || grant.ipv6.iter().any(|it| same(it, address));
+    let on_link = |address: &Words| u32::from_be(address[0]) >> 22 == 0xfe80 >> 6;
+    let (source, payload): (Words, _) = (packet.read(ETHERNET + 8)?, ETHERNET + 40);
+    // A link-local source is for neighbour discovery and multicast reports alone.
+    Some(match packet.read(ETHERNET + 6)? {
+        ICMPV6 => match packet.read(payload)? {
+            NEIGHBOUR_ADVERTISEMENT => {
+                let target = packet.read(payload + 8)?;
+                (on_link(&source) || own(&source)) && (on_link(&target) || own(&target))
+            }
+            133 | 135 => on_link(&source) || own(&source),
+            _ => own(&source),
+        },
+        HOP_BY_HOP if on_link(&source) => {
+            matches!(packet.read::<[u8; 9]>(payload)?, [ICMPV6, 0, _, _, _, _, _, _, 131 | 132 | 143])
+        }
+        _ => own(&source),
+    })
+}

@@ -1,0 +1,156 @@
+//! What the programs share, and all their `unsafe`.
+#![no_std]
+#![allow(unsafe_code)]
+
+use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sock, bpf_sock_tuple};
+use aya_ebpf::helpers::{bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp};
+use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::programs::TcContext;
+use nodeweir_ebpf_common::Words;
+
+/// Under tcx and clsact alike, this passes the packet on to the next program.
+pub const NEXT: i32 = -1;
+pub const DROP: i32 = 2;
+
+pub const ETHERNET: usize = 14;
+pub const IPV4: u16 = 0x0800;
+pub const IPV6: u16 = 0x86dd;
+
+/// The kernel lets only programs with a GPL-compatible licence call some helpers.
+#[macro_export]
+macro_rules! program {
+    () => {
+        #[allow(unsafe_code)]
+        #[unsafe(link_section = "license")]
+        #[unsafe(no_mangle)]
+        static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+        #[panic_handler]
+        fn panic(_: &core::panic::PanicInfo) -> ! {
+            // The verifier refuses a program that could get here.
+            loop {}
+        }
+    };
+}
+
+/// Integers and arrays of them, which any bytes can be.
+pub trait Plain: Copy {}
+impl Plain for u8 {}
+impl Plain for u16 {}
+impl Plain for u32 {}
+impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+pub trait Packet {
+    fn read<T: Plain>(&self, offset: usize) -> Option<T>;
+    /// The same, but without a call where the bytes are in the packet's first part. `OFFSET` is small.
+    fn read_header<T: Plain, const OFFSET: usize>(&self) -> Option<T>;
+    fn ether_type(&self) -> u16;
+    fn add_mark(&self, bits: u32);
+}
+
+impl Packet for TcContext {
+    #[inline(always)]
+    fn read<T: Plain>(&self, offset: usize) -> Option<T> {
+        self.load(offset).ok()
+    }
+
+    #[inline(always)]
+    fn read_header<T: Plain, const OFFSET: usize>(&self) -> Option<T> {
+        let start = self.data() + OFFSET;
+        if start + size_of::<T>() > self.data_end() {
+            return self.read(OFFSET);
+        }
+        // SAFETY: the bytes are within the packet, and any bytes are a `T`.
+        Some(unsafe { (start as *const T).read_unaligned() })
+    }
+
+    #[inline(always)]
+    fn ether_type(&self) -> u16 {
+        // SAFETY: the kernel passes a valid context.
+        u16::from_be(unsafe { (*self.skb.skb).protocol } as u16)
+    }
+
+    #[inline(always)]
+    fn add_mark(&self, bits: u32) {
+        // SAFETY: as above.
+        unsafe { (*self.skb.skb).mark |= bits }
+    }
+}
+
+#[inline(always)]
+pub fn count<T>(counters: &PerCpuArray<T>, index: u32, add: impl FnOnce(&mut T)) {
+    // SAFETY: the value belongs to this CPU, on which nothing interrupts a classifier.
+    if let Some(value) = counters.get_ptr_mut(index).and_then(|value| unsafe { value.as_mut() }) {
+        add(value);
+    }
+}
+
+/// `==` on arrays would call `memcmp`.
+#[inline(always)]
+pub fn same(a: &Words, b: &Words) -> bool {
+    (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) == 0
+}
+
+/// In network order.
+pub struct Tuple {
+    pub ipv6: bool,
+    pub source: Words,
+    pub destination: Words,
+    pub ports: u32,
+}
+
+/// A socket that is bound to the tuple's destination, and not to the wildcard address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Socket {
+    None,
+    Listening,
+    Other,
+}
+
+// The verifier refuses code that both kinds of lookup reach, so each has a function of its own.
+#[inline(never)]
+pub fn udp_socket(packet: &TcContext, tuple: &Tuple) -> Socket {
+    // SAFETY: `find` passes a tuple of `size` bytes.
+    find(tuple, |key, size| unsafe {
+        bpf_sk_lookup_udp(packet.skb.skb.cast(), key, size, BPF_F_CURRENT_NETNS as u64, 0)
+    })
+}
+
+#[inline(never)]
+pub fn tcp_socket(packet: &TcContext, tuple: &Tuple) -> Socket {
+    // SAFETY: as above.
+    find(tuple, |key, size| unsafe {
+        bpf_skc_lookup_tcp(packet.skb.skb.cast(), key, size, BPF_F_CURRENT_NETNS as u64, 0)
+    })
+}
+
+#[inline(always)]
+fn find(tuple: &Tuple, lookup: impl FnOnce(*mut bpf_sock_tuple, u32) -> *mut bpf_sock) -> Socket {
+    let Tuple { ipv6, source: s, destination: d, ports } = *tuple;
+    let (mut key, size) = match ipv6 {
+        true => ([s[0], s[1], s[2], s[3], d[0], d[1], d[2], d[3], ports], 36),
+        false => ([s[0], d[0], ports, 0, 0, 0, 0, 0, 0], 12),
+    };
+    let socket = lookup(key.as_mut_ptr().cast(), size);
+    if socket.is_null() {
+        return Socket::None;
+    }
+    // SAFETY: the lookup returned a socket, which is ours until its release. The reads are volatile,
+    // since the verifier takes only whole fields at constant offsets.
+    let (ipv4_address, ipv6_address, state) = unsafe {
+        let word = |index: usize| (&raw const (*socket).src_ip6[index]).read_volatile();
+        let fields = (
+            (&raw const (*socket).src_ip4).read_volatile(),
+            [word(0), word(1), word(2), word(3)],
+            (&raw const (*socket).state).read_volatile(),
+        );
+        bpf_sk_release(socket.cast());
+        fields
+    };
+    match if ipv6 { same(&ipv6_address, &d) } else { ipv4_address == d[0] } {
+        false => Socket::None,
+        true if state == BPF_TCP_LISTEN => Socket::Listening,
+        true => Socket::Other,
+    }
+}

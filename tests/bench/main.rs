@@ -1,0 +1,40 @@
+//! The benchmark. docs/performance.md has the method.
+
+mod cni;
+mod dns;
+mod fleet;
+mod policy;
+mod report;
+mod services;
+
+use std::process::ExitCode;
+
+/// It takes the number of Services.
+type Part = fn(u32);
+
+fn main() -> ExitCode {
+    let mut arguments = std::env::args().skip(1);
+    let size = arguments.next().and_then(|size| size.parse().ok()).filter(|size| (100..=100_000).contains(size));
+    let parts: [(&str, Part); 7] = [
+        ("cni", |_| cni::run()),
+        ("dns", |_| dns::run()),
+        ("policy", |_| policy::run()),
+        ("services", services::compare),
+        ("wide", |_| services::wide()),
+        ("affinity", |_| services::affinity()),
+        ("alone", services::alone),
+    ];
+    let only: Vec<_> = arguments.collect();
+    let (Some(size), true) = (size, only.iter().all(|name| parts.iter().any(|part| part.0 == name))) else {
+        eprintln!("usage: make bench [SIZE=100..100000] [ONLY='{}']", parts.map(|part| part.0).join(" "));
+        return ExitCode::FAILURE;
+    };
+    for (name, part) in parts {
+        if only.iter().any(|it| it == name) || only.is_empty() && name != "alone" {
+            eprintln!("==> {name}");
+            // A lab belongs to its thread.
+            std::thread::spawn(move || part(size)).join().unwrap();
+        }
+    }
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,122 @@
+//! NodePorts on loopback.
+
+use std::io::Write;
+use std::net::{Shutdown, SocketAddr, TcpListener};
+
+use nodeweir_lab::*;
+
+fn local(family: Family) -> SocketAddr {
+    SocketAddr::new(family.localhost(), 30080)
+}
+
+fn node_port(more: Value) -> Value {
+    let ports =
+        ["TCP", "UDP"].map(|it| json!({"name": it.to_lowercase(), "protocol": it, "port": 80, "nodePort": 30080}));
+    json!({"spec": merge(json!({"type": "NodePort", "ports": ports}), more)})
+}
+
+fn all_reach(node: &Node, expected: &[&str]) {
+    for family in Family::ALL {
+        for protocol in [Tcp, Udp] {
+            node.reaches(protocol, local(family), expected);
+        }
+    }
+}
+
+#[test]
+fn they_work_when_the_settings_ask_for_them() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let pod = node.pod("web");
+    cluster.service("web", node_port(json!({})), &[&pod]);
+    for (flags, expected) in [
+        (&[][..], "web"),
+        (&["--iptables-localhost-nodeports=false"], "refused"),
+        (&["--proxy-mode=nftables", "--nodeport-addresses=primary,localhost"], "web"),
+        (&["--proxy-mode=nftables", "--nodeport-addresses=all"], "refused"),
+        (&["--proxy-mode=nftables", "--nodeport-addresses=127.0.0.0/8,::1/128"], "web"),
+    ] {
+        node.start(Proxy::Nodeweir, flags);
+        all_reach(&node, &[expected]);
+    }
+    assert_eq!(node.sh("cat /proc/sys/net/ipv4/conf/*/route_localnet | sort -u"), "0");
+}
+
+#[test]
+fn they_obey_policy_and_affinity_and_follow_endpoints() {
+    let cluster = Cluster::start();
+    let (a, b) = (cluster.node("a", Proxy::Nodeweir), cluster.node("b", Proxy::Nodeweir));
+    let (near, far) = (a.pod("near"), b.pod("far"));
+    let web = cluster.service("web", node_port(json!({})), &[&near, &far]);
+    all_reach(&a, &["near", "far"]);
+    web.patch(json!({"spec": {"externalTrafficPolicy": "Local"}}));
+    all_reach(&a, &["near"]);
+
+    let flow = a.flow(Udp, local(V6));
+    assert_eq!(flow.ask_with(20_000).label(), "near");
+    web.patch(json!({"spec": {"externalTrafficPolicy": "Cluster"}}));
+    web.set_pods(&[&far]);
+    eventually_eq(|| flow.ask().label(), "far");
+
+    web.set_pods(&[&near, &far]);
+    all_reach(&a, &["near", "far"]);
+    web.patch(json!({"spec": {"sessionAffinity": "ClientIP"}}));
+    for protocol in [Tcp, Udp] {
+        eventually_eq(|| a.survey(protocol, local(V4)).len(), 1);
+    }
+    web.set_pods(&[]);
+    all_reach(&a, &["refused"]);
+}
+
+#[test]
+fn a_half_close_passes_through() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let pod = node.pod("web");
+    cluster.service("web", node_port(json!({})), &[&pod]);
+    node.reaches(Tcp, local(V4), &["web"]);
+    // The server answers an unfinished line only at the end of the stream.
+    let Flow(mut socket) = node.flow(Tcp, local(V4));
+    socket.write_all(b"unfinished").unwrap();
+    socket.shutdown(Shutdown::Write).unwrap();
+    assert!(std::io::read_to_string(socket).unwrap().starts_with("web "));
+}
+
+#[test]
+fn a_taken_port_is_reported_and_retried() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let (pod, rival) = (node.pod("web"), node.enter(|| TcpListener::bind(local(V4))).unwrap());
+    cluster.service("web", node_port(json!({})), &[&pod]);
+    assert!(node.agent().logs("cannot listen").contains("default/web"));
+    eventually("it retries", || node.metric("kubeproxy_nftables_localhost_nodeport_listener_creation_failures") > 2.0);
+    assert_eq!(node.agent().lines_with("cannot listen").len(), 1);
+    drop(rival);
+    all_reach(&node, &["web"]);
+    assert_eq!(node.metric("kubeproxy_nftables_localhost_nodeport_listeners"), 4.0);
+}
+
+#[test]
+fn sessions_are_bounded() {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let most = getrlimit(Resource::RLIMIT_NOFILE).unwrap().1;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let pod = node.pod("web");
+    cluster.service("web", node_port(json!({})), &[&pod]);
+    all_reach(&node, &["web"]);
+
+    // The reset of a session too many can come before the connect returns.
+    let open = |protocol| node.try_flow(protocol, local(V4)).ok().filter(|flow| flow.ask().label() == "web");
+    let held: Vec<_> = (0..5000).map_while(|_| open(Tcp)).collect();
+    assert_eq!(held.len(), 4096);
+    assert_eq!(node.metric("kubeproxy_nftables_localhost_nodeport_rejected_packets_total"), 1.0);
+    drop(held);
+    node.reaches(Tcp, local(V4), &["web"]);
+
+    // UDP has no close, so the idlest session makes way.
+    let held: Vec<_> = (0..4500).map_while(|_| open(Udp)).collect();
+    assert_eq!(held.len(), 4500);
+    assert!(node.metric("process_open_fds") < 4200.0);
+}

@@ -1,0 +1,18 @@
+//! The agent against a real API server, with namespaces as nodes and pods.
+
+mod api_faults;
+mod commands;
+mod conntrack;
+mod dns;
+mod dra;
+mod drop_in;
+mod faults;
+mod host_ports;
+mod localhost;
+mod parity;
+mod pod_network;
+mod policy;
+mod services;
+mod start_up;
+mod switches;
+mod takeover;

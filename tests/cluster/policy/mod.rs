@@ -1,0 +1,254 @@
+//! NetworkPolicy, on real packets.
+
+mod oracle;
+mod random;
+
+use std::thread;
+
+use nodeweir_lab::*;
+
+fn node(cluster: &Cluster, name: &str) -> Node {
+    let mut node = cluster.idle_node(name, Subnet::Near);
+    node.start(Proxy::Nodeweir, &["--network-policy"]);
+    node
+}
+
+fn policy(namespace: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"namespace": namespace, "name": name}, "spec": spec})
+}
+
+fn app(name: &str) -> Value {
+    json!({"matchLabels": {"app": name}})
+}
+
+fn deny_all(namespace: &str) -> Value {
+    policy(namespace, "deny", json!({"policyTypes": ["Ingress", "Egress"]}))
+}
+
+/// A row for each client and a letter for each server: `y` if all protocols and families pass, `-` if none
+/// does, and else the first letter of the one protocol that does.
+fn matrix(clients: &[&Host], servers: &[&Host]) -> Vec<String> {
+    let cell = |client: &Host, server: &Host| {
+        let passing =
+            |family| PROTOCOLS.map(|it| matches!(client.ask(it, server.at(family, PORT)), Outcome::Answered(_)));
+        match thread::scope(|scope| {
+            Family::ALL.map(|family| scope.spawn(move || passing(family))).map(|it| it.join().unwrap())
+        }) {
+            [v4, v6] if v4 != v6 => '?',
+            [[true, true, true], _] => 'y',
+            [[false, false, false], _] => '-',
+            [[true, false, false], _] => 't',
+            [[false, true, false], _] => 'u',
+            [[false, false, true], _] => 's',
+            _ => '?',
+        }
+    };
+    thread::scope(|scope| {
+        let rows: Vec<Vec<_>> = clients
+            .iter()
+            .map(|client| servers.iter().map(|server| scope.spawn(move || cell(client, server))).collect())
+            .collect();
+        rows.into_iter().map(|row| row.into_iter().map(|cell| cell.join().unwrap()).collect()).collect()
+    })
+}
+
+#[test]
+fn a_reachability_matrix_over_two_nodes() {
+    let cluster = Cluster::start();
+    let (a, b) = (node(&cluster, "a"), node(&cluster, "b"));
+    cluster.namespace("ops", json!({"team": "ops"}));
+    let named = json!({"spec": {"containers": [{"name": "main", "image": "none", "ports": [{"name": "data", "protocol": "UDP", "containerPort": PORT}]}]}});
+    let (web, db) = (cluster.pod(&a, "default/web", json!({})), cluster.pod(&b, "default/db", named));
+    let (cache, probe) = (cluster.pod(&a, "default/cache", json!({})), cluster.pod(&b, "ops/probe", json!({})));
+    let outside = cluster.host("outside", Subnet::Near);
+    let _servers = [outside.serve(PORT), a.serve(PORT)];
+    for (node, range) in [&a, &b].into_iter().flat_map(|node| node.ranges.iter().map(move |range| (node, range))) {
+        outside.ip(&format!("route add {range} via {}", node.address(Family::of(range.addr()))));
+    }
+    let hosts: [&Host; 6] = [&web, &db, &cache, &probe, &outside, &a];
+    eventually_eq(|| matrix(&hosts, &hosts[..5]), ["yyyyy"; 6]);
+
+    let blocks = Family::ALL.map(|family| {
+        let [range, hole] = if family == V4 { ["192.168.10.0/24", "32"] } else { ["fd00:10::/64", "128"] };
+        json!({"ipBlock": {"cidr": range, "except": [format!("{}/{hole}", a.address(family))]}})
+    });
+    let ops = json!({"namespaceSelector": {"matchExpressions": [{"key": "team", "operator": "In", "values": ["ops", "sre"]}]}});
+    let policies = [
+        policy(
+            "default",
+            "db",
+            json!({"podSelector": app("db"), "ingress": [
+                {"from": [{"podSelector": app("web")}], "ports": [{"port": "data", "protocol": "UDP"}]},
+                {"from": [ops]},
+                {"from": blocks, "ports": [{"port": 8000, "endPort": 9000}]},
+            ]}),
+        ),
+        policy("default", "cache", json!({"podSelector": app("cache"), "egress": [{"ports": [{"protocol": "SCTP"}]}]})),
+        policy(
+            "ops",
+            "probe",
+            json!({"policyTypes": ["Egress"], "egress": [{"to": [{"namespaceSelector": {}, "podSelector": app("db")}]}]}),
+        ),
+    ];
+    policies.iter().for_each(|policy| drop(cluster.api.apply(policy)));
+    let expected = ["yu-yy", "yy-yy", "s-yss", "-y-y-", "yt-yy", "y-yyy"];
+    eventually_eq(|| matrix(&hosts, &hosts[..5]), expected);
+    assert_eq!([&cache, &probe].map(|pod| pod.ask(Tcp, a.at(V4, PORT)).label()), ["a", "dropped"], "only its own node");
+    assert!(b.metric("nodeweir_policy_dropped_packets_total{ip_family=\"IPv6\",direction=\"ingress\"}") > 0.0);
+
+    // It holds with the agents dead, and through their start.
+    let (mut a, mut b) = (a, b);
+    let hosts: [&Host; 5] = [&web, &db, &cache, &probe, &outside];
+    (a.agent, b.agent) = (None, None);
+    assert_eq!(matrix(&hosts, &hosts), expected[..5]);
+    let forbidden = Traffic::start(&outside, Udp, &[cache.at(V4, PORT)]);
+    a.start(Proxy::Nodeweir, &["--network-policy"]);
+    assert_eq!(forbidden.finish().answered, 0);
+}
+
+#[test]
+fn services_are_judged_by_their_endpoints_and_changes_cut_connections() {
+    let cluster = Cluster::start();
+    let node = node(&cluster, "a");
+    let [client, web] = ["default/client", "default/web"].map(|name| cluster.pod(&node, name, json!({})));
+    let service = cluster.service("web", json!({}), &[&web]);
+    let allowed = |port| json!({"egress": [{"to": [{"podSelector": app("web")}], "ports": [{"port": port}, {"port": port, "protocol": "UDP"}]}], "policyTypes": ["Egress"]});
+    cluster.api.apply(&policy("default", "out", allowed(80)));
+    client.reaches(Tcp, service.cluster_ip(V4), &["dropped"]);
+    web.reaches(Tcp, service.cluster_ip(V4), &["web"]);
+    cluster.api.apply(&policy("default", "out", allowed(PORT)));
+    client.reaches(Tcp, service.cluster_ip(V4), &["web"]);
+
+    let flows = [(Tcp, V4), (Udp, V6)].map(|(protocol, family)| client.flow(protocol, service.cluster_ip(family)));
+    let labels = || flows.each_ref().map(|flow| flow.ask().label());
+    assert_eq!(labels(), ["web"; 2]);
+    cluster.api.patch("/api/v1/namespaces/default/pods/web", json!({"metadata": {"labels": {"app": "other"}}}));
+    eventually_eq(labels, ["dropped"; 2]);
+    cluster.api.delete("/apis/networking.k8s.io/v1/namespaces/default/networkpolicies/out");
+    eventually_eq(labels, ["web"; 2]);
+
+    cluster.api.apply(&deny_all("default"));
+    client.reaches(Udp, web.at(V4, PORT), &["dropped"]);
+    node.sh("nft flush ruleset");
+    client.reaches(Udp, web.at(V4, PORT), &["dropped"]);
+}
+
+#[test]
+fn a_pod_is_isolated_from_its_first_packet_and_inherits_nothing() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    // Room for five pods.
+    cluster.api.delete("/api/v1/nodes/a");
+    node.ranges = vec!["10.244.1.0/29".parse().unwrap()];
+    cluster.api.apply(&node.object());
+    node.start(Proxy::Nodeweir, &["--network-policy"]);
+    let [vault, trusted, other, _, _] =
+        ["vault", "trusted", "other", "x", "y"].map(|name| cluster.pod(&node, &format!("default/{name}"), json!({})));
+    cluster.api.apply(&policy(
+        "default",
+        "vault",
+        json!({"podSelector": app("vault"), "ingress": [{"from": [{"podSelector": app("trusted")}]}]}),
+    ));
+    cluster.api.apply(&policy("default", "heir", json!({"podSelector": app("heir")})));
+    other.reaches(Udp, vault.at(V4, PORT), &["dropped"]);
+    // A flow from the port on which the next holder of the address will listen.
+    let (address, Pod { host: old, call, .. }) = (trusted.address(V4), trusted);
+    let (sender, receiver) = (old.bind_udp(4002), other.bind_udp(4000));
+    sender.send_to(b"hello", other.at(V4, 4000)).unwrap();
+    receiver.recv(&mut [0; 8]).unwrap();
+    assert_eq!(old.ask(Udp, vault.at(V4, PORT)).label(), "vault");
+
+    // The old Pod object keeps the address in its status.
+    call.run("DEL").unwrap();
+    let heir = cluster.pod_without_status(&node, "default/heir", json!({}));
+    assert_eq!(heir.address(V4), address);
+    assert_eq!(heir.ask(Udp, vault.at(V4, PORT)), Outcome::Dropped);
+    assert_eq!(other.ask(Udp, heir.at(V4, PORT)), Outcome::Dropped);
+    let _server = heir.serve(4002);
+    receiver.connect(heir.at(V4, 4002)).unwrap();
+    assert_eq!(Flow(receiver.into()).ask(), Outcome::Dropped);
+    assert_eq!(heir.ask(Udp, other.at(V4, PORT)).label(), "other");
+
+    // Nor can a pod borrow an address, even where the kernel does not check.
+    heir.remove();
+    let trusted = cluster.pod(&node, "default/trusted2", json!({"metadata": {"labels": {"app": "trusted"}}}));
+    node.sh("for link in /proc/sys/net/ipv4/conf/*; do echo 0 >$link/rp_filter; done");
+    other.ip(&format!("address add {} dev lo", trusted.address(V4)));
+    let (forger, listener) =
+        (other.enter(|| std::net::UdpSocket::bind(trusted.at(V4, 0))).unwrap(), vault.bind_udp(4001));
+    forger.send_to(b"forged", vault.at(V4, 4001)).unwrap();
+    trusted.bind_udp(0).send_to(b"honest", vault.at(V4, 4001)).unwrap();
+    let mut first = [0; 6];
+    listener.recv(&mut first).unwrap();
+    assert_eq!(&first, b"honest");
+
+    trusted.remove();
+    node.agent = None;
+    assert_eq!(node.cni(&Host::bare("late")).run("ADD").unwrap_err().code, 11, "no pod may start without its rules");
+}
+
+#[test]
+fn finished_and_host_network_pods_are_members_of_nothing_beside_another_cni() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    node.start_agent(&["--services=false", "--network-policy"]);
+    let [vault, job] = ["vault", "job"].map(|name| node.foreign_pod(name));
+    let outside = cluster.host("outside", Subnet::Near);
+    outside.ip(&format!("route add {} via {}", node.ranges[0], node.address(V4)));
+    let object = |name, on: &Host, more| merge(merge(pod_object(&node, name), pod_status(on)), more);
+    cluster.api.apply(&object("default/vault", &vault, json!({})));
+    cluster.api.apply(&object("default/job", &job, json!({})));
+    cluster.api.apply(&object(
+        "default/daemon",
+        &outside,
+        json!({"spec": {"nodeName": "outside", "hostNetwork": true}}),
+    ));
+    cluster.api.apply(&policy(
+        "default",
+        "vault",
+        json!({"podSelector": app("vault"), "ingress": [{"from": [{"podSelector": {}}]}]}),
+    ));
+    outside.reaches(Tcp, vault.at(V4, PORT), &["dropped"]);
+    job.reaches(Tcp, vault.at(V6, PORT), &["vault"]);
+    cluster.api.patch("/api/v1/namespaces/default/pods/job/status", json!({"status": {"phase": "Succeeded"}}));
+    job.reaches(Tcp, vault.at(V6, PORT), &["dropped"]);
+}
+
+#[test]
+fn policies_outlast_the_deletion_of_their_namespace() {
+    let cluster = Cluster::start();
+    let mut node = node(&cluster, "a");
+    cluster.namespace("doomed", json!({}));
+    let [client, secret, marker] =
+        ["default/client", "doomed/secret", "default/marker"].map(|name| cluster.pod(&node, name, json!({})));
+    cluster.api.apply(&deny_all("doomed"));
+    client.reaches(Udp, secret.at(V4, PORT), &["dropped"]);
+
+    let attempts = Traffic::start(&client, Udp, &[secret.at(V4, PORT)]);
+    cluster.api.delete("/api/v1/namespaces/doomed");
+    cluster.api.delete(&Api::path(&deny_all("doomed")));
+    cluster.api.apply(&policy("default", "marker", json!({"podSelector": app("marker")})));
+    client.reaches(Udp, marker.at(V4, PORT), &["dropped"]);
+    node.start(Proxy::Nodeweir, &["--network-policy"]);
+    assert_eq!(client.ask(Udp, secret.at(V6, PORT)), Outcome::Dropped);
+    assert_eq!(attempts.finish().answered, 0);
+}
+
+#[test]
+fn a_policy_that_allows_the_cluster_dns_survives_the_caches_coming_and_going() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    node.start(Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
+    let (client, server) =
+        (cluster.pod(&node, "default/client", json!({})), cluster.pod(&node, "kube-system/dns", json!({})));
+    let (service, _server) = dns::start_cluster_dns(&cluster, &server);
+    let egress = json!([{"to": [{"namespaceSelector": {}, "podSelector": app("dns")}], "ports": [{"port": 53}, {"port": 53, "protocol": "UDP"}]}]);
+    cluster.api.apply(&policy("default", "dns", json!({"egress": egress})));
+    client.reaches(Tcp, server.at(V4, PORT), &["dropped"]);
+    client.resolves_through(&service, "cluster");
+    let (flow, cache) = (client.flow(Udp, service.cluster_ip(V4)), dns::start_cache(&node, service.cluster_ip(V4)));
+    client.resolves_through(&service, "cache");
+    assert_eq!(flow.who(), "cache");
+    drop(cache);
+    assert_eq!(flow.who(), "cluster");
+}

@@ -1,0 +1,151 @@
+//! Seeded random policies and labels: the kernel's verdicts against the oracle's.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::thread;
+
+use fastrand::Rng;
+use nodeweir_lab::*;
+
+use super::oracle::World;
+use super::{node, policy};
+
+const NAMESPACES: [&str; 2] = ["one", "two"];
+const PORTS: [u16; 2] = [PORT, PORT + 1];
+
+struct Dice(Rng);
+
+impl Dice {
+    fn pick<const N: usize>(&mut self, options: [Value; N]) -> Value {
+        self.0.choice(options).unwrap()
+    }
+
+    fn several(&mut self, most: usize, mut each: impl FnMut(&mut Self) -> Value) -> Value {
+        (0..self.0.usize(0..=most)).map(|_| each(self)).collect()
+    }
+
+    fn colour(&mut self) -> Value {
+        self.pick([json!("red"), json!("blue")])
+    }
+
+    fn labels(&mut self) -> Value {
+        let mut label = || if self.0.u8(..4) == 0 { Value::Null } else { self.colour() };
+        json!({"k": label(), "key": label()})
+    }
+
+    fn selector(&mut self) -> Value {
+        let (key, value) = (self.pick([json!("k"), json!("key")]), self.colour());
+        let expression =
+            |operator, values| json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]});
+        self.pick([
+            json!({}),
+            json!({"matchLabels": {key.as_str().unwrap(): value}}),
+            expression("In", json!([value, "green"])),
+            expression("NotIn", json!([value])),
+            expression("Exists", json!([])),
+            expression("DoesNotExist", json!([])),
+        ])
+    }
+
+    fn peer(&mut self) -> Value {
+        let (pods, namespaces, host) = (self.selector(), self.selector(), self.0.u8(2..6));
+        self.pick([
+            json!({"podSelector": pods}),
+            json!({"namespaceSelector": namespaces}),
+            json!({"podSelector": pods, "namespaceSelector": namespaces}),
+            json!({"ipBlock": {"cidr": "0.0.0.0/0", "except": [format!("10.244.1.{host}/32"), "10.244.2.0/24"]}}),
+            json!({"ipBlock": {"cidr": "fd00:244::/48", "except": [format!("fd00:244:0:1::{}/127", host & 6)]}}),
+        ])
+    }
+
+    fn port(&mut self) -> Value {
+        let (protocol, number) = (self.pick(PROTOCOLS.map(|it| json!(it.name()))), self.pick(PORTS.map(Value::from)));
+        let port = self.pick([
+            json!({}),
+            json!({"port": number}),
+            json!({"port": 8000, "endPort": number}),
+            json!({"port": "named"}),
+        ]);
+        merge(port, json!({"protocol": protocol}))
+    }
+
+    fn policy(&mut self) -> Value {
+        let mut rules = |peers: &str| {
+            self.several(2, |dice| json!({peers: dice.several(2, Self::peer), "ports": dice.several(2, Self::port)}))
+        };
+        let (ingress, egress) = (rules("from"), rules("to"));
+        let types = self.pick([json!([]), json!(["Ingress"]), json!(["Egress"]), json!(["Ingress", "Egress"])]);
+        json!({"podSelector": self.selector(), "ingress": ingress, "egress": egress, "policyTypes": types})
+    }
+}
+
+type Attempt = (IpAddr, SocketAddr, Protocol);
+
+#[test]
+fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
+    let cluster = Cluster::start();
+    let (nodes, mut dice) = ([node(&cluster, "a"), node(&cluster, "b")], Dice(Rng::with_seed(8)));
+    NAMESPACES.iter().for_each(|name| cluster.namespace(name, json!({})));
+    let names: Vec<_> = (0..5).map(|number| format!("{}/pod{number}", NAMESPACES[number % 2])).collect();
+    let pod = |(number, name): (usize, &String)| {
+        let port =
+            json!({"name": "named", "protocol": PROTOCOLS[number % 3].name(), "containerPort": PORTS[number % 2]});
+        cluster.pod(
+            &nodes[number / 4],
+            name,
+            json!({"spec": {"containers": [{"name": "main", "image": "none", "ports": [port]}]}}),
+        )
+    };
+    let pods: Vec<_> = names.iter().enumerate().map(pod).collect();
+    let _servers: Vec<_> = pods.iter().map(|pod| pod.serve(PORTS[1])).collect();
+    let mut attempts = Vec::new();
+    for (client, server) in
+        pods.iter().flat_map(|it| pods.iter().map(move |other| (it, other))).filter(|it| it.0.name != it.1.name)
+    {
+        for (family, port) in Family::ALL.into_iter().flat_map(|family| PORTS.map(|port| (family, port))) {
+            attempts.extend(
+                PROTOCOLS.map(|protocol| (client, (client.address(family), server.at(family, port), protocol))),
+            );
+        }
+    }
+    let passing = || -> BTreeSet<Attempt> {
+        let passes = |&(client, attempt): &(&Pod, Attempt)| {
+            matches!(client.ask(attempt.2, attempt.1), Outcome::Answered(_)).then_some(attempt)
+        };
+        thread::scope(|scope| {
+            let workers: Vec<_> = attempts.iter().map(|it| scope.spawn(move || passes(it))).collect();
+            workers.into_iter().filter_map(|worker| worker.join().unwrap()).collect()
+        })
+    };
+
+    let (mut policies, mut mixed) = (vec![Value::Null; 4], 0);
+    for round in 0..25 {
+        // Each round changes a part, so that the rules are reached by steps.
+        let mut relabel = |path: String| match dice.0.bool() {
+            true => cluster.api.patch(&path, json!({"metadata": {"labels": dice.labels()}})),
+            false => cluster.api.get(&path),
+        };
+        let namespaces = NAMESPACES.map(|name| relabel(format!("/api/v1/namespaces/{name}")));
+        let objects: Vec<_> =
+            names.iter().map(|name| relabel(format!("/api/v1/namespaces/{}", name.replace('/', "/pods/")))).collect();
+        for (number, slot) in policies.iter_mut().enumerate() {
+            match dice.0.u8(..5) {
+                0 if !slot.is_null() => cluster.api.delete(&Api::path(&slot.take())),
+                0..3 => {
+                    *slot = policy(NAMESPACES[number % 2], &format!("p{number}"), dice.policy());
+                    cluster.api.apply(slot);
+                }
+                _ => {}
+            }
+        }
+        let world = World { namespaces: &namespaces, pods: &objects, policies: &policies };
+        let allowed =
+            |&(client, server, protocol): &Attempt| world.allows(client, server.ip(), protocol, server.port());
+        let expected: BTreeSet<_> = attempts.iter().map(|it| it.1).filter(allowed).collect();
+        mixed += usize::from((1..attempts.len()).contains(&expected.len()));
+        println!("round {round}: {} of {} pass under {}", expected.len(), attempts.len(), json!(policies));
+        eventually_eq(|| passing().symmetric_difference(&expected).take(5).copied().collect::<Vec<_>>(), []);
+    }
+    assert!(mixed > 15, "the cases are too tame");
+    assert!(nodes.iter().all(|node| node.agent().lines_with("wrote all policies").len() == 2), "a step failed");
+}

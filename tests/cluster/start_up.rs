@@ -1,0 +1,114 @@
+//! Starting, stopping, and what the agent says when it cannot work.
+
+use nix::sys::signal::Signal;
+use nodeweir_lab::*;
+
+#[test]
+fn sigterm_leaves_the_rules_serving() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    node.start(Proxy::Nodeweir, &["--logging-format=json"]);
+    let (client, pod) = (node.pod("client"), node.pod("web"));
+    let web = cluster.service("web", json!({}), &[&pod]);
+    client.reaches(Tcp, web.cluster_ip(V4), &["web"]);
+
+    node.agent().signal(Signal::SIGTERM);
+    assert!(node.agent.as_mut().unwrap().exit().success());
+    assert_eq!(client.ask(Tcp, web.cluster_ip(V4)).label(), "web");
+    assert_eq!(node.pod("late").ask(Tcp, web.cluster_ip(V6)).label(), "web");
+    for line in node.agent().log().lines() {
+        assert!(serde_json::from_str::<Value>(line).unwrap()["message"].is_string());
+    }
+}
+
+#[test]
+fn nothing_is_written_until_both_lists_are_complete() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let (client, one, two) = (node.pod("client"), node.pod("one"), node.pod("two"));
+    let web = cluster.service("web", json!({}), &[&one]);
+    client.reaches(Tcp, web.cluster_ip(V4), &["one"]);
+
+    node.agent = None;
+    web.set_pods(&[&two]);
+    let path = "/apis/rbac.authorization.k8s.io/v1/clusterroles/nodeweir";
+    let rules = cluster.api.get(path)["rules"].take();
+    let fewer: Vec<_> =
+        rules.as_array().unwrap().iter().filter(|rule| rule["resources"][0] != "endpointslices").collect();
+    cluster.api.patch(path, json!({"rules": fewer}));
+    node.spawn_agent(&[]);
+    assert!(node.agent().logs("RBAC").contains("endpointslices"));
+    eventually("Services are listed", || node.metric("kubeproxy_sync_proxy_rules_service_changes_total") >= 2.0);
+    assert_eq!(client.ask(Tcp, web.cluster_ip(V4)).label(), "one");
+    assert_eq!([node.health("/livez"), node.health("/readyz")].map(|reply| reply.unwrap().status), [200, 503]);
+
+    cluster.api.patch(path, json!({"rules": rules}));
+    client.reaches(Tcp, web.cluster_ip(V4), &["two"]);
+    assert_eq!(node.agent().lines_with("RBAC").len(), 1);
+}
+
+#[test]
+fn an_unreachable_api_server_is_one_line_and_is_retried() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    node.ip("route add prohibit 192.168.10.1");
+    node.spawn_agent(&["--pod-network", "-v=4"]);
+    eventually("it has retried", || node.agent().lines_with("restarting a watch").len() > 8);
+    let lines = node.agent().lines_with("cannot reach the API server");
+    assert!(lines.len() == 1 && lines[0].contains("--master") && lines[0].contains(Api::URL), "{lines:?}");
+    node.ip("route delete prohibit 192.168.10.1");
+    eventually("it is ready", || node.health("/readyz").unwrap().status == 200);
+}
+
+#[test]
+fn a_node_without_a_pod_range_is_waited_for() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    cluster.api.delete("/api/v1/nodes/a");
+    node.spawn_agent(&["--pod-network"]);
+    node.agent().logs("there is no Node named a; check --hostname-override");
+    cluster.api.apply(&merge(node.object(), json!({"spec": null})));
+    assert!(node.agent().logs("has no podCIDR").contains("--allocate-node-cidrs"));
+    assert!(!node.folder("cni-conf-dir").exists());
+
+    cluster.api.apply(&node.object());
+    eventually("it is ready", || node.health("/readyz").unwrap().status == 200);
+    assert_eq!(node.ask(Tcp, node.pod("web").at(V4, PORT)).label(), "web");
+    assert_eq!(node.agent().lines_with("has no podCIDR").len(), 1);
+}
+
+#[test]
+fn a_missing_capability_is_named() {
+    let lab = Lab::enter();
+    let mut agent = lab.router.command("setpriv");
+    agent.args(["--bounding-set=-net_admin"]).arg(binary("nodeweir")).args(["agent", "--conntrack-max-per-core=0"]);
+    let said = output(&mut agent).unwrap_err();
+    assert!(said.lines().count() == 1 && said.contains("CAP_NET_ADMIN"), "{said}");
+}
+
+#[test]
+fn malformed_objects_block_nothing() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let (client, pod) = (node.pod("client"), node.pod("web"));
+    let odd = cluster.service("odd", json!({"spec": {"externalIPs": ["198.051.100.001"]}}), &[]);
+    let slice = |name: &str, kind: &str, address: Value, port: Value| {
+        json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
+            "metadata": {"name": name, "namespace": "default", "labels": {"kubernetes.io/service-name": "odd"}},
+            "addressType": kind, "endpoints": [{"addresses": [address]}], "ports": [{"name": "tcp", "port": port}],
+        })
+    };
+    for slice in [
+        slice("huge-port", "IPv4", json!("10.0.0.1"), json!(70000)),
+        slice("no-port", "IPv4", json!("10.0.0.2"), json!(null)),
+        slice("by-name", "FQDN", json!("web.example.com"), json!(80)),
+        slice("good", "IPv4", json!(pod.address(V4)), json!(PORT)),
+    ] {
+        cluster.api.apply(&slice);
+    }
+    client.reaches(Tcp, odd.cluster_ip(V4), &["web"]);
+    client.reaches(Tcp, "198.51.100.1:80".parse().unwrap(), &["web"]);
+    let line = node.agent().logs("malformed");
+    assert!(line.contains("default/huge-port") && line.contains("70000 is not a port"), "{line}");
+}

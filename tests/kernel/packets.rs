@@ -1,0 +1,250 @@
+//! Packets through each table and program. With no API server needed, these also run on older kernels.
+
+use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
+use std::time::Duration;
+
+use nodeweir_kernel::bpf::{self, DnsProgram, Guard, Hook};
+use nodeweir_kernel::conntrack::Conntrack;
+use nodeweir_kernel::policy::PolicyTable;
+use nodeweir_kernel::services::{ServiceTable, Settings};
+use nodeweir_kernel::{Nftables, dns as dns_table};
+use nodeweir_lab::*;
+use nodeweir_link::{Child, Edit, Namespace, Netlink};
+use nodeweir_model::policy::{self, Direction, Labels, Peer, Policy, Port, Requirement, Rule, Selector};
+use nodeweir_model::services::{self, Endpoint, Name, Place, Planner, ServicePort, Slice, SlicePort};
+
+use crate::{DUAL, Rig};
+
+fn front(family: Family, number: u8) -> SocketAddr {
+    SocketAddr::new(nodeweir_model::arbitrary::ip(family, 96, number), 80)
+}
+
+/// Services with no agent.
+struct Proxy {
+    planner: Planner,
+    tables: [ServiceTable; 2],
+}
+
+impl Proxy {
+    fn new(node: &Host) -> Self {
+        let settings = Settings { masquerade_mark: 0x4000, ..Settings::default() };
+        let load = |family| {
+            ServiceTable::load(
+                node.enter(Nftables::open).unwrap(),
+                family,
+                settings.clone(),
+                Vec::new(),
+                [].into_iter(),
+            )
+        };
+        Self { planner: Planner::default(), tables: Family::ALL.map(|family| load(family).unwrap()) }
+    }
+
+    /// Each endpoint has an address for each family.
+    fn set(&mut self, number: u8, affinity_seconds: Option<u32>, endpoints: &[&[IpAddr]]) {
+        let name = Name::new("default", &number.to_string());
+        let ports = PROTOCOLS
+            .map(|protocol| ServicePort { name: protocol.name().into(), protocol, port: 80, node_port: None })
+            .into();
+        let cluster_ips = Family::ALL.map(|family| front(family, number).ip()).into();
+        self.planner.set_service(
+            name.clone(),
+            Some(services::Service { cluster_ips, ports, affinity_seconds, ..Default::default() }),
+        );
+        for family in Family::ALL {
+            let endpoint = |addresses: &&[IpAddr]| Endpoint {
+                ip: addresses[family as usize],
+                ready: true,
+                serving: true,
+                terminating: false,
+                runs: Place::Here,
+                node_hint: Place::Unstated,
+                zone_hints: [].into(),
+            };
+            let ports =
+                PROTOCOLS.map(|protocol| SlicePort { name: protocol.name().into(), protocol, port: PORT }).into();
+            let slice =
+                Slice { service: name.clone(), family, ports, endpoints: endpoints.iter().map(endpoint).collect() };
+            self.planner.set_slice(Name::new(family.name(), name.name()), Some(slice));
+        }
+    }
+
+    /// Returns the Services that were refused.
+    fn commit(&mut self) -> Vec<String> {
+        let (changes, mut refused) = (self.planner.plan().routes, Vec::new());
+        for (family, table) in Family::ALL.into_iter().zip(&mut self.tables) {
+            table
+                .update(Vec::new(), changes.iter().filter(|it| it.0.family() == family).map(|it| (it.0, it.1.as_ref())))
+                .unwrap();
+            table.sweep().unwrap();
+            refused.extend(table.take_refusals().into_iter().map(|refusal| refusal.service.to_string()));
+        }
+        refused
+    }
+}
+
+#[test]
+fn services_carry_every_protocol() {
+    let rig = Rig::new(&DUAL);
+    let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
+    let (_servers, mut proxy) = ([one.serve(PORT), two.serve(PORT)], Proxy::new(&rig.node));
+    proxy.set(1, None, &[&one.addresses, &two.addresses]);
+    proxy.set(2, Some(60), &[&one.addresses, &two.addresses]);
+    proxy.set(3, None, &[]);
+    assert_eq!(proxy.commit(), [""; 0]);
+    for (family, protocol) in Family::ALL.into_iter().flat_map(|family| PROTOCOLS.map(|it| (family, it))) {
+        client.reaches(protocol, front(family, 1), &["one", "two"]);
+        one.reaches(protocol, front(family, 1), &["one", "two"]);
+        eventually_eq(|| client.survey(protocol, front(family, 2)).len(), 1);
+        // A real SCTP stack ignores "port unreachable".
+        if protocol != Sctp {
+            client.reaches(protocol, front(family, 3), &["refused"]);
+        }
+    }
+
+    proxy.set(1, None, &[&one.addresses]);
+    proxy.commit();
+    let flow = client.flow(Udp, front(V6, 1));
+    assert_eq!(flow.ask().label(), "one");
+    proxy.set(1, None, &[&two.addresses]);
+    proxy.commit();
+    assert_eq!(flow.ask().label(), "one");
+    rig.node
+        .enter(Conntrack::open)
+        .unwrap()
+        .delete_udp(V6, Some(80), 0, |flow| flow.delivered_to.ip() == one.address(V6))
+        .unwrap();
+    assert_eq!(flow.ask().label(), "two");
+    rig.node.sh("nft list ruleset");
+}
+
+#[test]
+fn a_service_that_the_kernel_refuses_keeps_its_rules_and_blocks_no_other() {
+    let rig = Rig::new(&DUAL);
+    let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
+    let (_servers, mut proxy) = ([one.serve(PORT), two.serve(PORT)], Proxy::new(&rig.node));
+    (1..10).for_each(|number| proxy.set(number, None, &[&one.addresses]));
+    proxy.commit();
+    client.reaches(Tcp, front(V4, 4), &["one"]);
+    let traffic = Traffic::start(&client, Tcp, &[front(V4, 4), front(V4, 5)]);
+
+    // No API object gets this far: an IPv6 endpoint does not fit in the IPv4 map.
+    (1..10).for_each(|number| proxy.set(number, None, &[&two.addresses]));
+    proxy.set(4, None, &[&[two.address(V6); 2]]);
+    assert_eq!(proxy.commit(), ["default/4"]);
+    assert_eq!([3, 4, 5].map(|number| client.ask(Tcp, front(V4, number)).label()), ["two", "one", "two"]);
+    proxy.set(4, None, &[&two.addresses]);
+    assert_eq!(proxy.commit(), [""; 0]);
+    assert_eq!(client.ask(Tcp, front(V4, 4)).label(), "two");
+    traffic.finish_unharmed();
+    assert!(!rig.node.sh("nft list tables").contains("trial"));
+}
+
+#[test]
+fn policies_judge_every_protocol() {
+    let rig = Rig::new(&DUAL);
+    let pods @ [vault, friend, stranger] = &["vault", "friend", "stranger"].map(|name| rig.add(name).0);
+    let (_server, mut planner) = (vault.serve(PORT), policy::Planner::default());
+    for pod in pods {
+        let labels = Labels::new([("app", &*pod.name)]);
+        let facts =
+            policy::Pod { is_local: true, addresses: pod.addresses.clone().into(), labels, ..Default::default() };
+        planner.set_pod(Name::new("default", &pod.name), Some(facts));
+    }
+    planner.plan();
+    let nftables = rig.node.enter(Nftables::open).unwrap();
+    let mut tables = Family::ALL.map(|family| PolicyTable::load(nftables.clone(), family, &planner).unwrap());
+    let app = |name: &str| Selector(vec![Requirement { key: "app".into(), values: vec![name.into()], wanted: true }]);
+    for allowed in PROTOCOLS {
+        let peers = Some(vec![Peer::Neighbours { namespace: "default".into(), pods: app("friend") }]);
+        let rule = Rule { peers, ports: Some(vec![Port::Range { protocol: allowed, first: 8000, last: PORT }]) };
+        planner
+            .set_policy(Name::new("default", "vault"), Policy { pods: app("vault"), rules: [Some(vec![rule]), None] });
+        let changes = planner.plan();
+        tables.iter_mut().try_for_each(|table| table.update(&planner, &changes).and_then(|()| table.sweep())).unwrap();
+        let (to, forbidden) = if allowed == Tcp { (vault.at(V4, PORT), Sctp) } else { (vault.at(V6, PORT), Tcp) };
+        friend.reaches(allowed, to, &["vault"]);
+        assert_eq!([friend.ask(forbidden, to), stranger.ask(allowed, to)], [Outcome::Dropped, Outcome::Dropped]);
+    }
+    assert!(PolicyTable::drops(&nftables, V4, Direction::Ingress).unwrap() >= 2);
+    rig.node.sh("nft list ruleset");
+}
+
+#[test]
+fn the_dns_program_steers_while_the_cache_has_a_socket() {
+    let rig = Rig::new(&DUAL);
+    let ([client, server], pins) = (["client", "server"].map(|name| rig.add(name).0), rig.lab.path("bpf"));
+    let _server = server.serve(53);
+    bpf::prepare(&pins).unwrap();
+    rig.node.enter(|| {
+        let mut netlink = Netlink::open().unwrap();
+        let index = netlink.route_to(client.address(V4), None).unwrap().unwrap().target.link().unwrap();
+        // Twice, as after an upgrade.
+        for _ in 0..2 {
+            let mut program = DnsProgram::load(&pins, true).unwrap().0;
+            program.attach(Hook::best(), index, &netlink.link_at(index).unwrap().unwrap().name).unwrap();
+            for (family, cache) in Family::ALL.map(|family| (family, dns::cache_address(family))) {
+                netlink.add_passive_address(cache).unwrap();
+                dns_table::write(&Nftables::open().unwrap(), cache, 0x2000, 53).unwrap();
+                program.steer(family, Some((server.address(family), cache)), 0x2000).unwrap();
+                program.set_cache_answers(family, true).unwrap();
+            }
+        }
+    });
+    for family in Family::ALL {
+        let (flow, at_cache) = (client.flow(Udp, server.at(family, 53)), (dns::cache_address(family), 53));
+        eventually_eq(|| flow.ask().label(), "server");
+        let (datagrams, streams) =
+            rig.node.enter(|| (UdpSocket::bind(at_cache).unwrap(), TcpListener::bind(at_cache).unwrap()));
+        datagrams.set_read_timeout(Some(Duration::from_secs(10))).and_then(|()| streams.set_nonblocking(true)).unwrap();
+        // In fragments.
+        flow.0.send(&[0; 3000]).unwrap();
+        assert_eq!(datagrams.recv(&mut [0; 4000]).unwrap(), 3000);
+        let _connection = client.flow(Tcp, server.at(family, 53));
+        eventually("the cache has the connection", || streams.accept().is_ok());
+        drop((datagrams, streams));
+        eventually_eq(|| [flow.ask(), client.ask(Tcp, server.at(family, 53))].map(|it| it.label()), ["server"; 2]);
+    }
+}
+
+fn a_guarded_child_keeps_to_its_addresses(child: Child, hook: Hook) {
+    let lab = Lab::enter();
+    let ([node, neighbour], pod, pins) =
+        (["node", "neighbour"].map(|name| lab.host(name, Subnet::Near)), Host::bare("pod"), lab.path("bpf"));
+    let (_server, [granted, forged]) =
+        (neighbour.serve(PORT), [200, 201].map(|host| Family::ALL.map(|it| Subnet::Near.address(it, host))));
+    let (mut netlink, namespace) = (node.enter(Netlink::open).unwrap(), Namespace::open(&pod.path()).unwrap());
+    let parent = netlink.existing_link("eth0").unwrap();
+    netlink
+        .create_child(child, &parent, Edit { namespace: Some(&namespace), name: Some("net1"), ..Edit::default() })
+        .unwrap();
+    bpf::prepare(&pins).unwrap();
+    pod.enter(|| {
+        let mac = Netlink::open().unwrap().existing_link("net1").unwrap().mac;
+        Guard::load(&pins, mac.0, Some(&granted)).unwrap().attach(hook, "net1", &pins).unwrap();
+    });
+    for ([v4, v6], passes) in [(granted, true), (forged, false)] {
+        pod.ip(&format!("link set net1 up\naddress flush dev net1 scope global\naddress add {v4}/24 dev net1\naddress add {v6}/64 dev net1 nodad"));
+        for family in Family::ALL {
+            eventually_eq(|| pod.ask(Udp, neighbour.at(family, PORT)).label() == "neighbour", passes);
+        }
+        let traffic = Guard::traffic(&pins).unwrap();
+        assert!(
+            traffic.sent_bytes > 0 && traffic.received_packets > 0 && (traffic.dropped_packets == 0) == passes,
+            "{traffic:?}"
+        );
+    }
+}
+
+#[test]
+fn a_macvlan_child_is_guarded() {
+    for hook in [Hook::best(), Hook::Clsact] {
+        a_guarded_child_keeps_to_its_addresses(Child::Macvlan, hook);
+    }
+}
+
+#[test]
+#[ignore = "needs a kernel with ipvlan; `make test-old-kernel` runs it"]
+fn an_ipvlan_child_is_guarded() {
+    a_guarded_child_keeps_to_its_addresses(Child::Ipvlan, Hook::best());
+}

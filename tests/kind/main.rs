@@ -1,0 +1,159 @@
+//! Real kubelets and containerd, with the image and the manifest as they ship.
+
+mod dra;
+
+use std::process::Command;
+
+use nodeweir_lab::*;
+
+fn bracketed(address: &str) -> String {
+    if address.contains(':') { format!("[{address}]") } else { address.into() }
+}
+
+fn node_addresses(kind: &Kind, node: &str) -> Vec<String> {
+    let path = "{.status.addresses[?(@.type==\"InternalIP\")].address}";
+    kind.sh(&format!("kubectl get node {node} -o 'jsonpath={path}'")).split(' ').map(Into::into).collect()
+}
+
+#[test]
+fn the_demo_runs_from_the_release_archive() {
+    let (_turn, elsewhere) = (Kind::turn(), tempfile::tempdir().unwrap());
+    let script = r#"cd "$(dirname "$1")"; sha256sum -c ./*.sha256; tar -C "$2" -xf ./*.tar.gz
+        cd "$2"/nodeweir-*/dist; sha256sum -c SHA256SUMS; ../scripts/demo --offline"#;
+    assert!(
+        run(Command::new("sh").args(["-ec", script, "sh"]).arg(binary("SHA256SUMS")).arg(elsewhere.path()))
+            .contains("==> All of it works")
+    );
+}
+
+#[test]
+fn a_dual_stack_cluster_from_install_to_clean_up() {
+    let kind = Kind::create(json!({"networking": {"ipFamily": "dual"}}));
+    kind.sh("helm install nodeweir deploy/helm/nodeweir --namespace kube-system");
+    kind.wait_for_network();
+    let limit = json!({"metadata": {"annotations": {"kubernetes.io/egress-bandwidth": "2M"}}});
+    kind.pod("web", "kind-worker", limit, json!({"ports": [{"containerPort": 8080, "hostPort": 81}]}));
+    kind.pod("client", "kind-control-plane", json!({}), json!({}));
+    kind.apply(&json!({
+        "apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"},
+        "spec": {"selector": {"app": "web"}, "ipFamilyPolicy": "RequireDualStack", "ports": [{"port": 80, "targetPort": 8080}]},
+    }));
+    let (web, client) = (kind.addresses("web"), kind.addresses("client"));
+    let [entry, worker] = ["kind-control-plane", "kind-worker"].map(|node| node_addresses(&kind, node));
+    for family in 0..2 {
+        let service = kind.sh(&format!("kubectl get service web -o 'jsonpath={{.spec.clusterIPs[{family}]}}'"));
+        kind.fetches("client", &format!("{}:8080", bracketed(&web[family])), &format!("web {}", client[family]));
+        kind.fetches("client", &bracketed(&service), &format!("web {}", client[family]));
+        kind.fetches("client", &format!("{}:81", bracketed(&worker[family])), &format!("web {}", entry[family]));
+    }
+    // A megabyte takes four seconds at the limit.
+    let fetch = |seconds| {
+        kind.sh(&format!("kubectl exec client -- timeout {seconds} wget -qO- {}:8080/megabyte | wc -c", web[0]))
+    };
+    assert!(fetch(2).parse::<u32>().unwrap() < 700_000);
+    assert_eq!(fetch(60), "1000000");
+
+    the_dns_cache_comes_and_goes(&kind, &client[1]);
+    policies_hold_and_the_commands_work(&kind);
+
+    kind.sh("kubectl delete pod web");
+    kind.prints("docker exec kind-worker ip link | grep -c nwb || true", "0");
+
+    kind.sh("helm uninstall nodeweir --namespace kube-system; kubectl apply -f deploy/cleanup.yaml
+             kubectl -n kube-system rollout status daemonset/nodeweir-cleanup --timeout 2m");
+    let traces = "nft list tables; ip route show proto 119; ip address show lo; cat /proc/mounts; ls /etc/cni/net.d /opt/cni/bin";
+    let left = kind.sh(&format!("docker exec kind-worker sh -c '{traces}' | grep -e 'table.*nodeweir' -e via -e 169.254 -e '^nodeweir' -e conflist || true"));
+    assert_eq!(left, "");
+}
+
+fn the_dns_cache_comes_and_goes(kind: &Kind, client: &str) {
+    let agent =
+        |series: &str| format!("docker exec kind-control-plane curl -s 127.0.0.1:10249/metrics | grep '^{series}'");
+    let in_use = agent("nodeweir_dns_cache_in_use") + " | cut -d' ' -f2";
+    let resolves = || kind.sh("kubectl exec client -- nslookup -type=a web.default.svc.cluster.local");
+    kind.sh("kubectl apply -f deploy/dns-cache.yaml");
+    kind.prints(&in_use, "1");
+    kind.fetches("client", "web.default.svc.cluster.local", &format!("web {client}"));
+    kind.sh("docker exec kind-control-plane curl -s 169.254.20.10:9253/metrics | grep '^coredns_cache_misses'");
+
+    // A rolling upgrade loses no connection, and the pins keep the program at work.
+    let queries = agent(r#"nodeweir_dns_queries_total.*"cache""#) + " | cut -d' ' -f2";
+    let before: u32 = kind.sh(&queries).parse().unwrap();
+    let traffic = "for _ in $(seq 5000); do [ ! -e /stop ] || exit 0; timeout 3 wget -qO- web.default.svc.cluster.local. || echo lost; usleep 20000; done";
+    let answers = kind.sh(&format!(
+        "kubectl exec client -- sh -c '{traffic}' >/run/answers &
+         helm upgrade nodeweir deploy/helm/nodeweir --namespace kube-system --set 'extraArgs={{-v=1}}' >&2
+         kubectl -n kube-system rollout status daemonset/nodeweir --timeout 2m >&2
+         kubectl exec client -- touch /stop; wait; cat /run/answers"
+    ));
+    assert!(answers.lines().count() > 20 && !answers.contains("lost"), "{answers}");
+    resolves();
+    assert!(before > 0 && kind.sh(&queries).parse::<u32>().unwrap() > before);
+
+    kind.sh("kubectl delete -f deploy/dns-cache.yaml");
+    kind.prints(&in_use, "0");
+    resolves();
+}
+
+fn policies_hold_and_the_commands_work(kind: &Kind) {
+    kind.apply(&json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "closed"},
+        "spec": {"podSelector": {"matchLabels": {"app": "web"}}},
+    }));
+    kind.prints(
+        "kubectl exec client -- timeout 2 wget -qO- web.default.svc.cluster.local >/dev/null 2>&1 || echo dropped",
+        "dropped",
+    );
+    let pod = kind.sh("kubectl -n kube-system get pods -l app.kubernetes.io/name=nodeweir --field-selector spec.nodeName=kind-worker -o name");
+    let nodeweir = |arguments: &str| kind.sh(&format!("kubectl -n kube-system exec {pod} -- nodeweir {arguments}"));
+    assert!(
+        nodeweir("explain default/web --from default/client")
+            .contains("ingress DENIED  isolated by NetworkPolicy default/closed")
+    );
+    assert!(nodeweir("status").contains("default/web"));
+    assert!(nodeweir("doctor").lines().all(|line| line.starts_with("ok ")));
+}
+
+#[test]
+fn the_image_stands_in_for_kube_proxys_and_the_smaller_profiles_install() {
+    let kind = Kind::create(json!({"networking": {"kubeProxyMode": "iptables"}, "nodes": [{"role": "control-plane"}]}));
+    // The pod network is the reference plugins', so nothing but the swapped image is ours.
+    let network = json!({"cniVersion": "1.0.0", "name": "reference", "plugins": [{
+        "type": "ptp", "ipam": {"type": "host-local", "subnet": "10.244.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]},
+    }]});
+    kind.sh(&format!(
+        "tar -C /usr/lib/cni -c ptp host-local | docker exec -i kind-control-plane tar -C /opt/cni/bin -x
+         echo '{network}' | docker exec -i kind-control-plane tee /etc/cni/net.d/10-reference.conflist
+         kubectl -n kube-system set image daemonset/kube-proxy kube-proxy=localhost/nodeweir:{}
+         kubectl -n kube-system rollout status daemonset/kube-proxy --timeout 2m",
+        env!("CARGO_PKG_VERSION")
+    ));
+    kind.wait_for_network();
+    kind.pod("web", "kind-control-plane", json!({}), json!({}));
+    kind.pod("client", "kind-control-plane", json!({}), json!({}));
+    kind.sh(r#"kubectl create service nodeport web --tcp 80:8080 --node-port 30080"#);
+    kind.fetches("client", "web.default.svc.cluster.local", &format!("web {}", kind.addresses("client")[0]));
+    kind.prints("docker exec kind-control-plane curl -s 127.0.0.1:30080", "web 10.244.0.1");
+    let log = kind.sh("kubectl -n kube-system logs daemonset/kube-proxy");
+    assert!(log.contains("wrote all Services") && !log.contains("WARN") && !log.contains("ERROR"), "{log}");
+
+    let install = |profile: &str| {
+        kind.sh(&format!(
+            "helm upgrade --install nodeweir deploy/helm/nodeweir --namespace kube-system -f deploy/helm/nodeweir/profiles/{profile}.yaml
+             kubectl -n kube-system rollout status daemonset/nodeweir --timeout 2m
+             kubectl -n kube-system exec daemonset/nodeweir -- nodeweir doctor"
+        ));
+        let may = |what| {
+            kind.try_sh(&format!("kubectl auth can-i list {what} --as system:serviceaccount:kube-system:nodeweir"))
+                .is_ok()
+        };
+        ["pods", "endpointslices", "resourceslices"].map(may)
+    };
+    kind.sh("docker exec kind-control-plane ip link add spare type veth peer name veth0");
+    assert_eq!(install("dra"), [false, false, true]);
+    kind.prints("kubectl get resourceslices -o 'jsonpath={.items[*].spec.devices[*].name}'", "spare");
+    kind.sh("kubectl -n kube-system delete daemonset kube-proxy --cascade=foreground");
+    assert_eq!(install("service-proxy"), [false, true, false]);
+    kind.sh("kubectl expose pod web --name second --port 80 --target-port 8080");
+    kind.fetches("client", "second.default.svc.cluster.local", &format!("web {}", kind.addresses("client")[0]));
+}

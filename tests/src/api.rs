@@ -1,0 +1,131 @@
+//! etcd, kube-apiserver and a client for it.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Mutex;
+
+use serde_json::{Value, json};
+use ureq::http::Request;
+
+use crate::{Lab, Process, cache, eventually, run};
+
+const ADMIN: &str = "admin";
+const TOKENS: &str = "admin,admin,admin,system:masters
+nodeweir,system:serviceaccount:kube-system:nodeweir,nodeweir
+kube-proxy,system:kube-proxy,kube-proxy
+nobody,nobody,nobody
+";
+
+pub struct Api {
+    client: ureq::Agent,
+    server: Mutex<Option<Process>>,
+    more_flags: &'static [&'static str],
+    _etcd: Process,
+}
+
+impl Api {
+    pub const URL: &str = "https://192.168.10.1:6443";
+
+    pub fn start(lab: &Lab, more_flags: &'static [&'static str]) -> Self {
+        fs::write("/run/lab/tokens", TOKENS).unwrap();
+        run(Command::new("openssl").args("ecparam -name prime256v1 -genkey -noout -out /run/lab/key".split(' ')));
+        let etcd = lab.router.spawn("etcd", lab.router.command("etcd").args(["--data-dir", "/run/lab/etcd"]));
+        #[expect(deprecated, reason = "the agent uses ring, and a workspace build must not give it a second provider")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let tls = ureq::tls::TlsConfig::builder().disable_verification(true).build();
+        let client = ureq::Agent::config_builder().tls_config(tls).proxy(None).http_status_as_error(false).build();
+        let api = Self { client: client.into(), server: Mutex::default(), more_flags, _etcd: etcd };
+        api.restart(lab, || ());
+        api
+    }
+
+    fn server(&self, lab: &Lab) -> Process {
+        let flags = "--etcd-servers=http://127.0.0.1:2379 --cert-dir=/run/lab/certificates --advertise-address=192.168.10.1 \
+            --token-auth-file=/run/lab/tokens --authorization-mode=RBAC --service-account-issuer=lab \
+            --service-account-key-file=/run/lab/key --service-account-signing-key-file=/run/lab/key \
+            --service-cluster-ip-range=10.96.0.0/14,fd00:96::/108 --disable-admission-plugins=ServiceAccount \
+            --allow-privileged";
+        let mut command = lab.router.command(cache("kind/k8s/bin/kube-apiserver"));
+        lab.router.spawn("api", command.args(flags.split(' ')).args(self.more_flags))
+    }
+
+    fn wait(&self) {
+        let paths = ["/readyz", "/api/v1/namespaces/default/services/kubernetes"];
+        eventually("the API server is ready", || paths.iter().all(|path| self.send("GET", path, "", "").is_ok()));
+    }
+
+    /// Kills the server, does `meanwhile`, and starts it again.
+    pub fn restart(&self, lab: &Lab, meanwhile: impl FnOnce()) {
+        *self.server.lock().unwrap() = None;
+        meanwhile();
+        *self.server.lock().unwrap() = Some(self.server(lab));
+        self.wait();
+    }
+
+    /// For one of the users in [`TOKENS`], whose token is in a file of its own.
+    pub fn kubeconfig(user: &str, server: &str) -> PathBuf {
+        let path = PathBuf::from(format!("/run/lab/{user}-{}.kubeconfig", fastrand::u32(..)));
+        fs::write(path.with_extension("token"), user).unwrap();
+        let kubeconfig = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+            "clusters": [{"name": "lab", "cluster": {"server": server, "insecure-skip-tls-verify": true}}],
+            "users": [{"name": "lab", "user": {"tokenFile": path.with_extension("token")}}],
+        });
+        fs::write(&path, kubeconfig.to_string()).unwrap();
+        path
+    }
+
+    pub fn send(&self, method: &str, path: &str, content_type: &str, body: &str) -> Result<Value, String> {
+        let request = Request::builder().method(method).uri(format!("{}{path}", Self::URL));
+        let request = request.header("Authorization", format!("Bearer {ADMIN}")).header("Content-Type", content_type);
+        let mut response = self.client.run(request.body(body).unwrap()).map_err(|error| error.to_string())?;
+        let text = response.body_mut().with_config().limit(u64::MAX).read_to_string().map_err(|e| e.to_string())?;
+        if response.status().is_success() { Ok(serde_json::from_str(&text).unwrap_or_default()) } else { Err(text) }
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        self.send("GET", path, "", "").unwrap()
+    }
+
+    /// Creates the object or makes it so, with its status if it has one. Returns what is stored.
+    #[track_caller]
+    pub fn apply(&self, object: &Value) -> Value {
+        let (path, mut object) = (Self::path(object), object.clone());
+        // Sent apart, since an apply refuses a Node with two addresses of one type.
+        let status = object.as_object_mut().unwrap().remove("status");
+        let url = format!("{path}?fieldManager=lab&force=true");
+        let stored = self.send("PATCH", &url, "application/apply-patch+yaml", &object.to_string()).unwrap();
+        status.map_or(stored, |status| self.patch(&format!("{path}/status"), json!({"status": status})))
+    }
+
+    /// A JSON merge patch.
+    #[track_caller]
+    pub fn patch(&self, path: &str, patch: Value) -> Value {
+        self.send("PATCH", path, "application/merge-patch+json", &patch.to_string()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn delete(&self, path: &str) {
+        self.send("DELETE", &format!("{path}?gracePeriodSeconds=0"), "", "").unwrap();
+    }
+
+    /// An object is in a namespace only if it says so.
+    pub fn path(object: &Value) -> String {
+        let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        let (version, kind) = (text("/apiVersion"), text("/kind").to_lowercase());
+        let plural =
+            kind.strip_suffix('y').map_or(format!("{kind}s"), |stem| format!("{stem}ies")).replace("sss", "sses");
+        let namespace = match text("/metadata/namespace") {
+            "" => String::new(),
+            namespace => format!("/namespaces/{namespace}"),
+        };
+        format!(
+            "/{}/{version}{namespace}/{plural}/{}",
+            if version == "v1" { "api" } else { "apis" },
+            text("/metadata/name")
+        )
+    }
+}

@@ -1,0 +1,59 @@
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use serde_json::Value;
+
+use crate::{Api, Lab, Node, Subnet, project};
+
+/// Who serves Services on a node. The pod network is always ours.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proxy {
+    Nodeweir,
+    /// In nftables mode.
+    KubeProxy,
+}
+
+pub struct Cluster {
+    pub api: Api,
+    pub lab: Lab,
+    nodes: AtomicU8,
+}
+
+impl Cluster {
+    /// Agents get the rights that the manifest gives them, and no others.
+    pub fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    pub fn start_with(api_flags: &'static [&'static str]) -> Self {
+        let lab = Lab::enter();
+        let api = Api::start(&lab, api_flags);
+        let manifest = std::fs::read_to_string(project().join("deploy/nodeweir.yaml")).unwrap();
+        for object in serde_saphyr::from_multiple::<Value>(&manifest).unwrap() {
+            api.apply(&object);
+        }
+        Self { api, lab, nodes: AtomicU8::new(1) }
+    }
+
+    /// A node that is ready for pods.
+    pub fn node(&self, name: &str, proxy: Proxy) -> Node {
+        let mut node = self.idle_node(name, Subnet::Near);
+        node.start(proxy, &[]);
+        node
+    }
+
+    /// A registered Node on which nothing runs.
+    pub fn idle_node(&self, name: &str, subnet: Subnet) -> Node {
+        let node = Node::new(self.lab.host(name, subnet), self.nodes.fetch_add(1, Ordering::Relaxed));
+        self.api.apply(&node.object());
+        node
+    }
+}
+
+impl Deref for Cluster {
+    type Target = Lab;
+
+    fn deref(&self) -> &Lab {
+        &self.lab
+    }
+}

@@ -1,0 +1,170 @@
+//! Clients, and what they observe.
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+
+use crate::{Family, Host, Protocol, eventually_eq, sctp};
+
+const TIMEOUT: Duration = Duration::from_millis(800);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Answer {
+    pub server: String,
+    /// The client's address, as the server saw it.
+    pub source: IpAddr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outcome {
+    Answered(Answer),
+    Refused,
+    Dropped,
+    Unreachable,
+}
+
+impl Outcome {
+    pub fn from(server: &Host, source: IpAddr) -> Self {
+        Self::Answered(Answer { server: server.name.clone(), source })
+    }
+
+    /// The server's name, or else the failure's.
+    pub fn label(&self) -> String {
+        match self {
+            Self::Answered(answer) => answer.server.clone(),
+            failure => format!("{failure:?}").to_lowercase(),
+        }
+    }
+
+    fn of(reply: io::Result<String>) -> Self {
+        match reply.as_ref().map(|text| text.lines().next()?.trim().split_once(' ')).map_err(io::Error::kind) {
+            Ok(Some((server, source))) => {
+                Self::Answered(Answer { server: server.into(), source: source.parse().unwrap() })
+            }
+            Ok(None) | Err(ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
+                Self::Refused
+            }
+            Err(ErrorKind::TimedOut | ErrorKind::WouldBlock | ErrorKind::PermissionDenied) => Self::Dropped,
+            Err(ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable) => Self::Unreachable,
+            Err(_) => panic!("unexpected {reply:?}"),
+        }
+    }
+}
+
+/// A rule that stops a packet on the sender's own host fails the call, and may still send a refusal.
+pub(crate) fn sent<T>(outcome: io::Result<T>) -> io::Result<()> {
+    outcome.map(drop).or_else(|error| if error.kind() == ErrorKind::PermissionDenied { Ok(()) } else { Err(error) })
+}
+
+/// One TCP connection or UDP flow.
+pub struct Flow(pub Socket);
+
+impl Flow {
+    pub fn ask(&self) -> Outcome {
+        self.ask_with(1)
+    }
+
+    /// With a question of `size` bytes.
+    pub fn ask_with(&self, size: usize) -> Outcome {
+        let exchange = || {
+            let mut answer = vec![0; size.max(128)];
+            sent((&self.0).write_all((" ".repeat(size - 1) + "\n").as_bytes()))?;
+            let length = (&self.0).read(&mut answer)?;
+            Ok(String::from_utf8_lossy(&answer[..length]).into())
+        };
+        Outcome::of(exchange())
+    }
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    /// In lower case.
+    pub headers: String,
+    pub body: String,
+}
+
+impl Reply {
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.body).unwrap()
+    }
+}
+
+impl Host {
+    fn socket(&self, protocol: Protocol, to: SocketAddr) -> io::Result<Socket> {
+        let kind = if protocol == Protocol::Udp { Type::DGRAM } else { Type::STREAM };
+        let number = i32::from(protocol.number()).into();
+        let socket = self.enter(|| Socket::new(Domain::for_address(to), kind, Some(number)))?;
+        socket.set_read_timeout(Some(TIMEOUT)).map(|()| socket)
+    }
+
+    #[track_caller]
+    pub fn flow(&self, protocol: Protocol, to: SocketAddr) -> Flow {
+        let socket = self.socket(protocol, to).unwrap();
+        socket.connect_timeout(&to.into(), 5 * TIMEOUT).unwrap();
+        Flow(socket)
+    }
+
+    pub fn bind_udp(&self, port: u16) -> UdpSocket {
+        let socket = self.enter(|| UdpSocket::bind((Family::V4.unspecified(), port))).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).map(|()| socket).unwrap()
+    }
+
+    pub fn try_flow(&self, protocol: Protocol, to: SocketAddr) -> io::Result<Flow> {
+        let socket = self.socket(protocol, to)?;
+        socket.connect_timeout(&to.into(), TIMEOUT).map(|()| Flow(socket))
+    }
+
+    /// Asks once, on a new connection.
+    pub fn ask(&self, protocol: Protocol, to: SocketAddr) -> Outcome {
+        let Ok(socket) = self.socket(protocol, to) else {
+            let socket = self.enter(|| sctp::socket(Family::of(to.ip())));
+            socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+            return Outcome::of(sctp::ask(socket, to));
+        };
+        match socket.connect_timeout(&to.into(), TIMEOUT) {
+            Ok(()) => Flow(socket).ask(),
+            // An ICMP error that comes during the call is kept aside until a retransmission.
+            Err(error) => Outcome::of(Err(socket.take_error().unwrap().unwrap_or(error))),
+        }
+    }
+
+    /// Asks often enough to meet each of a few endpoints, but stops at the first failure.
+    pub fn survey(&self, protocol: Protocol, to: SocketAddr) -> BTreeSet<Outcome> {
+        let mut outcomes = BTreeSet::new();
+        for _ in 0..30 {
+            outcomes.insert(self.ask(protocol, to));
+            if !matches!(outcomes.last(), Some(Outcome::Answered(_))) {
+                break;
+            }
+        }
+        outcomes
+    }
+
+    /// Waits until new connections reach exactly these servers, or are `refused` or `dropped`.
+    #[track_caller]
+    pub fn reaches(&self, protocol: Protocol, to: SocketAddr, expected: &[&str]) {
+        let labels = || self.survey(protocol, to).iter().map(Outcome::label).collect::<BTreeSet<_>>();
+        let expected: BTreeSet<_> = expected.iter().map(ToString::to_string).collect();
+        eventually_eq(|| (protocol, to, labels()), (protocol, to, expected));
+    }
+
+    /// Waits until `server` answers and sees `source`.
+    #[track_caller]
+    pub fn is_seen_as(&self, protocol: Protocol, to: SocketAddr, server: &Host, source: IpAddr) {
+        eventually_eq(|| (protocol, to, self.ask(protocol, to)), (protocol, to, Outcome::from(server, source)));
+    }
+
+    /// An HTTP GET.
+    pub fn get(&self, to: SocketAddr, path: &str) -> Option<Reply> {
+        let mut stream = self.enter(|| TcpStream::connect_timeout(&to, TIMEOUT)).ok()?;
+        stream.set_read_timeout(Some(10 * TIMEOUT)).ok()?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+        let text = io::read_to_string(stream).ok()?;
+        let (head, body) = text.split_once("\r\n\r\n")?;
+        Some(Reply { status: head.split(' ').nth(1)?.parse().ok()?, headers: head.to_lowercase(), body: body.into() })
+    }
+}
