@@ -4,6 +4,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::Pid;
 
@@ -55,8 +56,13 @@ impl Process {
         self.lines_with(text).remove(0)
     }
 
+    /// Waits for a stop to reach every thread, since until then the process may still answer.
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.id() as i32), signal).unwrap();
+        let id = Pid::from_raw(self.id() as i32);
+        kill(id, signal).unwrap();
+        if signal == Signal::SIGSTOP {
+            waitid(Id::Pid(id), WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();
+        }
     }
 
     #[track_caller]
