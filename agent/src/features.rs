@@ -46,9 +46,7 @@ impl Features {
             services: flags.services.then(|| services::start(agent)).transpose()?,
             pod_network: flags.pod_network.enabled.then(|| PodNetwork::start(agent)).transpose()?,
             host_ports: flags.pod_network.enabled.then(|| HostPorts::start(agent)).transpose()?,
-            dns: (!flags.dns.caches.is_empty())
-                .then(|| dns::start(agent))
-                .and_then(|outcome| optional(agent, "dns", outcome)),
+            dns: flags.dns.is_on().then(|| dns::start(agent)).and_then(|outcome| optional(agent, "dns", outcome)),
             policy: flags.network_policy.then(|| policy::start(agent)).transpose()?,
             dra: flags.dra.enabled.then(|| dra::start(agent)).and_then(|outcome| optional(agent, "dra", outcome)),
         })

@@ -44,7 +44,7 @@ impl Switch {
         match self {
             Self::Services => flags.services,
             Self::Policy => flags.network_policy,
-            Self::Dns => !flags.dns.caches.is_empty(),
+            Self::Dns => flags.dns.is_on(),
         }
     }
 

@@ -153,7 +153,8 @@ fn policies_judge_every_protocol() {
     }
     planner.plan();
     let nftables = rig.node.enter(Nftables::open).unwrap();
-    let mut tables = Family::ALL.map(|family| PolicyTable::load(nftables.clone(), family, &planner).unwrap());
+    let mut tables =
+        Family::ALL.map(|family| PolicyTable::load(nftables.clone(), family, Some(0x2000), &planner).unwrap());
     let app = |name: &str| Selector(vec![Requirement { key: "app".into(), values: vec![name.into()], wanted: true }]);
     for allowed in PROTOCOLS {
         let peers = Some(vec![Peer::Neighbours { namespace: "default".into(), pods: app("friend") }]);

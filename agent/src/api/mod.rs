@@ -65,9 +65,19 @@ impl Api {
     }
 
     pub fn watch_slices(&self, deliver: impl FnMut(Update<TimedSlice>) + Send + 'static) {
+        self.watch_some_slices(WatchParams::default().labels("!service.kubernetes.io/headless"), deliver);
+    }
+
+    pub fn watch_slices_of(&self, service: &Name, deliver: impl FnMut(Update<TimedSlice>) + Send + 'static) {
+        let theirs = WatchParams::default()
+            .fields(&format!("metadata.namespace={}", service.namespace()))
+            .labels(&format!("kubernetes.io/service-name={}", service.name()));
+        self.watch_some_slices(theirs, deliver);
+    }
+
+    fn watch_some_slices(&self, selectors: WatchParams, deliver: impl FnMut(Update<TimedSlice>) + Send + 'static) {
         let node_name = self.node_name.clone();
-        let convert = move |slice, problems: &mut _| convert::slice(slice, &node_name, problems);
-        self.watch(WatchParams::default().labels("!service.kubernetes.io/headless"), convert, deliver);
+        self.watch(selectors, move |slice, problems| convert::slice(slice, &node_name, problems), deliver);
     }
 
     pub fn watch_service_ranges(&self, deliver: impl FnMut(Update<Vec<IpNet>>) + Send + 'static) {

@@ -46,7 +46,7 @@ impl Reconciler for Steering {
     fn sync(&mut self) -> Result<Progress> {
         let flags = &self.agent.options.flags.dns;
         let own: Vec<_> = self.netlink.addresses()?.iter().map(|address| address.net.addr()).collect();
-        let (mark, mut problems) = (1 << flags.dns_mark_bit, Vec::new());
+        let (mark, mut problems) = (flags.mark(), Vec::new());
         for family in Family::ALL {
             let Some(&cache) = flags.caches.iter().find(|&&ip| family.has(ip)) else {
                 lock(&self.program).steer(family, None, mark)?;

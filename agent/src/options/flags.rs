@@ -120,6 +120,16 @@ pub struct DnsFlags {
     pub dns_zone: u16,
 }
 
+impl DnsFlags {
+    pub fn is_on(&self) -> bool {
+        !self.caches.is_empty()
+    }
+
+    pub fn mark(&self) -> u32 {
+        1 << self.dns_mark_bit
+    }
+}
+
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Secondary NICs")]
 pub struct DraFlags {

@@ -14,6 +14,7 @@ use nodeweir_model::services::Name;
 use nodeweir_model::{Family, PerFamily};
 use tracing::info;
 
+use super::sources::Source;
 use crate::agent::Agent;
 use crate::worker::{Due, Progress, Reconciler};
 
@@ -21,8 +22,8 @@ pub struct Enforcer {
     agent: Arc<Agent>,
     netlink: Netlink,
     pub planner: Planner,
-    /// Pods, Namespaces and NetworkPolicies. Until all are listed, an earlier run's rules stand.
-    pub(super) listed: [bool; 3],
+    /// Until all are listed, an earlier run's rules stand.
+    pub(super) unlisted: Vec<Source>,
     has_leases: bool,
     has_inherited: bool,
     tables: PerFamily<Option<PolicyTable>>,
@@ -32,12 +33,12 @@ pub struct Enforcer {
 }
 
 impl Enforcer {
-    pub(super) fn new(agent: &Arc<Agent>) -> Result<Self> {
+    pub(super) fn new(agent: &Arc<Agent>, unlisted: Vec<Source>) -> Result<Self> {
         Ok(Self {
             agent: agent.clone(),
             netlink: Netlink::open()?,
             planner: Planner::default(),
-            listed: [false; 3],
+            unlisted,
             has_leases: false,
             has_inherited: false,
             tables: PerFamily::default(),
@@ -84,7 +85,7 @@ impl Reconciler for Enforcer {
     const NAME: &str = "network-policy";
 
     fn sync(&mut self) -> Result<Progress> {
-        if self.listed != [true; 3] {
+        if !self.unlisted.is_empty() {
             return Ok(Progress::Waiting);
         }
         self.written.clear();
@@ -106,12 +107,13 @@ impl Reconciler for Enforcer {
 
         let (started, changes) = (Instant::now(), self.planner.plan());
         let sweep = self.swept.elapsed() >= self.agent.options.sync_period;
+        let dns = &self.agent.options.flags.dns;
         // All are taken first, so that after a failure none is left that missed these changes.
         let mut tables = std::mem::take(&mut self.tables);
         for family in families {
             let mut table = match tables[family].take() {
                 Some(mut table) => table.update(&self.planner, &changes).map(|()| table)?,
-                None => PolicyTable::load(nftables.clone(), family, &self.planner)
+                None => PolicyTable::load(nftables.clone(), family, dns.is_on().then(|| dns.mark()), &self.planner)
                     .inspect(|_| info!(%family, elapsed = ?started.elapsed(), "wrote all policies"))?,
             };
             if sweep {

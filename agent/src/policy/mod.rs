@@ -1,6 +1,7 @@
 //! NetworkPolicy, decided in the kernel.
 
 mod enforcer;
+mod sources;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,54 +14,21 @@ use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::policy::{PolicyTable, TABLE};
 use nodeweir_link::Change;
 use nodeweir_model::policy::Direction;
-use nodeweir_model::services::Name;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
+use self::sources::Source;
 use crate::agent::Agent;
-use crate::api::Update;
 use crate::features::Feature;
 use crate::observe::Sample;
-use crate::worker::{self, Backoff, Complaint, Due, Worker};
+use crate::worker::{self, Worker};
 
 /// For the pod watch to catch up with the kubelet's.
 const POD_PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn start(agent: &Arc<Agent>) -> Result<Worker<Enforcer>> {
-    let worker = Worker::start(agent, Enforcer::new(agent)?)?;
-    let (pods, namespaces, policies, own) = (worker.clone(), worker.clone(), worker.clone(), agent.clone());
-    agent.api.watch_pods(move |update| {
-        pods.tell(|this| {
-            match update {
-                Update::Set(name, pod) => this.planner.set_pod(name, pod),
-                Update::Listed => this.listed[0] = true,
-            }
-            Due::NOW
-        });
-    });
-    agent.api.watch_namespaces(move |update| {
-        namespaces.tell(|this| {
-            match update {
-                Update::Set(name, None) => this.planner.forget_namespace(name.name()),
-                Update::Set(name, namespace) => this.planner.set_namespace(name.name(), namespace),
-                Update::Listed => this.listed[1] = true,
-            }
-            Due::NOW
-        });
-    });
-    agent.api.watch_policies(move |update| {
-        let (agent, worker) = (own.clone(), policies.clone());
-        policies.tell(move |this| {
-            match update {
-                Update::Set(name, Some(policy)) => this.planner.set_policy(name, policy),
-                Update::Set(name, None) if this.planner.delete_policy(&name) => {
-                    drop(agent.runtime.spawn(settle(agent.clone(), worker, name)))
-                }
-                Update::Set(name, None) => this.planner.settle_policy(&name, false),
-                Update::Listed => this.listed[2] = true,
-            }
-            Due::NOW
-        });
-    });
+    let sources = Source::needed(&agent.options.flags);
+    let worker = Worker::start(agent, Enforcer::new(agent, sources.clone())?)?;
+    sources.into_iter().for_each(|source| source.watch(agent, &worker));
     let nftables = agent.nftables.clone();
     agent.metrics.add_source(move || {
         let drops = |(family, direction): (Family, Direction)| {
@@ -71,25 +39,6 @@ pub fn start(agent: &Arc<Agent>) -> Result<Worker<Enforcer>> {
         Family::ALL.into_iter().flat_map(|family| Direction::ALL.map(|it| (family, it))).filter_map(drops).collect()
     });
     Ok(worker)
-}
-
-/// Lifts a deleted policy once it is known that its namespace is not being deleted too.
-async fn settle(agent: Arc<Agent>, worker: Worker<Enforcer>, policy: Name) {
-    let (mut backoff, mut complaint) = (Backoff::up_to(Duration::from_secs(4)), Complaint::default());
-    let terminating = loop {
-        match agent.api.is_terminating(policy.namespace()).await {
-            Ok(terminating) => break terminating,
-            Err(error) if complaint.is_new("") => {
-                tracing::warn!(%policy, "a deleted policy stays in force until its namespace can be read: {error:#}")
-            }
-            Err(_) => {}
-        }
-        tokio::time::sleep(backoff.fail()).await;
-    };
-    worker.tell(move |this| {
-        this.planner.settle_policy(&policy, terminating);
-        Due::NOW
-    });
 }
 
 impl Worker<Enforcer> {

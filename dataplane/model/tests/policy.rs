@@ -1,9 +1,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use ipnet::IpNet;
-use nodeweir_model::arbitrary::{ip, seeded};
+use nodeweir_model::arbitrary::{ip, seeded, slice};
 use nodeweir_model::policy::{Labels, Lease, Namespace, Peer, Planner, Pod, Policy, Port, Requirement, Rule, Selector};
-use nodeweir_model::services::Name;
+use nodeweir_model::services::{Name, Service, ServicePort, Slice};
 use nodeweir_model::{Family, Protocol};
 use proptest::collection::vec;
 use proptest::option;
@@ -15,6 +15,8 @@ enum Change {
     Namespace(String, Namespace),
     Policy(Name, Option<Policy>),
     Lease(Option<(u8, Name)>),
+    DnsService(Option<Service>),
+    DnsSlice(Name, Option<Slice>),
 }
 
 fn apply(planner: &mut Planner, change: &Change) {
@@ -29,6 +31,8 @@ fn apply(planner: &mut Planner, change: &Change) {
         Change::Lease(lease) => planner.set_leases(
             lease.map(|(host, pod)| (ip(Family::V4, 244, host), Lease { pod, uid: None })).into_iter().collect(),
         ),
+        Change::DnsService(service) => planner.cluster_dns.set_service(service),
+        Change::DnsSlice(name, slice) => planner.cluster_dns.set_slice(name, slice),
     }
 }
 
@@ -38,24 +42,27 @@ fn change() -> impl Strategy<Value = Change> {
     let requirement =
         |(value, wanted): (String, _)| Requirement { key: "k".into(), values: vec![value.into()], wanted };
     let selector = move || vec(("[12]", any::<bool>()).prop_map(requirement), 0..2).prop_map(Selector);
-    let pod =
-        (0..3_i64, any::<bool>(), 1..5_u8, labels(), 80..82_u16).prop_map(|(created, is_local, host, labels, port)| {
+    let pod = (0..3_i64, any::<bool>(), 1..5_u8, labels(), 8080..8082_u16).prop_map(
+        |(created, is_local, host, labels, port)| {
             let (addresses, named_ports) =
                 ([ip(Family::V4, 244, host)].into(), [("web".into(), Protocol::Tcp, port)].into());
             Pod { created, is_local, addresses, labels, named_ports, ..Pod::default() }
-        });
+        },
+    );
     let policy = (selector(), selector(), selector()).prop_map(|(pods, namespaces, peers)| {
         let ports = Some(vec![Port::Named { protocol: Protocol::Tcp, name: "web".into() }]);
-        Policy {
-            pods,
-            rules: [Some(vec![Rule { peers: Some(vec![Peer::Pods { namespaces, pods: peers }]), ports }]), None],
-        }
+        let peers = Some(vec![Peer::Pods { namespaces, pods: peers }]);
+        Policy { pods, rules: [ports, None].map(|ports| Some(vec![Rule { peers: peers.clone(), ports }])) }
     });
+    let dns_port = ServicePort { name: "UDP".into(), protocol: Protocol::Udp, port: 53, node_port: None };
+    let dns = Service { ports: [dns_port].into(), ..Service::default() };
     prop_oneof![
         4 => (name(), option::weighted(0.8, pod)).prop_map(|(name, pod)| Change::Pod(name, pod)),
         2 => ("[ab]", labels()).prop_map(|(name, labels)| Change::Namespace(name, Namespace { labels, ..Namespace::default() })),
         2 => (name(), option::weighted(0.7, policy)).prop_map(|(name, policy)| Change::Policy(name, policy)),
         1 => option::of((1..5_u8, name())).prop_map(Change::Lease),
+        1 => option::weighted(0.9, Just(dns)).prop_map(Change::DnsService),
+        1 => (name(), option::of(slice())).prop_map(|(name, slice)| Change::DnsSlice(name, slice)),
     ]
 }
 
@@ -98,6 +105,7 @@ proptest! {
         }
         at_once.plan();
         prop_assert_eq!((stepwise.rulings(), &told), (at_once.rulings(), at_once.groups()));
+        prop_assert_eq!(stepwise.barred_from_cache(), at_once.barred_from_cache());
     }
 
     #[test]

@@ -252,3 +252,40 @@ fn a_policy_that_allows_the_cluster_dns_survives_the_caches_coming_and_going() {
     drop(cache);
     assert_eq!(flow.who(), "cluster");
 }
+
+#[test]
+fn the_cache_answers_only_those_who_may_ask_the_cluster_dns() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    node.start(Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
+    let [client, server] = ["default/client", "kube-system/dns"].map(|name| cluster.pod(&node, name, json!({})));
+    let (service, _server) = dns::start_cluster_dns(&cluster, &server);
+    let _cache = dns::start_cache(&node, service.cluster_ip(V4));
+    client.resolves_through(&service, "cache");
+    let lasting = [Udp, Tcp].map(|protocol| client.flow(protocol, service.cluster_ip(V4)));
+    assert_eq!(lasting.each_ref().map(Flow::who), ["cache"; 2]);
+    let allow =
+        |egress| cluster.api.apply(&policy("default", "out", json!({"policyTypes": ["Egress"], "egress": egress})));
+    let answers = |udp_and_tcp| {
+        let both = |family| [Udp, Tcp].map(|protocol| client.who(protocol, service.cluster_ip(family)));
+        eventually_eq(|| Family::ALL.map(both), [udp_and_tcp; 2]);
+    };
+
+    let to = json!([{"namespaceSelector": {}, "podSelector": app("dns")}]);
+    allow(json!([{"to": to, "ports": [{"port": 9153}]}]));
+    answers(["nobody"; 2]);
+    assert_eq!(lasting.each_ref().map(Flow::who), ["nobody"; 2]);
+    assert!(node.metric("nodeweir_policy_dropped_packets_total") > 0.0);
+    allow(json!([{"to": to, "ports": [{"port": 53, "protocol": "UDP"}]}]));
+    answers(["cache", "nobody"]);
+    cluster.api.patch("/api/v1/namespaces/kube-system/pods/dns", json!({"metadata": {"labels": {"app": "other"}}}));
+    answers(["nobody"; 2]);
+
+    // A cluster DNS with no server must not take the cache from pods that it would have served.
+    service.set_pods(&[]);
+    answers(["cache"; 2]);
+    allow(json!([]));
+    answers(["nobody"; 2]);
+    node.agent = None;
+    answers(["nobody"; 2]);
+}

@@ -39,7 +39,7 @@ fn finding(check: &str, verdict: Result<Verdict>) -> Finding {
 pub fn node(options: &Options) -> Vec<Finding> {
     type Check = fn(&Options) -> Result<Verdict>;
     let flags = &options.flags;
-    let (pods, dns) = (flags.pod_network.enabled, !flags.dns.caches.is_empty());
+    let (pods, dns) = (flags.pod_network.enabled, flags.dns.is_on());
     let (forwards, filters) = (flags.services || pods, flags.services || pods || dns || flags.network_policy);
     let checks: [(&str, bool, Check); 10] = [
         ("nftables", filters, nftables),
@@ -202,8 +202,8 @@ pub async fn api(options: &Options, api: Result<&Api, &anyhow::Error>) -> Findin
     let flags = &options.flags;
     let needs = [
         (true, "/api/v1/nodes"),
-        (flags.services || !flags.dns.caches.is_empty(), "/api/v1/services"),
-        (flags.services, "/apis/discovery.k8s.io/v1/endpointslices"),
+        (flags.services || flags.dns.is_on(), "/api/v1/services"),
+        (flags.services || flags.dns.is_on() && flags.network_policy, "/apis/discovery.k8s.io/v1/endpointslices"),
         (flags.network_policy, "/api/v1/pods"),
         (flags.network_policy, "/api/v1/namespaces"),
         (flags.network_policy, "/apis/networking.k8s.io/v1/networkpolicies"),

@@ -37,6 +37,10 @@ impl Value {
         self.and(&number.to_ne_bytes())
     }
 
+    pub fn protocol(self, protocol: Protocol) -> Self {
+        self.and(&[protocol.number()]).and(&[])
+    }
+
     fn port(self, port: u16) -> Self {
         self.and(&port.to_be_bytes()).and(&[])
     }
@@ -65,7 +69,7 @@ impl From<SocketAddr> for Value {
 
 impl From<Frontend> for Value {
     fn from(frontend: Frontend) -> Self {
-        frontend.ip().map_or(Self::EMPTY, Self::from).and(&[frontend.protocol().number()]).port(frontend.port())
+        frontend.ip().map_or(Self::EMPTY, Self::from).protocol(frontend.protocol()).port(frontend.port())
     }
 }
 

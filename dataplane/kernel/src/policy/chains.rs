@@ -7,14 +7,16 @@ use nodeweir_model::policy::{Action, Clause, Direction, Group, Peer, Port, Rulin
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use crate::nft::Field::{self, Client, Destination, Server, ServerPort, Source};
-use crate::nft::{Chain, Holds, Hook, Rule, Set, Verdict, digest};
+use crate::nft::{Chain, Holds, Hook, RAW, Rule, Set, Verdict, digest};
 
 /// Ahead of the usual filters. A drop is final wherever it is, and this way theirs count only what we pass.
 const PRIORITY: i32 = -5;
 
 pub const SELVES: Set = Set { name: "selves", key: &[Source, Destination], holds: Holds::Keys };
-pub const FIXED_SETS: [Set; 5] = [
+pub const BARRED: Set = Set { name: "barred-from-dns-cache", key: &[Source, Field::Protocol], holds: Holds::Keys };
+pub const FIXED_SETS: [Set; 6] = [
     SELVES,
+    BARRED,
     rulings(Direction::Ingress),
     rulings(Direction::Egress),
     isolated(Direction::Ingress),
@@ -48,7 +50,7 @@ pub fn denial(direction: Direction) -> String {
     format!("deny-{}", direction.name())
 }
 
-pub fn fixed(family: Family) -> Vec<Chain> {
+pub fn fixed(family: Family, dns_mark: Option<u32>) -> Vec<Chain> {
     let rule = || Rule::new(family);
     let mut chains = Vec::new();
     // A base chain each, since an accept ends only its own.
@@ -66,6 +68,11 @@ pub fn fixed(family: Family) -> Vec<Chain> {
         chains.push(Chain::filter(direction.name(), Hook::Forward, priority, rules));
         chains.push(Chain::plain(denial(direction), [rule().count().then(Verdict::Drop)]));
     }
+    // Ahead of the DNS table. Without its mark a query goes on to the cluster DNS, and is judged on the way.
+    chains.extend(dns_mark.map(|mark| {
+        let unmark = rule().marked(mark).member(&BARRED, BARRED.key, true).ports(Field::Port, 53..=53);
+        Chain::filter("dns-cache", Hook::Prerouting, RAW - 20, [unmark.set_mark(mark, false)])
+    }));
     chains
 }
 

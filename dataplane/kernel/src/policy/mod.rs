@@ -6,10 +6,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use nodeweir_model::Family;
 use nodeweir_model::policy::{Changes, Direction, Group, Member, Peer, Planner, Ruling};
+use nodeweir_model::{Family, Protocol};
 
-use self::chains::{FIXED_SETS, SELVES, group_name, group_set, isolated, ruling_name, rulings};
+use self::chains::{BARRED, FIXED_SETS, SELVES, group_name, group_set, isolated, ruling_name, rulings};
 use crate::nft::{Batch, Chain, Data, Element, Table, Value, Verdict};
 use crate::{Error, Nftables};
 
@@ -24,13 +24,14 @@ pub struct PolicyTable {
     needs: HashMap<(Direction, Arc<Ruling>), Vec<String>>,
     chains: HashSet<String>,
     groups: HashSet<Group>,
+    barred: BTreeSet<(IpAddr, Protocol)>,
     /// Empty and unused. Older kernels cannot delete a chain along with the element that pointed to it.
     emptied: HashSet<String>,
 }
 
 impl PolicyTable {
-    /// Replaces whatever the table holds, atomically.
-    pub fn load(nftables: Nftables, family: Family, planner: &Planner) -> Result<Self, Error> {
+    /// Replaces whatever the table holds, atomically. `dns_mark` is what sends a query to the node's cache.
+    pub fn load(nftables: Nftables, family: Family, dns_mark: Option<u32>, planner: &Planner) -> Result<Self, Error> {
         let table = Table { family, name: TABLE };
         let empty = || Self {
             nftables: nftables.clone(),
@@ -39,14 +40,16 @@ impl PolicyTable {
             needs: HashMap::new(),
             chains: HashSet::new(),
             groups: HashSet::new(),
+            barred: BTreeSet::new(),
             emptied: HashSet::new(),
         };
         let mut this = empty();
         let fill = |batch: &mut Batch| {
             this = empty();
             this.write_rulings(batch, planner);
+            this.write_barred(batch, planner);
         };
-        let leftovers = nftables.replace(table, &FIXED_SETS, &chains::fixed(family), fill)?;
+        let leftovers = nftables.replace(table, &FIXED_SETS, &chains::fixed(family, dns_mark), fill)?;
         this.emptied = leftovers.into_iter().filter(|name| !this.chains.contains(name)).collect();
         Ok(this)
     }
@@ -82,6 +85,7 @@ impl PolicyTable {
         if changes.rulings {
             self.write_rulings(&mut batch, planner);
         }
+        self.write_barred(&mut batch, planner);
         self.nftables.commit(batch)
     }
 
@@ -89,6 +93,14 @@ impl PolicyTable {
         let mut batch = Batch::new(self.table);
         self.emptied.drain().for_each(|name| batch.delete_chain(&name));
         self.nftables.commit(batch)
+    }
+
+    fn write_barred(&mut self, batch: &mut Batch, planner: &Planner) {
+        let barred = planner.barred_from_cache().iter().copied().filter(|(ip, _)| self.table.family.has(*ip)).collect();
+        let old = std::mem::replace(&mut self.barred, barred);
+        let key = |&(ip, protocol): &(IpAddr, Protocol)| Element::key(Value::from(ip).protocol(protocol));
+        batch.delete_elements(&BARRED, old.difference(&self.barred).map(key));
+        batch.add_elements(&BARRED, self.barred.difference(&old).map(key));
     }
 
     fn write_rulings(&mut self, batch: &mut Batch, planner: &Planner) {

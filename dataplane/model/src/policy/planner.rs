@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use super::directory::{Directory, Owner};
 use super::{
-    Action, Clause, Connection, Direction, Group, Lease, Member, Namespace, Peer, Pod, Policy, Port, Reason, Ruling,
+    Action, Clause, ClusterDns, Connection, Direction, Group, Lease, Member, Namespace, Peer, Pod, Policy, Port,
+    Reason, Ruling,
 };
 use crate::services::Name;
+use crate::{Family, Protocol};
 
 #[derive(Debug, Default)]
 pub struct Changes {
@@ -27,12 +29,14 @@ struct Held {
 
 #[derive(Debug, Default)]
 pub struct Planner {
+    pub cluster_dns: ClusterDns,
     directory: Directory,
     policies: HashMap<Box<str>, BTreeMap<Name, Held>>,
     inherited: HashSet<(Direction, IpAddr)>,
     local: BTreeSet<IpAddr>,
     rulings: BTreeMap<(Direction, IpAddr), Arc<Ruling>>,
     groups: HashMap<Group, BTreeSet<Member>>,
+    barred_from_cache: BTreeSet<(IpAddr, Protocol)>,
     touched: HashSet<IpAddr>,
     /// The namespaces whose pods need their rulings again.
     stale: HashSet<Box<str>>,
@@ -161,7 +165,25 @@ impl Planner {
             self.regroup();
             changes.members.retain(|(group, ..)| self.groups.contains_key(group));
         }
+        let moves_dns = changes.members.iter().any(|(_, (ip, _), _)| self.cluster_dns.has_server(*ip));
+        if std::mem::take(&mut self.cluster_dns.changed) || changes.rulings || moves_dns {
+            self.barred_from_cache = [Protocol::Udp, Protocol::Tcp].into_iter().flat_map(|it| self.bar(it)).collect();
+        }
         changes
+    }
+
+    /// The pods that may ask no server of the cluster DNS. While it has none, those that may reach nothing at all.
+    fn bar(&self, protocol: Protocol) -> impl Iterator<Item = (IpAddr, Protocol)> {
+        let servers = Family::ALL.map(|family| self.cluster_dns.servers(family, protocol));
+        let allows = |clause: &Clause| clause.action == Action::Allow;
+        let may_ask = move |client, ruling: &Ruling| match &servers[Family::of(client) as usize][..] {
+            [] => ruling.0.iter().any(allows),
+            servers => servers.iter().any(|&server| {
+                self.judge(Direction::Egress, Connection { client, server, protocol }).is_none_or(allows)
+            }),
+        };
+        let isolated = self.rulings.iter().filter(|((direction, _), _)| *direction == Direction::Egress);
+        isolated.filter(move |((_, ip), ruling)| !may_ask(*ip, ruling)).map(move |((_, ip), _)| (*ip, protocol))
     }
 
     fn rule(&self, (direction, ip): (Direction, IpAddr)) -> Option<Ruling> {
@@ -212,6 +234,11 @@ impl Planner {
 
     pub fn groups(&self) -> &HashMap<Group, BTreeSet<Member>> {
         &self.groups
+    }
+
+    /// The node's DNS cache must not answer what the cluster DNS could not, or a failover would change the outcome.
+    pub fn barred_from_cache(&self) -> &BTreeSet<(IpAddr, Protocol)> {
+        &self.barred_from_cache
     }
 
     pub fn owner(&self, ip: IpAddr) -> Option<&Name> {

@@ -17,5 +17,6 @@ pub use input::{Endpoint, LocalNode, Name, Place, Policy, Service, ServicePort, 
 pub use layout::{Diff, Element, Layout};
 pub use planner::{Changes, Planner, Starved};
 pub use route::{HealthCheck, Kind, PortPlan, Route};
+pub(crate) use selection::candidates;
 pub use selection::{Basis, Choice, Selection};
 pub use step::{AffinityId, List, Masquerade, Scope, Step};

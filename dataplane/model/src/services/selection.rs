@@ -47,7 +47,7 @@ impl Selection {
     }
 }
 
-pub(super) fn candidates<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Slice>) -> Vec<Candidate<'a>> {
+pub(crate) fn candidates<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Slice>) -> Vec<Candidate<'a>> {
     let mut all = Vec::new();
     for slice in slices {
         for target in slice.ports.iter().filter(|p| p.name == port.name && p.protocol == port.protocol) {

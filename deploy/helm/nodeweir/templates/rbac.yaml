@@ -14,8 +14,10 @@ rules:
   {{- if or .Values.services.enabled .Values.dns.enabled }}
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   {{- end }}
-  {{- if .Values.services.enabled }}
+  {{- if or .Values.services.enabled (and .Values.dns.enabled .Values.networkPolicy.enabled) }}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  {{- end }}
+  {{- if .Values.services.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
   {{- end }}
   {{- if .Values.networkPolicy.enabled }}

@@ -1,0 +1,37 @@
+//! The servers for which a node's DNS cache stands in.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use crate::services::{Name, Service, Slice, candidates};
+use crate::{Family, Protocol};
+
+#[derive(Debug, Default)]
+pub struct ClusterDns {
+    service: Service,
+    slices: BTreeMap<Name, Slice>,
+    pub(super) changed: bool,
+}
+
+impl ClusterDns {
+    pub fn set_service(&mut self, service: Option<Service>) {
+        (self.service, self.changed) = (service.unwrap_or_default(), true);
+    }
+
+    pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) {
+        self.slices.remove(&name);
+        self.slices.extend(slice.map(|slice| (name, slice)));
+        self.changed = true;
+    }
+
+    pub(super) fn has_server(&self, ip: IpAddr) -> bool {
+        self.slices.values().flat_map(|slice| &slice.endpoints).any(|endpoint| endpoint.ip == ip)
+    }
+
+    /// Where port 53 leads. Ready or not, since the cache should outlast their faults.
+    pub(super) fn servers(&self, family: Family, protocol: Protocol) -> Vec<SocketAddr> {
+        let ports = self.service.ports.iter().filter(|port| port.port == 53 && port.protocol == protocol);
+        let slices = || self.slices.values().filter(move |slice| slice.family == family);
+        ports.flat_map(|port| candidates(port, slices())).map(|(address, _)| address).collect()
+    }
+}
