@@ -13,9 +13,10 @@ use super::list;
 
 pub enum Event<K> {
     ListBegins,
+    InList(K),
+    ListEnds,
     Applied(K),
     Deleted(K),
-    ListEnds,
     Bookmark,
 }
 
@@ -62,7 +63,7 @@ impl Cursor {
         let request = Request::new(K::url_path(&(), None)).list(&parameters).map_err(Error::BuildRequest)?;
         let body = pin!(self.client.request_stream(request).await?);
         each(Event::ListBegins);
-        let version = list::read(body, |object| each(Event::Applied(object))).await;
+        let version = list::read(body, |object| each(Event::InList(object))).await;
         (self.version, self.listed) = (Some(version.map_err(|error| Error::Service(error.into()))?), true);
         each(Event::ListEnds);
         Ok(())

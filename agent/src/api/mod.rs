@@ -10,6 +10,7 @@ mod list;
 mod objects;
 mod policies;
 mod resource_slices;
+mod roster;
 mod transport;
 mod watch;
 
@@ -24,7 +25,7 @@ use nodeweir_model::services::{Conflict, Name, Service};
 
 pub use claims::{Allocation, Claim, Consumer};
 pub use convert::{Node, TimedSlice};
-pub use watch::Update;
+pub use roster::Update;
 
 use crate::options::Options;
 

@@ -1,31 +1,22 @@
-//! Follows one kind of object for ever, keeping only the names.
+//! Follows one kind of object for ever.
 
-use std::collections::HashSet;
 use std::fmt::Debug;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use kube::Resource;
 use kube::api::WatchParams;
-use nodeweir_model::services::Name;
 use serde::de::DeserializeOwned;
 use tracing::{debug, info, warn};
 
 use super::Api;
 use super::convert::Problems;
 use super::cursor::{Cursor, Event};
+use super::roster::{Roster, Update};
 use crate::worker::{Backoff, Complaint};
 
 /// The server ends a watch a little sooner.
 const PATIENCE: Duration = Duration::from_mins(5);
-
-#[derive(Clone, Debug)]
-pub enum Update<T> {
-    /// `None` if the object is gone, or is none of our business.
-    Set(Name, Option<T>),
-    /// Every object has been delivered at least once.
-    Listed,
-}
 
 impl Api {
     pub(super) fn watch<K, T>(
@@ -38,42 +29,26 @@ impl Api {
     {
         let (kind, server, unreachable) = (K::kind(&()), self.server.clone(), self.unreachable.clone());
         let mut cursor = Cursor::new(self.client.clone(), selectors);
+        let mut forward = move |update| match update {
+            Update::Set(name, object) => {
+                let mut problems = Problems::default();
+                let converted = object.and_then(|object| convert(object, &mut problems));
+                if !problems.0.is_empty() {
+                    let problems = &problems.0[..problems.0.len().min(5)];
+                    warn!(kind = %K::kind(&()), %name, ?problems, "skipping what is malformed");
+                }
+                deliver(Update::Set(name, converted));
+            }
+            Update::Listed => deliver(Update::Listed),
+        };
         tokio::spawn(async move {
-            let (mut known, mut unconfirmed) = (HashSet::new(), HashSet::new());
-            let (mut backoff, mut complaint) = (Backoff::up_to(Duration::from_secs(3)), Complaint::default());
+            let (mut roster, mut complaint) = (Roster::default(), Complaint::default());
+            let mut backoff = Backoff::up_to(Duration::from_secs(3));
             loop {
-                let (started, mut listing) = (Instant::now(), false);
+                let started = Instant::now();
                 let advance = cursor.advance(|event: Event<K>| {
-                    match event {
-                        Event::ListBegins => {
-                            listing = true;
-                            unconfirmed.extend(known.drain());
-                        }
-                        Event::Applied(object) => {
-                            let name = name(&object);
-                            let mut problems = Problems::default();
-                            let converted = convert(object, &mut problems);
-                            if !problems.0.is_empty() {
-                                let problems = &problems.0[..problems.0.len().min(5)];
-                                warn!(%kind, %name, ?problems, "skipping what is malformed");
-                            }
-                            let name = known.get(&name).cloned().or_else(|| unconfirmed.take(&name)).unwrap_or(name);
-                            known.insert(name.clone());
-                            deliver(Update::Set(name, converted));
-                        }
-                        Event::Deleted(object) => {
-                            known.remove(&name(&object));
-                            deliver(Update::Set(name(&object), None));
-                        }
-                        Event::ListEnds => {
-                            std::mem::take(&mut unconfirmed)
-                                .into_iter()
-                                .for_each(|name| deliver(Update::Set(name, None)));
-                            deliver(Update::Listed);
-                            listing = false;
-                        }
-                        Event::Bookmark => {}
-                    }
+                    let listing = matches!(event, Event::ListBegins | Event::InList(_));
+                    roster.note(event, &mut forward);
                     // A list that always breaks halfway is no reason to retry sooner.
                     if listing {
                         return;
@@ -104,11 +79,6 @@ impl Api {
             }
         });
     }
-}
-
-fn name(object: &impl Resource) -> Name {
-    let metadata = object.meta();
-    Name::new(metadata.namespace.as_deref().unwrap_or_default(), metadata.name.as_deref().unwrap_or_default())
 }
 
 enum Trouble {
