@@ -79,13 +79,21 @@ fn from_iptables_legacy() {
 }
 
 #[test]
-fn chains_that_others_rely_on_stay() {
+fn chains_stay_that_others_rely_on_or_that_pass_a_final_reject() {
+    needed_chains_stay("iptables -A FORWARD -j REJECT");
+}
+
+#[test]
+fn chains_stay_that_others_rely_on_or_that_pass_a_policy_of_drop() {
+    needed_chains_stay("iptables -P FORWARD DROP");
+}
+
+fn needed_chains_stay(firewall: &str) {
     let cluster = Cluster::start();
     let mut node = cluster.idle_node("a", Subnet::Near);
     node.start_kube_proxy(&["--proxy-mode=iptables"]);
-    node.sh(
-        "iptables -t nat -N CNI-HOSTPORT; iptables -t nat -A CNI-HOSTPORT -j KUBE-MARK-MASQ; iptables -A FORWARD -j REJECT",
-    );
+    node.sh("iptables -t nat -N CNI-HOSTPORT; iptables -t nat -A CNI-HOSTPORT -j KUBE-MARK-MASQ");
+    node.sh(firewall);
     let (pod, outside) = (node.foreign_pod("web"), cluster.host("outside", Subnet::Near));
     let to = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[&pod]).node_port(&node, V4);
     outside.reaches(Tcp, to, &["web"]);
