@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -82,7 +82,7 @@ where
     F: Future<Output: Send> + Send + 'static,
 {
     let listen = || {
-        path.parent().map(|folder| fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)).transpose()?;
+        path.parent().map(nodeweir_cni::create_private_dir).transpose()?;
         let _ = fs::remove_file(path);
         let listener = UnixListener::bind(path)?;
         fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)

@@ -3,9 +3,8 @@
 //!
 //! Another agent on the node may run that feature, so a file in the state directory says that it was ours.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -49,7 +48,7 @@ impl Switch {
     }
 
     fn mark(self, state_dir: &Path) -> io::Result<File> {
-        DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
+        nodeweir_cni::create_private_dir(state_dir)?;
         let marker = File::create(self.marker(state_dir))?;
         marker.lock_shared().map(|()| marker)
     }

@@ -9,9 +9,19 @@ pub mod protocol;
 pub mod store;
 mod wiring;
 
+use std::fs::DirBuilder;
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
 pub use commands::run;
 pub use pool::Pool;
 pub use wiring::unplug_all;
 
 pub const NAME: &str = "nodeweir-cni";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/nodeweir";
+
+/// Creates a folder that only its owner may enter, unless it exists.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}

@@ -1,11 +1,9 @@
 //! Puts a claim's devices into a sandbox, and takes them back from any point of that.
 
-use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use nodeweir_kernel::bpf::{Guard, Hook};
+use nodeweir_kernel::bpf::{self, Guard, Hook};
 use nodeweir_link::{Address, Child, Edit, Limit, Link, Namespace, Netlink, Route, Target, sysctl};
 
 use super::parameters::Mode;
@@ -79,12 +77,7 @@ impl Site {
         let (home, mut node) = (Namespace::current()?, Netlink::open()?);
         let mut pod = self.enter(claim);
         for attachment in &claim.attachments {
-            match fs::remove_dir_all(attachment.pins(&self.bpf_dir)) {
-                Err(error) if error.kind() != ErrorKind::NotFound => {
-                    return Err(error).context("cannot remove eBPF pins");
-                }
-                _ => {}
-            }
+            bpf::unpin(&attachment.pins(&self.bpf_dir))?;
             let taken = pod.as_mut().map_or(Ok(()), |pod| take_out(attachment, pod, &home));
             taken
                 .and_then(|()| restore(attachment, &mut node))

@@ -1,8 +1,7 @@
 //! Locking, opening and rebuilding the database.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use nodeweir_link::Netlink;
@@ -44,7 +43,7 @@ impl Store {
     /// Waits for other processes. The lock lasts until this value is dropped or the process dies.
     pub fn open(state_dir: &Path, node: &mut Netlink) -> Result<Self, Error> {
         let lock = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
+            crate::create_private_dir(state_dir)?;
             File::open(state_dir).and_then(|directory| directory.lock().map(|()| directory))
         };
         let _lock = lock().map_err(|cause| Error::Lock { path: state_dir.to_owned(), cause })?;

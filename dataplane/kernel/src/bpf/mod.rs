@@ -49,7 +49,8 @@ pub fn remove_pins(directory: &Path) -> Result<bool, Error> {
     Ok(had_pins)
 }
 
-fn unpin(directory: &Path) -> Result<bool, Error> {
+/// Says whether there were any pins.
+pub fn unpin(directory: &Path) -> Result<bool, Error> {
     match fs::remove_dir_all(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         outcome => outcome.map(|()| true).map_err(Error::bpf(format!("remove pins under {}", directory.display()))),
