@@ -10,13 +10,14 @@ use nodeweir_kernel::services::{ServiceTable, Settings};
 use nodeweir_kernel::{Nftables, dns as dns_table};
 use nodeweir_lab::*;
 use nodeweir_link::{Child, Edit, Namespace, Netlink};
+use nodeweir_model::arbitrary::ip;
 use nodeweir_model::policy::{self, Direction, Labels, Peer, Policy, Port, Requirement, Rule, Selector};
 use nodeweir_model::services::{self, Endpoint, Name, Place, Planner, ServicePort, Slice, SlicePort};
 
 use crate::{DUAL, Rig};
 
 fn front(family: Family, number: u8) -> SocketAddr {
-    SocketAddr::new(nodeweir_model::arbitrary::ip(family, 96, number), 80)
+    SocketAddr::new(ip(family, 96, number), 80)
 }
 
 /// Services with no agent.
@@ -27,17 +28,17 @@ struct Proxy {
 
 impl Proxy {
     fn new(node: &Host) -> Self {
-        let settings = Settings { masquerade_mark: 0x4000, ..Settings::default() };
+        Self::load(node, Planner::default())
+    }
+
+    fn load(node: &Host, mut planner: Planner) -> Self {
+        planner.plan();
         let load = |family| {
-            ServiceTable::load(
-                node.enter(Nftables::open).unwrap(),
-                family,
-                settings.clone(),
-                Vec::new(),
-                [].into_iter(),
-            )
+            let settings = Settings { masquerade_mark: 0x4000, ..Settings::default() };
+            let routes = planner.routes().filter(|(frontend, _)| frontend.family() == family);
+            ServiceTable::load(node.enter(Nftables::open).unwrap(), family, settings, Vec::new(), routes).unwrap()
         };
-        Self { planner: Planner::default(), tables: Family::ALL.map(|family| load(family).unwrap()) }
+        Self { tables: Family::ALL.map(load), planner }
     }
 
     /// Each endpoint has an address for each family.
@@ -138,6 +139,29 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_blocks_no_other() {
     assert_eq!(client.ask(Tcp, front(V4, 4)).label(), "two");
     traffic.finish_unharmed();
     assert!(!rig.node.sh("nft list tables").contains("trial"));
+}
+
+#[test]
+fn a_large_table_grows_past_the_room_that_it_was_loaded_with() {
+    let rig = Rig::new(&DUAL);
+    let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
+    let (_servers, mut proxy) = ([one.serve(PORT), two.serve(PORT)], Proxy::new(&rig.node));
+    let crowd: Vec<_> =
+        (0..3000).map(|n| Family::ALL.map(|it| ip(it, 100 + (n / 250) as u8, (n % 250) as u8))).collect();
+    let crowd: Vec<_> = crowd.iter().map(|addresses| &addresses[..]).collect();
+    proxy.set(1, None, &[&one.addresses]);
+    proxy.set(10, None, &crowd);
+    let mut proxy = Proxy::load(&rig.node, proxy.planner);
+    let traffic = Traffic::start(&client, Tcp, &Family::ALL.map(|family| front(family, 1)));
+
+    (11..15).for_each(|number| proxy.set(number, None, &crowd));
+    proxy.set(2, None, &[&two.addresses]);
+    assert_eq!(proxy.commit(), [""; 0]);
+    assert_eq!(Family::ALL.map(|family| client.ask(Tcp, front(family, 2)).label()), ["two"; 2]);
+    proxy.set(14, None, &[&one.addresses]);
+    assert_eq!(proxy.commit(), [""; 0]);
+    assert_eq!(Family::ALL.map(|family| client.ask(Tcp, front(family, 14)).label()), ["one"; 2]);
+    traffic.finish_unharmed();
 }
 
 #[test]

@@ -26,6 +26,11 @@ impl Error {
         }
     }
 
+    /// A set has reached its limit.
+    pub(crate) fn is_full(&self) -> bool {
+        matches!(self, Self::Netfilter { cause, .. } if cause.raw_os_error() == Some(libc::ENFILE))
+    }
+
     pub(crate) fn is_missing(&self) -> bool {
         matches!(self, Self::Netfilter { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
     }

@@ -11,9 +11,9 @@ use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-host-ports";
 
-const ADDRESSES: Set = Set { name: "addresses", key: &[Destination, Protocol, Port], holds: Holds::Endpoints };
-const PORTS: Set = Set { name: "ports", key: &[Protocol, Port], holds: Holds::Endpoints };
-const HAIRPINS: Set = Set { name: "hairpins", key: &[Source, Destination], holds: Holds::Keys };
+const ADDRESSES: Set = Set::new("addresses", &[Destination, Protocol, Port], Holds::Endpoints);
+const PORTS: Set = Set::new("ports", &[Protocol, Port], Holds::Endpoints);
+const HAIRPINS: Set = Set::new("hairpins", &[Source, Destination], Holds::Keys);
 
 pub type Mappings = BTreeMap<Frontend, SocketAddr>;
 

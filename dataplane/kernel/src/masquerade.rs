@@ -9,7 +9,7 @@ use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-masquerade";
 
-const EXEMPT: Set = Set { name: "exempt", key: &[Destination], holds: Holds::Ranges };
+const EXEMPT: Set = Set::new("exempt", &[Destination], Holds::Ranges);
 
 /// Masquerades what pods in `own` send outside `exempt`, and what others send into the `tunnels`.
 pub fn write(nftables: &Nftables, own: IpNet, exempt: &[IpNet], tunnels: &str) -> Result<(), Error> {

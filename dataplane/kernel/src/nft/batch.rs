@@ -118,10 +118,7 @@ impl Batch {
         let flags = match set.holds {
             Holds::Keys => 0,
             Holds::Ranges => libc::NFT_SET_INTERVAL,
-            Holds::Records { limit } => {
-                attributes.push(number(NFTNL_SET_DESC_SIZE, limit));
-                libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL
-            }
+            Holds::Records => libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL,
             Holds::Verdicts => {
                 attributes.push(number(NFTNL_SET_DATA_TYPE, libc::NFT_DATA_VERDICT));
                 libc::NFT_SET_MAP
@@ -138,6 +135,7 @@ impl Batch {
             number(NFTNL_SET_KEY_TYPE, type_id(set.key, family)),
             number(NFTNL_SET_KEY_LEN, length(set.key, family)),
         ]);
+        attributes.extend(set.limit.map(|limit| number(NFTNL_SET_DESC_SIZE, limit)));
         attributes.extend(set.userdata(family).map(|userdata| blob(NFTNL_SET_USERDATA, &userdata)));
         self.push(("create set ", set.name), libc::NFT_MSG_NEWSET, Object::Set, &attributes);
     }

@@ -76,9 +76,7 @@ pub enum Holds {
     Keys,
     Ranges,
     /// Keys that rules add, which expire.
-    Records {
-        limit: u32,
-    },
+    Records,
     Verdicts,
     Endpoints,
 }
@@ -88,6 +86,8 @@ pub struct Set<'a> {
     pub name: &'a str,
     pub key: &'static [Field],
     pub holds: Holds,
+    /// The most elements that it takes. But for records, the kernel makes room for them at once.
+    pub limit: Option<u32>,
 }
 
 pub(super) const ENDPOINT: &[Field] = &[Field::Destination, Field::Port];
@@ -100,7 +100,11 @@ pub(super) fn length(fields: &[Field], family: Family) -> u32 {
     fields.iter().map(|field| field.length(family).next_multiple_of(4)).sum()
 }
 
-impl Set<'_> {
+impl<'a> Set<'a> {
+    pub const fn new(name: &'a str, key: &'static [Field], holds: Holds) -> Self {
+        Self { name, key, holds, limit: None }
+    }
+
     /// Without this, `nft list ruleset` aborts on a key that holds a number, for everyone on the node.
     pub(super) fn userdata(&self, family: Family) -> Option<Vec<u8>> {
         const CONCATENATION: u32 = 13;

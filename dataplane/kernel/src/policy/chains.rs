@@ -12,8 +12,8 @@ use crate::nft::{Chain, Holds, Hook, RAW, Rule, Set, Verdict, digest};
 /// Ahead of the usual filters. A drop is final wherever it is, and this way theirs count only what we pass.
 const PRIORITY: i32 = -5;
 
-pub const SELVES: Set = Set { name: "selves", key: &[Source, Destination], holds: Holds::Keys };
-pub const BARRED: Set = Set { name: "barred-from-dns-cache", key: &[Source, Field::Protocol], holds: Holds::Keys };
+pub const SELVES: Set = Set::new("selves", &[Source, Destination], Holds::Keys);
+pub const BARRED: Set = Set::new("barred-from-dns-cache", &[Source, Field::Protocol], Holds::Keys);
 pub const FIXED_SETS: [Set; 6] = [
     SELVES,
     BARRED,
@@ -25,13 +25,13 @@ pub const FIXED_SETS: [Set; 6] = [
 
 pub const fn rulings(direction: Direction) -> Set<'static> {
     let name = if matches!(direction, Direction::Ingress) { "ingress" } else { "egress" };
-    Set { name, key: &[Source], holds: Holds::Verdicts }
+    Set::new(name, &[Source], Holds::Verdicts)
 }
 
 /// The keys of [`rulings`] again, since older kernels cannot test a map for a key.
 pub const fn isolated(direction: Direction) -> Set<'static> {
     let name = if matches!(direction, Direction::Ingress) { "ingress-isolated" } else { "egress-isolated" };
-    Set { name, key: &[Source], holds: Holds::Keys }
+    Set::new(name, &[Source], Holds::Keys)
 }
 
 pub fn group_name(group: &Group) -> String {
@@ -40,9 +40,9 @@ pub fn group_name(group: &Group) -> String {
 
 pub fn group_set<'a>(group: &Group, name: &'a str) -> Set<'a> {
     match group {
-        Group::Peers(Peer::Ranges(_)) => Set { name, key: &[Source], holds: Holds::Ranges },
-        Group::Peers(_) => Set { name, key: &[Source], holds: Holds::Keys },
-        Group::Port(_) => Set { name, key: &[Destination, Field::Port], holds: Holds::Keys },
+        Group::Peers(Peer::Ranges(_)) => Set::new(name, &[Source], Holds::Ranges),
+        Group::Peers(_) => Set::new(name, &[Source], Holds::Keys),
+        Group::Port(_) => Set::new(name, &[Destination, Field::Port], Holds::Keys),
     }
 }
 

@@ -106,7 +106,7 @@ impl ServiceTable {
         std::mem::take(&mut self.refusals)
     }
 
-    /// Writes only what differs, in one transaction. Takes each frontend at most once.
+    /// Writes only what differs, in one transaction, unless a set is full. Takes each frontend at most once.
     pub fn update<'a>(
         &mut self,
         service_ranges: Vec<IpNet>,
@@ -116,7 +116,7 @@ impl ServiceTable {
         let before: Vec<_> = changes.iter().map(|&(frontend, _)| self.route(frontend).cloned()).collect();
         let Err(error) = self.write(service_ranges, &changes) else { return Ok(()) };
 
-        let refused = self.blame(error, &changes)?;
+        let refused = if error.is_full() { HashSet::new() } else { self.blame(error, &changes)? };
         let mut routes: HashMap<_, _> =
             self.layout.routes().map(|(frontend, route)| (frontend, Some(route.clone()))).collect();
         for (&(frontend, new), old) in changes.iter().zip(before) {
@@ -142,12 +142,11 @@ impl ServiceTable {
 
     /// The Services that the kernel refuses, or else `error` again.
     fn blame(&mut self, error: Error, changes: &[Change]) -> Result<HashSet<Name>, Error> {
-        let refusals =
-            refusal::culprits(changes.iter().filter_map(|&(frontend, route)| Some((frontend, route?))), |some| {
-                let diff = Layout::new(self.settings.masquerade())
-                    .update(some.into_iter().map(|(at, route)| (at, Some(route))));
-                check(&self.nftables, self.table.family, &self.settings, &diff)
-            });
+        let refusals = refusal::culprits(present(changes), |some| {
+            let diff =
+                Layout::new(self.settings.masquerade()).update(some.into_iter().map(|(at, route)| (at, Some(route))));
+            check(&self.nftables, self.table.family, &self.settings, &diff)
+        });
         let names: HashSet<_> = refusals.iter().map(|refusal| refusal.service.clone()).collect();
         self.refusals.extend(refusals);
         if names.is_empty() { Err(error) } else { Ok(names) }
@@ -166,7 +165,8 @@ impl ServiceTable {
             }
         };
         let fixed = chains::fixed(family, settings, &self.service_ranges);
-        let leftovers = self.nftables.replace(self.table, &sets::ALL, &fixed, fill)?;
+        let sets = sets::sized_for(present(routes));
+        let leftovers = self.nftables.replace(self.table, &sets, &fixed, fill)?;
         self.leftovers = leftovers.into_iter().filter(|name| !in_use.contains(name)).collect();
         self.forget_clients(|id| !self.layout.uses_affinity(id))
     }
@@ -238,6 +238,10 @@ impl ServiceTable {
         batch.delete_elements(&sets::AFFINITY, records());
         self.nftables.commit(batch)
     }
+}
+
+fn present<'a>(changes: &[Change<'a>]) -> impl Iterator<Item = (Frontend, &'a Route)> {
+    changes.iter().filter_map(|&(frontend, route)| Some((frontend, route?)))
 }
 
 /// A step's chain comes after those that it leads to, and each is encoded before the next is built.

@@ -1,6 +1,7 @@
 //! The Service table's sets, and the model's elements in them.
 
-use nodeweir_model::services::{self as model, AffinityId, Diff, List, Policy, Scope};
+use nodeweir_model::Frontend;
+use nodeweir_model::services::{self as model, AffinityId, Diff, Kind, List, Policy, Route, Scope};
 
 use super::chains;
 use crate::nft::Field::{self, Destination, Port, Source};
@@ -10,16 +11,16 @@ const NUMBER: Field = Field::constant(0);
 const BY_ADDRESS: &[Field] = &[Destination, Field::Protocol, Port, NUMBER];
 const BY_NODE_PORT: &[Field] = &[Field::Protocol, Port, NUMBER];
 
-const ADDRESSES: Set = Set { name: "addresses", key: &[Destination, Field::Protocol, Port], holds: Holds::Verdicts };
-const NODE_PORTS: Set = Set { name: "node-ports", key: &[Field::Protocol, Port], holds: Holds::Verdicts };
-const ENDPOINTS: Set = Set { name: "endpoints", key: BY_ADDRESS, holds: Holds::Endpoints };
+const ADDRESSES: Set = Set::new("addresses", &[Destination, Field::Protocol, Port], Holds::Verdicts);
+const NODE_PORTS: Set = Set::new("node-ports", &[Field::Protocol, Port], Holds::Verdicts);
+const ENDPOINTS: Set = Set::new("endpoints", BY_ADDRESS, Holds::Endpoints);
 const LOCAL_ENDPOINTS: Set = Set { name: "local-endpoints", ..ENDPOINTS };
-const NODE_PORT_ENDPOINTS: Set = Set { name: "node-port-endpoints", key: BY_NODE_PORT, holds: Holds::Endpoints };
+const NODE_PORT_ENDPOINTS: Set = Set::new("node-port-endpoints", BY_NODE_PORT, Holds::Endpoints);
 const NODE_PORT_LOCAL_ENDPOINTS: Set = Set { name: "node-port-local-endpoints", ..NODE_PORT_ENDPOINTS };
-pub const CLUSTER_IPS: Set = Set { name: "cluster-ips", key: &[Destination], holds: Holds::Keys };
-pub const HAIRPINS: Set = Set { name: "hairpins", key: &[Source, Destination], holds: Holds::Keys };
+pub const CLUSTER_IPS: Set = Set::new("cluster-ips", &[Destination], Holds::Keys);
+pub const HAIRPINS: Set = Set::new("hairpins", &[Source, Destination], Holds::Keys);
 pub const AFFINITY: Set =
-    Set { name: "affinity", key: &[Source, NUMBER, NUMBER], holds: Holds::Records { limit: 1 << 20 } };
+    Set { limit: Some(1 << 20), ..Set::new("affinity", &[Source, NUMBER, NUMBER], Holds::Records) };
 
 pub const ALL: [Set; 9] = [
     ENDPOINTS,
@@ -32,6 +33,33 @@ pub const ALL: [Set; 9] = [
     HAIRPINS,
     AFFINITY,
 ];
+
+/// Growing a set past this, as it fills, takes the kernel longer than all the rest of a load.
+const LARGE: usize = 8192;
+
+/// [`ALL`], where those that these routes make large have a fixed size, with room to double.
+pub fn sized_for<'a>(routes: impl Iterator<Item = (Frontend, &'a Route)>) -> [Set<'static>; 9] {
+    let mut counts = ALL.map(|set| (set, 0));
+    for (home, share) in routes.flat_map(|(frontend, route)| shares(Scope::of(frontend), route)) {
+        counts.iter_mut().find(|(set, _)| set.name == home.name).into_iter().for_each(|(_, count)| *count += share);
+    }
+    counts.map(|(set, count)| match u32::try_from((2 * count).next_power_of_two()) {
+        Ok(limit) if count >= LARGE => Set { limit: Some(limit), ..set },
+        _ => set,
+    })
+}
+
+/// The most elements that a route puts in each set.
+fn shares(scope: Scope, Route { kind, plan }: &Route) -> [(&'static Set<'static>, usize); 5] {
+    let list = |policy| (endpoints(List { scope, policy }), plan.endpoints(policy).len());
+    [
+        (verdicts(scope), 1),
+        list(Policy::Cluster),
+        list(Policy::Local),
+        (&CLUSTER_IPS, usize::from(*kind == Kind::ClusterIp)),
+        (&HAIRPINS, plan.selection.hairpin.len()),
+    ]
+}
 
 pub fn verdicts(scope: Scope) -> &'static Set<'static> {
     match scope {
