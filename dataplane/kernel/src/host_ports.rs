@@ -1,7 +1,7 @@
 //! The hostPort table of one family.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use nodeweir_model::{Family, Frontend, POD_LINK_PREFIX};
 
@@ -83,7 +83,5 @@ fn write(batch: &mut Batch, old: &Mappings, new: &Mappings) {
         batch.add_elements(&set, only_in(new, old));
     }
     let [old, new] = [old, new].map(|mappings| mappings.values().map(SocketAddr::ip).collect::<BTreeSet<_>>());
-    let hairpin = |&ip: &IpAddr| Element::key(Value::from(ip).ip(ip));
-    batch.delete_elements(&HAIRPINS, old.difference(&new).map(hairpin));
-    batch.add_elements(&HAIRPINS, new.difference(&old).map(hairpin));
+    batch.change_keys(&HAIRPINS, &old, &new, |&ip| Value::from(ip).ip(ip));
 }

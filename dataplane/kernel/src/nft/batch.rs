@@ -1,11 +1,13 @@
 //! One transaction on one table.
 
+use std::collections::BTreeSet;
+
 use nftnl::nftnl_sys::*;
 use nodeweir_model::Family;
 
 use super::encode::{Attribute, Encoder, Header, MAX_ELEMENTS, Object, blob, bytes, number, text};
 use super::set::{ENDPOINT, length, type_id};
-use super::{Data, Element, Holds, Rule, Set};
+use super::{Data, Element, Holds, Rule, Set, Value};
 use crate::message::family_number;
 
 #[derive(Clone, Copy, Debug)]
@@ -151,6 +153,12 @@ impl Batch {
     pub fn delete_elements(&mut self, set: &Set, elements: impl IntoIterator<Item = Element>) {
         let keys = elements.into_iter().map(|element| Element::key(element.key));
         self.elements("delete elements of ", libc::NFT_MSG_DELSETELEM, set, keys);
+    }
+
+    /// Takes a set of keys from `old` to `new`, and writes only what differs.
+    pub fn change_keys<T: Ord>(&mut self, set: &Set, old: &BTreeSet<T>, new: &BTreeSet<T>, key: impl Fn(&T) -> Value) {
+        self.delete_elements(set, old.difference(new).map(&key).map(Element::key));
+        self.add_elements(set, new.difference(old).map(&key).map(Element::key));
     }
 
     fn elements(&mut self, verb: &'static str, command: i32, set: &Set, elements: impl Iterator<Item = Element>) {

@@ -97,10 +97,8 @@ impl PolicyTable {
 
     fn write_barred(&mut self, batch: &mut Batch, planner: &Planner) {
         let barred = planner.barred_from_cache().iter().copied().filter(|(ip, _)| self.table.family.has(*ip)).collect();
-        let old = std::mem::replace(&mut self.barred, barred);
-        let key = |&(ip, protocol): &(IpAddr, Protocol)| Element::key(Value::from(ip).protocol(protocol));
-        batch.delete_elements(&BARRED, old.difference(&self.barred).map(key));
-        batch.add_elements(&BARRED, self.barred.difference(&old).map(key));
+        batch.change_keys(&BARRED, &self.barred, &barred, |&(ip, protocol)| Value::from(ip).protocol(protocol));
+        self.barred = barred;
     }
 
     fn write_rulings(&mut self, batch: &mut Batch, planner: &Planner) {
@@ -168,9 +166,7 @@ fn write_subjects(batch: &mut Batch, old: &Subjects, new: &Subjects) {
         batch.add_elements(&isolated(direction), come.iter().map(|it| key(it.0)));
     }
     let [old, new] = [old, new].map(|subjects| subjects.keys().map(|at| at.1).collect::<BTreeSet<_>>());
-    let own = |&ip: &IpAddr| Element::key(Value::from(ip).ip(ip));
-    batch.delete_elements(&SELVES, old.difference(&new).map(own));
-    batch.add_elements(&SELVES, new.difference(&old).map(own));
+    batch.change_keys(&SELVES, &old, &new, |&ip| Value::from(ip).ip(ip));
 }
 
 fn element(group: &Group, (ip, port): Member) -> Element {
