@@ -76,6 +76,12 @@ impl fmt::Display for Family {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PerFamily<T>([T; 2]);
 
+impl<T> PerFamily<T> {
+    pub fn from_fn(value: impl FnMut(Family) -> T) -> Self {
+        Self(Family::ALL.map(value))
+    }
+}
+
 impl<T> Index<Family> for PerFamily<T> {
     type Output = T;
 

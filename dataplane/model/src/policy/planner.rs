@@ -10,7 +10,7 @@ use super::{
     Reason, Ruling,
 };
 use crate::services::Name;
-use crate::{Family, Protocol};
+use crate::{Family, PerFamily, Protocol};
 
 #[derive(Debug, Default)]
 pub struct Changes {
@@ -174,9 +174,9 @@ impl Planner {
 
     /// The pods that may ask no server of the cluster DNS. While it has none, those that may reach nothing at all.
     fn bar(&self, protocol: Protocol) -> impl Iterator<Item = (IpAddr, Protocol)> {
-        let servers = Family::ALL.map(|family| self.cluster_dns.servers(family, protocol));
+        let servers = PerFamily::from_fn(|family| self.cluster_dns.servers(family, protocol));
         let allows = |clause: &Clause| clause.action == Action::Allow;
-        let may_ask = move |client, ruling: &Ruling| match &servers[Family::of(client) as usize][..] {
+        let may_ask = move |client, ruling: &Ruling| match &servers[Family::of(client)][..] {
             [] => ruling.0.iter().any(allows),
             servers => servers.iter().any(|&server| {
                 self.judge(Direction::Egress, Connection { client, server, protocol }).is_none_or(allows)
