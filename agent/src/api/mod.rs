@@ -72,7 +72,7 @@ impl Api {
     pub fn watch_slices_of(&self, service: &Name, deliver: impl FnMut(Update<TimedSlice>) + Send + 'static) {
         let theirs = WatchParams::default()
             .fields(&format!("metadata.namespace={}", service.namespace()))
-            .labels(&format!("kubernetes.io/service-name={}", service.name()));
+            .labels(&format!("{}={}", convert::SERVICE_NAME, service.name()));
         self.watch_some_slices(theirs, deliver);
     }
 
