@@ -46,8 +46,7 @@ fn stream(client: &Host, to: SocketAddr, fault: impl FnOnce()) -> Vec<(Instant, 
 
 fn measure(name: &'static str, steered: bool) -> Column {
     let cluster = Cluster::start();
-    let mut node = cluster.idle_node("a", Subnet::Near);
-    node.start(Proxy::Nodeweir, &[FLAG]);
+    let node = cluster.node_with("a", Proxy::Nodeweir, &[FLAG]);
     let (client, server) = (node.pod("client"), node.pod("server"));
     let (service, _server) = start_cluster_dns(&cluster, &server);
     let to = service.cluster_ip(V4);

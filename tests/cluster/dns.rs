@@ -5,9 +5,7 @@ use nodeweir_lab::dns::{FLAG, author, cache_address, start_bystander, start_cach
 use nodeweir_lab::*;
 
 fn node(cluster: &Cluster, flags: &[&str]) -> Node {
-    let mut node = cluster.idle_node("a", Subnet::Near);
-    node.start(Proxy::Nodeweir, &[&[FLAG], flags].concat());
-    node
+    cluster.node_with("a", Proxy::Nodeweir, &[&[FLAG], flags].concat())
 }
 
 fn pins(node: &Node) -> usize {

@@ -71,8 +71,7 @@ fn no_packet_is_lost_to_constant_change() {
 #[test]
 fn what_others_break_is_repaired_and_their_own_tables_are_ignored() {
     let cluster = Cluster::start();
-    let mut node = cluster.idle_node("a", Subnet::Near);
-    node.start(Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
+    let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
     let [client, pod] = ["default/client", "default/web"].map(|name| cluster.pod(&node, name, json!({})));
     let web = cluster.service("web", json!({}), &[&pod]);
     client.reaches(Tcp, web.cluster_ip(V6), &["web"]);

@@ -6,8 +6,7 @@ use nodeweir_lab::*;
 #[test]
 fn sigterm_leaves_the_rules_serving() {
     let cluster = Cluster::start();
-    let mut node = cluster.idle_node("a", Subnet::Near);
-    node.start(Proxy::Nodeweir, &["--logging-format=json"]);
+    let mut node = cluster.node_with("a", Proxy::Nodeweir, &["--logging-format=json"]);
     let (client, pod) = (node.pod("client"), node.pod("web"));
     let web = cluster.service("web", json!({}), &[&pod]);
     client.reaches(Tcp, web.cluster_ip(V4), &["web"]);

@@ -5,8 +5,7 @@ use nodeweir_lab::*;
 #[test]
 fn a_feature_that_is_turned_off_lets_go_of_the_traffic() {
     let cluster = Cluster::start();
-    let mut node = cluster.idle_node("a", Subnet::Near);
-    node.start(Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
+    let mut node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
     let [client, closed, one, two] =
         ["client", "closed", "one", "two"].map(|name| cluster.pod(&node, &format!("default/{name}"), json!({})));
     let (cluster_dns, _server) = dns::start_cluster_dns(&cluster, &one);

@@ -37,8 +37,12 @@ impl Cluster {
 
     /// A node that is ready for pods.
     pub fn node(&self, name: &str, proxy: Proxy) -> Node {
+        self.node_with(name, proxy, &[])
+    }
+
+    pub fn node_with(&self, name: &str, proxy: Proxy, flags: &[&str]) -> Node {
         let mut node = self.idle_node(name, Subnet::Near);
-        node.start(proxy, &[]);
+        node.start(proxy, flags);
         node
     }
 

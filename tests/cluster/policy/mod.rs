@@ -8,9 +8,7 @@ use std::thread;
 use nodeweir_lab::*;
 
 fn node(cluster: &Cluster, name: &str) -> Node {
-    let mut node = cluster.idle_node(name, Subnet::Near);
-    node.start(Proxy::Nodeweir, &["--network-policy"]);
-    node
+    cluster.node_with(name, Proxy::Nodeweir, &["--network-policy"])
 }
 
 fn policy(namespace: &str, name: &str, spec: Value) -> Value {
@@ -237,8 +235,7 @@ fn policies_outlast_the_deletion_of_their_namespace() {
 #[test]
 fn a_policy_that_allows_the_cluster_dns_survives_the_caches_coming_and_going() {
     let cluster = Cluster::start();
-    let mut node = cluster.idle_node("a", Subnet::Near);
-    node.start(Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
+    let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
     let (client, server) =
         (cluster.pod(&node, "default/client", json!({})), cluster.pod(&node, "kube-system/dns", json!({})));
     let (service, _server) = dns::start_cluster_dns(&cluster, &server);
@@ -256,8 +253,7 @@ fn a_policy_that_allows_the_cluster_dns_survives_the_caches_coming_and_going() {
 #[test]
 fn the_cache_answers_only_those_who_may_ask_the_cluster_dns() {
     let cluster = Cluster::start();
-    let mut node = cluster.idle_node("a", Subnet::Near);
-    node.start(Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
+    let mut node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
     let [client, server] = ["default/client", "kube-system/dns"].map(|name| cluster.pod(&node, name, json!({})));
     let (service, _server) = dns::start_cluster_dns(&cluster, &server);
     let _cache = dns::start_cache(&node, service.cluster_ip(V4));
