@@ -1,6 +1,7 @@
 //! The life of `nodeweir agent`, from its settings to its exit.
 
 use std::path::Path;
+use std::pin::pin;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use crate::api::Api;
 use crate::commands::cleanup;
 use crate::observe::{self, Health, Metrics};
 use crate::options::{Flags, Loaded, Options};
-use crate::{features, host, switches};
+use crate::{features, host, presence, switches};
 
 /// What the features share.
 pub struct Agent {
@@ -63,12 +64,9 @@ fn run(flags: Flags) -> Result<()> {
         return cleanup::run_as_kube_proxy(&options.flags);
     }
     let nftables = Nftables::open()?;
-    host::prepare(&options)?;
     if options.flags.init_only {
-        return Ok(());
+        return host::prepare(&options);
     }
-    let _presence = host::show_presence()?;
-    let _markers = switches::apply(&options.flags, &nftables);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serve(options, nftables));
     // A name lookup in progress must not hold up the exit.
@@ -78,7 +76,22 @@ fn run(flags: Flags) -> Result<()> {
 
 async fn serve(options: Options, nftables: Nftables) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = pin!(async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
     info!(version = env!("CARGO_PKG_VERSION"), node = options.node_name, "starting");
+    tokio::select! {
+        claimed = presence::claim(&options.flags) => claimed?,
+        () = &mut stop => return Ok(()),
+    }
+    host::prepare(&options)?;
+    let _markers = switches::apply(&options.flags, &nftables);
+    if options.flags.wants_table_locks() && !nftables.lock_tables() {
+        info!("this kernel cannot lock a table, so after a flush of the ruleset pods are open until the repair");
+    }
     let agent = Arc::new(Agent {
         api: Api::connect(&options).await?,
         health: Health::new(2 * options.sync_period),
@@ -91,8 +104,7 @@ async fn serve(options: Options, nftables: Nftables) -> Result<()> {
     let (features, failure) = features::start(&agent)?;
     agent.api.announce_start();
     tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = stop => {}
         error = failure => return Err(error),
         path = changed(agent.options.flags.config.as_deref()) => bail!("{} changed; exiting to be restarted with it", path.display()),
     }

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
-use nodeweir_kernel::Interference;
 use nodeweir_link::{Change, Events};
 use tracing::warn;
 
@@ -15,7 +14,7 @@ use crate::control;
 use crate::dns::{self, Dns};
 use crate::dra::{self, Dra};
 use crate::pod_network::{HostPorts, PodNetwork};
-use crate::policy::{self, Enforcer};
+use crate::policy::{self, Policy};
 use crate::services::{self, Services};
 use crate::worker::{self, Worker};
 
@@ -24,7 +23,8 @@ pub trait Feature: Send + Sync {
     /// Other Nodes are reported only with `--pod-network`.
     fn node(&self, _: &Update<Node>) {}
     fn link_change(&self, _: &Change) {}
-    fn interference(&self, _: Interference) {}
+    /// Another program has changed an nftables table of that name.
+    fn interference(&self, _table: &str) {}
 }
 
 /// Those that are on.
@@ -35,7 +35,7 @@ pub struct Features {
     pub host_ports: Option<Worker<HostPorts>>,
     pub dns: Option<Arc<Dns>>,
     pub dra: Option<Arc<Dra>>,
-    pub policy: Option<Worker<Enforcer>>,
+    pub policy: Option<Policy>,
 }
 
 impl Features {
@@ -91,17 +91,16 @@ pub fn start(agent: &Arc<Agent>) -> Result<(Arc<Features>, impl Future<Output = 
     // Subscribed before any feature looks at the kernel, so that no change falls in between.
     let later: Arc<OnceLock<Arc<Features>>> = Arc::default();
     let started = later.clone();
-    let rules = agent.nftables.monitor(move |news| started.wait().tell(|feature| feature.interference(news)))?;
+    let rules = agent.nftables.monitor(move |table| started.wait().tell(|feature| feature.interference(table)))?;
     let links = Events::open()?;
     let features = Arc::new(Features::start(agent)?);
     later.get_or_init(|| features.clone());
 
     let flags = &agent.options.flags;
-    match control::serve(&flags.state_dir, features.clone()) {
-        // kube-proxy's manifests give it no state directory, and only our commands would miss the socket.
-        Err(error) if !flags.pod_network.enabled => warn!("{error:#}; `nodeweir status` will not work"),
-        outcome => outcome?,
+    if flags.pod_network.enabled {
+        agent.health.expect(control::NAME);
     }
+    tokio::spawn(control::serve(features.clone()));
 
     let (rules_failed, mut failures) = tokio::sync::mpsc::unbounded_channel();
     let (links_failed, told) = (rules_failed.clone(), features.clone());

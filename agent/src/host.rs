@@ -1,8 +1,6 @@
-//! The process on its node: the settings that kube-proxy also makes, and a sign that it runs.
+//! The settings of the process and its node that kube-proxy also makes.
 
 use std::fs;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -14,7 +12,6 @@ use tracing::{debug, warn};
 
 use crate::options::{Conntrack, Options};
 
-const PRESENCE: &str = "nodeweir-agent-";
 const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
 
 pub fn prepare(options: &Options) -> Result<()> {
@@ -28,16 +25,6 @@ pub fn prepare(options: &Options) -> Result<()> {
     // This also loads the module, whose sysctls do not exist before.
     conntrack::Conntrack::open()?.delete_udp(Family::V4, Some(0), 0, |_| false)?;
     if options.flags.services { tune_conntrack(&options.configuration.conntrack) } else { Ok(()) }
-}
-
-/// An abstract socket, which all programs in the node's network see whatever their mounts, and which ends with us.
-pub fn show_presence() -> Result<UnixDatagram> {
-    Ok(UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("{PRESENCE}{:x}", fastrand::u64(..)))?)?)
-}
-
-pub fn agent_runs() -> bool {
-    fs::read("/proc/thread-self/net/unix")
-        .is_ok_and(|sockets| String::from_utf8_lossy(&sockets).contains(&format!(" @{PRESENCE}")))
 }
 
 fn tune_conntrack(wanted: &Conntrack) -> Result<()> {

@@ -13,6 +13,8 @@ mod observe;
 mod options;
 mod pod_network;
 mod policy;
+mod presence;
+mod seats;
 mod services;
 mod switches;
 mod worker;

@@ -8,8 +8,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixListener, UnixStream};
+use tokio::task::AbortHandle;
 use tracing::{info, warn};
 
 use crate::worker::{Backoff, Complaint};
@@ -76,25 +77,32 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
+/// Whether a process listens at `path`, even one that is stopped.
+pub fn is_served(path: &Path) -> bool {
+    let connect = || Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?.connect(&SockAddr::unix(path)?);
+    connect().err().is_none_or(|error| error.kind() == io::ErrorKind::WouldBlock)
+}
+
 /// Takes the place of any earlier socket at `path`. Only its owner may connect.
-pub fn serve_unix<F>(path: &Path, converse: impl Fn(UnixStream) -> F + Send + 'static) -> anyhow::Result<()>
+pub fn serve_unix<F>(path: &Path, converse: impl Fn(UnixStream) -> F + Send + 'static) -> anyhow::Result<AbortHandle>
 where
     F: Future<Output: Send> + Send + 'static,
 {
     let listen = || {
         path.parent().map(nodeweir_cni::create_private_dir).transpose()?;
-        let _ = fs::remove_file(path);
+        fs::remove_file(path)
+            .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
         let listener = UnixListener::bind(path)?;
         fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
     };
     let listener = listen().with_context(|| format!("cannot listen on {}", path.display()))?;
-    tokio::spawn(async move {
+    let accept = async move {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => drop(tokio::spawn(converse(stream))),
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }
-    });
-    Ok(())
+    };
+    Ok(tokio::spawn(accept).abort_handle())
 }

@@ -59,12 +59,14 @@ impl Switch {
         if !File::open(&marker).is_ok_and(|marker| marker.try_lock().is_ok()) {
             return Ok(());
         }
-        let table = match self {
-            Self::Services => services::TABLE,
-            Self::Policy => policy::TABLE,
-            Self::Dns => dns::TABLE,
+        let tables: &[_] = match self {
+            Self::Services => &[services::TABLE],
+            Self::Policy => &[policy::TABLE, policy::STANDBY],
+            Self::Dns => &[dns::TABLE],
         };
-        Family::ALL.into_iter().try_for_each(|family| nftables.remove(family, table).map(drop))?;
+        for table in tables {
+            Family::ALL.into_iter().try_for_each(|family| nftables.remove(family, table).map(drop))?;
+        }
         if let Self::Dns = self {
             crate::dns::detach(&mut Netlink::open()?)?;
             DnsProgram::unpin(&flags.bpf_dir)?;

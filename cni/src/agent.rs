@@ -43,5 +43,10 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &impl Serialize) -> R
         BufReader::new(stream).read_line(&mut line)?;
         Ok(serde_json::from_str(&line)?)
     };
-    exchange().map_err(|cause| Error::Unreachable { path: path.clone(), cause })?.map_err(Error::Refused)
+    let unreachable = |cause: io::Error| {
+        let blames_directory = cause.kind() != io::ErrorKind::WouldBlock && crate::is_read_only(state_dir);
+        let cause = if blames_directory { io::Error::other("the state directory is read-only") } else { cause };
+        Error::Unreachable { path: path.clone(), cause }
+    };
+    exchange().map_err(unreachable)?.map_err(Error::Refused)
 }

@@ -15,6 +15,8 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 pub use commands::run;
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
 pub use pool::Pool;
 pub use wiring::unplug_all;
 
@@ -24,4 +26,8 @@ pub const DEFAULT_STATE_DIR: &str = "/var/lib/nodeweir";
 /// Creates a folder that only its owner may enter, unless it exists.
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+fn is_read_only(path: &Path) -> bool {
+    access(path, AccessFlags::W_OK) == Err(Errno::EROFS)
 }

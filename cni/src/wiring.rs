@@ -40,8 +40,13 @@ impl Wiring<'_> {
         let ifname = &self.attachment.ifname;
         let ipv6 = self.leases.iter().map(|lease| lease.1).find(IpAddr::is_ipv6);
         if ipv6.is_some() {
-            let enable = |link: &str| sysctl::set(&format!("net/ipv6/conf/{link}/disable_ipv6"), 0);
-            enable(&outer.name).and_then(|()| self.namespace.run(|| enable(ifname)))?;
+            sysctl::enable_ipv6(&outer.name)?;
+            self.namespace.run(|| sysctl::enable_ipv6(ifname))?;
+        }
+        // A pod that advertised itself as a router would get routes, and with them the use of others' addresses.
+        // A link whose MTU is too small for IPv6 has no such setting.
+        if sysctl::has_family(Family::V6) && outer.mtu >= 1280 {
+            sysctl::set(&format!("net/ipv6/conf/{}/accept_ra", outer.name), 0)?;
         }
         self.node.set_up(&outer.name)?;
         self.pod.set_up(ifname)?;

@@ -71,7 +71,7 @@ fn no_packet_is_lost_to_constant_change() {
 #[test]
 fn what_others_break_is_repaired_and_their_own_tables_are_ignored() {
     let cluster = Cluster::start();
-    let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
+    let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", dns::FLAG, "--lock-tables=false"]);
     let [client, pod] = ["default/client", "default/web"].map(|name| cluster.pod(&node, name, json!({})));
     let web = cluster.service("web", json!({}), &[&pod]);
     client.reaches(Tcp, web.cluster_ip(V6), &["web"]);
@@ -105,7 +105,7 @@ fn what_others_break_is_repaired_and_their_own_tables_are_ignored() {
 #[test]
 fn a_flush_is_noticed_even_as_a_repair_begins() {
     let cluster = Cluster::start();
-    let node = cluster.node("a", Proxy::Nodeweir);
+    let node = cluster.node_with("a", Proxy::Nodeweir, &["--lock-tables=false"]);
     let large = cluster.service("large", json!({}), &[]);
     let endpoint = |number: u32| json!({"addresses": [std::net::Ipv4Addr::from_bits(0x0a80_0001 + number), format!("fd00:1::1:{number:x}")]});
     for part in 0..3 {
@@ -117,6 +117,33 @@ fn a_flush_is_noticed_even_as_a_repair_begins() {
         node.sh(&format!("nft delete table ip nodeweir; sleep 0.{delay:03}; nft flush ruleset"));
     }
     eventually_eq(tables, 6);
+}
+
+#[test]
+fn commits_to_other_tables_cause_no_reload_of_large_ones() {
+    let cluster = Cluster::start();
+    let flags = ["--network-policy", "--lock-tables=false"];
+    let mut node = cluster.node_with("a", Proxy::Nodeweir, &flags);
+    let [client, pod] = ["default/client", "default/web"].map(|name| cluster.pod(&node, name, json!({})));
+    let (large, web) = (cluster.service("large", json!({}), &[]), cluster.service("web", json!({}), &[]));
+    let endpoint = |number: u32| json!({"addresses": [std::net::Ipv4Addr::from_bits(0x0a80_0001 + number), format!("fd00:1::1:{number:x}")]});
+    let fill = |first: u32| {
+        (0..8).for_each(|part| {
+            large.set_slice(&part.to_string(), &(first + 1000 * part..).take(1000).map(endpoint).collect::<Vec<_>>())
+        })
+    };
+    fill(0);
+    let from = [policy::blocks(0, 10_000), vec![json!({"podSelector": {}})]].concat();
+    cluster.api.apply(&policy::policy("default", "large", json!({"ingress": [{"from": from}]})));
+
+    let script = "for _ in $(seq 100000); do nft add table ip busy; nft delete table ip busy; done";
+    let _busy = node.spawn("busy", node.command("sh").args(["-c", script]));
+    node.start(Proxy::Nodeweir, &flags);
+    fill(10_000);
+    web.set_pods(&[&pod]);
+    client.reaches(Tcp, web.cluster_ip(V6), &["web"]);
+    assert_eq!((node.metric(REPAIRS), node.metric(FULL_SYNCS)), (0.0, 2.0));
+    assert_eq!(node.agent().lines_with("wrote all policies").len(), 2);
 }
 
 #[test]

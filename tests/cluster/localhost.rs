@@ -97,26 +97,40 @@ fn a_taken_port_is_reported_and_retried() {
 }
 
 #[test]
-fn sessions_are_bounded() {
-    use nix::sys::resource::{Resource, getrlimit, setrlimit};
-    let most = getrlimit(Resource::RLIMIT_NOFILE).unwrap().1;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+fn sessions_are_bounded_and_shared_among_ports() {
+    allow_many_files();
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
     let pod = node.pod("web");
     cluster.service("web", node_port(json!({})), &[&pod]);
     all_reach(&node, &["web"]);
+    let other = cluster.service("other", json!({"spec": {"type": "NodePort"}}), &[&pod]);
+    let other = SocketAddr::new(V4.localhost(), other.number("/spec/ports/0/nodePort"));
+    node.reaches(Tcp, other, &["web"]);
 
     // The reset of a session too many can come before the connect returns.
     let open = |protocol| node.try_flow(protocol, local(V4)).ok().filter(|flow| flow.ask().label() == "web");
     let held: Vec<_> = (0..5000).map_while(|_| open(Tcp)).collect();
     assert_eq!(held.len(), 4096);
     assert_eq!(node.metric("kubeproxy_nftables_localhost_nodeport_rejected_packets_total"), 1.0);
-    drop(held);
+    let others: Vec<_> = (0..100).map(|_| node.flow(Tcp, other)).collect();
+    assert!(others.iter().all(|flow| flow.ask().label() == "web"));
+    assert_eq!(held.iter().filter(|flow| flow.ask().label() == "web").count(), 4096 - 100);
+    drop((held, others));
     node.reaches(Tcp, local(V4), &["web"]);
 
     // UDP has no close, so the idlest session makes way.
     let held: Vec<_> = (0..4500).map_while(|_| open(Udp)).collect();
     assert_eq!(held.len(), 4500);
     assert!(node.metric("process_open_fds") < 4200.0);
+
+    // A quiet port gets sessions, and keeps them however many the busy one opens.
+    let (quiet, sink) = (node.flow(Udp, other), pod.bind_udp(PORT + 1));
+    let slice = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/other-main-ipv4";
+    assert_eq!(quiet.ask().label(), "web");
+    cluster.api.patch(slice, json!({"ports": [{"name": "udp", "protocol": "UDP", "port": PORT + 1}]}));
+    let session = || quiet.0.send(b"?").and_then(|_| sink.recv_from(&mut [0; 8])).map(|it| it.1);
+    let first = within(std::time::Duration::from_secs(40), session);
+    assert_eq!((0..4500).map_while(|_| open(Udp)).collect::<Vec<_>>().len(), 4500);
+    assert_eq!(session().unwrap(), first);
 }

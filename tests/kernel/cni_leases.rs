@@ -159,3 +159,22 @@ fn a_database_from_a_later_version_is_left_alone() {
     assert!(call.run("STATUS").unwrap_err().message.contains("has version 99"));
     assert!(!rig.lab.path("state/leases.db.damaged").exists());
 }
+
+#[test]
+fn a_query_that_fails_is_not_taken_for_damage() {
+    for (harm, heal) in [
+        ("ALTER TABLE freed RENAME TO moved", "ALTER TABLE moved RENAME TO freed"),
+        ("INSERT INTO freed (address) VALUES ('nonsense')", "DELETE FROM freed"),
+    ] {
+        let rig = Rig::new(&SMALL);
+        let first = rig.add("first");
+        let edit =
+            |sql| rusqlite::Connection::open(rig.lab.path("state/leases.db")).unwrap().execute_batch(sql).unwrap();
+        edit(harm);
+        let failure = rig.sandbox("unlucky").1.run("ADD").unwrap_err();
+        assert!(failure.code == 5 && failure.message.contains("cannot use lease database"), "{failure:?}");
+        assert!(!rig.lab.path("state/leases.db.damaged").exists());
+        edit(heal);
+        assert_eq!([first, rig.add("second")].each_ref().map(last_byte), [2, 3]);
+    }
+}

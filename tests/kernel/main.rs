@@ -4,6 +4,8 @@ mod cni_leases;
 mod cni_protocol;
 mod cni_shaping;
 mod packets;
+mod pod_network_table;
+mod policy_table;
 mod service_table;
 
 use nodeweir_lab::*;

@@ -5,19 +5,22 @@ use std::time::Duration;
 
 use nodeweir_kernel::bpf::{self, DnsProgram, Guard, Hook};
 use nodeweir_kernel::conntrack::Conntrack;
-use nodeweir_kernel::policy::PolicyTable;
 use nodeweir_kernel::services::{ServiceTable, Settings};
 use nodeweir_kernel::{Nftables, dns as dns_table};
 use nodeweir_lab::*;
 use nodeweir_link::{Child, Edit, Namespace, Netlink};
 use nodeweir_model::arbitrary::ip;
-use nodeweir_model::policy::{self, Direction, Labels, Peer, Policy, Port, Requirement, Rule, Selector};
 use nodeweir_model::services::{self, Endpoint, Name, Place, Planner, ServicePort, Slice, SlicePort};
 
 use crate::{DUAL, Rig};
 
 fn front(family: Family, number: u8) -> SocketAddr {
     SocketAddr::new(ip(family, 96, number), 80)
+}
+
+/// Addresses of both families, for endpoints that are no pod's.
+fn crowd(size: u16) -> Vec<[IpAddr; 2]> {
+    (0..size).map(|n| Family::ALL.map(|family| ip(family, 100 + (n / 250) as u8, 1 + (n % 250) as u8))).collect()
 }
 
 /// Services with no agent.
@@ -72,13 +75,16 @@ impl Proxy {
 
     /// Returns the Services that were refused.
     fn commit(&mut self) -> Vec<String> {
-        let (changes, mut refused) = (self.planner.plan().routes, Vec::new());
-        for (family, table) in Family::ALL.into_iter().zip(&mut self.tables) {
-            table
-                .update(Vec::new(), changes.iter().filter(|it| it.0.family() == family).map(|it| (it.0, it.1.as_ref())))
-                .unwrap();
-            table.sweep().unwrap();
-            refused.extend(table.take_refusals().into_iter().map(|refusal| refusal.service.to_string()));
+        let mut refused = Vec::new();
+        while self.planner.has_more() {
+            let changes = self.planner.plan_a_turn();
+            refused.extend(changes.refusals.iter().map(|refusal| refusal.object.to_string()));
+            for (family, table) in Family::ALL.into_iter().zip(&mut self.tables) {
+                let own = changes.routes.iter().filter(|it| it.0.family() == family);
+                table.update(Vec::new(), own.map(|it| (it.0, it.1.as_ref()))).unwrap();
+                table.sweep().unwrap();
+                table.take_refusals().into_iter().for_each(|refusal| self.planner.take_back(refusal));
+            }
         }
         refused
     }
@@ -134,11 +140,18 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_blocks_no_other() {
     proxy.set(4, None, &[&[two.address(V6); 2]]);
     assert_eq!(proxy.commit(), ["default/4"]);
     assert_eq!([3, 4, 5].map(|number| client.ask(Tcp, front(V4, number)).label()), ["two", "one", "two"]);
+    assert_eq!(client.ask(Tcp, front(V6, 4)).label(), "one", "its rules stay whole, in both families");
     proxy.set(4, None, &[&two.addresses]);
     assert_eq!(proxy.commit(), [""; 0]);
     assert_eq!(client.ask(Tcp, front(V4, 4)).label(), "two");
     traffic.finish_unharmed();
     assert!(!rig.node.sh("nft list tables").contains("trial"));
+
+    proxy.set(4, None, &[&[two.address(V6); 2]]);
+    assert_eq!(proxy.commit(), ["default/4"]);
+    proxy.planner.set_service(Name::new("default", "4"), None);
+    proxy.commit();
+    assert_eq!(Family::ALL.map(|family| client.ask(Tcp, front(family, 4))), [Outcome::Dropped, Outcome::Dropped]);
 }
 
 #[test]
@@ -146,53 +159,42 @@ fn a_large_table_grows_past_the_room_that_it_was_loaded_with() {
     let rig = Rig::new(&DUAL);
     let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
     let (_servers, mut proxy) = ([one.serve(PORT), two.serve(PORT)], Proxy::new(&rig.node));
-    let crowd: Vec<_> =
-        (0..3000).map(|n| Family::ALL.map(|it| ip(it, 100 + (n / 250) as u8, (n % 250) as u8))).collect();
+    let crowd = crowd(250);
     let crowd: Vec<_> = crowd.iter().map(|addresses| &addresses[..]).collect();
     proxy.set(1, None, &[&one.addresses]);
-    proxy.set(10, None, &crowd);
+    (10..22).for_each(|number| proxy.set(number, None, &crowd));
     let mut proxy = Proxy::load(&rig.node, proxy.planner);
     let traffic = Traffic::start(&client, Tcp, &Family::ALL.map(|family| front(family, 1)));
 
-    (11..15).for_each(|number| proxy.set(number, None, &crowd));
+    (22..70).for_each(|number| proxy.set(number, None, &crowd));
     proxy.set(2, None, &[&two.addresses]);
     assert_eq!(proxy.commit(), [""; 0]);
     assert_eq!(Family::ALL.map(|family| client.ask(Tcp, front(family, 2)).label()), ["two"; 2]);
-    proxy.set(14, None, &[&one.addresses]);
+    proxy.set(69, None, &[&one.addresses]);
     assert_eq!(proxy.commit(), [""; 0]);
-    assert_eq!(Family::ALL.map(|family| client.ask(Tcp, front(family, 14)).label()), ["one"; 2]);
+    assert_eq!(Family::ALL.map(|family| client.ask(Tcp, front(family, 69)).label()), ["one"; 2]);
     traffic.finish_unharmed();
 }
 
 #[test]
-fn policies_judge_every_protocol() {
+fn a_service_moves_to_a_map_of_its_own_and_back() {
     let rig = Rig::new(&DUAL);
-    let pods @ [vault, friend, stranger] = &["vault", "friend", "stranger"].map(|name| rig.add(name).0);
-    let (_server, mut planner) = (vault.serve(PORT), policy::Planner::default());
-    for pod in pods {
-        let labels = Labels::new([("app", &*pod.name)]);
-        let facts =
-            policy::Pod { is_local: true, addresses: pod.addresses.clone().into(), labels, ..Default::default() };
-        planner.set_pod(Name::new("default", &pod.name), Some(facts));
+    let [client, server] = ["client", "server"].map(|name| rig.add(name).0);
+    let (_server, mut proxy) = (server.serve(PORT), Proxy::new(&rig.node));
+    for (family, range) in Family::ALL.into_iter().zip(["10.64.0.0/10", "fd00:60::/28"]) {
+        server.ip(&format!("link set lo up\nroute add local {range} dev lo"));
+        rig.node.ip(&format!("route add {range} via {}", server.address(family)));
     }
-    planner.plan();
-    let nftables = rig.node.enter(Nftables::open).unwrap();
-    let mut tables =
-        Family::ALL.map(|family| PolicyTable::load(nftables.clone(), family, Some(0x2000), &planner).unwrap());
-    let app = |name: &str| Selector(vec![Requirement { key: "app".into(), values: vec![name.into()], wanted: true }]);
-    for allowed in PROTOCOLS {
-        let peers = Some(vec![Peer::Neighbours { namespace: "default".into(), pods: app("friend") }]);
-        let rule = Rule { peers, ports: Some(vec![Port::Range { protocol: allowed, first: 8000, last: PORT }]) };
-        planner
-            .set_policy(Name::new("default", "vault"), Policy { pods: app("vault"), rules: [Some(vec![rule]), None] });
-        let changes = planner.plan();
-        tables.iter_mut().try_for_each(|table| table.update(&planner, &changes).and_then(|()| table.sweep())).unwrap();
-        let (to, forbidden) = if allowed == Tcp { (vault.at(V4, PORT), Sctp) } else { (vault.at(V6, PORT), Tcp) };
-        friend.reaches(allowed, to, &["vault"]);
-        assert_eq!([friend.ask(forbidden, to), stranger.ask(allowed, to)], [Outcome::Dropped, Outcome::Dropped]);
+    let (crowd, empty) = (crowd(600), rig.node.ruleset());
+    for range in [0..2, 0..300, 200..600, 0..3, 100..400] {
+        proxy.set(1, None, &crowd[range].iter().map(|addresses| &addresses[..]).collect::<Vec<_>>());
+        assert_eq!(proxy.commit(), [""; 0]);
+        Family::ALL.into_iter().for_each(|family| client.reaches(Tcp, front(family, 1), &["server"]));
     }
-    assert!(PolicyTable::drops(&nftables, V4, Direction::Ingress).unwrap() >= 2);
     rig.node.sh("nft list ruleset");
+    proxy.planner.set_service(Name::new("default", "1"), None);
+    proxy.commit();
+    assert_eq!(rig.node.ruleset(), empty);
 }
 
 #[test]

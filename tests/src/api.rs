@@ -101,6 +101,14 @@ impl Api {
         status.map_or(stored, |status| self.patch(&format!("{path}/status"), json!({"status": status})))
     }
 
+    /// Creates or replaces an object, with none of the bookkeeping that makes a large one too large to apply.
+    #[track_caller]
+    pub fn put(&self, object: &Value) -> Value {
+        let (path, body) = (Self::path(object), object.to_string());
+        let create = |_| self.send("POST", path.rsplit_once('/').unwrap().0, "application/json", &body);
+        self.send("PUT", &path, "application/json", &body).or_else(create).unwrap()
+    }
+
     /// A JSON merge patch.
     #[track_caller]
     pub fn patch(&self, path: &str, patch: Value) -> Value {

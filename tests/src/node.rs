@@ -137,6 +137,10 @@ impl Node {
         crate::output(&mut command)
     }
 
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.run("status --output json").unwrap()).unwrap()
+    }
+
     pub fn agent(&self) -> &Process {
         self.agent.as_ref().expect("a running agent")
     }

@@ -2,8 +2,25 @@
 
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
-use nodeweir_model::services::{Conflict, Name};
+use nodeweir_model::Refusal;
+use nodeweir_model::services::Conflict;
 use tokio::sync::mpsc;
+
+/// The kinds of object whose rules can be refused.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Service,
+    NetworkPolicy,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Service => "Service",
+            Self::NetworkPolicy => "NetworkPolicy",
+        }
+    }
+}
 
 pub struct Events(mpsc::Sender<(Event, ObjectReference)>);
 
@@ -38,13 +55,19 @@ impl Events {
         );
     }
 
-    pub fn refusal(&self, service: &Name, cause: String) {
+    pub fn refusal(&self, kind: Kind, Refusal { object, cause }: &Refusal) {
+        let (version, action, effect) = match kind {
+            Kind::Service => ("v1", "ProgramService", "keeps its last good rules"),
+            Kind::NetworkPolicy => ("networking.k8s.io/v1", "ProgramPolicy", "isolates its pods and allows nothing"),
+        };
+        let regarding = reference(kind.name(), Some(object.namespace()), object.name());
+        let regarding = ObjectReference { api_version: Some(version.into()), ..regarding };
         self.send(
             EventType::Warning,
             "RulesRefused",
-            "ProgramService",
-            cause,
-            reference("Service", Some(service.namespace()), service.name()),
+            action,
+            format!("{cause}; the {} {effect}", kind.name()),
+            regarding,
         );
     }
 

@@ -25,6 +25,7 @@ use nodeweir_model::services::{Conflict, Name, Service};
 
 pub use claims::{Allocation, Claim, Consumer};
 pub use convert::{Node, TimedSlice};
+pub use events::Kind;
 pub use roster::Update;
 
 use crate::options::Options;
@@ -101,8 +102,8 @@ impl Api {
         self.events.starting(&self.node_name);
     }
 
-    pub fn report_refusal(&self, service: &Name, cause: String) {
-        self.events.refusal(service, cause);
+    pub fn report_refusal(&self, kind: Kind, refusal: &nodeweir_model::Refusal) {
+        self.events.refusal(kind, refusal);
     }
 
     pub fn report_conflict(&self, conflict: &Conflict) {

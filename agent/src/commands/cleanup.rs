@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nodeweir_cni::store::Store;
-use nodeweir_kernel::{Nftables, TABLES, bpf, rivals};
+use nodeweir_kernel::{Nftables, STANDBY_TABLES, TABLES, bpf, rivals};
 use nodeweir_link::Netlink;
 use nodeweir_model::Family;
 use serde::Serialize;
@@ -15,7 +15,7 @@ use super::{Place, aligned};
 use crate::options::{DEFAULT_BPF_DIR, DEFAULT_CNI_BIN_DIR, DEFAULT_CNI_CONF_DIR, Flags};
 use crate::pod_network::{self, install};
 use crate::switches::Switch;
-use crate::{dns, dra, host};
+use crate::{dns, dra, presence};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "It refuses while an agent runs. deploy/cleanup.yaml runs it on every node.
@@ -59,7 +59,7 @@ pub fn run_as_kube_proxy(flags: &Flags) -> Result<()> {
 }
 
 fn clean(arguments: &Arguments, kube_proxy_too: bool) -> Result<()> {
-    ensure!(!host::agent_runs(), "an agent runs on this node, and would put everything back; stop it first");
+    ensure!(!presence::agent_runs(), "an agent runs on this node, and would put everything back; stop it first");
     let (nftables, mut netlink, mut report) = (Nftables::open()?, Netlink::open()?, Report::default());
     let state_dir = &arguments.place.state_dir;
     // One failure does not stop the rest. The configuration goes first, so that no new pod gets our network.
@@ -104,7 +104,7 @@ fn programs(netlink: &mut Netlink, bpf_dir: &Path) -> Result<Vec<String>> {
 fn tables(nftables: &Nftables, kube_proxy_too: bool) -> Result<Vec<String>> {
     let mut removed = Vec::new();
     for family in Family::ALL {
-        for table in TABLES {
+        for table in TABLES.into_iter().chain(STANDBY_TABLES) {
             removed.extend(nftables.remove(family, table)?.then(|| format!("nftables table {table} ({family})")));
         }
         if kube_proxy_too {

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use anyhow::Result;
-use nodeweir_model::policy::{Action, Connection, Direction, Planner};
+use nodeweir_model::policy::{Connection, Decision, Direction, Planner, Reason};
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, Protocol};
 use serde::{Deserialize, Serialize};
@@ -59,6 +59,8 @@ pub struct FrontendReport {
     pub service: Option<String>,
     pub affinity_seconds: Option<u32>,
     pub in_kernel: Option<bool>,
+    /// Why the Service has these earlier rules, and not those that it asks for.
+    pub refusal: Option<String>,
     pub paths: Vec<Path>,
 }
 
@@ -93,6 +95,9 @@ pub struct PolicyVerdict {
     /// `None` where this node does not decide.
     allowed: Option<bool>,
     reason: String,
+    /// The id of the rule that allows it, which is that rule's comment in nftables.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rule: Option<String>,
 }
 
 pub fn run(Arguments { target, from, place }: Arguments) -> Result<()> {
@@ -119,6 +124,7 @@ pub async fn answer(features: &Features, target: &str, from: Option<&str>) -> Re
     }
     if let Some(policy) = features.policy.as_ref().filter(|_| !from.is_empty()) {
         frontends = policy
+            .enforcer
             .ask(move |enforcer| {
                 frontends.iter_mut().for_each(|frontend| judge(frontend, &from, &enforcer.planner));
                 frontends
@@ -134,7 +140,7 @@ async fn addresses(features: &Features, client: &str) -> Result<Vec<IpAddr>, Str
     }
     let pod = parse_name(client).map_err(|_| format!("--from: {client:?} is neither NAMESPACE/POD nor an address"))?;
     let found = match &features.policy {
-        Some(policy) => policy.ask(move |enforcer| enforcer.planner.addresses_of(&pod)).await,
+        Some(policy) => policy.enforcer.ask(move |enforcer| enforcer.planner.addresses_of(&pod)).await,
         None => features
             .leases()
             .await?
@@ -165,6 +171,7 @@ fn direct(address: SocketAddr, protocol: Protocol, from: &[IpAddr]) -> FrontendR
         service: None,
         affinity_seconds: None,
         in_kernel: None,
+        refusal: None,
         paths: vec![Path { clients, outcome: Outcome::Forwarded, reason: None, masqueraded: false, endpoints }],
     }
 }
@@ -175,6 +182,7 @@ fn judge(frontend: &mut FrontendReport, from: &[IpAddr], planner: &Planner) {
     let is_own = |ip| std::net::UdpSocket::bind((ip, 0)).is_ok();
     for endpoint in frontend.paths.iter_mut().flat_map(|path| &mut path.endpoints).filter(|endpoint| endpoint.chosen) {
         for (direction, subject) in [(Direction::Egress, client), (Direction::Ingress, endpoint.address.ip())] {
+            let mut rule = None;
             let (allowed, reason) =
                 match planner.judge(direction, Connection { client, server: endpoint.address, protocol }) {
                     _ if !planner.is_local(subject) && planner.owner(subject).is_none() => continue,
@@ -182,11 +190,16 @@ fn judge(frontend: &mut FrontendReport, from: &[IpAddr], planner: &Planner) {
                     _ if is_own(client) || is_own(endpoint.address.ip()) => {
                         (Some(true), "between a pod and its own node".into())
                     }
-                    Some(clause) => (Some(clause.action == Action::Allow), clause.reason.to_string()),
-                    None if client == endpoint.address.ip() => (Some(true), "a pod always reaches itself".into()),
+                    _ if client == endpoint.address.ip() => (Some(true), Reason::Itself.to_string()),
+                    Some(Decision { allowed, reason }) => {
+                        if let Reason::Rule(found) = &reason {
+                            rule = Some(found.id.to_string());
+                        }
+                        (Some(allowed), reason.to_string())
+                    }
                     None => (Some(true), "no policy isolates the pod".into()),
                 };
-            endpoint.policy.push(PolicyVerdict { direction: direction.name().into(), allowed, reason });
+            endpoint.policy.push(PolicyVerdict { direction: direction.name().into(), allowed, reason, rule });
         }
     }
 }
@@ -207,6 +220,9 @@ fn frontend_text(frontend: &FrontendReport) -> String {
     text.extend(frontend.affinity_seconds.map(|seconds| format!(", clients stick for {seconds} s")));
     text.extend(frontend.in_kernel.map(|held| if held { ", in the kernel" } else { ", NOT IN THE KERNEL as planned" }));
     text += "\n";
+    text.extend(
+        frontend.refusal.iter().map(|cause| format!("  Refused, as {cause}. These are its last good rules.\n")),
+    );
     for path in &frontend.paths {
         let outcome = match (path.outcome, path.masqueraded) {
             (Outcome::Forwarded, _) if frontend.service.is_none() => "routed",
@@ -221,7 +237,7 @@ fn frontend_text(frontend: &FrontendReport) -> String {
             path.reason.as_ref().map(|it| format!(", as {it}")).unwrap_or_default()
         );
         let rows = path.endpoints.iter().flat_map(|endpoint| {
-            let verdicts = endpoint.policy.iter().map(|PolicyVerdict { direction, allowed, reason }| {
+            let verdicts = endpoint.policy.iter().map(|PolicyVerdict { direction, allowed, reason, .. }| {
                 let word = allowed.map_or("", |allowed| if allowed { " allowed" } else { " DENIED" });
                 [String::new(), format!("{direction}{word}"), reason.clone()]
             });

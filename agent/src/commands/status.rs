@@ -27,14 +27,26 @@ pub struct Arguments {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Status {
     version: String,
     node: String,
     features: BTreeMap<String, FeatureState>,
+    #[serde(default)]
+    refused: Vec<Refused>,
     leases: Vec<Lease>,
+    /// Why `leases` is empty, if the store cannot be read.
+    leases_error: Option<String>,
     routes: Vec<Route>,
     dns: Vec<dns::Path>,
     claims: Vec<ClaimedNic>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+struct Refused {
+    kind: String,
+    name: String,
+    cause: String,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -78,11 +90,17 @@ pub async fn answer(features: &Features) -> Result<Status, String> {
         };
         claim.attachments.iter().map(nic).collect::<Vec<_>>()
     };
+    let refused = features.agent.health.refused().into_iter().flat_map(|(kind, refused)| {
+        refused.some.into_iter().map(|it| Refused { kind: kind.into(), name: it.object.to_string(), cause: it.cause })
+    });
+    let leases = features.leases().await;
     Ok(Status {
         version: env!("CARGO_PKG_VERSION").into(),
         node: features.agent.options.node_name.clone(),
         features: features.agent.health.features().into_iter().map(|(name, state)| (name.into(), state)).collect(),
-        leases: features.leases().await?,
+        refused: refused.collect(),
+        leases_error: leases.as_ref().err().cloned(),
+        leases: leases.unwrap_or_default(),
         routes: crate::worker::blocking(routes).await?,
         dns: features.dns.iter().flat_map(|dns| dns.paths()).collect(),
         claims: features.dra.iter().flat_map(|dra| dra.claims()).flat_map(nics).collect(),
@@ -90,7 +108,7 @@ pub async fn answer(features: &Features) -> Result<Status, String> {
 }
 
 pub fn leases(state_dir: &Path) -> Result<Vec<Lease>> {
-    let mut stored = Store::open(state_dir, &mut Netlink::open()?)?.leases()?;
+    let mut stored = Store::open_soon(state_dir, &mut Netlink::open()?)?.leases()?;
     stored.sort_by_key(|lease| lease.address);
     let pod = |pod: nodeweir_cni::store::Pod| Some(format!("{}/{}", pod.namespace?, pod.name?));
     Ok(stored.into_iter().map(|it| Lease { address: it.address, pod: pod(it.pod), link: it.link }).collect())
@@ -141,6 +159,11 @@ fn text(status: &Status) -> String {
     [
         format!("nodeweir {} on Node {}\n", status.version, status.node),
         section(["FEATURE", "STATE", "LAST SYNC", "LAST ERROR"], status.features.iter().map(feature)),
+        section(
+            ["REFUSED", "NAME", "CAUSE"],
+            status.refused.iter().map(|it| [it.kind.clone(), it.name.clone(), it.cause.clone()]),
+        ),
+        section(["THE LEASES CANNOT BE READ"], status.leases_error.iter().map(|error| [error.clone()])),
         section(
             ["LEASE", "POD", "LINK"],
             status.leases.iter().map(|it| [it.address.to_string(), or_dash(it.pod.clone()), it.link.clone()]),

@@ -12,7 +12,6 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nodeweir_kernel::Interference;
 use nodeweir_kernel::bpf::{self, DnsProgram, ProgramLog};
 use nodeweir_link::{Change, Netlink};
 use nodeweir_model::Family;
@@ -160,8 +159,8 @@ impl Feature for Dns {
         }
     }
 
-    fn interference(&self, interference: Interference) {
-        if interference.touches(nodeweir_kernel::dns::TABLE) {
+    fn interference(&self, table: &str) {
+        if table == nodeweir_kernel::dns::TABLE {
             self.steering.tell(Steering::distrust);
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::Timestamp;
-use nodeweir_model::Family;
+use nodeweir_model::{Family, Refusal};
 use serde::{Deserialize, Serialize};
 
 use crate::worker::lock;
@@ -22,6 +22,15 @@ struct State {
     queued: Option<Instant>,
     families: BTreeMap<Family, Progress>,
     features: BTreeMap<&'static str, FeatureState>,
+    refused: BTreeMap<&'static str, Refused>,
+}
+
+/// The objects of one kind whose rules are refused.
+#[derive(Clone)]
+pub struct Refused {
+    pub count: usize,
+    /// The first hundred by name.
+    pub some: Vec<Refusal>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -132,6 +141,15 @@ impl Health {
 
     pub fn features(&self) -> BTreeMap<&'static str, FeatureState> {
         lock(&self.state).features.clone()
+    }
+
+    pub fn set_refused(&self, kind: &'static str, refusals: impl ExactSizeIterator<Item = Refusal>) {
+        let refused = Refused { count: refusals.len(), some: refusals.take(100).collect() };
+        lock(&self.state).refused.insert(kind, refused);
+    }
+
+    pub fn refused(&self) -> BTreeMap<&'static str, Refused> {
+        lock(&self.state).refused.clone()
     }
 
     pub fn starting(&self) -> Vec<&'static str> {

@@ -1,30 +1,55 @@
 //! A small HTTP server for answers that are ready at once.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
 
 use http_body_util::Full;
-use hyper::body::Bytes;
+use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, yield_now};
+
+use crate::seats::Seats;
 
 pub type Response = hyper::Response<Full<Bytes>>;
 
+/// The most that a request's head may take.
+const MAX_HEAD: usize = 16 * 1024;
+
 /// Answers by path. Dropping the future closes its connections too.
-pub async fn serve(listener: TcpListener, answer: impl Fn(&str) -> Response + Clone + Send + 'static) {
-    let mut connections = JoinSet::new();
+///
+/// Clients share `seats` by address, so a flood closes its own connections and a probe always gets in.
+pub async fn serve(
+    listener: TcpListener,
+    seats: Seats<IpAddr>,
+    answer: impl Fn(&str) -> Response + Send + Sync + 'static,
+) {
+    let (mut connections, answer) = (JoinSet::new(), Arc::new(answer));
     loop {
-        let (stream, _) = crate::net::accept(&listener).await;
-        while connections.try_join_next().is_some() {}
-        let answer = answer.clone();
-        let service = move |request: Request<_>| std::future::ready(Ok::<_, Infallible>(answer(request.uri().path())));
-        // The timer ends connections that send no request.
-        let mut server = http1::Builder::new();
-        server.timer(TokioTimer::new()).title_case_headers(true).half_close(true);
-        connections.spawn(server.serve_connection(TokioIo::new(stream), hyper::service::service_fn(service)));
+        let (stream, client) = tokio::select! {
+            accepted = crate::net::accept(&listener) => accepted,
+            Some(_) = connections.join_next() => continue,
+        };
+        let (seat, answer) = (seats.take(client.ip()), answer.clone());
+        connections.spawn(async move {
+            let respond = async |request: Request<Incoming>| {
+                seat.touch();
+                // A client that sends many requests at once must not keep the thread.
+                yield_now().await;
+                Ok::<_, Infallible>(answer(request.uri().path()))
+            };
+            // The timer ends connections that send no request.
+            let mut server = http1::Builder::new();
+            server.timer(TokioTimer::new()).title_case_headers(true).half_close(true).max_buf_size(MAX_HEAD);
+            seat.hold(server.serve_connection(TokioIo::new(stream), service_fn(|it| respond(it)))).await;
+        });
+        // Lets the evicted connection close, and this one be read, before the next comes.
+        yield_now().await;
     }
 }
 

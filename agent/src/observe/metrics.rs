@@ -57,7 +57,8 @@ pub struct Metrics {
     rejected_sessions: By<2, Counter>,
     repairs: By<1, Counter>,
     pub conflicts: Counter,
-    pub refusals: Counter,
+    pub service_refusals: Counter,
+    pub policy_refusals: Counter,
     dns_failovers: By<2, Counter>,
     sources: Sources,
 }
@@ -96,7 +97,8 @@ impl Metrics {
             add(r, "table_repairs", "Times that another program changed one of our nftables tables");
         nodeweir_kernel::TABLES.iter().for_each(|&table| drop(repairs.get_or_create(&[("table", table)])));
         let conflicts = add(r, "service_conflicts", "Frontends that a Service asked for and another owns");
-        let refusals = add(r, "service_refusals", "Changes of Services that the kernel or a limit refused");
+        let service_refusals = add(r, "service_refusals", "Changes of Services that the kernel or a limit refused");
+        let policy_refusals = add(r, "policy_refusals", "Times that a limit refused a NetworkPolicy");
         let dns_failovers = add(r, "dns_failovers", "Times that queries left the DNS cache");
         let sources = Sources::default();
         r.register_collector(Box::new(sources.clone()));
@@ -154,7 +156,8 @@ impl Metrics {
             ),
             repairs,
             conflicts,
-            refusals,
+            service_refusals,
+            policy_refusals,
             dns_failovers,
             sources,
             registry,

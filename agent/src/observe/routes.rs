@@ -8,10 +8,14 @@ use hyper::StatusCode;
 use serde_json::json;
 
 use super::Sample;
-use super::health::{Condition, FeatureState};
+use super::health::{Condition, FeatureState, Refused};
 use super::http::{self, Response};
 use crate::agent::Agent;
 use crate::net;
+use crate::seats::Seats;
+
+/// For each of the two ports.
+const MAX_CONNECTIONS: usize = 128;
 
 pub fn serve(agent: &Arc<Agent>) -> Result<()> {
     let own = Arc::downgrade(agent);
@@ -24,7 +28,11 @@ pub fn serve(agent: &Arc<Agent>) -> Result<()> {
             )
             .by("feature", name)
         };
-        own.upgrade().into_iter().flat_map(|agent| agent.health.features()).map(ready).collect()
+        let refused = |(kind, it): (_, Refused)| {
+            Sample::gauge("refused_objects", "Objects whose rules are refused now", it.count as u64).by("kind", kind)
+        };
+        let Some(agent) = own.upgrade() else { return Vec::new() };
+        agent.health.features().into_iter().map(ready).chain(agent.health.refused().into_iter().map(refused)).collect()
     });
     listen(agent, "health checks", agent.options.health_address, health)?;
     listen(agent, "metrics", agent.options.metrics_address, metrics)
@@ -45,7 +53,7 @@ fn listen(
             Some(listener) => listener,
             None => net::patiently(purpose, address, net::listen_dual, || ()).await,
         };
-        http::serve(listener, move |path| answer(&agent, path)).await;
+        http::serve(listener, Seats::new(MAX_CONNECTIONS), move |path| answer(&agent, path)).await;
     });
     Ok(())
 }

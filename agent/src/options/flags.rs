@@ -48,6 +48,9 @@ pub struct Flags {
     /// Enforce NetworkPolicy
     #[arg(long, switch = false)]
     pub network_policy: bool,
+    /// Keep other programs from changing or flushing the tables that protect pods, where the kernel can
+    #[arg(long, switch = true)]
+    lock_tables: bool,
     /// Set the sysctls and exit
     #[arg(long, switch = false)]
     pub init_only: bool,
@@ -228,6 +231,10 @@ fn entries(list: &str) -> Result<Vec<Entry>, String> {
 impl Flags {
     pub fn bpf_hook(&self) -> Hook {
         if self.bpf_clsact { Hook::Clsact } else { Hook::best() }
+    }
+
+    pub fn wants_table_locks(&self) -> bool {
+        self.lock_tables && (self.network_policy || self.pod_network.enabled)
     }
 
     /// From `--config`, or else from the flags.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use nodeweir_cni::store::Store;
-use nodeweir_kernel::Interference;
 use nodeweir_kernel::host_ports::{HostPortTable, Mappings, TABLE};
 use nodeweir_link::{Change, Netlink, sysctl};
 use nodeweir_model::flows::Allowed;
@@ -55,8 +54,8 @@ impl Feature for Worker<HostPorts> {
         }
     }
 
-    fn interference(&self, interference: Interference) {
-        if interference.touches(TABLE) {
+    fn interference(&self, table: &str) {
+        if table == TABLE {
             self.tell(|this| {
                 if this.reviewed.take().is_some() {
                     this.agent.repairing(TABLE);
@@ -72,7 +71,7 @@ impl Reconciler for HostPorts {
     const NAME: &str = "host-ports";
 
     fn sync(&mut self) -> Result<Progress> {
-        let stored = Store::open(&self.agent.options.flags.state_dir, &mut self.netlink)?.host_ports()?;
+        let stored = Store::open_soon(&self.agent.options.flags.state_dir, &mut self.netlink)?.host_ports()?;
         let mut mappings = Mappings::new();
         self.links.clear();
         for port in stored {
@@ -90,7 +89,7 @@ impl Reconciler for HostPorts {
         let is_udp = |frontend: &Frontend| frontend.protocol() == Protocol::Udp;
         self.udp.extend(mappings.keys().copied().filter(is_udp));
         self.flows.suspend(self.udp.iter().copied());
-        for family in Family::ALL.into_iter().filter(|&family| sysctl::has_family(family)) {
+        for family in sysctl::families() {
             let own = mappings
                 .iter()
                 .filter(|(frontend, _)| frontend.family() == family)

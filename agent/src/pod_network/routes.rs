@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use nodeweir_cni::Pool;
 use nodeweir_link::{Error, LOOPBACK, Netlink, Route, Target};
 use nodeweir_model::peers::{self, Path, Peer, Underlay, Unreachable};
@@ -20,23 +21,44 @@ pub struct Outcome {
     pub problems: BTreeSet<String>,
 }
 
+/// The path to each pod range, and what it was chosen from.
+pub struct Paths {
+    plan: peers::Plan,
+    /// The node's route to each Node's address.
+    underlay: BTreeMap<IpAddr, Route>,
+}
+
+impl Paths {
+    pub fn choose(
+        netlink: &mut Netlink,
+        flags: &PodNetworkFlags,
+        own_name: &str,
+        nodes: &BTreeMap<String, Peer>,
+    ) -> Result<Self, Error> {
+        let mut underlay = BTreeMap::new();
+        for &address in nodes.values().flat_map(|peer| &peer.addresses) {
+            underlay.extend(netlink.route_to(address, None)?.map(|route| (address, route)));
+        }
+        let on_link = |address| {
+            underlay
+                .get(&address)
+                .is_some_and(|route| matches!(route.target, Target::Link(_)) && route.destination.prefix_len() > 0)
+        };
+        Ok(Self { plan: peers::plan(own_name, nodes, flags.underlay, on_link), underlay })
+    }
+
+    pub fn tunnelled(&self) -> Vec<IpNet> {
+        let tunnelled = self.plan.paths.iter().filter(|(_, path)| matches!(path, Path::Tunnel { .. }));
+        tunnelled.map(|(&range, _)| range).filter(|&range| nodes_within(&self.underlay, range).is_none()).collect()
+    }
+}
+
 pub fn reconcile(
     netlink: &mut Netlink,
     flags: &PodNetworkFlags,
-    own_name: &str,
     own: &Peer,
-    nodes: &BTreeMap<String, Peer>,
+    Paths { plan, underlay }: Paths,
 ) -> Result<Outcome, Error> {
-    let mut underlay = BTreeMap::new();
-    for &address in nodes.values().flat_map(|peer| &peer.addresses) {
-        underlay.extend(netlink.route_to(address, None)?.map(|route| (address, route)));
-    }
-    let on_link = |address| {
-        underlay
-            .get(&address)
-            .is_some_and(|route| matches!(route.target, Target::Link(_)) && route.destination.prefix_len() > 0)
-    };
-    let plan = peers::plan(own_name, nodes, flags.underlay, on_link);
     let mut problems: BTreeSet<_> = plan.unreachable.iter().map(explain).collect();
 
     let present = netlink.routes()?;
@@ -99,11 +121,11 @@ pub fn reconcile(
     Ok(Outcome { pod_mtu: flags.pod_mtu.unwrap_or(pod_mtu), problems })
 }
 
-fn nodes_within(underlay: &BTreeMap<IpAddr, Route>, range: ipnet::IpNet) -> Option<IpAddr> {
+fn nodes_within(underlay: &BTreeMap<IpAddr, Route>, range: IpNet) -> Option<IpAddr> {
     underlay.range(range.network()..=range.broadcast()).next().map(|(&address, _)| address)
 }
 
-fn explain((node, range, reason): &(String, ipnet::IpNet, Unreachable)) -> String {
+fn explain((node, range, reason): &(String, IpNet, Unreachable)) -> String {
     match reason {
         Unreachable::NoAddress => {
             format!("cannot route pod range {range} of Node {node}: we share no address family that could carry it")

@@ -1,20 +1,22 @@
-//! Follows the Nodes and the kernel, and keeps routes, masquerading and the plugin in place.
+//! Follows the Nodes and the kernel, and keeps the table, the routes and the plugin in place.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
-use nodeweir_kernel::{Interference, masquerade};
+use nodeweir_kernel::pod_network::{Forgery, PodNetworkTable, Settings, TABLE, Tunnel};
 use nodeweir_link::{Change, Netlink, sysctl};
 use nodeweir_model::peers::Peer;
-use nodeweir_model::{Family, POD_LINK_PREFIX};
+use nodeweir_model::{Family, POD_LINK_PREFIX, PerFamily};
 use tracing::info;
 
 use super::{install, routes, tunnel};
 use crate::agent::Agent;
 use crate::api::{Node, Update};
 use crate::features::Feature;
+use crate::observe::Sample;
 use crate::worker::{Due, Progress, Reconciler, Worker};
 
 pub struct PodNetwork {
@@ -23,8 +25,7 @@ pub struct PodNetwork {
     nodes: BTreeMap<String, Peer>,
     listed: bool,
     installed: bool,
-    /// Our ranges and the exempt ones, as last written.
-    masquerading: Option<(Vec<IpNet>, Vec<IpNet>)>,
+    tables: PerFamily<Option<PodNetworkTable>>,
 }
 
 impl Feature for Worker<PodNetwork> {
@@ -53,13 +54,15 @@ impl Feature for Worker<PodNetwork> {
         });
     }
 
-    fn interference(&self, interference: Interference) {
-        if interference.touches(masquerade::TABLE) {
+    fn interference(&self, table: &str) {
+        if table == TABLE {
             self.tell(|this| {
-                if this.masquerading.take().is_some() {
-                    this.agent.repairing(masquerade::TABLE);
+                let tables = std::mem::take(&mut this.tables);
+                if Family::ALL.into_iter().any(|family| tables[family].is_some()) {
+                    this.agent.repairing(TABLE);
                 }
-                Due::SOON
+                // After NetworkPolicy and before the rest, since without this table pods can forge their source.
+                Due::after(Duration::from_millis(10))
             });
         }
     }
@@ -67,11 +70,40 @@ impl Feature for Worker<PodNetwork> {
 
 impl PodNetwork {
     pub fn start(agent: &Arc<Agent>) -> Result<Worker<Self>> {
-        let (netlink, nodes) = (Netlink::open()?, BTreeMap::new());
-        Worker::start(
-            agent,
-            Self { agent: agent.clone(), netlink, nodes, listed: false, installed: false, masquerading: None },
-        )
+        let nftables = agent.nftables.clone();
+        agent.metrics.add_source(move || {
+            let drops = |(family, forgery): (Family, Forgery)| {
+                let count = PodNetworkTable::drops(&nftables, family, forgery).ok()?;
+                let sample =
+                    Sample::counter("forged_packets", "Packets dropped for where they claim to come from", count);
+                Some(sample.by("ip_family", family.name()).by("kind", forgery.name()))
+            };
+            Family::ALL.into_iter().flat_map(|family| Forgery::ALL.map(|it| (family, it))).filter_map(drops).collect()
+        });
+        let (netlink, nodes, tables) = (Netlink::open()?, BTreeMap::new(), PerFamily::default());
+        Worker::start(agent, Self { agent: agent.clone(), netlink, nodes, listed: false, installed: false, tables })
+    }
+
+    fn write_table(&mut self, family: Family, own: &Peer, tunnelled: &[IpNet]) -> Result<()> {
+        let (options, nftables) = (&self.agent.options, &self.agent.nftables);
+        let (own_address, own_range) = (own.address(family), family.ranges(&own.pod_ranges).pop());
+        let pods = self.nodes.values().flat_map(|peer| &peer.pod_ranges).chain(&options.configuration.cluster_cidr.0);
+        let settings = Settings {
+            own_address,
+            own_range,
+            nodes: self.nodes.values().filter_map(|peer| peer.address(family)).map(IpNet::from).collect(),
+            tunnelled: family.ranges(tunnelled),
+            pods: pods.copied().filter(|range| family.has(range.addr())).collect(),
+            excluded: family.ranges(&options.flags.pod_network.masquerade_exclude),
+            tunnel: Tunnel { links: tunnel::LINKS, port: options.flags.pod_network.vxlan_port, id: tunnel::NETWORK_ID },
+        };
+        self.tables[family] = match self.tables[family].take() {
+            Some(mut table) => Some(table.update(settings).map(|()| table)?),
+            // With neither pods nor a tunnel in this family, there is nothing to guard.
+            None if own_address.is_none() && own_range.is_none() => nftables.remove(family, TABLE).map(|_| None)?,
+            None => Some(PodNetworkTable::load(nftables.clone(), family, settings)?),
+        };
+        Ok(())
     }
 
     fn comes_with_pods(&self, net: IpNet) -> bool {
@@ -88,34 +120,28 @@ impl Reconciler for PodNetwork {
         if !self.listed {
             return Ok(Progress::Waiting);
         }
-        let options = &self.agent.options;
+        let agent = self.agent.clone();
+        let options = &agent.options;
         let (name, flags) = (&options.node_name, &options.flags.pod_network);
-        let own = self
-            .nodes
-            .get(name)
-            .with_context(|| format!("there is no Node named {name}; check --hostname-override"))?;
+        let own = self.nodes.get(name).cloned();
+        let mut own = own.with_context(|| format!("there is no Node named {name}; check --hostname-override"))?;
         ensure!(
             !own.pod_ranges.is_empty(),
             "Node {name} has no podCIDR; run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr \
              (kubeadm: --pod-network-cidr), or set spec.podCIDR"
         );
+        let unusable = own.pod_ranges.extract_if(.., |range| !sysctl::has_family(Family::of(range.addr())));
+        let unusable = unusable.map(|range| format!("pods get no address from {range}: the kernel has no IPv6"));
+        let unusable: Vec<_> = unusable.collect();
+        ensure!(!own.pod_ranges.is_empty(), unusable.join("; "));
+
+        // The guards come before the tunnel and the routes that they protect.
+        let paths = routes::Paths::choose(&mut self.netlink, flags, name, &self.nodes)?;
+        sysctl::families().try_for_each(|family| self.write_table(family, &own, &paths.tunnelled()))?;
         for range in &own.pod_ranges {
             sysctl::enable_forwarding(Family::of(range.addr()))?;
         }
-
-        let all_pods =
-            self.nodes.values().flat_map(|peer| &peer.pod_ranges).chain(&options.configuration.cluster_cidr.0);
-        let masquerading =
-            (own.pod_ranges.clone(), IpNet::aggregate(&all_pods.chain(&flags.masquerade_exclude).copied().collect()));
-        if self.masquerading.take().as_ref() != Some(&masquerading) {
-            for &range in &own.pod_ranges {
-                masquerade::write(&self.agent.nftables, range, &masquerading.1, tunnel::LINKS)?;
-            }
-        }
-        self.masquerading = Some(masquerading);
-
-        let routes::Outcome { pod_mtu, problems } =
-            routes::reconcile(&mut self.netlink, flags, name, own, &self.nodes)?;
+        let routes::Outcome { pod_mtu, problems } = routes::reconcile(&mut self.netlink, flags, &own, paths)?;
 
         // Last, and in this order: the configuration makes the node Ready, and pods follow at once.
         if !self.installed || !install::has_plugin(&flags.cni_bin_dir) {
@@ -125,6 +151,6 @@ impl Reconciler for PodNetwork {
         if install::configuration(&options.flags, &own.pod_ranges, pod_mtu)? {
             info!(ranges = ?own.pod_ranges, mtu = pod_mtu, "configured the pod network");
         }
-        Ok(Progress::Done(problems.into_iter().collect()))
+        Ok(Progress::Done(unusable.into_iter().chain(problems).collect()))
     }
 }

@@ -6,13 +6,13 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::IpNet;
-use nodeweir_link::{Address, Error, Mac, Neighbour, Netlink, Target, Vxlan};
+use nodeweir_link::{Address, Error, Mac, Neighbour, Netlink, Target, Vxlan, sysctl};
 use nodeweir_model::Family;
 use sha2::{Digest, Sha256};
 
 pub const LINKS: &str = "nodeweir-vx*";
 /// "nw" in ASCII.
-const NETWORK_ID: u32 = 0x6e77;
+pub const NETWORK_ID: u32 = 0x6e77;
 
 pub fn name(family: Family) -> String {
     LINKS.replace('*', if family == Family::V4 { "4" } else { "6" })
@@ -52,6 +52,9 @@ impl Tunnel {
         let mtu = uplink_mtu.saturating_sub(overhead(family));
         if link.mtu != mtu {
             netlink.set_mtu(&name, mtu)?;
+        }
+        if gateways.iter().any(IpAddr::is_ipv6) {
+            sysctl::enable_ipv6(&name)?;
         }
         if !link.up {
             netlink.set_up(&name)?;

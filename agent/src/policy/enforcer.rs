@@ -1,83 +1,117 @@
 //! Keeps the policy tables in line with the plan.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nodeweir_cni::store::Store;
-use nodeweir_kernel::policy::{PolicyTable, TABLE};
-use nodeweir_link::{Netlink, sysctl};
+use nodeweir_kernel::Error;
+use nodeweir_kernel::policy::{PolicyTable, Settings, TABLE};
+use nodeweir_link::sysctl;
+use nodeweir_model::PerFamily;
 use nodeweir_model::policy::{Lease, Planner};
-use nodeweir_model::services::Name;
-use nodeweir_model::{Family, PerFamily};
-use tracing::info;
+use tokio::sync::oneshot;
+use tracing::{error, info};
 
 use super::sources::Source;
 use crate::agent::Agent;
+use crate::api::Kind;
 use crate::worker::{Due, Progress, Reconciler};
+
+/// A new pod, whose ADD waits until these addresses have their rules.
+pub struct Arrival {
+    pub addresses: Vec<IpAddr>,
+    pub admitted: oneshot::Sender<Result<(), String>>,
+}
 
 pub struct Enforcer {
     agent: Arc<Agent>,
-    netlink: Netlink,
+    settings: Settings,
     pub planner: Planner,
     /// Until all are listed, an earlier run's rules stand.
     pub(super) unlisted: Vec<Source>,
-    has_leases: bool,
+    /// How the last attempt to read the leases went, once there was one.
+    leases: Option<Result<(), String>>,
     has_inherited: bool,
     tables: PerFamily<Option<PolicyTable>>,
-    /// The addresses of known pods, as of the last sync that succeeded.
-    written: HashSet<IpAddr>,
-    swept: Instant,
+    /// Another program has changed a table, so pods may be open.
+    disturbed: bool,
+    arrivals: Vec<Arrival>,
 }
 
 impl Enforcer {
-    pub(super) fn new(agent: &Arc<Agent>, unlisted: Vec<Source>) -> Result<Self> {
-        Ok(Self {
+    pub(super) fn new(agent: &Arc<Agent>, unlisted: Vec<Source>) -> Self {
+        let flags = &agent.options.flags;
+        Self {
             agent: agent.clone(),
-            netlink: Netlink::open()?,
+            settings: Settings {
+                dns_mark: flags.dns.is_on().then(|| flags.dns.mark()),
+                checks_sources: !flags.pod_network.enabled,
+            },
             planner: Planner::default(),
             unlisted,
-            has_leases: false,
+            leases: (!flags.pod_network.enabled).then_some(Ok(())),
             has_inherited: false,
             tables: PerFamily::default(),
-            written: HashSet::new(),
-            swept: Instant::now(),
-        })
+            disturbed: false,
+            arrivals: Vec::new(),
+        }
     }
 
-    pub(super) fn reread_leases(&mut self) -> Due {
-        self.has_leases = false;
-        Due::SOON
+    /// After a fault, policy goes on with the leases that it knows.
+    pub(super) fn set_leases(&mut self, leases: Result<HashMap<IpAddr, Lease>, String>) -> Due {
+        self.leases = Some(leases.map(|leases| self.planner.set_leases(leases)));
+        Due::NOW
+    }
+
+    pub(super) fn expect(&mut self, arrival: Arrival) -> Due {
+        self.arrivals.retain(|waiting| !waiting.admitted.is_closed());
+        self.arrivals.push(arrival);
+        Due::NOW
     }
 
     pub(super) fn distrust(&mut self) -> Due {
-        if std::mem::take(&mut self.tables)[Family::V4].is_some() {
+        self.tables = PerFamily::default();
+        if self.has_inherited && !std::mem::replace(&mut self.disturbed, true) {
             self.agent.repairing(TABLE);
         }
         // Sooner than the other tables, since without this one pods are open.
-        Due::after(Duration::from_millis(5))
+        Due::after(Duration::from_millis(2))
     }
 
-    pub(super) fn has_rules_for(&self, ip: IpAddr) -> bool {
-        self.written.contains(&ip)
-    }
-
-    /// Of pods that have a link, and that the runtime has named.
-    fn leases(&mut self) -> Result<HashMap<IpAddr, Lease>> {
-        let mut leases = HashMap::new();
-        for lease in Store::open(&self.agent.options.flags.state_dir, &mut self.netlink)?.leases()? {
-            if let (Some(namespace), Some(name)) = (lease.pod.namespace, lease.pod.name)
-                && self.netlink.link(&lease.link)?.is_some()
-            {
-                leases.insert(
-                    lease.address,
-                    Lease { pod: Name::new(&namespace, &name), uid: lease.pod.uid.map(Into::into) },
-                );
-            }
+    fn write(&mut self) -> Result<(), Error> {
+        let nftables = &self.agent.nftables;
+        if !self.has_inherited {
+            let isolated = sysctl::families().map(|family| PolicyTable::isolated(nftables, family));
+            let leases_unknown = self.leases.as_ref().is_some_and(Result::is_err);
+            self.planner.inherit(isolated.collect::<Result<Vec<_>, _>>()?.concat(), leases_unknown);
+            self.has_inherited = true;
         }
-        Ok(leases)
+        // All are taken first, so that after a failure none is left that missed these changes.
+        let mut tables = std::mem::take(&mut self.tables);
+        if self.disturbed {
+            for family in sysctl::families() {
+                tables[family] = PolicyTable::close_if_open(nftables, family, self.settings, &self.planner)?;
+            }
+            self.disturbed = false;
+        }
+
+        let (started, changes) = (Instant::now(), self.planner.plan());
+        for refusal in &changes.refusals {
+            error!(policy = %refusal.object, "{}; the policy isolates its pods and allows nothing", refusal.cause);
+            self.agent.metrics.policy_refusals.inc();
+            self.agent.api.report_refusal(Kind::NetworkPolicy, refusal);
+        }
+        self.agent.health.set_refused(Kind::NetworkPolicy.name(), self.planner.refusals());
+        for family in sysctl::families() {
+            self.tables[family] = Some(match tables[family].take() {
+                Some(mut table) => table.update(&self.planner, &changes).map(|()| table)?,
+                None => PolicyTable::load(nftables.clone(), family, self.settings, &self.planner)
+                    .inspect(|_| info!(%family, elapsed = ?started.elapsed(), "wrote all policies"))?,
+            });
+        }
+        Ok(())
     }
 }
 
@@ -85,44 +119,16 @@ impl Reconciler for Enforcer {
     const NAME: &str = "network-policy";
 
     fn sync(&mut self) -> Result<Progress> {
-        if !self.unlisted.is_empty() {
+        let Some(leases) = self.leases.clone().filter(|_| self.unlisted.is_empty()) else {
             return Ok(Progress::Waiting);
+        };
+        let outcome = self.write();
+        let is_known = |ip: &IpAddr| self.planner.is_local(*ip) && self.planner.owner(*ip).is_some();
+        for arrival in self.arrivals.extract_if(.., |it| outcome.is_err() || it.addresses.iter().all(is_known)) {
+            let _ = arrival.admitted.send(outcome.as_ref().map_err(Error::to_string).copied());
         }
-        self.written.clear();
-        if self.agent.options.flags.pod_network.enabled && !self.has_leases {
-            let leases = self.leases()?;
-            self.planner.set_leases(leases);
-            self.has_leases = true;
-        }
-        let (nftables, families) =
-            (&self.agent.nftables, Family::ALL.into_iter().filter(|&family| sysctl::has_family(family)));
-        if !self.has_inherited {
-            let isolated = families
-                .clone()
-                .map(|family| PolicyTable::isolated(nftables, family))
-                .collect::<Result<Vec<_>, _>>()?;
-            self.planner.inherit(isolated.concat());
-            self.has_inherited = true;
-        }
-
-        let (started, changes) = (Instant::now(), self.planner.plan());
-        let sweep = self.swept.elapsed() >= self.agent.options.sync_period;
-        let dns = &self.agent.options.flags.dns;
-        // All are taken first, so that after a failure none is left that missed these changes.
-        let mut tables = std::mem::take(&mut self.tables);
-        for family in families {
-            let mut table = match tables[family].take() {
-                Some(mut table) => table.update(&self.planner, &changes).map(|()| table)?,
-                None => PolicyTable::load(nftables.clone(), family, dns.is_on().then(|| dns.mark()), &self.planner)
-                    .inspect(|_| info!(%family, elapsed = ?started.elapsed(), "wrote all policies"))?,
-            };
-            if sweep {
-                table.sweep()?;
-                self.swept = Instant::now();
-            }
-            self.tables[family] = Some(table);
-        }
-        self.written.extend(self.planner.local_pods());
-        Ok(Progress::DONE)
+        outcome?;
+        let fault = leases.err().map(|fault| format!("going on with the leases that it knows: {fault}"));
+        Ok(Progress::Done(Vec::from_iter(fault)))
     }
 }

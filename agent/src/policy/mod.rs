@@ -1,34 +1,45 @@
 //! NetworkPolicy, decided in the kernel.
 
 mod enforcer;
+mod leases;
 mod sources;
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 pub use enforcer::Enforcer;
-use nodeweir_kernel::Interference;
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::policy::{PolicyTable, TABLE};
 use nodeweir_link::Change;
 use nodeweir_model::policy::Direction;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
+use tokio::sync::oneshot;
 
+use self::enforcer::Arrival;
+use self::leases::Leases;
 use self::sources::Source;
 use crate::agent::Agent;
 use crate::features::Feature;
 use crate::observe::Sample;
-use crate::worker::{self, Worker};
+use crate::worker::{self, Due, Worker};
 
 /// For the pod watch to catch up with the kubelet's.
 const POD_PATIENCE: Duration = Duration::from_secs(10);
 
-pub fn start(agent: &Arc<Agent>) -> Result<Worker<Enforcer>> {
-    let sources = Source::needed(&agent.options.flags);
-    let worker = Worker::start(agent, Enforcer::new(agent, sources.clone())?)?;
-    sources.into_iter().for_each(|source| source.watch(agent, &worker));
+pub struct Policy {
+    pub enforcer: Worker<Enforcer>,
+    /// With our own pod network.
+    leases: Option<Worker<Leases>>,
+}
+
+pub fn start(agent: &Arc<Agent>) -> Result<Policy> {
+    let (flags, sources) = (&agent.options.flags, Source::needed(&agent.options.flags));
+    let enforcer = Worker::start(agent, Enforcer::new(agent, sources.clone()))?;
+    sources.into_iter().for_each(|source| source.watch(agent, &enforcer));
+    let leases = || Worker::start(agent, Leases::new(flags.state_dir.clone(), enforcer.clone())?);
+    let leases = flags.pod_network.enabled.then(leases).transpose()?;
     let nftables = agent.nftables.clone();
     agent.metrics.add_source(move || {
         let drops = |(family, direction): (Family, Direction)| {
@@ -38,44 +49,43 @@ pub fn start(agent: &Arc<Agent>) -> Result<Worker<Enforcer>> {
         };
         Family::ALL.into_iter().flat_map(|family| Direction::ALL.map(|it| (family, it))).filter_map(drops).collect()
     });
-    Ok(worker)
+    Ok(Policy { enforcer, leases })
 }
 
-impl Worker<Enforcer> {
+impl Policy {
     /// Ends when the pod that has just leased `addresses` has its rules, and nothing of an earlier holder.
     pub async fn admit(&self, addresses: Vec<IpAddr>) -> Result<(), String> {
-        self.tell(Enforcer::reread_leases);
-        let deadline = Instant::now() + POD_PATIENCE;
-        loop {
-            let outcome = tokio::time::timeout_at(deadline.into(), self.synced()).await;
-            outcome.map_err(|_| "the agent has not heard of the cluster's policies from the API server yet")??;
-            let asked = addresses.clone();
-            if self.ask(move |this| asked.iter().all(|&ip| this.has_rules_for(ip))).await {
-                break;
-            }
-            if Instant::now() + Duration::from_millis(50) > deadline {
-                return Err("the API server does not show the pod on this node, so its policies are unknown".into());
-            }
-            tokio::time::sleep(Duration::from_millis(5)).await;
+        if let Some(leases) = &self.leases {
+            leases.synced().await?;
         }
+        let (admitted, outcome) = oneshot::channel();
+        let arrival = Arrival { addresses: addresses.clone(), admitted };
+        self.enforcer.tell(|enforcer| enforcer.expect(arrival));
+        let Ok(outcome) = tokio::time::timeout(POD_PATIENCE, worker::answer(outcome)).await else {
+            return Err(match self.enforcer.ask(|enforcer| enforcer.unlisted.is_empty()).await {
+                true => "the API server does not show the pod on this node, so its policies are unknown".into(),
+                false => "the agent has not heard of the cluster's policies from the API server yet".into(),
+            });
+        };
+        outcome?;
         // Or packets for the earlier holder's connections would pass as replies.
         worker::blocking(move || addresses.iter().try_for_each(|&ip| Ok(Conntrack::open()?.forget(ip).map(drop)?)))
             .await
     }
 }
 
-impl Feature for Worker<Enforcer> {
+impl Feature for Policy {
     fn link_change(&self, change: &Change) {
         match change {
             Change::Link(link) if !link.name.starts_with(POD_LINK_PREFIX) || link.up => {}
-            Change::Link(_) | Change::Unknown => self.tell(Enforcer::reread_leases),
+            Change::Link(_) | Change::Unknown => self.leases.iter().for_each(|leases| leases.tell(|_| Due::SOON)),
             _ => {}
         }
     }
 
-    fn interference(&self, interference: Interference) {
-        if interference.touches(TABLE) {
-            self.tell(Enforcer::distrust);
+    fn interference(&self, table: &str) {
+        if table == TABLE {
+            self.enforcer.tell(Enforcer::distrust);
         }
     }
 }

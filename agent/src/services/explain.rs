@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use nodeweir_kernel::services::{Pods, Settings};
 use nodeweir_link::{Netlink, Target as Hop};
-use nodeweir_model::services::{Client, Fate, Kind, Policy, Route, Step};
+use nodeweir_model::services::{Client, Fate, Kind, Name, Planner, Policy, Route, Step};
 use nodeweir_model::{Family, Frontend, Protocol};
 use tokio::sync::oneshot;
 
@@ -12,6 +12,9 @@ use super::facts::Facts;
 use super::{Message, Services};
 use crate::commands::explain::{Endpoint, FrontendReport, Outcome, Path, Target};
 use crate::worker;
+
+/// An answer lists every endpoint for every frontend.
+const MAX_LINES: usize = 200_000;
 
 impl Services {
     /// `from` has a client's addresses, and is empty for clients of every kind.
@@ -21,6 +24,7 @@ impl Services {
             let report = |(frontend, route): (Frontend, &Route)| {
                 let settings = facts.settings(&agent.options, frontend.family());
                 let paths = paths(facts, frontend, route, &settings, &from)?;
+                let refusal = facts.planner.refusal(&route.plan.service);
                 let kind = match route.kind {
                     Kind::ClusterIp => "ClusterIP",
                     Kind::NodePort => "NodePort",
@@ -34,8 +38,10 @@ impl Services {
                     service: Some(route.plan.service.to_string()),
                     affinity_seconds: route.plan.affinity_seconds,
                     in_kernel: Some(
-                        tables.iter().any(|table| table.family == frontend.family() && table.holds(frontend, route)),
+                        refusal.is_none()
+                            && tables.iter().any(|it| it.family == frontend.family() && it.holds(frontend, route)),
                     ),
+                    refusal: refusal.map(Into::into),
                     paths,
                 })
             };
@@ -53,15 +59,33 @@ fn frontends(facts: &Facts, target: &Target) -> Result<Vec<Frontend>, String> {
         return Err("the agent has not listed the Services yet; see `nodeweir status`".into());
     }
     match target {
-        Target::Service(name) => facts.planner.frontends_of(name).map(<[_]>::to_vec).ok_or_else(|| {
-            format!("no Service {name} is proxied here: it does not exist, is headless or an ExternalName, or names another proxy")
-        }),
+        Target::Service(name) => of_service(&facts.planner, name),
         Target::Address(address) => {
             let on_node = facts.planner.node().node_port_addresses.contains(&address.ip());
             let at = |protocol| Frontend::bound_to(*address, protocol);
-            let claimed = |protocol| if on_node && facts.planner.route(at(protocol)).is_none() { at(protocol).on_node() } else { at(protocol) };
+            let claimed = |protocol| {
+                if on_node && facts.planner.route(at(protocol)).is_none() {
+                    at(protocol).on_node()
+                } else {
+                    at(protocol)
+                }
+            };
             Ok([Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(claimed).into())
         }
+    }
+}
+
+fn of_service(planner: &Planner, name: &Name) -> Result<Vec<Frontend>, String> {
+    let frontends = planner.frontends_of(name).ok_or_else(|| {
+        format!("no Service {name} is proxied here: it does not exist, is headless or an ExternalName, or names another proxy")
+    })?;
+    let routes = frontends.iter().filter_map(|&frontend| planner.route(frontend));
+    match (planner.refusal(name), routes.map(|route| 1 + route.plan.endpoints(Policy::Cluster).len()).sum::<usize>()) {
+        (Some(cause), 0) => Err(format!("Service {name} is refused, and has no rules: {cause}")),
+        (_, lines) if lines > MAX_LINES => {
+            Err(format!("Service {name} is too large to list; give one ADDRESS:PORT of it"))
+        }
+        _ => Ok(frontends.to_vec()),
     }
 }
 

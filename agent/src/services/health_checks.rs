@@ -14,6 +14,10 @@ use super::listeners::Listeners;
 use crate::agent::Agent;
 use crate::net;
 use crate::observe::http;
+use crate::seats::Seats;
+
+/// Over all Services.
+const MAX_CONNECTIONS: usize = 512;
 
 /// A Service and its number of ready endpoints on this node.
 type Answer = (Name, usize);
@@ -24,6 +28,7 @@ pub struct HealthChecks {
     checks: BTreeMap<Name, Vec<HealthCheck>>,
     addresses: Vec<IpAddr>,
     listeners: Listeners<SocketAddr, Answer>,
+    seats: Seats<IpAddr>,
 }
 
 impl HealthChecks {
@@ -35,6 +40,7 @@ impl HealthChecks {
             checks: BTreeMap::new(),
             addresses: Vec::new(),
             listeners,
+            seats: Seats::new(MAX_CONNECTIONS),
         }
     }
 
@@ -62,7 +68,8 @@ impl HealthChecks {
             .filter(|key| !wanted.contains_key(key))
             .for_each(|key| self.listeners.stop(key));
         for (address, answer) in wanted {
-            self.listeners.set(address, answer, |answer| serve(self.agent.clone(), address, answer));
+            self.listeners
+                .set(address, answer, |answer| serve(self.agent.clone(), self.seats.clone(), address, answer));
         }
     }
 
@@ -76,7 +83,7 @@ impl HealthChecks {
     }
 }
 
-async fn serve(agent: Arc<Agent>, address: SocketAddr, answer: watch::Receiver<Answer>) {
+async fn serve(agent: Arc<Agent>, seats: Seats<IpAddr>, address: SocketAddr, answer: watch::Receiver<Answer>) {
     let purpose = format!("health checks of Service {}", answer.borrow().0);
     let listener = net::patiently(&purpose, address, net::listen, || ()).await;
     let respond = move |_: &str| {
@@ -90,5 +97,5 @@ async fn serve(agent: Arc<Agent>, address: SocketAddr, answer: watch::Receiver<A
         response.headers_mut().insert("x-load-balancing-endpoint-weight", count.into());
         response
     };
-    http::serve(listener, respond).await;
+    http::serve(listener, seats, respond).await;
 }

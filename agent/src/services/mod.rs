@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
 use ipnet::IpNet;
-use nodeweir_kernel::Interference;
 use nodeweir_link::{Change, sysctl};
 use nodeweir_model::Family;
 use nodeweir_model::services::Service;
@@ -48,7 +47,7 @@ pub struct Services {
 }
 
 pub fn start(agent: &Arc<Agent>) -> anyhow::Result<Services> {
-    let families: Arc<[Family]> = Family::ALL.into_iter().filter(|&family| sysctl::has_family(family)).collect();
+    let families: Arc<[Family]> = sysctl::families().collect();
     families.iter().for_each(|&family| agent.metrics.announce(family));
     agent.health.expect(NAME);
     let (sender, events) = mpsc::channel();
@@ -91,8 +90,8 @@ impl Feature for Services {
         }
     }
 
-    fn interference(&self, interference: Interference) {
-        if interference.touches(nodeweir_kernel::services::TABLE) {
+    fn interference(&self, table: &str) {
+        if table == nodeweir_kernel::services::TABLE {
             self.send(Event::Interference);
         }
     }

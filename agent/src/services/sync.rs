@@ -1,5 +1,6 @@
 //! The loop that turns events into commits.
 
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
@@ -18,6 +19,7 @@ use super::localhost::Localhost;
 use super::table::Table;
 use super::{Message, NAME};
 use crate::agent::Agent;
+use crate::api::Kind;
 use crate::flows::Flows;
 use crate::observe::SyncKind;
 use crate::worker::{self, Backoff, Complaint};
@@ -33,6 +35,7 @@ pub struct Syncer {
     health_checks: HealthChecks,
     localhost: Localhost,
     netlink: Netlink,
+    has_planned: bool,
     has_taken_over: bool,
 }
 
@@ -46,6 +49,7 @@ impl Syncer {
             health_checks: HealthChecks::new(agent, families),
             localhost: Localhost::new(agent, families),
             netlink: Netlink::open()?,
+            has_planned: false,
             has_taken_over: false,
         })
     }
@@ -69,6 +73,9 @@ impl Syncer {
             }
             let started = Instant::now();
             (earliest, latest) = match self.sync() {
+                Outcome::Idle | Outcome::Written if self.facts.is_complete() && self.facts.planner.has_more() => {
+                    (started, started)
+                }
                 Outcome::Idle => (earliest, next_sweep),
                 Outcome::Written => {
                     backoff.reset();
@@ -146,6 +153,10 @@ impl Syncer {
                 }
             }
         }
+        // Both families' tables may refuse one Service.
+        let refusals = self.tables.iter_mut().flat_map(|(table, _)| table.take_refusals());
+        let refusals: BTreeMap<_, _> = refusals.map(|refusal| (refusal.object.clone(), refusal)).collect();
+        refusals.into_values().for_each(|refusal| self.facts.planner.take_back(refusal));
         self.facts.triggers.clear();
         self.localhost.update(&changes.routes);
         self.health_checks.update(changes.health_checks, &self.facts);
@@ -164,12 +175,24 @@ impl Syncer {
         }
         let node = self.facts.local_node(&self.agent.options);
         self.facts.planner.set_node(node);
-        let changes = self.facts.planner.plan();
-        for conflict @ Conflict { frontend, owner, loser } in &changes.conflicts {
+        // The first load must have every Service, or it would remove rules that traffic needs.
+        let planner = &mut self.facts.planner;
+        let changes =
+            if std::mem::replace(&mut self.has_planned, true) { planner.plan_a_turn() } else { planner.plan() };
+        self.agent.metrics.conflicts.inc_by(changes.conflicts.len() as u64);
+        // Two Services can clash on thousands of addresses and ports.
+        let mut told = HashSet::new();
+        for conflict in changes.conflicts.iter().filter(|it| told.insert((&it.owner, &it.loser))) {
+            let Conflict { frontend, owner, loser } = conflict;
             warn!(%frontend, %owner, %loser, "two Services claim one address and port; the owner keeps it");
-            self.agent.metrics.conflicts.inc();
             self.agent.api.report_conflict(conflict);
         }
+        for refusal in &changes.refusals {
+            error!(service = %refusal.object, "{}; the Service keeps its last good rules", refusal.cause);
+            self.agent.metrics.service_refusals.inc();
+            self.agent.api.report_refusal(Kind::Service, refusal);
+        }
+        self.agent.health.set_refused(Kind::Service.name(), planner.refusals());
         changes
     }
 

@@ -3,11 +3,10 @@
 use std::collections::HashSet;
 
 use nodeweir_kernel::Error;
-use nodeweir_kernel::services::{Refusal, ServiceTable};
+use nodeweir_kernel::services::ServiceTable;
 use nodeweir_model::flows::Allowed;
 use nodeweir_model::services::Route;
-use nodeweir_model::{Family, Frontend, Protocol};
-use tracing::error;
+use nodeweir_model::{Family, Frontend, Protocol, Refusal};
 
 use super::facts::Facts;
 use crate::agent::Agent;
@@ -60,11 +59,6 @@ impl Table {
             }
         };
 
-        for Refusal { service, cause } in self.kernel.iter_mut().flat_map(ServiceTable::take_refusals) {
-            error!(%service, "{cause}; the Service keeps its last good rules");
-            agent.metrics.refusals.inc();
-            agent.api.report_refusal(&service, cause);
-        }
         let allowed = |frontend| match self.kernel.as_ref().and_then(|table| table.route(frontend)) {
             Some(route) => (frontend, Allowed::Endpoints(route.plan.selection.serving.clone())),
             None => (frontend, Allowed::Untranslated),
@@ -79,6 +73,10 @@ impl Table {
     fn suspend(&mut self, flows: &Flows, frontends: impl Iterator<Item = Frontend>) {
         self.unreviewed.extend(frontends.filter(|frontend| frontend.protocol() == Protocol::Udp));
         flows.suspend(self.unreviewed.iter().copied());
+    }
+
+    pub fn take_refusals(&mut self) -> Vec<Refusal> {
+        self.kernel.as_mut().map(ServiceTable::take_refusals).unwrap_or_default()
     }
 
     pub fn holds(&self, frontend: Frontend, route: &Route) -> bool {

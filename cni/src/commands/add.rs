@@ -19,6 +19,9 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
     let attachment = environment.attachment()?;
     let (sandbox, namespace, mut pod) = environment.sandbox()?;
     let host_ports = config.host_ports()?;
+    if let Some(pool) = config.details.ranges.iter().find(|pool| !sysctl::has_family(Family::of(pool.gateway()))) {
+        return Err(Error::Config(format!("ranges: {} cannot be used, since the kernel has no IPv6", pool.range())));
+    }
     let mut node = Netlink::open()?;
     let mtu = config.details.mtu.map_or_else(|| uplink_mtu(&mut node, &config.details.ranges), Ok)?;
 

@@ -1,8 +1,10 @@
 //! Locking, opening and rebuilding the database.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use nodeweir_link::Netlink;
 use rusqlite::config::DbConfig;
@@ -13,11 +15,14 @@ use crate::attachment::{aliased_addresses, ifb_name};
 const VERSION: u32 = 1;
 /// Every process reads the whole write-ahead log, so it is kept short.
 const MAX_LOG: u64 = 256 * 1024;
+const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot lock state directory {path}: {cause}")]
     Lock { path: PathBuf, cause: io::Error },
+    #[error("state directory {path} is read-only")]
+    ReadOnly { path: PathBuf },
     #[error("cannot use lease database {path}: {cause}")]
     Query { path: PathBuf, cause: rusqlite::Error },
     #[error("cannot write lease database {path}: its disk is full")]
@@ -42,11 +47,32 @@ pub struct Store {
 impl Store {
     /// Waits for other processes. The lock lasts until this value is dropped or the process dies.
     pub fn open(state_dir: &Path, node: &mut Netlink) -> Result<Self, Error> {
+        Self::open_with(state_dir, node, File::lock)
+    }
+
+    /// The same for the agent, which has other work and so waits only a moment.
+    pub fn open_soon(state_dir: &Path, node: &mut Netlink) -> Result<Self, Error> {
+        Self::open_with(state_dir, node, |directory| {
+            let deadline = Instant::now() + PATIENCE;
+            loop {
+                match directory.try_lock() {
+                    Err(TryLockError::WouldBlock) if Instant::now() < deadline => sleep(Duration::from_millis(1)),
+                    Err(TryLockError::WouldBlock) => return Err(io::Error::other("another process holds its lock")),
+                    outcome => return Ok(outcome?),
+                }
+            }
+        })
+    }
+
+    fn open_with(state_dir: &Path, node: &mut Netlink, wait: fn(&File) -> io::Result<()>) -> Result<Self, Error> {
         let lock = || {
             crate::create_private_dir(state_dir)?;
-            File::open(state_dir).and_then(|directory| directory.lock().map(|()| directory))
+            File::open(state_dir).and_then(|directory| wait(&directory).map(|()| directory))
         };
         let _lock = lock().map_err(|cause| Error::Lock { path: state_dir.to_owned(), cause })?;
+        if crate::is_read_only(state_dir) {
+            return Err(Error::ReadOnly { path: state_dir.to_owned() });
+        }
         let path = state_dir.join("leases.db");
         let connection = connect(&path).map_err(|cause| explain(&path, cause))?;
         let mut store = Self { connection, path, _lock };
@@ -103,9 +129,8 @@ fn explain(path: &Path, cause: rusqlite::Error) -> Error {
     let path = path.to_owned();
     let damaged = match cause.sqlite_error_code() {
         Some(ErrorCode::DiskFull) => return Error::DiskFull { path },
-        // `Unknown` is how SQLite reports a missing table or column.
-        Some(code) => matches!(code, ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown),
-        None => true,
+        // Only SQLite's own word counts. A failed query or conversion may be our fault, and the leases are still good.
+        code => matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)),
     };
     if damaged && fs::rename(&path, path.with_extension("db.damaged")).is_ok() {
         let _ = fs::rename(path.with_extension("db-wal"), path.with_extension("db.damaged-wal"));

@@ -1,6 +1,7 @@
 //! Kernel settings, named by their path under `/proc/sys`, since link names may hold dots.
 
 use std::fs;
+use std::path::Path;
 
 use nodeweir_model::Family;
 
@@ -21,8 +22,20 @@ pub fn set(name: &str, value: i64) -> Result<(), Error> {
         .map_err(Error::during(format_args!("set sysctl {name} to {value}")))
 }
 
+/// The one decision on which families are on, for the plugin and every feature: those that the kernel has.
+///
+/// `disable_ipv6` has no say. It can differ from link to link and change at any time, so a pod could get an address
+/// that no table polices.
+pub fn families() -> impl Iterator<Item = Family> {
+    Family::ALL.into_iter().filter(|&family| has_family(family))
+}
+
 pub fn has_family(family: Family) -> bool {
-    family == Family::V4 || get("net/ipv6/conf/all/disable_ipv6").is_ok_and(|disabled| disabled == 0)
+    family == Family::V4 || Path::new("/proc/sys/net/ipv6/conf/all").exists()
+}
+
+pub fn enable_ipv6(link: &str) -> Result<(), Error> {
+    set(&format!("net/ipv6/conf/{link}/disable_ipv6"), 0)
 }
 
 pub fn enable_forwarding(family: Family) -> Result<(), Error> {

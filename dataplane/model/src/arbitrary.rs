@@ -113,8 +113,16 @@ prop_compose! {
 }
 
 pub fn slice() -> impl Strategy<Value = Slice> {
-    (name(4), select(&Family::ALL[..]), 8080..8082_u16).prop_flat_map(|(service, family, port)| {
-        vec(endpoint(family), 0..6).prop_map(move |endpoints| Slice {
+    // Now and then, enough endpoints for a port to get a map of its own.
+    let crowd = prop_oneof![9 => Just(0), 1 => 130..140_u8];
+    (name(4), select(&Family::ALL[..]), 8080..8082_u16, crowd).prop_flat_map(|(service, family, port, crowd)| {
+        let crowded = move |mut endpoints: Vec<Endpoint>| {
+            let first = endpoints.first().cloned();
+            endpoints
+                .extend((0..crowd).filter_map(|host| Some(Endpoint { ip: ip(family, 245, host), ..first.clone()? })));
+            endpoints
+        };
+        vec(endpoint(family), 0..6).prop_map(crowded).prop_map(move |endpoints| Slice {
             service: service.clone(),
             family,
             ports: [Protocol::Tcp, Protocol::Udp]

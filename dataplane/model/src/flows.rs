@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use crate::{Family, Frontend, Protocol};
 
@@ -18,7 +19,7 @@ pub struct Flow {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Allowed {
     /// Sorted.
-    Endpoints(Box<[SocketAddr]>),
+    Endpoints(Arc<[SocketAddr]>),
     /// The frontend is gone, so whatever now listens at its address keeps its flows.
     Untranslated,
 }

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "arbitrary")]
 pub mod arbitrary;
+mod counted;
+mod digest;
 pub mod flows;
 mod net;
 pub mod peers;
@@ -9,7 +11,15 @@ pub mod policy;
 pub mod services;
 pub mod watchdog;
 
+pub use digest::Digest;
 pub use net::{Family, Frontend, PerFamily, Protocol};
+
+/// An object that is past a limit, or that the kernel does not take.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub object: services::Name,
+    pub cause: String,
+}
 
 /// The start of the name of each pod's link on the node.
 pub const POD_LINK_PREFIX: &str = "nwp";

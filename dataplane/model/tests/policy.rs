@@ -1,8 +1,10 @@
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashSet;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use nodeweir_model::arbitrary::{ip, seeded, slice};
-use nodeweir_model::policy::{Labels, Lease, Namespace, Peer, Planner, Pod, Policy, Port, Requirement, Rule, Selector};
+use nodeweir_model::policy::*;
 use nodeweir_model::services::{Name, Service, ServicePort, Slice};
 use nodeweir_model::{Family, Protocol};
 use proptest::collection::vec;
@@ -51,8 +53,8 @@ fn change() -> impl Strategy<Value = Change> {
     );
     let policy = (selector(), selector(), selector()).prop_map(|(pods, namespaces, peers)| {
         let ports = Some(vec![Port::Named { protocol: Protocol::Tcp, name: "web".into() }]);
-        let peers = Some(vec![Peer::Pods { namespaces, pods: peers }]);
-        Policy { pods, rules: [ports, None].map(|ports| Some(vec![Rule { peers: peers.clone(), ports }])) }
+        let peers = Some(vec![Peer::Pods(PodPeer::Anywhere { namespaces, pods: peers })]);
+        Policy { created: 0, pods, rules: [ports, None].map(|ports| Some(vec![Rule { peers: peers.clone(), ports }])) }
     });
     let dns_port = ServicePort { name: "UDP".into(), protocol: Protocol::Udp, port: 53, node_port: None };
     let dns = Service { ports: [dns_port].into(), ..Service::default() };
@@ -64,6 +66,175 @@ fn change() -> impl Strategy<Value = Change> {
         1 => option::weighted(0.9, Just(dns)).prop_map(Change::DnsService),
         1 => (name(), option::of(slice())).prop_map(|(name, slice)| Change::DnsSlice(name, slice)),
     ]
+}
+
+fn remote(number: u32) -> IpAddr {
+    Ipv4Addr::from_bits(0x0b00_0000 + number).into()
+}
+
+fn allows(planner: &Planner, client: IpAddr, server: IpAddr) -> bool {
+    let connection = Connection { client, server: (server, 80).into(), protocol: Protocol::Tcp };
+    planner.judge(Direction::Ingress, connection).is_none_or(|decision| decision.allowed)
+}
+
+/// What a kernel holds that has taken every diff. It refuses what a real one would.
+#[derive(Debug, Default, PartialEq)]
+struct Table {
+    sets: HashSet<Arc<Set>>,
+    chains: HashSet<Arc<Chain>>,
+    elements: HashSet<Element>,
+}
+
+impl Table {
+    fn take(&mut self, diff: Diff) {
+        for (set, members) in diff.sets {
+            self.elements.extend(members.into_iter().map(|member| Element::Member(set.clone(), member)));
+            assert!(self.sets.insert(set));
+        }
+        assert!(diff.chains.into_iter().all(|chain| self.chains.insert(chain)));
+        assert!(diff.added.iter().all(|element| !diff.removed.contains(element)));
+        assert!(diff.removed.iter().all(|element| self.elements.remove(element)));
+        assert!(diff.added.into_iter().all(|element| self.elements.insert(element)));
+        assert!(diff.unused_chains.iter().all(|chain| self.chains.remove(chain)));
+        assert!(diff.unused_sets.iter().all(|set| self.sets.remove(set)));
+        self.elements.retain(|element| !matches!(element, Element::Member(set, _) if diff.unused_sets.contains(set)));
+    }
+}
+
+/// A node with one pod in each of some namespaces, in a cluster with many more.
+struct Cluster {
+    planner: Planner,
+    layout: Layout,
+}
+
+impl Cluster {
+    fn new(crowd: u32) -> Self {
+        let mut this = Self { planner: Planner::default(), layout: Layout::new(Family::V4) };
+        this.label_namespace("crowd", "old");
+        (0..crowd).for_each(|number| this.set_remote("crowd", number, true));
+        this
+    }
+
+    fn label_namespace(&mut self, name: &str, value: &str) {
+        self.planner
+            .set_namespace(name, Some(Namespace { labels: Labels::new([("k", value)]), ..Namespace::default() }));
+    }
+
+    fn set_remote(&mut self, namespace: &str, number: u32, exists: bool) {
+        let pod = Pod { addresses: [remote(number)].into(), ..Pod::default() };
+        self.planner.set_pod(Name::new(namespace, &number.to_string()), exists.then_some(pod));
+    }
+
+    /// The namespace is named after its pod's last byte.
+    fn allow(&mut self, host: u8, created: i64, rules: Vec<Rule>) {
+        let pod = Pod { is_local: true, addresses: [ip(Family::V4, 244, host)].into(), ..Pod::default() };
+        self.planner.set_pod(Name::new(&host.to_string(), "pod"), Some(pod));
+        let policy = Policy { created, pods: Selector::default(), rules: [Some(rules), None] };
+        self.planner.set_policy(Name::new(&host.to_string(), &created.to_string()), policy);
+    }
+
+    fn commit(&mut self) -> (Diff, Vec<String>) {
+        let changes = self.planner.plan();
+        (self.layout.update(&self.planner, &changes), changes.refusals.iter().map(|it| it.object.to_string()).collect())
+    }
+
+    fn crowd_reaches(&self, host: u8) -> bool {
+        allows(&self.planner, remote(0), ip(Family::V4, 244, host))
+    }
+}
+
+/// Each selects every pod, and no two are equal.
+fn everyone(variant: usize) -> Peer {
+    let pods = Selector(vec![Requirement { key: variant.to_string().into(), values: Vec::new(), wanted: false }]);
+    Peer::Pods(PodPeer::Anywhere { namespaces: Selector::default(), pods })
+}
+
+fn a_rule_each(peers: impl Iterator<Item = Peer>) -> Vec<Rule> {
+    peers.map(|peer| Rule { peers: Some(vec![peer]), ports: None }).collect()
+}
+
+#[test]
+fn a_rule_is_a_few_clauses_and_a_change_costs_what_it_changes() {
+    let mut cluster = Cluster::new(2000);
+    let blocks =
+        (0..5000).map(|number| Peer::Block { range: remote(1 << 20 | (2 * number)).into(), except: Vec::new() });
+    let ports = (0..1000).map(|number| Port::Range { protocol: Protocol::Tcp, first: 2 * number, last: 2 * number });
+    let rule = Rule { peers: Some((0..100).map(everyone).chain(blocks).collect()), ports: Some(ports.collect()) };
+    cluster.allow(1, 0, vec![rule.clone()]);
+    let (diff, _) = cluster.commit();
+    let clauses: usize = diff.chains.iter().map(|chain| chain.clauses(Family::V4).count()).sum();
+    assert_eq!((diff.sets.len(), diff.sets.iter().map(|it| it.1.len()).sum::<usize>(), clauses), (3, 2000, 5));
+
+    // Another namespace's equal rule shares the sets.
+    cluster.allow(2, 0, vec![rule]);
+    assert_eq!(cluster.commit().0.sets.len(), 0);
+    cluster.label_namespace("small", "old");
+    cluster.set_remote("small", 9999, true);
+    let (diff, _) = cluster.commit();
+    assert_eq!((diff.added.len(), diff.removed.len(), diff.sets.len() + diff.chains.len()), (1, 0, 0));
+    cluster.label_namespace("crowd", "new");
+    let (diff, _) = cluster.commit();
+    assert_eq!(diff.added.len() + diff.removed.len() + diff.sets.len() + diff.chains.len(), 0);
+}
+
+#[test]
+fn a_rules_id_outlasts_edits_of_the_others() {
+    let mut cluster = Cluster::new(1);
+    let mut reason = |rules| {
+        cluster.allow(1, 0, rules);
+        cluster.commit();
+        let to = Connection { client: remote(0), server: (ip(Family::V4, 244, 1), 80).into(), protocol: Protocol::Tcp };
+        let Reason::Rule(rule) = cluster.planner.judge(Direction::Ingress, to).unwrap().reason else { panic!() };
+        (rule.id.to_string(), rule.number)
+    };
+    let other = Rule { peers: None, ports: Some(vec![Port::Range { protocol: Protocol::Udp, first: 1, last: 1 }]) };
+    let (first, moved) = (reason(vec![Rule::default()]), reason(vec![other, Rule::default()]));
+    assert_eq!([first, moved], [("87e8b82b3c4a2b2d81b088fa".into(), 1), ("87e8b82b3c4a2b2d81b088fa".into(), 2)]);
+}
+
+#[test]
+fn a_policy_past_a_limit_is_never_built_and_isolates_until_it_fits() {
+    let mut cluster = Cluster::new(1000);
+    cluster.allow(1, 0, a_rule_each((0..300).map(everyone)));
+    cluster.allow(2, 0, a_rule_each((0..1).map(everyone)));
+    cluster.allow(3, 0, vec![Rule::default(); POLICY_LIMIT.rules]);
+    cluster.allow(4, 0, a_rule_each((0..=POLICY_LIMIT.sets).map(everyone)));
+    cluster.allow(5, 0, vec![Rule { peers: Some((0..=POLICY_LIMIT.terms).map(everyone).collect()), ports: None }]);
+    cluster.set_remote("crowd", 1000, true);
+    let (diff, refused) = cluster.commit();
+    assert_eq!((refused, diff.sets.len()), (["1/0", "3/0", "4/0", "5/0"].map(String::from).into(), 1));
+    assert_eq!([1, 2, 3, 4, 5].map(|host| cluster.crowd_reaches(host)), [false, true, false, false, false]);
+
+    cluster.set_remote("crowd", 1000, false);
+    assert_eq!((cluster.commit().1.len(), cluster.crowd_reaches(1)), (0, true));
+    cluster.set_remote("crowd", 1000, true);
+    let (diff, refused) = cluster.commit();
+    assert_eq!((refused, diff.unused_sets.len(), cluster.crowd_reaches(1)), (vec!["1/0".into()], 299, false));
+}
+
+#[test]
+fn a_full_namespace_refuses_its_newest_policy_and_a_full_node_its_largest_namespace() {
+    let mut cluster = Cluster::new(1000);
+    let sets = |first, count| a_rule_each((first..first + count).map(everyone));
+    cluster.allow(1, 2, sets(0, 200));
+    cluster.allow(1, 1, sets(200, 200));
+    cluster.allow(1, 3, sets(400, 90));
+    assert_eq!(cluster.planner.plan().refusals.iter().map(|it| it.object.as_str()).collect::<Vec<_>>(), ["1/2"]);
+    (2..5).for_each(|host| cluster.allow(host, 0, sets(1000 * usize::from(host), 280)));
+    cluster.allow(9, 9, sets(9000, 1));
+    assert_eq!(cluster.planner.plan().refusals.iter().map(|it| it.object.as_str()).collect::<Vec<_>>(), ["1/1"]);
+    assert_eq!([2, 3, 4, 9].map(|host| cluster.crowd_reaches(host)), [true; 4]);
+}
+
+#[test]
+fn while_the_leases_are_unknown_an_isolated_address_with_no_pod_stays_isolated() {
+    let (mut planner, address) = (Planner::default(), ip(Family::V4, 244, 1));
+    planner.inherit([(Direction::Ingress, address)], true);
+    planner.plan();
+    assert!(!allows(&planner, remote(0), address));
+    planner.set_leases(Default::default());
+    planner.plan();
+    assert!(allows(&planner, remote(0), address));
 }
 
 #[test]
@@ -78,10 +249,10 @@ fn a_namespaces_successor_is_free_of_its_policies() {
     planner.delete_policy(&name);
     planner.settle_policy(&name, true);
     planner.plan();
-    assert_eq!(planner.rulings().len(), 1);
+    assert!(!allows(&planner, remote(0), ip(Family::V4, 244, 1)));
     planner.set_namespace("a", Some(Namespace { uid: "new".into(), ..Namespace::default() }));
     planner.plan();
-    assert_eq!(planner.rulings().len(), 0);
+    assert!(allows(&planner, remote(0), ip(Family::V4, 244, 1)));
 }
 
 proptest! {
@@ -90,30 +261,32 @@ proptest! {
     #[test]
     fn steps_add_up_to_one_plan(changes in vec(change(), 1..40)) {
         let (mut stepwise, mut at_once) = (Planner::default(), Planner::default());
-        let mut told = HashMap::<_, BTreeSet<_>>::new();
-        for change in &changes {
+        let (mut layout, mut told, mut loaded) = (Layout::new(Family::V4), Table::default(), Table::default());
+        for (number, change) in changes.iter().enumerate() {
             [&mut stepwise, &mut at_once].into_iter().for_each(|planner| apply(planner, change));
+            if number % 7 == 6 {
+                told.take(layout.close(&stepwise));
+            }
             let plan = stepwise.plan();
-            for (group, member, came) in plan.members {
-                let members = told.get_mut(&group).unwrap();
-                let was_news = if came { members.insert(member) } else { members.remove(&member) };
-                prop_assert!(was_news);
-            }
-            if plan.rulings {
-                told = stepwise.groups().iter().map(|(group, all)| (group.clone(), told.get(group).unwrap_or(all).clone())).collect();
-            }
+            told.take(layout.update(&stepwise, &plan));
         }
-        at_once.plan();
-        prop_assert_eq!((stepwise.rulings(), &told), (at_once.rulings(), at_once.groups()));
-        prop_assert_eq!(stepwise.barred_from_cache(), at_once.barred_from_cache());
+        let plan = at_once.plan();
+        loaded.take(Layout::new(Family::V4).update(&at_once, &plan));
+        prop_assert_eq!(told, loaded);
     }
 
     #[test]
-    fn a_block_holds_its_range_less_its_exceptions(except in vec((any::<u8>(), 24..=32_u8), 0..5), host in any::<u8>()) {
-        let range = |(host, prefix)| IpNet::new_assert(ip(Family::V4, 1, host), prefix).trunc();
-        let (except, address): (Vec<_>, _) = (except.into_iter().map(range).collect(), ip(Family::V4, 1, host));
-        let Peer::Ranges(ranges) = Peer::block(range((0, 24)), &except) else { unreachable!() };
-        let holding = ranges.iter().filter(|range| range.contains(&address)).count();
-        prop_assert_eq!(holding, usize::from(!except.iter().any(|hole| hole.contains(&address))));
+    fn blocks_hold_their_ranges_less_their_own_exceptions(
+        blocks in vec(((any::<u8>(), 24..=32_u8), vec((any::<u8>(), 24..=32_u8), 0..4)), 1..4),
+        host in any::<u8>(),
+    ) {
+        let (range, client) = (|&(host, prefix): &(u8, u8)| IpNet::new_assert(ip(Family::V4, 1, host), prefix), ip(Family::V4, 1, host));
+        let peers = blocks.iter().map(|(whole, except)| Peer::Block { range: range(whole), except: except.iter().map(range).collect() });
+        let mut cluster = Cluster::new(0);
+        cluster.allow(1, 0, vec![Rule { peers: Some(peers.collect()), ports: None }]);
+        cluster.commit();
+        let holds = |it| range(it).contains(&client);
+        let expected = blocks.iter().any(|(whole, except)| holds(whole) && !except.iter().any(holds));
+        prop_assert_eq!(allows(&cluster.planner, client, ip(Family::V4, 244, 1)), expected);
     }
 }

@@ -1,26 +1,15 @@
 //! NetworkPolicy, on real packets.
 
-mod oracle;
+mod gaps;
 mod random;
 
 use std::thread;
 
+use nodeweir_lab::policy::{app, deny_all, policy};
 use nodeweir_lab::*;
 
 fn node(cluster: &Cluster, name: &str) -> Node {
     cluster.node_with(name, Proxy::Nodeweir, &["--network-policy"])
-}
-
-fn policy(namespace: &str, name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"namespace": namespace, "name": name}, "spec": spec})
-}
-
-fn app(name: &str) -> Value {
-    json!({"matchLabels": {"app": name}})
-}
-
-fn deny_all(namespace: &str) -> Value {
-    policy(namespace, "deny", json!({"policyTypes": ["Ingress", "Egress"]}))
 }
 
 /// A row for each client and a letter for each server: `y` if all protocols and families pass, `-` if none

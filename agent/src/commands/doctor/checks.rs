@@ -12,6 +12,7 @@ use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::{Finding, Grade};
 use crate::api::Api;
+use crate::commands::status;
 use crate::options::Options;
 use crate::pod_network::install;
 
@@ -41,8 +42,10 @@ pub fn node(options: &Options) -> Vec<Finding> {
     let flags = &options.flags;
     let (pods, dns) = (flags.pod_network.enabled, flags.dns.is_on());
     let (forwards, filters) = (flags.services || pods, flags.services || pods || dns || flags.network_policy);
-    let checks: [(&str, bool, Check); 10] = [
+    let checks: [(&str, bool, Check); 12] = [
         ("nftables", filters, nftables),
+        ("table-lock", flags.wants_table_locks(), table_lock),
+        ("leases", pods, leases),
         ("ebpf", dns || flags.dra.enabled, ebpf),
         ("forwarding", forwards, forwarding),
         ("rp-filter", forwards, reverse_path),
@@ -56,15 +59,35 @@ pub fn node(options: &Options) -> Vec<Finding> {
     checks.into_iter().filter(|it| it.1).map(|(name, _, check)| finding(name, check(options))).collect()
 }
 
-fn families() -> impl Iterator<Item = Family> {
-    Family::ALL.into_iter().filter(|&family| sysctl::has_family(family))
-}
-
 fn nftables(_: &Options) -> Result<Verdict> {
     let nftables = Nftables::open()?;
-    families().try_for_each(|family| ServiceTable::is_supported(&nftables, family))?;
+    sysctl::families().try_for_each(|family| ServiceTable::is_supported(&nftables, family))?;
     Conntrack::open()?.delete_udp(Family::V4, Some(0), 0, |_| false)?;
     ok("the kernel takes our rules, and lists its connections")
+}
+
+fn table_lock(_: &Options) -> Result<Verdict> {
+    if Nftables::open()?.lock_tables() {
+        return ok("no other program can flush the tables that protect pods while the agent runs");
+    }
+    warning(
+        "the kernel cannot lock a table, so after `nft flush ruleset` pods are open until the repair".into(),
+        "use Linux 6.9 or later, or remove `flush ruleset` from the firewall's configuration",
+    )
+}
+
+fn leases(options: &Options) -> Result<Verdict> {
+    let state_dir = &options.flags.state_dir;
+    if !state_dir.join("leases.db").exists() {
+        return ok("no pod has had an address yet");
+    }
+    match status::leases(state_dir) {
+        Ok(leases) => ok(format!("{} addresses are leased", leases.len())),
+        Err(error) => fault(
+            format!("{error:#}; no pod can start"),
+            "make the state directory writable, and end any process that `lslocks` shows on it",
+        ),
+    }
 }
 
 fn ebpf(_: &Options) -> Result<Verdict> {
@@ -122,7 +145,7 @@ fn firewall(_: &Options) -> Result<Verdict> {
 
 fn rival_proxy(_: &Options) -> Result<Verdict> {
     let nftables = Nftables::open()?;
-    match &families()
+    match &sysctl::families()
         .map(|family| rivals::kube_proxy(&nftables, family, false))
         .collect::<Result<Vec<_>, _>>()?
         .concat()[..]

@@ -13,29 +13,30 @@ use std::sync::Arc;
 use nodeweir_model::services::{PortPlan, Route};
 use nodeweir_model::{Family, Frontend, PerFamily, Protocol};
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::watch;
 
 use self::balancer::Balancer;
 use super::listeners::Listeners;
 use crate::agent::Agent;
 use crate::net;
+use crate::seats::Seats;
 
-/// For each protocol, over all ports.
+/// For each protocol. The ports share them fairly.
 const MAX_SESSIONS: usize = 4096;
 
 pub struct Localhost {
     agent: Arc<Agent>,
     addresses: PerFamily<Option<IpAddr>>,
     listeners: Listeners<Frontend, Arc<PortPlan>>,
-    tcp_sessions: Arc<Semaphore>,
-    udp_sessions: Arc<Semaphore>,
+    tcp_sessions: Seats<SocketAddr>,
+    udp_sessions: Seats<SocketAddr>,
 }
 
 impl Localhost {
     pub fn new(agent: &Arc<Agent>, families: &[Family]) -> Self {
         let mut addresses = PerFamily::default();
         families.iter().for_each(|&family| addresses[family] = agent.options.node_port_addresses.localhost(family));
-        let [tcp_sessions, udp_sessions] = [(); 2].map(|()| Arc::new(Semaphore::new(MAX_SESSIONS)));
+        let [tcp_sessions, udp_sessions] = [(); 2].map(|()| Seats::new(MAX_SESSIONS));
         Self {
             agent: agent.clone(),
             addresses,
@@ -80,7 +81,7 @@ struct Port {
     family: Family,
     protocol: Protocol,
     address: SocketAddr,
-    sessions: Arc<Semaphore>,
+    sessions: Seats<SocketAddr>,
 }
 
 impl Port {
@@ -95,10 +96,6 @@ impl Port {
             let (socket, _open) = (net::patiently(&purpose, self.address, net::bind_udp, failed).await, open());
             udp::serve(&self, socket, Balancer::new(plan)).await;
         }
-    }
-
-    fn admit(&self) -> Option<OwnedSemaphorePermit> {
-        self.sessions.clone().try_acquire_owned().ok()
     }
 
     fn reject(&self) {

@@ -13,17 +13,18 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub async fn serve(port: &Port, listener: TcpListener, mut balancer: Balancer) {
     loop {
         let (mut client, from) = crate::net::accept(&listener).await;
-        let (Some(permit), Some(endpoint)) = (port.admit(), balancer.choose(from.ip())) else {
+        let admit = |endpoint| Some((endpoint, port.sessions.take_from_others(port.address)?));
+        let Some((endpoint, seat)) = balancer.choose(from.ip()).and_then(admit) else {
             port.reject();
             reset(&client);
             continue;
         };
         tokio::spawn(async move {
-            if let Err(error) = relay(&mut client, endpoint).await {
+            let evicted = || Err(io::Error::other("another port needed the session"));
+            if let Err(error) = seat.hold(relay(&mut client, endpoint)).await.unwrap_or_else(evicted) {
                 tracing::debug!(%endpoint, %error, "a localhost connection failed");
                 reset(&client);
             }
-            drop(permit);
         });
     }
 }
@@ -34,7 +35,10 @@ async fn relay(client: &mut TcpStream, endpoint: SocketAddr) -> io::Result<()> {
     server.set_nodelay(true)?;
     // An endpoint that vanishes must not hold a session for ever.
     SockRef::from(&server).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
-    tokio::io::copy_bidirectional(client, &mut server).await.map(drop).inspect_err(|_| reset(&server))
+    // Unless both streams end properly, which an evicted session never sees.
+    reset(&server);
+    tokio::io::copy_bidirectional(client, &mut server).await?;
+    SockRef::from(&server).set_linger(None)
 }
 
 /// Makes the close a reset, so that a broken stream is not taken for a complete one.

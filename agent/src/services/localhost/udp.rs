@@ -2,15 +2,16 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
+use nodeweir_model::Family;
+use socket2::SockRef;
 use tokio::net::UdpSocket;
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::AbortHandle;
+use tokio::task::{AbortHandle, JoinSet};
 
 use super::{Balancer, Port};
-use crate::worker::lock;
+use crate::seats::Seat;
 
 /// conntrack's default for an answered flow.
 const IDLE: Duration = Duration::from_secs(120);
@@ -20,86 +21,75 @@ thread_local! {
     static DATAGRAM: RefCell<Vec<u8>> = RefCell::new(vec![0; 64 * 1024]);
 }
 
+/// It belongs to the task that relays its replies, and so ends with that task.
 struct Session {
     endpoint: SocketAddr,
-    upstream: Arc<UdpSocket>,
-    used: Arc<Mutex<Instant>>,
-    replies: AbortHandle,
-    _permit: OwnedSemaphorePermit,
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        self.replies.abort();
-    }
+    upstream: UdpSocket,
+    seat: Seat<SocketAddr>,
 }
 
 pub async fn serve(port: &Port, socket: UdpSocket, mut balancer: Balancer) {
-    let socket = Arc::new(socket);
-    let mut sessions: HashMap<SocketAddr, Session> = HashMap::new();
-    let mut expiry = tokio::time::interval(IDLE / 8);
+    let (socket, mut relays) = (Arc::new(socket), JoinSet::new());
+    let mut sessions: HashMap<SocketAddr, (Weak<Session>, AbortHandle)> = HashMap::new();
     loop {
+        let client = tokio::select! {
+            _ = socket.readable() => None,
+            Some(ended) = relays.join_next() => ended.ok(),
+        };
+        // The client of a session that has ended may have a new one by now.
+        if let Some(client) = client.filter(|it| sessions.get(it).is_some_and(|(_, relay)| relay.is_finished())) {
+            sessions.remove(&client);
+        }
         let forward = |client: SocketAddr, datagram: &[u8]| {
-            let current = sessions.remove(&client).filter(|session| balancer.serves(session.endpoint));
-            let session = current.or_else(|| {
-                // Clients such as resolvers use a new port each time, so the idlest session makes way.
-                let permit = port.admit().or_else(|| evict(&mut sessions).and_then(|()| port.admit()));
-                Session::open(&socket, client, balancer.choose(client.ip())?, permit?).ok()
+            let current = sessions.get(&client).and_then(|(session, _)| session.upgrade());
+            let session = current.filter(|session| balancer.serves(session.endpoint)).or_else(|| {
+                sessions.remove(&client).inspect(|(_, relay)| relay.abort());
+                let session = Arc::new(Session::open(port, balancer.choose(client.ip())?).ok()?);
+                let relay = relays.spawn(session.clone().relay_replies(socket.clone(), client));
+                sessions.insert(client, (Arc::downgrade(&session), relay));
+                Some(session)
             });
             let Some(session) = session else { return port.reject() };
-            *lock(&session.used) = Instant::now();
+            session.seat.touch();
             // Sent directly, since tokio does not yet know that a new socket is writable.
-            let _ = socket2::SockRef::from(&*session.upstream).send(datagram);
-            sessions.insert(client, session);
+            let _ = SockRef::from(&session.upstream).send(datagram);
         };
-        tokio::select! {
-            () = receive(&socket, forward) => {}
-            _ = expiry.tick() => sessions.retain(|_, session| lock(&session.used).elapsed() < IDLE),
-        }
+        receive(&socket, forward).await;
     }
-}
-
-fn evict(sessions: &mut HashMap<SocketAddr, Session>) -> Option<()> {
-    let idlest = *sessions.iter().min_by_key(|(_, session)| *lock(&session.used))?.0;
-    sessions.remove(&idlest).map(drop)
 }
 
 impl Session {
-    fn open(
-        listener: &Arc<UdpSocket>,
-        client: SocketAddr,
-        endpoint: SocketAddr,
-        permit: OwnedSemaphorePermit,
-    ) -> io::Result<Self> {
-        let upstream = Arc::new(crate::net::bind_udp(SocketAddr::new(
-            nodeweir_model::Family::of(endpoint.ip()).unspecified(),
-            0,
-        ))?);
-        socket2::SockRef::from(&*upstream).connect(&endpoint.into())?;
-        let used = Arc::new(Mutex::new(Instant::now()));
-        let (source, listener, touched) = (upstream.clone(), listener.clone(), used.clone());
-        let replies = tokio::spawn(async move {
-            loop {
-                let answer = |_, datagram: &[u8]| {
-                    *lock(&touched) = Instant::now();
-                    let _ = listener.try_send_to(datagram, client);
-                };
-                receive(&source, answer).await;
+    /// Clients such as resolvers use a new port each time, so at the limit an idle session makes way.
+    fn open(port: &Port, endpoint: SocketAddr) -> io::Result<Self> {
+        let upstream = crate::net::bind_udp(SocketAddr::new(Family::of(endpoint.ip()).unspecified(), 0))?;
+        SockRef::from(&upstream).connect(&endpoint.into())?;
+        Ok(Self { endpoint, upstream, seat: port.sessions.take(port.address) })
+    }
+
+    /// Until the session is idle or evicted. Returns `client`.
+    async fn relay_replies(self: Arc<Self>, listener: Arc<UdpSocket>, client: SocketAddr) -> SocketAddr {
+        let answer = |_, datagram: &[u8]| {
+            self.seat.touch();
+            let _ = listener.try_send_to(datagram, client);
+        };
+        let relay = async {
+            while let Some(left) = IDLE.checked_sub(self.seat.last_used().elapsed()) {
+                let _ = tokio::time::timeout(left, self.upstream.readable()).await;
+                receive(&self.upstream, answer).await;
             }
-        });
-        Ok(Self { endpoint, upstream, used, replies: replies.abort_handle(), _permit: permit })
+        };
+        self.seat.hold(relay).await;
+        client
     }
 }
 
-/// Passes on at most one datagram. Errors are lost datagrams, which UDP allows.
+/// Passes on a datagram, if one waits. Errors are lost datagrams, which UDP allows.
 async fn receive(socket: &UdpSocket, deliver: impl FnOnce(SocketAddr, &[u8])) {
     // Readiness alone never yields, and a flood would starve the watches.
     tokio::task::consume_budget().await;
-    if socket.readable().await.is_ok() {
-        DATAGRAM.with_borrow_mut(|buffer| {
-            if let Ok((length, from)) = socket.try_recv_from(buffer) {
-                deliver(from, &buffer[..length]);
-            }
-        });
-    }
+    DATAGRAM.with_borrow_mut(|buffer| {
+        if let Ok((length, from)) = socket.try_recv_from(buffer) {
+            deliver(from, &buffer[..length]);
+        }
+    });
 }

@@ -1,6 +1,6 @@
 //! One transaction on one table.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use nftnl::nftnl_sys::*;
 use nodeweir_model::Family;
@@ -10,7 +10,10 @@ use super::set::{ENDPOINT, length, type_id};
 use super::{Data, Element, Holds, Rule, Set, Value};
 use crate::message::family_number;
 
-#[derive(Clone, Copy, Debug)]
+/// `NFT_TABLE_F_OWNER` and `NFT_TABLE_F_PERSIST`: only the socket that made it may write, and it outlives that.
+const LOCKED: u32 = 0x2 | 0x4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Table {
     pub family: Family,
     pub name: &'static str,
@@ -19,6 +22,7 @@ pub struct Table {
 #[derive(Clone, Copy, Debug)]
 pub enum Hook {
     Prerouting = libc::NF_INET_PRE_ROUTING as isize,
+    Input = libc::NF_INET_LOCAL_IN as isize,
     Forward = libc::NF_INET_FORWARD as isize,
     Output = libc::NF_INET_LOCAL_OUT as isize,
     Postrouting = libc::NF_INET_POST_ROUTING as isize,
@@ -52,17 +56,22 @@ pub struct Batch {
     bytes: Vec<u8>,
     /// What each message does, to name the one that the kernel refuses.
     operations: Vec<(&'static str, String)>,
+    deletes_table: bool,
+    /// The base chains that it writes, each with its number of rules.
+    hooks: Vec<(String, usize)>,
 }
 
 impl Batch {
     pub fn new(table: Table) -> Self {
         let mut encoder = Encoder::new();
-        Self { table, bytes: encoder.begin().to_vec(), encoder, operations: Vec::new() }
+        let bytes = encoder.begin().to_vec();
+        Self { table, bytes, encoder, operations: Vec::new(), deletes_table: false, hooks: Vec::new() }
     }
 
-    pub fn add_table(&mut self) {
+    pub fn add_table(&mut self, locked: bool) {
         // Flags of zero wake a table that someone made dormant.
-        let attributes = [text(NFTNL_TABLE_NAME, self.table.name), number(NFTNL_TABLE_FLAGS, 0)];
+        let flags = number(NFTNL_TABLE_FLAGS, if locked { LOCKED } else { 0 });
+        let attributes = [text(NFTNL_TABLE_NAME, self.table.name), flags];
         self.push(("create the table", ""), libc::NFT_MSG_NEWTABLE, Object::Table, &attributes);
     }
 
@@ -71,6 +80,7 @@ impl Batch {
         let name = [text(NFTNL_TABLE_NAME, self.table.name)];
         self.push(("create the table", ""), libc::NFT_MSG_NEWTABLE, Object::Table, &name);
         self.push(("delete the table", ""), libc::NFT_MSG_DELTABLE, Object::Table, &name);
+        self.deletes_table = true;
     }
 
     pub fn flush_rules(&mut self) {
@@ -80,9 +90,10 @@ impl Batch {
 
     /// Creates all the chains before any rule, so their order does not matter.
     pub fn add_chains(&mut self, chains: &[Chain]) {
-        for Chain { name, base, .. } in chains {
+        for Chain { name, base, rules } in chains {
             let mut attributes = vec![text(NFTNL_CHAIN_TABLE, self.table.name), text(NFTNL_CHAIN_NAME, name)];
             if let Some((kind, hook, priority)) = *base {
+                self.hooks.push((name.clone(), rules.len()));
                 attributes.extend([
                     text(NFTNL_CHAIN_TYPE, kind),
                     number(NFTNL_CHAIN_HOOKNUM, hook as u32),
@@ -93,8 +104,8 @@ impl Batch {
             self.push(("create chain ", name), libc::NFT_MSG_NEWCHAIN, Object::Chain, &attributes);
         }
         for Chain { name, rules, .. } in chains {
-            let place = self.in_chain(name);
             for rule in rules {
+                let place: Vec<_> = self.in_chain(name).into_iter().chain(rule.comment.clone()).collect();
                 self.push(("add a rule to ", name), libc::NFT_MSG_NEWRULE, Object::Rule(&rule.expressions), &place);
             }
         }
@@ -208,6 +219,14 @@ impl Batch {
 
     pub(super) fn is_empty(&self) -> bool {
         self.operations.is_empty()
+    }
+
+    /// Brings a table's known base chains up to date, once this batch is committed.
+    pub(super) fn note_hooks(&mut self, known: &mut HashMap<String, usize>) {
+        if self.deletes_table {
+            known.clear();
+        }
+        known.extend(self.hooks.drain(..));
     }
 
     /// The kernel undoes a batch that has no end.

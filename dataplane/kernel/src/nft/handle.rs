@@ -1,42 +1,70 @@
 //! The process's one connection to nftables.
 
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nodeweir_model::Family;
 
 use super::monitor::Subscription;
-use super::{Batch, Chain, Holds, Interference, Monitor, Set, Table, kind};
+use super::{Batch, Monitor, Table, kind};
 use crate::Error;
 use crate::message::{self, Message};
 use crate::socket::Socket;
 
-/// A listener makes the kernel up to three times slower, which matters for batches above this size.
+/// With a subscriber, the kernel is up to three times slower and takes a buffer for each element.
+/// So we unsubscribe for batches above this size.
 const LARGE_BATCH: usize = 256 * 1024;
 
+/// For batches that the kernel checks and then discards.
+pub(crate) const TRIAL: &str = "nodeweir-trial";
+
 #[derive(Clone)]
-pub struct Nftables(Arc<Mutex<Connection>>);
+pub struct Nftables(Arc<Connection>);
 
 struct Connection {
+    writer: Mutex<Writer>,
+    /// A socket of its own, so that no read waits for a commit.
+    reader: Mutex<Socket>,
+    locks_tables: AtomicBool,
+}
+
+struct Writer {
+    /// It owns the locked tables.
     socket: Socket,
     subscription: Option<Subscription>,
-    /// The last unobserved commit had company, so the next one is observed.
-    wary: bool,
+    /// The number of rules that we gave each base chain of each table.
+    hooks: HashMap<Table, HashMap<String, usize>>,
 }
 
 impl Nftables {
     pub fn open() -> Result<Self, Error> {
         let mut socket = Socket::open()?;
         generation(&mut socket)?;
-        Ok(Self(Arc::new(Mutex::new(Connection { socket, subscription: None, wary: false }))))
+        let writer = Mutex::new(Writer { socket, subscription: None, hooks: HashMap::new() });
+        Ok(Self(Arc::new(Connection { writer, reader: Mutex::new(Socket::open()?), locks_tables: false.into() })))
     }
 
-    /// Starts to watch what other programs write. `alarm` is called from any thread.
-    pub fn monitor(&self, alarm: impl Fn(Interference) + Send + Sync + 'static) -> Result<Monitor, Error> {
-        let mut connection = self.lock();
-        let subscription = Subscription::new(connection.socket.port(), Arc::new(alarm));
+    /// Starts to watch what other programs write. `alarm` gets the name of a changed table, from any thread.
+    pub fn monitor(&self, alarm: impl Fn(&str) + Send + Sync + 'static) -> Result<Monitor, Error> {
+        let mut writer = lock(&self.0.writer);
+        let subscription = Subscription::new(writer.socket.port(), Arc::new(alarm));
         let subscription = subscription.map_err(Error::during("subscribe to nftables events"))?;
-        connection.subscription = Some(subscription.clone());
-        Ok(Monitor(subscription))
+        writer.subscription = Some(subscription.clone());
+        Ok(Monitor { subscription, nftables: self.clone() })
+    }
+
+    /// From now on, only this connection can change the tables that it [installs](Self::install), for as long as
+    /// it is open. Says whether the kernel can do that, as Linux 6.9 and later can.
+    pub fn lock_tables(&self) -> bool {
+        let mut batch = Batch::new(Table { family: Family::V4, name: TRIAL });
+        batch.add_table(true);
+        self.0.locks_tables.store(self.rehearse(batch).is_ok(), Relaxed);
+        self.locks_tables()
+    }
+
+    pub fn locks_tables(&self) -> bool {
+        self.0.locks_tables.load(Relaxed)
     }
 
     pub(crate) fn commit(&self, mut batch: Batch) -> Result<(), Error> {
@@ -45,91 +73,58 @@ impl Nftables {
         }
         let table = batch.table;
         let bytes = batch.finish();
-        let Connection { socket, subscription, wary } = &mut *self.lock();
-        let outcome = match subscription {
-            Some(subscription) if bytes.len() > LARGE_BATCH && !std::mem::take(wary) => {
+        let mut writer = lock(&self.0.writer);
+        let Writer { socket, subscription, hooks } = &mut *writer;
+        let (outcome, missed_events) = match subscription {
+            Some(subscription) if bytes.len() > LARGE_BATCH => {
                 let before = generation(socket)?;
                 // A commit is counted before its events are sent. An empty one of ours waits for those.
                 socket
                     .transact(Batch::new(table).finish())
                     .map_err(|(_, cause)| Error::during("reach nftables")(cause))?;
                 let outcome = subscription.unobserved(|| socket.transact(bytes))?;
-                *wary = generation(socket)?.wrapping_sub(before) > u32::from(outcome.is_ok());
-                if *wary {
-                    subscription.raise(Interference::Unknown);
-                }
-                outcome
+                let ours = u32::from(outcome.is_ok());
+                (outcome, generation(socket)?.wrapping_sub(before) > ours)
             }
-            _ => socket.transact(bytes),
+            _ => (socket.transact(bytes), false),
         };
+        if outcome.is_ok() {
+            batch.note_hooks(hooks.entry(table).or_default());
+        }
+        drop(writer);
+        if missed_events {
+            self.inspect_tables();
+        }
         outcome.map_err(|(sequence, cause)| Error::during(batch.describe(sequence))(cause))
     }
 
-    /// Makes the table hold these sets and chains and what `fill` adds, in one transaction.
-    ///
-    /// Base chains stay hooked and records stay, so that no packet notices. Other chains are left
-    /// empty, since older kernels cannot delete them yet; their names are returned.
-    pub(crate) fn replace(
-        &self,
-        table: Table,
-        sets: &[Set],
-        chains: &[Chain],
-        mut fill: impl FnMut(&mut Batch),
-    ) -> Result<Vec<String>, Error> {
-        let mut write = |mut batch: Batch| {
-            sets.iter().for_each(|set| batch.add_set(set));
-            batch.add_chains(chains);
-            fill(&mut batch);
-            self.commit(batch)
+    /// Events were missed, so this looks at our tables, and raises the alarm for each one that was deleted, flushed
+    /// or made dormant. Reloading them all instead would never end beside a program that commits often.
+    pub(super) fn inspect_tables(&self) {
+        let writer = lock(&self.0.writer);
+        let is_whole = |table, hooks: &HashMap<String, usize>| {
+            self.is_awake(table).unwrap_or(false)
+                && hooks.iter().all(|(chain, rules)| self.count_rules(table, chain).is_ok_and(|found| found == *rules))
         };
-        let mut leftovers = self.names(table, libc::NFT_MSG_GETCHAIN, 3)?;
-        let wanted: std::collections::HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
-        leftovers.retain(|name| !wanted.contains(name));
-
-        let mut batch = Batch::new(table);
-        batch.add_table();
-        batch.flush_rules();
-        let holds_records = |name: &str| sets.iter().any(|s| s.name == name && s.holds == Holds::Records);
-        let old_sets = self.names(table, libc::NFT_MSG_GETSET, 2)?;
-        // Anonymous sets, whose names start with two underscores, go with their rules.
-        old_sets
-            .iter()
-            .filter(|set| !holds_records(set) && !set.starts_with("__"))
-            .for_each(|set| batch.delete_set(set));
-        if write(batch).is_ok() {
-            return Ok(leftovers);
-        }
-
-        // Something in the table cannot be changed in place, such as a chain on another hook.
-        let mut batch = Batch::new(table);
-        batch.delete_table();
-        batch.add_table();
-        write(batch).map(|()| Vec::new())
+        let damaged = writer.hooks.iter().filter(|&(&table, hooks)| !hooks.is_empty() && !is_whole(table, hooks));
+        let (damaged, subscription): (Vec<_>, _) = (damaged.map(|it| it.0.name).collect(), writer.subscription.clone());
+        drop(writer);
+        subscription.iter().for_each(|subscription| damaged.iter().for_each(|table| subscription.raise(table)));
     }
 
     /// Reports what the kernel would refuse, and changes nothing.
     pub(crate) fn rehearse(&self, batch: Batch) -> Result<(), Error> {
-        let outcome = self.lock().socket.transact(batch.unfinished());
+        let outcome = lock(&self.0.writer).socket.transact(batch.unfinished());
         outcome.map_err(|(sequence, cause)| Error::during(batch.describe(sequence))(cause))
     }
 
-    /// Says whether there was such a table.
-    pub fn remove(&self, family: Family, name: &'static str) -> Result<bool, Error> {
-        let (table, mut batch) = (Table { family, name }, Batch::new(Table { family, name }));
-        let exists = self.exists(table)?;
-        if exists {
-            batch.delete_table();
-        }
-        self.commit(batch).map(|()| exists)
-    }
-
     pub(super) fn ask(&self, request: &[u8], each: impl FnMut(Message)) -> std::io::Result<()> {
-        self.lock().socket.ask(request, each)
+        lock(&self.0.reader).ask(request, each)
     }
+}
 
-    fn lock(&self) -> MutexGuard<'_, Connection> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Counts the commits of all programs.

@@ -3,6 +3,7 @@
 mod batch;
 mod encode;
 mod handle;
+mod load;
 mod monitor;
 mod read;
 mod rule;
@@ -11,7 +12,8 @@ mod value;
 
 pub use batch::{Batch, Chain, Hook, Table};
 pub use handle::Nftables;
-pub use monitor::{Interference, Monitor};
+pub(crate) use handle::TRIAL;
+pub use monitor::Monitor;
 pub use rule::{Rule, Verdict};
 pub use set::{Data, Element, Field, Holds, Set};
 pub use value::{Value, address};
@@ -19,12 +21,6 @@ pub use value::{Value, address};
 pub const DSTNAT: i32 = -100;
 pub const SRCNAT: i32 = 100;
 pub const RAW: i32 = -300;
-
-/// For a name that follows from content, and has no user's text in it.
-pub fn digest(content: &impl std::fmt::Debug) -> String {
-    use sha2::Digest;
-    format!("{:.24x}", sha2::Sha256::digest(format!("{content:?}")))
-}
 
 const fn kind(command: i32) -> u16 {
     crate::message::kind(libc::NFNL_SUBSYS_NFTABLES, command)

@@ -6,27 +6,14 @@ use std::sync::Arc;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use socket2::{SockFilter, SockRef};
 
-use super::kind;
+use super::{Nftables, kind};
 use crate::Error;
 use crate::message::Message;
 use crate::socket::DATAGRAM;
 
 const GROUP: u32 = libc::NFNLGRP_NFTABLES as u32;
 
-#[derive(Clone, Copy, Debug)]
-pub enum Interference<'a> {
-    Table(&'a str),
-    /// Events were missed.
-    Unknown,
-}
-
-impl Interference<'_> {
-    pub fn touches(self, table: &str) -> bool {
-        !matches!(self, Self::Table(other) if other != table)
-    }
-}
-
-type Alarm = Arc<dyn Fn(Interference) + Send + Sync>;
+type Alarm = Arc<dyn Fn(&str) + Send + Sync>;
 
 #[derive(Clone)]
 pub(super) struct Subscription {
@@ -46,7 +33,7 @@ impl Subscription {
             instruction(libc::BPF_RET, 0, 0),
             instruction(libc::BPF_RET, 0, u32::MAX),
         ])?;
-        // Room for another program's large commit; without it, that would count as interference.
+        // Room for another program's large commit; without it, we would lose events.
         let _ = nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::RcvBufForce, &(8 << 20));
         socket.add_membership(GROUP)?;
         Ok(Self { socket: Arc::new(socket), alarm })
@@ -59,12 +46,15 @@ impl Subscription {
         Ok(outcome)
     }
 
-    pub fn raise(&self, interference: Interference) {
-        (self.alarm)(interference);
+    pub fn raise(&self, table: &str) {
+        (self.alarm)(table);
     }
 }
 
-pub struct Monitor(pub(super) Subscription);
+pub struct Monitor {
+    pub(super) subscription: Subscription,
+    pub(super) nftables: Nftables,
+}
 
 impl Monitor {
     /// Raises the alarm until the socket fails.
@@ -72,15 +62,15 @@ impl Monitor {
         let mut datagram = Vec::with_capacity(DATAGRAM);
         loop {
             datagram.clear();
-            match self.0.socket.recv(&mut datagram, 0) {
+            match self.subscription.socket.recv(&mut datagram, 0) {
                 Ok(_) => {
                     let changes = Message::all(&datagram).filter(|event| event.kind != kind(libc::NFT_MSG_NEWGEN));
                     // Every kind of object has its table as its first attribute.
                     let mut tables: Vec<_> = changes.filter_map(|event| event.attributes().text(1)).collect();
                     tables.dedup();
-                    tables.into_iter().for_each(|table| self.0.raise(Interference::Table(table)));
+                    tables.into_iter().for_each(|table| self.subscription.raise(table));
                 }
-                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => self.0.raise(Interference::Unknown),
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => self.nftables.inspect_tables(),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Error::during("read nftables events")(error),
             }

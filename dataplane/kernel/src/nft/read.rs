@@ -6,6 +6,8 @@ use super::{Chain, Data, Element, Nftables, Set, Table, Verdict, kind};
 use crate::Error;
 use crate::message::{self, Attributes, attribute, family_number, nested};
 
+const DORMANT: u32 = 0x1;
+
 /// A chain of any program.
 pub struct ChainInfo {
     pub table: String,
@@ -24,6 +26,13 @@ pub struct Jump {
 impl Nftables {
     pub(crate) fn exists(&self, table: Table) -> Result<bool, Error> {
         Ok(!self.names(table, libc::NFT_MSG_GETTABLE, 1)?.is_empty())
+    }
+
+    /// It exists, and is not dormant.
+    pub(super) fn is_awake(&self, table: Table) -> Result<bool, Error> {
+        let mut flags = None;
+        self.dump(table, libc::NFT_MSG_GETTABLE, &[], |table| flags = table.array(2).map(u32::from_be_bytes))?;
+        Ok(flags.is_some_and(|flags| flags & DORMANT == 0))
     }
 
     /// `family` is netfilter's number for it.
@@ -60,9 +69,12 @@ impl Nftables {
 
     /// Whether a chain of that name has as many rules.
     pub(crate) fn has_chain(&self, table: Table, chain: &Chain) -> Result<bool, Error> {
+        Ok(self.count_rules(table, &chain.name)? == chain.rules.len())
+    }
+
+    pub(super) fn count_rules(&self, table: Table, chain: &str) -> Result<usize, Error> {
         let mut rules = 0;
-        self.dump(table, libc::NFT_MSG_GETRULE, &message::text(2, &chain.name), |_| rules += 1)?;
-        Ok(rules == chain.rules.len())
+        self.dump(table, libc::NFT_MSG_GETRULE, &message::text(2, chain), |_| rules += 1).map(|()| rules)
     }
 
     pub(crate) fn has_element(&self, table: Table, set: &Set, element: &Element) -> Result<bool, Error> {

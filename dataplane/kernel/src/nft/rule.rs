@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use nftnl::nftnl_sys::*;
 use nodeweir_model::{Family, Protocol};
 
-use super::encode::{Attribute, Expression, bytes, number, text};
+use super::encode::{Attribute, Expression, blob, bytes, number, text};
 use super::{Field, Set, Value};
 use crate::message::family_number;
 
@@ -50,12 +50,19 @@ impl Verdict {
 pub struct Rule {
     family: Family,
     pub(super) expressions: Vec<Expression>,
+    pub(super) comment: Option<Attribute>,
 }
 
 /// Matches. Those that take `wanted` match the opposite when it is false.
 impl Rule {
     pub fn new(family: Family) -> Self {
-        Self { family, expressions: Vec::new() }
+        Self { family, expressions: Vec::new(), comment: None }
+    }
+
+    /// A short text, which `nft` prints after the rule.
+    pub fn comment(self, text: &str) -> Self {
+        let userdata = [&[0, text.len() as u8 + 1], text.as_bytes(), &[0]].concat();
+        Self { comment: Some(blob(NFTNL_RULE_USERDATA, &userdata)), ..self }
     }
 
     pub fn within(self, address: Field, range: IpNet, wanted: bool) -> Self {
@@ -72,6 +79,12 @@ impl Rule {
             rule if range.start() == range.end() => rule.compare(first, true),
             rule => rule.relate(libc::NFT_CMP_GTE, first).relate(libc::NFT_CMP_LTE, last),
         }
+    }
+
+    /// A UDP datagram that holds a VXLAN header with this id.
+    pub fn vxlan(self, id: u32) -> Self {
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 12, 3, REGISTER)
+            .compare(Value::of(&id.to_be_bytes()[1..]), true)
     }
 
     pub fn one_time_in(self, count: u32) -> Self {
@@ -170,13 +183,18 @@ impl Rule {
 
     pub fn translate_by(self, endpoints: &Set, key: &[Field]) -> Self {
         let port = REGISTER + Field::Destination.length(self.family) / 4;
-        self.load(key).lookup(endpoints, number(NFTNL_EXPR_LOOKUP_DREG, REGISTER)).translate(port)
+        self.load(key).lookup(endpoints, number(NFTNL_EXPR_LOOKUP_DREG, REGISTER)).translate(Some(port))
     }
 
     pub fn translate_to(self, endpoint: SocketAddr) -> Self {
         self.constant(REGISTER, Value::from(endpoint.ip()).as_bytes())
             .constant(REGISTER + 4, &endpoint.port().to_be_bytes())
-            .translate(REGISTER + 4)
+            .translate(Some(REGISTER + 4))
+    }
+
+    /// Translates the destination to itself, so that no later chain can translate it.
+    pub fn keep_destination(self) -> Self {
+        self.load(&[Field::Destination]).translate(None)
     }
 
     /// Ports are fully random, since two connections that pick the same one lose a packet.
@@ -301,13 +319,13 @@ impl Rule {
         self.push("lookup", [number(NFTNL_EXPR_LOOKUP_SREG, REGISTER), text(NFTNL_EXPR_LOOKUP_SET, set.name), how])
     }
 
-    fn translate(self, port_register: u32) -> Self {
-        let attributes = [
+    fn translate(self, port_register: Option<u32>) -> Self {
+        let mut attributes = vec![
             number(NFTNL_EXPR_NAT_TYPE, libc::NFT_NAT_DNAT as u32),
             number(NFTNL_EXPR_NAT_FAMILY, family_number(self.family).into()),
             number(NFTNL_EXPR_NAT_REG_ADDR_MIN, REGISTER),
-            number(NFTNL_EXPR_NAT_REG_PROTO_MIN, port_register),
         ];
+        attributes.extend(port_register.map(|register| number(NFTNL_EXPR_NAT_REG_PROTO_MIN, register)));
         self.push("nat", attributes)
     }
 }

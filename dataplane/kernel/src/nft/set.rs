@@ -1,7 +1,5 @@
 //! Sets, maps and their elements.
 
-use std::net::IpAddr;
-
 use ipnet::IpNet;
 use nodeweir_model::Family;
 
@@ -97,7 +95,10 @@ pub(super) fn type_id(fields: &[Field], family: Family) -> u32 {
 }
 
 pub(super) fn length(fields: &[Field], family: Family) -> u32 {
-    fields.iter().map(|field| field.length(family).next_multiple_of(4)).sum()
+    match fields {
+        [only] => only.length(family),
+        _ => fields.iter().map(|field| field.length(family).next_multiple_of(4)).sum(),
+    }
 }
 
 impl<'a> Set<'a> {
@@ -148,14 +149,14 @@ impl Element {
         Self { key, data: Data::None }
     }
 
-    /// The elements of a [`Holds::Ranges`] set.
+    /// The elements of a [`Holds::Ranges`] set of addresses.
     pub fn ranges(ranges: Vec<IpNet>) -> impl Iterator<Item = Self> {
-        IpNet::aggregate(&ranges).into_iter().flat_map(|range| {
-            let past = match range.broadcast() {
-                IpAddr::V4(last) => last.to_bits().checked_add(1).map(|next| Value::of(&next.to_be_bytes())),
-                IpAddr::V6(last) => last.to_bits().checked_add(1).map(|next| Value::of(&next.to_be_bytes())),
-            };
-            std::iter::once(Self::key(range.network().into())).chain(past.map(|key| Self { key, data: Data::RangeEnd }))
-        })
+        IpNet::aggregate(&ranges).into_iter().flat_map(|range| Self::range(range.network(), range.broadcast()))
+    }
+
+    /// One range of a [`Holds::Ranges`] set. It must overlap no other.
+    pub fn range(first: impl Into<Value>, last: impl Into<Value>) -> impl Iterator<Item = Self> {
+        let end = last.into().successor().map(|key| Self { key, data: Data::RangeEnd });
+        std::iter::once(Self::key(first.into())).chain(end)
     }
 }

@@ -45,6 +45,14 @@ impl Value {
         self.and(&port.to_be_bytes()).and(&[])
     }
 
+    /// The next big-endian number of this length, unless this is the largest.
+    pub(super) fn successor(mut self) -> Option<Self> {
+        let carried_to = self.as_bytes().iter().rposition(|&byte| byte != u8::MAX)?;
+        self.bytes[carried_to] += 1;
+        self.bytes[carried_to + 1..].fill(0);
+        Some(self)
+    }
+
     /// The start of all [`CAPACITY`](Self::CAPACITY) bytes.
     pub fn as_ptr(&self) -> *const u8 {
         self.bytes.as_ptr()
@@ -58,6 +66,13 @@ impl Value {
 impl From<IpAddr> for Value {
     fn from(ip: IpAddr) -> Self {
         Self::EMPTY.ip(ip)
+    }
+}
+
+/// A port on its own, which has no padding.
+impl From<u16> for Value {
+    fn from(port: u16) -> Self {
+        Self::of(&port.to_be_bytes())
     }
 }
 

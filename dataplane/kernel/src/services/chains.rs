@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 
 use ipnet::IpNet;
 use nodeweir_model::services::{AffinityId, List, Policy, Scope, Step};
-use nodeweir_model::{Family, Protocol};
+use nodeweir_model::{Digest, Family, Protocol};
 
 use super::{Pods, Settings, sets};
 use crate::nft::Field::{self, Destination, Source};
-use crate::nft::{Chain, DSTNAT, Hook, Rule, SRCNAT, Verdict, digest};
+use crate::nft::{Chain, DSTNAT, Hook, Rule, SRCNAT, Set, Verdict};
 
 const DISPATCH: &str = "dispatch";
 const REFUSE: &str = "refuse";
@@ -80,11 +80,12 @@ fn name(step: &Step) -> String {
             let policy = if *policy == Policy::Local { "-local" } else { "" };
             format!("pick{scope}{policy}-{count}")
         }
-        Step::Sticky { .. } => format!("sticky-{}", digest(step)),
+        Step::PickShared { list, count } => format!("pick-{}-{count}", list.id),
+        Step::Sticky { .. } => format!("sticky-{}", Digest::of(step)),
         Step::Masquerade { spare_pods: false, then } => format!("masq-{}", name(then)),
         Step::Masquerade { spare_pods: true, then } => format!("masq-unless-pod-{}", name(then)),
         Step::Split { inside, outside } => format!("inside-{}-outside-{}", name(inside), name(outside)),
-        Step::Allow { ranges, then } => format!("allow-{}-{}", digest(ranges), name(then)),
+        Step::Allow { ranges, then } => format!("allow-{}-{}", Digest::of(ranges), name(then)),
     }
 }
 
@@ -97,7 +98,8 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
     };
     let rules = match step {
         Step::Drop | Step::Reject => return None,
-        Step::Pick { list, count } => pick(family, *list, *count),
+        Step::Pick { list, count } => pick(family, sets::endpoints(*list), *count),
+        Step::PickShared { list, count } => pick(family, &sets::shared(&sets::shared_name(*list)), *count),
         Step::Sticky { protocol, seconds, endpoints } => sticky(family, *protocol, *seconds, endpoints),
         Step::Masquerade { spare_pods, then } => {
             vec![mark(from_pod(false).filter(|_| *spare_pods).unwrap_or_else(rule)), rule().then(verdict(then))]
@@ -114,10 +116,10 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
     Some(Chain::plain(name(step), rules))
 }
 
-fn pick(family: Family, list: List, count: u32) -> Vec<Rule> {
+fn pick(family: Family, endpoints: &Set, count: u32) -> Vec<Rule> {
     let among = |count| {
-        let key = [sets::verdicts(list.scope).key, &[Field::Number { from: 0, count }]].concat();
-        Rule::new(family).translate_by(sets::endpoints(list), &key)
+        let drawn = |&field| if let Field::Number { .. } = field { Field::Number { from: 0, count } } else { field };
+        Rule::new(family).translate_by(endpoints, &endpoints.key.iter().map(drawn).collect::<Vec<_>>())
     };
     // A packet that straddles a commit can draw an index that is gone. Index 0 always exists.
     vec![among(count), among(1), Rule::new(family).then(Verdict::Drop)]

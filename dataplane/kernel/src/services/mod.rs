@@ -7,15 +7,16 @@ mod sets;
 use std::collections::{HashMap, HashSet};
 
 use ipnet::IpNet;
-use nodeweir_model::services::{AffinityId, Diff, Layout, List, Masquerade, Name, Policy, Route, Scope, Step};
-use nodeweir_model::{Family, Frontend};
+use nodeweir_model::services::{AffinityId, Diff, Idle, Layout, List, Masquerade, Name, Policy, Route, Scope, Step};
+use nodeweir_model::{Family, Frontend, Refusal};
 
-use self::refusal::MAX_FRONTENDS;
-pub use self::refusal::Refusal;
-use crate::nft::{Batch, Element, Table, Value};
+use crate::nft::{Batch, Element, TRIAL, Table, Value};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir";
+
+/// More idle rules and elements than this do not wait for a sweep, or quick changes could pile them up.
+const MAX_IDLE: usize = 20_000;
 
 /// How to tell that a packet comes from a pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,7 +42,7 @@ pub struct ServiceTable {
     settings: Settings,
     service_ranges: Vec<IpNet>,
     layout: Layout,
-    /// Empty chains of an earlier load.
+    /// Empty chains, which wait for a sweep.
     leftovers: HashSet<String>,
     refusals: Vec<Refusal>,
 }
@@ -70,7 +71,7 @@ impl ServiceTable {
         let (table, layout) = (Table { family, name: TABLE }, Layout::new(settings.masquerade()));
         let mut this =
             Self { nftables, table, settings, service_ranges, layout, leftovers: HashSet::new(), refusals: Vec::new() };
-        let mut routes: Vec<_> = this.admitted(routes.map(|(frontend, route)| (frontend, Some(route)))).collect();
+        let mut routes: Vec<_> = routes.map(|(frontend, route)| (frontend, Some(route))).collect();
         if let Err(error) = this.replace(&routes) {
             let refused = this.blame(error, &routes)?;
             routes.retain(|(_, route)| route.is_none_or(|route| !refused.contains(&route.plan.service)));
@@ -96,12 +97,11 @@ impl ServiceTable {
         &self.settings
     }
 
-    /// It differs from the planner's for a Service that was refused.
     pub fn route(&self, frontend: Frontend) -> Option<&Route> {
         self.layout.route(frontend)
     }
 
-    /// Those since the last call.
+    /// The Services that the kernel has refused since the last call. They keep the routes that they had.
     pub fn take_refusals(&mut self) -> Vec<Refusal> {
         std::mem::take(&mut self.refusals)
     }
@@ -112,7 +112,11 @@ impl ServiceTable {
         service_ranges: Vec<IpNet>,
         routes: impl Iterator<Item = (Frontend, Option<&'a Route>)>,
     ) -> Result<(), Error> {
-        let changes: Vec<_> = self.admitted(routes).collect();
+        if self.layout.idle_size() > MAX_IDLE {
+            let batch = self.empty_idle();
+            self.nftables.commit(batch)?;
+        }
+        let changes: Vec<_> = routes.collect();
         let before: Vec<_> = changes.iter().map(|&(frontend, _)| self.route(frontend).cloned()).collect();
         let Err(error) = self.write(service_ranges, &changes) else { return Ok(()) };
 
@@ -120,24 +124,11 @@ impl ServiceTable {
         let mut routes: HashMap<_, _> =
             self.layout.routes().map(|(frontend, route)| (frontend, Some(route.clone()))).collect();
         for (&(frontend, new), old) in changes.iter().zip(before) {
-            if new.or(old.as_ref()).is_some_and(|route| refused.contains(&route.plan.service)) {
-                routes.insert(frontend, old);
+            if let Some(service) = new.map(|route| &route.plan.service).filter(|service| refused.contains(service)) {
+                routes.insert(frontend, old.filter(|old| old.plan.service == *service));
             }
         }
         self.replace(&routes.iter().map(|(&frontend, route)| (frontend, route.as_ref())).collect::<Vec<_>>())
-    }
-
-    fn admitted<'a>(&mut self, changes: impl Iterator<Item = Change<'a>>) -> impl Iterator<Item = Change<'a>> {
-        let mut room = MAX_FRONTENDS.saturating_sub(self.layout.routes().len());
-        changes.filter(move |&(frontend, route)| {
-            let Some(route) = route else { return true };
-            let left = room.checked_sub(self.layout.route(frontend).is_none().into());
-            room = left.unwrap_or(0);
-            let full =
-                || left.is_none().then(|| format!("the table has reached its limit of {MAX_FRONTENDS} frontends"));
-            let cause = refusal::beyond_limits(route).or_else(full);
-            cause.map(|cause| self.refusals.push(Refusal { service: route.plan.service.clone(), cause })).is_none()
-        })
     }
 
     /// The Services that the kernel refuses, or else `error` again.
@@ -147,7 +138,7 @@ impl ServiceTable {
                 Layout::new(self.settings.masquerade()).update(some.into_iter().map(|(at, route)| (at, Some(route))));
             check(&self.nftables, self.table.family, &self.settings, &diff)
         });
-        let names: HashSet<_> = refusals.iter().map(|refusal| refusal.service.clone()).collect();
+        let names: HashSet<_> = refusals.iter().map(|refusal| refusal.object.clone()).collect();
         self.refusals.extend(refusals);
         if names.is_empty() { Err(error) } else { Ok(names) }
     }
@@ -195,7 +186,9 @@ impl ServiceTable {
             return Ok(false);
         };
         for element in &elements {
-            if !self.nftables.has_element(self.table, sets::home(element), &sets::encode(element))? {
+            if !sets::Home::of(element)
+                .with_set(|set| self.nftables.has_element(self.table, set, &sets::encode(element)))?
+            {
                 return Ok(false);
             }
         }
@@ -206,14 +199,21 @@ impl ServiceTable {
         chains.iter().try_fold(true, |whole, chain| Ok(whole && self.nftables.has_chain(self.table, chain)?))
     }
 
-    /// Deletes the chains and affinity records that nothing uses.
+    /// A batch that empties the idle chains, and deletes the maps that only they used.
+    fn empty_idle(&mut self) -> Batch {
+        let (Idle { steps, lists }, mut batch) = (self.layout.take_idle(), Batch::new(self.table));
+        for name in steps.iter().filter_map(|step| chains::own_name(step)) {
+            batch.flush_chain(&name);
+            self.leftovers.insert(name);
+        }
+        lists.into_iter().for_each(|list| batch.delete_set(&sets::shared_name(list)));
+        batch
+    }
+
+    /// Deletes the chains, maps and affinity records that nothing uses.
     pub fn sweep(&mut self) -> Result<(), Error> {
-        let idle = self.layout.take_idle_steps();
-        let idle = idle.iter().filter_map(|step| chains::own_name(step));
-        let names: Vec<_> = idle.chain(self.leftovers.drain()).collect();
-        let mut batch = Batch::new(self.table);
-        names.iter().for_each(|name| batch.flush_chain(name));
-        names.iter().for_each(|name| batch.delete_chain(name));
+        let mut batch = self.empty_idle();
+        self.leftovers.drain().for_each(|name| batch.delete_chain(&name));
         self.nftables.commit(batch)?;
         if self.layout.take_idle_affinity() {
             self.forget_clients(|id| !self.layout.uses_affinity(id))?;
@@ -246,6 +246,7 @@ fn present<'a>(changes: &[Change<'a>]) -> impl Iterator<Item = (Frontend, &'a Ro
 
 /// A step's chain comes after those that it leads to, and each is encoded before the next is built.
 fn write_diff(batch: &mut Batch, family: Family, settings: &Settings, diff: &Diff) {
+    diff.lists.iter().for_each(|&list| batch.add_set(&sets::shared(&sets::shared_name(list))));
     let mut steps: Vec<_> = diff.chains.iter().collect();
     steps.sort_by_cached_key(|step| step.closure().len());
     steps
@@ -257,8 +258,8 @@ fn write_diff(batch: &mut Batch, family: Family, settings: &Settings, diff: &Dif
 
 /// Has the kernel validate a table with this content, and then discard it.
 fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) -> Result<(), Error> {
-    let mut batch = Batch::new(Table { family, name: "nodeweir-trial" });
-    batch.add_table();
+    let mut batch = Batch::new(Table { family, name: TRIAL });
+    batch.add_table(false);
     sets::ALL.iter().for_each(|set| batch.add_set(set));
     batch.add_chains(&chains::fixed(family, settings, &[]));
     write_diff(&mut batch, family, settings, diff);

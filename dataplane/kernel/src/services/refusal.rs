@@ -1,33 +1,11 @@
-//! Services that the table cannot take.
+//! Finds the Services that the kernel refuses.
 
 use std::collections::BTreeMap;
 
-use nodeweir_model::Frontend;
-use nodeweir_model::services::{Name, Policy, Route};
+use nodeweir_model::services::Route;
+use nodeweir_model::{Frontend, Refusal};
 
 use crate::Error;
-
-pub const MAX_FRONTENDS: usize = 1_000_000;
-const MAX_ENDPOINTS: usize = 50_000;
-/// Each is two rules, which a new connection walks.
-const MAX_STICKY_ENDPOINTS: usize = 5000;
-
-/// The Service keeps the rules that it had, if any.
-#[derive(Clone, Debug)]
-pub struct Refusal {
-    pub service: Name,
-    pub cause: String,
-}
-
-pub fn beyond_limits(route: &Route) -> Option<String> {
-    let count = route.plan.endpoints(Policy::Cluster).len();
-    let (most, kind) = if route.plan.affinity_seconds.is_some() {
-        (MAX_STICKY_ENDPOINTS, " with affinity")
-    } else {
-        (MAX_ENDPOINTS, "")
-    };
-    (count > most).then(|| format!("port {} has {count} endpoints, and the limit{kind} is {most}", route.plan.port))
-}
 
 type Routes<'a> = Vec<(Frontend, &'a Route)>;
 
@@ -45,7 +23,7 @@ pub fn culprits<'a>(
         match (check(some.iter().flat_map(|(_, routes)| routes).copied().collect()), some) {
             (Ok(()), _) | (_, []) => {}
             (Err(error), [(service, _)]) => {
-                refusals.push(Refusal { service: (*service).clone(), cause: error.to_string() })
+                refusals.push(Refusal { object: (*service).clone(), cause: error.to_string() })
             }
             (Err(_), _) => suspects.extend(<[_; 2]>::from(some.split_at(some.len() / 2))),
         }

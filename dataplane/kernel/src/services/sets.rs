@@ -1,7 +1,9 @@
 //! The Service table's sets, and the model's elements in them.
 
+use std::collections::BTreeMap;
+
 use nodeweir_model::Frontend;
-use nodeweir_model::services::{self as model, AffinityId, Diff, Kind, List, Policy, Route, Scope};
+use nodeweir_model::services::{self as model, AffinityId, Diff, Kind, List, Policy, Route, Scope, SharedList};
 
 use super::chains;
 use crate::nft::Field::{self, Destination, Port, Source};
@@ -51,13 +53,15 @@ pub fn sized_for<'a>(routes: impl Iterator<Item = (Frontend, &'a Route)>) -> [Se
 
 /// The most elements that a route puts in each set.
 fn shares(scope: Scope, Route { kind, plan }: &Route) -> [(&'static Set<'static>, usize); 5] {
-    let list = |policy| (endpoints(List { scope, policy }), plan.endpoints(policy).len());
+    let copies = usize::from(!plan.shares_endpoints);
+    let list = |policy| (endpoints(List { scope, policy }), copies * plan.endpoints(policy).len());
+    let first = usize::from(*kind == Kind::ClusterIp);
     [
         (verdicts(scope), 1),
         list(Policy::Cluster),
         list(Policy::Local),
-        (&CLUSTER_IPS, usize::from(*kind == Kind::ClusterIp)),
-        (&HAIRPINS, plan.selection.hairpin.len()),
+        (&CLUSTER_IPS, first),
+        (&HAIRPINS, first * plan.selection.hairpin.len()),
     ]
 }
 
@@ -77,22 +81,57 @@ pub fn endpoints(list: List) -> &'static Set<'static> {
     }
 }
 
+pub fn shared_name(list: SharedList) -> String {
+    format!("endpoints-{}", list.id)
+}
+
+pub fn shared(name: &str) -> Set<'_> {
+    const KEY: &[Field] = &[Field::Protocol, NUMBER];
+    Set::new(name, KEY, Holds::Endpoints)
+}
+
 pub fn write(batch: &mut Batch, diff: &Diff) {
-    fn members<'a>(set: &'a Set<'a>, elements: &'a [model::Element]) -> impl Iterator<Item = Element> + 'a {
-        elements.iter().filter(|element| home(element).name == set.name).map(encode)
+    let mut homes = BTreeMap::<_, [Vec<&model::Element>; 2]>::new();
+    for (side, elements) in [&diff.removed, &diff.added].into_iter().enumerate() {
+        elements.iter().for_each(|element| homes.entry(Home::of(element)).or_default()[side].push(element));
     }
-    for set in &ALL {
-        batch.delete_elements(set, members(set, &diff.removed));
-        batch.add_elements(set, members(set, &diff.added));
+    for (home, [removed, added]) in homes {
+        home.with_set(|set| {
+            batch.delete_elements(set, removed.into_iter().map(encode));
+            batch.add_elements(set, added.into_iter().map(encode));
+        });
     }
 }
 
-pub fn home(element: &model::Element) -> &'static Set<'static> {
-    match *element {
-        model::Element::Verdict { frontend, .. } => verdicts(Scope::of(frontend)),
-        model::Element::Endpoint { list, .. } => endpoints(list),
-        model::Element::ClusterIp(_) => &CLUSTER_IPS,
-        model::Element::Hairpin(_) => &HAIRPINS,
+/// The set that an element is in. Endpoints come before the verdicts that lead to them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Home {
+    Endpoints(List),
+    Shared(SharedList),
+    Verdicts(Scope),
+    ClusterIps,
+    Hairpins,
+}
+
+impl Home {
+    pub fn of(element: &model::Element) -> Self {
+        match *element {
+            model::Element::Verdict { frontend, .. } => Self::Verdicts(Scope::of(frontend)),
+            model::Element::Endpoint { list, .. } => Self::Endpoints(list),
+            model::Element::SharedEndpoint { list, .. } => Self::Shared(list),
+            model::Element::ClusterIp(_) => Self::ClusterIps,
+            model::Element::Hairpin(_) => Self::Hairpins,
+        }
+    }
+
+    pub fn with_set<T>(self, work: impl FnOnce(&Set) -> T) -> T {
+        match self {
+            Self::Endpoints(list) => work(endpoints(list)),
+            Self::Shared(list) => work(&shared(&shared_name(list))),
+            Self::Verdicts(scope) => work(verdicts(scope)),
+            Self::ClusterIps => work(&CLUSTER_IPS),
+            Self::Hairpins => work(&HAIRPINS),
+        }
     }
 }
 
@@ -103,6 +142,9 @@ pub fn encode(element: &model::Element) -> Element {
         }
         model::Element::Endpoint { frontend, index, endpoint, .. } => {
             Element { key: Value::from(frontend).number(index), data: Data::Value(endpoint.into()) }
+        }
+        model::Element::SharedEndpoint { list, index, endpoint } => {
+            Element { key: Value::EMPTY.protocol(list.protocol).number(index), data: Data::Value(endpoint.into()) }
         }
         model::Element::ClusterIp(ip) => Element::key(ip.into()),
         model::Element::Hairpin(ip) => Element::key(Value::from(ip).ip(ip)),

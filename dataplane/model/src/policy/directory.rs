@@ -1,34 +1,39 @@
-//! Which pod has an address, and which groups that puts the address in.
+//! Which pod has each address.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use super::{Group, Labels, Lease, Namespace, Peer, Pod, Port};
+use super::census::LabelIndex;
+use super::{Content, Labels, Lease, Namespace, Pod, PodPeer, Set};
 use crate::services::Name;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Owner {
+    pub name: Name,
+    pub pod: Arc<Pod>,
+    /// `None` until the namespace has been seen, and no selector matches it until then.
+    pub namespace_labels: Option<Labels>,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Directory {
-    pub namespaces: HashMap<Box<str>, Namespace>,
-    pub pods: HashMap<Name, Pod>,
-    pub leases: HashMap<IpAddr, Lease>,
+    namespaces: HashMap<Box<str>, Namespace>,
+    pods: HashMap<Name, Arc<Pod>>,
+    leases: HashMap<IpAddr, Lease>,
     /// The pods whose status has the address. An old pod's may lag.
     claimants: HashMap<IpAddr, Vec<Name>>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Owner<'a> {
-    pub name: &'a Name,
-    pub pod: &'a Pod,
-    namespace: &'a str,
-    /// `None` until the namespace has been seen, and no selector matches it until then.
-    namespace_labels: Option<&'a Labels>,
+    /// The addresses whose owner may have changed since the last [`settle`](Self::settle).
+    touched: HashSet<IpAddr>,
+    /// As of that call, and so is the next.
+    owners: HashMap<IpAddr, Owner>,
+    by_namespace: HashMap<Box<str>, BTreeSet<IpAddr>>,
 }
 
 impl Directory {
-    /// Returns the addresses that this may change.
-    pub fn set_pod(&mut self, name: Name, pod: Option<Pod>) -> Vec<IpAddr> {
-        if self.pods.get(&name) == pod.as_ref() {
-            return Vec::new();
+    pub fn set_pod(&mut self, name: Name, pod: Option<Pod>) {
+        if self.pods.get(&name).map(|it| &**it) == pod.as_ref() {
+            return;
         }
         let old = self.pods.remove(&name).unwrap_or_default();
         for ip in &old.addresses {
@@ -37,26 +42,48 @@ impl Directory {
                 self.claimants.remove(ip);
             }
         }
-        let mut touched = old.addresses.into_vec();
+        self.touched.extend(&old.addresses);
         if old.is_local || pod.as_ref().is_some_and(|pod| pod.is_local) {
-            touched.extend(self.leases.iter().filter(|(_, lease)| lease.pod == name).map(|(&ip, _)| ip));
+            self.touched.extend(self.leases.iter().filter(|(_, lease)| lease.pod == name).map(|(&ip, _)| ip));
         }
         if let Some(pod) = pod {
             for &ip in &pod.addresses {
                 self.claimants.entry(ip).or_insert_with(|| Vec::with_capacity(1)).push(name.clone());
-                touched.push(ip);
+                self.touched.insert(ip);
             }
-            self.pods.insert(name, pod);
+            self.pods.insert(name, pod.into());
         }
-        touched
     }
 
-    pub fn addresses(&self) -> BTreeSet<IpAddr> {
-        self.claimants.keys().chain(self.leases.keys()).copied().collect()
+    pub fn namespace(&self, name: &str) -> Option<&Namespace> {
+        self.namespaces.get(name)
     }
 
-    /// A lease overrules the API server, so that a reused address inherits nothing.
-    pub fn owner(&self, ip: IpAddr) -> Option<Owner<'_>> {
+    pub fn set_namespace(&mut self, name: &str, namespace: Option<Namespace>) {
+        self.namespaces.remove(name);
+        self.namespaces.extend(namespace.map(|namespace| (name.into(), namespace)));
+        self.touched.extend(self.by_namespace.get(name).into_iter().flatten());
+    }
+
+    pub fn is_terminating(&self, namespace: &str) -> bool {
+        self.namespaces.get(namespace).is_some_and(|it| it.terminating)
+    }
+
+    pub fn set_leases(&mut self, leases: HashMap<IpAddr, Lease>) {
+        let old = std::mem::replace(&mut self.leases, leases);
+        self.touched.extend(old.keys().chain(self.leases.keys()).filter(|ip| old.get(ip) != self.leases.get(ip)));
+    }
+
+    pub fn is_leased(&self, ip: IpAddr) -> bool {
+        self.leases.contains_key(&ip)
+    }
+
+    pub fn touch(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
+        self.touched.extend(addresses);
+    }
+
+    /// The owner as it is now. A lease overrules the API server, so that a reused address inherits nothing.
+    pub fn resolve(&self, ip: IpAddr) -> Option<Owner> {
         let (name, pod) = match self.leases.get(&ip) {
             Some(Lease { pod, uid }) => self
                 .pods
@@ -67,30 +94,59 @@ impl Directory {
                 claimants.max_by_key(|(name, pod)| (pod.created, *name))
             }
         }?;
-        let namespace = name.namespace();
-        Some(Owner { name, pod, namespace, namespace_labels: self.namespaces.get(namespace).map(|it| &it.labels) })
+        let namespace_labels = self.namespaces.get(name.namespace()).map(|it| it.labels.clone());
+        Some(Owner { name: name.clone(), pod: pod.clone(), namespace_labels })
     }
 
-    pub fn is_terminating(&self, namespace: &str) -> bool {
-        self.namespaces.get(namespace).is_some_and(|it| it.terminating)
+    /// Brings the owners up to date. Returns the addresses that may have changed, each with its last owner.
+    pub fn settle(&mut self) -> Vec<(IpAddr, Option<Owner>)> {
+        let mut touched = Vec::new();
+        for ip in std::mem::take(&mut self.touched) {
+            let old = self.owners.remove(&ip);
+            if let Some(namespace) = old.as_ref().map(|old| old.name.namespace())
+                && self.by_namespace.get_mut(namespace).is_some_and(|all| all.remove(&ip) && all.is_empty())
+            {
+                self.by_namespace.remove(namespace);
+            }
+            if let Some(new) = self.resolve(ip) {
+                self.by_namespace.entry(new.name.namespace().into()).or_default().insert(ip);
+                self.owners.insert(ip, new);
+            }
+            touched.push((ip, old));
+        }
+        touched
     }
-}
 
-impl Owner<'_> {
-    /// The ports of its [`Member`](super::Member)s in `group`. Ranges hold addresses and not pods, so it has none there.
-    pub fn ports_in(self, group: &Group) -> impl Iterator<Item = u16> {
-        let is_peer = match group {
-            Group::Peers(Peer::Neighbours { namespace, pods }) => {
-                **namespace == *self.namespace && pods.matches(&self.pod.labels)
+    pub fn owner(&self, ip: IpAddr) -> Option<&Owner> {
+        self.owners.get(&ip)
+    }
+
+    pub fn owners_in(&self, namespace: &str) -> impl Iterator<Item = (IpAddr, &Owner)> {
+        self.by_namespace.get(namespace).into_iter().flatten().map(|&ip| (ip, &self.owners[&ip]))
+    }
+
+    /// The owners in the namespaces from which any of `sets` can have members.
+    pub fn candidates(&self, sets: &[&Arc<Set>]) -> Vec<(IpAddr, &Owner)> {
+        let (mut names, mut selectors) = (HashSet::<&str>::new(), HashSet::new());
+        for set in sets {
+            match &set.content {
+                Content::Addresses(..) | Content::Ports(_) => {}
+                Content::Pods(peers) => peers.iter().for_each(|peer| match peer {
+                    PodPeer::Neighbours { namespace, .. } => _ = names.insert(namespace),
+                    PodPeer::Anywhere { namespaces, .. } => _ = selectors.insert(namespaces),
+                }),
+                Content::NamedPorts { namespace: Some(namespace), .. } => _ = names.insert(namespace),
+                Content::NamedPorts { namespace: None, .. } => {
+                    return self.owners.iter().map(|(&ip, owner)| (ip, owner)).collect();
+                }
             }
-            Group::Peers(Peer::Pods { namespaces, pods }) => {
-                self.namespace_labels.is_some_and(|labels| namespaces.matches(labels)) && pods.matches(&self.pod.labels)
-            }
-            _ => false,
-        };
-        let named = self.pod.named_ports.iter().filter(move |(own_name, own_protocol, _)| {
-            matches!(group, Group::Port(Port::Named { protocol, name }) if (name, protocol) == (own_name, own_protocol))
-        });
-        is_peer.then_some(0).into_iter().chain(named.map(|port| port.2))
+        }
+        if !selectors.is_empty() {
+            let all: Vec<_> = self.namespaces.iter().collect();
+            let index = LabelIndex::new(selectors.iter().copied(), all.iter().map(|it| Some(&it.1.labels)));
+            let selected = roaring::MultiOps::union(selectors.iter().map(|selector| index.select(selector)));
+            names.extend(selected.iter().map(|position| &**all[position as usize].0));
+        }
+        names.into_iter().flat_map(|namespace| self.owners_in(namespace)).collect()
     }
 }

@@ -1,6 +1,7 @@
 //! The little of each API object that decides who may talk to whom.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 
@@ -25,8 +26,8 @@ impl Direction {
 }
 
 /// In one allocation, since there is a set for every pod in the cluster.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Labels(Box<str>);
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Labels(Arc<str>);
 
 impl Labels {
     /// The API server allows neither `=` nor `,` in a label.
@@ -34,8 +35,12 @@ impl Labels {
         Self(labels.into_iter().flat_map(|(key, value)| [key, "=", value, ","]).collect::<String>().into())
     }
 
+    pub(super) fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.split(',').filter_map(|pair| pair.split_once('='))
+    }
+
     fn get(&self, key: &str) -> Option<&str> {
-        self.0.split(',').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
+        self.pairs().find_map(|(found, value)| (found == key).then_some(value))
     }
 }
 
@@ -57,6 +62,11 @@ impl Selector {
         self.0.iter().all(|Requirement { key, values, wanted }| {
             labels.get(key).is_some_and(|value| values.is_empty() || values.iter().any(|it| **it == *value)) == *wanted
         })
+    }
+
+    /// Its keys and values, which the work of matching grows with.
+    pub(super) fn terms(&self) -> usize {
+        self.0.iter().map(|requirement| 1 + requirement.values.len()).sum()
     }
 }
 
@@ -87,36 +97,22 @@ pub struct Lease {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Peer {
+pub enum PodPeer {
     /// Pods of one namespace.
     Neighbours {
         namespace: Box<str>,
         pods: Selector,
     },
-    Pods {
+    Anywhere {
         namespaces: Selector,
         pods: Selector,
     },
-    /// Disjoint, and of one family.
-    Ranges(Vec<IpNet>),
 }
 
-impl Peer {
-    pub fn block(range: IpNet, except: &[IpNet]) -> Self {
-        fn carve(range: IpNet, except: &[IpNet], out: &mut Vec<IpNet>) {
-            if except.iter().any(|hole| hole.contains(&range)) {
-                return;
-            }
-            let holes: Vec<_> = except.iter().copied().filter(|hole| range.contains(hole)).collect();
-            match range.subnets(range.prefix_len() + 1) {
-                Ok(halves) if !holes.is_empty() => halves.for_each(|half| carve(half, &holes, out)),
-                _ => out.push(range),
-            }
-        }
-        let mut ranges = Vec::new();
-        carve(range.trunc(), except, &mut ranges);
-        Self::Ranges(ranges)
-    }
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Peer {
+    Pods(PodPeer),
+    Block { range: IpNet, except: Vec<IpNet> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -142,6 +138,8 @@ pub struct Rule {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
+    /// Seconds since the epoch. Where not all policies fit, the older ones do.
+    pub created: i64,
     pub pods: Selector,
     /// For each [`Direction`], if the policy isolates it.
     pub rules: [Option<Vec<Rule>>; 2],

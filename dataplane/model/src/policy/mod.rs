@@ -1,13 +1,24 @@
-//! NetworkPolicy: API facts go into the [`Planner`], which gives each isolated pod of this node a
-//! [`Ruling`], and keeps the [`Group`]s of peers that rulings name.
+//! NetworkPolicy. API facts go into the [`Planner`], which compiles a [`Chain`] for each isolated pod of this
+//! node. A [`Layout`] turns those into the few sets, chains and elements that must change.
 
+mod census;
+mod chain;
 mod cluster_dns;
+mod compile;
+mod decision;
 mod directory;
 mod input;
+mod layout;
+mod limits;
 mod planner;
-mod ruling;
+mod set;
+mod tenant;
 
+pub use chain::{Chain, Clause, Peers, Ports, RuleRef, Verdict};
 pub use cluster_dns::ClusterDns;
-pub use input::{Direction, Labels, Lease, Namespace, Peer, Pod, Policy, Port, Requirement, Rule, Selector};
+pub use decision::{Connection, Decision, Reason};
+pub use input::{Direction, Labels, Lease, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector};
+pub use layout::{Diff, Element, Layout};
+pub use limits::{Cost, NAMESPACE_LIMIT, NODE_LIMIT, POLICY_LIMIT};
 pub use planner::{Changes, Planner};
-pub use ruling::{Action, Clause, Connection, Group, Member, Reason, Ruling};
+pub use set::{Content, Member, Set};

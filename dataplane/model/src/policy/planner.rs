@@ -1,28 +1,31 @@
-//! Keeps rulings for this node's pods, and the members of the groups that they name.
+//! Keeps the API's facts, and plans again only the namespaces and addresses that they touch.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::census::Census;
+use super::compile::Compiled;
 use super::directory::{Directory, Owner};
+use super::tenant::{Candidate, Isolation, Tenant};
 use super::{
-    Action, Clause, ClusterDns, Connection, Direction, Group, Lease, Member, Namespace, Peer, Pod, Policy, Port,
-    Reason, Ruling,
+    Chain, Clause, ClusterDns, Connection, Decision, Direction, Lease, Member, Namespace, Pod, Policy, Reason, Set,
+    Verdict, limits,
 };
 use crate::services::Name;
-use crate::{Family, PerFamily, Protocol};
+use crate::{Family, Protocol, Refusal};
 
 #[derive(Debug, Default)]
 pub struct Changes {
-    /// Whether any ruling changed, and with it perhaps the groups in use.
-    pub rulings: bool,
-    /// Members that came (`true`) or went, of groups that were in use before too.
-    pub members: Vec<(Group, Member, bool)>,
+    /// Members that came (`true`) or went, of sets that were in force before too.
+    pub members: Vec<(Arc<Set>, Member, bool)>,
+    /// Only those that are new.
+    pub refusals: Vec<Refusal>,
 }
 
 #[derive(Debug)]
 struct Held {
-    policy: Policy,
+    policy: Arc<Compiled>,
     /// The API server no longer has it. It is in force until it is known that its namespace stays.
     deleted: bool,
 }
@@ -32,50 +35,65 @@ pub struct Planner {
     pub cluster_dns: ClusterDns,
     directory: Directory,
     policies: HashMap<Box<str>, BTreeMap<Name, Held>>,
+    /// What an earlier run had isolated in namespaces that are being deleted.
     inherited: HashSet<(Direction, IpAddr)>,
-    local: BTreeSet<IpAddr>,
-    rulings: BTreeMap<(Direction, IpAddr), Arc<Ruling>>,
-    groups: HashMap<Group, BTreeSet<Member>>,
-    barred_from_cache: BTreeSet<(IpAddr, Protocol)>,
-    touched: HashSet<IpAddr>,
-    /// The namespaces whose pods need their rulings again.
+    /// The addresses that are taken for this node's until the leases are known.
+    presumed_local: HashSet<IpAddr>,
+    /// The namespaces whose pods here, or whose policies, have changed.
     stale: HashSet<Box<str>>,
+    local: BTreeSet<IpAddr>,
+    tenants: BTreeMap<Box<str>, Tenant>,
+    /// The policies that are too large whatever their selectors match. Their sets are never looked at.
+    oversized: BTreeMap<Name, String>,
+    /// The number of members of each set that the other policies have, and that follows pods.
+    sizes: HashMap<Arc<Set>, usize>,
+    refused: BTreeMap<Name, String>,
+    /// The sets of the policies that are not refused.
+    in_force: HashSet<Arc<Set>>,
+    isolated: BTreeMap<(Direction, IpAddr), Isolation>,
+    barred_from_cache: BTreeSet<(IpAddr, Protocol)>,
 }
 
+/// The facts.
 impl Planner {
     pub fn set_pod(&mut self, name: Name, pod: Option<Pod>) {
-        self.touched.extend(self.directory.set_pod(name, pod));
+        self.directory.set_pod(name, pod);
     }
 
     pub fn set_namespace(&mut self, name: &str, namespace: Option<Namespace>) {
-        if self.directory.namespaces.get(name) == namespace.as_ref() {
+        let old = self.directory.namespace(name);
+        if old == namespace.as_ref() {
             return;
         }
         // A list after a gap can show a namespace's successor, and not its end.
-        if self.directory.namespaces.get(name).zip(namespace.as_ref()).is_some_and(|(old, new)| old.uid != new.uid) {
-            self.drop_deleted(name, |_| true);
+        if old.zip(namespace.as_ref()).is_some_and(|(old, new)| old.uid != new.uid) {
+            self.drop_deleted(name);
         }
-        match namespace {
-            Some(namespace) => drop(self.directory.namespaces.insert(name.into(), namespace)),
-            None => drop(self.directory.namespaces.remove(name)),
-        }
-        // With no groups in use, as during the first list, no address can move.
-        if !self.groups.is_empty() {
-            let inside = |ip: &IpAddr| self.directory.owner(*ip).is_some_and(|owner| owner.name.namespace() == name);
-            self.touched.extend(self.directory.addresses().into_iter().filter(inside));
-        }
-        self.stale.insert(name.into());
+        self.directory.set_namespace(name, namespace);
+    }
+
+    /// Call when a namespace is gone, which it is only after its pods.
+    pub fn forget_namespace(&mut self, name: &str) {
+        self.set_namespace(name, None);
+        self.drop_deleted(name);
     }
 
     pub fn set_leases(&mut self, leases: HashMap<IpAddr, Lease>) {
-        let old = std::mem::replace(&mut self.directory.leases, leases);
-        let new = &self.directory.leases;
-        self.touched.extend(old.keys().chain(new.keys()).filter(|ip| old.get(ip) != new.get(ip)));
+        self.directory.touch(self.presumed_local.drain());
+        self.directory.set_leases(leases);
     }
 
     pub fn set_policy(&mut self, name: Name, policy: Policy) {
-        self.stale.insert(name.namespace().into());
-        self.policies.entry(name.namespace().into()).or_default().insert(name, Held { policy, deleted: false });
+        let policy = Arc::new(Compiled::new(name.clone(), policy));
+        let all = self.policies.entry(name.namespace().into()).or_default();
+        if all
+            .insert(name.clone(), Held { policy: policy.clone(), deleted: false })
+            .is_none_or(|it| it.policy != policy)
+        {
+            self.stale.insert(name.namespace().into());
+            // If this version is refused too, that is news.
+            self.refused.remove(&name);
+        }
     }
 
     /// A deleted namespace loses its policies before its pods, so this only marks the policy.
@@ -87,196 +105,246 @@ impl Planner {
         held.deleted = true;
         let selects =
             |owner: Owner| owner.name.namespace() == name.namespace() && held.policy.pods.matches(&owner.pod.labels);
-        self.local.iter().filter_map(|&ip| self.directory.owner(ip)).any(selects)
+        self.local.iter().filter_map(|&ip| self.directory.resolve(ip)).any(selects)
     }
 
     /// Drops a deleted policy, unless its namespace is `terminating`. Then it goes with the namespace.
     pub fn settle_policy(&mut self, name: &Name, terminating: bool) {
         let namespace = name.namespace();
         if terminating {
-            self.directory.namespaces.get_mut(namespace).into_iter().for_each(|it| it.terminating = true);
+            let known = self.directory.namespace(namespace).cloned();
+            self.set_namespace(namespace, known.map(|it| Namespace { terminating, ..it }));
         }
-        if !self.directory.is_terminating(namespace) {
-            self.drop_deleted(namespace, |other| other == name);
+        if let Some(all) = self.policies.get_mut(namespace)
+            && !self.directory.is_terminating(namespace)
+            && all.get(name).is_some_and(|held| held.deleted)
+        {
+            all.remove(name);
+            self.stale.insert(namespace.into());
         }
     }
 
-    /// Call when a namespace is gone, which it is only after its pods.
-    pub fn forget_namespace(&mut self, name: &str) {
-        self.set_namespace(name, None);
-        self.drop_deleted(name, |_| true);
-    }
-
-    fn drop_deleted(&mut self, namespace: &str, which: impl Fn(&Name) -> bool) {
-        let Some(all) = self.policies.get_mut(namespace) else { return };
-        all.retain(|name, held| !(held.deleted && which(name)));
-        if all.is_empty() {
-            self.policies.remove(namespace);
-        }
+    fn drop_deleted(&mut self, namespace: &str) {
+        self.policies.get_mut(namespace).into_iter().for_each(|all| all.retain(|_, held| !held.deleted));
         self.stale.insert(namespace.into());
     }
 
     /// What an earlier run had isolated. Call before the first plan.
-    pub fn inherit(&mut self, isolated: impl IntoIterator<Item = (Direction, IpAddr)>) {
-        let doomed = |(_, ip): &(_, IpAddr)| {
-            self.directory.owner(*ip).is_some_and(|it| self.directory.is_terminating(it.name.namespace()))
-        };
-        self.inherited = isolated.into_iter().filter(doomed).collect();
-    }
-
-    pub fn plan(&mut self) -> Changes {
-        let (touched, stale) = (std::mem::take(&mut self.touched), std::mem::take(&mut self.stale));
-        let mut changes = Changes::default();
-        let mut subjects = BTreeSet::new();
-        for &ip in &touched {
-            let owner = self.directory.owner(ip);
-            for (group, members) in &mut self.groups {
-                let old: Vec<_> = members.range((ip, 0)..=(ip, u16::MAX)).map(|member| member.1).collect();
-                let new: BTreeSet<_> = owner.into_iter().flat_map(|owner| owner.ports_in(group)).collect();
-                for port in old.into_iter().filter(|port| !new.contains(port)) {
-                    members.remove(&(ip, port));
-                    changes.members.push((group.clone(), (ip, port), false));
+    ///
+    /// With `leases_unknown`, an address that no pod's status has stays isolated until the leases are set.
+    pub fn inherit(&mut self, isolated: impl IntoIterator<Item = (Direction, IpAddr)>, leases_unknown: bool) {
+        for (direction, ip) in isolated {
+            match self.directory.resolve(ip) {
+                Some(it) if self.directory.is_terminating(it.name.namespace()) => {
+                    self.inherited.insert((direction, ip));
                 }
-                changes.members.extend(
-                    new.into_iter()
-                        .filter(|&port| members.insert((ip, port)))
-                        .map(|port| (group.clone(), (ip, port), true)),
-                );
+                None if leases_unknown => {
+                    self.presumed_local.insert(ip);
+                    self.directory.touch([ip]);
+                }
+                _ => {}
             }
-            let is_local = self.directory.leases.contains_key(&ip) || owner.is_some_and(|owner| owner.pod.is_local);
-            if self.local.remove(&ip) | is_local {
-                subjects.insert(ip);
-            }
-            self.local.extend(is_local.then_some(ip));
         }
-        let is_stale =
-            |ip: &&IpAddr| self.directory.owner(**ip).is_some_and(|owner| stale.contains(owner.name.namespace()));
-        subjects.extend(self.local.iter().filter(is_stale));
+    }
+}
 
-        for key in subjects.into_iter().flat_map(|ip| Direction::ALL.map(|direction| (direction, ip))) {
-            let ruling = self.local.contains(&key.1).then(|| self.rule(key)).flatten();
-            if ruling.as_ref() != self.rulings.get(&key).map(|it| &**it) {
-                changes.rulings = true;
-                self.rulings.remove(&key);
-                self.rulings.extend(ruling.map(|ruling| (key, Arc::new(ruling))));
+/// The plan.
+impl Planner {
+    pub fn plan(&mut self) -> Changes {
+        let touched = self.directory.settle();
+        let mut subjects = self.find_local_pods(&touched);
+        let mut stale = std::mem::take(&mut self.stale);
+        stale.retain(|namespace| self.select(namespace));
+
+        // Members are counted before any is listed, so a policy that is too large is never built.
+        let tracked: Vec<_> = self.sizes.keys().cloned().collect();
+        let sets: Vec<_> = tracked.iter().collect();
+        let old: Vec<_> = touched.iter().filter_map(|(ip, old)| Some((*ip, old.as_ref()?))).collect();
+        let new: Vec<_> = touched.iter().filter_map(|(ip, _)| Some((*ip, self.directory.owner(*ip)?))).collect();
+        let (before, after) = (Census::new(&sets, &old), Census::new(&sets, &new));
+        let counts = sets.iter().map(|&set| (set, before.count(set), after.count(set)));
+        let affected: Vec<_> = counts.filter(|&(_, old, new)| old + new > 0).collect();
+        for &(set, old, new) in &affected {
+            self.sizes.entry(set.clone()).and_modify(|size| *size = *size + new - old);
+        }
+
+        let mut changes = Changes::default();
+        let mut were_in_force = None;
+        if !stale.is_empty() || affected.iter().any(|(_, old, new)| old != new) {
+            if !stale.is_empty() {
+                self.oversized = limits::refuse(self.tenants.values(), |_| true, |_| 0);
+                count_members(&mut self.sizes, &self.tenants, &self.oversized, &self.directory);
             }
+            let is_eligible = |it: &Candidate| !self.oversized.contains_key(&it.policy.name);
+            let size = |set: &Set| self.sizes.get(set).copied().unwrap_or(0);
+            let mut refused = limits::refuse(self.tenants.values(), is_eligible, size);
+            refused.extend(self.oversized.clone());
+            let known = std::mem::replace(&mut self.refused, refused);
+            let fresh = self.refused.iter().filter(|(name, _)| !known.contains_key(name));
+            changes.refusals =
+                fresh.map(|(name, cause)| Refusal { object: name.clone(), cause: cause.clone() }).collect();
+            let lifted = known.keys().filter(|name| !self.refused.contains_key(name));
+            stale.extend(lifted.chain(changes.refusals.iter().map(|it| &it.object)).map(|it| it.namespace().into()));
+            let in_force = sets_of(&self.tenants, &self.refused).cloned().collect();
+            were_in_force = Some(std::mem::replace(&mut self.in_force, in_force));
         }
-        if changes.rulings {
-            self.regroup();
-            changes.members.retain(|(group, ..)| self.groups.contains_key(group));
+        let stays = |set| self.in_force.contains(set) && were_in_force.as_ref().is_none_or(|all| all.contains(set));
+        for (set, ..) in affected.into_iter().filter(|(set, ..)| stays(*set)) {
+            let (old, new) = (before.members(set), after.members(set));
+            changes.members.extend(old.difference(&new).map(|&member| (set.clone(), member, false)));
+            changes.members.extend(new.difference(&old).map(|&member| (set.clone(), member, true)));
         }
-        let moves_dns = changes.members.iter().any(|(_, (ip, _), _)| self.cluster_dns.has_server(*ip));
-        if std::mem::take(&mut self.cluster_dns.changed) || changes.rulings || moves_dns {
-            self.barred_from_cache = [Protocol::Udp, Protocol::Tcp].into_iter().flat_map(|it| self.bar(it)).collect();
+
+        subjects.extend(stale.iter().flat_map(|namespace| self.isolate(namespace)).collect::<Vec<_>>());
+        let moves_dns = touched.iter().any(|(ip, _)| self.cluster_dns.has_server(*ip));
+        if std::mem::take(&mut self.cluster_dns.changed) || moves_dns {
+            subjects.extend(&self.local);
         }
+        self.bar_from_cache(&subjects);
         changes
     }
 
-    /// The pods that may ask no server of the cluster DNS. While it has none, those that may reach nothing at all.
-    fn bar(&self, protocol: Protocol) -> impl Iterator<Item = (IpAddr, Protocol)> {
-        let servers = PerFamily::from_fn(|family| self.cluster_dns.servers(family, protocol));
-        let allows = |clause: &Clause| clause.action == Action::Allow;
-        let may_ask = move |client, ruling: &Ruling| match &servers[Family::of(client)][..] {
-            [] => ruling.0.iter().any(allows),
-            servers => servers.iter().any(|&server| {
-                self.judge(Direction::Egress, Connection { client, server, protocol }).is_none_or(allows)
-            }),
-        };
-        let isolated = self.rulings.iter().filter(|((direction, _), _)| *direction == Direction::Egress);
-        isolated.filter(move |((_, ip), ruling)| !may_ask(*ip, ruling)).map(move |((_, ip), _)| (*ip, protocol))
-    }
-
-    fn rule(&self, (direction, ip): (Direction, IpAddr)) -> Option<Ruling> {
-        let Some(Owner { name, pod, .. }) = self.directory.owner(ip) else {
-            return Some(Ruling(vec![Clause::deny_all(Reason::UnknownPod)]));
-        };
-        let policies = self
-            .policies
-            .get(name.namespace())
-            .into_iter()
-            .flatten()
-            .filter(|(_, held)| held.policy.pods.matches(&pod.labels));
-        let (mut clauses, mut isolating) = (Vec::new(), Vec::new());
-        for (policy, rules) in
-            policies.filter_map(|(name, held)| Some((name, held.policy.rules[direction as usize].as_ref()?)))
-        {
-            isolating.push(policy.clone());
-            clauses.extend(rules.iter().zip(1..).map(|(rule, number)| Clause {
-                peers: rule.peers.clone(),
-                ports: rule.ports.clone(),
-                action: Action::Allow,
-                reason: Reason::Rule { policy: policy.clone(), number },
-            }));
+    /// Returns the addresses that are or were this node's. Those whose pod is unknown are isolated.
+    fn find_local_pods(&mut self, touched: &[(IpAddr, Option<Owner>)]) -> BTreeSet<IpAddr> {
+        let mut subjects = BTreeSet::new();
+        for &(ip, ref old) in touched {
+            let new = self.directory.owner(ip);
+            let is_local = self.directory.is_leased(ip)
+                || new.map_or_else(|| self.presumed_local.contains(&ip), |owner| owner.pod.is_local);
+            if !(self.local.remove(&ip) | is_local) {
+                continue;
+            }
+            self.local.extend(is_local.then_some(ip));
+            subjects.insert(ip);
+            self.stale.extend(old.iter().chain(new).map(|owner| owner.name.namespace().into()));
+            for direction in Direction::ALL {
+                self.isolated.remove(&(direction, ip));
+                if is_local && new.is_none() {
+                    self.isolated.insert((direction, ip), Isolation::total(direction, Reason::UnknownPod));
+                }
+            }
         }
-        let inherited = self.inherited.contains(&(direction, ip)) && self.directory.is_terminating(name.namespace());
-        let reason =
-            if isolating.is_empty() { inherited.then_some(Reason::Terminating)? } else { Reason::NoRuleOf(isolating) };
-        clauses.push(Clause::deny_all(reason));
-        Some(Ruling(clauses))
+        subjects
     }
 
-    fn regroup(&mut self) {
-        let wanted: HashSet<_> = self.rulings.values().flat_map(|ruling| &ruling.0).flat_map(Clause::groups).collect();
-        self.groups.retain(|group, _| wanted.contains(group));
-        let new: Vec<_> = wanted.into_iter().filter(|group| !self.groups.contains_key(group)).collect();
-        let addresses = if new.is_empty() { BTreeSet::new() } else { self.directory.addresses() };
-        let owners: Vec<_> = addresses.into_iter().filter_map(|ip| Some((ip, self.directory.owner(ip)?))).collect();
-        for group in new {
-            let members =
-                owners.iter().flat_map(|&(ip, owner)| owner.ports_in(&group).map(move |port| (ip, port))).collect();
-            self.groups.insert(group, members);
+    /// Matches a namespace's policies with its pods here. Says whether it has, or had, any such pod.
+    fn select(&mut self, namespace: &str) -> bool {
+        if self.policies.get(namespace).is_some_and(BTreeMap::is_empty) {
+            self.policies.remove(namespace);
+        }
+        let owners = self.local.iter().filter_map(|&ip| Some((ip, self.directory.owner(ip)?)));
+        let pods = owners.filter(|(_, it)| it.name.namespace() == namespace).map(|(ip, it)| (ip, &it.pod.labels));
+        let policies = self.policies.get(namespace).into_iter().flatten().map(|(_, held)| &held.policy);
+        let had_pods = self.tenants.remove(namespace).is_some();
+        self.tenants.extend(Tenant::new(pods, policies).map(|tenant| (namespace.into(), tenant)));
+        had_pods || self.tenants.contains_key(namespace)
+    }
+
+    /// Gives a namespace's pods their chains, and returns their addresses.
+    fn isolate(&mut self, namespace: &str) -> Vec<IpAddr> {
+        let (mut addresses, is_terminating) = (Vec::new(), self.directory.is_terminating(namespace));
+        let Some(tenant) = self.tenants.get(namespace) else { return addresses };
+        for direction in Direction::ALL {
+            for (ip, isolation) in tenant.isolation(direction, &self.refused) {
+                let inherited = is_terminating && self.inherited.contains(&(direction, ip));
+                let isolation =
+                    isolation.or_else(|| inherited.then(|| Isolation::total(direction, Reason::Terminating)));
+                self.isolated.remove(&(direction, ip));
+                self.isolated.extend(isolation.map(|isolation| ((direction, ip), isolation)));
+                addresses.push(ip);
+            }
+        }
+        addresses
+    }
+
+    /// Bars the pods that may ask no server of the cluster DNS. While it has none, those that may reach nothing.
+    fn bar_from_cache(&mut self, subjects: &BTreeSet<IpAddr>) {
+        self.barred_from_cache.retain(|(ip, _)| !subjects.contains(ip));
+        for (family, protocol) in Family::ALL.into_iter().flat_map(|it| [(it, Protocol::Udp), (it, Protocol::Tcp)]) {
+            let (servers, mut known) = (self.cluster_dns.servers(family, protocol), HashMap::new());
+            let reaches_a_server = |clause: &Clause| {
+                let to = |&server| Connection { client: family.unspecified(), server, protocol };
+                servers.is_empty()
+                    || servers.iter().any(|it| clause.matches(Direction::Egress, to(it), &self.directory))
+            };
+            for &ip in subjects.iter().filter(|&&ip| family.has(ip) && !servers.iter().any(|it| it.ip() == ip)) {
+                let isolation = self.isolated.get(&(Direction::Egress, ip));
+                if isolation.is_some_and(|it| !it.chain.allows_any(family, &reaches_a_server, &mut known)) {
+                    self.barred_from_cache.insert((ip, protocol));
+                }
+            }
         }
     }
+}
 
-    pub fn rulings(&self) -> &BTreeMap<(Direction, IpAddr), Arc<Ruling>> {
-        &self.rulings
+fn sets_of<'a>(
+    tenants: &'a BTreeMap<Box<str>, Tenant>,
+    except: &'a BTreeMap<Name, String>,
+) -> impl Iterator<Item = &'a Arc<Set>> {
+    let policies = tenants.values().flat_map(|tenant| &tenant.candidates).map(|it| &it.policy);
+    policies.filter(|it| !except.contains_key(&it.name)).flat_map(|it| &it.sets).filter(|set| set.follows_pods())
+}
+
+/// Leaves `sizes` with just the sets of the policies that are not `oversized`.
+fn count_members(
+    sizes: &mut HashMap<Arc<Set>, usize>,
+    tenants: &BTreeMap<Box<str>, Tenant>,
+    oversized: &BTreeMap<Name, String>,
+    directory: &Directory,
+) {
+    let wanted: HashSet<_> = sets_of(tenants, oversized).collect();
+    sizes.retain(|set, _| wanted.contains(set));
+    let new: Vec<_> = wanted.into_iter().filter(|set| !sizes.contains_key(*set)).collect();
+    let census = Census::new(&new, &directory.candidates(&new));
+    sizes.extend(new.iter().map(|&set| (set.clone(), census.count(set))));
+}
+
+/// What holds as of the last plan.
+impl Planner {
+    /// The chain of each pod that is isolated in a direction.
+    pub(super) fn chains(&self) -> impl Iterator<Item = ((Direction, IpAddr), &Arc<Chain>)> {
+        self.isolated.iter().map(|(&subject, isolation)| (subject, &isolation.chain))
     }
 
-    pub fn groups(&self) -> &HashMap<Group, BTreeSet<Member>> {
-        &self.groups
+    /// The pods of one family in each of `sets`.
+    pub(super) fn members(&self, family: Family, sets: &[&Arc<Set>]) -> Vec<BTreeSet<Member>> {
+        let mut candidates = self.directory.candidates(sets);
+        candidates.retain(|(ip, _)| family.has(*ip));
+        let census = Census::new(sets, &candidates);
+        sets.iter().map(|set| census.members(set)).collect()
     }
 
     /// The node's DNS cache must not answer what the cluster DNS could not, or a failover would change the outcome.
-    pub fn barred_from_cache(&self) -> &BTreeSet<(IpAddr, Protocol)> {
+    pub(super) fn barred_from_cache(&self) -> &BTreeSet<(IpAddr, Protocol)> {
         &self.barred_from_cache
     }
 
+    /// Of the policies that select a pod here.
+    pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
+        self.refused.iter().map(|(name, cause)| Refusal { object: name.clone(), cause: cause.clone() })
+    }
+
     pub fn owner(&self, ip: IpAddr) -> Option<&Name> {
-        self.directory.owner(ip).map(|owner| owner.name)
+        self.directory.owner(ip).map(|owner| &owner.name)
     }
 
     pub fn is_local(&self, ip: IpAddr) -> bool {
         self.local.contains(&ip)
     }
 
-    /// The addresses of this node's pods that the API server has shown.
-    pub fn local_pods(&self) -> impl Iterator<Item = IpAddr> {
-        self.local.iter().copied().filter(|&ip| self.owner(ip).is_some())
-    }
-
     pub fn addresses_of(&self, pod: &Name) -> Vec<IpAddr> {
-        self.directory.addresses().into_iter().filter(|&ip| self.owner(ip) == Some(pod)).collect()
+        self.directory.owners_in(pod.namespace()).filter(|(_, owner)| owner.name == *pod).map(|it| it.0).collect()
     }
 
-    /// The clause that decides, as it does in the kernel, or `None` if nothing on this node isolates that end.
-    pub fn judge(&self, direction: Direction, Connection { client, server, protocol }: Connection) -> Option<&Clause> {
-        let (subject, peer) =
-            if direction == Direction::Ingress { (server.ip(), client) } else { (client, server.ip()) };
-        let holds = |group, member| self.groups.get(&group).is_some_and(|members| members.contains(&member));
-        let is_peer = |it: &Peer| match it {
-            Peer::Ranges(ranges) => ranges.iter().any(|range| range.contains(&peer)),
-            pods => holds(Group::Peers(pods.clone()), (peer, 0)),
-        };
-        let is_port = |it: &Port| match *it {
-            Port::Range { protocol: own, first, last } => own == protocol && (first..=last).contains(&server.port()),
-            Port::Named { protocol: own, .. } => {
-                own == protocol && holds(Group::Port(it.clone()), (server.ip(), server.port()))
+    /// `None` if nothing on this node isolates that end.
+    pub fn judge(&self, direction: Direction, connection: Connection) -> Option<Decision> {
+        let subject = if direction == Direction::Ingress { connection.server.ip() } else { connection.client };
+        let Isolation { chain, denial } = self.isolated.get(&(direction, subject))?;
+        Some(match chain.decide(connection, &self.directory)? {
+            Clause { verdict: Verdict::Allow, rule, .. } => {
+                Decision { allowed: true, reason: rule.clone().map_or(Reason::Itself, Reason::Rule) }
             }
-        };
-        // A pod cannot shut itself out, even through a Service.
-        self.rulings.get(&(direction, subject)).filter(|_| subject != peer)?.0.iter().find(|clause| {
-            clause.peers.as_ref().is_none_or(|peers| peers.iter().any(is_peer))
-                && clause.ports.as_ref().is_none_or(|ports| ports.iter().any(is_port))
+            _ => Decision { allowed: false, reason: denial.clone() },
         })
     }
 }

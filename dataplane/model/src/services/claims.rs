@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use super::{Kind, Name, Route};
 use crate::Frontend;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Conflict {
     pub frontend: Frontend,
     pub owner: Name,
@@ -20,17 +20,17 @@ pub(super) struct Claims(HashMap<Frontend, Vec<Route>>);
 impl Claims {
     pub fn add(&mut self, frontend: Frontend, route: Route) {
         let claims = self.0.entry(frontend).or_insert_with(|| Vec::with_capacity(1));
-        claims.push(route);
-        claims.sort_by(|a, b| rank(a).cmp(&rank(b)));
+        claims.insert(claims.partition_point(|other| rank(other) <= rank(&route)), route);
     }
 
-    pub fn withdraw(&mut self, frontend: Frontend, service: &Name) {
-        if let Some(claims) = self.0.get_mut(&frontend) {
-            claims.retain(|route| route.plan.service != *service);
-            if claims.is_empty() {
-                self.0.remove(&frontend);
-            }
+    /// Returns the strongest claim that the Service had.
+    pub fn withdraw(&mut self, frontend: Frontend, service: &Name) -> Option<Route> {
+        let claims = self.0.get_mut(&frontend)?;
+        let withdrawn: Vec<_> = claims.extract_if(.., |route| route.plan.service == *service).collect();
+        if claims.is_empty() {
+            self.0.remove(&frontend);
         }
+        withdrawn.into_iter().next()
     }
 
     pub fn frontends(&self) -> impl Iterator<Item = Frontend> {

@@ -4,21 +4,23 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::counted::Counted;
-use super::{AffinityId, Kind, List, Masquerade, Policy, Route, Scope, Step};
+use super::{AffinityId, Kind, List, Masquerade, Policy, PortPlan, Route, Scope, SharedList, Step};
 use crate::Frontend;
+use crate::counted::Counted;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Element {
     Verdict { frontend: Frontend, step: Arc<Step> },
     Endpoint { frontend: Frontend, list: List, index: u32, endpoint: SocketAddr },
+    SharedEndpoint { list: SharedList, index: u32, endpoint: SocketAddr },
     ClusterIp(IpAddr),
     Hairpin(IpAddr),
 }
 
-/// One transaction: add the chains, then remove, then add the elements.
+/// One transaction: add the lists and the chains, then remove, then add the elements.
 #[derive(Debug, Default)]
 pub struct Diff {
+    pub lists: Vec<SharedList>,
     pub chains: Vec<Arc<Step>>,
     pub removed: Vec<Element>,
     pub added: Vec<Element>,
@@ -29,6 +31,13 @@ pub struct Diff {
 impl Diff {
     pub fn is_empty(&self) -> bool {
         self.chains.is_empty() && self.removed.is_empty() && self.added.is_empty()
+    }
+
+    fn compare(&mut self, before: &[SocketAddr], after: &[SocketAddr], element: impl Fn(u32, SocketAddr) -> Element) {
+        for (these, those, out) in [(before, after, &mut self.removed), (after, before, &mut self.added)] {
+            let differing = (0..).zip(these).filter(|&(index, endpoint)| those.get(index as usize) != Some(endpoint));
+            out.extend(differing.map(|(index, &endpoint)| element(index, endpoint)));
+        }
     }
 }
 
@@ -41,16 +50,34 @@ struct Installed {
 }
 
 #[derive(Debug)]
+struct Shared {
+    /// What the slots were last filled from.
+    plan: Arc<PortPlan>,
+    slots: Box<[SocketAddr]>,
+}
+
+/// Chains and maps that nothing uses.
+#[derive(Debug)]
+pub struct Idle {
+    pub steps: HashSet<Arc<Step>>,
+    pub lists: HashSet<SharedList>,
+}
+
+#[derive(Debug)]
 pub struct Layout {
     masquerade: Masquerade,
     frontends: HashMap<Frontend, Installed>,
     steps: Counted<Arc<Step>>,
+    lists: Counted<SharedList>,
+    /// The idle ones too.
+    shared: HashMap<SharedList, Shared>,
     cluster_ips: Counted<IpAddr>,
     hairpins: Counted<IpAddr>,
     affinity: Counted<AffinityId>,
     /// Chains that nothing uses. They wait for a sweep, since older kernels refuse to delete
     /// a chain right after the last element that pointed to it.
     idle_steps: HashSet<Arc<Step>>,
+    idle_lists: HashSet<SharedList>,
     idle_affinity: HashSet<AffinityId>,
 }
 
@@ -60,10 +87,13 @@ impl Layout {
             masquerade,
             frontends: HashMap::new(),
             steps: Counted::default(),
+            lists: Counted::default(),
+            shared: HashMap::new(),
             cluster_ips: Counted::default(),
             hairpins: Counted::default(),
             affinity: Counted::default(),
             idle_steps: HashSet::new(),
+            idle_lists: HashSet::new(),
             idle_affinity: HashSet::new(),
         }
     }
@@ -74,11 +104,14 @@ impl Layout {
         for (frontend, route) in routes {
             self.set(frontend, route, &mut diff);
         }
-        let cluster_ips = self.cluster_ips.settle().map(|(ip, came)| (Element::ClusterIp(ip), came));
-        let hairpins = self.hairpins.settle().map(|(ip, came)| (Element::Hairpin(ip), came));
-        for (element, came) in cluster_ips.chain(hairpins) {
-            if came { &mut diff.added } else { &mut diff.removed }.push(element);
+        let addresses: [(_, fn(_) -> _); 2] =
+            [(&mut self.cluster_ips, Element::ClusterIp), (&mut self.hairpins, Element::Hairpin)];
+        for (held, element) in addresses {
+            let [came, went] = held.settle();
+            diff.added.extend(came.into_iter().map(element));
+            diff.removed.extend(went.into_iter().map(element));
         }
+        diff.lists = wake(self.lists.settle(), &mut self.idle_lists).fresh;
         diff.chains = wake(self.steps.settle(), &mut self.idle_steps).fresh;
         diff.returned = wake(self.affinity.settle(), &mut self.idle_affinity).returned;
         diff
@@ -86,7 +119,7 @@ impl Layout {
 
     fn set(&mut self, frontend: Frontend, route: Option<&Route>, diff: &mut Diff) {
         let old = self.frontends.remove(&frontend);
-        let new = route.map(|route| self.install(frontend, route, old.as_ref()));
+        let new = route.map(|route| self.install(frontend, route, old.as_ref(), diff));
         if let Some(old) = &old {
             self.count(frontend, old, false);
         }
@@ -99,26 +132,24 @@ impl Layout {
         for policy in [Policy::Cluster, Policy::Local] {
             let list = List { scope: Scope::of(frontend), policy };
             let (before, after) = (slots(old.as_ref(), policy), slots(new.as_ref(), policy));
-            let only_in = |these: &[SocketAddr], those: &[SocketAddr], out: &mut Vec<Element>| {
-                let differing =
-                    (0..).zip(these).filter(|&(index, endpoint)| those.get(index as usize) != Some(endpoint));
-                out.extend(differing.map(|(index, &endpoint)| Element::Endpoint { frontend, list, index, endpoint }));
-            };
-            only_in(before, after, &mut diff.removed);
-            only_in(after, before, &mut diff.added);
+            diff.compare(before, after, |index, endpoint| Element::Endpoint { frontend, list, index, endpoint });
         }
         if let Some(new) = new {
             self.frontends.insert(frontend, new);
         }
     }
 
-    fn install(&mut self, frontend: Frontend, route: &Route, old: Option<&Installed>) -> Installed {
+    fn install(&mut self, frontend: Frontend, route: &Route, old: Option<&Installed>, diff: &mut Diff) -> Installed {
         let step = Arc::new(Step::new(frontend, route, self.masquerade));
         let step = self.steps.get(&step).cloned().unwrap_or(step);
         let mut lists: [Box<[SocketAddr]>; 2] = Default::default();
         for step in step.closure() {
-            if let Step::Pick { list: List { policy, .. }, .. } = **step {
-                lists[policy as usize] = refill(slots(old, policy), route.plan.endpoints(policy));
+            match **step {
+                Step::Pick { list: List { policy, .. }, .. } => {
+                    lists[policy as usize] = refill(slots(old, policy), route.plan.endpoints(policy));
+                }
+                Step::PickShared { list, .. } => self.share(list, &route.plan, diff),
+                _ => {}
             }
         }
         let installed = Installed { route: route.clone(), step, slots: lists };
@@ -126,21 +157,35 @@ impl Layout {
         installed
     }
 
+    /// The first frontend that comes with a new plan brings the list up to date, for all of them.
+    fn share(&mut self, list: SharedList, plan: &Arc<PortPlan>, diff: &mut Diff) {
+        let old = self.shared.get(&list);
+        if old.is_some_and(|old| Arc::ptr_eq(&old.plan, plan)) {
+            return;
+        }
+        let before = old.map_or(&[][..], |old| &old.slots);
+        let slots = refill(before, plan.endpoints(list.policy));
+        diff.compare(before, &slots, |index, endpoint| Element::SharedEndpoint { list, index, endpoint });
+        self.shared.insert(list, Shared { plan: plan.clone(), slots });
+    }
+
     /// Holds or releases all that `installed` shares with other frontends.
     fn count(&mut self, frontend: Frontend, installed: &Installed, hold: bool) {
-        fn adjust<T: Clone + Eq + std::hash::Hash>(set: &mut Counted<T>, member: &T, hold: bool) {
-            if hold { set.hold(member) } else { set.release(member) }
-        }
         for step in installed.step.closure() {
-            adjust(&mut self.steps, step, hold);
-            if let Step::Sticky { endpoints, .. } = &**step {
-                endpoints.iter().for_each(|(id, _)| adjust(&mut self.affinity, id, hold));
+            match &**step {
+                _ if !self.steps.adjust(step, hold) => {}
+                Step::Sticky { endpoints, .. } => {
+                    endpoints.iter().for_each(|(id, _)| _ = self.affinity.adjust(id, hold))
+                }
+                Step::PickShared { list, .. } => _ = self.lists.adjust(list, hold),
+                _ => {}
             }
         }
+        // Each port has one such route, however many other addresses it has.
         if let (Kind::ClusterIp, Some(ip)) = (installed.route.kind, frontend.ip()) {
-            adjust(&mut self.cluster_ips, &ip, hold);
+            self.cluster_ips.adjust(&ip, hold);
+            installed.route.plan.selection.hairpin.iter().for_each(|ip| _ = self.hairpins.adjust(ip, hold));
         }
-        installed.route.plan.selection.hairpin.iter().for_each(|ip| adjust(&mut self.hairpins, ip, hold));
     }
 
     pub fn route(&self, frontend: Frontend) -> Option<&Route> {
@@ -151,7 +196,7 @@ impl Layout {
         self.frontends.iter().map(|(&frontend, installed)| (frontend, &installed.route))
     }
 
-    /// The frontend's step, and the elements that are its alone.
+    /// The frontend's step, and the elements that lead its packets to endpoints.
     pub fn elements(&self, frontend: Frontend) -> Option<(&Arc<Step>, Vec<Element>)> {
         let installed = self.frontends.get(&frontend)?;
         let mut elements = vec![Element::Verdict { frontend, step: installed.step.clone() }];
@@ -164,6 +209,12 @@ impl Layout {
                 endpoint,
             }));
         }
+        for step in installed.step.closure() {
+            if let Step::PickShared { list, .. } = **step {
+                let slots = (0..).zip(&self.shared.get(&list)?.slots);
+                elements.extend(slots.map(|(index, &endpoint)| Element::SharedEndpoint { list, index, endpoint }));
+            }
+        }
         Some((&installed.step, elements))
     }
 
@@ -171,9 +222,21 @@ impl Layout {
         self.affinity.get(&id).is_some()
     }
 
-    /// Forgets the unused chains and returns them.
-    pub fn take_idle_steps(&mut self) -> HashSet<Arc<Step>> {
-        std::mem::take(&mut self.idle_steps)
+    /// About how many rules and elements are idle.
+    pub fn idle_size(&self) -> usize {
+        let rules = |step: &Arc<Step>| match &**step {
+            Step::Sticky { endpoints, .. } => 2 * endpoints.len(),
+            Step::Allow { ranges, .. } => ranges.len(),
+            _ => 1,
+        };
+        let elements = self.idle_lists.iter().filter_map(|list| self.shared.get(list)).map(|it| it.slots.len());
+        self.idle_steps.iter().map(rules).chain(elements).sum()
+    }
+
+    /// Forgets what is idle, and returns it.
+    pub fn take_idle(&mut self) -> Idle {
+        self.idle_lists.iter().for_each(|list| drop(self.shared.remove(list)));
+        Idle { steps: std::mem::take(&mut self.idle_steps), lists: std::mem::take(&mut self.idle_lists) }
     }
 
     /// Forgets the unused affinity ids, and says whether there were any.
@@ -192,22 +255,17 @@ struct Woken<T> {
 }
 
 /// Parks in `idle` what went, and sorts what came by whether it was parked there.
-fn wake<T: Eq + std::hash::Hash>(moved: impl Iterator<Item = (T, bool)>, idle: &mut HashSet<T>) -> Woken<T> {
-    let mut woken = Woken { fresh: Vec::new(), returned: HashSet::new() };
-    for (member, came) in moved {
-        if !came {
-            idle.insert(member);
-        } else if idle.remove(&member) {
-            woken.returned.insert(member);
-        } else {
-            woken.fresh.push(member);
-        }
-    }
-    woken
+fn wake<T: Eq + std::hash::Hash>([came, went]: [Vec<T>; 2], idle: &mut HashSet<T>) -> Woken<T> {
+    let (returned, fresh): (Vec<_>, _) = came.into_iter().partition(|member| idle.remove(member));
+    idle.extend(went);
+    Woken { fresh, returned: returned.into_iter().collect() }
 }
 
 /// Orders the sorted `wanted` so that as many as possible keep their index in `old`.
 fn refill(old: &[SocketAddr], wanted: &[SocketAddr]) -> Box<[SocketAddr]> {
+    if old == wanted {
+        return old.into();
+    }
     let stays = |endpoint: &&SocketAddr| wanted.binary_search(endpoint).is_ok();
     let placed: BTreeSet<_> = old.iter().take(wanted.len()).filter(stays).collect();
     let mut homeless = wanted.iter().filter(|endpoint| !placed.contains(endpoint));

@@ -2,11 +2,12 @@
 //! a [`Layout`] turns routes into the few elements and chains that must change.
 
 mod claims;
-mod counted;
 mod explain;
 mod input;
 mod layout;
+mod limits;
 mod planner;
+mod queue;
 mod route;
 mod selection;
 mod step;
@@ -14,9 +15,10 @@ mod step;
 pub use claims::Conflict;
 pub use explain::{Client, Fate, Standing};
 pub use input::{Endpoint, LocalNode, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
-pub use layout::{Diff, Element, Layout};
+pub use layout::{Diff, Element, Idle, Layout};
+pub use limits::{NAMESPACE_LIMIT, NODE_LIMIT, SERVICE_LIMIT};
 pub use planner::{Changes, Planner, Starved};
 pub use route::{HealthCheck, Kind, PortPlan, Route};
 pub(crate) use selection::candidates;
 pub use selection::{Basis, Choice, Selection};
-pub use step::{AffinityId, List, Masquerade, Scope, Step};
+pub use step::{AffinityId, List, Masquerade, Scope, SharedList, Step};

@@ -1,20 +1,23 @@
 //! Keeps the API's facts and plans again only the Services that they touch.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::claims::Claims;
+use super::limits::{self, Budget};
+use super::queue::Queue;
 use super::route::ServicePlan;
 use super::selection::candidates;
 use super::{Conflict, HealthCheck, Kind, LocalNode, Name, Policy, Route, Service, Slice, Standing};
-use crate::{Family, Frontend, PerFamily};
+use crate::{Family, Frontend, PerFamily, Refusal};
 
 #[derive(Debug, Default)]
 pub struct Changes {
     /// Each frontend at most once; `None` when it is gone.
     pub routes: Vec<(Frontend, Option<Route>)>,
     pub health_checks: Vec<(Name, Vec<HealthCheck>)>,
-    /// Only those that are new.
+    /// Only those that are new, and so are the next.
     pub conflicts: Vec<Conflict>,
+    pub refusals: Vec<Refusal>,
 }
 
 #[derive(Debug, Default)]
@@ -22,9 +25,18 @@ struct Entry {
     /// Boxed, since a hash table's spare room grows with its entries.
     service: Option<Box<Service>>,
     slices: Vec<Name>,
+    /// These and the rest are of the plan in force, which for a refused Service is an earlier one.
     frontends: Box<[Frontend]>,
     health_checks: Box<[HealthCheck]>,
     starved: PerFamily<Starved>,
+    cost: usize,
+}
+
+#[derive(Debug)]
+struct Refused {
+    cause: String,
+    /// Its cost, if it only waits for others to make room.
+    needs: Option<usize>,
 }
 
 /// Service ports whose `Local` policy finds no endpoint here, though there are some elsewhere.
@@ -40,21 +52,34 @@ pub struct Planner {
     entries: HashMap<Name, Entry>,
     slices: HashMap<Name, Slice>,
     claims: Claims,
-    conflicts: HashMap<Frontend, Vec<Conflict>>,
+    conflicts: HashMap<Frontend, HashSet<Conflict>>,
     starved: PerFamily<Starved>,
-    dirty: HashSet<Name>,
+    budget: Budget,
+    refused: BTreeMap<Name, Refused>,
+    queue: Queue,
+    /// What the last plan replaced, in case the kernel refuses it.
+    replaced: HashMap<Name, ServicePlan>,
+    /// The frontends whose claims have changed, and the other news for the next plan to report.
+    touched: BTreeSet<Frontend>,
+    changes: Changes,
 }
 
 impl Planner {
     pub fn set_node(&mut self, node: LocalNode) {
         if node != self.node {
             self.node = node;
-            self.dirty.extend(self.entries.keys().cloned());
+            self.entries.keys().for_each(|name| self.queue.push(name));
         }
     }
 
     pub fn set_service(&mut self, name: Name, service: Option<Service>) {
         if self.entries.get(&name).and_then(|entry| entry.service.as_deref()) != service.as_ref() {
+            // A Service of that name may be back before the next plan, and must not inherit this one's rules.
+            if service.is_none() {
+                self.put_in_force(&name, |_, _| ServicePlan::default());
+            }
+            // If this version is refused too, that is news.
+            self.refused.remove(&name);
             self.touch(name).service = service.map(Box::new);
         }
     }
@@ -77,7 +102,7 @@ impl Planner {
     }
 
     fn touch(&mut self, service: Name) -> &mut Entry {
-        self.dirty.insert(service.clone());
+        self.queue.push(&service);
         self.entries.entry(service).or_default()
     }
 
@@ -85,13 +110,47 @@ impl Planner {
         &self.node
     }
 
-    /// What may have changed since the last call.
+    /// Plans all that waits, and returns what may have changed since the last plan.
     pub fn plan(&mut self) -> Changes {
-        let mut changes = Changes::default();
-        let mut touched = BTreeSet::new();
-        for name in std::mem::take(&mut self.dirty) {
-            self.replan(name, &mut touched, &mut changes);
+        let mut services = self.queue.take_all();
+        // Where not all fit, the older ones do.
+        services.sort_by_cached_key(|name| self.entries.get(name).and_then(|it| Some(it.service.as_ref()?.created)));
+        self.plan_these(services)
+    }
+
+    /// Plans as much as is quick to commit. Call it again while there [is more](Self::has_more).
+    pub fn plan_a_turn(&mut self) -> Changes {
+        let mut queue = std::mem::take(&mut self.queue);
+        let services = queue.take_turn(|name| {
+            let (held, wanted) = self.costs(name);
+            if self.budget.excess(name, held, wanted).is_some() { held } else { held.max(wanted) }
+        });
+        self.queue = queue;
+        self.plan_these(services)
+    }
+
+    pub fn has_more(&self) -> bool {
+        !(self.queue.is_empty() && self.touched.is_empty() && self.changes.refusals.is_empty())
+    }
+
+    /// The kernel did not take what the last plan had for a Service. The next plan goes back to what it had before.
+    pub fn take_back(&mut self, Refusal { object, cause }: Refusal) {
+        let earlier = self.replaced.remove(&object).unwrap_or_default();
+        self.put_in_force(&object, |_, service| service.map(|it| earlier.kept_for(it)).unwrap_or_default());
+        self.refuse(object, cause, None);
+    }
+
+    fn plan_these(&mut self, services: Vec<Name>) -> Changes {
+        self.replaced = HashMap::new();
+        services.into_iter().for_each(|name| self.replan(name));
+        for (name, refused) in &self.refused {
+            let held = || self.entries.get(name).map_or(0, |entry| entry.cost);
+            if refused.needs.is_some_and(|wanted| self.budget.excess(name, held(), wanted).is_none()) {
+                self.queue.push(name);
+            }
         }
+
+        let (mut changes, mut touched) = (std::mem::take(&mut self.changes), std::mem::take(&mut self.touched));
         let on_node = &self.node.node_port_addresses;
         let node_ports = touched.iter().filter(|frontend| frontend.ip().is_none());
         let rivals = node_ports.flat_map(|frontend| on_node.iter().map(|&ip| frontend.at(ip)));
@@ -103,24 +162,69 @@ impl Planner {
             let conflicts = self.claims.conflicts(frontend, on_node);
             changes.conflicts.extend(conflicts.iter().filter(|conflict| !known.contains(conflict)).cloned());
             if !conflicts.is_empty() {
-                self.conflicts.insert(frontend, conflicts);
+                self.conflicts.insert(frontend, conflicts.into_iter().collect());
             }
         }
         changes
     }
 
-    fn replan(&mut self, name: Name, touched: &mut BTreeSet<Frontend>, changes: &mut Changes) {
-        let Some(entry) = self.entries.get_mut(&name) else { return };
-        let slices: Vec<_> = entry.slices.iter().filter_map(|slice| self.slices.get(slice)).collect();
-        let plan = entry.service.as_ref().map(|service| ServicePlan::new(&name, service, &slices, &self.node));
-        let plan = plan.unwrap_or_default();
+    fn objects(&self, name: &Name) -> Option<(&Service, Vec<&Slice>)> {
+        let entry = self.entries.get(name)?;
+        Some((entry.service.as_ref()?, entry.slices.iter().filter_map(|slice| self.slices.get(slice)).collect()))
+    }
 
-        for &frontend in &entry.frontends {
-            self.claims.withdraw(frontend, &name);
-            touched.insert(frontend);
+    /// Of the plan in force, and of the one that the objects ask for.
+    fn costs(&self, name: &Name) -> (usize, usize) {
+        let wanted = self.objects(name).map_or(0, |(service, slices)| limits::cost(service, &slices));
+        (self.entries.get(name).map_or(0, |entry| entry.cost), wanted)
+    }
+
+    fn replan(&mut self, name: Name) {
+        let Some((service, slices)) = self.objects(&name) else {
+            if self.entries.get(&name).is_some_and(|entry| entry.slices.is_empty()) {
+                self.entries.remove(&name);
+            }
+            return;
+        };
+        let (held, wanted) = (self.entries[&name].cost, limits::cost(service, &slices));
+        let plan = match self.budget.excess(&name, held, wanted) {
+            Some(cause) => Err((cause, (wanted <= limits::SERVICE_LIMIT).then_some(wanted))),
+            None => ServicePlan::new(&name, service, &slices, &self.node, wanted).map_err(|cause| (cause, None)),
+        };
+        match plan {
+            Ok(plan) => {
+                let mut replaced = None;
+                self.put_in_force(&name, |old, _| {
+                    replaced = Some(old).filter(|old| !old.routes.is_empty());
+                    plan
+                });
+                self.refused.remove(&name);
+                self.replaced.extend(replaced.map(|old| (name, old)));
+            }
+            Err((cause, needs)) => {
+                self.put_in_force(&name, |old, service| service.map(|it| old.kept_for(it)).unwrap_or_default());
+                self.refuse(name, cause, needs);
+            }
         }
+    }
+
+    fn refuse(&mut self, name: Name, cause: String, needs: Option<usize>) {
+        if self.refused.insert(name.clone(), Refused { cause: cause.clone(), needs }).is_none() {
+            self.changes.refusals.push(Refusal { object: name, cause });
+        }
+    }
+
+    /// Replaces a Service's plan, whole, by what `next` makes of it.
+    fn put_in_force(&mut self, name: &Name, next: impl FnOnce(ServicePlan, Option<&Service>) -> ServicePlan) {
+        let Some(entry) = self.entries.get_mut(name) else { return };
+        let routes = entry.frontends.iter().filter_map(|&at| Some((at, self.claims.withdraw(at, name)?))).collect();
+        let old = ServicePlan { routes, health_checks: entry.health_checks.to_vec(), cost: entry.cost };
+        let plan = next(old, entry.service.as_deref());
+
+        self.touched.extend(&entry.frontends);
         entry.frontends = plan.routes.iter().map(|(frontend, _)| *frontend).collect();
-        touched.extend(&entry.frontends);
+        self.touched.extend(&entry.frontends);
+        self.budget.change(name, std::mem::replace(&mut entry.cost, plan.cost), plan.cost);
 
         let (old, new) = (entry.starved, starved(&plan));
         entry.starved = new;
@@ -134,11 +238,17 @@ impl Planner {
         }
         if *entry.health_checks != *plan.health_checks {
             entry.health_checks = plan.health_checks.clone().into();
-            changes.health_checks.push((name.clone(), plan.health_checks));
+            self.changes.health_checks.push((name.clone(), plan.health_checks));
         }
-        if entry.service.is_none() && entry.slices.is_empty() {
-            self.entries.remove(&name);
-        }
+    }
+
+    /// Why the Service's rules are not those that it asks for.
+    pub fn refusal(&self, service: &Name) -> Option<&str> {
+        self.refused.get(service).map(|refused| &*refused.cause)
+    }
+
+    pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
+        self.refused.iter().map(|(name, refused)| Refusal { object: name.clone(), cause: refused.cause.clone() })
     }
 
     /// Every route, as of the last [`plan`](Self::plan).
@@ -150,7 +260,7 @@ impl Planner {
         self.claims.winner(frontend, &self.node.node_port_addresses)
     }
 
-    /// Those that the Service asks for, whether or not it has won them.
+    /// Those of the Service's plan, whether or not it has won them.
     pub fn frontends_of(&self, service: &Name) -> Option<&[Frontend]> {
         self.entries.get(service).filter(|entry| entry.service.is_some()).map(|entry| &*entry.frontends)
     }

@@ -1,12 +1,12 @@
 //! The plan for one Service, before conflicts with others are settled.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::{Basis, LocalNode, Name, Policy, Selection, Service, Slice};
+use super::{Basis, LocalNode, Name, Policy, Selection, Service, ServicePort, Slice, limits};
 use crate::{Family, Frontend, Protocol};
 
 /// In the order of right: the API server allocates the first two, a controller the third,
@@ -31,7 +31,9 @@ pub struct PortPlan {
     pub external_policy: Policy,
     pub affinity_seconds: Option<u32>,
     /// Who may use the load balancer addresses; empty for everyone.
-    pub source_ranges: Box<[IpNet]>,
+    pub source_ranges: Arc<[IpNet]>,
+    /// Its frontends use one map of endpoints, instead of a copy each.
+    pub shares_endpoints: bool,
 }
 
 impl PortPlan {
@@ -60,44 +62,87 @@ pub struct HealthCheck {
 pub(super) struct ServicePlan {
     pub routes: Vec<(Frontend, Route)>,
     pub health_checks: Vec<HealthCheck>,
+    pub cost: usize,
 }
 
 impl ServicePlan {
-    pub fn new(name: &Name, service: &Service, slices: &[&Slice], node: &LocalNode) -> Self {
-        let mut whole = Self::default();
+    /// The caller has worked out the `cost`, and found room for it.
+    pub fn new(
+        name: &Name,
+        service: &Service,
+        slices: &[&Slice],
+        node: &LocalNode,
+        cost: usize,
+    ) -> Result<Self, String> {
+        let mut whole = Self { cost, ..Self::default() };
         for &cluster_ip in &service.cluster_ips {
             let family = Family::of(cluster_ip);
+            let mut listings = HashMap::<_, Vec<_>>::new();
+            for slice in slices.iter().filter(|slice| slice.family == family) {
+                for port in &slice.ports {
+                    listings.entry((&port.name, port.protocol)).or_default().push((port.port, &slice.endpoints[..]));
+                }
+            }
+            let balancers = service.load_balancer_ips.iter().map(|&ip| (Kind::LoadBalancer, ip));
+            let externals = service.external_ips.iter().map(|&ip| (Kind::ExternalIp, ip));
+            let addresses = [(Kind::ClusterIp, cluster_ip)].into_iter().chain(balancers).chain(externals);
+            let addresses: Vec<_> = addresses.filter(|(_, ip)| family.has(*ip)).collect();
+            let source_ranges: Arc<[_]> = source_ranges(service, family, node).into();
             let mut ready_here = BTreeSet::new();
-            for port in &service.ports {
-                let slices = slices.iter().copied().filter(|slice| slice.family == family);
+            for &ServicePort { name: ref port_name, protocol, port, node_port } in &service.ports {
+                let listings = listings.get(&(port_name, protocol)).map_or(&[][..], Vec::as_slice);
+                let frontends = addresses.len() + usize::from(node_port.is_some());
                 let plan = Arc::new(PortPlan {
                     service: name.clone(),
                     created: service.created,
-                    protocol: port.protocol,
-                    port: port.port,
-                    selection: Selection::new(port, slices, node.zone.as_deref()),
+                    protocol,
+                    port,
+                    selection: Selection::of(protocol, listings, node.zone.as_deref()),
                     internal_policy: service.internal_policy,
                     external_policy: service.external_policy,
                     affinity_seconds: service.affinity_seconds,
-                    source_ranges: source_ranges(service, family, node).into(),
+                    source_ranges: source_ranges.clone(),
+                    shares_endpoints: limits::shares_endpoints(frontends, listings.iter().map(|it| it.1.len()).sum()),
                 });
+                limits::too_many_endpoints(&plan).map_or(Ok(()), Err)?;
                 if plan.selection.local.basis == Basis::Ready {
                     ready_here.extend(plan.endpoints(Policy::Local).iter().map(SocketAddr::ip));
                 }
-                let protocol = port.protocol;
-                let at = |&ip: &IpAddr| family.has(ip).then_some(Frontend::Address { ip, protocol, port: port.port });
-                let mut add = |kind, frontend: Option<Frontend>| {
-                    whole.routes.extend(frontend.map(|frontend| (frontend, Route { kind, plan: plan.clone() })));
-                };
-                add(Kind::ClusterIp, at(&cluster_ip));
-                add(Kind::NodePort, port.node_port.map(|port| Frontend::NodePort { family, protocol, port }));
-                service.load_balancer_ips.iter().for_each(|ip| add(Kind::LoadBalancer, at(ip)));
-                service.external_ips.iter().for_each(|ip| add(Kind::ExternalIp, at(ip)));
+                let mut frontends: Vec<_> =
+                    addresses.iter().map(|&(kind, ip)| (kind, Frontend::Address { ip, protocol, port })).collect();
+                frontends.splice(
+                    1..1,
+                    node_port.map(|port| (Kind::NodePort, Frontend::NodePort { family, protocol, port })),
+                );
+                whole.routes.extend(frontends.into_iter().map(|(kind, at)| (at, Route { kind, plan: plan.clone() })));
             }
             let check = |port| HealthCheck { family, port, local_endpoints: ready_here.len() };
             whole.health_checks.extend(service.health_check_port.map(check));
         }
-        whole
+        Ok(whole)
+    }
+
+    /// The last good plan of a Service whose new spec is refused. It stays as it was, but for the addresses and ports
+    /// that the new spec has given up: those may be another Service's by now.
+    pub fn kept_for(mut self, service: &Service) -> Self {
+        let ports: HashMap<_, _> = service.ports.iter().map(|it| ((it.protocol, it.port), it.node_port)).collect();
+        let [cluster_ips, balancers, externals] =
+            [&service.cluster_ips, &service.load_balancer_ips, &service.external_ips]
+                .map(|all| all.iter().copied().collect::<HashSet<_>>());
+        self.routes.retain(|(frontend, Route { kind, plan })| {
+            let Some(&node_port) = ports.get(&(plan.protocol, plan.port)) else { return false };
+            let has = |addresses: &HashSet<IpAddr>| frontend.ip().is_some_and(|ip| addresses.contains(&ip));
+            plan.created == service.created
+                && cluster_ips.iter().any(|&ip| frontend.family().has(ip))
+                && match kind {
+                    Kind::ClusterIp => has(&cluster_ips),
+                    Kind::NodePort => node_port == Some(frontend.port()),
+                    Kind::LoadBalancer => has(&balancers),
+                    Kind::ExternalIp => has(&externals),
+                }
+        });
+        self.health_checks.retain(|check| Some(check.port) == service.health_check_port);
+        if self.routes.is_empty() { Self::default() } else { self }
     }
 }
 

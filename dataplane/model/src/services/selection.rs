@@ -1,6 +1,7 @@
 //! Which endpoints of a Service port get new connections, and why.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use super::{Endpoint, Place, ServicePort, Slice};
 use crate::Protocol;
@@ -26,33 +27,50 @@ pub struct Selection {
     pub cluster: Choice,
     pub local: Choice,
     /// Where existing UDP flows may stay, sorted. Empty for other protocols.
-    pub serving: Box<[SocketAddr]>,
+    pub serving: Arc<[SocketAddr]>,
     /// Usable endpoints that may run here, and so may reach themselves through the Service.
     pub hairpin: Box<[IpAddr]>,
 }
 
 type Candidate<'a> = (SocketAddr, &'a Endpoint);
 
+/// One slice's endpoints, with the number that it gives a Service port.
+type Listing<'a> = (u16, &'a [Endpoint]);
+
 impl Selection {
     pub fn new<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Slice>, zone: Option<&str>) -> Self {
-        let all = candidates(port, slices);
-        let serving = |e: &Endpoint| port.protocol == Protocol::Udp && (e.serving || e.ready);
+        Self::of(port.protocol, &listings(port, slices), zone)
+    }
+
+    pub(super) fn of(protocol: Protocol, listings: &[Listing], zone: Option<&str>) -> Self {
+        let all = merge(listings);
+        let serving = |e: &Endpoint| protocol == Protocol::Udp && (e.serving || e.ready);
         let hairpin = |e: &Endpoint| e.runs != Place::Elsewhere && (e.ready || draining(e));
         Self {
             cluster: hinted(&all, zone).unwrap_or_else(|| usable(&all, |_| true)),
             local: usable(&all, |e| e.runs == Place::Here),
-            serving: addresses(&all, serving),
+            serving: Some(addresses(&all, serving)).filter(|it| !it.is_empty()).map(Arc::from).unwrap_or_default(),
             hairpin: addresses(&all, hairpin).iter().map(SocketAddr::ip).collect(),
         }
     }
 }
 
 pub(crate) fn candidates<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Slice>) -> Vec<Candidate<'a>> {
+    merge(&listings(port, slices))
+}
+
+fn listings<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Slice>) -> Vec<Listing<'a>> {
+    let targets = slices.flat_map(|slice| slice.ports.iter().map(|target| (target, &slice.endpoints[..])));
+    targets
+        .filter(|(it, _)| it.name == port.name && it.protocol == port.protocol)
+        .map(|(it, all)| (it.port, all))
+        .collect()
+}
+
+fn merge<'a>(listings: &[Listing<'a>]) -> Vec<Candidate<'a>> {
     let mut all = Vec::new();
-    for slice in slices {
-        for target in slice.ports.iter().filter(|p| p.name == port.name && p.protocol == port.protocol) {
-            all.extend(slice.endpoints.iter().map(|e| (SocketAddr::new(e.ip, target.port), e)));
-        }
+    for &(port, endpoints) in listings {
+        all.extend(endpoints.iter().map(|e| (SocketAddr::new(e.ip, port), e)));
     }
     // Of an endpoint's copies in several slices the most usable wins, whatever their order.
     all.sort_unstable_by_key(|&(address, e)| (address, e.terminating, !e.ready, !e.serving, e));

@@ -1,15 +1,15 @@
 //! What happens to a new connection to a frontend.
 //!
-//! A step does not name its Service, so all frontends that behave alike share one chain.
+//! Most steps do not name their Service, so all frontends that behave alike share one chain.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use sha2::{Digest, Sha256};
+use sha2::{Digest as _, Sha256};
 
 use super::{Kind, Policy, PortPlan, Route};
-use crate::Frontend;
+use crate::{Digest, Frontend, Protocol};
 
 /// Which connections to a ClusterIP are masqueraded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,14 @@ pub struct List {
     pub policy: Policy,
 }
 
+/// A map from an index to an endpoint, which all the frontends of one large Service port use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SharedList {
+    pub id: Digest,
+    pub protocol: Protocol,
+    pub policy: Policy,
+}
+
 /// Names one endpoint of one Service port in the kernel's affinity records.
 ///
 /// The records outlive the agent, so every version must derive the same id.
@@ -66,9 +74,13 @@ pub enum Step {
         list: List,
         count: u32,
     },
+    PickShared {
+        list: SharedList,
+        count: u32,
+    },
     /// Translate to the endpoint that the client last used, or else to one at random.
     Sticky {
-        protocol: crate::Protocol,
+        protocol: Protocol,
         seconds: u32,
         endpoints: Box<[(AffinityId, SocketAddr)]>,
     },
@@ -83,7 +95,7 @@ pub enum Step {
     },
     /// Drop clients that are in none of the ranges.
     Allow {
-        ranges: Box<[IpNet]>,
+        ranges: Arc<[IpNet]>,
         then: Arc<Step>,
     },
 }
@@ -113,6 +125,14 @@ impl Step {
     fn pick(list: List, plan: &PortPlan) -> Self {
         match (plan.endpoints(list.policy), plan.affinity_seconds) {
             ([], _) => Self::Drop,
+            (endpoints, None) if plan.shares_endpoints => {
+                let (id, List { policy, .. }) =
+                    (Digest::of(&(&plan.service, plan.protocol, plan.port, list.policy)), list);
+                Self::PickShared {
+                    list: SharedList { id, protocol: plan.protocol, policy },
+                    count: endpoints.len() as u32,
+                }
+            }
             (endpoints, None) => Self::Pick { list, count: endpoints.len() as u32 },
             (endpoints, Some(seconds)) => Self::Sticky {
                 protocol: plan.protocol,
@@ -127,7 +147,7 @@ impl Step {
         let mut steps = match &**self {
             Self::Masquerade { then, .. } | Self::Allow { then, .. } => then.closure(),
             Self::Split { inside, outside } => [inside.closure(), outside.closure()].concat(),
-            Self::Drop | Self::Reject | Self::Pick { .. } | Self::Sticky { .. } => Vec::new(),
+            Self::Drop | Self::Reject | Self::Pick { .. } | Self::PickShared { .. } | Self::Sticky { .. } => Vec::new(),
         };
         steps.push(self);
         steps

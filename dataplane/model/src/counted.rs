@@ -3,7 +3,7 @@ use std::hash::Hash;
 
 /// A set whose members stay while anything holds them, and which knows what came and went.
 #[derive(Debug)]
-pub(super) struct Counted<T> {
+pub(crate) struct Counted<T> {
     holders: HashMap<T, u32>,
     /// Members that came (`true`) or went since the last [`settle`](Self::settle).
     moved: HashMap<T, bool>,
@@ -16,21 +16,32 @@ impl<T> Default for Counted<T> {
 }
 
 impl<T: Clone + Eq + Hash> Counted<T> {
-    pub fn hold(&mut self, member: &T) {
+    /// Says whether it is the first holder.
+    fn hold(&mut self, member: &T) -> bool {
         let holders = self.holders.entry(member.clone()).or_default();
         *holders += 1;
-        if *holders == 1 {
+        let first = *holders == 1;
+        if first {
             self.note(member, true);
         }
+        first
     }
 
-    pub fn release(&mut self, member: &T) {
-        let Some(holders) = self.holders.get_mut(member) else { return };
+    /// Says whether it was the last holder.
+    fn release(&mut self, member: &T) -> bool {
+        let Some(holders) = self.holders.get_mut(member) else { return false };
         *holders -= 1;
-        if *holders == 0 {
+        let last = *holders == 0;
+        if last {
             self.holders.remove(member);
             self.note(member, false);
         }
+        last
+    }
+
+    /// Holds or releases, and says whether that made it come or go.
+    pub fn adjust(&mut self, member: &T, hold: bool) -> bool {
+        if hold { self.hold(member) } else { self.release(member) }
     }
 
     fn note(&mut self, member: &T, came: bool) {
@@ -44,7 +55,12 @@ impl<T: Clone + Eq + Hash> Counted<T> {
         self.holders.get_key_value(member).map(|(held, _)| held)
     }
 
-    pub fn settle(&mut self) -> impl Iterator<Item = (T, bool)> + use<T> {
-        std::mem::take(&mut self.moved).into_iter()
+    /// What came and what went since the last call.
+    pub fn settle(&mut self) -> [Vec<T>; 2] {
+        let (mut came, mut went) = (Vec::new(), Vec::new());
+        for (member, is_held) in std::mem::take(&mut self.moved) {
+            if is_held { &mut came } else { &mut went }.push(member);
+        }
+        [came, went]
     }
 }

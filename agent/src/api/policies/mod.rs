@@ -1,13 +1,18 @@
 //! Pods, Namespaces and NetworkPolicies. What is malformed in a policy allows nothing.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use kube::ResourceExt;
 use kube::api::WatchParams;
-use nodeweir_model::policy::{Labels, Namespace, Peer, Pod, Policy, Port, Requirement, Rule, Selector};
+use nodeweir_model::policy::{Labels, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector};
 
 use super::convert::{Problems, created};
 use super::{Api, Update, call, objects};
 use crate::options::{parse_ip, parse_range};
+
+/// Containers may repeat a port's name. Without a bound, one pod could swell the sets of other tenants' policies.
+const MAX_PORTS_OF_A_NAME: usize = 16;
 
 impl Api {
     pub fn watch_pods(&self, deliver: impl FnMut(Update<Pod>) + Send + 'static) {
@@ -17,11 +22,7 @@ impl Api {
     }
 
     pub fn watch_namespaces(&self, deliver: impl FnMut(Update<Namespace>) + Send + 'static) {
-        let convert = |object: objects::Namespace, _: &mut _| {
-            let uid = object.uid().unwrap_or_default().into();
-            Some(Namespace { uid, labels: labels(&object), terminating: object.metadata.deletion_timestamp.is_some() })
-        };
-        self.watch(WatchParams::default(), convert, deliver);
+        self.watch(WatchParams::default(), namespace, deliver);
     }
 
     pub fn watch_policies(&self, deliver: impl FnMut(Update<Policy>) + Send + 'static) {
@@ -39,6 +40,11 @@ fn labels(object: &impl ResourceExt) -> Labels {
     Labels::new(object.labels().iter().map(|(key, value)| (&**key, &**value)))
 }
 
+fn namespace(object: objects::Namespace, _: &mut Problems) -> Option<Namespace> {
+    let uid = object.uid().unwrap_or_default().into();
+    Some(Namespace { uid, labels: labels(&object), terminating: object.metadata.deletion_timestamp.is_some() })
+}
+
 fn pod(object: objects::Pod, own_node: &str, problems: &mut Problems) -> Option<Pod> {
     let (created, labels) = (created(&object), labels(&object));
     let objects::Pod { metadata, spec, status } = object;
@@ -51,7 +57,14 @@ fn pod(object: objects::Pod, own_node: &str, problems: &mut Problems) -> Option<
     let named = |port: objects::Port| {
         Some((port.name.as_deref()?.into(), problems.protocol(&port)?, problems.port("ports", port.container_port)?))
     };
-    let named_ports = containers.flat_map(|container| container.ports).flatten().filter_map(named).collect();
+    let mut named_ports: Vec<(Box<str>, _, _)> =
+        containers.flat_map(|it| it.ports).flatten().filter_map(named).collect();
+    let mut uses = HashMap::new();
+    named_ports
+        .retain(|(name, ..)| *uses.entry(name.clone()).and_modify(|it| *it += 1).or_insert(1) <= MAX_PORTS_OF_A_NAME);
+    if let Some((name, _)) = uses.iter().find(|(_, uses)| **uses > MAX_PORTS_OF_A_NAME) {
+        problems.0.push(format!("ports: only the first {MAX_PORTS_OF_A_NAME} that are named {name:?} count"));
+    }
     let addresses = status.pod_ips.into_iter().flatten().map(|entry| entry.ip);
     Some(Pod {
         uid: mirrored.or(metadata.uid).unwrap_or_default().into(),
@@ -59,12 +72,12 @@ fn pod(object: objects::Pod, own_node: &str, problems: &mut Problems) -> Option<
         is_local: spec.node_name.as_deref() == Some(own_node),
         addresses: problems.each("podIPs", addresses, parse_ip).into(),
         labels,
-        named_ports,
+        named_ports: named_ports.into(),
     })
 }
 
 fn policy(object: objects::NetworkPolicy, problems: &mut Problems) -> Option<Policy> {
-    let (namespace, spec) = (object.metadata.namespace?, object.spec);
+    let (created, namespace, spec) = (created(&object), object.metadata.namespace?, object.spec);
     let types = spec.policy_types.unwrap_or_default();
     let has_egress = spec.egress.as_ref().is_some_and(|rules| !rules.is_empty());
     let rules =
@@ -73,8 +86,8 @@ fn policy(object: objects::NetworkPolicy, problems: &mut Problems) -> Option<Pol
             applies.then(|| rules.into_iter().flatten().map(|it| rule(it, &namespace, problems)).collect())
         });
     Some(match selector(spec.pod_selector, problems) {
-        Some(pods) => Policy { pods, rules },
-        None => Policy { pods: Selector::default(), rules: rules.map(|rules| rules.map(|_| Vec::new())) },
+        Some(pods) => Policy { created, pods, rules },
+        None => Policy { created, pods: Selector::default(), rules: rules.map(|rules| rules.map(|_| Vec::new())) },
     })
 }
 
@@ -90,17 +103,15 @@ fn peer(peer: objects::PolicyPeer, namespace: &str, problems: &mut Problems) -> 
     match (peer.ip_block, peer.namespace_selector, peer.pod_selector) {
         (Some(block), ..) => {
             let mut range = |text: &String| problems.check("ipBlock", parse_range(text));
-            Some(Peer::block(
-                range(&block.cidr)?,
-                &block.except.iter().flatten().map(range).collect::<Option<Vec<_>>>()?,
-            ))
+            let except = block.except.iter().flatten().map(&mut range).collect::<Option<_>>()?;
+            Some(Peer::Block { range: range(&block.cidr)?, except })
         }
-        (None, Some(namespaces), pods) => Some(Peer::Pods {
+        (None, Some(namespaces), pods) => Some(Peer::Pods(PodPeer::Anywhere {
             namespaces: selector(namespaces, problems)?,
             pods: selector(pods.unwrap_or_default(), problems)?,
-        }),
+        })),
         (None, None, Some(pods)) => {
-            Some(Peer::Neighbours { namespace: namespace.into(), pods: selector(pods, problems)? })
+            Some(Peer::Pods(PodPeer::Neighbours { namespace: namespace.into(), pods: selector(pods, problems)? }))
         }
         (None, None, None) => problems.check("peers", Err("a peer has no field that this version knows".into())),
     }
@@ -139,3 +150,6 @@ fn selector(selector: objects::LabelSelector, problems: &mut Problems) -> Option
     let labels = selector.match_labels.into_iter().flatten().map(equal);
     labels.chain(selector.match_expressions.into_iter().flatten().map(expression)).collect::<Option<_>>().map(Selector)
 }
+
+#[cfg(test)]
+mod tests;

@@ -3,7 +3,9 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use nodeweir_lab::{Protocol, Value};
+use serde_json::Value;
+
+use crate::Protocol;
 
 pub struct World<'a> {
     pub namespaces: &'a [Value],

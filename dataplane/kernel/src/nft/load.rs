@@ -1,0 +1,111 @@
+//! Whole tables: two ways to load one while packets pass, and their removal.
+
+use std::collections::HashSet;
+
+use nodeweir_model::Family;
+
+use super::{Batch, Chain, Holds, Nftables, Set, TRIAL, Table};
+use crate::Error;
+
+impl Nftables {
+    /// Makes the table hold these sets and chains and what `fill` adds, in one transaction.
+    ///
+    /// Base chains stay hooked and records stay, but a packet that straddles the commit can miss a map. Other
+    /// chains are left empty, since older kernels cannot delete them yet; their names are returned.
+    pub(crate) fn replace(
+        &self,
+        table: Table,
+        sets: &[Set],
+        chains: &[Chain],
+        mut fill: impl FnMut(&mut Batch),
+    ) -> Result<Vec<String>, Error> {
+        let mut write = |mut batch: Batch| {
+            sets.iter().for_each(|set| batch.add_set(set));
+            batch.add_chains(chains);
+            fill(&mut batch);
+            self.commit(batch)
+        };
+        let mut leftovers = self.names(table, libc::NFT_MSG_GETCHAIN, 3)?;
+        let wanted: HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
+        leftovers.retain(|name| !wanted.contains(name));
+
+        let mut batch = Batch::new(table);
+        batch.add_table(false);
+        batch.flush_rules();
+        let holds_records = |name: &str| sets.iter().any(|s| s.name == name && s.holds == Holds::Records);
+        let old_sets = self.names(table, libc::NFT_MSG_GETSET, 2)?;
+        // Anonymous sets, whose names start with two underscores, go with their rules.
+        old_sets
+            .iter()
+            .filter(|set| !holds_records(set) && !set.starts_with("__"))
+            .for_each(|set| batch.delete_set(set));
+        if write(batch).is_ok() {
+            return Ok(leftovers);
+        }
+
+        // Something in the table cannot be changed in place, such as a chain on another hook.
+        let mut batch = Batch::new(table);
+        batch.delete_table();
+        batch.add_table(false);
+        write(batch).map(|()| Vec::new())
+    }
+
+    /// Makes the table anew, [locked](Self::lock_tables) if possible, with the base chains `hooks` and what `fill`
+    /// adds. No packet passes unjudged, even if the process dies halfway.
+    ///
+    /// No single transaction can promise that, and a table can be locked only as it is made. So a copy named
+    /// `standby` judges packets until the table is back.
+    pub(crate) fn install(
+        &self,
+        table: Table,
+        standby: &'static str,
+        hooks: &[Chain],
+        fill: impl Fn(&mut Batch),
+    ) -> Result<(), Error> {
+        let create = |table| {
+            let mut batch = Batch::new(table);
+            batch.delete_table();
+            batch.add_table(self.locks_tables());
+            fill(&mut batch);
+            self.commit(batch)?;
+            // Apart, since the kernel publishes a set of ranges a moment after the rules of its transaction.
+            let mut batch = Batch::new(table);
+            batch.add_chains(hooks);
+            self.commit(batch)
+        };
+        let standby = Table { name: standby, ..table };
+        if self.judges(table, hooks)? {
+            create(standby)?;
+            self.wait_for_packets()?;
+        }
+        create(table)?;
+        if self.exists(standby)? {
+            self.wait_for_packets()?;
+            self.remove(standby.family, standby.name)?;
+        }
+        Ok(())
+    }
+
+    /// Whether any of these base chains has a rule.
+    pub(crate) fn judges(&self, table: Table, hooks: &[Chain]) -> Result<bool, Error> {
+        hooks.iter().try_fold(false, |found, hook| Ok(found || self.count_rules(table, &hook.name)? > 0))
+    }
+
+    /// Returns when no packet is left that entered netfilter before the call.
+    /// The kernel waits for that, an RCU grace period, whenever it undoes a batch.
+    fn wait_for_packets(&self) -> Result<(), Error> {
+        let mut batch = Batch::new(Table { family: Family::V4, name: TRIAL });
+        batch.add_table(false);
+        self.rehearse(batch)
+    }
+
+    /// Says whether there was such a table.
+    pub fn remove(&self, family: Family, name: &'static str) -> Result<bool, Error> {
+        let (table, mut batch) = (Table { family, name }, Batch::new(Table { family, name }));
+        let exists = self.exists(table)?;
+        if exists {
+            batch.delete_table();
+        }
+        self.commit(batch).map(|()| exists)
+    }
+}

@@ -1,0 +1,188 @@
+//! The pod network's table of one family. It drops forged sources, keeps the tunnel to Nodes, and masquerades.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use nodeweir_model::{Digest, Family, POD_LINK_PREFIX, Protocol};
+
+use crate::nft::Field::{Destination, Port, Source};
+use crate::nft::{Batch, Chain, DSTNAT, Element, Holds, Hook, RAW, Rule, SRCNAT, Set, Table, Verdict};
+use crate::{Error, Nftables};
+
+/// Version 0.1.0 only masqueraded here. Under this name, going back to it replaces the guards too.
+pub const TABLE: &str = "nodeweir-masquerade";
+pub const STANDBY: &str = "nodeweir-masquerade-standby";
+
+/// Ahead of conntrack, so that a forged packet cannot disturb a connection.
+pub(crate) const SOURCE_CHECK: i32 = RAW - 30;
+/// Ahead of the usual filters, and of NetworkPolicy.
+const TUNNEL_CHECK: i32 = -10;
+/// Ahead of Services and hostPorts.
+const TUNNEL_DESTINATION: i32 = DSTNAT - 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tunnel {
+    /// A name that ends in `*` is a prefix.
+    pub links: &'static str,
+    pub port: u16,
+    pub id: u32,
+}
+
+/// All addresses and ranges are of the table's family.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub own_address: Option<IpAddr>,
+    pub own_range: Option<IpNet>,
+    /// The address of each Node.
+    pub nodes: Vec<IpNet>,
+    /// The pod ranges that this node reaches through the tunnel.
+    pub tunnelled: Vec<IpNet>,
+    /// The pod ranges of the whole cluster.
+    pub pods: Vec<IpNet>,
+    /// Other destinations that see pods' own addresses.
+    pub excluded: Vec<IpNet>,
+    pub tunnel: Tunnel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Forgery {
+    /// A source address that does not belong on the link that it came from.
+    Source,
+    /// A tunnel packet that no Node has sent.
+    Tunnel,
+}
+
+impl Forgery {
+    pub const ALL: [Self; 2] = [Self::Source, Self::Tunnel];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Source => "source",
+            Self::Tunnel => "tunnel",
+        }
+    }
+
+    fn chain(self) -> String {
+        format!("forged-{}", self.name())
+    }
+}
+
+/// A set that is named after its content, and so never changes under a packet.
+struct Ranges {
+    name: String,
+    ranges: Vec<IpNet>,
+}
+
+impl Ranges {
+    fn new(purpose: &str, ranges: Vec<IpNet>) -> Self {
+        Self { name: format!("{purpose}-{}", Digest::of(&ranges)), ranges }
+    }
+
+    fn set(&self) -> Set<'_> {
+        Set::new(&self.name, &[Source], Holds::Ranges)
+    }
+
+    fn add_to(&self, batch: &mut Batch) {
+        batch.add_set(&self.set());
+        batch.add_elements(&self.set(), Element::ranges(self.ranges.clone()));
+    }
+}
+
+/// After an error the table is in an unknown state: drop this value and load again.
+pub struct PodNetworkTable {
+    nftables: Nftables,
+    table: Table,
+    settings: Settings,
+}
+
+impl PodNetworkTable {
+    pub fn load(nftables: Nftables, family: Family, settings: Settings) -> Result<Self, Error> {
+        let (table, sets) = (Table { family, name: TABLE }, sets(&settings));
+        nftables.install(table, STANDBY, &hooks(family, &settings, &sets), |batch| {
+            sets.iter().for_each(|set| set.add_to(batch));
+            let drop = || [Rule::new(family).count().then(Verdict::Drop)];
+            batch.add_chains(&Forgery::ALL.map(|forgery| Chain::plain(forgery.chain(), drop())));
+        })?;
+        Ok(Self { nftables, table, settings })
+    }
+
+    /// Packets dropped since the table was last loaded.
+    pub fn drops(nftables: &Nftables, family: Family, forgery: Forgery) -> Result<u64, Error> {
+        nftables.counted(Table { family, name: TABLE }, &forgery.chain())
+    }
+
+    /// New sets come in one transaction, and the rules move to them in the next.
+    pub fn update(&mut self, settings: Settings) -> Result<(), Error> {
+        if settings == self.settings {
+            return Ok(());
+        }
+        let (old, new) = (sets(&self.settings), sets(&settings));
+        let changed = || old.iter().zip(&new).filter(|(old, new)| old.name != new.name);
+        let mut batch = Batch::new(self.table);
+        changed().for_each(|(_, new)| new.add_to(&mut batch));
+        self.nftables.commit(batch)?;
+
+        let (mut batch, hooks) = (Batch::new(self.table), hooks(self.table.family, &settings, &new));
+        hooks.iter().for_each(|hook| batch.flush_chain(&hook.name));
+        batch.add_chains(&hooks);
+        changed().for_each(|(old, _)| batch.delete_set(&old.name));
+        self.settings = settings;
+        self.nftables.commit(batch)
+    }
+}
+
+fn sets(Settings { own_range, nodes, tunnelled, pods, excluded, .. }: &Settings) -> [Ranges; 3] {
+    [
+        Ranges::new("nodes", nodes.clone()),
+        Ranges::new("own-and-tunnelled", own_range.iter().chain(tunnelled).copied().collect()),
+        Ranges::new("exempt", own_range.iter().chain(pods).chain(excluded).copied().collect()),
+    ]
+}
+
+fn hooks(family: Family, settings: &Settings, [nodes, own_and_tunnelled, exempt]: &[Ranges; 3]) -> Vec<Chain> {
+    let (Settings { own_range, tunnel, .. }, nodes) = (settings, nodes.set());
+    let rule = || Rule::new(family);
+    let to_tunnel_port = || rule().protocol(Protocol::Udp).ports(Port, tunnel.port..=tunnel.port);
+    // A forwarded packet could leave masqueraded as this Node. A translated one may have been so on another.
+    let intruders = [
+        to_tunnel_port().vxlan(tunnel.id).member(&nodes, &[Source], false),
+        to_tunnel_port().vxlan(tunnel.id).translated(),
+    ];
+    let intruders = intruders.map(|rule| rule.then(Verdict::Goto(Forgery::Tunnel.chain())));
+    // Or a Service or a hostPort on the tunnel's port would get what Nodes send each other.
+    let between_nodes = to_tunnel_port().member(&nodes, &[Source], true).member(&nodes, &[Destination], true);
+    let between_nodes = [between_nodes.keep_destination()];
+    let masquerade = own_range.iter().flat_map(|&own| {
+        [
+            rule().within(Source, own, true).member(&exempt.set(), &[Destination], false).masquerade(),
+            // Only an address of our range brings the reply back through the tunnel.
+            rule().leaves_on(tunnel.links).within(Source, own, false).masquerade(),
+        ]
+    });
+    vec![
+        Chain::filter("sources", Hook::Prerouting, SOURCE_CHECK, source_checks(family, settings, own_and_tunnelled)),
+        Chain::filter("tunnel-input", Hook::Input, TUNNEL_CHECK, intruders.clone()),
+        Chain::filter("tunnel-forward", Hook::Forward, TUNNEL_CHECK, intruders),
+        Chain::nat("tunnel-prerouting", Hook::Prerouting, TUNNEL_DESTINATION, between_nodes.clone()),
+        Chain::nat("tunnel-output", Hook::Output, TUNNEL_DESTINATION, between_nodes),
+        Chain::nat("postrouting", Hook::Postrouting, SRCNAT + 10, masquerade),
+    ]
+}
+
+/// Strict reverse-path filtering wherever the path is ours, whatever the node's `rp_filter`.
+fn source_checks(family: Family, settings: &Settings, own_and_tunnelled: &Ranges) -> Vec<Rule> {
+    let Settings { own_address, excluded, tunnel, .. } = settings;
+    let rule = || Rule::new(family);
+    let check = |rule: Rule| rule.has_no_way_back().then(Verdict::Goto(Forgery::Source.chain()));
+    let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true);
+    let mut of_pod_ranges = rule().member(&own_and_tunnelled.set(), &[Source], true);
+    // Other nodes' pods reach an excluded Node outside the tunnel, with their own addresses.
+    if let Some(own) = own_address.filter(|own| excluded.iter().any(|range| range.contains(own))) {
+        of_pod_ranges = of_pod_ranges.within(Destination, own.into(), false);
+    }
+    let mut rules = vec![check(pods()), pods().then(Verdict::Accept), check(of_pod_ranges)];
+    // And that Node answers through the tunnel, with its own.
+    rules.extend(excluded.iter().map(|&range| rule().within(Source, range, true).then(Verdict::Accept)));
+    rules.push(check(rule().arrives_on(tunnel.links, true).member(&own_and_tunnelled.set(), &[Source], false)));
+    rules
+}

@@ -1,0 +1,21 @@
+//! The names of the model's chains and sets. Equal content has equal names, and users' text is in none.
+
+use nodeweir_model::policy::{Chain, Content, Direction, Set};
+
+pub fn chain(chain: &Chain) -> String {
+    format!("{}-{}", chain.direction.name(), chain.id)
+}
+
+pub fn denial(direction: Direction) -> String {
+    format!("deny-{}", direction.name())
+}
+
+pub fn set(set: &Set) -> String {
+    let kind = match set.content {
+        Content::Addresses(..) => "blocks",
+        Content::Ports(_) => "ports",
+        Content::Pods(_) => "pods",
+        Content::NamedPorts { .. } => "named-ports",
+    };
+    format!("{kind}-{}", set.id)
+}

@@ -1,0 +1,135 @@
+//! Finds the members of many sets among many pods. It reads each pod's labels once, and then works on bitmaps, so
+//! the work is the sum of the pods and the selectors and not their product.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use roaring::{MultiOps, RoaringBitmap};
+
+use super::directory::Owner;
+use super::{Content, Labels, Member, PodPeer, Requirement, Selector, Set};
+use crate::Protocol;
+
+/// Answers selectors with positions in a list of label sets.
+pub(super) struct LabelIndex<'a> {
+    all: RoaringBitmap,
+    keys: HashMap<&'a str, Key<'a>>,
+}
+
+#[derive(Default)]
+struct Key<'a> {
+    present: RoaringBitmap,
+    values: HashMap<&'a str, RoaringBitmap>,
+}
+
+impl<'a> LabelIndex<'a> {
+    /// It can answer only `selectors`. Nothing selects a position that has `None`.
+    pub fn new(
+        selectors: impl Iterator<Item = &'a Selector>,
+        labelled: impl Iterator<Item = Option<&'a Labels>>,
+    ) -> Self {
+        let keys = selectors.flat_map(|selector| &selector.0).map(|it| (&*it.key, Key::default())).collect();
+        let mut index = Self { all: RoaringBitmap::new(), keys };
+        for (position, labels) in (0..).zip(labelled).filter_map(|(position, labels)| Some((position, labels?))) {
+            index.all.insert(position);
+            for (key, value) in labels.pairs() {
+                if let Some(Key { present, values }) = index.keys.get_mut(key) {
+                    present.insert(position);
+                    values.entry(value).or_default().insert(position);
+                }
+            }
+        }
+        index
+    }
+
+    pub fn select(&self, selector: &Selector) -> RoaringBitmap {
+        self.narrow(self.all.clone(), selector)
+    }
+
+    fn narrow(&self, mut selected: RoaringBitmap, selector: &Selector) -> RoaringBitmap {
+        for Requirement { key, values, wanted } in &selector.0 {
+            if selected.is_empty() {
+                break;
+            }
+            let key = &self.keys[&**key];
+            let with_value = values.iter().filter_map(|value| key.values.get(&**value)).union();
+            let holders = if values.is_empty() { &key.present } else { &with_value };
+            if *wanted { selected &= holders } else { selected -= holders }
+        }
+        selected
+    }
+}
+
+pub(super) struct Census<'a> {
+    addresses: Vec<IpAddr>,
+    by_labels: LabelIndex<'a>,
+    by_namespace_labels: LabelIndex<'a>,
+    by_namespace: HashMap<&'a str, RoaringBitmap>,
+    /// For each name of a port, the pods that give it each number.
+    by_port: HashMap<(Protocol, &'a str), BTreeMap<u16, RoaringBitmap>>,
+}
+
+impl<'a> Census<'a> {
+    /// It can answer only for `sets`.
+    pub fn new(sets: &[&'a Arc<Set>], owners: &[(IpAddr, &'a Owner)]) -> Self {
+        let selectors = || sets.iter().flat_map(|set| set.selectors());
+        let mut census = Self {
+            addresses: owners.iter().map(|it| it.0).collect(),
+            by_labels: LabelIndex::new(selectors(), owners.iter().map(|it| Some(&it.1.pod.labels))),
+            by_namespace_labels: LabelIndex::new(selectors(), owners.iter().map(|it| it.1.namespace_labels.as_ref())),
+            by_namespace: HashMap::new(),
+            by_port: HashMap::new(),
+        };
+        for set in sets {
+            if let Content::NamedPorts { protocol, names, .. } = &set.content {
+                census.by_port.extend(names.iter().map(|name| ((*protocol, &**name), BTreeMap::new())));
+            }
+        }
+        for (position, (_, owner)) in (0..).zip(owners) {
+            census.by_namespace.entry(owner.name.namespace()).or_default().insert(position);
+            for (name, protocol, port) in &owner.pod.named_ports {
+                if let Some(numbers) = census.by_port.get_mut(&(*protocol, name)) {
+                    numbers.entry(*port).or_default().insert(position);
+                }
+            }
+        }
+        census
+    }
+
+    /// Without listing them.
+    pub fn count(&self, set: &Set) -> usize {
+        self.positions(set).values().map(|pods| pods.len() as usize).sum()
+    }
+
+    pub fn members(&self, set: &Set) -> BTreeSet<Member> {
+        let at =
+            |(port, pods): (u16, RoaringBitmap)| pods.into_iter().map(move |it| (self.addresses[it as usize], port));
+        self.positions(set).into_iter().flat_map(at).collect()
+    }
+
+    /// The pods that are members with each port.
+    fn positions(&self, set: &Set) -> BTreeMap<u16, RoaringBitmap> {
+        let in_namespace = |namespace: &str| self.by_namespace.get(namespace).cloned().unwrap_or_default();
+        let mut positions = BTreeMap::<_, RoaringBitmap>::new();
+        match &set.content {
+            Content::Addresses(..) | Content::Ports(_) => {}
+            Content::Pods(peers) => {
+                for peer in peers {
+                    let (candidates, pods) = match peer {
+                        PodPeer::Neighbours { namespace, pods } => (in_namespace(namespace), pods),
+                        PodPeer::Anywhere { namespaces, pods } => (self.by_namespace_labels.select(namespaces), pods),
+                    };
+                    *positions.entry(0).or_default() |= self.by_labels.narrow(candidates, pods);
+                }
+            }
+            Content::NamedPorts { protocol, names, namespace } => {
+                let scope = namespace.as_deref().map_or_else(|| self.by_labels.all.clone(), in_namespace);
+                for (&port, pods) in names.iter().flat_map(|name| &self.by_port[&(*protocol, &**name)]) {
+                    *positions.entry(port).or_default() |= pods & &scope;
+                }
+            }
+        }
+        positions
+    }
+}

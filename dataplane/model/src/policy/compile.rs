@@ -1,0 +1,86 @@
+//! Turns a NetworkPolicy into chains. However many peers and ports a rule has, it becomes a few clauses.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+
+use rangemap::RangeInclusiveSet;
+
+use super::set::merge_blocks;
+use super::{
+    Chain, Clause, Content, Direction, Peer, Peers, Policy, Port, Ports, Rule, RuleRef, Selector, Set, Verdict,
+};
+use crate::services::Name;
+use crate::{Digest, Family};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Compiled {
+    pub name: Name,
+    pub created: i64,
+    pub pods: Selector,
+    /// For each [`Direction`], if the policy isolates it.
+    pub chains: [Option<Arc<Chain>>; 2],
+    /// All that the chains use, each once.
+    pub sets: HashSet<Arc<Set>>,
+}
+
+impl Compiled {
+    pub fn new(name: Name, Policy { created, pods, rules }: Policy) -> Self {
+        let chains = Direction::ALL.map(|direction| {
+            let numbered = rules[direction as usize].as_ref()?.iter().zip(1..);
+            let clauses = numbered.flat_map(|(rule, number)| clauses(&name, direction, rule, number));
+            Some(Chain::of_policy(direction, clauses.collect()))
+        });
+        let sets = chains.iter().flatten().flat_map(|chain| chain.all_clauses()).flat_map(Clause::sets);
+        Self { sets: sets.cloned().collect(), name, created, pods, chains }
+    }
+}
+
+fn clauses(policy: &Name, direction: Direction, rule: &Rule, number: usize) -> Vec<Clause> {
+    let source = RuleRef { id: Digest::of(&(policy, direction, rule)), policy: policy.clone(), number };
+    // A named port is the server's, and under an ingress rule that is a pod of the policy's own namespace.
+    let servers = (direction == Direction::Ingress).then(|| policy.namespace());
+    let peers = rule.peers.as_deref().map_or(vec![Peers::Any], merge_peers);
+    let ports = rule.ports.as_deref().map_or(vec![Ports::Any], |ports| merge_ports(ports, servers));
+    let pairs = peers.iter().flat_map(|peers| ports.iter().map(|ports| (peers.clone(), ports.clone())));
+    pairs.map(|(peers, ports)| Clause { peers, ports, verdict: Verdict::Allow, rule: Some(source.clone()) }).collect()
+}
+
+/// One set for all the selectors, and one for the blocks of each family.
+fn merge_peers(peers: &[Peer]) -> Vec<Peers> {
+    let (mut pods, mut blocks) = (BTreeSet::new(), Vec::new());
+    for peer in peers {
+        match peer {
+            Peer::Pods(peer) => _ = pods.insert(peer),
+            Peer::Block { range, except } => blocks.push((*range, &except[..])),
+        }
+    }
+    let pods = (!pods.is_empty()).then(|| Content::Pods(pods.into_iter().cloned().collect()));
+    let blocks = Family::ALL.into_iter().filter_map(|family| {
+        let ranges = merge_blocks(family, &blocks);
+        (!ranges.is_empty()).then_some(Content::Addresses(family, ranges))
+    });
+    pods.into_iter().chain(blocks).map(Set::new).map(Peers::In).collect()
+}
+
+/// For each protocol, one set for its numbers and one for its names.
+fn merge_ports(ports: &[Port], namespace: Option<&str>) -> Vec<Ports> {
+    let (mut numbers, mut names) = (BTreeMap::<_, RangeInclusiveSet<u16>>::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    for port in ports {
+        match *port {
+            Port::Range { protocol, first, last } if first <= last => {
+                numbers.entry(protocol).or_default().insert(first..=last);
+            }
+            Port::Range { .. } => {}
+            Port::Named { protocol, ref name } => _ = names.entry(protocol).or_default().insert(name.clone()),
+        }
+    }
+    let numbers = numbers.into_iter().map(|(protocol, ranges)| match &Vec::from_iter(ranges)[..] {
+        [only] => Ports::Range(protocol, only.clone()),
+        ranges => Ports::In(protocol, Set::new(Content::Ports(ranges.into()))),
+    });
+    let names = names.into_iter().map(|(protocol, names)| {
+        let (names, namespace) = (names.into_iter().collect(), namespace.map(Into::into));
+        Ports::In(protocol, Set::new(Content::NamedPorts { protocol, names, namespace }))
+    });
+    numbers.chain(names).collect()
+}

@@ -1,0 +1,108 @@
+//! One family's table as the kernel holds it, and the least that brings it up to date.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::{Chain, Changes, Direction, Member, Planner, Set, Verdict};
+use crate::counted::Counted;
+use crate::{Family, Protocol};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Element {
+    /// It is never touched while the pod stays isolated, so that no commit can let a packet past.
+    Isolated(Direction, IpAddr),
+    Chain(Direction, IpAddr, Arc<Chain>),
+    /// A pod that is isolated in either direction, and so must be told apart as its own peer.
+    Itself(IpAddr),
+    BarredFromCache(IpAddr, Protocol),
+    Member(Arc<Set>, Member),
+}
+
+/// Three steps, each in a later transaction than the last: make the sets and chains, change the elements, and
+/// delete what is unused. A packet that straddles a commit then finds both its old and its new chain whole.
+#[derive(Debug, Default)]
+pub struct Diff {
+    /// Each with its pods, if it is of a kind that has them.
+    pub sets: Vec<(Arc<Set>, BTreeSet<Member>)>,
+    pub chains: Vec<Arc<Chain>>,
+    pub removed: Vec<Element>,
+    pub added: Vec<Element>,
+    pub unused_chains: Vec<Arc<Chain>>,
+    pub unused_sets: Vec<Arc<Set>>,
+}
+
+#[derive(Debug)]
+pub struct Layout {
+    family: Family,
+    /// All but the members of sets. There are a few for each pod of the node.
+    elements: HashSet<Element>,
+    chains: Counted<Arc<Chain>>,
+    sets: Counted<Arc<Set>>,
+}
+
+impl Layout {
+    pub fn new(family: Family) -> Self {
+        Self { family, elements: HashSet::new(), chains: Counted::default(), sets: Counted::default() }
+    }
+
+    /// Takes the changes of every plan in turn. A new layout needs none.
+    pub fn update(&mut self, planner: &Planner, changes: &Changes) -> Diff {
+        let mut diff = self.change_to(planner, |_, chain| chain.clone());
+        let new: HashSet<_> = diff.sets.iter().map(|(set, _)| set.id).collect();
+        for (set, member, came) in &changes.members {
+            if self.family.has(member.0) && self.sets.get(set).is_some() && !new.contains(&set.id) {
+                if *came { &mut diff.added } else { &mut diff.removed }.push(Element::Member(set.clone(), *member));
+            }
+        }
+        diff
+    }
+
+    /// Isolates the same pods as the plan, and allows them nothing. That is quick to write at any size.
+    pub fn close(&mut self, planner: &Planner) -> Diff {
+        let closed = Direction::ALL.map(|direction| Chain::isolating(direction, Vec::new()));
+        self.change_to(planner, |direction, _| closed[direction as usize].clone())
+    }
+
+    fn change_to(&mut self, planner: &Planner, chain: impl Fn(Direction, &Arc<Chain>) -> Arc<Chain>) -> Diff {
+        let family = self.family;
+        let subjects = planner.chains().filter(|((_, ip), _)| family.has(*ip));
+        let of_pod = |((direction, ip), planned)| {
+            let chain = chain(direction, planned);
+            [Element::Isolated(direction, ip), Element::Chain(direction, ip, chain), Element::Itself(ip)]
+        };
+        let barred = planner.barred_from_cache().iter().filter(|(ip, _)| family.has(*ip));
+        let barred = barred.map(|&(ip, protocol)| Element::BarredFromCache(ip, protocol));
+        let old = std::mem::replace(&mut self.elements, subjects.flat_map(of_pod).chain(barred).collect());
+
+        let mut diff = Diff {
+            added: self.elements.difference(&old).cloned().collect(),
+            removed: old.difference(&self.elements).cloned().collect(),
+            ..Diff::default()
+        };
+        for (elements, hold) in [(&diff.added, true), (&diff.removed, false)] {
+            for element in elements {
+                if let Element::Chain(_, _, chain) = element {
+                    self.count(chain, hold);
+                }
+            }
+        }
+        [diff.chains, diff.unused_chains] = self.chains.settle();
+        let [new, unused] = self.sets.settle();
+        let members = planner.members(family, &new.iter().collect::<Vec<_>>());
+        Diff { sets: new.into_iter().zip(members).collect(), unused_sets: unused, ..diff }
+    }
+
+    /// Holds or releases a chain, and with its first or last holder all that it uses.
+    fn count(&mut self, chain: &Arc<Chain>, hold: bool) {
+        if !self.chains.adjust(chain, hold) {
+            return;
+        }
+        for clause in chain.clauses(self.family) {
+            clause.sets().for_each(|set| _ = self.sets.adjust(set, hold));
+            if let Verdict::Jump(next) = &clause.verdict {
+                self.count(next, hold);
+            }
+        }
+    }
+}

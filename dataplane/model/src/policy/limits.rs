@@ -1,0 +1,134 @@
+//! What policies may cost a node, and which of them fit.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Add;
+
+use super::tenant::{Candidate, Tenant};
+use super::{Content, Set};
+use crate::Digest;
+use crate::services::Name;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost {
+    /// In the kernel. A packet may walk all of its pod's.
+    pub rules: usize,
+    /// The kernel finds a set by walking a list of them.
+    pub sets: usize,
+    /// The keys and values in peers' selectors, and the names of ports. Each change of a pod is matched against them.
+    pub terms: usize,
+    /// The addresses and ports in the sets, of both families. A range counts as two.
+    pub elements: usize,
+}
+
+pub const POLICY_LIMIT: Cost = Cost { rules: 2000, sets: 500, terms: 5000, elements: 300_000 };
+pub const NAMESPACE_LIMIT: Cost = Cost { rules: 5000, sets: 1000, terms: 10_000, elements: 300_000 };
+pub const NODE_LIMIT: Cost = Cost { rules: 50_000, sets: 5000, terms: 50_000, elements: 1_000_000 };
+
+impl Add for Cost {
+    type Output = Self;
+
+    fn add(self, more: Self) -> Self {
+        let Self { rules, sets, terms, elements } = more;
+        Self {
+            rules: self.rules + rules,
+            sets: self.sets + sets,
+            terms: self.terms + terms,
+            elements: self.elements + elements,
+        }
+    }
+}
+
+impl Cost {
+    fn of_set(set: &Set, members: usize) -> Self {
+        let (terms, elements) = match &set.content {
+            Content::Addresses(_, ranges) => (0, 2 * ranges.len()),
+            Content::Ports(ranges) => (0, 2 * ranges.len()),
+            Content::Pods(_) => (set.selectors().map(|selector| selector.terms()).sum(), members),
+            Content::NamedPorts { names, .. } => (names.len(), members),
+        };
+        Self { rules: 0, sets: 1, terms, elements }
+    }
+
+    /// Each part with its name and its limit.
+    fn against(self, limit: Self) -> [(&'static str, usize, usize); 4] {
+        [
+            ("rules", self.rules, limit.rules),
+            ("sets", self.sets, limit.sets),
+            ("selector terms", self.terms, limit.terms),
+            ("set elements", self.elements, limit.elements),
+        ]
+    }
+}
+
+/// What a policy, a namespace or the node has spent. It pays for a shared set once.
+struct Account {
+    holder: &'static str,
+    limit: Cost,
+    spent: Cost,
+    sets: HashSet<Digest>,
+}
+
+/// A policy's own rules, and the cost of each of its sets.
+struct Bill {
+    rules: usize,
+    sets: Vec<(Digest, Cost)>,
+}
+
+impl Account {
+    fn new(holder: &'static str, limit: Cost) -> Self {
+        Self { holder, limit, spent: Cost::default(), sets: HashSet::new() }
+    }
+
+    fn with(&self, Bill { rules, sets }: &Bill) -> Cost {
+        let unpaid = sets.iter().filter(|(id, _)| !self.sets.contains(id)).map(|it| it.1);
+        unpaid.fold(self.spent + Cost { rules: *rules, ..Cost::default() }, Cost::add)
+    }
+
+    fn excess(&self, bill: &Bill) -> Option<String> {
+        let (part, _, limit) = self.with(bill).against(self.limit).into_iter().find(|(_, cost, limit)| cost > limit)?;
+        Some(format!("{} would need more than the limit of {limit} {part}", self.holder))
+    }
+
+    fn pay(&mut self, bill: &Bill) {
+        self.spent = self.with(bill);
+        self.sets.extend(bill.sets.iter().map(|it| it.0));
+    }
+}
+
+/// Of the candidates that are `eligible`, those that do not fit, each with the cause. `members` counts a set's pods.
+///
+/// Modest namespaces are served first, so a full node refuses the largest. Within a namespace, older policies are.
+/// So the outcome does not depend on the order in which objects came.
+pub(super) fn refuse<'a>(
+    tenants: impl Iterator<Item = &'a Tenant>,
+    eligible: impl Fn(&Candidate) -> bool,
+    members: impl Fn(&Set) -> usize,
+) -> BTreeMap<Name, String> {
+    let mut refused = BTreeMap::new();
+    let mut fit = |bills: &mut Vec<(&Name, Bill)>, account: &mut Account| {
+        bills.retain(|(name, bill)| {
+            let excess = Account::new("it", POLICY_LIMIT).excess(bill).or_else(|| account.excess(bill));
+            match &excess {
+                Some(cause) => _ = refused.insert((*name).clone(), cause.clone()),
+                None => account.pay(bill),
+            }
+            excess.is_none()
+        });
+    };
+    let bill = |candidate: &'a Candidate| {
+        let sets = candidate.policy.sets.iter().map(|set| (set.id, Cost::of_set(set, members(set)))).collect();
+        (&candidate.policy.name, Bill { rules: candidate.rules(), sets })
+    };
+    let mut namespaces = Vec::new();
+    for tenant in tenants {
+        let mut bills = tenant.candidates.iter().filter(|it| eligible(it)).map(bill).collect();
+        let mut account = Account::new("its namespace's policies on this node", NAMESPACE_LIMIT);
+        fit(&mut bills, &mut account);
+        let share = account.spent.against(NODE_LIMIT).map(|(_, cost, limit)| 1_000_000 * cost / limit);
+        namespaces.push((share.into_iter().max(), bills));
+    }
+    namespaces.sort_by_key(|it| it.0);
+    let mut node = Account::new("the policies on this node", NODE_LIMIT);
+    namespaces.iter_mut().for_each(|(_, bills)| fit(bills, &mut node));
+    refused
+}

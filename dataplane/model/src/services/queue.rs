@@ -1,0 +1,53 @@
+//! The Services that wait to be planned. A tenant's large changes take turns with everyone else's small ones.
+
+use std::collections::{HashMap, HashSet};
+
+use super::Name;
+
+/// What one namespace may cost in a turn. A Service that costs more is large.
+const SHARE: usize = 10_000;
+
+#[derive(Debug, Default)]
+pub(super) struct Queue {
+    waiting: Vec<Name>,
+    members: HashSet<Name>,
+    last_turn_was_large: bool,
+}
+
+impl Queue {
+    pub fn push(&mut self, service: &Name) {
+        if self.members.insert(service.clone()) {
+            self.waiting.push(service.clone());
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub fn take_all(&mut self) -> Vec<Name> {
+        std::mem::take(self).waiting
+    }
+
+    /// Each namespace's share of the small ones, or else one large one. So no change waits for two large ones in a row.
+    pub fn take_turn(&mut self, cost: impl Fn(&Name) -> usize) -> Vec<Name> {
+        let (mut spent, mut small, mut large) = (HashMap::new(), Vec::new(), None);
+        for service in &self.waiting {
+            let spent = spent.entry(service.namespace()).or_insert(0);
+            match (*spent < SHARE).then(|| cost(service)) {
+                Some(cost) if cost <= SHARE => {
+                    *spent += cost;
+                    small.push(service.clone());
+                }
+                Some(_) => large = large.or_else(|| Some(service.clone())),
+                None => {}
+            }
+        }
+        let large = large.filter(|_| small.is_empty() || !self.last_turn_was_large);
+        self.last_turn_was_large = large.is_some();
+        let taken = large.map_or(small, |large| vec![large]);
+        taken.iter().for_each(|service| _ = self.members.remove(service));
+        self.waiting.retain(|service| self.members.contains(service));
+        taken
+    }
+}

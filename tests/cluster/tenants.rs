@@ -1,0 +1,155 @@
+//! What one tenant asks for, or sends, costs the others nothing. The benchmark has the times.
+
+use std::io::Write;
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+
+use nodeweir_lab::policy::{app, blocks, policy};
+use nodeweir_lab::*;
+
+fn has_event(cluster: &Cluster, kind: &str, name: &str, text: &str) -> bool {
+    let events = cluster.api.get("/apis/events.k8s.io/v1/namespaces/default/events")["items"].take();
+    events.as_array().unwrap().iter().any(|it| {
+        (&it["reason"], &it["regarding"]["kind"], &it["regarding"]["name"])
+            == (&json!("RulesRefused"), &json!(kind), &json!(name))
+            && it["note"].as_str().unwrap().contains(text)
+    })
+}
+
+fn ports(numbers: impl IntoIterator<Item = u16>) -> Vec<Value> {
+    numbers.into_iter().map(|port| json!({"name": format!("p{port}"), "protocol": "TCP", "port": port})).collect()
+}
+
+fn external_ips(count: u32) -> Vec<Ipv4Addr> {
+    (0..count).map(|host| Ipv4Addr::from_bits(0xc612_0001 + host)).collect()
+}
+
+#[test]
+fn a_service_of_many_ports_addresses_and_endpoints_is_served_from_shared_lists() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let (client, backend) = (node.pod("client"), cluster.host("backend", Subnet::Near));
+    backend.ip("route add local 10.128.0.0/16 dev lo");
+    node.ip(&format!("route add 10.128.0.0/16 via {}", backend.address(V4)));
+    let _server = backend.serve(PORT);
+    let spec = json!({"ipFamilyPolicy": "SingleStack", "ports": ports(1..=100), "externalIPs": external_ips(100)});
+    let wide = cluster.service("wide", json!({"spec": spec}), &[]);
+    let endpoints: Vec<_> =
+        (1..=1000).map(|host| json!({"addresses": [Ipv4Addr::from_bits(0x0a80_0000 + host)]})).collect();
+    // Tenfold at a time, since a fault here would be the kernel's memory.
+    for count in [10, 100, 1000] {
+        wide.set_slice("main", &endpoints[..count]);
+        let endpoints = |node: &Node| node.run("explain 198.18.0.100:100").unwrap().matches("chosen").count();
+        eventually_eq(|| endpoints(&node), count);
+        let listing = node.sh("nft list table ip nodeweir");
+        assert!(listing.matches(" . 8080").count() <= 100 * count);
+        client.reaches(Tcp, (external_ips(100)[count % 100], count.min(100) as u16).into(), &["backend"]);
+    }
+    node.start(Proxy::Nodeweir, &[]);
+    client.reaches(Tcp, wide.cluster_ip(V4), &["backend"]);
+    assert!(node.run("explain 198.18.0.1:1").unwrap().contains(", in the kernel"));
+    assert!(node.run("explain default/wide").unwrap_err().contains("too large to list"));
+}
+
+#[test]
+fn a_refused_service_keeps_its_last_good_rules_but_not_what_it_gave_up() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let [client, one, two] = ["client", "one", "two"].map(|name| node.pod(name));
+    let outside = cluster.host("outside", Subnet::Near);
+    let spec = json!({"type": "NodePort", "ipFamilyPolicy": "SingleStack", "ports": ports([80, 81])});
+    let greedy = cluster.service("greedy", json!({"spec": spec}), &[&one]);
+    let at = |port| SocketAddr::new(greedy.cluster_ip(V4).ip(), port);
+    let [kept, given_up] = [0, 1].map(|port| node.at(V4, greedy.number(&format!("/spec/ports/{port}/nodePort"))));
+    outside.reaches(Tcp, given_up, &["one"]);
+
+    let traffic = Traffic::start(&client, Tcp, &[at(80), kept]);
+    let too_many = ports([80].into_iter().chain(100..400));
+    greedy.patch(json!({"spec": {"ports": too_many, "externalIPs": external_ips(200)}}));
+    eventually("it has an Event", || has_event(&cluster, "Service", "greedy", "the limit is 200000"));
+    greedy.set_pods(&[&two]);
+    outside.reaches(Tcp, given_up, &["refused"]);
+    assert_eq!([at(81), at(100)].map(|to| client.ask(Tcp, to)), [Outcome::Refused, Outcome::Refused]);
+    assert_eq!(traffic.finish_unharmed().outcomes.keys().collect::<Vec<_>>(), ["one"]);
+    assert_eq!(node.status()["refused"][0]["name"], "default/greedy");
+    assert_eq!(node.metric("nodeweir_refused_objects{kind=\"Service\"}"), 1.0);
+
+    node.sh("nft delete table ip nodeweir");
+    client.reaches(Tcp, at(80), &["one"]);
+    greedy.delete();
+    outside.reaches(Tcp, kept, &["refused"]);
+    let heir = json!({"type": "NodePort", "clusterIP": at(80).ip(), "ports": [{"name": "tcp", "port": 80, "nodePort": kept.port()}]});
+    cluster.service("heir", json!({"spec": heir}), &[&two]);
+    [at(80), kept].into_iter().for_each(|to| client.reaches(Tcp, to, &["two"]));
+    assert_eq!(node.status()["refused"], json!([]));
+}
+
+#[test]
+fn a_large_policy_works_and_one_past_the_limit_isolates_and_allows_nothing() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy"]);
+    let [client, stranger, vault, other] =
+        ["client", "stranger", "vault", "other"].map(|name| cluster.pod(&node, &format!("default/{name}"), json!({})));
+    let allow = |name: &str, ingress: Vec<Value>| {
+        cluster.api.put(&policy("default", name, json!({"podSelector": app(name), "ingress": ingress})))
+    };
+    let from = [blocks(0, 20_000), vec![json!({"ipBlock": {"cidr": format!("{}/32", client.address(V4))}})]].concat();
+    allow("vault", vec![json!({"from": from})]);
+    stranger.reaches(Tcp, vault.at(V4, PORT), &["dropped"]);
+    assert_eq!(client.ask(Tcp, vault.at(V4, PORT)).label(), "vault");
+    let verdict = node.run(&format!("explain {} --from default/client --output json", vault.at(V4, PORT))).unwrap();
+    let rule = serde_json::from_str::<Value>(&verdict).unwrap()["frontends"][0]["paths"][0]["endpoints"][0]["policy"]
+        [1]["rule"]
+        .take();
+    assert!(node.sh("nft --terse list table ip nodeweir-policy").contains(&format!("accept comment {rule}")));
+
+    allow("vault", (1..=PORT).rev().take(2000).map(|port| json!({"ports": [{"port": port}]})).collect());
+    eventually("it has an Event", || has_event(&cluster, "NetworkPolicy", "vault", "limit of 2000 rules"));
+    allow("other", vec![json!({"from": [{"podSelector": app("client")}]})]);
+    for _ in ["at first", "after a restart"] {
+        stranger.reaches(Tcp, other.at(V4, PORT), &["dropped"]);
+        assert_eq!([&vault, &other].map(|pod| client.ask(Tcp, pod.at(V4, PORT)).label()), ["dropped", "other"]);
+        assert!(
+            node.run(&format!("explain {} --from default/client", vault.at(V4, PORT))).unwrap().contains("refused")
+        );
+        assert_eq!(
+            (&node.status()["refused"][0]["name"], node.metric("nodeweir_policy_refusals_total")),
+            (&json!("default/vault"), 1.0)
+        );
+        node.start(Proxy::Nodeweir, &["--network-policy"]);
+    }
+    allow("vault", vec![json!({})]);
+    stranger.reaches(Tcp, vault.at(V4, PORT), &["vault"]);
+    assert_eq!(node.metric("nodeweir_refused_objects"), 0.0);
+}
+
+#[test]
+fn a_flood_of_connections_takes_few_descriptors_and_keeps_no_probe_out() {
+    allow_many_files();
+    let cluster = Cluster::start();
+    let node = cluster.node_with("a", Proxy::Nodeweir, &["--metrics-bind-address=0.0.0.0:10249"]);
+    let (flooder, balancer) = (node.pod("flooder"), cluster.host("balancer", Subnet::Near));
+    let local = json!({"spec": {"type": "LoadBalancer", "externalTrafficPolicy": "Local"}});
+    let check = cluster.service("web", local, &[&flooder]).number("/spec/healthCheckNodePort");
+    let targets = [10256, 10249, check].map(|port| node.at(V4, port));
+    let answers = |client: &Host, to| client.get(to, "/healthz").is_some_and(|reply| reply.status == 200);
+    eventually("all three listen", || targets.iter().all(|&to| answers(&balancer, to)));
+    let (descriptors, memory) = (node.metric("process_open_fds"), node.agent().memory("VmRSS"));
+
+    // These have connected, and are slow to ask.
+    let slow = targets.map(|to| balancer.enter(|| TcpStream::connect(to)).unwrap());
+    let (mut held, head) = (Vec::new(), format!("GET /healthz HTTP/1.1\r\nPadding: {}", "x".repeat(15_000)));
+    for (round, &to) in targets.iter().cycle().take(9000).enumerate() {
+        // Some come from the probe's own address.
+        let mut stream =
+            if round % 100 < 3 { &node.host } else { &flooder.host }.enter(|| TcpStream::connect(to)).unwrap();
+        let _ = stream.write_all(head.as_bytes());
+        held.push(stream);
+        assert!(round % 100 != 0 || targets.iter().all(|&to| answers(&node, to) && answers(&balancer, to)));
+    }
+    assert!(node.metric("process_open_fds") <= descriptors + 128.0 + 128.0 + 512.0);
+    assert!(node.agent().memory("VmRSS") < memory + 40 * 1024);
+    for mut stream in slow {
+        stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").unwrap();
+        assert!(std::io::read_to_string(stream).unwrap().contains("200 OK"));
+    }
+}

@@ -1,0 +1,138 @@
+//! Packets through the policy table, and through its commits.
+
+use nodeweir_kernel::Nftables;
+use nodeweir_kernel::policy::{PolicyTable, Settings};
+use nodeweir_lab::*;
+use nodeweir_model::policy::{
+    Direction, Labels, Peer, Planner, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector,
+};
+use nodeweir_model::services::Name;
+
+use crate::{DUAL, Rig};
+
+const SETTINGS: Settings = Settings { dns_mark: Some(0x2000), checks_sources: true };
+
+/// Policies for the pod `vault`, with no agent.
+struct Enforcer {
+    nftables: Nftables,
+    planner: Planner,
+    tables: [PolicyTable; 2],
+}
+
+fn app(name: &str) -> Selector {
+    Selector(vec![Requirement { key: "app".into(), values: vec![name.into()], wanted: true }])
+}
+
+fn from(name: &str) -> Peer {
+    Peer::Pods(PodPeer::Neighbours { namespace: "default".into(), pods: app(name) })
+}
+
+fn ports(protocol: Protocol, ranges: &[(u16, u16)]) -> Option<Vec<Port>> {
+    Some(ranges.iter().map(|&(first, last)| Port::Range { protocol, first, last }).collect())
+}
+
+impl Enforcer {
+    fn new(node: &Host, pods: &[Host]) -> Self {
+        let (nftables, mut planner) = (node.enter(Nftables::open).unwrap(), Planner::default());
+        nftables.lock_tables();
+        for pod in pods {
+            let (addresses, labels) = (pod.addresses.clone().into(), Labels::new([("app", &*pod.name)]));
+            let facts = Pod { is_local: true, addresses, labels, ..Pod::default() };
+            planner.set_pod(Name::new("default", &pod.name), Some(facts));
+        }
+        planner.plan();
+        Self { tables: Self::load(&nftables, &planner), nftables, planner }
+    }
+
+    fn load(nftables: &Nftables, planner: &Planner) -> [PolicyTable; 2] {
+        Family::ALL.map(|family| PolicyTable::load(nftables.clone(), family, SETTINGS, planner).unwrap())
+    }
+
+    fn allow(&mut self, rules: Vec<Rule>) {
+        let policy = Policy { created: 0, pods: app("vault"), rules: [Some(rules), None] };
+        self.planner.set_policy(Name::new("default", "vault"), policy);
+        let changes = self.planner.plan();
+        self.tables.iter_mut().for_each(|table| table.update(&self.planner, &changes).unwrap());
+    }
+}
+
+#[test]
+fn policies_judge_every_protocol() {
+    let rig = Rig::new(&DUAL);
+    let pods @ [vault, friend, stranger] = &["vault", "friend", "stranger"].map(|name| rig.add(name).0);
+    let (_server, mut enforcer) = (vault.serve(PORT), Enforcer::new(&rig.node, pods));
+    for (allowed, ranges) in
+        PROTOCOLS.into_iter().zip([&[(8000, PORT)][..], &[(1, 2), (PORT, 65535)], &[(0, 0), (PORT, PORT)]])
+    {
+        enforcer.allow(vec![Rule { peers: Some(vec![from("friend")]), ports: ports(allowed, ranges) }]);
+        let (to, forbidden) = if allowed == Tcp { (vault.at(V4, PORT), Sctp) } else { (vault.at(V6, PORT), Tcp) };
+        friend.reaches(allowed, to, &["vault"]);
+        assert_eq!([friend.ask(forbidden, to), stranger.ask(allowed, to)], [Outcome::Dropped, Outcome::Dropped]);
+        assert_eq!(friend.ask(allowed, vault.at(V4, 7999)), Outcome::Dropped);
+    }
+    assert!(PolicyTable::drops(&enforcer.nftables, V4, Direction::Ingress).unwrap() >= 2);
+    rig.node.sh("nft list ruleset");
+}
+
+#[test]
+fn no_commit_or_load_passes_a_denied_packet_or_drops_an_allowed_one() {
+    let rig = Rig::new(&DUAL);
+    let pods @ [vault, friend, stranger] = &["vault", "friend", "stranger"].map(|name| rig.add(name).0);
+    let mut enforcer = Enforcer::new(&rig.node, pods);
+    // The stranger is allowed some other port, and the port is allowed to some other peer.
+    let rules = |round: u16| {
+        let blocks = friend.addresses.iter().map(|&ip| Peer::Block { range: ip.into(), except: Vec::new() });
+        let friend =
+            if round % 3 == 0 { vec![from("friend")] } else { blocks.chain([from(&round.to_string())]).collect() };
+        vec![
+            Rule { peers: Some(vec![from("stranger")]), ports: ports(Udp, &[(1, 1), (3, 3 + round % 5)]) },
+            Rule { peers: Some(friend), ports: ports(Udp, &[(round, round), (4000, 4001)]) },
+        ]
+    };
+    enforcer.allow(rules(0));
+    // A sink overflows, so allowed packets are counted on either side of the policy table.
+    let count = |chain: &str| {
+        let listing = rig.node.sh(&format!("nft list chain inet tally {chain}"));
+        listing.split("packets ").nth(1).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap()
+    };
+    rig.node.sh("nft 'table inet tally { chain before { type filter hook forward priority -50; udp dport 4001 counter; }
+                                         chain after { type filter hook forward priority 50; udp dport 4001 counter; }; }'");
+    let (denied, allowed) = (vault.sink(4000), vault.sink(4001));
+    let stream = |client: &Host, family, port| (client.udp(family), vault.at(family, port), b"flood".to_vec());
+    let flood =
+        Flood::of(Family::ALL.iter().flat_map(|&it| [stream(stranger, it, 4000), stream(friend, it, 4001)]).collect());
+    for round in 1..600 {
+        enforcer.allow(rules(round));
+        if round % 15 == 0 {
+            enforcer.tables = Enforcer::load(&enforcer.nftables, &enforcer.planner);
+        }
+    }
+    denied.got_nothing();
+    allowed.gets_some();
+    enforcer.allow(vec![Rule::default()]);
+    denied.gets_some();
+    drop(flood);
+    assert_eq!(count("before"), count("after"));
+    assert!(!rig.node.sh("nft list tables").contains("standby"));
+}
+
+#[test]
+fn a_lost_table_closes_the_pods_first_and_then_gets_its_rules() {
+    let rig = Rig::new(&DUAL);
+    let pods @ [vault, friend] = &["vault", "friend"].map(|name| rig.add(name).0);
+    let (_servers, mut enforcer) = ([vault.serve(PORT), friend.serve(PORT)], Enforcer::new(&rig.node, pods));
+    let rules = vec![Rule { peers: Some(vec![from("friend")]), ports: None }];
+    enforcer.allow(rules.clone());
+    let close =
+        |it: &Enforcer, family| PolicyTable::close_if_open(&it.nftables, family, SETTINGS, &it.planner).unwrap();
+    assert!(close(&enforcer, V4).is_none());
+
+    enforcer.nftables.remove(V4, nodeweir_kernel::policy::TABLE).unwrap();
+    enforcer.tables[0] = close(&enforcer, V4).unwrap();
+    assert_eq!(
+        [friend.ask(Tcp, vault.at(V4, PORT)).label(), vault.ask(Tcp, friend.at(V4, PORT)).label()],
+        ["dropped", "friend"]
+    );
+    enforcer.allow(rules);
+    assert_eq!(friend.ask(Tcp, vault.at(V4, PORT)).label(), "vault");
+}
