@@ -6,6 +6,7 @@ mod fleet;
 mod policy;
 mod report;
 mod services;
+mod tenants;
 
 use std::process::ExitCode;
 
@@ -15,13 +16,14 @@ type Part = fn(u32);
 fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1);
     let size = arguments.next().and_then(|size| size.parse().ok()).filter(|size| (100..=100_000).contains(size));
-    let parts: [(&str, Part); 7] = [
+    let parts: [(&str, Part); 8] = [
         ("cni", |_| cni::run()),
         ("dns", |_| dns::run()),
         ("policy", |_| policy::run()),
         ("services", services::compare),
         ("wide", |_| services::wide()),
         ("affinity", |_| services::affinity()),
+        ("tenants", |_| tenants::run()),
         ("alone", services::alone),
     ];
     let only: Vec<_> = arguments.collect();

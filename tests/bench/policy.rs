@@ -1,8 +1,10 @@
 //! NetworkPolicy at 10,000 pods and 1,000 policies, of which 110 pods are on the node.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
+use std::thread;
 use std::time::{Duration, Instant};
 
+use nodeweir_lab::policy::{app, blocks};
 use nodeweir_lab::*;
 
 use crate::fleet::in_parallel;
@@ -20,11 +22,21 @@ fn create(cluster: &Cluster, object: &Value) {
     cluster.api.send("POST", path.rsplit_once('/').unwrap().0, "application/json", &object.to_string()).unwrap();
 }
 
+/// With an address that follows from `number`, and no namespace behind it.
+pub fn add_pod(cluster: &Cluster, pod: &Value, number: u32) {
+    create(cluster, pod);
+    let address = Ipv4Addr::from_bits(0x0a80_0001 + number);
+    cluster
+        .api
+        .patch(&(Api::path(pod) + "/status"), json!({"status": {"podIP": address, "podIPs": [{"ip": address}]}}));
+}
+
 fn policy(namespace: &str, name: &str, peers: Value) -> Value {
-    json!({
-        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"namespace": namespace, "name": name},
-        "spec": {"podSelector": {"matchLabels": {"app": name}}, "ingress": [{"from": peers, "ports": [{"port": PORT}]}]},
-    })
+    policy::policy(
+        namespace,
+        name,
+        json!({"podSelector": app(name), "ingress": [{"from": peers, "ports": [{"port": PORT}]}]}),
+    )
 }
 
 fn connect(to: SocketAddr, patience: Duration) -> Option<Duration> {
@@ -36,6 +48,58 @@ fn connect(to: SocketAddr, patience: Duration) -> Option<Duration> {
 
 fn connects(client: &Host, to: SocketAddr) -> Figure {
     client.enter(|| median((0..3000).map(|_| connect(to, Duration::from_secs(3)).unwrap())))
+}
+
+/// The time from `started` until connections are `allowed`, or are not.
+pub fn until(client: &Host, to: SocketAddr, allowed: bool, started: Instant) -> Duration {
+    while client.enter(|| connect(to, Duration::from_millis(if allowed { 1 } else { 20 }))).is_some() != allowed {
+        assert!(started.elapsed() < Duration::from_mins(3));
+    }
+    started.elapsed()
+}
+
+/// One thread sends and receives, so this is a datagram's CPU time. The client's block is the last of its rule.
+fn packet_cost(cluster: &Cluster, node: &Node, client: &Host, column: &mut Column) {
+    let cases = [
+        ("few", 10, "A packet to an isolated pod, rule of 10 ipBlocks"),
+        ("many", 5000, "A packet to an isolated pod, rule of 5,000 ipBlocks"),
+    ];
+    let paths = cases.map(|(name, count, _)| {
+        let from = [blocks(0, count - 1), vec![json!({"ipBlock": {"cidr": format!("{}/32", client.address(V4))}})]];
+        create(
+            cluster,
+            &policy::policy("default", name, json!({"podSelector": app(name), "ingress": [{"from": from.concat()}]})),
+        );
+        settled(node.agent());
+        let (server, sender) = (cluster.pod(node, &format!("default/{name}"), json!({})), client.udp(V4));
+        sender.connect(server.at(V4, 4000)).unwrap();
+        (sender, server.bind_udp(4000))
+    });
+    let batch = |(sender, receiver): &(UdpSocket, UdpSocket)| {
+        let started = Instant::now();
+        (0..100).for_each(|_| _ = sender.send(b"?").and_then(|_| receiver.recv(&mut [0])).unwrap());
+        started.elapsed() / 100
+    };
+    let times: Vec<_> = (0..200).map(|_| paths.each_ref().map(batch)).collect();
+    for (case, (name, _, label)) in cases.into_iter().enumerate() {
+        column.add(label, median(times.iter().map(|pair| pair[case])));
+        cluster.api.delete(&Api::path(&policy("default", name, json!([]))));
+    }
+}
+
+/// The time for which a flood gets through after each flush, where the table cannot be locked.
+fn flush_gap(node: &mut Node, stranger: &Host, server: &Host) -> Figure {
+    node.start(Proxy::Nodeweir, &["--network-policy", "--lock-tables=false"]);
+    let (receiver, _flood) = (server.bind_udp(4000), Flood::start(stranger, &[server.at(V4, 4000)]));
+    let gap = |_| {
+        settled(node.agent());
+        let arrivals = thread::scope(|scope| {
+            scope.spawn(|| node.sh("nft flush ruleset"));
+            Vec::from_iter(std::iter::from_fn(|| receiver.recv(&mut [0]).ok().map(|_| Instant::now())).take(1 << 22))
+        });
+        arrivals[arrivals.len() - 1] - arrivals[0]
+    };
+    Time((0..10).map(gap).max().unwrap())
 }
 
 pub fn run() {
@@ -52,6 +116,7 @@ pub fn run() {
     cluster.api.apply(&policy("default", "server", json!([{"podSelector": {"matchLabels": {"app": "client"}}}])));
     node.start(Proxy::Nodeweir, &["--network-policy"]);
     column.add("TCP connect to an isolated pod, 1 policy", connects(&client, to));
+    packet_cost(&cluster, &node, &client, &mut column);
 
     node.agent = None;
     node.sh("nft flush ruleset");
@@ -63,11 +128,7 @@ pub fn run() {
         let place = json!({"metadata": {"labels": labels}, "spec": {"nodeName": if number % (PODS / LOCAL_PODS) == 0 { "a" } else { "b" }}});
         let pod =
             merge(pod_object(&node, &format!("n{}/pod{number}", (number + number / NAMESPACES) % NAMESPACES)), place);
-        create(&cluster, &pod);
-        let address = Ipv4Addr::from_bits(0x0a80_0001 + number);
-        cluster
-            .api
-            .patch(&(Api::path(&pod) + "/status"), json!({"status": {"podIP": address, "podIPs": [{"ip": address}]}}));
+        add_pod(&cluster, &pod, number);
     });
     in_parallel("policies", POLICIES, |number| {
         let team = json!({"matchLabels": {"team": (number % 10).to_string()}});
@@ -87,12 +148,7 @@ pub fn run() {
     column.add("TCP connect to an isolated pod, 1,001 policies", connects(&client, to));
 
     let (mut labels, mut policies) = (Vec::new(), Vec::new());
-    let until = |allowed: bool, started: Instant| {
-        while stranger.enter(|| connect(to, Duration::from_millis(if allowed { 1 } else { 20 }))).is_some() != allowed {
-            assert!(started.elapsed() < Duration::from_secs(30));
-        }
-        started.elapsed()
-    };
+    let until = |allowed, started| until(&stranger, to, allowed, started);
     let relabel = |app| {
         cluster.api.patch("/api/v1/namespaces/default/pods/stranger", json!({"metadata": {"labels": {"app": app}}}))
     };
@@ -116,5 +172,9 @@ pub fn run() {
     }
     column.add("One label changed, API write to packet", median(labels));
     column.add("A policy added that names all 10,000 pods", median(policies));
+    column.add(
+        "Pods open after a flush, with --lock-tables=false, worst of 10",
+        flush_gap(&mut node, &stranger, &server),
+    );
     report::table("policy", "NetworkPolicy at 10,000 pods and 1,000 policies", &[column]);
 }

@@ -25,6 +25,7 @@ impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Time(time) if time < Duration::from_micros(1) => write!(f, "{} ns", time.as_nanos()),
+            Self::Time(time) if time < Duration::from_micros(10) => write!(f, "{:.2} µs", time.as_secs_f64() * 1e6),
             Self::Time(time) if time < Duration::from_millis(1) => write!(f, "{} µs", time.as_micros()),
             Self::Time(time) if time < Duration::from_secs(1) => write!(f, "{:.1} ms", time.as_secs_f64() * 1e3),
             Self::Time(time) => write!(f, "{:.2} s", time.as_secs_f64()),
@@ -57,10 +58,24 @@ impl Column {
     }
 }
 
+fn heading(title: &str) -> String {
+    format!("# {title}\n\nWritten by `make bench`; see [the method](../performance.md).\n\n")
+}
+
+/// A row for each case, where nothing is compared with a rival.
+pub fn grid(file: &str, title: &str, corner: &str, rows: &[Column]) {
+    let line = |first: &str, cells: Vec<String>| format!("| {first} | {} |\n", cells.join(" | "));
+    let mut text = heading(title) + &line(corner, rows[0].figures.iter().map(|it| it.0.into()).collect());
+    text += &format!("|{}\n", "---|".repeat(1 + rows[0].figures.len()));
+    text.extend(rows.iter().map(|row| line(row.name, row.figures.iter().map(|it| it.1.to_string()).collect())));
+    println!("\n{text}");
+    save(&format!("{file}.md"), text);
+}
+
 /// The first column is nodeweir's, and has every row. Smaller is better.
 pub fn table(file: &str, title: &str, columns: &[Column]) {
     let rivals = columns.len() > 1;
-    let mut text = format!("# {title}\n\nWritten by `make bench`; see [the method](../performance.md).\n\n|");
+    let mut text = heading(title) + "|";
     columns.iter().for_each(|column| write!(text, " | {}", column.name).unwrap());
     text += if rivals { " | Best other ÷ nodeweir |\n|" } else { " |\n|" };
     text += &"---|".repeat(1 + columns.len() + usize::from(rivals));

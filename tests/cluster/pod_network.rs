@@ -57,6 +57,7 @@ fn each_peer_gets_the_path_that_suits_it() {
         a.reaches(protocol, web.cluster_ip(family), &["on-c"]);
         on_a.is_seen_as(protocol, web.cluster_ip(family), on_c, on_a.address(family));
     }
+    assert_eq!(nodes.each_ref().map(|node| node.metric("nodeweir_forged_packets_total")), [0.0; 3]);
 }
 
 #[test]

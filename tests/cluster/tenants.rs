@@ -84,6 +84,18 @@ fn a_refused_service_keeps_its_last_good_rules_but_not_what_it_gave_up() {
 }
 
 #[test]
+fn an_external_ip_cannot_cut_the_agent_off() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    for (name, to) in [("api", cluster.router.at(V4, 6443)), ("health", node.at(V4, 10256))] {
+        cluster.service(name, json!({"spec": {"externalIPs": [to.ip()], "ports": ports([to.port()])}}), &[]);
+        eventually("it has an Event", || has_event(&cluster, "Service", name, &to.to_string()));
+    }
+    node.start(Proxy::Nodeweir, &[]);
+    assert_eq!(node.get(node.at(V4, 10256), "/livez").unwrap().status, 200);
+}
+
+#[test]
 fn a_large_policy_works_and_one_past_the_limit_isolates_and_allows_nothing() {
     let cluster = Cluster::start();
     let mut node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy"]);

@@ -4,7 +4,7 @@ use nodeweir_kernel::Nftables;
 use nodeweir_kernel::policy::{PolicyTable, Settings};
 use nodeweir_lab::*;
 use nodeweir_model::policy::{
-    Direction, Labels, Peer, Planner, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector,
+    Direction, Labels, Peer, Planner, Pod, PodPeer, Policy, Port, Reach, Requirement, Rule, Selector,
 };
 use nodeweir_model::services::Name;
 
@@ -52,7 +52,7 @@ impl Enforcer {
         let policy = Policy { created: 0, pods: app("vault"), rules: [Some(rules), None] };
         self.planner.set_policy(Name::new("default", "vault"), policy);
         let changes = self.planner.plan();
-        self.tables.iter_mut().for_each(|table| table.update(&self.planner, &changes).unwrap());
+        self.tables.iter_mut().for_each(|table| table.update(&self.planner, &changes, Reach::All).unwrap());
     }
 }
 
@@ -135,4 +135,24 @@ fn a_lost_table_closes_the_pods_first_and_then_gets_its_rules() {
     );
     enforcer.allow(rules);
     assert_eq!(friend.ask(Tcp, vault.at(V4, PORT)).label(), "vault");
+}
+
+#[test]
+fn a_large_set_grows_past_the_room_that_it_was_made_with() {
+    let rig = Rig::new(&DUAL);
+    let pods @ [vault, stranger] = &["vault", "stranger"].map(|name| rig.add(name).0);
+    let (_server, mut enforcer) = (vault.serve(PORT), Enforcer::new(&rig.node, pods));
+    let mut grow = |addresses: Vec<std::net::IpAddr>| {
+        for ip in addresses {
+            let pod =
+                Pod { created: 1, addresses: [ip].into(), labels: Labels::new([("app", "crowd")]), ..Pod::default() };
+            enforcer.planner.set_pod(Name::new("default", &ip.to_string()), Some(pod));
+        }
+        enforcer.allow(vec![Rule { peers: Some(vec![from("crowd")]), ports: None }]);
+    };
+    let crowd = |count: u32| (0..count).map(|host| std::net::Ipv4Addr::from_bits(0x0b00_0000 + host).into());
+    grow(crowd(1000).collect());
+    assert_eq!(stranger.ask(Tcp, vault.at(V4, PORT)), Outcome::Dropped);
+    grow(crowd(10_000).chain([stranger.address(V4)]).collect());
+    assert_eq!(stranger.ask(Tcp, vault.at(V4, PORT)).label(), "vault");
 }

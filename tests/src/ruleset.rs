@@ -25,7 +25,7 @@ impl Host {
             lines.insert(format!("{kind} {object}"));
             let set = format!("{} {} {}", object["family"], object["table"], object["name"]);
             for element in elements.as_array().unwrap() {
-                match element[0]["concat"].as_array().filter(|_| set.ends_with("endpoints\"")) {
+                match element[0]["concat"].as_array().filter(|_| set.contains("endpoints")) {
                     Some(key) => {
                         lines.insert(format!("{set} {key:?}"));
                         lines.insert(format!("{set} {:?} {}", &key[..key.len() - 1], element[1]))

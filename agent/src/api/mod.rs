@@ -14,6 +14,7 @@ mod roster;
 mod transport;
 mod watch;
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -53,6 +54,15 @@ impl Api {
             node_name,
             unreachable: Arc::default(),
         })
+    }
+
+    /// What the server's name resolves to. This blocks.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        let resolve = |url: hyper::Uri| {
+            let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
+            format!("{}:{port}", url.host()?).to_socket_addrs().ok()
+        };
+        self.server.parse().ok().and_then(resolve).into_iter().flatten().collect()
     }
 
     pub fn watch_services(&self, deliver: impl FnMut(Update<Service>) + Send + 'static) {

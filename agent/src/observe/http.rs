@@ -37,7 +37,8 @@ pub async fn serve(
         };
         let (seat, answer) = (seats.take(client.ip()), answer.clone());
         connections.spawn(async move {
-            let respond = async |request: Request<Incoming>| {
+            let (seat, answer) = (&seat, &answer);
+            let respond = |request: Request<Incoming>| async move {
                 seat.touch();
                 // A client that sends many requests at once must not keep the thread.
                 yield_now().await;
@@ -46,7 +47,7 @@ pub async fn serve(
             // The timer ends connections that send no request.
             let mut server = http1::Builder::new();
             server.timer(TokioTimer::new()).title_case_headers(true).half_close(true).max_buf_size(MAX_HEAD);
-            seat.hold(server.serve_connection(TokioIo::new(stream), service_fn(|it| respond(it)))).await;
+            seat.hold(server.serve_connection(TokioIo::new(stream), service_fn(respond))).await;
         });
         // Lets the evicted connection close, and this one be read, before the next comes.
         yield_now().await;

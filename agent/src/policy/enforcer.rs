@@ -10,7 +10,7 @@ use nodeweir_kernel::Error;
 use nodeweir_kernel::policy::{PolicyTable, Settings, TABLE};
 use nodeweir_link::sysctl;
 use nodeweir_model::PerFamily;
-use nodeweir_model::policy::{Lease, Planner};
+use nodeweir_model::policy::{Changes, Lease, Planner, Reach};
 use tokio::sync::oneshot;
 use tracing::{error, info};
 
@@ -88,11 +88,9 @@ impl Enforcer {
             self.planner.inherit(isolated.collect::<Result<Vec<_>, _>>()?.concat(), leases_unknown);
             self.has_inherited = true;
         }
-        // All are taken first, so that after a failure none is left that missed these changes.
-        let mut tables = std::mem::take(&mut self.tables);
         if self.disturbed {
             for family in sysctl::families() {
-                tables[family] = PolicyTable::close_if_open(nftables, family, self.settings, &self.planner)?;
+                self.tables[family] = PolicyTable::close_if_open(nftables, family, self.settings, &self.planner)?;
             }
             self.disturbed = false;
         }
@@ -105,13 +103,29 @@ impl Enforcer {
         }
         self.agent.health.set_refused(Kind::NetworkPolicy.name(), self.planner.refusals());
         for family in sysctl::families() {
-            self.tables[family] = Some(match tables[family].take() {
-                Some(mut table) => table.update(&self.planner, &changes).map(|()| table)?,
+            self.tables[family] = Some(match self.tables[family].take() {
+                Some(mut table) => table.update(&self.planner, &changes, Reach::Small).map(|()| table)?,
                 None => PolicyTable::load(nftables.clone(), family, self.settings, &self.planner)
                     .inspect(|_| info!(%family, elapsed = ?started.elapsed(), "wrote all policies"))?,
             });
         }
+        self.admit_arrivals(Reach::Small);
+        for family in sysctl::families() {
+            if let Some(table) = &mut self.tables[family] {
+                table.update(&self.planner, &Changes::default(), Reach::All)?;
+            }
+        }
+        self.admit_arrivals(Reach::All);
         Ok(())
+    }
+
+    fn admit_arrivals(&mut self, written: Reach) {
+        let has_rules = |&ip: &IpAddr| {
+            let is_known = self.planner.is_local(ip) && self.planner.owner(ip).is_some();
+            is_known && (written == Reach::All || !self.planner.has_large_policies(ip))
+        };
+        let admitted = self.arrivals.extract_if(.., |arrival| arrival.addresses.iter().all(has_rules));
+        admitted.for_each(|arrival| _ = arrival.admitted.send(Ok(())));
     }
 }
 
@@ -122,12 +136,12 @@ impl Reconciler for Enforcer {
         let Some(leases) = self.leases.clone().filter(|_| self.unlisted.is_empty()) else {
             return Ok(Progress::Waiting);
         };
-        let outcome = self.write();
-        let is_known = |ip: &IpAddr| self.planner.is_local(*ip) && self.planner.owner(*ip).is_some();
-        for arrival in self.arrivals.extract_if(.., |it| outcome.is_err() || it.addresses.iter().all(is_known)) {
-            let _ = arrival.admitted.send(outcome.as_ref().map_err(Error::to_string).copied());
+        if let Err(error) = self.write() {
+            // None may be left that missed these changes.
+            self.tables = PerFamily::default();
+            self.arrivals.drain(..).for_each(|arrival| _ = arrival.admitted.send(Err(error.to_string())));
+            return Err(error.into());
         }
-        outcome?;
         let fault = leases.err().map(|fault| format!("going on with the leases that it knows: {fault}"));
         Ok(Progress::Done(Vec::from_iter(fault)))
     }

@@ -1,7 +1,7 @@
 //! All that is known of the cluster and the node, and what follows from it for the tables.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
@@ -20,6 +20,7 @@ pub struct Facts {
     service_ranges: BTreeMap<Name, Vec<IpNet>>,
     /// The addresses on the node's links, or `None` when they must be read again.
     pub addresses: Option<Vec<IpAddr>>,
+    pub api_server: Vec<SocketAddr>,
     /// When the changes happened that are not in the kernel yet.
     pub triggers: Vec<(Family, Timestamp)>,
     /// Another program has changed a table.
@@ -81,7 +82,9 @@ impl Facts {
         let ranges = Family::ALL.map(|family| options.node_port_addresses.ranges(family, &addresses)).concat();
         let answers = |ip: &&IpAddr| ranges.iter().any(|range| range.contains(*ip));
         let node_port_addresses = self.addresses.iter().flatten().filter(answers).copied().collect();
-        LocalNode { zone: self.node.zone.clone(), addresses, node_port_addresses }
+        let health = options.health_address.iter().flat_map(|it| addresses.iter().map(|&ip| (ip, it.port()).into()));
+        let lifelines = self.api_server.iter().copied().chain(health).collect();
+        LocalNode { zone: self.node.zone.clone(), addresses, node_port_addresses, lifelines }
     }
 
     fn primary(&self, options: &Options) -> Vec<IpAddr> {

@@ -173,6 +173,9 @@ impl Syncer {
         if self.facts.addresses.is_none() {
             self.facts.addresses = self.addresses().inspect_err(|error| warn!("{error}")).ok();
         }
+        if !self.has_planned {
+            self.facts.api_server = self.agent.api.addresses();
+        }
         let node = self.facts.local_node(&self.agent.options);
         self.facts.planner.set_node(node);
         // The first load must have every Service, or it would remove rules that traffic needs.

@@ -135,7 +135,10 @@ impl Cluster {
 
     fn commit(&mut self) -> (Diff, Vec<String>) {
         let changes = self.planner.plan();
-        (self.layout.update(&self.planner, &changes), changes.refusals.iter().map(|it| it.object.to_string()).collect())
+        (
+            self.layout.update(&self.planner, &changes, Reach::All),
+            changes.refusals.iter().map(|it| it.object.to_string()).collect(),
+        )
     }
 
     fn crowd_reaches(&self, host: u8) -> bool {
@@ -175,6 +178,24 @@ fn a_rule_is_a_few_clauses_and_a_change_costs_what_it_changes() {
     cluster.label_namespace("crowd", "new");
     let (diff, _) = cluster.commit();
     assert_eq!(diff.added.len() + diff.removed.len() + diff.sets.len() + diff.chains.len(), 0);
+}
+
+#[test]
+fn small_policies_are_written_ahead_of_large_ones() {
+    let (mut cluster, mut table) = (Cluster::new(1000), Table::default());
+    for first in [0, 100] {
+        cluster.allow(1, 0, a_rule_each((first..first + 40).map(everyone)));
+        cluster.allow(2, 0, a_rule_each([everyone(first + 50)].into_iter()));
+        cluster.set_remote("crowd", first as u32, false);
+        let changes = cluster.planner.plan();
+        let small = cluster.layout.update(&cluster.planner, &changes, Reach::Small);
+        let rest = cluster.layout.update(&cluster.planner, &Changes::default(), Reach::All);
+        assert_eq!([small.sets.len(), rest.sets.len()], [1, 40]);
+        [small, rest].into_iter().for_each(|diff| table.take(diff));
+    }
+    let mut loaded = Table::default();
+    loaded.take(Layout::new(Family::V4).update(&cluster.planner, &Changes::default(), Reach::All));
+    assert!(table == loaded);
 }
 
 #[test]
@@ -268,10 +289,10 @@ proptest! {
                 told.take(layout.close(&stepwise));
             }
             let plan = stepwise.plan();
-            told.take(layout.update(&stepwise, &plan));
+            told.take(layout.update(&stepwise, &plan, Reach::All));
         }
         let plan = at_once.plan();
-        loaded.take(Layout::new(Family::V4).update(&at_once, &plan));
+        loaded.take(Layout::new(Family::V4).update(&at_once, &plan, Reach::All));
         prop_assert_eq!(told, loaded);
     }
 

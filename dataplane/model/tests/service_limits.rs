@@ -87,12 +87,12 @@ fn every_product_is_bounded() {
 #[test]
 fn a_full_namespace_or_node_refuses_only_the_greedy_and_only_until_there_is_room() {
     let mut planner = Planner::default();
-    // Each costs 199,000 elements.
+    // Each costs just under 199,000 elements.
     let large = |planner: &mut Planner, namespace: &str, number: u32| {
         let name = Name::new(namespace, &number.to_string());
         planner.set_service(
             name.clone(),
-            service(number, 0..1, 1000 - 4).map(|it| Service { affinity_seconds: Some(1), ..it }),
+            service(number, 0..1, 998).map(|it| Service { affinity_seconds: Some(1), ..it }),
         );
         planner.set_slice(name.clone(), slice(&name, 0..1, 0..96));
     };

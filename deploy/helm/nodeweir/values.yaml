@@ -20,6 +20,9 @@ dra:
   enabled: true
   kubeletDir: /var/lib/kubelet
 
+# Keeps other programs from flushing the tables that protect pods, on Linux 6.9 and later.
+lockTables: true
+
 apiServer:
   # Empty to take it from the kubelet's kubeconfig.
   url: ""

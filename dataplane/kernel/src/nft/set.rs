@@ -106,6 +106,12 @@ impl<'a> Set<'a> {
         Self { name, key, holds, limit: None }
     }
 
+    /// Growing a set as it fills takes the kernel longer than all the rest of its load. So one that starts with
+    /// `count` elements gets a fixed size, with room to double. The commit that overfills it fails.
+    pub fn with_room_for(self, count: usize) -> Self {
+        Self { limit: u32::try_from((2 * count).next_power_of_two()).ok(), ..self }
+    }
+
     /// Without this, `nft list ruleset` aborts on a key that holds a number, for everyone on the node.
     pub(super) fn userdata(&self, family: Family) -> Option<Vec<u8>> {
         const CONCATENATION: u32 = 13;

@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use nodeweir_model::Family;
-use nodeweir_model::policy::{Changes, Diff, Direction, Layout, Planner};
+use nodeweir_model::policy::{Changes, Diff, Direction, Layout, Planner, Reach};
 
 use crate::nft::{Batch, Table};
 use crate::{Error, Nftables};
@@ -17,8 +17,9 @@ use crate::{Error, Nftables};
 pub const TABLE: &str = "nodeweir-policy";
 pub const STANDBY: &str = "nodeweir-policy-standby";
 
-/// Kernels before 6.2 cannot delete a chain right after the element that pointed to it.
-const EMPTY_CHAIN_LIFE: Duration = Duration::from_secs(2);
+/// Long enough for packets to leave a chain. And kernels before 6.2 cannot delete a chain right after the element
+/// that pointed to it.
+const SETTLED: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
@@ -32,8 +33,10 @@ pub struct Settings {
 pub struct PolicyTable {
     nftables: Nftables,
     table: Table,
+    settings: Settings,
     layout: Layout,
-    /// What the last update left unused. The next one clears it away.
+    /// When an update last left something unused.
+    unused_since: Instant,
     unused_chains: Vec<String>,
     unused_sets: Vec<String>,
     emptied_chains: HashMap<String, Instant>,
@@ -42,7 +45,7 @@ pub struct PolicyTable {
 impl PolicyTable {
     /// Replaces whatever the table holds. Every packet meanwhile is judged by the old rules, the new ones or both.
     pub fn load(nftables: Nftables, family: Family, settings: Settings, planner: &Planner) -> Result<Self, Error> {
-        Self::install(nftables, family, settings, |layout| layout.update(planner, &Changes::default()))
+        Self::install(nftables, family, settings, |layout| layout.update(planner, &Changes::default(), Reach::All))
     }
 
     /// If the table's rules are gone, writes a small one that isolates the pods and allows them nothing.
@@ -72,7 +75,16 @@ impl PolicyTable {
             sets::change_elements(batch, &diff);
         })?;
         let (unused_chains, unused_sets, emptied_chains) = Default::default();
-        Ok(Self { nftables, table, layout, unused_chains, unused_sets, emptied_chains })
+        Ok(Self {
+            nftables,
+            table,
+            settings,
+            layout,
+            unused_since: Instant::now(),
+            unused_chains,
+            unused_sets,
+            emptied_chains,
+        })
     }
 
     /// What the kernel isolates now, perhaps since an earlier run.
@@ -91,23 +103,39 @@ impl PolicyTable {
         nftables.counted(Table { family, name: TABLE }, &names::denial(direction))
     }
 
-    /// Writes only what differs. One transaction prepares what no packet reaches yet, and the next puts it in force.
-    pub fn update(&mut self, planner: &Planner, changes: &Changes) -> Result<(), Error> {
-        let diff = self.layout.update(planner, changes);
-        let mut batch = Batch::new(self.table);
-        for name in self.unused_chains.drain(..) {
-            batch.flush_chain(&name);
-            self.emptied_chains.insert(name, Instant::now());
+    /// Writes only what differs, for the pods within `reach`. A set that is full costs a load of the table.
+    pub fn update(&mut self, planner: &Planner, changes: &Changes, reach: Reach) -> Result<(), Error> {
+        let diff = self.layout.update(planner, changes, reach);
+        match self.write(&diff) {
+            Err(error) if error.is_full() => {
+                Self::load(self.nftables.clone(), self.table.family, self.settings, planner).map(|table| *self = table)
+            }
+            outcome => outcome,
         }
-        self.unused_sets.drain(..).for_each(|name| batch.delete_set(&name));
+    }
+
+    /// One transaction prepares what no packet reaches yet, and the next puts it in force.
+    fn write(&mut self, diff: &Diff) -> Result<(), Error> {
+        let mut batch = Batch::new(self.table);
+        // What is new may have the name of what is unused. This also keeps quick changes from piling up.
+        if !diff.chains.is_empty() || self.unused_since.elapsed() > SETTLED {
+            for name in self.unused_chains.drain(..) {
+                batch.flush_chain(&name);
+                self.emptied_chains.insert(name, Instant::now());
+            }
+            self.unused_sets.drain(..).for_each(|name| batch.delete_set(&name));
+        }
         diff.chains.iter().for_each(|chain| _ = self.emptied_chains.remove(&names::chain(chain)));
-        let old = self.emptied_chains.extract_if(|_, emptied| emptied.elapsed() > EMPTY_CHAIN_LIFE);
+        let old = self.emptied_chains.extract_if(|_, emptied| emptied.elapsed() > SETTLED);
         old.for_each(|(name, _)| batch.delete_chain(&name));
-        add_sets_and_chains(&mut batch, self.table.family, &diff);
+        add_sets_and_chains(&mut batch, self.table.family, diff);
         self.nftables.commit(batch)?;
 
         let mut batch = Batch::new(self.table);
-        sets::change_elements(&mut batch, &diff);
+        sets::change_elements(&mut batch, diff);
+        if !diff.unused_chains.is_empty() {
+            self.unused_since = Instant::now();
+        }
         self.unused_chains.extend(diff.unused_chains.iter().map(|chain| names::chain(chain)));
         self.unused_sets.extend(diff.unused_sets.iter().map(|set| names::set(set)));
         self.nftables.commit(batch)

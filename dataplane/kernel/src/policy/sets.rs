@@ -12,6 +12,11 @@ use crate::nft::{Batch, Data, Element, Holds, Set, Value, Verdict};
 pub const SELVES: Set = Set::new("selves", &[Source, Destination], Holds::Keys);
 pub const BARRED: Set = Set::new("barred-from-dns-cache", &[Source, Protocol], Holds::Keys);
 
+/// A set that starts with this many pods gets a fixed size.
+const LARGE: usize = 512;
+/// Such a set is sized for no fewer, since overfilling it costs a load of the table.
+const LEAST_ROOM: usize = 4096;
+
 /// The sets of one direction, each keyed by the addresses of the pods that are isolated in it.
 pub struct Subjects {
     /// A later run reads it, also one of another version.
@@ -52,7 +57,7 @@ pub fn of<'a>(set: &model::Set, name: &'a str) -> Set<'a> {
 pub fn add(batch: &mut Batch, set: &model::Set, members: &BTreeSet<Member>) {
     let name = names::set(set);
     let home = of(set, &name);
-    batch.add_set(&home);
+    batch.add_set(&if members.len() < LARGE { home } else { home.with_room_for(members.len().max(LEAST_ROOM)) });
     match &set.content {
         Content::Addresses(_, ranges) => {
             batch.add_elements(&home, ranges.iter().flat_map(|it| Element::range(*it.start(), *it.end())));

@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
-use nodeweir_model::services::{AffinityId, List, Policy, Scope, Step};
+use nodeweir_model::services::{AffinityId, EndpointMap, Scope, Step};
 use nodeweir_model::{Digest, Family, Protocol};
 
 use super::{Pods, Settings, sets};
 use crate::nft::Field::{self, Destination, Source};
-use crate::nft::{Chain, DSTNAT, Hook, Rule, SRCNAT, Set, Verdict};
+use crate::nft::{Chain, DSTNAT, Hook, Rule, SRCNAT, Verdict};
 
 const DISPATCH: &str = "dispatch";
 const REFUSE: &str = "refuse";
@@ -75,11 +75,7 @@ fn name(step: &Step) -> String {
     match step {
         Step::Drop => "none".into(),
         Step::Reject => REFUSE.into(),
-        Step::Pick { list: List { scope, policy }, count } => {
-            let scope = if *scope == Scope::NodePort { "-node-port" } else { "" };
-            let policy = if *policy == Policy::Local { "-local" } else { "" };
-            format!("pick{scope}{policy}-{count}")
-        }
+        Step::Pick(list) => format!("pick{}", sets::suffix(*list)),
         Step::PickShared { list, count } => format!("pick-{}-{count}", list.id),
         Step::Sticky { .. } => format!("sticky-{}", Digest::of(step)),
         Step::Masquerade { spare_pods: false, then } => format!("masq-{}", name(then)),
@@ -98,8 +94,8 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
     };
     let rules = match step {
         Step::Drop | Step::Reject => return None,
-        Step::Pick { list, count } => pick(family, sets::endpoints(*list), *count),
-        Step::PickShared { list, count } => pick(family, &sets::shared(&sets::shared_name(*list)), *count),
+        Step::Pick(list) => pick(family, EndpointMap::Common(*list), list.count),
+        Step::PickShared { list, count } => pick(family, EndpointMap::Shared(*list), *count),
         Step::Sticky { protocol, seconds, endpoints } => sticky(family, *protocol, *seconds, endpoints),
         Step::Masquerade { spare_pods, then } => {
             vec![mark(from_pod(false).filter(|_| *spare_pods).unwrap_or_else(rule)), rule().then(verdict(then))]
@@ -116,13 +112,12 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
     Some(Chain::plain(name(step), rules))
 }
 
-fn pick(family: Family, endpoints: &Set, count: u32) -> Vec<Rule> {
-    let among = |count| {
-        let drawn = |&field| if let Field::Number { .. } = field { Field::Number { from: 0, count } } else { field };
-        Rule::new(family).translate_by(endpoints, &endpoints.key.iter().map(drawn).collect::<Vec<_>>())
-    };
-    // A packet that straddles a commit can draw an index that is gone. Index 0 always exists.
-    vec![among(count), among(1), Rule::new(family).then(Verdict::Drop)]
+/// A packet that straddles a commit can find its endpoint gone. It falls through, and the guard dispatches it again.
+fn pick(family: Family, map: EndpointMap, count: u32) -> Vec<Rule> {
+    let name = sets::map_name(map);
+    let endpoints = sets::endpoints(map, &name);
+    let drawn = |&field| if let Field::Number { .. } = field { Field::Number { from: 0, count } } else { field };
+    vec![Rule::new(family).translate_by(&endpoints, &endpoints.key.iter().map(drawn).collect::<Vec<_>>())]
 }
 
 fn sticky(family: Family, protocol: Protocol, seconds: u32, endpoints: &[(AffinityId, SocketAddr)]) -> Vec<Rule> {

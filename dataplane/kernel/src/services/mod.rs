@@ -7,9 +7,12 @@ mod sets;
 use std::collections::{HashMap, HashSet};
 
 use ipnet::IpNet;
-use nodeweir_model::services::{AffinityId, Diff, Idle, Layout, List, Masquerade, Name, Policy, Route, Scope, Step};
+use nodeweir_model::services::{
+    AffinityId, Diff, EndpointMap, Idle, Layout, List, Masquerade, Name, Policy, Route, Scope, Step,
+};
 use nodeweir_model::{Family, Frontend, Refusal};
 
+use self::sets::Sizes;
 use crate::nft::{Batch, Element, TRIAL, Table, Value};
 use crate::{Error, Nftables};
 
@@ -89,8 +92,9 @@ impl ServiceTable {
     pub fn is_supported(nftables: &Nftables, family: Family) -> Result<(), Error> {
         let settings =
             Settings { masquerade_mark: 1, node_port_ranges: vec![family.everything()], ..Settings::default() };
-        let pick = Step::Pick { list: List { scope: Scope::Address, policy: Policy::Cluster }, count: 2 };
-        check(nftables, family, &settings, &Diff { chains: vec![pick.into()], ..Diff::default() })
+        let list = List { scope: Scope::Address, policy: Policy::Cluster, count: 2 };
+        let (maps, chains) = (vec![EndpointMap::Common(list)], vec![Step::Pick(list).into()]);
+        check(nftables, family, &settings, &Diff { maps, chains, ..Diff::default() })
     }
 
     pub fn settings(&self) -> &Settings {
@@ -145,19 +149,18 @@ impl ServiceTable {
 
     fn replace(&mut self, routes: &[Change]) -> Result<(), Error> {
         let (family, settings) = (self.table.family, &self.settings);
-        let mut in_use = HashSet::new();
+        let (mut in_use, sizes) = (HashSet::new(), Sizes::of(present(routes)));
         let fill = |batch: &mut Batch| {
             self.layout = Layout::new(settings.masquerade());
             // A little at a time, since one diff of everything is larger than the batch itself.
             for some in routes.chunks(256) {
                 let diff = self.layout.update(some.iter().copied());
                 in_use.extend(diff.chains.iter().filter_map(|step| chains::own_name(step)));
-                write_diff(batch, family, settings, &diff);
+                write_diff(batch, family, settings, &sizes, &diff);
             }
         };
         let fixed = chains::fixed(family, settings, &self.service_ranges);
-        let sets = sets::sized_for(present(routes));
-        let leftovers = self.nftables.replace(self.table, &sets, &fixed, fill)?;
+        let leftovers = self.nftables.replace(self.table, &sizes.fixed(), &fixed, fill)?;
         self.leftovers = leftovers.into_iter().filter(|name| !in_use.contains(name)).collect();
         self.forget_clients(|id| !self.layout.uses_affinity(id))
     }
@@ -175,7 +178,7 @@ impl ServiceTable {
             self.forget_clients(|id| diff.returned.contains(&id))?;
         }
         diff.chains.iter().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));
-        write_diff(&mut batch, self.table.family, &self.settings, &diff);
+        write_diff(&mut batch, self.table.family, &self.settings, &Sizes::default(), &diff);
         self.nftables.commit(batch)
     }
 
@@ -201,12 +204,12 @@ impl ServiceTable {
 
     /// A batch that empties the idle chains, and deletes the maps that only they used.
     fn empty_idle(&mut self) -> Batch {
-        let (Idle { steps, lists }, mut batch) = (self.layout.take_idle(), Batch::new(self.table));
+        let (Idle { steps, maps }, mut batch) = (self.layout.take_idle(), Batch::new(self.table));
         for name in steps.iter().filter_map(|step| chains::own_name(step)) {
             batch.flush_chain(&name);
             self.leftovers.insert(name);
         }
-        lists.into_iter().for_each(|list| batch.delete_set(&sets::shared_name(list)));
+        maps.into_iter().for_each(|map| batch.delete_set(&sets::map_name(map)));
         batch
     }
 
@@ -245,8 +248,8 @@ fn present<'a>(changes: &[Change<'a>]) -> impl Iterator<Item = (Frontend, &'a Ro
 }
 
 /// A step's chain comes after those that it leads to, and each is encoded before the next is built.
-fn write_diff(batch: &mut Batch, family: Family, settings: &Settings, diff: &Diff) {
-    diff.lists.iter().for_each(|&list| batch.add_set(&sets::shared(&sets::shared_name(list))));
+fn write_diff(batch: &mut Batch, family: Family, settings: &Settings, sizes: &Sizes, diff: &Diff) {
+    diff.maps.iter().for_each(|&map| sizes.add_map(batch, map));
     let mut steps: Vec<_> = diff.chains.iter().collect();
     steps.sort_by_cached_key(|step| step.closure().len());
     steps
@@ -260,8 +263,9 @@ fn write_diff(batch: &mut Batch, family: Family, settings: &Settings, diff: &Dif
 fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) -> Result<(), Error> {
     let mut batch = Batch::new(Table { family, name: TRIAL });
     batch.add_table(false);
-    sets::ALL.iter().for_each(|set| batch.add_set(set));
+    let sizes = Sizes::default();
+    sizes.fixed().iter().for_each(|set| batch.add_set(set));
     batch.add_chains(&chains::fixed(family, settings, &[]));
-    write_diff(&mut batch, family, settings, diff);
+    write_diff(&mut batch, family, settings, &sizes, diff);
     nftables.rehearse(batch)
 }

@@ -1,9 +1,9 @@
 //! The Service table's sets, and the model's elements in them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use nodeweir_model::Frontend;
-use nodeweir_model::services::{self as model, AffinityId, Diff, Kind, List, Policy, Route, Scope, SharedList};
+use nodeweir_model::services::{self as model, AffinityId, Diff, EndpointMap, Kind, List, Policy, Route, Scope};
 
 use super::chains;
 use crate::nft::Field::{self, Destination, Port, Source};
@@ -12,57 +12,59 @@ use crate::nft::{Batch, Data, Element, Holds, Set, Value};
 const NUMBER: Field = Field::constant(0);
 const BY_ADDRESS: &[Field] = &[Destination, Field::Protocol, Port, NUMBER];
 const BY_NODE_PORT: &[Field] = &[Field::Protocol, Port, NUMBER];
+const BY_INDEX: &[Field] = &[Field::Protocol, NUMBER];
 
 const ADDRESSES: Set = Set::new("addresses", &[Destination, Field::Protocol, Port], Holds::Verdicts);
 const NODE_PORTS: Set = Set::new("node-ports", &[Field::Protocol, Port], Holds::Verdicts);
-const ENDPOINTS: Set = Set::new("endpoints", BY_ADDRESS, Holds::Endpoints);
-const LOCAL_ENDPOINTS: Set = Set { name: "local-endpoints", ..ENDPOINTS };
-const NODE_PORT_ENDPOINTS: Set = Set::new("node-port-endpoints", BY_NODE_PORT, Holds::Endpoints);
-const NODE_PORT_LOCAL_ENDPOINTS: Set = Set { name: "node-port-local-endpoints", ..NODE_PORT_ENDPOINTS };
 pub const CLUSTER_IPS: Set = Set::new("cluster-ips", &[Destination], Holds::Keys);
 pub const HAIRPINS: Set = Set::new("hairpins", &[Source, Destination], Holds::Keys);
 pub const AFFINITY: Set =
     Set { limit: Some(1 << 20), ..Set::new("affinity", &[Source, NUMBER, NUMBER], Holds::Records) };
 
-pub const ALL: [Set; 9] = [
-    ENDPOINTS,
-    LOCAL_ENDPOINTS,
-    NODE_PORT_ENDPOINTS,
-    NODE_PORT_LOCAL_ENDPOINTS,
-    ADDRESSES,
-    NODE_PORTS,
-    CLUSTER_IPS,
-    HAIRPINS,
-    AFFINITY,
-];
-
-/// Growing a set past this, as it fills, takes the kernel longer than all the rest of a load.
+/// A set that is loaded with this many elements gets a fixed size.
 const LARGE: usize = 8192;
 
-/// [`ALL`], where those that these routes make large have a fixed size, with room to double.
-pub fn sized_for<'a>(routes: impl Iterator<Item = (Frontend, &'a Route)>) -> [Set<'static>; 9] {
-    let mut counts = ALL.map(|set| (set, 0));
-    for (home, share) in routes.flat_map(|(frontend, route)| shares(Scope::of(frontend), route)) {
-        counts.iter_mut().find(|(set, _)| set.name == home.name).into_iter().for_each(|(_, count)| *count += share);
-    }
-    counts.map(|(set, count)| match u32::try_from((2 * count).next_power_of_two()) {
-        Ok(limit) if count >= LARGE => Set { limit: Some(limit), ..set },
-        _ => set,
-    })
-}
+/// The most elements that a load puts in each set. The default leaves every set to grow.
+#[derive(Default)]
+pub struct Sizes(HashMap<Home, usize>);
 
-/// The most elements that a route puts in each set.
-fn shares(scope: Scope, Route { kind, plan }: &Route) -> [(&'static Set<'static>, usize); 5] {
-    let copies = usize::from(!plan.shares_endpoints);
-    let list = |policy| (endpoints(List { scope, policy }), copies * plan.endpoints(policy).len());
-    let first = usize::from(*kind == Kind::ClusterIp);
-    [
-        (verdicts(scope), 1),
-        list(Policy::Cluster),
-        list(Policy::Local),
-        (&CLUSTER_IPS, first),
-        (&HAIRPINS, first * plan.selection.hairpin.len()),
-    ]
+impl Sizes {
+    pub fn of<'a>(routes: impl Iterator<Item = (Frontend, &'a Route)>) -> Self {
+        let mut sizes = HashMap::new();
+        let mut add = |home, count| *sizes.entry(home).or_default() += count;
+        for (frontend, Route { kind, plan }) in routes {
+            add(Home::Verdicts(Scope::of(frontend)), 1);
+            for policy in [Policy::Cluster, Policy::Local].into_iter().filter(|_| !plan.shares_endpoints) {
+                let list = List::of(frontend, policy, plan.endpoints(policy));
+                add(Home::Endpoints(EndpointMap::Common(list)), list.count as usize);
+            }
+            if *kind == Kind::ClusterIp {
+                add(Home::ClusterIps, 1);
+                add(Home::Hairpins, plan.selection.hairpin.len());
+            }
+        }
+        Self(sizes)
+    }
+
+    fn apply<'a>(&self, home: Home, set: Set<'a>) -> Set<'a> {
+        self.0.get(&home).filter(|&&count| count >= LARGE).map_or(set, |&count| set.with_room_for(count))
+    }
+
+    /// The sets that every table has.
+    pub fn fixed(&self) -> [Set<'static>; 5] {
+        let [addresses, node_ports] = Scope::ALL.map(|scope| self.apply(Home::Verdicts(scope), *verdicts(scope)));
+        [
+            addresses,
+            node_ports,
+            self.apply(Home::ClusterIps, CLUSTER_IPS),
+            self.apply(Home::Hairpins, HAIRPINS),
+            AFFINITY,
+        ]
+    }
+
+    pub fn add_map(&self, batch: &mut Batch, map: EndpointMap) {
+        batch.add_set(&self.apply(Home::Endpoints(map), endpoints(map, &map_name(map))));
+    }
 }
 
 pub fn verdicts(scope: Scope) -> &'static Set<'static> {
@@ -72,22 +74,27 @@ pub fn verdicts(scope: Scope) -> &'static Set<'static> {
     }
 }
 
-pub fn endpoints(list: List) -> &'static Set<'static> {
-    match (list.scope, list.policy) {
-        (Scope::Address, Policy::Cluster) => &ENDPOINTS,
-        (Scope::Address, Policy::Local) => &LOCAL_ENDPOINTS,
-        (Scope::NodePort, Policy::Cluster) => &NODE_PORT_ENDPOINTS,
-        (Scope::NodePort, Policy::Local) => &NODE_PORT_LOCAL_ENDPOINTS,
+pub fn map_name(map: EndpointMap) -> String {
+    match map {
+        EndpointMap::Common(list) => format!("endpoints{}", suffix(list)),
+        EndpointMap::Shared(list) => format!("endpoints-{}", list.id),
     }
 }
 
-pub fn shared_name(list: SharedList) -> String {
-    format!("endpoints-{}", list.id)
+/// What ends the names of a list's map and of its chain.
+pub fn suffix(List { scope, policy, count }: List) -> String {
+    let scope = if scope == Scope::NodePort { "-node-port" } else { "" };
+    let policy = if policy == Policy::Local { "-local" } else { "" };
+    format!("{scope}{policy}-{count}")
 }
 
-pub fn shared(name: &str) -> Set<'_> {
-    const KEY: &[Field] = &[Field::Protocol, NUMBER];
-    Set::new(name, KEY, Holds::Endpoints)
+pub fn endpoints(map: EndpointMap, name: &str) -> Set<'_> {
+    let key = match map {
+        EndpointMap::Common(List { scope: Scope::Address, .. }) => BY_ADDRESS,
+        EndpointMap::Common(List { scope: Scope::NodePort, .. }) => BY_NODE_PORT,
+        EndpointMap::Shared(_) => BY_INDEX,
+    };
+    Set::new(name, key, Holds::Endpoints)
 }
 
 pub fn write(batch: &mut Batch, diff: &Diff) {
@@ -104,10 +111,9 @@ pub fn write(batch: &mut Batch, diff: &Diff) {
 }
 
 /// The set that an element is in. Endpoints come before the verdicts that lead to them.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Home {
-    Endpoints(List),
-    Shared(SharedList),
+    Endpoints(EndpointMap),
     Verdicts(Scope),
     ClusterIps,
     Hairpins,
@@ -117,8 +123,8 @@ impl Home {
     pub fn of(element: &model::Element) -> Self {
         match *element {
             model::Element::Verdict { frontend, .. } => Self::Verdicts(Scope::of(frontend)),
-            model::Element::Endpoint { list, .. } => Self::Endpoints(list),
-            model::Element::SharedEndpoint { list, .. } => Self::Shared(list),
+            model::Element::Endpoint { list, .. } => Self::Endpoints(EndpointMap::Common(list)),
+            model::Element::SharedEndpoint { list, .. } => Self::Endpoints(EndpointMap::Shared(list)),
             model::Element::ClusterIp(_) => Self::ClusterIps,
             model::Element::Hairpin(_) => Self::Hairpins,
         }
@@ -126,8 +132,7 @@ impl Home {
 
     pub fn with_set<T>(self, work: impl FnOnce(&Set) -> T) -> T {
         match self {
-            Self::Endpoints(list) => work(endpoints(list)),
-            Self::Shared(list) => work(&shared(&shared_name(list))),
+            Self::Endpoints(map) => work(&endpoints(map, &map_name(map))),
             Self::Verdicts(scope) => work(verdicts(scope)),
             Self::ClusterIps => work(&CLUSTER_IPS),
             Self::Hairpins => work(&HAIRPINS),

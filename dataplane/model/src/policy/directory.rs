@@ -4,6 +4,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use roaring::MultiOps;
+
 use super::census::LabelIndex;
 use super::{Content, Labels, Lease, Namespace, Pod, PodPeer, Set};
 use crate::services::Name;
@@ -144,7 +146,7 @@ impl Directory {
         if !selectors.is_empty() {
             let all: Vec<_> = self.namespaces.iter().collect();
             let index = LabelIndex::new(selectors.iter().copied(), all.iter().map(|it| Some(&it.1.labels)));
-            let selected = roaring::MultiOps::union(selectors.iter().map(|selector| index.select(selector)));
+            let selected = selectors.iter().map(|selector| index.select(selector)).union();
             names.extend(selected.iter().map(|position| &**all[position as usize].0));
         }
         names.into_iter().flat_map(|namespace| self.owners_in(namespace)).collect()

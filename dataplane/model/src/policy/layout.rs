@@ -19,6 +19,15 @@ pub enum Element {
     Member(Arc<Set>, Member),
 }
 
+impl Element {
+    fn address(&self) -> IpAddr {
+        match *self {
+            Self::Isolated(_, ip) | Self::Chain(_, ip, _) | Self::Itself(ip) => ip,
+            Self::BarredFromCache(ip, _) | Self::Member(_, (ip, _)) => ip,
+        }
+    }
+}
+
 /// Three steps, each in a later transaction than the last: make the sets and chains, change the elements, and
 /// delete what is unused. A packet that straddles a commit then finds both its old and its new chain whole.
 #[derive(Debug, Default)]
@@ -30,6 +39,15 @@ pub struct Diff {
     pub added: Vec<Element>,
     pub unused_chains: Vec<Arc<Chain>>,
     pub unused_sets: Vec<Arc<Set>>,
+}
+
+/// Whose chains an update brings up to date.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// The pods whose namespaces have small policies, which should not wait for large ones to be written.
+    /// Before the next plan, an update of all must follow.
+    Small,
+    All,
 }
 
 #[derive(Debug)]
@@ -46,9 +64,10 @@ impl Layout {
         Self { family, elements: HashSet::new(), chains: Counted::default(), sets: Counted::default() }
     }
 
-    /// Takes the changes of every plan in turn. A new layout needs none.
-    pub fn update(&mut self, planner: &Planner, changes: &Changes) -> Diff {
-        let mut diff = self.change_to(planner, |_, chain| chain.clone());
+    /// Takes the changes of every plan, once and in turn. A new layout needs none.
+    pub fn update(&mut self, planner: &Planner, changes: &Changes, reach: Reach) -> Diff {
+        let waits = |ip| reach == Reach::Small && planner.has_large_policies(ip);
+        let mut diff = self.change_to(planner, waits, |_, chain| chain.clone());
         let new: HashSet<_> = diff.sets.iter().map(|(set, _)| set.id).collect();
         for (set, member, came) in &changes.members {
             if self.family.has(member.0) && self.sets.get(set).is_some() && !new.contains(&set.id) {
@@ -61,10 +80,15 @@ impl Layout {
     /// Isolates the same pods as the plan, and allows them nothing. That is quick to write at any size.
     pub fn close(&mut self, planner: &Planner) -> Diff {
         let closed = Direction::ALL.map(|direction| Chain::isolating(direction, Vec::new()));
-        self.change_to(planner, |direction, _| closed[direction as usize].clone())
+        self.change_to(planner, |_| false, |direction, _| closed[direction as usize].clone())
     }
 
-    fn change_to(&mut self, planner: &Planner, chain: impl Fn(Direction, &Arc<Chain>) -> Arc<Chain>) -> Diff {
+    fn change_to(
+        &mut self,
+        planner: &Planner,
+        waits: impl Fn(IpAddr) -> bool,
+        chain: impl Fn(Direction, &Arc<Chain>) -> Arc<Chain>,
+    ) -> Diff {
         let family = self.family;
         let subjects = planner.chains().filter(|((_, ip), _)| family.has(*ip));
         let of_pod = |((direction, ip), planned)| {
@@ -73,7 +97,10 @@ impl Layout {
         };
         let barred = planner.barred_from_cache().iter().filter(|(ip, _)| family.has(*ip));
         let barred = barred.map(|&(ip, protocol)| Element::BarredFromCache(ip, protocol));
-        let old = std::mem::replace(&mut self.elements, subjects.flat_map(of_pod).chain(barred).collect());
+        let mut new: HashSet<_> = subjects.flat_map(of_pod).chain(barred).collect();
+        new.retain(|element| !waits(element.address()));
+        new.extend(self.elements.iter().filter(|element| waits(element.address())).cloned());
+        let old = std::mem::replace(&mut self.elements, new);
 
         let mut diff = Diff {
             added: self.elements.difference(&old).cloned().collect(),

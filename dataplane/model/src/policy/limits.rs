@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Add;
 
-use super::tenant::{Candidate, Tenant};
+use super::tenant::{Candidate, Tenants};
 use super::{Content, Set};
 use crate::Digest;
 use crate::services::Name;
@@ -21,8 +21,10 @@ pub struct Cost {
 }
 
 pub const POLICY_LIMIT: Cost = Cost { rules: 2000, sets: 500, terms: 5000, elements: 300_000 };
-pub const NAMESPACE_LIMIT: Cost = Cost { rules: 5000, sets: 1000, terms: 10_000, elements: 300_000 };
-pub const NODE_LIMIT: Cost = Cost { rules: 50_000, sets: 5000, terms: 50_000, elements: 1_000_000 };
+const NAMESPACE_LIMIT: Cost = Cost { rules: 5000, sets: 1000, terms: 10_000, elements: 300_000 };
+const NODE_LIMIT: Cost = Cost { rules: 50_000, sets: 5000, terms: 50_000, elements: 1_000_000 };
+/// A namespace within this is written in a few milliseconds.
+const SMALL: Cost = Cost { rules: 250, sets: 50, terms: usize::MAX, elements: 15_000 };
 
 impl Add for Cost {
     type Output = Self;
@@ -95,16 +97,24 @@ impl Account {
     }
 }
 
-/// Of the candidates that are `eligible`, those that do not fit, each with the cause. `members` counts a set's pods.
+#[derive(Debug, Default)]
+pub(super) struct Admission {
+    /// Each with the cause.
+    pub refused: BTreeMap<Name, String>,
+    /// The namespaces whose policies take long to write.
+    pub large: HashSet<Box<str>>,
+}
+
+/// Decides on the candidates that are `eligible`. `members` counts a set's pods.
 ///
 /// Modest namespaces are served first, so a full node refuses the largest. Within a namespace, older policies are.
 /// So the outcome does not depend on the order in which objects came.
-pub(super) fn refuse<'a>(
-    tenants: impl Iterator<Item = &'a Tenant>,
+pub(super) fn admit<'a>(
+    tenants: &'a Tenants,
     eligible: impl Fn(&Candidate) -> bool,
     members: impl Fn(&Set) -> usize,
-) -> BTreeMap<Name, String> {
-    let mut refused = BTreeMap::new();
+) -> Admission {
+    let (mut refused, mut large) = (BTreeMap::new(), HashSet::new());
     let mut fit = |bills: &mut Vec<(&Name, Bill)>, account: &mut Account| {
         bills.retain(|(name, bill)| {
             let excess = Account::new("it", POLICY_LIMIT).excess(bill).or_else(|| account.excess(bill));
@@ -120,15 +130,18 @@ pub(super) fn refuse<'a>(
         (&candidate.policy.name, Bill { rules: candidate.rules(), sets })
     };
     let mut namespaces = Vec::new();
-    for tenant in tenants {
+    for (namespace, tenant) in tenants {
         let mut bills = tenant.candidates.iter().filter(|it| eligible(it)).map(bill).collect();
         let mut account = Account::new("its namespace's policies on this node", NAMESPACE_LIMIT);
         fit(&mut bills, &mut account);
+        if account.spent.against(SMALL).iter().any(|(_, cost, limit)| cost > limit) {
+            large.insert(namespace.clone());
+        }
         let share = account.spent.against(NODE_LIMIT).map(|(_, cost, limit)| 1_000_000 * cost / limit);
         namespaces.push((share.into_iter().max(), bills));
     }
     namespaces.sort_by_key(|it| it.0);
     let mut node = Account::new("the policies on this node", NODE_LIMIT);
     namespaces.iter_mut().for_each(|(_, bills)| fit(bills, &mut node));
-    refused
+    Admission { refused, large }
 }

@@ -7,21 +7,14 @@ use std::sync::Arc;
 use super::census::Census;
 use super::compile::Compiled;
 use super::directory::{Directory, Owner};
-use super::tenant::{Candidate, Isolation, Tenant};
+use super::ledger::Ledger;
+use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
-    Chain, Clause, ClusterDns, Connection, Decision, Direction, Lease, Member, Namespace, Pod, Policy, Reason, Set,
-    Verdict, limits,
+    Chain, Changes, Clause, ClusterDns, Connection, Decision, Direction, Lease, Member, Namespace, Pod, Policy, Reason,
+    Set, Verdict,
 };
 use crate::services::Name;
 use crate::{Family, Protocol, Refusal};
-
-#[derive(Debug, Default)]
-pub struct Changes {
-    /// Members that came (`true`) or went, of sets that were in force before too.
-    pub members: Vec<(Arc<Set>, Member, bool)>,
-    /// Only those that are new.
-    pub refusals: Vec<Refusal>,
-}
 
 #[derive(Debug)]
 struct Held {
@@ -42,14 +35,8 @@ pub struct Planner {
     /// The namespaces whose pods here, or whose policies, have changed.
     stale: HashSet<Box<str>>,
     local: BTreeSet<IpAddr>,
-    tenants: BTreeMap<Box<str>, Tenant>,
-    /// The policies that are too large whatever their selectors match. Their sets are never looked at.
-    oversized: BTreeMap<Name, String>,
-    /// The number of members of each set that the other policies have, and that follows pods.
-    sizes: HashMap<Arc<Set>, usize>,
-    refused: BTreeMap<Name, String>,
-    /// The sets of the policies that are not refused.
-    in_force: HashSet<Arc<Set>>,
+    tenants: Tenants,
+    ledger: Ledger,
     isolated: BTreeMap<(Direction, IpAddr), Isolation>,
     barred_from_cache: BTreeSet<(IpAddr, Protocol)>,
 }
@@ -92,7 +79,7 @@ impl Planner {
         {
             self.stale.insert(name.namespace().into());
             // If this version is refused too, that is news.
-            self.refused.remove(&name);
+            self.ledger.admission.refused.remove(&name);
         }
     }
 
@@ -103,9 +90,8 @@ impl Planner {
             return false;
         };
         held.deleted = true;
-        let selects =
-            |owner: Owner| owner.name.namespace() == name.namespace() && held.policy.pods.matches(&owner.pod.labels);
-        self.local.iter().filter_map(|&ip| self.directory.resolve(ip)).any(selects)
+        let mut candidates = self.tenants.get(name.namespace()).into_iter().flat_map(|tenant| &tenant.candidates);
+        candidates.any(|candidate| candidate.policy.name == *name)
     }
 
     /// Drops a deleted policy, unless its namespace is `terminating`. Then it goes with the namespace.
@@ -156,45 +142,9 @@ impl Planner {
         let mut stale = std::mem::take(&mut self.stale);
         stale.retain(|namespace| self.select(namespace));
 
-        // Members are counted before any is listed, so a policy that is too large is never built.
-        let tracked: Vec<_> = self.sizes.keys().cloned().collect();
-        let sets: Vec<_> = tracked.iter().collect();
-        let old: Vec<_> = touched.iter().filter_map(|(ip, old)| Some((*ip, old.as_ref()?))).collect();
-        let new: Vec<_> = touched.iter().filter_map(|(ip, _)| Some((*ip, self.directory.owner(*ip)?))).collect();
-        let (before, after) = (Census::new(&sets, &old), Census::new(&sets, &new));
-        let counts = sets.iter().map(|&set| (set, before.count(set), after.count(set)));
-        let affected: Vec<_> = counts.filter(|&(_, old, new)| old + new > 0).collect();
-        for &(set, old, new) in &affected {
-            self.sizes.entry(set.clone()).and_modify(|size| *size = *size + new - old);
-        }
-
-        let mut changes = Changes::default();
-        let mut were_in_force = None;
-        if !stale.is_empty() || affected.iter().any(|(_, old, new)| old != new) {
-            if !stale.is_empty() {
-                self.oversized = limits::refuse(self.tenants.values(), |_| true, |_| 0);
-                count_members(&mut self.sizes, &self.tenants, &self.oversized, &self.directory);
-            }
-            let is_eligible = |it: &Candidate| !self.oversized.contains_key(&it.policy.name);
-            let size = |set: &Set| self.sizes.get(set).copied().unwrap_or(0);
-            let mut refused = limits::refuse(self.tenants.values(), is_eligible, size);
-            refused.extend(self.oversized.clone());
-            let known = std::mem::replace(&mut self.refused, refused);
-            let fresh = self.refused.iter().filter(|(name, _)| !known.contains_key(name));
-            changes.refusals =
-                fresh.map(|(name, cause)| Refusal { object: name.clone(), cause: cause.clone() }).collect();
-            let lifted = known.keys().filter(|name| !self.refused.contains_key(name));
-            stale.extend(lifted.chain(changes.refusals.iter().map(|it| &it.object)).map(|it| it.namespace().into()));
-            let in_force = sets_of(&self.tenants, &self.refused).cloned().collect();
-            were_in_force = Some(std::mem::replace(&mut self.in_force, in_force));
-        }
-        let stays = |set| self.in_force.contains(set) && were_in_force.as_ref().is_none_or(|all| all.contains(set));
-        for (set, ..) in affected.into_iter().filter(|(set, ..)| stays(*set)) {
-            let (old, new) = (before.members(set), after.members(set));
-            changes.members.extend(old.difference(&new).map(|&member| (set.clone(), member, false)));
-            changes.members.extend(new.difference(&old).map(|&member| (set.clone(), member, true)));
-        }
-
+        let changes = self.ledger.update(&self.tenants, !stale.is_empty(), &self.directory, &touched);
+        let readmitted = changes.refusals.iter().map(|refusal| &refusal.object).chain(&changes.lifted);
+        stale.extend(readmitted.map(|policy| policy.namespace().into()));
         subjects.extend(stale.iter().flat_map(|namespace| self.isolate(namespace)).collect::<Vec<_>>());
         let moves_dns = touched.iter().any(|(ip, _)| self.cluster_dns.has_server(*ip));
         if std::mem::take(&mut self.cluster_dns.changed) || moves_dns {
@@ -245,7 +195,7 @@ impl Planner {
         let (mut addresses, is_terminating) = (Vec::new(), self.directory.is_terminating(namespace));
         let Some(tenant) = self.tenants.get(namespace) else { return addresses };
         for direction in Direction::ALL {
-            for (ip, isolation) in tenant.isolation(direction, &self.refused) {
+            for (ip, isolation) in tenant.isolation(direction, &self.ledger.admission.refused) {
                 let inherited = is_terminating && self.inherited.contains(&(direction, ip));
                 let isolation =
                     isolation.or_else(|| inherited.then(|| Isolation::total(direction, Reason::Terminating)));
@@ -277,28 +227,6 @@ impl Planner {
     }
 }
 
-fn sets_of<'a>(
-    tenants: &'a BTreeMap<Box<str>, Tenant>,
-    except: &'a BTreeMap<Name, String>,
-) -> impl Iterator<Item = &'a Arc<Set>> {
-    let policies = tenants.values().flat_map(|tenant| &tenant.candidates).map(|it| &it.policy);
-    policies.filter(|it| !except.contains_key(&it.name)).flat_map(|it| &it.sets).filter(|set| set.follows_pods())
-}
-
-/// Leaves `sizes` with just the sets of the policies that are not `oversized`.
-fn count_members(
-    sizes: &mut HashMap<Arc<Set>, usize>,
-    tenants: &BTreeMap<Box<str>, Tenant>,
-    oversized: &BTreeMap<Name, String>,
-    directory: &Directory,
-) {
-    let wanted: HashSet<_> = sets_of(tenants, oversized).collect();
-    sizes.retain(|set, _| wanted.contains(set));
-    let new: Vec<_> = wanted.into_iter().filter(|set| !sizes.contains_key(*set)).collect();
-    let census = Census::new(&new, &directory.candidates(&new));
-    sizes.extend(new.iter().map(|&set| (set.clone(), census.count(set))));
-}
-
 /// What holds as of the last plan.
 impl Planner {
     /// The chain of each pod that is isolated in a direction.
@@ -321,11 +249,16 @@ impl Planner {
 
     /// Of the policies that select a pod here.
     pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
-        self.refused.iter().map(|(name, cause)| Refusal { object: name.clone(), cause: cause.clone() })
+        self.ledger.refusals()
     }
 
     pub fn owner(&self, ip: IpAddr) -> Option<&Name> {
         self.directory.owner(ip).map(|owner| &owner.name)
+    }
+
+    pub fn has_large_policies(&self, ip: IpAddr) -> bool {
+        let large = &self.ledger.admission.large;
+        !large.is_empty() && self.owner(ip).is_some_and(|pod| large.contains(pod.namespace()))
     }
 
     pub fn is_local(&self, ip: IpAddr) -> bool {

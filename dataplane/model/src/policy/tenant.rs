@@ -14,6 +14,9 @@ use crate::services::Name;
 /// The most policies that a [`Reason`] lists.
 const NAMED: usize = 20;
 
+/// By namespace.
+pub(super) type Tenants = BTreeMap<Box<str>, Tenant>;
+
 /// A policy that selects a pod here.
 #[derive(Debug)]
 pub(super) struct Candidate {

@@ -37,9 +37,7 @@ impl Step {
         match self {
             Self::Drop => Fate::NoLocalEndpoints,
             Self::Reject => Fate::NoEndpoints,
-            Self::Pick { .. } | Self::PickShared { .. } | Self::Sticky { .. } => {
-                Fate::Forwarded { policy, masqueraded }
-            }
+            Self::Pick(_) | Self::PickShared { .. } | Self::Sticky { .. } => Fate::Forwarded { policy, masqueraded },
             Self::Masquerade { spare_pods, then } => then.follow(client, policy, !(*spare_pods && client.is_pod)),
             Self::Split { inside, .. } if client.is_pod || client.is_node => {
                 inside.follow(client, Policy::Cluster, !client.is_pod)

@@ -1,7 +1,7 @@
 //! The planner's input: the little of each API object that decides where packets go.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -107,4 +107,6 @@ pub struct LocalNode {
     pub addresses: Vec<IpAddr>,
     /// The addresses on which NodePorts answer.
     pub node_port_addresses: Vec<IpAddr>,
+    /// The TCP addresses that the agent lives by. An external IP on one would cut it off, for good.
+    pub lifelines: Vec<SocketAddr>,
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::{AffinityId, Kind, List, Masquerade, Policy, PortPlan, Route, Scope, SharedList, Step};
+use super::{AffinityId, EndpointMap, Kind, List, Masquerade, Policy, PortPlan, Route, SharedList, Step};
 use crate::Frontend;
 use crate::counted::Counted;
 
@@ -17,10 +17,10 @@ pub enum Element {
     Hairpin(IpAddr),
 }
 
-/// One transaction: add the lists and the chains, then remove, then add the elements.
+/// One transaction: add the maps and the chains, then remove, then add the elements.
 #[derive(Debug, Default)]
 pub struct Diff {
-    pub lists: Vec<SharedList>,
+    pub maps: Vec<EndpointMap>,
     pub chains: Vec<Arc<Step>>,
     pub removed: Vec<Element>,
     pub added: Vec<Element>,
@@ -60,7 +60,7 @@ struct Shared {
 #[derive(Debug)]
 pub struct Idle {
     pub steps: HashSet<Arc<Step>>,
-    pub lists: HashSet<SharedList>,
+    pub maps: HashSet<EndpointMap>,
 }
 
 #[derive(Debug)]
@@ -68,16 +68,16 @@ pub struct Layout {
     masquerade: Masquerade,
     frontends: HashMap<Frontend, Installed>,
     steps: Counted<Arc<Step>>,
-    lists: Counted<SharedList>,
+    maps: Counted<EndpointMap>,
     /// The idle ones too.
-    shared: HashMap<SharedList, Shared>,
+    shared: HashMap<EndpointMap, Shared>,
     cluster_ips: Counted<IpAddr>,
     hairpins: Counted<IpAddr>,
     affinity: Counted<AffinityId>,
     /// Chains that nothing uses. They wait for a sweep, since older kernels refuse to delete
     /// a chain right after the last element that pointed to it.
     idle_steps: HashSet<Arc<Step>>,
-    idle_lists: HashSet<SharedList>,
+    idle_maps: HashSet<EndpointMap>,
     idle_affinity: HashSet<AffinityId>,
 }
 
@@ -87,13 +87,13 @@ impl Layout {
             masquerade,
             frontends: HashMap::new(),
             steps: Counted::default(),
-            lists: Counted::default(),
+            maps: Counted::default(),
             shared: HashMap::new(),
             cluster_ips: Counted::default(),
             hairpins: Counted::default(),
             affinity: Counted::default(),
             idle_steps: HashSet::new(),
-            idle_lists: HashSet::new(),
+            idle_maps: HashSet::new(),
             idle_affinity: HashSet::new(),
         }
     }
@@ -111,7 +111,7 @@ impl Layout {
             diff.added.extend(came.into_iter().map(element));
             diff.removed.extend(went.into_iter().map(element));
         }
-        diff.lists = wake(self.lists.settle(), &mut self.idle_lists).fresh;
+        diff.maps = wake(self.maps.settle(), &mut self.idle_maps).fresh;
         diff.chains = wake(self.steps.settle(), &mut self.idle_steps).fresh;
         diff.returned = wake(self.affinity.settle(), &mut self.idle_affinity).returned;
         diff
@@ -130,9 +130,15 @@ impl Layout {
             diff.added.extend(new.as_ref().map(verdict));
         }
         for policy in [Policy::Cluster, Policy::Local] {
-            let list = List { scope: Scope::of(frontend), policy };
             let (before, after) = (slots(old.as_ref(), policy), slots(new.as_ref(), policy));
-            diff.compare(before, after, |index, endpoint| Element::Endpoint { frontend, list, index, endpoint });
+            let element = |list| move |index, endpoint| Element::Endpoint { frontend, list, index, endpoint };
+            let [from, to] = [before, after].map(|slots| List::of(frontend, policy, slots));
+            if from == to {
+                diff.compare(before, after, element(to));
+            } else {
+                diff.compare(before, &[], element(from));
+                diff.compare(&[], after, element(to));
+            }
         }
         if let Some(new) = new {
             self.frontends.insert(frontend, new);
@@ -145,7 +151,7 @@ impl Layout {
         let mut lists: [Box<[SocketAddr]>; 2] = Default::default();
         for step in step.closure() {
             match **step {
-                Step::Pick { list: List { policy, .. }, .. } => {
+                Step::Pick(List { policy, .. }) => {
                     lists[policy as usize] = refill(slots(old, policy), route.plan.endpoints(policy));
                 }
                 Step::PickShared { list, .. } => self.share(list, &route.plan, diff),
@@ -159,14 +165,14 @@ impl Layout {
 
     /// The first frontend that comes with a new plan brings the list up to date, for all of them.
     fn share(&mut self, list: SharedList, plan: &Arc<PortPlan>, diff: &mut Diff) {
-        let old = self.shared.get(&list);
+        let old = self.shared.get(&EndpointMap::Shared(list));
         if old.is_some_and(|old| Arc::ptr_eq(&old.plan, plan)) {
             return;
         }
         let before = old.map_or(&[][..], |old| &old.slots);
         let slots = refill(before, plan.endpoints(list.policy));
         diff.compare(before, &slots, |index, endpoint| Element::SharedEndpoint { list, index, endpoint });
-        self.shared.insert(list, Shared { plan: plan.clone(), slots });
+        self.shared.insert(EndpointMap::Shared(list), Shared { plan: plan.clone(), slots });
     }
 
     /// Holds or releases all that `installed` shares with other frontends.
@@ -177,7 +183,8 @@ impl Layout {
                 Step::Sticky { endpoints, .. } => {
                     endpoints.iter().for_each(|(id, _)| _ = self.affinity.adjust(id, hold))
                 }
-                Step::PickShared { list, .. } => _ = self.lists.adjust(list, hold),
+                Step::Pick(list) => _ = self.maps.adjust(&EndpointMap::Common(*list), hold),
+                Step::PickShared { list, .. } => _ = self.maps.adjust(&EndpointMap::Shared(*list), hold),
                 _ => {}
             }
         }
@@ -201,7 +208,8 @@ impl Layout {
         let installed = self.frontends.get(&frontend)?;
         let mut elements = vec![Element::Verdict { frontend, step: installed.step.clone() }];
         for policy in [Policy::Cluster, Policy::Local] {
-            let (list, slots) = (List { scope: Scope::of(frontend), policy }, slots(Some(installed), policy));
+            let slots = slots(Some(installed), policy);
+            let list = List::of(frontend, policy, slots);
             elements.extend((0..).zip(slots).map(|(index, &endpoint)| Element::Endpoint {
                 frontend,
                 list,
@@ -211,7 +219,7 @@ impl Layout {
         }
         for step in installed.step.closure() {
             if let Step::PickShared { list, .. } = **step {
-                let slots = (0..).zip(&self.shared.get(&list)?.slots);
+                let slots = (0..).zip(&self.shared.get(&EndpointMap::Shared(list))?.slots);
                 elements.extend(slots.map(|(index, &endpoint)| Element::SharedEndpoint { list, index, endpoint }));
             }
         }
@@ -229,14 +237,14 @@ impl Layout {
             Step::Allow { ranges, .. } => ranges.len(),
             _ => 1,
         };
-        let elements = self.idle_lists.iter().filter_map(|list| self.shared.get(list)).map(|it| it.slots.len());
+        let elements = self.idle_maps.iter().filter_map(|map| self.shared.get(map)).map(|it| it.slots.len());
         self.idle_steps.iter().map(rules).chain(elements).sum()
     }
 
     /// Forgets what is idle, and returns it.
     pub fn take_idle(&mut self) -> Idle {
-        self.idle_lists.iter().for_each(|list| drop(self.shared.remove(list)));
-        Idle { steps: std::mem::take(&mut self.idle_steps), lists: std::mem::take(&mut self.idle_lists) }
+        self.idle_maps.iter().for_each(|map| drop(self.shared.remove(map)));
+        Idle { steps: std::mem::take(&mut self.idle_steps), maps: std::mem::take(&mut self.idle_maps) }
     }
 
     /// Forgets the unused affinity ids, and says whether there were any.

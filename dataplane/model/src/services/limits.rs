@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use super::{Name, Place, Policy, PortPlan, Service, Slice};
 use crate::Family;
 
-pub const SERVICE_LIMIT: usize = 200_000;
-pub const NAMESPACE_LIMIT: usize = 1_000_000;
-pub const NODE_LIMIT: usize = 4_000_000;
+pub(super) const SERVICE_LIMIT: usize = 200_000;
+const NAMESPACE_LIMIT: usize = 1_000_000;
+const NODE_LIMIT: usize = 4_000_000;
 /// The last of the node's room is kept for namespaces that cost no more than [`MODEST`].
 const RESERVE: usize = 1_000_000;
 const MODEST: usize = 10_000;
@@ -18,7 +18,7 @@ const MAX_STICKY_ENDPOINTS: usize = 5000;
 
 /// The kernel walks all frontends, and the rules that each leads to, whenever one is added.
 const FRONTEND: usize = 4;
-const RULE: usize = 10;
+const RULE: usize = 16;
 const MAP: usize = 200;
 
 /// Whether a port's endpoints get one map for all its frontends, instead of a copy for each in the common maps.
@@ -50,7 +50,8 @@ pub(super) fn cost(service: &Service, slices: &[&Slice]) -> usize {
             let frontends = 1 + usize::from(port.node_port.is_some()) + balancers + externals;
             let sticky_rules = if service.affinity_seconds.is_some() { 2 * (all + local) } else { 0 };
             let endpoints = match service.affinity_seconds {
-                Some(_) => sticky_rules * (RULE + frontends),
+                // A port with affinity has chains of its own, with a few more rules.
+                Some(_) => (sticky_rules + 4) * RULE + sticky_rules * frontends,
                 None if shares_endpoints(frontends, all) => all + local + MAP * (1 + usize::from(local > 0)),
                 None => frontends * (all + local),
             };

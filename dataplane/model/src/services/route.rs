@@ -74,6 +74,13 @@ impl ServicePlan {
         node: &LocalNode,
         cost: usize,
     ) -> Result<Self, String> {
+        let takes = |lifeline: &&SocketAddr| {
+            service.external_ips.contains(&lifeline.ip())
+                && service.ports.iter().any(|it| (it.protocol, it.port) == (Protocol::Tcp, lifeline.port()))
+        };
+        if let Some(lifeline) = node.lifelines.iter().find(takes) {
+            return Err(format!("an external IP would take {lifeline}, the API server's or the agent's health port"));
+        }
         let mut whole = Self { cost, ..Self::default() };
         for &cluster_ip in &service.cluster_ips {
             let family = Family::of(cluster_ip);

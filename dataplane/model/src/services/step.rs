@@ -37,11 +37,20 @@ impl Scope {
     }
 }
 
-/// One of the maps from a frontend and an index to an endpoint.
+/// A map from a frontend and an index to an endpoint, for all frontends that have `count` endpoints.
+///
+/// The kernel walks a whole map for each new chain that uses it. So each count, which has its chain, has its map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct List {
     pub scope: Scope,
     pub policy: Policy,
+    pub count: u32,
+}
+
+impl List {
+    pub fn of(frontend: Frontend, policy: Policy, endpoints: &[SocketAddr]) -> Self {
+        Self { scope: Scope::of(frontend), policy, count: endpoints.len() as u32 }
+    }
 }
 
 /// A map from an index to an endpoint, which all the frontends of one large Service port use.
@@ -50,6 +59,12 @@ pub struct SharedList {
     pub id: Digest,
     pub protocol: Protocol,
     pub policy: Policy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum EndpointMap {
+    Common(List),
+    Shared(SharedList),
 }
 
 /// Names one endpoint of one Service port in the kernel's affinity records.
@@ -69,11 +84,8 @@ impl AffinityId {
 pub enum Step {
     Drop,
     Reject,
-    /// Translate to one of the frontend's `count` entries in `list`, at random.
-    Pick {
-        list: List,
-        count: u32,
-    },
+    /// Translate to one of the frontend's entries in the list, at random.
+    Pick(List),
     PickShared {
         list: SharedList,
         count: u32,
@@ -103,7 +115,7 @@ pub enum Step {
 impl Step {
     pub fn new(frontend: Frontend, route: &Route, masquerade: Masquerade) -> Self {
         let plan = &*route.plan;
-        let pick = |policy| Self::pick(List { scope: Scope::of(frontend), policy }, plan);
+        let pick = |policy| Self::pick(frontend, policy, plan);
         let step = match (route.kind, plan.external_policy) {
             _ if plan.endpoints(Policy::Cluster).is_empty() => Self::Reject,
             (Kind::ClusterIp, _) => match (pick(plan.internal_policy), masquerade) {
@@ -122,18 +134,17 @@ impl Step {
         }
     }
 
-    fn pick(list: List, plan: &PortPlan) -> Self {
-        match (plan.endpoints(list.policy), plan.affinity_seconds) {
+    fn pick(frontend: Frontend, policy: Policy, plan: &PortPlan) -> Self {
+        match (plan.endpoints(policy), plan.affinity_seconds) {
             ([], _) => Self::Drop,
             (endpoints, None) if plan.shares_endpoints => {
-                let (id, List { policy, .. }) =
-                    (Digest::of(&(&plan.service, plan.protocol, plan.port, list.policy)), list);
+                let id = Digest::of(&(&plan.service, plan.protocol, plan.port, policy));
                 Self::PickShared {
                     list: SharedList { id, protocol: plan.protocol, policy },
                     count: endpoints.len() as u32,
                 }
             }
-            (endpoints, None) => Self::Pick { list, count: endpoints.len() as u32 },
+            (endpoints, None) => Self::Pick(List::of(frontend, policy, endpoints)),
             (endpoints, Some(seconds)) => Self::Sticky {
                 protocol: plan.protocol,
                 seconds,
@@ -147,7 +158,7 @@ impl Step {
         let mut steps = match &**self {
             Self::Masquerade { then, .. } | Self::Allow { then, .. } => then.closure(),
             Self::Split { inside, outside } => [inside.closure(), outside.closure()].concat(),
-            Self::Drop | Self::Reject | Self::Pick { .. } | Self::PickShared { .. } | Self::Sticky { .. } => Vec::new(),
+            Self::Drop | Self::Reject | Self::Pick(_) | Self::PickShared { .. } | Self::Sticky { .. } => Vec::new(),
         };
         steps.push(self);
         steps

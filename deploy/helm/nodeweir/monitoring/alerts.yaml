@@ -24,6 +24,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A Service keeps old rules on {{ $labels.instance }}; see its Events"
+      - alert: NodeweirPolicyRefused
+        expr: nodeweir_refused_objects{job="nodeweir", kind="NetworkPolicy"} > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A NetworkPolicy is past a limit on {{ $labels.instance }}, and allows nothing there; see its Events"
+      - alert: NodeweirForgedPackets
+        expr: rate(nodeweir_forged_packets_total{job="nodeweir"}[5m]) > 1
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} drops packets for a forged {{ $labels.kind }}"
       - alert: NodeweirTablesFoughtOver
         expr: increase(nodeweir_table_repairs_total{job="nodeweir"}[15m]) > 5
         labels: {severity: warning}

@@ -54,6 +54,9 @@ spec:
             - --dra
             - {{ printf "--kubelet-dir=%s" .dra.kubeletDir | quote }}
             {{- end }}
+            {{- if eq (toString .lockTables) "false" }}
+            - --lock-tables=false
+            {{- end }}
             {{- if .apiServer.url }}
             - {{ printf "--master=%s" .apiServer.url | quote }}
             {{- end }}
