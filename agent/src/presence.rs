@@ -15,7 +15,7 @@ use crate::net;
 use crate::options::Flags;
 use crate::worker::Complaint;
 
-/// Version 0.1.0 holds one name with this prefix, which ends in a random hexadecimal number.
+/// An older agent holds one name with this prefix, which ends in a random hexadecimal number and names no feature.
 const PREFIX: &str = "nodeweir-agent-";
 
 /// Waits until no other agent runs any of this one's features, and claims them for the life of the process.

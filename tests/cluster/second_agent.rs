@@ -40,7 +40,7 @@ fn an_agent_with_other_features_runs_and_leaves_the_socket_alone() {
     drop(proxy);
     cluster.pod(&node, "default/late", json!({}));
 
-    // Version 0.1.0 does take the socket, and leaves it dead.
+    // An older agent does take the socket, and leaves it dead.
     let socket = node.folder("state-dir").join("agent.sock");
     std::fs::remove_file(&socket).unwrap();
     drop(std::os::unix::net::UnixListener::bind(&socket));

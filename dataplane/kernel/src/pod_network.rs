@@ -9,7 +9,7 @@ use crate::nft::Field::{Destination, Port, Source};
 use crate::nft::{Batch, Chain, DSTNAT, Element, Holds, Hook, RAW, Rule, SRCNAT, Set, Table, Verdict};
 use crate::{Error, Nftables};
 
-/// Version 0.1.0 only masqueraded here. Under this name, going back to it replaces the guards too.
+/// Older agents only masquerade here. Under this name, going back to one replaces the guards too.
 pub const TABLE: &str = "nodeweir-masquerade";
 pub const STANDBY: &str = "nodeweir-masquerade-standby";
 

@@ -113,10 +113,10 @@ fn without_the_lock_a_flush_is_repaired_with_policy_first() {
     siege.ends_with_a_new_policy(&cluster);
 }
 
-/// Version 0.1.0 has a table without flags, with base chains of the same names. It replaces one with flags by
+/// An older agent has a table without flags, with base chains of the same names. It replaces one with flags by
 /// deleting it and making it anew, in one transaction.
 #[test]
-fn the_table_passes_to_and_from_the_released_version() {
+fn the_table_passes_to_and_from_an_older_agent() {
     let cluster = Cluster::start();
     let mut node = node(&cluster, "a");
     let siege = Siege::begin(&cluster, &node);
