@@ -33,6 +33,9 @@ impl<'a> LabelIndex<'a> {
         let mut index = Self { all: RoaringBitmap::new(), keys };
         for (position, labels) in (0..).zip(labelled).filter_map(|(position, labels)| Some((position, labels?))) {
             index.all.insert(position);
+            if index.keys.is_empty() {
+                continue;
+            }
             for (key, value) in labels.pairs() {
                 if let Some(Key { present, values }) = index.keys.get_mut(key) {
                     present.insert(position);

@@ -8,6 +8,7 @@ use roaring::MultiOps;
 
 use super::census::LabelIndex;
 use super::{Content, Labels, Lease, Namespace, Pod, PodPeer, Set};
+use crate::Family;
 use crate::services::Name;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -128,7 +129,8 @@ impl Directory {
     }
 
     /// The owners in the namespaces from which any of `sets` can have members.
-    pub fn candidates(&self, sets: &[&Arc<Set>]) -> Vec<(IpAddr, &Owner)> {
+    pub fn candidates(&self, sets: &[&Arc<Set>], families: &[Family]) -> Vec<(IpAddr, &Owner)> {
+        let is_wanted = |ip: IpAddr| families.contains(&Family::of(ip));
         let (mut names, mut selectors) = (HashSet::<&str>::new(), HashSet::new());
         for set in sets {
             match &set.content {
@@ -139,7 +141,7 @@ impl Directory {
                 }),
                 Content::NamedPorts { namespace: Some(namespace), .. } => _ = names.insert(namespace),
                 Content::NamedPorts { namespace: None, .. } => {
-                    return self.owners.iter().map(|(&ip, owner)| (ip, owner)).collect();
+                    return self.owners.iter().map(|(&ip, owner)| (ip, owner)).filter(|it| is_wanted(it.0)).collect();
                 }
             }
         }
@@ -149,6 +151,7 @@ impl Directory {
             let selected = selectors.iter().map(|selector| index.select(selector)).union();
             names.extend(selected.iter().map(|position| &**all[position as usize].0));
         }
-        names.into_iter().flat_map(|namespace| self.owners_in(namespace)).collect()
+        let addresses = names.into_iter().filter_map(|namespace| self.by_namespace.get(namespace)).flatten();
+        addresses.filter(|&&ip| is_wanted(ip)).map(|&ip| (ip, &self.owners[&ip])).collect()
     }
 }

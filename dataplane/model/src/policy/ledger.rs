@@ -11,8 +11,8 @@ use super::directory::{Directory, Owner};
 use super::limits::{self, Admission};
 use super::tenant::{Candidate, Tenants};
 use super::{Member, Set};
-use crate::Refusal;
 use crate::services::Name;
+use crate::{Family, Refusal};
 
 #[derive(Debug, Default)]
 pub struct Changes {
@@ -74,7 +74,7 @@ impl Ledger {
         let wanted: HashSet<_> = pod_sets(tenants, &self.oversized).collect();
         self.sizes.retain(|set, _| wanted.contains(set));
         let new: Vec<_> = wanted.into_iter().filter(|set| !self.sizes.contains_key(*set)).collect();
-        let census = Census::new(&new, &directory.candidates(&new));
+        let census = Census::new(&new, &directory.candidates(&new, &Family::ALL));
         self.sizes.extend(new.iter().map(|&set| (set.clone(), census.count(set))));
     }
 

@@ -236,9 +236,7 @@ impl Planner {
 
     /// The pods of one family in each of `sets`.
     pub(super) fn members(&self, family: Family, sets: &[&Arc<Set>]) -> Vec<BTreeSet<Member>> {
-        let mut candidates = self.directory.candidates(sets);
-        candidates.retain(|(ip, _)| family.has(*ip));
-        let census = Census::new(sets, &candidates);
+        let census = Census::new(sets, &self.directory.candidates(sets, &[family]));
         sets.iter().map(|set| census.members(set)).collect()
     }
 
