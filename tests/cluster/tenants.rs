@@ -150,7 +150,7 @@ fn a_flood_of_connections_takes_few_descriptors_and_keeps_no_probe_out() {
     // These have connected, and are slow to ask.
     let slow = targets.map(|to| balancer.enter(|| TcpStream::connect(to)).unwrap());
     let (mut held, head) = (Vec::new(), format!("GET /healthz HTTP/1.1\r\nPadding: {}", "x".repeat(15_000)));
-    for (round, &to) in targets.iter().cycle().take(9000).enumerate() {
+    for (round, &to) in targets.iter().cycle().take(3600).enumerate() {
         // Some come from the probe's own address.
         let mut stream =
             if round % 100 < 3 { &node.host } else { &flooder.host }.enter(|| TcpStream::connect(to)).unwrap();

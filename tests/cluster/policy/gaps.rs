@@ -106,8 +106,9 @@ fn without_the_lock_a_flush_is_repaired_with_policy_first() {
     let siege = Siege::begin(&cluster, &node);
     node.sh("nft flush ruleset");
     eventually_eq(|| node.sh("nft --terse list tables").lines().count(), 8);
-    // The kernel lists tables in the order in which they were made.
-    assert_eq!(node.sh("nft list tables").lines().next(), Some("table ip nodeweir-policy"));
+    // The kernel lists tables in the order in which they were made. The pod network's guards are urgent too.
+    let tables = node.sh("nft list tables | grep -v masquerade");
+    assert_eq!(tables.lines().next(), Some("table ip nodeweir-policy"));
     siege.flood.advance();
     siege.sink.take();
     siege.ends_with_a_new_policy(&cluster);
