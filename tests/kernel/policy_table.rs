@@ -82,8 +82,11 @@ fn no_commit_or_load_passes_a_denied_packet_or_drops_an_allowed_one() {
     // The stranger is allowed some other port, and the port is allowed to some other peer.
     let rules = |round: u16| {
         let blocks = friend.addresses.iter().map(|&ip| Peer::Block { range: ip.into(), except: Vec::new() });
-        let friend =
-            if round % 3 == 0 { vec![from("friend")] } else { blocks.chain([from(&round.to_string())]).collect() };
+        let friend = if round.is_multiple_of(3) {
+            vec![from("friend")]
+        } else {
+            blocks.chain([from(&round.to_string())]).collect()
+        };
         vec![
             Rule { peers: Some(vec![from("stranger")]), ports: ports(Udp, &[(1, 1), (3, 3 + round % 5)]) },
             Rule { peers: Some(friend), ports: ports(Udp, &[(round, round), (4000, 4001)]) },
