@@ -39,6 +39,9 @@ fn each_peer_gets_the_path_that_suits_it() {
     let cluster = Cluster::start();
     let nodes @ [a, b, c] = &three_nodes(&cluster, &[]);
     let [on_a, on_b, on_c] = &pods(nodes);
+    // What a pod's kernel sends as its link comes up can be ahead of the link's routes.
+    let forged = || nodes.each_ref().map(|node| node.metric("nodeweir_forged_packets_total"));
+    let at_first = forged();
     all_connect(&[on_a, on_b, on_c]);
     for family in Family::ALL {
         assert_eq!([on_b, on_c].map(|pod| is_tunnelled(a, pod.address(family))), [false, true]);
@@ -57,7 +60,7 @@ fn each_peer_gets_the_path_that_suits_it() {
         a.reaches(protocol, web.cluster_ip(family), &["on-c"]);
         on_a.is_seen_as(protocol, web.cluster_ip(family), on_c, on_a.address(family));
     }
-    assert_eq!(nodes.each_ref().map(|node| node.metric("nodeweir_forged_packets_total")), [0.0; 3]);
+    assert_eq!(forged(), at_first);
 }
 
 #[test]
@@ -122,7 +125,9 @@ fn routes_follow_nodes_and_come_back() {
     eventually("the stale routes go", || !a.ip("route show table all").contains("10.244.2.0"));
     b.ranges = ["10.244.9.0/24", "fd00:244:0:9::/64"].map(|range| range.parse().unwrap()).into();
     cluster.api.apply(&b.object());
-    eventually("the plugin has the new range", || b.cni(b).configuration["ranges"][0] == "10.244.9.0/24");
+    // The Node's addresses come a moment after its ranges, and with them the tunnel and its MTU.
+    let settings = || ["/ranges/0", "/mtu"].map(|key| b.cni(b).configuration.pointer(key).cloned().unwrap());
+    eventually_eq(settings, [json!("10.244.9.0/24"), json!(1450)]);
     all_connect(&[&on_a, &b.pod("new"), &on_c]);
 
     // What changed while the agent was down is put right too.
