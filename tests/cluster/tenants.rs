@@ -158,7 +158,8 @@ fn a_flood_of_connections_takes_few_descriptors_and_keeps_no_probe_out() {
         held.push(stream);
         assert!(round % 100 != 0 || targets.iter().all(|&to| answers(&node, to) && answers(&balancer, to)));
     }
-    assert!(node.metric("process_open_fds") <= descriptors + 128.0 + 128.0 + 512.0);
+    // An evicted connection closes a moment after its successor is accepted.
+    assert!(node.metric("process_open_fds") <= descriptors + 128.0 + 128.0 + 512.0 + 32.0);
     assert!(node.agent().memory("VmRSS") < memory + 40 * 1024);
     for mut stream in slow {
         stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").unwrap();
