@@ -13,6 +13,7 @@ mod localhost;
 mod parity;
 mod pod_network;
 mod policy;
+mod released;
 mod second_agent;
 mod services;
 mod start_up;
