@@ -6,11 +6,14 @@ CARGO_TARGET_DIR ?= target
 SIZE ?= 1000
 ONLY ?=
 FUZZ_SECONDS ?= 60
+# For test-upgrade: the commit to upgrade from.
+RELEASED ?= 177b715
 
 DEBUG = $(CARGO_TARGET_DIR)/debug
+RELEASED_TREE = $(NODEWEIR_CACHE)/released/$(RELEASED)
 STATIC_PLUGIN = -p nodeweir-cni --bin nodeweir-cni -- -C target-feature=+crt-static
 
-.PHONY: build image dist demo manifest lint lab debug-dist test test-release test-old-kernel soak fuzz bench
+.PHONY: build image dist demo manifest lint lab debug-dist test test-release test-old-kernel test-upgrade soak fuzz bench
 
 build:
 	@scripts/setup build
@@ -34,7 +37,7 @@ manifest:
 lint:
 	@scripts/setup build lint
 	cargo fmt --all --check
-	cargo clippy --locked --all-targets --test soak -- -D warnings
+	cargo clippy --locked --all-targets --test soak --test upgrade -- -D warnings
 	cargo clippy --locked -p nodeweir-fuzz --no-default-features -- -D warnings
 	RUSTC_BOOTSTRAP=1 cargo clippy --locked -p nodeweir-ebpf --target bpfel-unknown-none -Z build-std=core -- -D warnings
 	shellcheck .ci/run $$(find scripts -type f)
@@ -65,6 +68,15 @@ test-old-kernel: build
 	@scripts/setup lab qemu
 	scripts/lab/old-kernel $(NODEWEIR_CACHE) $$(cargo test --locked --test kernel --no-run --message-format json | \
 	  jq -r 'select(.target.name == "kernel").executable // empty') --include-ignored --test-threads 1 $(ONLY)
+
+$(RELEASED_TREE)/dist/nodeweir-cni:
+	mkdir -p $(RELEASED_TREE)
+	git archive --output $(RELEASED_TREE)/source.tar $(RELEASED)
+	tar -xf $(RELEASED_TREE)/source.tar -C $(RELEASED_TREE)
+	make -C $(RELEASED_TREE) build CARGO_TARGET_DIR=target
+
+test-upgrade: build lab $(RELEASED_TREE)/dist/nodeweir-cni
+	NODEWEIR_RELEASED=$(RELEASED_TREE)/dist cargo test --locked --test upgrade -- --nocapture
 
 soak: build lab
 	cargo test --locked --test soak -- --nocapture

@@ -16,6 +16,8 @@ pub struct Node {
     pub host: Host,
     pub ranges: Vec<IpNet>,
     pub kubeconfig: PathBuf,
+    /// The `nodeweir` that the next agent and the commands run. An agent installs the plugin from beside it.
+    pub program: PathBuf,
     /// Set to `None` to kill it.
     pub agent: Option<Process>,
     pub kube_proxy: Option<Process>,
@@ -32,6 +34,7 @@ impl Node {
             host,
             ranges: ranges.iter().map(|range| range.parse().unwrap()).collect(),
             kubeconfig: Api::kubeconfig("nodeweir", Api::URL),
+            program: binary("nodeweir"),
             agent: None,
             kube_proxy: None,
             port_offset: 0,
@@ -81,7 +84,7 @@ impl Node {
     }
 
     pub fn agent_command(&self) -> Command {
-        let mut command = self.command(binary("nodeweir"));
+        let mut command = self.command(&self.program);
         command.arg("agent").args(self.common_flags()).arg("--kubeconfig").arg(&self.kubeconfig);
         command.arg("--kubelet-dir").arg(self.folder("kubelet")).arg("--nri-socket").arg(self.folder("nri.sock"));
         for folder in FOLDERS {
@@ -128,7 +131,7 @@ impl Node {
 
     /// One of the commands for operators, with this node's folders.
     pub fn run(&self, arguments: &str) -> Result<String, String> {
-        let mut command = self.command(binary("nodeweir"));
+        let mut command = self.command(&self.program);
         let all = ["cleanup", "doctor", "agent"].iter().any(|name| arguments.starts_with(name));
         command.args(arguments.split(' '));
         for folder in &FOLDERS[..if all { 4 } else { 1 }] {
@@ -185,7 +188,8 @@ impl Node {
         self.attach(name, |host| self.cni(host).with(json!({"runtimeConfig": runtime_config})))
     }
 
-    pub(crate) fn attach(&self, name: &str, call: impl FnOnce(&Host) -> Call) -> Pod {
+    /// A pod that `call` adds.
+    pub fn attach(&self, name: &str, call: impl FnOnce(&Host) -> Call) -> Pod {
         let mut host = Host::new(name);
         let call = call(&host);
         host.addresses = Call::addresses(&call.run("ADD").unwrap());
