@@ -1,24 +1,14 @@
 //! To show that nothing passes: datagrams at full speed, counted where they arrive.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
 
+use crate::background::Background;
 use crate::{Family, Host, eventually};
 
-/// It stops by itself, should its test hang.
-const LONGEST: Duration = Duration::from_mins(10);
-
 /// It stops when dropped.
-pub struct Flood {
-    stop: Arc<AtomicBool>,
-    rounds: Arc<AtomicU64>,
-    sender: Option<JoinHandle<()>>,
-}
+pub struct Flood(Background<()>);
 
 impl Flood {
     pub fn start(client: &Host, targets: &[SocketAddr]) -> Self {
@@ -28,30 +18,16 @@ impl Flood {
 
     /// Each socket in turn sends its datagram.
     pub fn of(streams: Vec<(UdpSocket, SocketAddr, Vec<u8>)>) -> Self {
-        let (stop, rounds) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicU64::new(0)));
-        let (stopped, counted, started) = (stop.clone(), rounds.clone(), Instant::now());
-        let sender = thread::spawn(move || {
-            while !stopped.load(Relaxed) && started.elapsed() < LONGEST {
-                streams.iter().for_each(|(socket, to, datagram)| _ = socket.send_to(datagram, to).unwrap());
-                counted.fetch_add(1, Relaxed);
-            }
-        });
-        let flood = Self { stop, rounds, sender: Some(sender) };
+        let flood = Self(Background::start(move |()| {
+            streams.iter().for_each(|(socket, to, datagram)| _ = socket.send_to(datagram, to).unwrap());
+        }));
         flood.advance();
         flood
     }
 
     /// Waits until each stream has sent a thousand more.
     pub fn advance(&self) {
-        let before = self.rounds.load(Relaxed);
-        eventually("the flood goes on", || self.rounds.load(Relaxed) > before + 1000);
-    }
-}
-
-impl Drop for Flood {
-    fn drop(&mut self) {
-        self.stop.store(true, Relaxed);
-        self.sender.take().map(JoinHandle::join);
+        self.0.advance(1000);
     }
 }
 

@@ -13,6 +13,7 @@
 //! Everything here panics on failure, with what it knows.
 
 mod api;
+mod background;
 mod cluster;
 mod cni;
 pub mod dns;

@@ -2,15 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::Duration;
 
-use crate::{Host, Outcome, Protocol, eventually};
-
-/// It stops by itself, should its test hang.
-const LONGEST: Duration = Duration::from_mins(20);
+use crate::background::Background;
+use crate::{Host, Outcome, Protocol};
 
 #[derive(Debug, Default)]
 pub struct Tally {
@@ -20,11 +16,8 @@ pub struct Tally {
     pub outcomes: BTreeMap<String, u32>,
 }
 
-pub struct Traffic {
-    stop: Arc<AtomicBool>,
-    rounds: Arc<AtomicU32>,
-    worker: Option<JoinHandle<Tally>>,
-}
+/// It stops when dropped.
+pub struct Traffic(Background<Tally>);
 
 impl Traffic {
     /// A new connection to each target in turn, about every millisecond.
@@ -34,35 +27,25 @@ impl Traffic {
     }
 
     pub fn of(round: impl Fn() -> Vec<Outcome> + Send + 'static) -> Self {
-        let (stop, rounds) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicU32::new(0)));
-        let (stopped, counted, started) = (stop.clone(), rounds.clone(), Instant::now());
-        let worker = thread::spawn(move || {
-            let mut tally = Tally::default();
-            while !stopped.load(Relaxed) && started.elapsed() < LONGEST {
-                for outcome in round() {
-                    *if matches!(outcome, Outcome::Answered(_)) { &mut tally.answered } else { &mut tally.failed } += 1;
-                    *tally.outcomes.entry(outcome.label()).or_default() += 1;
-                }
-                counted.fetch_add(1, Relaxed);
-                thread::sleep(Duration::from_millis(1));
+        let traffic = Self(Background::start(move |tally: &mut Tally| {
+            for outcome in round() {
+                *if matches!(outcome, Outcome::Answered(_)) { &mut tally.answered } else { &mut tally.failed } += 1;
+                *tally.outcomes.entry(outcome.label()).or_default() += 1;
             }
-            tally
-        });
-        let traffic = Self { stop, rounds, worker: Some(worker) };
+            thread::sleep(Duration::from_millis(1));
+        }));
         traffic.advance();
         traffic
     }
 
     /// Waits for a round that began after this call.
     pub fn advance(&self) {
-        let before = self.rounds.load(Relaxed);
-        eventually("the traffic goes on", || self.rounds.load(Relaxed) > before + 1);
+        self.0.advance(1);
     }
 
-    pub fn finish(mut self) -> Tally {
+    pub fn finish(self) -> Tally {
         self.advance();
-        self.stop.store(true, Relaxed);
-        self.worker.take().unwrap().join().unwrap()
+        self.0.finish()
     }
 
     #[track_caller]
@@ -70,11 +53,5 @@ impl Traffic {
         let tally = self.finish();
         assert_eq!(tally.failed, 0, "{tally:?}");
         tally
-    }
-}
-
-impl Drop for Traffic {
-    fn drop(&mut self) {
-        self.stop.store(true, Relaxed);
     }
 }
