@@ -62,7 +62,7 @@ fn heading(title: &str) -> String {
     format!("# {title}\n\nWritten by `make bench`; see [the method](../performance.md).\n\n")
 }
 
-/// A row for each case, where nothing is compared with a rival.
+/// A row for each case, where nothing is compared with another program.
 pub fn grid(file: &str, title: &str, corner: &str, rows: &[Column]) {
     let line = |first: &str, cells: Vec<String>| format!("| {first} | {} |\n", cells.join(" | "));
     let mut text = heading(title) + &line(corner, rows[0].figures.iter().map(|it| it.0.into()).collect());
@@ -74,11 +74,11 @@ pub fn grid(file: &str, title: &str, corner: &str, rows: &[Column]) {
 
 /// The first column is nodeweir's, and has every row. Smaller is better.
 pub fn table(file: &str, title: &str, columns: &[Column]) {
-    let rivals = columns.len() > 1;
+    let has_others = columns.len() > 1;
     let mut text = heading(title) + "|";
     columns.iter().for_each(|column| write!(text, " | {}", column.name).unwrap());
-    text += if rivals { " | Best other ÷ nodeweir |\n|" } else { " |\n|" };
-    text += &"---|".repeat(1 + columns.len() + usize::from(rivals));
+    text += if has_others { " | Best other ÷ nodeweir |\n|" } else { " |\n|" };
+    text += &"---|".repeat(1 + columns.len() + usize::from(has_others));
     for (row, &(label, ours)) in columns[0].figures.iter().enumerate() {
         let figures = || columns.iter().map(|column| column.figures.get(row).map(|it| it.1));
         write!(text, "\n| {label} |").unwrap();
@@ -86,7 +86,7 @@ pub fn table(file: &str, title: &str, columns: &[Column]) {
             .for_each(|figure| write!(text, " {} |", figure.map(|it| it.to_string()).unwrap_or_default()).unwrap());
         match figures().skip(1).flatten().map(Figure::size).reduce(f64::min) {
             Some(best) if ours.size() > 0.0 => write!(text, " {:.1} |", best / ours.size()).unwrap(),
-            _ if rivals => text += " |",
+            _ if has_others => text += " |",
             _ => {}
         }
     }

@@ -86,12 +86,12 @@ fn a_half_close_passes_through() {
 fn a_taken_port_is_reported_and_retried() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
-    let (pod, rival) = (node.pod("web"), node.enter(|| TcpListener::bind(local(V4))).unwrap());
+    let (pod, other_listener) = (node.pod("web"), node.enter(|| TcpListener::bind(local(V4))).unwrap());
     cluster.service("web", node_port(json!({})), &[&pod]);
     assert!(node.agent().logs("cannot listen").contains("default/web"));
     eventually("it retries", || node.metric("kubeproxy_nftables_localhost_nodeport_listener_creation_failures") > 2.0);
     assert_eq!(node.agent().lines_with("cannot listen").len(), 1);
-    drop(rival);
+    drop(other_listener);
     all_reach(&node, &["web"]);
     assert_eq!(node.metric("kubeproxy_nftables_localhost_nodeport_listeners"), 4.0);
 }

@@ -10,11 +10,11 @@ fn a_second_agent_waits_and_takes_over_when_the_first_has_gone() {
     let cluster = Cluster::start();
     let mut node = cluster.node_with("a", Proxy::Nodeweir, &FLAGS);
     let second = |more: &[&str]| node.spawn("nodeweir", node.agent_command().args(FLAGS).args(more));
-    let mut rivals = [second(&[]), second(&["--services=false", "--state-dir=/run/lab/other"])];
-    for rival in &mut rivals {
-        assert!(rival.logs("waiting until it exits").contains("another agent on this node"));
-        rival.signal(Signal::SIGTERM);
-        assert!(rival.exit().success());
+    let mut other_agents = [second(&[]), second(&["--services=false", "--state-dir=/run/lab/other"])];
+    for other_agent in &mut other_agents {
+        assert!(other_agent.logs("waiting until it exits").contains("another agent on this node"));
+        other_agent.signal(Signal::SIGTERM);
+        assert!(other_agent.exit().success());
     }
     let client = cluster.pod(&node, "default/client", json!({}));
     assert_eq!(node.metric("nodeweir_table_repairs_total"), 0.0);

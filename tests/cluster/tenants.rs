@@ -77,8 +77,8 @@ fn a_refused_service_keeps_its_last_good_rules_but_not_what_it_gave_up() {
     client.reaches(Tcp, at(80), &["one"]);
     greedy.delete();
     outside.reaches(Tcp, kept, &["refused"]);
-    let heir = json!({"type": "NodePort", "clusterIP": at(80).ip(), "ports": [{"name": "tcp", "port": 80, "nodePort": kept.port()}]});
-    cluster.service("heir", json!({"spec": heir}), &[&two]);
+    let spec = json!({"type": "NodePort", "clusterIP": at(80).ip(), "ports": [{"name": "tcp", "port": 80, "nodePort": kept.port()}]});
+    cluster.service("next-holder", json!({"spec": spec}), &[&two]);
     [at(80), kept].into_iter().for_each(|to| client.reaches(Tcp, to, &["two"]));
     assert_eq!(node.status()["refused"], json!([]));
 }

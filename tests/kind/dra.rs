@@ -246,10 +246,10 @@ fn shared(rig: &Rig) {
     rig.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": {"name": "ipvlan"}, "spec": {"config": config}}));
     let request =
         json!({"name": "nic", "exactly": {"deviceClassName": "ipvlan", "capacity": {"requests": {"bandwidth": "1M"}}}});
-    rig.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": "rival"}, "spec": {"devices": {"requests": [request]}}}));
-    rig.user("rival", "rival");
-    rig.has_event("rival", "device eth1 is held by claim shared-nic");
-    rig.sh("kubectl delete pod rival; kubectl delete deployment shared-nic");
+    rig.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": "other-mode"}, "spec": {"devices": {"requests": [request]}}}));
+    rig.user("other-mode", "other-mode");
+    rig.has_event("other-mode", "device eth1 is held by claim shared-nic");
+    rig.sh("kubectl delete pod other-mode; kubectl delete deployment shared-nic");
     rig.prints("kubectl get pods -l app=shared-nic -o name", "");
 }
 

@@ -136,7 +136,7 @@ fn a_pod_is_isolated_from_its_first_packet_and_inherits_nothing() {
         "vault",
         json!({"podSelector": app("vault"), "ingress": [{"from": [{"podSelector": app("trusted")}]}]}),
     ));
-    cluster.api.apply(&policy("default", "heir", json!({"podSelector": app("heir")})));
+    cluster.api.apply(&policy("default", "next-holder", json!({"podSelector": app("next-holder")})));
     other.reaches(Udp, vault.at(V4, PORT), &["dropped"]);
     // A flow from the port on which the next holder of the address will listen.
     let (address, Pod { host: old, call, .. }) = (trusted.address(V4), trusted);
@@ -147,17 +147,17 @@ fn a_pod_is_isolated_from_its_first_packet_and_inherits_nothing() {
 
     // The old Pod object keeps the address in its status.
     call.run("DEL").unwrap();
-    let heir = cluster.pod_without_status(&node, "default/heir", json!({}));
-    assert_eq!(heir.address(V4), address);
-    assert_eq!(heir.ask(Udp, vault.at(V4, PORT)), Outcome::Dropped);
-    assert_eq!(other.ask(Udp, heir.at(V4, PORT)), Outcome::Dropped);
-    let _server = heir.serve(4002);
-    receiver.connect(heir.at(V4, 4002)).unwrap();
+    let next_holder = cluster.pod_without_status(&node, "default/next-holder", json!({}));
+    assert_eq!(next_holder.address(V4), address);
+    assert_eq!(next_holder.ask(Udp, vault.at(V4, PORT)), Outcome::Dropped);
+    assert_eq!(other.ask(Udp, next_holder.at(V4, PORT)), Outcome::Dropped);
+    let _server = next_holder.serve(4002);
+    receiver.connect(next_holder.at(V4, 4002)).unwrap();
     assert_eq!(Flow(receiver.into()).ask(), Outcome::Dropped);
-    assert_eq!(heir.ask(Udp, other.at(V4, PORT)).label(), "other");
+    assert_eq!(next_holder.ask(Udp, other.at(V4, PORT)).label(), "other");
 
     // Nor can a pod borrow an address, even where the kernel does not check.
-    heir.remove();
+    next_holder.remove();
     let trusted = cluster.pod(&node, "default/trusted2", json!({"metadata": {"labels": {"app": "trusted"}}}));
     node.sh("for link in /proc/sys/net/ipv4/conf/*; do echo 0 >$link/rp_filter; done");
     other.ip(&format!("address add {} dev lo", trusted.address(V4)));
