@@ -51,19 +51,193 @@ pub fn parse(family: Family, info: &[u32; 13], table: &[u8]) -> Option<Vec<Entry
 
 #[cfg(test)]
 mod tests {
-    use nodeweir_model::arbitrary::{noise, seeded};
+    use nodeweir_model::arbitrary::seeded;
+    use proptest::collection::vec;
     use proptest::prelude::*;
+    use proptest::sample::{Index, select};
 
     use super::*;
 
+    // The kernel's numbers, stated anew so that a wrong one in the parser shows.
+    const DROPS: i32 = -1;
+    const ACCEPTS: i32 = -2;
+    const RETURNS: i32 = -5;
+    const HOOK_NAMES: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
+
+    #[derive(Clone, Debug)]
+    enum Target {
+        Verdict(i32),
+        /// To one of the user's chains, or to the next entry if there is none.
+        Jump(Index),
+        Extension(&'static str),
+        /// Starts a user's chain, or ends the table.
+        Error(String),
+    }
+
+    #[derive(Clone, Debug)]
+    struct Rule {
+        /// A byte to set among the addresses, links, protocol and flags.
+        condition: Option<Index>,
+        /// The size of each match's data.
+        matches: Vec<usize>,
+        target: Target,
+    }
+
+    impl Rule {
+        fn plain(target: Target) -> Self {
+            Self { condition: None, matches: Vec::new(), target }
+        }
+
+        /// A `struct ipt_entry` or `ip6t_entry`, and where its target's data is.
+        fn encode(&self, family: Family, jump: i32) -> (Vec<u8>, usize) {
+            let (conditions, header) = if family == Family::V4 { (84, 112) } else { (136, 168) };
+            let mut bytes = vec![0; header];
+            if let Some(at) = self.condition {
+                bytes[at.index(conditions)] = 1;
+            }
+            // The kernel's own marks and counters are no conditions.
+            bytes[conditions..].fill(0xaa);
+            self.matches.iter().for_each(|&size| bytes.extend(extension("comment", &vec![7; size])));
+            let target = bytes.len();
+            bytes.extend(match &self.target {
+                Target::Verdict(verdict) => extension("", &verdict.to_ne_bytes()),
+                Target::Jump(_) => extension("", &jump.to_ne_bytes()),
+                // Data that would read as a verdict to drop.
+                Target::Extension(name) => extension(name, &DROPS.to_ne_bytes()),
+                Target::Error(name) => extension("ERROR", &padded(name.as_bytes(), 32)),
+            });
+            let offsets = [target, bytes.len()].map(|it| (it as u16).to_ne_bytes()).concat();
+            bytes[conditions + 4..][..4].copy_from_slice(&offsets);
+            (bytes, target + 32)
+        }
+    }
+
+    fn padded(bytes: &[u8], size: usize) -> Vec<u8> {
+        [bytes, &vec![0; size - bytes.len()]].concat()
+    }
+
+    /// A match or a target: its size, name, revision and data.
+    fn extension(name: &str, data: &[u8]) -> Vec<u8> {
+        let data = padded(data, data.len().next_multiple_of(8));
+        [&(32 + data.len() as u16).to_ne_bytes()[..], &padded(name.as_bytes(), 29), &[1], &data].concat()
+    }
+
+    /// A table's bytes, and the entries that went into them.
+    #[derive(Debug)]
+    struct Table {
+        family: Family,
+        info: [u32; 13],
+        bytes: Vec<u8>,
+        entries: Vec<Facts>,
+    }
+
+    /// Offset, length, chain, verdict, and whether it refuses all.
+    type Facts = (u32, usize, String, Option<(usize, i32)>, bool);
+
+    /// A built-in chain's rules and policy, if the table has that hook.
+    type BuiltIn = Option<(Vec<Rule>, i32)>;
+
+    impl Table {
+        fn new(family: Family, built_in: [BuiltIn; 5], own: Vec<(String, Vec<Rule>)>) -> Self {
+            let length = |rule: &Rule| rule.encode(family, 0).0.len();
+            let size = |rules: &[(String, Rule)]| rules.iter().map(|it| length(&it.1)).sum::<usize>() as u32;
+            let (mut info, mut rules, mut jumps) = ([0; 13], Vec::new(), Vec::new());
+            for (hook, chain) in built_in.into_iter().enumerate() {
+                let Some((body, policy)) = chain else { continue };
+                info[HOOKS] |= 1 << hook;
+                info[STARTS + hook] = size(&rules);
+                rules.extend(body.into_iter().map(|rule| (HOOK_NAMES[hook].into(), rule)));
+                info[POLICIES + hook] = size(&rules);
+                rules.push((HOOK_NAMES[hook].into(), Rule::plain(Target::Verdict(policy))));
+            }
+            for (name, body) in own {
+                rules.push((name.clone(), Rule::plain(Target::Error(name.clone()))));
+                jumps.push(size(&rules) as usize);
+                let end = Rule::plain(Target::Verdict(RETURNS));
+                rules.extend(body.into_iter().chain([end]).map(|rule| (name.clone(), rule)));
+            }
+            rules.push(("ERROR".into(), Rule::plain(Target::Error("ERROR".into()))));
+            info[SIZE] = size(&rules);
+
+            let (mut bytes, mut entries) = (Vec::new(), Vec::new());
+            for (chain, rule) in rules {
+                let verdict = match rule.target {
+                    Target::Verdict(verdict) => Some(verdict),
+                    Target::Jump(_) if jumps.is_empty() => Some((bytes.len() + length(&rule)) as i32),
+                    Target::Jump(to) => Some(*to.get(&jumps) as i32),
+                    Target::Extension(_) | Target::Error(_) => None,
+                };
+                let (entry, data) = rule.encode(family, verdict.unwrap_or_default());
+                let refuses = matches!(rule.target, Target::Verdict(DROPS) | Target::Extension("REJECT"));
+                let refuses_all = refuses && rule.condition.is_none() && rule.matches.is_empty();
+                entries.push((bytes.len() as u32, entry.len(), chain, verdict.map(|it| (data, it)), refuses_all));
+                bytes.extend(entry);
+            }
+            Self { family, info, bytes, entries }
+        }
+
+        /// Also checks what must hold for any input: the entries cover the bytes, and hold their verdicts.
+        fn parse(&self, bytes: &[u8]) -> Option<Vec<Facts>> {
+            let entries = parse(self.family, &self.info, bytes)?;
+            assert!(entries.iter().flat_map(|entry| &entry.bytes).eq(bytes));
+            assert!(entries.iter().all(|it| it.verdict.is_none_or(|(at, _)| at + 4 <= it.bytes.len())));
+            let facts = |it: Entry| (it.offset, it.bytes.len(), it.chain, it.verdict, it.refuses_all);
+            Some(entries.into_iter().map(facts).collect())
+        }
+    }
+
+    fn rules() -> impl Strategy<Value = Vec<Rule>> {
+        let target = prop_oneof![
+            select(&[DROPS, ACCEPTS, RETURNS][..]).prop_map(Target::Verdict),
+            any::<Index>().prop_map(Target::Jump),
+            select(&["REJECT", "LOG"][..]).prop_map(Target::Extension),
+        ];
+        let rule = (any::<Option<Index>>(), vec(0..300_usize, 0..3), target);
+        vec(rule.prop_map(|(condition, matches, target)| Rule { condition, matches, target }), 0..4)
+    }
+
+    fn table() -> impl Strategy<Value = Table> {
+        let built_in = || proptest::option::of((rules(), select(&[DROPS, ACCEPTS][..])));
+        let own = vec(("KUBE-[A-Z-]{1,23}", rules()), 0..4);
+        (select(&Family::ALL[..]), std::array::from_fn(|_| built_in()), own)
+            .prop_map(|(family, built_in, own)| Table::new(family, built_in, own))
+    }
+
     proptest! {
-        #![proptest_config(seeded(500))]
+        #![proptest_config(seeded(300))]
 
         #[test]
-        fn entries_cover_the_table_or_are_refused(table in noise(400)) {
-            if let Some(entries) = parse(Family::V4, &[0; 13], &table) {
-                prop_assert_eq!(entries.into_iter().flat_map(|entry| entry.bytes).collect::<Vec<_>>(), table);
+        fn a_valid_table_gives_its_entries(table in table()) {
+            prop_assert_eq!(table.parse(&table.bytes), Some(table.entries));
+        }
+
+        #[test]
+        fn a_cut_table_is_refused_unless_it_ends_between_entries(table in table(), entry: Index, inside: Index) {
+            let whole = entry.index(table.entries.len());
+            let (start, length) = (table.entries[whole].0 as usize, table.entries[whole].1);
+            prop_assert_eq!(table.parse(&table.bytes[..start]), Some(table.entries[..whole].to_vec()));
+            prop_assert_eq!(table.parse(&table.bytes[..start + 1 + inside.index(length - 1)]), None);
+        }
+
+        #[test]
+        fn a_damaged_table_is_refused_or_still_covered(table in table(), entry: Index, anywhere: Index, value: u8) {
+            let whole = entry.index(table.entries.len());
+            let (start, length) = (table.entries[whole].0 as usize, table.entries[whole].1);
+            // Chance would seldom hit the target's offset and the entry's length, which steer the parser.
+            let offsets = start + if table.family == Family::V4 { 88 } else { 140 };
+            for at in (offsets..offsets + 4).chain([start + anywhere.index(length)]) {
+                for value in [0, value] {
+                    let mut bytes = table.bytes.clone();
+                    bytes[at] = value;
+                    if let Some(entries) = table.parse(&bytes) {
+                        prop_assert_eq!(&entries[..whole], &table.entries[..whole]);
+                    }
+                }
             }
+            // An entry of no length would be read for ever.
+            let mut bytes = table.bytes.clone();
+            bytes[offsets + 2..][..2].fill(0);
+            prop_assert_eq!(table.parse(&bytes), None);
         }
     }
 }
