@@ -142,7 +142,7 @@ pub fn run() {
     let started = Instant::now();
     node.start(Proxy::Nodeweir, &["--network-policy"]);
     column.add("Process start to all policies in force", Time(started.elapsed()));
-    assert_eq!(stranger.ask(Tcp, to), Outcome::Dropped);
+    stranger.is_blocked(Tcp, to, (&client, to));
     settled(node.agent());
     column.add("Peak memory, above that without --network-policy", Kibibytes(node.agent().memory("VmHWM") - without));
     column.add("TCP connect to an isolated pod, 1,001 policies", connects(&client, to));

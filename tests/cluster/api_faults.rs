@@ -30,7 +30,7 @@ fn survives(prepare: impl FnOnce(&Cluster, &mut Node), fault: impl FnOnce(&Clust
     let returned = Instant::now();
     client.reaches(Tcp, changed.cluster_ip(V4), &["two"]);
     println!("the change arrived {:?} after the fault's end", returned.elapsed());
-    client.reaches(Tcp, deleted.cluster_ip(V4), &["dropped"]);
+    client.becomes_blocked(Tcp, deleted.cluster_ip(V4), (&client, steady.cluster_ip(V4)));
     traffic.finish_unharmed();
 }
 

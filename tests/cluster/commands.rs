@@ -31,7 +31,7 @@ fn explain_gives_the_reasons_for_what_packets_do() {
         "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"namespace": "default", "name": "to-near"},
         "spec": {"podSelector": {"matchLabels": {"app": "client"}}, "egress": [{"to": [{"podSelector": {"matchLabels": {"app": "near"}}}]}]},
     }));
-    client.reaches(Tcp, web.cluster_ip(V4), &["dropped"]);
+    client.becomes_blocked(Tcp, web.cluster_ip(V4), (&near, web.cluster_ip(V4)));
     let verdicts = |target: &str, endpoint: usize| {
         json_of(&a, &format!("explain {target} --from default/client"))["frontends"][0]["paths"][0]["endpoints"]
             [endpoint]["policy"]

@@ -111,6 +111,7 @@ fn flows_of_others_are_never_deleted() {
     eventually_eq(|| ours.ask().label(), "two");
     dns.delete();
     eventually_eq(|| ours.ask().label(), "dropped");
+    assert_eq!(client.ask(Udp, two.at(V4, PORT)).label(), "two");
     let after = entries();
     assert_eq!(ids.iter().filter(|id| !after.contains(*id)).count(), 1, "only the Service's own flow may go");
 }

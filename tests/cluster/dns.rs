@@ -127,7 +127,7 @@ fn it_works_beside_kube_proxy_another_cni_and_notrack_rules() {
         "ip link add sink type ifb; tc qdisc replace dev {link} clsact
          tc filter add dev {link} ingress protocol ip u32 match ip dport {PORT} 0xffff action mirred egress redirect dev sink"
     ));
-    assert_eq!(client.ask(Udp, server.at(V4, PORT)), Outcome::Dropped);
+    client.is_blocked(Udp, server.at(V4, PORT), (&node, server.at(V4, PORT)));
     client.resolves_through(&service, "cache");
     drop(cache);
     assert_eq!(client.who(Udp, service.cluster_ip(V4)), "cluster");

@@ -56,6 +56,7 @@ fn health_routes_answer_as_kube_proxys_do() {
     agree(V4, 31000, "/", 503);
     web.delete();
     eventually("the port closes", || outside.get(nodes[0].at(V4, 31000), "/").is_none());
+    agree(V4, 10256, "/livez", 200);
 }
 
 #[test]

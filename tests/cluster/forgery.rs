@@ -40,13 +40,16 @@ fn only_nodes_speak_on_the_tunnel(underlay: Family) {
     let outsider = cluster.host("outsider", Subnet::Near);
 
     // A tenant's Service whose endpoint is the tunnel's port.
-    let relay = cluster.service("relay", json!({"spec": {"type": "NodePort"}}), &[&victim]);
+    let [relay, control] =
+        ["relay", "control"].map(|name| cluster.service(name, json!({"spec": {"type": "NodePort"}}), &[&victim]));
     outsider.reaches(Udp, relay.node_port(&b, underlay), &["victim"]);
     cluster.api.patch(
         &format!("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/relay-main-{}", underlay.name().to_lowercase()),
         json!({"ports": [{"name": "udp", "protocol": "UDP", "port": TUNNEL}], "endpoints": [{"addresses": [a.address(underlay)]}]}),
     );
-    [&a, &b].into_iter().for_each(|node| outsider.reaches(Udp, relay.node_port(node, underlay), &["dropped"]));
+    for node in [&a, &b] {
+        outsider.becomes_blocked(Udp, relay.node_port(node, underlay), (&outsider, control.node_port(node, underlay)));
+    }
 
     let (port, gateway) = (a.at(underlay, TUNNEL), SocketAddr::new(a.gateway(underlay), TUNNEL));
     let large = format!("{:3000}", "in fragments");
@@ -150,6 +153,8 @@ fn a_tenant_cannot_take_the_tunnels_port_from_the_nodes() {
     far.reaches(Udp, near.at(V4, PORT), &["near"]);
     near.reaches(Udp, far.at(V6, PORT), &["far"]);
     sink.got_nothing();
+    far.udp(V4).send_to(b"honest", thief.at(V4, SINK)).unwrap();
+    sink.gets_some();
 }
 
 #[test]

@@ -31,7 +31,8 @@ fn a_mapping_works_from_everywhere_when_add_returns() {
     // What serves 127.0.0.1 must not open the node's loopback to the pod.
     pod.sysctl("net/ipv4/conf/all/route_localnet", 1);
     pod.ip(&format!("address flush dev lo\nroute add 127.0.0.1 via {}", node.gateway(V4)));
-    assert_eq!(pod.ask(Tcp, "127.0.0.1:10249".parse().unwrap()), Outcome::Dropped);
+    let (_on_node, loopback) = (node.serve(PORT), (V4.localhost(), PORT).into());
+    pod.is_blocked(Tcp, loopback, (&node, loopback));
 
     pod.remove();
     assert_eq!(outside.ask(Tcp, node.at(V4, 81)), Outcome::Refused);

@@ -166,7 +166,21 @@ fn compare(flags: &[&str], scenarios: &[Scenario]) -> Observations {
             assert_eq!(outcomes.iter().map(Outcome::label).collect::<Vec<_>>(), *expected, "{cell:?}");
         }
     }
+    check_controls(&ours, scenarios);
     ours
+}
+
+/// A dead endpoint is silent too. So where a client hears nothing, each endpoint must answer it in another cell.
+fn check_controls(seen: &Observations, scenarios: &[Scenario]) {
+    let mut heard = BTreeSet::new();
+    for (&(_, client, _, family, protocol), outcomes) in seen {
+        heard.extend(outcomes.iter().map(|outcome| (client, family, protocol, outcome.label())));
+    }
+    for (cell @ &(name, client, _, family, protocol), _) in seen.iter().filter(|it| it.1.contains(&Outcome::Dropped)) {
+        for &(pod, _) in scenarios.iter().filter(|it| it.name == name).flat_map(|it| it.slices.iter().flatten()) {
+            assert!(heard.contains(&(client, family, protocol, pod.into())), "{cell:?} has no control at {pod}");
+        }
+    }
 }
 
 fn few() -> Vec<Scenario> {

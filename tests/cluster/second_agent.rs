@@ -25,7 +25,7 @@ fn a_second_agent_waits_and_takes_over_when_the_first_has_gone() {
     eventually("it is ready", || node.health("/readyz").is_some_and(|reply| reply.status == 200));
     let web = cluster.pod(&node, "default/web", json!({}));
     cluster.api.apply(&policy::deny_all("default"));
-    client.reaches(Tcp, web.at(V4, PORT), &["dropped"]);
+    client.becomes_blocked(Tcp, web.at(V4, PORT), (&node, web.at(V4, PORT)));
 }
 
 #[test]

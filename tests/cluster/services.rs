@@ -25,7 +25,9 @@ fn traffic_follows_changes() {
     everywhere(&["refused"]);
     client.reaches(Tcp, SocketAddr::new(web.cluster_ip(V4).ip(), 81), &["three"]);
     web.delete();
-    everywhere(&["dropped"]);
+    for family in Family::ALL {
+        client.becomes_blocked(Tcp, web.cluster_ip(family), (&client, three.at(family, PORT)));
+    }
     assert_eq!(lasting.ask().label(), "three");
     assert_eq!(node.metric("kubeproxy_sync_full_proxy_rules_duration_seconds_count"), 2.0, "one for each family");
     assert_eq!(node.agent().lines_with("WARN"), [""; 0]);
@@ -150,7 +152,7 @@ fn a_new_service_range_is_guarded_at_once() {
         "metadata": {"name": "more"}, "spec": {"cidrs": ["192.168.20.0/24"]},
     });
     cluster.api.apply(&range);
-    client.reaches(Tcp, outside.at(V4, PORT), &["dropped"]);
+    client.becomes_blocked(Tcp, outside.at(V4, PORT), (&cluster.router, outside.at(V4, PORT)));
     cluster.api.delete(&Api::path(&range));
     client.reaches(Tcp, outside.at(V4, PORT), &["outside"]);
 }

@@ -15,7 +15,7 @@ fn a_feature_that_is_turned_off_lets_go_of_the_traffic() {
         "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"namespace": "default", "name": "closed"},
         "spec": {"podSelector": {"matchLabels": {"app": "closed"}}},
     }));
-    client.reaches(Tcp, closed.at(V4, PORT), &["dropped"]);
+    client.becomes_blocked(Tcp, closed.at(V4, PORT), (&node, closed.at(V4, PORT)));
     client.reaches(Tcp, web.cluster_ip(V6), &["one"]);
     client.resolves_through(&cluster_dns, "cache");
     let traffic = Traffic::start(&client, Tcp, &Family::ALL.map(|family| web.cluster_ip(family)));

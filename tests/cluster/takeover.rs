@@ -61,6 +61,7 @@ fn there_and_back(mode: &str, legacy: bool) {
     assert!(node.run("agent --cleanup").unwrap().contains("kube-proxy's rules"));
     assert_eq!(saved(&node), untouched);
     assert_ne!(client.ask(Tcp, web.cluster_ip(V4)).label(), "one");
+    client.reaches(Tcp, one.at(V4, PORT), &["one"]);
 }
 
 #[test]

@@ -106,7 +106,7 @@ fn a_large_policy_works_and_one_past_the_limit_isolates_and_allows_nothing() {
     };
     let from = [blocks(0, 20_000), vec![json!({"ipBlock": {"cidr": format!("{}/32", client.address(V4))}})]].concat();
     allow("vault", vec![json!({"from": from})]);
-    stranger.reaches(Tcp, vault.at(V4, PORT), &["dropped"]);
+    stranger.becomes_blocked(Tcp, vault.at(V4, PORT), (&client, vault.at(V4, PORT)));
     assert_eq!(client.ask(Tcp, vault.at(V4, PORT)).label(), "vault");
     let verdict = node.run(&format!("explain {} --from default/client --output json", vault.at(V4, PORT))).unwrap();
     let rule = serde_json::from_str::<Value>(&verdict).unwrap()["frontends"][0]["paths"][0]["endpoints"][0]["policy"]
@@ -118,8 +118,8 @@ fn a_large_policy_works_and_one_past_the_limit_isolates_and_allows_nothing() {
     eventually("it has an Event", || has_event(&cluster, "NetworkPolicy", "vault", "limit of 2000 rules"));
     allow("other", vec![json!({"from": [{"podSelector": app("client")}]})]);
     for _ in ["at first", "after a restart"] {
-        stranger.reaches(Tcp, other.at(V4, PORT), &["dropped"]);
-        assert_eq!([&vault, &other].map(|pod| client.ask(Tcp, pod.at(V4, PORT)).label()), ["dropped", "other"]);
+        stranger.becomes_blocked(Tcp, other.at(V4, PORT), (&client, other.at(V4, PORT)));
+        client.is_blocked(Tcp, vault.at(V4, PORT), (&node, vault.at(V4, PORT)));
         assert!(
             node.run(&format!("explain {} --from default/client", vault.at(V4, PORT))).unwrap().contains("refused")
         );

@@ -151,7 +151,7 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_blocks_no_other() {
     assert_eq!(proxy.commit(), ["default/4"]);
     proxy.planner.set_service(Name::new("default", "4"), None);
     proxy.commit();
-    assert_eq!(Family::ALL.map(|family| client.ask(Tcp, front(family, 4))), [Outcome::Dropped, Outcome::Dropped]);
+    Family::ALL.into_iter().for_each(|family| client.is_blocked(Tcp, front(family, 4), (&client, front(family, 5))));
 }
 
 #[test]
@@ -254,6 +254,7 @@ fn a_guarded_child_keeps_to_its_addresses(child: Child, hook: Hook) {
         pod.ip(&format!("link set net1 up\naddress flush dev net1 scope global\naddress add {v4}/24 dev net1\naddress add {v6}/64 dev net1 nodad"));
         for family in Family::ALL {
             eventually_eq(|| pod.ask(Udp, neighbour.at(family, PORT)).label() == "neighbour", passes);
+            node.reaches(Udp, neighbour.at(family, PORT), &["neighbour"]);
         }
         let traffic = Guard::traffic(&pins).unwrap();
         assert!(

@@ -60,18 +60,32 @@ impl Enforcer {
 fn policies_judge_every_protocol() {
     let rig = Rig::new(&DUAL);
     let pods @ [vault, friend, stranger] = &["vault", "friend", "stranger"].map(|name| rig.add(name).0);
-    let (_server, mut enforcer) = (vault.serve(PORT), Enforcer::new(&rig.node, pods));
+    let (_servers, mut enforcer) = ([vault.serve(PORT), vault.serve(7999)], Enforcer::new(&rig.node, pods));
     for (allowed, ranges) in
         PROTOCOLS.into_iter().zip([&[(8000, PORT)][..], &[(1, 2), (PORT, 65535)], &[(0, 0), (PORT, PORT)]])
     {
         enforcer.allow(vec![Rule { peers: Some(vec![from("friend")]), ports: ports(allowed, ranges) }]);
         let (to, forbidden) = if allowed == Tcp { (vault.at(V4, PORT), Sctp) } else { (vault.at(V6, PORT), Tcp) };
         friend.reaches(allowed, to, &["vault"]);
-        assert_eq!([friend.ask(forbidden, to), stranger.ask(allowed, to)], [Outcome::Dropped, Outcome::Dropped]);
-        assert_eq!(friend.ask(allowed, vault.at(V4, 7999)), Outcome::Dropped);
+        friend.is_blocked(forbidden, to, (&rig.node, to));
+        stranger.is_blocked(allowed, to, (friend, to));
+        friend.is_blocked(allowed, vault.at(V4, 7999), (&rig.node, vault.at(V4, 7999)));
     }
     assert!(PolicyTable::drops(&enforcer.nftables, V4, Direction::Ingress).unwrap() >= 2);
     rig.node.sh("nft list ruleset");
+}
+
+#[test]
+#[should_panic(expected = "the control, friend to")]
+fn silence_does_not_count_as_blocked_once_the_server_is_gone() {
+    let rig = Rig::new(&DUAL);
+    let pods @ [vault, friend, stranger] = &["vault", "friend", "stranger"].map(|name| rig.add(name).0);
+    let (server, mut enforcer, to) = (vault.serve(PORT), Enforcer::new(&rig.node, pods), vault.at(V4, PORT));
+    enforcer.allow(vec![Rule { peers: Some(vec![from("friend")]), ports: None }]);
+    stranger.is_blocked(Tcp, to, (&rig.node, to));
+    assert_eq!(friend.ask(Tcp, to).label(), "vault");
+    drop(server);
+    stranger.is_blocked(Tcp, to, (friend, to));
 }
 
 #[test]
@@ -132,10 +146,8 @@ fn a_lost_table_closes_the_pods_first_and_then_gets_its_rules() {
 
     enforcer.nftables.remove(V4, nodeweir_kernel::policy::TABLE).unwrap();
     enforcer.tables[0] = close(&enforcer, V4).unwrap();
-    assert_eq!(
-        [friend.ask(Tcp, vault.at(V4, PORT)).label(), vault.ask(Tcp, friend.at(V4, PORT)).label()],
-        ["dropped", "friend"]
-    );
+    friend.is_blocked(Tcp, vault.at(V4, PORT), (&rig.node, vault.at(V4, PORT)));
+    assert_eq!(vault.ask(Tcp, friend.at(V4, PORT)).label(), "friend");
     enforcer.allow(rules);
     assert_eq!(friend.ask(Tcp, vault.at(V4, PORT)).label(), "vault");
 }
@@ -155,7 +167,7 @@ fn a_large_set_grows_past_the_room_that_it_was_made_with() {
     };
     let crowd = |count: u32| (0..count).map(|host| std::net::Ipv4Addr::from_bits(0x0b00_0000 + host).into());
     grow(crowd(1000).collect());
-    assert_eq!(stranger.ask(Tcp, vault.at(V4, PORT)), Outcome::Dropped);
+    stranger.is_blocked(Tcp, vault.at(V4, PORT), (&rig.node, vault.at(V4, PORT)));
     grow(crowd(10_000).chain([stranger.address(V4)]).collect());
     assert_eq!(stranger.ask(Tcp, vault.at(V4, PORT)).label(), "vault");
 }

@@ -280,6 +280,8 @@ fn guard(rig: &Rig) {
             )),
             !guard
         );
+        // The control: the neighbour still answers the pod's own address.
+        assert!(reaches(&format!("ip address flush dev net1; ip address add {own}/16 dev net1")));
         assert_eq!(rig.metric("kind-worker", "nodeweir_claim_dropped_packets_total") > 0.0, guard);
         if guard {
             rig.user("second", class);

@@ -100,10 +100,12 @@ fn policies_hold_and_the_commands_work(kind: &Kind) {
         "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "closed"},
         "spec": {"podSelector": {"matchLabels": {"app": "web"}}},
     }));
-    kind.prints(
-        "kubectl exec client -- timeout 2 wget -qO- web.default.svc.cluster.local >/dev/null 2>&1 || echo dropped",
-        "dropped",
-    );
+    // By address and inside the pod, so that a failure of DNS or of kubectl does not count.
+    let service = kind.sh("kubectl get service web -o 'jsonpath={.spec.clusterIP}'");
+    let fetch = format!("timeout 2 wget -qO- {service} >/dev/null 2>&1 || echo dropped");
+    kind.prints(&format!("kubectl exec client -- sh -c '{fetch}'"), "dropped");
+    // The control: no policy keeps a node from its own pod.
+    kind.prints(&format!("docker exec kind-worker curl -s --max-time 3 http://{service}/ | cut -d' ' -f1"), "web");
     let pod = kind.sh("kubectl -n kube-system get pods -l app.kubernetes.io/name=nodeweir --field-selector spec.nodeName=kind-worker -o name");
     let nodeweir = |arguments: &str| kind.sh(&format!("kubectl -n kube-system exec {pod} -- nodeweir {arguments}"));
     assert!(

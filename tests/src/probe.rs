@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use crate::{Family, Host, Protocol, eventually_eq, sctp};
+use crate::{Family, Host, Protocol, eventually_eq, sctp, within};
 
 const TIMEOUT: Duration = Duration::from_millis(800);
 
@@ -22,6 +22,7 @@ pub struct Answer {
 pub enum Outcome {
     Answered(Answer),
     Refused,
+    /// No answer came, which proves nothing without a control. See [`Host::is_blocked`].
     Dropped,
     Unreachable,
 }
@@ -57,6 +58,16 @@ impl Outcome {
 /// A rule that stops a packet on the sender's own host fails the call, and may still send a refusal.
 pub(crate) fn sent<T>(outcome: io::Result<T>) -> io::Result<()> {
     outcome.map(drop).or_else(|error| if error.kind() == ErrorKind::PermissionDenied { Ok(()) } else { Err(error) })
+}
+
+#[track_caller]
+fn check_control(protocol: Protocol, blocked: SocketAddr, (client, to): (&Host, SocketAddr)) {
+    assert_eq!(Family::of(to.ip()), Family::of(blocked.ip()), "the control is of another family");
+    // Long enough for an answer to be late on a busy machine, but no wait for the server to come back.
+    within(3 * TIMEOUT, || match client.ask(protocol, to) {
+        Outcome::Answered(_) => Ok(()),
+        failure => Err(format!("the control, {} to {to} over {protocol:?}, is {}", client.name, failure.label())),
+    });
 }
 
 /// One TCP connection or UDP flow.
@@ -144,12 +155,30 @@ impl Host {
         outcomes
     }
 
-    /// Waits until new connections reach exactly these servers, or are `refused` or `dropped`.
+    /// Waits until new connections reach exactly these servers, or are `refused`.
     #[track_caller]
     pub fn reaches(&self, protocol: Protocol, to: SocketAddr, expected: &[&str]) {
+        assert!(!expected.contains(&"dropped"), "silence needs a control: use `becomes_blocked`");
         let labels = || self.survey(protocol, to).iter().map(Outcome::label).collect::<BTreeSet<_>>();
         let expected: BTreeSet<_> = expected.iter().map(ToString::to_string).collect();
         eventually_eq(|| (protocol, to, labels()), (protocol, to, expected));
+    }
+
+    /// A new connection gets no answer, while the `control` does.
+    ///
+    /// A dead server is silent too. So the control is a client and an address that lead to the same server, on the
+    /// same protocol and family: another client, such as the pod's own node, or this one by another way.
+    #[track_caller]
+    pub fn is_blocked(&self, protocol: Protocol, to: SocketAddr, control: (&Host, SocketAddr)) {
+        assert_eq!(self.ask(protocol, to), Outcome::Dropped, "{} to {to} over {protocol:?}", self.name);
+        check_control(protocol, to, control);
+    }
+
+    /// Waits until [`Self::is_blocked`] holds.
+    #[track_caller]
+    pub fn becomes_blocked(&self, protocol: Protocol, to: SocketAddr, control: (&Host, SocketAddr)) {
+        eventually_eq(|| (protocol, to, self.ask(protocol, to)), (protocol, to, Outcome::Dropped));
+        check_control(protocol, to, control);
     }
 
     /// Waits until `server` answers and sees `source`.

@@ -29,7 +29,9 @@ impl Siege {
         guard_the_vault(cluster, 0);
         let [friend, stranger, vault] =
             ["friend", "stranger", "vault"].map(|name| cluster.pod(node, &format!("default/{name}"), json!({})));
-        Family::ALL.into_iter().for_each(|family| stranger.reaches(Udp, vault.at(family, PORT), &["dropped"]));
+        for to in Family::ALL.map(|family| vault.at(family, PORT)) {
+            stranger.becomes_blocked(Udp, to, (node, to));
+        }
         let (sink, flood) =
             (vault.sink(SINK), Flood::start(&stranger, &Family::ALL.map(|family| vault.at(family, SINK))));
         Self { vault, friend, stranger, sink, flood }
@@ -49,9 +51,9 @@ impl Siege {
         cluster.api.apply(&policy("default", "open", json!({"ingress": [{}]})));
         self.sink.gets_some();
         cluster.api.delete(&Api::path(&policy("default", "open", json!({}))));
-        Family::ALL
-            .into_iter()
-            .for_each(|family| self.stranger.reaches(Udp, self.vault.at(family, PORT), &["dropped"]));
+        for to in Family::ALL.map(|family| self.vault.at(family, PORT)) {
+            self.stranger.becomes_blocked(Udp, to, (&self.friend, to));
+        }
         self.sink.take();
     }
 }
@@ -175,7 +177,7 @@ fn policy_goes_on_without_the_lease_store<T>(fault: &str, begin: impl Fn(&Node) 
     node.spawn_agent(&["--pod-network", "--network-policy"]);
     node.agent().logs("wrote all policies");
     siege.ends_with_a_new_policy(&cluster);
-    assert_eq!(siege.stranger.ask(Udp, unreported.at(V4, PORT)), Outcome::Dropped);
+    siege.stranger.is_blocked(Udp, unreported.at(V4, PORT), (&node, unreported.at(V4, PORT)));
     assert!(node.run("status").unwrap_or_else(|error| error).contains(fault));
 
     end(&node, harm);

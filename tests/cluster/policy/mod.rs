@@ -13,7 +13,8 @@ fn node(cluster: &Cluster, name: &str) -> Node {
 }
 
 /// A row for each client and a letter for each server: `y` if all protocols and families pass, `-` if none
-/// does, and else the first letter of the one protocol that does.
+/// does, and else the first letter of the one protocol that does. A dead server also gives `-`, so each column
+/// needs a `y` from another host as its control.
 fn matrix(clients: &[&Host], servers: &[&Host]) -> Vec<String> {
     let cell = |client: &Host, server: &Host| {
         let passing =
@@ -80,17 +81,19 @@ fn a_reachability_matrix_over_two_nodes() {
     policies.iter().for_each(|policy| drop(cluster.api.apply(policy)));
     let expected = ["yu-yy", "yy-yy", "s-yss", "-y-y-", "yt-yy", "y-yyy"];
     eventually_eq(|| matrix(&hosts, &hosts[..5]), expected);
-    assert_eq!([&cache, &probe].map(|pod| pod.ask(Tcp, a.at(V4, PORT)).label()), ["a", "dropped"], "only its own node");
+    // An isolated pod reaches only its own node.
+    probe.is_blocked(Tcp, a.at(V4, PORT), (&cache, a.at(V4, PORT)));
     assert!(b.metric("nodeweir_policy_dropped_packets_total{ip_family=\"IPv6\",direction=\"ingress\"}") > 0.0);
 
     // It holds with the agents dead, and through their start.
     let (mut a, mut b) = (a, b);
-    let hosts: [&Host; 5] = [&web, &db, &cache, &probe, &outside];
     (a.agent, b.agent) = (None, None);
-    assert_eq!(matrix(&hosts, &hosts), expected[..5]);
-    let forbidden = Traffic::start(&outside, Udp, &[cache.at(V4, PORT)]);
+    let hosts: [&Host; 6] = [&web, &db, &cache, &probe, &outside, &a];
+    assert_eq!(matrix(&hosts, &hosts[..5]), expected);
+    let [forbidden, control] = [&outside, &a.host].map(|client| Traffic::start(client, Udp, &[cache.at(V4, PORT)]));
     a.start(Proxy::Nodeweir, &["--network-policy"]);
     assert_eq!(forbidden.finish().answered, 0);
+    control.finish_unharmed();
 }
 
 #[test]
@@ -101,23 +104,24 @@ fn services_are_judged_by_their_endpoints_and_changes_cut_connections() {
     let service = cluster.service("web", json!({}), &[&web]);
     let allowed = |port| json!({"egress": [{"to": [{"podSelector": app("web")}], "ports": [{"port": port}, {"port": port, "protocol": "UDP"}]}], "policyTypes": ["Egress"]});
     cluster.api.apply(&policy("default", "out", allowed(80)));
-    client.reaches(Tcp, service.cluster_ip(V4), &["dropped"]);
-    web.reaches(Tcp, service.cluster_ip(V4), &["web"]);
+    client.becomes_blocked(Tcp, service.cluster_ip(V4), (&web, service.cluster_ip(V4)));
     cluster.api.apply(&policy("default", "out", allowed(PORT)));
     client.reaches(Tcp, service.cluster_ip(V4), &["web"]);
 
-    let flows = [(Tcp, V4), (Udp, V6)].map(|(protocol, family)| client.flow(protocol, service.cluster_ip(family)));
+    let ways = [(Tcp, service.cluster_ip(V4)), (Udp, service.cluster_ip(V6))];
+    let flows = ways.map(|(protocol, to)| client.flow(protocol, to));
     let labels = || flows.each_ref().map(|flow| flow.ask().label());
     assert_eq!(labels(), ["web"; 2]);
     cluster.api.patch("/api/v1/namespaces/default/pods/web", json!({"metadata": {"labels": {"app": "other"}}}));
     eventually_eq(labels, ["dropped"; 2]);
+    ways.into_iter().for_each(|(protocol, to)| node.reaches(protocol, to, &["web"]));
     cluster.api.delete("/apis/networking.k8s.io/v1/namespaces/default/networkpolicies/out");
     eventually_eq(labels, ["web"; 2]);
 
     cluster.api.apply(&deny_all("default"));
-    client.reaches(Udp, web.at(V4, PORT), &["dropped"]);
+    client.becomes_blocked(Udp, web.at(V4, PORT), (&node, web.at(V4, PORT)));
     node.sh("nft flush ruleset");
-    client.reaches(Udp, web.at(V4, PORT), &["dropped"]);
+    client.becomes_blocked(Udp, web.at(V4, PORT), (&node, web.at(V4, PORT)));
 }
 
 #[test]
@@ -137,7 +141,7 @@ fn a_pod_is_isolated_from_its_first_packet_and_inherits_nothing() {
         json!({"podSelector": app("vault"), "ingress": [{"from": [{"podSelector": app("trusted")}]}]}),
     ));
     cluster.api.apply(&policy("default", "next-holder", json!({"podSelector": app("next-holder")})));
-    other.reaches(Udp, vault.at(V4, PORT), &["dropped"]);
+    other.becomes_blocked(Udp, vault.at(V4, PORT), (&trusted, vault.at(V4, PORT)));
     // A flow from the port on which the next holder of the address will listen.
     let (address, Pod { host: old, call, .. }) = (trusted.address(V4), trusted);
     let (sender, receiver) = (old.bind_udp(4002), other.bind_udp(4000));
@@ -149,11 +153,12 @@ fn a_pod_is_isolated_from_its_first_packet_and_inherits_nothing() {
     call.run("DEL").unwrap();
     let next_holder = cluster.pod_without_status(&node, "default/next-holder", json!({}));
     assert_eq!(next_holder.address(V4), address);
-    assert_eq!(next_holder.ask(Udp, vault.at(V4, PORT)), Outcome::Dropped);
-    assert_eq!(other.ask(Udp, next_holder.at(V4, PORT)), Outcome::Dropped);
+    next_holder.is_blocked(Udp, vault.at(V4, PORT), (&node, vault.at(V4, PORT)));
+    other.is_blocked(Udp, next_holder.at(V4, PORT), (&node, next_holder.at(V4, PORT)));
     let _server = next_holder.serve(4002);
     receiver.connect(next_holder.at(V4, 4002)).unwrap();
     assert_eq!(Flow(receiver.into()).ask(), Outcome::Dropped);
+    assert_eq!(node.ask(Udp, next_holder.at(V4, 4002)).label(), "next-holder");
     assert_eq!(next_holder.ask(Udp, other.at(V4, PORT)).label(), "other");
 
     // Nor can a pod borrow an address, even where the kernel does not check.
@@ -195,10 +200,10 @@ fn finished_and_host_network_pods_are_members_of_nothing_beside_another_cni() {
         "vault",
         json!({"podSelector": app("vault"), "ingress": [{"from": [{"podSelector": {}}]}]}),
     ));
-    outside.reaches(Tcp, vault.at(V4, PORT), &["dropped"]);
+    outside.becomes_blocked(Tcp, vault.at(V4, PORT), (&node, vault.at(V4, PORT)));
     job.reaches(Tcp, vault.at(V6, PORT), &["vault"]);
     cluster.api.patch("/api/v1/namespaces/default/pods/job/status", json!({"status": {"phase": "Succeeded"}}));
-    job.reaches(Tcp, vault.at(V6, PORT), &["dropped"]);
+    job.becomes_blocked(Tcp, vault.at(V6, PORT), (&node, vault.at(V6, PORT)));
 }
 
 #[test]
@@ -209,16 +214,17 @@ fn policies_outlast_the_deletion_of_their_namespace() {
     let [client, secret, marker] =
         ["default/client", "doomed/secret", "default/marker"].map(|name| cluster.pod(&node, name, json!({})));
     cluster.api.apply(&deny_all("doomed"));
-    client.reaches(Udp, secret.at(V4, PORT), &["dropped"]);
+    client.becomes_blocked(Udp, secret.at(V4, PORT), (&node, secret.at(V4, PORT)));
 
-    let attempts = Traffic::start(&client, Udp, &[secret.at(V4, PORT)]);
+    let [attempts, control] = [&client.host, &node.host].map(|host| Traffic::start(host, Udp, &[secret.at(V4, PORT)]));
     cluster.api.delete("/api/v1/namespaces/doomed");
     cluster.api.delete(&Api::path(&deny_all("doomed")));
     cluster.api.apply(&policy("default", "marker", json!({"podSelector": app("marker")})));
-    client.reaches(Udp, marker.at(V4, PORT), &["dropped"]);
+    client.becomes_blocked(Udp, marker.at(V4, PORT), (&node, marker.at(V4, PORT)));
     node.start(Proxy::Nodeweir, &["--network-policy"]);
-    assert_eq!(client.ask(Udp, secret.at(V6, PORT)), Outcome::Dropped);
+    client.is_blocked(Udp, secret.at(V6, PORT), (&node, secret.at(V6, PORT)));
     assert_eq!(attempts.finish().answered, 0);
+    control.finish_unharmed();
 }
 
 #[test]
@@ -230,7 +236,7 @@ fn a_policy_that_allows_the_cluster_dns_survives_the_caches_coming_and_going() {
     let (service, _server) = dns::start_cluster_dns(&cluster, &server);
     let egress = json!([{"to": [{"namespaceSelector": {}, "podSelector": app("dns")}], "ports": [{"port": 53}, {"port": 53, "protocol": "UDP"}]}]);
     cluster.api.apply(&policy("default", "dns", json!({"egress": egress})));
-    client.reaches(Tcp, server.at(V4, PORT), &["dropped"]);
+    client.becomes_blocked(Tcp, server.at(V4, PORT), (&node, server.at(V4, PORT)));
     client.resolves_through(&service, "cluster");
     let (flow, cache) = (client.flow(Udp, service.cluster_ip(V4)), dns::start_cache(&node, service.cluster_ip(V4)));
     client.resolves_through(&service, "cache");
@@ -243,7 +249,8 @@ fn a_policy_that_allows_the_cluster_dns_survives_the_caches_coming_and_going() {
 fn the_cache_answers_only_those_who_may_ask_the_cluster_dns() {
     let cluster = Cluster::start();
     let mut node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
-    let [client, server] = ["default/client", "kube-system/dns"].map(|name| cluster.pod(&node, name, json!({})));
+    let [client, server, control] =
+        ["default/client", "kube-system/dns", "kube-system/control"].map(|name| cluster.pod(&node, name, json!({})));
     let (service, _server) = dns::start_cluster_dns(&cluster, &server);
     let _cache = dns::start_cache(&node, service.cluster_ip(V4));
     client.resolves_through(&service, "cache");
@@ -254,12 +261,15 @@ fn the_cache_answers_only_those_who_may_ask_the_cluster_dns() {
     let answers = |udp_and_tcp| {
         let both = |family| [Udp, Tcp].map(|protocol| client.who(protocol, service.cluster_ip(family)));
         eventually_eq(|| Family::ALL.map(both), [udp_and_tcp; 2]);
+        // No policy selects this pod, so it shows that the cache still answers.
+        control.resolves_through(&service, "cache");
     };
 
     let to = json!([{"namespaceSelector": {}, "podSelector": app("dns")}]);
     allow(json!([{"to": to, "ports": [{"port": 9153}]}]));
     answers(["nobody"; 2]);
     assert_eq!(lasting.each_ref().map(Flow::who), ["nobody"; 2]);
+    control.resolves_through(&service, "cache");
     assert!(node.metric("nodeweir_policy_dropped_packets_total") > 0.0);
     allow(json!([{"to": to, "ports": [{"port": 53, "protocol": "UDP"}]}]));
     answers(["cache", "nobody"]);

@@ -50,6 +50,15 @@ fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
             workers.into_iter().filter_map(|worker| worker.join().unwrap()).collect()
         })
     };
+    // The control for what does not pass: no policy keeps a node from its own pods.
+    let servers_answer = || {
+        for pod in &pods {
+            let node = nodes.iter().find(|node| node.name == pod.node).unwrap();
+            for to in Family::ALL.into_iter().flat_map(|family| PORTS.map(|port| pod.at(family, port))) {
+                eventually_eq(|| PROTOCOLS.map(|protocol| node.ask(protocol, to).label()), [pod.name.as_str(); 3]);
+            }
+        }
+    };
 
     let (mut policies, mut mixed) = (vec![Value::Null; 4], 0);
     for round in 0..25 {
@@ -78,6 +87,7 @@ fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
         mixed += usize::from((1..attempts.len()).contains(&expected.len()));
         println!("round {round}: {} of {} pass under {}", expected.len(), attempts.len(), json!(policies));
         eventually_eq(|| passing().symmetric_difference(&expected).take(5).copied().collect::<Vec<_>>(), []);
+        servers_answer();
     }
     assert!(mixed > 15, "the cases are too tame");
     assert!(nodes.iter().all(|node| node.agent().lines_with("wrote all policies").len() == 2), "a step failed");
