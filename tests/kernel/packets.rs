@@ -125,6 +125,53 @@ fn services_carry_every_protocol() {
     rig.node.sh("nft list ruleset");
 }
 
+/// A packet can read its verdict before a commit and the endpoints after it. It is then in the chain for the old
+/// number of endpoints, whose map no longer has its Service. An added rule sends every first packet that way.
+#[test]
+fn a_packet_that_straddles_a_commit_is_dispatched_again() {
+    let rig = Rig::new(&DUAL);
+    let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
+    let (_servers, mut proxy) = ([one.serve(PORT), two.serve(PORT)], Proxy::new(&rig.node));
+    // The second Service keeps the old chain from being swept.
+    (1..=2).for_each(|number| proxy.set(number, None, &[&one.addresses, &two.addresses]));
+    proxy.commit();
+    proxy.set(1, None, &[&one.addresses]);
+    proxy.commit();
+    for (family, table) in Family::ALL.into_iter().zip(["ip", "ip6"]) {
+        for (chain, sender) in [("prerouting", &client), ("output", &rig.node)] {
+            rig.node.sh(&format!("nft insert rule {table} nodeweir {chain} goto pick-2"));
+            for protocol in PROTOCOLS {
+                assert_eq!(sender.ask(protocol, front(family, 1)).label(), "one", "{chain}, {family}, {protocol:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn no_first_packet_is_lost_while_the_number_of_endpoints_changes() {
+    let rig = Rig::new(&DUAL);
+    let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
+    let (endpoints, mut proxy) = ([&one.addresses[..], &two.addresses], Proxy::new(&rig.node));
+    proxy.set(1, None, &endpoints);
+    proxy.commit();
+    // A sink overflows, so the node counts. It then drops the packet before conntrack keeps its flow, which makes
+    // each datagram a first packet.
+    rig.node.sh(&format!(
+        "nft 'table inet tally {{
+             chain sent {{ type filter hook prerouting priority -300; udp dport 80 counter; }}
+             chain translated {{ type filter hook forward priority 0; udp dport {PORT} counter drop; }}; }}'"
+    ));
+    let flood = Flood::start(&client, &Family::ALL.map(|family| front(family, 1)));
+    for round in 0..1000 {
+        proxy.set(1, None, &endpoints[..1 + round % 2]);
+        proxy.commit();
+    }
+    flood.advance();
+    drop(flood);
+    let [sent, translated] = ["sent", "translated"].map(|chain| rig.node.counted(chain));
+    assert!(sent > 2000 && translated == sent, "{translated} of {sent} were translated");
+}
+
 #[test]
 fn a_service_that_the_kernel_refuses_keeps_its_rules_and_blocks_no_other() {
     let rig = Rig::new(&DUAL);

@@ -108,10 +108,6 @@ fn no_commit_or_load_passes_a_denied_packet_or_drops_an_allowed_one() {
     };
     enforcer.allow(rules(0));
     // A sink overflows, so allowed packets are counted on either side of the policy table.
-    let count = |chain: &str| {
-        let listing = rig.node.sh(&format!("nft list chain inet tally {chain}"));
-        listing.split("packets ").nth(1).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap()
-    };
     rig.node.sh("nft 'table inet tally { chain before { type filter hook forward priority -50; udp dport 4001 counter; }
                                          chain after { type filter hook forward priority 50; udp dport 4001 counter; }; }'");
     let (denied, allowed) = (vault.sink(4000), vault.sink(4001));
@@ -129,7 +125,7 @@ fn no_commit_or_load_passes_a_denied_packet_or_drops_an_allowed_one() {
     enforcer.allow(vec![Rule::default()]);
     denied.gets_some();
     drop(flood);
-    assert_eq!(count("before"), count("after"));
+    assert_eq!(rig.node.counted("before"), rig.node.counted("after"));
     assert!(!rig.node.sh("nft list tables").contains("standby"));
 }
 

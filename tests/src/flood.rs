@@ -68,6 +68,12 @@ impl Host {
         socket.into()
     }
 
+    /// The packets that a counter has seen, in a chain of the table `inet tally` that the test has made.
+    pub fn counted(&self, chain: &str) -> u64 {
+        let listing = self.sh(&format!("nft list chain inet tally {chain}"));
+        listing.split("packets ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+    }
+
     /// For both families.
     pub fn sink(&self, port: u16) -> Sink {
         let socket = self.enter(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port))).unwrap();
