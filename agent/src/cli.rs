@@ -6,6 +6,7 @@ use std::path::Path;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{cleanup, doctor, explain, status};
+use crate::features::Features;
 use crate::options::Flags;
 
 /// A Kubernetes node dataplane: pod network, Services, node-local DNS, secondary NICs and NetworkPolicy
@@ -19,13 +20,23 @@ struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run on a node. Takes kube-proxy's flags; with no others it is only a Service proxy.
-    Agent(Box<Flags>),
+    Agent {
+        #[command(flatten)]
+        features: Features,
+        #[command(flatten)]
+        flags: Box<Flags>,
+    },
     /// Show each feature's state, and the node's leases, routes, DNS path and claimed NICs
     Status(status::Arguments),
     /// Show where connections to a Service or an address go, and why
     Explain(explain::Arguments),
     /// Check the node for what breaks traffic, and say how to fix it
-    Doctor(Box<doctor::Arguments>),
+    Doctor {
+        #[command(flatten)]
+        features: Features,
+        #[command(flatten)]
+        arguments: Box<doctor::Arguments>,
+    },
     /// Remove what nodeweir keeps on this node
     Cleanup(cleanup::Arguments),
     /// Wait for a signal. The image has no other program that could keep the clean-up's pod alive.
@@ -46,4 +57,10 @@ fn dashed(argument: OsString) -> OsString {
     let Some(flag) = argument.to_str().filter(|text| text.starts_with("--")) else { return argument };
     let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
     (name.replace('_', "-") + value).into()
+}
+
+#[test]
+fn under_kube_proxys_name_it_is_the_agent_and_takes_underscores() {
+    let command = parse(["/usr/bin/kube-proxy", "--hostname_override=node_1"].into_iter().map(Into::into));
+    assert!(matches!(command, Command::Agent { flags, .. } if flags.hostname_override.as_deref() == Some("node_1")));
 }

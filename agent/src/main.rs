@@ -1,36 +1,25 @@
 mod agent;
-mod api;
 mod cli;
 mod commands;
-mod control;
-mod dns;
-mod dra;
+mod declaration;
 mod features;
-mod flows;
-mod host;
-mod net;
-mod observe;
 mod options;
-mod pod_network;
-mod policy;
-mod presence;
-mod seats;
-mod services;
-mod switches;
-mod worker;
+mod runtime;
+mod sources;
 
 use std::process::ExitCode;
 
 use cli::Command;
+use features::Features;
 use nix::sys::signal::{SigSet, Signal};
 
 fn main() -> ExitCode {
     let outcome = match cli::parse(std::env::args_os()) {
-        Command::Agent(flags) => return agent::main(*flags),
+        Command::Agent { features, flags } => return agent::main(*flags, features.0),
         Command::Status(arguments) => commands::status::run(arguments),
         Command::Explain(arguments) => commands::explain::run(arguments),
-        Command::Doctor(arguments) => commands::doctor::run(*arguments),
-        Command::Cleanup(arguments) => commands::cleanup::run(&arguments),
+        Command::Doctor { features, arguments } => commands::doctor::run(*arguments, features.0),
+        Command::Cleanup(arguments) => commands::cleanup::run(&arguments, &Features::with_default_flags().0),
         Command::Pause => {
             let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
             signals.thread_block().and_then(|()| signals.wait()).map(drop).map_err(Into::into)

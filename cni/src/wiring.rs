@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
-use nodeweir_link::{Address, Limit, Link, Namespace, Netlink, Route, Target, sysctl};
+use nodeweir_link::{Address, Limit, Link, Namespace, Netlink, Route, Target, packet_path, sysctl};
 use nodeweir_model::Family;
 
 use crate::Pool;
@@ -45,7 +45,7 @@ impl Wiring<'_> {
         }
         // A pod that advertised itself as a router would get routes, and with them the use of others' addresses.
         // A link whose MTU is too small for IPv6 has no such setting.
-        if sysctl::has_family(Family::V6) && outer.mtu >= 1280 {
+        if packet_path::has_family(Family::V6) && outer.mtu >= 1280 {
             sysctl::set(&format!("net/ipv6/conf/{}/accept_ra", outer.name), 0)?;
         }
         self.node.set_up(&outer.name)?;

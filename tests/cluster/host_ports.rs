@@ -87,3 +87,32 @@ fn mappings_come_from_the_database() {
     node.start(Proxy::Nodeweir, &[]);
     assert_eq!([81, 82, 83].map(|port| outside.ask(Tcp, node.at(V4, port)).label()), ["kept", "refused", "refused"]);
 }
+
+#[test]
+fn mappings_outlive_the_loss_of_the_database() {
+    let cluster = Cluster::start();
+    let (mut node, outside) = (cluster.node("a", Proxy::Nodeweir), cluster.host("outside", Subnet::Near));
+    let (web, _private) = (node.pod_with("web", mappings(81, "")), node.pod_with("private", mappings(82, "127.0.0.1")));
+    let lose =
+        |node: &Node| node.sh(&format!("flock {0} sh -c 'rm {0}/leases.db*'", node.folder("state-dir").display()));
+    let targets = Family::ALL.map(|family| node.at(family, 81));
+    let traffic = [Tcp, Udp].map(|protocol| Traffic::start(&outside, protocol, &targets));
+
+    lose(&node);
+    let _other = node.pod_with("other", mappings(83, ""));
+    node.agent = None;
+    lose(&node);
+    node.start(Proxy::Nodeweir, &[]);
+    traffic.into_iter().for_each(|traffic| drop(traffic.finish_unharmed()));
+
+    // They are in the database again, so they also outlive the table. `status` waits for that write.
+    node.status();
+    node.agent = None;
+    node.sh("nft flush ruleset");
+    node.start(Proxy::Nodeweir, &[]);
+    assert_eq!(targets.map(|to| outside.ask(Sctp, to).label()), ["web"; 2]);
+    assert_eq!([82, 83].map(|port| outside.ask(Tcp, node.at(V4, port)).label()), ["refused", "other"]);
+    assert_eq!(node.ask(Tcp, "127.0.0.1:82".parse().unwrap()).label(), "private");
+    web.remove();
+    assert_eq!(outside.ask(Tcp, targets[0]), Outcome::Refused);
+}

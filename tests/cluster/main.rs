@@ -16,6 +16,7 @@ mod policy;
 mod released;
 mod second_agent;
 mod services;
+mod staleness;
 mod start_up;
 mod switches;
 mod takeover;

@@ -158,3 +158,22 @@ fn what_leaves_the_cluster_is_masqueraded_unless_excluded() {
         node.sh("nft flush ruleset");
     }
 }
+
+#[test]
+fn a_pods_own_route_comes_back() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let (client, web) = (node.pod("client"), node.pod("web"));
+    for family in Family::ALL {
+        let (address, to) = (web.address(family), web.at(family, PORT));
+        for harm in [format!("route delete {address}"), format!("route replace {address} dev eth0")] {
+            node.ip(&harm);
+            client.reaches(Tcp, to, &["web"]);
+        }
+        node.agent = None;
+        node.ip(&format!("route delete {address}"));
+        assert_ne!(client.ask(Tcp, to).label(), "web");
+        node.start(Proxy::Nodeweir, &[]);
+        client.reaches(Tcp, to, &["web"]);
+    }
+}

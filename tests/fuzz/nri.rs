@@ -2,7 +2,7 @@
 #![no_main]
 
 #[expect(dead_code, reason = "the constants are for the session")]
-#[path = "../../agent/src/dra/nri/frames.rs"]
+#[path = "../../agent/src/features/dra/nri/frames.rs"]
 mod frames;
 
 use frames::{Decoder, Frame};

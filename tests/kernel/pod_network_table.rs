@@ -1,9 +1,10 @@
 //! The pod network's table, through its updates. The cluster tier tries the tunnel itself.
 
 use nodeweir_kernel::Nftables;
-use nodeweir_kernel::pod_network::{Forgery, PodNetworkTable, Settings, Tunnel};
+use nodeweir_kernel::pod_network::{Forgery, PodNetworkTable};
 use nodeweir_lab::*;
 use nodeweir_model::arbitrary::ip;
+use nodeweir_model::pod_network::Guards;
 
 use crate::{DUAL, Rig};
 
@@ -14,21 +15,21 @@ fn no_update_or_load_passes_a_forged_packet() {
         (["victim", "friend"].map(|name| rig.add(name).0), rig.lab.host("outsider", Subnet::Near));
     rig.node.sh("for link in /proc/sys/net/ipv4/conf/*; do echo 0 >$link/rp_filter; done");
     let nftables = rig.node.enter(Nftables::open).unwrap();
-    let settings = |family: Family, round: u8| Settings {
+    let settings = |family: Family, round: u8| Guards {
         own_address: Some(rig.node.address(family)),
         own_range: DUAL[family as usize].parse().ok(),
         nodes: vec![rig.node.address(family).into(), ip(family, 1, round).into()],
         tunnelled: vec![ip(family, 2, round).into()],
         pods: vec![ip(family, 2, round).into()],
         excluded: Vec::new(),
-        tunnel: Tunnel { links: "vx*", port: 4789, id: 0x010203 },
+        tunnel_port: 4789,
     };
     let load = |family| PodNetworkTable::load(nftables.clone(), family, settings(family, 0)).unwrap();
     let mut streams = Vec::new();
     for family in Family::ALL {
         outsider.ip(&format!("route add {} via {}", victim.address(family), rig.node.address(family)));
         streams.push((outsider.forge(friend.address(family)), victim.at(family, 4000), b"source".to_vec()));
-        streams.push((outsider.udp(family), rig.node.at(family, 4789), b"\x08\0\0\0\x01\x02\x03\0".to_vec()));
+        streams.push((outsider.udp(family), rig.node.at(family, 4789), b"\x08\0\0\0\0nw\0".to_vec()));
     }
     let (sinks, flood) = ([victim.sink(4000), rig.node.sink(4789)], Flood::of(streams));
     sinks.iter().for_each(Sink::gets_some);
@@ -50,7 +51,7 @@ fn no_update_or_load_passes_a_forged_packet() {
 
     // Another VXLAN network on the same port is none of our business.
     drop(flood);
-    outsider.udp(V4).send_to(b"\x08\0\0\0\x01\x02\x04\0", rig.node.at(V4, 4789)).unwrap();
+    outsider.udp(V4).send_to(b"\x08\0\0\0\0nx\0", rig.node.at(V4, 4789)).unwrap();
     sinks[1].gets_some();
     rig.node.sh("nft list ruleset");
 }

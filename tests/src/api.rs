@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use ureq::http::Request;
 
@@ -61,6 +62,10 @@ impl Api {
         meanwhile();
         *self.server.lock().unwrap() = Some(self.server(lab));
         self.wait();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.server.lock().unwrap().as_ref().unwrap().signal(signal);
     }
 
     /// For one of the users in [`TOKENS`], whose token is in a file of its own.

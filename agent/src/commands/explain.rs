@@ -1,17 +1,17 @@
 //! `nodeweir explain`: where connections go, and why.
 
 use std::net::{IpAddr, SocketAddr};
-use std::str::FromStr;
 
-use anyhow::Result;
-use nodeweir_model::policy::{Connection, Decision, Direction, Planner, Reason};
-use nodeweir_model::services::Name;
+use anyhow::{Context, Result, anyhow, ensure};
 use nodeweir_model::{Family, Protocol};
 use serde::{Deserialize, Serialize};
 
-use super::{Place, Question, aligned};
-use crate::features::Features;
+use super::client::{ClientFlags, Command, aligned, stale_notice};
+use crate::declaration::Running;
+use crate::declaration::explanation::{ClientPath, Endpoint, FrontendReport, Outcome, PolicyVerdict, Question, Target};
 use crate::options::{parse_ip, parse_name};
+use crate::runtime::health::{Health, Staleness};
+use crate::sources::local_pods::LocalPods;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
@@ -25,139 +25,71 @@ pub struct Arguments {
     #[arg(long, value_name = "NS/POD|ADDRESS")]
     from: Option<String>,
     #[command(flatten)]
-    place: Place,
-}
-
-#[derive(Clone, Debug)]
-pub enum Target {
-    Service(Name),
-    Address(SocketAddr),
-}
-
-impl FromStr for Target {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let found = text.parse().map(Self::Address).ok().or_else(|| parse_name(text).map(Self::Service).ok());
-        found.ok_or_else(|| format!("{text:?} is neither NAMESPACE/NAME nor ADDRESS:PORT"))
-    }
+    client: ClientFlags,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Explanation {
+    stale: Option<Staleness>,
     frontends: Vec<FrontendReport>,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct FrontendReport {
-    /// Unspecified for a NodePort.
-    pub address: SocketAddr,
-    pub protocol: String,
-    pub kind: String,
-    /// The owner, which after a conflict may not be the one that was asked about.
-    pub service: Option<String>,
-    pub affinity_seconds: Option<u32>,
-    pub in_kernel: Option<bool>,
-    /// Why the Service has these earlier rules, and not those that it asks for.
-    pub refusal: Option<String>,
-    pub paths: Vec<Path>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Path {
-    pub clients: Vec<String>,
-    pub outcome: Outcome,
-    pub reason: Option<String>,
-    pub masqueraded: bool,
-    pub endpoints: Vec<Endpoint>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Outcome {
-    Forwarded,
-    Rejected,
-    Dropped,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Endpoint {
-    pub address: SocketAddr,
-    pub chosen: bool,
-    pub reason: String,
-    pub policy: Vec<PolicyVerdict>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct PolicyVerdict {
-    direction: String,
-    /// `None` where this node does not decide.
-    allowed: Option<bool>,
-    reason: String,
-    /// The id of the rule that allows it, which is that rule's comment in nftables.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    rule: Option<String>,
-}
-
-pub fn run(Arguments { target, from, place }: Arguments) -> Result<()> {
+pub fn run(Arguments { target, from, client }: Arguments) -> Result<()> {
     target.parse::<Target>().map_err(anyhow::Error::msg)?;
-    place.output.print(&nodeweir_cni::agent::ask(&place.state_dir, &Question::Explain { target, from })?, text)
+    client.output.print(&nodeweir_cni::agent::ask(&client.state_dir, &Command::Explain { target, from })?, text)
 }
 
-pub async fn answer(features: &Features, target: &str, from: Option<&str>) -> Result<Explanation, String> {
-    let target: Target = target.parse()?;
-    let from = match from {
-        Some(client) => addresses(features, client).await?,
-        None => Vec::new(),
-    };
-    let mut frontends = match (&features.services, &target) {
-        (Some(services), _) => services.explain(target.clone(), from.clone()).await?,
-        (None, Target::Service(_)) => return Err("this agent runs with --services=false".into()),
-        (None, Target::Address(_)) => Vec::new(),
-    };
-    if let (Target::Address(address), true) = (target, frontends.is_empty()) {
-        if !from.is_empty() && !from.iter().any(|&ip| Family::of(address.ip()).has(ip)) {
-            return Err(format!("the client has no {} address", Family::of(address.ip())));
+pub async fn answer(
+    features: &[&dyn Running],
+    local_pods: Option<&LocalPods>,
+    health: &Health,
+    target: &str,
+    from: Option<&str>,
+) -> Result<Explanation> {
+    let ask_features = async {
+        let mut question = Question { target: target.parse().map_err(anyhow::Error::msg)?, from: Vec::new() };
+        if let Some(client) = from {
+            question.from = addresses_of(client, features, local_pods).await?;
         }
-        frontends.extend([Protocol::Tcp, Protocol::Udp].map(|protocol| direct(address, protocol, &from)));
+        let mut frontends = None;
+        if let Target::Address(address) = question.target {
+            let (family, client) = (Family::of(address.ip()), question.client(Family::of(address.ip())));
+            ensure!(from.is_none() || client.is_some(), "the client has no {family} address");
+            frontends = Some([Protocol::Tcp, Protocol::Udp].map(|protocol| direct(address, protocol, client)).into());
+        }
+        for feature in features {
+            frontends = feature.explain(&question, frontends).await?;
+        }
+        frontends.context("this agent runs with --services=false")
+    };
+    match (ask_features.await, health.staleness()) {
+        // What was not found may have been made since.
+        (Err(error), Some(stale)) => Err(anyhow!("{error:#}; {stale}")),
+        (frontends, stale) => Ok(Explanation { stale, frontends: frontends? }),
     }
-    if let Some(policy) = features.policy.as_ref().filter(|_| !from.is_empty()) {
-        frontends = policy
-            .enforcer
-            .ask(move |enforcer| {
-                frontends.iter_mut().for_each(|frontend| judge(frontend, &from, &enforcer.planner));
-                frontends
-            })
-            .await;
-    }
-    Ok(Explanation { frontends })
 }
 
-async fn addresses(features: &Features, client: &str) -> Result<Vec<IpAddr>, String> {
+async fn addresses_of(client: &str, features: &[&dyn Running], local_pods: Option<&LocalPods>) -> Result<Vec<IpAddr>> {
     if let Ok(ip) = parse_ip(client) {
         return Ok(vec![ip]);
     }
-    let pod = parse_name(client).map_err(|_| format!("--from: {client:?} is neither NAMESPACE/POD nor an address"))?;
-    let found = match &features.policy {
-        Some(policy) => policy.enforcer.ask(move |enforcer| enforcer.planner.addresses_of(&pod)).await,
-        None => features
-            .leases()
-            .await?
-            .into_iter()
-            .filter(|lease| lease.pod.as_deref() == Some(client))
-            .map(|it| it.address)
-            .collect(),
-    };
-    if found.is_empty() {
-        Err(format!("--from: this agent knows no pod {client}; give its address instead"))
-    } else {
-        Ok(found)
+    let name = parse_name(client).map_err(|_| anyhow!("--from: {client:?} is neither NAMESPACE/POD nor an address"))?;
+    let mut found = Vec::new();
+    for feature in features {
+        found.extend(feature.addresses_of(&name).await);
     }
+    if let Some(local_pods) = local_pods.filter(|_| found.is_empty()) {
+        let snapshot = local_pods.refresh().await?;
+        let named = snapshot.live_pods().filter(|(_, pod)| pod.holder.as_ref().is_some_and(|it| it.pod == name));
+        found.extend(named.flat_map(|(_, pod)| &pod.addresses));
+    }
+    ensure!(!found.is_empty(), "--from: this agent knows no pod {client}; give its address instead");
+    Ok(found)
 }
 
-fn direct(address: SocketAddr, protocol: Protocol, from: &[IpAddr]) -> FrontendReport {
-    let clients = from.iter().filter(|&&ip| Family::of(address.ip()).has(ip)).map(IpAddr::to_string).collect();
+/// The answer for an address, unless a feature has a better one.
+fn direct(address: SocketAddr, protocol: Protocol, client: Option<IpAddr>) -> FrontendReport {
+    let clients = client.iter().map(IpAddr::to_string).collect();
     let endpoints = vec![Endpoint {
         address,
         chosen: true,
@@ -172,40 +104,13 @@ fn direct(address: SocketAddr, protocol: Protocol, from: &[IpAddr]) -> FrontendR
         affinity_seconds: None,
         in_kernel: None,
         refusal: None,
-        paths: vec![Path { clients, outcome: Outcome::Forwarded, reason: None, masqueraded: false, endpoints }],
-    }
-}
-
-fn judge(frontend: &mut FrontendReport, from: &[IpAddr], planner: &Planner) {
-    let client = from.iter().copied().find(|&ip| Family::of(frontend.address.ip()).has(ip));
-    let (Some(client), Ok(protocol)) = (client, frontend.protocol.parse()) else { return };
-    let is_own = |ip| std::net::UdpSocket::bind((ip, 0)).is_ok();
-    for endpoint in frontend.paths.iter_mut().flat_map(|path| &mut path.endpoints).filter(|endpoint| endpoint.chosen) {
-        for (direction, subject) in [(Direction::Egress, client), (Direction::Ingress, endpoint.address.ip())] {
-            let mut rule = None;
-            let (allowed, reason) =
-                match planner.judge(direction, Connection { client, server: endpoint.address, protocol }) {
-                    _ if !planner.is_local(subject) && planner.owner(subject).is_none() => continue,
-                    _ if !planner.is_local(subject) => (None, "decided on that pod's node".into()),
-                    _ if is_own(client) || is_own(endpoint.address.ip()) => {
-                        (Some(true), "between a pod and its own node".into())
-                    }
-                    _ if client == endpoint.address.ip() => (Some(true), Reason::Itself.to_string()),
-                    Some(Decision { allowed, reason }) => {
-                        if let Reason::Rule(found) = &reason {
-                            rule = Some(found.id.to_string());
-                        }
-                        (Some(allowed), reason.to_string())
-                    }
-                    None => (Some(true), "no policy isolates the pod".into()),
-                };
-            endpoint.policy.push(PolicyVerdict { direction: direction.name().into(), allowed, reason, rule });
-        }
+        paths: vec![ClientPath { clients, outcome: Outcome::Forwarded, reason: None, masqueraded: false, endpoints }],
     }
 }
 
 fn text(explanation: &Explanation) -> String {
-    explanation.frontends.iter().map(frontend_text).collect::<Vec<_>>().join("\n")
+    stale_notice(explanation.stale.as_ref())
+        + &explanation.frontends.iter().map(frontend_text).collect::<Vec<_>>().join("\n")
 }
 
 fn frontend_text(frontend: &FrontendReport) -> String {

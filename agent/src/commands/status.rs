@@ -2,20 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::path::Path;
 
 use anyhow::Result;
-use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
-use nodeweir_cni::store::Store;
-use nodeweir_link::{Netlink, Target};
+use nodeweir_model::Refusal;
 use serde::{Deserialize, Serialize};
 
-use super::{Place, Question, aligned};
-use crate::dra::{Attachment, Prepared};
-use crate::features::Features;
-use crate::observe::FeatureState;
-use crate::{dns, pod_network};
+use super::client::{ClientFlags, Command, aligned, stale_notice};
+use crate::declaration::{Section, TextTable};
+use crate::runtime::health::{FeatureStatus, Health, SourceStatus, Staleness};
+use crate::sources::local_pods::LocalPods;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
@@ -23,7 +19,7 @@ use crate::{dns, pod_network};
   nodeweir status --output json | jq .leases")]
 pub struct Arguments {
     #[command(flatten)]
-    place: Place,
+    client: ClientFlags,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -31,15 +27,21 @@ pub struct Arguments {
 pub struct Status {
     version: String,
     node: String,
-    features: BTreeMap<String, FeatureState>,
+    stale: Option<Staleness>,
+    features: BTreeMap<String, FeatureStatus>,
+    #[serde(default)]
+    sources: BTreeMap<String, SourceStatus>,
     #[serde(default)]
     refused: Vec<Refused>,
-    leases: Vec<Lease>,
+    leases: Vec<LeaseStatus>,
     /// Why `leases` is empty, if the store cannot be read.
     leases_error: Option<String>,
-    routes: Vec<Route>,
-    dns: Vec<dns::Path>,
-    claims: Vec<ClaimedNic>,
+    /// The features' own sections, by their keys.
+    #[serde(flatten)]
+    sections: BTreeMap<String, serde_json::Value>,
+    /// The same sections for people. The command leaves them out of its JSON.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    tables: Vec<TextTable>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -50,127 +52,78 @@ struct Refused {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Lease {
-    pub address: IpAddr,
-    pub pod: Option<String>,
+struct LeaseStatus {
+    address: IpAddr,
+    pod: Option<String>,
     link: String,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-struct Route {
-    range: IpNet,
-    /// `None` for this node's own range.
-    link: Option<String>,
-    gateway: Option<IpAddr>,
+pub fn run(Arguments { client }: Arguments) -> Result<()> {
+    let mut status: Status = nodeweir_cni::agent::ask(&client.state_dir, &Command::Status)?;
+    let tables = std::mem::take(&mut status.tables);
+    client.output.print(&status, |status| text(status, tables))
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-struct ClaimedNic {
-    claim: String,
-    pod: String,
-    device: String,
-    interface: String,
-    addresses: Vec<IpNet>,
-    attached: bool,
-}
-
-pub fn run(Arguments { place }: Arguments) -> Result<()> {
-    place.output.print(&nodeweir_cni::agent::ask(&place.state_dir, &Question::Status)?, text)
-}
-
-pub async fn answer(features: &Features) -> Result<Status, String> {
-    let nics = |claim: Prepared| {
-        let nic = |it: &Attachment| ClaimedNic {
-            claim: format!("{}/{}", claim.namespace, claim.name),
-            pod: claim.pod_name.clone(),
-            device: it.device.link.clone(),
-            interface: it.name.clone(),
-            addresses: it.addresses.clone(),
-            attached: claim.attached,
-        };
-        claim.attachments.iter().map(nic).collect::<Vec<_>>()
-    };
-    let refused = features.agent.health.refused().into_iter().flat_map(|(kind, refused)| {
-        refused.some.into_iter().map(|it| Refused { kind: kind.into(), name: it.object.to_string(), cause: it.cause })
-    });
-    let leases = features.leases().await;
-    Ok(Status {
+pub async fn answer(
+    node: &str,
+    health: &Health,
+    local_pods: Option<&LocalPods>,
+    sections: Vec<(&str, Section)>,
+) -> Status {
+    let leases = leases(local_pods).await;
+    let refused =
+        |(kind, Refusal { object, cause }): (&str, _)| Refused { kind: kind.into(), name: object.to_string(), cause };
+    let (sections, tables) = sections.into_iter().map(|(key, it)| ((key.into(), it.json.into()), it.table)).unzip();
+    Status {
         version: env!("CARGO_PKG_VERSION").into(),
-        node: features.agent.options.node_name.clone(),
-        features: features.agent.health.features().into_iter().map(|(name, state)| (name.into(), state)).collect(),
-        refused: refused.collect(),
-        leases_error: leases.as_ref().err().cloned(),
+        node: node.into(),
+        stale: health.staleness(),
+        features: health.features().into_iter().map(|(name, status)| (name.into(), status)).collect(),
+        sources: health.sources().into_iter().map(|(name, status)| (name.into(), status)).collect(),
+        refused: health.refused().into_iter().map(refused).collect(),
+        leases_error: leases.as_ref().err().map(|error| format!("{error:#}")),
         leases: leases.unwrap_or_default(),
-        routes: crate::worker::blocking(routes).await?,
-        dns: features.dns.iter().flat_map(|dns| dns.paths()).collect(),
-        claims: features.dra.iter().flat_map(|dra| dra.claims()).flat_map(nics).collect(),
-    })
+        sections,
+        tables,
+    }
 }
 
-pub fn leases(state_dir: &Path) -> Result<Vec<Lease>> {
-    let mut stored = Store::open_soon(state_dir, &mut Netlink::open()?)?.leases()?;
-    stored.sort_by_key(|lease| lease.address);
-    let pod = |pod: nodeweir_cni::store::Pod| Some(format!("{}/{}", pod.namespace?, pod.name?));
-    Ok(stored.into_iter().map(|it| Lease { address: it.address, pod: pod(it.pod), link: it.link }).collect())
+async fn leases(local_pods: Option<&LocalPods>) -> Result<Vec<LeaseStatus>> {
+    let (Some(local_pods), mut leases) = (local_pods, Vec::new()) else { return Ok(Vec::new()) };
+    for (link, pod) in &local_pods.refresh().await?.pods {
+        let name = pod.holder.as_ref().map(|holder| holder.pod.to_string());
+        leases.extend(pod.addresses.iter().map(|&address| LeaseStatus {
+            address,
+            pod: name.clone(),
+            link: link.clone(),
+        }));
+    }
+    leases.sort_by_key(|lease| lease.address);
+    Ok(leases)
 }
 
-fn routes() -> Result<Vec<Route>> {
-    let mut netlink = Netlink::open()?;
-    let names: BTreeMap<_, _> = netlink.links()?.into_iter().map(|link| (link.index, link.name)).collect();
-    let route = |route: nodeweir_link::Route| Route {
-        range: route.destination,
-        link: route.target.link().and_then(|index| names.get(&index)).cloned(),
-        gateway: if let Target::Gateway { address, .. } = route.target { Some(address) } else { None },
-    };
-    Ok(netlink.routes()?.into_iter().filter(|route| route.protocol == pod_network::ROUTE_PROTOCOL).map(route).collect())
-}
-
-fn section<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = [heads.map(String::from)].into_iter().chain(rows).collect();
-    if rows.len() == 1 { String::new() } else { format!("\n{}", aligned(0, rows)) }
-}
-
-fn text(status: &Status) -> String {
+fn text(status: &Status, of_features: Vec<TextTable>) -> String {
     let ago = |time: Timestamp| format!("{} s ago", Timestamp::now().duration_since(time).as_secs());
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
-    let feature = |(name, it): (&String, &FeatureState)| {
+    let feature = |(name, it): (&String, &FeatureStatus)| {
         let error =
             it.last_error.as_ref().zip(it.last_error_time).map(|(error, time)| format!("{}: {error}", ago(time)));
         [name.clone(), format!("{:?}", it.state), or_dash(it.last_sync.map(ago)), or_dash(error)]
     };
-    let route = |it: &Route| {
-        [
-            it.range.to_string(),
-            it.link.clone().unwrap_or("this node".into()),
-            or_dash(it.gateway.map(|ip| ip.to_string())),
-        ]
+    let source = |(name, it): (&String, &SourceStatus)| {
+        [name.clone(), format!("{:?}", it.state), ago(it.since), or_dash(it.cause.clone())]
     };
-    let dns = |it: &dns::Path| {
-        let now = if it.uses_cache { "the cache" } else { "the cluster DNS" };
-        [it.cache.to_string(), now.into(), it.queries_to_cache.to_string(), it.queries_to_cluster.to_string()]
-    };
-    let nic = |it: &ClaimedNic| {
-        let (addresses, state) = (
-            it.addresses.iter().map(IpNet::to_string).collect::<Vec<_>>(),
-            if it.attached { "attached" } else { "prepared" },
-        );
-        [it.claim.clone(), it.pod.clone(), it.device.clone(), it.interface.clone(), state.into(), addresses.join(" ")]
-    };
-    [
-        format!("nodeweir {} on Node {}\n", status.version, status.node),
-        section(["FEATURE", "STATE", "LAST SYNC", "LAST ERROR"], status.features.iter().map(feature)),
-        section(
-            ["REFUSED", "NAME", "CAUSE"],
-            status.refused.iter().map(|it| [it.kind.clone(), it.name.clone(), it.cause.clone()]),
-        ),
-        section(["THE LEASES CANNOT BE READ"], status.leases_error.iter().map(|error| [error.clone()])),
-        section(
-            ["LEASE", "POD", "LINK"],
-            status.leases.iter().map(|it| [it.address.to_string(), or_dash(it.pod.clone()), it.link.clone()]),
-        ),
-        section(["POD RANGE", "LINK", "GATEWAY"], status.routes.iter().map(route)),
-        section(["DNS CACHE", "QUERIES GO TO", "TO CACHE", "TO CLUSTER"], status.dns.iter().map(dns)),
-        section(["CLAIM", "POD", "DEVICE", "INTERFACE", "STATE", "ADDRESSES"], status.claims.iter().map(nic)),
-    ]
-    .concat()
+    let refused = |it: &Refused| [it.kind.clone(), it.name.clone(), it.cause.clone()];
+    let lease = |it: &LeaseStatus| [it.address.to_string(), or_dash(it.pod.clone()), it.link.clone()];
+    let tables = [
+        TextTable::new(&["FEATURE", "STATE", "LAST SYNC", "LAST ERROR"], status.features.iter().map(feature)),
+        TextTable::new(&["SOURCE", "STATE", "SINCE", "CAUSE"], status.sources.iter().map(source)),
+        TextTable::new(&["REFUSED", "NAME", "CAUSE"], status.refused.iter().map(refused)),
+        TextTable::new(&["THE LEASES CANNOT BE READ"], status.leases_error.iter().map(|error| [error.clone()])),
+        TextTable::new(&["LEASE", "POD", "LINK"], status.leases.iter().map(lease)),
+    ];
+    let tables = tables.into_iter().chain(of_features).filter(|table| !table.0.is_empty());
+    let heading =
+        format!("nodeweir {} on Node {}\n{}", status.version, status.node, stale_notice(status.stale.as_ref()));
+    tables.fold(heading, |text, table| text + "\n" + &aligned(0, table.0))
 }

@@ -7,7 +7,6 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use nodeweir_model::Family;
 
-use super::configuration::{Configuration, Mode};
 use super::values::{parse_range, textual};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,22 +44,12 @@ impl fmt::Display for Entry {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodePortAddresses {
-    entries: Vec<Entry>,
+    pub(super) entries: Vec<Entry>,
     /// In iptables mode, "every address" includes loopback.
-    implies_localhost: bool,
+    pub(super) implies_localhost: bool,
 }
 
 impl NodePortAddresses {
-    pub(super) fn new(configuration: &Configuration) -> Self {
-        let mut entries = configuration.node_port_addresses.clone();
-        if entries.is_empty() {
-            entries.push(if configuration.mode == Mode::Nftables { Entry::Primary } else { Entry::All });
-        }
-        let implies_localhost =
-            configuration.mode == Mode::Iptables && configuration.iptables.localhost_node_ports != Some(false);
-        Self { entries, implies_localhost }
-    }
-
     /// `primary` has the node's primary addresses.
     pub fn ranges(&self, family: Family, primary: &[IpAddr]) -> Vec<IpNet> {
         // As in kube-proxy, ranges of one family put no limit on the other.

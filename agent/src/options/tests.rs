@@ -1,34 +1,42 @@
 use std::time::Duration;
 
+use anyhow::Result;
+use clap::{Args, Command, FromArgMatches};
 use nodeweir_model::arbitrary::seeded;
 use proptest::prelude::*;
 
+use super::configuration::Configuration;
 use super::values::Span;
 use super::*;
-use crate::cli::{self, Command};
 
 /// As `kubeadm init` writes it.
 const KUBEADM: &str = include_str!("kubeadm.yaml");
 
-fn from_flags(line: &str) -> Result<Options> {
-    let Command::Agent(flags) = cli::parse(line.split(' ').map(Into::into)) else { unreachable!() };
-    let configuration = flags.configuration()?.configuration;
-    Options::new(*flags, configuration)
+impl Options {
+    pub fn from_flags(line: &str) -> Result<Self> {
+        let command = Flags::augment_args(Command::new("agent").no_binary_name(true));
+        let flags = Flags::from_arg_matches(&command.try_get_matches_from(line.split_whitespace())?)?;
+        let configuration = flags.configuration()?.configuration;
+        Self::new(flags, configuration)
+    }
 }
 
 fn from_file(text: &str) -> Result<Options> {
     let file = tempfile::NamedTempFile::new()?;
     std::fs::write(&file, text)?;
-    from_flags(&format!("kube-proxy --masquerade-all --hostname-override=Node-1 --config={}", file.path().display()))
+    Options::from_flags(&format!("--masquerade-all --hostname-override=Node-1 --config={}", file.path().display()))
 }
 
 #[test]
 fn kubeadms_zeros_mean_the_defaults() {
     assert_eq!(Configuration::parse(KUBEADM.as_bytes()).unwrap().unknown_fields, [""; 0]);
     let options = from_file(KUBEADM).unwrap();
-    assert_eq!((&*options.node_name, options.masquerade_all, options.masquerade_mark), ("node-1", false, 0x4000));
+    assert_eq!(
+        (&*options.node_name, options.proxy.masquerade_all, options.proxy.masquerade_mark),
+        ("node-1", false, 0x4000)
+    );
     assert_eq!(options.sync_period, Duration::from_secs(30));
-    assert_eq!(options.health_address, "0.0.0.0:10256".parse().ok());
+    assert_eq!(options.proxy.health_address, "0.0.0.0:10256".parse().ok());
     assert_eq!(options.configuration.conntrack, Conntrack { max_per_core: 0, ..Conntrack::default() });
 }
 
@@ -56,6 +64,8 @@ fn a_wrong_value_names_its_field() {
         ("clusterCIDR: 10.0.0.0/33", "clusterCIDR"),
         ("clusterCIDR: 10.0.0.0/8,11.0.0.0/8", "clusterCIDR"),
         ("iptables: {syncPeriod: soon}", "iptables.syncPeriod"),
+        ("iptables: {syncPeriod: -5s}", "iptables.syncPeriod"),
+        ("iptables: {syncPeriod: 9999999h}", "iptables.syncPeriod"),
         ("{mode: nftables, nftables: {masqueradeBit: 32}}", "nftables.masqueradeBit"),
         ("nodePortAddresses: [primary, everywhere]", "nodePortAddresses[1]"),
         ("conntrack: {min: -1}", "conntrack.min"),
@@ -71,12 +81,11 @@ fn a_wrong_value_names_its_field() {
 
 #[test]
 fn flags_read_as_gos_do() {
-    let line =
-        "nodeweir agent --services=false --log_dir /tmp --v 2 --healthz-port=0 --masquerade-all=false --masquerade-all";
-    let options = from_flags(line).unwrap();
-    assert_eq!((options.health_address, options.metrics_address), (None, "127.0.0.1:10269".parse().ok()));
-    assert!(options.masquerade_all);
-    assert_eq!(from_flags("kube-proxy --bind-address=::").unwrap().metrics_address, "[::1]:10249".parse().ok());
+    let line = "--services=false --log-dir /tmp --v 2 --healthz-port=0 --masquerade-all=false --masquerade-all";
+    let options = Options::from_flags(line).unwrap();
+    assert_eq!((options.proxy.health_address, options.metrics_address), (None, "127.0.0.1:10269".parse().ok()));
+    assert!(options.proxy.masquerade_all);
+    assert_eq!(Options::from_flags("--bind-address=::").unwrap().metrics_address, "[::1]:10249".parse().ok());
 }
 
 proptest! {

@@ -84,23 +84,10 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const UNITS: [(&str, f64); 7] =
-            [("ns", 1e-9), ("us", 1e-6), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
-        let numeric = |c: char| c.is_ascii_digit() || c == '.';
-        let seconds = || {
-            let (mut rest, mut seconds) = (if text == "0" { "0s" } else { text }, None);
-            while !rest.is_empty() {
-                let (number, tail) = rest.split_at(rest.find(|c| !numeric(c))?);
-                let (unit, tail) = tail.split_at(tail.find(numeric).unwrap_or(tail.len()));
-                *seconds.get_or_insert(0.0) +=
-                    number.parse::<f64>().ok()? * UNITS.iter().find(|known| known.0 == unit)?.1;
-                rest = tail;
-            }
-            seconds.filter(|&seconds| seconds <= f64::from(i32::MAX))
-        };
-        seconds()
-            .map(|seconds| Self(Duration::from_secs_f64(seconds)))
-            .ok_or_else(|| format!("{text:?} is not a duration such as 30s or 1h30m"))
+        let parsed = text.parse::<kube::core::Duration>().ok().filter(|it| !text.is_empty() && !it.is_negative());
+        // The bound keeps deadlines that are computed from it from overflowing.
+        let usable = parsed.map(Duration::from).filter(|it| it.as_secs() <= i32::MAX as u64);
+        usable.map(Self).ok_or_else(|| format!("{text:?} is not a duration such as 30s or 1h30m"))
     }
 }
 

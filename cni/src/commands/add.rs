@@ -2,7 +2,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use nodeweir_link::{Link, Netlink, Target, sysctl};
+use nodeweir_link::{Link, Netlink, Target, packet_path, sysctl};
 use nodeweir_model::Family;
 
 use super::remove::detach;
@@ -19,7 +19,7 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
     let attachment = environment.attachment()?;
     let (sandbox, namespace, mut pod) = environment.sandbox()?;
     let host_ports = config.host_ports()?;
-    if let Some(pool) = config.details.ranges.iter().find(|pool| !sysctl::has_family(Family::of(pool.gateway()))) {
+    if let Some(pool) = config.details.ranges.iter().find(|pool| !packet_path::has_family(Family::of(pool.gateway()))) {
         return Err(Error::Config(format!("ranges: {} cannot be used, since the kernel has no IPv6", pool.range())));
     }
     let mut node = Netlink::open()?;

@@ -30,6 +30,8 @@ pub struct Lease {
     pub address: IpAddr,
     pub link: String,
     pub pod: Pod,
+    /// The database was lost, and this lease was rebuilt from its link, without its pod's name and hostPorts.
+    pub is_rebuilt: bool,
 }
 
 pub struct Record<'a> {
@@ -79,12 +81,7 @@ impl Store {
                 db.execute("INSERT INTO leases VALUES (?, ?)", [&address.to_string(), &link])?;
                 db.execute("REPLACE INTO cursors VALUES (?, ?)", [pool.range().to_string(), address.to_string()])?;
                 for &(frontend, port) in host_ports.iter().filter(|(frontend, _)| frontend.family().has(address)) {
-                    let (host, pod) =
-                        (frontend.socket_address().to_string(), SocketAddr::new(address, port).to_string());
-                    db.execute(
-                        "INSERT INTO host_ports VALUES (NULL, ?, ?, ?, ?)",
-                        [&link, frontend.protocol().name(), &host, &pod],
-                    )?;
+                    add_host_port(db, &HostPort { link: link.clone(), frontend, pod: SocketAddr::new(address, port) })?;
                 }
             }
             Ok(())
@@ -113,14 +110,19 @@ impl Store {
 
     pub fn leases(&mut self) -> Result<Vec<Lease>, Error> {
         self.transact(|db| {
-            let query =
-                "SELECT address, link, pod_namespace, pod_name, pod_uid FROM leases JOIN attachments USING (link)";
+            let query = "SELECT address, link, pod_namespace, pod_name, pod_uid, container_id IS NULL
+                 FROM leases JOIN attachments USING (link)";
             let lease = |row: &rusqlite::Row| {
-                let (Text(address), link, namespace, name, uid) = row.try_into()?;
-                Ok(Lease { address, link, pod: Pod { namespace, name, uid } })
+                let (Text(address), link, namespace, name, uid, is_rebuilt) = row.try_into()?;
+                Ok(Lease { address, link, pod: Pod { namespace, name, uid }, is_rebuilt })
             };
             db.prepare(query)?.query_map([], lease)?.collect()
         })
+    }
+
+    /// Stores again the hostPorts that were lost with the database.
+    pub fn restore_host_ports(&mut self, ports: &[HostPort]) -> Result<(), Error> {
+        self.transact(|db| ports.iter().try_for_each(|port| add_host_port(db, port)))
     }
 
     /// Oldest first.
@@ -134,6 +136,12 @@ impl Store {
             rows.collect()
         })
     }
+}
+
+/// Does nothing if the pod is gone.
+fn add_host_port(db: &Connection, HostPort { link, frontend, pod }: &HostPort) -> Result<()> {
+    let values = [frontend.protocol().name(), &frontend.socket_address().to_string(), &pod.to_string(), link];
+    db.execute("INSERT INTO host_ports SELECT NULL, link, ?, ?, ? FROM attachments WHERE link = ?", values).map(drop)
 }
 
 pub(super) fn adopt(db: &Connection, link: &str, addresses: &[IpAddr]) -> Result<()> {

@@ -61,12 +61,12 @@ impl Conntrack {
         self.delete(Family::of(ip), &[], |entry| sent_by(entry, ORIGINAL) || sent_by(entry, REPLY))
     }
 
-    fn delete(&mut self, family: Family, filter: &[u8], doomed: impl Fn(Attributes) -> bool) -> Result<u64, Error> {
+    fn delete(&mut self, family: Family, filter: &[u8], is_stale: impl Fn(Attributes) -> bool) -> Result<u64, Error> {
         let family = family_number(family);
         let (mut deleted, mut failure) = (0, Ok(()));
         let dump = message::request(GET, family, libc::NLM_F_DUMP, filter);
         let listed = self.reader.ask(&dump, |entry| {
-            if doomed(entry.attributes()) {
+            if is_stale(entry.attributes()) {
                 let request = message::request(DELETE, family, libc::NLM_F_ACK, &identity(entry.attributes()));
                 match self.writer.ask(&request, |_| ()) {
                     Ok(()) => deleted += 1,

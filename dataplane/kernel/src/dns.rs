@@ -2,10 +2,11 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use nodeweir_link::packet_path::{before_conntrack, dnat};
 use nodeweir_model::{Family, Protocol};
 
 use crate::nft::Field::{Destination, Port, Source, SourcePort};
-use crate::nft::{Chain, DSTNAT, Hook, RAW, Rule, Table};
+use crate::nft::{Chain, Hook, Rule, TableId};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-dns";
@@ -19,19 +20,19 @@ pub fn write(nftables: &Nftables, cache: IpAddr, mark: u32, zone: u16) -> Result
     // In a zone of its own, one socket can have a translation for each path, and so move between them.
     let prerouting = marked().map(|rule| rule.set_zone(zone, true)).into_iter().chain(tracked(Destination, Port));
     let chains = [
-        Chain::filter("track-prerouting", Hook::Prerouting, RAW - 10, prerouting),
+        Chain::filter("track-prerouting", Hook::Prerouting, before_conntrack::DNS_TRACKING, prerouting),
         Chain::filter(
             "track-output",
             Hook::Output,
-            RAW - 10,
+            before_conntrack::DNS_TRACKING,
             tracked(Source, SourcePort).into_iter().chain(tracked(Destination, Port)),
         ),
         Chain::nat(
             "prerouting",
             Hook::Prerouting,
-            DSTNAT - 10,
+            dnat::DNS_CACHE,
             marked().map(|rule| rule.translate_to(SocketAddr::new(cache, 53))),
         ),
     ];
-    nftables.replace(Table { family, name: TABLE }, &[], &chains, |_| ()).map(drop)
+    nftables.replace(TableId { family, name: TABLE }, &[], &chains, |_| ()).map(drop)
 }

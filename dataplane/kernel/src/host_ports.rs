@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
+use nodeweir_link::packet_path::{before_conntrack, dnat, snat};
 use nodeweir_model::{Family, Frontend, POD_LINK_PREFIX};
 
 use crate::nft::Field::{Destination, Port, Protocol, Source};
-use crate::nft::{Batch, Chain, DSTNAT, Data, Element, Holds, Hook, RAW, Rule, SRCNAT, Set, Table, Value, Verdict};
+use crate::nft::{self, Batch, Chain, Data, Element, Holds, Hook, Rule, Set, TableId, Value, Verdict};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-host-ports";
@@ -20,21 +21,27 @@ pub type Mappings = BTreeMap<Frontend, SocketAddr>;
 /// After an error the table is in an unknown state: drop this value and load again.
 pub struct HostPortTable {
     nftables: Nftables,
-    table: Table,
+    table: TableId,
     mappings: Mappings,
 }
 
 impl HostPortTable {
     pub fn load(nftables: Nftables, family: Family, mappings: Mappings) -> Result<Self, Error> {
-        let table = Table { family, name: TABLE };
+        let table = TableId { family, name: TABLE };
         let fill = |batch: &mut Batch| write(batch, &Mappings::new(), &mappings);
         nftables.replace(table, &[ADDRESSES, PORTS, HAIRPINS], &chains(family), fill)?;
         Ok(Self { nftables, table, mappings })
     }
 
-    /// The frontends that the kernel holds now, perhaps from an earlier run.
-    pub fn installed(nftables: &Nftables, family: Family) -> Result<Vec<Frontend>, Error> {
-        nftables.frontends(Table { family, name: TABLE }, [&ADDRESSES, &PORTS])
+    /// The mappings that the kernel holds now, perhaps from an earlier run.
+    pub fn installed(nftables: &Nftables, family: Family) -> Result<Mappings, Error> {
+        let mut mappings = Mappings::new();
+        for map in [ADDRESSES, PORTS] {
+            nftables.elements(TableId { family, name: TABLE }, &map, |key, data| {
+                mappings.extend(nft::frontend(family, key).zip(data.and_then(nft::endpoint)));
+            })?;
+        }
+        Ok(mappings)
     }
 
     pub fn update(&mut self, mappings: Mappings) -> Result<(), Error> {
@@ -58,15 +65,20 @@ fn chains(family: Family) -> Vec<Chain> {
             let pods = format!("{POD_LINK_PREFIX}*");
             postrouting.push(rule().within(Source, loopback, true).leaves_on(&pods).masquerade());
             let forged = |address| rule().within(address, loopback, true).arrives_on(&pods, true).then(Verdict::Drop);
-            chains.push(Chain::filter("guard-loopback", Hook::Prerouting, RAW, [Source, Destination].map(forged)));
+            chains.push(Chain::filter(
+                "guard-loopback",
+                Hook::Prerouting,
+                before_conntrack::LOOPBACK_GUARD,
+                [Source, Destination].map(forged),
+            ));
         }
         // IPv6 cannot route a packet from ::1 to a pod.
         Family::V6 => output.insert(0, skip_loopback()),
     }
     chains.extend([
-        Chain::nat("prerouting", Hook::Prerouting, DSTNAT + 10, [skip_loopback(), dispatch()]),
-        Chain::nat("output", Hook::Output, DSTNAT + 10, output),
-        Chain::nat("postrouting", Hook::Postrouting, SRCNAT + 5, postrouting),
+        Chain::nat("prerouting", Hook::Prerouting, dnat::HOST_PORTS, [skip_loopback(), dispatch()]),
+        Chain::nat("output", Hook::Output, dnat::HOST_PORTS, output),
+        Chain::nat("postrouting", Hook::Postrouting, snat::HOST_PORTS, postrouting),
         Chain::plain("dispatch", [ADDRESSES, PORTS].map(|set| rule().translate_by(&set, set.key))),
     ]);
     chains

@@ -1,48 +1,17 @@
 //! The pod network's table of one family. It drops forged sources, keeps the tunnel to Nodes, and masquerades.
 
-use std::net::IpAddr;
-
 use ipnet::IpNet;
+use nodeweir_link::packet_path::{before_conntrack, dnat, filter, snat};
+use nodeweir_model::pod_network::{Guards, tunnel};
 use nodeweir_model::{Digest, Family, POD_LINK_PREFIX, Protocol};
 
 use crate::nft::Field::{Destination, Port, Source};
-use crate::nft::{Batch, Chain, DSTNAT, Element, Holds, Hook, RAW, Rule, SRCNAT, Set, Table, Verdict};
+use crate::nft::{Batch, Chain, Element, Holds, Hook, Rule, Set, TableId, Verdict};
 use crate::{Error, Nftables};
 
 /// Older agents only masquerade here. Under this name, going back to one replaces the guards too.
 pub const TABLE: &str = "nodeweir-masquerade";
 pub const STANDBY: &str = "nodeweir-masquerade-standby";
-
-/// Ahead of conntrack, so that a forged packet cannot disturb a connection.
-pub(crate) const SOURCE_CHECK: i32 = RAW - 30;
-/// Ahead of the usual filters, and of NetworkPolicy.
-const TUNNEL_CHECK: i32 = -10;
-/// Ahead of Services and hostPorts.
-const TUNNEL_DESTINATION: i32 = DSTNAT - 20;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tunnel {
-    /// A name that ends in `*` is a prefix.
-    pub links: &'static str,
-    pub port: u16,
-    pub id: u32,
-}
-
-/// All addresses and ranges are of the table's family.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Settings {
-    pub own_address: Option<IpAddr>,
-    pub own_range: Option<IpNet>,
-    /// The address of each Node.
-    pub nodes: Vec<IpNet>,
-    /// The pod ranges that this node reaches through the tunnel.
-    pub tunnelled: Vec<IpNet>,
-    /// The pod ranges of the whole cluster.
-    pub pods: Vec<IpNet>,
-    /// Other destinations that see pods' own addresses.
-    pub excluded: Vec<IpNet>,
-    pub tunnel: Tunnel,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Forgery {
@@ -91,47 +60,47 @@ impl Ranges {
 /// After an error the table is in an unknown state: drop this value and load again.
 pub struct PodNetworkTable {
     nftables: Nftables,
-    table: Table,
-    settings: Settings,
+    table: TableId,
+    guards: Guards,
 }
 
 impl PodNetworkTable {
-    pub fn load(nftables: Nftables, family: Family, settings: Settings) -> Result<Self, Error> {
-        let (table, sets) = (Table { family, name: TABLE }, sets(&settings));
-        nftables.install(table, STANDBY, &hooks(family, &settings, &sets), |batch| {
+    pub fn load(nftables: Nftables, family: Family, guards: Guards) -> Result<Self, Error> {
+        let (table, sets) = (TableId { family, name: TABLE }, sets(&guards));
+        nftables.install(table, STANDBY, &hooks(family, &guards, &sets), |batch| {
             sets.iter().for_each(|set| set.add_to(batch));
             let drop = || [Rule::new(family).count().then(Verdict::Drop)];
             batch.add_chains(&Forgery::ALL.map(|forgery| Chain::plain(forgery.chain(), drop())));
         })?;
-        Ok(Self { nftables, table, settings })
+        Ok(Self { nftables, table, guards })
     }
 
     /// Packets dropped since the table was last loaded.
     pub fn drops(nftables: &Nftables, family: Family, forgery: Forgery) -> Result<u64, Error> {
-        nftables.counted(Table { family, name: TABLE }, &forgery.chain())
+        nftables.counted(TableId { family, name: TABLE }, &forgery.chain())
     }
 
     /// New sets come in one transaction, and the rules move to them in the next.
-    pub fn update(&mut self, settings: Settings) -> Result<(), Error> {
-        if settings == self.settings {
+    pub fn update(&mut self, guards: Guards) -> Result<(), Error> {
+        if guards == self.guards {
             return Ok(());
         }
-        let (old, new) = (sets(&self.settings), sets(&settings));
+        let (old, new) = (sets(&self.guards), sets(&guards));
         let changed = || old.iter().zip(&new).filter(|(old, new)| old.name != new.name);
         let mut batch = Batch::new(self.table);
         changed().for_each(|(_, new)| new.add_to(&mut batch));
         self.nftables.commit(batch)?;
 
-        let (mut batch, hooks) = (Batch::new(self.table), hooks(self.table.family, &settings, &new));
+        let (mut batch, hooks) = (Batch::new(self.table), hooks(self.table.family, &guards, &new));
         hooks.iter().for_each(|hook| batch.flush_chain(&hook.name));
         batch.add_chains(&hooks);
         changed().for_each(|(old, _)| batch.delete_set(&old.name));
-        self.settings = settings;
+        self.guards = guards;
         self.nftables.commit(batch)
     }
 }
 
-fn sets(Settings { own_range, nodes, tunnelled, pods, excluded, .. }: &Settings) -> [Ranges; 3] {
+fn sets(Guards { own_range, nodes, tunnelled, pods, excluded, .. }: &Guards) -> [Ranges; 3] {
     [
         Ranges::new("nodes", nodes.clone()),
         Ranges::new("own-and-tunnelled", own_range.iter().chain(tunnelled).copied().collect()),
@@ -139,14 +108,14 @@ fn sets(Settings { own_range, nodes, tunnelled, pods, excluded, .. }: &Settings)
     ]
 }
 
-fn hooks(family: Family, settings: &Settings, [nodes, own_and_tunnelled, exempt]: &[Ranges; 3]) -> Vec<Chain> {
-    let (Settings { own_range, tunnel, .. }, nodes) = (settings, nodes.set());
+fn hooks(family: Family, guards: &Guards, [nodes, own_and_tunnelled, exempt]: &[Ranges; 3]) -> Vec<Chain> {
+    let (Guards { own_range, tunnel_port, .. }, nodes) = (guards, nodes.set());
     let rule = || Rule::new(family);
-    let to_tunnel_port = || rule().protocol(Protocol::Udp).ports(Port, tunnel.port..=tunnel.port);
+    let to_tunnel_port = || rule().protocol(Protocol::Udp).ports(Port, *tunnel_port..=*tunnel_port);
     // A forwarded packet could leave masqueraded as this Node. A translated one may have been so on another.
     let intruders = [
-        to_tunnel_port().vxlan(tunnel.id).member(&nodes, &[Source], false),
-        to_tunnel_port().vxlan(tunnel.id).translated(),
+        to_tunnel_port().vxlan(tunnel::NETWORK_ID).member(&nodes, &[Source], false),
+        to_tunnel_port().vxlan(tunnel::NETWORK_ID).translated(),
     ];
     let intruders = intruders.map(|rule| rule.then(Verdict::Goto(Forgery::Tunnel.chain())));
     // Or a Service or a hostPort on the tunnel's port would get what Nodes send each other.
@@ -156,22 +125,27 @@ fn hooks(family: Family, settings: &Settings, [nodes, own_and_tunnelled, exempt]
         [
             rule().within(Source, own, true).member(&exempt.set(), &[Destination], false).masquerade(),
             // Only an address of our range brings the reply back through the tunnel.
-            rule().leaves_on(tunnel.links).within(Source, own, false).masquerade(),
+            rule().leaves_on(tunnel::LINKS).within(Source, own, false).masquerade(),
         ]
     });
     vec![
-        Chain::filter("sources", Hook::Prerouting, SOURCE_CHECK, source_checks(family, settings, own_and_tunnelled)),
-        Chain::filter("tunnel-input", Hook::Input, TUNNEL_CHECK, intruders.clone()),
-        Chain::filter("tunnel-forward", Hook::Forward, TUNNEL_CHECK, intruders),
-        Chain::nat("tunnel-prerouting", Hook::Prerouting, TUNNEL_DESTINATION, between_nodes.clone()),
-        Chain::nat("tunnel-output", Hook::Output, TUNNEL_DESTINATION, between_nodes),
-        Chain::nat("postrouting", Hook::Postrouting, SRCNAT + 10, masquerade),
+        Chain::filter(
+            "sources",
+            Hook::Prerouting,
+            before_conntrack::SOURCE_CHECK,
+            source_checks(family, guards, own_and_tunnelled),
+        ),
+        Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders.clone()),
+        Chain::filter("tunnel-forward", Hook::Forward, filter::TUNNEL_CHECK, intruders),
+        Chain::nat("tunnel-prerouting", Hook::Prerouting, dnat::TUNNEL, between_nodes.clone()),
+        Chain::nat("tunnel-output", Hook::Output, dnat::TUNNEL, between_nodes),
+        Chain::nat("postrouting", Hook::Postrouting, snat::POD_NETWORK, masquerade),
     ]
 }
 
 /// Strict reverse-path filtering wherever the path is ours, whatever the node's `rp_filter`.
-fn source_checks(family: Family, settings: &Settings, own_and_tunnelled: &Ranges) -> Vec<Rule> {
-    let Settings { own_address, excluded, tunnel, .. } = settings;
+fn source_checks(family: Family, guards: &Guards, own_and_tunnelled: &Ranges) -> Vec<Rule> {
+    let Guards { own_address, excluded, .. } = guards;
     let rule = || Rule::new(family);
     let check = |rule: Rule| rule.has_no_way_back().then(Verdict::Goto(Forgery::Source.chain()));
     let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true);
@@ -183,6 +157,6 @@ fn source_checks(family: Family, settings: &Settings, own_and_tunnelled: &Ranges
     let mut rules = vec![check(pods()), pods().then(Verdict::Accept), check(of_pod_ranges)];
     // And that Node answers through the tunnel, with its own.
     rules.extend(excluded.iter().map(|&range| rule().within(Source, range, true).then(Verdict::Accept)));
-    rules.push(check(rule().arrives_on(tunnel.links, true).member(&own_and_tunnelled.set(), &[Source], false)));
+    rules.push(check(rule().arrives_on(tunnel::LINKS, true).member(&own_and_tunnelled.set(), &[Source], false)));
     rules
 }

@@ -1,4 +1,4 @@
-//! News of links, addresses and routes.
+//! The kernel's events about links, addresses and routes.
 
 use std::io;
 

@@ -8,7 +8,7 @@ use netlink_packet_route::link::{
 };
 
 use crate::error::optional;
-use crate::{Error, Mac, Namespace, Netlink};
+use crate::{Error, Mac, Namespace, Netlink, Vxlan};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
@@ -31,13 +31,6 @@ pub struct Link {
     /// The bridge, bond or VRF that it is part of.
     pub controller: Option<u32>,
     pub vxlan: Option<Vxlan>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Vxlan {
-    pub id: u32,
-    pub port: u16,
-    pub local: Option<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -90,7 +83,7 @@ impl Link {
                     if let Some(LinkInfo::Kind(kind)) = infos.first() {
                         link.kind = kind.to_string();
                     }
-                    link.vxlan = infos.into_iter().find_map(Vxlan::read);
+                    link.vxlan = infos.into_iter().find_map(read_vxlan);
                 }
                 _ => {}
             }
@@ -99,21 +92,19 @@ impl Link {
     }
 }
 
-impl Vxlan {
-    fn read(info: LinkInfo) -> Option<Self> {
-        let LinkInfo::Data(InfoData::Vxlan(settings)) = info else { return None };
-        let mut vxlan = Self::default();
-        for setting in settings {
-            match setting {
-                InfoVxlan::Id(id) => vxlan.id = id,
-                InfoVxlan::Port(port) => vxlan.port = port,
-                InfoVxlan::Local(ip) => vxlan.local = Some(ip.into()),
-                InfoVxlan::Local6(ip) => vxlan.local = Some(ip.into()),
-                _ => {}
-            }
+fn read_vxlan(info: LinkInfo) -> Option<Vxlan> {
+    let LinkInfo::Data(InfoData::Vxlan(settings)) = info else { return None };
+    let mut vxlan = Vxlan::default();
+    for setting in settings {
+        match setting {
+            InfoVxlan::Id(id) => vxlan.id = id,
+            InfoVxlan::Port(port) => vxlan.port = port,
+            InfoVxlan::Local(ip) => vxlan.local = Some(ip.into()),
+            InfoVxlan::Local6(ip) => vxlan.local = Some(ip.into()),
+            _ => {}
         }
-        Some(vxlan)
     }
+    Some(vxlan)
 }
 
 impl Netlink {

@@ -12,50 +12,40 @@ use nodeweir_model::Family;
 
 use crate::error::optional;
 use crate::netlink::address_family;
-use crate::{Error, Mac, Netlink};
+use crate::{Error, Mac, Neighbour, Netlink};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Neighbour {
-    /// The gateway `ip` has this MAC.
-    Gateway { ip: IpAddr, mac: Mac },
-    /// Frames for this MAC go to the node at `ip`.
-    Remote { ip: IpAddr, mac: Mac },
+fn read(message: &NeighbourMessage) -> Option<Neighbour> {
+    let (mut ip, mut mac) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => ip = Some((*found).into()),
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(found)) => ip = Some((*found).into()),
+            NeighbourAttribute::Destination(NeighbourAddress::Other(bytes)) => {
+                let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
+                ip = v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok();
+            }
+            NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes[..].try_into().ok().map(Mac),
+            _ => {}
+        }
+    }
+    Some(match message.header.family {
+        AddressFamily::Bridge => Neighbour::Remote { ip: ip?, mac: mac? },
+        _ => Neighbour::Gateway { ip: ip?, mac: mac? },
+    })
 }
 
-impl Neighbour {
-    fn read(message: &NeighbourMessage) -> Option<Self> {
-        let (mut ip, mut mac) = (None, None);
-        for attribute in &message.attributes {
-            match attribute {
-                NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => ip = Some((*found).into()),
-                NeighbourAttribute::Destination(NeighbourAddress::Inet6(found)) => ip = Some((*found).into()),
-                NeighbourAttribute::Destination(NeighbourAddress::Other(bytes)) => {
-                    let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
-                    ip = v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok();
-                }
-                NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes[..].try_into().ok().map(Mac),
-                _ => {}
-            }
-        }
-        Some(match message.header.family {
-            AddressFamily::Bridge => Self::Remote { ip: ip?, mac: mac? },
-            _ => Self::Gateway { ip: ip?, mac: mac? },
-        })
-    }
-
-    fn message(self, link: u32) -> NeighbourMessage {
-        let (Self::Gateway { ip, mac } | Self::Remote { ip, mac }) = self;
-        let mut message = NeighbourMessage::default();
-        (message.header.family, message.header.flags) = match self {
-            Self::Gateway { .. } => (address_family(Family::of(ip)), NeighbourFlags::empty()),
-            Self::Remote { .. } => (AddressFamily::Bridge, NeighbourFlags::Own),
-        };
-        message.header.ifindex = link;
-        message.header.state = NeighbourState::Permanent;
-        message.attributes =
-            vec![NeighbourAttribute::Destination(ip.into()), NeighbourAttribute::LinkLayerAddress(mac.0.into())];
-        message
-    }
+fn message(neighbour: Neighbour, link: u32) -> NeighbourMessage {
+    let (Neighbour::Gateway { ip, mac } | Neighbour::Remote { ip, mac }) = neighbour;
+    let mut message = NeighbourMessage::default();
+    (message.header.family, message.header.flags) = match neighbour {
+        Neighbour::Gateway { .. } => (address_family(Family::of(ip)), NeighbourFlags::empty()),
+        Neighbour::Remote { .. } => (AddressFamily::Bridge, NeighbourFlags::Own),
+    };
+    message.header.ifindex = link;
+    message.header.state = NeighbourState::Permanent;
+    message.attributes =
+        vec![NeighbourAttribute::Destination(ip.into()), NeighbourAttribute::LinkLayerAddress(mac.0.into())];
+    message
 }
 
 impl Netlink {
@@ -69,7 +59,7 @@ impl Netlink {
                     && entry.header.ifindex == link
                     && entry.header.state == NeighbourState::Permanent
                 {
-                    found.extend(Neighbour::read(&entry));
+                    found.extend(read(&entry));
                 }
             }
         }
@@ -77,11 +67,15 @@ impl Netlink {
     }
 
     pub fn set_neighbour(&mut self, link: u32, neighbour: Neighbour) -> Result<(), Error> {
-        self.ask(format_args!("set {neighbour:?}"), NewNeighbour(neighbour.message(link)), NLM_F_CREATE | NLM_F_REPLACE)
-            .map(drop)
+        self.ask(
+            format_args!("set {neighbour:?}"),
+            NewNeighbour(message(neighbour, link)),
+            NLM_F_CREATE | NLM_F_REPLACE,
+        )
+        .map(drop)
     }
 
     pub fn delete_neighbour(&mut self, link: u32, neighbour: Neighbour) -> Result<(), Error> {
-        optional(self.ask(format_args!("delete {neighbour:?}"), DelNeighbour(neighbour.message(link)), 0)).map(drop)
+        optional(self.ask(format_args!("delete {neighbour:?}"), DelNeighbour(message(neighbour, link)), 0)).map(drop)
     }
 }

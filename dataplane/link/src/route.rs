@@ -11,29 +11,7 @@ use nodeweir_model::Family;
 
 use crate::error::optional;
 use crate::netlink::address_family;
-use crate::{Error, Netlink};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Target {
-    /// One of the node's own addresses.
-    Local,
-    Link(u32),
-    /// The gateway is taken to be on the link, whatever the other routes say.
-    Gateway {
-        address: IpAddr,
-        link: u32,
-    },
-    Unreachable,
-}
-
-impl Target {
-    pub fn link(self) -> Option<u32> {
-        match self {
-            Self::Link(link) | Self::Gateway { link, .. } => Some(link),
-            Self::Local | Self::Unreachable => None,
-        }
-    }
-}
+use crate::{Error, Netlink, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route {

@@ -1,7 +1,6 @@
 //! Kernel settings, named by their path under `/proc/sys`, since link names may hold dots.
 
 use std::fs;
-use std::path::Path;
 
 use nodeweir_model::Family;
 
@@ -20,18 +19,6 @@ pub fn set(name: &str, value: i64) -> Result<(), Error> {
     }
     fs::write(format!("/proc/sys/{name}"), value.to_string())
         .map_err(Error::during(format_args!("set sysctl {name} to {value}")))
-}
-
-/// The one decision on which families are on, for the plugin and every feature: those that the kernel has.
-///
-/// `disable_ipv6` has no say. It can differ from link to link and change at any time, so a pod could get an address
-/// that no table polices.
-pub fn families() -> impl Iterator<Item = Family> {
-    Family::ALL.into_iter().filter(|&family| has_family(family))
-}
-
-pub fn has_family(family: Family) -> bool {
-    family == Family::V4 || Path::new("/proc/sys/net/ipv6/conf/all").exists()
 }
 
 pub fn enable_ipv6(link: &str) -> Result<(), Error> {

@@ -5,13 +5,16 @@ pub mod arbitrary;
 mod counted;
 mod digest;
 pub mod flows;
+pub mod links;
+mod mac;
 mod net;
-pub mod peers;
+pub mod pod_network;
 pub mod policy;
 pub mod services;
 pub mod watchdog;
 
 pub use digest::Digest;
+pub use mac::Mac;
 pub use net::{Family, Frontend, PerFamily, Protocol};
 
 /// An object that is past a limit, or that the kernel does not take.

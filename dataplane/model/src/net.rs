@@ -80,6 +80,10 @@ impl<T> PerFamily<T> {
     pub fn from_fn(value: impl FnMut(Family) -> T) -> Self {
         Self(Family::ALL.map(value))
     }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.0.iter()
+    }
 }
 
 impl<T> Index<Family> for PerFamily<T> {

@@ -4,15 +4,15 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use nodeweir_model::arbitrary::{self, Change, ip, seeded};
 use nodeweir_model::flows::{Allowed, Flow, Review};
-use nodeweir_model::peers::{self, Path, Peer, Underlay};
-use nodeweir_model::services::{Element, Kind, Layout, Masquerade, Planner, Route, Selection, ServicePort};
+use nodeweir_model::pod_network::{self, Peer, PeerPath, Underlay};
+use nodeweir_model::services::{Element, Kind, Layout, Masquerade, Planner, Selection, ServicePort, ServiceRoute};
 use nodeweir_model::watchdog::{Fault, Watchdog};
 use nodeweir_model::{Family, Frontend, Protocol};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-fn routes(planner: &Planner) -> BTreeMap<Frontend, Route> {
+fn routes(planner: &Planner) -> BTreeMap<Frontend, ServiceRoute> {
     planner.routes().map(|(frontend, route)| (frontend, route.clone())).collect()
 }
 
@@ -97,10 +97,10 @@ proptest! {
         };
         let peers: BTreeMap<_, _> = (0..).zip(&nodes).map(peer).collect();
         let [there, back] = [(0, 1), (1, 0)].map(|(own, other): (u8, u8)| {
-            let plan = peers::plan(&own.to_string(), &peers, underlay, |_: IpAddr| nodes[0].0 == nodes[1].0);
+            let plan = pod_network::choose_paths(&own.to_string(), &peers, underlay, |_: IpAddr| nodes[0].0 == nodes[1].0);
             Family::ALL.map(|family| plan.paths.get(&range(family, other)).map(|path| match *path {
-                Path::Direct { node } => (false, Family::of(node)),
-                Path::Tunnel { node } => (true, Family::of(node)),
+                PeerPath::Direct { node } => (false, Family::of(node)),
+                PeerPath::Tunnel { node } => (true, Family::of(node)),
             }))
         });
         prop_assert_eq!(there, back);

@@ -31,7 +31,7 @@ fn apply(planner: &mut Planner, change: &Change) {
             planner.settle_policy(&name, false);
         }
         Change::Lease(lease) => planner.set_leases(
-            lease.map(|(host, pod)| (ip(Family::V4, 244, host), Lease { pod, uid: None })).into_iter().collect(),
+            lease.map(|(host, pod)| (ip(Family::V4, 244, host), LeaseHolder { pod, uid: None })).into_iter().collect(),
         ),
         Change::DnsService(service) => planner.cluster_dns.set_service(service),
         Change::DnsSlice(name, slice) => planner.cluster_dns.set_slice(name, slice),
@@ -79,13 +79,13 @@ fn allows(planner: &Planner, client: IpAddr, server: IpAddr) -> bool {
 
 /// What a kernel holds that has taken every diff. It refuses what a real one would.
 #[derive(Debug, Default, PartialEq)]
-struct Table {
+struct SimulatedTable {
     sets: HashSet<Arc<Set>>,
     chains: HashSet<Arc<Chain>>,
     elements: HashSet<Element>,
 }
 
-impl Table {
+impl SimulatedTable {
     fn take(&mut self, diff: Diff) {
         for (set, members) in diff.sets {
             self.elements.extend(members.into_iter().map(|member| Element::Member(set.clone(), member)));
@@ -182,19 +182,19 @@ fn a_rule_is_a_few_clauses_and_a_change_costs_what_it_changes() {
 
 #[test]
 fn small_policies_are_written_ahead_of_large_ones() {
-    let (mut cluster, mut table) = (Cluster::new(1000), Table::default());
+    let (mut cluster, mut table) = (Cluster::new(1000), SimulatedTable::default());
     for first in [0, 100] {
         cluster.allow(1, 0, a_rule_each((first..first + 40).map(everyone)));
         cluster.allow(2, 0, a_rule_each([everyone(first + 50)].into_iter()));
         cluster.set_remote("crowd", first as u32, false);
         let changes = cluster.planner.plan();
         let small = cluster.layout.update(&cluster.planner, &changes, Reach::Small);
-        let rest = cluster.layout.update(&cluster.planner, &Changes::default(), Reach::All);
+        let rest = cluster.layout.update(&cluster.planner, &PolicyChanges::default(), Reach::All);
         assert_eq!([small.sets.len(), rest.sets.len()], [1, 40]);
         [small, rest].into_iter().for_each(|diff| table.take(diff));
     }
-    let mut loaded = Table::default();
-    loaded.take(Layout::new(Family::V4).update(&cluster.planner, &Changes::default(), Reach::All));
+    let mut loaded = SimulatedTable::default();
+    loaded.take(Layout::new(Family::V4).update(&cluster.planner, &PolicyChanges::default(), Reach::All));
     assert!(table == loaded);
 }
 
@@ -282,7 +282,7 @@ proptest! {
     #[test]
     fn steps_add_up_to_one_plan(changes in vec(change(), 1..40)) {
         let (mut stepwise, mut at_once) = (Planner::default(), Planner::default());
-        let (mut layout, mut told, mut loaded) = (Layout::new(Family::V4), Table::default(), Table::default());
+        let (mut layout, mut told, mut loaded) = (Layout::new(Family::V4), SimulatedTable::default(), SimulatedTable::default());
         for (number, change) in changes.iter().enumerate() {
             [&mut stepwise, &mut at_once].into_iter().for_each(|planner| apply(planner, change));
             if number % 7 == 6 {
@@ -309,5 +309,35 @@ proptest! {
         let holds = |it| range(it).contains(&client);
         let expected = blocks.iter().any(|(whole, except)| holds(whole) && !except.iter().any(holds));
         prop_assert_eq!(allows(&cluster.planner, client, ip(Family::V4, 244, 1)), expected);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(500))]
+
+    #[test]
+    fn an_unseen_pod_is_open_only_while_its_namespace_has_had_no_policy(before in vec(change(), 0..8), after in vec(change(), 0..8)) {
+        let (mut planner, mut policies) = (Planner::default(), HashSet::new());
+        for change in &before {
+            apply(&mut planner, change);
+            match change {
+                Change::Policy(name, Some(_)) if name.namespace() == "a" => policies.insert(name),
+                Change::Policy(name, None) => policies.remove(name),
+                _ => false,
+            };
+        }
+        let (unseen, mut is_open) = (ip(Family::V4, 244, 1), policies.is_empty());
+        apply(&mut planner, &Change::Lease(Some((1, Name::new("a", "unseen")))));
+        planner.open_unseen(unseen);
+        for change in after.iter().take_while(|change| !matches!(change, Change::Lease(_))) {
+            apply(&mut planner, change);
+            planner.plan();
+            is_open &= !matches!(change, Change::Policy(name, Some(_)) if name.namespace() == "a");
+            prop_assert_eq!([planner.has_planned(unseen), allows(&planner, remote(0), unseen)], [is_open; 2]);
+        }
+        // The address's next holder must be opened anew.
+        apply(&mut planner, &Change::Lease(Some((1, Name::new("a", "next")))));
+        planner.plan();
+        prop_assert!(!planner.has_planned(unseen) && !allows(&planner, remote(0), unseen));
     }
 }

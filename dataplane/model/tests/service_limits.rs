@@ -150,7 +150,7 @@ proptest! {
         let (mut planner, name) = (Planner::default(), Name::new("a", "x"));
         planner.set_slice(name.clone(), slice(&name, 0..3, 0..1));
         // Each port's endpoint: as the planner has told it, and as it should be.
-        let (mut told, mut expected) = (BTreeMap::<Frontend, Route>::new(), BTreeMap::<u16, u32>::new());
+        let (mut told, mut expected) = (BTreeMap::<Frontend, ServiceRoute>::new(), BTreeMap::<u16, u32>::new());
         let (mut spec, mut endpoint, mut changed) = (None::<(Vec<u16>, bool)>, 0, false);
         for step in steps.into_iter().chain([Step::Delete, Step::Plan { kernel_refuses: false }]) {
             match step {

@@ -6,15 +6,38 @@ use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sock, bpf_sock
 use aya_ebpf::helpers::{bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp};
 use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::TcContext;
+use network_types::eth::EtherType;
+use network_types::ip::Ipv4Hdr;
+use network_types::tcp::TcpHdr;
 use nodeweir_ebpf_common::Words;
 
 /// Under tcx and clsact alike, this passes the packet on to the next program.
 pub const NEXT: i32 = -1;
 pub const DROP: i32 = 2;
 
-pub const ETHERNET: usize = 14;
-pub const IPV4: u16 = 0x0800;
-pub const IPV6: u16 = 0x86dd;
+/// Offsets in an Ethernet frame.
+pub mod offset {
+    use core::mem::offset_of;
+
+    use network_types::eth::EthHdr;
+    use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
+
+    pub const SOURCE_MAC: usize = offset_of!(EthHdr, src_addr);
+    pub const ETHER_TYPE: usize = offset_of!(EthHdr, ether_type);
+    pub const NETWORK_HEADER: usize = EthHdr::LEN;
+
+    pub const IPV4_SOURCE: usize = NETWORK_HEADER + offset_of!(Ipv4Hdr, src_addr);
+    pub const IPV4_DESTINATION: usize = NETWORK_HEADER + offset_of!(Ipv4Hdr, dst_addr);
+
+    pub const IPV6_NEXT_HEADER: usize = NETWORK_HEADER + offset_of!(Ipv6Hdr, next_hdr);
+    pub const IPV6_SOURCE: usize = NETWORK_HEADER + offset_of!(Ipv6Hdr, src_addr);
+    pub const IPV6_DESTINATION: usize = NETWORK_HEADER + offset_of!(Ipv6Hdr, dst_addr);
+    pub const IPV6_PAYLOAD: usize = NETWORK_HEADER + Ipv6Hdr::LEN;
+}
+
+/// In network order, as [`Packet::ether_type`] is.
+pub const IPV4: u16 = EtherType::Ipv4 as u16;
+pub const IPV6: u16 = EtherType::Ipv6 as u16;
 
 /// The kernel lets only programs with a GPL-compatible licence call some helpers.
 #[macro_export]
@@ -33,11 +56,13 @@ macro_rules! program {
     };
 }
 
-/// Integers and arrays of them, which any bytes can be.
+/// Types for which any bytes are a value: integers, and arrays and headers made of them.
 pub trait Plain: Copy {}
 impl Plain for u8 {}
 impl Plain for u16 {}
 impl Plain for u32 {}
+impl Plain for Ipv4Hdr {}
+impl Plain for TcpHdr {}
 impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 pub trait Packet {
@@ -67,7 +92,7 @@ impl Packet for TcContext {
     #[inline(always)]
     fn ether_type(&self) -> u16 {
         // SAFETY: the kernel passes a valid context.
-        u16::from_be(unsafe { (*self.skb.skb).protocol } as u16)
+        unsafe { (*self.skb.skb).protocol as u16 }
     }
 
     #[inline(always)]

@@ -28,8 +28,11 @@ pub struct DnsProgram {
 }
 
 impl DnsProgram {
+    /// Its folder among the pins.
+    pub const PINS: &str = "dns";
+
     pub fn load(pins: &Path, log: bool) -> Result<(Self, Option<ProgramLog>), Error> {
-        let directory = pins.join("dns");
+        let directory = pins.join(Self::PINS);
         let mut object = super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dns")), &directory, log)?;
         loaded(&mut object, PROGRAM)?;
         let log = log.then(|| ProgramLog::init(&mut object)).transpose().map_err(Error::bpf("read the eBPF log"))?;
@@ -60,11 +63,6 @@ impl DnsProgram {
     /// For [`Hook::Clsact`], which has no pin to remove.
     pub fn detach(name: &str) {
         Hook::detach(name, Ingress);
-    }
-
-    /// Says whether there were pins.
-    pub fn unpin(pins: &Path) -> Result<bool, Error> {
-        super::unpin(&pins.join("dns"))
     }
 
     /// `addresses` are the cluster DNS and the cache. What is known of an unchanged cache is kept.

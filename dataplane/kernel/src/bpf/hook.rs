@@ -8,11 +8,10 @@ use aya::programs::links::{FdLink, LinkOrder, PinnedLink};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
 use aya::programs::{Link, ProgramError, SchedClassifier, TcAttachType};
 use aya::util::KernelVersion;
+use nodeweir_link::packet_path::CLSACT_PRIORITY;
 
 use crate::Error;
 
-/// A priority takes filters of one kind only, and other programs favour 1.
-const PRIORITY: u16 = 119;
 const HANDLE: TcHandle = TcHandle::new(0, 0x6e77);
 
 type Failure = Box<dyn std::error::Error>;
@@ -46,7 +45,7 @@ impl Hook {
 
     /// Removes what [`Clsact`](Self::Clsact) attached, if anything. A tcx attachment ends with its pin.
     pub(super) fn detach(link: &str, side: TcAttachType) {
-        let _ = SchedClassifierLink::attached(link, side, PRIORITY, HANDLE, None).map(Link::detach);
+        let _ = SchedClassifierLink::attached(link, side, CLSACT_PRIORITY, HANDLE, None).map(Link::detach);
     }
 }
 
@@ -78,10 +77,10 @@ fn tcx(program: &mut SchedClassifier, link: &str, side: TcAttachType, pin: &Path
 fn clsact(program: &mut SchedClassifier, link: &str, side: TcAttachType) -> Result<(), Failure> {
     // It may be there already. If it is missing for another reason, the attach says so.
     let _ = tc::qdisc_add_clsact(link);
-    let options = TcAttachOptions::Netlink(NlOptions { priority: PRIORITY, handle: HANDLE, classid: None });
+    let options = TcAttachOptions::Netlink(NlOptions { priority: CLSACT_PRIORITY, handle: HANDLE, classid: None });
     let id = match program.attach_with_options(link, side, options) {
         Ok(id) => id,
-        Err(_) => program.attach_to_link(SchedClassifierLink::attached(link, side, PRIORITY, HANDLE, None)?)?,
+        Err(_) => program.attach_to_link(SchedClassifierLink::attached(link, side, CLSACT_PRIORITY, HANDLE, None)?)?,
     };
     // Dropping the value would detach the filter. It owns no memory and no descriptor.
     std::mem::forget(program.take_link(id)?);

@@ -39,14 +39,13 @@ pub fn is_supported() -> Result<bool, Error> {
         .map_err(Error::bpf("load an eBPF program"))
 }
 
-/// Ends all our programs, and says whether there were any. `directory` may be shared with others.
-pub fn remove_pins(directory: &Path) -> Result<bool, Error> {
-    let had_pins = DnsProgram::unpin(directory)? | unpin(&directory.join("dra"))?;
+/// Undoes [`prepare`]. A bpffs that is not ours stays.
+pub fn unmount(directory: &Path) -> Result<(), Error> {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
     if mounts.lines().any(|line| line.starts_with(&format!("{MOUNT_SOURCE} {} ", directory.display()))) {
         umount2(directory, MntFlags::MNT_DETACH).map_err(Error::bpf(format!("unmount {}", directory.display())))?;
     }
-    Ok(had_pins)
+    Ok(())
 }
 
 /// Says whether there were any pins.

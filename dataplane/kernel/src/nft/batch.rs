@@ -14,7 +14,7 @@ use crate::message::family_number;
 const LOCKED: u32 = 0x2 | 0x4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Table {
+pub struct TableId {
     pub family: Family,
     pub name: &'static str,
 }
@@ -51,7 +51,7 @@ impl Chain {
 }
 
 pub struct Batch {
-    pub(super) table: Table,
+    pub(super) table: TableId,
     encoder: Encoder,
     bytes: Vec<u8>,
     /// What each message does, to name the one that the kernel refuses.
@@ -62,7 +62,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(table: Table) -> Self {
+    pub fn new(table: TableId) -> Self {
         let mut encoder = Encoder::new();
         let bytes = encoder.begin().to_vec();
         Self { table, bytes, encoder, operations: Vec::new(), deletes_table: false, hooks: Vec::new() }
@@ -240,7 +240,7 @@ impl Batch {
     }
 
     pub(super) fn describe(&self, sequence: Option<u32>) -> String {
-        let Table { family, name } = self.table;
+        let TableId { family, name } = self.table;
         match sequence.and_then(|sequence| self.operations.get((sequence as usize).checked_sub(1)?)) {
             Some((verb, object)) => format!("{verb}{object} (nftables table {name}, {family})"),
             None => format!("write nftables table {name} ({family})"),

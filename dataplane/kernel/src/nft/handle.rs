@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use nodeweir_model::Family;
 
 use super::monitor::Subscription;
-use super::{Batch, Monitor, Table, kind};
+use super::{Batch, Monitor, TableId, kind};
 use crate::Error;
 use crate::message::{self, Message};
 use crate::socket::Socket;
@@ -34,7 +34,7 @@ struct Writer {
     socket: Socket,
     subscription: Option<Subscription>,
     /// The number of rules that we gave each base chain of each table.
-    hooks: HashMap<Table, HashMap<String, usize>>,
+    hooks: HashMap<TableId, HashMap<String, usize>>,
 }
 
 impl Nftables {
@@ -57,7 +57,7 @@ impl Nftables {
     /// From now on, only this connection can change the tables that it [installs](Self::install), for as long as
     /// it is open. Says whether the kernel can do that, as Linux 6.9 and later can.
     pub fn lock_tables(&self) -> bool {
-        let mut batch = Batch::new(Table { family: Family::V4, name: TRIAL });
+        let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
         batch.add_table(true);
         self.0.locks_tables.store(self.rehearse(batch).is_ok(), Relaxed);
         self.locks_tables()

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use nodeweir_model::Family;
 
-use super::{Batch, Chain, Holds, Nftables, Set, TRIAL, Table};
+use super::{Batch, Chain, Holds, Nftables, Set, TRIAL, TableId};
 use crate::Error;
 
 impl Nftables {
@@ -14,7 +14,7 @@ impl Nftables {
     /// chains are left empty, since older kernels cannot delete them yet; their names are returned.
     pub(crate) fn replace(
         &self,
-        table: Table,
+        table: TableId,
         sets: &[Set],
         chains: &[Chain],
         mut fill: impl FnMut(&mut Batch),
@@ -57,7 +57,7 @@ impl Nftables {
     /// `standby` judges packets until the table is back.
     pub(crate) fn install(
         &self,
-        table: Table,
+        table: TableId,
         standby: &'static str,
         hooks: &[Chain],
         fill: impl Fn(&mut Batch),
@@ -73,7 +73,7 @@ impl Nftables {
             batch.add_chains(hooks);
             self.commit(batch)
         };
-        let standby = Table { name: standby, ..table };
+        let standby = TableId { name: standby, ..table };
         if self.judges(table, hooks)? {
             create(standby)?;
             self.wait_for_packets()?;
@@ -87,21 +87,21 @@ impl Nftables {
     }
 
     /// Whether any of these base chains has a rule.
-    pub(crate) fn judges(&self, table: Table, hooks: &[Chain]) -> Result<bool, Error> {
+    pub(crate) fn judges(&self, table: TableId, hooks: &[Chain]) -> Result<bool, Error> {
         hooks.iter().try_fold(false, |found, hook| Ok(found || self.count_rules(table, &hook.name)? > 0))
     }
 
     /// Returns when no packet is left that entered netfilter before the call.
     /// The kernel waits for that, an RCU grace period, whenever it undoes a batch.
     fn wait_for_packets(&self) -> Result<(), Error> {
-        let mut batch = Batch::new(Table { family: Family::V4, name: TRIAL });
+        let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
         batch.add_table(false);
         self.rehearse(batch)
     }
 
     /// Says whether there was such a table.
     pub fn remove(&self, family: Family, name: &'static str) -> Result<bool, Error> {
-        let (table, mut batch) = (Table { family, name }, Batch::new(Table { family, name }));
+        let (table, mut batch) = (TableId { family, name }, Batch::new(TableId { family, name }));
         let exists = self.exists(table)?;
         if exists {
             batch.delete_table();

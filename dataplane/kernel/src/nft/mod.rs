@@ -10,17 +10,13 @@ mod rule;
 mod set;
 mod value;
 
-pub use batch::{Batch, Chain, Hook, Table};
+pub use batch::{Batch, Chain, Hook, TableId};
 pub use handle::Nftables;
 pub(crate) use handle::TRIAL;
 pub use monitor::Monitor;
 pub use rule::{Rule, Verdict};
 pub use set::{Data, Element, Field, Holds, Set};
-pub use value::{Value, address};
-
-pub const DSTNAT: i32 = -100;
-pub const SRCNAT: i32 = 100;
-pub const RAW: i32 = -300;
+pub use value::{Value, address, endpoint, frontend};
 
 const fn kind(command: i32) -> u16 {
     crate::message::kind(libc::NFNL_SUBSYS_NFTABLES, command)

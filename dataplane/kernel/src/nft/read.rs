@@ -1,8 +1,6 @@
 //! What nftables holds. The numbers are attributes from `nf_tables.h`.
 
-use nodeweir_model::Frontend;
-
-use super::{Chain, Data, Element, Nftables, Set, Table, Verdict, kind};
+use super::{Chain, Data, Element, Nftables, Set, TableId, Verdict, kind};
 use crate::Error;
 use crate::message::{self, Attributes, attribute, family_number, nested};
 
@@ -24,12 +22,12 @@ pub struct Jump {
 }
 
 impl Nftables {
-    pub(crate) fn exists(&self, table: Table) -> Result<bool, Error> {
+    pub(crate) fn exists(&self, table: TableId) -> Result<bool, Error> {
         Ok(!self.names(table, libc::NFT_MSG_GETTABLE, 1)?.is_empty())
     }
 
     /// It exists, and is not dormant.
-    pub(super) fn is_awake(&self, table: Table) -> Result<bool, Error> {
+    pub(super) fn is_awake(&self, table: TableId) -> Result<bool, Error> {
         let mut flags = None;
         self.dump(table, libc::NFT_MSG_GETTABLE, &[], |table| flags = table.array(2).map(u32::from_be_bytes))?;
         Ok(flags.is_some_and(|flags| flags & DORMANT == 0))
@@ -58,7 +56,7 @@ impl Nftables {
         Ok(chains)
     }
 
-    pub(crate) fn jumps(&self, table: Table) -> Result<Vec<Jump>, Error> {
+    pub(crate) fn jumps(&self, table: TableId) -> Result<Vec<Jump>, Error> {
         let read = |rule: Attributes| {
             let to = expressions(rule, "immediate").find_map(|immediate| immediate.get(2)?.get(2)?.text(2))?;
             Some(Jump { from: rule.text(2)?.into(), handle: u64::from_be_bytes(rule.array(3)?), to: to.into() })
@@ -68,16 +66,16 @@ impl Nftables {
     }
 
     /// Whether a chain of that name has as many rules.
-    pub(crate) fn has_chain(&self, table: Table, chain: &Chain) -> Result<bool, Error> {
+    pub(crate) fn has_chain(&self, table: TableId, chain: &Chain) -> Result<bool, Error> {
         Ok(self.count_rules(table, &chain.name)? == chain.rules.len())
     }
 
-    pub(super) fn count_rules(&self, table: Table, chain: &str) -> Result<usize, Error> {
+    pub(super) fn count_rules(&self, table: TableId, chain: &str) -> Result<usize, Error> {
         let mut rules = 0;
         self.dump(table, libc::NFT_MSG_GETRULE, &message::text(2, chain), |_| rules += 1).map(|()| rules)
     }
 
-    pub(crate) fn has_element(&self, table: Table, set: &Set, element: &Element) -> Result<bool, Error> {
+    pub(crate) fn has_element(&self, table: TableId, set: &Set, element: &Element) -> Result<bool, Error> {
         let key = nested(3, &nested(1, &nested(1, &attribute(1, element.key.as_bytes()))));
         let agrees = |list: Attributes| {
             let data = list.get(3)?.get(1)?.get(2);
@@ -95,25 +93,23 @@ impl Nftables {
         Ok(found)
     }
 
-    /// Streams the keys of a set. A set that does not exist has none.
-    pub(crate) fn keys(&self, table: Table, set: &Set, mut each: impl FnMut(&[u8])) -> Result<(), Error> {
+    /// Streams the key of each element, and its value if it has one. A set that does not exist has no elements.
+    pub(crate) fn elements(
+        &self,
+        table: TableId,
+        set: &Set,
+        mut each: impl FnMut(&[u8], Option<&[u8]>),
+    ) -> Result<(), Error> {
         self.dump(table, libc::NFT_MSG_GETSETELEM, &message::text(2, set.name), |list| {
-            let elements = list.get(3).into_iter().flat_map(Attributes::all);
-            elements.filter_map(|(_, element)| element.get(1)?.get(1)).for_each(|key| each(key.0));
+            for (_, element) in list.get(3).into_iter().flat_map(Attributes::all) {
+                let [key, value] = [1, 2].map(|part| Some(element.get(part)?.get(1)?.0));
+                key.into_iter().for_each(|key| each(key, value));
+            }
         })
     }
 
-    /// The keys of sets that are keyed by frontend.
-    pub(crate) fn frontends(&self, table: Table, sets: [&Set; 2]) -> Result<Vec<Frontend>, Error> {
-        let mut frontends = Vec::new();
-        for set in sets {
-            self.keys(table, set, |key| frontends.extend(super::value::frontend(table.family, key)))?;
-        }
-        Ok(frontends)
-    }
-
     /// The packets that the counters of a chain have seen.
-    pub(crate) fn counted(&self, table: Table, chain: &str) -> Result<u64, Error> {
+    pub(crate) fn counted(&self, table: TableId, chain: &str) -> Result<u64, Error> {
         let mut packets = 0;
         self.dump(table, libc::NFT_MSG_GETRULE, &message::text(2, chain), |rule| {
             packets += expressions(rule, "counter")
@@ -124,20 +120,20 @@ impl Nftables {
         Ok(packets)
     }
 
-    pub(super) fn names(&self, table: Table, command: i32, attribute: u16) -> Result<Vec<String>, Error> {
+    pub(super) fn names(&self, table: TableId, command: i32, attribute: u16) -> Result<Vec<String>, Error> {
         let mut names = Vec::new();
         self.dump(table, command, &[], |object| names.extend(object.text(attribute).map(str::to_owned)))?;
         Ok(names)
     }
 
-    fn dump(&self, table: Table, command: i32, filter: &[u8], each: impl FnMut(Attributes)) -> Result<(), Error> {
+    fn dump(&self, table: TableId, command: i32, filter: &[u8], each: impl FnMut(Attributes)) -> Result<(), Error> {
         self.read(table, command, libc::NLM_F_DUMP, filter, each)
     }
 
     /// What does not exist gives no answers.
     fn read(
         &self,
-        table: Table,
+        table: TableId,
         command: i32,
         flags: i32,
         filter: &[u8],

@@ -102,3 +102,9 @@ pub fn frontend(family: Family, key: &[u8]) -> Option<Frontend> {
         port,
     }))
 }
+
+/// The inverse of `Value::from`.
+pub fn endpoint(data: &[u8]) -> Option<SocketAddr> {
+    let (ip, &[high, low, _, _]) = data.split_last_chunk()?;
+    Some(SocketAddr::new(address(ip)?, u16::from_be_bytes([high, low])))
+}

@@ -3,25 +3,23 @@
 //! Policy is checked on every packet, against the client and server addresses in its conntrack entry.
 //! So replies pass, Services are seen after translation, and a change also ends the connections it forbids.
 
+use nodeweir_link::packet_path::{before_conntrack, filter};
 use nodeweir_model::policy::{self as model, Clause, Content, Direction, Peers, Ports};
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::sets::{self, BARRED, SELVES, Subjects};
 use super::{Settings, names};
 use crate::nft::Field::{self, Client, Destination, Server, ServerPort, Source};
-use crate::nft::{Chain, Hook, RAW, Rule, Verdict};
-use crate::pod_network::SOURCE_CHECK;
-
-/// Ahead of the usual filters. A drop is final wherever it is, and this way theirs count only what we pass.
-const PRIORITY: i32 = -5;
+use crate::nft::{Chain, Hook, Rule, Verdict};
 
 pub fn hooks(family: Family, settings: Settings) -> Vec<Chain> {
     let rule = || Rule::new(family);
     let mut chains = Vec::new();
     // A base chain each, since an accept ends only its own.
-    for (direction, priority, subject, own) in
-        [(Direction::Egress, PRIORITY, Client, Source), (Direction::Ingress, PRIORITY + 1, Server, Destination)]
-    {
+    for (direction, priority, subject, own) in [
+        (Direction::Egress, filter::POLICY_EGRESS, Client, Source),
+        (Direction::Ingress, filter::POLICY_INGRESS, Server, Destination),
+    ] {
         let Subjects { isolated, chains: to_chain, denials } = sets::subjects(direction);
         let rules = [
             rule().untracked().follow_by(&denials, &[own]),
@@ -38,12 +36,12 @@ pub fn hooks(family: Family, settings: Settings) -> Vec<Chain> {
     if settings.checks_sources {
         let forged = rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true).has_no_way_back();
         let forged = forged.then(Verdict::Goto(names::denial(Direction::Egress)));
-        chains.push(Chain::filter("sources", Hook::Prerouting, SOURCE_CHECK, [forged]));
+        chains.push(Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, [forged]));
     }
-    // Ahead of the DNS table. Without its mark a query goes on to the cluster DNS, and is judged on the way.
+    // Without its mark a query goes on to the cluster DNS, and is judged on the way.
     chains.extend(settings.dns_mark.map(|mark| {
         let unmark = rule().marked(mark).member(&BARRED, BARRED.key, true).ports(Field::Port, 53..=53);
-        Chain::filter("dns-cache", Hook::Prerouting, RAW - 20, [unmark.set_mark(mark, false)])
+        Chain::filter("dns-cache", Hook::Prerouting, before_conntrack::DNS_POLICY, [unmark.set_mark(mark, false)])
     }));
     chains
 }

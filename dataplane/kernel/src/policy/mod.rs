@@ -9,9 +9,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use nodeweir_model::Family;
-use nodeweir_model::policy::{Changes, Diff, Direction, Layout, Planner, Reach};
+use nodeweir_model::policy::{Diff, Direction, Layout, Planner, PolicyChanges, Reach};
 
-use crate::nft::{Batch, Table};
+use crate::nft::{Batch, TableId};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-policy";
@@ -32,7 +32,7 @@ pub struct Settings {
 /// After an error the table is in an unknown state: drop this value and load again.
 pub struct PolicyTable {
     nftables: Nftables,
-    table: Table,
+    table: TableId,
     settings: Settings,
     layout: Layout,
     /// When an update last left something unused.
@@ -45,7 +45,9 @@ pub struct PolicyTable {
 impl PolicyTable {
     /// Replaces whatever the table holds. Every packet meanwhile is judged by the old rules, the new ones or both.
     pub fn load(nftables: Nftables, family: Family, settings: Settings, planner: &Planner) -> Result<Self, Error> {
-        Self::install(nftables, family, settings, |layout| layout.update(planner, &Changes::default(), Reach::All))
+        Self::install(nftables, family, settings, |layout| {
+            layout.update(planner, &PolicyChanges::default(), Reach::All)
+        })
     }
 
     /// If the table's rules are gone, writes a small one that isolates the pods and allows them nothing.
@@ -56,7 +58,7 @@ impl PolicyTable {
         settings: Settings,
         planner: &Planner,
     ) -> Result<Option<Self>, Error> {
-        let is_open = !nftables.judges(Table { family, name: TABLE }, &chains::hooks(family, settings))?;
+        let is_open = !nftables.judges(TableId { family, name: TABLE }, &chains::hooks(family, settings))?;
         is_open.then(|| Self::install(nftables.clone(), family, settings, |layout| layout.close(planner))).transpose()
     }
 
@@ -66,7 +68,7 @@ impl PolicyTable {
         settings: Settings,
         content: impl FnOnce(&mut Layout) -> Diff,
     ) -> Result<Self, Error> {
-        let (table, mut layout) = (Table { family, name: TABLE }, Layout::new(family));
+        let (table, mut layout) = (TableId { family, name: TABLE }, Layout::new(family));
         let diff = content(&mut layout);
         nftables.install(table, STANDBY, &chains::hooks(family, settings), |batch| {
             sets::fixed().for_each(|set| batch.add_set(&set));
@@ -91,7 +93,7 @@ impl PolicyTable {
     pub fn isolated(nftables: &Nftables, family: Family) -> Result<Vec<(Direction, IpAddr)>, Error> {
         let mut found = Vec::new();
         for (name, direction) in [TABLE, STANDBY].into_iter().flat_map(|name| Direction::ALL.map(|it| (name, it))) {
-            nftables.keys(Table { family, name }, &sets::subjects(direction).isolated, |key| {
+            nftables.elements(TableId { family, name }, &sets::subjects(direction).isolated, |key, _| {
                 found.extend(crate::nft::address(key).map(|ip| (direction, ip)))
             })?;
         }
@@ -100,11 +102,11 @@ impl PolicyTable {
 
     /// Packets dropped since the table was last loaded.
     pub fn drops(nftables: &Nftables, family: Family, direction: Direction) -> Result<u64, Error> {
-        nftables.counted(Table { family, name: TABLE }, &names::denial(direction))
+        nftables.counted(TableId { family, name: TABLE }, &names::denial(direction))
     }
 
     /// Writes only what differs, for the pods within `reach`. A set that is full costs a load of the table.
-    pub fn update(&mut self, planner: &Planner, changes: &Changes, reach: Reach) -> Result<(), Error> {
+    pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, reach: Reach) -> Result<(), Error> {
         let diff = self.layout.update(planner, changes, reach);
         match self.write(&diff) {
             Err(error) if error.is_full() => {

@@ -3,20 +3,17 @@
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
+use nodeweir_link::packet_path::{dnat, snat};
 use nodeweir_model::services::{AffinityId, EndpointMap, Scope, Step};
 use nodeweir_model::{Digest, Family, Protocol};
 
 use super::{Pods, Settings, sets};
 use crate::nft::Field::{self, Destination, Source};
-use crate::nft::{Chain, DSTNAT, Hook, Rule, SRCNAT, Verdict};
+use crate::nft::{Chain, Hook, Rule, Verdict};
 
 const DISPATCH: &str = "dispatch";
 const REFUSE: &str = "refuse";
 const UNALLOCATED: &str = "unallocated";
-/// Just ahead of kube-proxy, so that its stale rules never win while we take over.
-const SERVICES: i32 = DSTNAT - 1;
-/// After other proxies, which may own a ClusterIP through `service-proxy-name`.
-const GUARD: i32 = DSTNAT + 100;
 
 pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> Vec<Chain> {
     let rule = || Rule::new(family);
@@ -42,11 +39,11 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
         rule().translated().member(&sets::HAIRPINS, sets::HAIRPINS.key, true).masquerade(),
     ];
     vec![
-        Chain::nat("prerouting", Hook::Prerouting, SERVICES, [dispatch()]),
-        Chain::nat("output", Hook::Output, SERVICES, [dispatch()]),
-        Chain::nat("guard-prerouting", Hook::Prerouting, GUARD, guard_rules.clone()),
-        Chain::nat("guard-output", Hook::Output, GUARD, guard_rules),
-        Chain::nat("postrouting", Hook::Postrouting, SRCNAT, postrouting_rules),
+        Chain::nat("prerouting", Hook::Prerouting, dnat::SERVICES, [dispatch()]),
+        Chain::nat("output", Hook::Output, dnat::SERVICES, [dispatch()]),
+        Chain::nat("guard-prerouting", Hook::Prerouting, dnat::SERVICE_GUARD, guard_rules.clone()),
+        Chain::nat("guard-output", Hook::Output, dnat::SERVICE_GUARD, guard_rules),
+        Chain::nat("postrouting", Hook::Postrouting, snat::SERVICES, postrouting_rules),
         Chain::plain(DISPATCH, dispatch_rules.into_iter().chain(settings.node_port_ranges.iter().map(node_port))),
         Chain::plain(REFUSE, [rule().reset(), rule().port_unreachable()]),
         unallocated(family, service_ranges),

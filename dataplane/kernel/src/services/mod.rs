@@ -8,12 +8,12 @@ use std::collections::{HashMap, HashSet};
 
 use ipnet::IpNet;
 use nodeweir_model::services::{
-    AffinityId, Diff, EndpointMap, Idle, Layout, List, Masquerade, Name, Policy, Route, Scope, Step,
+    AffinityId, Diff, EndpointMap, Idle, Layout, List, Masquerade, Name, Policy, Scope, ServiceRoute, Step,
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
 use self::sets::Sizes;
-use crate::nft::{Batch, Element, TRIAL, Table, Value};
+use crate::nft::{self, Batch, Element, TRIAL, TableId, Value};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir";
@@ -41,7 +41,7 @@ pub struct Settings {
 /// After an error the table is in an unknown state: drop this value and load again.
 pub struct ServiceTable {
     nftables: Nftables,
-    table: Table,
+    table: TableId,
     settings: Settings,
     service_ranges: Vec<IpNet>,
     layout: Layout,
@@ -50,7 +50,7 @@ pub struct ServiceTable {
     refusals: Vec<Refusal>,
 }
 
-type Change<'a> = (Frontend, Option<&'a Route>);
+type Change<'a> = (Frontend, Option<&'a ServiceRoute>);
 
 impl Settings {
     pub fn masquerade(&self) -> Masquerade {
@@ -69,9 +69,9 @@ impl ServiceTable {
         family: Family,
         settings: Settings,
         service_ranges: Vec<IpNet>,
-        routes: impl Iterator<Item = (Frontend, &'a Route)>,
+        routes: impl Iterator<Item = (Frontend, &'a ServiceRoute)>,
     ) -> Result<Self, Error> {
-        let (table, layout) = (Table { family, name: TABLE }, Layout::new(settings.masquerade()));
+        let (table, layout) = (TableId { family, name: TABLE }, Layout::new(settings.masquerade()));
         let mut this =
             Self { nftables, table, settings, service_ranges, layout, leftovers: HashSet::new(), refusals: Vec::new() };
         let mut routes: Vec<_> = routes.map(|(frontend, route)| (frontend, Some(route))).collect();
@@ -85,7 +85,13 @@ impl ServiceTable {
 
     /// The frontends that the kernel holds now, perhaps from an earlier run.
     pub fn installed(nftables: &Nftables, family: Family) -> Result<Vec<Frontend>, Error> {
-        nftables.frontends(Table { family, name: TABLE }, Scope::ALL.map(sets::verdicts))
+        let mut frontends = Vec::new();
+        for map in Scope::ALL.map(sets::verdicts) {
+            nftables.elements(TableId { family, name: TABLE }, map, |key, _| {
+                frontends.extend(nft::frontend(family, key))
+            })?;
+        }
+        Ok(frontends)
     }
 
     /// Tries the kinds of rule that we use, and changes nothing.
@@ -101,7 +107,7 @@ impl ServiceTable {
         &self.settings
     }
 
-    pub fn route(&self, frontend: Frontend) -> Option<&Route> {
+    pub fn route(&self, frontend: Frontend) -> Option<&ServiceRoute> {
         self.layout.route(frontend)
     }
 
@@ -114,7 +120,7 @@ impl ServiceTable {
     pub fn update<'a>(
         &mut self,
         service_ranges: Vec<IpNet>,
-        routes: impl Iterator<Item = (Frontend, Option<&'a Route>)>,
+        routes: impl Iterator<Item = (Frontend, Option<&'a ServiceRoute>)>,
     ) -> Result<(), Error> {
         if self.layout.idle_size() > MAX_IDLE {
             let batch = self.empty_idle();
@@ -183,7 +189,7 @@ impl ServiceTable {
     }
 
     /// Reads the frontend's elements and chains back from the kernel, and compares them with `route`.
-    pub fn holds(&self, frontend: Frontend, route: &Route) -> Result<bool, Error> {
+    pub fn holds(&self, frontend: Frontend, route: &ServiceRoute) -> Result<bool, Error> {
         let Some((step, elements)) = self.layout.elements(frontend).filter(|_| self.route(frontend) == Some(route))
         else {
             return Ok(false);
@@ -226,7 +232,7 @@ impl ServiceTable {
 
     fn forget_clients(&self, of: impl Fn(AffinityId) -> bool) -> Result<(), Error> {
         let mut keys = Vec::new();
-        self.nftables.keys(self.table, &sets::AFFINITY, |key| {
+        self.nftables.elements(self.table, &sets::AFFINITY, |key, _| {
             if sets::affinity_id(key).is_some_and(&of) {
                 keys.push(key.to_vec());
             }
@@ -243,7 +249,7 @@ impl ServiceTable {
     }
 }
 
-fn present<'a>(changes: &[Change<'a>]) -> impl Iterator<Item = (Frontend, &'a Route)> {
+fn present<'a>(changes: &[Change<'a>]) -> impl Iterator<Item = (Frontend, &'a ServiceRoute)> {
     changes.iter().filter_map(|&(frontend, route)| Some((frontend, route?)))
 }
 
@@ -261,7 +267,7 @@ fn write_diff(batch: &mut Batch, family: Family, settings: &Settings, sizes: &Si
 
 /// Has the kernel validate a table with this content, and then discard it.
 fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) -> Result<(), Error> {
-    let mut batch = Batch::new(Table { family, name: TRIAL });
+    let mut batch = Batch::new(TableId { family, name: TRIAL });
     batch.add_table(false);
     let sizes = Sizes::default();
     sizes.fixed().iter().for_each(|set| batch.add_set(set));

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use nodeweir_model::services::Route;
+use nodeweir_model::services::ServiceRoute;
 use nodeweir_model::{Frontend, Refusal};
 
 use crate::Error;
 
-type Routes<'a> = Vec<(Frontend, &'a Route)>;
+type Routes<'a> = Vec<(Frontend, &'a ServiceRoute)>;
 
 /// Finds by halving the Services whose routes fail `check` on their own.
 pub fn culprits<'a>(
-    routes: impl Iterator<Item = (Frontend, &'a Route)>,
+    routes: impl Iterator<Item = (Frontend, &'a ServiceRoute)>,
     check: impl Fn(Routes<'a>) -> Result<(), Error>,
 ) -> Vec<Refusal> {
     let mut services = BTreeMap::<_, Routes>::new();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use nodeweir_model::Frontend;
-use nodeweir_model::services::{self as model, AffinityId, Diff, EndpointMap, Kind, List, Policy, Route, Scope};
+use nodeweir_model::services::{self as model, AffinityId, Diff, EndpointMap, Kind, List, Policy, Scope, ServiceRoute};
 
 use super::chains;
 use crate::nft::Field::{self, Destination, Port, Source};
@@ -29,10 +29,10 @@ const LARGE: usize = 8192;
 pub struct Sizes(HashMap<Home, usize>);
 
 impl Sizes {
-    pub fn of<'a>(routes: impl Iterator<Item = (Frontend, &'a Route)>) -> Self {
+    pub fn of<'a>(routes: impl Iterator<Item = (Frontend, &'a ServiceRoute)>) -> Self {
         let mut sizes = HashMap::new();
         let mut add = |home, count| *sizes.entry(home).or_default() += count;
-        for (frontend, Route { kind, plan }) in routes {
+        for (frontend, ServiceRoute { kind, plan }) in routes {
             add(Home::Verdicts(Scope::of(frontend)), 1);
             for policy in [Policy::Cluster, Policy::Local].into_iter().filter(|_| !plan.shares_endpoints) {
                 let list = List::of(frontend, policy, plan.endpoints(policy));

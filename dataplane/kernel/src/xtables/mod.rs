@@ -13,12 +13,20 @@ use nodeweir_model::Family;
 use self::layout::{BUILT_IN, Entry, HOOKS, NAME, POLICIES, SIZE, STARTS, bytes_at, parse};
 use self::socket::{ENTRIES, INFO, Socket};
 use crate::Error;
-use crate::rivals::Chain;
 
 /// A name and a number, padded.
 const HEADER: usize = 40;
 
-pub struct Table {
+/// An iptables chain, in either backend.
+#[derive(Debug, Default)]
+pub struct Chain {
+    pub name: String,
+    pub built_in: bool,
+    pub drops_by_default: bool,
+    pub jumps_to: Vec<String>,
+}
+
+pub struct LegacyTable {
     family: Family,
     name: &'static str,
     info: [u32; 13],
@@ -27,7 +35,7 @@ pub struct Table {
     _turn: Option<File>,
 }
 
-impl Table {
+impl LegacyTable {
     /// `None` if nobody has used the table. Asking for it would create it.
     pub fn read(family: Family, name: &'static str) -> Result<Option<Self>, Error> {
         let list = format!("/proc/thread-self/net/{}_tables_names", if family == Family::V4 { "ip" } else { "ip6" });
@@ -71,10 +79,11 @@ impl Table {
     }
 
     /// Atomically drops these chains and the jumps to them. Other rules keep their counters.
-    pub fn write_without(&self, doomed: &HashSet<&str>) -> Result<(), Error> {
-        let stays =
-            |entry: &Entry| !doomed.contains(&*entry.chain) && self.target(entry).is_none_or(|to| !doomed.contains(to));
-        // An entry that goes is succeeded by the next that stays.
+    pub fn write_without(&self, removed: &HashSet<&str>) -> Result<(), Error> {
+        let stays = |entry: &Entry| {
+            !removed.contains(&*entry.chain) && self.target(entry).is_none_or(|to| !removed.contains(to))
+        };
+        // A jump to a removed entry leads to the next entry that stays.
         let (mut moved, mut size) = (HashMap::new(), 0);
         for entry in &self.entries {
             moved.insert(entry.offset, size);

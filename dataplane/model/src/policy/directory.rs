@@ -7,7 +7,7 @@ use std::sync::Arc;
 use roaring::MultiOps;
 
 use super::census::LabelIndex;
-use super::{Content, Labels, Lease, Namespace, Pod, PodPeer, Set};
+use super::{Content, Labels, LeaseHolder, Namespace, Pod, PodPeer, Set};
 use crate::Family;
 use crate::services::Name;
 
@@ -23,7 +23,7 @@ pub(super) struct Owner {
 pub(super) struct Directory {
     namespaces: HashMap<Box<str>, Namespace>,
     pods: HashMap<Name, Arc<Pod>>,
-    leases: HashMap<IpAddr, Lease>,
+    leases: HashMap<IpAddr, LeaseHolder>,
     /// The pods whose status has the address. An old pod's may lag.
     claimants: HashMap<IpAddr, Vec<Name>>,
     /// The addresses whose owner may have changed since the last [`settle`](Self::settle).
@@ -72,13 +72,13 @@ impl Directory {
         self.namespaces.get(namespace).is_some_and(|it| it.terminating)
     }
 
-    pub fn set_leases(&mut self, leases: HashMap<IpAddr, Lease>) {
+    pub fn set_leases(&mut self, leases: HashMap<IpAddr, LeaseHolder>) {
         let old = std::mem::replace(&mut self.leases, leases);
         self.touched.extend(old.keys().chain(self.leases.keys()).filter(|ip| old.get(ip) != self.leases.get(ip)));
     }
 
-    pub fn is_leased(&self, ip: IpAddr) -> bool {
-        self.leases.contains_key(&ip)
+    pub fn lease(&self, ip: IpAddr) -> Option<&LeaseHolder> {
+        self.leases.get(&ip)
     }
 
     pub fn touch(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
@@ -88,7 +88,7 @@ impl Directory {
     /// The owner as it is now. A lease overrules the API server, so that a reused address inherits nothing.
     pub fn resolve(&self, ip: IpAddr) -> Option<Owner> {
         let (name, pod) = match self.leases.get(&ip) {
-            Some(Lease { pod, uid }) => self
+            Some(LeaseHolder { pod, uid }) => self
                 .pods
                 .get_key_value(pod)
                 .filter(|(_, pod)| pod.is_local && uid.as_ref().is_none_or(|uid| *uid == pod.uid)),

@@ -89,9 +89,9 @@ pub struct Pod {
     pub named_ports: Box<[(Box<str>, Protocol, u16)]>,
 }
 
-/// An address that our plugin has given out, which is known before the API server shows it.
+/// The pod to which our plugin has given an address. The agent knows this before the API server shows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lease {
+pub struct LeaseHolder {
     pub pod: Name,
     pub uid: Option<Box<str>>,
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{Chain, Changes, Direction, Member, Planner, Set, Verdict};
+use super::{Chain, Direction, Member, Planner, PolicyChanges, Set, Verdict};
 use crate::counted::Counted;
 use crate::{Family, Protocol};
 
@@ -65,7 +65,7 @@ impl Layout {
     }
 
     /// Takes the changes of every plan, once and in turn. A new layout needs none.
-    pub fn update(&mut self, planner: &Planner, changes: &Changes, reach: Reach) -> Diff {
+    pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, reach: Reach) -> Diff {
         let waits = |ip| reach == Reach::Small && planner.has_large_policies(ip);
         let mut diff = self.change_to(planner, waits, |_, chain| chain.clone());
         let new: HashSet<_> = diff.sets.iter().map(|(set, _)| set.id).collect();

@@ -15,7 +15,7 @@ use crate::services::Name;
 use crate::{Family, Refusal};
 
 #[derive(Debug, Default)]
-pub struct Changes {
+pub struct PolicyChanges {
     /// Members that came (`true`) or went, of sets that were in force before too.
     pub members: Vec<(Arc<Set>, Member, bool)>,
     /// Only those that are new.
@@ -43,7 +43,7 @@ impl Ledger {
         tenants_changed: bool,
         directory: &Directory,
         touched: &[(IpAddr, Option<Owner>)],
-    ) -> Changes {
+    ) -> PolicyChanges {
         let tracked: Vec<_> = self.sizes.keys().filter(|_| !touched.is_empty()).cloned().collect();
         let sets: Vec<_> = tracked.iter().collect();
         let old: Vec<_> = touched.iter().filter_map(|(ip, old)| Some((*ip, old.as_ref()?))).collect();
@@ -61,7 +61,7 @@ impl Ledger {
             self.oversized = limits::admit(tenants, |_| true, |_| 0).refused;
             self.track_sets(tenants, directory);
         }
-        let mut changes = if tenants_changed || sizes_changed { self.admit(tenants) } else { Changes::default() };
+        let mut changes = if tenants_changed || sizes_changed { self.admit(tenants) } else { PolicyChanges::default() };
         for set in affected.into_iter().filter(|set| self.in_force.contains(*set)) {
             let (old, new) = (before.members(set), after.members(set));
             changes.members.extend(old.difference(&new).map(|&member| (set.clone(), member, false)));
@@ -78,13 +78,13 @@ impl Ledger {
         self.sizes.extend(new.iter().map(|&set| (set.clone(), census.count(set))));
     }
 
-    fn admit(&mut self, tenants: &Tenants) -> Changes {
+    fn admit(&mut self, tenants: &Tenants) -> PolicyChanges {
         let is_eligible = |it: &Candidate| !self.oversized.contains_key(&it.policy.name);
         let mut admission = limits::admit(tenants, is_eligible, |set| self.sizes.get(set).copied().unwrap_or(0));
         admission.refused.extend(self.oversized.clone());
         self.in_force = pod_sets(tenants, &admission.refused).cloned().collect();
         let known = std::mem::replace(&mut self.admission, admission).refused;
-        Changes {
+        PolicyChanges {
             members: Vec::new(),
             refusals: self.refusals().filter(|refusal| !known.contains_key(&refusal.object)).collect(),
             lifted: known.into_keys().filter(|name| !self.admission.refused.contains_key(name)).collect(),

@@ -18,9 +18,11 @@ mod tenant;
 pub use chain::{Chain, Clause, Peers, Ports, RuleRef, Verdict};
 pub use cluster_dns::ClusterDns;
 pub use decision::{Connection, Decision, Reason};
-pub use input::{Direction, Labels, Lease, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector};
+pub use input::{
+    Direction, Labels, LeaseHolder, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector,
+};
 pub use layout::{Diff, Element, Layout, Reach};
-pub use ledger::Changes;
+pub use ledger::PolicyChanges;
 pub use limits::{Cost, POLICY_LIMIT};
 pub use planner::Planner;
 pub use set::{Content, Member, Set};

@@ -10,8 +10,8 @@ use super::directory::{Directory, Owner};
 use super::ledger::Ledger;
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
-    Chain, Changes, Clause, ClusterDns, Connection, Decision, Direction, Lease, Member, Namespace, Pod, Policy, Reason,
-    Set, Verdict,
+    Chain, Clause, ClusterDns, Connection, Decision, Direction, LeaseHolder, Member, Namespace, Pod, Policy,
+    PolicyChanges, Reason, Set, Verdict,
 };
 use crate::services::Name;
 use crate::{Family, Protocol, Refusal};
@@ -32,6 +32,8 @@ pub struct Planner {
     inherited: HashSet<(Direction, IpAddr)>,
     /// The addresses that are taken for this node's until the leases are known.
     presumed_local: HashSet<IpAddr>,
+    /// The addresses that are open although the API server has not shown their pods.
+    unseen: HashMap<IpAddr, LeaseHolder>,
     /// The namespaces whose pods here, or whose policies, have changed.
     stale: HashSet<Box<str>>,
     local: BTreeSet<IpAddr>,
@@ -65,12 +67,25 @@ impl Planner {
         self.drop_deleted(name);
     }
 
-    pub fn set_leases(&mut self, leases: HashMap<IpAddr, Lease>) {
+    pub fn set_leases(&mut self, leases: HashMap<IpAddr, LeaseHolder>) {
         self.directory.touch(self.presumed_local.drain());
+        self.unseen.retain(|ip, holder| leases.get(ip) == Some(holder));
         self.directory.set_leases(leases);
     }
 
+    /// Opens a leased address whose pod the API server has not shown, if no policy could select that pod.
+    /// Its labels are unknown, so any policy in its namespace could.
+    pub fn open_unseen(&mut self, ip: IpAddr) {
+        let Some(holder) = self.directory.lease(ip).filter(|_| self.directory.resolve(ip).is_none()) else { return };
+        let has_policies = self.policies.get(holder.pod.namespace()).is_some_and(|all| !all.is_empty());
+        if !has_policies && self.unseen.insert(ip, holder.clone()).is_none() {
+            self.directory.touch([ip]);
+        }
+    }
+
     pub fn set_policy(&mut self, name: Name, policy: Policy) {
+        let selectable = self.unseen.extract_if(|_, holder| holder.pod.namespace() == name.namespace());
+        self.directory.touch(selectable.map(|(ip, _)| ip));
         let policy = Arc::new(Compiled::new(name.clone(), policy));
         let all = self.policies.entry(name.namespace().into()).or_default();
         if all
@@ -78,7 +93,7 @@ impl Planner {
             .is_none_or(|it| it.policy != policy)
         {
             self.stale.insert(name.namespace().into());
-            // If this version is refused too, that is news.
+            // If this version is refused too, it is reported again.
             self.ledger.admission.refused.remove(&name);
         }
     }
@@ -136,7 +151,7 @@ impl Planner {
 
 /// The plan.
 impl Planner {
-    pub fn plan(&mut self) -> Changes {
+    pub fn plan(&mut self) -> PolicyChanges {
         let touched = self.directory.settle();
         let mut subjects = self.find_local_pods(&touched);
         let mut stale = std::mem::take(&mut self.stale);
@@ -154,22 +169,25 @@ impl Planner {
         changes
     }
 
-    /// Returns the addresses that are or were this node's. Those whose pod is unknown are isolated.
+    /// Returns the addresses that are or were this node's. Those whose pod is unknown are isolated, unless opened.
     fn find_local_pods(&mut self, touched: &[(IpAddr, Option<Owner>)]) -> BTreeSet<IpAddr> {
         let mut subjects = BTreeSet::new();
         for &(ip, ref old) in touched {
             let new = self.directory.owner(ip);
-            let is_local = self.directory.is_leased(ip)
+            let is_local = self.directory.lease(ip).is_some()
                 || new.map_or_else(|| self.presumed_local.contains(&ip), |owner| owner.pod.is_local);
             if !(self.local.remove(&ip) | is_local) {
                 continue;
             }
             self.local.extend(is_local.then_some(ip));
             subjects.insert(ip);
+            if new.is_some() {
+                self.unseen.remove(&ip);
+            }
             self.stale.extend(old.iter().chain(new).map(|owner| owner.name.namespace().into()));
             for direction in Direction::ALL {
                 self.isolated.remove(&(direction, ip));
-                if is_local && new.is_none() {
+                if is_local && new.is_none() && !self.unseen.contains_key(&ip) {
                     self.isolated.insert((direction, ip), Isolation::total(direction, Reason::UnknownPod));
                 }
             }
@@ -261,6 +279,11 @@ impl Planner {
 
     pub fn is_local(&self, ip: IpAddr) -> bool {
         self.local.contains(&ip)
+    }
+
+    /// Whether the address is this node's, and the plan has what its pod needs to start.
+    pub fn has_planned(&self, ip: IpAddr) -> bool {
+        self.is_local(ip) && (self.owner(ip).is_some() || self.unseen.contains_key(&ip))
     }
 
     pub fn addresses_of(&self, pod: &Name) -> Vec<IpAddr> {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use super::{Kind, Name, Route};
+use super::{Kind, Name, ServiceRoute};
 use crate::Frontend;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -15,16 +15,16 @@ pub struct Conflict {
 
 /// Each frontend's claims, the strongest first. The order depends on the claims alone.
 #[derive(Debug, Default)]
-pub(super) struct Claims(HashMap<Frontend, Vec<Route>>);
+pub(super) struct Claims(HashMap<Frontend, Vec<ServiceRoute>>);
 
 impl Claims {
-    pub fn add(&mut self, frontend: Frontend, route: Route) {
+    pub fn add(&mut self, frontend: Frontend, route: ServiceRoute) {
         let claims = self.0.entry(frontend).or_insert_with(|| Vec::with_capacity(1));
         claims.insert(claims.partition_point(|other| rank(other) <= rank(&route)), route);
     }
 
     /// Returns the strongest claim that the Service had.
-    pub fn withdraw(&mut self, frontend: Frontend, service: &Name) -> Option<Route> {
+    pub fn withdraw(&mut self, frontend: Frontend, service: &Name) -> Option<ServiceRoute> {
         let claims = self.0.get_mut(&frontend)?;
         let withdrawn: Vec<_> = claims.extract_if(.., |route| route.plan.service == *service).collect();
         if claims.is_empty() {
@@ -42,7 +42,7 @@ impl Claims {
     }
 
     /// The route to install at `frontend`.
-    pub fn winner(&self, frontend: Frontend, node_port_addresses: &[IpAddr]) -> Option<&Route> {
+    pub fn winner(&self, frontend: Frontend, node_port_addresses: &[IpAddr]) -> Option<&ServiceRoute> {
         let first = self.first(frontend)?;
         self.node_port_over(frontend, first, node_port_addresses).is_none().then_some(first)
     }
@@ -54,17 +54,22 @@ impl Claims {
         losers.map(|loser| Conflict { frontend, owner: owner.clone(), loser: loser.clone() }).collect()
     }
 
-    fn first(&self, frontend: Frontend) -> Option<&Route> {
+    fn first(&self, frontend: Frontend) -> Option<&ServiceRoute> {
         self.0.get(&frontend)?.first()
     }
 
     /// Another Service's NodePort, which `claim` would hide by naming the node's address.
-    fn node_port_over(&self, frontend: Frontend, claim: &Route, node_port_addresses: &[IpAddr]) -> Option<&Route> {
+    fn node_port_over(
+        &self,
+        frontend: Frontend,
+        claim: &ServiceRoute,
+        node_port_addresses: &[IpAddr],
+    ) -> Option<&ServiceRoute> {
         let hides = claim.kind > Kind::NodePort && node_port_addresses.contains(&frontend.ip()?);
         hides.then(|| self.first(frontend.on_node()))?.filter(|other| other.plan.service != claim.plan.service)
     }
 }
 
-fn rank(route: &Route) -> (Kind, i64, &Name) {
+fn rank(route: &ServiceRoute) -> (Kind, i64, &Name) {
     (route.kind, route.plan.created, &route.plan.service)
 }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Basis, Choice, Endpoint, Kind, Place, Policy, Route, Step};
+use super::{Basis, Choice, Endpoint, Kind, Place, Policy, ServiceRoute, Step};
 
 /// What the rules can tell about a client.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +27,7 @@ pub enum Fate {
 
 impl Step {
     /// Follows the steps that the kernel has as chains.
-    pub fn fate(&self, route: &Route, client: Client) -> Fate {
+    pub fn fate(&self, route: &ServiceRoute, client: Client) -> Fate {
         let policy =
             if route.kind == Kind::ClusterIp { route.plan.internal_policy } else { route.plan.external_policy };
         self.follow(client, policy, false)

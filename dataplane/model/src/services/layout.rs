@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::{AffinityId, EndpointMap, Kind, List, Masquerade, Policy, PortPlan, Route, SharedList, Step};
+use super::{AffinityId, EndpointMap, Kind, List, Masquerade, Policy, PortPlan, ServiceRoute, SharedList, Step};
 use crate::Frontend;
 use crate::counted::Counted;
 
@@ -43,7 +43,7 @@ impl Diff {
 
 #[derive(Debug)]
 struct Installed {
-    route: Route,
+    route: ServiceRoute,
     step: Arc<Step>,
     /// The endpoints by index, for each [`Policy`].
     slots: [Box<[SocketAddr]>; 2],
@@ -99,7 +99,7 @@ impl Layout {
     }
 
     /// Takes each frontend at most once.
-    pub fn update<'a>(&mut self, routes: impl IntoIterator<Item = (Frontend, Option<&'a Route>)>) -> Diff {
+    pub fn update<'a>(&mut self, routes: impl IntoIterator<Item = (Frontend, Option<&'a ServiceRoute>)>) -> Diff {
         let mut diff = Diff::default();
         for (frontend, route) in routes {
             self.set(frontend, route, &mut diff);
@@ -117,7 +117,7 @@ impl Layout {
         diff
     }
 
-    fn set(&mut self, frontend: Frontend, route: Option<&Route>, diff: &mut Diff) {
+    fn set(&mut self, frontend: Frontend, route: Option<&ServiceRoute>, diff: &mut Diff) {
         let old = self.frontends.remove(&frontend);
         let new = route.map(|route| self.install(frontend, route, old.as_ref(), diff));
         if let Some(old) = &old {
@@ -145,7 +145,13 @@ impl Layout {
         }
     }
 
-    fn install(&mut self, frontend: Frontend, route: &Route, old: Option<&Installed>, diff: &mut Diff) -> Installed {
+    fn install(
+        &mut self,
+        frontend: Frontend,
+        route: &ServiceRoute,
+        old: Option<&Installed>,
+        diff: &mut Diff,
+    ) -> Installed {
         let step = Arc::new(Step::new(frontend, route, self.masquerade));
         let step = self.steps.get(&step).cloned().unwrap_or(step);
         let mut lists: [Box<[SocketAddr]>; 2] = Default::default();
@@ -195,11 +201,11 @@ impl Layout {
         }
     }
 
-    pub fn route(&self, frontend: Frontend) -> Option<&Route> {
+    pub fn route(&self, frontend: Frontend) -> Option<&ServiceRoute> {
         self.frontends.get(&frontend).map(|installed| &installed.route)
     }
 
-    pub fn routes(&self) -> impl ExactSizeIterator<Item = (Frontend, &Route)> {
+    pub fn routes(&self) -> impl ExactSizeIterator<Item = (Frontend, &ServiceRoute)> {
         self.frontends.iter().map(|(&frontend, installed)| (frontend, &installed.route))
     }
 

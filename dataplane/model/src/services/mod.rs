@@ -1,4 +1,4 @@
-//! Services: API facts go into the [`Planner`], which decides a [`Route`] for each frontend;
+//! Services: API facts go into the [`Planner`], which decides a [`ServiceRoute`] for each frontend;
 //! a [`Layout`] turns routes into the few elements and chains that must change.
 
 mod claims;
@@ -16,8 +16,8 @@ pub use claims::Conflict;
 pub use explain::{Client, Fate, Standing};
 pub use input::{Endpoint, LocalNode, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
 pub use layout::{Diff, Element, Idle, Layout};
-pub use planner::{Changes, Planner, Starved};
-pub use route::{HealthCheck, Kind, PortPlan, Route};
+pub use planner::{Planner, ServiceChanges, Starved};
+pub use route::{HealthCheck, Kind, PortPlan, ServiceRoute};
 pub(crate) use selection::candidates;
 pub use selection::{Basis, Choice, Selection};
 pub use step::{AffinityId, EndpointMap, List, Masquerade, Scope, SharedList, Step};

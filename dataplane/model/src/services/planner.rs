@@ -7,13 +7,13 @@ use super::limits::{self, Budget};
 use super::queue::Queue;
 use super::route::ServicePlan;
 use super::selection::candidates;
-use super::{Conflict, HealthCheck, Kind, LocalNode, Name, Policy, Route, Service, Slice, Standing};
+use super::{Conflict, HealthCheck, Kind, LocalNode, Name, Policy, Service, ServiceRoute, Slice, Standing};
 use crate::{Family, Frontend, PerFamily, Refusal};
 
 #[derive(Debug, Default)]
-pub struct Changes {
+pub struct ServiceChanges {
     /// Each frontend at most once; `None` when it is gone.
-    pub routes: Vec<(Frontend, Option<Route>)>,
+    pub routes: Vec<(Frontend, Option<ServiceRoute>)>,
     pub health_checks: Vec<(Name, Vec<HealthCheck>)>,
     /// Only those that are new, and so are the next.
     pub conflicts: Vec<Conflict>,
@@ -59,9 +59,9 @@ pub struct Planner {
     queue: Queue,
     /// What the last plan replaced, in case the kernel refuses it.
     replaced: HashMap<Name, ServicePlan>,
-    /// The frontends whose claims have changed, and the other news for the next plan to report.
+    /// The frontends whose claims have changed, and what else the next plan must report.
     touched: BTreeSet<Frontend>,
-    changes: Changes,
+    changes: ServiceChanges,
 }
 
 impl Planner {
@@ -78,7 +78,7 @@ impl Planner {
             if service.is_none() {
                 self.put_in_force(&name, |_, _| ServicePlan::default());
             }
-            // If this version is refused too, that is news.
+            // If this version is refused too, it is reported again.
             self.refused.remove(&name);
             self.touch(name).service = service.map(Box::new);
         }
@@ -111,7 +111,7 @@ impl Planner {
     }
 
     /// Plans all that waits, and returns what may have changed since the last plan.
-    pub fn plan(&mut self) -> Changes {
+    pub fn plan(&mut self) -> ServiceChanges {
         let mut services = self.queue.take_all();
         // Where not all fit, the older ones do.
         services.sort_by_cached_key(|name| self.entries.get(name).and_then(|it| Some(it.service.as_ref()?.created)));
@@ -119,7 +119,7 @@ impl Planner {
     }
 
     /// Plans as much as is quick to commit. Call it again while there [is more](Self::has_more).
-    pub fn plan_a_turn(&mut self) -> Changes {
+    pub fn plan_a_turn(&mut self) -> ServiceChanges {
         let mut queue = std::mem::take(&mut self.queue);
         let services = queue.take_turn(|name| {
             let (held, wanted) = self.costs(name);
@@ -140,7 +140,7 @@ impl Planner {
         self.refuse(object, cause, None);
     }
 
-    fn plan_these(&mut self, services: Vec<Name>) -> Changes {
+    fn plan_these(&mut self, services: Vec<Name>) -> ServiceChanges {
         self.replaced = HashMap::new();
         services.into_iter().for_each(|name| self.replan(name));
         for (name, refused) in &self.refused {
@@ -153,9 +153,9 @@ impl Planner {
         let (mut changes, mut touched) = (std::mem::take(&mut self.changes), std::mem::take(&mut self.touched));
         let on_node = &self.node.node_port_addresses;
         let node_ports = touched.iter().filter(|frontend| frontend.ip().is_none());
-        let rivals = node_ports.flat_map(|frontend| on_node.iter().map(|&ip| frontend.at(ip)));
-        let rivals: Vec<_> = rivals.filter(|&rival| self.claims.has(rival)).collect();
-        touched.extend(rivals);
+        let on_addresses = node_ports.flat_map(|frontend| on_node.iter().map(|&ip| frontend.at(ip)));
+        let contested: Vec<_> = on_addresses.filter(|&frontend| self.claims.has(frontend)).collect();
+        touched.extend(contested);
         for frontend in touched {
             changes.routes.push((frontend, self.claims.winner(frontend, on_node).cloned()));
             let known = self.conflicts.remove(&frontend).unwrap_or_default();
@@ -252,11 +252,11 @@ impl Planner {
     }
 
     /// Every route, as of the last [`plan`](Self::plan).
-    pub fn routes(&self) -> impl Iterator<Item = (Frontend, &Route)> {
+    pub fn routes(&self) -> impl Iterator<Item = (Frontend, &ServiceRoute)> {
         self.claims.frontends().filter_map(|frontend| Some((frontend, self.route(frontend)?)))
     }
 
-    pub fn route(&self, frontend: Frontend) -> Option<&Route> {
+    pub fn route(&self, frontend: Frontend) -> Option<&ServiceRoute> {
         self.claims.winner(frontend, &self.node.node_port_addresses)
     }
 
@@ -266,7 +266,12 @@ impl Planner {
     }
 
     /// Every endpoint of the route's port, chosen under `policy` or passed over.
-    pub fn standings(&self, frontend: Frontend, Route { plan, .. }: &Route, policy: Policy) -> Vec<Standing> {
+    pub fn standings(
+        &self,
+        frontend: Frontend,
+        ServiceRoute { plan, .. }: &ServiceRoute,
+        policy: Policy,
+    ) -> Vec<Standing> {
         let Some(Entry { service: Some(service), slices, .. }) = self.entries.get(&plan.service) else {
             return Vec::new();
         };
@@ -290,7 +295,7 @@ impl Planner {
 fn starved(plan: &ServicePlan) -> PerFamily<Starved> {
     let mut starved = PerFamily::<Starved>::default();
     // Every port has exactly one ClusterIP route in each family.
-    for (frontend, Route { plan, .. }) in plan.routes.iter().filter(|(_, route)| route.kind == Kind::ClusterIp) {
+    for (frontend, ServiceRoute { plan, .. }) in plan.routes.iter().filter(|(_, route)| route.kind == Kind::ClusterIp) {
         if plan.endpoints(Policy::Local).is_empty() && !plan.endpoints(Policy::Cluster).is_empty() {
             starved[frontend.family()].internal += u32::from(plan.internal_policy == Policy::Local);
             starved[frontend.family()].external += u32::from(plan.external_policy == Policy::Local);

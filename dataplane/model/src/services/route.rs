@@ -46,7 +46,7 @@ impl PortPlan {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Route {
+pub struct ServiceRoute {
     pub kind: Kind,
     pub plan: Arc<PortPlan>,
 }
@@ -60,7 +60,7 @@ pub struct HealthCheck {
 
 #[derive(Debug, Default)]
 pub(super) struct ServicePlan {
-    pub routes: Vec<(Frontend, Route)>,
+    pub routes: Vec<(Frontend, ServiceRoute)>,
     pub health_checks: Vec<HealthCheck>,
     pub cost: usize,
 }
@@ -121,7 +121,9 @@ impl ServicePlan {
                     1..1,
                     node_port.map(|port| (Kind::NodePort, Frontend::NodePort { family, protocol, port })),
                 );
-                whole.routes.extend(frontends.into_iter().map(|(kind, at)| (at, Route { kind, plan: plan.clone() })));
+                whole
+                    .routes
+                    .extend(frontends.into_iter().map(|(kind, at)| (at, ServiceRoute { kind, plan: plan.clone() })));
             }
             let check = |port| HealthCheck { family, port, local_endpoints: ready_here.len() };
             whole.health_checks.extend(service.health_check_port.map(check));
@@ -136,7 +138,7 @@ impl ServicePlan {
         let [cluster_ips, balancers, externals] =
             [&service.cluster_ips, &service.load_balancer_ips, &service.external_ips]
                 .map(|all| all.iter().copied().collect::<HashSet<_>>());
-        self.routes.retain(|(frontend, Route { kind, plan })| {
+        self.routes.retain(|(frontend, ServiceRoute { kind, plan })| {
             let Some(&node_port) = ports.get(&(plan.protocol, plan.port)) else { return false };
             let has = |addresses: &HashSet<IpAddr>| frontend.ip().is_some_and(|ip| addresses.contains(&ip));
             plan.created == service.created

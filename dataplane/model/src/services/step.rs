@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use sha2::{Digest as _, Sha256};
 
-use super::{Kind, Policy, PortPlan, Route};
+use super::{Kind, Policy, PortPlan, ServiceRoute};
 use crate::{Digest, Frontend, Protocol};
 
 /// Which connections to a ClusterIP are masqueraded.
@@ -113,7 +113,7 @@ pub enum Step {
 }
 
 impl Step {
-    pub fn new(frontend: Frontend, route: &Route, masquerade: Masquerade) -> Self {
+    pub fn new(frontend: Frontend, route: &ServiceRoute, masquerade: Masquerade) -> Self {
         let plan = &*route.plan;
         let pick = |policy| Self::pick(frontend, policy, plan);
         let step = match (route.kind, plan.external_policy) {

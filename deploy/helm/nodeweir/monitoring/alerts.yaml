@@ -13,6 +13,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.feature }} has a problem on {{ $labels.instance }}; run nodeweir status there"
+      - alert: NodeweirApiDataStale
+        expr: max without (source) (nodeweir_source_stale_seconds{job="nodeweir"}) > 60
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} gets no data from the API server, so new Services and policies have no effect there; run nodeweir status"
       - alert: NodeweirServicesStale
         expr: time() - kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="nodeweir"} > 120
         for: 2m

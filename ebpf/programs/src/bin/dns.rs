@@ -6,7 +6,9 @@ use aya_ebpf::macros::{classifier, map};
 use aya_ebpf::maps::{Array, PerCpuArray};
 use aya_ebpf::programs::TcContext;
 use aya_log_ebpf::debug;
-use nodeweir_ebpf::{ETHERNET, IPV4, IPV6, NEXT, Packet, Socket, Tuple, count, same, tcp_socket, udp_socket};
+use network_types::ip::{IpProto, Ipv4Hdr};
+use network_types::tcp::TcpHdr;
+use nodeweir_ebpf::{IPV4, IPV6, NEXT, Packet, Socket, Tuple, count, offset, same, tcp_socket, udp_socket};
 use nodeweir_ebpf_common::{Queries, Steering, Words};
 
 nodeweir_ebpf::program!();
@@ -16,10 +18,9 @@ static STEERING: Array<Steering> = Array::pinned(2, 0);
 #[map(name = "queries_v1")]
 static QUERIES: PerCpuArray<Queries> = PerCpuArray::pinned(2, 0);
 
-const TCP: u8 = 6;
-const UDP: u8 = 17;
-const FRAGMENT: u8 = 44;
-const SYN: u8 = 2;
+const TCP: u8 = IpProto::Tcp as u8;
+const UDP: u8 = IpProto::Udp as u8;
+const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
 
 #[classifier]
 pub fn nodeweir_dns(packet: TcContext) -> i32 {
@@ -30,8 +31,8 @@ pub fn nodeweir_dns(packet: TcContext) -> i32 {
 #[inline(always)]
 fn steer(packet: &TcContext) -> Option<()> {
     let (family, destination) = match packet.ether_type() {
-        IPV4 => (0, [packet.read_header::<_, { ETHERNET + 16 }>()?, 0, 0, 0]),
-        IPV6 => (1, packet.read_header::<_, { ETHERNET + 24 }>()?),
+        IPV4 => (0, [packet.read_header::<_, { offset::IPV4_DESTINATION }>()?, 0, 0, 0]),
+        IPV6 => (1, packet.read_header::<_, { offset::IPV6_DESTINATION }>()?),
         _ => return None,
     };
     let steering = STEERING.get(family).filter(|steering| same(&destination, &steering.cluster_dns))?;
@@ -43,7 +44,7 @@ fn steer(packet: &TcContext) -> Option<()> {
     let (to_cache, is_new) = match protocol {
         UDP => (answers && udp_socket(packet, &tuple) != Socket::None, true),
         TCP => {
-            let is_new = packet.read::<u8>(transport + 13)? & SYN != 0;
+            let is_new = packet.read::<TcpHdr>(transport)?.syn() != 0;
             // A connection stays on the path of its first segment.
             let socket = tcp_socket(packet, &tuple);
             (if is_new { answers && socket != Socket::None } else { socket == Socket::Other }, is_new)
@@ -67,15 +68,15 @@ fn steer(packet: &TcContext) -> Option<()> {
 /// The source, the protocol and where its header is. Only a first fragment has one, and reassembly keeps its mark.
 #[inline(always)]
 fn ipv4(packet: &TcContext) -> Option<(Words, u8, usize)> {
-    let header: [u8; 10] = packet.read(ETHERNET)?;
-    let first = header[6] & 0x1f == 0 && header[7] == 0;
-    first.then_some(([packet.read(ETHERNET + 12)?, 0, 0, 0], header[9], ETHERNET + 4 * usize::from(header[0] & 15)))
+    let header: Ipv4Hdr = packet.read(offset::NETWORK_HEADER)?;
+    let (source, transport) = (u32::from_ne_bytes(header.src_addr), offset::NETWORK_HEADER + usize::from(header.ihl()));
+    (header.frag_offset() == 0).then_some(([source, 0, 0, 0], header.proto, transport))
 }
 
 #[inline(always)]
 fn ipv6(packet: &TcContext) -> Option<(Words, u8, usize)> {
-    let (source, payload) = (packet.read(ETHERNET + 8)?, ETHERNET + 40);
-    match packet.read(ETHERNET + 6)? {
+    let (source, payload) = (packet.read(offset::IPV6_SOURCE)?, offset::IPV6_PAYLOAD);
+    match packet.read(offset::IPV6_NEXT_HEADER)? {
         FRAGMENT => {
             let header: [u8; 4] = packet.read(payload)?;
             (header[2] == 0 && header[3] & 0xf8 == 0).then_some((source, header[0], payload + 8))

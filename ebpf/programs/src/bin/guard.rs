@@ -2,10 +2,15 @@
 #![no_std]
 #![no_main]
 
+use core::mem::offset_of;
+
 use aya_ebpf::macros::{classifier, map};
 use aya_ebpf::maps::{Array, PerCpuArray};
 use aya_ebpf::programs::TcContext;
-use nodeweir_ebpf::{DROP, ETHERNET, IPV4, IPV6, NEXT, Packet, count, same};
+use network_types::arp::ArpHdr;
+use network_types::eth::EtherType;
+use network_types::ip::IpProto;
+use nodeweir_ebpf::{DROP, IPV4, IPV6, NEXT, Packet, count, offset, same};
 use nodeweir_ebpf_common::{Grant, Traffic, Words};
 
 nodeweir_ebpf::program!();
@@ -15,10 +20,12 @@ static GRANT: Array<Grant> = Array::pinned(1, 0);
 #[map(name = "traffic_v1")]
 static TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::pinned(1, 0);
 
-const ARP: u16 = 0x0806;
-const VLANS: [u16; 2] = [0x8100, 0x88a8];
-const HOP_BY_HOP: u8 = 0;
-const ICMPV6: u8 = 58;
+const ARP: u16 = EtherType::Arp as u16;
+const ARP_SENDER_MAC: usize = offset::NETWORK_HEADER + offset_of!(ArpHdr, sha);
+const ARP_SENDER_ADDRESS: usize = offset::NETWORK_HEADER + offset_of!(ArpHdr, spa);
+const VLANS: [u16; 2] = [EtherType::Ieee8021q as u16, EtherType::Ieee8021ad as u16];
+const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
+const ICMPV6: u8 = IpProto::Ipv6Icmp as u8;
 const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
 
 #[classifier]
@@ -50,10 +57,10 @@ fn is_granted(packet: &TcContext, grant: &Grant) -> Option<bool> {
         |offset| packet.read(offset).map(|address: u32| address == 0 || grant.ipv4.iter().any(|&it| it == address));
     // The frame's own type, since a raw socket can put any in the metadata.
     Some(
-        own_mac(6)?
-            && match u16::from_be(packet.read(12)?) {
-                IPV4 => own_ipv4(ETHERNET + 12)?,
-                ARP => own_mac(ETHERNET + 8)? && own_ipv4(ETHERNET + 14)?,
+        own_mac(offset::SOURCE_MAC)?
+            && match packet.read(offset::ETHER_TYPE)? {
+                IPV4 => own_ipv4(offset::IPV4_SOURCE)?,
+                ARP => own_mac(ARP_SENDER_MAC)? && own_ipv4(ARP_SENDER_ADDRESS)?,
                 IPV6 => is_granted_ipv6(packet, grant)?,
                 // A tag would hide the address from us.
                 other => other != VLANS[0] && other != VLANS[1],
@@ -65,9 +72,9 @@ fn is_granted(packet: &TcContext, grant: &Grant) -> Option<bool> {
 fn is_granted_ipv6(packet: &TcContext, grant: &Grant) -> Option<bool> {
     let own = |address: &Words| same(address, &[0; 4]) || grant.ipv6.iter().any(|it| same(it, address));
     let on_link = |address: &Words| u32::from_be(address[0]) >> 22 == 0xfe80 >> 6;
-    let (source, payload): (Words, _) = (packet.read(ETHERNET + 8)?, ETHERNET + 40);
+    let (source, payload): (Words, _) = (packet.read(offset::IPV6_SOURCE)?, offset::IPV6_PAYLOAD);
     // A link-local source is for neighbour discovery and multicast reports alone.
-    Some(match packet.read(ETHERNET + 6)? {
+    Some(match packet.read(offset::IPV6_NEXT_HEADER)? {
         ICMPV6 => match packet.read(payload)? {
             NEIGHBOUR_ADVERTISEMENT => {
                 let target = packet.read(payload + 8)?;

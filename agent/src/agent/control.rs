@@ -1,0 +1,141 @@
+//! The agent's socket, on which the plugin asks for rules and the commands for reports. Only root may connect.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use nodeweir_cni::agent::{Request, socket_path};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tracing::{info, warn};
+
+use crate::commands::client::Command;
+use crate::commands::{doctor, explain, status};
+use crate::declaration::{Feature, Running, Section};
+use crate::options::Options;
+use crate::runtime::health::Health;
+use crate::runtime::{Backoff, net, threads};
+use crate::sources::api::Api;
+use crate::sources::local_pods::LocalPods;
+
+const NAME: &str = "control-socket";
+const PERIOD: Duration = Duration::from_millis(500);
+const MAX_REQUEST: u64 = 64 * 1024;
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Message {
+    Plugin(Request),
+    Command(Command),
+}
+
+pub struct Control {
+    pub options: Arc<Options>,
+    pub features: Arc<[Box<dyn Feature>]>,
+    /// An entry for each of `features`.
+    pub running: Vec<Option<Box<dyn Running>>>,
+    pub health: Health,
+    pub api: Api,
+    pub local_pods: Option<LocalPods>,
+}
+
+impl Control {
+    pub fn start(self) -> Arc<Self> {
+        // Only the plugin depends on the socket. kube-proxy's manifests give the agent no folder for one.
+        if self.local_pods.is_some() {
+            self.health.expect(NAME);
+        }
+        let this = Arc::new(self);
+        tokio::spawn(this.clone().keep_listening());
+        this
+    }
+
+    /// Serves the socket whenever no other agent does, and makes it again if it is lost.
+    async fn keep_listening(self: Arc<Self>) {
+        let (path, mut backoff) = (socket_path(&self.options.flags.folders.state_dir), Backoff::up_to(PERIOD));
+        let inode = || path.metadata().ok().map(|file| file.ino());
+        loop {
+            let this = self.clone();
+            let listening = match net::is_served(&path) {
+                true => Err(anyhow!("another agent serves {}", path.display())),
+                false => net::serve_unix(&path, move |stream| this.clone().serve_client(stream)),
+            };
+            let listening = listening.map_err(|error| format!("{error:#}"));
+            if self.local_pods.is_some() {
+                self.health.record(NAME, listening.is_ok(), listening.as_ref().err().cloned());
+            }
+            match listening {
+                Ok(listener) => {
+                    if backoff.reset() {
+                        info!("now listening on {}", path.display());
+                    }
+                    let ours = inode();
+                    while ours.is_some() && inode() == ours {
+                        tokio::time::sleep(PERIOD).await;
+                    }
+                    listener.abort();
+                }
+                Err(problem) if backoff.is_new(&problem) => {
+                    warn!("{problem}; until that ends, nothing can ask this agent")
+                }
+                Err(_) => {}
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn serve_client(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
+        let mut line = String::new();
+        BufReader::new((&mut stream).take(MAX_REQUEST)).read_line(&mut line).await?;
+        let Self { options, features, health, api, local_pods, .. } = &*self;
+        let answer = match serde_json::from_str(&line) {
+            _ if stream.peer_cred()?.uid() != 0 => encode::<()>(Err(anyhow!("only root may ask the agent"))),
+            Ok(Message::Plugin(request)) => encode(self.serve_plugin(&request).await),
+            Ok(Message::Command(Command::Status)) => encode(self.status().await),
+            Ok(Message::Command(Command::Explain { target, from })) => {
+                let running: Vec<_> = self.running.iter().filter_map(Option::as_deref).collect();
+                encode(explain::answer(&running, local_pods.as_ref(), health, &target, from.as_deref()).await)
+            }
+            Ok(Message::Command(Command::Doctor)) => {
+                encode(doctor::answer(options.clone(), features.clone(), api.clone(), health).await)
+            }
+            Err(_) => encode::<()>(Err(anyhow!("the agent does not understand the request; are both of one version?"))),
+        };
+        stream.write_all((answer? + "\n").as_bytes()).await
+    }
+
+    async fn serve_plugin(&self, request: &Request) -> Result<()> {
+        match (&self.local_pods, request) {
+            (Some(local_pods), _) => drop(local_pods.refresh().await?),
+            (None, Request::SyncHostPorts) => bail!("the agent runs without --pod-network"),
+            // The plugin may still have the configuration of an earlier run.
+            (None, Request::Admit { .. }) => {}
+        }
+        for feature in self.running.iter().flatten() {
+            feature.serve_plugin(request).await?;
+        }
+        Ok(())
+    }
+
+    async fn status(self: &Arc<Self>) -> Result<status::Status> {
+        let this = self.clone();
+        let read_sections = move || {
+            let mut sections = Vec::new();
+            for (feature, running) in this.features.iter().zip(&this.running) {
+                // A feature that is off still has its key, with an empty list.
+                let section = running.as_ref().map_or(Ok(Section::default()), |it| it.status())?;
+                sections.extend(feature.declaration().status_key.map(|key| (key, section)));
+            }
+            Ok(sections)
+        };
+        let sections = threads::blocking(read_sections).await?;
+        Ok(status::answer(&self.options.node_name, &self.health, self.local_pods.as_ref(), sections).await)
+    }
+}
+
+fn encode<T: Serialize>(answer: Result<T>) -> serde_json::Result<String> {
+    serde_json::to_string(&answer.map_err(|error| format!("{error:#}")))
+}

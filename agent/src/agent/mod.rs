@@ -1,0 +1,151 @@
+//! The life of `nodeweir agent`, from its settings to its exit.
+
+mod control;
+mod host;
+mod switches;
+
+use std::path::Path;
+use std::pin::pin;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nodeweir_kernel::Nftables;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tracing::{error, info, warn};
+
+use self::control::Control;
+use crate::commands::cleanup;
+use crate::declaration::{Feature, Running};
+use crate::options::{Flags, Loaded, Options};
+use crate::runtime::routes::Routes;
+use crate::runtime::{Runtime, logging, presence, threads};
+use crate::sources::Sources;
+use crate::sources::api::{Api, Update, queries};
+
+pub fn main(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> ExitCode {
+    // A worker that died would leave the agent looking healthy, so it takes the process with it.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(2);
+    }));
+    run(flags, features).inspect_err(|error| error!("{error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
+    let loaded = flags.configuration();
+    let logging = loaded.as_ref().map(|loaded| loaded.configuration.logging).unwrap_or_default();
+    logging::start(flags.logging_format.unwrap_or(logging.format), logging.verbosity);
+    let Loaded { configuration, unknown_fields } = loaded?;
+    for field in unknown_fields {
+        warn!(?field, "ignoring an unknown field in the configuration file");
+    }
+    if let Some(scheduler) = &configuration.ipvs.scheduler {
+        warn!(?scheduler, "ignoring the IPVS scheduler: endpoints are chosen at random");
+    }
+    let options = Options::new(flags, configuration)?;
+    if let Some(path) = &options.flags.write_config_to {
+        let text = serde_saphyr::to_string(&options.configuration)?;
+        return std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
+    }
+    if options.flags.cleanup {
+        return cleanup::run_as_kube_proxy(options.flags.folders, &features);
+    }
+    let nftables = Nftables::open()?;
+    if options.flags.init_only {
+        return host::prepare(&options);
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(serve(options.into(), features, nftables));
+    // A name lookup in progress must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftables: Nftables) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = pin!(async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
+    info!(version = env!("CARGO_PKG_VERSION"), node = options.node_name, "starting");
+    let flags = &options.flags;
+    let enabled: Vec<_> = features.iter().filter(|feature| feature.is_on(flags)).map(|it| it.declaration()).collect();
+    let names: Vec<_> = enabled.iter().map(|feature| feature.name).collect();
+    tokio::select! {
+        claimed = presence::claim(&names, &flags.folders.state_dir) => claimed?,
+        () = &mut stop => return Ok(()),
+    }
+    host::prepare(&options)?;
+    let _markers = switches::apply(&features, flags, &nftables);
+    if enabled.iter().any(|feature| feature.locks_tables(flags)) && !nftables.lock_tables() {
+        info!("this kernel cannot lock a table, so after a flush of the ruleset pods are open until the repair");
+    }
+
+    let (api, runtime) = (Api::connect(&options).await?, Runtime::new(nftables, options.sync_period));
+    let Runtime { health, proxy_health, metrics, .. } = &runtime;
+    Routes::new(options.clone(), health.clone(), proxy_health.clone(), metrics.clone()).serve()?;
+    let (table_events, mut sources) = (runtime.monitor_tables()?, Sources::new(api.clone(), flags, &runtime)?);
+    let running = features.iter().map(|it| start(&**it, &options, &runtime, &mut sources)).collect::<Result<_>>()?;
+    let proxy_health = proxy_health.clone();
+    sources.subscribe(queries::own_node(&options.node_name), move |update| {
+        if let Update::Set(_, node) = update {
+            proxy_health.set_eligible(node.is_some_and(|node| !node.leaving));
+        }
+    });
+    api.events.starting(&options.node_name);
+    let local_pods = sources.local_pods.clone();
+    let control =
+        Control { options: options.clone(), features, running, health: health.clone(), api, local_pods }.start();
+
+    let (table_events_failed, mut failures) = mpsc::unbounded_channel::<anyhow::Error>();
+    let (link_events_failed, deliver_link_events) = (table_events_failed.clone(), sources.start());
+    threads::spawn("table-events", move || drop(table_events_failed.send(table_events.run().into())))?;
+    threads::spawn("link-events", move || drop(link_events_failed.send(deliver_link_events().into())))?;
+    tokio::select! {
+        () = stop => {}
+        Some(error) = failures.recv() => return Err(error),
+        path = changed(flags.config.as_deref()) => bail!("{} changed; exiting to be restarted with it", path.display()),
+    }
+    for feature in control.running.iter().flatten() {
+        feature.stop().await;
+    }
+    info!("exiting; the rules stay in place");
+    Ok(())
+}
+
+/// `None` if the feature is off, or cannot start and is not essential.
+fn start(
+    feature: &dyn Feature,
+    options: &Options,
+    runtime: &Runtime,
+    sources: &mut Sources,
+) -> Result<Option<Box<dyn Running>>> {
+    let declaration = feature.declaration();
+    match feature.is_on(&options.flags).then(|| feature.start(options, runtime, sources)).transpose() {
+        Err(error) if !declaration.is_essential => {
+            warn!(feature = declaration.name, "{error:#}");
+            runtime.health.set_unavailable(declaration.name, format!("{error:#}"));
+            Ok(None)
+        }
+        outcome => outcome,
+    }
+}
+
+/// Polled, since a ConfigMap's file changes through a swap of links that lead to it.
+async fn changed(path: Option<&Path>) -> &Path {
+    let Some(path) = path else { return std::future::pending().await };
+    let content = || std::fs::read(path).ok();
+    let first = content();
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if content() != first {
+            return path;
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! How a command asks the agent, and prints the answer.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+use crate::runtime::health::Staleness;
+
+/// What the commands ask the agent.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", tag = "request")]
+pub enum Command {
+    Status,
+    Explain { target: String, from: Option<String> },
+    Doctor,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Default, Args)]
+pub struct Output {
+    /// Text is for people, and may change; JSON is for scripts, and only grows
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", help_heading = None)]
+    output: Format,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct ClientFlags {
+    /// Where the agent's socket is
+    #[arg(long, value_name = "DIR", default_value = nodeweir_cni::DEFAULT_STATE_DIR)]
+    pub state_dir: PathBuf,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+impl Output {
+    pub fn print<T: Serialize>(self, report: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
+        let text =
+            if self.output == Format::Json { serde_json::to_string_pretty(report)? + "\n" } else { text(report) };
+        match std::io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Lines whose cells are padded into columns. No cell can move the cursor.
+pub fn aligned(indent: usize, rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -> String {
+    let printable = |cell: String| cell.replace(char::is_control, " ");
+    let rows: Vec<Vec<_>> = rows.into_iter().map(|row| row.into_iter().map(printable).collect()).collect();
+    let width = |column| rows.iter().filter_map(|row| Some(row.get::<usize>(column)?.chars().count())).max();
+    let widths: Vec<_> = (0..).map_while(width).map(|width| width.min(u16::MAX.into())).collect();
+    let line = |row: &Vec<String>| {
+        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
+        format!("{:indent$}{}\n", "", cells.join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// The line that precedes a report whose data may be out of date.
+pub fn stale_notice(stale: Option<&Staleness>) -> String {
+    aligned(0, stale.map(|stale| [format!("WARNING: {stale}")]))
+}

@@ -1,0 +1,106 @@
+//! `nodeweir doctor`: looks for what breaks real nodes.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use nodeweir_cni::agent::Error::Unreachable;
+use serde::{Deserialize, Serialize};
+
+use super::client::{Command, Output, aligned};
+use crate::declaration::examination::{Finding, Grade, Verdict, fault, ok};
+use crate::declaration::{Examination, Feature, checks};
+use crate::options::{Flags, Options};
+use crate::runtime::health::Health;
+use crate::runtime::threads;
+use crate::sources::api::{Api, queries};
+
+const API_FIX: &str = "check that the API server runs, --master or --kubeconfig, and the RBAC in deploy/nodeweir.yaml";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "A running agent's settings are used. With none, give the flags that it would have.
+
+Examples:
+  kubectl -n kube-system exec daemonset/nodeweir -- nodeweir doctor
+  nodeweir doctor --pod-network --dra --kubeconfig /etc/kubernetes/admin.conf")]
+pub struct Arguments {
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Diagnosis {
+    checks: Vec<Finding>,
+}
+
+pub fn run(Arguments { output, flags }: Arguments, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
+    let diagnosis: Diagnosis = match nodeweir_cni::agent::ask(&flags.folders.state_dir, &Command::Doctor) {
+        Err(Unreachable { .. }) => {
+            let options = Arc::new(Options::new(flags.clone(), flags.configuration()?.configuration)?);
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let api = runtime.block_on(Api::connect(&options));
+            Diagnosis { checks: runtime.block_on(examine(options, features, api))?.findings }
+        }
+        answer => answer?,
+    };
+    output.print(&diagnosis, text)?;
+    let faults: Vec<_> =
+        diagnosis.checks.iter().filter(|it| it.verdict.result == Grade::Fault).map(|it| &*it.check).collect();
+    ensure!(faults.is_empty(), "found a fault in: {}", faults.join(", "));
+    Ok(())
+}
+
+/// A running agent also knows whether its data is current.
+pub async fn answer(
+    options: Arc<Options>,
+    features: Arc<[Box<dyn Feature>]>,
+    api: Api,
+    health: &Health,
+) -> Result<Diagnosis> {
+    let mut examination = examine(options, features, Ok(api)).await?;
+    examination.check("api-data", || match health.staleness() {
+        Some(stale) => fault(stale.to_string(), API_FIX),
+        None => ok("no watch of the API server is stale"),
+    });
+    Ok(Diagnosis { checks: examination.findings })
+}
+
+async fn examine(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, api: Result<Api>) -> Result<Examination> {
+    let examine_node = move || {
+        let mut examination = Examination::default();
+        examination.must_list(queries::nodes());
+        for feature in features.iter().filter(|feature| feature.is_on(&options.flags)) {
+            checks::declared(&feature.declaration(), &options.flags, &mut examination);
+            feature.examine(&options, &mut examination);
+        }
+        Ok(examination)
+    };
+    let mut examination = threads::blocking(examine_node).await?;
+    let access = api_access(api, &examination.api_paths).await;
+    examination.check("api", || access);
+    Ok(examination)
+}
+
+async fn api_access(api: Result<Api>, paths: &[String]) -> Result<Verdict> {
+    let api = match api {
+        Ok(api) => api,
+        Err(error) => return fault(format!("{error:#}"), API_FIX),
+    };
+    for path in paths {
+        if let Err(error) = api.can_list(path).await {
+            return fault(format!("cannot list {path}: {}", error.root_cause()), API_FIX);
+        }
+    }
+    ok("all that the features read can be listed")
+}
+
+fn text(diagnosis: &Diagnosis) -> String {
+    let rows = diagnosis.checks.iter().flat_map(|Finding { check, verdict: Verdict { result, detail, fix } }| {
+        let grade = if *result == Grade::Fault { "FAULT".into() } else { format!("{result:?}").to_lowercase() };
+        [[grade, check.clone(), detail.clone()]]
+            .into_iter()
+            .chain(fix.iter().map(|fix| [String::new(), String::new(), format!("Fix: {fix}")]))
+    });
+    aligned(0, rows)
+}

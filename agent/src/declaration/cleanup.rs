@@ -1,0 +1,62 @@
+//! Removes things from the node, and notes how each removal went. One failure does not stop the rest.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use nodeweir_kernel::{Nftables, bpf};
+use nodeweir_link::Netlink;
+use nodeweir_model::Family;
+use serde::Serialize;
+
+use crate::options::Folders;
+
+pub struct Cleanup<'a> {
+    pub folders: &'a Folders,
+    pub nftables: &'a Nftables,
+    /// nodeweir is leaving the node. Otherwise only this feature was turned off.
+    pub is_uninstall: bool,
+    pub report: CleanupReport,
+}
+
+#[derive(Default, Serialize)]
+pub struct CleanupReport {
+    pub removed: Vec<String>,
+    pub kept: Vec<String>,
+    pub failed: Vec<String>,
+}
+
+impl Cleanup<'_> {
+    /// `remove` returns the names of what it has removed.
+    pub fn step<I: IntoIterator<Item = String>>(&mut self, remove: impl FnOnce() -> Result<I>) {
+        match remove() {
+            Ok(removed) => self.report.removed.extend(removed),
+            Err(error) => self.report.failed.push(format!("{error:#}")),
+        }
+    }
+
+    pub fn netlink_step(&mut self, remove: impl FnOnce(&mut Netlink) -> Result<Vec<String>>) {
+        self.step(|| remove(&mut Netlink::open()?));
+    }
+
+    pub fn file(&mut self, path: PathBuf) {
+        self.step(|| match fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            outcome => outcome
+                .map(|()| Some(format!("file {}", path.display())))
+                .with_context(|| format!("cannot remove {}", path.display())),
+        });
+    }
+
+    pub(super) fn table(&mut self, name: &'static str) {
+        for family in Family::ALL {
+            self.step(|| Ok(self.nftables.remove(family, name)?.then(|| format!("nftables table {name} ({family})"))));
+        }
+    }
+
+    pub(super) fn pins(&mut self, folder: &str) {
+        let path = self.folders.bpf_dir.join(folder);
+        self.step(|| Ok(bpf::unpin(&path)?.then(|| format!("eBPF pins under {}", path.display()))));
+    }
+}

@@ -1,0 +1,64 @@
+//! Collects the findings of `doctor`. A check reads, and changes nothing.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::sources::api::{Object, Query};
+
+#[derive(Default)]
+pub struct Examination {
+    pub findings: Vec<Finding>,
+    /// What the features must be allowed to list.
+    pub api_paths: Vec<String>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Finding {
+    pub check: String,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Verdict {
+    pub result: Grade,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Grade {
+    Ok,
+    Warning,
+    Fault,
+}
+
+pub fn ok(detail: impl Into<String>) -> Result<Verdict> {
+    Ok(Verdict { result: Grade::Ok, detail: detail.into(), fix: None })
+}
+
+pub fn warning(detail: String, fix: &str) -> Result<Verdict> {
+    Ok(Verdict { result: Grade::Warning, detail, fix: Some(fix.into()) })
+}
+
+pub fn fault(detail: String, fix: &str) -> Result<Verdict> {
+    Ok(Verdict { result: Grade::Fault, detail, fix: Some(fix.into()) })
+}
+
+impl Examination {
+    /// A check that several features ask for runs once. One that cannot run is a fault, whose error says what to do.
+    pub fn check(&mut self, name: &str, check: impl FnOnce() -> Result<Verdict>) {
+        if self.findings.iter().all(|finding| finding.check != name) {
+            let failed = |error| Verdict { result: Grade::Fault, detail: format!("{error:#}"), fix: None };
+            self.findings.push(Finding { check: name.into(), verdict: check().unwrap_or_else(failed) });
+        }
+    }
+
+    pub fn must_list<K: Object, T>(&mut self, _: Query<K, T>) {
+        let path = K::url_path(&(), None);
+        if !self.api_paths.contains(&path) {
+            self.api_paths.push(path);
+        }
+    }
+}

@@ -1,0 +1,103 @@
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use async_trait::async_trait;
+use nodeweir_cni::agent::Request;
+use nodeweir_model::services::Name;
+
+use super::cleanup::Cleanup;
+use super::examination::Examination;
+use super::explanation::{Frontends, Question};
+use super::section::Section;
+use crate::options::{Flags, Options};
+use crate::runtime::{Runtime, TableSpec};
+use crate::sources::Sources;
+
+/// A feature's type holds its own flags.
+pub trait Feature: Send + Sync {
+    fn declaration(&self) -> Declaration;
+
+    fn is_on(&self, flags: &Flags) -> bool;
+
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>>;
+
+    /// Adds `doctor`'s checks, beyond those that follow from the declaration.
+    fn examine(&self, options: &Options, examination: &mut Examination);
+
+    /// Removes what the feature keeps on the node, beyond its tables and pins.
+    fn clean_up(&self, _: &mut Cleanup) {}
+}
+
+pub struct Declaration {
+    pub name: &'static str,
+    pub tables: &'static [TableSpec],
+    /// Its folder under `--bpf-dir`.
+    pub pins: Option<&'static str>,
+    /// The key of its [`Section`] in the JSON of `status`.
+    pub status_key: Option<&'static str>,
+    pub when_off: WhenOff,
+    /// If such a feature cannot start, the agent exits. Otherwise the other features go on without it.
+    pub is_essential: bool,
+}
+
+/// What the agent does with a feature's rules when it starts with that feature turned off.
+#[derive(PartialEq, Eq)]
+pub enum WhenOff {
+    /// Nothing would update them, so in time they would drop traffic.
+    Remove,
+    /// Running pods still depend on them.
+    Keep,
+}
+
+impl Declaration {
+    /// An essential feature that keeps nothing on the node.
+    pub const fn named(name: &'static str) -> Self {
+        Self { name, tables: &[], pins: None, status_key: None, when_off: WhenOff::Remove, is_essential: true }
+    }
+
+    /// The file which says that this agent wrote the feature's rules, and not another agent on the node.
+    pub fn marker(&self, state_dir: &Path) -> Option<PathBuf> {
+        (self.when_off == WhenOff::Remove).then(|| state_dir.join(self.name).with_extension("on"))
+    }
+
+    pub fn locks_tables(&self, flags: &Flags) -> bool {
+        flags.lock_tables && self.tables.iter().any(|table| table.standby.is_some())
+    }
+
+    pub fn remove_tables_and_pins(&self, cleanup: &mut Cleanup) {
+        self.tables
+            .iter()
+            .flat_map(|table| [Some(table.name), table.standby])
+            .flatten()
+            .for_each(|it| cleanup.table(it));
+        self.pins.into_iter().for_each(|folder| cleanup.pins(folder));
+    }
+}
+
+/// A feature that has started. The agent asks all of them in turn, in the order of the list of features.
+#[async_trait]
+pub trait Running: Send + Sync {
+    /// The plugin waits for this. The registry of local pods has just been refreshed.
+    async fn serve_plugin(&self, _: &Request) -> Result<()> {
+        Ok(())
+    }
+
+    /// This may block.
+    fn status(&self) -> Result<Section> {
+        Ok(Section::default())
+    }
+
+    /// For `explain --from`. Empty if the feature does not know the pod.
+    async fn addresses_of(&self, _pod: &Name) -> Vec<IpAddr> {
+        Vec::new()
+    }
+
+    /// Gets what earlier features have said, and returns it with what this one knows.
+    async fn explain(&self, _: &Question, frontends: Frontends) -> Result<Frontends> {
+        Ok(frontends)
+    }
+
+    /// The agent is about to exit.
+    async fn stop(&self) {}
+}

@@ -1,0 +1,13 @@
+//! What a feature declares about itself, and the reports to which it contributes.
+
+pub mod checks;
+mod cleanup;
+pub mod examination;
+pub mod explanation;
+mod feature;
+mod section;
+
+pub use cleanup::{Cleanup, CleanupReport};
+pub use examination::Examination;
+pub use feature::{Declaration, Feature, Running, WhenOff};
+pub use section::{Row, Section, TextTable};

@@ -1,0 +1,83 @@
+//! Keeps the program on the node's end of every pod's veth.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nodeweir_kernel::bpf::Hook;
+use nodeweir_link::{Change, Link, Netlink};
+use nodeweir_model::POD_LINK_PREFIX;
+
+use super::program::Program;
+use crate::runtime::threads::lock;
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime};
+use crate::sources::Sources;
+
+/// The reference bandwidth plugin fails if it finds a clsact qdisc, so other plugins get time to finish.
+const HEAD_START: Duration = Duration::from_secs(2);
+
+struct Links {
+    program: Program,
+    netlink: Netlink,
+    hook: Hook,
+    /// When each link that waits for the program was first seen.
+    waiting: HashMap<u32, Instant>,
+    attached: HashSet<u32>,
+}
+
+pub fn start(hook: Hook, program: Program, runtime: &Runtime, sources: &mut Sources) -> Result<()> {
+    let (worker, pending) = runtime.worker("dns-links");
+    sources.on_link_change(move |change| {
+        if matches!(change, Change::Link(_) | Change::Unknown) {
+            // A pod's start is a burst of events, and each sync lists all links.
+            worker.tell(|_| Due::after(Duration::from_millis(20)));
+        }
+    });
+    pending.start(Links { program, netlink: Netlink::open()?, hook, waiting: HashMap::new(), attached: HashSet::new() })
+}
+
+impl Links {
+    /// In a container, the node's uplink is such a veth too.
+    fn pod_links(&mut self) -> Result<Vec<Link>> {
+        let mut links = self.netlink.links()?;
+        links.retain(|link| link.kind == "veth" && link.peer_is_elsewhere);
+        if links.iter().any(|link| !link.name.starts_with(POD_LINK_PREFIX)) {
+            let uplinks = self.netlink.default_links()?;
+            links.retain(|link| !uplinks.contains(&link.index));
+        }
+        Ok(links)
+    }
+}
+
+impl Reconciler for Links {
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let links = self.pod_links()?;
+        let present: HashSet<_> = links.iter().map(|link| link.index).collect();
+        self.waiting.retain(|index, _| present.contains(index));
+        self.attached.retain(|index| present.contains(index));
+        lock(&self.program).retain(|index| present.contains(&index))?;
+
+        let mut problems = Vec::new();
+        for Link { index, name, .. } in links {
+            if self.attached.contains(&index) {
+                continue;
+            }
+            let waited = self.waiting.entry(index).or_insert_with(Instant::now).elapsed();
+            if self.hook == Hook::Clsact && !name.starts_with(POD_LINK_PREFIX) && waited < HEAD_START {
+                continue;
+            }
+            self.waiting.remove(&index);
+            let outcome = lock(&self.program).attach(self.hook, index, &name);
+            match outcome {
+                Ok(()) => _ = self.attached.insert(index),
+                Err(_) if self.netlink.link(&name)?.is_none() => {}
+                Err(error) => problems.push(error.to_string()),
+            }
+        }
+        Ok(if self.waiting.is_empty() { Progress::Done(problems) } else { Progress::Waiting })
+    }
+
+    fn pace(&self) -> Pace {
+        if self.waiting.is_empty() { Pace::Usual } else { Pace::AgainIn(Duration::from_millis(250)) }
+    }
+}

@@ -1,0 +1,92 @@
+//! Node-local DNS: pods' queries go to the node's cache while it works, and to the cluster DNS while it does not.
+
+mod links;
+mod probe;
+mod program;
+mod status;
+mod steering;
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use nodeweir_kernel::bpf::DnsProgram;
+use prometheus_client::metrics::counter::Counter;
+
+use self::program::Program;
+use self::status::CacheStatus;
+use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section};
+use crate::options::{Flags, Options};
+use crate::runtime::metrics::By;
+use crate::runtime::{Runtime, threads};
+use crate::sources::Sources;
+use crate::sources::api::queries;
+
+#[derive(clap::Args)]
+pub struct Dns;
+
+impl Feature for Dns {
+    fn declaration(&self) -> Declaration {
+        Declaration {
+            tables: &[steering::TABLE],
+            pins: Some(DnsProgram::PINS),
+            status_key: Some("dns"),
+            is_essential: false,
+            ..Declaration::named("dns")
+        }
+    }
+
+    fn is_on(&self, flags: &Flags) -> bool {
+        flags.dns.is_on()
+    }
+
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
+        let flags = &options.flags;
+        // Without the program nothing is marked, so the cluster DNS gets every query.
+        let program = program::load(&flags.folders.bpf_dir).context("pods use the cluster DNS directly")?;
+        steering::start(flags.dns.clone(), program.clone(), runtime, sources)?;
+        links::start(flags.bpf_hook(), program.clone(), runtime, sources)?;
+        let failovers: By<2, Counter> =
+            runtime.metrics.add("nodeweir_dns_failovers", "Times that queries left the DNS cache");
+        for &cache in &flags.dns.caches {
+            let (program, failovers) = (program.clone(), failovers.clone());
+            threads::spawn("dns-probe", move || probe::keep_probing(cache, &program, &failovers))?;
+        }
+        let started = Started { caches: flags.dns.caches.clone(), program };
+        let measured = started.clone();
+        runtime.metrics.on_scrape(move || measured.caches().iter().flat_map(CacheStatus::samples).collect());
+        Ok(Box::new(started))
+    }
+
+    fn examine(&self, options: &Options, examination: &mut Examination) {
+        examination.must_list(queries::cluster_dns_service(&options.flags.dns.cluster_dns_service));
+    }
+
+    fn clean_up(&self, cleanup: &mut Cleanup) {
+        let is_uninstall = cleanup.is_uninstall;
+        cleanup.netlink_step(|netlink| {
+            // This removes clsact filters. Under tcx the program ends with its pins.
+            netlink.links()?.iter().filter(|link| link.kind == "veth").for_each(|link| DnsProgram::detach(&link.name));
+            // When the feature is only turned off, the cache may still be listening on its address.
+            let addresses = if is_uninstall { netlink.delete_passive_addresses()? } else { Vec::new() };
+            Ok(addresses.iter().map(|it| format!("address {}", it.net.addr())).collect())
+        });
+    }
+}
+
+#[derive(Clone)]
+struct Started {
+    caches: Vec<IpAddr>,
+    program: Program,
+}
+
+impl Started {
+    fn caches(&self) -> Vec<CacheStatus> {
+        self.caches.iter().map(|&cache| CacheStatus::read(cache, &threads::lock(&self.program))).collect()
+    }
+}
+
+impl Running for Started {
+    fn status(&self) -> Result<Section> {
+        Section::of(&self.caches())
+    }
+}

@@ -1,0 +1,31 @@
+//! Loads the eBPF program, and passes on what it logs.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nodeweir_kernel::bpf::{self, DnsProgram, ProgramLog};
+use tracing::Level;
+
+use crate::runtime::threads;
+
+pub type Program = Arc<Mutex<DnsProgram>>;
+
+pub fn load(bpf_dir: &Path) -> Result<Program> {
+    bpf::prepare(bpf_dir)?;
+    let (program, log) = DnsProgram::load(bpf_dir, tracing::enabled!(Level::DEBUG))?;
+    log.map(|log| threads::spawn("dns-log", || relay(log))).transpose()?;
+    Ok(Arc::new(Mutex::new(program)))
+}
+
+fn relay(mut log: ProgramLog) {
+    while matches!(
+        poll(&mut [PollFd::new(log.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE),
+        Ok(_) | Err(Errno::EINTR)
+    ) {
+        log.flush();
+    }
+}

@@ -1,0 +1,102 @@
+//! Keeps the cache's address, the table and the program's settings in place.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use nodeweir_kernel::conntrack::Conntrack;
+use nodeweir_kernel::{Nftables, dns};
+use nodeweir_link::{Change, Netlink};
+use nodeweir_model::Family;
+
+use super::program::Program;
+use crate::options::DnsFlags;
+use crate::runtime::threads::lock;
+use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec};
+use crate::sources::Sources;
+use crate::sources::api::queries;
+
+pub const TABLE: TableSpec = TableSpec::named(dns::TABLE);
+
+struct Steering {
+    flags: DnsFlags,
+    program: Program,
+    netlink: Netlink,
+    /// Its rules follow from the flags alone, so it is never updated.
+    table: ManagedTable<()>,
+    cluster_dns: Vec<IpAddr>,
+}
+
+pub fn start(flags: DnsFlags, program: Program, runtime: &Runtime, sources: &mut Sources) -> Result<()> {
+    let (worker, pending) = runtime.worker("dns");
+    let table = runtime.table(TABLE, &worker, |this: &mut Steering| &mut this.table);
+    sources.follow(queries::cluster_dns_service(&flags.cluster_dns_service), &worker, |this, _, service| {
+        this.cluster_dns = service.unwrap_or_default().cluster_ips.into();
+        Due::NOW
+    });
+    sources.on_link_change(move |change| {
+        if let Change::Address(address) = change {
+            let ip = address.net.addr();
+            worker.tell(move |this| Due::soon_if(this.cluster_dns.contains(&ip) || this.flags.caches.contains(&ip)));
+        }
+    });
+    pending.start(Steering { flags, program, netlink: Netlink::open()?, table, cluster_dns: Vec::new() })
+}
+
+impl Reconciler for Steering {
+    /// The cache needs its address even while the API server is away.
+    const WAITS_FOR_LISTS: bool = false;
+
+    fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
+        let (flags, is_listed) = (&self.flags, inputs != Inputs::Incomplete);
+        let own: Vec<_> = self.netlink.addresses()?.iter().map(|address| address.net.addr()).collect();
+        let (mark, mut problems) = (flags.mark(), Vec::new());
+        for family in Family::ALL {
+            let Some(&cache) = flags.caches.iter().find(|&&ip| family.has(ip)) else {
+                lock(&self.program).steer(family, None, mark)?;
+                continue;
+            };
+            if !own.contains(&cache) {
+                self.netlink.add_passive_address(cache)?;
+            }
+            let load = |nftables: Nftables| {
+                dns::write(&nftables, cache, mark, flags.dns_zone)?;
+                // These flows went to an earlier cache, or began while the table was gone.
+                Conntrack::open()?
+                    .delete_udp(family, Some(53), flags.dns_zone, |flow| flow.delivered_to.ip() != cache)
+                    .map(drop)
+            };
+            self.table.write(family, load, |()| Ok(()))?;
+            // Until the API server has answered, an earlier run's settings stand.
+            if is_listed {
+                let (cluster_dns, service) =
+                    (self.cluster_dns.iter().find(|&&ip| family.has(ip)), &flags.cluster_dns_service);
+                lock(&self.program).steer(family, cluster_dns.map(|&ip| (ip, cache)), mark)?;
+                problems.extend(match cluster_dns {
+                    None => Some(format!("Service {service} has no {family} ClusterIP; check --cluster-dns-service")),
+                    Some(ip) if own.contains(ip) && self.netlink.link("kube-ipvs0")?.is_none() => Some(format!(
+                        "the cluster DNS address {ip} is on this node, so DNS cannot fail over; \
+                         make the cache bind only {cache}"
+                    )),
+                    Some(_) => None,
+                });
+            }
+        }
+        Ok(if is_listed { Progress::Done(problems) } else { Progress::Waiting })
+    }
+}
+
+#[test]
+fn the_cache_gets_its_address_before_the_api_server_answers() {
+    let (lab, runtime) = Runtime::in_lab();
+    let mut steering = Steering {
+        flags: crate::options::Options::from_flags("--node-local-dns=169.254.20.10").unwrap().flags.dns,
+        program: super::program::load(&lab.path("bpf")).unwrap(),
+        netlink: Netlink::open().unwrap(),
+        table: runtime.table(TABLE, &runtime.worker("test").0, |this: &mut Steering| &mut this.table),
+        cluster_dns: Vec::new(),
+    };
+    assert!(matches!(steering.sync(Inputs::Incomplete).unwrap(), Progress::Waiting));
+    std::net::UdpSocket::bind("169.254.20.10:53").unwrap();
+    let Progress::Done(problems) = steering.sync(Inputs::Current).unwrap() else { panic!("it still waits") };
+    assert_eq!(problems, ["Service kube-system/kube-dns has no IPv4 ClusterIP; check --cluster-dns-service"]);
+}

@@ -1,0 +1,156 @@
+//! ResourceClaims: what is allocated to them, and their status.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim, ResourceClaimSpec};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::client::Client;
+use crate::features::dra::claim::{Attachment, DRIVER, Prepared};
+use crate::sources::api::{call, code};
+
+#[derive(Default)]
+pub struct Claim {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub consumers: Vec<Consumer>,
+    /// Ours, without those for monitoring.
+    pub allocations: Vec<Allocation>,
+}
+
+#[derive(Clone)]
+pub struct Consumer {
+    pub is_pod: bool,
+    pub name: String,
+    pub uid: String,
+}
+
+#[derive(Default)]
+pub struct Allocation {
+    pub request: String,
+    pub device: String,
+    pub share_id: Option<String>,
+    /// In bits a second.
+    pub bandwidth: Option<u64>,
+    /// Opaque parameters.
+    pub of_class: Vec<Value>,
+    pub of_claim: Vec<Value>,
+}
+
+impl Client {
+    pub async fn claim(&self, namespace: &str, name: &str) -> Result<Option<Claim>> {
+        let claims = kube::Api::<ResourceClaim>::namespaced(self.client.clone(), namespace);
+        let Some(ResourceClaim { metadata, spec, status }) =
+            call(claims.get_opt(name)).await.context("cannot read the claim")?
+        else {
+            return Ok(None);
+        };
+        let status = status.unwrap_or_default();
+        let devices = status.allocation.and_then(|it| it.devices).context("the claim is not allocated")?;
+        let allocation = |result: DeviceRequestAllocationResult| {
+            let applies =
+                |request: &String| *request == result.request || result.request.split('/').next() == Some(request);
+            let parameters = |source| {
+                let entries = devices.config.iter().flatten().filter(|entry| entry.source == source);
+                let entries = entries
+                    .filter(|entry| entry.requests.as_ref().is_none_or(|it| it.is_empty() || it.iter().any(applies)));
+                entries
+                    .filter_map(|entry| entry.opaque.clone())
+                    .filter(|it| it.driver == DRIVER)
+                    .map(|it| it.parameters.0)
+                    .collect()
+            };
+            // A request that names no bandwidth is given all of it, which means no limit.
+            let capacities =
+                result.consumed_capacity.iter().flatten().filter(|_| asks_for_capacity(&spec, &result.request));
+            Allocation {
+                bandwidth: capacities
+                    .filter(|(name, _)| name.ends_with("bandwidth"))
+                    .find_map(|(_, it)| quantity(&it.0)),
+                of_class: parameters("FromClass"),
+                of_claim: parameters("FromClaim"),
+                request: result.request,
+                device: result.device,
+                share_id: result.share_id,
+            }
+        };
+        let results =
+            devices.results.iter().flatten().filter(|it| it.driver == DRIVER && it.admin_access != Some(true));
+        let consumers = status.reserved_for.into_iter().flatten();
+        Ok(Some(Claim {
+            uid: metadata.uid.unwrap_or_default(),
+            namespace: namespace.into(),
+            name: name.into(),
+            consumers: consumers
+                .map(|it| Consumer { is_pod: it.resource == "pods", name: it.name, uid: it.uid })
+                .collect(),
+            allocations: results.cloned().map(allocation).collect(),
+        }))
+    }
+
+    pub async fn write_claim_status(&self, claim: &Prepared) -> Result<()> {
+        let (status, reason, message) = match (claim.state.is_attached(), claim.state.failure()) {
+            (true, _) => ("True", "Attached", "The device is in the pod"),
+            (false, Some(failure)) => ("False", "AttachFailed", failure),
+            (false, None) => ("False", "Prepared", "The device waits for the pod's sandbox"),
+        };
+        let ready = json!({"type": "Ready", "status": status, "reason": reason, "message": message, "lastTransitionTime": Timestamp::now()});
+        let device = |it: &Attachment| {
+            let mut device = json!({
+                "driver": DRIVER, "pool": self.node_name, "device": it.device.name, "conditions": [ready],
+                "networkData": {"interfaceName": it.name, "ips": it.addresses, "hardwareAddress": it.mac},
+            });
+            it.share_id.iter().for_each(|id| device["shareID"] = id.as_str().into());
+            device
+        };
+        let patch = json!({
+            "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": claim.name, "uid": claim.uid},
+            "status": {"devices": claim.attachments.iter().map(device).collect::<Vec<_>>()},
+        });
+        let claims = kube::Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace);
+        let outcome =
+            call(claims.patch_status(&claim.name, &PatchParams::apply(DRIVER).force(), &Patch::Apply(patch))).await;
+        // The claim may be gone, made anew or deallocated, and then there is nothing to report.
+        let is_obsolete = async || {
+            self.claim(&claim.namespace, &claim.name)
+                .await
+                .map_or(code(&outcome) == Some(422), |it| it.is_none_or(|it| it.uid != claim.uid))
+        };
+        if outcome.is_err() && is_obsolete().await {
+            return Ok(());
+        }
+        outcome.map(drop).with_context(|| format!("cannot write the status of claim {claim}"))
+    }
+}
+
+/// `request` is `name` or `name/subrequest`.
+fn asks_for_capacity(spec: &ResourceClaimSpec, request: &str) -> bool {
+    let (name, alternative) = request.split_once('/').unwrap_or((request, ""));
+    spec.devices.iter().flat_map(|it| &it.requests).flatten().filter(|it| it.name == name).any(|it| {
+        it.exactly.as_ref().is_some_and(|it| it.capacity.is_some())
+            || it.first_available.iter().flatten().any(|it| it.name == alternative && it.capacity.is_some())
+    })
+}
+
+/// A quantity in the API server's canonical form.
+fn quantity(text: &str) -> Option<u64> {
+    let (number, suffix) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+    let power = |letter: &str| ["", "k", "m", "g", "t", "p", "e"].iter().position(|it| it.eq_ignore_ascii_case(letter));
+    let scale = match suffix.strip_suffix('i') {
+        _ if suffix == "m" => 1e-3,
+        Some(letter) => 1024_f64.powi(power(letter)? as i32),
+        None => 1000_f64.powi(power(suffix)? as i32),
+    };
+    Some((number.parse::<f64>().ok()? * scale) as u64)
+}
+
+#[test]
+fn quantities_are_read_in_every_notation() {
+    let read = ["8000", "20M", "1500k", "1Gi", "2e9", "5000m", "fast"].map(quantity);
+    assert_eq!(
+        read,
+        [Some(8000), Some(20_000_000), Some(1_500_000), Some(1 << 30), Some(2_000_000_000), Some(5), None]
+    );
+}

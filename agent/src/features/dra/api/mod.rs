@@ -1,0 +1,10 @@
+//! What the driver reads from the API server, and writes to it.
+
+mod claims;
+mod client;
+mod leases;
+mod resource_slices;
+
+pub use claims::{Allocation, Claim, Consumer};
+pub use client::Client;
+pub use resource_slices::own_slices;

@@ -1,0 +1,80 @@
+//! ResourceSlices, which offer the node's devices to the scheduler.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::resource::v1::ResourceSlice;
+use kube::api::{DeleteParams, Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::client::Client;
+use crate::features::dra::claim::DRIVER;
+use crate::features::dra::inventory::Device;
+use crate::sources::api::{Query, call, code, objects};
+
+/// Only their names matter.
+pub fn own_slices(node_name: &str) -> Query<objects::ResourceSlice, ()> {
+    Query::new("resourceslices", |_, _| Some(()))
+        .fields(&format!("spec.nodeName={node_name},spec.driver={DRIVER}"))
+        .optional()
+}
+
+impl Client {
+    /// `pool` is its generation and its number of slices.
+    pub async fn write_resource_slice(
+        &self,
+        name: &str,
+        node_uid: &str,
+        pool: (i64, usize),
+        devices: &[Device],
+    ) -> Result<()> {
+        let node = &self.node_name;
+        let slice = json!({
+            "apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice",
+            "metadata": {"name": name, "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid, "controller": true}]},
+            "spec": {
+                "driver": DRIVER, "nodeName": node,
+                "pool": {"name": node, "generation": pool.0, "resourceSliceCount": pool.1},
+                "devices": devices.iter().map(device).collect::<Vec<_>>(),
+            },
+        });
+        let slices = kube::Api::<ResourceSlice>::all(self.client.clone());
+        let outcome = call(slices.patch(name, &PatchParams::apply(DRIVER).force(), &Patch::Apply(slice))).await;
+        outcome.map(drop).with_context(|| format!("cannot write ResourceSlice {name}"))
+    }
+
+    pub async fn delete_resource_slice(&self, name: &str) -> Result<()> {
+        match call(kube::Api::<ResourceSlice>::all(self.client.clone()).delete(name, &DeleteParams::default())).await {
+            outcome if code(&outcome) == Some(404) => Ok(()),
+            outcome => outcome.map(drop).with_context(|| format!("cannot delete ResourceSlice {name}")),
+        }
+    }
+}
+
+fn device(device: &Device) -> Value {
+    let text = |value: Option<&String>| value.map(|value| json!({"string": value}));
+    let number = |value: Option<u32>| value.map(|value| json!({"int": value}));
+    let attributes = [
+        ("ifName", text(Some(&device.link))),
+        ("mac", text(Some(&device.mac))),
+        ("mtu", number(Some(device.mtu))),
+        ("kind", text(Some(&device.kind))),
+        ("speedMbps", number(device.megabits)),
+        ("driver", text(device.driver.as_ref())),
+        ("sriov", Some(json!({"bool": device.virtual_functions.is_some_and(|count| count > 0)}))),
+        ("sriovTotalVfs", number(device.virtual_functions)),
+        ("isSriovVf", Some(json!({"bool": device.is_virtual_function}))),
+        ("resource.kubernetes.io/pciBusID", text(device.pci_bus_id.as_ref())),
+        ("resource.kubernetes.io/pcieRoot", text(device.pcie_root.as_ref())),
+        ("resource.kubernetes.io/numaNode", number(device.numa_node)),
+    ];
+    let taint = device.lost_carrier.then(|| json!({"key": format!("{DRIVER}/no-carrier"), "effect": "NoSchedule"}));
+    // A claim that asks for no bandwidth gets all of it, so one entry serves whole and shared use alike.
+    json!({
+        "name": device.name,
+        "attributes": attributes.into_iter().filter_map(|(name, value)| Some((name, value?))).collect::<BTreeMap<_, _>>(),
+        "allowMultipleAllocations": true,
+        "capacity": {"bandwidth": {"value": device.bandwidth().to_string()}},
+        "taints": taint.as_slice(),
+    })
+}

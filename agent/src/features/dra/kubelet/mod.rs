@@ -1,0 +1,172 @@
+//! The gRPC services that the kubelet calls.
+
+mod wire;
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::{Stream, stream};
+use hyper::body::Incoming;
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use k8s_openapi::jiff::Timestamp;
+use tonic::server::Grpc;
+use tonic::{Request, Response, Status};
+use tonic_prost::ProstCodec;
+use tracing::{info, warn};
+
+use self::wire::*;
+use super::claim::{Attachment, DRIVER, Prepared};
+use super::inventory;
+use super::lifecycle::Lifecycle;
+use crate::runtime::health::Health;
+use crate::runtime::net;
+
+const NAME: &str = "dra-kubelet";
+/// The kubelet doubts a report of the devices' health after 30 s.
+const HEALTH_PERIOD: Duration = Duration::from_secs(5);
+
+type Reply = hyper::Response<tonic::body::Body>;
+
+pub struct Plugin {
+    pub claims: Arc<Lifecycle>,
+    pub kubelet_dir: PathBuf,
+    pub node_name: String,
+    pub health: Health,
+}
+
+impl Plugin {
+    fn service_socket(&self) -> PathBuf {
+        self.kubelet_dir.join("plugins").join(DRIVER).join("dra.sock")
+    }
+
+    /// The kubelet sends this path, percent-encoded, as the `:authority`, where `%` is valid only before an `@`.
+    fn registration_socket(&self) -> PathBuf {
+        self.kubelet_dir.join(format!("plugins_registry/{DRIVER}@reg.sock"))
+    }
+
+    pub fn remove_sockets(&self) {
+        for path in [self.registration_socket(), self.service_socket()] {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}
+
+pub fn serve(plugin: &Arc<Plugin>) -> Result<()> {
+    // In this order, since the kubelet dials the first as soon as it sees the second.
+    for path in [plugin.service_socket(), plugin.registration_socket()] {
+        let plugin = plugin.clone();
+        net::serve_unix(&path, move |stream| {
+            let plugin = plugin.clone();
+            let service = hyper::service::service_fn(move |request| route(plugin.clone(), request));
+            http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service)
+        })?;
+    }
+    Ok(())
+}
+
+async fn route(plugin: Arc<Plugin>, request: hyper::Request<Incoming>) -> Result<Reply, Infallible> {
+    let plugin = &plugin;
+    Ok(match request.uri().path() {
+        "/pluginregistration.Registration/GetInfo" => unary(request, |()| async { info(plugin) }).await,
+        "/pluginregistration.Registration/NotifyRegistrationStatus" => {
+            unary(request, |status| async { registered(plugin, status) }).await
+        }
+        "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/NodePrepareResources" => {
+            unary(request, |claims| prepare(plugin, claims)).await
+        }
+        "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/NodeUnprepareResources" => {
+            unary(request, |claims| unprepare(plugin, claims)).await
+        }
+        "/v1alpha1.DRAResourceHealth/NodeWatchResources" | "/v1.DRAResourceHealth/NodeWatchResources" => {
+            let watch = tower::service_fn(|_: Request<()>| async { Ok(Response::new(health(plugin.clone()))) });
+            Grpc::new(ProstCodec::default()).server_streaming(watch, request).await
+        }
+        other => Status::unimplemented(other).into_http(),
+    })
+}
+
+async fn unary<Q, A, F>(request: hyper::Request<Incoming>, answer: impl Fn(Q) -> F) -> Reply
+where
+    Q: prost::Message + Default + 'static,
+    A: prost::Message + 'static,
+    F: Future<Output = A>,
+{
+    let service = tower::service_fn(|question: Request<Q>| {
+        let answer = answer(question.into_inner());
+        async { Ok(Response::new(answer.await)) }
+    });
+    Grpc::new(ProstCodec::default()).unary(service, request).await
+}
+
+fn info(plugin: &Plugin) -> PluginInfo {
+    PluginInfo {
+        kind: "DRAPlugin".into(),
+        name: DRIVER.into(),
+        endpoint: plugin.service_socket().display().to_string(),
+        supported_versions: vec!["v1.DRAPlugin".into(), "v1alpha1.DRAResourceHealth".into()],
+    }
+}
+
+fn registered(plugin: &Plugin, RegistrationStatus { registered, error }: RegistrationStatus) {
+    let problem = (!registered).then(|| format!("the kubelet refuses the DRA driver: {error}"));
+    match &problem {
+        Some(problem) => warn!("{problem}"),
+        None => info!("the kubelet has registered the DRA driver"),
+    }
+    plugin.health.record(NAME, registered, problem);
+}
+
+async fn prepare(plugin: &Plugin, Claims { claims }: Claims) -> PrepareResponse {
+    let devices = |prepared: Prepared| {
+        let device = |attachment: Attachment| Device {
+            request_names: attachment.request.split('/').take(1).map(Into::into).collect(),
+            pool: plugin.node_name.clone(),
+            name: attachment.device.name,
+            share_id: attachment.share_id,
+        };
+        PreparedClaim { devices: prepared.attachments.into_iter().map(device).collect(), error: String::new() }
+    };
+    let mut response = PrepareResponse::default();
+    for claim in claims {
+        let outcome = plugin.claims.prepare(&claim.namespace, &claim.name, &claim.uid).await;
+        let failed = |error| PreparedClaim { devices: Vec::new(), error: log_failure("prepare", &claim, &error) };
+        response.claims.insert(claim.uid.clone(), outcome.map_or_else(failed, devices));
+    }
+    response
+}
+
+async fn unprepare(plugin: &Plugin, Claims { claims }: Claims) -> UnprepareResponse {
+    let mut response = UnprepareResponse::default();
+    for claim in claims {
+        let error =
+            plugin.claims.unprepare(&claim.uid).await.err().map(|error| log_failure("unprepare", &claim, &error));
+        response.claims.insert(claim.uid, UnpreparedClaim { error: error.unwrap_or_default() });
+    }
+    response
+}
+
+fn log_failure(verb: &str, claim: &Claim, error: &anyhow::Error) -> String {
+    let problem = format!("{error:#}");
+    warn!(claim = format!("{}/{}", claim.namespace, claim.name), ?problem, "cannot {verb} a claim");
+    problem
+}
+
+fn health(plugin: Arc<Plugin>) -> impl Stream<Item = Result<HealthReport, Status>> + Send {
+    let mut snapshot = plugin.claims.snapshot.clone();
+    snapshot.mark_changed();
+    stream::unfold((plugin, snapshot), |(plugin, mut snapshot)| async move {
+        let _ = tokio::time::timeout(HEALTH_PERIOD, snapshot.changed()).await;
+        let device = |device: &inventory::Device| DeviceHealth {
+            device: Some(DeviceIdentifier { pool: plugin.node_name.clone(), name: device.name.clone() }),
+            health: if device.lost_carrier { UNHEALTHY } else { HEALTHY },
+            last_updated: Timestamp::now().as_second(),
+            message: if device.lost_carrier { "no carrier" } else { "" }.into(),
+        };
+        let devices = snapshot.borrow().devices.iter().map(device).collect();
+        Some((Ok(HealthReport { devices }), (plugin, snapshot)))
+    })
+}

@@ -1,0 +1,119 @@
+//! Programs the hostPorts that the plugin has stored.
+
+use anyhow::{Result, anyhow};
+use nodeweir_cni::store::HostPort;
+use nodeweir_kernel::host_ports::{HostPortTable, Mappings};
+use nodeweir_link::{Netlink, packet_path, sysctl};
+use nodeweir_model::Family;
+use nodeweir_model::flows::Allowed;
+
+use crate::runtime::udp_flows::UdpFlows;
+use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
+use crate::sources::local_pods::{LocalPods, Reading, Snapshot};
+
+pub const TABLE: TableSpec = TableSpec::named(nodeweir_kernel::host_ports::TABLE);
+
+pub struct HostPorts {
+    local_pods: LocalPods,
+    reading: Reading,
+    netlink: Netlink,
+    table: ManagedTable<HostPortTable>,
+    flows: UdpFlows,
+    /// What was last written, by this run or an earlier one.
+    mappings: Mappings,
+}
+
+pub fn start(runtime: &Runtime, local_pods: LocalPods) -> Result<Worker<HostPorts>> {
+    let (worker, pending) = runtime.worker("host-ports");
+    local_pods.follow(&worker, |this: &mut HostPorts, reading| {
+        this.reading = reading;
+        Due::NOW
+    });
+    let mut mappings = Mappings::new();
+    for family in packet_path::families() {
+        mappings.extend(HostPortTable::installed(&runtime.nftables, family)?);
+    }
+    pending.start(HostPorts {
+        local_pods,
+        reading: Ok(Default::default()),
+        netlink: Netlink::open()?,
+        table: runtime.table(TABLE, &worker, |this| &mut this.table),
+        flows: runtime.udp_flows("host-ports-conntrack")?,
+        mappings,
+    })?;
+    Ok(worker)
+}
+
+impl Reconciler for HostPorts {
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let snapshot = self.reading.clone().map_err(|problem| anyhow!(problem))?;
+        let lost = lost_with_the_database(&snapshot, &self.mappings, has_had_host_ports);
+        let wanted: Mappings = lost.iter().chain(&snapshot.host_ports).map(|port| (port.frontend, port.pod)).collect();
+        if !lost.is_empty() {
+            self.local_pods.restore_host_ports(lost);
+        }
+        let is_written = packet_path::families().all(|family| self.table.get(family).is_some());
+        if is_written && wanted == self.mappings {
+            return Ok(Progress::DONE);
+        }
+
+        let mut addresses: Vec<_> = self.netlink.addresses()?.iter().map(|address| address.net.addr()).collect();
+        addresses.retain(|&ip| ip != Family::V6.localhost());
+        self.flows.suspend(self.mappings.keys().chain(wanted.keys()).copied());
+        self.mappings = wanted;
+        // After a failure that family's table is unknown, so the next sync gets past the check above.
+        for family in packet_path::families() {
+            let own =
+                || self.mappings.iter().filter(|it| it.0.family() == family).map(|(&at, &pod)| (at, pod)).collect();
+            self.table.write(
+                family,
+                |nftables| HostPortTable::load(nftables, family, own()),
+                |table| table.update(own()),
+            )?;
+            let allowed =
+                |at| self.mappings.get(&at).map_or(Allowed::Untranslated, |&pod| Allowed::Endpoints([pod].into()));
+            self.flows.review(family, allowed, &addresses);
+        }
+        Ok(Progress::DONE)
+    }
+}
+
+/// A rebuilt database has no hostPorts, but the mappings that were last written still say what they were.
+fn lost_with_the_database(
+    snapshot: &Snapshot,
+    written: &Mappings,
+    has_had_host_ports: fn(&str) -> bool,
+) -> Vec<HostPort> {
+    let mut lost = Vec::new();
+    for (link, pod) in snapshot.live_pods().filter(|(link, pod)| pod.is_rebuilt && has_had_host_ports(link)) {
+        let own = written.iter().filter(|(_, target)| pod.addresses.contains(&target.ip()));
+        let unstored = own.filter(|(frontend, _)| snapshot.host_ports.iter().all(|port| port.frontend != **frontend));
+        lost.extend(unstored.map(|(&frontend, &pod)| HostPort { link: link.into(), frontend, pod }));
+    }
+    lost
+}
+
+/// The plugin sets this only for a pod with hostPorts. It keeps a pod from getting those of its address's last holder.
+fn has_had_host_ports(link: &str) -> bool {
+    sysctl::get(&format!("net/ipv4/conf/{link}/route_localnet")).is_ok_and(|value| value == 1)
+}
+
+#[test]
+fn only_rebuilt_live_pods_get_their_ports_back_and_only_free_ones() {
+    use nodeweir_model::{Frontend, Protocol};
+
+    use crate::sources::local_pods::LocalPod;
+
+    let port = |link: &str, port, host| {
+        let frontend = Frontend::bound_to(([0; 4], port).into(), Protocol::Tcp);
+        HostPort { link: link.into(), frontend, pod: ([10, 0, 0, host], 80).into() }
+    };
+    let pod = |(host, (link, link_index, is_rebuilt)): (u8, (&str, _, _))| {
+        (link.into(), LocalPod { link_index, addresses: vec![[10, 0, 0, host].into()], holder: None, is_rebuilt })
+    };
+    let pods = [("rebuilt", Some(1), true), ("gone", None, true), ("new", Some(3), false), ("portless", Some(4), true)];
+    let snapshot = Snapshot { pods: (1..).zip(pods).map(pod).collect(), host_ports: vec![port("new", 85, 3)] };
+    let written = [(81, 1), (82, 2), (83, 3), (84, 4), (85, 1)].map(|(number, host)| port("", number, host));
+    let written = written.map(|it| (it.frontend, it.pod)).into();
+    assert_eq!(lost_with_the_database(&snapshot, &written, |link| link != "portless"), [port("rebuilt", 81, 1)]);
+}

@@ -1,0 +1,105 @@
+//! The node's side of the pod network: routes and tunnels to other nodes, masquerading, hostPorts, and the plugin.
+
+mod checks;
+mod host_ports;
+mod install;
+mod pod_routes;
+mod status;
+mod sync;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use ipnet::IpNet;
+use nodeweir_cni::agent::Request;
+use nodeweir_link::Netlink;
+use nodeweir_model::pod_network::{Settings, Underlay};
+
+use self::host_ports::HostPorts;
+use self::install::Installer;
+use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section, WhenOff};
+use crate::options::{Flags, Options, parse_range};
+use crate::runtime::{Runtime, Worker};
+use crate::sources::Sources;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Pod network")]
+pub struct PodNetwork {
+    /// How to reach other nodes' pods; auto is direct on the same link and VXLAN beyond it
+    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = underlay())]
+    underlay: Underlay,
+    /// The UDP port of the tunnels
+    #[arg(long, value_name = "PORT", default_value_t = 4789, value_parser = clap::value_parser!(u16).range(1..))]
+    vxlan_port: u16,
+    /// [default: the uplink's, less the tunnel's headers if any node needs one]
+    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(1280..=65535))]
+    pod_mtu: Option<u32>,
+    /// Destinations that see pods' own addresses
+    #[arg(long, value_name = "CIDR,...", value_delimiter = ',', value_parser = parse_range)]
+    masquerade_exclude: Vec<IpNet>,
+}
+
+fn underlay() -> impl TypedValueParser<Value = Underlay> {
+    PossibleValuesParser::new(["auto", "direct", "vxlan"]).map(|name| match &*name {
+        "direct" => Underlay::Direct,
+        "vxlan" => Underlay::Vxlan,
+        _ => Underlay::Auto,
+    })
+}
+
+impl Feature for PodNetwork {
+    fn declaration(&self) -> Declaration {
+        Declaration {
+            tables: &[sync::TABLE, host_ports::TABLE],
+            status_key: Some("routes"),
+            when_off: WhenOff::Keep,
+            ..Declaration::named("pod-network")
+        }
+    }
+
+    fn is_on(&self, flags: &Flags) -> bool {
+        flags.pod_network
+    }
+
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
+        let settings = Settings {
+            node_name: options.node_name.clone(),
+            underlay: self.underlay,
+            tunnel_port: self.vxlan_port,
+            pod_mtu: self.pod_mtu,
+            cluster_ranges: options.proxy.cluster_ranges.clone(),
+            excluded: self.masquerade_exclude.clone(),
+        };
+        let installer = Installer::new(options.flags.folders.clone(), options.flags.network_policy);
+        let local_pods = sources.local_pods.clone().expect("--pod-network starts the registry");
+        sync::start(settings, installer, runtime, sources)?;
+        pod_routes::start(runtime, sources, &local_pods)?;
+        Ok(Box::new(Started { host_ports: host_ports::start(runtime, local_pods)? }))
+    }
+
+    fn examine(&self, options: &Options, examination: &mut Examination) {
+        checks::all(options, self.pod_mtu, examination);
+    }
+
+    fn clean_up(&self, cleanup: &mut Cleanup) {
+        // The configuration goes first, so that no new pod gets our network.
+        cleanup.file(cleanup.folders.cni_conf_dir.join(install::CONFLIST));
+        cleanup.file(cleanup.folders.cni_bin_dir.join(nodeweir_cni::NAME));
+        cleanup.netlink_step(|netlink| Ok(nodeweir_link::pod_network::remove_all(netlink)?));
+    }
+}
+
+struct Started {
+    host_ports: Worker<HostPorts>,
+}
+
+#[async_trait]
+impl Running for Started {
+    async fn serve_plugin(&self, request: &Request) -> Result<()> {
+        if let Request::SyncHostPorts = request { self.host_ports.synced().await } else { Ok(()) }
+    }
+
+    fn status(&self) -> Result<Section> {
+        Section::of(&status::routes(&mut Netlink::open()?)?)
+    }
+}

@@ -1,0 +1,80 @@
+//! Brings the API server's objects and the local pods to the enforcer.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use nodeweir_model::policy::Planner;
+use nodeweir_model::services::Name;
+use tokio::runtime::Handle;
+use tracing::warn;
+
+use super::enforcer::Enforcer;
+use crate::declaration::Examination;
+use crate::options::Options;
+use crate::runtime::{Due, Worker, retry};
+use crate::sources::Sources;
+use crate::sources::api::{TimedSlice, call, objects, queries};
+
+pub fn follow(options: &Options, sources: &mut Sources, enforcer: &Worker<Enforcer>) {
+    let (node, dns) = (&options.node_name, &options.flags.dns);
+    sources.local_pods.iter().for_each(|local_pods| local_pods.follow(enforcer, Enforcer::set_local_pods));
+    sources.follow(queries::pods(node), enforcer, to_planner(Planner::set_pod));
+    let set_namespace = |planner: &mut Planner, name: Name, namespace| match namespace {
+        Some(_) => planner.set_namespace(name.name(), namespace),
+        None => planner.forget_namespace(name.name()),
+    };
+    sources.follow(queries::namespaces(), enforcer, to_planner(set_namespace));
+
+    let (client, worker, tasks) = (sources.api.client.clone(), enforcer.clone(), Handle::current());
+    let set_policy = move |planner: &mut Planner, name: Name, policy| match policy {
+        Some(policy) => planner.set_policy(name, policy),
+        None if planner.delete_policy(&name) => drop(tasks.spawn(settle(client.clone(), worker.clone(), name))),
+        None => planner.settle_policy(&name, false),
+    };
+    sources.follow(queries::network_policies(), enforcer, to_planner(set_policy));
+
+    if dns.is_on() {
+        let set_service = |planner: &mut Planner, _, service| planner.cluster_dns.set_service(service);
+        sources.follow(queries::cluster_dns_service(&dns.cluster_dns_service), enforcer, to_planner(set_service));
+        let set_slice = |planner: &mut Planner, name, timed: Option<TimedSlice>| {
+            planner.cluster_dns.set_slice(name, timed.map(|timed| timed.slice));
+        };
+        sources.follow(queries::cluster_dns_slices(&dns.cluster_dns_service, node), enforcer, to_planner(set_slice));
+    }
+}
+
+pub fn examine(options: &Options, examination: &mut Examination) {
+    examination.must_list(queries::pods(&options.node_name));
+    examination.must_list(queries::namespaces());
+    examination.must_list(queries::network_policies());
+    if options.flags.dns.is_on() {
+        examination.must_list(queries::slices(&options.node_name));
+    }
+}
+
+fn to_planner<T>(
+    set: impl Fn(&mut Planner, Name, Option<T>) + Clone,
+) -> impl Fn(&mut Enforcer, Name, Option<T>) -> Due + Clone {
+    move |enforcer, name, object| {
+        set(&mut enforcer.planner, name, object);
+        Due::NOW
+    }
+}
+
+/// Lifts a deleted policy once it is known that its namespace is not being deleted too.
+async fn settle(client: kube::Client, worker: Worker<Enforcer>, policy: Name) {
+    let report =
+        |problem: &str| warn!(%policy, "a deleted policy stays in force until its namespace can be read: {problem}");
+    let terminating =
+        retry(Duration::from_secs(4), || is_terminating(client.clone(), policy.namespace()), report).await;
+    worker.tell(move |enforcer| {
+        enforcer.planner.settle_policy(&policy, terminating);
+        Due::NOW
+    });
+}
+
+/// Asks the API server, since our watch of namespaces may lag behind that of policies.
+async fn is_terminating(client: kube::Client, namespace: &str) -> Result<bool> {
+    let found = call(kube::Api::<objects::Namespace>::all(client).get_opt(namespace)).await?;
+    Ok(found.is_some_and(|it| it.metadata.deletion_timestamp.is_some()))
+}

@@ -1,0 +1,100 @@
+//! All that is known of the cluster and the node, and what follows from it for the tables.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use k8s_openapi::jiff::Timestamp;
+use nodeweir_kernel::services::{Pods, Settings};
+use nodeweir_model::Family;
+use nodeweir_model::services::{LocalNode, Name, Planner, ServiceChanges};
+
+use crate::options::{DetectPods, ProxyOptions};
+use crate::sources::api::{Node, TimedSlice};
+
+pub struct Facts {
+    pub options: ProxyOptions,
+    pub planner: Planner,
+    pub node: Node,
+    service_ranges: BTreeMap<Name, Vec<IpNet>>,
+    /// The addresses on the node's links, or `None` when they must be read again.
+    pub addresses: Option<Vec<IpAddr>>,
+    pub api_server: Vec<SocketAddr>,
+    /// When the changes happened that are not in the kernel yet.
+    pub triggers: Vec<(Family, Timestamp)>,
+    pub has_planned: bool,
+}
+
+impl Facts {
+    pub fn new(options: ProxyOptions) -> Self {
+        let (planner, node, service_ranges, addresses, api_server, triggers) = Default::default();
+        Self { options, planner, node, service_ranges, addresses, api_server, triggers, has_planned: false }
+    }
+
+    pub fn set_slice(&mut self, name: Name, timed: Option<TimedSlice>) {
+        let trigger = timed.as_ref().and_then(|timed| Some((timed.slice.family, timed.triggered?)));
+        if self.planner.set_slice(name, timed.map(|timed| timed.slice)) && self.has_planned {
+            self.triggers.extend(trigger);
+        }
+    }
+
+    pub fn set_service_ranges(&mut self, name: Name, ranges: Option<Vec<IpNet>>) {
+        self.service_ranges.remove(&name);
+        self.service_ranges.extend(ranges.map(|ranges| (name, ranges)));
+    }
+
+    pub fn plan(&mut self) -> ServiceChanges {
+        self.planner.set_node(self.local_node());
+        // The first load must have every Service, or it would remove rules that traffic needs.
+        if std::mem::replace(&mut self.has_planned, true) { self.planner.plan_a_turn() } else { self.planner.plan() }
+    }
+
+    pub fn service_ranges(&self, family: Family) -> Vec<IpNet> {
+        IpNet::aggregate(&self.service_ranges.values().flat_map(|ranges| family.ranges(ranges)).collect())
+    }
+
+    pub fn settings(&self, family: Family) -> Settings {
+        let options = &self.options;
+        let first = |ranges| family.ranges(ranges).pop().map(Pods::Range);
+        Settings {
+            masquerade_all: options.masquerade_all,
+            masquerade_mark: options.masquerade_mark,
+            pods: match &options.detect_pods {
+                DetectPods::ClusterRanges => first(&options.cluster_ranges),
+                DetectPods::NodeRanges => first(&self.node.peer.pod_ranges),
+                DetectPods::Link(name) => Some(Pods::Link(name.clone())),
+            },
+            node_port_ranges: options.node_port_addresses.ranges(family, &self.primary()),
+        }
+    }
+
+    fn local_node(&self) -> LocalNode {
+        let (options, addresses) = (&self.options, self.primary());
+        let ranges = Family::ALL.map(|family| options.node_port_addresses.ranges(family, &addresses)).concat();
+        let answers = |ip: &&IpAddr| ranges.iter().any(|range| range.contains(*ip));
+        let node_port_addresses = self.addresses.iter().flatten().filter(answers).copied().collect();
+        let health = options.health_address.iter().flat_map(|it| addresses.iter().map(|&ip| (ip, it.port()).into()));
+        let lifelines = self.api_server.iter().copied().chain(health).collect();
+        LocalNode { zone: self.node.zone.clone(), addresses, node_port_addresses, lifelines }
+    }
+
+    fn primary(&self) -> Vec<IpAddr> {
+        let of =
+            |family: Family| self.options.node_address.filter(|&ip| family.has(ip)).or(self.node.peer.address(family));
+        Family::ALL.into_iter().filter_map(of).collect()
+    }
+}
+
+#[test]
+fn node_ports_answer_on_the_nodes_primary_address_unless_a_flag_replaces_it() {
+    let [listed, bound]: [IpAddr; 2] = [[192, 0, 2, 1].into(), [192, 0, 2, 2].into()];
+    for (flags, expected) in
+        [("--proxy-mode=nftables", listed), ("--proxy-mode=nftables --bind-address=192.0.2.2", bound)]
+    {
+        let mut facts = Facts::new(crate::options::Options::from_flags(flags).unwrap().proxy);
+        (facts.node.peer.addresses, facts.addresses) = (vec![listed], Some(vec![listed, bound]));
+        facts.plan();
+        assert_eq!(facts.planner.node().node_port_addresses, [expected]);
+        assert_eq!(facts.settings(Family::V4).node_port_ranges, [expected.into()]);
+    }
+}

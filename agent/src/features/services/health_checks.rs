@@ -1,0 +1,90 @@
+//! `healthCheckNodePort`: tells a load balancer whether this node has endpoints.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, SocketAddr};
+
+use nodeweir_model::Family;
+use nodeweir_model::services::{HealthCheck, Name};
+use serde_json::json;
+use tokio::sync::watch;
+
+use super::facts::Facts;
+use super::listeners::Listeners;
+use crate::runtime::proxy_health::ProxyHealth;
+use crate::runtime::seats::Seats;
+use crate::runtime::{http, net};
+
+/// Over all Services.
+const MAX_CONNECTIONS: usize = 512;
+
+/// A Service and its number of ready endpoints on this node.
+type Answer = (Name, usize);
+
+pub struct HealthChecks {
+    health: ProxyHealth,
+    checks: BTreeMap<Name, Vec<HealthCheck>>,
+    addresses: Vec<IpAddr>,
+    listeners: Listeners<SocketAddr, Answer>,
+    seats: Seats<IpAddr>,
+}
+
+impl HealthChecks {
+    pub fn new(health: ProxyHealth) -> Self {
+        let (listeners, seats) = (Listeners::new(), Seats::new(MAX_CONNECTIONS));
+        Self { health, checks: BTreeMap::new(), addresses: Vec::new(), listeners, seats }
+    }
+
+    pub fn update(&mut self, changes: Vec<(Name, Vec<HealthCheck>)>, families: &[Family], facts: &Facts) {
+        let addresses: Vec<_> = families.iter().flat_map(|&family| Self::addresses(family, facts)).collect();
+        if changes.is_empty() && addresses == self.addresses {
+            return;
+        }
+        self.addresses = addresses;
+        self.checks.extend(changes);
+        self.checks.retain(|_, checks| !checks.is_empty());
+
+        let mut wanted = HashMap::new();
+        for (service, checks) in &self.checks {
+            for check in checks {
+                let addresses = self.addresses.iter().filter(|&&ip| check.family.has(ip));
+                wanted.extend(
+                    addresses.map(|&ip| (SocketAddr::new(ip, check.port), (service.clone(), check.local_endpoints))),
+                );
+            }
+        }
+        self.listeners
+            .keys()
+            .into_iter()
+            .filter(|key| !wanted.contains_key(key))
+            .for_each(|key| self.listeners.stop(key));
+        for (address, answer) in wanted {
+            self.listeners
+                .set(address, answer, |answer| serve(self.health.clone(), self.seats.clone(), address, answer));
+        }
+    }
+
+    fn addresses(family: Family, facts: &Facts) -> Vec<IpAddr> {
+        if facts.settings(family).node_port_ranges.contains(&family.everything()) {
+            return vec![family.unspecified()];
+        }
+        let on_links = facts.planner.node().node_port_addresses.iter().copied().filter(|&ip| family.has(ip));
+        on_links.chain(facts.options.node_port_addresses.localhost(family)).collect()
+    }
+}
+
+async fn serve(health: ProxyHealth, seats: Seats<IpAddr>, address: SocketAddr, answer: watch::Receiver<Answer>) {
+    let purpose = format!("health checks of Service {}", answer.borrow().0);
+    let listener = net::bind_when_free(&purpose, address, net::listen, || ()).await;
+    let respond = move |_| {
+        let ((service, count), healthy) = (answer.borrow().clone(), health.report(false).healthy);
+        let body = json!({
+            "service": { "namespace": service.namespace(), "name": service.name() },
+            "localEndpoints": count,
+            "serviceProxyHealthy": healthy,
+        });
+        let mut response = http::json(http::status(count > 0 && healthy), &body);
+        response.headers_mut().insert("x-load-balancing-endpoint-weight", count.into());
+        std::future::ready(response)
+    };
+    http::serve(listener, seats, respond).await;
+}

@@ -1,0 +1,73 @@
+//! The Service proxy.
+
+mod explain;
+mod facts;
+mod health_checks;
+mod listeners;
+mod localhost;
+mod metrics;
+mod sync;
+mod tables;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use nodeweir_kernel::{Nftables, kube_proxy_leftovers};
+use nodeweir_link::packet_path;
+
+use self::sync::Syncer;
+use crate::declaration::examination::{Verdict, fault, ok};
+use crate::declaration::explanation::{Frontends, Question, Target};
+use crate::declaration::{Declaration, Examination, Feature, Running, checks};
+use crate::options::{Flags, Options};
+use crate::runtime::{Runtime, Worker};
+use crate::sources::Sources;
+use crate::sources::api::queries;
+
+#[derive(clap::Args)]
+pub struct Services;
+
+impl Feature for Services {
+    fn declaration(&self) -> Declaration {
+        Declaration { tables: &[tables::TABLE], ..Declaration::named("services") }
+    }
+
+    fn is_on(&self, flags: &Flags) -> bool {
+        flags.services
+    }
+
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
+        Ok(Box::new(Started { syncer: sync::start(&options.node_name, options.proxy.clone(), runtime, sources)? }))
+    }
+
+    fn examine(&self, options: &Options, examination: &mut Examination) {
+        checks::forwards(&options.proxy.cluster_ranges, examination);
+        examination.check("rival-proxy", kube_proxy_rules);
+        examination.must_list(queries::services());
+        examination.must_list(queries::slices(&options.node_name));
+    }
+}
+
+fn kube_proxy_rules() -> Result<Verdict> {
+    let nftables = Nftables::open()?;
+    let found = packet_path::families().map(|family| kube_proxy_leftovers::find(&nftables, family));
+    match &found.collect::<Result<Vec<_>, _>>()?.concat()[..] {
+        [] => ok("no rules of kube-proxy"),
+        tables => fault(
+            format!("kube-proxy has rules in {}", tables.join(", ")),
+            "stop kube-proxy and then start the agent, which removes them; or give the agent --services=false",
+        ),
+    }
+}
+
+struct Started {
+    syncer: Worker<Syncer>,
+}
+
+#[async_trait]
+impl Running for Started {
+    async fn explain(&self, question: &Question, earlier: Frontends) -> Result<Frontends> {
+        let asked = question.clone();
+        let reports = self.syncer.ask(move |syncer| explain::answer(&asked, &syncer.facts, &syncer.tables)).await?;
+        Ok(if reports.is_empty() && matches!(question.target, Target::Address(_)) { earlier } else { Some(reports) })
+    }
+}

@@ -1,0 +1,217 @@
+//! Turns changes of Services and their endpoints into commits.
+
+use std::collections::{BTreeMap, HashSet};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use nodeweir_kernel::kube_proxy_leftovers;
+use nodeweir_kernel::services::ServiceTable;
+use nodeweir_link::{Change, Netlink, packet_path};
+use nodeweir_model::Family;
+use nodeweir_model::services::{Conflict, Name, ServiceChanges};
+use tracing::{debug, info, warn};
+
+use super::facts::Facts;
+use super::health_checks::HealthChecks;
+use super::localhost::Localhost;
+use super::metrics::{ServiceMetrics, SyncKind};
+use super::tables::{TABLE, Tables};
+use crate::options::ProxyOptions;
+use crate::runtime::metrics::by_family;
+use crate::runtime::proxy_health::ProxyHealth;
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
+use crate::sources::Sources;
+use crate::sources::api::{Node, Refusals, RefusedKind, queries};
+
+const KIND: RefusedKind = RefusedKind {
+    api_version: "v1",
+    name: "Service",
+    action: "ProgramService",
+    effect: "keeps its last good rules",
+    metric: ("nodeweir_service_refusals", "Changes of Services that the kernel or a limit refused"),
+};
+
+pub struct Syncer {
+    pub facts: Facts,
+    pub tables: Tables,
+    families: Arc<[Family]>,
+    health_checks: HealthChecks,
+    localhost: Localhost,
+    netlink: Netlink,
+    health: ProxyHealth,
+    metrics: Arc<ServiceMetrics>,
+    refusals: Refusals,
+    /// It is called once, before the first plan.
+    resolve_api_server: Option<Box<dyn FnOnce() -> Vec<SocketAddr> + Send>>,
+    sweep_period: Duration,
+    last_write: Instant,
+    has_taken_over: bool,
+}
+
+pub fn start(
+    node_name: &str,
+    options: ProxyOptions,
+    runtime: &Runtime,
+    sources: &mut Sources,
+) -> Result<Worker<Syncer>> {
+    let (families, health): (Arc<[_]>, _) = (packet_path::families().collect(), runtime.proxy_health.clone());
+    let metrics = Arc::new(ServiceMetrics::new(&runtime.metrics, &families));
+    let (worker, pending) = runtime.worker("services");
+    // A change is counted as it is queued, so that /livez shows a worker that is stuck.
+    let counting = |count: fn(&ServiceMetrics)| {
+        let (families, health, metrics) = (families.clone(), health.clone(), metrics.clone());
+        worker.observed(move || {
+            count(&metrics);
+            families.iter().for_each(|&family| metrics.queued(family));
+            health.queued();
+        })
+    };
+    let (services, slices) = (counting(|it| it.service_changes.queued()), counting(|it| it.endpoint_changes.queued()));
+    let others = counting(|_| ());
+    let set_service = |facts: &mut Facts, name, service| facts.planner.set_service(name, service);
+    sources.follow(queries::services(), &services, to_facts(set_service));
+    sources.follow(queries::slices(node_name), &slices, to_facts(Facts::set_slice));
+    sources.follow(queries::service_ranges(), &others, to_facts(Facts::set_service_ranges));
+    // A deleted Node may still have pods, which keep its last settings.
+    let set_node = |facts: &mut Facts, _, node: Option<Node>| node.into_iter().for_each(|node| facts.node = node);
+    sources.follow(queries::own_node(node_name), &others, to_facts(set_node));
+    let managed = runtime.table(TABLE, &others, |this: &mut Syncer| &mut this.tables.managed);
+    sources.on_link_change(move |change| {
+        if matches!(change, Change::Address(_) | Change::Unknown) {
+            others.tell(|this| {
+                this.facts.addresses = None;
+                Due::NOW
+            });
+        }
+    });
+    pending.start(Syncer {
+        tables: Tables { managed, flows: runtime.udp_flows("services-conntrack")? },
+        health_checks: HealthChecks::new(health.clone()),
+        localhost: Localhost::new(&options, &families, metrics.clone()),
+        netlink: Netlink::open()?,
+        refusals: Refusals::new(KIND, runtime, sources.api.events.clone()),
+        resolve_api_server: Some(Box::new(sources.api.resolver())),
+        sweep_period: runtime.sync_period,
+        last_write: Instant::now(),
+        has_taken_over: false,
+        facts: Facts::new(options),
+        families,
+        health,
+        metrics,
+    })?;
+    Ok(worker)
+}
+
+fn to_facts<T>(set: fn(&mut Facts, Name, Option<T>)) -> impl Fn(&mut Syncer, Name, Option<T>) -> Due + Clone {
+    move |syncer, name, object| {
+        set(&mut syncer.facts, name, object);
+        Due::NOW
+    }
+}
+
+impl Reconciler for Syncer {
+    const RETRIES_SLOWLY: bool = true;
+
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        self.health.sync_began(self.families.iter().copied());
+        self.metrics.sync_began();
+        for family in self.tables.managed.sweep(self.sweep_period, ServiceTable::sweep) {
+            self.metrics.cleanup_failures.get_or_create(&by_family(family)).inc();
+        }
+        let started = Instant::now();
+        let changes = self.plan();
+        let planning = started.elapsed();
+        // One family's failure does not stop the other.
+        let outcomes: Vec<_> =
+            self.families.clone().iter().map(|&family| self.write(family, &changes, planning)).collect();
+
+        // Both families' tables may refuse one Service.
+        let mut refused = BTreeMap::new();
+        for family in Family::ALL {
+            let refusals = self.tables.managed.get_mut(family).into_iter().flat_map(ServiceTable::take_refusals);
+            refused.extend(refusals.map(|refusal| (refusal.object.clone(), refusal)));
+        }
+        refused.into_values().for_each(|refusal| self.facts.planner.take_back(refusal));
+        self.facts.triggers.clear();
+        self.localhost.update(&changes.routes);
+        self.health_checks.update(changes.health_checks, &self.families, &self.facts);
+
+        if outcomes.into_iter().collect::<Result<Vec<_>>>()?.iter().any(Option::is_some) {
+            self.last_write = started;
+        }
+        if !std::mem::replace(&mut self.has_taken_over, true) {
+            self.remove_kube_proxy_rules();
+        }
+        Ok(Progress::DONE)
+    }
+
+    fn pace(&self) -> Pace {
+        match self.facts.has_planned {
+            false => Pace::Usual,
+            true if self.facts.planner.has_more() => Pace::AgainIn(Duration::ZERO),
+            true => Pace::RestUntil(self.last_write + self.facts.options.min_sync_period),
+        }
+    }
+}
+
+impl Syncer {
+    fn plan(&mut self) -> ServiceChanges {
+        if self.facts.addresses.is_none() {
+            self.facts.addresses = self.addresses().inspect_err(|error| warn!("{error}")).ok();
+        }
+        self.facts.api_server.extend(self.resolve_api_server.take().into_iter().flat_map(|resolve| resolve()));
+        let changes = self.facts.plan();
+        self.metrics.conflicts.inc_by(changes.conflicts.len() as u64);
+        // Two Services can clash on thousands of addresses and ports, and are reported once.
+        let mut reported = HashSet::new();
+        for Conflict { frontend, owner, loser } in
+            changes.conflicts.iter().filter(|it| reported.insert((&it.owner, &it.loser)))
+        {
+            warn!(%frontend, %owner, %loser, "two Services claim one address and port; the owner keeps it");
+            let note = format!("{frontend} belongs to Service {owner}; this Service's other addresses are unaffected");
+            self.refusals.events.warning((KIND.api_version, KIND.name, loser), "AddressConflict", KIND.action, note);
+        }
+        self.refusals.report(&changes.refusals, self.facts.planner.refusals());
+        changes
+    }
+
+    fn write(&mut self, family: Family, changes: &ServiceChanges, planning: Duration) -> Result<Option<SyncKind>> {
+        let started = Instant::now();
+        let outcome = self.tables.sync(family, &self.facts, &changes.routes);
+        let kind = outcome.inspect_err(|_| _ = self.metrics.sync_failures.get_or_create(&by_family(family)).inc())?;
+        let elapsed = planning + started.elapsed();
+        match kind {
+            Some(SyncKind::Full) => info!(%family, ?elapsed, "wrote all Services"),
+            Some(SyncKind::Partial) => debug!(%family, ?elapsed, "wrote changed Services"),
+            None => {}
+        }
+        self.health.synced(family);
+        self.metrics.synced(family, kind.map(|kind| (kind, elapsed)), self.facts.planner.starved(family));
+        for &(_, triggered) in self.facts.triggers.iter().filter(|(of, _)| *of == family) {
+            self.metrics.programmed(family, Timestamp::now().duration_since(triggered).as_secs_f64().max(0.0));
+        }
+        Ok(kind)
+    }
+
+    /// Call once our rules are in place, so that every connection finds some.
+    fn remove_kube_proxy_rules(&self) {
+        for &family in &*self.families {
+            match kube_proxy_leftovers::remove(&self.tables.managed.nftables, family) {
+                Ok(tables) => tables.iter().for_each(|table| info!("removed kube-proxy's rules from {table}")),
+                Err(error) => warn!("{error}; kube-proxy's rules stay, and ours take precedence"),
+            }
+        }
+    }
+
+    /// Without link-local addresses, which change with every pod.
+    fn addresses(&mut self) -> Result<Vec<IpAddr>, nodeweir_link::Error> {
+        let mut addresses: Vec<_> = self.netlink.addresses()?.iter().map(|address| address.net.addr()).collect();
+        addresses.retain(|ip| !ip.is_loopback() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+        addresses.sort_unstable();
+        addresses.dedup();
+        Ok(addresses)
+    }
+}

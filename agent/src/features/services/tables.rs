@@ -1,0 +1,62 @@
+//! Keeps each family's table, and its UDP flows, in line with the plan.
+
+use nodeweir_kernel::services::ServiceTable;
+use nodeweir_kernel::{Error, Nftables};
+use nodeweir_model::flows::Allowed;
+use nodeweir_model::services::ServiceRoute;
+use nodeweir_model::{Family, Frontend};
+
+use super::facts::Facts;
+use super::metrics::SyncKind;
+use crate::runtime::udp_flows::UdpFlows;
+use crate::runtime::{ManagedTable, TableSpec};
+
+pub const TABLE: TableSpec = TableSpec::named(nodeweir_kernel::services::TABLE);
+
+pub struct Tables {
+    pub managed: ManagedTable<ServiceTable>,
+    pub flows: UdpFlows,
+}
+
+impl Tables {
+    /// Returns the kind of sync that it took, or `None` if nothing had changed.
+    pub fn sync(
+        &mut self,
+        family: Family,
+        facts: &Facts,
+        changes: &[(Frontend, Option<ServiceRoute>)],
+    ) -> Result<Option<SyncKind>, Error> {
+        let (settings, ranges) = (facts.settings(family), facts.service_ranges(family));
+        let changes = || changes.iter().filter(|(frontend, _)| frontend.family() == family);
+        let routes = || facts.planner.routes().filter(|(frontend, _)| frontend.family() == family);
+        self.flows.suspend(changes().map(|(frontend, _)| *frontend));
+
+        // Many rules depend on the settings, so a change of those needs a load.
+        if self.managed.get(family).is_some_and(|table| *table.settings() != settings) {
+            self.managed.forget(family);
+        }
+        let mut kind = changes().next().map(|_| SyncKind::Partial);
+        let load = |nftables: Nftables| {
+            kind = Some(SyncKind::Full);
+            // The kernel's frontends include those of Services that were deleted while no agent ran.
+            let installed = ServiceTable::installed(&nftables, family)?;
+            self.flows.suspend(routes().map(|(frontend, _)| frontend).chain(installed));
+            ServiceTable::load(nftables, family, settings, ranges.clone(), routes())
+        };
+        let update =
+            |table: &mut ServiceTable| table.update(ranges.clone(), changes().map(|(at, route)| (*at, route.as_ref())));
+        self.managed.write(family, load, update)?;
+
+        let allowed = |frontend| match self.managed.get(family).and_then(|table| table.route(frontend)) {
+            Some(route) => Allowed::Endpoints(route.plan.selection.serving.clone()),
+            None => Allowed::Untranslated,
+        };
+        self.flows.review(family, allowed, &facts.planner.node().node_port_addresses);
+        Ok(kind)
+    }
+
+    /// Whether the kernel has this route for the frontend.
+    pub fn holds(&self, frontend: Frontend, route: &ServiceRoute) -> bool {
+        self.managed.get(frontend.family()).is_some_and(|table| table.holds(frontend, route).unwrap_or(false))
+    }
+}

@@ -1,0 +1,220 @@
+//! What the workers and the sources report about themselves. `status`, `/readyz` and the metrics are derived from it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use k8s_openapi::jiff::Timestamp;
+use nodeweir_model::Refusal;
+use serde::{Deserialize, Serialize};
+
+use super::metrics::Sample;
+use super::threads::lock;
+
+/// The most refused objects of one kind that `status` lists.
+const LISTED_REFUSALS: usize = 100;
+
+#[derive(Clone, Default)]
+pub struct Health(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    features: BTreeMap<&'static str, FeatureStatus>,
+    sources: BTreeMap<&'static str, SourceStatus>,
+    /// Each worker's sources.
+    dependencies: BTreeMap<&'static str, Vec<&'static str>>,
+    /// For each kind, the number of refused objects and the first of them.
+    refused: BTreeMap<&'static str, (usize, Vec<Refusal>)>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FeatureStatus {
+    pub state: FeatureState,
+    pub last_sync: Option<Timestamp>,
+    pub last_error: Option<String>,
+    pub last_error_time: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub enum FeatureState {
+    #[default]
+    Starting,
+    Ready,
+    Degraded,
+    Unavailable,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct SourceStatus {
+    pub state: SourceState,
+    pub since: Timestamp,
+    pub cause: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub enum SourceState {
+    Listing,
+    Current,
+    Stale,
+    /// Stale, because the API server rejects our credentials or our rights.
+    Refused,
+    /// The cluster does not serve this kind.
+    Absent,
+}
+
+impl SourceState {
+    pub fn is_stale(self) -> bool {
+        matches!(self, Self::Stale | Self::Refused)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Staleness {
+    pub since: Timestamp,
+    pub cause: String,
+}
+
+impl Staleness {
+    /// That of the source which has been stale the longest.
+    fn of<'a>(sources: impl Iterator<Item = &'a SourceStatus>) -> Option<Self> {
+        let oldest = sources.filter(|source| source.state.is_stale()).min_by_key(|source| source.since)?;
+        Some(Self { since: oldest.since, cause: oldest.cause.clone().unwrap_or_default() })
+    }
+}
+
+impl fmt::Display for Staleness {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the data from the API server is stale since {:.0}: {}", self.since, self.cause)
+    }
+}
+
+impl Health {
+    /// The agent is not ready until `feature` has synced.
+    pub fn expect(&self, feature: &'static str) {
+        lock(&self.0).features.entry(feature).or_default();
+    }
+
+    pub fn record(&self, feature: &'static str, synced: bool, problem: Option<String>) {
+        let (mut state, now) = (lock(&self.0), Timestamp::now());
+        let feature = state.features.entry(feature).or_default();
+        feature.state = match (synced, &problem) {
+            (true, None) => FeatureState::Ready,
+            (false, _) if feature.last_sync.is_none() => FeatureState::Starting,
+            _ => FeatureState::Degraded,
+        };
+        feature.last_sync = synced.then_some(now).or(feature.last_sync);
+        if problem.is_some() {
+            (feature.last_error, feature.last_error_time) = (problem, Some(now));
+        }
+    }
+
+    /// `feature` cannot work on this node, and the others go on without it.
+    pub fn set_unavailable(&self, feature: &'static str, problem: String) {
+        let (state, last_error, last_error_time) = (FeatureState::Unavailable, Some(problem), Some(Timestamp::now()));
+        lock(&self.0).features.insert(feature, FeatureStatus { state, last_sync: None, last_error, last_error_time });
+    }
+
+    /// `feature` is not Ready while `source` is stale.
+    pub fn add_dependency(&self, feature: &'static str, source: &'static str) {
+        lock(&self.0).dependencies.entry(feature).or_default().push(source);
+    }
+
+    pub fn set_source(&self, source: &'static str, state: SourceState, cause: Option<String>) {
+        let sources = &mut lock(&self.0).sources;
+        // An outage keeps its start when its cause changes.
+        let ongoing = sources.get(source).filter(|old| old.state == state || old.state.is_stale() && state.is_stale());
+        let since = ongoing.map_or_else(Timestamp::now, |old| old.since);
+        sources.insert(source, SourceStatus { state, since, cause });
+    }
+
+    pub fn set_refused(&self, kind: &'static str, refusals: impl ExactSizeIterator<Item = Refusal>) {
+        let refused = (refusals.len(), refusals.take(LISTED_REFUSALS).collect());
+        lock(&self.0).refused.insert(kind, refused);
+    }
+
+    pub fn features(&self) -> BTreeMap<&'static str, FeatureStatus> {
+        let state = lock(&self.0);
+        let mut features = state.features.clone();
+        for (name, feature) in &mut features {
+            let sources = state.dependencies.get(name).into_iter().flatten().filter_map(|it| state.sources.get(it));
+            let Some(stale) = Staleness::of(sources) else { continue };
+            // A problem of the feature's own stays visible.
+            if feature.state == FeatureState::Ready || feature.last_error.is_none() {
+                (feature.last_error, feature.last_error_time) = (Some(stale.to_string()), Some(stale.since));
+            }
+            if feature.state == FeatureState::Ready {
+                feature.state = FeatureState::Degraded;
+            }
+        }
+        features
+    }
+
+    pub fn starting(&self) -> Vec<&'static str> {
+        lock(&self.0).features.iter().filter(|(_, it)| it.state == FeatureState::Starting).map(|it| *it.0).collect()
+    }
+
+    pub fn sources(&self) -> BTreeMap<&'static str, SourceStatus> {
+        lock(&self.0).sources.clone()
+    }
+
+    pub fn staleness(&self) -> Option<Staleness> {
+        Staleness::of(lock(&self.0).sources.values())
+    }
+
+    /// Each with its kind.
+    pub fn refused(&self) -> Vec<(&'static str, Refusal)> {
+        lock(&self.0)
+            .refused
+            .iter()
+            .flat_map(|(&kind, (_, some))| some.iter().map(move |it| (kind, it.clone())))
+            .collect()
+    }
+
+    pub(super) fn samples(&self) -> Vec<Sample> {
+        let mut samples = Vec::new();
+        for (name, it) in self.features() {
+            let ready = (it.state == FeatureState::Ready).into();
+            samples.push(
+                Sample::gauge("feature_ready", "Whether the feature has no problem now", ready).by("feature", name),
+            );
+        }
+        for (name, SourceStatus { state, since, .. }) in self.sources() {
+            let seconds = if state.is_stale() { Timestamp::now().duration_since(since).as_secs().max(1) } else { 0 };
+            let both = [
+                Sample::gauge(
+                    "source_stale_seconds",
+                    "How long a watch of the API server has been stale",
+                    seconds as u64,
+                ),
+                Sample::gauge("source_state", "The state of a watch of the API server", 1)
+                    .by("state", &format!("{state:?}")),
+            ];
+            samples.extend(both.map(|sample| sample.by("source", name)));
+        }
+        for (kind, &(count, _)) in &lock(&self.0).refused {
+            samples.push(
+                Sample::gauge("refused_objects", "Objects whose rules are refused now", count as u64).by("kind", kind),
+            );
+        }
+        samples
+    }
+}
+
+#[test]
+fn a_stale_source_degrades_only_the_features_that_read_it() {
+    let health = Health::default();
+    for (feature, source) in [("policy", "pods"), ("services", "slices")] {
+        health.record(feature, true, None);
+        health.add_dependency(feature, source);
+    }
+    let states = || health.features().values().map(|it| it.state).collect::<Vec<_>>();
+    health.set_source("slices", SourceState::Absent, None);
+    health.set_source("pods", SourceState::Stale, Some("down".into()));
+    let began = health.staleness().unwrap().since;
+    health.set_source("pods", SourceState::Refused, Some("forbidden".into()));
+    assert_eq!(health.staleness().map(|it| (it.since, it.cause)), Some((began, "forbidden".into())));
+    assert_eq!(states(), [FeatureState::Degraded, FeatureState::Ready]);
+    health.set_source("pods", SourceState::Current, None);
+    assert_eq!(states(), [FeatureState::Ready; 2]);
+}

@@ -1,0 +1,22 @@
+//! What every feature runs on: the worker loop, backoff, managed tables, health and metrics.
+
+mod backoff;
+pub mod health;
+pub mod http;
+pub mod logging;
+pub mod metrics;
+pub mod net;
+pub mod presence;
+pub mod proxy_health;
+pub mod routes;
+pub mod seats;
+mod shared;
+mod table;
+pub mod threads;
+pub mod udp_flows;
+mod worker;
+
+pub use backoff::{Backoff, retry};
+pub use shared::Runtime;
+pub use table::{ManagedTable, TableSpec};
+pub use worker::{Due, Inputs, Pace, Progress, Reconciler, Worker};

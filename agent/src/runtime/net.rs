@@ -1,0 +1,108 @@
+//! Sockets that the agent listens on.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use nodeweir_link::packet_path;
+use nodeweir_model::Family;
+use socket2::{Domain, SockAddr, Socket, Type};
+use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixListener, UnixStream};
+use tokio::task::AbortHandle;
+use tracing::{info, warn};
+
+use super::backoff::retry;
+
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    stream_socket(address, true)
+}
+
+/// As in Go, an unspecified address takes both families where it can.
+pub fn listen_dual(address: SocketAddr) -> io::Result<TcpListener> {
+    let both = address.ip().is_unspecified() && packet_path::has_family(Family::V6);
+    if both { stream_socket((Ipv6Addr::UNSPECIFIED, address.port()).into(), false) } else { listen(address) }
+}
+
+fn stream_socket(address: SocketAddr, one_family: bool) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(one_family)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    TcpListener::from_std(socket.into())
+}
+
+pub fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = std::net::UdpSocket::bind(address)?;
+    socket.set_nonblocking(true)?;
+    UdpSocket::from_std(socket)
+}
+
+/// Retries until the port is free. `failed` is told of each failure.
+pub async fn bind_when_free<T>(
+    purpose: &str,
+    address: SocketAddr,
+    bind: fn(SocketAddr) -> io::Result<T>,
+    failed: impl Fn(),
+) -> T {
+    let mut has_failed = false;
+    let attempt = || std::future::ready(bind(address).inspect_err(|_| failed()));
+    let report = |problem: &str| {
+        has_failed = true;
+        warn!(%address, "cannot listen for {purpose}: {problem}; will retry");
+    };
+    let socket = retry(Duration::from_secs(2), attempt, report).await;
+    if has_failed {
+        info!(%address, "now listening for {purpose}");
+    }
+    socket
+}
+
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(client) => return client,
+            // Out of descriptors or memory: an immediate retry would spin.
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+/// Whether a process listens at `path`, even one that is stopped.
+pub fn is_served(path: &Path) -> bool {
+    let connect = || Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?.connect(&SockAddr::unix(path)?);
+    connect().err().is_none_or(|error| error.kind() == io::ErrorKind::WouldBlock)
+}
+
+/// Takes the place of any earlier socket at `path`. Only its owner may connect.
+pub fn serve_unix<F>(
+    path: &Path,
+    serve_client: impl Fn(UnixStream) -> F + Send + 'static,
+) -> anyhow::Result<AbortHandle>
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    let listen = || {
+        path.parent().map(nodeweir_cni::create_private_dir).transpose()?;
+        fs::remove_file(path)
+            .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+        let listener = UnixListener::bind(path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
+    };
+    let listener = listen().with_context(|| format!("cannot listen on {}", path.display()))?;
+    let accept = async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(serve_client(stream))),
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    };
+    Ok(tokio::spawn(accept).abort_handle())
+}

@@ -1,0 +1,85 @@
+//! Hands out workers and tables. A feature borrows it while it starts, and keeps only the parts that it needs.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use nodeweir_kernel::{Monitor, Nftables};
+use prometheus_client::metrics::counter::Counter;
+
+use super::health::Health;
+use super::metrics::{By, Metrics};
+use super::proxy_health::ProxyHealth;
+use super::table::{ManagedTable, TableSpec};
+use super::threads::lock;
+use super::udp_flows::{FlowMetrics, UdpFlows};
+use super::worker::{PendingWorker, Reconciler, Worker};
+
+/// For each table, what tells its worker that another program has changed it.
+type Alarms = HashMap<&'static str, Box<dyn Fn() + Send>>;
+
+pub struct Runtime {
+    pub nftables: Nftables,
+    pub health: Health,
+    pub proxy_health: ProxyHealth,
+    pub metrics: Metrics,
+    pub sync_period: Duration,
+    alarms: Arc<Mutex<Alarms>>,
+    repairs: By<1, Counter>,
+    flow_metrics: FlowMetrics,
+}
+
+impl Runtime {
+    pub fn new(nftables: Nftables, sync_period: Duration) -> Self {
+        let (health, metrics) = (Health::default(), Metrics::new());
+        let measured = health.clone();
+        metrics.on_scrape(move || measured.samples());
+        Self {
+            nftables,
+            health,
+            proxy_health: ProxyHealth::new(2 * sync_period),
+            sync_period,
+            alarms: Arc::default(),
+            repairs: metrics
+                .add("nodeweir_table_repairs", "Times that another program changed one of our nftables tables"),
+            flow_metrics: FlowMetrics::new(&metrics),
+            metrics,
+        }
+    }
+
+    /// `name` appears in `status` and in metrics.
+    pub fn worker<R: Reconciler>(&self, name: &'static str) -> (Worker<R>, PendingWorker<R>) {
+        Worker::new(name, self.health.clone(), self.sync_period)
+    }
+
+    /// `field` finds the returned table in the worker's reconciler.
+    pub fn table<R: Reconciler, T: 'static>(
+        &self,
+        spec: TableSpec,
+        worker: &Worker<R>,
+        field: fn(&mut R) -> &mut ManagedTable<T>,
+    ) -> ManagedTable<T> {
+        let worker = worker.clone();
+        lock(&self.alarms).insert(spec.name, Box::new(move || worker.tell(move |it| field(it).note_damage())));
+        ManagedTable::new(spec, self.nftables.clone(), self.repairs.get_or_create_owned(&[("table", spec.name)]))
+    }
+
+    pub fn udp_flows(&self, name: &'static str) -> Result<UdpFlows> {
+        UdpFlows::start(self.worker(name), self.flow_metrics.clone())
+    }
+
+    /// Call before any table is written, so that no other program's change is missed.
+    pub fn monitor_tables(&self) -> Result<Monitor> {
+        let alarms = self.alarms.clone();
+        Ok(self.nftables.monitor(move |table| lock(&alarms).get(table).into_iter().for_each(|alarm| alarm()))?)
+    }
+}
+
+#[cfg(test)]
+impl Runtime {
+    /// Moves this thread into namespaces of its own, for a test of one feature.
+    pub fn in_lab() -> (nodeweir_lab::Lab, Self) {
+        (nodeweir_lab::Lab::enter(), Self::new(Nftables::open().unwrap(), Duration::from_secs(30)))
+    }
+}

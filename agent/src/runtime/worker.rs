@@ -1,0 +1,232 @@
+//! The one worker loop: take events, sync, retry, and report how it went.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use tokio::sync::oneshot;
+use tracing::warn;
+
+use super::backoff::Backoff;
+use super::health::Health;
+use super::threads;
+
+/// Its worker calls `sync` at the start, when an event asks for it, and at least once in every sync period.
+pub trait Reconciler: Send + 'static {
+    /// By default nothing is written until the first lists are complete, so that an earlier run's rules stay.
+    const WAITS_FOR_LISTS: bool = true;
+    /// Set this if a sync after a failure is costly. Events then wait for the retry, instead of bringing it forward.
+    const RETRIES_SLOWLY: bool = false;
+
+    fn sync(&mut self, inputs: Inputs) -> Result<Progress>;
+
+    /// Asked after each sync that did not fail.
+    fn pace(&self) -> Pace {
+        Pace::Usual
+    }
+}
+
+/// The state of a worker's sources. The worst of them counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Inputs {
+    /// A first list is not complete.
+    Incomplete,
+    Stale,
+    Current,
+}
+
+pub enum Progress {
+    /// The worker is not ready yet, and nothing has failed.
+    Waiting,
+    /// Each problem is about one object, and has not stopped the others.
+    Done(Vec<String>),
+}
+
+impl Progress {
+    pub const DONE: Self = Self::Done(Vec::new());
+}
+
+pub enum Pace {
+    Usual,
+    /// Work is left, so sync again even without an event.
+    AgainIn(Duration),
+    /// Events wait until then.
+    RestUntil(Instant),
+}
+
+/// How soon an event needs a sync.
+#[derive(Clone, Copy)]
+pub struct Due(Option<Duration>);
+
+impl Due {
+    pub const NEVER: Self = Self(None);
+    pub const NOW: Self = Self::after(Duration::ZERO);
+    /// Lets a burst of events end, and keeps two programs that fight over something from spinning.
+    pub const SOON: Self = Self::after(Duration::from_millis(50));
+
+    pub const fn after(delay: Duration) -> Self {
+        Self(Some(delay))
+    }
+
+    pub fn soon_if(needed: bool) -> Self {
+        if needed { Self::SOON } else { Self::NEVER }
+    }
+}
+
+type Waiter = oneshot::Sender<Result<(), String>>;
+
+enum Message<R> {
+    Event(Box<dyn FnOnce(&mut R) -> Due + Send>),
+    Input(&'static str, Inputs),
+    Wait(Waiter),
+}
+
+/// The handle of a reconciler that has a thread of its own. Messages arrive in the order in which they were sent.
+pub struct Worker<R> {
+    pub name: &'static str,
+    sender: Sender<Message<R>>,
+    on_event: Option<Arc<dyn Fn() + Send + Sync>>,
+}
+
+impl<R> Clone for Worker<R> {
+    fn clone(&self) -> Self {
+        Self { name: self.name, sender: self.sender.clone(), on_event: self.on_event.clone() }
+    }
+}
+
+impl<R: Reconciler> Worker<R> {
+    pub(super) fn new(name: &'static str, health: Health, period: Duration) -> (Self, PendingWorker<R>) {
+        let (sender, inbox) = mpsc::channel();
+        let worker = Self { name, sender, on_event: None };
+        (worker.clone(), PendingWorker { worker, inbox, health, period })
+    }
+
+    /// A handle that calls `on_event` on the sender's thread, and so even when the worker is stuck.
+    pub fn observed(&self, on_event: impl Fn() + Send + Sync + 'static) -> Self {
+        Self { on_event: Some(Arc::new(on_event)), ..self.clone() }
+    }
+
+    pub fn tell(&self, event: impl FnOnce(&mut R) -> Due + Send + 'static) {
+        self.on_event.iter().for_each(|on_event| on_event());
+        let _ = self.sender.send(Message::Event(Box::new(event)));
+    }
+
+    pub fn set_input(&self, source: &'static str, state: Inputs) {
+        let _ = self.sender.send(Message::Input(source, state));
+    }
+
+    pub async fn ask<T: Send + 'static>(&self, question: impl FnOnce(&mut R) -> T + Send + 'static) -> T {
+        let (reply, answer) = oneshot::channel();
+        self.tell(|reconciler| {
+            let _ = reply.send(question(reconciler));
+            Due::NEVER
+        });
+        match answer.await {
+            Ok(answer) => answer,
+            // A worker ends only with the process.
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    /// Ends with the first sync that begins after this call and is not [`Progress::Waiting`].
+    pub async fn synced(&self) -> Result<()> {
+        let (reply, outcome) = oneshot::channel();
+        let _ = self.sender.send(Message::Wait(reply));
+        outcome.await?.map_err(|problem| anyhow!(problem))
+    }
+}
+
+/// A worker whose thread has not started. Subscribe it to its sources first, so that it knows what to wait for.
+#[must_use]
+pub struct PendingWorker<R> {
+    /// It also keeps the channel open, or the loop would spin once the last other handle is gone.
+    worker: Worker<R>,
+    inbox: Receiver<Message<R>>,
+    health: Health,
+    period: Duration,
+}
+
+impl<R: Reconciler> PendingWorker<R> {
+    pub fn start(self, reconciler: R) -> Result<()> {
+        self.health.expect(self.worker.name);
+        threads::spawn(self.worker.name, move || self.run(reconciler))
+    }
+
+    fn run(self, mut reconciler: R) {
+        let (name, mut backoff) = (self.worker.name, Backoff::up_to(self.period));
+        let (mut due, mut earliest) = (Instant::now(), Instant::now());
+        let (mut inputs, mut waiters, mut reported) = (HashMap::new(), Vec::<Waiter>::new(), BTreeSet::new());
+        loop {
+            // All that is queued is taken, so that a burst makes one sync.
+            let first = self.inbox.recv_timeout(due.max(earliest).saturating_duration_since(Instant::now()));
+            for message in first.into_iter().chain(self.inbox.try_iter()) {
+                let Due(delay) = match message {
+                    Message::Event(event) => event(&mut reconciler),
+                    Message::Input(source, state) if inputs.insert(source, state) == Some(state) => Due::NEVER,
+                    Message::Input(..) => Due::NOW,
+                    Message::Wait(waiter) => {
+                        waiters.retain(|waiter| !waiter.is_closed());
+                        waiters.push(waiter);
+                        Due::NOW
+                    }
+                };
+                due = delay.map_or(due, |delay| due.min(Instant::now() + delay));
+            }
+            if Instant::now() < due.max(earliest) {
+                continue;
+            }
+
+            let outcome = match inputs.values().copied().min().unwrap_or(Inputs::Current) {
+                Inputs::Incomplete if R::WAITS_FOR_LISTS => Ok(Progress::Waiting),
+                inputs => reconciler.sync(inputs),
+            };
+            due = Instant::now() + self.period;
+            match reconciler.pace() {
+                Pace::AgainIn(delay) if outcome.is_ok() => due = Instant::now() + delay,
+                Pace::RestUntil(time) if outcome.is_ok() => earliest = time,
+                _ => {}
+            }
+            let (outcome, problems) = match outcome {
+                Ok(Progress::Waiting) => continue,
+                Ok(Progress::Done(problems)) => (Ok(()), BTreeSet::from_iter(problems)),
+                Err(error) => (Err(format!("{error:#}")), [format!("{error:#}")].into()),
+            };
+            if problems.is_empty() {
+                backoff.reset();
+            } else {
+                due = due.min(Instant::now() + backoff.next_delay());
+                earliest = if R::RETRIES_SLOWLY { due } else { earliest };
+            }
+            problems.difference(&reported).for_each(|problem| warn!(feature = name, "{problem}; will retry"));
+            self.health.record(name, outcome.is_ok(), problems.first().cloned());
+            reported = problems;
+            waiters.drain(..).for_each(|waiter| _ = waiter.send(outcome.clone()));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_worker_waits_for_its_lists_and_retries_by_itself() {
+    /// Its first sync fails.
+    struct Recorder(Vec<Inputs>);
+    impl Reconciler for Recorder {
+        fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
+            self.0.push(inputs);
+            if self.0.len() == 1 { Err(anyhow!("broken")) } else { Ok(Progress::DONE) }
+        }
+    }
+    let health = Health::default();
+    let (worker, pending) = Worker::new("test", health.clone(), Duration::from_hours(1));
+    ["one", "two"].into_iter().for_each(|source| worker.set_input(source, Inputs::Incomplete));
+    pending.start(Recorder(Vec::new())).unwrap();
+    worker.set_input("one", Inputs::Stale);
+    worker.ask(|_| ()).await;
+    assert_eq!(health.starting(), ["test"]);
+
+    worker.set_input("two", Inputs::Current);
+    nodeweir_lab::eventually("it is ready", || health.starting().is_empty());
+    assert_eq!(worker.ask(|recorder| recorder.0.clone()).await, [Inputs::Stale; 2]);
+    assert_eq!(health.features()["test"].last_error.as_deref(), Some("broken"));
+}

@@ -1,0 +1,170 @@
+//! API objects to model types. A malformed part is skipped and reported, and the rest is kept.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use nodeweir_model::pod_network::Peer;
+use nodeweir_model::services::{Endpoint, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
+use nodeweir_model::{Family, Protocol};
+
+use super::objects;
+use crate::options::{parse_ip, parse_range};
+
+/// The label by which a slice names its Service.
+pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
+const DEFAULT_AFFINITY: u32 = 3 * 60 * 60;
+
+#[derive(Debug, Default)]
+pub struct Problems(pub Vec<String>);
+
+impl Problems {
+    pub(super) fn check<T>(&mut self, field: &str, outcome: Result<T, String>) -> Option<T> {
+        outcome.map_err(|problem| self.0.push(format!("{field}: {problem}"))).ok()
+    }
+
+    pub(super) fn each<T>(
+        &mut self,
+        field: &str,
+        texts: impl IntoIterator<Item = String>,
+        parse: fn(&str) -> Result<T, String>,
+    ) -> Vec<T> {
+        texts.into_iter().filter_map(|text| self.check(field, parse(&text))).collect()
+    }
+
+    /// Zero is no port.
+    pub(super) fn port(&mut self, field: &str, port: Option<i64>) -> Option<u16> {
+        let port = port.filter(|&port| port != 0)?;
+        self.check(field, port.try_into().map_err(|_| format!("{port} is not a port")))
+    }
+
+    pub(super) fn protocol(&mut self, port: &objects::Port) -> Option<Protocol> {
+        self.check("ports", port.protocol.as_deref().unwrap_or("TCP").parse())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    pub uid: String,
+    pub peer: Peer,
+    pub zone: Option<Box<str>>,
+    /// It is about to be deleted, so load balancers should stop using it.
+    pub leaving: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct TimedSlice {
+    pub slice: Slice,
+    /// When the change behind this version happened, such as a pod turning ready.
+    pub triggered: Option<Timestamp>,
+}
+
+pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Service> {
+    let created = created(&object);
+    let objects::Service { spec, status, .. } = object;
+    let mut cluster_ips = spec.cluster_ips.unwrap_or_else(|| spec.cluster_ip.into_iter().collect());
+    cluster_ips.retain(|ip| !ip.is_empty() && ip != "None");
+    if cluster_ips.is_empty() || spec.kind == "ExternalName" {
+        return None;
+    }
+
+    let asked = spec.load_balancer_source_ranges.unwrap_or_default();
+    let source_ranges = problems.each("loadBalancerSourceRanges", asked.iter().cloned(), parse_range);
+    let ingress = status.load_balancer.ingress.into_iter().flatten();
+    let ingress = ingress.filter(|entry| !entry.ip.is_empty() && entry.ip_mode.as_deref() != Some("Proxy"));
+    let mut load_balancer_ips = problems.each("loadBalancer.ingress", ingress.map(|entry| entry.ip), parse_ip);
+    // A family without ranges is open to all, which a typo must not bring about.
+    load_balancer_ips
+        .retain(|&ip| source_ranges.len() == asked.len() || !Family::of(ip).ranges(&source_ranges).is_empty());
+
+    let port = |port: objects::Port| {
+        Some(ServicePort {
+            protocol: problems.protocol(&port)?,
+            port: problems.port("ports", port.port)?,
+            node_port: problems.port("nodePort", port.node_port),
+            name: port.name.unwrap_or_default().into(),
+        })
+    };
+    let policy =
+        |policy: Option<String>| if policy.as_deref() == Some("Local") { Policy::Local } else { Policy::Cluster };
+    let timeout =
+        spec.session_affinity_config.client_ip.timeout_seconds.map_or(DEFAULT_AFFINITY, |it| it.clamp(1, 86400) as u32);
+    Some(Service {
+        created,
+        ports: spec.ports.into_iter().flatten().filter_map(port).collect(),
+        cluster_ips: problems.each("clusterIPs", cluster_ips, parse_ip).into(),
+        external_ips: problems.each("externalIPs", spec.external_ips.into_iter().flatten(), parse_ip).into(),
+        load_balancer_ips: load_balancer_ips.into(),
+        source_ranges: source_ranges.into(),
+        internal_policy: policy(spec.internal_traffic_policy),
+        external_policy: policy(spec.external_traffic_policy),
+        affinity_seconds: (spec.session_affinity.as_deref() == Some("ClientIP")).then_some(timeout),
+        health_check_port: problems.port("healthCheckNodePort", spec.health_check_node_port),
+    })
+}
+
+pub fn slice(object: objects::EndpointSlice, own_node: &str, problems: &mut Problems) -> Option<TimedSlice> {
+    let family = Family::ALL.into_iter().find(|family| family.name() == object.address_type)?;
+    let service = Name::new(object.metadata.namespace.as_deref()?, object.labels().get(SERVICE_NAME)?);
+    let triggered = object.annotations().get(objects::TRIGGER_TIME).and_then(|time| time.parse().ok());
+
+    let port = |port: objects::Port| {
+        Some(SlicePort {
+            protocol: problems.protocol(&port)?,
+            port: problems.port("ports", port.port)?,
+            name: port.name.unwrap_or_default().into(),
+        })
+    };
+    let ports = object.ports.into_iter().flatten().filter_map(port).collect();
+    let place = |nodes: &[&str]| match nodes {
+        [] => Place::Unstated,
+        _ if nodes.contains(&own_node) => Place::Here,
+        _ => Place::Elsewhere,
+    };
+    let endpoint = |objects::Endpoint { addresses, conditions, node_name, hints }| {
+        let in_family = |ip| if family.has(ip) { Ok(ip) } else { Err(format!("{ip} is not {family}")) };
+        Some(Endpoint {
+            ip: problems.check("endpoints", parse_ip(addresses?.first()?).and_then(in_family))?,
+            ready: conditions.ready.unwrap_or(true),
+            serving: conditions.serving.unwrap_or(true),
+            terminating: conditions.terminating.unwrap_or(false),
+            runs: place(node_name.as_deref().as_slice()),
+            node_hint: place(&hints.for_nodes.iter().flatten().map(|node| &*node.name).collect::<Vec<_>>()),
+            zone_hints: hints.for_zones.into_iter().flatten().map(|zone| zone.name.into()).collect(),
+        })
+    };
+    let endpoints = object.endpoints.into_iter().flatten().filter_map(endpoint).collect();
+    Some(TimedSlice { slice: Slice { service, family, ports, endpoints }, triggered })
+}
+
+pub fn service_ranges(object: objects::ServiceCIDR, problems: &mut Problems) -> Option<Vec<IpNet>> {
+    Some(problems.each("cidrs", object.spec.cidrs.into_iter().flatten(), parse_range))
+}
+
+pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
+    let (created, zone) =
+        (created(&object), object.labels().get("topology.kubernetes.io/zone").map(|zone| zone.as_str().into()));
+    let objects::Node { metadata, spec, status } = object;
+    let listed = status.addresses.unwrap_or_default();
+    let of_kind = |kind| listed.iter().filter(move |entry| entry.kind == kind).map(|entry| entry.address.clone());
+    let mut addresses: Vec<IpAddr> = Vec::new();
+    for ip in problems.each("addresses", of_kind("InternalIP").chain(of_kind("ExternalIP")), parse_ip) {
+        if !addresses.iter().any(|&first| Family::of(first).has(ip)) {
+            addresses.push(ip);
+        }
+    }
+    let pod_ranges = spec.pod_cidrs.unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
+    let usable = |text: &str| nodeweir_cni::Pool::try_from(parse_range(text)?).map(nodeweir_cni::Pool::range);
+    let is_tainted = spec.taints.iter().flatten().any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
+    Some(Node {
+        uid: metadata.uid.unwrap_or_default(),
+        peer: Peer { addresses, pod_ranges: problems.each("podCIDRs", pod_ranges, usable), created },
+        zone,
+        leaving: is_tainted || metadata.deletion_timestamp.is_some(),
+    })
+}
+
+pub(super) fn created(object: &impl kube::Resource) -> i64 {
+    object.meta().creation_timestamp.as_ref().map_or(0, |time| time.0.as_second())
+}

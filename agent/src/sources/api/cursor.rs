@@ -1,0 +1,106 @@
+//! Our place in the history of one kind of object. The library's watcher cannot stream a list.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt};
+use kube::api::{ListParams, WatchEvent, WatchParams};
+use kube::core::Request;
+use kube::{Error, Result};
+use tokio::time::timeout;
+
+use super::client::Api;
+use super::list;
+use super::objects::Object;
+
+/// A watch that takes longer to open is reported as delayed.
+const OPENING: Duration = Duration::from_secs(3);
+/// The server accepts a watch first, and only then says that it has forgotten our version.
+const PROBATION: Duration = Duration::from_millis(250);
+
+pub enum Event<K> {
+    ListBegins,
+    InList(K),
+    ListEnds,
+    /// The server has not accepted the watch yet.
+    Delayed,
+    /// The watch is open, and works.
+    Watching,
+    Applied(K),
+    Deleted(K),
+}
+
+pub struct Cursor {
+    api: Api,
+    selectors: WatchParams,
+    /// Nothing older will do. With a version the server answers from its cache; `None` asks for the very latest.
+    version: Option<String>,
+    listed: bool,
+}
+
+impl Cursor {
+    pub fn new(api: Api, selectors: WatchParams) -> Self {
+        Self { api, selectors, version: Some("0".into()), listed: false }
+    }
+
+    /// Lists if need be, and then watches until the server hangs up or the watches are restarted.
+    pub async fn advance<K: Object>(&mut self, mut each: impl FnMut(Event<K>)) -> Result<()> {
+        let outcome = async {
+            if !self.listed {
+                self.list(&mut each).await?;
+            }
+            self.watch(&mut each).await
+        };
+        let outcome = outcome.await;
+        // The kind is gone, or the server has forgotten our version, or has not reached it, as after a restore.
+        if matches!(&outcome, Err(Error::Api(status)) if matches!(status.code, 404 | 410 | 504)) {
+            self.version.take_if(|_| !self.listed);
+            self.listed = false;
+        }
+        outcome
+    }
+
+    async fn list<K: Object>(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<()> {
+        let WatchParams { label_selector, field_selector, .. } = self.selectors.clone();
+        let resource_version = self.version.clone();
+        let parameters = ListParams { label_selector, field_selector, resource_version, ..ListParams::default() };
+        let request = Request::new(K::url_path(&(), None)).list(&parameters).map_err(Error::BuildRequest)?;
+        let body = pin!(self.api.client.request_stream(request).await?);
+        each(Event::ListBegins);
+        let version = list::read(body, |object| each(Event::InList(object))).await;
+        (self.version, self.listed) = (Some(version.map_err(|error| Error::Service(error.into()))?), true);
+        each(Event::ListEnds);
+        Ok(())
+    }
+
+    async fn watch<K: Object>(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<()> {
+        let restart = self.api.restart_watches.notified();
+        let (api, from) = (kube::Api::<K>::all(self.api.client.clone()), self.version.clone().unwrap_or_default());
+        let mut opening = pin!(api.watch(&self.selectors, &from));
+        let events = match timeout(OPENING, &mut opening).await {
+            Ok(events) => events?,
+            Err(_) => {
+                each(Event::Delayed);
+                opening.await?
+            }
+        };
+        let mut events = pin!(events.take_until(restart).peekable());
+        let first = timeout(PROBATION, events.as_mut().peek()).await;
+        if !matches!(first, Ok(None | Some(Err(_) | Ok(WatchEvent::Error(_))))) {
+            each(Event::Watching);
+        }
+        while let Some(event) = events.try_next().await? {
+            let (version, event) = match event {
+                WatchEvent::Added(it) | WatchEvent::Modified(it) => {
+                    (it.meta().resource_version.clone(), Some(Event::Applied(it)))
+                }
+                WatchEvent::Deleted(it) => (it.meta().resource_version.clone(), Some(Event::Deleted(it))),
+                WatchEvent::Bookmark(bookmark) => (Some(bookmark.metadata.resource_version), None),
+                WatchEvent::Error(status) => return Err(Error::Api(status)),
+            };
+            self.version = version.or(self.version.take());
+            event.into_iter().for_each(&mut *each);
+        }
+        Ok(())
+    }
+}

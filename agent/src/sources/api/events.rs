@@ -1,0 +1,49 @@
+//! Kubernetes Events, sent in the background and dropped when they pile up.
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+use nodeweir_model::services::Name;
+use tokio::sync::mpsc;
+
+/// The default one drops every Event.
+#[derive(Clone, Default)]
+pub struct Events(Option<mpsc::Sender<(Event, ObjectReference)>>);
+
+impl Events {
+    pub(super) fn start(client: kube::Client, node: &str) -> Self {
+        let recorder = Recorder::new(client, Reporter { controller: "nodeweir".into(), instance: Some(node.into()) });
+        let (sender, mut queue) = mpsc::channel::<(Event, ObjectReference)>(32);
+        tokio::spawn(async move {
+            while let Some((event, regarding)) = queue.recv().await {
+                if let Err(error) = recorder.publish(&event, &regarding).await {
+                    tracing::debug!(%error, "cannot send an Event");
+                }
+            }
+        });
+        Self(Some(sender))
+    }
+
+    pub fn starting(&self, node: &str) {
+        // `kubectl describe node` finds Events by a UID that equals the name.
+        let regarding = ObjectReference { uid: Some(node.into()), ..reference("v1", "Node", node) };
+        self.send(EventType::Normal, "Starting", "StartKubeProxy", "Starting nodeweir".into(), regarding);
+    }
+
+    pub fn warning(&self, (api_version, kind, object): (&str, &str, &Name), reason: &str, action: &str, note: String) {
+        let regarding = ObjectReference {
+            namespace: Some(object.namespace().into()),
+            ..reference(api_version, kind, object.name())
+        };
+        self.send(EventType::Warning, reason, action, note, regarding);
+    }
+
+    fn send(&self, type_: EventType, reason: &str, action: &str, note: String, regarding: ObjectReference) {
+        let event = Event { type_, reason: reason.into(), note: Some(note), action: action.into(), secondary: None };
+        let _ = self.0.as_ref().map(|queue| queue.try_send((event, regarding)).is_ok());
+    }
+}
+
+fn reference(api_version: &str, kind: &str, name: &str) -> ObjectReference {
+    let [api_version, kind, name] = [api_version, kind, name].map(|text| Some(text.into()));
+    ObjectReference { api_version, kind, name, ..ObjectReference::default() }
+}

@@ -1,0 +1,44 @@
+//! The names of one kind's objects, which show what vanished between two lists.
+
+use std::collections::HashSet;
+
+use kube::Resource;
+use nodeweir_model::services::Name;
+
+use super::cursor::Event;
+
+#[derive(Default)]
+pub struct KnownNames {
+    known: HashSet<Name>,
+    /// Known before the list in progress, and not in it so far.
+    unconfirmed: HashSet<Name>,
+}
+
+impl KnownNames {
+    /// `deliver` gets each object, and `None` for one that is gone.
+    pub fn note<K: Resource>(&mut self, event: Event<K>, mut deliver: impl FnMut(Name, Option<K>)) {
+        match event {
+            Event::ListBegins => self.unconfirmed.extend(self.known.drain()),
+            Event::InList(object) | Event::Applied(object) => {
+                // All who hold the name share one copy.
+                let name = name(&object);
+                let name = self.known.get(&name).cloned().or_else(|| self.unconfirmed.take(&name)).unwrap_or(name);
+                self.known.insert(name.clone());
+                deliver(name, Some(object));
+            }
+            Event::Deleted(object) => {
+                self.known.remove(&name(&object));
+                deliver(name(&object), None);
+            }
+            Event::ListEnds => {
+                std::mem::take(&mut self.unconfirmed).into_iter().for_each(|name| deliver(name, None));
+            }
+            Event::Delayed | Event::Watching => {}
+        }
+    }
+}
+
+fn name(object: &impl Resource) -> Name {
+    let metadata = object.meta();
+    Name::new(metadata.namespace.as_deref().unwrap_or_default(), metadata.name.as_deref().unwrap_or_default())
+}

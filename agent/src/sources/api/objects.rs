@@ -1,0 +1,251 @@
+//! The fields that we read of each API object.
+//!
+//! The rest is skipped while parsing, which saves most of the time and memory of a large list. Types
+//! are loose, since one object that failed to parse would fail its whole list.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+
+/// A kind of object that can be watched.
+pub trait Object: kube::Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static {}
+
+impl<K: kube::Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static> Object for K {}
+
+macro_rules! parts {
+    ($(struct $name:ident { $($(#[$serde:meta])* $field:ident: $type:ty,)* })*) => {$(
+        #[derive(Clone, Debug, Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        pub struct $name { $($(#[$serde])* pub $field: $type,)* }
+    )*};
+}
+
+macro_rules! resources {
+    ($($name:ident in $group:literal as $plural:literal { $($field:ident: $type:ty,)* })*) => {$(
+        parts! { struct $name { #[serde(deserialize_with = "metadata")] metadata: ObjectMeta, $($field: $type,)* } }
+
+        impl kube::Resource for $name {
+            type DynamicType = ();
+            type Scope = kube::core::DynamicResourceScope;
+
+            fn kind((): &()) -> Cow<'_, str> { stringify!($name).into() }
+            fn group((): &()) -> Cow<'_, str> { $group.into() }
+            fn version((): &()) -> Cow<'_, str> { "v1".into() }
+            fn plural((): &()) -> Cow<'_, str> { $plural.into() }
+            fn meta(&self) -> &ObjectMeta { &self.metadata }
+            fn meta_mut(&mut self) -> &mut ObjectMeta { &mut self.metadata }
+        }
+    )*};
+}
+
+/// Go writes an empty list as `null`.
+type List<T> = Option<Vec<T>>;
+
+resources! {
+    Service in "" as "services" {
+        spec: ServiceSpec,
+        status: ServiceStatus,
+    }
+    EndpointSlice in "discovery.k8s.io" as "endpointslices" {
+        address_type: String,
+        endpoints: List<Endpoint>,
+        ports: List<Port>,
+    }
+    ServiceCIDR in "networking.k8s.io" as "servicecidrs" {
+        spec: ServiceCidrSpec,
+    }
+    Pod in "" as "pods" {
+        spec: PodSpec,
+        status: PodStatus,
+    }
+    Namespace in "" as "namespaces" {}
+    NetworkPolicy in "networking.k8s.io" as "networkpolicies" {
+        spec: PolicySpec,
+    }
+    ResourceSlice in "resource.k8s.io" as "resourceslices" {}
+    Node in "" as "nodes" {
+        spec: NodeSpec,
+        status: NodeStatus,
+    }
+}
+
+parts! {
+    struct Metadata {
+        name: Option<String>,
+        namespace: Option<String>,
+        uid: Option<String>,
+        resource_version: Option<String>,
+        creation_timestamp: Option<Time>,
+        deletion_timestamp: Option<Time>,
+        labels: Option<BTreeMap<String, String>>,
+        annotations: Option<Annotations>,
+    }
+    struct Annotations {
+        #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")] trigger_time: Option<String>,
+        #[serde(rename = "kubernetes.io/config.mirror")] mirror: Option<String>,
+    }
+
+    struct ServiceSpec {
+        #[serde(rename = "type")] kind: String,
+        #[serde(rename = "clusterIP")] cluster_ip: Option<String>,
+        #[serde(rename = "clusterIPs")] cluster_ips: List<String>,
+        #[serde(rename = "externalIPs")] external_ips: List<String>,
+        load_balancer_source_ranges: List<String>,
+        ports: List<Port>,
+        internal_traffic_policy: Option<String>,
+        external_traffic_policy: Option<String>,
+        session_affinity: Option<String>,
+        session_affinity_config: AffinityConfig,
+        health_check_node_port: Option<i64>,
+    }
+    struct Port {
+        name: Option<String>,
+        protocol: Option<String>,
+        port: Option<i64>,
+        node_port: Option<i64>,
+        container_port: Option<i64>,
+    }
+    struct AffinityConfig {
+        #[serde(rename = "clientIP")] client_ip: ClientIpConfig,
+    }
+    struct ClientIpConfig {
+        timeout_seconds: Option<i64>,
+    }
+    struct ServiceStatus {
+        load_balancer: LoadBalancerStatus,
+    }
+    struct LoadBalancerStatus {
+        ingress: List<Ingress>,
+    }
+    struct Ingress {
+        ip: String,
+        ip_mode: Option<String>,
+    }
+
+    struct Endpoint {
+        addresses: List<String>,
+        conditions: Conditions,
+        node_name: Option<String>,
+        hints: Hints,
+    }
+    struct Conditions {
+        ready: Option<bool>,
+        serving: Option<bool>,
+        terminating: Option<bool>,
+    }
+    struct Hints {
+        for_zones: List<Named>,
+        for_nodes: List<Named>,
+    }
+    struct Named {
+        name: String,
+    }
+
+    struct ServiceCidrSpec {
+        cidrs: List<String>,
+    }
+
+    struct PodSpec {
+        node_name: Option<String>,
+        host_network: bool,
+        containers: List<Container>,
+        init_containers: List<Container>,
+    }
+    struct Container {
+        ports: List<Port>,
+    }
+    struct PodStatus {
+        #[serde(rename = "podIPs")] pod_ips: List<PodIp>,
+    }
+    struct PodIp {
+        ip: String,
+    }
+
+    struct PolicySpec {
+        pod_selector: LabelSelector,
+        policy_types: List<String>,
+        ingress: List<PolicyRule>,
+        egress: List<PolicyRule>,
+    }
+    struct PolicyRule {
+        #[serde(rename = "from", alias = "to")] peers: List<PolicyPeer>,
+        ports: List<PolicyPort>,
+    }
+    struct PolicyPeer {
+        ip_block: Option<IpBlock>,
+        namespace_selector: Option<LabelSelector>,
+        pod_selector: Option<LabelSelector>,
+    }
+    struct IpBlock {
+        cidr: String,
+        except: List<String>,
+    }
+    struct PolicyPort {
+        protocol: Option<String>,
+        port: Option<IntOrString>,
+        end_port: Option<i64>,
+    }
+    struct LabelSelector {
+        match_labels: Option<BTreeMap<String, String>>,
+        match_expressions: List<Expression>,
+    }
+    struct Expression {
+        key: String,
+        operator: String,
+        values: List<String>,
+    }
+
+    struct NodeSpec {
+        #[serde(rename = "podCIDR")] pod_cidr: Option<String>,
+        #[serde(rename = "podCIDRs")] pod_cidrs: List<String>,
+        taints: List<Taint>,
+    }
+    struct Taint {
+        key: String,
+    }
+    struct NodeStatus {
+        addresses: List<NodeAddress>,
+    }
+    struct NodeAddress {
+        #[serde(rename = "type")] kind: String,
+        address: String,
+    }
+}
+
+pub const TRIGGER_TIME: &str = "trigger-time";
+pub const MIRROR: &str = "mirror";
+
+fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
+    let Metadata {
+        name,
+        namespace,
+        uid,
+        resource_version,
+        creation_timestamp,
+        deletion_timestamp,
+        labels,
+        annotations,
+    } = Metadata::deserialize(input)?;
+    let annotations = annotations.map(|Annotations { trigger_time, mirror }| {
+        [(TRIGGER_TIME, trigger_time), (MIRROR, mirror)]
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.into(), value?)))
+            .collect()
+    });
+    Ok(ObjectMeta {
+        name,
+        namespace,
+        uid,
+        resource_version,
+        creation_timestamp,
+        deletion_timestamp,
+        labels,
+        annotations,
+        ..ObjectMeta::default()
+    })
+}

@@ -1,0 +1,103 @@
+//! What can be watched.
+
+use ipnet::IpNet;
+use kube::api::WatchParams;
+use nodeweir_model::policy::{Namespace, Pod, Policy};
+use nodeweir_model::services::{Name, Service};
+
+use super::convert::{self, Node, Problems, TimedSlice};
+use super::objects::{self, Object};
+use super::policies;
+
+/// Returns `None` for an object that does not concern us.
+type Convert<K, T> = Box<dyn Fn(K, &mut Problems) -> Option<T> + Send + Sync>;
+
+/// Some objects of kind `K`, and how they become a `T`.
+pub struct Query<K, T> {
+    /// It appears in `status` and in metrics.
+    pub name: &'static str,
+    pub selectors: WatchParams,
+    pub(super) convert: Convert<K, T>,
+    /// A cluster may lack the kind.
+    pub is_optional: bool,
+    /// Followers wait for the first list.
+    pub is_awaited: bool,
+}
+
+impl<K: Object, T> Query<K, T> {
+    pub fn new(name: &'static str, convert: impl Fn(K, &mut Problems) -> Option<T> + Send + Sync + 'static) -> Self {
+        Self {
+            name,
+            selectors: WatchParams::default(),
+            convert: Box::new(convert),
+            is_optional: false,
+            is_awaited: true,
+        }
+    }
+
+    pub fn labels(self, selector: &str) -> Self {
+        Self { selectors: self.selectors.labels(selector), ..self }
+    }
+
+    pub fn fields(self, selector: &str) -> Self {
+        Self { selectors: self.selectors.fields(selector), ..self }
+    }
+
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+}
+
+pub fn nodes() -> Query<objects::Node, Node> {
+    Query::new("nodes", convert::node)
+}
+
+pub fn own_node(node_name: &str) -> Query<objects::Node, Node> {
+    Query::new("own-node", convert::node).fields(&format!("metadata.name={node_name}"))
+}
+
+/// Those that we proxy.
+pub fn services() -> Query<objects::Service, Service> {
+    Query::new("services", convert::service)
+        .labels("!service.kubernetes.io/service-proxy-name")
+        .fields("spec.clusterIP!=None")
+}
+
+pub fn slices(node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
+    let node_name = node_name.to_owned();
+    Query::new("endpointslices", move |slice, problems| convert::slice(slice, &node_name, problems))
+        .labels("!service.kubernetes.io/headless")
+}
+
+pub fn service_ranges() -> Query<objects::ServiceCIDR, Vec<IpNet>> {
+    Query { is_awaited: false, ..Query::new("servicecidrs", convert::service_ranges).optional() }
+}
+
+pub fn cluster_dns_service(service: &Name) -> Query<objects::Service, Service> {
+    Query::new("cluster-dns-service", convert::service).fields(&format!(
+        "metadata.namespace={},metadata.name={}",
+        service.namespace(),
+        service.name()
+    ))
+}
+
+pub fn cluster_dns_slices(service: &Name, node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
+    Query { name: "cluster-dns-endpointslices", ..slices(node_name) }
+        .fields(&format!("metadata.namespace={}", service.namespace()))
+        .labels(&format!("{}={}", convert::SERVICE_NAME, service.name()))
+}
+
+/// Those that have not finished, and are not in their node's network.
+pub fn pods(node_name: &str) -> Query<objects::Pod, Pod> {
+    let node_name = node_name.to_owned();
+    Query::new("pods", move |pod, problems| policies::pod(pod, &node_name, problems))
+        .fields("status.phase!=Succeeded,status.phase!=Failed")
+}
+
+pub fn namespaces() -> Query<objects::Namespace, Namespace> {
+    Query::new("namespaces", policies::namespace)
+}
+
+pub fn network_policies() -> Query<objects::NetworkPolicy, Policy> {
+    Query::new("networkpolicies", policies::policy)
+}

@@ -1,0 +1,49 @@
+//! Reports the objects whose rules are refused: in the log, a metric, an Event and `status`.
+
+use nodeweir_model::Refusal;
+use prometheus_client::metrics::counter::Counter;
+use tracing::error;
+
+use super::events::Events;
+use crate::runtime::Runtime;
+use crate::runtime::health::Health;
+
+pub struct RefusedKind {
+    pub api_version: &'static str,
+    pub name: &'static str,
+    /// The Event's action.
+    pub action: &'static str,
+    /// What becomes of such an object.
+    pub effect: &'static str,
+    /// The name and the help text of the counter.
+    pub metric: (&'static str, &'static str),
+}
+
+pub struct Refusals {
+    kind: RefusedKind,
+    counter: Counter,
+    pub events: Events,
+    health: Health,
+}
+
+impl Refusals {
+    pub fn new(kind: RefusedKind, runtime: &Runtime, events: Events) -> Self {
+        Self {
+            counter: runtime.metrics.add(kind.metric.0, kind.metric.1),
+            kind,
+            events,
+            health: runtime.health.clone(),
+        }
+    }
+
+    pub fn report(&self, new: &[Refusal], all: impl ExactSizeIterator<Item = Refusal>) {
+        let RefusedKind { api_version, name: kind, action, effect, .. } = self.kind;
+        for Refusal { object, cause } in new {
+            let note = format!("{cause}; the {kind} {effect}");
+            error!(kind, name = %object, "{note}");
+            self.counter.inc();
+            self.events.warning((api_version, kind, object), "RulesRefused", action, note);
+        }
+        self.health.set_refused(kind, all);
+    }
+}

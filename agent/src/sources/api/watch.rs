@@ -1,0 +1,143 @@
+//! Follows one query for ever, and reports whether its data is current.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use nodeweir_model::services::Name;
+use tracing::{debug, info, warn};
+
+use super::client::{Api, call, code};
+use super::convert::Problems;
+use super::cursor::{Cursor, Event};
+use super::known_names::KnownNames;
+use super::objects::Object;
+use super::queries::Query;
+use crate::runtime::health::{Health, SourceState};
+use crate::runtime::{Backoff, Inputs};
+
+/// The server ends a watch a little sooner.
+const LONGEST_WATCH: Duration = Duration::from_mins(5);
+/// How often we look for a kind that the cluster lacks.
+const ABSENT_PERIOD: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug)]
+pub enum Update<T> {
+    /// `None` if the object is gone, or does not concern us.
+    Set(Name, Option<T>),
+    /// Sent from the end of the first list on.
+    State(Inputs),
+}
+
+pub struct Watch<K, T> {
+    query: Query<K, T>,
+    pub subscribers: Vec<Box<dyn Fn(Update<T>) + Send>>,
+    has_listed: bool,
+}
+
+impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
+    pub fn new(query: Query<K, T>) -> Self {
+        Self { query, subscribers: Vec::new(), has_listed: false }
+    }
+
+    pub async fn run(mut self, api: Api, health: Health) {
+        let (source, server) = (self.query.name, &api.server);
+        let (mut cursor, mut names) = (Cursor::new(api.clone(), self.query.selectors.clone()), KnownNames::default());
+        let mut backoff = Backoff::up_to(Duration::from_secs(4));
+        self.report(&health, SourceState::Listing, None);
+        loop {
+            let started = Instant::now();
+            let (this, backoff, api, health) = (&mut self, &mut backoff, &api, &health);
+            let advance = cursor.advance(|event: Event<K>| {
+                let (list_ends, is_watching) = (matches!(event, Event::ListEnds), matches!(event, Event::Watching));
+                if matches!(event, Event::Delayed) {
+                    this.report(health, SourceState::Stale, Some("the API server is slow to accept a watch".into()));
+                }
+                names.note(event, |name, object| this.deliver(name, object));
+                // With the right to list but not to watch, only the watch shows that the trouble is over.
+                if is_watching || list_ends && !std::mem::replace(&mut this.has_listed, true) {
+                    this.report(health, SourceState::Current, None);
+                }
+                if is_watching && backoff.reset() | api.is_unreachable.swap(false, Relaxed) {
+                    info!(source, "the API server answers again");
+                }
+            });
+            let error = match tokio::time::timeout(LONGEST_WATCH, advance).await {
+                Ok(Err(error)) => error,
+                _ if started.elapsed() > Duration::from_secs(1) => continue,
+                _ => kube::Error::ReadEvents(std::io::ErrorKind::UnexpectedEof.into()),
+            };
+            if self.query.is_optional && cluster_lacks::<K>(api, &error).await {
+                let cause = format!("the cluster has no {} in {}", K::kind(&()), K::api_version(&()));
+                if backoff.is_new(&cause) {
+                    info!(source, "{cause}; will look again every {ABSENT_PERIOD:?}");
+                }
+                self.report(health, SourceState::Absent, Some(cause));
+                tokio::time::sleep(ABSENT_PERIOD).await;
+                continue;
+            }
+            let (state, cause) = describe(&error);
+            match &error {
+                kube::Error::Api(status) if status.code != 410 && backoff.is_new(&cause) => {
+                    warn!(source, %server, "{cause}; will retry");
+                }
+                // A broken watch is common, and the next attempt shows whether the server is gone.
+                kube::Error::Api(_) | kube::Error::ReadEvents(_) => debug!(source, %error, "restarting a watch"),
+                _ if api.is_unreachable.swap(true, Relaxed) => debug!(source, %error, "restarting a watch"),
+                _ => warn!(%server, "{cause}; check its address, or set it with --master or --kubeconfig; will retry"),
+            }
+            self.report(health, state, Some(cause));
+            backoff.wait().await;
+        }
+    }
+
+    fn report(&self, health: &Health, state: SourceState, cause: Option<String>) {
+        health.set_source(self.query.name, state, cause);
+        if self.has_listed {
+            self.publish(Update::State(if state.is_stale() { Inputs::Stale } else { Inputs::Current }));
+        }
+    }
+
+    fn deliver(&self, name: Name, object: Option<K>) {
+        let mut problems = Problems::default();
+        let converted = object.and_then(|object| (self.query.convert)(object, &mut problems));
+        if !problems.0.is_empty() {
+            let problems = &problems.0[..problems.0.len().min(5)];
+            warn!(kind = %K::kind(&()), %name, ?problems, "skipping what is malformed");
+        }
+        self.publish(Update::Set(name, converted));
+    }
+
+    fn publish(&self, update: Update<T>) {
+        let copies = std::iter::repeat_n(update, self.subscribers.len());
+        self.subscribers.iter().zip(copies).for_each(|(subscriber, update)| subscriber(update));
+    }
+}
+
+async fn cluster_lacks<K: Object>(api: &Api, error: &kube::Error) -> bool {
+    match error {
+        kube::Error::Api(status) if status.code == 404 => true,
+        // The server checks rights first, and a cluster's own roles grant none for a kind that it lacks.
+        kube::Error::Api(status) if status.code == 403 => {
+            let served = call(api.client.list_api_group_resources(&K::api_version(&()))).await;
+            code(&served) == Some(404)
+                || served.is_ok_and(|all| all.resources.iter().all(|it| it.name != K::plural(&())))
+        }
+        _ => false,
+    }
+}
+
+fn describe(error: &kube::Error) -> (SourceState, String) {
+    match error {
+        kube::Error::Api(status) if matches!(status.code, 401 | 403) => {
+            let advice = "check the credentials and the RBAC in deploy/nodeweir.yaml";
+            (SourceState::Refused, format!("the API server refuses us: {}; {advice}", status.message))
+        }
+        kube::Error::Api(status) => {
+            (SourceState::Stale, format!("the API server answers {}: {}", status.code, status.message))
+        }
+        _ => {
+            let innermost = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source()).last();
+            (SourceState::Stale, format!("cannot reach the API server: {}", innermost.unwrap_or(error)))
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The one registry of the pods that our plugin has attached. It reads the lease store on a worker of its own, so
+//! that no feature waits for that store's lock.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use nodeweir_cni::store::{HostPort, Store};
+use nodeweir_link::{Change, Netlink};
+use nodeweir_model::POD_LINK_PREFIX;
+use nodeweir_model::policy::LeaseHolder;
+use nodeweir_model::services::Name;
+
+use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
+
+const NAME: &str = "leases";
+
+#[derive(Clone, Debug, Default)]
+pub struct LocalPod {
+    /// The index of the node's end of its veth, or `None` if the pod has vanished without a DEL.
+    pub link_index: Option<u32>,
+    pub addresses: Vec<IpAddr>,
+    /// `None` if the runtime did not name the pod, or if its leases were rebuilt.
+    pub holder: Option<LeaseHolder>,
+    /// Its leases were rebuilt from its link after the database was lost.
+    pub is_rebuilt: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    /// By the name of their link.
+    pub pods: BTreeMap<String, LocalPod>,
+    /// Those of the pods that still have a link, oldest first.
+    pub host_ports: Vec<HostPort>,
+}
+
+impl Snapshot {
+    pub fn live_pods(&self) -> impl Iterator<Item = (&str, &LocalPod)> {
+        self.pods.iter().filter(|(_, pod)| pod.link_index.is_some()).map(|(link, pod)| (&**link, pod))
+    }
+}
+
+/// A snapshot, or why the store cannot be read.
+pub type Reading = Result<Arc<Snapshot>, String>;
+
+#[derive(Clone)]
+pub struct LocalPods(Worker<Registry>);
+
+impl LocalPods {
+    /// Brings each reading to the worker, which does not sync until it has had one.
+    pub fn follow<R: Reconciler>(&self, worker: &Worker<R>, set: fn(&mut R, Reading) -> Due) {
+        let worker = worker.clone();
+        worker.set_input(NAME, Inputs::Incomplete);
+        self.0.tell(move |registry| {
+            registry.subscribers.push(Box::new(move |reading| {
+                worker.tell(move |reconciler| set(reconciler, reading));
+                worker.set_input(NAME, Inputs::Current);
+            }));
+            Due::NOW
+        });
+    }
+
+    /// Reads the store now. Every follower gets that reading before any message that is sent after this returns.
+    pub async fn refresh(&self) -> Result<Arc<Snapshot>> {
+        self.0.synced().await?;
+        Ok(self.0.ask(|registry| registry.snapshot.clone()).await)
+    }
+
+    /// Stores again the hostPorts that were lost with the database.
+    pub fn restore_host_ports(&self, ports: Vec<HostPort>) {
+        self.0.tell(|registry| {
+            registry.lost_host_ports = ports;
+            Due::NOW
+        });
+    }
+
+    pub(super) fn link_changed(&self, change: &Change) {
+        // A pod's link is down when it has just been made, and when it is being deleted.
+        let comes_or_goes = matches!(change, Change::Link(link) if link.name.starts_with(POD_LINK_PREFIX) && !link.up);
+        if comes_or_goes || matches!(change, Change::Unknown) {
+            self.0.tell(|_| Due::SOON);
+        }
+    }
+}
+
+pub struct Registry {
+    state_dir: PathBuf,
+    netlink: Netlink,
+    subscribers: Vec<Box<dyn Fn(Reading) + Send>>,
+    snapshot: Arc<Snapshot>,
+    lost_host_ports: Vec<HostPort>,
+}
+
+impl Registry {
+    pub(super) fn start(runtime: &Runtime, state_dir: &Path) -> Result<LocalPods> {
+        let ((worker, pending), (subscribers, snapshot, lost_host_ports)) = (runtime.worker(NAME), Default::default());
+        pending.start(Self {
+            state_dir: state_dir.into(),
+            netlink: Netlink::open()?,
+            subscribers,
+            snapshot,
+            lost_host_ports,
+        })?;
+        Ok(LocalPods(worker))
+    }
+
+    fn read(&mut self) -> Result<Arc<Snapshot>> {
+        let mut store = Store::open_soon(&self.state_dir, &mut self.netlink)?;
+        if !self.lost_host_ports.is_empty() {
+            // The newest row wins a port, so one that is stored by now must not get an older owner.
+            let stored = store.host_ports()?;
+            self.lost_host_ports.retain(|port| stored.iter().all(|it| it.frontend != port.frontend));
+            store.restore_host_ports(&self.lost_host_ports)?;
+            self.lost_host_ports.clear();
+        }
+        let (leases, mut host_ports) = (store.leases()?, store.host_ports()?);
+        drop(store);
+
+        let mut pods = BTreeMap::<_, LocalPod>::new();
+        for lease in leases {
+            let (pod, stored) = (pods.entry(lease.link).or_default(), lease.pod);
+            let name = stored.namespace.zip(stored.name).map(|(namespace, name)| Name::new(&namespace, &name));
+            pod.holder = name.map(|pod| LeaseHolder { pod, uid: stored.uid.map(Into::into) });
+            pod.is_rebuilt = lease.is_rebuilt;
+            pod.addresses.push(lease.address);
+        }
+        for (link, pod) in &mut pods {
+            pod.link_index = self.netlink.link(link)?.map(|link| link.index);
+        }
+        host_ports.retain(|port| pods.get(&port.link).is_some_and(|pod| pod.link_index.is_some()));
+        Ok(Arc::new(Snapshot { pods, host_ports }))
+    }
+}
+
+impl Reconciler for Registry {
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let reading = self.read().map_err(|error| format!("{error:#}"));
+        self.subscribers.iter().for_each(|subscriber| subscriber(reading.clone()));
+        self.snapshot = reading.map_err(|problem| anyhow!(problem))?;
+        Ok(Progress::DONE)
+    }
+}

@@ -1,0 +1,95 @@
+//! Connects workers to sources.
+
+use std::any::Any;
+use std::collections::HashMap;
+
+use anyhow::Result;
+use nodeweir_link::{Change, Events};
+use nodeweir_model::services::Name;
+
+use super::api::{Api, Object, Query, Update, Watch};
+use super::local_pods::{LocalPods, Registry};
+use crate::options::Flags;
+use crate::runtime::health::Health;
+use crate::runtime::{Due, Inputs, Reconciler, Runtime, Worker};
+
+type LinkSubscriber = Box<dyn Fn(&Change) + Send>;
+
+/// A feature borrows it while it starts. Nothing is delivered until [`start`](Self::start), so nothing is missed.
+pub struct Sources {
+    pub api: Api,
+    /// `None` without our own pod network.
+    pub local_pods: Option<LocalPods>,
+    health: Health,
+    watches: HashMap<&'static str, Box<dyn Unstarted>>,
+    link_events: Events,
+    link_subscribers: Vec<LinkSubscriber>,
+}
+
+/// A [`Watch`] of any kind.
+trait Unstarted: Any {
+    fn start(self: Box<Self>, api: &Api, health: &Health);
+}
+
+impl<K: Object, T: Clone + Send + 'static> Unstarted for Watch<K, T> {
+    fn start(self: Box<Self>, api: &Api, health: &Health) {
+        tokio::spawn(self.run(api.clone(), health.clone()));
+    }
+}
+
+impl Sources {
+    pub fn new(api: Api, flags: &Flags, runtime: &Runtime) -> Result<Self> {
+        // Subscribed before anything reads the kernel's links, so that no change falls in between.
+        let link_events = Events::open()?;
+        let local_pods = flags.pod_network.then(|| Registry::start(runtime, &flags.folders.state_dir)).transpose()?;
+        let (health, watches, link_subscribers) = (runtime.health.clone(), HashMap::new(), Vec::new());
+        let mut this = Self { api, local_pods: local_pods.clone(), health, watches, link_events, link_subscribers };
+        local_pods.into_iter().for_each(|pods| this.on_link_change(move |change| pods.link_changed(change)));
+        Ok(this)
+    }
+
+    /// Brings each object, or its deletion, to the worker, which does not sync until the first list is complete.
+    pub fn follow<K: Object, T: Clone + Send + 'static, R: Reconciler>(
+        &mut self,
+        query: Query<K, T>,
+        worker: &Worker<R>,
+        set: impl Fn(&mut R, Name, Option<T>) -> Due + Clone + Send + 'static,
+    ) {
+        let (source, worker, is_awaited) = (query.name, worker.clone(), query.is_awaited);
+        self.health.add_dependency(worker.name, source);
+        if is_awaited {
+            worker.set_input(source, Inputs::Incomplete);
+        }
+        self.subscribe(query, move |update| match update {
+            Update::Set(name, object) => {
+                let set = set.clone();
+                worker.tell(move |reconciler| set(reconciler, name, object));
+            }
+            Update::State(state) if is_awaited => worker.set_input(source, state),
+            Update::State(_) => {}
+        });
+    }
+
+    /// `subscriber` runs on the async thread, and must not block. Queries of one name share one watch.
+    pub fn subscribe<K: Object, T: Clone + Send + 'static>(
+        &mut self,
+        query: Query<K, T>,
+        subscriber: impl Fn(Update<T>) + Send + 'static,
+    ) {
+        let watch: &mut dyn Any = &mut **self.watches.entry(query.name).or_insert_with(|| Box::new(Watch::new(query)));
+        watch.downcast_mut::<Watch<K, T>>().expect("two queries have one name").subscribers.push(Box::new(subscriber));
+    }
+
+    /// `subscriber` gets every change of a link, an address or a route, and must not block.
+    pub fn on_link_change(&mut self, subscriber: impl Fn(&Change) + Send + 'static) {
+        self.link_subscribers.push(Box::new(subscriber));
+    }
+
+    /// Starts the watches. The returned function delivers link events until their socket fails.
+    pub fn start(self) -> impl FnOnce() -> nodeweir_link::Error + Send {
+        let Self { api, health, watches, link_events, link_subscribers, .. } = self;
+        watches.into_values().for_each(|watch| watch.start(&api, &health));
+        tokio::spawn(super::api::check_access(api));
+        move || link_events.run(|change| link_subscribers.iter().for_each(|subscriber| subscriber(&change)))
+    }
+}

@@ -1,0 +1,72 @@
+//! What the features agree on about a packet's way through the node: which families are on, which marks and zones
+//! are taken, and the order of their chains. docs/architecture.md shows the same order as a table.
+
+use std::path::Path;
+
+use nodeweir_model::Family;
+
+/// The families that the plugin and every feature serve: those that the kernel has.
+///
+/// `disable_ipv6` is ignored. It can differ from link to link and change at any time, so a pod could get an address
+/// that no table polices.
+pub fn families() -> impl Iterator<Item = Family> {
+    Family::ALL.into_iter().filter(|&family| has_family(family))
+}
+
+pub fn has_family(family: Family) -> bool {
+    family == Family::V4 || Path::new("/proc/sys/net/ipv6/conf/all").exists()
+}
+
+/// The default bit of the packet mark that sends a query to the DNS cache.
+pub const DNS_MARK_BIT: u8 = 13;
+/// The default bit of the packet mark that asks for masquerading, as in kube-proxy.
+pub const MASQUERADE_MARK_BIT: u8 = 14;
+/// The default conntrack zone of queries to the DNS cache. All other traffic is in zone 0.
+pub const DNS_ZONE: u16 = 53;
+
+/// The priority of our clsact filters. A priority takes filters of one kind only, and other programs favour 1.
+pub const CLSACT_PRIORITY: u16 = 119;
+
+/// Filter chains on the prerouting and output hooks that run before conntrack, in their order.
+pub mod before_conntrack {
+    const RAW: i32 = -300;
+
+    /// First, so that a forged packet cannot disturb a connection.
+    pub const SOURCE_CHECK: i32 = RAW - 30;
+    /// NetworkPolicy takes the mark off the queries that may not go to the DNS cache.
+    pub const DNS_POLICY: i32 = RAW - 20;
+    /// Before the NOTRACK rules of node-local-dns.
+    pub const DNS_TRACKING: i32 = RAW - 10;
+    pub const LOOPBACK_GUARD: i32 = RAW;
+}
+
+/// NAT chains on the prerouting and output hooks, in their order. The first that translates a connection wins.
+pub mod dnat {
+    const DSTNAT: i32 = -100;
+
+    /// Keeps tunnel packets between Nodes untranslated.
+    pub const TUNNEL: i32 = DSTNAT - 20;
+    pub const DNS_CACHE: i32 = DSTNAT - 10;
+    /// Just before kube-proxy, so that its stale rules never win while we take over.
+    pub const SERVICES: i32 = DSTNAT - 1;
+    pub const HOST_PORTS: i32 = DSTNAT + 10;
+    /// After other proxies, which may own a ClusterIP through `service-proxy-name`.
+    pub const SERVICE_GUARD: i32 = DSTNAT + 100;
+}
+
+/// Filter chains on the input and forward hooks, in their order. They run before the usual firewalls, whose counters
+/// then show only what we have passed.
+pub mod filter {
+    pub const TUNNEL_CHECK: i32 = -10;
+    pub const POLICY_EGRESS: i32 = -5;
+    pub const POLICY_INGRESS: i32 = -4;
+}
+
+/// NAT chains on the postrouting hook, in their order.
+pub mod snat {
+    const SRCNAT: i32 = 100;
+
+    pub const SERVICES: i32 = SRCNAT;
+    pub const HOST_PORTS: i32 = SRCNAT + 5;
+    pub const POD_NETWORK: i32 = SRCNAT + 10;
+}

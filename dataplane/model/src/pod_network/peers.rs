@@ -1,0 +1,103 @@
+//! How this node reaches the pods of other nodes.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::Family;
+
+/// What the pod network needs to know of a Node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Peer {
+    /// At most one of each family, the primary first.
+    pub addresses: Vec<IpAddr>,
+    pub pod_ranges: Vec<IpNet>,
+    /// Seconds since the epoch.
+    pub created: i64,
+}
+
+impl Peer {
+    pub fn address(&self, family: Family) -> Option<IpAddr> {
+        self.addresses.iter().copied().find(|&ip| family.has(ip))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Underlay {
+    /// Direct to nodes on the same link, VXLAN to the others.
+    #[default]
+    Auto,
+    Direct,
+    Vxlan,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PeerPath {
+    Direct { node: IpAddr },
+    Tunnel { node: IpAddr },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Unreachable {
+    /// The two nodes have no addresses of a family that could carry the range.
+    NoAddress,
+    /// The range overlaps one of this node, or equals one of a newer node.
+    Taken { by: String },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Paths {
+    pub paths: BTreeMap<IpNet, PeerPath>,
+    pub unreachable: Vec<(String, IpNet, Unreachable)>,
+}
+
+/// Chooses a path to each pod range of each node but `own_name`.
+pub fn choose_paths(
+    own_name: &str,
+    nodes: &BTreeMap<String, Peer>,
+    underlay: Underlay,
+    on_link: impl Fn(IpAddr) -> bool,
+) -> Paths {
+    let mut chosen = Paths::default();
+    let Some(own) = nodes.get(own_name) else { return chosen };
+    let mut peers: Vec<_> = nodes.iter().filter(|(name, _)| *name != own_name).collect();
+    // A range that two Nodes hold has moved from a dead one to its replacement.
+    peers.sort_by_key(|(_, peer)| std::cmp::Reverse(peer.created));
+    let mut owners: BTreeMap<IpNet, &str> = BTreeMap::new();
+    for (name, peer) in peers {
+        for &range in &peer.pod_ranges {
+            let overlaps = |other: &IpNet| other.contains(&range) || range.contains(other);
+            let owner =
+                if own.pod_ranges.iter().any(overlaps) { own_name } else { owners.entry(range).or_insert(name) };
+            let found = if owner == name {
+                path(own, peer, Family::of(range.addr()), underlay, &on_link).ok_or(Unreachable::NoAddress)
+            } else {
+                Err(Unreachable::Taken { by: owner.to_owned() })
+            };
+            match found {
+                Ok(path) => drop(chosen.paths.insert(range, path)),
+                Err(reason) => chosen.unreachable.push((name.clone(), range, reason)),
+            }
+        }
+    }
+    chosen
+}
+
+/// Both ends must choose alike, or reverse-path filtering drops the replies.
+fn path(
+    own: &Peer,
+    peer: &Peer,
+    family: Family,
+    underlay: Underlay,
+    on_link: impl Fn(IpAddr) -> bool,
+) -> Option<PeerPath> {
+    let shared = |family| own.address(family).and(peer.address(family));
+    let direct = shared(family).map(|node| PeerPath::Direct { node });
+    let tunnel = Family::ALL.into_iter().find_map(shared).map(|node| PeerPath::Tunnel { node });
+    match underlay {
+        Underlay::Direct => direct,
+        Underlay::Auto if shared(family).is_some_and(on_link) => direct,
+        Underlay::Auto | Underlay::Vxlan => tunnel,
+    }
+}

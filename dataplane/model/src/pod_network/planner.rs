@@ -1,0 +1,180 @@
+//! Decides the routes, the tunnels and the table's rules from the Nodes and the node's uplinks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::network::{Hop, Network, Tunnel};
+use super::peers::{Peer, PeerPath, Underlay, Unreachable, choose_paths};
+use super::tunnel;
+use crate::links::{Neighbour, Target, Vxlan};
+use crate::{Family, PerFamily};
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub node_name: String,
+    pub underlay: Underlay,
+    pub tunnel_port: u16,
+    /// Overrides the MTU that follows from the uplink.
+    pub pod_mtu: Option<u32>,
+    /// Pod ranges beyond those of the Nodes.
+    pub cluster_ranges: Vec<IpNet>,
+    /// Other destinations that see pods' own addresses.
+    pub excluded: Vec<IpNet>,
+}
+
+/// How the node reaches other Nodes without our help.
+#[derive(Clone, Debug, Default)]
+pub struct Uplinks {
+    pub mtu: u32,
+    /// For each Node address that has a route: that route's destination and target.
+    pub routes: BTreeMap<IpAddr, (IpNet, Target)>,
+}
+
+/// What one family's table needs to drop forged packets and to masquerade. All is of that family.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Guards {
+    pub own_address: Option<IpAddr>,
+    pub own_range: Option<IpNet>,
+    /// The address of each Node.
+    pub nodes: Vec<IpNet>,
+    /// The pod ranges that this node reaches through the tunnel.
+    pub tunnelled: Vec<IpNet>,
+    /// The pod ranges of the whole cluster.
+    pub pods: Vec<IpNet>,
+    /// Other destinations that see pods' own addresses.
+    pub excluded: Vec<IpNet>,
+    pub tunnel_port: u16,
+}
+
+/// Why a pod range of another Node gets no route.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Problem {
+    NoCommonFamily {
+        node: String,
+    },
+    Taken {
+        node: String,
+        by: String,
+    },
+    /// The route would cut this node off from that address.
+    HoldsNodeAddress(IpAddr),
+    NoRouteToNode(IpAddr),
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoCommonFamily { node } => {
+                write!(f, "we share no address family with Node {node} that could carry it")
+            }
+            Self::Taken { node, by } => write!(f, "Node {node} has it, but it belongs to Node {by}"),
+            Self::HoldsNodeAddress(address) => write!(f, "it holds node address {address}"),
+            Self::NoRouteToNode(address) => write!(f, "there is no way to its node at {address}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub network: Network,
+    /// `None` where the node has neither an address nor pods, and so nothing to guard.
+    pub guards: PerFamily<Option<Guards>>,
+    pub pod_mtu: u32,
+    pub problems: Vec<(IpNet, Problem)>,
+}
+
+/// `own` is this Node, with only the pod ranges that it can use. `gateways` are its pods' gateways.
+pub fn plan(
+    settings: &Settings,
+    own: &Peer,
+    gateways: &[IpAddr],
+    nodes: &BTreeMap<String, Peer>,
+    uplinks: &Uplinks,
+) -> Plan {
+    let on_link = |node| matches!(uplinks.routes.get(&node), Some((range, Target::Link(_))) if range.prefix_len() > 0);
+    let chosen = choose_paths(&settings.node_name, nodes, settings.underlay, on_link);
+
+    let tunnels = PerFamily::from_fn(|family| {
+        let used = chosen.paths.values().any(|path| matches!(path, PeerPath::Tunnel { node } if family.has(*node)));
+        // A forced tunnel exists before the first peer joins, so that early pods get the right MTU.
+        let forced =
+            settings.underlay == Underlay::Vxlan && (family == Family::V4 || own.address(Family::V4).is_none());
+        let local = own.address(family).filter(|_| used || forced)?;
+        Some(Tunnel {
+            vxlan: Vxlan { id: tunnel::NETWORK_ID, port: settings.tunnel_port, local: Some(local) },
+            mac: tunnel::mac(local),
+            mtu: uplinks.mtu.saturating_sub(tunnel::overhead(family)),
+            up: true,
+            // With these, what the node itself sends through the tunnel is answered through the tunnel.
+            addresses: gateways.iter().copied().collect(),
+            neighbours: BTreeSet::new(),
+        })
+    });
+    // Without these routes, packets for a pod that is gone would leave by the default route.
+    let routes = own.pod_ranges.iter().map(|&range| (range, Hop::Plain(Target::Unreachable))).collect();
+    let mut network = Network { routes, tunnels };
+
+    let problem = |(node, range, reason)| match reason {
+        Unreachable::NoAddress => (range, Problem::NoCommonFamily { node }),
+        Unreachable::Taken { by } => (range, Problem::Taken { node, by }),
+    };
+    let mut problems: Vec<_> = chosen.unreachable.into_iter().map(problem).collect();
+    for (range, path) in chosen.paths {
+        problems.extend(add_route(&mut network, range, path, uplinks).err().map(|problem| (range, problem)));
+    }
+
+    let narrowest_tunnel = network.tunnels.iter().flatten().map(|tunnel| tunnel.mtu).min();
+    Plan {
+        guards: PerFamily::from_fn(|family| guards(family, settings, own, nodes, &network)),
+        pod_mtu: settings.pod_mtu.or(narrowest_tunnel).unwrap_or(uplinks.mtu),
+        network,
+        problems,
+    }
+}
+
+fn add_route(network: &mut Network, range: IpNet, path: PeerPath, uplinks: &Uplinks) -> Result<(), Problem> {
+    if let Some((&address, _)) = uplinks.routes.range(range.network()..=range.broadcast()).next() {
+        return Err(Problem::HoldsNodeAddress(address));
+    }
+    let hop = match path {
+        PeerPath::Tunnel { node } => {
+            let (underlay, gateway, mac) = (Family::of(node), tunnel::gateway(range, node), tunnel::mac(node));
+            let tunnel = network.tunnels[underlay].as_mut().ok_or(Problem::NoRouteToNode(node))?;
+            tunnel.neighbours.extend([Neighbour::Gateway { ip: gateway, mac }, Neighbour::Remote { ip: node, mac }]);
+            Hop::Tunnel { underlay, gateway }
+        }
+        PeerPath::Direct { node } => match uplinks.routes.get(&node) {
+            Some(&(_, Target::Link(link))) => Hop::Plain(Target::Gateway { address: node, link }),
+            // Direct routes were forced, so the routers in between are trusted to know the range.
+            Some(&(_, router @ Target::Gateway { .. })) => Hop::Plain(router),
+            _ => return Err(Problem::NoRouteToNode(node)),
+        },
+    };
+    network.routes.insert(range, hop);
+    Ok(())
+}
+
+fn guards(
+    family: Family,
+    settings: &Settings,
+    own: &Peer,
+    nodes: &BTreeMap<String, Peer>,
+    network: &Network,
+) -> Option<Guards> {
+    let (own_address, own_range) = (own.address(family), family.ranges(&own.pod_ranges).pop());
+    let in_family = |range: &IpNet| family.has(range.addr());
+    let tunnelled = network.routes.iter().filter(|(_, hop)| matches!(hop, Hop::Tunnel { .. }));
+    let pods = nodes.values().flat_map(|peer| &peer.pod_ranges).chain(&settings.cluster_ranges);
+    (own_address.is_some() || own_range.is_some()).then(|| Guards {
+        own_address,
+        own_range,
+        nodes: nodes.values().filter_map(|peer| peer.address(family)).map(IpNet::from).collect(),
+        tunnelled: tunnelled.map(|(&range, _)| range).filter(in_family).collect(),
+        pods: pods.copied().filter(in_family).collect(),
+        excluded: family.ranges(&settings.excluded),
+        tunnel_port: settings.tunnel_port,
+    })
+}

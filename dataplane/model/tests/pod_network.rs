@@ -1,0 +1,144 @@
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use nodeweir_model::Family;
+use nodeweir_model::arbitrary::{ip, seeded};
+use nodeweir_model::links::{Neighbour, Target};
+use nodeweir_model::pod_network::*;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+/// Nodes on this subnet share a link with the first, which is the one that plans.
+const NEAR: u8 = 1;
+
+#[derive(Clone, Debug)]
+struct Cluster {
+    settings: Settings,
+    nodes: BTreeMap<String, Peer>,
+    mtu: u32,
+}
+
+fn range(family: Family, network: u8) -> IpNet {
+    IpNet::new_assert(ip(family, network, 0), if family == Family::V4 { 24 } else { 64 })
+}
+
+prop_compose! {
+    /// Some pod ranges are given twice, and some hold the nodes' own addresses.
+    fn cluster()(
+        nodes in vec((NEAR..NEAR + 3, select(vec![&[Family::V4][..], &[Family::V6], &Family::ALL]), prop_oneof![1 => Just(2), 9 => 100..110_u8]), 1..7),
+        underlay in select(&[Underlay::Auto, Underlay::Direct, Underlay::Vxlan][..]),
+        (tunnel_port, mtu) in (4789..4791_u16, select(&[1500, 9000][..])),
+    ) -> Cluster {
+        let peer = |(number, (subnet, families, pods)): (u8, (u8, &[Family], u8))| {
+            let (subnet, pods) = if number == 1 { (NEAR, pods.max(100)) } else { (subnet, pods) };
+            let addresses = families.iter().map(|&family| ip(family, subnet, number)).collect();
+            (number.to_string(), Peer { addresses, pod_ranges: Family::ALL.map(|it| range(it, pods)).into(), created: number.into() })
+        };
+        let settings = Settings { node_name: "1".into(), underlay, tunnel_port, ..Settings::default() };
+        Cluster { settings, nodes: (1..).zip(nodes).map(peer).collect(), mtu }
+    }
+}
+
+impl Cluster {
+    fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.nodes.values().flat_map(|peer| peer.addresses.clone())
+    }
+
+    fn plan(&self) -> Plan {
+        let route = |address| match Family::of(address) {
+            family if range(family, NEAR).contains(&address) => (range(family, NEAR), Target::Link(2)),
+            family => (family.everything(), Target::Gateway { address: ip(family, NEAR, 254), link: 2 }),
+        };
+        let uplinks = Uplinks { mtu: self.mtu, routes: self.addresses().map(|it| (it, route(it))).collect() };
+        let own = &self.nodes["1"];
+        let gateways: Vec<_> = own.pod_ranges.iter().filter_map(|range| range.hosts().nth(1)).collect();
+        plan(&self.settings, own, &gateways, &self.nodes, &uplinks)
+    }
+}
+
+/// Does to `network` what the kernel would, and panics where the kernel would refuse or lose packets.
+fn apply(network: &mut Network, step: Step) {
+    let Network { routes, tunnels } = network;
+    match step {
+        Step::DeleteTunnel(family) => {
+            tunnels[family].take().unwrap();
+            routes.retain(|_, hop| !hop.uses_tunnel(family));
+        }
+        Step::CreateTunnel(family, vxlan, mac) => {
+            assert!(tunnels[family].replace(Tunnel { vxlan, mac, ..Tunnel::default() }).is_none());
+        }
+        Step::SetMtu(family, mtu) => tunnels[family].as_mut().unwrap().mtu = mtu,
+        Step::SetUp(family) => tunnels[family].as_mut().unwrap().up = true,
+        Step::AddAddress(family, ip) => assert!(tunnels[family].as_mut().unwrap().addresses.insert(ip)),
+        Step::DeleteAddress(family, ip) => assert!(tunnels[family].as_mut().unwrap().addresses.remove(&ip)),
+        Step::SetNeighbour(family, it) => assert!(tunnels[family].as_mut().unwrap().neighbours.insert(it)),
+        Step::DeleteNeighbour(family, it) => assert!(tunnels[family].as_mut().unwrap().neighbours.remove(&it)),
+        Step::SetRoute(range, hop) => {
+            if let Hop::Tunnel { underlay, gateway } = hop {
+                let Tunnel { up, neighbours, .. } = tunnels[underlay].as_ref().unwrap();
+                assert!(
+                    *up && neighbours.iter().any(|it| matches!(it, Neighbour::Gateway { ip, .. } if *ip == gateway))
+                );
+            }
+            assert_ne!(routes.insert(range, hop), Some(hop));
+        }
+        Step::DeleteRoute(range, hop) => assert_eq!(routes.remove(&range), Some(hop)),
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(500))]
+
+    #[test]
+    fn the_steps_lead_from_any_plan_to_the_next_and_then_end(clusters in vec(cluster(), 1..5)) {
+        let mut network = Network::default();
+        for wanted in clusters.iter().map(|cluster| cluster.plan().network) {
+            diff(&network, &wanted).into_iter().for_each(|step| apply(&mut network, step));
+            prop_assert_eq!(&network, &wanted);
+            prop_assert_eq!(diff(&network, &wanted), []);
+        }
+    }
+
+    #[test]
+    fn every_range_is_routed_or_reported_and_no_route_captures_a_node(cluster in cluster()) {
+        let Plan { network, problems, .. } = cluster.plan();
+        for range in cluster.nodes.values().flat_map(|peer| &peer.pod_ranges) {
+            prop_assert!(network.routes.contains_key(range) || problems.iter().any(|it| it.0 == *range));
+        }
+        for range in &cluster.nodes["1"].pod_ranges {
+            prop_assert_eq!(network.routes[range], Hop::Plain(Target::Unreachable));
+        }
+        prop_assert!(cluster.addresses().all(|node| network.routes.keys().all(|range| !range.contains(&node))));
+    }
+
+    #[test]
+    fn pods_fit_each_tunnel_and_the_table_knows_each_route(cluster in cluster()) {
+        let Plan { network, guards, pod_mtu, .. } = cluster.plan();
+        for (range, hop) in &network.routes {
+            let guards = guards[Family::of(range.addr())].as_ref().unwrap();
+            prop_assert!(guards.pods.contains(range), "traffic between pods would be masqueraded");
+            prop_assert_eq!(guards.tunnelled.contains(range), matches!(hop, Hop::Tunnel { .. }));
+            if let Hop::Tunnel { underlay, .. } = *hop {
+                prop_assert!(pod_mtu + tunnel::overhead(underlay) <= cluster.mtu);
+            }
+        }
+        prop_assert_eq!(pod_mtu == cluster.mtu, network.tunnels == Default::default());
+    }
+
+    #[test]
+    fn a_node_that_joins_changes_no_route_of_another(mut cluster in cluster(), subnet in select(&[NEAR, NEAR + 2][..])) {
+        let before = cluster.plan().network;
+        let pod_ranges = Family::ALL.map(|family| range(family, 200)).to_vec();
+        let addresses = Family::ALL.map(|family| ip(family, subnet, 99)).into();
+        cluster.nodes.insert("new".into(), Peer { addresses, pod_ranges: pod_ranges.clone(), created: 99 });
+        for step in diff(&before, &cluster.plan().network) {
+            match step {
+                Step::SetRoute(range, _) => prop_assert!(pod_ranges.contains(&range)),
+                Step::DeleteRoute(..) | Step::DeleteTunnel(_) | Step::DeleteNeighbour(..) => prop_assert!(false, "{step:?}"),
+                _ => {}
+            }
+        }
+    }
+}
