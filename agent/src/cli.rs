@@ -1,4 +1,4 @@
-//! The command line, which also reads as kube-proxy's.
+//! The command line, which also accepts kube-proxy's arguments.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -52,7 +52,7 @@ pub fn parse(arguments: impl Iterator<Item = OsString>) -> Command {
     Cli::parse_from(arguments).command
 }
 
-/// Kubernetes' programs take `--log_dir` for `--log-dir`.
+/// Kubernetes components accept `--log_dir` for `--log-dir`, so we do too.
 fn dashed(argument: OsString) -> OsString {
     let Some(flag) = argument.to_str().filter(|text| text.starts_with("--")) else { return argument };
     let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));

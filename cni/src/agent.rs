@@ -1,4 +1,4 @@
-//! How others ask the agent: a line of JSON each way, on a socket in the state directory.
+//! The client of the agent's socket in the state directory. A request and its answer are one line of JSON each.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::IpAddr;
@@ -17,7 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 pub enum Request {
     /// Make the kernel's hostPorts match the database.
     SyncHostPorts,
-    /// Put in force the policies of the pod that has just leased these.
+    /// Enforce the policies of the pod that has just leased these addresses.
     Admit { addresses: Vec<IpAddr> },
 }
 

@@ -17,12 +17,12 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// The node's end of the veth pair. DEL finds it without the database, so every version must derive it alike.
+    /// The name of the veth's node end. DEL derives it without the database, so it must be the same in every version.
     pub fn link(&self) -> String {
         format!("{POD_LINK_PREFIX}{:.12x}", self.digest())
     }
 
-    /// Set by us, or udev would replace it a moment later.
+    /// We set the MAC explicitly, because udev would replace a random one a moment later.
     pub fn mac(&self) -> Mac {
         let digest = self.digest();
         Mac([0x02, digest[6], digest[7], digest[8], digest[9], digest[10]])
@@ -38,7 +38,7 @@ pub fn ifb_name(link: &str) -> String {
     link.replacen(POD_LINK_PREFIX, "nwb", 1)
 }
 
-/// The kernel's own copy of a lease, from which a lost database is rebuilt.
+/// The link alias that records the leased addresses, from which a lost database is rebuilt.
 pub fn alias(addresses: &[IpAddr]) -> String {
     addresses.iter().fold(ALIAS.into(), |alias, address| format!("{alias} {address}"))
 }

@@ -44,8 +44,8 @@ impl Pool {
         self.address(bits(self.0.network()) + 1)
     }
 
-    /// Every pod address once: those after `cursor` first, then round the range, and the `freed` last,
-    /// in their given order.
+    /// Yields every pod address once, starting after `cursor` and wrapping around. The `freed` addresses come last, in
+    /// the given order.
     pub fn candidates(self, cursor: Option<IpAddr>, freed: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
         let first = bits(self.gateway()) + 1;
         let last = bits(self.0.broadcast()) - u128::from(self.0.addr().is_ipv4());

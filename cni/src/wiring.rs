@@ -14,7 +14,7 @@ use crate::Pool;
 use crate::attachment::{Attachment, alias, aliased_addresses, ifb_name};
 use crate::error::Error;
 
-/// The node solicits neighbours from a link-local address, and the kernel's own stays tentative for a second.
+/// The node needs a link-local source for neighbour solicitations, and the automatic one stays tentative for a second.
 const LINK_LOCAL: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1));
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -27,7 +27,7 @@ pub struct Wiring<'a> {
 }
 
 impl Wiring<'_> {
-    /// Makes the link, which shows that the leases are in use.
+    /// Creates the veth pair. Its existence is what marks the leases as in use.
     pub fn create(&mut self, mtu: u32) -> Result<Link, Error> {
         let name = self.attachment.link();
         let link = self.node.create_veth(&name, self.attachment.mac(), mtu, &self.attachment.ifname, self.namespace)?;
@@ -35,7 +35,7 @@ impl Wiring<'_> {
         Ok(link)
     }
 
-    /// Returns the pod's end, once packets pass.
+    /// Configures both ends, waits until they can carry packets, and returns the pod's end.
     pub fn connect(&mut self, outer: &Link) -> Result<Link, Error> {
         let ifname = &self.attachment.ifname;
         let ipv6 = self.leases.iter().map(|lease| lease.1).find(IpAddr::is_ipv6);
@@ -43,7 +43,7 @@ impl Wiring<'_> {
             sysctl::enable_ipv6(&outer.name)?;
             self.namespace.run(|| sysctl::enable_ipv6(ifname))?;
         }
-        // A pod that advertised itself as a router would get routes, and with them the use of others' addresses.
+        // Ignore router advertisements, or a pod could get routes to itself and so use other pods' addresses.
         // A link whose MTU is too small for IPv6 has no such setting.
         if packet_path::has_family(Family::V6) && outer.mtu >= 1280 {
             sysctl::set(&format!("net/ipv6/conf/{}/accept_ra", outer.name), 0)?;
@@ -54,7 +54,7 @@ impl Wiring<'_> {
         for &(pool, address) in self.leases {
             let (family, gateway) = (Family::of(address), pool.gateway());
             sysctl::enable_forwarding(family)?;
-            // Refused if another link has the address: the last defence against giving it twice.
+            // This fails if another link has the route, which is the last defence against assigning an address twice.
             self.node.add_route(Route::new(address, Target::Link(outer.index)))?;
             self.node.add_address(Address { link: outer.index, net: gateway.into() })?;
             self.pod.add_address(Address { link: inner.index, net: address.into() })?;
@@ -78,7 +78,7 @@ impl Wiring<'_> {
         Ok(inner)
     }
 
-    /// Everything, unless another interface of the pod has the default route.
+    /// The destination of the pod's route: the default, or only the pool's range if another interface has the default.
     fn reach(&mut self, pool: Pool) -> Result<IpNet, Error> {
         let everything = Family::of(pool.gateway()).everything();
         let taken = self.pod.routes()?.iter().any(|route| route.destination == everything);

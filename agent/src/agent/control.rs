@@ -1,4 +1,4 @@
-//! The agent's socket, on which the plugin asks for rules and the commands for reports. Only root may connect.
+//! The agent's Unix socket. The CNI plugin asks it for rules, and the commands ask for reports. Only root may connect.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -44,7 +44,7 @@ pub struct Control {
 
 impl Control {
     pub fn start(self) -> Arc<Self> {
-        // Only the plugin depends on the socket. kube-proxy's manifests give the agent no folder for one.
+        // Readiness needs the socket only if the CNI plugin uses it. kube-proxy's manifests mount no directory for it.
         if self.local_pods.is_some() {
             self.health.expect(NAME);
         }
@@ -111,7 +111,7 @@ impl Control {
         match (&self.local_pods, request) {
             (Some(local_pods), _) => drop(local_pods.refresh().await?),
             (None, Request::SyncHostPorts) => bail!("the agent runs without --pod-network"),
-            // The plugin may still have the configuration of an earlier run.
+            // The plugin may still have a configuration from a run in which NetworkPolicy was on.
             (None, Request::Admit { .. }) => {}
         }
         for feature in self.running.iter().flatten() {

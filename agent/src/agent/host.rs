@@ -1,4 +1,4 @@
-//! The settings of the process and its node that kube-proxy also makes.
+//! Sets the process limits and node sysctls that kube-proxy also sets.
 
 use std::fs;
 use std::path::Path;
@@ -22,7 +22,7 @@ pub fn prepare(options: &Options) -> Result<()> {
     // The localhost proxy needs a descriptor for each NodePort and two for each session.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the limit on open files")?;
-    // This also loads the module, whose sysctls do not exist before.
+    // This request deletes nothing, but loads the conntrack module, without which the sysctls do not exist.
     conntrack::Conntrack::open()?.delete_udp(Family::V4, Some(0), 0, |_| false)?;
     if options.flags.services { tune_conntrack(&options.configuration.conntrack) } else { Ok(()) }
 }
@@ -60,7 +60,7 @@ fn table_size(wanted: &Conntrack, cpus: i64) -> Option<i64> {
     (scaled > 0).then(|| if scaled > 1 << 20 { 1 << 20 } else { scaled.max(wanted.min.into()) })
 }
 
-/// All of them, not only those that this process may use.
+/// Counts all the machine's CPUs, not only those that this process may use.
 fn machine_cpus() -> i64 {
     use procfs::CurrentSI;
     procfs::KernelStats::current().map_or(1, |stats| stats.cpu_time.len() as i64)

@@ -26,7 +26,7 @@ use crate::sources::Sources;
 use crate::sources::api::{Api, Update, queries};
 
 pub fn main(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> ExitCode {
-    // A worker that died would leave the agent looking healthy, so it takes the process with it.
+    // Any panic ends the process, because the agent would still look healthy with a dead worker.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
@@ -137,7 +137,7 @@ fn start(
     }
 }
 
-/// Polled, since a ConfigMap's file changes through a swap of links that lead to it.
+/// Polls the file, because the kubelet updates a mounted ConfigMap by swapping symlinks.
 async fn changed(path: Option<&Path>) -> &Path {
     let Some(path) = path else { return std::future::pending().await };
     let content = || std::fs::read(path).ok();

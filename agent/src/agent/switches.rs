@@ -37,7 +37,7 @@ fn mark(state_dir: &Path, marker: &Path) -> io::Result<File> {
 }
 
 fn switch_off(feature: &dyn Feature, marker: &Path, flags: &Flags, nftables: &Nftables) -> Result<()> {
-    // A lock means that an agent with the same state directory runs the feature now.
+    // Without a marker there is nothing to remove. A locked marker means that another agent runs the feature now.
     if !File::open(marker).is_ok_and(|marker| marker.try_lock().is_ok()) {
         return Ok(());
     }

@@ -52,7 +52,7 @@ impl Output {
     }
 }
 
-/// Lines whose cells are padded into columns. No cell can move the cursor.
+/// Pads the cells into columns. Control characters become spaces, so that no cell can move the cursor.
 pub fn aligned(indent: usize, rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -> String {
     let printable = |cell: String| cell.replace(char::is_control, " ");
     let rows: Vec<Vec<_>> = rows.into_iter().map(|row| row.into_iter().map(printable).collect()).collect();

@@ -51,7 +51,7 @@ pub fn run(Arguments { output, flags }: Arguments, features: Arc<[Box<dyn Featur
     Ok(())
 }
 
-/// A running agent also knows whether its data is current.
+/// Unlike a standalone `doctor`, a running agent can also report whether its API data is stale.
 pub async fn answer(
     options: Arc<Options>,
     features: Arc<[Box<dyn Feature>]>,

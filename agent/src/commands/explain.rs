@@ -63,7 +63,7 @@ pub async fn answer(
         frontends.context("this agent runs with --services=false")
     };
     match (ask_features.await, health.staleness()) {
-        // What was not found may have been made since.
+        // With stale data, the object that was not found may have been created since.
         (Err(error), Some(stale)) => Err(anyhow!("{error:#}; {stale}")),
         (frontends, stale) => Ok(Explanation { stale, frontends: frontends? }),
     }

@@ -39,7 +39,7 @@ pub struct Status {
     /// The features' own sections, by their keys.
     #[serde(flatten)]
     sections: BTreeMap<String, serde_json::Value>,
-    /// The same sections for people. The command leaves them out of its JSON.
+    /// The same sections as text tables. `--output json` leaves them out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     tables: Vec<TextTable>,
 }

@@ -8,7 +8,7 @@ use crate::sources::api::{Object, Query};
 #[derive(Default)]
 pub struct Examination {
     pub findings: Vec<Finding>,
-    /// What the features must be allowed to list.
+    /// The API paths that the enabled features need permission to list.
     pub api_paths: Vec<String>,
 }
 
@@ -47,7 +47,7 @@ pub fn fault(detail: String, fix: &str) -> Result<Verdict> {
 }
 
 impl Examination {
-    /// A check that several features ask for runs once. One that cannot run is a fault, whose error says what to do.
+    /// Runs a check once, even if several features ask for it. An error counts as a fault, and should name the fix.
     pub fn check(&mut self, name: &str, check: impl FnOnce() -> Result<Verdict>) {
         if self.findings.iter().all(|finding| finding.check != name) {
             let failed = |error| Verdict { result: Grade::Fault, detail: format!("{error:#}"), fix: None };

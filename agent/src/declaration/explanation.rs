@@ -47,11 +47,11 @@ pub struct FrontendReport {
     pub address: SocketAddr,
     pub protocol: String,
     pub kind: String,
-    /// The owner, which after a conflict may not be the one that was asked about.
+    /// The Service that owns the frontend. After a conflict, it may not be the Service that the user asked about.
     pub service: Option<String>,
     pub affinity_seconds: Option<u32>,
     pub in_kernel: Option<bool>,
-    /// Why the Service has these earlier rules, and not those that it asks for.
+    /// Why the Service's current spec was refused, so that it still has its earlier rules.
     pub refusal: Option<String>,
     pub paths: Vec<ClientPath>,
 }
@@ -85,7 +85,7 @@ pub struct Endpoint {
 #[derive(Debug, Deserialize, Serialize)]
 pub struct PolicyVerdict {
     pub direction: String,
-    /// `None` where this node does not decide.
+    /// `None` if another node decides.
     pub allowed: Option<bool>,
     pub reason: String,
     /// The id of the rule that allows it, which is that rule's comment in nftables.

@@ -44,9 +44,9 @@ pub struct Declaration {
 /// What the agent does with a feature's rules when it starts with that feature turned off.
 #[derive(PartialEq, Eq)]
 pub enum WhenOff {
-    /// Nothing would update them, so in time they would drop traffic.
+    /// Remove the rules: nothing would update them, so in time they would drop traffic.
     Remove,
-    /// Running pods still depend on them.
+    /// Keep the rules: running pods still depend on them.
     Keep,
 }
 
@@ -56,7 +56,7 @@ impl Declaration {
         Self { name, tables: &[], pins: None, status_key: None, when_off: WhenOff::Remove, is_essential: true }
     }
 
-    /// The file which says that this agent wrote the feature's rules, and not another agent on the node.
+    /// The path of the marker file, which records that this agent, and not another on the node, wrote the rules.
     pub fn marker(&self, state_dir: &Path) -> Option<PathBuf> {
         (self.when_off == WhenOff::Remove).then(|| state_dir.join(self.name).with_extension("on"))
     }
@@ -78,7 +78,7 @@ impl Declaration {
 /// A feature that has started. The agent asks all of them in turn, in the order of the list of features.
 #[async_trait]
 pub trait Running: Send + Sync {
-    /// The plugin waits for this. The registry of local pods has just been refreshed.
+    /// Handles a request of the CNI plugin, which waits for the result. The local pods have just been read again.
     async fn serve_plugin(&self, _: &Request) -> Result<()> {
         Ok(())
     }
@@ -93,7 +93,7 @@ pub trait Running: Send + Sync {
         Vec::new()
     }
 
-    /// Gets what earlier features have said, and returns it with what this one knows.
+    /// Takes the answer of the features earlier in the list, and returns it with this feature's part added.
     async fn explain(&self, _: &Question, frontends: Frontends) -> Result<Frontends> {
         Ok(frontends)
     }

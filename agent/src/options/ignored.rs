@@ -1,4 +1,4 @@
-//! kube-proxy's settings that mean nothing here, and are accepted without a word.
+//! kube-proxy's settings that have no effect here, and are accepted silently.
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 

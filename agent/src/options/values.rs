@@ -106,7 +106,7 @@ pub enum BindAddress {
 textual!(BindAddress);
 
 impl BindAddress {
-    /// Applies one of the deprecated port flags, where zero is off.
+    /// Applies one of the deprecated port flags. Port zero turns the listener off.
     pub fn with_port(address: Option<Self>, port: Option<u16>) -> Option<Self> {
         match (address, port) {
             (_, None) | (Some(Self::Off | Self::At { port: Some(_), .. }), Some(1..)) => address,

@@ -1,4 +1,4 @@
-//! Retries: the waits grow, and a lasting problem gets one line in the log.
+//! Exponential backoff, which also keeps a persistent problem from being logged more than once.
 
 use std::fmt::Display;
 use std::time::Duration;

@@ -23,7 +23,7 @@ struct State {
     sources: BTreeMap<&'static str, SourceStatus>,
     /// Each worker's sources.
     dependencies: BTreeMap<&'static str, Vec<&'static str>>,
-    /// For each kind, the number of refused objects and the first of them.
+    /// For each kind, the number of refused objects, and up to `LISTED_REFUSALS` of them.
     refused: BTreeMap<&'static str, (usize, Vec<Refusal>)>,
 }
 
@@ -76,7 +76,7 @@ pub struct Staleness {
 }
 
 impl Staleness {
-    /// That of the source which has been stale the longest.
+    /// The staleness of the source that has been stale the longest.
     fn of<'a>(sources: impl Iterator<Item = &'a SourceStatus>) -> Option<Self> {
         let oldest = sources.filter(|source| source.state.is_stale()).min_by_key(|source| source.since)?;
         Some(Self { since: oldest.since, cause: oldest.cause.clone().unwrap_or_default() })
@@ -122,7 +122,7 @@ impl Health {
 
     pub fn set_source(&self, source: &'static str, state: SourceState, cause: Option<String>) {
         let sources = &mut lock(&self.0).sources;
-        // An outage keeps its start when its cause changes.
+        // Keep an outage's start time even if its cause changes.
         let ongoing = sources.get(source).filter(|old| old.state == state || old.state.is_stale() && state.is_stale());
         let since = ongoing.map_or_else(Timestamp::now, |old| old.since);
         sources.insert(source, SourceStatus { state, since, cause });
@@ -139,7 +139,7 @@ impl Health {
         for (name, feature) in &mut features {
             let sources = state.dependencies.get(name).into_iter().flatten().filter_map(|it| state.sources.get(it));
             let Some(stale) = Staleness::of(sources) else { continue };
-            // A problem of the feature's own stays visible.
+            // Staleness must not hide the feature's own error.
             if feature.state == FeatureState::Ready || feature.last_error.is_none() {
                 (feature.last_error, feature.last_error_time) = (Some(stale.to_string()), Some(stale.since));
             }
@@ -162,7 +162,7 @@ impl Health {
         Staleness::of(lock(&self.0).sources.values())
     }
 
-    /// Each with its kind.
+    /// The refused objects, each with its Kubernetes kind.
     pub fn refused(&self) -> Vec<(&'static str, Refusal)> {
         lock(&self.0)
             .refused

@@ -19,12 +19,12 @@ use super::seats::Seats;
 
 pub type Response = hyper::Response<Full<Bytes>>;
 
-/// The most that a request's head may take.
+/// The maximum size of the request line and headers.
 const MAX_HEAD: usize = 16 * 1024;
 
 /// Answers by path. Dropping the future closes its connections too.
 ///
-/// Clients share `seats` by address, so a flood closes its own connections and a probe always gets in.
+/// `seats` is shared out by client address, so a flooding client evicts its own connections and a probe gets in.
 pub async fn serve<F: Future<Output = Response> + Send>(
     listener: TcpListener,
     seats: Seats<IpAddr>,
@@ -50,7 +50,7 @@ pub async fn serve<F: Future<Output = Response> + Send>(
             server.timer(TokioTimer::new()).title_case_headers(true).half_close(true).max_buf_size(MAX_HEAD);
             seat.hold(server.serve_connection(TokioIo::new(stream), service_fn(respond))).await;
         });
-        // Lets the evicted connection close, and this one be read, before the next comes.
+        // Yield before the next accept, so that an evicted connection can close and this one can be read.
         yield_now().await;
     }
 }

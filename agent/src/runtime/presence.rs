@@ -1,7 +1,7 @@
-//! Which features run on this node. Each has one agent at a time, since each kernel object has one writer.
+//! Ensures that only one agent on the node runs each feature, so that each kernel object has one writer.
 //!
-//! An agent holds an abstract socket for each. All programs in the node's network see those, whatever their mounts,
-//! and they end with the process.
+//! An agent binds an abstract Unix socket for each of its features. Such a socket is visible throughout the node's
+//! network namespace, whatever the mounts, and disappears when the process exits.
 
 use std::io::{self, ErrorKind};
 use std::os::linux::net::SocketAddrExt;
@@ -51,7 +51,7 @@ fn try_claim(features: &[&str], state_dir: &Path) -> io::Result<Option<String>> 
             socket => sockets.push(socket?),
         }
     }
-    // Workers write until the process ends.
+    // Keep the sockets bound until the process exits, since the workers write until then.
     std::mem::forget(sockets);
     Ok(None)
 }

@@ -20,7 +20,7 @@ pub struct ProxyHealth {
 #[derive(Default)]
 struct State {
     eligible: bool,
-    /// Since when a change has waited for a sync to begin.
+    /// When the oldest change that no sync has picked up was queued.
     queued: Option<Instant>,
     families: BTreeMap<Family, FamilyState>,
 }
@@ -28,7 +28,7 @@ struct State {
 #[derive(Default)]
 struct FamilyState {
     updated: Option<Timestamp>,
-    /// Since when a change has waited for a sync to succeed.
+    /// When the oldest change that no sync has written was queued.
     behind: Option<Instant>,
 }
 
@@ -74,7 +74,7 @@ impl ProxyHealth {
         }
     }
 
-    /// Each of `families` is behind until it has written what was queued.
+    /// Marks each of `families` as behind, until its sync has written the queued changes.
     pub fn sync_began(&self, families: impl Iterator<Item = Family>) {
         let state = &mut *lock(&self.state);
         let since = state.queued.take().unwrap_or_else(Instant::now);

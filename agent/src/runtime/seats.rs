@@ -1,5 +1,5 @@
-//! A fixed number of connections or sessions, shared fairly. One holder may take all that nobody else wants.
-//! When all are taken, whoever has the most gives one up.
+//! Shares a fixed number of seats (connections or sessions) fairly among holders (clients or ports). One holder may
+//! take all the free seats. When none is free, the holder with the most loses one.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -33,7 +33,7 @@ impl<K: Copy + Eq + Hash> Seats<K> {
         Self { capacity, holders: Arc::default() }
     }
 
-    /// If need be, evicts the longest unused seat of the greediest holder, who may be `holder` itself.
+    /// If no seat is free, evicts the idlest seat of the holder that has the most, which may be `holder` itself.
     pub fn take(&self, holder: K) -> Seat<K> {
         if let Some((greediest, _)) = self.greediest_if_full(holder) {
             self.evict(greediest);
@@ -43,13 +43,13 @@ impl<K: Copy + Eq + Hash> Seats<K> {
         Seat { seats: self.clone(), holder, occupant }
     }
 
-    /// The same, but evicts only from a holder who would still have as many as `holder`.
+    /// Like `take`, but returns `None` if the eviction would leave its victim with fewer seats than `holder`.
     pub fn take_from_others(&self, holder: K) -> Option<Seat<K>> {
         let own = lock(&self.holders).get(&holder).map_or(0, Vec::len);
         self.greediest_if_full(holder).is_none_or(|(_, most)| most > own + 1).then(|| self.take(holder))
     }
 
-    /// With its number of seats. Among equals it is `taker`, and then the one that has been idle the longest.
+    /// The holder with the most seats, and their number. A tie goes to `taker`, then to the holder idle the longest.
     fn greediest_if_full(&self, taker: K) -> Option<(K, usize)> {
         let holders = lock(&self.holders);
         let is_full = holders.values().map(Vec::len).sum::<usize>() >= self.capacity;

@@ -1,4 +1,4 @@
-//! Hands out workers and tables. A feature borrows it while it starts, and keeps only the parts that it needs.
+//! Creates workers and managed tables. A feature borrows the `Runtime` at its start, and keeps only what it needs.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -16,7 +16,7 @@ use super::threads::lock;
 use super::udp_flows::{FlowMetrics, UdpFlows};
 use super::worker::{PendingWorker, Reconciler, Worker};
 
-/// For each table, what tells its worker that another program has changed it.
+/// For each table, the callback that tells its worker that another program has changed it.
 type Alarms = HashMap<&'static str, Box<dyn Fn() + Send>>;
 
 pub struct Runtime {

@@ -12,7 +12,7 @@ use super::worker::Due;
 #[derive(Clone, Copy)]
 pub struct TableSpec {
     pub name: &'static str,
-    /// The copy that protects pods while the table is loaded. A table that has one can also be locked.
+    /// The name of the copy that protects pods while this table is reloaded. A table that has one can also be locked.
     pub standby: Option<&'static str>,
     /// How soon it is repaired. After a flush of the ruleset, this also decides which table comes back first.
     pub repair: Due,

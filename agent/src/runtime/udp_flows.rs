@@ -46,7 +46,8 @@ impl UdpFlows {
         Ok(Self { reviews, worker, suspended: HashSet::new() })
     }
 
-    /// Call before a commit that changes these frontends, or an older review would delete their new flows.
+    /// Call before a commit that changes these frontends. Otherwise a review that still has their old endpoints would
+    /// delete their new flows.
     pub fn suspend(&mut self, frontends: impl Iterator<Item = Frontend>) {
         let Reviews { running, queued } = &mut *lock(&self.reviews);
         for frontend in frontends.filter(|frontend| frontend.protocol() == Protocol::Udp) {
@@ -88,7 +89,7 @@ impl Reconciler for Reviewer {
         };
         for (family, ports) in ports.into_iter().filter(|(_, ports)| !ports.is_empty()) {
             let (started, mut deleted) = (Instant::now(), 0);
-            // Each dump walks the kernel's whole table, so only a few ports are worth one each.
+            // Each dump walks the whole conntrack table, so for more than two ports we do one unfiltered dump.
             for port in if ports.len() > 2 { vec![None] } else { ports.into_iter().map(Some).collect() } {
                 deleted +=
                     self.conntrack.delete_udp(family, port, 0, |flow| lock(&self.reviews).running.is_stale(flow))?;
@@ -98,7 +99,7 @@ impl Reconciler for Reviewer {
             self.metrics.duration.get_or_create(&by_family(family)).observe(started.elapsed().as_secs_f64());
         }
         lock(&self.reviews).running = Review::default();
-        // Resting as long as the work took coalesces a burst, and leaves half a core free.
+        // Pause for as long as the sync took. That batches a burst of changes, and uses at most half a core.
         self.rest_until =
             Instant::now() + sync_started.elapsed().clamp(Duration::from_millis(20), Duration::from_secs(1));
         Ok(Progress::DONE)
@@ -126,7 +127,7 @@ impl FlowMetrics {
             ),
             deleted: metrics.add(&name("deleted_entries"), "Stale UDP flows deleted"),
         };
-        // A rate needs a zero to start from.
+        // Export the counters at zero, so that `rate()` sees their first increase.
         for label in packet_path::families().map(by_family) {
             let _ = (this.duration.get_or_create(&label), this.deleted.get_or_create(&label));
         }

@@ -28,7 +28,7 @@ pub trait Reconciler: Send + 'static {
     }
 }
 
-/// The state of a worker's sources. The worst of them counts.
+/// The worst state among a worker's sources.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Inputs {
     /// A first list is not complete.
@@ -52,7 +52,7 @@ pub enum Pace {
     Usual,
     /// Work is left, so sync again even without an event.
     AgainIn(Duration),
-    /// Events wait until then.
+    /// Do not sync before this time, even if events arrive.
     RestUntil(Instant),
 }
 
@@ -63,7 +63,7 @@ pub struct Due(Option<Duration>);
 impl Due {
     pub const NEVER: Self = Self(None);
     pub const NOW: Self = Self::after(Duration::ZERO);
-    /// Lets a burst of events end, and keeps two programs that fight over something from spinning.
+    /// A short delay, which batches a burst of events and avoids a busy loop if another program undoes our writes.
     pub const SOON: Self = Self::after(Duration::from_millis(50));
 
     pub const fn after(delay: Duration) -> Self {
@@ -141,7 +141,7 @@ impl<R: Reconciler> Worker<R> {
 /// A worker whose thread has not started. Subscribe it to its sources first, so that it knows what to wait for.
 #[must_use]
 pub struct PendingWorker<R> {
-    /// It also keeps the channel open, or the loop would spin once the last other handle is gone.
+    /// This handle also keeps the channel open. Otherwise the loop would spin once all other handles are dropped.
     worker: Worker<R>,
     inbox: Receiver<Message<R>>,
     health: Health,
@@ -159,7 +159,7 @@ impl<R: Reconciler> PendingWorker<R> {
         let (mut due, mut earliest) = (Instant::now(), Instant::now());
         let (mut inputs, mut waiters, mut reported) = (HashMap::new(), Vec::<Waiter>::new(), BTreeSet::new());
         loop {
-            // All that is queued is taken, so that a burst makes one sync.
+            // Drain the queue, so that a burst of events causes one sync.
             let first = self.inbox.recv_timeout(due.max(earliest).saturating_duration_since(Instant::now()));
             for message in first.into_iter().chain(self.inbox.try_iter()) {
                 let Due(delay) = match message {

@@ -32,7 +32,7 @@ pub struct LocalPod {
 pub struct Snapshot {
     /// By the name of their link.
     pub pods: BTreeMap<String, LocalPod>,
-    /// Those of the pods that still have a link, oldest first.
+    /// The hostPorts of the pods that still have a link, oldest first.
     pub host_ports: Vec<HostPort>,
 }
 
@@ -49,7 +49,7 @@ pub type Reading = Result<Arc<Snapshot>, String>;
 pub struct LocalPods(Worker<Registry>);
 
 impl LocalPods {
-    /// Brings each reading to the worker, which does not sync until it has had one.
+    /// Sends each reading to the worker, which does not sync before the first one.
     pub fn follow<R: Reconciler>(&self, worker: &Worker<R>, set: fn(&mut R, Reading) -> Due) {
         let worker = worker.clone();
         worker.set_input(NAME, Inputs::Incomplete);
@@ -109,7 +109,7 @@ impl Registry {
     fn read(&mut self) -> Result<Arc<Snapshot>> {
         let mut store = Store::open_soon(&self.state_dir, &mut self.netlink)?;
         if !self.lost_host_ports.is_empty() {
-            // The newest row wins a port, so one that is stored by now must not get an older owner.
+            // The newest row owns a port, so restoring an old row would take the port from a pod that has it by now.
             let stored = store.host_ports()?;
             self.lost_host_ports.retain(|port| stored.iter().all(|it| it.frontend != port.frontend));
             store.restore_host_ports(&self.lost_host_ports)?;

@@ -15,7 +15,7 @@ use crate::runtime::{Due, Inputs, Reconciler, Runtime, Worker};
 
 type LinkSubscriber = Box<dyn Fn(&Change) + Send>;
 
-/// A feature borrows it while it starts. Nothing is delivered until [`start`](Self::start), so nothing is missed.
+/// Features subscribe here as they start. Delivery begins only at [`start`](Self::start), so none misses an event.
 pub struct Sources {
     pub api: Api,
     /// `None` without our own pod network.

@@ -46,7 +46,7 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
     drop(store);
 
     let finish = |outer: Link| {
-        // While the link is still down.
+        // Have the pod's policies enforced while the link is still down.
         if config.details.network_policy {
             agent::ask::<()>(
                 &config.state_dir,
@@ -57,7 +57,8 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
         wiring.limit(&outer, config.limits())?;
         if !host_ports.is_empty() {
             agent::ask::<()>(&config.state_dir, &Request::SyncHostPorts)?;
-            // Lets the node reach the port on 127.0.0.1. It comes after the rules, which guard it.
+            // Lets the node reach the hostPort on 127.0.0.1. Set it only now that the rules protect the node's
+            // loopback.
             sysctl::set(&format!("net/ipv4/conf/{}/route_localnet", outer.name), 1)?;
         }
         Ok((outer, inner))

@@ -66,7 +66,7 @@ fn dispatch(environment: &Environment, input: impl Read, version: &mut Version) 
     }
 }
 
-/// A failure makes the node NotReady, so a full range is not one.
+/// A full range does not fail STATUS, because a failure makes the node NotReady.
 fn status(config: &Config) -> Result<(), Error> {
     Ok(Store::open(&config.state_dir, &mut Netlink::open()?)?.host_ports().map(drop)?)
 }

@@ -68,7 +68,7 @@ struct RuntimeConfig {
     bandwidth: Option<Bandwidth>,
 }
 
-// containerd capitalises the keys of the next two.
+// containerd capitalises the keys of `PortMapping` and `Bandwidth`.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct PortMapping {
@@ -156,7 +156,7 @@ impl Config {
     pub fn limits(&self) -> [Option<Limit>; 2] {
         let asked = self.details.runtime_config.as_ref().and_then(|runtime| runtime.bandwidth).unwrap_or_default();
         [(asked.ingress_rate, asked.ingress_burst), (asked.egress_rate, asked.egress_burst)].map(|(rate, burst)| {
-            // Runtimes have no burst to pass on, and send the largest integer instead.
+            // When a pod sets no burst, runtimes send the largest integer, which we treat as unset.
             let burst = (1..i32::MAX as u64).contains(&burst).then_some(burst / 8);
             (rate > 0).then_some(Limit { bytes_per_second: rate.div_ceil(8), burst })
         })

@@ -40,7 +40,7 @@ pub enum Error {
 pub struct Store {
     connection: Connection,
     path: PathBuf,
-    /// Last, so that the database is closed before the next process gets it.
+    /// Declared last, so that the database is closed before the lock is released.
     _lock: File,
 }
 
@@ -50,7 +50,7 @@ impl Store {
         Self::open_with(state_dir, node, File::lock)
     }
 
-    /// The same for the agent, which has other work and so waits only a moment.
+    /// Like `open`, but waits only briefly, since the agent has other work.
     pub fn open_soon(state_dir: &Path, node: &mut Netlink) -> Result<Self, Error> {
         Self::open_with(state_dir, node, |directory| {
             let deadline = Instant::now() + PATIENCE;
@@ -113,7 +113,7 @@ impl Store {
 
 fn connect(path: &Path) -> rusqlite::Result<Connection> {
     let connection = Connection::open(path)?;
-    // No commit waits for the disk. A power cut may undo the last few, whose pods it also ends.
+    // Commits do not wait for the disk. A power cut may undo the last few, but it also kills their pods.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     connection.execute_batch(
         "PRAGMA locking_mode = EXCLUSIVE; PRAGMA page_size = 1024; PRAGMA journal_mode = WAL;
@@ -129,7 +129,7 @@ fn explain(path: &Path, cause: rusqlite::Error) -> Error {
     let path = path.to_owned();
     let damaged = match cause.sqlite_error_code() {
         Some(ErrorCode::DiskFull) => return Error::DiskFull { path },
-        // Only SQLite's own word counts. A failed query or conversion may be our fault, and the leases are still good.
+        // Trust only SQLite's corruption codes. Any other error may be our own bug, with the leases intact.
         code => matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)),
     };
     if damaged && fs::rename(&path, path.with_extension("db.damaged")).is_ok() {

@@ -1,4 +1,4 @@
-//! The lease database. One process has it at a time.
+//! The lease database. Only one process has it open at a time.
 
 mod file;
 mod queries;

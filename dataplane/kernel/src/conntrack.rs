@@ -1,4 +1,4 @@
-//! Deletes flows, judging each as it streams past so that memory does not grow with the table.
+//! Deletes conntrack entries. Each is checked as the dump streams in, so memory does not grow with the table.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -40,7 +40,7 @@ impl Conntrack {
 
     /// Deletes the UDP flows that are `stale`, and counts them. A `port` only makes the search faster.
     ///
-    /// `zone` is that of the original direction alone, which only flows to the DNS cache have.
+    /// `zone` is the conntrack zone of the original direction. Only flows to the DNS cache have a nonzero one.
     pub fn delete_udp(
         &mut self,
         family: Family,
@@ -103,7 +103,7 @@ fn flow(entry: Attributes) -> Option<Flow> {
     })
 }
 
-/// The IPv6 attributes come two after their IPv4 twins.
+/// Each IPv6 attribute's number is that of its IPv4 counterpart plus two.
 fn address(tuple: Attributes, side: u16) -> Option<IpAddr> {
     let addresses = tuple.get(ADDRESSES)?;
     addresses.array::<4>(side).map(IpAddr::from).or_else(|| addresses.array::<16>(side + 2).map(IpAddr::from))

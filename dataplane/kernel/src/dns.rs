@@ -15,9 +15,10 @@ pub fn write(nftables: &Nftables, cache: IpAddr, mark: u32, zone: u16) -> Result
     let family = Family::of(cache);
     let dns = |port| [Protocol::Udp, Protocol::Tcp].map(|it| Rule::new(family).protocol(it).ports(port, 53..=53));
     let marked = || dns(Port).map(|rule| rule.marked(mark));
-    // Tracking that is set up first outranks the NOTRACK rules of node-local-dns, which would break the translation.
+    // Assigning a zone first overrides node-local-dns's later NOTRACK rules, which would break the translation.
     let tracked = |address, port| dns(port).map(|rule| rule.within(address, cache.into(), true).set_zone(0, false));
-    // In a zone of its own, one socket can have a translation for each path, and so move between them.
+    // Marked queries get their own conntrack zone. One socket can then have an entry for the cache and another for the
+    // cluster DNS, and switch between them.
     let prerouting = marked().map(|rule| rule.set_zone(zone, true)).into_iter().chain(tracked(Destination, Port));
     let chains = [
         Chain::filter("track-prerouting", Hook::Prerouting, before_conntrack::DNS_TRACKING, prerouting),

@@ -10,12 +10,12 @@ pub enum Error {
 }
 
 impl Error {
-    /// For `map_err`; `operation` completes "cannot".
+    /// For `map_err`. The message reads "cannot {operation}".
     pub(crate) fn during(operation: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
         |cause| Self::Netfilter { operation: operation.into(), cause }
     }
 
-    /// The same for eBPF, whose errors come in layers. The innermost says the most.
+    /// Like `during`, for eBPF's nested errors, of which the innermost is the most informative.
     pub(crate) fn bpf<E: Into<Box<dyn Cause>>>(operation: impl Into<String>) -> impl FnOnce(E) -> Self {
         |error| {
             let error = error.into();

@@ -10,7 +10,7 @@ use crate::xtables::{Chain, LegacyTable};
 use crate::{Error, Nftables};
 
 const IPTABLES: [&str; 3] = ["nat", "filter", "mangle"];
-/// Not `KUBE-FIREWALL`, which the kubelet shares, and which guards the `route_localnet` that stays on.
+/// Omits `KUBE-FIREWALL`: the kubelet shares it, and it protects loopback while `route_localnet` stays on.
 const CHAINS: [&str; 8] = [
     "SERVICES",
     "EXTERNAL-SERVICES",
@@ -29,7 +29,7 @@ fn removable(chains: &[Chain]) -> HashSet<&str> {
         name.strip_prefix("KUBE-").is_some_and(|it| CHAINS.contains(&it) || PREFIXES.iter().any(|p| it.starts_with(p)))
     };
     let mut removable: HashSet<_> = chains.iter().map(|chain| &*chain.name).filter(is_theirs).collect();
-    // These two are the holes through which Services pass such a firewall.
+    // If the firewall drops by default, Service traffic passes only thanks to these two chains.
     for (built_in, hole) in [("FORWARD", "KUBE-FORWARD"), ("INPUT", "KUBE-NODEPORTS")] {
         if chains.iter().any(|chain| chain.name == built_in && chain.drops_by_default) {
             removable.remove(hole);

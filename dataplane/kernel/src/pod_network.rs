@@ -9,7 +9,8 @@ use crate::nft::Field::{Destination, Port, Source};
 use crate::nft::{Batch, Chain, Element, Holds, Hook, Rule, Set, TableId, Verdict};
 use crate::{Error, Nftables};
 
-/// Older agents only masquerade here. Under this name, going back to one replaces the guards too.
+/// Older agents use this name for a table that only masquerades. We keep it so that a rollback replaces the whole
+/// table.
 pub const TABLE: &str = "nodeweir-masquerade";
 pub const STANDBY: &str = "nodeweir-masquerade-standby";
 
@@ -80,7 +81,7 @@ impl PodNetworkTable {
         nftables.counted(TableId { family, name: TABLE }, &forgery.chain())
     }
 
-    /// New sets come in one transaction, and the rules move to them in the next.
+    /// Creates new sets in one transaction, and switches the rules to them in the next.
     pub fn update(&mut self, guards: Guards) -> Result<(), Error> {
         if guards == self.guards {
             return Ok(());
@@ -112,19 +113,20 @@ fn hooks(family: Family, guards: &Guards, [nodes, own_and_tunnelled, exempt]: &[
     let (Guards { own_range, tunnel_port, .. }, nodes) = (guards, nodes.set());
     let rule = || Rule::new(family);
     let to_tunnel_port = || rule().protocol(Protocol::Udp).ports(Port, *tunnel_port..=*tunnel_port);
-    // A forwarded packet could leave masqueraded as this Node. A translated one may have been so on another.
+    // Check forwarded packets too, since masquerading would give them this Node's address. Drop DNATed packets as well,
+    // since another Node may have masqueraded them.
     let intruders = [
         to_tunnel_port().vxlan(tunnel::NETWORK_ID).member(&nodes, &[Source], false),
         to_tunnel_port().vxlan(tunnel::NETWORK_ID).translated(),
     ];
     let intruders = intruders.map(|rule| rule.then(Verdict::Goto(Forgery::Tunnel.chain())));
-    // Or a Service or a hostPort on the tunnel's port would get what Nodes send each other.
+    // Exempt tunnel traffic between Nodes from DNAT, or a Service or a hostPort on that port would capture it.
     let between_nodes = to_tunnel_port().member(&nodes, &[Source], true).member(&nodes, &[Destination], true);
     let between_nodes = [between_nodes.keep_destination()];
     let masquerade = own_range.iter().flat_map(|&own| {
         [
             rule().within(Source, own, true).member(&exempt.set(), &[Destination], false).masquerade(),
-            // Only an address of our range brings the reply back through the tunnel.
+            // Replies come back through the tunnel only if the source is in this node's pod range.
             rule().leaves_on(tunnel::LINKS).within(Source, own, false).masquerade(),
         ]
     });
@@ -143,19 +145,20 @@ fn hooks(family: Family, guards: &Guards, [nodes, own_and_tunnelled, exempt]: &[
     ]
 }
 
-/// Strict reverse-path filtering wherever the path is ours, whatever the node's `rp_filter`.
+/// Strict reverse-path filtering for pod links, the tunnel and their ranges, whatever the node's `rp_filter`.
 fn source_checks(family: Family, guards: &Guards, own_and_tunnelled: &Ranges) -> Vec<Rule> {
     let Guards { own_address, excluded, .. } = guards;
     let rule = || Rule::new(family);
     let check = |rule: Rule| rule.has_no_way_back().then(Verdict::Goto(Forgery::Source.chain()));
     let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true);
     let mut of_pod_ranges = rule().member(&own_and_tunnelled.set(), &[Source], true);
-    // Other nodes' pods reach an excluded Node outside the tunnel, with their own addresses.
+    // If this Node's address is excluded from masquerading, remote pods reach it outside the tunnel, with pod
+    // addresses.
     if let Some(own) = own_address.filter(|own| excluded.iter().any(|range| range.contains(own))) {
         of_pod_ranges = of_pod_ranges.within(Destination, own.into(), false);
     }
     let mut rules = vec![check(pods()), pods().then(Verdict::Accept), check(of_pod_ranges)];
-    // And that Node answers through the tunnel, with its own.
+    // An excluded Node replies through the tunnel, with its Node address as the source.
     rules.extend(excluded.iter().map(|&range| rule().within(Source, range, true).then(Verdict::Accept)));
     rules.push(check(rule().arrives_on(tunnel::LINKS, true).member(&own_and_tunnelled.set(), &[Source], false)));
     rules

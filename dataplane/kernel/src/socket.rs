@@ -59,7 +59,7 @@ impl Socket {
 
     /// Sends a batch that asks for no acknowledgements. A failure has the first refused sequence number.
     pub fn transact(&mut self, batch: &[u8]) -> Result<(), (Option<u32>, io::Error)> {
-        // A batch must be one datagram. In a user namespace only the capped option is allowed.
+        // A batch must fit in one datagram. A user namespace forbids `SO_SNDBUFFORCE`, so fall back to `SO_SNDBUF`.
         let _ = setsockopt(self, sockopt::SndBufForce, &batch.len().max(DATAGRAM))
             .or_else(|_| setsockopt(self, sockopt::SndBuf, &batch.len().max(DATAGRAM)));
         self.inner.send(batch).map_err(|error| (None, error))?;

@@ -11,7 +11,7 @@ use crate::netlink::address_family;
 use crate::{Error, Netlink};
 
 pub const LOOPBACK: u32 = 1;
-/// The metric that marks a passive address as ours.
+/// The metric that marks an address from `add_passive_address` as ours.
 const PASSIVE: u32 = 0x6e77;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ impl Address {
         message.header.family = address_family(Family::of(self.net.addr()));
         message.header.index = self.link;
         message.header.prefix_len = self.net.prefix_len();
-        // Our addresses are unique by construction, and detection would keep them unusable for a second.
+        // Skip duplicate address detection: our addresses are unique, and it would keep them unusable for a second.
         message.header.flags = AddressHeaderFlags::Nodad;
         message.attributes = vec![AddressAttribute::Local(self.net.addr()), AddressAttribute::Address(self.net.addr())];
         message
@@ -62,7 +62,7 @@ impl Netlink {
     /// Adds an address that the node answers on, but never picks as its own source.
     pub fn add_passive_address(&mut self, ip: IpAddr) -> Result<(), Error> {
         let mut message = Address { link: LOOPBACK, net: ip.into() }.message();
-        // The scope does it for IPv4, and a preferred lifetime of zero for IPv6.
+        // Host scope keeps an IPv4 address from being chosen as a source. For IPv6, a zero preferred lifetime does.
         message.header.scope = AddressScope::Host;
         let mut lifetimes = CacheInfo::default();
         lifetimes.ifa_valid = u32::MAX;

@@ -8,7 +8,7 @@ pub struct Error {
 }
 
 impl Error {
-    /// For `map_err`; `operation` completes "cannot".
+    /// For `map_err`. The message reads "cannot {operation}".
     pub(crate) fn during(operation: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self { operation: operation.to_string(), cause }
     }
@@ -23,7 +23,7 @@ impl Error {
     }
 }
 
-/// `None` for what is not there.
+/// Turns the error for a missing link, route or file into `None`.
 pub(crate) fn optional<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
     match outcome {
         Err(error) if error.is_missing() => Ok(None),

@@ -37,7 +37,7 @@ impl Netlink {
         self.exchange(request, NLM_F_ACK | flags).map(|(answers, _)| answers).map_err(Error::during(operation))
     }
 
-    /// Starts again if the kernel's list changes under it, since entries could then be missing.
+    /// Restarts a dump that a concurrent change has interrupted, since entries could be missing from it.
     pub(crate) fn dump(
         &mut self,
         operation: &str,

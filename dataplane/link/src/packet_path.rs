@@ -7,8 +7,8 @@ use nodeweir_model::Family;
 
 /// The families that the plugin and every feature serve: those that the kernel has.
 ///
-/// `disable_ipv6` is ignored. It can differ from link to link and change at any time, so a pod could get an address
-/// that no table polices.
+/// We ignore `disable_ipv6`. It can differ from link to link and change at any time, so obeying it could leave a pod
+/// with an address that no table filters.
 pub fn families() -> impl Iterator<Item = Family> {
     Family::ALL.into_iter().filter(|&family| has_family(family))
 }
@@ -24,7 +24,7 @@ pub const MASQUERADE_MARK_BIT: u8 = 14;
 /// The default conntrack zone of queries to the DNS cache. All other traffic is in zone 0.
 pub const DNS_ZONE: u16 = 53;
 
-/// The priority of our clsact filters. A priority takes filters of one kind only, and other programs favour 1.
+/// The priority of our clsact filters. All filters at one priority must be of one kind, and other programs favour 1.
 pub const CLSACT_PRIORITY: u16 = 119;
 
 /// Filter chains on the prerouting and output hooks that run before conntrack, in their order.

@@ -68,7 +68,7 @@ impl Writer<'_> {
                 mac: link.mac,
                 mtu: link.mtu,
                 up: link.up,
-                // Ours are host addresses. The kernel adds a link-local one, which stays.
+                // We add only /32 and /128 addresses. Ignore the link-local one that the kernel adds.
                 addresses: addresses
                     .filter(|net| net.prefix_len() == net.max_prefix_len())
                     .map(|net| net.addr())

@@ -12,7 +12,7 @@ use crate::{Error, Link, Netlink};
 const TBF_PARAMETERS: u16 = 1;
 const TBF_RATE: u16 = 4;
 const TBF_BURST: u16 = 6;
-/// After the filters of others, which a redirect would hide packets from.
+/// Our redirect runs after other programs' filters, since it would hide packets from them.
 const REDIRECT_PRIORITY: u32 = 0xf000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,7 +12,7 @@ pub fn get(name: &str) -> Result<i64, Error> {
     value.map_err(Error::during(format_args!("read sysctl {name}")))
 }
 
-/// Writes only a value that differs, so that a read-only `/proc/sys` which is already right will do.
+/// Skips the write if the value is already right, so that it succeeds on a read-only `/proc/sys`.
 pub fn set(name: &str, value: i64) -> Result<(), Error> {
     if get(name)? == value {
         return Ok(());
@@ -31,7 +31,8 @@ pub fn enable_forwarding(family: Family) -> Result<(), Error> {
         return set("net/ipv4/ip_forward", 1);
     }
     if get(IPV6)? == 0 {
-        // A router ignores advertisements unless told otherwise, and the node would lose its default route.
+        // With forwarding on, the kernel ignores router advertisements unless `accept_ra` is 2. The node would then
+        // lose its default route.
         let links = fs::read_dir("/proc/sys/net/ipv6/conf").map_err(Error::during("list IPv6 settings"))?;
         for link in links.flatten().filter_map(|link| link.file_name().into_string().ok()) {
             let accept = format!("net/ipv6/conf/{link}/accept_ra");

@@ -1,11 +1,11 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-/// A set whose members stay while anything holds them, and which knows what came and went.
+/// A reference-counted set that tracks which members were added and removed.
 #[derive(Debug)]
 pub(crate) struct Counted<T> {
     holders: HashMap<T, u32>,
-    /// Members that came (`true`) or went since the last [`settle`](Self::settle).
+    /// Members added (`true`) or removed since the last [`settle`](Self::settle).
     moved: HashMap<T, bool>,
 }
 
@@ -16,7 +16,7 @@ impl<T> Default for Counted<T> {
 }
 
 impl<T: Clone + Eq + Hash> Counted<T> {
-    /// Says whether it is the first holder.
+    /// Returns whether this was the first reference.
     fn hold(&mut self, member: &T) -> bool {
         let holders = self.holders.entry(member.clone()).or_default();
         *holders += 1;
@@ -27,7 +27,7 @@ impl<T: Clone + Eq + Hash> Counted<T> {
         first
     }
 
-    /// Says whether it was the last holder.
+    /// Returns whether this was the last reference.
     fn release(&mut self, member: &T) -> bool {
         let Some(holders) = self.holders.get_mut(member) else { return false };
         *holders -= 1;
@@ -39,7 +39,7 @@ impl<T: Clone + Eq + Hash> Counted<T> {
         last
     }
 
-    /// Holds or releases, and says whether that made it come or go.
+    /// Takes or drops a reference, and returns whether that added or removed the member.
     pub fn adjust(&mut self, member: &T, hold: bool) -> bool {
         if hold { self.hold(member) } else { self.release(member) }
     }
@@ -55,7 +55,7 @@ impl<T: Clone + Eq + Hash> Counted<T> {
         self.holders.get_key_value(member).map(|(held, _)| held)
     }
 
-    /// What came and what went since the last call.
+    /// The members added, and the members removed, since the last call.
     pub fn settle(&mut self) -> [Vec<T>; 2] {
         let (mut came, mut went) = (Vec::new(), Vec::new());
         for (member, is_held) in std::mem::take(&mut self.moved) {

@@ -2,7 +2,7 @@ use std::fmt;
 
 use sha2::{Digest as _, Sha256};
 
-/// A name that follows from content, and has no user's text in it. It is too long for a tenant to match another's.
+/// A content hash, used as a name without user-supplied text. It is too long for a tenant to forge a collision.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest([u8; 12]);
 

@@ -1,6 +1,6 @@
-//! Which UDP flows must be forgotten.
+//! Decides which UDP conntrack entries must be deleted.
 //!
-//! A UDP sender keeps its flow alive for ever, and with it the translation of its first packet.
+//! A client that keeps sending keeps its entry alive, and so stays with the endpoint that its first packet got.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -11,7 +11,7 @@ use crate::{Family, Frontend, Protocol};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Flow {
     pub addressed_to: SocketAddr,
-    /// The same, if the flow was not translated.
+    /// Equal to `addressed_to` if the flow was not translated.
     pub delivered_to: SocketAddr,
 }
 
@@ -20,7 +20,7 @@ pub struct Flow {
 pub enum Allowed {
     /// Sorted.
     Endpoints(Arc<[SocketAddr]>),
-    /// The frontend is gone, so whatever now listens at its address keeps its flows.
+    /// The frontend is gone. Only untranslated flows stay, since they go to whatever now listens at its address.
     Untranslated,
 }
 

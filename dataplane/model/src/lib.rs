@@ -17,7 +17,7 @@ pub use digest::Digest;
 pub use mac::Mac;
 pub use net::{Family, Frontend, PerFamily, Protocol};
 
-/// An object that is past a limit, or that the kernel does not take.
+/// An object whose rules are not installed, because it exceeds a limit or the kernel rejects them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
     pub object: services::Name,

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 pub const PROBE_PERIOD: Duration = Duration::from_millis(100);
-/// With the period, this finds a hang within 400 ms.
+/// Together with the probe period, this detects a hang within 400 ms.
 pub const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
-/// Answers in a row before traffic returns, so that a cache which stutters stays out.
+/// The consecutive answers needed before traffic returns, so that a flapping cache gets none.
 const PROOF: u32 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -67,7 +67,7 @@ impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 pub trait Packet {
     fn read<T: Plain>(&self, offset: usize) -> Option<T>;
-    /// The same, but without a call where the bytes are in the packet's first part. `OFFSET` is small.
+    /// Like `read`, but needs no helper call if the bytes are in the packet's linear data. `OFFSET` must be small.
     fn read_header<T: Plain, const OFFSET: usize>(&self) -> Option<T>;
     fn ether_type(&self) -> u16;
     fn add_mark(&self, bits: u32);

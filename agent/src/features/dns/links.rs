@@ -1,4 +1,4 @@
-//! Keeps the program on the node's end of every pod's veth.
+//! Keeps the eBPF program attached to the node's end of every pod's veth.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -37,7 +37,7 @@ pub fn start(hook: Hook, program: Program, runtime: &Runtime, sources: &mut Sour
 }
 
 impl Links {
-    /// In a container, the node's uplink is such a veth too.
+    /// Leaves out uplinks: when the node is a container, its uplink is also a veth into another namespace.
     fn pod_links(&mut self) -> Result<Vec<Link>> {
         let mut links = self.netlink.links()?;
         links.retain(|link| link.kind == "veth" && link.peer_is_elsewhere);

@@ -64,7 +64,7 @@ impl Feature for Dns {
     fn clean_up(&self, cleanup: &mut Cleanup) {
         let is_uninstall = cleanup.is_uninstall;
         cleanup.netlink_step(|netlink| {
-            // This removes clsact filters. Under tcx the program ends with its pins.
+            // This removes clsact filters. A tcx attachment ends when its pin is removed.
             netlink.links()?.iter().filter(|link| link.kind == "veth").for_each(|link| DnsProgram::detach(&link.name));
             // When the feature is only turned off, the cache may still be listening on its address.
             let addresses = if is_uninstall { netlink.delete_passive_addresses()? } else { Vec::new() };

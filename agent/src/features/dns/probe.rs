@@ -17,15 +17,15 @@ pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>
     let family = Family::of(cache);
     let mut first = true;
     let failovers = |cause| failovers.get_or_create_owned(&[("ip_family", family.name()), ("cause", cause)]);
-    // A rate needs a zero to start from.
+    // Export the counters at zero, so that `rate()` sees their first increase.
     let _ = ["hung", "absent"].map(failovers);
-    // An earlier run's verdict holds until the first probe.
+    // Until the first probe, keep the cache state that the previous agent left in the eBPF map.
     let mut watchdog = Watchdog::new(lock(program).cache_answers(family));
     loop {
         let started = Instant::now();
         let outcome = probe(cache);
         let changed = watchdog.observe(outcome);
-        // Written each time, since a change of the cluster DNS Service resets it.
+        // Write the flag after every probe, because a change of the cluster DNS Service can reset it.
         if let Err(error) = lock(program).set_cache_answers(family, watchdog.trusts()) {
             error!("{error}");
         }

@@ -43,7 +43,7 @@ pub fn start(flags: DnsFlags, program: Program, runtime: &Runtime, sources: &mut
 }
 
 impl Reconciler for Steering {
-    /// The cache needs its address even while the API server is away.
+    /// The cache needs its address even while the API server is unreachable.
     const WAITS_FOR_LISTS: bool = false;
 
     fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
@@ -66,7 +66,7 @@ impl Reconciler for Steering {
                     .map(drop)
             };
             self.table.write(family, load, |()| Ok(()))?;
-            // Until the API server has answered, an earlier run's settings stand.
+            // Until the first list arrives, keep the settings that the previous agent left in the eBPF map.
             if is_listed {
                 let (cluster_dns, service) =
                     (self.cluster_dns.iter().find(|&&ip| family.has(ip)), &flags.cluster_dns_service);

@@ -1,4 +1,4 @@
-//! Puts a claim's devices into a sandbox, and takes them back from any point of that.
+//! Moves a claim's devices into a sandbox, and returns them to the node, even from a half-finished move.
 
 use std::path::{Path, PathBuf};
 
@@ -26,7 +26,7 @@ fn ifb_name(attachment: &Attachment) -> String {
 }
 
 impl Site {
-    /// A veth or a VLAN would die with its namespace, so a mount of ours keeps that alive.
+    /// The path of our mount that keeps the pod's namespace alive. A veth or a VLAN would be destroyed with it.
     fn hold(&self, claim: &Prepared) -> PathBuf {
         self.folders.state_dir.join("netns").join(&claim.uid)
     }
@@ -49,7 +49,7 @@ impl Site {
     fn configure(&self, attachment: &Attachment, link: &Link, pod: &mut Netlink, namespace: &Namespace) -> Result<()> {
         let (pins, granted): (_, Vec<_>) =
             (attachment.pins(&self.folders.bpf_dir), attachment.addresses.iter().map(|it| it.addr()).collect());
-        // Before the link is up, so that no frame goes unchecked.
+        // Attach the guard before the link is up, so that no frame goes unchecked.
         let mut guard = Guard::load(&pins, link.mac.0, attachment.guard.then_some(&granted))?;
         namespace.run(|| Ok(guard.attach(self.hook, &link.name, &pins)))??;
         if let Some(bits) = attachment.bits_per_second {
@@ -72,7 +72,7 @@ impl Site {
         Ok(())
     }
 
-    /// Does nothing if all is back.
+    /// Returns the claim's devices to the node. Does nothing if they are already there.
     pub fn release(&self, claim: &Prepared) -> Result<()> {
         let (home, mut node) = (Namespace::current()?, Netlink::open()?);
         let mut pod = self.enter(claim);
@@ -86,7 +86,7 @@ impl Site {
         Ok(Namespace::let_go(&self.hold(claim))?)
     }
 
-    /// After a reboot the file is there, but holds no namespace.
+    /// Opens a netlink socket in the pod's namespace. After a reboot the mount point exists, but holds no namespace.
     fn enter(&self, claim: &Prepared) -> Option<Netlink> {
         Namespace::open(&self.hold(claim)).and_then(|namespace| namespace.run(Netlink::open)).ok()
     }
@@ -120,7 +120,7 @@ fn bring_in(attachment: &Attachment, node: &mut Netlink, pod: &mut Netlink, name
     Ok(pod.existing_link(name)?)
 }
 
-/// By its tag, or else by its name, since a privileged pod can change either.
+/// Finds the device by its alias, or else by its name, since a privileged pod can change either.
 fn find(attachment: &Attachment, pod: &mut Netlink) -> Result<Option<Link>> {
     let kind = match attachment.mode {
         Mode::Move => attachment.device.kind.trim_start_matches("physical"),

@@ -23,9 +23,9 @@ use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 use crate::sources::api::{Node, queries};
 
-/// Lets a new veth get the route that shows it to be a pod's.
+/// Gives a new veth time to get the host route by which we recognise it as a pod's.
 const SETTLE: Duration = Duration::from_millis(250);
-/// How soon we see that a NIC inside a pod has lost its carrier. No event tells us.
+/// How often we poll the carrier of NICs inside pods, for which we get no link events.
 const CARRIER_PERIOD: Duration = Duration::from_secs(5);
 
 /// The driver's state as of its last sync.
@@ -139,7 +139,7 @@ impl Driver {
         Ok(())
     }
 
-    /// After a reboot the link's name may belong to another NIC, even to the uplink.
+    /// Checks that each device is still the prepared NIC. After a reboot its name may be another's, even the uplink's.
     fn confirm(&mut self, claim: &Prepared) -> Result<()> {
         let offered = self.offered()?;
         for device in claim.attachments.iter().map(|attachment| &attachment.device) {
@@ -158,7 +158,7 @@ impl Driver {
         self.uids(|claim| claim.state.sandbox() == Some(id)).iter().try_for_each(|uid| self.release(uid).map(drop))
     }
 
-    /// Makes up for what the runtime did while we were not connected.
+    /// Handles the sandboxes that started or stopped while NRI was disconnected.
     pub fn catch_up(&mut self, sandboxes: &[Sandbox]) {
         let live: Vec<_> = sandboxes.iter().filter(|it| it.is_alive()).collect();
         let vanished = self.uids(|claim| claim.state.sandbox().is_some_and(|id| live.iter().all(|it| it.id != id)));

@@ -10,7 +10,7 @@ use nodeweir_link::{Error, Link, Netlink, Target};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// Empty is hardware. Bridges, tunnels and the like cannot be handed to a pod.
+/// The link kinds that we offer; hardware has an empty kind. Bridges, tunnels and the like cannot be handed to a pod.
 const KINDS: [&str; 7] = ["", "veth", "vlan", "macvlan", "ipvlan", "bond", "dummy"];
 /// How the common CNI plugins name the node's end of a pod's veth.
 const POD_LINKS: [&str; 7] = [nodeweir_model::POD_LINK_PREFIX, "veth", "cali", "lxc", "eni", "gke", "azv"];
@@ -31,7 +31,7 @@ pub struct Device {
     pub numa_node: Option<u32>,
     pub is_virtual_function: bool,
     pub virtual_functions: Option<u32>,
-    /// It is up, and nothing is at the other end.
+    /// The link is up, but has no carrier.
     pub lost_carrier: bool,
 }
 
@@ -64,13 +64,13 @@ impl Device {
         }
     }
 
-    /// In bits a second. A link that is down has no speed, and counts as the slowest in common use.
+    /// In bits per second. A link of unknown speed, such as one that is down, counts as 1 Gbit/s.
     pub fn bandwidth(&self) -> u64 {
         u64::from(self.megabits.unwrap_or(1000)) * 1_000_000
     }
 }
 
-/// The name itself where it can be, or else a likeness that no other name shares.
+/// Returns the link's name if that is a DNS label. Otherwise sanitises it, and adds a hash to keep it unique.
 fn label(name: &str) -> String {
     let plain: String =
         name.chars().map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' }).collect();
@@ -84,7 +84,7 @@ pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], patterns: &[Pat
 
     let holding = netlink.addresses()?.into_iter().filter(|address| node_addresses.contains(&address.net.addr()));
     let uplinks: HashSet<_> = holding.map(|address| address.link).chain(netlink.default_links()?).collect();
-    // What carries an uplink is enslaved to it or is its parent, and so on down.
+    // Find every link that carries an uplink: its bond or bridge members and its parent, recursively.
     let stack = |index| std::iter::successors(Some(index), move |&index| parent(index)).take(8);
     let mut carriers = uplinks;
     for _ in 0..8 {

@@ -20,7 +20,7 @@ pub struct Lifecycle {
     pub driver: Worker<Driver>,
     pub snapshot: watch::Receiver<Snapshot>,
     pub nri_connected: AtomicBool,
-    /// Held through a prepare or an unprepare, which go to the API server and back.
+    /// Serialises prepare and unprepare calls, including their requests to the API server.
     turn: Mutex<()>,
 }
 
@@ -82,8 +82,8 @@ impl Lifecycle {
         self.driver.ask(move |driver| driver.forget(&second)).await
     }
 
-    /// The kubelet does not prepare a claim again for a later pod, so its sandbox is the first we hear of it.
-    /// Hands such claims over, and returns whether every claim that the pod might have could be read.
+    /// Hands over prepared claims that are now reserved for this sandbox's pod, since the kubelet does not prepare a
+    /// claim again for a later pod. Returns `false` if a claim that the pod might use could not be read.
     pub async fn check_new_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
         let Sandbox { namespace, pod_uid, .. } = sandbox;
         let candidates = self.all().into_iter().filter(|it| it.namespace == *namespace && it.pod_uid != *pod_uid);
@@ -101,7 +101,7 @@ impl Lifecycle {
         Ok(complete)
     }
 
-    /// For a sandbox that started unchecked: its pod may be the next consumer of a claim whose NIC is idle.
+    /// Retries an incomplete `check_new_sandbox`, since the pod may be the next consumer of a claim whose NIC is idle.
     pub async fn check_later(self: Arc<Self>, sandbox: Sandbox) {
         let mut backoff = Backoff::up_to(Duration::from_secs(10));
         let is_idle = |claim: &Prepared| claim.namespace == sandbox.namespace && !claim.state.is_attached();
@@ -121,12 +121,12 @@ impl Lifecycle {
 
     pub async fn attach(&self, sandbox: Sandbox) -> Result<()> {
         let outcome = self.driver.ask(move |driver| driver.sandbox_started(&sandbox)).await;
-        // The sync begins to watch the devices' carrier.
+        // Ask for a sync, which starts polling the devices' carrier.
         self.driver.tell(|_| Due::SOON);
         outcome
     }
 
-    /// Before an exit: no more claims are prepared, and those that were get a moment to meet their sandboxes.
+    /// Call before exiting. Stops preparing claims, and waits briefly for the prepared ones to be attached.
     pub async fn wind_down(&self) {
         self.nri_connected.store(false, Ordering::Relaxed);
         let mut snapshot = self.snapshot.clone();

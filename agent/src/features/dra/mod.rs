@@ -1,7 +1,7 @@
 //! A DRA driver for secondary NICs.
 //!
-//! The kubelet prepares a claim, which decides and stores everything. The runtime then reports the
-//! pod's sandbox through NRI, and the stored plan is carried out in it.
+//! When the kubelet asks us to prepare a claim, we plan its devices and store the plan. When the runtime then reports
+//! the pod's sandbox through NRI, we carry out the plan in that sandbox.
 
 mod api;
 mod attach;
@@ -72,7 +72,7 @@ impl Feature for Dra {
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
         let (folders, node_name) = (options.flags.folders.clone(), &options.node_name);
-        // Each claim then fails with the reason, and the devices are still offered and returned.
+        // Go on without eBPF: each claim then fails with the reason, but we still offer and return devices.
         if let Err(error) = bpf::prepare(&folders.bpf_dir) {
             tracing::warn!("{error}");
         }

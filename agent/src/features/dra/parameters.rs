@@ -41,7 +41,7 @@ pub struct Interface {
     pub addresses: Vec<IpNet>,
 }
 
-/// What claims may ask. With `limits`, all that it does not allow is refused, but for the name.
+/// What a class lets its claims set. If it has `limits`, a claim may set only the interface name and what they allow.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct Limits {
@@ -55,7 +55,7 @@ struct Limits {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Parameters {
-    /// Allowed, since Kubernetes suggests them.
+    /// Accepted because Kubernetes suggests `apiVersion` and `kind` in opaque parameters.
     api_version: Option<String>,
     kind: Option<String>,
     pub interface: Interface,

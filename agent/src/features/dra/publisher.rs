@@ -26,7 +26,7 @@ pub struct Publisher {
     api: Client,
     tasks: Handle,
     inventory: Option<Inventory>,
-    /// What we sent, and not what came back, which lacks the fields of features that are off.
+    /// The inventory as we sent it. The API server's copy lacks the fields whose feature gates are off.
     published: Option<Inventory>,
     /// The names of our slices in the API server.
     slices: BTreeSet<String>,
@@ -63,7 +63,7 @@ impl Publisher {
         let (api, parts) = (&self.api, inventory.devices.chunks(SLICE));
         let names: Vec<_> = (0..parts.len()).map(|number| format!("nodeweir-{number}-{}", api.node_name)).collect();
         if self.published.as_ref() != Some(&inventory) || !names.iter().all(|name| self.slices.contains(name)) {
-            // The generation must rise, also across a restart, and the time does that without being stored.
+            // The generation must rise even across a restart. Using the time ensures that without storing a counter.
             let generation = Timestamp::now().as_millisecond();
             for (name, devices) in names.iter().zip(parts) {
                 api.write_resource_slice(name, &inventory.node_uid, (generation, names.len()), devices).await?;
@@ -80,7 +80,7 @@ impl Publisher {
 }
 
 impl Reconciler for Publisher {
-    /// A cluster without the DRA API never lists, and must not keep the agent from being ready.
+    /// Without the DRA API the first list never completes, which must not keep the agent from being ready.
     const WAITS_FOR_LISTS: bool = false;
 
     fn sync(&mut self, inputs: Inputs) -> Result<Progress> {

@@ -66,7 +66,7 @@ struct Stored {
 impl From<Stored> for State {
     fn from(Stored { leasing, sandbox, attached, failure }: Stored) -> Self {
         match (sandbox, failure) {
-            // Whatever else it says, no device has moved before the leases were complete.
+            // Ignore the other fields: no device moves before leasing is complete.
             _ if leasing => Self::Leasing,
             (None, None) => Self::Prepared,
             (None, Some(cause)) => Self::Failed { cause },

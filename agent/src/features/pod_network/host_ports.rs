@@ -61,7 +61,7 @@ impl Reconciler for HostPorts {
         addresses.retain(|&ip| ip != Family::V6.localhost());
         self.flows.suspend(self.mappings.keys().chain(wanted.keys()).copied());
         self.mappings = wanted;
-        // After a failure that family's table is unknown, so the next sync gets past the check above.
+        // A failed write forgets that family's table, so the next sync retries although the mappings are unchanged.
         for family in packet_path::families() {
             let own =
                 || self.mappings.iter().filter(|it| it.0.family() == family).map(|(&at, &pod)| (at, pod)).collect();
@@ -78,7 +78,7 @@ impl Reconciler for HostPorts {
     }
 }
 
-/// A rebuilt database has no hostPorts, but the mappings that were last written still say what they were.
+/// Recovers the hostPorts that a rebuilt database lacks, from the mappings that were last written to nftables.
 fn lost_with_the_database(
     snapshot: &Snapshot,
     written: &Mappings,
@@ -93,7 +93,8 @@ fn lost_with_the_database(
     lost
 }
 
-/// The plugin sets this only for a pod with hostPorts. It keeps a pod from getting those of its address's last holder.
+/// The plugin sets `route_localnet` only for a pod with hostPorts. Checking it keeps a pod from inheriting the
+/// hostPorts of the previous pod with its address.
 fn has_had_host_ports(link: &str) -> bool {
     sysctl::get(&format!("net/ipv4/conf/{link}/route_localnet")).is_ok_and(|value| value == 1)
 }

@@ -14,7 +14,7 @@ use tracing::info;
 
 use crate::options::Folders;
 
-/// Runtimes take the first file by name, and kindnet's and flannel's start with 10.
+/// Runtimes use the first file in name order, and this name sorts before kindnet's and flannel's `10-` files.
 pub const CONFLIST: &str = "05-nodeweir.conflist";
 
 #[derive(Deserialize)]
@@ -35,7 +35,7 @@ pub fn installed(cni_conf_dir: &Path) -> Option<Installed> {
 pub struct Installer {
     folders: Folders,
     network_policy: bool,
-    /// Until then, the plugin on the node may be of another version.
+    /// Until this run has copied the plugin, the binary on the node may be of another version.
     has_copied_plugin: bool,
 }
 
@@ -54,7 +54,7 @@ impl Installer {
             self.has_copied_plugin = true;
         }
         let list = json!({
-            // Runtimes that know the list take the highest from it.
+            // A runtime that understands `cniVersions` uses the highest version in that list instead.
             "cniVersion": "1.0.0",
             "cniVersions": ["1.0.0", "1.1.0"],
             "name": "nodeweir",

@@ -1,4 +1,4 @@
-//! Puts back the route to a local pod when someone has deleted or changed it. The plugin makes it in the first place.
+//! Restores the route to a local pod if another program deletes or changes it. The CNI plugin creates the route.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime};
 use crate::sources::Sources;
 use crate::sources::local_pods::{LocalPods, Snapshot};
 
-/// Every pod's start asks for a sync too, and each sync lists all routes.
+/// The delay batches events, since every pod's start triggers a sync and each sync lists all routes.
 const DUE: Due = Due::after(Duration::from_millis(250));
 
 struct PodRoutes {
@@ -24,7 +24,7 @@ struct PodRoutes {
 pub fn start(runtime: &Runtime, sources: &mut Sources, local_pods: &LocalPods) -> Result<()> {
     let (worker, pending) = runtime.worker("pod-routes");
     local_pods.follow(&worker, |this: &mut PodRoutes, reading| {
-        // While the store cannot be read, the pods of its last reading still get their routes.
+        // While the store cannot be read, keep repairing the routes of the pods in the last snapshot.
         this.snapshot = reading.unwrap_or(this.snapshot.clone());
         DUE
     });
@@ -38,8 +38,8 @@ pub fn start(runtime: &Runtime, sources: &mut Sources, local_pods: &LocalPods) -
 
 impl Reconciler for PodRoutes {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        // An ADD fails if its route exists. It gives the link its gateway address after the route, so a link without
-        // that address is left alone, and the addresses are read before the routes.
+        // Skip links whose ADD is in progress, since ADD fails if its route exists. ADD adds the gateway address after
+        // the route, so we skip links without that address, and read addresses before routes.
         let gateways =
             self.netlink.addresses()?.into_iter().filter(|it| it.net.prefix_len() == it.net.max_prefix_len());
         let connected: HashSet<_> = gateways.map(|it| (it.link, Family::of(it.net.addr()))).collect();

@@ -18,7 +18,7 @@ use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, T
 use crate::sources::Sources;
 use crate::sources::api::{Node, queries};
 
-/// It is repaired after NetworkPolicy and before the rest, since without it pods can forge their source.
+/// Repaired after the NetworkPolicy table but before all others, since without it pods can forge their source.
 pub const TABLE: TableSpec =
     TableSpec { name: table::TABLE, standby: Some(table::STANDBY), repair: Due::after(Duration::from_millis(10)) };
 
@@ -57,7 +57,7 @@ impl Syncer {
         })
     }
 
-    /// Changes that come with every pod's start do not count.
+    /// Ignores the link, address and route changes that every pod's start causes.
     fn is_affected_by(&self, change: &Change) -> bool {
         let own_ranges = self.nodes.get(&self.settings.node_name).map_or(&[][..], |own| &own.pod_ranges);
         let comes_with_pods = |net: IpNet| {
@@ -95,7 +95,7 @@ impl Reconciler for Syncer {
             plan(&self.settings, &own, &gateways, &self.nodes, &uplinks);
         problems.extend(unrouted.iter().map(|(range, problem)| format!("cannot route pod range {range}: {problem}")));
 
-        // The guards come before the tunnel and the routes that they protect.
+        // Write the anti-spoofing rules before creating the tunnel and the routes that they protect.
         for family in packet_path::families() {
             match &guards[family] {
                 Some(guards) => self.table.write(
@@ -108,7 +108,7 @@ impl Reconciler for Syncer {
         }
         own.pod_ranges.iter().try_for_each(|range| sysctl::enable_forwarding(Family::of(range.addr())))?;
         problems.extend(pod_network::write(&mut self.netlink, &network)?.iter().map(ToString::to_string));
-        // Last, since the configuration makes the node Ready, and pods follow at once.
+        // Install the plugin last: its configuration makes the node Ready, and pods then start at once.
         self.installer.install(&own.pod_ranges, pod_mtu)?;
         Ok(Progress::Done(problems))
     }

@@ -16,7 +16,7 @@ use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, TableSpec}
 use crate::sources::api::{Refusals, RefusedKind};
 use crate::sources::local_pods::Reading;
 
-/// It is repaired first, since without it pods are open.
+/// Repaired before all other tables, since without it no pod is isolated.
 pub const TABLE: TableSpec =
     TableSpec { name: table::TABLE, standby: Some(table::STANDBY), repair: Due::after(Duration::from_millis(2)) };
 
@@ -87,7 +87,8 @@ impl Enforcer {
             self.planner.inherit(isolated.collect::<Result<Vec<_>, _>>()?.concat(), self.lease_fault.is_some());
             self.has_inherited = true;
         }
-        // Pods may be open now, and a table that only closes them is written much sooner than a whole one.
+        // The rules may be gone. A table that only denies isolated pods' traffic is much quicker to write, so do that
+        // first.
         if self.table.is_damaged() {
             for family in packet_path::families() {
                 if let Some(closed) = PolicyTable::close_if_open(&nftables, family, settings, &self.planner)? {

@@ -61,7 +61,7 @@ fn to_planner<T>(
     }
 }
 
-/// Lifts a deleted policy once it is known that its namespace is not being deleted too.
+/// Stops enforcing a deleted policy, once the API server confirms that its namespace is not terminating.
 async fn settle(client: kube::Client, worker: Worker<Enforcer>, policy: Name) {
     let report =
         |problem: &str| warn!(%policy, "a deleted policy stays in force until its namespace can be read: {problem}");

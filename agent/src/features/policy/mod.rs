@@ -73,7 +73,7 @@ struct Started {
 
 #[async_trait]
 impl Running for Started {
-    /// Ends when the pod that has just leased the addresses has its rules, and nothing of an earlier holder.
+    /// On ADD, waits until the new pod has its rules, and nothing remains of the previous pod with its addresses.
     async fn serve_plugin(&self, request: &Request) -> Result<()> {
         let Request::Admit { addresses } = request.clone() else { return Ok(()) };
         let (admitted, outcome) = oneshot::channel();
@@ -83,7 +83,7 @@ impl Running for Started {
             Ok(outcome) => outcome??,
             Err(_) => return Err(anyhow!(self.enforcer.ask(|enforcer| enforcer.why_pods_wait()).await)),
         }
-        // Otherwise packets of the earlier holder's connections would pass as replies.
+        // Delete the previous pod's conntrack entries, or packets of its connections would pass as replies.
         threads::blocking(move || addresses.iter().try_for_each(|&ip| Ok(Conntrack::open()?.forget(ip).map(drop)?)))
             .await
     }

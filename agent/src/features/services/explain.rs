@@ -12,7 +12,7 @@ use super::facts::Facts;
 use super::tables::Tables;
 use crate::declaration::explanation::{ClientPath, Endpoint, FrontendReport, Outcome, Question, Target};
 
-/// An answer lists every endpoint for every frontend.
+/// Bounds the size of an answer, which lists every endpoint for every frontend.
 const MAX_LINES: usize = 200_000;
 
 pub fn answer(question: &Question, facts: &Facts, tables: &Tables) -> Result<Vec<FrontendReport>> {

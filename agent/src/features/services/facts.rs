@@ -1,4 +1,4 @@
-//! All that is known of the cluster and the node, and what follows from it for the tables.
+//! The Service proxy's view of the cluster and the node, and the plans and table settings derived from it.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -20,7 +20,7 @@ pub struct Facts {
     /// The addresses on the node's links, or `None` when they must be read again.
     pub addresses: Option<Vec<IpAddr>>,
     pub api_server: Vec<SocketAddr>,
-    /// When the changes happened that are not in the kernel yet.
+    /// The trigger times of the changes that are not in the kernel yet, for the programming latency metric.
     pub triggers: Vec<(Family, Timestamp)>,
     pub has_planned: bool,
 }

@@ -1,4 +1,4 @@
-//! Tasks that live as long as their key is wanted, and see their value change.
+//! Runs one task for each key until the key is removed. Each task can watch its key's value.
 
 use std::collections::HashMap;
 use std::hash::Hash;

@@ -89,7 +89,7 @@ impl ServiceMetrics {
             rejected_sessions: metrics.add(&localhost("rejected_packets"), "Clients refused at the session limit"),
             conflicts: metrics.add("nodeweir_service_conflicts", "Frontends that a Service asked for and another owns"),
         };
-        // A rate needs a zero to start from.
+        // Export the counters at zero, so that `rate()` sees their first increase.
         for label in families.iter().copied().map(by_family) {
             let counters = [&this.sync_failures, &this.cleanup_failures, &this.listener_failures];
             let histograms = [

@@ -60,7 +60,7 @@ pub fn start(
     let (families, health): (Arc<[_]>, _) = (packet_path::families().collect(), runtime.proxy_health.clone());
     let metrics = Arc::new(ServiceMetrics::new(&runtime.metrics, &families));
     let (worker, pending) = runtime.worker("services");
-    // A change is counted as it is queued, so that /livez shows a worker that is stuck.
+    // Record a change when it is queued, not when the worker takes it, so that /livez detects a stuck worker.
     let counting = |count: fn(&ServiceMetrics)| {
         let (families, health, metrics) = (families.clone(), health.clone(), metrics.clone());
         worker.observed(move || {
@@ -75,7 +75,7 @@ pub fn start(
     sources.follow(queries::services(), &services, to_facts(set_service));
     sources.follow(queries::slices(node_name), &slices, to_facts(Facts::set_slice));
     sources.follow(queries::service_ranges(), &others, to_facts(Facts::set_service_ranges));
-    // A deleted Node may still have pods, which keep its last settings.
+    // Keep the last settings when the Node is deleted, since pods may still be running.
     let set_node = |facts: &mut Facts, _, node: Option<Node>| node.into_iter().for_each(|node| facts.node = node);
     sources.follow(queries::own_node(node_name), &others, to_facts(set_node));
     let managed = runtime.table(TABLE, &others, |this: &mut Syncer| &mut this.tables.managed);
@@ -196,7 +196,7 @@ impl Syncer {
         Ok(kind)
     }
 
-    /// Call once our rules are in place, so that every connection finds some.
+    /// Call only once our rules are in place, so that Services work throughout.
     fn remove_kube_proxy_rules(&self) {
         for &family in &*self.families {
             match kube_proxy_leftovers::remove(&self.tables.managed.nftables, family) {
@@ -206,7 +206,7 @@ impl Syncer {
         }
     }
 
-    /// Without link-local addresses, which change with every pod.
+    /// The node's addresses, except loopback and IPv6 link-local ones. Link-local addresses change with every pod.
     fn addresses(&mut self) -> Result<Vec<IpAddr>, nodeweir_link::Error> {
         let mut addresses: Vec<_> = self.netlink.addresses()?.iter().map(|address| address.net.addr()).collect();
         addresses.retain(|ip| !ip.is_loopback() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));

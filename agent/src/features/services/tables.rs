@@ -31,7 +31,7 @@ impl Tables {
         let routes = || facts.planner.routes().filter(|(frontend, _)| frontend.family() == family);
         self.flows.suspend(changes().map(|(frontend, _)| *frontend));
 
-        // Many rules depend on the settings, so a change of those needs a load.
+        // Many rules depend on the settings, so reload the whole table when they change.
         if self.managed.get(family).is_some_and(|table| *table.settings() != settings) {
             self.managed.forget(family);
         }

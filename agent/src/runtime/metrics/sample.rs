@@ -25,7 +25,7 @@ impl Sample {
         Self { is_counter: false, ..Self::counter(name, help, value) }
     }
 
-    /// The value must be ours or an API object's name, neither of which needs escaping.
+    /// The value is not escaped, so it must be a constant of ours or the name of an API object.
     pub fn by(mut self, label: &'static str, value: &str) -> Self {
         self.labels.push((label, value.into()));
         self

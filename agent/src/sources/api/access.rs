@@ -1,7 +1,7 @@
 //! Notices that our rights or credentials have changed, or that the server has stopped taking requests.
 //!
-//! The API server checks a watch only as it opens, and keeps open watches for a minute while it shuts down. So we ask
-//! for our rights now and then. When the answer changes, every watch opens again, and the server judges it.
+//! The API server authorises a watch only when it opens, and keeps watches open for a minute while it shuts down. So we
+//! poll our permissions, and reopen every watch when the answer changes.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -34,7 +34,7 @@ pub async fn check_access(api: Api) {
     }
 }
 
-/// `None` if the server is only busy, which new watches would make worse.
+/// Returns `None` if the server is only overloaded, since reopening the watches would add to its load.
 async fn review(client: &kube::Client) -> Option<Access> {
     let spec = SelfSubjectRulesReviewSpec { namespace: Some(client.default_namespace().into()) };
     let (reviews, question) = (kube::Api::all(client.clone()), SelfSubjectRulesReview { spec, ..Default::default() });

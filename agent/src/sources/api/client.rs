@@ -39,7 +39,7 @@ impl Api {
         call(self.client.request_text(request)).await.map(drop)
     }
 
-    /// Returns a function that resolves the server's name, which blocks.
+    /// Returns a blocking function that resolves the API server's host name.
     pub fn resolver(&self) -> impl FnOnce() -> Vec<SocketAddr> + Send + use<> {
         let port = self.server.port_u16().unwrap_or(if self.server.scheme_str() == Some("http") { 80 } else { 443 });
         let name = format!("{}:{port}", self.server.host().unwrap_or_default());
@@ -54,7 +54,7 @@ struct ErrorStatus {
     message: String,
 }
 
-/// One request, which must not hang.
+/// Sends one request, with a timeout.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     match tokio::time::timeout(Duration::from_secs(10), request).await.context("the API server does not answer")? {
         Err(kube::Error::Api(status)) => Err(ErrorStatus { code: status.code, message: status.message }.into()),

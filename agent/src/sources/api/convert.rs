@@ -49,7 +49,7 @@ pub struct Node {
     pub uid: String,
     pub peer: Peer,
     pub zone: Option<Box<str>>,
-    /// It is about to be deleted, so load balancers should stop using it.
+    /// The Node is about to be deleted, so load balancers should stop using it.
     pub leaving: bool,
 }
 
@@ -74,7 +74,7 @@ pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Serv
     let ingress = status.load_balancer.ingress.into_iter().flatten();
     let ingress = ingress.filter(|entry| !entry.ip.is_empty() && entry.ip_mode.as_deref() != Some("Proxy"));
     let mut load_balancer_ips = problems.each("loadBalancer.ingress", ingress.map(|entry| entry.ip), parse_ip);
-    // A family without ranges is open to all, which a typo must not bring about.
+    // A family without source ranges is open to all. If a malformed range leaves a family none, drop its addresses.
     load_balancer_ips
         .retain(|&ip| source_ranges.len() == asked.len() || !Family::of(ip).ranges(&source_ranges).is_empty());
 

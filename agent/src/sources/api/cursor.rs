@@ -1,4 +1,4 @@
-//! Our place in the history of one kind of object. The library's watcher cannot stream a list.
+//! Lists and watches one kind, and tracks its resource version. kube's own watcher cannot stream a list.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use super::objects::Object;
 
 /// A watch that takes longer to open is reported as delayed.
 const OPENING: Duration = Duration::from_secs(3);
-/// The server accepts a watch first, and only then says that it has forgotten our version.
+/// How long we wait before we trust a new watch. The server first accepts it, and only then sends 410 Gone.
 const PROBATION: Duration = Duration::from_millis(250);
 
 pub enum Event<K> {
@@ -33,7 +33,8 @@ pub enum Event<K> {
 pub struct Cursor {
     api: Api,
     selectors: WatchParams,
-    /// Nothing older will do. With a version the server answers from its cache; `None` asks for the very latest.
+    /// The oldest resource version that we accept. With one the server answers from its cache; `None` asks for the
+    /// latest.
     version: Option<String>,
     listed: bool,
 }
@@ -52,7 +53,8 @@ impl Cursor {
             self.watch(&mut each).await
         };
         let outcome = outcome.await;
-        // The kind is gone, or the server has forgotten our version, or has not reached it, as after a restore.
+        // List again: the kind is gone (404), or our version is too old (410) or too new, as after an etcd restore
+        // (504).
         if matches!(&outcome, Err(Error::Api(status)) if matches!(status.code, 404 | 410 | 504)) {
             self.version.take_if(|_| !self.listed);
             self.listed = false;

@@ -5,7 +5,7 @@ use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use nodeweir_model::services::Name;
 use tokio::sync::mpsc;
 
-/// The default one drops every Event.
+/// `Events::default()` discards every Event.
 #[derive(Clone, Default)]
 pub struct Events(Option<mpsc::Sender<(Event, ObjectReference)>>);
 

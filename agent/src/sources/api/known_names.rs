@@ -10,7 +10,7 @@ use super::cursor::Event;
 #[derive(Default)]
 pub struct KnownNames {
     known: HashSet<Name>,
-    /// Known before the list in progress, and not in it so far.
+    /// The names that we knew before the current list began, and that it has not repeated yet.
     unconfirmed: HashSet<Name>,
 }
 

@@ -1,6 +1,6 @@
 //! Reads a list as it arrives, holding one object at a time.
 //!
-//! Pages would bound the memory too, but each costs the API server a pass over all that follows it.
+//! Pagination would also bound memory, but for each page the API server scans all the objects after it.
 
 use std::io;
 
@@ -52,7 +52,7 @@ impl<R: AsyncRead + Unpin> Json<R> {
                 Some(Err(error)) => error.into(),
                 None => cut_short(),
             };
-            // A value that is cut in a number looks malformed, not unfinished.
+            // Input that ends inside a number gives a syntax error, not an EOF error, so read more after any error.
             if !self.fill().await? {
                 return Err(error);
             }
@@ -78,7 +78,8 @@ impl<R: AsyncRead + Unpin> Json<R> {
         self.take(sign).await?.then_some(()).ok_or_else(|| io::Error::other("the answer is not a list in JSON"))
     }
 
-    /// Says whether more came. What is held at least doubles, so that a large object is not parsed many times.
+    /// Returns whether more input arrived. The buffer at least doubles, so that a large object is not parsed many
+    /// times.
     async fn fill(&mut self) -> io::Result<bool> {
         self.buffer.drain(..std::mem::take(&mut self.taken));
         let wanted = self.buffer.len().max(CHUNK).min(MAX_OBJECT.saturating_sub(self.buffer.len()));

@@ -20,7 +20,7 @@ pub struct Query<K, T> {
     pub(super) convert: Convert<K, T>,
     /// A cluster may lack the kind.
     pub is_optional: bool,
-    /// Followers wait for the first list.
+    /// Workers that follow this query do not sync before its first list is complete.
     pub is_awaited: bool,
 }
 
@@ -56,7 +56,7 @@ pub fn own_node(node_name: &str) -> Query<objects::Node, Node> {
     Query::new("own-node", convert::node).fields(&format!("metadata.name={node_name}"))
 }
 
-/// Those that we proxy.
+/// The Services that we proxy.
 pub fn services() -> Query<objects::Service, Service> {
     Query::new("services", convert::service)
         .labels("!service.kubernetes.io/service-proxy-name")
@@ -87,7 +87,7 @@ pub fn cluster_dns_slices(service: &Name, node_name: &str) -> Query<objects::End
         .labels(&format!("{}={}", convert::SERVICE_NAME, service.name()))
 }
 
-/// Those that have not finished, and are not in their node's network.
+/// The pods that have not finished and do not use the host network.
 pub fn pods(node_name: &str) -> Query<objects::Pod, Pod> {
     let node_name = node_name.to_owned();
     Query::new("pods", move |pod, problems| policies::pod(pod, &node_name, problems))

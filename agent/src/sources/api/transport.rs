@@ -64,7 +64,7 @@ pub fn client(mut config: kube::Config) -> Result<kube::Client> {
     Ok(kube::Client::new(service, config.default_namespace))
 }
 
-/// Holds back the refusal, and with it the retry, since callers never see its headers.
+/// Delays a response by its `Retry-After`, and so delays the retry. Callers never see the response's headers.
 async fn obey_retry_after<B>(response: Response<B>) -> Result<Response<B>, BoxError> {
     if let Some(seconds) =
         response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok())

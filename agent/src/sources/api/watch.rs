@@ -24,7 +24,7 @@ const ABSENT_PERIOD: Duration = Duration::from_secs(20);
 pub enum Update<T> {
     /// `None` if the object is gone, or does not concern us.
     Set(Name, Option<T>),
-    /// Sent from the end of the first list on.
+    /// Sent only once the first list is complete.
     State(Inputs),
 }
 
@@ -53,7 +53,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
                     this.report(health, SourceState::Stale, Some("the API server is slow to accept a watch".into()));
                 }
                 names.note(event, |name, object| this.deliver(name, object));
-                // With the right to list but not to watch, only the watch shows that the trouble is over.
+                // A later list does not prove recovery, since we may be allowed to list but not to watch.
                 if is_watching || list_ends && !std::mem::replace(&mut this.has_listed, true) {
                     this.report(health, SourceState::Current, None);
                 }
@@ -116,7 +116,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
 async fn cluster_lacks<K: Object>(api: &Api, error: &kube::Error) -> bool {
     match error {
         kube::Error::Api(status) if status.code == 404 => true,
-        // The server checks rights first, and a cluster's own roles grant none for a kind that it lacks.
+        // The server authorises first, and a cluster's roles may not cover a kind that it lacks. So ask discovery.
         kube::Error::Api(status) if status.code == 403 => {
             let served = call(api.client.list_api_group_resources(&K::api_version(&()))).await;
             code(&served) == Some(404)

@@ -46,7 +46,7 @@ impl DnsProgram {
         hook.attach(loaded(&mut self.object, PROGRAM)?, name, Ingress, &self.links.join(index.to_string()))
     }
 
-    /// Removes the pins of links that are not `wanted`, which outlive their devices.
+    /// Removes the pins of links that are not `wanted`, since a pin outlives its device.
     pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
         let retain = || {
             for pin in fs::read_dir(&self.links)? {
@@ -65,7 +65,7 @@ impl DnsProgram {
         Hook::detach(name, Ingress);
     }
 
-    /// `addresses` are the cluster DNS and the cache. What is known of an unchanged cache is kept.
+    /// `addresses` are those of the cluster DNS and of the cache. If the cache's is unchanged, its health is kept.
     pub fn steer(&mut self, family: Family, addresses: Option<(IpAddr, IpAddr)>, mark: u32) -> Result<(), Error> {
         let (cluster_dns, cache) = addresses.map(|(dns, cache)| (words(dns), words(cache))).unwrap_or_default();
         self.edit(family, |old| {
@@ -88,7 +88,7 @@ impl DnsProgram {
         outcome.map_err(Error::bpf("write the DNS program's settings"))
     }
 
-    /// Those to the cache, and those to the cluster DNS.
+    /// The number of queries sent to the cache, and the number sent to the cluster DNS.
     pub fn queries(&self, family: Family) -> [u64; 2] {
         let Ok(cpus) = self.queries.get(&(family as u32), 0) else { return [0; 2] };
         [cpus.iter().map(|it| it.to_cache).sum(), cpus.iter().map(|it| it.to_cluster).sum()]

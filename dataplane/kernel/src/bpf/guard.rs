@@ -23,7 +23,7 @@ impl Guard {
     pub fn load(directory: &Path, mac: [u8; 6], addresses: Option<&[IpAddr]>) -> Result<Self, Error> {
         let mut object =
             super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/guard")), directory, false)?;
-        // While the object still has the maps that they refer to.
+        // Load the programs now, while `object` still owns the maps that they refer to.
         [SENT, RECEIVED].into_iter().try_for_each(|name| loaded(&mut object, name).map(drop))?;
         let mut grant = Grant { mac, enforced: addresses.is_some().into(), ..Grant::default() };
         for ((&address, ipv4), ipv6) in addresses.into_iter().flatten().zip(&mut grant.ipv4).zip(&mut grant.ipv6) {

@@ -1,4 +1,4 @@
-//! Puts a classifier on a link, for good, or in the place of an earlier version.
+//! Attaches a tc classifier to a link so that it outlives the agent, replacing any earlier version.
 
 use std::fs;
 use std::path::Path;
@@ -68,14 +68,14 @@ fn tcx(program: &mut SchedClassifier, link: &str, side: TcAttachType, pin: &Path
             Err(_) => fs::remove_file(pin)?,
         }
     }
-    // First, since a program that ends the chain would hide packets from ours. Ours never ends it.
+    // Run first, since another program could end the chain and hide packets from ours. Ours never ends it.
     let id = program.attach_with_options(link, side, TcAttachOptions::TcxOrder(LinkOrder::first()))?;
     FdLink::try_from(program.take_link(id)?)?.pin(pin)?;
     Ok(())
 }
 
 fn clsact(program: &mut SchedClassifier, link: &str, side: TcAttachType) -> Result<(), Failure> {
-    // It may be there already. If it is missing for another reason, the attach says so.
+    // The qdisc may exist already. If adding it fails for another reason, the attach below reports that.
     let _ = tc::qdisc_add_clsact(link);
     let options = TcAttachOptions::Netlink(NlOptions { priority: CLSACT_PRIORITY, handle: HANDLE, classid: None });
     let id = match program.attach_with_options(link, side, options) {

@@ -19,10 +19,10 @@ use nodeweir_ebpf_common::Words;
 
 use crate::Error;
 
-/// Tells a bpffs that we mounted from the node's own.
+/// The mount source by which we tell our own bpffs from the node's.
 const MOUNT_SOURCE: &str = "nodeweir";
 
-/// Makes `directory` a place for pins, with a bpffs of its own unless it is in one.
+/// Prepares `directory` for pins, and mounts a bpffs there unless it is already inside one.
 pub fn prepare(directory: &Path) -> Result<(), Error> {
     let prepare = || -> io::Result<()> {
         fs::create_dir_all(directory)?;

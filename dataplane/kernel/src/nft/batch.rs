@@ -10,7 +10,7 @@ use super::set::{ENDPOINT, length, type_id};
 use super::{Data, Element, Holds, Rule, Set, Value};
 use crate::message::family_number;
 
-/// `NFT_TABLE_F_OWNER` and `NFT_TABLE_F_PERSIST`: only the socket that made it may write, and it outlives that.
+/// `NFT_TABLE_F_OWNER` and `NFT_TABLE_F_PERSIST`: only the creating socket may write, and the table outlives it.
 const LOCKED: u32 = 0x2 | 0x4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,7 +69,7 @@ impl Batch {
     }
 
     pub fn add_table(&mut self, locked: bool) {
-        // Flags of zero wake a table that someone made dormant.
+        // Setting the flags, even to zero, reactivates a table that another program made dormant.
         let flags = number(NFTNL_TABLE_FLAGS, if locked { LOCKED } else { 0 });
         let attributes = [text(NFTNL_TABLE_NAME, self.table.name), flags];
         self.push(("create the table", ""), libc::NFT_MSG_NEWTABLE, Object::Table, &attributes);
@@ -221,7 +221,7 @@ impl Batch {
         self.operations.is_empty()
     }
 
-    /// Brings a table's known base chains up to date, once this batch is committed.
+    /// Call after the commit, to record in `known` how many rules each base chain now has.
     pub(super) fn note_hooks(&mut self, known: &mut HashMap<String, usize>) {
         if self.deletes_table {
             known.clear();
@@ -229,7 +229,7 @@ impl Batch {
         known.extend(self.hooks.drain(..));
     }
 
-    /// The kernel undoes a batch that has no end.
+    /// The batch without its end message, which makes the kernel validate it and then roll it back.
     pub(super) fn unfinished(&self) -> &[u8] {
         &self.bytes
     }

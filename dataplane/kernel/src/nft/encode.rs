@@ -9,7 +9,7 @@ use nftnl::nftnl_sys::*;
 
 use super::Value;
 
-/// More elements in a message could pass 64 KiB, where netlink cuts the list silently.
+/// With more elements a message could exceed 64 KiB, where netlink silently truncates the list.
 pub const MAX_ELEMENTS: usize = 128;
 const MAX_EXPRESSIONS: usize = 64;
 const MAX_ATTRIBUTES: usize = 16;
@@ -25,7 +25,7 @@ pub struct Attribute {
 
 #[derive(Clone, Debug)]
 enum Data {
-    /// Setters copy the field's size whatever length they are told, and a `Value` is larger than any field.
+    /// libnftnl's setters ignore the given length and copy the field's size. A `Value` is larger than any field.
     Fixed(Value),
     /// With a zero byte after it, for the setters that expect one.
     Sized { bytes: Vec<u8>, length: usize },

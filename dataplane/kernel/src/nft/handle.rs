@@ -12,11 +12,11 @@ use crate::Error;
 use crate::message::{self, Message};
 use crate::socket::Socket;
 
-/// With a subscriber, the kernel is up to three times slower and takes a buffer for each element.
-/// So we unsubscribe for batches above this size.
+/// While anyone subscribes to nftables events, a commit is up to three times slower and takes a kernel buffer for each
+/// element. So we unsubscribe for batches above this size.
 const LARGE_BATCH: usize = 256 * 1024;
 
-/// For batches that the kernel checks and then discards.
+/// The table name for dry runs: batches that the kernel validates and then discards.
 pub(crate) const TRIAL: &str = "nodeweir-trial";
 
 #[derive(Clone)]
@@ -78,7 +78,7 @@ impl Nftables {
         let (outcome, missed_events) = match subscription {
             Some(subscription) if bytes.len() > LARGE_BATCH => {
                 let before = generation(socket)?;
-                // A commit is counted before its events are sent. An empty one of ours waits for those.
+                // The generation rises before a commit's events are sent. Our empty batch waits until they have been.
                 socket
                     .transact(Batch::new(table).finish())
                     .map_err(|(_, cause)| Error::during("reach nftables")(cause))?;
@@ -98,8 +98,8 @@ impl Nftables {
         outcome.map_err(|(sequence, cause)| Error::during(batch.describe(sequence))(cause))
     }
 
-    /// Events were missed, so this looks at our tables, and raises the alarm for each one that was deleted, flushed
-    /// or made dormant. Reloading them all instead would never end beside a program that commits often.
+    /// Call after missing events. Raises the alarm for each of our tables that was deleted, flushed or made dormant.
+    /// Reloading them all instead could loop for ever beside a program that commits often.
     pub(super) fn inspect_tables(&self) {
         let writer = lock(&self.0.writer);
         let is_whole = |table, hooks: &HashMap<String, usize>| {
@@ -127,7 +127,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Counts the commits of all programs.
+/// The ruleset's generation, which every program's commits increase.
 fn generation(socket: &mut Socket) -> Result<u32, Error> {
     let mut generation = 0;
     let request = message::request(kind(libc::NFT_MSG_GETGEN), 0, libc::NLM_F_ACK, &[]);

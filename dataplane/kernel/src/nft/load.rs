@@ -10,8 +10,8 @@ use crate::Error;
 impl Nftables {
     /// Makes the table hold these sets and chains and what `fill` adds, in one transaction.
     ///
-    /// Base chains stay hooked and records stay, but a packet that straddles the commit can miss a map. Other
-    /// chains are left empty, since older kernels cannot delete them yet; their names are returned.
+    /// Base chains stay hooked and dynamic sets are kept, but a packet in flight during the commit can miss a map.
+    /// Unwanted chains are only emptied, since older kernels cannot delete them yet; their names are returned.
     pub(crate) fn replace(
         &self,
         table: TableId,
@@ -50,11 +50,11 @@ impl Nftables {
         write(batch).map(|()| Vec::new())
     }
 
-    /// Makes the table anew, [locked](Self::lock_tables) if possible, with the base chains `hooks` and what `fill`
-    /// adds. No packet passes unjudged, even if the process dies halfway.
+    /// Recreates the table, [locked](Self::lock_tables) if possible, with the base chains `hooks` and what `fill` adds.
+    /// No packet passes unfiltered, even if the process dies halfway.
     ///
-    /// No single transaction can promise that, and a table can be locked only as it is made. So a copy named
-    /// `standby` judges packets until the table is back.
+    /// No single transaction can guarantee that, and a table can be locked only when it is created. So a copy named
+    /// `standby` filters packets until the table is back.
     pub(crate) fn install(
         &self,
         table: TableId,
@@ -68,7 +68,7 @@ impl Nftables {
             batch.add_table(self.locks_tables());
             fill(&mut batch);
             self.commit(batch)?;
-            // Apart, since the kernel publishes a set of ranges a moment after the rules of its transaction.
+            // Hook the chains in a second commit, since an interval set takes effect slightly after its commit's rules.
             let mut batch = Batch::new(table);
             batch.add_chains(hooks);
             self.commit(batch)
@@ -91,8 +91,8 @@ impl Nftables {
         hooks.iter().try_fold(false, |found, hook| Ok(found || self.count_rules(table, &hook.name)? > 0))
     }
 
-    /// Returns when no packet is left that entered netfilter before the call.
-    /// The kernel waits for that, an RCU grace period, whenever it undoes a batch.
+    /// Waits until every packet that entered netfilter before the call has left it. It aborts a batch, which makes the
+    /// kernel wait for an RCU grace period.
     fn wait_for_packets(&self) -> Result<(), Error> {
         let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
         batch.add_table(false);

@@ -25,7 +25,7 @@ impl Subscription {
     pub fn new(own_port: u32, alarm: Alarm) -> io::Result<Self> {
         let mut socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
         socket.bind_auto()?;
-        // The kernel drops the events of our own commits. The filter reads the sender as big-endian.
+        // This socket filter drops the events of our own commits. It reads the sender's port id as big-endian.
         let instruction = |code: u32, skip_unless, operand| SockFilter::new(code as u16, 0, skip_unless, operand);
         SockRef::from(&socket).attach_filter(&[
             instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 12),
@@ -57,7 +57,7 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// Raises the alarm until the socket fails.
+    /// Calls the alarm for each table that another program changes, until the socket fails.
     pub fn run(self) -> Error {
         let mut datagram = Vec::with_capacity(DATAGRAM);
         loop {

@@ -11,7 +11,7 @@ pub struct ChainInfo {
     pub table: String,
     pub name: String,
     pub hook: Option<u32>,
-    /// By its policy, or by a rule with no condition.
+    /// The chain drops packets by its policy, or by an unconditional rule.
     pub drops_by_default: bool,
 }
 
@@ -65,7 +65,7 @@ impl Nftables {
         self.dump(table, libc::NFT_MSG_GETRULE, &[], |rule| jumps.extend(read(rule))).map(|()| jumps)
     }
 
-    /// Whether a chain of that name has as many rules.
+    /// Whether the kernel has a chain with the same name and the same number of rules.
     pub(crate) fn has_chain(&self, table: TableId, chain: &Chain) -> Result<bool, Error> {
         Ok(self.count_rules(table, &chain.name)? == chain.rules.len())
     }
@@ -130,7 +130,7 @@ impl Nftables {
         self.read(table, command, libc::NLM_F_DUMP, filter, each)
     }
 
-    /// What does not exist gives no answers.
+    /// An object that does not exist yields no messages, rather than an error.
     fn read(
         &self,
         table: TableId,

@@ -124,7 +124,7 @@ impl Rule {
         self.tracked(libc::NFT_CT_PROTOCOL, None, REGISTER).compare(Value::of(&[protocol.number()]), true)
     }
 
-    /// No route to the source leaves by the link that the packet came on.
+    /// Matches if the reverse-path check fails: no route to the source uses the link that the packet came in on.
     pub fn has_no_way_back(self) -> Self {
         self.fib(FIB_LINK, FIB_SOURCE | FIB_ARRIVAL).compare(Value::EMPTY.number(0), true)
     }
@@ -170,7 +170,7 @@ impl Rule {
         self.constant(REGISTER, &zone.to_ne_bytes()).push("ct", attributes)
     }
 
-    /// Adds the record or restarts its time.
+    /// Adds the key to a dynamic set, or restarts its timeout.
     pub fn record(self, set: &Set, key: &[Field], seconds: u32) -> Self {
         let attributes = [
             number(NFTNL_EXPR_DYNSET_SREG_KEY, REGISTER),

@@ -13,7 +13,7 @@ pub enum Field {
     Protocol,
     Port,
     SourcePort,
-    /// The next three are the connection's, after translation, whichever way the packet goes.
+    /// `Client`, `Server` and `ServerPort` come from conntrack, after DNAT, and are the same in both directions.
     Client,
     Server,
     ServerPort,
@@ -73,7 +73,7 @@ impl Field {
 pub enum Holds {
     Keys,
     Ranges,
-    /// Keys that rules add, which expire.
+    /// A dynamic set: rules add its keys, which then expire.
     Records,
     Verdicts,
     Endpoints,
@@ -84,7 +84,7 @@ pub struct Set<'a> {
     pub name: &'a str,
     pub key: &'static [Field],
     pub holds: Holds,
-    /// The most elements that it takes. But for records, the kernel makes room for them at once.
+    /// The maximum number of elements. Except in a dynamic set, the kernel allocates room for all of them at once.
     pub limit: Option<u32>,
 }
 
@@ -106,13 +106,13 @@ impl<'a> Set<'a> {
         Self { name, key, holds, limit: None }
     }
 
-    /// Growing a set as it fills takes the kernel longer than all the rest of its load. So one that starts with
-    /// `count` elements gets a fixed size, with room to double. The commit that overfills it fails.
+    /// Gives a set that starts with `count` elements a fixed size, with room to double, because resizing would take
+    /// most of the kernel's load time. A commit that exceeds the size fails.
     pub fn with_room_for(self, count: usize) -> Self {
         Self { limit: u32::try_from((2 * count).next_power_of_two()).ok(), ..self }
     }
 
-    /// Without this, `nft list ruleset` aborts on a key that holds a number, for everyone on the node.
+    /// Without this userdata, anyone's `nft list ruleset` on the node aborts at a key that holds a number.
     pub(super) fn userdata(&self, family: Family) -> Option<Vec<u8>> {
         const CONCATENATION: u32 = 13;
         let describe = |fields: &[Field]| expression(CONCATENATION, fields.iter().map(|f| f.description(family)));

@@ -15,7 +15,7 @@ use crate::nft::{Chain, Hook, Rule, Verdict};
 pub fn hooks(family: Family, settings: Settings) -> Vec<Chain> {
     let rule = || Rule::new(family);
     let mut chains = Vec::new();
-    // A base chain each, since an accept ends only its own.
+    // Each direction has its own base chain, since an accept ends only the base chain that it is in.
     for (direction, priority, subject, own) in [
         (Direction::Egress, filter::POLICY_EGRESS, Client, Source),
         (Direction::Ingress, filter::POLICY_INGRESS, Server, Destination),
@@ -25,10 +25,10 @@ pub fn hooks(family: Family, settings: Settings) -> Vec<Chain> {
             rule().untracked().follow_by(&denials, &[own]),
             rule().member(&isolated, &[subject], false).then(Verdict::Accept),
             rule().follow_by(&to_chain, &[subject]),
-            // A lookup can miss an element that a commit is replacing.
+            // Look up twice, since a lookup can miss an element that a commit is replacing.
             rule().follow_by(&to_chain, &[subject]),
-            // Whatever went wrong above, a pod that is still isolated gets no packet. As a map, this lets go
-            // of a packet in the same instant as the maps above do, when the table is deleted.
+            // Fail closed for a pod that is still isolated. This is a map lookup, not a plain drop, so that it stops
+            // matching at the same instant as the maps above when the table is deleted.
             rule().follow_by(&denials, &[subject]),
         ];
         chains.push(Chain::filter(direction.name(), Hook::Forward, priority, rules));
@@ -38,7 +38,7 @@ pub fn hooks(family: Family, settings: Settings) -> Vec<Chain> {
         let forged = forged.then(Verdict::Goto(names::denial(Direction::Egress)));
         chains.push(Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, [forged]));
     }
-    // Without its mark a query goes on to the cluster DNS, and is judged on the way.
+    // An unmarked query goes to the cluster DNS instead, and so passes through the normal policy checks.
     chains.extend(settings.dns_mark.map(|mark| {
         let unmark = rule().marked(mark).member(&BARRED, BARRED.key, true).ports(Field::Port, 53..=53);
         Chain::filter("dns-cache", Hook::Prerouting, before_conntrack::DNS_POLICY, [unmark.set_mark(mark, false)])

@@ -17,15 +17,15 @@ use crate::{Error, Nftables};
 pub const TABLE: &str = "nodeweir-policy";
 pub const STANDBY: &str = "nodeweir-policy-standby";
 
-/// Long enough for packets to leave a chain. And kernels before 6.2 cannot delete a chain right after the element
-/// that pointed to it.
+/// How long an unused chain stays, so that packets can leave it. Also, kernels before 6.2 cannot delete a chain right
+/// after the element that pointed to it.
 const SETTLED: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
-    /// What sends a query to the node's cache.
+    /// The packet mark that sends a query to the node's DNS cache.
     pub dns_mark: Option<u32>,
-    /// Drop what our plugin's pods forge. For nodes without the pod network's table, which does that too.
+    /// Drop forged sources from our plugin's pods. Needed only without the pod network's table, which also does that.
     pub checks_sources: bool,
 }
 
@@ -43,7 +43,7 @@ pub struct PolicyTable {
 }
 
 impl PolicyTable {
-    /// Replaces whatever the table holds. Every packet meanwhile is judged by the old rules, the new ones or both.
+    /// Replaces the whole table. Meanwhile every packet is checked against the old rules, the new ones or both.
     pub fn load(nftables: Nftables, family: Family, settings: Settings, planner: &Planner) -> Result<Self, Error> {
         Self::install(nftables, family, settings, |layout| {
             layout.update(planner, &PolicyChanges::default(), Reach::All)
@@ -105,7 +105,7 @@ impl PolicyTable {
         nftables.counted(TableId { family, name: TABLE }, &names::denial(direction))
     }
 
-    /// Writes only what differs, for the pods within `reach`. A set that is full costs a load of the table.
+    /// Writes only what differs, for the pods within `reach`. If a set is full, reloads the whole table.
     pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, reach: Reach) -> Result<(), Error> {
         let diff = self.layout.update(planner, changes, reach);
         match self.write(&diff) {
@@ -116,10 +116,10 @@ impl PolicyTable {
         }
     }
 
-    /// One transaction prepares what no packet reaches yet, and the next puts it in force.
+    /// The first transaction creates sets and chains that no packet reaches yet, and the second puts them in force.
     fn write(&mut self, diff: &Diff) -> Result<(), Error> {
         let mut batch = Batch::new(self.table);
-        // What is new may have the name of what is unused. This also keeps quick changes from piling up.
+        // Clear unused chains and sets first: new ones may reuse their names, and rapid changes would pile them up.
         if !diff.chains.is_empty() || self.unused_since.elapsed() > SETTLED {
             for name in self.unused_chains.drain(..) {
                 batch.flush_chain(&name);

@@ -1,4 +1,4 @@
-//! The names of the model's chains and sets. Equal content has equal names, and users' text is in none.
+//! Names for the model's chains and sets. Equal content gets equal names, and no name contains user-supplied text.
 
 use nodeweir_model::policy::{Chain, Content, Direction, Set};
 

@@ -14,16 +14,16 @@ pub const BARRED: Set = Set::new("barred-from-dns-cache", &[Source, Protocol], H
 
 /// A set that starts with this many pods gets a fixed size.
 const LARGE: usize = 512;
-/// Such a set is sized for no fewer, since overfilling it costs a load of the table.
+/// A fixed-size set is sized for at least this many pods, since overfilling it forces a reload of the table.
 const LEAST_ROOM: usize = 4096;
 
 /// The sets of one direction, each keyed by the addresses of the pods that are isolated in it.
 pub struct Subjects {
-    /// A later run reads it, also one of another version.
+    /// The next agent reads this set when it starts, even if it is of another version.
     pub isolated: Set<'static>,
-    /// Leads to each pod's chain.
+    /// Maps each address to its pod's chain.
     pub chains: Set<'static>,
-    /// Leads to the drop.
+    /// Maps each address to the chain that drops.
     pub denials: Set<'static>,
 }
 

@@ -27,14 +27,14 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
         rule().within(Destination, family.loopback_range(), true).then(Verdict::Return),
     ];
     let guard_rules = [
-        // A packet that straddles a commit can miss the first dispatch, and must not be refused for that.
+        // A packet in flight during a commit can miss the first dispatch, so try again before refusing it.
         dispatch(),
         rule().member(&sets::CLUSTER_IPS, &[Destination], true).then(Verdict::Goto(REFUSE.into())),
         rule().then(Verdict::Goto(UNALLOCATED.into())),
     ];
     let mark = settings.masquerade_mark;
     let postrouting_rules = [
-        // Cleared, or a tunnel would carry the mark to its outer packet and have that masqueraded too.
+        // Clear the mark, or a tunnel's outer packet would inherit it and be masqueraded too.
         rule().marked(mark).set_mark(mark, false).masquerade(),
         rule().translated().member(&sets::HAIRPINS, sets::HAIRPINS.key, true).masquerade(),
     ];
@@ -67,7 +67,7 @@ pub fn own_name(step: &Step) -> Option<String> {
     (!matches!(step, Step::Drop | Step::Reject)).then(|| name(step))
 }
 
-/// Equal steps have equal names, and users' text is in none.
+/// Equal steps get equal names, and no name contains user-supplied text.
 fn name(step: &Step) -> String {
     match step {
         Step::Drop => "none".into(),
@@ -109,7 +109,7 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
     Some(Chain::plain(name(step), rules))
 }
 
-/// A packet that straddles a commit can find its endpoint gone. It falls through, and the guard dispatches it again.
+/// A packet in flight during a commit can find its endpoint gone. It falls through to the guard chain, which retries.
 fn pick(family: Family, map: EndpointMap, count: u32) -> Vec<Rule> {
     let name = sets::map_name(map);
     let endpoints = sets::endpoints(map, &name);
@@ -125,7 +125,7 @@ fn sticky(family: Family, protocol: Protocol, seconds: u32, endpoints: &[(Affini
     let known = endpoints.iter().map(|it| keep(rule().member(&sets::AFFINITY, &sets::affinity_key(it.0), true), it));
     let new =
         endpoints.iter().zip((1..=endpoints.len() as u32).rev()).map(|(it, left)| keep(rule().one_time_in(left), it));
-    // When the set is full, recording fails, and clients must still be served.
+    // When the affinity set is full, the rules that record a client fail, so fall back to the first endpoint.
     let overflow = endpoints.first().map(|&(_, endpoint)| rule().translate_to(endpoint));
     known.chain(new).chain(overflow).collect()
 }

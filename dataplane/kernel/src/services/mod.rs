@@ -18,7 +18,7 @@ use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir";
 
-/// More idle rules and elements than this do not wait for a sweep, or quick changes could pile them up.
+/// Above this many unused rules and elements, we do not wait for a sweep, or rapid changes could pile them up.
 const MAX_IDLE: usize = 20_000;
 
 /// How to tell that a packet comes from a pod.
@@ -141,7 +141,7 @@ impl ServiceTable {
         self.replace(&routes.iter().map(|(&frontend, route)| (frontend, route.as_ref())).collect::<Vec<_>>())
     }
 
-    /// The Services that the kernel refuses, or else `error` again.
+    /// Finds the Services whose rules the kernel refuses. Returns `error` if no Service is at fault.
     fn blame(&mut self, error: Error, changes: &[Change]) -> Result<HashSet<Name>, Error> {
         let refusals = refusal::culprits(present(changes), |some| {
             let diff =
@@ -158,7 +158,7 @@ impl ServiceTable {
         let (mut in_use, sizes) = (HashSet::new(), Sizes::of(present(routes)));
         let fill = |batch: &mut Batch| {
             self.layout = Layout::new(settings.masquerade());
-            // A little at a time, since one diff of everything is larger than the batch itself.
+            // Work in chunks, since a single diff of all routes would take more memory than the batch itself.
             for some in routes.chunks(256) {
                 let diff = self.layout.update(some.iter().copied());
                 in_use.extend(diff.chains.iter().filter_map(|step| chains::own_name(step)));
@@ -242,7 +242,7 @@ impl ServiceTable {
         keys.dedup();
         let records = || keys.iter().map(|key| Element::key(Value::of(key)));
         let mut batch = Batch::new(self.table);
-        // Adding first keeps a record that has just expired from failing the delete.
+        // Add the records first, or the delete would fail on one that has just expired.
         batch.add_elements(&sets::AFFINITY, records());
         batch.delete_elements(&sets::AFFINITY, records());
         self.nftables.commit(batch)

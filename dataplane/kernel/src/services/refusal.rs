@@ -9,7 +9,7 @@ use crate::Error;
 
 type Routes<'a> = Vec<(Frontend, &'a ServiceRoute)>;
 
-/// Finds by halving the Services whose routes fail `check` on their own.
+/// Bisects the Services to find those whose routes fail `check` on their own.
 pub fn culprits<'a>(
     routes: impl Iterator<Item = (Frontend, &'a ServiceRoute)>,
     check: impl Fn(Routes<'a>) -> Result<(), Error>,

@@ -81,7 +81,7 @@ pub fn map_name(map: EndpointMap) -> String {
     }
 }
 
-/// What ends the names of a list's map and of its chain.
+/// The suffix in the names of a list's map and chain.
 pub fn suffix(List { scope, policy, count }: List) -> String {
     let scope = if scope == Scope::NodePort { "-node-port" } else { "" };
     let policy = if policy == Policy::Local { "-local" } else { "" };

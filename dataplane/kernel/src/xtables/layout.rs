@@ -58,7 +58,7 @@ mod tests {
 
     use super::*;
 
-    // The kernel's numbers, stated anew so that a wrong one in the parser shows.
+    // The kernel's constants, repeated here so that the tests catch a wrong one in the parser.
     const DROPS: i32 = -1;
     const ACCEPTS: i32 = -2;
     const RETURNS: i32 = -5;
@@ -223,7 +223,7 @@ mod tests {
         fn a_damaged_table_is_refused_or_still_covered(table in table(), entry: Index, anywhere: Index, value: u8) {
             let whole = entry.index(table.entries.len());
             let (start, length) = (table.entries[whole].0 as usize, table.entries[whole].1);
-            // Chance would seldom hit the target's offset and the entry's length, which steer the parser.
+            // Random edits would seldom hit the target's offset and the entry's length, which steer the parser.
             let offsets = start + if table.family == Family::V4 { 88 } else { 140 };
             for at in (offsets..offsets + 4).chain([start + anywhere.index(length)]) {
                 for value in [0, value] {

@@ -62,7 +62,7 @@ pub fn choose_paths(
     let mut chosen = Paths::default();
     let Some(own) = nodes.get(own_name) else { return chosen };
     let mut peers: Vec<_> = nodes.iter().filter(|(name, _)| *name != own_name).collect();
-    // A range that two Nodes hold has moved from a dead one to its replacement.
+    // If two Nodes have the same range, the newer one has replaced a dead one, so it wins.
     peers.sort_by_key(|(_, peer)| std::cmp::Reverse(peer.created));
     let mut owners: BTreeMap<IpNet, &str> = BTreeMap::new();
     for (name, peer) in peers {

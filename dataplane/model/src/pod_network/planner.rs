@@ -25,7 +25,7 @@ pub struct Settings {
     pub excluded: Vec<IpNet>,
 }
 
-/// How the node reaches other Nodes without our help.
+/// How the node reaches other Nodes through routes that are not ours.
 #[derive(Clone, Debug, Default)]
 pub struct Uplinks {
     pub mtu: u32,
@@ -33,7 +33,7 @@ pub struct Uplinks {
     pub routes: BTreeMap<IpAddr, (IpNet, Target)>,
 }
 
-/// What one family's table needs to drop forged packets and to masquerade. All is of that family.
+/// What one family's table needs to drop forged packets and to masquerade. Every address here is of that family.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Guards {
     pub own_address: Option<IpAddr>,
@@ -99,7 +99,7 @@ pub fn plan(
 
     let tunnels = PerFamily::from_fn(|family| {
         let used = chosen.paths.values().any(|path| matches!(path, PeerPath::Tunnel { node } if family.has(*node)));
-        // A forced tunnel exists before the first peer joins, so that early pods get the right MTU.
+        // With `--underlay=vxlan`, create the tunnel before any peer joins, so that early pods get the right MTU.
         let forced =
             settings.underlay == Underlay::Vxlan && (family == Family::V4 || own.address(Family::V4).is_none());
         let local = own.address(family).filter(|_| used || forced)?;
@@ -108,7 +108,7 @@ pub fn plan(
             mac: tunnel::mac(local),
             mtu: uplinks.mtu.saturating_sub(tunnel::overhead(family)),
             up: true,
-            // With these, what the node itself sends through the tunnel is answered through the tunnel.
+            // The node's own traffic uses these as its source in the tunnel, so that replies take the tunnel too.
             addresses: gateways.iter().copied().collect(),
             neighbours: BTreeSet::new(),
         })

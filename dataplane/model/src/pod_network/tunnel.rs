@@ -1,7 +1,7 @@
 //! The VXLAN links, one for each family of the nodes' addresses.
 //!
-//! A node's MAC follows from its address, so nodes need to publish nothing and learn nothing. Nodes of different
-//! versions must therefore agree on everything here.
+//! A node's tunnel MAC is derived from its address, so nodes need not publish or learn MACs. All agent versions must
+//! therefore agree on everything in this module.
 
 use std::net::{IpAddr, Ipv6Addr};
 

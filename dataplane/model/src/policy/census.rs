@@ -11,7 +11,7 @@ use super::directory::Owner;
 use super::{Content, Labels, Member, PodPeer, Requirement, Selector, Set};
 use crate::Protocol;
 
-/// Answers selectors with positions in a list of label sets.
+/// An index from selectors to the positions of the label sets that they match.
 pub(super) struct LabelIndex<'a> {
     all: RoaringBitmap,
     keys: HashMap<&'a str, Key<'a>>,
@@ -24,7 +24,7 @@ struct Key<'a> {
 }
 
 impl<'a> LabelIndex<'a> {
-    /// It can answer only `selectors`. Nothing selects a position that has `None`.
+    /// Indexes only what `selectors` need. No selector matches a position whose labels are `None`.
     pub fn new(
         selectors: impl Iterator<Item = &'a Selector>,
         labelled: impl Iterator<Item = Option<&'a Labels>>,
@@ -69,12 +69,12 @@ pub(super) struct Census<'a> {
     by_labels: LabelIndex<'a>,
     by_namespace_labels: LabelIndex<'a>,
     by_namespace: HashMap<&'a str, RoaringBitmap>,
-    /// For each name of a port, the pods that give it each number.
+    /// For each named port and each number that it resolves to, the pods that declare it.
     by_port: HashMap<(Protocol, &'a str), BTreeMap<u16, RoaringBitmap>>,
 }
 
 impl<'a> Census<'a> {
-    /// It can answer only for `sets`.
+    /// Indexes only what `sets` need, so do not ask about other sets.
     pub fn new(sets: &[&'a Arc<Set>], owners: &[(IpAddr, &'a Owner)]) -> Self {
         let selectors = || sets.iter().flat_map(|set| set.selectors());
         let mut census = Self {
@@ -100,7 +100,7 @@ impl<'a> Census<'a> {
         census
     }
 
-    /// Without listing them.
+    /// Counts the set's members without listing them.
     pub fn count(&self, set: &Set) -> usize {
         self.positions(set).values().map(|pods| pods.len() as usize).sum()
     }
@@ -111,7 +111,7 @@ impl<'a> Census<'a> {
         self.positions(set).into_iter().flat_map(at).collect()
     }
 
-    /// The pods that are members with each port.
+    /// For each port, the pods that are members of the set with that port.
     fn positions(&self, set: &Set) -> BTreeMap<u16, RoaringBitmap> {
         let in_namespace = |namespace: &str| self.by_namespace.get(namespace).cloned().unwrap_or_default();
         let mut positions = BTreeMap::<_, RoaringBitmap>::new();

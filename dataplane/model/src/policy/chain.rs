@@ -1,7 +1,7 @@
 //! Compiled rules, in the shape that the kernel holds them.
 //!
-//! An isolated pod's chain is a tier: it jumps to the chain of each policy that selects the pod, and ends with the
-//! tier's own verdict. A further tier is one more such chain, which a clause leads to.
+//! An isolated pod's chain jumps to the chain of each policy that selects the pod, and ends with a default verdict. We
+//! call such a chain a tier. A further tier would be another such chain, which a clause jumps to.
 
 use std::hash::{Hash, Hasher};
 use std::ops::RangeInclusive;
@@ -14,8 +14,8 @@ use crate::{Digest, Family, Protocol};
 /// The rule of a NetworkPolicy that a clause comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RuleRef {
-    /// It follows from the policy's name, the direction and what the rule says. So it is the same on every node
-    /// and after a restart, and edits of other rules do not change it.
+    /// A hash of the policy's name, the direction and the rule's content. So it is the same on every node and after a
+    /// restart, and edits of other rules do not change it.
     pub id: Digest,
     pub policy: Name,
     /// Counted from one.
@@ -26,7 +26,7 @@ pub struct RuleRef {
 #[derive(Clone, Debug)]
 pub enum Peers {
     Any,
-    /// The pod itself, as when a Service sends it back.
+    /// The pod itself, as in a hairpin connection through a Service.
     Itself,
     In(Arc<Set>),
 }
@@ -103,7 +103,7 @@ impl Chain {
         Arc::new(Self { id, direction, clauses: jumps.chain([itself, Clause::always(Verdict::Deny)]).collect() })
     }
 
-    /// Without those that match only addresses of the other family.
+    /// The clauses, except those that match only addresses of the other family.
     pub fn clauses(&self, family: Family) -> impl Iterator<Item = &Clause> {
         let is_foreign = move |set: &Arc<Set>| matches!(set.content, Content::Addresses(of, _) if of != family);
         self.clauses.iter().filter(move |clause| !clause.sets().any(is_foreign))

@@ -28,7 +28,7 @@ impl ClusterDns {
         self.slices.values().flat_map(|slice| &slice.endpoints).any(|endpoint| endpoint.ip == ip)
     }
 
-    /// Where port 53 leads. Ready or not, since the cache should outlast their faults.
+    /// The endpoints of port 53. Unready ones count too, since pods should keep the cache while the cluster DNS fails.
     pub(super) fn servers(&self, family: Family, protocol: Protocol) -> Vec<SocketAddr> {
         let ports = self.service.ports.iter().filter(|port| port.port == 53 && port.protocol == protocol);
         let slices = || self.slices.values().filter(move |slice| slice.family == family);

@@ -19,7 +19,7 @@ pub(super) struct Compiled {
     pub pods: Selector,
     /// For each [`Direction`], if the policy isolates it.
     pub chains: [Option<Arc<Chain>>; 2],
-    /// All that the chains use, each once.
+    /// Every set that the chains use.
     pub sets: HashSet<Arc<Set>>,
 }
 
@@ -37,7 +37,7 @@ impl Compiled {
 
 fn clauses(policy: &Name, direction: Direction, rule: &Rule, number: usize) -> Vec<Clause> {
     let source = RuleRef { id: Digest::of(&(policy, direction, rule)), policy: policy.clone(), number };
-    // A named port is the server's, and under an ingress rule that is a pod of the policy's own namespace.
+    // A named port is resolved on the server, which for an ingress rule is a pod in the policy's own namespace.
     let servers = (direction == Direction::Ingress).then(|| policy.namespace());
     let peers = rule.peers.as_deref().map_or(vec![Peers::Any], merge_peers);
     let ports = rule.ports.as_deref().map_or(vec![Ports::Any], |ports| merge_ports(ports, servers));

@@ -32,7 +32,7 @@ pub enum Reason {
         refused: Vec<Name>,
     },
     UnknownPod,
-    /// It was isolated when the agent started, and its policies have gone with its namespace.
+    /// The pod was isolated when the agent started, and its terminating namespace has already lost its policies.
     Terminating,
 }
 
@@ -82,7 +82,7 @@ impl Chain {
         })
     }
 
-    /// Whether a policy's rule allows something that passes `test`. `known` has the answers for shared chains.
+    /// Whether any policy rule has an allowing clause that passes `test`. `known` caches the answer for each chain.
     pub(super) fn allows_any(
         &self,
         family: Family,

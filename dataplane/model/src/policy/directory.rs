@@ -24,11 +24,11 @@ pub(super) struct Directory {
     namespaces: HashMap<Box<str>, Namespace>,
     pods: HashMap<Name, Arc<Pod>>,
     leases: HashMap<IpAddr, LeaseHolder>,
-    /// The pods whose status has the address. An old pod's may lag.
+    /// The pods whose status lists the address. There can be several, since an old pod's status may lag.
     claimants: HashMap<IpAddr, Vec<Name>>,
     /// The addresses whose owner may have changed since the last [`settle`](Self::settle).
     touched: HashSet<IpAddr>,
-    /// As of that call, and so is the next.
+    /// `owners` and `by_namespace` are as of the last `settle`.
     owners: HashMap<IpAddr, Owner>,
     by_namespace: HashMap<Box<str>, BTreeSet<IpAddr>>,
 }
@@ -101,7 +101,7 @@ impl Directory {
         Some(Owner { name: name.clone(), pod: pod.clone(), namespace_labels })
     }
 
-    /// Brings the owners up to date. Returns the addresses that may have changed, each with its last owner.
+    /// Brings the owners up to date. Returns the addresses that may have changed, each with its previous owner.
     pub fn settle(&mut self) -> Vec<(IpAddr, Option<Owner>)> {
         let mut touched = Vec::new();
         for ip in std::mem::take(&mut self.touched) {

@@ -1,4 +1,4 @@
-//! The little of each API object that decides who may talk to whom.
+//! The fields of each API object that NetworkPolicy depends on.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -64,7 +64,7 @@ impl Selector {
         })
     }
 
-    /// Its keys and values, which the work of matching grows with.
+    /// The number of keys and values, which determines the cost of matching.
     pub(super) fn terms(&self) -> usize {
         self.0.iter().map(|requirement| 1 + requirement.values.len()).sum()
     }
@@ -77,11 +77,11 @@ pub struct Namespace {
     pub terminating: bool,
 }
 
-/// One that has not finished, and is not in its node's network.
+/// A pod that has not finished and does not use the host network.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
     pub uid: Box<str>,
-    /// Seconds since the epoch. Of two pods with one address, the newer has it.
+    /// Seconds since the epoch. If two pods list the same address, the newer one owns it.
     pub created: i64,
     pub is_local: bool,
     pub addresses: Box<[IpAddr]>,
@@ -129,7 +129,7 @@ pub enum Port {
     },
 }
 
-/// `None` allows any; an empty list, none.
+/// In each field, `None` allows everything and an empty list allows nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rule {
     pub peers: Option<Vec<Peer>>,
@@ -138,7 +138,7 @@ pub struct Rule {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
-    /// Seconds since the epoch. Where not all policies fit, the older ones do.
+    /// Seconds since the epoch. If not all policies fit within the limits, the older ones win.
     pub created: i64,
     pub pods: Selector,
     /// For each [`Direction`], if the policy isolates it.

@@ -1,4 +1,4 @@
-//! One family's table as the kernel holds it, and the least that brings it up to date.
+//! Tracks what one family's table holds in the kernel, and computes the smallest update to it.
 
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
@@ -10,10 +10,10 @@ use crate::{Family, Protocol};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Element {
-    /// It is never touched while the pod stays isolated, so that no commit can let a packet past.
+    /// No commit touches this element while the pod stays isolated, so no commit can let a packet through.
     Isolated(Direction, IpAddr),
     Chain(Direction, IpAddr, Arc<Chain>),
-    /// A pod that is isolated in either direction, and so must be told apart as its own peer.
+    /// Lets a pod that is isolated in either direction reach itself.
     Itself(IpAddr),
     BarredFromCache(IpAddr, Protocol),
     Member(Arc<Set>, Member),
@@ -28,11 +28,11 @@ impl Element {
     }
 }
 
-/// Three steps, each in a later transaction than the last: make the sets and chains, change the elements, and
-/// delete what is unused. A packet that straddles a commit then finds both its old and its new chain whole.
+/// Apply in three transactions: create the sets and chains, change the elements, and delete what is unused. A packet in
+/// flight during a commit then finds both its old and its new chain complete.
 #[derive(Debug, Default)]
 pub struct Diff {
-    /// Each with its pods, if it is of a kind that has them.
+    /// Each set with its members, if its members are pods.
     pub sets: Vec<(Arc<Set>, BTreeSet<Member>)>,
     pub chains: Vec<Arc<Chain>>,
     pub removed: Vec<Element>,
@@ -41,11 +41,11 @@ pub struct Diff {
     pub unused_sets: Vec<Arc<Set>>,
 }
 
-/// Whose chains an update brings up to date.
+/// Which pods an update covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
-    /// The pods whose namespaces have small policies, which should not wait for large ones to be written.
-    /// Before the next plan, an update of all must follow.
+    /// Only the pods whose namespaces have small policies, so that they do not wait for large ones to be written. An
+    /// update with `All` must follow before the next plan.
     Small,
     All,
 }
@@ -53,7 +53,7 @@ pub enum Reach {
 #[derive(Debug)]
 pub struct Layout {
     family: Family,
-    /// All but the members of sets. There are a few for each pod of the node.
+    /// Every element except the members of policies' sets. Each local pod has a few.
     elements: HashSet<Element>,
     chains: Counted<Arc<Chain>>,
     sets: Counted<Arc<Set>>,
@@ -64,7 +64,7 @@ impl Layout {
         Self { family, elements: HashSet::new(), chains: Counted::default(), sets: Counted::default() }
     }
 
-    /// Takes the changes of every plan, once and in turn. A new layout needs none.
+    /// Pass in the changes of every plan, once each and in order. A new layout needs no earlier changes.
     pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, reach: Reach) -> Diff {
         let waits = |ip| reach == Reach::Small && planner.has_large_policies(ip);
         let mut diff = self.change_to(planner, waits, |_, chain| chain.clone());
@@ -120,7 +120,7 @@ impl Layout {
         Diff { sets: new.into_iter().zip(members).collect(), unused_sets: unused, ..diff }
     }
 
-    /// Holds or releases a chain, and with its first or last holder all that it uses.
+    /// Takes or drops a reference to a chain. The first and the last also take or drop the chains and sets it uses.
     fn count(&mut self, chain: &Arc<Chain>, hold: bool) {
         if !self.chains.adjust(chain, hold) {
             return;

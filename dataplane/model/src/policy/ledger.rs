@@ -16,9 +16,9 @@ use crate::{Family, Refusal};
 
 #[derive(Debug, Default)]
 pub struct PolicyChanges {
-    /// Members that came (`true`) or went, of sets that were in force before too.
+    /// The members added (`true`) to or removed from the sets that were already in force.
     pub members: Vec<(Arc<Set>, Member, bool)>,
-    /// Only those that are new.
+    /// Only the refusals that are new in this plan.
     pub refusals: Vec<Refusal>,
     /// The policies that were refused, and no longer are.
     pub(super) lifted: Vec<Name>,
@@ -28,15 +28,15 @@ pub struct PolicyChanges {
 pub(super) struct Ledger {
     /// The policies that are too large whatever their selectors match. Their sets are never looked at.
     oversized: BTreeMap<Name, String>,
-    /// The number of members of each set that the other policies have, and that follows pods.
+    /// The size of each set of pods that a policy outside `oversized` uses.
     sizes: HashMap<Arc<Set>, usize>,
-    /// Those of them that policies use which are not refused.
+    /// The sets in `sizes` that at least one admitted policy uses.
     in_force: HashSet<Arc<Set>>,
     pub admission: Admission,
 }
 
 impl Ledger {
-    /// `touched` has the addresses whose owner may have changed, each with its last one.
+    /// `touched` has the addresses whose owner may have changed, each with its previous owner.
     pub fn update(
         &mut self,
         tenants: &Tenants,

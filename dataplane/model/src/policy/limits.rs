@@ -10,9 +10,9 @@ use crate::services::Name;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
-    /// In the kernel. A packet may walk all of its pod's.
+    /// nftables rules. A packet may traverse all the rules of its pod.
     pub rules: usize,
-    /// The kernel finds a set by walking a list of them.
+    /// Limited because the kernel looks up a set by a linear search.
     pub sets: usize,
     /// The keys and values in peers' selectors, and the names of ports. Each change of a pod is matched against them.
     pub terms: usize,
@@ -23,7 +23,7 @@ pub struct Cost {
 pub const POLICY_LIMIT: Cost = Cost { rules: 2000, sets: 500, terms: 5000, elements: 300_000 };
 const NAMESPACE_LIMIT: Cost = Cost { rules: 5000, sets: 1000, terms: 10_000, elements: 300_000 };
 const NODE_LIMIT: Cost = Cost { rules: 50_000, sets: 5000, terms: 50_000, elements: 1_000_000 };
-/// A namespace within this is written in a few milliseconds.
+/// The policies of a namespace that costs no more than this are written in a few milliseconds.
 const SMALL: Cost = Cost { rules: 250, sets: 50, terms: usize::MAX, elements: 15_000 };
 
 impl Add for Cost {
@@ -62,7 +62,7 @@ impl Cost {
     }
 }
 
-/// What a policy, a namespace or the node has spent. It pays for a shared set once.
+/// The cost so far of a policy, a namespace or the node. A shared set counts once.
 struct Account {
     holder: &'static str,
     limit: Cost,
@@ -105,10 +105,10 @@ pub(super) struct Admission {
     pub large: HashSet<Box<str>>,
 }
 
-/// Decides on the candidates that are `eligible`. `members` counts a set's pods.
+/// Decides which of the `eligible` policies fit within the limits. `members` counts a set's pods.
 ///
-/// Modest namespaces are served first, so a full node refuses the largest. Within a namespace, older policies are.
-/// So the outcome does not depend on the order in which objects came.
+/// The cheapest namespaces are admitted first, so a full node refuses the largest. Within a namespace, older policies
+/// go first. So the outcome does not depend on the order in which objects arrived.
 pub(super) fn admit<'a>(
     tenants: &'a Tenants,
     eligible: impl Fn(&Candidate) -> bool,

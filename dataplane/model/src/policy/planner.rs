@@ -1,4 +1,4 @@
-//! Keeps the API's facts, and plans again only the namespaces and addresses that they touch.
+//! Holds the API objects, and replans only the namespaces and addresses that a change affects.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -19,7 +19,7 @@ use crate::{Family, Protocol, Refusal};
 #[derive(Debug)]
 struct Held {
     policy: Arc<Compiled>,
-    /// The API server no longer has it. It is in force until it is known that its namespace stays.
+    /// The policy was deleted. It stays in force until we know that its namespace is not terminating.
     deleted: bool,
 }
 
@@ -28,13 +28,13 @@ pub struct Planner {
     pub cluster_dns: ClusterDns,
     directory: Directory,
     policies: HashMap<Box<str>, BTreeMap<Name, Held>>,
-    /// What an earlier run had isolated in namespaces that are being deleted.
+    /// The addresses in terminating namespaces that the previous agent had isolated.
     inherited: HashSet<(Direction, IpAddr)>,
-    /// The addresses that are taken for this node's until the leases are known.
+    /// The addresses that we assume to be local until the leases can be read.
     presumed_local: HashSet<IpAddr>,
-    /// The addresses that are open although the API server has not shown their pods.
+    /// The leased addresses that are not isolated, although the API server has not shown their pods.
     unseen: HashMap<IpAddr, LeaseHolder>,
-    /// The namespaces whose pods here, or whose policies, have changed.
+    /// The namespaces whose local pods or policies have changed.
     stale: HashSet<Box<str>>,
     local: BTreeSet<IpAddr>,
     tenants: Tenants,
@@ -54,14 +54,14 @@ impl Planner {
         if old == namespace.as_ref() {
             return;
         }
-        // A list after a gap can show a namespace's successor, and not its end.
+        // After a relist, a new UID may be the only sign that the namespace was deleted and recreated.
         if old.zip(namespace.as_ref()).is_some_and(|(old, new)| old.uid != new.uid) {
             self.drop_deleted(name);
         }
         self.directory.set_namespace(name, namespace);
     }
 
-    /// Call when a namespace is gone, which it is only after its pods.
+    /// Call when a namespace is gone. Kubernetes removes a namespace only after its pods.
     pub fn forget_namespace(&mut self, name: &str) {
         self.set_namespace(name, None);
         self.drop_deleted(name);
@@ -73,8 +73,8 @@ impl Planner {
         self.directory.set_leases(leases);
     }
 
-    /// Opens a leased address whose pod the API server has not shown, if no policy could select that pod.
-    /// Its labels are unknown, so any policy in its namespace could.
+    /// Stops isolating a leased address whose pod the API server has not shown, if its namespace has no policy. The
+    /// pod's labels are unknown, so any policy there might select it.
     pub fn open_unseen(&mut self, ip: IpAddr) {
         let Some(holder) = self.directory.lease(ip).filter(|_| self.directory.resolve(ip).is_none()) else { return };
         let has_policies = self.policies.get(holder.pod.namespace()).is_some_and(|all| !all.is_empty());
@@ -98,8 +98,8 @@ impl Planner {
         }
     }
 
-    /// A deleted namespace loses its policies before its pods, so this only marks the policy.
-    /// Says whether it isolates a pod here. [`settle_policy`](Self::settle_policy) must follow.
+    /// Only marks the policy as deleted, since a terminating namespace loses its policies before its pods. Returns
+    /// whether it selects a local pod. [`settle_policy`](Self::settle_policy) must follow.
     pub fn delete_policy(&mut self, name: &Name) -> bool {
         let Some(held) = self.policies.get_mut(name.namespace()).and_then(|all| all.get_mut(name)) else {
             return false;
@@ -109,7 +109,7 @@ impl Planner {
         candidates.any(|candidate| candidate.policy.name == *name)
     }
 
-    /// Drops a deleted policy, unless its namespace is `terminating`. Then it goes with the namespace.
+    /// Drops a deleted policy. If its namespace is `terminating`, the policy stays until the namespace is gone.
     pub fn settle_policy(&mut self, name: &Name, terminating: bool) {
         let namespace = name.namespace();
         if terminating {
@@ -130,7 +130,7 @@ impl Planner {
         self.stale.insert(namespace.into());
     }
 
-    /// What an earlier run had isolated. Call before the first plan.
+    /// Takes the addresses that the previous agent had isolated. Call before the first plan.
     ///
     /// With `leases_unknown`, an address that no pod's status has stays isolated until the leases are set.
     pub fn inherit(&mut self, isolated: impl IntoIterator<Item = (Direction, IpAddr)>, leases_unknown: bool) {
@@ -169,7 +169,7 @@ impl Planner {
         changes
     }
 
-    /// Returns the addresses that are or were this node's. Those whose pod is unknown are isolated, unless opened.
+    /// Returns the touched addresses that are or were local. Isolates those with an unknown pod, unless in `unseen`.
     fn find_local_pods(&mut self, touched: &[(IpAddr, Option<Owner>)]) -> BTreeSet<IpAddr> {
         let mut subjects = BTreeSet::new();
         for &(ip, ref old) in touched {
@@ -195,7 +195,7 @@ impl Planner {
         subjects
     }
 
-    /// Matches a namespace's policies with its pods here. Says whether it has, or had, any such pod.
+    /// Matches a namespace's policies against its local pods. Returns whether it has, or had, any local pod.
     fn select(&mut self, namespace: &str) -> bool {
         if self.policies.get(namespace).is_some_and(BTreeMap::is_empty) {
             self.policies.remove(namespace);
@@ -225,7 +225,8 @@ impl Planner {
         addresses
     }
 
-    /// Bars the pods that may ask no server of the cluster DNS. While it has none, those that may reach nothing.
+    /// Bars a pod from the DNS cache if its egress rules allow no endpoint of the cluster DNS. While the cluster DNS
+    /// has no endpoints, bars only the pods whose rules allow nothing at all.
     fn bar_from_cache(&mut self, subjects: &BTreeSet<IpAddr>) {
         self.barred_from_cache.retain(|(ip, _)| !subjects.contains(ip));
         for (family, protocol) in Family::ALL.into_iter().flat_map(|it| [(it, Protocol::Udp), (it, Protocol::Tcp)]) {
@@ -258,12 +259,13 @@ impl Planner {
         sets.iter().map(|set| census.members(set)).collect()
     }
 
-    /// The node's DNS cache must not answer what the cluster DNS could not, or a failover would change the outcome.
+    /// The pods that may not use the DNS cache. They may not reach the cluster DNS, and a failover must not change
+    /// that.
     pub(super) fn barred_from_cache(&self) -> &BTreeSet<(IpAddr, Protocol)> {
         &self.barred_from_cache
     }
 
-    /// Of the policies that select a pod here.
+    /// The refusals among the policies that select a local pod.
     pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
         self.ledger.refusals()
     }

@@ -26,7 +26,7 @@ pub(super) struct Candidate {
 }
 
 impl Candidate {
-    /// Its clauses, and a jump to them for each workload.
+    /// The policy's number of nftables rules: its clauses, and one jump for each workload that it selects.
     pub fn rules(&self) -> usize {
         let clauses = self.policy.chains.iter().flatten().map(|chain| chain.all_clauses().len());
         clauses.filter(|&count| count > 0).map(|count| count + self.selects.len() as usize).sum()
@@ -49,7 +49,7 @@ impl Isolation {
 
 #[derive(Debug)]
 pub(super) struct Tenant {
-    /// The addresses of the pods that have equal labels, and so equal policies.
+    /// The pods' addresses, grouped by labels, since pods with equal labels have the same policies.
     workloads: Vec<Vec<IpAddr>>,
     /// Oldest first.
     pub candidates: Vec<Candidate>,
@@ -72,7 +72,7 @@ impl Tenant {
         Some(Self { workloads: workloads.into_values().collect(), candidates })
     }
 
-    /// For each address. A `refused` policy still isolates, and allows nothing.
+    /// Yields the isolation of each address. A `refused` policy still isolates, and allows nothing.
     pub fn isolation(
         &self,
         direction: Direction,

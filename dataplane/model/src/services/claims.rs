@@ -13,7 +13,7 @@ pub struct Conflict {
     pub loser: Name,
 }
 
-/// Each frontend's claims, the strongest first. The order depends on the claims alone.
+/// The routes that Services want at each frontend, the winner first. The order does not depend on arrival order.
 #[derive(Debug, Default)]
 pub(super) struct Claims(HashMap<Frontend, Vec<ServiceRoute>>);
 
@@ -58,7 +58,7 @@ impl Claims {
         self.0.get(&frontend)?.first()
     }
 
-    /// Another Service's NodePort, which `claim` would hide by naming the node's address.
+    /// Finds another Service's NodePort that `claim` would shadow by using one of the node's addresses.
     fn node_port_over(
         &self,
         frontend: Frontend,

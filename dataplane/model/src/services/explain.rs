@@ -7,7 +7,7 @@ use super::{Basis, Choice, Endpoint, Kind, Place, Policy, ServiceRoute, Step};
 /// What the rules can tell about a client.
 #[derive(Clone, Copy, Debug)]
 pub struct Client {
-    /// `None` for one that every source range allows.
+    /// `None` stands for a client that every source range allows.
     pub ip: Option<IpAddr>,
     pub is_pod: bool,
     pub is_node: bool,
@@ -26,7 +26,7 @@ pub enum Fate {
 }
 
 impl Step {
-    /// Follows the steps that the kernel has as chains.
+    /// Works out what happens to the client's connection, by following the same steps as the kernel's chains.
     pub fn fate(&self, route: &ServiceRoute, client: Client) -> Fate {
         let policy =
             if route.kind == Kind::ClusterIp { route.plan.internal_policy } else { route.plan.external_policy };

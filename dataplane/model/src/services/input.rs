@@ -1,4 +1,4 @@
-//! The planner's input: the little of each API object that decides where packets go.
+//! The planner's input: the fields of each API object that decide where packets go.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -107,6 +107,6 @@ pub struct LocalNode {
     pub addresses: Vec<IpAddr>,
     /// The addresses on which NodePorts answer.
     pub node_port_addresses: Vec<IpAddr>,
-    /// The TCP addresses that the agent lives by. An external IP on one would cut it off, for good.
+    /// The API server's addresses and the agent's health port. An external IP on one would cut the agent off for good.
     pub lifelines: Vec<SocketAddr>,
 }

@@ -1,4 +1,4 @@
-//! One family's table as the kernel holds it, and the least that brings it up to date.
+//! Tracks what one family's table holds in the kernel, and computes the smallest update to it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
@@ -17,14 +17,14 @@ pub enum Element {
     Hairpin(IpAddr),
 }
 
-/// One transaction: add the maps and the chains, then remove, then add the elements.
+/// Apply in one transaction: add the maps and chains, delete the `removed` elements, then add the `added` ones.
 #[derive(Debug, Default)]
 pub struct Diff {
     pub maps: Vec<EndpointMap>,
     pub chains: Vec<Arc<Step>>,
     pub removed: Vec<Element>,
     pub added: Vec<Element>,
-    /// Endpoints that are back, whose clients have moved on: their old records must go first.
+    /// Endpoints that left and came back. Delete their old affinity records first, since those clients have moved.
     pub returned: HashSet<AffinityId>,
 }
 
@@ -69,7 +69,7 @@ pub struct Layout {
     frontends: HashMap<Frontend, Installed>,
     steps: Counted<Arc<Step>>,
     maps: Counted<EndpointMap>,
-    /// The idle ones too.
+    /// Includes the idle maps.
     shared: HashMap<EndpointMap, Shared>,
     cluster_ips: Counted<IpAddr>,
     hairpins: Counted<IpAddr>,
@@ -169,7 +169,7 @@ impl Layout {
         installed
     }
 
-    /// The first frontend that comes with a new plan brings the list up to date, for all of them.
+    /// Updates a shared list once for each new plan, however many frontends use the list.
     fn share(&mut self, list: SharedList, plan: &Arc<PortPlan>, diff: &mut Diff) {
         let old = self.shared.get(&EndpointMap::Shared(list));
         if old.is_some_and(|old| Arc::ptr_eq(&old.plan, plan)) {
@@ -181,7 +181,7 @@ impl Layout {
         self.shared.insert(EndpointMap::Shared(list), Shared { plan: plan.clone(), slots });
     }
 
-    /// Holds or releases all that `installed` shares with other frontends.
+    /// Takes or drops a reference to everything that `installed` shares with other frontends.
     fn count(&mut self, frontend: Frontend, installed: &Installed, hold: bool) {
         for step in installed.step.closure() {
             match &**step {
@@ -194,7 +194,7 @@ impl Layout {
                 _ => {}
             }
         }
-        // Each port has one such route, however many other addresses it has.
+        // Count these on the ClusterIP route only, since each port has exactly one.
         if let (Kind::ClusterIp, Some(ip)) = (installed.route.kind, frontend.ip()) {
             self.cluster_ips.adjust(&ip, hold);
             installed.route.plan.selection.hairpin.iter().for_each(|ip| _ = self.hairpins.adjust(ip, hold));
@@ -268,7 +268,7 @@ struct Woken<T> {
     returned: HashSet<T>,
 }
 
-/// Parks in `idle` what went, and sorts what came by whether it was parked there.
+/// Adds the removed members to `idle`, and splits the added ones into new ones and those that were idle.
 fn wake<T: Eq + std::hash::Hash>([came, went]: [Vec<T>; 2], idle: &mut HashSet<T>) -> Woken<T> {
     let (returned, fresh): (Vec<_>, _) = came.into_iter().partition(|member| idle.remove(member));
     idle.extend(went);

@@ -8,15 +8,15 @@ use crate::Family;
 pub(super) const SERVICE_LIMIT: usize = 200_000;
 const NAMESPACE_LIMIT: usize = 1_000_000;
 const NODE_LIMIT: usize = 4_000_000;
-/// The last of the node's room is kept for namespaces that cost no more than [`MODEST`].
+/// This much of the node's limit is reserved for namespaces that cost no more than [`MODEST`].
 const RESERVE: usize = 1_000_000;
 const MODEST: usize = 10_000;
 
 const MAX_ENDPOINTS: usize = 50_000;
-/// Each is two rules, which a new connection walks.
+/// With affinity each endpoint needs two rules, which a new connection may have to traverse.
 const MAX_STICKY_ENDPOINTS: usize = 5000;
 
-/// The kernel walks all frontends, and the rules that each leads to, whenever one is added.
+/// The cost of a frontend. Whenever one is added, the kernel walks all frontends and the rules that they lead to.
 const FRONTEND: usize = 4;
 const RULE: usize = 16;
 const MAP: usize = 200;
@@ -26,7 +26,7 @@ pub(super) fn shares_endpoints(frontends: usize, endpoints: usize) -> bool {
     frontends * endpoints > 256
 }
 
-/// An upper bound. It takes time in proportion to the objects, however large their product is.
+/// An upper bound on a Service's cost, computed without expanding ports × addresses × endpoints.
 pub(super) fn cost(service: &Service, slices: &[&Slice]) -> usize {
     let is_local = [service.internal_policy, service.external_policy].contains(&Policy::Local);
     let mut total = 0_usize;
@@ -78,7 +78,7 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    /// Why a Service that costs `held` now cannot have `wanted` instead.
+    /// Returns the limit that a Service would exceed if its cost went from `held` to `wanted`, as a message.
     pub fn excess(&self, service: &Name, held: usize, wanted: usize) -> Option<String> {
         if wanted > SERVICE_LIMIT {
             return Some(format!(

@@ -1,4 +1,4 @@
-//! Keeps the API's facts and plans again only the Services that they touch.
+//! Holds the API objects, and replans only the Services that a change affects.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -15,7 +15,7 @@ pub struct ServiceChanges {
     /// Each frontend at most once; `None` when it is gone.
     pub routes: Vec<(Frontend, Option<ServiceRoute>)>,
     pub health_checks: Vec<(Name, Vec<HealthCheck>)>,
-    /// Only those that are new, and so are the next.
+    /// `conflicts` and `refusals` hold only those that are new in this plan.
     pub conflicts: Vec<Conflict>,
     pub refusals: Vec<Refusal>,
 }
@@ -25,7 +25,7 @@ struct Entry {
     /// Boxed, since a hash table's spare room grows with its entries.
     service: Option<Box<Service>>,
     slices: Vec<Name>,
-    /// These and the rest are of the plan in force, which for a refused Service is an earlier one.
+    /// This field and those below describe the plan in force. For a refused Service, that is an earlier plan.
     frontends: Box<[Frontend]>,
     health_checks: Box<[HealthCheck]>,
     starved: PerFamily<Starved>,
@@ -35,7 +35,7 @@ struct Entry {
 #[derive(Debug)]
 struct Refused {
     cause: String,
-    /// Its cost, if it only waits for others to make room.
+    /// The Service's cost, if it would fit once other Services free some of the budget.
     needs: Option<usize>,
 }
 
@@ -59,7 +59,7 @@ pub struct Planner {
     queue: Queue,
     /// What the last plan replaced, in case the kernel refuses it.
     replaced: HashMap<Name, ServicePlan>,
-    /// The frontends whose claims have changed, and what else the next plan must report.
+    /// The frontends whose claims have changed. `changes` collects everything else that the next plan must report.
     touched: BTreeSet<Frontend>,
     changes: ServiceChanges,
 }
@@ -110,10 +110,10 @@ impl Planner {
         &self.node
     }
 
-    /// Plans all that waits, and returns what may have changed since the last plan.
+    /// Plans every queued Service, and returns what may have changed since the last plan.
     pub fn plan(&mut self) -> ServiceChanges {
         let mut services = self.queue.take_all();
-        // Where not all fit, the older ones do.
+        // Oldest first, so that the older Services win if not all fit.
         services.sort_by_cached_key(|name| self.entries.get(name).and_then(|it| Some(it.service.as_ref()?.created)));
         self.plan_these(services)
     }
@@ -133,7 +133,7 @@ impl Planner {
         !(self.queue.is_empty() && self.touched.is_empty() && self.changes.refusals.is_empty())
     }
 
-    /// The kernel did not take what the last plan had for a Service. The next plan goes back to what it had before.
+    /// Call when the kernel rejects a Service's last plan. The next plan restores the Service's previous rules.
     pub fn take_back(&mut self, Refusal { object, cause }: Refusal) {
         let earlier = self.replaced.remove(&object).unwrap_or_default();
         self.put_in_force(&object, |_, service| service.map(|it| earlier.kept_for(it)).unwrap_or_default());
@@ -173,7 +173,7 @@ impl Planner {
         Some((entry.service.as_ref()?, entry.slices.iter().filter_map(|slice| self.slices.get(slice)).collect()))
     }
 
-    /// Of the plan in force, and of the one that the objects ask for.
+    /// The cost of the plan in force, and the cost of the plan that the current objects ask for.
     fn costs(&self, name: &Name) -> (usize, usize) {
         let wanted = self.objects(name).map_or(0, |(service, slices)| limits::cost(service, &slices));
         (self.entries.get(name).map_or(0, |entry| entry.cost), wanted)
@@ -214,7 +214,7 @@ impl Planner {
         }
     }
 
-    /// Replaces a Service's plan, whole, by what `next` makes of it.
+    /// Replaces a Service's whole plan with the one that `next` derives from it.
     fn put_in_force(&mut self, name: &Name, next: impl FnOnce(ServicePlan, Option<&Service>) -> ServicePlan) {
         let Some(entry) = self.entries.get_mut(name) else { return };
         let routes = entry.frontends.iter().filter_map(|&at| Some((at, self.claims.withdraw(at, name)?))).collect();
@@ -242,7 +242,7 @@ impl Planner {
         }
     }
 
-    /// Why the Service's rules are not those that it asks for.
+    /// Why the Service's current spec was refused, if it was.
     pub fn refusal(&self, service: &Name) -> Option<&str> {
         self.refused.get(service).map(|refused| &*refused.cause)
     }
@@ -260,7 +260,7 @@ impl Planner {
         self.claims.winner(frontend, &self.node.node_port_addresses)
     }
 
-    /// Those of the Service's plan, whether or not it has won them.
+    /// The frontends in the Service's plan, including those that it lost in a conflict.
     pub fn frontends_of(&self, service: &Name) -> Option<&[Frontend]> {
         self.entries.get(service).filter(|entry| entry.service.is_some()).map(|entry| &*entry.frontends)
     }

@@ -29,7 +29,8 @@ impl Queue {
         std::mem::take(self).waiting
     }
 
-    /// Each namespace's share of the small ones, or else one large one. So no change waits for two large ones in a row.
+    /// Takes the small Services, up to `SHARE` for each namespace, or else one large Service. The two kinds of turn
+    /// alternate, so small changes never wait for two large ones in a row.
     pub fn take_turn(&mut self, cost: impl Fn(&Name) -> usize) -> Vec<Name> {
         let (mut spent, mut small, mut large) = (HashMap::new(), Vec::new(), None);
         for service in &self.waiting {

@@ -9,8 +9,8 @@ use ipnet::IpNet;
 use super::{Basis, LocalNode, Name, Policy, Selection, Service, ServicePort, Slice, limits};
 use crate::{Family, Frontend, Protocol};
 
-/// In the order of right: the API server allocates the first two, a controller the third,
-/// and any user may write the last.
+/// In order of precedence. The API server allocates ClusterIPs and NodePorts, a controller assigns load balancer
+/// addresses, and any user may write an external IP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     ClusterIp,
@@ -131,8 +131,8 @@ impl ServicePlan {
         Ok(whole)
     }
 
-    /// The last good plan of a Service whose new spec is refused. It stays as it was, but for the addresses and ports
-    /// that the new spec has given up: those may be another Service's by now.
+    /// Trims the last good plan of a Service whose new spec is refused. It drops only the addresses and ports that the
+    /// new spec no longer has, since another Service may own them by now.
     pub fn kept_for(mut self, service: &Service) -> Self {
         let ports: HashMap<_, _> = service.ports.iter().map(|it| ((it.protocol, it.port), it.node_port)).collect();
         let [cluster_ips, balancers, externals] =

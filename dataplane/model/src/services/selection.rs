@@ -11,7 +11,7 @@ pub enum Basis {
     NodeHint,
     ZoneHint,
     Ready,
-    /// None is ready, so those that still serve while terminating stand in.
+    /// No endpoint is ready, so the terminating ones that are still serving are used.
     Terminating,
 }
 
@@ -72,7 +72,7 @@ fn merge<'a>(listings: &[Listing<'a>]) -> Vec<Candidate<'a>> {
     for &(port, endpoints) in listings {
         all.extend(endpoints.iter().map(|e| (SocketAddr::new(e.ip, port), e)));
     }
-    // Of an endpoint's copies in several slices the most usable wins, whatever their order.
+    // If several slices list an endpoint, its most usable copy wins, whatever the order of the slices.
     all.sort_unstable_by_key(|&(address, e)| (address, e.terminating, !e.ready, !e.serving, e));
     all.dedup_by_key(|(address, _)| *address);
     all

@@ -39,7 +39,8 @@ impl Scope {
 
 /// A map from a frontend and an index to an endpoint, for all frontends that have `count` endpoints.
 ///
-/// The kernel walks a whole map for each new chain that uses it. So each count, which has its chain, has its map.
+/// The kernel walks a whole map for each new chain that uses it, so each count has its own map as well as its own
+/// chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct List {
     pub scope: Scope,
@@ -100,7 +101,7 @@ pub enum Step {
         spare_pods: bool,
         then: Arc<Step>,
     },
-    /// Pods and the node go `inside`, the node masqueraded; other clients go `outside`.
+    /// Pods and the node take `inside`, and the node's traffic is masqueraded. Other clients take `outside`.
     Split {
         inside: Arc<Step>,
         outside: Arc<Step>,
@@ -153,7 +154,7 @@ impl Step {
         }
     }
 
-    /// This step and all that it leads to, each after those that it needs.
+    /// This step and every step that it leads to, dependencies first.
     pub fn closure(self: &Arc<Self>) -> Vec<&Arc<Self>> {
         let mut steps = match &**self {
             Self::Masquerade { then, .. } | Self::Allow { then, .. } => then.closure(),

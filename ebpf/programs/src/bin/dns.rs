@@ -65,7 +65,8 @@ fn steer(packet: &TcContext) -> Option<()> {
     Some(())
 }
 
-/// The source, the protocol and where its header is. Only a first fragment has one, and reassembly keeps its mark.
+/// Returns the source, the protocol and the transport header's offset. Skips later fragments, which have no such
+/// header; the reassembled packet keeps the first fragment's mark.
 #[inline(always)]
 fn ipv4(packet: &TcContext) -> Option<(Words, u8, usize)> {
     let header: Ipv4Hdr = packet.read(offset::NETWORK_HEADER)?;

@@ -1,4 +1,4 @@
-//! Counts a claimed device's traffic, and drops what it sends from a source that its claim lacks.
+//! Counts a claimed device's traffic, and drops frames that it sends from a source which its claim was not granted.
 #![no_std]
 #![no_main]
 
@@ -55,14 +55,14 @@ fn is_granted(packet: &TcContext, grant: &Grant) -> Option<bool> {
         |offset| packet.read::<[u8; 6]>(offset).map(|mac| (0..6).fold(0, |x, i| x | mac[i] ^ grant.mac[i]) == 0);
     let own_ipv4 =
         |offset| packet.read(offset).map(|address: u32| address == 0 || grant.ipv4.iter().any(|&it| it == address));
-    // The frame's own type, since a raw socket can put any in the metadata.
+    // Read the EtherType from the frame, since a raw socket can put any value in the packet's metadata.
     Some(
         own_mac(offset::SOURCE_MAC)?
             && match packet.read(offset::ETHER_TYPE)? {
                 IPV4 => own_ipv4(offset::IPV4_SOURCE)?,
                 ARP => own_mac(ARP_SENDER_MAC)? && own_ipv4(ARP_SENDER_ADDRESS)?,
                 IPV6 => is_granted_ipv6(packet, grant)?,
-                // A tag would hide the address from us.
+                // Drop VLAN frames, since the tag would hide the source address from us.
                 other => other != VLANS[0] && other != VLANS[1],
             },
     )

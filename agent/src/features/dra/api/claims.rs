@@ -16,7 +16,7 @@ pub struct Claim {
     pub namespace: String,
     pub name: String,
     pub consumers: Vec<Consumer>,
-    /// Ours, without those for monitoring.
+    /// The devices allocated from this driver, except those allocated only for monitoring.
     pub allocations: Vec<Allocation>,
 }
 
@@ -62,7 +62,7 @@ impl Client {
                     .map(|it| it.parameters.0)
                     .collect()
             };
-            // A request that names no bandwidth is given all of it, which means no limit.
+            // The scheduler gives the whole capacity to a request that names no bandwidth. We set no limit for it.
             let capacities =
                 result.consumed_capacity.iter().flatten().filter(|_| asks_for_capacity(&spec, &result.request));
             Allocation {
@@ -112,7 +112,7 @@ impl Client {
         let claims = kube::Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace);
         let outcome =
             call(claims.patch_status(&claim.name, &PatchParams::apply(DRIVER).force(), &Patch::Apply(patch))).await;
-        // The claim may be gone, made anew or deallocated, and then there is nothing to report.
+        // If the claim was deleted, recreated or deallocated, there is no status to report.
         let is_obsolete = async || {
             self.claim(&claim.namespace, &claim.name)
                 .await

@@ -1,4 +1,4 @@
-//! Addresses for claims. A range spans nodes, so each lease is an IPAddress object, whose name no two can share.
+//! Leases addresses for claims. Nodes share a range, so each lease is an IPAddress object, whose name is unique.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -17,7 +17,7 @@ use crate::sources::api::{call, code};
 const MANAGER: &str = "ipaddress.kubernetes.io/managed-by";
 const CLAIM: &str = "dra.nodeweir.io/claim";
 const HOLDER: &str = "dra.nodeweir.io/attachment";
-/// Each is an address that someone else took a moment before.
+/// A conflict means that someone else leased the address just before we tried to.
 const MAX_CONFLICTS: usize = 50;
 
 impl Client {
@@ -35,7 +35,7 @@ impl Client {
             }
             taken.insert(ip);
         }
-        // Past the highest in use, so that neighbours' caches of a freed address have time to expire.
+        // Start after the highest address in use, so that neighbour cache entries for a freed one have time to expire.
         let free = pool.candidates(taken.iter().max().copied(), &[]).filter(|ip| !taken.contains(ip));
         for ip in free.take(MAX_CONFLICTS) {
             let labels = [(MANAGER, DRIVER), (CLAIM, &claim.uid), (HOLDER, holder)];
@@ -43,7 +43,7 @@ impl Client {
                 metadata: ObjectMeta {
                     name: Some(ip.to_string()),
                     labels: Some(labels.map(|(key, value)| (key.into(), value.into())).into()),
-                    // A Node that goes takes its leases along, since nothing would unprepare its claims.
+                    // The Node owns the lease, because nothing would unprepare the claims of a deleted Node.
                     owner_references: Some(vec![OwnerReference {
                         api_version: "v1".into(),
                         kind: "Node".into(),

@@ -12,7 +12,7 @@ use crate::features::dra::claim::DRIVER;
 use crate::features::dra::inventory::Device;
 use crate::sources::api::{Query, call, code, objects};
 
-/// Only their names matter.
+/// Watches this node's ResourceSlices, of which we need only the names.
 pub fn own_slices(node_name: &str) -> Query<objects::ResourceSlice, ()> {
     Query::new("resourceslices", |_, _| Some(()))
         .fields(&format!("spec.nodeName={node_name},spec.driver={DRIVER}"))
@@ -20,7 +20,7 @@ pub fn own_slices(node_name: &str) -> Query<objects::ResourceSlice, ()> {
 }
 
 impl Client {
-    /// `pool` is its generation and its number of slices.
+    /// `pool` holds the pool's generation and its number of slices.
     pub async fn write_resource_slice(
         &self,
         name: &str,

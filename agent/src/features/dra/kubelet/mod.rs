@@ -26,7 +26,7 @@ use crate::runtime::health::Health;
 use crate::runtime::net;
 
 const NAME: &str = "dra-kubelet";
-/// The kubelet doubts a report of the devices' health after 30 s.
+/// The kubelet treats a device's health as unknown once our last report is 30 s old.
 const HEALTH_PERIOD: Duration = Duration::from_secs(5);
 
 type Reply = hyper::Response<tonic::body::Body>;
@@ -43,7 +43,8 @@ impl Plugin {
         self.kubelet_dir.join("plugins").join(DRIVER).join("dra.sock")
     }
 
-    /// The kubelet sends this path, percent-encoded, as the `:authority`, where `%` is valid only before an `@`.
+    /// The name has an `@` because the kubelet sends the path, percent-encoded, as the HTTP/2 `:authority`, where `%`
+    /// is valid only before an `@`.
     fn registration_socket(&self) -> PathBuf {
         self.kubelet_dir.join(format!("plugins_registry/{DRIVER}@reg.sock"))
     }
@@ -56,7 +57,7 @@ impl Plugin {
 }
 
 pub fn serve(plugin: &Arc<Plugin>) -> Result<()> {
-    // In this order, since the kubelet dials the first as soon as it sees the second.
+    // The service socket comes first, since the kubelet dials it as soon as it sees the registration socket.
     for path in [plugin.service_socket(), plugin.registration_socket()] {
         let plugin = plugin.clone();
         net::serve_unix(&path, move |stream| {

@@ -1,10 +1,10 @@
-//! ttrpc inside NRI's multiplexer. Each of the two connections is a byte stream, cut anywhere.
+//! ttrpc framing inside NRI's multiplexer. Each of the two connections is a byte stream that may be split anywhere.
 
 use std::io;
 
 /// The runtime calls us on this connection.
 pub const PLUGIN: u32 = 1;
-/// And we call it on this one.
+/// We call the runtime on this connection.
 pub const RUNTIME: u32 = 2;
 pub const REQUEST: u8 = 1;
 pub const RESPONSE: u8 = 2;
@@ -56,7 +56,7 @@ impl Decoder {
     }
 }
 
-/// A header and its body, once both are there.
+/// Takes a header and its body from `buffer`, once both have arrived.
 fn take(buffer: &mut Vec<u8>, header: usize, length_at: usize) -> io::Result<Option<Vec<u8>>> {
     if buffer.len() < header {
         return Ok(None);

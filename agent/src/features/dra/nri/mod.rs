@@ -1,6 +1,6 @@
 //! Learns from the container runtime when a sandbox starts and stops.
 //!
-//! The runtime starts a pod without us if we are slow or gone. Only an error that comes in time stops it.
+//! If we are slow or gone, the runtime starts the pod without us. To stop a pod, we must return an error in time.
 
 mod frames;
 mod wire;
@@ -27,7 +27,7 @@ use crate::runtime::health::Health;
 use crate::runtime::{Backoff, Due};
 
 const NAME: &str = "dra-nri";
-/// The runtime waits two seconds.
+/// Just under the two seconds that the runtime waits for our answer.
 const DEADLINE: Duration = Duration::from_millis(1700);
 const API_DEADLINE: Duration = Duration::from_millis(500);
 
@@ -58,7 +58,7 @@ pub async fn serve(path: PathBuf, claims: Arc<Lifecycle>, health: Health) {
 struct Session<'a> {
     claims: &'a Arc<Lifecycle>,
     health: &'a Health,
-    /// The parts of a `Synchronize` so far.
+    /// The sandboxes received so far from a `Synchronize`, which can come in several parts.
     listed: Vec<Sandbox>,
 }
 
@@ -119,7 +119,7 @@ impl Session<'_> {
             RUN => timeout(DEADLINE, self.started(pod.into()))
                 .await
                 .context("attaching the pod's NICs takes too long")??,
-            // The driver retries a release that fails, and one that is slow goes on without the runtime.
+            // Ignore errors and timeouts: the driver retries a failed release, and finishes a slow one by itself.
             STOP | REMOVE => {
                 drop(timeout(DEADLINE, self.claims.driver.ask(move |driver| driver.sandbox_stopped(&pod.id))).await)
             }

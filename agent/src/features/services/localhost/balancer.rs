@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nodeweir_model::services::PortPlan;
 use tokio::sync::watch;
 
-/// A program can use any address of 127.0.0.0/8.
+/// Bounds the affinity records, since a local client can use any source address in 127.0.0.0/8.
 const MAX_CLIENTS: usize = 1024;
 
 pub fn endpoints(plan: &PortPlan) -> &[SocketAddr] {
@@ -17,7 +17,7 @@ pub fn endpoints(plan: &PortPlan) -> &[SocketAddr] {
 
 pub struct Balancer {
     plan: watch::Receiver<Arc<PortPlan>>,
-    /// Each client's endpoint, and until when.
+    /// Each client's endpoint, and when that affinity expires.
     affinity: HashMap<IpAddr, (SocketAddr, Instant)>,
 }
 

@@ -21,7 +21,7 @@ use super::metrics::ServiceMetrics;
 use crate::options::ProxyOptions;
 use crate::runtime::seats::Seats;
 
-/// For each protocol. The ports share them fairly.
+/// The limit for each protocol, which all ports share fairly.
 const MAX_SESSIONS: usize = 4096;
 
 pub struct Localhost {

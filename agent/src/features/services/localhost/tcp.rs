@@ -11,7 +11,7 @@ use crate::runtime::net;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Connections outlive the listener, as translated ones outlive their rule.
+/// Open connections outlive the listener, just as DNATed connections outlive their rule.
 pub async fn serve(port: &Port, mut balancer: Balancer) {
     let (listener, _open) = port.bind(net::listen).await;
     loop {

@@ -19,11 +19,11 @@ use crate::runtime::seats::Seat;
 const IDLE: Duration = Duration::from_secs(120);
 
 thread_local! {
-    /// Shared, since a buffer for each socket would cost 64 KiB each.
+    /// One buffer for all sockets, since a buffer per socket would cost 64 KiB each.
     static DATAGRAM: RefCell<Vec<u8>> = RefCell::new(vec![0; 64 * 1024]);
 }
 
-/// It belongs to the task that relays its replies, and so ends with that task.
+/// The task that relays a session's replies owns the session, so the two end together.
 struct Session {
     endpoint: SocketAddr,
     upstream: UdpSocket,
@@ -39,7 +39,7 @@ pub async fn serve(port: &Port, mut balancer: Balancer) {
             _ = socket.readable() => None,
             Some(ended) = relays.join_next() => ended.ok(),
         };
-        // The client of a session that has ended may have a new one by now.
+        // The client may have opened a new session since this one ended, and that one must stay.
         if let Some(client) = client.filter(|it| sessions.get(it).is_some_and(|(_, relay)| relay.is_finished())) {
             sessions.remove(&client);
         }
@@ -62,14 +62,14 @@ pub async fn serve(port: &Port, mut balancer: Balancer) {
 }
 
 impl Session {
-    /// Clients such as resolvers use a new port each time, so at the limit an idle session makes way.
+    /// At the session limit, evicts an idle session, since clients such as resolvers use a new port for each query.
     fn open(port: &Port, endpoint: SocketAddr) -> io::Result<Self> {
         let upstream = net::bind_udp(SocketAddr::new(Family::of(endpoint.ip()).unspecified(), 0))?;
         SockRef::from(&upstream).connect(&endpoint.into())?;
         Ok(Self { endpoint, upstream, seat: port.sessions.take(port.address) })
     }
 
-    /// Until the session is idle or evicted. Returns `client`.
+    /// Relays replies until the session is idle or evicted, and then returns `client`.
     async fn relay_replies(self: Arc<Self>, listener: Arc<UdpSocket>, client: SocketAddr) -> SocketAddr {
         let answer = |_, datagram: &[u8]| {
             self.seat.touch();
@@ -88,7 +88,7 @@ impl Session {
 
 /// Passes on a datagram, if one waits. Errors are lost datagrams, which UDP allows.
 async fn receive(socket: &UdpSocket, deliver: impl FnOnce(SocketAddr, &[u8])) {
-    // Readiness alone never yields, and a flood would starve the watches.
+    // Waiting for readiness never yields to the runtime by itself, so a flood would starve the API watches.
     tokio::task::consume_budget().await;
     DATAGRAM.with_borrow_mut(|buffer| {
         if let Ok((length, from)) = socket.try_recv_from(buffer) {

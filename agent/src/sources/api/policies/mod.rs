@@ -27,7 +27,7 @@ pub fn pod(object: objects::Pod, own_node: &str, problems: &mut Problems) -> Opt
     if spec.host_network {
         return None;
     }
-    // The runtime knows a static pod by the UID that its mirror has in an annotation.
+    // The runtime knows a static pod by another UID, which the mirror pod has in an annotation.
     let mirrored = metadata.annotations.and_then(|mut known| known.remove(objects::MIRROR));
     let containers = spec.containers.into_iter().flatten().chain(spec.init_containers.into_iter().flatten());
     let named = |port: objects::Port| {

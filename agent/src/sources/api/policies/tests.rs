@@ -1,4 +1,4 @@
-//! From API objects to the compiled layout, against a plain reading of the API. No kernel is involved.
+//! Checks the layout compiled from API objects against a direct interpretation of those objects, without a kernel.
 
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
