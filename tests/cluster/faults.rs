@@ -174,3 +174,14 @@ fn a_service_beyond_the_limits_keeps_its_rules_and_blocks_no_other() {
     (0..5).for_each(|part| huge.set_slice(&part.to_string(), &[]));
     client.reaches(Tcp, huge.cluster_ip(V4), &["one"]);
 }
+
+#[test]
+fn a_repair_does_not_wait_for_the_minimum_sync_period() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let (client, pod) = (node.pod("client"), node.pod("web"));
+    let web = cluster.service("web", json!({}), &[&pod]);
+    node.start(Proxy::Nodeweir, &["--iptables-sync-period=1h", "--iptables-min-sync-period=1h"]);
+    node.sh("nft delete table ip nodeweir");
+    client.reaches(Tcp, web.cluster_ip(V4), &["web"]);
+}

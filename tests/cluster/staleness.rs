@@ -137,3 +137,20 @@ fn an_unseen_pod_starts_only_if_no_known_policy_could_select_it() {
     eventually("it answers", || node.run("status").is_ok());
     assert!(refusal(&node, "other", "early").contains("has not heard of the cluster's policies"));
 }
+
+#[test]
+fn every_report_says_that_the_api_server_hangs_behind_open_connections() {
+    let cluster = Cluster::start();
+    // `kubectl proxy` speaks plain HTTP/1, which has no pings. Its kernel answers keep-alives while it is frozen.
+    let mut command = cluster.router.command(cache("kind/bin/kubectl"));
+    command.args("proxy --address=192.168.10.1 --accept-hosts=.* --kubeconfig".split(' '));
+    let proxy = cluster.router.spawn("proxy", command.arg(Api::kubeconfig("nodeweir", Api::URL)));
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    node.kubeconfig = Api::kubeconfig("nodeweir", "http://192.168.10.1:8001");
+    node.start(Proxy::Nodeweir, &["--network-policy"]);
+    says_current(&node);
+    proxy.signal(Signal::SIGSTOP);
+    says_stale(&node, "has not answered");
+    proxy.signal(Signal::SIGCONT);
+    says_current(&node);
+}

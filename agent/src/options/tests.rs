@@ -64,6 +64,7 @@ fn a_wrong_value_names_its_field() {
         ("clusterCIDR: 10.0.0.0/33", "clusterCIDR"),
         ("clusterCIDR: 10.0.0.0/8,11.0.0.0/8", "clusterCIDR"),
         ("iptables: {syncPeriod: soon}", "iptables.syncPeriod"),
+        ("iptables: {syncPeriod: 5m0}", "iptables.syncPeriod"),
         ("iptables: {syncPeriod: -5s}", "iptables.syncPeriod"),
         ("iptables: {syncPeriod: 9999999h}", "iptables.syncPeriod"),
         ("{mode: nftables, nftables: {masqueradeBit: 32}}", "nftables.masqueradeBit"),

@@ -84,7 +84,9 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parsed = text.parse::<kube::core::Duration>().ok().filter(|it| !text.is_empty() && !it.is_negative());
+        // Unlike Go, the library lets a last number go without its unit.
+        let has_unit = text == "0" || text.ends_with(char::is_alphabetic);
+        let parsed = text.parse::<kube::core::Duration>().ok().filter(|it| has_unit && !it.is_negative());
         // The bound keeps deadlines that are computed from it from overflowing.
         let usable = parsed.map(Duration::from).filter(|it| it.as_secs() <= i32::MAX as u64);
         usable.map(Self).ok_or_else(|| format!("{text:?} is not a duration such as 30s or 1h30m"))

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use tracing::warn;
 
 use super::backoff::Backoff;
-use super::health::Health;
+use super::health::{Health, SourceState};
 use super::threads;
 
 /// Its worker calls `sync` at the start, when an event asks for it, and at least once in every sync period.
@@ -37,6 +37,13 @@ pub enum Inputs {
     Current,
 }
 
+impl From<SourceState> for Inputs {
+    /// For a source whose first list is complete.
+    fn from(state: SourceState) -> Self {
+        if state.is_stale() { Self::Stale } else { Self::Current }
+    }
+}
+
 pub enum Progress {
     /// The worker is not ready yet, and nothing has failed.
     Waiting,
@@ -57,21 +64,21 @@ pub enum Pace {
 }
 
 /// How soon an event needs a sync.
-#[derive(Clone, Copy)]
-pub struct Due(Option<Duration>);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Due {
+    Never,
+    Within(Duration),
+    /// No other event brings the sync forward, and no rest or backoff puts it off.
+    Exactly(Duration),
+}
 
 impl Due {
-    pub const NEVER: Self = Self(None);
-    pub const NOW: Self = Self::after(Duration::ZERO);
+    pub const NOW: Self = Self::Within(Duration::ZERO);
     /// A short delay, which batches a burst of events and avoids a busy loop if another program undoes our writes.
-    pub const SOON: Self = Self::after(Duration::from_millis(50));
-
-    pub const fn after(delay: Duration) -> Self {
-        Self(Some(delay))
-    }
+    pub const SOON: Self = Self::Within(Duration::from_millis(50));
 
     pub fn soon_if(needed: bool) -> Self {
-        if needed { Self::SOON } else { Self::NEVER }
+        if needed { Self::SOON } else { Self::Never }
     }
 }
 
@@ -121,7 +128,7 @@ impl<R: Reconciler> Worker<R> {
         let (reply, answer) = oneshot::channel();
         self.tell(|reconciler| {
             let _ = reply.send(question(reconciler));
-            Due::NEVER
+            Due::Never
         });
         match answer.await {
             Ok(answer) => answer,
@@ -162,9 +169,9 @@ impl<R: Reconciler> PendingWorker<R> {
             // Drain the queue, so that a burst of events causes one sync.
             let first = self.inbox.recv_timeout(due.max(earliest).saturating_duration_since(Instant::now()));
             for message in first.into_iter().chain(self.inbox.try_iter()) {
-                let Due(delay) = match message {
+                let asked = match message {
                     Message::Event(event) => event(&mut reconciler),
-                    Message::Input(source, state) if inputs.insert(source, state) == Some(state) => Due::NEVER,
+                    Message::Input(source, state) if inputs.insert(source, state) == Some(state) => Due::Never,
                     Message::Input(..) => Due::NOW,
                     Message::Wait(waiter) => {
                         waiters.retain(|waiter| !waiter.is_closed());
@@ -172,7 +179,11 @@ impl<R: Reconciler> PendingWorker<R> {
                         Due::NOW
                     }
                 };
-                due = delay.map_or(due, |delay| due.min(Instant::now() + delay));
+                match asked {
+                    Due::Never => {}
+                    Due::Within(delay) => due = due.min(Instant::now() + delay),
+                    Due::Exactly(delay) => [due, earliest] = [Instant::now() + delay; 2],
+                }
             }
             if Instant::now() < due.max(earliest) {
                 continue;

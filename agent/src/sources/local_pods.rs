@@ -110,7 +110,8 @@ impl Registry {
         let mut store = Store::open_soon(&self.state_dir, &mut self.netlink)?;
         if !self.lost_host_ports.is_empty() {
             // The newest row owns a port, so restoring an old row would take the port from a pod that has it by now.
-            let stored = store.host_ports()?;
+            let mut stored = store.host_ports()?;
+            stored.retain(|port| self.netlink.link(&port.link).is_ok_and(|link| link.is_some()));
             self.lost_host_ports.retain(|port| stored.iter().all(|it| it.frontend != port.frontend));
             store.restore_host_ports(&self.lost_host_ports)?;
             self.lost_host_ports.clear();

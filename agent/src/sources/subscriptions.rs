@@ -7,11 +7,14 @@ use anyhow::Result;
 use nodeweir_link::{Change, Events};
 use nodeweir_model::services::Name;
 
-use super::api::{Api, Object, Query, Update, Watch};
+use super::api::{Api, Object, Query, Update, Watch, check_access};
 use super::local_pods::{LocalPods, Registry};
 use crate::options::Flags;
 use crate::runtime::health::Health;
 use crate::runtime::{Due, Inputs, Reconciler, Runtime, Worker};
+
+/// The source that stands for the API server as a whole.
+const SERVER: &str = "api-server";
 
 type LinkSubscriber = Box<dyn Fn(&Change) + Send>;
 
@@ -22,6 +25,7 @@ pub struct Sources {
     pub local_pods: Option<LocalPods>,
     health: Health,
     watches: HashMap<&'static str, Box<dyn Unstarted>>,
+    server_subscribers: Vec<Box<dyn Fn(Inputs) + Send + Sync>>,
     link_events: Events,
     link_subscribers: Vec<LinkSubscriber>,
 }
@@ -42,8 +46,8 @@ impl Sources {
         // Subscribed before anything reads the kernel's links, so that no change falls in between.
         let link_events = Events::open()?;
         let local_pods = flags.pod_network.then(|| Registry::start(runtime, &flags.folders.state_dir)).transpose()?;
-        let (health, watches, link_subscribers) = (runtime.health.clone(), HashMap::new(), Vec::new());
-        let mut this = Self { api, local_pods: local_pods.clone(), health, watches, link_events, link_subscribers };
+        let (health, (watches, server_subscribers, link_subscribers)) = (runtime.health.clone(), Default::default());
+        let mut this = Self { api, local_pods: local_pods.clone(), health, watches, server_subscribers, link_events, link_subscribers };
         local_pods.into_iter().for_each(|pods| this.on_link_change(move |change| pods.link_changed(change)));
         Ok(this)
     }
@@ -56,7 +60,9 @@ impl Sources {
         set: impl Fn(&mut R, Name, Option<T>) -> Due + Clone + Send + 'static,
     ) {
         let (source, worker, is_awaited) = (query.name, worker.clone(), query.is_awaited);
-        self.health.add_dependency(worker.name, source);
+        [source, SERVER].into_iter().for_each(|source| self.health.add_dependency(worker.name, source));
+        let told = worker.clone();
+        self.server_subscribers.push(Box::new(move |state| told.set_input(SERVER, state)));
         if is_awaited {
             worker.set_input(source, Inputs::Incomplete);
         }
@@ -87,9 +93,12 @@ impl Sources {
 
     /// Starts the watches. The returned function delivers link events until their socket fails.
     pub fn start(self) -> impl FnOnce() -> nodeweir_link::Error + Send {
-        let Self { api, health, watches, link_events, link_subscribers, .. } = self;
+        let Self { api, health, watches, server_subscribers, link_events, link_subscribers, .. } = self;
         watches.into_values().for_each(|watch| watch.start(&api, &health));
-        tokio::spawn(super::api::check_access(api));
+        tokio::spawn(check_access(api, move |state, cause| {
+            health.set_source(SERVER, state, cause);
+            server_subscribers.iter().for_each(|subscriber| subscriber(state.into()));
+        }));
         move || link_events.run(|change| link_subscribers.iter().for_each(|subscriber| subscriber(&change)))
     }
 }

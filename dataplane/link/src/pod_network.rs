@@ -87,7 +87,7 @@ impl Writer<'_> {
         Ok(network)
     }
 
-    /// Skips the steps for a tunnel that could not be made, since that failure is already reported.
+    /// Skips the steps for a tunnel that could not be made or set up, since that failure is already reported.
     fn apply(&mut self, step: Step) -> Result<(), Error> {
         let Self { netlink, tunnels } = self;
         let route = |destination, hop| {
@@ -105,7 +105,7 @@ impl Writer<'_> {
                 netlink.create_vxlan(&tunnel::name(family), mac, vxlan).map(|link| tunnels[family] = Some(link.index)),
             ),
             Step::SetMtu(family, mtu) => tunnels[family].map(|_| netlink.set_mtu(&tunnel::name(family), mtu)),
-            Step::SetUp(family) => tunnels[family].map(|_| netlink.set_up(&tunnel::name(family))),
+            Step::SetUp(family) => tunnels[family].map(|_| netlink.set_up(&tunnel::name(family)).inspect_err(|_| tunnels[family] = None)),
             Step::AddAddress(family, ip) => tunnels[family].map(|link| {
                 ip.is_ipv6().then(|| sysctl::enable_ipv6(&tunnel::name(family))).transpose()?;
                 netlink.add_address(Address { link, net: ip.into() })

@@ -30,7 +30,7 @@ pub fn start(hook: Hook, program: Program, runtime: &Runtime, sources: &mut Sour
     sources.on_link_change(move |change| {
         if matches!(change, Change::Link(_) | Change::Unknown) {
             // A pod's start is a burst of events, and each sync lists all links.
-            worker.tell(|_| Due::after(Duration::from_millis(20)));
+            worker.tell(|_| Due::Within(Duration::from_millis(20)));
         }
     });
     pending.start(Links { program, netlink: Netlink::open()?, hook, waiting: HashMap::new(), attached: HashSet::new() })

@@ -62,7 +62,7 @@ pub fn start(
     let told = worker.clone();
     sources.on_link_change(move |change| {
         if !matches!(change, Change::Link(link) if link.name.starts_with(POD_LINK_PREFIX)) {
-            told.tell(|_| Due::after(SETTLE));
+            told.tell(|_| Due::Within(SETTLE));
         }
     });
     let (snapshot, receiver) =

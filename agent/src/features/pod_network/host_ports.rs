@@ -21,6 +21,7 @@ pub struct HostPorts {
     flows: UdpFlows,
     /// What was last written, by this run or an earlier one.
     mappings: Mappings,
+    has_inherited: bool,
 }
 
 pub fn start(runtime: &Runtime, local_pods: LocalPods) -> Result<Worker<HostPorts>> {
@@ -29,17 +30,14 @@ pub fn start(runtime: &Runtime, local_pods: LocalPods) -> Result<Worker<HostPort
         this.reading = reading;
         Due::NOW
     });
-    let mut mappings = Mappings::new();
-    for family in packet_path::families() {
-        mappings.extend(HostPortTable::installed(&runtime.nftables, family)?);
-    }
     pending.start(HostPorts {
         local_pods,
         reading: Ok(Default::default()),
         netlink: Netlink::open()?,
         table: runtime.table(TABLE, &worker, |this| &mut this.table),
         flows: runtime.udp_flows("host-ports-conntrack")?,
-        mappings,
+        mappings: Mappings::new(),
+        has_inherited: false,
     })?;
     Ok(worker)
 }
@@ -47,6 +45,12 @@ pub fn start(runtime: &Runtime, local_pods: LocalPods) -> Result<Worker<HostPort
 impl Reconciler for HostPorts {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let snapshot = self.reading.clone().map_err(|problem| anyhow!(problem))?;
+        if !self.has_inherited {
+            for family in packet_path::families() {
+                self.mappings.extend(HostPortTable::installed(&self.table.nftables, family)?);
+            }
+            self.has_inherited = true;
+        }
         let lost = lost_with_the_database(&snapshot, &self.mappings, has_had_host_ports);
         let wanted: Mappings = lost.iter().chain(&snapshot.host_ports).map(|port| (port.frontend, port.pod)).collect();
         if !lost.is_empty() {

@@ -14,7 +14,7 @@ use crate::sources::Sources;
 use crate::sources::local_pods::{LocalPods, Snapshot};
 
 /// The delay batches events, since every pod's start triggers a sync and each sync lists all routes.
-const DUE: Due = Due::after(Duration::from_millis(250));
+const DUE: Due = Due::Within(Duration::from_millis(250));
 
 struct PodRoutes {
     netlink: Netlink,

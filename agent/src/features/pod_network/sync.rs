@@ -20,7 +20,7 @@ use crate::sources::api::{Node, queries};
 
 /// Repaired after the NetworkPolicy table but before all others, since without it pods can forge their source.
 pub const TABLE: TableSpec =
-    TableSpec { name: table::TABLE, standby: Some(table::STANDBY), repair: Due::after(Duration::from_millis(10)) };
+    TableSpec { name: table::TABLE, standby: Some(table::STANDBY), repair_delay: Duration::from_millis(10) };
 
 struct Syncer {
     settings: Settings,

@@ -18,7 +18,7 @@ use crate::sources::local_pods::Reading;
 
 /// Repaired before all other tables, since without it no pod is isolated.
 pub const TABLE: TableSpec =
-    TableSpec { name: table::TABLE, standby: Some(table::STANDBY), repair: Due::after(Duration::from_millis(2)) };
+    TableSpec { name: table::TABLE, standby: Some(table::STANDBY), repair_delay: Duration::from_millis(2) };
 
 pub const KIND: RefusedKind = RefusedKind {
     api_version: "networking.k8s.io/v1",
@@ -89,11 +89,11 @@ impl Enforcer {
         }
         // The rules may be gone. A table that only denies isolated pods' traffic is much quicker to write, so do that
         // first.
-        if self.table.is_damaged() {
-            for family in packet_path::families() {
-                if let Some(closed) = PolicyTable::close_if_open(&nftables, family, settings, &self.planner)? {
-                    self.table.write(family, |_| Ok(closed), |_| Ok(()))?;
-                }
+        for family in packet_path::families() {
+            if self.table.is_damaged(family)
+                && let Some(closed) = PolicyTable::close_if_open(&nftables, family, settings, &self.planner)?
+            {
+                self.table.write(family, |_| Ok(closed), |_| Ok(()))?;
             }
         }
 

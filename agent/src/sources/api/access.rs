@@ -1,18 +1,24 @@
-//! Notices that our rights or credentials have changed, or that the server has stopped taking requests.
+//! Notices what open watches do not show: that our rights have changed, or that the server no longer answers.
 //!
-//! The API server authorises a watch only when it opens, and keeps watches open for a minute while it shuts down. So we
-//! poll our permissions, and reopen every watch when the answer changes.
+//! The API server authorises a watch only when it opens, and keeps watches open for a minute while it shuts down. A
+//! proxy in front of it can keep them open while it hangs. So we poll our permissions. When the answer changes, every
+//! watch is reopened, and when it is late, all data counts as stale.
 
 use std::collections::BTreeSet;
+use std::pin::pin;
 use std::time::Duration;
 
 use k8s_openapi::api::authorization::v1::{SelfSubjectRulesReview, SelfSubjectRulesReviewSpec};
 use kube::api::PostParams;
-use tokio::time::{MissedTickBehavior, interval, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::client::Api;
+use super::watch::describe;
+use crate::runtime::health::SourceState;
 
 const PERIOD: Duration = Duration::from_secs(6);
+/// An answer that takes longer is late.
+const DEADLINE: Duration = Duration::from_secs(3);
 
 #[derive(PartialEq)]
 enum Access {
@@ -22,26 +28,40 @@ enum Access {
     Unreachable,
 }
 
-pub async fn check_access(api: Api) {
-    let (mut ticks, mut last) = (interval(PERIOD), None);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+/// `report` gets the server's state, and the cause if that is stale.
+pub async fn check_access(api: Api, report: impl Fn(SourceState, Option<String>)) {
+    let spec = SelfSubjectRulesReviewSpec { namespace: Some(api.client.default_namespace().into()) };
+    let question = SelfSubjectRulesReview { spec, ..Default::default() };
+    let (reviews, parameters) = (kube::Api::all(api.client.clone()), PostParams::default());
+    let (mut last_access, mut is_stale) = (None, false);
     loop {
-        ticks.tick().await;
-        let Some(access) = review(&api.client).await else { continue };
-        if last.replace(access).is_some_and(|earlier| Some(earlier) != last) {
+        let mut review = pin!(reviews.create(&parameters, &question));
+        let mut answer = timeout(DEADLINE, &mut review).await;
+        if answer.is_err() {
+            if !std::mem::replace(&mut is_stale, true) {
+                report(SourceState::Stale, Some(format!("the API server has not answered within {DEADLINE:?}")));
+            }
+            answer = timeout(Duration::from_secs(30), review).await;
+        }
+        let Ok(answer) = answer else { continue };
+        // A cluster may forbid the review itself. That answer still shows that the server works.
+        let fault = answer.as_ref().err().filter(|it| !matches!(it, kube::Error::Api(status) if matches!(status.code, 403 | 404)));
+        let (state, cause) = fault.map(describe).unzip();
+        is_stale = state.is_some();
+        report(state.unwrap_or(SourceState::Current), cause);
+        if let Some(access) = access(answer)
+            && last_access.replace(access).is_some_and(|earlier| Some(earlier) != last_access)
+        {
             api.restart_watches.notify_waiters();
         }
+        sleep(if is_stale { DEADLINE } else { PERIOD }).await;
     }
 }
 
 /// Returns `None` if the server is only overloaded, since reopening the watches would add to its load.
-async fn review(client: &kube::Client) -> Option<Access> {
-    let spec = SelfSubjectRulesReviewSpec { namespace: Some(client.default_namespace().into()) };
-    let (reviews, question) = (kube::Api::all(client.clone()), SelfSubjectRulesReview { spec, ..Default::default() });
-    match timeout(Duration::from_mins(1), reviews.create(&PostParams::default(), &question)).await.ok()? {
-        Ok(answer) => {
-            Some(Access::Rules(answer.status?.resource_rules.iter().map(|rule| format!("{rule:?}")).collect()))
-        }
+fn access(answer: kube::Result<SelfSubjectRulesReview>) -> Option<Access> {
+    match answer {
+        Ok(answer) => Some(Access::Rules(answer.status?.resource_rules.iter().map(|rule| format!("{rule:?}")).collect())),
         Err(kube::Error::Api(status)) => matches!(status.code, 401 | 403).then_some(Access::Denied(status.code)),
         Err(_) => Some(Access::Unreachable),
     }

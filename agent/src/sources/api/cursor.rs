@@ -16,7 +16,7 @@ use super::objects::Object;
 /// A watch that takes longer to open is reported as delayed.
 const OPENING: Duration = Duration::from_secs(3);
 /// How long we wait before we trust a new watch. The server first accepts it, and only then sends 410 Gone.
-const PROBATION: Duration = Duration::from_millis(250);
+const FIRST_ERROR_WAIT: Duration = Duration::from_millis(250);
 
 pub enum Event<K> {
     ListBegins,
@@ -28,6 +28,12 @@ pub enum Event<K> {
     Watching,
     Applied(K),
     Deleted(K),
+}
+
+/// Why a watch has ended without an error.
+pub enum End {
+    HungUp,
+    Restarted,
 }
 
 pub struct Cursor {
@@ -45,16 +51,19 @@ impl Cursor {
     }
 
     /// Lists if need be, and then watches until the server hangs up or the watches are restarted.
-    pub async fn advance<K: Object>(&mut self, mut each: impl FnMut(Event<K>)) -> Result<()> {
+    pub async fn advance<K: Object>(&mut self, mut each: impl FnMut(Event<K>)) -> Result<End> {
         let outcome = async {
             if !self.listed {
                 self.list(&mut each).await?;
             }
-            self.watch(&mut each).await
+            let restart = self.api.restart_watches.clone();
+            tokio::select! {
+                outcome = self.watch(&mut each) => outcome.map(|()| End::HungUp),
+                () = restart.notified() => Ok(End::Restarted),
+            }
         };
         let outcome = outcome.await;
-        // List again: the kind is gone (404), or our version is too old (410) or too new, as after an etcd restore
-        // (504).
+        // List again if the kind is gone (404), or our version is too old (410) or, after a restore, too new (504).
         if matches!(&outcome, Err(Error::Api(status)) if matches!(status.code, 404 | 410 | 504)) {
             self.version.take_if(|_| !self.listed);
             self.listed = false;
@@ -76,7 +85,6 @@ impl Cursor {
     }
 
     async fn watch<K: Object>(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<()> {
-        let restart = self.api.restart_watches.notified();
         let (api, from) = (kube::Api::<K>::all(self.api.client.clone()), self.version.clone().unwrap_or_default());
         let mut opening = pin!(api.watch(&self.selectors, &from));
         let events = match timeout(OPENING, &mut opening).await {
@@ -86,8 +94,8 @@ impl Cursor {
                 opening.await?
             }
         };
-        let mut events = pin!(events.take_until(restart).peekable());
-        let first = timeout(PROBATION, events.as_mut().peek()).await;
+        let mut events = pin!(events.peekable());
+        let first = timeout(FIRST_ERROR_WAIT, events.as_mut().peek()).await;
         if !matches!(first, Ok(None | Some(Err(_) | Ok(WatchEvent::Error(_))))) {
             each(Event::Watching);
         }

@@ -8,7 +8,7 @@ use tracing::{debug, info, warn};
 
 use super::client::{Api, call, code};
 use super::convert::Problems;
-use super::cursor::{Cursor, Event};
+use super::cursor::{Cursor, End, Event};
 use super::known_names::KnownNames;
 use super::objects::Object;
 use super::queries::Query;
@@ -63,6 +63,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
             });
             let error = match tokio::time::timeout(LONGEST_WATCH, advance).await {
                 Ok(Err(error)) => error,
+                Ok(Ok(End::Restarted)) => continue,
                 _ if started.elapsed() > Duration::from_secs(1) => continue,
                 _ => kube::Error::ReadEvents(std::io::ErrorKind::UnexpectedEof.into()),
             };
@@ -93,7 +94,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
     fn report(&self, health: &Health, state: SourceState, cause: Option<String>) {
         health.set_source(self.query.name, state, cause);
         if self.has_listed {
-            self.publish(Update::State(if state.is_stale() { Inputs::Stale } else { Inputs::Current }));
+            self.publish(Update::State(state.into()));
         }
     }
 
@@ -126,7 +127,7 @@ async fn cluster_lacks<K: Object>(api: &Api, error: &kube::Error) -> bool {
     }
 }
 
-fn describe(error: &kube::Error) -> (SourceState, String) {
+pub(super) fn describe(error: &kube::Error) -> (SourceState, String) {
     match error {
         kube::Error::Api(status) if matches!(status.code, 401 | 403) => {
             let advice = "check the credentials and the RBAC in deploy/nodeweir.yaml";
