@@ -83,7 +83,7 @@ impl Proxy {
                 let own = changes.routes.iter().filter(|it| it.0.family() == family);
                 table.update(Vec::new(), own.map(|it| (it.0, it.1.as_ref()))).unwrap();
                 table.sweep().unwrap();
-                table.take_refusals().into_iter().for_each(|refusal| self.planner.take_back(refusal));
+                table.take_refusals().into_iter().for_each(|refusal| self.planner.revert_refused(refusal));
             }
         }
         refused

@@ -4,7 +4,7 @@ use nodeweir_kernel::Nftables;
 use nodeweir_kernel::pod_network::{Forgery, PodNetworkTable};
 use nodeweir_lab::*;
 use nodeweir_model::arbitrary::ip;
-use nodeweir_model::pod_network::Guards;
+use nodeweir_model::pod_network::TableInputs;
 
 use crate::{DUAL, Rig};
 
@@ -15,7 +15,7 @@ fn no_update_or_load_passes_a_forged_packet() {
         (["victim", "friend"].map(|name| rig.add(name).0), rig.lab.host("outsider", Subnet::Near));
     rig.node.sh("for link in /proc/sys/net/ipv4/conf/*; do echo 0 >$link/rp_filter; done");
     let nftables = rig.node.enter(Nftables::open).unwrap();
-    let settings = |family: Family, round: u8| Guards {
+    let settings = |family: Family, round: u8| TableInputs {
         own_address: Some(rig.node.address(family)),
         own_range: DUAL[family as usize].parse().ok(),
         nodes: vec![rig.node.address(family).into(), ip(family, 1, round).into()],

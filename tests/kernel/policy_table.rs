@@ -4,7 +4,7 @@ use nodeweir_kernel::Nftables;
 use nodeweir_kernel::policy::{PolicyTable, Settings};
 use nodeweir_lab::*;
 use nodeweir_model::policy::{
-    Direction, Labels, Peer, Planner, Pod, PodPeer, Policy, Port, Reach, Requirement, Rule, Selector,
+    Direction, Labels, Peer, Planner, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector, UpdateScope,
 };
 use nodeweir_model::services::Name;
 
@@ -52,7 +52,7 @@ impl Enforcer {
         let policy = Policy { created: 0, pods: app("vault"), rules: [Some(rules), None] };
         self.planner.set_policy(Name::new("default", "vault"), policy);
         let changes = self.planner.plan();
-        self.tables.iter_mut().for_each(|table| table.update(&self.planner, &changes, Reach::All).unwrap());
+        self.tables.iter_mut().for_each(|table| table.update(&self.planner, &changes, UpdateScope::All).unwrap());
     }
 }
 
@@ -137,7 +137,7 @@ fn a_lost_table_closes_the_pods_first_and_then_gets_its_rules() {
     let rules = vec![Rule { peers: Some(vec![from("friend")]), ports: None }];
     enforcer.allow(rules.clone());
     let close =
-        |it: &Enforcer, family| PolicyTable::close_if_open(&it.nftables, family, SETTINGS, &it.planner).unwrap();
+        |it: &Enforcer, family| PolicyTable::deny_all_if_flushed(&it.nftables, family, SETTINGS, &it.planner).unwrap();
     assert!(close(&enforcer, V4).is_none());
 
     enforcer.nftables.remove(V4, nodeweir_kernel::policy::TABLE).unwrap();

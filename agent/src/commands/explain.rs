@@ -146,8 +146,8 @@ fn frontend_text(frontend: &FrontendReport) -> String {
                 let word = allowed.map_or("", |allowed| if allowed { " allowed" } else { " DENIED" });
                 [String::new(), format!("{direction}{word}"), reason.clone()]
             });
-            let standing = if endpoint.chosen { "chosen" } else { "passed over" };
-            [[endpoint.address.to_string(), standing.into(), endpoint.reason.clone()]].into_iter().chain(verdicts)
+            let choice = if endpoint.chosen { "chosen" } else { "passed over" };
+            [[endpoint.address.to_string(), choice.into(), endpoint.reason.clone()]].into_iter().chain(verdicts)
         });
         text += &aligned(4, rows);
     }

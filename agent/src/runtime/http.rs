@@ -14,8 +14,8 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 use tokio::task::{JoinSet, yield_now};
 
+use super::fair_limit::FairLimit;
 use super::net;
-use super::seats::Seats;
 
 pub type Response = hyper::Response<Full<Bytes>>;
 
@@ -24,10 +24,10 @@ const MAX_HEAD: usize = 16 * 1024;
 
 /// Answers by path. Dropping the future closes its connections too.
 ///
-/// `seats` is shared out by client address, so a flooding client evicts its own connections and a probe gets in.
+/// `limit` is shared out by client address, so a flooding client evicts its own connections and a probe gets in.
 pub async fn serve<F: Future<Output = Response> + Send>(
     listener: TcpListener,
-    seats: Seats<IpAddr>,
+    limit: FairLimit<IpAddr>,
     answer: impl Fn(String) -> F + Send + Sync + 'static,
 ) {
     let (mut connections, answer) = (JoinSet::new(), Arc::new(answer));
@@ -36,11 +36,11 @@ pub async fn serve<F: Future<Output = Response> + Send>(
             accepted = net::accept(&listener) => accepted,
             Some(_) = connections.join_next() => continue,
         };
-        let (seat, answer) = (seats.take(client.ip()), answer.clone());
+        let (permit, answer) = (limit.take(client.ip()), answer.clone());
         connections.spawn(async move {
-            let (seat, answer) = (&seat, &answer);
+            let (permit, answer) = (&permit, &answer);
             let respond = |request: Request<Incoming>| async move {
-                seat.touch();
+                permit.touch();
                 // A client that sends many requests at once must not keep the thread.
                 yield_now().await;
                 Ok::<_, Infallible>(answer(request.uri().path().into()).await)
@@ -48,7 +48,7 @@ pub async fn serve<F: Future<Output = Response> + Send>(
             // The timer ends connections that send no request.
             let mut server = http1::Builder::new();
             server.timer(TokioTimer::new()).title_case_headers(true).half_close(true).max_buf_size(MAX_HEAD);
-            seat.hold(server.serve_connection(TokioIo::new(stream), service_fn(respond))).await;
+            permit.hold(server.serve_connection(TokioIo::new(stream), service_fn(respond))).await;
         });
         // Yield before the next accept, so that an evicted connection can close and this one can be read.
         yield_now().await;

@@ -1,6 +1,7 @@
 //! What every feature runs on: the worker loop, backoff, managed tables, health and metrics.
 
 mod backoff;
+pub mod fair_limit;
 pub mod health;
 pub mod http;
 pub mod logging;
@@ -9,7 +10,6 @@ pub mod net;
 pub mod presence;
 pub mod proxy_health;
 pub mod routes;
-pub mod seats;
 mod shared;
 mod table;
 pub mod threads;

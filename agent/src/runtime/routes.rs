@@ -9,11 +9,11 @@ use prometheus_client::metrics::counter::Counter;
 use serde_json::json;
 use tokio::sync::Mutex;
 
+use super::fair_limit::FairLimit;
 use super::health::Health;
 use super::http::{self, Response};
 use super::metrics::{By, Metrics};
 use super::proxy_health::ProxyHealth;
-use super::seats::Seats;
 use super::{net, threads};
 use crate::options::Options;
 
@@ -64,7 +64,7 @@ impl Routes {
                 Some(listener) => listener,
                 None => net::bind_when_free(purpose, address, net::listen_dual, || ()).await,
             };
-            http::serve(listener, Seats::new(MAX_CONNECTIONS), move |path| answer(self.clone(), path)).await;
+            http::serve(listener, FairLimit::new(MAX_CONNECTIONS), move |path| answer(self.clone(), path)).await;
         });
         Ok(())
     }

@@ -47,7 +47,15 @@ impl Sources {
         let link_events = Events::open()?;
         let local_pods = flags.pod_network.then(|| Registry::start(runtime, &flags.folders.state_dir)).transpose()?;
         let (health, (watches, server_subscribers, link_subscribers)) = (runtime.health.clone(), Default::default());
-        let mut this = Self { api, local_pods: local_pods.clone(), health, watches, server_subscribers, link_events, link_subscribers };
+        let mut this = Self {
+            api,
+            local_pods: local_pods.clone(),
+            health,
+            watches,
+            server_subscribers,
+            link_events,
+            link_subscribers,
+        };
         local_pods.into_iter().for_each(|pods| this.on_link_change(move |change| pods.link_changed(change)));
         Ok(this)
     }

@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{before_conntrack, dnat, filter, snat};
-use nodeweir_model::pod_network::{Guards, tunnel};
+use nodeweir_model::pod_network::{TableInputs, tunnel};
 use nodeweir_model::{Digest, Family, POD_LINK_PREFIX, Protocol};
 
 use crate::nft::Field::{Destination, Port, Source};
@@ -62,18 +62,18 @@ impl Ranges {
 pub struct PodNetworkTable {
     nftables: Nftables,
     table: TableId,
-    guards: Guards,
+    inputs: TableInputs,
 }
 
 impl PodNetworkTable {
-    pub fn load(nftables: Nftables, family: Family, guards: Guards) -> Result<Self, Error> {
-        let (table, sets) = (TableId { family, name: TABLE }, sets(&guards));
-        nftables.install(table, STANDBY, &hooks(family, &guards, &sets), |batch| {
+    pub fn load(nftables: Nftables, family: Family, inputs: TableInputs) -> Result<Self, Error> {
+        let (table, sets) = (TableId { family, name: TABLE }, sets(&inputs));
+        nftables.install(table, STANDBY, &hooks(family, &inputs, &sets), |batch| {
             sets.iter().for_each(|set| set.add_to(batch));
             let drop = || [Rule::new(family).count().then(Verdict::Drop)];
             batch.add_chains(&Forgery::ALL.map(|forgery| Chain::plain(forgery.chain(), drop())));
         })?;
-        Ok(Self { nftables, table, guards })
+        Ok(Self { nftables, table, inputs })
     }
 
     /// Packets dropped since the table was last loaded.
@@ -82,26 +82,26 @@ impl PodNetworkTable {
     }
 
     /// Creates new sets in one transaction, and switches the rules to them in the next.
-    pub fn update(&mut self, guards: Guards) -> Result<(), Error> {
-        if guards == self.guards {
+    pub fn update(&mut self, inputs: TableInputs) -> Result<(), Error> {
+        if inputs == self.inputs {
             return Ok(());
         }
-        let (old, new) = (sets(&self.guards), sets(&guards));
+        let (old, new) = (sets(&self.inputs), sets(&inputs));
         let changed = || old.iter().zip(&new).filter(|(old, new)| old.name != new.name);
         let mut batch = Batch::new(self.table);
         changed().for_each(|(_, new)| new.add_to(&mut batch));
         self.nftables.commit(batch)?;
 
-        let (mut batch, hooks) = (Batch::new(self.table), hooks(self.table.family, &guards, &new));
+        let (mut batch, hooks) = (Batch::new(self.table), hooks(self.table.family, &inputs, &new));
         hooks.iter().for_each(|hook| batch.flush_chain(&hook.name));
         batch.add_chains(&hooks);
         changed().for_each(|(old, _)| batch.delete_set(&old.name));
-        self.guards = guards;
+        self.inputs = inputs;
         self.nftables.commit(batch)
     }
 }
 
-fn sets(Guards { own_range, nodes, tunnelled, pods, excluded, .. }: &Guards) -> [Ranges; 3] {
+fn sets(TableInputs { own_range, nodes, tunnelled, pods, excluded, .. }: &TableInputs) -> [Ranges; 3] {
     [
         Ranges::new("nodes", nodes.clone()),
         Ranges::new("own-and-tunnelled", own_range.iter().chain(tunnelled).copied().collect()),
@@ -109,8 +109,8 @@ fn sets(Guards { own_range, nodes, tunnelled, pods, excluded, .. }: &Guards) -> 
     ]
 }
 
-fn hooks(family: Family, guards: &Guards, [nodes, own_and_tunnelled, exempt]: &[Ranges; 3]) -> Vec<Chain> {
-    let (Guards { own_range, tunnel_port, .. }, nodes) = (guards, nodes.set());
+fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt]: &[Ranges; 3]) -> Vec<Chain> {
+    let (TableInputs { own_range, tunnel_port, .. }, nodes) = (inputs, nodes.set());
     let rule = || Rule::new(family);
     let to_tunnel_port = || rule().protocol(Protocol::Udp).ports(Port, *tunnel_port..=*tunnel_port);
     // Check forwarded packets too, since masquerading would give them this Node's address. Drop DNATed packets as well,
@@ -135,7 +135,7 @@ fn hooks(family: Family, guards: &Guards, [nodes, own_and_tunnelled, exempt]: &[
             "sources",
             Hook::Prerouting,
             before_conntrack::SOURCE_CHECK,
-            source_checks(family, guards, own_and_tunnelled),
+            source_checks(family, inputs, own_and_tunnelled),
         ),
         Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders.clone()),
         Chain::filter("tunnel-forward", Hook::Forward, filter::TUNNEL_CHECK, intruders),
@@ -146,10 +146,10 @@ fn hooks(family: Family, guards: &Guards, [nodes, own_and_tunnelled, exempt]: &[
 }
 
 /// Strict reverse-path filtering for pod links, the tunnel and their ranges, whatever the node's `rp_filter`.
-fn source_checks(family: Family, guards: &Guards, own_and_tunnelled: &Ranges) -> Vec<Rule> {
-    let Guards { own_address, excluded, .. } = guards;
+fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Ranges) -> Vec<Rule> {
+    let TableInputs { own_address, excluded, .. } = inputs;
     let rule = || Rule::new(family);
-    let check = |rule: Rule| rule.has_no_way_back().then(Verdict::Goto(Forgery::Source.chain()));
+    let check = |rule: Rule| rule.fails_reverse_path().then(Verdict::Goto(Forgery::Source.chain()));
     let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true);
     let mut of_pod_ranges = rule().member(&own_and_tunnelled.set(), &[Source], true);
     // If this Node's address is excluded from masquerading, remote pods reach it outside the tunnel, with pod

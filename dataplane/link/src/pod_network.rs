@@ -105,7 +105,9 @@ impl Writer<'_> {
                 netlink.create_vxlan(&tunnel::name(family), mac, vxlan).map(|link| tunnels[family] = Some(link.index)),
             ),
             Step::SetMtu(family, mtu) => tunnels[family].map(|_| netlink.set_mtu(&tunnel::name(family), mtu)),
-            Step::SetUp(family) => tunnels[family].map(|_| netlink.set_up(&tunnel::name(family)).inspect_err(|_| tunnels[family] = None)),
+            Step::SetUp(family) => {
+                tunnels[family].map(|_| netlink.set_up(&tunnel::name(family)).inspect_err(|_| tunnels[family] = None))
+            }
             Step::AddAddress(family, ip) => tunnels[family].map(|link| {
                 ip.is_ipv6().then(|| sysctl::enable_ipv6(&tunnel::name(family))).transpose()?;
                 netlink.add_address(Address { link, net: ip.into() })

@@ -58,7 +58,7 @@ pub fn change() -> impl Strategy<Value = Change> {
         4 => (name(4), option::weighted(0.85, service())).prop_map(|(name, service)| Change::Service(name, service)),
         6 => (name(8), option::weighted(0.85, slice())).prop_map(|(name, slice)| Change::Slice(name, slice)),
         1 => (option::of(zone()), vec(frontend_ip(), 0..2)).prop_map(|(zone, addresses)| {
-            Change::Node(LocalNode { zone, node_port_addresses: addresses.clone(), addresses, lifelines: Vec::new() })
+            Change::Node(LocalNode { zone, node_port_addresses: addresses.clone(), addresses, protected_addresses: Vec::new() })
         }),
     ]
 }

@@ -30,7 +30,7 @@ proptest! {
         }
         let fresh = Change::outcome(changes.iter());
         prop_assert_eq!(told.into_iter().filter_map(|(at, route)| Some((at, route?))).collect::<BTreeMap<_, _>>(), routes(&fresh));
-        prop_assert_eq!(Family::ALL.map(|it| planner.starved(it)), Family::ALL.map(|it| fresh.starved(it)));
+        prop_assert_eq!(Family::ALL.map(|it| planner.no_local_endpoints(it)), Family::ALL.map(|it| fresh.no_local_endpoints(it)));
     }
 
     #[test]

@@ -115,11 +115,11 @@ proptest! {
 
     #[test]
     fn pods_fit_each_tunnel_and_the_table_knows_each_route(cluster in cluster()) {
-        let Plan { network, guards, pod_mtu, .. } = cluster.plan();
+        let Plan { network, table_inputs, pod_mtu, .. } = cluster.plan();
         for (range, hop) in &network.routes {
-            let guards = guards[Family::of(range.addr())].as_ref().unwrap();
-            prop_assert!(guards.pods.contains(range), "traffic between pods would be masqueraded");
-            prop_assert_eq!(guards.tunnelled.contains(range), matches!(hop, Hop::Tunnel { .. }));
+            let table_inputs = table_inputs[Family::of(range.addr())].as_ref().unwrap();
+            prop_assert!(table_inputs.pods.contains(range), "traffic between pods would be masqueraded");
+            prop_assert_eq!(table_inputs.tunnelled.contains(range), matches!(hop, Hop::Tunnel { .. }));
             if let Hop::Tunnel { underlay, .. } = *hop {
                 prop_assert!(pod_mtu + tunnel::overhead(underlay) <= cluster.mtu);
             }

@@ -136,7 +136,7 @@ impl Cluster {
     fn commit(&mut self) -> (Diff, Vec<String>) {
         let changes = self.planner.plan();
         (
-            self.layout.update(&self.planner, &changes, Reach::All),
+            self.layout.update(&self.planner, &changes, UpdateScope::All),
             changes.refusals.iter().map(|it| it.object.to_string()).collect(),
         )
     }
@@ -188,13 +188,13 @@ fn small_policies_are_written_ahead_of_large_ones() {
         cluster.allow(2, 0, a_rule_each([everyone(first + 50)].into_iter()));
         cluster.set_remote("crowd", first as u32, false);
         let changes = cluster.planner.plan();
-        let small = cluster.layout.update(&cluster.planner, &changes, Reach::Small);
-        let rest = cluster.layout.update(&cluster.planner, &PolicyChanges::default(), Reach::All);
+        let small = cluster.layout.update(&cluster.planner, &changes, UpdateScope::Small);
+        let rest = cluster.layout.update(&cluster.planner, &PolicyChanges::default(), UpdateScope::All);
         assert_eq!([small.sets.len(), rest.sets.len()], [1, 40]);
         [small, rest].into_iter().for_each(|diff| table.take(diff));
     }
     let mut loaded = SimulatedTable::default();
-    loaded.take(Layout::new(Family::V4).update(&cluster.planner, &PolicyChanges::default(), Reach::All));
+    loaded.take(Layout::new(Family::V4).update(&cluster.planner, &PolicyChanges::default(), UpdateScope::All));
     assert!(table == loaded);
 }
 
@@ -289,10 +289,10 @@ proptest! {
                 told.take(layout.close(&stepwise));
             }
             let plan = stepwise.plan();
-            told.take(layout.update(&stepwise, &plan, Reach::All));
+            told.take(layout.update(&stepwise, &plan, UpdateScope::All));
         }
         let plan = at_once.plan();
-        loaded.take(Layout::new(Family::V4).update(&at_once, &plan, Reach::All));
+        loaded.take(Layout::new(Family::V4).update(&at_once, &plan, UpdateScope::All));
         prop_assert_eq!(told, loaded);
     }
 
@@ -328,7 +328,7 @@ proptest! {
         }
         let (unseen, mut is_open) = (ip(Family::V4, 244, 1), policies.is_empty());
         apply(&mut planner, &Change::Lease(Some((1, Name::new("a", "unseen")))));
-        planner.open_unseen(unseen);
+        planner.allow_unseen_pod(unseen);
         for change in after.iter().take_while(|change| !matches!(change, Change::Lease(_))) {
             apply(&mut planner, change);
             planner.plan();

@@ -171,7 +171,7 @@ proptest! {
                     let mut routes = planner.plan().routes;
                     if let Some((ports, too_large)) = spec.as_ref().filter(|_| std::mem::take(&mut changed)) {
                         if kernel_refuses && !too_large {
-                            planner.take_back(nodeweir_model::Refusal { object: name.clone(), cause: String::new() });
+                            planner.revert_refused(nodeweir_model::Refusal { object: name.clone(), cause: String::new() });
                             routes.extend(planner.plan().routes);
                         }
                         expected.retain(|port, _| ports.contains(port));

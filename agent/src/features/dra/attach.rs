@@ -10,7 +10,7 @@ use super::claim::{Attachment, Prepared};
 use super::parameters::Mode;
 use crate::options::Folders;
 
-pub struct Site {
+pub struct Attacher {
     pub folders: Folders,
     pub hook: Hook,
 }
@@ -25,9 +25,9 @@ fn ifb_name(attachment: &Attachment) -> String {
     format!("nwb{}", &attachment.id[attachment.id.len().saturating_sub(12)..])
 }
 
-impl Site {
+impl Attacher {
     /// The path of our mount that keeps the pod's namespace alive. A veth or a VLAN would be destroyed with it.
-    fn hold(&self, claim: &Prepared) -> PathBuf {
+    fn namespace_mount(&self, claim: &Prepared) -> PathBuf {
         self.folders.state_dir.join("netns").join(&claim.uid)
     }
 
@@ -36,7 +36,7 @@ impl Site {
         if namespace.is_current()? {
             bail!("the pod uses the node's network");
         }
-        namespace.hold_at(&self.hold(claim))?;
+        namespace.hold_at(&self.namespace_mount(claim))?;
         let (mut node, mut pod) = (Netlink::open()?, namespace.run(Netlink::open)?);
         for attachment in &claim.attachments {
             let attached = bring_in(attachment, &mut node, &mut pod, &namespace)
@@ -83,12 +83,12 @@ impl Site {
                 .and_then(|()| restore(attachment, &mut node))
                 .with_context(|| format!("cannot return {}", attachment.device.link))?;
         }
-        Ok(Namespace::let_go(&self.hold(claim))?)
+        Ok(Namespace::let_go(&self.namespace_mount(claim))?)
     }
 
     /// Opens a netlink socket in the pod's namespace. After a reboot the mount point exists, but holds no namespace.
     fn enter(&self, claim: &Prepared) -> Option<Netlink> {
-        Namespace::open(&self.hold(claim)).and_then(|namespace| namespace.run(Netlink::open)).ok()
+        Namespace::open(&self.namespace_mount(claim)).and_then(|namespace| namespace.run(Netlink::open)).ok()
     }
 
     /// The device as the pod has it now.

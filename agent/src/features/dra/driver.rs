@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::api::{Claim, Consumer};
-use super::attach::Site;
+use super::attach::Attacher;
 use super::claim::{Prepared, Sandbox};
 use super::inventory::{self, Device};
 use super::parameters::{Mode, Parameters};
@@ -36,7 +36,7 @@ pub struct Snapshot {
 }
 
 pub struct Driver {
-    site: Site,
+    attacher: Attacher,
     pub store: Store,
     netlink: Netlink,
     /// If there are any, only links that match one are offered.
@@ -48,7 +48,7 @@ pub struct Driver {
 
 pub fn start(
     node_name: &str,
-    site: Site,
+    attacher: Attacher,
     store: Store,
     link_patterns: Vec<Pattern>,
     publisher: Worker<Publisher>,
@@ -67,7 +67,15 @@ pub fn start(
     });
     let (snapshot, receiver) =
         watch::channel(Snapshot { devices: Vec::new(), claims: store.claims().cloned().collect() });
-    pending.start(Driver { site, store, netlink: Netlink::open()?, link_patterns, node: None, snapshot, publisher })?;
+    pending.start(Driver {
+        attacher,
+        store,
+        netlink: Netlink::open()?,
+        link_patterns,
+        node: None,
+        snapshot,
+        publisher,
+    })?;
     Ok((worker, receiver))
 }
 
@@ -103,7 +111,7 @@ impl Driver {
             State::InTransit { .. } => State::Prepared,
             State::RollingBack { cause, .. } => State::Failed { cause },
         };
-        self.site.release(&claim)?;
+        self.attacher.release(&claim)?;
         self.set_state(&mut claim, after)?;
         info!(%claim, "took back the claim's devices");
         Ok(Some(claim))
@@ -125,7 +133,7 @@ impl Driver {
             ensure!(claim.state != State::Leasing, "claim {claim}: its addresses are not leased yet");
             self.set_state(&mut claim, State::InTransit { sandbox: id() })?;
             let outcome = match &sandbox.network {
-                Some(path) => self.confirm(&claim).and_then(|()| self.site.attach(&claim, path)),
+                Some(path) => self.confirm(&claim).and_then(|()| self.attacher.attach(&claim, path)),
                 None => Err(anyhow!("the pod uses the node's network")),
             };
             if let Err(error) = outcome {
@@ -175,7 +183,7 @@ impl Driver {
         for claim in self.store.claims().filter(|claim| claim.state.sandbox().is_some()) {
             for attachment in claim.attachments.iter().filter(|attachment| attachment.mode == Mode::Move) {
                 let lost_carrier = claim.state.is_attached()
-                    && self.site.inside(claim, attachment).is_none_or(|link| link.up && !link.carrier);
+                    && self.attacher.inside(claim, attachment).is_none_or(|link| link.up && !link.carrier);
                 devices.insert(attachment.device.name.clone(), Device { lost_carrier, ..attachment.device.clone() });
             }
         }
@@ -224,7 +232,7 @@ fn a_nic_comes_back_after_a_failed_attach_and_after_its_sandbox() {
     nodeweir_kernel::bpf::prepare(&flags.folders.bpf_dir).unwrap();
     let mut driver = Driver {
         store: Store::open(&flags.folders.state_dir).unwrap(),
-        site: Site { hook: flags.bpf_hook(), folders: flags.folders },
+        attacher: Attacher { hook: flags.bpf_hook(), folders: flags.folders },
         netlink: Netlink::open().unwrap(),
         link_patterns: Vec::new(),
         node: Some(Node::default()),

@@ -27,7 +27,7 @@ use async_trait::async_trait;
 use nodeweir_kernel::bpf::{self, Hook};
 
 use self::api::Client;
-use self::attach::Site;
+use self::attach::Attacher;
 use self::kubelet::Plugin;
 use self::lifecycle::Lifecycle;
 use self::store::Store;
@@ -81,9 +81,9 @@ impl Feature for Dra {
             Client { client: sources.api.client.clone(), node_name: node_name.clone() },
         );
         let publisher = publisher::start(client.clone(), runtime, sources)?;
-        let site = Site { folders: folders.clone(), hook: options.flags.bpf_hook() };
+        let attacher = Attacher { folders: folders.clone(), hook: options.flags.bpf_hook() };
         let (driver, snapshot) =
-            driver::start(node_name, site, store, self.dra_links.clone(), publisher, runtime, sources)?;
+            driver::start(node_name, attacher, store, self.dra_links.clone(), publisher, runtime, sources)?;
         let claims = Lifecycle::new(client, driver, snapshot.clone());
         tokio::spawn(nri::serve(self.nri_socket.clone(), claims.clone(), runtime.health.clone()));
         let plugin = Arc::new(Plugin {
@@ -127,9 +127,10 @@ fn return_all(folders: &Folders) -> Result<Vec<String>> {
     if !path.exists() {
         return Ok(Vec::new());
     }
-    let (site, store) = (Site { folders: folders.clone(), hook: Hook::best() }, Store::open(&folders.state_dir)?);
+    let (attacher, store) =
+        (Attacher { folders: folders.clone(), hook: Hook::best() }, Store::open(&folders.state_dir)?);
     // Collected first, so that one failure does not stop the rest.
-    let outcomes: Vec<_> = store.claims().map(|it| site.release(it).map(|()| format!("claim {it}"))).collect();
+    let outcomes: Vec<_> = store.claims().map(|it| attacher.release(it).map(|()| format!("claim {it}"))).collect();
     let returned = outcomes.into_iter().collect::<Result<_>>()?;
     let _ = std::fs::remove_dir(folders.state_dir.join("netns"));
     Ok(std::fs::remove_file(path).map(|()| returned)?)

@@ -91,17 +91,17 @@ impl Reconciler for Syncer {
         let gateways: Vec<_> =
             own.pod_ranges.iter().filter_map(|&range| Pool::try_from(range).ok()).map(Pool::gateway).collect();
         let uplinks = pod_network::uplinks(&mut self.netlink, &own, &self.nodes)?;
-        let Plan { network, guards, pod_mtu, problems: unrouted } =
+        let Plan { network, table_inputs, pod_mtu, problems: unrouted } =
             plan(&self.settings, &own, &gateways, &self.nodes, &uplinks);
         problems.extend(unrouted.iter().map(|(range, problem)| format!("cannot route pod range {range}: {problem}")));
 
         // Write the anti-spoofing rules before creating the tunnel and the routes that they protect.
         for family in packet_path::families() {
-            match &guards[family] {
-                Some(guards) => self.table.write(
+            match &table_inputs[family] {
+                Some(table_inputs) => self.table.write(
                     family,
-                    |nftables| PodNetworkTable::load(nftables, family, guards.clone()),
-                    |table| table.update(guards.clone()),
+                    |nftables| PodNetworkTable::load(nftables, family, table_inputs.clone()),
+                    |table| table.update(table_inputs.clone()),
                 )?,
                 None => self.table.remove(family)?,
             }

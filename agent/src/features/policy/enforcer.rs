@@ -8,7 +8,7 @@ use nodeweir_kernel::Error;
 use nodeweir_kernel::policy::{self as table, PolicyTable, Settings};
 use nodeweir_link::packet_path;
 use nodeweir_model::Family;
-use nodeweir_model::policy::{Planner, PolicyChanges, Reach};
+use nodeweir_model::policy::{Planner, PolicyChanges, UpdateScope};
 use tokio::sync::oneshot;
 use tracing::info;
 
@@ -91,7 +91,7 @@ impl Enforcer {
         // first.
         for family in packet_path::families() {
             if self.table.is_damaged(family)
-                && let Some(closed) = PolicyTable::close_if_open(&nftables, family, settings, &self.planner)?
+                && let Some(closed) = PolicyTable::deny_all_if_flushed(&nftables, family, settings, &self.planner)?
             {
                 self.table.write(family, |_| Ok(closed), |_| Ok(()))?;
             }
@@ -100,16 +100,16 @@ impl Enforcer {
         let (started, changes) = (Instant::now(), self.planner.plan());
         self.refusals.report(&changes.refusals, self.planner.refusals());
         // Small changes go first, so that a tenant's large ones delay nobody else's pods.
-        for (changes, reach) in [(changes, Reach::Small), (PolicyChanges::default(), Reach::All)] {
+        for (changes, scope) in [(changes, UpdateScope::Small), (PolicyChanges::default(), UpdateScope::All)] {
             for family in packet_path::families() {
                 let load = |nftables| {
                     PolicyTable::load(nftables, family, settings, &self.planner)
                         .inspect(|_| info!(%family, elapsed = ?started.elapsed(), "wrote all policies"))
                 };
-                self.table.write(family, load, |table| table.update(&self.planner, &changes, reach))?;
+                self.table.write(family, load, |table| table.update(&self.planner, &changes, scope))?;
             }
             let has_rules = |&ip: &IpAddr| {
-                self.planner.has_planned(ip) && (reach == Reach::All || !self.planner.has_large_policies(ip))
+                self.planner.has_planned(ip) && (scope == UpdateScope::All || !self.planner.has_large_policies(ip))
             };
             let admitted = self.arrivals.extract_if(.., |arrival| arrival.addresses.iter().all(has_rules));
             admitted.for_each(|arrival| _ = arrival.admitted.send(Ok(())));
@@ -122,7 +122,10 @@ impl Reconciler for Enforcer {
     fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
         self.inputs = inputs;
         if inputs == Inputs::Stale {
-            self.arrivals.iter().flat_map(|arrival| &arrival.addresses).for_each(|&ip| self.planner.open_unseen(ip));
+            self.arrivals
+                .iter()
+                .flat_map(|arrival| &arrival.addresses)
+                .for_each(|&ip| self.planner.allow_unseen_pod(ip));
         }
         if let Err(error) = self.write() {
             // The other family's table may have missed these changes.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, bail, ensure};
 use nodeweir_kernel::services::{Pods, Settings};
 use nodeweir_link::{Netlink, Target as Hop};
-use nodeweir_model::services::{Client, Fate, Kind, Name, Planner, Policy, ServiceRoute, Step};
+use nodeweir_model::services::{Client, Disposition, Kind, Name, Planner, Policy, ServiceRoute, Step};
 use nodeweir_model::{Frontend, Protocol};
 
 use super::facts::Facts;
@@ -86,29 +86,34 @@ fn paths(facts: &Facts, frontend: Frontend, route: &ServiceRoute, question: &Que
         None => return None,
     };
     let step = Step::new(frontend, route, settings.masquerade());
-    let mut fates: Vec<(Vec<String>, Fate)> = Vec::new();
-    for (name, fate) in clients.into_iter().map(|(name, client)| (name, step.fate(route, client))) {
-        match fates.iter_mut().find(|known| known.1 == fate) {
+    let mut dispositions: Vec<(Vec<String>, Disposition)> = Vec::new();
+    for (name, disposition) in clients.into_iter().map(|(name, client)| (name, step.disposition(route, client))) {
+        match dispositions.iter_mut().find(|known| known.1 == disposition) {
             Some(known) => known.0.push(name),
-            None => fates.push((vec![name], fate)),
+            None => dispositions.push((vec![name], disposition)),
         }
     }
-    let path = |(clients, fate)| {
-        let (outcome, reason, policy) = match fate {
-            Fate::Forwarded { policy, .. } => (Outcome::Forwarded, None, Some(policy)),
-            Fate::NoEndpoints => (Outcome::Rejected, Some("the Service has no usable endpoint"), Some(Policy::Cluster)),
-            Fate::NoLocalEndpoints => {
+    let path = |(clients, disposition)| {
+        let (outcome, reason, policy) = match disposition {
+            Disposition::Forwarded { policy, .. } => (Outcome::Forwarded, None, Some(policy)),
+            Disposition::NoEndpoints => {
+                (Outcome::Rejected, Some("the Service has no usable endpoint"), Some(Policy::Cluster))
+            }
+            Disposition::NoLocalEndpoints => {
                 (Outcome::Dropped, Some("the traffic policy is Local, and no endpoint is here"), Some(Policy::Local))
             }
-            Fate::NotInSourceRanges => (Outcome::Dropped, Some("the client is outside loadBalancerSourceRanges"), None),
+            Disposition::NotInSourceRanges => {
+                (Outcome::Dropped, Some("the client is outside loadBalancerSourceRanges"), None)
+            }
         };
-        let standings = policy.into_iter().flat_map(|policy| facts.planner.standings(frontend, route, policy));
+        let endpoint_choices =
+            policy.into_iter().flat_map(|policy| facts.planner.endpoint_choices(frontend, route, policy));
         ClientPath {
             clients,
             outcome,
             reason: reason.map(Into::into),
-            masqueraded: matches!(fate, Fate::Forwarded { masqueraded: true, .. }),
-            endpoints: standings
+            masqueraded: matches!(disposition, Disposition::Forwarded { masqueraded: true, .. }),
+            endpoints: endpoint_choices
                 .map(|it| Endpoint {
                     address: it.endpoint,
                     chosen: it.chosen,
@@ -118,7 +123,7 @@ fn paths(facts: &Facts, frontend: Frontend, route: &ServiceRoute, question: &Que
                 .collect(),
         }
     };
-    Some(fates.into_iter().map(path).collect())
+    Some(dispositions.into_iter().map(path).collect())
 }
 
 fn classify(ip: IpAddr, settings: &Settings) -> Client {

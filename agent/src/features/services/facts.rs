@@ -74,8 +74,8 @@ impl Facts {
         let answers = |ip: &&IpAddr| ranges.iter().any(|range| range.contains(*ip));
         let node_port_addresses = self.addresses.iter().flatten().filter(answers).copied().collect();
         let health = options.health_address.iter().flat_map(|it| addresses.iter().map(|&ip| (ip, it.port()).into()));
-        let lifelines = self.api_server.iter().copied().chain(health).collect();
-        LocalNode { zone: self.node.zone.clone(), addresses, node_port_addresses, lifelines }
+        let protected_addresses = self.api_server.iter().copied().chain(health).collect();
+        LocalNode { zone: self.node.zone.clone(), addresses, node_port_addresses, protected_addresses }
     }
 
     fn primary(&self) -> Vec<IpAddr> {

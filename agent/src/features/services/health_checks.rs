@@ -10,8 +10,8 @@ use tokio::sync::watch;
 
 use super::facts::Facts;
 use super::listeners::Listeners;
+use crate::runtime::fair_limit::FairLimit;
 use crate::runtime::proxy_health::ProxyHealth;
-use crate::runtime::seats::Seats;
 use crate::runtime::{http, net};
 
 /// Over all Services.
@@ -25,13 +25,13 @@ pub struct HealthChecks {
     checks: BTreeMap<Name, Vec<HealthCheck>>,
     addresses: Vec<IpAddr>,
     listeners: Listeners<SocketAddr, Answer>,
-    seats: Seats<IpAddr>,
+    limit: FairLimit<IpAddr>,
 }
 
 impl HealthChecks {
     pub fn new(health: ProxyHealth) -> Self {
-        let (listeners, seats) = (Listeners::new(), Seats::new(MAX_CONNECTIONS));
-        Self { health, checks: BTreeMap::new(), addresses: Vec::new(), listeners, seats }
+        let (listeners, limit) = (Listeners::new(), FairLimit::new(MAX_CONNECTIONS));
+        Self { health, checks: BTreeMap::new(), addresses: Vec::new(), listeners, limit }
     }
 
     pub fn update(&mut self, changes: Vec<(Name, Vec<HealthCheck>)>, families: &[Family], facts: &Facts) {
@@ -59,7 +59,7 @@ impl HealthChecks {
             .for_each(|key| self.listeners.stop(key));
         for (address, answer) in wanted {
             self.listeners
-                .set(address, answer, |answer| serve(self.health.clone(), self.seats.clone(), address, answer));
+                .set(address, answer, |answer| serve(self.health.clone(), self.limit.clone(), address, answer));
         }
     }
 
@@ -72,7 +72,7 @@ impl HealthChecks {
     }
 }
 
-async fn serve(health: ProxyHealth, seats: Seats<IpAddr>, address: SocketAddr, answer: watch::Receiver<Answer>) {
+async fn serve(health: ProxyHealth, limit: FairLimit<IpAddr>, address: SocketAddr, answer: watch::Receiver<Answer>) {
     let purpose = format!("health checks of Service {}", answer.borrow().0);
     let listener = net::bind_when_free(&purpose, address, net::listen, || ()).await;
     let respond = move |_| {
@@ -86,5 +86,5 @@ async fn serve(health: ProxyHealth, seats: Seats<IpAddr>, address: SocketAddr, a
         response.headers_mut().insert("x-load-balancing-endpoint-weight", count.into());
         std::future::ready(response)
     };
-    http::serve(listener, seats, respond).await;
+    http::serve(listener, limit, respond).await;
 }

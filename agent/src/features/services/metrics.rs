@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, SystemTime};
 
 use nodeweir_model::Family;
-use nodeweir_model::services::Starved;
+use nodeweir_model::services::NoLocalEndpoints;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
@@ -115,7 +115,7 @@ impl ServiceMetrics {
     }
 
     /// `work` is `None` when there was nothing to write.
-    pub fn synced(&self, family: Family, work: Option<(SyncKind, Duration)>, starved: Starved) {
+    pub fn synced(&self, family: Family, work: Option<(SyncKind, Duration)>, no_local_endpoints: NoLocalEndpoints) {
         if let Some((kind, elapsed)) = work {
             let by_kind = if kind == SyncKind::Full { &self.full_sync_duration } else { &self.partial_sync_duration };
             for histograms in [&self.sync_duration, by_kind] {
@@ -123,7 +123,7 @@ impl ServiceMetrics {
             }
         }
         self.last_sync.get_or_create(&by_family(family)).set(now());
-        for (policy, count) in [("internal", starved.internal), ("external", starved.external)] {
+        for (policy, count) in [("internal", no_local_endpoints.internal), ("external", no_local_endpoints.external)] {
             self.no_local_endpoints
                 .get_or_create(&[by_family(family)[0], ("traffic_policy", policy)])
                 .set(count.into());

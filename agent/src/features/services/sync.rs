@@ -134,7 +134,7 @@ impl Reconciler for Syncer {
             let refusals = self.tables.managed.get_mut(family).into_iter().flat_map(ServiceTable::take_refusals);
             refused.extend(refusals.map(|refusal| (refusal.object.clone(), refusal)));
         }
-        refused.into_values().for_each(|refusal| self.facts.planner.take_back(refusal));
+        refused.into_values().for_each(|refusal| self.facts.planner.revert_refused(refusal));
         self.facts.triggers.clear();
         self.localhost.update(&changes.routes);
         self.health_checks.update(changes.health_checks, &self.families, &self.facts);
@@ -189,7 +189,7 @@ impl Syncer {
             None => {}
         }
         self.health.synced(family);
-        self.metrics.synced(family, kind.map(|kind| (kind, elapsed)), self.facts.planner.starved(family));
+        self.metrics.synced(family, kind.map(|kind| (kind, elapsed)), self.facts.planner.no_local_endpoints(family));
         for &(_, triggered) in self.facts.triggers.iter().filter(|(of, _)| *of == family) {
             self.metrics.programmed(family, Timestamp::now().duration_since(triggered).as_secs_f64().max(0.0));
         }

@@ -45,7 +45,10 @@ pub async fn check_access(api: Api, report: impl Fn(SourceState, Option<String>)
         }
         let Ok(answer) = answer else { continue };
         // A cluster may forbid the review itself. That answer still shows that the server works.
-        let fault = answer.as_ref().err().filter(|it| !matches!(it, kube::Error::Api(status) if matches!(status.code, 403 | 404)));
+        let fault = answer
+            .as_ref()
+            .err()
+            .filter(|it| !matches!(it, kube::Error::Api(status) if matches!(status.code, 403 | 404)));
         let (state, cause) = fault.map(describe).unzip();
         is_stale = state.is_some();
         report(state.unwrap_or(SourceState::Current), cause);
@@ -61,7 +64,9 @@ pub async fn check_access(api: Api, report: impl Fn(SourceState, Option<String>)
 /// Returns `None` if the server is only overloaded, since reopening the watches would add to its load.
 fn access(answer: kube::Result<SelfSubjectRulesReview>) -> Option<Access> {
     match answer {
-        Ok(answer) => Some(Access::Rules(answer.status?.resource_rules.iter().map(|rule| format!("{rule:?}")).collect())),
+        Ok(answer) => {
+            Some(Access::Rules(answer.status?.resource_rules.iter().map(|rule| format!("{rule:?}")).collect()))
+        }
         Err(kube::Error::Api(status)) => matches!(status.code, 401 | 403).then_some(Access::Denied(status.code)),
         Err(_) => Some(Access::Unreachable),
     }

@@ -59,7 +59,7 @@ impl Nftables {
     pub fn lock_tables(&self) -> bool {
         let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
         batch.add_table(true);
-        self.0.locks_tables.store(self.rehearse(batch).is_ok(), Relaxed);
+        self.0.locks_tables.store(self.dry_run(batch).is_ok(), Relaxed);
         self.locks_tables()
     }
 
@@ -113,7 +113,7 @@ impl Nftables {
     }
 
     /// Reports what the kernel would refuse, and changes nothing.
-    pub(crate) fn rehearse(&self, batch: Batch) -> Result<(), Error> {
+    pub(crate) fn dry_run(&self, batch: Batch) -> Result<(), Error> {
         let outcome = lock(&self.0.writer).socket.transact(batch.unfinished());
         outcome.map_err(|(sequence, cause)| Error::during(batch.describe(sequence))(cause))
     }

@@ -74,7 +74,7 @@ impl Nftables {
             self.commit(batch)
         };
         let standby = TableId { name: standby, ..table };
-        if self.judges(table, hooks)? {
+        if self.has_base_rules(table, hooks)? {
             create(standby)?;
             self.wait_for_packets()?;
         }
@@ -87,7 +87,7 @@ impl Nftables {
     }
 
     /// Whether any of these base chains has a rule.
-    pub(crate) fn judges(&self, table: TableId, hooks: &[Chain]) -> Result<bool, Error> {
+    pub(crate) fn has_base_rules(&self, table: TableId, hooks: &[Chain]) -> Result<bool, Error> {
         hooks.iter().try_fold(false, |found, hook| Ok(found || self.count_rules(table, &hook.name)? > 0))
     }
 
@@ -96,7 +96,7 @@ impl Nftables {
     fn wait_for_packets(&self) -> Result<(), Error> {
         let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
         batch.add_table(false);
-        self.rehearse(batch)
+        self.dry_run(batch)
     }
 
     /// Says whether there was such a table.

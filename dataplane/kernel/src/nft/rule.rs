@@ -125,7 +125,7 @@ impl Rule {
     }
 
     /// Matches if the reverse-path check fails: no route to the source uses the link that the packet came in on.
-    pub fn has_no_way_back(self) -> Self {
+    pub fn fails_reverse_path(self) -> Self {
         self.fib(FIB_LINK, FIB_SOURCE | FIB_ARRIVAL).compare(Value::EMPTY.number(0), true)
     }
 

@@ -34,7 +34,7 @@ pub fn hooks(family: Family, settings: Settings) -> Vec<Chain> {
         chains.push(Chain::filter(direction.name(), Hook::Forward, priority, rules));
     }
     if settings.checks_sources {
-        let forged = rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true).has_no_way_back();
+        let forged = rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true).fails_reverse_path();
         let forged = forged.then(Verdict::Goto(names::denial(Direction::Egress)));
         chains.push(Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, [forged]));
     }

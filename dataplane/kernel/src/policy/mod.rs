@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use nodeweir_model::Family;
-use nodeweir_model::policy::{Diff, Direction, Layout, Planner, PolicyChanges, Reach};
+use nodeweir_model::policy::{Diff, Direction, Layout, Planner, PolicyChanges, UpdateScope};
 
 use crate::nft::{Batch, TableId};
 use crate::{Error, Nftables};
@@ -46,19 +46,19 @@ impl PolicyTable {
     /// Replaces the whole table. Meanwhile every packet is checked against the old rules, the new ones or both.
     pub fn load(nftables: Nftables, family: Family, settings: Settings, planner: &Planner) -> Result<Self, Error> {
         Self::install(nftables, family, settings, |layout| {
-            layout.update(planner, &PolicyChanges::default(), Reach::All)
+            layout.update(planner, &PolicyChanges::default(), UpdateScope::All)
         })
     }
 
     /// If the table's rules are gone, writes a small one that isolates the pods and allows them nothing.
     /// An [`update`](Self::update) then brings the rest.
-    pub fn close_if_open(
+    pub fn deny_all_if_flushed(
         nftables: &Nftables,
         family: Family,
         settings: Settings,
         planner: &Planner,
     ) -> Result<Option<Self>, Error> {
-        let is_open = !nftables.judges(TableId { family, name: TABLE }, &chains::hooks(family, settings))?;
+        let is_open = !nftables.has_base_rules(TableId { family, name: TABLE }, &chains::hooks(family, settings))?;
         is_open.then(|| Self::install(nftables.clone(), family, settings, |layout| layout.close(planner))).transpose()
     }
 
@@ -105,9 +105,9 @@ impl PolicyTable {
         nftables.counted(TableId { family, name: TABLE }, &names::denial(direction))
     }
 
-    /// Writes only what differs, for the pods within `reach`. If a set is full, reloads the whole table.
-    pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, reach: Reach) -> Result<(), Error> {
-        let diff = self.layout.update(planner, changes, reach);
+    /// Writes only what differs, for the pods within `scope`. If a set is full, reloads the whole table.
+    pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, scope: UpdateScope) -> Result<(), Error> {
+        let diff = self.layout.update(planner, changes, scope);
         match self.write(&diff) {
             Err(error) if error.is_full() => {
                 Self::load(self.nftables.clone(), self.table.family, self.settings, planner).map(|table| *self = table)

@@ -273,5 +273,5 @@ fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) 
     sizes.fixed().iter().for_each(|set| batch.add_set(set));
     batch.add_chains(&chains::fixed(family, settings, &[]));
     write_diff(&mut batch, family, settings, &sizes, diff);
-    nftables.rehearse(batch)
+    nftables.dry_run(batch)
 }

@@ -35,7 +35,7 @@ pub struct Uplinks {
 
 /// What one family's table needs to drop forged packets and to masquerade. Every address here is of that family.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Guards {
+pub struct TableInputs {
     pub own_address: Option<IpAddr>,
     pub own_range: Option<IpNet>,
     /// The address of each Node.
@@ -81,7 +81,7 @@ impl fmt::Display for Problem {
 pub struct Plan {
     pub network: Network,
     /// `None` where the node has neither an address nor pods, and so nothing to guard.
-    pub guards: PerFamily<Option<Guards>>,
+    pub table_inputs: PerFamily<Option<TableInputs>>,
     pub pod_mtu: u32,
     pub problems: Vec<(IpNet, Problem)>,
 }
@@ -128,7 +128,7 @@ pub fn plan(
 
     let narrowest_tunnel = network.tunnels.iter().flatten().map(|tunnel| tunnel.mtu).min();
     Plan {
-        guards: PerFamily::from_fn(|family| guards(family, settings, own, nodes, &network)),
+        table_inputs: PerFamily::from_fn(|family| table_inputs(family, settings, own, nodes, &network)),
         pod_mtu: settings.pod_mtu.or(narrowest_tunnel).unwrap_or(uplinks.mtu),
         network,
         problems,
@@ -157,18 +157,18 @@ fn add_route(network: &mut Network, range: IpNet, path: PeerPath, uplinks: &Upli
     Ok(())
 }
 
-fn guards(
+fn table_inputs(
     family: Family,
     settings: &Settings,
     own: &Peer,
     nodes: &BTreeMap<String, Peer>,
     network: &Network,
-) -> Option<Guards> {
+) -> Option<TableInputs> {
     let (own_address, own_range) = (own.address(family), family.ranges(&own.pod_ranges).pop());
     let in_family = |range: &IpNet| family.has(range.addr());
     let tunnelled = network.routes.iter().filter(|(_, hop)| matches!(hop, Hop::Tunnel { .. }));
     let pods = nodes.values().flat_map(|peer| &peer.pod_ranges).chain(&settings.cluster_ranges);
-    (own_address.is_some() || own_range.is_some()).then(|| Guards {
+    (own_address.is_some() || own_range.is_some()).then(|| TableInputs {
         own_address,
         own_range,
         nodes: nodes.values().filter_map(|peer| peer.address(family)).map(IpNet::from).collect(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use roaring::MultiOps;
 
-use super::census::LabelIndex;
+use super::member_index::LabelIndex;
 use super::{Content, Labels, LeaseHolder, Namespace, Pod, PodPeer, Set};
 use crate::Family;
 use crate::services::Name;

@@ -43,7 +43,7 @@ pub struct Diff {
 
 /// Which pods an update covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum UpdateScope {
     /// Only the pods whose namespaces have small policies, so that they do not wait for large ones to be written. An
     /// update with `All` must follow before the next plan.
     Small,
@@ -65,8 +65,8 @@ impl Layout {
     }
 
     /// Pass in the changes of every plan, once each and in order. A new layout needs no earlier changes.
-    pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, reach: Reach) -> Diff {
-        let waits = |ip| reach == Reach::Small && planner.has_large_policies(ip);
+    pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, scope: UpdateScope) -> Diff {
+        let waits = |ip| scope == UpdateScope::Small && planner.has_large_policies(ip);
         let mut diff = self.change_to(planner, waits, |_, chain| chain.clone());
         let new: HashSet<_> = diff.sets.iter().map(|(set, _)| set.id).collect();
         for (set, member, came) in &changes.members {

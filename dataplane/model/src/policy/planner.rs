@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::census::Census;
 use super::compile::Compiled;
 use super::directory::{Directory, Owner};
-use super::ledger::Ledger;
+use super::member_index::MemberIndex;
+use super::set_tracker::SetTracker;
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
     Chain, Clause, ClusterDns, Connection, Decision, Direction, LeaseHolder, Member, Namespace, Pod, Policy,
@@ -38,7 +38,7 @@ pub struct Planner {
     stale: HashSet<Box<str>>,
     local: BTreeSet<IpAddr>,
     tenants: Tenants,
-    ledger: Ledger,
+    set_tracker: SetTracker,
     isolated: BTreeMap<(Direction, IpAddr), Isolation>,
     barred_from_cache: BTreeSet<(IpAddr, Protocol)>,
 }
@@ -75,7 +75,7 @@ impl Planner {
 
     /// Stops isolating a leased address whose pod the API server has not shown, if its namespace has no policy. The
     /// pod's labels are unknown, so any policy there might select it.
-    pub fn open_unseen(&mut self, ip: IpAddr) {
+    pub fn allow_unseen_pod(&mut self, ip: IpAddr) {
         let Some(holder) = self.directory.lease(ip).filter(|_| self.directory.resolve(ip).is_none()) else { return };
         let has_policies = self.policies.get(holder.pod.namespace()).is_some_and(|all| !all.is_empty());
         if !has_policies && self.unseen.insert(ip, holder.clone()).is_none() {
@@ -94,7 +94,7 @@ impl Planner {
         {
             self.stale.insert(name.namespace().into());
             // If this version is refused too, it is reported again.
-            self.ledger.admission.refused.remove(&name);
+            self.set_tracker.admission.refused.remove(&name);
         }
     }
 
@@ -157,7 +157,7 @@ impl Planner {
         let mut stale = std::mem::take(&mut self.stale);
         stale.retain(|namespace| self.select(namespace));
 
-        let changes = self.ledger.update(&self.tenants, !stale.is_empty(), &self.directory, &touched);
+        let changes = self.set_tracker.update(&self.tenants, !stale.is_empty(), &self.directory, &touched);
         let readmitted = changes.refusals.iter().map(|refusal| &refusal.object).chain(&changes.lifted);
         stale.extend(readmitted.map(|policy| policy.namespace().into()));
         subjects.extend(stale.iter().flat_map(|namespace| self.isolate(namespace)).collect::<Vec<_>>());
@@ -213,7 +213,7 @@ impl Planner {
         let (mut addresses, is_terminating) = (Vec::new(), self.directory.is_terminating(namespace));
         let Some(tenant) = self.tenants.get(namespace) else { return addresses };
         for direction in Direction::ALL {
-            for (ip, isolation) in tenant.isolation(direction, &self.ledger.admission.refused) {
+            for (ip, isolation) in tenant.isolation(direction, &self.set_tracker.admission.refused) {
                 let inherited = is_terminating && self.inherited.contains(&(direction, ip));
                 let isolation =
                     isolation.or_else(|| inherited.then(|| Isolation::total(direction, Reason::Terminating)));
@@ -255,8 +255,8 @@ impl Planner {
 
     /// The pods of one family in each of `sets`.
     pub(super) fn members(&self, family: Family, sets: &[&Arc<Set>]) -> Vec<BTreeSet<Member>> {
-        let census = Census::new(sets, &self.directory.candidates(sets, &[family]));
-        sets.iter().map(|set| census.members(set)).collect()
+        let index = MemberIndex::new(sets, &self.directory.candidates(sets, &[family]));
+        sets.iter().map(|set| index.members(set)).collect()
     }
 
     /// The pods that may not use the DNS cache. They may not reach the cluster DNS, and a failover must not change
@@ -267,7 +267,7 @@ impl Planner {
 
     /// The refusals among the policies that select a local pod.
     pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
-        self.ledger.refusals()
+        self.set_tracker.refusals()
     }
 
     pub fn owner(&self, ip: IpAddr) -> Option<&Name> {
@@ -275,7 +275,7 @@ impl Planner {
     }
 
     pub fn has_large_policies(&self, ip: IpAddr) -> bool {
-        let large = &self.ledger.admission.large;
+        let large = &self.set_tracker.admission.large;
         !large.is_empty() && self.owner(ip).is_some_and(|pod| large.contains(pod.namespace()))
     }
 

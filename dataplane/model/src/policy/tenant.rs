@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
-use super::census::LabelIndex;
 use super::compile::Compiled;
+use super::member_index::LabelIndex;
 use super::{Chain, Direction, Labels, Reason};
 use crate::services::Name;
 

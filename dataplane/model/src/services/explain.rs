@@ -14,7 +14,7 @@ pub struct Client {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Disposition {
     /// To the endpoints that this policy selects.
     Forwarded {
         policy: Policy,
@@ -27,17 +27,19 @@ pub enum Fate {
 
 impl Step {
     /// Works out what happens to the client's connection, by following the same steps as the kernel's chains.
-    pub fn fate(&self, route: &ServiceRoute, client: Client) -> Fate {
+    pub fn disposition(&self, route: &ServiceRoute, client: Client) -> Disposition {
         let policy =
             if route.kind == Kind::ClusterIp { route.plan.internal_policy } else { route.plan.external_policy };
         self.follow(client, policy, false)
     }
 
-    fn follow(&self, client: Client, policy: Policy, masqueraded: bool) -> Fate {
+    fn follow(&self, client: Client, policy: Policy, masqueraded: bool) -> Disposition {
         match self {
-            Self::Drop => Fate::NoLocalEndpoints,
-            Self::Reject => Fate::NoEndpoints,
-            Self::Pick(_) | Self::PickShared { .. } | Self::Sticky { .. } => Fate::Forwarded { policy, masqueraded },
+            Self::Drop => Disposition::NoLocalEndpoints,
+            Self::Reject => Disposition::NoEndpoints,
+            Self::Pick(_) | Self::PickShared { .. } | Self::Sticky { .. } => {
+                Disposition::Forwarded { policy, masqueraded }
+            }
             Self::Masquerade { spare_pods, then } => then.follow(client, policy, !(*spare_pods && client.is_pod)),
             Self::Split { inside, .. } if client.is_pod || client.is_node => {
                 inside.follow(client, Policy::Cluster, !client.is_pod)
@@ -48,20 +50,20 @@ impl Step {
             {
                 then.follow(client, policy, masqueraded)
             }
-            Self::Allow { .. } => Fate::NotInSourceRanges,
+            Self::Allow { .. } => Disposition::NotInSourceRanges,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Standing {
+pub struct EndpointChoice {
     pub endpoint: SocketAddr,
     pub chosen: bool,
     pub reason: &'static str,
 }
 
 impl Choice {
-    pub(super) fn standing(&self, policy: Policy, address: SocketAddr, endpoint: &Endpoint) -> Standing {
+    pub(super) fn choice(&self, policy: Policy, address: SocketAddr, endpoint: &Endpoint) -> EndpointChoice {
         let chosen = self.endpoints.binary_search(&address).is_ok();
         let reason = match (chosen, self.basis) {
             (true, Basis::NodeHint) => "hinted for this node",
@@ -76,6 +78,6 @@ impl Choice {
             (false, Basis::NodeHint) => "hinted for another node",
             (false, _) => "hinted for another zone",
         };
-        Standing { endpoint: address, chosen, reason }
+        EndpointChoice { endpoint: address, chosen, reason }
     }
 }

@@ -108,5 +108,5 @@ pub struct LocalNode {
     /// The addresses on which NodePorts answer.
     pub node_port_addresses: Vec<IpAddr>,
     /// The API server's addresses and the agent's health port. An external IP on one would cut the agent off for good.
-    pub lifelines: Vec<SocketAddr>,
+    pub protected_addresses: Vec<SocketAddr>,
 }

@@ -13,10 +13,10 @@ mod selection;
 mod step;
 
 pub use claims::Conflict;
-pub use explain::{Client, Fate, Standing};
+pub use explain::{Client, Disposition, EndpointChoice};
 pub use input::{Endpoint, LocalNode, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
 pub use layout::{Diff, Element, Idle, Layout};
-pub use planner::{Planner, ServiceChanges, Starved};
+pub use planner::{NoLocalEndpoints, Planner, ServiceChanges};
 pub use route::{HealthCheck, Kind, PortPlan, ServiceRoute};
 pub(crate) use selection::candidates;
 pub use selection::{Basis, Choice, Selection};

@@ -7,7 +7,7 @@ use super::limits::{self, Budget};
 use super::queue::Queue;
 use super::route::ServicePlan;
 use super::selection::candidates;
-use super::{Conflict, HealthCheck, Kind, LocalNode, Name, Policy, Service, ServiceRoute, Slice, Standing};
+use super::{Conflict, EndpointChoice, HealthCheck, Kind, LocalNode, Name, Policy, Service, ServiceRoute, Slice};
 use crate::{Family, Frontend, PerFamily, Refusal};
 
 #[derive(Debug, Default)]
@@ -28,7 +28,7 @@ struct Entry {
     /// This field and those below describe the plan in force. For a refused Service, that is an earlier plan.
     frontends: Box<[Frontend]>,
     health_checks: Box<[HealthCheck]>,
-    starved: PerFamily<Starved>,
+    no_local_endpoints: PerFamily<NoLocalEndpoints>,
     cost: usize,
 }
 
@@ -41,7 +41,7 @@ struct Refused {
 
 /// Service ports whose `Local` policy finds no endpoint here, though there are some elsewhere.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Starved {
+pub struct NoLocalEndpoints {
     pub internal: u32,
     pub external: u32,
 }
@@ -53,7 +53,7 @@ pub struct Planner {
     slices: HashMap<Name, Slice>,
     claims: Claims,
     conflicts: HashMap<Frontend, HashSet<Conflict>>,
-    starved: PerFamily<Starved>,
+    no_local_endpoints: PerFamily<NoLocalEndpoints>,
     budget: Budget,
     refused: BTreeMap<Name, Refused>,
     queue: Queue,
@@ -134,7 +134,7 @@ impl Planner {
     }
 
     /// Call when the kernel rejects a Service's last plan. The next plan restores the Service's previous rules.
-    pub fn take_back(&mut self, Refusal { object, cause }: Refusal) {
+    pub fn revert_refused(&mut self, Refusal { object, cause }: Refusal) {
         let earlier = self.replaced.remove(&object).unwrap_or_default();
         self.put_in_force(&object, |_, service| service.map(|it| earlier.kept_for(it)).unwrap_or_default());
         self.refuse(object, cause, None);
@@ -226,10 +226,10 @@ impl Planner {
         self.touched.extend(&entry.frontends);
         self.budget.change(name, std::mem::replace(&mut entry.cost, plan.cost), plan.cost);
 
-        let (old, new) = (entry.starved, starved(&plan));
-        entry.starved = new;
+        let (old, new) = (entry.no_local_endpoints, no_local_endpoints(&plan));
+        entry.no_local_endpoints = new;
         for family in Family::ALL {
-            let total = &mut self.starved[family];
+            let total = &mut self.no_local_endpoints[family];
             total.internal = total.internal + new[family].internal - old[family].internal;
             total.external = total.external + new[family].external - old[family].external;
         }
@@ -266,12 +266,12 @@ impl Planner {
     }
 
     /// Every endpoint of the route's port, chosen under `policy` or passed over.
-    pub fn standings(
+    pub fn endpoint_choices(
         &self,
         frontend: Frontend,
         ServiceRoute { plan, .. }: &ServiceRoute,
         policy: Policy,
-    ) -> Vec<Standing> {
+    ) -> Vec<EndpointChoice> {
         let Some(Entry { service: Some(service), slices, .. }) = self.entries.get(&plan.service) else {
             return Vec::new();
         };
@@ -283,23 +283,23 @@ impl Planner {
         let choice = if policy == Policy::Local { &plan.selection.local } else { &plan.selection.cluster };
         candidates(port, slices)
             .into_iter()
-            .map(|(address, endpoint)| choice.standing(policy, address, endpoint))
+            .map(|(address, endpoint)| choice.choice(policy, address, endpoint))
             .collect()
     }
 
-    pub fn starved(&self, family: Family) -> Starved {
-        self.starved[family]
+    pub fn no_local_endpoints(&self, family: Family) -> NoLocalEndpoints {
+        self.no_local_endpoints[family]
     }
 }
 
-fn starved(plan: &ServicePlan) -> PerFamily<Starved> {
-    let mut starved = PerFamily::<Starved>::default();
+fn no_local_endpoints(plan: &ServicePlan) -> PerFamily<NoLocalEndpoints> {
+    let mut no_local_endpoints = PerFamily::<NoLocalEndpoints>::default();
     // Every port has exactly one ClusterIP route in each family.
     for (frontend, ServiceRoute { plan, .. }) in plan.routes.iter().filter(|(_, route)| route.kind == Kind::ClusterIp) {
         if plan.endpoints(Policy::Local).is_empty() && !plan.endpoints(Policy::Cluster).is_empty() {
-            starved[frontend.family()].internal += u32::from(plan.internal_policy == Policy::Local);
-            starved[frontend.family()].external += u32::from(plan.external_policy == Policy::Local);
+            no_local_endpoints[frontend.family()].internal += u32::from(plan.internal_policy == Policy::Local);
+            no_local_endpoints[frontend.family()].external += u32::from(plan.external_policy == Policy::Local);
         }
     }
-    starved
+    no_local_endpoints
 }

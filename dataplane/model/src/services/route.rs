@@ -74,12 +74,12 @@ impl ServicePlan {
         node: &LocalNode,
         cost: usize,
     ) -> Result<Self, String> {
-        let takes = |lifeline: &&SocketAddr| {
-            service.external_ips.contains(&lifeline.ip())
-                && service.ports.iter().any(|it| (it.protocol, it.port) == (Protocol::Tcp, lifeline.port()))
+        let takes = |protected: &&SocketAddr| {
+            service.external_ips.contains(&protected.ip())
+                && service.ports.iter().any(|it| (it.protocol, it.port) == (Protocol::Tcp, protected.port()))
         };
-        if let Some(lifeline) = node.lifelines.iter().find(takes) {
-            return Err(format!("an external IP would take {lifeline}, the API server's or the agent's health port"));
+        if let Some(protected) = node.protected_addresses.iter().find(takes) {
+            return Err(format!("an external IP would take {protected}, the API server's or the agent's health port"));
         }
         let mut whole = Self { cost, ..Self::default() };
         for &cluster_ip in &service.cluster_ips {

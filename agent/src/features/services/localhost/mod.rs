@@ -19,7 +19,7 @@ use self::port::Port;
 use super::listeners::Listeners;
 use super::metrics::ServiceMetrics;
 use crate::options::ProxyOptions;
-use crate::runtime::seats::Seats;
+use crate::runtime::fair_limit::FairLimit;
 
 /// The limit for each protocol, which all ports share fairly.
 const MAX_SESSIONS: usize = 4096;
@@ -28,15 +28,15 @@ pub struct Localhost {
     metrics: Arc<ServiceMetrics>,
     addresses: PerFamily<Option<IpAddr>>,
     listeners: Listeners<Frontend, Arc<PortPlan>>,
-    tcp_sessions: Seats<SocketAddr>,
-    udp_sessions: Seats<SocketAddr>,
+    tcp_sessions: FairLimit<SocketAddr>,
+    udp_sessions: FairLimit<SocketAddr>,
 }
 
 impl Localhost {
     pub fn new(options: &ProxyOptions, families: &[Family], metrics: Arc<ServiceMetrics>) -> Self {
         let mut addresses = PerFamily::default();
         families.iter().for_each(|&family| addresses[family] = options.node_port_addresses.localhost(family));
-        let [tcp_sessions, udp_sessions] = [(); 2].map(|()| Seats::new(MAX_SESSIONS));
+        let [tcp_sessions, udp_sessions] = [(); 2].map(|()| FairLimit::new(MAX_SESSIONS));
         Self { metrics, addresses, listeners: Listeners::new(), tcp_sessions, udp_sessions }
     }
 

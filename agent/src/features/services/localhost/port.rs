@@ -9,15 +9,15 @@ use nodeweir_model::{Family, Protocol};
 use prometheus_client::metrics::gauge::Gauge;
 
 use crate::features::services::metrics::ServiceMetrics;
+use crate::runtime::fair_limit::FairLimit;
 use crate::runtime::metrics::by_family;
 use crate::runtime::net;
-use crate::runtime::seats::Seats;
 
 pub struct Port {
     pub service: Name,
     pub protocol: Protocol,
     pub address: SocketAddr,
-    pub sessions: Seats<SocketAddr>,
+    pub sessions: FairLimit<SocketAddr>,
     pub metrics: Arc<ServiceMetrics>,
 }
 

@@ -17,14 +17,14 @@ pub async fn serve(port: &Port, mut balancer: Balancer) {
     loop {
         let (mut client, from) = net::accept(&listener).await;
         let admit = |endpoint| Some((endpoint, port.sessions.take_from_others(port.address)?));
-        let Some((endpoint, seat)) = balancer.choose(from.ip()).and_then(admit) else {
+        let Some((endpoint, permit)) = balancer.choose(from.ip()).and_then(admit) else {
             port.count_rejection();
             reset(&client);
             continue;
         };
         tokio::spawn(async move {
             let evicted = || Err(io::Error::other("another port needed the session"));
-            if let Err(error) = seat.hold(relay(&mut client, endpoint)).await.unwrap_or_else(evicted) {
+            if let Err(error) = permit.hold(relay(&mut client, endpoint)).await.unwrap_or_else(evicted) {
                 tracing::debug!(%endpoint, %error, "a localhost connection failed");
                 reset(&client);
             }

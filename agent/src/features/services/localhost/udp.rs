@@ -12,8 +12,8 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use super::balancer::Balancer;
 use super::port::Port;
+use crate::runtime::fair_limit::Permit;
 use crate::runtime::net;
-use crate::runtime::seats::Seat;
 
 /// conntrack's default for an answered flow.
 const IDLE: Duration = Duration::from_secs(120);
@@ -27,7 +27,7 @@ thread_local! {
 struct Session {
     endpoint: SocketAddr,
     upstream: UdpSocket,
-    seat: Seat<SocketAddr>,
+    permit: Permit<SocketAddr>,
 }
 
 pub async fn serve(port: &Port, mut balancer: Balancer) {
@@ -53,7 +53,7 @@ pub async fn serve(port: &Port, mut balancer: Balancer) {
                 Some(session)
             });
             let Some(session) = session else { return port.count_rejection() };
-            session.seat.touch();
+            session.permit.touch();
             // Sent directly, since tokio does not yet know that a new socket is writable.
             let _ = SockRef::from(&session.upstream).send(datagram);
         };
@@ -66,22 +66,22 @@ impl Session {
     fn open(port: &Port, endpoint: SocketAddr) -> io::Result<Self> {
         let upstream = net::bind_udp(SocketAddr::new(Family::of(endpoint.ip()).unspecified(), 0))?;
         SockRef::from(&upstream).connect(&endpoint.into())?;
-        Ok(Self { endpoint, upstream, seat: port.sessions.take(port.address) })
+        Ok(Self { endpoint, upstream, permit: port.sessions.take(port.address) })
     }
 
     /// Relays replies until the session is idle or evicted, and then returns `client`.
     async fn relay_replies(self: Arc<Self>, listener: Arc<UdpSocket>, client: SocketAddr) -> SocketAddr {
         let answer = |_, datagram: &[u8]| {
-            self.seat.touch();
+            self.permit.touch();
             let _ = listener.try_send_to(datagram, client);
         };
         let relay = async {
-            while let Some(left) = IDLE.checked_sub(self.seat.last_used().elapsed()) {
+            while let Some(left) = IDLE.checked_sub(self.permit.last_used().elapsed()) {
                 let _ = tokio::time::timeout(left, self.upstream.readable()).await;
                 receive(&self.upstream, answer).await;
             }
         };
-        self.seat.hold(relay).await;
+        self.permit.hold(relay).await;
         client
     }
 }

@@ -8,8 +8,8 @@ use nodeweir_lab::policy::{self as random, Dice, PORTS, World};
 use nodeweir_lab::{PROTOCOLS, Value, json};
 use nodeweir_model::arbitrary::seeded;
 use nodeweir_model::policy::{
-    Chain, Clause, Connection, Content, Diff, Direction, Element, Layout, Member, Peers, Planner, Ports, Reach, Set,
-    Verdict,
+    Chain, Clause, Connection, Content, Diff, Direction, Element, Layout, Member, Peers, Planner, Ports, Set,
+    UpdateScope, Verdict,
 };
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, PerFamily};
@@ -150,7 +150,7 @@ proptest! {
         for _ in 0..8 {
             change(&mut dice, &mut planner, &mut objects);
             let changes = planner.plan();
-            Family::ALL.into_iter().for_each(|family| tables[family].take(layouts[family].update(&planner, &changes, Reach::All)));
+            Family::ALL.into_iter().for_each(|family| tables[family].take(layouts[family].update(&planner, &changes, UpdateScope::All)));
             let world = World { namespaces: &objects[0], pods: &objects[1], policies: &objects[2] };
             for connection @ Connection { client, server, protocol } in connections() {
                 let expected = world.allows(client, server.ip(), protocol, server.port());

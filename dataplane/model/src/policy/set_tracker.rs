@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::census::Census;
 use super::directory::{Directory, Owner};
 use super::limits::{self, Admission};
+use super::member_index::MemberIndex;
 use super::tenant::{Candidate, Tenants};
 use super::{Member, Set};
 use crate::services::Name;
@@ -25,7 +25,7 @@ pub struct PolicyChanges {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Ledger {
+pub(super) struct SetTracker {
     /// The policies that are too large whatever their selectors match. Their sets are never looked at.
     oversized: BTreeMap<Name, String>,
     /// The size of each set of pods that a policy outside `oversized` uses.
@@ -35,7 +35,7 @@ pub(super) struct Ledger {
     pub admission: Admission,
 }
 
-impl Ledger {
+impl SetTracker {
     /// `touched` has the addresses whose owner may have changed, each with its previous owner.
     pub fn update(
         &mut self,
@@ -48,7 +48,7 @@ impl Ledger {
         let sets: Vec<_> = tracked.iter().collect();
         let old: Vec<_> = touched.iter().filter_map(|(ip, old)| Some((*ip, old.as_ref()?))).collect();
         let new: Vec<_> = touched.iter().filter_map(|(ip, _)| Some((*ip, directory.owner(*ip)?))).collect();
-        let (before, after) = (Census::new(&sets, &old), Census::new(&sets, &new));
+        let (before, after) = (MemberIndex::new(&sets, &old), MemberIndex::new(&sets, &new));
         let (mut affected, mut sizes_changed) = (Vec::new(), false);
         for &set in &sets {
             let (old, new) = (before.count(set), after.count(set));
@@ -74,8 +74,8 @@ impl Ledger {
         let wanted: HashSet<_> = pod_sets(tenants, &self.oversized).collect();
         self.sizes.retain(|set, _| wanted.contains(set));
         let new: Vec<_> = wanted.into_iter().filter(|set| !self.sizes.contains_key(*set)).collect();
-        let census = Census::new(&new, &directory.candidates(&new, &Family::ALL));
-        self.sizes.extend(new.iter().map(|&set| (set.clone(), census.count(set))));
+        let index = MemberIndex::new(&new, &directory.candidates(&new, &Family::ALL));
+        self.sizes.extend(new.iter().map(|&set| (set.clone(), index.count(set))));
     }
 
     fn admit(&mut self, tenants: &Tenants) -> PolicyChanges {

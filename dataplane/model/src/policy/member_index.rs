@@ -64,7 +64,7 @@ impl<'a> LabelIndex<'a> {
     }
 }
 
-pub(super) struct Census<'a> {
+pub(super) struct MemberIndex<'a> {
     addresses: Vec<IpAddr>,
     by_labels: LabelIndex<'a>,
     by_namespace_labels: LabelIndex<'a>,
@@ -73,11 +73,11 @@ pub(super) struct Census<'a> {
     by_port: HashMap<(Protocol, &'a str), BTreeMap<u16, RoaringBitmap>>,
 }
 
-impl<'a> Census<'a> {
+impl<'a> MemberIndex<'a> {
     /// Indexes only what `sets` need, so do not ask about other sets.
     pub fn new(sets: &[&'a Arc<Set>], owners: &[(IpAddr, &'a Owner)]) -> Self {
         let selectors = || sets.iter().flat_map(|set| set.selectors());
-        let mut census = Self {
+        let mut index = Self {
             addresses: owners.iter().map(|it| it.0).collect(),
             by_labels: LabelIndex::new(selectors(), owners.iter().map(|it| Some(&it.1.pod.labels))),
             by_namespace_labels: LabelIndex::new(selectors(), owners.iter().map(|it| it.1.namespace_labels.as_ref())),
@@ -86,18 +86,18 @@ impl<'a> Census<'a> {
         };
         for set in sets {
             if let Content::NamedPorts { protocol, names, .. } = &set.content {
-                census.by_port.extend(names.iter().map(|name| ((*protocol, &**name), BTreeMap::new())));
+                index.by_port.extend(names.iter().map(|name| ((*protocol, &**name), BTreeMap::new())));
             }
         }
         for (position, (_, owner)) in (0..).zip(owners) {
-            census.by_namespace.entry(owner.name.namespace()).or_default().insert(position);
+            index.by_namespace.entry(owner.name.namespace()).or_default().insert(position);
             for (name, protocol, port) in &owner.pod.named_ports {
-                if let Some(numbers) = census.by_port.get_mut(&(*protocol, name)) {
+                if let Some(numbers) = index.by_port.get_mut(&(*protocol, name)) {
                     numbers.entry(*port).or_default().insert(position);
                 }
             }
         }
-        census
+        index
     }
 
     /// Counts the set's members without listing them.
