@@ -81,7 +81,7 @@ fn every_report_says_that_a_right_was_revoked() {
 }
 
 #[test]
-fn a_kind_that_the_cluster_lacks_is_absent_and_not_stale() {
+fn a_kind_that_the_cluster_lacks_is_absent_until_it_comes() {
     let cluster = Cluster::start_with(&["--runtime-config=resource.k8s.io/v1=false"]);
     let mut node = cluster.idle_node("a", Subnet::Near);
     let is_absent = |node: &mut Node| {
@@ -93,10 +93,18 @@ fn a_kind_that_the_cluster_lacks_is_absent_and_not_stale() {
     is_absent(&mut node);
 
     // A cluster's own roles grant nothing for such a kind, so the answer is 403 and not 404.
-    let mut rules = cluster.api.get(ROLE)["rules"].take();
-    rules.as_array_mut().unwrap().retain(|rule| rule["apiGroups"][0] != "resource.k8s.io");
-    cluster.api.patch(ROLE, json!({"rules": rules}));
+    let rules = cluster.api.get(ROLE)["rules"].take();
+    let fewer: Vec<_> = rules.as_array().unwrap().iter().filter(|it| it["apiGroups"][0] != "resource.k8s.io").collect();
+    cluster.api.patch(ROLE, json!({"rules": fewer}));
     is_absent(&mut node);
+
+    cluster.api.patch(ROLE, json!({"rules": rules}));
+    node.ip("link add spare type veth peer name wire");
+    cluster.api.restart_with(&cluster, &[]);
+    eventually_eq(|| node.status()["sources"]["resourceslices"]["state"].take(), "Current");
+    eventually("it offers devices", || {
+        cluster.api.get("/apis/resource.k8s.io/v1/resourceslices")["items"] != json!([])
+    });
 }
 
 #[test]

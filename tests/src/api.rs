@@ -21,7 +21,7 @@ nobody,nobody,nobody
 pub struct Api {
     client: ureq::Agent,
     server: Mutex<Option<Process>>,
-    more_flags: &'static [&'static str],
+    more_flags: Mutex<&'static [&'static str]>,
     _etcd: Process,
 }
 
@@ -36,7 +36,7 @@ impl Api {
         let _ = rustls::crypto::ring::default_provider().install_default();
         let tls = ureq::tls::TlsConfig::builder().disable_verification(true).build();
         let client = ureq::Agent::config_builder().tls_config(tls).proxy(None).http_status_as_error(false).build();
-        let api = Self { client: client.into(), server: Mutex::default(), more_flags, _etcd: etcd };
+        let api = Self { client: client.into(), server: Mutex::default(), more_flags: more_flags.into(), _etcd: etcd };
         api.restart(lab, || ());
         api
     }
@@ -48,7 +48,7 @@ impl Api {
             --service-cluster-ip-range=10.96.0.0/14,fd00:96::/108 --disable-admission-plugins=ServiceAccount \
             --allow-privileged";
         let mut command = lab.router.command(cache("kind/k8s/bin/kube-apiserver"));
-        lab.router.spawn("api", command.args(flags.split(' ')).args(self.more_flags))
+        lab.router.spawn("api", command.args(flags.split(' ')).args(*self.more_flags.lock().unwrap()))
     }
 
     fn wait(&self) {
@@ -62,6 +62,10 @@ impl Api {
         meanwhile();
         *self.server.lock().unwrap() = Some(self.server(lab));
         self.wait();
+    }
+
+    pub fn restart_with(&self, lab: &Lab, more_flags: &'static [&'static str]) {
+        self.restart(lab, || *self.more_flags.lock().unwrap() = more_flags);
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use nodeweir_cni::agent::Error::Unreachable;
 use serde::{Deserialize, Serialize};
 
@@ -58,7 +58,9 @@ pub async fn answer(
     api: Api,
     health: &Health,
 ) -> Result<Diagnosis> {
-    let mut examination = examine(options, features, Ok(api)).await?;
+    // A server that is known to hang would only delay the answer.
+    let api = health.staleness().map_or(Ok(api), |stale| Err(anyhow!(stale.cause)));
+    let mut examination = examine(options, features, api).await?;
     examination.check("api-data", || match health.staleness() {
         Some(stale) => fault(stale.to_string(), API_FIX),
         None => ok("no watch of the API server is stale"),
