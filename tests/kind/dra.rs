@@ -216,8 +216,9 @@ fn whole(rig: &Rig) {
 fn monitoring_names_real_metrics(rig: &Rig) {
     let metrics = rig.sh("docker exec kind-worker curl -s 127.0.0.1:10249/metrics");
     let chart = "helm template nodeweir deploy/helm/nodeweir --set monitoring.enabled=true";
-    let names =
-        rig.sh(&format!("({chart}; cat docs/*.md) | grep -oE '(kubeproxy|nodeweir|process)_[a-z_]+[a-z]' | sort -u"));
+    // A name before `::` is a crate in a code example.
+    let pattern = "(kubeproxy|nodeweir|process)_[a-z_]+[a-z](?![a-z_]*::)";
+    let names = rig.sh(&format!("({chart}; cat docs/*.md) | grep -oP '{pattern}' | sort -u"));
     assert!(names.lines().count() > 12);
     for name in names.lines() {
         assert!(metrics.lines().any(|line| line.split([' ', '{']).next() == Some(name)), "{name}");
