@@ -17,7 +17,7 @@ fn explain_gives_the_reasons_for_what_packets_do() {
         ["default/client", "default/near", "default/old"].map(|name| cluster.pod(&a, name, json!({})));
     let far = cluster.pod(&b, "default/far", json!({}));
     let spec = json!({
-        "type": "NodePort", "externalTrafficPolicy": "Local", "clusterIP": "10.96.7.7", "ipFamilyPolicy": "SingleStack",
+        "type": "NodePort", "externalTrafficPolicy": "Local", "clusterIP": "10.96.0.77", "ipFamilyPolicy": "SingleStack",
         "ports": [{"name": "tcp", "port": 80, "nodePort": 30080}],
     });
     let web = cluster.service("web", json!({"spec": spec}), &[]);
@@ -38,7 +38,7 @@ fn explain_gives_the_reasons_for_what_packets_do() {
             .take()
     };
     assert_eq!(
-        verdicts("10.96.7.7:80", 2),
+        verdicts("10.96.0.77:80", 2),
         json!([
             {"direction": "egress", "allowed": false, "reason": "isolated by NetworkPolicy default/to-near, and no rule allows it"},
             {"direction": "ingress", "allowed": null, "reason": "decided on that pod's node"},

@@ -36,12 +36,13 @@ fn health_routes_answer_as_kube_proxys_do() {
     agree(V6, 10256, "/livez", 200);
 
     let pods = nodes.each_ref().map(|node| node.pod(&format!("on-{}", node.name)));
-    let spec = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local", "healthCheckNodePort": 31000});
+    let spec = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local"});
     let web = cluster.service("web", json!({"spec": spec}), &[]);
-    agree(V4, 31000, "/healthz", 503);
+    let health = web.number("/spec/healthCheckNodePort");
+    agree(V4, health, "/healthz", 503);
     web.set_pods(&pods.each_ref());
-    agree(V4, 31000, "/any", 200);
-    agree(V6, 31000, "/", 200);
+    agree(V4, health, "/any", 200);
+    agree(V6, health, "/", 200);
 
     for node in &nodes {
         let taint = json!({"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"});
@@ -49,13 +50,13 @@ fn health_routes_answer_as_kube_proxys_do() {
     }
     agree(V4, 10256, "/healthz", 503);
     agree(V4, 10256, "/livez", 200);
-    agree(V4, 31000, "/", 200);
+    agree(V4, health, "/", 200);
 
     let draining = json!({"conditions": {"ready": false, "serving": true, "terminating": true}});
     web.set_slice("main", &pods.each_ref().map(|pod| pod.endpoint(draining.clone())));
-    agree(V4, 31000, "/", 503);
+    agree(V4, health, "/", 503);
     web.delete();
-    eventually("the port closes", || outside.get(nodes[0].at(V4, 31000), "/").is_none());
+    eventually("the port closes", || outside.get(nodes[0].at(V4, health), "/").is_none());
     agree(V4, 10256, "/livez", 200);
 }
 

@@ -117,12 +117,12 @@ fn the_rightful_owner_keeps_a_contested_address() {
     let mut node = cluster.node("a", Proxy::Nodeweir);
     let [client, good, bad] = ["client", "good", "bad"].map(|name| node.pod(name));
     let port = |port| json!({"name": "tcp", "port": port});
-    let thief = json!({"externalIPs": ["10.96.7.7", node.address(V4)], "ports": [port(80), merge(port(30007), json!({"name": "b"}))]});
+    let thief = json!({"externalIPs": ["10.96.0.77", node.address(V4)], "ports": [port(80), merge(port(30007), json!({"name": "b"}))]});
     let thief = cluster.service("a-thief", json!({"spec": thief}), &[&bad]);
-    let contested = "10.96.7.7:80".parse().unwrap();
+    let contested = "10.96.0.77:80".parse().unwrap();
     client.reaches(Tcp, contested, &["bad"]);
 
-    let owner = json!({"type": "NodePort", "clusterIP": "10.96.7.7", "ports": [{"name": "tcp", "port": 80, "nodePort": 30007}]});
+    let owner = json!({"type": "NodePort", "clusterIP": "10.96.0.77", "ports": [{"name": "tcp", "port": 80, "nodePort": 30007}]});
     let owner = cluster.service("owner", json!({"spec": owner}), &[&good]);
     for _ in ["as events came", "from a list"] {
         client.reaches(Tcp, contested, &["good"]);
