@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tracing::{info, warn};
 
-use crate::commands::client::Command;
+use crate::commands::client::Inquiry;
 use crate::commands::{doctor, explain, status};
 use crate::declaration::{Feature, Running, Section};
 use crate::options::Options;
@@ -29,7 +29,7 @@ const MAX_REQUEST: u64 = 64 * 1024;
 #[serde(untagged)]
 enum Message {
     Plugin(Request),
-    Command(Command),
+    Inquiry(Inquiry),
 }
 
 pub struct Control {
@@ -94,12 +94,12 @@ impl Control {
         let answer = match serde_json::from_str(&line) {
             _ if stream.peer_cred()?.uid() != 0 => encode::<()>(Err(anyhow!("only root may ask the agent"))),
             Ok(Message::Plugin(request)) => encode(self.serve_plugin(&request).await),
-            Ok(Message::Command(Command::Status)) => encode(self.status().await),
-            Ok(Message::Command(Command::Explain { target, from })) => {
+            Ok(Message::Inquiry(Inquiry::Status)) => encode(self.status().await),
+            Ok(Message::Inquiry(Inquiry::Explain { target, from })) => {
                 let running: Vec<_> = self.running.iter().filter_map(Option::as_deref).collect();
                 encode(explain::answer(&running, local_pods.as_ref(), health, &target, from.as_deref()).await)
             }
-            Ok(Message::Command(Command::Doctor)) => {
+            Ok(Message::Inquiry(Inquiry::Doctor)) => {
                 encode(doctor::answer(options.clone(), features.clone(), api.clone(), health).await)
             }
             Err(_) => encode::<()>(Err(anyhow!("the agent does not understand the request; are both of one version?"))),

@@ -12,7 +12,7 @@ use crate::runtime::health::Staleness;
 /// What the commands ask the agent.
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", tag = "request")]
-pub enum Command {
+pub enum Inquiry {
     Status,
     Explain { target: String, from: Option<String> },
     Doctor,

@@ -6,8 +6,8 @@ use anyhow::{Result, anyhow, ensure};
 use nodeweir_cni::agent::Error::Unreachable;
 use serde::{Deserialize, Serialize};
 
-use super::client::{Command, Output, aligned};
-use crate::declaration::examination::{Finding, Grade, Verdict, fault, ok};
+use super::client::{Inquiry, Output, aligned};
+use crate::declaration::examination::{Assessment, Finding, Grade, fault, ok};
 use crate::declaration::{Examination, Feature, checks};
 use crate::options::{Flags, Options};
 use crate::runtime::health::Health;
@@ -35,7 +35,7 @@ pub struct Diagnosis {
 }
 
 pub fn run(Arguments { output, flags }: Arguments, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
-    let diagnosis: Diagnosis = match nodeweir_cni::agent::ask(&flags.folders.state_dir, &Command::Doctor) {
+    let diagnosis: Diagnosis = match nodeweir_cni::agent::ask(&flags.folders.state_dir, &Inquiry::Doctor) {
         Err(Unreachable { .. }) => {
             let options = Arc::new(Options::new(flags.clone(), flags.configuration()?.configuration)?);
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -46,7 +46,7 @@ pub fn run(Arguments { output, flags }: Arguments, features: Arc<[Box<dyn Featur
     };
     output.print(&diagnosis, text)?;
     let faults: Vec<_> =
-        diagnosis.checks.iter().filter(|it| it.verdict.result == Grade::Fault).map(|it| &*it.check).collect();
+        diagnosis.checks.iter().filter(|it| it.assessment.result == Grade::Fault).map(|it| &*it.check).collect();
     ensure!(faults.is_empty(), "found a fault in: {}", faults.join(", "));
     Ok(())
 }
@@ -84,7 +84,7 @@ async fn examine(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, api: 
     Ok(examination)
 }
 
-async fn api_access(api: Result<Api>, paths: &[String]) -> Result<Verdict> {
+async fn api_access(api: Result<Api>, paths: &[String]) -> Result<Assessment> {
     let api = match api {
         Ok(api) => api,
         Err(error) => return fault(format!("{error:#}"), API_FIX),
@@ -98,7 +98,7 @@ async fn api_access(api: Result<Api>, paths: &[String]) -> Result<Verdict> {
 }
 
 fn text(diagnosis: &Diagnosis) -> String {
-    let rows = diagnosis.checks.iter().flat_map(|Finding { check, verdict: Verdict { result, detail, fix } }| {
+    let rows = diagnosis.checks.iter().flat_map(|Finding { check, assessment: Assessment { result, detail, fix } }| {
         let grade = if *result == Grade::Fault { "FAULT".into() } else { format!("{result:?}").to_lowercase() };
         [[grade, check.clone(), detail.clone()]]
             .into_iter()

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nodeweir_model::{Family, Protocol};
 use serde::{Deserialize, Serialize};
 
-use super::client::{ClientFlags, Command, aligned, stale_notice};
+use super::client::{ClientFlags, Inquiry, aligned, stale_notice};
 use crate::declaration::Running;
 use crate::declaration::explanation::{ClientPath, Endpoint, FrontendReport, Outcome, PolicyVerdict, Question, Target};
 use crate::options::{parse_ip, parse_name};
@@ -36,7 +36,7 @@ pub struct Explanation {
 
 pub fn run(Arguments { target, from, client }: Arguments) -> Result<()> {
     target.parse::<Target>().map_err(anyhow::Error::msg)?;
-    client.output.print(&nodeweir_cni::agent::ask(&client.state_dir, &Command::Explain { target, from })?, text)
+    client.output.print(&nodeweir_cni::agent::ask(&client.state_dir, &Inquiry::Explain { target, from })?, text)
 }
 
 pub async fn answer(

@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use nodeweir_model::Refusal;
 use serde::{Deserialize, Serialize};
 
-use super::client::{ClientFlags, Command, aligned, stale_notice};
+use super::client::{ClientFlags, Inquiry, aligned, stale_notice};
 use crate::declaration::{Section, TextTable};
 use crate::runtime::health::{FeatureStatus, Health, SourceStatus, Staleness};
 use crate::sources::local_pods::LocalPods;
@@ -59,7 +59,7 @@ struct LeaseStatus {
 }
 
 pub fn run(Arguments { client }: Arguments) -> Result<()> {
-    let mut status: Status = nodeweir_cni::agent::ask(&client.state_dir, &Command::Status)?;
+    let mut status: Status = nodeweir_cni::agent::ask(&client.state_dir, &Inquiry::Status)?;
     let tables = std::mem::take(&mut status.tables);
     client.output.print(&status, |status| text(status, tables))
 }

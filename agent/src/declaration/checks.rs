@@ -10,7 +10,7 @@ use nodeweir_kernel::{Nftables, bpf, firewalls};
 use nodeweir_link::{Netlink, packet_path, sysctl};
 use nodeweir_model::Family;
 
-use super::examination::{Examination, Verdict, fault, ok, warning};
+use super::examination::{Assessment, Examination, fault, ok, warning};
 use super::feature::Declaration;
 use crate::options::Flags;
 
@@ -35,14 +35,14 @@ pub fn forwards(pod_ranges: &[IpNet], examination: &mut Examination) {
     examination.check("firewall", firewall);
 }
 
-fn nftables() -> Result<Verdict> {
+fn nftables() -> Result<Assessment> {
     let nftables = Nftables::open()?;
     packet_path::families().try_for_each(|family| ServiceTable::is_supported(&nftables, family))?;
     Conntrack::open()?.delete_udp(Family::V4, Some(0), 0, |_| false)?;
     ok("the kernel takes our rules, and lists its connections")
 }
 
-fn conntrack() -> Result<Verdict> {
+fn conntrack() -> Result<Assessment> {
     let (count, most) =
         (sysctl::get("net/netfilter/nf_conntrack_count")?, sysctl::get("net/netfilter/nf_conntrack_max")?);
     let detail = format!("{count} of {most} entries");
@@ -53,7 +53,7 @@ fn conntrack() -> Result<Verdict> {
     }
 }
 
-fn table_lock() -> Result<Verdict> {
+fn table_lock() -> Result<Assessment> {
     if Nftables::open()?.lock_tables() {
         return ok("no other program can flush the tables that protect pods while the agent runs");
     }
@@ -63,7 +63,7 @@ fn table_lock() -> Result<Verdict> {
     )
 }
 
-fn ebpf() -> Result<Verdict> {
+fn ebpf() -> Result<Assessment> {
     match bpf::is_supported() {
         Ok(true) => ok("the kernel loads classifiers"),
         Ok(false) => fault(
@@ -74,7 +74,7 @@ fn ebpf() -> Result<Verdict> {
     }
 }
 
-fn forwarding(ranges: &[IpNet]) -> Result<Verdict> {
+fn forwarding(ranges: &[IpNet]) -> Result<Assessment> {
     let names = [(Family::V4, "net/ipv4/ip_forward"), (Family::V6, "net/ipv6/conf/all/forwarding")];
     for (family, name) in names {
         let in_use = !family.ranges(ranges).is_empty() || ranges.is_empty() && family == Family::V4;
@@ -86,7 +86,7 @@ fn forwarding(ranges: &[IpNet]) -> Result<Verdict> {
     ok("on")
 }
 
-fn reverse_path() -> Result<Verdict> {
+fn reverse_path() -> Result<Assessment> {
     let mut netlink = Netlink::open()?;
     let defaults = netlink.routes()?.into_iter().filter(|route| route.destination == Family::V4.everything());
     let uplinks: BTreeSet<_> = defaults.filter_map(|route| route.target.link()).collect();
@@ -104,7 +104,7 @@ fn reverse_path() -> Result<Verdict> {
     ok("loose, or the node has one uplink")
 }
 
-fn firewall() -> Result<Verdict> {
+fn firewall() -> Result<Assessment> {
     match &firewalls::dropping_forwarded_traffic(&Nftables::open()?)?[..] {
         [] => ok("nothing drops forwarded traffic by default"),
         chains => fault(

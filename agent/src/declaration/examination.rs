@@ -16,11 +16,11 @@ pub struct Examination {
 pub struct Finding {
     pub check: String,
     #[serde(flatten)]
-    pub verdict: Verdict,
+    pub assessment: Assessment,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Verdict {
+pub struct Assessment {
     pub result: Grade,
     pub detail: String,
     pub fix: Option<String>,
@@ -34,24 +34,24 @@ pub enum Grade {
     Fault,
 }
 
-pub fn ok(detail: impl Into<String>) -> Result<Verdict> {
-    Ok(Verdict { result: Grade::Ok, detail: detail.into(), fix: None })
+pub fn ok(detail: impl Into<String>) -> Result<Assessment> {
+    Ok(Assessment { result: Grade::Ok, detail: detail.into(), fix: None })
 }
 
-pub fn warning(detail: String, fix: &str) -> Result<Verdict> {
-    Ok(Verdict { result: Grade::Warning, detail, fix: Some(fix.into()) })
+pub fn warning(detail: String, fix: &str) -> Result<Assessment> {
+    Ok(Assessment { result: Grade::Warning, detail, fix: Some(fix.into()) })
 }
 
-pub fn fault(detail: String, fix: &str) -> Result<Verdict> {
-    Ok(Verdict { result: Grade::Fault, detail, fix: Some(fix.into()) })
+pub fn fault(detail: String, fix: &str) -> Result<Assessment> {
+    Ok(Assessment { result: Grade::Fault, detail, fix: Some(fix.into()) })
 }
 
 impl Examination {
     /// Runs a check once, even if several features ask for it. An error counts as a fault, and should name the fix.
-    pub fn check(&mut self, name: &str, check: impl FnOnce() -> Result<Verdict>) {
+    pub fn check(&mut self, name: &str, check: impl FnOnce() -> Result<Assessment>) {
         if self.findings.iter().all(|finding| finding.check != name) {
-            let failed = |error| Verdict { result: Grade::Fault, detail: format!("{error:#}"), fix: None };
-            self.findings.push(Finding { check: name.into(), verdict: check().unwrap_or_else(failed) });
+            let failed = |error| Assessment { result: Grade::Fault, detail: format!("{error:#}"), fix: None };
+            self.findings.push(Finding { check: name.into(), assessment: check().unwrap_or_else(failed) });
         }
     }
 

@@ -17,7 +17,7 @@ const ALL: &[Entry] = &[
     entry::<pod_network::PodNetwork>(),
     entry::<services::Services>(),
     entry::<dns::Dns>(),
-    entry::<policy::Policy>(),
+    entry::<policy::PolicyEnforcement>(),
     entry::<dra::Dra>(),
 ];
 

@@ -15,7 +15,7 @@ const NEAR: u8 = 1;
 
 #[derive(Clone, Debug)]
 struct Cluster {
-    settings: Settings,
+    settings: NetworkSettings,
     nodes: BTreeMap<String, Peer>,
     mtu: u32,
 }
@@ -36,7 +36,7 @@ prop_compose! {
             let addresses = families.iter().map(|&family| ip(family, subnet, number)).collect();
             (number.to_string(), Peer { addresses, pod_ranges: Family::ALL.map(|it| range(it, pods)).into(), created: number.into() })
         };
-        let settings = Settings { node_name: "1".into(), underlay, tunnel_port, ..Settings::default() };
+        let settings = NetworkSettings { node_name: "1".into(), underlay, tunnel_port, ..NetworkSettings::default() };
         Cluster { settings, nodes: (1..).zip(nodes).map(peer).collect(), mtu }
     }
 }

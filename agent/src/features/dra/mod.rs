@@ -31,7 +31,7 @@ use self::attach::Attacher;
 use self::kubelet::Plugin;
 use self::lifecycle::Lifecycle;
 use self::store::Store;
-use crate::declaration::examination::{Verdict, fault, ok};
+use crate::declaration::examination::{Assessment, fault, ok};
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section, WhenOff};
 use crate::options::{Flags, Folders, Options, Switch};
 use crate::runtime::Runtime;
@@ -111,7 +111,7 @@ impl Feature for Dra {
     }
 }
 
-fn nri_listens(path: &Path) -> Result<Verdict> {
+fn nri_listens(path: &Path) -> Result<Assessment> {
     match UnixStream::connect(path) {
         Ok(_) => ok("the runtime listens"),
         Err(error) => fault(

@@ -10,7 +10,7 @@ use nodeweir_link::pod_network::ROUTE_PROTOCOL;
 use nodeweir_model::POD_LINK_PREFIX;
 
 use super::install;
-use crate::declaration::examination::{Verdict, fault, ok, warning};
+use crate::declaration::examination::{Assessment, fault, ok, warning};
 use crate::declaration::{Examination, checks};
 use crate::options::Options;
 
@@ -23,7 +23,7 @@ pub fn all(options: &Options, pod_mtu: Option<u32>, examination: &mut Examinatio
     examination.check("mtu", || mtu(pod_mtu.or(installed.map(|it| it.mtu))));
 }
 
-fn leases(state_dir: &Path) -> Result<Verdict> {
+fn leases(state_dir: &Path) -> Result<Assessment> {
     if !state_dir.join("leases.db").exists() {
         return ok("no pod has had an address yet");
     }
@@ -36,7 +36,7 @@ fn leases(state_dir: &Path) -> Result<Verdict> {
     }
 }
 
-fn other_cni(folder: &Path) -> Result<Verdict> {
+fn other_cni(folder: &Path) -> Result<Assessment> {
     let names =
         std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name().display().to_string());
     let other = names
@@ -52,7 +52,7 @@ fn other_cni(folder: &Path) -> Result<Verdict> {
     }
 }
 
-fn mtu(configured: Option<u32>) -> Result<Verdict> {
+fn mtu(configured: Option<u32>) -> Result<Assessment> {
     let mut netlink = Netlink::open()?;
     let (links, routes) = (netlink.links()?, netlink.routes()?);
     let ways_out = routes.iter().filter(|it| it.protocol == ROUTE_PROTOCOL || it.destination.prefix_len() == 0);

@@ -13,7 +13,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ipnet::IpNet;
 use nodeweir_cni::agent::Request;
 use nodeweir_link::Netlink;
-use nodeweir_model::pod_network::{Settings, Underlay};
+use nodeweir_model::pod_network::{NetworkSettings, Underlay};
 
 use self::host_ports::HostPorts;
 use self::install::Installer;
@@ -62,7 +62,7 @@ impl Feature for PodNetwork {
     }
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
-        let settings = Settings {
+        let settings = NetworkSettings {
             node_name: options.node_name.clone(),
             underlay: self.underlay,
             tunnel_port: self.vxlan_port,

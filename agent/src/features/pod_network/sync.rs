@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use nodeweir_cni::Pool;
 use nodeweir_kernel::pod_network::{self as table, Forgery, PodNetworkTable};
 use nodeweir_link::{Change, Netlink, packet_path, pod_network, sysctl};
-use nodeweir_model::pod_network::{Peer, Plan, Settings, plan};
+use nodeweir_model::pod_network::{NetworkSettings, Peer, Plan, plan};
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
@@ -23,14 +23,14 @@ pub const TABLE: TableSpec =
     TableSpec { name: table::TABLE, standby: Some(table::STANDBY), repair_delay: Duration::from_millis(10) };
 
 struct Syncer {
-    settings: Settings,
+    settings: NetworkSettings,
     nodes: BTreeMap<String, Peer>,
     netlink: Netlink,
     table: ManagedTable<PodNetworkTable>,
     installer: Installer,
 }
 
-pub fn start(settings: Settings, installer: Installer, runtime: &Runtime, sources: &mut Sources) -> Result<()> {
+pub fn start(settings: NetworkSettings, installer: Installer, runtime: &Runtime, sources: &mut Sources) -> Result<()> {
     let nftables = runtime.nftables.clone();
     runtime.metrics.on_scrape(move || {
         Sample::per_family(&Forgery::ALL, |family, forgery| {

@@ -29,9 +29,9 @@ use crate::sources::api::Refusals;
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
-pub struct Policy;
+pub struct PolicyEnforcement;
 
-impl Feature for Policy {
+impl Feature for PolicyEnforcement {
     fn declaration(&self) -> Declaration {
         Declaration { tables: &[enforcer::TABLE], ..Declaration::named("network-policy") }
     }

@@ -15,7 +15,7 @@ use nodeweir_kernel::{Nftables, kube_proxy_leftovers};
 use nodeweir_link::packet_path;
 
 use self::sync::Syncer;
-use crate::declaration::examination::{Verdict, fault, ok};
+use crate::declaration::examination::{Assessment, fault, ok};
 use crate::declaration::explanation::{Frontends, Question, Target};
 use crate::declaration::{Declaration, Examination, Feature, Running, checks};
 use crate::options::{Flags, Options};
@@ -47,7 +47,7 @@ impl Feature for Services {
     }
 }
 
-fn kube_proxy_rules() -> Result<Verdict> {
+fn kube_proxy_rules() -> Result<Assessment> {
     let nftables = Nftables::open()?;
     let found = packet_path::families().map(|family| kube_proxy_leftovers::find(&nftables, family));
     match &found.collect::<Result<Vec<_>, _>>()?.concat()[..] {

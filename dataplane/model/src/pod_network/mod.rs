@@ -8,4 +8,4 @@ pub mod tunnel;
 
 pub use network::{Hop, Network, Step, Tunnel, diff};
 pub use peers::{Peer, PeerPath, Underlay, choose_paths};
-pub use planner::{Plan, Problem, Settings, TableInputs, Uplinks, plan};
+pub use planner::{NetworkSettings, Plan, Problem, TableInputs, Uplinks, plan};

@@ -13,7 +13,7 @@ use crate::links::{Neighbour, Target, Vxlan};
 use crate::{Family, PerFamily};
 
 #[derive(Clone, Debug, Default)]
-pub struct Settings {
+pub struct NetworkSettings {
     pub node_name: String,
     pub underlay: Underlay,
     pub tunnel_port: u16,
@@ -88,7 +88,7 @@ pub struct Plan {
 
 /// `own` is this Node, with only the pod ranges that it can use. `gateways` are its pods' gateways.
 pub fn plan(
-    settings: &Settings,
+    settings: &NetworkSettings,
     own: &Peer,
     gateways: &[IpAddr],
     nodes: &BTreeMap<String, Peer>,
@@ -159,7 +159,7 @@ fn add_route(network: &mut Network, range: IpNet, path: PeerPath, uplinks: &Upli
 
 fn table_inputs(
     family: Family,
-    settings: &Settings,
+    settings: &NetworkSettings,
     own: &Peer,
     nodes: &BTreeMap<String, Peer>,
     network: &Network,
