@@ -11,6 +11,9 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+  {{- if .Values.podNetwork.enabled }}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  {{- end }}
   {{- if or .Values.services.enabled .Values.dns.enabled }}
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   {{- end }}

@@ -1,0 +1,1 @@
+//! Nodes whose firewall drops by default.

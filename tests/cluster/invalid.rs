@@ -1,0 +1,1 @@
+//! Packets that conntrack cannot place in a connection.

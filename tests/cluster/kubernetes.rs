@@ -1,0 +1,1 @@
+//! What differs between API servers, and between the ways to reach them.

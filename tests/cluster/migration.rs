@@ -1,0 +1,1 @@
+//! From another CNI to nodeweir, node by node.

@@ -1,0 +1,1 @@
+//! The pod network on the networks that nodes really have.

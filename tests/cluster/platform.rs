@@ -1,0 +1,1 @@
+//! Every feature at once, for each kernel and Kubernetes version of the matrix.
