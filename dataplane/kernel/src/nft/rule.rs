@@ -119,6 +119,11 @@ impl Rule {
         self.tracked(libc::NFT_CT_STATE, None, REGISTER).has_bits(INVALID | UNTRACKED)
     }
 
+    /// Conntrack has looked at the packet and found no place for it, so it is not translated.
+    pub fn invalid(self) -> Self {
+        self.tracked(libc::NFT_CT_STATE, None, REGISTER).has_bits(INVALID)
+    }
+
     /// Also matches an ICMP error about such a connection.
     pub fn connection_protocol(self, protocol: Protocol) -> Self {
         self.tracked(libc::NFT_CT_PROTOCOL, None, REGISTER).compare(Value::of(&[protocol.number()]), true)
@@ -200,6 +205,11 @@ impl Rule {
     /// Ports are fully random, since two connections that pick the same one lose a packet.
     pub fn masquerade(self) -> Self {
         self.push("masq", [number(NFTNL_EXPR_MASQ_FLAGS, FULLY_RANDOM)])
+    }
+
+    /// Keeps the source port if it is free, so that one socket has one port towards all its peers.
+    pub fn masquerade_keeping_ports(self) -> Self {
+        self.push("masq", [])
     }
 
     pub fn reset(self) -> Self {
