@@ -66,7 +66,7 @@ test-release: dist lab
 
 test-old-kernel: build
 	@scripts/setup lab qemu
-	scripts/lab/old-kernel $(NODEWEIR_CACHE) $$(cargo test --locked --test kernel --no-run --message-format json | \
+	scripts/lab/guest 6.1 $$(cargo test --locked --test kernel --no-run --message-format json | \
 	  jq -r 'select(.target.name == "kernel").executable // empty') --include-ignored --test-threads 1 $(ONLY)
 
 $(RELEASED_TREE)/dist/nodeweir-cni:

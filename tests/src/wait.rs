@@ -1,19 +1,29 @@
 use std::fmt::Debug;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 /// Generous, since it only ends a test that has failed.
 const PATIENCE: Duration = Duration::from_secs(40);
 
+/// Stretches a deadline by `NODEWEIR_SLOWDOWN`, which `scripts/lab/guest` sets since emulation is slow.
+pub(crate) fn stretched(patience: Duration) -> Duration {
+    static SLOWDOWN: LazyLock<u32> = LazyLock::new(|| {
+        std::env::var("NODEWEIR_SLOWDOWN").map_or(1, |text| text.parse().expect("NODEWEIR_SLOWDOWN is a whole number"))
+    });
+    patience * *SLOWDOWN
+}
+
 /// Polls until `check` is `Ok`, and fails with its last error.
 #[track_caller]
 pub fn within<T, E: Debug>(patience: Duration, mut check: impl FnMut() -> Result<T, E>) -> T {
+    let patience = stretched(patience);
     let deadline = Instant::now() + patience;
     loop {
         match check() {
             Ok(value) => return value,
             Err(error) => assert!(Instant::now() < deadline, "still after {patience:?}: {error:?}"),
         }
-        std::thread::sleep(Duration::from_millis(20));
+        std::thread::sleep(stretched(Duration::from_millis(20)));
     }
 }
 
