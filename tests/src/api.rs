@@ -1,4 +1,4 @@
-//! etcd, kube-apiserver and a client for it.
+//! etcd, kube-apiserver and a client for it. `NODEWEIR_API_SERVER` gives the path of another kube-apiserver.
 
 use std::fs;
 use std::path::PathBuf;
@@ -47,7 +47,8 @@ impl Api {
             --service-account-key-file=/run/lab/key --service-account-signing-key-file=/run/lab/key \
             --service-cluster-ip-range=10.96.0.0/14,fd00:96::/108 --disable-admission-plugins=ServiceAccount \
             --allow-privileged";
-        let mut command = lab.router.command(cache("kind/k8s/bin/kube-apiserver"));
+        let other = std::env::var_os("NODEWEIR_API_SERVER");
+        let mut command = lab.router.command(other.map_or_else(|| cache("kind/k8s/bin/kube-apiserver"), PathBuf::from));
         lab.router.spawn("api", command.args(flags.split(' ')).args(*self.more_flags.lock().unwrap()))
     }
 

@@ -56,11 +56,10 @@ pub fn own_node(node_name: &str) -> Query<objects::Node, Node> {
     Query::new("own-node", convert::node).fields(&format!("metadata.name={node_name}"))
 }
 
-/// The Services that we proxy.
+/// The Services that we proxy. Those without a ClusterIP arrive too, since servers before 1.31 cannot select by it.
 pub fn services() -> Query<objects::Service, Service> {
     Query::new("services", convert::service)
-        .labels("!service.kubernetes.io/service-proxy-name")
-        .fields("spec.clusterIP!=None")
+        .labels("!service.kubernetes.io/service-proxy-name,!service.kubernetes.io/headless")
 }
 
 pub fn slices(node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
