@@ -7,7 +7,7 @@ use crate::Host;
 impl Host {
     /// All that nftables holds, in a form that does not depend on how it came about.
     ///
-    /// Left out are handles, counters' values, affinity records, and which of a frontend's indexes has which endpoint.
+    /// Left out are handles, counters' values, what rules have recorded, and which index has which endpoint.
     pub fn ruleset(&self) -> BTreeSet<String> {
         let mut listing: Value = serde_json::from_str(&self.sh("nft --json list ruleset")).unwrap();
         let (mut lines, mut positions) = (BTreeSet::new(), HashMap::new());
@@ -15,7 +15,8 @@ impl Host {
             let (kind, object) = entry.as_object_mut().unwrap().iter_mut().next().unwrap();
             let fields = object.as_object_mut().unwrap();
             fields.remove("handle");
-            let elements = fields.remove("elem").filter(|_| fields["name"] != "affinity").unwrap_or(json!([]));
+            let has_records = fields.get("flags").is_some_and(|flags| flags.to_string().contains("timeout"));
+            let elements = fields.remove("elem").filter(|_| !has_records).unwrap_or(json!([]));
             if kind == "rule" {
                 let expressions = fields["expr"].as_array_mut().unwrap().iter_mut();
                 expressions.filter_map(|it| it.get_mut("counter")).for_each(|counter| *counter = Value::Null);

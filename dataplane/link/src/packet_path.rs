@@ -40,6 +40,9 @@ pub mod before_conntrack {
     pub const LOOPBACK_GUARD: i32 = RAW;
 }
 
+/// The filter chains on the prerouting and output hooks that see packets after conntrack, but still untranslated.
+pub const INVALID_CHECK: i32 = -190;
+
 /// NAT chains on the prerouting and output hooks, in their order. The first that translates a connection wins.
 pub mod dnat {
     const DSTNAT: i32 = -100;

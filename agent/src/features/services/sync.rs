@@ -20,7 +20,7 @@ use super::localhost::Localhost;
 use super::metrics::{ServiceMetrics, SyncKind};
 use super::tables::{TABLE, Tables};
 use crate::options::ProxyOptions;
-use crate::runtime::metrics::by_family;
+use crate::runtime::metrics::{Sample, by_family};
 use crate::runtime::proxy_health::ProxyHealth;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
@@ -59,6 +59,15 @@ pub fn start(
 ) -> Result<Worker<Syncer>> {
     let (families, health): (Arc<[_]>, _) = (packet_path::families().collect(), runtime.proxy_health.clone());
     let metrics = Arc::new(ServiceMetrics::new(&runtime.metrics, &families));
+    let nftables = runtime.nftables.clone();
+    runtime.metrics.on_scrape(move || {
+        let sample = |family: Family| {
+            let count = ServiceTable::invalid_drops(&nftables, family).ok()?;
+            let help = "Packets of translated connections that were dropped as invalid";
+            Some(Sample::counter("invalid_packets", help, count).by("ip_family", family.name()))
+        };
+        packet_path::families().filter_map(sample).collect()
+    });
     let (worker, pending) = runtime.worker("services");
     // Record a change when it is queued, not when the worker takes it, so that /livez detects a stuck worker.
     let counting = |count: fn(&ServiceMetrics)| {

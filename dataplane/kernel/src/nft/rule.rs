@@ -114,6 +114,11 @@ impl Rule {
         self.tracked(libc::NFT_CT_STATUS, None, REGISTER).has_bits(DESTINATION_TRANSLATED)
     }
 
+    pub fn is_reply(self, wanted: bool) -> Self {
+        let direction = Value::of(&[if wanted { REPLY } else { ORIGINAL }]);
+        self.tracked(libc::NFT_CT_DIRECTION, None, REGISTER).compare(direction, true)
+    }
+
     /// The packet belongs to no connection.
     pub fn untracked(self) -> Self {
         self.tracked(libc::NFT_CT_STATE, None, REGISTER).has_bits(INVALID | UNTRACKED)

@@ -7,7 +7,7 @@ use nodeweir_link::packet_path::{dnat, snat};
 use nodeweir_model::services::{AffinityId, EndpointMap, Scope, Step};
 use nodeweir_model::{Digest, Family, Protocol};
 
-use super::{Pods, Settings, sets};
+use super::{Pods, Settings, invalid, sets};
 use crate::nft::Field::{self, Destination, Source};
 use crate::nft::{Chain, Hook, Rule, Verdict};
 
@@ -37,8 +37,10 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
         // Clear the mark, or a tunnel's outer packet would inherit it and be masqueraded too.
         rule().marked(mark).set_mark(mark, false).masquerade(),
         rule().translated().member(&sets::HAIRPINS, sets::HAIRPINS.key, true).masquerade(),
+        // While `kube-ipvs0` still holds a ClusterIP, the node's own connections to it have it as their source too.
+        rule().translated().member(&sets::CLUSTER_IPS, &[Source], true).masquerade(),
     ];
-    vec![
+    let mut chains = vec![
         Chain::nat("prerouting", Hook::Prerouting, dnat::SERVICES, [dispatch()]),
         Chain::nat("output", Hook::Output, dnat::SERVICES, [dispatch()]),
         Chain::nat("guard-prerouting", Hook::Prerouting, dnat::SERVICE_GUARD, guard_rules.clone()),
@@ -47,7 +49,9 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
         Chain::plain(DISPATCH, dispatch_rules.into_iter().chain(settings.node_port_ranges.iter().map(node_port))),
         Chain::plain(REFUSE, [rule().reset(), rule().port_unreachable()]),
         unallocated(family, service_ranges),
-    ]
+    ];
+    chains.extend(invalid::chains(family));
+    chains
 }
 
 pub fn unallocated(family: Family, service_ranges: &[IpNet]) -> Chain {

@@ -1,6 +1,7 @@
 //! The Service table of one family.
 
 mod chains;
+mod invalid;
 mod refusal;
 mod sets;
 
@@ -101,6 +102,11 @@ impl ServiceTable {
         let list = List { scope: Scope::Address, policy: Policy::Cluster, count: 2 };
         let (maps, chains) = (vec![EndpointMap::Common(list)], vec![Step::Pick(list).into()]);
         check(nftables, family, &settings, &Diff { maps, chains, ..Diff::default() })
+    }
+
+    /// Invalid packets dropped since the table was last loaded.
+    pub fn invalid_drops(nftables: &Nftables, family: Family) -> Result<u64, Error> {
+        nftables.counted(TableId { family, name: TABLE }, invalid::DROP)
     }
 
     pub fn settings(&self) -> &Settings {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use nodeweir_model::Frontend;
 use nodeweir_model::services::{self as model, AffinityId, Diff, EndpointMap, Kind, List, Policy, Scope, ServiceRoute};
 
-use super::chains;
+use super::{chains, invalid};
 use crate::nft::Field::{self, Destination, Port, Source};
 use crate::nft::{Batch, Data, Element, Holds, Set, Value};
 
@@ -51,7 +51,7 @@ impl Sizes {
     }
 
     /// The sets that every table has.
-    pub fn fixed(&self) -> [Set<'static>; 5] {
+    pub fn fixed(&self) -> [Set<'static>; 7] {
         let [addresses, node_ports] = Scope::ALL.map(|scope| self.apply(Home::Verdicts(scope), *verdicts(scope)));
         [
             addresses,
@@ -59,6 +59,8 @@ impl Sizes {
             self.apply(Home::ClusterIps, CLUSTER_IPS),
             self.apply(Home::Hairpins, HAIRPINS),
             AFFINITY,
+            invalid::SERVERS,
+            invalid::FRONTENDS,
         ]
     }
 

@@ -1,0 +1,37 @@
+//! Drops the TCP packets of translated connections that conntrack finds invalid.
+//!
+//! Such a packet is not translated. It would show a pod's address to the outside, or draw a reset that ends the
+//! connection. Other programs' asymmetric traffic is invalid too, and must pass. An invalid packet has no conntrack
+//! entry that would tell the two apart, so the kernel records the servers and frontends of translated connections.
+
+use nodeweir_link::packet_path::INVALID_CHECK;
+use nodeweir_model::{Family, Protocol};
+
+use crate::nft::Field::{Destination, Port, Source, SourcePort};
+use crate::nft::{Chain, Holds, Hook, Rule, Set, Verdict};
+
+pub const DROP: &str = "drop-invalid";
+const RECORD: &str = "record-translated";
+
+const LIMIT: Option<u32> = Some(1 << 18);
+pub const SERVERS: Set = Set { limit: LIMIT, ..Set::new("recent-servers", &[Source, SourcePort], Holds::Records) };
+pub const FRONTENDS: Set = Set { limit: LIMIT, ..Set::new("recent-frontends", &[Destination, Port], Holds::Records) };
+
+/// By default, conntrack remembers an idle connection for as long.
+const SECONDS: u32 = 24 * 60 * 60;
+
+pub fn chains(family: Family) -> [Chain; 4] {
+    let rule = || Rule::new(family);
+    let tcp = || rule().protocol(Protocol::Tcp);
+    // Every packet renews the record, which covers long connections and those that kube-proxy translated.
+    let sort =
+        [tcp().translated().then(Verdict::Goto(RECORD.into())), tcp().invalid().then(Verdict::Goto(DROP.into()))];
+    let record = |set: Set, is_reply| tcp().is_reply(is_reply).record(&set, set.key, SECONDS);
+    let drop = |set: Set| tcp().member(&set, set.key, true).count().then(Verdict::Drop);
+    [
+        Chain::filter("invalid-prerouting", Hook::Prerouting, INVALID_CHECK, sort.clone()),
+        Chain::filter("invalid-output", Hook::Output, INVALID_CHECK, sort),
+        Chain::plain(RECORD, [record(SERVERS, true), record(FRONTENDS, false)]),
+        Chain::plain(DROP, [SERVERS, FRONTENDS].map(drop)),
+    ]
+}
