@@ -5,7 +5,7 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use nodeweir_lab::*;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 /// The servers here are the test's own, since it must hold both ends of a connection.
 const SERVED: u16 = 8081;
@@ -117,14 +117,15 @@ fn invalid_packets_of_services_go_nowhere(flags: &[&str]) {
             // The second exchange comes after any reset that the segments drew.
             (0..2).for_each(|_| connection.works());
 
+            // A delayed ACK would start a new entry.
+            let ends = [&connection.client, &connection.server].map(SockRef::from);
+            ends.iter().for_each(|end| end.set_tcp_quickack(true).unwrap());
             node.sh(&format!("conntrack -D -f {} -p tcp --dport {}", family.name().to_lowercase(), to.port()));
             let dropped = node.metric("nodeweir_invalid_packets_total");
-            [&connection.client, &connection.server].iter().for_each(|it| it.shutdown(Shutdown::Write).unwrap());
+            ends.iter().for_each(|end| end.shutdown(Shutdown::Write).unwrap());
             eventually("both FINs are dropped", || node.metric("nodeweir_invalid_packets_total") >= dropped + 2.0);
             // Without this they would send their FINs again, into the next case's count.
-            for end in [&connection.client, &connection.server] {
-                socket2::SockRef::from(end).set_linger(Some(Duration::ZERO)).unwrap();
-            }
+            ends.iter().for_each(|end| end.set_linger(Some(Duration::ZERO)).unwrap());
         }
     }
     assert_eq!([&client.host, &outside].map(|host| host.counted("untranslated")), [0, 0]);

@@ -12,6 +12,7 @@ mod firewalls;
 mod forgery;
 mod host_ports;
 mod invalid;
+mod ipvs;
 mod kubernetes;
 mod localhost;
 mod migration;

@@ -87,7 +87,10 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
         info!("this kernel cannot lock a table, so after a flush of the ruleset pods are open until the repair");
     }
 
-    let (api, runtime) = (Api::connect(&options).await?, Runtime::new(nftables, options.sync_period));
+    let (api, mut runtime) = (Api::connect(&options).await?, Runtime::new(nftables, options.sync_period));
+    if enabled.iter().any(|feature| !feature.openings.is_empty()) {
+        runtime = runtime.with_firewall(options.opens_firewall)?;
+    }
     let Runtime { health, proxy_health, metrics, .. } = &runtime;
     Routes::new(options.clone(), health.clone(), proxy_health.clone(), metrics.clone()).serve()?;
     let (table_events, mut sources) = (runtime.monitor_tables()?, Sources::new(api.clone(), flags, &runtime)?);

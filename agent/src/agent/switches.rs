@@ -44,7 +44,7 @@ fn switch_off(feature: &dyn Feature, marker: &Path, flags: &Flags, nftables: &Nf
     let mut cleanup =
         Cleanup { folders: &flags.folders, nftables, is_uninstall: false, report: CleanupReport::default() };
     feature.clean_up(&mut cleanup);
-    feature.declaration().remove_tables_and_pins(&mut cleanup);
+    feature.declaration().remove_from_kernel(&mut cleanup);
     ensure!(cleanup.report.failed.is_empty(), cleanup.report.failed.join("; "));
     info!(feature = feature.declaration().name, "removed the rules of a feature that is now off");
     Ok(fs::remove_file(marker)?)

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use nodeweir_cni::store::Store;
+use nodeweir_kernel::kube_proxy_leftovers::ipvs_mode::{self, Connections};
 use nodeweir_kernel::{Nftables, bpf, kube_proxy_leftovers};
 use nodeweir_model::Family;
 
@@ -37,6 +38,11 @@ pub fn run_as_kube_proxy(folders: Folders, features: &[Box<dyn Feature>]) -> Res
             let tables = kube_proxy_leftovers::remove(cleanup.nftables, family);
             cleanup.step(|| Ok(tables?.into_iter().map(|table| format!("kube-proxy's rules in {table}"))));
         }
+        cleanup.step(|| {
+            let was_present = ipvs_mode::is_present()?;
+            ipvs_mode::remove(cleanup.nftables, Connections::Cut)?;
+            Ok(was_present.then(|| format!("kube-proxy's virtual servers, ipsets and {}", ipvs_mode::LINK)))
+        });
     })
 }
 
@@ -46,7 +52,7 @@ fn clean(arguments: &Arguments, features: &[Box<dyn Feature>], more: fn(&mut Cle
     let mut cleanup = Cleanup { folders, nftables, is_uninstall: true, report: CleanupReport::default() };
     for feature in features {
         feature.clean_up(&mut cleanup);
-        feature.declaration().remove_tables_and_pins(&mut cleanup);
+        feature.declaration().remove_from_kernel(&mut cleanup);
         feature.declaration().marker(&folders.state_dir).into_iter().for_each(|marker| cleanup.file(marker));
     }
     more(&mut cleanup);

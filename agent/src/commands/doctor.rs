@@ -73,7 +73,7 @@ async fn examine(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, api: 
         let mut examination = Examination::default();
         examination.must_list(queries::nodes());
         for feature in features.iter().filter(|feature| feature.is_on(&options.flags)) {
-            checks::declared(&feature.declaration(), &options.flags, &mut examination);
+            checks::declared(&feature.declaration(), &options, &mut examination);
             feature.examine(&options, &mut examination);
         }
         Ok(examination)

@@ -6,21 +6,25 @@ use anyhow::Result;
 use ipnet::IpNet;
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::services::ServiceTable;
-use nodeweir_kernel::{Nftables, bpf, firewalls};
+use nodeweir_kernel::{Nftables, bpf};
 use nodeweir_link::{Netlink, packet_path, sysctl};
 use nodeweir_model::Family;
 
 use super::examination::{Assessment, Examination, fault, ok, warning};
 use super::feature::Declaration;
-use crate::options::Flags;
+use super::firewall;
+use crate::options::Options;
 
-/// The checks that follow from a feature's tables and pins.
-pub fn declared(declaration: &Declaration, flags: &Flags, examination: &mut Examination) {
+/// The checks that follow from a feature's tables, openings and pins.
+pub fn declared(declaration: &Declaration, options: &Options, examination: &mut Examination) {
     if !declaration.tables.is_empty() {
         examination.check("nftables", nftables);
         examination.check("conntrack", conntrack);
     }
-    if declaration.locks_tables(flags) {
+    if !declaration.openings.is_empty() {
+        examination.check("firewall", || firewall::check(options));
+    }
+    if declaration.locks_tables(&options.flags) {
         examination.check("table-lock", table_lock);
     }
     if declaration.pins.is_some() {
@@ -32,7 +36,6 @@ pub fn declared(declaration: &Declaration, flags: &Flags, examination: &mut Exam
 pub fn forwards(pod_ranges: &[IpNet], examination: &mut Examination) {
     examination.check("forwarding", || forwarding(pod_ranges));
     examination.check("rp-filter", reverse_path);
-    examination.check("firewall", firewall);
 }
 
 fn nftables() -> Result<Assessment> {
@@ -102,14 +105,4 @@ fn reverse_path() -> Result<Assessment> {
         }
     }
     ok("loose, or the node has one uplink")
-}
-
-fn firewall() -> Result<Assessment> {
-    match &firewalls::dropping_forwarded_traffic(&Nftables::open()?)?[..] {
-        [] => ok("nothing drops forwarded traffic by default"),
-        chains => fault(
-            format!("{} drops forwarded traffic unless a rule accepts it", chains.join(" and ")),
-            "make it accept by default, as with `iptables -P FORWARD ACCEPT`, or accept the pod ranges there in both directions",
-        ),
-    }
 }

@@ -5,9 +5,10 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use nodeweir_kernel::{Nftables, bpf};
+use nodeweir_kernel::{Nftables, bpf, firewalls};
 use nodeweir_link::Netlink;
 use nodeweir_model::Family;
+use nodeweir_model::firewall::OpeningChain;
 use serde::Serialize;
 
 use crate::options::Folders;
@@ -52,6 +53,13 @@ impl Cleanup<'_> {
     pub(super) fn table(&mut self, name: &'static str) {
         for family in Family::ALL {
             self.step(|| Ok(self.nftables.remove(family, name)?.then(|| format!("nftables table {name} ({family})"))));
+        }
+    }
+
+    pub(super) fn openings(&mut self, chains: &[OpeningChain]) {
+        let emptied: Vec<_> = chains.iter().map(|&chain| (chain, Vec::new())).collect();
+        for family in Family::ALL.into_iter().filter(|_| !chains.is_empty()) {
+            self.step(|| Ok(firewalls::open(self.nftables, family, &emptied)?));
         }
     }
 

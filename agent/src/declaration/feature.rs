@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use async_trait::async_trait;
 use nodeweir_cni::agent::Request;
+use nodeweir_model::firewall::OpeningChain;
 use nodeweir_model::services::Name;
 
 use super::cleanup::Cleanup;
@@ -25,13 +26,15 @@ pub trait Feature: Send + Sync {
     /// Adds `doctor`'s checks, beyond those that follow from the declaration.
     fn examine(&self, options: &Options, examination: &mut Examination);
 
-    /// Removes what the feature keeps on the node, beyond its tables and pins.
+    /// Removes what the feature keeps on the node, beyond its tables, openings and pins.
     fn clean_up(&self, _: &mut Cleanup) {}
 }
 
 pub struct Declaration {
     pub name: &'static str,
     pub tables: &'static [TableSpec],
+    /// Its chains in a firewall, which it fills through `Runtime::firewall`.
+    pub openings: &'static [OpeningChain],
     /// Its folder under `--bpf-dir`.
     pub pins: Option<&'static str>,
     /// The key of its [`Section`] in the JSON of `status`.
@@ -53,7 +56,15 @@ pub enum WhenOff {
 impl Declaration {
     /// An essential feature that keeps nothing on the node.
     pub const fn named(name: &'static str) -> Self {
-        Self { name, tables: &[], pins: None, status_key: None, when_off: WhenOff::Remove, is_essential: true }
+        Self {
+            name,
+            tables: &[],
+            openings: &[],
+            pins: None,
+            status_key: None,
+            when_off: WhenOff::Remove,
+            is_essential: true,
+        }
     }
 
     /// The path of the marker file, which records that this agent, and not another on the node, wrote the rules.
@@ -65,12 +76,13 @@ impl Declaration {
         flags.lock_tables && self.tables.iter().any(|table| table.standby.is_some())
     }
 
-    pub fn remove_tables_and_pins(&self, cleanup: &mut Cleanup) {
+    pub fn remove_from_kernel(&self, cleanup: &mut Cleanup) {
         self.tables
             .iter()
             .flat_map(|table| [Some(table.name), table.standby])
             .flatten()
             .for_each(|it| cleanup.table(it));
+        cleanup.openings(self.openings);
         self.pins.into_iter().for_each(|folder| cleanup.pins(folder));
     }
 }

@@ -5,6 +5,7 @@ mod cleanup;
 pub mod examination;
 pub mod explanation;
 mod feature;
+mod firewall;
 mod section;
 
 pub use cleanup::{Cleanup, CleanupReport};

@@ -40,6 +40,9 @@ pub struct Flags {
     /// Keep other programs from changing or flushing the tables that protect pods, where the kernel can
     #[arg(long, switch = true)]
     pub lock_tables: bool,
+    /// Let Services and pods through a firewall in iptables [default: on, except in nftables mode]
+    #[arg(long, switch = true, default_value = None)]
+    pub open_firewall: Option<bool>,
     /// Set the sysctls and exit
     #[arg(long, switch = false)]
     pub init_only: bool,

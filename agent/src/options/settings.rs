@@ -28,6 +28,7 @@ pub struct Options {
     pub node_name: String,
     pub metrics_address: Option<SocketAddr>,
     pub sync_period: Duration,
+    pub opens_firewall: bool,
     pub proxy: ProxyOptions,
 }
 
@@ -117,7 +118,8 @@ impl Options {
             min_sync_period,
         };
         let metrics_address = listen(configuration.metrics_bind_address, localhost, metrics_port);
-        Ok(Self { flags, configuration, node_name, metrics_address, sync_period, proxy })
+        let opens_firewall = flags.open_firewall.unwrap_or(configuration.mode != Mode::Nftables);
+        Ok(Self { flags, configuration, node_name, metrics_address, sync_period, opens_firewall, proxy })
     }
 }
 

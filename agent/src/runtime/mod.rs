@@ -2,6 +2,7 @@
 
 mod backoff;
 pub mod fair_limit;
+mod firewall;
 pub mod health;
 pub mod http;
 pub mod logging;
@@ -17,6 +18,7 @@ pub mod udp_flows;
 mod worker;
 
 pub use backoff::{Backoff, retry};
+pub use firewall::Firewall;
 pub use shared::Runtime;
 pub use table::{ManagedTable, TableSpec};
 pub use worker::{Due, Inputs, Pace, Progress, Reconciler, Worker};

@@ -8,6 +8,7 @@ use anyhow::Result;
 use nodeweir_kernel::{Monitor, Nftables};
 use prometheus_client::metrics::counter::Counter;
 
+use super::firewall::Firewall;
 use super::health::Health;
 use super::metrics::{By, Metrics};
 use super::proxy_health::ProxyHealth;
@@ -25,6 +26,7 @@ pub struct Runtime {
     pub proxy_health: ProxyHealth,
     pub metrics: Metrics,
     pub sync_period: Duration,
+    pub firewall: Firewall,
     alarms: Arc<Mutex<Alarms>>,
     repairs: By<1, Counter>,
     flow_metrics: FlowMetrics,
@@ -40,12 +42,21 @@ impl Runtime {
             health,
             proxy_health: ProxyHealth::new(2 * sync_period),
             sync_period,
+            firewall: Firewall::default(),
             alarms: Arc::default(),
             repairs: metrics
                 .add("nodeweir_table_repairs", "Times that another program changed one of our nftables tables"),
             flow_metrics: FlowMetrics::new(&metrics),
             metrics,
         }
+    }
+
+    /// Starts the worker that keeps features' openings in the firewall, or removes them if `is_on` is false.
+    pub fn with_firewall(self, is_on: bool) -> Result<Self> {
+        Ok(Self {
+            firewall: Firewall::start(self.worker("firewall"), is_on, self.nftables.clone(), &self.metrics)?,
+            ..self
+        })
     }
 
     /// `name` appears in `status` and in metrics.

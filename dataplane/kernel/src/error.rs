@@ -7,6 +7,8 @@ pub enum Error {
     Netfilter { operation: String, cause: io::Error },
     #[error("cannot {operation}: {cause}")]
     Bpf { operation: String, cause: String },
+    #[error(transparent)]
+    Link(#[from] nodeweir_link::Error),
 }
 
 impl Error {

@@ -6,6 +6,8 @@ pub mod dns;
 mod error;
 pub mod firewalls;
 pub mod host_ports;
+mod ipset;
+mod ipvs;
 pub mod kube_proxy_leftovers;
 mod message;
 mod nft;

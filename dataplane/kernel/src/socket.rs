@@ -31,8 +31,17 @@ impl AsFd for Socket {
 
 impl Socket {
     pub fn open() -> Result<Self, Error> {
+        Self::on(mnl::Bus::Netfilter)
+    }
+
+    /// For generic netlink, whose messages are framed alike.
+    pub fn generic() -> Result<Self, Error> {
+        Self::on(mnl::Bus::Generic)
+    }
+
+    fn on(bus: mnl::Bus) -> Result<Self, Error> {
         let open = || {
-            let socket = Self { inner: mnl::Socket::new(mnl::Bus::Netfilter)?, buffer: vec![0; 3 * DATAGRAM].into() };
+            let socket = Self { inner: mnl::Socket::new(bus)?, buffer: vec![0; 3 * DATAGRAM].into() };
             socket2::SockRef::from(&socket).set_nonblocking(true)?;
             Ok(socket)
         };

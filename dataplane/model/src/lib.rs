@@ -4,6 +4,7 @@
 pub mod arbitrary;
 mod counted;
 mod digest;
+pub mod firewall;
 pub mod flows;
 pub mod links;
 mod mac;

@@ -10,6 +10,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use nodeweir_kernel::bpf::DnsProgram;
+use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
 use prometheus_client::metrics::counter::Counter;
 
 use self::program::Program;
@@ -21,6 +22,8 @@ use crate::runtime::{Runtime, threads};
 use crate::sources::Sources;
 use crate::sources::api::queries;
 
+const OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-DNS", hook: Hook::Input, place: Place::Last };
+
 #[derive(clap::Args)]
 pub struct Dns;
 
@@ -28,6 +31,7 @@ impl Feature for Dns {
     fn declaration(&self) -> Declaration {
         Declaration {
             tables: &[steering::TABLE],
+            openings: &[OPENINGS],
             pins: Some(DnsProgram::PINS),
             status_key: Some("dns"),
             is_essential: false,
@@ -43,6 +47,7 @@ impl Feature for Dns {
         let flags = &options.flags;
         // Without the program nothing is marked, so the cluster DNS gets every query.
         let program = program::load(&flags.folders.bpf_dir).context("pods use the cluster DNS directly")?;
+        runtime.firewall.open(OPENINGS, vec![Opening::Marked(flags.dns.mark())]);
         steering::start(flags.dns.clone(), program.clone(), runtime, sources)?;
         links::start(flags.bpf_hook(), program.clone(), runtime, sources)?;
         let failovers: By<2, Counter> =

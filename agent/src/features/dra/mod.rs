@@ -59,6 +59,7 @@ impl Feature for Dra {
         Declaration {
             name: "dra",
             tables: &[],
+            openings: &[],
             pins: Some(claim::PINS),
             status_key: Some("claims"),
             when_off: WhenOff::Keep,

@@ -13,6 +13,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ipnet::IpNet;
 use nodeweir_cni::agent::Request;
 use nodeweir_link::Netlink;
+use nodeweir_model::Protocol;
+use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
 use nodeweir_model::pod_network::{NetworkSettings, Underlay};
 
 use self::host_ports::HostPorts;
@@ -21,6 +23,9 @@ use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Se
 use crate::options::{Flags, Options, parse_range};
 use crate::runtime::{Runtime, Worker};
 use crate::sources::Sources;
+
+const POD_OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-PODS", hook: Hook::Forward, place: Place::Last };
+const TUNNEL_OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-TUNNEL", hook: Hook::Input, place: Place::Last };
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Pod network")]
@@ -51,6 +56,7 @@ impl Feature for PodNetwork {
     fn declaration(&self) -> Declaration {
         Declaration {
             tables: &[sync::TABLE, host_ports::TABLE],
+            openings: &[POD_OPENINGS, TUNNEL_OPENINGS],
             status_key: Some("routes"),
             when_off: WhenOff::Keep,
             ..Declaration::named("pod-network")
@@ -73,6 +79,9 @@ impl Feature for PodNetwork {
         let installer = Installer::new(options.flags.folders.clone(), options.flags.network_policy);
         let local_pods = sources.local_pods.clone().expect("--pod-network starts the registry");
         sync::start(settings, installer, runtime, sources)?;
+        let tunnel = (self.underlay != Underlay::Direct).then_some(Opening::Port(Protocol::Udp, self.vxlan_port));
+        runtime.firewall.open(TUNNEL_OPENINGS, tunnel.into_iter().collect());
+        runtime.firewall.open(POD_OPENINGS, vec![Opening::FromPods, Opening::ToPods]);
         pod_routes::start(runtime, sources, &local_pods)?;
         Ok(Box::new(Started { host_ports: host_ports::start(runtime, local_pods)? }))
     }

@@ -1,10 +1,11 @@
 //! `healthCheckNodePort`: tells a load balancer whether this node has endpoints.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
-use nodeweir_model::Family;
+use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
 use nodeweir_model::services::{HealthCheck, Name};
+use nodeweir_model::{Family, Protocol};
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -12,7 +13,10 @@ use super::facts::Facts;
 use super::listeners::Listeners;
 use crate::runtime::fair_limit::FairLimit;
 use crate::runtime::proxy_health::ProxyHealth;
-use crate::runtime::{http, net};
+use crate::runtime::{Firewall, http, net};
+
+pub const OPENINGS: OpeningChain =
+    OpeningChain { name: "NODEWEIR-HEALTH-CHECKS", hook: Hook::Input, place: Place::First };
 
 /// Over all Services.
 const MAX_CONNECTIONS: usize = 512;
@@ -22,31 +26,35 @@ type Answer = (Name, usize);
 
 pub struct HealthChecks {
     health: ProxyHealth,
+    firewall: Firewall,
     checks: BTreeMap<Name, Vec<HealthCheck>>,
-    addresses: Vec<IpAddr>,
+    /// `None` before the first update.
+    addresses: Option<Vec<IpAddr>>,
     listeners: Listeners<SocketAddr, Answer>,
     limit: FairLimit<IpAddr>,
 }
 
 impl HealthChecks {
-    pub fn new(health: ProxyHealth) -> Self {
+    pub fn new(health: ProxyHealth, firewall: Firewall) -> Self {
         let (listeners, limit) = (Listeners::new(), FairLimit::new(MAX_CONNECTIONS));
-        Self { health, checks: BTreeMap::new(), addresses: Vec::new(), listeners, limit }
+        Self { health, firewall, checks: BTreeMap::new(), addresses: None, listeners, limit }
     }
 
     pub fn update(&mut self, changes: Vec<(Name, Vec<HealthCheck>)>, families: &[Family], facts: &Facts) {
         let addresses: Vec<_> = families.iter().flat_map(|&family| Self::addresses(family, facts)).collect();
-        if changes.is_empty() && addresses == self.addresses {
+        if changes.is_empty() && self.addresses.as_ref() == Some(&addresses) {
             return;
         }
-        self.addresses = addresses;
+        let addresses = self.addresses.insert(addresses);
         self.checks.extend(changes);
         self.checks.retain(|_, checks| !checks.is_empty());
+        let ports: BTreeSet<_> = self.checks.values().flatten().map(|check| check.port).collect();
+        self.firewall.open(OPENINGS, ports.into_iter().map(|port| Opening::Port(Protocol::Tcp, port)).collect());
 
         let mut wanted = HashMap::new();
         for (service, checks) in &self.checks {
             for check in checks {
-                let addresses = self.addresses.iter().filter(|&&ip| check.family.has(ip));
+                let addresses = addresses.iter().filter(|&&ip| check.family.has(ip));
                 wanted.extend(
                     addresses.map(|&ip| (SocketAddr::new(ip, check.port), (service.clone(), check.local_endpoints))),
                 );

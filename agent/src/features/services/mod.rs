@@ -8,14 +8,17 @@ mod localhost;
 mod metrics;
 mod sync;
 mod tables;
+mod takeover;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use nodeweir_kernel::kube_proxy_leftovers::ipvs_mode;
 use nodeweir_kernel::{Nftables, kube_proxy_leftovers};
 use nodeweir_link::packet_path;
+use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
 
 use self::sync::Syncer;
-use crate::declaration::examination::{Assessment, fault, ok};
+use crate::declaration::examination::{Assessment, fault, ok, warning};
 use crate::declaration::explanation::{Frontends, Question, Target};
 use crate::declaration::{Declaration, Examination, Feature, Running, checks};
 use crate::options::{Flags, Options};
@@ -23,12 +26,18 @@ use crate::runtime::{Runtime, Worker};
 use crate::sources::Sources;
 use crate::sources::api::queries;
 
+const OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-SERVICES", hook: Hook::Forward, place: Place::First };
+
 #[derive(clap::Args)]
 pub struct Services;
 
 impl Feature for Services {
     fn declaration(&self) -> Declaration {
-        Declaration { tables: &[tables::TABLE], ..Declaration::named("services") }
+        Declaration {
+            tables: &[tables::TABLE],
+            openings: &[OPENINGS, health_checks::OPENINGS],
+            ..Declaration::named("services")
+        }
     }
 
     fn is_on(&self, flags: &Flags) -> bool {
@@ -36,6 +45,7 @@ impl Feature for Services {
     }
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
+        runtime.firewall.open(OPENINGS, vec![Opening::Established, Opening::Marked(options.proxy.masquerade_mark)]);
         Ok(Box::new(Started { syncer: sync::start(&options.node_name, options.proxy.clone(), runtime, sources)? }))
     }
 
@@ -51,6 +61,10 @@ fn kube_proxy_rules() -> Result<Assessment> {
     let nftables = Nftables::open()?;
     let found = packet_path::families().map(|family| kube_proxy_leftovers::find(&nftables, family));
     match &found.collect::<Result<Vec<_>, _>>()?.concat()[..] {
+        [] if ipvs_mode::is_present()? => warning(
+            format!("kube-proxy's IPVS mode has left {}", ipvs_mode::LINK),
+            "let the agent run, which removes it when the last connection in `ipvsadm -Lnc` has ended",
+        ),
         [] => ok("no rules of kube-proxy"),
         tables => fault(
             format!("kube-proxy has rules in {}", tables.join(", ")),

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
-use nodeweir_kernel::kube_proxy_leftovers;
 use nodeweir_kernel::services::ServiceTable;
 use nodeweir_link::{Change, Netlink, packet_path};
 use nodeweir_model::Family;
@@ -19,6 +18,7 @@ use super::health_checks::HealthChecks;
 use super::localhost::Localhost;
 use super::metrics::{ServiceMetrics, SyncKind};
 use super::tables::{TABLE, Tables};
+use super::takeover::Takeover;
 use crate::options::ProxyOptions;
 use crate::runtime::metrics::{Sample, by_family};
 use crate::runtime::proxy_health::ProxyHealth;
@@ -48,7 +48,8 @@ pub struct Syncer {
     resolve_api_server: Option<Box<dyn FnOnce() -> Vec<SocketAddr> + Send>>,
     sweep_period: Duration,
     last_write: Instant,
-    has_taken_over: bool,
+    /// It runs once, after the first write.
+    takeover: Option<Takeover>,
 }
 
 pub fn start(
@@ -98,14 +99,14 @@ pub fn start(
     });
     pending.start(Syncer {
         tables: Tables { managed, flows: runtime.udp_flows("services-conntrack")? },
-        health_checks: HealthChecks::new(health.clone()),
+        health_checks: HealthChecks::new(health.clone(), runtime.firewall.clone()),
         localhost: Localhost::new(&options, &families, metrics.clone()),
         netlink: Netlink::open()?,
         refusals: Refusals::new(KIND, runtime, sources.api.events.clone()),
         resolve_api_server: Some(Box::new(sources.api.resolver())),
         sweep_period: runtime.sync_period,
         last_write: Instant::now(),
-        has_taken_over: false,
+        takeover: Some(Takeover::prepare(runtime)?),
         facts: Facts::new(options),
         families,
         health,
@@ -151,9 +152,7 @@ impl Reconciler for Syncer {
         if outcomes.into_iter().collect::<Result<Vec<_>>>()?.iter().any(Option::is_some) {
             self.last_write = started;
         }
-        if !std::mem::replace(&mut self.has_taken_over, true) {
-            self.remove_kube_proxy_rules();
-        }
+        self.takeover.take().into_iter().for_each(Takeover::run);
         Ok(Progress::DONE)
     }
 
@@ -203,16 +202,6 @@ impl Syncer {
             self.metrics.programmed(family, Timestamp::now().duration_since(triggered).as_secs_f64().max(0.0));
         }
         Ok(kind)
-    }
-
-    /// Call only once our rules are in place, so that Services work throughout.
-    fn remove_kube_proxy_rules(&self) {
-        for &family in &*self.families {
-            match kube_proxy_leftovers::remove(&self.tables.managed.nftables, family) {
-                Ok(tables) => tables.iter().for_each(|table| info!("removed kube-proxy's rules from {table}")),
-                Err(error) => warn!("{error}; kube-proxy's rules stay, and ours take precedence"),
-            }
-        }
     }
 
     /// The node's addresses, except loopback and IPv6 link-local ones. Link-local addresses change with every pod.

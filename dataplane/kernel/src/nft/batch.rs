@@ -104,11 +104,17 @@ impl Batch {
             self.push(("create chain ", name), libc::NFT_MSG_NEWCHAIN, Object::Chain, &attributes);
         }
         for Chain { name, rules, .. } in chains {
-            for rule in rules {
-                let place: Vec<_> = self.in_chain(name).into_iter().chain(rule.comment.clone()).collect();
-                self.push(("add a rule to ", name), libc::NFT_MSG_NEWRULE, Object::Rule(&rule.expressions), &place);
-            }
+            rules.iter().for_each(|rule| self.add_rule(name, rule, None));
         }
+    }
+
+    /// Puts the rule before the one with this handle, or else at the end.
+    pub fn add_rule(&mut self, chain: &str, rule: &Rule, before: Option<u64>) {
+        let mut attributes = [&self.in_chain(chain)[..], &rule.attributes].concat();
+        attributes.extend(before.map(|handle| bytes(NFTNL_RULE_POSITION, &handle.to_ne_bytes())));
+        let flags = libc::NLM_F_CREATE | if before.is_none() { libc::NLM_F_APPEND } else { 0 };
+        let object = Object::Rule(&rule.expressions);
+        self.push_with_flags(("add a rule to ", chain), libc::NFT_MSG_NEWRULE, flags, object, &attributes);
     }
 
     pub fn flush_chain(&mut self, name: &str) {
@@ -201,13 +207,20 @@ impl Batch {
         [text(NFTNL_SET_TABLE, self.table.name), text(NFTNL_SET_NAME, set)]
     }
 
-    fn push(&mut self, (verb, name): (&'static str, &str), command: i32, object: Object, attributes: &[Attribute]) {
+    fn push(&mut self, operation: (&'static str, &str), command: i32, object: Object, attributes: &[Attribute]) {
+        let creates = matches!(command, libc::NFT_MSG_NEWTABLE | libc::NFT_MSG_NEWCHAIN | libc::NFT_MSG_NEWSET);
+        self.push_with_flags(operation, command, if creates { libc::NLM_F_CREATE } else { 0 }, object, attributes);
+    }
+
+    fn push_with_flags(
+        &mut self,
+        (verb, name): (&'static str, &str),
+        command: i32,
+        flags: i32,
+        object: Object,
+        attributes: &[Attribute],
+    ) {
         self.operations.push((verb, name.to_owned()));
-        let flags = match command {
-            libc::NFT_MSG_NEWRULE => libc::NLM_F_CREATE | libc::NLM_F_APPEND,
-            libc::NFT_MSG_NEWTABLE | libc::NFT_MSG_NEWCHAIN | libc::NFT_MSG_NEWSET => libc::NLM_F_CREATE,
-            _ => 0,
-        };
         let header = Header {
             command: command as u16,
             family: family_number(self.table.family).into(),

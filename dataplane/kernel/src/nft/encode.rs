@@ -29,6 +29,8 @@ enum Data {
     Fixed(Value),
     /// With a zero byte after it, for the setters that expect one.
     Sized { bytes: Vec<u8>, length: usize },
+    /// For a setter that keeps the pointer, and later frees it.
+    Given(Vec<u8>),
 }
 
 pub fn bytes(id: impl Into<u32>, value: &[u8]) -> Attribute {
@@ -47,6 +49,12 @@ pub fn text(id: impl Into<u32>, value: &str) -> Attribute {
 pub fn blob(id: impl Into<u32>, value: &[u8]) -> Attribute {
     assert!(value.len() <= MAX_ATTRIBUTE, "an nftables name or userdata of {} bytes", value.len());
     Attribute { id: id.into() as u16, data: Data::Sized { bytes: [value, &[0]].concat(), length: value.len() } }
+}
+
+/// For the data of an iptables match.
+pub fn given(id: impl Into<u32>, value: &[u8]) -> Attribute {
+    assert!(value.len() <= MAX_ATTRIBUTE, "an iptables match of {} bytes", value.len());
+    Attribute { id: id.into() as u16, data: Data::Given(value.into()) }
 }
 
 #[derive(Clone, Debug)]
@@ -161,8 +169,15 @@ unsafe fn filled<T>(object: *mut T, set: Setter<T>, attributes: &[Attribute]) ->
         let (start, length) = match data {
             Data::Fixed(value) => (value.as_ptr(), value.as_bytes().len()),
             Data::Sized { bytes, length } => (bytes.as_ptr(), *length),
+            // SAFETY: the new allocation has room for the bytes, and the setter frees it with the C library's `free`.
+            Data::Given(bytes) => unsafe {
+                let copy = libc::malloc(bytes.len()).cast::<u8>();
+                assert!(!copy.is_null(), "libnftnl is out of memory");
+                copy.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                (copy.cast_const(), bytes.len())
+            },
         };
-        // SAFETY: the setter copies from `start`, and `Data` says why that stays in bounds.
+        // SAFETY: the setter reads from `start`, and `Data` says why that stays in bounds.
         let status = unsafe { set(object, *id, start.cast(), length as u32) };
         assert!(status == 0, "libnftnl refused attribute {id}");
     }

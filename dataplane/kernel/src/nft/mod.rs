@@ -14,6 +14,7 @@ pub use batch::{Batch, Chain, Hook, TableId};
 pub use handle::Nftables;
 pub(crate) use handle::TRIAL;
 pub use monitor::Monitor;
+pub use read::all_expressions;
 pub use rule::{Rule, Verdict};
 pub use set::{Data, Element, Field, Holds, Set};
 pub use value::{Value, address, endpoint, frontend};

@@ -33,6 +33,20 @@ impl Nftables {
         Ok(flags.is_some_and(|flags| flags & DORMANT == 0))
     }
 
+    /// The names of every program's tables, except dormant ones. `family` is netfilter's number for it.
+    pub(crate) fn active_tables(&self, family: u8) -> Result<Vec<String>, Error> {
+        let read = |table: Attributes| {
+            table
+                .text(1)
+                .filter(|_| table.array(2).is_some_and(|it| u32::from_be_bytes(it) & DORMANT == 0))
+                .map(Into::into)
+        };
+        let (request, mut names) =
+            (message::request(kind(libc::NFT_MSG_GETTABLE), family, libc::NLM_F_DUMP, &[]), Vec::new());
+        let listed = self.ask(&request, |answer| names.extend(read(answer.attributes())));
+        listed.map(|()| names).map_err(Error::during("list nftables tables"))
+    }
+
     /// `family` is netfilter's number for it.
     pub(crate) fn chains(&self, family: u8) -> Result<Vec<ChainInfo>, Error> {
         let read = |chain: Attributes| {
@@ -87,9 +101,14 @@ impl Nftables {
             })
         };
         let (filter, mut found) = ([message::text(2, set.name), key].concat(), false);
-        self.read(table, libc::NFT_MSG_GETSETELEM, libc::NLM_F_ACK, &filter, |list| {
-            found = agrees(list) == Some(true)
-        })?;
+        self.read(
+            family_number(table.family),
+            table.name,
+            libc::NFT_MSG_GETSETELEM,
+            libc::NLM_F_ACK,
+            &filter,
+            |list| found = agrees(list) == Some(true),
+        )?;
         Ok(found)
     }
 
@@ -127,26 +146,26 @@ impl Nftables {
     }
 
     fn dump(&self, table: TableId, command: i32, filter: &[u8], each: impl FnMut(Attributes)) -> Result<(), Error> {
-        self.read(table, command, libc::NLM_F_DUMP, filter, each)
+        self.read(family_number(table.family), table.name, command, libc::NLM_F_DUMP, filter, each)
     }
 
     /// An object that does not exist yields no messages, rather than an error.
-    fn read(
+    pub(crate) fn read(
         &self,
-        table: TableId,
+        family: u8,
+        table: &str,
         command: i32,
         flags: i32,
         filter: &[u8],
         mut each: impl FnMut(Attributes),
     ) -> Result<(), Error> {
-        let attributes = [&message::text(1, table.name), filter].concat();
-        let request = message::request(kind(command), family_number(table.family), flags, &attributes);
+        let request = message::request(kind(command), family, flags, &[&message::text(1, table), filter].concat());
         let outcome = self.ask(&request, |answer| {
-            if answer.attributes().text(1) == Some(table.name) {
+            if answer.attributes().text(1) == Some(table) {
                 each(answer.attributes());
             }
         });
-        match outcome.map_err(Error::during(format!("read nftables table {} ({})", table.name, table.family))) {
+        match outcome.map_err(Error::during(format!("read nftables table {}", table.escape_debug()))) {
             Err(error) if error.is_missing() => Ok(()),
             outcome => outcome,
         }
@@ -170,6 +189,6 @@ fn expressions<'a>(rule: Attributes<'a>, kind: &str) -> impl Iterator<Item = Att
 }
 
 /// Each one's kind and settings.
-fn all_expressions(rule: Attributes<'_>) -> impl Iterator<Item = (Option<&str>, Option<Attributes<'_>>)> {
+pub fn all_expressions(rule: Attributes<'_>) -> impl Iterator<Item = (Option<&str>, Option<Attributes<'_>>)> {
     rule.get(4).into_iter().flat_map(Attributes::all).map(|(_, expression)| (expression.text(1), expression.get(2)))
 }

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use nftnl::nftnl_sys::*;
 use nodeweir_model::{Family, Protocol};
 
-use super::encode::{Attribute, Expression, blob, bytes, number, text};
+use super::encode::{Attribute, Expression, blob, bytes, given, number, text};
 use super::{Field, Set, Value};
 use crate::message::family_number;
 
@@ -50,19 +50,20 @@ impl Verdict {
 pub struct Rule {
     family: Family,
     pub(super) expressions: Vec<Expression>,
-    pub(super) comment: Option<Attribute>,
+    pub(super) attributes: Vec<Attribute>,
 }
 
 /// Matches. Those that take `wanted` match the opposite when it is false.
 impl Rule {
     pub fn new(family: Family) -> Self {
-        Self { family, expressions: Vec::new(), comment: None }
+        Self { family, expressions: Vec::new(), attributes: Vec::new() }
     }
 
     /// A short text, which `nft` prints after the rule.
-    pub fn comment(self, text: &str) -> Self {
+    pub fn comment(mut self, text: &str) -> Self {
         let userdata = [&[0, text.len() as u8 + 1], text.as_bytes(), &[0]].concat();
-        Self { comment: Some(blob(NFTNL_RULE_USERDATA, &userdata)), ..self }
+        self.attributes.push(blob(NFTNL_RULE_USERDATA, &userdata));
+        self
     }
 
     pub fn within(self, address: Field, range: IpNet, wanted: bool) -> Self {
@@ -71,6 +72,18 @@ impl Rule {
 
     pub fn protocol(self, protocol: Protocol) -> Self {
         self.load(&[Field::Protocol]).compare(Value::of(&[protocol.number()]), true)
+    }
+
+    /// Like [`protocol`](Self::protocol), and tells iptables' matches of that protocol that it has been checked.
+    pub fn iptables_protocol(mut self, protocol: Protocol) -> Self {
+        let protocol_number = protocol.number().into();
+        self.attributes.extend([number(NFTNL_RULE_COMPAT_PROTO, protocol_number), number(NFTNL_RULE_COMPAT_FLAGS, 0)]);
+        self.protocol(protocol)
+    }
+
+    pub fn iptables_match(self, name: &str, revision: u8, data: &[u8]) -> Self {
+        let revision = number(NFTNL_EXPR_MT_REV, revision.into());
+        self.push("match", [text(NFTNL_EXPR_MT_NAME, name), revision, given(NFTNL_EXPR_MT_INFO, data)])
     }
 
     pub fn ports(self, port: Field, range: RangeInclusive<u16>) -> Self {

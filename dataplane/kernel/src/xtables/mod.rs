@@ -1,6 +1,8 @@
-//! Enough of legacy iptables to take chains out, so that the image needs no iptables tools.
+//! Enough of legacy iptables to read it and to put chains in and take them out, so that the image needs no iptables tools.
 
+mod extension;
 mod layout;
+mod rule;
 mod socket;
 
 use std::collections::{HashMap, HashSet};
@@ -9,7 +11,9 @@ use std::io;
 use std::time::Duration;
 
 use nodeweir_model::Family;
+use nodeweir_model::firewall::{self, Action, Condition, Hook, Opening, OpeningChain, Ruleset};
 
+pub use self::extension::Extension;
 use self::layout::{BUILT_IN, Entry, HOOKS, NAME, POLICIES, SIZE, STARTS, bytes_at, parse};
 use self::socket::{ENTRIES, INFO, Socket};
 use crate::Error;
@@ -24,6 +28,16 @@ pub struct Chain {
     pub built_in: bool,
     pub drops_by_default: bool,
     pub jumps_to: Vec<String>,
+}
+
+/// An entry to be written.
+struct Row<'a> {
+    chain: &'a str,
+    bytes: Vec<u8>,
+    /// Where it has the offset to go on at, and the chain that this leads to. With none, it leads to the next entry.
+    jump: Option<(usize, Option<&'a str>)>,
+    /// Its index in the old table, where its counters are.
+    old_index: Option<usize>,
 }
 
 pub struct LegacyTable {
@@ -58,57 +72,105 @@ impl LegacyTable {
         read().map_err(Error::during(format!("read iptables-legacy table {name} ({family})")))
     }
 
+    /// The other chain that the entry jumps to.
     fn target(&self, entry: &Entry) -> Option<&str> {
         let offset = u32::try_from(entry.verdict?.1).ok()?;
-        Some(&self.entries[self.entries.binary_search_by_key(&offset, |it| it.offset).ok()?].chain)
+        let chain = &self.entries[self.entries.binary_search_by_key(&offset, |it| it.offset).ok()?].chain;
+        (*chain != entry.chain).then_some(chain)
     }
 
     pub fn chains(&self) -> Vec<Chain> {
         let chain = |entries: &[Entry]| {
             let (name, built_in) = (entries[0].chain.clone(), BUILT_IN.contains(&&*entries[0].chain));
-            let jumps_to = entries
-                .iter()
-                .filter_map(|entry| self.target(entry))
-                .filter(|to| *to != name)
-                .map(Into::into)
-                .collect();
+            let jumps_to = entries.iter().filter_map(|entry| self.target(entry)).map(Into::into).collect();
             let drops_by_default = built_in && entries.iter().any(|entry| entry.refuses_all);
             Chain { name, built_in, drops_by_default, jumps_to }
         };
         self.entries.chunk_by(|a, b| a.chain == b.chain).map(chain).collect()
     }
 
-    /// Atomically drops these chains and the jumps to them. Other rules keep their counters.
+    pub fn ruleset(&self) -> Ruleset {
+        let decode = |entry| {
+            rule::decode(self.family, entry, self.target(entry)).unwrap_or((vec![Condition::Unknown], Action::Accept))
+        };
+        // A chain ends with its policy, and a user's chain starts with its name.
+        let chains = self.entries.chunk_by(|a, b| a.chain == b.chain).filter_map(|entries| {
+            let (policy, entries) = entries.split_last()?;
+            let rules = entries.get(usize::from(!BUILT_IN.contains(&&*policy.chain))..)?.iter().map(decode);
+            let chain = firewall::Chain {
+                hook: [Hook::Input, Hook::Forward].into_iter().find(|hook| hook.built_in() == policy.chain),
+                drops_by_policy: policy.refuses_all,
+                rules: (1..)
+                    .zip(rules)
+                    .map(|(id, (conditions, action))| firewall::Rule { id, conditions, action })
+                    .collect(),
+            };
+            Some((policy.chain.clone(), chain))
+        });
+        Ruleset { chains: chains.collect() }
+    }
+
+    /// Atomically drops these chains and the jumps to them.
     pub fn write_without(&self, removed: &HashSet<&str>) -> Result<(), Error> {
+        self.write(self.rows_without(removed))
+    }
+
+    /// Atomically writes the chain anew, with a jump to it before the built-in chain's rule with the index `jump_at`.
+    pub fn write_with(&self, chain: OpeningChain, openings: &[Opening], jump_at: usize) -> Result<(), Error> {
+        let (mut rows, built_in) = (self.rows_without(&[chain.name].into()), chain.hook.built_in());
+        let next = self.entries.iter().position(|entry| entry.chain == built_in).map(|first| first + jump_at);
+        let (bytes, verdict_at) = rule::jump(self.family);
+        let jump = Row { chain: built_in, bytes, jump: Some((verdict_at, Some(chain.name))), old_index: None };
+        rows.insert(rows.partition_point(|row| row.old_index < next), jump);
+        // The last entry ends the table.
+        let end = rows.pop();
+        let row = |bytes| Row { chain: chain.name, bytes, jump: None, old_index: None };
+        rows.extend(rule::chain(self.family, chain.name, openings).into_iter().map(row).chain(end));
+        self.write(rows)
+    }
+
+    fn rows_without(&self, removed: &HashSet<&str>) -> Vec<Row<'_>> {
         let stays = |entry: &Entry| {
             !removed.contains(&*entry.chain) && self.target(entry).is_none_or(|to| !removed.contains(to))
         };
-        // A jump to a removed entry leads to the next entry that stays.
-        let (mut moved, mut size) = (HashMap::new(), 0);
-        for entry in &self.entries {
-            moved.insert(entry.offset, size);
-            size += if stays(entry) { entry.bytes.len() as u32 } else { 0 };
-        }
-        let moved = |offset: &u32| moved.get(offset).copied().unwrap_or(*offset);
-        let kept: Vec<_> = self.entries.iter().enumerate().filter(|(_, entry)| stays(entry)).collect();
+        let rows = self.entries.iter().enumerate().filter(|(_, entry)| stays(entry)).map(|(index, entry)| Row {
+            chain: &entry.chain,
+            bytes: entry.bytes.clone(),
+            jump: entry.verdict.filter(|&(_, verdict)| verdict >= 0).map(|(at, _)| (at, self.target(entry))),
+            old_index: Some(index),
+        });
+        rows.collect()
+    }
 
-        let hooks = self.info[STARTS..POLICIES + 5].iter().map(moved);
-        let header: Vec<_> =
-            [self.info[HOOKS], kept.len() as u32, size].into_iter().chain(hooks).chain([0; 3]).collect();
-        let mut request = named(self.name, &header);
-        for (_, entry) in &kept {
+    /// The old rules keep their counters.
+    fn write(&self, rows: Vec<Row>) -> Result<(), Error> {
+        // For each chain, the offsets of its entries.
+        let (mut offsets, mut size) = (HashMap::<_, Vec<u32>>::new(), 0);
+        for row in &rows {
+            offsets.entry(row.chain).or_default().push(size);
+            size += row.bytes.len() as u32;
+        }
+        let mut info = self.info;
+        for (hook, own) in BUILT_IN.iter().enumerate().filter_map(|(hook, name)| Some((hook, offsets.get(name)?))) {
+            (info[STARTS + hook], info[POLICIES + hook]) = (own[0], own[own.len() - 1]);
+        }
+        let header = [&[info[HOOKS], rows.len() as u32, size], &info[STARTS..POLICIES + 5], &[0; 3]].concat();
+        let (mut request, mut next) = (named(self.name, &header), 0);
+        for Row { bytes, jump, .. } in &rows {
             let start = request.len();
-            request.extend(&entry.bytes);
-            if let Some((at, offset @ 0..)) = entry.verdict {
-                request[start + at..][..4].copy_from_slice(&moved(&(offset as u32)).to_ne_bytes());
+            request.extend(bytes);
+            next += bytes.len() as u32;
+            if let Some((at, chain)) = jump {
+                let to = chain.and_then(|chain| offsets.get(chain)?.get(1).copied()).unwrap_or(next);
+                request[start + at..][..4].copy_from_slice(&to.to_ne_bytes());
             }
         }
         let write = || {
             let socket = Socket::open(self.family)?;
             let counters = socket.replace(request, self.entries.len())?;
-            let kept_counters = kept.iter().flat_map(|&(index, _)| counters[index]);
+            let kept_counters = rows.iter().flat_map(|row| row.old_index.map_or([0; 16], |index| counters[index]));
             socket.add_counters(
-                &named(self.name, &[kept.len() as u32, 0]).into_iter().chain(kept_counters).collect::<Vec<_>>(),
+                &named(self.name, &[rows.len() as u32, 0]).into_iter().chain(kept_counters).collect::<Vec<_>>(),
             )
         };
         write().map_err(Error::during(format!("write iptables-legacy table {} ({})", self.name, self.family)))

@@ -1,4 +1,6 @@
-//! Finds and removes the rules that kube-proxy has left on the node, in any of its modes but IPVS.
+//! Finds and removes the rules that kube-proxy has left on the node.
+
+pub mod ipvs_mode;
 
 use std::collections::HashSet;
 
@@ -9,28 +11,40 @@ use crate::nft::{Batch, TableId};
 use crate::xtables::{Chain, LegacyTable};
 use crate::{Error, Nftables};
 
+const TABLE: &str = "kube-proxy";
 const IPTABLES: [&str; 3] = ["nat", "filter", "mangle"];
 /// Omits `KUBE-FIREWALL`: the kubelet shares it, and it protects loopback while `route_localnet` stays on.
-const CHAINS: [&str; 8] = [
+const CHAINS: [&str; 17] = [
     "SERVICES",
     "EXTERNAL-SERVICES",
     "NODEPORTS",
+    "NODE-PORT",
+    "LOAD-BALANCER",
+    "SOURCE-RANGES-FIREWALL",
     "POSTROUTING",
     "MARK-MASQ",
     "FORWARD",
     "PROXY-FIREWALL",
     "PROXY-CANARY",
+    "SVC-*",
+    "SVL-*",
+    "SEP-*",
+    "EXT-*",
+    "FW-*",
+    "XLB-*",
 ];
-const PREFIXES: [&str; 6] = ["SVC-", "SVL-", "SEP-", "EXT-", "FW-", "XLB-"];
+/// These keep clients from the node's own ports on a Service's address, so they stay while `kube-ipvs0` has any.
+const IPVS_GUARDS: [&str; 2] = ["IPVS-FILTER", "IPVS-OUT-FILTER"];
 
-/// kube-proxy's chains, except those that another chain jumps to or a firewall needs.
-fn removable(chains: &[Chain]) -> HashSet<&str> {
-    let is_theirs = |name: &&str| {
-        name.strip_prefix("KUBE-").is_some_and(|it| CHAINS.contains(&it) || PREFIXES.iter().any(|p| it.starts_with(p)))
-    };
+/// The chains with these names after `KUBE-`, except those that another chain jumps to or a firewall needs.
+/// A name that ends in `*` is a prefix.
+fn removable<'a>(chains: &'a [Chain], names: &[&str]) -> HashSet<&'a str> {
+    let is_named =
+        |it: &str| names.iter().any(|name| name.strip_suffix('*').map_or(it == *name, |p| it.starts_with(p)));
+    let is_theirs = |name: &&str| name.strip_prefix("KUBE-").is_some_and(is_named);
     let mut removable: HashSet<_> = chains.iter().map(|chain| &*chain.name).filter(is_theirs).collect();
-    // If the firewall drops by default, Service traffic passes only thanks to these two chains.
-    for (built_in, hole) in [("FORWARD", "KUBE-FORWARD"), ("INPUT", "KUBE-NODEPORTS")] {
+    // If the firewall drops by default, Service traffic passes only thanks to these chains.
+    for (built_in, hole) in [("FORWARD", "KUBE-FORWARD"), ("INPUT", "KUBE-NODEPORTS"), ("INPUT", "KUBE-NODE-PORT")] {
         if chains.iter().any(|chain| chain.name == built_in && chain.drops_by_default) {
             removable.remove(hole);
         }
@@ -48,26 +62,33 @@ fn removable(chains: &[Chain]) -> HashSet<&str> {
 
 /// Names the tables in which kube-proxy has rules.
 pub fn find(nftables: &Nftables, family: Family) -> Result<Vec<String>, Error> {
-    visit(nftables, family, false)
+    let own = nftables.exists(TableId { family, name: TABLE })?.then(|| own_table(family));
+    Ok(own.into_iter().chain(visit(nftables, family, &CHAINS, false)?).collect())
 }
 
 /// Removes kube-proxy's rules, and names the tables that had some.
 pub fn remove(nftables: &Nftables, family: Family) -> Result<Vec<String>, Error> {
-    visit(nftables, family, true)
+    let own = nftables.remove(family, TABLE)?.then(|| own_table(family));
+    Ok(own.into_iter().chain(remove_chains(nftables, family, &CHAINS)?).collect())
 }
 
-fn visit(nftables: &Nftables, family: Family, remove: bool) -> Result<Vec<String>, Error> {
-    let (mut places, own) = (Vec::new(), TableId { family, name: "kube-proxy" });
-    if if remove { nftables.remove(family, own.name)? } else { nftables.exists(own)? } {
-        places.push(format!("nftables table kube-proxy ({family})"));
-    }
+fn own_table(family: Family) -> String {
+    format!("nftables table {TABLE} ({family})")
+}
+
+fn remove_chains(nftables: &Nftables, family: Family, names: &[&str]) -> Result<Vec<String>, Error> {
+    visit(nftables, family, names, true)
+}
+
+fn visit(nftables: &Nftables, family: Family, names: &[&str], remove: bool) -> Result<Vec<String>, Error> {
+    let mut places = Vec::new();
     for name in IPTABLES {
-        if in_nftables(nftables, TableId { family, name }, remove)? {
+        if in_nftables(nftables, TableId { family, name }, names, remove)? {
             places.push(format!("iptables-nft table {name} ({family})"));
         }
         let Some(table) = LegacyTable::read(family, name)? else { continue };
         let chains = table.chains();
-        if let removable = removable(&chains)
+        if let removable = removable(&chains, names)
             && !removable.is_empty()
         {
             remove.then(|| table.write_without(&removable)).transpose()?;
@@ -77,7 +98,7 @@ fn visit(nftables: &Nftables, family: Family, remove: bool) -> Result<Vec<String
     Ok(places)
 }
 
-fn in_nftables(nftables: &Nftables, table: TableId, remove: bool) -> Result<bool, Error> {
+fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], remove: bool) -> Result<bool, Error> {
     let listed = nftables.chains(family_number(table.family))?.into_iter().filter(|chain| chain.table == table.name);
     let mut chains: Vec<_> = listed
         .map(|it| Chain {
@@ -97,7 +118,7 @@ fn in_nftables(nftables: &Nftables, table: TableId, remove: bool) -> Result<bool
             chains[at].jumps_to.push(jump.to.clone());
         }
     }
-    let (removable, mut batch) = (removable(&chains), Batch::new(table));
+    let (removable, mut batch) = (removable(&chains, names), Batch::new(table));
     if remove {
         let entrances = jumps.iter().filter(|jump| removable.contains(&*jump.to) && !removable.contains(&*jump.from));
         entrances.for_each(|jump| batch.delete_rule(&jump.from, jump.handle));

@@ -1,0 +1,48 @@
+//! `doctor`'s check of firewalls: it follows a packet of each kind of our traffic through their rules.
+
+mod advice;
+mod traffic;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use nodeweir_kernel::Nftables;
+use nodeweir_kernel::firewalls::{self, Backend};
+use nodeweir_link::packet_path;
+
+use super::examination::{Assessment, fault, ok, warning};
+use crate::options::Options;
+
+pub fn check(options: &Options) -> Result<Assessment> {
+    let (nftables, mut is_certain, mut is_iptables) = (Nftables::open()?, false, false);
+    // Each rule that blocks, with what it blocks.
+    let (mut rules, mut commands) = (BTreeMap::<_, BTreeSet<_>>::new(), Vec::new());
+    for family in packet_path::families() {
+        let traffic = traffic::of(options, family)?;
+        for (backend, ruleset) in firewalls::all(&nftables, family)? {
+            for (traffic, block) in traffic.iter().filter_map(|it| Some((it, ruleset.blocks(&it.packet)?))) {
+                is_certain |= block.is_certain;
+                rules.entry(advice::rule(&backend, &ruleset, family, &block)).or_default().insert(traffic.what);
+                is_iptables |= !matches!(backend, Backend::Nftables { .. });
+                let command = format!("`{}`", advice::command(&backend, &ruleset, traffic, &block));
+                if !commands.contains(&command) {
+                    commands.push(command);
+                }
+            }
+        }
+    }
+    if rules.is_empty() {
+        return ok("no firewall blocks our traffic");
+    }
+    let finding =
+        |(rule, kinds): (String, BTreeSet<&str>)| format!("{rule} blocks {}", Vec::from_iter(kinds).join(", "));
+    let findings: Vec<_> = rules.into_iter().map(finding).collect();
+    let mut fix = format!("run {}", commands.join(" and "));
+    if is_iptables && !options.opens_firewall {
+        fix += "; or give the agent --open-firewall, which keeps iptables open after a reboot too";
+    }
+    match is_certain {
+        true => fault(findings.join("; "), &fix),
+        false => warning(findings.join("; ") + ", unless an earlier rule that doctor cannot read accepts them", &fix),
+    }
+}

@@ -1,0 +1,38 @@
+//! Our openings in iptables-nft, encoded as iptables encodes them. Its tools refuse a table with any other rule.
+
+use nodeweir_model::firewall::{Edit, Opening, OpeningChain, Ruleset};
+use nodeweir_model::{Family, POD_LINK_PREFIX};
+
+use super::FILTER;
+use crate::nft::{Batch, Chain, Rule, TableId, Verdict};
+use crate::xtables::Extension;
+
+pub fn batch(family: Family, filter: &Ruleset, chain: OpeningChain, openings: &[Opening], edit: Edit) -> Batch {
+    let (mut batch, built_in) = (Batch::new(TableId { family, name: FILTER }), chain.hook.built_in());
+    if filter.chains.contains_key(chain.name) {
+        batch.flush_chain(chain.name);
+    }
+    if let Edit::Write { jump_at } = edit {
+        batch.add_chains(&[Chain::plain(chain.name, openings.iter().map(|&opening| rule(family, opening)))]);
+        let jump = Rule::new(family).count().then(Verdict::Jump(chain.name.into()));
+        batch.add_rule(built_in, &jump, filter.rules(built_in).get(jump_at).map(|next| next.id));
+    }
+    let old_jumps = filter.rules(built_in).iter().filter(|rule| rule.action.chain() == Some(chain.name));
+    old_jumps.for_each(|jump| batch.delete_rule(built_in, jump.id));
+    if edit == Edit::Remove {
+        batch.delete_chain(chain.name);
+    }
+    batch
+}
+
+fn rule(family: Family, opening: Opening) -> Rule {
+    let (rule, pods) = (Rule::new(family), format!("{POD_LINK_PREFIX}*"));
+    let rule = match opening {
+        Opening::FromPods => rule.arrives_on(&pods, true),
+        Opening::ToPods => rule.leaves_on(&pods),
+        Opening::Port(protocol, _) => rule.iptables_protocol(protocol),
+        Opening::Established | Opening::Marked(_) => rule,
+    };
+    let with_match = |rule: Rule, it: Extension| rule.iptables_match(&it.name, it.revision, &it.data);
+    Extension::of(opening).into_iter().fold(rule, with_match).count().then(Verdict::Accept)
+}

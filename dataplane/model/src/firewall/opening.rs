@@ -1,0 +1,93 @@
+//! The rules that we add to iptables, so that our traffic passes a firewall there.
+
+use super::packet::{Condition, Field, Hook};
+use super::ruleset::{Action, Rule, Ruleset};
+use crate::{POD_LINK_PREFIX, Protocol};
+
+/// How the chains start in which other network plugins enforce NetworkPolicy. An opening above them would bypass it.
+const POLICY_CHAINS: [&str; 3] = ["cali-", "KUBE-ROUTER-", "WEAVE-NPC"];
+
+/// One rule that accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Opening {
+    Established,
+    Marked(u32),
+    FromPods,
+    ToPods,
+    Port(Protocol, u16),
+}
+
+impl Opening {
+    pub fn conditions(self) -> Vec<Condition> {
+        let mark = |bits: u32| Condition::masked(Field::Mark, &bits.to_ne_bytes(), &bits.to_ne_bytes(), true);
+        match self {
+            Self::Established => vec![Condition::any_bit(Field::State, Field::ESTABLISHED | Field::RELATED, true)],
+            Self::Marked(bits) => vec![mark(bits)],
+            Self::FromPods => vec![Condition::equals(Field::ArrivesOn, POD_LINK_PREFIX.as_bytes(), true)],
+            Self::ToPods => vec![Condition::equals(Field::LeavesOn, POD_LINK_PREFIX.as_bytes(), true)],
+            Self::Port(protocol, port) => vec![
+                Condition::equals(Field::Protocol, &[protocol.number()], true),
+                Condition::equals(Field::Port, &port.to_be_bytes(), true),
+            ],
+        }
+    }
+}
+
+/// A chain of ours in the filter table, and where a built-in chain jumps to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OpeningChain {
+    pub name: &'static str,
+    pub hook: Hook,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// Where kube-proxy has its openings: at the top, until another program puts rules above them.
+    First,
+    /// Just before the firewall's default, so that every rule that refuses something in particular still holds.
+    Last,
+}
+
+/// Writes the chain anew, with one jump to it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Edit {
+    /// The jump goes before the built-in chain's rule with this index, or at the end if there is no such rule.
+    Write {
+        jump_at: usize,
+    },
+    Remove,
+}
+
+impl OpeningChain {
+    /// What `filter` needs so that it has these openings. A firewall that would refuse nothing gets none.
+    pub fn plan(self, filter: &Ruleset, openings: &[Opening]) -> Option<Edit> {
+        let (built_in, exists) = (self.hook.built_in(), filter.chains.contains_key(self.name));
+        let rules = filter.rules(built_in);
+        let catch_all = rules.iter().position(|rule| filter.refuses_all(rule));
+        let is_needed = filter.chains.get(built_in).is_some_and(|chain| chain.drops_by_policy)
+            || if self.place == Place::First { filter.has_refusal(built_in) } else { catch_all.is_some() };
+        if openings.is_empty() || !is_needed {
+            return exists.then_some(Edit::Remove);
+        }
+
+        let leads_to = |rule: &Rule, prefix: &str| rule.action.chain().is_some_and(|chain| chain.starts_with(prefix));
+        let end = catch_all.unwrap_or(rules.len());
+        let present = rules[..end].iter().position(|rule| rule.action.chain() == Some(self.name));
+        let (present, wanted) = match self.place {
+            Place::First => {
+                let is_policy = |rule: &&Rule| POLICY_CHAINS.iter().any(|prefix| leads_to(rule, prefix));
+                let policies = rules[..end].iter().take_while(is_policy).count();
+                let replaced = |rule| leads_to(rule, "KUBE-FORWARD") || leads_to(rule, "KUBE-NODE");
+                (present, rules[..end].iter().position(replaced).unwrap_or(policies))
+            }
+            Place::Last => (present.filter(|&at| rules[at..end].iter().all(|it| leads_to(it, "NODEWEIR-"))), end),
+        };
+        let has = |(rule, opening): (&Rule, &Opening)| {
+            rule.action == Action::Accept && rule.conditions == opening.conditions()
+        };
+        let own = filter.rules(self.name);
+        let is_right = present.is_some() && own.len() == openings.len() && own.iter().zip(openings).all(has);
+        (!is_right).then_some(Edit::Write { jump_at: present.unwrap_or(wanted) })
+    }
+}
