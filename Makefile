@@ -2,10 +2,12 @@
 export NODEWEIR_CACHE ?= $(HOME)/.cache/nodeweir
 export PATH := $(PATH):$(NODEWEIR_CACHE)/bin
 CARGO_TARGET_DIR ?= target
-# For bench: the number of Services, and which of its parts to run.
+# For bench: the number of Services, and which of its parts to run. ONLY also picks tests for test-arm64.
 SIZE ?= 1000
 ONLY ?=
 FUZZ_SECONDS ?= 60
+# For test-matrix: kernels and Kubernetes versions, such as "5.10 1.29.4". By default, all.
+PLATFORMS ?=
 # For test-upgrade: the commit to upgrade from.
 RELEASED ?= 177b715
 
@@ -13,7 +15,8 @@ DEBUG = $(CARGO_TARGET_DIR)/debug
 RELEASED_TREE = $(NODEWEIR_CACHE)/released/$(RELEASED)
 STATIC_PLUGIN = -p nodeweir-cni --bin nodeweir-cni -- -C target-feature=+crt-static
 
-.PHONY: build image dist demo manifest lint lab debug-dist test test-release test-old-kernel test-upgrade soak fuzz bench
+.PHONY: build build-arm64 image image-multiarch dist demo manifest lint lab debug-dist
+.PHONY: test test-release test-matrix test-arm64 test-upgrade soak fuzz bench
 
 build:
 	@scripts/setup build
@@ -21,8 +24,15 @@ build:
 	cargo rustc --locked --release $(STATIC_PLUGIN)
 	install -D -t dist $(CARGO_TARGET_DIR)/release/nodeweir $(CARGO_TARGET_DIR)/release/nodeweir-cni
 
+build-arm64:
+	@scripts/setup build arm64
+	scripts/cross-build dist/arm64
+
 image: build
 	scripts/image dist
+
+image-multiarch: build build-arm64
+	scripts/image --multiarch dist
 
 dist: image
 	scripts/archive dist
@@ -64,10 +74,11 @@ test:
 test-release: dist lab
 	cargo test --locked --no-fail-fast
 
-test-old-kernel: build
-	@scripts/setup lab qemu
-	scripts/lab/guest 6.1 $$(cargo test --locked --test kernel --no-run --message-format json | \
-	  jq -r 'select(.target.name == "kernel").executable // empty') --include-ignored --test-threads 1 $(ONLY)
+test-matrix: build lab
+	scripts/lab/matrix $(PLATFORMS)
+
+test-arm64: build-arm64
+	NODEWEIR_DIST=dist/arm64 scripts/lab/guest arm64 dist/arm64/kernel-tests --include-ignored --test-threads 1 $(ONLY)
 
 $(RELEASED_TREE)/dist/nodeweir-cni:
 	mkdir -p $(RELEASED_TREE)

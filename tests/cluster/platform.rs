@@ -1,1 +1,248 @@
 //! Every feature at once, for each kernel and Kubernetes version of the matrix.
+//!
+//! It is one test, since an API server takes a minute to start under emulation.
+
+use std::io::Write;
+use std::net::IpAddr;
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use nix::sys::signal::Signal;
+use nodeweir_lab::policy::{app, policy};
+use nodeweir_lab::*;
+
+#[test]
+fn every_feature_works_with_the_stock_manifest() {
+    let (cluster, flags) = (Cluster::start(), stock_flags());
+    let mut flags: Vec<_> = flags.iter().map(String::as_str).collect();
+    let [mut a, mut b] = ["a", "b"].map(|name| cluster.idle_node(name, Subnet::Near));
+    let (outside, storage) = (cluster.host("outside", Subnet::Far), prepare_claim(&a));
+    let runtime = UnixListener::bind(a.folder("nri.sock")).unwrap();
+    start([&mut a, &mut b], &flags);
+    let [client, near] = ["default/client", "default/near"].map(|name| cluster.pod(&a, name, json!({})));
+    let far = cluster.pod(&b, "default/far", json!({}));
+
+    pods_connect(&a, &client, &far, false);
+    pods_are_masqueraded(&a, &client, &outside);
+    host_ports_work(&cluster, &a, &outside);
+    services_work(&cluster, &a, [&client, &near, &far], &outside);
+    dns_fails_over(&cluster, &a, &client, &far);
+    policies_hold(&cluster, &b, [&client, &near, &far]);
+    devices_are_offered(&cluster, &a);
+    claimed_nics_work(&a, &runtime, &client, &storage);
+    // Under emulation the API server can be late enough to count as stale for a moment.
+    within(Duration::from_secs(20), || a.run("doctor"));
+
+    // The agents also take over their own tables and programs here.
+    flags.push("--underlay=vxlan");
+    start([&mut a, &mut b], &flags);
+    pods_connect(&a, &client, &far, true);
+    let web = cluster.service("tunnelled", json!({"spec": {"type": "NodePort"}}), &[&far]);
+    for family in Family::ALL {
+        outside.is_seen_as(Tcp, web.node_port(&a, family), &far, a.gateway(family));
+    }
+
+    a.agent = None;
+    a.run("cleanup --leases").unwrap();
+    assert_eq!(a.sh("nft list tables; ip -brief link | cut -d' ' -f1 | cut -d@ -f1 | sort"), "ens1\nens2\neth0\nlo");
+    assert_eq!(outside.ask(Tcp, web.node_port(&a, V4)), Outcome::Refused);
+    assert_eq!(a.run("cleanup").unwrap(), "Nothing of nodeweir's is on this node.");
+}
+
+/// Without the node's name and folders, which the lab sets, and with a DNS cache for both families.
+fn stock_flags() -> Vec<String> {
+    let manifest = std::fs::read_to_string(project().join("deploy/nodeweir.yaml")).unwrap();
+    let objects = serde_saphyr::from_multiple::<Value>(&manifest).unwrap();
+    let arguments = objects.iter().find_map(|object| object.pointer("/spec/template/spec/containers/0/args")).unwrap();
+    let flags = arguments.as_array().unwrap()[1..].iter().map(|flag| flag.as_str().unwrap());
+    let flags = flags.filter(|flag| !flag.contains("=/") && !flag.contains("$("));
+    flags.map(|flag| if dns::FLAG.starts_with(flag) { dns::FLAG } else { flag }.into()).collect()
+}
+
+fn start(nodes: [&mut Node; 2], flags: &[&str]) {
+    nodes.into_iter().for_each(|node| node.start_agent(flags));
+}
+
+/// Under NetworkPolicy, a pod starts only if the API server knows it.
+fn pod_with(cluster: &Cluster, node: &Node, name: &str, runtime_config: Value) -> Pod {
+    cluster.api.apply(&pod_object(node, &format!("default/{name}")));
+    let arguments = format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME={name}");
+    let more = json!({"runtimeConfig": runtime_config});
+    node.attach(name, |host| node.cni(host).variable("CNI_ARGS", &arguments).with(more))
+}
+
+fn each_way() -> impl Iterator<Item = (Family, Protocol)> {
+    Family::ALL.into_iter().flat_map(|family| PROTOCOLS.map(|protocol| (family, protocol)))
+}
+
+fn pods_connect(node: &Node, client: &Pod, server: &Pod, tunnelled: bool) {
+    for (family, protocol) in each_way() {
+        eventually_eq(|| node.ip(&format!("route get {}", server.address(family))).contains("nodeweir-vx"), tunnelled);
+        client.is_seen_as(protocol, server.at(family, PORT), server, client.address(family));
+        server.is_seen_as(protocol, client.at(family, PORT), client, server.address(family));
+    }
+    for family in Family::ALL {
+        assert_eq!(client.flow(Tcp, server.at(family, PORT)).ask_with(50_000).label(), server.name);
+    }
+}
+
+fn pods_are_masqueraded(node: &Node, client: &Pod, outside: &Host) {
+    let _server = outside.serve(PORT);
+    for (family, protocol) in each_way() {
+        client.is_seen_as(protocol, outside.at(family, PORT), outside, node.address(family));
+    }
+}
+
+fn host_ports_work(cluster: &Cluster, node: &Node, outside: &Host) {
+    let mappings = PROTOCOLS.map(|it| json!({"hostPort": 81, "containerPort": PORT, "protocol": it.name()}));
+    let pod = pod_with(cluster, node, "mapped", json!({"portMappings": mappings}));
+    for (family, protocol) in each_way() {
+        outside.is_seen_as(protocol, node.at(family, 81), &pod, outside.address(family));
+        pod.is_seen_as(protocol, node.at(family, 81), &pod, node.gateway(family));
+    }
+    assert_eq!(node.ask(Tcp, (V4.localhost(), 81).into()).label(), "mapped");
+    pod.remove();
+    assert_eq!(outside.ask(Tcp, node.at(V4, 81)), Outcome::Refused);
+}
+
+fn services_work(cluster: &Cluster, node: &Node, [client, near, far]: [&Pod; 3], outside: &Host) {
+    let sticky = cluster.service("sticky", json!({"spec": {"sessionAffinity": "ClientIP"}}), &[near, far]);
+    let web = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[near, far]);
+    for (family, protocol) in each_way() {
+        client.reaches(protocol, web.cluster_ip(family), &["near", "far"]);
+    }
+    for family in Family::ALL {
+        outside.reaches(Tcp, web.node_port(node, family), &["near", "far"]);
+        node.reaches(Udp, web.cluster_ip(family), &["near", "far"]);
+        near.reaches(Tcp, web.cluster_ip(family), &["near", "far"]);
+        let chosen = Vec::from_iter(client.survey(Tcp, sticky.cluster_ip(family)));
+        assert!(matches!(chosen[..], [Outcome::Answered(_)]), "{chosen:?}");
+    }
+
+    // A UDP flow moves only when its conntrack entry is deleted.
+    let flows = Family::ALL.map(|family| client.flow(Udp, web.cluster_ip(family)));
+    for pod in [near, far] {
+        web.set_pods(&[pod]);
+        eventually_eq(|| flows.each_ref().map(|flow| flow.ask().label()), [&*pod.name; 2]);
+    }
+    web.set_pods(&[]);
+    for (family, protocol) in each_way().filter(|&(_, protocol)| protocol != Sctp) {
+        client.reaches(protocol, web.cluster_ip(family), &["refused"]);
+        node.reaches(protocol, web.cluster_ip(family), &["refused"]);
+    }
+    sticky.delete();
+    eventually("the deleted Service is gone", || {
+        !matches!(client.ask(Tcp, sticky.cluster_ip(V4)), Outcome::Answered(_))
+    });
+    assert_eq!([near, far].map(|pod| client.ask(Tcp, pod.at(V4, PORT)).label()), ["near", "far"]);
+}
+
+fn dns_fails_over(cluster: &Cluster, node: &Node, client: &Pod, server: &Pod) {
+    let (service, _server) = dns::start_cluster_dns(cluster, server);
+    client.resolves_through(&service, "cluster");
+    let cache = dns::start_cache(node, service.cluster_ip(V4));
+    client.resolves_through(&service, "cache");
+    // Before Linux 6.6, the program shares its hook with the rate limit.
+    let limited = pod_with(cluster, node, "limited", json!({"bandwidth": {"egressRate": 10_000_000}}));
+    limited.resolves_through(&service, "cache");
+    limited.remove();
+    cache.signal(Signal::SIGSTOP);
+    client.resolves_through(&service, "cluster");
+    cache.signal(Signal::SIGCONT);
+    client.resolves_through(&service, "cache");
+    drop(cache);
+    assert_eq!(client.who(Udp, service.cluster_ip(V4)), "cluster");
+}
+
+/// `node` is the vault's.
+fn policies_hold(cluster: &Cluster, node: &Node, [one, other, vault]: [&Pod; 3]) {
+    let admit = |peers: Value| {
+        let ports = PROTOCOLS.map(|it| json!({"protocol": it.name(), "port": PORT - 1, "endPort": PORT}));
+        let spec = json!({"podSelector": app(&vault.name), "ingress": [{"from": peers, "ports": ports}]});
+        cluster.api.apply(&policy("default", "vault", spec))
+    };
+    let admits_only = |friend: &Pod, stranger: &Pod| {
+        for to in Family::ALL.map(|family| vault.at(family, PORT)) {
+            friend.is_seen_as(Tcp, to, vault, friend.address(Family::of(to.ip())));
+            stranger.becomes_blocked(Tcp, to, (friend, to));
+        }
+    };
+    admit(json!([{"podSelector": app(&one.name)}]));
+    admits_only(one, other);
+    let changed = admit(other.addresses.iter().map(|&ip| json!({"ipBlock": {"cidr": IpNet::from(ip)}})).collect());
+    admits_only(other, one);
+    node.sh("nft flush ruleset");
+    admits_only(other, one);
+    cluster.api.delete(&Api::path(&changed));
+    one.reaches(Tcp, vault.at(V4, PORT), &[&vault.name]);
+}
+
+fn devices_are_offered(cluster: &Cluster, node: &Node) {
+    let slices = || cluster.api.send("GET", "/apis/resource.k8s.io/v1/resourceslices", "", "");
+    if slices().is_ok() {
+        let devices = || slices().unwrap().pointer("/items/0/spec/devices").and_then(Value::as_array).map(Vec::len);
+        eventually_eq(devices, Some(2));
+    } else {
+        eventually_eq(|| node.status()["sources"]["resourceslices"]["state"].take(), "Absent");
+    }
+}
+
+/// Stores a claim as if a kubelet had had it prepared: `ens1` whole, and a macvlan on `ens2`. Returns their neighbour.
+fn prepare_claim(node: &Node) -> Host {
+    let storage = Host::bare("storage");
+    let attachments = [(1, "move"), (2, "macvlan")].map(|(n, mode)| {
+        let (link, mac) = (format!("ens{n}"), format!("02:00:00:00:01:0{n}"));
+        node.ip(&format!("link add {link} address {mac} type veth peer name {link} netns storage"));
+        storage.ip(&format!("link set {link} up\naddress add 172.19.{n}.1/24 dev {link}"));
+        json!({
+            "id": format!("nics-{n}"), "request": "nic", "mode": mode, "name": format!("net{n}"), "mtu": 1400,
+            "mac": format!("02:00:00:00:02:0{n}"), "addresses": [format!("172.19.{n}.2/24")], "routes": [],
+            "guard": true, "bitsPerSecond": 100_000_000,
+            "original": {"mac": mac, "alias": "", "up": false, "addresses": []},
+            "device": {
+                "name": link, "link": link, "mac": mac, "mtu": 1500, "kind": "veth",
+                "isVirtualFunction": false, "lostCarrier": false,
+            },
+        })
+    });
+    let claim = json!({
+        "uid": "nics", "namespace": "default", "name": "nics", "podUid": "client", "podName": "client",
+        "attachments": attachments, "leasing": false, "hasLeases": false, "attached": false,
+    });
+    std::fs::create_dir_all(node.folder("state-dir")).unwrap();
+    let store = rusqlite::Connection::open(node.folder("state-dir/dra.db")).unwrap();
+    store.execute("CREATE TABLE claims (uid TEXT PRIMARY KEY, record TEXT NOT NULL)", []).unwrap();
+    store.execute("INSERT INTO claims VALUES ('nics', ?)", [claim.to_string()]).unwrap();
+    storage
+}
+
+fn claimed_nics_work(node: &Node, runtime: &UnixListener, pod: &Pod, storage: &Host) {
+    runtime.set_nonblocking(true).unwrap();
+    let (mut connection, _) = within(Duration::from_secs(20), || runtime.accept());
+    connection.write_all(&running_sandboxes(&[pod])).unwrap();
+    let _server = storage.serve(PORT);
+    for n in 1..=2 {
+        let [neighbour, granted, forged] = [1, 2, 3].map(|host| IpAddr::from([172, 19, n, host]));
+        let (to, sink) = ((neighbour, 4000).into(), storage.sink(4000));
+        pod.is_seen_as(Tcp, (neighbour, PORT).into(), storage, granted);
+        Flood::of(vec![(pod.forge(forged), to, b"forged".to_vec())]);
+        sink.got_nothing();
+        let _control = Flood::start(pod, &[to]);
+        sink.gets_some();
+    }
+    connection.write_all(&running_sandboxes(&[])).unwrap();
+    eventually("the NIC is back", || node.try_sh("ip link show ens1").is_ok());
+}
+
+/// NRI's `Synchronize` call, with which a runtime tells a plugin which pods run.
+fn running_sandboxes(pods: &[&Pod]) -> Vec<u8> {
+    let field = |number: u8, value: &[u8]| [&[number << 3 | 2, value.len() as u8], value].concat();
+    let sandbox = |pod: &&Pod| {
+        let network = [field(1, b"network"), field(2, pod.path().to_str().unwrap().as_bytes())].concat();
+        field(1, &[field(1, b"sandbox"), field(3, pod.name.as_bytes()), field(8, &field(5, &network))].concat())
+    };
+    let call = [field(2, b"Synchronize"), field(3, &Vec::from_iter(pods.iter().flat_map(sandbox)))].concat();
+    let (connection, stream, length) = (1, 1, call.len() as u32);
+    [&[connection, length + 10, length, stream].map(u32::to_be_bytes).concat()[..], &[1, 0], &call].concat()
+}

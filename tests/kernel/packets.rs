@@ -319,7 +319,7 @@ fn a_macvlan_child_is_guarded() {
 }
 
 #[test]
-#[ignore = "needs a kernel with ipvlan; `make test-old-kernel` runs it"]
+#[ignore = "needs a kernel with ipvlan; `make test-matrix` runs it"]
 fn an_ipvlan_child_is_guarded() {
     a_guarded_child_keeps_to_its_addresses(Child::Ipvlan, Hook::best());
 }

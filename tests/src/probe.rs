@@ -7,9 +7,13 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
+use crate::wait::stretched;
 use crate::{Family, Host, Protocol, eventually_eq, sctp, within};
 
-const TIMEOUT: Duration = Duration::from_millis(800);
+/// Stretched less than a deadline is, since each blocked connection waits all of it.
+fn timeout() -> Duration {
+    stretched(Duration::from_millis(800)).min(Duration::from_secs(2))
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Answer {
@@ -64,7 +68,7 @@ pub(crate) fn sent<T>(outcome: io::Result<T>) -> io::Result<()> {
 fn check_control(protocol: Protocol, blocked: SocketAddr, (client, to): (&Host, SocketAddr)) {
     assert_eq!(Family::of(to.ip()), Family::of(blocked.ip()), "the control is of another family");
     // Long enough for an answer to be late on a busy machine, but no wait for the server to come back.
-    within(3 * TIMEOUT, || match client.ask(protocol, to) {
+    within(3 * timeout(), || match client.ask(protocol, to) {
         Outcome::Answered(_) => Ok(()),
         failure => Err(format!("the control, {} to {to} over {protocol:?}, is {}", client.name, failure.label())),
     });
@@ -109,34 +113,34 @@ impl Host {
         let kind = if protocol == Protocol::Udp { Type::DGRAM } else { Type::STREAM };
         let number = i32::from(protocol.number()).into();
         let socket = self.enter(|| Socket::new(Domain::for_address(to), kind, Some(number)))?;
-        socket.set_read_timeout(Some(TIMEOUT)).map(|()| socket)
+        socket.set_read_timeout(Some(timeout())).map(|()| socket)
     }
 
     #[track_caller]
     pub fn flow(&self, protocol: Protocol, to: SocketAddr) -> Flow {
         let socket = self.socket(protocol, to).unwrap();
-        socket.connect_timeout(&to.into(), 5 * TIMEOUT).unwrap();
+        socket.connect_timeout(&to.into(), 5 * timeout()).unwrap();
         Flow(socket)
     }
 
     pub fn bind_udp(&self, port: u16) -> UdpSocket {
         let socket = self.enter(|| UdpSocket::bind((Family::V4.unspecified(), port))).unwrap();
-        socket.set_read_timeout(Some(TIMEOUT)).map(|()| socket).unwrap()
+        socket.set_read_timeout(Some(timeout())).map(|()| socket).unwrap()
     }
 
     pub fn try_flow(&self, protocol: Protocol, to: SocketAddr) -> io::Result<Flow> {
         let socket = self.socket(protocol, to)?;
-        socket.connect_timeout(&to.into(), TIMEOUT).map(|()| Flow(socket))
+        socket.connect_timeout(&to.into(), timeout()).map(|()| Flow(socket))
     }
 
     /// Asks once, on a new connection.
     pub fn ask(&self, protocol: Protocol, to: SocketAddr) -> Outcome {
         let Ok(socket) = self.socket(protocol, to) else {
             let socket = self.enter(|| sctp::socket(Family::of(to.ip())));
-            socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+            socket.set_read_timeout(Some(timeout())).unwrap();
             return Outcome::of(sctp::ask(socket, to));
         };
-        match socket.connect_timeout(&to.into(), TIMEOUT) {
+        match socket.connect_timeout(&to.into(), timeout()) {
             Ok(()) => Flow(socket).ask(),
             // An ICMP error that comes during the call is kept aside until a retransmission.
             Err(error) => Outcome::of(Err(socket.take_error().unwrap().unwrap_or(error))),
@@ -189,8 +193,8 @@ impl Host {
 
     /// An HTTP GET.
     pub fn get(&self, to: SocketAddr, path: &str) -> Option<Reply> {
-        let mut stream = self.enter(|| TcpStream::connect_timeout(&to, TIMEOUT)).ok()?;
-        stream.set_read_timeout(Some(10 * TIMEOUT)).ok()?;
+        let mut stream = self.enter(|| TcpStream::connect_timeout(&to, timeout())).ok()?;
+        stream.set_read_timeout(Some(10 * timeout())).ok()?;
         stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
         let text = io::read_to_string(stream).ok()?;
         let (head, body) = text.split_once("\r\n\r\n")?;

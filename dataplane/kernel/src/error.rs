@@ -44,7 +44,7 @@ fn advice(cause: &io::Error) -> &'static str {
             "; run as root with CAP_NET_ADMIN, in the node's network namespace, and with no other agent on the node"
         }
         Some(libc::EPROTONOSUPPORT | libc::EOPNOTSUPP | libc::EAFNOSUPPORT | libc::ENOENT) => {
-            "; check that the kernel is 5.13 or later, with the modules nf_tables, nf_conntrack_netlink, nft_chain_nat, \
+            "; check that the kernel is 5.10 or later, with the modules nf_tables, nf_conntrack_netlink, nft_chain_nat, \
              nft_ct, nft_fib, nft_masq, nft_nat, nft_numgen and nft_reject"
         }
         _ => "",
