@@ -10,9 +10,11 @@ use socket2::{Domain, Socket, Type};
 use crate::wait::stretched;
 use crate::{Family, Host, Protocol, eventually_eq, sctp, within};
 
+const TIMEOUT: Duration = Duration::from_millis(800);
+
 /// Stretched less than a deadline is, since each blocked connection waits all of it.
 fn timeout() -> Duration {
-    stretched(Duration::from_millis(800)).min(Duration::from_secs(2))
+    stretched(TIMEOUT).min(Duration::from_secs(2))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,7 +70,7 @@ pub(crate) fn sent<T>(outcome: io::Result<T>) -> io::Result<()> {
 fn check_control(protocol: Protocol, blocked: SocketAddr, (client, to): (&Host, SocketAddr)) {
     assert_eq!(Family::of(to.ip()), Family::of(blocked.ip()), "the control is of another family");
     // Long enough for an answer to be late on a busy machine, but no wait for the server to come back.
-    within(3 * timeout(), || match client.ask(protocol, to) {
+    within(3 * TIMEOUT, || match client.ask(protocol, to) {
         Outcome::Answered(_) => Ok(()),
         failure => Err(format!("the control, {} to {to} over {protocol:?}, is {}", client.name, failure.label())),
     });

@@ -1,6 +1,9 @@
 use std::error::Error as Cause;
 use std::io;
 
+/// Linux 5.10 counts eBPF's memory as locked, and the loader then has to raise that limit.
+const BPF_RIGHTS: &str = "; eBPF needs CAP_BPF, CAP_NET_ADMIN and CAP_SYS_ADMIN, and on Linux 5.10 CAP_SYS_RESOURCE";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {operation}: {cause}{}", advice(.cause))]
@@ -23,7 +26,7 @@ impl Error {
             let error = error.into();
             let cause = std::iter::successors(Some(&*error), |&error| error.source()).last().unwrap_or(&*error);
             let denied = cause.downcast_ref::<io::Error>().is_some_and(|it| it.raw_os_error() == Some(libc::EPERM));
-            let advice = if denied { "; eBPF needs CAP_BPF, CAP_NET_ADMIN and CAP_SYS_ADMIN" } else { "" };
+            let advice = if denied { BPF_RIGHTS } else { "" };
             Self::Bpf { operation: operation.into(), cause: format!("{cause}{advice}") }
         }
     }
