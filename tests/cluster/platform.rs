@@ -1,6 +1,6 @@
 //! Every feature at once, for each kernel and Kubernetes version of the matrix.
 //!
-//! It is one test, since an API server takes a minute to start under emulation.
+//! It is one test, since agents and servers are slow to start under emulation.
 
 use std::io::Write;
 use std::net::IpAddr;
