@@ -25,6 +25,8 @@ fn connections_drain_and_then_all_of_ipvs_mode_is_gone() {
     let web = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[&one]);
     let [idle, deleted] =
         ["idle", "deleted"].map(|name| cluster.service(name, json!({"spec": {"type": "NodePort"}}), &[&one]));
+    // This loads the module, whose sysctls kube-proxy sets.
+    node.sh("conntrack -L");
     node.start_kube_proxy(&["--proxy-mode=ipvs"]);
     let mut lasting = Vec::from(Family::ALL.map(|family| abrupt_flow(&client, web.cluster_ip(family))));
     lasting.push(abrupt_flow(&outside, web.node_port(&node, V4)));
