@@ -14,7 +14,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-pub use commands::run;
+pub use commands::{loopback, run};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 pub use pool::Pool;

@@ -1,5 +1,7 @@
 //! Starting, stopping, and what the agent says when it cannot work.
 
+use std::fs;
+
 use nix::sys::signal::Signal;
 use nodeweir_lab::*;
 
@@ -110,4 +112,34 @@ fn malformed_objects_block_nothing() {
     client.reaches(Tcp, "198.51.100.1:80".parse().unwrap(), &["web"]);
     let line = node.agent().logs("malformed");
     assert!(line.contains("default/huge-port") && line.contains("70000 is not a port"), "{line}");
+}
+
+#[test]
+fn the_loopback_plugin_is_ours_only_where_the_node_has_none() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let (path, ours) = (node.folder("cni-bin-dir/loopback"), fs::read(binary("nodeweir-cni")).unwrap());
+    let is_ours = || fs::read(&path).unwrap() == ours;
+    assert!(is_ours());
+
+    // As another version of ours would be.
+    fs::write(&path, [&ours[..], b"other"].concat()).unwrap();
+    node.start(Proxy::Nodeweir, &[]);
+    assert!(is_ours());
+
+    // The runtime still needs it, for old pods and for those of the next network.
+    node.agent = None;
+    node.run("cleanup --leases").unwrap();
+    let pod = Host::bare("pod");
+    let mut call = Call::new(&node, &pod, json!({"cniVersion": "0.3.1", "type": "loopback"}));
+    call.plugin = path.clone();
+    assert_eq!(Call::addresses(&call.run("ADD").unwrap()), Family::ALL.map(Family::localhost));
+
+    fs::copy("/usr/lib/cni/loopback", &path).unwrap();
+    node.start(Proxy::Nodeweir, &[]);
+    assert!(fs::read(&path).unwrap() == fs::read("/usr/lib/cni/loopback").unwrap());
+    // A link may lead to a place that the agent's container does not see.
+    node.sh(&format!("ln -sf /run/elsewhere {}", path.display()));
+    node.start(Proxy::Nodeweir, &[]);
+    assert!(path.is_symlink());
 }

@@ -138,14 +138,24 @@ fn it_chains_with_the_reference_plugins() {
 }
 
 #[test]
-fn gc_removes_what_is_not_listed() {
+fn gc_removes_what_is_not_listed_and_without_a_list_only_the_dead() {
     let rig = Rig::new(&DUAL);
     let [(kept, call), (stale, _)] = ["kept", "stale"].map(|name| rig.add(name));
     rig.sandbox("other").1.with(json!({"name": "another-network"})).run("ADD").unwrap();
-    assert_eq!(call.run("GC"), Ok(Value::Null));
-    assert_eq!(rig.pod_links(), 3, "with no list, nothing may go");
+    let has_lease = |call: &Call| {
+        let check = call.variable("CNI_NETNS", "/run/netns/kept").with(json!({"prevResult": {}}));
+        !check.run("CHECK").is_err_and(|failure| failure.code == 3)
+    };
+    for no_list in [json!({}), json!({"cni.dev/valid-attachments": null, "cni.dev/attachments": null})] {
+        let (dead, dead_call) = rig.add("dead");
+        dead.delete();
+        eventually_eq(|| rig.pod_links(), 3);
+        assert!(has_lease(&dead_call));
+        assert_eq!(call.with(no_list).run("GC"), Ok(Value::Null));
+        assert_eq!((rig.pod_links(), has_lease(&call), has_lease(&dead_call)), (3, true, false));
+    }
     call.with(json!({"cni.dev/valid-attachments": [{"containerID": "id-kept", "ifname": "eth0"}]})).run("GC").unwrap();
     assert_eq!([kept, stale].map(|pod| pod.ip("link show").contains("eth0")), [true, false]);
-    call.with(json!({"cni.dev/attachments": null})).run("GC").unwrap();
+    call.with(json!({"cni.dev/attachments": []})).run("GC").unwrap();
     assert_eq!(rig.pod_links(), 1);
 }

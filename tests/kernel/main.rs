@@ -1,6 +1,7 @@
 //! The plugin, the tables and the eBPF programs against the kernel, with no API server.
 
 mod cni_leases;
+mod cni_loopback;
 mod cni_protocol;
 mod cni_shaping;
 mod packets;

@@ -2,6 +2,7 @@
 
 mod add;
 mod check;
+pub mod loopback;
 mod remove;
 
 use std::io::Read;
@@ -10,21 +11,13 @@ use nodeweir_link::Netlink;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::protocol::{Command, Config, Environment, Version, read_input};
+use crate::protocol::{Command, Config, Environment, Failure, Version, line, read_input};
 use crate::store::Store;
 
 #[derive(Deserialize)]
 struct Versioned {
     #[serde(rename = "cniVersion", default)]
     version: String,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Failure {
-    cni_version: &'static str,
-    code: u32,
-    msg: String,
 }
 
 #[derive(Serialize)]
@@ -69,8 +62,4 @@ fn dispatch(environment: &Environment, input: impl Read, version: &mut Version) 
 /// A full range does not fail STATUS, because a failure makes the node NotReady.
 fn status(config: &Config) -> Result<(), Error> {
     Ok(Store::open(&config.state_dir, &mut Netlink::open()?)?.host_ports().map(drop)?)
-}
-
-fn line(output: &impl Serialize) -> String {
-    serde_json::to_string(output).unwrap_or_default() + "\n"
 }

@@ -16,11 +16,13 @@ pub fn del(environment: &Environment, config: &Config<()>) -> Result<(), Error> 
 }
 
 pub fn gc(config: &Config) -> Result<(), Error> {
+    let mut node = Netlink::open()?;
     let Some(valid) = config.details.valid_attachments.as_ref().or(config.details.attachments.as_ref()) else {
-        return Ok(());
+        // `null` does not mean that no pod is left: CRI-O sends it to every network but its default one, even to one
+        // that Multus calls for every pod. So only the leases whose links are gone are freed.
+        return Ok(Store::open(&config.state_dir, &mut node)?.reclaim(&mut node)?);
     };
     let valid: HashSet<_> = valid.iter().map(Attachment::link).collect();
-    let mut node = Netlink::open()?;
     let links = Store::open(&config.state_dir, &mut node)?.links_in(&config.name)?;
     let outcomes =
         links.iter().filter(|link| !valid.contains(*link)).map(|link| detach(&config.state_dir, &mut node, link));

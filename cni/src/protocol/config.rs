@@ -50,15 +50,10 @@ pub struct Details {
     pub network_policy: bool,
     runtime_config: Option<RuntimeConfig>,
     pub prev_result: Option<CniResult>,
-    #[serde(rename = "cni.dev/valid-attachments", deserialize_with = "present")]
+    #[serde(rename = "cni.dev/valid-attachments")]
     pub valid_attachments: Option<Vec<Attachment>>,
-    #[serde(rename = "cni.dev/attachments", deserialize_with = "present")]
+    #[serde(rename = "cni.dev/attachments")]
     pub attachments: Option<Vec<Attachment>>,
-}
-
-/// Go writes an empty list as `null`, which is not the same as no list.
-fn present<'de, D: serde::Deserializer<'de>>(list: D) -> Result<Option<Vec<Attachment>>, D::Error> {
-    Option::deserialize(list).map(|list| Some(list.unwrap_or_default()))
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -1,13 +1,13 @@
 //! Puts the plugin and its configuration where the runtime looks.
 
 use std::fs::{self, Permissions};
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use nodeweir_cni::NAME;
+use nodeweir_cni::{NAME, loopback};
 use serde::Deserialize;
 use serde_json::json;
 use tracing::info;
@@ -46,13 +46,7 @@ impl Installer {
 
     /// Copies the plugin from beside the agent, and then writes the configuration that names it.
     pub fn install(&mut self, ranges: &[IpNet], mtu: u32) -> Result<()> {
-        if !self.has_copied_plugin || !self.folders.cni_bin_dir.join(NAME).exists() {
-            let source = std::env::current_exe()?.with_file_name(NAME);
-            let content = fs::File::open(&source)
-                .with_context(|| format!("cannot read the plugin, which belongs at {}", source.display()))?;
-            replace(&self.folders.cni_bin_dir, NAME, 0o755, content)?;
-            self.has_copied_plugin = true;
-        }
+        self.copy_plugin()?;
         let list = json!({
             // A runtime that understands `cniVersions` uses the highest version in that list instead.
             "cniVersion": "1.0.0",
@@ -69,15 +63,50 @@ impl Installer {
         });
         let (directory, text) = (&self.folders.cni_conf_dir, format!("{list:#}\n"));
         if fs::read(directory.join(CONFLIST)).ok().as_deref() != Some(text.as_bytes()) {
-            replace(directory, CONFLIST, 0o644, text.as_bytes())?;
+            write(directory, CONFLIST, 0o644, text.as_bytes(), Existing::Replace)?;
             info!(?ranges, mtu, "configured the pod network");
         }
         Ok(())
     }
+
+    fn copy_plugin(&mut self) -> Result<()> {
+        let directory = &self.folders.cni_bin_dir;
+        let copy = |name, existing| {
+            let source = std::env::current_exe()?.with_file_name(NAME);
+            let content = fs::File::open(&source)
+                .with_context(|| format!("cannot read the plugin, which belongs at {}", source.display()))?;
+            write(directory, name, 0o755, content, existing)
+        };
+        if !self.has_copied_plugin || !directory.join(NAME).exists() {
+            copy(NAME, Existing::Replace)?;
+        }
+        // A copy and not a link, so that it still works after a rollback or a cleanup.
+        if directory.join(loopback::NAME).symlink_metadata().is_err() {
+            copy(loopback::NAME, Existing::Keep)?;
+        } else if !self.has_copied_plugin && is_our_loopback(&directory.join(loopback::NAME)) {
+            copy(loopback::NAME, Existing::Replace)?;
+        }
+        self.has_copied_plugin = true;
+        Ok(())
+    }
+}
+
+/// The content tells, since another program may have replaced our copy at any time.
+pub fn is_our_loopback(path: &Path) -> bool {
+    let signature = loopback::SIGNATURE.as_bytes();
+    path.symlink_metadata().is_ok_and(|it| it.is_file())
+        && fs::read(path).is_ok_and(|program| program.windows(signature.len()).any(|it| it == signature))
+}
+
+/// What becomes of a file that is already there.
+#[derive(Clone, Copy)]
+enum Existing {
+    Replace,
+    Keep,
 }
 
 /// A reader sees the old file or the new one, never a part.
-fn replace(directory: &Path, name: &str, mode: u32, mut content: impl Read) -> Result<()> {
+fn write(directory: &Path, name: &str, mode: u32, mut content: impl Read, existing: Existing) -> Result<()> {
     let path = directory.join(name);
     let mut write = || {
         fs::create_dir_all(directory)?;
@@ -86,7 +115,14 @@ fn replace(directory: &Path, name: &str, mode: u32, mut content: impl Read) -> R
         file.as_file().set_permissions(Permissions::from_mode(mode))?;
         file.as_file().sync_all()?;
         // Closed first, since a program that is open for writing cannot be run.
-        file.into_temp_path().persist(&path).map_err(io::Error::from)
+        let file = file.into_temp_path();
+        match existing {
+            Existing::Replace => file.persist(&path).map_err(io::Error::from),
+            Existing::Keep => match file.persist_noclobber(&path) {
+                Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
+                _ => Ok(()),
+            },
+        }
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
