@@ -12,6 +12,7 @@ use tracing::{debug, warn};
 
 use crate::options::{Conntrack, Options};
 
+const MAX: &str = "net/netfilter/nf_conntrack_max";
 const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
 
 pub fn prepare(options: &Options) -> Result<()> {
@@ -47,7 +48,7 @@ fn tune_conntrack(wanted: &Conntrack) -> Result<()> {
         );
         return Ok(());
     }
-    sysctl::set("net/netfilter/nf_conntrack_max", size)?;
+    sysctl::set(MAX, raised(sysctl::get(MAX)?, size))?;
     let buckets = fs::read_to_string(HASH_SIZE).ok().and_then(|text| text.trim().parse::<i64>().ok());
     if buckets.is_some_and(|buckets| buckets < size / 4) {
         fs::write(HASH_SIZE, (size / 4).to_string()).with_context(|| format!("cannot write {HASH_SIZE}"))?;
@@ -58,6 +59,11 @@ fn tune_conntrack(wanted: &Conntrack) -> Result<()> {
 fn table_size(wanted: &Conntrack, cpus: i64) -> Option<i64> {
     let scaled = i64::from(wanted.max_per_core) * cpus;
     (scaled > 0).then(|| if scaled > 1 << 20 { 1 << 20 } else { scaled.max(wanted.min.into()) })
+}
+
+/// A lower limit would drop the new connections of a node that was tuned for more. Zero is no limit.
+fn raised(limit: i64, wanted: i64) -> i64 {
+    if limit == 0 { 0 } else { limit.max(wanted) }
 }
 
 /// Counts all the machine's CPUs, not only those that this process may use.
@@ -75,5 +81,13 @@ mod tests {
         let sizes = [2, 8, 64].map(|cpus| table_size(&Conntrack::default(), cpus));
         assert_eq!(sizes, [Some(131_072), Some(262_144), Some(1_048_576)]);
         assert_eq!(table_size(&Conntrack { max_per_core: 0, ..Conntrack::default() }, 8), None);
+    }
+
+    #[test]
+    fn the_limit_is_never_lowered() {
+        assert_eq!(
+            [65_536, 131_072, 4_000_000, 0].map(|limit| raised(limit, 131_072)),
+            [131_072, 131_072, 4_000_000, 0]
+        );
     }
 }
