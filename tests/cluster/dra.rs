@@ -30,3 +30,32 @@ fn only_spare_links_are_offered_however_many() {
     eventually_eq(|| offered(&cluster).len(), 11);
     assert!(node.agent().logs("no NRI connection").contains("no claim is prepared"));
 }
+
+#[test]
+fn without_its_api_the_driver_waits_and_an_old_kubelet_does_not_hold_up_the_agent() {
+    let cluster = Cluster::start_with(&["--runtime-config=resource.k8s.io/v1=false"]);
+    let node = cluster.node_with("a", Proxy::Nodeweir, &["--dra"]);
+    node.ip("link add spare type veth peer name wire");
+    // A RegistrationStatus with the error "old", in a gRPC frame.
+    std::fs::write(cluster.path("refusal"), b"\0\0\0\0\x05\x12\x03old").unwrap();
+    node.sh(&format!(
+        "curl -s --http2-prior-knowledge --unix-socket {} -H content-type:application/grpc --noproxy '*' \
+         --data-binary @/run/lab/refusal http://localhost/pluginregistration.Registration/NotifyRegistrationStatus",
+        node.folder("kubelet/plugins_registry/dra.nodeweir.io@reg.sock").display()
+    ));
+    node.agent().logs("the kubelet refuses the DRA driver");
+    let states = || {
+        assert_eq!(node.health("/readyz").unwrap().status, 200);
+        let features = node.status()["features"].take();
+        ["dra", "dra-publisher", "dra-nri", "dra-kubelet"].map(|name| features[name]["state"].clone())
+    };
+    eventually_eq(states, ["Waiting"; 4]);
+    assert_eq!(node.metric("nodeweir_feature_ready{feature=\"dra"), 4.0);
+    let diagnosis = node.run("doctor").unwrap();
+    assert!(diagnosis.contains("the cluster has no ResourceSlice in resource.k8s.io/v1"), "{diagnosis}");
+
+    cluster.api.restart_with(&cluster, &[]);
+    eventually_eq(|| offered(&cluster), ["spare", "wire"]);
+    eventually_eq(states, ["Ready", "Ready", "Unavailable", "Unavailable"]);
+    assert!(node.run("doctor").unwrap_err().contains("found a fault in: nri"));
+}

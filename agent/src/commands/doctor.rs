@@ -7,12 +7,12 @@ use nodeweir_cni::agent::Error::Unreachable;
 use serde::{Deserialize, Serialize};
 
 use super::client::{Inquiry, Output, aligned};
-use crate::declaration::examination::{Assessment, Finding, Grade, fault, ok};
+use crate::declaration::examination::{Assessment, Finding, Grade, Listed, fault, ok};
 use crate::declaration::{Examination, Feature, checks};
 use crate::options::{Flags, Options};
 use crate::runtime::health::Health;
 use crate::runtime::threads;
-use crate::sources::api::{Api, queries};
+use crate::sources::api::{Api, code, queries};
 
 const API_FIX: &str = "check that the API server runs, --master or --kubeconfig, and the RBAC in deploy/nodeweir.yaml";
 
@@ -79,22 +79,27 @@ async fn examine(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, api: 
         Ok(examination)
     };
     let mut examination = threads::blocking(examine_node).await?;
-    let access = api_access(api, &examination.api_paths).await;
+    let access = api_access(api, &mut examination).await;
     examination.check("api", || access);
     Ok(examination)
 }
 
-async fn api_access(api: Result<Api>, paths: &[String]) -> Result<Assessment> {
+async fn api_access(api: Result<Api>, examination: &mut Examination) -> Result<Assessment> {
     let api = match api {
         Ok(api) => api,
         Err(error) => return fault(format!("{error:#}"), API_FIX),
     };
-    for path in paths {
-        if let Err(error) = api.can_list(path).await {
-            return fault(format!("cannot list {path}: {}", error.root_cause()), API_FIX);
+    let mut detail = String::from("all that the features read can be listed");
+    for Listed { kind, is_optional } in std::mem::take(&mut examination.lists) {
+        let outcome = api.can_list(&kind.path).await;
+        if is_optional && kind.is_absent(&api, code(&outcome)).await {
+            detail += &format!("; the cluster has no {kind}, so what needs it waits");
+            examination.excuse(&kind);
+        } else if let Err(error) = outcome {
+            return fault(format!("cannot list {}: {}", kind.path, error.root_cause()), API_FIX);
         }
     }
-    ok("all that the features read can be listed")
+    ok(detail)
 }
 
 fn text(diagnosis: &Diagnosis) -> String {

@@ -3,13 +3,22 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::sources::api::{Object, Query};
+use crate::sources::api::{Kind, Object, Query};
 
 #[derive(Default)]
 pub struct Examination {
     pub findings: Vec<Finding>,
-    /// The API paths that the enabled features need permission to list.
-    pub api_paths: Vec<String>,
+    /// What the enabled features need permission to list.
+    pub lists: Vec<Listed>,
+    /// The checks that matter only in a cluster that serves a kind.
+    conditions: Vec<(&'static str, Kind)>,
+}
+
+#[derive(PartialEq, Eq)]
+pub struct Listed {
+    pub kind: Kind,
+    /// A cluster may lack the kind.
+    pub is_optional: bool,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -55,10 +64,25 @@ impl Examination {
         }
     }
 
-    pub fn must_list<K: Object, T>(&mut self, _: Query<K, T>) {
-        let path = K::url_path(&(), None);
-        if !self.api_paths.contains(&path) {
-            self.api_paths.push(path);
+    /// As [`check`](Self::check), but it finds no fault in a cluster that lacks `K`. Also call `must_list` for `K`.
+    pub fn check_if_served<K: Object>(&mut self, name: &'static str, check: impl FnOnce() -> Result<Assessment>) {
+        self.conditions.push((name, Kind::of::<K>()));
+        self.check(name, check);
+    }
+
+    pub fn must_list<K: Object, T>(&mut self, query: Query<K, T>) {
+        let listed = Listed { kind: Kind::of::<K>(), is_optional: query.is_optional };
+        if !self.lists.contains(&listed) {
+            self.lists.push(listed);
+        }
+    }
+
+    /// Passes the checks that do not matter while the cluster lacks `kind`.
+    pub fn excuse(&mut self, kind: &Kind) {
+        let needs_kind = |check: &str| self.conditions.iter().any(|(name, needed)| *name == check && needed == kind);
+        for Finding { assessment, .. } in self.findings.iter_mut().filter(|it| needs_kind(&it.check)) {
+            let detail = format!("not needed until the cluster has {kind}: {}", assessment.detail);
+            *assessment = Assessment { result: Grade::Ok, detail, fix: None };
         }
     }
 }

@@ -23,6 +23,8 @@ struct State {
     sources: BTreeMap<&'static str, SourceStatus>,
     /// Each worker's sources.
     dependencies: BTreeMap<&'static str, Vec<&'static str>>,
+    /// The source without which a feature has nothing to do.
+    prerequisites: BTreeMap<&'static str, &'static str>,
     /// For each kind, the number of refused objects, and up to `LISTED_REFUSALS` of them.
     refused: BTreeMap<&'static str, (usize, Vec<Refusal>)>,
 }
@@ -43,6 +45,8 @@ pub enum FeatureState {
     Ready,
     Degraded,
     Unavailable,
+    /// The cluster lacks an API that the feature needs, which is no problem.
+    Waiting,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -120,6 +124,11 @@ impl Health {
         lock(&self.0).dependencies.entry(feature).or_default().push(source);
     }
 
+    /// `feature` is Waiting while `source` is absent.
+    pub fn add_prerequisite(&self, feature: &'static str, source: &'static str) {
+        lock(&self.0).prerequisites.insert(feature, source);
+    }
+
     pub fn set_source(&self, source: &'static str, state: SourceState, cause: Option<String>) {
         let sources = &mut lock(&self.0).sources;
         // Keep an outage's start time even if its cause changes.
@@ -137,6 +146,12 @@ impl Health {
         let state = lock(&self.0);
         let mut features = state.features.clone();
         for (name, feature) in &mut features {
+            let prerequisite = state.prerequisites.get(name).and_then(|it| state.sources.get(it));
+            if let Some(SourceStatus { state: SourceState::Absent, since, cause }) = prerequisite {
+                feature.state = FeatureState::Waiting;
+                (feature.last_error, feature.last_error_time) = (cause.clone(), Some(*since));
+                continue;
+            }
             let sources = state.dependencies.get(name).into_iter().flatten().filter_map(|it| state.sources.get(it));
             let Some(stale) = Staleness::of(sources) else { continue };
             // Staleness must not hide the feature's own error.
@@ -174,7 +189,7 @@ impl Health {
     pub(super) fn samples(&self) -> Vec<Sample> {
         let mut samples = Vec::new();
         for (name, it) in self.features() {
-            let ready = (it.state == FeatureState::Ready).into();
+            let ready = matches!(it.state, FeatureState::Ready | FeatureState::Waiting).into();
             samples.push(
                 Sample::gauge("feature_ready", "Whether the feature has no problem now", ready).by("feature", name),
             );

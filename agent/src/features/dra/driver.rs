@@ -23,6 +23,7 @@ use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 use crate::sources::api::{Node, queries};
 
+pub const NAME: &str = "dra";
 /// Gives a new veth time to get the host route by which we recognise it as a pod's.
 const SETTLE: Duration = Duration::from_millis(250);
 /// How often we poll the carrier of NICs inside pods, for which we get no link events.
@@ -55,7 +56,7 @@ pub fn start(
     runtime: &Runtime,
     sources: &mut Sources,
 ) -> Result<(Worker<Driver>, watch::Receiver<Snapshot>)> {
-    let (worker, pending) = runtime.worker("dra");
+    let (worker, pending) = runtime.worker(NAME);
     sources.follow(queries::own_node(node_name), &worker, |this: &mut Driver, _, node| {
         Due::soon_if(node.is_some() && std::mem::replace(&mut this.node, node) != this.node)
     });

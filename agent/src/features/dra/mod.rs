@@ -36,6 +36,7 @@ use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Se
 use crate::options::{Flags, Folders, Options, Switch};
 use crate::runtime::Runtime;
 use crate::sources::Sources;
+use crate::sources::api::objects::ResourceSlice;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Secondary NICs")]
@@ -81,6 +82,9 @@ impl Feature for Dra {
             Store::open(&folders.state_dir)?,
             Client { client: sources.api.client.clone(), node_name: node_name.clone() },
         );
+        for part in [driver::NAME, publisher::NAME, nri::NAME, kubelet::NAME] {
+            runtime.health.add_prerequisite(part, api::own_slices(node_name).name);
+        }
         let publisher = publisher::start(client.clone(), runtime, sources)?;
         let attacher = Attacher { folders: folders.clone(), hook: options.flags.bpf_hook() };
         let (driver, snapshot) =
@@ -102,8 +106,9 @@ impl Feature for Dra {
     }
 
     fn examine(&self, options: &Options, examination: &mut Examination) {
-        examination.check("nri", || nri_listens(&self.nri_socket));
         examination.must_list(api::own_slices(&options.node_name));
+        examination.must_list(api::leases());
+        examination.check_if_served::<ResourceSlice>("nri", || nri_listens(&self.nri_socket));
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {

@@ -13,6 +13,7 @@ use super::state::State;
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 
+pub const NAME: &str = "dra-publisher";
 /// The most that a slice may hold when a device has a taint.
 const SLICE: usize = 64;
 
@@ -35,7 +36,7 @@ pub struct Publisher {
 }
 
 pub fn start(api: Client, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<Publisher>> {
-    let (worker, pending) = runtime.worker("dra-publisher");
+    let (worker, pending) = runtime.worker(NAME);
     sources.follow(api::own_slices(&api.node_name), &worker, |this: &mut Publisher, name, slice| {
         Due::soon_if(if slice.is_some() {
             this.slices.insert(name.name().into())

@@ -1,14 +1,15 @@
-//! The connection to the API server, and single requests.
+//! The connection to the API server.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio::sync::Notify;
 
 use super::events::Events;
+use super::proxy::Proxy;
+use super::request::call;
 use super::{configuration, transport};
 use crate::options::Options;
 
@@ -16,6 +17,7 @@ use crate::options::Options;
 pub struct Api {
     pub client: kube::Client,
     pub server: hyper::Uri,
+    pub(super) proxy: Option<Proxy>,
     pub events: Events,
     /// Shared by the watches, so that an outage is one line in the log.
     pub(super) is_unreachable: Arc<AtomicBool>,
@@ -27,10 +29,11 @@ impl Api {
     pub async fn connect(options: &Options) -> Result<Self> {
         let config = configuration::find(options).await?;
         let server = config.cluster_url.clone();
-        tracing::info!(%server, "using the API server");
-        let client = transport::client(config)?;
+        let proxy = Proxy::find(options.configuration.client_connection.kubeconfig.as_deref(), &server)?;
+        tracing::info!(%server, proxy = proxy.as_ref().map(tracing::field::display), "using the API server");
+        let client = transport::client(config, proxy.clone())?;
         let events = Events::start(client.clone(), &options.node_name);
-        Ok(Self { client, server, events, is_unreachable: Arc::default(), restart_watches: Arc::default() })
+        Ok(Self { client, server, proxy, events, is_unreachable: Arc::default(), restart_watches: Arc::default() })
     }
 
     /// Fails unless we may list the objects at `path`.
@@ -39,30 +42,11 @@ impl Api {
         call(self.client.request_text(request)).await.map(drop)
     }
 
-    /// Returns a blocking function that resolves the API server's host name.
+    /// Returns a blocking function that resolves the host that we connect to: the proxy, or else the API server.
     pub fn resolver(&self) -> impl FnOnce() -> Vec<SocketAddr> + Send + use<> {
-        let port = self.server.port_u16().unwrap_or(if self.server.scheme_str() == Some("http") { 80 } else { 443 });
-        let name = format!("{}:{port}", self.server.host().unwrap_or_default());
+        let url = self.proxy.as_ref().map_or(&self.server, |proxy| &proxy.url);
+        let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
+        let name = format!("{}:{port}", url.host().unwrap_or_default());
         move || name.to_socket_addrs().into_iter().flatten().collect()
     }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("the API server answers {code}: {message}")]
-struct ErrorStatus {
-    code: u16,
-    message: String,
-}
-
-/// Sends one request, with a timeout.
-pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    match tokio::time::timeout(Duration::from_secs(10), request).await.context("the API server does not answer")? {
-        Err(kube::Error::Api(status)) => Err(ErrorStatus { code: status.code, message: status.message }.into()),
-        outcome => Ok(outcome?),
-    }
-}
-
-/// The HTTP status with which a [`call`] failed.
-pub fn code<T>(outcome: &Result<T>) -> Option<u16> {
-    outcome.as_ref().err()?.downcast_ref().map(|status: &ErrorStatus| status.code)
 }

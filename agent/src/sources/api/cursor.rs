@@ -4,15 +4,16 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
-use kube::api::{ListParams, WatchEvent, WatchParams};
-use kube::core::Request;
+use kube::api::{WatchEvent, WatchParams};
 use kube::{Error, Result};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::client::Api;
-use super::list;
+use super::listing::{Listing, Part};
 use super::objects::Object;
 
+/// The server ends a watch a little sooner.
+const LONGEST_WATCH: Duration = Duration::from_mins(5);
 /// A watch that takes longer to open is reported as delayed.
 const OPENING: Duration = Duration::from_secs(3);
 /// How long we wait before we trust a new watch. The server first accepts it, and only then sends 410 Gone.
@@ -42,12 +43,13 @@ pub struct Cursor {
     /// The oldest resource version that we accept. With one the server answers from its cache; `None` asks for the
     /// latest.
     version: Option<String>,
+    listing: Listing,
     listed: bool,
 }
 
 impl Cursor {
     pub fn new(api: Api, selectors: WatchParams) -> Self {
-        Self { api, selectors, version: Some("0".into()), listed: false }
+        Self { api, selectors, version: Some("0".into()), listing: Listing::default(), listed: false }
     }
 
     /// Lists if need be, and then watches until the server hangs up or the watches are restarted.
@@ -59,6 +61,7 @@ impl Cursor {
             let restart = self.api.restart_watches.clone();
             tokio::select! {
                 outcome = self.watch(&mut each) => outcome.map(|()| End::HungUp),
+                () = sleep(LONGEST_WATCH) => Ok(End::HungUp),
                 () = restart.notified() => Ok(End::Restarted),
             }
         };
@@ -72,14 +75,12 @@ impl Cursor {
     }
 
     async fn list<K: Object>(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<()> {
-        let WatchParams { label_selector, field_selector, .. } = self.selectors.clone();
-        let resource_version = self.version.clone();
-        let parameters = ListParams { label_selector, field_selector, resource_version, ..ListParams::default() };
-        let request = Request::new(K::url_path(&(), None)).list(&parameters).map_err(Error::BuildRequest)?;
-        let body = pin!(self.api.client.request_stream(request).await?);
-        each(Event::ListBegins);
-        let version = list::read(body, |object| each(Event::InList(object))).await;
-        (self.version, self.listed) = (Some(version.map_err(|error| Error::Service(error.into()))?), true);
+        let deliver = |part| match part {
+            Part::Beginning => each(Event::ListBegins),
+            Part::Object(object) => each(Event::InList(object)),
+        };
+        let version = self.listing.finish(&self.api.client, &self.selectors, self.version.as_deref(), deliver).await?;
+        (self.version, self.listed) = (Some(version), true);
         each(Event::ListEnds);
         Ok(())
     }

@@ -1,9 +1,13 @@
 //! Kubernetes Events, sent in the background and dropped when they pile up.
 
+use anyhow::Result;
 use k8s_openapi::api::core::v1::ObjectReference;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use nodeweir_model::services::Name;
 use tokio::sync::mpsc;
+
+use super::request::call;
 
 /// `Events::default()` discards every Event.
 #[derive(Clone, Default)]
@@ -11,10 +15,16 @@ pub struct Events(Option<mpsc::Sender<(Event, ObjectReference)>>);
 
 impl Events {
     pub(super) fn start(client: kube::Client, node: &str) -> Self {
-        let recorder = Recorder::new(client, Reporter { controller: "nodeweir".into(), instance: Some(node.into()) });
+        let reporter = Reporter { controller: "nodeweir".into(), instance: Some(node.into()) };
+        let recorder = Recorder::new(client.clone(), reporter);
         let (sender, mut queue) = mpsc::channel::<(Event, ObjectReference)>(32);
         tokio::spawn(async move {
-            while let Some((event, regarding)) = queue.recv().await {
+            while let Some((event, mut regarding)) = queue.recv().await {
+                if regarding.uid.is_none() {
+                    let found = uid(&client, &regarding).await;
+                    regarding.uid =
+                        found.inspect_err(|error| tracing::debug!(%error, "no UID for an Event")).ok().flatten();
+                }
                 if let Err(error) = recorder.publish(&event, &regarding).await {
                     tracing::debug!(%error, "cannot send an Event");
                 }
@@ -41,6 +51,15 @@ impl Events {
         let event = Event { type_, reason: reason.into(), note: Some(note), action: action.into(), secondary: None };
         let _ = self.0.as_ref().map(|queue| queue.try_send((event, regarding)).is_ok());
     }
+}
+
+/// `kubectl describe` finds an object's Events by its UID. We list, since kube-proxy's role may not get.
+async fn uid(client: &kube::Client, object: &ObjectReference) -> Result<Option<String>> {
+    let [namespace, name] = [&object.namespace, &object.name].map(|it| it.as_deref().unwrap_or_default());
+    let resource = ApiResource::from_gvk(&GroupVersionKind::from(object.clone()));
+    let objects = kube::Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
+    let by_name = ListParams::default().fields(&format!("metadata.name={name}")).match_any();
+    Ok(call(objects.list_metadata(&by_name)).await?.items.pop().and_then(|found| found.metadata.uid))
 }
 
 fn reference(api_version: &str, kind: &str, name: &str) -> ObjectReference {

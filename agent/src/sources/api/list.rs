@@ -1,6 +1,4 @@
 //! Reads a list as it arrives, holding one object at a time.
-//!
-//! Pagination would also bound memory, but for each page the API server scans all the objects after it.
 
 use std::io;
 
@@ -12,9 +10,9 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 const MAX_OBJECT: usize = 32 << 20;
 const CHUNK: usize = 64 << 10;
 
-/// Returns the list's resource version.
-pub async fn read<T: DeserializeOwned>(body: impl AsyncRead + Unpin, mut each: impl FnMut(T)) -> io::Result<String> {
-    let (mut json, mut version) = (Json { body, buffer: Vec::new(), taken: 0 }, None);
+/// The result has a resource version. An answer that is no list fails with [`io::ErrorKind::InvalidData`].
+pub async fn read<T: DeserializeOwned>(body: impl AsyncRead + Unpin, mut each: impl FnMut(T)) -> io::Result<ListMeta> {
+    let (mut json, mut metadata) = (Json { body, buffer: Vec::new(), taken: 0 }, ListMeta::default());
     json.expect(b'{').await?;
     while !json.take(b'}').await? {
         let key: String = json.value().await?;
@@ -26,12 +24,12 @@ pub async fn read<T: DeserializeOwned>(body: impl AsyncRead + Unpin, mut each: i
                     json.take(b',').await?;
                 }
             }
-            "metadata" => version = json.value::<ListMeta>().await?.resource_version,
+            "metadata" => metadata = json.value().await?,
             _ => json.value().await.map(|IgnoredAny| ())?,
         }
         json.take(b',').await?;
     }
-    version.ok_or_else(|| io::Error::other("the list has no resourceVersion"))
+    metadata.resource_version.is_some().then_some(metadata).ok_or_else(|| invalid("the list has no resourceVersion"))
 }
 
 struct Json<R> {
@@ -75,7 +73,7 @@ impl<R: AsyncRead + Unpin> Json<R> {
     }
 
     async fn expect(&mut self, sign: u8) -> io::Result<()> {
-        self.take(sign).await?.then_some(()).ok_or_else(|| io::Error::other("the answer is not a list in JSON"))
+        self.take(sign).await?.then_some(()).ok_or_else(|| invalid("the answer is not a list in JSON"))
     }
 
     /// Returns whether more input arrived. The buffer at least doubles, so that a large object is not parsed many
@@ -85,6 +83,10 @@ impl<R: AsyncRead + Unpin> Json<R> {
         let wanted = self.buffer.len().max(CHUNK).min(MAX_OBJECT.saturating_sub(self.buffer.len()));
         Ok((&mut self.body).take(wanted as u64).read_to_end(&mut self.buffer).await? > 0)
     }
+}
+
+fn invalid(problem: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, problem)
 }
 
 fn cut_short() -> io::Error {
@@ -103,7 +105,7 @@ mod tests {
 
     fn parse(bytes: &[u8]) -> io::Result<(String, Vec<Value>)> {
         let mut items = Vec::new();
-        read(bytes, |item| items.push(item)).now_or_never().unwrap().map(|version| (version, items))
+        read(bytes, |item| items.push(item)).now_or_never().unwrap().map(|it| (it.resource_version.unwrap(), items))
     }
 
     proptest! {

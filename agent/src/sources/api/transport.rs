@@ -11,13 +11,15 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::{Body, ConfigExt};
-use tower::{BoxError, ServiceBuilder};
+use tower::{BoxError, ServiceBuilder, ServiceExt};
+
+use super::proxy::Proxy;
 
 const PING_PERIOD: Duration = Duration::from_secs(3);
 const PATIENCE: Duration = Duration::from_secs(4);
 
 /// All watches share one HTTP/2 connection, whose pings cost the server far less than short watches would.
-pub fn client(mut config: kube::Config) -> Result<kube::Client> {
+pub fn client(mut config: kube::Config, proxy: Option<Proxy>) -> Result<kube::Client> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -25,11 +27,20 @@ pub fn client(mut config: kube::Config) -> Result<kube::Client> {
     tcp.set_keepalive(Some(PING_PERIOD));
     tcp.set_keepalive_interval(Some(PATIENCE / 4));
     tcp.set_keepalive_retries(Some(4));
+    let dial = tower::service_fn(move |server| {
+        let (tcp, proxy) = (tcp.clone(), proxy.clone());
+        async move {
+            match proxy {
+                Some(proxy) => proxy.connect(tcp, server).await,
+                None => Ok(tcp.oneshot(server).await?),
+            }
+        }
+    });
     let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
     if let Some(name) = config.tls_server_name.clone() {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
-    let mut connector = TimeoutConnector::new(tls.enable_all_versions().wrap_connector(tcp));
+    let mut connector = TimeoutConnector::new(tls.enable_all_versions().wrap_connector(dial));
     connector.set_connect_timeout(Some(PATIENCE));
     let connections = Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())

@@ -6,17 +6,16 @@ use std::time::{Duration, Instant};
 use nodeweir_model::services::Name;
 use tracing::{debug, info, warn};
 
-use super::client::{Api, call, code};
+use super::client::Api;
 use super::convert::Problems;
 use super::cursor::{Cursor, End, Event};
+use super::kind::Kind;
 use super::known_names::KnownNames;
 use super::objects::Object;
 use super::queries::Query;
 use crate::runtime::health::{Health, SourceState};
 use crate::runtime::{Backoff, Inputs};
 
-/// The server ends a watch a little sooner.
-const LONGEST_WATCH: Duration = Duration::from_mins(5);
 /// How often we look for a kind that the cluster lacks.
 const ABSENT_PERIOD: Duration = Duration::from_secs(20);
 
@@ -40,8 +39,12 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
     }
 
     pub async fn run(mut self, api: Api, health: Health) {
-        let (source, server) = (self.query.name, &api.server);
+        let (source, server, kind) = (self.query.name, &api.server, Kind::of::<K>());
         let (mut cursor, mut names) = (Cursor::new(api.clone(), self.query.selectors.clone()), KnownNames::default());
+        let advice = match &api.proxy {
+            Some(proxy) => format!("check the proxy {proxy}, or name the server in NO_PROXY"),
+            None => "check its address, or set it with --master or --kubeconfig".into(),
+        };
         let mut backoff = Backoff::up_to(Duration::from_secs(4));
         self.report(&health, SourceState::Listing, None);
         loop {
@@ -61,14 +64,15 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
                     info!(source, "the API server answers again");
                 }
             });
-            let error = match tokio::time::timeout(LONGEST_WATCH, advance).await {
-                Ok(Err(error)) => error,
-                Ok(Ok(End::Restarted)) => continue,
-                _ if started.elapsed() > Duration::from_secs(1) => continue,
-                _ => kube::Error::ReadEvents(std::io::ErrorKind::UnexpectedEof.into()),
+            let error = match advance.await {
+                Err(error) => error,
+                Ok(End::Restarted) => continue,
+                Ok(End::HungUp) if started.elapsed() > Duration::from_secs(1) => continue,
+                Ok(End::HungUp) => kube::Error::ReadEvents(std::io::ErrorKind::UnexpectedEof.into()),
             };
-            if self.query.is_optional && cluster_lacks::<K>(api, &error).await {
-                let cause = format!("the cluster has no {} in {}", K::kind(&()), K::api_version(&()));
+            let code = if let kube::Error::Api(status) = &error { Some(status.code) } else { None };
+            if self.query.is_optional && kind.is_absent(api, code).await {
+                let cause = format!("the cluster has no {kind}");
                 if backoff.is_new(&cause) {
                     info!(source, "{cause}; will look again every {ABSENT_PERIOD:?}");
                 }
@@ -84,7 +88,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
                 // A broken watch is common, and the next attempt shows whether the server is gone.
                 kube::Error::Api(_) | kube::Error::ReadEvents(_) => debug!(source, %error, "restarting a watch"),
                 _ if api.is_unreachable.swap(true, Relaxed) => debug!(source, %error, "restarting a watch"),
-                _ => warn!(%server, "{cause}; check its address, or set it with --master or --kubeconfig; will retry"),
+                _ => warn!(%server, "{cause}; {advice}; will retry"),
             }
             self.report(health, state, Some(cause));
             backoff.wait().await;
@@ -111,19 +115,6 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
     fn publish(&self, update: Update<T>) {
         let copies = std::iter::repeat_n(update, self.subscribers.len());
         self.subscribers.iter().zip(copies).for_each(|(subscriber, update)| subscriber(update));
-    }
-}
-
-async fn cluster_lacks<K: Object>(api: &Api, error: &kube::Error) -> bool {
-    match error {
-        kube::Error::Api(status) if status.code == 404 => true,
-        // The server authorises first, and a cluster's roles may not cover a kind that it lacks. So ask discovery.
-        kube::Error::Api(status) if status.code == 403 => {
-            let served = call(api.client.list_api_group_resources(&K::api_version(&()))).await;
-            code(&served) == Some(404)
-                || served.is_ok_and(|all| all.resources.iter().all(|it| it.name != K::plural(&())))
-        }
-        _ => false,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::networking::v1::{IPAddress, IPAddressSpec, ParentReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
@@ -12,7 +12,7 @@ use nodeweir_cni::Pool;
 
 use super::client::Client;
 use crate::features::dra::claim::{DRIVER, Prepared};
-use crate::sources::api::{call, code};
+use crate::sources::api::{Kind, Query, call, code};
 
 const MANAGER: &str = "ipaddress.kubernetes.io/managed-by";
 const CLAIM: &str = "dra.nodeweir.io/claim";
@@ -20,13 +20,19 @@ const HOLDER: &str = "dra.nodeweir.io/attachment";
 /// A conflict means that someone else leased the address just before we tried to.
 const MAX_CONFLICTS: usize = 50;
 
+/// For `doctor`. Leases are listed when one is needed, and never watched.
+pub fn leases() -> Query<IPAddress, ()> {
+    Query::new("ipaddresses", |_, _| Some(())).optional()
+}
+
 impl Client {
     /// A `holder` that asks again gets the same address.
     pub async fn lease(&self, pool: Pool, claim: &Prepared, holder: &str, node_uid: &str) -> Result<IpAddr> {
         let addresses = kube::Api::<IPAddress>::all(self.client.clone());
         let ours = ListParams::default().labels(&format!("{MANAGER}={DRIVER}"));
-        let mut taken = HashSet::new();
-        for lease in call(addresses.list_metadata(&ours)).await.context("cannot list leased addresses")? {
+        let (leases, mut taken) = (call(addresses.list_metadata(&ours)).await, HashSet::new());
+        ensure!(code(&leases) != Some(404), "ranges: the cluster has no {}", Kind::of::<IPAddress>());
+        for lease in leases.context("cannot list leased addresses")? {
             let Some(ip) = lease.name_any().parse().ok().filter(|ip: &IpAddr| pool.range().contains(ip)) else {
                 continue;
             };
@@ -73,9 +79,10 @@ impl Client {
     pub async fn end_leases(&self, claim_uid: &str) -> Result<()> {
         let addresses = kube::Api::<IPAddress>::all(self.client.clone());
         let of_claim = ListParams::default().labels(&format!("{MANAGER}={DRIVER},{CLAIM}={claim_uid}"));
-        call(addresses.delete_collection(&DeleteParams::default(), &of_claim))
-            .await
-            .map(drop)
-            .context("cannot end the claim's leases")
+        match call(addresses.delete_collection(&DeleteParams::default(), &of_claim)).await {
+            // A cluster without the kind has no leases.
+            outcome if code(&outcome) == Some(404) => Ok(()),
+            outcome => outcome.map(drop).context("cannot end the claim's leases"),
+        }
     }
 }

@@ -7,4 +7,5 @@ mod resource_slices;
 
 pub use claims::{Allocation, Claim, Consumer};
 pub use client::Client;
+pub use leases::leases;
 pub use resource_slices::own_slices;

@@ -25,7 +25,7 @@ use super::lifecycle::Lifecycle;
 use crate::runtime::health::Health;
 use crate::runtime::net;
 
-const NAME: &str = "dra-kubelet";
+pub const NAME: &str = "dra-kubelet";
 /// The kubelet treats a device's health as unknown once our last report is 30 s old.
 const HEALTH_PERIOD: Duration = Duration::from_secs(5);
 
@@ -113,12 +113,15 @@ fn info(plugin: &Plugin) -> PluginInfo {
 }
 
 fn registered(plugin: &Plugin, RegistrationStatus { registered, error }: RegistrationStatus) {
-    let problem = (!registered).then(|| format!("the kubelet refuses the DRA driver: {error}"));
-    match &problem {
-        Some(problem) => warn!("{problem}"),
-        None => info!("the kubelet has registered the DRA driver"),
+    if registered {
+        info!("the kubelet has registered the DRA driver");
+        plugin.health.record(NAME, true, None);
+    } else {
+        // Every kubelet before 1.34 refuses, which must not keep the agent from being ready. It asks again by itself.
+        let problem = format!("the kubelet refuses the DRA driver, which needs Kubernetes 1.34: {error}");
+        warn!("{problem}");
+        plugin.health.set_unavailable(NAME, problem);
     }
-    plugin.health.record(NAME, registered, problem);
 }
 
 async fn prepare(plugin: &Plugin, Claims { claims }: Claims) -> PrepareResponse {

@@ -26,7 +26,7 @@ use super::lifecycle::Lifecycle;
 use crate::runtime::health::Health;
 use crate::runtime::{Backoff, Due};
 
-const NAME: &str = "dra-nri";
+pub const NAME: &str = "dra-nri";
 /// Just under the two seconds that the runtime waits for our answer.
 const DEADLINE: Duration = Duration::from_millis(1700);
 const API_DEADLINE: Duration = Duration::from_millis(500);

@@ -1,0 +1,43 @@
+//! A kind of object, which a cluster may lack.
+
+use std::fmt;
+
+use super::client::Api;
+use super::objects::Object;
+use super::request::{call, code};
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Kind {
+    name: String,
+    api_version: String,
+    plural: String,
+    /// Where its objects in all namespaces are listed.
+    pub path: String,
+}
+
+impl Kind {
+    pub fn of<K: Object>() -> Self {
+        let [name, api_version, plural] = [K::kind(&()), K::api_version(&()), K::plural(&())].map(Into::into);
+        Self { name, api_version, plural, path: K::url_path(&(), None) }
+    }
+
+    /// Whether a request for this kind failed with the HTTP status `failure` because the cluster lacks the kind.
+    pub async fn is_absent(&self, api: &Api, failure: Option<u16>) -> bool {
+        match failure {
+            Some(404) => true,
+            // The server authorises first, and a cluster's roles may not cover a kind that it lacks. So ask discovery.
+            Some(403) => {
+                let served = call(api.client.list_api_group_resources(&self.api_version)).await;
+                code(&served) == Some(404)
+                    || served.is_ok_and(|all| all.resources.iter().all(|it| it.name != self.plural))
+            }
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in {}", self.name, self.api_version)
+    }
+}

@@ -1,0 +1,141 @@
+//! The requests of one list.
+//!
+//! We ask the API server's cache for the whole list, since for each page the server scans all the objects after it.
+//! But it ends a request after `--request-timeout`, so if the whole list does not arrive, we ask for pages.
+
+use std::io::ErrorKind;
+use std::pin::pin;
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use kube::api::{ListParams, WatchParams};
+use kube::core::Request;
+use kube::{Client, Error, Result};
+use tokio::time::timeout;
+use tracing::{info, warn};
+
+use super::list;
+use super::objects::Object;
+
+/// The objects in a page. We go on to the next size whenever a request is cut short.
+const PAGE_SIZES: [u32; 4] = [500, 125, 30, 8];
+/// For a server that never ends a request.
+const LONGEST_REQUEST: Duration = Duration::from_mins(5);
+
+pub enum Part<K> {
+    /// The list starts, or starts over.
+    Beginning,
+    Object(K),
+}
+
+/// It outlives an error, so that the next attempt goes on with the same page.
+#[derive(Default)]
+pub struct Listing {
+    /// `None` asks for the whole list.
+    page_size: Option<u32>,
+    /// `None` before the first page has arrived.
+    place: Option<Place>,
+}
+
+struct Place {
+    /// The first page's. A watch from there brings every change, even if later pages are of a later version.
+    version: String,
+    token: String,
+}
+
+impl Listing {
+    /// Returns the resource version from which to watch. `oldest` is the oldest one that the cache may answer with.
+    pub async fn finish<K: Object>(
+        &mut self,
+        client: &Client,
+        selectors: &WatchParams,
+        oldest: Option<&str>,
+        mut each: impl FnMut(Part<K>),
+    ) -> Result<String> {
+        loop {
+            let parameters = ListParams {
+                label_selector: selectors.label_selector.clone(),
+                field_selector: selectors.field_selector.clone(),
+                // With a version, the cache may answer, and ignore the limit.
+                resource_version: oldest.filter(|_| self.page_size.is_none()).map(Into::into),
+                limit: self.page_size,
+                continue_token: self.place.as_ref().map(|place| place.token.clone()),
+                ..ListParams::default()
+            };
+            let answer = timeout(LONGEST_REQUEST, request(client, &parameters, &mut each)).await;
+            match answer.unwrap_or_else(|_| Err(Error::ReadEvents(ErrorKind::TimedOut.into()))) {
+                Ok(ListMeta { resource_version, continue_, .. }) => {
+                    let version = self.place.take().map(|it| it.version).or(resource_version).unwrap_or_default();
+                    match continue_.filter(|token| !token.is_empty()) {
+                        Some(token) => self.place = Some(Place { version, token }),
+                        None => {
+                            self.page_size = None;
+                            return Ok(version);
+                        }
+                    }
+                }
+                Err(error) => self.recover(error, &K::plural(&()))?,
+            }
+        }
+    }
+
+    /// Prepares the next request, and returns the error unless that request should follow at once.
+    fn recover(&mut self, error: Error, resource: &str) -> Result<()> {
+        let is_too_slow = match &error {
+            Error::Api(status) if status.code == 429 => false,
+            Error::Api(status) => {
+                // After any other refusal the token may never work again, so we start over.
+                let (place, offered) =
+                    (self.place.take(), status.metadata.as_ref().and_then(|it| it.continue_.clone()));
+                // If starting over were our answer to an expired token too, a slow list would never end.
+                if let (410, Some(place), Some(token)) = (status.code, place, offered.filter(|it| !it.is_empty())) {
+                    info!(resource, "the list's version has expired; reading the remaining pages from the latest");
+                    self.place = Some(Place { token, ..place });
+                    return Ok(());
+                }
+                status.code == 504
+            }
+            Error::ReadEvents(_) => true,
+            _ => false,
+        };
+        let smaller = PAGE_SIZES.into_iter().find(|&size| self.page_size.is_none_or(|present| size < present));
+        let Some(size) = smaller.filter(|_| is_too_slow) else { return Err(error) };
+        warn!(resource, "a list was cut short or timed out; asking for pages of {size}");
+        self.page_size = Some(size);
+        Ok(())
+    }
+}
+
+/// Fails with [`Error::ReadEvents`] if the answer is cut short.
+async fn request<K: Object>(
+    client: &Client,
+    parameters: &ListParams,
+    each: &mut impl FnMut(Part<K>),
+) -> Result<ListMeta> {
+    let request = Request::new(K::url_path(&(), None)).list(parameters).map_err(Error::BuildRequest)?;
+    let body = pin!(client.request_stream(request).await?);
+    if parameters.continue_token.is_none() {
+        each(Part::Beginning);
+    }
+    list::read(body, |object| each(Part::Object(object))).await.map_err(|error| match error.kind() {
+        ErrorKind::InvalidData => Error::Service(error.into()),
+        _ => Error::ReadEvents(error),
+    })
+}
+
+#[test]
+fn only_slowness_shrinks_the_pages_and_only_a_refusal_loses_the_place() {
+    let answer = |code| Error::Api(kube::core::Status::failure("", "").with_code(code).boxed());
+    let after = |page_size, error| {
+        let mut listing = Listing { page_size, place: Some(Place { version: "1".into(), token: "next".into() }) };
+        (listing.recover(error, "pods").is_ok(), listing.page_size, listing.place.is_some())
+    };
+    let cut_short = || Error::ReadEvents(ErrorKind::UnexpectedEof.into());
+    assert_eq!(after(None, answer(504)), (true, Some(500), false));
+    assert_eq!(after(Some(500), cut_short()), (true, Some(125), true));
+    assert_eq!(after(Some(8), cut_short()), (false, Some(8), true));
+    assert_eq!(after(Some(500), answer(429)), (false, Some(500), true));
+    assert_eq!(after(Some(500), Error::Service("unreachable".into())), (false, Some(500), true));
+    assert_eq!(after(Some(500), answer(410)), (false, Some(500), false));
+    assert_eq!(after(None, answer(403)), (false, None, false));
+}
