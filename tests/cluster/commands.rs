@@ -156,7 +156,7 @@ fn cleanup_removes_ours_and_nothing_else() {
     let (_far, mut node) = (cluster.idle_node("far", Subnet::Far), cluster.idle_node("a", Subnet::Near));
     let foreign = node.foreign_pod("foreign");
     node.sh("nft add table ip theirs; ip route add 10.9.0.0/16 via 192.168.10.1
-             cd /run/lab/a; mkdir cni-conf-dir bpf-dir/theirs; touch cni-conf-dir/99-theirs.conf");
+             cd /run/lab/a; mkdir cni-conf-dir cni-bin-dir bpf-dir/theirs; touch cni-conf-dir/99-theirs.conf cni-bin-dir/loopback");
     let everything = |node: &Node| {
         node.sh("nft list ruleset; ip -brief address; ip route show table all; cd /run/lab/a; find bpf-dir; find . -type f,s | sort
                  for link in $(ip -o link | grep -o 'veth[0-9a-f]*'); do tc filter show dev $link ingress; done")

@@ -94,6 +94,10 @@ impl Feature for PodNetwork {
         // The configuration goes first, so that no new pod gets our network.
         cleanup.file(cleanup.folders.cni_conf_dir.join(install::CONFLIST));
         cleanup.file(cleanup.folders.cni_bin_dir.join(nodeweir_cni::NAME));
+        let loopback = cleanup.folders.cni_bin_dir.join(nodeweir_cni::loopback::NAME);
+        if install::is_our_loopback(&loopback) {
+            cleanup.report.kept.push(format!("file {}, which the runtime needs for any network", loopback.display()));
+        }
         cleanup.netlink_step(|netlink| Ok(nodeweir_link::pod_network::remove_all(netlink)?));
     }
 }
