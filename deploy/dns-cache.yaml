@@ -1,3 +1,5 @@
+# Made from deploy/helm/nodeweir by "make manifest".
+---
 # An optional DNS cache on each node, at the address that the agent's --node-local-dns names.
 # The agent puts that address on the node, and moves queries to and from the cache by itself.
 apiVersion: v1
@@ -12,7 +14,7 @@ data:
         bind 169.254.20.10
         errors
         cache 30
-        forward . {$KUBE_DNS_SERVICE_HOST} {
+        forward . /etc/resolv.conf {
             force_tcp
         }
         prometheus 169.254.20.10:9253
@@ -34,14 +36,17 @@ spec:
         app.kubernetes.io/name: nodeweir-dns-cache
     spec:
       hostNetwork: true
-      automountServiceAccountToken: false
+      priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
         - operator: Exists
+      automountServiceAccountToken: false
+      # Puts the cluster DNS in resolv.conf, whatever its Service is called.
+      dnsPolicy: ClusterFirstWithHostNet
       containers:
         - name: cache
-          image: registry.k8s.io/coredns/coredns:v1.12.1
+          image: "registry.k8s.io/coredns/coredns:v1.12.1"
           args: [-conf, /etc/coredns/Corefile]
           securityContext:
             allowPrivilegeEscalation: false
@@ -50,7 +55,7 @@ spec:
           resources:
             requests: {cpu: 25m, memory: 32Mi}
           livenessProbe:
-            httpGet: {host: 169.254.20.10, port: 9253, path: /metrics}
+            httpGet: {host: "169.254.20.10", port: 9253, path: /metrics}
           volumeMounts:
             - {name: configuration, mountPath: /etc/coredns}
       volumes:

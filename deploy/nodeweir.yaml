@@ -3,17 +3,17 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: nodeweir
+  name: "nodeweir"
   labels:
-    app.kubernetes.io/name: nodeweir
+    app.kubernetes.io/name: "nodeweir"
   namespace: kube-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: nodeweir
+  name: "nodeweir"
   labels:
-    app.kubernetes.io/name: nodeweir
+    app.kubernetes.io/name: "nodeweir"
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
@@ -36,39 +36,70 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: nodeweir
+  name: "nodeweir"
   labels:
-    app.kubernetes.io/name: nodeweir
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodeweir}
+    app.kubernetes.io/name: "nodeweir"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "nodeweir"}
 subjects:
-  - {kind: ServiceAccount, name: nodeweir, namespace: kube-system}
+  - {kind: ServiceAccount, name: "nodeweir", namespace: kube-system}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: nodeweir
+  name: "nodeweir"
   labels:
-    app.kubernetes.io/name: nodeweir
+    app.kubernetes.io/name: "nodeweir"
   namespace: kube-system
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: nodeweir
   updateStrategy:
-    # Each kernel object has one writer, and the rules serve while no agent runs.
+    type: RollingUpdate
     rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
   template:
     metadata:
       labels:
         app.kubernetes.io/name: nodeweir
+      annotations:
+        "kubectl.kubernetes.io/default-container": "agent"
     spec:
-      serviceAccountName: nodeweir
-      priorityClassName: system-node-critical
+      serviceAccountName: "nodeweir"
       hostNetwork: true
+      priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
         - operator: Exists
+      initContainers:
+        # These folders hold secrets, so the agent gets only the address from them.
+        - name: find-api-server
+          image: "localhost/nodeweir:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - find-api-server
+            - "/host/etc/kubernetes"
+            - "/host/var/lib/kubelet"
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            # The kubeconfig may belong to another user, and SELinux hides it from an ordinary container.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
+            seLinuxOptions: {type: spc_t}
+          resources:
+            requests:
+              cpu: 50m
+              memory: 48Mi
+          volumeMounts:
+            - {name: api-server, mountPath: /run/api-server}
+            - name: kubelet-config-0
+              mountPath: "/host/etc/kubernetes"
+              mountPropagation: HostToContainer
+              readOnly: true
+            - name: kubelet-config-1
+              mountPath: "/host/var/lib/kubelet"
+              mountPropagation: HostToContainer
+              readOnly: true
       containers:
         - name: agent
           image: "localhost/nodeweir:0.1.0"
@@ -109,9 +140,8 @@ spec:
               mountPath: "/opt/cni/bin"
             - name: xtables-lock
               mountPath: "/run/xtables.lock"
-            - name: plugins
-              mountPath: "/var/lib/kubelet/plugins"
-              mountPropagation: HostToContainer
+            - name: plugin
+              mountPath: "/var/lib/kubelet/plugins/dra.nodeweir.io"
             - name: plugins-registry
               mountPath: "/var/lib/kubelet/plugins_registry"
             - name: nri
@@ -119,23 +149,17 @@ spec:
             - name: netns
               mountPath: "/var/run/netns"
               mountPropagation: HostToContainer
-            - name: kubelet-config-0
-              mountPath: "/host/etc/kubernetes"
-              mountPropagation: HostToContainer
-              readOnly: true
-            - name: kubelet-config-1
-              mountPath: "/host/var/lib/kubelet"
-              mountPropagation: HostToContainer
-              readOnly: true
+            - {name: api-server, mountPath: /run/api-server, readOnly: true}
       volumes:
         - {name: state, hostPath: {path: "/var/lib/nodeweir", type: DirectoryOrCreate}}
         - {name: run, hostPath: {path: "/run/nodeweir", type: DirectoryOrCreate}}
         - {name: cni-conf, hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}}
         - {name: cni-bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
         - {name: xtables-lock, hostPath: {path: "/run/xtables.lock", type: FileOrCreate}}
-        - {name: plugins, hostPath: {path: "/var/lib/kubelet/plugins", type: DirectoryOrCreate}}
+        - {name: plugin, hostPath: {path: "/var/lib/kubelet/plugins/dra.nodeweir.io", type: DirectoryOrCreate}}
         - {name: plugins-registry, hostPath: {path: "/var/lib/kubelet/plugins_registry", type: DirectoryOrCreate}}
         - {name: nri, hostPath: {path: "/var/run/nri", type: DirectoryOrCreate}}
         - {name: netns, hostPath: {path: "/var/run/netns", type: DirectoryOrCreate}}
         - {name: kubelet-config-0, hostPath: {path: "/etc/kubernetes", type: DirectoryOrCreate}}
         - {name: kubelet-config-1, hostPath: {path: "/var/lib/kubelet", type: DirectoryOrCreate}}
+        - {name: api-server, emptyDir: {}}

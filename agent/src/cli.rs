@@ -5,7 +5,7 @@ use std::path::Path;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{cleanup, doctor, explain, status};
+use crate::commands::{cleanup, doctor, explain, find_api_server, status};
 use crate::features::Features;
 use crate::options::Flags;
 
@@ -39,6 +39,9 @@ pub enum Command {
     },
     /// Remove what nodeweir keeps on this node
     Cleanup(cleanup::Arguments),
+    /// Save the API server's address from the kubelet's kubeconfig, for the agent in the same pod
+    #[command(hide = true)]
+    FindApiServer(find_api_server::Arguments),
     /// Wait for a signal. The image has no other program that could keep the clean-up's pod alive.
     #[command(hide = true)]
     Pause,

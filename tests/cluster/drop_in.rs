@@ -1,7 +1,8 @@
-//! What operators and their tools see of kube-proxy.
+//! What operators and their tools see: kube-proxy's interface, and the chart's values.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::process::Command;
 
 use nodeweir_lab::*;
 
@@ -133,5 +134,115 @@ fn every_flag_of_kube_proxy_is_accepted() {
     for flag in flags {
         let said = output(lab.router.command(binary("nodeweir")).args(["agent", &format!("--{flag}"), "--help"]));
         assert!(!said.unwrap_or_else(|error| error).contains("unexpected argument"), "--{flag}");
+    }
+}
+
+/// The objects that the chart makes of `values`, or helm's complaint.
+pub fn chart(values: &Value) -> Result<Vec<Value>, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, values.to_string()).unwrap();
+    let mut helm = Command::new("helm");
+    helm.args("template nodeweir deploy/helm/nodeweir --namespace kube-system --values".split(' ')).arg(file.path());
+    Ok(serde_saphyr::from_multiple(&output(helm.current_dir(project()))?).unwrap())
+}
+
+#[test]
+fn each_value_of_the_chart_lands_in_the_api_server() {
+    let cluster = Cluster::start();
+    let install = |values: Value| chart(&values).unwrap().iter().map(|it| cluster.api.apply(it)).collect::<Vec<_>>();
+    let daemon_set =
+        |name: &str| cluster.api.get(&format!("/apis/apps/v1/namespaces/kube-system/daemonsets/{name}"))["spec"].take();
+    let stock = daemon_set("nodeweir");
+    assert_eq!(stock["selector"], json!({"matchLabels": {"app.kubernetes.io/name": "nodeweir"}}));
+
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let term = json!({"matchExpressions": [{"key": "edge", "operator": "DoesNotExist"}]});
+    let affinity =
+        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
+    let (variable, mount) = (json!({"name": "NO_PROXY", "value": "a, b: c"}), json!({"name": "x", "mountPath": "/x"}));
+    let volume = json!({"name": "x", "emptyDir": {}});
+    let values = json!({
+        "image": {"repository": "registry.test/nodeweir", "tag": "1", "digest": digest},
+        "imagePullSecrets": [{"name": "one"}, "two"], "affinity": affinity, "priorityClassName": "high",
+        "podAnnotations": {"scrape": true, "port": 10249, "note": "a: \"b\"\n"}, "podLabels": {"tier": 1},
+        "extraEnv": [variable], "extraVolumes": [volume], "extraVolumeMounts": [mount],
+        "updateStrategy": {"rollingUpdate": {"maxUnavailable": 3}}, "logLevel": "debug", "openFirewall": false,
+        "podNetwork": {"underlay": "vxlan", "mtu": 1400, "masqueradePorts": "keep", "binDir": "/home/cni"},
+        "dns": {"addresses": ["fd00::a", "169.254.0.9"], "cache": {"enabled": true, "image": "registry.test/dns"}},
+        "metrics": {"enabled": true},
+    });
+    // Over the stock manifest, where the server would refuse another selector.
+    let objects = install(values.clone());
+    install(merge(values.clone(), json!({"cleanup": true})));
+    let [agent, cache, cleanup] = ["nodeweir", "nodeweir-dns-cache", "nodeweir-cleanup"].map(daemon_set);
+    let [pod, cache, cleanup] = [&agent, &cache, &cleanup].map(|spec| &spec["template"]["spec"]);
+    for pod in [pod, cache, cleanup] {
+        assert_eq!(pod["imagePullSecrets"], json!([{"name": "one"}, {"name": "two"}]));
+        assert_eq!([&pod["affinity"], &pod["priorityClassName"]], [&affinity, &json!("high")]);
+    }
+    for container in [pod, cleanup].iter().flat_map(|pod| [&pod["initContainers"][0], &pod["containers"][0]]) {
+        assert_eq!(container["image"], format!("registry.test/nodeweir:1@{digest}"));
+    }
+    let has = |list: &Value, item: &Value| assert!(list.as_array().unwrap().contains(item), "no {item} in {list}");
+    let container = &pod["containers"][0];
+    has(&container["env"], &variable);
+    has(&container["volumeMounts"], &mount);
+    has(&pod["volumes"], &volume);
+    let flags = "--underlay=vxlan --pod-mtu=1400 --masquerade-ports=keep --open-firewall=false --v=4 \
+        --metrics-bind-address=0.0.0.0:10249";
+    for flag in flags.split(' ') {
+        has(&container["args"], &json!(flag));
+        assert!(!stock.to_string().contains(&flag[..=flag.find('=').unwrap()]), "{flag} is passed by default");
+    }
+    assert_eq!(container["ports"][0]["name"], "metrics");
+    assert_eq!(agent["updateStrategy"]["rollingUpdate"], json!({"maxSurge": 0, "maxUnavailable": 3}));
+    let metadata = &agent["template"]["metadata"];
+    assert_eq!(metadata["labels"]["tier"], "1");
+    assert_eq!(["scrape", "port", "note"].map(|key| &metadata["annotations"][key]), ["true", "10249", "a: \"b\"\n"]);
+    assert_eq!(cache["containers"][0]["image"], "registry.test/dns");
+    let corefile = objects.iter().find_map(|it| it["data"]["Corefile"].as_str()).unwrap();
+    assert!(corefile.contains("bind fd00::a 169.254.0.9\n") && corefile.contains("[fd00::a]:9253"), "{corefile}");
+    let lock = json!({"name": "xtables-lock", "hostPath": {"path": "/run/xtables.lock", "type": "FileOrCreate"}});
+    let plugins = json!({"name": "cni-bin", "hostPath": {"path": "/home/cni", "type": "DirectoryOrCreate"}});
+    has(&cleanup["volumes"], &lock);
+    has(&cleanup["volumes"], &plugins);
+
+    let others = json!({"services": {"enabled": false}, "updateStrategy": {"type": "OnDelete"}, "logLevel": 2});
+    for (names, name) in [(json!({"nameOverride": "net"}), "nodeweir-net"), (json!({"fullnameOverride": "no"}), "no")] {
+        let objects = install(merge(others.clone(), names));
+        assert!(objects.iter().all(|it| it["metadata"]["name"] == name));
+        let binding = objects.iter().find(|it| it["kind"] == "ClusterRoleBinding").unwrap();
+        let spec = daemon_set(name);
+        let pod = &spec["template"]["spec"];
+        assert_eq!(
+            [&binding["roleRef"]["name"], &binding["subjects"][0]["name"], &pod["serviceAccountName"]],
+            [name; 3]
+        );
+        assert_eq!([&spec["selector"], &spec["updateStrategy"]["type"]], [&stock["selector"], &json!("OnDelete")]);
+        has(&pod["containers"][0]["args"], &json!("--v=2"));
+        has(&pod["volumes"], &lock);
+    }
+}
+
+#[test]
+fn the_chart_does_without_its_newer_values_and_names_a_bad_one() {
+    // `helm upgrade --reuse-values` knows only those of the first release, and null removes a default.
+    let newer = "imagePullSecrets affinity podAnnotations podLabels extraEnv extraVolumes extraVolumeMounts cleanup \
+        priorityClassName updateStrategy nameOverride fullnameOverride logLevel metrics openFirewall";
+    let nested = json!({
+        "image": {"digest": null}, "dns": {"cache": null},
+        "podNetwork": {"underlay": null, "mtu": null, "masqueradePorts": null},
+    });
+    let released = merge(newer.split(' ').map(|key| (key, Value::Null)).collect(), nested);
+    assert_eq!(chart(&released).unwrap(), chart(&json!({})).unwrap());
+
+    for (values, named) in [
+        (json!({"podNetwork": {"mtu": 100}}), "mtu"),
+        (json!({"image": {"digest": "latest"}}), "digest"),
+        (json!({"updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}), "maxSurge"),
+        (json!({"podLabels": {"app.kubernetes.io/name": "other"}}), "podLabels"),
+        (json!({"dns": {"enabled": false, "cache": {"enabled": true}}}), "dns.enabled"),
+    ] {
+        assert!(chart(&values).unwrap_err().contains(named), "{values}");
     }
 }

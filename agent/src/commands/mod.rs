@@ -5,4 +5,5 @@ pub mod cleanup;
 pub mod client;
 pub mod doctor;
 pub mod explain;
+pub mod find_api_server;
 pub mod status;

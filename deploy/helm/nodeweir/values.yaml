@@ -3,7 +3,16 @@ image:
   repository: localhost/nodeweir
   # Empty for the chart's version.
   tag: ""
+  # Such as sha256:0123…; the runtime then ignores the tag.
+  digest: ""
   pullPolicy: IfNotPresent
+# Such as [{name: my-registry}].
+imagePullSecrets: []
+
+# The objects are named after the release. nameOverride adds a suffix, and fullnameOverride replaces the name.
+# The pods keep the label app.kubernetes.io/name=nodeweir, since a DaemonSet's selector cannot change.
+nameOverride: ""
+fullnameOverride: ""
 
 services:
   enabled: true
@@ -11,31 +20,54 @@ podNetwork:
   enabled: true
   confDir: /etc/cni/net.d
   binDir: /opt/cni/bin
+  # The path between nodes: auto, direct or vxlan.
+  underlay: auto
+  # The MTU of new pods, or 0 to derive it from the uplink's.
+  mtu: 0
+  # The source ports of masqueraded connections: random, or keep, which STUN needs.
+  masqueradePorts: random
 networkPolicy:
   enabled: true
 dns:
   enabled: true
   addresses: [169.254.20.10]
+  # Runs CoreDNS on each node as the cache, on those addresses.
+  cache:
+    enabled: false
+    # Empty for upstream's CoreDNS.
+    image: ""
 dra:
   enabled: true
   kubeletDir: /var/lib/kubelet
 
 # Keeps other programs from flushing the tables that protect pods, on Linux 6.9 and later.
 lockTables: true
+# Lets the traffic of Services and pods through a node's iptables firewall.
+openFirewall: true
 
 apiServer:
   # Empty to take it from the kubelet's kubeconfig.
   url: ""
-  # Where that is. With no url, these are mounted read-only.
+  # Where that is; see docs/install.md. With no url, an init container mounts these read-only.
   kubeletConfigDirs: [/etc/kubernetes, /var/lib/kubelet]
 
-# A PodMonitor, alert rules and a Grafana dashboard, for the Prometheus operator.
-# The metrics port then listens on all the node's addresses.
+# Makes the metrics port listen on all the node's addresses, and names it "metrics" in the pod.
+metrics:
+  enabled: false
+# The same, with a PodMonitor, alert rules and a Grafana dashboard for the Prometheus operator.
 monitoring:
   enabled: false
 
+# info, debug or trace, or a number as for -v.
+logLevel: info
 # More flags; see docs/reference.md.
 extraArgs: []
+# These three are lists as in a pod's spec.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+podAnnotations: {}
+podLabels: {}
 resources:
   requests:
     cpu: 50m
@@ -44,3 +76,12 @@ nodeSelector:
   kubernetes.io/os: linux
 tolerations:
   - operator: Exists
+affinity: {}
+priorityClassName: system-node-critical
+updateStrategy:
+  type: RollingUpdate
+  # maxSurge must be 0: each kernel object has one writer, and the rules serve while no agent runs.
+  rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+
+# Replaces everything with a DaemonSet that removes what nodeweir keeps on each node; see docs/install.md.
+cleanup: false

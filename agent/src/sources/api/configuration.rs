@@ -1,21 +1,32 @@
 //! Finds the API server without the `kubernetes` ClusterIP, which does not work until we program it.
 
-use std::path::Path;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use kube::Config;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use tracing::{debug, warn};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use tracing::warn;
 
 use crate::options::Options;
 
-/// Where kubeadm and the managed services keep the kubelet's kubeconfig. The manifest mounts them under `/host`.
-const KUBELET_CONFIGS: [&str; 4] = [
-    "etc/kubernetes/kubelet.conf",
+/// Where each distribution keeps the kubelet's kubeconfig.
+const KUBELET_CONFIGS: [&str; 11] = [
+    "etc/kubernetes/kubelet.conf", // kubeadm
     "etc/kubernetes/kubelet-kubeconfig",
     "etc/kubernetes/kubeconfig",
-    "var/lib/kubelet/kubeconfig",
+    "var/lib/kubelet/kubeconfig",                           // EKS, AKS and GKE
+    "etc/kubernetes/kubelet/kubeconfig",                    // Bottlerocket
+    "etc/kubernetes/kubeconfig-kubelet",                    // Talos
+    "var/lib/rancher/k3s/agent/kubelet.kubeconfig",         // k3s
+    "var/lib/rancher/rke2/agent/kubelet.kubeconfig",        // RKE2
+    "run/k0s/nllb/kubeconfig.yaml",                         // k0s with node-local load balancing
+    "var/lib/k0s/kubelet.conf",                             // k0s
+    "var/snap/microk8s/current/credentials/kubelet.config", // MicroK8s
 ];
+
+/// The chart's init container leaves the kubelet's address here, so that the agent need not see the node's secrets.
+pub const SAVED_ADDRESS: &str = "/run/api-server/address";
 
 pub async fn find(options: &Options) -> Result<Config> {
     let master = options.flags.master.as_deref().filter(|url| !url.is_empty());
@@ -32,7 +43,7 @@ pub async fn find(options: &Options) -> Result<Config> {
     Ok(config)
 }
 
-async fn from_file(path: &Path) -> Result<Config, kube::config::KubeconfigError> {
+async fn from_file(path: &Path) -> Result<Config, KubeconfigError> {
     Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await
 }
 
@@ -41,11 +52,12 @@ fn in_cluster(options: &Options) -> Result<Config> {
         Config::incluster().map_err(|error| anyhow!("not running in a pod ({error}); pass --kubeconfig"))?;
     // The kubelet sets both to the ClusterIP, so a difference is the user's choice of address.
     if std::env::var_os("KUBERNETES_SERVICE_HOST") == std::env::var_os("KUBERNETES_PORT_443_TCP_ADDR") {
-        match kubelet_server() {
+        match saved_server().or_else(|| kubelet_server(&[])) {
             Some(url) => config.cluster_url = url,
             None if options.flags.services => {
                 warn!(
-                    "found no kubelet kubeconfig, and the ClusterIP works only if a proxy has programmed it; pass --master"
+                    "found no kubelet kubeconfig, and the ClusterIP works only if a proxy has programmed it; \
+                     pass --master, or set the chart's apiServer.url or apiServer.kubeletConfigDirs"
                 );
             }
             None => {}
@@ -54,17 +66,33 @@ fn in_cluster(options: &Options) -> Result<Config> {
     Ok(config)
 }
 
-/// Only the address is taken. The credentials stay the pod's.
-fn kubelet_server() -> Option<hyper::Uri> {
-    let mut paths = ["/host", "/"].into_iter().flat_map(|root| KUBELET_CONFIGS.map(|path| Path::new(root).join(path)));
-    paths.find_map(|path| {
-        let file =
-            Kubeconfig::read_from(&path).inspect_err(|error| debug!(%error, "no kubelet kubeconfig here")).ok()?;
-        let context = file.contexts.iter().find(|context| Some(&context.name) == file.current_context.as_ref());
-        let name = context.and_then(|context| context.context.as_ref()).map(|context| &context.cluster);
-        let cluster = file.clusters.iter().find(|cluster| name.is_none_or(|name| *name == cluster.name))?;
-        url_of(cluster.cluster.as_ref()?.server.as_ref()?)
+fn saved_server() -> Option<hyper::Uri> {
+    url_of(&std::fs::read_to_string(SAVED_ADDRESS).ok()?)
+}
+
+/// Looks in `folders` for any of the usual names, and then in the usual places, which a pod may have under `/host`.
+pub fn kubelet_server(folders: &[PathBuf]) -> Option<hyper::Uri> {
+    let names = KUBELET_CONFIGS.iter().filter_map(|path| Path::new(path).file_name());
+    let chosen = folders.iter().flat_map(|folder| names.clone().map(|name| folder.join(name)));
+    let usual = ["/host", "/"].into_iter().flat_map(|root| KUBELET_CONFIGS.map(|path| Path::new(root).join(path)));
+    let mut seen = HashSet::new();
+    chosen.chain(usual).filter(|path| path.is_file() && seen.insert(path.clone())).find_map(|path| {
+        let outcome = server_in(&path);
+        outcome.inspect_err(|error| warn!(path = %path.display(), %error, "cannot use this kubelet kubeconfig")).ok()
     })
+}
+
+/// Only the address is taken. The credentials stay the pod's.
+fn server_in(path: &Path) -> Result<hyper::Uri> {
+    let file = Kubeconfig::read_from(path).map_err(|error| match error {
+        KubeconfigError::ReadConfig(cause, _) => cause.into(),
+        // The parser's message quotes the file, which may hold a key.
+        _ => anyhow!("it is not a valid kubeconfig"),
+    })?;
+    let context = file.contexts.iter().find(|context| Some(&context.name) == file.current_context.as_ref());
+    let name = context.and_then(|context| context.context.as_ref()).map(|context| &context.cluster);
+    let cluster = file.clusters.iter().find(|cluster| name.is_none_or(|name| *name == cluster.name));
+    cluster.and_then(|it| url_of(it.cluster.as_ref()?.server.as_ref()?)).context("it has no server's URL")
 }
 
 fn url_of(text: &str) -> Option<hyper::Uri> {

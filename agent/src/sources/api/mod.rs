@@ -2,7 +2,7 @@
 
 mod access;
 mod client;
-mod configuration;
+pub mod configuration;
 mod convert;
 mod cursor;
 mod events;

@@ -3,5 +3,3 @@ podNetwork: {enabled: false}
 networkPolicy: {enabled: false}
 dns: {enabled: false}
 dra: {enabled: false}
-apiServer:
-  kubeletConfigDirs: [/etc/kubernetes]

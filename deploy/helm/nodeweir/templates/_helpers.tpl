@@ -1,12 +1,57 @@
+{{/* An upgrade with --reuse-values has no defaults for newer values, so the templates must do without those. */}}
+
+{{- define "nodeweir.fullname" -}}
+{{- $suffix := .Values.nameOverride | default "" }}
+{{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name $suffix) (contains $suffix .Release.Name) }}
+{{- .Values.fullnameOverride | default $name }}
+{{- end }}
+
 {{- define "nodeweir.metadata" -}}
-name: {{ .Release.Name }}
+name: {{ include "nodeweir.fullname" . | quote }}
 labels:
-  app.kubernetes.io/name: nodeweir
+  app.kubernetes.io/name: {{ .Values.nameOverride | default "nodeweir" | quote }}
 {{- end }}
 
 {{- define "nodeweir.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $digest := empty .Values.image.digest | ternary "" (print "@" .Values.image.digest) -}}
+image: {{ printf "%s:%s%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) $digest | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* What the pods of all three DaemonSets share, so that they run on the same nodes. */}}
+{{- define "nodeweir.placement" -}}
+hostNetwork: true
+{{- with .Values }}
+{{- with hasKey . "priorityClassName" | ternary .priorityClassName "system-node-critical" }}
+priorityClassName: {{ quote . }}
+{{- end }}
+nodeSelector: {{- toYaml .nodeSelector | nindent 2 }}
+tolerations: {{- toYaml .tolerations | nindent 2 }}
+{{- with .affinity }}
+affinity: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .imagePullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - {{ kindIs "string" . | ternary (dict "name" .) . | toJson }}
+  {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* --set makes numbers and booleans of what must be text. */}}
+{{- define "nodeweir.strings" -}}
+{{- range $key, $value := . }}
+{{ quote $key }}: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "nodeweir.env" -}}
+env:
+  - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+  {{- range .Values.extraEnv }}
+  - {{ toJson . }}
+  {{- end }}
 {{- end }}
 
 {{/* The node's paths that the features need, as one list for mounts and for volumes. */}}
@@ -14,29 +59,54 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- with .Values -}}
 paths:
   # Mounts of the agent keep claimed NICs alive, and must outlive it.
-  - {name: state, path: /var/lib/nodeweir, propagation: {{ ternary "Bidirectional" "" .dra.enabled | quote }}}
-{{- if or .dns.enabled .dra.enabled }}
+  - {name: state, path: /var/lib/nodeweir, propagation: {{ or .cleanup .dra.enabled | ternary "Bidirectional" "" | quote }}}
+{{- if or .cleanup .dns.enabled .dra.enabled }}
   # So must its bpffs.
   - {name: run, path: /run/nodeweir, propagation: Bidirectional}
 {{- end }}
-{{- if .podNetwork.enabled }}
+{{- if or .cleanup .podNetwork.enabled }}
   - {name: cni-conf, path: {{ quote .podNetwork.confDir }}, at: /etc/cni/net.d}
   - {name: cni-bin, path: {{ quote .podNetwork.binDir }}, at: /opt/cni/bin}
 {{- end }}
-{{- if .services.enabled }}
+{{- if or .cleanup .services.enabled .podNetwork.enabled }}
   - {name: xtables-lock, path: /run/xtables.lock, type: FileOrCreate}
 {{- end }}
-{{- if .dra.enabled }}
-  - {name: plugins, path: {{ printf "%s/plugins" .dra.kubeletDir | quote }}, propagation: HostToContainer}
+{{- if and .dra.enabled (not .cleanup) }}
+  # Only our own folder, since storage drivers mount pods' volumes beside it.
+  - {name: plugin, path: {{ printf "%s/plugins/dra.nodeweir.io" .dra.kubeletDir | quote }}}
   - {name: plugins-registry, path: {{ printf "%s/plugins_registry" .dra.kubeletDir | quote }}}
   - {name: nri, path: /var/run/nri}
   - {name: netns, path: /var/run/netns, propagation: HostToContainer}
 {{- end }}
-{{- if not .apiServer.url }}
-{{- range $index, $path := .apiServer.kubeletConfigDirs }}
+{{- end }}
+{{- end }}
+
+{{/* Folders, since the runtime would make a folder in the place of a file that the node lacks. */}}
+{{- define "nodeweir.kubeletPaths" -}}
+paths:
+{{- if not .Values.apiServer.url }}
+{{- range $index, $path := .Values.apiServer.kubeletConfigDirs }}
   # Without propagation, it would hold on to the volumes of pods that are gone.
   - {name: kubelet-config-{{ $index }}, path: {{ quote $path }}, at: {{ printf "/host%s" $path | quote }}, readOnly: true, propagation: HostToContainer}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{- define "nodeweir.mounts" -}}
+{{- range . }}
+- name: {{ .name }}
+  mountPath: {{ .at | default .path | quote }}
+  {{- if .propagation }}
+  mountPropagation: {{ .propagation }}
+  {{- end }}
+  {{- if .readOnly }}
+  readOnly: true
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "nodeweir.volumes" -}}
+{{- range . }}
+- {name: {{ .name }}, hostPath: {path: {{ quote .path }}, type: {{ .type | default "DirectoryOrCreate" }}}}
 {{- end }}
 {{- end }}

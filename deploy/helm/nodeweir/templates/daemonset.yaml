@@ -1,7 +1,14 @@
+{{- if not .Values.cleanup }}
 {{- $paths := (include "nodeweir.paths" . | fromYaml).paths }}
+{{- $kubeletPaths := (include "nodeweir.kubeletPaths" . | fromYaml).paths | default list }}
 {{- $privileged := or .Values.podNetwork.enabled .Values.dns.enabled .Values.dra.enabled }}
+{{- $needsSysctls := and .Values.services.enabled (not $privileged) }}
 {{- $health := ternary 10256 10276 .Values.services.enabled }}
 {{- $metrics := ternary 10249 10269 .Values.services.enabled }}
+{{- $exposesMetrics := or (.Values.metrics).enabled .Values.monitoring.enabled }}
+{{- if hasKey (.Values.podLabels | default dict) "app.kubernetes.io/name" }}
+{{- fail "podLabels cannot set app.kubernetes.io/name, which the DaemonSet selects its pods by" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -12,25 +19,57 @@ spec:
     matchLabels:
       app.kubernetes.io/name: nodeweir
   updateStrategy:
-    # Each kernel object has one writer, and the rules serve while no agent runs.
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+    {{- if eq ((.Values.updateStrategy).type | default "") "OnDelete" }}
+    type: OnDelete
+    {{- else }}
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ ((.Values.updateStrategy).rollingUpdate).maxUnavailable | default "10%" }}}
+    {{- end }}
   template:
     metadata:
       labels:
         app.kubernetes.io/name: nodeweir
+        {{- with .Values.podLabels }}
+        {{- include "nodeweir.strings" . | trim | nindent 8 }}
+        {{- end }}
+      {{- $annotations := merge (dict "kubectl.kubernetes.io/default-container" "agent") (.Values.podAnnotations | default dict) }}
+      annotations: {{- include "nodeweir.strings" $annotations | trim | nindent 8 }}
     spec:
-      serviceAccountName: {{ .Release.Name }}
-      priorityClassName: system-node-critical
-      hostNetwork: true
-      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
-      {{- if and .Values.services.enabled (not $privileged) }}
+      serviceAccountName: {{ include "nodeweir.fullname" . | quote }}
+      {{- include "nodeweir.placement" . | nindent 6 }}
+      {{- if or $kubeletPaths $needsSysctls }}
       initContainers:
+      {{- end }}
+        {{- with $kubeletPaths }}
+        # These folders hold secrets, so the agent gets only the address from them.
+        - name: find-api-server
+          {{- include "nodeweir.image" $ | nindent 10 }}
+          args:
+            - find-api-server
+            {{- range . }}
+            - {{ quote .at }}
+            {{- end }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            # The kubeconfig may belong to another user, and SELinux hides it from an ordinary container.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
+            seLinuxOptions: {type: spc_t}
+          resources: {{- toYaml $.Values.resources | nindent 12 }}
+          volumeMounts:
+            - {name: api-server, mountPath: /run/api-server}
+            {{- include "nodeweir.mounts" . | trim | nindent 12 }}
+        {{- end }}
+        {{- if $needsSysctls }}
         - name: sysctls
           {{- include "nodeweir.image" . | nindent 10 }}
           args: {{ concat (list "agent" "--init-only") .Values.extraArgs | toJson }}
+          {{- include "nodeweir.env" . | nindent 10 }}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
-      {{- end }}
+          {{- with .Values.extraVolumeMounts }}
+          volumeMounts: {{- toYaml . | nindent 12 }}
+          {{- end }}
+        {{- end }}
       containers:
         - name: agent
           {{- include "nodeweir.image" . | nindent 10 }}
@@ -43,6 +82,15 @@ spec:
             {{- end }}
             {{- if .podNetwork.enabled }}
             - --pod-network
+            {{- if ne (.podNetwork.underlay | default "auto") "auto" }}
+            - --underlay={{ .podNetwork.underlay }}
+            {{- end }}
+            {{- with .podNetwork.mtu }}
+            - --pod-mtu={{ int . }}
+            {{- end }}
+            {{- if eq (toString .podNetwork.masqueradePorts) "keep" }}
+            - --masquerade-ports=keep
+            {{- end }}
             {{- end }}
             {{- if .networkPolicy.enabled }}
             - --network-policy
@@ -57,19 +105,24 @@ spec:
             {{- if eq (toString .lockTables) "false" }}
             - --lock-tables=false
             {{- end }}
+            {{- if eq (toString .openFirewall) "false" }}
+            - --open-firewall=false
+            {{- end }}
+            {{- with get (dict "debug" 4 "trace" 6) (toString .logLevel) | default .logLevel | int }}
+            - --v={{ . }}
+            {{- end }}
             {{- if .apiServer.url }}
             - {{ printf "--master=%s" .apiServer.url | quote }}
             {{- end }}
-            {{- if .monitoring.enabled }}
+            {{- if $exposesMetrics }}
             - --metrics-bind-address=0.0.0.0:{{ $metrics }}
             {{- end }}
             {{- range .extraArgs }}
             - {{ quote . }}
             {{- end }}
             {{- end }}
-          env:
-            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-          {{- if .Values.monitoring.enabled }}
+          {{- include "nodeweir.env" . | nindent 10 }}
+          {{- if $exposesMetrics }}
           ports:
             - {name: metrics, containerPort: {{ $metrics }}}
           {{- end }}
@@ -79,7 +132,7 @@ spec:
             privileged: true
             {{- else }}
             allowPrivilegeEscalation: false
-            # NET_RAW is for removing kube-proxy's rules from legacy iptables.
+            # NET_RAW is for legacy iptables.
             capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW]}
             {{- end }}
           resources: {{- toYaml .Values.resources | nindent 12 }}
@@ -90,17 +143,23 @@ spec:
             httpGet: {path: /readyz, port: {{ $health }}}
             periodSeconds: 2
           volumeMounts:
-            {{- range $paths }}
-            - name: {{ .name }}
-              mountPath: {{ .at | default .path | quote }}
-              {{- if .propagation }}
-              mountPropagation: {{ .propagation }}
-              {{- end }}
-              {{- if .readOnly }}
-              readOnly: true
-              {{- end }}
+            {{- include "nodeweir.mounts" $paths | trim | nindent 12 }}
+            {{- if $kubeletPaths }}
+            - {name: api-server, mountPath: /run/api-server, readOnly: true}
+            {{- /* A flag such as --kubeconfig may name a file in the kubelet's folders. */}}
+            {{- if contains "/host/" (toJson .Values.extraArgs) }}
+            {{- include "nodeweir.mounts" $kubeletPaths | trim | nindent 12 }}
+            {{- end }}
+            {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
             {{- end }}
       volumes:
-        {{- range $paths }}
-        - {name: {{ .name }}, hostPath: {path: {{ quote .path }}, type: {{ .type | default "DirectoryOrCreate" }}}}
+        {{- include "nodeweir.volumes" (concat $paths $kubeletPaths) | trim | nindent 8 }}
+        {{- if $kubeletPaths }}
+        - {name: api-server, emptyDir: {}}
         {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
+{{- end }}

@@ -1,4 +1,4 @@
-{{- if .Values.monitoring.enabled }}
+{{- if and .Values.monitoring.enabled (not .Values.cleanup) }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
