@@ -2,7 +2,7 @@
 
 use nodeweir_lab::*;
 
-const NODES: [&str; 2] = ["kind-control-plane", "kind-worker"];
+use crate::NODES;
 
 struct Rig(Kind);
 

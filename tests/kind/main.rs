@@ -1,10 +1,13 @@
 //! Real kubelets and containerd, with the image and the manifest as they ship.
 
 mod dra;
+mod removal;
 
 use std::process::Command;
 
 use nodeweir_lab::*;
+
+const NODES: [&str; 2] = ["kind-control-plane", "kind-worker"];
 
 fn bracketed(address: &str) -> String {
     if address.contains(':') { format!("[{address}]") } else { address.into() }
@@ -39,7 +42,7 @@ fn a_dual_stack_cluster_from_install_to_clean_up() {
         "spec": {"selector": {"app": "web"}, "ipFamilyPolicy": "RequireDualStack", "ports": [{"port": 80, "targetPort": 8080}]},
     }));
     let (web, client) = (kind.addresses("web"), kind.addresses("client"));
-    let [entry, worker] = ["kind-control-plane", "kind-worker"].map(|node| node_addresses(&kind, node));
+    let [entry, worker] = NODES.map(|node| node_addresses(&kind, node));
     for family in 0..2 {
         let service = kind.sh(&format!("kubectl get service web -o 'jsonpath={{.spec.clusterIPs[{family}]}}'"));
         kind.fetches("client", &format!("{}:8080", bracketed(&web[family])), &format!("web {}", client[family]));
@@ -59,11 +62,7 @@ fn a_dual_stack_cluster_from_install_to_clean_up() {
     kind.sh("kubectl delete pod web");
     kind.prints("docker exec kind-worker ip link | grep -c nwb || true", "0");
 
-    kind.sh("helm uninstall nodeweir --namespace kube-system; kubectl apply -f deploy/cleanup.yaml
-             kubectl -n kube-system rollout status daemonset/nodeweir-cleanup --timeout 2m");
-    let traces = "nft list tables; ip route show proto 119; ip address show lo; cat /proc/mounts; ls /etc/cni/net.d /opt/cni/bin";
-    let left = kind.sh(&format!("docker exec kind-worker sh -c '{traces}' | grep -e 'table.*nodeweir' -e via -e 169.254 -e '^nodeweir' -e conflist || true"));
-    assert_eq!(left, "");
+    removal::leaves_a_cluster_that_works_on_kube_proxy_and_another_cni(&kind);
 }
 
 fn the_dns_cache_comes_and_goes(kind: &Kind, client: &str) {
@@ -120,13 +119,10 @@ fn policies_hold_and_the_commands_work(kind: &Kind) {
 fn the_image_stands_in_for_kube_proxys_and_the_smaller_profiles_install() {
     let kind = Kind::create(json!({"networking": {"kubeProxyMode": "iptables"}, "nodes": [{"role": "control-plane"}]}));
     // The pod network is the reference plugins', so nothing but the swapped image is ours.
-    let network = json!({"cniVersion": "1.0.0", "name": "reference", "plugins": [{
-        "type": "ptp", "ipam": {"type": "host-local", "subnet": "10.244.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]},
-    }]});
+    let ipam = json!({"type": "host-local", "subnet": "10.244.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]});
+    kind.install_ptp("kind-control-plane", ipam);
     kind.sh(&format!(
-        "tar -C /usr/lib/cni -c ptp host-local | docker exec -i kind-control-plane tar -C /opt/cni/bin -x
-         echo '{network}' | docker exec -i kind-control-plane tee /etc/cni/net.d/10-reference.conflist
-         kubectl -n kube-system set image daemonset/kube-proxy kube-proxy=localhost/nodeweir:{}
+        "kubectl -n kube-system set image daemonset/kube-proxy kube-proxy=localhost/nodeweir:{}
          kubectl -n kube-system rollout status daemonset/kube-proxy --timeout 2m",
         env!("CARGO_PKG_VERSION")
     ));
@@ -158,4 +154,12 @@ fn the_image_stands_in_for_kube_proxys_and_the_smaller_profiles_install() {
     assert_eq!(install("service-proxy"), [false, true, false]);
     kind.sh("kubectl expose pod web --name second --port 80 --target-port 8080");
     kind.fetches("client", "second.default.svc.cluster.local", &format!("web {}", kind.addresses("client")[0]));
+
+    let [.., with_helm, _] = removal::steps();
+    let (clean, uninstall) = with_helm.split_once('\n').unwrap();
+    assert_ne!(removal::traces(&kind, "kind-control-plane"), "");
+    kind.sh(&format!(
+        "{clean}; kubectl -n kube-system rollout status daemonset/nodeweir-cleanup --timeout 3m; {uninstall}"
+    ));
+    assert_eq!(removal::traces(&kind, "kind-control-plane"), "");
 }

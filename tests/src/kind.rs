@@ -77,6 +77,15 @@ impl Kind {
         self.sh(&format!("kubectl apply -f - <<'END'\n{object}\nEND"));
     }
 
+    /// Gives the node a pod network of the reference plugins.
+    pub fn install_ptp(&self, node: &str, ipam: Value) {
+        let network = json!({"cniVersion": "1.0.0", "name": "reference", "plugins": [{"type": "ptp", "ipam": ipam}]});
+        self.sh(&format!(
+            "tar -C /usr/lib/cni -c ptp host-local | docker exec -i {node} tar -C /opt/cni/bin -x
+             echo '{network}' | docker exec -i {node} tee /etc/cni/net.d/10-reference.conflist"
+        ));
+    }
+
     pub fn wait_for_network(&self) {
         self.sh("kubectl wait nodes --all --for condition=Ready --timeout 3m
                  kubectl -n kube-system rollout status deployment/coredns --timeout 3m");

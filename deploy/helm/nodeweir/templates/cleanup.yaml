@@ -10,6 +10,8 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: nodeweir-cleanup
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 100%}
   template:
     metadata:
       labels:
