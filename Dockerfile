@@ -1,6 +1,9 @@
 # Builds the image with nothing but Docker, for the engine's own architecture. `make image` needs no Docker.
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
+# bpf-linker builds against rustc's own LLVM only on x86-64, so arm64 takes its authors' binary.
+ARG LINKER=https://github.com/aya-rs/bpf-linker/releases/download/v0.10.3/bpf-linker-aarch64-unknown-linux-musl.tar.gz
+RUN [ "$(uname -m)" != aarch64 ] || curl -fsSL "$LINKER" | tar -C /usr/local/bin -xz
 # The tools come first, so that a change of the source does not install them again.
 COPY scripts/setup scripts/
 RUN scripts/setup build

@@ -170,7 +170,7 @@ fn the_pod_finds_the_api_server_on_each_distribution() {
     assert!(log.contains("/data/agent/kubelet.kubeconfig") && !log.contains("kubelets-secret"), "{log}");
     pod.agent_uses("https://10.96.0.1").logs("apiServer.kubeletConfigDirs");
 
-    // The first release's pod has no init container, and its agent mounts the folders. So does one whose flags need them.
+    // An agent whose flags name the folders mounts them, as in the first release, and then needs no init container.
     let pod = AgentPod::new(&node, "released", json!({"extraArgs": ["--log-file=/host/var/lib/kubelet/log"]}));
     pod.write("/var/lib/kubelet/kubeconfig", EXEC);
     pod.agent_uses(Api::URL);
