@@ -184,7 +184,7 @@ fn devices_are_offered(cluster: &Cluster, node: &Node) {
         let devices = || slices().unwrap().pointer("/items/0/spec/devices").and_then(Value::as_array).map(Vec::len);
         eventually_eq(devices, Some(2));
     } else {
-        eventually_eq(|| node.status()["sources"]["resourceslices"]["state"].take(), "Absent");
+        eventually_eq(|| node.status()["features"]["dra"]["state"].take(), "Waiting");
     }
 }
 
