@@ -11,6 +11,7 @@ PLATFORMS ?=
 # For test-upgrade: the commit to upgrade from.
 RELEASED ?= 177b715
 
+MANIFESTS = nodeweir dns-cache cleanup
 DEBUG = $(CARGO_TARGET_DIR)/debug
 RELEASED_TREE = $(NODEWEIR_CACHE)/released/$(RELEASED)
 STATIC_PLUGIN = -p nodeweir-cni --bin nodeweir-cni -- -C target-feature=+crt-static
@@ -42,7 +43,7 @@ demo: image
 
 manifest:
 	@scripts/setup lint
-	scripts/manifest >deploy/nodeweir.yaml
+	for name in $(MANIFESTS); do scripts/manifest $$name >deploy/$$name.yaml || exit; done
 
 lint:
 	@scripts/setup build lint
@@ -52,10 +53,12 @@ lint:
 	RUSTC_BOOTSTRAP=1 cargo clippy --locked -p nodeweir-ebpf --target bpfel-unknown-none -Z build-std=core -- -D warnings
 	shellcheck .ci/run $$(find scripts -type f)
 	helm lint --quiet deploy/helm/nodeweir
-	scripts/manifest | diff -u deploy/nodeweir.yaml - || { echo "Run make manifest" && false; }
+	for name in $(MANIFESTS); do \
+	  scripts/manifest $$name | diff -u deploy/$$name.yaml - || { echo "Run make manifest" && exit 1; }; \
+	done
 
 lab:
-	@scripts/setup lab
+	@scripts/setup lint lab
 
 # Packaged as a release is, but from the tests' own build, which saves ten minutes and checks for overflows.
 debug-dist: lint

@@ -11,7 +11,7 @@ fn three_nodes(cluster: &Cluster, flags: &[&str]) -> [Node; 3] {
     nodes
 }
 
-fn pods<const N: usize>(nodes: &[Node; N]) -> [Pod; N] {
+pub fn pods<const N: usize>(nodes: &[Node; N]) -> [Pod; N] {
     nodes.each_ref().map(|node| node.pod(&format!("on-{}", node.name)))
 }
 
@@ -19,13 +19,13 @@ fn mtu(pod: &Pod) -> Value {
     serde_json::from_str::<Value>(&pod.sh("ip -json link show eth0")).unwrap()[0]["mtu"].take()
 }
 
-fn is_tunnelled(node: &Node, to: IpAddr) -> bool {
+pub fn is_tunnelled(node: &Node, to: IpAddr) -> bool {
     node.ip(&format!("route get {to}")).contains("nodeweir-vx")
 }
 
-fn all_connect(pods: &[&Pod]) {
+pub fn all_connect(pods: &[&Pod]) {
     for (client, server) in pods.iter().flat_map(|client| pods.iter().map(move |server| (client, server))) {
-        for family in Family::ALL {
+        for family in server.addresses.iter().map(|&ip| Family::of(ip)) {
             client.is_seen_as(Tcp, server.at(family, PORT), server, client.address(family));
             // Fragments of the full MTU both ways, and a stream of full segments.
             assert_eq!(client.flow(Udp, server.at(family, PORT)).ask_with(5000).label(), server.name);

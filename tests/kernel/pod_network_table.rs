@@ -4,7 +4,7 @@ use nodeweir_kernel::Nftables;
 use nodeweir_kernel::pod_network::{Forgery, PodNetworkTable};
 use nodeweir_lab::*;
 use nodeweir_model::arbitrary::ip;
-use nodeweir_model::pod_network::TableInputs;
+use nodeweir_model::pod_network::{MasqueradePorts, TableInputs};
 
 use crate::{DUAL, Rig};
 
@@ -23,6 +23,7 @@ fn no_update_or_load_passes_a_forged_packet() {
         pods: vec![ip(family, 2, round).into()],
         excluded: Vec::new(),
         tunnel_port: 4789,
+        masquerade_ports: MasqueradePorts::Random,
     };
     let load = |family| PodNetworkTable::load(nftables.clone(), family, settings(family, 0)).unwrap();
     let mut streams = Vec::new();

@@ -144,6 +144,14 @@ impl Node {
         serde_json::from_str(&self.run("status --output json").unwrap()).unwrap()
     }
 
+    /// The finding of one check of `doctor`, or null if it has not run.
+    pub fn finding(&self, check: &str) -> Value {
+        // After a fault, an error follows the report.
+        let text = self.run("doctor --output json").unwrap_or_else(|text| text);
+        let report = serde_json::Deserializer::from_str(&text).into_iter::<Value>().next().unwrap().unwrap();
+        report["checks"].as_array().unwrap().iter().find(|it| it["check"] == check).cloned().unwrap_or_default()
+    }
+
     pub fn agent(&self) -> &Process {
         self.agent.as_ref().expect("a running agent")
     }

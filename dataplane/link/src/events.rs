@@ -3,11 +3,14 @@
 use std::io;
 
 use netlink_packet_core::NetlinkPayload;
-use netlink_packet_route::RouteNetlinkMessage::{DelAddress, DelLink, DelRoute, NewAddress, NewLink, NewRoute};
+use netlink_packet_route::RouteNetlinkMessage::{
+    DelAddress, DelLink, DelRoute, DelRule, NewAddress, NewLink, NewRoute,
+};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
 
 use crate::netlink::{DATAGRAM, messages};
+use crate::rule::SourceRule;
 use crate::{Address, Error, Link, Route};
 
 #[derive(Clone, Debug)]
@@ -15,7 +18,7 @@ pub enum Change {
     Link(Link),
     Address(Address),
     Route(Route),
-    /// Events were lost.
+    /// Events were lost, or a routing rule like ours was deleted.
     Unknown,
 }
 
@@ -24,7 +27,8 @@ pub struct Events(Socket);
 impl Events {
     pub fn open() -> Result<Self, Error> {
         let addresses = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-        let groups = libc::RTMGRP_LINK | addresses | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
+        let rules = libc::RTMGRP_IPV4_RULE | 1 << (libc::RTNLGRP_IPV6_RULE - 1);
+        let groups = libc::RTMGRP_LINK | addresses | rules | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
         let open = || {
             let mut socket = Socket::new(NETLINK_ROUTE)?;
             socket.bind(&SocketAddr::new(0, groups as u32)).map(|()| Self(socket))
@@ -53,6 +57,7 @@ fn change(payload: NetlinkPayload<netlink_packet_route::RouteNetlinkMessage>) ->
         NewLink(link) | DelLink(link) => Some(Change::Link(Link::read(link))),
         NewAddress(address) | DelAddress(address) => Address::read(&address).map(Change::Address),
         NewRoute(route) | DelRoute(route) => Route::read(&route).map(Change::Route),
+        DelRule(rule) => SourceRule::read(&rule).map(|_| Change::Unknown),
         _ => None,
     }
 }

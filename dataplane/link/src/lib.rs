@@ -10,6 +10,7 @@ mod netlink;
 pub mod packet_path;
 pub mod pod_network;
 mod route;
+mod rule;
 mod shaping;
 pub mod sysctl;
 

@@ -5,7 +5,7 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{self, DelRoute, GetRoute, NewRoute};
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType, RouteVia,
 };
 use nodeweir_model::Family;
 
@@ -13,17 +13,20 @@ use crate::error::optional;
 use crate::netlink::address_family;
 use crate::{Error, Netlink, Target};
 
+pub const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route {
     pub destination: IpNet,
     pub target: Target,
     /// Who made it, as in `/etc/iproute2/rt_protos`.
     pub protocol: u8,
+    pub table: u32,
 }
 
 impl Route {
     pub fn new(destination: impl Into<IpNet>, target: Target) -> Self {
-        Self { destination: destination.into(), target, protocol: libc::RTPROT_BOOT }
+        Self { destination: destination.into(), target, protocol: libc::RTPROT_BOOT, table: MAIN_TABLE }
     }
 
     pub(crate) fn read(message: &RouteMessage) -> Option<Self> {
@@ -33,6 +36,7 @@ impl Route {
             _ => return None,
         };
         let (mut destination, mut gateway, mut link) = (family.unspecified(), None, None);
+        let mut table = message.header.table.into();
         let first_hop = message
             .attributes
             .iter()
@@ -41,6 +45,9 @@ impl Route {
             match attribute {
                 RouteAttribute::Destination(address) => destination = ip(address)?,
                 RouteAttribute::Gateway(address) => gateway = ip(address),
+                // The IPv6 gateway of an IPv4 route.
+                RouteAttribute::Via(RouteVia::Inet6(address)) => gateway = Some((*address).into()),
+                RouteAttribute::Table(number) => table = *number,
                 RouteAttribute::Oif(index) => link = Some(*index),
                 _ => {}
             }
@@ -52,12 +59,12 @@ impl Route {
             _ => Target::Unreachable,
         };
         let destination = IpNet::new(destination, message.header.destination_prefix_length).ok()?;
-        Some(Self { destination, target, protocol: message.header.protocol.into() })
+        Some(Self { destination, target, protocol: message.header.protocol.into(), table })
     }
 
     fn message(self) -> RouteMessage {
         let mut message = towards(self.destination);
-        message.header.table = RouteHeader::RT_TABLE_MAIN;
+        message.attributes.push(RouteAttribute::Table(self.table));
         message.header.protocol = RouteProtocol::from(self.protocol);
         message.header.kind = RouteType::Unicast;
         message.attributes.extend(self.target.link().map(RouteAttribute::Oif));
@@ -67,7 +74,11 @@ impl Route {
             Target::Link(_) => message.header.scope = RouteScope::Link,
             Target::Gateway { address, .. } => {
                 message.header.flags = RouteFlags::Onlink;
-                message.attributes.push(RouteAttribute::Gateway(address.into()));
+                message.attributes.push(if Family::of(address).has(self.destination.addr()) {
+                    RouteAttribute::Gateway(address.into())
+                } else {
+                    RouteAttribute::Via(address.into())
+                });
             }
         }
         message
@@ -77,9 +88,11 @@ impl Route {
 impl Netlink {
     /// The routes of the main table.
     pub fn routes(&mut self) -> Result<Vec<Route>, Error> {
-        let mut answers = self.dump("list routes", GetRoute(RouteMessage::default()))?;
-        answers.retain(|answer| matches!(answer, NewRoute(route) if route.header.table == RouteHeader::RT_TABLE_MAIN));
-        Ok(answers.iter().filter_map(read).collect())
+        Ok(self.routes_of_all_tables()?.filter(|route| route.table == MAIN_TABLE).collect())
+    }
+
+    pub(crate) fn routes_of_all_tables(&mut self) -> Result<impl Iterator<Item = Route> + use<>, Error> {
+        Ok(self.dump("list routes", GetRoute(RouteMessage::default()))?.into_iter().filter_map(|answer| read(&answer)))
     }
 
     /// The links of every hop of the default routes, in any table.

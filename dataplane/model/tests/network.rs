@@ -1,16 +1,13 @@
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
-use ipnet::IpNet;
 use nodeweir_model::arbitrary::{self, Change, ip, seeded};
 use nodeweir_model::flows::{Allowed, Flow, Review};
-use nodeweir_model::pod_network::{self, Peer, PeerPath, Underlay};
 use nodeweir_model::services::{Element, Kind, Layout, Masquerade, Planner, Selection, ServicePort, ServiceRoute};
 use nodeweir_model::watchdog::{Fault, Watchdog};
 use nodeweir_model::{Family, Frontend, Protocol};
 use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::sample::select;
 
 fn routes(planner: &Planner) -> BTreeMap<Frontend, ServiceRoute> {
     planner.routes().map(|(frontend, route)| (frontend, route.clone())).collect()
@@ -83,27 +80,6 @@ proptest! {
         };
         let stale = review.is_stale(Flow { addressed_to: at(96, host, port), delivered_to: at(244, endpoint, 53) });
         prop_assert_eq!(stale, matches!((host, port), (1, 53) | (2, 54)) && endpoint != 1);
-    }
-
-    #[test]
-    fn two_nodes_choose_the_same_kind_of_path(
-        nodes in vec((1..3_u8, select(vec![&[Family::V4][..], &[Family::V6], &Family::ALL])), 2),
-        underlay in select(&[Underlay::Auto, Underlay::Direct, Underlay::Vxlan][..]),
-    ) {
-        let range = |family, number: u8| IpNet::new_assert(ip(family, 100 + number, 0), 32);
-        let peer = |(number, &(subnet, families)): (u8, &(u8, &[Family]))| {
-            let addresses = families.iter().map(|&family| ip(family, subnet, number + 1)).collect();
-            (number.to_string(), Peer { addresses, pod_ranges: Family::ALL.map(|it| range(it, number)).into(), created: 0 })
-        };
-        let peers: BTreeMap<_, _> = (0..).zip(&nodes).map(peer).collect();
-        let [there, back] = [(0, 1), (1, 0)].map(|(own, other): (u8, u8)| {
-            let plan = pod_network::choose_paths(&own.to_string(), &peers, underlay, |_: IpAddr| nodes[0].0 == nodes[1].0);
-            Family::ALL.map(|family| plan.paths.get(&range(family, other)).map(|path| match *path {
-                PeerPath::Direct { node } => (false, Family::of(node)),
-                PeerPath::Tunnel { node } => (true, Family::of(node)),
-            }))
-        });
-        prop_assert_eq!(there, back);
     }
 
     #[test]

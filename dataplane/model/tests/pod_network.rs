@@ -30,13 +30,14 @@ prop_compose! {
         nodes in vec((NEAR..NEAR + 3, select(vec![&[Family::V4][..], &[Family::V6], &Family::ALL]), prop_oneof![1 => Just(2), 9 => 100..110_u8]), 1..7),
         underlay in select(&[Underlay::Auto, Underlay::Direct, Underlay::Vxlan][..]),
         (tunnel_port, mtu) in (4789..4791_u16, select(&[1500, 9000][..])),
+        excluded in vec((select(&Family::ALL[..]), NEAR..NEAR + 3).prop_map(|(family, subnet)| range(family, subnet)), 0..3),
     ) -> Cluster {
         let peer = |(number, (subnet, families, pods)): (u8, (u8, &[Family], u8))| {
             let (subnet, pods) = if number == 1 { (NEAR, pods.max(100)) } else { (subnet, pods) };
             let addresses = families.iter().map(|&family| ip(family, subnet, number)).collect();
-            (number.to_string(), Peer { addresses, pod_ranges: Family::ALL.map(|it| range(it, pods)).into(), created: number.into() })
+            (number.to_string(), Peer { addresses, pod_ranges: Family::ALL.map(|it| range(it, pods)).into(), created: number.into(), on_link: None })
         };
-        let settings = NetworkSettings { node_name: "1".into(), underlay, tunnel_port, ..NetworkSettings::default() };
+        let settings = NetworkSettings { node_name: "1".into(), underlay, tunnel_port, excluded, ..NetworkSettings::default() };
         Cluster { settings, nodes: (1..).zip(nodes).map(peer).collect(), mtu }
     }
 }
@@ -51,7 +52,8 @@ impl Cluster {
             family if range(family, NEAR).contains(&address) => (range(family, NEAR), Target::Link(2)),
             family => (family.everything(), Target::Gateway { address: ip(family, NEAR, 254), link: 2 }),
         };
-        let uplinks = Uplinks { mtu: self.mtu, routes: self.addresses().map(|it| (it, route(it))).collect() };
+        let routes = self.addresses().map(|it| (it, route(it))).collect();
+        let uplinks = Uplinks { mtu: self.mtu, routes, ..Uplinks::default() };
         let own = &self.nodes["1"];
         let gateways: Vec<_> = own.pod_ranges.iter().filter_map(|range| range.hosts().nth(1)).collect();
         plan(&self.settings, own, &gateways, &self.nodes, &uplinks)
@@ -60,11 +62,11 @@ impl Cluster {
 
 /// Does to `network` what the kernel would, and panics where the kernel would refuse or lose packets.
 fn apply(network: &mut Network, step: Step) {
-    let Network { routes, tunnels } = network;
+    let Network { routes, tunnels, node_routes, node_route_sources } = network;
     match step {
         Step::DeleteTunnel(family) => {
             tunnels[family].take().unwrap();
-            routes.retain(|_, hop| !hop.uses_tunnel(family));
+            [routes, node_routes].into_iter().for_each(|table| table.retain(|_, hop| !hop.uses_tunnel(family)));
         }
         Step::CreateTunnel(family, vxlan, mac) => {
             assert!(tunnels[family].replace(Tunnel { vxlan, mac, ..Tunnel::default() }).is_none());
@@ -75,21 +77,99 @@ fn apply(network: &mut Network, step: Step) {
         Step::DeleteAddress(family, ip) => assert!(tunnels[family].as_mut().unwrap().addresses.remove(&ip)),
         Step::SetNeighbour(family, it) => assert!(tunnels[family].as_mut().unwrap().neighbours.insert(it)),
         Step::DeleteNeighbour(family, it) => assert!(tunnels[family].as_mut().unwrap().neighbours.remove(&it)),
-        Step::SetRoute(range, hop) => {
+        Step::SetRoute(table, range, hop) => {
             if let Hop::Tunnel { underlay, gateway } = hop {
                 let Tunnel { up, neighbours, .. } = tunnels[underlay].as_ref().unwrap();
                 assert!(
                     *up && neighbours.iter().any(|it| matches!(it, Neighbour::Gateway { ip, .. } if *ip == gateway))
                 );
             }
-            assert_ne!(routes.insert(range, hop), Some(hop));
+            assert_ne!(network.table_mut(table).insert(range, hop), Some(hop));
         }
-        Step::DeleteRoute(range, hop) => assert_eq!(routes.remove(&range), Some(hop)),
+        Step::DeleteRoute(table, range, hop) => assert_eq!(network.table_mut(table).remove(&range), Some(hop)),
+        Step::AddRule(source) => assert!(node_route_sources.insert(source)),
+        Step::DeleteRule(source) => assert!(node_route_sources.remove(&source)),
+    }
+}
+
+/// One node's own view of a few addresses: its families, its underlay, and routes that may overlap in any way.
+#[derive(Clone, Debug)]
+struct View {
+    families: &'static [Family],
+    forces_tunnel: bool,
+    /// The first that matches wins, as with routing rules. Each is an address, its host bits, and "on-link".
+    routes: Vec<(u8, u8, bool)>,
+}
+
+fn view() -> impl Strategy<Value = View> {
+    let families = select(vec![&[Family::V4][..], &[Family::V6], &Family::ALL]);
+    (families, prop::bool::weighted(0.1), vec((0..8_u8, 0..5_u8, prop::bool::weighted(0.7)), 0..5))
+        .prop_map(|(families, forces_tunnel, routes)| View { families, forces_tunnel, routes })
+}
+
+impl View {
+    fn plan(&self, name: &str, nodes: &BTreeMap<String, Peer>) -> Plan {
+        let own = &nodes[name];
+        let prefix = |family: Family, host, bits: u8| {
+            IpNet::new_assert(ip(family, NEAR, host), family.everything().max_prefix_len() - bits).trunc()
+        };
+        let table = Family::ALL.into_iter().flat_map(|family| {
+            let router = Target::Gateway { address: ip(family, NEAR, 254), link: 2 };
+            let route = move |&(host, bits, on_link)| {
+                (prefix(family, host, bits), if on_link { Target::Link(2) } else { router })
+            };
+            self.routes.iter().map(route).chain([(family.everything(), router)])
+        });
+        let table: Vec<_> = own.addresses.iter().map(|&ip| (IpNet::from(ip), Target::Local)).chain(table).collect();
+        let lookup = |&ip: &IpAddr| (ip, *table.iter().find(|route| route.0.contains(&ip)).unwrap());
+        let subnets =
+            table.iter().filter(|it| it.1 == Target::Link(2) && own.addresses.iter().any(|ip| it.0.contains(ip)));
+        let uplinks = Uplinks {
+            routes: nodes.values().flat_map(|peer| &peer.addresses).map(lookup).collect(),
+            subnets: subnets.map(|route| route.0).collect(),
+            ..Uplinks::default()
+        };
+        let underlay = if self.forces_tunnel { Underlay::Vxlan } else { Underlay::Auto };
+        plan(
+            &NetworkSettings { node_name: name.into(), underlay, ..NetworkSettings::default() },
+            own,
+            &[],
+            nodes,
+            &uplinks,
+        )
     }
 }
 
 proptest! {
     #![proptest_config(seeded(500))]
+
+    #[test]
+    fn any_two_nodes_that_have_published_choose_the_same_path(views in vec(view(), 2..6)) {
+        let peer = |(number, view): (u8, &View)| {
+            let addresses = view.families.iter().map(|&family| ip(family, NEAR, number)).collect();
+            let pod_ranges = Family::ALL.map(|family| range(family, 100 + number)).into();
+            (number.to_string(), Peer { addresses, pod_ranges, ..Peer::default() })
+        };
+        let mut nodes: BTreeMap<_, _> = (0..).zip(&views).map(peer).collect();
+        let plans = |nodes: &BTreeMap<String, Peer>| -> Vec<_> {
+            nodes.keys().zip(&views).map(|(name, view)| view.plan(name, nodes)).collect()
+        };
+        let alone = plans(&nodes);
+        nodes.values_mut().zip(&alone).for_each(|(peer, plan)| peer.on_link = Some(plan.on_link.clone()));
+        let agreed = plans(&nodes);
+        let tunnel = |plans: &[Plan], family, from: usize, to: usize| {
+            let hop = plans[from].network.routes.get(&range(family, 100 + to as u8));
+            hop.map(|hop| Family::ALL.into_iter().find(|&underlay| hop.uses_tunnel(underlay)))
+        };
+        let pairs = (0..views.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
+        for (family, (a, b)) in pairs.flat_map(|pair| Family::ALL.map(|family| (family, pair))) {
+            prop_assert_eq!(tunnel(&agreed, family, a, b), tunnel(&agreed, family, b, a));
+            // A pair that agreed before keeps its path, so an upgrade moves no traffic.
+            if tunnel(&alone, family, a, b) == tunnel(&alone, family, b, a) {
+                prop_assert_eq!(tunnel(&agreed, family, a, b), tunnel(&alone, family, a, b));
+            }
+        }
+    }
 
     #[test]
     fn the_steps_lead_from_any_plan_to_the_next_and_then_end(clusters in vec(cluster(), 1..5)) {
@@ -132,10 +212,10 @@ proptest! {
         let before = cluster.plan().network;
         let pod_ranges = Family::ALL.map(|family| range(family, 200)).to_vec();
         let addresses = Family::ALL.map(|family| ip(family, subnet, 99)).into();
-        cluster.nodes.insert("new".into(), Peer { addresses, pod_ranges: pod_ranges.clone(), created: 99 });
+        cluster.nodes.insert("new".into(), Peer { addresses, pod_ranges: pod_ranges.clone(), created: 99, on_link: None });
         for step in diff(&before, &cluster.plan().network) {
             match step {
-                Step::SetRoute(range, _) => prop_assert!(pod_ranges.contains(&range)),
+                Step::SetRoute(RouteTable::Main, range, _) => prop_assert!(pod_ranges.contains(&range)),
                 Step::DeleteRoute(..) | Step::DeleteTunnel(_) | Step::DeleteNeighbour(..) => prop_assert!(false, "{step:?}"),
                 _ => {}
             }

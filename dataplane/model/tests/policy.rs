@@ -17,6 +17,7 @@ enum Change {
     Namespace(String, Namespace),
     Policy(Name, Option<Policy>),
     Lease(Option<(u8, Name)>),
+    Node(String, Option<NodeAliases>),
     DnsService(Option<Service>),
     DnsSlice(Name, Option<Slice>),
 }
@@ -33,6 +34,7 @@ fn apply(planner: &mut Planner, change: &Change) {
         Change::Lease(lease) => planner.set_leases(
             lease.map(|(host, pod)| (ip(Family::V4, 244, host), LeaseHolder { pod, uid: None })).into_iter().collect(),
         ),
+        Change::Node(name, node) => _ = planner.set_node(&name, node),
         Change::DnsService(service) => planner.cluster_dns.set_service(service),
         Change::DnsSlice(name, slice) => planner.cluster_dns.set_slice(name, slice),
     }
@@ -53,8 +55,13 @@ fn change() -> impl Strategy<Value = Change> {
     );
     let policy = (selector(), selector(), selector()).prop_map(|(pods, namespaces, peers)| {
         let ports = Some(vec![Port::Named { protocol: Protocol::Tcp, name: "web".into() }]);
-        let peers = Some(vec![Peer::Pods(PodPeer::Anywhere { namespaces, pods: peers })]);
+        let block = Peer::Block { range: ip(Family::V4, 1, 1).into(), except: Vec::new() };
+        let peers = Some(vec![Peer::Pods(PodPeer::Anywhere { namespaces, pods: peers }), block]);
         Policy { created: 0, pods, rules: [ports, None].map(|ports| Some(vec![Rule { peers: peers.clone(), ports }])) }
+    });
+    let node = (0..2_i64, 1..5_u8, 1..3_u8).prop_map(|(created, gateway, address)| NodeAliases {
+        created,
+        gateways: vec![(ip(Family::V4, 244, gateway), ip(Family::V4, 1, address))],
     });
     let dns_port = ServicePort { name: "UDP".into(), protocol: Protocol::Udp, port: 53, node_port: None };
     let dns = Service { ports: [dns_port].into(), ..Service::default() };
@@ -63,6 +70,7 @@ fn change() -> impl Strategy<Value = Change> {
         2 => ("[ab]", labels()).prop_map(|(name, labels)| Change::Namespace(name, Namespace { labels, ..Namespace::default() })),
         2 => (name(), option::weighted(0.7, policy)).prop_map(|(name, policy)| Change::Policy(name, policy)),
         1 => option::of((1..5_u8, name())).prop_map(Change::Lease),
+        2 => ("[mn]", option::of(node)).prop_map(|(name, node)| Change::Node(name, node)),
         1 => option::weighted(0.9, Just(dns)).prop_map(Change::DnsService),
         1 => (name(), option::of(slice())).prop_map(|(name, slice)| Change::DnsSlice(name, slice)),
     ]
@@ -248,6 +256,23 @@ fn a_full_namespace_refuses_its_newest_policy_and_a_full_node_its_largest_namesp
 }
 
 #[test]
+fn gateways_count_towards_the_limits_only_where_they_change_a_set() {
+    let mut cluster = Cluster::new(0);
+    for number in 0..1000 {
+        let gateways = vec![(remote(1 << 20 | number << 8 | 1), remote(number))];
+        cluster.planner.set_node(&number.to_string(), Some(NodeAliases { created: 0, gateways }));
+    }
+    let distinct_blocks = |prefix| {
+        let range = IpNet::new_assert(remote(0), prefix);
+        a_rule_each((0..200).map(|number| Peer::Block { range, except: vec![remote(2000 + number).into()] }))
+    };
+    cluster.allow(1, 0, distinct_blocks(8));
+    cluster.allow(2, 0, distinct_blocks(16));
+    let (diff, refused) = cluster.commit();
+    assert_eq!((refused, diff.sets.len()), (vec!["2/0".into()], 200));
+}
+
+#[test]
 fn while_the_leases_are_unknown_an_isolated_address_with_no_pod_stays_isolated() {
     let (mut planner, address) = (Planner::default(), ip(Family::V4, 244, 1));
     planner.inherit([(Direction::Ingress, address)], true);
@@ -297,18 +322,37 @@ proptest! {
     }
 
     #[test]
-    fn blocks_hold_their_ranges_less_their_own_exceptions(
+    fn blocks_hold_their_ranges_less_their_own_exceptions_and_treat_a_gateway_as_its_node(
         blocks in vec(((any::<u8>(), 24..=32_u8), vec((any::<u8>(), 24..=32_u8), 0..4)), 1..4),
         host in any::<u8>(),
+        (node, is_gateway, has_pod) in (any::<u8>(), any::<bool>(), prop::bool::weighted(0.2)),
+        direction in prop::sample::select(&Direction::ALL[..]),
     ) {
-        let (range, client) = (|&(host, prefix): &(u8, u8)| IpNet::new_assert(ip(Family::V4, 1, host), prefix), ip(Family::V4, 1, host));
+        let range = |&(host, prefix): &(u8, u8)| IpNet::new_assert(ip(Family::V4, 1, host), prefix);
+        let [peer, node, own] = [(1, host), (1, node), (244, 1)].map(|it| ip(Family::V4, it.0, it.1));
         let peers = blocks.iter().map(|(whole, except)| Peer::Block { range: range(whole), except: except.iter().map(range).collect() });
+        let rule = Rule { peers: Some(peers.collect()), ports: None };
         let mut cluster = Cluster::new(0);
-        cluster.allow(1, 0, vec![Rule { peers: Some(peers.collect()), ports: None }]);
-        cluster.commit();
-        let holds = |it| range(it).contains(&client);
-        let expected = blocks.iter().any(|(whole, except)| holds(whole) && !except.iter().any(holds));
-        prop_assert_eq!(allows(&cluster.planner, client, ip(Family::V4, 244, 1)), expected);
+        cluster.allow(1, 0, Vec::new());
+        let rules = Direction::ALL.map(|it| (it == direction).then(|| vec![rule.clone()]));
+        cluster.planner.set_policy(Name::new("1", "0"), Policy { rules, ..Policy::default() });
+        cluster.planner.set_node("far", is_gateway.then(|| NodeAliases { created: 0, gateways: vec![(peer, node)] }));
+        let of_other_plugin = Pod { addresses: [peer].into(), ..Pod::default() };
+        cluster.planner.set_pod(Name::new("other", "plugin"), has_pod.then_some(of_other_plugin));
+        let (diff, _) = cluster.commit();
+
+        let in_blocks = |ip: IpAddr| {
+            let holds = |it| range(it).contains(&ip);
+            blocks.iter().any(|(whole, except)| holds(whole) && !except.iter().any(holds))
+        };
+        let (client, server, expected) = match (direction, is_gateway && !has_pod) {
+            (Direction::Ingress, is_alias) => (peer, own, in_blocks(if is_alias { node } else { peer })),
+            (Direction::Egress, is_alias) => (own, peer, in_blocks(peer) && (!is_alias || in_blocks(node))),
+        };
+        let connection = Connection { client, server: (server, 80).into(), protocol: Protocol::Tcp };
+        prop_assert_eq!(cluster.planner.judge(direction, connection).unwrap().allowed, expected);
+        let written: Vec<_> = diff.sets.iter().flat_map(|it| it.0.address_ranges()).collect();
+        prop_assert_eq!(written.iter().any(|it| it.contains(&peer)), expected);
     }
 }
 

@@ -1,26 +1,76 @@
 //! The pod network's checks for `doctor`.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
 use nodeweir_cni::store::Store;
 use nodeweir_link::Netlink;
 use nodeweir_link::pod_network::ROUTE_PROTOCOL;
-use nodeweir_model::POD_LINK_PREFIX;
+use nodeweir_model::{Family, POD_LINK_PREFIX};
 
-use super::install;
+use super::observations::Observed;
+use super::{install, leftovers};
 use crate::declaration::examination::{Assessment, fault, ok, warning};
 use crate::declaration::{Examination, checks};
 use crate::options::Options;
 
-pub fn all(options: &Options, pod_mtu: Option<u32>, examination: &mut Examination) {
+pub fn all(options: &Options, pod_mtu: Option<u32>, observed: &Observed, examination: &mut Examination) {
     let folders = &options.flags.folders;
     let installed = install::installed(&folders.cni_conf_dir);
-    checks::forwards(installed.as_ref().map_or(&options.proxy.cluster_ranges, |it| &it.ranges), examination);
+    let ranges = installed.as_ref().map_or(&options.proxy.cluster_ranges, |it| &it.ranges);
+    checks::forwards(ranges, examination);
     examination.check("leases", || leases(&folders.state_dir));
     examination.check("rival-cni", || other_cni(&folders.cni_conf_dir));
+    examination.check("cni-leftovers", || leftovers::check(ranges));
     examination.check("mtu", || mtu(pod_mtu.or(installed.map(|it| it.mtu))));
+    if observed.has_planned {
+        examination.check("node-address", || node_address(options, &observed.behind_nat));
+        examination.check("node-paths", || node_paths(observed));
+    }
+}
+
+fn node_address(options: &Options, behind_nat: &[(IpAddr, Option<IpAddr>)]) -> Result<Assessment> {
+    let mut details = Vec::new();
+    for &(public, private) in behind_nat {
+        let Some(private) = private else {
+            return warning(
+                format!(
+                    "the Node's address {public} is on no link, and no default route has an address to use instead"
+                ),
+                "give the kubelet one of the node's own addresses with --node-ip",
+            );
+        };
+        let detail = format!("the Node's address {public} is on no link, so it needs 1:1 NAT to {private}");
+        let family = Family::of(public);
+        let primary = options.proxy.node_address.filter(|&ip| family.has(ip)).unwrap_or(public);
+        let node_ports = options.proxy.node_port_addresses.ranges(family, &[primary]);
+        if options.flags.services && !node_ports.iter().any(|range| range.contains(&private)) {
+            return fault(
+                format!("{detail}, where NodePorts do not answer"),
+                "give --nodeport-addresses the range of the nodes' private addresses, or the value all",
+            );
+        }
+        details.push(detail);
+    }
+    ok(if details.is_empty() { "the node is not behind NAT".into() } else { details.join("; ") })
+}
+
+fn node_paths(Observed { publishing_problem, silent_nodes, .. }: &Observed) -> Result<Assessment> {
+    match (publishing_problem, silent_nodes.first()) {
+        (Some(problem), _) => {
+            warning(problem.clone(), "let the agent patch nodes/status, as deploy/nodeweir.yaml does")
+        }
+        (None, None) => ok("other Nodes choose the same paths as this one"),
+        (None, Some(first)) => warning(
+            format!(
+                "Nodes that publish no on-link prefixes may choose other paths ({} in all, such as {first})",
+                silent_nodes.len()
+            ),
+            "run this version of the agent there; if pods cannot talk meanwhile, give every node --underlay=vxlan",
+        ),
+    }
 }
 
 fn leases(state_dir: &Path) -> Result<Assessment> {

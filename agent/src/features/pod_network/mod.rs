@@ -3,7 +3,10 @@
 mod checks;
 mod host_ports;
 mod install;
+mod leftovers;
+mod observations;
 mod pod_routes;
+mod publisher;
 mod status;
 mod sync;
 
@@ -15,10 +18,11 @@ use nodeweir_cni::agent::Request;
 use nodeweir_link::Netlink;
 use nodeweir_model::Protocol;
 use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
-use nodeweir_model::pod_network::{NetworkSettings, Underlay};
+use nodeweir_model::pod_network::{MasqueradePorts, NetworkSettings, Underlay};
 
 use self::host_ports::HostPorts;
 use self::install::Installer;
+use self::observations::Observations;
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section, WhenOff};
 use crate::options::{Flags, Options, parse_range};
 use crate::runtime::{Runtime, Worker};
@@ -42,6 +46,16 @@ pub struct PodNetwork {
     /// Destinations that see pods' own addresses
     #[arg(long, value_name = "CIDR,...", value_delimiter = ',', value_parser = parse_range)]
     masquerade_exclude: Vec<IpNet>,
+    /// The source ports of masqueraded connections; with keep, a socket has one port towards all peers, as STUN needs
+    #[arg(long, value_name = "MODE", default_value = "random", value_parser = masquerade_ports())]
+    masquerade_ports: MasqueradePorts,
+    #[arg(skip)]
+    observations: Observations,
+}
+
+fn masquerade_ports() -> impl TypedValueParser<Value = MasqueradePorts> {
+    PossibleValuesParser::new(["random", "keep"])
+        .map(|name| if name == "keep" { MasqueradePorts::Keep } else { MasqueradePorts::Random })
 }
 
 fn underlay() -> impl TypedValueParser<Value = Underlay> {
@@ -75,10 +89,11 @@ impl Feature for PodNetwork {
             pod_mtu: self.pod_mtu,
             cluster_ranges: options.proxy.cluster_ranges.clone(),
             excluded: self.masquerade_exclude.clone(),
+            masquerade_ports: self.masquerade_ports,
         };
         let installer = Installer::new(options.flags.folders.clone(), options.flags.network_policy);
         let local_pods = sources.local_pods.clone().expect("--pod-network starts the registry");
-        sync::start(settings, installer, runtime, sources)?;
+        sync::start(settings, installer, self.observations.clone(), runtime, sources)?;
         let tunnel = (self.underlay != Underlay::Direct).then_some(Opening::Port(Protocol::Udp, self.vxlan_port));
         runtime.firewall.open(TUNNEL_OPENINGS, tunnel.into_iter().collect());
         runtime.firewall.open(POD_OPENINGS, vec![Opening::FromPods, Opening::ToPods]);
@@ -87,7 +102,8 @@ impl Feature for PodNetwork {
     }
 
     fn examine(&self, options: &Options, examination: &mut Examination) {
-        checks::all(options, self.pod_mtu, examination);
+        let observed = self.observations.lock().clone();
+        checks::all(options, self.pod_mtu, &observed, examination);
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {

@@ -8,13 +8,15 @@ use ipnet::IpNet;
 use nodeweir_cni::Pool;
 use nodeweir_kernel::pod_network::{self as table, Forgery, PodNetworkTable};
 use nodeweir_link::{Change, Netlink, packet_path, pod_network, sysctl};
-use nodeweir_model::pod_network::{NetworkSettings, Peer, Plan, plan};
+use nodeweir_model::pod_network::{NetworkSettings, Peer, Plan, Underlay, Uplinks, plan};
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::install::Installer;
+use super::observations::Observations;
+use super::publisher::{self, Publisher};
 use crate::runtime::metrics::Sample;
-use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec};
+use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::Sources;
 use crate::sources::api::{Node, queries};
 
@@ -28,9 +30,17 @@ struct Syncer {
     netlink: Netlink,
     table: ManagedTable<PodNetworkTable>,
     installer: Installer,
+    publisher: Worker<Publisher>,
+    observations: Observations,
 }
 
-pub fn start(settings: NetworkSettings, installer: Installer, runtime: &Runtime, sources: &mut Sources) -> Result<()> {
+pub fn start(
+    settings: NetworkSettings,
+    installer: Installer,
+    observations: Observations,
+    runtime: &Runtime,
+    sources: &mut Sources,
+) -> Result<()> {
     let nftables = runtime.nftables.clone();
     runtime.metrics.on_scrape(move || {
         Sample::per_family(&Forgery::ALL, |family, forgery| {
@@ -39,6 +49,15 @@ pub fn start(settings: NetworkSettings, installer: Installer, runtime: &Runtime,
             Some(sample.by("ip_family", family.name()).by("kind", forgery.name()))
         })
     });
+    let nftables = runtime.nftables.clone();
+    runtime.metrics.on_scrape(move || {
+        Sample::per_family(&[()], |family, ()| {
+            let count = PodNetworkTable::invalid_drops(&nftables, family).ok()?;
+            let help = "Packets dropped since conntrack found them invalid, and so could not masquerade them";
+            Some(Sample::counter("masquerade_invalid_packets", help, count).by("ip_family", family.name()))
+        })
+    });
+    let publisher = publisher::start(&settings, observations.clone(), runtime, sources)?;
     let (worker, pending) = runtime.worker("pod-network");
     let table = runtime.table(TABLE, &worker, |this: &mut Syncer| &mut this.table);
     sources.follow(queries::nodes(), &worker, Syncer::set_node);
@@ -46,7 +65,8 @@ pub fn start(settings: NetworkSettings, installer: Installer, runtime: &Runtime,
         let change = change.clone();
         worker.tell(move |this| Due::soon_if(this.is_affected_by(&change)));
     });
-    pending.start(Syncer { settings, nodes: BTreeMap::new(), netlink: Netlink::open()?, table, installer })
+    let (nodes, netlink) = (BTreeMap::new(), Netlink::open()?);
+    pending.start(Syncer { settings, nodes, netlink, table, installer, publisher, observations })
 }
 
 impl Syncer {
@@ -55,6 +75,16 @@ impl Syncer {
             Some(Node { peer, .. }) => self.nodes.insert(name.name().into(), peer.clone()) != Some(peer),
             None => self.nodes.remove(name.name()).is_some(),
         })
+    }
+
+    fn note_for_doctor(&self, uplinks: &Uplinks) {
+        let NetworkSettings { node_name, underlay, .. } = &self.settings;
+        let others = self.nodes.iter().filter(|(name, peer)| *name != node_name && !peer.pod_ranges.is_empty());
+        let silent = others.filter(|(_, peer)| *underlay == Underlay::Auto && peer.on_link.is_none());
+        let mut observed = self.observations.lock();
+        observed.has_planned = true;
+        observed.silent_nodes = silent.map(|(name, _)| name.clone()).collect();
+        observed.behind_nat = uplinks.behind_nat.clone();
     }
 
     /// Ignores the link, address and route changes that every pod's start causes.
@@ -91,8 +121,9 @@ impl Reconciler for Syncer {
         let gateways: Vec<_> =
             own.pod_ranges.iter().filter_map(|&range| Pool::try_from(range).ok()).map(Pool::gateway).collect();
         let uplinks = pod_network::uplinks(&mut self.netlink, &own, &self.nodes)?;
-        let Plan { network, table_inputs, pod_mtu, problems: unrouted } =
+        let Plan { network, table_inputs, pod_mtu, problems: unrouted, on_link } =
             plan(&self.settings, &own, &gateways, &self.nodes, &uplinks);
+        self.note_for_doctor(&uplinks);
         problems.extend(unrouted.iter().map(|(range, problem)| format!("cannot route pod range {range}: {problem}")));
 
         // Write the anti-spoofing rules before creating the tunnel and the routes that they protect.
@@ -110,6 +141,7 @@ impl Reconciler for Syncer {
         problems.extend(pod_network::write(&mut self.netlink, &network)?.iter().map(ToString::to_string));
         // Install the plugin last: its configuration makes the node Ready, and pods then start at once.
         self.installer.install(&own.pod_ranges, pod_mtu)?;
+        self.publisher.tell(|publisher| publisher.set_ready(on_link));
         Ok(Progress::Done(problems))
     }
 }

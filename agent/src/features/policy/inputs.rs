@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_model::policy::Planner;
+use nodeweir_cni::Pool;
+use nodeweir_model::Family;
+use nodeweir_model::policy::{NodeAliases, Planner};
 use nodeweir_model::services::Name;
 use tokio::runtime::Handle;
 use tracing::warn;
@@ -13,7 +15,7 @@ use crate::declaration::Examination;
 use crate::options::Options;
 use crate::runtime::{Due, Worker, retry};
 use crate::sources::Sources;
-use crate::sources::api::{TimedSlice, call, objects, queries};
+use crate::sources::api::{Node, TimedSlice, call, objects, queries};
 
 pub fn follow(options: &Options, sources: &mut Sources, enforcer: &Worker<Enforcer>) {
     let (node, dns) = (&options.node_name, &options.flags.dns);
@@ -33,6 +35,12 @@ pub fn follow(options: &Options, sources: &mut Sources, enforcer: &Worker<Enforc
     };
     sources.follow(queries::network_policies(), enforcer, to_planner(set_policy));
 
+    // Only our own pod network gives a node the gateway's address.
+    if options.flags.pod_network {
+        sources.follow(queries::nodes(), enforcer, |enforcer: &mut Enforcer, name, node| {
+            Due::soon_if(enforcer.planner.set_node(name.name(), node.map(aliases)))
+        });
+    }
     if dns.is_on() {
         let set_service = |planner: &mut Planner, _, service| planner.cluster_dns.set_service(service);
         sources.follow(queries::cluster_dns_service(&dns.cluster_dns_service), enforcer, to_planner(set_service));
@@ -50,6 +58,12 @@ pub fn examine(options: &Options, examination: &mut Examination) {
     if options.flags.dns.is_on() {
         examination.must_list(queries::slices(&options.node_name));
     }
+}
+
+fn aliases(Node { peer, .. }: Node) -> NodeAliases {
+    let pair = |gateway| Some((gateway, peer.address(Family::of(gateway))?));
+    let pools = peer.pod_ranges.iter().filter_map(|&range| Pool::try_from(range).ok());
+    NodeAliases { created: peer.created, gateways: pools.map(Pool::gateway).filter_map(pair).collect() }
 }
 
 fn to_planner<T>(

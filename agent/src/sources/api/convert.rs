@@ -51,6 +51,8 @@ pub struct Node {
     pub zone: Option<Box<str>>,
     /// The Node is about to be deleted, so load balancers should stop using it.
     pub leaving: bool,
+    /// The reason of the condition NetworkUnavailable, while that is true.
+    pub network_unavailable: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -145,7 +147,12 @@ pub fn service_ranges(object: objects::ServiceCIDR, problems: &mut Problems) -> 
 pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let (created, zone) =
         (created(&object), object.labels().get("topology.kubernetes.io/zone").map(|zone| zone.as_str().into()));
+    let prefixes = |text: &str| text.split_terminator(',').map(parse_range).collect();
+    let on_link =
+        object.annotations().get(objects::ON_LINK).and_then(|it| problems.check(objects::ON_LINK, prefixes(it)));
     let objects::Node { metadata, spec, status } = object;
+    let mut conditions = status.conditions.into_iter().flatten();
+    let unavailable = conditions.find(|it| it.kind == objects::NETWORK_UNAVAILABLE && it.status == "True");
     let listed = status.addresses.unwrap_or_default();
     let of_kind = |kind| listed.iter().filter(move |entry| entry.kind == kind).map(|entry| entry.address.clone());
     let mut addresses: Vec<IpAddr> = Vec::new();
@@ -159,9 +166,10 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let is_tainted = spec.taints.iter().flatten().any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
     Some(Node {
         uid: metadata.uid.unwrap_or_default(),
-        peer: Peer { addresses, pod_ranges: problems.each("podCIDRs", pod_ranges, usable), created },
+        peer: Peer { addresses, pod_ranges: problems.each("podCIDRs", pod_ranges, usable), created, on_link },
         zone,
         leaving: is_tainted || metadata.deletion_timestamp.is_some(),
+        network_unavailable: unavailable.map(|condition| condition.reason),
     })
 }
 

@@ -88,6 +88,7 @@ parts! {
     struct Annotations {
         #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")] trigger_time: Option<String>,
         #[serde(rename = "kubernetes.io/config.mirror")] mirror: Option<String>,
+        #[serde(rename = "nodeweir.io/on-link")] on_link: Option<String>,
     }
 
     struct ServiceSpec {
@@ -210,6 +211,12 @@ parts! {
     }
     struct NodeStatus {
         addresses: List<NodeAddress>,
+        conditions: List<NodeCondition>,
+    }
+    struct NodeCondition {
+        #[serde(rename = "type")] kind: String,
+        status: String,
+        reason: String,
     }
     struct NodeAddress {
         #[serde(rename = "type")] kind: String,
@@ -219,6 +226,9 @@ parts! {
 
 pub const TRIGGER_TIME: &str = "trigger-time";
 pub const MIRROR: &str = "mirror";
+/// The annotation in which an agent publishes its node's on-link prefixes, with commas between them.
+pub const ON_LINK: &str = "nodeweir.io/on-link";
+pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
 fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
     let Metadata {
@@ -231,8 +241,8 @@ fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error>
         labels,
         annotations,
     } = Metadata::deserialize(input)?;
-    let annotations = annotations.map(|Annotations { trigger_time, mirror }| {
-        [(TRIGGER_TIME, trigger_time), (MIRROR, mirror)]
+    let annotations = annotations.map(|Annotations { trigger_time, mirror, on_link }| {
+        [(TRIGGER_TIME, trigger_time), (MIRROR, mirror), (ON_LINK, on_link)]
             .into_iter()
             .filter_map(|(key, value)| Some((key.into(), value?)))
             .collect()

@@ -59,8 +59,9 @@ pub fn add(batch: &mut Batch, set: &model::Set, members: &BTreeSet<Member>) {
     let home = of(set, &name);
     batch.add_set(&if members.len() < LARGE { home } else { home.with_room_for(members.len().max(LEAST_ROOM)) });
     match &set.content {
-        Content::Addresses(_, ranges) => {
-            batch.add_elements(&home, ranges.iter().flat_map(|it| Element::range(*it.start(), *it.end())));
+        Content::Addresses(..) => {
+            batch
+                .add_elements(&home, set.address_ranges().iter().flat_map(|it| Element::range(*it.start(), *it.end())));
         }
         Content::Ports(ranges) => {
             batch.add_elements(&home, ranges.iter().flat_map(|it| Element::range(*it.start(), *it.end())));

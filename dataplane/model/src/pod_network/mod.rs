@@ -5,7 +5,9 @@ mod network;
 mod peers;
 mod planner;
 pub mod tunnel;
+mod uplinks;
 
-pub use network::{Hop, Network, Step, Tunnel, diff};
+pub use network::{Hop, Network, RouteTable, Step, Tunnel, diff};
 pub use peers::{Peer, PeerPath, Underlay, choose_paths};
-pub use planner::{NetworkSettings, Plan, Problem, TableInputs, Uplinks, plan};
+pub use planner::{MasqueradePorts, NetworkSettings, Plan, Problem, TableInputs, plan};
+pub use uplinks::Uplinks;

@@ -12,6 +12,29 @@ use crate::{Family, Mac, PerFamily};
 pub struct Network {
     pub routes: BTreeMap<IpNet, Hop>,
     pub tunnels: PerFamily<Option<Tunnel>>,
+    /// Routes to other Nodes' addresses, which only packets from `node_route_sources` take.
+    pub node_routes: BTreeMap<IpNet, Hop>,
+    pub node_route_sources: BTreeSet<IpNet>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RouteTable {
+    Main,
+    Nodes,
+}
+
+impl RouteTable {
+    pub const ALL: [Self; 2] = [Self::Main, Self::Nodes];
+}
+
+impl Network {
+    pub fn table(&self, table: RouteTable) -> &BTreeMap<IpNet, Hop> {
+        if table == RouteTable::Main { &self.routes } else { &self.node_routes }
+    }
+
+    pub fn table_mut(&mut self, table: RouteTable) -> &mut BTreeMap<IpNet, Hop> {
+        if table == RouteTable::Main { &mut self.routes } else { &mut self.node_routes }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,14 +74,17 @@ pub enum Step {
     DeleteAddress(Family, IpAddr),
     DeleteNeighbour(Family, Neighbour),
     SetNeighbour(Family, Neighbour),
-    SetRoute(IpNet, Hop),
-    DeleteRoute(IpNet, Hop),
+    SetRoute(RouteTable, IpNet, Hop),
+    DeleteRoute(RouteTable, IpNet, Hop),
+    /// The rule by which packets from this range take the node routes.
+    AddRule(IpNet),
+    DeleteRule(IpNet),
 }
 
 /// The steps that turn `present` into `wanted`. A tunnel is complete before a route leads into it, and a route is
 /// replaced before its old tunnel is deleted.
 pub fn diff(present: &Network, wanted: &Network) -> Vec<Step> {
-    let (mut steps, mut routes) = (Vec::new(), present.routes.clone());
+    let (mut steps, mut created) = (Vec::new(), Vec::new());
     for family in Family::ALL {
         let Some(new) = &wanted.tunnels[family] else { continue };
         match &present.tunnels[family] {
@@ -67,14 +93,21 @@ pub fn diff(present: &Network, wanted: &Network) -> Vec<Step> {
                 steps.extend(old.is_some().then_some(Step::DeleteTunnel(family)));
                 steps.push(Step::CreateTunnel(family, new.vxlan, new.mac));
                 diff_tunnel(family, &Tunnel::default(), new, &mut steps);
-                routes.retain(|_, hop| !hop.uses_tunnel(family));
+                created.push(family);
             }
         }
     }
-    let changed = wanted.routes.iter().filter(|(range, hop)| routes.get(range) != Some(hop));
-    steps.extend(changed.map(|(&range, &hop)| Step::SetRoute(range, hop)));
-    let stale = routes.iter().filter(|(range, _)| !wanted.routes.contains_key(range));
-    steps.extend(stale.map(|(&range, &hop)| Step::DeleteRoute(range, hop)));
+    for table in RouteTable::ALL {
+        let (mut old, new) = (present.table(table).clone(), wanted.table(table));
+        old.retain(|_, hop| !created.iter().any(|&family| hop.uses_tunnel(family)));
+        let changed = new.iter().filter(|(range, hop)| old.get(range) != Some(hop));
+        steps.extend(changed.map(|(&range, &hop)| Step::SetRoute(table, range, hop)));
+        let stale = old.iter().filter(|(range, _)| !new.contains_key(range));
+        steps.extend(stale.map(|(&range, &hop)| Step::DeleteRoute(table, range, hop)));
+    }
+    let (old, new) = (&present.node_route_sources, &wanted.node_route_sources);
+    steps.extend(new.difference(old).copied().map(Step::AddRule));
+    steps.extend(old.difference(new).copied().map(Step::DeleteRule));
     let is_unused = |&family: &Family| present.tunnels[family].is_some() && wanted.tunnels[family].is_none();
     steps.extend(Family::ALL.into_iter().filter(is_unused).map(Step::DeleteTunnel));
     steps

@@ -15,17 +15,24 @@ pub struct Peer {
     pub pod_ranges: Vec<IpNet>,
     /// Seconds since the epoch.
     pub created: i64,
+    /// The prefixes that the Node's agent reaches without a router. `None` if it has not published them.
+    pub on_link: Option<Vec<IpNet>>,
 }
 
 impl Peer {
     pub fn address(&self, family: Family) -> Option<IpAddr> {
         self.addresses.iter().copied().find(|&ip| family.has(ip))
     }
+
+    /// Of a Node that has published nothing, we assume that it sees the link as we do.
+    fn has_on_link(&self, other: IpAddr) -> bool {
+        self.on_link.as_ref().is_none_or(|prefixes| prefixes.iter().any(|prefix| prefix.contains(&other)))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Underlay {
-    /// Direct to nodes on the same link, VXLAN to the others.
+    /// Direct between two nodes that each have the other on-link, and VXLAN between the others.
     #[default]
     Auto,
     Direct,
@@ -95,9 +102,10 @@ fn path(
     let shared = |family| own.address(family).and(peer.address(family));
     let direct = shared(family).map(|node| PeerPath::Direct { node });
     let tunnel = Family::ALL.into_iter().find_map(shared).map(|node| PeerPath::Tunnel { node });
+    let is_mutual = shared(family).is_some_and(on_link) && own.address(family).is_some_and(|ip| peer.has_on_link(ip));
     match underlay {
         Underlay::Direct => direct,
-        Underlay::Auto if shared(family).is_some_and(on_link) => direct,
+        Underlay::Auto if is_mutual => direct,
         Underlay::Auto | Underlay::Vxlan => tunnel,
     }
 }

@@ -9,6 +9,7 @@ use ipnet::IpNet;
 use super::network::{Hop, Network, Tunnel};
 use super::peers::{Peer, PeerPath, Underlay, Unreachable, choose_paths};
 use super::tunnel;
+use super::uplinks::Uplinks;
 use crate::links::{Neighbour, Target, Vxlan};
 use crate::{Family, PerFamily};
 
@@ -23,14 +24,16 @@ pub struct NetworkSettings {
     pub cluster_ranges: Vec<IpNet>,
     /// Other destinations that see pods' own addresses.
     pub excluded: Vec<IpNet>,
+    pub masquerade_ports: MasqueradePorts,
 }
 
-/// How the node reaches other Nodes through routes that are not ours.
-#[derive(Clone, Debug, Default)]
-pub struct Uplinks {
-    pub mtu: u32,
-    /// For each Node address that has a route: that route's destination and target.
-    pub routes: BTreeMap<IpAddr, (IpNet, Target)>,
+/// The source port of a pod's connection that leaves the cluster.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MasqueradePorts {
+    #[default]
+    Random,
+    /// The pod's own port, if it is free.
+    Keep,
 }
 
 /// What one family's table needs to drop forged packets and to masquerade. Every address here is of that family.
@@ -38,7 +41,7 @@ pub struct Uplinks {
 pub struct TableInputs {
     pub own_address: Option<IpAddr>,
     pub own_range: Option<IpNet>,
-    /// The address of each Node.
+    /// The address of each Node, and this one's private address if it is behind NAT.
     pub nodes: Vec<IpNet>,
     /// The pod ranges that this node reaches through the tunnel.
     pub tunnelled: Vec<IpNet>,
@@ -47,6 +50,7 @@ pub struct TableInputs {
     /// Other destinations that see pods' own addresses.
     pub excluded: Vec<IpNet>,
     pub tunnel_port: u16,
+    pub masquerade_ports: MasqueradePorts,
 }
 
 /// Why a pod range of another Node gets no route.
@@ -84,6 +88,8 @@ pub struct Plan {
     pub table_inputs: PerFamily<Option<TableInputs>>,
     pub pod_mtu: u32,
     pub problems: Vec<(IpNet, Problem)>,
+    /// What other Nodes must find in this one's [`Peer::on_link`].
+    pub on_link: Vec<IpNet>,
 }
 
 /// `own` is this Node, with only the pod ranges that it can use. `gateways` are its pods' gateways.
@@ -94,18 +100,22 @@ pub fn plan(
     nodes: &BTreeMap<String, Peer>,
     uplinks: &Uplinks,
 ) -> Plan {
-    let on_link = |node| matches!(uplinks.routes.get(&node), Some((range, Target::Link(_))) if range.prefix_len() > 0);
-    let chosen = choose_paths(&settings.node_name, nodes, settings.underlay, on_link);
+    let mut chosen = choose_paths(&settings.node_name, nodes, settings.underlay, |node| uplinks.is_on_link(node));
+    // A Node that has published nothing, and to which flannel has a route, has not moved to nodeweir yet.
+    let unmoved = nodes.values().filter(|peer| peer.on_link.is_none()).flat_map(|peer| &peer.pod_ranges);
+    let of_flannel: BTreeMap<_, _> = unmoved.filter_map(|range| uplinks.flannel.get_key_value(range)).collect();
+    chosen.paths.retain(|range, _| !of_flannel.contains_key(range));
 
     let tunnels = PerFamily::from_fn(|family| {
         let used = chosen.paths.values().any(|path| matches!(path, PeerPath::Tunnel { node } if family.has(*node)));
         // With `--underlay=vxlan`, create the tunnel before any peer joins, so that early pods get the right MTU.
         let forced =
             settings.underlay == Underlay::Vxlan && (family == Family::V4 || own.address(Family::V4).is_none());
-        let local = own.address(family).filter(|_| used || forced)?;
+        let address = own.address(family).filter(|_| used || forced)?;
+        let local = uplinks.private_address(family).unwrap_or(address);
         Some(Tunnel {
             vxlan: Vxlan { id: tunnel::NETWORK_ID, port: settings.tunnel_port, local: Some(local) },
-            mac: tunnel::mac(local),
+            mac: tunnel::mac(address),
             mtu: uplinks.mtu.saturating_sub(tunnel::overhead(family)),
             up: true,
             // The node's own traffic uses these as its source in the tunnel, so that replies take the tunnel too.
@@ -115,7 +125,7 @@ pub fn plan(
     });
     // Without these routes, packets for a pod that is gone would leave by the default route.
     let routes = own.pod_ranges.iter().map(|&range| (range, Hop::Plain(Target::Unreachable))).collect();
-    let mut network = Network { routes, tunnels };
+    let mut network = Network { routes, tunnels, ..Network::default() };
 
     let problem = |(node, range, reason)| match reason {
         Unreachable::NoAddress => (range, Problem::NoCommonFamily { node }),
@@ -125,13 +135,32 @@ pub fn plan(
     for (range, path) in chosen.paths {
         problems.extend(add_route(&mut network, range, path, uplinks).err().map(|problem| (range, problem)));
     }
+    add_node_routes(&mut network, settings, own, nodes);
 
-    let narrowest_tunnel = network.tunnels.iter().flatten().map(|tunnel| tunnel.mtu).min();
+    let tunnel_mtus = network.tunnels.iter().flatten().map(|tunnel| tunnel.mtu);
+    let narrowest_tunnel = tunnel_mtus.chain(of_flannel.into_values().copied()).min();
     Plan {
-        table_inputs: PerFamily::from_fn(|family| table_inputs(family, settings, own, nodes, &network)),
+        table_inputs: PerFamily::from_fn(|family| table_inputs(family, settings, own, nodes, uplinks, &network)),
         pod_mtu: settings.pod_mtu.or(narrowest_tunnel).unwrap_or(uplinks.mtu),
         network,
         problems,
+        // With no prefixes, Nodes that are still on `auto` take the tunnel too.
+        on_link: if settings.underlay == Underlay::Vxlan { Vec::new() } else { uplinks.on_link_prefixes() },
+    }
+}
+
+/// A Node that is excluded from masquerading answers a pod through the tunnel. So the pod must send through the tunnel
+/// too, or reverse-path filtering drops its packets.
+fn add_node_routes(network: &mut Network, settings: &NetworkSettings, own: &Peer, nodes: &BTreeMap<String, Peer>) {
+    for (peer, range) in nodes.values().flat_map(|peer| peer.pod_ranges.iter().map(move |range| (peer, range))) {
+        let family = Family::of(range.addr());
+        if let Some(&hop @ Hop::Tunnel { .. }) = network.routes.get(range)
+            && let Some(node) = peer.address(family)
+            && settings.excluded.iter().any(|it| it.contains(&node))
+        {
+            network.node_routes.insert(node.into(), hop);
+            network.node_route_sources.extend(family.ranges(&own.pod_ranges));
+        }
     }
 }
 
@@ -162,19 +191,22 @@ fn table_inputs(
     settings: &NetworkSettings,
     own: &Peer,
     nodes: &BTreeMap<String, Peer>,
+    uplinks: &Uplinks,
     network: &Network,
 ) -> Option<TableInputs> {
     let (own_address, own_range) = (own.address(family), family.ranges(&own.pod_ranges).pop());
     let in_family = |range: &IpNet| family.has(range.addr());
     let tunnelled = network.routes.iter().filter(|(_, hop)| matches!(hop, Hop::Tunnel { .. }));
     let pods = nodes.values().flat_map(|peer| &peer.pod_ranges).chain(&settings.cluster_ranges);
+    let addresses = nodes.values().filter_map(|peer| peer.address(family)).chain(uplinks.private_address(family));
     (own_address.is_some() || own_range.is_some()).then(|| TableInputs {
         own_address,
         own_range,
-        nodes: nodes.values().filter_map(|peer| peer.address(family)).map(IpNet::from).collect(),
+        nodes: addresses.map(IpNet::from).collect(),
         tunnelled: tunnelled.map(|(&range, _)| range).filter(in_family).collect(),
         pods: pods.copied().filter(in_family).collect(),
         excluded: family.ranges(&settings.excluded),
         tunnel_port: settings.tunnel_port,
+        masquerade_ports: settings.masquerade_ports,
     })
 }

@@ -3,6 +3,7 @@
 //! An isolated pod's chain jumps to the chain of each policy that selects the pod, and ends with a default verdict. We
 //! call such a chain a tier. A further tier would be another such chain, which a clause jumps to.
 
+use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -93,6 +94,24 @@ impl Chain {
     pub(super) fn of_policy(direction: Direction, clauses: Vec<Clause>) -> Arc<Self> {
         let rules: Vec<_> = clauses.iter().flat_map(|clause| &clause.rule).map(|it| (it.id, it.number)).collect();
         Arc::new(Self { id: Digest::of(&("policy", direction, rules)), direction, clauses })
+    }
+
+    /// This chain of a policy, with some of its peers' sets replaced. The keys are the ids of the old sets.
+    pub(super) fn replacing(self: &Arc<Self>, sets: &HashMap<Digest, Arc<Set>>) -> Arc<Self> {
+        let is_replaced = |set: &Arc<Set>| sets.contains_key(&set.id);
+        if !self.clauses.iter().flat_map(Clause::sets).any(is_replaced) {
+            return self.clone();
+        }
+        let (mut clauses, mut new) = (self.clauses.clone(), Vec::new());
+        for clause in &mut clauses {
+            if let Peers::In(set) = &mut clause.peers
+                && let Some(replacement) = sets.get(&set.id)
+            {
+                *set = replacement.clone();
+                new.push(set.id);
+            }
+        }
+        Arc::new(Self { id: Digest::of(&(self.id, new)), direction: self.direction, clauses })
     }
 
     /// The tier of NetworkPolicy: it allows what one of `policies` allows, and denies the rest.

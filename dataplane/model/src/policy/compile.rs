@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use rangemap::RangeInclusiveSet;
 
+use super::aliases::Aliases;
 use super::set::merge_blocks;
 use super::{
     Chain, Clause, Content, Direction, Peer, Peers, Policy, Port, Ports, Rule, RuleRef, Selector, Set, Verdict,
 };
 use crate::services::Name;
-use crate::{Digest, Family};
+use crate::{Digest, Family, PerFamily};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Compiled {
@@ -30,9 +31,26 @@ impl Compiled {
             let clauses = numbered.flat_map(|(rule, number)| clauses(&name, direction, rule, number));
             Some(Chain::of_policy(direction, clauses.collect()))
         });
-        let sets = chains.iter().flatten().flat_map(|chain| chain.all_clauses()).flat_map(Clause::sets);
-        Self { sets: sets.cloned().collect(), name, created, pods, chains }
+        Self { sets: sets_of(&chains), name, created, pods, chains }
     }
+
+    /// This policy with each gateway treated as its Node.
+    pub fn with_aliases(self: &Arc<Self>, aliases: &PerFamily<Arc<Aliases>>) -> Arc<Self> {
+        let chains = self.chains.each_ref().map(|chain| {
+            let chain = chain.as_ref()?;
+            let new = self.sets.iter().filter_map(|set| Some((set.id, set.with_aliases(chain.direction, aliases)?)));
+            Some(chain.replacing(&new.collect()))
+        });
+        if chains == self.chains {
+            return self.clone();
+        }
+        let Self { name, created, pods, .. } = &**self;
+        Arc::new(Self { sets: sets_of(&chains), name: name.clone(), created: *created, pods: pods.clone(), chains })
+    }
+}
+
+fn sets_of(chains: &[Option<Arc<Chain>>; 2]) -> HashSet<Arc<Set>> {
+    chains.iter().flatten().flat_map(|chain| chain.all_clauses()).flat_map(Clause::sets).cloned().collect()
 }
 
 fn clauses(policy: &Name, direction: Direction, rule: &Rule, number: usize) -> Vec<Clause> {

@@ -43,7 +43,7 @@ impl Add for Cost {
 impl Cost {
     fn of_set(set: &Set, members: usize) -> Self {
         let (terms, elements) = match &set.content {
-            Content::Addresses(_, ranges) => (0, 2 * ranges.len()),
+            Content::Addresses(..) => (0, 2 * set.most_address_ranges()),
             Content::Ports(ranges) => (0, 2 * ranges.len()),
             Content::Pods(_) => (set.selectors().map(|selector| selector.terms()).sum(), members),
             Content::NamedPorts { names, .. } => (names.len(), members),

@@ -1,6 +1,7 @@
 //! NetworkPolicy. API facts go into the [`Planner`], which compiles a [`Chain`] for each isolated pod of this
 //! node. A [`Layout`] turns those into the few sets, chains and elements that must change.
 
+mod aliases;
 mod chain;
 mod cluster_dns;
 mod compile;
@@ -15,6 +16,7 @@ mod set;
 mod set_tracker;
 mod tenant;
 
+pub use aliases::NodeAliases;
 pub use chain::{Chain, Clause, Peers, Ports, RuleRef, Verdict};
 pub use cluster_dns::ClusterDns;
 pub use decision::{Connection, Decision, Reason};

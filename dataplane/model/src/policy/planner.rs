@@ -4,20 +4,23 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::aliases::AliasTracker;
 use super::compile::Compiled;
 use super::directory::{Directory, Owner};
 use super::member_index::MemberIndex;
 use super::set_tracker::SetTracker;
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
-    Chain, Clause, ClusterDns, Connection, Decision, Direction, LeaseHolder, Member, Namespace, Pod, Policy,
-    PolicyChanges, Reason, Set, Verdict,
+    Chain, Clause, ClusterDns, Connection, Decision, Direction, LeaseHolder, Member, Namespace, NodeAliases, Pod,
+    Policy, PolicyChanges, Reason, Set, Verdict,
 };
 use crate::services::Name;
 use crate::{Family, Protocol, Refusal};
 
 #[derive(Debug)]
 struct Held {
+    as_written: Arc<Compiled>,
+    /// With the Nodes' aliases.
     policy: Arc<Compiled>,
     /// The policy was deleted. It stays in force until we know that its namespace is not terminating.
     deleted: bool,
@@ -27,6 +30,7 @@ struct Held {
 pub struct Planner {
     pub cluster_dns: ClusterDns,
     directory: Directory,
+    alias_tracker: AliasTracker,
     policies: HashMap<Box<str>, BTreeMap<Name, Held>>,
     /// The addresses in terminating namespaces that the previous agent had isolated.
     inherited: HashSet<(Direction, IpAddr)>,
@@ -47,6 +51,11 @@ pub struct Planner {
 impl Planner {
     pub fn set_pod(&mut self, name: Name, pod: Option<Pod>) {
         self.directory.set_pod(name, pod);
+    }
+
+    /// Returns whether that needs a new plan.
+    pub fn set_node(&mut self, name: &str, node: Option<NodeAliases>) -> bool {
+        self.alias_tracker.set_node(name, node)
     }
 
     pub fn set_namespace(&mut self, name: &str, namespace: Option<Namespace>) {
@@ -86,10 +95,11 @@ impl Planner {
     pub fn set_policy(&mut self, name: Name, policy: Policy) {
         let selectable = self.unseen.extract_if(|_, holder| holder.pod.namespace() == name.namespace());
         self.directory.touch(selectable.map(|(ip, _)| ip));
-        let policy = Arc::new(Compiled::new(name.clone(), policy));
+        let as_written = Arc::new(Compiled::new(name.clone(), policy));
+        let policy = as_written.with_aliases(&self.alias_tracker.aliases);
         let all = self.policies.entry(name.namespace().into()).or_default();
         if all
-            .insert(name.clone(), Held { policy: policy.clone(), deleted: false })
+            .insert(name.clone(), Held { as_written, policy: policy.clone(), deleted: false })
             .is_none_or(|it| it.policy != policy)
         {
             self.stale.insert(name.namespace().into());
@@ -154,6 +164,7 @@ impl Planner {
     pub fn plan(&mut self) -> PolicyChanges {
         let touched = self.directory.settle();
         let mut subjects = self.find_local_pods(&touched);
+        self.follow_aliases(&touched);
         let mut stale = std::mem::take(&mut self.stale);
         stale.retain(|namespace| self.select(namespace));
 
@@ -167,6 +178,19 @@ impl Planner {
         }
         self.bar_from_cache(&subjects);
         changes
+    }
+
+    fn follow_aliases(&mut self, touched: &[(IpAddr, Option<Owner>)]) {
+        if !self.alias_tracker.settle(touched.iter().map(|it| it.0), |ip| self.directory.owner(ip).is_some()) {
+            return;
+        }
+        for (name, held) in self.policies.values_mut().flatten() {
+            let policy = held.as_written.with_aliases(&self.alias_tracker.aliases);
+            if policy != held.policy {
+                held.policy = policy;
+                self.stale.insert(name.namespace().into());
+            }
+        }
     }
 
     /// Returns the touched addresses that are or were local. Isolates those with an unknown pod, unless in `unseen`.

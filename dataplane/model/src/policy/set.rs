@@ -9,16 +9,18 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use rangemap::RangeInclusiveSet;
 
+use super::aliases::Aliases;
 use super::directory::Owner;
-use super::{PodPeer, Selector};
-use crate::{Digest, Family, Protocol};
+use super::{Direction, PodPeer, Selector};
+use crate::{Digest, Family, PerFamily, Protocol};
 
 /// A pod's address, with a port in [`Content::NamedPorts`] and zero otherwise.
 pub type Member = (IpAddr, u16);
 
 /// Ranges are sorted, and neither overlap nor touch. Other lists are sorted, with no repeats.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Content {
+    /// As the policy has them. [`Set::address_ranges`] gives what the kernel must hold.
     Addresses(Family, Vec<RangeInclusive<IpAddr>>),
     Ports(Vec<RangeInclusive<u16>>),
     /// The pods that any of these selects.
@@ -35,6 +37,8 @@ pub enum Content {
 pub struct Set {
     pub id: Digest,
     pub content: Content,
+    /// Only in a set of addresses that they may change.
+    aliases: Option<(Direction, Arc<Aliases>)>,
 }
 
 impl PartialEq for Set {
@@ -53,7 +57,34 @@ impl Hash for Set {
 
 impl Set {
     pub(super) fn new(content: Content) -> Arc<Self> {
-        Arc::new(Self { id: Digest::of(&content), content })
+        Arc::new(Self { id: Digest::of(&content), content, aliases: None })
+    }
+
+    /// This set with each gateway treated as its Node, or `None` if that makes no difference.
+    pub(super) fn with_aliases(&self, direction: Direction, aliases: &PerFamily<Arc<Aliases>>) -> Option<Arc<Self>> {
+        let Content::Addresses(family, ranges) = &self.content else { return None };
+        let aliases = Some(&aliases[*family]).filter(|it| it.most_exceptions(direction, ranges) > 0)?;
+        let id = Digest::of(&(self.id, direction, aliases.id));
+        Some(Arc::new(Self { id, content: self.content.clone(), aliases: Some((direction, aliases.clone())) }))
+    }
+
+    /// Empty unless this is a set of addresses.
+    pub fn address_ranges(&self) -> Vec<RangeInclusive<IpAddr>> {
+        let Content::Addresses(family, ranges) = &self.content else { return Vec::new() };
+        let Some((_, aliases)) = &self.aliases else { return ranges.clone() };
+        let mut numbers: RangeInclusiveSet<_> =
+            ranges.iter().map(|it| number(*it.start())..=number(*it.end())).collect();
+        for &gateway in aliases.gateways() {
+            let alone = number(gateway)..=number(gateway);
+            if self.contains((gateway, 0), None) { numbers.insert(alone) } else { numbers.remove(alone) }
+        }
+        addresses(*family, numbers)
+    }
+
+    /// At least the length of [`address_ranges`](Self::address_ranges), which is costly to build.
+    pub(super) fn most_address_ranges(&self) -> usize {
+        let Content::Addresses(_, ranges) = &self.content else { return 0 };
+        ranges.len() + self.aliases.as_ref().map_or(0, |(direction, it)| it.most_exceptions(*direction, ranges))
     }
 
     /// Its members come and go with pods.
@@ -75,7 +106,10 @@ impl Set {
     /// `owner` is the pod that has `ip`. Each kind of set looks at the address, the port or both.
     pub(super) fn contains(&self, (ip, port): Member, owner: Option<&Owner>) -> bool {
         match (&self.content, owner) {
-            (Content::Addresses(_, ranges), _) => within(ranges, ip),
+            (Content::Addresses(_, ranges), _) => match &self.aliases {
+                Some((direction, aliases)) => aliases.matches(*direction, ip, |ip| within(ranges, ip)),
+                None => within(ranges, ip),
+            },
             (Content::Ports(ranges), _) => within(ranges, port),
             (Content::Pods(peers), Some(Owner { name, pod, namespace_labels })) => {
                 peers.iter().any(|peer| match peer {
@@ -102,19 +136,26 @@ fn within<T: Ord>(ranges: &[RangeInclusive<T>], value: T) -> bool {
 
 /// The addresses of a family that are in one of the blocks, and not among that block's exceptions.
 pub(super) fn merge_blocks(family: Family, blocks: &[(IpNet, &[IpNet])]) -> Vec<RangeInclusive<IpAddr>> {
-    let number = |ip| match ip {
-        IpAddr::V4(ip) => ip.to_bits().into(),
-        IpAddr::V6(ip) => ip.to_bits(),
-    };
-    let address = |number: u128| match family {
-        Family::V4 => Ipv4Addr::from_bits(number as u32).into(),
-        Family::V6 => Ipv6Addr::from_bits(number).into(),
-    };
     let numbers = |range: IpNet| number(range.network())..=number(range.broadcast());
     let mut merged = RangeInclusiveSet::<u128>::new();
     for &(range, except) in blocks.iter().filter(|(range, _)| family.has(range.addr())) {
         let holes: RangeInclusiveSet<u128> = family.ranges(except).into_iter().map(numbers).collect();
         merged.extend(holes.gaps(&numbers(range)));
     }
-    merged.into_iter().map(|range| address(*range.start())..=address(*range.end())).collect()
+    addresses(family, merged)
+}
+
+fn number(ip: IpAddr) -> u128 {
+    match ip {
+        IpAddr::V4(ip) => ip.to_bits().into(),
+        IpAddr::V6(ip) => ip.to_bits(),
+    }
+}
+
+fn addresses(family: Family, numbers: RangeInclusiveSet<u128>) -> Vec<RangeInclusive<IpAddr>> {
+    let address = |number: u128| match family {
+        Family::V4 => Ipv4Addr::from_bits(number as u32).into(),
+        Family::V6 => Ipv6Addr::from_bits(number).into(),
+    };
+    numbers.into_iter().map(|range| address(*range.start())..=address(*range.end())).collect()
 }

@@ -1,10 +1,13 @@
 //! The pod network's table of one family. It drops forged sources, keeps the tunnel to Nodes, and masquerades.
 
+mod other_chains;
+
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{before_conntrack, dnat, filter, snat};
-use nodeweir_model::pod_network::{TableInputs, tunnel};
+use nodeweir_model::pod_network::{MasqueradePorts, TableInputs, tunnel};
 use nodeweir_model::{Digest, Family, POD_LINK_PREFIX, Protocol};
 
+pub use self::other_chains::{ChainName, chain_names};
 use crate::nft::Field::{Destination, Port, Source};
 use crate::nft::{Batch, Chain, Element, Holds, Hook, Rule, Set, TableId, Verdict};
 use crate::{Error, Nftables};
@@ -13,6 +16,8 @@ use crate::{Error, Nftables};
 /// table.
 pub const TABLE: &str = "nodeweir-masquerade";
 pub const STANDBY: &str = "nodeweir-masquerade-standby";
+/// The chain that counts and drops the invalid packets that masquerading cannot translate.
+const UNTRANSLATABLE: &str = "untranslatable";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Forgery {
@@ -72,6 +77,7 @@ impl PodNetworkTable {
             sets.iter().for_each(|set| set.add_to(batch));
             let drop = || [Rule::new(family).count().then(Verdict::Drop)];
             batch.add_chains(&Forgery::ALL.map(|forgery| Chain::plain(forgery.chain(), drop())));
+            batch.add_chains(&[Chain::plain(UNTRANSLATABLE, drop())]);
         })?;
         Ok(Self { nftables, table, inputs })
     }
@@ -79,6 +85,11 @@ impl PodNetworkTable {
     /// Packets dropped since the table was last loaded.
     pub fn drops(nftables: &Nftables, family: Family, forgery: Forgery) -> Result<u64, Error> {
         nftables.counted(TableId { family, name: TABLE }, &forgery.chain())
+    }
+
+    /// Invalid packets dropped since the table was last loaded.
+    pub fn invalid_drops(nftables: &Nftables, family: Family) -> Result<u64, Error> {
+        nftables.counted(TableId { family, name: TABLE }, UNTRANSLATABLE)
     }
 
     /// Creates new sets in one transaction, and switches the rules to them in the next.
@@ -110,7 +121,7 @@ fn sets(TableInputs { own_range, nodes, tunnelled, pods, excluded, .. }: &TableI
 }
 
 fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt]: &[Ranges; 3]) -> Vec<Chain> {
-    let (TableInputs { own_range, tunnel_port, .. }, nodes) = (inputs, nodes.set());
+    let (TableInputs { own_range, tunnel_port, masquerade_ports, .. }, nodes) = (inputs, nodes.set());
     let rule = || Rule::new(family);
     let to_tunnel_port = || rule().protocol(Protocol::Udp).ports(Port, *tunnel_port..=*tunnel_port);
     // Check forwarded packets too, since masquerading would give them this Node's address. Drop DNATed packets as well,
@@ -123,13 +134,24 @@ fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt
     // Exempt tunnel traffic between Nodes from DNAT, or a Service or a hostPort on that port would capture it.
     let between_nodes = to_tunnel_port().member(&nodes, &[Source], true).member(&nodes, &[Destination], true);
     let between_nodes = [between_nodes.keep_destination()];
-    let masquerade = own_range.iter().flat_map(|&own| {
-        [
-            rule().within(Source, own, true).member(&exempt.set(), &[Destination], false).masquerade(),
-            // Replies come back through the tunnel only if the source is in this node's pod range.
-            rule().leaves_on(tunnel::LINKS).within(Source, own, false).masquerade(),
-        ]
-    });
+    let (mut forward, mut masquerade) = (Vec::from(intruders.clone()), Vec::new());
+    if let Some(own) = *own_range {
+        let leaves_cluster = |rule: Rule| rule.within(Source, own, true).member(&exempt.set(), &[Destination], false);
+        // Replies come back through the tunnel only if the source is in this node's pod range.
+        let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).within(Source, own, false);
+        masquerade.extend(match masquerade_ports {
+            MasqueradePorts::Random => vec![leaves_cluster(rule()).masquerade()],
+            // A pod that could choose its port towards a Node could take the tunnel's, and get that Node's packets.
+            MasqueradePorts::Keep => vec![
+                leaves_cluster(rule()).member(&nodes, &[Destination], true).masquerade(),
+                leaves_cluster(rule()).masquerade_keeping_ports(),
+            ],
+        });
+        masquerade.push(enters_tunnel(rule()).masquerade());
+        // NAT skips an invalid packet, which would then leave with its own source.
+        let leaks = [leaves_cluster(rule().invalid()), enters_tunnel(rule().invalid())];
+        forward.extend(leaks.map(|rule| rule.then(Verdict::Goto(UNTRANSLATABLE.into()))));
+    }
     vec![
         Chain::filter(
             "sources",
@@ -137,8 +159,8 @@ fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt
             before_conntrack::SOURCE_CHECK,
             source_checks(family, inputs, own_and_tunnelled),
         ),
-        Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders.clone()),
-        Chain::filter("tunnel-forward", Hook::Forward, filter::TUNNEL_CHECK, intruders),
+        Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders),
+        Chain::filter("tunnel-forward", Hook::Forward, filter::TUNNEL_CHECK, forward),
         Chain::nat("tunnel-prerouting", Hook::Prerouting, dnat::TUNNEL, between_nodes.clone()),
         Chain::nat("tunnel-output", Hook::Output, dnat::TUNNEL, between_nodes),
         Chain::nat("postrouting", Hook::Postrouting, snat::POD_NETWORK, masquerade),
@@ -152,8 +174,8 @@ fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Range
     let check = |rule: Rule| rule.fails_reverse_path().then(Verdict::Goto(Forgery::Source.chain()));
     let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true);
     let mut of_pod_ranges = rule().member(&own_and_tunnelled.set(), &[Source], true);
-    // If this Node's address is excluded from masquerading, remote pods reach it outside the tunnel, with pod
-    // addresses.
+    // If this Node's address is excluded from masquerading, the pods of an older agent reach it outside the tunnel,
+    // with their own addresses.
     if let Some(own) = own_address.filter(|own| excluded.iter().any(|range| range.contains(own))) {
         of_pod_ranges = of_pod_ranges.within(Destination, own.into(), false);
     }

@@ -1,0 +1,26 @@
+//! What the workers of a running agent know, and `doctor` cannot read from the node.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use crate::runtime::threads;
+
+#[derive(Clone, Default)]
+pub struct Observations(Arc<Mutex<Observed>>);
+
+#[derive(Clone, Default)]
+pub struct Observed {
+    /// False before the first plan, and so in a `doctor` that runs without an agent.
+    pub has_planned: bool,
+    /// The Nodes that choose their paths without us.
+    pub silent_nodes: Vec<String>,
+    pub publishing_problem: Option<String>,
+    /// As in [`Uplinks`](nodeweir_model::pod_network::Uplinks).
+    pub behind_nat: Vec<(IpAddr, Option<IpAddr>)>,
+}
+
+impl Observations {
+    pub fn lock(&self) -> MutexGuard<'_, Observed> {
+        threads::lock(&self.0)
+    }
+}

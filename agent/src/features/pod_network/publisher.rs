@@ -1,0 +1,100 @@
+//! Writes to the agent's own Node: its on-link prefixes, and that its network is available.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use ipnet::IpNet;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Patch, PatchParams};
+use nodeweir_model::pod_network::{NetworkSettings, Underlay};
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+
+use super::observations::Observations;
+use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
+use crate::sources::Sources;
+use crate::sources::api::objects::{self, NETWORK_UNAVAILABLE, ON_LINK};
+use crate::sources::api::{Node, call, code, queries};
+
+/// The reason that the condition has while a cloud's route controller has made no route to the Node's pods.
+const NO_CLOUD_ROUTE: &str = "NoRouteCreated";
+/// The delay keeps the API server calm if another program undoes our writes.
+const AFTER_A_CHANGE: Due = Due::Within(Duration::from_secs(1));
+
+pub struct Publisher {
+    nodes: kube::Api<objects::Node>,
+    tasks: Handle,
+    node_name: String,
+    underlay: Underlay,
+    node: Option<Node>,
+    /// `None` until the pod network is ready.
+    on_link: Option<Vec<IpNet>>,
+    observations: Observations,
+}
+
+pub fn start(
+    settings: &NetworkSettings,
+    observations: Observations,
+    runtime: &Runtime,
+    sources: &mut Sources,
+) -> Result<Worker<Publisher>> {
+    let (worker, pending) = runtime.worker("node-status");
+    sources.follow(queries::own_node(&settings.node_name), &worker, |this: &mut Publisher, _, node| {
+        this.node = node;
+        AFTER_A_CHANGE
+    });
+    pending.start(Publisher {
+        nodes: kube::Api::all(sources.api.client.clone()),
+        tasks: Handle::current(),
+        node_name: settings.node_name.clone(),
+        underlay: settings.underlay,
+        node: None,
+        on_link: None,
+        observations,
+    })?;
+    Ok(worker)
+}
+
+impl Publisher {
+    pub fn set_ready(&mut self, on_link: Vec<IpNet>) -> Due {
+        if self.on_link.replace(on_link) == self.on_link { Due::Never } else { Due::NOW }
+    }
+
+    /// `None` if the Node needs no change.
+    fn patch(&self) -> Option<Value> {
+        let (node, on_link) = (self.node.as_ref()?, self.on_link.as_ref()?);
+        // With direct routes, the pods really are unreachable until the cloud has its route.
+        let awaits_cloud = |reason: &str| self.underlay == Underlay::Direct && reason == NO_CLOUD_ROUTE;
+        let clears_condition = node.network_unavailable.as_deref().is_some_and(|reason| !awaits_cloud(reason));
+        let prefixes: Vec<_> = on_link.iter().map(IpNet::to_string).collect();
+        let mut patch = json!({"metadata": {"annotations": {ON_LINK: prefixes.join(",")}}});
+        if clears_condition {
+            let now = format!("{:.0}", Timestamp::now());
+            patch["status"]["conditions"] = json!([{
+                "type": NETWORK_UNAVAILABLE, "status": "False", "reason": "NodeweirIsUp",
+                "message": "nodeweir's pod network is ready", "lastHeartbeatTime": now, "lastTransitionTime": now,
+            }]);
+        }
+        (clears_condition || node.peer.on_link != self.on_link).then_some(patch)
+    }
+
+    fn send(&self, patch: Value) -> Result<(), String> {
+        let (name, parameters, patch) = (&self.node_name, PatchParams::default(), Patch::Strategic(patch));
+        let outcome = self.tasks.block_on(call(self.nodes.patch_status(name, &parameters, &patch)));
+        let cause = match &outcome {
+            Ok(_) => return Ok(()),
+            _ if code(&outcome) == Some(403) => "the agent may not patch nodes/status".into(),
+            Err(error) => format!("{error:#}"),
+        };
+        Err(format!("cannot publish the on-link prefixes of Node {name}, or clear {NETWORK_UNAVAILABLE}: {cause}"))
+    }
+}
+
+impl Reconciler for Publisher {
+    /// A failure is only a problem: pods work without the patch, and an older role does not allow it.
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let problem = self.patch().and_then(|patch| self.send(patch).err());
+        self.observations.lock().publishing_problem = problem.clone();
+        Ok(Progress::Done(problem.into_iter().collect()))
+    }
+}
