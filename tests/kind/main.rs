@@ -32,6 +32,8 @@ fn the_demo_runs_from_the_release_archive() {
 #[test]
 fn a_dual_stack_cluster_from_install_to_clean_up() {
     let kind = Kind::create(json!({"networking": {"ipFamily": "dual"}}));
+    // containerd 1.7 starts no pod without this plugin, so ours has to stand in.
+    NODES.iter().for_each(|node| _ = kind.sh(&format!("docker exec {node} rm /opt/cni/bin/loopback")));
     kind.sh("helm install nodeweir deploy/helm/nodeweir --namespace kube-system");
     kind.wait_for_network();
     let limit = json!({"metadata": {"annotations": {"kubernetes.io/egress-bandwidth": "2M"}}});
