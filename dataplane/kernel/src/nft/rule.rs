@@ -127,7 +127,7 @@ impl Rule {
         self.tracked(libc::NFT_CT_STATUS, None, REGISTER).has_bits(DESTINATION_TRANSLATED)
     }
 
-    pub fn is_reply(self, wanted: bool) -> Self {
+    pub fn replying(self, wanted: bool) -> Self {
         let direction = Value::of(&[if wanted { REPLY } else { ORIGINAL }]);
         self.tracked(libc::NFT_CT_DIRECTION, None, REGISTER).compare(direction, true)
     }

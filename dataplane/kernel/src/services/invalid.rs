@@ -26,7 +26,7 @@ pub fn chains(family: Family) -> [Chain; 4] {
     // Every packet renews the record, which covers long connections and those that kube-proxy translated.
     let sort =
         [tcp().translated().then(Verdict::Goto(RECORD.into())), tcp().invalid().then(Verdict::Goto(DROP.into()))];
-    let record = |set: Set, is_reply| tcp().is_reply(is_reply).record(&set, set.key, SECONDS);
+    let record = |set: Set, is_reply| tcp().replying(is_reply).record(&set, set.key, SECONDS);
     let drop = |set: Set| tcp().member(&set, set.key, true).count().then(Verdict::Drop);
     [
         Chain::filter("invalid-prerouting", Hook::Prerouting, INVALID_CHECK, sort.clone()),
