@@ -47,7 +47,8 @@ fn every_feature_works_with_the_stock_manifest() {
     a.run("cleanup --leases").unwrap();
     assert_eq!(a.sh("nft list tables; ip -brief link | cut -d' ' -f1 | cut -d@ -f1 | sort"), "ens1\nens2\neth0\nlo");
     assert_eq!(outside.ask(Tcp, web.node_port(&a, V4)), Outcome::Refused);
-    assert_eq!(a.run("cleanup").unwrap(), "Nothing of nodeweir's is on this node.");
+    let left = a.run("cleanup").unwrap();
+    assert!(left.lines().count() == 1 && left.starts_with("kept ") && left.contains("/loopback, "), "{left}");
 }
 
 /// Without the node's name and folders, which the lab sets, and with a DNS cache for both families.
