@@ -140,6 +140,25 @@ fn in_iptables_legacy() {
     opened_kept_open_and_closed_again("legacy");
 }
 
+#[test]
+fn pods_reach_the_dns_cache_and_no_other_port_of_its_address() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    node.sh("for tool in iptables ip6tables; do
+               $tool -A INPUT -i lo -j ACCEPT; $tool -A INPUT -p 58 -j ACCEPT
+               $tool -A INPUT -m state --state ESTABLISHED -j ACCEPT; $tool -A INPUT -j REJECT
+             done");
+    node.start(Proxy::Nodeweir, &[dns::FLAG]);
+    let [client, server] = ["client", "server"].map(|name| node.pod(name));
+    let (service, _server) = dns::start_cluster_dns(&cluster, &server);
+    let (_cache, _sshd) = (dns::start_cache(&node, service.cluster_ip(V4)), node.serve(22));
+    client.resolves_through(&service, "cache");
+    for sshd in Family::ALL.map(|family| (dns::cache_address(family), 22).into()) {
+        node.reaches(Tcp, sshd, &["a"]);
+        client.reaches(Tcp, sshd, &["refused"]);
+    }
+}
+
 /// Lays Debian's ufw and firewalld over this test's own view of the files.
 fn install_firewalls(node: &Node) {
     node.sh(&format!(
