@@ -38,6 +38,8 @@ fn connections_drain_and_then_all_of_ipvs_mode_is_gone() {
     assert_eq!(datagrams.ask().label(), "one");
 
     node.kube_proxy = None;
+    let their_chains = |node: &Node| tool(node, "(iptables-save; ip6tables-save) | grep -o 'KUBE[A-Z-]*' | sort -u");
+    assert!(their_chains(&node).contains("KUBE-IPVS-FILTER"));
     let theirs = node.at(V4, 7000);
     tool(&node, &format!("ipvsadm -A -t {theirs}; ipvsadm -a -t {theirs} -r {} -m", two.at(V4, PORT)));
     tool(&node, "ipset create KUBE-ROUTER-PODS hash:ip");
@@ -66,7 +68,7 @@ fn connections_drain_and_then_all_of_ipvs_mode_is_gone() {
     eventually("the link is gone", || !node.ip("link").contains("kube-ipvs0"));
     assert_eq!(tool(&node, "ipvsadm -Sn | grep -e -A | cut -d' ' -f3"), theirs.to_string());
     assert_eq!(tool(&node, "ipset list -n"), "KUBE-ROUTER-PODS");
-    assert_eq!(tool(&node, "(iptables-save; ip6tables-save) | grep -o 'KUBE[A-Z-]*' | sort -u"), "KUBE-FIREWALL");
+    assert_eq!(their_chains(&node), "");
     outside.reaches(Tcp, theirs, &["two"]);
     outside.reaches(Tcp, web.node_port(&node, V6), &["two"]);
 }

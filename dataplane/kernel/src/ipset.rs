@@ -1,6 +1,8 @@
 //! Enough of ipset to read the ports in a set and to destroy it. The numbers are from `ip_set.h`.
 
 use std::io;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use crate::Error;
 use crate::message::{self, Attributes, attribute};
@@ -16,6 +18,8 @@ const PORT: u16 = 4;
 
 /// Every kernel still speaks this version.
 const VERSION: u8 = 6;
+const IN_USE: i32 = 4100;
+const RULES_FREED_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Ipsets(Socket);
 
@@ -31,26 +35,33 @@ impl Ipsets {
             let entries = part.get(ENTRIES).into_iter().flat_map(Attributes::all);
             ports.extend(entries.filter_map(|(_, entry)| entry.array(PORT)).map(u16::from_be_bytes));
         });
-        listed.map(|_| ports).map_err(Error::during(format!("read ipset {set}")))
+        listed.map(|()| ports).map_err(Error::during(format!("read ipset {set}")))
     }
 
-    /// Says whether it did. A set stays if a rule uses it.
-    pub fn destroy(&mut self, set: &str) -> Result<bool, Error> {
-        const IN_USE: i32 = 4100;
-        match self.ask(DESTROY, libc::NLM_F_ACK, set, |_| ()) {
-            Err(error) if error.raw_os_error() == Some(IN_USE) => Ok(false),
-            outcome => outcome.map_err(Error::during(format!("destroy ipset {set}"))),
+    /// A set stays if a rule uses it. The kernel frees a deleted rule only after a moment, so this waits for that.
+    pub fn destroy(&mut self, sets: impl IntoIterator<Item = String>) -> Result<(), Error> {
+        let deadline = Instant::now() + RULES_FREED_WITHIN;
+        for set in sets {
+            while let Err(error) = self.ask(DESTROY, libc::NLM_F_ACK, &set, |_| ()) {
+                if error.raw_os_error() != Some(IN_USE) {
+                    return Err(Error::during(format!("destroy ipset {set}"))(error));
+                } else if Instant::now() > deadline {
+                    break;
+                }
+                sleep(Duration::from_millis(20));
+            }
         }
+        Ok(())
     }
 
-    /// Says whether the set exists.
-    fn ask(&mut self, command: i32, flags: i32, set: &str, mut each: impl FnMut(Attributes)) -> io::Result<bool> {
+    /// Does nothing if the set does not exist.
+    fn ask(&mut self, command: i32, flags: i32, set: &str, mut each: impl FnMut(Attributes)) -> io::Result<()> {
         let attributes = [attribute(PROTOCOL, &[VERSION]), message::text(NAME, set)].concat();
         let request = message::request(message::kind(libc::NFNL_SUBSYS_IPSET, command), 0, flags, &attributes);
         match self.0.ask(&request, |answer| each(answer.attributes())) {
             // A kernel without ipset answers EINVAL.
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINVAL)) => Ok(false),
-            outcome => outcome.map(|()| true),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINVAL)) => Ok(()),
+            outcome => outcome,
         }
     }
 }

@@ -74,9 +74,8 @@ pub fn remove(nftables: &Nftables, connections: Connections) -> Result<usize, Er
     for family in packet_path::families() {
         remove_chains(nftables, family, &IPVS_GUARDS)?;
     }
-    for set in NODE_PORT_SETS.iter().map(|(_, set)| *set).chain(OTHER_SETS.split(' ')) {
-        Family::ALL.into_iter().try_for_each(|family| ipsets.destroy(&set_name(family, set)).map(drop))?;
-    }
+    let sets = NODE_PORT_SETS.iter().map(|(_, set)| *set).chain(OTHER_SETS.split(' '));
+    ipsets.destroy(sets.flat_map(|set| Family::ALL.map(|family| set_name(family, set))))?;
     netlink.delete_link(LINK)?;
     Ok(0)
 }
