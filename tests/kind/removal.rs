@@ -15,8 +15,8 @@ pub fn steps() -> [String; 7] {
 }
 
 pub fn leaves_a_cluster_that_works_on_kube_proxy_and_another_cni(kind: &Kind) {
-    let [uninstall, start_kube_proxy, clean, replace_pods, clean_again, _with_helm, free_addresses] = steps();
-    // Its link for the limit outlives it, unless the second clean-up works.
+    let [uninstall, start_kube_proxy, clean, unplug_pods, replace_pods, _with_helm, free_addresses] = steps();
+    // A pod with a limit has a second link to remove.
     let limit = json!({"metadata": {"annotations": {"kubernetes.io/egress-bandwidth": "2M"}}});
     kind.pod("limited", "kind-worker", limit, json!({}));
     kind.addresses("limited");
@@ -30,10 +30,12 @@ pub fn leaves_a_cluster_that_works_on_kube_proxy_and_another_cni(kind: &Kind) {
         start_kube_proxy.replace("kubeadm init", &format!("printf -- '{in_kind}' >>kubeadm.yaml; kubeadm init"));
     kind.sh(&format!("docker exec -i kind-control-plane bash -e <<'END'\n{script}\nEND"));
     kind.sh(&clean);
+    kind.sh(&unplug_pods);
+    // If an old pod still held an address, ptp would give it to a new pod, add no route, and report success.
+    assert_no_traces(kind);
     install_reference_plugins(kind);
-    for step in [replace_pods, clean_again, free_addresses] {
-        kind.sh(&step);
-    }
+    kind.sh(&replace_pods);
+    kind.sh(&free_addresses);
 
     kind.wait_for_network();
     kind.pod("web", "kind-worker", json!({}), json!({}));
@@ -44,6 +46,11 @@ pub fn leaves_a_cluster_that_works_on_kube_proxy_and_another_cni(kind: &Kind) {
         kind.fetches("client", &bracketed(&service), &format!("web {client}"));
     }
     kind.fetches("client", "web.default.svc.cluster.local", &format!("web {}", client[1]));
+    assert_no_traces(kind);
+}
+
+#[track_caller]
+fn assert_no_traces(kind: &Kind) {
     for node in NODES {
         assert_eq!(traces(kind, node), "", "on {node}");
     }
