@@ -3,10 +3,12 @@
 mod cni;
 mod dns;
 mod fleet;
+mod packets;
 mod policy;
 mod report;
 mod services;
 mod tenants;
+mod workloads;
 
 use std::process::ExitCode;
 
@@ -16,7 +18,8 @@ type Part = fn(u32);
 fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1);
     let size = arguments.next().and_then(|size| size.parse().ok()).filter(|size| (100..=100_000).contains(size));
-    let parts: [(&str, Part); 8] = [
+    let parts: [(&str, Part); 9] = [
+        ("packets", |_| packets::run()),
         ("cni", |_| cni::run()),
         ("dns", |_| dns::run()),
         ("policy", |_| policy::run()),

@@ -10,6 +10,12 @@ pub enum Figure {
     Time(Duration),
     Kibibytes(u64),
     Count(u64),
+    /// `ratio` is its speed over that of another contender.
+    Compared {
+        value: f64,
+        unit: &'static str,
+        ratio: f64,
+    },
 }
 
 impl Figure {
@@ -17,6 +23,7 @@ impl Figure {
         match self {
             Self::Time(time) => time.as_secs_f64(),
             Self::Kibibytes(count) | Self::Count(count) => count as f64,
+            Self::Compared { value, .. } => value,
         }
     }
 }
@@ -31,6 +38,7 @@ impl fmt::Display for Figure {
             Self::Time(time) => write!(f, "{:.2} s", time.as_secs_f64()),
             Self::Kibibytes(count) => write!(f, "{:.1} MiB", count as f64 / 1024.0),
             Self::Count(count) => write!(f, "{count}"),
+            Self::Compared { value, unit, ratio } => write!(f, "{value:.1} {unit} ({ratio:.2})"),
         }
     }
 }
@@ -43,13 +51,13 @@ pub fn median(times: impl IntoIterator<Item = Duration>) -> Figure {
 
 /// One contender's figures.
 pub struct Column {
-    name: &'static str,
+    name: String,
     figures: Vec<(&'static str, Figure)>,
 }
 
 impl Column {
-    pub fn new(name: &'static str) -> Self {
-        Self { name, figures: Vec::new() }
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), figures: Vec::new() }
     }
 
     pub fn add(&mut self, label: &'static str, figure: Figure) {
@@ -62,12 +70,12 @@ fn heading(title: &str) -> String {
     format!("# {title}\n\nWritten by `make bench`; see [the method](../performance.md).\n\n")
 }
 
-/// A row for each case, where nothing is compared with another program.
+/// A row for each case.
 pub fn grid(file: &str, title: &str, corner: &str, rows: &[Column]) {
     let line = |first: &str, cells: Vec<String>| format!("| {first} | {} |\n", cells.join(" | "));
     let mut text = heading(title) + &line(corner, rows[0].figures.iter().map(|it| it.0.into()).collect());
     text += &format!("|{}\n", "---|".repeat(1 + rows[0].figures.len()));
-    text.extend(rows.iter().map(|row| line(row.name, row.figures.iter().map(|it| it.1.to_string()).collect())));
+    text.extend(rows.iter().map(|row| line(&row.name, row.figures.iter().map(|it| it.1.to_string()).collect())));
     println!("\n{text}");
     save(&format!("{file}.md"), text);
 }
