@@ -72,9 +72,13 @@ async fn examine(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, api: 
     let examine_node = move || {
         let mut examination = Examination::default();
         examination.must_list(queries::nodes());
-        for feature in features.iter().filter(|feature| feature.is_on(&options.flags)) {
-            checks::declared(&feature.declaration(), &options, &mut examination);
-            feature.examine(&options, &mut examination);
+        for feature in features.iter() {
+            if feature.is_on(&options.flags) {
+                checks::declared(&feature.declaration(), &options, &mut examination);
+                feature.examine(&options, &mut examination);
+            } else {
+                feature.examine_while_off(&options, &mut examination);
+            }
         }
         Ok(examination)
     };

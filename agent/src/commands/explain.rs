@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::client::{ClientFlags, Inquiry, aligned, stale_notice};
 use crate::declaration::Running;
-use crate::declaration::explanation::{ClientPath, Endpoint, FrontendReport, Outcome, PolicyVerdict, Question, Target};
+use crate::declaration::explanation::{
+    ClientPath, Endpoint, FastPathReport, FrontendReport, Outcome, PolicyVerdict, Question, Target,
+};
 use crate::options::{parse_ip, parse_name};
 use crate::runtime::health::{Health, Staleness};
 use crate::sources::local_pods::LocalPods;
@@ -104,6 +106,7 @@ fn direct(address: SocketAddr, protocol: Protocol, client: Option<IpAddr>) -> Fr
         affinity_seconds: None,
         in_kernel: None,
         refusal: None,
+        fast_path: None,
         paths: vec![ClientPath { clients, outcome: Outcome::Forwarded, reason: None, masqueraded: false, endpoints }],
     }
 }
@@ -151,5 +154,9 @@ fn frontend_text(frontend: &FrontendReport) -> String {
         });
         text += &aligned(4, rows);
     }
+    text.extend(frontend.fast_path.iter().map(|FastPathReport { flows, never }| match never {
+        Some(reason) => format!("  Fast path: never, as {reason}\n"),
+        None => format!("  Fast path: {flows} in its cache now\n"),
+    }));
     text
 }

@@ -54,6 +54,17 @@ pub struct FrontendReport {
     /// Why the Service's current spec was refused, so that it still has its earlier rules.
     pub refusal: Option<String>,
     pub paths: Vec<ClientPath>,
+    /// `None` while the fast path is off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fast_path: Option<FastPathReport>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct FastPathReport {
+    /// The flows to the frontend that the cache holds now, from the client if the question names one.
+    pub flows: usize,
+    /// Why the cache never holds any.
+    pub never: Option<String>,
 }
 
 /// What happens to the connections of some clients.

@@ -26,6 +26,9 @@ pub trait Feature: Send + Sync {
     /// Adds `doctor`'s checks, beyond those that follow from the declaration.
     fn examine(&self, options: &Options, examination: &mut Examination);
 
+    /// Adds `doctor`'s checks for a feature that is turned off.
+    fn examine_while_off(&self, _: &Options, _: &mut Examination) {}
+
     /// Removes what the feature keeps on the node, beyond its tables, openings and pins.
     fn clean_up(&self, _: &mut Cleanup) {}
 }

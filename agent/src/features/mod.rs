@@ -2,6 +2,7 @@
 
 mod dns;
 mod dra;
+mod fast_path;
 mod pod_network;
 mod policy;
 mod services;
@@ -19,6 +20,7 @@ const ALL: &[Entry] = &[
     entry::<dns::Dns>(),
     entry::<policy::PolicyEnforcement>(),
     entry::<dra::Dra>(),
+    entry::<fast_path::FastPath>(),
 ];
 
 struct Entry {

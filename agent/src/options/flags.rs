@@ -61,6 +61,13 @@ pub struct Flags {
     /// Install the CNI plugin, route between nodes and masquerade
     #[arg(long, switch = false, help_heading = "Pod network", display_order = 0)]
     pub pod_network: bool,
+    /// Forward the packets of established flows in eBPF; needs --pod-network
+    #[arg(long, switch = false, help_heading = "Pod network")]
+    pub fast_path: bool,
+    /// The UDP port of the tunnels
+    #[arg(long, value_name = "PORT", default_value_t = 4789, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(help_heading = "Pod network")]
+    pub vxlan_port: u16,
     #[command(flatten)]
     pub dns: DnsFlags,
     #[command(flatten)]

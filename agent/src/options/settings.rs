@@ -91,6 +91,8 @@ impl Options {
             "clusterCIDR: give at most one range of each family"
         );
 
+        ensure!(flags.pod_network || !flags.fast_path, "--fast-path: it needs --pod-network");
+
         let caches = &flags.dns.caches;
         let usable = |ip: &IpAddr| {
             !ip.is_loopback()

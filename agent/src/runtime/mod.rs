@@ -15,10 +15,12 @@ mod shared;
 mod table;
 pub mod threads;
 pub mod udp_flows;
+mod verdicts;
 mod worker;
 
 pub use backoff::{Backoff, retry};
 pub use firewall::Firewall;
 pub use shared::Runtime;
 pub use table::{ManagedTable, TableSpec};
+pub use verdicts::Verdicts;
 pub use worker::{Due, Inputs, Pace, Progress, Reconciler, Worker};

@@ -15,6 +15,7 @@ use super::proxy_health::ProxyHealth;
 use super::table::{ManagedTable, TableSpec};
 use super::threads::lock;
 use super::udp_flows::{FlowMetrics, UdpFlows};
+use super::verdicts::Verdicts;
 use super::worker::{PendingWorker, Reconciler, Worker};
 
 /// For each table, the callback that tells its worker that another program has changed it.
@@ -27,6 +28,7 @@ pub struct Runtime {
     pub metrics: Metrics,
     pub sync_period: Duration,
     pub firewall: Firewall,
+    pub verdicts: Verdicts,
     alarms: Arc<Mutex<Alarms>>,
     repairs: By<1, Counter>,
     flow_metrics: FlowMetrics,
@@ -37,12 +39,16 @@ impl Runtime {
         let (health, metrics) = (Health::default(), Metrics::new());
         let measured = health.clone();
         metrics.on_scrape(move || measured.samples());
+        let verdicts = Verdicts::default();
+        let committed = verdicts.clone();
+        nftables.after_commit(move || committed.changed());
         Self {
             nftables,
             health,
             proxy_health: ProxyHealth::new(2 * sync_period),
             sync_period,
             firewall: Firewall::default(),
+            verdicts,
             alarms: Arc::default(),
             repairs: metrics
                 .add("nodeweir_table_repairs", "Times that another program changed one of our nftables tables"),
@@ -77,13 +83,16 @@ impl Runtime {
     }
 
     pub fn udp_flows(&self, name: &'static str) -> Result<UdpFlows> {
-        UdpFlows::start(self.worker(name), self.flow_metrics.clone())
+        UdpFlows::start(self.worker(name), self.flow_metrics.clone(), self.verdicts.clone())
     }
 
     /// Call before any table is written, so that no other program's change is missed.
     pub fn monitor_tables(&self) -> Result<Monitor> {
-        let alarms = self.alarms.clone();
-        Ok(self.nftables.monitor(move |table| lock(&alarms).get(table).into_iter().for_each(|alarm| alarm()))?)
+        let (alarms, verdicts) = (self.alarms.clone(), self.verdicts.clone());
+        Ok(self.nftables.monitor(move |table| {
+            verdicts.changed();
+            lock(&alarms).get(table).into_iter().for_each(|alarm| alarm());
+        })?)
     }
 }
 

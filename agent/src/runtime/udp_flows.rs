@@ -16,6 +16,7 @@ use tracing::debug;
 
 use super::metrics::{By, Metrics, by_family, sync_histogram};
 use super::threads::lock;
+use super::verdicts::Verdicts;
 use super::worker::{Due, Inputs, Pace, PendingWorker, Progress, Reconciler, Worker};
 
 #[derive(Default)]
@@ -35,12 +36,14 @@ impl UdpFlows {
     pub(super) fn start(
         (worker, pending): (Worker<Reviewer>, PendingWorker<Reviewer>),
         metrics: FlowMetrics,
+        verdicts: Verdicts,
     ) -> Result<Self> {
         let reviews = Arc::<Mutex<Reviews>>::default();
         pending.start(Reviewer {
             reviews: reviews.clone(),
             conntrack: Conntrack::open()?,
             metrics,
+            verdicts,
             rest_until: Instant::now(),
         })?;
         Ok(Self { reviews, worker, suspended: HashSet::new() })
@@ -73,6 +76,7 @@ pub(super) struct Reviewer {
     reviews: Arc<Mutex<Reviews>>,
     conntrack: Conntrack,
     metrics: FlowMetrics,
+    verdicts: Verdicts,
     rest_until: Instant,
 }
 
@@ -93,6 +97,9 @@ impl Reconciler for Reviewer {
             for port in if ports.len() > 2 { vec![None] } else { ports.into_iter().map(Some).collect() } {
                 deleted +=
                     self.conntrack.delete_udp(family, port, 0, |flow| lock(&self.reviews).running.is_stale(flow))?;
+            }
+            if deleted > 0 {
+                self.verdicts.changed();
             }
             debug!(%family, deleted, elapsed = ?started.elapsed(), "reconciled UDP flows");
             self.metrics.deleted.get_or_create(&by_family(family)).inc_by(deleted);

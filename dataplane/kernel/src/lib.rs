@@ -4,6 +4,7 @@ pub mod bpf;
 pub mod conntrack;
 pub mod dns;
 mod error;
+pub mod fast_path;
 pub mod firewalls;
 pub mod host_ports;
 mod ipset;

@@ -24,8 +24,18 @@ pub const MASQUERADE_MARK_BIT: u8 = 14;
 /// The default conntrack zone of queries to the DNS cache. All other traffic is in zone 0.
 pub const DNS_ZONE: u16 = 53;
 
-/// The priority of our clsact filters. All filters at one priority must be of one kind, and other programs favour 1.
-pub const CLSACT_PRIORITY: u16 = 119;
+/// The whole mark of a packet that may teach the fast path, from the end of the forward hook to its link's egress.
+pub const FAST_PATH_MARK: u32 = 1 << 12;
+
+/// The priorities of our clsact filters. All filters at one priority must be of one kind, and other programs favour 1.
+pub mod clsact {
+    /// For programs that pass every packet on, or drop it.
+    pub const OBSERVE: u16 = 119;
+    /// The redirects come after other programs' filters, since they would hide packets from them.
+    pub const BANDWIDTH_LIMIT: u16 = 0xf000;
+    /// After the limit too, so that a limited pod's packets never reach it.
+    pub const FORWARD: u16 = 0xff00;
+}
 
 /// Filter chains on the prerouting and output hooks that run before conntrack, in their order.
 pub mod before_conntrack {
@@ -57,12 +67,14 @@ pub mod dnat {
     pub const SERVICE_GUARD: i32 = DSTNAT + 100;
 }
 
-/// Filter chains on the input and forward hooks, in their order. They run before the usual firewalls, whose counters
-/// then show only what we have passed.
+/// Filter chains on the input and forward hooks, in their order. Those that drop run before the usual firewalls, whose
+/// counters then show only what we have passed.
 pub mod filter {
     pub const TUNNEL_CHECK: i32 = -10;
     pub const POLICY_EGRESS: i32 = -5;
     pub const POLICY_INGRESS: i32 = -4;
+    /// After every firewall, so that none meets its mark.
+    pub const FAST_PATH: i32 = 1_000_000;
 }
 
 /// NAT chains on the postrouting hook, in their order.

@@ -7,13 +7,12 @@ use netlink_packet_route::tc::{
     TcHandle, TcMessage, TcMirror, TcMirrorActionType, TcOption, TcU32Key, TcU32Selector, TcU32SelectorFlags,
 };
 
+use crate::packet_path::clsact;
 use crate::{Error, Link, Netlink};
 
 const TBF_PARAMETERS: u16 = 1;
 const TBF_RATE: u16 = 4;
 const TBF_BURST: u16 = 6;
-/// Our redirect runs after other programs' filters, since it would hide packets from them.
-const REDIRECT_PRIORITY: u32 = 0xf000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limit {
@@ -87,7 +86,7 @@ impl Netlink {
         let options =
             [TcFilterU32Option::Selector(everything), TcFilterU32Option::Action(vec![action])].map(TcOption::U32);
         let mut filter = message(link, TcHandle { major: 0xffff, minor: TcHandle::MIN_INGRESS }, "u32", options.into());
-        filter.header.info = REDIRECT_PRIORITY << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+        filter.header.info = u32::from(clsact::BANDWIDTH_LIMIT) << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
         self.ask(
             format_args!("redirect {} to {}", link.name, ifb.name),
             NewTrafficFilter(filter),

@@ -1,6 +1,8 @@
 //! The types in eBPF maps. Pinned maps outlive the agent, so a changed layout needs a map of a new name.
 #![no_std]
 
+pub mod fast_path;
+
 /// In network order. An IPv4 address is the first word, and the rest is zero.
 pub type Words = [u32; 4];
 
@@ -52,12 +54,15 @@ pub struct Traffic {
 #[cfg(feature = "user")]
 #[allow(unsafe_code)]
 mod user {
-    // SAFETY: it is integers without padding, so any bytes are a value.
-    unsafe impl aya::Pod for super::Steering {}
-    // SAFETY: as above.
-    unsafe impl aya::Pod for super::Queries {}
-    // SAFETY: as above.
-    unsafe impl aya::Pod for super::Grant {}
-    // SAFETY: as above.
-    unsafe impl aya::Pod for super::Traffic {}
+    use super::{Grant, Queries, Steering, Traffic, fast_path};
+
+    macro_rules! plain {
+        ($($name:ty),*) => {$(
+            // SAFETY: it is integers without padding, so any bytes are a value.
+            unsafe impl aya::Pod for $name {}
+        )*};
+    }
+
+    plain!(Steering, Queries, Grant, Traffic);
+    plain!(fast_path::Settings, fast_path::Tuple, fast_path::Flow, fast_path::Pod, fast_path::Counts);
 }

@@ -2,9 +2,11 @@
 #![no_std]
 #![allow(unsafe_code)]
 
+pub mod forwarding;
+
 use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sock, bpf_sock_tuple};
 use aya_ebpf::helpers::{bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp};
-use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray};
 use aya_ebpf::programs::TcContext;
 use network_types::eth::EtherType;
 use network_types::ip::Ipv4Hdr;
@@ -102,11 +104,35 @@ impl Packet for TcContext {
     }
 }
 
-#[inline(always)]
-pub fn count<T>(counters: &PerCpuArray<T>, index: u32, add: impl FnOnce(&mut T)) {
-    // SAFETY: the value belongs to this CPU, on which nothing interrupts a classifier.
-    if let Some(value) = counters.get_ptr_mut(index).and_then(|value| unsafe { value.as_mut() }) {
-        add(value);
+/// A map whose values a program changes in place. Unless the map is per CPU, another CPU may do so at the same time.
+pub trait Edit<K, V> {
+    fn find(&self, key: &K) -> Option<*mut V>;
+
+    #[inline(always)]
+    fn edit<R>(&self, key: &K, change: impl FnOnce(&mut V) -> R) -> Option<R> {
+        // SAFETY: the kernel keeps the value's memory for as long as the program runs, and any bytes are a value.
+        self.find(key).map(|value| change(unsafe { &mut *value }))
+    }
+}
+
+impl<V> Edit<u32, V> for PerCpuArray<V> {
+    #[inline(always)]
+    fn find(&self, index: &u32) -> Option<*mut V> {
+        self.get_ptr_mut(*index)
+    }
+}
+
+impl<K, V> Edit<K, V> for HashMap<K, V> {
+    #[inline(always)]
+    fn find(&self, key: &K) -> Option<*mut V> {
+        self.get_ptr_mut(key)
+    }
+}
+
+impl<K, V> Edit<K, V> for LruHashMap<K, V> {
+    #[inline(always)]
+    fn find(&self, key: &K) -> Option<*mut V> {
+        self.get_ptr_mut(key)
     }
 }
 

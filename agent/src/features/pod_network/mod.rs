@@ -37,9 +37,6 @@ pub struct PodNetwork {
     /// How to reach other nodes' pods; auto is direct on the same link and VXLAN beyond it
     #[arg(long, value_name = "MODE", default_value = "auto", value_parser = underlay())]
     underlay: Underlay,
-    /// The UDP port of the tunnels
-    #[arg(long, value_name = "PORT", default_value_t = 4789, value_parser = clap::value_parser!(u16).range(1..))]
-    vxlan_port: u16,
     /// [default: the uplink's, less the tunnel's headers if any node needs one]
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(1280..=65535))]
     pod_mtu: Option<u32>,
@@ -85,7 +82,7 @@ impl Feature for PodNetwork {
         let settings = NetworkSettings {
             node_name: options.node_name.clone(),
             underlay: self.underlay,
-            tunnel_port: self.vxlan_port,
+            tunnel_port: options.flags.vxlan_port,
             pod_mtu: self.pod_mtu,
             cluster_ranges: options.proxy.cluster_ranges.clone(),
             excluded: self.masquerade_exclude.clone(),
@@ -94,7 +91,8 @@ impl Feature for PodNetwork {
         let installer = Installer::new(options.flags.folders.clone(), options.flags.network_policy);
         let local_pods = sources.local_pods.clone().expect("--pod-network starts the registry");
         sync::start(settings, installer, self.observations.clone(), runtime, sources)?;
-        let tunnel = (self.underlay != Underlay::Direct).then_some(Opening::Port(Protocol::Udp, self.vxlan_port));
+        let tunnel =
+            (self.underlay != Underlay::Direct).then_some(Opening::Port(Protocol::Udp, options.flags.vxlan_port));
         runtime.firewall.open(TUNNEL_OPENINGS, tunnel.into_iter().collect());
         runtime.firewall.open(POD_OPENINGS, vec![Opening::FromPods, Opening::ToPods]);
         pod_routes::start(runtime, sources, &local_pods)?;

@@ -21,7 +21,7 @@ use crate::declaration::explanation::{Frontends, Question};
 use crate::declaration::{Declaration, Examination, Feature, Running};
 use crate::options::{Flags, Options};
 use crate::runtime::metrics::Sample;
-use crate::runtime::{Runtime, Worker, threads};
+use crate::runtime::{Runtime, Verdicts, Worker, threads};
 use crate::sources::Sources;
 use crate::sources::api::Refusals;
 
@@ -59,7 +59,7 @@ impl Feature for PolicyEnforcement {
             runtime.table(enforcer::TABLE, &enforcer, |it| &mut it.table),
             refusals,
         ))?;
-        Ok(Box::new(Started { enforcer }))
+        Ok(Box::new(Started { enforcer, verdicts: runtime.verdicts.clone() }))
     }
 
     fn examine(&self, options: &Options, examination: &mut Examination) {
@@ -69,6 +69,7 @@ impl Feature for PolicyEnforcement {
 
 struct Started {
     enforcer: Worker<Enforcer>,
+    verdicts: Verdicts,
 }
 
 #[async_trait]
@@ -86,6 +87,7 @@ impl Running for Started {
         // Delete the previous pod's conntrack entries, or packets of its connections would pass as replies.
         threads::blocking(move || addresses.iter().try_for_each(|&ip| Ok(Conntrack::open()?.forget(ip).map(drop)?)))
             .await
+            .inspect(|()| self.verdicts.changed())
     }
 
     async fn addresses_of(&self, pod: &Name) -> Vec<IpAddr> {

@@ -26,6 +26,7 @@ pub fn answer(question: &Question, facts: &Facts, tables: &Tables) -> Result<Vec
             Kind::ExternalIp => "ExternalIP",
         };
         Some(FrontendReport {
+            fast_path: None,
             paths: paths(facts, frontend, route, question)?,
             address: frontend.socket_address(),
             protocol: frontend.protocol().name().into(),

@@ -8,7 +8,7 @@ use aya::programs::links::{FdLink, LinkOrder, PinnedLink};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
 use aya::programs::{Link, ProgramError, SchedClassifier, TcAttachType};
 use aya::util::KernelVersion;
-use nodeweir_link::packet_path::CLSACT_PRIORITY;
+use nodeweir_link::packet_path::clsact::OBSERVE;
 
 use crate::Error;
 
@@ -38,15 +38,30 @@ impl Hook {
     ) -> Result<(), Error> {
         match self {
             Self::Tcx => tcx(program, link, side, pin),
-            Self::Clsact => clsact(program, link, side),
+            Self::Clsact => clsact(program, link, side, OBSERVE),
         }
         .map_err(Error::bpf(format!("attach an eBPF program to {link}")))
     }
 
     /// Removes what [`Clsact`](Self::Clsact) attached, if anything. A tcx attachment ends with its pin.
     pub(super) fn detach(link: &str, side: TcAttachType) {
-        let _ = SchedClassifierLink::attached(link, side, CLSACT_PRIORITY, HANDLE, None).map(Link::detach);
+        remove_filter(link, side, OBSERVE);
     }
+}
+
+/// Attaches through clsact, whatever the kernel.
+pub(super) fn add_filter(
+    program: &mut SchedClassifier,
+    link: &str,
+    side: TcAttachType,
+    priority: u16,
+) -> Result<(), Error> {
+    clsact(program, link, side, priority).map_err(Error::bpf(format!("attach an eBPF program to {link}")))
+}
+
+/// Says whether there was such a filter.
+pub(super) fn remove_filter(link: &str, side: TcAttachType, priority: u16) -> bool {
+    SchedClassifierLink::attached(link, side, priority, HANDLE, None).is_ok_and(|filter| filter.detach().is_ok())
 }
 
 pub(super) fn loaded<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier, Error> {
@@ -74,13 +89,13 @@ fn tcx(program: &mut SchedClassifier, link: &str, side: TcAttachType, pin: &Path
     Ok(())
 }
 
-fn clsact(program: &mut SchedClassifier, link: &str, side: TcAttachType) -> Result<(), Failure> {
+fn clsact(program: &mut SchedClassifier, link: &str, side: TcAttachType, priority: u16) -> Result<(), Failure> {
     // The qdisc may exist already. If adding it fails for another reason, the attach below reports that.
     let _ = tc::qdisc_add_clsact(link);
-    let options = TcAttachOptions::Netlink(NlOptions { priority: CLSACT_PRIORITY, handle: HANDLE, classid: None });
+    let options = TcAttachOptions::Netlink(NlOptions { priority, handle: HANDLE, classid: None });
     let id = match program.attach_with_options(link, side, options) {
         Ok(id) => id,
-        Err(_) => program.attach_to_link(SchedClassifierLink::attached(link, side, CLSACT_PRIORITY, HANDLE, None)?)?,
+        Err(_) => program.attach_to_link(SchedClassifierLink::attached(link, side, priority, HANDLE, None)?)?,
     };
     // Dropping the value would detach the filter. It owns no memory and no descriptor.
     std::mem::forget(program.take_link(id)?);

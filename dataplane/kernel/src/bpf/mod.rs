@@ -1,6 +1,7 @@
-//! eBPF programs. They and their maps are pinned, so they go on working without the agent.
+//! eBPF programs. Pins or filters hold them and their maps, so they go on working without the agent.
 
 mod dns;
+mod fast_path;
 mod guard;
 mod hook;
 
@@ -11,6 +12,7 @@ use std::path::Path;
 
 use aya::{Ebpf, EbpfLoader};
 pub use dns::{DnsProgram, ProgramLog};
+pub use fast_path::{CachedFlow, Counts, Delivery, FlowCache, MAX_FLOWS};
 pub use guard::{Guard, Traffic};
 pub use hook::Hook;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use nodeweir_model::Family;
 
@@ -27,6 +27,7 @@ struct Connection {
     /// A socket of its own, so that no read waits for a commit.
     reader: Mutex<Socket>,
     locks_tables: AtomicBool,
+    after_commit: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 struct Writer {
@@ -42,7 +43,13 @@ impl Nftables {
         let mut socket = Socket::open()?;
         generation(&mut socket)?;
         let writer = Mutex::new(Writer { socket, subscription: None, hooks: HashMap::new() });
-        Ok(Self(Arc::new(Connection { writer, reader: Mutex::new(Socket::open()?), locks_tables: false.into() })))
+        let reader = Mutex::new(Socket::open()?);
+        Ok(Self(Arc::new(Connection { writer, reader, locks_tables: false.into(), after_commit: OnceLock::new() })))
+    }
+
+    /// Calls `action` after each commit through this connection. Only the first action that is given counts.
+    pub fn after_commit(&self, action: impl Fn() + Send + Sync + 'static) {
+        self.0.after_commit.get_or_init(|| Box::new(action));
     }
 
     /// Starts to watch what other programs write. `alarm` gets the name of a changed table, from any thread.
@@ -92,6 +99,7 @@ impl Nftables {
             batch.note_hooks(hooks.entry(table).or_default());
         }
         drop(writer);
+        self.0.after_commit.get().into_iter().for_each(|action| action());
         if missed_events {
             self.inspect_tables();
         }

@@ -18,11 +18,15 @@ const FIB_SOURCE: u32 = 1;
 const FIB_DESTINATION: u32 = 1 << 1;
 const FIB_ARRIVAL: u32 = 1 << 3;
 const INVALID: u32 = 1;
+const ESTABLISHED: u32 = 1 << 1;
 const UNTRACKED: u32 = 1 << 6;
 const ORIGINAL: u8 = 0;
 const REPLY: u8 = 1;
 const FULLY_RANDOM: u32 = 1 << 4;
 const DESTINATION_TRANSLATED: u32 = 1 << 5;
+const SEQUENCE_ADJUSTED: u32 = 1 << 6;
+const HAS_HELPER: u32 = 1 << 13;
+const META_SECPATH: i32 = 25;
 
 #[derive(Clone, Debug)]
 pub enum Verdict {
@@ -121,6 +125,26 @@ impl Rule {
 
     pub fn marked(self, bits: u32) -> Self {
         self.meta(libc::NFT_META_MARK, REGISTER).has_bits(bits)
+    }
+
+    pub fn unmarked(self) -> Self {
+        self.meta(libc::NFT_META_MARK, REGISTER).compare(Value::EMPTY.number(0), true)
+    }
+
+    /// The packet was not decrypted on this node.
+    pub fn without_ipsec(self) -> Self {
+        self.meta(META_SECPATH, REGISTER).compare(Value::of(&[0]), true)
+    }
+
+    /// Conntrack has seen packets in both directions.
+    pub fn established(self) -> Self {
+        self.tracked(libc::NFT_CT_STATE, None, REGISTER).has_bits(ESTABLISHED)
+    }
+
+    /// No helper, such as FTP's, reads the connection, and nothing shifts its sequence numbers.
+    pub fn without_helper(self) -> Self {
+        let status = self.tracked(libc::NFT_CT_STATUS, None, REGISTER);
+        status.mask(Value::EMPTY.number(HAS_HELPER | SEQUENCE_ADJUSTED), None).compare(Value::EMPTY.number(0), true)
     }
 
     pub fn translated(self) -> Self {

@@ -8,7 +8,7 @@ use aya_ebpf::programs::TcContext;
 use aya_log_ebpf::debug;
 use network_types::ip::{IpProto, Ipv4Hdr};
 use network_types::tcp::TcpHdr;
-use nodeweir_ebpf::{IPV4, IPV6, NEXT, Packet, Socket, Tuple, count, offset, same, tcp_socket, udp_socket};
+use nodeweir_ebpf::{Edit, IPV4, IPV6, NEXT, Packet, Socket, Tuple, offset, same, tcp_socket, udp_socket};
 use nodeweir_ebpf_common::{Queries, Steering, Words};
 
 nodeweir_ebpf::program!();
@@ -55,7 +55,7 @@ fn steer(packet: &TcContext) -> Option<()> {
         packet.add_mark(steering.mark);
     }
     if is_new {
-        count(&QUERIES, family, |queries| {
+        QUERIES.edit(&family, |queries| {
             queries.to_cache += u64::from(to_cache);
             queries.to_cluster += u64::from(!to_cache);
         });

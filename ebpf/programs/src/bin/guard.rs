@@ -10,7 +10,7 @@ use aya_ebpf::programs::TcContext;
 use network_types::arp::ArpHdr;
 use network_types::eth::EtherType;
 use network_types::ip::IpProto;
-use nodeweir_ebpf::{DROP, IPV4, IPV6, NEXT, Packet, count, offset, same};
+use nodeweir_ebpf::{DROP, Edit, IPV4, IPV6, NEXT, Packet, offset, same};
 use nodeweir_ebpf_common::{Grant, Traffic, Words};
 
 nodeweir_ebpf::program!();
@@ -30,7 +30,7 @@ const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
 
 #[classifier]
 pub fn nodeweir_in(packet: TcContext) -> i32 {
-    count(&TRAFFIC, 0, |traffic| {
+    TRAFFIC.edit(&0, |traffic| {
         traffic.received_packets += 1;
         traffic.received_bytes += u64::from(packet.len());
     });
@@ -40,7 +40,7 @@ pub fn nodeweir_in(packet: TcContext) -> i32 {
 #[classifier]
 pub fn nodeweir_out(packet: TcContext) -> i32 {
     let passes = GRANT.get(0).is_some_and(|grant| grant.enforced == 0 || is_granted(&packet, grant) == Some(true));
-    count(&TRAFFIC, 0, |traffic| {
+    TRAFFIC.edit(&0, |traffic| {
         traffic.sent_packets += u64::from(passes);
         traffic.sent_bytes += if passes { packet.len().into() } else { 0 };
         traffic.dropped_packets += u64::from(!passes);

@@ -1,0 +1,106 @@
+//! The fast path: eBPF forwards the packets of established flows, as the stack has just forwarded one of theirs.
+
+mod checks;
+mod conntrack;
+mod explain;
+mod invalidation;
+mod links;
+mod status;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use nodeweir_kernel::bpf::FlowCache;
+use nodeweir_link::{Netlink, packet_path};
+
+use self::checks::{Condition, Observed};
+use self::status::CacheStatus;
+use crate::declaration::examination::ok;
+use crate::declaration::explanation::{Frontends, Question};
+use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section};
+use crate::options::{Flags, Options};
+use crate::runtime::Runtime;
+use crate::runtime::threads::{self, lock};
+use crate::sources::Sources;
+
+const NAME: &str = "fast-path";
+
+#[derive(clap::Args)]
+pub struct FastPath {
+    #[arg(skip)]
+    observed: Observed,
+}
+
+impl Feature for FastPath {
+    fn declaration(&self) -> Declaration {
+        Declaration {
+            tables: &[links::TABLE],
+            status_key: Some("fastPath"),
+            is_essential: false,
+            ..Declaration::named(NAME)
+        }
+    }
+
+    fn is_on(&self, flags: &Flags) -> bool {
+        flags.fast_path
+    }
+
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
+        let mut start = || {
+            let cache = Arc::new(load(options, &runtime.nftables)?);
+            conntrack::tolerate_gaps()?;
+            let worker = links::start(cache.clone(), self.observed.clone(), runtime, sources)?;
+            invalidation::start(cache.clone(), worker, runtime).map(|()| cache)
+        };
+        let cache = start().inspect_err(|error| {
+            *lock(&self.observed) = Some(Condition::Unavailable(format!("{error:#}")));
+            // Nothing would tell an earlier agent's programs of a change.
+            let _ = Netlink::open().map(|mut netlink| links::detach_all(&mut netlink));
+        });
+        let cache = cache.context("packets take the ordinary path")?;
+        let measured = cache.clone();
+        runtime.metrics.on_scrape(move || CacheStatus::read(&measured).iter().flat_map(CacheStatus::samples).collect());
+        Ok(Box::new(Started(cache)))
+    }
+
+    fn examine(&self, options: &Options, examination: &mut Examination) {
+        // Without a running agent, nothing has been observed.
+        let condition = lock(&self.observed).clone().unwrap_or_else(|| {
+            let loaded = nodeweir_kernel::Nftables::open().map_err(Into::into).and_then(|it| load(options, &it));
+            loaded.map_or_else(|error| Condition::Unavailable(format!("{error:#}")), |_| Condition::Possible)
+        });
+        examination.check(NAME, || checks::assess(&condition));
+    }
+
+    fn examine_while_off(&self, options: &Options, examination: &mut Examination) {
+        if options.flags.pod_network {
+            examination.check(NAME, || ok("off, since the agent runs without --fast-path"));
+        }
+    }
+
+    fn clean_up(&self, cleanup: &mut Cleanup) {
+        cleanup.netlink_step(links::detach_all);
+    }
+}
+
+fn load(options: &Options, nftables: &nodeweir_kernel::Nftables) -> Result<FlowCache> {
+    packet_path::families().try_for_each(|family| nodeweir_kernel::fast_path::is_supported(nftables, family))?;
+    Ok(FlowCache::load(options.flags.vxlan_port)?)
+}
+
+struct Started(Arc<FlowCache>);
+
+#[async_trait]
+impl Running for Started {
+    fn status(&self) -> Result<Section> {
+        Section::of(&[CacheStatus::read(&self.0)?])
+    }
+
+    async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
+        let cache = self.0.clone();
+        let flows = threads::blocking(move || Ok(cache.flows()?)).await?;
+        frontends.iter_mut().flatten().for_each(|frontend| explain::add(frontend, question, &flows));
+        Ok(frontends)
+    }
+}

@@ -1,0 +1,40 @@
+//! How much the cache holds and carries, for `status` and the metrics.
+
+use anyhow::Result;
+use nodeweir_kernel::bpf::{Counts, FlowCache, MAX_FLOWS};
+use serde::Serialize;
+
+use crate::declaration::Row;
+use crate::runtime::metrics::Sample;
+
+#[derive(Serialize)]
+pub struct CacheStatus {
+    entries: u64,
+    capacity: u64,
+    hits: u64,
+    misses: u64,
+}
+
+impl CacheStatus {
+    pub fn read(cache: &FlowCache) -> Result<Self> {
+        let Counts { hits, misses } = cache.counts()?;
+        Ok(Self { entries: cache.flows()?.len() as u64, capacity: MAX_FLOWS.into(), hits, misses })
+    }
+
+    pub fn samples(&self) -> [Sample; 4] {
+        [
+            Sample::gauge("fast_path_entries", "Flows in the cache, one for each direction", self.entries),
+            Sample::gauge("fast_path_capacity", "Flows that the cache can hold", self.capacity),
+            Sample::counter("fast_path_hits", "Packets that the cache has forwarded", self.hits),
+            Sample::counter("fast_path_misses", "Packets of established flows that took the stack", self.misses),
+        ]
+    }
+}
+
+impl Row for CacheStatus {
+    const HEADINGS: &[&str] = &["FAST PATH ENTRIES", "CAPACITY", "HITS", "MISSES"];
+
+    fn cells(&self) -> Vec<String> {
+        [self.entries, self.capacity, self.hits, self.misses].map(|count| count.to_string()).into()
+    }
+}

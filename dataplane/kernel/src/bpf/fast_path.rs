@@ -1,0 +1,162 @@
+//! The flow cache's programs and maps.
+//!
+//! They attach through clsact on every kernel. A tcx program would run before all of a link's filters, and hide the
+//! packets that it forwards from them. The filters keep the programs and maps alive, so nothing is pinned.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use aya::maps::{Array, HashMap, MapData, PerCpuArray};
+use aya::programs::TcAttachType::{self, Egress, Ingress};
+use aya::programs::{TestRun, TestRunOptions};
+use aya::{Ebpf, EbpfLoader};
+use nix::time::ClockId;
+pub use nodeweir_ebpf_common::fast_path::{Counts, MAX_FLOWS};
+use nodeweir_ebpf_common::fast_path::{Flow, Pod, Settings, Tuple};
+use nodeweir_link::packet_path::{FAST_PATH_MARK, clsact};
+
+use super::hook::{self, loaded};
+use super::take_map;
+use crate::Error;
+
+/// After this, a flow's next packet takes the stack. That renews its conntrack entry, and every firewall judges it.
+const LIFETIME: Duration = Duration::from_secs(1);
+
+/// The one that learns comes first, since it also ends the flows of a connection that closes.
+const FILTERS: [(&str, TcAttachType, u16); 2] =
+    [("nodeweir_learn", Egress, clsact::OBSERVE), ("nodeweir_fast", Ingress, clsact::FORWARD)];
+const CLOCK: &str = "nodeweir_clock";
+
+/// Each part has a lock of its own, so that [`invalidate`](Self::invalidate) never waits for the others.
+pub struct FlowCache {
+    object: Mutex<Ebpf>,
+    settings: Mutex<(Array<MapData, Settings>, Settings)>,
+    pods: Mutex<(HashMap<MapData, u32, Pod>, Pods)>,
+    flows: HashMap<MapData, Tuple, Flow>,
+    counts: PerCpuArray<MapData, Counts>,
+}
+
+/// By the index of each pod's link.
+pub type Pods = BTreeMap<u32, Delivery>;
+
+/// How cached packets get into a pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    Direct,
+    /// Through the queue of its link, where a bandwidth limit is.
+    Queued,
+}
+
+/// One direction of a connection, as its packets arrive on the node.
+pub struct CachedFlow {
+    pub protocol: u8,
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+}
+
+impl FlowCache {
+    pub fn load(tunnel_port: u16) -> Result<Self, Error> {
+        let object =
+            EbpfLoader::new().btf(None).load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/fast_path")));
+        let mut object = object.map_err(Error::bpf("create the fast path's maps"))?;
+        // Load the programs now, while `object` still owns the maps that they refer to.
+        FILTERS.iter().map(|it| it.0).chain([CLOCK]).try_for_each(|name| loaded(&mut object, name).map(drop))?;
+        let tick = ClockId::CLOCK_MONOTONIC_COARSE.res().map_err(Error::bpf("read the length of the kernel's tick"))?;
+        let settings = Settings {
+            generation: 0,
+            lifetime: LIFETIME.div_duration_f32(tick.into()).round() as u32,
+            mark: FAST_PATH_MARK,
+            tunnel_port: tunnel_port.to_be().into(),
+        };
+        let this = Self {
+            settings: Mutex::new((take_map(&mut object, "flow_settings")?, settings)),
+            pods: Mutex::new((take_map(&mut object, "flow_pods")?, BTreeMap::new())),
+            flows: take_map(&mut object, "flows")?,
+            counts: take_map(&mut object, "flow_counts")?,
+            object: Mutex::new(object),
+        };
+        this.invalidate().map(|()| this)
+    }
+
+    /// Replaces an earlier agent's programs, if the link has them.
+    pub fn attach(&self, link: &str) -> Result<(), Error> {
+        let object = &mut *lock(&self.object);
+        FILTERS
+            .iter()
+            .try_for_each(|&(name, side, priority)| hook::add_filter(loaded(object, name)?, link, side, priority))
+    }
+
+    /// Says whether the link had any of the programs.
+    pub fn detach(link: &str) -> bool {
+        FILTERS.iter().rev().filter(|&&(_, side, priority)| hook::remove_filter(link, side, priority)).count() > 0
+    }
+
+    /// Sends every flow's next packet through the stack. A packet that is in the stack now teaches nothing.
+    pub fn invalidate(&self) -> Result<(), Error> {
+        let (map, settings) = &mut *lock(&self.settings);
+        settings.generation = settings.generation.wrapping_add(1);
+        map.set(0, *settings, 0).map_err(Error::bpf("invalidate the fast path's flows"))
+    }
+
+    pub fn set_pods(&self, wanted: &Pods) -> Result<(), Error> {
+        let (map, written) = &mut *lock(&self.pods);
+        for (link, _) in written.extract_if(.., |link, _| !wanted.contains_key(link)) {
+            map.remove(&link).map_err(Error::bpf("remove a pod from the fast path"))?;
+        }
+        for (&link, &delivery) in wanted {
+            if written.get(&link) != Some(&delivery) {
+                let pod = Pod { skips_queue: (delivery == Delivery::Direct).into(), ..Pod::default() };
+                map.insert(link, pod, 0).map_err(Error::bpf("add a pod to the fast path"))?;
+                written.insert(link, delivery);
+                self.invalidate()?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn counts(&self) -> Result<Counts, Error> {
+        let cpus = self.counts.get(&0, 0).map_err(Error::bpf("read the fast path's counters"))?;
+        Ok(Counts { hits: cpus.iter().map(|it| it.hits).sum(), misses: cpus.iter().map(|it| it.misses).sum() })
+    }
+
+    /// The flows whose next packet the cache would forward.
+    pub fn flows(&self) -> Result<Vec<CachedFlow>, Error> {
+        let (now, generation) = (self.ticks()?, lock(&self.settings).1.generation);
+        let is_valid = |flow: &Flow| {
+            flow.generation == generation && flow.expires != 0 && (flow.expires as u32).wrapping_sub(now) as i32 > 0
+        };
+        // The walk starts again whenever the kernel evicts the current key, hence the bound.
+        let entries = self.flows.iter().take(MAX_FLOWS as usize).flatten();
+        Ok(entries.filter(|(_, flow)| is_valid(flow)).map(|(tuple, _)| CachedFlow::of(tuple)).collect())
+    }
+
+    /// The low bits of the programs' clock.
+    fn ticks(&self) -> Result<u32, Error> {
+        let options = TestRunOptions { data_in: Some(&[0; 64]), ..TestRunOptions::new() };
+        let outcome = loaded(&mut lock(&self.object), CLOCK)?.test_run(options);
+        Ok(outcome.map_err(Error::bpf("read the kernel's clock"))?.return_value)
+    }
+}
+
+impl CachedFlow {
+    fn of(Tuple { source, destination, ports, ether_type, protocol }: Tuple) -> Self {
+        let end = |words: [u32; 4], port: u32| {
+            let ip: IpAddr = match i32::from(u16::from_be(ether_type)) {
+                libc::ETH_P_IP => words[0].to_ne_bytes().into(),
+                _ => {
+                    Ipv6Addr::from_bits(words.iter().fold(0, |bits, &word| bits << 32 | u128::from(u32::from_be(word))))
+                        .into()
+                }
+            };
+            SocketAddr::new(ip, port as u16)
+        };
+        let ports = u32::from_be(ports);
+        Self { protocol: protocol as u8, source: end(source, ports >> 16), destination: end(destination, ports) }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,27 @@
+//! The table that marks the packets from which the flow cache may learn.
+
+use nodeweir_link::packet_path::{FAST_PATH_MARK, filter};
+use nodeweir_model::Family;
+
+use crate::nft::{Batch, Chain, Hook, Rule, TRIAL, TableId};
+use crate::{Error, Nftables};
+
+pub const TABLE: &str = "nodeweir-fast-path";
+
+pub fn write(nftables: &Nftables, family: Family) -> Result<(), Error> {
+    nftables.replace(TableId { family, name: TABLE }, &[], &chains(family), |_| ()).map(drop)
+}
+
+/// Tries the rule, and changes nothing.
+pub fn is_supported(nftables: &Nftables, family: Family) -> Result<(), Error> {
+    let mut batch = Batch::new(TableId { family, name: TRIAL });
+    batch.add_table(false);
+    batch.add_chains(&chains(family));
+    nftables.dry_run(batch)
+}
+
+fn chains(family: Family) -> [Chain; 1] {
+    // The cache could not repeat another program's mark, a helper's edits, or the check that IPsec has been used.
+    let repeatable = Rule::new(family).established().unmarked().without_helper().without_ipsec();
+    [Chain::filter("accepted", Hook::Forward, filter::FAST_PATH, [repeatable.set_mark(FAST_PATH_MARK, true)])]
+}
