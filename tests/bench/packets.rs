@@ -103,13 +103,13 @@ pub fn run() {
     cluster.service("kube-dns", dns, &[]);
 
     let mut paths = Paths { cluster: &cluster, all: Vec::new(), nodes: Vec::new() };
-    let everywhere = [Place::OtherNode, Place::UnderPolicy, Place::SameNode];
     paths.add_bare_hosts();
     paths.add_kube_proxy();
-    paths.add_nodeweir("Fast path", &["--fast-path"], &everywhere);
-    paths.add_nodeweir("Fast path, VXLAN", &["--fast-path", "--underlay=vxlan"], &[Place::OtherNode]);
-    paths.add_nodeweir("Ordinary path", &[], &everywhere);
-    paths.add_nodeweir("Ordinary path, VXLAN", &["--underlay=vxlan"], &[Place::OtherNode]);
+    for (name, flags) in [("Fast path", &["--fast-path"][..]), ("Ordinary path", &[])] {
+        paths.add_nodeweir(name, flags, &[Place::OtherNode, Place::SameNode]);
+        paths.add_nodeweir(name, flags, &[Place::UnderPolicy]);
+        paths.add_nodeweir(&format!("{name}, VXLAN"), &[flags, &["--underlay=vxlan"]].concat(), &[Place::OtherNode]);
+    }
 
     for family in Family::ALL {
         let title = format!("Packets over {family}, and their speed as a ratio to kube-proxy's");

@@ -54,7 +54,9 @@ impl Connections {
     /// `to` leads to [`PORT`] of the server, which must be free.
     pub fn open(client: &Host, to: SocketAddr, server: &Host) -> Self {
         let at = server.at(Family::of(to.ip()), PORT);
-        let (listener, far) = server.enter(|| (tcp(at), UdpSocket::bind(at).unwrap()));
+        // A pod's own server lets go of the port a moment after it is stopped.
+        let far = within(Duration::from_secs(3), || server.enter(|| UdpSocket::bind(at)));
+        let listener = server.enter(|| tcp(at));
         listener.set_reuse_address(true).and_then(|()| listener.bind(&at.into())).unwrap();
         listener.listen(64).unwrap();
 

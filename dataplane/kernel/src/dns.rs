@@ -6,7 +6,7 @@ use nodeweir_link::packet_path::{before_conntrack, dnat};
 use nodeweir_model::{Family, Protocol};
 
 use crate::nft::Field::{Destination, Port, Source, SourcePort};
-use crate::nft::{Chain, Hook, Rule, TableId};
+use crate::nft::{Chain, Hook, Rule, TableId, Verdict};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-dns";
@@ -19,15 +19,15 @@ pub fn write(nftables: &Nftables, cache: IpAddr, mark: u32, zone: u16) -> Result
     let tracked = |address, port| dns(port).map(|rule| rule.within(address, cache.into(), true).set_zone(0, false));
     // Marked queries get their own conntrack zone. One socket can then have an entry for the cache and another for the
     // cluster DNS, and switch between them.
-    let prerouting = marked().map(|rule| rule.set_zone(zone, true)).into_iter().chain(tracked(Destination, Port));
+    let zoned = marked().map(|rule| rule.set_zone(zone, true));
+    // Nearly every packet leaves these chains at their first rule.
+    let not_a_query = || Rule::new(family).other_port_than(Port, 53);
+    let prerouting = [not_a_query().then(Verdict::Accept)].into_iter().chain(zoned).chain(tracked(Destination, Port));
+    let not_dns = not_a_query().other_port_than(SourcePort, 53).then(Verdict::Accept);
+    let output = [not_dns].into_iter().chain(tracked(Source, SourcePort)).chain(tracked(Destination, Port));
     let chains = [
         Chain::filter("track-prerouting", Hook::Prerouting, before_conntrack::DNS_TRACKING, prerouting),
-        Chain::filter(
-            "track-output",
-            Hook::Output,
-            before_conntrack::DNS_TRACKING,
-            tracked(Source, SourcePort).into_iter().chain(tracked(Destination, Port)),
-        ),
+        Chain::filter("track-output", Hook::Output, before_conntrack::DNS_TRACKING, output),
         Chain::nat(
             "prerouting",
             Hook::Prerouting,

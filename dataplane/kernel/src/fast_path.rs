@@ -21,7 +21,7 @@ pub fn is_supported(nftables: &Nftables, family: Family) -> Result<(), Error> {
 }
 
 fn chains(family: Family) -> [Chain; 1] {
-    // The cache could not repeat another program's mark, a helper's edits, or the check that IPsec has been used.
-    let repeatable = Rule::new(family).established().unmarked().without_helper().without_ipsec();
-    [Chain::filter("accepted", Hook::Forward, filter::FAST_PATH, [repeatable.set_mark(FAST_PATH_MARK, true)])]
+    // The cache could not repeat another program's mark.
+    let repeatable = Rule::new(family).plainly_established().unmarked();
+    [Chain::filter("accepted", Hook::Forward, filter::FAST_PATH, [repeatable.replace_mark(FAST_PATH_MARK)])]
 }

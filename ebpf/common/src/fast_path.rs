@@ -16,8 +16,12 @@ pub struct Settings {
     pub lifetime: u32,
     /// The mark of a packet that may teach the cache.
     pub mark: u32,
-    /// In network order. nftables judges the datagrams to this port by their content, so they are never cached.
+    /// nftables judges the datagrams to this port by their content, so they never become flows.
     pub tunnel_port: u32,
+    /// The header that follows UDP's in the tunnels.
+    pub vxlan_header: [u32; 2],
+    /// The links of the tunnels over IPv4 and over IPv6, or zero.
+    pub tunnels: [u32; 2],
 }
 
 /// The key of a flow, in network order.
@@ -47,11 +51,46 @@ pub struct Flow {
     /// What the new addresses add to a checksum.
     pub address_change: u32,
     pub dscp: u16,
-    /// Nonzero if packets go straight into the pod behind `to_link`.
-    pub skips_queue: u16,
+    /// One of [`way`].
+    pub way: u16,
     /// The destination's, then the source's.
     pub macs: [u16; 6],
+    /// How many the cache has forwarded.
+    pub packets: u32,
+    /// The opposite flow's `packets`, as of this flow's last packet.
+    pub answers: u32,
     pub translated: Tuple,
+    pub outer: Outer,
+}
+
+/// How a flow's packets leave.
+pub mod way {
+    /// Through the link's queue, as the stack sends them.
+    pub const QUEUED: u16 = 0;
+    /// Straight into the pod behind the link.
+    pub const DIRECT: u16 = 1;
+    /// Queued until the pod answers, and direct from then on.
+    pub const SETTLING: u16 = 2;
+}
+
+/// The outer headers of a flow that goes into a tunnel, or comes out of one.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Outer {
+    /// The uplink. Zero until the stack has passed an outer packet.
+    pub link: u32,
+    /// The size of the largest inner packet that has left whole.
+    pub largest: u32,
+    pub priority: u32,
+    pub macs: [u16; 6],
+    pub source: Words,
+    pub destination: Words,
+    pub ports: u32,
+    /// The parts of the IP header that are the same in every packet, apart from the addresses and `hops`.
+    pub fixed_bits: u32,
+    pub hops: u32,
+    /// The inner packet's DSCP and ECN, on which the outer's depend.
+    pub inner_class: u32,
 }
 
 /// The value for a pod's link.
@@ -73,4 +112,4 @@ pub struct Counts {
     pub misses: u64,
 }
 
-const _: () = assert!(size_of::<Flow>() == 88 && size_of::<Tuple>() == 40, "padding is not allowed");
+const _: () = assert!(size_of::<Flow>() == 168 && size_of::<Tuple>() == 40, "padding is not allowed");

@@ -1,6 +1,12 @@
 //! What a program needs to forward a packet itself: headers in place, the packet's metadata, and redirection.
 
-use aya_ebpf::helpers::{bpf_csum_update, bpf_get_hash_recalc, bpf_jiffies64, bpf_redirect, bpf_redirect_peer};
+use core::mem::MaybeUninit;
+
+use aya_ebpf::bindings::{__sk_buff, bpf_xfrm_state};
+use aya_ebpf::helpers::{
+    bpf_csum_update, bpf_get_hash_recalc, bpf_get_prandom_u32, bpf_jiffies64, bpf_redirect, bpf_redirect_peer,
+    bpf_skb_get_xfrm_state,
+};
 use aya_ebpf::programs::TcContext;
 
 use crate::Plain;
@@ -10,6 +16,12 @@ use crate::Plain;
 pub fn now() -> u64 {
     // SAFETY: the helper takes no arguments.
     unsafe { bpf_jiffies64() }
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: as above.
+    unsafe { bpf_get_prandom_u32() }
 }
 
 /// The verdict that sends the packet out on `link`.
@@ -26,8 +38,9 @@ pub fn deliver_behind(link: u32) -> i32 {
     unsafe { bpf_redirect_peer(link, 0) as i32 }
 }
 
+/// A program's context, in a form that fits a register.
 #[derive(Clone, Copy)]
-pub struct Frame<'a>(pub &'a TcContext);
+pub struct Frame(*mut __sk_buff);
 
 macro_rules! metadata {
     ($($(#[$doc:meta])* $field:ident: $get:ident $(, $set:ident)?;)*) => {$(
@@ -35,19 +48,29 @@ macro_rules! metadata {
         #[inline(always)]
         pub fn $get(self) -> u32 {
             // SAFETY: the kernel passes a valid context. The verifier takes only whole fields, hence volatile.
-            unsafe { (&raw const (*self.0.skb.skb).$field).read_volatile() }
+            unsafe { (&raw const (*self.0).$field).read_volatile() }
         }
         $(
             #[inline(always)]
             pub fn $set(self, value: u32) {
                 // SAFETY: as for the read.
-                unsafe { (&raw mut (*self.0.skb.skb).$field).write_volatile(value) }
+                unsafe { (&raw mut (*self.0).$field).write_volatile(value) }
             }
         )?
     )*};
 }
 
-impl Frame<'_> {
+impl Frame {
+    #[inline(always)]
+    pub fn of(context: &TcContext) -> Self {
+        Self(context.skb.skb)
+    }
+
+    #[inline(always)]
+    pub fn context(self) -> TcContext {
+        TcContext::new(self.0)
+    }
+
     metadata! {
         len: length;
         ifindex: link;
@@ -66,14 +89,22 @@ impl Frame<'_> {
     #[inline(always)]
     pub fn hash(self) -> u32 {
         // SAFETY: the kernel passes a valid context.
-        unsafe { bpf_get_hash_recalc(self.0.skb.skb) }
+        unsafe { bpf_get_hash_recalc(self.0) }
+    }
+
+    /// IPsec has decrypted the packet on this node.
+    #[inline(always)]
+    pub fn was_encrypted(self) -> bool {
+        let (mut state, size) = (MaybeUninit::<bpf_xfrm_state>::uninit(), size_of::<bpf_xfrm_state>() as u32);
+        // SAFETY: the helper only writes, and `size` bytes at most.
+        unsafe { bpf_skb_get_xfrm_state(self.0, 0, state.as_mut_ptr(), size, 0) == 0 }
     }
 
     /// Some devices leave even the headers outside the linear data, where only helpers reach them.
     #[inline(always)]
     pub fn make_linear(self, bytes: u32) {
-        if self.0.data() + bytes as usize > self.0.data_end() && bytes <= self.length() {
-            let _ = self.0.pull_data(bytes);
+        if self.context().data() + bytes as usize > self.context().data_end() && bytes <= self.length() {
+            let _ = self.context().pull_data(bytes);
         }
     }
 
@@ -92,14 +123,14 @@ impl Frame<'_> {
     /// The pointer is used as if aligned, or the compiler would move single bytes. x86-64 and arm64 allow that.
     #[inline(always)]
     fn place<T>(self, offset: usize) -> Option<*mut T> {
-        let start = self.0.data() + offset;
-        (start + size_of::<T>() <= self.0.data_end()).then_some(start as *mut T)
+        let start = self.context().data() + offset;
+        (start + size_of::<T>() <= self.context().data_end()).then_some(start as *mut T)
     }
 
     /// Keeps right the sum of the whole packet that some devices report.
     #[inline(always)]
     pub fn add_to_device_checksum(self, change: u32) {
         // SAFETY: the kernel passes a valid context.
-        unsafe { bpf_csum_update(self.0.skb.skb, change) };
+        unsafe { bpf_csum_update(self.0, change) };
     }
 }

@@ -105,31 +105,38 @@ impl Packet for TcContext {
 }
 
 /// A map whose values a program changes in place. Unless the map is per CPU, another CPU may do so at the same time.
-pub trait Edit<K, V> {
+pub trait Edit<K, V: 'static> {
     fn find(&self, key: &K) -> Option<*mut V>;
 
     #[inline(always)]
-    fn edit<R>(&self, key: &K, change: impl FnOnce(&mut V) -> R) -> Option<R> {
+    fn value(&self, key: &K) -> Option<&'static mut V> {
         // SAFETY: the kernel keeps the value's memory for as long as the program runs, and any bytes are a value.
-        self.find(key).map(|value| change(unsafe { &mut *value }))
+        self.find(key).map(|value| unsafe { &mut *value })
+    }
+
+    #[inline(always)]
+    fn edit(&self, key: &K, change: impl FnOnce(&mut V)) {
+        if let Some(value) = self.value(key) {
+            change(value);
+        }
     }
 }
 
-impl<V> Edit<u32, V> for PerCpuArray<V> {
+impl<V: 'static> Edit<u32, V> for PerCpuArray<V> {
     #[inline(always)]
     fn find(&self, index: &u32) -> Option<*mut V> {
         self.get_ptr_mut(*index)
     }
 }
 
-impl<K, V> Edit<K, V> for HashMap<K, V> {
+impl<K, V: 'static> Edit<K, V> for HashMap<K, V> {
     #[inline(always)]
     fn find(&self, key: &K) -> Option<*mut V> {
         self.get_ptr_mut(key)
     }
 }
 
-impl<K, V> Edit<K, V> for LruHashMap<K, V> {
+impl<K, V: 'static> Edit<K, V> for LruHashMap<K, V> {
     #[inline(always)]
     fn find(&self, key: &K) -> Option<*mut V> {
         self.get_ptr_mut(key)

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::{Delivery, FlowCache};
+use nodeweir_kernel::bpf::{Delivery, FlowCache, Hook};
 use nodeweir_kernel::fast_path as table;
 use nodeweir_link::{Change, FilterQdisc, Link, Netlink, packet_path, pod_network};
-use nodeweir_model::POD_LINK_PREFIX;
+use nodeweir_model::pod_network::tunnel;
+use nodeweir_model::{POD_LINK_PREFIX, PerFamily};
 
 use super::checks::{Condition, Observed};
 use super::conntrack;
@@ -23,6 +24,7 @@ const DUE: Due = Due::Within(Duration::from_millis(50));
 
 pub struct Links {
     cache: Arc<FlowCache>,
+    hook: Hook,
     netlink: Netlink,
     table: ManagedTable<()>,
     observed: Observed,
@@ -32,6 +34,7 @@ pub struct Links {
 
 pub fn start(
     cache: Arc<FlowCache>,
+    hook: Hook,
     observed: Observed,
     runtime: &Runtime,
     sources: &mut Sources,
@@ -44,7 +47,7 @@ pub fn start(
             told.tell(|_| DUE);
         }
     });
-    pending.start(Links { cache, netlink, table, observed, attached: HashMap::new() }).map(|()| worker)
+    pending.start(Links { cache, hook, netlink, table, observed, attached: HashMap::new() }).map(|()| worker)
 }
 
 /// Returns the names of what it has removed.
@@ -76,7 +79,7 @@ impl Links {
         }
         if !wanted {
             FlowCache::detach(&link.name);
-        } else if let Err(error) = self.cache.attach(&link.name) {
+        } else if let Err(error) = self.cache.attach(self.hook, link.index, &link.name) {
             return if self.netlink.link(&link.name)?.is_some() { Err(error.into()) } else { Ok(()) };
         }
         self.attached.insert(link.index, wanted);
@@ -96,23 +99,28 @@ impl Reconciler for Links {
         let delivery = |link: &Link| if qdiscs(link.index).has_queue { Delivery::Queued } else { Delivery::Direct };
         let pods: BTreeMap<_, _> = links.iter().filter(|it| is_pod(it)).map(|it| (it.index, delivery(it))).collect();
         self.cache.set_pods(&pods)?;
+        let index_of = |name: String| links.iter().find(|link| link.name == name).map(|link| link.index);
+        self.cache.set_tunnels(PerFamily::from_fn(|family| index_of(tunnel::name(family))))?;
 
         // A link that leaves the namespace loses its filters without an event for them.
         let present: HashSet<_> = links.iter().map(|link| link.index).collect();
         self.attached.retain(|&index, &mut is_attached| {
-            present.contains(&index) && (!is_attached || qdiscs(index).filters == Some(FilterQdisc::Clsact))
+            present.contains(&index) && (!is_attached || qdiscs(index).filters.is_some())
         });
         let (mut problems, mut passed_over) = (Vec::new(), Vec::new());
         for link in &links {
             let is_on_path = is_pod(link) || uplinks.contains(&link.index);
             let obstacle = match qdiscs(link.index).filters {
                 _ if !link.is_ethernet => Some("is not Ethernet"),
-                Some(FilterQdisc::Ingress) => Some("has an ingress qdisc, which leaves no room for clsact"),
+                Some(FilterQdisc::Ingress) if self.hook == Hook::Clsact => {
+                    Some("has an ingress qdisc, which leaves no room for clsact")
+                }
                 _ => None,
             };
             passed_over.extend(obstacle.filter(|_| is_on_path).map(|obstacle| format!("{} {obstacle}", link.name)));
             problems.extend(self.set_attached(link, is_on_path && obstacle.is_none()).err().map(|it| it.to_string()));
         }
+        self.cache.retain(|index| self.hook == Hook::Tcx && self.attached.get(&index) == Some(&true))?;
         passed_over.extend(problems.iter().cloned());
         let attached = self.attached.values().filter(|&&is_attached| is_attached).count();
         *lock(&self.observed) = Some(Condition::On { attached, passed_over });

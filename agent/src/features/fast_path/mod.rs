@@ -11,7 +11,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use nodeweir_kernel::bpf::FlowCache;
+use nodeweir_kernel::Nftables;
+use nodeweir_kernel::bpf::{self, FlowCache};
 use nodeweir_link::{Netlink, packet_path};
 
 use self::checks::{Condition, Observed};
@@ -36,6 +37,7 @@ impl Feature for FastPath {
     fn declaration(&self) -> Declaration {
         Declaration {
             tables: &[links::TABLE],
+            pins: Some(FlowCache::PINS),
             status_key: Some("fastPath"),
             is_essential: false,
             ..Declaration::named(NAME)
@@ -47,10 +49,13 @@ impl Feature for FastPath {
     }
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
+        let flags = &options.flags;
         let mut start = || {
-            let cache = Arc::new(load(options, &runtime.nftables)?);
+            tables_are_supported(&runtime.nftables)?;
+            bpf::prepare(&flags.folders.bpf_dir)?;
+            let cache = Arc::new(FlowCache::load(&flags.folders.bpf_dir, flags.vxlan_port)?);
             conntrack::tolerate_gaps()?;
-            let worker = links::start(cache.clone(), self.observed.clone(), runtime, sources)?;
+            let worker = links::start(cache.clone(), flags.bpf_hook(), self.observed.clone(), runtime, sources)?;
             invalidation::start(cache.clone(), worker, runtime).map(|()| cache)
         };
         let cache = start().inspect_err(|error| {
@@ -64,11 +69,12 @@ impl Feature for FastPath {
         Ok(Box::new(Started(cache)))
     }
 
-    fn examine(&self, options: &Options, examination: &mut Examination) {
+    fn examine(&self, _: &Options, examination: &mut Examination) {
         // Without a running agent, nothing has been observed.
         let condition = lock(&self.observed).clone().unwrap_or_else(|| {
-            let loaded = nodeweir_kernel::Nftables::open().map_err(Into::into).and_then(|it| load(options, &it));
-            loaded.map_or_else(|error| Condition::Unavailable(format!("{error:#}")), |_| Condition::Possible)
+            let tried =
+                Nftables::open().and_then(|it| tables_are_supported(&it)).and_then(|()| FlowCache::is_supported());
+            tried.map_or_else(|error| Condition::Unavailable(error.to_string()), |()| Condition::Possible)
         });
         examination.check(NAME, || checks::assess(&condition));
     }
@@ -84,9 +90,8 @@ impl Feature for FastPath {
     }
 }
 
-fn load(options: &Options, nftables: &nodeweir_kernel::Nftables) -> Result<FlowCache> {
-    packet_path::families().try_for_each(|family| nodeweir_kernel::fast_path::is_supported(nftables, family))?;
-    Ok(FlowCache::load(options.flags.vxlan_port)?)
+fn tables_are_supported(nftables: &Nftables) -> Result<(), nodeweir_kernel::Error> {
+    packet_path::families().try_for_each(|family| nodeweir_kernel::fast_path::is_supported(nftables, family))
 }
 
 struct Started(Arc<FlowCache>);

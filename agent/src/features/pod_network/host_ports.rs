@@ -22,6 +22,7 @@ pub struct HostPorts {
     /// What was last written, by this run or an earlier one.
     mappings: Mappings,
     has_inherited: bool,
+    is_removed: bool,
 }
 
 pub fn start(runtime: &Runtime, local_pods: LocalPods) -> Result<Worker<HostPorts>> {
@@ -38,6 +39,7 @@ pub fn start(runtime: &Runtime, local_pods: LocalPods) -> Result<Worker<HostPort
         flows: runtime.udp_flows("host-ports-conntrack")?,
         mappings: Mappings::new(),
         has_inherited: false,
+        is_removed: false,
     })?;
     Ok(worker)
 }
@@ -56,8 +58,11 @@ impl Reconciler for HostPorts {
         if !lost.is_empty() {
             self.local_pods.restore_host_ports(lost);
         }
+        // The table costs every packet some time. Without hostPorts, it is needed only to guard the node's loopback.
+        let mut links = snapshot.live_pods().map(|(link, _)| link).chain(["all"]);
+        let is_needed = !wanted.is_empty() || links.any(has_had_host_ports);
         let is_written = packet_path::families().all(|family| self.table.get(family).is_some());
-        if is_written && wanted == self.mappings {
+        if wanted == self.mappings && if is_needed { is_written } else { self.is_removed } {
             return Ok(Progress::DONE);
         }
 
@@ -65,19 +70,22 @@ impl Reconciler for HostPorts {
         addresses.retain(|&ip| ip != Family::V6.localhost());
         self.flows.suspend(self.mappings.keys().chain(wanted.keys()).copied());
         self.mappings = wanted;
+        self.is_removed = false;
         // A failed write forgets that family's table, so the next sync retries although the mappings are unchanged.
         for family in packet_path::families() {
             let own =
                 || self.mappings.iter().filter(|it| it.0.family() == family).map(|(&at, &pod)| (at, pod)).collect();
-            self.table.write(
-                family,
-                |nftables| HostPortTable::load(nftables, family, own()),
-                |table| table.update(own()),
-            )?;
+            if is_needed {
+                let load = |nftables| HostPortTable::load(nftables, family, own());
+                self.table.write(family, load, |table| table.update(own()))?;
+            } else {
+                self.table.remove(family)?;
+            }
             let allowed =
                 |at| self.mappings.get(&at).map_or(Allowed::Untranslated, |&pod| Allowed::Endpoints([pod].into()));
             self.flows.review(family, allowed, &addresses);
         }
+        self.is_removed = !is_needed;
         Ok(Progress::DONE)
     }
 }

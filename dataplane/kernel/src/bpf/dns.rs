@@ -1,8 +1,7 @@
 //! The program that marks DNS packets for the cache.
 
-use std::fs;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use aya::Ebpf;
 use aya::maps::{Array, MapData, PerCpuArray};
@@ -11,7 +10,7 @@ use aya::programs::{TestRun, TestRunOptions};
 use nodeweir_ebpf_common::{Queries, Steering};
 use nodeweir_model::Family;
 
-use super::hook::loaded;
+use super::hook::{LinkPins, loaded};
 use super::{Hook, take_map, words};
 use crate::Error;
 
@@ -22,7 +21,7 @@ pub type ProgramLog = aya_log::EbpfLogger<&'static dyn log::Log>;
 
 pub struct DnsProgram {
     object: Ebpf,
-    links: PathBuf,
+    links: LinkPins,
     steering: Array<MapData, Steering>,
     queries: PerCpuArray<MapData, Queries>,
 }
@@ -36,28 +35,17 @@ impl DnsProgram {
         let mut object = super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dns")), &directory, log)?;
         loaded(&mut object, PROGRAM)?;
         let log = log.then(|| ProgramLog::init(&mut object)).transpose().map_err(Error::bpf("read the eBPF log"))?;
-        let links = directory.join("links");
-        fs::create_dir_all(&links).map_err(Error::bpf(format!("create {}", links.display())))?;
+        let links = LinkPins::open(&directory)?;
         let (steering, queries) = (take_map(&mut object, "steering_v1")?, take_map(&mut object, "queries_v1")?);
         Ok((Self { object, links, steering, queries }, log))
     }
 
     pub fn attach(&mut self, hook: Hook, index: u32, name: &str) -> Result<(), Error> {
-        hook.attach(loaded(&mut self.object, PROGRAM)?, name, Ingress, &self.links.join(index.to_string()))
+        hook.attach(loaded(&mut self.object, PROGRAM)?, name, Ingress, &self.links.of(index))
     }
 
-    /// Removes the pins of links that are not `wanted`, since a pin outlives its device.
     pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
-        let retain = || {
-            for pin in fs::read_dir(&self.links)? {
-                let pin = pin?;
-                if !pin.file_name().to_string_lossy().parse().is_ok_and(&wanted) {
-                    fs::remove_file(pin.path())?;
-                }
-            }
-            Ok::<_, std::io::Error>(())
-        };
-        retain().map_err(Error::bpf("remove the pins of links that are gone"))
+        self.links.retain(wanted)
     }
 
     /// For [`Hook::Clsact`], which has no pin to remove.

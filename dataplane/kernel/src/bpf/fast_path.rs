@@ -1,37 +1,42 @@
 //! The flow cache's programs and maps.
 //!
-//! They attach through clsact on every kernel. A tcx program would run before all of a link's filters, and hide the
-//! packets that it forwards from them. The filters keep the programs and maps alive, so nothing is pinned.
+//! The program that forwards is a clsact filter on every kernel. Under tcx it would run before all of a link's
+//! filters, and hide packets from them.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
-use aya::programs::TcAttachType::{self, Egress, Ingress};
+use aya::programs::TcAttachType::{Egress, Ingress};
 use aya::programs::{TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader};
 use nix::time::ClockId;
 pub use nodeweir_ebpf_common::fast_path::{Counts, MAX_FLOWS};
 use nodeweir_ebpf_common::fast_path::{Flow, Pod, Settings, Tuple};
 use nodeweir_link::packet_path::{FAST_PATH_MARK, clsact};
+use nodeweir_model::pod_network::tunnel;
+use nodeweir_model::{Family, PerFamily};
 
-use super::hook::{self, loaded};
-use super::take_map;
+use super::hook::{self, LinkPins, loaded};
+use super::{Hook, take_map};
 use crate::Error;
 
 /// After this, a flow's next packet takes the stack. That renews its conntrack entry, and every firewall judges it.
 const LIFETIME: Duration = Duration::from_secs(1);
 
-/// The one that learns comes first, since it also ends the flows of a connection that closes.
-const FILTERS: [(&str, TcAttachType, u16); 2] =
-    [("nodeweir_learn", Egress, clsact::OBSERVE), ("nodeweir_fast", Ingress, clsact::FORWARD)];
+const HAS_NETWORK_ID: u32 = 0x0800_0000;
+
+const FORWARD: &str = "nodeweir_fast";
+const LEARN: &str = "nodeweir_learn";
 const CLOCK: &str = "nodeweir_clock";
 
 /// Each part has a lock of its own, so that [`invalidate`](Self::invalidate) never waits for the others.
 pub struct FlowCache {
     object: Mutex<Ebpf>,
+    links: LinkPins,
     settings: Mutex<(Array<MapData, Settings>, Settings)>,
     pods: Mutex<(HashMap<MapData, u32, Pod>, Pods)>,
     flows: HashMap<MapData, Tuple, Flow>,
@@ -57,40 +62,55 @@ pub struct CachedFlow {
 }
 
 impl FlowCache {
-    pub fn load(tunnel_port: u16) -> Result<Self, Error> {
-        let object =
-            EbpfLoader::new().btf(None).load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/fast_path")));
-        let mut object = object.map_err(Error::bpf("create the fast path's maps"))?;
-        // Load the programs now, while `object` still owns the maps that they refer to.
-        FILTERS.iter().map(|it| it.0).chain([CLOCK]).try_for_each(|name| loaded(&mut object, name).map(drop))?;
+    /// Its folder among the pins.
+    pub const PINS: &str = "fast-path";
+
+    /// Tries the programs, and changes nothing.
+    pub fn is_supported() -> Result<(), Error> {
+        load_programs().map(drop)
+    }
+
+    pub fn load(pins: &Path, tunnel_port: u16) -> Result<Self, Error> {
+        let mut object = load_programs()?;
         let tick = ClockId::CLOCK_MONOTONIC_COARSE.res().map_err(Error::bpf("read the length of the kernel's tick"))?;
         let settings = Settings {
             generation: 0,
             lifetime: LIFETIME.div_duration_f32(tick.into()).round() as u32,
             mark: FAST_PATH_MARK,
-            tunnel_port: tunnel_port.to_be().into(),
+            tunnel_port: tunnel_port.into(),
+            vxlan_header: [HAS_NETWORK_ID.to_be(), (tunnel::NETWORK_ID << 8).to_be()],
+            tunnels: [0; 2],
         };
         let this = Self {
             settings: Mutex::new((take_map(&mut object, "flow_settings")?, settings)),
             pods: Mutex::new((take_map(&mut object, "flow_pods")?, BTreeMap::new())),
             flows: take_map(&mut object, "flows")?,
             counts: take_map(&mut object, "flow_counts")?,
+            links: LinkPins::open(&pins.join(Self::PINS))?,
             object: Mutex::new(object),
         };
         this.invalidate().map(|()| this)
     }
 
     /// Replaces an earlier agent's programs, if the link has them.
-    pub fn attach(&self, link: &str) -> Result<(), Error> {
+    pub fn attach(&self, hook: Hook, index: u32, link: &str) -> Result<(), Error> {
         let object = &mut *lock(&self.object);
-        FILTERS
-            .iter()
-            .try_for_each(|&(name, side, priority)| hook::add_filter(loaded(object, name)?, link, side, priority))
+        // This one comes first, since it also ends the flows of a connection that closes.
+        hook.attach(loaded(object, LEARN)?, link, Egress, &self.links.of(index))?;
+        if hook == Hook::Tcx {
+            Hook::detach(link, Egress);
+        }
+        hook::add_filter(loaded(object, FORWARD)?, link, Ingress, clsact::FORWARD)
     }
 
-    /// Says whether the link had any of the programs.
+    /// Ends the tcx attachments of the links that are not `wanted`.
+    pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
+        self.links.retain(wanted)
+    }
+
+    /// Removes the filters, and says whether the link had any.
     pub fn detach(link: &str) -> bool {
-        FILTERS.iter().rev().filter(|&&(_, side, priority)| hook::remove_filter(link, side, priority)).count() > 0
+        hook::remove_filter(link, Ingress, clsact::FORWARD) | hook::remove_filter(link, Egress, clsact::OBSERVE)
     }
 
     /// Sends every flow's next packet through the stack. A packet that is in the stack now teaches nothing.
@@ -98,6 +118,13 @@ impl FlowCache {
         let (map, settings) = &mut *lock(&self.settings);
         settings.generation = settings.generation.wrapping_add(1);
         map.set(0, *settings, 0).map_err(Error::bpf("invalidate the fast path's flows"))
+    }
+
+    /// Takes the index of each tunnel's link.
+    pub fn set_tunnels(&self, tunnels: PerFamily<Option<u32>>) -> Result<(), Error> {
+        let tunnels = Family::ALL.map(|family| tunnels[family].unwrap_or(0));
+        let old = std::mem::replace(&mut lock(&self.settings).1.tunnels, tunnels);
+        if old == tunnels { Ok(()) } else { self.invalidate() }
     }
 
     pub fn set_pods(&self, wanted: &Pods) -> Result<(), Error> {
@@ -138,6 +165,13 @@ impl FlowCache {
         let outcome = loaded(&mut lock(&self.object), CLOCK)?.test_run(options);
         Ok(outcome.map_err(Error::bpf("read the kernel's clock"))?.return_value)
     }
+}
+
+/// Loads all programs at once, while the object still owns the maps that they refer to.
+fn load_programs() -> Result<Ebpf, Error> {
+    let object = EbpfLoader::new().btf(None).load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/fast_path")));
+    let mut object = object.map_err(Error::bpf("create the fast path's maps"))?;
+    [FORWARD, LEARN, CLOCK].into_iter().try_for_each(|name| loaded(&mut object, name).map(drop)).map(|()| object)
 }
 
 impl CachedFlow {

@@ -1,7 +1,7 @@
 //! Attaches a tc classifier to a link so that it outlives the agent, replacing any earlier version.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use aya::Ebpf;
 use aya::programs::links::{FdLink, LinkOrder, PinnedLink};
@@ -46,6 +46,34 @@ impl Hook {
     /// Removes what [`Clsact`](Self::Clsact) attached, if anything. A tcx attachment ends with its pin.
     pub(super) fn detach(link: &str, side: TcAttachType) {
         remove_filter(link, side, OBSERVE);
+    }
+}
+
+/// The pins of one program's tcx attachments, each named after its link's index.
+pub(super) struct LinkPins(PathBuf);
+
+impl LinkPins {
+    pub fn open(directory: &Path) -> Result<Self, Error> {
+        let links = directory.join("links");
+        fs::create_dir_all(&links).map_err(Error::bpf(format!("create {}", links.display()))).map(|()| Self(links))
+    }
+
+    pub fn of(&self, index: u32) -> PathBuf {
+        self.0.join(index.to_string())
+    }
+
+    /// Removes the pins of links that are not `wanted`, since a pin outlives its device.
+    pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
+        let retain = || {
+            for pin in fs::read_dir(&self.0)? {
+                let pin = pin?;
+                if !pin.file_name().to_string_lossy().parse().is_ok_and(&wanted) {
+                    fs::remove_file(pin.path())?;
+                }
+            }
+            Ok::<_, std::io::Error>(())
+        };
+        retain().map_err(Error::bpf("remove the pins of links that are gone"))
     }
 }
 

@@ -59,13 +59,15 @@ pub struct Batch {
     deletes_table: bool,
     /// The base chains that it writes, each with its number of rules.
     hooks: Vec<(String, usize)>,
+    deleted_chains: Vec<String>,
 }
 
 impl Batch {
     pub fn new(table: TableId) -> Self {
         let mut encoder = Encoder::new();
         let bytes = encoder.begin().to_vec();
-        Self { table, bytes, encoder, operations: Vec::new(), deletes_table: false, hooks: Vec::new() }
+        let (operations, hooks, deleted_chains) = Default::default();
+        Self { table, bytes, encoder, operations, deletes_table: false, hooks, deleted_chains }
     }
 
     pub fn add_table(&mut self, locked: bool) {
@@ -129,6 +131,7 @@ impl Batch {
     pub fn delete_chain(&mut self, name: &str) {
         let attributes = [text(NFTNL_CHAIN_TABLE, self.table.name), text(NFTNL_CHAIN_NAME, name)];
         self.push(("delete chain ", name), libc::NFT_MSG_DELCHAIN, Object::Chain, &attributes);
+        self.deleted_chains.push(name.into());
     }
 
     pub fn add_set(&mut self, set: &Set) {
@@ -239,6 +242,7 @@ impl Batch {
         if self.deletes_table {
             known.clear();
         }
+        self.deleted_chains.iter().for_each(|name| _ = known.remove(name));
         known.extend(self.hooks.drain(..));
     }
 

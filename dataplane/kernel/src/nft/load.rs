@@ -74,7 +74,7 @@ impl Nftables {
             self.commit(batch)
         };
         let standby = TableId { name: standby, ..table };
-        if self.has_base_rules(table, hooks)? {
+        if self.has_base_rules(table)? {
             create(standby)?;
             self.wait_for_packets()?;
         }
@@ -84,11 +84,6 @@ impl Nftables {
             self.remove(standby.family, standby.name)?;
         }
         Ok(())
-    }
-
-    /// Whether any of these base chains has a rule.
-    pub(crate) fn has_base_rules(&self, table: TableId, hooks: &[Chain]) -> Result<bool, Error> {
-        hooks.iter().try_fold(false, |found, hook| Ok(found || self.count_rules(table, &hook.name)? > 0))
     }
 
     /// Waits until every packet that entered netfilter before the call has left it. It aborts a batch, which makes the

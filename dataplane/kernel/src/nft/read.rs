@@ -79,6 +79,15 @@ impl Nftables {
         self.dump(table, libc::NFT_MSG_GETRULE, &[], |rule| jumps.extend(read(rule))).map(|()| jumps)
     }
 
+    /// Whether any base chain of the table has a rule.
+    pub(crate) fn has_base_rules(&self, table: TableId) -> Result<bool, Error> {
+        let mut hooked = Vec::<String>::new();
+        self.dump(table, libc::NFT_MSG_GETCHAIN, &[], |chain| {
+            hooked.extend(chain.get(4).and(chain.text(3)).map(Into::into))
+        })?;
+        hooked.iter().try_fold(false, |found, chain| Ok(found || self.count_rules(table, chain)? > 0))
+    }
+
     /// Whether the kernel has a chain with the same name and the same number of rules.
     pub(crate) fn has_chain(&self, table: TableId, chain: &Chain) -> Result<bool, Error> {
         Ok(self.count_rules(table, &chain.name)? == chain.rules.len())

@@ -18,15 +18,15 @@ const FIB_SOURCE: u32 = 1;
 const FIB_DESTINATION: u32 = 1 << 1;
 const FIB_ARRIVAL: u32 = 1 << 3;
 const INVALID: u32 = 1;
-const ESTABLISHED: u32 = 1 << 1;
 const UNTRACKED: u32 = 1 << 6;
 const ORIGINAL: u8 = 0;
 const REPLY: u8 = 1;
 const FULLY_RANDOM: u32 = 1 << 4;
+const SEEN_REPLY: u32 = 1 << 1;
+const ASSURED: u32 = 1 << 2;
 const DESTINATION_TRANSLATED: u32 = 1 << 5;
 const SEQUENCE_ADJUSTED: u32 = 1 << 6;
 const HAS_HELPER: u32 = 1 << 13;
-const META_SECPATH: i32 = 25;
 
 #[derive(Clone, Debug)]
 pub enum Verdict {
@@ -98,14 +98,19 @@ impl Rule {
         }
     }
 
+    /// Of any protocol. This is the cheapest match there is, and so suits a chain's early exit.
+    pub fn other_port_than(self, port: Field, number: u16) -> Self {
+        self.load(&[port]).compare(Value::of(&number.to_be_bytes()), false)
+    }
+
     /// A UDP datagram that holds a VXLAN header with this id.
     pub fn vxlan(self, id: u32) -> Self {
         self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 12, 3, REGISTER)
             .compare(Value::of(&id.to_be_bytes()[1..]), true)
     }
 
-    pub fn one_time_in(self, count: u32) -> Self {
-        self.load(&[Field::Number { from: 0, count }]).compare(Value::EMPTY.number(0), true)
+    pub fn one_time_in(self, count: u32, wanted: bool) -> Self {
+        self.load(&[Field::Number { from: 0, count }]).compare(Value::EMPTY.number(0), wanted)
     }
 
     /// The address is one of this node's.
@@ -131,20 +136,17 @@ impl Rule {
         self.meta(libc::NFT_META_MARK, REGISTER).compare(Value::EMPTY.number(0), true)
     }
 
-    /// The packet was not decrypted on this node.
-    pub fn without_ipsec(self) -> Self {
-        self.meta(META_SECPATH, REGISTER).compare(Value::of(&[0]), true)
+    /// Conntrack has seen packets in both directions, and needs to see no more: no helper, such as FTP's, reads the
+    /// connection, and nothing shifts its sequence numbers.
+    pub fn plainly_established(self) -> Self {
+        self.tracked(libc::NFT_CT_STATUS, None, REGISTER)
+            .mask(Value::EMPTY.number(SEEN_REPLY | HAS_HELPER | SEQUENCE_ADJUSTED), None)
+            .compare(Value::EMPTY.number(SEEN_REPLY), true)
     }
 
-    /// Conntrack has seen packets in both directions.
-    pub fn established(self) -> Self {
-        self.tracked(libc::NFT_CT_STATE, None, REGISTER).has_bits(ESTABLISHED)
-    }
-
-    /// No helper, such as FTP's, reads the connection, and nothing shifts its sequence numbers.
-    pub fn without_helper(self) -> Self {
-        let status = self.tracked(libc::NFT_CT_STATUS, None, REGISTER);
-        status.mask(Value::EMPTY.number(HAS_HELPER | SEQUENCE_ADJUSTED), None).compare(Value::EMPTY.number(0), true)
+    /// For TCP, the handshake is over.
+    pub fn assured(self) -> Self {
+        self.tracked(libc::NFT_CT_STATUS, None, REGISTER).has_bits(ASSURED)
     }
 
     pub fn translated(self) -> Self {
@@ -162,8 +164,9 @@ impl Rule {
     }
 
     /// Conntrack has looked at the packet and found no place for it, so it is not translated.
-    pub fn invalid(self) -> Self {
-        self.tracked(libc::NFT_CT_STATE, None, REGISTER).has_bits(INVALID)
+    pub fn invalid(self, wanted: bool) -> Self {
+        let state = self.tracked(libc::NFT_CT_STATE, None, REGISTER);
+        state.mask(Value::EMPTY.number(INVALID), None).compare(Value::EMPTY.number(0), !wanted)
     }
 
     /// Also matches an ICMP error about such a connection.
@@ -172,8 +175,8 @@ impl Rule {
     }
 
     /// Matches if the reverse-path check fails: no route to the source uses the link that the packet came in on.
-    pub fn fails_reverse_path(self) -> Self {
-        self.fib(FIB_LINK, FIB_SOURCE | FIB_ARRIVAL).compare(Value::EMPTY.number(0), true)
+    pub fn fails_reverse_path(self, wanted: bool) -> Self {
+        self.fib(FIB_LINK, FIB_SOURCE | FIB_ARRIVAL).compare(Value::EMPTY.number(0), wanted)
     }
 
     pub fn member(self, set: &Set, key: &[Field], wanted: bool) -> Self {
@@ -207,6 +210,11 @@ impl Rule {
         self.meta(libc::NFT_META_MARK, REGISTER)
             .mask(Value::EMPTY.number(!bits), on.then(|| Value::EMPTY.number(bits)))
             .push("meta", [key, number(NFTNL_EXPR_META_SREG, REGISTER)])
+    }
+
+    pub fn replace_mark(self, mark: u32) -> Self {
+        let key = number(NFTNL_EXPR_META_KEY, libc::NFT_META_MARK as u32);
+        self.constant(REGISTER, &mark.to_ne_bytes()).push("meta", [key, number(NFTNL_EXPR_META_SREG, REGISTER)])
     }
 
     /// The first zone that a packet is given stays.

@@ -18,6 +18,9 @@ pub const TABLE: &str = "nodeweir-masquerade";
 pub const STANDBY: &str = "nodeweir-masquerade-standby";
 /// The chain that counts and drops the invalid packets that masquerading cannot translate.
 const UNTRANSLATABLE: &str = "untranslatable";
+/// Matches the pods' links and the tunnels in one comparison. It does no harm that other links may match too.
+const OUR_LINKS: &str = "n*";
+const _: () = assert!(POD_LINK_PREFIX.as_bytes()[0] == b'n' && tunnel::LINKS.as_bytes()[0] == b'n');
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Forgery {
@@ -134,7 +137,9 @@ fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt
     // Exempt tunnel traffic between Nodes from DNAT, or a Service or a hostPort on that port would capture it.
     let between_nodes = to_tunnel_port().member(&nodes, &[Source], true).member(&nodes, &[Destination], true);
     let between_nodes = [between_nodes.keep_destination()];
-    let (mut forward, mut masquerade) = (Vec::from(intruders.clone()), Vec::new());
+    // Nearly every packet leaves the forward chain at its first rule.
+    let ordinary = rule().other_port_than(Port, *tunnel_port).invalid(false).then(Verdict::Accept);
+    let (mut forward, mut masquerade) = ([&[ordinary], &intruders[..]].concat(), Vec::new());
     if let Some(own) = *own_range {
         let leaves_cluster = |rule: Rule| rule.within(Source, own, true).member(&exempt.set(), &[Destination], false);
         // Replies come back through the tunnel only if the source is in this node's pod range.
@@ -149,7 +154,7 @@ fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt
         });
         masquerade.push(enters_tunnel(rule()).masquerade());
         // NAT skips an invalid packet, which would then leave with its own source.
-        let leaks = [leaves_cluster(rule().invalid()), enters_tunnel(rule().invalid())];
+        let leaks = [leaves_cluster(rule().invalid(true)), enters_tunnel(rule().invalid(true))];
         forward.extend(leaks.map(|rule| rule.then(Verdict::Goto(UNTRANSLATABLE.into()))));
     }
     vec![
@@ -169,9 +174,9 @@ fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt
 
 /// Strict reverse-path filtering for pod links, the tunnel and their ranges, whatever the node's `rp_filter`.
 fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Ranges) -> Vec<Rule> {
-    let TableInputs { own_address, excluded, .. } = inputs;
+    let TableInputs { own_address, own_range, tunnelled, excluded, .. } = inputs;
     let rule = || Rule::new(family);
-    let check = |rule: Rule| rule.fails_reverse_path().then(Verdict::Goto(Forgery::Source.chain()));
+    let check = |rule: Rule| rule.fails_reverse_path(true).then(Verdict::Goto(Forgery::Source.chain()));
     let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true);
     let mut of_pod_ranges = rule().member(&own_and_tunnelled.set(), &[Source], true);
     // If this Node's address is excluded from masquerading, the pods of an older agent reach it outside the tunnel,
@@ -179,7 +184,19 @@ fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Range
     if let Some(own) = own_address.filter(|own| excluded.iter().any(|range| range.contains(own))) {
         of_pod_ranges = of_pod_ranges.within(Destination, own.into(), false);
     }
-    let mut rules = vec![check(pods()), pods().then(Verdict::Accept), check(of_pod_ranges)];
+    // A prefix is much cheaper to match than a set.
+    let of_other_ranges = match own_range {
+        Some(own) if tunnelled.is_empty() => rule().within(Source, *own, false),
+        _ => rule().member(&own_and_tunnelled.set(), &[Source], false),
+    };
+    let mut rules = vec![
+        // These two only save time: they let out nearly all packets, and none that a later rule would drop.
+        rule().arrives_on(OUR_LINKS, true).fails_reverse_path(false).then(Verdict::Accept),
+        of_other_ranges.arrives_on(OUR_LINKS, false).then(Verdict::Accept),
+        check(pods()),
+        pods().then(Verdict::Accept),
+        check(of_pod_ranges),
+    ];
     // An excluded Node replies through the tunnel, with its Node address as the source.
     rules.extend(excluded.iter().map(|&range| rule().within(Source, range, true).then(Verdict::Accept)));
     rules.push(check(rule().arrives_on(tunnel::LINKS, true).member(&own_and_tunnelled.set(), &[Source], false)));

@@ -35,6 +35,8 @@ pub struct PolicyTable {
     table: TableId,
     settings: Settings,
     layout: Layout,
+    /// The names of the base chains that the table has.
+    hooks: Vec<String>,
     /// When an update last left something unused.
     unused_since: Instant,
     unused_chains: Vec<String>,
@@ -58,7 +60,7 @@ impl PolicyTable {
         settings: Settings,
         planner: &Planner,
     ) -> Result<Option<Self>, Error> {
-        let is_open = !nftables.has_base_rules(TableId { family, name: TABLE }, &chains::hooks(family, settings))?;
+        let is_open = !nftables.has_base_rules(TableId { family, name: TABLE })?;
         is_open.then(|| Self::install(nftables.clone(), family, settings, |layout| layout.close(planner))).transpose()
     }
 
@@ -70,9 +72,10 @@ impl PolicyTable {
     ) -> Result<Self, Error> {
         let (table, mut layout) = (TableId { family, name: TABLE }, Layout::new(family));
         let diff = content(&mut layout);
-        nftables.install(table, STANDBY, &chains::hooks(family, settings), |batch| {
+        let hooks = chains::hooks(family, settings, |check| layout.needs(check));
+        nftables.install(table, STANDBY, &hooks, |batch| {
             sets::fixed().for_each(|set| batch.add_set(&set));
-            batch.add_chains(&chains::denials(family));
+            batch.add_chains(&chains::fixed(family));
             add_sets_and_chains(batch, family, &diff);
             sets::change_elements(batch, &diff);
         })?;
@@ -82,6 +85,7 @@ impl PolicyTable {
             table,
             settings,
             layout,
+            hooks: hooks.into_iter().map(|hook| hook.name).collect(),
             unused_since: Instant::now(),
             unused_chains,
             unused_sets,
@@ -131,10 +135,20 @@ impl PolicyTable {
         let old = self.emptied_chains.extract_if(|_, emptied| emptied.elapsed() > SETTLED);
         old.for_each(|(name, _)| batch.delete_chain(&name));
         add_sets_and_chains(&mut batch, self.table.family, diff);
+        // A new base chain lets everything pass until the second transaction gives it a pod to isolate.
+        let mut hooks = chains::hooks(self.table.family, self.settings, |check| self.layout.needs(check));
+        let mut idle_hooks = std::mem::replace(&mut self.hooks, hooks.iter().map(|hook| hook.name.clone()).collect());
+        hooks.retain(|hook| !idle_hooks.contains(&hook.name));
+        idle_hooks.retain(|name| !self.hooks.contains(name));
+        batch.add_chains(&hooks);
         self.nftables.commit(batch)?;
 
         let mut batch = Batch::new(self.table);
         sets::change_elements(&mut batch, diff);
+        for name in idle_hooks {
+            batch.flush_chain(&name);
+            batch.delete_chain(&name);
+        }
         if !diff.unused_chains.is_empty() {
             self.unused_since = Instant::now();
         }

@@ -127,8 +127,10 @@ fn sticky(family: Family, protocol: Protocol, seconds: u32, endpoints: &[(Affini
         rule.record(&sets::AFFINITY, &sets::affinity_key(id), seconds).translate_to(endpoint)
     };
     let known = endpoints.iter().map(|it| keep(rule().member(&sets::AFFINITY, &sets::affinity_key(it.0), true), it));
-    let new =
-        endpoints.iter().zip((1..=endpoints.len() as u32).rev()).map(|(it, left)| keep(rule().one_time_in(left), it));
+    let new = endpoints
+        .iter()
+        .zip((1..=endpoints.len() as u32).rev())
+        .map(|(it, left)| keep(rule().one_time_in(left, true), it));
     // When the affinity set is full, the rules that record a client fail, so fall back to the first endpoint.
     let overflow = endpoints.first().map(|&(_, endpoint)| rule().translate_to(endpoint));
     known.chain(new).chain(overflow).collect()

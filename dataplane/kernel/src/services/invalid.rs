@@ -20,12 +20,18 @@ pub const FRONTENDS: Set = Set { limit: LIMIT, ..Set::new("recent-frontends", &[
 /// By default, conntrack remembers an idle connection for as long.
 const SECONDS: u32 = 24 * 60 * 60;
 
+/// After the handshake, one packet in this many renews the records. That covers long connections, and those that
+/// kube-proxy translated.
+const SAMPLE: u32 = 16;
+
 pub fn chains(family: Family) -> [Chain; 4] {
     let rule = || Rule::new(family);
     let tcp = || rule().protocol(Protocol::Tcp);
-    // Every packet renews the record, which covers long connections and those that kube-proxy translated.
-    let sort =
-        [tcp().translated().then(Verdict::Goto(RECORD.into())), tcp().invalid().then(Verdict::Goto(DROP.into()))];
+    let sort = [
+        rule().assured().one_time_in(SAMPLE, false).then(Verdict::Accept),
+        tcp().translated().then(Verdict::Goto(RECORD.into())),
+        tcp().invalid(true).then(Verdict::Goto(DROP.into())),
+    ];
     let record = |set: Set, is_reply| tcp().replying(is_reply).record(&set, set.key, SECONDS);
     let drop = |set: Set| tcp().member(&set, set.key, true).count().then(Verdict::Drop);
     [

@@ -28,6 +28,13 @@ impl Element {
     }
 }
 
+/// A kind of check that packets go through only while some pod needs it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Check {
+    Isolation(Direction),
+    DnsCache,
+}
+
 /// Apply in three transactions: create the sets and chains, change the elements, and delete what is unused. A packet in
 /// flight during a commit then finds both its old and its new chain complete.
 #[derive(Debug, Default)]
@@ -75,6 +82,14 @@ impl Layout {
             }
         }
         diff
+    }
+
+    pub fn needs(&self, check: Check) -> bool {
+        self.elements.iter().any(|element| match *element {
+            Element::Isolated(direction, _) => check == Check::Isolation(direction),
+            Element::BarredFromCache(..) => check == Check::DnsCache,
+            _ => false,
+        })
     }
 
     /// Isolates the same pods as the plan, and allows them nothing. That is quick to write at any size.

@@ -23,7 +23,7 @@ pub use decision::{Connection, Decision, Reason};
 pub use input::{
     Direction, Labels, LeaseHolder, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector,
 };
-pub use layout::{Diff, Element, Layout, UpdateScope};
+pub use layout::{Check, Diff, Element, Layout, UpdateScope};
 pub use limits::{Cost, POLICY_LIMIT};
 pub use planner::Planner;
 pub use set::{Content, Member, Set};

@@ -1,10 +1,19 @@
 //! The IPv4 and IPv6 headers, as far as the cache reads and rewrites them. Fields are in network order.
 
+use aya_ebpf::bindings::{
+    BPF_F_ADJ_ROOM_DECAP_L3_IPV4, BPF_F_ADJ_ROOM_DECAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L3_IPV4,
+    BPF_F_ADJ_ROOM_ENCAP_L3_IPV6,
+};
+use network_types::ip::IpProto;
+use nodeweir_ebpf::forwarding::random;
 use nodeweir_ebpf::{IPV4, IPV6, Plain};
 use nodeweir_ebpf_common::Words;
-use nodeweir_ebpf_common::fast_path::Flow;
+use nodeweir_ebpf_common::fast_path::{Flow, Outer};
 
-use crate::checksum;
+use crate::checksum::Sum;
+
+pub const TCP: u8 = IpProto::Tcp as u8;
+pub const UDP: u8 = IpProto::Udp as u8;
 
 pub struct Fields {
     pub source: Words,
@@ -19,6 +28,11 @@ pub struct Fields {
 
 pub trait Ip: Plain {
     const ETHER_TYPE: u16;
+    /// 0 for IPv4 and 1 for IPv6.
+    const FAMILY: usize;
+    /// The flags that tell the kernel that this header is added, or is uncovered.
+    const AS_OUTER: u32;
+    const AS_INNER: u32;
 
     /// `None` for a fragment, and for a header with options.
     fn fields(&self) -> Option<Fields>;
@@ -28,6 +42,14 @@ pub trait Ip: Plain {
 
     /// What `forward` adds to the sum of the header's bytes.
     fn sum_change(flow: &Flow) -> Option<u32>;
+
+    fn fixed_bits(&self) -> u32;
+
+    /// The header of a tunnel's UDP datagram of `payload` bytes.
+    fn of_tunnel(outer: &Outer, payload: u16) -> Self;
+
+    /// The sum of the whole packet. Its checksums are right or will be, so the payload need not be read.
+    fn packet_sum(&self) -> Sum;
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +58,7 @@ pub struct Ipv4 {
     version_and_words: u8,
     class: u8,
     length: u16,
-    _id: u16,
+    id: u16,
     fragment: u16,
     hops: u8,
     protocol: u8,
@@ -49,6 +71,9 @@ impl Plain for Ipv4 {}
 
 impl Ip for Ipv4 {
     const ETHER_TYPE: u16 = IPV4;
+    const FAMILY: usize = 0;
+    const AS_OUTER: u32 = BPF_F_ADJ_ROOM_ENCAP_L3_IPV4;
+    const AS_INNER: u32 = BPF_F_ADJ_ROOM_DECAP_L3_IPV4;
 
     #[inline(always)]
     fn fields(&self) -> Option<Fields> {
@@ -65,10 +90,9 @@ impl Ip for Ipv4 {
 
     #[inline(always)]
     fn forward(&mut self, flow: &Flow) {
-        const ONE_HOP_LESS: u32 = !(u16::from_ne_bytes([1, 0]) as u32);
         (self.source, self.destination) = (flow.translated.source[0], flow.translated.destination[0]);
         self.hops -= 1;
-        self.checksum = checksum::updated(self.checksum, checksum::add(flow.address_change, ONE_HOP_LESS));
+        self.checksum = Sum::ZERO.plus(!self.checksum).plus(flow.address_change).minus(word(1, 0)).field();
     }
 
     /// The header's own checksum makes up for every change.
@@ -76,13 +100,46 @@ impl Ip for Ipv4 {
     fn sum_change(_: &Flow) -> Option<u32> {
         None
     }
+
+    #[inline(always)]
+    fn fixed_bits(&self) -> u32 {
+        u32::from(self.class) << 16 | u32::from(self.fragment)
+    }
+
+    #[inline(always)]
+    fn of_tunnel(outer: &Outer, payload: u16) -> Self {
+        let (class, fragment, hops) = ((outer.fixed_bits >> 16) as u8, outer.fixed_bits as u16, outer.hops as u8);
+        let (length, id) = ((payload + size_of::<Self>() as u16).to_be(), random() as u16);
+        let (source, destination) = (outer.source[0], outer.destination[0]);
+        let sum = Sum::ZERO.plus(word(0x45, class)).plus(length).plus(id).plus(fragment).plus(word(hops, UDP));
+        let checksum = sum.plus(source).plus(destination).field();
+        Self {
+            version_and_words: 0x45,
+            class,
+            length,
+            id,
+            fragment,
+            hops,
+            protocol: UDP,
+            checksum,
+            source,
+            destination,
+        }
+    }
+
+    /// The header sums to zero, and the rest to the opposite of its pseudo-header.
+    #[inline(always)]
+    fn packet_sum(&self) -> Sum {
+        let payload = u16::from_be(self.length).wrapping_sub(size_of::<Self>() as u16);
+        Sum::ZERO.minus(self.source).minus(self.destination).minus(word(0, self.protocol)).minus(payload.to_be())
+    }
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Ipv6 {
     version_and_class: u16,
-    _label: u16,
+    label: u16,
     payload: u16,
     next_header: u8,
     hops: u8,
@@ -94,6 +151,9 @@ impl Plain for Ipv6 {}
 
 impl Ip for Ipv6 {
     const ETHER_TYPE: u16 = IPV6;
+    const FAMILY: usize = 1;
+    const AS_OUTER: u32 = BPF_F_ADJ_ROOM_ENCAP_L3_IPV6;
+    const AS_INNER: u32 = BPF_F_ADJ_ROOM_DECAP_L3_IPV6;
 
     /// Fragments and options show as protocols that the cache does not know.
     #[inline(always)]
@@ -117,7 +177,31 @@ impl Ip for Ipv6 {
 
     #[inline(always)]
     fn sum_change(flow: &Flow) -> Option<u32> {
-        const ONE_HOP_LESS: u32 = !(u16::from_ne_bytes([0, 1]) as u32);
-        Some(checksum::add(flow.address_change, ONE_HOP_LESS))
+        Some(Sum::ZERO.plus(flow.address_change).minus(word(0, 1)).word())
     }
+
+    #[inline(always)]
+    fn fixed_bits(&self) -> u32 {
+        u32::from(self.version_and_class) << 16 | u32::from(self.label)
+    }
+
+    #[inline(always)]
+    fn of_tunnel(outer: &Outer, payload: u16) -> Self {
+        let (version_and_class, label, hops) =
+            ((outer.fixed_bits >> 16) as u16, outer.fixed_bits as u16, outer.hops as u8);
+        let (source, destination) = (outer.source, outer.destination);
+        Self { version_and_class, label, payload: payload.to_be(), next_header: UDP, hops, source, destination }
+    }
+
+    /// The pseudo-header cancels the addresses and the length.
+    #[inline(always)]
+    fn packet_sum(&self) -> Sum {
+        Sum::ZERO.plus(self.fixed_bits()).plus(word(self.next_header, self.hops)).minus(word(0, self.next_header))
+    }
+}
+
+/// Two bytes of a packet, as a checksum adds them.
+#[inline(always)]
+pub fn word(first: u8, second: u8) -> u16 {
+    u16::from_ne_bytes([first, second])
 }

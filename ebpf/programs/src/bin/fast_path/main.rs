@@ -2,50 +2,44 @@
 #![no_std]
 #![no_main]
 
+mod cache;
 mod checksum;
 mod ip;
+mod learning;
 mod notes;
 mod packet;
+mod tunnel;
 
 use aya_ebpf::macros::{classifier, map};
-use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray};
+use aya_ebpf::maps::Array;
 use aya_ebpf::programs::TcContext;
 use nodeweir_ebpf::forwarding::{Frame, deliver_behind, now, send_on};
+use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{DROP, Edit, IPV4, IPV6, NEXT, Packet as _};
-use nodeweir_ebpf_common::fast_path::{Counts, Flow, MAX_FLOWS, MAX_PODS, Pod, Settings, Tuple};
+use nodeweir_ebpf_common::fast_path::{Flow, Settings, way};
 
+use self::cache::{COUNTS, FLOWS};
 use self::ip::{Ip, Ipv4, Ipv6};
-use self::notes::Note;
-use self::packet::Packet;
+use self::packet::{Packet, Role, reversed};
 
 nodeweir_ebpf::program!();
 
 #[map(name = "flow_settings")]
 static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
-#[map(name = "flows")]
-static FLOWS: LruHashMap<Tuple, Flow> = LruHashMap::with_max_entries(MAX_FLOWS, 0);
-#[map(name = "flow_pods")]
-static PODS: HashMap<u32, Pod> = HashMap::with_max_entries(MAX_PODS, 0);
-#[map(name = "flow_counts")]
-static COUNTS: PerCpuArray<Counts> = PerCpuArray::with_max_entries(1, 0);
 
-/// The flows that one pod may add in a flow's lifetime. So no pod can push out the flows that others still use.
-const NEW_FLOWS_PER_POD: u32 = MAX_FLOWS / 4;
-/// A packet of this size fits every path: the kernel accepts no lower path MTU.
-const ALWAYS_FITS: u32 = 552;
 const PACKET_HOST: u32 = 0;
 
 /// On ingress.
 #[classifier]
 pub fn nodeweir_fast(context: TcContext) -> i32 {
-    let frame = Frame(&context);
+    let frame = Frame::of(&context);
     // A mark or a VLAN tag means that the packet's way depends on more than its tuple.
     if frame.packet_type() != PACKET_HOST || frame.mark() != 0 || frame.vlan_tags() != 0 {
         return NEXT;
     }
     match context.ether_type() {
-        IPV4 => forward::<Ipv4>(frame),
-        IPV6 => forward::<Ipv6>(frame),
+        IPV4 => arrive::<Ipv4>(frame),
+        IPV6 => arrive::<Ipv6>(frame),
         _ => None,
     }
     .unwrap_or(NEXT)
@@ -54,11 +48,12 @@ pub fn nodeweir_fast(context: TcContext) -> i32 {
 /// On egress.
 #[classifier]
 pub fn nodeweir_learn(context: TcContext) -> i32 {
-    let frame = Frame(&context);
-    if frame.mark() != 0 {
+    let frame = Frame::of(&context);
+    // Only the tunnel's device makes a packet that has a tag and has arrived nowhere.
+    if frame.mark() != 0 || frame.tag() != 0 && frame.arrival_link() == 0 {
         match context.ether_type() {
-            IPV4 => observe::<Ipv4>(frame),
-            IPV6 => observe::<Ipv6>(frame),
+            IPV4 => leave::<Ipv4>(frame),
+            IPV6 => leave::<Ipv6>(frame),
             _ => None,
         };
     }
@@ -72,87 +67,66 @@ pub fn nodeweir_clock(_: TcContext) -> i32 {
 }
 
 #[inline(always)]
-fn forward<H: Ip>(frame: Frame) -> Option<i32> {
+fn arrive<H: Ip>(frame: Frame) -> Option<i32> {
+    let packet = Packet::read::<H>(frame, NETWORK_HEADER).filter(|packet| packet.role != Role::OpensOrCloses)?;
     let settings = SETTINGS.get(0)?;
-    let packet = Packet::read::<H>(frame, settings).filter(|packet| packet.hops > 1)?;
-    let verdict = FLOWS.edit(&packet.tuple, |flow| {
-        if flow.from_link != frame.link() || !is_valid(flow, settings) {
-            return None;
-        }
-        if packet.changes_state || packet.size > flow.largest || packet.dscp() != flow.dscp {
-            // The next packets follow this one through the stack, or they could overtake it.
-            flow.expires = 0;
-            return None;
-        }
-        COUNTS.edit(&0, |counts| counts.hits += 1);
-        Some(match packet.rewrite::<H>(frame, flow) {
-            Some(()) if flow.skips_queue != 0 => deliver_behind(flow.to_link),
-            Some(()) => send_on(flow.to_link),
-            None => DROP,
-        })
-    });
-    if verdict.flatten().is_none() && !packet.changes_state {
-        notes::take_down(frame, &packet, settings);
+    if packet.goes_to_tunnel_port(settings) {
+        return tunnel::unwrap::<H>(frame, &packet, settings);
     }
-    verdict.flatten()
+    if packet.role != Role::Accepts
+        && let Some(flow) = FLOWS.value(&packet.tuple)
+        && cache::covers(flow, &packet, frame.link(), settings)
+    {
+        return Some(forward::<H>(frame, &packet, flow, settings));
+    }
+    if packet.role != Role::Stalls {
+        learning::note_arrival(frame, &packet, settings);
+    }
+    None
 }
 
 #[inline(always)]
-fn is_valid(flow: &Flow, settings: &Settings) -> bool {
-    flow.generation == settings.generation && now() < flow.expires
+fn forward<H: Ip>(frame: Frame, packet: &Packet, flow: &mut Flow, settings: &Settings) -> i32 {
+    cache::count_hit(flow);
+    if packet.rewrite::<H>(frame, flow).is_none() {
+        return DROP;
+    }
+    if flow.way == way::SETTLING {
+        cache::settle(flow);
+    }
+    if flow.way == way::DIRECT {
+        if flow.from_link == settings.tunnels[0] || flow.from_link == settings.tunnels[1] {
+            tunnel::learn_to_unwrap(frame, packet, flow);
+        }
+        return deliver_behind(flow.to_link);
+    }
+    match settings.tunnels {
+        [link, _] if link == flow.to_link => tunnel::wrap::<Ipv4, H>(frame, packet, flow, settings),
+        [_, link] if link == flow.to_link => tunnel::wrap::<Ipv6, H>(frame, packet, flow, settings),
+        _ => send_on(flow.to_link),
+    }
 }
 
 /// Sees what the stack has made of a packet.
 #[inline(always)]
-fn observe<H: Ip>(frame: Frame) -> Option<()> {
-    let settings = SETTINGS.get(0).filter(|settings| frame.mark() == settings.mark)?;
-    frame.set_mark(0);
-    let packet = Packet::read::<H>(frame, settings)?;
+fn leave<H: Ip>(frame: Frame) -> Option<()> {
+    let settings = SETTINGS.get(0)?;
+    let is_accepted = frame.mark() == settings.mark;
+    if is_accepted {
+        frame.set_mark(0);
+    } else if frame.mark() != 0 {
+        return None;
+    }
+    let packet = Packet::read::<H>(frame, NETWORK_HEADER)?;
+    match (is_accepted, packet.goes_to_tunnel_port(settings)) {
+        (true, false) => {}
+        (false, true) => return tunnel::learn_to_wrap::<H>(frame, &packet, settings),
+        _ => return None,
+    }
     COUNTS.edit(&0, |counts| counts.misses += 1);
-    if packet.changes_state {
-        return FLOWS.edit(&packet.reply(), |flow| flow.expires = 0);
+    if packet.role != Role::Carries {
+        // Conntrack must see the answer too.
+        FLOWS.edit(&reversed(&packet.tuple), |flow| flow.expires = 0);
     }
-    notes::look_up(frame, &packet, |note| _ = learn(frame, &packet, note, settings));
-    Some(())
-}
-
-#[inline(always)]
-fn learn(frame: Frame, packet: &Packet, note: &Note, settings: &Settings) -> Option<()> {
-    let mut flow = Flow {
-        expires: note.expires,
-        generation: note.generation,
-        from_link: note.link,
-        to_link: frame.link(),
-        largest: packet.size.max(ALWAYS_FITS),
-        priority: frame.priority(),
-        address_change: checksum::address_change(&note.tuple, &packet.tuple),
-        dscp: packet.dscp(),
-        skips_queue: PODS.edit(&frame.link(), |pod| pod.skips_queue as u16).unwrap_or(0),
-        macs: frame.header(0)?,
-        translated: packet.tuple,
-    };
-    // In place, since an insert would free the entry under a reader on another CPU.
-    let renewed = FLOWS.edit(&note.tuple, |old| {
-        if is_valid(old, settings) && old.to_link == flow.to_link {
-            flow.largest = flow.largest.max(old.largest);
-        }
-        *old = flow;
-    });
-    if renewed.is_none() && admits_new_flow(&flow) {
-        FLOWS.insert(note.tuple, flow, 0).ok()?;
-    }
-    Some(())
-}
-
-/// Counts the flow against the pod that sends it, or else against the one that receives it.
-#[inline(always)]
-fn admits_new_flow(flow: &Flow) -> bool {
-    let admit = |pod: &mut Pod| {
-        if now() >= pod.period_ends {
-            (pod.period_ends, pod.new_flows) = (flow.expires, 0);
-        }
-        pod.new_flows += 1;
-        pod.new_flows <= NEW_FLOWS_PER_POD
-    };
-    PODS.edit(&flow.from_link, admit).or_else(|| PODS.edit(&flow.to_link, admit)).unwrap_or(true)
+    if matches!(packet.role, Role::Carries | Role::Accepts) { learning::learn(frame, &packet, settings) } else { None }
 }

@@ -1,18 +1,17 @@
 //! Reads a TCP or UDP packet, and rewrites it as a flow says.
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
-use network_types::ip::IpProto;
-use nodeweir_ebpf::Plain;
 use nodeweir_ebpf::forwarding::Frame;
 use nodeweir_ebpf::offset::NETWORK_HEADER;
+use nodeweir_ebpf::{Plain, same};
 use nodeweir_ebpf_common::fast_path::{Flow, Settings, Tuple};
 
-use crate::ip::Ip;
+use crate::ip::{Ip, TCP, UDP};
 
-const TCP: u8 = IpProto::Tcp as u8;
-const UDP: u8 = IpProto::Udp as u8;
 const UDP_HEADER: u32 = 8;
-const FIN_SYN_RST_ACK: u8 = 0x17;
+const FIN: u8 = 0x01;
+const SYN: u8 = 0x02;
+const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 /// Ethernet pads shorter frames to this length.
 const SHORTEST_FRAME: u32 = 60;
@@ -29,52 +28,67 @@ struct Tcp {
 
 impl Plain for Tcp {}
 
+/// What a packet does to its connection. Conntrack must see all but `Carries`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Carries,
+    /// A SYN-ACK.
+    Accepts,
+    /// A zero window. If conntrack sees no later packet, it keeps the connection for minutes instead of hours.
+    Stalls,
+    /// Any other SYN, and FIN and RST.
+    OpensOrCloses,
+}
+
 pub struct Packet {
     pub tuple: Tuple,
+    /// Of the IP packet, or of each of its segments if it is offloaded.
+    pub size: u32,
     pub hops: u8,
     /// DSCP and ECN.
     pub class: u8,
-    /// Of the IP packet, or of each of its segments if it is offloaded.
-    pub size: u32,
-    /// It opens, closes or stalls a TCP connection. Conntrack must see it, and the packets that follow it.
-    pub changes_state: bool,
+    pub role: Role,
+    pub has_payload: bool,
 }
 
 impl Packet {
-    /// `None` for all that the cache leaves to the stack, whatever its flow.
+    /// Reads the IP packet at the offset `network`. `None` for all that the cache leaves to the stack.
     #[inline(always)]
-    pub fn read<H: Ip>(frame: Frame, settings: &Settings) -> Option<Self> {
-        let transport = NETWORK_HEADER + size_of::<H>();
+    pub fn read<H: Ip>(frame: Frame, network: usize) -> Option<Self> {
+        let transport = network + size_of::<H>();
         frame.make_linear((transport + size_of::<Tcp>()) as u32);
-        let ip = frame.header::<H>(NETWORK_HEADER)?.fields()?;
-        let (expected, found) = (NETWORK_HEADER as u32 + ip.length, frame.length());
+        let ip = frame.header::<H>(network)?.fields()?;
+        let (expected, found) = (network as u32 + ip.length, frame.length());
         if found != expected && (found != SHORTEST_FRAME || found < expected) {
             return None;
         }
         let [ports, _] = frame.header::<[u32; 2]>(transport)?;
-        // On a little-endian machine, which both of ours are.
-        let (source_port, port) = (ports & 0xffff, ports >> 16);
         // The DNS program chooses a server for each query.
-        const DNS: u32 = 53_u16.to_be() as u32;
-        if source_port == DNS || port == DNS {
+        if ports as u16 == 53_u16.to_be() || (ports >> 16) as u16 == 53_u16.to_be() {
             return None;
         }
-        let (header, changes_state) = match ip.protocol {
-            UDP if port != settings.tunnel_port => (UDP_HEADER, false),
+        let (header, role) = match ip.protocol {
+            UDP => (UDP_HEADER, Role::Carries),
             TCP => {
                 let tcp: Tcp = frame.header(transport)?;
-                // After a zero window, conntrack keeps the connection for minutes instead of hours.
-                (4 * u32::from(tcp.words >> 4), tcp.flags & FIN_SYN_RST_ACK != ACK || tcp.window == 0)
+                let role = match tcp.flags & (FIN | SYN | RST | ACK) {
+                    ACK if tcp.window == 0 => Role::Stalls,
+                    ACK => Role::Carries,
+                    flags if flags == SYN | ACK && tcp.window != 0 => Role::Accepts,
+                    _ => Role::OpensOrCloses,
+                };
+                (4 * u32::from(tcp.words >> 4), role)
             }
             _ => return None,
         };
+        let headers = size_of::<H>() as u32 + header;
         let size = match frame.segment_payload() {
             0 => ip.length,
-            payload => size_of::<H>() as u32 + header + payload,
+            payload => headers + payload,
         };
         let (source, destination, protocol) = (ip.source, ip.destination, ip.protocol.into());
         let tuple = Tuple { source, destination, ports, ether_type: H::ETHER_TYPE, protocol };
-        Some(Self { tuple, hops: ip.hops, class: ip.class, size, changes_state })
+        Some(Self { tuple, size, hops: ip.hops, class: ip.class, role, has_payload: size > headers })
     }
 
     #[inline(always)]
@@ -82,11 +96,9 @@ impl Packet {
         (self.class >> 2).into()
     }
 
-    /// The tuple with which answers to this packet arrive.
     #[inline(always)]
-    pub fn reply(&self) -> Tuple {
-        let Tuple { source, destination, ports, .. } = self.tuple;
-        Tuple { source: destination, destination: source, ports: ports.rotate_left(16), ..self.tuple }
+    pub fn goes_to_tunnel_port(&self, settings: &Settings) -> bool {
+        self.tuple.protocol == UDP.into() && u32::from_be(self.tuple.ports) & 0xffff == settings.tunnel_port
     }
 
     /// After `None` the packet may be half rewritten.
@@ -105,14 +117,26 @@ impl Packet {
         };
         if flow.address_change != 0 {
             let flags = flags | u64::from(BPF_F_PSEUDO_HDR);
-            frame.0.l4_csum_replace(checksum, 0, flow.address_change.into(), flags).ok()?;
+            frame.context().l4_csum_replace(checksum, 0, flow.address_change.into(), flags).ok()?;
         }
         if ports != self.tuple.ports {
-            frame.0.l4_csum_replace(checksum, self.tuple.ports.into(), ports.into(), flags | 4).ok()?;
+            frame.context().l4_csum_replace(checksum, self.tuple.ports.into(), ports.into(), flags | 4).ok()?;
         }
         if let Some(change) = H::sum_change(flow) {
             frame.add_to_device_checksum(change);
         }
         Some(())
     }
+}
+
+/// The tuple with which the answers to a packet arrive, given the tuple with which it leaves.
+#[inline(always)]
+pub fn reversed(tuple: &Tuple) -> Tuple {
+    Tuple { source: tuple.destination, destination: tuple.source, ports: tuple.ports.rotate_left(16), ..*tuple }
+}
+
+/// `==` would call `memcmp`.
+#[inline(always)]
+pub fn same_flow(a: &Tuple, b: &Tuple) -> bool {
+    same(&a.source, &b.source) && same(&a.destination, &b.destination) && a.ports == b.ports && a.protocol == b.protocol
 }

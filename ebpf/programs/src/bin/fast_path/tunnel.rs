@@ -1,0 +1,212 @@
+//! Adds and removes VXLAN's headers for a cached flow, once the stack has done so for one of its packets.
+//!
+//! Offloaded packets still go through the tunnel's device. `O` is the outer IP header, and `I` the inner one.
+
+use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
+use aya_ebpf::bindings::{BPF_ADJ_ROOM_ENCAP_L2_SHIFT, BPF_F_ADJ_ROOM_ENCAP_L4_UDP};
+use aya_ebpf::macros::map;
+use nodeweir_ebpf::forwarding::{Frame, deliver_behind, send_on};
+use nodeweir_ebpf::offset::{ETHER_TYPE, NETWORK_HEADER};
+use nodeweir_ebpf::{DROP, Edit, NEXT, Plain, same};
+use nodeweir_ebpf_common::Words;
+use nodeweir_ebpf_common::fast_path::{Flow, Outer, Settings, Tuple, way};
+
+use crate::cache::{self, ALWAYS_FITS, FLOWS};
+use crate::checksum::Sum;
+use crate::ip::{Ip, Ipv4, Ipv6, UDP, word};
+use crate::notes::{self, Notes};
+use crate::packet::{Packet, Role, same_flow};
+
+#[map(name = "flow_crossings")]
+static CROSSINGS: Notes<Crossing> = Notes::with_max_entries(1, 0);
+
+/// As [`Outer::link`]: the flow's packets keep to the tunnel's device until the flow is learnt again.
+const DEVICE_ONLY: u32 = u32::MAX;
+const ECN: u8 = 0b11;
+
+/// A packet of a cached flow that is passing through the tunnel's device.
+#[repr(C)]
+struct Crossing {
+    generation: u32,
+    flow: Tuple,
+    /// For a packet that has arrived: the uplink, and the outer addresses. The link is zero for one that leaves.
+    link: u32,
+    source: Words,
+    destination: Words,
+}
+
+/// What lies between the outer and the inner IP header, but for the inner EtherType.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Middle {
+    ports: u32,
+    length: u16,
+    checksum: u16,
+    vxlan: [u32; 2],
+    macs: [u16; 6],
+}
+
+impl Plain for Middle {}
+
+const fn middle<O>() -> usize {
+    NETWORK_HEADER + size_of::<O>()
+}
+
+const fn inner_ether_type<O>() -> usize {
+    middle::<O>() + size_of::<Middle>()
+}
+
+const fn inner_network<O>() -> usize {
+    inner_ether_type::<O>() + size_of::<u16>()
+}
+
+const fn overhead<O>() -> usize {
+    inner_network::<O>() - NETWORK_HEADER
+}
+
+#[inline(always)]
+fn carries_ipv4<O>(frame: Frame) -> Option<bool> {
+    frame.make_linear(inner_network::<O>() as u32);
+    Some(frame.header::<u16>(inner_ether_type::<O>())? == Ipv4::ETHER_TYPE)
+}
+
+/// The packet inside a datagram of our own tunnel.
+#[inline(always)]
+fn inner<O: Ip, I: Ip>(frame: Frame, settings: &Settings) -> Option<Packet> {
+    let packet = Packet::read::<I>(frame, inner_network::<O>())?;
+    let Middle { length, vxlan, .. } = frame.header(middle::<O>())?;
+    let is_ours = vxlan[0] == settings.vxlan_header[0]
+        && vxlan[1] == settings.vxlan_header[1]
+        && u32::from(u16::from_be(length)) + middle::<O>() as u32 == frame.length()
+        && frame.header::<u16>(inner_ether_type::<O>())? == I::ETHER_TYPE;
+    (is_ours && !packet.goes_to_tunnel_port(settings)).then_some(packet)
+}
+
+/// `packet` has been rewritten, and is about to go into the tunnel. Returns the verdict.
+// Inlined for each pair of families, this and `unwrap_as` would overflow the stack.
+#[inline(never)]
+pub fn wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, flow: &Flow, settings: &Settings) -> i32 {
+    try_to_wrap::<O, I>(frame, packet, flow, settings).unwrap_or_else(|| send_on(flow.to_link))
+}
+
+#[inline(always)]
+fn try_to_wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, flow: &Flow, settings: &Settings) -> Option<i32> {
+    // The outer checksum is derived from the inner one, which UDP may lack.
+    let has_checksum =
+        packet.tuple.protocol != UDP.into() || frame.header::<u16>(NETWORK_HEADER + size_of::<I>() + 6)? != 0;
+    if frame.length() != NETWORK_HEADER as u32 + packet.size || frame.segment_payload() != 0 || !has_checksum {
+        return None;
+    }
+    let outer = &flow.outer;
+    if outer.link == 0 || packet.size > outer.largest || outer.inner_class != packet.class.into() {
+        let crossing = notes::take_down(&CROSSINGS, frame)?;
+        (crossing.generation, crossing.flow, crossing.link) = (flow.generation, packet.tuple, 0);
+        return None;
+    }
+    let inner_sum = frame.header::<I>(NETWORK_HEADER)?.packet_sum();
+    let kinds =
+        u64::from(O::AS_OUTER | BPF_F_ADJ_ROOM_ENCAP_L4_UDP) | (NETWORK_HEADER as u64) << BPF_ADJ_ROOM_ENCAP_L2_SHIFT;
+    frame.context().adjust_room(overhead::<O>() as i32, BPF_ADJ_ROOM_MAC, kinds).ok()?;
+    Some(write_outer::<O, I>(frame, packet.size, inner_sum, flow, settings).map_or(DROP, |()| send_on(outer.link)))
+}
+
+#[inline(always)]
+fn write_outer<O: Ip, I: Ip>(frame: Frame, size: u32, inner_sum: Sum, flow: &Flow, settings: &Settings) -> Option<()> {
+    let (outer, vxlan) = (&flow.outer, settings.vxlan_header);
+    let payload = (size as usize + overhead::<O>() - size_of::<O>()) as u16;
+    let (length, [a, b, c, d, e, f]) = (payload.to_be(), flow.macs);
+    let sum = inner_sum.plus_address(outer.source).plus_address(outer.destination).plus(word(0, UDP)).plus(length);
+    let sum = sum.plus(outer.ports).plus(length).plus(vxlan[0]).plus(vxlan[1]);
+    // Zero would mean that there is no checksum.
+    let checksum = match sum.plus(a).plus(b).plus(c).plus(d).plus(e).plus(f).plus(I::ETHER_TYPE).field() {
+        0 => u16::MAX,
+        checksum => checksum,
+    };
+    let ip = O::of_tunnel(outer, payload);
+    frame.set_priority(outer.priority);
+    frame.edit(0, |macs| *macs = outer.macs)?;
+    frame.edit(ETHER_TYPE, |it| *it = O::ETHER_TYPE)?;
+    frame.edit(NETWORK_HEADER, |it| *it = ip)?;
+    frame.edit(middle::<O>(), |it| *it = Middle { ports: outer.ports, length, checksum, vxlan, macs: flow.macs })?;
+    frame.edit(inner_ether_type::<O>(), |it| *it = I::ETHER_TYPE)
+}
+
+/// `datagram` is leaving the node. If the tunnel's device has made it from a noted packet, its headers are learnt.
+#[inline(always)]
+pub fn learn_to_wrap<O: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> Option<()> {
+    let crossing = notes::look_up(&CROSSINGS, frame).filter(|crossing| crossing.link == 0)?;
+    let flow = FLOWS.value(&crossing.flow)?;
+    let packet =
+        if carries_ipv4::<O>(frame)? { inner::<O, Ipv4>(frame, settings) } else { inner::<O, Ipv6>(frame, settings) }?;
+    if crossing.generation != flow.generation || !same_flow(&flow.translated, &packet.tuple) {
+        return None;
+    }
+    flow.outer = Outer {
+        link: frame.link(),
+        largest: packet.size.max(flow.outer.largest).max(ALWAYS_FITS - overhead::<O>() as u32),
+        priority: frame.priority(),
+        macs: frame.header(0)?,
+        source: datagram.tuple.source,
+        destination: datagram.tuple.destination,
+        ports: datagram.tuple.ports,
+        fixed_bits: frame.header::<O>(NETWORK_HEADER)?.fixed_bits(),
+        hops: datagram.hops.into(),
+        inner_class: packet.class.into(),
+    };
+    Some(())
+}
+
+/// `datagram` has arrived for the tunnel's port. `None` leaves it to the stack.
+#[inline(always)]
+pub fn unwrap<O: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> Option<i32> {
+    Some(match carries_ipv4::<O>(frame)? {
+        true => unwrap_as::<O, Ipv4>(frame, datagram, settings),
+        false => unwrap_as::<O, Ipv6>(frame, datagram, settings),
+    })
+}
+
+#[inline(never)]
+fn unwrap_as<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> i32 {
+    try_to_unwrap::<O, I>(frame, datagram, settings).unwrap_or(NEXT)
+}
+
+#[inline(always)]
+fn try_to_unwrap<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> Option<i32> {
+    let packet = inner::<O, I>(frame, settings).filter(|packet| matches!(packet.role, Role::Carries | Role::Stalls))?;
+    let tunnel = settings.tunnels[O::FAMILY];
+    let flow = FLOWS.value(&packet.tuple).filter(|flow| flow.way == way::DIRECT && flow.from_link == tunnel)?;
+    // The device carries a congestion mark over to the inner packet. Later packets must not overtake this one there.
+    if frame.segment_payload() != 0 || datagram.class & ECN != packet.class & ECN {
+        flow.outer.link = DEVICE_ONLY;
+        return None;
+    }
+    let (outer, Tuple { source, destination, .. }) = (&flow.outer, datagram.tuple);
+    if outer.link == 0 && !frame.was_encrypted() {
+        *notes::take_down(&CROSSINGS, frame)? =
+            Crossing { generation: settings.generation, flow: packet.tuple, link: frame.link(), source, destination };
+        return None;
+    }
+    let is_known = outer.link == frame.link() && same(&outer.source, &source) && same(&outer.destination, &destination);
+    if !is_known || !cache::covers(flow, &packet, tunnel, settings) {
+        return None;
+    }
+    // Before Linux 6.3 a change of family fails here, and is left to the device.
+    let family_change = if O::FAMILY == I::FAMILY { 0 } else { I::AS_INNER };
+    frame.context().adjust_room(-(overhead::<O>() as i32), BPF_ADJ_ROOM_MAC, family_change.into()).ok()?;
+    cache::count_hit(flow);
+    frame.edit(ETHER_TYPE, |it| *it = I::ETHER_TYPE);
+    Some(packet.rewrite::<I>(frame, flow).map_or(DROP, |()| deliver_behind(flow.to_link)))
+}
+
+/// `packet` has come out of the tunnel's device, so every firewall has accepted its outer headers.
+#[inline(always)]
+pub fn learn_to_unwrap(frame: Frame, packet: &Packet, flow: &mut Flow) {
+    if flow.outer.link == 0
+        && let Some(crossing) = notes::look_up(&CROSSINGS, frame)
+        && crossing.generation == flow.generation
+        && same_flow(&crossing.flow, &packet.tuple)
+    {
+        (flow.outer.source, flow.outer.destination) = (crossing.source, crossing.destination);
+        flow.outer.link = crossing.link;
+    }
+}
