@@ -106,9 +106,10 @@ pub fn run() {
     paths.add_bare_hosts();
     paths.add_kube_proxy();
     for (name, flags) in [("Fast path", &["--fast-path"][..]), ("Ordinary path", &[])] {
-        paths.add_nodeweir(name, flags, &[Place::OtherNode, Place::SameNode]);
-        paths.add_nodeweir(name, flags, &[Place::UnderPolicy]);
-        paths.add_nodeweir(&format!("{name}, VXLAN"), &[flags, &["--underlay=vxlan"]].concat(), &[Place::OtherNode]);
+        let [routed, tunnelled] = ["--underlay=direct", "--underlay=vxlan"].map(|it| [flags, &[it]].concat());
+        paths.add_nodeweir(name, &routed, &[Place::OtherNode, Place::SameNode]);
+        paths.add_nodeweir(name, &routed, &[Place::UnderPolicy]);
+        paths.add_nodeweir(&format!("{name}, VXLAN"), &tunnelled, &[Place::OtherNode]);
     }
 
     for family in Family::ALL {

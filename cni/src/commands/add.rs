@@ -53,8 +53,9 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
                 &Request::Admit { addresses: leases.iter().map(|lease| lease.1).collect() },
             )?;
         }
-        let inner = wiring.connect(&outer)?;
+        // The fast path takes a link that is up, and has no limit, for one that needs none.
         wiring.limit(&outer, config.limits())?;
+        let inner = wiring.connect(&outer)?;
         if !host_ports.is_empty() {
             agent::ask::<()>(&config.state_dir, &Request::SyncHostPorts)?;
             // Lets the node reach the hostPort on 127.0.0.1. Set it only now that the rules protect the node's

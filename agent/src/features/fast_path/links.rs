@@ -1,13 +1,13 @@
 //! Keeps the table in place, and the programs on the pods' links, the tunnels and the uplinks.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::{Delivery, FlowCache, Hook};
+use nodeweir_kernel::bpf::{Delivery, FlowCache, Hook, Hooks};
 use nodeweir_kernel::fast_path as table;
-use nodeweir_link::{Change, FilterQdisc, Link, Netlink, packet_path, pod_network};
+use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network};
 use nodeweir_model::pod_network::tunnel;
 use nodeweir_model::{POD_LINK_PREFIX, PerFamily};
 
@@ -28,8 +28,8 @@ pub struct Links {
     netlink: Netlink,
     table: ManagedTable<()>,
     observed: Observed,
-    /// Whether each link has our programs. One that is missing here may have an earlier agent's.
-    attached: HashMap<u32, bool>,
+    /// How each link has our programs, if it has them. One that is missing here may have an earlier agent's.
+    attached: HashMap<u32, Option<Hooks>>,
 }
 
 pub fn start(
@@ -63,7 +63,7 @@ impl Links {
 
     /// Call when a qdisc or a filter has been deleted from this link, or from any if it is `None`.
     pub fn distrust(&mut self, link: Option<u32>) -> Due {
-        self.attached.retain(|&index, &mut is_attached| !is_attached || link.is_some_and(|link| link != index));
+        self.attached.retain(|&index, hooks| hooks.is_none() || link.is_some_and(|link| link != index));
         DUE
     }
 
@@ -73,17 +73,18 @@ impl Links {
         Ok(to_pods.chain(self.netlink.default_links()?).collect())
     }
 
-    fn set_attached(&mut self, link: &Link, wanted: bool) -> Result<()> {
-        if self.attached.get(&link.index) == Some(&wanted) {
+    fn attach(&mut self, link: &Link, hooks: Option<Hooks>) -> Result<()> {
+        if self.attached.get(&link.index) == Some(&hooks) {
             return Ok(());
         }
-        if !wanted {
-            FlowCache::detach(&link.name);
-        } else if let Err(error) = self.cache.attach(self.hook, link.index, &link.name) {
-            return if self.netlink.link(&link.name)?.is_some() { Err(error.into()) } else { Ok(()) };
+        match hooks.map(|hooks| self.cache.attach(hooks, link.index, &link.name)) {
+            None => _ = FlowCache::detach(&link.name),
+            Some(Ok(())) => {}
+            Some(Err(_)) if self.netlink.link(&link.name)?.is_none() => return Ok(()),
+            Some(Err(error)) => return Err(error.into()),
         }
-        self.attached.insert(link.index, wanted);
-        Ok(self.cache.invalidate()?)
+        self.attached.insert(link.index, hooks);
+        Ok(())
     }
 }
 
@@ -93,37 +94,44 @@ impl Reconciler for Links {
         for family in packet_path::families() {
             self.table.write(family, |nftables| table::write(&nftables, family), |()| Ok(()))?;
         }
+        // Qdiscs are read last: a pod's link that is up has its bandwidth limits.
         let (links, uplinks, qdiscs) = (self.netlink.links()?, self.uplinks()?, self.netlink.qdiscs()?);
-        let qdiscs = |index: u32| qdiscs.get(&index).copied().unwrap_or_default();
-        let is_pod = |link: &Link| link.name.starts_with(POD_LINK_PREFIX) && link.peer_is_elsewhere;
-        let delivery = |link: &Link| if qdiscs(link.index).has_queue { Delivery::Queued } else { Delivery::Direct };
-        let pods: BTreeMap<_, _> = links.iter().filter(|it| is_pod(it)).map(|it| (it.index, delivery(it))).collect();
-        self.cache.set_pods(&pods)?;
+        let qdiscs = |link: &Link| qdiscs.get(&link.index).copied().unwrap_or_default();
+        let delivery = |link: &Link| if qdiscs(link).has_queue { Delivery::Queued } else { Delivery::Direct };
+        self.cache.set_pods(&links.iter().filter(|it| is_pod(it)).map(|it| (it.index, delivery(it))).collect())?;
         let index_of = |name: String| links.iter().find(|link| link.name == name).map(|link| link.index);
         self.cache.set_tunnels(PerFamily::from_fn(|family| index_of(tunnel::name(family))))?;
 
-        // A link that leaves the namespace loses its filters without an event for them.
-        let present: HashSet<_> = links.iter().map(|link| link.index).collect();
-        self.attached.retain(|&index, &mut is_attached| {
-            present.contains(&index) && (!is_attached || qdiscs(index).filters.is_some())
+        // A link that leaves the namespace and comes back has lost its filters, without an event for them.
+        let present: HashMap<_, _> = links.iter().map(|link| (link.index, qdiscs(link).filters.is_some())).collect();
+        self.attached.retain(|index, hooks| {
+            let needs_qdisc = hooks.is_some_and(|hooks| hooks.forward == Hook::Clsact);
+            present.get(index).is_some_and(|&has_qdisc| has_qdisc || !needs_qdisc)
         });
         let (mut problems, mut passed_over) = (Vec::new(), Vec::new());
         for link in &links {
-            let is_on_path = is_pod(link) || uplinks.contains(&link.index);
-            let obstacle = match qdiscs(link.index).filters {
-                _ if !link.is_ethernet => Some("is not Ethernet"),
-                Some(FilterQdisc::Ingress) if self.hook == Hook::Clsact => {
-                    Some("has an ingress qdisc, which leaves no room for clsact")
-                }
-                _ => None,
-            };
-            passed_over.extend(obstacle.filter(|_| is_on_path).map(|obstacle| format!("{} {obstacle}", link.name)));
-            problems.extend(self.set_attached(link, is_on_path && obstacle.is_none()).err().map(|it| it.to_string()));
+            let hooks = (is_pod(link) || uplinks.contains(&link.index)).then(|| hooks(self.hook, link, qdiscs(link)));
+            passed_over.extend(hooks.and_then(Result::err).map(|obstacle| format!("{} {obstacle}", link.name)));
+            problems.extend(self.attach(link, hooks.and_then(Result::ok)).err().map(|error| error.to_string()));
         }
-        self.cache.retain(|index| self.hook == Hook::Tcx && self.attached.get(&index) == Some(&true))?;
+        self.cache.retain(|index| self.attached.get(&index).copied().flatten())?;
         passed_over.extend(problems.iter().cloned());
-        let attached = self.attached.values().filter(|&&is_attached| is_attached).count();
-        *lock(&self.observed) = Some(Condition::On { attached, passed_over });
+        *lock(&self.observed) = Some(Condition::On { attached: self.attached.values().flatten().count(), passed_over });
         Ok(Progress::Done(problems))
+    }
+}
+
+fn is_pod(link: &Link) -> bool {
+    link.name.starts_with(POD_LINK_PREFIX) && link.peer_is_elsewhere && link.up
+}
+
+/// tcx is the quicker hook, but its programs run before all of a link's filters. So the program that forwards uses it
+/// only on a pod's link that has no filters, and never on a link to which other programs are likely to add some.
+fn hooks(best: Hook, link: &Link, qdiscs: Qdiscs) -> Result<Hooks, &'static str> {
+    match qdiscs.filters {
+        _ if !link.is_ethernet => Err("is not Ethernet"),
+        Some(FilterQdisc::Ingress) if best == Hook::Clsact => Err("has an ingress qdisc, and so no room for clsact"),
+        None if is_pod(link) => Ok(Hooks { learn: best, forward: best }),
+        _ => Ok(Hooks { learn: best, forward: Hook::Clsact }),
     }
 }

@@ -62,6 +62,7 @@ impl Feature for FastPath {
             *lock(&self.observed) = Some(Condition::Unavailable(format!("{error:#}")));
             // Nothing would tell an earlier agent's programs of a change.
             let _ = Netlink::open().map(|mut netlink| links::detach_all(&mut netlink));
+            let _ = bpf::unpin(&flags.folders.bpf_dir.join(FlowCache::PINS));
         });
         let cache = cache.context("packets take the ordinary path")?;
         let measured = cache.clone();

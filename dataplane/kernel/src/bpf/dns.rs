@@ -10,7 +10,7 @@ use aya::programs::{TestRun, TestRunOptions};
 use nodeweir_ebpf_common::{Queries, Steering};
 use nodeweir_model::Family;
 
-use super::hook::{LinkPins, loaded};
+use super::hook::{LinkPins, Place, loaded};
 use super::{Hook, take_map, words};
 use crate::Error;
 
@@ -35,13 +35,13 @@ impl DnsProgram {
         let mut object = super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dns")), &directory, log)?;
         loaded(&mut object, PROGRAM)?;
         let log = log.then(|| ProgramLog::init(&mut object)).transpose().map_err(Error::bpf("read the eBPF log"))?;
-        let links = LinkPins::open(&directory)?;
+        let links = LinkPins::open(directory.join("links"))?;
         let (steering, queries) = (take_map(&mut object, "steering_v1")?, take_map(&mut object, "queries_v1")?);
         Ok((Self { object, links, steering, queries }, log))
     }
 
     pub fn attach(&mut self, hook: Hook, index: u32, name: &str) -> Result<(), Error> {
-        hook.attach(loaded(&mut self.object, PROGRAM)?, name, Ingress, &self.links.of(index))
+        hook.attach(loaded(&mut self.object, PROGRAM)?, name, Place::First(Ingress), &self.links.of(index))
     }
 
     pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
@@ -50,7 +50,7 @@ impl DnsProgram {
 
     /// For [`Hook::Clsact`], which has no pin to remove.
     pub fn detach(name: &str) {
-        Hook::detach(name, Ingress);
+        Hook::detach(name, Place::First(Ingress));
     }
 
     /// `addresses` are those of the cluster DNS and of the cache. If the cache's is unchanged, its health is kept.

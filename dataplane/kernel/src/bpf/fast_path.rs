@@ -1,7 +1,4 @@
 //! The flow cache's programs and maps.
-//!
-//! The program that forwards is a clsact filter on every kernel. Under tcx it would run before all of a link's
-//! filters, and hide packets from them.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -10,17 +7,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
-use aya::programs::TcAttachType::{Egress, Ingress};
+use aya::programs::TcAttachType::Egress;
 use aya::programs::{TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader};
 use nix::time::ClockId;
 pub use nodeweir_ebpf_common::fast_path::{Counts, MAX_FLOWS};
 use nodeweir_ebpf_common::fast_path::{Flow, Pod, Settings, Tuple};
-use nodeweir_link::packet_path::{FAST_PATH_MARK, clsact};
+use nodeweir_link::packet_path::FAST_PATH_MARK;
 use nodeweir_model::pod_network::tunnel;
 use nodeweir_model::{Family, PerFamily};
 
-use super::hook::{self, LinkPins, loaded};
+use super::hook::{LinkPins, Place, loaded};
 use super::{Hook, take_map};
 use crate::Error;
 
@@ -29,18 +26,26 @@ const LIFETIME: Duration = Duration::from_secs(1);
 
 const HAS_NETWORK_ID: u32 = 0x0800_0000;
 
-const FORWARD: &str = "nodeweir_fast";
-const LEARN: &str = "nodeweir_learn";
+const FORWARD: (&str, Place) = ("nodeweir_fast", Place::LastOnIngress);
+const LEARN: (&str, Place) = ("nodeweir_learn", Place::First(Egress));
 const CLOCK: &str = "nodeweir_clock";
 
 /// Each part has a lock of its own, so that [`invalidate`](Self::invalidate) never waits for the others.
 pub struct FlowCache {
     object: Mutex<Ebpf>,
-    links: LinkPins,
+    learn_pins: LinkPins,
+    forward_pins: LinkPins,
     settings: Mutex<(Array<MapData, Settings>, Settings)>,
     pods: Mutex<(HashMap<MapData, u32, Pod>, Pods)>,
     flows: HashMap<MapData, Tuple, Flow>,
     counts: PerCpuArray<MapData, Counts>,
+}
+
+/// How the two programs are attached to a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hooks {
+    pub learn: Hook,
+    pub forward: Hook,
 }
 
 /// By the index of each pod's link.
@@ -86,31 +91,35 @@ impl FlowCache {
             pods: Mutex::new((take_map(&mut object, "flow_pods")?, BTreeMap::new())),
             flows: take_map(&mut object, "flows")?,
             counts: take_map(&mut object, "flow_counts")?,
-            links: LinkPins::open(&pins.join(Self::PINS))?,
+            learn_pins: LinkPins::open(pins.join(Self::PINS).join("learn"))?,
+            forward_pins: LinkPins::open(pins.join(Self::PINS).join("forward"))?,
             object: Mutex::new(object),
         };
         this.invalidate().map(|()| this)
     }
 
-    /// Replaces an earlier agent's programs, if the link has them.
-    pub fn attach(&self, hook: Hook, index: u32, link: &str) -> Result<(), Error> {
+    /// Replaces the programs that the link has, an earlier agent's included. Call [`retain`](Self::retain) afterwards.
+    pub fn attach(&self, Hooks { learn, forward }: Hooks, index: u32, link: &str) -> Result<(), Error> {
         let object = &mut *lock(&self.object);
-        // This one comes first, since it also ends the flows of a connection that closes.
-        hook.attach(loaded(object, LEARN)?, link, Egress, &self.links.of(index))?;
-        if hook == Hook::Tcx {
-            Hook::detach(link, Egress);
+        // The one that learns comes first, since it also ends the flows of a connection that closes.
+        for ((name, place), hook, pins) in [(LEARN, learn, &self.learn_pins), (FORWARD, forward, &self.forward_pins)] {
+            hook.attach(loaded(object, name)?, link, place, &pins.of(index))?;
+            if hook == Hook::Tcx {
+                Hook::detach(link, place);
+            }
         }
-        hook::add_filter(loaded(object, FORWARD)?, link, Ingress, clsact::FORWARD)
+        Ok(())
     }
 
-    /// Ends the tcx attachments of the links that are not `wanted`.
-    pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
-        self.links.retain(wanted)
+    /// Ends every tcx attachment but those that are `wanted`, by the index of their link.
+    pub fn retain(&self, wanted: impl Fn(u32) -> Option<Hooks>) -> Result<(), Error> {
+        self.forward_pins.retain(|index| wanted(index).is_some_and(|hooks| hooks.forward == Hook::Tcx))?;
+        self.learn_pins.retain(|index| wanted(index).is_some_and(|hooks| hooks.learn == Hook::Tcx))
     }
 
-    /// Removes the filters, and says whether the link had any.
+    /// Removes the clsact filters, and says whether the link had any.
     pub fn detach(link: &str) -> bool {
-        hook::remove_filter(link, Ingress, clsact::FORWARD) | hook::remove_filter(link, Egress, clsact::OBSERVE)
+        Hook::detach(link, FORWARD.1) | Hook::detach(link, LEARN.1)
     }
 
     /// Sends every flow's next packet through the stack. A packet that is in the stack now teaches nothing.
@@ -171,7 +180,7 @@ impl FlowCache {
 fn load_programs() -> Result<Ebpf, Error> {
     let object = EbpfLoader::new().btf(None).load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/fast_path")));
     let mut object = object.map_err(Error::bpf("create the fast path's maps"))?;
-    [FORWARD, LEARN, CLOCK].into_iter().try_for_each(|name| loaded(&mut object, name).map(drop)).map(|()| object)
+    [FORWARD.0, LEARN.0, CLOCK].into_iter().try_for_each(|name| loaded(&mut object, name).map(drop)).map(|()| object)
 }
 
 impl CachedFlow {

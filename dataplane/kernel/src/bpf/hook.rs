@@ -8,7 +8,7 @@ use aya::programs::links::{FdLink, LinkOrder, PinnedLink};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
 use aya::programs::{Link, ProgramError, SchedClassifier, TcAttachType};
 use aya::util::KernelVersion;
-use nodeweir_link::packet_path::clsact::OBSERVE;
+use nodeweir_link::packet_path::clsact;
 
 use crate::Error;
 
@@ -33,19 +33,47 @@ impl Hook {
         self,
         program: &mut SchedClassifier,
         link: &str,
-        side: TcAttachType,
+        place: Place,
         pin: &Path,
     ) -> Result<(), Error> {
         match self {
-            Self::Tcx => tcx(program, link, side, pin),
-            Self::Clsact => clsact(program, link, side, OBSERVE),
+            Self::Tcx => tcx(program, link, place, pin),
+            Self::Clsact => clsact(program, link, place),
         }
         .map_err(Error::bpf(format!("attach an eBPF program to {link}")))
     }
 
-    /// Removes what [`Clsact`](Self::Clsact) attached, if anything. A tcx attachment ends with its pin.
-    pub(super) fn detach(link: &str, side: TcAttachType) {
-        remove_filter(link, side, OBSERVE);
+    /// Removes what [`Clsact`](Self::Clsact) attached, and says whether there was anything. A tcx attachment ends with
+    /// its pin.
+    pub(super) fn detach(link: &str, place: Place) -> bool {
+        place.filter(link).is_ok_and(|filter| filter.detach().is_ok())
+    }
+}
+
+/// Where a program runs among those of its link.
+#[derive(Clone, Copy)]
+pub(super) enum Place {
+    /// Early, since another program could end the chain and hide packets from ours.
+    First(TcAttachType),
+    /// For the program that forwards packets itself, and so hides them from all that follow.
+    LastOnIngress,
+}
+
+impl Place {
+    fn side(self) -> TcAttachType {
+        if let Self::First(side) = self { side } else { TcAttachType::Ingress }
+    }
+
+    fn priority(self) -> u16 {
+        if let Self::First(_) = self { clsact::OBSERVE } else { clsact::FORWARD }
+    }
+
+    fn order(self) -> LinkOrder {
+        if let Self::First(_) = self { LinkOrder::first() } else { LinkOrder::last() }
+    }
+
+    fn filter(self, link: &str) -> std::io::Result<SchedClassifierLink> {
+        SchedClassifierLink::attached(link, self.side(), self.priority(), HANDLE, None)
     }
 }
 
@@ -53,8 +81,7 @@ impl Hook {
 pub(super) struct LinkPins(PathBuf);
 
 impl LinkPins {
-    pub fn open(directory: &Path) -> Result<Self, Error> {
-        let links = directory.join("links");
+    pub fn open(links: PathBuf) -> Result<Self, Error> {
         fs::create_dir_all(&links).map_err(Error::bpf(format!("create {}", links.display()))).map(|()| Self(links))
     }
 
@@ -77,21 +104,6 @@ impl LinkPins {
     }
 }
 
-/// Attaches through clsact, whatever the kernel.
-pub(super) fn add_filter(
-    program: &mut SchedClassifier,
-    link: &str,
-    side: TcAttachType,
-    priority: u16,
-) -> Result<(), Error> {
-    clsact(program, link, side, priority).map_err(Error::bpf(format!("attach an eBPF program to {link}")))
-}
-
-/// Says whether there was such a filter.
-pub(super) fn remove_filter(link: &str, side: TcAttachType, priority: u16) -> bool {
-    SchedClassifierLink::attached(link, side, priority, HANDLE, None).is_ok_and(|filter| filter.detach().is_ok())
-}
-
 pub(super) fn loaded<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier, Error> {
     let load = |object: &'a mut Ebpf| {
         let program: &mut SchedClassifier = object.program_mut(name).ok_or(ProgramError::NotLoaded)?.try_into()?;
@@ -103,7 +115,7 @@ pub(super) fn loaded<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Sch
     load(object).map_err(Error::bpf(format!("load eBPF program {name}")))
 }
 
-fn tcx(program: &mut SchedClassifier, link: &str, side: TcAttachType, pin: &Path) -> Result<(), Failure> {
+fn tcx(program: &mut SchedClassifier, link: &str, place: Place, pin: &Path) -> Result<(), Failure> {
     if let Ok(old) = PinnedLink::from_pin(pin) {
         // This fails if the pin has outlived its device.
         match program.attach_to_link(FdLink::from(old).try_into()?) {
@@ -111,19 +123,18 @@ fn tcx(program: &mut SchedClassifier, link: &str, side: TcAttachType, pin: &Path
             Err(_) => fs::remove_file(pin)?,
         }
     }
-    // Run first, since another program could end the chain and hide packets from ours. Ours never ends it.
-    let id = program.attach_with_options(link, side, TcAttachOptions::TcxOrder(LinkOrder::first()))?;
+    let id = program.attach_with_options(link, place.side(), TcAttachOptions::TcxOrder(place.order()))?;
     FdLink::try_from(program.take_link(id)?)?.pin(pin)?;
     Ok(())
 }
 
-fn clsact(program: &mut SchedClassifier, link: &str, side: TcAttachType, priority: u16) -> Result<(), Failure> {
+fn clsact(program: &mut SchedClassifier, link: &str, place: Place) -> Result<(), Failure> {
     // The qdisc may exist already. If adding it fails for another reason, the attach below reports that.
     let _ = tc::qdisc_add_clsact(link);
-    let options = TcAttachOptions::Netlink(NlOptions { priority, handle: HANDLE, classid: None });
-    let id = match program.attach_with_options(link, side, options) {
+    let options = TcAttachOptions::Netlink(NlOptions { priority: place.priority(), handle: HANDLE, classid: None });
+    let id = match program.attach_with_options(link, place.side(), options) {
         Ok(id) => id,
-        Err(_) => program.attach_to_link(SchedClassifierLink::attached(link, side, priority, HANDLE, None)?)?,
+        Err(_) => program.attach_to_link(place.filter(link)?)?,
     };
     // Dropping the value would detach the filter. It owns no memory and no descriptor.
     std::mem::forget(program.take_link(id)?);

@@ -153,6 +153,12 @@ impl Rule {
         self.tracked(libc::NFT_CT_STATUS, None, REGISTER).has_bits(DESTINATION_TRANSLATED)
     }
 
+    /// Like `translated`, this matches no packet that lacks a conntrack entry.
+    pub fn untranslated(self) -> Self {
+        let status = self.tracked(libc::NFT_CT_STATUS, None, REGISTER);
+        status.mask(Value::EMPTY.number(DESTINATION_TRANSLATED), None).compare(Value::EMPTY.number(0), true)
+    }
+
     pub fn replying(self, wanted: bool) -> Self {
         let direction = Value::of(&[if wanted { REPLY } else { ORIGINAL }]);
         self.tracked(libc::NFT_CT_DIRECTION, None, REGISTER).compare(direction, true)

@@ -28,6 +28,7 @@ pub fn chains(family: Family) -> [Chain; 4] {
     let rule = || Rule::new(family);
     let tcp = || rule().protocol(Protocol::Tcp);
     let sort = [
+        rule().untranslated().then(Verdict::Accept),
         rule().assured().one_time_in(SAMPLE, false).then(Verdict::Accept),
         tcp().translated().then(Verdict::Goto(RECORD.into())),
         tcp().invalid(true).then(Verdict::Goto(DROP.into())),
