@@ -17,7 +17,7 @@ RELEASED_TREE = $(NODEWEIR_CACHE)/released/$(RELEASED)
 STATIC_PLUGIN = -p nodeweir-cni --bin nodeweir-cni -- -C target-feature=+crt-static
 
 .PHONY: build build-arm64 image image-multiarch dist demo manifest lint lab debug-dist
-.PHONY: test test-release test-matrix test-arm64 test-upgrade soak fuzz bench
+.PHONY: test test-release test-ordinary-path test-matrix test-arm64 test-upgrade soak fuzz bench
 
 build:
 	@scripts/setup build
@@ -76,6 +76,9 @@ test:
 
 test-release: dist lab
 	cargo test --locked --no-fail-fast
+
+test-ordinary-path: lab debug-dist
+	NODEWEIR_DIST=$(DEBUG)/dist NODEWEIR_FAST_PATH=false cargo test --locked --no-fail-fast --test cluster
 
 test-matrix: build lab
 	scripts/lab/matrix $(PLATFORMS)

@@ -89,7 +89,7 @@ spec:
           resources:
             requests:
               cpu: 50m
-              memory: 48Mi
+              memory: 64Mi
           volumeMounts:
             - {name: api-server, mountPath: /run/api-server}
             - name: kubelet-config-0
@@ -108,6 +108,7 @@ spec:
             - agent
             - --hostname-override=$(NODE_NAME)
             - --pod-network
+            - --fast-path
             - --network-policy
             - "--node-local-dns=169.254.20.10"
             - --dra
@@ -120,7 +121,7 @@ spec:
           resources:
             requests:
               cpu: 50m
-              memory: 48Mi
+              memory: 64Mi
           livenessProbe:
             httpGet: {path: /livez, port: 10256}
             failureThreshold: 6

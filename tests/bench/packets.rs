@@ -105,8 +105,8 @@ pub fn run() {
     let mut paths = Paths { cluster: &cluster, all: Vec::new(), nodes: Vec::new() };
     paths.add_bare_hosts();
     paths.add_kube_proxy();
-    for (name, flags) in [("Fast path", &["--fast-path"][..]), ("Ordinary path", &[])] {
-        let [routed, tunnelled] = ["--underlay=direct", "--underlay=vxlan"].map(|it| [flags, &[it]].concat());
+    for (name, flag) in [("Fast path", "--fast-path"), ("Ordinary path", "--fast-path=false")] {
+        let [routed, tunnelled] = ["--underlay=direct", "--underlay=vxlan"].map(|it| [flag, it]);
         paths.add_nodeweir(name, &routed, &[Place::OtherNode, Place::SameNode]);
         paths.add_nodeweir(name, &routed, &[Place::UnderPolicy]);
         paths.add_nodeweir(&format!("{name}, VXLAN"), &tunnelled, &[Place::OtherNode]);

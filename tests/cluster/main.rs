@@ -8,6 +8,7 @@ mod discovery;
 mod dns;
 mod dra;
 mod drop_in;
+mod fast_path;
 mod faults;
 mod firewalls;
 mod forgery;

@@ -12,6 +12,8 @@ use nix::sys::signal::Signal;
 use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
+use crate::fast_path;
+
 #[test]
 fn every_feature_works_with_the_stock_manifest() {
     let (cluster, flags) = (Cluster::start(), stock_flags());
@@ -25,6 +27,8 @@ fn every_feature_works_with_the_stock_manifest() {
 
     pods_connect(&a, &client, &far, false);
     pods_are_masqueraded(&a, &client, &outside);
+    [&a, &b].into_iter().for_each(fast_path::count_stack);
+    flows_are_cached(&cluster, "routed", [&a, &b], &client, &far);
     host_ports_work(&cluster, &a, &outside);
     services_work(&cluster, &a, [&client, &near, &far], &outside);
     dns_fails_over(&cluster, &a, &client, &far);
@@ -38,6 +42,9 @@ fn every_feature_works_with_the_stock_manifest() {
     flags.push("--underlay=vxlan");
     start([&mut a, &mut b], &flags);
     pods_connect(&a, &client, &far, true);
+    fast_path::count_stack(&b);
+    flows_are_cached(&cluster, "wrapped", [&a, &b], &client, &far);
+    a.sh("nft delete table inet tally");
     let web = cluster.service("tunnelled", json!({"spec": {"type": "NodePort"}}), &[&far]);
     for family in Family::ALL {
         outside.is_seen_as(Tcp, web.node_port(&a, family), &far, a.gateway(family));
@@ -92,6 +99,17 @@ fn pods_are_masqueraded(node: &Node, client: &Pod, outside: &Host) {
     let _server = outside.serve(PORT);
     for (family, protocol) in each_way() {
         client.is_seen_as(protocol, outside.at(family, PORT), outside, node.address(family));
+    }
+}
+
+fn flows_are_cached(cluster: &Cluster, name: &str, nodes: [&Node; 2], client: &Pod, server: &Pod) {
+    let service = cluster.service(name, json!({}), &[server]);
+    for (family, protocol) in each_way().filter(|&(_, protocol)| protocol != Sctp) {
+        let flow = fast_path::cached_flow(client, protocol, service.cluster_ip(family), server, &nodes);
+        // Before Linux 6.3, only the tunnel's device can take IPv6 out of IPv4.
+        let chains = if family == V4 { ["wrapped", "unwrapped"] } else { ["wrapped"; 2] };
+        fast_path::bypasses(&flow, server, &chains.map(|chain| (nodes[0], chain)));
+        assert_eq!(flow.ask_with(20_000).label(), server.name);
     }
 }
 

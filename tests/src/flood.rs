@@ -62,7 +62,11 @@ impl Host {
 
     /// A socket that sends from another's address.
     pub fn forge(&self, source: IpAddr) -> UdpSocket {
-        let from = SocketAddr::new(source, 0);
+        self.forge_socket(SocketAddr::new(source, 0))
+    }
+
+    /// The same, from a chosen port.
+    pub fn forge_socket(&self, from: SocketAddr) -> UdpSocket {
         let socket = self.enter(|| Socket::new(Domain::for_address(from), Type::DGRAM, None)).unwrap();
         socket.set_ip_transparent_v4(true).and_then(|()| socket.bind(&from.into())).unwrap();
         socket.into()

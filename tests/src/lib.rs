@@ -14,6 +14,7 @@
 
 mod api;
 mod background;
+mod busy;
 mod cluster;
 mod cni;
 pub mod dns;
@@ -34,6 +35,7 @@ mod traffic;
 mod wait;
 
 pub use api::Api;
+pub use busy::BusyFlow;
 pub use cluster::{Cluster, Proxy};
 pub use cni::{Call, Failure};
 pub use flood::{Flood, Sink};

@@ -63,7 +63,11 @@ impl Node {
     /// `flags` go to the proxy. Returns when pods can be added.
     pub fn start(&mut self, proxy: Proxy, flags: &[&str]) {
         match proxy {
-            Proxy::Nodeweir => self.start_agent(&[&["--pod-network"], flags].concat()),
+            Proxy::Nodeweir => {
+                // On, as in the chart, unless `flags` or the environment say otherwise.
+                let fast_path = std::env::var("NODEWEIR_FAST_PATH").unwrap_or("true".into());
+                self.start_agent(&[&["--pod-network", &format!("--fast-path={fast_path}")], flags].concat());
+            }
             Proxy::KubeProxy => {
                 self.start_kube_proxy(&[&["--proxy-mode=nftables"], flags].concat());
                 self.start_agent(&["--pod-network", "--services=false"]);

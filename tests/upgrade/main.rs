@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
-const FLAGS: [&str; 3] = ["--underlay=vxlan", "--network-policy", dns::FLAG];
+const FLAGS: [&str; 4] = ["--pod-network", "--underlay=vxlan", "--network-policy", dns::FLAG];
 const HOST_PORT: u16 = 81;
 const SINK_PORT: u16 = 9000;
 
@@ -26,7 +26,9 @@ fn roll(node: &mut Node, program: &Path) {
         assert!(agent.exit().success());
     }
     node.program = program.into();
-    node.start(Proxy::Nodeweir, &FLAGS);
+    // After a rollback the fast path's programs stay, with no agent that knows them.
+    let newer_flags: &[_] = if program == released("nodeweir") { &[] } else { &["--fast-path"] };
+    node.start_agent(&[&FLAGS, newer_flags].concat());
 }
 
 fn both(address: impl Fn(Family) -> SocketAddr) -> [SocketAddr; 2] {
@@ -173,6 +175,7 @@ fn an_upgrade_and_a_rollback_lose_nothing_and_leak_nothing() {
 
     roll(&mut a, &new);
     nothing_leaked();
+    eventually("the fast path carries some", || [&a, &b].iter().all(|it| it.metric("nodeweir_fast_path_hits") > 0.0));
     loads.into_iter().for_each(Load::finish);
 
     // The flood could have arrived all along, and the new agents do follow changes.

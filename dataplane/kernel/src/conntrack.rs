@@ -1,4 +1,4 @@
-//! Deletes conntrack entries. Each is checked as the dump streams in, so memory does not grow with the table.
+//! Deletes and closes conntrack entries. Each is checked as the dump streams in, so memory does not grow with the table.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -10,12 +10,15 @@ use crate::Error;
 use crate::message::{self, Attributes, attribute, family_number, nested};
 use crate::socket::Socket;
 
+const UPDATE: u16 = message::kind(libc::NFNL_SUBSYS_CTNETLINK, 0);
 const GET: u16 = message::kind(libc::NFNL_SUBSYS_CTNETLINK, 1);
 const DELETE: u16 = message::kind(libc::NFNL_SUBSYS_CTNETLINK, 2);
 
 // Attributes of a flow, of a tuple and of a tuple's protocol, from `nfnetlink_conntrack.h`.
 const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
+const PROTOCOL_INFO: u16 = 4;
+const TIMEOUT: u16 = 7;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const FILTER: u16 = 25;
@@ -27,6 +30,13 @@ const DESTINATION: u16 = 2;
 const PROTOCOL: u16 = 1;
 const SOURCE_PORT: u16 = 2;
 const DESTINATION_PORT: u16 = 3;
+const TCP_INFO: u16 = 1;
+const TCP_STATE: u16 = 1;
+
+const ESTABLISHED: u8 = 3;
+const CLOSE: u8 = 8;
+/// The kernel's default for a connection that has been reset.
+const CLOSE_SECONDS: u32 = 10;
 
 pub struct Conntrack {
     reader: Socket,
@@ -61,6 +71,25 @@ impl Conntrack {
         self.delete(Family::of(ip), &[], |entry| sent_by(entry, ORIGINAL) || sent_by(entry, REPLY))
     }
 
+    /// Does to an established TCP connection what a reset does. The addresses are those of either direction's packets.
+    pub fn close(&mut self, source: SocketAddr, destination: SocketAddr) -> Result<(), Error> {
+        let (family, key) = (family_number(Family::of(source.ip())), tcp_tuple(source, destination));
+        let mut state = None;
+        let read = |entry: Attributes| entry.get(PROTOCOL_INFO)?.get(TCP_INFO)?.array(TCP_STATE);
+        let found =
+            self.reader.ask(&message::request(GET, family, libc::NLM_F_ACK, &key), |it| state = read(it.attributes()));
+        let closed = nested(PROTOCOL_INFO, &nested(TCP_INFO, &attribute(TCP_STATE, &[CLOSE])));
+        let update = [key, closed, attribute(TIMEOUT, &CLOSE_SECONDS.to_be_bytes())].concat();
+        let outcome = found.and_then(|()| match state {
+            Some([ESTABLISHED]) => self.writer.ask(&message::request(UPDATE, family, libc::NLM_F_ACK, &update), |_| ()),
+            _ => Ok(()),
+        });
+        match outcome {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome.map_err(Error::during("close a conntrack entry")),
+        }
+    }
+
     fn delete(&mut self, family: Family, filter: &[u8], is_stale: impl Fn(Attributes) -> bool) -> Result<u64, Error> {
         let family = family_number(family);
         let (mut deleted, mut failure) = (0, Ok(()));
@@ -89,6 +118,20 @@ fn filter(port: Option<u16>) -> Vec<u8> {
         flags |= 1 << 5;
     }
     [nested(ORIGINAL, &nested(PORTS, &wanted)), nested(FILTER, &attribute(ORIGINAL, &flags.to_ne_bytes()))].concat()
+}
+
+fn tcp_tuple(source: SocketAddr, destination: SocketAddr) -> Vec<u8> {
+    let address = |side, end: SocketAddr| match end.ip() {
+        IpAddr::V4(ip) => attribute(side, &ip.octets()),
+        IpAddr::V6(ip) => attribute(side + 2, &ip.octets()),
+    };
+    let addresses = [address(SOURCE, source), address(DESTINATION, destination)].concat();
+    let ports = [
+        attribute(PROTOCOL, &[Protocol::Tcp.number()]),
+        attribute(SOURCE_PORT, &source.port().to_be_bytes()),
+        attribute(DESTINATION_PORT, &destination.port().to_be_bytes()),
+    ];
+    nested(ORIGINAL, &[nested(ADDRESSES, &addresses), nested(PORTS, &ports.concat())].concat())
 }
 
 fn flow(entry: Attributes) -> Option<Flow> {

@@ -26,6 +26,8 @@ podNetwork:
   mtu: 0
   # The source ports of masqueraded connections: random, or keep, which STUN needs.
   masqueradePorts: random
+  # Forward the packets of established flows in eBPF.
+  fastPath: true
 networkPolicy:
   enabled: true
 dns:
@@ -71,7 +73,7 @@ podLabels: {}
 resources:
   requests:
     cpu: 50m
-    memory: 48Mi
+    memory: 64Mi
 nodeSelector:
   kubernetes.io/os: linux
 tolerations:

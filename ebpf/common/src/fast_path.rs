@@ -4,6 +4,7 @@ use crate::Words;
 
 /// Each direction of a connection is a flow of its own.
 pub const MAX_FLOWS: u32 = 1 << 16;
+pub const MAX_RESETS: u32 = 1 << 15;
 pub const MAX_PODS: u32 = 1 << 12;
 
 /// Written by the agent.

@@ -5,6 +5,7 @@ mod conntrack;
 mod explain;
 mod invalidation;
 mod links;
+mod resets;
 mod status;
 
 use std::sync::Arc;
@@ -55,6 +56,7 @@ impl Feature for FastPath {
             bpf::prepare(&flags.folders.bpf_dir)?;
             let cache = Arc::new(FlowCache::load(&flags.folders.bpf_dir, flags.vxlan_port)?);
             conntrack::tolerate_gaps()?;
+            resets::start(cache.clone(), runtime)?;
             let worker = links::start(cache.clone(), flags.bpf_hook(), self.observed.clone(), runtime, sources)?;
             invalidation::start(cache.clone(), worker, runtime).map(|()| cache)
         };

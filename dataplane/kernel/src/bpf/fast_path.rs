@@ -12,7 +12,7 @@ use aya::programs::{TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader};
 use nix::time::ClockId;
 pub use nodeweir_ebpf_common::fast_path::{Counts, MAX_FLOWS};
-use nodeweir_ebpf_common::fast_path::{Flow, Pod, Settings, Tuple};
+use nodeweir_ebpf_common::fast_path::{Flow, MAX_RESETS, Pod, Settings, Tuple};
 use nodeweir_link::packet_path::FAST_PATH_MARK;
 use nodeweir_model::pod_network::tunnel;
 use nodeweir_model::{Family, PerFamily};
@@ -39,7 +39,11 @@ pub struct FlowCache {
     pods: Mutex<(HashMap<MapData, u32, Pod>, Pods)>,
     flows: HashMap<MapData, Tuple, Flow>,
     counts: PerCpuArray<MapData, Counts>,
+    /// With the keys that it had at the last look.
+    resets: Mutex<(HashMap<MapData, Tuple, u32>, Tuples)>,
 }
+
+type Tuples = Vec<Tuple>;
 
 /// How the two programs are attached to a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +95,7 @@ impl FlowCache {
             pods: Mutex::new((take_map(&mut object, "flow_pods")?, BTreeMap::new())),
             flows: take_map(&mut object, "flows")?,
             counts: take_map(&mut object, "flow_counts")?,
+            resets: Mutex::new((take_map(&mut object, "flow_resets")?, Vec::new())),
             learn_pins: LinkPins::open(pins.join(Self::PINS).join("learn"))?,
             forward_pins: LinkPins::open(pins.join(Self::PINS).join("forward"))?,
             object: Mutex::new(object),
@@ -166,6 +171,16 @@ impl FlowCache {
         // The walk starts again whenever the kernel evicts the current key, hence the bound.
         let entries = self.flows.iter().take(MAX_FLOWS as usize).flatten();
         Ok(entries.filter(|(_, flow)| is_valid(flow)).map(|(tuple, _)| CachedFlow::of(tuple)).collect())
+    }
+
+    /// A flow of each connection that had been reset by the time of the last call, and has been silent since.
+    pub fn take_resets(&self) -> Vec<CachedFlow> {
+        let (map, earlier) = &mut *lock(&self.resets);
+        earlier.iter().for_each(|tuple| _ = map.remove(tuple));
+        let mut due = std::mem::replace(earlier, map.keys().take(MAX_RESETS as usize).flatten().collect());
+        // A reset ends the flow of its answers. If that is back, the reset was refused or its ports are in use again.
+        due.retain(|tuple| !self.flows.get(tuple, 0).is_ok_and(|flow| flow.expires != 0));
+        due.into_iter().map(CachedFlow::of).collect()
     }
 
     /// The low bits of the programs' clock.

@@ -82,6 +82,9 @@ spec:
             {{- end }}
             {{- if .podNetwork.enabled }}
             - --pod-network
+            {{- if ne (toString .podNetwork.fastPath) "false" }}
+            - --fast-path
+            {{- end }}
             {{- if ne (.podNetwork.underlay | default "auto") "auto" }}
             - --underlay={{ .podNetwork.underlay }}
             {{- end }}

@@ -11,12 +11,12 @@ mod packet;
 mod tunnel;
 
 use aya_ebpf::macros::{classifier, map};
-use aya_ebpf::maps::Array;
+use aya_ebpf::maps::{Array, HashMap};
 use aya_ebpf::programs::TcContext;
 use nodeweir_ebpf::forwarding::{Frame, deliver_behind, now, send_on};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{DROP, Edit, IPV4, IPV6, NEXT, Packet as _};
-use nodeweir_ebpf_common::fast_path::{Flow, Settings, way};
+use nodeweir_ebpf_common::fast_path::{Flow, MAX_RESETS, Settings, Tuple, way};
 
 use self::cache::{COUNTS, FLOWS};
 use self::ip::{Ip, Ipv4, Ipv6};
@@ -26,6 +26,9 @@ nodeweir_ebpf::program!();
 
 #[map(name = "flow_settings")]
 static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+/// A set of the connections that have been reset, which the agent closes in conntrack.
+#[map(name = "flow_resets")]
+static RESETS: HashMap<Tuple, u32> = HashMap::with_max_entries(MAX_RESETS, 0);
 
 const PACKET_HOST: u32 = 0;
 
@@ -68,7 +71,10 @@ pub fn nodeweir_clock(_: TcContext) -> i32 {
 
 #[inline(always)]
 fn arrive<H: Ip>(frame: Frame) -> Option<i32> {
-    let packet = Packet::read::<H>(frame, NETWORK_HEADER).filter(|packet| packet.role != Role::OpensOrCloses)?;
+    let packet = Packet::read::<H>(frame, NETWORK_HEADER)?;
+    if matches!(packet.role, Role::OpensOrCloses | Role::Resets) {
+        return None;
+    }
     let settings = SETTINGS.get(0)?;
     if packet.goes_to_tunnel_port(settings) {
         return tunnel::unwrap::<H>(frame, &packet, settings);
@@ -87,7 +93,12 @@ fn arrive<H: Ip>(frame: Frame) -> Option<i32> {
 
 #[inline(always)]
 fn forward<H: Ip>(frame: Frame, packet: &Packet, flow: &mut Flow, settings: &Settings) -> i32 {
+    let is_tunnel = |link| link == settings.tunnels[0] || link == settings.tunnels[1];
     cache::count_hit(flow);
+    if is_tunnel(flow.to_link) {
+        // The device takes the outer port from this, and the stack's packets had it from before their translation.
+        frame.hash();
+    }
     if packet.rewrite::<H>(frame, flow).is_none() {
         return DROP;
     }
@@ -95,7 +106,7 @@ fn forward<H: Ip>(frame: Frame, packet: &Packet, flow: &mut Flow, settings: &Set
         cache::settle(flow);
     }
     if flow.way == way::DIRECT {
-        if flow.from_link == settings.tunnels[0] || flow.from_link == settings.tunnels[1] {
+        if is_tunnel(flow.from_link) {
             tunnel::learn_to_unwrap(frame, packet, flow);
         }
         return deliver_behind(flow.to_link);
@@ -126,7 +137,11 @@ fn leave<H: Ip>(frame: Frame) -> Option<()> {
     COUNTS.edit(&0, |counts| counts.misses += 1);
     if packet.role != Role::Carries {
         // Conntrack must see the answer too.
-        FLOWS.edit(&reversed(&packet.tuple), |flow| flow.expires = 0);
+        let answer = reversed(&packet.tuple);
+        FLOWS.edit(&answer, |flow| flow.expires = 0);
+        if packet.role == Role::Resets {
+            RESETS.insert(answer, 0, 0).ok()?;
+        }
     }
     if matches!(packet.role, Role::Carries | Role::Accepts) { learning::learn(frame, &packet, settings) } else { None }
 }

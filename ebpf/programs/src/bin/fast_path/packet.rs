@@ -36,7 +36,8 @@ pub enum Role {
     Accepts,
     /// A zero window. If conntrack sees no later packet, it keeps the connection for minutes instead of hours.
     Stalls,
-    /// Any other SYN, and FIN and RST.
+    Resets,
+    /// Any other SYN, and FIN.
     OpensOrCloses,
 }
 
@@ -75,6 +76,7 @@ impl Packet {
                     ACK if tcp.window == 0 => Role::Stalls,
                     ACK => Role::Carries,
                     flags if flags == SYN | ACK && tcp.window != 0 => Role::Accepts,
+                    flags if flags & RST != 0 => Role::Resets,
                     _ => Role::OpensOrCloses,
                 };
                 (4 * u32::from(tcp.words >> 4), role)

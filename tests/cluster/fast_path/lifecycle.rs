@@ -1,0 +1,167 @@
+//! The feature's start and end, its limits, and what the operator sees.
+
+use std::net::UdpSocket;
+
+use nodeweir_lab::*;
+
+use super::{OFF, ON, bypasses, cached_flow, count_stack, each_way, node, tunnelled_nodes};
+
+/// Whatever the fast path has left on the node.
+fn remains(node: &Node) -> String {
+    let pins = node.folder("bpf-dir");
+    node.sh(&format!(
+        "(ls {}; nft list tables) | grep fast-path || true
+         for link in $(ip -json link | jq -r .[].ifname); do
+           tc filter show dev $link ingress; tc filter show dev $link egress
+         done",
+        pins.display()
+    ))
+}
+
+/// Waits until the stack sees every packet of the flow.
+fn takes_the_stack(flow: &Flow, node: &Node) {
+    eventually("the stack sees every packet", || {
+        let before = node.counted("forwarded");
+        (0..100).for_each(|_| assert!(matches!(flow.ask(), Outcome::Answered(_))));
+        node.counted("forwarded") >= before + 200
+    });
+}
+
+#[test]
+fn traffic_goes_on_through_a_restart_and_the_end_of_the_feature() {
+    let cluster = Cluster::start();
+    let [mut a, b] = tunnelled_nodes(&cluster, V4);
+    let (client, web) = (a.pod("client"), b.pod("web"));
+    let service = cluster.service("web", json!({}), &[&web]);
+    let flow =
+        |(family, protocol), a: &Node| cached_flow(&client, protocol, service.cluster_ip(family), &web, &[a, &b]);
+    let watched = flow((V4, Tcp), &a);
+    let flows: Vec<_> = each_way().map(|way| flow(way, &a)).collect();
+    let traffic = Traffic::of(move || flows.iter().map(Flow::ask).collect());
+    let restart = |node: &mut Node, flags: &[&str]| {
+        node.start(Proxy::Nodeweir, &[&["--underlay=vxlan"], flags].concat());
+        traffic.advance();
+    };
+    // The other traffic adds to the stack's count too, but only while the cache is off.
+    let is_cached = |node: &Node| bypasses(&watched, &web, &[(node, "forwarded")]);
+
+    a.agent = None;
+    is_cached(&a);
+    flow((V6, Udp), &a);
+    for flags in [&[ON][..], &[ON, "--bpf-clsact"], &[ON]] {
+        restart(&mut a, flags);
+        eventually("the new programs run", || a.metric("nodeweir_fast_path_hits_total") > 100.0);
+        is_cached(&a);
+    }
+    restart(&mut a, &[OFF]);
+    assert_eq!(remains(&a), "");
+    takes_the_stack(&watched, &a);
+    assert_eq!(a.finding("fast-path")["detail"], "off, since the agent runs without --fast-path");
+    traffic.finish_unharmed();
+
+    a.start(Proxy::Nodeweir, &[ON, "--underlay=vxlan"]);
+    is_cached(&a);
+    let near = a.pod("near");
+    let local = cached_flow(&client, Tcp, near.at(V4, PORT), &near, &[&a]);
+    a.agent = None;
+    assert!(a.run("cleanup").unwrap().contains("the fast path's programs on eth0"));
+    assert_eq!(remains(&a), "");
+    takes_the_stack(&local, &a);
+}
+
+#[test]
+fn without_the_right_to_load_programs_the_agent_says_so_and_goes_on() {
+    let cluster = Cluster::start();
+    let mut node = node(&cluster, "a", &[]);
+    let (client, web) = (node.pod("client"), node.pod("web"));
+    let flow = cached_flow(&client, Tcp, web.at(V4, PORT), &web, &[&node]);
+    node.agent = None;
+    let (agent, mut limited) = (node.agent_command(), node.command("setpriv"));
+    limited.arg("--bounding-set=-bpf,-sys_admin").args(agent.get_args().skip_while(|word| *word != "KILL").skip(1));
+    node.agent = Some(node.spawn("nodeweir", limited.args(["--pod-network", ON])));
+    eventually("it is ready", || node.health("/readyz").is_some_and(|reply| reply.status == 200));
+    assert!(node.agent().logs("packets take the ordinary path").contains("CAP_BPF"));
+    assert_eq!(node.status()["features"]["fast-path"]["state"], "Unavailable");
+    let finding = node.finding("fast-path");
+    assert!(finding["result"] == "warning" && finding["detail"].as_str().unwrap().contains("CAP_BPF"), "{finding}");
+    takes_the_stack(&flow, &node);
+
+    let refused = output(node.agent_command().arg(ON)).unwrap_err();
+    assert!(refused.contains("--fast-path: it needs --pod-network"), "{refused}");
+}
+
+#[test]
+fn status_metrics_doctor_and_explain_show_the_cache() {
+    let cluster = Cluster::start();
+    let node = node(&cluster, "a", &["--bpf-clsact"]);
+    let [client, idle, web] = ["client", "idle", "web"].map(|name| node.pod(name));
+    let service = cluster.service("web", json!({}), &[&web]);
+    let busy = BusyFlow::of(cached_flow(&client, Udp, service.cluster_ip(V6), &web, &[&node]));
+    eventually_eq(|| node.status()["fastPath"][0]["entries"].take(), 2);
+    let status = node.status()["fastPath"][0].take();
+    assert!(status["hits"].as_u64() > status["misses"].as_u64() && status["misses"].as_u64() >= Some(2), "{status}");
+    assert!(node.run("status").unwrap().contains("FAST PATH ENTRIES"));
+    eventually_eq(
+        || ["entries", "capacity"].map(|it| node.metric(&format!("nodeweir_fast_path_{it}"))),
+        [2.0, 65536.0],
+    );
+    assert!(node.metric("nodeweir_fast_path_hits_total") >= status["hits"].as_f64().unwrap());
+    assert!(node.metric("nodeweir_fast_path_misses_total") >= 2.0);
+
+    let flows = |from: &Pod| {
+        let command = format!("explain {} --from {} --output json", service.cluster_ip(V6), from.address(V6));
+        let mut answer: Value = serde_json::from_str(&node.run(&command).unwrap()).unwrap();
+        let frontends = answer["frontends"].as_array_mut().unwrap();
+        frontends.iter_mut().find(|it| it["protocol"] == "UDP").unwrap()["fastPath"]["flows"].take()
+    };
+    eventually_eq(|| [&client, &idle].map(flows), [1, 0]);
+    assert!(node.run("explain default/web").unwrap().contains("Fast path: never, as it carries only TCP and UDP"));
+
+    eventually_eq(|| node.finding("fast-path")["detail"].take(), "on, with programs on 4 links");
+    within(std::time::Duration::from_secs(20), || {
+        node.try_sh("tc qdisc delete dev eth0 clsact && tc qdisc add dev eth0 ingress")
+    });
+    let expected = "off on some links: eth0 has an ingress qdisc, and so no room for clsact";
+    eventually_eq(|| node.finding("fast-path")["detail"].take(), expected);
+    drop(busy);
+    eventually_eq(|| node.metric("nodeweir_fast_path_entries"), 0.0);
+}
+
+#[test]
+fn many_flows_fill_the_map_and_take_nothing_from_a_busy_one() {
+    let cluster = Cluster::start();
+    let node = cluster.node_with("a", Proxy::Nodeweir, &[ON]);
+    let [client, web, greedy, target] = ["client", "web", "greedy", "target"].map(|name| node.pod(name));
+    count_stack(&node);
+    node.sh(&format!(
+        "nft 'table inet tally {{ chain watched {{ type filter hook forward priority 0; ip saddr {} counter; }}; }}'",
+        client.address(V4)
+    ));
+    let watched = cached_flow(&client, Tcp, web.at(V4, PORT), &web, &[&node]);
+
+    // 40,000 connections of two flows each, which is more than the map holds.
+    let sockets = |pod: &Pod| Vec::from_iter((5000..5200).map(|port| pod.bind_udp(port)));
+    let (senders, receivers) = (sockets(&greedy), sockets(&target));
+    let (mut asked, before) = (0, node.counted("watched"));
+    let pass = |from: &UdpSocket, to: &UdpSocket, host: &Host| {
+        from.send_to(b"x", host.at(V4, to.local_addr().unwrap().port())).and_then(|_| to.recv(&mut [0])).unwrap();
+    };
+    let mut most = 0.0_f64;
+    for (number, sender) in senders.iter().enumerate() {
+        for (place, receiver) in receivers.iter().enumerate() {
+            pass(sender, receiver, &target);
+            pass(receiver, sender, &greedy);
+            pass(sender, receiver, &target);
+            if place % 20 == 0 {
+                assert_eq!(watched.ask().label(), "web");
+                asked += 1;
+            }
+        }
+        if number % 50 == 49 {
+            most = most.max(node.metric("nodeweir_fast_path_entries"));
+        }
+    }
+    assert!(most > 1000.0, "the cache held only {most} flows");
+    assert!(node.counted("watched") - before < asked / 10, "{} of {asked}", node.counted("watched") - before);
+    cached_flow(&client, Udp, web.at(V6, PORT), &web, &[&node]);
+}
