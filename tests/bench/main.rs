@@ -1,6 +1,7 @@
 //! The benchmark. docs/performance.md has the method.
 
 mod cni;
+mod cuts;
 mod dns;
 mod fleet;
 mod packets;
@@ -18,8 +19,9 @@ type Part = fn(u32);
 fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1);
     let size = arguments.next().and_then(|size| size.parse().ok()).filter(|size| (100..=100_000).contains(size));
-    let parts: [(&str, Part); 9] = [
+    let parts: [(&str, Part); 10] = [
         ("packets", |_| packets::run()),
+        ("cuts", |_| cuts::run()),
         ("cni", |_| cni::run()),
         ("dns", |_| dns::run()),
         ("policy", |_| policy::run()),

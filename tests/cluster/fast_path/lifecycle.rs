@@ -1,10 +1,10 @@
 //! The feature's start and end, its limits, and what the operator sees.
 
-use std::net::UdpSocket;
-
+use aya::maps::{HashMap, Map, MapData};
+use aya::programs::{SchedClassifier, TcAttachType};
 use nodeweir_lab::*;
 
-use super::{OFF, ON, bypasses, cached_flow, count_stack, each_way, node, tunnelled_nodes};
+use super::{OFF, ON, bypasses, cached_flow, each_way, node, tunnelled_nodes};
 
 /// Whatever the fast path has left on the node.
 fn remains(node: &Node) -> String {
@@ -48,8 +48,8 @@ fn traffic_goes_on_through_a_restart_and_the_end_of_the_feature() {
     a.agent = None;
     is_cached(&a);
     flow((V6, Udp), &a);
-    for flags in [&[ON][..], &[ON, "--bpf-clsact"], &[ON]] {
-        restart(&mut a, flags);
+    for _ in 0..2 {
+        restart(&mut a, &[ON]);
         eventually("the new programs run", || a.metric("nodeweir_fast_path_hits_total") > 100.0);
         is_cached(&a);
     }
@@ -57,10 +57,17 @@ fn traffic_goes_on_through_a_restart_and_the_end_of_the_feature() {
     assert_eq!(remains(&a), "");
     takes_the_stack(&watched, &a);
     assert_eq!(a.finding("fast-path")["detail"], "off, since the agent runs without --fast-path");
+    restart(&mut a, &[ON]);
+    is_cached(&a);
     traffic.finish_unharmed();
 
-    a.start(Proxy::Nodeweir, &[ON, "--underlay=vxlan"]);
-    is_cached(&a);
+    // A link drops packets while it gets its first qdisc, so this comes after the count.
+    for flags in [&[ON, "--bpf-clsact"][..], &[ON]] {
+        a.start(Proxy::Nodeweir, &[&["--underlay=vxlan"], flags].concat());
+        eventually("the new programs run", || {
+            watched.ask().label() == "web" && a.metric("nodeweir_fast_path_hits") > 9.0
+        });
+    }
     let near = a.pod("near");
     let local = cached_flow(&client, Tcp, near.at(V4, PORT), &near, &[&a]);
     a.agent = None;
@@ -127,12 +134,19 @@ fn status_metrics_doctor_and_explain_show_the_cache() {
     eventually_eq(|| node.metric("nodeweir_fast_path_entries"), 0.0);
 }
 
+/// Those that have ended included.
+fn stored_flows(node: &Node) -> usize {
+    let (_, programs) = node.enter(|| SchedClassifier::query_tcx("eth0", TcAttachType::Ingress)).unwrap();
+    let mut maps = programs[0].map_ids().unwrap().unwrap().into_iter().map(|id| MapData::from_id(id).unwrap());
+    let flows = maps.find(|map| map.info().unwrap().name() == b"flows").unwrap();
+    HashMap::<_, [u8; 40], [u8; 168]>::try_from(Map::LruHashMap(flows)).unwrap().keys().count()
+}
+
 #[test]
-fn many_flows_fill_the_map_and_take_nothing_from_a_busy_one() {
+fn one_pods_many_flows_fill_the_map_and_take_nothing_from_a_busy_one() {
     let cluster = Cluster::start();
-    let node = cluster.node_with("a", Proxy::Nodeweir, &[ON]);
-    let [client, web, greedy, target] = ["client", "web", "greedy", "target"].map(|name| node.pod(name));
-    count_stack(&node);
+    let (node, outside) = (node(&cluster, "a", &[]), cluster.host("outside", Subnet::Near));
+    let [client, web, greedy] = ["client", "web", "greedy"].map(|name| node.pod(name));
     node.sh(&format!(
         "nft 'table inet tally {{ chain watched {{ type filter hook forward priority 0; ip saddr {} counter; }}; }}'",
         client.address(V4)
@@ -140,28 +154,26 @@ fn many_flows_fill_the_map_and_take_nothing_from_a_busy_one() {
     let watched = cached_flow(&client, Tcp, web.at(V4, PORT), &web, &[&node]);
 
     // 40,000 connections of two flows each, which is more than the map holds.
-    let sockets = |pod: &Pod| Vec::from_iter((5000..5200).map(|port| pod.bind_udp(port)));
-    let (senders, receivers) = (sockets(&greedy), sockets(&target));
+    let [senders, receivers] = [&greedy.host, &outside].map(|it| Vec::from_iter((5000..5200).map(|port| it.bind_udp(port))));
     let (mut asked, before) = (0, node.counted("watched"));
-    let pass = |from: &UdpSocket, to: &UdpSocket, host: &Host| {
-        from.send_to(b"x", host.at(V4, to.local_addr().unwrap().port())).and_then(|_| to.recv(&mut [0])).unwrap();
-    };
-    let mut most = 0.0_f64;
-    for (number, sender) in senders.iter().enumerate() {
-        for (place, receiver) in receivers.iter().enumerate() {
-            pass(sender, receiver, &target);
-            pass(receiver, sender, &greedy);
-            pass(sender, receiver, &target);
-            if place % 20 == 0 {
+    let mut use_all = || {
+        for (sender, (port, receiver)) in senders.iter().flat_map(|it| (5000..).zip(&receivers).map(move |to| (it, to))) {
+            for _ in 0..2 {
+                sender.send_to(b"x", outside.at(V4, port)).unwrap();
+                receiver.recv_from(&mut [0]).and_then(|(_, from)| receiver.send_to(b"x", from)).unwrap();
+                sender.recv(&mut [0]).unwrap();
+            }
+            if port % 20 == 0 {
                 assert_eq!(watched.ask().label(), "web");
                 asked += 1;
             }
         }
-        if number % 50 == 49 {
-            most = most.max(node.metric("nodeweir_fast_path_entries"));
-        }
-    }
-    assert!(most > 1000.0, "the cache held only {most} flows");
+    };
+    eventually("the map is full", || {
+        use_all();
+        stored_flows(&node) > 64_000
+    });
+    use_all();
     assert!(node.counted("watched") - before < asked / 10, "{} of {asked}", node.counted("watched") - before);
     cached_flow(&client, Udp, web.at(V6, PORT), &web, &[&node]);
 }

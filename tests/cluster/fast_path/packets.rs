@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
+use aya::programs::{SchedClassifier, TcAttachType};
 use nodeweir_lab::*;
 
 use super::{bypasses, cached_flow, each_way, node, tunnelled_nodes};
@@ -170,10 +171,10 @@ fn other_programs_filters_see_every_packet() {
     };
     sees(&node, 1);
 
-    // The agent puts its filter back, and those that come later still run before it.
+    // The agent puts its program back, and filters that come later still run before it.
     node.sh("tc qdisc delete dev eth0 ingress");
     bypasses(&flow, &outside, &[(&node, "forwarded")]);
-    node.sh(&[copy("eth0", "ingress"), copy("eth0", "egress")].join("\n"));
+    node.sh(&["tc qdisc add dev eth0 clsact".into(), copy("eth0", "ingress"), copy("eth0", "egress")].join("\n"));
     sees(&node, 2);
     let link = link_to(&node, &client);
     node.sh(&format!("tc qdisc add dev {link} clsact; {}", copy(&link, "ingress")));
@@ -185,4 +186,22 @@ fn other_programs_filters_see_every_packet() {
         node.sh("for side in ingress egress; do tc filter show dev eth0 $side; done").matches("mirred").count(),
         2
     );
+}
+
+/// Another program's tcx attachment goes last by default. Our egress program, harmless there, stands in for it.
+#[test]
+fn a_later_tcx_program_is_let_past() {
+    let cluster = Cluster::start();
+    let (node, outside) = (node(&cluster, "a", &[]), cluster.host("outside", Subnet::Far));
+    let (client, _server) = (node.pod("client"), outside.serve(PORT));
+    let flow = cached_flow(&client, Udp, outside.at(V4, PORT), &outside, &[&node]);
+    let order = || {
+        let (_, programs) = node.enter(|| SchedClassifier::query_tcx("eth0", TcAttachType::Ingress)).unwrap();
+        programs.iter().map(|it| it.name_as_str().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    let (_, learners) = node.enter(|| SchedClassifier::query_tcx("eth0", TcAttachType::Egress)).unwrap();
+    let mut other = SchedClassifier::from_program_info(learners.into_iter().next().unwrap(), "other".into()).unwrap();
+    node.enter(|| other.attach("eth0", TcAttachType::Ingress)).unwrap();
+    eventually_eq(order, ["nodeweir_learn", "nodeweir_fast"]);
+    bypasses(&flow, &outside, &[(&node, "forwarded")]);
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::{Delivery, FlowCache, Hook, Hooks};
+use nodeweir_kernel::bpf::{Delivery, FlowCache, Hook, Hooks, Programs};
 use nodeweir_kernel::fast_path as table;
 use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network};
 use nodeweir_model::pod_network::tunnel;
@@ -52,13 +52,14 @@ pub fn start(
 
 /// Returns the names of what it has removed.
 pub fn detach_all(netlink: &mut Netlink) -> Result<Vec<String>> {
-    let detached = netlink.links()?.into_iter().filter(|link| FlowCache::detach(&link.name));
+    let detached = netlink.links()?.into_iter().filter(|link| Programs::detach(&link.name));
     Ok(detached.map(|link| format!("the fast path's programs on {}", link.name)).collect())
 }
 
 impl Links {
+    /// Until the sync, cached packets pass by the qdisc and its filters.
     pub fn note_new_qdisc(&mut self) -> Due {
-        DUE
+        Due::NOW
     }
 
     /// Call when a qdisc or a filter has been deleted from this link, or from any if it is `None`.
@@ -77,8 +78,8 @@ impl Links {
         if self.attached.get(&link.index) == Some(&hooks) {
             return Ok(());
         }
-        match hooks.map(|hooks| self.cache.attach(hooks, link.index, &link.name)) {
-            None => _ = FlowCache::detach(&link.name),
+        match hooks.map(|hooks| self.cache.programs().attach(hooks, link.index, &link.name)) {
+            None => _ = Programs::detach(&link.name),
             Some(Ok(())) => {}
             Some(Err(_)) if self.netlink.link(&link.name)?.is_none() => return Ok(()),
             Some(Err(error)) => return Err(error.into()),
@@ -114,7 +115,7 @@ impl Reconciler for Links {
             passed_over.extend(hooks.and_then(Result::err).map(|obstacle| format!("{} {obstacle}", link.name)));
             problems.extend(self.attach(link, hooks.and_then(Result::ok)).err().map(|error| error.to_string()));
         }
-        self.cache.retain(|index| self.attached.get(&index).copied().flatten())?;
+        self.cache.programs().retain(|index| self.attached.get(&index).copied().flatten())?;
         passed_over.extend(problems.iter().cloned());
         *lock(&self.observed) = Some(Condition::On { attached: self.attached.values().flatten().count(), passed_over });
         Ok(Progress::Done(problems))
@@ -125,13 +126,13 @@ fn is_pod(link: &Link) -> bool {
     link.name.starts_with(POD_LINK_PREFIX) && link.peer_is_elsewhere && link.up
 }
 
-/// tcx is the quicker hook, but its programs run before all of a link's filters. So the program that forwards uses it
-/// only on a pod's link that has no filters, and never on a link to which other programs are likely to add some.
+/// tcx is quicker, and adding a qdisc makes a link drop packets for a moment. But tcx programs run before all of a
+/// link's filters, so on a link that can have filters the forwarding program must be the last of those.
 fn hooks(best: Hook, link: &Link, qdiscs: Qdiscs) -> Result<Hooks, &'static str> {
     match qdiscs.filters {
         _ if !link.is_ethernet => Err("is not Ethernet"),
         Some(FilterQdisc::Ingress) if best == Hook::Clsact => Err("has an ingress qdisc, and so no room for clsact"),
-        None if is_pod(link) => Ok(Hooks { learn: best, forward: best }),
-        _ => Ok(Hooks { learn: best, forward: Hook::Clsact }),
+        None => Ok(Hooks { learn: best, forward: best }),
+        Some(_) => Ok(Hooks { learn: best, forward: Hook::Clsact }),
     }
 }

@@ -1,11 +1,11 @@
 //! The fast path: eBPF forwards the packets of established flows, as the stack has just forwarded one of theirs.
 
 mod checks;
+mod chores;
 mod conntrack;
 mod explain;
 mod invalidation;
 mod links;
-mod resets;
 mod status;
 
 use std::sync::Arc;
@@ -56,7 +56,7 @@ impl Feature for FastPath {
             bpf::prepare(&flags.folders.bpf_dir)?;
             let cache = Arc::new(FlowCache::load(&flags.folders.bpf_dir, flags.vxlan_port)?);
             conntrack::tolerate_gaps()?;
-            resets::start(cache.clone(), runtime)?;
+            chores::start(cache.clone(), runtime)?;
             let worker = links::start(cache.clone(), flags.bpf_hook(), self.observed.clone(), runtime, sources)?;
             invalidation::start(cache.clone(), worker, runtime).map(|()| cache)
         };

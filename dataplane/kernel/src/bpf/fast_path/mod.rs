@@ -1,4 +1,6 @@
-//! The flow cache's programs and maps.
+//! The flow cache, and its maps.
+
+mod programs;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -7,9 +9,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
-use aya::programs::TcAttachType::Egress;
-use aya::programs::{TestRun, TestRunOptions};
-use aya::{Ebpf, EbpfLoader};
 use nix::time::ClockId;
 pub use nodeweir_ebpf_common::fast_path::{Counts, MAX_FLOWS};
 use nodeweir_ebpf_common::fast_path::{Flow, MAX_RESETS, Pod, Settings, Tuple};
@@ -17,8 +16,8 @@ use nodeweir_link::packet_path::FAST_PATH_MARK;
 use nodeweir_model::pod_network::tunnel;
 use nodeweir_model::{Family, PerFamily};
 
-use super::hook::{LinkPins, Place, loaded};
-use super::{Hook, take_map};
+pub use self::programs::{Hooks, Programs};
+use super::take_map;
 use crate::Error;
 
 /// After this, a flow's next packet takes the stack. That renews its conntrack entry, and every firewall judges it.
@@ -26,15 +25,9 @@ const LIFETIME: Duration = Duration::from_secs(1);
 
 const HAS_NETWORK_ID: u32 = 0x0800_0000;
 
-const FORWARD: (&str, Place) = ("nodeweir_fast", Place::LastOnIngress);
-const LEARN: (&str, Place) = ("nodeweir_learn", Place::First(Egress));
-const CLOCK: &str = "nodeweir_clock";
-
 /// Each part has a lock of its own, so that [`invalidate`](Self::invalidate) never waits for the others.
 pub struct FlowCache {
-    object: Mutex<Ebpf>,
-    learn_pins: LinkPins,
-    forward_pins: LinkPins,
+    programs: Mutex<Programs>,
     settings: Mutex<(Array<MapData, Settings>, Settings)>,
     pods: Mutex<(HashMap<MapData, u32, Pod>, Pods)>,
     flows: HashMap<MapData, Tuple, Flow>,
@@ -44,13 +37,6 @@ pub struct FlowCache {
 }
 
 type Tuples = Vec<Tuple>;
-
-/// How the two programs are attached to a link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Hooks {
-    pub learn: Hook,
-    pub forward: Hook,
-}
 
 /// By the index of each pod's link.
 pub type Pods = BTreeMap<u32, Delivery>;
@@ -76,11 +62,11 @@ impl FlowCache {
 
     /// Tries the programs, and changes nothing.
     pub fn is_supported() -> Result<(), Error> {
-        load_programs().map(drop)
+        programs::load().map(drop)
     }
 
     pub fn load(pins: &Path, tunnel_port: u16) -> Result<Self, Error> {
-        let mut object = load_programs()?;
+        let mut object = programs::load()?;
         let tick = ClockId::CLOCK_MONOTONIC_COARSE.res().map_err(Error::bpf("read the length of the kernel's tick"))?;
         let settings = Settings {
             generation: 0,
@@ -96,35 +82,13 @@ impl FlowCache {
             flows: take_map(&mut object, "flows")?,
             counts: take_map(&mut object, "flow_counts")?,
             resets: Mutex::new((take_map(&mut object, "flow_resets")?, Vec::new())),
-            learn_pins: LinkPins::open(pins.join(Self::PINS).join("learn"))?,
-            forward_pins: LinkPins::open(pins.join(Self::PINS).join("forward"))?,
-            object: Mutex::new(object),
+            programs: Mutex::new(Programs::new(object, &pins.join(Self::PINS))?),
         };
         this.invalidate().map(|()| this)
     }
 
-    /// Replaces the programs that the link has, an earlier agent's included. Call [`retain`](Self::retain) afterwards.
-    pub fn attach(&self, Hooks { learn, forward }: Hooks, index: u32, link: &str) -> Result<(), Error> {
-        let object = &mut *lock(&self.object);
-        // The one that learns comes first, since it also ends the flows of a connection that closes.
-        for ((name, place), hook, pins) in [(LEARN, learn, &self.learn_pins), (FORWARD, forward, &self.forward_pins)] {
-            hook.attach(loaded(object, name)?, link, place, &pins.of(index))?;
-            if hook == Hook::Tcx {
-                Hook::detach(link, place);
-            }
-        }
-        Ok(())
-    }
-
-    /// Ends every tcx attachment but those that are `wanted`, by the index of their link.
-    pub fn retain(&self, wanted: impl Fn(u32) -> Option<Hooks>) -> Result<(), Error> {
-        self.forward_pins.retain(|index| wanted(index).is_some_and(|hooks| hooks.forward == Hook::Tcx))?;
-        self.learn_pins.retain(|index| wanted(index).is_some_and(|hooks| hooks.learn == Hook::Tcx))
-    }
-
-    /// Removes the clsact filters, and says whether the link had any.
-    pub fn detach(link: &str) -> bool {
-        Hook::detach(link, FORWARD.1) | Hook::detach(link, LEARN.1)
+    pub fn programs(&self) -> MutexGuard<'_, Programs> {
+        lock(&self.programs)
     }
 
     /// Sends every flow's next packet through the stack. A packet that is in the stack now teaches nothing.
@@ -164,7 +128,7 @@ impl FlowCache {
 
     /// The flows whose next packet the cache would forward.
     pub fn flows(&self) -> Result<Vec<CachedFlow>, Error> {
-        let (now, generation) = (self.ticks()?, lock(&self.settings).1.generation);
+        let (now, generation) = (self.programs().ticks()?, lock(&self.settings).1.generation);
         let is_valid = |flow: &Flow| {
             flow.generation == generation && flow.expires != 0 && (flow.expires as u32).wrapping_sub(now) as i32 > 0
         };
@@ -182,20 +146,6 @@ impl FlowCache {
         due.retain(|tuple| !self.flows.get(tuple, 0).is_ok_and(|flow| flow.expires != 0));
         due.into_iter().map(CachedFlow::of).collect()
     }
-
-    /// The low bits of the programs' clock.
-    fn ticks(&self) -> Result<u32, Error> {
-        let options = TestRunOptions { data_in: Some(&[0; 64]), ..TestRunOptions::new() };
-        let outcome = loaded(&mut lock(&self.object), CLOCK)?.test_run(options);
-        Ok(outcome.map_err(Error::bpf("read the kernel's clock"))?.return_value)
-    }
-}
-
-/// Loads all programs at once, while the object still owns the maps that they refer to.
-fn load_programs() -> Result<Ebpf, Error> {
-    let object = EbpfLoader::new().btf(None).load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/fast_path")));
-    let mut object = object.map_err(Error::bpf("create the fast path's maps"))?;
-    [FORWARD.0, LEARN.0, CLOCK].into_iter().try_for_each(|name| loaded(&mut object, name).map(drop)).map(|()| object)
 }
 
 impl CachedFlow {
