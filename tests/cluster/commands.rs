@@ -12,7 +12,7 @@ fn json_of(node: &Node, arguments: &str) -> Value {
 fn explain_gives_the_reasons_for_what_packets_do() {
     let cluster = Cluster::start();
     let (mut a, b) = (cluster.idle_node("a", Subnet::Near), cluster.node("b", Proxy::Nodeweir));
-    a.start(Proxy::Nodeweir, &["--network-policy"]);
+    a.start(Proxy::Nodeweir, &["--network-policy", "--fast-path=false"]);
     let [client, near, old] =
         ["default/client", "default/near", "default/old"].map(|name| cluster.pod(&a, name, json!({})));
     let far = cluster.pod(&b, "default/far", json!({}));

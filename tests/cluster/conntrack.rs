@@ -134,6 +134,8 @@ fn a_quarter_of_a_million_flows_take_little_memory() {
     let count = || node.sh("conntrack -C").parse::<u32>().unwrap();
     assert!(count() >= 250_000, "the machine's conntrack table is too small for this test");
 
+    // Forgets the peak of the agent's start.
+    std::fs::write(format!("/proc/{}/clear_refs", node.agent().id()), "5").unwrap();
     let before = node.agent().memory("VmRSS");
     dns.set_pods(&[&two]);
     eventually_eq(|| flow.ask().label(), "two");

@@ -65,8 +65,11 @@ fn health_routes_answer_as_kube_proxys_do() {
 fn metrics_and_sysctls_are_kube_proxys() {
     let cluster = Cluster::start();
     let flags = ["--conntrack-tcp-be-liberal", "--conntrack-udp-timeout=41s", "--conntrack-udp-timeout-stream=3m"];
-    let nodes = [("ours", Proxy::Nodeweir), ("theirs", Proxy::KubeProxy)]
-        .map(|(name, proxy)| cluster.node_with(name, proxy, &flags));
+    let nodes = [("ours", Proxy::Nodeweir), ("theirs", Proxy::KubeProxy)].map(|(name, proxy)| {
+        // The fast path sets sysctls of its own.
+        let own: &[_] = if proxy == Proxy::Nodeweir { &["--fast-path=false"] } else { &[] };
+        cluster.node_with(name, proxy, &[&flags, own].concat())
+    });
     let pod = nodes[0].pod("web");
     let web = cluster.service("web", json!({}), &[&pod]);
     let local = |node: &Node, path| node.get("127.0.0.1:10249".parse().unwrap(), path).unwrap().body;

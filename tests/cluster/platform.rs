@@ -109,7 +109,8 @@ fn flows_are_cached(cluster: &Cluster, name: &str, nodes: [&Node; 2], client: &P
         // Before Linux 6.3, only the tunnel's device can take IPv6 out of IPv4.
         let chains = if family == V4 { ["wrapped", "unwrapped"] } else { ["wrapped"; 2] };
         fast_path::bypasses(&flow, server, &chains.map(|chain| (nodes[0], chain)));
-        assert_eq!(flow.ask_with(20_000).label(), server.name);
+        // The first datagram may only teach its sender the tunnel's MTU.
+        eventually_eq(|| flow.ask_with(20_000).label(), &*server.name);
     }
 }
 

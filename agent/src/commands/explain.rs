@@ -155,8 +155,8 @@ fn frontend_text(frontend: &FrontendReport) -> String {
         text += &aligned(4, rows);
     }
     text.extend(frontend.fast_path.iter().map(|FastPathReport { flows, never }| match never {
-        Some(reason) => format!("  Fast path: never, as {reason}\n"),
-        None => format!("  Fast path: {flows} in its cache now\n"),
+        Some(reason) => format!("  Flows in the fast path: none, as {reason}\n"),
+        None => format!("  Flows in the fast path: {flows}\n"),
     }));
     text
 }

@@ -122,7 +122,7 @@ fn status_metrics_doctor_and_explain_show_the_cache() {
         frontends.iter_mut().find(|it| it["protocol"] == "UDP").unwrap()["fastPath"]["flows"].take()
     };
     eventually_eq(|| [&client, &idle].map(flows), [1, 0]);
-    assert!(node.run("explain default/web").unwrap().contains("Fast path: never, as it carries only TCP and UDP"));
+    assert!(node.run("explain default/web").unwrap().contains("fast path: none, as it carries only TCP and UDP"));
 
     eventually_eq(|| node.finding("fast-path")["detail"].take(), "on, with programs on 4 links");
     within(std::time::Duration::from_secs(20), || {
@@ -154,10 +154,12 @@ fn one_pods_many_flows_fill_the_map_and_take_nothing_from_a_busy_one() {
     let watched = cached_flow(&client, Tcp, web.at(V4, PORT), &web, &[&node]);
 
     // 40,000 connections of two flows each, which is more than the map holds.
-    let [senders, receivers] = [&greedy.host, &outside].map(|it| Vec::from_iter((5000..5200).map(|port| it.bind_udp(port))));
+    let [senders, receivers] =
+        [&greedy.host, &outside].map(|it| Vec::from_iter((5000..5200).map(|port| it.bind_udp(port))));
     let (mut asked, before) = (0, node.counted("watched"));
     let mut use_all = || {
-        for (sender, (port, receiver)) in senders.iter().flat_map(|it| (5000..).zip(&receivers).map(move |to| (it, to))) {
+        for (sender, (port, receiver)) in senders.iter().flat_map(|it| (5000..).zip(&receivers).map(move |to| (it, to)))
+        {
             for _ in 0..2 {
                 sender.send_to(b"x", outside.at(V4, port)).unwrap();
                 receiver.recv_from(&mut [0]).and_then(|(_, from)| receiver.send_to(b"x", from)).unwrap();

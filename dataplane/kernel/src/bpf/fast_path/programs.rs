@@ -52,7 +52,10 @@ impl Programs {
                 Hook::detach(link, place);
             }
         }
-        self.under_tcx.insert(index, link.into());
+        match forward {
+            Hook::Tcx => self.under_tcx.insert(index, link.into()),
+            Hook::Clsact => self.under_tcx.remove(&index),
+        };
         Ok(())
     }
 
