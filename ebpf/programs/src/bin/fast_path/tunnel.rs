@@ -82,6 +82,12 @@ fn inner<O: Ip, I: Ip>(frame: Frame, settings: &Settings) -> Option<Packet> {
     (is_ours && !packet.goes_to_tunnel_port(settings)).then_some(packet)
 }
 
+/// UDP may lack one. The inner checksum is what the outer one is derived from, and what makes checking that needless.
+#[inline(always)]
+fn has_checksum<I>(frame: Frame, packet: &Packet, network: usize) -> bool {
+    packet.tuple.protocol != UDP.into() || frame.header::<u16>(network + size_of::<I>() + 6).is_some_and(|it| it != 0)
+}
+
 /// `packet` has been rewritten, and is about to go into the tunnel. Returns the verdict.
 // Inlined for each pair of families, this and `unwrap_as` would overflow the stack.
 #[inline(never)]
@@ -91,10 +97,8 @@ pub fn wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, flow: &Flow, settings: 
 
 #[inline(always)]
 fn try_to_wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, flow: &Flow, settings: &Settings) -> Option<i32> {
-    // The outer checksum is derived from the inner one, which UDP may lack.
-    let has_checksum =
-        packet.tuple.protocol != UDP.into() || frame.header::<u16>(NETWORK_HEADER + size_of::<I>() + 6)? != 0;
-    if frame.length() != NETWORK_HEADER as u32 + packet.size || frame.segment_payload() != 0 || !has_checksum {
+    let is_plain = frame.length() == NETWORK_HEADER as u32 + packet.size && frame.segment_payload() == 0;
+    if !is_plain || !has_checksum::<I>(frame, packet, NETWORK_HEADER) {
         return None;
     }
     let outer = &flow.outer;
@@ -175,8 +179,10 @@ fn try_to_unwrap<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Setti
     let packet = inner::<O, I>(frame, settings).filter(|packet| matches!(packet.role, Role::Carries | Role::Stalls))?;
     let tunnel = settings.tunnels[O::FAMILY];
     let flow = FLOWS.value(&packet.tuple).filter(|flow| flow.way == way::DIRECT && flow.from_link == tunnel)?;
-    // The device carries a congestion mark over to the inner packet. Later packets must not overtake this one there.
-    if frame.segment_payload() != 0 || datagram.class & ECN != packet.class & ECN {
+    // The device carries a congestion mark over to the inner packet.
+    let is_plain = frame.segment_payload() == 0 && datagram.class & ECN == packet.class & ECN;
+    if !is_plain || !has_checksum::<I>(frame, &packet, inner_network::<O>()) {
+        // Later packets must not overtake this one.
         flow.outer.link = DEVICE_ONLY;
         return None;
     }
