@@ -4,6 +4,7 @@ mod cni_leases;
 mod cni_loopback;
 mod cni_protocol;
 mod cni_shaping;
+mod fast_path;
 mod packets;
 mod pod_network_table;
 mod policy_table;

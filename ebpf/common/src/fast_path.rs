@@ -89,9 +89,11 @@ pub struct Outer {
     pub ports: u32,
     /// The parts of the IP header that are the same in every packet, apart from the addresses and `hops`.
     pub fixed_bits: u32,
-    pub hops: u32,
+    /// What the fields that never change add to the UDP checksum.
+    pub fixed_sum: u32,
+    pub hops: u16,
     /// The inner packet's DSCP and ECN, on which the outer's depend.
-    pub inner_class: u32,
+    pub inner_class: u16,
 }
 
 /// The value for a pod's link.

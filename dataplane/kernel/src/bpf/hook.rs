@@ -112,7 +112,17 @@ pub(super) fn loaded<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Sch
         }
         Ok::<_, ProgramError>(program)
     };
-    load(object).map_err(Error::bpf(format!("load eBPF program {name}")))
+    load(object).map_err(|error| {
+        // The verifier's reason comes just before its statistics.
+        let log = if let ProgramError::LoadError { verifier_log, .. } = &error {
+            verifier_log.to_string()
+        } else {
+            String::new()
+        };
+        let reason = log.lines().take_while(|line| !line.starts_with("verification time")).last();
+        let reason = reason.map(|line| format!(", of which the verifier says {line:?}")).unwrap_or_default();
+        Error::bpf(format!("load eBPF program {name}{reason}"))(error)
+    })
 }
 
 fn tcx(program: &mut SchedClassifier, link: &str, place: Place, pin: &Path) -> Result<(), Failure> {

@@ -79,16 +79,22 @@ fn arrive<H: Ip>(frame: Frame) -> Option<i32> {
     if packet.goes_to_tunnel_port(settings) {
         return tunnel::unwrap::<H>(frame, &packet, settings);
     }
+    Some(follow::<H>(frame, &packet, settings))
+}
+
+/// Never inlined, so that it can share its part of the stack with the tunnel's functions.
+#[inline(never)]
+fn follow<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> i32 {
     if packet.role != Role::Accepts
         && let Some(flow) = FLOWS.value(&packet.tuple)
-        && cache::covers(flow, &packet, frame.link(), settings)
+        && cache::covers(flow, packet, frame.link(), settings)
     {
-        return Some(forward::<H>(frame, &packet, flow, settings));
+        return forward::<H>(frame, packet, flow, settings);
     }
     if packet.role != Role::Stalls {
-        learning::note_arrival(frame, &packet, settings);
+        learning::note_arrival(frame, packet, settings);
     }
-    None
+    NEXT
 }
 
 #[inline(always)]

@@ -1,6 +1,7 @@
 //! Adds and removes VXLAN's headers for a cached flow, once the stack has done so for one of its packets.
 //!
 //! Offloaded packets still go through the tunnel's device. `O` is the outer IP header, and `I` the inner one.
+//! The functions that are never inlined keep the program within its 512 bytes of stack.
 
 use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
 use aya_ebpf::bindings::{BPF_ADJ_ROOM_ENCAP_L2_SHIFT, BPF_F_ADJ_ROOM_ENCAP_L4_UDP};
@@ -89,7 +90,6 @@ fn has_checksum<I>(frame: Frame, packet: &Packet, network: usize) -> bool {
 }
 
 /// `packet` has been rewritten, and is about to go into the tunnel. Returns the verdict.
-// Inlined for each pair of families, this and `unwrap_as` would overflow the stack.
 #[inline(never)]
 pub fn wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, flow: &Flow, settings: &Settings) -> i32 {
     try_to_wrap::<O, I>(frame, packet, flow, settings).unwrap_or_else(|| send_on(flow.to_link))
@@ -116,22 +116,18 @@ fn try_to_wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, flow: &Flow, setting
 
 #[inline(always)]
 fn write_outer<O: Ip, I: Ip>(frame: Frame, size: u32, inner_sum: Sum, flow: &Flow, settings: &Settings) -> Option<()> {
-    let (outer, vxlan) = (&flow.outer, settings.vxlan_header);
-    let payload = (size as usize + overhead::<O>() - size_of::<O>()) as u16;
-    let (length, [a, b, c, d, e, f]) = (payload.to_be(), flow.macs);
-    let sum = inner_sum.plus_address(outer.source).plus_address(outer.destination).plus(word(0, UDP)).plus(length);
-    let sum = sum.plus(outer.ports).plus(length).plus(vxlan[0]).plus(vxlan[1]);
-    // Zero would mean that there is no checksum.
-    let checksum = match sum.plus(a).plus(b).plus(c).plus(d).plus(e).plus(f).plus(I::ETHER_TYPE).field() {
+    let (outer, payload) = (&flow.outer, (size as usize + overhead::<O>() - size_of::<O>()) as u16);
+    // The length is in the header and in the pseudo-header. A checksum of zero would mean that there is none.
+    let (ports, length, vxlan) = (outer.ports, payload.to_be(), settings.vxlan_header);
+    let checksum = match inner_sum.plus(outer.fixed_sum).plus(length).plus(length).field() {
         0 => u16::MAX,
         checksum => checksum,
     };
-    let ip = O::of_tunnel(outer, payload);
+    frame.edit(middle::<O>(), |it| *it = Middle { ports, length, checksum, vxlan, macs: flow.macs })?;
     frame.set_priority(outer.priority);
     frame.edit(0, |macs| *macs = outer.macs)?;
     frame.edit(ETHER_TYPE, |it| *it = O::ETHER_TYPE)?;
-    frame.edit(NETWORK_HEADER, |it| *it = ip)?;
-    frame.edit(middle::<O>(), |it| *it = Middle { ports: outer.ports, length, checksum, vxlan, macs: flow.macs })?;
+    frame.edit(NETWORK_HEADER, |it| *it = O::of_tunnel(outer, payload))?;
     frame.edit(inner_ether_type::<O>(), |it| *it = I::ETHER_TYPE)
 }
 
@@ -145,14 +141,18 @@ pub fn learn_to_wrap<O: Ip>(frame: Frame, datagram: &Packet, settings: &Settings
     if crossing.generation != flow.generation || !same_flow(&flow.translated, &packet.tuple) {
         return None;
     }
+    let (Tuple { source, destination, ports, .. }, [a, b, c, d, e, f]) = (datagram.tuple, flow.macs);
+    let of_udp = Sum::ZERO.plus_address(source).plus_address(destination).plus(word(0, UDP)).plus(ports);
+    let of_vxlan = of_udp.plus(settings.vxlan_header[0]).plus(settings.vxlan_header[1]);
     flow.outer = Outer {
+        fixed_sum: of_vxlan.plus(a).plus(b).plus(c).plus(d).plus(e).plus(f).plus(packet.tuple.ether_type).word(),
         link: frame.link(),
         largest: packet.size.max(flow.outer.largest).max(ALWAYS_FITS - overhead::<O>() as u32),
         priority: frame.priority(),
         macs: frame.header(0)?,
-        source: datagram.tuple.source,
-        destination: datagram.tuple.destination,
-        ports: datagram.tuple.ports,
+        source,
+        destination,
+        ports,
         fixed_bits: frame.header::<O>(NETWORK_HEADER)?.fixed_bits(),
         hops: datagram.hops.into(),
         inner_class: packet.class.into(),
@@ -186,14 +186,7 @@ fn try_to_unwrap<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Setti
         flow.outer.link = DEVICE_ONLY;
         return None;
     }
-    let (outer, Tuple { source, destination, .. }) = (&flow.outer, datagram.tuple);
-    if outer.link == 0 && !frame.was_encrypted() {
-        *notes::take_down(&CROSSINGS, frame)? =
-            Crossing { generation: settings.generation, flow: packet.tuple, link: frame.link(), source, destination };
-        return None;
-    }
-    let is_known = outer.link == frame.link() && same(&outer.source, &source) && same(&outer.destination, &destination);
-    if !is_known || !cache::covers(flow, &packet, tunnel, settings) {
+    if !has_passed_before(frame, datagram, &packet, flow) || !cache::covers(flow, &packet, tunnel, settings) {
         return None;
     }
     // Before Linux 6.3 a change of family fails here, and is left to the device.
@@ -202,6 +195,20 @@ fn try_to_unwrap<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Setti
     cache::count_hit(flow);
     frame.edit(ETHER_TYPE, |it| *it = I::ETHER_TYPE);
     Some(packet.rewrite::<I>(frame, flow).map_or(DROP, |()| deliver_behind(flow.to_link)))
+}
+
+/// Whether the stack has accepted these outer addresses for the flow. If it has accepted none yet, they are noted.
+#[inline(never)]
+fn has_passed_before(frame: Frame, datagram: &Packet, packet: &Packet, flow: &Flow) -> bool {
+    let (outer, Tuple { source, destination, .. }) = (&flow.outer, &datagram.tuple);
+    if outer.link == 0
+        && !frame.was_encrypted()
+        && let Some(crossing) = notes::take_down(&CROSSINGS, frame)
+    {
+        (crossing.generation, crossing.flow, crossing.link) = (flow.generation, packet.tuple, frame.link());
+        (crossing.source, crossing.destination) = (*source, *destination);
+    }
+    outer.link == frame.link() && same(&outer.source, source) && same(&outer.destination, destination)
 }
 
 /// `packet` has come out of the tunnel's device, so every firewall has accepted its outer headers.
