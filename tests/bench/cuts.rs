@@ -12,7 +12,8 @@ fn worst(mut lag: impl FnMut() -> Duration) -> Figure {
 }
 
 fn measure(cluster: &Cluster, name: &str, id: &str, flag: &str) -> Column {
-    let node = cluster.node_with(id, Proxy::Nodeweir, &["--network-policy", flag]);
+    // The agent would otherwise let established connections past the firewall's rule.
+    let node = cluster.node_with(id, Proxy::Nodeweir, &["--network-policy", "--open-firewall=false", flag]);
     let [client, one, two] =
         ["client", "one", "two"].map(|it| cluster.pod(&node, &format!("default/{id}-{it}"), json!({})));
     let service = cluster.service(id, json!({}), &[&one]);
