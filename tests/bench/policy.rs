@@ -12,6 +12,7 @@ use crate::report::Figure::{Kibibytes, Time};
 use crate::report::{self, Column, Figure, median};
 use crate::services::settled;
 
+const ORDINARY_PATH: &str = "--fast-path=false";
 const NAMESPACES: u32 = 100;
 const PODS: u32 = 10_000;
 const POLICIES: u32 = 1000;
@@ -89,7 +90,7 @@ fn packet_cost(cluster: &Cluster, node: &Node, client: &Host, column: &mut Colum
 
 /// The time for which a flood gets through after each flush, where the table cannot be locked.
 fn flush_gap(node: &mut Node, stranger: &Host, server: &Host) -> Figure {
-    node.start(Proxy::Nodeweir, &["--network-policy", "--lock-tables=false"]);
+    node.start(Proxy::Nodeweir, &[ORDINARY_PATH, "--network-policy", "--lock-tables=false"]);
     let (receiver, _flood) = (server.bind_udp(4000), Flood::start(stranger, &[server.at(V4, 4000)]));
     let gap = |_| {
         settled(node.agent());
@@ -106,7 +107,7 @@ pub fn run() {
     let cluster = Cluster::start();
     let mut node = cluster.idle_node("a", Subnet::Near);
     let mut column = Column::new("nodeweir");
-    node.start(Proxy::Nodeweir, &[]);
+    node.start(Proxy::Nodeweir, &[ORDINARY_PATH]);
     let [client, server, stranger] =
         ["client", "server", "stranger"].map(|it| cluster.pod(&node, &format!("default/{it}"), json!({})));
     let to = server.at(V4, PORT);
@@ -114,7 +115,7 @@ pub fn run() {
     let without = node.agent().memory("VmHWM");
     column.add("TCP connect, without --network-policy", connects(&client, to));
     cluster.api.apply(&policy("default", "server", json!([{"podSelector": {"matchLabels": {"app": "client"}}}])));
-    node.start(Proxy::Nodeweir, &["--network-policy"]);
+    node.start(Proxy::Nodeweir, &[ORDINARY_PATH, "--network-policy"]);
     column.add("TCP connect to an isolated pod, 1 policy", connects(&client, to));
     packet_cost(&cluster, &node, &client, &mut column);
 
@@ -140,7 +141,7 @@ pub fn run() {
     });
 
     let started = Instant::now();
-    node.start(Proxy::Nodeweir, &["--network-policy"]);
+    node.start(Proxy::Nodeweir, &[ORDINARY_PATH, "--network-policy"]);
     column.add("Process start to all policies in force", Time(started.elapsed()));
     stranger.is_blocked(Tcp, to, (&client, to));
     settled(node.agent());
