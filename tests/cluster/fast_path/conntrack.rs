@@ -111,6 +111,12 @@ fn it_keeps_a_connection_that_falls_silent() {
     let cluster = Cluster::start();
     let rig = Rig::new(&cluster);
     for to in rig.service {
+        // A first request that is too large for the cache, so that conntrack sees it and not its acknowledgement.
+        let (mut asking, mut asked) = (TcpStream::from(rig.client.flow(Tcp, to).0), rig.listener.accept().unwrap().0);
+        asking.write_all(&[0; 1000]).and_then(|()| asked.read_exact(&mut [0; 1000])).unwrap();
+        let (_, seconds) = rig.entry(asking.local_addr().unwrap());
+        assert!(seconds > 86_000, "kept for {seconds} s");
+
         let ends = rig.connect(to);
         let client = ends[0].local_addr().unwrap();
         let is_kept_for_a_day =

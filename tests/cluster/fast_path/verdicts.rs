@@ -186,5 +186,5 @@ fn a_flow_to_the_tunnels_port_is_judged_packet_by_packet() {
     let flow = client.flow(Udp, web.at(V4, 4789));
     (0..20).for_each(|_| assert_eq!(flow.ask().label(), "web"));
     flow.0.send(&[8, 0, 0, 0, 0, 0x6e, 0x77, 0]).unwrap();
-    eventually_eq(|| node.metric("nodeweir_forged_packets_total"), 1.0);
+    eventually_eq(|| node.metric(r#"nodeweir_forged_packets_total{ip_family="IPv4",kind="tunnel"}"#), 1.0);
 }
