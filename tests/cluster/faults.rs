@@ -112,11 +112,12 @@ fn a_flush_is_noticed_even_as_a_repair_begins() {
         large.set_slice(&part.to_string(), &(1000 * part..1000 * part + 1000).map(endpoint).collect::<Vec<_>>());
     }
     let tables = || node.sh("nft --terse list tables").lines().count();
+    let all = tables();
     for delay in (40..120).step_by(4) {
-        eventually_eq(tables, 6);
+        eventually_eq(tables, all);
         node.sh(&format!("nft delete table ip nodeweir; sleep 0.{delay:03}; nft flush ruleset"));
     }
-    eventually_eq(tables, 6);
+    eventually_eq(tables, all);
 }
 
 #[test]

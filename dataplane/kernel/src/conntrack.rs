@@ -1,4 +1,4 @@
-//! Deletes and closes conntrack entries. Each is checked as the dump streams in, so memory does not grow with the table.
+//! Deletes and closes conntrack entries. A dump is checked as it streams in, so memory does not grow with the table.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};

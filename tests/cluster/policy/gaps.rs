@@ -106,8 +106,10 @@ fn without_the_lock_a_flush_is_repaired_with_policy_first() {
     let cluster = Cluster::start();
     let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", "--lock-tables=false"]);
     let siege = Siege::begin(&cluster, &node);
+    let count = || node.sh("nft --terse list tables").lines().count();
+    let all = count();
     node.sh("nft flush ruleset");
-    eventually_eq(|| node.sh("nft --terse list tables").lines().count(), 8);
+    eventually_eq(count, all);
     // The kernel lists tables in the order in which they were made. The pod network's guards are urgent too.
     let tables = node.sh("nft list tables | grep -v masquerade");
     assert_eq!(tables.lines().next(), Some("table ip nodeweir-policy"));
