@@ -11,6 +11,7 @@ mod ipset;
 mod ipvs;
 pub mod kube_proxy_leftovers;
 mod message;
+mod mutex;
 mod nft;
 pub mod pod_network;
 pub mod policy;

@@ -4,7 +4,7 @@ use aya::maps::{HashMap, Map, MapData};
 use aya::programs::{SchedClassifier, TcAttachType};
 use nodeweir_lab::*;
 
-use super::{OFF, ON, bypasses, cached_flow, each_way, node, tunnelled_nodes};
+use super::{OFF, ON, bypasses, cached_flow, each_way, node, takes_the_stack, tunnelled_nodes};
 
 /// Whatever the fast path has left on the node.
 fn remains(node: &Node) -> String {
@@ -16,15 +16,6 @@ fn remains(node: &Node) -> String {
          done",
         pins.display()
     ))
-}
-
-/// Waits until the stack sees every packet of the flow.
-fn takes_the_stack(flow: &Flow, node: &Node) {
-    eventually("the stack sees every packet", || {
-        let before = node.counted("forwarded");
-        (0..100).for_each(|_| assert!(matches!(flow.ask(), Outcome::Answered(_))));
-        node.counted("forwarded") >= before + 200
-    });
 }
 
 #[test]
@@ -55,7 +46,7 @@ fn traffic_goes_on_through_a_restart_and_the_end_of_the_feature() {
     }
     restart(&mut a, &[OFF]);
     assert_eq!(remains(&a), "");
-    takes_the_stack(&watched, &a);
+    takes_the_stack(&watched, &web, &a);
     assert_eq!(a.finding("fast-path")["detail"], "off, since the agent runs without --fast-path");
     restart(&mut a, &[ON]);
     is_cached(&a);
@@ -73,7 +64,7 @@ fn traffic_goes_on_through_a_restart_and_the_end_of_the_feature() {
     a.agent = None;
     assert!(a.run("cleanup").unwrap().contains("the fast path's programs on eth0"));
     assert_eq!(remains(&a), "");
-    takes_the_stack(&local, &a);
+    takes_the_stack(&local, &near, &a);
 }
 
 #[test]
@@ -91,7 +82,7 @@ fn without_the_right_to_load_programs_the_agent_says_so_and_goes_on() {
     assert_eq!(node.status()["features"]["fast-path"]["state"], "Unavailable");
     let finding = node.finding("fast-path");
     assert!(finding["result"] == "warning" && finding["detail"].as_str().unwrap().contains("CAP_BPF"), "{finding}");
-    takes_the_stack(&flow, &node);
+    takes_the_stack(&flow, &web, &node);
 
     let refused = output(node.agent_command().arg(ON)).unwrap_err();
     assert!(refused.contains("--fast-path: it needs --pod-network"), "{refused}");

@@ -58,6 +58,15 @@ pub fn bypasses(flow: &Flow, server: &Host, chains: &[(&Node, &str)]) {
     });
 }
 
+/// Waits until the stack sees every packet of the flow.
+fn takes_the_stack(flow: &Flow, server: &Host, node: &Node) {
+    eventually("the stack sees every packet", || {
+        let before = node.counted("forwarded");
+        (0..100).for_each(|_| assert_eq!(flow.ask().label(), server.name));
+        node.counted("forwarded") >= before + 200
+    });
+}
+
 /// A flow that the cache of each of the `nodes` is known to carry.
 #[track_caller]
 pub fn cached_flow(client: &Host, protocol: Protocol, to: SocketAddr, server: &Host, nodes: &[&Node]) -> Flow {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
-use super::{ON, bypasses, cached_flow, count_stack, each_way, node, tunnelled_nodes};
+use super::{ON, bypasses, cached_flow, count_stack, each_way, node, takes_the_stack, tunnelled_nodes};
 
 fn busy_flows(client: &Host, to: impl Fn(Family) -> SocketAddr, server: &Host, nodes: &[&Node]) -> Vec<BusyFlow> {
     let flows: Vec<_> = each_way().map(|(family, it)| cached_flow(client, it, to(family), server, nodes)).collect();
@@ -135,11 +135,7 @@ fn what_a_firewall_marks_or_edits_stays_with_it() {
     for edit in ["meta mark set 7", "ip dscp set 8", "ip ttl set 9"] {
         let flow = cached_flow(&client, Udp, web.at(V4, PORT), &web, &[&node]);
         node.sh(&format!("nft 'table ip other {{ chain edit {{ type filter hook forward priority 5; {edit}; }}; }}'"));
-        eventually("the stack sees every packet", || {
-            let before = node.counted("forwarded");
-            (0..100).for_each(|_| assert_eq!(flow.ask().label(), "web"));
-            node.counted("forwarded") >= before + 200
-        });
+        takes_the_stack(&flow, &web, &node);
         node.sh("nft delete table ip other");
     }
 }

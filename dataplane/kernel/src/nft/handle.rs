@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use nodeweir_model::Family;
 
@@ -10,6 +10,7 @@ use super::monitor::Subscription;
 use super::{Batch, Monitor, TableId, kind};
 use crate::Error;
 use crate::message::{self, Message};
+use crate::mutex::lock;
 use crate::socket::Socket;
 
 /// While anyone subscribes to nftables events, a commit is up to three times slower and takes a kernel buffer for each
@@ -129,10 +130,6 @@ impl Nftables {
     pub(super) fn ask(&self, request: &[u8], each: impl FnMut(Message)) -> std::io::Result<()> {
         lock(&self.0.reader).ask(request, each)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The ruleset's generation, which every program's commits increase.

@@ -139,9 +139,7 @@ impl Rule {
     /// Conntrack has seen packets in both directions, and needs to see no more: no helper, such as FTP's, reads the
     /// connection, and nothing shifts its sequence numbers.
     pub fn plainly_established(self) -> Self {
-        self.tracked(libc::NFT_CT_STATUS, None, REGISTER)
-            .mask(Value::EMPTY.number(SEEN_REPLY | HAS_HELPER | SEQUENCE_ADJUSTED), None)
-            .compare(Value::EMPTY.number(SEEN_REPLY), true)
+        self.status(SEEN_REPLY | HAS_HELPER | SEQUENCE_ADJUSTED, SEEN_REPLY)
     }
 
     /// For TCP, the handshake is over.
@@ -155,8 +153,7 @@ impl Rule {
 
     /// Like `translated`, this matches no packet that lacks a conntrack entry.
     pub fn untranslated(self) -> Self {
-        let status = self.tracked(libc::NFT_CT_STATUS, None, REGISTER);
-        status.mask(Value::EMPTY.number(DESTINATION_TRANSLATED), None).compare(Value::EMPTY.number(0), true)
+        self.status(DESTINATION_TRANSLATED, 0)
     }
 
     pub fn replying(self, wanted: bool) -> Self {
@@ -212,15 +209,13 @@ impl Rule {
     }
 
     pub fn set_mark(self, bits: u32, on: bool) -> Self {
-        let key = number(NFTNL_EXPR_META_KEY, libc::NFT_META_MARK as u32);
         self.meta(libc::NFT_META_MARK, REGISTER)
             .mask(Value::EMPTY.number(!bits), on.then(|| Value::EMPTY.number(bits)))
-            .push("meta", [key, number(NFTNL_EXPR_META_SREG, REGISTER)])
+            .store_mark()
     }
 
     pub fn replace_mark(self, mark: u32) -> Self {
-        let key = number(NFTNL_EXPR_META_KEY, libc::NFT_META_MARK as u32);
-        self.constant(REGISTER, &mark.to_ne_bytes()).push("meta", [key, number(NFTNL_EXPR_META_SREG, REGISTER)])
+        self.constant(REGISTER, &mark.to_ne_bytes()).store_mark()
     }
 
     /// The first zone that a packet is given stays.
@@ -375,6 +370,17 @@ impl Rule {
             "cmp",
             [number(NFTNL_EXPR_CMP_SREG, REGISTER), operator, bytes(NFTNL_EXPR_CMP_DATA, value.as_bytes())],
         )
+    }
+
+    /// Of the bits in `mask`, the connection's status has exactly `bits`.
+    fn status(self, mask: u32, bits: u32) -> Self {
+        let status = self.tracked(libc::NFT_CT_STATUS, None, REGISTER);
+        status.mask(Value::EMPTY.number(mask), None).compare(Value::EMPTY.number(bits), true)
+    }
+
+    fn store_mark(self) -> Self {
+        let key = number(NFTNL_EXPR_META_KEY, libc::NFT_META_MARK as u32);
+        self.push("meta", [key, number(NFTNL_EXPR_META_SREG, REGISTER)])
     }
 
     fn has_bits(self, bits: u32) -> Self {

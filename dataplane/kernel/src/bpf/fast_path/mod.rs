@@ -5,7 +5,7 @@ mod programs;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
@@ -19,6 +19,7 @@ use nodeweir_model::{Family, PerFamily};
 pub use self::programs::{Hooks, Programs};
 use super::take_map;
 use crate::Error;
+use crate::mutex::lock;
 
 /// After this, a flow's next packet takes the stack. That renews its conntrack entry, and every firewall judges it.
 const LIFETIME: Duration = Duration::from_secs(1);
@@ -163,8 +164,4 @@ impl CachedFlow {
         let ports = u32::from_be(ports);
         Self { protocol: protocol as u8, source: end(source, ports >> 16), destination: end(destination, ports) }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
