@@ -174,7 +174,9 @@ fn other_programs_filters_see_every_packet() {
     // The agent puts its program back, and filters that come later still run before it.
     node.sh("tc qdisc delete dev eth0 ingress");
     bypasses(&flow, &outside, &[(&node, "forwarded")]);
-    node.sh(&["tc qdisc add dev eth0 clsact".into(), copy("eth0", "ingress"), copy("eth0", "egress")].join("\n"));
+    // If the two got the same priority, tc would list each on both sides.
+    let filters = [copy("eth0", "ingress"), copy("eth0", "egress pref 1")].join("\n");
+    node.sh(&format!("tc qdisc add dev eth0 clsact\n{filters}"));
     sees(&node, 2);
     let link = link_to(&node, &client);
     node.sh(&format!("tc qdisc add dev {link} clsact; {}", copy(&link, "ingress")));
