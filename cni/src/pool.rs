@@ -1,6 +1,7 @@
 //! The addresses of one range, and the order in which they are handed out.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use serde::Deserialize;
@@ -44,11 +45,15 @@ impl Pool {
         self.address(bits(self.0.network()) + 1)
     }
 
+    pub fn pod_addresses(self) -> RangeInclusive<IpAddr> {
+        let last = bits(self.0.broadcast()) - u128::from(self.0.addr().is_ipv4());
+        self.address(bits(self.gateway()) + 1)..=self.address(last)
+    }
+
     /// Yields every pod address once, starting after `cursor` and wrapping around. The `freed` addresses come last, in
     /// the given order.
     pub fn candidates(self, cursor: Option<IpAddr>, freed: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
-        let first = bits(self.gateway()) + 1;
-        let last = bits(self.0.broadcast()) - u128::from(self.0.addr().is_ipv4());
+        let (first, last) = (bits(*self.pod_addresses().start()), bits(*self.pod_addresses().end()));
         let holds = move |ip: &IpAddr| self.0.contains(ip) && (first..=last).contains(&bits(*ip));
         let cursor = cursor.filter(holds).map_or(last, bits);
         let round = (cursor..=last).skip(1).chain(first..=cursor).map(move |bits| self.address(bits));

@@ -10,7 +10,7 @@ use nodeweir_model::services::Name;
 
 use crate::{DUAL, Rig};
 
-const SETTINGS: Settings = Settings { dns_mark: Some(0x2000), checks_sources: true };
+const SETTINGS: Settings = Settings { dns_mark: Some(0x2000), checks_sources: true, has_labels: true };
 
 /// Policies for the pod `vault`, with no agent.
 struct Enforcer {
@@ -49,7 +49,7 @@ impl Enforcer {
     }
 
     fn allow(&mut self, rules: Vec<Rule>) {
-        let policy = Policy { created: 0, pods: app("vault"), rules: [Some(rules), None] };
+        let policy = Policy { pods: app("vault"), rules: [Some(rules), None], ..Policy::default() };
         self.planner.set_policy(Name::new("default", "vault"), policy);
         let changes = self.planner.plan();
         self.tables.iter_mut().for_each(|table| table.update(&self.planner, &changes, UpdateScope::All).unwrap());

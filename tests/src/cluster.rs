@@ -28,11 +28,15 @@ impl Cluster {
     pub fn start_with(api_flags: &'static [&'static str]) -> Self {
         let lab = Lab::enter();
         let api = Api::start(&lab, api_flags);
-        let manifest = std::fs::read_to_string(project().join("deploy/nodeweir.yaml")).unwrap();
-        for object in serde_saphyr::from_multiple::<Value>(&manifest).unwrap() {
-            api.apply(&object);
-        }
-        Self { api, lab, nodes: AtomicU8::new(1) }
+        let cluster = Self { api, lab, nodes: AtomicU8::new(1) };
+        cluster.apply_file("deploy/nodeweir.yaml");
+        cluster
+    }
+
+    /// `path` starts at the project's root.
+    pub fn apply_file(&self, path: &str) {
+        let manifest = std::fs::read_to_string(project().join(path)).unwrap();
+        serde_saphyr::from_multiple::<Value>(&manifest).unwrap().iter().for_each(|object| drop(self.api.apply(object)));
     }
 
     /// A node that is ready for pods.

@@ -3,6 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr};
 
+use hickory_proto::op::{Message, MessageType, OpCode, Query};
+use hickory_proto::rr::{Name, RecordType};
 use serde_json::json;
 
 use crate::{Cluster, Family, Flow, Host, Pod, Process, Protocol, Service, cache, eventually_eq};
@@ -35,10 +37,38 @@ pub fn start_bystander(node: &Host) -> Process {
 }
 
 pub fn start_cluster_dns<'a>(cluster: &'a Cluster, pod: &Pod) -> (Service<'a>, Process) {
+    start_cluster_dns_with(cluster, pod, "")
+}
+
+/// It also answers from `records`, which are the lines of a zone file for the root.
+pub fn start_cluster_dns_with<'a>(cluster: &'a Cluster, pod: &Pod, records: &str) -> (Service<'a>, Process) {
     let ports = ["TCP", "UDP"].map(|it| json!({"name": it.to_lowercase(), "protocol": it, "port": 53}));
     let object = json!({"metadata": {"namespace": "kube-system"}, "spec": {"ports": ports}});
-    let answer = "template IN TXT {\n answer \"{{ .Name }} 0 IN TXT by-cluster\"\n }";
-    (cluster.service("kube-dns", object, &[pod]), start(pod, "cluster", "", answer))
+    (cluster.service("kube-dns", object, &[pod]), start_server(pod, "cluster", records))
+}
+
+/// A server on the wildcard address. `records` are the lines of a zone file for the root.
+pub fn start_server(host: &Host, role: &str, records: &str) -> Process {
+    let zone = format!("/run/lab/zone-{}", host.name);
+    std::fs::write(&zone, format!("$ORIGIN .\n. 0 SOA ns.test. lab.test. 1 60 60 60 0\n{records}\n")).unwrap();
+    let others = format!("template IN TXT {{\n answer \"{{{{ .Name }}}} 0 IN TXT by-{role}\"\n }}\n file {zone}");
+    start(host, role, "", &others)
+}
+
+/// The lines of a zone file that lead `name` to each address of `host`.
+pub fn records(name: &str, ttl: u32, host: &Host) -> String {
+    host.addresses
+        .iter()
+        .map(|ip| format!("{name}. {ttl} {} {ip}\n", if ip.is_ipv4() { "A" } else { "AAAA" }))
+        .collect()
+}
+
+/// A query for the addresses of one family.
+pub fn address_query(name: &str, family: Family) -> Message {
+    let mut query = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Query);
+    let kind = if family == Family::V4 { RecordType::A } else { RecordType::AAAA };
+    query.add_query(Query::query(Name::from_ascii(format!("{name}.")).unwrap(), kind));
+    query
 }
 
 /// A TXT query for a name of one label, with `padding` bytes of EDNS padding.
@@ -57,15 +87,31 @@ pub fn author(reply: &[u8]) -> &'static str {
 impl Flow {
     /// The reply, or nothing.
     pub fn resolve(&self, label: &str, padding: u16) -> Vec<u8> {
-        let (query, mut reply) = (query(fastrand::u16(..), label, padding), vec![0; 8192]);
-        let framing = if self.0.r#type().unwrap() == socket2::Type::STREAM { 2 } else { 0 };
-        let _ = (&self.0).write_all(&[&(query.len() as u16).to_be_bytes()[..framing], &query].concat());
-        while let Ok(length @ 1..) = (&self.0).read(&mut reply) {
-            if reply[framing..][..2] == query[..2] {
-                return reply[framing..length].into();
+        self.exchange(&query(fastrand::u16(..), label, padding)).unwrap_or_default()
+    }
+
+    fn exchange(&self, query: &[u8]) -> Option<Vec<u8>> {
+        let (mut socket, mut reply) = (&self.0, vec![0; 1 << 16]);
+        let framing = if socket.r#type().unwrap() == socket2::Type::STREAM { 2 } else { 0 };
+        let _ = socket.write_all(&[&(query.len() as u16).to_be_bytes()[..framing], query].concat());
+        loop {
+            let length = if framing == 0 {
+                socket.read(&mut reply).ok()?
+            } else {
+                socket.read_exact(&mut reply[..2]).ok()?;
+                let length = u16::from_be_bytes([reply[0], reply[1]]).into();
+                socket.read_exact(&mut reply[..length]).ok().map(|()| length)?
+            };
+            if reply[..2] == query[..2] {
+                return Some(reply[..length].into());
             }
         }
-        Vec::new()
+    }
+
+    /// The addresses in the answer, or `None` if no reply comes.
+    pub fn look_up(&self, name: &str, family: Family) -> Option<Vec<IpAddr>> {
+        let reply = Message::from_vec(&self.exchange(&address_query(name, family).to_vec().unwrap())?).unwrap();
+        Some(reply.answers.iter().filter_map(|record| record.data.ip_addr()).collect())
     }
 
     pub fn who(&self) -> &'static str {

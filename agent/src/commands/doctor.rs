@@ -7,7 +7,7 @@ use nodeweir_cni::agent::Error::Unreachable;
 use serde::{Deserialize, Serialize};
 
 use super::client::{Inquiry, Output, aligned};
-use crate::declaration::examination::{Assessment, Finding, Grade, Listed, fault, ok};
+use crate::declaration::examination::{Assessment, Finding, Grade, Ignored, Listed, fault, ok, warning};
 use crate::declaration::{Examination, Feature, checks};
 use crate::options::{Flags, Options};
 use crate::runtime::health::Health;
@@ -83,20 +83,27 @@ async fn examine(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, api: 
         Ok(examination)
     };
     let mut examination = threads::blocking(examine_node).await?;
-    let access = api_access(api, &mut examination).await;
+    let access = api_access(api.as_ref(), &mut examination).await;
+    let is_reachable = access.as_ref().is_ok_and(|it| it.result == Grade::Ok);
     examination.check("api", || access);
+    if let Some(api) = api.ok().filter(|_| is_reachable) {
+        for ignored in std::mem::take(&mut examination.ignored) {
+            let assessment = ignored_objects(&api, &ignored).await;
+            examination.check(ignored.check, || assessment);
+        }
+    }
     Ok(examination)
 }
 
-async fn api_access(api: Result<Api>, examination: &mut Examination) -> Result<Assessment> {
+async fn api_access(api: Result<&Api, &anyhow::Error>, examination: &mut Examination) -> Result<Assessment> {
     let api = match api {
         Ok(api) => api,
         Err(error) => return fault(format!("{error:#}"), API_FIX),
     };
     let mut detail = String::from("all that the features read can be listed");
     for Listed { kind, is_optional } in std::mem::take(&mut examination.lists) {
-        let outcome = api.can_list(&kind.path).await;
-        if is_optional && kind.is_absent(&api, code(&outcome)).await {
+        let outcome = api.has_any(&kind.path).await;
+        if is_optional && kind.is_absent(api, code(&outcome)).await {
             detail += &format!("; the cluster has no {kind}, so what needs it waits");
             examination.excuse(&kind);
         } else if let Err(error) = outcome {
@@ -104,6 +111,21 @@ async fn api_access(api: Result<Api>, examination: &mut Examination) -> Result<A
         }
     }
     ok(detail)
+}
+
+async fn ignored_objects(api: &Api, Ignored { kinds, fix, .. }: &Ignored) -> Result<Assessment> {
+    let mut found = Vec::new();
+    for kind in kinds {
+        match api.has_any(&kind.path).await {
+            Ok(has_any) => found.extend(has_any.then(|| kind.to_string())),
+            failed if kind.is_absent(api, code(&failed)).await => {}
+            Err(error) => return warning(format!("cannot list {}: {}", kind.path, error.root_cause()), API_FIX),
+        }
+    }
+    if found.is_empty() {
+        return ok("the cluster has none");
+    }
+    warning(format!("the cluster has objects that nodeweir does not enforce: {}", found.join(", ")), fix)
 }
 
 fn text(diagnosis: &Diagnosis) -> String {

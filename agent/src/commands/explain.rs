@@ -19,11 +19,12 @@ use crate::sources::local_pods::LocalPods;
 #[command(after_help = "Examples:
   nodeweir explain default/web
   nodeweir explain default/web --from default/client
-  nodeweir explain 10.96.0.10:53 --from 10.244.1.7 --output json")]
+  nodeweir explain 10.96.0.10:53 --from 10.244.1.7 --output json
+  nodeweir explain api.example.com:443 --from default/client")]
 pub struct Arguments {
-    /// A Service as NS/NAME, or any ADDRESS:PORT
+    /// A Service as NS/NAME, any ADDRESS:PORT, or a DOMAIN[:PORT] from a policy's domainNames
     target: String,
-    /// The client, which adds NetworkPolicy's verdict
+    /// The client, which adds the policies' verdict
     #[arg(long, value_name = "NS/POD|ADDRESS")]
     from: Option<String>,
     #[command(flatten)]
@@ -62,7 +63,12 @@ pub async fn answer(
         for feature in features {
             frontends = feature.explain(&question, frontends).await?;
         }
-        frontends.context("this agent runs with --services=false")
+        let lacks = if matches!(question.target, Target::Service(_)) {
+            "with --services=false"
+        } else {
+            "without --network-policy"
+        };
+        frontends.with_context(|| format!("this agent runs {lacks}"))
     };
     match (ask_features.await, health.staleness()) {
         // With stale data, the object that was not found may have been created since.
@@ -92,23 +98,9 @@ async fn addresses_of(client: &str, features: &[&dyn Running], local_pods: Optio
 /// The answer for an address, unless a feature has a better one.
 fn direct(address: SocketAddr, protocol: Protocol, client: Option<IpAddr>) -> FrontendReport {
     let clients = client.iter().map(IpAddr::to_string).collect();
-    let endpoints = vec![Endpoint {
-        address,
-        chosen: true,
-        reason: "no Service has this address and port".into(),
-        policy: Vec::new(),
-    }];
-    FrontendReport {
-        address,
-        protocol: protocol.name().into(),
-        kind: "Direct".into(),
-        service: None,
-        affinity_seconds: None,
-        in_kernel: None,
-        refusal: None,
-        fast_path: None,
-        paths: vec![ClientPath { clients, outcome: Outcome::Forwarded, reason: None, masqueraded: false, endpoints }],
-    }
+    let endpoints = vec![Endpoint::new(address, true, "no Service has this address and port")];
+    let path = ClientPath { clients, outcome: Outcome::Forwarded, reason: None, masqueraded: false, endpoints };
+    FrontendReport::plain("Direct", address, protocol, vec![path])
 }
 
 fn text(explanation: &Explanation) -> String {
@@ -119,7 +111,8 @@ fn text(explanation: &Explanation) -> String {
 fn frontend_text(frontend: &FrontendReport) -> String {
     let FrontendReport { address, protocol, kind, .. } = frontend;
     let at = if address.ip().is_unspecified() {
-        format!("{} port {}", Family::of(address.ip()), address.port())
+        let name = frontend.domain_name.as_ref().map(|name| format!("{name}, ")).unwrap_or_default();
+        format!("{name}{} port {}", Family::of(address.ip()), address.port())
     } else {
         address.to_string()
     };
@@ -133,6 +126,8 @@ fn frontend_text(frontend: &FrontendReport) -> String {
     );
     for path in &frontend.paths {
         let outcome = match (path.outcome, path.masqueraded) {
+            _ if frontend.domain_name.is_some() && path.endpoints.is_empty() => "no address is learnt now",
+            _ if frontend.domain_name.is_some() => "these addresses are learnt",
             (Outcome::Forwarded, _) if frontend.service.is_none() => "routed",
             (Outcome::Forwarded, true) => "forwarded, masqueraded",
             (Outcome::Forwarded, false) => "forwarded with the client's address",
@@ -142,13 +137,20 @@ fn frontend_text(frontend: &FrontendReport) -> String {
         let clients = if path.clients.is_empty() { "anywhere".into() } else { path.clients.join(", ") };
         text += &format!(
             "  From {clients}: {outcome}{}\n",
-            path.reason.as_ref().map(|it| format!(", as {it}")).unwrap_or_default()
+            path.reason
+                .as_ref()
+                .map(|it| format!("{} {it}", if frontend.domain_name.is_some() { ";" } else { ", as" }))
+                .unwrap_or_default()
         );
         let rows = path.endpoints.iter().flat_map(|endpoint| {
-            let verdicts = endpoint.policy.iter().map(|PolicyVerdict { direction, allowed, reason, .. }| {
-                let word = allowed.map_or("", |allowed| if allowed { " allowed" } else { " DENIED" });
-                [String::new(), format!("{direction}{word}"), reason.clone()]
-            });
+            let verdicts =
+                endpoint.policy.iter().flat_map(|PolicyVerdict { direction, allowed, reason, audit, .. }| {
+                    let word = allowed.map_or("", |allowed| if allowed { " allowed" } else { " DENIED" });
+                    let audit = audit.iter().map(move |why| {
+                        [String::new(), format!("{direction} in audit"), format!("would be denied: {why}")]
+                    });
+                    [[String::new(), format!("{direction}{word}"), reason.clone()]].into_iter().chain(audit)
+                });
             let choice = if endpoint.chosen { "chosen" } else { "passed over" };
             [[endpoint.address.to_string(), choice.into(), endpoint.reason.clone()]].into_iter().chain(verdicts)
         });

@@ -10,6 +10,8 @@ pub struct Examination {
     pub findings: Vec<Finding>,
     /// What the enabled features need permission to list.
     pub lists: Vec<Listed>,
+    /// Kinds that people may take to be in force, although they are not.
+    pub ignored: Vec<Ignored>,
     /// The checks that matter only in a cluster that serves a kind.
     conditions: Vec<(&'static str, Kind)>,
 }
@@ -19,6 +21,13 @@ pub struct Listed {
     pub kind: Kind,
     /// A cluster may lack the kind.
     pub is_optional: bool,
+}
+
+/// A check that warns if the cluster has an object of one of the `kinds`.
+pub struct Ignored {
+    pub check: &'static str,
+    pub kinds: Vec<Kind>,
+    pub fix: &'static str,
 }
 
 #[derive(Debug, Deserialize, Serialize)]

@@ -34,7 +34,7 @@ pub struct Flags {
     /// Proxy Services; turn it off to run beside kube-proxy
     #[arg(long, switch = true)]
     pub services: bool,
-    /// Enforce NetworkPolicy
+    /// Enforce NetworkPolicy and ClusterNetworkPolicy
     #[arg(long, switch = false)]
     pub network_policy: bool,
     /// Keep other programs from changing or flushing the tables that protect pods, where the kernel can
@@ -106,7 +106,7 @@ pub struct DnsFlags {
     /// The bit of the packet mark that sends a query to the cache
     #[arg(long, value_name = "BIT", default_value_t = DNS_MARK_BIT, value_parser = clap::value_parser!(u8).range(..32))]
     pub dns_mark_bit: u8,
-    /// The conntrack zone of queries to the cache
+    /// The conntrack zone of queries to the cache; the forwarder for domain names takes the next
     #[arg(long, value_name = "ZONE", default_value_t = DNS_ZONE, value_parser = clap::value_parser!(u16).range(1..))]
     pub dns_zone: u16,
 }

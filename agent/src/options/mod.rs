@@ -12,7 +12,7 @@ mod values;
 pub use configuration::{Conntrack, Loaded};
 pub use flags::{DnsFlags, Flags, Folders};
 pub use settings::{DetectPods, Options, ProxyOptions};
-pub use values::{LogFormat, Switch, parse_ip, parse_name, parse_range};
+pub use values::{LogFormat, Span, Switch, parse_ip, parse_name, parse_range};
 
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,7 @@
 use nodeweir_link::packet_path::{FAST_PATH_MARK, filter};
 use nodeweir_model::Family;
 
-use crate::nft::{Batch, Chain, Hook, Rule, TRIAL, TableId};
+use crate::nft::{Chain, Hook, Rule, TableId};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-fast-path";
@@ -14,10 +14,7 @@ pub fn write(nftables: &Nftables, family: Family) -> Result<(), Error> {
 
 /// Tries the rule, and changes nothing.
 pub fn is_supported(nftables: &Nftables, family: Family) -> Result<(), Error> {
-    let mut batch = Batch::new(TableId { family, name: TRIAL });
-    batch.add_table(false);
-    batch.add_chains(&chains(family));
-    nftables.dry_run(batch)
+    nftables.try_chains(family, &chains(family))
 }
 
 fn chains(family: Family) -> [Chain; 1] {

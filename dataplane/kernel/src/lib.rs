@@ -3,6 +3,7 @@
 pub mod bpf;
 pub mod conntrack;
 pub mod dns;
+pub mod dns_forwarder;
 mod error;
 pub mod fast_path;
 pub mod firewalls;

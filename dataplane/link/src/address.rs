@@ -70,10 +70,12 @@ impl Netlink {
         self.ask(format_args!("add address {ip}"), NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE).map(drop)
     }
 
-    pub fn delete_passive_addresses(&mut self) -> Result<Vec<Address>, Error> {
+    /// Deletes and returns those of our passive addresses that are `unwanted`.
+    pub fn delete_passive_addresses(&mut self, unwanted: impl Fn(IpAddr) -> bool) -> Result<Vec<Address>, Error> {
         let mut answers = self.dump("list addresses", GetAddress(AddressMessage::default()))?;
         answers.retain(|it| matches!(it, NewAddress(found) if found.attributes.contains(&AddressAttribute::RoutePriority(PASSIVE))));
-        let ours: Vec<_> = read(&answers).filter(|address| address.link == LOOPBACK).collect();
+        let ours: Vec<_> =
+            read(&answers).filter(|address| address.link == LOOPBACK && unwanted(address.net.addr())).collect();
         ours.iter().try_for_each(|&address| self.delete_address(address)).map(|()| ours)
     }
 

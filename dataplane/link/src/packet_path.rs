@@ -1,6 +1,7 @@
 //! What the features agree on about a packet's way through the node: which families are on, which marks and zones
 //! are taken, and the order of their chains. docs/architecture.md shows the same order as a table.
 
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
 use nodeweir_model::Family;
@@ -24,6 +25,25 @@ pub const MASQUERADE_MARK_BIT: u8 = 14;
 /// The default conntrack zone of queries to the DNS cache. All other traffic is in zone 0.
 pub const DNS_ZONE: u16 = 53;
 
+/// The conntrack zone of UDP queries to the DNS forwarder.
+pub fn forwarder_zone(dns_zone: u16) -> u16 {
+    dns_zone % u16::MAX + 1
+}
+
+pub const FORWARDER_PORT: u16 = 28279;
+
+/// Where the DNS forwarder listens. The address is on the loopback link.
+pub fn forwarder(family: Family) -> SocketAddr {
+    match family {
+        Family::V4 => (Ipv4Addr::new(169, 254, 119, 53), FORWARDER_PORT).into(),
+        Family::V6 => (Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0xa9fe, 0x7735), FORWARDER_PORT).into(),
+    }
+}
+
+/// The bits of the conntrack label that note that a rule with names has let a connection in: 32 for enforcing gates,
+/// and then 32 for auditing ones.
+pub const FIRST_NAME_LABEL: u32 = 64;
+
 /// The whole mark of a packet that may teach the fast path, from the end of the forward hook to its link's egress.
 pub const FAST_PATH_MARK: u32 = 1 << 12;
 
@@ -45,6 +65,8 @@ pub mod before_conntrack {
     pub const SOURCE_CHECK: i32 = RAW - 30;
     /// NetworkPolicy takes the mark off the queries that may not go to the DNS cache.
     pub const DNS_POLICY: i32 = RAW - 20;
+    /// Before the cache's chain, since the first zone that a packet gets stays.
+    pub const DNS_FORWARDER: i32 = RAW - 15;
     /// Before the NOTRACK rules of node-local-dns.
     pub const DNS_TRACKING: i32 = RAW - 10;
     pub const LOOPBACK_GUARD: i32 = RAW;
@@ -59,6 +81,7 @@ pub mod dnat {
 
     /// Keeps tunnel packets between Nodes untranslated.
     pub const TUNNEL: i32 = DSTNAT - 20;
+    pub const DNS_FORWARDER: i32 = DSTNAT - 15;
     pub const DNS_CACHE: i32 = DSTNAT - 10;
     /// Just before kube-proxy, so that its stale rules never win while we take over.
     pub const SERVICES: i32 = DSTNAT - 1;
@@ -73,6 +96,8 @@ pub mod filter {
     pub const TUNNEL_CHECK: i32 = -10;
     pub const POLICY_EGRESS: i32 = -5;
     pub const POLICY_INGRESS: i32 = -4;
+    /// Sees only what the policies have allowed.
+    pub const POLICY_AUDIT: i32 = -3;
     /// After every firewall, so that none meets its mark.
     pub const FAST_PATH: i32 = 1_000_000;
 }

@@ -11,6 +11,11 @@ impl Digest {
         let hash = Sha256::digest(format!("{content:?}"));
         Self(std::array::from_fn(|at| hash[at]))
     }
+
+    /// A part of the hash, for where a collision does little harm.
+    pub fn short(self) -> u32 {
+        u32::from_be_bytes(std::array::from_fn(|at| self.0[at]))
+    }
 }
 
 impl fmt::Display for Digest {

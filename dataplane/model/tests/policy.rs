@@ -1,6 +1,7 @@
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
+use std::time::Instant;
 
 use ipnet::IpNet;
 use nodeweir_model::arbitrary::{ip, seeded, slice};
@@ -34,7 +35,7 @@ fn apply(planner: &mut Planner, change: &Change) {
         Change::Lease(lease) => planner.set_leases(
             lease.map(|(host, pod)| (ip(Family::V4, 244, host), LeaseHolder { pod, uid: None })).into_iter().collect(),
         ),
-        Change::Node(name, node) => _ = planner.set_node(&name, node),
+        Change::Node(name, node) => _ = planner.set_aliases(&name, node),
         Change::DnsService(service) => planner.cluster_dns.set_service(service),
         Change::DnsSlice(name, slice) => planner.cluster_dns.set_slice(name, slice),
     }
@@ -57,7 +58,11 @@ fn change() -> impl Strategy<Value = Change> {
         let ports = Some(vec![Port::Named { protocol: Protocol::Tcp, name: "web".into() }]);
         let block = Peer::Block { range: ip(Family::V4, 1, 1).into(), except: Vec::new() };
         let peers = Some(vec![Peer::Pods(PodPeer::Anywhere { namespaces, pods: peers }), block]);
-        Policy { created: 0, pods, rules: [ports, None].map(|ports| Some(vec![Rule { peers: peers.clone(), ports }])) }
+        Policy {
+            pods,
+            rules: [ports, None].map(|ports| Some(vec![Rule { peers: peers.clone(), ports }])),
+            ..Policy::default()
+        }
     });
     let node = (0..2_i64, 1..5_u8, 1..3_u8).prop_map(|(created, gateway, address)| NodeAliases {
         created,
@@ -82,7 +87,7 @@ fn remote(number: u32) -> IpAddr {
 
 fn allows(planner: &Planner, client: IpAddr, server: IpAddr) -> bool {
     let connection = Connection { client, server: (server, 80).into(), protocol: Protocol::Tcp };
-    planner.judge(Direction::Ingress, connection).is_none_or(|decision| decision.allowed)
+    planner.judge(Direction::Ingress.into(), connection, Instant::now()).is_none_or(|decision| decision.allowed)
 }
 
 /// What a kernel holds that has taken every diff. It refuses what a real one would.
@@ -100,6 +105,7 @@ impl SimulatedTable {
             assert!(self.sets.insert(set));
         }
         assert!(diff.chains.into_iter().all(|chain| self.chains.insert(chain)));
+        assert!(diff.withdrawn.iter().all(|element| self.elements.remove(element)));
         assert!(diff.added.iter().all(|element| !diff.removed.contains(element)));
         assert!(diff.removed.iter().all(|element| self.elements.remove(element)));
         assert!(diff.added.into_iter().all(|element| self.elements.insert(element)));
@@ -137,7 +143,7 @@ impl Cluster {
     fn allow(&mut self, host: u8, created: i64, rules: Vec<Rule>) {
         let pod = Pod { is_local: true, addresses: [ip(Family::V4, 244, host)].into(), ..Pod::default() };
         self.planner.set_pod(Name::new(&host.to_string(), "pod"), Some(pod));
-        let policy = Policy { created, pods: Selector::default(), rules: [Some(rules), None] };
+        let policy = Policy { created, rules: [Some(rules), None], ..Policy::default() };
         self.planner.set_policy(Name::new(&host.to_string(), &created.to_string()), policy);
     }
 
@@ -213,7 +219,10 @@ fn a_rules_id_outlasts_edits_of_the_others() {
         cluster.allow(1, 0, rules);
         cluster.commit();
         let to = Connection { client: remote(0), server: (ip(Family::V4, 244, 1), 80).into(), protocol: Protocol::Tcp };
-        let Reason::Rule(rule) = cluster.planner.judge(Direction::Ingress, to).unwrap().reason else { panic!() };
+        let Reason::Rule(rule) = cluster.planner.judge(Direction::Ingress.into(), to, Instant::now()).unwrap().reason
+        else {
+            panic!()
+        };
         (rule.id.to_string(), rule.number)
     };
     let other = Rule { peers: None, ports: Some(vec![Port::Range { protocol: Protocol::Udp, first: 1, last: 1 }]) };
@@ -260,7 +269,7 @@ fn gateways_count_towards_the_limits_only_where_they_change_a_set() {
     let mut cluster = Cluster::new(0);
     for number in 0..1000 {
         let gateways = vec![(remote(1 << 20 | number << 8 | 1), remote(number))];
-        cluster.planner.set_node(&number.to_string(), Some(NodeAliases { created: 0, gateways }));
+        cluster.planner.set_aliases(&number.to_string(), Some(NodeAliases { created: 0, gateways }));
     }
     let distinct_blocks = |prefix| {
         let range = IpNet::new_assert(remote(0), prefix);
@@ -275,7 +284,7 @@ fn gateways_count_towards_the_limits_only_where_they_change_a_set() {
 #[test]
 fn while_the_leases_are_unknown_an_isolated_address_with_no_pod_stays_isolated() {
     let (mut planner, address) = (Planner::default(), ip(Family::V4, 244, 1));
-    planner.inherit([(Direction::Ingress, address)], true);
+    planner.presume_local([address]);
     planner.plan();
     assert!(!allows(&planner, remote(0), address));
     planner.set_leases(Default::default());
@@ -336,7 +345,7 @@ proptest! {
         cluster.allow(1, 0, Vec::new());
         let rules = Direction::ALL.map(|it| (it == direction).then(|| vec![rule.clone()]));
         cluster.planner.set_policy(Name::new("1", "0"), Policy { rules, ..Policy::default() });
-        cluster.planner.set_node("far", is_gateway.then(|| NodeAliases { created: 0, gateways: vec![(peer, node)] }));
+        cluster.planner.set_aliases("far", is_gateway.then(|| NodeAliases { created: 0, gateways: vec![(peer, node)] }));
         let of_other_plugin = Pod { addresses: [peer].into(), ..Pod::default() };
         cluster.planner.set_pod(Name::new("other", "plugin"), has_pod.then_some(of_other_plugin));
         let (diff, _) = cluster.commit();
@@ -350,7 +359,7 @@ proptest! {
             (Direction::Egress, is_alias) => (own, peer, in_blocks(peer) && (!is_alias || in_blocks(node))),
         };
         let connection = Connection { client, server: (server, 80).into(), protocol: Protocol::Tcp };
-        prop_assert_eq!(cluster.planner.judge(direction, connection).unwrap().allowed, expected);
+        prop_assert_eq!(cluster.planner.judge(direction.into(), connection, Instant::now()).unwrap().allowed, expected);
         let written: Vec<_> = diff.sets.iter().flat_map(|it| it.0.address_ranges()).collect();
         prop_assert_eq!(written.iter().any(|it| it.contains(&peer)), expected);
     }

@@ -28,8 +28,13 @@ podNetwork:
   masqueradePorts: random
   # Forward the packets of established flows in eBPF.
   fastPath: true
+# NetworkPolicy, and ClusterNetworkPolicy where the cluster has its CRD.
 networkPolicy:
   enabled: true
+  # Obey nodeweir.io/mode: audit on NetworkPolicies. Whoever may annotate one can then switch it off.
+  allowAudit: false
+  # How long after its TTL a pod may still connect to an address that it has learnt for a domain name.
+  domainNameGrace: 30s
 dns:
   enabled: true
   addresses: [169.254.20.10]

@@ -1,7 +1,11 @@
-//! NetworkPolicy, on real packets.
+//! NetworkPolicy and ClusterNetworkPolicy, on real packets.
 
+mod audit;
+mod conformance;
 mod gaps;
+mod names;
 mod random;
+mod tiers;
 
 use std::thread;
 
@@ -12,32 +16,45 @@ fn node(cluster: &Cluster, name: &str) -> Node {
     cluster.node_with(name, Proxy::Nodeweir, &["--network-policy"])
 }
 
-/// A row for each client and a letter for each server: `y` if all protocols and families pass, `-` if none
-/// does, and else the first letter of the one protocol that does. A dead server also gives `-`, so each column
-/// needs a `y` from another host as its control.
-fn matrix(clients: &[&Host], servers: &[&Host]) -> Vec<String> {
-    let cell = |client: &Host, server: &Host| {
-        let passing =
-            |family| PROTOCOLS.map(|it| matches!(client.ask(it, server.at(family, PORT)), Outcome::Answered(_)));
-        match thread::scope(|scope| {
-            Family::ALL.map(|family| scope.spawn(move || passing(family))).map(|it| it.join().unwrap())
-        }) {
-            [v4, v6] if v4 != v6 => '?',
-            [[true, true, true], _] => 'y',
-            [[false, false, false], _] => '-',
-            [[true, false, false], _] => 't',
-            [[false, true, false], _] => 'u',
-            [[false, false, true], _] => 's',
-            _ => '?',
-        }
-    };
+/// For each way, the first letters of the protocols that pass, with `-` for one that does not and `?` if the families
+/// differ. A dead server also gives `-`, so each needs a way from another host as its control.
+fn passing(ways: &[(&Host, &Host, u16)]) -> Vec<String> {
     thread::scope(|scope| {
-        let rows: Vec<Vec<_>> = clients
-            .iter()
-            .map(|client| servers.iter().map(|server| scope.spawn(move || cell(client, server))).collect())
-            .collect();
-        rows.into_iter().map(|row| row.into_iter().map(|cell| cell.join().unwrap()).collect()).collect()
+        let start = |&(client, server, port): &(&Host, &Host, u16), protocol| {
+            let (client, targets) = (client.clone(), Family::ALL.map(|family| server.at(family, port)));
+            targets.map(|to| {
+                let client = client.clone();
+                scope.spawn(move || matches!(client.ask(protocol, to), Outcome::Answered(_)))
+            })
+        };
+        let started: Vec<_> = ways.iter().map(|way| PROTOCOLS.map(|protocol| start(way, protocol))).collect();
+        let letter = |(both, letter): ([thread::ScopedJoinHandle<bool>; 2], _)| match both.map(|it| it.join().unwrap())
+        {
+            [true, true] => letter,
+            [false, false] => '-',
+            _ => '?',
+        };
+        started.into_iter().map(|way| way.into_iter().zip("tus".chars()).map(letter).collect()).collect()
     })
+}
+
+/// A row for each client and a letter for each server: `y` if all protocols pass, `-` if none does, and else the first
+/// letter of the one that does.
+fn matrix(clients: &[&Host], servers: &[&Host]) -> Vec<String> {
+    let ways: Vec<_> = clients.iter().flat_map(|&client| servers.iter().map(move |&it| (client, it, PORT))).collect();
+    let letter = |cell: &String| match &cell.replace('-', "")[..] {
+        "tus" => "y".into(),
+        "" => "-".into(),
+        letters => letters.to_owned(),
+    };
+    passing(&ways).chunks(servers.len()).map(|row| row.iter().map(letter).collect()).collect()
+}
+
+/// The verdicts on the first endpoint of the first frontend.
+fn verdicts(node: &Node, arguments: &str) -> Value {
+    let mut answer: Value =
+        serde_json::from_str(&node.run(&format!("explain {arguments} --output json")).unwrap()).unwrap();
+    answer["frontends"][0]["paths"][0]["endpoints"][0]["policy"].take()
 }
 
 #[test]

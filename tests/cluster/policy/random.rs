@@ -8,16 +8,15 @@ use fastrand::Rng;
 use nodeweir_lab::policy::{Dice, PORTS, World, policy};
 use nodeweir_lab::*;
 
-use super::node;
-
 const NAMESPACES: [&str; 2] = ["one", "two"];
 
 type Attempt = (IpAddr, SocketAddr, Protocol);
 
 #[test]
 fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
-    let cluster = Cluster::start();
-    let (nodes, mut dice) = ([node(&cluster, "a"), node(&cluster, "b")], Dice(Rng::with_seed(8)));
+    let (cluster, mut dice) = (Cluster::with_cluster_policies(), Dice(Rng::with_seed(8)));
+    let flags = ["--network-policy", "--allow-network-policy-audit"];
+    let nodes = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &flags));
     NAMESPACES.iter().for_each(|name| cluster.namespace(name, json!({})));
     let names: Vec<_> = (0..5).map(|number| format!("{}/pod{number}", NAMESPACES[number % 2])).collect();
     let pod = |(number, name): (usize, &String)| {
@@ -30,10 +29,11 @@ fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
         )
     };
     let pods: Vec<_> = names.iter().enumerate().map(pod).collect();
-    let _servers: Vec<_> = pods.iter().map(|pod| pod.serve(PORTS[1])).collect();
-    let mut attempts = Vec::new();
+    let mut servers: Vec<_> = pods.iter().map(|pod| pod.serve(PORTS[1])).collect();
+    servers.extend(PORTS.map(|port| nodes[0].serve(port)));
+    let (hosts, mut attempts) = (Vec::from_iter(pods.iter().map(|pod| &pod.host).chain([&nodes[0].host])), Vec::new());
     for (client, server) in
-        pods.iter().flat_map(|it| pods.iter().map(move |other| (it, other))).filter(|it| it.0.name != it.1.name)
+        pods.iter().flat_map(|it| hosts.iter().map(move |other| (it, other))).filter(|it| it.0.name != it.1.name)
     {
         for (family, port) in Family::ALL.into_iter().flat_map(|family| PORTS.map(|port| (family, port))) {
             attempts.extend(
@@ -52,16 +52,16 @@ fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
     };
     // The control for what does not pass: no policy keeps a node from its own pods.
     let servers_answer = || {
-        for pod in &pods {
-            let node = nodes.iter().find(|node| node.name == pod.node).unwrap();
-            for to in Family::ALL.into_iter().flat_map(|family| PORTS.map(|port| pod.at(family, port))) {
-                eventually_eq(|| PROTOCOLS.map(|protocol| node.ask(protocol, to).label()), [pod.name.as_str(); 3]);
+        let homes = pods.iter().map(|pod| nodes.iter().find(|node| node.name == pod.node).unwrap());
+        for (host, node) in hosts.iter().zip(homes.chain([&nodes[1]])) {
+            for to in Family::ALL.into_iter().flat_map(|family| PORTS.map(|port| host.at(family, port))) {
+                eventually_eq(|| PROTOCOLS.map(|protocol| node.ask(protocol, to).label()), [host.name.as_str(); 3]);
             }
         }
     };
 
-    let (mut policies, mut mixed) = (vec![Value::Null; 4], 0);
-    for round in 0..25 {
+    let (mut policies, mut mixed) = (vec![Value::Null; 8], 0);
+    for round in 0..32 {
         // Each round changes a part, so that the rules are reached by steps.
         let mut relabel = |path: String| match dice.0.bool() {
             true => cluster.api.patch(&path, json!({"metadata": {"labels": dice.labels()}})),
@@ -70,17 +70,27 @@ fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
         let namespaces = NAMESPACES.map(|name| relabel(format!("/api/v1/namespaces/{name}")));
         let objects: Vec<_> =
             names.iter().map(|name| relabel(format!("/api/v1/namespaces/{}", name.replace('/', "/pods/")))).collect();
-        for (number, slot) in policies.iter_mut().enumerate() {
+        let node_objects = nodes.each_ref().map(|node| relabel(format!("/api/v1/nodes/{}", node.name)));
+        // The first rounds have NetworkPolicies alone.
+        for (number, slot) in policies.iter_mut().enumerate().take(if round < 10 { 4 } else { 8 }) {
+            let name = format!("p{number}");
             match dice.0.u8(..5) {
                 0 if !slot.is_null() => cluster.api.delete(&Api::path(&slot.take())),
-                0..3 => {
-                    *slot = policy(NAMESPACES[number % 2], &format!("p{number}"), dice.policy());
-                    cluster.api.apply(slot);
+                0..3 if number < 4 => {
+                    let object = policy(NAMESPACES[number % 2], &name, dice.policy());
+                    *slot = cluster.api.apply(&dice.perhaps_audited(object));
                 }
+                0..3 => *slot = cluster.api.apply(&dice.cluster_policy(&name)),
                 _ => {}
             }
         }
-        let world = World { namespaces: &namespaces, pods: &objects, policies: &policies };
+        let world = World {
+            namespaces: &namespaces,
+            pods: &objects,
+            nodes: &node_objects,
+            policies: &policies,
+            enforces_audits: false,
+        };
         let allowed =
             |&(client, server, protocol): &Attempt| world.allows(client, server.ip(), protocol, server.port());
         let expected: BTreeSet<_> = attempts.iter().map(|it| it.1).filter(allowed).collect();
@@ -89,6 +99,6 @@ fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
         eventually_eq(|| passing().symmetric_difference(&expected).take(5).copied().collect::<Vec<_>>(), []);
         servers_answer();
     }
-    assert!(mixed > 15, "the cases are too tame");
+    assert!(mixed > 20, "the cases are too tame");
     assert!(nodes.iter().all(|node| node.agent().lines_with("wrote all policies").len() == 2), "a step failed");
 }

@@ -65,7 +65,65 @@ impl Dice {
         merge(port, json!({"protocol": protocol}))
     }
 
-    /// A policy's spec.
+    fn pods(&mut self) -> Value {
+        let (pods, namespaces) = (self.selector(), self.selector());
+        self.pick([
+            json!({"namespaces": namespaces}),
+            json!({"pods": {"podSelector": pods}}),
+            json!({"pods": {"podSelector": pods, "namespaceSelector": namespaces}}),
+        ])
+    }
+
+    fn destination(&mut self) -> Value {
+        let (pods, nodes, host) = ([self.pods(), self.pods()], self.selector(), self.0.u8(2..6));
+        let [pods, other_pods] = pods;
+        let wide = self.pick([json!("0.0.0.0/0"), json!("::/0"), json!("192.168.10.10/24"), json!("10.244.2.0/24")]);
+        self.pick([
+            pods,
+            other_pods,
+            json!({"nodes": nodes}),
+            json!({"networks": [wide]}),
+            json!({"networks": [format!("10.244.1.{host}/32"), format!("fd00:244:0:1::{host}/127")]}),
+        ])
+    }
+
+    fn protocol(&mut self) -> Value {
+        let (protocol, number) = (self.0.choice(["tcp", "udp", "sctp"]).unwrap(), self.pick(PORTS.map(Value::from)));
+        self.pick([
+            json!({protocol: {}}),
+            json!({protocol: {"destinationPort": {"number": number}}}),
+            json!({protocol: {"destinationPort": {"range": {"start": 8000, "end": number}}}}),
+            json!({protocol: {"destinationPort": {"number": 443}}}),
+            json!({"destinationNamedPort": "named"}),
+        ])
+    }
+
+    /// Some are long, narrow and without a `Pass`, which is where the agent nests rules.
+    pub fn cluster_policy(&mut self, name: &str) -> Value {
+        let is_long = self.0.bool();
+        let mut rules = |key: &str, peer: fn(&mut Self) -> Value| {
+            self.several(if is_long { 16 } else { 3 }, |dice| {
+                let action = ["Accept", "Deny", "Pass"][dice.0.usize(..if is_long { 2 } else { 3 })];
+                let peers: Value = (0..dice.0.usize(1..3)).map(|_| peer(dice)).collect();
+                let protocols: Value = (0..dice.0.usize(1..3)).map(|_| dice.protocol()).collect();
+                let has_protocols = dice.0.u8(..if is_long { 8 } else { 2 }) > 0;
+                merge(
+                    json!({"action": action, key: peers}),
+                    if has_protocols { json!({"protocols": protocols}) } else { json!({}) },
+                )
+            })
+        };
+        let (ingress, egress) = (rules("from", Self::pods), rules("to", Self::destination));
+        let spec = json!({"subject": self.pods(), "ingress": ingress, "egress": egress});
+        let policy = super::cluster_policy(name, self.0.choice(["Admin", "Baseline"]).unwrap(), self.0.u32(..3), spec);
+        self.perhaps_audited(policy)
+    }
+
+    pub fn perhaps_audited(&mut self, policy: Value) -> Value {
+        if self.0.u8(..4) == 0 { super::audited(policy) } else { policy }
+    }
+
+    /// A NetworkPolicy's spec.
     pub fn policy(&mut self) -> Value {
         let mut rules = |peers: &str| {
             self.several(2, |dice| json!({peers: dice.several(3, Self::peer), "ports": dice.several(3, Self::port)}))

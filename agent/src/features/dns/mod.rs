@@ -72,7 +72,7 @@ impl Feature for Dns {
             // This removes clsact filters. A tcx attachment ends when its pin is removed.
             netlink.links()?.iter().filter(|link| link.kind == "veth").for_each(|link| DnsProgram::detach(&link.name));
             // When the feature is only turned off, the cache may still be listening on its address.
-            let addresses = if is_uninstall { netlink.delete_passive_addresses()? } else { Vec::new() };
+            let addresses = netlink.delete_passive_addresses(|_| is_uninstall)?;
             Ok(addresses.iter().map(|it| format!("address {}", it.net.addr())).collect())
         });
     }

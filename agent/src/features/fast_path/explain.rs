@@ -7,6 +7,9 @@ use crate::declaration::explanation::{FastPathReport, FrontendReport, Question};
 
 pub fn add(frontend: &mut FrontendReport, question: &Question, flows: &[CachedFlow]) {
     let (Ok(protocol), address) = (frontend.protocol.parse::<Protocol>(), frontend.address) else { return };
+    if frontend.domain_name.is_some() {
+        return;
+    }
     let family = Family::of(address.ip());
     let is_asked_about = |flow: &&CachedFlow| {
         flow.protocol == protocol.number()

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nodeweir_cni::Pool;
+use nodeweir_link::{Change, packet_path};
 use nodeweir_model::Family;
-use nodeweir_model::policy::{NodeAliases, Planner};
+use nodeweir_model::policy::{self as model, NodeAliases, Planner};
 use nodeweir_model::services::Name;
 use tokio::runtime::Handle;
 use tracing::warn;
@@ -15,9 +16,9 @@ use crate::declaration::Examination;
 use crate::options::Options;
 use crate::runtime::{Due, Worker, retry};
 use crate::sources::Sources;
-use crate::sources::api::{Node, TimedSlice, call, objects, queries};
+use crate::sources::api::{Node, ReadPolicy, TimedSlice, call, objects, queries};
 
-pub fn follow(options: &Options, sources: &mut Sources, enforcer: &Worker<Enforcer>) {
+pub fn follow(options: &Options, allows_audit: bool, sources: &mut Sources, enforcer: &Worker<Enforcer>) {
     let (node, dns) = (&options.node_name, &options.flags.dns);
     sources.local_pods.iter().for_each(|local_pods| local_pods.follow(enforcer, Enforcer::set_local_pods));
     sources.follow(queries::pods(node), enforcer, to_planner(Planner::set_pod));
@@ -33,37 +34,59 @@ pub fn follow(options: &Options, sources: &mut Sources, enforcer: &Worker<Enforc
         None if planner.delete_policy(&name) => drop(tasks.spawn(settle(client.clone(), worker.clone(), name))),
         None => planner.settle_policy(&name, false),
     };
-    sources.follow(queries::network_policies(), enforcer, to_planner(set_policy));
+    sources.follow(queries::network_policies(allows_audit), enforcer, to_planner(set_policy));
+    sources.follow(queries::cluster_network_policies(), enforcer, |enforcer: &mut Enforcer, name, read| {
+        let (policy, fault) = read.map_or((None, None), |ReadPolicy { policy, fault }| (policy, fault));
+        enforcer.reports.set_fault(&name, fault);
+        enforcer.planner.set_cluster_policy(name, policy);
+        Due::NOW
+    });
 
-    // Only our own pod network gives a node the gateway's address.
-    if options.flags.pod_network {
-        sources.follow(queries::nodes(), enforcer, |enforcer: &mut Enforcer, name, node| {
-            Due::soon_if(enforcer.planner.set_node(name.name(), node.map(aliases)))
-        });
-    }
-    if dns.is_on() {
-        let set_service = |planner: &mut Planner, _, service| planner.cluster_dns.set_service(service);
-        sources.follow(queries::cluster_dns_service(&dns.cluster_dns_service), enforcer, to_planner(set_service));
-        let set_slice = |planner: &mut Planner, name, timed: Option<TimedSlice>| {
-            planner.cluster_dns.set_slice(name, timed.map(|timed| timed.slice));
-        };
-        sources.follow(queries::cluster_dns_slices(&dns.cluster_dns_service, node), enforcer, to_planner(set_slice));
-    }
+    let (own_name, has_pod_network) = (node.clone(), options.flags.pod_network);
+    sources.follow(queries::nodes(), enforcer, move |enforcer: &mut Enforcer, name, node| {
+        let (aliases, node) = node.map(|it| split(it, name.name() == own_name, has_pod_network)).unzip();
+        Due::soon_if(enforcer.planner.set_aliases(name.name(), aliases) | enforcer.planner.set_node(name.name(), node))
+    });
+
+    // Without the cache, only domain names need these, and an older role may not allow them.
+    let service = queries::cluster_dns_service(&dns.cluster_dns_service).awaited_if(dns.is_on());
+    sources.follow(service, enforcer, to_planner(|planner, _, service| planner.cluster_dns.set_service(service)));
+    let set_slice = |planner: &mut Planner, name, timed: Option<TimedSlice>| {
+        planner.cluster_dns.set_slice(name, timed.map(|timed| timed.slice));
+    };
+    let slices = queries::cluster_dns_slices(&dns.cluster_dns_service, node).awaited_if(dns.is_on());
+    sources.follow(slices, enforcer, to_planner(set_slice));
+
+    let worker = enforcer.clone();
+    sources.on_link_change(move |change| {
+        let Change::Address(address) = change else { return };
+        let family = Family::of(address.net.addr());
+        if address.net.addr() == packet_path::forwarder(family).ip() {
+            worker.tell(move |enforcer| enforcer.steering.check_address(family));
+        }
+    });
 }
 
 pub fn examine(options: &Options, examination: &mut Examination) {
     examination.must_list(queries::pods(&options.node_name));
     examination.must_list(queries::namespaces());
-    examination.must_list(queries::network_policies());
-    if options.flags.dns.is_on() {
-        examination.must_list(queries::slices(&options.node_name));
-    }
+    examination.must_list(queries::network_policies(false));
+    examination.must_list(queries::cluster_network_policies());
+    examination.must_list(queries::services());
+    examination.must_list(queries::slices(&options.node_name));
 }
 
-fn aliases(Node { peer, .. }: Node) -> NodeAliases {
+fn split(
+    Node { peer, labels, addresses, .. }: Node,
+    is_own: bool,
+    has_pod_network: bool,
+) -> (NodeAliases, model::Node) {
+    // Only in our own pod network do we know what each address of a Node's range is for.
+    let pools = || peer.pod_ranges.iter().filter(|_| has_pod_network).filter_map(|&range| Pool::try_from(range).ok());
     let pair = |gateway| Some((gateway, peer.address(Family::of(gateway))?));
-    let pools = peer.pod_ranges.iter().filter_map(|&range| Pool::try_from(range).ok());
-    NodeAliases { created: peer.created, gateways: pools.map(Pool::gateway).filter_map(pair).collect() }
+    let gateways = pools().map(Pool::gateway).filter_map(pair).collect();
+    let pod_addresses = pools().map(Pool::pod_addresses).collect();
+    (NodeAliases { created: peer.created, gateways }, model::Node { is_own, labels, addresses, pod_addresses })
 }
 
 fn to_planner<T>(

@@ -1,39 +1,59 @@
-//! NetworkPolicy, decided in the kernel.
+//! NetworkPolicy and ClusterNetworkPolicy, decided in the kernel.
 
+mod checks;
 mod enforcer;
 mod explain;
+mod forwarder;
 mod inputs;
+mod reports;
+mod steering;
 
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use async_trait::async_trait;
 use nodeweir_cni::agent::Request;
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::policy::{PolicyTable, Settings};
-use nodeweir_model::policy::Direction;
+use nodeweir_link::packet_path;
+use nodeweir_model::Family;
 use nodeweir_model::services::Name;
 use tokio::sync::oneshot;
 
 use self::enforcer::{Arrival, Enforcer};
+use self::explain::Explainer;
+use self::forwarder::Relay;
+use self::reports::{Figures, Reports};
+use self::steering::Steering;
 use crate::declaration::explanation::{Frontends, Question};
-use crate::declaration::{Declaration, Examination, Feature, Running};
-use crate::options::{Flags, Options};
-use crate::runtime::metrics::Sample;
+use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section};
+use crate::options::{Flags, Options, Span, Switch};
 use crate::runtime::{Runtime, Verdicts, Worker, threads};
 use crate::sources::Sources;
-use crate::sources::api::Refusals;
 
 /// How long a new pod waits for our pod watch to catch up with the kubelet's.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
-pub struct PolicyEnforcement;
+#[command(next_help_heading = "Policy")]
+pub struct PolicyEnforcement {
+    /// Obey nodeweir.io/mode: audit on NetworkPolicies, with which whoever may annotate one can switch it off
+    #[arg(long, switch = false)]
+    allow_network_policy_audit: bool,
+    /// How long after its TTL a pod may still connect to an address that it has learnt for a domain name
+    #[arg(long, value_name = "DURATION", default_value = "30s")]
+    domain_name_grace: Span,
+}
 
 impl Feature for PolicyEnforcement {
     fn declaration(&self) -> Declaration {
-        Declaration { tables: &[enforcer::TABLE], ..Declaration::named("network-policy") }
+        Declaration {
+            tables: &[enforcer::TABLE, steering::TABLE],
+            openings: &[steering::OPENINGS],
+            status_key: Some("policies"),
+            ..Declaration::named("network-policy")
+        }
     }
 
     fn is_on(&self, flags: &Flags) -> bool {
@@ -41,34 +61,45 @@ impl Feature for PolicyEnforcement {
     }
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
-        let (flags, nftables) = (&options.flags, runtime.nftables.clone());
-        runtime.metrics.on_scrape(move || {
-            Sample::per_family(&Direction::ALL, |family, direction| {
-                let count = PolicyTable::drops(&nftables, family, direction).ok()?;
-                let sample = Sample::counter("policy_dropped_packets", "Packets that NetworkPolicy forbids", count);
-                Some(sample.by("ip_family", family.name()).by("direction", direction.name()))
-            })
-        });
-        let refusals = Refusals::new(enforcer::KIND, runtime, sources.api.events.clone());
-        let settings =
-            Settings { dns_mark: flags.dns.is_on().then(|| flags.dns.mark()), checks_sources: !flags.pod_network };
-        let (enforcer, pending) = runtime.worker("network-policy");
-        inputs::follow(options, sources, &enforcer);
-        pending.start(Enforcer::new(
-            settings,
+        let (flags, (enforcer, pending)) = (&options.flags, runtime.worker::<Enforcer>("network-policy"));
+        inputs::follow(options, self.allow_network_policy_audit, sources, &enforcer);
+        let learner = enforcer.clone();
+        let steering = Steering::new(
+            flags.dns.clone(),
+            runtime.table(steering::TABLE, &enforcer, |it| &mut it.steering.table),
+            Relay::new(&runtime.metrics, move |lesson| learner.tell(|enforcer| enforcer.learn(lesson))),
+            runtime.firewall.clone(),
+        );
+        let settings = Settings {
+            dns_mark: flags.dns.is_on().then(|| flags.dns.mark()),
+            checks_sources: !flags.pod_network,
+            has_labels: PolicyTable::has_labels(&runtime.nftables),
+        };
+        let (table, reports) = (
             runtime.table(enforcer::TABLE, &enforcer, |it| &mut it.table),
-            refusals,
-        ))?;
-        Ok(Box::new(Started { enforcer, verdicts: runtime.verdicts.clone() }))
+            Reports::new(runtime, sources.api.events.clone()),
+        );
+        let figures = reports.figures.clone();
+        pending.start(Enforcer::new(settings, self.domain_name_grace.0, table, steering, reports))?;
+        Ok(Box::new(Started { enforcer, figures, verdicts: runtime.verdicts.clone() }))
     }
 
     fn examine(&self, options: &Options, examination: &mut Examination) {
         inputs::examine(options, examination);
+        checks::examine(examination);
+    }
+
+    fn clean_up(&self, cleanup: &mut Cleanup) {
+        cleanup.netlink_step(|netlink| {
+            let addresses = netlink.delete_passive_addresses(|ip| ip == packet_path::forwarder(Family::of(ip)).ip())?;
+            Ok(addresses.iter().map(|it| format!("address {}", it.net.addr())).collect())
+        });
     }
 }
 
 struct Started {
     enforcer: Worker<Enforcer>,
+    figures: Figures,
     verdicts: Verdicts,
 }
 
@@ -90,17 +121,20 @@ impl Running for Started {
             .inspect(|()| self.verdicts.changed())
     }
 
+    fn status(&self) -> Result<Section> {
+        Section::of(&self.figures.statuses())
+    }
+
     async fn addresses_of(&self, pod: &Name) -> Vec<IpAddr> {
         let pod = pod.clone();
         self.enforcer.ask(move |enforcer| enforcer.planner.addresses_of(&pod)).await
     }
 
-    async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
+    async fn explain(&self, question: &Question, frontends: Frontends) -> Result<Frontends> {
         let question = question.clone();
-        let judge = move |enforcer: &mut Enforcer| {
-            frontends.iter_mut().flatten().for_each(|frontend| explain::judge(frontend, &question, &enforcer.planner));
-            frontends
+        let explain = move |Enforcer { planner, reports, .. }: &mut Enforcer| {
+            Explainer { planner, faults: &reports.faults, now: Instant::now() }.answer(&question, frontends)
         };
-        Ok(self.enforcer.ask(judge).await)
+        self.enforcer.ask(explain).await
     }
 }

@@ -27,6 +27,7 @@ pub fn answer(question: &Question, facts: &Facts, tables: &Tables) -> Result<Vec
         };
         Some(FrontendReport {
             fast_path: None,
+            domain_name: None,
             paths: paths(facts, frontend, route, question)?,
             address: frontend.socket_address(),
             protocol: frontend.protocol().name().into(),
@@ -44,6 +45,7 @@ fn frontends(facts: &Facts, target: &Target) -> Result<Vec<Frontend>> {
     ensure!(facts.has_planned, "the agent has not listed the Services yet; see `nodeweir status`");
     match target {
         Target::Service(name) => of_service(&facts.planner, name),
+        Target::DomainName(..) => Ok(Vec::new()),
         Target::Address(address) => {
             let on_node = facts.planner.node().node_port_addresses.contains(&address.ip());
             let at = |protocol| Frontend::bound_to(*address, protocol);
@@ -114,14 +116,7 @@ fn paths(facts: &Facts, frontend: Frontend, route: &ServiceRoute, question: &Que
             outcome,
             reason: reason.map(Into::into),
             masqueraded: matches!(disposition, Disposition::Forwarded { masqueraded: true, .. }),
-            endpoints: endpoint_choices
-                .map(|it| Endpoint {
-                    address: it.endpoint,
-                    chosen: it.chosen,
-                    reason: it.reason.into(),
-                    policy: Vec::new(),
-                })
-                .collect(),
+            endpoints: endpoint_choices.map(|it| Endpoint::new(it.endpoint, it.chosen, it.reason)).collect(),
         }
     };
     Some(dispositions.into_iter().map(path).collect())

@@ -82,6 +82,6 @@ impl Running for Started {
     async fn explain(&self, question: &Question, earlier: Frontends) -> Result<Frontends> {
         let asked = question.clone();
         let reports = self.syncer.ask(move |syncer| explain::answer(&asked, &syncer.facts, &syncer.tables)).await?;
-        Ok(if reports.is_empty() && matches!(question.target, Target::Address(_)) { earlier } else { Some(reports) })
+        Ok(if reports.is_empty() && !matches!(question.target, Target::Service(_)) { earlier } else { Some(reports) })
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
+use kube::core::ObjectList;
+use serde::de::IgnoredAny;
 use tokio::sync::Notify;
 
 use super::events::Events;
@@ -36,10 +38,10 @@ impl Api {
         Ok(Self { client, server, proxy, events, is_unreachable: Arc::default(), restart_watches: Arc::default() })
     }
 
-    /// Fails unless we may list the objects at `path`.
-    pub async fn can_list(&self, path: &str) -> Result<()> {
+    /// Whether there is an object at `path`. Fails unless we may list them.
+    pub async fn has_any(&self, path: &str) -> Result<bool> {
         let request = hyper::Request::get(format!("{path}?limit=1")).body(Vec::new())?;
-        call(self.client.request_text(request)).await.map(drop)
+        call(self.client.request::<ObjectList<IgnoredAny>>(request)).await.map(|list| !list.items.is_empty())
     }
 
     /// Returns a blocking function that resolves the host that we connect to: the proxy, or else the API server.

@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use nodeweir_model::pod_network::Peer;
+use nodeweir_model::policy::Labels;
 use nodeweir_model::services::{Endpoint, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
 use nodeweir_model::{Family, Protocol};
 
@@ -48,6 +49,9 @@ impl Problems {
 pub struct Node {
     pub uid: String,
     pub peer: Peer,
+    pub labels: Labels,
+    /// All its internal and external addresses. `peer` has only the first of each family.
+    pub addresses: Vec<IpAddr>,
     pub zone: Option<Box<str>>,
     /// The Node is about to be deleted, so load balancers should stop using it.
     pub leaving: bool,
@@ -150,13 +154,15 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let prefixes = |text: &str| text.split_terminator(',').map(parse_range).collect();
     let on_link =
         object.annotations().get(objects::ON_LINK).and_then(|it| problems.check(objects::ON_LINK, prefixes(it)));
+    let labels = labels(&object);
     let objects::Node { metadata, spec, status } = object;
     let mut conditions = status.conditions.into_iter().flatten();
     let unavailable = conditions.find(|it| it.kind == objects::NETWORK_UNAVAILABLE && it.status == "True");
     let listed = status.addresses.unwrap_or_default();
     let of_kind = |kind| listed.iter().filter(move |entry| entry.kind == kind).map(|entry| entry.address.clone());
+    let all = problems.each("addresses", of_kind("InternalIP").chain(of_kind("ExternalIP")), parse_ip);
     let mut addresses: Vec<IpAddr> = Vec::new();
-    for ip in problems.each("addresses", of_kind("InternalIP").chain(of_kind("ExternalIP")), parse_ip) {
+    for &ip in &all {
         if !addresses.iter().any(|&first| Family::of(first).has(ip)) {
             addresses.push(ip);
         }
@@ -167,6 +173,8 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     Some(Node {
         uid: metadata.uid.unwrap_or_default(),
         peer: Peer { addresses, pod_ranges: problems.each("podCIDRs", pod_ranges, usable), created, on_link },
+        labels,
+        addresses: all,
         zone,
         leaving: is_tainted || metadata.deletion_timestamp.is_some(),
         network_unavailable: unavailable.map(|condition| condition.reason),
@@ -175,4 +183,8 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
 
 pub(super) fn created(object: &impl kube::Resource) -> i64 {
     object.meta().creation_timestamp.as_ref().map_or(0, |time| time.0.as_second())
+}
+
+pub(super) fn labels(object: &impl ResourceExt) -> Labels {
+    Labels::new(object.labels().iter().map(|(key, value)| (&**key, &**value)))
 }

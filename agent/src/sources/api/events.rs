@@ -41,7 +41,7 @@ impl Events {
 
     pub fn warning(&self, (api_version, kind, object): (&str, &str, &Name), reason: &str, action: &str, note: String) {
         let regarding = ObjectReference {
-            namespace: Some(object.namespace().into()),
+            namespace: (!object.namespace().is_empty()).then(|| object.namespace().into()),
             ..reference(api_version, kind, object.name())
         };
         self.send(EventType::Warning, reason, action, note, regarding);
@@ -55,9 +55,12 @@ impl Events {
 
 /// `kubectl describe` finds an object's Events by its UID. We list, since kube-proxy's role may not get.
 async fn uid(client: &kube::Client, object: &ObjectReference) -> Result<Option<String>> {
-    let [namespace, name] = [&object.namespace, &object.name].map(|it| it.as_deref().unwrap_or_default());
     let resource = ApiResource::from_gvk(&GroupVersionKind::from(object.clone()));
-    let objects = kube::Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
+    let objects: kube::Api<DynamicObject> = match &object.namespace {
+        Some(namespace) => kube::Api::namespaced_with(client.clone(), namespace, &resource),
+        None => kube::Api::all_with(client.clone(), &resource),
+    };
+    let name = object.name.as_deref().unwrap_or_default();
     let by_name = ListParams::default().fields(&format!("metadata.name={name}")).match_any();
     Ok(call(objects.list_metadata(&by_name)).await?.items.pop().and_then(|found| found.metadata.uid))
 }

@@ -26,7 +26,7 @@ macro_rules! parts {
 }
 
 macro_rules! resources {
-    ($($name:ident in $group:literal as $plural:literal { $($field:ident: $type:ty,)* })*) => {$(
+    ($($name:ident in $group:literal / $version:literal as $plural:literal { $($field:ident: $type:ty,)* })*) => {$(
         parts! { struct $name { #[serde(deserialize_with = "metadata")] metadata: ObjectMeta, $($field: $type,)* } }
 
         impl kube::Resource for $name {
@@ -35,7 +35,7 @@ macro_rules! resources {
 
             fn kind((): &()) -> Cow<'_, str> { stringify!($name).into() }
             fn group((): &()) -> Cow<'_, str> { $group.into() }
-            fn version((): &()) -> Cow<'_, str> { "v1".into() }
+            fn version((): &()) -> Cow<'_, str> { $version.into() }
             fn plural((): &()) -> Cow<'_, str> { $plural.into() }
             fn meta(&self) -> &ObjectMeta { &self.metadata }
             fn meta_mut(&mut self) -> &mut ObjectMeta { &mut self.metadata }
@@ -47,28 +47,33 @@ macro_rules! resources {
 type List<T> = Option<Vec<T>>;
 
 resources! {
-    Service in "" as "services" {
+    Service in "" / "v1" as "services" {
         spec: ServiceSpec,
         status: ServiceStatus,
     }
-    EndpointSlice in "discovery.k8s.io" as "endpointslices" {
+    EndpointSlice in "discovery.k8s.io" / "v1" as "endpointslices" {
         address_type: String,
         endpoints: List<Endpoint>,
         ports: List<Port>,
     }
-    ServiceCIDR in "networking.k8s.io" as "servicecidrs" {
+    ServiceCIDR in "networking.k8s.io" / "v1" as "servicecidrs" {
         spec: ServiceCidrSpec,
     }
-    Pod in "" as "pods" {
+    Pod in "" / "v1" as "pods" {
         spec: PodSpec,
         status: PodStatus,
     }
-    Namespace in "" as "namespaces" {}
-    NetworkPolicy in "networking.k8s.io" as "networkpolicies" {
+    Namespace in "" / "v1" as "namespaces" {}
+    NetworkPolicy in "networking.k8s.io" / "v1" as "networkpolicies" {
         spec: PolicySpec,
     }
-    ResourceSlice in "resource.k8s.io" as "resourceslices" {}
-    Node in "" as "nodes" {
+    ClusterNetworkPolicy in "policy.networking.k8s.io" / "v1alpha2" as "clusternetworkpolicies" {
+        spec: serde_json::Value,
+    }
+    AdminNetworkPolicy in "policy.networking.k8s.io" / "v1alpha1" as "adminnetworkpolicies" {}
+    BaselineAdminNetworkPolicy in "policy.networking.k8s.io" / "v1alpha1" as "baselineadminnetworkpolicies" {}
+    ResourceSlice in "resource.k8s.io" / "v1" as "resourceslices" {}
+    Node in "" / "v1" as "nodes" {
         spec: NodeSpec,
         status: NodeStatus,
     }
@@ -89,6 +94,7 @@ parts! {
         #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")] trigger_time: Option<String>,
         #[serde(rename = "kubernetes.io/config.mirror")] mirror: Option<String>,
         #[serde(rename = "nodeweir.io/on-link")] on_link: Option<String>,
+        #[serde(rename = "nodeweir.io/mode")] mode: Option<String>,
     }
 
     struct ServiceSpec {
@@ -228,6 +234,8 @@ pub const TRIGGER_TIME: &str = "trigger-time";
 pub const MIRROR: &str = "mirror";
 /// The annotation in which an agent publishes its node's on-link prefixes, with commas between them.
 pub const ON_LINK: &str = "nodeweir.io/on-link";
+/// The annotation that puts a policy into audit mode.
+pub const MODE: &str = "nodeweir.io/mode";
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
 fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
@@ -241,8 +249,8 @@ fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error>
         labels,
         annotations,
     } = Metadata::deserialize(input)?;
-    let annotations = annotations.map(|Annotations { trigger_time, mirror, on_link }| {
-        [(TRIGGER_TIME, trigger_time), (MIRROR, mirror), (ON_LINK, on_link)]
+    let annotations = annotations.map(|Annotations { trigger_time, mirror, on_link, mode }| {
+        [(TRIGGER_TIME, trigger_time), (MIRROR, mirror), (ON_LINK, on_link), (MODE, mode)]
             .into_iter()
             .filter_map(|(key, value)| Some((key.into(), value?)))
             .collect()

@@ -7,7 +7,7 @@ use nodeweir_model::services::{Name, Service};
 
 use super::convert::{self, Node, Problems, TimedSlice};
 use super::objects::{self, Object};
-use super::policies;
+use super::policies::{self, cluster::ReadPolicy};
 
 /// Returns `None` for an object that does not concern us.
 type Convert<K, T> = Box<dyn Fn(K, &mut Problems) -> Option<T> + Send + Sync>;
@@ -20,6 +20,8 @@ pub struct Query<K, T> {
     pub(super) convert: Convert<K, T>,
     /// A cluster may lack the kind.
     pub is_optional: bool,
+    /// While the cluster lacks the kind, workers go on as if it had no such objects.
+    pub(super) is_empty_if_absent: bool,
     /// Workers that follow this query do not sync before its first list is complete.
     pub is_awaited: bool,
 }
@@ -31,6 +33,7 @@ impl<K: Object, T> Query<K, T> {
             selectors: WatchParams::default(),
             convert: Box::new(convert),
             is_optional: false,
+            is_empty_if_absent: false,
             is_awaited: true,
         }
     }
@@ -45,6 +48,10 @@ impl<K: Object, T> Query<K, T> {
 
     pub fn optional(self) -> Self {
         Self { is_optional: true, ..self }
+    }
+
+    pub fn awaited_if(self, is_awaited: bool) -> Self {
+        Self { is_awaited, ..self }
     }
 }
 
@@ -69,7 +76,7 @@ pub fn slices(node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
 }
 
 pub fn service_ranges() -> Query<objects::ServiceCIDR, Vec<IpNet>> {
-    Query { is_awaited: false, ..Query::new("servicecidrs", convert::service_ranges).optional() }
+    Query::new("servicecidrs", convert::service_ranges).optional().awaited_if(false)
 }
 
 pub fn cluster_dns_service(service: &Name) -> Query<objects::Service, Service> {
@@ -97,6 +104,10 @@ pub fn namespaces() -> Query<objects::Namespace, Namespace> {
     Query::new("namespaces", policies::namespace)
 }
 
-pub fn network_policies() -> Query<objects::NetworkPolicy, Policy> {
-    Query::new("networkpolicies", policies::policy)
+pub fn network_policies(allows_audit: bool) -> Query<objects::NetworkPolicy, Policy> {
+    Query::new("networkpolicies", move |policy, problems| policies::policy(policy, allows_audit, problems))
+}
+
+pub fn cluster_network_policies() -> Query<objects::ClusterNetworkPolicy, ReadPolicy> {
+    Query { is_empty_if_absent: true, ..Query::new("clusternetworkpolicies", policies::cluster::policy).optional() }
 }

@@ -76,6 +76,13 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
                 if backoff.is_new(&cause) {
                     info!(source, "{cause}; will look again every {ABSENT_PERIOD:?}");
                 }
+                if self.query.is_empty_if_absent {
+                    [Event::ListBegins, Event::ListEnds]
+                        .into_iter()
+                        .for_each(|it| names.note(it, |name, none| self.deliver(name, none)));
+                    // If the kind comes back, it needs a new list.
+                    (self.has_listed, cursor) = (true, Cursor::new(api.clone(), self.query.selectors.clone()));
+                }
                 self.report(health, SourceState::Absent, Some(cause));
                 tokio::time::sleep(ABSENT_PERIOD).await;
                 continue;

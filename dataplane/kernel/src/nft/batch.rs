@@ -6,7 +6,7 @@ use nftnl::nftnl_sys::*;
 use nodeweir_model::Family;
 
 use super::encode::{Attribute, Encoder, Header, MAX_ELEMENTS, Object, blob, bytes, number, text};
-use super::set::{ENDPOINT, length, type_id};
+use super::set::{ENDPOINT, NOTE, length, tagged, type_id};
 use super::{Data, Element, Holds, Rule, Set, Value};
 use crate::message::family_number;
 
@@ -141,6 +141,7 @@ impl Batch {
             Holds::Keys => 0,
             Holds::Ranges => libc::NFT_SET_INTERVAL,
             Holds::Records => libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL,
+            Holds::Expiring => libc::NFT_SET_TIMEOUT,
             Holds::Verdicts => {
                 attributes.push(number(NFTNL_SET_DATA_TYPE, libc::NFT_DATA_VERDICT));
                 libc::NFT_SET_MAP
@@ -175,6 +176,14 @@ impl Batch {
         self.elements("delete elements of ", libc::NFT_MSG_DELSETELEM, set, keys);
     }
 
+    /// Deletes keys that may have expired. Adding each first keeps the kernel from refusing the delete.
+    pub fn delete_if_present(&mut self, set: &Set, keys: &[Value]) {
+        for some in keys.chunks(MAX_ELEMENTS) {
+            self.add_elements(set, some.iter().copied().map(Element::key));
+            self.delete_elements(set, some.iter().copied().map(Element::key));
+        }
+    }
+
     /// Takes a set of keys from `old` to `new`, and writes only what differs.
     pub fn change_keys<T: Ord>(&mut self, set: &Set, old: &BTreeSet<T>, new: &BTreeSet<T>, key: impl Fn(&T) -> Value) {
         self.delete_elements(set, old.difference(new).map(&key).map(Element::key));
@@ -188,6 +197,12 @@ impl Batch {
                 Data::RangeEnd => vec![number(NFTNL_SET_ELEM_FLAGS, libc::NFT_SET_ELEM_INTERVAL_END as u32)],
                 Data::Verdict(verdict) => verdict.attributes(NFTNL_SET_ELEM_VERDICT, NFTNL_SET_ELEM_CHAIN),
                 Data::Value(value) => vec![bytes(NFTNL_SET_ELEM_DATA, value.as_bytes())],
+                Data::Timeout { after, note } => {
+                    // The kernel rounds down to its clock's ticks, and takes zero for no timeout.
+                    let milliseconds = (after.as_millis() as u64).max(10);
+                    let note = note.map(|note| blob(NFTNL_SET_ELEM_USERDATA, &tagged(NOTE, note.as_bytes())));
+                    note.into_iter().chain([bytes(NFTNL_SET_ELEM_TIMEOUT, &milliseconds.to_ne_bytes())]).collect()
+                }
             };
             attributes.push(bytes(NFTNL_SET_ELEM_KEY, key.as_bytes()));
             attributes

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use nodeweir_model::Family;
 
 use super::monitor::Subscription;
-use super::{Batch, Monitor, TableId, kind};
+use super::{Batch, Chain, Monitor, TableId, kind};
 use crate::Error;
 use crate::message::{self, Message};
 use crate::mutex::lock;
@@ -75,7 +75,14 @@ impl Nftables {
         self.0.locks_tables.load(Relaxed)
     }
 
-    pub(crate) fn commit(&self, mut batch: Batch) -> Result<(), Error> {
+    pub(crate) fn commit(&self, batch: Batch) -> Result<(), Error> {
+        let (is_empty, outcome) = (batch.is_empty(), self.commit_unannounced(batch));
+        self.0.after_commit.get().filter(|_| !is_empty).into_iter().for_each(|action| action());
+        outcome
+    }
+
+    /// For a change that no open connection can notice. It skips the [`after_commit`](Self::after_commit) action.
+    pub(crate) fn commit_unannounced(&self, mut batch: Batch) -> Result<(), Error> {
         if batch.is_empty() {
             return Ok(());
         }
@@ -100,7 +107,6 @@ impl Nftables {
             batch.note_hooks(hooks.entry(table).or_default());
         }
         drop(writer);
-        self.0.after_commit.get().into_iter().for_each(|action| action());
         if missed_events {
             self.inspect_tables();
         }
@@ -125,6 +131,14 @@ impl Nftables {
     pub(crate) fn dry_run(&self, batch: Batch) -> Result<(), Error> {
         let outcome = lock(&self.0.writer).socket.transact(batch.unfinished());
         outcome.map_err(|(sequence, cause)| Error::during(batch.describe(sequence))(cause))
+    }
+
+    /// Says whether the kernel would take these chains, and changes nothing.
+    pub(crate) fn try_chains(&self, family: Family, chains: &[Chain]) -> Result<(), Error> {
+        let mut batch = Batch::new(TableId { family, name: TRIAL });
+        batch.add_table(false);
+        batch.add_chains(chains);
+        self.dry_run(batch)
     }
 
     pub(super) fn ask(&self, request: &[u8], each: impl FnMut(Message)) -> std::io::Result<()> {

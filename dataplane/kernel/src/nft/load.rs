@@ -88,7 +88,7 @@ impl Nftables {
 
     /// Waits until every packet that entered netfilter before the call has left it. It aborts a batch, which makes the
     /// kernel wait for an RCU grace period.
-    fn wait_for_packets(&self) -> Result<(), Error> {
+    pub(crate) fn wait_for_packets(&self) -> Result<(), Error> {
         let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
         batch.add_table(false);
         self.dry_run(batch)

@@ -1,5 +1,8 @@
 //! What nftables holds. The numbers are attributes from `nf_tables.h`.
 
+use std::time::Duration;
+
+use super::set::NOTE;
 use super::{Chain, Data, Element, Nftables, Set, TableId, Verdict, kind};
 use crate::Error;
 use crate::message::{self, Attributes, attribute, family_number, nested};
@@ -103,7 +106,7 @@ impl Nftables {
         let agrees = |list: Attributes| {
             let data = list.get(3)?.get(1)?.get(2);
             Some(match &element.data {
-                Data::None | Data::RangeEnd => true,
+                Data::None | Data::RangeEnd | Data::Timeout { .. } => true,
                 Data::Value(value) => data?.get(1)?.0 == value.as_bytes(),
                 Data::Verdict(Verdict::Goto(chain) | Verdict::Jump(chain)) => data?.get(2)?.text(2)? == chain,
                 Data::Verdict(_) => data?.get(2)?.text(2).is_none(),
@@ -128,10 +131,29 @@ impl Nftables {
         set: &Set,
         mut each: impl FnMut(&[u8], Option<&[u8]>),
     ) -> Result<(), Error> {
+        self.dump_elements(table, set, |key, element| each(key, element.get(2).and_then(|it| Some(it.get(1)?.0))))
+    }
+
+    /// Streams the key, the time left and the note of each element that has those.
+    pub(crate) fn noted_elements(
+        &self,
+        table: TableId,
+        set: &Set,
+        mut each: impl FnMut(&[u8], Duration, &str),
+    ) -> Result<(), Error> {
+        self.dump_elements(table, set, |key, element| {
+            if let (Some(left), Some(Attributes([NOTE, _, note @ ..]))) = (element.array(5), element.get(6))
+                && let Ok(note) = str::from_utf8(note)
+            {
+                each(key, Duration::from_millis(u64::from_be_bytes(left)), note);
+            }
+        })
+    }
+
+    fn dump_elements(&self, table: TableId, set: &Set, mut each: impl FnMut(&[u8], Attributes)) -> Result<(), Error> {
         self.dump(table, libc::NFT_MSG_GETSETELEM, &message::text(2, set.name), |list| {
             for (_, element) in list.get(3).into_iter().flat_map(Attributes::all) {
-                let [key, value] = [1, 2].map(|part| Some(element.get(part)?.get(1)?.0));
-                key.into_iter().for_each(|key| each(key, value));
+                element.get(1).and_then(|key| key.get(1)).into_iter().for_each(|key| each(key.0, element));
             }
         })
     }

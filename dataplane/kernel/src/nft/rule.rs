@@ -27,6 +27,10 @@ const ASSURED: u32 = 1 << 2;
 const DESTINATION_TRANSLATED: u32 = 1 << 5;
 const SEQUENCE_ADJUSTED: u32 = 1 << 6;
 const HAS_HELPER: u32 = 1 << 13;
+/// The attributes of a `tproxy` expression, which nftnl-sys lacks.
+const TPROXY_FAMILY: u32 = 1;
+const TPROXY_ADDRESS: u32 = 2;
+const TPROXY_PORT: u32 = 3;
 
 #[derive(Clone, Debug)]
 pub enum Verdict {
@@ -177,6 +181,23 @@ impl Rule {
         self.tracked(libc::NFT_CT_PROTOCOL, None, REGISTER).compare(Value::of(&[protocol.number()]), true)
     }
 
+    /// The connection's first packet was in this zone.
+    pub fn in_zone(self, zone: u16) -> Self {
+        self.tracked(libc::NFT_CT_ZONE, Some(ORIGINAL), REGISTER).compare(Value::of(&zone.to_ne_bytes()), true)
+    }
+
+    /// The connection has this one of its 128 labels.
+    pub fn labelled(self, bit: u32) -> Self {
+        self.tracked(libc::NFT_CT_LABELS, None, REGISTER).mask(label(bit), None).compare(Value::of(&[0; 16]), false)
+    }
+
+    /// A transparent socket listens at `address`. It gets the packet if that is then translated to the same address.
+    pub fn finds_socket(self, address: SocketAddr) -> Self {
+        let family = number(TPROXY_FAMILY, family_number(self.family).into());
+        self.endpoint(address)
+            .push("tproxy", [family, number(TPROXY_ADDRESS, REGISTER), number(TPROXY_PORT, REGISTER + 4)])
+    }
+
     /// Matches if the reverse-path check fails: no route to the source uses the link that the packet came in on.
     pub fn fails_reverse_path(self, wanted: bool) -> Self {
         self.fib(FIB_LINK, FIB_SOURCE | FIB_ARRIVAL).compare(Value::EMPTY.number(0), wanted)
@@ -218,6 +239,12 @@ impl Rule {
         self.constant(REGISTER, &mark.to_ne_bytes()).store_mark()
     }
 
+    /// A connection keeps its labels until it ends.
+    pub fn add_label(self, bit: u32) -> Self {
+        let attributes = [number(NFTNL_EXPR_CT_KEY, libc::NFT_CT_LABELS as u32), number(NFTNL_EXPR_CT_SREG, REGISTER)];
+        self.constant(REGISTER, label(bit).as_bytes()).push("ct", attributes)
+    }
+
     /// The first zone that a packet is given stays.
     pub fn set_zone(self, zone: u16, original_direction_only: bool) -> Self {
         let mut attributes =
@@ -243,9 +270,7 @@ impl Rule {
     }
 
     pub fn translate_to(self, endpoint: SocketAddr) -> Self {
-        self.constant(REGISTER, Value::from(endpoint.ip()).as_bytes())
-            .constant(REGISTER + 4, &endpoint.port().to_be_bytes())
-            .translate(Some(REGISTER + 4))
+        self.endpoint(endpoint).translate(Some(REGISTER + 4))
     }
 
     /// Translates the destination to itself, so that no later chain can translate it.
@@ -324,6 +349,12 @@ impl Rule {
         self.push("immediate", [number(NFTNL_EXPR_IMM_DREG, register), bytes(NFTNL_EXPR_IMM_DATA, data)])
     }
 
+    /// Loads the address into `REGISTER`, and the port into `REGISTER + 4`.
+    fn endpoint(self, endpoint: SocketAddr) -> Self {
+        self.constant(REGISTER, Value::from(endpoint.ip()).as_bytes())
+            .constant(REGISTER + 4, &endpoint.port().to_be_bytes())
+    }
+
     fn payload(self, base: i32, offset: u32, length: u32, register: u32) -> Self {
         let attributes = [
             number(NFTNL_EXPR_PAYLOAD_DREG, register),
@@ -400,6 +431,10 @@ impl Rule {
         attributes.extend(port_register.map(|register| number(NFTNL_EXPR_NAT_REG_PROTO_MIN, register)));
         self.push("nat", attributes)
     }
+}
+
+fn label(bit: u32) -> Value {
+    Value::of(&(1_u128 << bit).to_le_bytes())
 }
 
 fn link_name(name: &str) -> Value {

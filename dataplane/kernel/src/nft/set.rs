@@ -1,5 +1,7 @@
 //! Sets, maps and their elements.
 
+use std::time::Duration;
+
 use ipnet::IpNet;
 use nodeweir_model::Family;
 
@@ -75,6 +77,8 @@ pub enum Holds {
     Ranges,
     /// A dynamic set: rules add its keys, which then expire.
     Records,
+    /// Keys that we add, each with its own timeout.
+    Expiring,
     Verdicts,
     Endpoints,
 }
@@ -132,7 +136,7 @@ fn expression(kind: u32, parts: impl Iterator<Item = Vec<u8>>) -> Vec<u8> {
     [tagged(0, &kind.to_ne_bytes()), tagged(1, &parts)].concat()
 }
 
-fn tagged(tag: u8, value: &[u8]) -> Vec<u8> {
+pub(super) fn tagged(tag: u8, value: &[u8]) -> Vec<u8> {
     [&[tag, value.len() as u8], value].concat()
 }
 
@@ -142,7 +146,15 @@ pub enum Data {
     RangeEnd,
     Verdict(Verdict),
     Value(Value),
+    /// For [`Holds::Expiring`]. The `note` has at most 254 bytes, and `nft` does not show it.
+    Timeout {
+        after: Duration,
+        note: Option<Box<str>>,
+    },
 }
+
+/// The tag of a note in an element's userdata. `nft` has the lowest tags, and skips the others.
+pub(super) const NOTE: u8 = 119;
 
 #[derive(Clone, Debug)]
 pub struct Element {

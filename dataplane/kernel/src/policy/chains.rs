@@ -1,53 +1,13 @@
-//! The policy table's chains.
-//!
-//! Policy is checked on every packet, against the client and server addresses in its conntrack entry.
-//! So replies pass, Services are seen after translation, and a change also ends the connections it forbids.
+//! The policy table's regular chains.
 
-use nodeweir_link::packet_path::{before_conntrack, filter};
-use nodeweir_model::policy::{self as model, Check, Clause, Content, Direction, Peers, Ports};
-use nodeweir_model::{Family, POD_LINK_PREFIX};
+use nodeweir_link::packet_path::FIRST_NAME_LABEL;
+use nodeweir_model::Family;
+use nodeweir_model::policy::{self as model, Clause, Content, Direction, Peers, Ports};
 
-use super::sets::{self, BARRED, SELVES, Subjects};
+use super::sets::{self, SELVES};
 use super::{Settings, names};
-use crate::nft::Field::{self, Client, Destination, Server, ServerPort, Source};
-use crate::nft::{Chain, Hook, Rule, Verdict};
-
-/// Every base chain costs every packet some time, so there is one only for each check that `is_needed`.
-pub fn hooks(family: Family, settings: Settings, is_needed: impl Fn(Check) -> bool) -> Vec<Chain> {
-    let rule = || Rule::new(family);
-    let mut chains = Vec::new();
-    // Each direction has its own base chain, since an accept ends only the base chain that it is in.
-    for (direction, priority, subject, own) in [
-        (Direction::Egress, filter::POLICY_EGRESS, Client, Source),
-        (Direction::Ingress, filter::POLICY_INGRESS, Server, Destination),
-    ] {
-        let Subjects { isolated, chains: to_chain, denials } = sets::subjects(direction);
-        let rules = [
-            rule().member(&isolated, &[subject], false).then(Verdict::Accept),
-            rule().follow_by(&to_chain, &[subject]),
-            // Look up twice, since a lookup can miss an element that a commit is replacing.
-            rule().follow_by(&to_chain, &[subject]),
-            // Fail closed for a pod that is still isolated. This is a map lookup, not a plain drop, so that it stops
-            // matching at the same instant as the maps above when the table is deleted.
-            rule().follow_by(&denials, &[subject]),
-            // No rule above matches a packet that has no conntrack entry.
-            rule().untracked().follow_by(&denials, &[own]),
-        ];
-        let hook = Chain::filter(direction.name(), Hook::Forward, priority, rules);
-        chains.extend(is_needed(Check::Isolation(direction)).then_some(hook));
-    }
-    if settings.checks_sources {
-        let forged = rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true).fails_reverse_path(true);
-        let forged = forged.then(Verdict::Goto(names::denial(Direction::Egress)));
-        chains.push(Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, [forged]));
-    }
-    // An unmarked query goes to the cluster DNS instead, and so passes through the normal policy checks.
-    chains.extend(settings.dns_mark.filter(|_| is_needed(Check::DnsCache)).map(|mark| {
-        let unmark = rule().marked(mark).member(&BARRED, BARRED.key, true).ports(Field::Port, 53..=53);
-        Chain::filter("dns-cache", Hook::Prerouting, before_conntrack::DNS_POLICY, [unmark.set_mark(mark, false)])
-    }));
-    chains
-}
+use crate::nft::Field::{self, Client, Server, ServerPort};
+use crate::nft::{Chain, Rule, Verdict};
 
 pub fn fixed(family: Family) -> Vec<Chain> {
     let denial = |it| Chain::plain(names::denial(it), [Rule::new(family).count().then(Verdict::Drop)]);
@@ -56,32 +16,60 @@ pub fn fixed(family: Family) -> Vec<Chain> {
     Direction::ALL.map(denial).into_iter().chain([tracking]).collect()
 }
 
-pub fn of(family: Family, chain: &model::Chain) -> Chain {
-    Chain::plain(names::chain(chain), chain.clauses(family).map(|clause| of_clause(family, chain.direction, clause)))
+pub fn of(family: Family, settings: Settings, chain: &model::Chain) -> Chain {
+    let rules = |Clause { peers, ports, verdict, rule: source }: &Clause| {
+        // Ports first, since most are compared and need no lookup.
+        let rules = match_peers(match_ports(Rule::new(family), ports), settings, chain.direction, peers).into_iter();
+        let rules = rules.map(|rule| decide(rule, chain.direction, verdict));
+        Vec::from_iter(rules.map(|rule| source.iter().fold(rule, |rule, it| rule.comment(&it.id.to_string()))))
+    };
+    Chain::plain(names::chain(chain), chain.clauses(family).flat_map(rules))
 }
 
-fn of_clause(family: Family, direction: Direction, Clause { peers, ports, verdict, rule: source }: &Clause) -> Rule {
-    let member = |rule: Rule, set: &model::Set, key: &[Field]| rule.member(&sets::of(set, &names::set(set)), key, true);
-    let rule = Rule::new(family);
-    // Ports first, since most are compared and need no lookup.
-    let rule = match ports {
+fn member(rule: Rule, set: &model::Set, key: &[Field], wanted: bool) -> Rule {
+    rule.member(&sets::of(set, &names::set(set)), key, wanted)
+}
+
+fn match_ports(rule: Rule, ports: &Ports) -> Rule {
+    match ports {
         Ports::Any => rule,
         Ports::Range(protocol, range) => rule.connection_protocol(*protocol).ports(ServerPort, range.clone()),
         Ports::In(protocol, set) => {
             let key: &[_] =
                 if matches!(set.content, Content::Ports(_)) { &[ServerPort] } else { &[Server, ServerPort] };
-            member(rule.connection_protocol(*protocol), set, key)
+            member(rule.connection_protocol(*protocol), set, key, true)
         }
-    };
-    let rule = match peers {
-        Peers::Any => rule,
-        Peers::Itself => rule.member(&SELVES, &[Client, Server], true),
-        Peers::In(set) => member(rule, set, &[if direction == Direction::Ingress { Client } else { Server }]),
-    };
-    let rule = rule.then(match verdict {
-        model::Verdict::Allow => Verdict::Accept,
-        model::Verdict::Deny => Verdict::Goto(names::denial(direction)),
-        model::Verdict::Jump(chain) => Verdict::Jump(names::chain(chain)),
-    });
-    source.iter().fold(rule, |rule, source| rule.comment(&source.id.to_string()))
+        Ports::Outside(protocol, set) => member(rule.connection_protocol(*protocol), set, &[ServerPort], false),
+    }
+}
+
+/// One of the returned rules must match.
+fn match_peers(rule: Rule, settings: Settings, direction: Direction, peers: &Peers) -> Vec<Rule> {
+    let peer = &[if direction == Direction::Ingress { Client } else { Server }];
+    match peers {
+        Peers::Any => vec![rule],
+        Peers::Itself => vec![rule.member(&SELVES, &[Client, Server], true)],
+        Peers::In(set) => vec![member(rule, set, peer, true)],
+        Peers::Outside(sets) => vec![sets.iter().fold(rule, |rule, set| member(rule, set, peer, false))],
+        Peers::UnknownPod { known, ranges } => vec![member(member(rule, known, peer, false), ranges, peer, true)],
+        Peers::Learnt { names, policy, mode } => {
+            let (learnt, label) =
+                (member(rule.clone(), names, &[Client, Server], true), 32 * *mode as u32 + policy.short() % 32);
+            let open = settings.has_labels.then(|| rule.labelled(FIRST_NAME_LABEL + label));
+            let new = if settings.has_labels { learnt.add_label(FIRST_NAME_LABEL + label) } else { learnt };
+            // Look up twice, since a lookup can miss an address whose timeout a commit is renewing.
+            open.into_iter().chain([new.clone(), new]).collect()
+        }
+    }
+}
+
+fn decide(rule: Rule, direction: Direction, verdict: &model::Verdict) -> Rule {
+    match verdict {
+        model::Verdict::Allow => rule.then(Verdict::Accept),
+        model::Verdict::Deny => rule.then(Verdict::Goto(names::denial(direction))),
+        model::Verdict::Report(chain) => rule.then(Verdict::Goto(names::chain(chain))),
+        model::Verdict::Jump(chain) => rule.then(Verdict::Jump(names::chain(chain))),
+        model::Verdict::Return => rule.then(Verdict::Return),
+        model::Verdict::Count => rule.count(),
+    }
 }

@@ -1,17 +1,22 @@
-//! The NetworkPolicy table of one family.
+//! The policy table of one family.
 
 mod chains;
+mod hooks;
+mod learnt;
 mod names;
 mod sets;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use nodeweir_model::Family;
-use nodeweir_model::policy::{Diff, Direction, Layout, Planner, PolicyChanges, UpdateScope};
+use nodeweir_model::policy::{
+    self as model, Diff, Direction, Layout, Path, Planner, PolicyChanges, Record, UpdateScope,
+};
+use nodeweir_model::services::Name;
 
-use crate::nft::{Batch, TableId};
+use crate::nft::{Batch, Chain, Rule, Set, TableId};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-policy";
@@ -27,6 +32,19 @@ pub struct Settings {
     pub dns_mark: Option<u32>,
     /// Drop forged sources from our plugin's pods. Needed only without the pod network's table, which also does that.
     pub checks_sources: bool,
+    /// The kernel [has conntrack labels](PolicyTable::has_labels). Without them, a connection to a name ends when its
+    /// address expires.
+    pub has_labels: bool,
+}
+
+/// What the kernel holds, perhaps since an earlier run.
+#[derive(Debug, Default)]
+pub struct Inheritance {
+    /// The pods that a NetworkPolicy isolates.
+    pub isolated: Vec<(Direction, IpAddr)>,
+    /// The pods that any policy judges.
+    pub judged: Vec<IpAddr>,
+    pub records: Vec<(Record, Instant)>,
 }
 
 /// After an error the table is in an unknown state: drop this value and load again.
@@ -72,12 +90,13 @@ impl PolicyTable {
     ) -> Result<Self, Error> {
         let (table, mut layout) = (TableId { family, name: TABLE }, Layout::new(family));
         let diff = content(&mut layout);
-        let hooks = chains::hooks(family, settings, |check| layout.needs(check));
+        let hooks = hooks::all(family, settings, |check| layout.needs(check));
         nftables.install(table, STANDBY, &hooks, |batch| {
-            sets::fixed().for_each(|set| batch.add_set(&set));
+            sets::fixed().chain([learnt::RECORDS]).for_each(|set| batch.add_set(&set));
             batch.add_chains(&chains::fixed(family));
-            add_sets_and_chains(batch, family, &diff);
+            add_sets_and_chains(batch, family, settings, &diff);
             sets::change_elements(batch, &diff);
+            learnt::write(batch, &diff.expiries);
         })?;
         let (unused_chains, unused_sets, emptied_chains) = Default::default();
         Ok(Self {
@@ -93,15 +112,39 @@ impl PolicyTable {
         })
     }
 
-    /// What the kernel isolates now, perhaps since an earlier run.
-    pub fn isolated(nftables: &Nftables, family: Family) -> Result<Vec<(Direction, IpAddr)>, Error> {
-        let mut found = Vec::new();
-        for (name, direction) in [TABLE, STANDBY].into_iter().flat_map(|name| Direction::ALL.map(|it| (name, it))) {
-            nftables.elements(TableId { family, name }, &sets::subjects(direction).isolated, |key, _| {
-                found.extend(crate::nft::address(key).map(|ip| (direction, ip)))
-            })?;
+    pub fn inheritance(nftables: &Nftables, family: Family) -> Result<Inheritance, Error> {
+        let mut found = Inheritance::default();
+        for table in [TABLE, STANDBY].map(|name| TableId { family, name }) {
+            let addresses = |set: Set| {
+                let mut all = Vec::new();
+                nftables.elements(table, &set, |key, _| all.extend(crate::nft::address(key))).map(|()| all)
+            };
+            for direction in Direction::ALL {
+                found.isolated.extend(addresses(sets::isolated(direction))?.into_iter().map(|ip| (direction, ip)));
+            }
+            for path in Path::ALL {
+                found.judged.extend(addresses(sets::subjects(path))?);
+            }
+            found.records.extend(learnt::read(nftables, table)?);
         }
+        // An older agent has no sets of subjects.
+        found.judged.extend(found.isolated.iter().map(|&(_, ip)| ip));
         Ok(found)
+    }
+
+    /// Tries a rule that needs them, and changes nothing.
+    pub fn has_labels(nftables: &Nftables) -> bool {
+        nftables.try_chains(Family::V4, &[Chain::plain("labels", [Rule::new(Family::V4).add_label(0)])]).is_ok()
+    }
+
+    /// Packets that an audited policy would have dropped, since the table was last loaded.
+    pub fn audited_drops(
+        nftables: &Nftables,
+        family: Family,
+        direction: Direction,
+        policy: &Name,
+    ) -> Result<u64, Error> {
+        nftables.counted(TableId { family, name: TABLE }, &names::chain(&model::Chain::counter(direction, policy)))
     }
 
     /// Packets dropped since the table was last loaded.
@@ -120,6 +163,18 @@ impl PolicyTable {
         }
     }
 
+    /// Writes the records that [`Planner::learn`] has changed.
+    pub fn learn(&mut self, planner: &Planner, records: &[Record]) -> Result<(), Error> {
+        let expiries = self.layout.learn(planner, records);
+        let commit = || {
+            let mut batch = Batch::new(self.table);
+            learnt::write(&mut batch, &expiries);
+            self.nftables.commit_unannounced(batch)
+        };
+        // On older kernels, an element can expire between two messages of a batch.
+        commit().or_else(|error| if error.is_missing() { commit() } else { Err(error) })
+    }
+
     /// The first transaction creates sets and chains that no packet reaches yet, and the second puts them in force.
     fn write(&mut self, diff: &Diff) -> Result<(), Error> {
         let mut batch = Batch::new(self.table);
@@ -134,17 +189,23 @@ impl PolicyTable {
         diff.chains.iter().for_each(|chain| _ = self.emptied_chains.remove(&names::chain(chain)));
         let old = self.emptied_chains.extract_if(|_, emptied| emptied.elapsed() > SETTLED);
         old.for_each(|(name, _)| batch.delete_chain(&name));
-        add_sets_and_chains(&mut batch, self.table.family, diff);
-        // A new base chain lets everything pass until the second transaction gives it a pod to isolate.
-        let mut hooks = chains::hooks(self.table.family, self.settings, |check| self.layout.needs(check));
+        add_sets_and_chains(&mut batch, self.table.family, self.settings, diff);
+        sets::remove_elements(&mut batch, &diff.withdrawn);
+        // A new base chain lets everything pass until the second transaction gives it a pod to judge.
+        let mut hooks = hooks::all(self.table.family, self.settings, |check| self.layout.needs(check));
         let mut idle_hooks = std::mem::replace(&mut self.hooks, hooks.iter().map(|hook| hook.name.clone()).collect());
         hooks.retain(|hook| !idle_hooks.contains(&hook.name));
         idle_hooks.retain(|name| !self.hooks.contains(name));
         batch.add_chains(&hooks);
         self.nftables.commit(batch)?;
+        let withdrawn: HashSet<_> = diff.withdrawn.iter().collect();
+        if !withdrawn.is_empty() && diff.added.iter().any(|element| withdrawn.contains(element)) {
+            self.nftables.wait_for_packets()?;
+        }
 
         let mut batch = Batch::new(self.table);
         sets::change_elements(&mut batch, diff);
+        learnt::write(&mut batch, &diff.expiries);
         for name in idle_hooks {
             batch.flush_chain(&name);
             batch.delete_chain(&name);
@@ -158,7 +219,7 @@ impl PolicyTable {
     }
 }
 
-fn add_sets_and_chains(batch: &mut Batch, family: Family, diff: &Diff) {
+fn add_sets_and_chains(batch: &mut Batch, family: Family, settings: Settings, diff: &Diff) {
     diff.sets.iter().for_each(|(set, members)| sets::add(batch, set, members));
-    batch.add_chains(&diff.chains.iter().map(|chain| chains::of(family, chain)).collect::<Vec<_>>());
+    batch.add_chains(&diff.chains.iter().map(|chain| chains::of(family, settings, chain)).collect::<Vec<_>>());
 }

@@ -16,6 +16,7 @@ pub fn set(set: &Set) -> String {
         Content::Ports(_) => "ports",
         Content::Pods(_) => "pods",
         Content::NamedPorts { .. } => "named-ports",
+        Content::Names(_) => "names",
     };
     format!("{kind}-{}", set.id)
 }

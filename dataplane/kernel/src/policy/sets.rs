@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use nodeweir_model::policy::{self as model, Content, Diff, Direction, Member};
+use nodeweir_model::policy::{self as model, Content, Diff, Direction, Gate, Member, Mode, Path};
 
 use super::names;
 use crate::nft::Field::{Destination, Port, Protocol, Source};
@@ -17,31 +17,33 @@ const LARGE: usize = 512;
 /// A fixed-size set is sized for at least this many pods, since overfilling it forces a reload of the table.
 const LEAST_ROOM: usize = 4096;
 
-/// The sets of one direction, each keyed by the addresses of the pods that are isolated in it.
-pub struct Subjects {
-    /// The next agent reads this set when it starts, even if it is of another version.
-    pub isolated: Set<'static>,
-    /// Maps each address to its pod's chain.
-    pub chains: Set<'static>,
-    /// Maps each address to the chain that drops.
-    pub denials: Set<'static>,
+/// The pods that have a chain at the path's enforcing gate. The next agent reads this set when it starts.
+pub fn subjects(path: Path) -> Set<'static> {
+    Set::new(["ingress-subjects", "egress-subjects", "to-node-subjects"][path as usize], &[Source], Holds::Keys)
 }
 
-pub const fn subjects(direction: Direction) -> Subjects {
-    let [isolated, chains, denials] = match direction {
-        Direction::Ingress => ["ingress-isolated", "ingress", "ingress-denials"],
-        Direction::Egress => ["egress-isolated", "egress", "egress-denials"],
+/// Maps each of the [`subjects`] to the chain that drops.
+pub fn denials(path: Path) -> Set<'static> {
+    Set::new(["ingress-denials", "egress-denials", "to-node-denials"][path as usize], &[Source], Holds::Verdicts)
+}
+
+/// Maps each pod's address to its chain.
+pub fn chains(Gate { path, mode }: Gate) -> Set<'static> {
+    let names = match mode {
+        Mode::Enforce => ["ingress", "egress", "to-node"],
+        Mode::Audit => ["audit-ingress", "audit-egress", "audit-to-node"],
     };
-    Subjects {
-        isolated: Set::new(isolated, &[Source], Holds::Keys),
-        chains: Set::new(chains, &[Source], Holds::Verdicts),
-        denials: Set::new(denials, &[Source], Holds::Verdicts),
-    }
+    Set::new(names[path as usize], &[Source], Holds::Verdicts)
+}
+
+/// The pods that a NetworkPolicy isolates. The next agent reads this set when it starts, even if it is of another version.
+pub fn isolated(direction: Direction) -> Set<'static> {
+    Set::new(["ingress-isolated", "egress-isolated"][direction as usize], &[Source], Holds::Keys)
 }
 
 pub fn fixed() -> impl Iterator<Item = Set<'static>> {
-    let of_pods = Direction::ALL.map(subjects).into_iter().flat_map(|it| [it.isolated, it.chains, it.denials]);
-    [SELVES, BARRED].into_iter().chain(of_pods)
+    let of_paths = Path::ALL.into_iter().flat_map(|path| [subjects(path), denials(path)]);
+    [SELVES, BARRED].into_iter().chain(Direction::ALL.map(isolated)).chain(of_paths).chain(Gate::all().map(chains))
 }
 
 /// `name` is the set's in [`names`].
@@ -51,6 +53,7 @@ pub fn of<'a>(set: &model::Set, name: &'a str) -> Set<'a> {
         Content::Ports(_) => Set::new(name, &[Port], Holds::Ranges),
         Content::Pods(_) => Set::new(name, &[Source], Holds::Keys),
         Content::NamedPorts { .. } => Set::new(name, &[Destination, Port], Holds::Keys),
+        Content::Names(_) => Set::new(name, &[Source, Destination], Holds::Expiring),
     }
 }
 
@@ -69,12 +72,17 @@ pub fn add(batch: &mut Batch, set: &model::Set, members: &BTreeSet<Member>) {
         Content::Pods(_) | Content::NamedPorts { .. } => {
             batch.add_elements(&home, members.iter().map(|&it| member(set, it)));
         }
+        Content::Names(_) => {}
     }
 }
 
 pub fn change_elements(batch: &mut Batch, diff: &Diff) {
-    write(batch, &diff.removed, |batch, set, elements| batch.delete_elements(set, elements));
+    remove_elements(batch, &diff.removed);
     write(batch, &diff.added, |batch, set, elements| batch.add_elements(set, elements));
+}
+
+pub fn remove_elements(batch: &mut Batch, elements: &[model::Element]) {
+    write(batch, elements, |batch, set, elements| batch.delete_elements(set, elements));
 }
 
 /// Gathers the elements by set, so that they share messages.
@@ -86,13 +94,14 @@ fn write(batch: &mut Batch, elements: &[model::Element], send: fn(&mut Batch, &S
     };
     for element in elements {
         match *element {
-            model::Element::Isolated(direction, ip) => {
-                put(subjects(direction).isolated, ip.into(), None);
-                put(subjects(direction).denials, ip.into(), Some(Verdict::Goto(names::denial(direction))));
+            model::Element::Subject(path, ip) => {
+                put(subjects(path), ip.into(), None);
+                put(denials(path), ip.into(), Some(Verdict::Goto(names::denial(path.direction()))));
             }
-            model::Element::Chain(direction, ip, ref chain) => {
-                put(subjects(direction).chains, ip.into(), Some(Verdict::Jump(names::chain(chain))));
+            model::Element::Chain(gate, ip, ref chain) => {
+                put(chains(gate), ip.into(), Some(Verdict::Jump(names::chain(chain))));
             }
+            model::Element::Isolated(direction, ip) => put(isolated(direction), ip.into(), None),
             model::Element::Itself(ip) => put(SELVES, Value::from(ip).ip(ip), None),
             model::Element::BarredFromCache(ip, protocol) => put(BARRED, Value::from(ip).protocol(protocol), None),
             model::Element::Member(ref set, it) => members.entry(set.id).or_insert((set, Vec::new())).1.push(it),

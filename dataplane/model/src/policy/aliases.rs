@@ -1,8 +1,9 @@
 //! A node has a second address, the gateway of its pod range, and sends from it into the tunnel. An ipBlock treats
 //! that alias as it treats the Node's address, so that a policy means the same on every underlay.
 //!
-//! In an egress rule the block must hold the alias as well. So no pod gets round an `except` by way of the alias, and
-//! none gains a way into the node that its firewall may not expect.
+//! In an egress rule that allows, the block must hold the alias as well, and in one that denies, either address is
+//! enough. So no pod gets round an `except` or a denial by way of the alias, and none gains a way into the node that its
+//! firewall may not expect.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -12,7 +13,21 @@ use std::sync::Arc;
 use super::Direction;
 use crate::{Digest, Family, PerFamily};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What a set of blocks must hold to match a gateway.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Needs {
+    Node,
+    Both,
+    Either,
+}
+
+impl Needs {
+    pub fn to_allow(direction: Direction) -> Self {
+        if direction == Direction::Ingress { Self::Node } else { Self::Both }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeAliases {
     /// Seconds since the epoch. If two Nodes have the same gateway, the newer one owns it.
     pub created: i64,
@@ -86,15 +101,19 @@ impl Aliases {
         &self.gateways
     }
 
-    /// Whether blocks match `ip` in a rule of this direction. `holds` says whether they have an address in them.
-    pub fn matches(&self, direction: Direction, ip: IpAddr, holds: impl Fn(IpAddr) -> bool) -> bool {
+    /// Whether blocks match `ip`. `holds` says whether they have an address in them.
+    pub fn matches(&self, needs: Needs, ip: IpAddr, holds: impl Fn(IpAddr) -> bool) -> bool {
         let node = self.gateways.binary_search(&ip).map_or(ip, |position| self.nodes[position]);
-        holds(node) && (direction == Direction::Ingress || holds(ip))
+        match needs {
+            Needs::Node => holds(node),
+            Needs::Both => holds(node) && holds(ip),
+            Needs::Either => holds(node) || holds(ip),
+        }
     }
 
     /// At most how many gateways the aliases add to `ranges` or take from them. It does not visit each Node, since a
     /// policy's cost must be known cheaply. The number is exact if `ranges` holds all gateways or none.
-    pub fn most_exceptions(&self, direction: Direction, ranges: &[RangeInclusive<IpAddr>]) -> usize {
+    pub fn most_exceptions(&self, needs: Needs, ranges: &[RangeInclusive<IpAddr>]) -> usize {
         let held = |sorted: &[IpAddr]| -> usize {
             let count = |range: &RangeInclusive<_>| {
                 sorted.partition_point(|ip| ip <= range.end()) - sorted.partition_point(|ip| ip < range.start())
@@ -102,7 +121,7 @@ impl Aliases {
             ranges.iter().map(count).sum()
         };
         let (all, gateways, nodes) = (self.gateways.len(), held(&self.gateways), held(&self.sorted_nodes));
-        let added = if direction == Direction::Ingress { nodes.min(all - gateways) } else { 0 };
-        added + gateways.min(all - nodes)
+        let added = if needs == Needs::Both { 0 } else { nodes.min(all - gateways) };
+        added + if needs == Needs::Either { 0 } else { gateways.min(all - nodes) }
     }
 }

@@ -1,53 +1,115 @@
 //! Compiled rules, in the shape that the kernel holds them.
 //!
-//! An isolated pod's chain jumps to the chain of each policy that selects the pod, and ends with a default verdict. We
-//! call such a chain a tier. A further tier would be another such chain, which a clause jumps to.
+//! A pod's chain jumps to the Admin tier. If that does not decide, it jumps to the NetworkPolicy tier where that
+//! isolates the pod, and else to the Baseline tier. The NetworkPolicy tier jumps to the chain of each policy that
+//! selects the pod, and ends with a denial.
 
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use super::{Content, Direction, Set};
+use super::{Content, Direction, Mode, Set};
 use crate::services::Name;
 use crate::{Digest, Family, Protocol};
 
-/// The rule of a NetworkPolicy that a clause comes from.
+/// In the order in which they judge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    Admin,
+    NetworkPolicy,
+    Baseline,
+}
+
+impl Tier {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Admin => "Admin",
+            Self::NetworkPolicy => "NetworkPolicy",
+            Self::Baseline => "Baseline",
+        }
+    }
+
+    /// The Kubernetes kind of its policies.
+    pub fn kind(self) -> &'static str {
+        if self == Self::NetworkPolicy { "NetworkPolicy" } else { "ClusterNetworkPolicy" }
+    }
+}
+
+/// The rule that a clause comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RuleRef {
     /// A hash of the policy's name, the direction and the rule's content. So it is the same on every node and after a
     /// restart, and edits of other rules do not change it.
     pub id: Digest,
+    pub tier: Tier,
     pub policy: Name,
     /// Counted from one.
     pub number: usize,
+    pub name: Option<Arc<str>>,
 }
 
 /// The other end of the connection.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Peers {
     Any,
     /// The pod itself, as in a hairpin connection through a Service.
     Itself,
     In(Arc<Set>),
+    /// In none of these sets.
+    Outside(Vec<Arc<Set>>),
+    /// An address from the Nodes' pod `ranges` that no `known` pod has.
+    UnknownPod {
+        known: Arc<Set>,
+        ranges: Arc<Set>,
+    },
+    /// An address that the pod has learnt for one of the `names`. The kernel notes on the connection that `policy` has
+    /// let it through a gate of this `mode`, so that the connection outlasts the address.
+    Learnt {
+        names: Arc<Set>,
+        policy: Digest,
+        mode: Mode,
+    },
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Ports {
     Any,
     Range(Protocol, RangeInclusive<u16>),
     In(Protocol, Arc<Set>),
+    /// The protocol's other ports.
+    Outside(Protocol, Arc<Set>),
 }
 
 #[derive(Clone, Debug)]
 pub enum Verdict {
     Allow,
     Deny,
-    /// If no clause there matches, the next one here is tried.
+    /// A denial at an auditing gate. The chain counts the packet, and allows it.
+    Report(Arc<Chain>),
+    /// If that chain does not decide, the next clause here is tried.
     Jump(Arc<Chain>),
+    /// Leaves this chain undecided.
+    Return,
+    Count,
 }
 
-/// One rule in the kernel, with at most two lookups.
+impl Verdict {
+    /// What stands for a denial at an auditing gate. Each of the `blamed` policies counts it.
+    pub(super) fn reporting(direction: Direction, blamed: &[Name]) -> Self {
+        if blamed.is_empty() {
+            return Self::Allow;
+        }
+        let counts = blamed.iter().map(|policy| Self::Jump(Chain::counter(direction, policy)));
+        Self::Report(Chain::new(direction, counts.chain([Self::Allow]).map(Clause::always).collect()))
+    }
+
+    pub fn chain(&self) -> Option<&Arc<Chain>> {
+        if let Self::Jump(chain) | Self::Report(chain) = self { Some(chain) } else { None }
+    }
+}
+
+/// One rule in the kernel, or three for [`Peers::Learnt`].
 #[derive(Clone, Debug)]
 pub struct Clause {
     pub peers: Peers,
@@ -57,13 +119,38 @@ pub struct Clause {
 }
 
 impl Clause {
-    fn always(verdict: Verdict) -> Self {
+    pub(super) fn always(verdict: Verdict) -> Self {
         Self { peers: Peers::Any, ports: Ports::Any, verdict, rule: None }
     }
 
     pub fn sets(&self) -> impl Iterator<Item = &Arc<Set>> {
-        let peers = if let Peers::In(set) = &self.peers { Some(set) } else { None };
-        peers.into_iter().chain(if let Ports::In(_, set) = &self.ports { Some(set) } else { None })
+        let (peers, more) = match &self.peers {
+            Peers::Any | Peers::Itself => (&[][..], None),
+            Peers::In(set) | Peers::Learnt { names: set, .. } => (std::slice::from_ref(set), None),
+            Peers::Outside(sets) => (&sets[..], None),
+            Peers::UnknownPod { known, ranges } => (std::slice::from_ref(known), Some(ranges)),
+        };
+        let ports = if let Ports::In(_, set) | Ports::Outside(_, set) = &self.ports { Some(set) } else { None };
+        peers.iter().chain(more).chain(ports)
+    }
+
+    /// False if it matches only addresses of the other family.
+    pub(super) fn concerns(&self, family: Family) -> bool {
+        !self.sets().any(|set| matches!(set.content, Content::Addresses(of, _) if of != family))
+    }
+
+    /// Stands for the clause in its chain's id.
+    fn summary(&self) -> impl std::fmt::Debug {
+        use std::mem::discriminant;
+        let ports = match &self.ports {
+            Ports::Any => None,
+            Ports::Range(protocol, range) => Some((*protocol, Some(range))),
+            Ports::In(protocol, _) | Ports::Outside(protocol, _) => Some((*protocol, None)),
+        };
+        let note = if let Peers::Learnt { policy, mode, .. } = self.peers { Some((policy, mode)) } else { None };
+        let ids = self.sets().map(|set| set.id).chain(self.verdict.chain().map(|chain| chain.id));
+        let kinds = (discriminant(&self.peers), discriminant(&self.ports), discriminant(&self.verdict));
+        (kinds, ports, note, Vec::from_iter(ids), self.rule.as_ref().map(|it| (it.id, it.tier, it.number)))
     }
 }
 
@@ -90,6 +177,17 @@ impl Hash for Chain {
 }
 
 impl Chain {
+    pub(super) fn new(direction: Direction, clauses: Vec<Clause>) -> Arc<Self> {
+        let id = Digest::of(&(direction, Vec::from_iter(clauses.iter().map(Clause::summary))));
+        Arc::new(Self { id, direction, clauses })
+    }
+
+    /// Counts what an audited policy would have dropped. No edit of the policy changes this chain.
+    pub fn counter(direction: Direction, policy: &Name) -> Arc<Self> {
+        let id = Digest::of(&("counter", direction, policy));
+        Arc::new(Self { id, direction, clauses: vec![Clause::always(Verdict::Count)] })
+    }
+
     /// Every clause comes from a rule, whose id stands for its content.
     pub(super) fn of_policy(direction: Direction, clauses: Vec<Clause>) -> Arc<Self> {
         let rules: Vec<_> = clauses.iter().flat_map(|clause| &clause.rule).map(|it| (it.id, it.number)).collect();
@@ -122,13 +220,27 @@ impl Chain {
         Arc::new(Self { id, direction, clauses: jumps.chain([itself, Clause::always(Verdict::Deny)]).collect() })
     }
 
+    /// This [`isolating`](Self::isolating) chain for an auditing gate.
+    pub(super) fn reporting(&self, blamed: &[Name]) -> Arc<Self> {
+        let (direction, mut clauses) = (self.direction, self.clauses.clone());
+        clauses.last_mut().into_iter().for_each(|denial| denial.verdict = Verdict::reporting(direction, blamed));
+        Arc::new(Self { id: Digest::of(&(self.id, blamed)), direction, clauses })
+    }
+
     /// The clauses, except those that match only addresses of the other family.
     pub fn clauses(&self, family: Family) -> impl Iterator<Item = &Clause> {
-        let is_foreign = move |set: &Arc<Set>| matches!(set.content, Content::Addresses(of, _) if of != family);
-        self.clauses.iter().filter(move |clause| !clause.sets().any(is_foreign))
+        self.clauses.iter().filter(move |clause| clause.concerns(family))
     }
 
     pub(super) fn all_clauses(&self) -> &[Clause] {
         &self.clauses
     }
+}
+
+/// These clauses in their order, each followed by those that it jumps to.
+pub(super) fn unfold(clauses: &[Clause]) -> Box<dyn Iterator<Item = &Clause> + '_> {
+    Box::new(clauses.iter().flat_map(|clause| {
+        let inner = if let Verdict::Jump(chain) = &clause.verdict { Some(unfold(&chain.clauses)) } else { None };
+        std::iter::once(clause).chain(inner.into_iter().flatten())
+    }))
 }

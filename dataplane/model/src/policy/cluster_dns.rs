@@ -1,4 +1,4 @@
-//! The servers for which a node's DNS cache stands in.
+//! The servers for which a node's DNS cache and the DNS forwarder stand in.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -22,6 +22,10 @@ impl ClusterDns {
         self.slices.remove(&name);
         self.slices.extend(slice.map(|slice| (name, slice)));
         self.changed = true;
+    }
+
+    pub fn cluster_ip(&self, family: Family) -> Option<IpAddr> {
+        self.service.cluster_ips.iter().copied().find(|&ip| family.has(ip))
     }
 
     pub(super) fn has_server(&self, ip: IpAddr) -> bool {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use rangemap::RangeInclusiveSet;
 
-use super::aliases::Aliases;
+use super::aliases::{Aliases, Needs};
 use super::set::merge_blocks;
 use super::{
-    Chain, Clause, Content, Direction, Peer, Peers, Policy, Port, Ports, Rule, RuleRef, Selector, Set, Verdict,
+    Chain, Clause, Content, Direction, Mode, Peer, Peers, Policy, Port, Ports, Rule, RuleRef, Selector, Set, Tier,
+    Verdict,
 };
 use crate::services::Name;
 use crate::{Digest, Family, PerFamily};
@@ -17,6 +18,7 @@ use crate::{Digest, Family, PerFamily};
 pub(super) struct Compiled {
     pub name: Name,
     pub created: i64,
+    pub mode: Mode,
     pub pods: Selector,
     /// For each [`Direction`], if the policy isolates it.
     pub chains: [Option<Arc<Chain>>; 2],
@@ -25,27 +27,27 @@ pub(super) struct Compiled {
 }
 
 impl Compiled {
-    pub fn new(name: Name, Policy { created, pods, rules }: Policy) -> Self {
+    pub fn new(name: Name, Policy { created, mode, pods, rules }: Policy) -> Self {
         let chains = Direction::ALL.map(|direction| {
             let numbered = rules[direction as usize].as_ref()?.iter().zip(1..);
             let clauses = numbered.flat_map(|(rule, number)| clauses(&name, direction, rule, number));
             Some(Chain::of_policy(direction, clauses.collect()))
         });
-        Self { sets: sets_of(&chains), name, created, pods, chains }
+        Self { sets: sets_of(&chains), name, created, mode, pods, chains }
     }
 
     /// This policy with each gateway treated as its Node.
     pub fn with_aliases(self: &Arc<Self>, aliases: &PerFamily<Arc<Aliases>>) -> Arc<Self> {
         let chains = self.chains.each_ref().map(|chain| {
             let chain = chain.as_ref()?;
-            let new = self.sets.iter().filter_map(|set| Some((set.id, set.with_aliases(chain.direction, aliases)?)));
+            let needs = Needs::to_allow(chain.direction);
+            let new = self.sets.iter().filter_map(|set| Some((set.id, set.with_aliases(needs, aliases)?)));
             Some(chain.replacing(&new.collect()))
         });
         if chains == self.chains {
             return self.clone();
         }
-        let Self { name, created, pods, .. } = &**self;
-        Arc::new(Self { sets: sets_of(&chains), name: name.clone(), created: *created, pods: pods.clone(), chains })
+        Arc::new(Self { sets: sets_of(&chains), name: self.name.clone(), pods: self.pods.clone(), chains, ..**self })
     }
 }
 
@@ -54,17 +56,23 @@ fn sets_of(chains: &[Option<Arc<Chain>>; 2]) -> HashSet<Arc<Set>> {
 }
 
 fn clauses(policy: &Name, direction: Direction, rule: &Rule, number: usize) -> Vec<Clause> {
-    let source = RuleRef { id: Digest::of(&(policy, direction, rule)), policy: policy.clone(), number };
+    let id = Digest::of(&(policy, direction, rule));
+    let source = RuleRef { id, tier: Tier::NetworkPolicy, policy: policy.clone(), number, name: None };
     // A named port is resolved on the server, which for an ingress rule is a pod in the policy's own namespace.
     let servers = (direction == Direction::Ingress).then(|| policy.namespace());
     let peers = rule.peers.as_deref().map_or(vec![Peers::Any], merge_peers);
     let ports = rule.ports.as_deref().map_or(vec![Ports::Any], |ports| merge_ports(ports, servers));
+    pair(&peers, &ports, &Verdict::Allow, &source)
+}
+
+/// A clause for each kind of peer with each kind of port.
+pub(super) fn pair(peers: &[Peers], ports: &[Ports], verdict: &Verdict, rule: &RuleRef) -> Vec<Clause> {
     let pairs = peers.iter().flat_map(|peers| ports.iter().map(|ports| (peers.clone(), ports.clone())));
-    pairs.map(|(peers, ports)| Clause { peers, ports, verdict: Verdict::Allow, rule: Some(source.clone()) }).collect()
+    pairs.map(|(peers, ports)| Clause { peers, ports, verdict: verdict.clone(), rule: Some(rule.clone()) }).collect()
 }
 
 /// One set for all the selectors, and one for the blocks of each family.
-fn merge_peers(peers: &[Peer]) -> Vec<Peers> {
+pub(super) fn merge_peers(peers: &[Peer]) -> Vec<Peers> {
     let (mut pods, mut blocks) = (BTreeSet::new(), Vec::new());
     for peer in peers {
         match peer {
@@ -81,7 +89,7 @@ fn merge_peers(peers: &[Peer]) -> Vec<Peers> {
 }
 
 /// For each protocol, one set for its numbers and one for its names.
-fn merge_ports(ports: &[Port], namespace: Option<&str>) -> Vec<Ports> {
+pub(super) fn merge_ports(ports: &[Port], namespace: Option<&str>) -> Vec<Ports> {
     let (mut numbers, mut names) = (BTreeMap::<_, RangeInclusiveSet<u16>>::new(), BTreeMap::<_, BTreeSet<_>>::new());
     for port in ports {
         match *port {

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
 
 use super::directory::Directory;
-use super::{Chain, Clause, Direction, Peers, Ports, RuleRef, Verdict};
+use super::{Chain, Clause, Direction, DomainName, Peers, Ports, RuleRef, Set, Tier, Verdict};
 use crate::services::Name;
 use crate::{Digest, Family, Protocol};
 
@@ -21,12 +22,24 @@ pub struct Connection {
 pub struct Decision {
     pub allowed: bool,
     pub reason: Reason,
+    /// The Admin rule that has left the decision to a later tier.
+    pub passed_by: Option<RuleRef>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reason {
     Rule(RuleRef),
+    /// The pod has learnt the server's address for one of the rule's names.
+    Learnt {
+        rule: RuleRef,
+        name: DomainName,
+        expires: Instant,
+    },
+    /// The rule might match the peer, which is a pod that the API server has not shown.
+    UnknownPeer(RuleRef),
     Itself,
+    /// Cluster policies select the pod, and none decides.
+    NoDenial,
     NoRule {
         policies: Vec<Name>,
         refused: Vec<Name>,
@@ -36,10 +49,40 @@ pub enum Reason {
     Terminating,
 }
 
+impl Reason {
+    pub fn rule(&self) -> Option<&RuleRef> {
+        if let Self::Rule(rule) | Self::Learnt { rule, .. } | Self::UnknownPeer(rule) = self {
+            Some(rule)
+        } else {
+            None
+        }
+    }
+
+    pub fn tier(&self) -> Option<Tier> {
+        match self {
+            Self::Itself | Self::NoRule { .. } | Self::Terminating => Some(Tier::NetworkPolicy),
+            _ => self.rule().map(|rule| rule.tier),
+        }
+    }
+}
+
+impl fmt::Display for RuleRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { tier, policy, number, name, .. } = self;
+        write!(f, "rule {number} ")?;
+        name.iter().try_for_each(|name| write!(f, "({name:?}) "))?;
+        write!(f, "of {} {policy}", tier.kind())?;
+        if *tier == Tier::NetworkPolicy { Ok(()) } else { write!(f, " in the {} tier", tier.name()) }
+    }
+}
+
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Rule(RuleRef { policy, number, .. }) => write!(f, "rule {number} of NetworkPolicy {policy}"),
+            Self::Rule(rule) => rule.fmt(f),
+            Self::Learnt { rule, name, .. } => write!(f, "{rule}, for the name {name}"),
+            Self::UnknownPeer(rule) => write!(f, "{rule} may match the peer, whose pod the API server has not shown"),
+            Self::NoDenial => f.write_str("no policy denies it"),
             Self::Itself => f.write_str("a pod always reaches itself"),
             Self::NoRule { policies, refused } => {
                 let refused = refused.iter().map(|name| format!("{name} (refused: it is past a limit)"));
@@ -53,51 +96,72 @@ impl fmt::Display for Reason {
 }
 
 impl Clause {
+    /// For [`Peers::Learnt`], this looks only at the port.
     pub(super) fn matches(&self, direction: Direction, connection: Connection, directory: &Directory) -> bool {
         let Connection { client, server, protocol } = connection;
         let peer = if direction == Direction::Ingress { client } else { server.ip() };
+        let has_port = |set: &Set| set.contains((server.ip(), server.port()), directory.owner(server.ip()));
+        let has_peer = |set: &Set| set.contains((peer, 0), directory.owner(peer));
         let is_port = match &self.ports {
             Ports::Any => true,
             Ports::Range(own, range) => *own == protocol && range.contains(&server.port()),
-            Ports::In(own, set) => {
-                *own == protocol && set.contains((server.ip(), server.port()), directory.owner(server.ip()))
-            }
+            Ports::In(own, set) => *own == protocol && has_port(set),
+            Ports::Outside(own, set) => *own == protocol && !has_port(set),
         };
         is_port
             && match &self.peers {
-                Peers::Any => true,
+                Peers::Any | Peers::Learnt { .. } => true,
                 Peers::Itself => client == server.ip(),
-                Peers::In(set) => set.contains((peer, 0), directory.owner(peer)),
+                Peers::In(set) => has_peer(set),
+                Peers::Outside(sets) => !sets.iter().any(|set| has_peer(set)),
+                Peers::UnknownPod { known, ranges } => !has_peer(known) && has_peer(ranges),
             }
     }
 }
 
-impl Chain {
-    /// The clause that decides, as it does in the kernel.
-    pub(super) fn decide(&self, connection: Connection, directory: &Directory) -> Option<&Clause> {
-        let matches = |clause: &&Clause| clause.matches(self.direction, connection, directory);
-        self.all_clauses().iter().filter(matches).find_map(|clause| match &clause.verdict {
-            Verdict::Jump(chain) => chain.decide(connection, directory),
-            Verdict::Allow | Verdict::Deny => Some(clause),
-        })
-    }
+/// A connection's way through a chain.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Walk<'a> {
+    pub decided: Option<&'a Clause>,
+    pub passed_by: Option<&'a RuleRef>,
+}
 
-    /// Whether any policy rule has an allowing clause that passes `test`. `known` caches the answer for each chain.
-    pub(super) fn allows_any(
-        &self,
+impl Walk<'_> {
+    pub fn allows(self) -> bool {
+        self.decided.is_some_and(|clause| matches!(clause.verdict, Verdict::Allow))
+    }
+}
+
+impl Chain {
+    /// Finds the clause that decides, as the kernel does. `known` caches the answer for each chain.
+    pub(super) fn walk<'a>(
+        &'a self,
         family: Family,
-        test: &impl Fn(&Clause) -> bool,
-        known: &mut HashMap<Digest, bool>,
-    ) -> bool {
-        if let Some(&answer) = known.get(&self.id) {
-            return answer;
+        matches: &impl Fn(&Clause) -> bool,
+        known: &mut HashMap<Digest, Walk<'a>>,
+    ) -> Walk<'a> {
+        if let Some(&walk) = known.get(&self.id) {
+            return walk;
         }
-        let answer = self.clauses(family).any(|clause| match &clause.verdict {
-            Verdict::Jump(chain) => chain.allows_any(family, test, known),
-            Verdict::Allow => clause.rule.is_some() && test(clause),
-            Verdict::Deny => false,
-        });
-        known.insert(self.id, answer);
-        answer
+        let mut walk = Walk::default();
+        for clause in self.clauses(family).filter(|clause| matches(clause)) {
+            match &clause.verdict {
+                Verdict::Jump(chain) => {
+                    let inner = chain.walk(family, matches, known);
+                    walk = Walk { passed_by: walk.passed_by.or(inner.passed_by), ..inner };
+                }
+                Verdict::Return => {
+                    walk.passed_by = clause.rule.as_ref();
+                    break;
+                }
+                Verdict::Count => {}
+                Verdict::Allow | Verdict::Deny | Verdict::Report(_) => walk.decided = Some(clause),
+            }
+            if walk.decided.is_some() {
+                break;
+            }
+        }
+        known.insert(self.id, walk);
+        walk
     }
 }

@@ -19,6 +19,9 @@ pub(super) struct Owner {
     pub namespace_labels: Option<Labels>,
 }
 
+/// The addresses whose owner may have changed, each with its previous owner.
+pub(super) type Touched = [(IpAddr, Option<Owner>)];
+
 #[derive(Debug, Default)]
 pub(super) struct Directory {
     namespaces: HashMap<Box<str>, Namespace>,
@@ -81,6 +84,11 @@ impl Directory {
         self.leases.get(&ip)
     }
 
+    /// The number of addresses that have an owner.
+    pub fn size(&self) -> usize {
+        self.owners.len()
+    }
+
     pub fn touch(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
         self.touched.extend(addresses);
     }
@@ -134,7 +142,7 @@ impl Directory {
         let (mut names, mut selectors) = (HashSet::<&str>::new(), HashSet::new());
         for set in sets {
             match &set.content {
-                Content::Addresses(..) | Content::Ports(_) => {}
+                Content::Addresses(..) | Content::Ports(_) | Content::Names(_) => {}
                 Content::Pods(peers) => peers.iter().for_each(|peer| match peer {
                     PodPeer::Neighbours { namespace, .. } => _ = names.insert(namespace),
                     PodPeer::Anywhere { namespaces, .. } => _ = selectors.insert(namespaces),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use super::Mode;
 use crate::Protocol;
 use crate::services::Name;
 
@@ -109,6 +110,10 @@ pub enum PodPeer {
     },
 }
 
+impl PodPeer {
+    pub const EVERY_POD: Self = Self::Anywhere { namespaces: Selector(Vec::new()), pods: Selector(Vec::new()) };
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Peer {
     Pods(PodPeer),
@@ -140,6 +145,7 @@ pub struct Rule {
 pub struct Policy {
     /// Seconds since the epoch. If not all policies fit within the limits, the older ones win.
     pub created: i64,
+    pub mode: Mode,
     pub pods: Selector,
     /// For each [`Direction`], if the policy isolates it.
     pub rules: [Option<Vec<Rule>>; 2],

@@ -1,28 +1,44 @@
 //! Tracks what one family's table holds in the kernel, and computes the smallest update to it.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
-use super::{Chain, Direction, Member, Planner, PolicyChanges, Set, Verdict};
+use super::{Chain, Direction, Gate, Member, Mode, Path, Planner, PolicyChanges, Record, Set};
 use crate::counted::Counted;
 use crate::{Family, Protocol};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Element {
-    /// No commit touches this element while the pod stays isolated, so no commit can let a packet through.
+    /// No commit touches this element while the pod has a chain at the enforcing gate, so no commit can let a packet
+    /// through.
+    Subject(Path, IpAddr),
+    Chain(Gate, IpAddr, Arc<Chain>),
+    /// Tells the next agent that a NetworkPolicy has isolated the pod.
     Isolated(Direction, IpAddr),
-    Chain(Direction, IpAddr, Arc<Chain>),
-    /// Lets a pod that is isolated in either direction reach itself.
+    /// Lets NetworkPolicy recognise a pod's traffic to itself.
     Itself(IpAddr),
     BarredFromCache(IpAddr, Protocol),
     Member(Arc<Set>, Member),
 }
 
+/// An element that the kernel removes by itself.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Expiring {
+    /// Lets `client` open connections to `server` under a rule with these `names`.
+    Address { names: Arc<Set>, client: IpAddr, server: IpAddr },
+    /// Tells the next agent what has been learnt.
+    Record(Record),
+}
+
+/// Each element with its new expiry, or with `None` if it must go.
+pub type Expiries = HashMap<Expiring, Option<Instant>>;
+
 impl Element {
     fn address(&self) -> IpAddr {
         match *self {
-            Self::Isolated(_, ip) | Self::Chain(_, ip, _) | Self::Itself(ip) => ip,
+            Self::Subject(_, ip) | Self::Isolated(_, ip) | Self::Chain(_, ip, _) | Self::Itself(ip) => ip,
             Self::BarredFromCache(ip, _) | Self::Member(_, (ip, _)) => ip,
         }
     }
@@ -31,7 +47,7 @@ impl Element {
 /// A kind of check that packets go through only while some pod needs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Check {
-    Isolation(Direction),
+    Gate(Gate),
     DnsCache,
 }
 
@@ -42,8 +58,11 @@ pub struct Diff {
     /// Each set with its members, if its members are pods.
     pub sets: Vec<(Arc<Set>, BTreeSet<Member>)>,
     pub chains: Vec<Arc<Chain>>,
+    /// Remove these in the first transaction. Those that are also `added` need the packets in flight to leave first.
+    pub withdrawn: Vec<Element>,
     pub removed: Vec<Element>,
     pub added: Vec<Element>,
+    pub expiries: Expiries,
     pub unused_chains: Vec<Arc<Chain>>,
     pub unused_sets: Vec<Arc<Set>>,
 }
@@ -64,55 +83,113 @@ pub struct Layout {
     elements: HashSet<Element>,
     chains: Counted<Arc<Chain>>,
     sets: Counted<Arc<Set>>,
+    /// Those of the audited policies. They keep their counts even while no rule leads to them.
+    counters: HashSet<Arc<Chain>>,
+    /// The sets that hold what each pod has learnt.
+    names: HashMap<IpAddr, Vec<Arc<Set>>>,
 }
 
 impl Layout {
     pub fn new(family: Family) -> Self {
-        Self { family, elements: HashSet::new(), chains: Counted::default(), sets: Counted::default() }
+        let (elements, chains, sets, counters, names) = Default::default();
+        Self { family, elements, chains, sets, counters, names }
     }
 
     /// Pass in the changes of every plan, once each and in order. A new layout needs no earlier changes.
     pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, scope: UpdateScope) -> Diff {
+        // A set that falls out of use gets these changes too, since packets in flight still read it.
+        let held = |set: &Arc<Set>, member: Member| {
+            (self.family.has(member.0) && self.sets.get(set).is_some()).then(|| Element::Member(set.clone(), member))
+        };
+        let moved = |wanted| changes.members.iter().filter(move |it| it.2 == wanted).filter_map(|it| held(&it.0, it.1));
+        let [came, went] = [true, false].map(|wanted| Vec::from_iter(moved(wanted)));
+        let withdrawn = changes.withdrawn.iter().filter_map(|(set, member)| held(set, *member)).collect();
+
+        self.follow_audits(planner);
         let waits = |ip| scope == UpdateScope::Small && planner.has_large_policies(ip);
-        let mut diff = self.change_to(planner, waits, |_, chain| chain.clone());
-        let new: HashSet<_> = diff.sets.iter().map(|(set, _)| set.id).collect();
-        for (set, member, came) in &changes.members {
-            if self.family.has(member.0) && self.sets.get(set).is_some() && !new.contains(&set.id) {
-                if *came { &mut diff.added } else { &mut diff.removed }.push(Element::Member(set.clone(), *member));
-            }
-        }
-        diff
+        let mut diff = self.change_to(planner, waits, |_, chain| Some(chain.clone()));
+        diff.added.extend(came);
+        diff.removed.extend(went);
+        Diff { withdrawn, expiries: self.follow_names(planner, &changes.forgotten, waits), ..diff }
     }
 
     pub fn needs(&self, check: Check) -> bool {
         self.elements.iter().any(|element| match *element {
-            Element::Isolated(direction, _) => check == Check::Isolation(direction),
+            Element::Chain(gate, ..) => check == Check::Gate(gate),
             Element::BarredFromCache(..) => check == Check::DnsCache,
             _ => false,
         })
     }
 
-    /// Isolates the same pods as the plan, and allows them nothing. That is quick to write at any size.
+    /// Judges the same pods as the plan, and allows them nothing. That is quick to write at any size.
     pub fn close(&mut self, planner: &Planner) -> Diff {
         let closed = Direction::ALL.map(|direction| Chain::isolating(direction, Vec::new()));
-        self.change_to(planner, |_| false, |direction, _| closed[direction as usize].clone())
+        self.names.clear();
+        self.change_to(
+            planner,
+            |_| false,
+            |Gate { path, mode }, _| (mode == Mode::Enforce).then(|| closed[path.direction() as usize].clone()),
+        )
+    }
+
+    /// Pass in the records that [`Planner::learn`] has changed.
+    pub fn learn(&self, planner: &Planner, records: &[Record]) -> Expiries {
+        let own = records.iter().filter(|record| self.family.has(record.client));
+        own.flat_map(|record| self.expiries(planner, record, &[])).collect()
+    }
+
+    fn follow_audits(&mut self, planner: &Planner) {
+        let audited = planner.summaries().into_iter().filter(|policy| policy.mode == Mode::Audit);
+        let new = audited.flat_map(|policy| Direction::ALL.map(|it| Chain::counter(it, &policy.name))).collect();
+        let old = std::mem::replace(&mut self.counters, new);
+        for counter in old.symmetric_difference(&self.counters) {
+            self.chains.adjust(counter, self.counters.contains(counter));
+        }
+    }
+
+    /// A pod whose rules have other names now takes what it has learnt to their sets.
+    fn follow_names(&mut self, planner: &Planner, forgotten: &[Record], waits: impl Fn(IpAddr) -> bool) -> Expiries {
+        let planned = planner.names().iter().filter(|&(&ip, _)| self.family.has(ip) && !waits(ip));
+        let new = planned.chain(self.names.iter().filter(|&(&ip, _)| waits(ip))).map(|(&ip, sets)| (ip, sets.clone()));
+        let new = new.collect();
+        let old = std::mem::replace(&mut self.names, new);
+
+        let clients: HashSet<_> = old.keys().chain(self.names.keys()).collect();
+        let changed = clients.into_iter().filter(|ip| old.get(ip) != self.names.get(ip));
+        let kept: Vec<_> = changed.flat_map(|&ip| planner.learnt.of(ip)).map(|(record, _)| record).collect();
+        let records = kept.iter().chain(forgotten).filter(|record| self.family.has(record.client));
+        let earlier = |record: &Record| old.get(&record.client).map_or(&[][..], Vec::as_slice);
+        records.flat_map(|record| self.expiries(planner, record, earlier(record))).collect()
+    }
+
+    /// All that follows from one record. `earlier` has the sets that may still hold its address.
+    fn expiries(&self, planner: &Planner, record: &Record, earlier: &[Arc<Set>]) -> Vec<(Expiring, Option<Instant>)> {
+        let &Record { client, server, ref name } = record;
+        let present = self.names.get(&client).map_or(&[][..], Vec::as_slice);
+        let address = |names: &Arc<Set>| {
+            let patterns = names.patterns().filter(|it| it.matches(name) && self.sets.get(names).is_some())?;
+            let latest = planner.learnt.latest(client, server, patterns).filter(|_| present.contains(names));
+            Some((Expiring::Address { names: names.clone(), client, server }, latest.map(|(_, expires)| expires)))
+        };
+        let addresses = present.iter().chain(earlier).filter_map(address);
+        addresses.chain([(Expiring::Record(record.clone()), planner.learnt.expiry(record))]).collect()
     }
 
     fn change_to(
         &mut self,
         planner: &Planner,
         waits: impl Fn(IpAddr) -> bool,
-        chain: impl Fn(Direction, &Arc<Chain>) -> Arc<Chain>,
+        chain: impl Fn(Gate, &Arc<Chain>) -> Option<Arc<Chain>>,
     ) -> Diff {
         let family = self.family;
-        let subjects = planner.chains().filter(|((_, ip), _)| family.has(*ip));
-        let of_pod = |((direction, ip), planned)| {
-            let chain = chain(direction, planned);
-            [Element::Isolated(direction, ip), Element::Chain(direction, ip, chain), Element::Itself(ip)]
+        let of_pod = |((gate, ip), planned): ((Gate, _), _)| {
+            let subject = (gate.mode == Mode::Enforce).then_some(Element::Subject(gate.path, ip));
+            Some([Element::Chain(gate, ip, chain(gate, planned)?), Element::Itself(ip)].into_iter().chain(subject))
         };
-        let barred = planner.barred_from_cache().iter().filter(|(ip, _)| family.has(*ip));
-        let barred = barred.map(|&(ip, protocol)| Element::BarredFromCache(ip, protocol));
-        let mut new: HashSet<_> = subjects.flat_map(of_pod).chain(barred).collect();
+        let isolated = planner.isolated().map(|(direction, ip)| Element::Isolated(direction, ip));
+        let barred = planner.barred_from_cache().map(|(ip, protocol)| Element::BarredFromCache(ip, protocol));
+        let all = planner.chains().filter_map(of_pod).flatten().chain(isolated).chain(barred);
+        let mut new: HashSet<_> = all.filter(|element| family.has(element.address())).collect();
         new.retain(|element| !waits(element.address()));
         new.extend(self.elements.iter().filter(|element| waits(element.address())).cloned());
         let old = std::mem::replace(&mut self.elements, new);
@@ -142,7 +219,7 @@ impl Layout {
         }
         for clause in chain.clauses(self.family) {
             clause.sets().for_each(|set| _ = self.sets.adjust(set, hold));
-            if let Verdict::Jump(next) = &clause.verdict {
+            if let Some(next) = clause.verdict.chain() {
                 self.count(next, hold);
             }
         }

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Add;
+use std::sync::Arc;
 
-use super::tenant::{Candidate, Tenants};
-use super::{Content, Set};
+use super::{Content, Mode, Set};
 use crate::Digest;
 use crate::services::Name;
 
@@ -14,7 +14,7 @@ pub struct Cost {
     pub rules: usize,
     /// Limited because the kernel looks up a set by a linear search.
     pub sets: usize,
-    /// The keys and values in peers' selectors, and the names of ports. Each change of a pod is matched against them.
+    /// The keys and values in peers' selectors, and the names of ports and domains. Matching takes time for each.
     pub terms: usize,
     /// The addresses and ports in the sets, of both families. A range counts as two.
     pub elements: usize,
@@ -23,8 +23,31 @@ pub struct Cost {
 pub const POLICY_LIMIT: Cost = Cost { rules: 2000, sets: 500, terms: 5000, elements: 300_000 };
 const NAMESPACE_LIMIT: Cost = Cost { rules: 5000, sets: 1000, terms: 10_000, elements: 300_000 };
 const NODE_LIMIT: Cost = Cost { rules: 50_000, sets: 5000, terms: 50_000, elements: 1_000_000 };
+/// For the sets that only speed up long tiers.
+const SHORTCUT_LIMIT: Cost = Cost { rules: 0, sets: 1000, terms: 50_000, elements: 500_000 };
 /// The policies of a namespace that costs no more than this are written in a few milliseconds.
 const SMALL: Cost = Cost { rules: 250, sets: 50, terms: usize::MAX, elements: 15_000 };
+
+/// The limits of one kind of policy. Each kind has the node's limit to itself, so no tenant can crowd out a cluster
+/// policy.
+pub(super) struct Limits {
+    policy: Cost,
+    /// A group is a namespace's policies, or all cluster policies.
+    group: (&'static str, Cost),
+}
+
+pub(super) const TENANT_LIMITS: Limits =
+    Limits { policy: POLICY_LIMIT, group: ("its namespace's policies on this node", NAMESPACE_LIMIT) };
+pub(super) const CLUSTER_LIMITS: Limits =
+    Limits { policy: NODE_LIMIT, group: ("the cluster policies on this node", NODE_LIMIT) };
+
+/// A policy that selects a pod of this node.
+pub(super) struct Applicant<'a> {
+    pub name: &'a Name,
+    pub mode: Mode,
+    pub rules: usize,
+    pub sets: &'a HashSet<Arc<Set>>,
+}
 
 impl Add for Cost {
     type Output = Self;
@@ -47,6 +70,7 @@ impl Cost {
             Content::Ports(ranges) => (0, 2 * ranges.len()),
             Content::Pods(_) => (set.selectors().map(|selector| selector.terms()).sum(), members),
             Content::NamedPorts { names, .. } => (names.len(), members),
+            Content::Names(patterns) => (patterns.len(), 0),
         };
         Self { rules: 0, sets: 1, terms, elements }
     }
@@ -63,7 +87,7 @@ impl Cost {
 }
 
 /// The cost so far of a policy, a namespace or the node. A shared set counts once.
-struct Account {
+pub(super) struct Account {
     holder: &'static str,
     limit: Cost,
     spent: Cost,
@@ -71,12 +95,24 @@ struct Account {
 }
 
 /// A policy's own rules, and the cost of each of its sets.
-struct Bill {
+#[derive(Debug)]
+pub(super) struct Bill {
     rules: usize,
     sets: Vec<(Digest, Cost)>,
 }
 
+impl Bill {
+    /// `members` counts a set's pods.
+    pub fn new<'a>(rules: usize, sets: impl Iterator<Item = &'a Arc<Set>>, members: impl Fn(&Set) -> usize) -> Self {
+        Self { rules, sets: sets.map(|set| (set.id, Cost::of_set(set, members(set)))).collect() }
+    }
+}
+
 impl Account {
+    pub fn for_shortcuts() -> Self {
+        Self::new("the shortcuts", SHORTCUT_LIMIT)
+    }
+
     fn new(holder: &'static str, limit: Cost) -> Self {
         Self { holder, limit, spent: Cost::default(), sets: HashSet::new() }
     }
@@ -86,12 +122,12 @@ impl Account {
         unpaid.fold(self.spent + Cost { rules: *rules, ..Cost::default() }, Cost::add)
     }
 
-    fn excess(&self, bill: &Bill) -> Option<String> {
+    pub fn excess(&self, bill: &Bill) -> Option<String> {
         let (part, _, limit) = self.with(bill).against(self.limit).into_iter().find(|(_, cost, limit)| cost > limit)?;
         Some(format!("{} would need more than the limit of {limit} {part}", self.holder))
     }
 
-    fn pay(&mut self, bill: &Bill) {
+    pub fn pay(&mut self, bill: &Bill) {
         self.spent = self.with(bill);
         self.sets.extend(bill.sets.iter().map(|it| it.0));
     }
@@ -107,17 +143,19 @@ pub(super) struct Admission {
 
 /// Decides which of the `eligible` policies fit within the limits. `members` counts a set's pods.
 ///
-/// The cheapest namespaces are admitted first, so a full node refuses the largest. Within a namespace, older policies
-/// go first. So the outcome does not depend on the order in which objects arrived.
+/// The cheapest groups are admitted first, so a full node refuses the largest. Within a group, policies go in the given
+/// order. So the outcome does not depend on the order in which objects arrived. Audited policies get only what the
+/// enforced ones have left.
 pub(super) fn admit<'a>(
-    tenants: &'a Tenants,
-    eligible: impl Fn(&Candidate) -> bool,
+    groups: &[Vec<Applicant<'a>>],
+    limits: &Limits,
+    eligible: impl Fn(&Name) -> bool,
     members: impl Fn(&Set) -> usize,
 ) -> Admission {
     let (mut refused, mut large) = (BTreeMap::new(), HashSet::new());
     let mut fit = |bills: &mut Vec<(&Name, Bill)>, account: &mut Account| {
         bills.retain(|(name, bill)| {
-            let excess = Account::new("it", POLICY_LIMIT).excess(bill).or_else(|| account.excess(bill));
+            let excess = Account::new("it", limits.policy).excess(bill).or_else(|| account.excess(bill));
             match &excess {
                 Some(cause) => _ = refused.insert((*name).clone(), cause.clone()),
                 None => account.pay(bill),
@@ -125,23 +163,22 @@ pub(super) fn admit<'a>(
             excess.is_none()
         });
     };
-    let bill = |candidate: &'a Candidate| {
-        let sets = candidate.policy.sets.iter().map(|set| (set.id, Cost::of_set(set, members(set)))).collect();
-        (&candidate.policy.name, Bill { rules: candidate.rules(), sets })
-    };
-    let mut namespaces = Vec::new();
-    for (namespace, tenant) in tenants {
-        let mut bills = tenant.candidates.iter().filter(|it| eligible(it)).map(bill).collect();
-        let mut account = Account::new("its namespace's policies on this node", NAMESPACE_LIMIT);
-        fit(&mut bills, &mut account);
-        if account.spent.against(SMALL).iter().any(|(_, cost, limit)| cost > limit) {
-            large.insert(namespace.clone());
-        }
-        let share = account.spent.against(NODE_LIMIT).map(|(_, cost, limit)| 1_000_000 * cost / limit);
-        namespaces.push((share.into_iter().max(), bills));
-    }
-    namespaces.sort_by_key(|it| it.0);
+    let bill = |it: &Applicant<'a>| (it.name, Bill::new(it.rules, it.sets.iter(), &members));
+    let mut accounts: Vec<_> = groups.iter().map(|_| Account::new(limits.group.0, limits.group.1)).collect();
     let mut node = Account::new("the policies on this node", NODE_LIMIT);
-    namespaces.iter_mut().for_each(|(_, bills)| fit(bills, &mut node));
+    for mode in Mode::ALL {
+        let mut shares = Vec::new();
+        for (group, account) in groups.iter().zip(&mut accounts) {
+            let mut bills = group.iter().filter(|it| it.mode == mode && eligible(it.name)).map(bill).collect();
+            fit(&mut bills, account);
+            if account.spent.against(SMALL).iter().any(|(_, cost, limit)| cost > limit) {
+                large.extend(group.first().map(|it| it.name.namespace().into()));
+            }
+            let share = account.spent.against(NODE_LIMIT).map(|(_, cost, limit)| 1_000_000 * cost / limit);
+            shares.push((share.into_iter().max(), bills));
+        }
+        shares.sort_by_key(|it| it.0);
+        shares.iter_mut().for_each(|(_, bills)| fit(bills, &mut node));
+    }
     Admission { refused, large }
 }

@@ -116,7 +116,7 @@ impl<'a> MemberIndex<'a> {
         let in_namespace = |namespace: &str| self.by_namespace.get(namespace).cloned().unwrap_or_default();
         let mut positions = BTreeMap::<_, RoaringBitmap>::new();
         match &set.content {
-            Content::Addresses(..) | Content::Ports(_) => {}
+            Content::Addresses(..) | Content::Ports(_) | Content::Names(_) => {}
             Content::Pods(peers) => {
                 for peer in peers {
                     let (candidates, pods) = match peer {

@@ -1,14 +1,19 @@
-//! NetworkPolicy. API facts go into the [`Planner`], which compiles a [`Chain`] for each isolated pod of this
-//! node. A [`Layout`] turns those into the few sets, chains and elements that must change.
+//! NetworkPolicy and ClusterNetworkPolicy. API facts go into the [`Planner`], which compiles a [`Chain`] for each
+//! [`Gate`] at which a pod of this node is judged. A [`Layout`] turns those into the few sets, chains and elements that
+//! must change.
 
 mod aliases;
 mod chain;
+mod cluster;
 mod cluster_dns;
 mod compile;
 mod decision;
 mod directory;
+mod domain;
+mod gate;
 mod input;
 mod layout;
+mod learnt;
 mod limits;
 mod member_index;
 mod planner;
@@ -17,14 +22,18 @@ mod set_tracker;
 mod tenant;
 
 pub use aliases::NodeAliases;
-pub use chain::{Chain, Clause, Peers, Ports, RuleRef, Verdict};
+pub use chain::{Chain, Clause, Peers, Ports, RuleRef, Tier, Verdict};
+pub use cluster::{Action, ClusterPeer, ClusterPolicy, ClusterRule, Node};
 pub use cluster_dns::ClusterDns;
 pub use decision::{Connection, Decision, Reason};
+pub use domain::{DomainName, DomainPattern, DomainPatterns};
+pub use gate::{Gate, Mode, Path};
 pub use input::{
     Direction, Labels, LeaseHolder, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector,
 };
-pub use layout::{Check, Diff, Element, Layout, UpdateScope};
+pub use layout::{Check, Diff, Element, Expiries, Expiring, Layout, UpdateScope};
+pub use learnt::{Learnt, RECORD_LIMIT, Record, Resolution};
 pub use limits::{Cost, POLICY_LIMIT};
-pub use planner::Planner;
+pub use planner::{DnsClient, Planner, PolicySummary};
 pub use set::{Content, Member, Set};
 pub use set_tracker::PolicyChanges;

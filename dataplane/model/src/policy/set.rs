@@ -9,9 +9,9 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use rangemap::RangeInclusiveSet;
 
-use super::aliases::Aliases;
+use super::aliases::{Aliases, Needs};
 use super::directory::Owner;
-use super::{Direction, PodPeer, Selector};
+use super::{DomainPatterns, PodPeer, Selector};
 use crate::{Digest, Family, PerFamily, Protocol};
 
 /// A pod's address, with a port in [`Content::NamedPorts`] and zero otherwise.
@@ -31,6 +31,8 @@ pub enum Content {
         names: Vec<Box<str>>,
         namespace: Option<Box<str>>,
     },
+    /// Each local pod's address, paired with the addresses that it has learnt for these names.
+    Names(DomainPatterns),
 }
 
 #[derive(Debug)]
@@ -38,7 +40,7 @@ pub struct Set {
     pub id: Digest,
     pub content: Content,
     /// Only in a set of addresses that they may change.
-    aliases: Option<(Direction, Arc<Aliases>)>,
+    aliases: Option<(Needs, Arc<Aliases>)>,
 }
 
 impl PartialEq for Set {
@@ -60,12 +62,31 @@ impl Set {
         Arc::new(Self { id: Digest::of(&content), content, aliases: None })
     }
 
+    /// No rule shares this set, since a pod leaves it for a moment when its labels change.
+    pub(super) fn known_pods() -> Arc<Self> {
+        Arc::new(Self {
+            id: Digest::of(&"known pods"),
+            content: Content::Pods(vec![PodPeer::EVERY_POD]),
+            aliases: None,
+        })
+    }
+
+    /// The ranges may overlap, and come in any order.
+    pub(super) fn of_addresses(family: Family, ranges: impl Iterator<Item = RangeInclusive<IpAddr>>) -> Arc<Self> {
+        let numbers = ranges.map(|it| number(*it.start())..=number(*it.end())).collect();
+        Self::new(Content::Addresses(family, addresses(family, numbers)))
+    }
+
+    pub fn patterns(&self) -> Option<&DomainPatterns> {
+        if let Content::Names(patterns) = &self.content { Some(patterns) } else { None }
+    }
+
     /// This set with each gateway treated as its Node, or `None` if that makes no difference.
-    pub(super) fn with_aliases(&self, direction: Direction, aliases: &PerFamily<Arc<Aliases>>) -> Option<Arc<Self>> {
+    pub(super) fn with_aliases(&self, needs: Needs, aliases: &PerFamily<Arc<Aliases>>) -> Option<Arc<Self>> {
         let Content::Addresses(family, ranges) = &self.content else { return None };
-        let aliases = Some(&aliases[*family]).filter(|it| it.most_exceptions(direction, ranges) > 0)?;
-        let id = Digest::of(&(self.id, direction, aliases.id));
-        Some(Arc::new(Self { id, content: self.content.clone(), aliases: Some((direction, aliases.clone())) }))
+        let aliases = Some(&aliases[*family]).filter(|it| it.most_exceptions(needs, ranges) > 0)?;
+        let id = Digest::of(&(self.id, needs, aliases.id));
+        Some(Arc::new(Self { id, content: self.content.clone(), aliases: Some((needs, aliases.clone())) }))
     }
 
     /// Empty unless this is a set of addresses.
@@ -84,7 +105,7 @@ impl Set {
     /// At least the length of [`address_ranges`](Self::address_ranges), which is costly to build.
     pub(super) fn most_address_ranges(&self) -> usize {
         let Content::Addresses(_, ranges) = &self.content else { return 0 };
-        ranges.len() + self.aliases.as_ref().map_or(0, |(direction, it)| it.most_exceptions(*direction, ranges))
+        ranges.len() + self.aliases.as_ref().map_or(0, |(needs, it)| it.most_exceptions(*needs, ranges))
     }
 
     /// Its members come and go with pods.
@@ -107,7 +128,7 @@ impl Set {
     pub(super) fn contains(&self, (ip, port): Member, owner: Option<&Owner>) -> bool {
         match (&self.content, owner) {
             (Content::Addresses(_, ranges), _) => match &self.aliases {
-                Some((direction, aliases)) => aliases.matches(*direction, ip, |ip| within(ranges, ip)),
+                Some((needs, aliases)) => aliases.matches(*needs, ip, |ip| within(ranges, ip)),
                 None => within(ranges, ip),
             },
             (Content::Ports(ranges), _) => within(ranges, port),
@@ -125,7 +146,7 @@ impl Set {
                 namespace.as_deref().is_none_or(|namespace| namespace == name.namespace())
                     && pod.named_ports.iter().any(|it| (it.1, it.2) == (*protocol, port) && names.contains(&it.0))
             }
-            (_, None) => false,
+            (Content::Names(_), _) | (_, None) => false,
         }
     }
 }

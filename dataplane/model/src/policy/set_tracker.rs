@@ -3,14 +3,12 @@
 //! Members are counted before any is listed, so a policy that is too large is never built.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::directory::{Directory, Owner};
-use super::limits::{self, Admission};
+use super::directory::{Directory, Touched};
+use super::limits::{self, Admission, Applicant, Limits};
 use super::member_index::MemberIndex;
-use super::tenant::{Candidate, Tenants};
-use super::{Member, Set};
+use super::{Member, Record, Set};
 use crate::services::Name;
 use crate::{Family, Refusal};
 
@@ -18,10 +16,35 @@ use crate::{Family, Refusal};
 pub struct PolicyChanges {
     /// The members added (`true`) to or removed from the sets that were already in force.
     pub members: Vec<(Arc<Set>, Member, bool)>,
+    /// The members to remove in an earlier transaction than the other changes.
+    pub withdrawn: Vec<(Arc<Set>, Member)>,
+    /// The records that no rule needs any more.
+    pub forgotten: Vec<Record>,
     /// Only the refusals that are new in this plan.
     pub refusals: Vec<Refusal>,
     /// The policies that were refused, and no longer are.
     pub(super) lifted: Vec<Name>,
+}
+
+/// What the touched addresses were to some sets, and what they are now.
+pub(super) struct Movement<'a> {
+    before: MemberIndex<'a>,
+    after: MemberIndex<'a>,
+}
+
+impl<'a> Movement<'a> {
+    pub fn new(sets: &[&'a Arc<Set>], directory: &'a Directory, touched: &'a Touched) -> Self {
+        let old: Vec<_> = touched.iter().filter_map(|(ip, old)| Some((*ip, old.as_ref()?))).collect();
+        let new: Vec<_> = touched.iter().filter_map(|(ip, _)| Some((*ip, directory.owner(*ip)?))).collect();
+        Self { before: MemberIndex::new(sets, &old), after: MemberIndex::new(sets, &new) }
+    }
+
+    /// The members added (`true`) and removed.
+    pub fn members(&self, set: &Arc<Set>) -> Vec<(Arc<Set>, Member, bool)> {
+        let (old, new) = (self.before.members(set), self.after.members(set));
+        let went = old.difference(&new).map(|&member| (set.clone(), member, false));
+        went.chain(new.difference(&old).map(|&member| (set.clone(), member, true))).collect()
+    }
 }
 
 #[derive(Debug, Default)]
@@ -36,59 +59,59 @@ pub(super) struct SetTracker {
 }
 
 impl SetTracker {
-    /// `touched` has the addresses whose owner may have changed, each with its previous owner.
-    pub fn update(
+    pub fn update<'a>(
         &mut self,
-        tenants: &Tenants,
-        tenants_changed: bool,
+        (limits, groups): (&Limits, impl Fn() -> Vec<Vec<Applicant<'a>>>),
+        groups_changed: bool,
         directory: &Directory,
-        touched: &[(IpAddr, Option<Owner>)],
+        touched: &Touched,
     ) -> PolicyChanges {
         let tracked: Vec<_> = self.sizes.keys().filter(|_| !touched.is_empty()).cloned().collect();
         let sets: Vec<_> = tracked.iter().collect();
-        let old: Vec<_> = touched.iter().filter_map(|(ip, old)| Some((*ip, old.as_ref()?))).collect();
-        let new: Vec<_> = touched.iter().filter_map(|(ip, _)| Some((*ip, directory.owner(*ip)?))).collect();
-        let (before, after) = (MemberIndex::new(&sets, &old), MemberIndex::new(&sets, &new));
-        let (mut affected, mut sizes_changed) = (Vec::new(), false);
+        let (movement, mut affected, mut sizes_changed) = (Movement::new(&sets, directory, touched), Vec::new(), false);
         for &set in &sets {
-            let (old, new) = (before.count(set), after.count(set));
+            let (old, new) = (movement.before.count(set), movement.after.count(set));
             self.sizes.entry(set.clone()).and_modify(|size| *size = *size + new - old);
             sizes_changed |= old != new;
             affected.extend((old + new > 0 && self.in_force.contains(set)).then_some(set));
         }
 
-        if tenants_changed {
-            self.oversized = limits::admit(tenants, |_| true, |_| 0).refused;
-            self.track_sets(tenants, directory);
+        let mut changes = PolicyChanges::default();
+        if groups_changed || sizes_changed {
+            let groups = groups();
+            if groups_changed {
+                self.oversized = limits::admit(&groups, limits, |_| true, |_| 0).refused;
+                self.track_sets(&groups, directory);
+            }
+            changes = self.admit(&groups, limits);
         }
-        let mut changes = if tenants_changed || sizes_changed { self.admit(tenants) } else { PolicyChanges::default() };
-        for set in affected.into_iter().filter(|set| self.in_force.contains(*set)) {
-            let (old, new) = (before.members(set), after.members(set));
-            changes.members.extend(old.difference(&new).map(|&member| (set.clone(), member, false)));
-            changes.members.extend(new.difference(&old).map(|&member| (set.clone(), member, true)));
-        }
-        changes
+        affected.retain(|set| self.in_force.contains(*set));
+        PolicyChanges { members: affected.into_iter().flat_map(|set| movement.members(set)).collect(), ..changes }
     }
 
-    fn track_sets(&mut self, tenants: &Tenants, directory: &Directory) {
-        let wanted: HashSet<_> = pod_sets(tenants, &self.oversized).collect();
+    fn track_sets(&mut self, groups: &[Vec<Applicant>], directory: &Directory) {
+        let wanted: HashSet<_> = pod_sets(groups, &self.oversized).collect();
         self.sizes.retain(|set, _| wanted.contains(set));
         let new: Vec<_> = wanted.into_iter().filter(|set| !self.sizes.contains_key(*set)).collect();
         let index = MemberIndex::new(&new, &directory.candidates(&new, &Family::ALL));
         self.sizes.extend(new.iter().map(|&set| (set.clone(), index.count(set))));
     }
 
-    fn admit(&mut self, tenants: &Tenants) -> PolicyChanges {
-        let is_eligible = |it: &Candidate| !self.oversized.contains_key(&it.policy.name);
-        let mut admission = limits::admit(tenants, is_eligible, |set| self.sizes.get(set).copied().unwrap_or(0));
+    fn admit(&mut self, groups: &[Vec<Applicant>], limits: &Limits) -> PolicyChanges {
+        let mut admission = limits::admit(groups, limits, |it| !self.oversized.contains_key(it), |set| self.size(set));
         admission.refused.extend(self.oversized.clone());
-        self.in_force = pod_sets(tenants, &admission.refused).cloned().collect();
+        self.in_force = pod_sets(groups, &admission.refused).cloned().collect();
         let known = std::mem::replace(&mut self.admission, admission).refused;
         PolicyChanges {
-            members: Vec::new(),
             refusals: self.refusals().filter(|refusal| !known.contains_key(&refusal.object)).collect(),
             lifted: known.into_keys().filter(|name| !self.admission.refused.contains_key(name)).collect(),
+            ..PolicyChanges::default()
         }
+    }
+
+    /// The number of pods' addresses in one of the policies' sets.
+    pub fn size(&self, set: &Set) -> usize {
+        self.sizes.get(set).copied().unwrap_or(0)
     }
 
     pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
@@ -96,7 +119,10 @@ impl SetTracker {
     }
 }
 
-fn pod_sets<'a>(tenants: &'a Tenants, except: &'a BTreeMap<Name, String>) -> impl Iterator<Item = &'a Arc<Set>> {
-    let policies = tenants.values().flat_map(|tenant| &tenant.candidates).map(|it| &it.policy);
-    policies.filter(|it| !except.contains_key(&it.name)).flat_map(|it| &it.sets).filter(|set| set.follows_pods())
+fn pod_sets<'a>(
+    groups: &'a [Vec<Applicant>],
+    except: &'a BTreeMap<Name, String>,
+) -> impl Iterator<Item = &'a Arc<Set>> {
+    let policies = groups.iter().flatten().filter(|it| !except.contains_key(it.name));
+    policies.flat_map(|it| it.sets).filter(|set| set.follows_pods())
 }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use roaring::RoaringBitmap;
 
 use super::compile::Compiled;
+use super::limits::Applicant;
 use super::member_index::LabelIndex;
-use super::{Chain, Direction, Labels, Reason};
+use super::{Chain, Direction, Labels, Mode, Reason};
 use crate::services::Name;
 
-/// The most policies that a [`Reason`] lists.
+/// The most policies that a [`Reason`] lists, and the most that count one packet in an audit.
 const NAMED: usize = 20;
 
 /// By namespace.
@@ -26,10 +27,12 @@ pub(super) struct Candidate {
 }
 
 impl Candidate {
-    /// The policy's number of nftables rules: its clauses, and one jump for each workload that it selects.
-    pub fn rules(&self) -> usize {
-        let clauses = self.policy.chains.iter().flatten().map(|chain| chain.all_clauses().len());
-        clauses.filter(|&count| count > 0).map(|count| count + self.selects.len() as usize).sum()
+    /// Its nftables rules are its clauses, and one jump for each workload that it selects.
+    fn applicant(&self) -> Applicant<'_> {
+        let Compiled { name, mode, chains, sets, .. } = &*self.policy;
+        let clauses = chains.iter().flatten().map(|chain| chain.all_clauses().len());
+        let rules = clauses.filter(|&count| count > 0).map(|count| count + self.selects.len() as usize).sum();
+        Applicant { name, mode: *mode, rules, sets }
     }
 }
 
@@ -39,11 +42,13 @@ pub(super) struct Isolation {
     pub chain: Arc<Chain>,
     /// Why the chain denies what it does.
     pub denial: Reason,
+    /// The audited policies among those that isolate.
+    pub audited: Vec<Name>,
 }
 
 impl Isolation {
     pub fn total(direction: Direction, denial: Reason) -> Self {
-        Self { chain: Chain::isolating(direction, Vec::new()), denial }
+        Self { chain: Chain::isolating(direction, Vec::new()), denial, audited: Vec::new() }
     }
 }
 
@@ -73,32 +78,47 @@ impl Tenant {
     }
 
     /// Yields the isolation of each address. A `refused` policy still isolates, and allows nothing.
+    ///
+    /// For [`Mode::Audit`] it is the isolation under all policies, and `None` where no audited one has a part in it.
     pub fn isolation(
         &self,
         direction: Direction,
+        mode: Mode,
         refused: &BTreeMap<Name, String>,
     ) -> impl Iterator<Item = (IpAddr, Option<Isolation>)> {
-        let isolating = self.candidates.iter().filter_map(|it| {
-            let Compiled { name, chains, .. } = &*it.policy;
-            Some((&it.selects, name, chains[direction as usize].as_ref()?, refused.contains_key(name)))
+        let isolating = self.candidates.iter().filter_map(|Candidate { policy, selects }| {
+            let (chain, is_refused) = (policy.chains[direction as usize].as_ref()?, refused.contains_key(&policy.name));
+            let counts = policy.mode == Mode::Enforce || mode == Mode::Audit && !is_refused;
+            counts.then_some((selects, &**policy, chain, is_refused))
         });
         let isolating: Vec<_> = isolating.collect();
         (0..).zip(&self.workloads).flat_map(move |(position, addresses)| {
             let selecting = || isolating.iter().filter(|(selects, ..)| selects.contains(position));
             let names = |refused| {
                 let mut names: Vec<_> =
-                    selecting().filter(|it| it.3 == refused).map(|it| it.1.clone()).take(NAMED).collect();
+                    selecting().filter(|it| it.3 == refused).map(|it| it.1.name.clone()).take(NAMED).collect();
                 names.sort();
                 names
             };
-            let isolation = selecting().next().map(|_| {
+            let isolation = selecting().any(|it| it.1.mode == mode).then(|| {
                 let allowing = selecting().filter(|(_, _, chain, refused)| !refused && !chain.all_clauses().is_empty());
+                let audited = selecting().filter(|it| it.1.mode == Mode::Audit);
                 Isolation {
                     chain: Chain::isolating(direction, allowing.map(|it| it.2.clone()).collect()),
                     denial: Reason::NoRule { policies: names(false), refused: names(true) },
+                    audited: audited.map(|it| it.1.name.clone()).take(NAMED).collect(),
                 }
             });
             addresses.iter().map(move |&ip| (ip, isolation.clone()))
         })
+    }
+
+    pub fn applicants(&self) -> Vec<Applicant<'_>> {
+        self.candidates.iter().map(Candidate::applicant).collect()
+    }
+
+    /// The addresses of the pods that `candidate` selects.
+    pub fn selected(&self, candidate: &Candidate) -> impl Iterator<Item = IpAddr> {
+        candidate.selects.iter().flat_map(|position| &self.workloads[position as usize]).copied()
     }
 }

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 use crate::{Family, Protocol};
 
-/// `namespace/name`, cheap to clone.
+/// `namespace/name`, cheap to clone. An object of the whole cluster has an empty namespace.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Arc<str>);
 
@@ -32,7 +32,7 @@ impl Name {
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(self.0.strip_prefix('/').unwrap_or(&self.0))
     }
 }
 

@@ -68,7 +68,7 @@ paths:
   - {name: cni-conf, path: {{ quote .podNetwork.confDir }}, at: /etc/cni/net.d}
   - {name: cni-bin, path: {{ quote .podNetwork.binDir }}, at: /opt/cni/bin}
 {{- end }}
-{{- if or .cleanup .services.enabled .podNetwork.enabled }}
+{{- if or .cleanup .services.enabled .podNetwork.enabled .networkPolicy.enabled }}
   - {name: xtables-lock, path: /run/xtables.lock, type: FileOrCreate}
 {{- end }}
 {{- if and .dra.enabled (not .cleanup) }}

@@ -97,6 +97,12 @@ spec:
             {{- end }}
             {{- if .networkPolicy.enabled }}
             - --network-policy
+            {{- if eq (toString .networkPolicy.allowAudit) "true" }}
+            - --allow-network-policy-audit
+            {{- end }}
+            {{- if ne (.networkPolicy.domainNameGrace | default "30s") "30s" }}
+            - --domain-name-grace={{ .networkPolicy.domainNameGrace }}
+            {{- end }}
             {{- end }}
             {{- if .dns.enabled }}
             - {{ printf "--node-local-dns=%s" (join "," .dns.addresses) | quote }}

@@ -16,10 +16,10 @@ rules:
   {{- if .Values.podNetwork.enabled }}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}
-  {{- if or .Values.services.enabled .Values.dns.enabled }}
+  {{- if or .Values.services.enabled .Values.dns.enabled .Values.networkPolicy.enabled }}
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   {{- end }}
-  {{- if or .Values.services.enabled (and .Values.dns.enabled .Values.networkPolicy.enabled) }}
+  {{- if or .Values.services.enabled .Values.networkPolicy.enabled }}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   {{- end }}
   {{- if .Values.services.enabled }}
@@ -29,6 +29,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
+  - {apiGroups: [policy.networking.k8s.io], resources: [clusternetworkpolicies], verbs: [list, watch]}
+  - {apiGroups: [policy.networking.k8s.io], resources: [adminnetworkpolicies, baselineadminnetworkpolicies], verbs: [list]}
   {{- end }}
   {{- if .Values.dra.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, create, deletecollection]}

@@ -1,20 +1,18 @@
 //! Pods, Namespaces and NetworkPolicies. What is malformed in a policy allows nothing.
 
+pub mod cluster;
+
 use std::collections::HashMap;
 
 use kube::ResourceExt;
-use nodeweir_model::policy::{Labels, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector};
+use nodeweir_model::policy::{Mode, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector};
 
-use super::convert::{Problems, created};
+use super::convert::{Problems, created, labels};
 use super::objects;
 use crate::options::{parse_ip, parse_range};
 
 /// Containers may repeat a port's name. Without a bound, one pod could swell the sets of other tenants' policies.
 const MAX_PORTS_OF_A_NAME: usize = 16;
-
-fn labels(object: &impl ResourceExt) -> Labels {
-    Labels::new(object.labels().iter().map(|(key, value)| (&**key, &**value)))
-}
 
 pub fn namespace(object: objects::Namespace, _: &mut Problems) -> Option<Namespace> {
     let uid = object.uid().unwrap_or_default().into();
@@ -52,7 +50,21 @@ pub fn pod(object: objects::Pod, own_node: &str, problems: &mut Problems) -> Opt
     })
 }
 
-pub fn policy(object: objects::NetworkPolicy, problems: &mut Problems) -> Option<Policy> {
+/// Whatever else the annotation says, the policy is enforced.
+fn mode(object: &impl ResourceExt, problems: &mut Problems) -> Mode {
+    let Some(text) = object.annotations().get(objects::MODE) else { return Mode::Enforce };
+    let mode = Mode::ALL.into_iter().find(|mode| mode.name() == text);
+    problems.check(objects::MODE, mode.ok_or_else(|| "it is neither audit nor enforce".into())).unwrap_or_default()
+}
+
+pub fn policy(object: objects::NetworkPolicy, allows_audit: bool, problems: &mut Problems) -> Option<Policy> {
+    let mut mode = mode(&object, problems);
+    if mode == Mode::Audit && !allows_audit {
+        problems
+            .0
+            .push(format!("{}: audit needs --allow-network-policy-audit, so the policy is enforced", objects::MODE));
+        mode = Mode::Enforce;
+    }
     let (created, namespace, spec) = (created(&object), object.metadata.namespace?, object.spec);
     let types = spec.policy_types.unwrap_or_default();
     let has_egress = spec.egress.as_ref().is_some_and(|rules| !rules.is_empty());
@@ -62,8 +74,10 @@ pub fn policy(object: objects::NetworkPolicy, problems: &mut Problems) -> Option
             applies.then(|| rules.into_iter().flatten().map(|it| rule(it, &namespace, problems)).collect())
         });
     Some(match selector(spec.pod_selector, problems) {
-        Some(pods) => Policy { created, pods, rules },
-        None => Policy { created, pods: Selector::default(), rules: rules.map(|rules| rules.map(|_| Vec::new())) },
+        Some(pods) => Policy { created, mode, pods, rules },
+        None => {
+            Policy { created, mode, pods: Selector::default(), rules: rules.map(|rules| rules.map(|_| Vec::new())) }
+        }
     })
 }
 

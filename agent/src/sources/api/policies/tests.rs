@@ -3,39 +3,45 @@
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Instant;
 
 use nodeweir_lab::policy::{self as random, Dice, PORTS, World};
 use nodeweir_lab::{PROTOCOLS, Value, json};
 use nodeweir_model::arbitrary::seeded;
 use nodeweir_model::policy::{
-    Chain, Clause, Connection, Content, Diff, Direction, Element, Layout, Member, Peers, Planner, Ports, Set,
-    UpdateScope, Verdict,
+    Chain, Clause, Connection, Content, Diff, Direction, Element, Gate, Layout, Member, Mode, Node, Path, Peers,
+    Planner, Ports, Set, UpdateScope, Verdict,
 };
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, PerFamily};
 use proptest::prelude::*;
 
-use super::{Problems, namespace, pod, policy};
+use super::{Problems, cluster, namespace, pod, policy};
+use crate::sources::api::convert;
 
 const NAMESPACES: [&str; 2] = ["one", "two"];
+/// The last bytes of the Nodes' addresses. The pods are on the first.
+const NODES: [usize; 2] = [101, 102];
 
 /// It knows only what the diffs have told it, and walks chains as the kernel does.
 #[derive(Default)]
 struct SimulatedTable {
     members: HashMap<Arc<Set>, HashSet<Member>>,
-    chains: HashMap<(Direction, IpAddr), Arc<Chain>>,
+    chains: HashMap<(Gate, IpAddr), Arc<Chain>>,
 }
 
 impl SimulatedTable {
     fn take(&mut self, diff: Diff) {
         self.members.extend(diff.sets.into_iter().map(|(set, members)| (set, members.into_iter().collect())));
-        for (elements, came) in [(diff.removed, false), (diff.added, true)] {
+        for (elements, came) in [(diff.withdrawn, false), (diff.removed, false), (diff.added, true)] {
             for element in elements {
                 match (element, came) {
-                    (Element::Member(set, member), true) => _ = self.members.get_mut(&set).unwrap().insert(member),
-                    (Element::Member(set, member), false) => _ = self.members.get_mut(&set).unwrap().remove(&member),
-                    (Element::Chain(direction, ip, chain), true) => _ = self.chains.insert((direction, ip), chain),
-                    (Element::Chain(direction, ip, _), false) => _ = self.chains.remove(&(direction, ip)),
+                    (Element::Member(set, member), true) => assert!(self.members.get_mut(&set).unwrap().insert(member)),
+                    (Element::Member(set, member), false) => {
+                        assert!(self.members.get_mut(&set).unwrap().remove(&member))
+                    }
+                    (Element::Chain(gate, ip, chain), true) => _ = self.chains.insert((gate, ip), chain),
+                    (Element::Chain(gate, ip, _), false) => _ = self.chains.remove(&(gate, ip)),
                     _ => {}
                 }
             }
@@ -43,10 +49,8 @@ impl SimulatedTable {
         self.members.retain(|set, _| !diff.unused_sets.contains(set));
     }
 
-    fn allows(&self, connection: Connection) -> bool {
-        [(Direction::Egress, connection.client), (Direction::Ingress, connection.server.ip())]
-            .iter()
-            .all(|subject| self.chains.get(subject).is_none_or(|chain| self.walk(chain, connection).unwrap()))
+    fn allows(&self, subject: (Gate, IpAddr), connection: Connection) -> bool {
+        self.chains.get(&subject).is_none_or(|chain| self.walk(chain, connection).unwrap())
     }
 
     fn walk(&self, chain: &Chain, connection @ Connection { client, server, protocol }: Connection) -> Option<bool> {
@@ -54,22 +58,29 @@ impl SimulatedTable {
         let has = |set: &Arc<Set>, (ip, port): Member| match &set.content {
             Content::Addresses(_, ranges) => ranges.iter().any(|range| range.contains(&ip)),
             Content::Ports(ranges) => ranges.iter().any(|range| range.contains(&port)),
-            Content::Pods(_) | Content::NamedPorts { .. } => self.members[set].contains(&(ip, port)),
+            _ => self.members[set].contains(&(ip, port)),
         };
         let is_peer = |clause: &&Clause| match &clause.peers {
             Peers::Any => true,
             Peers::Itself => client == server.ip(),
             Peers::In(set) => has(set, (peer, 0)),
+            Peers::Outside(sets) => !sets.iter().any(|set| has(set, (peer, 0))),
+            Peers::UnknownPod { known, ranges } => !has(known, (peer, 0)) && has(ranges, (peer, 0)),
+            Peers::Learnt { .. } => false,
         };
         let is_port = |clause: &&Clause| match &clause.ports {
             Ports::Any => true,
             Ports::Range(own, range) => *own == protocol && range.contains(&server.port()),
             Ports::In(own, set) => *own == protocol && has(set, (server.ip(), server.port())),
+            Ports::Outside(own, set) => *own == protocol && !has(set, (server.ip(), server.port())),
         };
-        chain.clauses(Family::of(client)).filter(is_peer).filter(is_port).find_map(|clause| match &clause.verdict {
-            Verdict::Allow => Some(true),
-            Verdict::Deny => Some(false),
-            Verdict::Jump(next) => self.walk(next, connection),
+        let clauses = chain.clauses(Family::of(client)).filter(is_peer).filter(is_port);
+        clauses.take_while(|clause| !matches!(clause.verdict, Verdict::Return)).find_map(|clause| {
+            match &clause.verdict {
+                Verdict::Allow => Some(true),
+                Verdict::Jump(next) => self.walk(next, connection),
+                _ => Some(false),
+            }
         })
     }
 }
@@ -87,7 +98,7 @@ fn read<K: serde::de::DeserializeOwned, T>(object: &Value, convert: impl Fn(K, &
 }
 
 /// Changes a part of the objects, or makes them if they are `null`.
-fn change(dice: &mut Dice, planner: &mut Planner, [namespaces, pods, policies]: &mut [Vec<Value>; 3]) {
+fn change(dice: &mut Dice, planner: &mut Planner, [namespaces, pods, nodes, policies]: &mut [Vec<Value>; 4]) {
     let labels = |dice: &mut Dice, slot: &Value| {
         let mut labels = (slot.is_null() || dice.0.u8(..3) == 0).then(|| dice.labels())?;
         labels.as_object_mut()?.retain(|_, value| !value.is_null());
@@ -103,33 +114,56 @@ fn change(dice: &mut Dice, planner: &mut Planner, [namespaces, pods, policies]: 
         let port = json!({"name": "named", "protocol": PROTOCOLS[dice.0.usize(..3)].name(), "containerPort": PORTS[dice.0.usize(..2)]});
         *slot = json!({
             "metadata": {"namespace": NAMESPACES[host % 2], "labels": labels},
-            "spec": {"nodeName": "here", "containers": [{"ports": [port]}]},
+            "spec": {"nodeName": NODES[0].to_string(), "containers": [{"ports": [port]}]},
             "status": {"podIPs": Family::ALL.map(|family| json!({"ip": address(family, host)}))},
         });
-        let converted = read(slot, |object, problems| pod(object, "here", problems));
+        let converted = read(slot, |object, problems| pod(object, &NODES[0].to_string(), problems));
         planner.set_pod(Name::new(NAMESPACES[host % 2], &host.to_string()), Some(converted));
     }
-    for (number, slot) in policies.iter_mut().enumerate() {
+    for (slot, host) in nodes.iter_mut().zip(NODES) {
+        let Some(labels) = labels(dice, slot) else { continue };
+        let addresses = Family::ALL.map(|family| json!({"type": "InternalIP", "address": address(family, host)}));
+        *slot = json!({"metadata": {"name": host.to_string(), "labels": labels}, "status": {"addresses": addresses}});
+        let convert::Node { labels, addresses, .. } = read(slot, convert::node);
+        let pod_addresses = Family::ALL.map(|family| address(family, 2)..=address(family, 9)).into();
+        planner.set_node(&host.to_string(), Some(Node { is_own: host == NODES[0], labels, addresses, pod_addresses }));
+    }
+    let (of_tenants, of_cluster) = policies.split_at_mut(4);
+    for (number, slot) in of_tenants.iter_mut().enumerate() {
         let name = Name::new(NAMESPACES[number % 2], &number.to_string());
         match dice.0.u8(..5) {
-            0 => {
+            0 | 1 => {
                 *slot = Value::Null;
                 planner.delete_policy(&name);
                 planner.settle_policy(&name, false);
             }
-            1 | 2 => {
-                *slot = random::policy(name.namespace(), name.name(), dice.policy());
-                planner.set_policy(name, read(slot, policy));
+            2 | 3 => {
+                let object = random::policy(name.namespace(), name.name(), dice.policy());
+                *slot = dice.perhaps_audited(object);
+                planner.set_policy(name, read(slot, |object, problems| policy(object, true, problems)));
             }
             _ => {}
         }
     }
+    for (number, slot) in of_cluster.iter_mut().enumerate() {
+        let name = Name::new("", &number.to_string());
+        match dice.0.u8(..5) {
+            0 => *slot = Value::Null,
+            1 | 2 => *slot = dice.cluster_policy(name.name()),
+            _ => continue,
+        }
+        let converted = (!slot.is_null()).then(|| read(slot, cluster::policy));
+        assert_eq!(converted.as_ref().and_then(|it| it.fault.as_ref()), None);
+        planner.set_cluster_policy(name, converted.and_then(|it| it.policy));
+    }
 }
 
-/// Between the pods, and an address that is no pod's.
+/// Between the pods, the Nodes and an address that is neither's. A pod reaches itself through a Service.
 fn connections() -> Vec<Connection> {
-    let (hosts, mut all) = ([2, 3, 4, 5, 99], Vec::new());
-    for (client, server) in hosts.iter().flat_map(|&it| hosts.map(|other| (it, other))).filter(|it| it.0 != it.1) {
+    let mut all = Vec::new();
+    for (client, server) in
+        [2, 3, 4, 5, 99].into_iter().flat_map(|it| [2, 3, 4, 5, 99, NODES[0], NODES[1]].map(|other| (it, other)))
+    {
         for (family, port) in Family::ALL.into_iter().flat_map(|family| PORTS.map(|port| (family, port))) {
             let (client, server) = (address(family, client), SocketAddr::new(address(family, server), port));
             all.extend(PROTOCOLS.map(|protocol| Connection { client, server, protocol }));
@@ -138,26 +172,39 @@ fn connections() -> Vec<Connection> {
     all
 }
 
+/// The gates of this mode that a connection meets, each with its subject.
+fn gates(Connection { client, server, .. }: Connection, mode: Mode) -> [(Gate, IpAddr); 2] {
+    let egress = if server.ip() == address(Family::of(client), NODES[0]) { Path::ToNode } else { Path::Egress };
+    [(egress, client), (Path::Ingress, server.ip())].map(|(path, subject)| (Gate { path, mode }, subject))
+}
+
 proptest! {
     #![proptest_config(seeded(20))]
 
     #[test]
-    fn the_layout_and_explain_agree_with_a_plain_reading_of_the_api(seed: u64) {
+    fn the_layout_and_explain_agree_with_a_plain_reading_of_the_api(seed: u64, cluster_policies in 0..12_usize) {
         let (mut dice, mut planner) = (Dice(fastrand::Rng::with_seed(seed)), Planner::default());
-        let mut objects = [2, 4, 4].map(|count| vec![Value::Null; count]);
+        let mut objects = [2, 4, 2, 4 + cluster_policies].map(|count| vec![Value::Null; count]);
         let (mut layouts, mut tables) = (PerFamily::from_fn(Layout::new), PerFamily::<SimulatedTable>::default());
         let mut outcomes = HashSet::new();
-        for _ in 0..8 {
+        for _ in 0..6 {
             change(&mut dice, &mut planner, &mut objects);
             let changes = planner.plan();
             Family::ALL.into_iter().for_each(|family| tables[family].take(layouts[family].update(&planner, &changes, UpdateScope::All)));
-            let world = World { namespaces: &objects[0], pods: &objects[1], policies: &objects[2] };
+            let [namespaces, pods, nodes, policies] = &objects;
             for connection @ Connection { client, server, protocol } in connections() {
-                let expected = world.allows(client, server.ip(), protocol, server.port());
-                let explained = Direction::ALL.iter().all(|&it| planner.judge(it, connection).is_none_or(|it| it.allowed));
-                let compiled = tables[Family::of(client)].allows(connection);
-                prop_assert_eq!((compiled, explained), (expected, expected), "{:?} under {:?}", connection, objects);
-                outcomes.insert(expected);
+                // An audit sees only what the enforced policies allow.
+                for mode in Mode::ALL {
+                    let world = World { namespaces, pods, nodes, policies, enforces_audits: mode == Mode::Audit };
+                    let (expected, gates) = (world.allows(client, server.ip(), protocol, server.port()), gates(connection, mode));
+                    let explained = gates.iter().all(|it| planner.judge(it.0, connection, Instant::now()).is_none_or(|it| it.allowed));
+                    let compiled = gates.iter().all(|&it| tables[Family::of(client)].allows(it, connection));
+                    prop_assert_eq!((compiled, explained), (expected, expected), "{:?} {:?} under {}", mode, connection, json!(objects));
+                    outcomes.insert(expected);
+                    if !expected {
+                        break;
+                    }
+                }
             }
         }
         prop_assert_eq!(outcomes.len(), 2, "the case is too tame");

@@ -1,21 +1,29 @@
 //! Holds the API objects, and replans only the namespaces and addresses that a change affects.
 
+mod dns;
+mod gates;
+mod outcome;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+pub use self::dns::DnsClient;
+use self::gates::Gated;
+pub use self::outcome::PolicySummary;
 use super::aliases::AliasTracker;
+use super::cluster::ClusterPlanner;
 use super::compile::Compiled;
-use super::directory::{Directory, Owner};
-use super::member_index::MemberIndex;
+use super::directory::{Directory, Touched};
+use super::limits::TENANT_LIMITS;
 use super::set_tracker::SetTracker;
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
-    Chain, Clause, ClusterDns, Connection, Decision, Direction, LeaseHolder, Member, Namespace, NodeAliases, Pod,
-    Policy, PolicyChanges, Reason, Set, Verdict,
+    ClusterDns, ClusterPolicy, Direction, Gate, Learnt, LeaseHolder, Mode, Namespace, Node, NodeAliases, Pod, Policy,
+    PolicyChanges, Reason, Set,
 };
+use crate::Protocol;
 use crate::services::Name;
-use crate::{Family, Protocol, Refusal};
 
 #[derive(Debug)]
 struct Held {
@@ -29,6 +37,8 @@ struct Held {
 #[derive(Debug, Default)]
 pub struct Planner {
     pub cluster_dns: ClusterDns,
+    pub learnt: Learnt,
+    cluster: ClusterPlanner,
     directory: Directory,
     alias_tracker: AliasTracker,
     policies: HashMap<Box<str>, BTreeMap<Name, Held>>,
@@ -43,8 +53,13 @@ pub struct Planner {
     local: BTreeSet<IpAddr>,
     tenants: Tenants,
     set_tracker: SetTracker,
-    isolated: BTreeMap<(Direction, IpAddr), Isolation>,
-    barred_from_cache: BTreeSet<(IpAddr, Protocol)>,
+    /// The NetworkPolicy tier of each pod that it isolates.
+    isolated: BTreeMap<(Mode, Direction, IpAddr), Isolation>,
+    gates: BTreeMap<(Gate, IpAddr), Gated>,
+    /// The pods that a gate of this mode keeps from the cluster DNS.
+    barred_from_dns: BTreeSet<(IpAddr, Protocol, Mode)>,
+    /// The sets of each pod's rules with names.
+    names: HashMap<IpAddr, Vec<Arc<Set>>>,
 }
 
 /// The facts.
@@ -54,8 +69,18 @@ impl Planner {
     }
 
     /// Returns whether that needs a new plan.
-    pub fn set_node(&mut self, name: &str, node: Option<NodeAliases>) -> bool {
-        self.alias_tracker.set_node(name, node)
+    pub fn set_aliases(&mut self, node: &str, aliases: Option<NodeAliases>) -> bool {
+        self.alias_tracker.set_node(node, aliases)
+    }
+
+    /// Returns whether that needs a new plan.
+    pub fn set_node(&mut self, name: &str, node: Option<Node>) -> bool {
+        self.cluster.set_node(name, node)
+    }
+
+    pub fn set_cluster_policy(&mut self, name: Name, policy: Option<ClusterPolicy>) {
+        self.cluster.set_policy(name, policy);
+        self.isolate_selectable_unseen_pods();
     }
 
     pub fn set_namespace(&mut self, name: &str, namespace: Option<Namespace>) {
@@ -68,6 +93,7 @@ impl Planner {
             self.drop_deleted(name);
         }
         self.directory.set_namespace(name, namespace);
+        self.isolate_selectable_unseen_pods();
     }
 
     /// Call when a namespace is gone. Kubernetes removes a namespace only after its pods.
@@ -82,19 +108,28 @@ impl Planner {
         self.directory.set_leases(leases);
     }
 
-    /// Stops isolating a leased address whose pod the API server has not shown, if its namespace has no policy. The
-    /// pod's labels are unknown, so any policy there might select it.
+    /// Stops isolating a leased address whose pod the API server has not shown, if no enforced policy is for its
+    /// namespace. The pod's labels are unknown, so any such policy might select it.
     pub fn allow_unseen_pod(&mut self, ip: IpAddr) {
         let Some(holder) = self.directory.lease(ip).filter(|_| self.directory.resolve(ip).is_none()) else { return };
-        let has_policies = self.policies.get(holder.pod.namespace()).is_some_and(|all| !all.is_empty());
-        if !has_policies && self.unseen.insert(ip, holder.clone()).is_none() {
+        if !self.may_select(holder.pod.namespace()) && self.unseen.insert(ip, holder.clone()).is_none() {
             self.directory.touch([ip]);
         }
     }
 
+    fn may_select(&self, namespace: &str) -> bool {
+        self.policies.get(namespace).into_iter().flatten().any(|(_, held)| held.policy.mode == Mode::Enforce)
+            || self.cluster.may_select(self.directory.namespace(namespace).map(|it| &it.labels))
+    }
+
+    fn isolate_selectable_unseen_pods(&mut self) {
+        let mut unseen = std::mem::take(&mut self.unseen);
+        let selectable: Vec<_> = unseen.extract_if(|_, holder| self.may_select(holder.pod.namespace())).collect();
+        self.directory.touch(selectable.into_iter().map(|(ip, _)| ip));
+        self.unseen = unseen;
+    }
+
     pub fn set_policy(&mut self, name: Name, policy: Policy) {
-        let selectable = self.unseen.extract_if(|_, holder| holder.pod.namespace() == name.namespace());
-        self.directory.touch(selectable.map(|(ip, _)| ip));
         let as_written = Arc::new(Compiled::new(name.clone(), policy));
         let policy = as_written.with_aliases(&self.alias_tracker.aliases);
         let all = self.policies.entry(name.namespace().into()).or_default();
@@ -106,6 +141,7 @@ impl Planner {
             // If this version is refused too, it is reported again.
             self.set_tracker.admission.refused.remove(&name);
         }
+        self.isolate_selectable_unseen_pods();
     }
 
     /// Only marks the policy as deleted, since a terminating namespace loses its policies before its pods. Returns
@@ -140,22 +176,18 @@ impl Planner {
         self.stale.insert(namespace.into());
     }
 
-    /// Takes the addresses that the previous agent had isolated. Call before the first plan.
-    ///
-    /// With `leases_unknown`, an address that no pod's status has stays isolated until the leases are set.
-    pub fn inherit(&mut self, isolated: impl IntoIterator<Item = (Direction, IpAddr)>, leases_unknown: bool) {
-        for (direction, ip) in isolated {
-            match self.directory.resolve(ip) {
-                Some(it) if self.directory.is_terminating(it.name.namespace()) => {
-                    self.inherited.insert((direction, ip));
-                }
-                None if leases_unknown => {
-                    self.presumed_local.insert(ip);
-                    self.directory.touch([ip]);
-                }
-                _ => {}
-            }
-        }
+    /// Takes the addresses that the previous agent's NetworkPolicies had isolated. Call before the first plan.
+    pub fn inherit(&mut self, isolated: impl IntoIterator<Item = (Direction, IpAddr)>) {
+        let is_terminating =
+            |ip| self.directory.resolve(ip).is_some_and(|it| self.directory.is_terminating(it.name.namespace()));
+        self.inherited.extend(isolated.into_iter().filter(|&(_, ip)| is_terminating(ip)));
+    }
+
+    /// Call while the leases are unknown, with the addresses that the previous agent had judged. Those that no pod's
+    /// status has stay isolated until the leases are set.
+    pub fn presume_local(&mut self, judged: impl IntoIterator<Item = IpAddr>) {
+        self.presumed_local.extend(judged.into_iter().filter(|&ip| self.directory.resolve(ip).is_none()));
+        self.directory.touch(self.presumed_local.iter().copied());
     }
 }
 
@@ -168,22 +200,29 @@ impl Planner {
         let mut stale = std::mem::take(&mut self.stale);
         stale.retain(|namespace| self.select(namespace));
 
-        let changes = self.set_tracker.update(&self.tenants, !stale.is_empty(), &self.directory, &touched);
+        let groups = (&TENANT_LIMITS, || self.tenants.values().map(Tenant::applicants).collect());
+        let mut changes = self.set_tracker.update(groups, !stale.is_empty(), &self.directory, &touched);
         let readmitted = changes.refusals.iter().map(|refusal| &refusal.object).chain(&changes.lifted);
         stale.extend(readmitted.map(|policy| policy.namespace().into()));
+
+        let aliases = &self.alias_tracker.aliases;
+        self.cluster.plan((&self.directory, &touched), aliases, &self.local, &mut subjects, &mut changes);
         subjects.extend(stale.iter().flat_map(|namespace| self.isolate(namespace)).collect::<Vec<_>>());
+        subjects.iter().for_each(|&ip| self.set_gates(ip));
+        changes.forgotten = self.follow_names(&subjects, &touched);
         let moves_dns = touched.iter().any(|(ip, _)| self.cluster_dns.has_server(*ip));
         if std::mem::take(&mut self.cluster_dns.changed) || moves_dns {
             subjects.extend(&self.local);
         }
-        self.bar_from_cache(&subjects);
+        self.bar_from_dns(&subjects);
         changes
     }
 
-    fn follow_aliases(&mut self, touched: &[(IpAddr, Option<Owner>)]) {
+    fn follow_aliases(&mut self, touched: &Touched) {
         if !self.alias_tracker.settle(touched.iter().map(|it| it.0), |ip| self.directory.owner(ip).is_some()) {
             return;
         }
+        self.cluster.aliases_changed();
         for (name, held) in self.policies.values_mut().flatten() {
             let policy = held.as_written.with_aliases(&self.alias_tracker.aliases);
             if policy != held.policy {
@@ -194,7 +233,7 @@ impl Planner {
     }
 
     /// Returns the touched addresses that are or were local. Isolates those with an unknown pod, unless in `unseen`.
-    fn find_local_pods(&mut self, touched: &[(IpAddr, Option<Owner>)]) -> BTreeSet<IpAddr> {
+    fn find_local_pods(&mut self, touched: &Touched) -> BTreeSet<IpAddr> {
         let mut subjects = BTreeSet::new();
         for &(ip, ref old) in touched {
             let new = self.directory.owner(ip);
@@ -210,9 +249,10 @@ impl Planner {
             }
             self.stale.extend(old.iter().chain(new).map(|owner| owner.name.namespace().into()));
             for direction in Direction::ALL {
-                self.isolated.remove(&(direction, ip));
+                Mode::ALL.into_iter().for_each(|mode| _ = self.isolated.remove(&(mode, direction, ip)));
                 if is_local && new.is_none() && !self.unseen.contains_key(&ip) {
-                    self.isolated.insert((direction, ip), Isolation::total(direction, Reason::UnknownPod));
+                    self.isolated
+                        .insert((Mode::Enforce, direction, ip), Isolation::total(direction, Reason::UnknownPod));
                 }
             }
         }
@@ -232,99 +272,20 @@ impl Planner {
         had_pods || self.tenants.contains_key(namespace)
     }
 
-    /// Gives a namespace's pods their chains, and returns their addresses.
+    /// Gives a namespace's pods their NetworkPolicy tier, and returns their addresses.
     fn isolate(&mut self, namespace: &str) -> Vec<IpAddr> {
         let (mut addresses, is_terminating) = (Vec::new(), self.directory.is_terminating(namespace));
         let Some(tenant) = self.tenants.get(namespace) else { return addresses };
-        for direction in Direction::ALL {
-            for (ip, isolation) in tenant.isolation(direction, &self.set_tracker.admission.refused) {
-                let inherited = is_terminating && self.inherited.contains(&(direction, ip));
+        for (mode, direction) in Mode::ALL.into_iter().flat_map(|mode| Direction::ALL.map(|it| (mode, it))) {
+            for (ip, isolation) in tenant.isolation(direction, mode, &self.set_tracker.admission.refused) {
+                let inherited = mode == Mode::Enforce && is_terminating && self.inherited.contains(&(direction, ip));
                 let isolation =
                     isolation.or_else(|| inherited.then(|| Isolation::total(direction, Reason::Terminating)));
-                self.isolated.remove(&(direction, ip));
-                self.isolated.extend(isolation.map(|isolation| ((direction, ip), isolation)));
+                self.isolated.remove(&(mode, direction, ip));
+                self.isolated.extend(isolation.map(|isolation| ((mode, direction, ip), isolation)));
                 addresses.push(ip);
             }
         }
         addresses
-    }
-
-    /// Bars a pod from the DNS cache if its egress rules allow no endpoint of the cluster DNS. While the cluster DNS
-    /// has no endpoints, bars only the pods whose rules allow nothing at all.
-    fn bar_from_cache(&mut self, subjects: &BTreeSet<IpAddr>) {
-        self.barred_from_cache.retain(|(ip, _)| !subjects.contains(ip));
-        for (family, protocol) in Family::ALL.into_iter().flat_map(|it| [(it, Protocol::Udp), (it, Protocol::Tcp)]) {
-            let (servers, mut known) = (self.cluster_dns.servers(family, protocol), HashMap::new());
-            let reaches_a_server = |clause: &Clause| {
-                let to = |&server| Connection { client: family.unspecified(), server, protocol };
-                servers.is_empty()
-                    || servers.iter().any(|it| clause.matches(Direction::Egress, to(it), &self.directory))
-            };
-            for &ip in subjects.iter().filter(|&&ip| family.has(ip) && !servers.iter().any(|it| it.ip() == ip)) {
-                let isolation = self.isolated.get(&(Direction::Egress, ip));
-                if isolation.is_some_and(|it| !it.chain.allows_any(family, &reaches_a_server, &mut known)) {
-                    self.barred_from_cache.insert((ip, protocol));
-                }
-            }
-        }
-    }
-}
-
-/// What holds as of the last plan.
-impl Planner {
-    /// The chain of each pod that is isolated in a direction.
-    pub(super) fn chains(&self) -> impl Iterator<Item = ((Direction, IpAddr), &Arc<Chain>)> {
-        self.isolated.iter().map(|(&subject, isolation)| (subject, &isolation.chain))
-    }
-
-    /// The pods of one family in each of `sets`.
-    pub(super) fn members(&self, family: Family, sets: &[&Arc<Set>]) -> Vec<BTreeSet<Member>> {
-        let index = MemberIndex::new(sets, &self.directory.candidates(sets, &[family]));
-        sets.iter().map(|set| index.members(set)).collect()
-    }
-
-    /// The pods that may not use the DNS cache. They may not reach the cluster DNS, and a failover must not change
-    /// that.
-    pub(super) fn barred_from_cache(&self) -> &BTreeSet<(IpAddr, Protocol)> {
-        &self.barred_from_cache
-    }
-
-    /// The refusals among the policies that select a local pod.
-    pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
-        self.set_tracker.refusals()
-    }
-
-    pub fn owner(&self, ip: IpAddr) -> Option<&Name> {
-        self.directory.owner(ip).map(|owner| &owner.name)
-    }
-
-    pub fn has_large_policies(&self, ip: IpAddr) -> bool {
-        let large = &self.set_tracker.admission.large;
-        !large.is_empty() && self.owner(ip).is_some_and(|pod| large.contains(pod.namespace()))
-    }
-
-    pub fn is_local(&self, ip: IpAddr) -> bool {
-        self.local.contains(&ip)
-    }
-
-    /// Whether the address is this node's, and the plan has what its pod needs to start.
-    pub fn has_planned(&self, ip: IpAddr) -> bool {
-        self.is_local(ip) && (self.owner(ip).is_some() || self.unseen.contains_key(&ip))
-    }
-
-    pub fn addresses_of(&self, pod: &Name) -> Vec<IpAddr> {
-        self.directory.owners_in(pod.namespace()).filter(|(_, owner)| owner.name == *pod).map(|it| it.0).collect()
-    }
-
-    /// `None` if nothing on this node isolates that end.
-    pub fn judge(&self, direction: Direction, connection: Connection) -> Option<Decision> {
-        let subject = if direction == Direction::Ingress { connection.server.ip() } else { connection.client };
-        let Isolation { chain, denial } = self.isolated.get(&(direction, subject))?;
-        Some(match chain.decide(connection, &self.directory)? {
-            Clause { verdict: Verdict::Allow, rule, .. } => {
-                Decision { allowed: true, reason: rule.clone().map_or(Reason::Itself, Reason::Rule) }
-            }
-            _ => Decision { allowed: false, reason: denial.clone() },
-        })
     }
 }

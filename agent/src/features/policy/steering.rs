@@ -1,0 +1,108 @@
+//! Runs the DNS forwarder once a pod has domain names in its rules, and takes such pods' queries there.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use nodeweir_kernel::dns_forwarder::{self, Clients, ForwarderTable, Settings};
+use nodeweir_link::Netlink;
+use nodeweir_link::packet_path::{self, FORWARDER_PORT};
+use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
+use nodeweir_model::policy::Planner;
+use nodeweir_model::{Family, PerFamily, Protocol};
+
+use super::forwarder::{Forwarder, Relay};
+use crate::options::DnsFlags;
+use crate::runtime::{Due, Firewall, ManagedTable, TableSpec};
+
+pub const TABLE: TableSpec = TableSpec::named(dns_forwarder::TABLE);
+pub const OPENINGS: OpeningChain =
+    OpeningChain { name: "NODEWEIR-DNS-FORWARDER", hook: Hook::Input, place: Place::Last };
+
+pub struct Steering {
+    pub table: ManagedTable<ForwarderTable>,
+    flags: DnsFlags,
+    relay: Arc<Relay>,
+    firewall: Firewall,
+    forwarders: PerFamily<Option<Forwarder>>,
+    has_address: PerFamily<bool>,
+    /// Whether the kernel may have the table, perhaps since an earlier run.
+    may_exist: PerFamily<bool>,
+    /// `None` until the firewall has been told.
+    is_open: Option<bool>,
+}
+
+impl Steering {
+    pub fn new(flags: DnsFlags, table: ManagedTable<ForwarderTable>, relay: Relay, firewall: Firewall) -> Self {
+        let (forwarders, has_address) = Default::default();
+        let (relay, may_exist) = (relay.into(), PerFamily::from_fn(|_| true));
+        Self { table, flags, relay, firewall, forwarders, has_address, may_exist, is_open: None }
+    }
+
+    /// Call when the forwarder's address has come or gone.
+    pub fn check_address(&mut self, family: Family) -> Due {
+        Due::soon_if(std::mem::take(&mut self.has_address[family]))
+    }
+
+    /// Returns the problems. Policy goes on despite them, and names then allow nothing.
+    pub fn sync(&mut self, planner: &Planner) -> Vec<String> {
+        let (clients, cluster_dns) =
+            (Vec::from_iter(planner.dns_clients()), PerFamily::from_fn(|it| planner.cluster_dns.cluster_ip(it)));
+        self.relay.set_clients(&clients, cluster_dns);
+        let steered = || clients.iter().filter(|it| it.is_steered).map(|it| (it.address, it.protocol));
+        let is_needed = steered().next().is_some();
+        if self.is_open.replace(is_needed) != Some(is_needed) {
+            let ports = [Protocol::Udp, Protocol::Tcp].map(|protocol| Opening::Port(protocol, FORWARDER_PORT));
+            self.firewall.open(OPENINGS, if is_needed { ports.into() } else { Vec::new() });
+        }
+
+        let mut problems = Vec::new();
+        if is_needed && cluster_dns.iter().all(Option::is_none) {
+            problems.push(format!(
+                "Service {} has no ClusterIP; check --cluster-dns-service",
+                self.flags.cluster_dns_service
+            ));
+        }
+        for family in packet_path::families() {
+            let clients: Clients = steered().filter(|&(ip, _)| family.has(ip)).collect();
+            let cache = self.flags.caches.iter().find(|&&ip| family.has(ip)).map(|&ip| (ip, self.flags.mark()));
+            let zone = packet_path::forwarder_zone(self.flags.dns_zone);
+            let outcome = match cluster_dns[family].filter(|_| !clients.is_empty()) {
+                Some(cluster_dns) => self.steer(family, Settings { cluster_dns, cache, zone }, &clients),
+                None if self.may_exist[family] => {
+                    self.table.remove(family).map(|()| self.may_exist[family] = false).map_err(Into::into)
+                }
+                None => Ok(()),
+            };
+            problems.extend(outcome.err().map(|error| format!("{error:#}")));
+        }
+        problems.into_iter().map(|problem| format!("pods cannot learn addresses for domain names: {problem}")).collect()
+    }
+
+    fn steer(&mut self, family: Family, settings: Settings, clients: &Clients) -> Result<()> {
+        if !self.has_address[family] {
+            let (mut netlink, address) = (Netlink::open()?, packet_path::forwarder(family).ip());
+            if netlink.addresses()?.iter().all(|it| it.net.addr() != address) {
+                netlink.add_passive_address(address)?;
+            }
+            self.has_address[family] = true;
+        }
+        let forwarder = match &mut self.forwarders[family] {
+            Some(running) => running,
+            none => none.insert(Forwarder::start(family, settings.cache.map(|it| it.0), self.relay.clone())?),
+        };
+        if self.table.get(family).is_some_and(|table| table.settings != settings) {
+            self.table.forget(family);
+        }
+        let is_new = self.table.get(family).is_none();
+        self.may_exist[family] = true;
+        self.table.write(
+            family,
+            |nftables| ForwarderTable::load(nftables, settings, clients),
+            |it| it.update(clients),
+        )?;
+        if is_new {
+            forwarder.beat().context("cannot send the forwarder's heartbeat")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,221 @@
+//! ClusterNetworkPolicies. Their CRD may be newer than we are, so we read each part strictly and on its own, and a rule
+//! with anything unknown in it fails closed.
+
+use nodeweir_model::Protocol;
+use nodeweir_model::policy::{
+    Action, ClusterPeer, ClusterPolicy, ClusterRule, Direction, Mode, PodPeer, Port, Selector, Tier,
+};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::options::parse_range;
+use crate::sources::api::convert::Problems;
+use crate::sources::api::objects::{self, LabelSelector};
+
+/// A fault quotes the object, and must fit into an Event.
+const LONGEST_FAULT: usize = 600;
+
+#[derive(Clone, Debug)]
+pub struct ReadPolicy {
+    /// `None` if we cannot tell where it belongs, or which pods it is for.
+    pub policy: Option<ClusterPolicy>,
+    /// What we have not understood, and what became of it.
+    pub fault: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Spec {
+    tier: TierName,
+    priority: i64,
+    subject: Value,
+    ingress: Option<Vec<Value>>,
+    egress: Option<Vec<Value>>,
+}
+
+#[derive(Deserialize)]
+enum TierName {
+    Admin,
+    Baseline,
+}
+
+/// Its name and its action are read first, since they also count if the rest cannot be read.
+#[derive(Deserialize)]
+struct Rule {
+    from: Option<Vec<Pods>>,
+    to: Option<Vec<Peer>>,
+    protocols: Option<Vec<ProtocolEntry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Pods {
+    Namespaces(LabelSelector),
+    Pods(PodSelectors),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PodSelectors {
+    #[serde(default)]
+    namespace_selector: LabelSelector,
+    pod_selector: LabelSelector,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Peer {
+    Namespaces(LabelSelector),
+    Pods(PodSelectors),
+    Networks(Vec<String>),
+    Nodes(LabelSelector),
+    DomainNames(Vec<String>),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum ProtocolEntry {
+    Tcp(Ports),
+    Udp(Ports),
+    Sctp(Ports),
+    DestinationNamedPort(String),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Ports {
+    destination_port: Option<PortNumbers>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum PortNumbers {
+    Number(u16),
+    Range(PortRange),
+}
+
+#[derive(Deserialize)]
+struct PortRange {
+    start: u16,
+    end: u16,
+}
+
+pub fn policy(object: objects::ClusterNetworkPolicy, problems: &mut Problems) -> Option<ReadPolicy> {
+    let (mode, mut faults) = (super::mode(&object, problems), Vec::new());
+    let policy = read_policy(&object.spec, mode, &mut faults);
+    let policy = policy.map_err(|cause| faults = vec![format!("the whole policy is ignored: {cause}")]).ok();
+    let mut fault = faults.join("; ");
+    fault.truncate(fault.floor_char_boundary(LONGEST_FAULT));
+    Some(ReadPolicy { policy, fault: (!fault.is_empty()).then(|| fault.replace(char::is_control, " ")) })
+}
+
+fn read_policy(spec: &Value, mode: Mode, faults: &mut Vec<String>) -> Result<ClusterPolicy, String> {
+    let note_unknown = |path: serde_ignored::Path| faults.push(format!("spec.{path} is unknown, and ignored"));
+    let Spec { tier, priority, subject, ingress, egress } =
+        serde_ignored::deserialize(spec, note_unknown).map_err(|error| format!("spec: {error}"))?;
+    let (namespaces, pods) = strictly(&subject).and_then(selectors).map_err(|cause| format!("subject: {cause}"))?;
+    let rules = [(Direction::Ingress, ingress), (Direction::Egress, egress)].map(|(direction, rules)| {
+        let read = |(number, object)| {
+            let (rule, fault) = read_rule(object, direction);
+            faults.extend(fault.map(|fault| format!("{} rule {number} {fault}", direction.name())));
+            rule
+        };
+        (1..).zip(rules.into_iter().flatten()).map(read).collect()
+    });
+    let tier = match tier {
+        TierName::Admin => Tier::Admin,
+        TierName::Baseline => Tier::Baseline,
+    };
+    Ok(ClusterPolicy { tier, priority, mode, namespaces, pods, rules })
+}
+
+fn read_rule(mut object: Value, direction: Direction) -> (ClusterRule, Option<String>) {
+    let [name, action] =
+        ["name", "action"].map(|key| object.as_object_mut().and_then(|it| it.remove(key)).unwrap_or_default());
+    let name = name.as_str().filter(|name| !name.is_empty()).map(Into::into);
+    let (action, fault) = match action.as_str() {
+        Some("Accept") => (Action::Accept, None),
+        Some("Deny") => (Action::Deny, None),
+        Some("Pass") => (Action::Pass, None),
+        _ => (Action::Deny, Some(format!("denies what it matches: its action {action} is unknown"))),
+    };
+    match strictly(&object).and_then(|rule| matchers(rule, direction, action)) {
+        Ok((peers, ports)) => (ClusterRule { name, action, peers: Some(peers), ports }, fault),
+        Err(cause) => {
+            let effect = if action == Action::Accept { "matches nothing" } else { "denies everything" };
+            (ClusterRule::failing_closed(name, action), Some(format!("{effect}: {cause}")))
+        }
+    }
+}
+
+fn matchers(rule: Rule, direction: Direction, action: Action) -> Result<(Vec<ClusterPeer>, Option<Vec<Port>>), String> {
+    let peers = match (direction, rule.from, rule.to) {
+        (Direction::Ingress, Some(from), None) => each(from, |it| Ok(vec![pod_peer(it)?]))?,
+        (Direction::Egress, None, Some(to)) => each(to, |it| peers(it, action))?,
+        _ => return Err("an ingress rule needs `from`, and an egress rule `to`".into()),
+    };
+    Ok((peers, rule.protocols.map(|entries| each(entries, ports)).transpose()?))
+}
+
+fn peers(peer: Peer, action: Action) -> Result<Vec<ClusterPeer>, String> {
+    match peer {
+        Peer::Namespaces(selector) => Ok(vec![pod_peer(Pods::Namespaces(selector))?]),
+        Peer::Pods(selectors) => Ok(vec![pod_peer(Pods::Pods(selectors))?]),
+        Peer::Networks(ranges) => each(ranges, |text| Ok(vec![ClusterPeer::Network(parse_range(&text)?)])),
+        Peer::Nodes(nodes) => Ok(vec![ClusterPeer::Nodes(selector(nodes)?)]),
+        Peer::DomainNames(_) if action != Action::Accept => Err("only an Accept rule can have domainNames".into()),
+        Peer::DomainNames(names) => each(names, |text| Ok(vec![ClusterPeer::Name(text.parse()?)])),
+    }
+}
+
+fn pod_peer(pods: Pods) -> Result<ClusterPeer, String> {
+    selectors(pods).map(|(namespaces, pods)| ClusterPeer::Pods(PodPeer::Anywhere { namespaces, pods }))
+}
+
+/// That of the namespaces, and that of the pods.
+fn selectors(pods: Pods) -> Result<(Selector, Selector), String> {
+    match pods {
+        Pods::Namespaces(namespaces) => Ok((selector(namespaces)?, Selector::default())),
+        Pods::Pods(it) => Ok((selector(it.namespace_selector)?, selector(it.pod_selector)?)),
+    }
+}
+
+fn selector(selector: LabelSelector) -> Result<Selector, String> {
+    let mut problems = Problems::default();
+    super::selector(selector, &mut problems).ok_or_else(|| problems.0.concat())
+}
+
+fn ports(entry: ProtocolEntry) -> Result<Vec<Port>, String> {
+    let (protocol, Ports { destination_port }) = match entry {
+        ProtocolEntry::Tcp(ports) => (Protocol::Tcp, ports),
+        ProtocolEntry::Udp(ports) => (Protocol::Udp, ports),
+        ProtocolEntry::Sctp(ports) => (Protocol::Sctp, ports),
+        // The server's pod says which protocol the name is for.
+        ProtocolEntry::DestinationNamedPort(name) => {
+            let named = |protocol| Port::Named { protocol, name: name.as_str().into() };
+            return Ok([Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(named).into());
+        }
+    };
+    let (first, last) = match destination_port {
+        None => (0, u16::MAX),
+        Some(PortNumbers::Number(port)) => (port, port),
+        Some(PortNumbers::Range(PortRange { start, end })) if start <= end => (start, end),
+        Some(PortNumbers::Range(PortRange { start, end })) => return Err(format!("no port is from {start} to {end}")),
+    };
+    Ok(vec![Port::Range { protocol, first, last }])
+}
+
+/// The API allows no empty list, and one could mean everything or nothing.
+fn each<T, U>(list: Vec<T>, read: impl Fn(T) -> Result<Vec<U>, String>) -> Result<Vec<U>, String> {
+    let lists = list.into_iter().map(read).collect::<Result<Vec<_>, _>>()?;
+    if lists.is_empty() { Err("a list is empty".into()) } else { Ok(lists.into_iter().flatten().collect()) }
+}
+
+/// Fails at any key that `T` lacks.
+fn strictly<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
+    let mut unknown = None;
+    let mut note = |path: serde_ignored::Path| _ = unknown.get_or_insert(path.to_string().replace(".?", ""));
+    let read = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note));
+    let read = read.map_err(|error| error.to_string())?;
+    unknown.map_or(Ok(read), |path| Err(format!("{path} is unknown")))
+}

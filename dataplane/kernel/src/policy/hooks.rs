@@ -1,0 +1,86 @@
+//! The policy table's base chains, which find the chain of a packet's pod.
+//!
+//! Policy is checked on every packet, against the client and server addresses in its conntrack entry.
+//! So replies pass, Services are seen after translation, and a change also ends the connections it forbids.
+
+use std::net::Ipv6Addr;
+
+use ipnet::IpNet;
+use nodeweir_link::packet_path::{self, before_conntrack, filter};
+use nodeweir_model::policy::{Check, Direction, Gate, Mode, Path};
+use nodeweir_model::{Family, POD_LINK_PREFIX};
+
+use super::sets::{self, BARRED};
+use super::{Settings, names};
+use crate::nft::Field::{Client, Destination, Port, Server, Source};
+use crate::nft::{Chain, Hook, Rule, Verdict};
+
+/// Every base chain costs every packet some time, so there is one only for each check that `is_needed`.
+pub fn all(family: Family, settings: Settings, is_needed: impl Fn(Check) -> bool) -> Vec<Chain> {
+    // Each gate has its own base chain, since an accept ends only the base chain that it is in.
+    let gates = Gate::all().filter(|&gate| is_needed(Check::Gate(gate)));
+    let mut chains: Vec<_> = gates.map(|gate| of_gate(family, settings, gate)).collect();
+    if settings.checks_sources {
+        let forged = drop_from_pod(from_pod(Rule::new(family)).fails_reverse_path(true));
+        chains.push(Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, [forged]));
+    }
+    // An unmarked query goes to the cluster DNS instead, and so passes through the normal policy checks.
+    chains.extend(settings.dns_mark.filter(|_| is_needed(Check::DnsCache)).map(|mark| {
+        let unmark = Rule::new(family).marked(mark).member(&BARRED, BARRED.key, true).ports(Port, 53..=53);
+        Chain::filter("dns-cache", Hook::Prerouting, before_conntrack::DNS_POLICY, [unmark.set_mark(mark, false)])
+    }));
+    chains
+}
+
+fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate) -> Chain {
+    let (rule, to_chain) = (|| Rule::new(family), sets::chains(gate));
+    let (subject, own) = if path == Path::Ingress { (Server, Destination) } else { (Client, Source) };
+    let exemptions = if path == Path::ToNode { steered_queries(family, settings) } else { Vec::new() };
+    let hook = if path == Path::ToNode { Hook::Input } else { Hook::Forward };
+    if mode == Mode::Audit {
+        let rules = exemptions.into_iter().chain([rule().follow_by(&to_chain, &[subject])]);
+        return Chain::filter(to_chain.name, hook, filter::POLICY_AUDIT, rules);
+    }
+
+    let denials = sets::denials(path);
+    let mut rules = if path == Path::ToNode { anonymous_clients(family) } else { Vec::new() };
+    rules.push(rule().member(&sets::subjects(path), &[subject], false).then(Verdict::Accept));
+    rules.extend(exemptions);
+    rules.extend([
+        rule().follow_by(&to_chain, &[subject]),
+        // Look up twice, since a lookup can miss an element that a commit is replacing.
+        rule().follow_by(&to_chain, &[subject]),
+        // Fail closed for a pod that is still a subject. This is a map lookup, not a plain drop, so that it stops
+        // matching at the same instant as the maps above when the table is deleted.
+        rule().follow_by(&denials, &[subject]),
+        // No rule above matches a packet that has no conntrack entry. Towards the node, those that conntrack leaves
+        // alone must pass, since neighbour discovery is among them.
+        if path == Path::ToNode { rule().invalid(true) } else { rule().untracked() }.follow_by(&denials, &[own]),
+    ]);
+    let priority = if path == Path::Ingress { filter::POLICY_INGRESS } else { filter::POLICY_EGRESS };
+    Chain::filter(to_chain.name, hook, priority, rules)
+}
+
+/// Queries for the cluster DNS that we have taken to the node. The pod may reach the cluster DNS, or we would not have.
+fn steered_queries(family: Family, settings: Settings) -> Vec<Rule> {
+    let forwarder = packet_path::forwarder(family);
+    let port = forwarder.port();
+    let forwarded = Rule::new(family).ports(Port, port..=port).within(Destination, forwarder.ip().into(), true);
+    let cached = settings.dns_mark.map(|mark| Rule::new(family).ports(Port, 53..=53).marked(mark));
+    cached.into_iter().chain([forwarded.translated()]).map(|rule| rule.then(Verdict::Accept)).collect()
+}
+
+/// A pod could get round its rules with a source that does not say which pod it is.
+fn anonymous_clients(family: Family) -> Vec<Rule> {
+    let link_local = IpNet::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0).into(), 10);
+    let ranges = family.ranges(&[family.unspecified().into(), link_local]).into_iter();
+    ranges.map(|range| drop_from_pod(from_pod(Rule::new(family).within(Source, range, true)).replying(false))).collect()
+}
+
+fn from_pod(rule: Rule) -> Rule {
+    rule.arrives_on(&format!("{POD_LINK_PREFIX}*"), true)
+}
+
+fn drop_from_pod(rule: Rule) -> Rule {
+    rule.then(Verdict::Goto(names::denial(Direction::Egress)))
+}

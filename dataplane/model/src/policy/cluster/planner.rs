@@ -1,0 +1,261 @@
+//! Holds the cluster policies and the Nodes. Pods that the same policies select form a class, and share their tiers.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::compile::{Compiled, Surroundings};
+use super::shortcuts::{SHORT, can_nest};
+use super::tiers::{Builder, Tiers};
+use super::{ClusterPeer, ClusterPolicy, Node};
+use crate::policy::aliases::Aliases;
+use crate::policy::directory::{Directory, Touched};
+use crate::policy::limits::{Account, Applicant, CLUSTER_LIMITS};
+use crate::policy::member_index::LabelIndex;
+use crate::policy::set_tracker::{Movement, SetTracker};
+use crate::policy::{Direction, Labels, Mode, Path, PolicyChanges, Set};
+use crate::services::Name;
+use crate::{Digest, Family, PerFamily, Refusal};
+
+#[derive(Debug)]
+struct Held {
+    as_written: ClusterPolicy,
+    /// `None` until it selects a local pod.
+    compiled: Option<Arc<Compiled>>,
+}
+
+/// A policy that selects a pod here.
+#[derive(Debug)]
+struct Candidate {
+    policy: Arc<Compiled>,
+    addresses: Vec<IpAddr>,
+    /// The number of classes that it is a part of.
+    classes: usize,
+}
+
+impl Candidate {
+    /// Each class has its own copy of the clauses that do not get a chain of the policy's own.
+    fn applicant(&self) -> Applicant<'_> {
+        let Compiled { name, mode, sets, .. } = &*self.policy;
+        let rules = [Path::Ingress, Path::Egress].map(|path| match self.policy.clauses(path) {
+            clauses if clauses.len() > SHORT && clauses.iter().all(can_nest) => clauses.len() + self.classes,
+            clauses => clauses.len() * self.classes,
+        });
+        Applicant { name, mode: *mode, rules: rules.iter().sum(), sets }
+    }
+}
+
+/// A family, and the ids of the policies in their order.
+type Class = (Family, Vec<Digest>);
+
+#[derive(Debug, Default)]
+pub(in crate::policy) struct ClusterPlanner {
+    policies: BTreeMap<Name, Held>,
+    nodes: BTreeMap<Box<str>, Node>,
+    policies_changed: bool,
+    nodes_changed: bool,
+    /// This and the rest are as of the last plan.
+    pod_ranges: PerFamily<Option<Arc<Set>>>,
+    /// In the order in which they judge.
+    candidates: Vec<Candidate>,
+    set_tracker: SetTracker,
+    classes: HashMap<Class, Arc<Tiers>>,
+    tiers: HashMap<IpAddr, Arc<Tiers>>,
+    /// The sets in `tiers` whose members come and go with pods.
+    pod_sets: HashSet<Arc<Set>>,
+}
+
+/// The facts.
+impl ClusterPlanner {
+    pub fn set_policy(&mut self, name: Name, policy: Option<ClusterPolicy>) {
+        if self.policies.get(&name).map(|held| &held.as_written) != policy.as_ref() {
+            // If this version is refused too, it is reported again.
+            self.set_tracker.admission.refused.remove(&name);
+            self.policies.remove(&name);
+            self.policies.extend(policy.map(|as_written| (name, Held { as_written, compiled: None })));
+            self.policies_changed = true;
+        }
+    }
+
+    /// Returns whether that needs a new plan.
+    pub fn set_node(&mut self, name: &str, node: Option<Node>) -> bool {
+        let changed = self.nodes.remove(name) != node;
+        self.nodes.extend(node.map(|node| (name.into(), node)));
+        self.nodes_changed |= changed;
+        changed && !self.policies.is_empty()
+    }
+
+    /// Whether an enforced policy might select a pod of this namespace, whose labels may be unknown.
+    pub fn may_select(&self, namespace: Option<&Labels>) -> bool {
+        self.enforced().any(|policy| namespace.is_none_or(|labels| policy.namespaces.matches(labels)))
+    }
+
+    pub fn may_judge_egress(&self) -> bool {
+        self.enforced().any(|policy| !policy.rules[Direction::Egress as usize].is_empty())
+    }
+
+    fn enforced(&self) -> impl Iterator<Item = &ClusterPolicy> {
+        self.policies.values().map(|held| &held.as_written).filter(|policy| policy.mode == Mode::Enforce)
+    }
+
+    /// Call when a gateway may stand for another Node.
+    pub fn aliases_changed(&mut self) {
+        self.nodes_changed = true;
+    }
+}
+
+/// The plan.
+impl ClusterPlanner {
+    /// `subjects` has the local addresses that have changed, and gets those whose tiers may have. `changes` has those
+    /// of the tenants' policies, and gets ours.
+    pub fn plan(
+        &mut self,
+        (directory, touched): (&Directory, &Touched),
+        aliases: &PerFamily<Arc<Aliases>>,
+        local: &BTreeSet<IpAddr>,
+        subjects: &mut BTreeSet<IpAddr>,
+        changes: &mut PolicyChanges,
+    ) {
+        self.follow_pods(directory, touched, changes);
+        let mut rules_changed = std::mem::take(&mut self.policies_changed);
+        if !self.policies.is_empty() && std::mem::take(&mut self.nodes_changed) {
+            self.follow_nodes();
+            rules_changed = true;
+        }
+        let selection_changed = rules_changed || !subjects.is_empty();
+        if selection_changed {
+            self.select(directory, aliases, local);
+        }
+        let groups = (&CLUSTER_LIMITS, || vec![self.candidates.iter().map(Candidate::applicant).collect()]);
+        let PolicyChanges { refusals, lifted, .. } =
+            self.set_tracker.update(groups, selection_changed, directory, touched);
+        if selection_changed || !refusals.is_empty() || !lifted.is_empty() {
+            let old = self.build_tiers(directory, aliases);
+            let has_changed = |ip: &&IpAddr| {
+                old.get(ip).map(Arc::as_ptr) != self.tiers.get(ip).map(Arc::as_ptr)
+                    || rules_changed && directory.owner(**ip).is_none_or(|it| it.namespace_labels.is_none())
+            };
+            subjects.extend(local.iter().filter(has_changed));
+        }
+        changes.refusals.extend(refusals);
+    }
+
+    /// A packet that straddles a commit sees a pod's old sets in some rules and its new sets in others, and so could
+    /// slip between two denials. So a pod whose sets change first leaves the known pods, and counts as unknown meanwhile.
+    fn follow_pods(&self, directory: &Directory, touched: &Touched, changes: &mut PolicyChanges) {
+        if touched.is_empty() || self.pod_sets.is_empty() {
+            return;
+        }
+        let (sets, known) = (Vec::from_iter(&self.pod_sets), Set::known_pods());
+        let movement = Movement::new(&sets, directory, touched);
+        let mut members: Vec<_> = sets.iter().flat_map(|set| movement.members(set)).collect();
+        if self.pod_sets.contains(&known) {
+            let moved: HashSet<_> = members.iter().map(|(_, (ip, _), _)| *ip).collect();
+            members.retain(|(set, ..)| *set != known);
+            for (ip, old) in touched.iter().filter(|(ip, _)| moved.contains(ip)) {
+                let member = (*ip, 0);
+                changes.withdrawn.extend(known.contains(member, old.as_ref()).then(|| (known.clone(), member)));
+                members.extend(known.contains(member, directory.owner(*ip)).then(|| (known.clone(), member, true)));
+            }
+        }
+        changes.members.retain(|(set, ..)| !self.pod_sets.contains(set));
+        changes.members.extend(members);
+    }
+
+    fn follow_nodes(&mut self) {
+        let pod_ranges = PerFamily::from_fn(|family| {
+            let ranges = self.nodes.values().flat_map(|node| &node.pod_addresses);
+            let mut ranges = ranges.filter(|range| family.has(*range.start())).cloned().peekable();
+            ranges.peek().is_some().then(|| Set::of_addresses(family, ranges))
+        });
+        if std::mem::replace(&mut self.pod_ranges, pod_ranges) != self.pod_ranges {
+            self.classes.clear();
+        }
+        for Held { as_written, compiled } in self.policies.values_mut() {
+            let mut peers = as_written.rules.iter().flatten().flat_map(|rule| &rule.peers).flatten();
+            compiled.take_if(|_| peers.any(|peer| matches!(peer, ClusterPeer::Network(_) | ClusterPeer::Nodes(_))));
+        }
+    }
+
+    fn select(&mut self, directory: &Directory, aliases: &PerFamily<Arc<Aliases>>, local: &BTreeSet<IpAddr>) {
+        let owners: Vec<_> = local.iter().filter_map(|&ip| Some((ip, directory.owner(ip)?))).collect();
+        let written = || self.policies.values().map(|held| &held.as_written);
+        let by_pod = LabelIndex::new(written().map(|it| &it.pods), owners.iter().map(|it| Some(&it.1.pod.labels)));
+        let namespaces = owners.iter().map(|it| it.1.namespace_labels.as_ref());
+        let by_namespace = LabelIndex::new(written().map(|it| &it.namespaces), namespaces);
+        let selections: Vec<_> =
+            written().map(|it| by_pod.select(&it.pods) & by_namespace.select(&it.namespaces)).collect();
+
+        let mut classes = vec![Vec::new(); owners.len()];
+        (0..).zip(&selections).for_each(|(policy, pods)| pods.iter().for_each(|it| classes[it as usize].push(policy)));
+        let mut counts = vec![0; selections.len()];
+        HashSet::<&Vec<usize>>::from_iter(&classes).into_iter().flatten().for_each(|&policy| counts[policy] += 1);
+
+        let (surroundings, mut ranked) = (Surroundings { nodes: &self.nodes, aliases }, Vec::new());
+        for (((name, held), pods), classes) in
+            self.policies.iter_mut().zip(selections).zip(counts).filter(|it| it.1 > 0)
+        {
+            let policy =
+                held.compiled.get_or_insert_with(|| Compiled::new(name, &held.as_written, surroundings)).clone();
+            let addresses = pods.iter().map(|position| owners[position as usize].0).collect();
+            ranked.push(((held.as_written.tier, held.as_written.priority), Candidate { policy, addresses, classes }));
+        }
+        // The sort is stable, so ties go by name.
+        ranked.sort_by_key(|(rank, _)| *rank);
+        self.candidates = ranked.into_iter().map(|(_, candidate)| candidate).collect();
+    }
+
+    /// Returns the previous tiers of each address.
+    fn build_tiers(&mut self, directory: &Directory, aliases: &PerFamily<Arc<Aliases>>) -> HashMap<IpAddr, Arc<Tiers>> {
+        let surroundings = Surroundings { nodes: &self.nodes, aliases };
+        let in_force = |Candidate { policy, .. }: &Candidate| match self.set_tracker.admission.refused.get(&policy.name)
+        {
+            None => Some(policy.clone()),
+            Some(_) if policy.mode == Mode::Audit => None,
+            Some(_) => {
+                Some(Compiled::failing_closed(&policy.name, &self.policies[&policy.name].as_written, surroundings))
+            }
+        };
+        let policies: Vec<_> = self.candidates.iter().filter_map(|it| Some((in_force(it)?, &it.addresses))).collect();
+        let mut lists = BTreeMap::<_, Vec<&Compiled>>::new();
+        for (policy, addresses) in &policies {
+            addresses.iter().for_each(|&ip| lists.entry(ip).or_default().push(policy));
+        }
+        let class = |ip, list: &[&Compiled]| (Family::of(ip), list.iter().map(|policy| policy.id).collect());
+        let wanted: HashSet<Class> = lists.iter().map(|(&ip, list)| class(ip, list)).collect();
+        self.classes.retain(|class, _| wanted.contains(class));
+
+        let mut account = Account::for_shortcuts();
+        self.classes.values().flat_map(|tiers| &tiers.bills).for_each(|bill| account.pay(bill));
+        let size = |sets: &HashSet<&Arc<Set>>| {
+            sets.iter().map(|set| self.set_tracker.size(set)).sum::<usize>().min(directory.size())
+        };
+        let mut tiers = HashMap::new();
+        for (ip, list) in lists {
+            let family = Family::of(ip);
+            let pod_ranges = self.pod_ranges[family].as_ref();
+            let build = || Builder { family, pod_ranges, account: &mut account, size: &size }.build(&list).into();
+            tiers.insert(ip, self.classes.entry(class(ip, &list)).or_insert_with(build).clone());
+        }
+        self.pod_sets = self.classes.values().flat_map(|tiers| &tiers.pod_sets).cloned().collect();
+        std::mem::replace(&mut self.tiers, tiers)
+    }
+}
+
+/// What holds as of the last plan.
+impl ClusterPlanner {
+    pub fn tiers(&self, ip: IpAddr) -> Option<&Tiers> {
+        self.tiers.get(&ip).map(Arc::as_ref)
+    }
+
+    pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
+        self.set_tracker.refusals()
+    }
+
+    /// The policies that select local pods, in their order, each with those pods' addresses.
+    pub fn selecting(&self) -> impl Iterator<Item = (&Name, &ClusterPolicy, &[IpAddr])> {
+        self.candidates.iter().filter_map(|Candidate { policy, addresses, .. }| {
+            Some((&policy.name, &self.policies.get(&policy.name)?.as_written, &addresses[..]))
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! The addresses that the cluster's DNS has given to each local pod, for the names in its rules.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use super::{DomainName, DomainPatterns};
+
+/// The most records of one address of a pod.
+pub const RECORD_LIMIT: usize = 2000;
+const LONGEST_TTL: Duration = Duration::from_hours(24);
+/// Added to each new expiry, so that a repeated answer causes at most one commit in this time.
+const SLACK: Duration = Duration::from_secs(1);
+
+/// One address from a DNS answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Resolution {
+    pub name: DomainName,
+    pub address: IpAddr,
+    pub ttl: Duration,
+}
+
+/// `client` has been told that `name` is at `server`. Both addresses are of one family.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Record {
+    pub client: IpAddr,
+    pub server: IpAddr,
+    pub name: DomainName,
+}
+
+/// By server and then by name, when each record of one client expires.
+type Records = BTreeMap<IpAddr, BTreeMap<DomainName, Instant>>;
+
+#[derive(Debug, Default)]
+pub struct Learnt {
+    clients: HashMap<IpAddr, Records>,
+    /// Some may have expired.
+    count: usize,
+    /// The records that the limit has pushed out before they expired.
+    pub evictions: u64,
+}
+
+impl Learnt {
+    pub fn insert(&mut self, Record { client, server, name }: Record, expires: Instant) {
+        let names = self.clients.entry(client).or_default().entry(server).or_default();
+        self.count += usize::from(names.insert(name, expires).is_none());
+    }
+
+    /// Holds one answer's addresses for their TTL and `grace`, and returns the records that have changed.
+    ///
+    /// At the limit, the client loses those of its earlier records that would expire first.
+    pub(super) fn hold(
+        &mut self,
+        client: IpAddr,
+        answer: &[&Resolution],
+        now: Instant,
+        grace: Duration,
+    ) -> Vec<Record> {
+        let (mut changed, mut fresh) = (Vec::new(), HashSet::new());
+        for Resolution { name, address, ttl } in answer.iter().take(RECORD_LIMIT) {
+            let (record, wanted) =
+                (Record { client, server: *address, name: name.clone() }, now + LONGEST_TTL.min(*ttl) + grace);
+            if self.expiry(&record).is_none_or(|held| held < wanted) {
+                self.insert(record.clone(), wanted + SLACK);
+                changed.push(record.clone());
+            }
+            fresh.insert(record);
+        }
+        let held = self.clients.get(&client).into_iter().flat_map(Records::values).map(BTreeMap::len).sum::<usize>();
+        if held > RECORD_LIMIT {
+            let mut earlier: Vec<_> = self.of(client).filter(|(record, _)| !fresh.contains(record)).collect();
+            earlier.sort_by_key(|(_, expires)| *expires);
+            for (record, expires) in earlier.into_iter().take(held - RECORD_LIMIT) {
+                self.remove(&record);
+                self.evictions += u64::from(expires > now);
+                changed.push(record);
+            }
+        }
+        changed
+    }
+
+    /// Removes and returns the client's records whose names are not `wanted`.
+    pub(super) fn retain(&mut self, client: IpAddr, wanted: impl Fn(&DomainName) -> bool) -> Vec<Record> {
+        let unwanted: Vec<_> = self.of(client).map(|it| it.0).filter(|record| !wanted(&record.name)).collect();
+        unwanted.iter().for_each(|record| self.remove(record));
+        unwanted
+    }
+
+    /// The kernel expires its own copies, so this needs no commit.
+    pub fn forget_expired(&mut self, now: Instant) {
+        let all = self.clients().flat_map(|client| self.of(client));
+        let expired: Vec<_> = all.filter(|&(_, expires)| expires <= now).collect();
+        expired.iter().for_each(|(record, _)| self.remove(record));
+    }
+
+    fn remove(&mut self, Record { client, server, name }: &Record) {
+        let Some(servers) = self.clients.get_mut(client) else { return };
+        let Some(names) = servers.get_mut(server) else { return };
+        self.count -= usize::from(names.remove(name).is_some());
+        if names.is_empty() {
+            servers.remove(server);
+        }
+        if servers.is_empty() {
+            self.clients.remove(client);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub(super) fn clients(&self) -> impl Iterator<Item = IpAddr> {
+        self.clients.keys().copied()
+    }
+
+    /// Each with its expiry, which may have passed.
+    pub fn of(&self, client: IpAddr) -> impl Iterator<Item = (Record, Instant)> {
+        self.clients.get(&client).into_iter().flatten().flat_map(move |(&server, names)| {
+            names.iter().map(move |(name, &expires)| (Record { client, server, name: name.clone() }, expires))
+        })
+    }
+
+    pub(super) fn expiry(&self, Record { client, server, name }: &Record) -> Option<Instant> {
+        self.clients.get(client)?.get(server)?.get(name).copied()
+    }
+
+    /// Of the matching names that led `client` to `server`, the one that lasts the longest, and its expiry.
+    pub(super) fn latest(
+        &self,
+        client: IpAddr,
+        server: IpAddr,
+        patterns: &DomainPatterns,
+    ) -> Option<(&DomainName, Instant)> {
+        let names = self.clients.get(&client)?.get(&server)?.iter().filter(|(name, _)| patterns.matches(name));
+        names.map(|(name, &expires)| (name, expires)).max_by_key(|it| it.1)
+    }
+}

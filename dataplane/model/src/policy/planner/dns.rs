@@ -1,0 +1,132 @@
+//! Which pods may ask the cluster DNS, and what those with names in their rules learn from it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Planner;
+use crate::policy::directory::Touched;
+use crate::policy::{
+    Clause, Connection, DomainName, Gate, Mode, Path, Peers, Record, Resolution, RuleRef, Set, Verdict,
+};
+use crate::{Family, Protocol};
+
+const PROTOCOLS: [Protocol; 2] = [Protocol::Udp, Protocol::Tcp];
+
+/// An address of a local pod that may ask the cluster DNS over `protocol`.
+#[derive(Clone, Debug)]
+pub struct DnsClient {
+    pub address: IpAddr,
+    pub protocol: Protocol,
+    /// Its queries must go through the forwarder.
+    pub is_steered: bool,
+    names: Vec<Arc<Set>>,
+}
+
+impl DnsClient {
+    /// Whether one of its rules has the name.
+    pub fn wants(&self, name: &DomainName) -> bool {
+        any_matches(&self.names, name)
+    }
+}
+
+fn any_matches(sets: &[Arc<Set>], name: &DomainName) -> bool {
+    sets.iter().filter_map(|set| set.patterns()).any(|patterns| patterns.matches(name))
+}
+
+impl Planner {
+    /// Forgets and returns the records of pods that are gone, and those that a pod's rules no longer name.
+    pub(super) fn follow_names(&mut self, subjects: &BTreeSet<IpAddr>, touched: &Touched) -> Vec<Record> {
+        let mut forgotten = Vec::new();
+        for (ip, old) in touched.iter().filter(|(ip, _)| subjects.contains(ip)) {
+            if old.as_ref().zip(self.directory.owner(*ip)).is_some_and(|(old, new)| old.pod.uid != new.pod.uid) {
+                forgotten.extend(self.learnt.retain(*ip, |_| false));
+            }
+        }
+        // The previous agent may have left records of pods that we do not have.
+        let strays: Vec<_> = self.learnt.clients().filter(|ip| !self.names.contains_key(ip)).collect();
+        for &ip in subjects.iter().chain(&strays) {
+            let names = self.cluster.tiers(ip).map_or(&[][..], |tiers| &tiers.names);
+            if self.names.remove(&ip).is_none_or(|old| old != names) {
+                forgotten.extend(self.learnt.retain(ip, |name| any_matches(names, name)));
+            }
+            self.names.extend((!names.is_empty()).then(|| (ip, names.into())));
+        }
+        forgotten
+    }
+
+    /// Notes the pods whose egress rules allow no endpoint of the cluster DNS. While that has no endpoints, notes only
+    /// those whose rules deny every address before they allow any.
+    pub(super) fn bar_from_dns(&mut self, subjects: &BTreeSet<IpAddr>) {
+        self.barred_from_dns.retain(|(ip, ..)| !subjects.contains(ip));
+        for (family, protocol) in Family::ALL.into_iter().flat_map(|family| PROTOCOLS.map(|it| (family, it))) {
+            let servers = self.cluster_dns.servers(family, protocol);
+            let clients = subjects.iter().filter(|&&ip| family.has(ip) && !servers.iter().any(|it| it.ip() == ip));
+            let gates = clients.flat_map(|&ip| Mode::ALL.map(|mode| (Gate { path: Path::Egress, mode }, ip)));
+            let mut barred: Vec<_> = gates.filter_map(|subject| Some((subject, self.gates.get(&subject)?))).collect();
+            for server in servers.iter().copied().map(Some).chain(servers.is_empty().then_some(None)) {
+                let (matches, mut known) = (self.dns_matcher(family, protocol, server), HashMap::new());
+                barred.retain(|(_, it)| !it.chain.walk(family, &matches, &mut known).allows());
+            }
+            self.barred_from_dns.extend(barred.into_iter().map(|((gate, ip), _)| (ip, protocol, gate.mode)));
+        }
+    }
+
+    fn dns_matcher(&self, family: Family, protocol: Protocol, server: Option<SocketAddr>) -> impl Fn(&Clause) -> bool {
+        let anywhere = SocketAddr::new(family.unspecified(), 53);
+        let connection = Connection { client: family.unspecified(), server: server.unwrap_or(anywhere), protocol };
+        move |clause| match (&clause.peers, &clause.verdict) {
+            (Peers::Itself | Peers::Learnt { .. }, _) => false,
+            (_, Verdict::Allow) if server.is_none() => true,
+            (_, Verdict::Return) if server.is_none() && clause.rule.is_none() => false,
+            _ => clause.matches(Path::Egress.direction(), connection, &self.directory),
+        }
+    }
+
+    /// The pods that may not use the DNS cache. They may not reach the cluster DNS, and a failover must not change that.
+    /// If only an audit objects, their queries go the way on which it counts them.
+    pub(in crate::policy) fn barred_from_cache(&self) -> impl Iterator<Item = (IpAddr, Protocol)> {
+        self.barred_from_dns.iter().map(|&(ip, protocol, _)| (ip, protocol))
+    }
+
+    pub fn dns_clients(&self) -> impl Iterator<Item = DnsClient> {
+        self.local.iter().flat_map(|&ip| PROTOCOLS.map(|it| (ip, it))).filter_map(|(address, protocol)| {
+            let is_barred = |mode| self.barred_from_dns.contains(&(address, protocol, mode));
+            let names = self.names.get(&address).cloned().unwrap_or_default();
+            let enforces_names = self.cluster.tiers(address).is_some_and(|tiers| tiers.enforces_names);
+            let is_steered = enforces_names || !names.is_empty() && !is_barred(Mode::Audit);
+            (!is_barred(Mode::Enforce)).then_some(DnsClient { address, protocol, is_steered, names })
+        })
+    }
+
+    /// The sets of each pod's rules with names.
+    pub(in crate::policy) fn names(&self) -> &HashMap<IpAddr, Vec<Arc<Set>>> {
+        &self.names
+    }
+
+    /// The local addresses that have the name in a rule, each with the first such rule.
+    pub fn clients_of(&self, name: &DomainName) -> BTreeMap<IpAddr, &RuleRef> {
+        let has_name = |clause: &&Clause| clause.sets().filter_map(|set| set.patterns()).any(|it| it.matches(name));
+        let first_rule = |ip| {
+            let tiers = self.cluster.tiers(ip)?;
+            let gates = Mode::ALL.into_iter().map(|mode| &tiers.gates[&Gate { path: Path::Egress, mode }]);
+            let chains = gates.flat_map(|it| it.admin.iter().chain(&it.baseline));
+            chains.flat_map(|chain| chain.all_clauses()).find(has_name)?.rule.as_ref()
+        };
+        self.names.keys().filter_map(|&ip| Some((ip, first_rule(ip)?))).collect()
+    }
+
+    /// Takes the cluster DNS's answer to the pod at `asker`, which may be for the pod's other family. Returns the
+    /// records that have changed.
+    pub fn learn(&mut self, asker: IpAddr, answer: &[Resolution], now: Instant, grace: Duration) -> Vec<Record> {
+        let Some(pod) = self.owner(asker) else { return Vec::new() };
+        let own: Vec<_> = self.names.keys().copied().filter(|&ip| self.owner(ip) == Some(pod)).collect();
+        let learn = |client| {
+            let is_wanted =
+                |it: &&Resolution| Family::of(client).has(it.address) && any_matches(&self.names[&client], &it.name);
+            self.learnt.hold(client, &Vec::from_iter(answer.iter().filter(is_wanted)), now, grace)
+        };
+        own.into_iter().flat_map(learn).collect()
+    }
+}

@@ -1,0 +1,70 @@
+//! Puts a pod's three tiers together into one chain for each gate.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::Planner;
+use crate::policy::cluster::GateTiers;
+use crate::policy::tenant::Isolation;
+use crate::policy::{Chain, Clause, Direction, Gate, Mode, Path, Reason, Verdict};
+
+#[derive(Debug)]
+pub(super) struct Gated {
+    pub chain: Arc<Chain>,
+    /// False if the chain allows everything. It then serves only to name the rule that does.
+    pub has_effect: bool,
+}
+
+impl Planner {
+    pub(super) fn set_gates(&mut self, ip: IpAddr) {
+        for gate in Gate::all() {
+            let gated = if self.lacks_labels(ip) { self.closed(gate) } else { self.compose(gate, ip) };
+            self.gates.remove(&(gate, ip));
+            self.gates.extend(gated.map(|gated| ((gate, ip), gated)));
+        }
+    }
+
+    /// Whether we cannot tell which policies select the pod, since we have not seen it or its namespace.
+    pub(super) fn lacks_labels(&self, ip: IpAddr) -> bool {
+        match self.directory.owner(ip) {
+            Some(owner) => self.is_local(ip) && owner.namespace_labels.is_none() && self.cluster.may_select(None),
+            None => self
+                .isolated
+                .get(&(Mode::Enforce, Direction::Egress, ip))
+                .is_some_and(|it| it.denial == Reason::UnknownPod),
+        }
+    }
+
+    fn closed(&self, Gate { path, mode }: Gate) -> Option<Gated> {
+        (mode == Mode::Enforce && (path != Path::ToNode || self.cluster.may_judge_egress()))
+            .then(|| Gated { chain: Chain::isolating(path.direction(), Vec::new()), has_effect: true })
+    }
+
+    /// The pod's NetworkPolicy tier, as a gate sees it.
+    pub(super) fn isolation(&self, Gate { path, mode }: Gate, ip: IpAddr) -> Option<&Isolation> {
+        [mode, Mode::Enforce].iter().find_map(|&mode| self.isolated.get(&(mode, path.direction(), ip)))
+    }
+
+    fn compose(&self, gate @ Gate { path, mode }: Gate, ip: IpAddr) -> Option<Gated> {
+        let (none, isolation) = (GateTiers::default(), self.isolation(gate, ip));
+        let tiers = self.cluster.tiers(ip).map_or(&none, |tiers| &tiers.gates[&gate]);
+        // NetworkPolicy allows all traffic to the pod's own node, and that verdict is final too.
+        let isolating = isolation.filter(|_| path != Path::ToNode);
+        let middle = match (isolating, mode) {
+            (_, Mode::Audit) if !tiers.is_audited && isolating.is_none_or(|it| it.audited.is_empty()) => return None,
+            (None, _) => None,
+            (Some(it), Mode::Enforce) => Some(it.chain.clone()),
+            (Some(it), Mode::Audit) => {
+                Some(it.chain.reporting(if it.audited.is_empty() { &tiers.passers } else { &it.audited }))
+            }
+        };
+        let (baseline, has_effect) =
+            (tiers.baseline.as_ref().filter(|_| isolation.is_none()), tiers.has_effect || middle.is_some());
+        if tiers.admin.is_none() && baseline.is_none() {
+            return middle.map(|chain| Gated { chain, has_effect });
+        }
+        let jumps = tiers.admin.iter().chain(&middle).chain(baseline).cloned().map(Verdict::Jump);
+        let clauses = jumps.chain(middle.is_none().then_some(Verdict::Allow)).map(Clause::always);
+        Some(Gated { chain: Chain::new(path.direction(), clauses.collect()), has_effect })
+    }
+}

@@ -1,0 +1,130 @@
+//! What holds as of the last plan.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Planner;
+use crate::policy::member_index::MemberIndex;
+use crate::policy::{
+    Chain, Clause, Connection, Decision, Direction, Gate, Member, Mode, Peers, Reason, Set, Tier, Verdict,
+};
+use crate::services::Name;
+use crate::{Family, Refusal};
+
+/// A cluster policy or an audited NetworkPolicy that selects pods of this node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PolicySummary {
+    pub name: Name,
+    pub tier: Tier,
+    pub priority: Option<i64>,
+    pub mode: Mode,
+    pub pods: usize,
+}
+
+impl Planner {
+    /// The chain of each pod at each gate where it has one.
+    pub(in crate::policy) fn chains(&self) -> impl Iterator<Item = ((Gate, IpAddr), &Arc<Chain>)> {
+        self.gates.iter().filter(|(_, it)| it.has_effect).map(|(&subject, it)| (subject, &it.chain))
+    }
+
+    /// The pods that an enforced NetworkPolicy isolates.
+    pub(in crate::policy) fn isolated(&self) -> impl Iterator<Item = (Direction, IpAddr)> {
+        self.isolated.keys().filter(|it| it.0 == Mode::Enforce).map(|&(_, direction, ip)| (direction, ip))
+    }
+
+    /// The pods of one family in each of `sets`.
+    pub(in crate::policy) fn members(&self, family: Family, sets: &[&Arc<Set>]) -> Vec<BTreeSet<Member>> {
+        let index = MemberIndex::new(sets, &self.directory.candidates(sets, &[family]));
+        sets.iter().map(|set| index.members(set)).collect()
+    }
+
+    /// The refusals among the NetworkPolicies that select a local pod.
+    pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
+        self.set_tracker.refusals()
+    }
+
+    pub fn cluster_refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
+        self.cluster.refusals()
+    }
+
+    /// In the order in which they judge.
+    pub fn summaries(&self) -> Vec<PolicySummary> {
+        let cluster = self.cluster.selecting().map(|(name, it, addresses)| PolicySummary {
+            name: name.clone(),
+            tier: it.tier,
+            priority: Some(it.priority),
+            mode: it.mode,
+            pods: count_pods(addresses.iter().copied()),
+        });
+        let tenants = self.tenants.values().flat_map(|tenant| tenant.candidates.iter().map(move |it| (tenant, it)));
+        let audited = tenants.filter(|(_, it)| it.policy.mode == Mode::Audit).map(|(tenant, it)| PolicySummary {
+            name: it.policy.name.clone(),
+            tier: Tier::NetworkPolicy,
+            priority: None,
+            mode: Mode::Audit,
+            pods: count_pods(tenant.selected(it)),
+        });
+        let mut all: Vec<_> = cluster.chain(audited).collect();
+        all.sort_by_key(|it| it.tier);
+        all
+    }
+
+    pub fn owner(&self, ip: IpAddr) -> Option<&Name> {
+        self.directory.owner(ip).map(|owner| &owner.name)
+    }
+
+    pub fn has_large_policies(&self, ip: IpAddr) -> bool {
+        let large = &self.set_tracker.admission.large;
+        !large.is_empty() && self.owner(ip).is_some_and(|pod| large.contains(pod.namespace()))
+    }
+
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        self.local.contains(&ip)
+    }
+
+    /// Whether the address is this node's, and the plan has what its pod needs to start.
+    pub fn has_planned(&self, ip: IpAddr) -> bool {
+        self.is_local(ip) && !self.lacks_labels(ip)
+    }
+
+    pub fn addresses_of(&self, pod: &Name) -> Vec<IpAddr> {
+        self.directory.owners_in(pod.namespace()).filter(|(_, owner)| owner.name == *pod).map(|it| it.0).collect()
+    }
+
+    /// What becomes of a connection that opens at `now`, or `None` if no policy has a say at this gate.
+    pub fn judge(&self, gate: Gate, connection: Connection, now: Instant) -> Option<Decision> {
+        let (direction, Connection { client, server, .. }) = (gate.path.direction(), connection);
+        let subject = if direction == Direction::Ingress { server.ip() } else { client };
+        let learnt = |clause: &Clause| {
+            let Peers::Learnt { names, .. } = &clause.peers else { return None };
+            self.learnt.latest(client, server.ip(), names.patterns()?).filter(|&(_, expires)| expires > now)
+        };
+        let matches = |clause: &Clause| {
+            clause.matches(direction, connection, &self.directory)
+                && (!matches!(clause.peers, Peers::Learnt { .. }) || learnt(clause).is_some())
+        };
+        let walk = self.gates.get(&(gate, subject))?.chain.walk(Family::of(subject), &matches, &mut HashMap::new());
+        let clause = walk.decided?;
+        let reason = match (clause.rule.clone(), &clause.peers, learnt(clause)) {
+            (Some(rule), _, Some((name, expires))) => Reason::Learnt { rule, name: name.clone(), expires },
+            (Some(rule), Peers::UnknownPod { .. }, _) => Reason::UnknownPeer(rule),
+            (Some(rule), ..) => Reason::Rule(rule),
+            (None, Peers::Itself, _) => Reason::Itself,
+            (None, ..) if matches!(clause.verdict, Verdict::Allow) => Reason::NoDenial,
+            (None, ..) => self
+                .isolation(gate, subject)
+                .filter(|_| !self.lacks_labels(subject))
+                .map_or(Reason::UnknownPod, |it| it.denial.clone()),
+        };
+        Some(Decision { allowed: walk.allows(), reason, passed_by: walk.passed_by.cloned() })
+    }
+}
+
+/// A pod has at most one address of each family.
+fn count_pods(addresses: impl Iterator<Item = IpAddr>) -> usize {
+    let mut counts = [0; 2];
+    addresses.for_each(|ip| counts[Family::of(ip) as usize] += 1);
+    counts[0].max(counts[1])
+}

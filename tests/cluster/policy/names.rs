@@ -1,0 +1,317 @@
+//! Egress to domain names, with CoreDNS as the cluster DNS.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use hickory_proto::rr::{RData, Record};
+use nix::sys::signal::Signal;
+use nodeweir_lab::policy::{audited, cluster_policy, everywhere, pods};
+use nodeweir_lab::*;
+use nodeweir_model::policy::RECORD_LIMIT;
+
+use super::verdicts;
+
+const QUERIES: &str = "nodeweir_dns_forwarder_queries_total{outcome=\"answered\"}";
+const SITES: u8 = 24;
+
+/// Site `number` is at this address of a host outside the cluster.
+fn site(family: Family, number: u8) -> SocketAddr {
+    let text = if family == V4 { format!("192.168.10.{}", 200 + number) } else { format!("fd00:10::9:{number}") };
+    SocketAddr::new(text.parse().unwrap(), PORT)
+}
+
+/// The records of a name for a site.
+fn at(name: &str, ttl: u32, number: u8) -> String {
+    dns::records(
+        name,
+        ttl,
+        &Host { name: String::new(), addresses: Family::ALL.map(|it| site(it, number).ip()).into() },
+    )
+}
+
+fn allow_names(names: &[&str]) -> Value {
+    let egress = json!([
+        {"action": "Accept", "to": [pods("dns")]},
+        {"name": "names", "action": "Accept", "to": [{"domainNames": names}]},
+        {"action": "Deny", "to": [everywhere()]},
+    ]);
+    cluster_policy("names", "Admin", 1, json!({"egress": egress}))
+}
+
+/// The pods of the namespace `default` may reach `example.org` and `*.example.com`. `free` is under no policy.
+struct Rig {
+    client: Pod,
+    free: Pod,
+    outside: Host,
+    node: Node,
+    dns: [SocketAddr; 2],
+    _running: (Pod, Process, Server),
+    cluster: Cluster,
+}
+
+impl Rig {
+    fn new(flags: &[&str], records: &str) -> Self {
+        let cluster = Cluster::with_cluster_policies();
+        let node = cluster.node_with("a", Proxy::Nodeweir, &[&["--network-policy"], flags].concat());
+        let outside = cluster.host("outside", Subnet::Near);
+        let sites = (0..SITES).flat_map(|number| Family::ALL.map(|family| site(family, number).ip()));
+        outside.ip(&sites.map(|ip| format!("address add {ip} dev eth0 preferred_lft 0\n")).collect::<String>());
+        let server = cluster.pod(&node, "kube-system/dns", json!({"metadata": {"labels": {"k8s-app": "kube-dns"}}}));
+        let (service, process) = dns::start_cluster_dns_with(&cluster, &server, records);
+        let (free, dns) =
+            (cluster.pod(&node, "kube-system/free", json!({})), Family::ALL.map(|it| service.cluster_ip(it)));
+        free.resolves_through(&service, "cluster");
+        cluster.api.apply(&allow_names(&["Example.ORG.", "*.example.com"]));
+        let _running = (server, process, outside.serve(PORT));
+        let this = Self {
+            client: cluster.pod(&node, "default/client", json!({})),
+            free,
+            outside,
+            node,
+            dns,
+            _running,
+            cluster,
+        };
+        this.client.becomes_blocked(Tcp, site(V4, 0), (&this.free, site(V4, 0)));
+        this
+    }
+
+    /// Asks over UDP and IPv4.
+    #[track_caller]
+    fn look_up(&self, name: &str, family: Family) -> Vec<IpAddr> {
+        self.client.flow(Udp, self.dns[0]).look_up(name, family).unwrap()
+    }
+
+    /// The client gives up before it would send a second SYN.
+    #[track_caller]
+    fn first_packet_passes(&self, to: SocketAddr) {
+        assert_eq!(self.client.ask(Tcp, to).label(), "outside", "to {to}");
+    }
+
+    #[track_caller]
+    fn is_closed(&self, to: SocketAddr) {
+        self.client.is_blocked(Tcp, to, (&self.free, to));
+    }
+}
+
+#[test]
+fn an_address_is_open_when_the_answer_arrives_by_any_way() {
+    let mut records: String = (0..SITES).map(|number| at(&format!("n{number}.deep.example.com"), 60, number)).collect();
+    records += &(at("example.org", 60, 20) + &at("edge.cdn.net", 60, 21) + &at("db.example.com", 60, 22));
+    records += "www.example.com. 60 CNAME a.cdn.net.\na.cdn.net. 60 CNAME edge.cdn.net.\n";
+    records += "db.default.svc.cluster.local. 60 CNAME db.example.com.\n";
+    records.extend((0..250).map(|host| format!("many.example.com. 60 A 198.51.100.{host}\n")));
+    records += &at("many.example.com", 60, 23);
+    let mut rig = Rig::new(&[], &records);
+
+    let (mut sites, mut cache) = (0..20, None);
+    for role in ["cluster", "cache"] {
+        if role == "cache" {
+            rig.node.start(Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
+            cache = Some(dns::start_cache(&rig.node, rig.dns[0]));
+        }
+        for (protocol, server) in [Udp, Tcp].into_iter().flat_map(|protocol| rig.dns.map(|server| (protocol, server))) {
+            eventually_eq(|| rig.client.who(protocol, server), role);
+            let (flow, number) = (rig.client.flow(protocol, server), sites.next().unwrap());
+            for to in Family::ALL.map(|family| site(family, number)) {
+                let name = format!("N{number}.Deep.eXample.COM");
+                assert_eq!(flow.look_up(&name, Family::of(to.ip())), Some(vec![to.ip()]));
+                rig.first_packet_passes(to);
+            }
+        }
+    }
+    // The forwarder goes round a cache that hangs or is gone.
+    cache.as_ref().unwrap().signal(Signal::SIGSTOP);
+    assert_eq!(rig.client.who(Udp, rig.dns[0]), "cluster");
+    drop(cache);
+    for (name, number) in [("example.org", 20), ("www.example.com", 21), ("db.default.svc.cluster.local", 22)] {
+        assert_eq!(rig.look_up(name, V6), [site(V6, number).ip()]);
+        rig.first_packet_passes(site(V6, number));
+    }
+    assert_eq!(rig.client.flow(Tcp, rig.dns[1]).look_up("many.example.com", V4).unwrap().len(), 251);
+    rig.first_packet_passes(site(V4, 23));
+    rig.is_closed(site(V4, 19));
+
+    // Other pods' queries do not come to the forwarder, and nor does anything when no rule has names.
+    let before = rig.node.metric(QUERIES);
+    assert_eq!([Udp, Tcp].map(|protocol| rig.free.who(protocol, rig.dns[0])), ["cluster"; 2]);
+    assert_eq!(rig.node.metric(QUERIES), before);
+    rig.node.sh("nft list ruleset");
+    let lasting = rig.client.flow(Udp, rig.dns[0]);
+    assert_eq!(lasting.who(), "cluster");
+    rig.cluster.api.delete(&Api::path(&allow_names(&[])));
+    eventually("the table is gone", || !rig.node.sh("nft list tables").contains("forwarder"));
+    assert_eq!((lasting.who(), rig.node.metric(QUERIES)), ("cluster", before + 1.0));
+    rig.node.agent = None;
+    assert!(rig.node.run("cleanup").unwrap().contains("169.254.119.53"));
+}
+
+#[test]
+fn only_the_clusters_answer_to_the_pod_itself_opens_an_address() {
+    let alike = ["example.com", "notexample.com", "a.example.com.evil.net", "www.example.org", "a\\.example.com"];
+    let records =
+        alike.map(|name| at(name, 60, 1)).concat() + &at("api.example.com", 60, 2) + &at("two.example.com", 60, 3);
+    let rig = Rig::new(&[dns::FLAG], &records);
+    let Rig { cluster, node, client, .. } = &rig;
+    let _cache = dns::start_cache(node, rig.dns[0]);
+    eventually_eq(|| client.who(Udp, rig.dns[0]), "cache");
+    alike[..4].iter().for_each(|name| assert_eq!(rig.look_up(name, V4), [site(V4, 1).ip()]));
+    rig.look_up(alike[4], V4);
+
+    // The pod's accomplice runs a server, which it may reach, and takes port 53 of the node for it.
+    let labels = json!({"metadata": {"labels": {"app": "dns"}}});
+    cluster.api.apply(&merge(pod_object(node, "kube-system/liar"), labels));
+    let mappings =
+        json!({"runtimeConfig": {"portMappings": [{"hostPort": 53, "containerPort": 53, "protocol": "udp"}]}});
+    let liar = node.attach("liar", |host| {
+        node.cni(host).variable("CNI_ARGS", "K8S_POD_NAMESPACE=kube-system;K8S_POD_NAME=liar").with(mappings)
+    });
+    let _server = dns::start_server(&liar, "bystander", &at("*.example.com", 60, 1));
+    eventually_eq(|| client.flow(Udp, liar.at(V4, 53)).look_up("api.example.com", V4), Some(vec![site(V4, 1).ip()]));
+
+    // A forged answer goes to the pod and to the forwarder, and the pod itself sends it as a reply and in a query.
+    let mut forged = dns::address_query("api.example.com", V4);
+    forged.add_answer(Record::from_rdata(forged.queries[0].name.clone(), 60, RData::from(site(V4, 1).ip())));
+    let [query, reply] = [forged.clone(), forged.into_response()].map(|it| it.to_vec().unwrap());
+    let forwarder = nodeweir_link::packet_path::forwarder(V4);
+    let flood = Flood::of(vec![
+        (rig.free.forge_socket(rig.dns[0]), client.at(V4, 4000), reply.clone()),
+        (liar.udp(V4), forwarder, reply.clone()),
+        (client.udp(V4), rig.dns[0], reply),
+        (client.udp(V4), rig.dns[0], query),
+    ]);
+    drop(flood);
+    eventually_eq(|| client.flow(Udp, rig.dns[0]).look_up("api.example.com", V4), Some(vec![site(V4, 2).ip()]));
+    rig.first_packet_passes(site(V4, 2));
+    rig.is_closed(site(V4, 1));
+
+    // One pod's answer does not serve another.
+    let other = cluster.pod(node, "default/other", json!({}));
+    assert_eq!(other.flow(Udp, rig.dns[0]).look_up("two.example.com", V4), Some(vec![site(V4, 3).ip()]));
+    assert_eq!(other.ask(Tcp, site(V4, 3)).label(), "outside");
+    rig.is_closed(site(V4, 3));
+
+    // A rule with names does not allow DNS itself, and an audited one opens nothing.
+    cluster.api.apply(&audited(merge(allow_names(&["www.example.org"]), json!({"metadata": {"name": "a-trial"}}))));
+    eventually("the audit is in force", || node.run("explain www.example.org --from default/client").is_ok());
+    rig.look_up("www.example.org", V4);
+    rig.is_closed(site(V4, 1));
+    let mut without_dns = allow_names(&["*.example.com"]);
+    without_dns["spec"]["egress"].as_array_mut().unwrap().remove(0);
+    cluster.api.apply(&without_dns);
+    eventually_eq(|| [Udp, Tcp].map(|protocol| client.who(protocol, rig.dns[0])), ["nobody"; 2]);
+    assert_eq!([client.who(Udp, forwarder), rig.free.who(Udp, rig.dns[0])], ["nobody", "cache"]);
+    rig.first_packet_passes(site(V4, 2));
+}
+
+#[test]
+fn addresses_expire_without_the_agent_and_open_connections_go_on() {
+    let flags = ["--network-policy", "--domain-name-grace=2s"];
+    let records = [("short", 1), ("long", 600), ("late", 600), ("hung", 600)].iter().zip(1..);
+    let mut rig = Rig::new(
+        &flags,
+        &records.map(|((name, ttl), number)| at(&format!("{name}.example.com"), *ttl, number)).collect::<String>(),
+    );
+    let lasting = rig.client.flow(Udp, rig.dns[0]);
+    assert!(Family::ALL.iter().all(|&family| lasting.look_up("long.example.com", family).is_some()));
+    let asked = Instant::now();
+    let flows = Family::ALL.map(|family| {
+        rig.look_up("short.example.com", family);
+        rig.client.flow(Tcp, site(family, 1))
+    });
+    let busy = BusyFlow::start(&rig.client, Tcp, site(V4, 1));
+
+    rig.node.agent = None;
+    assert_eq!(lasting.look_up("late.example.com", V4), Some(vec![site(V4, 3).ip()]));
+    assert_eq!(rig.client.flow(Tcp, rig.dns[1]).look_up("late.example.com", V4), Some(vec![site(V4, 3).ip()]));
+    rig.client.becomes_blocked(Tcp, site(V4, 1), (&rig.free, site(V4, 1)));
+    assert!(asked.elapsed() > Duration::from_secs(3), "it has expired within its TTL and the grace");
+    rig.is_closed(site(V4, 3));
+
+    let learnt = Traffic::start(&rig.client, Tcp, &Family::ALL.map(|family| site(family, 2)));
+    rig.node.start(Proxy::Nodeweir, &flags);
+    // An edit gives the rule another set.
+    rig.cluster.api.apply(&allow_names(&["*.example.com", "example.net"]));
+    eventually("the edit is in force", || rig.node.run("explain example.net").is_ok());
+    learnt.finish_unharmed();
+    busy.advance();
+    assert_eq!(
+        (flows.each_ref().map(|flow| flow.ask().label()), busy.outcomes()),
+        (["outside"; 2].map(String::from), vec!["outside".into()])
+    );
+    rig.is_closed(site(V6, 1));
+    lasting.look_up("late.example.com", V4).unwrap();
+    rig.first_packet_passes(site(V4, 3));
+
+    let text = rig.node.run("explain long.example.com:8080 --from default/client").unwrap();
+    let seconds: u32 = text.split("expires in ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+    assert!(text.contains(&site(V6, 2).to_string()) && (400..=602).contains(&seconds), "{text}");
+    let reason = verdicts(&rig.node, &format!("{} --from default/client", site(V4, 2)))[0]["reason"].take();
+    let expected = "rule 2 (\"names\") of ClusterNetworkPolicy names in the Admin tier, for the name long.example.com";
+    assert!(reason.as_str().unwrap().starts_with(expected), "{reason}");
+
+    rig.node.agent().signal(Signal::SIGSTOP);
+    eventually("DNS goes round a hung agent", || lasting.look_up("short.example.com", V4).is_some());
+    rig.node.agent().signal(Signal::SIGCONT);
+    eventually("the forwarder is back", || {
+        lasting.look_up("hung.example.com", V4).is_some() && rig.client.ask(Tcp, site(V4, 4)).label() == "outside"
+    });
+
+    // An Admin denial ends even a connection that a name has let in.
+    rig.cluster.api.apply(&cluster_policy(
+        "stop",
+        "Admin",
+        0,
+        json!({"egress": [{"action": "Deny", "to": [everywhere()]}]}),
+    ));
+    eventually_eq(|| flows[0].ask(), Outcome::Dropped);
+    assert_eq!(rig.free.ask(Tcp, site(V4, 1)).label(), rig.outside.name);
+}
+
+#[test]
+fn a_pod_at_its_limit_loses_only_its_own_addresses() {
+    let mut records = at("first.example.com", 100, 1) + &at("last.example.com", 50, 2);
+    records.extend((0..100).map(|host| format!("*.wide.example.com. 600 A 198.51.100.{host}\n")));
+    let rig = Rig::new(&[], &records);
+    let other = rig.cluster.pod(&rig.node, "default/other", json!({}));
+    assert!(
+        [&rig.client, &other].iter().all(|pod| pod.flow(Udp, rig.dns[0]).look_up("first.example.com", V4).is_some())
+    );
+    let flow = rig.client.flow(Tcp, rig.dns[0]);
+    (0..RECORD_LIMIT / 100 + 5).for_each(|number| _ = flow.look_up(&format!("{number}.wide.example.com"), V4).unwrap());
+    rig.look_up("last.example.com", V4);
+    rig.first_packet_passes(site(V4, 2));
+    rig.is_closed(site(V4, 1));
+    assert_eq!(other.ask(Tcp, site(V4, 1)).label(), "outside");
+    eventually_eq(|| rig.node.metric("nodeweir_learnt_addresses"), RECORD_LIMIT as f64 + 1.0);
+    let in_kernel = || rig.node.sh("nft list set ip nodeweir-policy learnt-v1").matches("expires").count();
+    assert_eq!((in_kernel(), rig.node.metric("nodeweir_learnt_address_evictions_total")), (RECORD_LIMIT + 1, 502.0));
+
+    // Idle connections push out only those of their own pod.
+    nodeweir_lab::allow_many_files();
+    let kept = other.flow(Tcp, rig.dns[0]);
+    let _idle: Vec<_> = (0..400).map(|_| rig.client.flow(Tcp, rig.dns[0])).collect();
+    eventually("some are evicted", || {
+        rig.node.metric("nodeweir_dns_forwarder_queries_total{outcome=\"evicted\"}") > 0.0
+    });
+    assert_eq!(kept.who(), "cluster");
+
+    let Rig { client, cluster, .. } = &rig;
+    client.call.run("DEL").unwrap();
+    cluster.api.delete("/api/v1/namespaces/default/pods/client");
+    eventually_eq(in_kernel, 1);
+}
+
+#[test]
+fn the_example_allows_its_names_on_one_port() {
+    let rig = Rig::new(&[], &(at("example.org", 60, 1) + &at("api.example.com", 60, 2) + &at("example.net", 60, 3)));
+    rig.cluster.apply_file("deploy/examples/egress-to-names.yaml");
+    rig.cluster.namespace("jobs", json!({"egress": "names"}));
+    let (job, _server) = (rig.cluster.pod(&rig.node, "jobs/job", json!({})), rig.outside.serve(443));
+    job.becomes_blocked(Tcp, site(V4, 0), (&rig.free, site(V4, 0)));
+    let resolve = |name| SocketAddr::new(job.flow(Udp, rig.dns[0]).look_up(name, V4).unwrap()[0], 443);
+    assert_eq!(["example.org", "api.example.com"].map(|name| job.ask(Tcp, resolve(name)).label()), ["outside"; 2]);
+    for to in [resolve("example.net"), site(V4, 1)] {
+        job.is_blocked(Tcp, to, (&rig.free, to));
+    }
+}
