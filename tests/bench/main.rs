@@ -1,5 +1,6 @@
 //! The benchmark. docs/performance.md has the method.
 
+mod cluster_policy;
 mod cni;
 mod cuts;
 mod dns;
@@ -19,12 +20,13 @@ type Part = fn(u32);
 fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1);
     let size = arguments.next().and_then(|size| size.parse().ok()).filter(|size| (100..=100_000).contains(size));
-    let parts: [(&str, Part); 10] = [
+    let parts: [(&str, Part); 11] = [
         ("packets", |_| packets::run()),
         ("cuts", |_| cuts::run()),
         ("cni", |_| cni::run()),
         ("dns", |_| dns::run()),
         ("policy", |_| policy::run()),
+        ("cluster-policy", |_| cluster_policy::run()),
         ("services", services::compare),
         ("wide", |_| services::wide()),
         ("affinity", |_| services::affinity()),

@@ -12,7 +12,7 @@ use crate::report::Figure::{Kibibytes, Time};
 use crate::report::{self, Column, Figure, median};
 use crate::services::settled;
 
-const ORDINARY_PATH: &str = "--fast-path=false";
+pub const ORDINARY_PATH: &str = "--fast-path=false";
 const NAMESPACES: u32 = 100;
 const PODS: u32 = 10_000;
 const POLICIES: u32 = 1000;
@@ -59,31 +59,42 @@ pub fn until(client: &Host, to: SocketAddr, allowed: bool, started: Instant) -> 
     started.elapsed()
 }
 
-/// One thread sends and receives, so this is a datagram's CPU time. The client's block is the last of its rule.
-fn packet_cost(cluster: &Cluster, node: &Node, client: &Host, column: &mut Column) {
-    let cases = [
-        ("few", 10, "A packet to an isolated pod, rule of 10 ipBlocks"),
-        ("many", 5000, "A packet to an isolated pod, rule of 5,000 ipBlocks"),
-    ];
-    let paths = cases.map(|(name, count, _)| {
-        let from = [blocks(0, count - 1), vec![json!({"ipBlock": {"cidr": format!("{}/32", client.address(V4))}})]];
-        create(
-            cluster,
-            &policy::policy("default", name, json!({"podSelector": app(name), "ingress": [{"from": from.concat()}]})),
-        );
-        settled(node.agent());
-        let (server, sender) = (cluster.pod(node, &format!("default/{name}"), json!({})), client.udp(V4));
-        sender.connect(server.at(V4, 4000)).unwrap();
-        (sender, server.bind_udp(4000))
+/// For each client and server. One thread sends and receives, so this is a datagram's CPU time.
+pub fn datagram_costs(ways: &[(&Host, &Host)]) -> Vec<Duration> {
+    let sockets = ways.iter().zip(4000..).map(|((client, server), port)| {
+        let sender = client.udp(V4);
+        sender.connect(server.at(V4, port)).unwrap();
+        (sender, server.bind_udp(port))
     });
     let batch = |(sender, receiver): &(UdpSocket, UdpSocket)| {
         let started = Instant::now();
         (0..100).for_each(|_| _ = sender.send(b"?").and_then(|_| receiver.recv(&mut [0])).unwrap());
         started.elapsed() / 100
     };
-    let times: Vec<_> = (0..200).map(|_| paths.each_ref().map(batch)).collect();
-    for (case, (name, _, label)) in cases.into_iter().enumerate() {
-        column.add(label, median(times.iter().map(|pair| pair[case])));
+    let sockets: Vec<_> = sockets.collect();
+    let times: Vec<Vec<_>> = (0..200).map(|_| sockets.iter().map(batch).collect()).collect();
+    (0..ways.len()).map(|way| report::middle(times.iter().map(|round| round[way]))).collect()
+}
+
+/// The client's block is the last of its rule.
+fn packet_cost(cluster: &Cluster, node: &Node, client: &Host, column: &mut Column) {
+    let cases = [
+        ("few", 10, "A packet to an isolated pod, rule of 10 ipBlocks"),
+        ("many", 5000, "A packet to an isolated pod, rule of 5,000 ipBlocks"),
+    ];
+    let servers = cases.map(|(name, count, _)| {
+        let from = [blocks(0, count - 1), vec![json!({"ipBlock": {"cidr": format!("{}/32", client.address(V4))}})]];
+        create(
+            cluster,
+            &policy::policy("default", name, json!({"podSelector": app(name), "ingress": [{"from": from.concat()}]})),
+        );
+        settled(node.agent());
+        cluster.pod(node, &format!("default/{name}"), json!({}))
+    });
+    for ((name, _, label), cost) in
+        cases.into_iter().zip(datagram_costs(&servers.each_ref().map(|it| (client, &it.host))))
+    {
+        column.add(label, Time(cost));
         cluster.api.delete(&Api::path(&policy("default", name, json!([]))));
     }
 }

@@ -10,7 +10,7 @@ pub enum Figure {
     Time(Duration),
     Kibibytes(u64),
     Count(u64),
-    /// `ratio` is its speed over that of another contender.
+    /// `ratio` compares it with another contender.
     Compared {
         value: f64,
         unit: &'static str,
@@ -43,10 +43,14 @@ impl fmt::Display for Figure {
     }
 }
 
-pub fn median(times: impl IntoIterator<Item = Duration>) -> Figure {
+pub fn middle(times: impl IntoIterator<Item = Duration>) -> Duration {
     let mut times: Vec<_> = times.into_iter().collect();
     times.sort();
-    Figure::Time(times[times.len() / 2])
+    times[times.len() / 2]
+}
+
+pub fn median(times: impl IntoIterator<Item = Duration>) -> Figure {
+    Figure::Time(middle(times))
 }
 
 /// One contender's figures.

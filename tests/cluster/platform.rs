@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use nix::sys::signal::Signal;
-use nodeweir_lab::policy::{app, policy};
+use nodeweir_lab::policy::{app, audited, cluster_policy, everywhere, pods, policy};
 use nodeweir_lab::*;
 
 use crate::fast_path;
 
 #[test]
 fn every_feature_works_with_the_stock_manifest() {
-    let (cluster, flags) = (Cluster::start(), stock_flags());
+    let (cluster, flags) = (Cluster::with_cluster_policies(), stock_flags());
     let mut flags: Vec<_> = flags.iter().map(String::as_str).collect();
     let [mut a, mut b] = ["a", "b"].map(|name| cluster.idle_node(name, Subnet::Near));
     let (outside, storage) = (cluster.host("outside", Subnet::Far), prepare_claim(&a));
@@ -32,6 +32,7 @@ fn every_feature_works_with_the_stock_manifest() {
     host_ports_work(&cluster, &a, &outside);
     services_work(&cluster, &a, [&client, &near, &far], &outside);
     dns_fails_over(&cluster, &a, &client, &far);
+    names_open_addresses(&cluster, &a, [&client, &near, &far], &outside);
     policies_hold(&cluster, &b, [&client, &near, &far]);
     devices_are_offered(&cluster, &a);
     claimed_nics_work(&a, &runtime, &client, &storage);
@@ -173,6 +174,30 @@ fn dns_fails_over(cluster: &Cluster, node: &Node, client: &Pod, server: &Pod) {
     client.resolves_through(&service, "cache");
     drop(cache);
     assert_eq!(client.who(Udp, service.cluster_ip(V4)), "cluster");
+}
+
+fn names_open_addresses(cluster: &Cluster, node: &Node, [client, free, server]: [&Pod; 3], outside: &Host) {
+    let (service, _dns) = dns::start_cluster_dns_with(cluster, server, &dns::records("www.example.com", 600, outside));
+    let _servers = [outside.serve(PORT), node.serve(PORT)];
+    let egress = json!([
+        {"action": "Accept", "to": [pods(&server.name), {"domainNames": ["*.example.com"]}]},
+        {"action": "Deny", "to": [everywhere()]},
+    ]);
+    let enforced = cluster_policy("names", "Admin", 1, json!({"subject": pods(&client.name), "egress": egress}));
+    let policies = [audited(merge(enforced.clone(), json!({"metadata": {"name": "trial"}}))), enforced];
+    policies.iter().for_each(|policy| drop(cluster.api.apply(policy)));
+    for (family, protocol) in [(V4, Udp), (V6, Tcp)] {
+        let to = outside.at(family, PORT);
+        [to, node.at(family, PORT)].into_iter().for_each(|to| client.becomes_blocked(Tcp, to, (free, to)));
+        eventually("the name leads to an open address", || {
+            let flow = client.try_flow(protocol, service.cluster_ip(family));
+            flow.is_ok_and(|it| it.look_up("www.example.com", family).is_some())
+                && client.ask(Tcp, to).label() == "outside"
+        });
+    }
+    node.sh("nft list ruleset");
+    policies.iter().for_each(|policy| cluster.api.delete(&Api::path(policy)));
+    client.reaches(Tcp, node.at(V4, PORT), &[&node.name]);
 }
 
 /// `node` is the vault's.

@@ -1,10 +1,13 @@
 //! Packets through the policy table, and through its commits.
 
+use std::time::{Duration, Instant};
+
 use nodeweir_kernel::Nftables;
 use nodeweir_kernel::policy::{PolicyTable, Settings};
 use nodeweir_lab::*;
 use nodeweir_model::policy::{
-    Direction, Labels, Peer, Planner, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector, UpdateScope,
+    Action, ClusterPeer, ClusterPolicy, ClusterRule, Direction, Labels, Mode, Namespace, Node, Peer, Planner, Pod,
+    PodPeer, Policy, Port, Requirement, Resolution, Rule, Selector, Tier, UpdateScope,
 };
 use nodeweir_model::services::Name;
 
@@ -31,15 +34,17 @@ fn ports(protocol: Protocol, ranges: &[(u16, u16)]) -> Option<Vec<Port>> {
     Some(ranges.iter().map(|&(first, last)| Port::Range { protocol, first, last }).collect())
 }
 
+fn label(planner: &mut Planner, pod: &Host, app: &str) {
+    let (addresses, labels) = (pod.addresses.clone().into(), Labels::new([("app", app)]));
+    planner.set_pod(Name::new("default", &pod.name), Some(Pod { is_local: true, addresses, labels, ..Pod::default() }));
+}
+
 impl Enforcer {
     fn new(node: &Host, pods: &[Host]) -> Self {
         let (nftables, mut planner) = (node.enter(Nftables::open).unwrap(), Planner::default());
         nftables.lock_tables();
-        for pod in pods {
-            let (addresses, labels) = (pod.addresses.clone().into(), Labels::new([("app", &*pod.name)]));
-            let facts = Pod { is_local: true, addresses, labels, ..Pod::default() };
-            planner.set_pod(Name::new("default", &pod.name), Some(facts));
-        }
+        planner.set_namespace("default", Some(Namespace::default()));
+        pods.iter().for_each(|pod| label(&mut planner, pod, &pod.name));
         planner.plan();
         Self { tables: Self::load(&nftables, &planner), nftables, planner }
     }
@@ -51,6 +56,27 @@ impl Enforcer {
     fn allow(&mut self, rules: Vec<Rule>) {
         let policy = Policy { pods: app("vault"), rules: [Some(rules), None], ..Policy::default() };
         self.planner.set_policy(Name::new("default", "vault"), policy);
+        self.commit();
+    }
+
+    /// Gives `vault` these Admin rules, each with one peer.
+    fn decree(&mut self, direction: Direction, rules: impl IntoIterator<Item = (Action, ClusterPeer)>) {
+        let (namespaces, mut all): (_, [Vec<_>; 2]) = Default::default();
+        let rule = |(action, peer)| ClusterRule { name: None, action, peers: Some(vec![peer]), ports: None };
+        all[direction as usize].extend(rules.into_iter().map(rule));
+        let policy = ClusterPolicy {
+            tier: Tier::Admin,
+            priority: 0,
+            mode: Mode::Enforce,
+            namespaces,
+            pods: app("vault"),
+            rules: all,
+        };
+        self.planner.set_cluster_policy(Name::new("", "vault"), Some(policy));
+        self.commit();
+    }
+
+    fn commit(&mut self) {
         let changes = self.planner.plan();
         self.tables.iter_mut().for_each(|table| table.update(&self.planner, &changes, UpdateScope::All).unwrap());
     }
@@ -127,6 +153,74 @@ fn no_commit_or_load_passes_a_denied_packet_or_drops_an_allowed_one() {
     drop(flood);
     assert_eq!(rig.node.counted("before"), rig.node.counted("after"));
     assert!(!rig.node.sh("nft list tables").contains("standby"));
+}
+
+#[test]
+fn no_packet_slips_between_two_denials_while_a_pod_moves_from_one_to_the_other() {
+    let rig = Rig::new(&DUAL);
+    let pods @ [vault, mover] = &["vault", "mover"].map(|name| rig.add(name).0);
+    let mut enforcer = Enforcer::new(&rig.node, pods);
+    let pod_addresses = mover.addresses.iter().map(|&ip| ip..=ip).collect();
+    enforcer.planner.set_node("own", Some(Node { pod_addresses, ..Node::default() }));
+    let peer = |name: &str| ClusterPeer::Pods(PodPeer::Anywhere { namespaces: Selector::default(), pods: app(name) });
+    // Each Pass keeps the rules around it from being nested, so a packet takes long from the first to the last.
+    let between = (0..400).map(|number| (Action::Pass, peer(&number.to_string())));
+    let rules = [(Action::Deny, peer("early"))].into_iter().chain(between).chain([(Action::Deny, peer("mover"))]);
+    enforcer.decree(Direction::Ingress, rules);
+    let (sink, _flood) = (vault.sink(4000), Flood::start(mover, &[vault.at(V4, 4000)]));
+    for name in ["early", "mover"].repeat(40) {
+        label(&mut enforcer.planner, mover, name);
+        enforcer.commit();
+    }
+    sink.got_nothing();
+    label(&mut enforcer.planner, mover, "7");
+    enforcer.commit();
+    sink.gets_some();
+}
+
+#[test]
+fn a_learnt_address_is_renewed_and_read_back_and_its_connections_outlast_it() {
+    let rig = Rig::new(&DUAL);
+    let pods @ [vault, site] = &["vault", "site"].map(|name| rig.add(name).0);
+    let (_server, mut enforcer) = (site.serve(PORT), Enforcer::new(&rig.node, pods));
+    assert!(PolicyTable::has_labels(&enforcer.nftables));
+    let denials = Family::ALL.map(|family| (Action::Deny, ClusterPeer::Network(family.everything())));
+    let accept = |pattern: &str| {
+        [(Action::Accept, ClusterPeer::Name(pattern.parse().unwrap()))].into_iter().chain(denials.clone())
+    };
+    enforcer.decree(Direction::Egress, accept("*.a.io"));
+    // As long as a note can be. A name can have one letter more.
+    let name = format!("{0}.{0}.{0}.{1}.a.io", "x".repeat(63), "y".repeat(55));
+    let learn = |Enforcer { planner, tables, .. }: &mut Enforcer, seconds| {
+        let resolution = |&address| {
+            let names = [name.clone(), name.replace(".y", ".yy")];
+            names.map(|name| Resolution { name: name.parse().unwrap(), address, ttl: Duration::from_secs(seconds) })
+        };
+        let answer: Vec<_> = site.addresses.iter().flat_map(resolution).collect();
+        let records = planner.learn(vault.address(V4), &answer, Instant::now(), Duration::ZERO);
+        tables.iter_mut().for_each(|table| table.learn(planner, &records).unwrap());
+    };
+    learn(&mut enforcer, 2);
+    let flow = vault.flow(Tcp, site.at(V6, PORT));
+    vault.becomes_blocked(Tcp, site.at(V6, PORT), (&rig.node, site.at(V6, PORT)));
+    assert_eq!(flow.ask().label(), "site");
+
+    [100, 1000].into_iter().for_each(|seconds| learn(&mut enforcer, seconds));
+    for family in Family::ALL {
+        assert_eq!(vault.ask(Udp, site.at(family, PORT)).label(), "site");
+        let [(record, expires)] = &PolicyTable::inheritance(&enforcer.nftables, family).unwrap().records[..] else {
+            panic!()
+        };
+        assert_eq!(
+            (record.client, record.server, record.name.as_str()),
+            (vault.address(family), site.address(family), &*name)
+        );
+        assert!(*expires > Instant::now() + Duration::from_secs(500));
+    }
+    rig.node.sh("nft list ruleset");
+    enforcer.decree(Direction::Egress, accept("b.io"));
+    vault.is_blocked(Tcp, site.at(V4, PORT), (&rig.node, site.at(V4, PORT)));
+    assert_eq!(PolicyTable::inheritance(&enforcer.nftables, V4).unwrap().records, []);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use nodeweir_lab::policy::{cluster_policy, everywhere, namespace, pods, policy};
 use nodeweir_lab::*;
 
-use super::{node, passing};
+use super::{answer_from_own_address, node, passing};
 
 const TIERS: [&str; 2] = ["Admin", "Baseline"];
 const OTHER_PORT: u16 = PORT + 1;
@@ -125,6 +125,7 @@ fn networks_and_nodes() {
     let Houses { subject, peers, nodes: [own, far], cluster, .. } = &houses;
     let relabel = |house| cluster.namespace("passed", json!({"house": house}));
     let _servers = [own, far].map(|node| [PORT, OTHER_PORT, 9000].map(|port| node.serve(port)));
+    [subject, &peers[0]].iter().for_each(|pod| answer_from_own_address(own, pod));
     for tier in TIERS {
         relabel("friendly");
         let single: Vec<_> = peers[0].addresses.iter().map(|&ip| IpNet::from(ip)).collect();

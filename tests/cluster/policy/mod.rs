@@ -50,6 +50,15 @@ fn matrix(clients: &[&Host], servers: &[&Host]) -> Vec<String> {
     passing(&ways).chunks(servers.len()).map(|row| row.iter().map(letter).collect()).collect()
 }
 
+/// A server on the wildcard address would answer a pod's datagram from the gateway, and not from the address asked.
+fn answer_from_own_address(node: &Node, pod: &Pod) {
+    for family in Family::ALL {
+        let (ip, own) = (pod.address(family), node.address(family));
+        let flag = if family == V4 { "-4" } else { "-6" };
+        node.sh(&format!("ip {flag} route change $(ip {flag} route show {ip} | cut -d' ' -f1-3) src {own}"));
+    }
+}
+
 /// The verdicts on the first endpoint of the first frontend.
 fn verdicts(node: &Node, arguments: &str) -> Value {
     let mut answer: Value =

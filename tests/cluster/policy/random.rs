@@ -8,6 +8,8 @@ use fastrand::Rng;
 use nodeweir_lab::policy::{Dice, PORTS, World, policy};
 use nodeweir_lab::*;
 
+use super::answer_from_own_address;
+
 const NAMESPACES: [&str; 2] = ["one", "two"];
 
 type Attempt = (IpAddr, SocketAddr, Protocol);
@@ -31,6 +33,7 @@ fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
     let pods: Vec<_> = names.iter().enumerate().map(pod).collect();
     let mut servers: Vec<_> = pods.iter().map(|pod| pod.serve(PORTS[1])).collect();
     servers.extend(PORTS.map(|port| nodes[0].serve(port)));
+    pods[..4].iter().for_each(|pod| answer_from_own_address(&nodes[0], pod));
     let (hosts, mut attempts) = (Vec::from_iter(pods.iter().map(|pod| &pod.host).chain([&nodes[0].host])), Vec::new());
     for (client, server) in
         pods.iter().flat_map(|it| hosts.iter().map(move |other| (it, other))).filter(|it| it.0.name != it.1.name)

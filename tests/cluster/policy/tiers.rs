@@ -162,7 +162,7 @@ fn what_is_not_understood_fails_closed_and_gets_an_event() {
 
     // These are skipped, and hold up no other.
     write("tier", "Platform", deny(everywhere()), deny(everywhere()));
-    cluster.api.apply(&merge(cluster_policy("shapeless", "Admin", 1, json!({})), json!({"spec": "text"})));
+    cluster.api.apply(&cluster_policy("shapeless", "Admin", 1, json!({"ingress": "text"})));
     write("good", "Baseline", deny(pods("one")), deny(pods("one")));
     eventually_eq(|| matrix(&[&client, &node], &[&one, &two]), ["-y", "yy"]);
     assert_eq!(node.metric("nodeweir_refused_objects{kind=\"ClusterNetworkPolicy\"}"), 2.0);

@@ -42,10 +42,11 @@ pub fn everywhere() -> Value {
 
 /// A CRD in the group of cluster policies. It checks nothing, so that tests can also write what no schema has yet.
 pub fn definition(kind: &str, version: &str) -> Value {
-    let (plural, schema) = (
-        kind.to_lowercase().replace("policy", "policies"),
-        json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
-    );
+    // Unless the spec is atomic, an apply can turn an empty object in it into null.
+    let spec =
+        json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "x-kubernetes-map-type": "atomic"});
+    let (plural, schema) =
+        (kind.to_lowercase().replace("policy", "policies"), json!({"type": "object", "properties": {"spec": spec}}));
     json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
         "metadata": {"name": format!("{plural}.policy.networking.k8s.io"), "annotations": {"api-approved.kubernetes.io": "unapproved, for tests"}},

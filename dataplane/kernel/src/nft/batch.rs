@@ -6,7 +6,7 @@ use nftnl::nftnl_sys::*;
 use nodeweir_model::Family;
 
 use super::encode::{Attribute, Encoder, Header, MAX_ELEMENTS, Object, blob, bytes, number, text};
-use super::set::{ENDPOINT, NOTE, length, tagged, type_id};
+use super::set::{ENDPOINT, LONGEST_NOTE, NOTE, length, tagged, type_id};
 use super::{Data, Element, Holds, Rule, Set, Value};
 use crate::message::family_number;
 
@@ -200,6 +200,7 @@ impl Batch {
                 Data::Timeout { after, note } => {
                     // The kernel rounds down to its clock's ticks, and takes zero for no timeout.
                     let milliseconds = (after.as_millis() as u64).max(10);
+                    let note = note.filter(|note| note.len() <= LONGEST_NOTE);
                     let note = note.map(|note| blob(NFTNL_SET_ELEM_USERDATA, &tagged(NOTE, note.as_bytes())));
                     note.into_iter().chain([bytes(NFTNL_SET_ELEM_TIMEOUT, &milliseconds.to_ne_bytes())]).collect()
                 }

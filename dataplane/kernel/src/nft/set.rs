@@ -146,7 +146,7 @@ pub enum Data {
     RangeEnd,
     Verdict(Verdict),
     Value(Value),
-    /// For [`Holds::Expiring`]. The `note` has at most 254 bytes, and `nft` does not show it.
+    /// For [`Holds::Expiring`]. `nft` does not show the `note`, and one that is too long for the kernel is left out.
     Timeout {
         after: Duration,
         note: Option<Box<str>>,
@@ -155,6 +155,7 @@ pub enum Data {
 
 /// The tag of a note in an element's userdata. `nft` has the lowest tags, and skips the others.
 pub(super) const NOTE: u8 = 119;
+pub(super) const LONGEST_NOTE: usize = 252;
 
 #[derive(Clone, Debug)]
 pub struct Element {

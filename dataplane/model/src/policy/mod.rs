@@ -4,6 +4,7 @@
 
 mod aliases;
 mod chain;
+mod changes;
 mod cluster;
 mod cluster_dns;
 mod compile;
@@ -23,6 +24,7 @@ mod tenant;
 
 pub use aliases::NodeAliases;
 pub use chain::{Chain, Clause, Peers, Ports, RuleRef, Tier, Verdict};
+pub use changes::PolicyChanges;
 pub use cluster::{Action, ClusterPeer, ClusterPolicy, ClusterRule, Node};
 pub use cluster_dns::ClusterDns;
 pub use decision::{Connection, Decision, Reason};
@@ -36,4 +38,3 @@ pub use learnt::{Learnt, RECORD_LIMIT, Record, Resolution};
 pub use limits::{Cost, POLICY_LIMIT};
 pub use planner::{DnsClient, Planner, PolicySummary};
 pub use set::{Content, Member, Set};
-pub use set_tracker::PolicyChanges;

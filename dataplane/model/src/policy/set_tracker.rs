@@ -5,46 +5,23 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::Set;
+use super::changes::Movement;
 use super::directory::{Directory, Touched};
 use super::limits::{self, Admission, Applicant, Limits};
 use super::member_index::MemberIndex;
-use super::{Member, Record, Set};
 use crate::services::Name;
 use crate::{Family, Refusal};
 
+/// What one update has found.
 #[derive(Debug, Default)]
-pub struct PolicyChanges {
-    /// The members added (`true`) to or removed from the sets that were already in force.
-    pub members: Vec<(Arc<Set>, Member, bool)>,
-    /// The members to remove in an earlier transaction than the other changes.
-    pub withdrawn: Vec<(Arc<Set>, Member)>,
-    /// The records that no rule needs any more.
-    pub forgotten: Vec<Record>,
-    /// Only the refusals that are new in this plan.
+pub(super) struct Findings {
+    /// The sets that were in force, and that have or had one of the touched addresses.
+    pub affected: Vec<Arc<Set>>,
+    /// Only those that are new.
     pub refusals: Vec<Refusal>,
     /// The policies that were refused, and no longer are.
-    pub(super) lifted: Vec<Name>,
-}
-
-/// What the touched addresses were to some sets, and what they are now.
-pub(super) struct Movement<'a> {
-    before: MemberIndex<'a>,
-    after: MemberIndex<'a>,
-}
-
-impl<'a> Movement<'a> {
-    pub fn new(sets: &[&'a Arc<Set>], directory: &'a Directory, touched: &'a Touched) -> Self {
-        let old: Vec<_> = touched.iter().filter_map(|(ip, old)| Some((*ip, old.as_ref()?))).collect();
-        let new: Vec<_> = touched.iter().filter_map(|(ip, _)| Some((*ip, directory.owner(*ip)?))).collect();
-        Self { before: MemberIndex::new(sets, &old), after: MemberIndex::new(sets, &new) }
-    }
-
-    /// The members added (`true`) and removed.
-    pub fn members(&self, set: &Arc<Set>) -> Vec<(Arc<Set>, Member, bool)> {
-        let (old, new) = (self.before.members(set), self.after.members(set));
-        let went = old.difference(&new).map(|&member| (set.clone(), member, false));
-        went.chain(new.difference(&old).map(|&member| (set.clone(), member, true))).collect()
-    }
+    pub lifted: Vec<Name>,
 }
 
 #[derive(Debug, Default)]
@@ -54,7 +31,7 @@ pub(super) struct SetTracker {
     /// The size of each set of pods that a policy outside `oversized` uses.
     sizes: HashMap<Arc<Set>, usize>,
     /// The sets in `sizes` that at least one admitted policy uses.
-    in_force: HashSet<Arc<Set>>,
+    pub in_force: HashSet<Arc<Set>>,
     pub admission: Admission,
 }
 
@@ -65,28 +42,26 @@ impl SetTracker {
         groups_changed: bool,
         directory: &Directory,
         touched: &Touched,
-    ) -> PolicyChanges {
+    ) -> Findings {
         let tracked: Vec<_> = self.sizes.keys().filter(|_| !touched.is_empty()).cloned().collect();
         let sets: Vec<_> = tracked.iter().collect();
         let (movement, mut affected, mut sizes_changed) = (Movement::new(&sets, directory, touched), Vec::new(), false);
         for &set in &sets {
-            let (old, new) = (movement.before.count(set), movement.after.count(set));
+            let (old, new) = movement.counts(set);
             self.sizes.entry(set.clone()).and_modify(|size| *size = *size + new - old);
             sizes_changed |= old != new;
-            affected.extend((old + new > 0 && self.in_force.contains(set)).then_some(set));
+            affected.extend((old + new > 0 && self.in_force.contains(set)).then(|| set.clone()));
         }
 
-        let mut changes = PolicyChanges::default();
-        if groups_changed || sizes_changed {
-            let groups = groups();
-            if groups_changed {
-                self.oversized = limits::admit(&groups, limits, |_| true, |_| 0).refused;
-                self.track_sets(&groups, directory);
-            }
-            changes = self.admit(&groups, limits);
+        if !groups_changed && !sizes_changed {
+            return Findings { affected, ..Findings::default() };
         }
-        affected.retain(|set| self.in_force.contains(*set));
-        PolicyChanges { members: affected.into_iter().flat_map(|set| movement.members(set)).collect(), ..changes }
+        let groups = groups();
+        if groups_changed {
+            self.oversized = limits::admit(&groups, limits, |_| true, |_| 0).refused;
+            self.track_sets(&groups, directory);
+        }
+        Findings { affected, ..self.admit(&groups, limits) }
     }
 
     fn track_sets(&mut self, groups: &[Vec<Applicant>], directory: &Directory) {
@@ -97,15 +72,15 @@ impl SetTracker {
         self.sizes.extend(new.iter().map(|&set| (set.clone(), index.count(set))));
     }
 
-    fn admit(&mut self, groups: &[Vec<Applicant>], limits: &Limits) -> PolicyChanges {
+    fn admit(&mut self, groups: &[Vec<Applicant>], limits: &Limits) -> Findings {
         let mut admission = limits::admit(groups, limits, |it| !self.oversized.contains_key(it), |set| self.size(set));
         admission.refused.extend(self.oversized.clone());
         self.in_force = pod_sets(groups, &admission.refused).cloned().collect();
         let known = std::mem::replace(&mut self.admission, admission).refused;
-        PolicyChanges {
+        Findings {
+            affected: Vec::new(),
             refusals: self.refusals().filter(|refusal| !known.contains_key(&refusal.object)).collect(),
             lifted: known.into_keys().filter(|name| !self.admission.refused.contains_key(name)).collect(),
-            ..PolicyChanges::default()
         }
     }
 

@@ -9,8 +9,8 @@ use nodeweir_lab::policy::{self as random, Dice, PORTS, World};
 use nodeweir_lab::{PROTOCOLS, Value, json};
 use nodeweir_model::arbitrary::seeded;
 use nodeweir_model::policy::{
-    Chain, Clause, Connection, Content, Diff, Direction, Element, Gate, Layout, Member, Mode, Node, Path, Peers,
-    Planner, Ports, Set, UpdateScope, Verdict,
+    Action, Chain, Clause, ClusterRule, Connection, Content, Diff, Direction, Element, Gate, Layout, Member, Mode,
+    Node, Path, Peers, Planner, Ports, Set, UpdateScope, Verdict,
 };
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, PerFamily};
@@ -176,6 +176,42 @@ fn connections() -> Vec<Connection> {
 fn gates(Connection { client, server, .. }: Connection, mode: Mode) -> [(Gate, IpAddr); 2] {
     let egress = if server.ip() == address(Family::of(client), NODES[0]) { Path::ToNode } else { Path::Egress };
     [(egress, client), (Path::Ingress, server.ip())].map(|(path, subject)| (Gate { path, mode }, subject))
+}
+
+#[test]
+fn a_cluster_rule_with_anything_unknown_fails_closed() {
+    let pods = json!({"namespaces": {}});
+    let ports = |entry| json!({"to": [pods], "protocols": [entry]});
+    let rules = [
+        json!({}),
+        json!({"to": []}),
+        json!({"from": [pods]}),
+        json!({"to": [pods, {}]}),
+        json!({"to": [{"namespaces": {}, "nodes": {}}]}),
+        json!({"to": [{"namespaces": {"namespaceSelector": {}}}]}),
+        json!({"to": [{"namespaces": {"matchExpressions": [{"key": "k", "operator": "Gt", "values": ["1"]}]}}]}),
+        json!({"to": [{"pods": {"namespaceSelector": {}}}]}),
+        json!({"to": [{"networks": ["10.0.0.0/33"]}]}),
+        json!({"to": [{"domainNames": ["a.io", "^b.io"]}]}),
+        json!({"to": [{"domainNames": ["*.io"]}]}),
+        json!({"to": [pods], "ports": [{"portNumber": {"port": 80}}]}),
+        ports(json!({"icmp": {}})),
+        ports(json!({"tcp": {"destinationPort": {"number": 65536}}})),
+        ports(json!({"udp": {"destinationPort": {"range": {"start": 2, "end": 1}}}})),
+        ports(json!({"sctp": {"sourcePort": {"number": 1}}})),
+    ];
+    let actions = [("Accept", Action::Accept), ("Deny", Action::Deny), ("Pass", Action::Pass)];
+    let egress = actions.iter().flat_map(|action| rules.iter().map(move |rule| (1, action, rule.clone())));
+    let misplaced = [
+        (1, &actions[1], json!({"to": [{"domainNames": ["a.io"]}]})),
+        (0, &actions[0], json!({"from": [{"nodes": {}}]})),
+    ];
+    for (direction, &(word, action), rule) in egress.chain(misplaced) {
+        let rules = json!({(["ingress", "egress"][direction]): [nodeweir_lab::merge(rule, json!({"action": word}))]});
+        let found = read(&random::cluster_policy("x", "Admin", 1, rules.clone()), cluster::policy);
+        assert_eq!(found.policy.unwrap().rules[direction], [ClusterRule::failing_closed(None, action)], "{rules}");
+        assert!(found.fault.unwrap().contains("gress rule 1 "), "{rules}");
+    }
 }
 
 proptest! {

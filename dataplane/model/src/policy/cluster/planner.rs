@@ -12,8 +12,8 @@ use crate::policy::aliases::Aliases;
 use crate::policy::directory::{Directory, Touched};
 use crate::policy::limits::{Account, Applicant, CLUSTER_LIMITS};
 use crate::policy::member_index::LabelIndex;
-use crate::policy::set_tracker::{Movement, SetTracker};
-use crate::policy::{Direction, Labels, Mode, Path, PolicyChanges, Set};
+use crate::policy::set_tracker::{Findings, SetTracker};
+use crate::policy::{Direction, Labels, Mode, Path, Set};
 use crate::services::Name;
 use crate::{Digest, Family, PerFamily, Refusal};
 
@@ -62,7 +62,7 @@ pub(in crate::policy) struct ClusterPlanner {
     classes: HashMap<Class, Arc<Tiers>>,
     tiers: HashMap<IpAddr, Arc<Tiers>>,
     /// The sets in `tiers` whose members come and go with pods.
-    pod_sets: HashSet<Arc<Set>>,
+    pub pod_sets: Arc<HashSet<Arc<Set>>>,
 }
 
 /// The facts.
@@ -106,17 +106,15 @@ impl ClusterPlanner {
 
 /// The plan.
 impl ClusterPlanner {
-    /// `subjects` has the local addresses that have changed, and gets those whose tiers may have. `changes` has those
-    /// of the tenants' policies, and gets ours.
+    /// `subjects` has the local addresses that have changed, and gets those whose tiers may have. Returns the refusals
+    /// that are new.
     pub fn plan(
         &mut self,
         (directory, touched): (&Directory, &Touched),
         aliases: &PerFamily<Arc<Aliases>>,
         local: &BTreeSet<IpAddr>,
         subjects: &mut BTreeSet<IpAddr>,
-        changes: &mut PolicyChanges,
-    ) {
-        self.follow_pods(directory, touched, changes);
+    ) -> Vec<Refusal> {
         let mut rules_changed = std::mem::take(&mut self.policies_changed);
         if !self.policies.is_empty() && std::mem::take(&mut self.nodes_changed) {
             self.follow_nodes();
@@ -127,8 +125,7 @@ impl ClusterPlanner {
             self.select(directory, aliases, local);
         }
         let groups = (&CLUSTER_LIMITS, || vec![self.candidates.iter().map(Candidate::applicant).collect()]);
-        let PolicyChanges { refusals, lifted, .. } =
-            self.set_tracker.update(groups, selection_changed, directory, touched);
+        let Findings { refusals, lifted, .. } = self.set_tracker.update(groups, selection_changed, directory, touched);
         if selection_changed || !refusals.is_empty() || !lifted.is_empty() {
             let old = self.build_tiers(directory, aliases);
             let has_changed = |ip: &&IpAddr| {
@@ -137,29 +134,7 @@ impl ClusterPlanner {
             };
             subjects.extend(local.iter().filter(has_changed));
         }
-        changes.refusals.extend(refusals);
-    }
-
-    /// A packet that straddles a commit sees a pod's old sets in some rules and its new sets in others, and so could
-    /// slip between two denials. So a pod whose sets change first leaves the known pods, and counts as unknown meanwhile.
-    fn follow_pods(&self, directory: &Directory, touched: &Touched, changes: &mut PolicyChanges) {
-        if touched.is_empty() || self.pod_sets.is_empty() {
-            return;
-        }
-        let (sets, known) = (Vec::from_iter(&self.pod_sets), Set::known_pods());
-        let movement = Movement::new(&sets, directory, touched);
-        let mut members: Vec<_> = sets.iter().flat_map(|set| movement.members(set)).collect();
-        if self.pod_sets.contains(&known) {
-            let moved: HashSet<_> = members.iter().map(|(_, (ip, _), _)| *ip).collect();
-            members.retain(|(set, ..)| *set != known);
-            for (ip, old) in touched.iter().filter(|(ip, _)| moved.contains(ip)) {
-                let member = (*ip, 0);
-                changes.withdrawn.extend(known.contains(member, old.as_ref()).then(|| (known.clone(), member)));
-                members.extend(known.contains(member, directory.owner(*ip)).then(|| (known.clone(), member, true)));
-            }
-        }
-        changes.members.retain(|(set, ..)| !self.pod_sets.contains(set));
-        changes.members.extend(members);
+        refusals
     }
 
     fn follow_nodes(&mut self) {
@@ -237,7 +212,7 @@ impl ClusterPlanner {
             let build = || Builder { family, pod_ranges, account: &mut account, size: &size }.build(&list).into();
             tiers.insert(ip, self.classes.entry(class(ip, &list)).or_insert_with(build).clone());
         }
-        self.pod_sets = self.classes.values().flat_map(|tiers| &tiers.pod_sets).cloned().collect();
+        self.pod_sets = Arc::new(self.classes.values().flat_map(|tiers| &tiers.pod_sets).cloned().collect());
         std::mem::replace(&mut self.tiers, tiers)
     }
 }

@@ -16,7 +16,7 @@ use super::cluster::ClusterPlanner;
 use super::compile::Compiled;
 use super::directory::{Directory, Touched};
 use super::limits::TENANT_LIMITS;
-use super::set_tracker::SetTracker;
+use super::set_tracker::{Findings, SetTracker};
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
     ClusterDns, ClusterPolicy, Direction, Gate, Learnt, LeaseHolder, Mode, Namespace, Node, NodeAliases, Pod, Policy,
@@ -201,21 +201,33 @@ impl Planner {
         stale.retain(|namespace| self.select(namespace));
 
         let groups = (&TENANT_LIMITS, || self.tenants.values().map(Tenant::applicants).collect());
-        let mut changes = self.set_tracker.update(groups, !stale.is_empty(), &self.directory, &touched);
-        let readmitted = changes.refusals.iter().map(|refusal| &refusal.object).chain(&changes.lifted);
+        let Findings { affected, mut refusals, lifted } =
+            self.set_tracker.update(groups, !stale.is_empty(), &self.directory, &touched);
+        let readmitted = refusals.iter().map(|refusal| &refusal.object).chain(&lifted);
         stale.extend(readmitted.map(|policy| policy.namespace().into()));
+        let (aliases, of_tiers) = (&self.alias_tracker.aliases, self.cluster.pod_sets.clone());
+        let cluster_refusals = self.cluster.plan((&self.directory, &touched), aliases, &self.local, &mut subjects);
 
-        let aliases = &self.alias_tracker.aliases;
-        self.cluster.plan((&self.directory, &touched), aliases, &self.local, &mut subjects, &mut changes);
+        // Old tiers serve until the commit, so their sets must follow too, unless one of them has just grown too large.
+        let is_followed = |set: &&Arc<Set>| {
+            self.set_tracker.in_force.contains(*set)
+                || self.cluster.pod_sets.contains(*set)
+                || of_tiers.contains(*set) && cluster_refusals.is_empty()
+        };
+        let sets = affected.iter().filter(|set| !of_tiers.contains(*set)).chain(&*of_tiers).filter(is_followed);
+        let sets: Vec<_> = sets.filter(|_| !touched.is_empty()).collect();
+        let changes = PolicyChanges::of_members(&sets, &of_tiers, &self.directory, &touched);
+        refusals.extend(cluster_refusals);
+
         subjects.extend(stale.iter().flat_map(|namespace| self.isolate(namespace)).collect::<Vec<_>>());
         subjects.iter().for_each(|&ip| self.set_gates(ip));
-        changes.forgotten = self.follow_names(&subjects, &touched);
+        let forgotten = self.follow_names(&subjects, &touched);
         let moves_dns = touched.iter().any(|(ip, _)| self.cluster_dns.has_server(*ip));
         if std::mem::take(&mut self.cluster_dns.changed) || moves_dns {
             subjects.extend(&self.local);
         }
         self.bar_from_dns(&subjects);
-        changes
+        PolicyChanges { forgotten, refusals, ..changes }
     }
 
     fn follow_aliases(&mut self, touched: &Touched) {
