@@ -34,6 +34,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A NetworkPolicy is past a limit on {{ $labels.instance }}, and allows nothing there; see its Events"
+      - alert: NodeweirClusterPolicyRefused
+        expr: nodeweir_refused_objects{job="nodeweir", kind="ClusterNetworkPolicy"} > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A ClusterNetworkPolicy is not in force as it is written on {{ $labels.instance }}; see its Events"
+      - alert: NodeweirDnsForwarderFails
+        expr: rate(nodeweir_dns_forwarder_queries_total{job="nodeweir", outcome!="answered"}[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods with domain names in their rules lose DNS queries on {{ $labels.instance }}"
       - alert: NodeweirForgedPackets
         expr: rate(nodeweir_forged_packets_total{job="nodeweir"}[5m]) > 1
         for: 10m
