@@ -37,6 +37,16 @@ fn mixed(number: u32) -> Value {
     [by_selector(number), by_network, by_port(number)][number as usize % 3].take()
 }
 
+/// The kernel has not seen any of these ports, so it tries every rule. The time includes a new conntrack entry's.
+fn first_datagram_cost(client: &Host, server: &Host) -> Figure {
+    let sender = client.udp(V4);
+    median((5000..5500).map(|port| {
+        let (receiver, started) = (server.bind_udp(port), Instant::now());
+        sender.send_to(b"?", server.at(V4, port)).and_then(|_| receiver.recv(&mut [0])).unwrap();
+        started.elapsed()
+    }))
+}
+
 /// Each case has a client of its own, which all its policies select. Only the last policy's last rule but one accepts.
 fn packets() {
     let cluster = Cluster::with_cluster_policies();
@@ -67,12 +77,13 @@ fn packets() {
     assert_eq!(node.status()["refused"], json!([]));
 
     let costs = datagram_costs(&Vec::from_iter(clients.iter().map(|client| (&client.host, &server.host))));
-    let rows = cases.iter().zip(&costs).map(|((label, ..), cost)| {
+    let rows = cases.iter().zip(&clients).zip(&costs).map(|(((label, ..), client), cost)| {
         let (mut row, ratio) = (Column::new(label), cost.as_secs_f64() / costs[0].as_secs_f64());
         row.add(
             "A packet, and its ratio to one policy's",
             Figure::Compared { value: 1e6 * cost.as_secs_f64(), unit: "µs", ratio },
         );
+        row.add("The first packet to a port", first_datagram_cost(client, &server));
         row
     });
     report::grid(

@@ -30,6 +30,10 @@ fn from(name: &str) -> Peer {
     Peer::Pods(PodPeer::Neighbours { namespace: "default".into(), pods: app(name) })
 }
 
+fn selected(name: &str) -> ClusterPeer {
+    ClusterPeer::Pods(PodPeer::Anywhere { namespaces: Selector::default(), pods: app(name) })
+}
+
 fn ports(protocol: Protocol, ranges: &[(u16, u16)]) -> Option<Vec<Port>> {
     Some(ranges.iter().map(|&(first, last)| Port::Range { protocol, first, last }).collect())
 }
@@ -162,10 +166,10 @@ fn no_packet_slips_between_two_denials_while_a_pod_moves_from_one_to_the_other()
     let mut enforcer = Enforcer::new(&rig.node, pods);
     let pod_addresses = mover.addresses.iter().map(|&ip| ip..=ip).collect();
     enforcer.planner.set_node("own", Some(Node { pod_addresses, ..Node::default() }));
-    let peer = |name: &str| ClusterPeer::Pods(PodPeer::Anywhere { namespaces: Selector::default(), pods: app(name) });
-    // Each Pass keeps the rules around it from being nested, so a packet takes long from the first to the last.
-    let between = (0..400).map(|number| (Action::Pass, peer(&number.to_string())));
-    let rules = [(Action::Deny, peer("early"))].into_iter().chain(between).chain([(Action::Deny, peer("mover"))]);
+    // A packet takes long from the first denial to the last.
+    let between = (0..400).map(|number| (Action::Pass, selected(&number.to_string())));
+    let rules =
+        [(Action::Deny, selected("early"))].into_iter().chain(between).chain([(Action::Deny, selected("mover"))]);
     enforcer.decree(Direction::Ingress, rules);
     let (sink, _flood) = (vault.sink(4000), Flood::start(mover, &[vault.at(V4, 4000)]));
     for name in ["early", "mover"].repeat(40) {
@@ -176,6 +180,56 @@ fn no_packet_slips_between_two_denials_while_a_pod_moves_from_one_to_the_other()
     label(&mut enforcer.planner, mover, "7");
     enforcer.commit();
     sink.gets_some();
+}
+
+#[test]
+fn what_a_long_tier_has_said_is_forgotten_at_once_when_it_changes() {
+    let rig = Rig::new(&DUAL);
+    let pods @ [vault, client] = &["vault", "client"].map(|name| rig.add(name).0);
+    let mut enforcer = Enforcer::new(&rig.node, pods);
+    let rules = |action| {
+        let others = (0..20).map(|number| (Action::Deny, selected(&number.to_string())));
+        others.chain([(action, selected("client")), (Action::Deny, selected("enemy"))])
+    };
+    let (sink, sockets) = (vault.sink(4000), Family::ALL.map(|family| (client.udp(family), vault.at(family, 4000))));
+    let send = |text: &str| sockets.iter().for_each(|(socket, to)| _ = socket.send_to(text.as_bytes(), to).unwrap());
+    let passes = || {
+        send("allowed");
+        let mut arrived = Vec::new();
+        eventually_eq(
+            || {
+                arrived.extend(sink.take());
+                arrived.clone()
+            },
+            ["allowed"; 2],
+        );
+    };
+    for action in [Action::Accept, Action::Pass].repeat(5) {
+        enforcer.decree(Direction::Ingress, rules(action));
+        passes();
+        passes();
+        enforcer.decree(Direction::Ingress, rules(Action::Deny));
+        send("after an edit");
+        enforcer.decree(Direction::Ingress, rules(action));
+        passes();
+        for app in ["enemy", "client"] {
+            label(&mut enforcer.planner, client, app);
+            enforcer.commit();
+            if app == "enemy" { send("after a new label") } else { passes() }
+        }
+    }
+    rig.node.sh("nft list ruleset");
+
+    // The kernel must be able to empty the set while packets fill it.
+    let scan = Flood::of(Vec::from_iter(
+        (5000..5050).map(|port| (sockets[0].0.try_clone().unwrap(), vault.at(V4, port), vec![0])),
+    ));
+    [Action::Accept, Action::Pass]
+        .repeat(20)
+        .into_iter()
+        .for_each(|action| enforcer.decree(Direction::Ingress, rules(action)));
+    drop(scan);
+    passes();
 }
 
 #[test]

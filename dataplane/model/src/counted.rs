@@ -55,6 +55,10 @@ impl<T: Clone + Eq + Hash> Counted<T> {
         self.holders.get_key_value(member).map(|(held, _)| held)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.holders.keys()
+    }
+
     /// The members added, and the members removed, since the last call.
     pub fn settle(&mut self) -> [Vec<T>; 2] {
         let (mut came, mut went) = (Vec::new(), Vec::new());

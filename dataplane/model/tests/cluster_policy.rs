@@ -108,25 +108,6 @@ fn a_pod_waits_for_the_labels_that_a_cluster_policy_may_select_it_by() {
     assert!(is_open(&mut planner));
 }
 
-#[test]
-fn a_packet_meets_few_of_a_long_tiers_clauses() {
-    /// For a peer that only the last clause has.
-    fn met(chain: &Chain) -> usize {
-        let inner: Vec<_> = chain.clauses(Family::V4).filter_map(|clause| clause.verdict.chain()).collect();
-        chain.clauses(Family::V4).count() + inner.len().saturating_sub(1) + inner.last().map_or(0, |last| met(last))
-    }
-    let mut planner = planner();
-    for number in 0..1000 {
-        let policy =
-            egress(number, vec![rule([Action::Accept, Action::Deny][number as usize % 2], pods(label(number, true)))]);
-        planner.set_cluster_policy(Name::new("", &number.to_string()), Some(policy));
-    }
-    let changes = planner.plan();
-    let diff = Layout::new(Family::V4).update(&planner, &changes, UpdateScope::All);
-    let chain = diff.added.iter().find_map(|it| if let Element::Chain(_, _, chain) = it { Some(chain) } else { None });
-    assert!(met(chain.unwrap()) < 45, "{}", met(chain.unwrap()));
-}
-
 #[derive(Clone, Debug)]
 enum Step {
     /// The patterns of the policy for pods with this label.

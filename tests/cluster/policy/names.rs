@@ -142,6 +142,13 @@ fn an_address_is_open_when_the_answer_arrives_by_any_way() {
     rig.cluster.api.delete(&Api::path(&allow_names(&[])));
     eventually("the table is gone", || !rig.node.sh("nft list tables").contains("forwarder"));
     assert_eq!((lasting.who(), rig.node.metric(QUERIES)), ("cluster", before + 1.0));
+    // The cache is on the node, and still answers a pod that is denied its node.
+    let _cache = dns::start_cache(&rig.node, rig.dns[0]);
+    let mut without_names = allow_names(&[]);
+    without_names["spec"]["egress"].as_array_mut().unwrap().remove(1);
+    rig.cluster.api.apply(&without_names);
+    rig.client.becomes_blocked(Tcp, site(V4, 0), (&rig.free, site(V4, 0)));
+    eventually_eq(|| [Udp, Tcp].map(|protocol| rig.client.who(protocol, rig.dns[1])), ["cache"; 2]);
     rig.node.agent = None;
     assert!(rig.node.run("cleanup").unwrap().contains("169.254.119.53"));
 }
@@ -190,6 +197,26 @@ fn only_the_clusters_answer_to_the_pod_itself_opens_an_address() {
     assert_eq!(other.flow(Udp, rig.dns[0]).look_up("two.example.com", V4), Some(vec![site(V4, 3).ip()]));
     assert_eq!(other.ask(Tcp, site(V4, 3)).label(), "outside");
     rig.is_closed(site(V4, 3));
+
+    // In a long tier, a refusal that has just happened must not outlast the answer.
+    let mut long = allow_names(&["*.example.com"]);
+    long["spec"]["egress"][2] = json!({"action": "Pass", "to": [everywhere()]});
+    long["spec"]["egress"].as_array_mut().unwrap().extend(vec![json!({"action": "Deny", "to": [pods("none")]}); 8]);
+    cluster.api.apply(&cluster_policy(
+        "rest",
+        "Baseline",
+        1,
+        json!({"egress": [{"action": "Deny", "to": [everywhere()]}]}),
+    ));
+    cluster.api.apply(&long);
+    let (sink, to) = (rig.outside.sink(4000), SocketAddr::new(site(V6, 3).ip(), 4000));
+    eventually("the tier is long", || {
+        verdicts(node, &format!("{to} --from default/client")).to_string().contains("after a Pass")
+    });
+    client.udp(V6).send_to(b"before", to).unwrap();
+    rig.look_up("two.example.com", V6);
+    client.udp(V6).send_to(b"after", to).unwrap();
+    eventually_eq(|| sink.take(), ["after"]);
 
     // A rule with names does not allow DNS itself, and an audited one opens nothing.
     cluster.api.apply(&audited(merge(allow_names(&["www.example.org"]), json!({"metadata": {"name": "a-trial"}}))));
@@ -283,9 +310,11 @@ fn a_pod_at_its_limit_loses_only_its_own_addresses() {
     rig.first_packet_passes(site(V4, 2));
     rig.is_closed(site(V4, 1));
     assert_eq!(other.ask(Tcp, site(V4, 1)).label(), "outside");
-    eventually_eq(|| rig.node.metric("nodeweir_learnt_addresses"), RECORD_LIMIT as f64 + 1.0);
     let in_kernel = || rig.node.sh("nft list set ip nodeweir-policy learnt-v1").matches("expires").count();
-    assert_eq!((in_kernel(), rig.node.metric("nodeweir_learnt_address_evictions_total")), (RECORD_LIMIT + 1, 502.0));
+    let [held, evicted] =
+        ["addresses", "address_evictions_total"].map(|it| rig.node.metric(&format!("nodeweir_learnt_{it}")) as usize);
+    assert_eq!((in_kernel(), held + evicted), (held, RECORD_LIMIT + 503));
+    assert!((RECORD_LIMIT - 100..=RECORD_LIMIT + 1).contains(&held), "{held}");
 
     // Idle connections push out only those of their own pod.
     nodeweir_lab::allow_many_files();

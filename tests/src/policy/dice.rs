@@ -98,7 +98,7 @@ impl Dice {
         ])
     }
 
-    /// Some are long, narrow and without a `Pass`, which is where the agent nests rules.
+    /// Some are long, narrow and without a `Pass`, and so get a chain of their own.
     pub fn cluster_policy(&mut self, name: &str) -> Value {
         let is_long = self.0.bool();
         let mut rules = |key: &str, peer: fn(&mut Self) -> Value| {

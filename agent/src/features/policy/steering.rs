@@ -45,11 +45,13 @@ impl Steering {
 
     /// Returns the problems. Policy goes on despite them, and names then allow nothing.
     pub fn sync(&mut self, planner: &Planner) -> Vec<String> {
-        let (clients, cluster_dns) =
+        let (mut clients, cluster_dns) =
             (Vec::from_iter(planner.dns_clients()), PerFamily::from_fn(|it| planner.cluster_dns.cluster_ip(it)));
+        let is_needed = clients.iter().any(|it| it.is_steered);
+        // Without the cache we do not wait for the cluster DNS's endpoints, and only they show who may ask it.
+        clients.retain(|it| self.flags.is_on() || planner.cluster_dns.has_servers(Family::of(it.address), it.protocol));
         self.relay.set_clients(&clients, cluster_dns);
         let steered = || clients.iter().filter(|it| it.is_steered).map(|it| (it.address, it.protocol));
-        let is_needed = steered().next().is_some();
         if self.is_open.replace(is_needed) != Some(is_needed) {
             let ports = [Protocol::Udp, Protocol::Tcp].map(|protocol| Opening::Port(protocol, FORWARDER_PORT));
             self.firewall.open(OPENINGS, if is_needed { ports.into() } else { Vec::new() });

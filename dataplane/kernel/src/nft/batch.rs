@@ -167,6 +167,10 @@ impl Batch {
         self.push(("delete set ", name), libc::NFT_MSG_DELSET, Object::Set, &self.in_set(name));
     }
 
+    pub fn flush_set(&mut self, name: &str) {
+        self.push(("flush set ", name), libc::NFT_MSG_DELSETELEM, Object::Elements(&[]), &self.in_set(name));
+    }
+
     pub fn add_elements(&mut self, set: &Set, elements: impl IntoIterator<Item = Element>) {
         self.elements("add elements to ", libc::NFT_MSG_NEWSETELEM, set, elements.into_iter());
     }

@@ -178,7 +178,7 @@ impl Rule {
 
     /// Also matches an ICMP error about such a connection.
     pub fn connection_protocol(self, protocol: Protocol) -> Self {
-        self.tracked(libc::NFT_CT_PROTOCOL, None, REGISTER).compare(Value::of(&[protocol.number()]), true)
+        self.load(&[Field::ConnectionProtocol]).compare(Value::of(&[protocol.number()]), true)
     }
 
     /// The connection's first packet was in this zone.
@@ -316,6 +316,7 @@ impl Rule {
                 Field::Client => self.tracked(sender, Some(ORIGINAL), register),
                 Field::Server => self.tracked(sender, Some(REPLY), register),
                 Field::ServerPort => self.tracked(libc::NFT_CT_PROTO_SRC, Some(REPLY), register),
+                Field::ConnectionProtocol => self.tracked(libc::NFT_CT_PROTOCOL, None, register),
                 Field::Source => self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, source, length, register),
                 Field::Destination => self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, source + length, length, register),
                 Field::Port => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, length, register),

@@ -19,6 +19,8 @@ pub enum Field {
     Client,
     Server,
     ServerPort,
+    /// From conntrack too, so for an ICMP error it is the protocol that the error is about.
+    ConnectionProtocol,
     /// A number from `from` to `from + count - 1`, at random.
     Number {
         from: u32,
@@ -36,7 +38,7 @@ impl Field {
         match (self, family) {
             (Self::Source | Self::Destination | Self::Client | Self::Server, Family::V6) => 16,
             (Self::Source | Self::Destination | Self::Client | Self::Server | Self::Number { .. }, _) => 4,
-            (Self::Protocol, _) => 1,
+            (Self::Protocol | Self::ConnectionProtocol, _) => 1,
             (Self::Port | Self::SourcePort | Self::ServerPort, _) => 2,
         }
     }
@@ -47,7 +49,7 @@ impl Field {
             (Self::Number { .. }, _) => 4,
             (Self::Source | Self::Destination | Self::Client | Self::Server, Family::V4) => 7,
             (Self::Source | Self::Destination | Self::Client | Self::Server, Family::V6) => 8,
-            (Self::Protocol, _) => 12,
+            (Self::Protocol | Self::ConnectionProtocol, _) => 12,
             (Self::Port | Self::SourcePort | Self::ServerPort, _) => 13,
         }
     }
@@ -64,7 +66,7 @@ impl Field {
             (Self::Destination | Self::Server, Family::V6) => (PAYLOAD, &[13, 9]),
             (Self::Port | Self::ServerPort, _) => (PAYLOAD, &[11, 2]),
             (Self::SourcePort, _) => (PAYLOAD, &[11, 1]),
-            (Self::Protocol, _) => (META, &[16]),
+            (Self::Protocol | Self::ConnectionProtocol, _) => (META, &[16]),
             (Self::Number { .. }, _) => (NUMGEN, &[1, 1, 0]),
         };
         expression(kind, parameters.iter().map(|parameter| parameter.to_ne_bytes().to_vec()))

@@ -4,6 +4,7 @@ use nodeweir_link::packet_path::FIRST_NAME_LABEL;
 use nodeweir_model::Family;
 use nodeweir_model::policy::{self as model, Clause, Content, Direction, Peers, Ports};
 
+use super::memo::Slot;
 use super::sets::{self, SELVES};
 use super::{Settings, names};
 use crate::nft::Field::{self, Client, Server, ServerPort};
@@ -13,17 +14,33 @@ pub fn fixed(family: Family) -> Vec<Chain> {
     let denial = |it| Chain::plain(names::denial(it), [Rule::new(family).count().then(Verdict::Drop)]);
     // No packet gets here. The rule keeps conntrack on, so that a first policy knows who opened each connection.
     let tracking = Chain::plain("keep-tracking", [Rule::new(family).untracked()]);
-    Direction::ALL.map(denial).into_iter().chain([tracking]).collect()
+    Direction::ALL.map(denial).into_iter().chain([tracking]).chain(Slot::all().map(|slot| slot.chain(family))).collect()
 }
 
 pub fn of(family: Family, settings: Settings, chain: &model::Chain) -> Chain {
+    let direction = chain.direction;
+    let [allowed, passed] = [true, false].map(|allows| Slot::of(direction, chain.memo?, allows));
     let rules = |Clause { peers, ports, verdict, rule: source }: &Clause| {
+        let decide = |rule: Rule| match verdict {
+            model::Verdict::Allow => {
+                let slot = allowed.filter(|_| !matches!(peers, Peers::Learnt { .. }));
+                rule.then(slot.map_or(Verdict::Accept, Slot::remember))
+            }
+            model::Verdict::Return => rule.then(passed.map_or(Verdict::Return, Slot::remember)),
+            model::Verdict::Deny => rule.then(Verdict::Goto(names::denial(direction))),
+            model::Verdict::Report(chain) => rule.then(Verdict::Goto(names::chain(chain))),
+            model::Verdict::Jump(chain) => rule.then(Verdict::Jump(names::chain(chain))),
+            model::Verdict::Count => rule.count(),
+        };
         // Ports first, since most are compared and need no lookup.
-        let rules = match_peers(match_ports(Rule::new(family), ports), settings, chain.direction, peers).into_iter();
-        let rules = rules.map(|rule| decide(rule, chain.direction, verdict));
+        let rules =
+            match_peers(match_ports(Rule::new(family), ports), settings, direction, peers).into_iter().map(decide);
         Vec::from_iter(rules.map(|rule| source.iter().fold(rule, |rule, it| rule.comment(&it.id.to_string()))))
     };
-    Chain::plain(names::chain(chain), chain.clauses(family).flat_map(rules))
+    let recalls = [allowed, passed].into_iter().flatten().filter(|_| chain.memo.is_some_and(|memo| memo.is_entry));
+    let undecided = passed.map(|slot| Rule::new(family).then(slot.remember()));
+    let rules = recalls.map(|slot| slot.recall(family)).chain(chain.clauses(family).flat_map(rules)).chain(undecided);
+    Chain::plain(names::chain(chain), rules)
 }
 
 fn member(rule: Rule, set: &model::Set, key: &[Field], wanted: bool) -> Rule {
@@ -39,7 +56,6 @@ fn match_ports(rule: Rule, ports: &Ports) -> Rule {
                 if matches!(set.content, Content::Ports(_)) { &[ServerPort] } else { &[Server, ServerPort] };
             member(rule.connection_protocol(*protocol), set, key, true)
         }
-        Ports::Outside(protocol, set) => member(rule.connection_protocol(*protocol), set, &[ServerPort], false),
     }
 }
 
@@ -50,7 +66,6 @@ fn match_peers(rule: Rule, settings: Settings, direction: Direction, peers: &Pee
         Peers::Any => vec![rule],
         Peers::Itself => vec![rule.member(&SELVES, &[Client, Server], true)],
         Peers::In(set) => vec![member(rule, set, peer, true)],
-        Peers::Outside(sets) => vec![sets.iter().fold(rule, |rule, set| member(rule, set, peer, false))],
         Peers::UnknownPod { known, ranges } => vec![member(member(rule, known, peer, false), ranges, peer, true)],
         Peers::Learnt { names, policy, mode } => {
             let (learnt, label) =
@@ -60,16 +75,5 @@ fn match_peers(rule: Rule, settings: Settings, direction: Direction, peers: &Pee
             // Look up twice, since a lookup can miss an address whose timeout a commit is renewing.
             open.into_iter().chain([new.clone(), new]).collect()
         }
-    }
-}
-
-fn decide(rule: Rule, direction: Direction, verdict: &model::Verdict) -> Rule {
-    match verdict {
-        model::Verdict::Allow => rule.then(Verdict::Accept),
-        model::Verdict::Deny => rule.then(Verdict::Goto(names::denial(direction))),
-        model::Verdict::Report(chain) => rule.then(Verdict::Goto(names::chain(chain))),
-        model::Verdict::Jump(chain) => rule.then(Verdict::Jump(names::chain(chain))),
-        model::Verdict::Return => rule.then(Verdict::Return),
-        model::Verdict::Count => rule.count(),
     }
 }

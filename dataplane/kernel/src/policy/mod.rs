@@ -3,6 +3,7 @@
 mod chains;
 mod hooks;
 mod learnt;
+mod memo;
 mod names;
 mod sets;
 
@@ -92,7 +93,7 @@ impl PolicyTable {
         let diff = content(&mut layout);
         let hooks = hooks::all(family, settings, |check| layout.needs(check));
         nftables.install(table, STANDBY, &hooks, |batch| {
-            sets::fixed().chain([learnt::RECORDS]).for_each(|set| batch.add_set(&set));
+            sets::fixed().chain([learnt::RECORDS, memo::SET]).for_each(|set| batch.add_set(&set));
             batch.add_chains(&chains::fixed(family));
             add_sets_and_chains(batch, family, settings, &diff);
             sets::change_elements(batch, &diff);
@@ -215,6 +216,13 @@ impl PolicyTable {
         }
         self.unused_chains.extend(diff.unused_chains.iter().map(|chain| names::chain(chain)));
         self.unused_sets.extend(diff.unused_sets.iter().map(|set| names::set(set)));
+        if diff.outdates_memos {
+            batch.flush_set(memo::SET.name);
+            self.nftables.commit(batch)?;
+            // The flush has missed what the old rules added while the kernel worked on that transaction.
+            batch = Batch::new(self.table);
+            batch.flush_set(memo::SET.name);
+        }
         self.nftables.commit(batch)
     }
 }

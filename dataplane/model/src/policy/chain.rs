@@ -56,8 +56,6 @@ pub enum Peers {
     /// The pod itself, as in a hairpin connection through a Service.
     Itself,
     In(Arc<Set>),
-    /// In none of these sets.
-    Outside(Vec<Arc<Set>>),
     /// An address from the Nodes' pod `ranges` that no `known` pod has.
     UnknownPod {
         known: Arc<Set>,
@@ -77,8 +75,6 @@ pub enum Ports {
     Any,
     Range(Protocol, RangeInclusive<u16>),
     In(Protocol, Arc<Set>),
-    /// The protocol's other ports.
-    Outside(Protocol, Arc<Set>),
 }
 
 #[derive(Clone, Debug)]
@@ -124,14 +120,12 @@ impl Clause {
     }
 
     pub fn sets(&self) -> impl Iterator<Item = &Arc<Set>> {
-        let (peers, more) = match &self.peers {
-            Peers::Any | Peers::Itself => (&[][..], None),
-            Peers::In(set) | Peers::Learnt { names: set, .. } => (std::slice::from_ref(set), None),
-            Peers::Outside(sets) => (&sets[..], None),
-            Peers::UnknownPod { known, ranges } => (std::slice::from_ref(known), Some(ranges)),
+        let peers = match &self.peers {
+            Peers::Any | Peers::Itself => [None, None],
+            Peers::In(set) | Peers::Learnt { names: set, .. } => [Some(set), None],
+            Peers::UnknownPod { known, ranges } => [Some(known), Some(ranges)],
         };
-        let ports = if let Ports::In(_, set) | Ports::Outside(_, set) = &self.ports { Some(set) } else { None };
-        peers.iter().chain(more).chain(ports)
+        peers.into_iter().flatten().chain(if let Ports::In(_, set) = &self.ports { Some(set) } else { None })
     }
 
     /// False if it matches only addresses of the other family.
@@ -145,7 +139,7 @@ impl Clause {
         let ports = match &self.ports {
             Ports::Any => None,
             Ports::Range(protocol, range) => Some((*protocol, Some(range))),
-            Ports::In(protocol, _) | Ports::Outside(protocol, _) => Some((*protocol, None)),
+            Ports::In(protocol, _) => Some((*protocol, None)),
         };
         let note = if let Peers::Learnt { policy, mode, .. } = self.peers { Some((policy, mode)) } else { None };
         let ids = self.sets().map(|set| set.id).chain(self.verdict.chain().map(|chain| chain.id));
@@ -154,11 +148,24 @@ impl Clause {
     }
 }
 
+/// Lets packets skip a long tier. For a second, the kernel remembers what the tier has said of a client, a server and a
+/// port. It forgets all that at any change, and never remembers a denial or a verdict that depends on a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memo {
+    pub tier: Tier,
+    pub mode: Mode,
+    /// False in a policy's own chain, which the tier's chain jumps to.
+    pub is_entry: bool,
+    /// Whether to remember that the tier has left a connection undecided, as well as that it has allowed one.
+    pub has_passes: bool,
+}
+
 /// The first clause that matches decides. Equal chains have equal ids.
 #[derive(Debug)]
 pub struct Chain {
     pub id: Digest,
     pub direction: Direction,
+    pub memo: Option<Memo>,
     clauses: Vec<Clause>,
 }
 
@@ -178,20 +185,29 @@ impl Hash for Chain {
 
 impl Chain {
     pub(super) fn new(direction: Direction, clauses: Vec<Clause>) -> Arc<Self> {
-        let id = Digest::of(&(direction, Vec::from_iter(clauses.iter().map(Clause::summary))));
-        Arc::new(Self { id, direction, clauses })
+        Self::with_memo(direction, None, clauses)
+    }
+
+    pub(super) fn with_memo(direction: Direction, memo: Option<Memo>, clauses: Vec<Clause>) -> Arc<Self> {
+        let id = Digest::of(&(direction, memo, Vec::from_iter(clauses.iter().map(Clause::summary))));
+        Arc::new(Self { id, direction, memo, clauses })
+    }
+
+    /// `id` must stand for the clauses. That is quicker than hashing them.
+    fn with_id(id: Digest, direction: Direction, clauses: Vec<Clause>) -> Arc<Self> {
+        Arc::new(Self { id, direction, memo: None, clauses })
     }
 
     /// Counts what an audited policy would have dropped. No edit of the policy changes this chain.
     pub fn counter(direction: Direction, policy: &Name) -> Arc<Self> {
         let id = Digest::of(&("counter", direction, policy));
-        Arc::new(Self { id, direction, clauses: vec![Clause::always(Verdict::Count)] })
+        Self::with_id(id, direction, vec![Clause::always(Verdict::Count)])
     }
 
     /// Every clause comes from a rule, whose id stands for its content.
     pub(super) fn of_policy(direction: Direction, clauses: Vec<Clause>) -> Arc<Self> {
         let rules: Vec<_> = clauses.iter().flat_map(|clause| &clause.rule).map(|it| (it.id, it.number)).collect();
-        Arc::new(Self { id: Digest::of(&("policy", direction, rules)), direction, clauses })
+        Self::with_id(Digest::of(&("policy", direction, rules)), direction, clauses)
     }
 
     /// This chain of a policy, with some of its peers' sets replaced. The keys are the ids of the old sets.
@@ -209,7 +225,7 @@ impl Chain {
                 new.push(set.id);
             }
         }
-        Arc::new(Self { id: Digest::of(&(self.id, new)), direction: self.direction, clauses })
+        Self::with_id(Digest::of(&(self.id, new)), self.direction, clauses)
     }
 
     /// The tier of NetworkPolicy: it allows what one of `policies` allows, and denies the rest.
@@ -217,14 +233,14 @@ impl Chain {
         let id = Digest::of(&("pod", direction, policies.iter().map(|policy| policy.id).collect::<Vec<_>>()));
         let itself = Clause { peers: Peers::Itself, ..Clause::always(Verdict::Allow) };
         let jumps = policies.into_iter().map(Verdict::Jump).map(Clause::always);
-        Arc::new(Self { id, direction, clauses: jumps.chain([itself, Clause::always(Verdict::Deny)]).collect() })
+        Self::with_id(id, direction, jumps.chain([itself, Clause::always(Verdict::Deny)]).collect())
     }
 
     /// This [`isolating`](Self::isolating) chain for an auditing gate.
     pub(super) fn reporting(&self, blamed: &[Name]) -> Arc<Self> {
         let (direction, mut clauses) = (self.direction, self.clauses.clone());
         clauses.last_mut().into_iter().for_each(|denial| denial.verdict = Verdict::reporting(direction, blamed));
-        Arc::new(Self { id: Digest::of(&(self.id, blamed)), direction, clauses })
+        Self::with_id(Digest::of(&(self.id, blamed)), direction, clauses)
     }
 
     /// The clauses, except those that match only addresses of the other family.
@@ -235,12 +251,4 @@ impl Chain {
     pub(super) fn all_clauses(&self) -> &[Clause] {
         &self.clauses
     }
-}
-
-/// These clauses in their order, each followed by those that it jumps to.
-pub(super) fn unfold(clauses: &[Clause]) -> Box<dyn Iterator<Item = &Clause> + '_> {
-    Box::new(clauses.iter().flat_map(|clause| {
-        let inner = if let Verdict::Jump(chain) = &clause.verdict { Some(unfold(&chain.clauses)) } else { None };
-        std::iter::once(clause).chain(inner.into_iter().flatten())
-    }))
 }

@@ -28,6 +28,10 @@ impl ClusterDns {
         self.service.cluster_ips.iter().copied().find(|&ip| family.has(ip))
     }
 
+    pub fn has_servers(&self, family: Family, protocol: Protocol) -> bool {
+        !self.servers(family, protocol).is_empty()
+    }
+
     pub(super) fn has_server(&self, ip: IpAddr) -> bool {
         self.slices.values().flat_map(|slice| &slice.endpoints).any(|endpoint| endpoint.ip == ip)
     }

@@ -100,20 +100,19 @@ impl Clause {
     pub(super) fn matches(&self, direction: Direction, connection: Connection, directory: &Directory) -> bool {
         let Connection { client, server, protocol } = connection;
         let peer = if direction == Direction::Ingress { client } else { server.ip() };
-        let has_port = |set: &Set| set.contains((server.ip(), server.port()), directory.owner(server.ip()));
         let has_peer = |set: &Set| set.contains((peer, 0), directory.owner(peer));
         let is_port = match &self.ports {
             Ports::Any => true,
             Ports::Range(own, range) => *own == protocol && range.contains(&server.port()),
-            Ports::In(own, set) => *own == protocol && has_port(set),
-            Ports::Outside(own, set) => *own == protocol && !has_port(set),
+            Ports::In(own, set) => {
+                *own == protocol && set.contains((server.ip(), server.port()), directory.owner(server.ip()))
+            }
         };
         is_port
             && match &self.peers {
                 Peers::Any | Peers::Learnt { .. } => true,
                 Peers::Itself => client == server.ip(),
                 Peers::In(set) => has_peer(set),
-                Peers::Outside(sets) => !sets.iter().any(|set| has_peer(set)),
                 Peers::UnknownPod { known, ranges } => !has_peer(known) && has_peer(ranges),
             }
     }

@@ -84,11 +84,6 @@ impl Directory {
         self.leases.get(&ip)
     }
 
-    /// The number of addresses that have an owner.
-    pub fn size(&self) -> usize {
-        self.owners.len()
-    }
-
     pub fn touch(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
         self.touched.extend(addresses);
     }

@@ -110,10 +110,6 @@ pub enum PodPeer {
     },
 }
 
-impl PodPeer {
-    pub const EVERY_POD: Self = Self::Anywhere { namespaces: Selector(Vec::new()), pods: Selector(Vec::new()) };
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Peer {
     Pods(PodPeer),

@@ -63,6 +63,8 @@ pub struct Diff {
     pub removed: Vec<Element>,
     pub added: Vec<Element>,
     pub expiries: Expiries,
+    /// What the kernel [remembers](super::Memo) of the tiers may be wrong after these changes.
+    pub outdates_memos: bool,
     pub unused_chains: Vec<Arc<Chain>>,
     pub unused_sets: Vec<Arc<Set>>,
 }
@@ -110,7 +112,9 @@ impl Layout {
         let mut diff = self.change_to(planner, waits, |_, chain| Some(chain.clone()));
         diff.added.extend(came);
         diff.removed.extend(went);
-        Diff { withdrawn, expiries: self.follow_names(planner, &changes.forgotten, waits), ..diff }
+        let has_changes = !diff.added.is_empty() || !diff.removed.is_empty() || !changes.withdrawn.is_empty();
+        let outdates_memos = has_changes && self.chains.iter().any(|chain| chain.memo.is_some());
+        Diff { withdrawn, outdates_memos, expiries: self.follow_names(planner, &changes.forgotten, waits), ..diff }
     }
 
     pub fn needs(&self, check: Check) -> bool {

@@ -8,6 +8,8 @@ use super::{DomainName, DomainPatterns};
 
 /// The most records of one address of a pod.
 pub const RECORD_LIMIT: usize = 2000;
+/// A client at its limit loses this many more records than it must, since finding them takes a sort.
+const HEADROOM: usize = 100;
 const LONGEST_TTL: Duration = Duration::from_hours(24);
 /// Added to each new expiry, so that a repeated answer causes at most one commit in this time.
 const SLACK: Duration = Duration::from_secs(1);
@@ -70,7 +72,7 @@ impl Learnt {
         if held > RECORD_LIMIT {
             let mut earlier: Vec<_> = self.of(client).filter(|(record, _)| !fresh.contains(record)).collect();
             earlier.sort_by_key(|(_, expires)| *expires);
-            for (record, expires) in earlier.into_iter().take(held - RECORD_LIMIT) {
+            for (record, expires) in earlier.into_iter().take(held - RECORD_LIMIT + HEADROOM) {
                 self.remove(&record);
                 self.evictions += u64::from(expires > now);
                 changed.push(record);

@@ -23,8 +23,6 @@ pub struct Cost {
 pub const POLICY_LIMIT: Cost = Cost { rules: 2000, sets: 500, terms: 5000, elements: 300_000 };
 const NAMESPACE_LIMIT: Cost = Cost { rules: 5000, sets: 1000, terms: 10_000, elements: 300_000 };
 const NODE_LIMIT: Cost = Cost { rules: 50_000, sets: 5000, terms: 50_000, elements: 1_000_000 };
-/// For the sets that only speed up long tiers.
-const SHORTCUT_LIMIT: Cost = Cost { rules: 0, sets: 1000, terms: 50_000, elements: 500_000 };
 /// The policies of a namespace that costs no more than this are written in a few milliseconds.
 const SMALL: Cost = Cost { rules: 250, sets: 50, terms: usize::MAX, elements: 15_000 };
 
@@ -87,7 +85,7 @@ impl Cost {
 }
 
 /// The cost so far of a policy, a namespace or the node. A shared set counts once.
-pub(super) struct Account {
+struct Account {
     holder: &'static str,
     limit: Cost,
     spent: Cost,
@@ -95,24 +93,12 @@ pub(super) struct Account {
 }
 
 /// A policy's own rules, and the cost of each of its sets.
-#[derive(Debug)]
-pub(super) struct Bill {
+struct Bill {
     rules: usize,
     sets: Vec<(Digest, Cost)>,
 }
 
-impl Bill {
-    /// `members` counts a set's pods.
-    pub fn new<'a>(rules: usize, sets: impl Iterator<Item = &'a Arc<Set>>, members: impl Fn(&Set) -> usize) -> Self {
-        Self { rules, sets: sets.map(|set| (set.id, Cost::of_set(set, members(set)))).collect() }
-    }
-}
-
 impl Account {
-    pub fn for_shortcuts() -> Self {
-        Self::new("the shortcuts", SHORTCUT_LIMIT)
-    }
-
     fn new(holder: &'static str, limit: Cost) -> Self {
         Self { holder, limit, spent: Cost::default(), sets: HashSet::new() }
     }
@@ -122,12 +108,12 @@ impl Account {
         unpaid.fold(self.spent + Cost { rules: *rules, ..Cost::default() }, Cost::add)
     }
 
-    pub fn excess(&self, bill: &Bill) -> Option<String> {
+    fn excess(&self, bill: &Bill) -> Option<String> {
         let (part, _, limit) = self.with(bill).against(self.limit).into_iter().find(|(_, cost, limit)| cost > limit)?;
         Some(format!("{} would need more than the limit of {limit} {part}", self.holder))
     }
 
-    pub fn pay(&mut self, bill: &Bill) {
+    fn pay(&mut self, bill: &Bill) {
         self.spent = self.with(bill);
         self.sets.extend(bill.sets.iter().map(|it| it.0));
     }
@@ -163,7 +149,9 @@ pub(super) fn admit<'a>(
             excess.is_none()
         });
     };
-    let bill = |it: &Applicant<'a>| (it.name, Bill::new(it.rules, it.sets.iter(), &members));
+    let bill = |&Applicant { name, rules, sets, .. }: &Applicant<'a>| {
+        (name, Bill { rules, sets: sets.iter().map(|set| (set.id, Cost::of_set(set, members(set)))).collect() })
+    };
     let mut accounts: Vec<_> = groups.iter().map(|_| Account::new(limits.group.0, limits.group.1)).collect();
     let mut node = Account::new("the policies on this node", NODE_LIMIT);
     for mode in Mode::ALL {

@@ -23,7 +23,7 @@ mod set_tracker;
 mod tenant;
 
 pub use aliases::NodeAliases;
-pub use chain::{Chain, Clause, Peers, Ports, RuleRef, Tier, Verdict};
+pub use chain::{Chain, Clause, Memo, Peers, Ports, RuleRef, Tier, Verdict};
 pub use changes::PolicyChanges;
 pub use cluster::{Action, ClusterPeer, ClusterPolicy, ClusterRule, Node};
 pub use cluster_dns::ClusterDns;

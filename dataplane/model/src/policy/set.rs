@@ -64,11 +64,9 @@ impl Set {
 
     /// No rule shares this set, since a pod leaves it for a moment when its labels change.
     pub(super) fn known_pods() -> Arc<Self> {
-        Arc::new(Self {
-            id: Digest::of(&"known pods"),
-            content: Content::Pods(vec![PodPeer::EVERY_POD]),
-            aliases: None,
-        })
+        let content =
+            Content::Pods(vec![PodPeer::Anywhere { namespaces: Selector::default(), pods: Selector::default() }]);
+        Arc::new(Self { id: Digest::of(&"known pods"), content, aliases: None })
     }
 
     /// The ranges may overlap, and come in any order.

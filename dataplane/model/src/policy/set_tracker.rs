@@ -73,7 +73,8 @@ impl SetTracker {
     }
 
     fn admit(&mut self, groups: &[Vec<Applicant>], limits: &Limits) -> Findings {
-        let mut admission = limits::admit(groups, limits, |it| !self.oversized.contains_key(it), |set| self.size(set));
+        let size = |set: &Set| self.sizes.get(set).copied().unwrap_or(0);
+        let mut admission = limits::admit(groups, limits, |it| !self.oversized.contains_key(it), size);
         admission.refused.extend(self.oversized.clone());
         self.in_force = pod_sets(groups, &admission.refused).cloned().collect();
         let known = std::mem::replace(&mut self.admission, admission).refused;
@@ -82,11 +83,6 @@ impl SetTracker {
             refusals: self.refusals().filter(|refusal| !known.contains_key(&refusal.object)).collect(),
             lifted: known.into_keys().filter(|name| !self.admission.refused.contains_key(name)).collect(),
         }
-    }
-
-    /// The number of pods' addresses in one of the policies' sets.
-    pub fn size(&self, set: &Set) -> usize {
-        self.sizes.get(set).copied().unwrap_or(0)
     }
 
     pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {

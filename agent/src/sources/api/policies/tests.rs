@@ -64,7 +64,6 @@ impl SimulatedTable {
             Peers::Any => true,
             Peers::Itself => client == server.ip(),
             Peers::In(set) => has(set, (peer, 0)),
-            Peers::Outside(sets) => !sets.iter().any(|set| has(set, (peer, 0))),
             Peers::UnknownPod { known, ranges } => !has(known, (peer, 0)) && has(ranges, (peer, 0)),
             Peers::Learnt { .. } => false,
         };
@@ -72,7 +71,6 @@ impl SimulatedTable {
             Ports::Any => true,
             Ports::Range(own, range) => *own == protocol && range.contains(&server.port()),
             Ports::In(own, set) => *own == protocol && has(set, (server.ip(), server.port())),
-            Ports::Outside(own, set) => *own == protocol && !has(set, (server.ip(), server.port())),
         };
         let clauses = chain.clauses(Family::of(client)).filter(is_peer).filter(is_port);
         clauses.take_while(|clause| !matches!(clause.verdict, Verdict::Return)).find_map(|clause| {

@@ -3,7 +3,6 @@
 mod compile;
 mod input;
 mod planner;
-mod shortcuts;
 mod tiers;
 
 pub use input::{Action, ClusterPeer, ClusterPolicy, ClusterRule, Node};

@@ -5,12 +5,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::compile::{Compiled, Surroundings};
-use super::shortcuts::{SHORT, can_nest};
-use super::tiers::{Builder, Tiers};
+use super::tiers::{Tiers, has_own_chain};
 use super::{ClusterPeer, ClusterPolicy, Node};
 use crate::policy::aliases::Aliases;
 use crate::policy::directory::{Directory, Touched};
-use crate::policy::limits::{Account, Applicant, CLUSTER_LIMITS};
+use crate::policy::limits::{Applicant, CLUSTER_LIMITS};
 use crate::policy::member_index::LabelIndex;
 use crate::policy::set_tracker::{Findings, SetTracker};
 use crate::policy::{Direction, Labels, Mode, Path, Set};
@@ -38,7 +37,7 @@ impl Candidate {
     fn applicant(&self) -> Applicant<'_> {
         let Compiled { name, mode, sets, .. } = &*self.policy;
         let rules = [Path::Ingress, Path::Egress].map(|path| match self.policy.clauses(path) {
-            clauses if clauses.len() > SHORT && clauses.iter().all(can_nest) => clauses.len() + self.classes,
+            clauses if has_own_chain(clauses) => clauses.len() + self.classes,
             clauses => clauses.len() * self.classes,
         });
         Applicant { name, mode: *mode, rules: rules.iter().sum(), sets }
@@ -127,7 +126,7 @@ impl ClusterPlanner {
         let groups = (&CLUSTER_LIMITS, || vec![self.candidates.iter().map(Candidate::applicant).collect()]);
         let Findings { refusals, lifted, .. } = self.set_tracker.update(groups, selection_changed, directory, touched);
         if selection_changed || !refusals.is_empty() || !lifted.is_empty() {
-            let old = self.build_tiers(directory, aliases);
+            let old = self.build_tiers(aliases);
             let has_changed = |ip: &&IpAddr| {
                 old.get(ip).map(Arc::as_ptr) != self.tiers.get(ip).map(Arc::as_ptr)
                     || rules_changed && directory.owner(**ip).is_none_or(|it| it.namespace_labels.is_none())
@@ -181,7 +180,7 @@ impl ClusterPlanner {
     }
 
     /// Returns the previous tiers of each address.
-    fn build_tiers(&mut self, directory: &Directory, aliases: &PerFamily<Arc<Aliases>>) -> HashMap<IpAddr, Arc<Tiers>> {
+    fn build_tiers(&mut self, aliases: &PerFamily<Arc<Aliases>>) -> HashMap<IpAddr, Arc<Tiers>> {
         let surroundings = Surroundings { nodes: &self.nodes, aliases };
         let in_force = |Candidate { policy, .. }: &Candidate| match self.set_tracker.admission.refused.get(&policy.name)
         {
@@ -200,16 +199,9 @@ impl ClusterPlanner {
         let wanted: HashSet<Class> = lists.iter().map(|(&ip, list)| class(ip, list)).collect();
         self.classes.retain(|class, _| wanted.contains(class));
 
-        let mut account = Account::for_shortcuts();
-        self.classes.values().flat_map(|tiers| &tiers.bills).for_each(|bill| account.pay(bill));
-        let size = |sets: &HashSet<&Arc<Set>>| {
-            sets.iter().map(|set| self.set_tracker.size(set)).sum::<usize>().min(directory.size())
-        };
         let mut tiers = HashMap::new();
         for (ip, list) in lists {
-            let family = Family::of(ip);
-            let pod_ranges = self.pod_ranges[family].as_ref();
-            let build = || Builder { family, pod_ranges, account: &mut account, size: &size }.build(&list).into();
+            let build = || Tiers::new(Family::of(ip), &list, self.pod_ranges[Family::of(ip)].as_ref()).into();
             tiers.insert(ip, self.classes.entry(class(ip, &list)).or_insert_with(build).clone());
         }
         self.pod_sets = Arc::new(self.classes.values().flat_map(|tiers| &tiers.pod_sets).cloned().collect());

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::compile::Compiled;
-use super::shortcuts::Shortcuts;
 use crate::Family;
-use crate::policy::chain::unfold;
-use crate::policy::limits::{Account, Bill};
-use crate::policy::{Chain, Clause, Gate, Mode, Peers, Ports, Set, Tier, Verdict};
+use crate::policy::{Chain, Clause, Gate, Memo, Mode, Peers, Ports, Set, Tier, Verdict};
 use crate::services::Name;
+
+/// So few clauses are as quick to try as a [`Memo`] is, and as small to copy as to share.
+const SHORT: usize = 5;
 
 #[derive(Debug, Default)]
 pub(in crate::policy) struct GateTiers {
@@ -31,86 +31,81 @@ pub(in crate::policy) struct Tiers {
     /// An enforced policy has a rule with names.
     pub enforces_names: bool,
     pub(super) pod_sets: HashSet<Arc<Set>>,
-    /// What its shortcuts cost.
-    pub(super) bills: Vec<Bill>,
 }
 
-pub(super) struct Builder<'a> {
-    pub family: Family,
-    /// The addresses of this family that only pods can have.
-    pub pod_ranges: Option<&'a Arc<Set>>,
-    pub account: &'a mut Account,
-    /// At most how many addresses of pods are in these sets together.
-    pub size: &'a dyn Fn(&HashSet<&Arc<Set>>) -> usize,
-}
-
-impl Builder<'_> {
-    /// `policies` are in the order in which they judge.
-    pub fn build(&mut self, policies: &[&Compiled]) -> Tiers {
-        let mut tiers = Tiers::default();
+impl Tiers {
+    /// `policies` are in the order in which they judge. Only pods can have the addresses in `pod_ranges`.
+    pub(super) fn new(family: Family, policies: &[&Compiled], pod_ranges: Option<&Arc<Set>>) -> Self {
+        let mut this = Self::default();
         for gate in Gate::all() {
             let judges = |it: &&Compiled| it.mode <= gate.mode && !it.clauses(gate.path).is_empty();
             let policies: Vec<_> = policies.iter().copied().filter(judges).collect();
             let audited = || policies.iter().filter(|it| it.mode == Mode::Audit);
-            let passes = |it: &&&Compiled| it.clauses(gate.path).iter().any(|it| matches!(it.verdict, Verdict::Return));
-            let passers: Vec<_> = audited().filter(passes).map(|it| it.name.clone()).collect();
+            let passers = audited().filter(|it| it.clauses(gate.path).iter().any(passes)).map(|it| it.name.clone());
+            let (passers, is_audited) = (Vec::from_iter(passers), audited().next().is_some());
+            let mut has_effect = false;
             let [admin, baseline] = [Tier::Admin, Tier::Baseline].map(|tier| {
                 let of_tier = policies.iter().filter(|it| it.tier == tier);
-                let clauses: Vec<_> = of_tier.map(|it| self.clauses(it, gate, &passers)).collect();
-                self.chain(gate, &clauses, &mut tiers.bills)
+                let mut parts: Vec<_> = of_tier.map(|it| clauses(it, family, gate, &passers)).collect();
+                parts.splice(..0, pod_ranges.map(|ranges| for_unknown_pods(&parts.concat(), ranges, gate.mode)));
+                for clause in parts.iter().flatten() {
+                    this.pod_sets.extend(clause.sets().filter(|set| set.follows_pods()).cloned());
+                    has_effect |= denies(clause) || has_names(clause);
+                    this.names.extend(clause.sets().filter(|set| set.patterns().is_some()).cloned());
+                    this.enforces_names |= gate.mode == Mode::Enforce && has_names(clause);
+                }
+                chain(tier, gate, parts)
             });
-
-            let mut has_effect = false;
-            for clause in admin.iter().chain(&baseline).flat_map(|chain| unfold(chain.all_clauses())) {
-                tiers.pod_sets.extend(clause.sets().filter(|set| set.follows_pods()).cloned());
-                has_effect |= denies(clause);
-                if let Peers::Learnt { names, .. } = &clause.peers {
-                    (has_effect, tiers.enforces_names) = (true, tiers.enforces_names || gate.mode == Mode::Enforce);
-                    tiers.names.push(names.clone());
-                }
-            }
-            let is_audited = audited().next().is_some();
-            tiers.gates.insert(gate, GateTiers { admin, baseline, passers, is_audited, has_effect });
+            this.gates.insert(gate, GateTiers { admin, baseline, passers, is_audited, has_effect });
         }
-        tiers.names.sort_by_key(|set| set.id);
-        tiers.names.dedup();
-        tiers
+        this.names.sort_by_key(|set| set.id);
+        this.names.dedup();
+        this
     }
+}
 
-    fn clauses(&self, policy: &Compiled, gate: Gate, passers: &[Name]) -> Vec<Clause> {
-        let mut clauses: Vec<_> =
-            policy.clauses(gate.path).iter().filter(|it| it.concerns(self.family)).cloned().collect();
-        if gate.mode == Mode::Audit {
-            let blamed = if policy.mode == Mode::Audit { std::slice::from_ref(&policy.name) } else { passers };
-            let report = Verdict::reporting(gate.path.direction(), blamed);
-            for clause in &mut clauses {
-                if matches!(clause.verdict, Verdict::Deny) {
-                    clause.verdict = report.clone();
-                }
-                // What an audit notes on a connection must mean nothing to an enforcing gate.
-                if let Peers::Learnt { mode, .. } = &mut clause.peers {
-                    *mode = Mode::Audit;
-                }
+fn clauses(policy: &Compiled, family: Family, gate: Gate, passers: &[Name]) -> Vec<Clause> {
+    let mut clauses: Vec<_> = policy.clauses(gate.path).iter().filter(|it| it.concerns(family)).cloned().collect();
+    if gate.mode == Mode::Audit {
+        let blamed = if policy.mode == Mode::Audit { std::slice::from_ref(&policy.name) } else { passers };
+        let report = Verdict::reporting(gate.path.direction(), blamed);
+        for clause in &mut clauses {
+            if matches!(clause.verdict, Verdict::Deny) {
+                clause.verdict = report.clone();
+            }
+            // What an audit notes on a connection must mean nothing to an enforcing gate.
+            if let Peers::Learnt { mode, .. } = &mut clause.peers {
+                *mode = Mode::Audit;
             }
         }
-        clauses
     }
+    clauses
+}
 
-    fn chain(&mut self, gate: Gate, policies: &[Vec<Clause>], bills: &mut Vec<Bill>) -> Option<Arc<Chain>> {
-        let (direction, all) = (gate.path.direction(), policies.concat());
-        if all.is_empty() {
-            return None;
-        }
-        let unknown = self.pod_ranges.map(|it| Peers::UnknownPod { known: Set::known_pods(), ranges: it.clone() });
-        let first = unknown.and_then(|peers| match &for_unknown_pods(&all, &peers, gate.mode)[..] {
-            [] => None,
-            [only] => Some(only.clone()),
-            denials => Some(Clause { peers, ..Clause::always(Verdict::Jump(Chain::new(direction, denials.into()))) }),
-        });
-        let mut shortcuts = Shortcuts { direction, family: self.family, account: self.account, bills, size: self.size };
-        let clauses: Vec<_> = policies.iter().flat_map(|clauses| shortcuts.of_policy(clauses)).collect();
-        Some(Chain::new(direction, first.into_iter().chain(shortcuts.of_tier(&clauses)).collect()))
-    }
+/// `parts` has the clauses of each policy.
+fn chain(tier: Tier, Gate { path, mode }: Gate, parts: Vec<Vec<Clause>>) -> Option<Arc<Chain>> {
+    let (direction, length) = (path.direction(), parts.iter().map(Vec::len).sum::<usize>());
+    let memo = |is_entry, has_passes| (length > SHORT).then_some(Memo { tier, mode, is_entry, has_passes });
+    // A connection that no name lets in now may be let in a moment later.
+    let entry = memo(true, !parts.iter().flatten().any(has_names));
+    let place = |clauses: Vec<Clause>| match has_own_chain(&clauses) {
+        true => vec![Clause::always(Verdict::Jump(Chain::with_memo(direction, memo(false, false), clauses)))],
+        false => clauses,
+    };
+    (length > 0).then(|| Chain::with_memo(direction, entry, parts.into_iter().flat_map(place).collect()))
+}
+
+/// Whether a policy gets a chain that all the tiers with that policy share. A `Pass` must return from the tier itself.
+pub(super) fn has_own_chain(clauses: &[Clause]) -> bool {
+    clauses.len() > SHORT && !clauses.iter().any(|clause| passes(clause) || has_names(clause))
+}
+
+fn passes(clause: &Clause) -> bool {
+    matches!(clause.verdict, Verdict::Return)
+}
+
+fn has_names(clause: &Clause) -> bool {
+    matches!(clause.peers, Peers::Learnt { .. })
 }
 
 fn denies(clause: &Clause) -> bool {
@@ -119,7 +114,8 @@ fn denies(clause: &Clause) -> bool {
 
 /// A new pod on another node sends before we know its labels, so any selector might match it. These clauses deny it
 /// what a `Deny` might deny, and what a `Pass` might keep from a later `Accept`.
-fn for_unknown_pods(clauses: &[Clause], peers: &Peers, mode: Mode) -> Vec<Clause> {
+fn for_unknown_pods(clauses: &[Clause], pod_ranges: &Arc<Set>, mode: Mode) -> Vec<Clause> {
+    let peers = Peers::UnknownPod { known: Set::known_pods(), ranges: pod_ranges.clone() };
     let last_accept = clauses.iter().rposition(|it| matches!(it.verdict, Verdict::Allow)).unwrap_or(0);
     let (mut denials, mut denied) = (Vec::new(), HashSet::new());
     for (position, clause) in clauses.iter().enumerate().filter(|(_, it)| it.sets().any(|set| set.follows_pods())) {

@@ -79,7 +79,6 @@ impl Planner {
         move |clause| match (&clause.peers, &clause.verdict) {
             (Peers::Itself | Peers::Learnt { .. }, _) => false,
             (_, Verdict::Allow) if server.is_none() => true,
-            (_, Verdict::Return) if server.is_none() && clause.rule.is_none() => false,
             _ => clause.matches(Path::Egress.direction(), connection, &self.directory),
         }
     }
