@@ -218,7 +218,6 @@ fn what_a_long_tier_has_said_is_forgotten_at_once_when_it_changes() {
             if app == "enemy" { send("after a new label") } else { passes() }
         }
     }
-    rig.node.sh("nft list ruleset");
 
     // The kernel must be able to empty the set while packets fill it.
     let scan = Flood::of(Vec::from_iter(
@@ -228,6 +227,8 @@ fn what_a_long_tier_has_said_is_forgotten_at_once_when_it_changes() {
         .repeat(20)
         .into_iter()
         .for_each(|action| enforcer.decree(Direction::Ingress, rules(action)));
+    scan.advance();
+    assert!(rig.node.sh("nft list ruleset").contains("udp . 5049"));
     drop(scan);
     passes();
 }

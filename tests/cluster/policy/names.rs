@@ -136,7 +136,15 @@ fn an_address_is_open_when_the_answer_arrives_by_any_way() {
     let before = rig.node.metric(QUERIES);
     assert_eq!([Udp, Tcp].map(|protocol| rig.free.who(protocol, rig.dns[0])), ["cluster"; 2]);
     assert_eq!(rig.node.metric(QUERIES), before);
-    rig.node.sh("nft list ruleset");
+    rig.node.use_fast_tools();
+    for nft in ["nft", "/run/lab/a/tools/nft"] {
+        assert!(
+            rig.node
+                .sh(&format!("{nft} --json list ruleset >/dev/null; {nft} list ruleset"))
+                .contains("198.51.100.249")
+        );
+    }
+    assert_eq!(rig.node.agent().lines_with("cannot learn"), [""; 0]);
     let lasting = rig.client.flow(Udp, rig.dns[0]);
     assert_eq!(lasting.who(), "cluster");
     rig.cluster.api.delete(&Api::path(&allow_names(&[])));

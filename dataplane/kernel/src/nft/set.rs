@@ -119,6 +119,7 @@ impl<'a> Set<'a> {
     }
 
     /// Without this userdata, anyone's `nft list ruleset` on the node aborts at a key that holds a number.
+    /// nft 1.0.6 also does if such a key has more than four parts.
     pub(super) fn userdata(&self, family: Family) -> Option<Vec<u8>> {
         const CONCATENATION: u32 = 13;
         let describe = |fields: &[Field]| expression(CONCATENATION, fields.iter().map(|f| f.description(family)));

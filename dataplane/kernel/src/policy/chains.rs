@@ -14,7 +14,7 @@ pub fn fixed(family: Family) -> Vec<Chain> {
     let denial = |it| Chain::plain(names::denial(it), [Rule::new(family).count().then(Verdict::Drop)]);
     // No packet gets here. The rule keeps conntrack on, so that a first policy knows who opened each connection.
     let tracking = Chain::plain("keep-tracking", [Rule::new(family).untracked()]);
-    Direction::ALL.map(denial).into_iter().chain([tracking]).chain(Slot::all().map(|slot| slot.chain(family))).collect()
+    Direction::ALL.map(denial).into_iter().chain([tracking]).collect()
 }
 
 pub fn of(family: Family, settings: Settings, chain: &model::Chain) -> Chain {
@@ -23,10 +23,10 @@ pub fn of(family: Family, settings: Settings, chain: &model::Chain) -> Chain {
     let rules = |Clause { peers, ports, verdict, rule: source }: &Clause| {
         let decide = |rule: Rule| match verdict {
             model::Verdict::Allow => {
-                let slot = allowed.filter(|_| !matches!(peers, Peers::Learnt { .. }));
+                let slot = allowed.as_ref().filter(|_| !matches!(peers, Peers::Learnt { .. }));
                 rule.then(slot.map_or(Verdict::Accept, Slot::remember))
             }
-            model::Verdict::Return => rule.then(passed.map_or(Verdict::Return, Slot::remember)),
+            model::Verdict::Return => rule.then(passed.as_ref().map_or(Verdict::Return, Slot::remember)),
             model::Verdict::Deny => rule.then(Verdict::Goto(names::denial(direction))),
             model::Verdict::Report(chain) => rule.then(Verdict::Goto(names::chain(chain))),
             model::Verdict::Jump(chain) => rule.then(Verdict::Jump(names::chain(chain))),
@@ -37,8 +37,8 @@ pub fn of(family: Family, settings: Settings, chain: &model::Chain) -> Chain {
             match_peers(match_ports(Rule::new(family), ports), settings, direction, peers).into_iter().map(decide);
         Vec::from_iter(rules.map(|rule| source.iter().fold(rule, |rule, it| rule.comment(&it.id.to_string()))))
     };
-    let recalls = [allowed, passed].into_iter().flatten().filter(|_| chain.memo.is_some_and(|memo| memo.is_entry));
-    let undecided = passed.map(|slot| Rule::new(family).then(slot.remember()));
+    let recalls = [&allowed, &passed].into_iter().flatten().filter(|_| chain.memo.is_some_and(|memo| memo.is_entry));
+    let undecided = passed.as_ref().map(|slot| Rule::new(family).then(slot.remember()));
     let rules = recalls.map(|slot| slot.recall(family)).chain(chain.clauses(family).flat_map(rules)).chain(undecided);
     Chain::plain(names::chain(chain), rules)
 }

@@ -4,65 +4,60 @@ use nodeweir_model::Family;
 use nodeweir_model::policy::{Direction, Memo, Mode, Tier};
 
 use crate::nft::Field::{self, Client, ConnectionProtocol, Server, ServerPort};
-use crate::nft::{Chain, Holds, Rule, Set, Verdict};
+use crate::nft::{Batch, Chain, Holds, Rule, Set, Verdict};
 
-/// When it is full, packets go through all the rules. The limit also bounds the time that emptying it takes.
-pub const SET: Set = Set { limit: Some(16_384), ..Set::new("tier-verdicts", &key(0), Holds::Records) };
+const KEY: &[Field] = &[Client, Server, ConnectionProtocol, ServerPort];
 const SECONDS: u32 = 1;
+/// When a set is full, packets go through all the rules. The limit also bounds the time that emptying it takes.
+const LIMIT: u32 = 16_384;
 
-const fn key(slot: u32) -> [Field; 5] {
-    [Client, Server, ConnectionProtocol, ServerPort, Field::constant(slot)]
-}
-
-/// One outcome of one tier at one gate.
-#[derive(Clone, Copy)]
+/// One outcome of one tier at one gate. It has a set, and a chain of the same name that fills the set.
 pub struct Slot {
-    direction: Direction,
-    mode: Mode,
-    tier: Tier,
-    /// If not, the tier has left the connection undecided.
-    allows: bool,
+    name: String,
+    verdict: Verdict,
 }
 
 impl Slot {
+    /// The outcome is that the tier `allows` a connection, or else leaves it undecided.
+    fn new(direction: Direction, mode: Mode, tier: Tier, allows: bool) -> Self {
+        let (outcome, verdict) = if allows { ("allows", Verdict::Accept) } else { ("passes", Verdict::Return) };
+        Self { name: format!("{}-{}-{}-{outcome}", mode.name(), direction.name(), tier.name().to_lowercase()), verdict }
+    }
+
     /// `None` if that outcome is not remembered.
     pub fn of(direction: Direction, Memo { tier, mode, has_passes, .. }: Memo, allows: bool) -> Option<Self> {
-        (allows || has_passes).then_some(Self { direction, mode, tier, allows })
+        (allows || has_passes).then(|| Self::new(direction, mode, tier, allows))
     }
 
-    pub fn all() -> impl Iterator<Item = Self> {
+    fn all() -> impl Iterator<Item = Self> {
         let gates = Direction::ALL.into_iter().flat_map(|direction| Mode::ALL.map(|mode| (direction, mode)));
         let outcomes = [(Tier::Admin, true), (Tier::Admin, false), (Tier::Baseline, true), (Tier::Baseline, false)];
-        gates.flat_map(move |(direction, mode)| outcomes.map(|(tier, allows)| Self { direction, mode, tier, allows }))
+        gates.flat_map(move |(direction, mode)| outcomes.map(|(tier, allows)| Self::new(direction, mode, tier, allows)))
     }
 
-    pub fn recall(self, family: Family) -> Rule {
-        Rule::new(family).member(&SET, &self.key(), true).then(self.verdict())
+    pub fn recall(&self, family: Family) -> Rule {
+        Rule::new(family).member(&self.set(), KEY, true).then(self.verdict.clone())
     }
 
     /// Takes the place of the outcome's own verdict.
-    pub fn remember(self) -> Verdict {
-        Verdict::Goto(self.name())
+    pub fn remember(&self) -> Verdict {
+        Verdict::Goto(self.name.clone())
     }
 
-    /// The verdict has a rule of its own, since the first rule fails if the set is full.
-    pub fn chain(self, family: Family) -> Chain {
-        Chain::plain(
-            self.name(),
-            [Rule::new(family).record(&SET, &self.key(), SECONDS), Rule::new(family).then(self.verdict())],
-        )
+    fn set(&self) -> Set<'_> {
+        Set { limit: Some(LIMIT), ..Set::new(&self.name, KEY, Holds::Records) }
     }
+}
 
-    fn verdict(self) -> Verdict {
-        if self.allows { Verdict::Accept } else { Verdict::Return }
+pub fn add(batch: &mut Batch, family: Family) {
+    for slot in Slot::all() {
+        batch.add_set(&slot.set());
+        // The verdict has a rule of its own, since the first rule fails if the set is full.
+        let rules = [Rule::new(family).record(&slot.set(), KEY, SECONDS), Rule::new(family).then(slot.verdict)];
+        batch.add_chains(&[Chain::plain(slot.name, rules)]);
     }
+}
 
-    fn key(self) -> [Field; 5] {
-        key(u32::from_be_bytes([self.direction as u8, self.mode as u8, self.tier as u8, self.allows.into()]))
-    }
-
-    fn name(self) -> String {
-        let outcome = if self.allows { "allows" } else { "passes" };
-        format!("{}-{}-{}-{outcome}", self.mode.name(), self.direction.name(), self.tier.name().to_lowercase())
-    }
+pub fn forget(batch: &mut Batch) {
+    Slot::all().for_each(|slot| batch.flush_set(&slot.name));
 }

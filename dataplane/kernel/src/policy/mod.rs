@@ -56,6 +56,8 @@ pub struct PolicyTable {
     layout: Layout,
     /// The names of the base chains that the table has.
     hooks: Vec<String>,
+    /// The memos' sets and chains come with the first tier that needs them.
+    has_memos: bool,
     /// When an update last left something unused.
     unused_since: Instant,
     unused_chains: Vec<String>,
@@ -92,8 +94,12 @@ impl PolicyTable {
         let (table, mut layout) = (TableId { family, name: TABLE }, Layout::new(family));
         let diff = content(&mut layout);
         let hooks = hooks::all(family, settings, |check| layout.needs(check));
+        let has_memos = needs_memos(&diff);
         nftables.install(table, STANDBY, &hooks, |batch| {
-            sets::fixed().chain([learnt::RECORDS, memo::SET]).for_each(|set| batch.add_set(&set));
+            if has_memos {
+                memo::add(batch, family);
+            }
+            sets::fixed().chain([learnt::RECORDS]).for_each(|set| batch.add_set(&set));
             batch.add_chains(&chains::fixed(family));
             add_sets_and_chains(batch, family, settings, &diff);
             sets::change_elements(batch, &diff);
@@ -106,6 +112,7 @@ impl PolicyTable {
             settings,
             layout,
             hooks: hooks.into_iter().map(|hook| hook.name).collect(),
+            has_memos,
             unused_since: Instant::now(),
             unused_chains,
             unused_sets,
@@ -190,6 +197,9 @@ impl PolicyTable {
         diff.chains.iter().for_each(|chain| _ = self.emptied_chains.remove(&names::chain(chain)));
         let old = self.emptied_chains.extract_if(|_, emptied| emptied.elapsed() > SETTLED);
         old.for_each(|(name, _)| batch.delete_chain(&name));
+        if needs_memos(diff) && !std::mem::replace(&mut self.has_memos, true) {
+            memo::add(&mut batch, self.table.family);
+        }
         add_sets_and_chains(&mut batch, self.table.family, self.settings, diff);
         sets::remove_elements(&mut batch, &diff.withdrawn);
         // A new base chain lets everything pass until the second transaction gives it a pod to judge.
@@ -217,14 +227,18 @@ impl PolicyTable {
         self.unused_chains.extend(diff.unused_chains.iter().map(|chain| names::chain(chain)));
         self.unused_sets.extend(diff.unused_sets.iter().map(|set| names::set(set)));
         if diff.outdates_memos {
-            batch.flush_set(memo::SET.name);
+            memo::forget(&mut batch);
             self.nftables.commit(batch)?;
             // The flush has missed what the old rules added while the kernel worked on that transaction.
             batch = Batch::new(self.table);
-            batch.flush_set(memo::SET.name);
+            memo::forget(&mut batch);
         }
         self.nftables.commit(batch)
     }
+}
+
+fn needs_memos(diff: &Diff) -> bool {
+    diff.chains.iter().any(|chain| chain.memo.is_some())
 }
 
 fn add_sets_and_chains(batch: &mut Batch, family: Family, settings: Settings, diff: &Diff) {

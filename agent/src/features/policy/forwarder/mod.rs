@@ -28,7 +28,10 @@ const CAPACITY: usize = 256;
 const IDLE: Duration = Duration::from_secs(10);
 
 /// One family's forwarder, which runs until the agent exits.
+#[derive(Clone)]
 pub struct Forwarder {
+    family: Family,
+    /// Not connected, since the refusal of a heartbeat that came before the table would then fail the next.
     heart: Arc<std::net::UdpSocket>,
 }
 
@@ -41,18 +44,18 @@ impl Forwarder {
             let (_inside, listener) = (runtime.enter(), bind(address, Type::STREAM)?);
             listener.listen(1024)?;
             let heart = std::net::UdpSocket::bind((address.ip(), 0))?;
-            heart.connect(heartbeat(family))?;
             let datagrams = UdpSocket::from_std(bind(address, Type::DGRAM)?.into())?;
             io::Result::Ok((datagrams, TcpListener::from_std(listener.into())?, Arc::new(heart)))
         };
         let (datagrams, listener, heart) =
             open().with_context(|| format!("cannot listen for DNS queries on {address}"))?;
-        let this = Self { heart: heart.clone() };
+        let this = Self { family, heart };
+        let running = this.clone();
         threads::spawn("dns-forwarder", move || {
             let pulse = async {
                 loop {
                     relay.set_cache(family, cache.filter(|&cache| is_listening(cache)));
-                    let _ = heart.send(&[]);
+                    let _ = running.beat();
                     sleep(HEARTBEAT_PERIOD).await;
                 }
             };
@@ -63,9 +66,9 @@ impl Forwarder {
         Ok(this)
     }
 
-    /// Sends a heartbeat at once, for a table that has had none yet.
+    /// The forwarder sends its own heartbeats, but a new table needs one at once.
     pub fn beat(&self) -> io::Result<()> {
-        self.heart.send(&[]).map(drop)
+        self.heart.send_to(&[], heartbeat(self.family)).map(drop)
     }
 }
 
