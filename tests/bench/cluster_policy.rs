@@ -121,6 +121,7 @@ fn names() {
         ("UDP, an address that is open already", Udp, "www.example.com"),
         ("UDP, a new address", Udp, "N.example.com"),
         ("UDP, a new address, with the pod at its limit", Udp, "N.more.example.com"),
+        ("TCP, a name that no rule has", Tcp, "N.example.net"),
         ("TCP, a new address, with the pod at its limit", Tcp, "N.tcp.example.com"),
     ];
     let rows = cases.map(|(label, protocol, pattern)| {

@@ -166,8 +166,8 @@ impl<R: Reconciler> PendingWorker<R> {
         let (mut due, mut earliest) = (Instant::now(), Instant::now());
         let (mut inputs, mut waiters, mut reported) = (HashMap::new(), Vec::<Waiter>::new(), BTreeSet::new());
         loop {
-            // Take all that is queued, so that a burst of events causes one sync. What comes while we handle those waits
-            // for the next round, so that no stream of events can put the sync off.
+            // Take all that is queued, so that a burst of events causes one sync. What comes while we handle those
+            // waits for the next round, so that no stream of events can put the sync off.
             let first = self.inbox.recv_timeout(due.max(earliest).saturating_duration_since(Instant::now()));
             for message in Vec::from_iter(first.into_iter().chain(self.inbox.try_iter())) {
                 let asked = match message {

@@ -1,7 +1,7 @@
 //! The table that takes some pods' DNS queries to the agent's forwarder, for as long as that works.
 //!
-//! A query goes there only if the forwarder's socket exists and a heartbeat has come lately. Otherwise it goes its usual
-//! way, so pods still get answers while the agent is dead or hung.
+//! A query goes there only if the forwarder's socket exists and a heartbeat has come lately. Otherwise it goes its
+//! usual way, so pods still get answers while the agent is dead or hung.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};

@@ -174,6 +174,9 @@ impl PolicyTable {
     /// Writes the records that [`Planner::learn`] has changed.
     pub fn learn(&mut self, planner: &Planner, records: &[Record]) -> Result<(), Error> {
         let expiries = self.layout.learn(planner, records);
+        if expiries.is_empty() {
+            return Ok(());
+        }
         let commit = || {
             let mut batch = Batch::new(self.table);
             learnt::write(&mut batch, &expiries);

@@ -36,7 +36,8 @@ pub fn chains(Gate { path, mode }: Gate) -> Set<'static> {
     Set::new(names[path as usize], &[Source], Holds::Verdicts)
 }
 
-/// The pods that a NetworkPolicy isolates. The next agent reads this set when it starts, even if it is of another version.
+/// The pods that a NetworkPolicy isolates. The next agent reads this set when it starts, even if it is of another
+/// version.
 pub fn isolated(direction: Direction) -> Set<'static> {
     Set::new(["ingress-isolated", "egress-isolated"][direction as usize], &[Source], Holds::Keys)
 }

@@ -2,8 +2,8 @@
 //! that alias as it treats the Node's address, so that a policy means the same on every underlay.
 //!
 //! In an egress rule that allows, the block must hold the alias as well, and in one that denies, either address is
-//! enough. So no pod gets round an `except` or a denial by way of the alias, and none gains a way into the node that its
-//! firewall may not expect.
+//! enough. So no pod gets round an `except` or a denial by way of the alias, and none gains a way into the node that
+//! its firewall may not expect.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

@@ -41,9 +41,10 @@ async fn exchange(server: SocketAddr, protocol: Protocol, query: &[u8]) -> io::R
     if protocol == Protocol::Tcp {
         let mut stream = TcpStream::connect(server).await?;
         write_message(&mut stream, query).await?;
-        return Some(read_message(&mut stream).await?)
-            .filter(|it| is_reply(it))
-            .ok_or(io::ErrorKind::InvalidData.into());
+        let reply = read_message(&mut stream).await?;
+        // Closing takes time, which the pod need not wait for.
+        tokio::spawn(async move { drop(stream) });
+        return if is_reply(&reply) { Ok(reply) } else { Err(io::ErrorKind::InvalidData.into()) };
     }
     let (socket, mut reply) =
         (net::bind_udp((Family::of(server.ip()).unspecified(), 0).into())?, vec![0; u16::MAX.into()]);

@@ -83,8 +83,8 @@ impl Planner {
         }
     }
 
-    /// The pods that may not use the DNS cache. They may not reach the cluster DNS, and a failover must not change that.
-    /// If only an audit objects, their queries go the way on which it counts them.
+    /// The pods that may not use the DNS cache. They may not reach the cluster DNS, and a failover must not change
+    /// that. If only an audit objects, their queries go the way on which it counts them.
     pub(in crate::policy) fn barred_from_cache(&self) -> impl Iterator<Item = (IpAddr, Protocol)> {
         self.barred_from_dns.iter().map(|&(ip, protocol, _)| (ip, protocol))
     }
