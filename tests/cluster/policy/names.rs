@@ -340,9 +340,12 @@ fn a_pod_at_its_limit_loses_only_its_own_addresses() {
 }
 
 #[test]
-fn the_example_allows_its_names_on_one_port() {
+fn the_example_allows_its_names_on_one_port_behind_a_firewall() {
     let rig = Rig::new(&[], &(at("example.org", 60, 1) + &at("api.example.com", 60, 2) + &at("example.net", 60, 3)));
     rig.cluster.apply_file("deploy/examples/egress-to-names.yaml");
+    rig.node.sh("iptables -A INPUT -i lo -j ACCEPT; iptables -A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT");
+    rig.node.sh("iptables -P INPUT DROP");
+    eventually("the agent has opened the firewall", || rig.client.who(Udp, rig.dns[0]) == "cluster");
     rig.cluster.namespace("jobs", json!({"egress": "names"}));
     let (job, _server) = (rig.cluster.pod(&rig.node, "jobs/job", json!({})), rig.outside.serve(443));
     job.becomes_blocked(Tcp, site(V4, 0), (&rig.free, site(V4, 0)));
@@ -350,5 +353,30 @@ fn the_example_allows_its_names_on_one_port() {
     assert_eq!(["example.org", "api.example.com"].map(|name| job.ask(Tcp, resolve(name)).label()), ["outside"; 2]);
     for to in [resolve("example.net"), site(V4, 1)] {
         job.is_blocked(Tcp, to, (&rig.free, to));
+    }
+}
+
+#[test]
+fn names_work_beside_another_cni_and_select_no_host_network_pod() {
+    let cluster = Cluster::with_cluster_policies();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    node.start_agent(&["--network-policy"]);
+    let [client, server, site] = ["default/client", "kube-system/dns", "kube-system/site"].map(|name| {
+        let pod = node.foreign_pod(name.split_once('/').unwrap().1);
+        cluster.api.apply(&merge(pod_object(&node, name), pod_status(&pod)));
+        pod
+    });
+    let daemon = merge(pod_object(&node, "default/dns"), json!({"spec": {"hostNetwork": true}}));
+    cluster.api.apply(&merge(daemon, pod_status(&node)));
+    let (service, _dns) = dns::start_cluster_dns_with(&cluster, &server, &dns::records("example.org", 60, &site));
+    let _server = node.serve(PORT);
+    client.resolves_through(&service, "cluster");
+    cluster.api.apply(&allow_names(&["example.org"]));
+    for family in Family::ALL {
+        let to = site.at(family, PORT);
+        [to, node.at(family, PORT)].into_iter().for_each(|to| client.becomes_blocked(Tcp, to, (&server, to)));
+        assert_eq!(node.ask(Tcp, to).label(), "site");
+        client.flow(Udp, service.cluster_ip(family)).look_up("example.org", family).unwrap();
+        assert_eq!(client.ask(Tcp, to).label(), "site");
     }
 }
