@@ -120,6 +120,8 @@ enum Step {
         ttl: u64,
     },
     Wait(u64),
+    /// A NetworkPolicy hides the Baseline tier, in which the policy for `two` is.
+    Isolate(bool),
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -131,6 +133,7 @@ fn step() -> impl Strategy<Value = Step> {
         2 => (host(), key()).prop_map(|(host, key)| Step::Label(host, key)),
         6 => answer.prop_map(|(host, name, server, ttl)| Step::Answer { host, name, server, ttl }),
         1 => (0..40_u64).prop_map(Step::Wait),
+        1 => any::<bool>().prop_map(Step::Isolate),
     ]
 }
 
@@ -155,14 +158,15 @@ proptest! {
     fn an_address_is_open_for_its_ttl_and_grace_while_a_rule_has_its_name(steps in vec(step(), 1..50)) {
         let (mut planner, mut layout, mut now) = (planner(), Layout::new(Family::V4), Instant::now());
         let (mut kernel, mut policies, mut labels, mut answers) = (Expiries::new(), HashMap::new(), HashMap::new(), Vec::new());
-        let mut names_in_kernel = HashSet::new();
+        let (mut names_in_kernel, mut is_isolated) = (HashSet::new(), false);
         for step in steps {
             match step {
                 Step::Policy(key, patterns) => {
                     let names = patterns.iter().map(|it| ClusterPeer::Name(it.parse().unwrap())).collect();
                     let accept = ClusterRule { name: None, action: Action::Accept, peers: Some(names), ports: None };
                     let policy = egress(0, vec![accept, ClusterRule::failing_closed(None, Action::Deny)]);
-                    planner.set_cluster_policy(Name::new("", key), Some(ClusterPolicy { pods: label(key, true), ..policy }));
+                    let tier = if key == "two" { Tier::Baseline } else { Tier::Admin };
+                    planner.set_cluster_policy(Name::new("", key), Some(ClusterPolicy { tier, pods: label(key, true), ..policy }));
                     policies.insert(key, patterns);
                 }
                 Step::Label(host, key) => {
@@ -174,6 +178,11 @@ proptest! {
                     answers.push((host, name, server, now + answer.ttl + GRACE));
                     let records = planner.learn(local(host), &[answer], now, GRACE);
                     kernel.extend(layout.learn(&planner, &records));
+                }
+                Step::Isolate(isolates) => {
+                    let policy = Policy { rules: [None, isolates.then(Vec::new)], ..Policy::default() };
+                    planner.set_policy(Name::new("a", "closed"), policy);
+                    is_isolated = isolates;
                 }
                 Step::Wait(seconds) => now += Duration::from_secs(seconds),
             }
@@ -190,7 +199,7 @@ proptest! {
             for (host, server) in [1, 2].into_iter().filter(|&it| patterns(it).is_some()).flat_map(|host| [0, 1, 2].map(|it| (host, it))) {
                 let expires = answers.iter().filter(|it| (it.0, it.2) == (host, server)).map(|it| it.3).max();
                 // It may last up to a second longer.
-                if expires != Some(now) {
+                if expires != Some(now) && !(is_isolated && labels[&host] == "two") {
                     prop_assert_eq!(allows(&planner, local(host), remote(server), now), expires > Some(now));
                 }
             }

@@ -285,6 +285,10 @@ fn addresses_expire_without_the_agent_and_open_connections_go_on() {
     let expected = "rule 2 (\"names\") of ClusterNetworkPolicy names in the Admin tier, for the name long.example.com";
     assert!(reason.as_str().unwrap().starts_with(expected), "{reason}");
 
+    rig.node.sh("nft flush ruleset; ip address delete 169.254.119.53/32 dev lo");
+    eventually("the forwarder is repaired", || {
+        lasting.look_up("short.example.com", V4).is_some() && rig.client.ask(Tcp, site(V4, 1)).label() == "outside"
+    });
     rig.node.agent().signal(Signal::SIGSTOP);
     eventually("DNS goes round a hung agent", || lasting.look_up("short.example.com", V4).is_some());
     rig.node.agent().signal(Signal::SIGCONT);

@@ -1,6 +1,7 @@
 //! Runs the DNS forwarder once a pod has domain names in its rules, and takes such pods' queries there.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nodeweir_kernel::dns_forwarder::{self, Clients, ForwarderTable, Settings};
@@ -14,7 +15,9 @@ use super::forwarder::{Forwarder, Relay};
 use crate::options::DnsFlags;
 use crate::runtime::{Due, Firewall, ManagedTable, TableSpec};
 
-pub const TABLE: TableSpec = TableSpec::named(dns_forwarder::TABLE);
+/// One worker repairs this and the policy table, so a longer delay here would put off the repair of that one too.
+pub const TABLE: TableSpec =
+    TableSpec { repair_delay: Duration::from_millis(2), ..TableSpec::named(dns_forwarder::TABLE) };
 pub const OPENINGS: OpeningChain =
     OpeningChain { name: "NODEWEIR-DNS-FORWARDER", hook: Hook::Input, place: Place::Last };
 

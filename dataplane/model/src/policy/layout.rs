@@ -154,7 +154,9 @@ impl Layout {
     /// A pod whose rules have other names now takes what it has learnt to their sets.
     fn follow_names(&mut self, planner: &Planner, forgotten: &[Record], waits: impl Fn(IpAddr) -> bool) -> Expiries {
         let planned = planner.names().iter().filter(|&(&ip, _)| self.family.has(ip) && !waits(ip));
-        let new = planned.chain(self.names.iter().filter(|&(&ip, _)| waits(ip))).map(|(&ip, sets)| (ip, sets.clone()));
+        // The table lacks the sets of a Baseline tier that NetworkPolicies hide.
+        let held = |sets: &[Arc<Set>]| sets.iter().filter(|set| self.sets.get(set).is_some()).cloned().collect();
+        let new = planned.chain(self.names.iter().filter(|&(&ip, _)| waits(ip))).map(|(&ip, sets)| (ip, held(sets)));
         let new = new.collect();
         let old = std::mem::replace(&mut self.names, new);
 

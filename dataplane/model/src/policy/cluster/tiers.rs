@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::compile::Compiled;
 use crate::Family;
-use crate::policy::{Chain, Clause, Gate, Memo, Mode, Peers, Ports, Set, Tier, Verdict};
+use crate::policy::{Chain, Clause, Gate, Memo, Mode, Path, Peers, Ports, Set, Tier, Verdict};
 use crate::services::Name;
 
 /// So few clauses are as quick to try as a [`Memo`] is, and as small to copy as to share.
@@ -50,7 +50,7 @@ impl Tiers {
                 parts.splice(..0, pod_ranges.map(|ranges| for_unknown_pods(&parts.concat(), ranges, gate.mode)));
                 for clause in parts.iter().flatten() {
                     this.pod_sets.extend(clause.sets().filter(|set| set.follows_pods()).cloned());
-                    has_effect |= denies(clause) || has_names(clause);
+                    has_effect |= denies(clause) || gate.path == Path::Egress && has_names(clause);
                     this.names.extend(clause.sets().filter(|set| set.patterns().is_some()).cloned());
                     this.enforces_names |= gate.mode == Mode::Enforce && has_names(clause);
                 }
