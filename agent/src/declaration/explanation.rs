@@ -129,6 +129,7 @@ pub struct PolicyVerdict {
     /// `None` if another node decides.
     pub allowed: Option<bool>,
     pub reason: String,
+    /// The tier of the rule that decides, if one does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tier: Option<String>,
     /// The name of the policy whose rule decides.

@@ -96,8 +96,8 @@ impl Enforcer {
         match self.inputs {
             Inputs::Incomplete => "the agent has not heard of the cluster's policies from the API server yet",
             Inputs::Stale => {
-                "the agent's data from the API server is stale and lacks the pod, which a policy for its \
-                 namespace may select; see `nodeweir status`"
+                "the agent's data from the API server is stale and lacks the pod, which a cluster policy or a \
+                 NetworkPolicy in its namespace may select; see `nodeweir status`"
             }
             Inputs::Current => {
                 "the API server does not show the pod on this node or its namespace, so its policies are unknown"

@@ -110,7 +110,7 @@ impl Explainer<'_> {
         PolicyVerdict {
             allowed: Some(*allowed),
             reason: text,
-            tier: reason.tier().map(|tier| tier.name().into()),
+            tier: reason.rule().map(|rule| rule.tier.name().into()),
             policy: reason.rule().map(|rule| rule.policy.to_string()),
             rule: reason.rule().map(|rule| rule.id.to_string()),
             ..PolicyVerdict::default()

@@ -57,13 +57,6 @@ impl Reason {
             None
         }
     }
-
-    pub fn tier(&self) -> Option<Tier> {
-        match self {
-            Self::Itself | Self::NoRule { .. } | Self::Terminating => Some(Tier::NetworkPolicy),
-            _ => self.rule().map(|rule| rule.tier),
-        }
-    }
 }
 
 impl fmt::Display for RuleRef {
