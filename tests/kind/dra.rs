@@ -214,7 +214,14 @@ fn whole(rig: &Rig) {
 
 /// Here, since only now does every feature have something to count.
 fn monitoring_names_real_metrics(rig: &Rig) {
-    let metrics = rig.sh("docker exec kind-worker curl -s 127.0.0.1:10249/metrics");
+    let audit = policy::audited(policy::cluster_policy("trial", "Admin", 1, json!({})));
+    let definition = policy::definition("ClusterNetworkPolicy", "v1alpha2");
+    for (object, created) in [(definition, "apiextensions.k8s.io"), (audit, "policy.networking.k8s.io")] {
+        rig.prints(&format!("echo '{object}' | kubectl apply -o name -f - | cut -d/ -f1 | cut -d. -f2-"), created);
+    }
+    let scrape = "docker exec kind-worker curl -s 127.0.0.1:10249/metrics";
+    rig.prints(&format!("{scrape} | grep -c 'name=\"trial\"'"), "2");
+    let metrics = rig.sh(scrape);
     let chart = "helm template nodeweir deploy/helm/nodeweir --set monitoring.enabled=true";
     // A name before `::` is a crate in a code example.
     let pattern = "(kubeproxy|nodeweir|process)_[a-z_]+[a-z](?![a-z_]*::)";
