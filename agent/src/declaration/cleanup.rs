@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -39,6 +40,17 @@ impl Cleanup<'_> {
 
     pub fn netlink_step(&mut self, remove: impl FnOnce(&mut Netlink) -> Result<Vec<String>>) {
         self.step(|| remove(&mut Netlink::open()?));
+    }
+
+    /// Removes those of our addresses on the loopback link that are `unwanted`.
+    pub fn passive_addresses(&mut self, unwanted: impl Fn(IpAddr) -> bool) {
+        self.netlink_step(|netlink| {
+            Ok(netlink
+                .delete_passive_addresses(unwanted)?
+                .iter()
+                .map(|it| format!("address {}", it.net.addr()))
+                .collect())
+        });
     }
 
     pub fn file(&mut self, path: PathBuf) {

@@ -67,14 +67,15 @@ impl Feature for Dns {
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
-        let is_uninstall = cleanup.is_uninstall;
         cleanup.netlink_step(|netlink| {
             // This removes clsact filters. A tcx attachment ends when its pin is removed.
             netlink.links()?.iter().filter(|link| link.kind == "veth").for_each(|link| DnsProgram::detach(&link.name));
-            // When the feature is only turned off, the cache may still be listening on its address.
-            let addresses = netlink.delete_passive_addresses(|_| is_uninstall)?;
-            Ok(addresses.iter().map(|it| format!("address {}", it.net.addr())).collect())
+            Ok(Vec::new())
         });
+        // When the feature is only turned off, the cache may still be listening on its address.
+        if cleanup.is_uninstall {
+            cleanup.passive_addresses(|_| true);
+        }
     }
 }
 

@@ -90,10 +90,7 @@ impl Feature for PolicyEnforcement {
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
-        cleanup.netlink_step(|netlink| {
-            let addresses = netlink.delete_passive_addresses(|ip| ip == packet_path::forwarder(Family::of(ip)).ip())?;
-            Ok(addresses.iter().map(|it| format!("address {}", it.net.addr())).collect())
-        });
+        cleanup.passive_addresses(|ip| ip == packet_path::forwarder(Family::of(ip)).ip());
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use nodeweir_model::Family;
 
-use super::{Batch, Chain, Holds, Nftables, Set, TRIAL, TableId};
+use super::{Batch, Chain, Holds, Nftables, Set, TableId};
 use crate::Error;
 
 impl Nftables {
@@ -89,9 +89,7 @@ impl Nftables {
     /// Waits until every packet that entered netfilter before the call has left it. It aborts a batch, which makes the
     /// kernel wait for an RCU grace period.
     pub(crate) fn wait_for_packets(&self) -> Result<(), Error> {
-        let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
-        batch.add_table(false);
-        self.dry_run(batch)
+        self.try_chains(Family::V4, &[])
     }
 
     /// Says whether there was such a table.

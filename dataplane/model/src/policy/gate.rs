@@ -48,15 +48,11 @@ impl Gate {
     pub fn all() -> impl Iterator<Item = Self> {
         Mode::ALL.into_iter().flat_map(|mode| Path::ALL.map(|path| Self { path, mode }))
     }
-
-    pub fn enforcing(path: Path) -> Self {
-        Self { path, mode: Mode::Enforce }
-    }
 }
 
 impl From<Direction> for Gate {
     /// The gate that enforces on forwarded packets.
     fn from(direction: Direction) -> Self {
-        Self::enforcing(if direction == Direction::Ingress { Path::Ingress } else { Path::Egress })
+        Self { path: if direction == Direction::Ingress { Path::Ingress } else { Path::Egress }, mode: Mode::Enforce }
     }
 }

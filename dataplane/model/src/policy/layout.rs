@@ -143,8 +143,7 @@ impl Layout {
     }
 
     fn follow_audits(&mut self, planner: &Planner) {
-        let audited = planner.summaries().into_iter().filter(|policy| policy.mode == Mode::Audit);
-        let new = audited.flat_map(|policy| Direction::ALL.map(|it| Chain::counter(it, &policy.name))).collect();
+        let new = planner.audited().flat_map(|policy| Direction::ALL.map(|it| Chain::counter(it, policy))).collect();
         let old = std::mem::replace(&mut self.counters, new);
         for counter in old.symmetric_difference(&self.counters) {
             self.chains.adjust(counter, self.counters.contains(counter));

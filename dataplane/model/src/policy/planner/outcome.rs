@@ -49,6 +49,14 @@ impl Planner {
         self.cluster.refusals()
     }
 
+    /// The audited policies of both kinds that select a local pod.
+    pub(in crate::policy) fn audited(&self) -> impl Iterator<Item = &Name> {
+        let of_tenants =
+            self.tenants.values().flat_map(|it| &it.candidates).map(|it| (&it.policy.name, it.policy.mode));
+        let all = self.cluster.selecting().map(|(name, policy, _)| (name, policy.mode)).chain(of_tenants);
+        all.filter_map(|(name, mode)| (mode == Mode::Audit).then_some(name))
+    }
+
     /// In the order in which they judge.
     pub fn summaries(&self) -> Vec<PolicySummary> {
         let cluster = self.cluster.selecting().map(|(name, it, addresses)| PolicySummary {
