@@ -51,7 +51,8 @@ lint:
 	cargo clippy --locked --all-targets --test soak --test upgrade -- -D warnings
 	cargo clippy --locked -p nodeweir-fuzz --no-default-features -- -D warnings
 	RUSTC_BOOTSTRAP=1 cargo clippy --locked -p nodeweir-ebpf --target bpfel-unknown-none -Z build-std=core -- -D warnings
-	shellcheck .ci/run $$(find scripts -type f)
+	shellcheck .ci/run deploy/kubectl-nodeweir $$(find scripts -type f)
+	promtool test rules tests/alerts.yaml
 	helm lint --quiet deploy/helm/nodeweir
 	for name in $(MANIFESTS); do \
 	  scripts/manifest $$name | diff -u deploy/$$name.yaml - || { echo "Run make manifest" && exit 1; }; \

@@ -3,9 +3,12 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use clap::{Parser, Subcommand};
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
-use crate::commands::{cleanup, doctor, explain, find_api_server, status};
+use crate::commands::client::Output;
+use crate::commands::{cleanup, doctor, explain, find_api_server, flows, status};
 use crate::features::Features;
 use crate::options::Flags;
 
@@ -30,6 +33,8 @@ pub enum Command {
     Status(status::Arguments),
     /// Show where connections to a Service or an address go, and why
     Explain(explain::Arguments),
+    /// Show what the node has dropped, refused and allowed, one flow a line
+    Flows(flows::Arguments),
     /// Check the node for what breaks traffic, and say how to fix it
     Doctor {
         #[command(flatten)]
@@ -39,6 +44,10 @@ pub enum Command {
     },
     /// Remove what nodeweir keeps on this node
     Cleanup(cleanup::Arguments),
+    /// Print this program's version
+    Version(Output),
+    /// Print a script that completes commands and flags, as in `source <(nodeweir completion bash)`
+    Completion { shell: Shell },
     /// Save the API server's address from the kubelet's kubeconfig, for the agent in the same pod
     #[command(hide = true)]
     FindApiServer(find_api_server::Arguments),
@@ -53,6 +62,12 @@ pub fn parse(arguments: impl Iterator<Item = OsString>) -> Command {
         arguments.insert(1, "agent".into());
     }
     Cli::parse_from(arguments).command
+}
+
+pub fn completion(shell: Shell) -> Result<String> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "nodeweir", &mut script);
+    Ok(String::from_utf8(script)?)
 }
 
 /// Kubernetes components accept `--log_dir` for `--log-dir`, so we do too.

@@ -3,6 +3,7 @@ mod cli;
 mod commands;
 mod declaration;
 mod features;
+mod flows;
 mod options;
 mod runtime;
 mod sources;
@@ -18,6 +19,9 @@ fn main() -> ExitCode {
         Command::Agent { features, flags } => return agent::main(*flags, features.0),
         Command::Status(arguments) => commands::status::run(arguments),
         Command::Explain(arguments) => commands::explain::run(arguments),
+        Command::Flows(arguments) => commands::flows::run(arguments),
+        Command::Version(output) => commands::version::run(output),
+        Command::Completion { shell } => cli::completion(shell).and_then(|it| commands::client::print(&it)).map(drop),
         Command::Doctor { features, arguments } => commands::doctor::run(*arguments, features.0),
         Command::Cleanup(arguments) => commands::cleanup::run(&arguments, &Features::with_default_flags().0),
         Command::FindApiServer(arguments) => commands::find_api_server::run(&arguments),

@@ -15,6 +15,7 @@ const LAYERS: &[&[&str]] = &[
     &["main"],
     &["cli", "agent"],
     &["features", "commands"],
+    &["flows"],
     &["declaration"],
     &["sources"],
     &["runtime"],

@@ -34,14 +34,23 @@ pub fn socket_path(state_dir: &Path) -> PathBuf {
 }
 
 pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &impl Serialize) -> Result<T, Error> {
+    ask_and_stay(state_dir, request).map(|(answer, _)| answer)
+}
+
+/// Also returns the connection, for a request whose answer is followed by more lines.
+pub fn ask_and_stay<T: DeserializeOwned>(
+    state_dir: &Path,
+    request: &impl Serialize,
+) -> Result<(T, BufReader<UnixStream>), Error> {
     let path = socket_path(state_dir);
-    let exchange = || -> io::Result<Result<T, String>> {
+    let exchange = || -> io::Result<Result<_, String>> {
         let mut stream = UnixStream::connect(&path)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
-        let mut line = String::new();
-        BufReader::new(stream).read_line(&mut line)?;
-        Ok(serde_json::from_str(&line)?)
+        let (mut line, mut rest) = (String::new(), BufReader::new(stream));
+        rest.read_line(&mut line)?;
+        rest.get_ref().set_read_timeout(None)?;
+        Ok(serde_json::from_str::<Result<T, String>>(&line)?.map(|answer| (answer, rest)))
     };
     let unreachable = |cause: io::Error| {
         let blames_directory = cause.kind() != io::ErrorKind::WouldBlock && crate::is_read_only(state_dir);

@@ -5,6 +5,7 @@ mod cni;
 mod cuts;
 mod dns;
 mod fleet;
+mod flows;
 mod packets;
 mod policy;
 mod report;
@@ -20,9 +21,10 @@ type Part = fn(u32);
 fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1);
     let size = arguments.next().and_then(|size| size.parse().ok()).filter(|size| (100..=100_000).contains(size));
-    let parts: [(&str, Part); 11] = [
+    let parts: [(&str, Part); 12] = [
         ("packets", |_| packets::run()),
         ("cuts", |_| cuts::run()),
+        ("flows", |_| flows::run()),
         ("cni", |_| cni::run()),
         ("dns", |_| dns::run()),
         ("policy", |_| policy::run()),

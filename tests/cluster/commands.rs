@@ -180,7 +180,7 @@ fn cleanup_removes_ours_and_nothing_else() {
 #[test]
 fn the_reference_has_every_flag_of_our_own() {
     let help = |command: &str| run(std::process::Command::new(binary("nodeweir")).args([command, "--help"]));
-    for command in ["status", "explain", "doctor", "cleanup"] {
+    for command in ["status", "explain", "flows", "doctor", "cleanup"] {
         assert!(help(command).contains("Examples:"));
     }
     let (text, reference) = (help("agent"), std::fs::read_to_string(project().join("docs/reference.md")).unwrap());

@@ -172,7 +172,8 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
         "updateStrategy": {"rollingUpdate": {"maxUnavailable": 3}}, "logLevel": "debug", "openFirewall": false,
         "podNetwork": {"underlay": "vxlan", "mtu": 1400, "masqueradePorts": "keep", "binDir": "/home/cni"},
         "dns": {"addresses": ["fd00::a", "169.254.0.9"], "cache": {"enabled": true, "image": "registry.test/dns"}},
-        "metrics": {"enabled": true}, "networkPolicy": {"allowAudit": true, "domainNameGrace": "1m30s"},
+        "flowLog": true, "metrics": {"enabled": true},
+        "networkPolicy": {"allowAudit": true, "domainNameGrace": "1m30s"},
     });
     // Over the stock manifest, where the server would refuse another selector.
     let objects = install(values.clone());
@@ -192,7 +193,7 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
     has(&container["volumeMounts"], &mount);
     has(&pod["volumes"], &volume);
     let flags = "--underlay=vxlan --pod-mtu=1400 --masquerade-ports=keep --open-firewall=false --v=4 \
-        --metrics-bind-address=0.0.0.0:10249 --domain-name-grace=1m30s --allow-network-policy-audit";
+        --metrics-bind-address=0.0.0.0:10249 --domain-name-grace=1m30s --allow-network-policy-audit --flow-log";
     for flag in flags.split(' ') {
         has(&container["args"], &json!(flag));
         assert!(!stock.to_string().contains(flag.split_inclusive('=').next().unwrap()), "{flag} is passed by default");
@@ -231,7 +232,7 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
 fn the_chart_does_without_its_newer_values_and_names_a_bad_one() {
     // `helm upgrade --reuse-values` knows only those of the first release, and null removes a default.
     let newer = "imagePullSecrets affinity podAnnotations podLabels extraEnv extraVolumes extraVolumeMounts cleanup \
-        priorityClassName updateStrategy nameOverride fullnameOverride logLevel metrics openFirewall";
+        priorityClassName updateStrategy nameOverride fullnameOverride logLevel metrics openFirewall flowLog";
     let nested = json!({
         "image": {"digest": null}, "dns": {"cache": null}, "networkPolicy": {"allowAudit": null, "domainNameGrace": null},
         "podNetwork": {"underlay": null, "mtu": null, "masqueradePorts": null},

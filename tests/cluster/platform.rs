@@ -34,6 +34,7 @@ fn every_feature_works_with_the_stock_manifest() {
     dns_fails_over(&cluster, &a, &client, &far);
     names_open_addresses(&cluster, &a, [&client, &near, &far], &outside);
     policies_hold(&cluster, &b, [&client, &near, &far]);
+    flows_are_recorded(&cluster, &a, &client, &near);
     devices_are_offered(&cluster, &a);
     claimed_nics_work(&a, &runtime, &client, &storage);
     // Under emulation the API server can be late enough to count as stale for a moment.
@@ -43,6 +44,7 @@ fn every_feature_works_with_the_stock_manifest() {
     flags.push("--underlay=vxlan");
     start([&mut a, &mut b], &flags);
     pods_connect(&a, &client, &far, true);
+    eventually_eq(|| a.finding("reachability")["result"].take(), "ok");
     fast_path::count_stack(&b);
     flows_are_cached(&cluster, "wrapped", [&a, &b], &client, &far);
     a.sh("nft delete table inet tally");
@@ -71,14 +73,6 @@ fn stock_flags() -> Vec<String> {
 
 fn start(nodes: [&mut Node; 2], flags: &[&str]) {
     nodes.into_iter().for_each(|node| node.start_agent(flags));
-}
-
-/// Under NetworkPolicy, a pod starts only if the API server knows it.
-fn pod_with(cluster: &Cluster, node: &Node, name: &str, runtime_config: Value) -> Pod {
-    cluster.api.apply(&pod_object(node, &format!("default/{name}")));
-    let arguments = format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME={name}");
-    let more = json!({"runtimeConfig": runtime_config});
-    node.attach(name, |host| node.cni(host).variable("CNI_ARGS", &arguments).with(more))
 }
 
 fn each_way() -> impl Iterator<Item = (Family, Protocol)> {
@@ -117,7 +111,7 @@ fn flows_are_cached(cluster: &Cluster, name: &str, nodes: [&Node; 2], client: &P
 
 fn host_ports_work(cluster: &Cluster, node: &Node, outside: &Host) {
     let mappings = PROTOCOLS.map(|it| json!({"hostPort": 81, "containerPort": PORT, "protocol": it.name()}));
-    let pod = pod_with(cluster, node, "mapped", json!({"portMappings": mappings}));
+    let pod = cluster.pod_with(node, "default/mapped", json!({}), json!({"portMappings": mappings}));
     for (family, protocol) in each_way() {
         outside.is_seen_as(protocol, node.at(family, 81), &pod, outside.address(family));
         pod.is_seen_as(protocol, node.at(family, 81), &pod, node.gateway(family));
@@ -165,7 +159,8 @@ fn dns_fails_over(cluster: &Cluster, node: &Node, client: &Pod, server: &Pod) {
     let cache = dns::start_cache(node, service.cluster_ip(V4));
     client.resolves_through(&service, "cache");
     // Before Linux 6.6, the program shares its hook with the rate limit.
-    let limited = pod_with(cluster, node, "limited", json!({"bandwidth": {"egressRate": 10_000_000}}));
+    let limited =
+        cluster.pod_with(node, "default/limited", json!({}), json!({"bandwidth": {"egressRate": 10_000_000}}));
     limited.resolves_through(&service, "cache");
     limited.remove();
     cache.signal(Signal::SIGSTOP);
@@ -221,6 +216,31 @@ fn policies_hold(cluster: &Cluster, node: &Node, [one, other, vault]: [&Pod; 3])
     admits_only(other, one);
     cluster.api.delete(&Api::path(&changed));
     one.reaches(Tcp, vault.at(V4, PORT), &[&vault.name]);
+}
+
+fn flows_are_recorded(cluster: &Cluster, node: &Node, client: &Pod, server: &Pod) {
+    let (service, _follower) =
+        (cluster.service("watched", json!({}), &[server]), node.follow_flows("--pod default/none"));
+    let records = |verdict: &str| {
+        for to in Family::ALL.map(|family| service.cluster_ip(family)) {
+            eventually(&format!("a flow to {to} is {verdict}"), || {
+                client.udp(Family::of(to.ip())).send_to(b"?", to).unwrap();
+                let flows = node.flows(&format!("--verdict {verdict} --pod default/{}", server.name));
+                flows.iter().any(|flow| flow["address"] == json!(to.ip()) && flow["service"] == "default/watched")
+            });
+        }
+    };
+    records("allowed");
+    let closed = cluster.api.apply(&policy("default", "closed", json!({"podSelector": app(&server.name)})));
+    records("dropped");
+    Flood::start(client, &[service.cluster_ip(V4)]);
+    let counted = r#"nodeweir_dropped_packets_total{namespace="default",direction="ingress",reason="policy"}"#;
+    eventually("the flood is counted", || {
+        node.metric(counted) >= 1000.0 && node.metric("nodeweir_flow_records_lost_total") > 0.0
+    });
+    node.sh("nft list ruleset");
+    cluster.api.delete(&Api::path(&closed));
+    client.reaches(Tcp, service.cluster_ip(V4), &[&server.name]);
 }
 
 fn devices_are_offered(cluster: &Cluster, node: &Node) {

@@ -2,6 +2,7 @@
 
 mod dra;
 mod removal;
+mod troubleshooting;
 
 use std::process::Command;
 
@@ -23,9 +24,11 @@ fn the_demo_runs_from_the_release_archive() {
     let (_turn, elsewhere) = (Kind::turn(), tempfile::tempdir().unwrap());
     let script = r#"cd "$(dirname "$1")"; sha256sum -c ./*.sha256; tar -C "$2" -xf ./*.tar.gz
         cd "$2"/nodeweir-*/dist; sha256sum -c SHA256SUMS; ../scripts/demo --offline"#;
+    let tour = run(Command::new("sh").args(["-ec", script, "sh"]).arg(binary("SHA256SUMS")).arg(elsewhere.path()));
+    let end = &tour[tour.find("==> A NetworkPolicy").unwrap()..];
+    println!("{end}");
     assert!(
-        run(Command::new("sh").args(["-ec", script, "sh"]).arg(binary("SHA256SUMS")).arg(elsewhere.path()))
-            .contains("==> All of it works")
+        ["dropped TCP default/client", "Verdict: dropped", "==> All of it works"].iter().all(|it| end.contains(it))
     );
 }
 
@@ -60,6 +63,7 @@ fn a_dual_stack_cluster_from_install_to_clean_up() {
 
     the_dns_cache_comes_and_goes(&kind, &client[1]);
     policies_hold_and_the_commands_work(&kind);
+    troubleshooting::every_command_runs(&kind);
 
     kind.sh("kubectl delete pod web");
     kind.prints("docker exec kind-worker ip link | grep -c nwb || true", "0");

@@ -31,6 +31,7 @@ mod ruleset;
 mod sctp;
 mod server;
 mod service;
+mod trace;
 mod traffic;
 mod wait;
 
@@ -51,6 +52,7 @@ pub use process::{Process, allow_many_files, output, run};
 pub use serde_json::{Value, json};
 pub use server::{PORT, Server};
 pub use service::{Service, merge};
+pub use trace::explain_across;
 pub use traffic::{Tally, Traffic};
 pub use wait::{eventually, eventually_eq, within};
 

@@ -4,11 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use crate::{Api, Call, Family, Host, PORT, Process, Proxy, Server, binary, cache, eventually};
+use crate::{Api, Call, Family, Host, PORT, Process, Proxy, Server, binary, cache, eventually, within};
 
 const FOLDERS: [&str; 4] = ["state-dir", "bpf-dir", "cni-conf-dir", "cni-bin-dir"];
 
@@ -135,13 +136,42 @@ impl Node {
 
     /// One of the commands for operators, with this node's folders.
     pub fn run(&self, arguments: &str) -> Result<String, String> {
+        crate::output(&mut self.operator_command(arguments))
+    }
+
+    pub fn operator_command(&self, arguments: &str) -> Command {
         let mut command = self.command(&self.program);
         let all = ["cleanup", "doctor", "agent"].iter().any(|name| arguments.starts_with(name));
         command.args(arguments.split(' '));
         for folder in &FOLDERS[..if all { 4 } else { 1 }] {
             command.arg(format!("--{folder}")).arg(self.folder(folder));
         }
-        crate::output(&mut command)
+        command
+    }
+
+    /// The lines of `nodeweir flows`, with these flags.
+    pub fn flows(&self, flags: &str) -> Vec<Value> {
+        let text = self.run(format!("flows --output json {flags}").trim_end()).unwrap();
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Waits for a flow that has all the fields of `expected`.
+    #[track_caller]
+    pub fn records(&self, expected: Value) -> Value {
+        within(Duration::from_secs(20), || {
+            let flows = self.flows("");
+            let found = flows.iter().find(|&flow| crate::merge(flow.clone(), expected.clone()) == *flow);
+            found.cloned().ok_or_else(|| format!("no {expected} in {}", json!(flows)))
+        })
+    }
+
+    /// Starts `nodeweir flows --follow`, and waits until the agent knows of it.
+    pub fn follow_flows(&self, flags: &str) -> Process {
+        let followers = || self.status()["flows"][0]["followers"].as_u64().unwrap();
+        let before = followers();
+        let process = self.spawn("flows", &mut self.operator_command(format!("flows --follow {flags}").trim_end()));
+        eventually("the agent has the follower", || followers() > before);
+        process
     }
 
     pub fn status(&self) -> Value {

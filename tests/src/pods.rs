@@ -25,16 +25,26 @@ impl Cluster {
 
     /// `more` is merged into the object.
     pub fn pod(&self, node: &Node, name: &str, more: Value) -> Pod {
-        let pod = self.pod_without_status(node, name, more);
+        self.pod_with(node, name, more, json!({}))
+    }
+
+    pub fn pod_with(&self, node: &Node, name: &str, more: Value, runtime_config: Value) -> Pod {
+        let pod = self.attach(node, name, more, runtime_config);
         self.api.patch(&(Api::path(&pod_object(node, name)) + "/status"), pod_status(&pod));
         pod
     }
 
     /// As it is between the runtime's ADD and the kubelet's report.
     pub fn pod_without_status(&self, node: &Node, name: &str, more: Value) -> Pod {
+        self.attach(node, name, more, json!({}))
+    }
+
+    fn attach(&self, node: &Node, name: &str, more: Value, runtime_config: Value) -> Pod {
         let metadata = self.api.apply(&merge(pod_object(node, name), more))["metadata"].take();
         let [namespace, name, uid] = ["namespace", "name", "uid"].map(|key| metadata[key].as_str().unwrap());
         let arguments = format!("K8S_POD_NAMESPACE={namespace};K8S_POD_NAME={name};K8S_POD_UID={uid}");
-        node.attach(name, |host| node.cni(host).variable("CNI_ARGS", &arguments))
+        node.attach(name, |host| {
+            node.cni(host).variable("CNI_ARGS", &arguments).with(json!({"runtimeConfig": runtime_config}))
+        })
     }
 }

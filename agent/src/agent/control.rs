@@ -13,13 +13,13 @@ use tokio::net::UnixStream;
 use tracing::{info, warn};
 
 use crate::commands::client::Inquiry;
-use crate::commands::{doctor, explain, status};
-use crate::declaration::{Feature, Running, Section};
+use crate::commands::{doctor, explain, flows, status};
+use crate::declaration::{Feature, Section, Witnesses};
+use crate::flows::{Follower, Journal};
 use crate::options::Options;
 use crate::runtime::health::Health;
 use crate::runtime::{Backoff, net, threads};
 use crate::sources::api::Api;
-use crate::sources::local_pods::LocalPods;
 
 const NAME: &str = "control-socket";
 const PERIOD: Duration = Duration::from_millis(500);
@@ -35,17 +35,16 @@ enum Message {
 pub struct Control {
     pub options: Arc<Options>,
     pub features: Arc<[Box<dyn Feature>]>,
-    /// An entry for each of `features`.
-    pub running: Vec<Option<Box<dyn Running>>>,
+    pub witnesses: Witnesses,
+    pub journal: Arc<Journal>,
     pub health: Health,
     pub api: Api,
-    pub local_pods: Option<LocalPods>,
 }
 
 impl Control {
     pub fn start(self) -> Arc<Self> {
         // Readiness needs the socket only if the CNI plugin uses it. kube-proxy's manifests mount no directory for it.
-        if self.local_pods.is_some() {
+        if self.witnesses.local_pods.is_some() {
             self.health.expect(NAME);
         }
         let this = Arc::new(self);
@@ -64,7 +63,7 @@ impl Control {
                 false => net::serve_unix(&path, move |stream| this.clone().serve_client(stream)),
             };
             let listening = listening.map_err(|error| format!("{error:#}"));
-            if self.local_pods.is_some() {
+            if self.witnesses.local_pods.is_some() {
                 self.health.record(NAME, listening.is_ok(), listening.as_ref().err().cloned());
             }
             match listening {
@@ -90,31 +89,37 @@ impl Control {
     async fn serve_client(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
         let mut line = String::new();
         BufReader::new((&mut stream).take(MAX_REQUEST)).read_line(&mut line).await?;
-        let Self { options, features, health, api, local_pods, .. } = &*self;
+        let (Self { options, features, witnesses, journal, health, api }, mut follower) = (&*self, None);
         let answer = match serde_json::from_str(&line) {
             _ if stream.peer_cred()?.uid() != 0 => encode::<()>(Err(anyhow!("only root may ask the agent"))),
             Ok(Message::Plugin(request)) => encode(self.serve_plugin(&request).await),
             Ok(Message::Inquiry(Inquiry::Status)) => encode(self.status().await),
-            Ok(Message::Inquiry(Inquiry::Explain { target, from })) => {
-                let running: Vec<_> = self.running.iter().filter_map(Option::as_deref).collect();
-                encode(explain::answer(&running, local_pods.as_ref(), health, &target, from.as_deref()).await)
+            Ok(Message::Inquiry(Inquiry::Explain(query))) => {
+                encode(explain::answer(options, witnesses, health, &query).await)
+            }
+            Ok(Message::Inquiry(Inquiry::Flows { filter, follow })) => {
+                encode(flows::answer(journal, filter, follow).map(|(recent, later)| {
+                    follower = later;
+                    recent
+                }))
             }
             Ok(Message::Inquiry(Inquiry::Doctor)) => {
                 encode(doctor::answer(options.clone(), features.clone(), api.clone(), health).await)
             }
             Err(_) => encode::<()>(Err(anyhow!("the agent does not understand the request; are both of one version?"))),
         };
-        stream.write_all((answer? + "\n").as_bytes()).await
+        stream.write_all((answer? + "\n").as_bytes()).await?;
+        if let Some(follower) = follower { relay(follower, stream).await } else { Ok(()) }
     }
 
     async fn serve_plugin(&self, request: &Request) -> Result<()> {
-        match (&self.local_pods, request) {
+        match (&self.witnesses.local_pods, request) {
             (Some(local_pods), _) => drop(local_pods.refresh().await?),
             (None, Request::SyncHostPorts) => bail!("the agent runs without --pod-network"),
             // The plugin may still have a configuration from a run in which NetworkPolicy was on.
             (None, Request::Admit { .. }) => {}
         }
-        for feature in self.running.iter().flatten() {
+        for feature in self.witnesses.features() {
             feature.serve_plugin(request).await?;
         }
         Ok(())
@@ -123,8 +128,8 @@ impl Control {
     async fn status(self: &Arc<Self>) -> Result<status::Status> {
         let this = self.clone();
         let read_sections = move || {
-            let mut sections = Vec::new();
-            for (feature, running) in this.features.iter().zip(&this.running) {
+            let mut sections = vec![("flows", Section::of(&[this.journal.status()])?)];
+            for (feature, running) in this.features.iter().zip(&*this.witnesses.running) {
                 // A feature that is off still has its key, with an empty list.
                 let section = running.as_ref().map_or(Ok(Section::default()), |it| it.status())?;
                 sections.extend(feature.declaration().status_key.map(|key| (key, section)));
@@ -132,7 +137,17 @@ impl Control {
             Ok(sections)
         };
         let sections = threads::blocking(read_sections).await?;
-        Ok(status::answer(&self.options.node_name, &self.health, self.local_pods.as_ref(), sections).await)
+        Ok(status::answer(&self.options.node_name, &self.health, self.witnesses.local_pods.as_ref(), sections).await)
+    }
+}
+
+/// Sends flows until the client hangs up.
+async fn relay(mut follower: Follower, mut stream: UnixStream) -> io::Result<()> {
+    loop {
+        tokio::select! {
+            line = follower.next() => stream.write_all((serde_json::to_string(&line)? + "\n").as_bytes()).await?,
+            _ = stream.read_u8() => return Ok(()),
+        }
     }
 }
 

@@ -18,7 +18,8 @@ use tracing::{error, info, warn};
 
 use self::control::Control;
 use crate::commands::cleanup;
-use crate::declaration::{Feature, Running};
+use crate::declaration::{Feature, Running, Witnesses};
+use crate::flows;
 use crate::options::{Flags, Loaded, Options};
 use crate::runtime::routes::Routes;
 use crate::runtime::{Runtime, logging, presence, threads};
@@ -102,9 +103,11 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
         }
     });
     api.events.starting(&options.node_name);
-    let local_pods = sources.local_pods.clone();
+    let witnesses = Witnesses { running, local_pods: sources.local_pods.clone(), nodes: sources.nodes.clone() };
+    let drops = enabled.iter().filter_map(|feature| feature.drops).collect();
+    let journal = flows::start(&options, &runtime, drops, witnesses.clone())?;
     let control =
-        Control { options: options.clone(), features, running, health: health.clone(), api, local_pods }.start();
+        Control { options: options.clone(), features, witnesses, journal, health: health.clone(), api }.start();
 
     let (table_events_failed, mut failures) = mpsc::unbounded_channel::<anyhow::Error>();
     let (link_events_failed, deliver_link_events) = (table_events_failed.clone(), sources.start());
@@ -115,7 +118,7 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
         Some(error) = failures.recv() => return Err(error),
         path = changed(flags.config.as_deref()) => bail!("{} changed; exiting to be restarted with it", path.display()),
     }
-    for feature in control.running.iter().flatten() {
+    for feature in control.witnesses.features() {
         feature.stop().await;
     }
     info!("exiting; the rules stay in place");

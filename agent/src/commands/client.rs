@@ -1,5 +1,6 @@
 //! How a command asks the agent, and prints the answer.
 
+use std::fmt::Display;
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -7,6 +8,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
+use crate::flows::Filter;
 use crate::runtime::health::Staleness;
 
 /// What the commands ask the agent.
@@ -14,8 +16,22 @@ use crate::runtime::health::Staleness;
 #[serde(rename_all = "camelCase", tag = "request")]
 pub enum Inquiry {
     Status,
-    Explain { target: String, from: Option<String> },
+    Explain(Query),
     Doctor,
+    Flows { filter: Filter, follow: bool },
+}
+
+/// The question of `explain`, as the operator writes it.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, Args)]
+pub struct Query {
+    /// A Service as NS/NAME, any ADDRESS:PORT, or a DOMAIN[:PORT] from a policy's domainNames
+    pub target: String,
+    /// The client, which adds a verdict
+    #[arg(long, value_name = "NS/POD|ADDRESS")]
+    pub from: Option<String>,
+    /// TCP, UDP or SCTP [default: those that the target has]
+    #[arg(long)]
+    pub protocol: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -45,10 +61,23 @@ impl Output {
     pub fn print<T: Serialize>(self, report: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
         let text =
             if self.output == Format::Json { serde_json::to_string_pretty(report)? + "\n" } else { text(report) };
-        match std::io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(()),
+        print(&text).map(drop)
+    }
+
+    /// Returns whether anyone still reads.
+    pub fn print_line(self, record: &(impl Serialize + Display)) -> Result<bool> {
+        match self.output {
+            Format::Json => print(&(serde_json::to_string(record)? + "\n")),
+            Format::Text => print(&aligned(0, [[record.to_string()]])),
         }
+    }
+}
+
+/// Returns whether anyone still reads.
+pub fn print(text: &str) -> Result<bool> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        outcome => Ok(outcome.is_ok()),
     }
 }
 

@@ -31,6 +31,8 @@ pub struct Arguments {
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Diagnosis {
+    #[serde(default)]
+    node: String,
     checks: Vec<Finding>,
 }
 
@@ -40,7 +42,10 @@ pub fn run(Arguments { output, flags }: Arguments, features: Arc<[Box<dyn Featur
             let options = Arc::new(Options::new(flags.clone(), flags.configuration()?.configuration)?);
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let api = runtime.block_on(Api::connect(&options));
-            Diagnosis { checks: runtime.block_on(examine(options, features, api))?.findings }
+            Diagnosis {
+                node: options.node_name.clone(),
+                checks: runtime.block_on(examine(options, features, api))?.findings,
+            }
         }
         answer => answer?,
     };
@@ -60,12 +65,12 @@ pub async fn answer(
 ) -> Result<Diagnosis> {
     // A server that is known to hang would only delay the answer.
     let api = health.staleness().map_or(Ok(api), |stale| Err(anyhow!(stale.cause)));
-    let mut examination = examine(options, features, api).await?;
+    let mut examination = examine(options.clone(), features, api).await?;
     examination.check("api-data", || match health.staleness() {
         Some(stale) => fault(stale.to_string(), API_FIX),
         None => ok("no watch of the API server is stale"),
     });
-    Ok(Diagnosis { checks: examination.findings })
+    Ok(Diagnosis { node: options.node_name.clone(), checks: examination.findings })
 }
 
 async fn examine(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, api: Result<Api>) -> Result<Examination> {

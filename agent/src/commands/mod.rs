@@ -6,4 +6,6 @@ pub mod client;
 pub mod doctor;
 pub mod explain;
 pub mod find_api_server;
+pub mod flows;
 pub mod status;
+pub mod version;

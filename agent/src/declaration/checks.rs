@@ -21,6 +21,9 @@ pub fn declared(declaration: &Declaration, options: &Options, examination: &mut 
         examination.check("nftables", nftables);
         examination.check("conntrack", conntrack);
     }
+    if declaration.drops.is_some() {
+        examination.check("flows", flows);
+    }
     if !declaration.openings.is_empty() {
         examination.check("firewall", || firewall::check(options));
     }
@@ -54,6 +57,22 @@ fn conntrack() -> Result<Assessment> {
     } else {
         ok(detail)
     }
+}
+
+fn flows() -> Result<Assessment> {
+    if !Nftables::open()?.can_log() {
+        return warning(
+            "the kernel cannot log packets, so `nodeweir flows` shows no drops".into(),
+            "use a kernel with the modules nft_log, nft_limit and nfnetlink_log, and restart the agent",
+        );
+    }
+    if sysctl::get("net/netfilter/nf_conntrack_events").unwrap_or(0) == 0 {
+        return warning(
+            "conntrack makes no events, so `nodeweir flows` shows no allowed flows".into(),
+            "set net.netfilter.nf_conntrack_events to 2, or to 1 before Linux 5.19",
+        );
+    }
+    ok("the kernel tells of drops and of new connections")
 }
 
 fn table_lock() -> Result<Assessment> {

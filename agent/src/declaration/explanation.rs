@@ -1,14 +1,17 @@
 //! The question of `explain`, and the parts of its answer.
 
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use k8s_openapi::jiff::Timestamp;
+use nodeweir_model::drops::Cause;
 use nodeweir_model::policy::DomainName;
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, Protocol};
 use serde::{Deserialize, Serialize};
 
+use super::seat::Seat;
 use crate::options::parse_name;
 
 #[derive(Clone, Debug)]
@@ -16,11 +19,20 @@ pub struct Question {
     pub target: Target,
     /// The client's addresses. Empty asks about every kind of client.
     pub from: Vec<IpAddr>,
+    /// Where that client is.
+    pub seat: Option<Seat>,
+    /// The target is one of the node's own addresses.
+    pub is_to_node: bool,
 }
 
 impl Question {
     pub fn client(&self, family: Family) -> Option<IpAddr> {
         self.from.iter().copied().find(|&ip| family.has(ip))
+    }
+
+    /// For a path that all clients of the family take.
+    pub fn clients(&self, family: Family) -> Vec<String> {
+        self.client(family).iter().map(IpAddr::to_string).collect()
     }
 }
 
@@ -69,14 +81,101 @@ pub struct FrontendReport {
     /// `None` while the fast path is off.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fast_path: Option<FastPathReport>,
+    /// Whole sentences.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    /// `None` unless the question names a client.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
+    /// Something on the node is there to take connections to this address, port and protocol.
+    #[serde(skip)]
+    pub is_claimed: bool,
 }
 
 impl FrontendReport {
-    /// One that no Service has.
-    pub fn plain(kind: &str, address: SocketAddr, protocol: Protocol, paths: Vec<ClientPath>) -> Self {
-        let (domain_name, service, affinity_seconds, in_kernel, refusal, fast_path) = Default::default();
-        let (kind, protocol) = (kind.into(), protocol.name().into());
-        Self { address, domain_name, protocol, kind, service, affinity_seconds, in_kernel, refusal, paths, fast_path }
+    /// The kind of a frontend whose packets the node only routes.
+    pub const DIRECT: &str = "Direct";
+
+    pub fn claimed(kind: &str, address: SocketAddr, protocol: Protocol, paths: Vec<ClientPath>) -> Self {
+        Self { is_claimed: true, ..Self::unclaimed(kind, address, protocol, paths) }
+    }
+
+    pub fn unclaimed(kind: &str, address: SocketAddr, protocol: Protocol, paths: Vec<ClientPath>) -> Self {
+        let (domain_name, service, affinity_seconds, in_kernel, refusal, fast_path, notes, verdict, is_claimed) =
+            Default::default();
+        Self {
+            kind: kind.into(),
+            protocol: protocol.name().into(),
+            address,
+            domain_name,
+            service,
+            affinity_seconds,
+            in_kernel,
+            refusal,
+            paths,
+            fast_path,
+            notes,
+            verdict,
+            is_claimed,
+        }
+    }
+
+    pub fn is_translated(&self) -> bool {
+        self.kind != Self::DIRECT && self.domain_name.is_none()
+    }
+
+    /// The endpoints that connections may go to.
+    pub fn chosen(&self) -> impl Iterator<Item = &Endpoint> {
+        self.paths.iter().flat_map(|path| &path.endpoints).filter(|endpoint| endpoint.chosen)
+    }
+}
+
+/// What becomes of a client's new connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// It gets to the server's address. Whether anything listens there is not ours to know.
+    Allowed,
+    Dropped,
+    Refused,
+    /// It depends on the endpoint that the connection gets.
+    Mixed,
+    /// This node cannot tell.
+    Undecided,
+}
+
+impl Verdict {
+    /// For a connection that meets one of these.
+    pub fn of_any(verdicts: impl IntoIterator<Item = Self>) -> Self {
+        let join = |one, other| match (one, other) {
+            _ if one == other => one,
+            (Self::Undecided, _) | (_, Self::Undecided) => Self::Undecided,
+            _ => Self::Mixed,
+        };
+        verdicts.into_iter().reduce(join).unwrap_or(Self::Undecided)
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// Another node, by its own name if we know that.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum OtherNode {
+    Name(String),
+    OfPod(String),
+}
+
+impl fmt::Display for OtherNode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => write!(f, "Node {name}"),
+            Self::OfPod(pod) => write!(f, "the node of pod {pod}"),
+        }
     }
 }
 
@@ -96,6 +195,33 @@ pub struct ClientPath {
     pub reason: Option<String>,
     pub masqueraded: bool,
     pub endpoints: Vec<Endpoint>,
+    /// The path takes DNS queries to the node itself. It comes before the one that they would take otherwise.
+    #[serde(skip)]
+    pub is_detour: bool,
+}
+
+impl ClientPath {
+    pub fn forwarded(clients: Vec<String>, endpoints: Vec<Endpoint>) -> Self {
+        Self { clients, outcome: Outcome::Forwarded, reason: None, masqueraded: false, endpoints, is_detour: false }
+    }
+
+    pub fn detour(clients: String, server: SocketAddr, reason: &str) -> Self {
+        Self { is_detour: true, ..Self::forwarded(vec![clients], vec![Endpoint::new(server, true, reason)]) }
+    }
+
+    pub fn stopped(clients: Vec<String>, cause: Cause) -> Self {
+        let outcome = if cause.is_refusal() { Outcome::Rejected } else { Outcome::Dropped };
+        Self { outcome, reason: Some(cause.description().into()), ..Self::forwarded(clients, Vec::new()) }
+    }
+
+    /// `of_endpoint` has the verdict on a connection that gets a chosen endpoint.
+    pub fn verdict(&self, of_endpoint: impl FnMut(&Endpoint) -> Verdict) -> Verdict {
+        match self.outcome {
+            Outcome::Forwarded => Verdict::of_any(self.endpoints.iter().filter(|it| it.chosen).map(of_endpoint)),
+            Outcome::Rejected => Verdict::Refused,
+            Outcome::Dropped => Verdict::Dropped,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -115,11 +241,20 @@ pub struct Endpoint {
     /// When the client loses an address that it has learnt for a domain name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires: Option<Timestamp>,
+    /// The client's address as the packet leaves this node's rules. This and the rest need a client in the question.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<IpAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
+    /// The node that gets the packet next, and decides the rest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next: Option<OtherNode>,
 }
 
 impl Endpoint {
     pub fn new(address: SocketAddr, chosen: bool, reason: impl Into<String>) -> Self {
-        Self { address, chosen, reason: reason.into(), policy: Vec::new(), expires: None }
+        let (policy, expires, source, verdict, next) = Default::default();
+        Self { address, chosen, reason: reason.into(), policy, expires, source, verdict, next }
     }
 }
 

@@ -1,15 +1,18 @@
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use async_trait::async_trait;
 use nodeweir_cni::agent::Request;
+use nodeweir_kernel::drops::Drops;
 use nodeweir_model::firewall::OpeningChain;
 use nodeweir_model::services::Name;
 
 use super::cleanup::Cleanup;
 use super::examination::Examination;
 use super::explanation::{Frontends, Question};
+use super::flow::Flow;
 use super::section::Section;
 use crate::options::{Flags, Options};
 use crate::runtime::{Runtime, TableSpec};
@@ -38,6 +41,8 @@ pub struct Declaration {
     pub tables: &'static [TableSpec],
     /// Its chains in a firewall, which it fills through `Runtime::firewall`.
     pub openings: &'static [OpeningChain],
+    /// What its table reports of the packets that it stops.
+    pub drops: Option<Drops>,
     /// Its folder under `--bpf-dir`.
     pub pins: Option<&'static str>,
     /// The key of its [`Section`] in the JSON of `status`.
@@ -63,6 +68,7 @@ impl Declaration {
             name,
             tables: &[],
             openings: &[],
+            drops: None,
             pins: None,
             status_key: None,
             when_off: WhenOff::Remove,
@@ -106,6 +112,21 @@ pub trait Running: Send + Sync {
     /// For `explain --from`. Empty if the feature does not know the pod.
     async fn addresses_of(&self, _pod: &Name) -> Vec<IpAddr> {
         Vec::new()
+    }
+
+    /// Those of the addresses whose pods the feature knows.
+    async fn pods_at(&self, _addresses: &BTreeSet<IpAddr>) -> Vec<(IpAddr, Name)> {
+        Vec::new()
+    }
+
+    /// Whether the feature gives a client's packets for this server one of the node's addresses as their source.
+    fn masquerades(&self, _client: IpAddr, _server: IpAddr) -> bool {
+        false
+    }
+
+    /// Returns the flows with this feature's part added.
+    async fn describe(&self, flows: Vec<Flow>) -> Vec<Flow> {
+        flows
     }
 
     /// Takes the answer of the features earlier in the list, and returns it with this feature's part added.

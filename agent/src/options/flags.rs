@@ -37,6 +37,9 @@ pub struct Flags {
     /// Enforce NetworkPolicy and ClusterNetworkPolicy
     #[arg(long, switch = false)]
     pub network_policy: bool,
+    /// Write every flow, allowed ones too, to standard output as a line of JSON
+    #[arg(long, switch = false)]
+    pub flow_log: bool,
     /// Keep other programs from changing or flushing the tables that protect pods, where the kernel can
     #[arg(long, switch = true)]
     pub lock_tables: bool,

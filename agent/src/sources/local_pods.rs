@@ -40,6 +40,11 @@ impl Snapshot {
     pub fn live_pods(&self) -> impl Iterator<Item = (&str, &LocalPod)> {
         self.pods.iter().filter(|(_, pod)| pod.link_index.is_some()).map(|(link, pod)| (&**link, pod))
     }
+
+    /// The live pods that the runtime has named.
+    pub fn named_pods(&self) -> impl Iterator<Item = (&Name, &LocalPod)> {
+        self.live_pods().filter_map(|(_, pod)| Some((&pod.holder.as_ref()?.pod, pod)))
+    }
 }
 
 /// A snapshot, or why the store cannot be read.
@@ -65,7 +70,12 @@ impl LocalPods {
     /// Reads the store now. Every follower gets that reading before any message that is sent after this returns.
     pub async fn refresh(&self) -> Result<Arc<Snapshot>> {
         self.0.synced().await?;
-        Ok(self.0.ask(|registry| registry.snapshot.clone()).await)
+        Ok(self.latest().await)
+    }
+
+    /// The last snapshot, which lags a new pod by some milliseconds.
+    pub async fn latest(&self) -> Arc<Snapshot> {
+        self.0.ask(|registry| registry.snapshot.clone()).await
     }
 
     /// Stores again the hostPorts that were lost with the database.

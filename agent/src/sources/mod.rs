@@ -3,6 +3,7 @@
 
 pub mod api;
 pub mod local_pods;
+pub mod nodes;
 mod subscriptions;
 
 pub use subscriptions::Sources;

@@ -7,8 +7,9 @@ use anyhow::Result;
 use nodeweir_link::{Change, Events};
 use nodeweir_model::services::Name;
 
-use super::api::{Api, Object, Query, Update, Watch, check_access};
+use super::api::{Api, Object, Query, Update, Watch, check_access, queries};
 use super::local_pods::{LocalPods, Registry};
+use super::nodes::Nodes;
 use crate::options::Flags;
 use crate::runtime::health::Health;
 use crate::runtime::{Due, Inputs, Reconciler, Runtime, Worker};
@@ -23,6 +24,8 @@ pub struct Sources {
     pub api: Api,
     /// `None` without our own pod network.
     pub local_pods: Option<LocalPods>,
+    /// Empty unless a feature needs to watch all Nodes.
+    pub nodes: Nodes,
     health: Health,
     watches: HashMap<&'static str, Box<dyn Unstarted>>,
     server_subscribers: Vec<Box<dyn Fn(Inputs) + Send + Sync>>,
@@ -50,6 +53,7 @@ impl Sources {
         let mut this = Self {
             api,
             local_pods: local_pods.clone(),
+            nodes: Nodes::default(),
             health,
             watches,
             server_subscribers,
@@ -57,6 +61,10 @@ impl Sources {
             link_subscribers,
         };
         local_pods.into_iter().for_each(|pods| this.on_link_change(move |change| pods.link_changed(change)));
+        if flags.pod_network || flags.network_policy {
+            let (nodes, has_pod_network) = (this.nodes.clone(), flags.pod_network);
+            this.subscribe(queries::nodes(), move |update| nodes.update(update, has_pod_network));
+        }
         Ok(this)
     }
 

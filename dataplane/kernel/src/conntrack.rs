@@ -1,8 +1,11 @@
-//! Deletes and closes conntrack entries. A dump is checked as it streams in, so memory does not grow with the table.
+//! Deletes and closes conntrack entries, and tells of new ones. A dump is checked as it streams in, so memory does not
+//! grow with the table.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
 
+use nodeweir_model::drops::Sighting;
 use nodeweir_model::flows::Flow;
 use nodeweir_model::{Family, Protocol};
 
@@ -109,6 +112,53 @@ impl Conntrack {
     }
 }
 
+/// The connections whose first packets have passed every filter. They cost nothing while it does not listen.
+pub struct NewConnections(Socket);
+
+impl AsFd for NewConnections {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl NewConnections {
+    pub fn open() -> Result<Self, Error> {
+        Socket::listener(8 << 20).map(Self)
+    }
+
+    /// Repeat this while listening. The kernel stops making events in all network namespaces when the last listener of
+    /// any one leaves.
+    pub fn listen(&self, is_on: bool) -> Result<(), Error> {
+        let outcome = self.0.set_membership(libc::NFNLGRP_CONNTRACK_NEW, is_on);
+        outcome.map_err(Error::during("subscribe to conntrack events"))
+    }
+
+    /// Takes at most `limit` of those that wait, and does not wait for more. `is_own` knows the node's addresses.
+    pub fn read(&mut self, limit: usize, is_own: impl Fn(IpAddr) -> bool) -> Result<Vec<Sighting>, Error> {
+        let mut found = Vec::new();
+        let read = self.0.receive(limit, |event| found.extend(sighting(event.attributes(), &is_own)));
+        read.map(|()| found).map_err(Error::during("read conntrack events"))
+    }
+
+    /// The connections that have found the backlog full since the last call.
+    pub fn take_losses(&mut self) -> u32 {
+        self.0.take_losses()
+    }
+}
+
+fn sighting(entry: Attributes, is_own: impl Fn(IpAddr) -> bool) -> Option<Sighting> {
+    let (original, server) = (entry.get(ORIGINAL)?, end(entry.get(REPLY)?, SOURCE, SOURCE_PORT)?);
+    Some(Sighting {
+        cause: None,
+        protocol: u8::from_be_bytes(original.get(PORTS)?.array(PROTOCOL)?),
+        client: end(original, SOURCE, SOURCE_PORT)?,
+        addressed_to: end(original, DESTINATION, DESTINATION_PORT)?,
+        server,
+        link: 0,
+        is_to_node: is_own(server.ip()),
+    })
+}
+
 /// Some kernels invert IPv6 address filters, so the kernel filters by protocol and port only.
 fn filter(port: Option<u16>) -> Vec<u8> {
     let mut wanted = attribute(PROTOCOL, &[Protocol::Udp.number()]);
@@ -136,14 +186,16 @@ fn tcp_tuple(source: SocketAddr, destination: SocketAddr) -> Vec<u8> {
 
 fn flow(entry: Attributes) -> Option<Flow> {
     let (original, reply) = (entry.get(ORIGINAL)?, entry.get(REPLY)?);
-    let end = |tuple: Attributes, side, port| {
-        Some(SocketAddr::new(address(tuple, side)?, u16::from_be_bytes(tuple.get(PORTS)?.array(port)?)))
-    };
     (original.get(PORTS)?.array(PROTOCOL)? == [Protocol::Udp.number()]).then_some(())?;
     Some(Flow {
         addressed_to: end(original, DESTINATION, DESTINATION_PORT)?,
         delivered_to: end(reply, SOURCE, SOURCE_PORT)?,
     })
+}
+
+/// The port is 0 for a protocol that has none.
+fn end(tuple: Attributes, side: u16, port: u16) -> Option<SocketAddr> {
+    Some(SocketAddr::new(address(tuple, side)?, tuple.get(PORTS)?.array(port).map_or(0, u16::from_be_bytes)))
 }
 
 /// Each IPv6 attribute's number is that of its IPv4 counterpart plus two.

@@ -43,7 +43,7 @@ pub struct ForwarderTable {
     nftables: Nftables,
     table: TableId,
     pub settings: Settings,
-    clients: Clients,
+    pub clients: Clients,
 }
 
 impl ForwarderTable {

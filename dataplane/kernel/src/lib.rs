@@ -4,6 +4,7 @@ pub mod bpf;
 pub mod conntrack;
 pub mod dns;
 pub mod dns_forwarder;
+pub mod drops;
 mod error;
 pub mod fast_path;
 pub mod firewalls;

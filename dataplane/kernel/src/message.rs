@@ -20,7 +20,16 @@ pub const fn kind(subsystem: i32, command: i32) -> u16 {
 }
 
 pub fn request(kind: u16, family: u8, flags: i32, attributes: &[u8]) -> Vec<u8> {
-    let mut bytes = [&[0; HEADER][..], &[family, 0, 0, 0], attributes].concat();
+    framed(kind, [family, 0, 0, 0], flags, attributes)
+}
+
+/// A request about one of the subsystem's numbered resources, such as an nflog group.
+pub fn request_about(kind: u16, resource: u16, flags: i32, attributes: &[u8]) -> Vec<u8> {
+    framed(kind, u32::from(resource).to_be_bytes(), flags, attributes)
+}
+
+fn framed(kind: u16, netfilter_header: [u8; NETFILTER_HEADER], flags: i32, attributes: &[u8]) -> Vec<u8> {
+    let mut bytes = [&[0; HEADER][..], &netfilter_header, attributes].concat();
     let length = bytes.len() as u32;
     let mut header = NetlinkBuffer::new(&mut bytes);
     header.set_length(length);

@@ -17,6 +17,8 @@ pub struct Socket {
     inner: mnl::Socket,
     /// An error echoes its request, which is at most 64 KiB.
     buffer: Box<[u8]>,
+    /// The kernel's count as of the last [`take_losses`](Self::take_losses).
+    losses: u32,
 }
 
 // SAFETY: an mnl socket is a descriptor and an address on the heap, which no thread owns.
@@ -39,10 +41,21 @@ impl Socket {
         Self::on(mnl::Bus::Generic)
     }
 
+    /// For messages that come unasked. Up to `backlog` bytes of them wait in the kernel.
+    pub fn listener(backlog: usize) -> Result<Self, Error> {
+        let socket = Self::open()?;
+        // Without the larger buffer, a burst only loses more.
+        let _ = setsockopt(&socket, sockopt::RcvBufForce, &(backlog / 2));
+        // Otherwise, after one loss the kernel would drop every message until the backlog is empty.
+        socket.set_option(libc::NETLINK_NO_ENOBUFS, 1).map_err(Error::during("open a netfilter socket"))?;
+        Ok(socket)
+    }
+
     fn on(bus: mnl::Bus) -> Result<Self, Error> {
         let open = || {
-            let socket = Self { inner: mnl::Socket::new(bus)?, buffer: vec![0; 3 * DATAGRAM].into() };
+            let socket = Self { inner: mnl::Socket::new(bus)?, buffer: vec![0; 3 * DATAGRAM].into(), losses: 0 };
             socket2::SockRef::from(&socket).set_nonblocking(true)?;
+            socket2::SockRef::from(&socket).set_cloexec(true)?;
             Ok(socket)
         };
         open().map_err(Error::during("open a netfilter socket"))
@@ -64,6 +77,41 @@ impl Socket {
                 }
             }
         }
+    }
+
+    pub fn set_membership(&self, group: i32, is_member: bool) -> io::Result<()> {
+        self.set_option(if is_member { libc::NETLINK_ADD_MEMBERSHIP } else { libc::NETLINK_DROP_MEMBERSHIP }, group)
+    }
+
+    fn set_option(&self, name: i32, value: i32) -> io::Result<()> {
+        // SAFETY: the call reads as many bytes as `value` has.
+        let status =
+            unsafe { libc::setsockopt(self.inner.as_raw_fd(), libc::SOL_NETLINK, name, (&raw const value).cast(), 4) };
+        if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
+    /// Streams the messages of at most `limit` datagrams that wait.
+    pub fn receive(&mut self, limit: usize, mut each: impl FnMut(Message)) -> io::Result<()> {
+        for _ in 0..limit {
+            match self.inner.recv_raw(&mut self.buffer) {
+                Ok(length) => Message::all(&self.buffer[..length]).for_each(&mut each),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// The datagrams that have found the backlog full since the last call.
+    pub fn take_losses(&mut self) -> u32 {
+        let mut figures = [self.losses; libc::SK_MEMINFO_DROPS as usize + 1];
+        let (descriptor, mut length) = (self.inner.as_raw_fd(), size_of_val(&figures) as libc::socklen_t);
+        // SAFETY: the call writes at most `length` bytes, and none if it fails.
+        unsafe {
+            libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_MEMINFO, figures.as_mut_ptr().cast(), &mut length)
+        };
+        let [.., total] = figures;
+        total.wrapping_sub(std::mem::replace(&mut self.losses, total))
     }
 
     /// Sends a batch that asks for no acknowledgements. A failure has the first refused sequence number.

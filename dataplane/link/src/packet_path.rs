@@ -47,6 +47,14 @@ pub const FIRST_NAME_LABEL: u32 = 64;
 /// The whole mark of a packet that may teach the fast path, from the end of the forward hook to its link's egress.
 pub const FAST_PATH_MARK: u32 = 1 << 12;
 
+/// The nflog groups to which tables send the packets that they stop. A group has one listener, and two agents can share
+/// a node, so each table has its own.
+pub mod log_group {
+    pub const SERVICES: u16 = 28279;
+    pub const POD_NETWORK: u16 = 28280;
+    pub const POLICY: u16 = 28281;
+}
+
 /// The priorities of our clsact filters. All filters at one priority must be of one kind, and other programs favour 1.
 pub mod clsact {
     /// For programs that pass every packet on, or drop it.

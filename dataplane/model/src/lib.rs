@@ -4,8 +4,10 @@
 pub mod arbitrary;
 mod counted;
 mod digest;
+pub mod drops;
 pub mod firewall;
 pub mod flows;
+mod history;
 pub mod links;
 mod mac;
 mod net;
@@ -15,6 +17,7 @@ pub mod services;
 pub mod watchdog;
 
 pub use digest::Digest;
+pub use history::History;
 pub use mac::Mac;
 pub use net::{Family, Frontend, PerFamily, Protocol};
 

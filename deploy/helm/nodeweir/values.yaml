@@ -65,6 +65,9 @@ metrics:
 monitoring:
   enabled: false
 
+# Writes every flow, allowed ones too, to the agent's log as a line of JSON.
+flowLog: false
+
 # info, debug or trace, or a number as for -v.
 logLevel: info
 # More flags; see docs/reference.md.

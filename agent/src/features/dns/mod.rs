@@ -1,5 +1,6 @@
 //! Node-local DNS: pods' queries go to the node's cache while it works, and to the cluster DNS while it does not.
 
+mod explain;
 mod links;
 mod probe;
 mod program;
@@ -9,12 +10,14 @@ mod steering;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
+use async_trait::async_trait;
 use nodeweir_kernel::bpf::DnsProgram;
 use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
 use prometheus_client::metrics::counter::Counter;
 
 use self::program::Program;
 use self::status::CacheStatus;
+use crate::declaration::explanation::{Frontends, Question};
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section};
 use crate::options::{Flags, Options};
 use crate::runtime::metrics::By;
@@ -91,8 +94,19 @@ impl Started {
     }
 }
 
+#[async_trait]
 impl Running for Started {
     fn status(&self) -> Result<Section> {
         Section::of(&self.caches())
+    }
+
+    async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
+        let (Self { caches, program }, question) = (self.clone(), question.clone());
+        threads::blocking(move || {
+            let program = threads::lock(&program);
+            frontends.iter_mut().flatten().for_each(|frontend| explain::add(frontend, &question, &caches, &program));
+            Ok(frontends)
+        })
+        .await
     }
 }

@@ -61,6 +61,7 @@ impl Feature for Dra {
             name: "dra",
             tables: &[],
             openings: &[],
+            drops: None,
             pins: Some(claim::PINS),
             status_key: Some("claims"),
             when_off: WhenOff::Keep,

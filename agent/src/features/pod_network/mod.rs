@@ -1,32 +1,39 @@
 //! The node's side of the pod network: routes and tunnels to other nodes, masquerading, hostPorts, and the plugin.
 
 mod checks;
+mod explain;
 mod host_ports;
 mod install;
 mod leftovers;
 mod observations;
 mod pod_routes;
 mod publisher;
+mod reachability;
 mod status;
 mod sync;
+
+use std::net::IpAddr;
 
 use anyhow::Result;
 use async_trait::async_trait;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ipnet::IpNet;
 use nodeweir_cni::agent::Request;
+use nodeweir_kernel::Nftables;
 use nodeweir_link::Netlink;
-use nodeweir_model::Protocol;
 use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
 use nodeweir_model::pod_network::{MasqueradePorts, NetworkSettings, Underlay};
+use nodeweir_model::{Family, Protocol};
 
 use self::host_ports::HostPorts;
 use self::install::Installer;
 use self::observations::Observations;
+use crate::declaration::explanation::{Frontends, Question};
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section, WhenOff};
 use crate::options::{Flags, Options, parse_range};
-use crate::runtime::{Runtime, Worker};
+use crate::runtime::{Runtime, Worker, threads};
 use crate::sources::Sources;
+use crate::sources::local_pods::LocalPods;
 
 const POD_OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-PODS", hook: Hook::Forward, place: Place::Last };
 const TUNNEL_OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-TUNNEL", hook: Hook::Input, place: Place::Last };
@@ -68,6 +75,7 @@ impl Feature for PodNetwork {
         Declaration {
             tables: &[sync::TABLE, host_ports::TABLE],
             openings: &[POD_OPENINGS, TUNNEL_OPENINGS],
+            drops: Some(nodeweir_kernel::pod_network::DROPS),
             status_key: Some("routes"),
             when_off: WhenOff::Keep,
             ..Declaration::named("pod-network")
@@ -96,7 +104,13 @@ impl Feature for PodNetwork {
         runtime.firewall.open(TUNNEL_OPENINGS, tunnel.into_iter().collect());
         runtime.firewall.open(POD_OPENINGS, vec![Opening::FromPods, Opening::ToPods]);
         pod_routes::start(runtime, sources, &local_pods)?;
-        Ok(Box::new(Started { host_ports: host_ports::start(runtime, local_pods)? }))
+        self.observations.lock().nodes = sources.nodes.clone();
+        Ok(Box::new(Started {
+            host_ports: host_ports::start(runtime, local_pods.clone())?,
+            local_pods,
+            nftables: runtime.nftables.clone(),
+            observations: self.observations.clone(),
+        }))
     }
 
     fn examine(&self, options: &Options, examination: &mut Examination) {
@@ -118,6 +132,9 @@ impl Feature for PodNetwork {
 
 struct Started {
     host_ports: Worker<HostPorts>,
+    local_pods: LocalPods,
+    nftables: Nftables,
+    observations: Observations,
 }
 
 #[async_trait]
@@ -128,5 +145,18 @@ impl Running for Started {
 
     fn status(&self) -> Result<Section> {
         Section::of(&status::routes(&mut Netlink::open()?)?)
+    }
+
+    fn masquerades(&self, client: IpAddr, server: IpAddr) -> bool {
+        let plan = self.observations.lock().plan.clone();
+        plan.is_some_and(|plan| plan.table_inputs[Family::of(client)].iter().any(|it| it.masquerades(client, server)))
+    }
+
+    async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
+        let (question, nftables, pods) = (question.clone(), self.nftables.clone(), self.local_pods.latest().await);
+        threads::blocking(move || {
+            frontends.iter_mut().try_for_each(|all| explain::add(all, &question, &nftables, &pods)).map(|()| frontends)
+        })
+        .await
     }
 }

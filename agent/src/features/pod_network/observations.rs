@@ -1,17 +1,21 @@
-//! What the workers of a running agent know, and `doctor` cannot read from the node.
+//! What the workers of a running agent know, and the commands cannot read from the node.
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use nodeweir_model::pod_network::Plan;
+
 use crate::runtime::threads;
+use crate::sources::nodes::Nodes;
 
 #[derive(Clone, Default)]
 pub struct Observations(Arc<Mutex<Observed>>);
 
 #[derive(Clone, Default)]
 pub struct Observed {
-    /// False before the first plan, and so in a `doctor` that runs without an agent.
-    pub has_planned: bool,
+    /// `None` before the first plan, and so in a `doctor` that runs without an agent.
+    pub plan: Option<Arc<Plan>>,
+    pub nodes: Nodes,
     /// The Nodes that choose their paths without us.
     pub silent_nodes: Vec<String>,
     pub publishing_problem: Option<String>,

@@ -1,19 +1,20 @@
-//! Writes to the agent's own Node: its on-link prefixes, and that its network is available.
+//! Writes to the agent's own Node: its on-link prefixes and settings, and that its network is available.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
-use nodeweir_model::pod_network::{NetworkSettings, Underlay};
+use nodeweir_model::pod_network::{NetworkSettings, Plan, Underlay};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
 use super::observations::Observations;
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
-use crate::sources::api::objects::{self, NETWORK_UNAVAILABLE, ON_LINK};
+use crate::sources::api::objects::{self, NETWORK_UNAVAILABLE, ON_LINK, SETTINGS};
 use crate::sources::api::{Node, call, code, queries};
 
 /// The reason that the condition has while a cloud's route controller has made no route to the Node's pods.
@@ -28,7 +29,7 @@ pub struct Publisher {
     underlay: Underlay,
     node: Option<Node>,
     /// `None` until the pod network is ready.
-    on_link: Option<Vec<IpNet>>,
+    plan: Option<Arc<Plan>>,
     observations: Observations,
 }
 
@@ -49,25 +50,31 @@ pub fn start(
         node_name: settings.node_name.clone(),
         underlay: settings.underlay,
         node: None,
-        on_link: None,
+        plan: None,
         observations,
     })?;
     Ok(worker)
 }
 
 impl Publisher {
-    pub fn set_ready(&mut self, on_link: Vec<IpNet>) -> Due {
-        if self.on_link.replace(on_link) == self.on_link { Due::Never } else { Due::NOW }
+    pub fn set_ready(&mut self, plan: Arc<Plan>) -> Due {
+        let old = self.plan.replace(plan.clone());
+        if old.is_some_and(|old| old.on_link == plan.on_link && old.settings == plan.settings) {
+            Due::Never
+        } else {
+            Due::NOW
+        }
     }
 
     /// `None` if the Node needs no change.
     fn patch(&self) -> Option<Value> {
-        let (node, on_link) = (self.node.as_ref()?, self.on_link.as_ref()?);
+        let (node, Plan { on_link, settings, .. }) = (self.node.as_ref()?, self.plan.as_deref()?);
         // With direct routes, the pods really are unreachable until the cloud has its route.
         let awaits_cloud = |reason: &str| self.underlay == Underlay::Direct && reason == NO_CLOUD_ROUTE;
         let clears_condition = node.network_unavailable.as_deref().is_some_and(|reason| !awaits_cloud(reason));
         let prefixes: Vec<_> = on_link.iter().map(IpNet::to_string).collect();
-        let mut patch = json!({"metadata": {"annotations": {ON_LINK: prefixes.join(",")}}});
+        let mut patch =
+            json!({"metadata": {"annotations": {ON_LINK: prefixes.join(","), SETTINGS: settings.to_string()}}});
         if clears_condition {
             let now = format!("{:.0}", Timestamp::now());
             patch["status"]["conditions"] = json!([{
@@ -75,7 +82,7 @@ impl Publisher {
                 "message": "nodeweir's pod network is ready", "lastHeartbeatTime": now, "lastTransitionTime": now,
             }]);
         }
-        (clears_condition || node.peer.on_link != self.on_link).then_some(patch)
+        (clears_condition || node.peer.on_link.as_ref() != Some(on_link) || node.settings != *settings).then_some(patch)
     }
 
     fn send(&self, patch: Value) -> Result<(), String> {

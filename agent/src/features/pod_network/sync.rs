@@ -1,6 +1,7 @@
 //! Follows the Nodes and the kernel, and keeps the table, the routes and the plugin in place.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -77,12 +78,12 @@ impl Syncer {
         })
     }
 
-    fn note_for_doctor(&self, uplinks: &Uplinks) {
+    fn note_for_doctor(&self, uplinks: &Uplinks, plan: Arc<Plan>) {
         let NetworkSettings { node_name, underlay, .. } = &self.settings;
         let others = self.nodes.iter().filter(|(name, peer)| *name != node_name && !peer.pod_ranges.is_empty());
         let silent = others.filter(|(_, peer)| *underlay == Underlay::Auto && peer.on_link.is_none());
         let mut observed = self.observations.lock();
-        observed.has_planned = true;
+        observed.plan = Some(plan);
         observed.silent_nodes = silent.map(|(name, _)| name.clone()).collect();
         observed.behind_nat = uplinks.behind_nat.clone();
     }
@@ -121,9 +122,9 @@ impl Reconciler for Syncer {
         let gateways: Vec<_> =
             own.pod_ranges.iter().filter_map(|&range| Pool::try_from(range).ok()).map(Pool::gateway).collect();
         let uplinks = pod_network::uplinks(&mut self.netlink, &own, &self.nodes)?;
-        let Plan { network, table_inputs, pod_mtu, problems: unrouted, on_link } =
-            plan(&self.settings, &own, &gateways, &self.nodes, &uplinks);
-        self.note_for_doctor(&uplinks);
+        let plan = Arc::new(plan(&self.settings, &own, &gateways, &self.nodes, &uplinks));
+        let Plan { network, table_inputs, pod_mtu, problems: unrouted, .. } = &*plan;
+        self.note_for_doctor(&uplinks, plan.clone());
         problems.extend(unrouted.iter().map(|(range, problem)| format!("cannot route pod range {range}: {problem}")));
 
         // Write the anti-spoofing rules before creating the tunnel and the routes that they protect.
@@ -138,10 +139,10 @@ impl Reconciler for Syncer {
             }
         }
         own.pod_ranges.iter().try_for_each(|range| sysctl::enable_forwarding(Family::of(range.addr())))?;
-        problems.extend(pod_network::write(&mut self.netlink, &network)?.iter().map(ToString::to_string));
+        problems.extend(pod_network::write(&mut self.netlink, network)?.iter().map(ToString::to_string));
         // Install the plugin last: its configuration makes the node Ready, and pods then start at once.
-        self.installer.install(&own.pod_ranges, pod_mtu)?;
-        self.publisher.tell(|publisher| publisher.set_ready(on_link));
+        self.installer.install(&own.pod_ranges, *pod_mtu)?;
+        self.publisher.tell(|publisher| publisher.set_ready(plan));
         Ok(Progress::Done(problems))
     }
 }

@@ -6,18 +6,21 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::jiff::Timestamp;
+use nodeweir_link::packet_path;
 use nodeweir_model::policy::{Connection, Decision, Direction, DomainName, Gate, Mode, Path, Planner, Reason, RuleRef};
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, Protocol};
 
+use super::steering::Steering;
 use crate::declaration::explanation::{
-    ClientPath, Endpoint, FrontendReport, Frontends, Outcome, PolicyVerdict, Question, Target,
+    ClientPath, Endpoint, FrontendReport, Frontends, PolicyVerdict, Question, Target,
 };
 
 const OWN_NODE: &str = "between a pod and its own node";
 
 pub struct Explainer<'a> {
     pub planner: &'a Planner,
+    pub steering: &'a Steering,
     /// What we have not understood of each cluster policy.
     pub faults: &'a BTreeMap<Name, String>,
     pub now: Instant,
@@ -31,11 +34,29 @@ impl Explainer<'_> {
         for frontend in frontends.iter_mut().flatten() {
             let client = question.client(Family::of(frontend.address.ip()));
             let (Some(client), Ok(protocol)) = (client, frontend.protocol.parse()) else { continue };
-            for endpoint in frontend.paths.iter_mut().flat_map(|path| &mut path.endpoints).filter(|it| it.chosen) {
-                self.judge(endpoint, client, protocol, frontend.service.is_some());
+            self.divert_queries(frontend, client, protocol);
+            let is_translated = frontend.is_translated();
+            // The gates let a detour's queries pass, since only a pod that may reach the cluster DNS gets one.
+            let judged = frontend.paths.iter_mut().filter(|path| !path.is_detour);
+            for endpoint in judged.flat_map(|path| &mut path.endpoints).filter(|it| it.chosen) {
+                self.judge(endpoint, client, protocol, is_translated);
             }
         }
         Ok(frontends)
+    }
+
+    fn divert_queries(&self, frontend: &mut FrontendReport, client: IpAddr, protocol: Protocol) {
+        if frontend.paths.iter().any(|path| path.is_detour) && !self.planner.may_use_dns_cache(client, protocol) {
+            frontend.paths.retain(|path| !path.is_detour);
+            frontend
+                .notes
+                .push("The pod does not use the DNS cache, since a policy keeps it from the cluster DNS.".into());
+        }
+        if self.steering.takes(client, protocol, frontend.address) {
+            let reason = "the agent's DNS forwarder, since the pod has domain names in its rules";
+            let forwarder = packet_path::forwarder(Family::of(client));
+            frontend.paths.insert(0, ClientPath::detour(client.to_string(), forwarder, reason));
+        }
     }
 
     /// A frontend for each family and protocol, with a path for each pod that has the name in a rule.
@@ -48,7 +69,7 @@ impl Explainer<'_> {
             let clients = clients.iter().filter(|(client, _)| family.has(**client));
             let paths: Vec<_> =
                 clients.map(|(&client, rule)| self.learnt(client, rule, name, protocol, port)).collect();
-            let plain = FrontendReport::plain("DomainName", (family.unspecified(), port).into(), protocol, paths);
+            let plain = FrontendReport::claimed("DomainName", (family.unspecified(), port).into(), protocol, paths);
             (!plain.paths.is_empty()).then(|| FrontendReport { domain_name: Some(name.to_string()), ..plain })
         };
         let ways = Family::ALL.into_iter().flat_map(|family| [(family, Protocol::Tcp), (family, Protocol::Udp)]);
@@ -62,12 +83,10 @@ impl Explainer<'_> {
             self.judge(&mut endpoint, client, protocol, false);
             Endpoint { expires: self.timestamp(expires), ..endpoint }
         };
+        let endpoints = records.map(|(record, expires)| (record.server, expires)).map(endpoint).collect();
         ClientPath {
-            clients: vec![client.to_string()],
-            outcome: Outcome::Forwarded,
             reason: Some(format!("{rule} has the name")),
-            masqueraded: false,
-            endpoints: records.map(|(record, expires)| (record.server, expires)).map(endpoint).collect(),
+            ..ClientPath::forwarded(vec![client.to_string()], endpoints)
         }
     }
 

@@ -3,11 +3,13 @@
 mod checks;
 mod enforcer;
 mod explain;
+mod flows;
 mod forwarder;
 mod inputs;
 mod reports;
 mod steering;
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -27,7 +29,7 @@ use self::forwarder::Relay;
 use self::reports::{Figures, Reports};
 use self::steering::Steering;
 use crate::declaration::explanation::{Frontends, Question};
-use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section};
+use crate::declaration::{Cleanup, Declaration, Examination, Feature, Flow, Running, Section};
 use crate::options::{Flags, Options, Span, Switch};
 use crate::runtime::{Runtime, Verdicts, Worker, threads};
 use crate::sources::Sources;
@@ -51,6 +53,7 @@ impl Feature for PolicyEnforcement {
         Declaration {
             tables: &[enforcer::TABLE, steering::TABLE],
             openings: &[steering::OPENINGS],
+            drops: Some(nodeweir_kernel::policy::DROPS),
             status_key: Some("policies"),
             ..Declaration::named("network-policy")
         }
@@ -127,10 +130,19 @@ impl Running for Started {
         self.enforcer.ask(move |enforcer| enforcer.planner.addresses_of(&pod)).await
     }
 
+    async fn pods_at(&self, addresses: &BTreeSet<IpAddr>) -> Vec<(IpAddr, Name)> {
+        let addresses = addresses.clone().into_iter();
+        self.enforcer.ask(|it| addresses.filter_map(|ip| Some((ip, it.planner.owner(ip)?.clone()))).collect()).await
+    }
+
+    async fn describe(&self, flows: Vec<Flow>) -> Vec<Flow> {
+        self.enforcer.ask(|enforcer| flows::describe(flows, &enforcer.planner)).await
+    }
+
     async fn explain(&self, question: &Question, frontends: Frontends) -> Result<Frontends> {
         let question = question.clone();
-        let explain = move |Enforcer { planner, reports, .. }: &mut Enforcer| {
-            Explainer { planner, faults: &reports.faults, now: Instant::now() }.answer(&question, frontends)
+        let explain = move |Enforcer { planner, steering, reports, .. }: &mut Enforcer| {
+            Explainer { planner, steering, faults: &reports.faults, now: Instant::now() }.answer(&question, frontends)
         };
         self.enforcer.ask(explain).await
     }

@@ -1,5 +1,6 @@
 //! Runs the DNS forwarder once a pod has domain names in its rules, and takes such pods' queries there.
 
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,6 +45,13 @@ impl Steering {
     /// Call when the forwarder's address has come or gone.
     pub fn check_address(&mut self, family: Family) -> Due {
         Due::soon_if(std::mem::take(&mut self.has_address[family]))
+    }
+
+    /// Whether the client's packets to this address go to the forwarder.
+    pub fn takes(&self, client: IpAddr, protocol: Protocol, address: SocketAddr) -> bool {
+        self.table.get(Family::of(client)).is_some_and(|table| {
+            address == (table.settings.cluster_dns, 53).into() && table.clients.contains(&(client, protocol))
+        })
     }
 
     /// Returns the problems. Policy goes on despite them, and names then allow nothing.

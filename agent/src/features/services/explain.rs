@@ -1,64 +1,129 @@
 //! Asks the planner what becomes of connections to a Service.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, bail, ensure};
 use nodeweir_kernel::services::{Pods, Settings};
 use nodeweir_link::{Netlink, Target as Hop};
+use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{Client, Disposition, Kind, Name, Planner, Policy, ServiceRoute, Step};
-use nodeweir_model::{Frontend, Protocol};
+use nodeweir_model::{Family, Frontend, Protocol};
 
 use super::facts::Facts;
 use super::tables::Tables;
-use crate::declaration::explanation::{ClientPath, Endpoint, FrontendReport, Outcome, Question, Target};
+use crate::declaration::explanation::{ClientPath, Endpoint, FrontendReport, Frontends, Outcome, Question, Target};
 
 /// Bounds the size of an answer, which lists every endpoint for every frontend.
 const MAX_LINES: usize = 200_000;
 
-pub fn answer(question: &Question, facts: &Facts, tables: &Tables) -> Result<Vec<FrontendReport>> {
-    let report = |frontend: Frontend| {
-        let route = facts.planner.route(frontend)?;
-        let refusal = facts.planner.refusal(&route.plan.service);
+pub struct Explainer<'a> {
+    pub question: Question,
+    pub facts: &'a Facts,
+    pub tables: &'a Tables,
+}
+
+impl Explainer<'_> {
+    pub fn answer(&self, earlier: Frontends) -> Result<Frontends> {
+        let planner = &self.facts.planner;
+        ensure!(self.facts.has_planned, "the agent has not listed the Services yet; see `nodeweir status`");
+        Ok(match &self.question.target {
+            Target::Service(name) => Some(
+                of_service(planner, name)?.into_iter().filter_map(|at| self.report(at, planner.route(at)?)).collect(),
+            ),
+            Target::DomainName(..) => earlier,
+            Target::Address(address) => earlier.map(|all| all.into_iter().map(|it| self.at(*address, it)).collect()),
+        })
+    }
+
+    /// Goes through what a packet meets, in the kernel's order: a Service, a hostPort, the guard, and a listener.
+    fn at(&self, address: SocketAddr, mut earlier: FrontendReport) -> FrontendReport {
+        let Ok(protocol) = earlier.protocol.parse() else { return earlier };
+        let (planner, frontend) = (&self.facts.planner, Frontend::bound_to(address, protocol));
+        if let Some(report) = planner.route_to(frontend).and_then(|(at, route)| self.report(at, route)) {
+            return report;
+        }
+        if earlier.is_claimed {
+            return earlier;
+        }
+        if let Some(report) = self.guarded(address, protocol) {
+            return report;
+        }
+        let Some(route) = planner.route(frontend.on_node()) else { return earlier };
+        let localhost = self.facts.options.node_port_addresses.localhost(frontend.family());
+        if localhost == Some(address.ip()) && protocol != Protocol::Sctp {
+            return self.localhost(address, route);
+        }
+        let remark = match self.question.is_to_node {
+            true => "it does not answer on this address; see --nodeport-addresses",
+            false => "if another Node has this address, that Node chooses the endpoint",
+        };
+        earlier.notes.push(format!("The port is a NodePort of Service {}, but {remark}.", route.plan.service));
+        earlier
+    }
+
+    /// `None` if the client has no address of the frontend's family.
+    fn report(&self, frontend: Frontend, route: &ServiceRoute) -> Option<FrontendReport> {
+        let refusal = self.facts.planner.refusal(&route.plan.service);
         let kind = match route.kind {
             Kind::ClusterIp => "ClusterIP",
             Kind::NodePort => "NodePort",
             Kind::LoadBalancer => "LoadBalancer",
             Kind::ExternalIp => "ExternalIP",
         };
+        let paths = paths(self.facts, frontend, route, &self.question)?;
         Some(FrontendReport {
-            fast_path: None,
-            domain_name: None,
-            paths: paths(facts, frontend, route, question)?,
-            address: frontend.socket_address(),
-            protocol: frontend.protocol().name().into(),
-            kind: kind.into(),
             service: Some(route.plan.service.to_string()),
             affinity_seconds: route.plan.affinity_seconds,
-            in_kernel: Some(refusal.is_none() && tables.holds(frontend, route)),
+            in_kernel: Some(refusal.is_none() && self.tables.holds(frontend, route)),
             refusal: refusal.map(Into::into),
+            ..FrontendReport::claimed(kind, frontend.socket_address(), frontend.protocol(), paths)
         })
-    };
-    Ok(frontends(facts, &question.target)?.into_iter().filter_map(report).collect())
-}
+    }
 
-fn frontends(facts: &Facts, target: &Target) -> Result<Vec<Frontend>> {
-    ensure!(facts.has_planned, "the agent has not listed the Services yet; see `nodeweir status`");
-    match target {
-        Target::Service(name) => of_service(&facts.planner, name),
-        Target::DomainName(..) => Ok(Vec::new()),
-        Target::Address(address) => {
-            let on_node = facts.planner.node().node_port_addresses.contains(&address.ip());
-            let at = |protocol| Frontend::bound_to(*address, protocol);
-            let claimed = |protocol| {
-                if on_node && facts.planner.route(at(protocol)).is_none() {
-                    at(protocol).on_node()
-                } else {
-                    at(protocol)
-                }
-            };
-            Ok([Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(claimed).into())
+    /// For a port that a ClusterIP lacks, and for a ClusterIP that no Service has.
+    fn guarded(&self, address: SocketAddr, protocol: Protocol) -> Option<FrontendReport> {
+        let (ip, family) = (address.ip(), Family::of(address.ip()));
+        let service = self.facts.planner.owners(&[ip].into()).get(&ip).map(ToString::to_string);
+        let is_in_range = self.facts.service_ranges(family).iter().any(|range| range.contains(&ip));
+        let cause = match service {
+            Some(_) => Cause::UnknownPort,
+            None if is_in_range && !self.question.is_to_node => Cause::UnallocatedAddress,
+            None => return None,
+        };
+        let path = ClientPath::stopped(self.question.clients(family), cause);
+        let mut report =
+            FrontendReport { service, ..FrontendReport::unclaimed("ClusterIP", address, protocol, vec![path]) };
+        if cause == Cause::UnallocatedAddress {
+            report.notes.push("If a Service names another proxy, that proxy gets the packet first.".into());
+        }
+        Some(report)
+    }
+
+    fn localhost(&self, address: SocketAddr, route: &ServiceRoute) -> FrontendReport {
+        let (plan, clients) = (&route.plan, vec!["this node".into()]);
+        let frontend = Frontend::bound_to(address, plan.protocol).on_node();
+        let path = match (plan.endpoints(plan.external_policy), plan.endpoints(Policy::Cluster)) {
+            (_, []) => ClientPath::stopped(clients, Cause::NoEndpoints),
+            // Nothing listens then, so the client is refused and not dropped.
+            ([], _) => {
+                ClientPath { outcome: Outcome::Rejected, ..ClientPath::stopped(clients, Cause::NoLocalEndpoints) }
+            }
+            _ => ClientPath { masqueraded: true, ..ClientPath::forwarded(clients, Vec::new()) },
+        };
+        let path =
+            ClientPath { endpoints: endpoints(&self.facts.planner, frontend, route, plan.external_policy), ..path };
+        FrontendReport {
+            service: Some(plan.service.to_string()),
+            affinity_seconds: plan.affinity_seconds,
+            notes: vec!["The agent itself carries connections on the loopback, so they need it running.".into()],
+            ..FrontendReport::claimed("NodePort", address, plan.protocol, vec![path])
         }
     }
+}
+
+fn endpoints(planner: &Planner, frontend: Frontend, route: &ServiceRoute, policy: Policy) -> Vec<Endpoint> {
+    let choices = planner.endpoint_choices(frontend, route, policy).into_iter();
+    choices.map(|it| Endpoint::new(it.endpoint, it.chosen, it.reason)).collect()
 }
 
 fn of_service(planner: &Planner, name: &Name) -> Result<Vec<Frontend>> {
@@ -97,27 +162,15 @@ fn paths(facts: &Facts, frontend: Frontend, route: &ServiceRoute, question: &Que
         }
     }
     let path = |(clients, disposition)| {
-        let (outcome, reason, policy) = match disposition {
-            Disposition::Forwarded { policy, .. } => (Outcome::Forwarded, None, Some(policy)),
-            Disposition::NoEndpoints => {
-                (Outcome::Rejected, Some("the Service has no usable endpoint"), Some(Policy::Cluster))
+        let (path, policy) = match disposition {
+            Disposition::Forwarded { policy, masqueraded } => {
+                (ClientPath { masqueraded, ..ClientPath::forwarded(clients, Vec::new()) }, policy)
             }
-            Disposition::NoLocalEndpoints => {
-                (Outcome::Dropped, Some("the traffic policy is Local, and no endpoint is here"), Some(Policy::Local))
-            }
-            Disposition::NotInSourceRanges => {
-                (Outcome::Dropped, Some("the client is outside loadBalancerSourceRanges"), None)
-            }
+            Disposition::NoEndpoints => (ClientPath::stopped(clients, Cause::NoEndpoints), Policy::Cluster),
+            Disposition::NoLocalEndpoints => (ClientPath::stopped(clients, Cause::NoLocalEndpoints), Policy::Local),
+            Disposition::NotInSourceRanges => return ClientPath::stopped(clients, Cause::SourceRanges),
         };
-        let endpoint_choices =
-            policy.into_iter().flat_map(|policy| facts.planner.endpoint_choices(frontend, route, policy));
-        ClientPath {
-            clients,
-            outcome,
-            reason: reason.map(Into::into),
-            masqueraded: matches!(disposition, Disposition::Forwarded { masqueraded: true, .. }),
-            endpoints: endpoint_choices.map(|it| Endpoint::new(it.endpoint, it.chosen, it.reason)).collect(),
-        }
+        ClientPath { endpoints: endpoints(&facts.planner, frontend, route, policy), ..path }
     };
     Some(dispositions.into_iter().map(path).collect())
 }

@@ -2,6 +2,7 @@
 
 mod explain;
 mod facts;
+mod flows;
 mod health_checks;
 mod listeners;
 mod localhost;
@@ -17,10 +18,11 @@ use nodeweir_kernel::{Nftables, kube_proxy_leftovers};
 use nodeweir_link::packet_path;
 use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
 
+use self::explain::Explainer;
 use self::sync::Syncer;
 use crate::declaration::examination::{Assessment, fault, ok, warning};
-use crate::declaration::explanation::{Frontends, Question, Target};
-use crate::declaration::{Declaration, Examination, Feature, Running, checks};
+use crate::declaration::explanation::{Frontends, Question};
+use crate::declaration::{Declaration, Examination, Feature, Flow, Running, checks};
 use crate::options::{Flags, Options};
 use crate::runtime::{Runtime, Worker};
 use crate::sources::Sources;
@@ -36,6 +38,7 @@ impl Feature for Services {
         Declaration {
             tables: &[tables::TABLE],
             openings: &[OPENINGS, health_checks::OPENINGS],
+            drops: Some(nodeweir_kernel::services::DROPS),
             ..Declaration::named("services")
         }
     }
@@ -79,9 +82,12 @@ struct Started {
 
 #[async_trait]
 impl Running for Started {
+    async fn describe(&self, flows: Vec<Flow>) -> Vec<Flow> {
+        self.syncer.ask(|syncer| flows::describe(flows, &syncer.facts.planner)).await
+    }
+
     async fn explain(&self, question: &Question, earlier: Frontends) -> Result<Frontends> {
-        let asked = question.clone();
-        let reports = self.syncer.ask(move |syncer| explain::answer(&asked, &syncer.facts, &syncer.tables)).await?;
-        Ok(if reports.is_empty() && !matches!(question.target, Target::Service(_)) { earlier } else { Some(reports) })
+        let question = question.clone();
+        self.syncer.ask(move |Syncer { facts, tables, .. }| Explainer { question, facts, tables }.answer(earlier)).await
     }
 }

@@ -25,9 +25,9 @@ impl Sample {
         Self { is_counter: false, ..Self::counter(name, help, value) }
     }
 
-    /// The value is not escaped, so it must be a constant of ours or the name of an API object.
     pub fn by(mut self, label: &'static str, value: &str) -> Self {
-        self.labels.push((label, value.into()));
+        // The encoder escapes nothing.
+        self.labels.push((label, value.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n")));
         self
     }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use nodeweir_model::pod_network::Peer;
+use nodeweir_model::pod_network::{Peer, SharedSettings};
 use nodeweir_model::policy::Labels;
 use nodeweir_model::services::{Endpoint, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
 use nodeweir_model::{Family, Protocol};
@@ -57,6 +57,10 @@ pub struct Node {
     pub leaving: bool,
     /// The reason of the condition NetworkUnavailable, while that is true.
     pub network_unavailable: Option<String>,
+    /// Its condition Ready is false or unknown.
+    pub is_down: bool,
+    /// Empty if its agent has published none.
+    pub settings: SharedSettings,
 }
 
 #[derive(Clone, Debug)]
@@ -154,8 +158,10 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let prefixes = |text: &str| text.split_terminator(',').map(parse_range).collect();
     let on_link =
         object.annotations().get(objects::ON_LINK).and_then(|it| problems.check(objects::ON_LINK, prefixes(it)));
+    let settings = object.annotations().get(objects::SETTINGS).map(|text| SharedSettings::read(text));
     let labels = labels(&object);
     let objects::Node { metadata, spec, status } = object;
+    let is_down = status.conditions.iter().flatten().any(|it| it.kind == "Ready" && it.status != "True");
     let mut conditions = status.conditions.into_iter().flatten();
     let unavailable = conditions.find(|it| it.kind == objects::NETWORK_UNAVAILABLE && it.status == "True");
     let listed = status.addresses.unwrap_or_default();
@@ -178,6 +184,8 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
         zone,
         leaving: is_tainted || metadata.deletion_timestamp.is_some(),
         network_unavailable: unavailable.map(|condition| condition.reason),
+        is_down,
+        settings: settings.unwrap_or_default(),
     })
 }
 

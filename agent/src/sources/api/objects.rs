@@ -94,6 +94,7 @@ parts! {
         #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")] trigger_time: Option<String>,
         #[serde(rename = "kubernetes.io/config.mirror")] mirror: Option<String>,
         #[serde(rename = "nodeweir.io/on-link")] on_link: Option<String>,
+        #[serde(rename = "nodeweir.io/settings")] settings: Option<String>,
         #[serde(rename = "nodeweir.io/mode")] mode: Option<String>,
     }
 
@@ -234,6 +235,8 @@ pub const TRIGGER_TIME: &str = "trigger-time";
 pub const MIRROR: &str = "mirror";
 /// The annotation in which an agent publishes its node's on-link prefixes, with commas between them.
 pub const ON_LINK: &str = "nodeweir.io/on-link";
+/// The annotation in which an agent publishes the settings that all nodes should share.
+pub const SETTINGS: &str = "nodeweir.io/settings";
 /// The annotation that puts a policy into audit mode.
 pub const MODE: &str = "nodeweir.io/mode";
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
@@ -249,8 +252,8 @@ fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error>
         labels,
         annotations,
     } = Metadata::deserialize(input)?;
-    let annotations = annotations.map(|Annotations { trigger_time, mirror, on_link, mode }| {
-        [(TRIGGER_TIME, trigger_time), (MIRROR, mirror), (ON_LINK, on_link), (MODE, mode)]
+    let annotations = annotations.map(|Annotations { trigger_time, mirror, on_link, settings, mode }| {
+        [(TRIGGER_TIME, trigger_time), (MIRROR, mirror), (ON_LINK, on_link), (SETTINGS, settings), (MODE, mode)]
             .into_iter()
             .filter_map(|(key, value)| Some((key.into(), value?)))
             .collect()

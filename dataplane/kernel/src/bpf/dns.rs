@@ -70,6 +70,12 @@ impl DnsProgram {
         self.steering.get(&(family as u32), 0).is_ok_and(|steering| steering.cache_answers != 0)
     }
 
+    /// Whether the program takes this to be the address of the cluster DNS.
+    pub fn steers(&self, address: IpAddr) -> bool {
+        let steering = self.steering.get(&(Family::of(address) as u32), 0);
+        !address.is_unspecified() && steering.is_ok_and(|steering| steering.cluster_dns == words(address))
+    }
+
     fn edit(&mut self, family: Family, change: impl FnOnce(Steering) -> Steering) -> Result<(), Error> {
         let outcome =
             self.steering.get(&(family as u32), 0).and_then(|old| self.steering.set(family as u32, change(old), 0));

@@ -146,10 +146,11 @@ impl Batch {
                 attributes.push(number(NFTNL_SET_DATA_TYPE, libc::NFT_DATA_VERDICT));
                 libc::NFT_SET_MAP
             }
-            Holds::Endpoints => {
+            Holds::Endpoints | Holds::RecordedEndpoints => {
                 attributes.push(number(NFTNL_SET_DATA_TYPE, type_id(ENDPOINT, family)));
                 attributes.push(number(NFTNL_SET_DATA_LEN, length(ENDPOINT, family)));
-                libc::NFT_SET_MAP
+                let is_dynamic = set.holds == Holds::RecordedEndpoints;
+                libc::NFT_SET_MAP | if is_dynamic { libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL } else { 0 }
             }
         };
         attributes.extend([

@@ -31,6 +31,8 @@ enum Data {
     Sized { bytes: Vec<u8>, length: usize },
     /// For a setter that keeps the pointer, and later frees it.
     Given(Vec<u8>),
+    /// For a setter that takes over an expression.
+    Expression(Expression),
 }
 
 pub fn bytes(id: impl Into<u32>, value: &[u8]) -> Attribute {
@@ -55,6 +57,12 @@ pub fn blob(id: impl Into<u32>, value: &[u8]) -> Attribute {
 pub fn given(id: impl Into<u32>, value: &[u8]) -> Attribute {
     assert!(value.len() <= MAX_ATTRIBUTE, "an iptables match of {} bytes", value.len());
     Attribute { id: id.into() as u16, data: Data::Given(value.into()) }
+}
+
+/// For the state that each element of a dynamic set keeps.
+pub fn inner(id: impl Into<u32>, expression: Expression) -> Attribute {
+    assert!(expression.attributes.iter().all(|it| matches!(it.data, Data::Fixed(_))));
+    Attribute { id: id.into() as u16, data: Data::Expression(expression) }
 }
 
 #[derive(Clone, Debug)]
@@ -129,10 +137,7 @@ impl Encoder {
                 Object::Rule(expressions) => {
                     assert!(expressions.len() <= MAX_EXPRESSIONS);
                     let rule = filled(nftnl_rule_alloc(), nftnl_rule_set_data, attributes);
-                    for Expression { name, attributes } in expressions {
-                        let name = CString::new(*name).unwrap_or_default();
-                        nftnl_rule_add_expr(rule, filled(nftnl_expr_alloc(name.as_ptr()), nftnl_expr_set, attributes));
-                    }
+                    expressions.iter().for_each(|expression| nftnl_rule_add_expr(rule, allocated(expression)));
                     nftnl_rule_nlmsg_build_payload(message, rule);
                     nftnl_rule_free(rule);
                 }
@@ -158,6 +163,13 @@ impl Encoder {
     }
 }
 
+/// The caller must hand it to a parent, which frees it.
+fn allocated(Expression { name, attributes }: &Expression) -> *mut nftnl_expr {
+    let name = CString::new(*name).unwrap_or_default();
+    // SAFETY: the object is newly allocated, and this is its setter.
+    unsafe { filled(nftnl_expr_alloc(name.as_ptr()), nftnl_expr_set, attributes) }
+}
+
 type Setter<T> = unsafe extern "C" fn(*mut T, u16, *const c_void, u32) -> c_int;
 
 /// # Safety
@@ -169,6 +181,7 @@ unsafe fn filled<T>(object: *mut T, set: Setter<T>, attributes: &[Attribute]) ->
         let (start, length) = match data {
             Data::Fixed(value) => (value.as_ptr(), value.as_bytes().len()),
             Data::Sized { bytes, length } => (bytes.as_ptr(), *length),
+            Data::Expression(expression) => (allocated(expression).cast_const().cast(), 0),
             // SAFETY: the new allocation has room for the bytes, and the setter frees it with the C library's `free`.
             Data::Given(bytes) => unsafe {
                 let copy = libc::malloc(bytes.len()).cast::<u8>();

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use nodeweir_model::Family;
 
 use super::monitor::Subscription;
-use super::{Batch, Chain, Monitor, TableId, kind};
+use super::{Batch, Chain, Field, Holds, Monitor, Rule, Set, TableId, kind};
 use crate::Error;
 use crate::message::{self, Message};
 use crate::mutex::lock;
@@ -28,6 +28,7 @@ struct Connection {
     /// A socket of its own, so that no read waits for a commit.
     reader: Mutex<Socket>,
     locks_tables: AtomicBool,
+    can_log: OnceLock<bool>,
     after_commit: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
@@ -45,7 +46,8 @@ impl Nftables {
         generation(&mut socket)?;
         let writer = Mutex::new(Writer { socket, subscription: None, hooks: HashMap::new() });
         let reader = Mutex::new(Socket::open()?);
-        Ok(Self(Arc::new(Connection { writer, reader, locks_tables: false.into(), after_commit: OnceLock::new() })))
+        let (locks_tables, can_log, after_commit) = Default::default();
+        Ok(Self(Arc::new(Connection { writer, reader, locks_tables, can_log, after_commit })))
     }
 
     /// Calls `action` after each commit through this connection. Only the first action that is given counts.
@@ -73,6 +75,20 @@ impl Nftables {
 
     pub fn locks_tables(&self) -> bool {
         self.0.locks_tables.load(Relaxed)
+    }
+
+    /// Whether the kernel can send packets to an nflog group, and limit their rate.
+    pub fn can_log(&self) -> bool {
+        *self.0.can_log.get_or_init(|| {
+            let (mut batch, meter) = (
+                Batch::new(TableId { family: Family::V4, name: TRIAL }),
+                Set::new("meter", &[Field::Link], Holds::Records),
+            );
+            batch.add_table(false);
+            batch.add_set(&meter);
+            batch.add_chains(&[Chain::plain("log", [Rule::new(Family::V4).exceeds(&meter, 1, 1).log(1, "trial")])]);
+            self.dry_run(batch).is_ok()
+        })
     }
 
     pub(crate) fn commit(&self, batch: Batch) -> Result<(), Error> {

@@ -1,9 +1,10 @@
 //! What nftables holds. The numbers are attributes from `nf_tables.h`.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::set::NOTE;
-use super::{Chain, Data, Element, Nftables, Set, TableId, Verdict, kind};
+use super::{Chain, Data, Element, Nftables, Set, TableId, Value, Verdict, endpoint, kind};
 use crate::Error;
 use crate::message::{self, Attributes, attribute, family_number, nested};
 
@@ -102,9 +103,7 @@ impl Nftables {
     }
 
     pub(crate) fn has_element(&self, table: TableId, set: &Set, element: &Element) -> Result<bool, Error> {
-        let key = nested(3, &nested(1, &nested(1, &attribute(1, element.key.as_bytes()))));
-        let agrees = |list: Attributes| {
-            let data = list.get(3)?.get(1)?.get(2);
+        let agrees = |data: Option<Attributes>| {
             Some(match &element.data {
                 Data::None | Data::RangeEnd | Data::Timeout { .. } => true,
                 Data::Value(value) => data?.get(1)?.0 == value.as_bytes(),
@@ -112,16 +111,35 @@ impl Nftables {
                 Data::Verdict(_) => data?.get(2)?.text(2).is_none(),
             })
         };
-        let (filter, mut found) = ([message::text(2, set.name), key].concat(), false);
-        self.read(
-            family_number(table.family),
-            table.name,
-            libc::NFT_MSG_GETSETELEM,
-            libc::NLM_F_ACK,
-            &filter,
-            |list| found = agrees(list) == Some(true),
-        )?;
+        Ok(self.look_up(table, set, element.key, agrees)? == Some(true))
+    }
+
+    /// What a map of endpoints has for this key.
+    pub(crate) fn endpoint_at(&self, table: TableId, map: &Set, key: Value) -> Result<Option<SocketAddr>, Error> {
+        self.look_up(table, map, key, |data| endpoint(data?.get(1)?.0))
+    }
+
+    /// `read` gets the element's data, and is not called if there is no such element.
+    fn look_up<T>(
+        &self,
+        table: TableId,
+        set: &Set,
+        key: Value,
+        read: impl Fn(Option<Attributes>) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let key = nested(3, &nested(1, &nested(1, &attribute(1, key.as_bytes()))));
+        let (filter, mut found) = ([message::text(2, set.name), key].concat(), None);
+        let each = |list: Attributes| found = list.get(3).and_then(|all| read(all.get(1)?.get(2)));
+        self.read(family_number(table.family), table.name, libc::NFT_MSG_GETSETELEM, libc::NLM_F_ACK, &filter, each)?;
         Ok(found)
+    }
+
+    /// Streams the key of each element that counts packets, and its count.
+    pub(crate) fn counts(&self, table: TableId, set: &Set, mut each: impl FnMut(&[u8], u64)) -> Result<(), Error> {
+        self.dump_elements(table, set, |key, element| {
+            let packets = element.get(7).and_then(|counter| counter.get(2)?.array(2));
+            packets.into_iter().for_each(|packets| each(key, u64::from_be_bytes(packets)));
+        })
     }
 
     /// Streams the key of each element, and its value if it has one. A set that does not exist has no elements.

@@ -7,7 +7,8 @@ use ipnet::IpNet;
 use nftnl::nftnl_sys::*;
 use nodeweir_model::{Family, Protocol};
 
-use super::encode::{Attribute, Expression, blob, bytes, given, number, text};
+use super::encode::{Attribute, Expression, blob, bytes, given, inner, number, text};
+use super::set::length;
 use super::{Field, Set, Value};
 use crate::message::family_number;
 
@@ -24,6 +25,7 @@ const REPLY: u8 = 1;
 const FULLY_RANDOM: u32 = 1 << 4;
 const SEEN_REPLY: u32 = 1 << 1;
 const ASSURED: u32 = 1 << 2;
+const CONFIRMED: u32 = 1 << 3;
 const DESTINATION_TRANSLATED: u32 = 1 << 5;
 const SEQUENCE_ADJUSTED: u32 = 1 << 6;
 const HAS_HELPER: u32 = 1 << 13;
@@ -151,6 +153,11 @@ impl Rule {
         self.tracked(libc::NFT_CT_STATUS, None, REGISTER).has_bits(ASSURED)
     }
 
+    /// The packet is its connection's first.
+    pub fn opening(self) -> Self {
+        self.status(CONFIRMED, 0)
+    }
+
     pub fn translated(self) -> Self {
         self.tracked(libc::NFT_CT_STATUS, None, REGISTER).has_bits(DESTINATION_TRANSLATED)
     }
@@ -255,13 +262,37 @@ impl Rule {
 
     /// Adds the key to a dynamic set, or restarts its timeout.
     pub fn record(self, set: &Set, key: &[Field], seconds: u32) -> Self {
-        let attributes = [
-            number(NFTNL_EXPR_DYNSET_SREG_KEY, REGISTER),
-            number(NFTNL_EXPR_DYNSET_OP, libc::NFT_DYNSET_OP_UPDATE as u32),
-            bytes(NFTNL_EXPR_DYNSET_TIMEOUT, &(u64::from(seconds) * 1000).to_ne_bytes()),
-            text(NFTNL_EXPR_DYNSET_SET_NAME, set.name),
+        self.load(key).update(set, seconds, None)
+    }
+
+    /// As [`record`](Self::record), and the element counts the packet.
+    pub fn count_in(self, set: &Set, key: &[Field], seconds: u32) -> Self {
+        let counter = Expression { name: "counter", attributes: Vec::new() };
+        self.load(key).update(set, seconds, Some(inner(NFTNL_EXPR_DYNSET_EXPR, counter)))
+    }
+
+    /// As [`record`](Self::record), and matches if the key comes more often than this. A full set matches nothing new.
+    pub fn exceeds(self, set: &Set, per_second: u32, burst: u32) -> Self {
+        let attributes = vec![
+            bytes(NFTNL_EXPR_LIMIT_RATE, &u64::from(per_second).to_ne_bytes()),
+            bytes(NFTNL_EXPR_LIMIT_UNIT, &1_u64.to_ne_bytes()),
+            number(NFTNL_EXPR_LIMIT_BURST, burst),
+            number(NFTNL_EXPR_LIMIT_FLAGS, libc::NFT_LIMIT_F_INV as u32),
         ];
-        self.load(key).push("dynset", attributes)
+        let limit = inner(NFTNL_EXPR_DYNSET_EXPR, Expression { name: "limit", attributes });
+        // By then the element's bucket is full again, and so as good as a new one.
+        self.load(set.key).update(set, burst.div_ceil(per_second), Some(limit))
+    }
+
+    /// As [`record`](Self::record), for a map.
+    pub fn record_with(self, map: &Set, key: &[Field], data: &[Field], seconds: u32) -> Self {
+        let register = number(NFTNL_EXPR_DYNSET_SREG_DATA, REGISTER + length(key, self.family).div_ceil(4));
+        self.load(&[key, data].concat()).update(map, seconds, Some(register))
+    }
+
+    /// Sends the packet to the listener of an nflog group.
+    pub fn log(self, group: u16, prefix: &str) -> Self {
+        self.push("log", [bytes(NFTNL_EXPR_LOG_GROUP, &group.to_ne_bytes()), text(NFTNL_EXPR_LOG_PREFIX, prefix)])
     }
 
     pub fn translate_by(self, endpoints: &Set, key: &[Field]) -> Self {
@@ -312,7 +343,12 @@ impl Rule {
             let length = field.length(self.family);
             let source = if self.family == Family::V4 { 12 } else { 8 };
             let sender = if self.family == Family::V4 { libc::NFT_CT_SRC_IP } else { libc::NFT_CT_SRC_IP6 };
+            let receiver = if self.family == Family::V4 { libc::NFT_CT_DST_IP } else { libc::NFT_CT_DST_IP6 };
             self = match field {
+                Field::Addressed => self.tracked(receiver, Some(ORIGINAL), register),
+                Field::AddressedPort => self.tracked(libc::NFT_CT_PROTO_DST, Some(ORIGINAL), register),
+                Field::ClientPort => self.tracked(libc::NFT_CT_PROTO_SRC, Some(ORIGINAL), register),
+                Field::Link => self.meta(libc::NFT_META_IIF, register),
                 Field::Client => self.tracked(sender, Some(ORIGINAL), register),
                 Field::Server => self.tracked(sender, Some(REPLY), register),
                 Field::ServerPort => self.tracked(libc::NFT_CT_PROTO_SRC, Some(REPLY), register),
@@ -327,6 +363,17 @@ impl Rule {
             register += length.div_ceil(4);
         }
         self
+    }
+
+    fn update(self, set: &Set, seconds: u32, more: Option<Attribute>) -> Self {
+        let mut attributes = vec![
+            number(NFTNL_EXPR_DYNSET_SREG_KEY, REGISTER),
+            number(NFTNL_EXPR_DYNSET_OP, libc::NFT_DYNSET_OP_UPDATE as u32),
+            bytes(NFTNL_EXPR_DYNSET_TIMEOUT, &(u64::from(seconds) * 1000).to_ne_bytes()),
+            text(NFTNL_EXPR_DYNSET_SET_NAME, set.name),
+        ];
+        attributes.extend(more);
+        self.push("dynset", attributes)
     }
 
     fn tracked(self, key: i32, direction: Option<u8>, register: u32) -> Self {

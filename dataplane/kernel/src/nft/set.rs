@@ -19,6 +19,12 @@ pub enum Field {
     Client,
     Server,
     ServerPort,
+    ClientPort,
+    /// What the client has addressed, before DNAT.
+    Addressed,
+    AddressedPort,
+    /// The index of the link that the packet came in on, or 0 for the node's own.
+    Link,
     /// From conntrack too, so for an ICMP error it is the protocol that the error is about.
     ConnectionProtocol,
     /// A number from `from` to `from + count - 1`, at random.
@@ -28,29 +34,53 @@ pub enum Field {
     },
 }
 
+enum Plain {
+    Source,
+    Destination,
+    SourcePort,
+    Port,
+    Protocol,
+    Link,
+    Number,
+}
+
 impl Field {
     /// A constant, in the one form that `nft` can print inside a key.
     pub const fn constant(number: u32) -> Self {
         Self::Number { from: number, count: 1 }
     }
 
+    /// The field of a packet that has the same type.
+    fn plain(self) -> Plain {
+        match self {
+            Self::Source | Self::Client => Plain::Source,
+            Self::Destination | Self::Server | Self::Addressed => Plain::Destination,
+            Self::SourcePort | Self::ClientPort => Plain::SourcePort,
+            Self::Port | Self::ServerPort | Self::AddressedPort => Plain::Port,
+            Self::Protocol | Self::ConnectionProtocol => Plain::Protocol,
+            Self::Link => Plain::Link,
+            Self::Number { .. } => Plain::Number,
+        }
+    }
+
     pub(super) fn length(self, family: Family) -> u32 {
-        match (self, family) {
-            (Self::Source | Self::Destination | Self::Client | Self::Server, Family::V6) => 16,
-            (Self::Source | Self::Destination | Self::Client | Self::Server | Self::Number { .. }, _) => 4,
-            (Self::Protocol | Self::ConnectionProtocol, _) => 1,
-            (Self::Port | Self::SourcePort | Self::ServerPort, _) => 2,
+        match (self.plain(), family) {
+            (Plain::Source | Plain::Destination, Family::V6) => 16,
+            (Plain::Source | Plain::Destination | Plain::Link | Plain::Number, _) => 4,
+            (Plain::Protocol, _) => 1,
+            (Plain::Port | Plain::SourcePort, _) => 2,
         }
     }
 
     /// The id of the type in `nft`.
     fn type_id(self, family: Family) -> u32 {
-        match (self, family) {
-            (Self::Number { .. }, _) => 4,
-            (Self::Source | Self::Destination | Self::Client | Self::Server, Family::V4) => 7,
-            (Self::Source | Self::Destination | Self::Client | Self::Server, Family::V6) => 8,
-            (Self::Protocol | Self::ConnectionProtocol, _) => 12,
-            (Self::Port | Self::SourcePort | Self::ServerPort, _) => 13,
+        match (self.plain(), family) {
+            (Plain::Number, _) => 4,
+            (Plain::Source | Plain::Destination, Family::V4) => 7,
+            (Plain::Source | Plain::Destination, Family::V6) => 8,
+            (Plain::Protocol, _) => 12,
+            (Plain::Port | Plain::SourcePort, _) => 13,
+            (Plain::Link, _) => 20,
         }
     }
 
@@ -59,15 +89,16 @@ impl Field {
         const PAYLOAD: u32 = 7;
         const META: u32 = 9;
         const NUMGEN: u32 = 23;
-        let (kind, parameters): (u32, &[u32]) = match (self, family) {
-            (Self::Source | Self::Client, Family::V4) => (PAYLOAD, &[12, 11]),
-            (Self::Source | Self::Client, Family::V6) => (PAYLOAD, &[13, 8]),
-            (Self::Destination | Self::Server, Family::V4) => (PAYLOAD, &[12, 12]),
-            (Self::Destination | Self::Server, Family::V6) => (PAYLOAD, &[13, 9]),
-            (Self::Port | Self::ServerPort, _) => (PAYLOAD, &[11, 2]),
-            (Self::SourcePort, _) => (PAYLOAD, &[11, 1]),
-            (Self::Protocol | Self::ConnectionProtocol, _) => (META, &[16]),
-            (Self::Number { .. }, _) => (NUMGEN, &[1, 1, 0]),
+        let (kind, parameters): (u32, &[u32]) = match (self.plain(), family) {
+            (Plain::Source, Family::V4) => (PAYLOAD, &[12, 11]),
+            (Plain::Source, Family::V6) => (PAYLOAD, &[13, 8]),
+            (Plain::Destination, Family::V4) => (PAYLOAD, &[12, 12]),
+            (Plain::Destination, Family::V6) => (PAYLOAD, &[13, 9]),
+            (Plain::Port, _) => (PAYLOAD, &[11, 2]),
+            (Plain::SourcePort, _) => (PAYLOAD, &[11, 1]),
+            (Plain::Protocol, _) => (META, &[16]),
+            (Plain::Link, _) => (META, &[4]),
+            (Plain::Number, _) => (NUMGEN, &[1, 1, 0]),
         };
         expression(kind, parameters.iter().map(|parameter| parameter.to_ne_bytes().to_vec()))
     }
@@ -83,6 +114,8 @@ pub enum Holds {
     Expiring,
     Verdicts,
     Endpoints,
+    /// As `Records`, each with an address and a port.
+    RecordedEndpoints,
 }
 
 #[derive(Clone, Copy, Debug)]

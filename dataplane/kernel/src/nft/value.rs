@@ -41,7 +41,7 @@ impl Value {
         self.and(&[protocol.number()]).and(&[])
     }
 
-    fn port(self, port: u16) -> Self {
+    pub fn port(self, port: u16) -> Self {
         self.and(&port.to_be_bytes()).and(&[])
     }
 

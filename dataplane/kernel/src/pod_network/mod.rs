@@ -3,11 +3,13 @@
 mod other_chains;
 
 use ipnet::IpNet;
-use nodeweir_link::packet_path::{before_conntrack, dnat, filter, snat};
+use nodeweir_link::packet_path::{before_conntrack, dnat, filter, log_group, snat};
+use nodeweir_model::drops::Cause;
 use nodeweir_model::pod_network::{MasqueradePorts, TableInputs, tunnel};
 use nodeweir_model::{Digest, Family, POD_LINK_PREFIX, Protocol};
 
 pub use self::other_chains::{ChainName, chain_names};
+use crate::drops::Drops;
 use crate::nft::Field::{Destination, Port, Source};
 use crate::nft::{Batch, Chain, Element, Holds, Hook, Rule, Set, TableId, Verdict};
 use crate::{Error, Nftables};
@@ -16,6 +18,11 @@ use crate::{Error, Nftables};
 /// table.
 pub const TABLE: &str = "nodeweir-masquerade";
 pub const STANDBY: &str = "nodeweir-masquerade-standby";
+pub const DROPS: Drops = Drops {
+    table: TABLE,
+    group: log_group::POD_NETWORK,
+    causes: &[Cause::ForgedSource, Cause::ForgedTunnel, Cause::InvalidPacket],
+};
 /// The chain that counts and drops the invalid packets that masquerading cannot translate.
 const UNTRANSLATABLE: &str = "untranslatable";
 /// Matches the pods' links and the tunnels in one comparison. It does no harm that other links may match too.
@@ -78,9 +85,13 @@ impl PodNetworkTable {
         let (table, sets) = (TableId { family, name: TABLE }, sets(&inputs));
         nftables.install(table, STANDBY, &hooks(family, &inputs, &sets), |batch| {
             sets.iter().for_each(|set| set.add_to(batch));
-            let drop = || [Rule::new(family).count().then(Verdict::Drop)];
-            batch.add_chains(&Forgery::ALL.map(|forgery| Chain::plain(forgery.chain(), drop())));
-            batch.add_chains(&[Chain::plain(UNTRANSLATABLE, drop())]);
+            DROPS.sets().for_each(|set| batch.add_set(&set));
+            batch.add_chains(&DROPS.chains(&nftables, family));
+            batch.add_chains(&[
+                Drops::chain(family, Forgery::Source.chain(), Cause::ForgedSource),
+                Drops::chain(family, Forgery::Tunnel.chain(), Cause::ForgedTunnel),
+                Drops::chain(family, UNTRANSLATABLE, Cause::InvalidPacket),
+            ]);
         })?;
         Ok(Self { nftables, table, inputs })
     }

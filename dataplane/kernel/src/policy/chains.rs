@@ -2,19 +2,22 @@
 
 use nodeweir_link::packet_path::FIRST_NAME_LABEL;
 use nodeweir_model::Family;
+use nodeweir_model::drops::Cause;
 use nodeweir_model::policy::{self as model, Clause, Content, Direction, Peers, Ports};
 
 use super::memo::Slot;
 use super::sets::{self, SELVES};
 use super::{Settings, names};
+use crate::drops::Drops;
 use crate::nft::Field::{self, Client, Server, ServerPort};
 use crate::nft::{Chain, Rule, Verdict};
 
 pub fn fixed(family: Family) -> Vec<Chain> {
-    let denial = |it| Chain::plain(names::denial(it), [Rule::new(family).count().then(Verdict::Drop)]);
+    let denial = |it| Drops::chain(family, names::denial(it), Cause::Policy(it));
+    let forgery = Drops::chain(family, names::FORGERY, Cause::ForgedSource);
     // No packet gets here. The rule keeps conntrack on, so that a first policy knows who opened each connection.
     let tracking = Chain::plain("keep-tracking", [Rule::new(family).untracked()]);
-    Direction::ALL.map(denial).into_iter().chain([tracking]).collect()
+    Direction::ALL.map(denial).into_iter().chain([forgery, tracking]).collect()
 }
 
 pub fn of(family: Family, settings: Settings, chain: &model::Chain) -> Chain {
@@ -31,6 +34,7 @@ pub fn of(family: Family, settings: Settings, chain: &model::Chain) -> Chain {
             model::Verdict::Report(chain) => rule.then(Verdict::Goto(names::chain(chain))),
             model::Verdict::Jump(chain) => rule.then(Verdict::Jump(names::chain(chain))),
             model::Verdict::Count => rule.count(),
+            model::Verdict::Record => Drops::report(rule.opening(), Cause::Audit(direction)),
         };
         // Ports first, since most are compared and need no lookup.
         let rules =

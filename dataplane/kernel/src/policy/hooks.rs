@@ -7,7 +7,7 @@ use std::net::Ipv6Addr;
 
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{self, before_conntrack, filter};
-use nodeweir_model::policy::{Check, Direction, Gate, Mode, Path};
+use nodeweir_model::policy::{Check, Gate, Mode, Path};
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::sets::{self, BARRED};
@@ -82,5 +82,5 @@ fn from_pod(rule: Rule) -> Rule {
 }
 
 fn drop_from_pod(rule: Rule) -> Rule {
-    rule.then(Verdict::Goto(names::denial(Direction::Egress)))
+    rule.then(Verdict::Goto(names::FORGERY.into()))
 }

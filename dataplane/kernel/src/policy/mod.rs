@@ -11,17 +11,32 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use nodeweir_link::packet_path::log_group;
 use nodeweir_model::Family;
+use nodeweir_model::drops::Cause;
 use nodeweir_model::policy::{
     self as model, Diff, Direction, Layout, Path, Planner, PolicyChanges, Record, UpdateScope,
 };
 use nodeweir_model::services::Name;
 
+use crate::drops::Drops;
 use crate::nft::{Batch, Chain, Rule, Set, TableId};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-policy";
 pub const STANDBY: &str = "nodeweir-policy-standby";
+
+pub const DROPS: Drops = Drops {
+    table: TABLE,
+    group: log_group::POLICY,
+    causes: &[
+        Cause::Policy(Direction::Ingress),
+        Cause::Policy(Direction::Egress),
+        Cause::Audit(Direction::Ingress),
+        Cause::Audit(Direction::Egress),
+        Cause::ForgedSource,
+    ],
+};
 
 /// How long an unused chain stays, so that packets can leave it. Also, kernels before 6.2 cannot delete a chain right
 /// after the element that pointed to it.
@@ -99,7 +114,8 @@ impl PolicyTable {
             if has_memos {
                 memo::add(batch, family);
             }
-            sets::fixed().chain([learnt::RECORDS]).for_each(|set| batch.add_set(&set));
+            sets::fixed().chain([learnt::RECORDS]).chain(DROPS.sets()).for_each(|set| batch.add_set(&set));
+            batch.add_chains(&DROPS.chains(&nftables, family));
             batch.add_chains(&chains::fixed(family));
             add_sets_and_chains(batch, family, settings, &diff);
             sets::change_elements(batch, &diff);
@@ -157,7 +173,9 @@ impl PolicyTable {
 
     /// Packets dropped since the table was last loaded.
     pub fn drops(nftables: &Nftables, family: Family, direction: Direction) -> Result<u64, Error> {
-        nftables.counted(TableId { family, name: TABLE }, &names::denial(direction))
+        let counted = |chain: &str| nftables.counted(TableId { family, name: TABLE }, chain);
+        let forged = if direction == Direction::Egress { counted(names::FORGERY)? } else { 0 };
+        Ok(counted(&names::denial(direction))? + forged)
     }
 
     /// Writes only what differs, for the pods within `scope`. If a set is full, reloads the whole table.

@@ -2,6 +2,9 @@
 
 use nodeweir_model::policy::{Chain, Content, Direction, Set};
 
+/// The chain that drops what a pod sends from an address that is not its own.
+pub const FORGERY: &str = "deny-forged";
+
 pub fn chain(chain: &Chain) -> String {
     format!("{}-{}", chain.direction.name(), chain.id)
 }

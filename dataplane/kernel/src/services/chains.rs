@@ -4,16 +4,22 @@ use std::net::SocketAddr;
 
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{dnat, snat};
+use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{AffinityId, EndpointMap, Scope, Step};
 use nodeweir_model::{Digest, Family, Protocol};
 
 use super::{Pods, Settings, invalid, sets};
+use crate::drops::Drops;
 use crate::nft::Field::{self, Destination, Source};
 use crate::nft::{Chain, Hook, Rule, Verdict};
 
 const DISPATCH: &str = "dispatch";
 const REFUSE: &str = "refuse";
+const UNKNOWN_PORT: &str = "refuse-unknown-port";
+const NO_LOCAL_ENDPOINTS: &str = "none";
 const UNALLOCATED: &str = "unallocated";
+const DROP_UNALLOCATED: &str = "drop-unallocated";
+const DROP_OUT_OF_RANGE: &str = "drop-out-of-range";
 
 pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> Vec<Chain> {
     let rule = || Rule::new(family);
@@ -29,7 +35,7 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
     let guard_rules = [
         // A packet in flight during a commit can miss the first dispatch, so try again before refusing it.
         dispatch(),
-        rule().member(&sets::CLUSTER_IPS, &[Destination], true).then(Verdict::Goto(REFUSE.into())),
+        rule().member(&sets::CLUSTER_IPS, &[Destination], true).then(Verdict::Goto(UNKNOWN_PORT.into())),
         rule().then(Verdict::Goto(UNALLOCATED.into())),
     ];
     let mark = settings.masquerade_mark;
@@ -40,6 +46,7 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
         // While `kube-ipvs0` still holds a ClusterIP, the node's own connections to it have it as their source too.
         rule().translated().member(&sets::CLUSTER_IPS, &[Source], true).masquerade(),
     ];
+    let refuse = |cause| [Drops::report(rule(), cause), rule().reset(), rule().port_unreachable()];
     let mut chains = vec![
         Chain::nat("prerouting", Hook::Prerouting, dnat::SERVICES, [dispatch()]),
         Chain::nat("output", Hook::Output, dnat::SERVICES, [dispatch()]),
@@ -47,7 +54,11 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
         Chain::nat("guard-output", Hook::Output, dnat::SERVICE_GUARD, guard_rules),
         Chain::nat("postrouting", Hook::Postrouting, snat::SERVICES, postrouting_rules),
         Chain::plain(DISPATCH, dispatch_rules.into_iter().chain(settings.node_port_ranges.iter().map(node_port))),
-        Chain::plain(REFUSE, [rule().reset(), rule().port_unreachable()]),
+        Chain::plain(REFUSE, refuse(Cause::NoEndpoints)),
+        Chain::plain(UNKNOWN_PORT, refuse(Cause::UnknownPort)),
+        Drops::chain(family, NO_LOCAL_ENDPOINTS, Cause::NoLocalEndpoints),
+        Drops::chain(family, DROP_UNALLOCATED, Cause::UnallocatedAddress),
+        Drops::chain(family, DROP_OUT_OF_RANGE, Cause::SourceRanges),
         unallocated(family, service_ranges),
     ];
     chains.extend(invalid::chains(family));
@@ -57,13 +68,13 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
 pub fn unallocated(family: Family, service_ranges: &[IpNet]) -> Chain {
     let rules = |&range| {
         let inside = Rule::new(family).within(Destination, range, true);
-        [inside.clone().local(Destination).then(Verdict::Return), inside.then(Verdict::Drop)]
+        [inside.clone().local(Destination).then(Verdict::Return), inside.then(Verdict::Goto(DROP_UNALLOCATED.into()))]
     };
     Chain::plain(UNALLOCATED, service_ranges.iter().flat_map(rules))
 }
 
 pub fn verdict(step: &Step) -> Verdict {
-    if *step == Step::Drop { Verdict::Drop } else { Verdict::Goto(name(step)) }
+    Verdict::Goto(name(step))
 }
 
 /// The name of the chain that exists for this step alone, if it needs one.
@@ -74,7 +85,7 @@ pub fn own_name(step: &Step) -> Option<String> {
 /// Equal steps get equal names, and no name contains user-supplied text.
 fn name(step: &Step) -> String {
     match step {
-        Step::Drop => "none".into(),
+        Step::Drop => NO_LOCAL_ENDPOINTS.into(),
         Step::Reject => REFUSE.into(),
         Step::Pick(list) => format!("pick{}", sets::suffix(*list)),
         Step::PickShared { list, count } => format!("pick-{}-{count}", list.id),
@@ -107,7 +118,7 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
         }
         Step::Allow { ranges, then } => {
             let allowed = ranges.iter().map(|&range| rule().within(Source, range, true).then(verdict(then)));
-            allowed.chain([rule().then(Verdict::Drop)]).collect()
+            allowed.chain([rule().then(Verdict::Goto(DROP_OUT_OF_RANGE.into()))]).collect()
         }
     };
     Some(Chain::plain(name(step), rules))

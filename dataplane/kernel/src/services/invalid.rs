@@ -5,12 +5,15 @@
 //! entry that would tell the two apart, so the kernel records the servers and frontends of translated connections.
 
 use nodeweir_link::packet_path::INVALID_CHECK;
+use nodeweir_model::drops::Cause;
 use nodeweir_model::{Family, Protocol};
 
+use crate::drops::Drops;
 use crate::nft::Field::{Destination, Port, Source, SourcePort};
 use crate::nft::{Chain, Holds, Hook, Rule, Set, Verdict};
 
 pub const DROP: &str = "drop-invalid";
+const CHECK: &str = "check-invalid";
 const RECORD: &str = "record-translated";
 
 const LIMIT: Option<u32> = Some(1 << 18);
@@ -24,21 +27,22 @@ const SECONDS: u32 = 24 * 60 * 60;
 /// kube-proxy translated.
 const SAMPLE: u32 = 16;
 
-pub fn chains(family: Family) -> [Chain; 4] {
+pub fn chains(family: Family) -> [Chain; 5] {
     let rule = || Rule::new(family);
     let tcp = || rule().protocol(Protocol::Tcp);
     let sort = [
         rule().untranslated().then(Verdict::Accept),
         rule().assured().one_time_in(SAMPLE, false).then(Verdict::Accept),
         tcp().translated().then(Verdict::Goto(RECORD.into())),
-        tcp().invalid(true).then(Verdict::Goto(DROP.into())),
+        tcp().invalid(true).then(Verdict::Goto(CHECK.into())),
     ];
     let record = |set: Set, is_reply| tcp().replying(is_reply).record(&set, set.key, SECONDS);
-    let drop = |set: Set| tcp().member(&set, set.key, true).count().then(Verdict::Drop);
+    let check = |set: Set| tcp().member(&set, set.key, true).then(Verdict::Goto(DROP.into()));
     [
         Chain::filter("invalid-prerouting", Hook::Prerouting, INVALID_CHECK, sort.clone()),
         Chain::filter("invalid-output", Hook::Output, INVALID_CHECK, sort),
         Chain::plain(RECORD, [record(SERVERS, true), record(FRONTENDS, false)]),
-        Chain::plain(DROP, [SERVERS, FRONTENDS].map(drop)),
+        Chain::plain(CHECK, [SERVERS, FRONTENDS].map(check)),
+        Drops::chain(family, DROP, Cause::InvalidPacket),
     ]
 }

@@ -8,16 +8,32 @@ mod sets;
 use std::collections::{HashMap, HashSet};
 
 use ipnet::IpNet;
+use nodeweir_link::packet_path::log_group;
+use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{
     AffinityId, Diff, EndpointMap, Idle, Layout, List, Masquerade, Name, Policy, Scope, ServiceRoute, Step,
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
 use self::sets::Sizes;
+use crate::drops::Drops;
 use crate::nft::{self, Batch, Element, TRIAL, TableId, Value};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir";
+
+pub const DROPS: Drops = Drops {
+    table: TABLE,
+    group: log_group::SERVICES,
+    causes: &[
+        Cause::NoEndpoints,
+        Cause::NoLocalEndpoints,
+        Cause::SourceRanges,
+        Cause::UnknownPort,
+        Cause::UnallocatedAddress,
+        Cause::InvalidPacket,
+    ],
+};
 
 /// Above this many unused rules and elements, we do not wait for a sweep, or rapid changes could pile them up.
 const MAX_IDLE: usize = 20_000;
@@ -171,8 +187,9 @@ impl ServiceTable {
                 write_diff(batch, family, settings, &sizes, &diff);
             }
         };
-        let fixed = chains::fixed(family, settings, &self.service_ranges);
-        let leftovers = self.nftables.replace(self.table, &sizes.fixed(), &fixed, fill)?;
+        let sets = Vec::from_iter(sizes.fixed().into_iter().chain(DROPS.sets()));
+        let fixed = [DROPS.chains(&self.nftables, family), chains::fixed(family, settings, &self.service_ranges)];
+        let leftovers = self.nftables.replace(self.table, &sets, &fixed.concat(), fill)?;
         self.leftovers = leftovers.into_iter().filter(|name| !in_use.contains(name)).collect();
         self.forget_clients(|id| !self.layout.uses_affinity(id))
     }
@@ -276,7 +293,8 @@ fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) 
     let mut batch = Batch::new(TableId { family, name: TRIAL });
     batch.add_table(false);
     let sizes = Sizes::default();
-    sizes.fixed().iter().for_each(|set| batch.add_set(set));
+    sizes.fixed().into_iter().chain(DROPS.sets()).for_each(|set| batch.add_set(&set));
+    batch.add_chains(&DROPS.chains(nftables, family));
     batch.add_chains(&chains::fixed(family, settings, &[]));
     write_diff(&mut batch, family, settings, &sizes, diff);
     nftables.dry_run(batch)

@@ -4,10 +4,13 @@
 mod network;
 mod peers;
 mod planner;
+pub mod reachability;
+mod settings;
 pub mod tunnel;
 mod uplinks;
 
 pub use network::{Hop, Network, RouteTable, Step, Tunnel, diff};
 pub use peers::{Peer, PeerPath, Underlay, choose_paths};
 pub use planner::{MasqueradePorts, NetworkSettings, Plan, Problem, TableInputs, plan};
+pub use settings::SharedSettings;
 pub use uplinks::Uplinks;

@@ -8,6 +8,7 @@ use ipnet::IpNet;
 
 use super::network::{Hop, Network, Tunnel};
 use super::peers::{Peer, PeerPath, Underlay, Unreachable, choose_paths};
+use super::settings::SharedSettings;
 use super::tunnel;
 use super::uplinks::Uplinks;
 use crate::links::{Neighbour, Target, Vxlan};
@@ -53,6 +54,18 @@ pub struct TableInputs {
     pub masquerade_ports: MasqueradePorts,
 }
 
+impl TableInputs {
+    /// Whether a connection leaves the pod network, or enters the tunnel from outside this node's range.
+    pub fn masquerades(&self, client: IpAddr, server: IpAddr) -> bool {
+        let Some(own) = self.own_range else { return false };
+        let has_server = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&server));
+        match own.contains(&client) {
+            true => ![&[own][..], &self.pods, &self.excluded].into_iter().any(has_server),
+            false => has_server(&self.tunnelled),
+        }
+    }
+}
+
 /// Why a pod range of another Node gets no route.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Problem {
@@ -90,6 +103,7 @@ pub struct Plan {
     pub problems: Vec<(IpNet, Problem)>,
     /// What other Nodes must find in this one's [`Peer::on_link`].
     pub on_link: Vec<IpNet>,
+    pub settings: SharedSettings,
 }
 
 /// `own` is this Node, with only the pod ranges that it can use. `gateways` are its pods' gateways.
@@ -139,9 +153,11 @@ pub fn plan(
 
     let tunnel_mtus = network.tunnels.iter().flatten().map(|tunnel| tunnel.mtu);
     let narrowest_tunnel = tunnel_mtus.chain(of_flannel.into_values().copied()).min();
+    let pod_mtu = settings.pod_mtu.or(narrowest_tunnel).unwrap_or(uplinks.mtu);
     Plan {
         table_inputs: PerFamily::from_fn(|family| table_inputs(family, settings, own, nodes, uplinks, &network)),
-        pod_mtu: settings.pod_mtu.or(narrowest_tunnel).unwrap_or(uplinks.mtu),
+        settings: SharedSettings::new(settings.underlay, settings.tunnel_port, pod_mtu),
+        pod_mtu,
         network,
         problems,
         // With no prefixes, Nodes that are still on `auto` take the tunnel too.

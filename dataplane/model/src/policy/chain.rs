@@ -88,6 +88,8 @@ pub enum Verdict {
     /// Leaves this chain undecided.
     Return,
     Count,
+    /// Tells the agent of a connection that an audit objects to.
+    Record,
 }
 
 impl Verdict {
@@ -97,7 +99,7 @@ impl Verdict {
             return Self::Allow;
         }
         let counts = blamed.iter().map(|policy| Self::Jump(Chain::counter(direction, policy)));
-        Self::Report(Chain::new(direction, counts.chain([Self::Allow]).map(Clause::always).collect()))
+        Self::Report(Chain::new(direction, counts.chain([Self::Record, Self::Allow]).map(Clause::always).collect()))
     }
 
     pub fn chain(&self) -> Option<&Arc<Chain>> {

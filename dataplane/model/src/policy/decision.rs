@@ -57,6 +57,14 @@ impl Reason {
             None
         }
     }
+
+    /// The policy whose rule decides, or those that isolate the pod.
+    pub fn policies(&self) -> Vec<Name> {
+        match self {
+            Self::NoRule { policies, refused } => [&policies[..], refused].concat(),
+            _ => self.rule().map(|rule| rule.policy.clone()).into_iter().collect(),
+        }
+    }
 }
 
 impl fmt::Display for RuleRef {
@@ -146,7 +154,7 @@ impl Chain {
                     walk.passed_by = clause.rule.as_ref();
                     break;
                 }
-                Verdict::Count => {}
+                Verdict::Count | Verdict::Record => {}
                 Verdict::Allow | Verdict::Deny | Verdict::Report(_) => walk.decided = Some(clause),
             }
             if walk.decided.is_some() {

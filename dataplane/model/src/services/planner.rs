@@ -1,6 +1,7 @@
 //! Holds the API objects, and replans only the Services that a change affects.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
 
 use super::claims::Claims;
 use super::limits::{self, Budget};
@@ -258,6 +259,22 @@ impl Planner {
 
     pub fn route(&self, frontend: Frontend) -> Option<&ServiceRoute> {
         self.claims.winner(frontend, &self.node.node_port_addresses)
+    }
+
+    /// The route that a packet to this address and port takes, which may be a NodePort's.
+    pub fn route_to(&self, address: Frontend) -> Option<(Frontend, &ServiceRoute)> {
+        let is_on_node = address.ip().is_some_and(|ip| self.node.node_port_addresses.contains(&ip));
+        let candidates = [Some(address), is_on_node.then(|| address.on_node())];
+        candidates.into_iter().flatten().find_map(|frontend| Some((frontend, self.route(frontend)?)))
+    }
+
+    /// The Service of each of the addresses that is a ClusterIP. This looks at every frontend.
+    pub fn owners(&self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, &Name> {
+        let owner = |frontend: Frontend| {
+            let ip = frontend.ip().filter(|ip| addresses.contains(ip))?;
+            self.route(frontend).filter(|route| route.kind == Kind::ClusterIp).map(|route| (ip, &route.plan.service))
+        };
+        if addresses.is_empty() { BTreeMap::new() } else { self.claims.frontends().filter_map(owner).collect() }
     }
 
     /// The frontends in the Service's plan, including those that it lost in a conflict.

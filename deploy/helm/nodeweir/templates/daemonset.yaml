@@ -117,6 +117,9 @@ spec:
             {{- if eq (toString .openFirewall) "false" }}
             - --open-firewall=false
             {{- end }}
+            {{- if eq (toString .flowLog) "true" }}
+            - --flow-log
+            {{- end }}
             {{- with get (dict "debug" 4 "trace" 6) (toString .logLevel) | default .logLevel | int }}
             - --v={{ . }}
             {{- end }}

@@ -89,6 +89,10 @@ impl Planner {
         self.barred_from_dns.iter().map(|&(ip, protocol, _)| (ip, protocol))
     }
 
+    pub fn may_use_dns_cache(&self, client: IpAddr, protocol: Protocol) -> bool {
+        self.barred_from_cache().all(|barred| barred != (client, protocol))
+    }
+
     pub fn dns_clients(&self) -> impl Iterator<Item = DnsClient> {
         self.local.iter().flat_map(|&ip| PROTOCOLS.map(|it| (ip, it))).filter_map(|(address, protocol)| {
             let is_barred = |mode| self.barred_from_dns.contains(&(address, protocol, mode));

@@ -8,10 +8,10 @@ use std::time::Instant;
 use super::Planner;
 use crate::policy::member_index::MemberIndex;
 use crate::policy::{
-    Chain, Clause, Connection, Decision, Direction, Gate, Member, Mode, Peers, Reason, Set, Tier, Verdict,
+    Chain, Clause, Connection, Decision, Direction, Gate, Member, Mode, Peers, Ports, Reason, Set, Tier, Verdict,
 };
 use crate::services::Name;
-use crate::{Family, Refusal};
+use crate::{Family, Protocol, Refusal};
 
 /// A cluster policy or an audited NetworkPolicy that selects pods of this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,6 +103,22 @@ impl Planner {
 
     /// What becomes of a connection that opens at `now`, or `None` if no policy has a say at this gate.
     pub fn judge(&self, gate: Gate, connection: Connection, now: Instant) -> Option<Decision> {
+        self.decide(gate, connection, now, |_| true)
+    }
+
+    /// As [`judge`](Self::judge), for a protocol without ports, such as ICMP.
+    pub fn judge_portless(&self, gate: Gate, client: IpAddr, server: IpAddr, now: Instant) -> Option<Decision> {
+        let connection = Connection { client, server: (server, 0).into(), protocol: Protocol::Tcp };
+        self.decide(gate, connection, now, |clause| clause.ports == Ports::Any)
+    }
+
+    fn decide(
+        &self,
+        gate: Gate,
+        connection: Connection,
+        now: Instant,
+        applies: fn(&Clause) -> bool,
+    ) -> Option<Decision> {
         let (direction, Connection { client, server, .. }) = (gate.path.direction(), connection);
         let subject = if direction == Direction::Ingress { server.ip() } else { client };
         let learnt = |clause: &Clause| {
@@ -110,7 +126,8 @@ impl Planner {
             self.learnt.latest(client, server.ip(), names.patterns()?).filter(|&(_, expires)| expires > now)
         };
         let matches = |clause: &Clause| {
-            clause.matches(direction, connection, &self.directory)
+            applies(clause)
+                && clause.matches(direction, connection, &self.directory)
                 && (!matches!(clause.peers, Peers::Learnt { .. }) || learnt(clause).is_some())
         };
         let walk = self.gates.get(&(gate, subject))?.chain.walk(Family::of(subject), &matches, &mut HashMap::new());

@@ -1,0 +1,145 @@
+//! `doctor`'s probes of the other nodes.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::Result;
+use ipnet::IpNet;
+use nodeweir_cni::Pool;
+use nodeweir_link::{Netlink, Pinger};
+use nodeweir_model::Family;
+use nodeweir_model::pod_network::reachability::{Condition, Way, survey};
+use nodeweir_model::pod_network::{Hop, Plan};
+
+use crate::declaration::examination::{Assessment, Grade, ok};
+use crate::options::Options;
+use crate::sources::nodes::KnownNode;
+
+/// The most Nodes that one run probes.
+const SAMPLE: usize = 32;
+/// The most complaints that it spells out.
+const SHOWN: usize = 6;
+const LEAST_MTU: u32 = 1280;
+
+/// `nodes` are oldest first.
+pub fn check(options: &Options, plan: &Plan, nodes: Vec<KnownNode>) -> Result<Assessment> {
+    let owners: BTreeMap<_, _> =
+        nodes.iter().flat_map(|node| node.pod_ranges.iter().map(|&range| (range, &node.name))).collect();
+    let own: Vec<_> = Netlink::open()?.addresses()?.iter().map(|address| address.net.addr()).collect();
+    let ways_to = |node: &KnownNode| {
+        let ranges = node.pod_ranges.iter().filter(|range| *owners[range] == node.name);
+        Vec::from_iter(ranges.filter_map(|&range| way(plan, &own, node, range)))
+    };
+    let others = nodes.iter().filter(|node| node.name != options.node_name);
+    let mut sample: Vec<_> = others.map(|node| (node, ways_to(node))).filter(|(_, ways)| !ways.is_empty()).collect();
+    let total = sample.len();
+    // Nodes with other settings are the likeliest to fail, and those that are down tell the least.
+    fastrand::shuffle(&mut sample);
+    sample.sort_by_cached_key(|(node, _)| (node.is_down, plan.settings.differences(&node.settings).is_empty()));
+    sample.truncate(SAMPLE);
+    sample.sort_by_key(|(node, _)| &node.name);
+
+    let (probed, ways): (Vec<_>, Vec<_>) =
+        sample.iter().flat_map(|(node, ways)| ways.iter().map(move |way| (*node, way.clone()))).unzip();
+    let conditions = survey(&ways, plan.pod_mtu, &mut Pinger::default())?;
+    let mut complaints = Vec::new();
+    for ((node, way), &condition) in probed.iter().zip(&ways).zip(&conditions) {
+        complaints.extend(complaint(options, plan, node, way, condition));
+    }
+    summary(complaints, sample.len(), total).map_or_else(|| all_is_well(plan, &conditions, sample.len(), total), Ok)
+}
+
+fn way(plan: &Plan, own: &[IpAddr], node: &KnownNode, range: IpNet) -> Option<Way> {
+    let (family, hop) = (Family::of(range.addr()), *plan.network.routes.get(&range)?);
+    let gateway = |range| Pool::try_from(range).ok().map(Pool::gateway);
+    let underlay = if let Hop::Tunnel { underlay, .. } = hop { underlay } else { family };
+    Some(Way {
+        source: plan.table_inputs[family].as_ref()?.own_range.and_then(gateway).filter(|ip| own.contains(ip)),
+        range,
+        gateway: gateway(range)?,
+        node: *node.addresses.iter().find(|&&ip| underlay.has(ip))?,
+        node_addresses: node.addresses.clone(),
+        is_tunnel: matches!(hop, Hop::Tunnel { .. }),
+    })
+}
+
+fn complaint(options: &Options, plan: &Plan, node: &KnownNode, way: &Way, condition: Condition) -> Option<Assessment> {
+    let (name, port, full) = (&node.name, options.flags.vxlan_port, plan.pod_mtu);
+    let differences = plan.settings.differences(&node.settings).join(", ");
+    let same_flags = "give the agents of all nodes the same flags".to_owned();
+    let open_port = format!("open UDP port {port} between the nodes, both ways, in the network and in their firewalls");
+    let is_silent = matches!(condition, Condition::PodsAreSilent | Condition::AllIsSilent);
+    let (result, detail, fix) = match condition {
+        _ if is_silent && node.is_down => {
+            (Grade::Warning, format!("Node {name} does not answer, and is not Ready"), "repair or delete it".into())
+        }
+        _ if is_silent && plan.settings.breaks_path(&node.settings, way.is_tunnel) => {
+            (Grade::Fault, format!("pods cannot reach Node {name}, whose settings differ: {differences}"), same_flags)
+        }
+        Condition::PodsAreSilent if way.is_tunnel => (
+            Grade::Fault,
+            format!("Node {name} answers at {}, but not through the tunnel: UDP port {port} is blocked", way.node),
+            open_port + "; if it is open, check that the agent runs there",
+        ),
+        Condition::AllIsSilent if way.is_tunnel => (
+            Grade::Fault,
+            format!(
+                "Node {name} answers neither at {} nor through the tunnel: it is cut off, or ICMP and UDP port {port} \
+                 are blocked",
+                way.node
+            ),
+            open_port,
+        ),
+        Condition::PodsAreSilent => (
+            Grade::Fault,
+            format!("Node {name} answers at {}, but packets with pods' addresses are lost on the way", way.node),
+            "let the network carry the pod ranges, or give every node --underlay=vxlan; check that the agent runs there"
+                .into(),
+        ),
+        Condition::AllIsSilent => (
+            Grade::Fault,
+            format!("Node {name} answers neither at {} nor in its pod range: it is cut off, or ICMP is blocked", way.node),
+            "check the network between the nodes".into(),
+        ),
+        Condition::Narrow { mtu } => {
+            let works = mtu.map(|mtu| format!(", and an MTU of {mtu} works")).unwrap_or_default();
+            let fix = match mtu {
+                Some(mtu) if mtu >= LEAST_MTU => {
+                    format!("give every node --pod-mtu={mtu} and make the pods anew, or raise the network's MTU")
+                }
+                _ => format!("raise the network's MTU; pods need at least {LEAST_MTU}"),
+            };
+            (Grade::Fault, format!("large packets to Node {name} are lost: pods' MTU is {full}{works}"), fix)
+        }
+        Condition::Works | Condition::WorksUnmeasured if differences.is_empty() => return None,
+        Condition::Works | Condition::WorksUnmeasured => {
+            (Grade::Warning, format!("Node {name} answers, but its settings differ: {differences}"), same_flags)
+        }
+    };
+    Some(Assessment { result, detail, fix: Some(fix) })
+}
+
+fn summary(mut complaints: Vec<Assessment>, probed: usize, total: usize) -> Option<Assessment> {
+    // A Node's two ranges often have one fault.
+    complaints.dedup_by(|one, other| one.detail == other.detail);
+    complaints.sort_by_key(|complaint| complaint.result != Grade::Fault);
+    let (result, more) = (complaints.first()?.result, complaints.len().saturating_sub(SHOWN));
+    let (mut details, mut fixes) = (Vec::new(), Vec::new());
+    for Assessment { detail, fix, .. } in complaints.into_iter().take(SHOWN) {
+        details.push(detail);
+        fixes.extend(fix.filter(|fix| !fixes.contains(fix)));
+    }
+    details.extend((more > 0).then(|| format!("and {more} more")));
+    details.extend((probed < total).then(|| format!("this is a sample of {probed} of {total} Nodes")));
+    Some(Assessment { result, detail: details.join("; "), fix: Some(fixes.join("; ")) })
+}
+
+fn all_is_well(plan: &Plan, conditions: &[Condition], probed: usize, total: usize) -> Result<Assessment> {
+    let who = if probed < total { format!("a sample of {probed} of the {total}") } else { format!("all {total}") };
+    let answer = format!("{who} other Nodes answer on the pods' path, to packets of up to {} bytes", plan.pod_mtu);
+    match conditions.iter().filter(|&&condition| condition == Condition::WorksUnmeasured).count() {
+        _ if total == 0 => ok("there is no other Node with a pod range"),
+        0 => ok(answer),
+        count => ok(format!("{answer}, except for {count} ranges that answer no ping and got only a small packet")),
+    }
+}

@@ -1,0 +1,55 @@
+//! Names the policies that have decided a flow. Pods share chains, so the kernel cannot tell whose rule it has met.
+
+use std::time::Instant;
+
+use nodeweir_model::Protocol;
+use nodeweir_model::drops::{Cause, Sighting};
+use nodeweir_model::policy::{Connection, Decision, Direction, Gate, Mode, Path, Planner};
+
+use crate::declaration::Flow;
+
+const UNEXPLAINED: &str = "the packet belongs to no connection that the policies allow, or they have just changed";
+
+pub fn describe(mut flows: Vec<Flow>, planner: &Planner) -> Vec<Flow> {
+    for flow in &mut flows {
+        let sighting = flow.sighting;
+        let (direction, mode) = match sighting.cause {
+            Some(Cause::Policy(direction)) => (direction, Mode::Enforce),
+            Some(Cause::Audit(direction)) => (direction, Mode::Audit),
+            Some(_) => continue,
+            None => {
+                describe_allowed(flow, planner);
+                continue;
+            }
+        };
+        let Some(Decision { reason, .. }) = judge(planner, sighting, direction, mode).filter(|it| !it.allowed) else {
+            flow.reason = Some(UNEXPLAINED.into());
+            continue;
+        };
+        (flow.policies, flow.rule) = (reason.policies(), reason.rule().map(|rule| rule.id));
+        flow.reason = Some(if mode == Mode::Audit { format!("would be denied: {reason}") } else { reason.to_string() });
+    }
+    flows
+}
+
+fn describe_allowed(flow: &mut Flow, planner: &Planner) {
+    let mut reasons = Vec::new();
+    for direction in [Direction::Egress, Direction::Ingress] {
+        // A flow that a gate would deny has not met it, as one from the pod's own node has not.
+        if let Some(decision) = judge(planner, flow.sighting, direction, Mode::Enforce).filter(|it| it.allowed) {
+            reasons.push(format!("{}: {}", direction.name(), decision.reason));
+            flow.policies.extend(decision.reason.policies());
+        }
+    }
+    flow.policies.dedup();
+    flow.reason = (!reasons.is_empty()).then(|| reasons.join("; "));
+}
+
+fn judge(planner: &Planner, sighting: Sighting, direction: Direction, mode: Mode) -> Option<Decision> {
+    let (Sighting { client, server, protocol, is_to_node, .. }, now) = (sighting, Instant::now());
+    let path = if is_to_node && direction == Direction::Egress { Path::ToNode } else { Gate::from(direction).path };
+    match Protocol::from_number(protocol).filter(|_| server.port() != 0) {
+        Some(protocol) => planner.judge(Gate { path, mode }, Connection { client: client.ip(), server, protocol }, now),
+        None => planner.judge_portless(Gate { path, mode }, client.ip(), server.ip(), now),
+    }
+}

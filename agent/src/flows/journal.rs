@@ -1,0 +1,186 @@
+//! Keeps the recent flows, and hands new ones to those who follow.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use k8s_openapi::jiff::SignedDuration;
+use nodeweir_kernel::conntrack::NewConnections;
+use nodeweir_model::History;
+use nodeweir_model::drops::Sighting;
+use serde::Serialize;
+use tokio::sync::broadcast::{self, error::RecvError};
+
+use super::record::{Filter, Line, Verdict};
+use crate::declaration::{Flow, Row};
+use crate::runtime::threads::lock;
+
+/// Of each [`Kind`].
+const KEPT: usize = 2048;
+/// Until then, a flow makes room only for flows of its own source.
+const RECENT: SignedDuration = SignedDuration::from_hours(1);
+/// How far a follower may fall behind.
+const BACKLOG: usize = 2048;
+
+/// Each has its own history, so that allowed flows never push out a drop.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Allowed,
+    Stopped,
+}
+
+impl Kind {
+    fn is_wanted(self, filter: &Filter) -> bool {
+        if self == Self::Allowed { filter.takes(Verdict::Allowed) } else { !filter.takes_only_allowed() }
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Link(u32),
+    Address(IpAddr),
+}
+
+#[derive(Clone)]
+enum Entry {
+    Flow(Arc<Flow>),
+    Lost(Kind, u64),
+}
+
+pub struct Journal {
+    node: String,
+    live: broadcast::Sender<Entry>,
+    state: Mutex<State>,
+    pub(super) connections: Mutex<Connections>,
+}
+
+struct State {
+    /// This and `lost` are by [`Kind`].
+    histories: [History<Source, Arc<Flow>>; 2],
+    lost: [u64; 2],
+    recorded: u64,
+    problem: Option<String>,
+}
+
+pub(super) struct Connections {
+    pub events: NewConnections,
+    /// Those who want allowed flows.
+    pub followers: usize,
+}
+
+impl Journal {
+    pub(super) fn new(node: String, events: NewConnections) -> Self {
+        let state = State { histories: [KEPT; 2].map(History::new), lost: [0; 2], recorded: 0, problem: None };
+        let connections = Connections { events, followers: 0 }.into();
+        Self { node, live: broadcast::Sender::new(BACKLOG), state: state.into(), connections }
+    }
+
+    pub(super) fn add(&self, flow: Flow) {
+        let Sighting { cause, link, client, server, .. } = flow.sighting;
+        let [client, server, again] = [client, server, client].map(|end| Source::Address(end.ip()));
+        // The link comes first for a drop, since its addresses may be forged.
+        let (kind, source) = match cause {
+            None => (Kind::Allowed, [client, server, again]),
+            Some(_) => (Kind::Stopped, [Source::Link(link), server, client]),
+        };
+        let (now, flow, mut state) = (flow.time, Arc::new(flow), lock(&self.state));
+        state.histories[kind as usize].push(source, flow.clone(), |old| now.duration_since(old.time) > RECENT);
+        state.recorded += 1;
+        let _ = self.live.send(Entry::Flow(flow));
+    }
+
+    pub(super) fn add_losses(&self, kind: Kind, count: u64) {
+        if count > 0 {
+            let mut state = lock(&self.state);
+            state.lost[kind as usize] += count;
+            let _ = self.live.send(Entry::Lost(kind, count));
+        }
+    }
+
+    /// Returns whether that is news.
+    pub(super) fn set_problem(&self, problem: Option<String>) -> bool {
+        std::mem::replace(&mut lock(&self.state).problem, problem.clone()) != problem
+    }
+
+    pub fn status(&self) -> JournalStatus {
+        let State { lost, recorded, problem, .. } = &*lock(&self.state);
+        let (lost, followers) = (lost.iter().sum(), self.live.receiver_count());
+        JournalStatus { recorded: *recorded, lost, followers, problem: problem.clone() }
+    }
+
+    /// Oldest first. The last line has the losses since the agent's start, if there are any.
+    pub fn recent(&self, filter: &Filter) -> Vec<Line> {
+        self.lines(&lock(&self.state), filter)
+    }
+
+    /// Returns the [recent](Self::recent) lines, and a follower that gets all later ones.
+    pub fn follow(self: &Arc<Self>, filter: Filter) -> Result<(Vec<Line>, Follower)> {
+        if Kind::Allowed.is_wanted(&filter) {
+            let connections = &mut lock(&self.connections);
+            connections.events.listen(true)?;
+            connections.followers += 1;
+        }
+        let state = lock(&self.state);
+        Ok((self.lines(&state, &filter), Follower { journal: self.clone(), filter, entries: self.live.subscribe() }))
+    }
+
+    fn lines(&self, state: &State, filter: &Filter) -> Vec<Line> {
+        let mut flows: Vec<_> =
+            state.histories.iter().flat_map(History::iter).filter(|it| filter.matches(it)).collect();
+        flows.sort_by_key(|flow| flow.time);
+        let kinds = [Kind::Allowed, Kind::Stopped].into_iter().filter(|kind| kind.is_wanted(filter));
+        let lost: u64 = kinds.map(|kind| state.lost[kind as usize]).sum();
+        let lines = flows.into_iter().map(|flow| Line::of(&self.node, flow));
+        lines.chain((lost > 0).then(|| Line::lost(&self.node, lost))).collect()
+    }
+}
+
+pub struct Follower {
+    journal: Arc<Journal>,
+    filter: Filter,
+    entries: broadcast::Receiver<Entry>,
+}
+
+impl Follower {
+    pub async fn next(&mut self) -> Line {
+        let node = &self.journal.node;
+        loop {
+            match self.entries.recv().await {
+                Ok(Entry::Flow(flow)) if self.filter.matches(&flow) => return Line::of(node, &flow),
+                Ok(Entry::Lost(kind, count)) if kind.is_wanted(&self.filter) => return Line::lost(node, count),
+                Ok(_) => {}
+                Err(RecvError::Lagged(count)) => return Line::lost(node, count),
+                Err(RecvError::Closed) => unreachable!("the follower keeps the sender alive"),
+            }
+        }
+    }
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        let connections = &mut lock(&self.journal.connections);
+        if Kind::Allowed.is_wanted(&self.filter) {
+            connections.followers -= 1;
+            // If this fails, the only harm is that allowed flows are still recorded.
+            let _ = connections.events.listen(connections.followers > 0);
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct JournalStatus {
+    recorded: u64,
+    pub lost: u64,
+    followers: usize,
+    /// Why some flows are not being recorded.
+    pub problem: Option<String>,
+}
+
+impl Row for JournalStatus {
+    const HEADINGS: &[&str] = &["FLOWS RECORDED", "LOST", "FOLLOWERS", "PROBLEM"];
+
+    fn cells(&self) -> Vec<String> {
+        let Self { recorded, lost, followers, problem } = self;
+        vec![recorded.to_string(), lost.to_string(), followers.to_string(), problem.clone().unwrap_or("-".into())]
+    }
+}

@@ -1,0 +1,185 @@
+//! The thread that reads flows and counts from the kernel, at a pace that no flood can raise.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use nodeweir_kernel::Nftables;
+use nodeweir_kernel::conntrack::NewConnections;
+use nodeweir_kernel::drops::{Counted, DropLog, Drops, Subject};
+use nodeweir_link::{Netlink, packet_path};
+use nodeweir_model::drops::{Cause, Sighting};
+use tokio::runtime::Handle;
+use tracing::warn;
+
+use super::journal::{Follower, Journal, Kind};
+use super::record::Filter;
+use super::tally::{Growth, Tally};
+use crate::declaration::{Flow, Witnesses};
+use crate::options::Options;
+use crate::runtime::metrics::Sample;
+use crate::runtime::threads::lock;
+use crate::runtime::{Runtime, threads};
+
+/// The least time between two readings, and the most that each takes from a table and from conntrack.
+const TURN: Duration = Duration::from_millis(100);
+const DROPS_IN_A_TURN: usize = 100;
+const CONNECTIONS_IN_A_TURN: usize = 1000;
+const COUNT_PERIOD: Duration = Duration::from_secs(1);
+
+struct Recorder {
+    journal: Arc<Journal>,
+    tally: Arc<Mutex<Tally>>,
+    drops: Vec<Drops>,
+    nftables: Nftables,
+    witnesses: Witnesses,
+    tasks: Handle,
+}
+
+/// `drops` are those of the features that are on.
+pub fn start(options: &Options, runtime: &Runtime, drops: Vec<Drops>, witnesses: Witnesses) -> Result<Arc<Journal>> {
+    let (journal, mut tally) =
+        (Arc::new(Journal::new(options.node_name.clone(), NewConnections::open()?)), Tally::default());
+    let causes = drops.iter().flat_map(|it| it.causes).filter(|cause| !matches!(cause, Cause::Audit(_)));
+    causes.for_each(|&cause| tally.add(None, cause, 0));
+    let (tally, nftables, tasks) = (Arc::new(Mutex::new(tally)), runtime.nftables.clone(), Handle::current());
+
+    let (measured, counted) = (journal.clone(), tally.clone());
+    runtime.metrics.on_scrape(move || {
+        let lost =
+            Sample::counter("flow_records_lost", "Flows that came too fast for a record", measured.status().lost);
+        lock(&counted).samples().chain([lost]).collect()
+    });
+    if options.flags.flow_log {
+        let (follower, tasks) = (journal.follow(Filter::default())?.1, tasks.clone());
+        threads::spawn("flow-log", move || write_log(follower, &tasks))?;
+    }
+    let recorder = Recorder { journal: journal.clone(), tally, drops, nftables, witnesses, tasks };
+    threads::spawn("flows", move || recorder.keep_running())?;
+    Ok(journal)
+}
+
+/// On a thread of its own, since a log collector that stalls must hold up nothing else.
+fn write_log(mut follower: Follower, tasks: &Handle) {
+    let mut write = || -> Result<Infallible> {
+        loop {
+            let line = serde_json::to_string(&tasks.block_on(follower.next()))? + "\n";
+            std::io::stdout().write_all(line.as_bytes())?;
+        }
+    };
+    let Err(error) = write();
+    warn!("cannot write the flow log, so it ends here: {error}");
+}
+
+impl Recorder {
+    fn keep_running(self) {
+        loop {
+            let Err(error) = self.run();
+            self.report(Some(format!("no flows are recorded: {error:#}")));
+            std::thread::sleep(COUNT_PERIOD);
+        }
+    }
+
+    fn report(&self, problem: Option<String>) {
+        if self.journal.set_problem(problem.clone()) {
+            problem.into_iter().for_each(|problem| warn!("{problem}"));
+        }
+    }
+
+    fn run(&self) -> Result<Infallible> {
+        let is_blind = !self.drops.is_empty() && !self.nftables.can_log();
+        let logs = self.drops.iter().filter(|_| !is_blind).map(|&drops| DropLog::open(self.nftables.clone(), drops));
+        let mut logs = logs.collect::<Result<Vec<_>, _>>()?;
+        self.report(
+            is_blind.then(|| "no drops are recorded, since the kernel cannot log; see `nodeweir doctor`".into()),
+        );
+        let connections = lock(&self.journal.connections).events.as_fd().try_clone_to_owned()?;
+        let (mut growth, mut counted, mut has_news) = (Growth::since(self.counts()?), Instant::now(), false);
+        loop {
+            let is_followed = lock(&self.journal.connections).followers > 0;
+            let sockets = logs.iter().map(AsFd::as_fd).chain([connections.as_fd()]);
+            let mut sockets: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::POLLIN)).collect();
+            match poll(&mut sockets, (if is_followed { TURN } else { COUNT_PERIOD }).as_millis() as u16) {
+                Ok(ready) => has_news |= ready > 0,
+                Err(Errno::EINTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+            let (began, mut sightings) = (Instant::now(), self.new_connections()?);
+            logs.iter_mut().try_for_each(|log| log.read(DROPS_IN_A_TURN).map(|some| sightings.extend(some)))?;
+            if !sightings.is_empty() {
+                self.tasks.block_on(self.record(sightings));
+            }
+            // A count grows only after a packet has been logged, so an idle node reads none.
+            if counted.elapsed() >= COUNT_PERIOD && (std::mem::take(&mut has_news) || is_blind || !growth.is_empty()) {
+                counted = Instant::now();
+                let overflow = logs.iter_mut().map(|log| u64::from(log.take_losses())).sum();
+                self.tasks.block_on(self.count(growth.advance(self.counts()?), overflow));
+                let overflow = lock(&self.journal.connections).events.take_losses();
+                self.journal.add_losses(Kind::Allowed, overflow.into());
+            }
+            std::thread::sleep(TURN.saturating_sub(began.elapsed()));
+        }
+    }
+
+    fn new_connections(&self) -> Result<Vec<Sighting>> {
+        let is_followed = lock(&self.journal.connections).followers > 0;
+        let own = if is_followed { Netlink::open()?.addresses()? } else { Vec::new() };
+        let own: BTreeSet<_> = own.iter().map(|address| address.net.addr()).collect();
+        let connections = &mut lock(&self.journal.connections);
+        if connections.followers > 0 {
+            connections.events.listen(true)?;
+        }
+        Ok(connections.events.read(CONNECTIONS_IN_A_TURN, |ip| own.contains(&ip))?)
+    }
+
+    async fn record(&self, sightings: Vec<Sighting>) {
+        let (time, ends) =
+            (Timestamp::now(), sightings.iter().flat_map(|it| [it.client.ip(), it.server.ip()]).collect());
+        let (pods, senders) = (self.witnesses.pods_at(&ends).await, self.witnesses.pods_on_links().await);
+        let named = |sighting: Sighting| {
+            let (sender, [client, server]) = (
+                senders.get(&sighting.link).cloned(),
+                [sighting.client, sighting.server].map(|it| pods.get(&it.ip()).cloned()),
+            );
+            // The pod that has a forged address is not the one that sent the packet.
+            let client = if sighting.cause.is_some_and(Cause::is_forgery) { sender.clone() } else { client };
+            Flow { sender, client, server, ..Flow::new(time, sighting) }
+        };
+        let mut flows: Vec<_> = sightings.into_iter().map(named).collect();
+        // The node's own connections, and the tunnel's, would bury those of pods and Services.
+        flows.retain(|it| {
+            it.sighting.cause.is_some() || it.sighting.is_translated() || it.client.is_some() || it.server.is_some()
+        });
+        for feature in self.witnesses.features() {
+            flows = feature.describe(flows).await;
+        }
+        flows.into_iter().for_each(|flow| self.journal.add(flow));
+    }
+
+    fn counts(&self) -> Result<Vec<(Counted, u64)>> {
+        let tables = self.drops.iter().flat_map(|drops| packet_path::families().map(move |family| (drops, family)));
+        Ok(tables.map(|(drops, family)| drops.counts(&self.nftables, family)).collect::<Result<Vec<_>, _>>()?.concat())
+    }
+
+    async fn count(&self, growth: Vec<(Counted, u64)>, mut lost: u64) {
+        let addresses =
+            growth.iter().filter_map(|(it, _)| if let Subject::Pod(ip) = it.subject { Some(ip) } else { None });
+        let (pods, senders) =
+            (self.witnesses.pods_at(&addresses.collect()).await, self.witnesses.pods_on_links().await);
+        for (Counted { cause, subject, .. }, packets) in growth {
+            match (cause, subject) {
+                (None, _) => lost += packets,
+                (Some(cause), Subject::Pod(ip)) => lock(&self.tally).add(pods.get(&ip), cause, packets),
+                (Some(cause), Subject::Link(index)) => lock(&self.tally).add(senders.get(&index), cause, packets),
+            }
+        }
+        self.journal.add_losses(Kind::Stopped, lost);
+    }
+}

@@ -1,0 +1,188 @@
+# For `promtool test rules`. In each case node a has the fault, and node b has only something like it.
+rule_files: [../deploy/helm/nodeweir/monitoring/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'up{job="nodeweir", instance="a"}'
+        values: 1 1 0x20
+      - series: 'up{job="nodeweir", instance="b"}'
+        values: 1 1 0 0 0 1x20
+    alert_rule_test:
+      - {alertname: NodeweirDown, eval_time: 6m}
+      - alertname: NodeweirDown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, severity: warning}
+            exp_annotations:
+              summary: The rules on a still serve, but no longer follow the cluster
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_feature_ready{job="nodeweir", instance="a", feature="dns"}'
+        values: 0x20
+      - series: 'nodeweir_feature_ready{job="nodeweir", instance="b", feature="dns"}'
+        values: 0x10 1x10
+    alert_rule_test:
+      - {alertname: NodeweirFeatureNotReady, eval_time: 14m}
+      - alertname: NodeweirFeatureNotReady
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, feature: dns, severity: warning}
+            exp_annotations:
+              summary: dns has a problem on a; run nodeweir status there
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_source_stale_seconds{job="nodeweir", instance="a", source="pods"}'
+        values: 0+50x10
+      - series: 'nodeweir_source_stale_seconds{job="nodeweir", instance="b", source="pods"}'
+        values: 0 50 0 50 0
+    alert_rule_test:
+      - {alertname: NodeweirApiDataStale, eval_time: 1m}
+      - alertname: NodeweirApiDataStale
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, severity: critical}
+            exp_annotations:
+              summary: a gets no data from the API server, so new Services and policies have no effect there; run nodeweir status
+
+  - interval: 1m
+    input_series:
+      - series: 'kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="nodeweir", instance="a", ip_family="IPv4"}'
+        values: 0x10
+      - series: 'kubeproxy_sync_proxy_rules_last_timestamp_seconds{job="nodeweir", instance="b", ip_family="IPv4"}'
+        values: 0+60x10
+    alert_rule_test:
+      - {alertname: NodeweirServicesStale, eval_time: 4m}
+      - alertname: NodeweirServicesStale
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, ip_family: IPv4, severity: critical}
+            exp_annotations:
+              summary: a has not synced its Services for minutes
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_service_refusals_total{job="nodeweir", instance="a"}'
+        values: 0 0 0 1x20
+      - series: 'nodeweir_service_refusals_total{job="nodeweir", instance="b"}'
+        values: 3x20
+    alert_rule_test:
+      - {alertname: NodeweirServiceRefused, eval_time: 2m}
+      - alertname: NodeweirServiceRefused
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, severity: warning}
+            exp_annotations:
+              summary: A Service keeps old rules on a; see its Events
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_refused_objects{job="nodeweir", instance="a", kind="NetworkPolicy"}'
+        values: 0 0 1x5
+      - series: 'nodeweir_refused_objects{job="nodeweir", instance="b", kind="NetworkPolicy"}'
+        values: 0x7
+      - series: 'nodeweir_refused_objects{job="nodeweir", instance="b", kind="Service"}'
+        values: 0 0 1x5
+    alert_rule_test:
+      - {alertname: NodeweirPolicyRefused, eval_time: 1m}
+      - alertname: NodeweirPolicyRefused
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, kind: NetworkPolicy, severity: warning}
+            exp_annotations:
+              summary: A NetworkPolicy is past a limit on a, and allows nothing there; see its Events
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_refused_objects{job="nodeweir", instance="a", kind="ClusterNetworkPolicy"}'
+        values: 0 0 1x5
+      - series: 'nodeweir_refused_objects{job="nodeweir", instance="b", kind="ClusterNetworkPolicy"}'
+        values: 0x7
+      - series: 'nodeweir_refused_objects{job="nodeweir", instance="b", kind="NetworkPolicy"}'
+        values: 0 0 1x5
+    alert_rule_test:
+      - {alertname: NodeweirClusterPolicyRefused, eval_time: 1m}
+      - alertname: NodeweirClusterPolicyRefused
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, kind: ClusterNetworkPolicy, severity: critical}
+            exp_annotations:
+              summary: A ClusterNetworkPolicy is not in force as it is written on a; see its Events
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_dns_forwarder_queries_total{job="nodeweir", instance="a", outcome="failed"}'
+        values: 0+600x20
+      - series: 'nodeweir_dns_forwarder_queries_total{job="nodeweir", instance="b", outcome="failed"}'
+        values: 0+30x20
+      - series: 'nodeweir_dns_forwarder_queries_total{job="nodeweir", instance="b", outcome="answered"}'
+        values: 0+600x20
+    alert_rule_test:
+      - {alertname: NodeweirDnsForwarderFails, eval_time: 9m}
+      - alertname: NodeweirDnsForwarderFails
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, outcome: failed, severity: warning}
+            exp_annotations:
+              summary: Pods with domain names in their rules lose DNS queries on a
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_forged_packets_total{job="nodeweir", instance="a", kind="source"}'
+        values: 0+600x20
+      - series: 'nodeweir_forged_packets_total{job="nodeweir", instance="b", kind="source"}'
+        values: 0+30x20
+    alert_rule_test:
+      - {alertname: NodeweirForgedPackets, eval_time: 9m}
+      - alertname: NodeweirForgedPackets
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, kind: source, severity: info}
+            exp_annotations:
+              summary: a drops packets for a forged source
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_table_repairs_total{job="nodeweir", instance="a", table="nodeweir"}'
+        values: 0+1x20
+      - series: 'nodeweir_table_repairs_total{job="nodeweir", instance="b", table="nodeweir"}'
+        values: 0 1 2x18
+    alert_rule_test:
+      - {alertname: NodeweirTablesFoughtOver, eval_time: 3m}
+      - alertname: NodeweirTablesFoughtOver
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, table: nodeweir, severity: warning}
+            exp_annotations:
+              summary: Another program keeps changing table nodeweir on a
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_dns_failovers_total{job="nodeweir", instance="a", cause="hung"}'
+        values: 0+1x20
+      - series: 'nodeweir_dns_failovers_total{job="nodeweir", instance="b", cause="hung"}'
+        values: 0 1 2x18
+    alert_rule_test:
+      - {alertname: NodeweirDnsCacheUnstable, eval_time: 2m}
+      - alertname: NodeweirDnsCacheUnstable
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, cause: hung, severity: warning}
+            exp_annotations:
+              summary: The DNS cache on a keeps failing
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_claim_dropped_packets_total{job="nodeweir", instance="a", namespace="shop", claim="nic"}'
+        values: 0+600x20
+      - series: 'nodeweir_claim_dropped_packets_total{job="nodeweir", instance="b", namespace="shop", claim="nic"}'
+        values: 0+30x20
+    alert_rule_test:
+      - {alertname: NodeweirClaimForgesSources, eval_time: 9m}
+      - alertname: NodeweirClaimForgesSources
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, namespace: shop, claim: nic, severity: info}
+            exp_annotations:
+              summary: Claim shop/nic sends from addresses that it was not granted

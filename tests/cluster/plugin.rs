@@ -1,0 +1,110 @@
+//! `kubectl nodeweir`, with the real kubectl for all but `exec`, which needs a kubelet. The kind tier runs that too.
+
+use std::process::Command;
+
+use nodeweir_lab::policy::{app, policy};
+use nodeweir_lab::*;
+
+/// Gives each node an agent's pod, and puts a `kubectl` on the router's path whose `exec` runs on that node.
+fn install(cluster: &Cluster, nodes: &[&Node]) {
+    for node in nodes {
+        let labels =
+            json!({"metadata": {"labels": {"app.kubernetes.io/name": "nodeweir"}}, "spec": {"hostNetwork": true}});
+        let pod = cluster.api.apply(&merge(pod_object(node, &format!("kube-system/agent-{}", node.name)), labels));
+        cluster.api.patch(&(Api::path(&pod) + "/status"), pod_status(node));
+    }
+    let (kubectl, program, plugin) =
+        (cache("kind/bin/kubectl"), binary("nodeweir"), project().join("deploy/kubectl-nodeweir"));
+    let kubeconfig = Api::kubeconfig("admin", Api::URL);
+    let script = format!(
+        r#"#!/bin/bash
+        [ "$3" = exec ] || exec {kubectl:?} --kubeconfig {kubeconfig:?} --cache-dir /run/lab/kubectl "$@"
+        node=${{5#agent-}} state=()
+        [ "${{10}}" = version ] || state=(--state-dir "/run/lab/$node/state-dir")
+        exec nsenter "--net=/run/netns/$node" {program:?} "${{@:10}}" "${{state[@]}}""#
+    );
+    cluster.router.sh("mkdir -p /run/lab/router/tools");
+    std::fs::write("/run/lab/router/tools/kubectl", script).unwrap();
+    cluster.router.sh(&format!(
+        "cd /run/lab/router/tools; chmod +x kubectl; ln -s {plugin:?} .; ln -s {plugin:?} kubectl_complete-nodeweir"
+    ));
+}
+
+fn command(cluster: &Cluster, arguments: &str) -> Command {
+    let mut command = cluster.router.command("kubectl-nodeweir");
+    command.args(arguments.split(' '));
+    command
+}
+
+#[test]
+fn the_plugin_asks_one_node_or_all_and_joins_their_answers() {
+    let cluster = Cluster::start();
+    let [a, mut b] = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &["--network-policy"]));
+    install(&cluster, &[&a, &b]);
+    let plugin = |arguments: &str| output(&mut command(&cluster, arguments));
+    let json_of = |arguments: &str| serde_json::from_str::<Value>(&plugin(arguments).unwrap()).unwrap();
+    let (client, web) = (cluster.pod(&a, "default/client", json!({})), cluster.pod(&b, "default/web", json!({})));
+    let service = cluster.service("web", json!({}), &[&web]);
+    client.reaches(Tcp, service.cluster_ip(V4), &["web"]);
+
+    let all = json_of("status -o json");
+    assert_eq!([&all[0]["node"], &all[1]["node"], &json_of("doctor --node=b -ojson")["node"]], ["a", "b", "b"]);
+    let version = format!("nodeweir {}", env!("CARGO_PKG_VERSION"));
+    assert_eq!(plugin("version").unwrap(), format!("==> a\n{version}\n\n==> b\n{version}"));
+    assert!(plugin("explain default/web --from default/client").unwrap().ends_with("Verdict: allowed"));
+    assert_eq!(json_of("explain default/web --from kube-system/agent-b --output json")["verdict"], "allowed");
+
+    let follower = cluster.router.spawn("plugin", &mut command(&cluster, "flows -f --verdict dropped,refused"));
+    let followers = || [&a, &b].map(|node| node.status()["flows"][0]["followers"].take());
+    eventually_eq(followers, [1, 1]);
+    cluster.api.apply(&policy("default", "closed", json!({"podSelector": app("web")})));
+    client.becomes_blocked(Tcp, service.cluster_ip(V4), (&b, web.at(V4, PORT)));
+    assert!(follower.logs(" b dropped TCP default/client").contains("NetworkPolicy default/closed"));
+    assert_eq!(client.ask(Tcp, (service.cluster_ip(V4).ip(), 81).into()), Outcome::Refused);
+    follower.logs(" a refused TCP default/client");
+    // Even a plugin that is killed leaves nothing running in the agents' pods.
+    drop(follower);
+    eventually_eq(followers, [0, 0]);
+    let flows = plugin("flows --pod default/client").unwrap();
+    assert!(flows.lines().is_sorted() && flows.contains(" b dropped ") && flows.contains(" a refused "), "{flows}");
+
+    let text = plugin("explain default/web --from default/client").unwrap();
+    let verdict = "Verdict: dropped\n  On Node b: ingress denied: isolated by NetworkPolicy default/closed, and no rule allows it";
+    assert!(
+        text.ends_with(verdict) && text.matches("Verdict").count() == 1 && text.starts_with("On Node a: "),
+        "{text}"
+    );
+
+    a.sysctl("net/ipv4/ip_forward", 0);
+    assert!(plugin("doctor").unwrap_err().contains("a: nodeweir: found a fault in: forwarding"));
+    for (arguments, error) in [
+        ("status --node c", "no agent runs on Node c"),
+        ("status -n default", "no agent runs in namespace default"),
+        ("status --node", "--node needs a value"),
+        ("restart", "there is no command restart"),
+        ("explain default/none --from default/client", "no Service default/none"),
+        ("explain default/web --from default/none", "not found"),
+    ] {
+        assert!(plugin(arguments).unwrap_err().contains(error), "{arguments}");
+    }
+    b.agent = None;
+    let text = plugin("explain default/web --from default/client").unwrap();
+    assert!(text.contains("Verdict: undecided\n  The rest is up to Node b, but no agent answers"), "{text}");
+    cluster.api.delete("/api/v1/namespaces/kube-system/pods/agent-b");
+    assert!(plugin("explain default/web --from default/client").unwrap().ends_with("its agent cannot be asked"));
+
+    let complete = |words: &[&str]| run(cluster.router.command("kubectl_complete-nodeweir").args(words));
+    let completions = [&["f"][..], &["flows", "--f"], &["flows", "--node", ""], &["flows", "--pod", "default/w"]];
+    assert_eq!(completions.map(complete), ["flows\n:4", "--follow\n:4", "a\n:4", "default/web\n:4"]);
+}
+
+#[test]
+fn bash_completes_the_commands_and_their_flags() {
+    let complete = |line: &str| {
+        let script = r#"source <("$0" completion bash); COMP_WORDS=("$@") COMP_CWORD=$(($# - 1))
+            _nodeweir nodeweir "${*: -1}" "${*: -2:1}"; echo "${COMPREPLY[*]}""#;
+        run(Command::new("bash").args(["-c", script]).arg(binary("nodeweir")).args(line.split(' ')))
+    };
+    let lines = ["nodeweir fl", "nodeweir flows --verdict dr", "nodeweir agent --flow"];
+    assert_eq!(lines.map(complete), ["flows", "dropped", "--flow-log"]);
+}
