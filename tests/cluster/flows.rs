@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use nodeweir_lab::policy::{app, audited, cluster_policy, deny_all, everywhere, pods, policy};
 use nodeweir_lab::*;
 
+const NONE: [Value; 0] = [];
 const POLICY: [&str; 1] = ["--network-policy"];
 
 fn dropped(node: &Node, namespace: &str, direction: &str, reason: &str) -> f64 {
@@ -67,7 +68,8 @@ fn a_drop_names_its_pods_its_service_and_its_policies_after_the_fact() {
     let (time, line) = text.lines().last().unwrap().split_once(' ').unwrap();
     let port = &a.flows("--pod default/far").pop().unwrap()["clientPort"];
     let expected = format!(
-        r#"a dropped UDP shop/client ([{}]:{port}) -> default/far ({}) via Service default/far ({}): egress: rule 1 ("no\tway") of ClusterNetworkPolicy closed in the Admin tier"#,
+        "a dropped UDP shop/client ([{}]:{port}) -> default/far ({}) via Service default/far ({}): egress: \
+         rule 1 (\"no\\tway\") of ClusterNetworkPolicy closed in the Admin tier",
         client.address(V6),
         far.at(V6, PORT),
         to_far.cluster_ip(V6)
@@ -91,7 +93,8 @@ fn refusals_and_other_drops_name_their_cause() {
     let outside = cluster.host("outside", Subnet::Near);
     let [client, victim] = ["default/client", "default/victim"].map(|name| cluster.pod(&a, name, json!({})));
     let far = cluster.pod(&b, "default/far", json!({}));
-    let spec = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["198.51.100.0/24"]});
+    let ranges = ["198.51.100.0/24"];
+    let spec = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ranges});
     let (empty, elsewhere) =
         (cluster.service("empty", json!({}), &[]), cluster.service("far", json!({"spec": spec}), &[&far]));
     let balancer: SocketAddr = "203.0.113.7:80".parse().unwrap();
@@ -126,7 +129,7 @@ fn refusals_and_other_drops_name_their_cause() {
         client.forge(victim.address(V4)).send_to(b"forged", far.at(V4, PORT)).unwrap();
     }
     a.records(json!({"cause": "forged-source", "client": "default/client", "clientAddress": victim.address(V4)}));
-    assert_eq!(a.flows("--pod default/victim"), [json!(0); 0], "the owner of the address has sent nothing");
+    assert_eq!(a.flows("--pod default/victim"), NONE, "the owner of the address has sent nothing");
     eventually_eq(|| dropped(&a, "default", "egress", "forged-source"), 3.0);
     outside.udp(V4).send_to(&[8, 0, 0, 0, 0, 0x6e, 0x77, 0], a.at(V4, 4789)).unwrap();
     a.records(json!({"cause": "forged-tunnel", "client": null, "clientAddress": outside.address(V4)}));
@@ -149,7 +152,7 @@ fn allowed_flows_are_recorded_only_while_someone_wants_them() {
     let (only_drops, connection) = (node.follow_flows("--verdict dropped"), || client.ask(Tcp, service.cluster_ip(V6)));
     eventually("the audit objects", || connection().label() == "web" && !node.flows("--verdict audit").is_empty());
     node.records(json!({"verdict": "audit", "direction": "egress", "policies": ["trial"], "service": "default/web"}));
-    assert_eq!(node.flows("--verdict allowed"), [json!(0); 0]);
+    assert_eq!(node.flows("--verdict allowed"), NONE);
     assert_eq!(dropped(&node, "default", "egress", "audit"), 0.0);
 
     let follower = node.follow_flows("--verdict allowed --output json");

@@ -69,7 +69,8 @@ fn the_plugin_asks_one_node_or_all_and_joins_their_answers() {
     assert!(flows.lines().is_sorted() && flows.contains(" b dropped ") && flows.contains(" a refused "), "{flows}");
 
     let text = plugin("explain default/web --from default/client").unwrap();
-    let verdict = "Verdict: dropped\n  On Node b: ingress denied: isolated by NetworkPolicy default/closed, and no rule allows it";
+    let verdict = "Verdict: dropped\n  On Node b: ingress denied: isolated by NetworkPolicy default/closed, \
+        and no rule allows it";
     assert!(
         text.ends_with(verdict) && text.matches("Verdict").count() == 1 && text.starts_with("On Node a: "),
         "{text}"

@@ -45,8 +45,8 @@ struct Recorder {
 
 /// `drops` are those of the features that are on.
 pub fn start(options: &Options, runtime: &Runtime, drops: Vec<Drops>, witnesses: Witnesses) -> Result<Arc<Journal>> {
-    let (journal, mut tally) =
-        (Arc::new(Journal::new(options.node_name.clone(), NewConnections::open()?)), Tally::default());
+    let journal = Arc::new(Journal::new(options.node_name.clone(), NewConnections::open()?));
+    let mut tally = Tally::default();
     let causes = drops.iter().flat_map(|it| it.causes).filter(|cause| !matches!(cause, Cause::Audit(_)));
     causes.for_each(|&cause| tally.add(None, cause, 0));
     let (tally, nftables, tasks) = (Arc::new(Mutex::new(tally)), runtime.nftables.clone(), Handle::current());
@@ -140,23 +140,21 @@ impl Recorder {
     }
 
     async fn record(&self, sightings: Vec<Sighting>) {
-        let (time, ends) =
-            (Timestamp::now(), sightings.iter().flat_map(|it| [it.client.ip(), it.server.ip()]).collect());
+        let time = Timestamp::now();
+        let ends = sightings.iter().flat_map(|it| [it.client.ip(), it.server.ip()]).collect();
         let (pods, senders) = (self.witnesses.pods_at(&ends).await, self.witnesses.pods_on_links().await);
         let named = |sighting: Sighting| {
-            let (sender, [client, server]) = (
-                senders.get(&sighting.link).cloned(),
-                [sighting.client, sighting.server].map(|it| pods.get(&it.ip()).cloned()),
-            );
+            let sender = senders.get(&sighting.link).cloned();
+            let [client, server] = [sighting.client, sighting.server].map(|end| pods.get(&end.ip()).cloned());
             // The pod that has a forged address is not the one that sent the packet.
             let client = if sighting.cause.is_some_and(Cause::is_forgery) { sender.clone() } else { client };
             Flow { sender, client, server, ..Flow::new(time, sighting) }
         };
-        let mut flows: Vec<_> = sightings.into_iter().map(named).collect();
         // The node's own connections, and the tunnel's, would bury those of pods and Services.
-        flows.retain(|it| {
-            it.sighting.cause.is_some() || it.sighting.is_translated() || it.client.is_some() || it.server.is_some()
-        });
+        let matters = |Flow { sighting, client, server, .. }: &Flow| {
+            sighting.cause.is_some() || sighting.is_translated() || client.is_some() || server.is_some()
+        };
+        let mut flows: Vec<_> = sightings.into_iter().map(named).filter(matters).collect();
         for feature in self.witnesses.features() {
             flows = feature.describe(flows).await;
         }

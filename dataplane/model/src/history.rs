@@ -15,7 +15,7 @@ impl<S: Ord, T> History<S, T> {
         Self { capacity, items: Vec::new() }
     }
 
-    /// When it is full, the items that are `outdated` go first. Otherwise sources that are long gone would keep a share.
+    /// When it is full, the items that are `outdated` go first. Otherwise long-gone sources would keep a share.
     pub fn push(&mut self, source: [S; 3], item: T, outdated: impl Fn(&T) -> bool) {
         if self.items.len() >= self.capacity {
             self.items.retain(|(_, item)| !outdated(item));

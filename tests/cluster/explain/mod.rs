@@ -8,7 +8,8 @@ use nodeweir_lab::policy::{app, cluster_policy, deny_all, pods, policy};
 use nodeweir_lab::*;
 
 fn frontends(node: &Node, question: &str) -> Value {
-    serde_json::from_str::<Value>(&node.run(&format!("explain {question} --output json")).unwrap()).unwrap()["frontends"].take()
+    let text = node.run(&format!("explain {question} --output json")).unwrap();
+    serde_json::from_str::<Value>(&text).unwrap()["frontends"].take()
 }
 
 /// The first frontend's kind, verdict and chosen endpoints.
@@ -54,6 +55,8 @@ fn explain_knows_localhost_node_ports_host_ports_and_unknown_ports() {
     assert!(node.run("explain default/web --protocol UDP").unwrap_err().contains("no port of that protocol"));
     assert!(node.run("explain default/web --protocol QUIC").unwrap_err().contains("is not TCP, UDP or SCTP"));
 
+    // As keepalived's users have it. The node can then bind any address, which must not make that its own.
+    node.sysctl("net/ipv4/ip_nonlocal_bind", 1);
     cluster.api.apply(&deny_all("default"));
     client.becomes_blocked(Udp, node.at(V4, 81), (&node, node.at(V4, 81)));
     assert_eq!(gist(&node, node.at(V4, 81), "default/client")[1], "dropped");
@@ -96,7 +99,7 @@ fn explain_follows_dns_queries_to_the_cache_and_the_forwarder() {
     eventually_eq(|| client.who(Udp, to), "nobody");
     says("dropped", upstream);
 
-    let rules = json!([{"action": "Accept", "to": [pods("server")]}, {"action": "Accept", "to": [{"domainNames": ["a.test"]}]}]);
+    let rules = json!([{"action": "Accept", "to": [pods("server"), {"domainNames": ["a.test"]}]}]);
     cluster.api.apply(&cluster_policy("names", "Admin", 1, json!({"egress": rules})));
     eventually("the forwarder answers", || {
         client.who(Udp, to) == "cache" && node.metric("nodeweir_dns_forwarder_queries_total") > 0.0

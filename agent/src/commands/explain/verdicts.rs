@@ -97,12 +97,10 @@ impl Judge<'_> {
 
     /// Why something that we cannot see may translate the packet.
     fn doubt(&self, frontend: &FrontendReport) -> Option<&'static str> {
-        let ip = frontend
-            .chosen()
-            .next()
-            .filter(|_| frontend.kind == FrontendReport::DIRECT && !frontend.is_claimed)?
-            .address
-            .ip();
+        if frontend.is_claimed || frontend.is_translated() {
+            return None;
+        }
+        let ip = frontend.chosen().next()?.address.ip();
         match self.seats[&ip] {
             Seat::Elsewhere if self.nodes.get(&ip) == Some(&self.options.node_name) => {
                 Some("This is the node's address in front of NAT. Ask about its private address instead.")

@@ -64,7 +64,7 @@ fn way(plan: &Plan, own: &[IpAddr], node: &KnownNode, range: IpNet) -> Option<Wa
 }
 
 fn complaint(options: &Options, plan: &Plan, node: &KnownNode, way: &Way, condition: Condition) -> Option<Assessment> {
-    let (name, port, full) = (&node.name, options.flags.vxlan_port, plan.pod_mtu);
+    let (name, address, port, full) = (&node.name, way.node, options.flags.vxlan_port, plan.pod_mtu);
     let differences = plan.settings.differences(&node.settings).join(", ");
     let same_flags = "give the agents of all nodes the same flags".to_owned();
     let open_port = format!("open UDP port {port} between the nodes, both ways, in the network and in their firewalls");
@@ -78,27 +78,26 @@ fn complaint(options: &Options, plan: &Plan, node: &KnownNode, way: &Way, condit
         }
         Condition::PodsAreSilent if way.is_tunnel => (
             Grade::Fault,
-            format!("Node {name} answers at {}, but not through the tunnel: UDP port {port} is blocked", way.node),
+            format!("Node {name} answers at {address}, but not through the tunnel: UDP port {port} is blocked"),
             open_port + "; if it is open, check that the agent runs there",
         ),
         Condition::AllIsSilent if way.is_tunnel => (
             Grade::Fault,
             format!(
-                "Node {name} answers neither at {} nor through the tunnel: it is cut off, or ICMP and UDP port {port} \
-                 are blocked",
-                way.node
+                "Node {name} answers neither at {address} nor through the tunnel: it is cut off, or ICMP and UDP port {port} \
+                 are blocked"
             ),
             open_port,
         ),
         Condition::PodsAreSilent => (
             Grade::Fault,
-            format!("Node {name} answers at {}, but packets with pods' addresses are lost on the way", way.node),
+            format!("Node {name} answers at {address}, but packets with pods' addresses are lost on the way"),
             "let the network carry the pod ranges, or give every node --underlay=vxlan; check that the agent runs there"
                 .into(),
         ),
         Condition::AllIsSilent => (
             Grade::Fault,
-            format!("Node {name} answers neither at {} nor in its pod range: it is cut off, or ICMP is blocked", way.node),
+            format!("Node {name} answers neither at {address} nor in its pod range: it is cut off, or ICMP is blocked"),
             "check the network between the nodes".into(),
         ),
         Condition::Narrow { mtu } => {

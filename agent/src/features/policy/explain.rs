@@ -23,6 +23,7 @@ pub struct Explainer<'a> {
     pub steering: &'a Steering,
     /// What we have not understood of each cluster policy.
     pub faults: &'a BTreeMap<Name, String>,
+    pub node_addresses: Vec<IpAddr>,
     pub now: Instant,
 }
 
@@ -92,9 +93,8 @@ impl Explainer<'_> {
 
     fn judge(&self, endpoint: &mut Endpoint, client: IpAddr, protocol: Protocol, is_translated: bool) {
         let (planner, server) = (self.planner, endpoint.address.ip());
-        let (connection, is_own) = (Connection { client, server: endpoint.address, protocol }, |ip| {
-            std::net::UdpSocket::bind((ip, 0)).is_ok()
-        });
+        let connection = Connection { client, server: endpoint.address, protocol };
+        let is_own = |ip: IpAddr| ip.is_loopback() || self.node_addresses.contains(&ip);
         for (direction, subject) in [(Direction::Egress, client), (Direction::Ingress, server)] {
             let plain = |allowed, reason: &str| PolicyVerdict { allowed, reason: reason.into(), ..Default::default() };
             let path = if is_own(server) { Path::ToNode } else { Gate::from(direction).path };

@@ -18,7 +18,7 @@ use async_trait::async_trait;
 use nodeweir_cni::agent::Request;
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::policy::{PolicyTable, Settings};
-use nodeweir_link::packet_path;
+use nodeweir_link::{Netlink, packet_path};
 use nodeweir_model::Family;
 use nodeweir_model::services::Name;
 use tokio::sync::oneshot;
@@ -142,7 +142,9 @@ impl Running for Started {
     async fn explain(&self, question: &Question, frontends: Frontends) -> Result<Frontends> {
         let question = question.clone();
         let explain = move |Enforcer { planner, steering, reports, .. }: &mut Enforcer| {
-            Explainer { planner, steering, faults: &reports.faults, now: Instant::now() }.answer(&question, frontends)
+            let node_addresses = Netlink::open()?.addresses()?.iter().map(|address| address.net.addr()).collect();
+            Explainer { planner, steering, faults: &reports.faults, node_addresses, now: Instant::now() }
+                .answer(&question, frontends)
         };
         self.enforcer.ask(explain).await
     }

@@ -1,7 +1,7 @@
 //! Finds out with pings whether pods' packets get to other nodes, and how large they may be.
 //!
-//! A ping from this node's pod gateway to another's takes the routes and the tunnel that pods take, and meets no policy.
-//! It needs nothing of the other node's agent.
+//! A ping from this node's pod gateway to another's takes the routes and the tunnel that pods take, and meets no
+//! policy. It needs nothing of the other node's agent.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -205,7 +205,8 @@ mod tests {
             let (range, gateway, node) = ("10.0.1.0/24".parse().unwrap(), [10, 0, 1, 1].into(), [192, 0, 2, 9].into());
             let way = Way { source: None, range, gateway, node, node_addresses: vec![node], is_tunnel };
             let (ways, mtu) = ([way.clone()], full * percent / 100);
-            let mut network = Simulated { way, carries_pods, has_gateway, answers_pings, mtu, may_report, exchanges: 0 };
+            let mut network =
+                Simulated { way, carries_pods, has_gateway, answers_pings, mtu, may_report, exchanges: 0 };
             let expected = match (carries_pods, answers_pings) {
                 (false, true) => Condition::PodsAreSilent,
                 (false, false) => Condition::AllIsSilent,
