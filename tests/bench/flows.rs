@@ -15,6 +15,8 @@ const PERIOD: Duration = Duration::from_secs(20);
 fn measure(name: &str, node: &Node, flood: impl FnOnce() -> Option<Flood>) -> Column {
     let counts = || ["recorded", "lost"].map(|key| node.status()["flows"][0][key].as_u64().unwrap());
     let (agent, mut row) = (node.agent(), Column::new(name));
+    // The first answers take memory of their own.
+    (0..5).for_each(|_| _ = counts());
     row.add("Memory before", Figure::Kibibytes(agent.memory("RssAnon")));
     let _flood = flood();
     sleep(WARM_UP);
@@ -56,7 +58,7 @@ fn floods() -> Vec<Column> {
     let case = |(name, streams): (&str, Vec<_>)| {
         node.start(Proxy::Nodeweir, &["--network-policy"]);
         let streams: Vec<_> = streams.into_iter().map(|(socket, to)| (socket, to, b"flood".to_vec())).collect();
-        measure(name, &node, || (!streams.is_empty()).then(|| Flood::of(streams)))
+        measure(name, &node, || (!streams.is_empty()).then(|| Flood::spawn(streams)))
     };
     cases.map(case).into()
 }

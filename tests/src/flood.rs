@@ -16,13 +16,18 @@ impl Flood {
         Self::of(targets.iter().map(stream).collect())
     }
 
-    /// Each socket in turn sends its datagram.
+    /// Each socket in turn sends its datagram. Returns when the flood is well under way.
     pub fn of(streams: Vec<(UdpSocket, SocketAddr, Vec<u8>)>) -> Self {
-        let flood = Self(Background::start(move |()| {
-            streams.iter().for_each(|(socket, to, datagram)| _ = socket.send_to(datagram, to).unwrap());
-        }));
+        let flood = Self::spawn(streams);
         flood.advance();
         flood
+    }
+
+    /// The same, but it returns at once.
+    pub fn spawn(streams: Vec<(UdpSocket, SocketAddr, Vec<u8>)>) -> Self {
+        Self(Background::start(move |()| {
+            streams.iter().for_each(|(socket, to, datagram)| _ = socket.send_to(datagram, to).unwrap());
+        }))
     }
 
     /// Waits until each stream has sent a thousand more.
