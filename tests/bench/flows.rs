@@ -11,23 +11,20 @@ use crate::report::{self, Column, Figure};
 const WARM_UP: Duration = Duration::from_secs(15);
 const PERIOD: Duration = Duration::from_secs(20);
 
-/// The first figure of memory is from before the flood, and the others from after the warm-up and from the end.
 fn measure(name: &str, node: &Node, flood: impl FnOnce() -> Option<Flood>) -> Column {
-    let counts = || ["recorded", "lost"].map(|key| node.status()["flows"][0][key].as_u64().unwrap());
     let (agent, mut row) = (node.agent(), Column::new(name));
-    // The first answers take memory of their own.
-    (0..5).for_each(|_| _ = counts());
     row.add("Memory before", Figure::Kibibytes(agent.memory("RssAnon")));
     let _flood = flood();
     sleep(WARM_UP);
     row.add("After 15 s", Figure::Kibibytes(agent.memory("RssAnon")));
-    let (before, cpu) = (counts(), agent.cpu());
+    let cpu = agent.cpu();
     sleep(PERIOD);
-    let (cpu, after) = (agent.cpu() - cpu, counts());
     row.add("After 35 s", Figure::Kibibytes(agent.memory("RssAnon")));
-    row.add("CPU time a second", Figure::Time(cpu / PERIOD.as_secs() as u32));
-    for (label, index) in [("Records a second", 0), ("Lost a second", 1)] {
-        row.add(label, Figure::Count((after[index] - before[index]) / PERIOD.as_secs()));
+    row.add("CPU time a second", Figure::Time((agent.cpu() - cpu) / PERIOD.as_secs() as u32));
+    // Last, since the answer takes memory of its own.
+    let status = node.status();
+    for (label, key) in [("Records", "recorded"), ("Lost", "lost")] {
+        row.add(label, Figure::Count(status["flows"][0][key].as_u64().unwrap()));
     }
     row
 }
