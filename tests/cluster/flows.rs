@@ -1,6 +1,6 @@
 //! `nodeweir flows`, `--flow-log` and the counters of drops.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV6};
 
 use nodeweir_lab::policy::{app, audited, cluster_policy, deny_all, everywhere, pods, policy};
 use nodeweir_lab::*;
@@ -134,6 +134,25 @@ fn refusals_and_other_drops_name_their_cause() {
     outside.udp(V4).send_to(&[8, 0, 0, 0, 0, 0x6e, 0x77, 0], a.at(V4, 4789)).unwrap();
     a.records(json!({"cause": "forged-tunnel", "client": null, "clientAddress": outside.address(V4)}));
     eventually_eq(|| dropped(&a, "", "", "forged-tunnel"), 1.0);
+}
+
+#[test]
+fn a_new_pods_link_local_packets_are_no_forgeries() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let pod = cluster.pod(&node, "default/new", json!({}));
+    // The node's end of a new link has no link-local route yet.
+    let link = node.sh(&format!("ip -o route get {} | grep -o 'nwp[0-9a-f]*'", pod.address(V4)));
+    node.sh(&format!("ip -6 route flush dev {link} root fe80::/10"));
+    pod.ip("address add fe80::8/64 dev eth0 nodad");
+    let index = pod.sh("ip -o link show eth0 | cut -d: -f1").parse().unwrap();
+    let all_routers = SocketAddrV6::new("ff02::2".parse().unwrap(), PORT, 0, index);
+    pod.udp(V6).send_to(b"hello", all_routers).unwrap();
+
+    let forged = Subnet::Far.address(V6, 99);
+    pod.forge(forged).send_to(b"forged", node.at(V6, PORT)).unwrap();
+    node.records(json!({"cause": "forged-source", "clientAddress": forged}));
+    assert_eq!((node.flows("").len(), node.metric("nodeweir_forged_packets_total")), (1, 1.0));
 }
 
 #[test]

@@ -19,7 +19,7 @@ pub mod watchdog;
 pub use digest::Digest;
 pub use history::History;
 pub use mac::Mac;
-pub use net::{Family, Frontend, PerFamily, Protocol};
+pub use net::{Family, Frontend, IPV6_LINK_LOCAL, PerFamily, Protocol};
 
 /// An object whose rules are not installed, because it exceeds a limit or the kernel rejects them.
 #[derive(Clone, Debug, PartialEq, Eq)]

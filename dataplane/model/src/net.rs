@@ -6,6 +6,8 @@ use std::ops::{Index, IndexMut};
 
 use ipnet::IpNet;
 
+pub const IPV6_LINK_LOCAL: IpNet = IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), 10);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Family {
     V4,

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use nftnl::nftnl_sys::*;
-use nodeweir_model::{Family, Protocol};
+use nodeweir_model::{Family, IPV6_LINK_LOCAL, Protocol};
 
 use super::encode::{Attribute, Expression, blob, bytes, given, inner, number, text};
 use super::set::length;
@@ -208,6 +208,13 @@ impl Rule {
     /// Matches if the reverse-path check fails: no route to the source uses the link that the packet came in on.
     pub fn fails_reverse_path(self, wanted: bool) -> Self {
         self.fib(FIB_LINK, FIB_SOURCE | FIB_ARRIVAL).compare(Value::EMPTY.number(0), wanted)
+    }
+
+    /// Matches a source that does not belong on the packet's link. A link-local one belongs on every link, though a new
+    /// pod's first packets can come before the route that says so.
+    pub fn has_forged_source(self) -> Self {
+        let unrouted = self.fails_reverse_path(true);
+        if unrouted.family == Family::V6 { unrouted.within(Field::Source, IPV6_LINK_LOCAL, false) } else { unrouted }
     }
 
     pub fn member(self, set: &Set, key: &[Field], wanted: bool) -> Self {

@@ -187,7 +187,7 @@ fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt
 fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Ranges) -> Vec<Rule> {
     let TableInputs { own_address, own_range, tunnelled, excluded, .. } = inputs;
     let rule = || Rule::new(family);
-    let check = |rule: Rule| rule.fails_reverse_path(true).then(Verdict::Goto(Forgery::Source.chain()));
+    let check = |rule: Rule| rule.has_forged_source().then(Verdict::Goto(Forgery::Source.chain()));
     let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true);
     let mut of_pod_ranges = rule().member(&own_and_tunnelled.set(), &[Source], true);
     // If this Node's address is excluded from masquerading, the pods of an older agent reach it outside the tunnel,

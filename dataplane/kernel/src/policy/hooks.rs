@@ -3,12 +3,9 @@
 //! Policy is checked on every packet, against the client and server addresses in its conntrack entry.
 //! So replies pass, Services are seen after translation, and a change also ends the connections it forbids.
 
-use std::net::Ipv6Addr;
-
-use ipnet::IpNet;
 use nodeweir_link::packet_path::{self, before_conntrack, filter};
 use nodeweir_model::policy::{Check, Gate, Mode, Path};
-use nodeweir_model::{Family, POD_LINK_PREFIX};
+use nodeweir_model::{Family, IPV6_LINK_LOCAL, POD_LINK_PREFIX};
 
 use super::sets::{self, BARRED};
 use super::{Settings, names};
@@ -21,7 +18,7 @@ pub fn all(family: Family, settings: Settings, is_needed: impl Fn(Check) -> bool
     let gates = Gate::all().filter(|&gate| is_needed(Check::Gate(gate)));
     let mut chains: Vec<_> = gates.map(|gate| of_gate(family, settings, gate)).collect();
     if settings.checks_sources {
-        let forged = drop_from_pod(from_pod(Rule::new(family)).fails_reverse_path(true));
+        let forged = drop_from_pod(from_pod(Rule::new(family)).has_forged_source());
         chains.push(Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, [forged]));
     }
     // An unmarked query goes to the cluster DNS instead, and so passes through the normal policy checks.
@@ -72,8 +69,7 @@ fn steered_queries(family: Family, settings: Settings) -> Vec<Rule> {
 
 /// A pod could get round its rules with a source that does not say which pod it is.
 fn anonymous_clients(family: Family) -> Vec<Rule> {
-    let link_local = IpNet::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0).into(), 10);
-    let ranges = family.ranges(&[family.unspecified().into(), link_local]).into_iter();
+    let ranges = family.ranges(&[family.unspecified().into(), IPV6_LINK_LOCAL]).into_iter();
     ranges.map(|range| drop_from_pod(from_pod(Rule::new(family).within(Source, range, true)).replying(false))).collect()
 }
 
