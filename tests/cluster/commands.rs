@@ -168,7 +168,7 @@ fn cleanup_removes_ours_and_nothing_else() {
     assert!(node.run("cleanup").unwrap_err().contains("an agent runs"));
 
     node.agent = None;
-    node.sh(&format!("ip link delete $(ip route get {} | grep -o 'nwp[0-9a-f]*')", gone.address(V4)));
+    node.sh(&format!("ip link delete {}", node.link_of(&gone)));
     let report = json_of(&node, "cleanup");
     assert_eq!((report["kept"].as_array().unwrap().len(), &report["failed"]), (2, &json!([])), "{report}");
     assert_eq!(live.ask(Tcp, foreign.at(V4, PORT)).label(), "foreign");

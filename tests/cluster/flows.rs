@@ -142,7 +142,7 @@ fn a_new_pods_link_local_packets_are_no_forgeries() {
     let node = cluster.node("a", Proxy::Nodeweir);
     let pod = cluster.pod(&node, "default/new", json!({}));
     // The node's end of a new link has no link-local route yet.
-    let link = node.sh(&format!("ip -o route get {} | grep -o 'nwp[0-9a-f]*'", pod.address(V4)));
+    let link = node.link_of(&pod);
     node.sh(&format!("ip -6 route flush dev {link} root fe80::/10"));
     pod.ip("address add fe80::8/64 dev eth0 nodad");
     let index = pod.sh("ip -o link show eth0 | cut -d: -f1").parse().unwrap();

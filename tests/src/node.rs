@@ -56,6 +56,11 @@ impl Node {
         family.ranges(&self.ranges)[0].hosts().find(|&ip| ip != family.ranges(&self.ranges)[0].network()).unwrap()
     }
 
+    /// The name of the node's end of the pod's link.
+    pub fn link_of(&self, pod: &Pod) -> String {
+        self.sh(&format!("ip -o route get {} | grep -o 'nwp[0-9a-f]*'", pod.address(Family::V4)))
+    }
+
     /// A folder of this node's own.
     pub fn folder(&self, name: &str) -> PathBuf {
         format!("/run/lab/{}/{name}", self.name).into()

@@ -130,8 +130,7 @@ impl Recorder {
 
     fn new_connections(&self) -> Result<Vec<Sighting>> {
         let is_followed = lock(&self.journal.connections).followers > 0;
-        let own = if is_followed { Netlink::open()?.addresses()? } else { Vec::new() };
-        let own: BTreeSet<_> = own.iter().map(|address| address.net.addr()).collect();
+        let own = if is_followed { BTreeSet::from_iter(Netlink::open()?.ips()?) } else { BTreeSet::new() };
         let connections = &mut lock(&self.journal.connections);
         if connections.followers > 0 {
             connections.events.listen(true)?;

@@ -50,6 +50,11 @@ impl Netlink {
         Ok(read(&answers).collect())
     }
 
+    /// The addresses of all links, without their prefixes.
+    pub fn ips(&mut self) -> Result<Vec<IpAddr>, Error> {
+        Ok(self.addresses()?.iter().map(|address| address.net.addr()).collect())
+    }
+
     pub fn add_address(&mut self, address: Address) -> Result<(), Error> {
         self.ask(
             format_args!("add address {}", address.net),

@@ -75,7 +75,7 @@ fn the_own_node_is_judged_at_all_its_addresses_and_so_is_a_hairpin() {
     addresses
         .extend(Family::ALL.iter().flat_map(|&family| [node.at(family, PORT), (node.gateway(family), PORT).into()]));
     // From a link-local source, no rule could tell which pod it is.
-    let link = node.sh(&format!("ip -o route get {} | grep -o 'nwp[0-9a-f]*'", vault.address(V4)));
+    let link = node.link_of(&vault);
     node.ip(&format!("address add fe80::7/64 dev {link} nodad"));
     vault.ip("address add fe80::8/64 dev eth0 nodad");
     let index = vault.sh("ip -o link show eth0 | cut -d: -f1").parse().unwrap();

@@ -48,7 +48,7 @@ impl Reconciler for Steering {
 
     fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
         let (flags, is_listed) = (&self.flags, inputs != Inputs::Incomplete);
-        let own: Vec<_> = self.netlink.addresses()?.iter().map(|address| address.net.addr()).collect();
+        let own = self.netlink.ips()?;
         let (mark, mut problems) = (flags.mark(), Vec::new());
         for family in Family::ALL {
             let Some(&cache) = flags.caches.iter().find(|&&ip| family.has(ip)) else {

@@ -66,7 +66,7 @@ impl Reconciler for HostPorts {
             return Ok(Progress::DONE);
         }
 
-        let mut addresses: Vec<_> = self.netlink.addresses()?.iter().map(|address| address.net.addr()).collect();
+        let mut addresses = self.netlink.ips()?;
         addresses.retain(|&ip| ip != Family::V6.localhost());
         self.flows.suspend(self.mappings.keys().chain(wanted.keys()).copied());
         self.mappings = wanted;

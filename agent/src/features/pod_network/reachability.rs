@@ -11,6 +11,7 @@ use nodeweir_model::Family;
 use nodeweir_model::pod_network::reachability::{Condition, Way, survey};
 use nodeweir_model::pod_network::{Hop, Plan};
 
+use super::LEAST_MTU;
 use crate::declaration::examination::{Assessment, Grade, ok};
 use crate::options::Options;
 use crate::sources::nodes::KnownNode;
@@ -19,13 +20,12 @@ use crate::sources::nodes::KnownNode;
 const SAMPLE: usize = 32;
 /// The most complaints that it spells out.
 const SHOWN: usize = 6;
-const LEAST_MTU: u32 = 1280;
 
 /// `nodes` are oldest first.
 pub fn check(options: &Options, plan: &Plan, nodes: Vec<KnownNode>) -> Result<Assessment> {
     let owners: BTreeMap<_, _> =
         nodes.iter().flat_map(|node| node.pod_ranges.iter().map(|&range| (range, &node.name))).collect();
-    let own: Vec<_> = Netlink::open()?.addresses()?.iter().map(|address| address.net.addr()).collect();
+    let own = Netlink::open()?.ips()?;
     let ways_to = |node: &KnownNode| {
         let ranges = node.pod_ranges.iter().filter(|range| *owners[range] == node.name);
         Vec::from_iter(ranges.filter_map(|&range| way(plan, &own, node, range)))

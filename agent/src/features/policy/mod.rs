@@ -142,7 +142,7 @@ impl Running for Started {
     async fn explain(&self, question: &Question, frontends: Frontends) -> Result<Frontends> {
         let question = question.clone();
         let explain = move |Enforcer { planner, steering, reports, .. }: &mut Enforcer| {
-            let node_addresses = Netlink::open()?.addresses()?.iter().map(|address| address.net.addr()).collect();
+            let node_addresses = Netlink::open()?.ips()?;
             Explainer { planner, steering, faults: &reports.faults, node_addresses, now: Instant::now() }
                 .answer(&question, frontends)
         };

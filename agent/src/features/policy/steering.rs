@@ -94,7 +94,7 @@ impl Steering {
     fn steer(&mut self, family: Family, settings: Settings, clients: &Clients) -> Result<()> {
         if !self.has_address[family] {
             let (mut netlink, address) = (Netlink::open()?, packet_path::forwarder(family).ip());
-            if netlink.addresses()?.iter().all(|it| it.net.addr() != address) {
+            if !netlink.ips()?.contains(&address) {
                 netlink.add_passive_address(address)?;
             }
             self.has_address[family] = true;

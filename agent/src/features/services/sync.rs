@@ -206,7 +206,7 @@ impl Syncer {
 
     /// The node's addresses, except loopback and IPv6 link-local ones. Link-local addresses change with every pod.
     fn addresses(&mut self) -> Result<Vec<IpAddr>, nodeweir_link::Error> {
-        let mut addresses: Vec<_> = self.netlink.addresses()?.iter().map(|address| address.net.addr()).collect();
+        let mut addresses = self.netlink.ips()?;
         addresses.retain(|ip| !ip.is_loopback() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
         addresses.sort_unstable();
         addresses.dedup();
