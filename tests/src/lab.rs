@@ -92,9 +92,15 @@ impl Lab {
              route add default via {via6}"
         ));
         host.addresses = vec![v4, v6];
-        // The kernel starts a link in the background, and a lost solicitation costs a second.
+        // The kernel starts each end, the bridge port and the IPv6 addresses in the background, in any order. A
+        // solicitation that comes earlier is lost, which costs a second.
         crate::eventually("the link is up", || {
-            self.router.sh(&format!("bridge link show dev port{number}")).contains("forwarding")
+            let port = self.router.sh(&format!("ip -details link show dev port{number}"));
+            let own = host.ip("address show dev eth0");
+            port.contains("state forwarding")
+                && [&port, &own].iter().all(|end| end.contains("state UP"))
+                && own.contains("fe80::")
+                && !own.contains("tentative")
         });
         host
     }
