@@ -99,21 +99,21 @@ fn flows_of_others_are_never_deleted() {
         client.flow(Udp, two.at(V4, PORT)),
         client.flow(Tcp, dns.cluster_ip(V4)),
     ];
-    assert!(others.iter().all(|flow| matches!(flow.ask(), Outcome::Answered(_))));
-    let entries = || node.sh("conntrack -L -f ipv4 -o id; conntrack -L -f ipv6 -o id");
-    let ids: Vec<_> = entries()
-        .lines()
-        .filter(|line| !line.contains("127.0.0.1") && !line.contains("TIME_WAIT"))
-        .map(|line| line.rsplit(' ').next().unwrap().to_owned())
-        .collect();
+    // From here on these flows are silent, so an entry that is deleted does not come back.
+    node.sysctl("net/netfilter/nf_conntrack_udp_timeout", 600);
+    assert_eq!(others.each_ref().map(|flow| flow.ask().label()), ["outside", "outside", "outside", "two", "one"]);
 
     dns.set_pods(&[&two]);
     eventually_eq(|| ours.ask().label(), "two");
     dns.delete();
     eventually_eq(|| ours.ask().label(), "dropped");
     assert_eq!(client.ask(Udp, two.at(V4, PORT)).label(), "two");
-    let after = entries();
-    assert_eq!(ids.iter().filter(|id| !after.contains(*id)).count(), 1, "only the Service's own flow may go");
+    let entries = node.sh("conntrack -L -f ipv4; conntrack -L -f ipv6");
+    for flow in &others {
+        let [from, to] = [flow.0.local_addr(), flow.0.peer_addr()].map(|end| end.unwrap().as_socket().unwrap());
+        let tuple = format!("src={} dst={} sport={} dport={} ", from.ip(), to.ip(), from.port(), to.port());
+        assert!(entries.contains(&tuple), "{tuple}is not among\n{entries}");
+    }
 }
 
 #[test]
