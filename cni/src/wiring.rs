@@ -45,7 +45,7 @@ impl Wiring<'_> {
         }
         // Ignore router advertisements, or a pod could get routes to itself and so use other pods' addresses.
         // A link whose MTU is too small for IPv6 has no such setting.
-        if packet_path::has_family(Family::V6) && outer.mtu >= 1280 {
+        if packet_path::has_family(Family::V6) && outer.mtu >= Family::V6.least_mtu() {
             sysctl::set(&format!("net/ipv6/conf/{}/accept_ra", outer.name), 0)?;
         }
         self.node.set_up(&outer.name)?;

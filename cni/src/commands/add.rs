@@ -125,7 +125,7 @@ fn uplink_mtu(node: &mut Netlink, pools: &[Pool]) -> Result<u32, Error> {
         .filter(|route| Some(route.destination) == everything)
         .find_map(|route| route.target.link());
     let uplink = uplink.map(|index| node.link_at(index)).transpose()?.flatten();
-    Ok(uplink.map_or(1500, |link| link.mtu.clamp(1280, 65535)))
+    Ok(uplink.map_or(1500, |link| link.mtu.clamp(Family::V6.least_mtu(), 65535)))
 }
 
 fn interface(link: Link, sandbox: Option<String>) -> Interface {

@@ -113,7 +113,7 @@ impl Config {
         if details.ranges.is_empty() || Family::ALL.into_iter().any(|family| count(family) > 1) {
             return Err(Error::Config("ranges: give one range, or one of each family".into()));
         }
-        let least = if count(Family::V6) > 0 { 1280 } else { 68 };
+        let least = if count(Family::V6) > 0 { Family::V6 } else { Family::V4 }.least_mtu();
         if let Some(mtu) = details.mtu.filter(|mtu| !(least..=65535).contains(mtu)) {
             return Err(Error::Config(format!("mtu: {mtu} is not between {least} and 65535")));
         }

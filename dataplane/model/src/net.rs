@@ -55,6 +55,14 @@ impl Family {
         IpNet::new_assert(self.localhost(), prefix).trunc()
     }
 
+    /// The least MTU of a link that carries this family.
+    pub const fn least_mtu(self) -> u32 {
+        match self {
+            Self::V4 => 68,
+            Self::V6 => 1280,
+        }
+    }
+
     /// The range that holds every address.
     pub fn everything(self) -> IpNet {
         IpNet::new_assert(self.unspecified(), 0)

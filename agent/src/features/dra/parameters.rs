@@ -176,7 +176,7 @@ impl Parameters {
             );
         }
         if let Some(mtu) = mtu {
-            let least = if Family::V6.ranges(&nets).is_empty() { 68 } else { 1280 };
+            let least = if Family::V6.ranges(&nets).is_empty() { Family::V4 } else { Family::V6 }.least_mtu();
             require!((least..=65535).contains(mtu), "interface.mtu: {mtu} is not between {least} and 65535");
         }
         require!(self.routes.len() <= MAX_ROUTES, "routes: {} are more than {MAX_ROUTES}", self.routes.len());

@@ -35,8 +35,6 @@ use crate::runtime::{Runtime, Worker, threads};
 use crate::sources::Sources;
 use crate::sources::local_pods::LocalPods;
 
-/// IPv6 needs this much.
-const LEAST_MTU: u32 = 1280;
 const POD_OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-PODS", hook: Hook::Forward, place: Place::Last };
 const TUNNEL_OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-TUNNEL", hook: Hook::Input, place: Place::Last };
 
@@ -47,7 +45,7 @@ pub struct PodNetwork {
     #[arg(long, value_name = "MODE", default_value = "auto", value_parser = underlay())]
     underlay: Underlay,
     /// [default: the uplink's, less the tunnel's headers if any node needs one]
-    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(i64::from(LEAST_MTU)..=65535))]
+    #[arg(long, value_name = "BYTES", value_parser = pod_mtu())]
     pod_mtu: Option<u32>,
     /// Destinations that see pods' own addresses
     #[arg(long, value_name = "CIDR,...", value_delimiter = ',', value_parser = parse_range)]
@@ -57,6 +55,10 @@ pub struct PodNetwork {
     masquerade_ports: MasqueradePorts,
     #[arg(skip)]
     observations: Observations,
+}
+
+fn pod_mtu() -> impl TypedValueParser<Value = u32> {
+    clap::value_parser!(u32).range(i64::from(Family::V6.least_mtu())..=65535)
 }
 
 fn masquerade_ports() -> impl TypedValueParser<Value = MasqueradePorts> {

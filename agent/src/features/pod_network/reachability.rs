@@ -11,7 +11,6 @@ use nodeweir_model::Family;
 use nodeweir_model::pod_network::reachability::{Condition, Way, survey};
 use nodeweir_model::pod_network::{Hop, Plan};
 
-use super::LEAST_MTU;
 use crate::declaration::examination::{Assessment, Grade, ok};
 use crate::options::Options;
 use crate::sources::nodes::KnownNode;
@@ -102,11 +101,12 @@ fn complaint(options: &Options, plan: &Plan, node: &KnownNode, way: &Way, condit
         ),
         Condition::Narrow { mtu } => {
             let works = mtu.map(|mtu| format!(", and an MTU of {mtu} works")).unwrap_or_default();
+            let least = Family::V6.least_mtu();
             let fix = match mtu {
-                Some(mtu) if mtu >= LEAST_MTU => {
+                Some(mtu) if mtu >= least => {
                     format!("give every node --pod-mtu={mtu} and make the pods anew, or raise the network's MTU")
                 }
-                _ => format!("raise the network's MTU; pods need at least {LEAST_MTU}"),
+                _ => format!("raise the network's MTU; pods need at least {least}"),
             };
             (Grade::Fault, format!("large packets to Node {name} are lost: pods' MTU is {full}{works}"), fix)
         }
