@@ -8,10 +8,6 @@ use nodeweir_lab::*;
 
 use super::{bypasses, cached_flow, each_way, node, tunnelled_nodes};
 
-fn link_to(node: &Node, pod: &Pod) -> String {
-    node.sh(&format!("ip route get {} | grep -oE 'nwp[^ ]+'", pod.address(V4)))
-}
-
 #[test]
 fn packets_over_the_next_links_mtu_draw_an_error_or_are_cut() {
     let cluster = Cluster::start();
@@ -130,7 +126,7 @@ fn bandwidth_limits_hold() {
     let later = node.pod("later");
     // The last pod's link has its programs, and so have the others.
     let of_later = cached_flow(&free, Tcp, later.at(V4, PORT), &later, &[&node]);
-    node.sh(&format!("tc qdisc add dev {} root tbf rate {RATE} burst 20k latency 50ms", link_to(&node, &later)));
+    node.sh(&format!("tc qdisc add dev {} root tbf rate {RATE} burst 20k latency 50ms", node.link_of(&later)));
     let flows = [free.flow(Tcp, receiver.at(V6, PORT)), sender.flow(Tcp, free.at(V4, PORT)), of_later];
     for Flow(mut socket) in flows {
         socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
@@ -178,7 +174,7 @@ fn other_programs_filters_see_every_packet() {
     let filters = [copy("eth0", "ingress"), copy("eth0", "egress pref 1")].join("\n");
     node.sh(&format!("tc qdisc add dev eth0 clsact\n{filters}"));
     sees(&node, 2);
-    let link = link_to(&node, &client);
+    let link = node.link_of(&client);
     node.sh(&format!("tc qdisc add dev {link} clsact; {}", copy(&link, "ingress")));
     sees(&node, 3);
 
