@@ -1,5 +1,23 @@
 # Made from deploy/helm/nodeweir by "make manifest".
 ---
+# A node that has encrypted takes its key off its Node.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: nodeweir-cleanup, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: nodeweir-cleanup}
+rules:
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: nodeweir-cleanup}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodeweir-cleanup}
+subjects:
+  - {kind: ServiceAccount, name: nodeweir-cleanup, namespace: kube-system}
+---
 # Removes what nodeweir keeps on each node. Apply it after the uninstall, and delete it when its pods are ready.
 apiVersion: apps/v1
 kind: DaemonSet
@@ -23,13 +41,15 @@ spec:
         kubernetes.io/os: linux
       tolerations:
         - operator: Exists
-      automountServiceAccountToken: false
+      serviceAccountName: nodeweir-cleanup
       initContainers:
         # It fails, and is retried, while an agent still runs.
         - name: cleanup
           image: "localhost/nodeweir:0.1.0"
           imagePullPolicy: IfNotPresent
-          args: [cleanup]
+          args: [cleanup, --hostname-override=$(NODE_NAME)]
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           volumeMounts:
             - name: state

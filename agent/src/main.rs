@@ -23,7 +23,7 @@ fn main() -> ExitCode {
         Command::Version(output) => commands::version::run(output),
         Command::Completion { shell } => cli::completion(shell).and_then(|it| commands::client::print(&it)).map(drop),
         Command::Doctor { features, arguments } => commands::doctor::run(*arguments, features.0),
-        Command::Cleanup(arguments) => commands::cleanup::run(&arguments, &Features::with_default_flags().0),
+        Command::Cleanup(arguments) => commands::cleanup::run(arguments, &Features::with_default_flags().0),
         Command::FindApiServer(arguments) => commands::find_api_server::run(&arguments),
         Command::Pause => {
             let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);

@@ -24,6 +24,7 @@ fn no_update_or_load_passes_a_forged_packet() {
         excluded: Vec::new(),
         tunnel_port: 4789,
         masquerade_ports: MasqueradePorts::Random,
+        sealed: None,
     };
     let load = |family| PodNetworkTable::load(nftables.clone(), family, settings(family, 0)).unwrap();
     let mut streams = Vec::new();

@@ -130,9 +130,10 @@ impl Control {
         let read_sections = move || {
             let mut sections = vec![("flows", Section::of(&[this.journal.status()])?)];
             for (feature, running) in this.features.iter().zip(&*this.witnesses.running) {
-                // A feature that is off still has its key, with an empty list.
-                let section = running.as_ref().map_or(Ok(Section::default()), |it| it.status())?;
-                sections.extend(feature.declaration().status_key.map(|key| (key, section)));
+                // A feature that is off still has its keys, with empty lists.
+                let mut own = running.as_ref().map_or(Ok(Vec::new()), |it| it.status())?.into_iter();
+                sections
+                    .extend(feature.declaration().status_keys.iter().map(|&key| (key, own.next().unwrap_or_default())));
             }
             Ok(sections)
         };

@@ -53,7 +53,7 @@ fn run(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
         return std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
     }
     if options.flags.cleanup {
-        return cleanup::run_as_kube_proxy(options.flags.folders, &features);
+        return cleanup::run_as_kube_proxy(&options.flags, &features);
     }
     let nftables = Nftables::open()?;
     if options.flags.init_only {

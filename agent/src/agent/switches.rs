@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use nodeweir_kernel::Nftables;
 use tracing::{debug, info, warn};
 
-use crate::declaration::{Cleanup, CleanupReport, Feature};
+use crate::declaration::{Cleanup, Feature};
 use crate::options::Flags;
 
 /// Returns the locked markers of the features that are on. Keep them for as long as the agent runs.
@@ -41,8 +41,7 @@ fn switch_off(feature: &dyn Feature, marker: &Path, flags: &Flags, nftables: &Nf
     if !File::open(marker).is_ok_and(|marker| marker.try_lock().is_ok()) {
         return Ok(());
     }
-    let mut cleanup =
-        Cleanup { folders: &flags.folders, nftables, is_uninstall: false, report: CleanupReport::default() };
+    let mut cleanup = Cleanup::new(flags, nftables, false);
     feature.clean_up(&mut cleanup);
     feature.declaration().remove_from_kernel(&mut cleanup);
     ensure!(cleanup.report.failed.is_empty(), cleanup.report.failed.join("; "));

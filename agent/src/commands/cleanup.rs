@@ -8,7 +8,7 @@ use nodeweir_model::Family;
 
 use super::client::{Output, aligned};
 use crate::declaration::{Cleanup, CleanupReport, Feature};
-use crate::options::Folders;
+use crate::options::{Flags, Folders, NodeAccess};
 use crate::runtime::presence;
 
 #[derive(Debug, clap::Args)]
@@ -16,6 +16,7 @@ use crate::runtime::presence;
 
 Examples:
   nodeweir cleanup
+  nodeweir cleanup --kubeconfig /etc/kubernetes/kubelet.conf
   nodeweir cleanup --leases --output json")]
 pub struct Arguments {
     /// Also take live pods off the network, and delete their leases
@@ -25,15 +26,17 @@ pub struct Arguments {
     folders: Folders,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    access: NodeAccess,
 }
 
-pub fn run(arguments: &Arguments, features: &[Box<dyn Feature>]) -> Result<()> {
-    clean(arguments, features, |_| ())
+pub fn run(Arguments { leases, folders, output, access }: Arguments, features: &[Box<dyn Feature>]) -> Result<()> {
+    clean(&Flags::with(folders, access), leases, output, features, |_| ())
 }
 
 /// `agent --cleanup`, which also does what kube-proxy's flag does.
-pub fn run_as_kube_proxy(folders: Folders, features: &[Box<dyn Feature>]) -> Result<()> {
-    clean(&Arguments { leases: false, folders, output: Output::default() }, features, |cleanup| {
+pub fn run_as_kube_proxy(flags: &Flags, features: &[Box<dyn Feature>]) -> Result<()> {
+    clean(flags, false, Output::default(), features, |cleanup| {
         for family in Family::ALL {
             let tables = kube_proxy_leftovers::remove(cleanup.nftables, family);
             cleanup.step(|| Ok(tables?.into_iter().map(|table| format!("kube-proxy's rules in {table}"))));
@@ -46,10 +49,16 @@ pub fn run_as_kube_proxy(folders: Folders, features: &[Box<dyn Feature>]) -> Res
     })
 }
 
-fn clean(arguments: &Arguments, features: &[Box<dyn Feature>], more: fn(&mut Cleanup)) -> Result<()> {
+fn clean(
+    flags: &Flags,
+    of_live_pods: bool,
+    output: Output,
+    features: &[Box<dyn Feature>],
+    more: fn(&mut Cleanup),
+) -> Result<()> {
     ensure!(!presence::agent_runs(), "an agent runs on this node, and would put everything back; stop it first");
-    let (folders, nftables) = (&arguments.folders, &Nftables::open()?);
-    let mut cleanup = Cleanup { folders, nftables, is_uninstall: true, report: CleanupReport::default() };
+    let (folders, nftables) = (&flags.folders, &Nftables::open()?);
+    let mut cleanup = Cleanup::new(flags, nftables, true);
     for feature in features {
         feature.clean_up(&mut cleanup);
         feature.declaration().remove_from_kernel(&mut cleanup);
@@ -57,9 +66,9 @@ fn clean(arguments: &Arguments, features: &[Box<dyn Feature>], more: fn(&mut Cle
     }
     more(&mut cleanup);
     cleanup.step(|| Ok(bpf::unmount(&folders.bpf_dir).map(|()| None)?));
-    remove_leases(&mut cleanup, arguments.leases);
+    remove_leases(&mut cleanup, of_live_pods);
     cleanup.file(nodeweir_cni::agent::socket_path(&folders.state_dir));
-    arguments.output.print(&cleanup.report, text)?;
+    output.print(&cleanup.report, text)?;
     ensure!(cleanup.report.failed.is_empty(), "some of it could not be removed");
     Ok(())
 }

@@ -12,10 +12,12 @@ use nodeweir_model::Family;
 use nodeweir_model::firewall::OpeningChain;
 use serde::Serialize;
 
-use crate::options::Folders;
+use crate::options::{Flags, Folders, Options};
+use crate::sources::api::Api;
 
 pub struct Cleanup<'a> {
     pub folders: &'a Folders,
+    flags: &'a Flags,
     pub nftables: &'a Nftables,
     /// nodeweir is leaving the node. Otherwise only this feature was turned off.
     pub is_uninstall: bool,
@@ -29,7 +31,11 @@ pub struct CleanupReport {
     pub failed: Vec<String>,
 }
 
-impl Cleanup<'_> {
+impl<'a> Cleanup<'a> {
+    pub fn new(flags: &'a Flags, nftables: &'a Nftables, is_uninstall: bool) -> Self {
+        Self { folders: &flags.folders, flags, nftables, is_uninstall, report: CleanupReport::default() }
+    }
+
     /// `remove` returns the names of what it has removed.
     pub fn step<I: IntoIterator<Item = String>>(&mut self, remove: impl FnOnce() -> Result<I>) {
         match remove() {
@@ -60,6 +66,27 @@ impl Cleanup<'_> {
                 .map(|()| Some(format!("file {}", path.display())))
                 .with_context(|| format!("cannot remove {}", path.display())),
         });
+    }
+
+    /// Removes annotations from the Node, if they are `expected` there or the user has named an API server.
+    ///
+    /// It is no failure if nobody has named one and we find none, since the agent's rights may be gone by now.
+    pub fn annotations(&mut self, names: &[&str], expected: bool) {
+        let remove = || -> Result<_> {
+            let options = Options::new(self.flags.clone(), self.flags.configuration()?.configuration)?;
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime
+                .block_on(async { Api::connect(&options).await?.remove_annotations(&options.node_name, names).await })
+        };
+        // With kube-proxy's `--cleanup`, the server's flags are only left over from the agent's command line.
+        let is_asked = self.flags.names_api_server() && !self.flags.cleanup;
+        match (expected || is_asked).then(remove) {
+            Some(Err(error)) if !is_asked => {
+                self.report.kept.push(format!("the Node's annotations {}: {error:#}", names.join(", ")));
+            }
+            Some(outcome) => self.step(|| Ok(outcome?.into_iter().map(|name| format!("annotation {name}")))),
+            None => {}
+        }
     }
 
     pub(super) fn table(&mut self, name: &'static str) {

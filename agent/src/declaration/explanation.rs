@@ -249,12 +249,37 @@ pub struct Endpoint {
     /// The node that gets the packet next, and decides the rest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next: Option<OtherNode>,
+    /// On the way to that node, if this one encrypts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Protection>,
 }
 
 impl Endpoint {
     pub fn new(address: SocketAddr, chosen: bool, reason: impl Into<String>) -> Self {
-        let (policy, expires, source, verdict, next) = Default::default();
-        Self { address, chosen, reason: reason.into(), policy, expires, source, verdict, next }
+        let (policy, expires, source, verdict, next, encryption) = Default::default();
+        Self { address, chosen, reason: reason.into(), policy, expires, source, verdict, next, encryption }
+    }
+}
+
+/// What a node that encrypts does with pods' packets for another Node.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Protection {
+    pub state: ProtectionState,
+    /// Why they are not encrypted.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ProtectionState {
+    Encrypted,
+    Clear,
+    Dropped,
+}
+
+impl fmt::Display for ProtectionState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
     }
 }
 

@@ -11,7 +11,7 @@ use nodeweir_model::services::Name;
 
 use super::cleanup::Cleanup;
 use super::examination::Examination;
-use super::explanation::{Frontends, Question};
+use super::explanation::{Frontends, Protection, Question};
 use super::flow::Flow;
 use super::section::Section;
 use crate::options::{Flags, Options};
@@ -45,8 +45,8 @@ pub struct Declaration {
     pub drops: Option<Drops>,
     /// Its folder under `--bpf-dir`.
     pub pins: Option<&'static str>,
-    /// The key of its [`Section`] in the JSON of `status`.
-    pub status_key: Option<&'static str>,
+    /// The keys of its [`Section`]s in the JSON of `status`.
+    pub status_keys: &'static [&'static str],
     pub when_off: WhenOff,
     /// If such a feature cannot start, the agent exits. Otherwise the other features go on without it.
     pub is_essential: bool,
@@ -70,7 +70,7 @@ impl Declaration {
             openings: &[],
             drops: None,
             pins: None,
-            status_key: None,
+            status_keys: &[],
             when_off: WhenOff::Remove,
             is_essential: true,
         }
@@ -104,9 +104,9 @@ pub trait Running: Send + Sync {
         Ok(())
     }
 
-    /// This may block.
-    fn status(&self) -> Result<Section> {
-        Ok(Section::default())
+    /// A section for each of the declaration's keys. This may block.
+    fn status(&self) -> Result<Vec<Section>> {
+        Ok(Vec::new())
     }
 
     /// For `explain --from`. Empty if the feature does not know the pod.
@@ -122,6 +122,11 @@ pub trait Running: Send + Sync {
     /// Whether the feature gives a client's packets for this server one of the node's addresses as their source.
     fn masquerades(&self, _client: IpAddr, _server: IpAddr) -> bool {
         false
+    }
+
+    /// What the feature's encryption does with a pod's packets for this server, which is on that Node.
+    fn protection(&self, _node: &str, _server: IpAddr) -> Option<Protection> {
+        None
     }
 
     /// Returns the flows with this feature's part added.

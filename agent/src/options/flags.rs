@@ -4,9 +4,10 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, Command, FromArgMatches, ValueEnum};
 use nodeweir_kernel::bpf::Hook;
 use nodeweir_link::packet_path::{DNS_MARK_BIT, DNS_ZONE};
+use nodeweir_model::pod_network::Encryption;
 use nodeweir_model::services::Name;
 
 use super::configuration::{Configuration, Conntrack, Loaded};
@@ -67,10 +68,17 @@ pub struct Flags {
     /// Forward the packets of established flows in eBPF; needs --pod-network
     #[arg(long, switch = false, help_heading = "Pod network")]
     pub fast_path: bool,
-    /// The UDP port of the tunnels
+    /// The UDP port of the VXLAN tunnels
     #[arg(long, value_name = "PORT", default_value_t = 4789, value_parser = clap::value_parser!(u16).range(1..))]
     #[arg(help_heading = "Pod network")]
     pub vxlan_port: u16,
+    /// Encrypt pods' traffic between nodes; needs --pod-network
+    #[arg(long, value_name = "MODE", default_value = "none", help_heading = "Pod network")]
+    encryption: EncryptionMode,
+    /// The UDP port of WireGuard
+    #[arg(long, value_name = "PORT", default_value_t = 51820, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(help_heading = "Pod network")]
+    wireguard_port: u16,
     #[command(flatten)]
     pub dns: DnsFlags,
     #[command(flatten)]
@@ -79,6 +87,12 @@ pub struct Flags {
     conntrack: Conntrack,
     #[command(flatten)]
     _ignored: IgnoredFlags,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum EncryptionMode {
+    None,
+    Wireguard,
 }
 
 #[derive(Clone, Debug, Args)]
@@ -124,9 +138,43 @@ impl DnsFlags {
     }
 }
 
+/// What a command needs to write to its Node.
+#[derive(Clone, Debug, Args)]
+#[command(next_help_heading = "To remove the Node's annotations")]
+pub struct NodeAccess {
+    /// Credentials for the API server [default: the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<String>,
+    /// The API server's URL [default: from the kubeconfig]
+    #[arg(long, value_name = "URL")]
+    master: Option<String>,
+    /// The Node's name [default: the host name]
+    #[arg(long, value_name = "NAME")]
+    hostname_override: Option<String>,
+}
+
 impl Flags {
+    /// The defaults, except for these.
+    pub fn with(folders: Folders, NodeAccess { kubeconfig, master, hostname_override }: NodeAccess) -> Self {
+        let matches = Self::augment_args(Command::new("").version("")).get_matches_from([""]);
+        let mut flags = Self::from_arg_matches(&matches).expect("every flag is optional");
+        flags.proxy.kubeconfig = kubeconfig;
+        Self { folders, master, hostname_override, services: false, ..flags }
+    }
+
+    pub fn names_api_server(&self) -> bool {
+        self.master.is_some() || self.proxy.kubeconfig.is_some()
+    }
+
     pub fn bpf_hook(&self) -> Hook {
         if self.bpf_clsact { Hook::Clsact } else { Hook::best() }
+    }
+
+    pub fn encryption(&self) -> Encryption {
+        match self.encryption {
+            EncryptionMode::None => Encryption::None,
+            EncryptionMode::Wireguard => Encryption::WireGuard { port: self.wireguard_port },
+        }
     }
 
     /// From `--config`, or else from the flags.

@@ -16,7 +16,7 @@ use super::values::{BindAddress, Ranges, Span, Switch};
 pub struct KubeProxyFlags {
     /// Credentials for the API server [default: the pod's service account]
     #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<String>,
+    pub(super) kubeconfig: Option<String>,
     /// Whose defaults to use; the rules are always nftables
     #[arg(long, value_name = "MODE", default_value = "iptables")]
     proxy_mode: Mode,

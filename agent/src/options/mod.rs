@@ -10,7 +10,7 @@ mod settings;
 mod values;
 
 pub use configuration::{Conntrack, Loaded};
-pub use flags::{DnsFlags, Flags, Folders};
+pub use flags::{DnsFlags, Flags, Folders, NodeAccess};
 pub use settings::{DetectPods, Options, ProxyOptions};
 pub use values::{LogFormat, Span, Switch, parse_ip, parse_name, parse_range};
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
-use nodeweir_link::packet_path::MASQUERADE_MARK_BIT;
+use nodeweir_link::packet_path::{MASQUERADE_MARK_BIT, WIREGUARD_MARK};
 use nodeweir_model::Family;
+use nodeweir_model::pod_network::Encryption;
 
 use super::configuration::{Configuration, DetectLocalMode, Mode};
 use super::flags::Flags;
@@ -92,6 +93,15 @@ impl Options {
         );
 
         ensure!(flags.pod_network || !flags.fast_path, "--fast-path: it needs --pod-network");
+        if let Encryption::WireGuard { port } = flags.encryption() {
+            ensure!(flags.pod_network, "--encryption: it needs --pod-network");
+            ensure!(port != flags.vxlan_port, "--wireguard-port: {port} is the port of VXLAN");
+            ensure!(
+                ![1 << bit, flags.dns.mark()].contains(&WIREGUARD_MARK),
+                "--encryption: it needs bit {} of the packet mark; choose another masquerade or DNS bit",
+                WIREGUARD_MARK.ilog2()
+            );
+        }
 
         let caches = &flags.dns.caches;
         let usable = |ip: &IpAddr| {

@@ -17,6 +17,7 @@ pub struct KnownNode {
     /// Empty without our own pod network, since another may not use the Nodes' ranges.
     pub pod_ranges: Vec<IpNet>,
     pub settings: SharedSettings,
+    pub encrypts: bool,
     pub is_down: bool,
     created: i64,
 }
@@ -30,7 +31,12 @@ impl Nodes {
         let (name, mut all) = (name.name().to_owned(), lock(&self.0));
         let Some(Node { peer, addresses, settings, is_down, .. }) = node else { return drop(all.remove(&name)) };
         let pod_ranges = if has_pod_network { peer.pod_ranges } else { Vec::new() };
-        all.insert(name.clone(), KnownNode { name, addresses, pod_ranges, settings, is_down, created: peer.created });
+        let (encrypts, created) = (peer.stance.encrypts(), peer.created);
+        all.insert(name.clone(), KnownNode { name, addresses, pod_ranges, settings, encrypts, is_down, created });
+    }
+
+    pub fn get(&self, name: &str) -> Option<KnownNode> {
+        lock(&self.0).get(name).cloned()
     }
 
     /// Oldest first. Of two Nodes with one address or range, the newer has replaced the other.

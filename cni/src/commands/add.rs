@@ -2,7 +2,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use nodeweir_link::{Link, Netlink, Target, packet_path, sysctl};
+use nodeweir_link::{Link, Netlink, Target, packet_path, pod_network, sysctl};
 use nodeweir_model::Family;
 
 use super::remove::detach;
@@ -23,6 +23,9 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
         return Err(Error::Config(format!("ranges: {} cannot be used, since the kernel has no IPv6", pool.range())));
     }
     let mut node = Netlink::open()?;
+    if config.details.encryption && !is_routed(&mut node, &config.details.ranges)? {
+        return Err(Error::Unsealed);
+    }
     let mtu = config.details.mtu.map_or_else(|| uplink_mtu(&mut node, &config.details.ranges), Ok)?;
 
     let (mut store, leases) = choose(&config, &mut node)?;
@@ -83,6 +86,11 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
         }
     }
     Ok(result)
+}
+
+/// The configuration outlives a reboot, and the agent's routes do not.
+fn is_routed(node: &mut Netlink, ranges: &[Pool]) -> Result<bool, Error> {
+    Ok(pod_network::our_routes(node)?.any(|route| ranges.iter().any(|pool| pool.range() == route.destination)))
 }
 
 /// Picks an address from each range, and returns with the store still locked.

@@ -48,6 +48,8 @@ pub struct Details {
     pub mtu: Option<u32>,
     /// No pod starts before the agent has written its policies.
     pub network_policy: bool,
+    /// No pod starts before the agent has written the routes that keep its packets from leaving in the clear.
+    pub encryption: bool,
     runtime_config: Option<RuntimeConfig>,
     pub prev_result: Option<CniResult>,
     #[serde(rename = "cni.dev/valid-attachments")]

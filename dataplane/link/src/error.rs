@@ -36,6 +36,7 @@ fn advice(cause: &io::Error) -> &'static str {
         Some(libc::EPERM) => "; run as root with CAP_NET_ADMIN",
         Some(libc::EROFS) => "; run in a privileged container, where /proc/sys is writable",
         Some(libc::EOPNOTSUPP) => "; load the kernel module for it",
+        Some(libc::EADDRINUSE) => "; another program has its UDP port",
         _ => "",
     }
 }

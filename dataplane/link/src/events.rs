@@ -11,7 +11,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
 
 use crate::netlink::{DATAGRAM, messages};
-use crate::rule::SourceRule;
+use crate::rule::Rule;
 use crate::{Address, Error, Link, Route};
 
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub enum Change {
     Link(Link),
     Address(Address),
     Route(Route),
-    /// Events were lost, or a routing rule like ours was deleted.
+    /// Events were lost, or one of our routing rules was deleted.
     Unknown,
 }
 
@@ -113,7 +113,7 @@ fn change(payload: NetlinkPayload<netlink_packet_route::RouteNetlinkMessage>) ->
         NewLink(link) | DelLink(link) => Some(Change::Link(Link::read(link))),
         NewAddress(address) | DelAddress(address) => Address::read(&address).map(Change::Address),
         NewRoute(route) | DelRoute(route) => Route::read(&route).map(Change::Route),
-        DelRule(rule) => SourceRule::read(&rule).map(|_| Change::Unknown),
+        DelRule(rule) => Rule::read(&rule).map(|_| Change::Unknown),
         _ => None,
     }
 }

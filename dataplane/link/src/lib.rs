@@ -15,6 +15,7 @@ mod route;
 mod rule;
 mod shaping;
 pub mod sysctl;
+pub mod wireguard;
 
 pub use address::{Address, LOOPBACK};
 pub use error::Error;

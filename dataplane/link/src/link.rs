@@ -172,6 +172,10 @@ impl Netlink {
         self.create(name, vec![LinkInfo::Kind(InfoKind::Ifb)], [LinkAttribute::Mtu(mtu)])
     }
 
+    pub(crate) fn create_wireguard(&mut self, name: &str) -> Result<Link, Error> {
+        self.create(name, vec![LinkInfo::Kind(InfoKind::Wireguard)], [])
+    }
+
     fn create(
         &mut self,
         name: &str,

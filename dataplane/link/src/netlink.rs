@@ -1,10 +1,11 @@
-//! A synchronous routing socket.
+//! Synchronous netlink sockets.
 
 use std::fmt::Display;
 use std::io;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkPayload,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkDeserializable, NetlinkMessage,
+    NetlinkPayload, NetlinkSerializable,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::Socket;
@@ -16,16 +17,12 @@ use crate::Error;
 pub(crate) const DATAGRAM: usize = 64 * 1024;
 const DUMP_ATTEMPTS: usize = 20;
 
-/// Stays bound to the network namespace in which it was opened.
-pub struct Netlink {
-    socket: Socket,
-    datagram: Vec<u8>,
-}
+/// A routing socket. It stays bound to the network namespace in which it was opened.
+pub struct Netlink(Connection);
 
 impl Netlink {
     pub fn open() -> Result<Self, Error> {
-        let socket = Socket::new(NETLINK_ROUTE).map_err(Error::during("open a routing socket"))?;
-        Ok(Self { socket, datagram: Vec::with_capacity(DATAGRAM) })
+        Connection::open(NETLINK_ROUTE).map(Self).map_err(Error::during("open a routing socket"))
     }
 
     pub(crate) fn ask(
@@ -34,7 +31,7 @@ impl Netlink {
         request: RouteNetlinkMessage,
         flags: u16,
     ) -> Result<Vec<RouteNetlinkMessage>, Error> {
-        self.exchange(request, NLM_F_ACK | flags).map(|(answers, _)| answers).map_err(Error::during(operation))
+        self.0.ask(request, NLM_F_ACK | flags).map_err(Error::during(operation))
     }
 
     /// Restarts a dump that a concurrent change has interrupted, since entries could be missing from it.
@@ -44,16 +41,39 @@ impl Netlink {
         request: RouteNetlinkMessage,
     ) -> Result<Vec<RouteNetlinkMessage>, Error> {
         for _ in 0..DUMP_ATTEMPTS {
-            if let (answers, true) = self.exchange(request.clone(), NLM_F_DUMP).map_err(Error::during(operation))? {
+            if let (answers, true) = self.0.exchange(request.clone(), NLM_F_DUMP).map_err(Error::during(operation))? {
                 return Ok(answers);
             }
         }
         Err(Error::during(operation)(io::Error::other("the list keeps changing")))
     }
+}
+
+pub(crate) struct Connection {
+    socket: Socket,
+    datagram: Vec<u8>,
+}
+
+impl Connection {
+    pub fn open(protocol: isize) -> io::Result<Self> {
+        Ok(Self { socket: Socket::new(protocol)?, datagram: Vec::with_capacity(DATAGRAM) })
+    }
+
+    pub fn ask<M: NetlinkSerializable + NetlinkDeserializable>(
+        &mut self,
+        request: M,
+        flags: u16,
+    ) -> io::Result<Vec<M>> {
+        self.exchange(request, flags).map(|(answers, _)| answers)
+    }
 
     /// The answers, and whether they are consistent.
-    fn exchange(&mut self, request: RouteNetlinkMessage, flags: u16) -> io::Result<(Vec<RouteNetlinkMessage>, bool)> {
-        let mut request = NetlinkMessage::from(request);
+    fn exchange<M: NetlinkSerializable + NetlinkDeserializable>(
+        &mut self,
+        request: M,
+        flags: u16,
+    ) -> io::Result<(Vec<M>, bool)> {
+        let mut request = NetlinkMessage::new(Default::default(), NetlinkPayload::InnerMessage(request));
         request.header.flags = NLM_F_REQUEST | flags;
         request.finalize();
         let mut bytes = vec![0; request.buffer_len()];
@@ -80,7 +100,7 @@ impl Netlink {
 }
 
 /// Skips what the parser does not understand, so that one exotic link does not hide the others.
-pub(crate) fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkMessage<RouteNetlinkMessage>> {
+pub(crate) fn messages<M: NetlinkDeserializable>(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkMessage<M>> {
     let parts = std::iter::from_fn(move || {
         let length = NetlinkBuffer::new_checked(datagram).ok()?.length() as usize;
         let part = &datagram[..length];

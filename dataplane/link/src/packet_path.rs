@@ -22,6 +22,9 @@ pub fn has_family(family: Family) -> bool {
 pub const DNS_MARK_BIT: u8 = 13;
 /// The default bit of the packet mark that asks for masquerading, as in kube-proxy.
 pub const MASQUERADE_MARK_BIT: u8 = 14;
+/// The bit of the packet mark that routes a packet for another Node's own address into WireGuard. As a bit of the
+/// connection's mark, it says that the connection came in that way.
+pub const WIREGUARD_MARK: u32 = 1 << 11;
 /// The default conntrack zone of queries to the DNS cache. All other traffic is in zone 0.
 pub const DNS_ZONE: u16 = 53;
 
@@ -96,6 +99,16 @@ pub mod dnat {
     pub const HOST_PORTS: i32 = DSTNAT + 10;
     /// After other proxies, which may own a ClusterIP through `service-proxy-name`.
     pub const SERVICE_GUARD: i32 = DSTNAT + 100;
+}
+
+/// The chains of a node that encrypts.
+pub mod wireguard {
+    /// On the prerouting hook. Before the NAT chains, whose refusals must go back through WireGuard too.
+    pub const ARRIVAL: i32 = -150;
+    /// On the prerouting and output hooks, after all NAT chains.
+    pub const STEERING: i32 = -90;
+    /// On the postrouting hook. Before NAT, where a packet on the wrong link would end its masqueraded connection.
+    pub const GUARD: i32 = 90;
 }
 
 /// Filter chains on the input and forward hooks, in their order. Those that drop run before the usual firewalls, whose

@@ -14,6 +14,10 @@ use crate::netlink::address_family;
 use crate::{Error, Netlink, Target};
 
 pub const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
+/// Marks our routes, so that stale ones can be told from other programs'.
+pub const ROUTE_PROTOCOL: u8 = 119;
+/// Marks the guards, which an older agent must not take for its routes.
+pub const GUARD_PROTOCOL: u8 = 110;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route {
@@ -22,11 +26,13 @@ pub struct Route {
     /// Who made it, as in `/etc/iproute2/rt_protos`.
     pub protocol: u8,
     pub table: u32,
+    /// `None` writes the default, and deletes a route of any metric. Routes that are read have none.
+    pub metric: Option<u32>,
 }
 
 impl Route {
     pub fn new(destination: impl Into<IpNet>, target: Target) -> Self {
-        Self { destination: destination.into(), target, protocol: libc::RTPROT_BOOT, table: MAIN_TABLE }
+        Self { destination: destination.into(), target, protocol: libc::RTPROT_BOOT, table: MAIN_TABLE, metric: None }
     }
 
     pub(crate) fn read(message: &RouteMessage) -> Option<Self> {
@@ -59,12 +65,13 @@ impl Route {
             _ => Target::Unreachable,
         };
         let destination = IpNet::new(destination, message.header.destination_prefix_length).ok()?;
-        Some(Self { destination, target, protocol: message.header.protocol.into(), table })
+        Some(Self { destination, target, protocol: message.header.protocol.into(), table, metric: None })
     }
 
     fn message(self) -> RouteMessage {
         let mut message = towards(self.destination);
         message.attributes.push(RouteAttribute::Table(self.table));
+        message.attributes.extend(self.metric.map(RouteAttribute::Priority));
         message.header.protocol = RouteProtocol::from(self.protocol);
         message.header.kind = RouteType::Unicast;
         message.attributes.extend(self.target.link().map(RouteAttribute::Oif));
@@ -95,14 +102,13 @@ impl Netlink {
         Ok(self.dump("list routes", GetRoute(RouteMessage::default()))?.into_iter().filter_map(|answer| read(&answer)))
     }
 
-    /// The links of every hop of the default routes, in any table.
+    /// The links of every hop of the default routes, in any table but ours.
     pub fn default_links(&mut self) -> Result<Vec<u32>, Error> {
         let mut links = Vec::new();
         for answer in self.dump("list routes", GetRoute(RouteMessage::default()))? {
             let NewRoute(RouteMessage { header, attributes, .. }) = answer else { continue };
-            for attribute in
-                attributes.iter().filter(|_| header.destination_prefix_length == 0 && header.kind == RouteType::Unicast)
-            {
+            let is_default = header.destination_prefix_length == 0 && header.kind == RouteType::Unicast;
+            for attribute in attributes.iter().filter(|_| is_default && u8::from(header.protocol) != ROUTE_PROTOCOL) {
                 match attribute {
                     RouteAttribute::Oif(index) => links.push(*index),
                     RouteAttribute::MultiPath(hops) => links.extend(hops.iter().map(|hop| hop.interface_index)),

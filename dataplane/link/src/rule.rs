@@ -2,67 +2,85 @@
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use nodeweir_model::Family;
 
 use crate::error::optional;
 use crate::netlink::address_family;
+use crate::packet_path::WIREGUARD_MARK;
 use crate::{Error, Netlink};
 
-/// Packets from `source` look for a route in `table` first. The table's number is also the rule's priority.
+/// "nw" in ASCII.
+pub(crate) const NODES_TABLE: u32 = 0x6e77;
+pub(crate) const MARKED_TABLE: u32 = NODES_TABLE + 1;
+
+/// One of ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SourceRule {
-    pub source: IpNet,
-    pub table: u32,
+pub enum Rule {
+    /// Packets from this range look in [`NODES_TABLE`] first.
+    Source(IpNet),
+    /// Packets that are marked for WireGuard look in [`MARKED_TABLE`] first.
+    Marked(Family),
 }
 
-impl SourceRule {
-    pub(crate) fn read(message: &RuleMessage) -> Option<Self> {
-        let (mut source, mut table) = (None, None);
-        for attribute in &message.attributes {
-            match *attribute {
-                RuleAttribute::Source(ip) => source = IpNet::new(ip, message.header.src_len).ok(),
-                RuleAttribute::Table(number) => table = Some(number),
-                _ => {}
-            }
+impl std::fmt::Display for Rule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Source(range) => write!(f, "routing rule for {range}"),
+            Self::Marked(family) => write!(f, "routing rule for WireGuard ({family})"),
         }
-        let rule = Self { source: source?, table: table? };
-        message.attributes.contains(&RuleAttribute::Priority(rule.table)).then_some(rule)
+    }
+}
+
+impl Rule {
+    pub(crate) fn read(message: &RuleMessage) -> Option<Self> {
+        let rule = message.attributes.iter().find_map(|attribute| match (attribute, message.header.family) {
+            (&RuleAttribute::Source(ip), _) => IpNet::new(ip, message.header.src_len).ok().map(Self::Source),
+            (RuleAttribute::FwMark(_), AddressFamily::Inet) => Some(Self::Marked(Family::V4)),
+            (RuleAttribute::FwMark(_), AddressFamily::Inet6) => Some(Self::Marked(Family::V6)),
+            _ => None,
+        })?;
+        rule.message().attributes.iter().all(|attribute| message.attributes.contains(attribute)).then_some(rule)
     }
 
     fn message(self) -> RuleMessage {
+        use RuleAttribute::{FwMark, FwMask, Priority, Source, Table};
         let mut message = RuleMessage::default();
-        message.header.family = address_family(Family::of(self.source.addr()));
-        message.header.src_len = self.source.prefix_len();
         message.header.action = RuleAction::ToTable;
-        message.attributes = vec![
-            RuleAttribute::Source(self.source.network()),
-            RuleAttribute::Table(self.table),
-            RuleAttribute::Priority(self.table),
-        ];
+        match self {
+            Self::Source(range) => {
+                message.header.family = address_family(Family::of(range.addr()));
+                message.header.src_len = range.prefix_len();
+                message.attributes = vec![Source(range.network()), Table(NODES_TABLE), Priority(NODES_TABLE)];
+            }
+            // Ahead of the rules by source that nodes with several uplinks have.
+            Self::Marked(family) => {
+                message.header.family = address_family(family);
+                message.attributes =
+                    vec![FwMark(WIREGUARD_MARK), FwMask(WIREGUARD_MARK), Table(MARKED_TABLE), Priority(119)];
+            }
+        }
         message
     }
 }
 
 impl Netlink {
-    pub fn source_rules(&mut self, table: u32) -> Result<Vec<SourceRule>, Error> {
+    pub fn rules(&mut self) -> Result<Vec<Rule>, Error> {
         let answers = match self.dump("list routing rules", GetRule(RuleMessage::default())) {
             // The kernel was built without them.
             Err(error) if error.code() == Some(libc::EOPNOTSUPP) => Vec::new(),
             answers => answers?,
         };
-        let rules = answers.iter().filter_map(|it| if let NewRule(rule) = it { SourceRule::read(rule) } else { None });
-        Ok(rules.filter(|rule| rule.table == table).collect())
+        Ok(answers.iter().filter_map(|it| if let NewRule(rule) = it { Rule::read(rule) } else { None }).collect())
     }
 
-    pub fn add_rule(&mut self, rule: SourceRule) -> Result<(), Error> {
-        let request = NewRule(rule.message());
-        self.ask(format_args!("add a routing rule for {}", rule.source), request, NLM_F_CREATE | NLM_F_EXCL).map(drop)
+    pub fn add_rule(&mut self, rule: Rule) -> Result<(), Error> {
+        self.ask(format_args!("add a {rule}"), NewRule(rule.message()), NLM_F_CREATE | NLM_F_EXCL).map(drop)
     }
 
-    pub fn delete_rule(&mut self, rule: SourceRule) -> Result<(), Error> {
-        let request = DelRule(rule.message());
-        optional(self.ask(format_args!("delete the routing rule for {}", rule.source), request, 0)).map(drop)
+    pub fn delete_rule(&mut self, rule: Rule) -> Result<(), Error> {
+        optional(self.ask(format_args!("delete the {rule}"), DelRule(rule.message()), 0)).map(drop)
     }
 }

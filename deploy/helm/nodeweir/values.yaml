@@ -28,6 +28,9 @@ podNetwork:
   masqueradePorts: random
   # Forward the packets of established flows in eBPF.
   fastPath: true
+  # Encrypt pods' traffic between nodes: none or wireguard.
+  encryption: none
+  wireguardPort: 51820
 # NetworkPolicy, and ClusterNetworkPolicy where the cluster has its CRD.
 networkPolicy:
   enabled: true

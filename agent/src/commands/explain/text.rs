@@ -5,7 +5,7 @@ use nodeweir_model::Family;
 use super::answer::Explanation;
 use crate::commands::client::{aligned, stale_notice};
 use crate::declaration::explanation::{
-    ClientPath, Endpoint, FastPathReport, FrontendReport, Outcome, PolicyVerdict, Verdict,
+    ClientPath, Endpoint, FastPathReport, FrontendReport, Outcome, PolicyVerdict, Protection, Verdict,
 };
 
 pub fn of(explanation: &Explanation) -> String {
@@ -82,6 +82,9 @@ fn endpoint(path: &ClientPath, endpoint: &Endpoint) -> Vec<[String; 3]> {
         let word = allowed.map_or("", |allowed| if allowed { " allowed" } else { " DENIED" });
         add(format!("{direction}{word}"), reason.clone());
         audit.iter().for_each(|why| add(format!("{direction} in audit"), format!("would be denied: {why}")));
+    }
+    if let Some(Protection { state, reason }) = &endpoint.encryption {
+        add("on the wire".into(), reason.as_ref().map_or(state.to_string(), |reason| format!("{state}: {reason}")));
     }
     match (&endpoint.next, endpoint.source) {
         (Some(node), Some(source)) => {

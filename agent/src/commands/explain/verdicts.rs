@@ -7,7 +7,9 @@ use anyhow::Result;
 use nodeweir_model::Family;
 use nodeweir_model::services::Name;
 
-use crate::declaration::explanation::{Endpoint, FrontendReport, OtherNode, Outcome, Question, Verdict};
+use crate::declaration::explanation::{
+    Endpoint, FrontendReport, OtherNode, Outcome, Protection, ProtectionState, Question, Verdict,
+};
 use crate::declaration::{Seat, Witnesses};
 use crate::options::Options;
 use crate::runtime::threads;
@@ -76,6 +78,7 @@ impl Judge<'_> {
                 _ => self.witnesses.features().any(|feature| feature.masquerades(client, server)),
             };
             endpoint.source = if is_masqueraded { self.sources.get(&server).copied() } else { Some(client) };
+            endpoint.encryption = self.protection(client, server, is_translated);
             self.endpoint(endpoint, doubt.is_some());
         }
         if let [only] = &path.endpoints[..]
@@ -93,6 +96,20 @@ impl Judge<'_> {
             verdict => verdict,
         });
         frontend.notes.extend(doubt.map(Into::into));
+    }
+
+    fn protection(&self, client: IpAddr, server: IpAddr, is_translated: bool) -> Option<Protection> {
+        let node = self.nodes.get(&server)?;
+        // A stranger's packet that nothing translates does not come by this node.
+        (self.seats[&client].is_here() || is_translated).then_some(())?;
+        let protection = self.witnesses.features().find_map(|feature| feature.protection(node, server))?;
+        let is_to_host = self.witnesses.nodes.get(node)?.addresses.contains(&server);
+        Some(match self.seats[&client] {
+            Seat::Node if is_to_host => {
+                Protection { state: ProtectionState::Clear, reason: Some("both ends are on the hosts' network".into()) }
+            }
+            _ => protection,
+        })
     }
 
     /// Why something that we cannot see may translate the packet.
@@ -117,6 +134,9 @@ impl Judge<'_> {
         let is_denied = endpoint.policy.iter().any(|verdict| verdict.allowed == Some(false));
         endpoint.verdict = Some(match self.other_node(server) {
             _ if is_in_doubt => Verdict::Undecided,
+            _ if endpoint.encryption.as_ref().is_some_and(|it| it.state == ProtectionState::Dropped) => {
+                Verdict::Dropped
+            }
             // Routing comes before the policies.
             _ if self.seats[&server] == Seat::Unroutable => {
                 endpoint.reason = "no pod here has this address, and no route leads to it".into();

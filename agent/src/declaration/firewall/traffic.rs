@@ -4,9 +4,10 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use anyhow::Result;
 use ipnet::IpNet;
+use nodeweir_link::wireguard::WireGuard;
 use nodeweir_link::{Link, Netlink, pod_network};
 use nodeweir_model::firewall::{Hook, Interface, Opening, Packet};
-use nodeweir_model::pod_network::tunnel;
+use nodeweir_model::pod_network::{Encryption, tunnel};
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
 use crate::options::Options;
@@ -90,6 +91,14 @@ pub fn of(options: &Options, family: Family) -> Result<Vec<Traffic>> {
             Packet { arrives_on, source: vxlan.local, destination: vxlan.local, port: vxlan.port, ..local.clone() };
         add("the tunnel", Opening::Port(Protocol::Udp, vxlan.port), packet);
     }
+    if let Encryption::WireGuard { port } = flags.encryption()
+        && let Some(peer) = wireguard_peer(family)?
+    {
+        let way_back = netlink.route_to(peer, None)?.and_then(|route| route.target.link());
+        let arrives_on = link(way_back).map_or(local.arrives_on.clone(), interface);
+        let packet = Packet { arrives_on, source: Some(peer), destination: None, port, ..local.clone() };
+        add("WireGuard", Opening::Port(Protocol::Udp, port), packet);
+    }
     if let Some(&cache) = flags.dns.caches.iter().find(|&&ip| family.has(ip)) {
         let (mark, destination) = (flags.dns.mark(), Some(cache));
         let query =
@@ -97,6 +106,11 @@ pub fn of(options: &Options, family: Family) -> Result<Vec<Traffic>> {
         add("queries to the DNS cache", Opening::Marked(mark), query);
     }
     Ok(all)
+}
+
+fn wireguard_peer(family: Family) -> Result<Option<IpAddr>> {
+    let peers = WireGuard::read_if_present()?.peers.into_values();
+    Ok(peers.filter_map(|peer| peer.settings.endpoint).map(|it| it.ip()).find(|&ip| family.has(ip)))
 }
 
 fn common_supernet(a: IpNet, b: IpNet) -> IpNet {

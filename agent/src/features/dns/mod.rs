@@ -36,7 +36,7 @@ impl Feature for Dns {
             tables: &[steering::TABLE],
             openings: &[OPENINGS],
             pins: Some(DnsProgram::PINS),
-            status_key: Some("dns"),
+            status_keys: &["dns"],
             is_essential: false,
             ..Declaration::named("dns")
         }
@@ -96,8 +96,8 @@ impl Started {
 
 #[async_trait]
 impl Running for Started {
-    fn status(&self) -> Result<Section> {
-        Section::of(&self.caches())
+    fn status(&self) -> Result<Vec<Section>> {
+        Ok(vec![Section::of(&self.caches())?])
     }
 
     async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {

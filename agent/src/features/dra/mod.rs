@@ -63,7 +63,7 @@ impl Feature for Dra {
             openings: &[],
             drops: None,
             pins: Some(claim::PINS),
-            status_key: Some("claims"),
+            status_keys: &["claims"],
             when_off: WhenOff::Keep,
             is_essential: false,
         }
@@ -149,8 +149,8 @@ struct Started {
 
 #[async_trait]
 impl Running for Started {
-    fn status(&self) -> Result<Section> {
-        Section::of(&status::nics(&self.plugin.claims.all()))
+    fn status(&self) -> Result<Vec<Section>> {
+        Ok(vec![Section::of(&status::nics(&self.plugin.claims.all()))?])
     }
 
     async fn stop(&self) {

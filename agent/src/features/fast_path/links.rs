@@ -8,7 +8,7 @@ use anyhow::Result;
 use nodeweir_kernel::bpf::{Delivery, FlowCache, Hook, Hooks, Programs};
 use nodeweir_kernel::fast_path as table;
 use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network};
-use nodeweir_model::pod_network::tunnel;
+use nodeweir_model::pod_network::{tunnel, wireguard};
 use nodeweir_model::{POD_LINK_PREFIX, PerFamily};
 
 use super::checks::{Condition, Observed};
@@ -68,9 +68,12 @@ impl Links {
         DUE
     }
 
-    /// The links of the default routes and of the routes to other nodes' pods.
+    /// The links of the default routes and of the routes to other nodes' pods. WireGuard's is not one, so the cache
+    /// learns no flow that is encrypted.
     fn uplinks(&mut self) -> Result<HashSet<u32>> {
+        let encrypting = self.netlink.link(wireguard::LINK)?.map(|link| link.index);
         let to_pods = pod_network::our_routes(&mut self.netlink)?.filter_map(|route| route.target.link());
+        let to_pods = to_pods.filter(|&link| Some(link) != encrypting);
         Ok(to_pods.chain(self.netlink.default_links()?).collect())
     }
 

@@ -39,7 +39,7 @@ impl Feature for FastPath {
         Declaration {
             tables: &[links::TABLE],
             pins: Some(FlowCache::PINS),
-            status_key: Some("fastPath"),
+            status_keys: &["fastPath"],
             is_essential: false,
             ..Declaration::named(NAME)
         }
@@ -101,8 +101,8 @@ struct Started(Arc<FlowCache>);
 
 #[async_trait]
 impl Running for Started {
-    fn status(&self) -> Result<Section> {
-        Section::of(&[CacheStatus::read(&self.0)?])
+    fn status(&self) -> Result<Vec<Section>> {
+        Ok(vec![Section::of(&[CacheStatus::read(&self.0)?])?])
     }
 
     async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {

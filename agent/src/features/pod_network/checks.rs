@@ -11,7 +11,7 @@ use nodeweir_link::pod_network::ROUTE_PROTOCOL;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::observations::Observed;
-use super::{install, leftovers, reachability};
+use super::{encryption, install, leftovers, reachability};
 use crate::declaration::examination::{Assessment, fault, ok, warning};
 use crate::declaration::{Examination, checks};
 use crate::options::Options;
@@ -25,6 +25,7 @@ pub fn all(options: &Options, pod_mtu: Option<u32>, observed: &Observed, examina
     examination.check("rival-cni", || other_cni(&folders.cni_conf_dir));
     examination.check("cni-leftovers", || leftovers::check(ranges));
     examination.check("mtu", || mtu(pod_mtu.or(installed.map(|it| it.mtu))));
+    examination.check("encryption", || encryption::check::assess(options, observed));
     if let Some(plan) = &observed.plan {
         examination.check("node-address", || node_address(options, &observed.behind_nat));
         examination.check("node-paths", || node_paths(observed));

@@ -1,8 +1,6 @@
 //! Puts the plugin and its configuration where the runtime looks.
 
-use std::fs::{self, Permissions};
-use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,6 +10,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tracing::info;
 
+use super::files::{Existing, write};
 use crate::options::Folders;
 
 /// Runtimes use the first file in name order, and this name sorts before kindnet's and flannel's `10-` files.
@@ -45,9 +44,9 @@ impl Installer {
     }
 
     /// Copies the plugin from beside the agent, and then writes the configuration that names it.
-    pub fn install(&mut self, ranges: &[IpNet], mtu: u32) -> Result<()> {
+    pub fn install(&mut self, ranges: &[IpNet], mtu: u32, encrypts: bool) -> Result<()> {
         self.copy_plugin()?;
-        let list = json!({
+        let mut list = json!({
             // A runtime that understands `cniVersions` uses the highest version in that list instead.
             "cniVersion": "1.0.0",
             "cniVersions": ["1.0.0", "1.1.0"],
@@ -61,6 +60,9 @@ impl Installer {
                 "capabilities": { "portMappings": true, "bandwidth": true },
             }],
         });
+        if encrypts {
+            list["plugins"][0]["encryption"] = true.into();
+        }
         let (directory, text) = (&self.folders.cni_conf_dir, format!("{list:#}\n"));
         if fs::read(directory.join(CONFLIST)).ok().as_deref() != Some(text.as_bytes()) {
             write(directory, CONFLIST, 0o644, text.as_bytes(), Existing::Replace)?;
@@ -96,33 +98,4 @@ pub fn is_our_loopback(path: &Path) -> bool {
     let signature = loopback::SIGNATURE.as_bytes();
     path.symlink_metadata().is_ok_and(|it| it.is_file())
         && fs::read(path).is_ok_and(|program| program.windows(signature.len()).any(|it| it == signature))
-}
-
-/// What becomes of a file that is already there.
-#[derive(Clone, Copy)]
-enum Existing {
-    Replace,
-    Keep,
-}
-
-/// A reader sees the old file or the new one, never a part.
-fn write(directory: &Path, name: &str, mode: u32, mut content: impl Read, existing: Existing) -> Result<()> {
-    let path = directory.join(name);
-    let mut write = || {
-        fs::create_dir_all(directory)?;
-        let mut file = tempfile::Builder::new().prefix(".nodeweir-").tempfile_in(directory)?;
-        io::copy(&mut content, file.as_file_mut())?;
-        file.as_file().set_permissions(Permissions::from_mode(mode))?;
-        file.as_file().sync_all()?;
-        // Closed first, since a program that is open for writing cannot be run.
-        let file = file.into_temp_path();
-        match existing {
-            Existing::Replace => file.persist(&path).map_err(io::Error::from),
-            Existing::Keep => match file.persist_noclobber(&path) {
-                Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
-                _ => Ok(()),
-            },
-        }
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

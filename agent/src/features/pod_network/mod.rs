@@ -1,10 +1,13 @@
 //! The node's side of the pod network: routes and tunnels to other nodes, masquerading, hostPorts, and the plugin.
 
 mod checks;
+mod encryption;
 mod explain;
+mod files;
 mod host_ports;
 mod install;
 mod leftovers;
+mod metrics;
 mod observations;
 mod pod_routes;
 mod publisher;
@@ -22,17 +25,18 @@ use nodeweir_cni::agent::Request;
 use nodeweir_kernel::Nftables;
 use nodeweir_link::Netlink;
 use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
-use nodeweir_model::pod_network::{MasqueradePorts, NetworkSettings, Underlay};
+use nodeweir_model::pod_network::{Encryption, MasqueradePorts, NetworkSettings, Underlay};
 use nodeweir_model::{Family, Protocol};
 
 use self::host_ports::HostPorts;
 use self::install::Installer;
 use self::observations::Observations;
-use crate::declaration::explanation::{Frontends, Question};
+use crate::declaration::explanation::{Frontends, Protection, Question};
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section, WhenOff};
 use crate::options::{Flags, Options, parse_range};
 use crate::runtime::{Runtime, Worker, threads};
 use crate::sources::Sources;
+use crate::sources::api::objects::{ON_LINK, SETTINGS, WIREGUARD_KEY};
 use crate::sources::local_pods::LocalPods;
 
 const POD_OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-PODS", hook: Hook::Forward, place: Place::Last };
@@ -80,7 +84,7 @@ impl Feature for PodNetwork {
             tables: &[sync::TABLE, host_ports::TABLE],
             openings: &[POD_OPENINGS, TUNNEL_OPENINGS],
             drops: Some(nodeweir_kernel::pod_network::DROPS),
-            status_key: Some("routes"),
+            status_keys: &["routes", "encryption"],
             when_off: WhenOff::Keep,
             ..Declaration::named("pod-network")
         }
@@ -99,13 +103,18 @@ impl Feature for PodNetwork {
             cluster_ranges: options.proxy.cluster_ranges.clone(),
             excluded: self.masquerade_exclude.clone(),
             masquerade_ports: self.masquerade_ports,
+            encryption: options.flags.encryption(),
         };
         let installer = Installer::new(options.flags.folders.clone(), options.flags.network_policy);
         let local_pods = sources.local_pods.clone().expect("--pod-network starts the registry");
-        sync::start(settings, installer, self.observations.clone(), runtime, sources)?;
-        let tunnel =
-            (self.underlay != Underlay::Direct).then_some(Opening::Port(Protocol::Udp, options.flags.vxlan_port));
-        runtime.firewall.open(TUNNEL_OPENINGS, tunnel.into_iter().collect());
+        let mut ports = Vec::from_iter((self.underlay != Underlay::Direct).then_some(options.flags.vxlan_port));
+        if let Encryption::WireGuard { port } = settings.encryption {
+            ports.push(port);
+        }
+        let state_dir = options.flags.folders.state_dir.clone();
+        sync::start(settings, state_dir, installer, self.observations.clone(), runtime, sources)?;
+        metrics::register(runtime, self.observations.clone());
+        runtime.firewall.open(TUNNEL_OPENINGS, ports.into_iter().map(|it| Opening::Port(Protocol::Udp, it)).collect());
         runtime.firewall.open(POD_OPENINGS, vec![Opening::FromPods, Opening::ToPods]);
         pod_routes::start(runtime, sources, &local_pods)?;
         self.observations.lock().nodes = sources.nodes.clone();
@@ -130,6 +139,10 @@ impl Feature for PodNetwork {
         if install::is_our_loopback(&loopback) {
             cleanup.report.kept.push(format!("file {}, which the runtime needs for any network", loopback.display()));
         }
+        // Our Services' rules are still there, and so a pod can reach the API server's ClusterIP.
+        let key = encryption::key::path(&cleanup.folders.state_dir);
+        cleanup.annotations(&[WIREGUARD_KEY, SETTINGS, ON_LINK], key.exists());
+        cleanup.file(key);
         cleanup.netlink_step(|netlink| Ok(nodeweir_link::pod_network::remove_all(netlink)?));
     }
 }
@@ -147,8 +160,15 @@ impl Running for Started {
         if let Request::SyncHostPorts = request { self.host_ports.synced().await } else { Ok(()) }
     }
 
-    fn status(&self) -> Result<Section> {
-        Section::of(&status::routes(&mut Netlink::open()?)?)
+    fn status(&self) -> Result<Vec<Section>> {
+        let plan = self.observations.lock().plan.clone();
+        let peers = encryption::report::peers(plan.as_deref())?;
+        Ok(vec![Section::of(&status::routes(&mut Netlink::open()?)?)?, Section::of(&peers)?])
+    }
+
+    fn protection(&self, node: &str, server: IpAddr) -> Option<Protection> {
+        let observed = self.observations.lock();
+        encryption::report::protection_towards(observed.plan.as_ref()?, node, server, observed.link_problem.is_none())
     }
 
     fn masquerades(&self, client: IpAddr, server: IpAddr) -> bool {

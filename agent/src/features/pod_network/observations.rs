@@ -18,6 +18,8 @@ pub struct Observed {
     pub nodes: Nodes,
     /// The Nodes that choose their paths without us.
     pub silent_nodes: Vec<String>,
+    /// Why a node that must encrypt has no WireGuard link.
+    pub link_problem: Option<String>,
     pub publishing_problem: Option<String>,
     /// As in [`Uplinks`](nodeweir_model::pod_network::Uplinks).
     pub behind_nat: Vec<(IpAddr, Option<IpAddr>)>,

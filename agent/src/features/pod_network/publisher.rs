@@ -1,4 +1,4 @@
-//! Writes to the agent's own Node: its on-link prefixes and settings, and that its network is available.
+//! Writes to the agent's own Node: its on-link prefixes, settings and public key, and that its network is available.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,6 +7,7 @@ use anyhow::Result;
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
+use nodeweir_model::pod_network::wireguard::PublicKey;
 use nodeweir_model::pod_network::{NetworkSettings, Plan, Underlay};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
@@ -14,7 +15,7 @@ use tokio::runtime::Handle;
 use super::observations::Observations;
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
-use crate::sources::api::objects::{self, NETWORK_UNAVAILABLE, ON_LINK, SETTINGS};
+use crate::sources::api::objects::{self, NETWORK_UNAVAILABLE, ON_LINK, SETTINGS, WIREGUARD_KEY};
 use crate::sources::api::{Node, call, code, queries};
 
 /// The reason that the condition has while a cloud's route controller has made no route to the Node's pods.
@@ -30,6 +31,7 @@ pub struct Publisher {
     node: Option<Node>,
     /// `None` until the pod network is ready.
     plan: Option<Arc<Plan>>,
+    key: Option<PublicKey>,
     observations: Observations,
 }
 
@@ -51,15 +53,16 @@ pub fn start(
         underlay: settings.underlay,
         node: None,
         plan: None,
+        key: None,
         observations,
     })?;
     Ok(worker)
 }
 
 impl Publisher {
-    pub fn set_ready(&mut self, plan: Arc<Plan>) -> Due {
-        let old = self.plan.replace(plan.clone());
-        if old.is_some_and(|old| old.on_link == plan.on_link && old.settings == plan.settings) {
+    pub fn set_ready(&mut self, plan: Arc<Plan>, key: Option<PublicKey>) -> Due {
+        let (old, old_key) = (self.plan.replace(plan.clone()), std::mem::replace(&mut self.key, key));
+        if old_key == key && old.is_some_and(|old| old.on_link == plan.on_link && old.settings == plan.settings) {
             Due::Never
         } else {
             Due::NOW
@@ -73,8 +76,10 @@ impl Publisher {
         let awaits_cloud = |reason: &str| self.underlay == Underlay::Direct && reason == NO_CLOUD_ROUTE;
         let clears_condition = node.network_unavailable.as_deref().is_some_and(|reason| !awaits_cloud(reason));
         let prefixes: Vec<_> = on_link.iter().map(IpNet::to_string).collect();
-        let mut patch =
-            json!({"metadata": {"annotations": {ON_LINK: prefixes.join(","), SETTINGS: settings.to_string()}}});
+        // In one patch, so that no Node sees the settings without the key. A null removes the annotation.
+        let key = self.key.map(|key| key.to_string());
+        let annotations = json!({ON_LINK: prefixes.join(","), SETTINGS: settings.to_string(), WIREGUARD_KEY: key});
+        let mut patch = json!({"metadata": {"annotations": annotations}});
         if clears_condition {
             let now = format!("{:.0}", Timestamp::now());
             patch["status"]["conditions"] = json!([{
@@ -82,7 +87,10 @@ impl Publisher {
                 "message": "nodeweir's pod network is ready", "lastHeartbeatTime": now, "lastTransitionTime": now,
             }]);
         }
-        (clears_condition || node.peer.on_link.as_ref() != Some(on_link) || node.settings != *settings).then_some(patch)
+        let is_current = node.peer.on_link.as_ref() == Some(on_link)
+            && node.settings == *settings
+            && node.peer.stance.key() == self.key;
+        (clears_condition || !is_current).then_some(patch)
     }
 
     fn send(&self, patch: Value) -> Result<(), String> {
@@ -93,12 +101,13 @@ impl Publisher {
             _ if code(&outcome) == Some(403) => "the agent may not patch nodes/status".into(),
             Err(error) => format!("{error:#}"),
         };
-        Err(format!("cannot publish the on-link prefixes of Node {name}, or clear {NETWORK_UNAVAILABLE}: {cause}"))
+        let what = if self.key.is_some() { "key and the on-link prefixes" } else { "on-link prefixes" };
+        Err(format!("cannot publish the {what} of Node {name}, or clear {NETWORK_UNAVAILABLE}: {cause}"))
     }
 }
 
 impl Reconciler for Publisher {
-    /// A failure is only a problem: pods work without the patch, and an older role does not allow it.
+    /// A failure is only a problem: pods that do not encrypt work without the patch, and an older role does not allow it.
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let problem = self.patch().and_then(|patch| self.send(patch).err());
         self.observations.lock().publishing_problem = problem.clone();

@@ -1,7 +1,7 @@
 //! `doctor`'s probes of the other nodes.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
 use ipnet::IpNet;
@@ -51,19 +51,29 @@ pub fn check(options: &Options, plan: &Plan, nodes: Vec<KnownNode>) -> Result<As
 fn way(plan: &Plan, own: &[IpAddr], node: &KnownNode, range: IpNet) -> Option<Way> {
     let (family, hop) = (Family::of(range.addr()), *plan.network.routes.get(&range)?);
     let gateway = |range| Pool::try_from(range).ok().map(Pool::gateway);
-    let underlay = if let Hop::Tunnel { underlay, .. } = hop { underlay } else { family };
+    let underlay = match hop {
+        Hop::Plain(_) => family,
+        Hop::Tunnel { underlay, .. } => underlay,
+        // The check `encryption` reports a Node that is no peer of the link.
+        Hop::WireGuard => Family::of(wireguard_endpoint(plan, node)?.ip()),
+    };
     Some(Way {
         source: plan.table_inputs[family].as_ref()?.own_range.and_then(gateway).filter(|ip| own.contains(ip)),
         range,
         gateway: gateway(range)?,
         node: *node.addresses.iter().find(|&&ip| underlay.has(ip))?,
         node_addresses: node.addresses.clone(),
-        is_tunnel: matches!(hop, Hop::Tunnel { .. }),
+        is_tunnel: !matches!(hop, Hop::Plain(_)),
     })
 }
 
+fn wireguard_endpoint(plan: &Plan, node: &KnownNode) -> Option<SocketAddr> {
+    plan.pairs.get(&node.name).filter(|pair| pair.is_sealed)?.contact.as_ref().ok().map(|&(_, endpoint)| endpoint)
+}
+
 fn complaint(options: &Options, plan: &Plan, node: &KnownNode, way: &Way, condition: Condition) -> Option<Assessment> {
-    let (name, address, port, full) = (&node.name, way.node, options.flags.vxlan_port, plan.pod_mtu);
+    let (name, address, full, endpoint) = (&node.name, way.node, plan.pod_mtu, wireguard_endpoint(plan, node));
+    let (tunnel, port) = endpoint.map_or(("the tunnel", options.flags.vxlan_port), |it| ("WireGuard", it.port()));
     let differences = plan.settings.differences(&node.settings).join(", ");
     let same_flags = "give the agents of all nodes the same flags".to_owned();
     let open_port = format!("open UDP port {port} between the nodes, both ways, in the network and in their firewalls");
@@ -72,18 +82,18 @@ fn complaint(options: &Options, plan: &Plan, node: &KnownNode, way: &Way, condit
         _ if is_silent && node.is_down => {
             (Grade::Warning, format!("Node {name} does not answer, and is not Ready"), "repair or delete it".into())
         }
-        _ if is_silent && plan.settings.breaks_path(&node.settings, way.is_tunnel) => {
+        _ if is_silent && endpoint.is_none() && plan.settings.breaks_path(&node.settings, way.is_tunnel) => {
             (Grade::Fault, format!("pods cannot reach Node {name}, whose settings differ: {differences}"), same_flags)
         }
         Condition::PodsAreSilent if way.is_tunnel => (
             Grade::Fault,
-            format!("Node {name} answers at {address}, but not through the tunnel: UDP port {port} is blocked"),
+            format!("Node {name} answers at {address}, but not through {tunnel}: UDP port {port} is blocked"),
             open_port + "; if it is open, check that the agent runs there",
         ),
         Condition::AllIsSilent if way.is_tunnel => (
             Grade::Fault,
             format!(
-                "Node {name} answers neither at {address} nor through the tunnel: it is cut off, or ICMP and UDP port {port} \
+                "Node {name} answers neither at {address} nor through {tunnel}: it is cut off, or ICMP and UDP port {port} \
                  are blocked"
             ),
             open_port,

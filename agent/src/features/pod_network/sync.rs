@@ -1,22 +1,27 @@
 //! Follows the Nodes and the kernel, and keeps the table, the routes and the plugin in place.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 use nodeweir_cni::Pool;
-use nodeweir_kernel::pod_network::{self as table, Forgery, PodNetworkTable};
+use nodeweir_kernel::conntrack::Conntrack;
+use nodeweir_kernel::pod_network::{self as table, PodNetworkTable};
+use nodeweir_link::pod_network::{Writer, Written};
 use nodeweir_link::{Change, Netlink, packet_path, pod_network, sysctl};
-use nodeweir_model::pod_network::{NetworkSettings, Peer, Plan, Underlay, Uplinks, plan};
+use nodeweir_model::pod_network::{Encryption, NetworkSettings, NodeState, Peer, Plan, Underlay, Uplinks, plan};
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
+use tracing::debug;
 
+use super::encryption::key;
 use super::install::Installer;
 use super::observations::Observations;
 use super::publisher::{self, Publisher};
-use crate::runtime::metrics::Sample;
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::Sources;
 use crate::sources::api::{Node, queries};
@@ -27,6 +32,7 @@ pub const TABLE: TableSpec =
 
 struct Syncer {
     settings: NetworkSettings,
+    state_dir: PathBuf,
     nodes: BTreeMap<String, Peer>,
     netlink: Netlink,
     table: ManagedTable<PodNetworkTable>,
@@ -37,27 +43,12 @@ struct Syncer {
 
 pub fn start(
     settings: NetworkSettings,
+    state_dir: PathBuf,
     installer: Installer,
     observations: Observations,
     runtime: &Runtime,
     sources: &mut Sources,
 ) -> Result<()> {
-    let nftables = runtime.nftables.clone();
-    runtime.metrics.on_scrape(move || {
-        Sample::per_family(&Forgery::ALL, |family, forgery| {
-            let count = PodNetworkTable::drops(&nftables, family, forgery).ok()?;
-            let sample = Sample::counter("forged_packets", "Packets dropped for where they claim to come from", count);
-            Some(sample.by("ip_family", family.name()).by("kind", forgery.name()))
-        })
-    });
-    let nftables = runtime.nftables.clone();
-    runtime.metrics.on_scrape(move || {
-        Sample::per_family(&[()], |family, ()| {
-            let count = PodNetworkTable::invalid_drops(&nftables, family).ok()?;
-            let help = "Packets dropped since conntrack found them invalid, and so could not masquerade them";
-            Some(Sample::counter("masquerade_invalid_packets", help, count).by("ip_family", family.name()))
-        })
-    });
     let publisher = publisher::start(&settings, observations.clone(), runtime, sources)?;
     let (worker, pending) = runtime.worker("pod-network");
     let table = runtime.table(TABLE, &worker, |this: &mut Syncer| &mut this.table);
@@ -67,7 +58,7 @@ pub fn start(
         worker.tell(move |this| Due::soon_if(this.is_affected_by(&change)));
     });
     let (nodes, netlink) = (BTreeMap::new(), Netlink::open()?);
-    pending.start(Syncer { settings, nodes, netlink, table, installer, publisher, observations })
+    pending.start(Syncer { settings, state_dir, nodes, netlink, table, installer, publisher, observations })
 }
 
 impl Syncer {
@@ -78,12 +69,12 @@ impl Syncer {
         })
     }
 
-    fn note_for_doctor(&self, uplinks: &Uplinks, plan: Arc<Plan>) {
+    fn note_for_doctor(&self, uplinks: &Uplinks, plan: Arc<Plan>, link_problem: Option<String>) {
         let NetworkSettings { node_name, underlay, .. } = &self.settings;
         let others = self.nodes.iter().filter(|(name, peer)| *name != node_name && !peer.pod_ranges.is_empty());
         let silent = others.filter(|(_, peer)| *underlay == Underlay::Auto && peer.on_link.is_none());
         let mut observed = self.observations.lock();
-        observed.plan = Some(plan);
+        (observed.plan, observed.link_problem) = (Some(plan), link_problem);
         observed.silent_nodes = silent.map(|(name, _)| name.clone()).collect();
         observed.behind_nat = uplinks.behind_nat.clone();
     }
@@ -122,11 +113,17 @@ impl Reconciler for Syncer {
         let gateways: Vec<_> =
             own.pod_ranges.iter().filter_map(|&range| Pool::try_from(range).ok()).map(Pool::gateway).collect();
         let uplinks = pod_network::uplinks(&mut self.netlink, &own, &self.nodes)?;
-        let plan = Arc::new(plan(&self.settings, &own, &gateways, &self.nodes, &uplinks));
+        let encrypts = self.settings.encryption != Encryption::None;
+        // Without a key we still seal the routes, so that nothing leaves in the clear.
+        let key =
+            if encrypts { key::load(&self.state_dir).map(Some) } else { key::discard(&self.state_dir).map(|()| None) };
+        let key = key.inspect_err(|error| problems.push(format!("{error:#}"))).ok().flatten();
+        let writer = Writer::observe(&mut self.netlink, key.as_ref())?;
+        let state = NodeState { own: &own, gateways: &gateways, uplinks: &uplinks, present: &writer.present };
+        let plan = Arc::new(plan(&self.settings, state, &self.nodes));
         let Plan { network, table_inputs, pod_mtu, problems: unrouted, .. } = &*plan;
-        self.note_for_doctor(&uplinks, plan.clone());
-        problems.extend(unrouted.iter().map(|(range, problem)| format!("cannot route pod range {range}: {problem}")));
 
+        problems.extend(untie(&plan.switching).err().map(|error| error.to_string()));
         // Write the anti-spoofing rules before creating the tunnel and the routes that they protect.
         for family in packet_path::families() {
             match &table_inputs[family] {
@@ -139,10 +136,35 @@ impl Reconciler for Syncer {
             }
         }
         own.pod_ranges.iter().try_for_each(|range| sysctl::enable_forwarding(Family::of(range.addr())))?;
-        problems.extend(pod_network::write(&mut self.netlink, network)?.iter().map(ToString::to_string));
+        let Written { errors, public_key } = writer.write(network);
+        problems.extend(errors.iter().map(ToString::to_string));
+        let link_problem = (encrypts && public_key.is_none()).then(|| problems.join("; "));
+        self.note_for_doctor(&uplinks, plan.clone(), link_problem.clone());
+        problems.extend(unrouted.iter().map(|(range, problem)| format!("cannot route pod range {range}: {problem}")));
+        if plan.taken_key.is_some() && plan.taken_key == public_key {
+            key::discard(&self.state_dir)?;
+            problems.push("an older Node has this node's WireGuard key, so it makes a new one".into());
+        }
         // Install the plugin last: its configuration makes the node Ready, and pods then start at once.
-        self.installer.install(&own.pod_ranges, *pod_mtu)?;
-        self.publisher.tell(|publisher| publisher.set_ready(plan));
+        self.installer.install(&own.pod_ranges, *pod_mtu, encrypts)?;
+        self.publisher.tell(move |publisher| publisher.set_ready(plan, public_key.filter(|_| encrypts)));
+        // An agent that is not ready stops a rolling update, before it cuts off every node.
+        if let Some(problem) = link_problem {
+            bail!(problem);
+        }
         Ok(Progress::Done(problems))
     }
+}
+
+/// Lets the masqueraded connections to these destinations outlive their move to another link.
+fn untie(destinations: &[IpNet]) -> Result<()> {
+    let ranges = HashSet::<_>::from_iter(destinations);
+    let lengths = HashSet::<_>::from_iter(destinations.iter().map(IpNet::prefix_len));
+    let moves =
+        |ip: IpAddr| lengths.iter().flat_map(|&bits| IpNet::new(ip, bits)).any(|it| ranges.contains(&it.trunc()));
+    for family in packet_path::families().filter(|family| destinations.iter().any(|it| family.has(it.addr()))) {
+        let count = Conntrack::open()?.untie(family, moves)?;
+        debug!(%family, count, "untied masqueraded connections from their link");
+    }
+    Ok(())
 }

@@ -54,7 +54,7 @@ impl Feature for PolicyEnforcement {
             tables: &[enforcer::TABLE, steering::TABLE],
             openings: &[steering::OPENINGS],
             drops: Some(nodeweir_kernel::policy::DROPS),
-            status_key: Some("policies"),
+            status_keys: &["policies"],
             ..Declaration::named("network-policy")
         }
     }
@@ -121,8 +121,8 @@ impl Running for Started {
             .inspect(|()| self.verdicts.changed())
     }
 
-    fn status(&self) -> Result<Section> {
-        Section::of(&self.figures.statuses())
+    fn status(&self) -> Result<Vec<Section>> {
+        Ok(vec![Section::of(&self.figures.statuses())?])
     }
 
     async fn addresses_of(&self, pod: &Name) -> Vec<IpAddr> {

@@ -1,18 +1,22 @@
 //! The connection to the API server.
 
+use std::collections::BTreeMap;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams};
 use kube::core::ObjectList;
 use serde::de::IgnoredAny;
+use serde_json::json;
 use tokio::sync::Notify;
 
 use super::events::Events;
 use super::proxy::Proxy;
 use super::request::call;
-use super::{configuration, transport};
+use super::{configuration, objects, transport};
 use crate::options::Options;
 
 #[derive(Clone)]
@@ -42,6 +46,20 @@ impl Api {
     pub async fn has_any(&self, path: &str) -> Result<bool> {
         let request = hyper::Request::get(format!("{path}?limit=1")).body(Vec::new())?;
         call(self.client.request::<ObjectList<IgnoredAny>>(request)).await.map(|list| !list.items.is_empty())
+    }
+
+    /// Returns those of the `names` that the Node had.
+    pub async fn remove_annotations(&self, node: &str, names: &[&str]) -> Result<Vec<String>> {
+        let (nodes, parameters) = (kube::Api::<objects::Node>::all(self.client.clone()), PatchParams::default());
+        let patch = async |names: &[&str]| {
+            let annotations = BTreeMap::from_iter(names.iter().map(|name| (name, ())));
+            let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
+            call(nodes.patch_status(node, &parameters, &patch)).await
+        };
+        // An empty patch reads the Node, with the one right that we need anyway.
+        let before = patch(&[]).await.with_context(|| format!("cannot patch Node {node}"))?;
+        patch(names).await.with_context(|| format!("cannot patch Node {node}"))?;
+        Ok(names.iter().map(ToString::to_string).filter(|name| before.annotations().contains_key(name)).collect())
     }
 
     /// Returns a blocking function that resolves the host that we connect to: the proxy, or else the API server.

@@ -158,7 +158,10 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let prefixes = |text: &str| text.split_terminator(',').map(parse_range).collect();
     let on_link =
         object.annotations().get(objects::ON_LINK).and_then(|it| problems.check(objects::ON_LINK, prefixes(it)));
-    let settings = object.annotations().get(objects::SETTINGS).map(|text| SharedSettings::read(text));
+    let settings =
+        object.annotations().get(objects::SETTINGS).map(|text| SharedSettings::read(text)).unwrap_or_default();
+    let key = object.annotations().get(objects::WIREGUARD_KEY);
+    let stance = settings.stance(key.and_then(|it| problems.check(objects::WIREGUARD_KEY, it.parse())));
     let labels = labels(&object);
     let objects::Node { metadata, spec, status } = object;
     let is_down = status.conditions.iter().flatten().any(|it| it.kind == "Ready" && it.status != "True");
@@ -178,14 +181,14 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let is_tainted = spec.taints.iter().flatten().any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
     Some(Node {
         uid: metadata.uid.unwrap_or_default(),
-        peer: Peer { addresses, pod_ranges: problems.each("podCIDRs", pod_ranges, usable), created, on_link },
+        peer: Peer { addresses, pod_ranges: problems.each("podCIDRs", pod_ranges, usable), created, on_link, stance },
         labels,
         addresses: all,
         zone,
         leaving: is_tainted || metadata.deletion_timestamp.is_some(),
         network_unavailable: unavailable.map(|condition| condition.reason),
         is_down,
-        settings: settings.unwrap_or_default(),
+        settings,
     })
 }
 

@@ -95,6 +95,7 @@ parts! {
         #[serde(rename = "kubernetes.io/config.mirror")] mirror: Option<String>,
         #[serde(rename = "nodeweir.io/on-link")] on_link: Option<String>,
         #[serde(rename = "nodeweir.io/settings")] settings: Option<String>,
+        #[serde(rename = "nodeweir.io/wireguard-key")] key: Option<String>,
         #[serde(rename = "nodeweir.io/mode")] mode: Option<String>,
     }
 
@@ -237,6 +238,8 @@ pub const MIRROR: &str = "mirror";
 pub const ON_LINK: &str = "nodeweir.io/on-link";
 /// The annotation in which an agent publishes the settings that all nodes should share.
 pub const SETTINGS: &str = "nodeweir.io/settings";
+/// The annotation in which an agent publishes its node's public key.
+pub const WIREGUARD_KEY: &str = "nodeweir.io/wireguard-key";
 /// The annotation that puts a policy into audit mode.
 pub const MODE: &str = "nodeweir.io/mode";
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
@@ -252,11 +255,18 @@ fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error>
         labels,
         annotations,
     } = Metadata::deserialize(input)?;
-    let annotations = annotations.map(|Annotations { trigger_time, mirror, on_link, settings, mode }| {
-        [(TRIGGER_TIME, trigger_time), (MIRROR, mirror), (ON_LINK, on_link), (SETTINGS, settings), (MODE, mode)]
-            .into_iter()
-            .filter_map(|(key, value)| Some((key.into(), value?)))
-            .collect()
+    let annotations = annotations.map(|Annotations { trigger_time, mirror, on_link, settings, key, mode }| {
+        [
+            (TRIGGER_TIME, trigger_time),
+            (MIRROR, mirror),
+            (ON_LINK, on_link),
+            (SETTINGS, settings),
+            (WIREGUARD_KEY, key),
+            (MODE, mode),
+        ]
+        .into_iter()
+        .filter_map(|(key, value)| Some((key.into(), value?)))
+        .collect()
     });
     Ok(ObjectMeta {
         name,

@@ -45,6 +45,11 @@ impl Chain {
         Self { base: Some(("nat", hook, priority)), ..Self::plain(name, rules) }
     }
 
+    /// A chain on the output hook, after which a packet with a new mark is routed again.
+    pub fn route(name: &str, priority: i32, rules: impl IntoIterator<Item = Rule>) -> Self {
+        Self { base: Some(("route", Hook::Output, priority)), ..Self::plain(name, rules) }
+    }
+
     pub fn filter(name: &str, hook: Hook, priority: i32, rules: impl IntoIterator<Item = Rule>) -> Self {
         Self { base: Some(("filter", hook, priority)), ..Self::plain(name, rules) }
     }

@@ -1,6 +1,6 @@
 //! Rules, built match by match in the order that `nft` would print them.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
@@ -138,6 +138,10 @@ impl Rule {
         self.meta(libc::NFT_META_MARK, REGISTER).has_bits(bits)
     }
 
+    pub fn connection_marked(self, bits: u32) -> Self {
+        self.tracked(libc::NFT_CT_MARK, None, REGISTER).has_bits(bits)
+    }
+
     pub fn unmarked(self) -> Self {
         self.meta(libc::NFT_META_MARK, REGISTER).compare(Value::EMPTY.number(0), true)
     }
@@ -253,6 +257,13 @@ impl Rule {
         self.constant(REGISTER, &mark.to_ne_bytes()).store_mark()
     }
 
+    pub fn mark_connection(self, bits: u32) -> Self {
+        let attributes = [number(NFTNL_EXPR_CT_KEY, libc::NFT_CT_MARK as u32), number(NFTNL_EXPR_CT_SREG, REGISTER)];
+        self.tracked(libc::NFT_CT_MARK, None, REGISTER)
+            .mask(Value::EMPTY.number(!bits), Some(Value::EMPTY.number(bits)))
+            .push("ct", attributes)
+    }
+
     /// A connection keeps its labels until it ends.
     pub fn add_label(self, bit: u32) -> Self {
         let attributes = [number(NFTNL_EXPR_CT_KEY, libc::NFT_CT_LABELS as u32), number(NFTNL_EXPR_CT_SREG, REGISTER)];
@@ -319,6 +330,17 @@ impl Rule {
     /// Ports are fully random, since two connections that pick the same one lose a packet.
     pub fn masquerade(self) -> Self {
         self.push("masq", [number(NFTNL_EXPR_MASQ_FLAGS, FULLY_RANDOM)])
+    }
+
+    /// Like `masquerade`, but with this address, and for whichever link the connection takes later.
+    pub fn translate_source_to(self, address: IpAddr) -> Self {
+        let attributes = [
+            number(NFTNL_EXPR_NAT_TYPE, libc::NFT_NAT_SNAT as u32),
+            number(NFTNL_EXPR_NAT_FAMILY, family_number(self.family).into()),
+            number(NFTNL_EXPR_NAT_REG_ADDR_MIN, REGISTER),
+            number(NFTNL_EXPR_NAT_FLAGS, FULLY_RANDOM),
+        ];
+        self.constant(REGISTER, Value::from(address).as_bytes()).push("nat", attributes)
     }
 
     /// Keeps the source port if it is free, so that one socket has one port towards all its peers.

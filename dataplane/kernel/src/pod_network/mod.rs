@@ -1,17 +1,21 @@
 //! The pod network's table of one family. It drops forged sources, keeps the tunnel to Nodes, and masquerades.
+//! On a node that encrypts, it also keeps packets from going round WireGuard.
 
 mod other_chains;
+mod ranges;
+mod sealing;
 
-use ipnet::IpNet;
 use nodeweir_link::packet_path::{before_conntrack, dnat, filter, log_group, snat};
 use nodeweir_model::drops::Cause;
 use nodeweir_model::pod_network::{MasqueradePorts, TableInputs, tunnel};
-use nodeweir_model::{Digest, Family, POD_LINK_PREFIX, Protocol};
+use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
 pub use self::other_chains::{ChainName, chain_names};
+use self::ranges::Ranges;
+use self::sealing::Sealing;
 use crate::drops::Drops;
 use crate::nft::Field::{Destination, Port, Source};
-use crate::nft::{Batch, Chain, Element, Holds, Hook, Rule, Set, TableId, Verdict};
+use crate::nft::{Batch, Chain, Hook, Rule, TableId, Verdict};
 use crate::{Error, Nftables};
 
 /// Older agents use this name for a table that only masquerades. We keep it so that a rollback replaces the whole
@@ -21,7 +25,7 @@ pub const STANDBY: &str = "nodeweir-masquerade-standby";
 pub const DROPS: Drops = Drops {
     table: TABLE,
     group: log_group::POD_NETWORK,
-    causes: &[Cause::ForgedSource, Cause::ForgedTunnel, Cause::InvalidPacket],
+    causes: &[Cause::ForgedSource, Cause::ForgedTunnel, Cause::InvalidPacket, Cause::Unencrypted],
 };
 /// The chain that counts and drops the invalid packets that masquerading cannot translate.
 const UNTRANSLATABLE: &str = "untranslatable";
@@ -52,27 +56,6 @@ impl Forgery {
     }
 }
 
-/// A set that is named after its content, and so never changes under a packet.
-struct Ranges {
-    name: String,
-    ranges: Vec<IpNet>,
-}
-
-impl Ranges {
-    fn new(purpose: &str, ranges: Vec<IpNet>) -> Self {
-        Self { name: format!("{purpose}-{}", Digest::of(&ranges)), ranges }
-    }
-
-    fn set(&self) -> Set<'_> {
-        Set::new(&self.name, &[Source], Holds::Ranges)
-    }
-
-    fn add_to(&self, batch: &mut Batch) {
-        batch.add_set(&self.set());
-        batch.add_elements(&self.set(), Element::ranges(self.ranges.clone()));
-    }
-}
-
 /// After an error the table is in an unknown state: drop this value and load again.
 pub struct PodNetworkTable {
     nftables: Nftables,
@@ -82,15 +65,16 @@ pub struct PodNetworkTable {
 
 impl PodNetworkTable {
     pub fn load(nftables: Nftables, family: Family, inputs: TableInputs) -> Result<Self, Error> {
-        let (table, sets) = (TableId { family, name: TABLE }, sets(&inputs));
+        let (table, sets) = (TableId { family, name: TABLE }, Sets::of(family, &inputs));
         nftables.install(table, STANDBY, &hooks(family, &inputs, &sets), |batch| {
-            sets.iter().for_each(|set| set.add_to(batch));
+            sets.all().for_each(|set| set.add_to(batch));
             DROPS.sets().for_each(|set| batch.add_set(&set));
             batch.add_chains(&DROPS.chains(&nftables, family));
             batch.add_chains(&[
                 Drops::chain(family, Forgery::Source.chain(), Cause::ForgedSource),
                 Drops::chain(family, Forgery::Tunnel.chain(), Cause::ForgedTunnel),
                 Drops::chain(family, UNTRANSLATABLE, Cause::InvalidPacket),
+                Drops::chain(family, sealing::UNENCRYPTED, Cause::Unencrypted),
             ]);
         })?;
         Ok(Self { nftables, table, inputs })
@@ -111,8 +95,12 @@ impl PodNetworkTable {
         if inputs == self.inputs {
             return Ok(());
         }
-        let (old, new) = (sets(&self.inputs), sets(&inputs));
-        let changed = || old.iter().zip(&new).filter(|(old, new)| old.name != new.name);
+        // Only a node that encrypts has the chains for it, since each costs every packet some time.
+        if inputs.sealed.is_some() != self.inputs.sealed.is_some() {
+            return Self::load(self.nftables.clone(), self.table.family, inputs).map(|loaded| *self = loaded);
+        }
+        let [old, new] = [&self.inputs, &inputs].map(|inputs| Sets::of(self.table.family, inputs));
+        let changed = || old.all().zip(new.all()).filter(|(old, new)| old.name != new.name);
         let mut batch = Batch::new(self.table);
         changed().for_each(|(_, new)| new.add_to(&mut batch));
         self.nftables.commit(batch)?;
@@ -126,18 +114,42 @@ impl PodNetworkTable {
     }
 }
 
-fn sets(TableInputs { own_range, nodes, tunnelled, pods, excluded, .. }: &TableInputs) -> [Ranges; 3] {
-    [
-        Ranges::new("nodes", nodes.clone()),
-        Ranges::new("own-and-tunnelled", own_range.iter().chain(tunnelled).copied().collect()),
-        Ranges::new("exempt", own_range.iter().chain(pods).chain(excluded).copied().collect()),
-    ]
+struct Sets {
+    nodes: Ranges,
+    own_and_tunnelled: Ranges,
+    exempt: Ranges,
+    sealing: Option<Sealing>,
 }
 
-fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt]: &[Ranges; 3]) -> Vec<Chain> {
+impl Sets {
+    fn of(
+        family: Family,
+        TableInputs { own_range, nodes, tunnelled, pods, excluded, sealed, .. }: &TableInputs,
+    ) -> Self {
+        Self {
+            nodes: Ranges::new("nodes", nodes.clone()),
+            own_and_tunnelled: Ranges::new("own-and-tunnelled", own_range.iter().chain(tunnelled).copied().collect()),
+            exempt: Ranges::new("exempt", own_range.iter().chain(pods).chain(excluded).copied().collect()),
+            sealing: sealed.as_ref().map(|sealed| Sealing::new(family, sealed)),
+        }
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Ranges> {
+        [&self.nodes, &self.own_and_tunnelled, &self.exempt]
+            .into_iter()
+            .chain(self.sealing.iter().flat_map(Sealing::sets))
+    }
+}
+
+fn hooks(
+    family: Family,
+    inputs: &TableInputs,
+    Sets { nodes, own_and_tunnelled, exempt, sealing }: &Sets,
+) -> Vec<Chain> {
     let (TableInputs { own_range, tunnel_port, masquerade_ports, .. }, nodes) = (inputs, nodes.set());
     let rule = || Rule::new(family);
-    let to_tunnel_port = || rule().protocol(Protocol::Udp).ports(Port, *tunnel_port..=*tunnel_port);
+    let to_port = |port| rule().protocol(Protocol::Udp).ports(Port, port..=port);
+    let to_tunnel_port = || to_port(*tunnel_port);
     // Check forwarded packets too, since masquerading would give them this Node's address. Drop DNATed packets as well,
     // since another Node may have masqueraded them.
     let intruders = [
@@ -146,8 +158,9 @@ fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt
     ];
     let intruders = intruders.map(|rule| rule.then(Verdict::Goto(Forgery::Tunnel.chain())));
     // Exempt tunnel traffic between Nodes from DNAT, or a Service or a hostPort on that port would capture it.
-    let between_nodes = to_tunnel_port().member(&nodes, &[Source], true).member(&nodes, &[Destination], true);
-    let between_nodes = [between_nodes.keep_destination()];
+    let between_nodes = |port| to_port(port).member(&nodes, &[Source], true).member(&nodes, &[Destination], true);
+    let ports = inputs.sealed.iter().map(|sealed| sealed.port).chain([*tunnel_port]);
+    let between_nodes = Vec::from_iter(ports.map(|port| between_nodes(port).keep_destination()));
     // Nearly every packet leaves the forward chain at its first rule.
     let ordinary = rule().other_port_than(Port, *tunnel_port).invalid(false).then(Verdict::Accept);
     let (mut forward, mut masquerade) = ([&[ordinary], &intruders[..]].concat(), Vec::new());
@@ -155,6 +168,8 @@ fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt
         let leaves_cluster = |rule: Rule| rule.within(Source, own, true).member(&exempt.set(), &[Destination], false);
         // Replies come back through the tunnel only if the source is in this node's pod range.
         let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).within(Source, own, false);
+        masquerade
+            .extend(sealing.iter().flat_map(|it| it.translations(leaves_cluster(rule()), inputs.own_address, own)));
         masquerade.extend(match masquerade_ports {
             MasqueradePorts::Random => vec![leaves_cluster(rule()).masquerade()],
             // A pod that could choose its port towards a Node could take the tunnel's, and get that Node's packets.
@@ -168,19 +183,18 @@ fn hooks(family: Family, inputs: &TableInputs, [nodes, own_and_tunnelled, exempt
         let leaks = [leaves_cluster(rule().invalid(true)), enters_tunnel(rule().invalid(true))];
         forward.extend(leaks.map(|rule| rule.then(Verdict::Goto(UNTRANSLATABLE.into()))));
     }
-    vec![
-        Chain::filter(
-            "sources",
-            Hook::Prerouting,
-            before_conntrack::SOURCE_CHECK,
-            source_checks(family, inputs, own_and_tunnelled),
-        ),
+    let sources =
+        sealing.iter().flat_map(Sealing::source_checks).chain(source_checks(family, inputs, own_and_tunnelled));
+    let mut chains = vec![
+        Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, sources),
         Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders),
         Chain::filter("tunnel-forward", Hook::Forward, filter::TUNNEL_CHECK, forward),
         Chain::nat("tunnel-prerouting", Hook::Prerouting, dnat::TUNNEL, between_nodes.clone()),
         Chain::nat("tunnel-output", Hook::Output, dnat::TUNNEL, between_nodes),
         Chain::nat("postrouting", Hook::Postrouting, snat::POD_NETWORK, masquerade),
-    ]
+    ];
+    chains.extend(sealing.iter().flat_map(|sealing| sealing.chains(Forgery::Tunnel.chain())));
+    chains
 }
 
 /// Strict reverse-path filtering for pod links, the tunnel and their ranges, whatever the node's `rp_filter`.

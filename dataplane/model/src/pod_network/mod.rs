@@ -1,16 +1,21 @@
 //! The network between nodes. The agent observes the node, [`plan`] says what it should have, and [`diff`] gives the
 //! steps from one to the other.
 
+mod encryption;
 mod network;
 mod peers;
 mod planner;
 pub mod reachability;
+mod sealing;
 mod settings;
 pub mod tunnel;
 mod uplinks;
+pub mod wireguard;
 
+pub use encryption::{Obstacle, Pair};
 pub use network::{Hop, Network, RouteTable, Step, Tunnel, diff};
-pub use peers::{Peer, PeerPath, Underlay, choose_paths};
-pub use planner::{MasqueradePorts, NetworkSettings, Plan, Problem, TableInputs, plan};
+pub use peers::{Encryption, Peer, Stance, Underlay};
+pub use planner::{MasqueradePorts, NetworkSettings, NodeState, Plan, Problem, SealedInputs, TableInputs, plan};
+pub use sealing::Sealed;
 pub use settings::SharedSettings;
 pub use uplinks::Uplinks;

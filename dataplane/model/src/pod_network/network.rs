@@ -5,35 +5,56 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::wireguard::{self, Device};
 use crate::links::{Neighbour, Target, Vxlan};
 use crate::{Family, Mac, PerFamily};
 
+type Routes = BTreeMap<IpNet, Hop>;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Network {
-    pub routes: BTreeMap<IpNet, Hop>,
+    pub routes: Routes,
     pub tunnels: PerFamily<Option<Tunnel>>,
     /// Routes to other Nodes' addresses, which only packets from `node_route_sources` take.
-    pub node_routes: BTreeMap<IpNet, Hop>,
+    pub node_routes: Routes,
     pub node_route_sources: BTreeSet<IpNet>,
+    pub wireguard: Option<Device>,
+    /// Unreachable routes behind those into WireGuard. When the link goes, they keep its packets off the default route.
+    pub guards: Routes,
+    /// The routes of the packets that our table has marked for WireGuard, in each of `marked_families`.
+    pub marked_routes: Routes,
+    pub marked_families: BTreeSet<Family>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RouteTable {
     Main,
     Nodes,
+    Guards,
+    Marked,
 }
 
 impl RouteTable {
-    pub const ALL: [Self; 2] = [Self::Main, Self::Nodes];
+    pub const ALL: [Self; 4] = [Self::Main, Self::Nodes, Self::Guards, Self::Marked];
 }
 
 impl Network {
-    pub fn table(&self, table: RouteTable) -> &BTreeMap<IpNet, Hop> {
-        if table == RouteTable::Main { &self.routes } else { &self.node_routes }
+    pub fn table(&self, table: RouteTable) -> &Routes {
+        match table {
+            RouteTable::Main => &self.routes,
+            RouteTable::Nodes => &self.node_routes,
+            RouteTable::Guards => &self.guards,
+            RouteTable::Marked => &self.marked_routes,
+        }
     }
 
-    pub fn table_mut(&mut self, table: RouteTable) -> &mut BTreeMap<IpNet, Hop> {
-        if table == RouteTable::Main { &mut self.routes } else { &mut self.node_routes }
+    pub fn table_mut(&mut self, table: RouteTable) -> &mut Routes {
+        match table {
+            RouteTable::Main => &mut self.routes,
+            RouteTable::Nodes => &mut self.node_routes,
+            RouteTable::Guards => &mut self.guards,
+            RouteTable::Marked => &mut self.marked_routes,
+        }
     }
 }
 
@@ -45,9 +66,15 @@ pub enum Hop {
         underlay: Family,
         gateway: IpAddr,
     },
+    WireGuard,
 }
 
 impl Hop {
+    /// Packets leave the node unencrypted.
+    pub fn is_clear(self) -> bool {
+        !matches!(self, Self::WireGuard | Self::Plain(Target::Unreachable))
+    }
+
     pub fn uses_tunnel(self, family: Family) -> bool {
         matches!(self, Self::Tunnel { underlay, .. } if underlay == family)
     }
@@ -63,7 +90,7 @@ pub struct Tunnel {
     pub neighbours: BTreeSet<Neighbour>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
     /// The tunnel's addresses, neighbours and routes go with it.
     DeleteTunnel(Family),
@@ -79,12 +106,25 @@ pub enum Step {
     /// The rule by which packets from this range take the node routes.
     AddRule(IpNet),
     DeleteRule(IpNet),
+    /// The rule by which marked packets take their routes.
+    AddMarkRule(Family),
+    DeleteMarkRule(Family),
+    WireGuard(wireguard::Step),
+    DeleteWireGuard,
 }
 
 /// The steps that turn `present` into `wanted`. A tunnel is complete before a route leads into it, and a route is
-/// replaced before its old tunnel is deleted.
+/// replaced before its old tunnel is deleted. A guard comes before its route, and goes after it.
 pub fn diff(present: &Network, wanted: &Network) -> Vec<Step> {
     let (mut steps, mut created) = (Vec::new(), Vec::new());
+    steps.extend(set_routes(RouteTable::Guards, &present.guards, &wanted.guards));
+    // These go at once, since the link that should take their place may fail.
+    let is_exposed = |range: &IpNet, hop: Hop| hop.is_clear() && wanted.routes.get(range) == Some(&Hop::WireGuard);
+    let exposed = present.routes.iter().filter(|(range, hop)| is_exposed(range, **hop));
+    steps.extend(exposed.map(|(&range, &hop)| Step::DeleteRoute(RouteTable::Main, range, hop)));
+    if let Some(device) = &wanted.wireguard {
+        steps.extend(wireguard::diff(present.wireguard.as_ref(), device).into_iter().map(Step::WireGuard));
+    }
     for family in Family::ALL {
         let Some(new) = &wanted.tunnels[family] else { continue };
         match &present.tunnels[family] {
@@ -97,20 +137,32 @@ pub fn diff(present: &Network, wanted: &Network) -> Vec<Step> {
             }
         }
     }
-    for table in RouteTable::ALL {
+    for table in [RouteTable::Main, RouteTable::Nodes, RouteTable::Marked] {
         let (mut old, new) = (present.table(table).clone(), wanted.table(table));
         old.retain(|_, hop| !created.iter().any(|&family| hop.uses_tunnel(family)));
-        let changed = new.iter().filter(|(range, hop)| old.get(range) != Some(hop));
-        steps.extend(changed.map(|(&range, &hop)| Step::SetRoute(table, range, hop)));
-        let stale = old.iter().filter(|(range, _)| !new.contains_key(range));
-        steps.extend(stale.map(|(&range, &hop)| Step::DeleteRoute(table, range, hop)));
+        steps.extend(set_routes(table, &old, new).chain(delete_routes(table, &old, new)));
     }
+    steps.extend(delete_routes(RouteTable::Guards, &present.guards, &wanted.guards));
+    let (old, new) = (&present.marked_families, &wanted.marked_families);
+    steps.extend(new.difference(old).copied().map(Step::AddMarkRule));
+    steps.extend(old.difference(new).copied().map(Step::DeleteMarkRule));
     let (old, new) = (&present.node_route_sources, &wanted.node_route_sources);
     steps.extend(new.difference(old).copied().map(Step::AddRule));
     steps.extend(old.difference(new).copied().map(Step::DeleteRule));
     let is_unused = |&family: &Family| present.tunnels[family].is_some() && wanted.tunnels[family].is_none();
     steps.extend(Family::ALL.into_iter().filter(is_unused).map(Step::DeleteTunnel));
+    steps.extend((present.wireguard.is_some() && wanted.wireguard.is_none()).then_some(Step::DeleteWireGuard));
     steps
+}
+
+fn set_routes(table: RouteTable, old: &Routes, new: &Routes) -> impl Iterator<Item = Step> {
+    let changed = new.iter().filter(|(range, hop)| old.get(range) != Some(hop));
+    changed.map(move |(&range, &hop)| Step::SetRoute(table, range, hop))
+}
+
+fn delete_routes(table: RouteTable, old: &Routes, new: &Routes) -> impl Iterator<Item = Step> {
+    let stale = old.iter().filter(|(range, _)| !new.contains_key(range));
+    stale.map(move |(&range, &hop)| Step::DeleteRoute(table, range, hop))
 }
 
 fn diff_tunnel(family: Family, old: &Tunnel, new: &Tunnel, steps: &mut Vec<Step>) {

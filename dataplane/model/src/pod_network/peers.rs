@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::wireguard::PublicKey;
 use crate::Family;
 
 /// What the pod network needs to know of a Node.
@@ -17,11 +18,42 @@ pub struct Peer {
     pub created: i64,
     /// The prefixes that the Node's agent reaches without a router. `None` if it has not published them.
     pub on_link: Option<Vec<IpNet>>,
+    pub stance: Stance,
+}
+
+/// What a Node's agent has published about encryption.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stance {
+    /// No agent has run there yet, or only one that publishes no settings.
+    #[default]
+    Silent,
+    Clear,
+    /// It must encrypt, but cannot.
+    Keyless,
+    WireGuard {
+        key: PublicKey,
+        port: u16,
+    },
+}
+
+impl Stance {
+    pub fn encrypts(self) -> bool {
+        matches!(self, Self::Keyless | Self::WireGuard { .. })
+    }
+
+    pub fn key(self) -> Option<PublicKey> {
+        if let Self::WireGuard { key, .. } = self { Some(key) } else { None }
+    }
 }
 
 impl Peer {
     pub fn address(&self, family: Family) -> Option<IpAddr> {
         self.addresses.iter().copied().find(|&ip| family.has(ip))
+    }
+
+    /// Where this Node's tunnels send the packets for `other`.
+    pub(super) fn tunnel_address_of(&self, other: &Self) -> Option<IpAddr> {
+        Family::ALL.into_iter().find_map(|family| self.address(family).and(other.address(family)))
     }
 
     /// Of a Node that has published nothing, we assume that it sees the link as we do.
@@ -39,10 +71,20 @@ pub enum Underlay {
     Vxlan,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Encryption {
+    #[default]
+    None,
+    WireGuard {
+        port: u16,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PeerPath {
     Direct { node: IpAddr },
     Tunnel { node: IpAddr },
+    Sealed { name: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,6 +107,7 @@ pub fn choose_paths(
     nodes: &BTreeMap<String, Peer>,
     underlay: Underlay,
     on_link: impl Fn(IpAddr) -> bool,
+    is_sealed: impl Fn(&str) -> bool,
 ) -> Paths {
     let mut chosen = Paths::default();
     let Some(own) = nodes.get(own_name) else { return chosen };
@@ -77,10 +120,12 @@ pub fn choose_paths(
             let overlaps = |other: &IpNet| other.contains(&range) || range.contains(other);
             let owner =
                 if own.pod_ranges.iter().any(overlaps) { own_name } else { owners.entry(range).or_insert(name) };
-            let found = if owner == name {
-                path(own, peer, Family::of(range.addr()), underlay, &on_link).ok_or(Unreachable::NoAddress)
-            } else {
+            let found = if owner != name {
                 Err(Unreachable::Taken { by: owner.to_owned() })
+            } else if is_sealed(name) {
+                Ok(PeerPath::Sealed { name: name.clone() })
+            } else {
+                path(own, peer, Family::of(range.addr()), underlay, &on_link).ok_or(Unreachable::NoAddress)
             };
             match found {
                 Ok(path) => drop(chosen.paths.insert(range, path)),
@@ -101,7 +146,7 @@ fn path(
 ) -> Option<PeerPath> {
     let shared = |family| own.address(family).and(peer.address(family));
     let direct = shared(family).map(|node| PeerPath::Direct { node });
-    let tunnel = Family::ALL.into_iter().find_map(shared).map(|node| PeerPath::Tunnel { node });
+    let tunnel = own.tunnel_address_of(peer).map(|node| PeerPath::Tunnel { node });
     let is_mutual = shared(family).is_some_and(on_link) && own.address(family).is_some_and(|ip| peer.has_on_link(ip));
     match underlay {
         Underlay::Direct => direct,

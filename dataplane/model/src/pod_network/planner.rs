@@ -6,11 +6,14 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::encryption::{self, Pair};
 use super::network::{Hop, Network, Tunnel};
-use super::peers::{Peer, PeerPath, Underlay, Unreachable, choose_paths};
+use super::peers::{Encryption, Peer, PeerPath, Underlay, Unreachable, choose_paths};
+use super::sealing::{self, Sealed};
 use super::settings::SharedSettings;
 use super::tunnel;
 use super::uplinks::Uplinks;
+use super::wireguard::{Device, PublicKey};
 use crate::links::{Neighbour, Target, Vxlan};
 use crate::{Family, PerFamily};
 
@@ -26,6 +29,18 @@ pub struct NetworkSettings {
     /// Other destinations that see pods' own addresses.
     pub excluded: Vec<IpNet>,
     pub masquerade_ports: MasqueradePorts,
+    pub encryption: Encryption,
+}
+
+/// What the agent knows of its own node.
+#[derive(Clone, Copy)]
+pub struct NodeState<'a> {
+    /// This Node, with only the pod ranges that it can use.
+    pub own: &'a Peer,
+    /// Its pods' gateways.
+    pub gateways: &'a [IpAddr],
+    pub uplinks: &'a Uplinks,
+    pub present: &'a Network,
 }
 
 /// The source port of a pod's connection that leaves the cluster.
@@ -52,16 +67,26 @@ pub struct TableInputs {
     pub excluded: Vec<IpNet>,
     pub tunnel_port: u16,
     pub masquerade_ports: MasqueradePorts,
+    /// `None` unless this node encrypts.
+    pub sealed: Option<SealedInputs>,
+}
+
+/// The part of [`Sealed`] that is of one family.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SealedInputs {
+    pub ranges: Vec<IpNet>,
+    pub nodes: Vec<IpNet>,
+    pub port: u16,
 }
 
 impl TableInputs {
-    /// Whether a connection leaves the pod network, or enters the tunnel from outside this node's range.
+    /// Whether a connection leaves the pod network, or enters a tunnel from outside this node's range.
     pub fn masquerades(&self, client: IpAddr, server: IpAddr) -> bool {
         let Some(own) = self.own_range else { return false };
         let has_server = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&server));
         match own.contains(&client) {
             true => ![&[own][..], &self.pods, &self.excluded].into_iter().any(has_server),
-            false => has_server(&self.tunnelled),
+            false => has_server(&self.tunnelled) || self.sealed.iter().any(|sealed| has_server(&sealed.ranges)),
         }
     }
 }
@@ -104,27 +129,41 @@ pub struct Plan {
     /// What other Nodes must find in this one's [`Peer::on_link`].
     pub on_link: Vec<IpNet>,
     pub settings: SharedSettings,
+    /// By the other Node's name. Empty unless this node encrypts.
+    pub pairs: BTreeMap<String, Pair>,
+    pub sealed: Sealed,
+    /// The destinations that this plan moves into WireGuard or out of it.
+    pub switching: Vec<IpNet>,
+    /// A key that this node must give up.
+    pub taken_key: Option<PublicKey>,
 }
 
-/// `own` is this Node, with only the pod ranges that it can use. `gateways` are its pods' gateways.
-pub fn plan(
-    settings: &NetworkSettings,
-    own: &Peer,
-    gateways: &[IpAddr],
-    nodes: &BTreeMap<String, Peer>,
-    uplinks: &Uplinks,
-) -> Plan {
-    let mut chosen = choose_paths(&settings.node_name, nodes, settings.underlay, |node| uplinks.is_on_link(node));
+pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<String, Peer>) -> Plan {
+    let (NodeState { own, gateways, uplinks, present }, name) = (state, &settings.node_name);
+    let wireguard_port = match settings.encryption {
+        Encryption::WireGuard { port } => Some(port),
+        // The others encrypt until they see that we have stopped, so we go on until we see that too.
+        Encryption::None => present.wireguard.as_ref().filter(|_| own.stance.encrypts()).map(|device| device.port),
+    };
+    let is_in_the_clear = |peer: &Peer| {
+        let is_clear =
+            |range| present.routes.get(range).map_or(uplinks.flannel.contains_key(range), |it| it.is_clear());
+        peer.pod_ranges.iter().any(is_clear)
+    };
+    let pairs = wireguard_port.map(|_| encryption::pair_up(name, own, nodes, is_in_the_clear)).unwrap_or_default();
+    let is_sealed = |name: &str| pairs.get(name).is_some_and(|pair| pair.is_sealed);
+    let mut chosen = choose_paths(name, nodes, settings.underlay, |node| uplinks.is_on_link(node), is_sealed);
     // A Node that has published nothing, and to which flannel has a route, has not moved to nodeweir yet.
     let unmoved = nodes.values().filter(|peer| peer.on_link.is_none()).flat_map(|peer| &peer.pod_ranges);
     let of_flannel: BTreeMap<_, _> = unmoved.filter_map(|range| uplinks.flannel.get_key_value(range)).collect();
-    chosen.paths.retain(|range, _| !of_flannel.contains_key(range));
+    chosen.paths.retain(|range, path| matches!(path, PeerPath::Sealed { .. }) || !of_flannel.contains_key(range));
 
     let tunnels = PerFamily::from_fn(|family| {
         let used = chosen.paths.values().any(|path| matches!(path, PeerPath::Tunnel { node } if family.has(*node)));
         // With `--underlay=vxlan`, create the tunnel before any peer joins, so that early pods get the right MTU.
-        let forced =
-            settings.underlay == Underlay::Vxlan && (family == Family::V4 || own.address(Family::V4).is_none());
+        let forced = settings.underlay == Underlay::Vxlan
+            && wireguard_port.is_none()
+            && (family == Family::V4 || own.address(Family::V4).is_none());
         let address = own.address(family).filter(|_| used || forced)?;
         let local = uplinks.private_address(family).unwrap_or(address);
         Some(Tunnel {
@@ -146,20 +185,46 @@ pub fn plan(
         Unreachable::Taken { by } => (range, Problem::Taken { node, by }),
     };
     let mut problems: Vec<_> = chosen.unreachable.into_iter().map(problem).collect();
+    let mut sealed = Sealed { ranges: BTreeMap::new(), addresses: sealing::addresses(own, nodes, &pairs) };
+    let node_addresses: BTreeSet<_> = nodes.values().flat_map(|peer| peer.addresses.iter().copied()).collect();
+    let node_within = |range: &IpNet| node_addresses.range(range.network()..=range.broadcast()).next();
     for (range, path) in chosen.paths {
-        problems.extend(add_route(&mut network, range, path, uplinks).err().map(|problem| (range, problem)));
+        let hop = match node_within(&range) {
+            // Otherwise a Node could unseal another's range by claiming an address in it.
+            Some(&address) if !(matches!(path, PeerPath::Sealed { .. }) && present.guards.contains_key(&range)) => {
+                Err(Problem::HoldsNodeAddress(address))
+            }
+            _ => hop(&mut network, &mut sealed, range, path, uplinks),
+        };
+        match hop {
+            Ok(hop) => _ = network.routes.insert(range, hop),
+            Err(problem) => problems.push((range, problem)),
+        }
     }
     add_node_routes(&mut network, settings, own, nodes);
+    if let Some(port) = wireguard_port {
+        let peers = sealing::peers(&pairs, &sealed);
+        let (mtu, addresses) = (sealing::mtu(own, &peers, uplinks.mtu), gateways.iter().copied().collect());
+        // A deleted Node's pods may still run, and the cluster's ranges hold those of Nodes that we have yet to see.
+        let spare = present.guards.keys().chain(&settings.cluster_ranges).filter(|range| node_within(range).is_none());
+        let device = Device { has_key: true, port, mtu, up: true, addresses, peers };
+        sealing::add(&mut network, own, device, &sealed, spare.copied());
+    }
 
-    let tunnel_mtus = network.tunnels.iter().flatten().map(|tunnel| tunnel.mtu);
+    let tunnel_mtus =
+        network.tunnels.iter().flatten().map(|it| it.mtu).chain(network.wireguard.iter().map(|it| it.mtu));
     let narrowest_tunnel = tunnel_mtus.chain(of_flannel.into_values().copied()).min();
     let pod_mtu = settings.pod_mtu.or(narrowest_tunnel).unwrap_or(uplinks.mtu);
     Plan {
-        table_inputs: PerFamily::from_fn(|family| table_inputs(family, settings, own, nodes, uplinks, &network)),
-        settings: SharedSettings::new(settings.underlay, settings.tunnel_port, pod_mtu),
+        table_inputs: PerFamily::from_fn(|family| table_inputs(family, settings, state, nodes, &network, &sealed)),
+        settings: SharedSettings::new(settings.underlay, settings.tunnel_port, pod_mtu, settings.encryption),
+        switching: sealing::switching(present, &network, nodes),
+        taken_key: encryption::taken_key(name, own, nodes),
         pod_mtu,
         network,
         problems,
+        pairs,
+        sealed,
         // With no prefixes, Nodes that are still on `auto` take the tunnel too.
         on_link: if settings.underlay == Underlay::Vxlan { Vec::new() } else { uplinks.on_link_prefixes() },
     }
@@ -180,11 +245,19 @@ fn add_node_routes(network: &mut Network, settings: &NetworkSettings, own: &Peer
     }
 }
 
-fn add_route(network: &mut Network, range: IpNet, path: PeerPath, uplinks: &Uplinks) -> Result<(), Problem> {
-    if let Some((&address, _)) = uplinks.routes.range(range.network()..=range.broadcast()).next() {
-        return Err(Problem::HoldsNodeAddress(address));
-    }
-    let hop = match path {
+/// Also tells the path's tunnel of the range.
+fn hop(
+    network: &mut Network,
+    sealed: &mut Sealed,
+    range: IpNet,
+    path: PeerPath,
+    uplinks: &Uplinks,
+) -> Result<Hop, Problem> {
+    Ok(match path {
+        PeerPath::Sealed { name } => {
+            sealed.ranges.insert(range, name);
+            Hop::WireGuard
+        }
         PeerPath::Tunnel { node } => {
             let (underlay, gateway, mac) = (Family::of(node), tunnel::gateway(range, node), tunnel::mac(node));
             let tunnel = network.tunnels[underlay].as_mut().ok_or(Problem::NoRouteToNode(node))?;
@@ -197,18 +270,16 @@ fn add_route(network: &mut Network, range: IpNet, path: PeerPath, uplinks: &Upli
             Some(&(_, router @ Target::Gateway { .. })) => Hop::Plain(router),
             _ => return Err(Problem::NoRouteToNode(node)),
         },
-    };
-    network.routes.insert(range, hop);
-    Ok(())
+    })
 }
 
 fn table_inputs(
     family: Family,
     settings: &NetworkSettings,
-    own: &Peer,
+    NodeState { own, uplinks, .. }: NodeState,
     nodes: &BTreeMap<String, Peer>,
-    uplinks: &Uplinks,
     network: &Network,
+    sealed: &Sealed,
 ) -> Option<TableInputs> {
     let (own_address, own_range) = (own.address(family), family.ranges(&own.pod_ranges).pop());
     let in_family = |range: &IpNet| family.has(range.addr());
@@ -224,5 +295,10 @@ fn table_inputs(
         excluded: family.ranges(&settings.excluded),
         tunnel_port: settings.tunnel_port,
         masquerade_ports: settings.masquerade_ports,
+        sealed: network.wireguard.as_ref().map(|device| SealedInputs {
+            ranges: sealed.ranges.keys().copied().filter(in_family).collect(),
+            nodes: sealed.addresses.keys().copied().map(IpNet::from).filter(in_family).collect(),
+            port: device.port,
+        }),
     })
 }

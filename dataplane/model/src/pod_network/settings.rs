@@ -1,12 +1,16 @@
-//! The settings that all nodes should share. Each agent publishes its own, so that `doctor` can compare them.
+//! The settings that all nodes should share. Each agent publishes its own, so that `doctor` can compare them,
+//! and so that the others know whether it encrypts.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::Underlay;
+use super::peers::{Encryption, Stance, Underlay};
+use super::wireguard::PublicKey;
 
 const UNDERLAY: &str = "underlay";
 const PORT: &str = "vxlan-port";
+const ENCRYPTION: &str = "encryption";
+const WIREGUARD_PORT: &str = "wireguard-port";
 /// The rest of a longer text is no agent's work, and is ignored.
 const LONGEST: usize = 512;
 
@@ -15,18 +19,34 @@ const LONGEST: usize = 512;
 pub struct SharedSettings(BTreeMap<String, String>);
 
 impl SharedSettings {
-    pub(super) fn new(underlay: Underlay, tunnel_port: u16, pod_mtu: u32) -> Self {
+    pub(super) fn new(underlay: Underlay, tunnel_port: u16, pod_mtu: u32, encryption: Encryption) -> Self {
         let underlay = match underlay {
             Underlay::Auto => "auto",
             Underlay::Direct => "direct",
             Underlay::Vxlan => "vxlan",
         };
-        Self::read(&format!("{UNDERLAY}={underlay},{PORT}={tunnel_port},pod-mtu={pod_mtu}"))
+        let mut text = format!("{UNDERLAY}={underlay},{PORT}={tunnel_port},pod-mtu={pod_mtu}");
+        if let Encryption::WireGuard { port } = encryption {
+            text += &format!(",{ENCRYPTION}=wireguard,{WIREGUARD_PORT}={port}");
+        }
+        Self::read(&text)
     }
 
     pub fn read(text: &str) -> Self {
         let pairs = text[..text.floor_char_boundary(LONGEST)].split(',').filter_map(|pair| pair.split_once('='));
         Self(pairs.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    /// That of a Node with these settings and this key. Settings that we do not understand never mean the clear.
+    pub fn stance(&self, key: Option<PublicKey>) -> Stance {
+        let port = self.0.get(WIREGUARD_PORT).and_then(|text| text.parse().ok());
+        match (self.0.get(ENCRYPTION).map(String::as_str), key, port) {
+            (Some("none"), ..) => Stance::Clear,
+            (None, ..) if self.0.contains_key(UNDERLAY) => Stance::Clear,
+            (None, ..) => Stance::Silent,
+            (Some("wireguard"), Some(key), Some(port @ 1..)) => Stance::WireGuard { key, port },
+            (Some(_), ..) => Stance::Keyless,
+        }
     }
 
     /// One phrase for each setting that both nodes have, with different values.
@@ -53,9 +73,28 @@ impl fmt::Display for SharedSettings {
 
 #[test]
 fn every_version_writes_this_and_compares_only_what_both_have() {
-    let own = SharedSettings::new(Underlay::Auto, 4789, 1450);
+    let own = SharedSettings::new(Underlay::Auto, 4789, 1450, Encryption::None);
     assert_eq!(own.to_string(), "pod-mtu=1450,underlay=auto,vxlan-port=4789");
     let later = SharedSettings::read("vxlan-port=8472,encryption=wireguard,nonsense,pod-mtu=1450");
     assert_eq!(own.differences(&later), ["--vxlan-port is 8472 there and 4789 here"]);
     assert_eq!([true, false].map(|is_tunnel| own.breaks_path(&later, is_tunnel)), [true, false]);
+}
+
+#[test]
+fn only_an_agents_own_word_means_the_clear() {
+    let key = PublicKey([7; 32]);
+    let own = SharedSettings::new(Underlay::Auto, 4789, 1440, Encryption::WireGuard { port: 51820 }).to_string();
+    assert_eq!(own, "encryption=wireguard,pod-mtu=1440,underlay=auto,vxlan-port=4789,wireguard-port=51820");
+    assert_eq!(SharedSettings::read(&own).stance(None), Stance::Keyless);
+    for (text, stance) in [
+        (&*own, Stance::WireGuard { key, port: 51820 }),
+        ("pod-mtu=1450,underlay=auto,vxlan-port=4789", Stance::Clear),
+        ("encryption=none", Stance::Clear),
+        ("", Stance::Silent),
+        ("nonsense=1", Stance::Silent),
+        ("encryption=ipsec,underlay=auto", Stance::Keyless),
+        ("encryption=wireguard,underlay=auto,wireguard-port=0", Stance::Keyless),
+    ] {
+        assert_eq!(SharedSettings::read(text).stance(Some(key)), stance, "{text}");
+    }
 }

@@ -6,6 +6,10 @@
 {{- $health := ternary 10256 10276 .Values.services.enabled }}
 {{- $metrics := ternary 10249 10269 .Values.services.enabled }}
 {{- $exposesMetrics := or (.Values.metrics).enabled .Values.monitoring.enabled }}
+{{- $encrypts := eq (toString .Values.podNetwork.encryption) "wireguard" }}
+{{- if and $encrypts (not .Values.podNetwork.enabled) }}
+{{- fail "podNetwork.encryption needs podNetwork.enabled" }}
+{{- end }}
 {{- if hasKey (.Values.podLabels | default dict) "app.kubernetes.io/name" }}
 {{- fail "podLabels cannot set app.kubernetes.io/name, which the DaemonSet selects its pods by" }}
 {{- end }}
@@ -93,6 +97,12 @@ spec:
             {{- end }}
             {{- if eq (toString .podNetwork.masqueradePorts) "keep" }}
             - --masquerade-ports=keep
+            {{- end }}
+            {{- if $encrypts }}
+            - --encryption=wireguard
+            {{- if ne (int (.podNetwork.wireguardPort | default 51820)) 51820 }}
+            - --wireguard-port={{ int .podNetwork.wireguardPort }}
+            {{- end }}
             {{- end }}
             {{- end }}
             {{- if .networkPolicy.enabled }}

@@ -1,6 +1,8 @@
 //! Deletes and closes conntrack entries, and tells of new ones. A dump is checked as it streams in, so memory does not
 //! grow with the table.
 
+mod untie;
+
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -76,7 +78,8 @@ impl Conntrack {
 
     /// Does to an established TCP connection what a reset does. The addresses are those of either direction's packets.
     pub fn close(&mut self, source: SocketAddr, destination: SocketAddr) -> Result<(), Error> {
-        let (family, key) = (family_number(Family::of(source.ip())), tcp_tuple(source, destination));
+        let (family, key) =
+            (family_number(Family::of(source.ip())), tuple(ORIGINAL, Protocol::Tcp, source, destination));
         let mut state = None;
         let read = |entry: Attributes| entry.get(PROTOCOL_INFO)?.get(TCP_INFO)?.array(TCP_STATE);
         let found =
@@ -170,18 +173,18 @@ fn filter(port: Option<u16>) -> Vec<u8> {
     [nested(ORIGINAL, &nested(PORTS, &wanted)), nested(FILTER, &attribute(ORIGINAL, &flags.to_ne_bytes()))].concat()
 }
 
-fn tcp_tuple(source: SocketAddr, destination: SocketAddr) -> Vec<u8> {
+fn tuple(direction: u16, protocol: Protocol, source: SocketAddr, destination: SocketAddr) -> Vec<u8> {
     let address = |side, end: SocketAddr| match end.ip() {
         IpAddr::V4(ip) => attribute(side, &ip.octets()),
         IpAddr::V6(ip) => attribute(side + 2, &ip.octets()),
     };
     let addresses = [address(SOURCE, source), address(DESTINATION, destination)].concat();
     let ports = [
-        attribute(PROTOCOL, &[Protocol::Tcp.number()]),
+        attribute(PROTOCOL, &[protocol.number()]),
         attribute(SOURCE_PORT, &source.port().to_be_bytes()),
         attribute(DESTINATION_PORT, &destination.port().to_be_bytes()),
     ];
-    nested(ORIGINAL, &[nested(ADDRESSES, &addresses), nested(PORTS, &ports.concat())].concat())
+    nested(direction, &[nested(ADDRESSES, &addresses), nested(PORTS, &ports.concat())].concat())
 }
 
 fn flow(entry: Attributes) -> Option<Flow> {

@@ -1,0 +1,5 @@
+//! The agent's side of encryption: the node's key, and what the commands say of the peers.
+
+pub mod check;
+pub mod key;
+pub mod report;

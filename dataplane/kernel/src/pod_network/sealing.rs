@@ -1,0 +1,99 @@
+//! The rules that keep pods' packets inside WireGuard.
+//!
+//! Routes take them there if they are for a pod range. A Node's own address also carries the hosts' traffic, and
+//! WireGuard's itself, so those of its packets that belong to pods are told by a mark.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use nodeweir_link::packet_path::{WIREGUARD_MARK, wireguard};
+use nodeweir_model::pod_network::SealedInputs;
+use nodeweir_model::pod_network::wireguard::LINK;
+use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
+
+use super::ranges::Ranges;
+use crate::nft::Field::{Destination, Port, Source};
+use crate::nft::{Chain, Hook, Rule, Verdict};
+
+/// The chain that counts and drops the packets that are outside WireGuard, but belong inside.
+pub const UNENCRYPTED: &str = "unencrypted-packet";
+
+pub struct Sealing {
+    family: Family,
+    ranges: Ranges,
+    nodes: Ranges,
+    port: u16,
+}
+
+impl Sealing {
+    pub fn new(family: Family, SealedInputs { ranges, nodes, port }: &SealedInputs) -> Self {
+        let (ranges, nodes) =
+            (Ranges::new("sealed-ranges", ranges.clone()), Ranges::new("sealed-nodes", nodes.clone()));
+        Self { family, ranges, nodes, port: *port }
+    }
+
+    pub fn sets(&self) -> [&Ranges; 2] {
+        [&self.ranges, &self.nodes]
+    }
+
+    /// WireGuard has checked the sources of its own packets. A pod's are left to the checks that follow.
+    pub fn source_checks(&self) -> [Rule; 2] {
+        let claims_range = self.rule().member(&self.ranges.set(), &[Source], true);
+        [
+            self.rule().arrives_on(LINK, true).then(Verdict::Accept),
+            claims_range.arrives_on(&pod_links(), false).then(Verdict::Goto(UNENCRYPTED.into())),
+        ]
+    }
+
+    /// `leaves_cluster` matches the packets of pods that get the node's address.
+    pub fn translations(&self, leaves_cluster: Rule, own_address: Option<IpAddr>, own_range: IpNet) -> Vec<Rule> {
+        // The address that they have outside WireGuard too, so that their connections outlive a switch.
+        let to_nodes = own_address.map(|own| leaves_cluster.leaves_on(LINK).translate_source_to(own));
+        // The peer accepts no stranger's address.
+        let strangers = self.rule().leaves_on(LINK).within(Source, own_range, false).masquerade();
+        to_nodes.into_iter().chain([strangers]).collect()
+    }
+
+    /// `forged` is the chain that drops forged tunnel packets.
+    pub fn chains(&self, forged: String) -> [Chain; 4] {
+        let (nodes, mark) = (self.nodes.set(), |rule: Rule| rule.set_mark(WIREGUARD_MARK, true).then(Verdict::Accept));
+        let to_others = || self.rule().member(&nodes, &[Destination], false).then(Verdict::Accept);
+        let answers_wireguard = || mark(self.rule().replying(true).connection_marked(WIREGUARD_MARK));
+        let from_node = self.rule().arrives_on(LINK, true).member(&nodes, &[Source], true);
+        let arrival = [from_node.replying(false).mark_connection(WIREGUARD_MARK)];
+        let steering = [
+            to_others(),
+            answers_wireguard(),
+            // A host has reached one of our NodePorts or hostPorts outside WireGuard, and expects the answer there.
+            self.rule().replying(true).translated().then(Verdict::Accept),
+            // Translated, it could take the ports of WireGuard's own flow.
+            self.rule()
+                .protocol(Protocol::Udp)
+                .ports(Port, self.port..=self.port)
+                .replying(false)
+                .then(Verdict::Goto(forged)),
+            mark(self.rule().arrives_on(&pod_links(), true)),
+            // The second hop of a Service whose endpoint is on the host's network.
+            mark(self.rule().translated()),
+        ];
+        let guard = [
+            self.rule().leaves_on(LINK).then(Verdict::Accept),
+            self.rule().member(&self.ranges.set(), &[Destination], true).then(Verdict::Goto(UNENCRYPTED.into())),
+            self.rule().marked(WIREGUARD_MARK).then(Verdict::Goto(UNENCRYPTED.into())),
+        ];
+        [
+            Chain::filter("wireguard-arrival", Hook::Prerouting, wireguard::ARRIVAL, arrival),
+            Chain::filter("wireguard-prerouting", Hook::Prerouting, wireguard::STEERING, steering),
+            Chain::route("wireguard-output", wireguard::STEERING, [to_others(), answers_wireguard()]),
+            Chain::filter("wireguard-guard", Hook::Postrouting, wireguard::GUARD, guard),
+        ]
+    }
+
+    fn rule(&self) -> Rule {
+        Rule::new(self.family)
+    }
+}
+
+fn pod_links() -> String {
+    format!("{POD_LINK_PREFIX}*")
+}
