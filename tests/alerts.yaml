@@ -144,6 +144,46 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: 'nodeweir_encryption_peers{job="nodeweir", instance="a", state="clear"}'
+        values: 1x40
+      - series: 'nodeweir_encryption_peers{job="nodeweir", instance="b", state="clear"}'
+        values: 1x20 0x20
+      - series: 'nodeweir_encryption_peers{job="nodeweir", instance="b", state="encrypted"}'
+        values: 2x40
+    alert_rule_test:
+      - {alertname: NodeweirEncryptionIncomplete, eval_time: 29m}
+      - alertname: NodeweirEncryptionIncomplete
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, state: clear, severity: warning}
+            exp_annotations:
+              summary: Pods' traffic from a to some Nodes is clear; run nodeweir status there
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_wireguard_last_handshake_seconds{job="nodeweir", instance="a", peer="blocked"}'
+        values: 0x20
+      - series: 'nodeweir_wireguard_sent_bytes_total{job="nodeweir", instance="a", peer="blocked"}'
+        values: 0+1776x20
+      - series: 'nodeweir_wireguard_last_handshake_seconds{job="nodeweir", instance="a", peer="idle"}'
+        values: 0x20
+      - series: 'nodeweir_wireguard_sent_bytes_total{job="nodeweir", instance="a", peer="idle"}'
+        values: 0 500 1000x18
+      - series: 'nodeweir_wireguard_last_handshake_seconds{job="nodeweir", instance="a", peer="busy"}'
+        values: 0+60x20
+      - series: 'nodeweir_wireguard_sent_bytes_total{job="nodeweir", instance="a", peer="busy"}'
+        values: 0+9000x20
+    alert_rule_test:
+      - {alertname: NodeweirWireGuardPeerSilent, eval_time: 9m}
+      - alertname: NodeweirWireGuardPeerSilent
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, peer: blocked, severity: warning}
+            exp_annotations:
+              summary: a gets no handshake from Node blocked
+
+  - interval: 1m
+    input_series:
       - series: 'nodeweir_table_repairs_total{job="nodeweir", instance="a", table="nodeweir"}'
         values: 0+1x20
       - series: 'nodeweir_table_repairs_total{job="nodeweir", instance="b", table="nodeweir"}'

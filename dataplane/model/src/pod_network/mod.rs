@@ -2,20 +2,24 @@
 //! steps from one to the other.
 
 mod encryption;
+mod inputs;
 mod network;
 mod peers;
 mod planner;
 pub mod reachability;
 mod sealing;
 mod settings;
+mod table;
 pub mod tunnel;
 mod uplinks;
 pub mod wireguard;
 
 pub use encryption::{Obstacle, Pair};
+pub use inputs::{MasqueradePorts, NetworkSettings, NodeState};
 pub use network::{Hop, Network, RouteTable, Step, Tunnel, diff};
 pub use peers::{Encryption, Peer, Stance, Underlay};
-pub use planner::{MasqueradePorts, NetworkSettings, NodeState, Plan, Problem, SealedInputs, TableInputs, plan};
+pub use planner::{Plan, Problem, plan};
 pub use sealing::Sealed;
 pub use settings::SharedSettings;
+pub use table::{SealedInputs, TableInputs};
 pub use uplinks::Uplinks;

@@ -7,89 +7,17 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::encryption::{self, Pair};
+use super::inputs::{NetworkSettings, NodeState};
 use super::network::{Hop, Network, Tunnel};
 use super::peers::{Encryption, Peer, PeerPath, Underlay, Unreachable, choose_paths};
 use super::sealing::{self, Sealed};
 use super::settings::SharedSettings;
+use super::table::{TableInputs, table_inputs};
 use super::tunnel;
 use super::uplinks::Uplinks;
 use super::wireguard::{Device, PublicKey};
 use crate::links::{Neighbour, Target, Vxlan};
 use crate::{Family, PerFamily};
-
-#[derive(Clone, Debug, Default)]
-pub struct NetworkSettings {
-    pub node_name: String,
-    pub underlay: Underlay,
-    pub tunnel_port: u16,
-    /// Overrides the MTU that follows from the uplink.
-    pub pod_mtu: Option<u32>,
-    /// Pod ranges beyond those of the Nodes.
-    pub cluster_ranges: Vec<IpNet>,
-    /// Other destinations that see pods' own addresses.
-    pub excluded: Vec<IpNet>,
-    pub masquerade_ports: MasqueradePorts,
-    pub encryption: Encryption,
-}
-
-/// What the agent knows of its own node.
-#[derive(Clone, Copy)]
-pub struct NodeState<'a> {
-    /// This Node, with only the pod ranges that it can use.
-    pub own: &'a Peer,
-    /// Its pods' gateways.
-    pub gateways: &'a [IpAddr],
-    pub uplinks: &'a Uplinks,
-    pub present: &'a Network,
-}
-
-/// The source port of a pod's connection that leaves the cluster.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum MasqueradePorts {
-    #[default]
-    Random,
-    /// The pod's own port, if it is free.
-    Keep,
-}
-
-/// What one family's table needs to drop forged packets and to masquerade. Every address here is of that family.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TableInputs {
-    pub own_address: Option<IpAddr>,
-    pub own_range: Option<IpNet>,
-    /// The address of each Node, and this one's private address if it is behind NAT.
-    pub nodes: Vec<IpNet>,
-    /// The pod ranges that this node reaches through the tunnel.
-    pub tunnelled: Vec<IpNet>,
-    /// The pod ranges of the whole cluster.
-    pub pods: Vec<IpNet>,
-    /// Other destinations that see pods' own addresses.
-    pub excluded: Vec<IpNet>,
-    pub tunnel_port: u16,
-    pub masquerade_ports: MasqueradePorts,
-    /// `None` unless this node encrypts.
-    pub sealed: Option<SealedInputs>,
-}
-
-/// The part of [`Sealed`] that is of one family.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SealedInputs {
-    pub ranges: Vec<IpNet>,
-    pub nodes: Vec<IpNet>,
-    pub port: u16,
-}
-
-impl TableInputs {
-    /// Whether a connection leaves the pod network, or enters a tunnel from outside this node's range.
-    pub fn masquerades(&self, client: IpAddr, server: IpAddr) -> bool {
-        let Some(own) = self.own_range else { return false };
-        let has_server = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&server));
-        match own.contains(&client) {
-            true => ![&[own][..], &self.pods, &self.excluded].into_iter().any(has_server),
-            false => has_server(&self.tunnelled) || self.sealed.iter().any(|sealed| has_server(&sealed.ranges)),
-        }
-    }
-}
 
 /// Why a pod range of another Node gets no route.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -270,35 +198,5 @@ fn hop(
             Some(&(_, router @ Target::Gateway { .. })) => Hop::Plain(router),
             _ => return Err(Problem::NoRouteToNode(node)),
         },
-    })
-}
-
-fn table_inputs(
-    family: Family,
-    settings: &NetworkSettings,
-    NodeState { own, uplinks, .. }: NodeState,
-    nodes: &BTreeMap<String, Peer>,
-    network: &Network,
-    sealed: &Sealed,
-) -> Option<TableInputs> {
-    let (own_address, own_range) = (own.address(family), family.ranges(&own.pod_ranges).pop());
-    let in_family = |range: &IpNet| family.has(range.addr());
-    let tunnelled = network.routes.iter().filter(|(_, hop)| matches!(hop, Hop::Tunnel { .. }));
-    let pods = nodes.values().flat_map(|peer| &peer.pod_ranges).chain(&settings.cluster_ranges);
-    let addresses = nodes.values().filter_map(|peer| peer.address(family)).chain(uplinks.private_address(family));
-    (own_address.is_some() || own_range.is_some()).then(|| TableInputs {
-        own_address,
-        own_range,
-        nodes: addresses.map(IpNet::from).collect(),
-        tunnelled: tunnelled.map(|(&range, _)| range).filter(in_family).collect(),
-        pods: pods.copied().filter(in_family).collect(),
-        excluded: family.ranges(&settings.excluded),
-        tunnel_port: settings.tunnel_port,
-        masquerade_ports: settings.masquerade_ports,
-        sealed: network.wireguard.as_ref().map(|device| SealedInputs {
-            ranges: sealed.ranges.keys().copied().filter(in_family).collect(),
-            nodes: sealed.addresses.keys().copied().map(IpNet::from).filter(in_family).collect(),
-            port: device.port,
-        }),
     })
 }

@@ -51,6 +51,20 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.instance }} drops packets for a forged {{ $labels.kind }}"
+      - alert: NodeweirEncryptionIncomplete
+        expr: nodeweir_encryption_peers{job="nodeweir", state!="encrypted"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods' traffic from {{ $labels.instance }} to some Nodes is {{ $labels.state }}; run nodeweir status there"
+      - alert: NodeweirWireGuardPeerSilent
+        expr: >-
+          time() - nodeweir_wireguard_last_handshake_seconds{job="nodeweir"} > 300
+          and rate(nodeweir_wireguard_sent_bytes_total{job="nodeweir"}[3m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} gets no handshake from Node {{ $labels.peer }}"
       - alert: NodeweirTablesFoughtOver
         expr: increase(nodeweir_table_repairs_total{job="nodeweir"}[15m]) > 5
         labels: {severity: warning}

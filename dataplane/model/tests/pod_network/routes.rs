@@ -4,93 +4,14 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use nodeweir_model::Family;
 use nodeweir_model::arbitrary::{ip, seeded};
-use nodeweir_model::links::{Neighbour, Target};
+use nodeweir_model::links::Target;
 use nodeweir_model::pod_network::*;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-/// Nodes on this subnet share a link with the first, which is the one that plans.
-const NEAR: u8 = 1;
-
-#[derive(Clone, Debug)]
-struct Cluster {
-    settings: NetworkSettings,
-    nodes: BTreeMap<String, Peer>,
-    mtu: u32,
-}
-
-fn range(family: Family, network: u8) -> IpNet {
-    IpNet::new_assert(ip(family, network, 0), if family == Family::V4 { 24 } else { 64 })
-}
-
-prop_compose! {
-    /// Some pod ranges are given twice, and some hold the nodes' own addresses.
-    fn cluster()(
-        nodes in vec((NEAR..NEAR + 3, select(vec![&[Family::V4][..], &[Family::V6], &Family::ALL]), prop_oneof![1 => Just(2), 9 => 100..110_u8]), 1..7),
-        underlay in select(&[Underlay::Auto, Underlay::Direct, Underlay::Vxlan][..]),
-        (tunnel_port, mtu) in (4789..4791_u16, select(&[1500, 9000][..])),
-        excluded in vec((select(&Family::ALL[..]), NEAR..NEAR + 3).prop_map(|(family, subnet)| range(family, subnet)), 0..3),
-    ) -> Cluster {
-        let peer = |(number, (subnet, families, pods)): (u8, (u8, &[Family], u8))| {
-            let (subnet, pods) = if number == 1 { (NEAR, pods.max(100)) } else { (subnet, pods) };
-            let addresses = families.iter().map(|&family| ip(family, subnet, number)).collect();
-            (number.to_string(), Peer { addresses, pod_ranges: Family::ALL.map(|it| range(it, pods)).into(), created: number.into(), on_link: None })
-        };
-        let settings = NetworkSettings { node_name: "1".into(), underlay, tunnel_port, excluded, ..NetworkSettings::default() };
-        Cluster { settings, nodes: (1..).zip(nodes).map(peer).collect(), mtu }
-    }
-}
-
-impl Cluster {
-    fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.nodes.values().flat_map(|peer| peer.addresses.clone())
-    }
-
-    fn plan(&self) -> Plan {
-        let route = |address| match Family::of(address) {
-            family if range(family, NEAR).contains(&address) => (range(family, NEAR), Target::Link(2)),
-            family => (family.everything(), Target::Gateway { address: ip(family, NEAR, 254), link: 2 }),
-        };
-        let routes = self.addresses().map(|it| (it, route(it))).collect();
-        let uplinks = Uplinks { mtu: self.mtu, routes, ..Uplinks::default() };
-        let own = &self.nodes["1"];
-        let gateways: Vec<_> = own.pod_ranges.iter().filter_map(|range| range.hosts().nth(1)).collect();
-        plan(&self.settings, own, &gateways, &self.nodes, &uplinks)
-    }
-}
-
-/// Does to `network` what the kernel would, and panics where the kernel would refuse or lose packets.
-fn apply(network: &mut Network, step: Step) {
-    let Network { routes, tunnels, node_routes, node_route_sources } = network;
-    match step {
-        Step::DeleteTunnel(family) => {
-            tunnels[family].take().unwrap();
-            [routes, node_routes].into_iter().for_each(|table| table.retain(|_, hop| !hop.uses_tunnel(family)));
-        }
-        Step::CreateTunnel(family, vxlan, mac) => {
-            assert!(tunnels[family].replace(Tunnel { vxlan, mac, ..Tunnel::default() }).is_none());
-        }
-        Step::SetMtu(family, mtu) => tunnels[family].as_mut().unwrap().mtu = mtu,
-        Step::SetUp(family) => tunnels[family].as_mut().unwrap().up = true,
-        Step::AddAddress(family, ip) => assert!(tunnels[family].as_mut().unwrap().addresses.insert(ip)),
-        Step::DeleteAddress(family, ip) => assert!(tunnels[family].as_mut().unwrap().addresses.remove(&ip)),
-        Step::SetNeighbour(family, it) => assert!(tunnels[family].as_mut().unwrap().neighbours.insert(it)),
-        Step::DeleteNeighbour(family, it) => assert!(tunnels[family].as_mut().unwrap().neighbours.remove(&it)),
-        Step::SetRoute(table, range, hop) => {
-            if let Hop::Tunnel { underlay, gateway } = hop {
-                let Tunnel { up, neighbours, .. } = tunnels[underlay].as_ref().unwrap();
-                assert!(
-                    *up && neighbours.iter().any(|it| matches!(it, Neighbour::Gateway { ip, .. } if *ip == gateway))
-                );
-            }
-            assert_ne!(network.table_mut(table).insert(range, hop), Some(hop));
-        }
-        Step::DeleteRoute(table, range, hop) => assert_eq!(network.table_mut(table).remove(&range), Some(hop)),
-        Step::AddRule(source) => assert!(node_route_sources.insert(source)),
-        Step::DeleteRule(source) => assert!(node_route_sources.remove(&source)),
-    }
-}
+use crate::cluster::{NEAR, cluster, range};
+use crate::kernel::apply;
 
 /// One node's own view of a few addresses: its families, its underlay, and routes that may overlap in any way.
 #[derive(Clone, Debug)]
@@ -130,13 +51,8 @@ impl View {
             ..Uplinks::default()
         };
         let underlay = if self.forces_tunnel { Underlay::Vxlan } else { Underlay::Auto };
-        plan(
-            &NetworkSettings { node_name: name.into(), underlay, ..NetworkSettings::default() },
-            own,
-            &[],
-            nodes,
-            &uplinks,
-        )
+        let state = NodeState { own, gateways: &[], uplinks: &uplinks, present: &Network::default() };
+        plan(&NetworkSettings { node_name: name.into(), underlay, ..NetworkSettings::default() }, state, nodes)
     }
 }
 
@@ -212,7 +128,7 @@ proptest! {
         let before = cluster.plan().network;
         let pod_ranges = Family::ALL.map(|family| range(family, 200)).to_vec();
         let addresses = Family::ALL.map(|family| ip(family, subnet, 99)).into();
-        cluster.nodes.insert("new".into(), Peer { addresses, pod_ranges: pod_ranges.clone(), created: 99, on_link: None });
+        cluster.nodes.insert("new".into(), Peer { addresses, pod_ranges: pod_ranges.clone(), created: 99, ..Peer::default() });
         for step in diff(&before, &cluster.plan().network) {
             match step {
                 Step::SetRoute(RouteTable::Main, range, _) => prop_assert!(pod_ranges.contains(&range)),

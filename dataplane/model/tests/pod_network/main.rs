@@ -1,0 +1,4 @@
+mod cluster;
+mod encryption;
+mod kernel;
+mod routes;
