@@ -170,7 +170,8 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
         "podAnnotations": {"scrape": true, "port": 10249, "note": "a: \"b\"\n"}, "podLabels": {"tier": 1},
         "extraEnv": [variable], "extraVolumes": [volume], "extraVolumeMounts": [mount],
         "updateStrategy": {"rollingUpdate": {"maxUnavailable": 3}}, "logLevel": "debug", "openFirewall": false,
-        "podNetwork": {"underlay": "vxlan", "mtu": 1400, "masqueradePorts": "keep", "binDir": "/home/cni"},
+        "podNetwork": {"underlay": "vxlan", "mtu": 1400, "masqueradePorts": "keep", "binDir": "/home/cni",
+            "encryption": "wireguard", "wireguardPort": 51000},
         "dns": {"addresses": ["fd00::a", "169.254.0.9"], "cache": {"enabled": true, "image": "registry.test/dns"}},
         "flowLog": true, "metrics": {"enabled": true},
         "networkPolicy": {"allowAudit": true, "domainNameGrace": "1m30s"},
@@ -193,7 +194,8 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
     has(&container["volumeMounts"], &mount);
     has(&pod["volumes"], &volume);
     let flags = "--underlay=vxlan --pod-mtu=1400 --masquerade-ports=keep --open-firewall=false --v=4 \
-        --metrics-bind-address=0.0.0.0:10249 --domain-name-grace=1m30s --allow-network-policy-audit --flow-log";
+        --metrics-bind-address=0.0.0.0:10249 --domain-name-grace=1m30s --allow-network-policy-audit --flow-log \
+        --encryption=wireguard --wireguard-port=51000";
     for flag in flags.split(' ') {
         has(&container["args"], &json!(flag));
         assert!(!stock.to_string().contains(flag.split_inclusive('=').next().unwrap()), "{flag} is passed by default");
@@ -235,13 +237,15 @@ fn the_chart_does_without_its_newer_values_and_names_a_bad_one() {
         priorityClassName updateStrategy nameOverride fullnameOverride logLevel metrics openFirewall flowLog";
     let nested = json!({
         "image": {"digest": null}, "dns": {"cache": null}, "networkPolicy": {"allowAudit": null, "domainNameGrace": null},
-        "podNetwork": {"underlay": null, "mtu": null, "masqueradePorts": null},
+        "podNetwork": {"underlay": null, "mtu": null, "masqueradePorts": null, "encryption": null, "wireguardPort": null},
     });
     let released = merge(newer.split(' ').map(|key| (key, Value::Null)).collect(), nested);
     assert_eq!(chart(&released).unwrap(), chart(&json!({})).unwrap());
 
     for (values, named) in [
         (json!({"podNetwork": {"mtu": 100}}), "mtu"),
+        (json!({"podNetwork": {"encryption": true}}), "encryption"),
+        (json!({"podNetwork": {"enabled": false, "encryption": "wireguard"}}), "podNetwork.enabled"),
         (json!({"image": {"digest": "latest"}}), "digest"),
         (json!({"updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}), "maxSurge"),
         (json!({"podLabels": {"app.kubernetes.io/name": "other"}}), "podLabels"),

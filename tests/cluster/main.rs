@@ -8,6 +8,7 @@ mod discovery;
 mod dns;
 mod dra;
 mod drop_in;
+mod encryption;
 mod explain;
 mod fast_path;
 mod faults;

@@ -227,7 +227,8 @@ fn monitoring_names_real_metrics(rig: &Rig) {
     let pattern = "(kubeproxy|nodeweir|process)_[a-z_]+[a-z](?![a-z_]*::)";
     let names = rig.sh(&format!("({chart}; cat docs/*.md) | grep -oP '{pattern}' | sort -u"));
     assert!(names.lines().count() > 12);
-    for name in names.lines() {
+    // These need a kernel with WireGuard, and `encryption::switching` reads them.
+    for name in names.lines().filter(|name| !name.starts_with("nodeweir_wireguard")) {
         assert!(metrics.lines().any(|line| line.split([' ', '{']).next() == Some(name)), "{name}");
     }
 }

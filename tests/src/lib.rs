@@ -36,6 +36,7 @@ mod traffic;
 mod wait;
 
 pub use api::Api;
+pub use background::Background;
 pub use busy::BusyFlow;
 pub use cluster::{Cluster, Proxy};
 pub use cni::{Call, Failure};

@@ -127,6 +127,7 @@ pub mod filter {
 pub mod snat {
     const SRCNAT: i32 = 100;
 
+    pub const WIREGUARD: i32 = SRCNAT - 5;
     pub const SERVICES: i32 = SRCNAT;
     pub const HOST_PORTS: i32 = SRCNAT + 5;
     pub const POD_NETWORK: i32 = SRCNAT + 10;

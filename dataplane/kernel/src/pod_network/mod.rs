@@ -164,12 +164,12 @@ fn hooks(
     // Nearly every packet leaves the forward chain at its first rule.
     let ordinary = rule().other_port_than(Port, *tunnel_port).invalid(false).then(Verdict::Accept);
     let (mut forward, mut masquerade) = ([&[ordinary], &intruders[..]].concat(), Vec::new());
+    let mut chains = Vec::from_iter(sealing.iter().flat_map(|sealing| sealing.chains(Forgery::Tunnel.chain())));
     if let Some(own) = *own_range {
         let leaves_cluster = |rule: Rule| rule.within(Source, own, true).member(&exempt.set(), &[Destination], false);
         // Replies come back through the tunnel only if the source is in this node's pod range.
         let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).within(Source, own, false);
-        masquerade
-            .extend(sealing.iter().flat_map(|it| it.translations(leaves_cluster(rule()), inputs.own_address, own)));
+        chains.extend(sealing.iter().map(|it| it.translations(leaves_cluster(rule()), inputs.own_address, own)));
         masquerade.extend(match masquerade_ports {
             MasqueradePorts::Random => vec![leaves_cluster(rule()).masquerade()],
             // A pod that could choose its port towards a Node could take the tunnel's, and get that Node's packets.
@@ -185,15 +185,14 @@ fn hooks(
     }
     let sources =
         sealing.iter().flat_map(Sealing::source_checks).chain(source_checks(family, inputs, own_and_tunnelled));
-    let mut chains = vec![
+    chains.extend([
         Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, sources),
         Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders),
         Chain::filter("tunnel-forward", Hook::Forward, filter::TUNNEL_CHECK, forward),
         Chain::nat("tunnel-prerouting", Hook::Prerouting, dnat::TUNNEL, between_nodes.clone()),
         Chain::nat("tunnel-output", Hook::Output, dnat::TUNNEL, between_nodes),
         Chain::nat("postrouting", Hook::Postrouting, snat::POD_NETWORK, masquerade),
-    ];
-    chains.extend(sealing.iter().flat_map(|sealing| sealing.chains(Forgery::Tunnel.chain())));
+    ]);
     chains
 }
 

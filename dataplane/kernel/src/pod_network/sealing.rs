@@ -6,7 +6,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use nodeweir_link::packet_path::{WIREGUARD_MARK, wireguard};
+use nodeweir_link::packet_path::{WIREGUARD_MARK, snat, wireguard};
 use nodeweir_model::pod_network::SealedInputs;
 use nodeweir_model::pod_network::wireguard::LINK;
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
@@ -45,13 +45,19 @@ impl Sealing {
         ]
     }
 
-    /// `leaves_cluster` matches the packets of pods that get the node's address.
-    pub fn translations(&self, leaves_cluster: Rule, own_address: Option<IpAddr>, own_range: IpNet) -> Vec<Rule> {
-        // The address that they have outside WireGuard too, so that their connections outlive a switch.
-        let to_nodes = own_address.map(|own| leaves_cluster.leaves_on(LINK).translate_source_to(own));
+    /// The chain that chooses sources. `leaves_cluster` matches the packets of pods that get the node's address.
+    pub fn translations(&self, leaves_cluster: Rule, own_address: Option<IpAddr>, own_range: IpNet) -> Chain {
         // The peer accepts no stranger's address.
-        let strangers = self.rule().leaves_on(LINK).within(Source, own_range, false).masquerade();
-        to_nodes.into_iter().chain([strangers]).collect()
+        let stranger = || self.rule().leaves_on(LINK).within(Source, own_range, false);
+        // Towards a Node, the address that they have outside WireGuard too, so that connections outlive a switch.
+        let to_nodes = [leaves_cluster.leaves_on(LINK), stranger().member(&self.nodes.set(), &[Destination], true)];
+        let to_nodes = to_nodes.into_iter().filter_map(|rule| Some(rule.translate_source_to(own_address?)));
+        Chain::nat(
+            "wireguard-postrouting",
+            Hook::Postrouting,
+            snat::WIREGUARD,
+            to_nodes.chain([stranger().masquerade()]),
+        )
     }
 
     /// `forged` is the chain that drops forged tunnel packets.

@@ -1,0 +1,36 @@
+//! WireGuard between nodes, judged by what is on the wire.
+
+mod admission;
+mod faults;
+mod switching;
+mod unavailable;
+mod wire;
+
+use nodeweir_lab::*;
+
+const ON: &str = "--encryption=wireguard";
+const KEY: &str = "nodeweir.io/wireguard-key";
+
+fn annotations(cluster: &Cluster, node: &Node) -> Value {
+    cluster.api.get(&Api::path(&node.object()))["metadata"]["annotations"].take()
+}
+
+/// The row of `status` for another Node.
+fn peer(node: &Node, other: &Node) -> Value {
+    let status = node.status();
+    status["encryption"].as_array().unwrap().iter().find(|it| it["node"] == other.name).cloned().unwrap_or_default()
+}
+
+#[track_caller]
+fn sees(node: &Node, other: &Node, state: &str) {
+    eventually_eq(|| peer(node, other)["state"].take(), state);
+}
+
+/// Waits until the check has this result, and these words in its detail.
+#[track_caller]
+fn finds(node: &Node, check: &str, result: &str, words: &str) {
+    within(std::time::Duration::from_secs(30), || match node.finding(check) {
+        it if it["result"] == result && it["detail"].as_str().unwrap().contains(words) => Ok(()),
+        other => Err(other),
+    });
+}
