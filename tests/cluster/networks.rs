@@ -133,18 +133,7 @@ fn nodes_may_have_only_an_address_that_nat_gives_them() {
     let cluster = Cluster::start();
     let mut nodes = near_and_far(&cluster);
     let public = [1, 2].map(|host| IpAddr::from([192, 168, 30, host]));
-    cluster.router.sh("nft 'add table ip cloud
-        add chain ip cloud inbound { type nat hook prerouting priority dstnat; }
-        add chain ip cloud outbound { type nat hook postrouting priority srcnat; }'");
-    for (node, public) in nodes.iter().zip(public) {
-        let private = node.address(V4);
-        cluster.router.sh(&format!(
-            "nft add rule ip cloud inbound ip daddr {public} dnat to {private}
-             nft add rule ip cloud outbound ip saddr {private} snat to {public}"
-        ));
-        let status = json!({"status": {"addresses": [{"type": "ExternalIP", "address": public}]}});
-        cluster.api.patch(&format!("/api/v1/nodes/{}/status", node.name), status);
-    }
+    nodes.iter().zip(public).for_each(|(node, public)| cluster.put_behind_nat(node, public));
     start(&mut nodes, &["--nodeport-addresses=primary"]);
     let pods = pods(&nodes);
     // A hostPort must not capture the tunnel on the private address either.

@@ -1,9 +1,10 @@
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{Api, Lab, Node, Subnet, project};
+use crate::{Api, Family, Lab, Node, Subnet, project};
 
 /// Who serves Services on a node. The pod network is always ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +56,25 @@ impl Cluster {
         let node = Node::new(self.lab.host(name, subnet), self.nodes.fetch_add(1, Ordering::Relaxed));
         self.api.apply(&node.object());
         node
+    }
+
+    /// Leaves the Node with this one address.
+    pub fn set_address(&self, node: &Node, kind: &str, address: IpAddr) {
+        let status = json!({"status": {"addresses": [{"type": kind, "address": address}]}});
+        self.api.patch(&format!("/api/v1/nodes/{}/status", node.name), status);
+    }
+
+    /// The router translates between the node's IPv4 address and `public`, which is all that the Node shows.
+    pub fn put_behind_nat(&self, node: &Node, public: IpAddr) {
+        let private = node.address(Family::V4);
+        self.router.sh(&format!(
+            "nft 'add table ip cloud
+             add chain ip cloud inbound {{ type nat hook prerouting priority dstnat; }}
+             add chain ip cloud outbound {{ type nat hook postrouting priority srcnat; }}
+             add rule ip cloud inbound ip daddr {public} dnat to {private}
+             add rule ip cloud outbound ip saddr {private} snat to {public}'"
+        ));
+        self.set_address(node, "ExternalIP", public);
     }
 }
 

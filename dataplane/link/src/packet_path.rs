@@ -109,6 +109,8 @@ pub mod wireguard {
     pub const STEERING: i32 = -90;
     /// On the postrouting hook. Before NAT, where a packet on the wrong link would end its masqueraded connection.
     pub const GUARD: i32 = 90;
+    /// On the postrouting hook, after all NAT chains.
+    pub const DEPARTURE: i32 = 120;
 }
 
 /// Filter chains on the input and forward hooks, in their order. Those that drop run before the usual firewalls, whose

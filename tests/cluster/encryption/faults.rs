@@ -1,5 +1,7 @@
 //! Whatever breaks, nothing goes in the clear, and what can heal does.
 
+use std::io::Read;
+
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Path, Wire};
@@ -45,6 +47,7 @@ fn no_fault_puts_a_marker_on_the_wire() {
     scene.works();
     scene.the_private_key_stays_private();
     scene.clear_packets_cannot_claim_a_pod_range();
+    scene.a_node_forgets_a_connection();
     scene.a_node_without_a_key_gets_nothing();
     scene.doctor_names_a_blocked_port();
     scene.keys_change();
@@ -86,9 +89,8 @@ impl Scene {
         for family in Family::ALL {
             outside.ip(&format!("route add {} via {}", client.address(family), a.address(family)));
             let (sink, to) = (client.sink(4000), client.at(family, 4000));
-            let dropped = || {
-                a.metric("nodeweir_dropped_packets_total{namespace=\"\",direction=\"ingress\",reason=\"unencrypted\"")
-            };
+            let dropped =
+                || a.metric("nodeweir_dropped_packets_total{namespace=\"\",direction=\"\",reason=\"unencrypted\"");
             let (forger, before) = (outside.forge(server.address(family)), dropped());
             eventually("a hundred are dropped", || {
                 (0..20).for_each(|_| _ = forger.send_to(b"forged", to).unwrap());
@@ -99,6 +101,18 @@ impl Scene {
             sink.gets_some();
         }
         a.sysctl("net/ipv4/conf/all/rp_filter", 1);
+    }
+
+    fn a_node_forgets_a_connection(&self) {
+        let (server, flow) = (self.b.bind_udp(4100), self.client.flow(Udp, self.b.at(V4, 4100)));
+        let pod_speaks = || flow.0.send(b"secret-question\n").and_then(|_| server.recv_from(&mut [0; 64])).unwrap().1;
+        let client = pod_speaks();
+        let node_says = |text: &[u8]| server.send_to(text, client).and_then(|_| (&flow.0).read(&mut [0; 64])).unwrap();
+        self.b.sh("conntrack -D -p udp --dport 4100 2>&1");
+        node_says(b"harmless");
+        pod_speaks();
+        node_says(b"secret-answer\n");
+        self.works();
     }
 
     /// It also shows that the others keep their sessions while a Node comes, changes and goes.
@@ -113,7 +127,7 @@ impl Scene {
         chatter.is_unanswered();
         finds(a, "encryption", "fault", "Node secret-new (no agent has published its settings)");
         let explanation = a.run(&format!("explain {} --from {} --output json", pod.at(V4, PORT), client.address(V4)));
-        assert_eq!(serde_json::from_str::<Value>(&explanation.unwrap()).unwrap()["verdict"], "dropped");
+        assert_eq!(serde_json::from_str::<Value>(&explanation.unwrap()).unwrap()["frontends"][0]["verdict"], "dropped");
 
         let settings = annotations(cluster, b)["nodeweir.io/settings"].take();
         for (key, reason) in

@@ -4,6 +4,7 @@ mod admission;
 mod faults;
 mod switching;
 mod unavailable;
+mod underlays;
 mod wire;
 
 use nodeweir_lab::*;

@@ -23,6 +23,7 @@ const UNTRACKED: u32 = 1 << 6;
 const ORIGINAL: u8 = 0;
 const REPLY: u8 = 1;
 const FULLY_RANDOM: u32 = 1 << 4;
+const IN_PSEUDO_HEADER: u32 = 1;
 const SEEN_REPLY: u32 = 1 << 1;
 const ASSURED: u32 = 1 << 2;
 const CONFIRMED: u32 = 1 << 3;
@@ -343,6 +344,22 @@ impl Rule {
         self.constant(REGISTER, Value::from(address).as_bytes()).push("nat", attributes)
     }
 
+    /// Changes the source or the destination of this one packet, and its checksums. Conntrack is not told.
+    pub fn rewrite(self, field: Field, address: IpAddr) -> Self {
+        let mut attributes = vec![
+            number(NFTNL_EXPR_PAYLOAD_SREG, REGISTER),
+            number(NFTNL_EXPR_PAYLOAD_BASE, libc::NFT_PAYLOAD_NETWORK_HEADER as u32),
+            number(NFTNL_EXPR_PAYLOAD_OFFSET, self.address_offset(field)),
+            number(NFTNL_EXPR_PAYLOAD_LEN, field.length(self.family)),
+            number(NFTNL_EXPR_PAYLOAD_FLAGS, IN_PSEUDO_HEADER),
+        ];
+        if self.family == Family::V4 {
+            attributes.push(number(NFTNL_EXPR_PAYLOAD_CSUM_TYPE, libc::NFT_PAYLOAD_CSUM_INET as u32));
+            attributes.push(number(NFTNL_EXPR_PAYLOAD_CSUM_OFFSET, 10));
+        }
+        self.constant(REGISTER, Value::from(address).as_bytes()).push("payload", attributes)
+    }
+
     /// Keeps the source port if it is free, so that one socket has one port towards all its peers.
     pub fn masquerade_keeping_ports(self) -> Self {
         self.push("masq", [])
@@ -370,7 +387,6 @@ impl Rule {
         let mut register = REGISTER;
         for &field in fields {
             let length = field.length(self.family);
-            let source = if self.family == Family::V4 { 12 } else { 8 };
             let sender = if self.family == Family::V4 { libc::NFT_CT_SRC_IP } else { libc::NFT_CT_SRC_IP6 };
             let receiver = if self.family == Family::V4 { libc::NFT_CT_DST_IP } else { libc::NFT_CT_DST_IP6 };
             self = match field {
@@ -382,8 +398,10 @@ impl Rule {
                 Field::Server => self.tracked(sender, Some(REPLY), register),
                 Field::ServerPort => self.tracked(libc::NFT_CT_PROTO_SRC, Some(REPLY), register),
                 Field::ConnectionProtocol => self.tracked(libc::NFT_CT_PROTOCOL, None, register),
-                Field::Source => self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, source, length, register),
-                Field::Destination => self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, source + length, length, register),
+                Field::Source | Field::Destination => {
+                    let offset = self.address_offset(field);
+                    self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, length, register)
+                }
                 Field::Port => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, length, register),
                 Field::SourcePort => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, length, register),
                 Field::Protocol => self.meta(libc::NFT_META_L4PROTO, register),
@@ -392,6 +410,11 @@ impl Rule {
             register += length.div_ceil(4);
         }
         self
+    }
+
+    fn address_offset(&self, address: Field) -> u32 {
+        let source = if self.family == Family::V4 { 12 } else { 8 };
+        if address == Field::Source { source } else { source + address.length(self.family) }
     }
 
     fn update(self, set: &Set, seconds: u32, more: Option<Attribute>) -> Self {

@@ -2,6 +2,8 @@
 //!
 //! Routes take them there if they are for a pod range. A Node's own address also carries the hosts' traffic, and
 //! WireGuard's itself, so those of its packets that belong to pods are told by a mark.
+//!
+//! A NAT in front of the node cannot translate what is inside WireGuard, so the rules do that for it.
 
 use std::net::IpAddr;
 
@@ -23,13 +25,14 @@ pub struct Sealing {
     ranges: Ranges,
     nodes: Ranges,
     port: u16,
+    nat: Option<(IpAddr, IpAddr)>,
 }
 
 impl Sealing {
-    pub fn new(family: Family, SealedInputs { ranges, nodes, port }: &SealedInputs) -> Self {
+    pub fn new(family: Family, SealedInputs { ranges, nodes, port, nat }: &SealedInputs) -> Self {
         let (ranges, nodes) =
             (Ranges::new("sealed-ranges", ranges.clone()), Ranges::new("sealed-nodes", nodes.clone()));
-        Self { family, ranges, nodes, port: *port }
+        Self { family, ranges, nodes, port: *port, nat: *nat }
     }
 
     pub fn sets(&self) -> [&Ranges; 2] {
@@ -37,16 +40,21 @@ impl Sealing {
     }
 
     /// WireGuard has checked the sources of its own packets. A pod's are left to the checks that follow.
-    pub fn source_checks(&self) -> [Rule; 2] {
+    pub fn source_checks(&self) -> impl Iterator<Item = Rule> {
+        let arrives = || self.rule().arrives_on(LINK, true);
+        let inbound_nat = self
+            .nat
+            .map(|(public, private)| arrives().within(Destination, public.into(), true).rewrite(Destination, private));
         let claims_range = self.rule().member(&self.ranges.set(), &[Source], true);
-        [
-            self.rule().arrives_on(LINK, true).then(Verdict::Accept),
+        inbound_nat.into_iter().chain([
+            arrives().then(Verdict::Accept),
             claims_range.arrives_on(&pod_links(), false).then(Verdict::Goto(UNENCRYPTED.into())),
-        ]
+        ])
     }
 
     /// The chain that chooses sources. `leaves_cluster` matches the packets of pods that get the node's address.
     pub fn translations(&self, leaves_cluster: Rule, own_address: Option<IpAddr>, own_range: IpNet) -> Chain {
+        let own_address = self.nat.map(|(_, private)| private).or(own_address);
         // The peer accepts no stranger's address.
         let stranger = || self.rule().leaves_on(LINK).within(Source, own_range, false);
         // Towards a Node, the address that they have outside WireGuard too, so that connections outlive a switch.
@@ -61,15 +69,17 @@ impl Sealing {
     }
 
     /// `forged` is the chain that drops forged tunnel packets.
-    pub fn chains(&self, forged: String) -> [Chain; 4] {
+    pub fn chains(&self, forged: String) -> [Chain; 5] {
         let (nodes, mark) = (self.nodes.set(), |rule: Rule| rule.set_mark(WIREGUARD_MARK, true).then(Verdict::Accept));
         let to_others = || self.rule().member(&nodes, &[Destination], false).then(Verdict::Accept);
-        let answers_wireguard = || mark(self.rule().replying(true).connection_marked(WIREGUARD_MARK));
-        let from_node = self.rule().arrives_on(LINK, true).member(&nodes, &[Source], true);
-        let arrival = [from_node.replying(false).mark_connection(WIREGUARD_MARK)];
+        let came_encrypted = || self.rule().connection_marked(WIREGUARD_MARK);
+        let from_node = || self.rule().arrives_on(LINK, true).member(&nodes, &[Source], true);
+        // Conntrack takes a pod's packets for replies if it has lost the entry, and this host has spoken first.
+        let arrival = [from_node().replying(false), from_node().untranslated()];
+        let arrival = arrival.map(|rule| rule.mark_connection(WIREGUARD_MARK));
         let steering = [
             to_others(),
-            answers_wireguard(),
+            mark(came_encrypted().replying(true)),
             // A host has reached one of our NodePorts or hostPorts outside WireGuard, and expects the answer there.
             self.rule().replying(true).translated().then(Verdict::Accept),
             // Translated, it could take the ports of WireGuard's own flow.
@@ -87,11 +97,15 @@ impl Sealing {
             self.rule().member(&self.ranges.set(), &[Destination], true).then(Verdict::Goto(UNENCRYPTED.into())),
             self.rule().marked(WIREGUARD_MARK).then(Verdict::Goto(UNENCRYPTED.into())),
         ];
+        let outbound_nat = self.nat.map(|(public, private)| {
+            self.rule().leaves_on(LINK).within(Source, private.into(), true).rewrite(Source, public)
+        });
         [
             Chain::filter("wireguard-arrival", Hook::Prerouting, wireguard::ARRIVAL, arrival),
             Chain::filter("wireguard-prerouting", Hook::Prerouting, wireguard::STEERING, steering),
-            Chain::route("wireguard-output", wireguard::STEERING, [to_others(), answers_wireguard()]),
+            Chain::route("wireguard-output", wireguard::STEERING, [to_others(), mark(came_encrypted())]),
             Chain::filter("wireguard-guard", Hook::Postrouting, wireguard::GUARD, guard),
+            Chain::filter("wireguard-departure", Hook::Postrouting, wireguard::DEPARTURE, outbound_nat),
         ]
     }
 

@@ -36,6 +36,8 @@ pub struct SealedInputs {
     pub ranges: Vec<IpNet>,
     pub nodes: Vec<IpNet>,
     pub port: u16,
+    /// This Node's address and the one that the node has in its place, if it is behind NAT.
+    pub nat: Option<(IpAddr, IpAddr)>,
 }
 
 impl TableInputs {
@@ -76,6 +78,7 @@ pub(super) fn table_inputs(
             ranges: sealed.ranges.keys().copied().filter(in_family).collect(),
             nodes: sealed.addresses.keys().copied().map(IpNet::from).filter(in_family).collect(),
             port: device.port,
+            nat: own_address.zip(uplinks.private_address(family)),
         }),
     })
 }

@@ -1,0 +1,63 @@
+//! WireGuard on the networks that the other tests lack.
+
+use std::net::{IpAddr, SocketAddr};
+
+use nodeweir_lab::*;
+
+use super::wire::{Chatter, Connections, Path, Wire};
+use super::{ON, sees};
+
+/// Switches two nodes, the second of which has `address`. Returns them, still encrypting.
+fn encrypts(cluster: &Cluster, mut nodes: [Node; 2], address: IpAddr, flags: &[&str]) -> [Node; 2] {
+    nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, flags));
+    let [a, b] = &nodes;
+    let (client, server, _host) = (a.pod("secret-client"), b.pod("secret-server"), b.serve(PORT));
+    let spec = json!({"spec": {"type": "NodePort"}});
+    let node_port = cluster.service("server", spec, &[&server]).node_port(b, Family::of(address)).port();
+    let to_node =
+        |name: &str, port| Path { name: name.into(), client: client.clone(), to: SocketAddr::new(address, port) };
+    let paths = [
+        Path::both("pod to pod", &client, |family| server.at(family, PORT)),
+        Path::both("node to pod", a, |family| server.at(family, PORT)),
+        [to_node("pod to node", PORT), to_node("pod to NodePort", node_port)],
+    ]
+    .concat();
+    let wire = Wire::tap(cluster, &cluster.host("outside", Subnet::Near));
+    let (older, chatter) = (Connections::open(&paths), Chatter::start(&paths));
+    wire.shows(&paths);
+
+    nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, &[flags, &[ON]].concat()));
+    let [a, b] = &nodes;
+    [(a, b), (b, a)].into_iter().for_each(|(node, other)| sees(node, other, "encrypted"));
+    older.all_answer(0);
+    chatter.is_answered();
+    wire.look();
+    [&older, &Connections::open(&paths)].into_iter().for_each(|connections| connections.all_answer(20_000));
+    chatter.is_answered();
+    wire.shows_nothing();
+    assert!(!a.ip("link show").contains("nodeweir-vx"));
+    nodes
+}
+
+#[test]
+#[ignore = "needs a kernel with WireGuard; `make test-matrix` runs it"]
+fn ipv6_carries_both_families_where_vxlan_is_forced() {
+    let cluster = Cluster::start();
+    let nodes = ["secret-a", "secret-b"].map(|name| cluster.idle_node(name, Subnet::Near));
+    nodes.iter().for_each(|node| cluster.set_address(node, "InternalIP", node.address(V6)));
+    let address = nodes[1].address(V6);
+    // The Node sees pods' own addresses.
+    let flags = ["--underlay=vxlan", "--masquerade-exclude=fd00:10::/64", "--nodeport-addresses=all"];
+    let [a, _b] = encrypts(&cluster, nodes, address, &flags);
+    assert!(a.pod("fresh").ip("link show eth0").contains("mtu 1420 "));
+}
+
+#[test]
+#[ignore = "needs a kernel with WireGuard; `make test-matrix` runs it"]
+fn nodes_may_be_behind_nat() {
+    let cluster = Cluster::start();
+    let nodes = [("secret-a", Subnet::Near), ("secret-b", Subnet::Far)].map(|it| cluster.idle_node(it.0, it.1));
+    let public = [1, 2].map(|host| IpAddr::from([192, 168, 30, host]));
+    nodes.iter().zip(public).for_each(|(node, public)| cluster.put_behind_nat(node, public));
+    encrypts(&cluster, nodes, public[1], &["--nodeport-addresses=all"]);
+}
