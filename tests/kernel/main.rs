@@ -9,6 +9,7 @@ mod packets;
 mod pod_network_table;
 mod policy_table;
 mod service_table;
+mod untie;
 mod wireguard;
 
 use nodeweir_lab::*;
