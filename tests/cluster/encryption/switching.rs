@@ -49,6 +49,7 @@ fn every_path_is_encrypted_and_every_connection_outlives_the_switch() {
     let (older, chatter) = (Connections::open(&all), Chatter::start(&all));
     chatter.is_answered();
     wire.shows(&all);
+    eventually("the fast path has flows to forget", || a.metric("nodeweir_fast_path_hits_total") > 0.0);
 
     a.start(Proxy::Nodeweir, &[POLICY, ON]);
     assert_eq!(peer(&a, &b)["reason"], "its agent runs without encryption");
@@ -128,7 +129,6 @@ fn works_with_the_rest(cluster: &Cluster, [a, c]: [&Node; 2], [client, near, far
         "{explanation}"
     );
     finds(a, "encryption", "ok", "all 2 other Nodes");
-    finds(a, "fast-path", "ok", "");
     finds(a, "reachability", "warning", "--wireguard-port is 51000 there and 51820 here");
 }
 

@@ -26,6 +26,7 @@ pub enum Obstacle {
     NoKey,
     KeyTaken { by: String },
     NoCommonFamily,
+    InPodRange,
 }
 
 impl fmt::Display for Obstacle {
@@ -36,6 +37,7 @@ impl fmt::Display for Obstacle {
             Self::NoKey => write!(f, "it has published no usable key"),
             Self::KeyTaken { by } => write!(f, "it has published the key of Node {by}"),
             Self::NoCommonFamily => write!(f, "we share no address family with it"),
+            Self::InPodRange => write!(f, "its address is in a pod range"),
         }
     }
 }

@@ -78,7 +78,7 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
             |range| present.routes.get(range).map_or(uplinks.flannel.contains_key(range), |it| it.is_clear());
         peer.pod_ranges.iter().any(is_clear)
     };
-    let pairs = wireguard_port.map(|_| encryption::pair_up(name, own, nodes, is_in_the_clear)).unwrap_or_default();
+    let mut pairs = wireguard_port.map(|_| encryption::pair_up(name, own, nodes, is_in_the_clear)).unwrap_or_default();
     let is_sealed = |name: &str| pairs.get(name).is_some_and(|pair| pair.is_sealed);
     let mut chosen = choose_paths(name, nodes, settings.underlay, |node| uplinks.is_on_link(node), is_sealed);
     // A Node that has published nothing, and to which flannel has a route, has not moved to nodeweir yet.
@@ -131,7 +131,8 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
     }
     add_node_routes(&mut network, settings, own, nodes);
     if let Some(port) = wireguard_port {
-        let peers = sealing::peers(&pairs, &sealed);
+        sealing::shun_loops(&mut pairs, &sealed);
+        let peers = sealing::peers(own, nodes, &pairs, &sealed);
         let (mtu, addresses) = (sealing::mtu(own, &peers, uplinks.mtu), gateways.iter().copied().collect());
         // A deleted Node's pods may still run, and the cluster's ranges hold those of Nodes that we have yet to see.
         let spare = present.guards.keys().chain(&settings.cluster_ranges).filter(|range| node_within(range).is_none());

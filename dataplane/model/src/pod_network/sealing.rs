@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::encryption::Pair;
+use super::encryption::{Obstacle, Pair};
 use super::network::{Hop, Network};
 use super::peers::Peer;
 use super::wireguard::{self, Device, DevicePeer};
@@ -36,12 +36,30 @@ pub(super) fn addresses(
     owners
 }
 
+/// The link cannot reach an endpoint that is routed into it. Its packets would go round for ever.
+pub(super) fn shun_loops(pairs: &mut BTreeMap<String, Pair>, sealed: &Sealed) {
+    let loops = |ip: IpAddr| prefixes(ip.into()).any(|it| sealed.ranges.contains_key(&it));
+    for pair in pairs.values_mut().filter(|pair| pair.contact.as_ref().is_ok_and(|it| loops(it.1.ip()))) {
+        pair.contact = Err(Obstacle::InPodRange);
+    }
+}
+
 /// A Node whose pair is still in the clear is a peer too, with nothing allowed. So it can shake hands as it switches.
-pub(super) fn peers(pairs: &BTreeMap<String, Pair>, sealed: &Sealed) -> BTreeMap<wireguard::PublicKey, DevicePeer> {
-    let mut allowed = BTreeMap::<_, BTreeSet<_>>::new();
+pub(super) fn peers(
+    own: &Peer,
+    nodes: &BTreeMap<String, Peer>,
+    pairs: &BTreeMap<String, Pair>,
+    sealed: &Sealed,
+) -> BTreeMap<wireguard::PublicKey, DevicePeer> {
+    // A Node chooses its own address, and must not get a pod's packets by choosing that pod's. But if a range holds
+    // this node too, the fault lies with the range.
+    let is_plausible = |range: &&IpNet| !own.addresses.iter().any(|ip| range.contains(ip));
+    let of_nodes = nodes.values().flat_map(|peer| &peer.pod_ranges).filter(is_plausible);
+    let pod_ranges = BTreeSet::from_iter(of_nodes.chain(sealed.ranges.keys()));
     let addresses = sealed.addresses.iter().map(|(&ip, name)| (IpNet::from(ip), name));
-    // One map, since the kernel gives a prefix to one peer only.
-    for (range, name) in BTreeMap::from_iter(addresses.chain(sealed.ranges.iter().map(|(&it, name)| (it, name)))) {
+    let addresses = addresses.filter(|&(address, _)| !prefixes(address).any(|it| pod_ranges.contains(&it)));
+    let mut allowed = BTreeMap::<_, BTreeSet<_>>::new();
+    for (range, name) in addresses.chain(sealed.ranges.iter().map(|(&range, name)| (range, name))) {
         allowed.entry(name).or_default().insert(range);
     }
     let peer = |(name, pair): (&String, &Pair)| {
@@ -67,9 +85,7 @@ pub(super) fn add(
     spare: impl Iterator<Item = IpNet>,
 ) {
     // A guard within another route's range would take packets from that route.
-    let is_routed = |range: &IpNet| {
-        std::iter::successors(Some(*range), IpNet::supernet).any(|wider| network.routes.contains_key(&wider))
-    };
+    let is_routed = |range: &IpNet| prefixes(*range).any(|it| network.routes.contains_key(&it));
     let guarded: Vec<_> = spare.filter(|range| !is_routed(range)).chain(sealed.ranges.keys().copied()).collect();
     network.guards = guarded.into_iter().map(|range| (range, Hop::Plain(Target::Unreachable))).collect();
     network.marked_families = device.addresses.iter().chain(&own.addresses).map(|&ip| Family::of(ip)).collect();
@@ -85,4 +101,9 @@ pub(super) fn switching(present: &Network, wanted: &Network, nodes: &BTreeMap<St
     };
     let peers = nodes.values().filter(|peer| peer.pod_ranges.iter().any(switches));
     peers.flat_map(|peer| peer.addresses.iter().map(|&ip| ip.into()).chain(peer.pod_ranges.iter().copied())).collect()
+}
+
+/// The range, and every wider one that holds it.
+fn prefixes(range: IpNet) -> impl Iterator<Item = IpNet> {
+    std::iter::successors(Some(range), IpNet::supernet)
 }

@@ -2,11 +2,12 @@ use std::net::Ipv4Addr;
 
 use ipnet::IpNet;
 use nodeweir_model::Family;
-use nodeweir_model::arbitrary::seeded;
+use nodeweir_model::arbitrary::{ip, seeded};
 use nodeweir_model::pod_network::wireguard::PublicKey;
 use nodeweir_model::pod_network::*;
 use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::sample::select;
 
 use crate::cluster::{Cluster, cluster, range};
 use crate::kernel::{apply, delete_wireguard};
@@ -161,6 +162,27 @@ proptest! {
             prop_assert!(pair.is_sealed || peer.allowed.is_empty());
             prop_assert!(peer.allowed.iter().all(|it| pod_ranges.contains(it) || addresses.contains(&it.addr())));
             prop_assert!(peer.allowed.iter().all(|it| !cluster.nodes["1"].pod_ranges.contains(it)));
+        }
+    }
+
+    #[test]
+    fn a_node_gains_nothing_by_taking_a_pods_address(
+        cluster in cluster(),
+        (thief, victim) in (2..7_u8, 2..7_u8),
+        (family, is_running) in (select(&Family::ALL[..]), any::<bool>()),
+    ) {
+        let mut cluster = encrypting(cluster, all_keyed());
+        let Plan { network, sealed, .. } = cluster.plan();
+        let pod = ip(family, 100 + victim, 7);
+        let range = sealed.ranges.keys().find(|range| range.contains(&pod));
+        let (Some(thief), Some(range)) = (cluster.nodes.get_mut(&thief.to_string()), range) else { return Ok(()) };
+        thief.addresses.retain(|&ip| !family.has(ip));
+        thief.addresses.push(pod);
+        let network = cluster.plan_over(&if is_running { network } else { Network::default() }).network;
+        prop_assert!(!is_running || !leaves_in_the_clear(&network, range));
+        for peer in network.wireguard.unwrap().peers.values() {
+            prop_assert!(!peer.allowed.contains(&pod.into()));
+            prop_assert!(!is_running || peer.endpoint.unwrap().ip() != pod, "a loop");
         }
     }
 
