@@ -95,17 +95,19 @@ impl PodNetworkTable {
         if inputs == self.inputs {
             return Ok(());
         }
-        // Only a node that encrypts has the chains for it, since each costs every packet some time.
-        if inputs.sealed.is_some() != self.inputs.sealed.is_some() {
-            return Self::load(self.nftables.clone(), self.table.family, inputs).map(|loaded| *self = loaded);
+        let family = self.table.family;
+        let [old, new] = [&self.inputs, &inputs].map(|inputs| Sets::of(family, inputs));
+        let (old_hooks, hooks) = (hooks(family, &self.inputs, &old), hooks(family, &inputs, &new));
+        // A node has only the chains that it needs, since each costs every packet some time.
+        if old_hooks.iter().map(|it| &it.name).ne(hooks.iter().map(|it| &it.name)) {
+            return Self::load(self.nftables.clone(), family, inputs).map(|loaded| *self = loaded);
         }
-        let [old, new] = [&self.inputs, &inputs].map(|inputs| Sets::of(self.table.family, inputs));
         let changed = || old.all().zip(new.all()).filter(|(old, new)| old.name != new.name);
         let mut batch = Batch::new(self.table);
         changed().for_each(|(_, new)| new.add_to(&mut batch));
         self.nftables.commit(batch)?;
 
-        let (mut batch, hooks) = (Batch::new(self.table), hooks(self.table.family, &inputs, &new));
+        let mut batch = Batch::new(self.table);
         hooks.iter().for_each(|hook| batch.flush_chain(&hook.name));
         batch.add_chains(&hooks);
         changed().for_each(|(old, _)| batch.delete_set(&old.name));

@@ -69,7 +69,7 @@ impl Sealing {
     }
 
     /// `forged` is the chain that drops forged tunnel packets.
-    pub fn chains(&self, forged: String) -> [Chain; 5] {
+    pub fn chains(&self, forged: String) -> Vec<Chain> {
         let (nodes, mark) = (self.nodes.set(), |rule: Rule| rule.set_mark(WIREGUARD_MARK, true).then(Verdict::Accept));
         let to_others = || self.rule().member(&nodes, &[Destination], false).then(Verdict::Accept);
         let came_encrypted = || self.rule().connection_marked(WIREGUARD_MARK);
@@ -98,15 +98,16 @@ impl Sealing {
             self.rule().marked(WIREGUARD_MARK).then(Verdict::Goto(UNENCRYPTED.into())),
         ];
         let outbound_nat = self.nat.map(|(public, private)| {
-            self.rule().leaves_on(LINK).within(Source, private.into(), true).rewrite(Source, public)
+            let rule = self.rule().leaves_on(LINK).within(Source, private.into(), true).rewrite(Source, public);
+            Chain::filter("wireguard-departure", Hook::Postrouting, wireguard::DEPARTURE, [rule])
         });
-        [
+        let chains = [
             Chain::filter("wireguard-arrival", Hook::Prerouting, wireguard::ARRIVAL, arrival),
             Chain::filter("wireguard-prerouting", Hook::Prerouting, wireguard::STEERING, steering),
             Chain::route("wireguard-output", wireguard::STEERING, [to_others(), mark(came_encrypted())]),
             Chain::filter("wireguard-guard", Hook::Postrouting, wireguard::GUARD, guard),
-            Chain::filter("wireguard-departure", Hook::Postrouting, wireguard::DEPARTURE, outbound_nat),
-        ]
+        ];
+        chains.into_iter().chain(outbound_nat).collect()
     }
 
     fn rule(&self) -> Rule {
