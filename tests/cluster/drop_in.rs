@@ -142,11 +142,16 @@ fn every_flag_of_kube_proxy_is_accepted() {
 
 /// The objects that the chart makes of `values`, or helm's complaint.
 pub fn chart(values: &Value) -> Result<Vec<Value>, String> {
+    chart_with(values, &[])
+}
+
+/// `flags` go to `helm template`.
+pub fn chart_with(values: &Value, flags: &[&str]) -> Result<Vec<Value>, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, values.to_string()).unwrap();
     let mut helm = Command::new("helm");
     helm.args("template nodeweir deploy/helm/nodeweir --namespace kube-system --values".split(' ')).arg(file.path());
-    Ok(serde_saphyr::from_multiple(&output(helm.current_dir(project()))?).unwrap())
+    Ok(serde_saphyr::from_multiple(&output(helm.args(flags).current_dir(project()))?).unwrap())
 }
 
 #[test]

@@ -8,7 +8,7 @@ use nodeweir_lab::*;
 const NONE: [Value; 0] = [];
 const POLICY: [&str; 1] = ["--network-policy"];
 
-fn dropped(node: &Node, namespace: &str, direction: &str, reason: &str) -> f64 {
+pub fn dropped(node: &Node, namespace: &str, direction: &str, reason: &str) -> f64 {
     let labels = format!(r#"namespace="{namespace}",direction="{direction}",reason="{reason}""#);
     node.metric(&format!("nodeweir_dropped_packets_total{{{labels}}}"))
 }

@@ -5,13 +5,7 @@ use nodeweir_lab::*;
 /// Waits until the check has this result, and its detail has each of the `words`. Returns its fix.
 #[track_caller]
 fn finds(node: &Node, result: &str, words: &[&str]) -> String {
-    let finding = within(std::time::Duration::from_secs(30), || match node.finding("reachability") {
-        it if it["result"] == result && words.iter().all(|word| it["detail"].as_str().unwrap().contains(word)) => {
-            Ok(it)
-        }
-        other => Err(other),
-    });
-    finding["fix"].as_str().unwrap_or_default().into()
+    node.finds("reachability", result, words)["fix"].as_str().unwrap_or_default().into()
 }
 
 /// Has the router drop what it forwards and `rule` matches, while `test` runs.

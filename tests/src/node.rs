@@ -191,6 +191,16 @@ impl Node {
         report["checks"].as_array().unwrap().iter().find(|it| it["check"] == check).cloned().unwrap_or_default()
     }
 
+    /// Waits until the check has this result, and these words in its detail. Returns the finding.
+    #[track_caller]
+    pub fn finds(&self, check: &str, result: &str, words: &[&str]) -> Value {
+        let has_words = |it: &Value| words.iter().all(|word| it["detail"].as_str().unwrap().contains(word));
+        crate::within(std::time::Duration::from_secs(30), || match self.finding(check) {
+            it if it["result"] == result && has_words(&it) => Ok(it),
+            other => Err(other),
+        })
+    }
+
     pub fn agent(&self) -> &Process {
         self.agent.as_ref().expect("a running agent")
     }

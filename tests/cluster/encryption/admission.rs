@@ -1,19 +1,17 @@
 //! The chart keeps an agent from publishing another node's key, where the cluster can.
 
-use std::process::Command;
-
 use nodeweir_lab::*;
 
 use super::{KEY, annotations};
+use crate::drop_in::chart_with;
 
 #[test]
 fn an_agent_changes_only_its_own_node_from_kubernetes_1_30() {
     let cluster = Cluster::start();
     let version = cluster.api.get("/version")["minor"].as_str().unwrap().trim_end_matches('+').parse::<u32>().unwrap();
-    let mut helm = Command::new("helm");
-    helm.args("template nodeweir deploy/helm/nodeweir -n kube-system --set podNetwork.encryption=wireguard".split(' '));
-    let chart = run(helm.arg(format!("--kube-version=1.{version}.0-vendor.1")).current_dir(project()));
-    serde_saphyr::from_multiple::<Value>(&chart).unwrap().iter().for_each(|object| drop(cluster.api.apply(object)));
+    let values = json!({"podNetwork": {"encryption": "wireguard"}});
+    let chart = chart_with(&values, &[&format!("--kube-version=1.{version}.0-vendor.1")]).unwrap();
+    chart.iter().for_each(|object| drop(cluster.api.apply(object)));
     let [mut a, b] = ["a", "b"].map(|name| cluster.idle_node(name, Subnet::Near));
 
     // The token that the kubelet would give the agent's pod.

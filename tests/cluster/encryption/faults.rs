@@ -5,7 +5,7 @@ use std::io::Read;
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Path, Wire};
-use super::{KEY, ON, annotations, finds, peer, sees};
+use super::{KEY, ON, annotations, peer, sees};
 
 /// The agent reads its key file at each sync.
 const FLAGS: [&str; 2] = [ON, "--iptables-sync-period=5s"];
@@ -89,8 +89,7 @@ impl Scene {
         for family in Family::ALL {
             outside.ip(&format!("route add {} via {}", client.address(family), a.address(family)));
             let (sink, to) = (client.sink(4000), client.at(family, 4000));
-            let dropped =
-                || a.metric("nodeweir_dropped_packets_total{namespace=\"\",direction=\"\",reason=\"unencrypted\"");
+            let dropped = || crate::flows::dropped(a, "", "", "unencrypted");
             let (forger, before) = (outside.forge(server.address(family)), dropped());
             eventually("a hundred are dropped", || {
                 (0..20).for_each(|_| _ = forger.send_to(b"forged", to).unwrap());
@@ -125,7 +124,7 @@ impl Scene {
         let paths = [&pod.host, &new.host].map(|host| Path::both("keyless", client, |family| host.at(family, PORT)));
         let chatter = Chatter::start(&paths.concat());
         chatter.is_unanswered();
-        finds(a, "encryption", "fault", "Node secret-new (no agent has published its settings)");
+        a.finds("encryption", "fault", &["Node secret-new (no agent has published its settings)"]);
         let explanation = a.run(&format!("explain {} --from {} --output json", pod.at(V4, PORT), client.address(V4)));
         assert_eq!(serde_json::from_str::<Value>(&explanation.unwrap()).unwrap()["frontends"][0]["verdict"], "dropped");
 
@@ -151,9 +150,9 @@ impl Scene {
 
     fn doctor_names_a_blocked_port(&self) {
         let Self { a, b, .. } = self;
-        finds(a, "reachability", "ok", "1440 bytes");
+        a.finds("reachability", "ok", &["1440 bytes"]);
         b.sh("nft 'table inet harm { chain input { type filter hook input priority 0; udp dport 51820 drop; }; }'");
-        finds(a, "reachability", "fault", "not through WireGuard: UDP port 51820 is blocked");
+        a.finds("reachability", "fault", &["not through WireGuard: UDP port 51820 is blocked"]);
         self.is_closed();
         b.sh("nft delete table inet harm");
         self.works();

@@ -26,12 +26,3 @@ fn peer(node: &Node, other: &Node) -> Value {
 fn sees(node: &Node, other: &Node, state: &str) {
     eventually_eq(|| peer(node, other)["state"].take(), state);
 }
-
-/// Waits until the check has this result, and these words in its detail.
-#[track_caller]
-fn finds(node: &Node, check: &str, result: &str, words: &str) {
-    within(std::time::Duration::from_secs(30), || match node.finding(check) {
-        it if it["result"] == result && it["detail"].as_str().unwrap().contains(words) => Ok(()),
-        other => Err(other),
-    });
-}

@@ -4,7 +4,7 @@ use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Connections, Path, Wire};
-use super::{KEY, ON, annotations, finds, peer, sees};
+use super::{KEY, ON, annotations, peer, sees};
 
 const POLICY: &str = "--network-policy";
 
@@ -53,13 +53,12 @@ fn every_path_is_encrypted_and_every_connection_outlives_the_switch() {
 
     a.start(Proxy::Nodeweir, &[POLICY, ON]);
     assert_eq!(peer(&a, &b)["reason"], "its agent runs without encryption");
-    finds(
-        &a,
+    a.finds(
         "encryption",
         "warning",
-        "in the clear for Node secret-b (its agent runs without encryption), Node secret-c",
+        &["in the clear for Node secret-b (its agent runs without encryption), Node secret-c"],
     );
-    finds(&b, "encryption", "warning", "Node secret-a encrypts");
+    b.finds("encryption", "warning", &["Node secret-a encrypts"]);
     older.all_answer(0);
 
     b.start(Proxy::Nodeweir, &[POLICY, ON]);
@@ -128,8 +127,8 @@ fn works_with_the_rest(cluster: &Cluster, [a, c]: [&Node; 2], [client, near, far
         explanation.lines().any(|line| line.contains("on the wire") && line.ends_with("encrypted")),
         "{explanation}"
     );
-    finds(a, "encryption", "ok", "all 2 other Nodes");
-    finds(a, "reachability", "warning", "--wireguard-port is 51000 there and 51820 here");
+    a.finds("encryption", "ok", &["all 2 other Nodes"]);
+    a.finds("reachability", "warning", &["--wireguard-port is 51000 there and 51820 here"]);
 }
 
 /// Their first hop is in the clear, so the answer must not take the way of pods' packets to a node.

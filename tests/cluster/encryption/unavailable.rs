@@ -3,7 +3,7 @@
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Path, Wire};
-use super::{KEY, ON, annotations, finds, peer, sees};
+use super::{KEY, ON, annotations, peer, sees};
 
 #[test]
 fn a_node_without_its_link_drops_and_is_told_from_one_that_has_not_switched() {
@@ -31,7 +31,7 @@ fn a_node_without_its_link_drops_and_is_told_from_one_that_has_not_switched() {
     };
 
     start(&mut a);
-    finds(&a, "encryption", "fault", cause);
+    a.finds("encryption", "fault", &[cause]);
     sees(&a, &b, "clear");
     chatter.is_answered();
     wire.look();
