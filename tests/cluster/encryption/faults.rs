@@ -69,6 +69,19 @@ impl Scene {
         self.wire.shows_nothing();
     }
 
+    /// The verdict of `explain` on a connection from `client`.
+    fn verdict(&self, server: &Host) -> Value {
+        let question = format!("explain {} --from {} --output json", server.at(V4, PORT), self.client.address(V4));
+        serde_json::from_str::<Value>(&self.a.run(&question).unwrap()).unwrap()["frontends"][0]["verdict"].take()
+    }
+
+    /// A new Node gets its addresses in a second request, and until then they are a stranger's.
+    #[track_caller]
+    fn knows_keyless(&self, node: &Node) {
+        sees(&self.a, node, "dropped");
+        eventually_eq(|| self.verdict(node), "dropped");
+    }
+
     fn the_private_key_stays_private(&self) {
         let Self { cluster, a, .. } = self;
         let path = a.folder("state-dir/wireguard.key").display().to_string();
@@ -120,13 +133,12 @@ impl Scene {
         let sent_to_b = || peer(a, b)["sentBytes"].as_u64().unwrap();
         let (before, new) = (sent_to_b(), cluster.idle_node("secret-new", Subnet::Near));
         let (pod, _host) = (new.foreign_pod("secret-stranger"), new.serve(PORT));
-        sees(a, &new, "dropped");
+        self.knows_keyless(&new);
         let paths = [&pod.host, &new.host].map(|host| Path::both("keyless", client, |family| host.at(family, PORT)));
         let chatter = Chatter::start(&paths.concat());
         chatter.is_unanswered();
         a.finds("encryption", "fault", &["Node secret-new (no agent has published its settings)"]);
-        let explanation = a.run(&format!("explain {} --from {} --output json", pod.at(V4, PORT), client.address(V4)));
-        assert_eq!(serde_json::from_str::<Value>(&explanation.unwrap()).unwrap()["frontends"][0]["verdict"], "dropped");
+        assert_eq!(self.verdict(&pod), "dropped");
 
         let settings = annotations(cluster, b)["nodeweir.io/settings"].take();
         for (key, reason) in
@@ -194,7 +206,7 @@ impl Scene {
         eventually("the Node is gone", || peer(&self.a, &self.b).is_null());
         self.between_pods.is_unanswered();
         self.cluster.api.apply(&self.b.object());
-        sees(&self.a, &self.b, "dropped");
+        self.knows_keyless(&self.b);
         self.to_node = Chatter::start(&Path::both("pod to node", &self.client, |family| self.b.at(family, PORT)));
         self.is_closed();
         std::fs::remove_file(self.b.folder("state-dir/wireguard.key")).unwrap();
