@@ -132,10 +132,7 @@ fn the_rightful_owner_keeps_a_contested_address() {
         assert!(node.agent().logs("two Services claim").contains("loser=default/a-thief"));
         node.start(Proxy::Nodeweir, &[]);
     }
-    eventually("the loser has an Event", || {
-        let events = cluster.api.get("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name=a-thief");
-        events["items"][0]["reason"] == "AddressConflict"
-    });
+    cluster.api.has_event(("Service", "a-thief"), "AddressConflict", "belongs to Service default/owner");
     owner.delete();
     client.reaches(Tcp, contested, &["bad"]);
 }

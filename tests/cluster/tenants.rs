@@ -6,15 +6,6 @@ use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use nodeweir_lab::policy::{app, blocks, policy};
 use nodeweir_lab::*;
 
-fn has_event(cluster: &Cluster, kind: &str, name: &str, text: &str) -> bool {
-    let events = cluster.api.get("/apis/events.k8s.io/v1/namespaces/default/events")["items"].take();
-    events.as_array().unwrap().iter().any(|it| {
-        (&it["reason"], &it["regarding"]["kind"], &it["regarding"]["name"])
-            == (&json!("RulesRefused"), &json!(kind), &json!(name))
-            && it["note"].as_str().unwrap().contains(text)
-    })
-}
-
 fn ports(numbers: impl IntoIterator<Item = u16>) -> Vec<Value> {
     numbers.into_iter().map(|port| json!({"name": format!("p{port}"), "protocol": "TCP", "port": port})).collect()
 }
@@ -65,7 +56,7 @@ fn a_refused_service_keeps_its_last_good_rules_but_not_what_it_gave_up() {
     let traffic = Traffic::start(&client, Tcp, &[at(80), kept]);
     let too_many = ports([80].into_iter().chain(100..400));
     greedy.patch(json!({"spec": {"ports": too_many, "externalIPs": external_ips(200)}}));
-    eventually("it has an Event", || has_event(&cluster, "Service", "greedy", "the limit is 200000"));
+    cluster.api.has_event(("Service", "greedy"), "RulesRefused", "the limit is 200000");
     greedy.set_pods(&[&two]);
     outside.reaches(Tcp, given_up, &["refused"]);
     assert_eq!([at(81), at(100)].map(|to| client.ask(Tcp, to)), [Outcome::Refused, Outcome::Refused]);
@@ -89,7 +80,7 @@ fn an_external_ip_cannot_cut_the_agent_off() {
     let mut node = cluster.node("a", Proxy::Nodeweir);
     for (name, to) in [("api", cluster.router.at(V4, 6443)), ("health", node.at(V4, 10256))] {
         cluster.service(name, json!({"spec": {"externalIPs": [to.ip()], "ports": ports([to.port()])}}), &[]);
-        eventually("it has an Event", || has_event(&cluster, "Service", name, &to.to_string()));
+        cluster.api.has_event(("Service", name), "RulesRefused", &to.to_string());
     }
     node.start(Proxy::Nodeweir, &[]);
     assert_eq!(node.get(node.at(V4, 10256), "/livez").unwrap().status, 200);
@@ -115,7 +106,7 @@ fn a_large_policy_works_and_one_past_the_limit_isolates_and_allows_nothing() {
     assert!(node.sh("nft --terse list table ip nodeweir-policy").contains(&format!("accept comment {rule}")));
 
     allow("vault", (1..=PORT).rev().take(2000).map(|port| json!({"ports": [{"port": port}]})).collect());
-    eventually("it has an Event", || has_event(&cluster, "NetworkPolicy", "vault", "limit of 2000 rules"));
+    cluster.api.has_event(("NetworkPolicy", "vault"), "RulesRefused", "limit of 2000 rules");
     allow("other", vec![json!({"from": [{"podSelector": app("client")}]})]);
     for _ in ["at first", "after a restart"] {
         stranger.becomes_blocked(Tcp, other.at(V4, PORT), (&client, other.at(V4, PORT)));
