@@ -63,3 +63,27 @@ fn nodes_may_be_behind_nat() {
     nodes.iter().for_each(|node| _ = node.sh("ethtool -K eth0 tx off"));
     encrypts(&cluster, nodes, public[1], &["--nodeport-addresses=all"]);
 }
+
+#[test]
+#[ignore = "needs a kernel with WireGuard; `make test-matrix` runs it"]
+fn a_node_may_move_behind_nat_while_it_encrypts() {
+    let cluster = Cluster::start();
+    let mut nodes = [("secret-a", Subnet::Near), ("secret-b", Subnet::Far)].map(|it| cluster.idle_node(it.0, it.1));
+    nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, &[ON]));
+    let [a, b] = &nodes;
+    [(a, b), (b, a)].into_iter().for_each(|(node, other)| sees(node, other, "encrypted"));
+    let (client, server, _host) = (a.pod("secret-client"), b.pod("secret-server"), b.serve(PORT));
+    let wire = Wire::tap(&cluster, &cluster.host("outside", Subnet::Near));
+    let between_pods =
+        Chatter::start(&[Path { name: "pod to pod".into(), client: client.clone(), to: server.at(V4, PORT) }]);
+    between_pods.is_answered();
+
+    let to = SocketAddr::from(([192, 168, 30, 2], PORT));
+    cluster.put_behind_nat(b, to.ip());
+    // Until the agent knows the address, it is a stranger's.
+    let question = format!("explain {to} --from {}", client.address(V4));
+    eventually("a encrypts to the new address", || a.run(&question).unwrap().contains("encrypted"));
+    Connections::open(&[Path { name: "pod to node".into(), client: client.clone(), to }]).all_answer(20_000);
+    between_pods.is_answered();
+    wire.shows_nothing();
+}
