@@ -100,12 +100,12 @@ impl Api {
         self.send("GET", path, "", "").unwrap()
     }
 
-    /// Waits for an Event about the object, with `text` in its note. The API server adds Events of its own, at random.
+    /// Waits for an Event about an object in `default`, with `text` in its note. The API server adds others at random.
     #[track_caller]
     pub fn has_event(&self, (kind, name): (&str, &str), reason: &str, text: &str) {
         let about = format!("regarding.kind={kind},regarding.name={name}");
-        let path = format!("/apis/events.k8s.io/v1/events?fieldSelector={about}");
-        let is_wanted = |event: &Value| event["reason"] == reason && event["note"].to_string().contains(text);
+        let path = format!("/apis/events.k8s.io/v1/namespaces/default/events?fieldSelector={about}");
+        let is_wanted = |event: &Value| event["reason"] == reason && event["note"].as_str().unwrap().contains(text);
         eventually(&format!("{kind} {name} has the Event {reason} with {text:?}"), || {
             self.get(&path)["items"].as_array().unwrap().iter().any(is_wanted)
         });

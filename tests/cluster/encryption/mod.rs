@@ -26,3 +26,8 @@ fn peer(node: &Node, other: &Node) -> Value {
 fn sees(node: &Node, other: &Node, state: &str) {
     eventually_eq(|| peer(node, other)["state"].take(), state);
 }
+
+/// Whether the text of `explain` has the connection encrypted.
+fn says_encrypted(explanation: &str) -> bool {
+    explanation.lines().any(|line| line.contains("on the wire") && line.ends_with("encrypted"))
+}

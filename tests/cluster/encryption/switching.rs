@@ -4,7 +4,7 @@ use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Connections, Path, Wire};
-use super::{KEY, ON, annotations, peer, sees};
+use super::{KEY, ON, annotations, peer, says_encrypted, sees};
 
 const POLICY: &str = "--network-policy";
 
@@ -123,10 +123,7 @@ fn works_with_the_rest(cluster: &Cluster, [a, c]: [&Node; 2], [client, near, far
         assert!(a.metric(&format!("nodeweir_wireguard_{name}{{peer=\"secret-c\"}}")) > 0.0, "{name}");
     }
     let explanation = a.run(&format!("explain {} --from default/{}", far.at(V4, PORT), client.name)).unwrap();
-    assert!(
-        explanation.lines().any(|line| line.contains("on the wire") && line.ends_with("encrypted")),
-        "{explanation}"
-    );
+    assert!(says_encrypted(&explanation), "{explanation}");
     a.finds("encryption", "ok", &["all 2 other Nodes"]);
     a.finds("reachability", "warning", &["--wireguard-port is 51000 there and 51820 here"]);
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Connections, Path, Wire};
-use super::{ON, sees};
+use super::{ON, says_encrypted, sees};
 
 /// Switches two nodes, the second of which has `address`. Returns them, still encrypting.
 fn encrypts(cluster: &Cluster, mut nodes: [Node; 2], address: IpAddr, flags: &[&str]) -> [Node; 2] {
@@ -82,7 +82,7 @@ fn a_node_may_move_behind_nat_while_it_encrypts() {
     cluster.put_behind_nat(b, to.ip());
     // Until the agent knows the address, it is a stranger's.
     let question = format!("explain {to} --from {}", client.address(V4));
-    eventually("a encrypts to the new address", || a.run(&question).unwrap().contains("encrypted"));
+    eventually("a encrypts to the new address", || says_encrypted(&a.run(&question).unwrap()));
     Connections::open(&[Path { name: "pod to node".into(), client: client.clone(), to }]).all_answer(20_000);
     between_pods.is_answered();
     wire.shows_nothing();
