@@ -153,7 +153,8 @@ fn a_service_beyond_the_limits_keeps_its_rules_and_blocks_no_other() {
     let node = cluster.node("a", Proxy::Nodeweir);
     let [client, one, two] = ["client", "one", "two"].map(|name| node.pod(name));
     let other = cluster.service("other", json!({}), &[&one]);
-    let huge = cluster.service("huge", json!({"spec": {"ports": [{"name": "tcp", "port": 80}]}}), &[&one]);
+    let ports = Vec::from_iter((80..100).map(|port| json!({"name": format!("p{port}"), "port": port})));
+    let huge = cluster.service("huge", json!({"spec": {"ports": ports}}), &[&one]);
     let many = |part: u32| -> Vec<_> {
         (0..1000)
             .map(|it| json!({"addresses": [std::net::Ipv4Addr::from_bits(0x0a80_0001 + 1000 * part + it)]}))
@@ -163,10 +164,7 @@ fn a_service_beyond_the_limits_keeps_its_rules_and_blocks_no_other() {
     (0..5).for_each(|part| huge.set_slice(&part.to_string(), &many(part)));
     huge.patch(json!({"spec": {"sessionAffinity": "ClientIP"}}));
     let line = node.agent().logs("keeps its last good rules");
-    assert!(
-        line.contains("default/huge") && line.contains("5001 endpoints, and the limit with affinity is 5000"),
-        "{line}"
-    );
+    assert!(line.contains("default/huge") && line.contains("elements, and the limit is 200000"), "{line}");
     assert!(node.run("explain default/huge").unwrap().contains("NOT IN THE KERNEL"));
 
     other.set_pods(&[&two]);

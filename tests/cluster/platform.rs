@@ -135,6 +135,14 @@ fn services_work(cluster: &Cluster, node: &Node, [client, near, far]: [&Pod; 3],
         assert!(matches!(chosen[..], [Outcome::Answered(_)]), "{chosen:?}");
     }
 
+    for scheduler in ["round-robin", "maglev"] {
+        let annotated = json!({"metadata": {"annotations": {"nodeweir.io/scheduler": scheduler}}});
+        let scheduled = cluster.service(scheduler, annotated, &[near, far]);
+        each_way()
+            .for_each(|(family, protocol)| client.reaches(protocol, scheduled.cluster_ip(family), &["near", "far"]));
+    }
+    crate::handshakes::retries_follow_the_service(cluster, node, client, near);
+
     // A UDP flow moves only when its conntrack entry is deleted.
     let flows = Family::ALL.map(|family| client.flow(Udp, web.cluster_ip(family)));
     for pod in [near, far] {

@@ -179,10 +179,17 @@ fn other_programs_can_list_the_rules() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
     let pod = node.pod_with("web", json!({"portMappings": [{"HostPort": 81, "ContainerPort": PORT}]}));
-    for (name, affinity) in [("plain", "None"), ("sticky", "ClientIP")] {
-        let web = cluster.service(name, json!({"spec": {"type": "NodePort", "sessionAffinity": affinity}}), &[&pod]);
+    let other = node.pod("other");
+    for (scheduler, affinity) in
+        [("random", "None"), ("round-robin", "None"), ("source-hash", "None"), ("maglev", "ClientIP")]
+    {
+        let object = json!({
+            "metadata": {"annotations": {"nodeweir.io/scheduler": scheduler}},
+            "spec": {"type": "NodePort", "sessionAffinity": affinity},
+        });
+        let web = cluster.service(scheduler, object, &[&pod, &other]);
         for family in Family::ALL {
-            node.reaches(Tcp, web.cluster_ip(family), &["web"]);
+            eventually("it answers", || matches!(node.ask(Tcp, web.cluster_ip(family)), Outcome::Answered(_)));
         }
     }
     let recent = format!("chroot {} nft", cache("kind/root").display());

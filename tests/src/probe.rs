@@ -137,11 +137,25 @@ impl Host {
 
     /// Asks once, on a new connection.
     pub fn ask(&self, protocol: Protocol, to: SocketAddr) -> Outcome {
+        self.ask_on(protocol, None, to)
+    }
+
+    /// As [`ask`](Self::ask). The address and port are free again afterwards.
+    pub fn ask_from(&self, protocol: Protocol, from: SocketAddr, to: SocketAddr) -> Outcome {
+        self.ask_on(protocol, Some(from), to)
+    }
+
+    fn ask_on(&self, protocol: Protocol, from: Option<SocketAddr>, to: SocketAddr) -> Outcome {
         let Ok(socket) = self.socket(protocol, to) else {
             let socket = self.enter(|| sctp::socket(Family::of(to.ip())));
             socket.set_read_timeout(Some(timeout())).unwrap();
-            return Outcome::of(sctp::ask(socket, to));
+            from.iter().for_each(|from| socket.bind(&SocketAddr::new(from.ip(), 0).into()).unwrap());
+            let port = from.map(|from| from.port()).filter(|&port| port != 0);
+            return Outcome::of(sctp::ask(socket, port.unwrap_or_else(|| fastrand::u16(1024..)), to));
         };
+        if let Some(from) = from {
+            socket.set_linger(Some(Duration::ZERO)).and_then(|()| socket.bind(&from.into())).unwrap();
+        }
         match socket.connect_timeout(&to.into(), timeout()) {
             Ok(()) => Flow(socket).ask(),
             // An ICMP error that comes during the call is kept aside until a retransmission.

@@ -15,6 +15,8 @@ impl Host {
             let (kind, object) = entry.as_object_mut().unwrap().iter_mut().next().unwrap();
             let fields = object.as_object_mut().unwrap();
             fields.remove("handle");
+            // A load sizes a set for what it holds then.
+            fields.remove("size");
             let has_records = fields.get("flags").is_some_and(|flags| flags.to_string().contains("timeout"));
             let elements = fields.remove("elem").filter(|_| !has_records).unwrap_or(json!([]));
             if kind == "rule" {
@@ -26,7 +28,7 @@ impl Host {
             lines.insert(format!("{kind} {object}"));
             let set = format!("{} {} {}", object["family"], object["table"], object["name"]);
             for element in elements.as_array().unwrap() {
-                match element[0]["concat"].as_array().filter(|_| set.contains("endpoints")) {
+                match element[0]["concat"].as_array().filter(|_| set.contains("endpoints") || set.contains("slots")) {
                     Some(key) => {
                         lines.insert(format!("{set} {key:?}"));
                         lines.insert(format!("{set} {:?} {}", &key[..key.len() - 1], element[1]))

@@ -36,8 +36,7 @@ pub fn serve(socket: Socket, port: u16, answer: Answerer) -> io::Result<()> {
 }
 
 /// `socket` must have a timeout.
-pub fn ask(socket: Socket, server: SocketAddr) -> io::Result<String> {
-    let port = fastrand::u16(1024..);
+pub fn ask(socket: Socket, port: u16, server: SocketAddr) -> io::Result<String> {
     let ports = |ports: [u16; 2]| ports.map(u16::to_be_bytes).concat();
     let socket = UdpSocket::from(socket);
     if server.is_ipv4() { setsockopt(&socket, Ipv4RecvErr, &true) } else { setsockopt(&socket, Ipv6RecvErr, &true) }?;

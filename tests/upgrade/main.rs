@@ -53,7 +53,8 @@ fn add_pod(cluster: &Cluster, node: &Node, name: &str, app: &str, host_port: Opt
 /// Everything that is allowed, from one client.
 struct Load {
     steady: Vec<(String, Traffic)>,
-    sticky: [Traffic; 2],
+    /// Empty while the clients may move.
+    sticky: Vec<Traffic>,
 }
 
 impl Load {
@@ -77,9 +78,19 @@ impl Load {
             servers.into_iter().flat_map(|to| [query(Udp, to), query(Tcp, to)]).collect()
         });
         let steady = [("new connections", new), ("lasting flows", lasting), ("DNS queries", queries)];
-        Self {
-            steady: steady.map(|(kind, traffic)| (format!("{kind} of {}", client.name), traffic)).into(),
-            sticky: both(|family| sticky.cluster_ip(family)).map(|to| Traffic::start(client, Tcp, &[to])),
+        let steady = steady.map(|(kind, traffic)| (format!("{kind} of {}", client.name), traffic)).into();
+        let mut load = Self { steady, sticky: Vec::new() };
+        load.stick(client, sticky);
+        load
+    }
+
+    fn stick(&mut self, client: &Host, sticky: &Service) {
+        self.sticky = both(|family| sticky.cluster_ip(family)).map(|to| Traffic::start(client, Tcp, &[to])).into();
+    }
+
+    fn has_stuck(&mut self) {
+        for tally in self.sticky.drain(..).map(Traffic::finish_unharmed) {
+            assert_eq!(tally.outcomes.len(), 1, "a sticky client moved: {tally:?}");
         }
     }
 
@@ -87,14 +98,12 @@ impl Load {
         self.steady.iter().map(|(_, traffic)| traffic).chain(&self.sticky).for_each(Traffic::advance);
     }
 
-    fn finish(self) {
+    fn finish(mut self) {
+        self.has_stuck();
         for (kind, traffic) in self.steady {
             let tally = traffic.finish();
             println!("{kind}: {tally:?}");
             assert_eq!(tally.failed, 0, "{kind}");
-        }
-        for tally in self.sticky.map(Traffic::finish_unharmed) {
-            assert_eq!(tally.outcomes.len(), 1, "a sticky client moved: {tally:?}");
         }
     }
 }
@@ -141,19 +150,19 @@ fn an_upgrade_and_a_rollback_lose_nothing_and_leak_nothing() {
         targets.extend(webs.iter().flat_map(|pod| [Tcp, Udp].map(|protocol| (protocol, pod.at(family, PORT)))));
         targets.extend([&a, &b].map(|node| (Tcp, node.at(family, HOST_PORT))));
     }
-    let loads = clients.each_ref().map(|client| Load::start(client, &targets, &sticky, &cluster_dns));
-    let settle = || {
+    let mut loads = clients.each_ref().map(|client| Load::start(client, &targets, &sticky, &cluster_dns));
+    let settle = |loads: &[Load]| {
         loads.iter().for_each(Load::advance);
         flood.advance();
     };
-    let nothing_leaked = || {
-        settle();
+    let nothing_leaked = |loads: &[Load]| {
+        settle(loads);
         sink_a.got_nothing();
         sink_b.got_nothing();
     };
 
     roll(&mut a, &new);
-    nothing_leaked();
+    nothing_leaked(&loads);
 
     // A runtime may have started the released plugin just before the new agent replaced it.
     let late = add_pod(&cluster, &a, "late", "web", Some(HOST_PORT + 1));
@@ -163,18 +172,21 @@ fn an_upgrade_and_a_rollback_lose_nothing_and_leak_nothing() {
         assert_eq!(clients[0].ask(Tcp, a.at(family, HOST_PORT + 1)).label(), "late");
     }
     // No policy on b names the new pod as a peer, so its released agent has had nothing to write.
-    nothing_leaked();
+    nothing_leaked(&loads);
 
     roll(&mut b, &new);
-    nothing_leaked();
+    nothing_leaked(&loads);
 
+    // The released agent cannot read the new affinity records, so its clients choose again.
+    loads[0].has_stuck();
     roll(&mut a, &old);
-    settle();
+    loads[0].stick(&clients[0], &sticky);
+    settle(&loads);
     println!("not counted: {} datagrams while the released agent loaded its policies", sink_a.take().len());
-    nothing_leaked();
+    nothing_leaked(&loads);
 
     roll(&mut a, &new);
-    nothing_leaked();
+    nothing_leaked(&loads);
     eventually("the fast path carries some", || [&a, &b].iter().all(|it| it.metric("nodeweir_fast_path_hits") > 0.0));
     loads.into_iter().for_each(Load::finish);
 

@@ -44,8 +44,8 @@ fn run(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
     for field in unknown_fields {
         warn!(?field, "ignoring an unknown field in the configuration file");
     }
-    if let Some(scheduler) = &configuration.ipvs.scheduler {
-        warn!(?scheduler, "ignoring the IPVS scheduler: endpoints are chosen at random");
+    if let (Some(scheduler), Err(cause)) = (&configuration.ipvs.scheduler, configuration.scheduler()) {
+        warn!(?scheduler, "ignoring the IPVS scheduler, as {cause}; the default scheduler is random");
     }
     let options = Options::new(flags, configuration)?;
     if let Some(path) = &options.flags.write_config_to {

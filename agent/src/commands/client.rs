@@ -26,8 +26,8 @@ pub enum Inquiry {
 pub struct Query {
     /// A Service as NS/NAME, any ADDRESS:PORT, or a DOMAIN[:PORT] from a policy's domainNames
     pub target: String,
-    /// The client, which adds a verdict
-    #[arg(long, value_name = "NS/POD|ADDRESS")]
+    /// The client, which adds a verdict. Its PORT matters only to the scheduler maglev
+    #[arg(long, value_name = "NS/POD|ADDRESS[:PORT]")]
     pub from: Option<String>,
     /// TCP, UDP or SCTP [default: those that the target has]
     #[arg(long)]

@@ -19,6 +19,7 @@ pub struct Question {
     pub target: Target,
     /// The client's addresses. Empty asks about every kind of client.
     pub from: Vec<IpAddr>,
+    pub from_port: Option<u16>,
     /// Where that client is.
     pub seat: Option<Seat>,
     /// The target is one of the node's own addresses.
@@ -74,6 +75,9 @@ pub struct FrontendReport {
     /// The Service that owns the frontend. After a conflict, it may not be the Service that the user asked about.
     pub service: Option<String>,
     pub affinity_seconds: Option<u32>,
+    /// `None` unless a Service owns the frontend.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduler: Option<String>,
     pub in_kernel: Option<bool>,
     /// Why the Service's current spec was refused, so that it still has its earlier rules.
     pub refusal: Option<String>,
@@ -110,6 +114,7 @@ impl FrontendReport {
             domain_name,
             service,
             affinity_seconds,
+            scheduler: None,
             in_kernel,
             refusal,
             paths,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
+use nodeweir_model::services::Scheduler;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -201,6 +202,15 @@ impl Configuration {
         let configuration = configuration.map_err(|error| anyhow::anyhow!("{error}"))?;
         unknown_fields.retain(|path| !super::ignored::is_known_field(path));
         Ok(Loaded { configuration, unknown_fields })
+    }
+
+    /// The default scheduler, or else why the one that is named does not count.
+    pub fn scheduler(&self) -> Result<Scheduler, &'static str> {
+        match (&self.ipvs.scheduler, self.mode) {
+            (None, _) => Ok(Scheduler::Random),
+            (Some(name), Mode::Ipvs) => Scheduler::of_ipvs(name).ok_or("only rr, sh and mh have a counterpart here"),
+            (Some(_), _) => Err("the mode is not ipvs"),
+        }
     }
 
     /// The section that holds this mode's masquerade settings, with its name.

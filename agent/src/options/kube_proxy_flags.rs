@@ -70,7 +70,8 @@ pub struct KubeProxyFlags {
     ipvs_sync_period: Span,
     #[arg(long, hide = true, default_value = "0s")]
     ipvs_min_sync_period: Span,
-    #[arg(long, hide = true)]
+    /// In ipvs mode, the scheduler of Services that name none: rr, sh or mh [default: random]
+    #[arg(long, value_name = "NAME")]
     ipvs_scheduler: Option<String>,
     /// [default: -999]
     #[arg(long, value_name = "SCORE", allow_negative_numbers = true)]

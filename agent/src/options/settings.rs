@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use nodeweir_link::packet_path::{MASQUERADE_MARK_BIT, WIREGUARD_MARK};
 use nodeweir_model::Family;
 use nodeweir_model::pod_network::Encryption;
+use nodeweir_model::services::Scheduler;
 
 use super::configuration::{Configuration, DetectLocalMode, Mode};
 use super::flags::Flags;
@@ -45,6 +46,8 @@ pub struct ProxyOptions {
     pub masquerade_all: bool,
     pub masquerade_mark: u32,
     pub min_sync_period: Duration,
+    /// For Services that name none.
+    pub scheduler: Scheduler,
 }
 
 impl Options {
@@ -128,6 +131,7 @@ impl Options {
             masquerade_all: section.masquerade_all,
             masquerade_mark: 1 << bit,
             min_sync_period,
+            scheduler: configuration.scheduler().unwrap_or_default(),
         };
         let metrics_address = listen(configuration.metrics_bind_address, localhost, metrics_port);
         let opens_firewall = flags.open_firewall.unwrap_or(configuration.mode != Mode::Nftables);

@@ -12,9 +12,9 @@ pub mod presence;
 pub mod proxy_health;
 pub mod routes;
 mod shared;
+pub mod stale_flows;
 mod table;
 pub mod threads;
-pub mod udp_flows;
 mod verdicts;
 mod worker;
 

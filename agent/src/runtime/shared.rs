@@ -12,9 +12,9 @@ use super::firewall::Firewall;
 use super::health::Health;
 use super::metrics::{By, Metrics};
 use super::proxy_health::ProxyHealth;
+use super::stale_flows::{FlowMetrics, StaleFlows};
 use super::table::{ManagedTable, TableSpec};
 use super::threads::lock;
-use super::udp_flows::{FlowMetrics, UdpFlows};
 use super::verdicts::Verdicts;
 use super::worker::{PendingWorker, Reconciler, Worker};
 
@@ -82,8 +82,8 @@ impl Runtime {
         ManagedTable::new(spec, self.nftables.clone(), self.repairs.get_or_create_owned(&[("table", spec.name)]))
     }
 
-    pub fn udp_flows(&self, name: &'static str) -> Result<UdpFlows> {
-        UdpFlows::start(self.worker(name), self.flow_metrics.clone(), self.verdicts.clone())
+    pub fn stale_flows(&self, name: &'static str) -> Result<StaleFlows> {
+        StaleFlows::start(self.worker(name), self.flow_metrics.clone(), self.verdicts.clone())
     }
 
     /// Call before any table is written, so that no other program's change is missed.

@@ -9,7 +9,10 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
-use crate::services::{Endpoint, LocalNode, Name, Place, Planner, Policy, Service, ServicePort, Slice, SlicePort};
+use crate::services::{
+    AskedScheduler, Endpoint, LocalNode, Name, Place, Planner, Policy, Scheduler, Service, ServicePort, Slice,
+    SlicePort,
+};
 use crate::{Family, Protocol};
 
 /// The same cases in every run.
@@ -95,6 +98,7 @@ prop_compose! {
         (port, node_port) in (80..82_u16, option::of(80..83_u16)),
         policies in [select(&[Policy::Cluster, Policy::Local][..]), select(&[Policy::Cluster, Policy::Local][..])],
         affinity_seconds in option::weighted(0.25, 10..12_u32),
+        scheduler in prop_oneof![Just(Scheduler::Random), select(&Scheduler::ALL[..])],
     ) -> Service {
         let port = |protocol| ServicePort { name: port_name(protocol), protocol, port, node_port };
         Service {
@@ -107,6 +111,7 @@ prop_compose! {
             internal_policy: policies[0],
             external_policy: policies[1],
             affinity_seconds,
+            scheduler: AskedScheduler::Known(scheduler),
             health_check_port: node_port,
         }
     }

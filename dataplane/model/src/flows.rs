@@ -1,6 +1,7 @@
-//! Decides which UDP conntrack entries must be deleted.
+//! Decides which conntrack entries must be deleted.
 //!
-//! A client that keeps sending keeps its entry alive, and so stays with the endpoint that its first packet got.
+//! A client that keeps sending from one port keeps its entry alive, and so stays with the endpoint that its first packet
+//! got. That holds for UDP flows, for SCTP's new associations, and for the retries of a TCP handshake.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -33,8 +34,8 @@ pub struct Review {
 }
 
 impl Review {
-    pub fn is_stale(&self, Flow { addressed_to, delivered_to }: Flow) -> bool {
-        let frontend = Frontend::Address { ip: addressed_to.ip(), protocol: Protocol::Udp, port: addressed_to.port() };
+    pub fn is_stale(&self, protocol: Protocol, Flow { addressed_to, delivered_to }: Flow) -> bool {
+        let frontend = Frontend::Address { ip: addressed_to.ip(), protocol, port: addressed_to.port() };
         let on_node = self.node_addresses.contains(&addressed_to.ip()).then(|| frontend.on_node());
         let at_address = self.frontends.get(&frontend);
         let on_node = on_node.and_then(|frontend| self.frontends.get(&frontend));
@@ -47,9 +48,10 @@ impl Review {
         }
     }
 
-    /// The distinct ports under review in a family.
-    pub fn ports(&self, family: Family) -> Vec<u16> {
-        let mut ports: Vec<_> = self.frontends.keys().filter(|f| f.family() == family).map(|f| f.port()).collect();
+    /// The distinct ports under review of a family and a protocol.
+    pub fn ports(&self, family: Family, protocol: Protocol) -> Vec<u16> {
+        let frontends = self.frontends.keys().filter(|it| (it.family(), it.protocol()) == (family, protocol));
+        let mut ports: Vec<_> = frontends.map(|it| it.port()).collect();
         ports.sort_unstable();
         ports.dedup();
         ports

@@ -64,7 +64,7 @@ proptest! {
         prop_assert_eq!(&selection, &Selection::new(&port, slices.iter().rev(), Some("east")));
         let usable = slices.iter().flat_map(|slice| &slice.endpoints).any(|it| it.ready && !it.terminating);
         prop_assert!(!usable || !selection.cluster.endpoints.is_empty());
-        for endpoint in selection.cluster.endpoints.iter().chain(&selection.local.endpoints) {
+        for endpoint in selection.cluster.endpoints.iter().chain(&*selection.local.endpoints) {
             prop_assert!(selection.serving.contains(endpoint), "a new flow would be deleted at once");
         }
     }
@@ -78,7 +78,7 @@ proptest! {
             frontends: [(frontend(at(96, 1, 53)), allowed.clone()), (frontend(at(96, 1, 54)).on_node(), allowed)].into(),
             node_addresses: vec![ip(Family::V4, 96, 2)],
         };
-        let stale = review.is_stale(Flow { addressed_to: at(96, host, port), delivered_to: at(244, endpoint, 53) });
+        let stale = review.is_stale(Protocol::Udp, Flow { addressed_to: at(96, host, port), delivered_to: at(244, endpoint, 53) });
         prop_assert_eq!(stale, matches!((host, port), (1, 53) | (2, 54)) && endpoint != 1);
     }
 

@@ -57,7 +57,7 @@ fn a_services_addresses_share_its_endpoints() {
     let mut commit =
         |planner: &mut Planner| layout.update(planner.plan().routes.iter().map(|it| (it.0, it.1.as_ref())));
     set(&mut planner, &name, 1, [100, 100, 1000]);
-    assert_eq!(commit(&mut planner).added.len(), 100 * 101 + 100 * 1000 + 1);
+    assert_eq!(commit(&mut planner).added.len(), 100 * 101 + 100 * 1000 + 100 * 2 + 1);
     planner.set_slice(name.clone(), slice(&name, 0..100, 1..1001));
     let diff = commit(&mut planner);
     assert_eq!((diff.removed.len(), diff.added.len(), diff.chains.len()), (100, 100, 0));
@@ -72,9 +72,8 @@ fn every_product_is_bounded() {
     for (service, ports, endpoints) in [
         (service(1, 0..10_000, 10_000), 0, 0),
         (service(1, 0..10_000, 0), 10_000, 50_000),
-        (service(1, 0..1, 1000).map(sticky), 1, 1000),
+        (service(1, 0..100, 0).map(sticky), 100, 1000),
         (service(1, 0..1000, 0).map(|it| balanced(ranges(1000), it)), 0, 0),
-        (service(1, 0..1, 0).map(|it| sticky(balanced(ranges(1000), it))), 1, 1000),
     ] {
         let mut planner = Planner::default();
         planner.set_service(name.clone(), service);
@@ -90,11 +89,7 @@ fn a_full_namespace_or_node_refuses_only_the_greedy_and_only_until_there_is_room
     // Each costs just under 199,000 elements.
     let large = |planner: &mut Planner, namespace: &str, number: u32| {
         let name = Name::new(namespace, &number.to_string());
-        planner.set_service(
-            name.clone(),
-            service(number, 0..1, 998).map(|it| Service { affinity_seconds: Some(1), ..it }),
-        );
-        planner.set_slice(name.clone(), slice(&name, 0..1, 0..96));
+        set(planner, &name, number, [100, 0, 1785]);
     };
     (0..6).for_each(|number| large(&mut planner, "a", number));
     (6..16).for_each(|number| large(&mut planner, if number < 11 { "b" } else { "c" }, number));

@@ -31,7 +31,7 @@ fn every_version_derives_the_same_values() {
     assert_eq!(ip_json(&node, "-details link show nwb9622805752d4")[0]["linkinfo"]["info_kind"], "ifb");
 
     tunnels(&node);
-    affinity(&cluster, &node, &web);
+    affinity(&cluster, &mut node, &web);
 }
 
 fn tunnels(node: &Node) {
@@ -52,18 +52,36 @@ fn tunnels(node: &Node) {
     }
 }
 
-/// An id comes from the Service's name, port and protocol, and the endpoint.
-fn affinity(cluster: &Cluster, node: &Node, web: &Pod) {
+/// Records outlive the agent. The first release keyed them by a hash of the Service's port and the endpoint.
+fn affinity(cluster: &Cluster, node: &mut Node, web: &Pod) {
     let client = node.pod("client");
-    let service = cluster.service("web", json!({"spec": {"sessionAffinity": "ClientIP"}}), &[web]);
-    for (family, protocol, record) in [
-        (V4, Tcp, "10.244.1.3 . 3646548518 . 2900045146"),
-        (V4, Udp, "10.244.1.3 . 3224123576 . 2586562071"),
-        (V6, Tcp, "fd00:244:0:1::3 . 455179473 . 517526918"),
-        (V6, Udp, "fd00:244:0:1::3 . 2866306288 . 1512146160"),
-    ] {
-        client.reaches(protocol, service.cluster_ip(family), &["web"]);
-        let records = node.sh(&format!("nft list set {} nodeweir affinity", if family == V4 { "ip" } else { "ip6" }));
-        assert!(records.contains(record), "{record} is not in {records}");
+    node.agent = None;
+    // Without its record, the client would get one of the crowd.
+    let spec = json!({"metadata": {"annotations": {"nodeweir.io/scheduler": "source-hash"}}, "spec": {"sessionAffinity": "ClientIP"}});
+    let service = cluster.service("web", spec, &[web]);
+    let crowd =
+        (10..200).map(|host| json!({"addresses": Family::ALL.map(|it| nodeweir_model::arbitrary::ip(it, 99, host))}));
+    service.set_slice("crowd", &Vec::from_iter(crowd));
+    let records = [
+        (V4, Tcp, "10.244.1.3 . 3646548518 . 2900045146", "10.244.1.3 . d5ff:9a7b : 9466:321b"),
+        (V4, Udp, "10.244.1.3 . 3224123576 . 2586562071", "10.244.1.3 . c4f9:ef52 : 9466:321b"),
+        (V6, Tcp, "fd00:244:0:1::3 . 455179473 . 517526918", "fd00:244:0:1::3 . d5ff:9a7b : b6ed:32bc"),
+        (V6, Udp, "fd00:244:0:1::3 . 2866306288 . 1512146160", "fd00:244:0:1::3 . c4f9:ef52 : b6ed:32bc"),
+    ];
+    let table = |family| if family == V4 { "ip" } else { "ip6" };
+    for (family, _, old, _) in records {
+        let (table, number) = (table(family), "numgen random mod 1");
+        node.sh(&format!(
+            "nft 'table {table} nodeweir {{ set affinity {{
+                 typeof {table} saddr . {number} . {number}; flags dynamic, timeout; elements = {{ {old} timeout 1h }}; }}; }}'"
+        ));
     }
+    node.start(Proxy::Nodeweir, &[]);
+    for (family, protocol, _, new) in records {
+        client.reaches(protocol, service.cluster_ip(family), &["web"]);
+        let listing = node.sh(&format!("nft list map {} nodeweir clients", table(family)));
+        let (key, tag) = new.split_once(" : ").unwrap();
+        assert!(listing.lines().any(|it| it.contains(key) && it.contains(tag)), "{new} is not in {listing}");
+    }
+    assert!(!node.sh("nft list sets").contains("affinity"));
 }

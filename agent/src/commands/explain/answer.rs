@@ -50,7 +50,12 @@ pub async fn answer(options: &Options, witnesses: &Witnesses, health: &Health, q
 }
 
 async fn question(target: Target, client: Option<&str>, witnesses: &Witnesses) -> Result<Question> {
-    let from = if let Some(client) = client { addresses_of(client, witnesses).await? } else { Vec::new() };
+    let socket = client.and_then(|client| client.parse::<SocketAddr>().ok());
+    let from = match (socket, client) {
+        (Some(socket), _) => vec![socket.ip()],
+        (None, Some(client)) => addresses_of(client, witnesses).await?,
+        (None, None) => Vec::new(),
+    };
     let server = if let Target::Address(address) = target { Some(address.ip()) } else { None };
     if let Some(family) = server.map(Family::of) {
         ensure!(from.is_empty() || from.iter().any(|&ip| family.has(ip)), "the client has no {family} address");
@@ -58,7 +63,13 @@ async fn question(target: Target, client: Option<&str>, witnesses: &Witnesses) -
     let ends = from.iter().copied().chain(server).collect();
     let seats = threads::blocking(move || Seat::of_each(&ends)).await?;
     let is_to_node = server.is_some_and(|ip| ip.is_unspecified() || seats[&ip] == Seat::Node);
-    Ok(Question { target, seat: from.first().map(|ip| seats[ip]), is_to_node, from })
+    Ok(Question {
+        target,
+        seat: from.first().map(|ip| seats[ip]),
+        is_to_node,
+        from,
+        from_port: socket.map(|it| it.port()),
+    })
 }
 
 async fn addresses_of(client: &str, witnesses: &Witnesses) -> Result<Vec<IpAddr>> {

@@ -1,6 +1,7 @@
 //! An explanation, for people.
 
 use nodeweir_model::Family;
+use nodeweir_model::services::Scheduler;
 
 use super::answer::Explanation;
 use crate::commands::client::{aligned, stale_notice};
@@ -41,6 +42,8 @@ pub fn title(frontend: &FrontendReport) -> String {
 /// All but its verdict.
 pub fn frontend(frontend: &FrontendReport) -> String {
     let mut text = title(frontend);
+    let scheduler = frontend.scheduler.iter().filter(|&name| name != Scheduler::Random.name());
+    text.extend(scheduler.map(|name| format!(", scheduler {name}")));
     text.extend(frontend.affinity_seconds.map(|seconds| format!(", clients stick for {seconds} s")));
     text.extend(frontend.in_kernel.map(|held| if held { ", in the kernel" } else { ", NOT IN THE KERNEL as planned" }));
     text += "\n";

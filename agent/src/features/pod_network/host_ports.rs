@@ -7,7 +7,7 @@ use nodeweir_link::{Netlink, packet_path, sysctl};
 use nodeweir_model::Family;
 use nodeweir_model::flows::Allowed;
 
-use crate::runtime::udp_flows::UdpFlows;
+use crate::runtime::stale_flows::StaleFlows;
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::local_pods::{LocalPods, Reading, Snapshot};
 
@@ -18,7 +18,7 @@ pub struct HostPorts {
     reading: Reading,
     netlink: Netlink,
     table: ManagedTable<HostPortTable>,
-    flows: UdpFlows,
+    flows: StaleFlows,
     /// What was last written, by this run or an earlier one.
     mappings: Mappings,
     has_inherited: bool,
@@ -36,7 +36,7 @@ pub fn start(runtime: &Runtime, local_pods: LocalPods) -> Result<Worker<HostPort
         reading: Ok(Default::default()),
         netlink: Netlink::open()?,
         table: runtime.table(TABLE, &worker, |this| &mut this.table),
-        flows: runtime.udp_flows("host-ports-conntrack")?,
+        flows: runtime.stale_flows("host-ports-conntrack")?,
         mappings: Mappings::new(),
         has_inherited: false,
         is_removed: false,

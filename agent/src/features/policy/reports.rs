@@ -20,6 +20,7 @@ use crate::sources::api::{Events, Refusals, RefusedKind};
 const NETWORK_POLICY: RefusedKind = RefusedKind {
     api_version: "networking.k8s.io/v1",
     name: "NetworkPolicy",
+    part: None,
     action: "ProgramPolicy",
     effect: "isolates its pods and allows nothing, unless it is only audited",
     metric: ("nodeweir_policy_refusals", "Times that a limit refused a NetworkPolicy"),
@@ -28,6 +29,7 @@ const NETWORK_POLICY: RefusedKind = RefusedKind {
 const CLUSTER_POLICY: RefusedKind = RefusedKind {
     api_version: "policy.networking.k8s.io/v1alpha2",
     name: "ClusterNetworkPolicy",
+    part: None,
     action: "ProgramPolicy",
     effect: "is not in force as it is written",
     metric: (

@@ -6,7 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use nodeweir_kernel::services::{Pods, Settings};
 use nodeweir_link::{Netlink, Target as Hop};
 use nodeweir_model::drops::Cause;
-use nodeweir_model::services::{Client, Disposition, Kind, Name, Planner, Policy, ServiceRoute, Step};
+use nodeweir_model::services::{
+    Client, Connection, Disposition, EndpointChoice, Kind, Name, Planner, Policy, PortPlan, Scheduler, ServiceRoute,
+    Step,
+};
 use nodeweir_model::{Family, Frontend, Protocol};
 
 use super::facts::Facts;
@@ -15,6 +18,8 @@ use crate::declaration::explanation::{ClientPath, Endpoint, FrontendReport, Fron
 
 /// Bounds the size of an answer, which lists every endpoint for every frontend.
 const MAX_LINES: usize = 200_000;
+
+type Only = (SocketAddr, &'static str);
 
 pub struct Explainer<'a> {
     pub question: Question,
@@ -70,14 +75,27 @@ impl Explainer<'_> {
             Kind::LoadBalancer => "LoadBalancer",
             Kind::ExternalIp => "ExternalIP",
         };
-        let paths = paths(self.facts, frontend, route, &self.question)?;
+        let paths = self.paths(frontend, route)?;
         Some(FrontendReport {
-            service: Some(route.plan.service.to_string()),
-            affinity_seconds: route.plan.affinity_seconds,
             in_kernel: Some(refusal.is_none() && self.tables.holds(frontend, route)),
             refusal: refusal.map(Into::into),
-            ..FrontendReport::claimed(kind, frontend.socket_address(), frontend.protocol(), paths)
+            ..self.of_port(kind, frontend.socket_address(), &route.plan, paths)
         })
+    }
+
+    fn of_port(&self, kind: &str, address: SocketAddr, plan: &PortPlan, paths: Vec<ClientPath>) -> FrontendReport {
+        let fallback = self.facts.planner.fallback(&plan.service);
+        let mut notes = Vec::from_iter(fallback.map(|cause| format!("The Service is served at random, as {cause}.")));
+        if plan.scheduler == Scheduler::Maglev && !self.question.from.is_empty() && self.question.from_port.is_none() {
+            notes.push("The endpoint depends on the client's port, which --from ADDRESS:PORT gives.".into());
+        }
+        FrontendReport {
+            service: Some(plan.service.to_string()),
+            affinity_seconds: plan.affinity_seconds,
+            scheduler: Some(plan.scheduler.to_string()),
+            notes,
+            ..FrontendReport::claimed(kind, address, plan.protocol, paths)
+        }
     }
 
     /// For a port that a ClusterIP lacks, and for a ClusterIP that no Service has.
@@ -110,20 +128,70 @@ impl Explainer<'_> {
             }
             _ => ClientPath { masqueraded: true, ..ClientPath::forwarded(clients, Vec::new()) },
         };
-        let path =
-            ClientPath { endpoints: endpoints(&self.facts.planner, frontend, route, plan.external_policy), ..path };
-        FrontendReport {
-            service: Some(plan.service.to_string()),
-            affinity_seconds: plan.affinity_seconds,
-            notes: vec!["The agent itself carries connections on the loopback, so they need it running.".into()],
-            ..FrontendReport::claimed("NodePort", address, plan.protocol, vec![path])
-        }
+        let only = self.hashed(frontend, plan, plan.external_policy).filter(|_| plan.affinity_seconds.is_none());
+        let path = ClientPath { endpoints: self.endpoints(frontend, route, plan.external_policy, only), ..path };
+        let mut report = self.of_port("NodePort", address, plan, vec![path]);
+        report.notes.push("The agent itself carries connections on the loopback, so they need it running.".into());
+        report
     }
-}
 
-fn endpoints(planner: &Planner, frontend: Frontend, route: &ServiceRoute, policy: Policy) -> Vec<Endpoint> {
-    let choices = planner.endpoint_choices(frontend, route, policy).into_iter();
-    choices.map(|it| Endpoint::new(it.endpoint, it.chosen, it.reason)).collect()
+    /// `only` is the one endpoint that the question's client gets, with the reason.
+    fn endpoints(&self, frontend: Frontend, route: &ServiceRoute, policy: Policy, only: Option<Only>) -> Vec<Endpoint> {
+        let endpoint = |it: EndpointChoice| match only.filter(|_| it.chosen) {
+            Some((only, why)) if only == it.endpoint => Endpoint::new(only, true, format!("{}, and {why}", it.reason)),
+            Some(_) => Endpoint::new(it.endpoint, false, format!("{}, but for other clients", it.reason)),
+            None => Endpoint::new(it.endpoint, it.chosen, it.reason),
+        };
+        self.facts.planner.endpoint_choices(frontend, route, policy).into_iter().map(endpoint).collect()
+    }
+
+    fn remembered(&self, frontend: Frontend, plan: &PortPlan, policy: Policy) -> Option<Only> {
+        let client = plan.affinity_seconds.and(self.question.client(frontend.family()))?;
+        Some((self.tables.remembered(frontend, policy, client)?, "the client sticks to it"))
+    }
+
+    fn hashed(&self, frontend: Frontend, plan: &PortPlan, policy: Policy) -> Option<Only> {
+        let port = if plan.scheduler == Scheduler::Maglev { self.question.from_port? } else { 0 };
+        let connection = Connection { client: (self.question.client(frontend.family())?, port).into(), frontend };
+        Some((plan.scheduler.endpoint_for(connection, plan.endpoints(policy))?, "the client's hash selects it"))
+    }
+
+    /// `None` if the client has no address of the frontend's family.
+    fn paths(&self, frontend: Frontend, route: &ServiceRoute) -> Option<Vec<ClientPath>> {
+        let (question, settings) = (&self.question, &self.facts.settings(frontend.family()));
+        let any = |is_pod, is_node| Client { ip: None, is_pod: is_pod && settings.pods.is_some(), is_node };
+        let clients = match question.client(frontend.family()) {
+            Some(ip) => vec![(ip.to_string(), classify(ip, settings))],
+            None if question.from.is_empty() => {
+                [("pods", any(true, false)), ("this node", any(false, true)), ("outside", any(false, false))]
+                    .map(|it| (it.0.into(), it.1))
+                    .into()
+            }
+            None => return None,
+        };
+        let step = Step::new(frontend, route, settings.masquerade());
+        let mut dispositions: Vec<(Vec<String>, Disposition)> = Vec::new();
+        for (name, disposition) in clients.into_iter().map(|(name, client)| (name, step.disposition(route, client))) {
+            match dispositions.iter_mut().find(|known| known.1 == disposition) {
+                Some(known) => known.0.push(name),
+                None => dispositions.push((vec![name], disposition)),
+            }
+        }
+        let path = |(clients, disposition)| {
+            let (path, policy) = match disposition {
+                Disposition::Forwarded { policy, masqueraded } => {
+                    (ClientPath { masqueraded, ..ClientPath::forwarded(clients, Vec::new()) }, policy)
+                }
+                Disposition::NoEndpoints => (ClientPath::stopped(clients, Cause::NoEndpoints), Policy::Cluster),
+                Disposition::NoLocalEndpoints => (ClientPath::stopped(clients, Cause::NoLocalEndpoints), Policy::Local),
+                Disposition::NotInSourceRanges => return ClientPath::stopped(clients, Cause::SourceRanges),
+            };
+            let only =
+                self.remembered(frontend, &route.plan, policy).or_else(|| self.hashed(frontend, &route.plan, policy));
+            ClientPath { endpoints: self.endpoints(frontend, route, policy, only), ..path }
+        };
+        Some(dispositions.into_iter().map(path).collect())
+    }
 }
 
 fn of_service(planner: &Planner, name: &Name) -> Result<Vec<Frontend>> {
@@ -131,48 +199,16 @@ fn of_service(planner: &Planner, name: &Name) -> Result<Vec<Frontend>> {
         format!("no Service {name} is proxied here: it does not exist, is headless or an ExternalName, or names another proxy")
     })?;
     let routes = frontends.iter().filter_map(|&frontend| planner.route(frontend));
-    match (planner.refusal(name), routes.map(|route| 1 + route.plan.endpoints(Policy::Cluster).len()).sum::<usize>()) {
+    // Each slot is read back from the kernel.
+    let slots =
+        |ServiceRoute { plan, .. }: &ServiceRoute| 1 + plan.scheduler.slots(plan.endpoints(Policy::Cluster).len());
+    match (planner.refusal(name), routes.map(slots).sum::<usize>()) {
         (Some(cause), 0) => bail!("Service {name} is refused, and has no rules: {cause}"),
         (_, lines) if lines > MAX_LINES => {
             bail!("Service {name} is too large to list; give one ADDRESS:PORT of it")
         }
         _ => Ok(frontends.to_vec()),
     }
-}
-
-/// `None` if the client has no address of the frontend's family.
-fn paths(facts: &Facts, frontend: Frontend, route: &ServiceRoute, question: &Question) -> Option<Vec<ClientPath>> {
-    let settings = &facts.settings(frontend.family());
-    let any = |is_pod, is_node| Client { ip: None, is_pod: is_pod && settings.pods.is_some(), is_node };
-    let clients = match question.client(frontend.family()) {
-        Some(ip) => vec![(ip.to_string(), classify(ip, settings))],
-        None if question.from.is_empty() => {
-            [("pods", any(true, false)), ("this node", any(false, true)), ("outside", any(false, false))]
-                .map(|it| (it.0.into(), it.1))
-                .into()
-        }
-        None => return None,
-    };
-    let step = Step::new(frontend, route, settings.masquerade());
-    let mut dispositions: Vec<(Vec<String>, Disposition)> = Vec::new();
-    for (name, disposition) in clients.into_iter().map(|(name, client)| (name, step.disposition(route, client))) {
-        match dispositions.iter_mut().find(|known| known.1 == disposition) {
-            Some(known) => known.0.push(name),
-            None => dispositions.push((vec![name], disposition)),
-        }
-    }
-    let path = |(clients, disposition)| {
-        let (path, policy) = match disposition {
-            Disposition::Forwarded { policy, masqueraded } => {
-                (ClientPath { masqueraded, ..ClientPath::forwarded(clients, Vec::new()) }, policy)
-            }
-            Disposition::NoEndpoints => (ClientPath::stopped(clients, Cause::NoEndpoints), Policy::Cluster),
-            Disposition::NoLocalEndpoints => (ClientPath::stopped(clients, Cause::NoLocalEndpoints), Policy::Local),
-            Disposition::NotInSourceRanges => return ClientPath::stopped(clients, Cause::SourceRanges),
-        };
-        ClientPath { endpoints: endpoints(&facts.planner, frontend, route, policy), ..path }
-    };
-    Some(dispositions.into_iter().map(path).collect())
 }
 
 fn classify(ip: IpAddr, settings: &Settings) -> Client {

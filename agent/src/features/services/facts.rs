@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_kernel::services::{Pods, Settings};
 use nodeweir_model::Family;
-use nodeweir_model::services::{LocalNode, Name, Planner, ServiceChanges};
+use nodeweir_model::services::{AskedScheduler, LocalNode, Name, Planner, Service, ServiceChanges};
 
 use crate::options::{DetectPods, ProxyOptions};
 use crate::sources::api::{Node, TimedSlice};
@@ -29,6 +29,13 @@ impl Facts {
     pub fn new(options: ProxyOptions) -> Self {
         let (planner, node, service_ranges, addresses, api_server, triggers) = Default::default();
         Self { options, planner, node, service_ranges, addresses, api_server, triggers, has_planned: false }
+    }
+
+    pub fn set_service(&mut self, name: Name, mut service: Option<Service>) {
+        if let Some(Service { scheduler: asked @ AskedScheduler::Unstated, .. }) = &mut service {
+            *asked = AskedScheduler::Known(self.options.scheduler);
+        }
+        self.planner.set_service(name, service);
     }
 
     pub fn set_slice(&mut self, name: Name, timed: Option<TimedSlice>) {

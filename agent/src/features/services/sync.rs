@@ -29,9 +29,17 @@ use crate::sources::api::{Node, Refusals, RefusedKind, queries};
 const KIND: RefusedKind = RefusedKind {
     api_version: "v1",
     name: "Service",
+    part: None,
     action: "ProgramService",
     effect: "keeps its last good rules",
     metric: ("nodeweir_service_refusals", "Changes of Services that the kernel or a limit refused"),
+};
+
+const SCHEDULER: RefusedKind = RefusedKind {
+    effect: "is served at random",
+    part: Some("Scheduler"),
+    metric: ("nodeweir_scheduler_refusals", "Schedulers that a Service asked for and did not get"),
+    ..KIND
 };
 
 pub struct Syncer {
@@ -44,6 +52,7 @@ pub struct Syncer {
     health: ProxyHealth,
     metrics: Arc<ServiceMetrics>,
     refusals: Refusals,
+    scheduler_refusals: Refusals,
     /// It is called once, before the first plan.
     resolve_api_server: Option<Box<dyn FnOnce() -> Vec<SocketAddr> + Send>>,
     sweep_period: Duration,
@@ -81,8 +90,7 @@ pub fn start(
     };
     let (services, slices) = (counting(|it| it.service_changes.queued()), counting(|it| it.endpoint_changes.queued()));
     let others = counting(|_| ());
-    let set_service = |facts: &mut Facts, name, service| facts.planner.set_service(name, service);
-    sources.follow(queries::services(), &services, to_facts(set_service));
+    sources.follow(queries::services(), &services, to_facts(Facts::set_service));
     sources.follow(queries::slices(node_name), &slices, to_facts(Facts::set_slice));
     sources.follow(queries::service_ranges(), &others, to_facts(Facts::set_service_ranges));
     // Keep the last settings when the Node is deleted, since pods may still be running.
@@ -98,11 +106,12 @@ pub fn start(
         }
     });
     pending.start(Syncer {
-        tables: Tables { managed, flows: runtime.udp_flows("services-conntrack")? },
+        tables: Tables { managed, flows: runtime.stale_flows("services-conntrack")? },
         health_checks: HealthChecks::new(health.clone(), runtime.firewall.clone()),
         localhost: Localhost::new(&options, &families, metrics.clone()),
         netlink: Netlink::open()?,
         refusals: Refusals::new(KIND, runtime, sources.api.events.clone()),
+        scheduler_refusals: Refusals::new(SCHEDULER, runtime, sources.api.events.clone()),
         resolve_api_server: Some(Box::new(sources.api.resolver())),
         sweep_period: runtime.sync_period,
         last_write: Instant::now(),
@@ -183,6 +192,7 @@ impl Syncer {
             self.refusals.events.warning((KIND.api_version, KIND.name, loser), "AddressConflict", KIND.action, note);
         }
         self.refusals.report(&changes.refusals, self.facts.planner.refusals());
+        self.scheduler_refusals.report(&changes.fallbacks, self.facts.planner.fallbacks());
         changes
     }
 

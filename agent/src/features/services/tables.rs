@@ -1,21 +1,23 @@
-//! Keeps each family's table, and its UDP flows, in line with the plan.
+//! Keeps each family's table, and its conntrack entries, in line with the plan.
+
+use std::net::{IpAddr, SocketAddr};
 
 use nodeweir_kernel::services::ServiceTable;
 use nodeweir_kernel::{Error, Nftables};
 use nodeweir_model::flows::Allowed;
-use nodeweir_model::services::ServiceRoute;
+use nodeweir_model::services::{Policy, ServiceRoute};
 use nodeweir_model::{Family, Frontend};
 
 use super::facts::Facts;
 use super::metrics::SyncKind;
-use crate::runtime::udp_flows::UdpFlows;
+use crate::runtime::stale_flows::StaleFlows;
 use crate::runtime::{ManagedTable, TableSpec};
 
 pub const TABLE: TableSpec = TableSpec::named(nodeweir_kernel::services::TABLE);
 
 pub struct Tables {
     pub managed: ManagedTable<ServiceTable>,
-    pub flows: UdpFlows,
+    pub flows: StaleFlows,
 }
 
 impl Tables {
@@ -48,11 +50,16 @@ impl Tables {
         self.managed.write(family, load, update)?;
 
         let allowed = |frontend| match self.managed.get(family).and_then(|table| table.route(frontend)) {
-            Some(route) => Allowed::Endpoints(route.plan.selection.serving.clone()),
+            Some(route) => Allowed::Endpoints(route.plan.keeping_flows()),
             None => Allowed::Untranslated,
         };
         self.flows.review(family, allowed, &facts.planner.node().node_port_addresses);
         Ok(kind)
+    }
+
+    /// The endpoint that the client sticks to now.
+    pub fn remembered(&self, frontend: Frontend, policy: Policy, client: IpAddr) -> Option<SocketAddr> {
+        self.managed.get(frontend.family())?.remembered(frontend, policy, client).ok()?
     }
 
     /// Whether the kernel has this route for the frontend.

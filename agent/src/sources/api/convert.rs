@@ -72,6 +72,7 @@ pub struct TimedSlice {
 
 pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Service> {
     let created = created(&object);
+    let scheduler = object.annotations().get(objects::SCHEDULER).map(|it| it.as_str().into()).unwrap_or_default();
     let objects::Service { spec, status, .. } = object;
     let mut cluster_ips = spec.cluster_ips.unwrap_or_else(|| spec.cluster_ip.into_iter().collect());
     cluster_ips.retain(|ip| !ip.is_empty() && ip != "None");
@@ -110,6 +111,7 @@ pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Serv
         internal_policy: policy(spec.internal_traffic_policy),
         external_policy: policy(spec.external_traffic_policy),
         affinity_seconds: (spec.session_affinity.as_deref() == Some("ClientIP")).then_some(timeout),
+        scheduler,
         health_check_port: problems.port("healthCheckNodePort", spec.health_check_node_port),
     })
 }

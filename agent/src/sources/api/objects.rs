@@ -97,6 +97,7 @@ parts! {
         #[serde(rename = "nodeweir.io/settings")] settings: Option<String>,
         #[serde(rename = "nodeweir.io/wireguard-key")] key: Option<String>,
         #[serde(rename = "nodeweir.io/mode")] mode: Option<String>,
+        #[serde(rename = "nodeweir.io/scheduler")] scheduler: Option<String>,
     }
 
     struct ServiceSpec {
@@ -242,6 +243,8 @@ pub const SETTINGS: &str = "nodeweir.io/settings";
 pub const WIREGUARD_KEY: &str = "nodeweir.io/wireguard-key";
 /// The annotation that puts a policy into audit mode.
 pub const MODE: &str = "nodeweir.io/mode";
+/// The annotation that chooses a Service's scheduler.
+pub const SCHEDULER: &str = "nodeweir.io/scheduler";
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
 fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
@@ -255,19 +258,21 @@ fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error>
         labels,
         annotations,
     } = Metadata::deserialize(input)?;
-    let annotations = annotations.map(|Annotations { trigger_time, mirror, on_link, settings, key, mode }| {
-        [
-            (TRIGGER_TIME, trigger_time),
-            (MIRROR, mirror),
-            (ON_LINK, on_link),
-            (SETTINGS, settings),
-            (WIREGUARD_KEY, key),
-            (MODE, mode),
-        ]
-        .into_iter()
-        .filter_map(|(key, value)| Some((key.into(), value?)))
-        .collect()
-    });
+    let annotations =
+        annotations.map(|Annotations { trigger_time, mirror, on_link, settings, key, mode, scheduler }| {
+            [
+                (TRIGGER_TIME, trigger_time),
+                (MIRROR, mirror),
+                (ON_LINK, on_link),
+                (SETTINGS, settings),
+                (WIREGUARD_KEY, key),
+                (MODE, mode),
+                (SCHEDULER, scheduler),
+            ]
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.into(), value?)))
+            .collect()
+        });
     Ok(ObjectMeta {
         name,
         namespace,

@@ -11,6 +11,8 @@ use crate::runtime::health::Health;
 pub struct RefusedKind {
     pub api_version: &'static str,
     pub name: &'static str,
+    /// What is refused, unless that is the object's rules.
+    pub part: Option<&'static str>,
     /// The Event's action.
     pub action: &'static str,
     /// What becomes of such an object.
@@ -37,13 +39,18 @@ impl Refusals {
     }
 
     pub fn report(&self, new: &[Refusal], all: impl ExactSizeIterator<Item = Refusal>) {
-        let RefusedKind { api_version, name: kind, action, effect, .. } = self.kind;
+        let RefusedKind { api_version, name: kind, part, action, effect, .. } = self.kind;
         for Refusal { object, cause } in new {
             let note = format!("{cause}; the {kind} {effect}");
             error!(kind, name = %object, "{note}");
             self.counter.inc();
-            self.events.warning((api_version, kind, object), "RulesRefused", action, note);
+            self.events.warning(
+                (api_version, kind, object),
+                &format!("{}Refused", part.unwrap_or("Rules")),
+                action,
+                note,
+            );
         }
-        self.health.set_refused(kind, all);
+        self.health.set_refused(part.unwrap_or(kind), all);
     }
 }

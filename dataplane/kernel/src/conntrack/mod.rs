@@ -6,6 +6,8 @@ mod untie;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Once;
+use std::time::Duration;
 
 use nodeweir_model::drops::Sighting;
 use nodeweir_model::flows::Flow;
@@ -22,11 +24,13 @@ const DELETE: u16 = message::kind(libc::NFNL_SUBSYS_CTNETLINK, 2);
 // Attributes of a flow, of a tuple and of a tuple's protocol, from `nfnetlink_conntrack.h`.
 const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
+const STATUS: u16 = 3;
 const PROTOCOL_INFO: u16 = 4;
 const TIMEOUT: u16 = 7;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const FILTER: u16 = 25;
+const STATUS_MASK: u16 = 26;
 const ADDRESSES: u16 = 1;
 const PORTS: u16 = 2;
 const TUPLE_ZONE: u16 = 3;
@@ -38,10 +42,14 @@ const DESTINATION_PORT: u16 = 3;
 const TCP_INFO: u16 = 1;
 const TCP_STATE: u16 = 1;
 
+const SEEN_REPLY: u32 = 1 << 1;
+const SYN_SENT: u8 = 1;
 const ESTABLISHED: u8 = 3;
 const CLOSE: u8 = 8;
 /// The kernel's default for a connection that has been reset.
 const CLOSE_SECONDS: u32 = 10;
+/// Far longer than a handshake within a cluster, and far shorter than the second before a client's first retry.
+const HANDSHAKE: Duration = Duration::from_millis(50);
 
 pub struct Conntrack {
     reader: Socket,
@@ -63,9 +71,33 @@ impl Conntrack {
         zone: u16,
         stale: impl Fn(Flow) -> bool,
     ) -> Result<u64, Error> {
-        let zone_of = |entry: Attributes| entry.get(ORIGINAL)?.array(TUPLE_ZONE).map(u16::from_be_bytes);
-        self.delete(family, &filter(port), |entry| {
-            zone_of(entry).unwrap_or(0) == zone && flow(entry).is_some_and(&stale)
+        self.delete(family, &filter(Protocol::Udp, port), |entry, _| {
+            Ok(flow(entry, Protocol::Udp, zone).is_some_and(&stale))
+        })
+    }
+
+    /// Deletes the entries that are `stale`, and counts them. Of TCP's it deletes only those whose SYN has no answer.
+    pub fn delete_stale(
+        &mut self,
+        family: Family,
+        protocol: Protocol,
+        port: Option<u16>,
+        stale: impl Fn(Flow) -> bool,
+    ) -> Result<u64, Error> {
+        let is_stale = |entry: Attributes| flow(entry, protocol, 0).is_some_and(&stale);
+        if protocol != Protocol::Tcp {
+            return self.delete(family, &filter(protocol, port), |entry, _| Ok(is_stale(entry)));
+        }
+        // Kernels before 5.15 ignore this part of the filter.
+        let unanswered = [attribute(STATUS, &[0; 4]), attribute(STATUS_MASK, &SEEN_REPLY.to_be_bytes())].concat();
+        let patience = Once::new();
+        self.delete(family, &[filter(protocol, port), unanswered].concat(), |entry, socket| {
+            if tcp_state(entry) != Some(SYN_SENT) || !is_stale(entry) {
+                return Ok(false);
+            }
+            // A delete cannot depend on the state. So let the handshakes that are under way finish, and look again.
+            patience.call_once(|| std::thread::sleep(HANDSHAKE));
+            Ok(current_state(socket, family, &identity(entry))? == Some(SYN_SENT))
         })
     }
 
@@ -73,42 +105,44 @@ impl Conntrack {
     pub fn forget(&mut self, ip: IpAddr) -> Result<u64, Error> {
         let sent_by =
             |entry: Attributes, direction| entry.get(direction).and_then(|tuple| address(tuple, SOURCE)) == Some(ip);
-        self.delete(Family::of(ip), &[], |entry| sent_by(entry, ORIGINAL) || sent_by(entry, REPLY))
+        self.delete(Family::of(ip), &[], |entry, _| Ok(sent_by(entry, ORIGINAL) || sent_by(entry, REPLY)))
     }
 
     /// Does to an established TCP connection what a reset does. The addresses are those of either direction's packets.
     pub fn close(&mut self, source: SocketAddr, destination: SocketAddr) -> Result<(), Error> {
-        let (family, key) =
-            (family_number(Family::of(source.ip())), tuple(ORIGINAL, Protocol::Tcp, source, destination));
-        let mut state = None;
-        let read = |entry: Attributes| entry.get(PROTOCOL_INFO)?.get(TCP_INFO)?.array(TCP_STATE);
-        let found =
-            self.reader.ask(&message::request(GET, family, libc::NLM_F_ACK, &key), |it| state = read(it.attributes()));
+        let (family, key) = (Family::of(source.ip()), tuple(ORIGINAL, Protocol::Tcp, source, destination));
+        let state = current_state(&mut self.reader, family, &key);
         let closed = nested(PROTOCOL_INFO, &nested(TCP_INFO, &attribute(TCP_STATE, &[CLOSE])));
         let update = [key, closed, attribute(TIMEOUT, &CLOSE_SECONDS.to_be_bytes())].concat();
-        let outcome = found.and_then(|()| match state {
-            Some([ESTABLISHED]) => self.writer.ask(&message::request(UPDATE, family, libc::NLM_F_ACK, &update), |_| ()),
-            _ => Ok(()),
-        });
+        let update = message::request(UPDATE, family_number(family), libc::NLM_F_ACK, &update);
+        let outcome =
+            state.and_then(|state| if state == Some(ESTABLISHED) { self.writer.ask(&update, |_| ()) } else { Ok(()) });
         match outcome {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             outcome => outcome.map_err(Error::during("close a conntrack entry")),
         }
     }
 
-    fn delete(&mut self, family: Family, filter: &[u8], is_stale: impl Fn(Attributes) -> bool) -> Result<u64, Error> {
+    /// `is_stale` may use the socket that it gets.
+    fn delete(
+        &mut self,
+        family: Family,
+        filter: &[u8],
+        is_stale: impl Fn(Attributes, &mut Socket) -> io::Result<bool>,
+    ) -> Result<u64, Error> {
         let family = family_number(family);
         let (mut deleted, mut failure) = (0, Ok(()));
         let dump = message::request(GET, family, libc::NLM_F_DUMP, filter);
-        let listed = self.reader.ask(&dump, |entry| {
-            if is_stale(entry.attributes()) {
-                let request = message::request(DELETE, family, libc::NLM_F_ACK, &identity(entry.attributes()));
-                match self.writer.ask(&request, |_| ()) {
-                    Ok(()) => deleted += 1,
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    Err(error) => failure = Err(error),
-                }
+        let mut review = |entry: Attributes| {
+            if is_stale(entry, &mut self.writer)? {
+                self.writer.ask(&message::request(DELETE, family, libc::NLM_F_ACK, &identity(entry)), |_| ())?;
+                deleted += 1;
             }
+            io::Result::Ok(())
+        };
+        let listed = self.reader.ask(&dump, |entry| match review(entry.attributes()) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => failure = Err(error),
+            _ => {}
         });
         listed.map_err(Error::during("list conntrack entries"))?;
         failure.map(|()| deleted).map_err(Error::during("delete a conntrack entry"))
@@ -163,8 +197,8 @@ fn sighting(entry: Attributes, is_own: impl Fn(IpAddr) -> bool) -> Option<Sighti
 }
 
 /// Some kernels invert IPv6 address filters, so the kernel filters by protocol and port only.
-fn filter(port: Option<u16>) -> Vec<u8> {
-    let mut wanted = attribute(PROTOCOL, &[Protocol::Udp.number()]);
+fn filter(protocol: Protocol, port: Option<u16>) -> Vec<u8> {
+    let mut wanted = attribute(PROTOCOL, &[protocol.number()]);
     let mut flags = 1_u32 << 3;
     if let Some(port) = port {
         wanted.extend(attribute(DESTINATION_PORT, &port.to_be_bytes()));
@@ -187,9 +221,20 @@ fn tuple(direction: u16, protocol: Protocol, source: SocketAddr, destination: So
     nested(direction, &[nested(ADDRESSES, &addresses), nested(PORTS, &ports.concat())].concat())
 }
 
-fn flow(entry: Attributes) -> Option<Flow> {
+fn tcp_state(entry: Attributes) -> Option<u8> {
+    entry.get(PROTOCOL_INFO)?.get(TCP_INFO)?.array(TCP_STATE).map(u8::from_be_bytes)
+}
+
+fn current_state(socket: &mut Socket, family: Family, key: &[u8]) -> io::Result<Option<u8>> {
+    let (request, mut state) = (message::request(GET, family_number(family), libc::NLM_F_ACK, key), None);
+    socket.ask(&request, |entry| state = tcp_state(entry.attributes())).map(|()| state)
+}
+
+/// `None` unless the entry has this protocol, and its original direction this zone.
+fn flow(entry: Attributes, protocol: Protocol, zone: u16) -> Option<Flow> {
     let (original, reply) = (entry.get(ORIGINAL)?, entry.get(REPLY)?);
-    (original.get(PORTS)?.array(PROTOCOL)? == [Protocol::Udp.number()]).then_some(())?;
+    (original.get(PORTS)?.array(PROTOCOL)? == [protocol.number()]).then_some(())?;
+    (original.array(TUPLE_ZONE).map_or(0, u16::from_be_bytes) == zone).then_some(())?;
     Some(Flow {
         addressed_to: end(original, DESTINATION, DESTINATION_PORT)?,
         delivered_to: end(reply, SOURCE, SOURCE_PORT)?,

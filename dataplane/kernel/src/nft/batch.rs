@@ -1,17 +1,19 @@
 //! One transaction on one table.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use nftnl::nftnl_sys::*;
 use nodeweir_model::Family;
 
 use super::encode::{Attribute, Encoder, Header, MAX_ELEMENTS, Object, blob, bytes, number, text};
 use super::set::{ENDPOINT, LONGEST_NOTE, NOTE, length, tagged, type_id};
-use super::{Data, Element, Holds, Rule, Set, Value};
+use super::{Data, Element, Field, Holds, Rule, Set, Value};
 use crate::message::family_number;
 
 /// `NFT_TABLE_F_OWNER` and `NFT_TABLE_F_PERSIST`: only the creating socket may write, and the table outlives it.
 const LOCKED: u32 = 0x2 | 0x4;
+const DYNAMIC: i32 = libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TableId {
@@ -142,21 +144,24 @@ impl Batch {
     pub fn add_set(&mut self, set: &Set) {
         let family = self.table.family;
         let mut attributes = self.in_set(set.name).to_vec();
+        let mut map_to = |data: &[Field]| {
+            attributes.push(number(NFTNL_SET_DATA_TYPE, type_id(data, family)));
+            attributes.push(number(NFTNL_SET_DATA_LEN, length(data, family)));
+            libc::NFT_SET_MAP
+        };
         let flags = match set.holds {
             Holds::Keys => 0,
             Holds::Ranges => libc::NFT_SET_INTERVAL,
-            Holds::Records => libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL,
+            Holds::Records => DYNAMIC,
             Holds::Expiring => libc::NFT_SET_TIMEOUT,
             Holds::Verdicts => {
                 attributes.push(number(NFTNL_SET_DATA_TYPE, libc::NFT_DATA_VERDICT));
                 libc::NFT_SET_MAP
             }
-            Holds::Endpoints | Holds::RecordedEndpoints => {
-                attributes.push(number(NFTNL_SET_DATA_TYPE, type_id(ENDPOINT, family)));
-                attributes.push(number(NFTNL_SET_DATA_LEN, length(ENDPOINT, family)));
-                let is_dynamic = set.holds == Holds::RecordedEndpoints;
-                libc::NFT_SET_MAP | if is_dynamic { libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL } else { 0 }
-            }
+            Holds::Endpoints => map_to(ENDPOINT),
+            Holds::RecordedEndpoints => map_to(ENDPOINT) | DYNAMIC,
+            Holds::Numbers => map_to(&[Field::Scratch]),
+            Holds::RecordedNumbers => map_to(&[Field::Scratch]) | DYNAMIC,
         };
         attributes.extend([
             number(NFTNL_SET_ID, self.operations.len() as u32),
@@ -207,12 +212,15 @@ impl Batch {
                 Data::RangeEnd => vec![number(NFTNL_SET_ELEM_FLAGS, libc::NFT_SET_ELEM_INTERVAL_END as u32)],
                 Data::Verdict(verdict) => verdict.attributes(NFTNL_SET_ELEM_VERDICT, NFTNL_SET_ELEM_CHAIN),
                 Data::Value(value) => vec![bytes(NFTNL_SET_ELEM_DATA, value.as_bytes())],
+                Data::Record { value, timeout, left } => vec![
+                    bytes(NFTNL_SET_ELEM_DATA, value.as_bytes()),
+                    time(NFTNL_SET_ELEM_TIMEOUT, timeout),
+                    time(NFTNL_SET_ELEM_EXPIRATION, left.min(timeout)),
+                ],
                 Data::Timeout { after, note } => {
-                    // The kernel rounds down to its clock's ticks, and takes zero for no timeout.
-                    let milliseconds = (after.as_millis() as u64).max(10);
                     let note = note.filter(|note| note.len() <= LONGEST_NOTE);
                     let note = note.map(|note| blob(NFTNL_SET_ELEM_USERDATA, &tagged(NOTE, note.as_bytes())));
-                    note.into_iter().chain([bytes(NFTNL_SET_ELEM_TIMEOUT, &milliseconds.to_ne_bytes())]).collect()
+                    note.into_iter().chain([time(NFTNL_SET_ELEM_TIMEOUT, after)]).collect()
                 }
             };
             attributes.push(bytes(NFTNL_SET_ELEM_KEY, key.as_bytes()));
@@ -289,4 +297,9 @@ impl Batch {
             None => format!("write nftables table {name} ({family})"),
         }
     }
+}
+
+/// The kernel rounds down to its clock's ticks, and takes zero for no timeout.
+fn time(id: u32, time: Duration) -> Attribute {
+    bytes(id, &(time.as_millis() as u64).max(10).to_ne_bytes())
 }

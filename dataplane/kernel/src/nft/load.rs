@@ -32,7 +32,9 @@ impl Nftables {
         let mut batch = Batch::new(table);
         batch.add_table(false);
         batch.flush_rules();
-        let holds_records = |name: &str| sets.iter().any(|s| s.name == name && s.holds == Holds::Records);
+        let holds_records = |name: &str| {
+            sets.iter().any(|s| s.name == name && matches!(s.holds, Holds::Records | Holds::RecordedNumbers))
+        };
         let old_sets = self.names(table, libc::NFT_MSG_GETSET, 2)?;
         // Anonymous sets, whose names start with two underscores, go with their rules.
         old_sets

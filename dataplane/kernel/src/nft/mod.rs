@@ -7,6 +7,7 @@ mod load;
 mod monitor;
 mod read;
 mod rule;
+mod scratch;
 mod set;
 mod value;
 

@@ -106,7 +106,7 @@ impl Nftables {
         let agrees = |data: Option<Attributes>| {
             Some(match &element.data {
                 Data::None | Data::RangeEnd | Data::Timeout { .. } => true,
-                Data::Value(value) => data?.get(1)?.0 == value.as_bytes(),
+                Data::Value(value) | Data::Record { value, .. } => data?.get(1)?.0 == value.as_bytes(),
                 Data::Verdict(Verdict::Goto(chain) | Verdict::Jump(chain)) => data?.get(2)?.text(2)? == chain,
                 Data::Verdict(_) => data?.get(2)?.text(2).is_none(),
             })
@@ -117,6 +117,11 @@ impl Nftables {
     /// What a map of endpoints has for this key.
     pub(crate) fn endpoint_at(&self, table: TableId, map: &Set, key: Value) -> Result<Option<SocketAddr>, Error> {
         self.look_up(table, map, key, |data| endpoint(data?.get(1)?.0))
+    }
+
+    /// What a map of numbers has for this key.
+    pub(crate) fn number_at(&self, table: TableId, map: &Set, key: Value) -> Result<Option<u32>, Error> {
+        self.look_up(table, map, key, |data| data?.array(1).map(u32::from_ne_bytes))
     }
 
     /// `read` gets the element's data, and is not called if there is no such element.
@@ -152,6 +157,16 @@ impl Nftables {
         self.dump_elements(table, set, |key, element| each(key, element.get(2).and_then(|it| Some(it.get(1)?.0))))
     }
 
+    /// Streams the key of each element that has a timeout, and the time that it has left.
+    pub(crate) fn expiring_elements(
+        &self,
+        table: TableId,
+        set: &Set,
+        mut each: impl FnMut(&[u8], Duration),
+    ) -> Result<(), Error> {
+        self.dump_elements(table, set, |key, element| time_left(element).into_iter().for_each(|left| each(key, left)))
+    }
+
     /// Streams the key, the time left and the note of each element that has those.
     pub(crate) fn noted_elements(
         &self,
@@ -160,10 +175,10 @@ impl Nftables {
         mut each: impl FnMut(&[u8], Duration, &str),
     ) -> Result<(), Error> {
         self.dump_elements(table, set, |key, element| {
-            if let (Some(left), Some(Attributes([NOTE, _, note @ ..]))) = (element.array(5), element.get(6))
+            if let (Some(left), Some(Attributes([NOTE, _, note @ ..]))) = (time_left(element), element.get(6))
                 && let Ok(note) = str::from_utf8(note)
             {
-                each(key, Duration::from_millis(u64::from_be_bytes(left)), note);
+                each(key, left, note);
             }
         })
     }
@@ -219,6 +234,10 @@ impl Nftables {
             outcome => outcome,
         }
     }
+}
+
+fn time_left(element: Attributes) -> Option<Duration> {
+    element.array(5).map(u64::from_be_bytes).map(Duration::from_millis)
 }
 
 fn refuses_all(rule: Attributes) -> bool {

@@ -12,7 +12,7 @@ use super::set::length;
 use super::{Field, Set, Value};
 use crate::message::family_number;
 
-const REGISTER: u32 = libc::NFT_REG32_00 as u32;
+pub(super) const REGISTER: u32 = libc::NFT_REG32_00 as u32;
 const FIB_LINK: u32 = 1;
 const FIB_ADDRESS_TYPE: u32 = 3;
 const FIB_SOURCE: u32 = 1;
@@ -59,7 +59,7 @@ impl Verdict {
 
 #[derive(Clone, Debug)]
 pub struct Rule {
-    family: Family,
+    pub(super) family: Family,
     pub(super) expressions: Vec<Expression>,
     pub(super) attributes: Vec<Attribute>,
 }
@@ -236,10 +236,6 @@ impl Rule {
         self.push("immediate", attributes)
     }
 
-    pub fn follow(self, verdicts: &Set) -> Self {
-        self.follow_by(verdicts, verdicts.key)
-    }
-
     pub fn follow_by(self, verdicts: &Set, key: &[Field]) -> Self {
         self.load(key).lookup(verdicts, number(NFTNL_EXPR_LOOKUP_DREG, libc::NFT_REG_VERDICT as u32))
     }
@@ -315,8 +311,7 @@ impl Rule {
     }
 
     pub fn translate_by(self, endpoints: &Set, key: &[Field]) -> Self {
-        let port = REGISTER + Field::Destination.length(self.family) / 4;
-        self.load(key).lookup(endpoints, number(NFTNL_EXPR_LOOKUP_DREG, REGISTER)).translate(Some(port))
+        self.fetch(endpoints, key).translate_to_fetched()
     }
 
     pub fn translate_to(self, endpoint: SocketAddr) -> Self {
@@ -378,12 +373,12 @@ impl Rule {
 
 /// Single expressions.
 impl Rule {
-    fn push(mut self, name: &'static str, attributes: impl Into<Vec<Attribute>>) -> Self {
+    pub(super) fn push(mut self, name: &'static str, attributes: impl Into<Vec<Attribute>>) -> Self {
         self.expressions.push(Expression { name, attributes: attributes.into() });
         self
     }
 
-    fn load(mut self, fields: &[Field]) -> Self {
+    pub(super) fn load(mut self, fields: &[Field]) -> Self {
         let mut register = REGISTER;
         for &field in fields {
             let length = field.length(self.family);
@@ -405,7 +400,9 @@ impl Rule {
                 Field::Port => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, length, register),
                 Field::SourcePort => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, length, register),
                 Field::Protocol => self.meta(libc::NFT_META_L4PROTO, register),
-                Field::Number { from, count } => self.random(from, count, register),
+                Field::Number { from, count } => self.generate(libc::NFT_NG_RANDOM, from, count, register),
+                Field::Scratch => self.meta(libc::NFT_META_PRIORITY, register),
+                Field::Held(place) => self.bitwise(held(place), register, Value::EMPTY.number(u32::MAX), None),
             };
             register += length.div_ceil(4);
         }
@@ -445,7 +442,7 @@ impl Rule {
         )
     }
 
-    fn constant(self, register: u32, data: &[u8]) -> Self {
+    pub(super) fn constant(self, register: u32, data: &[u8]) -> Self {
         self.push("immediate", [number(NFTNL_EXPR_IMM_DREG, register), bytes(NFTNL_EXPR_IMM_DATA, data)])
     }
 
@@ -465,14 +462,14 @@ impl Rule {
         self.push("payload", attributes)
     }
 
-    fn meta(self, key: i32, register: u32) -> Self {
+    pub(super) fn meta(self, key: i32, register: u32) -> Self {
         self.push("meta", [number(NFTNL_EXPR_META_KEY, key as u32), number(NFTNL_EXPR_META_DREG, register)])
     }
 
-    fn random(self, from: u32, count: u32, register: u32) -> Self {
+    pub(super) fn generate(self, kind: i32, from: u32, count: u32, register: u32) -> Self {
         let attributes = [
             number(NFTNL_EXPR_NG_DREG, register),
-            number(NFTNL_EXPR_NG_TYPE, libc::NFT_NG_RANDOM as u32),
+            number(NFTNL_EXPR_NG_TYPE, kind as u32),
             number(NFTNL_EXPR_NG_MODULUS, count),
             number(NFTNL_EXPR_NG_OFFSET, from),
         ];
@@ -480,10 +477,14 @@ impl Rule {
     }
 
     fn mask(self, mask: Value, flip: Option<Value>) -> Self {
+        self.bitwise(REGISTER, REGISTER, mask, flip)
+    }
+
+    fn bitwise(self, from: u32, to: u32, mask: Value, flip: Option<Value>) -> Self {
         let mask = mask.as_bytes();
         let attributes = [
-            number(NFTNL_EXPR_BITWISE_SREG, REGISTER),
-            number(NFTNL_EXPR_BITWISE_DREG, REGISTER),
+            number(NFTNL_EXPR_BITWISE_SREG, from),
+            number(NFTNL_EXPR_BITWISE_DREG, to),
             number(NFTNL_EXPR_BITWISE_LEN, mask.len() as u32),
             bytes(NFTNL_EXPR_BITWISE_MASK, mask),
             bytes(NFTNL_EXPR_BITWISE_XOR, flip.as_ref().map_or(&[0; 16][..mask.len()], Value::as_bytes)),
@@ -491,7 +492,7 @@ impl Rule {
         self.push("bitwise", attributes)
     }
 
-    fn compare(self, value: Value, equal: bool) -> Self {
+    pub(super) fn compare(self, value: Value, equal: bool) -> Self {
         self.relate(if equal { libc::NFT_CMP_EQ } else { libc::NFT_CMP_NEQ }, value)
     }
 
@@ -522,6 +523,16 @@ impl Rule {
         self.push("lookup", [number(NFTNL_EXPR_LOOKUP_SREG, REGISTER), text(NFTNL_EXPR_LOOKUP_SET, set.name), how])
     }
 
+    /// Loads what the map has for the key.
+    pub(super) fn fetch(self, map: &Set, key: &[Field]) -> Self {
+        self.load(key).lookup(map, number(NFTNL_EXPR_LOOKUP_DREG, REGISTER))
+    }
+
+    pub(super) fn translate_to_fetched(self) -> Self {
+        let port = REGISTER + Field::Destination.length(self.family) / 4;
+        self.translate(Some(port))
+    }
+
     fn translate(self, port_register: Option<u32>) -> Self {
         let mut attributes = vec![
             number(NFTNL_EXPR_NAT_TYPE, libc::NFT_NAT_DNAT as u32),
@@ -531,6 +542,11 @@ impl Rule {
         attributes.extend(port_register.map(|register| number(NFTNL_EXPR_NAT_REG_PROTO_MIN, register)));
         self.push("nat", attributes)
     }
+}
+
+/// The last registers, which no key reaches.
+pub(super) fn held(place: u8) -> u32 {
+    libc::NFT_REG32_15 as u32 - u32::from(place)
 }
 
 fn label(bit: u32) -> Value {

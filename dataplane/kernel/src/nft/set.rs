@@ -32,6 +32,10 @@ pub enum Field {
         from: u32,
         count: u32,
     },
+    /// A number that an earlier rule or lookup has left with the packet.
+    Scratch,
+    /// An earlier value of `Scratch`, which this rule [holds](super::Rule::hold).
+    Held(u8),
 }
 
 enum Plain {
@@ -42,6 +46,7 @@ enum Plain {
     Protocol,
     Link,
     Number,
+    Priority,
 }
 
 impl Field {
@@ -60,13 +65,14 @@ impl Field {
             Self::Protocol | Self::ConnectionProtocol => Plain::Protocol,
             Self::Link => Plain::Link,
             Self::Number { .. } => Plain::Number,
+            Self::Scratch | Self::Held(_) => Plain::Priority,
         }
     }
 
     pub(super) fn length(self, family: Family) -> u32 {
         match (self.plain(), family) {
             (Plain::Source | Plain::Destination, Family::V6) => 16,
-            (Plain::Source | Plain::Destination | Plain::Link | Plain::Number, _) => 4,
+            (Plain::Source | Plain::Destination | Plain::Link | Plain::Number | Plain::Priority, _) => 4,
             (Plain::Protocol, _) => 1,
             (Plain::Port | Plain::SourcePort, _) => 2,
         }
@@ -81,6 +87,7 @@ impl Field {
             (Plain::Protocol, _) => 12,
             (Plain::Port | Plain::SourcePort, _) => 13,
             (Plain::Link, _) => 20,
+            (Plain::Priority, _) => 23,
         }
     }
 
@@ -98,6 +105,7 @@ impl Field {
             (Plain::SourcePort, _) => (PAYLOAD, &[11, 1]),
             (Plain::Protocol, _) => (META, &[16]),
             (Plain::Link, _) => (META, &[4]),
+            (Plain::Priority, _) => (META, &[2]),
             (Plain::Number, _) => (NUMGEN, &[1, 1, 0]),
         };
         expression(kind, parameters.iter().map(|parameter| parameter.to_ne_bytes().to_vec()))
@@ -116,6 +124,9 @@ pub enum Holds {
     Endpoints,
     /// As `Records`, each with an address and a port.
     RecordedEndpoints,
+    Numbers,
+    /// As `Records`, each with a number.
+    RecordedNumbers,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -155,6 +166,13 @@ impl<'a> Set<'a> {
     /// nft 1.0.6 also does if such a key has more than four parts.
     pub(super) fn userdata(&self, family: Family) -> Option<Vec<u8>> {
         const CONCATENATION: u32 = 13;
+        // Without its byte order, `nft` would print a lone number backwards.
+        let host_order = |tag| Some(tagged(tag, &1_u32.to_ne_bytes()));
+        match (self.key, self.holds) {
+            ([Field::Scratch], _) => return host_order(0),
+            (_, Holds::Numbers | Holds::RecordedNumbers) => return host_order(1),
+            _ => {}
+        }
         let describe = |fields: &[Field]| expression(CONCATENATION, fields.iter().map(|f| f.description(family)));
         let (key_order, key) = (tagged(0, &[0; 4]), tagged(3, &describe(self.key)));
         let userdata = match self.holds {
@@ -182,6 +200,12 @@ pub enum Data {
     RangeEnd,
     Verdict(Verdict),
     Value(Value),
+    /// For a dynamic map.
+    Record {
+        value: Value,
+        timeout: Duration,
+        left: Duration,
+    },
     /// For [`Holds::Expiring`]. `nft` does not show the `note`, and one that is too long for the kernel is left out.
     Timeout {
         after: Duration,

@@ -1,14 +1,12 @@
 //! The Service table's chains: a few fixed ones, and one for each distinct [`Step`].
 
-use std::net::SocketAddr;
-
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{dnat, snat};
 use nodeweir_model::drops::Cause;
-use nodeweir_model::services::{AffinityId, EndpointMap, Scope, Step};
-use nodeweir_model::{Digest, Family, Protocol};
+use nodeweir_model::services::{Draw, EndpointMap, Lookup, Scope, Step};
+use nodeweir_model::{Digest, Family};
 
-use super::{Pods, Settings, invalid, sets};
+use super::{Pods, Settings, invalid, scheduling, sets};
 use crate::drops::Drops;
 use crate::nft::Field::{self, Destination, Source};
 use crate::nft::{Chain, Hook, Rule, Verdict};
@@ -26,10 +24,10 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
     let dispatch = || rule().then(Verdict::Jump(DISPATCH.into()));
     let node_port = |&range: &IpNet| {
         let rule = if range.prefix_len() == 0 { rule() } else { rule().within(Destination, range, true) };
-        rule.local(Destination).follow(sets::verdicts(Scope::NodePort))
+        rule.local(Destination).follow_through(sets::classes(Scope::NodePort), &sets::VERDICTS)
     };
     let dispatch_rules = [
-        rule().follow(sets::verdicts(Scope::Address)),
+        rule().follow_through(sets::classes(Scope::Address), &sets::VERDICTS),
         rule().within(Destination, family.loopback_range(), true).then(Verdict::Return),
     ];
     let guard_rules = [
@@ -89,7 +87,22 @@ fn name(step: &Step) -> String {
         Step::Reject => REFUSE.into(),
         Step::Pick(list) => format!("pick{}", sets::suffix(*list)),
         Step::PickShared { list, count } => format!("pick-{}-{count}", list.id),
-        Step::Sticky { .. } => format!("sticky-{}", Digest::of(step)),
+        Step::Draw { draw: Draw::Random, slots } => format!("random-{slots}"),
+        Step::Draw { draw: Draw::Turn(id), slots } => format!("turn-{id}-{slots}"),
+        Step::Draw { draw: Draw::SourceHash, slots } => format!("source-hash-{slots}"),
+        Step::Draw { draw: Draw::TupleHash(Scope::Address), slots } => format!("maglev-{slots}"),
+        Step::Draw { draw: Draw::TupleHash(Scope::NodePort), slots } => format!("maglev-node-port-{slots}"),
+        Step::Lookup(lookup, scope, policy) => {
+            let verb = match lookup {
+                Lookup::Translate => "translate",
+                Lookup::Recall => "recall",
+                Lookup::Remember => "remember",
+                Lookup::Follow => "follow",
+            };
+            format!("{verb}{}", sets::qualifiers(*scope, *policy))
+        }
+        Step::Schedule { draw, translate } => format!("{}-{}", name(draw), name(translate)),
+        Step::Sticky { seconds, draw, lookups } => format!("sticky-{seconds}s-{}-{}", name(draw), name(&lookups[0])),
         Step::Masquerade { spare_pods: false, then } => format!("masq-{}", name(then)),
         Step::Masquerade { spare_pods: true, then } => format!("masq-unless-pod-{}", name(then)),
         Step::Split { inside, outside } => format!("inside-{}-outside-{}", name(inside), name(outside)),
@@ -108,7 +121,14 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
         Step::Drop | Step::Reject => return None,
         Step::Pick(list) => pick(family, EndpointMap::Common(*list), list.count),
         Step::PickShared { list, count } => pick(family, EndpointMap::Shared(*list), *count),
-        Step::Sticky { protocol, seconds, endpoints } => sticky(family, *protocol, *seconds, endpoints),
+        Step::Draw { draw, slots } => vec![scheduling::draw(family, *draw, *slots)],
+        Step::Lookup(lookup, scope, policy) => scheduling::lookup(family, *lookup, *scope, *policy),
+        Step::Schedule { draw, translate } => {
+            vec![rule().then(Verdict::Jump(name(draw))), rule().then(verdict(translate))]
+        }
+        Step::Sticky { seconds, draw, lookups } => {
+            scheduling::sticky(family, *seconds, &name(draw), lookups.each_ref().map(|lookup| name(lookup)))
+        }
         Step::Masquerade { spare_pods, then } => {
             vec![mark(from_pod(false).filter(|_| *spare_pods).unwrap_or_else(rule)), rule().then(verdict(then))]
         }
@@ -130,19 +150,4 @@ fn pick(family: Family, map: EndpointMap, count: u32) -> Vec<Rule> {
     let endpoints = sets::endpoints(map, &name);
     let drawn = |&field| if let Field::Number { .. } = field { Field::Number { from: 0, count } } else { field };
     vec![Rule::new(family).translate_by(&endpoints, &endpoints.key.iter().map(drawn).collect::<Vec<_>>())]
-}
-
-fn sticky(family: Family, protocol: Protocol, seconds: u32, endpoints: &[(AffinityId, SocketAddr)]) -> Vec<Rule> {
-    let rule = || Rule::new(family).protocol(protocol);
-    let keep = |rule: Rule, &(id, endpoint): &(AffinityId, SocketAddr)| {
-        rule.record(&sets::AFFINITY, &sets::affinity_key(id), seconds).translate_to(endpoint)
-    };
-    let known = endpoints.iter().map(|it| keep(rule().member(&sets::AFFINITY, &sets::affinity_key(it.0), true), it));
-    let new = endpoints
-        .iter()
-        .zip((1..=endpoints.len() as u32).rev())
-        .map(|(it, left)| keep(rule().one_time_in(left, true), it));
-    // When the affinity set is full, the rules that record a client fail, so fall back to the first endpoint.
-    let overflow = endpoints.first().map(|&(_, endpoint)| rule().translate_to(endpoint));
-    known.chain(new).chain(overflow).collect()
 }

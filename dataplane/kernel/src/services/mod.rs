@@ -2,22 +2,26 @@
 
 mod chains;
 mod invalid;
+mod old_affinity;
 mod refusal;
+mod scheduling;
 mod sets;
 
 use std::collections::{HashMap, HashSet};
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use nodeweir_link::packet_path::log_group;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{
-    AffinityId, Diff, EndpointMap, Idle, Layout, List, Masquerade, Name, Policy, Scope, ServiceRoute, Step,
+    Diff, EndpointMap, Idle, Layout, List, Masquerade, Name, Policy, Scope, ServiceRoute, Step,
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
+use self::old_affinity::OldRecords;
 use self::sets::Sizes;
 use crate::drops::Drops;
-use crate::nft::{self, Batch, Element, TRIAL, TableId, Value};
+use crate::nft::{self, Batch, TRIAL, TableId, Value};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir";
@@ -103,7 +107,7 @@ impl ServiceTable {
     /// The frontends that the kernel holds now, perhaps from an earlier run.
     pub fn installed(nftables: &Nftables, family: Family) -> Result<Vec<Frontend>, Error> {
         let mut frontends = Vec::new();
-        for map in Scope::ALL.map(sets::verdicts) {
+        for map in Scope::ALL.map(sets::classes) {
             nftables.elements(TableId { family, name: TABLE }, map, |key, _| {
                 frontends.extend(nft::frontend(family, key))
             })?;
@@ -145,8 +149,7 @@ impl ServiceTable {
         routes: impl Iterator<Item = (Frontend, Option<&'a ServiceRoute>)>,
     ) -> Result<(), Error> {
         if self.layout.idle_size() > MAX_IDLE {
-            let batch = self.empty_idle();
-            self.nftables.commit(batch)?;
+            self.empty_idle()?;
         }
         let changes: Vec<_> = routes.collect();
         let before: Vec<_> = changes.iter().map(|&(frontend, _)| self.route(frontend).cloned()).collect();
@@ -178,6 +181,7 @@ impl ServiceTable {
     fn replace(&mut self, routes: &[Change]) -> Result<(), Error> {
         let (family, settings) = (self.table.family, &self.settings);
         let (mut in_use, sizes) = (HashSet::new(), Sizes::of(present(routes)));
+        let old_records = OldRecords::read(&self.nftables, self.table)?;
         let fill = |batch: &mut Batch| {
             self.layout = Layout::new(settings.masquerade());
             // Work in chunks, since a single diff of all routes would take more memory than the batch itself.
@@ -186,12 +190,13 @@ impl ServiceTable {
                 in_use.extend(diff.chains.iter().filter_map(|step| chains::own_name(step)));
                 write_diff(batch, family, settings, &sizes, &diff);
             }
+            old_records.carry_over(&self.layout, batch);
         };
         let sets = Vec::from_iter(sizes.fixed().into_iter().chain(DROPS.sets()));
         let fixed = [DROPS.chains(&self.nftables, family), chains::fixed(family, settings, &self.service_ranges)];
         let leftovers = self.nftables.replace(self.table, &sets, &fixed.concat(), fill)?;
         self.leftovers = leftovers.into_iter().filter(|name| !in_use.contains(name)).collect();
-        self.forget_clients(|id| !self.layout.uses_affinity(id))
+        Ok(())
     }
 
     fn write(&mut self, service_ranges: Vec<IpNet>, changes: &[Change]) -> Result<(), Error> {
@@ -202,9 +207,6 @@ impl ServiceTable {
             batch.flush_chain(&chain.name);
             batch.add_chains(&[chain]);
             self.service_ranges = service_ranges;
-        }
-        if !diff.returned.is_empty() {
-            self.forget_clients(|id| diff.returned.contains(&id))?;
         }
         diff.chains.iter().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));
         write_diff(&mut batch, self.table.family, &self.settings, &Sizes::default(), &diff);
@@ -231,43 +233,31 @@ impl ServiceTable {
         chains.iter().try_fold(true, |whole, chain| Ok(whole && self.nftables.has_chain(self.table, chain)?))
     }
 
-    /// A batch that empties the idle chains, and deletes the maps that only they used.
-    fn empty_idle(&mut self) -> Batch {
-        let (Idle { steps, maps }, mut batch) = (self.layout.take_idle(), Batch::new(self.table));
+    /// The endpoint that the client's affinity record names, if it has one and the policy allows that.
+    pub fn remembered(&self, frontend: Frontend, policy: Policy, client: IpAddr) -> Result<Option<SocketAddr>, Error> {
+        let Some(port) = self.layout.port_number(frontend) else { return Ok(None) };
+        let tag = self.nftables.number_at(self.table, &sets::CLIENTS, Value::from(client).number(port.0))?;
+        let Some(member) = tag.map(|tag| Value::EMPTY.number(port.0).number(tag)) else { return Ok(None) };
+        self.nftables.endpoint_at(self.table, sets::members(policy), member)
+    }
+
+    /// Empties the idle chains, and deletes their verdicts and the maps that only they used.
+    fn empty_idle(&mut self) -> Result<(), Error> {
+        let (Idle { verdicts, steps, maps }, mut batch) = (self.layout.take_idle(), Batch::new(self.table));
+        batch.delete_elements(&sets::VERDICTS, verdicts.iter().map(sets::encode));
         for name in steps.iter().filter_map(|step| chains::own_name(step)) {
             batch.flush_chain(&name);
             self.leftovers.insert(name);
         }
         maps.into_iter().for_each(|map| batch.delete_set(&sets::map_name(map)));
-        batch
+        self.nftables.commit(batch)
     }
 
-    /// Deletes the chains, maps and affinity records that nothing uses.
+    /// Deletes the chains and maps that nothing uses. Before Linux 6.2, a chain cannot go in one commit with its verdict.
     pub fn sweep(&mut self) -> Result<(), Error> {
-        let mut batch = self.empty_idle();
-        self.leftovers.drain().for_each(|name| batch.delete_chain(&name));
-        self.nftables.commit(batch)?;
-        if self.layout.take_idle_affinity() {
-            self.forget_clients(|id| !self.layout.uses_affinity(id))?;
-        }
-        Ok(())
-    }
-
-    fn forget_clients(&self, of: impl Fn(AffinityId) -> bool) -> Result<(), Error> {
-        let mut keys = Vec::new();
-        self.nftables.elements(self.table, &sets::AFFINITY, |key, _| {
-            if sets::affinity_id(key).is_some_and(&of) {
-                keys.push(key.to_vec());
-            }
-        })?;
-        // A dump can repeat a key while the kernel resizes the set.
-        keys.sort_unstable();
-        keys.dedup();
-        let records = || keys.iter().map(|key| Element::key(Value::of(key)));
+        self.empty_idle()?;
         let mut batch = Batch::new(self.table);
-        // Add the records first, or the delete would fail on one that has just expired.
-        batch.add_elements(&sets::AFFINITY, records());
-        batch.delete_elements(&sets::AFFINITY, records());
+        self.leftovers.drain().for_each(|name| batch.delete_chain(&name));
         self.nftables.commit(batch)
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use nodeweir_model::Frontend;
-use nodeweir_model::services::{self as model, AffinityId, Diff, EndpointMap, Kind, List, Policy, Scope, ServiceRoute};
+use nodeweir_model::services::{self as model, Diff, EndpointMap, Kind, List, Policy, Scope, ServiceRoute};
 
 use super::{chains, invalid};
-use crate::nft::Field::{self, Destination, Port, Source};
+use crate::nft::Field::{self, Destination, Port, Scratch, Source};
 use crate::nft::{Batch, Data, Element, Holds, Set, Value};
 
 const NUMBER: Field = Field::constant(0);
@@ -14,12 +14,21 @@ const BY_ADDRESS: &[Field] = &[Destination, Field::Protocol, Port, NUMBER];
 const BY_NODE_PORT: &[Field] = &[Field::Protocol, Port, NUMBER];
 const BY_INDEX: &[Field] = &[Field::Protocol, NUMBER];
 
-const ADDRESSES: Set = Set::new("addresses", &[Destination, Field::Protocol, Port], Holds::Verdicts);
-const NODE_PORTS: Set = Set::new("node-ports", &[Field::Protocol, Port], Holds::Verdicts);
+const ADDRESSES: Set = Set::new("addresses", &[Destination, Field::Protocol, Port], Holds::Numbers);
+const NODE_PORTS: Set = Set::new("node-ports", &[Field::Protocol, Port], Holds::Numbers);
+pub const VERDICTS: Set = Set::new("classes", &[Scratch], Holds::Verdicts);
 pub const CLUSTER_IPS: Set = Set::new("cluster-ips", &[Destination], Holds::Keys);
 pub const HAIRPINS: Set = Set::new("hairpins", &[Source, Destination], Holds::Keys);
-pub const AFFINITY: Set =
-    Set { limit: Some(1 << 20), ..Set::new("affinity", &[Source, NUMBER, NUMBER], Holds::Records) };
+
+const SCHEDULED_ADDRESSES: Set = Set { name: "scheduled-addresses", ..ADDRESSES };
+const SCHEDULED_NODE_PORTS: Set = Set { name: "scheduled-node-ports", ..NODE_PORTS };
+const SLOTS: Set = Set::new("slots", &[Scratch, Scratch], Holds::Numbers);
+const LOCAL_SLOTS: Set = Set { name: "slots-local", ..SLOTS };
+const MEMBERS: Set = Set::new("members", &[Scratch, Scratch], Holds::Endpoints);
+const LOCAL_MEMBERS: Set = Set { name: "members-local", ..MEMBERS };
+/// The affinity records: from a client and a port's number to a tag.
+pub const CLIENTS: Set =
+    Set { limit: Some(1 << 20), ..Set::new("clients", &[Source, Scratch], Holds::RecordedNumbers) };
 
 /// A set that is loaded with this many elements gets a fixed size.
 const LARGE: usize = 8192;
@@ -33,11 +42,21 @@ impl Sizes {
         let mut sizes = HashMap::new();
         let mut add = |home, count| *sizes.entry(home).or_default() += count;
         for (frontend, ServiceRoute { kind, plan }) in routes {
-            add(Home::Verdicts(Scope::of(frontend)), 1);
-            for policy in [Policy::Cluster, Policy::Local].into_iter().filter(|_| !plan.shares_endpoints) {
+            add(Home::Classes(Scope::of(frontend)), 1);
+            for policy in Policy::ALL.into_iter().filter(|&policy| plan.uses(policy)) {
                 let list = List::of(frontend, policy, plan.endpoints(policy));
-                add(Home::Endpoints(EndpointMap::Common(list)), list.count as usize);
+                let count = list.count as usize;
+                match plan.is_scheduled() {
+                    false if plan.shares_endpoints => {}
+                    false => add(Home::Endpoints(EndpointMap::Common(list)), count),
+                    true if *kind == Kind::ClusterIp => {
+                        add(Home::Slots(policy), plan.scheduler.slots(count));
+                        add(Home::Members(policy), count);
+                    }
+                    true => {}
+                }
             }
+            add(Home::Ports(Scope::of(frontend)), usize::from(plan.is_scheduled()));
             if *kind == Kind::ClusterIp {
                 add(Home::ClusterIps, 1);
                 add(Home::Hairpins, plan.selection.hairpin.len());
@@ -51,17 +70,15 @@ impl Sizes {
     }
 
     /// The sets that every table has.
-    pub fn fixed(&self) -> [Set<'static>; 7] {
-        let [addresses, node_ports] = Scope::ALL.map(|scope| self.apply(Home::Verdicts(scope), *verdicts(scope)));
-        [
-            addresses,
-            node_ports,
-            self.apply(Home::ClusterIps, CLUSTER_IPS),
-            self.apply(Home::Hairpins, HAIRPINS),
-            AFFINITY,
-            invalid::SERVERS,
-            invalid::FRONTENDS,
-        ]
+    pub fn fixed(&self) -> Vec<Set<'static>> {
+        let by_scope = Scope::ALL.map(|it| [(Home::Classes(it), classes(it)), (Home::Ports(it), ports(it))]);
+        let by_policy = Policy::ALL.map(|it| [(Home::Slots(it), slots(it)), (Home::Members(it), members(it))]);
+        let addresses = [(Home::ClusterIps, &CLUSTER_IPS), (Home::Hairpins, &HAIRPINS)];
+        let sized = by_scope.into_iter().chain(by_policy).chain([addresses]).flatten();
+        sized
+            .map(|(home, set)| self.apply(home, *set))
+            .chain([VERDICTS, CLIENTS, invalid::SERVERS, invalid::FRONTENDS])
+            .collect()
     }
 
     pub fn add_map(&self, batch: &mut Batch, map: EndpointMap) {
@@ -69,11 +86,20 @@ impl Sizes {
     }
 }
 
-pub fn verdicts(scope: Scope) -> &'static Set<'static> {
-    match scope {
-        Scope::Address => &ADDRESSES,
-        Scope::NodePort => &NODE_PORTS,
-    }
+pub fn classes(scope: Scope) -> &'static Set<'static> {
+    [&ADDRESSES, &NODE_PORTS][scope as usize]
+}
+
+pub fn ports(scope: Scope) -> &'static Set<'static> {
+    [&SCHEDULED_ADDRESSES, &SCHEDULED_NODE_PORTS][scope as usize]
+}
+
+pub fn slots(policy: Policy) -> &'static Set<'static> {
+    [&SLOTS, &LOCAL_SLOTS][policy as usize]
+}
+
+pub fn members(policy: Policy) -> &'static Set<'static> {
+    [&MEMBERS, &LOCAL_MEMBERS][policy as usize]
 }
 
 pub fn map_name(map: EndpointMap) -> String {
@@ -85,9 +111,13 @@ pub fn map_name(map: EndpointMap) -> String {
 
 /// The suffix in the names of a list's map and chain.
 pub fn suffix(List { scope, policy, count }: List) -> String {
+    format!("{}-{count}", qualifiers(scope, policy))
+}
+
+pub fn qualifiers(scope: Scope, policy: Policy) -> String {
     let scope = if scope == Scope::NodePort { "-node-port" } else { "" };
     let policy = if policy == Policy::Local { "-local" } else { "" };
-    format!("{scope}{policy}-{count}")
+    format!("{scope}{policy}")
 }
 
 pub fn endpoints(map: EndpointMap, name: &str) -> Set<'_> {
@@ -112,11 +142,15 @@ pub fn write(batch: &mut Batch, diff: &Diff) {
     }
 }
 
-/// The set that an element is in. Endpoints come before the verdicts that lead to them.
+/// The set that an element is in.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Home {
     Endpoints(EndpointMap),
-    Verdicts(Scope),
+    Members(Policy),
+    Slots(Policy),
+    Ports(Scope),
+    Verdicts,
+    Classes(Scope),
     ClusterIps,
     Hairpins,
 }
@@ -124,9 +158,13 @@ pub enum Home {
 impl Home {
     pub fn of(element: &model::Element) -> Self {
         match *element {
-            model::Element::Verdict { frontend, .. } => Self::Verdicts(Scope::of(frontend)),
+            model::Element::Class { frontend, .. } => Self::Classes(Scope::of(frontend)),
+            model::Element::Verdict { .. } => Self::Verdicts,
             model::Element::Endpoint { list, .. } => Self::Endpoints(EndpointMap::Common(list)),
             model::Element::SharedEndpoint { list, .. } => Self::Endpoints(EndpointMap::Shared(list)),
+            model::Element::Port { frontend, .. } => Self::Ports(Scope::of(frontend)),
+            model::Element::Slot { policy, .. } => Self::Slots(policy),
+            model::Element::Member { policy, .. } => Self::Members(policy),
             model::Element::ClusterIp(_) => Self::ClusterIps,
             model::Element::Hairpin(_) => Self::Hairpins,
         }
@@ -135,7 +173,11 @@ impl Home {
     pub fn with_set<T>(self, work: impl FnOnce(&Set) -> T) -> T {
         match self {
             Self::Endpoints(map) => work(&endpoints(map, &map_name(map))),
-            Self::Verdicts(scope) => work(verdicts(scope)),
+            Self::Members(policy) => work(members(policy)),
+            Self::Slots(policy) => work(slots(policy)),
+            Self::Ports(scope) => work(ports(scope)),
+            Self::Verdicts => work(&VERDICTS),
+            Self::Classes(scope) => work(classes(scope)),
             Self::ClusterIps => work(&CLUSTER_IPS),
             Self::Hairpins => work(&HAIRPINS),
         }
@@ -143,26 +185,23 @@ impl Home {
 }
 
 pub fn encode(element: &model::Element) -> Element {
+    let number = |number| Value::EMPTY.number(number);
+    let pair = |key, value| Element { key, data: Data::Value(value) };
     match *element {
-        model::Element::Verdict { frontend, ref step } => {
-            Element { key: frontend.into(), data: Data::Verdict(chains::verdict(step)) }
+        model::Element::Class { frontend, class } => pair(frontend.into(), number(class.0)),
+        model::Element::Verdict { class, ref step } => {
+            Element { key: number(class.0), data: Data::Verdict(chains::verdict(step)) }
         }
         model::Element::Endpoint { frontend, index, endpoint, .. } => {
-            Element { key: Value::from(frontend).number(index), data: Data::Value(endpoint.into()) }
+            pair(Value::from(frontend).number(index), endpoint.into())
         }
         model::Element::SharedEndpoint { list, index, endpoint } => {
-            Element { key: Value::EMPTY.protocol(list.protocol).number(index), data: Data::Value(endpoint.into()) }
+            pair(Value::EMPTY.protocol(list.protocol).number(index), endpoint.into())
         }
+        model::Element::Port { frontend, port } => pair(frontend.into(), number(port.0)),
+        model::Element::Slot { port, index, tag, .. } => pair(number(port.0).number(index), number(tag.0)),
+        model::Element::Member { port, tag, endpoint, .. } => pair(number(port.0).number(tag.0), endpoint.into()),
         model::Element::ClusterIp(ip) => Element::key(ip.into()),
         model::Element::Hairpin(ip) => Element::key(Value::from(ip).ip(ip)),
     }
-}
-
-pub fn affinity_key(AffinityId([first, second]): AffinityId) -> [Field; 3] {
-    [Source, Field::constant(first), Field::constant(second)]
-}
-
-pub fn affinity_id(key: &[u8]) -> Option<AffinityId> {
-    let (rest, second) = key.split_last_chunk()?;
-    Some(AffinityId([*rest.last_chunk()?, *second].map(u32::from_ne_bytes)))
 }

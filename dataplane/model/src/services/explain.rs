@@ -37,9 +37,12 @@ impl Step {
         match self {
             Self::Drop => Disposition::NoLocalEndpoints,
             Self::Reject => Disposition::NoEndpoints,
-            Self::Pick(_) | Self::PickShared { .. } | Self::Sticky { .. } => {
-                Disposition::Forwarded { policy, masqueraded }
-            }
+            Self::Pick(_)
+            | Self::PickShared { .. }
+            | Self::Draw { .. }
+            | Self::Lookup(..)
+            | Self::Schedule { .. }
+            | Self::Sticky { .. } => Disposition::Forwarded { policy, masqueraded },
             Self::Masquerade { spare_pods, then } => then.follow(client, policy, !(*spare_pods && client.is_pod)),
             Self::Split { inside, .. } if client.is_pod || client.is_node => {
                 inside.follow(client, Policy::Cluster, !client.is_pod)

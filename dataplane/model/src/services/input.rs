@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use super::AskedScheduler;
 use crate::{Family, Protocol};
 
 /// `namespace/name`, cheap to clone. An object of the whole cluster has an empty namespace.
@@ -43,6 +44,10 @@ pub enum Policy {
     Local,
 }
 
+impl Policy {
+    pub const ALL: [Self; 2] = [Self::Cluster, Self::Local];
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
     /// Seconds since the epoch; the older Service wins a conflict between equals.
@@ -55,6 +60,7 @@ pub struct Service {
     pub internal_policy: Policy,
     pub external_policy: Policy,
     pub affinity_seconds: Option<u32>,
+    pub scheduler: AskedScheduler,
     pub health_check_port: Option<u16>,
 }
 

@@ -1,101 +1,74 @@
 //! Tracks what one family's table holds in the kernel, and computes the smallest update to it.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::{AffinityId, EndpointMap, Kind, List, Masquerade, Policy, PortPlan, ServiceRoute, SharedList, Step};
-use crate::Frontend;
+use super::diff::refill;
+use super::numbers::Numbers;
+use super::roster::Rosters;
+use super::{
+    Class, Diff, Element, EndpointMap, Kind, List, Masquerade, Policy, PortNumber, PortPlan, ServiceRoute, SharedList,
+    Step, Tag,
+};
 use crate::counted::Counted;
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Element {
-    Verdict { frontend: Frontend, step: Arc<Step> },
-    Endpoint { frontend: Frontend, list: List, index: u32, endpoint: SocketAddr },
-    SharedEndpoint { list: SharedList, index: u32, endpoint: SocketAddr },
-    ClusterIp(IpAddr),
-    Hairpin(IpAddr),
-}
-
-/// Apply in one transaction: add the maps and chains, delete the `removed` elements, then add the `added` ones.
-#[derive(Debug, Default)]
-pub struct Diff {
-    pub maps: Vec<EndpointMap>,
-    pub chains: Vec<Arc<Step>>,
-    pub removed: Vec<Element>,
-    pub added: Vec<Element>,
-    /// Endpoints that left and came back. Delete their old affinity records first, since those clients have moved.
-    pub returned: HashSet<AffinityId>,
-}
-
-impl Diff {
-    pub fn is_empty(&self) -> bool {
-        self.chains.is_empty() && self.removed.is_empty() && self.added.is_empty()
-    }
-
-    fn compare(&mut self, before: &[SocketAddr], after: &[SocketAddr], element: impl Fn(u32, SocketAddr) -> Element) {
-        for (these, those, out) in [(before, after, &mut self.removed), (after, before, &mut self.added)] {
-            let differing = (0..).zip(these).filter(|&(index, endpoint)| those.get(index as usize) != Some(endpoint));
-            out.extend(differing.map(|(index, &endpoint)| element(index, endpoint)));
-        }
-    }
-}
+use crate::{Digest, Frontend};
 
 #[derive(Debug)]
 struct Installed {
     route: ServiceRoute,
     step: Arc<Step>,
+    class: Class,
+    port: Option<PortNumber>,
     /// The endpoints by index, for each [`Policy`].
-    slots: [Box<[SocketAddr]>; 2],
+    slots: [Arc<[SocketAddr]>; 2],
+}
+
+impl Installed {
+    fn keys(&self, frontend: Frontend) -> [Option<Element>; 2] {
+        [Some(Element::Class { frontend, class: self.class }), self.port.map(|port| Element::Port { frontend, port })]
+    }
 }
 
 #[derive(Debug)]
 struct Shared {
     /// What the slots were last filled from.
     plan: Arc<PortPlan>,
-    slots: Box<[SocketAddr]>,
+    slots: Arc<[SocketAddr]>,
 }
 
-/// Chains and maps that nothing uses.
+/// What nothing uses.
 #[derive(Debug)]
 pub struct Idle {
+    pub verdicts: Vec<Element>,
     pub steps: HashSet<Arc<Step>>,
     pub maps: HashSet<EndpointMap>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Layout {
     masquerade: Masquerade,
     frontends: HashMap<Frontend, Installed>,
+    /// The steps with which frontends begin.
+    first_steps: Counted<Arc<Step>>,
+    /// Includes the idle ones.
+    classes: Numbers<Arc<Step>>,
     steps: Counted<Arc<Step>>,
     maps: Counted<EndpointMap>,
     /// Includes the idle maps.
     shared: HashMap<EndpointMap, Shared>,
+    rosters: Rosters,
     cluster_ips: Counted<IpAddr>,
     hairpins: Counted<IpAddr>,
-    affinity: Counted<AffinityId>,
-    /// Chains that nothing uses. They wait for a sweep, since older kernels refuse to delete
-    /// a chain right after the last element that pointed to it.
+    /// What nothing uses waits for a sweep, so that a Service which soon needs it again adds no verdict and no chain.
+    idle_first_steps: HashSet<Arc<Step>>,
     idle_steps: HashSet<Arc<Step>>,
     idle_maps: HashSet<EndpointMap>,
-    idle_affinity: HashSet<AffinityId>,
 }
 
 impl Layout {
     pub fn new(masquerade: Masquerade) -> Self {
-        Self {
-            masquerade,
-            frontends: HashMap::new(),
-            steps: Counted::default(),
-            maps: Counted::default(),
-            shared: HashMap::new(),
-            cluster_ips: Counted::default(),
-            hairpins: Counted::default(),
-            affinity: Counted::default(),
-            idle_steps: HashSet::new(),
-            idle_maps: HashSet::new(),
-            idle_affinity: HashSet::new(),
-        }
+        Self { masquerade, ..Self::default() }
     }
 
     /// Takes each frontend at most once.
@@ -111,9 +84,10 @@ impl Layout {
             diff.added.extend(came.into_iter().map(element));
             diff.removed.extend(went.into_iter().map(element));
         }
-        diff.maps = wake(self.maps.settle(), &mut self.idle_maps).fresh;
-        diff.chains = wake(self.steps.settle(), &mut self.idle_steps).fresh;
-        diff.returned = wake(self.affinity.settle(), &mut self.idle_affinity).returned;
+        diff.maps = wake(self.maps.settle(), &mut self.idle_maps);
+        diff.chains = wake(self.steps.settle(), &mut self.idle_steps);
+        let first_steps = wake(self.first_steps.settle(), &mut self.idle_first_steps).into_iter();
+        diff.added.extend(first_steps.filter_map(|step| Some(verdict(self.classes.of(&step)?, step))));
         diff
     }
 
@@ -122,14 +96,12 @@ impl Layout {
         let new = route.map(|route| self.install(frontend, route, old.as_ref(), diff));
         if let Some(old) = &old {
             self.count(frontend, old, false);
+            old.port.iter().for_each(|_| self.rosters.release(&old.route.plan, diff));
         }
 
-        let verdict = |installed: &Installed| Element::Verdict { frontend, step: installed.step.clone() };
-        if old.as_ref().map(|old| &old.step) != new.as_ref().map(|new| &new.step) {
-            diff.removed.extend(old.as_ref().map(verdict));
-            diff.added.extend(new.as_ref().map(verdict));
-        }
-        for policy in [Policy::Cluster, Policy::Local] {
+        let [before, after] = [&old, &new].map(|it| it.as_ref().map(|it| it.keys(frontend)).unwrap_or_default());
+        before.into_iter().zip(after).for_each(|(before, after)| diff.replace(before, after));
+        for policy in Policy::ALL {
             let (before, after) = (slots(old.as_ref(), policy), slots(new.as_ref(), policy));
             let element = |list| move |index, endpoint| Element::Endpoint { frontend, list, index, endpoint };
             let [from, to] = [before, after].map(|slots| List::of(frontend, policy, slots));
@@ -154,17 +126,19 @@ impl Layout {
     ) -> Installed {
         let step = Arc::new(Step::new(frontend, route, self.masquerade));
         let step = self.steps.get(&step).cloned().unwrap_or(step);
-        let mut lists: [Box<[SocketAddr]>; 2] = Default::default();
+        let mut lists: [Arc<[SocketAddr]>; 2] = Default::default();
         for step in step.closure() {
             match **step {
                 Step::Pick(List { policy, .. }) => {
-                    lists[policy as usize] = refill(slots(old, policy), route.plan.endpoints(policy));
+                    lists[policy as usize] = refill(slots(old, policy), &route.plan.choice(policy).endpoints);
                 }
                 Step::PickShared { list, .. } => self.share(list, &route.plan, diff),
                 _ => {}
             }
         }
-        let installed = Installed { route: route.clone(), step, slots: lists };
+        let class = Class(self.classes.give(&step, || Digest::of(&step).short()));
+        let port = route.plan.is_scheduled().then(|| self.rosters.hold(&route.plan, diff));
+        let installed = Installed { route: route.clone(), step, class, port, slots: lists };
         self.count(frontend, &installed, true);
         installed
     }
@@ -176,19 +150,17 @@ impl Layout {
             return;
         }
         let before = old.map_or(&[][..], |old| &old.slots);
-        let slots = refill(before, plan.endpoints(list.policy));
+        let slots = refill(before, &plan.choice(list.policy).endpoints);
         diff.compare(before, &slots, |index, endpoint| Element::SharedEndpoint { list, index, endpoint });
         self.shared.insert(EndpointMap::Shared(list), Shared { plan: plan.clone(), slots });
     }
 
     /// Takes or drops a reference to everything that `installed` shares with other frontends.
     fn count(&mut self, frontend: Frontend, installed: &Installed, hold: bool) {
+        self.first_steps.adjust(&installed.step, hold);
         for step in installed.step.closure() {
             match &**step {
                 _ if !self.steps.adjust(step, hold) => {}
-                Step::Sticky { endpoints, .. } => {
-                    endpoints.iter().for_each(|(id, _)| _ = self.affinity.adjust(id, hold))
-                }
                 Step::Pick(list) => _ = self.maps.adjust(&EndpointMap::Common(*list), hold),
                 Step::PickShared { list, .. } => _ = self.maps.adjust(&EndpointMap::Shared(*list), hold),
                 _ => {}
@@ -212,37 +184,34 @@ impl Layout {
     /// The frontend's step, and the elements that lead its packets to endpoints.
     pub fn elements(&self, frontend: Frontend) -> Option<(&Arc<Step>, Vec<Element>)> {
         let installed = self.frontends.get(&frontend)?;
-        let mut elements = vec![Element::Verdict { frontend, step: installed.step.clone() }];
-        for policy in [Policy::Cluster, Policy::Local] {
-            let slots = slots(Some(installed), policy);
+        let mut all = Diff { added: self.rosters.elements(&installed.route.plan), ..Diff::default() };
+        all.added.extend(installed.keys(frontend).into_iter().flatten());
+        all.added.push(verdict(installed.class.0, installed.step.clone()));
+        for (policy, slots) in Policy::ALL.into_iter().zip(&installed.slots) {
             let list = List::of(frontend, policy, slots);
-            elements.extend((0..).zip(slots).map(|(index, &endpoint)| Element::Endpoint {
-                frontend,
-                list,
-                index,
-                endpoint,
-            }));
+            all.compare(&[], slots, |index, endpoint| Element::Endpoint { frontend, list, index, endpoint });
         }
         for step in installed.step.closure() {
             if let Step::PickShared { list, .. } = **step {
-                let slots = (0..).zip(&self.shared.get(&EndpointMap::Shared(list))?.slots);
-                elements.extend(slots.map(|(index, &endpoint)| Element::SharedEndpoint { list, index, endpoint }));
+                let slots = &self.shared.get(&EndpointMap::Shared(list))?.slots;
+                all.compare(&[], slots, |index, endpoint| Element::SharedEndpoint { list, index, endpoint });
             }
         }
-        Some((&installed.step, elements))
+        Some((&installed.step, all.added))
     }
 
-    pub fn uses_affinity(&self, id: AffinityId) -> bool {
-        self.affinity.get(&id).is_some()
+    pub fn port_number(&self, frontend: Frontend) -> Option<PortNumber> {
+        self.frontends.get(&frontend)?.port
+    }
+
+    /// The endpoints of all ports that have affinity.
+    pub fn sticky_members(&self) -> impl Iterator<Item = (&PortPlan, PortNumber, Tag, SocketAddr)> {
+        self.rosters.sticky_members()
     }
 
     /// About how many rules and elements are idle.
     pub fn idle_size(&self) -> usize {
-        let rules = |step: &Arc<Step>| match &**step {
-            Step::Sticky { endpoints, .. } => 2 * endpoints.len(),
-            Step::Allow { ranges, .. } => ranges.len(),
-            _ => 1,
-        };
+        let rules = |step: &Arc<Step>| if let Step::Allow { ranges, .. } = &**step { ranges.len() } else { 1 };
         let elements = self.idle_maps.iter().filter_map(|map| self.shared.get(map)).map(|it| it.slots.len());
         self.idle_steps.iter().map(rules).chain(elements).sum()
     }
@@ -250,38 +219,26 @@ impl Layout {
     /// Forgets what is idle, and returns it.
     pub fn take_idle(&mut self) -> Idle {
         self.idle_maps.iter().for_each(|map| drop(self.shared.remove(map)));
-        Idle { steps: std::mem::take(&mut self.idle_steps), maps: std::mem::take(&mut self.idle_maps) }
+        let first_steps = std::mem::take(&mut self.idle_first_steps).into_iter();
+        Idle {
+            verdicts: first_steps.filter_map(|step| Some(verdict(self.classes.take_back(&step)?, step))).collect(),
+            steps: std::mem::take(&mut self.idle_steps),
+            maps: std::mem::take(&mut self.idle_maps),
+        }
     }
+}
 
-    /// Forgets the unused affinity ids, and says whether there were any.
-    pub fn take_idle_affinity(&mut self) -> bool {
-        !std::mem::take(&mut self.idle_affinity).is_empty()
-    }
+fn verdict(class: u32, step: Arc<Step>) -> Element {
+    Element::Verdict { class: Class(class), step }
 }
 
 fn slots(installed: Option<&Installed>, policy: Policy) -> &[SocketAddr] {
     installed.map_or(&[], |installed| &installed.slots[policy as usize])
 }
 
-struct Woken<T> {
-    fresh: Vec<T>,
-    returned: HashSet<T>,
-}
-
-/// Adds the removed members to `idle`, and splits the added ones into new ones and those that were idle.
-fn wake<T: Eq + std::hash::Hash>([came, went]: [Vec<T>; 2], idle: &mut HashSet<T>) -> Woken<T> {
-    let (returned, fresh): (Vec<_>, _) = came.into_iter().partition(|member| idle.remove(member));
+/// Adds the members that went to `idle`, and returns those that came and were not idle.
+fn wake<T: Eq + std::hash::Hash>([mut came, went]: [Vec<T>; 2], idle: &mut HashSet<T>) -> Vec<T> {
+    came.retain(|member| !idle.remove(member));
     idle.extend(went);
-    Woken { fresh, returned: returned.into_iter().collect() }
-}
-
-/// Orders the sorted `wanted` so that as many as possible keep their index in `old`.
-fn refill(old: &[SocketAddr], wanted: &[SocketAddr]) -> Box<[SocketAddr]> {
-    if old == wanted {
-        return old.into();
-    }
-    let stays = |endpoint: &&SocketAddr| wanted.binary_search(endpoint).is_ok();
-    let placed: BTreeSet<_> = old.iter().take(wanted.len()).filter(stays).collect();
-    let mut homeless = wanted.iter().filter(|endpoint| !placed.contains(endpoint));
-    (0..wanted.len()).filter_map(|index| old.get(index).filter(stays).or_else(|| homeless.next())).copied().collect()
+    came
 }

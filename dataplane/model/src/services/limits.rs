@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Name, Place, Policy, PortPlan, Service, Slice};
+use super::{AskedScheduler, Name, Place, Policy, PortPlan, Scheduler, Service, Slice};
 use crate::Family;
 
 pub(super) const SERVICE_LIMIT: usize = 200_000;
@@ -13,10 +13,7 @@ const RESERVE: usize = 1_000_000;
 const MODEST: usize = 10_000;
 
 const MAX_ENDPOINTS: usize = 50_000;
-/// With affinity each endpoint needs two rules, which a new connection may have to traverse.
-const MAX_STICKY_ENDPOINTS: usize = 5000;
 
-/// The cost of a frontend. Whenever one is added, the kernel walks all frontends and the rules that they lead to.
 const FRONTEND: usize = 4;
 const RULE: usize = 16;
 const MAP: usize = 200;
@@ -27,9 +24,9 @@ pub(super) fn shares_endpoints(frontends: usize, endpoints: usize) -> bool {
 }
 
 /// An upper bound on a Service's cost, computed without expanding ports × addresses × endpoints.
-pub(super) fn cost(service: &Service, slices: &[&Slice]) -> usize {
+fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
     let is_local = [service.internal_policy, service.external_policy].contains(&Policy::Local);
-    let mut total = 0_usize;
+    let (is_sticky, mut total) = (service.affinity_seconds.is_some(), 0_usize);
     for family in service.cluster_ips.iter().map(|&ip| Family::of(ip)) {
         // For each port, its endpoints, and those of them that are in a `Local` list too.
         let mut listed = HashMap::<_, [usize; 2]>::new();
@@ -48,15 +45,22 @@ pub(super) fn cost(service: &Service, slices: &[&Slice]) -> usize {
         for port in &service.ports {
             let [all, local] = listed.get(&(&port.name, port.protocol)).copied().unwrap_or_default();
             let frontends = 1 + usize::from(port.node_port.is_some()) + balancers + externals;
-            let sticky_rules = if service.affinity_seconds.is_some() { 2 * (all + local) } else { 0 };
-            let endpoints = match service.affinity_seconds {
-                // A port with affinity has chains of its own, with a few more rules.
-                Some(_) => (sticky_rules + 4) * RULE + sticky_rules * frontends,
-                None if shares_endpoints(frontends, all) => all + local + MAP * (1 + usize::from(local > 0)),
-                None => frontends * (all + local),
+            let picked = match shares_endpoints(frontends, all) {
+                true => all + local + MAP * (1 + usize::from(local > 0)),
+                false => frontends * (all + local),
+            };
+            // A port may need chains of its own for its turns, or for its affinity's timeout.
+            let rules = 3 * usize::from(scheduler == Scheduler::RoundRobin) + 6 * usize::from(is_sticky);
+            let roster = |count: usize| count + scheduler.slots(count) + rules * RULE * usize::from(count > 0);
+            let scheduled = frontends + roster(all) + roster(local);
+            let endpoints = match scheduler {
+                _ if is_sticky => scheduled,
+                Scheduler::Random => picked,
+                _ if all < 2 => picked,
+                _ => scheduled.max(frontends * 2),
             };
             // Each source range is a rule that leads on to the endpoints.
-            let filter = ranges * (RULE + balancers * (FRONTEND + sticky_rules));
+            let filter = ranges * (RULE + balancers * FRONTEND);
             total = total.saturating_add(frontends * FRONTEND + endpoints + filter);
         }
     }
@@ -65,9 +69,14 @@ pub(super) fn cost(service: &Service, slices: &[&Slice]) -> usize {
 
 pub(super) fn too_many_endpoints(plan: &PortPlan) -> Option<String> {
     let count = plan.endpoints(Policy::Cluster).len();
-    let (most, kind) =
-        if plan.affinity_seconds.is_some() { (MAX_STICKY_ENDPOINTS, " with affinity") } else { (MAX_ENDPOINTS, "") };
-    (count > most).then(|| format!("port {} has {count} endpoints, and the limit{kind} is {most}", plan.port))
+    (count > MAX_ENDPOINTS)
+        .then(|| format!("port {} has {count} endpoints, and the limit is {MAX_ENDPOINTS}", plan.port))
+}
+
+pub(super) struct Granted {
+    pub scheduler: Scheduler,
+    pub cost: usize,
+    pub fallback: Option<String>,
 }
 
 /// What the Services in force cost.
@@ -80,6 +89,15 @@ pub(super) struct Budget {
 impl Budget {
     /// Returns the limit that a Service would exceed if its cost went from `held` to `wanted`, as a message.
     pub fn excess(&self, service: &Name, held: usize, wanted: usize) -> Option<String> {
+        self.excess_over(service, held, wanted, |limit| limit)
+    }
+
+    /// As [`excess`](Self::excess). Schedulers leave a quarter of each shared limit to the Services that come later.
+    fn excess_with_scheduler(&self, service: &Name, held: usize, wanted: usize) -> Option<String> {
+        self.excess_over(service, held, wanted, |limit| limit / 4 * 3)
+    }
+
+    fn excess_over(&self, service: &Name, held: usize, wanted: usize, part: fn(usize) -> usize) -> Option<String> {
         if wanted > SERVICE_LIMIT {
             return Some(format!(
                 "its ports, addresses and endpoints would cost {wanted} elements, and the limit is {SERVICE_LIMIT}"
@@ -87,13 +105,31 @@ impl Budget {
         }
         let more = wanted.checked_sub(held).filter(|&more| more > 0)?;
         let namespace = self.namespaces.get(service.namespace()).unwrap_or(&0) + more;
-        let node_limit = if namespace > MODEST { NODE_LIMIT - RESERVE } else { NODE_LIMIT };
+        let node_limit = part(if namespace > MODEST { NODE_LIMIT - RESERVE } else { NODE_LIMIT });
         let full =
             |holder, limit| format!("the Services of {holder} would cost more than the limit of {limit} elements");
-        if namespace > NAMESPACE_LIMIT {
-            return Some(full("its namespace", NAMESPACE_LIMIT));
+        if namespace > part(NAMESPACE_LIMIT) {
+            return Some(full("its namespace", part(NAMESPACE_LIMIT)));
         }
         (self.node + more > node_limit).then(|| full("the cluster", node_limit))
+    }
+
+    /// The scheduler that a Service gets, its cost with that, and why that is not the one that it asks for.
+    pub fn scheduler(&self, name: &Name, held: usize, service: &Service, slices: &[&Slice]) -> Granted {
+        let fallback = match service.scheduler {
+            AskedScheduler::Unstated | AskedScheduler::Known(Scheduler::Random) => None,
+            AskedScheduler::Known(scheduler) => {
+                let cost = cost(service, slices, scheduler);
+                match self.excess_with_scheduler(name, held, cost) {
+                    None => return Granted { scheduler, cost, fallback: None },
+                    Some(excess) => Some(format!("with the scheduler {scheduler}, {excess}")),
+                }
+            }
+            AskedScheduler::Unknown(ref name) => {
+                Some(format!("the scheduler {name:?} is none of {}", Scheduler::ALL.map(Scheduler::name).join(", ")))
+            }
+        };
+        Granted { scheduler: Scheduler::Random, cost: cost(service, slices, Scheduler::Random), fallback }
     }
 
     pub fn change(&mut self, service: &Name, held: usize, wanted: usize) {

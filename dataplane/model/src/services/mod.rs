@@ -2,22 +2,30 @@
 //! a [`Layout`] turns routes into the few elements and chains that must change.
 
 mod claims;
+mod diff;
 mod explain;
+mod hashing;
 mod input;
 mod layout;
 mod limits;
+mod numbers;
 mod planner;
 mod queue;
+mod roster;
 mod route;
+mod scheduler;
 mod selection;
 mod step;
 
 pub use claims::Conflict;
+pub use diff::{Class, Diff, Element, PortNumber, Tag};
 pub use explain::{Client, Disposition, EndpointChoice};
+pub use hashing::{Connection, SEED, Table as HashTable};
 pub use input::{Endpoint, LocalNode, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
-pub use layout::{Diff, Element, Idle, Layout};
+pub use layout::{Idle, Layout};
 pub use planner::{NoLocalEndpoints, Planner, ServiceChanges};
 pub use route::{HealthCheck, Kind, PortPlan, ServiceRoute};
+pub use scheduler::{AskedScheduler, Scheduler};
 pub(crate) use selection::candidates;
 pub use selection::{Basis, Choice, Selection};
-pub use step::{AffinityId, EndpointMap, List, Masquerade, Scope, SharedList, Step};
+pub use step::{Draw, EndpointMap, List, Lookup, Masquerade, Scope, SharedList, Step};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
 use super::claims::Claims;
-use super::limits::{self, Budget};
+use super::limits::{self, Budget, Granted};
 use super::queue::Queue;
 use super::route::ServicePlan;
 use super::selection::candidates;
@@ -16,9 +16,11 @@ pub struct ServiceChanges {
     /// Each frontend at most once; `None` when it is gone.
     pub routes: Vec<(Frontend, Option<ServiceRoute>)>,
     pub health_checks: Vec<(Name, Vec<HealthCheck>)>,
-    /// `conflicts` and `refusals` hold only those that are new in this plan.
+    /// This field and those below hold only what is new in this plan.
     pub conflicts: Vec<Conflict>,
     pub refusals: Vec<Refusal>,
+    /// The Services that are served at random, though they ask for another scheduler.
+    pub fallbacks: Vec<Refusal>,
 }
 
 #[derive(Debug, Default)]
@@ -57,6 +59,7 @@ pub struct Planner {
     no_local_endpoints: PerFamily<NoLocalEndpoints>,
     budget: Budget,
     refused: BTreeMap<Name, Refused>,
+    fallbacks: BTreeMap<Name, String>,
     queue: Queue,
     /// What the last plan replaced, in case the kernel refuses it.
     replaced: HashMap<Name, ServicePlan>,
@@ -81,6 +84,7 @@ impl Planner {
             }
             // If this version is refused too, it is reported again.
             self.refused.remove(&name);
+            self.fallbacks.remove(&name);
             self.touch(name).service = service.map(Box::new);
         }
     }
@@ -176,8 +180,11 @@ impl Planner {
 
     /// The cost of the plan in force, and the cost of the plan that the current objects ask for.
     fn costs(&self, name: &Name) -> (usize, usize) {
-        let wanted = self.objects(name).map_or(0, |(service, slices)| limits::cost(service, &slices));
-        (self.entries.get(name).map_or(0, |entry| entry.cost), wanted)
+        let held = self.entries.get(name).map_or(0, |entry| entry.cost);
+        (
+            held,
+            self.objects(name).map_or(0, |(service, slices)| self.budget.scheduler(name, held, service, &slices).cost),
+        )
     }
 
     fn replan(&mut self, name: Name) {
@@ -187,10 +194,12 @@ impl Planner {
             }
             return;
         };
-        let (held, wanted) = (self.entries[&name].cost, limits::cost(service, &slices));
+        let held = self.entries[&name].cost;
+        let Granted { scheduler, cost: wanted, fallback } = self.budget.scheduler(&name, held, service, &slices);
         let plan = match self.budget.excess(&name, held, wanted) {
             Some(cause) => Err((cause, (wanted <= limits::SERVICE_LIMIT).then_some(wanted))),
-            None => ServicePlan::new(&name, service, &slices, &self.node, wanted).map_err(|cause| (cause, None)),
+            None => ServicePlan::new(&name, service, &slices, &self.node, (scheduler, wanted))
+                .map_err(|cause| (cause, None)),
         };
         match plan {
             Ok(plan) => {
@@ -200,12 +209,23 @@ impl Planner {
                     plan
                 });
                 self.refused.remove(&name);
+                self.note_fallback(&name, fallback);
                 self.replaced.extend(replaced.map(|old| (name, old)));
             }
             Err((cause, needs)) => {
                 self.put_in_force(&name, |old, service| service.map(|it| old.kept_for(it)).unwrap_or_default());
                 self.refuse(name, cause, needs);
             }
+        }
+    }
+
+    fn note_fallback(&mut self, name: &Name, cause: Option<String>) {
+        match cause {
+            None => drop(self.fallbacks.remove(name)),
+            Some(cause) if self.fallbacks.insert(name.clone(), cause.clone()).is_none() => {
+                self.changes.fallbacks.push(Refusal { object: name.clone(), cause });
+            }
+            Some(_) => {}
         }
     }
 
@@ -250,6 +270,15 @@ impl Planner {
 
     pub fn refusals(&self) -> impl ExactSizeIterator<Item = Refusal> {
         self.refused.iter().map(|(name, refused)| Refusal { object: name.clone(), cause: refused.cause.clone() })
+    }
+
+    /// Why the Service is served at random, if it asks for another scheduler.
+    pub fn fallback(&self, service: &Name) -> Option<&str> {
+        self.fallbacks.get(service).map(String::as_str)
+    }
+
+    pub fn fallbacks(&self) -> impl ExactSizeIterator<Item = Refusal> {
+        self.fallbacks.iter().map(|(name, cause)| Refusal { object: name.clone(), cause: cause.clone() })
     }
 
     /// Every route, as of the last [`plan`](Self::plan).
@@ -297,10 +326,9 @@ impl Planner {
         };
         let slices =
             slices.iter().filter_map(|name| self.slices.get(name)).filter(|slice| slice.family == frontend.family());
-        let choice = if policy == Policy::Local { &plan.selection.local } else { &plan.selection.cluster };
         candidates(port, slices)
             .into_iter()
-            .map(|(address, endpoint)| choice.choice(policy, address, endpoint))
+            .map(|(address, endpoint)| plan.choice(policy).choice(policy, address, endpoint))
             .collect()
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::{Basis, LocalNode, Name, Policy, Selection, Service, ServicePort, Slice, limits};
+use super::{Basis, Choice, LocalNode, Name, Policy, Scheduler, Selection, Service, ServicePort, Slice, limits};
 use crate::{Family, Frontend, Protocol};
 
 /// In order of precedence. The API server allocates ClusterIPs and NodePorts, a controller assigns load balancer
@@ -30,6 +30,7 @@ pub struct PortPlan {
     pub internal_policy: Policy,
     pub external_policy: Policy,
     pub affinity_seconds: Option<u32>,
+    pub scheduler: Scheduler,
     /// Who may use the load balancer addresses; empty for everyone.
     pub source_ranges: Arc<[IpNet]>,
     /// Its frontends use one map of endpoints, instead of a copy each.
@@ -37,11 +38,39 @@ pub struct PortPlan {
 }
 
 impl PortPlan {
-    pub fn endpoints(&self, policy: Policy) -> &[SocketAddr] {
+    pub fn choice(&self, policy: Policy) -> &Choice {
         match policy {
-            Policy::Cluster => &self.selection.cluster.endpoints,
-            Policy::Local => &self.selection.local.endpoints,
+            Policy::Cluster => &self.selection.cluster,
+            Policy::Local => &self.selection.local,
         }
+    }
+
+    pub fn endpoints(&self, policy: Policy) -> &[SocketAddr] {
+        &self.choice(policy).endpoints
+    }
+
+    /// Whether some client may get the endpoints of this policy.
+    pub fn uses(&self, policy: Policy) -> bool {
+        policy == Policy::Cluster || [self.internal_policy, self.external_policy].contains(&policy)
+    }
+
+    /// The endpoints with which conntrack entries may stay, sorted. For TCP that concerns only unanswered handshakes.
+    pub fn keeping_flows(&self) -> Arc<[SocketAddr]> {
+        match self.protocol {
+            Protocol::Tcp if self.uses(Policy::Local) => {
+                let all = Policy::ALL.into_iter().flat_map(|policy| self.endpoints(policy));
+                BTreeSet::from_iter(all).into_iter().copied().collect()
+            }
+            Protocol::Tcp => self.selection.cluster.endpoints.clone(),
+            Protocol::Udp | Protocol::Sctp => self.selection.serving.clone(),
+        }
+    }
+
+    /// Whether it takes more than a pick at random. With one endpoint, a scheduler has nothing to decide.
+    pub fn is_scheduled(&self) -> bool {
+        let has_choice = |policy| self.uses(policy) && self.endpoints(policy).len() > 1;
+        self.affinity_seconds.is_some()
+            || self.scheduler != Scheduler::Random && Policy::ALL.into_iter().any(has_choice)
     }
 }
 
@@ -66,13 +95,13 @@ pub(super) struct ServicePlan {
 }
 
 impl ServicePlan {
-    /// The caller has worked out the `cost`, and found room for it.
+    /// The caller has worked out the `cost` with this `scheduler`, and found room for it.
     pub fn new(
         name: &Name,
         service: &Service,
         slices: &[&Slice],
         node: &LocalNode,
-        cost: usize,
+        (scheduler, cost): (Scheduler, usize),
     ) -> Result<Self, String> {
         let takes = |protected: &&SocketAddr| {
             service.external_ips.contains(&protected.ip())
@@ -94,7 +123,7 @@ impl ServicePlan {
             let externals = service.external_ips.iter().map(|&ip| (Kind::ExternalIp, ip));
             let addresses = [(Kind::ClusterIp, cluster_ip)].into_iter().chain(balancers).chain(externals);
             let addresses: Vec<_> = addresses.filter(|(_, ip)| family.has(*ip)).collect();
-            let source_ranges: Arc<[_]> = source_ranges(service, family, node).into();
+            let source_ranges = source_ranges(service, family, node);
             let mut ready_here = BTreeSet::new();
             for &ServicePort { name: ref port_name, protocol, port, node_port } in &service.ports {
                 let listings = listings.get(&(port_name, protocol)).map_or(&[][..], Vec::as_slice);
@@ -108,6 +137,7 @@ impl ServicePlan {
                     internal_policy: service.internal_policy,
                     external_policy: service.external_policy,
                     affinity_seconds: service.affinity_seconds,
+                    scheduler,
                     source_ranges: source_ranges.clone(),
                     shares_endpoints: limits::shares_endpoints(frontends, listings.iter().map(|it| it.1.len()).sum()),
                 });
@@ -155,14 +185,14 @@ impl ServicePlan {
     }
 }
 
-fn source_ranges(service: &Service, family: Family, node: &LocalNode) -> Vec<IpNet> {
+fn source_ranges(service: &Service, family: Family, node: &LocalNode) -> Arc<[IpNet]> {
     let mut ranges = family.ranges(&service.source_ranges);
-    if ranges.iter().any(|range| range.prefix_len() == 0) {
-        return Vec::new();
+    if ranges.is_empty() || ranges.iter().any(|range| range.prefix_len() == 0) {
+        return Arc::default();
     }
     // A node that holds the balancer's address uses it as the source of its own connections.
     if ranges.iter().any(|range| node.addresses.iter().any(|ip| range.contains(ip))) {
         ranges.extend(service.load_balancer_ips.iter().filter(|&&ip| family.has(ip)).map(|&ip| IpNet::from(ip)));
     }
-    IpNet::aggregate(&ranges)
+    IpNet::aggregate(&ranges).into()
 }

@@ -19,14 +19,14 @@ pub enum Basis {
 pub struct Choice {
     pub basis: Basis,
     /// Sorted.
-    pub endpoints: Box<[SocketAddr]>,
+    pub endpoints: Arc<[SocketAddr]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selection {
     pub cluster: Choice,
     pub local: Choice,
-    /// Where existing UDP flows may stay, sorted. Empty for other protocols.
+    /// Where existing UDP and SCTP flows may stay, sorted. Empty for TCP.
     pub serving: Arc<[SocketAddr]>,
     /// Usable endpoints that may run here, and so may reach themselves through the Service.
     pub hairpin: Box<[IpAddr]>,
@@ -44,12 +44,12 @@ impl Selection {
 
     pub(super) fn of(protocol: Protocol, listings: &[Listing], zone: Option<&str>) -> Self {
         let all = merge(listings);
-        let serving = |e: &Endpoint| protocol == Protocol::Udp && (e.serving || e.ready);
+        let serving = |e: &Endpoint| protocol != Protocol::Tcp && (e.serving || e.ready);
         let hairpin = |e: &Endpoint| e.runs != Place::Elsewhere && (e.ready || draining(e));
         Self {
             cluster: hinted(&all, zone).unwrap_or_else(|| usable(&all, |_| true)),
             local: usable(&all, |e| e.runs == Place::Here),
-            serving: Some(addresses(&all, serving)).filter(|it| !it.is_empty()).map(Arc::from).unwrap_or_default(),
+            serving: addresses(&all, serving),
             hairpin: addresses(&all, hairpin).iter().map(SocketAddr::ip).collect(),
         }
     }
@@ -102,6 +102,8 @@ fn draining(endpoint: &Endpoint) -> bool {
     endpoint.serving && endpoint.terminating
 }
 
-fn addresses(all: &[Candidate], wanted: impl Fn(&Endpoint) -> bool) -> Box<[SocketAddr]> {
-    all.iter().filter(|(_, e)| wanted(e)).map(|(address, _)| *address).collect()
+fn addresses(all: &[Candidate], wanted: impl Fn(&Endpoint) -> bool) -> Arc<[SocketAddr]> {
+    let addresses: Vec<_> = all.iter().filter(|(_, e)| wanted(e)).map(|(address, _)| *address).collect();
+    // The default takes no memory.
+    if addresses.is_empty() { Arc::default() } else { addresses.into() }
 }

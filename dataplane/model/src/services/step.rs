@@ -6,14 +6,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use sha2::{Digest as _, Sha256};
 
-use super::{Kind, Policy, PortPlan, ServiceRoute};
+use super::{Kind, Policy, PortPlan, Scheduler, ServiceRoute};
 use crate::{Digest, Frontend, Protocol};
 
 /// Which connections to a ClusterIP are masqueraded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Masquerade {
+    #[default]
     Never,
     OffCluster,
     Always,
@@ -68,17 +68,30 @@ pub enum EndpointMap {
     Shared(SharedList),
 }
 
-/// Names one endpoint of one Service port in the kernel's affinity records.
-///
-/// The records outlive the agent, so every version must derive the same id.
+/// How a scheduler chooses one of a port's slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct AffinityId(pub [u32; 2]);
+pub enum Draw {
+    Random,
+    /// The counter is part of the rule, so each list of endpoints needs a chain of its own.
+    Turn(Digest),
+    SourceHash,
+    TupleHash(Scope),
+}
 
-impl AffinityId {
-    fn new(plan: &PortPlan, endpoint: SocketAddr) -> Self {
-        let hash = Sha256::digest(format!("{} {}/{} {endpoint}", plan.service, plan.port, plan.protocol));
-        Self([0, 4].map(|at| u32::from_be_bytes([hash[at], hash[at + 1], hash[at + 2], hash[at + 3]])))
-    }
+/// The lookups for ports that have a scheduler or affinity.
+///
+/// They have chains of their own, which all such ports share, since the kernel walks a whole map for each new chain
+/// that uses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Lookup {
+    /// Translates to the endpoint in the slot that was drawn.
+    Translate,
+    /// Finds out whether the client has an affinity record. It deletes one whose endpoint has left.
+    Recall,
+    /// Gives the client a record of the endpoint in the slot that was drawn.
+    Remember,
+    /// Translates to the endpoint in the client's record.
+    Follow,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -91,11 +104,22 @@ pub enum Step {
         list: SharedList,
         count: u32,
     },
-    /// Translate to the endpoint that the client last used, or else to one at random.
+    Draw {
+        draw: Draw,
+        slots: u32,
+    },
+    Lookup(Lookup, Scope, Policy),
+    /// Translate to the endpoint that a scheduler chooses.
+    Schedule {
+        draw: Arc<Step>,
+        translate: Arc<Step>,
+    },
+    /// Translate to the endpoint that the client last used, or else to the one that a scheduler chooses.
     Sticky {
-        protocol: Protocol,
         seconds: u32,
-        endpoints: Box<[(AffinityId, SocketAddr)]>,
+        draw: Arc<Step>,
+        /// In the order of [`Lookup`].
+        lookups: [Arc<Step>; 4],
     },
     Masquerade {
         spare_pods: bool,
@@ -136,21 +160,29 @@ impl Step {
     }
 
     fn pick(frontend: Frontend, policy: Policy, plan: &PortPlan) -> Self {
-        match (plan.endpoints(policy), plan.affinity_seconds) {
-            ([], _) => Self::Drop,
-            (endpoints, None) if plan.shares_endpoints => {
-                let id = Digest::of(&(&plan.service, plan.protocol, plan.port, policy));
-                Self::PickShared {
-                    list: SharedList { id, protocol: plan.protocol, policy },
-                    count: endpoints.len() as u32,
-                }
+        let (endpoints, scope) = (plan.endpoints(policy), Scope::of(frontend));
+        let id = || Digest::of(&(&plan.service, plan.protocol, plan.port, policy));
+        if endpoints.is_empty() {
+            Self::Drop
+        } else if plan.is_scheduled() {
+            let draw = match plan.scheduler {
+                Scheduler::Random => Draw::Random,
+                Scheduler::RoundRobin => Draw::Turn(id()),
+                Scheduler::SourceHash => Draw::SourceHash,
+                Scheduler::Maglev => Draw::TupleHash(scope),
+            };
+            let draw = Arc::new(Self::Draw { draw, slots: plan.scheduler.slots(endpoints.len()) as u32 });
+            let lookup = |lookup| Arc::new(Self::Lookup(lookup, scope, policy));
+            let all = [Lookup::Translate, Lookup::Recall, Lookup::Remember, Lookup::Follow];
+            match plan.affinity_seconds {
+                None => Self::Schedule { draw, translate: lookup(Lookup::Translate) },
+                Some(seconds) => Self::Sticky { seconds, draw, lookups: all.map(lookup) },
             }
-            (endpoints, None) => Self::Pick(List::of(frontend, policy, endpoints)),
-            (endpoints, Some(seconds)) => Self::Sticky {
-                protocol: plan.protocol,
-                seconds,
-                endpoints: endpoints.iter().map(|&endpoint| (AffinityId::new(plan, endpoint), endpoint)).collect(),
-            },
+        } else if plan.shares_endpoints {
+            let list = SharedList { id: id(), protocol: plan.protocol, policy };
+            Self::PickShared { list, count: endpoints.len() as u32 }
+        } else {
+            Self::Pick(List::of(frontend, policy, endpoints))
         }
     }
 
@@ -159,7 +191,10 @@ impl Step {
         let mut steps = match &**self {
             Self::Masquerade { then, .. } | Self::Allow { then, .. } => then.closure(),
             Self::Split { inside, outside } => [inside.closure(), outside.closure()].concat(),
-            Self::Drop | Self::Reject | Self::Pick(_) | Self::PickShared { .. } | Self::Sticky { .. } => Vec::new(),
+            Self::Schedule { draw, translate } => vec![draw, translate],
+            Self::Sticky { draw, lookups, .. } => lookups.iter().chain([draw]).collect(),
+            Self::Drop | Self::Reject | Self::Pick(_) | Self::PickShared { .. } => Vec::new(),
+            Self::Draw { .. } | Self::Lookup(..) => Vec::new(),
         };
         steps.push(self);
         steps

@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nodeweir_model::services::PortPlan;
+use nodeweir_model::Frontend;
+use nodeweir_model::services::{Connection, HashTable, PortPlan, Scheduler};
 use tokio::sync::watch;
 
 /// Bounds the affinity records, since a local client can use any source address in 127.0.0.0/8.
@@ -16,26 +17,44 @@ pub fn endpoints(plan: &PortPlan) -> &[SocketAddr] {
 }
 
 pub struct Balancer {
+    frontend: Frontend,
     plan: watch::Receiver<Arc<PortPlan>>,
     /// Each client's endpoint, and when that affinity expires.
     affinity: HashMap<IpAddr, (SocketAddr, Instant)>,
+    turns: usize,
+    /// With the plan that it was made for.
+    table: Option<(Arc<PortPlan>, HashTable)>,
 }
 
 impl Balancer {
-    pub fn new(plan: watch::Receiver<Arc<PortPlan>>) -> Self {
-        Self { plan, affinity: HashMap::new() }
+    pub fn new(frontend: Frontend, plan: watch::Receiver<Arc<PortPlan>>) -> Self {
+        Self { frontend, plan, affinity: HashMap::new(), turns: 0, table: None }
     }
 
-    pub fn choose(&mut self, client: IpAddr) -> Option<SocketAddr> {
-        let (plan, now) = (self.plan.borrow(), Instant::now());
-        let Some(seconds) = plan.affinity_seconds else { return fastrand::choice(endpoints(&plan)).copied() };
+    pub fn choose(&mut self, client: SocketAddr) -> Option<SocketAddr> {
+        let (plan, now) = (self.plan.borrow().clone(), Instant::now());
+        let Some(seconds) = plan.affinity_seconds else { return self.schedule(&plan, client) };
         self.affinity.retain(|_, (endpoint, until)| *until > now && endpoints(&plan).binary_search(endpoint).is_ok());
-        let known = self.affinity.get(&client).map(|&(endpoint, _)| endpoint);
-        let endpoint = known.or_else(|| fastrand::choice(endpoints(&plan)).copied())?;
+        let known = self.affinity.get(&client.ip()).map(|&(endpoint, _)| endpoint);
+        let endpoint = known.or_else(|| self.schedule(&plan, client))?;
         if known.is_some() || self.affinity.len() < MAX_CLIENTS {
-            self.affinity.insert(client, (endpoint, now + Duration::from_secs(seconds.into())));
+            self.affinity.insert(client.ip(), (endpoint, now + Duration::from_secs(seconds.into())));
         }
         Some(endpoint)
+    }
+
+    fn schedule(&mut self, plan: &Arc<PortPlan>, client: SocketAddr) -> Option<SocketAddr> {
+        let endpoints = endpoints(plan);
+        if let Some(hash) = plan.scheduler.hash(Connection { client, frontend: self.frontend }) {
+            self.table.take_if(|(made_for, _)| !Arc::ptr_eq(made_for, plan));
+            let (_, table) = self.table.get_or_insert_with(|| (plan.clone(), HashTable::of(endpoints)));
+            return table.owner_of(hash).map(|owner| endpoints[owner]);
+        }
+        if plan.scheduler == Scheduler::RoundRobin {
+            self.turns = (self.turns + 1).checked_rem(endpoints.len())?;
+            return Some(endpoints[self.turns]);
+        }
+        fastrand::choice(endpoints).copied()
     }
 
     /// Whether a UDP session may stay with `endpoint`.

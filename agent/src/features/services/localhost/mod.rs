@@ -58,8 +58,8 @@ impl Localhost {
                     let (service, address) = (route.plan.service.clone(), SocketAddr::new(ip, port));
                     let port =
                         Port { service, protocol, address, sessions: sessions.clone(), metrics: self.metrics.clone() };
+                    let balancer = Balancer::new(*frontend, plan);
                     async move {
-                        let balancer = Balancer::new(plan);
                         if protocol == Protocol::Tcp {
                             tcp::serve(&port, balancer).await
                         } else {

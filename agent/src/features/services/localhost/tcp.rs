@@ -17,7 +17,7 @@ pub async fn serve(port: &Port, mut balancer: Balancer) {
     loop {
         let (mut client, from) = net::accept(&listener).await;
         let admit = |endpoint| Some((endpoint, port.sessions.take_from_others(port.address)?));
-        let Some((endpoint, permit)) = balancer.choose(from.ip()).and_then(admit) else {
+        let Some((endpoint, permit)) = balancer.choose(from).and_then(admit) else {
             port.count_rejection();
             reset(&client);
             continue;

@@ -47,7 +47,7 @@ pub async fn serve(port: &Port, mut balancer: Balancer) {
             let current = sessions.get(&client).and_then(|(session, _)| session.upgrade());
             let session = current.filter(|session| balancer.serves(session.endpoint)).or_else(|| {
                 sessions.remove(&client).inspect(|(_, relay)| relay.abort());
-                let session = Arc::new(Session::open(port, balancer.choose(client.ip())?).ok()?);
+                let session = Arc::new(Session::open(port, balancer.choose(client)?).ok()?);
                 let relay = relays.spawn(session.clone().relay_replies(socket.clone(), client));
                 sessions.insert(client, (Arc::downgrade(&session), relay));
                 Some(session)

@@ -1,4 +1,4 @@
-//! Deletes stale UDP flows on a worker of its own, so that no commit waits for a conntrack dump.
+//! Deletes stale conntrack entries on a worker of its own, so that no commit waits for a conntrack dump.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -25,14 +25,14 @@ struct Reviews {
     queued: Review,
 }
 
-pub struct UdpFlows {
+pub struct StaleFlows {
     reviews: Arc<Mutex<Reviews>>,
     worker: Worker<Reviewer>,
     /// The frontends whose flows need a review after the next commit that succeeds.
     suspended: HashSet<Frontend>,
 }
 
-impl UdpFlows {
+impl StaleFlows {
     pub(super) fn start(
         (worker, pending): (Worker<Reviewer>, PendingWorker<Reviewer>),
         metrics: FlowMetrics,
@@ -45,6 +45,7 @@ impl UdpFlows {
             metrics,
             verdicts,
             rest_until: Instant::now(),
+            handshakes_due: Instant::now(),
         })?;
         Ok(Self { reviews, worker, suspended: HashSet::new() })
     }
@@ -53,7 +54,7 @@ impl UdpFlows {
     /// delete their new flows.
     pub fn suspend(&mut self, frontends: impl Iterator<Item = Frontend>) {
         let Reviews { running, queued } = &mut *lock(&self.reviews);
-        for frontend in frontends.filter(|frontend| frontend.protocol() == Protocol::Udp) {
+        for frontend in frontends {
             running.frontends.remove(&frontend);
             queued.frontends.remove(&frontend);
             self.suspended.insert(frontend);
@@ -62,13 +63,19 @@ impl UdpFlows {
 
     /// Call after a family's commit. `allowed` says where the flows of each suspended frontend may go now.
     pub fn review(&mut self, family: Family, allowed: impl Fn(Frontend) -> Allowed, node_addresses: &[IpAddr]) {
-        let (queued, committed) =
-            (&mut lock(&self.reviews).queued, self.suspended.extract_if(|it| it.family() == family));
-        queued.frontends.extend(committed.map(|frontend| (frontend, allowed(frontend))));
-        if !queued.frontends.is_empty() {
-            queued.node_addresses = node_addresses.to_vec();
-            self.worker.tell(|_| Due::NOW);
+        let committed: Vec<_> = self.suspended.extract_if(|it| it.family() == family).collect();
+        self.suspended.shrink_to_fit();
+        if committed.is_empty() {
+            return;
         }
+        let is_urgent = committed.iter().any(|frontend| frontend.protocol() != Protocol::Tcp);
+        let queued = &mut lock(&self.reviews).queued;
+        queued.frontends.extend(committed.into_iter().map(|frontend| (frontend, allowed(frontend))));
+        queued.node_addresses = node_addresses.to_vec();
+        self.worker.tell(move |reviewer| match is_urgent {
+            true => Due::NOW,
+            false => Due::Within(reviewer.handshakes_due.saturating_duration_since(Instant::now())),
+        });
     }
 }
 
@@ -78,6 +85,8 @@ pub(super) struct Reviewer {
     metrics: FlowMetrics,
     verdicts: Verdicts,
     rest_until: Instant,
+    /// TCP's retries are a second or more apart, so its reviews can rest for longer.
+    handshakes_due: Instant,
 }
 
 impl Reconciler for Reviewer {
@@ -85,35 +94,49 @@ impl Reconciler for Reviewer {
 
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let sync_started = Instant::now();
-        let ports = {
+        {
             let Reviews { running, queued } = &mut *lock(&self.reviews);
-            running.frontends.extend(std::mem::take(&mut queued.frontends));
-            running.node_addresses.clone_from(&queued.node_addresses);
-            Family::ALL.map(|family| (family, running.ports(family)))
-        };
-        for (family, ports) in ports.into_iter().filter(|(_, ports)| !ports.is_empty()) {
-            let (started, mut deleted) = (Instant::now(), 0);
-            // Each dump walks the whole conntrack table, so for more than two ports we do one unfiltered dump.
-            for port in if ports.len() > 2 { vec![None] } else { ports.into_iter().map(Some).collect() } {
-                deleted +=
-                    self.conntrack.delete_udp(family, port, 0, |flow| lock(&self.reviews).running.is_stale(flow))?;
-            }
-            if deleted > 0 {
-                self.verdicts.changed();
-            }
-            debug!(%family, deleted, elapsed = ?started.elapsed(), "reconciled UDP flows");
-            self.metrics.deleted.get_or_create(&by_family(family)).inc_by(deleted);
-            self.metrics.duration.get_or_create(&by_family(family)).observe(started.elapsed().as_secs_f64());
+            // What is still running is left over from a sync that failed.
+            queued.frontends.extend(std::mem::take(&mut running.frontends));
+            *running = Review { frontends: std::mem::take(&mut queued.frontends), ..queued.clone() };
         }
+        Family::ALL.into_iter().try_for_each(|family| self.review(family))?;
         lock(&self.reviews).running = Review::default();
         // Pause for as long as the sync took. That batches a burst of changes, and uses at most half a core.
-        self.rest_until =
-            Instant::now() + sync_started.elapsed().clamp(Duration::from_millis(20), Duration::from_secs(1));
+        let took = sync_started.elapsed();
+        self.rest_until = Instant::now() + took.clamp(Duration::from_millis(20), Duration::from_secs(1));
+        self.handshakes_due = Instant::now() + (20 * took).min(Duration::from_millis(500));
         Ok(Progress::DONE)
     }
 
     fn pace(&self) -> Pace {
         Pace::RestUntil(self.rest_until)
+    }
+}
+
+impl Reviewer {
+    fn review(&mut self, family: Family) -> Result<()> {
+        let dumps = |protocol| {
+            let ports = lock(&self.reviews).running.ports(family, protocol);
+            // Each dump walks the whole conntrack table, so for more than two ports we do one unfiltered dump.
+            let ports = if ports.len() > 2 { vec![None] } else { ports.into_iter().map(Some).collect() };
+            ports.into_iter().map(move |port| (protocol, port))
+        };
+        let dumps: Vec<_> = [Protocol::Udp, Protocol::Sctp, Protocol::Tcp].into_iter().flat_map(dumps).collect();
+        let (started, label) = (Instant::now(), by_family(family));
+        for &(protocol, port) in &dumps {
+            let is_stale = |flow| lock(&self.reviews).running.is_stale(protocol, flow);
+            let deleted = self.conntrack.delete_stale(family, protocol, port, is_stale)?;
+            if deleted > 0 {
+                self.verdicts.changed();
+            }
+            debug!(%family, %protocol, deleted, elapsed = ?started.elapsed(), "reviewed conntrack entries");
+            self.metrics.deleted.get_or_create(&label).inc_by(deleted);
+        }
+        if !dumps.is_empty() {
+            self.metrics.duration.get_or_create(&label).observe(started.elapsed().as_secs_f64());
+        }
+        Ok(())
     }
 }
 
@@ -129,10 +152,10 @@ impl FlowMetrics {
         let this = Self {
             duration: metrics.add_histograms(
                 &name("sync_duration_seconds"),
-                "Time of each check of UDP flows",
+                "Time of each check of conntrack entries",
                 sync_histogram,
             ),
-            deleted: metrics.add(&name("deleted_entries"), "Stale UDP flows deleted"),
+            deleted: metrics.add(&name("deleted_entries"), "Stale flows and unanswered handshakes deleted"),
         };
         // Export the counters at zero, so that `rate()` sees their first increase.
         for label in packet_path::families().map(by_family) {

@@ -1,0 +1,61 @@
+//! Carries over the affinity records of versions that had a rule for each endpoint.
+//!
+//! Their records are keys of a client and an id, which is a hash of the Service port and the endpoint.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use nodeweir_model::services::{Layout, PortPlan};
+use sha2::{Digest, Sha256};
+
+use super::scheduling::LONGEST_AFFINITY;
+use super::sets::CLIENTS;
+use crate::nft::{self, Batch, Data, Element, Field, Holds, Set, TableId, Value};
+use crate::{Error, Nftables};
+
+const RECORDS: Set = Set::new("affinity", &[Field::Source, Field::constant(0), Field::constant(0)], Holds::Records);
+
+type Id = [u8; 8];
+
+/// Each with its client and the time that it has left.
+pub struct OldRecords(HashMap<Id, Vec<(IpAddr, Duration)>>);
+
+impl OldRecords {
+    pub fn read(nftables: &Nftables, table: TableId) -> Result<Self, Error> {
+        let mut records = HashMap::<_, Vec<_>>::new();
+        nftables.expiring_elements(table, &RECORDS, |key, left| {
+            if let Some((client, id)) = key.split_last_chunk() {
+                records.entry(*id).or_default().extend(nft::address(client).map(|client| (client, left)));
+            }
+        })?;
+        Ok(Self(records))
+    }
+
+    /// Adds a new record for each old one whose endpoint is in the layout. The load deletes the old set.
+    pub fn carry_over(&self, layout: &Layout, batch: &mut Batch) {
+        // A client may have records for several endpoints of a port, and keeps the one that it used last.
+        let mut latest = HashMap::new();
+        for (plan, port, tag, endpoint) in layout.sticky_members().take_while(|_| !self.0.is_empty()) {
+            for &(client, left) in self.0.get(&id(plan, endpoint)).into_iter().flatten() {
+                let kept = latest.entry((client, port)).or_insert((left, tag));
+                *kept = (left, tag).max(*kept);
+            }
+        }
+        let records = latest.into_iter().map(|((client, port), (left, tag))| Element {
+            key: Value::from(client).number(port.0),
+            data: Data::Record {
+                value: Value::EMPTY.number(tag.0),
+                timeout: Duration::from_secs(LONGEST_AFFINITY.into()),
+                left,
+            },
+        });
+        batch.add_elements(&CLIENTS, records);
+    }
+}
+
+/// Two numbers, as the kernel holds them.
+fn id(plan: &PortPlan, endpoint: SocketAddr) -> Id {
+    let hash = Sha256::digest(format!("{} {}/{} {endpoint}", plan.service, plan.port, plan.protocol));
+    [3, 2, 1, 0, 7, 6, 5, 4].map(|at| hash[at])
+}

@@ -1,0 +1,124 @@
+//! The elements of the Service ports that have a scheduler or affinity.
+//!
+//! A frontend leads to its port's number, a slot of that port to a tag, and the tag to an endpoint. An affinity record
+//! holds a tag, and so means nothing once its endpoint has left. The records outlive the agent, so every version must
+//! derive the same numbers and tags.
+
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use sha2::{Digest as _, Sha256};
+
+use super::diff::refill;
+use super::hashing::{Table, fingerprint};
+use super::numbers::first_free;
+use super::{Diff, Element, Name, Policy, PortNumber, PortPlan, Tag};
+use crate::Protocol;
+
+/// A port's endpoints under one policy.
+#[derive(Debug, Default)]
+struct Roster {
+    slots: Arc<[Tag]>,
+    /// Sorted.
+    members: Box<[(Tag, SocketAddr)]>,
+}
+
+impl Roster {
+    fn next(&self, plan: &PortPlan, policy: Policy) -> Self {
+        let endpoints = if plan.uses(policy) { plan.endpoints(policy) } else { &[] };
+        let mut taken = HashSet::with_capacity(endpoints.len());
+        let tag = |it: &SocketAddr| Tag(first_free(fingerprint(it.ip(), it.port().into()) as u32, &mut taken));
+        let tags: Vec<_> = endpoints.iter().map(tag).collect();
+        let mut members: Box<[_]> = tags.iter().copied().zip(endpoints.iter().copied()).collect();
+        members.sort_unstable();
+        let slots = match plan.scheduler.hashes() {
+            true => Table::of(endpoints).0.into_iter().map(|owner| tags[owner as usize]).collect(),
+            false => refill(&self.slots, &members.iter().map(|member| member.0).collect()),
+        };
+        Self { slots, members }
+    }
+
+    fn compare(&self, after: &Self, port: PortNumber, policy: Policy, diff: &mut Diff) {
+        diff.compare(&self.slots, &after.slots, |index, tag| Element::Slot { port, policy, index, tag });
+        for (these, those, out) in [(self, after, &mut diff.removed), (after, self, &mut diff.added)] {
+            let differing = these.members.iter().filter(|member| those.members.binary_search(member).is_err());
+            out.extend(differing.map(|&(tag, endpoint)| Element::Member { port, policy, tag, endpoint }));
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Port {
+    number: PortNumber,
+    frontends: u32,
+    /// What the rosters were last filled from.
+    plan: Option<Arc<PortPlan>>,
+    rosters: [Roster; 2],
+}
+
+impl Port {
+    fn fill(&mut self, plan: Option<&Arc<PortPlan>>, diff: &mut Diff) {
+        for (policy, roster) in Policy::ALL.into_iter().zip(&mut self.rosters) {
+            let next = plan.map(|plan| roster.next(plan, policy)).unwrap_or_default();
+            roster.compare(&next, self.number, policy, diff);
+            *roster = next;
+        }
+        self.plan = plan.cloned();
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Rosters {
+    ports: HashMap<(Name, Protocol, u16), Box<Port>>,
+    numbers: HashSet<u32>,
+}
+
+fn key(plan: &PortPlan) -> (Name, Protocol, u16) {
+    (plan.service.clone(), plan.protocol, plan.port)
+}
+
+impl Rosters {
+    /// Call for each frontend. It updates the rosters once for each new plan, however many frontends have that.
+    pub fn hold(&mut self, plan: &Arc<PortPlan>, diff: &mut Diff) -> PortNumber {
+        let port = self.ports.entry(key(plan)).or_insert_with(|| {
+            let hash = Sha256::digest(format!("{} {}/{}", plan.service, plan.port, plan.protocol));
+            let number = first_free(u32::from_be_bytes(std::array::from_fn(|at| hash[at])), &mut self.numbers);
+            Box::new(Port { number: PortNumber(number), frontends: 0, plan: None, rosters: Default::default() })
+        });
+        port.frontends += 1;
+        if !port.plan.as_ref().is_some_and(|old| Arc::ptr_eq(old, plan)) {
+            port.fill(Some(plan), diff);
+        }
+        port.number
+    }
+
+    pub fn release(&mut self, plan: &PortPlan, diff: &mut Diff) {
+        let Some(port) = self.ports.get_mut(&key(plan)) else { return };
+        port.frontends -= 1;
+        if port.frontends == 0 {
+            port.fill(None, diff);
+            self.numbers.remove(&port.number.0);
+            self.ports.remove(&key(plan));
+        }
+    }
+
+    pub fn elements(&self, plan: &PortPlan) -> Vec<Element> {
+        let mut diff = Diff::default();
+        if let Some(port) = self.ports.get(&key(plan)) {
+            for (policy, roster) in Policy::ALL.into_iter().zip(&port.rosters) {
+                Roster::default().compare(roster, port.number, policy, &mut diff);
+            }
+        }
+        diff.added
+    }
+
+    /// The endpoints of all ports that have affinity.
+    pub fn sticky_members(&self) -> impl Iterator<Item = (&PortPlan, PortNumber, Tag, SocketAddr)> {
+        let ports = self.ports.values().filter_map(|port| Some((port, port.plan.as_deref()?)));
+        ports.filter(|(_, plan)| plan.affinity_seconds.is_some()).flat_map(|(port, plan)| {
+            let members = port.rosters.iter().flat_map(|roster| &roster.members);
+            members.map(move |&(tag, endpoint)| (plan, port.number, tag, endpoint))
+        })
+    }
+}

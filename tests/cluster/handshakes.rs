@@ -1,0 +1,113 @@
+//! Clients that try again from the same port, and so meet their old conntrack entry.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use nodeweir_lab::*;
+use socket2::{Domain, Socket, Type};
+
+const DELETED: &str = "kubeproxy_conntrack_reconciler_deleted_entries_total";
+
+/// The kernel repeats its SYN until that gets an answer.
+fn dial(client: &Host, to: SocketAddr) -> Socket {
+    let socket = client.enter(|| Socket::new(Domain::for_address(to), Type::STREAM, None)).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    assert_eq!(socket.connect(&to.into()).unwrap_err().raw_os_error(), Some(nix::libc::EINPROGRESS));
+    socket
+}
+
+fn unanswered(node: &Node) -> usize {
+    node.sh("conntrack -L -f ipv4; conntrack -L -f ipv6").lines().filter(|it| it.contains("SYN_SENT")).count()
+}
+
+fn all_get_through(sockets: Vec<Socket>, server: &str) {
+    for socket in sockets {
+        eventually(&format!("{:?} connects", socket.local_addr().unwrap().as_socket()), || socket.peer_addr().is_ok());
+        socket.set_nonblocking(false).and_then(|()| socket.set_read_timeout(Some(Duration::from_secs(5)))).unwrap();
+        assert_eq!(Flow(socket).ask().label(), server);
+    }
+}
+
+/// A pod that takes packets and answers none.
+fn silence(pod: &Pod) {
+    pod.sh("nft 'table inet silence { chain input { type filter hook input priority 0; meta l4proto { 6, 132 } drop; }; }'");
+}
+
+/// A Service with every kind of address, and those addresses but its ClusterIPs.
+fn every_kind(node: &Node) -> (Value, Vec<SocketAddr>) {
+    let (externals, balancers) = (["198.51.100.1", "2001:db8::1"], ["198.51.100.2", "2001:db8::2"]);
+    let ports =
+        ["TCP", "SCTP"].map(|it| json!({"name": it.to_lowercase(), "protocol": it, "port": 80, "nodePort": 30080}));
+    let object = json!({
+        "spec": {"type": "LoadBalancer", "externalIPs": externals, "ports": ports},
+        "status": {"loadBalancer": {"ingress": balancers.map(|ip| json!({"ip": ip}))}},
+    });
+    let addresses = externals.into_iter().chain(balancers).map(|ip| SocketAddr::new(ip.parse().unwrap(), 80));
+    (object, addresses.chain(Family::ALL.map(|family| node.at(family, 30080))).collect())
+}
+
+/// Also runs on the older kernels.
+pub fn retries_follow_the_service(cluster: &Cluster, node: &Node, client: &Pod, live: &Pod) {
+    let (dead, (object, mut frontends)) = (node.pod("dead"), every_kind(node));
+    let service = cluster.service("retried", object, &[&dead]);
+    frontends.extend(Family::ALL.map(|family| service.cluster_ip(family)));
+    let from = |to: &SocketAddr| client.at(Family::of(to.ip()), 5000);
+    let associate = |server: &str| {
+        frontends
+            .iter()
+            .for_each(|to| eventually_eq(|| (to, client.ask_from(Sctp, from(to), *to).label()), (to, server.into())));
+    };
+    associate("dead");
+    frontends.iter().for_each(|&to| client.reaches(Tcp, to, &["dead"]));
+    let established: Vec<_> = frontends.iter().map(|&to| client.flow(Tcp, to)).collect();
+
+    silence(&dead);
+    assert!(frontends.iter().all(|to| client.ask_from(Sctp, from(to), *to) == Outcome::Dropped));
+    let before = unanswered(node);
+    let sockets: Vec<_> = frontends.iter().map(|&to| dial(client, to)).collect();
+    eventually("all handshakes are stuck", || unanswered(node) >= before + sockets.len());
+    service.set_pods(&[live]);
+    all_get_through(sockets, &live.name);
+    associate(&live.name);
+
+    dead.sh("nft delete table inet silence");
+    assert!(established.iter().all(|flow| flow.ask().label() == "dead"), "an established connection has ended");
+    service.delete();
+}
+
+#[test]
+fn a_retry_leaves_a_dead_endpoint_and_established_connections_stay() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    retries_follow_the_service(&cluster, &node, &node.pod("client"), &node.pod("live"));
+}
+
+#[test]
+fn a_retry_finds_a_service_that_came_later_and_no_other_handshake_is_touched() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let [client, live, dead] = ["client", "live", "dead"].map(|name| node.pod(name));
+    let (object, frontends) = every_kind(&node);
+    silence(&dead);
+    for family in Family::ALL {
+        let range = if family == V4 { "198.51.100.0/24" } else { "2001:db8::/64" };
+        node.ip(&format!("route add {range} via {}", dead.address(family)));
+    }
+    node.sh(
+        "nft 'table inet silence { chain output { type filter hook output priority -300; tcp sport 30080 drop; }; }'",
+    );
+    dead.sh("nft 'table inet silence { chain early { type filter hook prerouting priority 0; tcp dport 80 drop; }; }'");
+    let slow = cluster.service("slow", json!({}), &[&dead]);
+    let marker = cluster.service("marker", json!({}), &[&live]);
+    client.reaches(Tcp, marker.cluster_ip(V6), &["live"]);
+
+    let _others = [dial(&client, dead.at(V4, 80)), dial(&client, slow.cluster_ip(V4))];
+    let sockets: Vec<_> = frontends.iter().map(|&to| dial(&client, to)).collect();
+    eventually_eq(|| unanswered(&node), 2 + sockets.len());
+    // A start must find them too.
+    node.agent = None;
+    cluster.service("late", object, &[&live]);
+    node.start(Proxy::Nodeweir, &[]);
+    all_get_through(sockets, "live");
+    assert_eq!((node.metric(DELETED), unanswered(&node)), (frontends.len() as f64, 2));
+}
