@@ -197,4 +197,6 @@ fn other_programs_can_list_the_rules() {
         assert!(node.sh(&format!("{nft} list ruleset")).contains("10.244.1.2 . 8080"));
         node.sh(&format!("{nft} --json list ruleset"));
     }
+    // One rule that `nft` cannot read back would fail the whole of a firewall that was saved with ours.
+    node.sh("nft list table ip nodeweir | unshare --net nft -f -");
 }

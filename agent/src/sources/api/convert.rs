@@ -13,8 +13,6 @@ use nodeweir_model::{Family, Protocol};
 use super::objects;
 use crate::options::{parse_ip, parse_range};
 
-/// The label by which a slice names its Service.
-pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 const DEFAULT_AFFINITY: u32 = 3 * 60 * 60;
 
 #[derive(Debug, Default)]
@@ -118,7 +116,7 @@ pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Serv
 
 pub fn slice(object: objects::EndpointSlice, own_node: &str, problems: &mut Problems) -> Option<TimedSlice> {
     let family = Family::ALL.into_iter().find(|family| family.name() == object.address_type)?;
-    let service = Name::new(object.metadata.namespace.as_deref()?, object.labels().get(SERVICE_NAME)?);
+    let service = Name::new(object.metadata.namespace.as_deref()?, object.labels().get(objects::SERVICE_NAME)?);
     let triggered = object.annotations().get(objects::TRIGGER_TIME).and_then(|time| time.parse().ok());
 
     let port = |port: objects::Port| {

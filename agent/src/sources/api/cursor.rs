@@ -11,6 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::client::Api;
 use super::listing::{Listing, Part};
 use super::objects::Object;
+use super::protobuf::Decoder;
 
 /// The server ends a watch a little sooner.
 const LONGEST_WATCH: Duration = Duration::from_mins(5);
@@ -37,9 +38,10 @@ pub enum End {
     Restarted,
 }
 
-pub struct Cursor {
+pub struct Cursor<K> {
     api: Api,
     selectors: WatchParams,
+    decoder: Option<Decoder<K>>,
     /// The oldest resource version that we accept. With one the server answers from its cache; `None` asks for the
     /// latest.
     version: Option<String>,
@@ -47,13 +49,13 @@ pub struct Cursor {
     listed: bool,
 }
 
-impl Cursor {
-    pub fn new(api: Api, selectors: WatchParams) -> Self {
-        Self { api, selectors, version: Some("0".into()), listing: Listing::default(), listed: false }
+impl<K: Object> Cursor<K> {
+    pub fn new(api: Api, selectors: WatchParams, decoder: Option<Decoder<K>>) -> Self {
+        Self { api, selectors, decoder, version: Some("0".into()), listing: Listing::default(), listed: false }
     }
 
     /// Lists if need be, and then watches until the server hangs up or the watches are restarted.
-    pub async fn advance<K: Object>(&mut self, mut each: impl FnMut(Event<K>)) -> Result<End> {
+    pub async fn advance(&mut self, mut each: impl FnMut(Event<K>)) -> Result<End> {
         let outcome = async {
             if !self.listed {
                 self.list(&mut each).await?;
@@ -74,18 +76,21 @@ impl Cursor {
         outcome
     }
 
-    async fn list<K: Object>(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<()> {
+    async fn list(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<()> {
         let deliver = |part| match part {
             Part::Beginning => each(Event::ListBegins),
             Part::Object(object) => each(Event::InList(object)),
         };
-        let version = self.listing.finish(&self.api.client, &self.selectors, self.version.as_deref(), deliver).await?;
+        let version = self
+            .listing
+            .finish(&self.api.client, &self.selectors, self.decoder, self.version.as_deref(), deliver)
+            .await?;
         (self.version, self.listed) = (Some(version), true);
         each(Event::ListEnds);
         Ok(())
     }
 
-    async fn watch<K: Object>(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<()> {
+    async fn watch(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<()> {
         let (api, from) = (kube::Api::<K>::all(self.api.client.clone()), self.version.clone().unwrap_or_default());
         let mut opening = pin!(api.watch(&self.selectors, &from));
         let events = match timeout(OPENING, &mut opening).await {

@@ -1,13 +1,14 @@
-//! Reads a list as it arrives, holding one object at a time.
+//! Reads a list in JSON as it arrives, holding one object at a time.
 
 use std::io;
 
 use futures_util::{AsyncRead, AsyncReadExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use kube::core::Status;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 /// etcd stores nothing near this size.
-const MAX_OBJECT: usize = 32 << 20;
+pub const MAX_OBJECT: usize = 32 << 20;
 const CHUNK: usize = 64 << 10;
 
 /// The result has a resource version. An answer that is no list fails with [`io::ErrorKind::InvalidData`].
@@ -30,6 +31,13 @@ pub async fn read<T: DeserializeOwned>(body: impl AsyncRead + Unpin, mut each: i
         json.take(b',').await?;
     }
     metadata.resource_version.is_some().then_some(metadata).ok_or_else(|| invalid("the list has no resourceVersion"))
+}
+
+/// A proxy's own error may be plain text, which then is the message.
+pub async fn read_status(body: impl AsyncRead + Unpin) -> io::Result<Status> {
+    let mut text = String::new();
+    body.take(CHUNK as u64).read_to_string(&mut text).await?;
+    Ok(serde_json::from_str(&text).unwrap_or_else(|_| Status::failure(&text, "")))
 }
 
 struct Json<R> {
@@ -85,7 +93,7 @@ impl<R: AsyncRead + Unpin> Json<R> {
     }
 }
 
-fn invalid(problem: &str) -> io::Error {
+pub fn invalid(problem: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem)
 }
 

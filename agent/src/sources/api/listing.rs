@@ -3,19 +3,24 @@
 //! We ask the API server's cache for the whole list, since for each page the server scans all the objects after it.
 //! But it ends a request after `--request-timeout`, so if the whole list does not arrive, we ask for pages.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
+use http_body_util::BodyExt;
+use hyper::header::{ACCEPT, CONTENT_TYPE};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::api::{ListParams, WatchParams};
-use kube::core::Request;
+use kube::client::Body;
+use kube::core::{Request, Status};
 use kube::{Client, Error, Result};
 use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::list;
 use super::objects::Object;
+use super::protobuf::{self, Decoder};
 
 /// The objects in a page. We go on to the next size whenever a request is cut short.
 const PAGE_SIZES: [u32; 4] = [500, 125, 30, 8];
@@ -49,6 +54,7 @@ impl Listing {
         &mut self,
         client: &Client,
         selectors: &WatchParams,
+        decoder: Option<Decoder<K>>,
         oldest: Option<&str>,
         mut each: impl FnMut(Part<K>),
     ) -> Result<String> {
@@ -62,7 +68,7 @@ impl Listing {
                 continue_token: self.place.as_ref().map(|place| place.token.clone()),
                 ..ListParams::default()
             };
-            let answer = timeout(LONGEST_REQUEST, request(client, &parameters, &mut each)).await;
+            let answer = timeout(LONGEST_REQUEST, request(client, &parameters, decoder, &mut each)).await;
             match answer.unwrap_or_else(|_| Err(Error::ReadEvents(ErrorKind::TimedOut.into()))) {
                 Ok(ListMeta { resource_version, continue_, .. }) => {
                     let version = self.place.take().map(|it| it.version).or(resource_version).unwrap_or_default();
@@ -110,14 +116,31 @@ impl Listing {
 async fn request<K: Object>(
     client: &Client,
     parameters: &ListParams,
+    decoder: Option<Decoder<K>>,
     each: &mut impl FnMut(Part<K>),
 ) -> Result<ListMeta> {
-    let request = Request::new(K::url_path(&(), None)).list(parameters).map_err(Error::BuildRequest)?;
-    let body = pin!(client.request_stream(request).await?);
+    let mut request = Request::new(K::url_path(&(), None)).list(parameters).map_err(Error::BuildRequest)?;
+    if decoder.is_some() {
+        let accepted = [protobuf::MEDIA_TYPE, "application/json"].join(",");
+        request.headers_mut().extend(accepted.parse().ok().map(|value| (ACCEPT, value)));
+    }
+    let (head, body) = client.send(request.map(Body::from)).await?.into_parts();
+    let body = pin!(body.into_data_stream().map_err(io::Error::other).into_async_read());
+    let decoder = decoder.filter(|_| head.headers.get(CONTENT_TYPE).is_some_and(|it| it == protobuf::MEDIA_TYPE));
+    if !head.status.is_success() {
+        let status = if decoder.is_some() { protobuf::read_status(body).await } else { list::read_status(body).await };
+        let status = status.unwrap_or_else(|_| Status::failure(head.status.canonical_reason().unwrap_or_default(), ""));
+        return Err(Error::Api(status.with_code(head.status.as_u16()).boxed()));
+    }
     if parameters.continue_token.is_none() {
         each(Part::Beginning);
     }
-    list::read(body, |object| each(Part::Object(object))).await.map_err(|error| match error.kind() {
+    let each = |object| each(Part::Object(object));
+    let outcome = match decoder {
+        Some(decoder) => protobuf::read_list(body, decoder, each).await,
+        None => list::read(body, each).await,
+    };
+    outcome.map_err(|error| match error.kind() {
         ErrorKind::InvalidData => Error::Service(error.into()),
         _ => Error::ReadEvents(error),
     })
@@ -125,7 +148,7 @@ async fn request<K: Object>(
 
 #[test]
 fn only_slowness_shrinks_the_pages_and_only_a_refusal_loses_the_place() {
-    let answer = |code| Error::Api(kube::core::Status::failure("", "").with_code(code).boxed());
+    let answer = |code| Error::Api(Status::failure("", "").with_code(code).boxed());
     let after = |page_size, error| {
         let mut listing = Listing { page_size, place: Some(Place { version: "1".into(), token: "next".into() }) };
         (listing.recover(error, "pods").is_ok(), listing.page_size, listing.place.is_some())

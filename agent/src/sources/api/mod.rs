@@ -12,6 +12,7 @@ mod list;
 mod listing;
 pub mod objects;
 mod policies;
+mod protobuf;
 mod proxy;
 pub mod queries;
 mod refusals;

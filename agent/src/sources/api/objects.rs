@@ -233,7 +233,9 @@ parts! {
     }
 }
 
-pub const TRIGGER_TIME: &str = "trigger-time";
+/// The label by which a slice names its Service.
+pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
+pub const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 pub const MIRROR: &str = "mirror";
 /// The annotation in which an agent publishes its node's on-link prefixes, with commas between them.
 pub const ON_LINK: &str = "nodeweir.io/on-link";

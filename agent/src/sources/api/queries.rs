@@ -8,6 +8,7 @@ use nodeweir_model::services::{Name, Service};
 use super::convert::{self, Node, Problems, TimedSlice};
 use super::objects::{self, Object};
 use super::policies::{self, cluster::ReadPolicy};
+use super::protobuf::{self, Decoder};
 
 /// Returns `None` for an object that does not concern us.
 type Convert<K, T> = Box<dyn Fn(K, &mut Problems) -> Option<T> + Send + Sync>;
@@ -18,6 +19,8 @@ pub struct Query<K, T> {
     pub name: &'static str,
     pub selectors: WatchParams,
     pub(super) convert: Convert<K, T>,
+    /// With one, lists come in protobuf.
+    pub(super) decoder: Option<Decoder<K>>,
     /// A cluster may lack the kind.
     pub is_optional: bool,
     /// While the cluster lacks the kind, workers go on as if it had no such objects.
@@ -32,6 +35,7 @@ impl<K: Object, T> Query<K, T> {
             name,
             selectors: WatchParams::default(),
             convert: Box::new(convert),
+            decoder: None,
             is_optional: false,
             is_empty_if_absent: false,
             is_awaited: true,
@@ -44,6 +48,10 @@ impl<K: Object, T> Query<K, T> {
 
     pub fn fields(self, selector: &str) -> Self {
         Self { selectors: self.selectors.fields(selector), ..self }
+    }
+
+    fn in_protobuf(self, decoder: Decoder<K>) -> Self {
+        Self { decoder: Some(decoder), ..self }
     }
 
     pub fn optional(self) -> Self {
@@ -66,12 +74,14 @@ pub fn own_node(node_name: &str) -> Query<objects::Node, Node> {
 /// The Services that we proxy. Those without a ClusterIP arrive too, since servers before 1.31 cannot select by it.
 pub fn services() -> Query<objects::Service, Service> {
     Query::new("services", convert::service)
+        .in_protobuf(protobuf::service)
         .labels("!service.kubernetes.io/service-proxy-name,!service.kubernetes.io/headless")
 }
 
 pub fn slices(node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
     let node_name = node_name.to_owned();
     Query::new("endpointslices", move |slice, problems| convert::slice(slice, &node_name, problems))
+        .in_protobuf(protobuf::slice)
         .labels("!service.kubernetes.io/headless")
 }
 
@@ -90,7 +100,7 @@ pub fn cluster_dns_service(service: &Name) -> Query<objects::Service, Service> {
 pub fn cluster_dns_slices(service: &Name, node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
     Query { name: "cluster-dns-endpointslices", ..slices(node_name) }
         .fields(&format!("metadata.namespace={}", service.namespace()))
-        .labels(&format!("{}={}", convert::SERVICE_NAME, service.name()))
+        .labels(&format!("{}={}", objects::SERVICE_NAME, service.name()))
 }
 
 /// The pods that have not finished and do not use the host network.

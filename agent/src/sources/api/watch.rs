@@ -40,7 +40,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
 
     pub async fn run(mut self, api: Api, health: Health) {
         let (source, server, kind) = (self.query.name, &api.server, Kind::of::<K>());
-        let (mut cursor, mut names) = (Cursor::new(api.clone(), self.query.selectors.clone()), KnownNames::default());
+        let (mut cursor, mut names) = (self.cursor(&api), KnownNames::default());
         let advice = match &api.proxy {
             Some(proxy) => format!("check the proxy {proxy}, or name the server in NO_PROXY"),
             None => "check its address, or set it with --master or --kubeconfig".into(),
@@ -81,7 +81,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
                         .into_iter()
                         .for_each(|it| names.note(it, |name, none| self.deliver(name, none)));
                     // If the kind comes back, it needs a new list.
-                    (self.has_listed, cursor) = (true, Cursor::new(api.clone(), self.query.selectors.clone()));
+                    (self.has_listed, cursor) = (true, self.cursor(api));
                 }
                 self.report(health, SourceState::Absent, Some(cause));
                 tokio::time::sleep(ABSENT_PERIOD).await;
@@ -100,6 +100,10 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
             self.report(health, state, Some(cause));
             backoff.wait().await;
         }
+    }
+
+    fn cursor(&self, api: &Api) -> Cursor<K> {
+        Cursor::new(api.clone(), self.query.selectors.clone(), self.query.decoder)
     }
 
     fn report(&self, health: &Health, state: SourceState, cause: Option<String>) {

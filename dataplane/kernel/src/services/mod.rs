@@ -14,7 +14,7 @@ use ipnet::IpNet;
 use nodeweir_link::packet_path::log_group;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{
-    Diff, EndpointMap, Idle, Layout, List, Masquerade, Name, Policy, Scope, ServiceRoute, Step,
+    Diff, EndpointMap, Idle, Layout, List, Masquerade, Name, Policy, Scope, ServiceRoute, Step, Tag,
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
@@ -237,7 +237,7 @@ impl ServiceTable {
     pub fn remembered(&self, frontend: Frontend, policy: Policy, client: IpAddr) -> Result<Option<SocketAddr>, Error> {
         let Some(port) = self.layout.port_number(frontend) else { return Ok(None) };
         let tag = self.nftables.number_at(self.table, &sets::CLIENTS, Value::from(client).number(port.0))?;
-        let Some(member) = tag.map(|tag| Value::EMPTY.number(port.0).number(tag)) else { return Ok(None) };
+        let Some(member) = tag.map(|tag| sets::member(frontend.protocol(), port, Tag(tag))) else { return Ok(None) };
         self.nftables.endpoint_at(self.table, sets::members(policy), member)
     }
 

@@ -32,7 +32,7 @@ pub fn lookup(family: Family, lookup: Lookup, scope: Scope, policy: Policy) -> V
     const INDEX: u8 = 0;
     const PORT: u8 = 1;
     let (ports, slots, members) = (sets::ports(scope), sets::slots(policy), sets::members(policy));
-    let (client, member) = ([Source, Held(PORT)], [Held(PORT), Scratch]);
+    let (client, member) = ([Source, Held(PORT)], [Protocol, Held(PORT), Scratch]);
     let rule = || Rule::new(family);
     let find_port = |rule: Rule| rule.scratch_from(ports, ports.key).hold(PORT);
     let drawn_tag = || find_port(rule().hold(INDEX)).scratch_from(slots, &[Held(PORT), Held(INDEX)]);

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use nodeweir_model::Frontend;
-use nodeweir_model::services::{self as model, Diff, EndpointMap, Kind, List, Policy, Scope, ServiceRoute};
+use nodeweir_model::services::{
+    self as model, Diff, EndpointMap, Kind, List, Policy, PortNumber, Scope, ServiceRoute, Tag,
+};
+use nodeweir_model::{Frontend, Protocol};
 
 use super::{chains, invalid};
 use crate::nft::Field::{self, Destination, Port, Scratch, Source};
@@ -24,7 +26,8 @@ const SCHEDULED_ADDRESSES: Set = Set { name: "scheduled-addresses", ..ADDRESSES 
 const SCHEDULED_NODE_PORTS: Set = Set { name: "scheduled-node-ports", ..NODE_PORTS };
 const SLOTS: Set = Set::new("slots", &[Scratch, Scratch], Holds::Numbers);
 const LOCAL_SLOTS: Set = Set { name: "slots-local", ..SLOTS };
-const MEMBERS: Set = Set::new("members", &[Scratch, Scratch], Holds::Endpoints);
+/// `nft` would not restore a translation of the port by a key without the protocol.
+const MEMBERS: Set = Set::new("members", &[Field::Protocol, Scratch, Scratch], Holds::Endpoints);
 const LOCAL_MEMBERS: Set = Set { name: "members-local", ..MEMBERS };
 /// The affinity records: from a client and a port's number to a tag.
 pub const CLIENTS: Set =
@@ -184,6 +187,10 @@ impl Home {
     }
 }
 
+pub fn member(protocol: Protocol, port: PortNumber, tag: Tag) -> Value {
+    Value::EMPTY.protocol(protocol).number(port.0).number(tag.0)
+}
+
 pub fn encode(element: &model::Element) -> Element {
     let number = |number| Value::EMPTY.number(number);
     let pair = |key, value| Element { key, data: Data::Value(value) };
@@ -200,7 +207,9 @@ pub fn encode(element: &model::Element) -> Element {
         }
         model::Element::Port { frontend, port } => pair(frontend.into(), number(port.0)),
         model::Element::Slot { port, index, tag, .. } => pair(number(port.0).number(index), number(tag.0)),
-        model::Element::Member { port, tag, endpoint, .. } => pair(number(port.0).number(tag.0), endpoint.into()),
+        model::Element::Member { port, protocol, tag, endpoint, .. } => {
+            pair(member(protocol, port, tag), endpoint.into())
+        }
         model::Element::ClusterIp(ip) => Element::key(ip.into()),
         model::Element::Hairpin(ip) => Element::key(Value::from(ip).ip(ip)),
     }

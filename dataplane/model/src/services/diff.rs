@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::{EndpointMap, List, Policy, SharedList, Step};
-use crate::Frontend;
+use crate::{Frontend, Protocol};
 
 /// Stands for the step with which some frontends begin.
 ///
@@ -28,7 +28,7 @@ pub enum Element {
     SharedEndpoint { list: SharedList, index: u32, endpoint: SocketAddr },
     Port { frontend: Frontend, port: PortNumber },
     Slot { port: PortNumber, policy: Policy, index: u32, tag: Tag },
-    Member { port: PortNumber, policy: Policy, tag: Tag, endpoint: SocketAddr },
+    Member { port: PortNumber, protocol: Protocol, policy: Policy, tag: Tag, endpoint: SocketAddr },
     ClusterIp(IpAddr),
     Hairpin(IpAddr),
 }

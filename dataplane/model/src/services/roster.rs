@@ -39,11 +39,11 @@ impl Roster {
         Self { slots, members }
     }
 
-    fn compare(&self, after: &Self, port: PortNumber, policy: Policy, diff: &mut Diff) {
+    fn compare(&self, after: &Self, (port, protocol): (PortNumber, Protocol), policy: Policy, diff: &mut Diff) {
         diff.compare(&self.slots, &after.slots, |index, tag| Element::Slot { port, policy, index, tag });
         for (these, those, out) in [(self, after, &mut diff.removed), (after, self, &mut diff.added)] {
             let differing = these.members.iter().filter(|member| those.members.binary_search(member).is_err());
-            out.extend(differing.map(|&(tag, endpoint)| Element::Member { port, policy, tag, endpoint }));
+            out.extend(differing.map(|&(tag, endpoint)| Element::Member { port, protocol, policy, tag, endpoint }));
         }
     }
 }
@@ -51,6 +51,7 @@ impl Roster {
 #[derive(Debug)]
 struct Port {
     number: PortNumber,
+    protocol: Protocol,
     frontends: u32,
     /// What the rosters were last filled from.
     plan: Option<Arc<PortPlan>>,
@@ -61,7 +62,7 @@ impl Port {
     fn fill(&mut self, plan: Option<&Arc<PortPlan>>, diff: &mut Diff) {
         for (policy, roster) in Policy::ALL.into_iter().zip(&mut self.rosters) {
             let next = plan.map(|plan| roster.next(plan, policy)).unwrap_or_default();
-            roster.compare(&next, self.number, policy, diff);
+            roster.compare(&next, (self.number, self.protocol), policy, diff);
             *roster = next;
         }
         self.plan = plan.cloned();
@@ -84,7 +85,13 @@ impl Rosters {
         let port = self.ports.entry(key(plan)).or_insert_with(|| {
             let hash = Sha256::digest(format!("{} {}/{}", plan.service, plan.port, plan.protocol));
             let number = first_free(u32::from_be_bytes(std::array::from_fn(|at| hash[at])), &mut self.numbers);
-            Box::new(Port { number: PortNumber(number), frontends: 0, plan: None, rosters: Default::default() })
+            Box::new(Port {
+                number: PortNumber(number),
+                protocol: plan.protocol,
+                frontends: 0,
+                plan: None,
+                rosters: Default::default(),
+            })
         });
         port.frontends += 1;
         if !port.plan.as_ref().is_some_and(|old| Arc::ptr_eq(old, plan)) {
@@ -107,7 +114,7 @@ impl Rosters {
         let mut diff = Diff::default();
         if let Some(port) = self.ports.get(&key(plan)) {
             for (policy, roster) in Policy::ALL.into_iter().zip(&port.rosters) {
-                Roster::default().compare(roster, port.number, policy, &mut diff);
+                Roster::default().compare(roster, (port.number, port.protocol), policy, &mut diff);
             }
         }
         diff.added

@@ -1,0 +1,120 @@
+//! Lists in Kubernetes' protobuf encoding, which costs the API server and us a fraction of what JSON does.
+//!
+//! An answer is a magic number and an envelope, whose second field holds the list or the error.
+
+mod messages;
+
+use std::io;
+
+use futures_util::{AsyncBufRead, AsyncReadExt};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use kube::core::Status;
+use prost::bytes::Bytes;
+use prost::{DecodeError, Message};
+
+pub use self::messages::{service, slice};
+use super::list::{MAX_OBJECT, invalid};
+
+pub const MEDIA_TYPE: &str = "application/vnd.kubernetes.protobuf";
+const MAGIC: [u8; 4] = *b"k8s\0";
+
+/// The keys of fields 1 and 2, when they hold messages. Neither an envelope nor a list has any other kind.
+const FIRST: u64 = 1 << 3 | 2;
+const SECOND: u64 = 2 << 3 | 2;
+
+pub type Decoder<K> = fn(Bytes) -> Result<K, DecodeError>;
+
+/// As [`list::read`](super::list::read).
+pub async fn read_list<K>(
+    body: impl AsyncBufRead + Unpin,
+    decode: Decoder<K>,
+    mut each: impl FnMut(K),
+) -> io::Result<ListMeta> {
+    let (mut list, mut metadata) = (open_envelope(body).await?, ListMeta::default());
+    while list.limit() > 0 {
+        match field(&mut list).await? {
+            (FIRST, bytes) => metadata = messages::list_metadata(bytes)?,
+            (SECOND, bytes) => each(decode(bytes)?),
+            _ => {}
+        }
+    }
+    metadata.resource_version.is_some().then_some(metadata).ok_or_else(|| invalid("the list has no resourceVersion"))
+}
+
+pub async fn read_status(body: impl AsyncBufRead + Unpin) -> io::Result<Status> {
+    let mut bytes = Vec::new();
+    open_envelope(body).await?.take(MAX_OBJECT as u64).read_to_end(&mut bytes).await?;
+    Ok(messages::Status::decode(Bytes::from(bytes))?.into())
+}
+
+async fn open_envelope<R: AsyncBufRead + Unpin>(mut body: R) -> io::Result<futures_util::io::Take<R>> {
+    let mut magic = [0; 4];
+    body.read_exact(&mut magic).await?;
+    if magic != MAGIC || field(&mut body).await?.0 != FIRST || varint(&mut body).await? != SECOND {
+        return Err(invalid("the answer is not in Kubernetes' protobuf"));
+    }
+    let length = varint(&mut body).await?;
+    Ok(body.take(length))
+}
+
+async fn field(body: &mut (impl AsyncBufRead + Unpin)) -> io::Result<(u64, Bytes)> {
+    let (key, length) = (varint(body).await?, varint(body).await?);
+    if key & 7 != 2 || length > MAX_OBJECT as u64 {
+        return Err(invalid("the list has a field that is too large, or no message"));
+    }
+    let mut bytes = vec![0; length as usize];
+    body.read_exact(&mut bytes).await.map(|()| (key, bytes.into()))
+}
+
+async fn varint(body: &mut (impl AsyncBufRead + Unpin)) -> io::Result<u64> {
+    let mut bytes = [0; 10];
+    for byte in bytes.chunks_mut(1) {
+        body.read_exact(byte).await?;
+        if byte[0] < 0x80 {
+            break;
+        }
+    }
+    Ok(prost::encoding::decode_varint(&mut &bytes[..])?)
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use nodeweir_model::arbitrary::seeded;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn message(number: u32, bytes: &[u8]) -> Vec<u8> {
+        let mut encoded = Vec::new();
+        prost::encoding::bytes::encode(number, &bytes.to_vec(), &mut encoded);
+        encoded
+    }
+
+    fn names(bytes: &[u8]) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        read_list(bytes, service, |it| names.extend(it.metadata.name)).now_or_never().unwrap().map(|_| names)
+    }
+
+    proptest! {
+        #![proptest_config(seeded(200))]
+
+        #[test]
+        fn a_list_is_whole_whatever_its_texts_hold_and_is_cut_short_wherever_it_ends(
+            texts in vec(vec(any::<u8>(), 0..200), 0..5),
+            cut: prop::sample::Index,
+        ) {
+            let items = texts.iter().flat_map(|name| message(2, &message(1, &message(1, name))));
+            let list: Vec<_> = message(1, &message(2, b"7")).into_iter().chain(items).collect();
+            let answer = [&MAGIC[..], &message(1, b""), &message(2, &list)].concat();
+            prop_assert_eq!(names(&answer).unwrap(), Vec::from_iter(texts.iter().map(|it| String::from_utf8_lossy(it))));
+            prop_assert_eq!(names(&answer[..cut.index(answer.len())]).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+        }
+
+        #[test]
+        fn noise_is_no_list(noise in vec(any::<u8>(), 0..60)) {
+            prop_assert!(names(&[&MAGIC[..], &message(1, b""), &message(2, &message(2, &noise))].concat()).is_err());
+        }
+    }
+}
