@@ -2,8 +2,9 @@
 export NODEWEIR_CACHE ?= $(HOME)/.cache/nodeweir
 export PATH := $(PATH):$(NODEWEIR_CACHE)/bin
 CARGO_TARGET_DIR ?= target
-# For bench: the number of Services, and which of its parts to run. ONLY also picks tests for test-arm64.
+# For bench: the number of Services and of runs, and which of its parts to run. ONLY also picks tests for test-arm64.
 SIZE ?= 1000
+RUNS ?= 3
 ONLY ?=
 FUZZ_SECONDS ?= 60
 # For test-matrix: kernels and Kubernetes versions, such as "5.10 1.29.4". By default, all.
@@ -104,4 +105,4 @@ fuzz:
 	scripts/fuzz $(FUZZ_SECONDS)
 
 bench: build lab
-	cargo run --locked --release -p nodeweir-lab --bin bench -- $(SIZE) $(ONLY)
+	cargo run --locked --release -p nodeweir-lab --bin bench -- $(SIZE) $(RUNS) $(ONLY)

@@ -13,6 +13,9 @@ fn main() -> aya_build::Result<()> {
     // SAFETY: no other thread exists yet.
     unsafe {
         std::env::set_var("RUSTC_BOOTSTRAP", "1");
+        // Unlike the agent, the programs are built for speed.
+        std::env::set_var("CARGO_PROFILE_RELEASE_OPT_LEVEL", "3");
+        std::env::set_var("CARGO_PROFILE_RELEASE_LTO", "false");
     }
     println!("cargo:rerun-if-changed=../../ebpf/common");
     let toolchain = std::env::var("RUSTUP_TOOLCHAIN").unwrap_or_else(|_| "stable".into());

@@ -7,9 +7,10 @@ use nodeweir_lab::policy::{cluster_policy, everywhere, namespace, pods};
 use nodeweir_lab::*;
 use nodeweir_model::policy::RECORD_LIMIT;
 
+use crate::figure::{Figure, median};
 use crate::policy::{ORDINARY_PATH, datagram_costs};
-use crate::report::{self, Column, Figure, median};
-use crate::services::settled;
+use crate::report::{Column, Table};
+use crate::trial::settled;
 
 const POLICIES: u32 = 100;
 
@@ -48,7 +49,7 @@ fn first_datagram_cost(client: &Host, server: &Host) -> Figure {
 }
 
 /// Each case has a client of its own, which all its policies select. Only the last policy's last rule but one accepts.
-fn packets() {
+fn packets() -> Table {
     let cluster = Cluster::with_cluster_policies();
     let node = cluster.node_with("a", Proxy::Nodeweir, &[ORDINARY_PATH, "--network-policy"]);
     let cases: [(&str, u32, Rules); 6] = [
@@ -86,15 +87,15 @@ fn packets() {
         row.add("The first packet to a port", first_datagram_cost(client, &server));
         row
     });
-    report::grid(
+    Table::grid(
         "cluster-policy",
         "A packet's cost under cluster policies",
         "All of which select the pod",
-        &Vec::from_iter(rows),
-    );
+        Vec::from_iter(rows),
+    )
 }
 
-fn names() {
+fn names() -> Table {
     // So many new addresses take a pod to its limit.
     const QUERIES: u32 = RECORD_LIMIT as u32;
     let cluster = Cluster::with_cluster_policies();
@@ -135,10 +136,10 @@ fn names() {
         row.add("Added, 99th percentile", Figure::Time(added[added.len() * 99 / 100]));
         row
     });
-    report::grid("names", "The delay that the DNS forwarder adds", "Query", &rows);
+    Table::grid("names", "The delay that the DNS forwarder adds", "Query", rows)
 }
 
-pub fn run() {
+pub fn run() -> Vec<Table> {
     // A lab belongs to its thread.
-    [packets, names].into_iter().for_each(|part| std::thread::spawn(part).join().unwrap());
+    [packets, names].map(|part| std::thread::spawn(part).join().unwrap()).into()
 }

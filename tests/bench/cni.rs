@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use nodeweir_lab::*;
 
-use crate::report::{self, Column, Figure, median};
+use crate::figure::{Figure, median};
+use crate::report::{Column, Table};
 
 const ROUNDS: usize = 60;
 const BURST: usize = 110;
@@ -28,7 +29,7 @@ fn call(chain: &[Call], command: &str) -> Duration {
     started.elapsed()
 }
 
-pub fn run() {
+pub fn run() -> Vec<Table> {
     let lab = Lab::enter();
     let disk = tempfile::tempdir_in(project().join("dist")).unwrap();
     assert_ne!(
@@ -65,5 +66,5 @@ pub fn run() {
         thread::scope(|scope| chains.iter().for_each(|chain| drop(scope.spawn(|| call(chain, "ADD")))));
         column.add("110 ADDs at once", Figure::Time(started.elapsed()));
     }
-    report::table("cni", "The CNI plugin", &columns);
+    vec![Table::contest("cni", "The CNI plugin", columns)]
 }

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
-use crate::report::{self, Column, Figure};
+use crate::figure::Figure;
+use crate::report::{Column, Table};
 
 fn worst(mut lag: impl FnMut() -> Duration) -> Figure {
     Figure::Time((0..10).map(|_| lag()).max().unwrap())
@@ -54,9 +55,9 @@ fn measure(cluster: &Cluster, name: &str, id: &str, flag: &str) -> Column {
     row
 }
 
-pub fn run() {
+pub fn run() -> Vec<Table> {
     let cluster = Cluster::start();
     let rows = [("Fast path", "fast", "--fast-path"), ("Ordinary path", "ordinary", "--fast-path=false")];
     let rows = rows.map(|(name, id, flag)| measure(&cluster, name, id, flag));
-    report::grid("cuts", "From a change to a busy flow's last old answer, worst of 10", "Path", &rows);
+    vec![Table::grid("cuts", "From a change to a busy flow's last old answer, worst of 10", "Path", rows)]
 }

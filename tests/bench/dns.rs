@@ -9,7 +9,8 @@ use nodeweir_kernel::bpf::DnsProgram;
 use nodeweir_lab::dns::{FLAG, author, cache_address, query, start_cache, start_cluster_dns};
 use nodeweir_lab::*;
 
-use crate::report::{self, Column, Figure};
+use crate::figure::Figure;
+use crate::report::{Column, Table};
 
 const QUERIES: u32 = 4000;
 const SECOND: Duration = Duration::from_secs(1);
@@ -110,8 +111,8 @@ fn measure(name: &'static str, steered: bool) -> Column {
     column
 }
 
-pub fn run() {
+pub fn run() -> Vec<Table> {
     let columns = [("nodeweir", true), ("Plain DNAT", false)]
         .map(|it| thread::spawn(move || measure(it.0, it.1)).join().unwrap());
-    report::table("dns", "DNS at 1,000 queries a second, through faults of the cache", &columns);
+    vec![Table::contest("dns", "DNS at 1,000 queries a second, through faults of the cache", columns)]
 }

@@ -35,6 +35,10 @@ pub fn endpoints_of(service: u32) -> Range<u32> {
     service * ENDPOINTS..(service + 1) * ENDPOINTS
 }
 
+fn wide_slice(number: u32) -> Range<u32> {
+    100 * number + 10..100 * number + 110
+}
+
 impl Fleet {
     pub fn new(size: u32, spec: &Value) -> Self {
         let cluster = Cluster::start_with(if size > 10_000 { BITMAP_ALLOCATOR } else { &[] });
@@ -92,6 +96,16 @@ impl Fleet {
         self.cluster.api.send(method, &path, "application/json", &slice.to_string()).unwrap();
     }
 
+    /// Gives the Service this many slices of 100 endpoints.
+    pub fn widen(&self, service: u32, slices: u32) {
+        (0..slices).for_each(|it| self.write_slice(if it == 0 { "PUT" } else { "POST" }, service, it, wide_slice(it)));
+    }
+
+    /// Replaces one endpoint of a [widened](Self::widen) Service with this many.
+    pub fn change_wide(&self, service: u32, count: u32) {
+        self.write_slice("PUT", service, 0, wide_slice(0).skip(1).chain((0..count).map(|_| self.unused_endpoint())));
+    }
+
     /// Replaces one of the Service's endpoints, and returns the new one.
     pub fn replace_endpoint(&self, service: u32) -> u32 {
         let new = self.unused_endpoint();
@@ -126,11 +140,29 @@ pub fn connect(to: SocketAddr, patience: Duration) -> Option<(Duration, Ipv4Addr
     socket.read_exact(&mut octets).ok().map(|()| (handshake, octets.into()))
 }
 
-/// The time from `started` until the Service answers, from `endpoint` if one is given.
-pub fn until_reached(client: &Host, service: u32, endpoint: Option<u32>, started: Instant) -> Duration {
+/// The endpoint that must answer.
+#[derive(Clone, Copy)]
+pub enum Sought {
+    Any,
+    This(u32),
+    Other(Ipv4Addr),
+}
+
+impl From<Option<u32>> for Sought {
+    fn from(endpoint: Option<u32>) -> Self {
+        endpoint.map_or(Self::Any, Self::This)
+    }
+}
+
+/// The time from `started` until the Service answers.
+pub fn until_reached(client: &Host, service: u32, sought: impl Into<Sought>, started: Instant) -> Duration {
+    let sought = sought.into();
     let reached = || {
-        let answer = connect(service_address(service), Duration::from_millis(2));
-        answer.is_some_and(|(_, found)| endpoint.is_none_or(|wanted| found == endpoint_address(wanted)))
+        connect(service_address(service), Duration::from_millis(1)).is_some_and(|(_, found)| match sought {
+            Sought::Any => true,
+            Sought::This(endpoint) => found == endpoint_address(endpoint),
+            Sought::Other(address) => found != address,
+        })
     };
     client.enter(|| {
         while !reached() {

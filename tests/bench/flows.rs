@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
-use crate::report::{self, Column, Figure};
+use crate::figure::Figure;
+use crate::report::{Column, Table};
 
 const WARM_UP: Duration = Duration::from_secs(15);
 const PERIOD: Duration = Duration::from_secs(20);
@@ -92,8 +93,10 @@ fn doctor() -> Column {
     column
 }
 
-pub fn run() {
+pub fn run() -> Vec<Table> {
     let rows = std::thread::spawn(floods).join().unwrap();
-    report::grid("flows", "The agent under a flood of packets that the node stops", "Flood", &rows);
-    report::table("doctor", "The longest of three runs of doctor", &[doctor()]);
+    vec![
+        Table::grid("flows", "The agent under a flood of packets that the node stops", "Flood", rows),
+        Table::variants("doctor", "The longest of three calls of doctor", [doctor()]),
+    ]
 }

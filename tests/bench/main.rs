@@ -4,24 +4,29 @@ mod cluster_policy;
 mod cni;
 mod cuts;
 mod dns;
+mod figure;
 mod fleet;
 mod flows;
 mod packets;
 mod policy;
 mod report;
+mod schedulers;
 mod services;
 mod tenants;
+mod trial;
 mod workloads;
 
+use std::ops::RangeInclusive;
 use std::process::ExitCode;
 
 /// It takes the number of Services.
-type Part = fn(u32);
+type Part = fn(u32) -> Vec<report::Table>;
 
 fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1);
-    let size = arguments.next().and_then(|size| size.parse().ok()).filter(|size| (100..=100_000).contains(size));
-    let parts: [(&str, Part); 12] = [
+    let mut number = |range: RangeInclusive<u32>| arguments.next()?.parse().ok().filter(|it| range.contains(it));
+    let (size, runs) = (number(100..=100_000), number(1..=99));
+    let parts: [(&str, Part); 13] = [
         ("packets", |_| packets::run()),
         ("cuts", |_| cuts::run()),
         ("flows", |_| flows::run()),
@@ -32,19 +37,25 @@ fn main() -> ExitCode {
         ("services", services::compare),
         ("wide", |_| services::wide()),
         ("affinity", |_| services::affinity()),
+        ("schedulers", schedulers::run),
         ("tenants", |_| tenants::run()),
         ("alone", services::alone),
     ];
     let only: Vec<_> = arguments.collect();
-    let (Some(size), true) = (size, only.iter().all(|name| parts.iter().any(|part| part.0 == name))) else {
-        eprintln!("usage: make bench [SIZE=100..100000] [ONLY='{}']", parts.map(|part| part.0).join(" "));
+    let (Some(size), Some(runs), true) = (size, runs, only.iter().all(|name| parts.iter().any(|part| part.0 == name)))
+    else {
+        eprintln!("usage: make bench [SIZE=100..100000] [RUNS=1..99] [ONLY='{}']", parts.map(|part| part.0).join(" "));
         return ExitCode::FAILURE;
     };
     for (name, part) in parts {
         if only.iter().any(|it| it == name) || only.is_empty() && name != "alone" {
-            eprintln!("==> {name}");
-            // A lab belongs to its thread.
-            std::thread::spawn(move || part(size)).join().unwrap();
+            let run = |run| {
+                eprintln!("==> {name}, run {run} of {runs}");
+                // A lab belongs to its thread.
+                std::thread::spawn(move || part(size)).join().unwrap()
+            };
+            let runs: Vec<_> = (1..=runs).map(run).collect();
+            (0..runs[0].len()).for_each(|table| report::publish(&Vec::from_iter(runs.iter().map(|run| &run[table]))));
         }
     }
     ExitCode::SUCCESS

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use nodeweir_lab::policy::app;
 use nodeweir_lab::*;
 
-use crate::report::{self, Column, Figure};
+use crate::figure::Figure;
+use crate::report::{Column, Table};
 use crate::workloads::{Connections, Workload};
 
 const ROUNDS: usize = 41;
@@ -94,7 +95,7 @@ impl Paths<'_> {
     }
 }
 
-pub fn run() {
+pub fn run() -> Vec<Table> {
     let cluster = Cluster::start();
     let peers = json!([{"podSelector": app("isolated")}]);
     let spec = json!({"podSelector": app("isolated"), "ingress": [{"from": peers}], "egress": [{"to": peers}]});
@@ -112,15 +113,11 @@ pub fn run() {
         paths.add_nodeweir(&format!("{name}, VXLAN"), &tunnelled, &[Place::OtherNode]);
     }
 
-    for family in Family::ALL {
+    let table = |family: Family| {
         let title = format!("Packets over {family}, and their speed as a ratio to kube-proxy's");
-        report::grid(
-            &format!("packets-{}", family.name().to_lowercase()),
-            &title,
-            "Path",
-            &measure(&paths.all, family),
-        );
-    }
+        Table::grid(&format!("packets-{}", family.name().to_lowercase()), &title, "Path", measure(&paths.all, family))
+    };
+    Family::ALL.map(table).into()
 }
 
 fn measure(paths: &[Path], family: Family) -> Vec<Column> {

@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use nodeweir_lab::policy::{app, blocks};
 use nodeweir_lab::*;
 
+use crate::figure::Figure::{Kibibytes, Time};
+use crate::figure::middle;
+use crate::figure::{Figure, median};
 use crate::fleet::in_parallel;
-use crate::report::Figure::{Kibibytes, Time};
-use crate::report::{self, Column, Figure, median};
-use crate::services::settled;
+use crate::report::{Column, Table};
+use crate::trial::settled;
 
 pub const ORDINARY_PATH: &str = "--fast-path=false";
 const NAMESPACES: u32 = 100;
@@ -73,7 +75,7 @@ pub fn datagram_costs(ways: &[(&Host, &Host)]) -> Vec<Duration> {
     };
     let sockets: Vec<_> = sockets.collect();
     let times: Vec<Vec<_>> = (0..200).map(|_| sockets.iter().map(batch).collect()).collect();
-    (0..ways.len()).map(|way| report::middle(times.iter().map(|round| round[way]))).collect()
+    (0..ways.len()).map(|way| middle(times.iter().map(|round| round[way]))).collect()
 }
 
 /// The client's block is the last of its rule.
@@ -114,7 +116,7 @@ fn flush_gap(node: &mut Node, stranger: &Host, server: &Host) -> Figure {
     Time((0..10).map(gap).max().unwrap())
 }
 
-pub fn run() {
+pub fn run() -> Vec<Table> {
     let cluster = Cluster::start();
     let mut node = cluster.idle_node("a", Subnet::Near);
     let mut column = Column::new("nodeweir");
@@ -188,5 +190,5 @@ pub fn run() {
         "Pods open after a flush, with --lock-tables=false, worst of 10",
         flush_gap(&mut node, &stranger, &server),
     );
-    report::table("policy", "NetworkPolicy at 10,000 pods and 1,000 policies", &[column]);
+    vec![Table::variants("policy", "NetworkPolicy at 10,000 pods and 1,000 policies", [column])]
 }

@@ -1,57 +1,10 @@
-//! Tables and charts.
+//! Tables and charts. Each run of a part yields the same tables, and we publish their medians.
 
-use std::fmt::{self, Write};
-use std::time::Duration;
+use std::fmt::Write;
 
 use nodeweir_lab::project;
 
-#[derive(Clone, Copy)]
-pub enum Figure {
-    Time(Duration),
-    Kibibytes(u64),
-    Count(u64),
-    /// `ratio` compares it with another contender.
-    Compared {
-        value: f64,
-        unit: &'static str,
-        ratio: f64,
-    },
-}
-
-impl Figure {
-    fn size(self) -> f64 {
-        match self {
-            Self::Time(time) => time.as_secs_f64(),
-            Self::Kibibytes(count) | Self::Count(count) => count as f64,
-            Self::Compared { value, .. } => value,
-        }
-    }
-}
-
-impl fmt::Display for Figure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Time(time) if time < Duration::from_micros(1) => write!(f, "{} ns", time.as_nanos()),
-            Self::Time(time) if time < Duration::from_micros(10) => write!(f, "{:.2} µs", time.as_secs_f64() * 1e6),
-            Self::Time(time) if time < Duration::from_millis(1) => write!(f, "{} µs", time.as_micros()),
-            Self::Time(time) if time < Duration::from_secs(1) => write!(f, "{:.1} ms", time.as_secs_f64() * 1e3),
-            Self::Time(time) => write!(f, "{:.2} s", time.as_secs_f64()),
-            Self::Kibibytes(count) => write!(f, "{:.1} MiB", count as f64 / 1024.0),
-            Self::Count(count) => write!(f, "{count}"),
-            Self::Compared { value, unit, ratio } => write!(f, "{value:.1} {unit} ({ratio:.2})"),
-        }
-    }
-}
-
-pub fn middle(times: impl IntoIterator<Item = Duration>) -> Duration {
-    let mut times: Vec<_> = times.into_iter().collect();
-    times.sort();
-    times[times.len() / 2]
-}
-
-pub fn median(times: impl IntoIterator<Item = Duration>) -> Figure {
-    Figure::Time(middle(times))
-}
+use crate::figure::{Figure, Spread};
 
 /// One contender's figures.
 pub struct Column {
@@ -70,52 +23,104 @@ impl Column {
     }
 }
 
-fn heading(title: &str) -> String {
-    format!("# {title}\n\nWritten by `make bench`; see [the method](../performance.md).\n\n")
+enum Shape {
+    /// A row for each case, under this heading.
+    Grid(&'static str),
+    /// A column for each case.
+    Variants,
+    /// The first column is nodeweir's, and has every row. Smaller is better. The first rows also make a chart.
+    Contest { charted: usize },
 }
 
-/// A row for each case.
-pub fn grid(file: &str, title: &str, corner: &str, rows: &[Column]) {
-    let line = |first: &str, cells: Vec<String>| format!("| {first} | {} |\n", cells.join(" | "));
-    let mut text = heading(title) + &line(corner, rows[0].figures.iter().map(|it| it.0.into()).collect());
-    text += &format!("|{}\n", "---|".repeat(1 + rows[0].figures.len()));
-    text.extend(rows.iter().map(|row| line(&row.name, row.figures.iter().map(|it| it.1.to_string()).collect())));
+/// What one run has measured.
+pub struct Table {
+    file: String,
+    title: String,
+    shape: Shape,
+    cases: Vec<Column>,
+}
+
+impl Table {
+    fn new(file: &str, title: &str, shape: Shape, cases: impl Into<Vec<Column>>) -> Self {
+        Self { file: file.into(), title: title.into(), shape, cases: cases.into() }
+    }
+
+    pub fn grid(file: &str, title: &str, corner: &'static str, rows: impl Into<Vec<Column>>) -> Self {
+        Self::new(file, title, Shape::Grid(corner), rows)
+    }
+
+    pub fn variants(file: &str, title: &str, columns: impl Into<Vec<Column>>) -> Self {
+        Self::new(file, title, Shape::Variants, columns)
+    }
+
+    pub fn contest(file: &str, title: &str, columns: impl Into<Vec<Column>>) -> Self {
+        Self::new(file, title, Shape::Contest { charted: 0 }, columns)
+    }
+
+    pub fn with_chart(self, charted: usize) -> Self {
+        Self { shape: Shape::Contest { charted }, ..self }
+    }
+
+    fn figure(&self, case: usize, index: usize) -> Option<Figure> {
+        self.cases[case].figures.get(index).map(|it| it.1)
+    }
+
+    /// The best other contender's figure over nodeweir's.
+    fn lead(&self, index: usize) -> Option<Figure> {
+        let others = (1..self.cases.len()).filter_map(|case| self.figure(case, index));
+        let ours = self.figure(0, index).map(Figure::size).filter(|&ours| ours > 0.0)?;
+        Some(Figure::Ratio(others.map(Figure::size).reduce(f64::min)? / ours))
+    }
+}
+
+/// Takes the same table from each run.
+pub fn publish(runs: &[&Table]) {
+    let Table { file, title, shape, cases } = runs[0];
+    let spread = |figure: &dyn Fn(&Table) -> Option<Figure>| Spread::of(runs.iter().filter_map(|run| figure(run)));
+    let cell = |figure: &dyn Fn(&Table) -> Option<Figure>| spread(figure).map(|it| it.to_string()).unwrap_or_default();
+    let line = |first: &str, figure: &dyn Fn(&Table, usize) -> Option<Figure>| {
+        let cells = (0..cases[0].figures.len()).map(|index| cell(&|run| figure(run, index)));
+        [first.into()].into_iter().chain(cells).collect::<Vec<String>>()
+    };
+    let corner = if let Shape::Grid(corner) = shape { corner } else { "" };
+    let mut lines = vec![[corner].into_iter().chain(cases[0].figures.iter().map(|it| it.0)).map(Into::into).collect()];
+    lines.extend(cases.iter().enumerate().map(|(case, it)| line(&it.name, &|run, index| run.figure(case, index))));
+    if matches!(shape, Shape::Contest { .. }) {
+        lines.push(line("Best other ÷ nodeweir", &Table::lead));
+    }
+    if !matches!(shape, Shape::Grid(_)) {
+        lines = (0..lines[0].len()).map(|row| lines.iter().map(|line: &Vec<_>| line[row].clone()).collect()).collect();
+    }
+
+    let mut text = format!("# {title}\n\nWritten by `make bench`; see [the method](../performance.md). ");
+    text += &match runs.len() {
+        1 => "The figures are of one run.\n\n".into(),
+        count => {
+            format!("Each figure is the median of {count} runs, with the\nlowest and the highest in brackets.\n\n")
+        }
+    };
+    for (number, line) in lines.iter().enumerate() {
+        writeln!(text, "| {} |", line.join(" | ")).unwrap();
+        text.extend((number == 0).then(|| format!("|{}\n", "---|".repeat(line.len()))));
+    }
     println!("\n{text}");
     save(&format!("{file}.md"), text);
-}
-
-/// The first column is nodeweir's, and has every row. Smaller is better.
-pub fn table(file: &str, title: &str, columns: &[Column]) {
-    let has_others = columns.len() > 1;
-    let mut text = heading(title) + "|";
-    columns.iter().for_each(|column| write!(text, " | {}", column.name).unwrap());
-    text += if has_others { " | Best other ÷ nodeweir |\n|" } else { " |\n|" };
-    text += &"---|".repeat(1 + columns.len() + usize::from(has_others));
-    for (row, &(label, ours)) in columns[0].figures.iter().enumerate() {
-        let figures = || columns.iter().map(|column| column.figures.get(row).map(|it| it.1));
-        write!(text, "\n| {label} |").unwrap();
-        figures()
-            .for_each(|figure| write!(text, " {} |", figure.map(|it| it.to_string()).unwrap_or_default()).unwrap());
-        match figures().skip(1).flatten().map(Figure::size).reduce(f64::min) {
-            Some(best) if ours.size() > 0.0 => write!(text, " {:.1} |", best / ours.size()).unwrap(),
-            _ if has_others => text += " |",
-            _ => {}
-        }
+    if let Shape::Contest { charted: rows @ 1.. } = *shape {
+        let median = |case, row| spread(&|run| run.figure(case, row)).unwrap().median();
+        save(&format!("{file}.svg"), chart(title, cases, rows, median));
     }
-    println!("\n{text}\n");
-    save(&format!("{file}.md"), text + "\n");
 }
 
 /// Bars for the first `rows`, each row on its own linear scale.
-pub fn chart(file: &str, title: &str, columns: &[Column], rows: usize) {
+fn chart(title: &str, columns: &[Column], rows: usize, figure: impl Fn(usize, usize) -> Figure) -> String {
     let (mut body, mut y) = (format!("<text x='10' y='22' font-size='16' font-weight='bold'>{title}</text>\n"), 30);
     for row in 0..rows {
         y += 24;
         writeln!(body, "<text x='10' y='{y}' font-weight='bold'>{}</text>", columns[0].figures[row].0).unwrap();
-        let longest = columns.iter().map(|column| column.figures[row].1.size()).fold(0.0, f64::max);
-        for (column, colour) in columns.iter().zip(["#0a7d55", "#8a94a6", "#b9c0cc"]) {
+        let longest = (0..columns.len()).map(|case| figure(case, row).size()).fold(0.0, f64::max);
+        for (case, (column, colour)) in columns.iter().zip(["#0a7d55", "#8a94a6", "#b9c0cc"]).enumerate() {
             y += 18;
-            let figure = column.figures[row].1;
+            let figure = figure(case, row);
             let width = (400.0 * figure.size() / longest).max(1.0);
             writeln!(
                 body,
@@ -132,10 +137,7 @@ pub fn chart(file: &str, title: &str, columns: &[Column], rows: usize) {
         "xmlns='http://www.w3.org/2000/svg' width='700' height='{}' font-family='sans-serif' font-size='13'",
         y + 14
     );
-    save(
-        &format!("{file}.svg"),
-        format!("<svg {head}>\n<rect width='100%' height='100%' fill='white'/>\n{body}</svg>\n"),
-    );
+    format!("<svg {head}>\n<rect width='100%' height='100%' fill='white'/>\n{body}</svg>\n")
 }
 
 fn save(name: &str, text: String) {

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use nodeweir_lab::policy::{app, blocks, policy};
 use nodeweir_lab::*;
 
+use crate::figure::Figure::{Kibibytes, Time};
 use crate::fleet::{Fleet, in_parallel, until_reached};
 use crate::policy::{add_pod, until};
-use crate::report::Figure::{Kibibytes, Time};
-use crate::report::{self, Column};
-use crate::services::settled;
+use crate::report::{Column, Table};
+use crate::trial::settled;
 
 const PODS: u32 = 20_000;
 const ROUNDS: u32 = 15;
@@ -26,7 +26,7 @@ struct Hog {
     version: fn(u32) -> Value,
 }
 
-const HOGS: [Hog; 8] = [
+const HOGS: [Hog; 9] = [
     Hog { name: "An empty policy", slices: (0, 0), version: |_| ingress(Vec::new()) },
     Hog {
         name: "A policy of 300,000 elements",
@@ -63,9 +63,19 @@ const HOGS: [Hog; 8] = [
         version: |version| service(version, 100, 495, "None"),
     },
     Hog {
-        name: "A Service of 2 ports and 2,900 endpoints, with affinity",
-        slices: (2, 2900),
-        version: |version| service(version, 2, 0, "ClientIP"),
+        name: "A Service of 32 ports and 2,900 endpoints, with affinity",
+        slices: (32, 2900),
+        version: |version| service(version, 32, 0, "ClientIP"),
+    },
+    Hog {
+        name: "A Service of 100 ports and 32 endpoints, with maglev",
+        slices: (100, 32),
+        version: |version| {
+            merge(
+                service(version, 100, 0, "None"),
+                json!({"metadata": {"annotations": {"nodeweir.io/scheduler": "maglev"}}}),
+            )
+        },
     },
 ];
 
@@ -184,7 +194,7 @@ impl Bystander<'_> {
     }
 }
 
-pub fn run() {
+pub fn run() -> Vec<Table> {
     let fleet = Fleet::new(1000, &json!({}));
     let cluster = &fleet.cluster;
     let node = cluster.node_with("a", Proxy::Nodeweir, &FLAGS);
@@ -199,5 +209,5 @@ pub fn run() {
         ["default/client", "default/server", "hog/hog"].map(|it| cluster.pod(&node, it, json!({})));
     let mut bystander = Bystander { fleet: &fleet, node, client, server };
     let rows = HOGS.each_ref().map(|hog| bystander.beside(hog));
-    report::grid("tenants", "A bystander beside a tenant's largest objects", "The other tenant rewrites", &rows);
+    vec![Table::grid("tenants", "A bystander beside a tenant's largest objects", "The other tenant rewrites", rows)]
 }

@@ -172,6 +172,7 @@ fn ipvs_modes_scheduler_is_the_default() {
         assert!(warnings.iter().zip(warning).all(|(line, why)| line.contains(why) && line.contains("is random")));
     }
     takes_turns(&client, Tcp, web.cluster_ip(V4), &["one", "two"]);
+    node.finds("schedulers", "ok", &[]);
 }
 
 #[test]

@@ -16,6 +16,8 @@ fullnameOverride: ""
 
 services:
   enabled: true
+  # rr, sh or mh selects the defaults of kube-proxy's IPVS mode, with this scheduler for Services that name none.
+  ipvsScheduler: ""
 podNetwork:
   enabled: true
   confDir: /etc/cni/net.d

@@ -14,6 +14,7 @@ mod takeover;
 use anyhow::Result;
 use async_trait::async_trait;
 use nodeweir_kernel::kube_proxy_leftovers::ipvs_mode;
+use nodeweir_kernel::services::ServiceTable;
 use nodeweir_kernel::{Nftables, kube_proxy_leftovers};
 use nodeweir_link::packet_path;
 use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
@@ -55,6 +56,7 @@ impl Feature for Services {
     fn examine(&self, options: &Options, examination: &mut Examination) {
         checks::forwards(&options.proxy.cluster_ranges, examination);
         examination.check("rival-proxy", kube_proxy_rules);
+        examination.check("schedulers", schedulers);
         examination.must_list(queries::services());
         examination.must_list(queries::slices(&options.node_name));
     }
@@ -72,6 +74,17 @@ fn kube_proxy_rules() -> Result<Assessment> {
         tables => fault(
             format!("kube-proxy has rules in {}", tables.join(", ")),
             "stop kube-proxy and then start the agent, which removes them; or give the agent --services=false",
+        ),
+    }
+}
+
+fn schedulers() -> Result<Assessment> {
+    let nftables = Nftables::open()?;
+    match packet_path::families().try_for_each(|family| ServiceTable::can_schedule(&nftables, family)) {
+        Ok(()) => ok("the kernel has what schedulers and affinity need"),
+        Err(error) => warning(
+            format!("Services that hash their clients would be refused: {error}"),
+            "use a kernel with the module nft_hash",
         ),
     }
 }

@@ -7,13 +7,13 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use nodeweir_model::pod_network::{Peer, SharedSettings};
 use nodeweir_model::policy::Labels;
-use nodeweir_model::services::{Endpoint, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
+use nodeweir_model::services::{
+    DEFAULT_AFFINITY, Endpoint, Name, Place, Policy, Service, ServicePort, Slice, SlicePort,
+};
 use nodeweir_model::{Family, Protocol};
 
 use super::objects;
 use crate::options::{parse_ip, parse_range};
-
-const DEFAULT_AFFINITY: u32 = 3 * 60 * 60;
 
 #[derive(Debug, Default)]
 pub struct Problems(pub Vec<String>);

@@ -14,7 +14,7 @@ use ipnet::IpNet;
 use nodeweir_link::packet_path::log_group;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{
-    Diff, EndpointMap, Idle, Layout, List, Masquerade, Name, Policy, Scope, ServiceRoute, Step, Tag,
+    Diff, Draw, EndpointMap, Idle, Layout, List, Lookup, Masquerade, Name, Policy, Scope, ServiceRoute, Step, Tag,
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
@@ -122,6 +122,16 @@ impl ServiceTable {
         let list = List { scope: Scope::Address, policy: Policy::Cluster, count: 2 };
         let (maps, chains) = (vec![EndpointMap::Common(list)], vec![Step::Pick(list).into()]);
         check(nftables, family, &settings, &Diff { maps, chains, ..Diff::default() })
+    }
+
+    /// As [`is_supported`](Self::is_supported), for the rules of schedulers and affinity.
+    pub fn can_schedule(nftables: &Nftables, family: Family) -> Result<(), Error> {
+        let steps = [
+            Step::Draw { draw: Draw::SourceHash, slots: 2 },
+            Step::Lookup(Lookup::Recall, Scope::Address, Policy::Cluster),
+        ];
+        let settings = Settings { masquerade_mark: 1, ..Settings::default() };
+        check(nftables, family, &settings, &Diff { chains: steps.map(Into::into).into(), ..Diff::default() })
     }
 
     /// Invalid packets dropped since the table was last loaded.

@@ -1,7 +1,9 @@
 //! Who owns a frontend that several Services ask for.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
+
+use indexmap::IndexMap;
+use smallvec::SmallVec;
 
 use super::{Kind, Name, ServiceRoute};
 use crate::Frontend;
@@ -15,22 +17,24 @@ pub struct Conflict {
 
 /// The routes that Services want at each frontend, the winner first. The order does not depend on arrival order.
 #[derive(Debug, Default)]
-pub(super) struct Claims(HashMap<Frontend, Vec<ServiceRoute>>);
+pub(super) struct Claims(IndexMap<Frontend, SmallVec<[ServiceRoute; 1]>>);
 
 impl Claims {
     pub fn add(&mut self, frontend: Frontend, route: ServiceRoute) {
-        let claims = self.0.entry(frontend).or_insert_with(|| Vec::with_capacity(1));
-        claims.insert(claims.partition_point(|other| rank(other) <= rank(&route)), route);
+        let claims = self.0.entry(frontend).or_default();
+        let place = claims.partition_point(|other| rank(other) <= rank(&route));
+        claims.insert(place, route);
     }
 
     /// Returns the strongest claim that the Service had.
     pub fn withdraw(&mut self, frontend: Frontend, service: &Name) -> Option<ServiceRoute> {
         let claims = self.0.get_mut(&frontend)?;
-        let withdrawn: Vec<_> = claims.extract_if(.., |route| route.plan.service == *service).collect();
+        let strongest = claims.iter().find(|route| route.plan.service == *service).cloned();
+        claims.retain(|route| route.plan.service != *service);
         if claims.is_empty() {
-            self.0.remove(&frontend);
+            self.0.swap_remove(&frontend);
         }
-        withdrawn.into_iter().next()
+        strongest
     }
 
     pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
@@ -48,7 +52,7 @@ impl Claims {
     }
 
     pub fn conflicts(&self, frontend: Frontend, node_port_addresses: &[IpAddr]) -> Vec<Conflict> {
-        let Some(claims @ [first, ..]) = self.0.get(&frontend).map(Vec::as_slice) else { return Vec::new() };
+        let Some(claims @ [first, ..]) = self.0.get(&frontend).map(SmallVec::as_slice) else { return Vec::new() };
         let owner = &self.node_port_over(frontend, first, node_port_addresses).unwrap_or(first).plan.service;
         let losers = claims.iter().map(|route| &route.plan.service).filter(|service| *service != owner);
         losers.map(|loser| Conflict { frontend, owner: owner.clone(), loser: loser.clone() }).collect()

@@ -48,6 +48,9 @@ impl Policy {
     pub const ALL: [Self; 2] = [Self::Cluster, Self::Local];
 }
 
+/// In seconds.
+pub const DEFAULT_AFFINITY: u32 = 3 * 60 * 60;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
     /// Seconds since the epoch; the older Service wins a conflict between equals.

@@ -4,6 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use indexmap::IndexMap;
+
 use super::diff::refill;
 use super::numbers::Numbers;
 use super::roster::Rosters;
@@ -48,7 +50,7 @@ pub struct Idle {
 #[derive(Debug, Default)]
 pub struct Layout {
     masquerade: Masquerade,
-    frontends: HashMap<Frontend, Installed>,
+    frontends: IndexMap<Frontend, Installed>,
     /// The steps with which frontends begin.
     first_steps: Counted<Arc<Step>>,
     /// Includes the idle ones.
@@ -92,7 +94,7 @@ impl Layout {
     }
 
     fn set(&mut self, frontend: Frontend, route: Option<&ServiceRoute>, diff: &mut Diff) {
-        let old = self.frontends.remove(&frontend);
+        let old = self.frontends.swap_remove(&frontend);
         let new = route.map(|route| self.install(frontend, route, old.as_ref(), diff));
         if let Some(old) = &old {
             self.count(frontend, old, false);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{AskedScheduler, Name, Place, Policy, PortPlan, Scheduler, Service, Slice};
+use super::{AskedScheduler, DEFAULT_AFFINITY, Name, Place, Policy, PortPlan, Scheduler, Service, Slice};
 use crate::Family;
 
 pub(super) const SERVICE_LIMIT: usize = 200_000;
@@ -50,14 +50,19 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
                 false => frontends * (all + local),
             };
             // A port may need chains of its own for its turns, or for its affinity's timeout.
-            let rules = 3 * usize::from(scheduler == Scheduler::RoundRobin) + 6 * usize::from(is_sticky);
+            let rules = match (scheduler, service.affinity_seconds) {
+                (Scheduler::RoundRobin, None) => 3,
+                (Scheduler::RoundRobin, Some(_)) => 8,
+                (_, None | Some(DEFAULT_AFFINITY)) => 0,
+                (_, Some(_)) => 8,
+            };
             let roster = |count: usize| count + scheduler.slots(count) + rules * RULE * usize::from(count > 0);
             let scheduled = frontends + roster(all) + roster(local);
             let endpoints = match scheduler {
                 _ if is_sticky => scheduled,
                 Scheduler::Random => picked,
                 _ if all < 2 => picked,
-                _ => scheduled.max(frontends * 2),
+                _ => scheduled,
             };
             // Each source range is a rule that leads on to the endpoints.
             let filter = ranges * (RULE + balancers * FRONTEND);

@@ -21,7 +21,7 @@ pub use claims::Conflict;
 pub use diff::{Class, Diff, Element, PortNumber, Tag};
 pub use explain::{Client, Disposition, EndpointChoice};
 pub use hashing::{Connection, SEED, Table as HashTable};
-pub use input::{Endpoint, LocalNode, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
+pub use input::{DEFAULT_AFFINITY, Endpoint, LocalNode, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
 pub use layout::{Idle, Layout};
 pub use planner::{NoLocalEndpoints, Planner, ServiceChanges};
 pub use route::{HealthCheck, Kind, PortPlan, ServiceRoute};

@@ -3,6 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
+use indexmap::IndexMap;
+use smallvec::SmallVec;
+
 use super::claims::Claims;
 use super::limits::{self, Budget, Granted};
 use super::queue::Queue;
@@ -25,9 +28,8 @@ pub struct ServiceChanges {
 
 #[derive(Debug, Default)]
 struct Entry {
-    /// Boxed, since a hash table's spare room grows with its entries.
-    service: Option<Box<Service>>,
-    slices: Vec<Name>,
+    service: Option<Service>,
+    slices: SmallVec<[Name; 1]>,
     /// This field and those below describe the plan in force. For a refused Service, that is an earlier plan.
     frontends: Box<[Frontend]>,
     health_checks: Box<[HealthCheck]>,
@@ -52,8 +54,9 @@ pub struct NoLocalEndpoints {
 #[derive(Debug, Default)]
 pub struct Planner {
     node: LocalNode,
-    entries: HashMap<Name, Entry>,
-    slices: HashMap<Name, Slice>,
+    /// Unlike a hash table, an `IndexMap` does not touch the memory of its spare room.
+    entries: IndexMap<Name, Entry>,
+    slices: IndexMap<Name, Slice>,
     claims: Claims,
     conflicts: HashMap<Frontend, HashSet<Conflict>>,
     no_local_endpoints: PerFamily<NoLocalEndpoints>,
@@ -77,7 +80,7 @@ impl Planner {
     }
 
     pub fn set_service(&mut self, name: Name, service: Option<Service>) {
-        if self.entries.get(&name).and_then(|entry| entry.service.as_deref()) != service.as_ref() {
+        if self.entries.get(&name).and_then(|entry| entry.service.as_ref()) != service.as_ref() {
             // A Service of that name may be back before the next plan, and must not inherit this one's rules.
             if service.is_none() {
                 self.put_in_force(&name, |_, _| ServicePlan::default());
@@ -85,7 +88,7 @@ impl Planner {
             // If this version is refused too, it is reported again.
             self.refused.remove(&name);
             self.fallbacks.remove(&name);
-            self.touch(name).service = service.map(Box::new);
+            self.touch(name).service = service;
         }
     }
 
@@ -94,13 +97,13 @@ impl Planner {
         if self.slices.get(&name) == slice.as_ref() {
             return false;
         }
-        if let Some(old) = self.slices.remove(&name) {
+        if let Some(old) = self.slices.swap_remove(&name) {
             self.touch(old.service).slices.retain(|other| *other != name);
         }
-        if let Some(slice) = slice {
-            let names = &mut self.touch(slice.service.clone()).slices;
-            names.reserve_exact(1);
-            names.push(name.clone());
+        if let Some(mut slice) = slice {
+            // All who hold the Service's name share one copy.
+            slice.service = self.entries.get_key_value(&slice.service).map_or(slice.service, |known| known.0.clone());
+            self.touch(slice.service.clone()).slices.push(name.clone());
             self.slices.insert(name, slice);
         }
         true
@@ -161,6 +164,7 @@ impl Planner {
         let on_addresses = node_ports.flat_map(|frontend| on_node.iter().map(|&ip| frontend.at(ip)));
         let contested: Vec<_> = on_addresses.filter(|&frontend| self.claims.has(frontend)).collect();
         touched.extend(contested);
+        changes.routes.reserve_exact(touched.len());
         for frontend in touched {
             changes.routes.push((frontend, self.claims.winner(frontend, on_node).cloned()));
             let known = self.conflicts.remove(&frontend).unwrap_or_default();
@@ -190,7 +194,7 @@ impl Planner {
     fn replan(&mut self, name: Name) {
         let Some((service, slices)) = self.objects(&name) else {
             if self.entries.get(&name).is_some_and(|entry| entry.slices.is_empty()) {
-                self.entries.remove(&name);
+                self.entries.swap_remove(&name);
             }
             return;
         };
@@ -240,7 +244,7 @@ impl Planner {
         let Some(entry) = self.entries.get_mut(name) else { return };
         let routes = entry.frontends.iter().filter_map(|&at| Some((at, self.claims.withdraw(at, name)?))).collect();
         let old = ServicePlan { routes, health_checks: entry.health_checks.to_vec(), cost: entry.cost };
-        let plan = next(old, entry.service.as_deref());
+        let plan = next(old, entry.service.as_ref());
 
         self.touched.extend(&entry.frontends);
         entry.frontends = plan.routes.iter().map(|(frontend, _)| *frontend).collect();

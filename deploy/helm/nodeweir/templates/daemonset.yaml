@@ -83,6 +83,9 @@ spec:
             {{- with .Values }}
             {{- if not .services.enabled }}
             - --services=false
+            {{- else if .services.ipvsScheduler }}
+            - --proxy-mode=ipvs
+            - --ipvs-scheduler={{ .services.ipvsScheduler }}
             {{- end }}
             {{- if .podNetwork.enabled }}
             - --pod-network
