@@ -8,7 +8,7 @@ use nodeweir_lab::*;
 use crate::figure::Figure::{Kibibytes, Time};
 use crate::fleet::{Fleet, endpoints_of, until_reached};
 use crate::report::{Column, Table};
-use crate::trial::{CONTENDERS, Trial, settled};
+use crate::trial::{CONTENDERS, Trial, peak_memory, settled};
 
 /// How far behind the proxy is after two seconds of changes, and after six.
 fn churn(Trial { fleet, client, column, .. }: &mut Trial, size: u32) {
@@ -68,8 +68,10 @@ fn everything(mut trial: Trial, size: u32, first_unused: u32) -> Column {
     settled(&proxy);
     drop(proxy);
     let new = fleet.replace_endpoint(0);
-    let (started, _proxy) = (Instant::now(), trial.start());
-    trial.column.add("Restart with the rules in place", Time(until_reached(&trial.client, 0, Some(new), started)));
+    let (started, proxy) = (Instant::now(), trial.start());
+    let (time, memory) = peak_memory(&proxy, || until_reached(&trial.client, 0, Some(new), started));
+    trial.column.add("Restart with the rules in place", Time(time));
+    trial.column.add("Peak memory of that restart", memory);
     // kube-proxy would wait for its next periodic sync.
     if trial.mode.is_none() {
         trial.node.sh("nft flush ruleset");

@@ -110,7 +110,7 @@ pub fn settled(proxy: &Process) -> Duration {
 }
 
 /// The most that the process and its children held at once, until `work` ended and the process was idle.
-fn peak_memory<T>(proxy: &Process, work: impl FnOnce() -> T) -> (T, Figure) {
+pub fn peak_memory<T>(proxy: &Process, work: impl FnOnce() -> T) -> (T, Figure) {
     let (done, id) = (AtomicBool::new(false), proxy.id());
     let resident =
         |id: u32| fs::read_to_string(format!("/proc/{id}/statm")).ok()?.split(' ').nth(1)?.parse::<u64>().ok();

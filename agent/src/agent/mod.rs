@@ -22,11 +22,12 @@ use crate::declaration::{Feature, Running, Witnesses};
 use crate::flows;
 use crate::options::{Flags, Loaded, Options};
 use crate::runtime::routes::Routes;
-use crate::runtime::{Runtime, logging, presence, threads};
+use crate::runtime::{Runtime, allocator, logging, presence, threads};
 use crate::sources::Sources;
 use crate::sources::api::{Api, Update, queries};
 
 pub fn main(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> ExitCode {
+    allocator::tune();
     // Any panic ends the process, because the agent would still look healthy with a dead worker.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

@@ -1,5 +1,6 @@
 //! What every feature runs on: the worker loop, backoff, managed tables, health and metrics.
 
+pub mod allocator;
 mod backoff;
 pub mod fair_limit;
 mod firewall;

@@ -44,17 +44,18 @@ proptest! {
     }
 
     #[test]
-    fn a_diff_holds_only_what_differs(changes in vec(arbitrary::change(), 1..40)) {
+    fn a_diff_holds_only_what_differs(changes in vec(arbitrary::change(), 1..40), is_ipv6: bool) {
+        let is_own = |frontend: Frontend| frontend.family() == Family::ALL[usize::from(is_ipv6)];
         let (mut planner, mut layout) = (Planner::default(), Layout::new(Masquerade::OffCluster));
         let mut elements = BTreeSet::<Element>::new();
         for change in &changes {
             change.apply(&mut planner);
-            let diff = layout.update(planner.plan().routes.iter().map(|(frontend, route)| (*frontend, route.as_ref())));
+            let diff = layout.update(planner.plan().routes.iter().filter(|it| is_own(it.0)).map(|(frontend, route)| (*frontend, route.as_ref())));
             prop_assert!(diff.added.iter().all(|element| !diff.removed.contains(element)));
             prop_assert!(diff.removed.iter().all(|element| elements.remove(element)));
             prop_assert!(diff.added.into_iter().all(|element| elements.insert(element)));
         }
-        prop_assert!(layout.update(planner.routes().map(|(frontend, route)| (frontend, Some(route)))).is_empty());
+        prop_assert!(layout.update(planner.routes().filter(|it| is_own(it.0)).map(|(frontend, route)| (frontend, Some(route)))).is_empty());
     }
 
     #[test]

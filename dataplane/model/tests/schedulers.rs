@@ -71,7 +71,7 @@ fn every_version_chooses_alike() {
     let all = [(Scheduler::SourceHash, 5), (Scheduler::SourceHash, 100), (Scheduler::Maglev, 100)];
     assert_eq!(
         all.map(|(scheduler, count)| choices(scheduler, count).map(Result::unwrap)),
-        [[1, 0, 1, 4], [61, 92, 20, 61], [33, 60, 61, 2]]
+        [[3, 1, 3, 2], [37, 69, 72, 68], [54, 41, 36, 69]]
     );
 }
 

@@ -6,7 +6,6 @@ mod untie;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Once;
 use std::time::Duration;
 
 use nodeweir_model::drops::Sighting;
@@ -50,6 +49,8 @@ const CLOSE: u8 = 8;
 const CLOSE_SECONDS: u32 = 10;
 /// Far longer than a handshake within a cluster, and far shorter than the second before a client's first retry.
 const HANDSHAKE: Duration = Duration::from_millis(50);
+/// The handshakes that wait together, which bounds their memory.
+const MOST_SUSPECTS: usize = 16_384;
 
 pub struct Conntrack {
     reader: Socket,
@@ -71,9 +72,7 @@ impl Conntrack {
         zone: u16,
         stale: impl Fn(Flow) -> bool,
     ) -> Result<u64, Error> {
-        self.delete(family, &filter(Protocol::Udp, port), |entry, _| {
-            Ok(flow(entry, Protocol::Udp, zone).is_some_and(&stale))
-        })
+        self.delete(family, &filter(Protocol::Udp, port), |entry| flow(entry, Protocol::Udp, zone).is_some_and(&stale))
     }
 
     /// Deletes the entries that are `stale`, and counts them. Of TCP's it deletes only those whose SYN has no answer.
@@ -86,26 +85,27 @@ impl Conntrack {
     ) -> Result<u64, Error> {
         let is_stale = |entry: Attributes| flow(entry, protocol, 0).is_some_and(&stale);
         if protocol != Protocol::Tcp {
-            return self.delete(family, &filter(protocol, port), |entry, _| Ok(is_stale(entry)));
+            return self.delete(family, &filter(protocol, port), is_stale);
         }
         // Kernels before 5.15 ignore this part of the filter.
         let unanswered = [attribute(STATUS, &[0; 4]), attribute(STATUS_MASK, &SEEN_REPLY.to_be_bytes())].concat();
-        let patience = Once::new();
-        self.delete(family, &[filter(protocol, port), unanswered].concat(), |entry, socket| {
-            if tcp_state(entry) != Some(SYN_SENT) || !is_stale(entry) {
-                return Ok(false);
+        let (mut suspects, mut deleted) = (Vec::new(), 0);
+        dump(&mut self.reader, family, &[filter(protocol, port), unanswered].concat(), |entry| {
+            suspects.extend((tcp_state(entry) == Some(SYN_SENT) && is_stale(entry)).then(|| identity(entry)));
+            if suspects.len() == MOST_SUSPECTS {
+                deleted += delete_if_unanswered(&mut self.writer, family, std::mem::take(&mut suspects))?;
             }
-            // A delete cannot depend on the state. So let the handshakes that are under way finish, and look again.
-            patience.call_once(|| std::thread::sleep(HANDSHAKE));
-            Ok(current_state(socket, family, &identity(entry))? == Some(SYN_SENT))
-        })
+            Ok(())
+        })?;
+        let rest = delete_if_unanswered(&mut self.writer, family, suspects);
+        Ok(deleted + rest.map_err(Error::during("delete a conntrack entry"))?)
     }
 
     /// Deletes the flows of any protocol that have `ip` at either end.
     pub fn forget(&mut self, ip: IpAddr) -> Result<u64, Error> {
         let sent_by =
             |entry: Attributes, direction| entry.get(direction).and_then(|tuple| address(tuple, SOURCE)) == Some(ip);
-        self.delete(Family::of(ip), &[], |entry, _| Ok(sent_by(entry, ORIGINAL) || sent_by(entry, REPLY)))
+        self.delete(Family::of(ip), &[], |entry| sent_by(entry, ORIGINAL) || sent_by(entry, REPLY))
     }
 
     /// Does to an established TCP connection what a reset does. The addresses are those of either direction's packets.
@@ -114,38 +114,60 @@ impl Conntrack {
         let state = current_state(&mut self.reader, family, &key);
         let closed = nested(PROTOCOL_INFO, &nested(TCP_INFO, &attribute(TCP_STATE, &[CLOSE])));
         let update = [key, closed, attribute(TIMEOUT, &CLOSE_SECONDS.to_be_bytes())].concat();
-        let update = message::request(UPDATE, family_number(family), libc::NLM_F_ACK, &update);
-        let outcome =
-            state.and_then(|state| if state == Some(ESTABLISHED) { self.writer.ask(&update, |_| ()) } else { Ok(()) });
-        match outcome {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            outcome => outcome.map_err(Error::during("close a conntrack entry")),
-        }
+        let outcome = state.and_then(|state| {
+            Ok(state == Some(ESTABLISHED) && ask_about(&mut self.writer, UPDATE, family, &update, |_| ())?)
+        });
+        outcome.map(drop).map_err(Error::during("close a conntrack entry"))
     }
 
-    /// `is_stale` may use the socket that it gets.
-    fn delete(
-        &mut self,
-        family: Family,
-        filter: &[u8],
-        is_stale: impl Fn(Attributes, &mut Socket) -> io::Result<bool>,
-    ) -> Result<u64, Error> {
-        let family = family_number(family);
-        let (mut deleted, mut failure) = (0, Ok(()));
-        let dump = message::request(GET, family, libc::NLM_F_DUMP, filter);
-        let mut review = |entry: Attributes| {
-            if is_stale(entry, &mut self.writer)? {
-                self.writer.ask(&message::request(DELETE, family, libc::NLM_F_ACK, &identity(entry)), |_| ())?;
-                deleted += 1;
+    fn delete(&mut self, family: Family, filter: &[u8], is_stale: impl Fn(Attributes) -> bool) -> Result<u64, Error> {
+        let mut deleted = 0;
+        dump(&mut self.reader, family, filter, |entry| {
+            if is_stale(entry) {
+                deleted += u64::from(ask_about(&mut self.writer, DELETE, family, &identity(entry), |_| ())?);
             }
-            io::Result::Ok(())
-        };
-        let listed = self.reader.ask(&dump, |entry| match review(entry.attributes()) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => failure = Err(error),
-            _ => {}
-        });
-        listed.map_err(Error::during("list conntrack entries"))?;
-        failure.map(|()| deleted).map_err(Error::during("delete a conntrack entry"))
+            Ok(())
+        })?;
+        Ok(deleted)
+    }
+}
+
+/// It goes on to the end even if `delete` fails for an entry.
+fn dump(
+    socket: &mut Socket,
+    family: Family,
+    filter: &[u8],
+    mut delete: impl FnMut(Attributes) -> io::Result<()>,
+) -> Result<(), Error> {
+    let (request, mut failure) = (message::request(GET, family_number(family), libc::NLM_F_DUMP, filter), None);
+    let listed = socket.ask(&request, |entry| failure = delete(entry.attributes()).err().or(failure.take()));
+    listed.map_err(Error::during("list conntrack entries"))?;
+    failure.map_or(Ok(()), Err).map_err(Error::during("delete a conntrack entry"))
+}
+
+/// A delete cannot depend on the state. So let the handshakes that are under way finish, and look at each again.
+fn delete_if_unanswered(socket: &mut Socket, family: Family, identities: Vec<Vec<u8>>) -> io::Result<u64> {
+    if !identities.is_empty() {
+        std::thread::sleep(HANDSHAKE);
+    }
+    identities.iter().try_fold(0, |deleted, identity| {
+        let is_unanswered = current_state(socket, family, identity)? == Some(SYN_SENT);
+        Ok(deleted + u64::from(is_unanswered && ask_about(socket, DELETE, family, identity, |_| ())?))
+    })
+}
+
+/// Says whether there is such an entry.
+fn ask_about(
+    socket: &mut Socket,
+    command: u16,
+    family: Family,
+    key: &[u8],
+    mut each: impl FnMut(Attributes),
+) -> io::Result<bool> {
+    let request = message::request(command, family_number(family), libc::NLM_F_ACK, key);
+    match socket.ask(&request, |entry| each(entry.attributes())) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        outcome => outcome.map(|()| true),
     }
 }
 
@@ -226,8 +248,8 @@ fn tcp_state(entry: Attributes) -> Option<u8> {
 }
 
 fn current_state(socket: &mut Socket, family: Family, key: &[u8]) -> io::Result<Option<u8>> {
-    let (request, mut state) = (message::request(GET, family_number(family), libc::NLM_F_ACK, key), None);
-    socket.ask(&request, |entry| state = tcp_state(entry.attributes())).map(|()| state)
+    let mut state = None;
+    ask_about(socket, GET, family, key, |entry| state = tcp_state(entry)).map(|_| state)
 }
 
 /// `None` unless the entry has this protocol, and its original direction this zone.

@@ -52,6 +52,10 @@ impl Chain {
         Self { base: Some(("route", Hook::Output, priority)), ..Self::plain(name, rules) }
     }
 
+    pub(super) fn is_base(&self) -> bool {
+        self.base.is_some()
+    }
+
     pub fn filter(name: &str, hook: Hook, priority: i32, rules: impl IntoIterator<Item = Rule>) -> Self {
         Self { base: Some(("filter", hook, priority)), ..Self::plain(name, rules) }
     }
@@ -265,6 +269,10 @@ impl Batch {
             sequence: self.operations.len() as u32,
         };
         self.bytes.extend_from_slice(self.encoder.message(header, object, attributes));
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.bytes.len()
     }
 
     pub(super) fn is_empty(&self) -> bool {

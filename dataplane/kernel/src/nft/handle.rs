@@ -15,7 +15,7 @@ use crate::socket::Socket;
 
 /// While anyone subscribes to nftables events, a commit is up to three times slower and takes a kernel buffer for each
 /// element. So we unsubscribe for batches above this size.
-const LARGE_BATCH: usize = 256 * 1024;
+pub(super) const LARGE_BATCH: usize = 256 * 1024;
 
 /// The table name for dry runs: batches that the kernel validates and then discards.
 pub(crate) const TRIAL: &str = "nodeweir-trial";

@@ -1,13 +1,39 @@
-//! Whole tables: two ways to load one while packets pass, and their removal.
+//! Whole tables: ways to load one while packets pass, and their removal.
 
 use std::collections::HashSet;
 
 use nodeweir_model::Family;
 
+use super::handle::LARGE_BATCH;
 use super::{Batch, Chain, Holds, Nftables, Set, TableId};
 use crate::Error;
 
 impl Nftables {
+    /// Makes a table that does not exist yet. Each call of `fill` adds some content, and says whether there was any.
+    ///
+    /// No packet sees the table before the last commit hooks it. So the content can go in pieces, which take less memory
+    /// and let other tables' commits pass in between.
+    pub(crate) fn create(
+        &self,
+        table: TableId,
+        sets: &[Set],
+        chains: &[Chain],
+        mut fill: impl FnMut(&mut Batch) -> bool,
+    ) -> Result<(), Error> {
+        let (hooks, plain): (Vec<_>, Vec<_>) = chains.iter().cloned().partition(Chain::is_base);
+        let mut batch = Batch::new(table);
+        batch.add_table(false);
+        sets.iter().for_each(|set| batch.add_set(set));
+        batch.add_chains(&plain);
+        while fill(&mut batch) {
+            if batch.size() > LARGE_BATCH {
+                self.commit(std::mem::replace(&mut batch, Batch::new(table)))?;
+            }
+        }
+        batch.add_chains(&hooks);
+        self.commit(batch)
+    }
+
     /// Makes the table hold these sets and chains and what `fill` adds, in one transaction.
     ///
     /// Base chains stay hooked and dynamic sets are kept, but a packet in flight during the commit can miss a map.

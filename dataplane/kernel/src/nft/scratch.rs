@@ -36,6 +36,11 @@ impl Rule {
         self.fetch(map, key).store_scratch(REGISTER)
     }
 
+    /// Matches if the map has the key. `nft` does not print this, but before Linux 6.5 a map has no plain match.
+    pub fn found_in(self, map: &Set, key: &[Field]) -> Self {
+        self.fetch(map, key)
+    }
+
     /// Each packet gets the next number below `count`.
     pub fn scratch_turn(self, count: u32) -> Self {
         self.generate(libc::NFT_NG_INCREMENTAL, 0, count, REGISTER).store_scratch(REGISTER)

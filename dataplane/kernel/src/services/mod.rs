@@ -189,23 +189,35 @@ impl ServiceTable {
     }
 
     fn replace(&mut self, routes: &[Change]) -> Result<(), Error> {
-        let (family, settings) = (self.table.family, &self.settings);
-        let (mut in_use, sizes) = (HashSet::new(), Sizes::of(present(routes)));
-        let old_records = OldRecords::read(&self.nftables, self.table)?;
-        let fill = |batch: &mut Batch| {
-            self.layout = Layout::new(settings.masquerade());
-            // Work in chunks, since a single diff of all routes would take more memory than the batch itself.
-            for some in routes.chunks(256) {
-                let diff = self.layout.update(some.iter().copied());
-                in_use.extend(diff.chains.iter().filter_map(|step| chains::own_name(step)));
-                write_diff(batch, family, settings, &sizes, &diff);
-            }
-            old_records.carry_over(&self.layout, batch);
-        };
+        let (nftables, table, settings) = (&self.nftables, self.table, &self.settings);
+        let sizes = Sizes::of(present(routes));
         let sets = Vec::from_iter(sizes.fixed().into_iter().chain(DROPS.sets()));
-        let fixed = [DROPS.chains(&self.nftables, family), chains::fixed(family, settings, &self.service_ranges)];
-        let leftovers = self.nftables.replace(self.table, &sets, &fixed.concat(), fill)?;
-        self.leftovers = leftovers.into_iter().filter(|name| !in_use.contains(name)).collect();
+        let fixed = [DROPS.chains(nftables, table.family), chains::fixed(table.family, settings, &self.service_ranges)]
+            .concat();
+        let write = |layout: &mut Layout, batch: &mut Batch, some: &[Change]| {
+            write_diff(batch, table.family, settings, &sizes, &layout.update(some.iter().copied()));
+        };
+        // Work in chunks, since a single diff of all routes would take more memory than the batch itself.
+        let (chunks, layout) = (routes.chunks(256), &mut self.layout);
+        self.leftovers.clear();
+
+        if !nftables.exists(table)? {
+            let mut chunks = chunks.clone();
+            *layout = Layout::new(settings.masquerade());
+            let fill = |batch: &mut Batch| chunks.next().map(|some| write(layout, batch, some)).is_some();
+            // If another program gets in between, one transaction will do.
+            if nftables.create(table, &sets, &fixed, fill).is_ok() {
+                return Ok(());
+            }
+        }
+        let old_records = OldRecords::read(nftables, table)?;
+        let fill = |batch: &mut Batch| {
+            *layout = Layout::new(settings.masquerade());
+            chunks.clone().for_each(|some| write(layout, batch, some));
+            old_records.carry_over(layout, batch);
+        };
+        self.leftovers.extend(nftables.replace(table, &sets, &fixed, fill)?);
+        self.layout.steps().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));
         Ok(())
     }
 

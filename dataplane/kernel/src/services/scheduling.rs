@@ -40,7 +40,7 @@ pub fn lookup(family: Family, lookup: Lookup, scope: Scope, policy: Policy) -> V
     match lookup {
         Lookup::Translate => vec![drawn_tag().translate_by_scratch(members, &member)],
         Lookup::Recall => vec![
-            succeed(find_port(rule()).scratch_from(&CLIENTS, &client).member(members, &member, true)),
+            succeed(find_port(rule()).scratch_from(&CLIENTS, &client).found_in(members, &member)),
             find_port(rule()).forget(&CLIENTS, &client),
             rule().clear_scratch(),
         ],

@@ -17,7 +17,7 @@ pub struct Class(pub u32);
 pub struct PortNumber(pub u32);
 
 /// Stands for one endpoint of such a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tag(pub u32);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -2,6 +2,8 @@
 //!
 //! Nodes of different versions serve the same clients, so no result of this file may ever change.
 
+use std::collections::HashSet;
+use std::hash::Hash;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::Frontend;
@@ -83,10 +85,9 @@ impl Table {
         let size = table_size(sorted_endpoints.len());
         let single_slots = 2 * buckets(sorted_endpoints.len()) - size;
         // Ports are left out, so that a client gets the same pod on each port of a Service.
-        let same_address = sorted_endpoints.chunk_by(|one, other| one.ip() == other.ip());
-        let seeds: Vec<_> =
-            same_address.flat_map(|all| (0..all.len() as u64).map(|rank| fingerprint(all[0].ip(), rank))).collect();
-        let turns = (0..).flat_map(|round| (0..).zip(&seeds).map(move |(owner, &seed)| (owner, draw(seed, round))));
+        let seeds = fingerprints(sorted_endpoints.iter().map(|endpoint| (endpoint.ip(), 0)), |bits| bits);
+        let turn = |round| (0..).zip(&seeds).map(move |(owner, seed)| (owner, mix(seed ^ mix(round))));
+        let turns = (0..).flat_map(turn);
         let (mut owners, mut free) = (vec![FREE; size], size);
         for (owner, preferred) in turns.take(if seeds.is_empty() { 0 } else { usize::MAX }) {
             let slot = scale((preferred >> 32) as u32, size);
@@ -112,18 +113,43 @@ fn scale(hash: u32, size: usize) -> usize {
     ((u64::from(hash) * size as u64) >> 32) as usize
 }
 
-pub(super) fn fingerprint(ip: IpAddr, salt: u64) -> u64 {
-    let bits = match ip {
-        IpAddr::V4(ip) => ip.to_bits().into(),
-        IpAddr::V6(ip) => ip.to_bits(),
+/// A different number for each address and port, cut to size by `cut`.
+///
+/// A tenant can choose addresses whose first hashes are equal. Their second ones then differ.
+pub(super) fn fingerprints<T: Copy + Eq + Hash>(all: impl Iterator<Item = (IpAddr, u16)>, cut: fn(u64) -> T) -> Vec<T> {
+    let (mut taken, mut attempts) = (HashSet::with_capacity(all.size_hint().0), (None, 0_u64));
+    let fingerprint = |(ip, port): (IpAddr, u16)| {
+        let bits = match ip {
+            IpAddr::V4(ip) => ip.to_bits().into(),
+            IpAddr::V6(ip) => ip.to_bits(),
+        };
+        // Equal neighbours go on where the last has stopped.
+        if attempts.0.replace((ip, port)) != Some((ip, port)) {
+            attempts.1 = 0;
+        }
+        loop {
+            let salt = attempts.1 << 16 | u64::from(port);
+            let number = cut(mix(mix(mix(salt) ^ (bits >> 64) as u64) ^ bits as u64));
+            attempts.1 += 1;
+            if taken.insert(number) {
+                return number;
+            }
+        }
     };
-    draw(draw(draw(salt, 0) ^ (bits >> 64) as u64, 0) ^ bits as u64, 0)
+    all.map(fingerprint).collect()
 }
 
-/// A number from SplitMix64's sequence for this seed.
-fn draw(seed: u64, position: u64) -> u64 {
-    let mut bits = seed.wrapping_add((position + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+/// One step of SplitMix64.
+fn mix(seed: u64) -> u64 {
+    let mut bits = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
     bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     bits ^ bits >> 31
+}
+
+#[test]
+fn addresses_that_were_chosen_to_collide_get_a_table_in_which_all_have_slots() {
+    let forged = |high: u64| std::net::Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(mix(mix(0) ^ high)));
+    let endpoints = Vec::from_iter((0..2000).map(|high| SocketAddr::from((forged(high), 80))));
+    assert_eq!(HashSet::<u32>::from_iter(Table::of(&endpoints).0).len(), endpoints.len());
 }

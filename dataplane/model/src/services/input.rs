@@ -1,10 +1,13 @@
 //! The planner's input: the fields of each API object that decide where packets go.
+//!
+//! A node holds them for every Service, so the lists that are mostly empty are thin.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use thin_vec::ThinVec;
 
 use super::AskedScheduler;
 use crate::{Family, Protocol};
@@ -56,10 +59,10 @@ pub struct Service {
     /// Seconds since the epoch; the older Service wins a conflict between equals.
     pub created: i64,
     pub cluster_ips: Box<[IpAddr]>,
-    pub external_ips: Box<[IpAddr]>,
-    pub load_balancer_ips: Box<[IpAddr]>,
-    pub source_ranges: Box<[IpNet]>,
-    pub ports: Box<[ServicePort]>,
+    pub external_ips: ThinVec<IpAddr>,
+    pub load_balancer_ips: ThinVec<IpAddr>,
+    pub source_ranges: ThinVec<IpNet>,
+    pub ports: Arc<[ServicePort]>,
     pub internal_policy: Policy,
     pub external_policy: Policy,
     pub affinity_seconds: Option<u32>,
@@ -67,7 +70,7 @@ pub struct Service {
     pub health_check_port: Option<u16>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ServicePort {
     pub name: Box<str>,
     pub protocol: Protocol,
@@ -79,11 +82,11 @@ pub struct ServicePort {
 pub struct Slice {
     pub service: Name,
     pub family: Family,
-    pub ports: Box<[SlicePort]>,
+    pub ports: Arc<[SlicePort]>,
     pub endpoints: Box<[Endpoint]>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SlicePort {
     pub name: Box<str>,
     pub protocol: Protocol,
@@ -106,7 +109,7 @@ pub struct Endpoint {
     pub terminating: bool,
     pub runs: Place,
     pub node_hint: Place,
-    pub zone_hints: Box<[Box<str>]>,
+    pub zone_hints: ThinVec<Box<str>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

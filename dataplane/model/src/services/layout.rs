@@ -22,11 +22,22 @@ struct Installed {
     step: Arc<Step>,
     class: Class,
     port: Option<PortNumber>,
-    /// The endpoints by index, for each [`Policy`].
-    slots: [Arc<[SocketAddr]>; 2],
+    /// For each [`Policy`], whether its endpoints are in a common map.
+    is_listed: [bool; 2],
+    /// For each [`Policy`], the endpoints by index, if history has put them in another order than the plan's.
+    shuffled: Option<Box<[Arc<[SocketAddr]>; 2]>>,
 }
 
 impl Installed {
+    /// The endpoints that it has in a common map, by index.
+    fn slots(&self, policy: Policy) -> &[SocketAddr] {
+        match &self.shuffled {
+            _ if !self.is_listed[policy as usize] => &[],
+            Some(slots) => &slots[policy as usize],
+            None => self.route.plan.endpoints(policy),
+        }
+    }
+
     fn keys(&self, frontend: Frontend) -> [Option<Element>; 2] {
         [Some(Element::Class { frontend, class: self.class }), self.port.map(|port| Element::Port { frontend, port })]
     }
@@ -76,9 +87,13 @@ impl Layout {
     /// Takes each frontend at most once.
     pub fn update<'a>(&mut self, routes: impl IntoIterator<Item = (Frontend, Option<&'a ServiceRoute>)>) -> Diff {
         let mut diff = Diff::default();
-        for (frontend, route) in routes {
-            self.set(frontend, route, &mut diff);
-        }
+        let replaced: Vec<_> =
+            routes.into_iter().filter_map(|(frontend, route)| self.set(frontend, route, &mut diff)).collect();
+        // Only now, since a port may have moved from one frontend to another.
+        replaced
+            .iter()
+            .filter(|old| old.port.is_some())
+            .for_each(|old| self.rosters.release(&old.route.plan, &mut diff));
         let addresses: [(_, fn(_) -> _); 2] =
             [(&mut self.cluster_ips, Element::ClusterIp), (&mut self.hairpins, Element::Hairpin)];
         for (held, element) in addresses {
@@ -93,12 +108,12 @@ impl Layout {
         diff
     }
 
-    fn set(&mut self, frontend: Frontend, route: Option<&ServiceRoute>, diff: &mut Diff) {
+    /// Returns what the frontend had.
+    fn set(&mut self, frontend: Frontend, route: Option<&ServiceRoute>, diff: &mut Diff) -> Option<Installed> {
         let old = self.frontends.swap_remove(&frontend);
         let new = route.map(|route| self.install(frontend, route, old.as_ref(), diff));
         if let Some(old) = &old {
             self.count(frontend, old, false);
-            old.port.iter().for_each(|_| self.rosters.release(&old.route.plan, diff));
         }
 
         let [before, after] = [&old, &new].map(|it| it.as_ref().map(|it| it.keys(frontend)).unwrap_or_default());
@@ -117,6 +132,7 @@ impl Layout {
         if let Some(new) = new {
             self.frontends.insert(frontend, new);
         }
+        old
     }
 
     fn install(
@@ -140,7 +156,9 @@ impl Layout {
         }
         let class = Class(self.classes.give(&step, || Digest::of(&step).short()));
         let port = route.plan.is_scheduled().then(|| self.rosters.hold(&route.plan, diff));
-        let installed = Installed { route: route.clone(), step, class, port, slots: lists };
+        let is_listed = lists.each_ref().map(|list| !list.is_empty());
+        let shuffled = lists.iter().any(|list| !list.is_sorted()).then(|| lists.into());
+        let installed = Installed { route: route.clone(), step, class, port, is_listed, shuffled };
         self.count(frontend, &installed, true);
         installed
     }
@@ -189,7 +207,8 @@ impl Layout {
         let mut all = Diff { added: self.rosters.elements(&installed.route.plan), ..Diff::default() };
         all.added.extend(installed.keys(frontend).into_iter().flatten());
         all.added.push(verdict(installed.class.0, installed.step.clone()));
-        for (policy, slots) in Policy::ALL.into_iter().zip(&installed.slots) {
+        for policy in Policy::ALL {
+            let slots = installed.slots(policy);
             let list = List::of(frontend, policy, slots);
             all.compare(&[], slots, |index, endpoint| Element::Endpoint { frontend, list, index, endpoint });
         }
@@ -200,6 +219,11 @@ impl Layout {
             }
         }
         Some((&installed.step, all.added))
+    }
+
+    /// Those in use.
+    pub fn steps(&self) -> impl Iterator<Item = &Arc<Step>> {
+        self.steps.iter()
     }
 
     pub fn port_number(&self, frontend: Frontend) -> Option<PortNumber> {
@@ -235,7 +259,7 @@ fn verdict(class: u32, step: Arc<Step>) -> Element {
 }
 
 fn slots(installed: Option<&Installed>, policy: Policy) -> &[SocketAddr] {
-    installed.map_or(&[], |installed| &installed.slots[policy as usize])
+    installed.map_or(&[], |installed| installed.slots(policy))
 }
 
 /// Adds the members that went to `idle`, and returns those that came and were not idle.

@@ -6,10 +6,17 @@ use super::{AskedScheduler, DEFAULT_AFFINITY, Name, Place, Policy, PortPlan, Sch
 use crate::Family;
 
 pub(super) const SERVICE_LIMIT: usize = 200_000;
-const NAMESPACE_LIMIT: usize = 1_000_000;
-const NODE_LIMIT: usize = 4_000_000;
-/// This much of the node's limit is reserved for namespaces that cost no more than [`MODEST`].
-const RESERVE: usize = 1_000_000;
+
+struct Limits {
+    namespace: usize,
+    node: usize,
+    /// Higher, which keeps a reserve for the namespaces that cost no more than [`MODEST`].
+    node_for_modest: usize,
+}
+
+const LIMITS: Limits = Limits { namespace: 1_000_000, node: 3_000_000, node_for_modest: 4_000_000 };
+/// A Service can do without its scheduler, so schedulers leave room for the Services that come later.
+const SCHEDULER_LIMITS: Limits = Limits { namespace: 750_000, node: 2_250_000, node_for_modest: 3_500_000 };
 const MODEST: usize = 10_000;
 
 const MAX_ENDPOINTS: usize = 50_000;
@@ -34,7 +41,7 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
             let count = |place| slice.endpoints.iter().filter(|endpoint| endpoint.runs == place).count();
             let (all, here, hairpins) = (slice.endpoints.len(), count(Place::Here), count(Place::Unstated));
             total += here + hairpins;
-            for port in &slice.ports {
+            for port in slice.ports.iter() {
                 let counts = listed.entry((&port.name, port.protocol)).or_default();
                 *counts = [counts[0] + all, counts[1] + if is_local { here } else { 0 }];
             }
@@ -42,7 +49,7 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
         let [balancers, externals] = [&service.load_balancer_ips, &service.external_ips]
             .map(|all| all.iter().filter(|&&ip| family.has(ip)).count());
         let ranges = service.source_ranges.iter().filter(|range| balancers > 0 && family.has(range.addr())).count();
-        for port in &service.ports {
+        for port in service.ports.iter() {
             let [all, local] = listed.get(&(&port.name, port.protocol)).copied().unwrap_or_default();
             let frontends = 1 + usize::from(port.node_port.is_some()) + balancers + externals;
             let picked = match shares_endpoints(frontends, all) {
@@ -64,8 +71,8 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
                 _ if all < 2 => picked,
                 _ => scheduled,
             };
-            // Each source range is a rule that leads on to the endpoints.
-            let filter = ranges * (RULE + balancers * FRONTEND);
+            // Each source range is a rule that leads on to the endpoints, and with affinity through many more rules.
+            let filter = ranges * (RULE * if is_sticky { 4 } else { 1 } + balancers * FRONTEND);
             total = total.saturating_add(frontends * FRONTEND + endpoints + filter);
         }
     }
@@ -94,15 +101,10 @@ pub(super) struct Budget {
 impl Budget {
     /// Returns the limit that a Service would exceed if its cost went from `held` to `wanted`, as a message.
     pub fn excess(&self, service: &Name, held: usize, wanted: usize) -> Option<String> {
-        self.excess_over(service, held, wanted, |limit| limit)
+        self.excess_over(&LIMITS, service, held, wanted)
     }
 
-    /// As [`excess`](Self::excess). Schedulers leave a quarter of each shared limit to the Services that come later.
-    fn excess_with_scheduler(&self, service: &Name, held: usize, wanted: usize) -> Option<String> {
-        self.excess_over(service, held, wanted, |limit| limit / 4 * 3)
-    }
-
-    fn excess_over(&self, service: &Name, held: usize, wanted: usize, part: fn(usize) -> usize) -> Option<String> {
+    fn excess_over(&self, limits: &Limits, service: &Name, held: usize, wanted: usize) -> Option<String> {
         if wanted > SERVICE_LIMIT {
             return Some(format!(
                 "its ports, addresses and endpoints would cost {wanted} elements, and the limit is {SERVICE_LIMIT}"
@@ -110,11 +112,11 @@ impl Budget {
         }
         let more = wanted.checked_sub(held).filter(|&more| more > 0)?;
         let namespace = self.namespaces.get(service.namespace()).unwrap_or(&0) + more;
-        let node_limit = part(if namespace > MODEST { NODE_LIMIT - RESERVE } else { NODE_LIMIT });
+        let node_limit = if namespace > MODEST { limits.node } else { limits.node_for_modest };
         let full =
             |holder, limit| format!("the Services of {holder} would cost more than the limit of {limit} elements");
-        if namespace > part(NAMESPACE_LIMIT) {
-            return Some(full("its namespace", part(NAMESPACE_LIMIT)));
+        if namespace > limits.namespace {
+            return Some(full("its namespace", limits.namespace));
         }
         (self.node + more > node_limit).then(|| full("the cluster", node_limit))
     }
@@ -125,7 +127,7 @@ impl Budget {
             AskedScheduler::Unstated | AskedScheduler::Known(Scheduler::Random) => None,
             AskedScheduler::Known(scheduler) => {
                 let cost = cost(service, slices, scheduler);
-                match self.excess_with_scheduler(name, held, cost) {
+                match self.excess_over(&SCHEDULER_LIMITS, name, held, cost) {
                     None => return Granted { scheduler, cost, fallback: None },
                     Some(excess) => Some(format!("with the scheduler {scheduler}, {excess}")),
                 }

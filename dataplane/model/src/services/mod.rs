@@ -6,6 +6,7 @@ mod diff;
 mod explain;
 mod hashing;
 mod input;
+mod interner;
 mod layout;
 mod limits;
 mod numbers;

@@ -5,13 +5,18 @@ use std::net::IpAddr;
 
 use indexmap::IndexMap;
 use smallvec::SmallVec;
+use thin_vec::ThinVec;
 
 use super::claims::Claims;
+use super::interner::Interner;
 use super::limits::{self, Budget, Granted};
 use super::queue::Queue;
 use super::route::ServicePlan;
 use super::selection::candidates;
-use super::{Conflict, EndpointChoice, HealthCheck, Kind, LocalNode, Name, Policy, Service, ServiceRoute, Slice};
+use super::{
+    Conflict, EndpointChoice, HealthCheck, Kind, LocalNode, Name, Policy, Service, ServicePort, ServiceRoute, Slice,
+    SlicePort,
+};
 use crate::{Family, Frontend, PerFamily, Refusal};
 
 #[derive(Debug, Default)]
@@ -31,8 +36,8 @@ struct Entry {
     service: Option<Service>,
     slices: SmallVec<[Name; 1]>,
     /// This field and those below describe the plan in force. For a refused Service, that is an earlier plan.
-    frontends: Box<[Frontend]>,
-    health_checks: Box<[HealthCheck]>,
+    frontends: SmallVec<[Frontend; 1]>,
+    health_checks: ThinVec<HealthCheck>,
     no_local_endpoints: PerFamily<NoLocalEndpoints>,
     cost: usize,
 }
@@ -57,6 +62,8 @@ pub struct Planner {
     /// Unlike a hash table, an `IndexMap` does not touch the memory of its spare room.
     entries: IndexMap<Name, Entry>,
     slices: IndexMap<Name, Slice>,
+    service_ports: Interner<ServicePort>,
+    slice_ports: Interner<SlicePort>,
     claims: Claims,
     conflicts: HashMap<Frontend, HashSet<Conflict>>,
     no_local_endpoints: PerFamily<NoLocalEndpoints>,
@@ -79,7 +86,7 @@ impl Planner {
         }
     }
 
-    pub fn set_service(&mut self, name: Name, service: Option<Service>) {
+    pub fn set_service(&mut self, name: Name, mut service: Option<Service>) {
         if self.entries.get(&name).and_then(|entry| entry.service.as_ref()) != service.as_ref() {
             // A Service of that name may be back before the next plan, and must not inherit this one's rules.
             if service.is_none() {
@@ -88,6 +95,7 @@ impl Planner {
             // If this version is refused too, it is reported again.
             self.refused.remove(&name);
             self.fallbacks.remove(&name);
+            service.iter_mut().for_each(|service| self.service_ports.share(&mut service.ports));
             self.touch(name).service = service;
         }
     }
@@ -103,6 +111,7 @@ impl Planner {
         if let Some(mut slice) = slice {
             // All who hold the Service's name share one copy.
             slice.service = self.entries.get_key_value(&slice.service).map_or(slice.service, |known| known.0.clone());
+            self.slice_ports.share(&mut slice.ports);
             self.touch(slice.service.clone()).slices.push(name.clone());
             self.slices.insert(name, slice);
         }

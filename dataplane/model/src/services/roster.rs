@@ -11,7 +11,7 @@ use std::sync::Arc;
 use sha2::{Digest as _, Sha256};
 
 use super::diff::refill;
-use super::hashing::{Table, fingerprint};
+use super::hashing::{Table, fingerprints};
 use super::numbers::first_free;
 use super::{Diff, Element, Name, Policy, PortNumber, PortPlan, Tag};
 use crate::Protocol;
@@ -27,9 +27,7 @@ struct Roster {
 impl Roster {
     fn next(&self, plan: &PortPlan, policy: Policy) -> Self {
         let endpoints = if plan.uses(policy) { plan.endpoints(policy) } else { &[] };
-        let mut taken = HashSet::with_capacity(endpoints.len());
-        let tag = |it: &SocketAddr| Tag(first_free(fingerprint(it.ip(), it.port().into()) as u32, &mut taken));
-        let tags: Vec<_> = endpoints.iter().map(tag).collect();
+        let tags = fingerprints(endpoints.iter().map(|it| (it.ip(), it.port())), |bits| Tag(bits as u32));
         let mut members: Box<[_]> = tags.iter().copied().zip(endpoints.iter().copied()).collect();
         members.sort_unstable();
         let slots = match plan.scheduler.hashes() {

@@ -115,7 +115,7 @@ impl ServicePlan {
             let family = Family::of(cluster_ip);
             let mut listings = HashMap::<_, Vec<_>>::new();
             for slice in slices.iter().filter(|slice| slice.family == family) {
-                for port in &slice.ports {
+                for port in slice.ports.iter() {
                     listings.entry((&port.name, port.protocol)).or_default().push((port.port, &slice.endpoints[..]));
                 }
             }
@@ -125,7 +125,7 @@ impl ServicePlan {
             let addresses: Vec<_> = addresses.filter(|(_, ip)| family.has(*ip)).collect();
             let source_ranges = source_ranges(service, family, node);
             let mut ready_here = BTreeSet::new();
-            for &ServicePort { name: ref port_name, protocol, port, node_port } in &service.ports {
+            for &ServicePort { name: ref port_name, protocol, port, node_port } in service.ports.iter() {
                 let listings = listings.get(&(port_name, protocol)).map_or(&[][..], Vec::as_slice);
                 let frontends = addresses.len() + usize::from(node_port.is_some());
                 let plan = Arc::new(PortPlan {
@@ -166,7 +166,7 @@ impl ServicePlan {
     pub fn kept_for(mut self, service: &Service) -> Self {
         let ports: HashMap<_, _> = service.ports.iter().map(|it| ((it.protocol, it.port), it.node_port)).collect();
         let [cluster_ips, balancers, externals] =
-            [&service.cluster_ips, &service.load_balancer_ips, &service.external_ips]
+            [&*service.cluster_ips, &service.load_balancer_ips, &service.external_ips]
                 .map(|all| all.iter().copied().collect::<HashSet<_>>());
         self.routes.retain(|(frontend, ServiceRoute { kind, plan })| {
             let Some(&node_port) = ports.get(&(plan.protocol, plan.port)) else { return false };

@@ -3,6 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use thin_vec::ThinVec;
+
 use super::{Endpoint, Place, ServicePort, Slice};
 use crate::Protocol;
 
@@ -29,7 +31,7 @@ pub struct Selection {
     /// Where existing UDP and SCTP flows may stay, sorted. Empty for TCP.
     pub serving: Arc<[SocketAddr]>,
     /// Usable endpoints that may run here, and so may reach themselves through the Service.
-    pub hairpin: Box<[IpAddr]>,
+    pub hairpin: ThinVec<IpAddr>,
 }
 
 type Candidate<'a> = (SocketAddr, &'a Endpoint);
