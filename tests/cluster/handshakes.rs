@@ -47,9 +47,9 @@ fn every_kind(node: &Node) -> (Value, Vec<SocketAddr>) {
 }
 
 /// Also runs on the older kernels.
-pub fn retries_follow_the_service(cluster: &Cluster, node: &Node, client: &Pod, live: &Pod) {
-    let (dead, (object, mut frontends)) = (node.pod("dead"), every_kind(node));
-    let service = cluster.service("retried", object, &[&dead]);
+pub fn retries_follow_the_service(cluster: &Cluster, node: &Node, [client, dead, live]: [&Pod; 3]) {
+    let (object, mut frontends) = every_kind(node);
+    let service = cluster.service("retried", object, &[dead]);
     frontends.extend(Family::ALL.map(|family| service.cluster_ip(family)));
     let from = |to: &SocketAddr| client.at(Family::of(to.ip()), 5000);
     let associate = |server: &str| {
@@ -57,11 +57,11 @@ pub fn retries_follow_the_service(cluster: &Cluster, node: &Node, client: &Pod, 
             .iter()
             .for_each(|to| eventually_eq(|| (to, client.ask_from(Sctp, from(to), *to).label()), (to, server.into())));
     };
-    associate("dead");
-    frontends.iter().for_each(|&to| client.reaches(Tcp, to, &["dead"]));
+    associate(&dead.name);
+    frontends.iter().for_each(|&to| client.reaches(Tcp, to, &[&dead.name]));
     let established: Vec<_> = frontends.iter().map(|&to| client.flow(Tcp, to)).collect();
 
-    silence(&dead);
+    silence(dead);
     assert!(frontends.iter().all(|to| client.ask_from(Sctp, from(to), *to) == Outcome::Dropped));
     let before = unanswered(node);
     let sockets: Vec<_> = frontends.iter().map(|&to| dial(client, to)).collect();
@@ -71,7 +71,7 @@ pub fn retries_follow_the_service(cluster: &Cluster, node: &Node, client: &Pod, 
     associate(&live.name);
 
     dead.sh("nft delete table inet silence");
-    assert!(established.iter().all(|flow| flow.ask().label() == "dead"), "an established connection has ended");
+    assert!(established.iter().all(|flow| flow.ask().label() == dead.name), "an established connection has ended");
     service.delete();
 }
 
@@ -79,7 +79,7 @@ pub fn retries_follow_the_service(cluster: &Cluster, node: &Node, client: &Pod, 
 fn a_retry_leaves_a_dead_endpoint_and_established_connections_stay() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
-    retries_follow_the_service(&cluster, &node, &node.pod("client"), &node.pod("live"));
+    retries_follow_the_service(&cluster, &node, ["client", "dead", "live"].map(|name| node.pod(name)).each_ref());
 }
 
 #[test]

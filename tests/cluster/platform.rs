@@ -141,7 +141,7 @@ fn services_work(cluster: &Cluster, node: &Node, [client, near, far]: [&Pod; 3],
         each_way()
             .for_each(|(family, protocol)| client.reaches(protocol, scheduled.cluster_ip(family), &["near", "far"]));
     }
-    crate::handshakes::retries_follow_the_service(cluster, node, client, near);
+    crate::handshakes::retries_follow_the_service(cluster, node, [client, far, near]);
 
     // A UDP flow moves only when its conntrack entry is deleted.
     let flows = Family::ALL.map(|family| client.flow(Udp, web.cluster_ip(family)));
