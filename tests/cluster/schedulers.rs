@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nodeweir_lab::*;
 
@@ -36,7 +38,10 @@ fn uses(node: &Node, service: &str, scheduler: &str) {
 #[track_caller]
 fn takes_turns(client: &Host, protocol: Protocol, to: SocketAddr, pods: &[&str]) {
     client.reaches(protocol, to, pods);
-    let turns: Vec<_> = (0..12).map(|_| client.ask(protocol, to).label()).collect();
+    // A datagram from a port that was used before would belong to the old flow, and take no turn.
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(10_000);
+    let from = || SocketAddr::new(Family::of(to.ip()).unspecified(), NEXT_PORT.fetch_add(1, Relaxed));
+    let turns: Vec<_> = (0..12).map(|_| client.ask_from(protocol, from(), to).label()).collect();
     assert!(turns.windows(pods.len()).all(|round| BTreeSet::from_iter(round).len() == pods.len()), "{to}: {turns:?}");
 }
 
@@ -123,7 +128,7 @@ fn schedulers_obey_policies_hints_and_terminating_endpoints_also_on_localhost() 
         assert_eq!(Vec::from_iter(seen.clone()), predicted(&a, localhost, from.ip(), &pods));
         seen
     };
-    assert_eq!(Vec::from_iter(BTreeSet::from_iter((1..12).flat_map(by_address))), ["one", "two"]);
+    assert_eq!(Vec::from_iter(BTreeSet::from_iter((2..14).flat_map(by_address))), ["one", "two"]);
 }
 
 #[test]

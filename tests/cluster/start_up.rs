@@ -143,3 +143,57 @@ fn the_loopback_plugin_is_ours_only_where_the_node_has_none() {
     node.start(Proxy::Nodeweir, &[]);
     assert!(path.is_symlink());
 }
+
+/// Watches come in JSON and lists in protobuf, so two parsers read each field.
+#[test]
+fn a_list_gives_the_rules_that_a_watch_has_given() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    cluster.api.patch("/api/v1/nodes/a", json!({"metadata": {"labels": {"topology.kubernetes.io/zone": "east"}}}));
+    let endpoint = |host, more| merge(json!({"addresses": [format!("10.9.0.{host}")], "nodeName": "b"}), more);
+    let conditions = |ready, serving, terminating| json!({"nodeName": "a", "conditions": {"ready": ready, "serving": serving, "terminating": terminating}});
+    let balanced = json!({
+        "metadata": {"annotations": {"nodeweir.io/scheduler": "maglev"}},
+        "spec": {
+            "type": "LoadBalancer", "externalIPs": ["198.51.100.1"], "loadBalancerSourceRanges": ["192.0.2.0/24"],
+            "externalTrafficPolicy": "Local", "internalTrafficPolicy": "Local",
+            "sessionAffinity": "ClientIP", "sessionAffinityConfig": {"clientIP": {"timeoutSeconds": 77}},
+        },
+        "status": {"loadBalancer": {"ingress": [{"ip": "198.51.100.2"}, {"ip": "198.51.100.3", "ipMode": "Proxy"}]}},
+    });
+    let older = cluster.service("older", balanced, &[]);
+    let states =
+        [json!({}), conditions(false, true, true), conditions(false, false, true), conditions(false, true, false)];
+    older.set_slice("main", &Vec::from_iter((1..).zip(states).map(|(host, state)| endpoint(host, state))));
+    for (name, hint, ours) in [("by-zone", "forZones", "east"), ("by-node", "forNodes", "a")] {
+        let hinted = |host, name| endpoint(host, json!({"hints": {hint: [{"name": name}]}}));
+        cluster.service(name, json!({}), &[]).set_slice("main", &[hinted(1, ours), hinted(2, "other")]);
+    }
+    cluster.service("headless", json!({"spec": {"clusterIP": "None"}}), &[]);
+    // It would win the external IP by its name, if the ages were lost.
+    eventually("a second has passed", || {
+        let newer = cluster.service("newer", json!({"spec": {"externalIPs": ["198.51.100.1"]}}), &[]);
+        let is_later = newer.object["metadata"]["creationTimestamp"] != older.object["metadata"]["creationTimestamp"];
+        if !is_later {
+            newer.delete();
+        }
+        is_later
+    });
+    let pod = node.pod("last");
+    let last = cluster.service("last", json!({}), &[&pod]);
+    let health = node.at(V4, older.number("/spec/healthCheckNodePort"));
+    let state = |node: &Node| {
+        Family::ALL.into_iter().for_each(|family| node.reaches(Tcp, last.cluster_ip(family), &["last"]));
+        eventually("the health check answers", || node.get(health, "/").is_some());
+        ["older", "newer", "by-zone", "by-node"].map(|name| node.run(&format!("explain default/{name}")).unwrap())
+    };
+    let watched = state(&node);
+    let filters = |node: &Node| node.sh("nft list table ip nodeweir | grep -c 192.0.2.0/24") != "0";
+    assert!(filters(&node));
+
+    node.agent = None;
+    node.sh("nft flush ruleset");
+    node.start(Proxy::Nodeweir, &[]);
+    assert_eq!(state(&node), watched);
+    assert!(filters(&node));
+}

@@ -57,7 +57,7 @@ fn a_services_addresses_share_its_endpoints() {
     let mut commit =
         |planner: &mut Planner| layout.update(planner.plan().routes.iter().map(|it| (it.0, it.1.as_ref())));
     set(&mut planner, &name, 1, [100, 100, 1000]);
-    assert_eq!(commit(&mut planner).added.len(), 100 * 101 + 100 * 1000 + 100 * 2 + 1);
+    assert_eq!(commit(&mut planner).added.len(), 100 * 101 + 100 * 1000 + (100 * 2 + 2) + 1);
     planner.set_slice(name.clone(), slice(&name, 0..100, 1..1001));
     let diff = commit(&mut planner);
     assert_eq!((diff.removed.len(), diff.added.len(), diff.chains.len()), (100, 100, 0));

@@ -198,7 +198,8 @@ impl ServiceTable {
             write_diff(batch, table.family, settings, &sizes, &layout.update(some.iter().copied()));
         };
         // Work in chunks, since a single diff of all routes would take more memory than the batch itself.
-        let (chunks, layout) = (routes.chunks(256), &mut self.layout);
+        // The empty one brings what a table holds without any route.
+        let (chunks, layout) = ([&[][..]].into_iter().chain(routes.chunks(256)), &mut self.layout);
         self.leftovers.clear();
 
         if !nftables.exists(table)? {

@@ -81,7 +81,17 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(masquerade: Masquerade) -> Self {
-        Self { masquerade, ..Self::default() }
+        let mut this = Self { masquerade, ..Self::default() };
+        // Most new Services have no endpoint yet, and should not have to wait for a verdict.
+        for step in [Step::Drop, Step::Reject].map(Arc::new) {
+            this.class(&step);
+            this.first_steps.adjust(&step, true);
+        }
+        this
+    }
+
+    fn class(&mut self, step: &Arc<Step>) -> Class {
+        Class(self.classes.give(step, || Digest::of(step).short()))
     }
 
     /// Takes each frontend at most once.
@@ -154,7 +164,7 @@ impl Layout {
                 _ => {}
             }
         }
-        let class = Class(self.classes.give(&step, || Digest::of(&step).short()));
+        let class = self.class(&step);
         let port = route.plan.is_scheduled().then(|| self.rosters.hold(&route.plan, diff));
         let is_listed = lists.each_ref().map(|list| !list.is_empty());
         let shuffled = lists.iter().any(|list| !list.is_sorted()).then(|| lists.into());
