@@ -9,8 +9,8 @@ use nodeweir_kernel::services::{ServiceTable, Settings};
 use nodeweir_kernel::{Nftables, dns as dns_table};
 use nodeweir_lab::*;
 use nodeweir_link::{Child, Edit, Namespace, Netlink};
-use nodeweir_model::arbitrary::ip;
-use nodeweir_model::services::{self, Endpoint, Name, Place, Planner, ServicePort, Slice, SlicePort};
+use nodeweir_model::arbitrary::{ip, ready_endpoint};
+use nodeweir_model::services::{self, Name, Place, Planner, ServicePort, Slice, SlicePort};
 
 use crate::{DUAL, Rig};
 
@@ -56,15 +56,7 @@ impl Proxy {
             Some(services::Service { cluster_ips, ports, affinity_seconds, ..Default::default() }),
         );
         for family in Family::ALL {
-            let endpoint = |addresses: &&[IpAddr]| Endpoint {
-                ip: addresses[family as usize],
-                ready: true,
-                serving: true,
-                terminating: false,
-                runs: Place::Here,
-                node_hint: Place::Unstated,
-                zone_hints: [].into(),
-            };
+            let endpoint = |addresses: &&[IpAddr]| ready_endpoint(addresses[family as usize], Place::Here);
             let ports =
                 PROTOCOLS.map(|protocol| SlicePort { name: protocol.name().into(), protocol, port: PORT }).into();
             let slice =

@@ -8,7 +8,7 @@ use nodeweir_kernel::Nftables;
 use nodeweir_kernel::services::{ServiceTable, Settings};
 use nodeweir_lab::*;
 use nodeweir_model::Frontend;
-use nodeweir_model::arbitrary::ip;
+use nodeweir_model::arbitrary::{ip, ready_endpoint};
 use nodeweir_model::services::{self, *};
 
 use crate::{DUAL, Rig};
@@ -76,14 +76,8 @@ impl World {
         let cluster_ips = Family::ALL.map(|family| ip(family, 96, number)).into();
         self.planner.set_service(name.clone(), Some(services::Service { cluster_ips, ports, ..spec }));
         for family in Family::ALL {
-            let endpoint = |&host: &u8| Endpoint {
-                ip: ip(family, 101, host),
-                ready: true,
-                serving: true,
-                terminating: false,
-                runs: if host % 2 == 0 { Place::Here } else { Place::Elsewhere },
-                node_hint: Place::Unstated,
-                zone_hints: [].into(),
+            let endpoint = |&host: &u8| {
+                ready_endpoint(ip(family, 101, host), if host % 2 == 0 { Place::Here } else { Place::Elsewhere })
             };
             let ports = [SlicePort { name: "".into(), protocol: Tcp, port: PORT }].into();
             let slice =

@@ -73,6 +73,19 @@ pub fn ip(family: Family, network: u8, host: u8) -> IpAddr {
     }
 }
 
+/// It has no hints.
+pub fn ready_endpoint(ip: IpAddr, runs: Place) -> Endpoint {
+    Endpoint {
+        ip,
+        ready: true,
+        serving: true,
+        terminating: false,
+        runs,
+        node_hint: Place::Unstated,
+        zone_hints: [].into(),
+    }
+}
+
 fn name(count: u8) -> impl Strategy<Value = Name> {
     (0..count).prop_map(|number| Name::new("default", &number.to_string()))
 }

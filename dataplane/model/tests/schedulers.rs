@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use nodeweir_model::arbitrary::seeded;
+use nodeweir_model::arbitrary::{ready_endpoint, seeded};
 use nodeweir_model::services::*;
 use nodeweir_model::{Family, Frontend, Protocol};
 use proptest::collection::btree_set;
@@ -91,15 +91,7 @@ impl Node {
         let (cluster_ips, scheduler) = ([address(10, number)].into(), scheduler.into());
         let service = Service { cluster_ips, ports, scheduler, affinity_seconds, ..Service::default() };
         self.planner.set_service(name.clone(), Some(service));
-        let endpoint = |host| Endpoint {
-            ip: address(12, host),
-            ready: true,
-            serving: true,
-            terminating: false,
-            runs: Place::Elsewhere,
-            node_hint: Place::Unstated,
-            zone_hints: [].into(),
-        };
+        let endpoint = |host| ready_endpoint(address(12, host), Place::Elsewhere);
         let ports = [SlicePort { name: "".into(), protocol, port: 80 }].into();
         let slice =
             Slice { service: name.clone(), family: Family::V4, ports, endpoints: hosts.map(endpoint).collect() };

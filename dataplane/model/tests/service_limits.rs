@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
-use nodeweir_model::arbitrary::seeded;
+use nodeweir_model::arbitrary::{ready_endpoint, seeded};
 use nodeweir_model::services::*;
 use nodeweir_model::{Family, Frontend, Protocol};
 use proptest::collection::{btree_set, vec};
@@ -26,15 +26,7 @@ fn service(number: u32, ports: impl IntoIterator<Item = u16>, external_ips: u32)
 
 fn slice(service: &Name, ports: impl IntoIterator<Item = u16>, hosts: std::ops::Range<u32>) -> Option<Slice> {
     let port = |port: u16| SlicePort { name: port.to_string().into(), protocol: Protocol::Tcp, port };
-    let endpoint = |host| Endpoint {
-        ip: address(12, host),
-        ready: true,
-        serving: true,
-        terminating: false,
-        runs: Place::Elsewhere,
-        node_hint: Place::Unstated,
-        zone_hints: [].into(),
-    };
+    let endpoint = |host| ready_endpoint(address(12, host), Place::Elsewhere);
     let (ports, endpoints) = (ports.into_iter().map(port).collect(), hosts.map(endpoint).collect());
     Some(Slice { service: service.clone(), family: Family::V4, ports, endpoints })
 }

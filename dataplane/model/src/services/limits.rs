@@ -65,12 +65,7 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
             };
             let roster = |count: usize| count + scheduler.slots(count) + rules * RULE * usize::from(count > 0);
             let scheduled = frontends + roster(all) + roster(local);
-            let endpoints = match scheduler {
-                _ if is_sticky => scheduled,
-                Scheduler::Random => picked,
-                _ if all < 2 => picked,
-                _ => scheduled,
-            };
+            let endpoints = if is_sticky || scheduler != Scheduler::Random && all > 1 { scheduled } else { picked };
             // Each source range is a rule that leads on to the endpoints, and with affinity through many more rules.
             let filter = ranges * (RULE * if is_sticky { 4 } else { 1 } + balancers * FRONTEND);
             total = total.saturating_add(frontends * FRONTEND + endpoints + filter);

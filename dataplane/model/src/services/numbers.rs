@@ -19,7 +19,10 @@ impl<T: Clone + Eq + Hash> Numbers<T> {
     /// A new thing gets the number that it `prefers`, or else the next that is free. Zero is never given.
     pub fn give(&mut self, thing: &T, prefers: impl FnOnce() -> u32) -> u32 {
         self.of(thing).unwrap_or_else(|| {
-            let number = first_free(prefers(), &mut self.taken);
+            let mut number = prefers();
+            while number == 0 || !self.taken.insert(number) {
+                number = number.wrapping_add(1);
+            }
             self.given.insert(thing.clone(), number);
             number
         })
@@ -32,14 +35,6 @@ impl<T: Clone + Eq + Hash> Numbers<T> {
     pub fn take_back(&mut self, thing: &T) -> Option<u32> {
         self.given.remove(thing).inspect(|number| _ = self.taken.remove(number))
     }
-}
-
-/// Also marks it as taken.
-pub(super) fn first_free(mut number: u32, taken: &mut HashSet<u32>) -> u32 {
-    while number == 0 || !taken.insert(number) {
-        number = number.wrapping_add(1);
-    }
-    number
 }
 
 #[test]

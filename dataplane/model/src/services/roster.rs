@@ -4,7 +4,7 @@
 //! holds a tag, and so means nothing once its endpoint has left. The records outlive the agent, so every version must
 //! derive the same numbers and tags.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::diff::refill;
 use super::hashing::{Table, fingerprints};
-use super::numbers::first_free;
+use super::numbers::Numbers;
 use super::{Diff, Element, Name, Policy, PortNumber, PortPlan, Tag};
 use crate::Protocol;
 
@@ -69,20 +69,22 @@ impl Port {
 
 #[derive(Debug, Default)]
 pub(super) struct Rosters {
-    ports: HashMap<(Name, Protocol, u16), Box<Port>>,
-    numbers: HashSet<u32>,
+    ports: HashMap<Key, Box<Port>>,
+    numbers: Numbers<Key>,
 }
 
-fn key(plan: &PortPlan) -> (Name, Protocol, u16) {
+type Key = (Name, Protocol, u16);
+
+fn key(plan: &PortPlan) -> Key {
     (plan.service.clone(), plan.protocol, plan.port)
 }
 
 impl Rosters {
     /// Call for each frontend. It updates the rosters once for each new plan, however many frontends have that.
     pub fn hold(&mut self, plan: &Arc<PortPlan>, diff: &mut Diff) -> PortNumber {
-        let port = self.ports.entry(key(plan)).or_insert_with(|| {
+        let port = self.ports.entry(key(plan)).or_insert_with_key(|key| {
             let hash = Sha256::digest(format!("{} {}/{}", plan.service, plan.port, plan.protocol));
-            let number = first_free(u32::from_be_bytes(std::array::from_fn(|at| hash[at])), &mut self.numbers);
+            let number = self.numbers.give(key, || u32::from_be_bytes(std::array::from_fn(|at| hash[at])));
             Box::new(Port {
                 number: PortNumber(number),
                 protocol: plan.protocol,
@@ -103,7 +105,7 @@ impl Rosters {
         port.frontends -= 1;
         if port.frontends == 0 {
             port.fill(None, diff);
-            self.numbers.remove(&port.number.0);
+            self.numbers.take_back(&key(plan));
             self.ports.remove(&key(plan));
         }
     }
