@@ -8,6 +8,7 @@ mod fast_path;
 mod packets;
 mod pod_network_table;
 mod policy_table;
+mod proxy;
 mod schedulers;
 mod service_table;
 mod untie;

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use nodeweir_kernel::bpf::{self, DnsProgram, Guard, Hook};
 use nodeweir_kernel::conntrack::Conntrack;
-use nodeweir_kernel::services::{ServiceTable, Settings};
 use nodeweir_kernel::{Nftables, dns as dns_table};
 use nodeweir_lab::*;
 use nodeweir_link::{Child, Edit, Namespace, Netlink};
 use nodeweir_model::arbitrary::{ip, ready_endpoint};
-use nodeweir_model::services::{self, Name, Place, Planner, ServicePort, Slice, SlicePort};
+use nodeweir_model::services::{self, Name, Place, ServicePort, Slice, SlicePort};
 
+use crate::proxy::Proxy;
 use crate::{DUAL, Rig};
 
 fn front(family: Family, number: u8) -> SocketAddr {
@@ -23,27 +23,7 @@ fn crowd(size: u16) -> Vec<[IpAddr; 2]> {
     (0..size).map(|n| Family::ALL.map(|family| ip(family, 100 + (n / 250) as u8, 1 + (n % 250) as u8))).collect()
 }
 
-/// Services with no agent.
-struct Proxy {
-    planner: Planner,
-    tables: [ServiceTable; 2],
-}
-
 impl Proxy {
-    fn new(node: &Host) -> Self {
-        Self::load(node, Planner::default())
-    }
-
-    fn load(node: &Host, mut planner: Planner) -> Self {
-        planner.plan();
-        let load = |family| {
-            let settings = Settings { masquerade_mark: 0x4000, ..Settings::default() };
-            let routes = planner.routes().filter(|(frontend, _)| frontend.family() == family);
-            ServiceTable::load(node.enter(Nftables::open).unwrap(), family, settings, Vec::new(), routes).unwrap()
-        };
-        Self { tables: Family::ALL.map(load), planner }
-    }
-
     /// Each endpoint has an address for each family.
     fn set(&mut self, number: u8, affinity_seconds: Option<u32>, endpoints: &[&[IpAddr]]) {
         let name = Name::new("default", &number.to_string());
@@ -63,22 +43,6 @@ impl Proxy {
                 Slice { service: name.clone(), family, ports, endpoints: endpoints.iter().map(endpoint).collect() };
             self.planner.set_slice(Name::new(family.name(), name.name()), Some(slice));
         }
-    }
-
-    /// Returns the Services that were refused.
-    fn commit(&mut self) -> Vec<String> {
-        let mut refused = Vec::new();
-        while self.planner.has_more() {
-            let changes = self.planner.plan_a_turn();
-            refused.extend(changes.refusals.iter().map(|refusal| refusal.object.to_string()));
-            for (family, table) in Family::ALL.into_iter().zip(&mut self.tables) {
-                let own = changes.routes.iter().filter(|it| it.0.family() == family);
-                table.update(Vec::new(), own.map(|it| (it.0, it.1.as_ref()))).unwrap();
-                table.sweep().unwrap();
-                table.take_refusals().into_iter().for_each(|refusal| self.planner.revert_refused(refusal));
-            }
-        }
-        refused
     }
 }
 

@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 
-use nodeweir_kernel::Nftables;
-use nodeweir_kernel::services::{ServiceTable, Settings};
 use nodeweir_lab::*;
 use nodeweir_model::Frontend;
 use nodeweir_model::arbitrary::{ip, ready_endpoint};
 use nodeweir_model::services::{self, *};
 
+use crate::proxy::Proxy;
 use crate::{DUAL, Rig};
 
 const NODE_PORT: u16 = 30080;
@@ -20,8 +19,7 @@ struct World {
     rig: Rig,
     clients: Host,
     _servers: Host,
-    planner: Planner,
-    tables: Vec<ServiceTable>,
+    proxy: Proxy,
 }
 
 impl World {
@@ -48,24 +46,11 @@ impl World {
         for family in Family::ALL {
             eventually("the hosts know their gateway", || clients.try_flow(Tcp, servers.at(family, PORT)).is_ok());
         }
-        let mut world = Self { rig, clients, _servers: servers, planner: Planner::default(), tables: Vec::new() };
-        world.load();
-        world
+        Self { proxy: Proxy::new(&rig.node), rig, clients, _servers: servers }
     }
 
     fn load(&mut self) {
-        self.planner.plan();
-        let load = |family: Family| {
-            let settings = Settings {
-                masquerade_mark: 0x4000,
-                node_port_ranges: vec![family.everything()],
-                ..Settings::default()
-            };
-            let routes = self.planner.routes().filter(|(frontend, _)| frontend.family() == family);
-            ServiceTable::load(self.rig.node.enter(Nftables::open).unwrap(), family, settings, Vec::new(), routes)
-                .unwrap()
-        };
-        self.tables = Family::ALL.map(load).into();
+        self.proxy = Proxy::load(&self.rig.node, std::mem::take(&mut self.proxy.planner));
     }
 
     /// The endpoints with even numbers run on the node.
@@ -74,7 +59,7 @@ impl World {
         let node_port = (number == 1).then_some(NODE_PORT);
         let ports = [ServicePort { name: "".into(), protocol: Tcp, port: 80, node_port }].into();
         let cluster_ips = Family::ALL.map(|family| ip(family, 96, number)).into();
-        self.planner.set_service(name.clone(), Some(services::Service { cluster_ips, ports, ..spec }));
+        self.proxy.planner.set_service(name.clone(), Some(services::Service { cluster_ips, ports, ..spec }));
         for family in Family::ALL {
             let endpoint = |&host: &u8| {
                 ready_endpoint(ip(family, 101, host), if host % 2 == 0 { Place::Here } else { Place::Elsewhere })
@@ -82,18 +67,13 @@ impl World {
             let ports = [SlicePort { name: "".into(), protocol: Tcp, port: PORT }].into();
             let slice =
                 Slice { service: name.clone(), family, ports, endpoints: endpoints.iter().map(endpoint).collect() };
-            self.planner.set_slice(Name::new(family.name(), name.name()), Some(slice));
+            self.proxy.planner.set_slice(Name::new(family.name(), name.name()), Some(slice));
         }
     }
 
     fn set(&mut self, number: u8, spec: services::Service, endpoints: &[u8]) {
         self.describe(number, spec, endpoints);
-        let changes = self.planner.plan();
-        for (family, table) in Family::ALL.into_iter().zip(&mut self.tables) {
-            let own = changes.routes.iter().filter(|it| it.0.family() == family);
-            table.update(Vec::new(), own.map(|it| (it.0, it.1.as_ref()))).and_then(|()| table.sweep()).unwrap();
-            assert_eq!(table.take_refusals(), []);
-        }
+        assert_eq!(self.proxy.commit(), [""; 0]);
     }
 
     /// Those of the first Service.
@@ -165,7 +145,7 @@ fn the_kernel_hashes_as_the_model_predicts_after_any_history() {
             for (to, policy) in world.frontends(family).into_iter().zip(Policy::ALL) {
                 let frontend = Frontend::bound_to(to, Tcp);
                 let frontend = if policy == Policy::Local { frontend.on_node() } else { frontend };
-                let endpoints = world.planner.route(frontend).unwrap().plan.endpoints(policy);
+                let endpoints = world.proxy.planner.route(frontend).unwrap().plan.endpoints(policy);
                 for (client, port) in (1..=8).zip(20_000 + 100 * endpoints.len() as u16..) {
                     let connection = Connection { client: (ip(family, 100, client), port).into(), frontend };
                     let predicted = number(scheduler.endpoint_for(connection, endpoints).unwrap().ip());
