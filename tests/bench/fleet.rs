@@ -61,6 +61,15 @@ impl Fleet {
         fleet
     }
 
+    /// Waits until the API server has finished with earlier writes, and uses under a tenth of a core.
+    pub fn settle(&self) {
+        eventually("the API server is idle", || {
+            let before = self.cluster.api.cpu();
+            thread::sleep(Duration::from_millis(500));
+            self.cluster.api.cpu() - before < Duration::from_millis(50)
+        });
+    }
+
     pub fn unused_endpoint(&self) -> u32 {
         self.unused.fetch_add(1, Ordering::Relaxed)
     }

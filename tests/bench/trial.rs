@@ -56,6 +56,7 @@ impl<'a> Trial<'a> {
 
     /// Times a sample, and then checks that every Service works at its first try.
     pub fn cold_start(&mut self, size: u32) -> (Process, Figure) {
+        self.fleet.settle();
         let (started, proxy) = (Instant::now(), self.start());
         let sample = || (0..10).map(|tenth| until_reached(&self.client, (size - 1) * tenth / 9, None, started)).max();
         let (time, memory) = peak_memory(&proxy, sample);

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -67,6 +68,10 @@ impl Api {
 
     pub fn restart_with(&self, lab: &Lab, more_flags: &'static [&'static str]) {
         self.restart(lab, || *self.more_flags.lock().unwrap() = more_flags);
+    }
+
+    pub fn cpu(&self) -> Duration {
+        self.server.lock().unwrap().as_ref().unwrap().cpu()
     }
 
     pub fn signal(&self, signal: Signal) {
