@@ -111,3 +111,22 @@ fn a_retry_finds_a_service_that_came_later_and_no_other_handshake_is_touched() {
     all_get_through(sockets, "live");
     assert_eq!((node.metric(DELETED), unanswered(&node)), (frontends.len() as f64, 2));
 }
+
+#[test]
+fn an_added_endpoint_does_not_cancel_the_check_that_an_earlier_change_needs() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let [client, dead, live, added] = ["client", "dead", "live", "added"].map(|name| node.pod(name));
+    let service = cluster.service("growing", json!({}), &[&live]);
+    silence(&dead);
+    for round in 0..3 {
+        service.set_pods(&[&dead]);
+        eventually_eq(|| client.ask(Tcp, service.cluster_ip(V4)), Outcome::Dropped);
+        let socket = dial(&client, service.cluster_ip(V4));
+        // Another Service's check begins a pause, in which the two changes arrive.
+        cluster.service(&format!("other-{round}"), json!({}), &[]);
+        service.set_pods(&[&live]);
+        service.set_pods(&[&live, &added]);
+        eventually("the retry gets through", || socket.peer_addr().is_ok());
+    }
+}

@@ -7,7 +7,6 @@ use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nodeweir_kernel::conntrack;
 use nodeweir_link::sysctl;
-use nodeweir_model::Family;
 use tracing::{debug, warn};
 
 use crate::options::{Conntrack, Options};
@@ -23,8 +22,8 @@ pub fn prepare(options: &Options) -> Result<()> {
     // The localhost proxy needs a descriptor for each NodePort and two for each session.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the limit on open files")?;
-    // This request deletes nothing, but loads the conntrack module, without which the sysctls do not exist.
-    conntrack::Conntrack::open()?.delete_udp(Family::V4, Some(0), 0, |_| false)?;
+    // Without them, the sysctls do not exist.
+    conntrack::Conntrack::open()?.load_modules()?;
     if options.flags.services { tune_conntrack(&options.configuration.conntrack) } else { Ok(()) }
 }
 

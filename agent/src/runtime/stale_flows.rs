@@ -1,10 +1,10 @@
 //! Deletes stale conntrack entries on a worker of its own, so that no commit waits for a conntrack dump.
 
-use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use ahash::HashSet;
 use anyhow::Result;
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_link::packet_path;
@@ -47,7 +47,7 @@ impl StaleFlows {
             rest_until: Instant::now(),
             handshakes_due: Instant::now(),
         })?;
-        Ok(Self { reviews, worker, suspended: HashSet::new() })
+        Ok(Self { reviews, worker, suspended: HashSet::default() })
     }
 
     /// Call before a commit that changes these frontends. Otherwise a review that still has their old endpoints would
@@ -59,6 +59,16 @@ impl StaleFlows {
             queued.frontends.remove(&frontend);
             self.suspended.insert(frontend);
         }
+    }
+
+    /// As [`suspend`](Self::suspend), for frontends whose change makes no flow stale. They get a review only if they
+    /// were waiting for one.
+    pub fn suspend_if_waiting(&mut self, mut frontends: Vec<Frontend>) {
+        {
+            let Reviews { running, queued } = &*lock(&self.reviews);
+            frontends.retain(|it| running.frontends.contains_key(it) || queued.frontends.contains_key(it));
+        }
+        self.suspend(frontends.into_iter());
     }
 
     /// Call after a family's commit. `allowed` says where the flows of each suspended frontend may go now.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -12,6 +13,9 @@ use tracing::warn;
 use super::backoff::Backoff;
 use super::health::{Health, SourceState};
 use super::threads;
+
+/// During a first list, a worker lets objects gather for this long. To wake it for each would cost more than its work.
+const LIST_PAUSE: Duration = Duration::from_millis(2);
 
 /// Its worker calls `sync` at the start, when an event asks for it, and at least once in every sync period.
 pub trait Reconciler: Send + 'static {
@@ -186,11 +190,15 @@ impl<R: Reconciler> PendingWorker<R> {
                     Due::Exactly(delay) => [due, earliest] = [Instant::now() + delay; 2],
                 }
             }
+            let worst = inputs.values().copied().min().unwrap_or(Inputs::Current);
+            if worst == Inputs::Incomplete && R::WAITS_FOR_LISTS {
+                thread::sleep(LIST_PAUSE);
+            }
             if Instant::now() < due.max(earliest) {
                 continue;
             }
 
-            let outcome = match inputs.values().copied().min().unwrap_or(Inputs::Current) {
+            let outcome = match worst {
                 Inputs::Incomplete if R::WAITS_FOR_LISTS => Ok(Progress::Waiting),
                 inputs => reconciler.sync(inputs),
             };

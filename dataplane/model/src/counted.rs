@@ -1,5 +1,6 @@
-use std::collections::HashMap;
 use std::hash::Hash;
+
+use ahash::HashMap;
 
 /// A reference-counted set that tracks which members were added and removed.
 #[derive(Debug)]
@@ -11,7 +12,7 @@ pub(crate) struct Counted<T> {
 
 impl<T> Default for Counted<T> {
     fn default() -> Self {
-        Self { holders: HashMap::new(), moved: HashMap::new() }
+        Self { holders: HashMap::default(), moved: HashMap::default() }
     }
 }
 

@@ -3,9 +3,10 @@
 //! A client that keeps sending from one port keeps its entry alive, and so stays with the endpoint that its first packet
 //! got. That holds for UDP flows, for SCTP's new associations, and for the retries of a TCP handshake.
 
-use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+
+use ahash::HashMap;
 
 use crate::{Family, Frontend, Protocol};
 

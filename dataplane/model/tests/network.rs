@@ -76,7 +76,7 @@ proptest! {
         let allowed = Allowed::Endpoints([at(244, 1, 53)].into());
         let frontend = |address| Frontend::bound_to(address, Protocol::Udp);
         let review = Review {
-            frontends: [(frontend(at(96, 1, 53)), allowed.clone()), (frontend(at(96, 1, 54)).on_node(), allowed)].into(),
+            frontends: [(frontend(at(96, 1, 53)), allowed.clone()), (frontend(at(96, 1, 54)).on_node(), allowed)].into_iter().collect(),
             node_addresses: vec![ip(Family::V4, 96, 2)],
         };
         let stale = review.is_stale(Protocol::Udp, Flow { addressed_to: at(96, host, port), delivered_to: at(244, endpoint, 53) });

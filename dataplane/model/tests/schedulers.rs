@@ -155,3 +155,14 @@ fn a_scheduler_that_is_unknown_or_does_not_fit_gives_way_to_random() {
     node.set(0, ("maglev", None), 0..2);
     assert_eq!((node.planner.plan().fallbacks.len(), node.planner.fallbacks().len()), (0, 4));
 }
+
+#[test]
+fn handshakes_are_safe_only_if_no_endpoint_has_left() {
+    let plan = |hosts| {
+        let mut node = Node::new();
+        node.set(1, ("random", None), hosts);
+        node.planner.plan().routes.remove(0).1.unwrap().plan
+    };
+    let kept = [1..3, 0..4, 2..4, 1..2, 0..0].map(|hosts| plan(hosts).keeps_handshakes_of(&plan(1..3)));
+    assert_eq!(kept, [true, true, false, false, false]);
+}

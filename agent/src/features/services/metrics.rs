@@ -37,7 +37,8 @@ pub struct ServiceMetrics {
     partial_sync_duration: By<1, Histogram>,
     programming_duration: By<1, Histogram>,
     last_sync: By<1, Gauge<f64, AtomicU64>>,
-    last_queued: By<1, Gauge<f64, AtomicU64>>,
+    /// One for each family.
+    last_queued: Vec<Gauge<f64, AtomicU64>>,
     no_local_endpoints: By<2, Gauge>,
     pub sync_failures: By<1, Counter>,
     pub cleanup_failures: By<1, Counter>,
@@ -67,6 +68,8 @@ impl ServiceMetrics {
         let syncs = |kind, help| {
             metrics.add_histograms(&format!("kubeproxy_{kind}_proxy_rules_duration_seconds"), help, sync_histogram)
         };
+        let last_queued: By<1, _> =
+            metrics.add(&rules("last_queued_timestamp_seconds"), "When the last change arrived");
         let this = Self {
             service_changes: changes("service"),
             endpoint_changes: changes("endpoint"),
@@ -79,7 +82,7 @@ impl ServiceMetrics {
                 programming_histogram,
             ),
             last_sync: metrics.add(&rules("last_timestamp_seconds"), "When the last sync succeeded"),
-            last_queued: metrics.add(&rules("last_queued_timestamp_seconds"), "When the last change arrived"),
+            last_queued: families.iter().map(|&family| last_queued.get_or_create_owned(&by_family(family))).collect(),
             no_local_endpoints: metrics
                 .add(&rules("no_local_endpoints_total"), "Local Service ports with no endpoint here"),
             sync_failures: metrics.add(&rules("nftables_sync_failures"), "Syncs that the kernel refused"),
@@ -105,8 +108,9 @@ impl ServiceMetrics {
         this
     }
 
-    pub fn queued(&self, family: Family) {
-        self.last_queued.get_or_create(&by_family(family)).set(now());
+    pub fn queued(&self) {
+        let now = now();
+        self.last_queued.iter().for_each(|gauge| _ = gauge.set(now));
     }
 
     pub fn sync_began(&self) {

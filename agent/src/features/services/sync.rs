@@ -81,10 +81,10 @@ pub fn start(
     let (worker, pending) = runtime.worker("services");
     // Record a change when it is queued, not when the worker takes it, so that /livez detects a stuck worker.
     let counting = |count: fn(&ServiceMetrics)| {
-        let (families, health, metrics) = (families.clone(), health.clone(), metrics.clone());
+        let (health, metrics) = (health.clone(), metrics.clone());
         worker.observed(move || {
             count(&metrics);
-            families.iter().for_each(|&family| metrics.queued(family));
+            metrics.queued();
             health.queued();
         })
     };

@@ -31,7 +31,15 @@ impl Tables {
         let (settings, ranges) = (facts.settings(family), facts.service_ranges(family));
         let changes = || changes.iter().filter(|(frontend, _)| frontend.family() == family);
         let routes = || facts.planner.routes().filter(|(frontend, _)| frontend.family() == family);
-        self.flows.suspend(changes().map(|(frontend, _)| *frontend));
+        let installed = |frontend| self.managed.get(family)?.route(frontend);
+        let (mut harmless, mut others) = (Vec::new(), Vec::new());
+        for (frontend, new) in changes() {
+            let both = installed(*frontend).zip(new.as_ref());
+            let keeps_handshakes = both.is_some_and(|(old, new)| new.plan.keeps_handshakes_of(&old.plan));
+            if keeps_handshakes { &mut harmless } else { &mut others }.push(*frontend);
+        }
+        self.flows.suspend_if_waiting(harmless);
+        self.flows.suspend(others.into_iter());
 
         // Many rules depend on the settings, so reload the whole table when they change.
         if self.managed.get(family).is_some_and(|table| *table.settings() != settings) {

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Context, Result};
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
+use kube::client::ConfigExt;
 use kube::core::ObjectList;
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -16,12 +17,15 @@ use tokio::sync::Notify;
 use super::events::Events;
 use super::proxy::Proxy;
 use super::request::call;
-use super::{configuration, objects, transport};
+use super::transport::{self, Connection};
+use super::{configuration, objects};
 use crate::options::Options;
 
 #[derive(Clone)]
 pub struct Api {
     pub client: kube::Client,
+    /// For the lists of Services and EndpointSlices, which are most of a start.
+    pub(super) bulk_client: kube::Client,
     pub server: hyper::Uri,
     pub(super) proxy: Option<Proxy>,
     pub events: Events,
@@ -37,9 +41,12 @@ impl Api {
         let server = config.cluster_url.clone();
         let proxy = Proxy::find(options.configuration.client_connection.kubeconfig.as_deref(), &server)?;
         tracing::info!(%server, proxy = proxy.as_ref().map(tracing::field::display), "using the API server");
-        let client = transport::client(config, proxy.clone())?;
+        let tls = config.rustls_client_config()?;
+        let open = |connection| transport::client(config.clone(), tls.clone(), proxy.clone(), connection);
+        let (client, bulk_client) = (open(Connection::Shared)?, open(Connection::OnePerRequest)?);
         let events = Events::start(client.clone(), &options.node_name);
-        Ok(Self { client, server, proxy, events, is_unreachable: Arc::default(), restart_watches: Arc::default() })
+        let (is_unreachable, restart_watches) = Default::default();
+        Ok(Self { client, bulk_client, server, proxy, events, is_unreachable, restart_watches })
     }
 
     /// Whether there is an object at `path`. Fails unless we may list them.

@@ -95,8 +95,7 @@ pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Serv
             name: port.name.unwrap_or_default().into(),
         })
     };
-    let policy =
-        |policy: Option<String>| if policy.as_deref() == Some("Local") { Policy::Local } else { Policy::Cluster };
+    let policy = |policy: Option<&str>| if policy == Some("Local") { Policy::Local } else { Policy::Cluster };
     let timeout =
         spec.session_affinity_config.client_ip.timeout_seconds.map_or(DEFAULT_AFFINITY, |it| it.clamp(1, 86400) as u32);
     Some(Service {
@@ -106,8 +105,8 @@ pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Serv
         external_ips: problems.each("externalIPs", spec.external_ips.into_iter().flatten(), parse_ip).into(),
         load_balancer_ips: load_balancer_ips.into(),
         source_ranges: source_ranges.into(),
-        internal_policy: policy(spec.internal_traffic_policy),
-        external_policy: policy(spec.external_traffic_policy),
+        internal_policy: policy(spec.internal_traffic_policy.as_deref()),
+        external_policy: policy(spec.external_traffic_policy.as_deref()),
         affinity_seconds: (spec.session_affinity.as_deref() == Some("ClientIP")).then_some(timeout),
         scheduler,
         health_check_port: problems.port("healthCheckNodePort", spec.health_check_node_port),

@@ -81,10 +81,9 @@ impl<K: Object> Cursor<K> {
             Part::Beginning => each(Event::ListBegins),
             Part::Object(object) => each(Event::InList(object)),
         };
-        let version = self
-            .listing
-            .finish(&self.api.client, &self.selectors, self.decoder, self.version.as_deref(), deliver)
-            .await?;
+        let client = if self.decoder.is_some() { &self.api.bulk_client } else { &self.api.client };
+        let version =
+            self.listing.finish(client, &self.selectors, self.decoder, self.version.as_deref(), deliver).await?;
         (self.version, self.listed) = (Some(version), true);
         each(Event::ListEnds);
         Ok(())

@@ -1,7 +1,6 @@
 //! The names of one kind's objects, which show what vanished between two lists.
 
-use std::collections::HashSet;
-
+use ahash::HashSet;
 use kube::Resource;
 use nodeweir_model::services::Name;
 

@@ -8,7 +8,7 @@ use nodeweir_model::services::{Name, Service};
 use super::convert::{self, Node, Problems, TimedSlice};
 use super::objects::{self, Object};
 use super::policies::{self, cluster::ReadPolicy};
-use super::protobuf::{self, Decoder};
+use super::protobuf::Decoder;
 
 /// Returns `None` for an object that does not concern us.
 type Convert<K, T> = Box<dyn Fn(K, &mut Problems) -> Option<T> + Send + Sync>;
@@ -74,14 +74,14 @@ pub fn own_node(node_name: &str) -> Query<objects::Node, Node> {
 /// The Services that we proxy. Those without a ClusterIP arrive too, since servers before 1.31 cannot select by it.
 pub fn services() -> Query<objects::Service, Service> {
     Query::new("services", convert::service)
-        .in_protobuf(protobuf::service)
+        .in_protobuf(objects::protobuf::service)
         .labels("!service.kubernetes.io/service-proxy-name,!service.kubernetes.io/headless")
 }
 
 pub fn slices(node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
     let node_name = node_name.to_owned();
     Query::new("endpointslices", move |slice, problems| convert::slice(slice, &node_name, problems))
-        .in_protobuf(protobuf::slice)
+        .in_protobuf(objects::protobuf::slice)
         .labels("!service.kubernetes.io/headless")
 }
 

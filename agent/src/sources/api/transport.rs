@@ -11,19 +11,35 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::{Body, ConfigExt};
+use rustls::ClientConfig;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::proxy::Proxy;
 
 const PING_PERIOD: Duration = Duration::from_secs(3);
 const PATIENCE: Duration = Duration::from_secs(4);
+/// A little over the API server's own limit on a request.
+const LONGEST_SILENCE: Duration = Duration::from_secs(70);
 
-/// All watches share one HTTP/2 connection, whose pings cost the server far less than short watches would.
-pub fn client(mut config: kube::Config, proxy: Option<Proxy>) -> Result<kube::Client> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Connection {
+    /// All requests share one HTTP/2 connection, whose pings cost the server far less than short watches would.
+    Shared,
+    /// Each request has an HTTP/1 connection, over which a long answer costs the server a quarter less.
+    OnePerRequest,
+}
+
+pub fn client(
+    mut config: kube::Config,
+    tls: ClientConfig,
+    proxy: Option<Proxy>,
+    connection: Connection,
+) -> Result<kube::Client> {
+    let is_shared = connection == Connection::Shared;
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    // For a server that speaks only HTTP/1.
+    // HTTP/1 has no pings.
     tcp.set_keepalive(Some(PING_PERIOD));
     tcp.set_keepalive_interval(Some(PATIENCE / 4));
     tcp.set_keepalive_retries(Some(4));
@@ -36,18 +52,24 @@ pub fn client(mut config: kube::Config, proxy: Option<Proxy>) -> Result<kube::Cl
             }
         }
     });
-    let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
+    let mut tls = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
     if let Some(name) = config.tls_server_name.clone() {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
-    let mut connector = TimeoutConnector::new(tls.enable_all_versions().wrap_connector(dial));
+    let mut connector = TimeoutConnector::new(match connection {
+        Connection::Shared => tls.enable_all_versions().wrap_connector(dial),
+        Connection::OnePerRequest => tls.enable_http1().wrap_connector(dial),
+    });
     connector.set_connect_timeout(Some(PATIENCE));
+    connector.set_read_timeout((!is_shared).then_some(LONGEST_SILENCE));
     let connections = Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())
         .http2_keep_alive_interval(PING_PERIOD)
         .http2_keep_alive_timeout(PATIENCE)
         .http2_keep_alive_while_idle(true)
         .http2_initial_stream_window_size(512 << 10)
+        .http1_max_buf_size(128 << 10)
+        .pool_max_idle_per_host(if is_shared { usize::MAX } else { 0 })
         .build(connector);
 
     // Read for each request, since the library would go on with a replaced token for a minute.

@@ -4,7 +4,7 @@
 mod untie;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -60,6 +60,13 @@ pub struct Conntrack {
 impl Conntrack {
     pub fn open() -> Result<Self, Error> {
         Ok(Self { reader: Socket::open()?, writer: Socket::open()? })
+    }
+
+    /// Has the kernel load its conntrack modules. It asks for one flow, since a dump would walk the whole table.
+    pub fn load_modules(&mut self) -> Result<(), Error> {
+        let nowhere = (Ipv4Addr::UNSPECIFIED, 0).into();
+        let answer = current_state(&mut self.reader, Family::V4, &tuple(ORIGINAL, Protocol::Tcp, nowhere, nowhere));
+        answer.map(drop).map_err(Error::during("reach conntrack"))
     }
 
     /// Deletes the UDP flows that are `stale`, and counts them. A `port` only makes the search faster.

@@ -1,6 +1,8 @@
 //! Whole tables: ways to load one while packets pass, and their removal.
 
 use std::collections::HashSet;
+use std::sync::mpsc;
+use std::{mem, panic, thread};
 
 use nodeweir_model::Family;
 
@@ -25,11 +27,21 @@ impl Nftables {
         batch.add_table(false);
         sets.iter().for_each(|set| batch.add_set(set));
         batch.add_chains(&plain);
-        while fill(&mut batch) {
-            if batch.size() > LARGE_BATCH {
-                self.commit(std::mem::replace(&mut batch, Batch::new(table)))?;
+        thread::scope(|scope| {
+            // The kernel takes one piece while we encode the next.
+            let (pieces, encoded) = mpsc::sync_channel(0);
+            let commit_all = || encoded.into_iter().try_for_each(|piece| self.commit(piece));
+            let committer = thread::Builder::new().spawn_scoped(scope, commit_all);
+            let committer = committer.map_err(Error::during("start a thread"))?;
+            while fill(&mut batch) {
+                // Nothing receives after a commit has failed.
+                if batch.size() > LARGE_BATCH && pieces.send(mem::replace(&mut batch, Batch::new(table))).is_err() {
+                    break;
+                }
             }
-        }
+            drop(pieces);
+            committer.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+        })?;
         batch.add_chains(&hooks);
         self.commit(batch)
     }

@@ -17,7 +17,7 @@ pub struct Conflict {
 
 /// The routes that Services want at each frontend, the winner first. The order does not depend on arrival order.
 #[derive(Debug, Default)]
-pub(super) struct Claims(IndexMap<Frontend, SmallVec<[ServiceRoute; 1]>>);
+pub(super) struct Claims(IndexMap<Frontend, SmallVec<[ServiceRoute; 1]>, ahash::RandomState>);
 
 impl Claims {
     pub fn add(&mut self, frontend: Frontend, route: ServiceRoute) {

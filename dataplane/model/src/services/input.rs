@@ -18,7 +18,7 @@ pub struct Name(Arc<str>);
 
 impl Name {
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self(format!("{namespace}/{name}").into())
+        Self([namespace, name].join("/").into())
     }
 
     pub fn as_str(&self) -> &str {

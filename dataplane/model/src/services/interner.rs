@@ -1,8 +1,9 @@
 //! Lets objects share the lists that they have in common, as most Services do with their ports.
 
-use std::collections::HashSet;
 use std::hash::Hash;
 use std::sync::Arc;
+
+use ahash::HashSet;
 
 /// Past this many lists it starts over, which bounds what it keeps of objects that are gone.
 const MOST_LISTS: usize = 1024;
@@ -13,7 +14,7 @@ pub(super) struct Interner<T>(HashSet<Arc<[T]>>);
 
 impl<T> Default for Interner<T> {
     fn default() -> Self {
-        Self(HashSet::new())
+        Self(HashSet::default())
     }
 }
 
@@ -23,7 +24,7 @@ impl<T: Eq + Hash> Interner<T> {
             Some(known) => *list = known.clone(),
             None if list.len() > LONGEST_LIST => {}
             None if self.0.len() < MOST_LISTS => _ = self.0.insert(list.clone()),
-            None => self.0 = [list.clone()].into(),
+            None => self.0 = HashSet::from_iter([list.clone()]),
         }
     }
 }

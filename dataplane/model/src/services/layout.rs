@@ -61,7 +61,7 @@ pub struct Idle {
 #[derive(Debug, Default)]
 pub struct Layout {
     masquerade: Masquerade,
-    frontends: IndexMap<Frontend, Installed>,
+    frontends: IndexMap<Frontend, Installed, ahash::RandomState>,
     /// The steps with which frontends begin.
     first_steps: Counted<Arc<Step>>,
     /// Includes the idle ones.

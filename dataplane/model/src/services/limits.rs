@@ -1,6 +1,6 @@
 //! What Services may cost a node. The unit is the work of writing one map element.
 
-use std::collections::HashMap;
+use ahash::HashMap;
 
 use super::{AskedScheduler, DEFAULT_AFFINITY, Name, Place, Policy, PortPlan, Scheduler, Service, Slice};
 use crate::Family;
@@ -36,7 +36,7 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
     let (is_sticky, mut total) = (service.affinity_seconds.is_some(), 0_usize);
     for family in service.cluster_ips.iter().map(|&ip| Family::of(ip)) {
         // For each port, its endpoints, and those of them that are in a `Local` list too.
-        let mut listed = HashMap::<_, [usize; 2]>::new();
+        let mut listed = HashMap::<_, [usize; 2]>::default();
         for slice in slices.iter().filter(|slice| slice.family == family) {
             let count = |place| slice.endpoints.iter().filter(|endpoint| endpoint.runs == place).count();
             let (all, here, hairpins) = (slice.endpoints.len(), count(Place::Here), count(Place::Unstated));

@@ -1,7 +1,8 @@
 //! Gives things the 32-bit numbers by which the kernel's maps refer to them.
 
-use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
+
+use ahash::{HashMap, HashSet};
 
 #[derive(Debug)]
 pub(super) struct Numbers<T> {
@@ -11,7 +12,7 @@ pub(super) struct Numbers<T> {
 
 impl<T> Default for Numbers<T> {
     fn default() -> Self {
-        Self { given: HashMap::new(), taken: HashSet::new() }
+        Self { given: HashMap::default(), taken: HashSet::default() }
     }
 }
 

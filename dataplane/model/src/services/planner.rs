@@ -1,8 +1,9 @@
 //! Holds the API objects, and replans only the Services that a change affects.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use ahash::{HashMap, HashSet, RandomState};
 use indexmap::IndexMap;
 use smallvec::SmallVec;
 use thin_vec::ThinVec;
@@ -60,8 +61,8 @@ pub struct NoLocalEndpoints {
 pub struct Planner {
     node: LocalNode,
     /// Unlike a hash table, an `IndexMap` does not touch the memory of its spare room.
-    entries: IndexMap<Name, Entry>,
-    slices: IndexMap<Name, Slice>,
+    entries: IndexMap<Name, Entry, RandomState>,
+    slices: IndexMap<Name, Slice, RandomState>,
     service_ports: Interner<ServicePort>,
     slice_ports: Interner<SlicePort>,
     claims: Claims,
@@ -158,7 +159,7 @@ impl Planner {
     }
 
     fn plan_these(&mut self, services: Vec<Name>) -> ServiceChanges {
-        self.replaced = HashMap::new();
+        self.replaced = HashMap::default();
         services.into_iter().for_each(|name| self.replan(name));
         for (name, refused) in &self.refused {
             let held = || self.entries.get(name).map_or(0, |entry| entry.cost);

@@ -1,6 +1,6 @@
 //! The Services that wait to be planned. A tenant's large changes take turns with everyone else's small ones.
 
-use std::collections::{HashMap, HashSet};
+use ahash::{HashMap, HashSet};
 
 use super::Name;
 
@@ -32,7 +32,7 @@ impl Queue {
     /// Takes the small Services, up to `SHARE` for each namespace, or else one large Service. The two kinds of turn
     /// alternate, so small changes never wait for two large ones in a row.
     pub fn take_turn(&mut self, cost: impl Fn(&Name) -> usize) -> Vec<Name> {
-        let (mut spent, mut small, mut large) = (HashMap::new(), Vec::new(), None);
+        let (mut spent, mut small, mut large) = (HashMap::default(), Vec::new(), None);
         for service in &self.waiting {
             let spent = spent.entry(service.namespace()).or_insert(0);
             match (*spent < SHARE).then(|| cost(service)) {

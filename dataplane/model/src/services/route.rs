@@ -1,9 +1,10 @@
 //! The plan for one Service, before conflicts with others are settled.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use ahash::{HashMap, HashSet};
 use ipnet::IpNet;
 
 use super::{Basis, Choice, LocalNode, Name, Policy, Scheduler, Selection, Service, ServicePort, Slice, limits};
@@ -66,6 +67,12 @@ impl PortPlan {
         }
     }
 
+    /// Whether this is a TCP port that still has every endpoint to which `old` may have sent a handshake.
+    pub fn keeps_handshakes_of(&self, old: &Self) -> bool {
+        let kept = self.keeping_flows();
+        self.protocol == Protocol::Tcp && old.keeping_flows().iter().all(|it| kept.binary_search(it).is_ok())
+    }
+
     /// Whether it takes more than a pick at random. With one endpoint, a scheduler has nothing to decide.
     pub fn is_scheduled(&self) -> bool {
         let has_choice = |policy| self.uses(policy) && self.endpoints(policy).len() > 1;
@@ -113,7 +120,7 @@ impl ServicePlan {
         let mut whole = Self { cost, ..Self::default() };
         for &cluster_ip in &service.cluster_ips {
             let family = Family::of(cluster_ip);
-            let mut listings = HashMap::<_, Vec<_>>::new();
+            let mut listings = HashMap::<_, Vec<_>>::default();
             for slice in slices.iter().filter(|slice| slice.family == family) {
                 for port in slice.ports.iter() {
                     listings.entry((&port.name, port.protocol)).or_default().push((port.port, &slice.endpoints[..]));

@@ -2,17 +2,15 @@
 //!
 //! An answer is a magic number and an envelope, whose second field holds the list or the error.
 
-mod messages;
-
 use std::io;
 
 use futures_util::{AsyncBufRead, AsyncReadExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::core::Status;
-use prost::bytes::Bytes;
-use prost::{DecodeError, Message};
+use nodeweir_objects::protobuf as messages;
+use prost::DecodeError;
+use prost::bytes::{Bytes, BytesMut};
 
-pub use self::messages::{service, slice};
 use super::list::{MAX_OBJECT, invalid};
 
 pub const MEDIA_TYPE: &str = "application/vnd.kubernetes.protobuf";
@@ -31,8 +29,9 @@ pub async fn read_list<K>(
     mut each: impl FnMut(K),
 ) -> io::Result<ListMeta> {
     let (mut list, mut metadata) = (open_envelope(body).await?, ListMeta::default());
+    let mut buffer = BytesMut::new();
     while list.limit() > 0 {
-        match field(&mut list).await? {
+        match field(&mut list, &mut buffer).await? {
             (FIRST, bytes) => metadata = messages::list_metadata(bytes)?,
             (SECOND, bytes) => each(decode(bytes)?),
             _ => {}
@@ -44,26 +43,28 @@ pub async fn read_list<K>(
 pub async fn read_status(body: impl AsyncBufRead + Unpin) -> io::Result<Status> {
     let mut bytes = Vec::new();
     open_envelope(body).await?.take(MAX_OBJECT as u64).read_to_end(&mut bytes).await?;
-    Ok(messages::Status::decode(Bytes::from(bytes))?.into())
+    Ok(messages::status(bytes.into())?)
 }
 
 async fn open_envelope<R: AsyncBufRead + Unpin>(mut body: R) -> io::Result<futures_util::io::Take<R>> {
     let mut magic = [0; 4];
     body.read_exact(&mut magic).await?;
-    if magic != MAGIC || field(&mut body).await?.0 != FIRST || varint(&mut body).await? != SECOND {
+    if magic != MAGIC || field(&mut body, &mut BytesMut::new()).await?.0 != FIRST || varint(&mut body).await? != SECOND
+    {
         return Err(invalid("the answer is not in Kubernetes' protobuf"));
     }
     let length = varint(&mut body).await?;
     Ok(body.take(length))
 }
 
-async fn field(body: &mut (impl AsyncBufRead + Unpin)) -> io::Result<(u64, Bytes)> {
+/// `buffer` gets its memory back when the result is dropped.
+async fn field(body: &mut (impl AsyncBufRead + Unpin), buffer: &mut BytesMut) -> io::Result<(u64, Bytes)> {
     let (key, length) = (varint(body).await?, varint(body).await?);
     if key & 7 != 2 || length > MAX_OBJECT as u64 {
         return Err(invalid("the list has a field that is too large, or no message"));
     }
-    let mut bytes = vec![0; length as usize];
-    body.read_exact(&mut bytes).await.map(|()| (key, bytes.into()))
+    buffer.resize(length as usize, 0);
+    body.read_exact(buffer).await.map(|()| (key, buffer.split().freeze()))
 }
 
 async fn varint(body: &mut (impl AsyncBufRead + Unpin)) -> io::Result<u64> {
@@ -94,7 +95,7 @@ mod tests {
 
     fn names(bytes: &[u8]) -> io::Result<Vec<String>> {
         let mut names = Vec::new();
-        read_list(bytes, service, |it| names.extend(it.metadata.name)).now_or_never().unwrap().map(|_| names)
+        read_list(bytes, messages::service, |it| names.extend(it.metadata.name)).now_or_never().unwrap().map(|_| names)
     }
 
     proptest! {

@@ -3,6 +3,7 @@
 //! Texts are read as bytes, since the server stores some without checking their encoding, and one object that failed to
 //! parse would fail its whole list.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
@@ -10,12 +11,12 @@ use k8s_openapi::jiff::Timestamp;
 use prost::bytes::Bytes;
 use prost::{DecodeError, Message};
 
-use crate::sources::api::objects;
+use crate as objects;
 
 macro_rules! messages {
     ($(struct $name:ident { $($number:literal $field:ident: $type:ty [$($kind:tt)*],)* })*) => {$(
         #[derive(Message)]
-        pub struct $name { $(#[prost($($kind)*, tag = $number)] $field: $type,)* }
+        struct $name { $(#[prost($($kind)*, tag = $number)] $field: $type,)* }
     )*};
 }
 
@@ -112,12 +113,12 @@ messages! {
     }
 }
 
-fn text(bytes: Bytes) -> String {
+fn text<T: for<'a> From<Cow<'a, str>>>(bytes: Bytes) -> T {
     String::from_utf8_lossy(&bytes).into()
 }
 
 /// Protobuf has an empty text where JSON leaves the field out.
-fn stated(bytes: Bytes) -> Option<String> {
+fn stated<T: for<'a> From<Cow<'a, str>>>(bytes: Bytes) -> Option<T> {
     (!bytes.is_empty()).then(|| text(bytes))
 }
 
@@ -135,9 +136,14 @@ impl From<ListMeta> for meta::ListMeta {
     }
 }
 
+pub fn status(bytes: Bytes) -> Result<kube::core::Status, DecodeError> {
+    Status::decode(bytes).map(Into::into)
+}
+
 impl From<Status> for kube::core::Status {
     fn from(Status { metadata, message, reason, code }: Status) -> Self {
-        let status = Self::failure(&text(message), &text(reason)).with_code(code.try_into().unwrap_or_default());
+        let status = Self::failure(&text::<String>(message), &text::<String>(reason))
+            .with_code(code.try_into().unwrap_or_default());
         Self { metadata: Some(metadata.into()), ..status }
     }
 }

@@ -3,10 +3,13 @@
 //! The rest is skipped while parsing, which saves most of the time and memory of a large list. Types
 //! are loose, since one object that failed to parse would fail its whole list.
 
+pub mod protobuf;
+
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
+use compact_str::CompactString;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::de::DeserializeOwned;
@@ -52,7 +55,7 @@ resources! {
         status: ServiceStatus,
     }
     EndpointSlice in "discovery.k8s.io" / "v1" as "endpointslices" {
-        address_type: String,
+        address_type: CompactString,
         endpoints: List<Endpoint>,
         ports: List<Port>,
     }
@@ -101,21 +104,21 @@ parts! {
     }
 
     struct ServiceSpec {
-        #[serde(rename = "type")] kind: String,
+        #[serde(rename = "type")] kind: CompactString,
         #[serde(rename = "clusterIP")] cluster_ip: Option<String>,
         #[serde(rename = "clusterIPs")] cluster_ips: List<String>,
         #[serde(rename = "externalIPs")] external_ips: List<String>,
         load_balancer_source_ranges: List<String>,
         ports: List<Port>,
-        internal_traffic_policy: Option<String>,
-        external_traffic_policy: Option<String>,
-        session_affinity: Option<String>,
+        internal_traffic_policy: Option<CompactString>,
+        external_traffic_policy: Option<CompactString>,
+        session_affinity: Option<CompactString>,
         session_affinity_config: AffinityConfig,
         health_check_node_port: Option<i64>,
     }
     struct Port {
-        name: Option<String>,
-        protocol: Option<String>,
+        name: Option<CompactString>,
+        protocol: Option<CompactString>,
         port: Option<i64>,
         node_port: Option<i64>,
         container_port: Option<i64>,
@@ -138,9 +141,9 @@ parts! {
     }
 
     struct Endpoint {
-        addresses: List<String>,
+        addresses: List<CompactString>,
         conditions: Conditions,
-        node_name: Option<String>,
+        node_name: Option<CompactString>,
         hints: Hints,
     }
     struct Conditions {
