@@ -10,15 +10,16 @@ use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use kube::client::ConfigExt;
 use kube::core::ObjectList;
+use nodeweir_objects as objects;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::sync::Notify;
 
+use super::configuration;
 use super::events::Events;
 use super::proxy::Proxy;
 use super::request::call;
 use super::transport::{self, Connection};
-use super::{configuration, objects};
 use crate::options::Options;
 
 #[derive(Clone)]

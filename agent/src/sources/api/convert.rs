@@ -11,8 +11,8 @@ use nodeweir_model::services::{
     DEFAULT_AFFINITY, Endpoint, Name, Place, Policy, Service, ServicePort, Slice, SlicePort,
 };
 use nodeweir_model::{Family, Protocol};
+use nodeweir_objects as objects;
 
-use super::objects;
 use crate::options::{parse_ip, parse_range};
 
 #[derive(Debug, Default)]

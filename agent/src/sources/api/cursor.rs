@@ -6,11 +6,11 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt};
 use kube::api::{WatchEvent, WatchParams};
 use kube::{Error, Result};
+use nodeweir_objects::Object;
 use tokio::time::{sleep, timeout};
 
 use super::client::Api;
 use super::listing::{Listing, Part};
-use super::objects::Object;
 use super::protobuf::Decoder;
 
 /// The server ends a watch a little sooner.

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
+use nodeweir_objects::Object;
+
 use super::client::Api;
-use super::objects::Object;
 use super::request::{call, code};
 
 #[derive(Clone, PartialEq, Eq)]

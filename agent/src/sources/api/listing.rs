@@ -15,11 +15,11 @@ use kube::api::{ListParams, WatchParams};
 use kube::client::Body;
 use kube::core::{Request, Status};
 use kube::{Client, Error, Result};
+use nodeweir_objects::Object;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::list;
-use super::objects::Object;
 use super::protobuf::{self, Decoder};
 
 /// The objects in a page. We go on to the next size whenever a request is cut short.

@@ -4,9 +4,9 @@ use ipnet::IpNet;
 use kube::api::WatchParams;
 use nodeweir_model::policy::{Namespace, Pod, Policy};
 use nodeweir_model::services::{Name, Service};
+use nodeweir_objects::{self as objects, Object};
 
 use super::convert::{self, Node, Problems, TimedSlice};
-use super::objects::{self, Object};
 use super::policies::{self, cluster::ReadPolicy};
 use super::protobuf::Decoder;
 

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use nodeweir_model::services::Name;
+use nodeweir_objects::Object;
 use tracing::{debug, info, warn};
 
 use super::client::Api;
@@ -11,7 +12,6 @@ use super::convert::Problems;
 use super::cursor::{Cursor, End, Event};
 use super::kind::Kind;
 use super::known_names::KnownNames;
-use super::objects::Object;
 use super::queries::Query;
 use crate::runtime::health::{Health, SourceState};
 use crate::runtime::{Backoff, Inputs};

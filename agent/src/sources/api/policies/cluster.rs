@@ -5,13 +5,13 @@ use nodeweir_model::Protocol;
 use nodeweir_model::policy::{
     Action, ClusterPeer, ClusterPolicy, ClusterRule, Direction, Mode, PodPeer, Port, Selector, Tier,
 };
+use nodeweir_objects::{self as objects, LabelSelector};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::options::parse_range;
 use crate::sources::api::convert::Problems;
-use crate::sources::api::objects::{self, LabelSelector};
 
 /// A fault quotes the object, and must fit into an Event.
 const LONGEST_FAULT: usize = 600;

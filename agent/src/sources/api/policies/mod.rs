@@ -6,9 +6,9 @@ use std::collections::HashMap;
 
 use kube::ResourceExt;
 use nodeweir_model::policy::{Mode, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector};
+use nodeweir_objects as objects;
 
 use super::convert::{Problems, created, labels};
-use super::objects;
 use crate::options::{parse_ip, parse_range};
 
 /// Containers may repeat a port's name. Without a bound, one pod could swell the sets of other tenants' policies.
