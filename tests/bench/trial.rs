@@ -54,14 +54,17 @@ impl<'a> Trial<'a> {
         self.node.spawn("proxy", &mut command)
     }
 
-    /// Times a sample, and then checks that every Service works at its first try.
+    /// Times a sample, and then checks that every other Service works at its first try. The sample is spared that, since
+    /// kube-proxy keeps the conntrack entries of its unanswered probes, and a connection may reuse one's port.
     pub fn cold_start(&mut self, size: u32) -> (Process, Figure) {
         self.fleet.settle();
+        let sample = Vec::from_iter((0..10).map(|tenth| (size - 1) * tenth / 9));
         let (started, proxy) = (Instant::now(), self.start());
-        let sample = || (0..10).map(|tenth| until_reached(&self.client, (size - 1) * tenth / 9, None, started)).max();
-        let (time, memory) = peak_memory(&proxy, sample);
-        let works = |number| connect(service_address(number), Duration::from_millis(900)).is_some();
-        assert!(self.client.enter(|| (0..size).all(works)), "the sample worked before all Services did");
+        let probe = || sample.iter().map(|&number| until_reached(&self.client, number, None, started)).max();
+        let (time, memory) = peak_memory(&proxy, probe);
+        let fails = |&number: &u32| connect(service_address(number), Duration::from_millis(900)).is_none();
+        let late = self.client.enter(|| (0..size).filter(|number| !sample.contains(number)).find(fails));
+        assert_eq!(late, None, "the sample worked before this Service did");
         self.column.add("Process start to all Services working", Time(time.unwrap()));
         (proxy, memory)
     }
