@@ -191,17 +191,15 @@ impl<R: Reconciler> PendingWorker<R> {
                 }
             }
             let worst = inputs.values().copied().min().unwrap_or(Inputs::Current);
-            if worst == Inputs::Incomplete && R::WAITS_FOR_LISTS {
+            let awaits_lists = worst == Inputs::Incomplete && R::WAITS_FOR_LISTS;
+            if awaits_lists {
                 thread::sleep(LIST_PAUSE);
             }
             if Instant::now() < due.max(earliest) {
                 continue;
             }
 
-            let outcome = match worst {
-                Inputs::Incomplete if R::WAITS_FOR_LISTS => Ok(Progress::Waiting),
-                inputs => reconciler.sync(inputs),
-            };
+            let outcome = if awaits_lists { Ok(Progress::Waiting) } else { reconciler.sync(worst) };
             due = Instant::now() + self.period;
             match reconciler.pace() {
                 Pace::AgainIn(delay) if outcome.is_ok() => due = Instant::now() + delay,

@@ -19,7 +19,7 @@ pub struct Query<K, T> {
     pub name: &'static str,
     pub selectors: WatchParams,
     pub(super) convert: Convert<K, T>,
-    /// With one, lists come in protobuf.
+    /// Only large lists have one. They come in protobuf, each over a connection of its own.
     pub(super) decoder: Option<Decoder<K>>,
     /// A cluster may lack the kind.
     pub is_optional: bool,
@@ -98,7 +98,7 @@ pub fn cluster_dns_service(service: &Name) -> Query<objects::Service, Service> {
 }
 
 pub fn cluster_dns_slices(service: &Name, node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
-    Query { name: "cluster-dns-endpointslices", ..slices(node_name) }
+    Query { name: "cluster-dns-endpointslices", decoder: None, ..slices(node_name) }
         .fields(&format!("metadata.namespace={}", service.namespace()))
         .labels(&format!("{}={}", objects::SERVICE_NAME, service.name()))
 }
