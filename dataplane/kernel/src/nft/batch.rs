@@ -1,6 +1,7 @@
 //! One transaction on one table.
 
 use std::collections::{BTreeSet, HashMap};
+use std::mem;
 use std::time::Duration;
 
 use nftnl::nftnl_sys::*;
@@ -14,6 +15,8 @@ use crate::message::family_number;
 /// `NFT_TABLE_F_OWNER` and `NFT_TABLE_F_PERSIST`: only the creating socket may write, and the table outlives it.
 const LOCKED: u32 = 0x2 | 0x4;
 const DYNAMIC: i32 = libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL;
+/// In bytes.
+const LARGE: usize = 256 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TableId {
@@ -68,6 +71,8 @@ pub struct Batch {
     /// What each message does, to name the one that the kernel refuses.
     operations: Vec<(&'static str, String)>,
     deletes_table: bool,
+    /// A large piece of the same load went before it.
+    follows_piece: bool,
     /// The base chains that it writes, each with its number of rules.
     hooks: Vec<(String, usize)>,
     deleted_chains: Vec<String>,
@@ -78,7 +83,7 @@ impl Batch {
         let mut encoder = Encoder::new();
         let bytes = encoder.begin().to_vec();
         let (operations, hooks, deleted_chains) = Default::default();
-        Self { table, bytes, encoder, operations, deletes_table: false, hooks, deleted_chains }
+        Self { table, bytes, encoder, operations, deletes_table: false, follows_piece: false, hooks, deleted_chains }
     }
 
     pub fn add_table(&mut self, locked: bool) {
@@ -271,8 +276,14 @@ impl Batch {
         self.bytes.extend_from_slice(self.encoder.message(header, object, attributes));
     }
 
-    pub(super) fn size(&self) -> usize {
-        self.bytes.len()
+    /// Takes what the batch holds, if that is large.
+    pub(super) fn take_piece(&mut self) -> Option<Self> {
+        (self.bytes.len() > LARGE).then(|| mem::replace(self, Self { follows_piece: true, ..Self::new(self.table) }))
+    }
+
+    /// Whether it is large, or the rest of a large load.
+    pub(super) fn is_bulk(&self) -> bool {
+        self.bytes.len() > LARGE || self.follows_piece
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -13,10 +13,6 @@ use crate::message::{self, Message};
 use crate::mutex::lock;
 use crate::socket::Socket;
 
-/// While anyone subscribes to nftables events, a commit is up to three times slower and takes a kernel buffer for each
-/// element. So we unsubscribe for batches above this size.
-pub(super) const LARGE_BATCH: usize = 256 * 1024;
-
 /// The table name for dry runs: batches that the kernel validates and then discards.
 pub(crate) const TRIAL: &str = "nodeweir-trial";
 
@@ -102,12 +98,13 @@ impl Nftables {
         if batch.is_empty() {
             return Ok(());
         }
-        let table = batch.table;
+        let (table, is_bulk) = (batch.table, batch.is_bulk());
         let bytes = batch.finish();
         let mut writer = lock(&self.0.writer);
         let Writer { socket, subscription, hooks } = &mut *writer;
         let (outcome, missed_events) = match subscription {
-            Some(subscription) if bytes.len() > LARGE_BATCH => {
+            // While anyone subscribes to events, a commit is several times slower and takes a buffer for each element.
+            Some(subscription) if is_bulk => {
                 let before = generation(socket)?;
                 // The generation rises before a commit's events are sent. Our empty batch waits until they have been.
                 socket

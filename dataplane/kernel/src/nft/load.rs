@@ -2,11 +2,10 @@
 
 use std::collections::HashSet;
 use std::sync::mpsc;
-use std::{mem, panic, thread};
+use std::{panic, thread};
 
 use nodeweir_model::Family;
 
-use super::handle::LARGE_BATCH;
 use super::{Batch, Chain, Holds, Nftables, Set, TableId};
 use crate::Error;
 
@@ -35,7 +34,7 @@ impl Nftables {
             let committer = committer.map_err(Error::during("start a thread"))?;
             while fill(&mut batch) {
                 // Nothing receives after a commit has failed.
-                if batch.size() > LARGE_BATCH && pieces.send(mem::replace(&mut batch, Batch::new(table))).is_err() {
+                if batch.take_piece().is_some_and(|piece| pieces.send(piece).is_err()) {
                     break;
                 }
             }

@@ -1,6 +1,6 @@
 //! The Service table's sets, and the model's elements in them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use nodeweir_model::services::{
     self as model, Diff, EndpointMap, Kind, List, Policy, PortNumber, Scope, ServiceRoute, Tag,
@@ -38,11 +38,11 @@ const LARGE: usize = 8192;
 
 /// The most elements that a load puts in each set. The default leaves every set to grow.
 #[derive(Default)]
-pub struct Sizes(HashMap<Home, usize>);
+pub struct Sizes(BTreeMap<Home, usize>);
 
 impl Sizes {
     pub fn of<'a>(routes: impl Iterator<Item = (Frontend, &'a ServiceRoute)>) -> Self {
-        let mut sizes = HashMap::new();
+        let mut sizes = BTreeMap::new();
         let mut add = |home, count| *sizes.entry(home).or_default() += count;
         for (frontend, ServiceRoute { kind, plan }) in routes {
             add(Home::Classes(Scope::of(frontend)), 1);
@@ -146,7 +146,7 @@ pub fn write(batch: &mut Batch, diff: &Diff) {
 }
 
 /// The set that an element is in.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Home {
     Endpoints(EndpointMap),
     Members(Policy),

@@ -37,8 +37,10 @@ impl Claims {
         strongest
     }
 
-    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
-        self.0.keys().copied()
+    /// Each frontend's [`winner`](Self::winner).
+    pub fn winners(&self, node_port_addresses: &[IpAddr]) -> impl Iterator<Item = (Frontend, &ServiceRoute)> {
+        let firsts = self.0.iter().filter_map(|(&frontend, claims)| Some((frontend, claims.first()?)));
+        firsts.filter(|&(frontend, first)| self.node_port_over(frontend, first, node_port_addresses).is_none())
     }
 
     pub fn has(&self, frontend: Frontend) -> bool {

@@ -297,7 +297,7 @@ impl Planner {
 
     /// Every route, as of the last [`plan`](Self::plan).
     pub fn routes(&self) -> impl Iterator<Item = (Frontend, &ServiceRoute)> {
-        self.claims.frontends().filter_map(|frontend| Some((frontend, self.route(frontend)?)))
+        self.claims.winners(&self.node.node_port_addresses)
     }
 
     pub fn route(&self, frontend: Frontend) -> Option<&ServiceRoute> {
@@ -313,11 +313,9 @@ impl Planner {
 
     /// The Service of each of the addresses that is a ClusterIP. This looks at every frontend.
     pub fn owners(&self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, &Name> {
-        let owner = |frontend: Frontend| {
-            let ip = frontend.ip().filter(|ip| addresses.contains(ip))?;
-            self.route(frontend).filter(|route| route.kind == Kind::ClusterIp).map(|route| (ip, &route.plan.service))
-        };
-        if addresses.is_empty() { BTreeMap::new() } else { self.claims.frontends().filter_map(owner).collect() }
+        let cluster_ips = self.routes().filter(|(_, route)| route.kind == Kind::ClusterIp);
+        let owners = cluster_ips.filter_map(|(frontend, route)| Some((frontend.ip()?, &route.plan.service)));
+        if addresses.is_empty() { BTreeMap::new() } else { owners.filter(|(ip, _)| addresses.contains(ip)).collect() }
     }
 
     /// The frontends in the Service's plan, including those that it lost in a conflict.
