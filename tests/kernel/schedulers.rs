@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 
 use nodeweir_lab::*;
 use nodeweir_model::Frontend;
@@ -186,6 +186,30 @@ fn clients_stick_through_changes_and_loads_and_move_only_when_their_endpoint_lea
     let local = world.choices(world.frontends(V6)[1]);
     assert!(second[1].iter().zip(&local).all(|(old, new)| new % 2 == 0 && (old % 2 == 1 || old == new)), "{local:?}");
     world.rig.node.sh("nft list ruleset; nft --json list ruleset");
+}
+
+#[test]
+fn a_busy_client_keeps_the_endpoint_that_the_first_release_recorded() {
+    let mut world = World::new();
+    let (to, endpoints) = (cluster_ip(V4, 1), Vec::from_iter(1..=100));
+    let endpoint = ip(V4, 101, 7);
+    let hash = world.rig.node.sh(&format!("printf 'default/1 80/{Tcp} {endpoint}:{PORT}' | sha256sum"));
+    // The other clients' records make the commit last long enough for a connection to come during it.
+    let clients = (0..20_000).map(|it| Ipv4Addr::from_bits(0x0b00_0000 + it).into()).chain([world.clients.address(V4)]);
+    let records = clients.map(|client: IpAddr| format!("{client} . 0x{} . 0x{} timeout 1h,", &hash[..8], &hash[8..16]));
+    let script = tempfile::NamedTempFile::new().unwrap();
+    let set = "typeof ip saddr . numgen random mod 1 . numgen random mod 1; flags dynamic, timeout";
+    let elements = String::from_iter(records);
+    std::fs::write(&script, format!("table ip nodeweir {{ set affinity {{ {set}; elements = {{ {elements} }}; }}; }}"))
+        .unwrap();
+    for _ in 0..5 {
+        world.set(1, spec("random", None), &endpoints);
+        world.rig.node.sh(&format!("nft flush map ip nodeweir clients; nft -f {}", script.path().display()));
+        let _traffic = [0; 4].map(|_| Traffic::start(&world.clients, Tcp, &[to]));
+        world.describe(1, spec("random", Some(600)), &endpoints);
+        world.load();
+        assert_eq!(world.clients.ask(Tcp, to).label(), endpoint.to_string());
+    }
 }
 
 #[test]

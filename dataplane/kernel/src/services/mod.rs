@@ -18,7 +18,6 @@ use nodeweir_model::services::{
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
-use self::old_affinity::OldRecords;
 use self::sets::Sizes;
 use crate::drops::Drops;
 use crate::nft::{self, Batch, TRIAL, TableId, Value};
@@ -211,11 +210,10 @@ impl ServiceTable {
                 return Ok(());
             }
         }
-        let old_records = OldRecords::read(nftables, table)?;
+        old_affinity::carry_over(nftables, table, present(routes))?;
         let fill = |batch: &mut Batch| {
             *layout = Layout::new(settings.masquerade());
             chunks.clone().for_each(|some| write(layout, batch, some));
-            old_records.carry_over(layout, batch);
         };
         self.leftovers.extend(nftables.replace(table, &sets, &fixed, fill)?);
         self.layout.steps().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));

@@ -6,7 +6,8 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use nodeweir_model::services::{Layout, PortPlan};
+use nodeweir_model::Frontend;
+use nodeweir_model::services::{Layout, PortPlan, ServiceRoute};
 use sha2::{Digest, Sha256};
 
 use super::scheduling::LONGEST_AFFINITY;
@@ -18,40 +19,54 @@ const RECORDS: Set = Set::new("affinity", &[Field::Source, Field::constant(0), F
 
 type Id = [u8; 8];
 
-/// Each with its client and the time that it has left.
-pub struct OldRecords(HashMap<Id, Vec<(IpAddr, Duration)>>);
-
-impl OldRecords {
-    pub fn read(nftables: &Nftables, table: TableId) -> Result<Self, Error> {
-        let mut records = HashMap::<_, Vec<_>>::new();
-        nftables.expiring_elements(table, &RECORDS, |key, left| {
-            if let Some((client, id)) = key.split_last_chunk() {
-                records.entry(*id).or_default().extend(nft::address(client).map(|client| (client, left)));
-            }
-        })?;
-        Ok(Self(records))
+/// Call before the load that deletes the old set, with the routes in that load's order, which decides ports' numbers.
+///
+/// The new records get a commit of their own. Until a commit has ended, a rule that renews a record overlooks those
+/// that the commit adds, and would put another in front of the client's own.
+pub fn carry_over<'a>(
+    nftables: &Nftables,
+    table: TableId,
+    routes: impl Iterator<Item = (Frontend, &'a ServiceRoute)>,
+) -> Result<(), Error> {
+    let old = read(nftables, table)?;
+    if old.is_empty() {
+        return Ok(());
     }
-
-    /// Adds a new record for each old one whose endpoint is in the layout. The load deletes the old set.
-    pub fn carry_over(&self, layout: &Layout, batch: &mut Batch) {
-        // A client may have records for several endpoints of a port, and keeps the one that it used last.
-        let mut latest = HashMap::new();
-        for (plan, port, tag, endpoint) in layout.sticky_members().take_while(|_| !self.0.is_empty()) {
-            for &(client, left) in self.0.get(&id(plan, endpoint)).into_iter().flatten() {
-                let kept = latest.entry((client, port)).or_insert((left, tag));
-                *kept = (left, tag).max(*kept);
-            }
+    let mut layout = Layout::default();
+    routes.for_each(|(frontend, route)| drop(layout.update([(frontend, Some(route))])));
+    // A client may have records for several endpoints of a port, and keeps the one that it used last.
+    let mut latest = HashMap::new();
+    for (plan, port, tag, endpoint) in layout.sticky_members() {
+        for &(client, left) in old.get(&id(plan, endpoint)).into_iter().flatten() {
+            let kept = latest.entry((client, port)).or_insert((left, tag));
+            *kept = (left, tag).max(*kept);
         }
-        let records = latest.into_iter().map(|((client, port), (left, tag))| Element {
-            key: Value::from(client).number(port.0),
-            data: Data::Record {
-                value: Value::EMPTY.number(tag.0),
-                timeout: Duration::from_secs(LONGEST_AFFINITY.into()),
-                left,
-            },
-        });
-        batch.add_elements(&CLIENTS, records);
     }
+    let records = latest.into_iter().map(|((client, port), (left, tag))| Element {
+        key: Value::from(client).number(port.0),
+        data: Data::Record {
+            value: Value::EMPTY.number(tag.0),
+            timeout: Duration::from_secs(LONGEST_AFFINITY.into()),
+            left,
+        },
+    });
+    let mut batch = Batch::new(table);
+    batch.add_set(&CLIENTS);
+    // An earlier attempt may have come this far.
+    batch.flush_set(CLIENTS.name);
+    batch.add_elements(&CLIENTS, records);
+    nftables.commit(batch)
+}
+
+/// Each record's client, and the time that it has left.
+fn read(nftables: &Nftables, table: TableId) -> Result<HashMap<Id, Vec<(IpAddr, Duration)>>, Error> {
+    let mut records = HashMap::<_, Vec<_>>::new();
+    nftables.expiring_elements(table, &RECORDS, |key, left| {
+        if let Some((client, id)) = key.split_last_chunk() {
+            records.entry(*id).or_default().extend(nft::address(client).map(|client| (client, left)));
+        }
+    })?;
+    Ok(records)
 }
 
 /// Two numbers, as the kernel holds them.
