@@ -109,9 +109,7 @@ fn invalid_packets_of_services_go_nowhere(flags: &[&str]) {
         ];
         for (from, to, server) in cases {
             println!("{} to {} at {to}", from.name, server.name);
-            // A child that another test has just forked may still hold the last listener.
-            let listener =
-                within(Duration::from_secs(20), || server.enter(|| TcpListener::bind(server.at(family, SERVED))));
+            let listener = when_free(|| server.enter(|| TcpListener::bind(server.at(family, SERVED))));
             let mut connection = Connection::open(from, to, &listener);
             for (host, end) in [(server, &connection.server), (from, &connection.client)] {
                 send_segments(host, end.local_addr().unwrap(), end.peer_addr().unwrap(), ACK);

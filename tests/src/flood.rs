@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 use socket2::{Domain, Socket, Type};
 
 use crate::background::Background;
-use crate::{Family, Host, eventually};
+use crate::{Family, Host, eventually, when_free};
 
 /// It stops when dropped.
 pub struct Flood(Background<()>);
@@ -85,7 +85,7 @@ impl Host {
 
     /// For both families.
     pub fn sink(&self, port: u16) -> Sink {
-        let socket = self.enter(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port))).unwrap();
+        let socket = when_free(|| self.enter(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port))));
         socket.set_nonblocking(true).map(|()| Sink(socket)).unwrap()
     }
 }

@@ -55,6 +55,6 @@ pub use server::{PORT, Server};
 pub use service::{Service, merge};
 pub use trace::explain_across;
 pub use traffic::{Tally, Traffic};
-pub use wait::{eventually, eventually_eq, within};
+pub use wait::{eventually, eventually_eq, when_free, within};
 
 pub const PROTOCOLS: [Protocol; 3] = [Tcp, Udp, Sctp];

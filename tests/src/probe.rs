@@ -8,7 +8,7 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 
 use crate::wait::stretched;
-use crate::{Family, Host, Protocol, eventually_eq, sctp, within};
+use crate::{Family, Host, Protocol, eventually_eq, sctp, when_free, within};
 
 const TIMEOUT: Duration = Duration::from_millis(800);
 
@@ -126,7 +126,7 @@ impl Host {
     }
 
     pub fn bind_udp(&self, port: u16) -> UdpSocket {
-        let socket = self.enter(|| UdpSocket::bind((Family::V4.unspecified(), port))).unwrap();
+        let socket = when_free(|| self.enter(|| UdpSocket::bind((Family::V4.unspecified(), port))));
         socket.set_read_timeout(Some(timeout())).map(|()| socket).unwrap()
     }
 
@@ -154,7 +154,8 @@ impl Host {
             return Outcome::of(sctp::ask(socket, port.unwrap_or_else(|| fastrand::u16(1024..)), to));
         };
         if let Some(from) = from {
-            socket.set_linger(Some(Duration::ZERO)).and_then(|()| socket.bind(&from.into())).unwrap();
+            socket.set_linger(Some(Duration::ZERO)).unwrap();
+            when_free(|| socket.bind(&from.into()));
         }
         match socket.connect_timeout(&to.into(), timeout()) {
             Ok(()) => Flow(socket).ask(),

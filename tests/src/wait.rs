@@ -1,4 +1,5 @@
 use std::fmt::Debug;
+use std::io;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -38,4 +39,11 @@ pub fn eventually_eq<A: PartialEq<B> + Debug, B: Debug>(mut actual: impl FnMut()
         actual if actual == expected => Ok(()),
         actual => Err(format!("{actual:?}, not {expected:?}")),
     });
+}
+
+/// Repeats `bind` until the address is free. A closed socket keeps its address for as long as a child that another test
+/// has just forked holds a copy of it.
+#[track_caller]
+pub fn when_free<T>(bind: impl FnMut() -> io::Result<T>) -> T {
+    within(PATIENCE, bind)
 }

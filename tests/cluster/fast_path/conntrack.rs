@@ -25,8 +25,7 @@ impl Rig {
         service.iter().for_each(|&to| drop(super::cached_flow(&client, Tcp, to, &web, &[&node])));
         // The test holds both ends of its connections.
         drop(web.server);
-        let listener =
-            within(Duration::from_secs(20), || web.host.enter(|| TcpListener::bind((V6.unspecified(), PORT))));
+        let listener = when_free(|| web.host.enter(|| TcpListener::bind((V6.unspecified(), PORT))));
         Self { node, client, listener, service }
     }
 
@@ -95,7 +94,8 @@ fn it_learns_of_a_reset_and_spares_the_next_connection_on_those_ports() {
     for (to, first) in rig.service.into_iter().flat_map(|to| [(to, 0), (to, 1)]) {
         let reused = reset(rig.connect(to), first);
         let next = rig.client.enter(|| Socket::new(Domain::for_address(to), Type::STREAM, None)).unwrap();
-        next.bind(&reused.into()).and_then(|()| next.connect(&to.into())).unwrap();
+        when_free(|| next.bind(&reused.into()));
+        next.connect(&to.into()).unwrap();
         let next = [next.into(), rig.listener.accept().unwrap().0];
         exchange(&next);
 
