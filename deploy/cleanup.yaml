@@ -47,7 +47,7 @@ spec:
         - name: cleanup
           image: "localhost/nodeweir:0.1.0"
           imagePullPolicy: IfNotPresent
-          args: [cleanup, --hostname-override=$(NODE_NAME)]
+          args: [cleanup, --hostname-override=$(NODE_NAME), "--cdi-dir=/var/run/cdi"]
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
@@ -64,6 +64,8 @@ spec:
               mountPath: "/opt/cni/bin"
             - name: xtables-lock
               mountPath: "/run/xtables.lock"
+            - name: cdi
+              mountPath: "/var/run/cdi"
       containers:
         - name: done
           image: "localhost/nodeweir:0.1.0"
@@ -75,3 +77,4 @@ spec:
         - {name: cni-conf, hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}}
         - {name: cni-bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
         - {name: xtables-lock, hostPath: {path: "/run/xtables.lock", type: FileOrCreate}}
+        - {name: cdi, hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}}

@@ -26,9 +26,9 @@ rules:
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
   - {apiGroups: [policy.networking.k8s.io], resources: [clusternetworkpolicies], verbs: [list, watch]}
   - {apiGroups: [policy.networking.k8s.io], resources: [adminnetworkpolicies, baselineadminnetworkpolicies], verbs: [list]}
-  - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, create, deletecollection]}
+  - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, watch, create, deletecollection]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch]}
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/driver]
@@ -115,6 +115,7 @@ spec:
             - "--node-local-dns=169.254.20.10"
             - --dra
             - "--kubelet-dir=/var/lib/kubelet"
+            - "--cdi-dir=/var/run/cdi"
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           securityContext:
@@ -143,6 +144,8 @@ spec:
               mountPath: "/opt/cni/bin"
             - name: xtables-lock
               mountPath: "/run/xtables.lock"
+            - name: cdi
+              mountPath: "/var/run/cdi"
             - name: plugin
               mountPath: "/var/lib/kubelet/plugins/dra.nodeweir.io"
             - name: plugins-registry
@@ -159,6 +162,7 @@ spec:
         - {name: cni-conf, hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}}
         - {name: cni-bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
         - {name: xtables-lock, hostPath: {path: "/run/xtables.lock", type: FileOrCreate}}
+        - {name: cdi, hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}}
         - {name: plugin, hostPath: {path: "/var/lib/kubelet/plugins/dra.nodeweir.io", type: DirectoryOrCreate}}
         - {name: plugins-registry, hostPath: {path: "/var/lib/kubelet/plugins_registry", type: DirectoryOrCreate}}
         - {name: nri, hostPath: {path: "/var/run/nri", type: DirectoryOrCreate}}

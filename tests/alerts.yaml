@@ -226,3 +226,18 @@ tests:
           - exp_labels: {job: nodeweir, instance: a, namespace: shop, claim: nic, severity: info}
             exp_annotations:
               summary: Claim shop/nic sends from addresses that it was not granted
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_claim_ready{job="nodeweir", instance="a", namespace="shop", claim="cut"}'
+        values: 1 0x20
+      - series: 'nodeweir_claim_ready{job="nodeweir", instance="a", namespace="shop", claim="starting"}'
+        values: 0 0 1x20
+    alert_rule_test:
+      - {alertname: NodeweirClaimNotReady, eval_time: 9m}
+      - alertname: NodeweirClaimNotReady
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, namespace: shop, claim: cut, severity: warning}
+            exp_annotations:
+              summary: The NIC of claim shop/cut does not work on a

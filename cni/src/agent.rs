@@ -19,6 +19,20 @@ pub enum Request {
     SyncHostPorts,
     /// Enforce the policies of the pod that has just leased these addresses.
     Admit { addresses: Vec<IpAddr> },
+    /// Put the NICs of the pod's claims into this sandbox.
+    AttachNics(Sandbox),
+}
+
+/// A pod's sandbox, as the container runtime reports it.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sandbox {
+    pub id: String,
+    pub namespace: String,
+    pub pod_name: String,
+    pub pod_uid: String,
+    /// `None` for a pod in the node's network, and where the runtime has lost the path.
+    pub network: Option<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]

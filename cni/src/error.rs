@@ -28,6 +28,8 @@ pub enum Error {
     Unavailable(Box<Error>),
     #[error("the pod needs rules from the agent: {0}")]
     Agent(#[from] agent::Error),
+    #[error("the pod waits for its claimed NICs: {0}")]
+    Nics(agent::Error),
     #[error("this node encrypts, and the agent has not written its routes yet")]
     Unsealed,
     #[error(transparent)]
@@ -46,7 +48,7 @@ impl Error {
             Self::Input(_) | Self::Store(_) => 5,
             Self::Decode(_) => 6,
             Self::Config(_) => 7,
-            Self::Agent(_) | Self::NotUsable(_) | Self::Unsealed => 11,
+            Self::Agent(_) | Self::Nics(_) | Self::NotUsable(_) | Self::Unsealed => 11,
             Self::Unavailable(_) => 50,
             Self::Full(_) => 100,
             Self::Exists(_) => 101,

@@ -4,6 +4,7 @@ pub mod agent;
 mod attachment;
 mod commands;
 mod error;
+pub mod nics;
 mod pool;
 pub mod protocol;
 pub mod store;
@@ -14,7 +15,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-pub use commands::{loopback, run};
+pub use commands::{chained, loopback, run};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 pub use pool::Pool;

@@ -2,12 +2,16 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use nodeweir_cni::loopback;
+use nodeweir_cni::{chained, loopback};
 
 fn main() -> ExitCode {
-    let is_loopback = std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(loopback::NAME));
+    let program = std::env::args_os().next().unwrap_or_default();
     let (variable, input) = (|name: &str| std::env::var(name).ok(), io::stdin().lock());
-    let outcome = if is_loopback { loopback::run(variable, input) } else { nodeweir_cni::run(variable, input) };
+    let outcome = match Path::new(&program).file_name().and_then(|name| name.to_str()) {
+        Some(loopback::NAME) => loopback::run(variable, input),
+        Some(chained::NAME) => chained::run(variable, input),
+        _ => nodeweir_cni::run(variable, input),
+    };
     let (output, code) = match outcome {
         Ok(output) => (output, ExitCode::SUCCESS),
         Err(output) => (output, ExitCode::FAILURE),

@@ -76,6 +76,10 @@ resources! {
     AdminNetworkPolicy in "policy.networking.k8s.io" / "v1alpha1" as "adminnetworkpolicies" {}
     BaselineAdminNetworkPolicy in "policy.networking.k8s.io" / "v1alpha1" as "baselineadminnetworkpolicies" {}
     ResourceSlice in "resource.k8s.io" / "v1" as "resourceslices" {}
+    ResourceClaim in "resource.k8s.io" / "v1" as "resourceclaims" {}
+    IPAddress in "networking.k8s.io" / "v1" as "ipaddresses" {
+        spec: IpAddressSpec,
+    }
     Node in "" / "v1" as "nodes" {
         spec: NodeSpec,
         status: NodeStatus,
@@ -101,6 +105,14 @@ parts! {
         #[serde(rename = "nodeweir.io/wireguard-key")] key: Option<String>,
         #[serde(rename = "nodeweir.io/mode")] mode: Option<String>,
         #[serde(rename = "nodeweir.io/scheduler")] scheduler: Option<String>,
+    }
+
+    struct IpAddressSpec {
+        parent_ref: ParentReference,
+    }
+    struct ParentReference {
+        namespace: String,
+        name: String,
     }
 
     struct ServiceSpec {

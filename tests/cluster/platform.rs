@@ -2,13 +2,12 @@
 //!
 //! It is one test, since agents and servers are slow to start under emulation.
 
-use std::io::Write;
 use std::net::IpAddr;
-use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use nix::sys::signal::Signal;
+use nodeweir_lab::nics::Runtime;
 use nodeweir_lab::policy::{app, audited, cluster_policy, everywhere, pods, policy};
 use nodeweir_lab::*;
 
@@ -19,8 +18,8 @@ fn every_feature_works_with_the_stock_manifest() {
     let (cluster, flags) = (Cluster::with_cluster_policies(), stock_flags());
     let mut flags: Vec<_> = flags.iter().map(String::as_str).collect();
     let [mut a, mut b] = ["a", "b"].map(|name| cluster.idle_node(name, Subnet::Near));
-    let (outside, storage) = (cluster.host("outside", Subnet::Far), prepare_claim(&a));
-    let runtime = UnixListener::bind(a.folder("nri.sock")).unwrap();
+    let (outside, storage) = (cluster.host("outside", Subnet::Far), connect_storage(&a));
+    let runtime = Runtime::serve(&a.folder("nri.sock"));
     start([&mut a, &mut b], &flags);
     let [client, near] = ["default/client", "default/near"].map(|name| cluster.pod(&a, name, json!({})));
     let far = cluster.pod(&b, "default/far", json!({}));
@@ -35,8 +34,9 @@ fn every_feature_works_with_the_stock_manifest() {
     names_open_addresses(&cluster, &a, [&client, &near, &far], &outside);
     policies_hold(&cluster, &b, [&client, &near, &far]);
     flows_are_recorded(&cluster, &a, &client, &near);
-    devices_are_offered(&cluster, &a);
-    claimed_nics_work(&a, &runtime, &client, &storage);
+    if devices_are_offered(&cluster, &a) {
+        claimed_nics_work(&cluster, &a, &runtime, &storage);
+    }
     // Under emulation the API server can be late enough to count as stale for a moment.
     within(Duration::from_secs(20), || a.run("doctor"));
 
@@ -251,7 +251,8 @@ fn flows_are_recorded(cluster: &Cluster, node: &Node, client: &Pod, server: &Pod
     client.reaches(Tcp, service.cluster_ip(V4), &[&server.name]);
 }
 
-fn devices_are_offered(cluster: &Cluster, node: &Node) {
+/// Returns `false` for a Kubernetes without the API, where the driver waits.
+fn devices_are_offered(cluster: &Cluster, node: &Node) -> bool {
     let slices = || cluster.api.send("GET", "/apis/resource.k8s.io/v1/resourceslices", "", "");
     if slices().is_ok() {
         let devices = || slices().unwrap().pointer("/items/0/spec/devices").and_then(Value::as_array).map(Vec::len);
@@ -259,63 +260,36 @@ fn devices_are_offered(cluster: &Cluster, node: &Node) {
     } else {
         eventually_eq(|| node.status()["features"]["dra"]["state"].take(), "Waiting");
     }
+    slices().is_ok()
 }
 
-/// Stores a claim as if a kubelet had had it prepared: `ens1` whole, and a macvlan on `ens2`. Returns their neighbour.
-fn prepare_claim(node: &Node) -> Host {
-    let storage = Host::bare("storage");
-    let attachments = [(1, "move"), (2, "macvlan")].map(|(n, mode)| {
-        let (link, mac) = (format!("ens{n}"), format!("02:00:00:00:01:0{n}"));
-        node.ip(&format!("link add {link} address {mac} type veth peer name {link} netns storage"));
-        storage.ip(&format!("link set {link} up\naddress add 172.19.{n}.1/24 dev {link}"));
-        json!({
-            "id": format!("nics-{n}"), "request": "nic", "mode": mode, "name": format!("net{n}"), "mtu": 1400,
-            "mac": format!("02:00:00:00:02:0{n}"), "addresses": [format!("172.19.{n}.2/24")], "routes": [],
-            "guard": true, "bitsPerSecond": 100_000_000,
-            "original": {"mac": mac, "alias": "", "up": false, "addresses": []},
-            "device": {
-                "name": link, "link": link, "mac": mac, "mtu": 1500, "kind": "veth",
-                "isVirtualFunction": false, "lostCarrier": false,
-            },
-        })
-    });
-    let claim = json!({
-        "uid": "nics", "namespace": "default", "name": "nics", "podUid": "client", "podName": "client",
-        "attachments": attachments, "leasing": false, "hasLeases": false, "attached": false,
-    });
-    std::fs::create_dir_all(node.folder("state-dir")).unwrap();
-    let store = rusqlite::Connection::open(node.folder("state-dir/dra.db")).unwrap();
-    store.execute("CREATE TABLE claims (uid TEXT PRIMARY KEY, record TEXT NOT NULL)", []).unwrap();
-    store.execute("INSERT INTO claims VALUES ('nics', ?)", [claim.to_string()]).unwrap();
-    storage
-}
-
-fn claimed_nics_work(node: &Node, runtime: &UnixListener, pod: &Pod, storage: &Host) {
-    runtime.set_nonblocking(true).unwrap();
-    let (mut connection, _) = within(Duration::from_secs(20), || runtime.accept());
-    connection.write_all(&running_sandboxes(&[pod])).unwrap();
-    let _server = storage.serve(PORT);
+/// `ens1` whole, and a macvlan on `ens2`. Both lead to `storage`.
+fn claimed_nics_work(cluster: &Cluster, node: &Node, runtime: &Runtime, storage: &Host) {
+    let device = |n, link, mode| {
+        (link, json!({"mode": mode}), json!({"interface": {"mtu": 1400, "addresses": [format!("172.19.{n}.2/24")]}}))
+    };
+    let claim = cluster.claim_of(node, "nics", &[device(1, "ens1", "move"), device(2, "ens2", "macvlan")]);
+    within(Duration::from_secs(20), || node.prepare(&claim));
+    let (pod, _server) = (Host::bare("nics"), storage.serve(PORT));
+    runtime.run(&pod);
     for n in 1..=2 {
         let [neighbour, granted, forged] = [1, 2, 3].map(|host| IpAddr::from([172, 19, n, host]));
         let (to, sink) = ((neighbour, 4000).into(), storage.sink(4000));
         pod.is_seen_as(Tcp, (neighbour, PORT).into(), storage, granted);
         Flood::of(vec![(pod.forge(forged), to, b"forged".to_vec())]);
         sink.got_nothing();
-        let _control = Flood::start(pod, &[to]);
+        let _control = Flood::start(&pod, &[to]);
         sink.gets_some();
     }
-    connection.write_all(&running_sandboxes(&[])).unwrap();
+    runtime.stop(&pod);
     eventually("the NIC is back", || node.try_sh("ip link show ens1").is_ok());
 }
 
-/// NRI's `Synchronize` call, with which a runtime tells a plugin which pods run.
-fn running_sandboxes(pods: &[&Pod]) -> Vec<u8> {
-    let field = |number: u8, value: &[u8]| [&[number << 3 | 2, value.len() as u8], value].concat();
-    let sandbox = |pod: &&Pod| {
-        let network = [field(1, b"network"), field(2, pod.path().to_str().unwrap().as_bytes())].concat();
-        field(1, &[field(1, b"sandbox"), field(3, pod.name.as_bytes()), field(8, &field(5, &network))].concat())
-    };
-    let call = [field(2, b"Synchronize"), field(3, &Vec::from_iter(pods.iter().flat_map(sandbox)))].concat();
-    let (connection, stream, length) = (1, 1, call.len() as u32);
-    [&[connection, length + 10, length, stream].map(u32::to_be_bytes).concat()[..], &[1, 0], &call].concat()
+fn connect_storage(node: &Node) -> Host {
+    let storage = Host::bare("storage");
+    for n in 1..=2 {
+        node.ip(&format!("link add ens{n} type veth peer name ens{n} netns storage"));
+        storage.ip(&format!("link set ens{n} up\naddress add 172.19.{n}.1/24 dev ens{n}"));
+    }
+    storage
 }

@@ -74,6 +74,17 @@ impl Host {
         command
     }
 
+    /// The same, but what it mounts under a shared mount point appears in the lab too.
+    pub(crate) fn sharing_command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("/usr/bin/nsenter");
+        command
+            .arg(format!("--net={}", self.path().display()))
+            .args("unshare -m --propagation unchanged sh -ec".split(' '));
+        command.args([r#"mount -t sysfs sysfs /sys; exec setpriv --pdeathsig KILL "$@""#, "sh"]).arg(program);
+        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        command
+    }
+
     pub fn spawn(&self, label: &str, command: &mut Command) -> Process {
         static STARTED: AtomicU32 = AtomicU32::new(0);
         let number = STARTED.fetch_add(1, Ordering::Relaxed);

@@ -22,6 +22,7 @@ mod flood;
 mod host;
 mod kind;
 mod lab;
+pub mod nics;
 mod node;
 mod pods;
 pub mod policy;
@@ -33,6 +34,7 @@ mod server;
 mod service;
 mod trace;
 mod traffic;
+mod tripwire;
 mod wait;
 
 pub use api::Api;

@@ -24,6 +24,7 @@ pub struct Node {
     pub kube_proxy: Option<Process>,
     /// What is added to kube-proxy's health and metrics ports to get the agent's.
     port_offset: u16,
+    keeps_mounts: bool,
 }
 
 impl Node {
@@ -39,6 +40,7 @@ impl Node {
             agent: None,
             kube_proxy: None,
             port_offset: 0,
+            keeps_mounts: false,
         }
     }
 
@@ -93,8 +95,15 @@ impl Node {
         self.agent = Some(self.spawn("nodeweir", self.agent_command().args(flags)));
     }
 
+    /// From now on the agent's mounts in its state folder outlive it, as with the chart's mount propagation.
+    pub fn keep_mounts(&mut self) {
+        self.sh(&format!("mkdir -p {0} && mount --bind --make-shared {0} {0}", self.folder("state-dir").display()));
+        self.keeps_mounts = true;
+    }
+
     pub fn agent_command(&self) -> Command {
-        let mut command = self.command(&self.program);
+        let mut command =
+            if self.keeps_mounts { self.sharing_command(&self.program) } else { self.command(&self.program) };
         command.arg("agent").args(self.common_flags()).arg("--kubeconfig").arg(&self.kubeconfig);
         command.arg("--kubelet-dir").arg(self.folder("kubelet")).arg("--nri-socket").arg(self.folder("nri.sock"));
         for folder in FOLDERS {

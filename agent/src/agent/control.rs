@@ -118,6 +118,7 @@ impl Control {
             (None, Request::SyncHostPorts) => bail!("the agent runs without --pod-network"),
             // The plugin may still have a configuration from a run in which NetworkPolicy was on.
             (None, Request::Admit { .. }) => {}
+            (None, Request::AttachNics(_)) => {}
         }
         for feature in self.witnesses.features() {
             feature.serve_plugin(request).await?;

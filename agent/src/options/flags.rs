@@ -109,6 +109,9 @@ pub struct Folders {
     /// Where the runtime looks for CNI plugins
     #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
     pub cni_bin_dir: PathBuf,
+    /// Where the runtime looks for CDI specs, through which containers wait for their claimed NICs
+    #[arg(long, value_name = "DIR")]
+    pub cdi_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Args)]

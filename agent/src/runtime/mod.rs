@@ -3,6 +3,7 @@
 pub mod allocator;
 mod backoff;
 pub mod fair_limit;
+pub mod files;
 mod firewall;
 pub mod health;
 pub mod http;

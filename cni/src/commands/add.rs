@@ -6,12 +6,12 @@ use nodeweir_link::{Link, Netlink, Target, packet_path, pod_network, sysctl};
 use nodeweir_model::Family;
 
 use super::remove::detach;
-use crate::Pool;
 use crate::agent::{self, Request};
 use crate::error::Error;
 use crate::protocol::{CniResult, Config, Environment, Interface, Ip, RouteEntry};
 use crate::store::{Record, Store};
 use crate::wiring::Wiring;
+use crate::{Pool, nics};
 
 type Leases = Vec<(Pool, IpAddr)>;
 
@@ -65,6 +65,7 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
             // loopback.
             sysctl::set(&format!("net/ipv4/conf/{}/route_localnet", outer.name), 1)?;
         }
+        nics::wait_for(environment, &config.state_dir)?;
         Ok((outer, inner))
     };
     let (outer, inner) = outer.and_then(finish).inspect_err(|_| {

@@ -1,6 +1,7 @@
 //! One call of the plugin.
 
 mod add;
+pub mod chained;
 mod check;
 pub mod loopback;
 mod remove;
@@ -29,12 +30,20 @@ struct Supported {
 
 /// Returns what to print, as `Err` if the plugin must exit with a failure.
 pub fn run(variable: impl Fn(&str) -> Option<String>, input: impl Read) -> Result<String, String> {
+    serve(&Environment(&variable), input, act)
+}
+
+/// Returns what to print for a command, given the configuration and the version that it asks for.
+type Plugin = fn(&Environment, Command, &[u8], Version) -> Result<String, Error>;
+
+fn serve(environment: &Environment, input: impl Read, plugin: Plugin) -> Result<String, String> {
     let mut version = Version::V1_1_0;
-    dispatch(&Environment(&variable), input, &mut version)
+    negotiate(environment, input, &mut version)
+        .and_then(|(command, input)| plugin(environment, command, &input, version))
         .map_err(|error| line(&Failure { cni_version: version.name(), code: error.code(), msg: error.to_string() }))
 }
 
-fn dispatch(environment: &Environment, input: impl Read, version: &mut Version) -> Result<String, Error> {
+fn negotiate(environment: &Environment, input: impl Read, version: &mut Version) -> Result<(Command, Vec<u8>), Error> {
     let command = environment.command()?;
     let input = read_input(input)?;
     let asked = serde_json::from_slice::<Versioned>(&input).map_err(|error| Error::Decode(error.to_string()));
@@ -46,17 +55,23 @@ fn dispatch(environment: &Environment, input: impl Read, version: &mut Version) 
     if *version < command.since() {
         return Err(Error::Version(format!("this command needs cniVersion {} or later", command.since().name())));
     }
+    Ok((command, input))
+}
+
+fn act(environment: &Environment, command: Command, input: &[u8], version: Version) -> Result<String, Error> {
     let silent = |()| String::new();
     match command {
-        Command::Add => Ok(line(&add::add(environment, Config::full(&input)?)?.in_version(*version))),
-        Command::Del => remove::del(environment, &Config::basic(&input)?).map(silent),
-        Command::Check => check::check(environment, &Config::full(&input)?).map(silent),
-        Command::Gc => remove::gc(&Config::full(&input)?).map(silent),
-        Command::Status => status(&Config::full(&input)?).map(silent).map_err(|error| Error::Unavailable(error.into())),
-        Command::Version => {
-            Ok(line(&Supported { cni_version: version.name(), supported_versions: Version::ALL.map(Version::name) }))
-        }
+        Command::Add => Ok(line(&add::add(environment, Config::full(input)?)?.in_version(version))),
+        Command::Del => remove::del(environment, &Config::basic(input)?).map(silent),
+        Command::Check => check::check(environment, &Config::full(input)?).map(silent),
+        Command::Gc => remove::gc(&Config::full(input)?).map(silent),
+        Command::Status => status(&Config::full(input)?).map(silent).map_err(|error| Error::Unavailable(error.into())),
+        Command::Version => Ok(supported(version)),
     }
+}
+
+fn supported(version: Version) -> String {
+    line(&Supported { cni_version: version.name(), supported_versions: Version::ALL.map(Version::name) })
 }
 
 /// A full range does not fail STATUS, because a failure makes the node NotReady.

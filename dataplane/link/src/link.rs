@@ -3,8 +3,8 @@ use std::net::IpAddr;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{self, DelLink, GetLink, NewLink, SetLink};
 use netlink_packet_route::link::{
-    InfoData, InfoIpVlan, InfoKind, InfoMacVlan, InfoVeth, InfoVxlan, IpVlanMode, LinkAttribute, LinkFlags, LinkInfo,
-    LinkLayerType, LinkMessage, MacVlanMode, State,
+    InfoData, InfoIpVlan, InfoKind, InfoMacVlan, InfoVeth, InfoVlan, InfoVxlan, IpVlanMode, LinkAttribute, LinkFlags,
+    LinkInfo, LinkLayerType, LinkMessage, MacVlanMode, State,
 };
 
 use crate::error::optional;
@@ -31,12 +31,16 @@ pub struct Link {
     /// The bridge, bond or VRF that it is part of.
     pub controller: Option<u32>,
     pub vxlan: Option<Vxlan>,
+    pub vlan: Option<u16>,
+    /// The kernel will not move it to another namespace. Only Linux 6.15 and later say so.
+    pub is_immovable: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Child {
     Macvlan,
     Ipvlan,
+    Vlan(u16),
 }
 
 /// What to change, in one request.
@@ -79,10 +83,12 @@ impl Link {
                 LinkAttribute::Link(peer) => link.peer = Some(peer),
                 LinkAttribute::LinkNetNsId(_) => link.peer_is_elsewhere = true,
                 LinkAttribute::Controller(index) => link.controller = Some(index),
+                LinkAttribute::NetnsImmutable(is_immovable) => link.is_immovable = is_immovable,
                 LinkAttribute::LinkInfo(infos) => {
                     if let Some(LinkInfo::Kind(kind)) = infos.first() {
                         link.kind = kind.to_string();
                     }
+                    link.vlan = infos.iter().find_map(read_vlan);
                     link.vxlan = infos.into_iter().find_map(read_vxlan);
                 }
                 _ => {}
@@ -90,6 +96,11 @@ impl Link {
         }
         link
     }
+}
+
+fn read_vlan(info: &LinkInfo) -> Option<u16> {
+    let LinkInfo::Data(InfoData::Vlan(settings)) = info else { return None };
+    settings.iter().find_map(|setting| if let InfoVlan::Id(id) = setting { Some(*id) } else { None })
 }
 
 fn read_vxlan(info: LinkInfo) -> Option<Vxlan> {
@@ -154,6 +165,7 @@ impl Netlink {
         let (kind, data) = match child {
             Child::Macvlan => (InfoKind::MacVlan, InfoData::MacVlan(vec![InfoMacVlan::Mode(MacVlanMode::Bridge)])),
             Child::Ipvlan => (InfoKind::IpVlan, InfoData::IpVlan(vec![InfoIpVlan::Mode(IpVlanMode::L2)])),
+            Child::Vlan(id) => (InfoKind::Vlan, InfoData::Vlan(vec![InfoVlan::Id(id)])),
         };
         let (operation, mut request) = (format!("create a {kind} child of {}", parent.name), settings.message());
         let info = LinkAttribute::LinkInfo(vec![LinkInfo::Kind(kind), LinkInfo::Data(data)]);
@@ -197,6 +209,12 @@ impl Netlink {
         let mut request = named(name, []);
         (request.header.flags, request.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
         self.ask(format_args!("bring up link {name}"), SetLink(request), 0).map(drop)
+    }
+
+    pub fn set_down(&mut self, name: &str) -> Result<(), Error> {
+        let mut request = named(name, []);
+        request.header.change_mask = LinkFlags::Up;
+        self.ask(format_args!("take down link {name}"), SetLink(request), 0).map(drop)
     }
 
     pub fn set_mtu(&mut self, name: &str, mtu: u32) -> Result<(), Error> {

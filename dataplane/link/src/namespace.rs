@@ -4,7 +4,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::sched::{CloneFlags, setns};
+use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::Error;
 use crate::error::optional;
@@ -27,9 +27,21 @@ impl Namespace {
         Self::open(Path::new("/proc/thread-self/ns/net"))
     }
 
+    /// A new one, which ends with this value and with the sockets that were opened in it.
+    pub fn scratch() -> Result<Self, Error> {
+        Self::current()?.run(|| {
+            unshare(CloneFlags::CLONE_NEWNET).map_err(Into::into).map_err(Error::during("make a network namespace"))?;
+            Self::current()
+        })
+    }
+
     pub fn is_current(&self) -> Result<bool, Error> {
+        Ok(self.is(&Self::current()?))
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
         let identity = |namespace: &Self| namespace.file.metadata().map(|file| (file.dev(), file.ino())).ok();
-        Ok(identity(self) == identity(&Self::current()?))
+        identity(self) == identity(other)
     }
 
     /// Moves this thread into the namespace for as long as `action` runs.

@@ -1,4 +1,4 @@
-//! The permanent entries that take a packet through a VXLAN link.
+//! Permanent neighbours, such as those that take a packet through a VXLAN link.
 
 use std::net::IpAddr;
 

@@ -30,6 +30,12 @@ pub struct Route {
     pub metric: Option<u32>,
 }
 
+pub struct DefaultRoute {
+    /// Of its first hop.
+    pub link: u32,
+    message: RouteMessage,
+}
+
 impl Route {
     pub fn new(destination: impl Into<IpNet>, target: Target) -> Self {
         Self { destination: destination.into(), target, protocol: libc::RTPROT_BOOT, table: MAIN_TABLE, metric: None }
@@ -156,6 +162,30 @@ impl Netlink {
             NLM_F_CREATE | NLM_F_REPLACE,
         )
         .map(drop)
+    }
+
+    /// The default route of `table`, whole, as another program has made it.
+    pub fn default_route(&mut self, family: Family, table: u32) -> Result<Option<DefaultRoute>, Error> {
+        let found = self.dump("list routes", GetRoute(RouteMessage::default()))?.into_iter().find_map(|answer| {
+            let NewRoute(message) = answer else { return None };
+            let route =
+                Route::read(&message).filter(|it| (it.destination, it.table) == (family.everything(), table))?;
+            Some(DefaultRoute { link: route.target.link()?, message })
+        });
+        Ok(found)
+    }
+
+    /// Sends packets for `destination` the way of `original`, with its next hops and its MTU.
+    pub fn copy_route(&mut self, original: &DefaultRoute, destination: IpNet, table: u32) -> Result<(), Error> {
+        use RouteAttribute::{Gateway, Metrics, MultiPath, Oif, PrefSource, Table, Via};
+        let (mut copy, RouteMessage { header, attributes, .. }) = (towards(destination), &original.message);
+        (copy.header.protocol, copy.header.scope, copy.header.kind) = (header.protocol, header.scope, header.kind);
+        copy.header.flags = header.flags & RouteFlags::Onlink;
+        let way = attributes
+            .iter()
+            .filter(|it| matches!(it, Gateway(_) | Via(_) | Oif(_) | MultiPath(_) | Metrics(_) | PrefSource(_)));
+        copy.attributes.extend(way.cloned().chain([Table(table)]));
+        self.ask(format_args!("set the route to {destination}"), NewRoute(copy), NLM_F_CREATE | NLM_F_REPLACE).map(drop)
     }
 
     pub fn delete_route(&mut self, route: Route) -> Result<(), Error> {

@@ -66,7 +66,48 @@ impl Rule {
     }
 }
 
+/// A rule in a pod: packets that match look in `table`.
+#[derive(Clone, Copy, Debug)]
+pub struct Lookup {
+    pub priority: u32,
+    /// Of the same family as `destination`.
+    pub source: IpNet,
+    pub destination: IpNet,
+    pub table: u32,
+}
+
+impl std::fmt::Display for Lookup {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "routing rule from {} to {}", self.source, self.destination)
+    }
+}
+
+impl Lookup {
+    fn message(self) -> RuleMessage {
+        use RuleAttribute::{Destination, Priority, Source, Table};
+        let (mut message, Self { priority, source, destination, table }) = (RuleMessage::default(), self);
+        (message.header.action, message.header.family) =
+            (RuleAction::ToTable, address_family(Family::of(source.addr())));
+        (message.header.src_len, message.header.dst_len) = (source.prefix_len(), destination.prefix_len());
+        message.attributes =
+            vec![Source(source.network()), Destination(destination.network()), Table(table), Priority(priority)];
+        message
+    }
+}
+
 impl Netlink {
+    /// Succeeds if the rule is already there.
+    pub fn add_lookup(&mut self, rule: Lookup) -> Result<(), Error> {
+        match self.ask(format_args!("add a {rule}"), NewRule(rule.message()), NLM_F_CREATE | NLM_F_EXCL) {
+            Err(error) if error.code() != Some(libc::EEXIST) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn delete_lookup(&mut self, rule: Lookup) -> Result<(), Error> {
+        optional(self.ask(format_args!("delete the {rule}"), DelRule(rule.message()), 0)).map(drop)
+    }
+
     pub fn rules(&mut self) -> Result<Vec<Rule>, Error> {
         let answers = match self.dump("list routing rules", GetRule(RuleMessage::default())) {
             // The kernel was built without them.

@@ -51,6 +51,12 @@ dns:
 dra:
   enabled: true
   kubeletDir: /var/lib/kubelet
+  # Also offer macvlan, ipvlan and VLAN children of the node's uplink.
+  uplink: false
+  # One of the runtime's cdi_spec_dirs, through which containers wait for their NICs. Empty turns that off.
+  cdiDir: /var/run/cdi
+  # Installs nodeweir-nics in podNetwork.binDir, for the list of plugins of another CNI; see docs/dra.md.
+  cniPlugin: false
 
 # Keeps other programs from flushing the tables that protect pods, on Linux 6.9 and later.
 lockTables: true

@@ -1,14 +1,19 @@
 //! What was decided for a claim.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
+pub use nodeweir_cni::agent::Sandbox;
 use nodeweir_link::Mac;
+use nodeweir_model::Family;
 use serde::{Deserialize, Serialize};
 
+use super::dhcp::Lease;
 use super::inventory::Device;
-use super::parameters::{Mode, RouteEntry};
+use super::parameters::{Mode, NeighborEntry, RouteEntry, RuleEntry, Sysctl};
 use super::state::State;
 
 pub const DRIVER: &str = "dra.nodeweir.io";
@@ -25,15 +30,22 @@ pub struct Prepared {
     pub pod_uid: String,
     pub pod_name: String,
     pub attachments: Vec<Attachment>,
+    /// It has IPAddress objects.
     pub has_leases: bool,
+    /// It was made for one pod, and ends with that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_generated: bool,
     #[serde(flatten)]
     pub state: State,
+    /// The runtime's path to the namespace of the state's sandbox.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub network: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Attachment {
-    /// Unique on the node.
+    /// Unique in the cluster, and the same on any node that prepares the claim.
     pub id: String,
     pub request: String,
     pub share_id: Option<String>,
@@ -43,10 +55,30 @@ pub struct Attachment {
     pub name: String,
     pub mtu: u32,
     pub mac: Mac,
+    /// Without the one from DHCP.
     pub addresses: Vec<IpNet>,
+    /// Without those from DHCP.
     pub routes: Vec<RouteEntry>,
     pub guard: bool,
     pub bits_per_second: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub vlan: Option<u16>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dhcp: Option<Dhcp>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rules: Vec<RuleEntry>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub neighbors: Vec<NeighborEntry>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sysctls: BTreeMap<Sysctl, i64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Dhcp {
+    /// The most that the server may ask for. `None` if the parameters set the MTU.
+    pub max_mtu: Option<u32>,
+    pub lease: Option<Lease>,
 }
 
 /// The NIC as the node had it, beyond what [`Device`] says.
@@ -58,31 +90,65 @@ pub struct Original {
     pub addresses: Vec<IpNet>,
 }
 
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Prepared {
+    pub fn is_in(&self, sandbox: &Sandbox) -> bool {
+        self.state.is_attached() && self.state.sandbox() == Some(&sandbox.id)
+    }
+
+    /// Whether the claim has devices that belong in the sandbox, and are not there.
+    pub fn is_missing_from(&self, sandbox: &Sandbox) -> bool {
+        self.pod_uid == sandbox.pod_uid && !self.attachments.is_empty() && !self.is_in(sandbox)
+    }
+}
+
 impl Attachment {
     pub fn pins(&self, bpf_dir: &Path) -> PathBuf {
         bpf_dir.join(PINS).join(&self.id)
+    }
+
+    /// Otherwise the NIC stays on the node, and the pod's device is made for it.
+    pub fn moves_nic(&self) -> bool {
+        self.mode == Mode::Move && self.vlan.is_none()
+    }
+
+    pub fn lease(&self) -> Option<&Lease> {
+        self.dhcp.as_ref()?.lease.as_ref()
+    }
+
+    pub fn lacks_lease(&self) -> bool {
+        self.dhcp.is_some() && self.lease().is_none()
+    }
+
+    pub fn set_lease(&mut self, lease: Option<Lease>) {
+        let Some(dhcp) = &mut self.dhcp else { return };
+        let family = if Family::V6.ranges(&self.addresses).is_empty() { Family::V4 } else { Family::V6 };
+        if let Some((mtu, most)) = lease.as_ref().and_then(|lease| lease.mtu).zip(dhcp.max_mtu) {
+            self.mtu = mtu.max(family.least_mtu()).min(most);
+        }
+        dhcp.lease = lease;
+    }
+
+    pub fn all_addresses(&self) -> Vec<IpNet> {
+        self.addresses.iter().copied().chain(self.lease().map(|lease| lease.address.into())).collect()
+    }
+
+    pub fn ips(&self) -> Vec<IpAddr> {
+        self.all_addresses().iter().map(IpNet::addr).collect()
+    }
+
+    /// A destination that the parameters route, in any table, gets no route from the DHCP server.
+    pub fn all_routes(&self) -> Vec<RouteEntry> {
+        let is_open = |route: &&RouteEntry| self.routes.iter().all(|own| own.destination != route.destination);
+        self.lease().iter().flat_map(|lease| &lease.routes).filter(is_open).chain(&self.routes).copied().collect()
     }
 }
 
 impl fmt::Display for Prepared {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
-
-/// A pod's sandbox, as the container runtime reports it.
-#[derive(Clone)]
-pub struct Sandbox {
-    pub id: String,
-    pub namespace: String,
-    pub pod_uid: String,
-    /// `None` for a pod in the node's network.
-    pub network: Option<PathBuf>,
-}
-
-impl Sandbox {
-    /// The runtime lists stopped sandboxes too, whose namespaces are gone.
-    pub fn is_alive(&self) -> bool {
-        self.network.as_ref().is_some_and(|path| path.exists())
     }
 }

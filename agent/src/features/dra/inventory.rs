@@ -5,6 +5,7 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
+use anyhow::bail;
 use glob::Pattern;
 use nodeweir_link::{Error, Link, Netlink, Target};
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,8 @@ use sha2::{Digest, Sha256};
 
 /// The link kinds that we offer; hardware has an empty kind. Bridges, tunnels and the like cannot be handed to a pod.
 const KINDS: [&str; 7] = ["", "veth", "vlan", "macvlan", "ipvlan", "bond", "dummy"];
+/// Of the VLAN links that we make.
+pub const VLAN_LINK_PREFIX: &str = "nwv";
 /// How the common CNI plugins name the node's end of a pod's veth.
 const POD_LINKS: [&str; 7] = [nodeweir_model::POD_LINK_PREFIX, "veth", "cali", "lxc", "eni", "gke", "azv"];
 
@@ -33,6 +36,25 @@ pub struct Device {
     pub virtual_functions: Option<u32>,
     /// The link is up, but has no carrier.
     pub lost_carrier: bool,
+    /// Why it cannot move, so that pods get only its children.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stays: Option<Stay>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stay {
+    /// It is the node's uplink, or is stacked below or on top of that.
+    Uplink,
+    Immovable,
+}
+
+/// The administrator's choice of links.
+#[derive(Clone, Default)]
+pub struct Selection {
+    /// If there are any, only links that match one are offered.
+    pub patterns: Vec<Pattern>,
+    pub includes_uplink: bool,
 }
 
 impl Device {
@@ -46,6 +68,7 @@ impl Device {
             .ancestors()
             .take(2)
             .find(|it| it.join("subsystem").read_link().is_ok_and(|bus| bus.ends_with("pci")));
+        let is_immovable = link.is_immovable || link.kind == "bond" || sysfs.join("phy80211").exists();
         Self {
             name: label(&link.name),
             link: link.name.clone(),
@@ -61,6 +84,16 @@ impl Device {
             is_virtual_function: pci.is_some_and(|pci| pci.join("physfn").exists()),
             virtual_functions: pci.and_then(|pci| number(pci, "sriov_totalvfs")),
             lost_carrier: link.up && !link.carrier,
+            stays: is_immovable.then_some(Stay::Immovable),
+        }
+    }
+
+    pub fn ensure_movable(&self) -> anyhow::Result<()> {
+        let (link, advice) = (&self.link, "use mode macvlan or ipvlan, or select devices that are movable");
+        match self.stays {
+            Some(Stay::Uplink) => bail!("mode: {link} cannot move, since it carries the node's uplink; {advice}"),
+            Some(Stay::Immovable) => bail!("mode: the kernel will not move the {} link {link}; {advice}", self.kind),
+            None => Ok(()),
         }
     }
 
@@ -77,7 +110,8 @@ fn label(name: &str) -> String {
     if plain.trim_matches('-') == name { plain } else { format!("link-{plain}-{:.8x}", Sha256::digest(name)) }
 }
 
-pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], patterns: &[Pattern]) -> Result<Vec<Device>, Error> {
+pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], selection: &Selection) -> Result<Vec<Device>, Error> {
+    let Selection { patterns, includes_uplink } = selection;
     let (links, routes) = (netlink.links()?, netlink.routes()?);
     let parent =
         |index: u32| links.iter().find(|it| it.index == index && it.kind != "veth" && !it.peer_is_elsewhere)?.peer;
@@ -98,15 +132,24 @@ pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], patterns: &[Pat
         });
         link.kind == "veth" && (host_route || POD_LINKS.iter().any(|prefix| link.name.starts_with(prefix)))
     };
+    let is_uplink = |link: &Link| stack(link.index).any(|index| carriers.contains(&index));
+    let fits = |link: &Link| match is_uplink(link) {
+        // A bridge that stays on the node can have children too.
+        true => *includes_uplink && (KINDS.contains(&&*link.kind) || link.kind == "bridge"),
+        false => KINDS.contains(&&*link.kind) && !leads_to_pod(link),
+    };
     let free = links.iter().filter(|link| {
         link.is_ethernet
-            && KINDS.contains(&&*link.kind)
             && link.controller.is_none()
-            && !stack(link.index).any(|index| carriers.contains(&index))
-            && !leads_to_pod(link)
+            && !link.name.starts_with(VLAN_LINK_PREFIX)
+            && fits(link)
             && (patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&link.name)))
     });
-    Ok(free.map(|link| Device::new(link, &Path::new("/sys/class/net").join(&link.name))).collect())
+    let device = |link: &Link| {
+        let device = Device::new(link, &Path::new("/sys/class/net").join(&link.name));
+        Device { stays: is_uplink(link).then_some(Stay::Uplink).or(device.stays), ..device }
+    };
+    Ok(free.map(device).collect())
 }
 
 #[cfg(test)]

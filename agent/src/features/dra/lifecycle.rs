@@ -1,137 +1,138 @@
-//! The steps of a claim's life that need both the API server and the driver.
+//! Prepares and unprepares claims. All that is slow, or that can be refused, happens here and not at the sandbox.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::OwnedMutexGuard;
+use tracing::{debug, warn};
 
-use super::api::{Allocation, Client};
-use super::claim::{Prepared, Sandbox};
-use super::driver::{Driver, Snapshot};
+use super::api::{Allocation, Claim, Client};
+use super::claim::Prepared;
+use super::dhcp::{self, Lease};
+use super::driver::Handle;
 use super::parameters::Parameters;
 use super::state::State;
-use crate::runtime::{Backoff, Due, Worker};
+use crate::runtime::threads;
 
 pub struct Lifecycle {
     api: Client,
-    pub driver: Worker<Driver>,
-    pub snapshot: watch::Receiver<Snapshot>,
+    pub driver: Handle,
     pub nri_connected: AtomicBool,
-    /// Serialises prepare and unprepare calls, including their requests to the API server.
-    turn: Mutex<()>,
+    /// By the claim's UID.
+    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Lifecycle {
-    pub fn new(api: Client, driver: Worker<Driver>, snapshot: watch::Receiver<Snapshot>) -> Arc<Self> {
-        Arc::new(Self { api, driver, snapshot, nri_connected: false.into(), turn: Mutex::new(()) })
+    pub fn new(api: Client, driver: Handle) -> Arc<Self> {
+        Arc::new(Self { api, driver, nri_connected: false.into(), turns: Mutex::default() })
     }
 
-    pub fn all(&self) -> Vec<Prepared> {
-        self.snapshot.borrow().claims.clone()
+    /// Serialises the steps of one claim, including their waits for servers. Other claims go on meanwhile.
+    pub async fn turn(&self, uid: &str) -> OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = threads::lock(&self.turns);
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let turn = turns.get(uid).and_then(Weak::upgrade).unwrap_or_default();
+            turns.insert(uid.into(), Arc::downgrade(&turn));
+            turn
+        };
+        turn.lock_owned().await
     }
 
     pub async fn prepare(&self, namespace: &str, name: &str, uid: &str) -> Result<Prepared> {
-        let _turn = self.turn.lock().await;
+        let _turn = self.turn(uid).await;
         ensure!(
             self.nri_connected.load(Ordering::Relaxed),
             "the container runtime is not connected through NRI, so the pod would start without its NIC; \
              in containerd 1.7, set disable = false under [plugins.\"io.containerd.nri.v1.nri\"]"
         );
         let own = uid.to_owned();
-        if let Some(done) = self
-            .driver
-            .ask(move |driver| driver.store.get(&own).filter(|claim| claim.state != State::Leasing).cloned())
-            .await
-        {
+        if let Some(done) = self.driver.worker.ask(move |driver| driver.completed(&own)).await? {
             return Ok(done);
         }
         let claim = self.api.claim(namespace, name).await?.filter(|claim| claim.uid == uid);
         let claim = claim.context("the claim is gone")?;
+        let outcome = self.prepare_anew(claim.clone()).await;
+        if let Err(error) = &outcome {
+            // The kubelet repeats the call, and so this too.
+            let written = self.api.write_claim_failure(&claim, format!("{error:#}")).await;
+            written.unwrap_or_else(|error| debug!("{error:#}"));
+        }
+        outcome
+    }
+
+    async fn prepare_anew(&self, claim: Claim) -> Result<Prepared> {
         let merge =
             |it: &Allocation| Parameters::merge(it.of_class.iter(), it.of_claim.iter()).map_err(anyhow::Error::msg);
         let parameters: Vec<_> = claim.allocations.iter().map(merge).collect::<Result<_>>()?;
-
         let planned = parameters.clone();
-        let mut prepared = self.driver.ask(move |driver| driver.reserve(&claim, &planned)).await?;
-        if prepared.state == State::Leasing {
-            let node_uid =
-                self.driver.ask(|driver| driver.node.as_ref().map(|node| node.uid.clone())).await.unwrap_or_default();
-            let claim = prepared.clone();
-            for (attachment, parameters) in prepared.attachments.iter_mut().zip(parameters) {
-                for pool in parameters.ranges {
-                    let address = self.api.lease(pool, &claim, &attachment.id, &node_uid).await?;
-                    attachment.addresses.push(IpNet::new_assert(address, pool.range().prefix_len()));
-                }
+        let mut claim = self.driver.worker.ask(move |driver| driver.reserve(&claim, &planned)).await?;
+        for (index, parameters) in parameters.iter().enumerate() {
+            for pinned in &parameters.interface.addresses {
+                self.api.lease(pinned.addr(), &claim, &claim.attachments[index]).await?;
             }
-            prepared.state = State::Prepared;
-            let leased = prepared.clone();
-            self.driver.ask(|driver| driver.save(leased)).await?;
+            for range in parameters.open_ranges() {
+                let address = self.api.lease_any(range, &claim, &claim.attachments[index]).await?;
+                claim.attachments[index].addresses.push(IpNet::new_assert(address, range.cidr.prefix_len()));
+            }
+            if parameters.uses_dhcp() {
+                let lease = self.speak_dhcp(&claim.uid, index, dhcp::Client::acquire).await;
+                let lease =
+                    lease.with_context(|| format!("interface.dhcp: on {}", claim.attachments[index].device.link))?;
+                // Stored at once, so that it is released even if a later step fails.
+                self.set_lease(&claim.uid, index, Some(lease.clone())).await?;
+                claim.attachments[index].set_lease(Some(lease));
+            }
         }
-        Ok(prepared)
+        self.driver.worker.ask(|driver| driver.complete(claim)).await
     }
 
     pub async fn unprepare(&self, uid: &str) -> Result<()> {
-        let _turn = self.turn.lock().await;
+        let _turn = self.turn(uid).await;
         let [first, second] = [uid.to_owned(), uid.to_owned()];
-        if self.driver.ask(move |driver| driver.release(&first)).await?.is_some_and(|claim| claim.has_leases) {
-            self.api.end_leases(uid).await?;
-        }
-        self.driver.ask(move |driver| driver.forget(&second)).await
-    }
-
-    /// Hands over prepared claims that are now reserved for this sandbox's pod, since the kubelet does not prepare a
-    /// claim again for a later pod. Returns `false` if a claim that the pod might use could not be read.
-    pub async fn check_new_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
-        let Sandbox { namespace, pod_uid, .. } = sandbox;
-        let candidates = self.all().into_iter().filter(|it| it.namespace == *namespace && it.pod_uid != *pod_uid);
-        let fetch = async |prepared: Prepared| (self.api.claim(namespace, &prepared.name).await, prepared);
-        let mut complete = true;
-        for (claim, prepared) in futures_util::future::join_all(candidates.map(fetch)).await {
-            complete &= claim.is_ok();
-            let Some(claim) = claim.ok().flatten().filter(|claim| claim.uid == prepared.uid) else { continue };
-            let Some(next_consumer) = claim.consumers.iter().find(|pod| pod.uid == *pod_uid).cloned() else { continue };
-            if claim.consumers.iter().any(|pod| pod.uid == prepared.pod_uid) {
-                bail!("claim {} is in use by pod {}, and a NIC can be in one pod only", claim.name, prepared.pod_name);
+        let Some(claim) = self.driver.worker.ask(move |driver| driver.release(&first)).await? else { return Ok(()) };
+        for (index, attachment) in claim.attachments.iter().enumerate() {
+            let Some(lease) = attachment.lease().cloned() else { continue };
+            if let Err(error) = self.speak_dhcp(uid, index, move |client| client.release(&lease)).await {
+                warn!(%claim, "cannot release the DHCP lease, which will expire: {error:#}");
             }
-            self.driver.ask(move |driver| driver.hand_over(&prepared.uid, next_consumer)).await?;
         }
-        Ok(complete)
+        self.driver.worker.ask(move |driver| driver.retire(&second)).await?;
+        // Other claims keep their addresses for their next pod. The lease keeper frees all that are left.
+        if claim.has_leases && claim.is_generated {
+            self.api.end_leases(uid).await.unwrap_or_else(|error| debug!("{error:#}"));
+        }
+        Ok(())
     }
 
-    /// Retries an incomplete `check_new_sandbox`, since the pod may be the next consumer of a claim whose NIC is idle.
-    pub async fn check_later(self: Arc<Self>, sandbox: Sandbox) {
-        let mut backoff = Backoff::up_to(Duration::from_secs(10));
-        let is_idle = |claim: &Prepared| claim.namespace == sandbox.namespace && !claim.state.is_attached();
-        loop {
-            backoff.wait().await;
-            if !self.all().iter().any(is_idle) || !sandbox.is_alive() {
-                return;
-            }
-            let outcome = match self.check_new_sandbox(&sandbox).await {
-                Ok(false) => continue,
-                Ok(true) => self.attach(sandbox).await,
-                Err(error) => Err(error),
-            };
-            return outcome.unwrap_or_else(|error| tracing::warn!("{error:#}"));
-        }
+    /// Runs an exchange for one of the claim's attachments, on a thread of its own.
+    pub async fn speak_dhcp<T: Send + 'static>(
+        &self,
+        uid: &str,
+        index: usize,
+        exchange: impl FnOnce(dhcp::Client) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let uid = uid.to_owned();
+        let client = self.driver.worker.ask(move |driver| driver.dhcp_client(&uid, index)).await?;
+        threads::blocking(move || exchange(client)).await
     }
 
-    pub async fn attach(&self, sandbox: Sandbox) -> Result<()> {
-        let outcome = self.driver.ask(move |driver| driver.sandbox_started(&sandbox)).await;
-        // Ask for a sync, which starts polling the devices' carrier.
-        self.driver.tell(|_| Due::SOON);
-        outcome
+    pub async fn set_lease(&self, uid: &str, index: usize, lease: Option<Lease>) -> Result<()> {
+        let uid = uid.to_owned();
+        self.driver.worker.ask(move |driver| driver.set_lease(&uid, index, lease)).await
     }
 
     /// Call before exiting. Stops preparing claims, and waits briefly for the prepared ones to be attached.
     pub async fn wind_down(&self) {
         self.nri_connected.store(false, Ordering::Relaxed);
-        let mut snapshot = self.snapshot.clone();
-        let settled =
-            snapshot.wait_for(|it| it.claims.iter().all(|it| it.state.is_attached() || it.attachments.is_empty()));
+        let mut snapshot = self.driver.snapshot.clone();
+        let is_settled =
+            |it: &Prepared| it.state.is_attached() || it.state == State::Leasing || it.attachments.is_empty();
+        let settled = snapshot.wait_for(|it| it.claims.iter().all(|it| is_settled(it)));
         let _ = tokio::time::timeout(Duration::from_secs(3), settled).await;
     }
 }

@@ -1,42 +1,55 @@
 //! A DRA driver for secondary NICs.
 //!
-//! When the kubelet asks us to prepare a claim, we plan its devices and store the plan. When the runtime then reports
-//! the pod's sandbox through NRI, we carry out the plan in that sandbox.
+//! When the kubelet asks us to prepare a claim, we plan its devices, lease their addresses, rehearse the plan and store
+//! it. When our CNI plugin or NRI then reports the pod's sandbox, we carry out the plan in that sandbox.
 
+mod admission;
 mod api;
 mod attach;
+mod chained_plugin;
+mod checks;
 mod claim;
+mod condition;
+mod dhcp;
 mod driver;
+mod gates;
 mod inventory;
 mod kubelet;
+mod lease_keeper;
 mod lifecycle;
 mod nri;
 mod parameters;
 mod plan;
 mod publisher;
+mod renewer;
+mod snapshot;
 mod state;
 mod status;
 mod store;
+mod teardown;
 
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use nodeweir_kernel::bpf::{self, Hook};
+use nodeweir_cni::agent::Request;
+use nodeweir_kernel::bpf;
 
+use self::admission::Admission;
 use self::api::Client;
-use self::attach::Attacher;
+use self::inventory::Selection;
 use self::kubelet::Plugin;
 use self::lifecycle::Lifecycle;
+use self::snapshot::Snapshot;
 use self::store::Store;
-use crate::declaration::examination::{Assessment, fault, ok};
+use crate::declaration::explanation::{Frontends, Question, Target};
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section, WhenOff};
-use crate::options::{Flags, Folders, Options, Switch};
+use crate::options::{Flags, Options, Switch};
 use crate::runtime::Runtime;
 use crate::sources::Sources;
 use crate::sources::api::objects::ResourceSlice;
+use crate::sources::api::queries;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Secondary NICs")]
@@ -47,6 +60,12 @@ pub struct Dra {
     /// Offer only links whose names match one of these, such as 'ens*'
     #[arg(long, value_name = "GLOB,...", value_delimiter = ',')]
     dra_links: Vec<glob::Pattern>,
+    /// Also offer macvlan, ipvlan and VLAN children of the node's uplink
+    #[arg(long, switch = false)]
+    dra_uplink: bool,
+    /// Install the plugin nodeweir-nics, with which another CNI's sandboxes wait for their NICs
+    #[arg(long, switch = false)]
+    dra_cni_plugin: bool,
     /// The kubelet's root, at the same path as on the node
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
     kubelet_dir: PathBuf,
@@ -79,78 +98,74 @@ impl Feature for Dra {
         if let Err(error) = bpf::prepare(&folders.bpf_dir) {
             tracing::warn!("{error}");
         }
-        let (store, client) = (
-            Store::open(&folders.state_dir)?,
-            Client { client: sources.api.client.clone(), node_name: node_name.clone() },
-        );
-        for part in [driver::NAME, publisher::NAME, nri::NAME, kubelet::NAME] {
+        if self.dra_cni_plugin {
+            chained_plugin::install(&folders)?;
+        }
+        let store = Store::open(&folders.state_dir)?;
+        let client = Client { client: sources.api.client.clone(), node_name: node_name.clone() };
+        for part in [driver::NAME, publisher::NAME, lease_keeper::NAME, nri::NAME, kubelet::NAME] {
             runtime.health.add_prerequisite(part, api::own_slices(node_name).name);
         }
         let publisher = publisher::start(client.clone(), runtime, sources)?;
-        let attacher = Attacher { folders: folders.clone(), hook: options.flags.bpf_hook() };
-        let (driver, snapshot) =
-            driver::start(node_name, attacher, store, self.dra_links.clone(), publisher, runtime, sources)?;
-        let claims = Lifecycle::new(client, driver, snapshot.clone());
-        tokio::spawn(nri::serve(self.nri_socket.clone(), claims.clone(), runtime.health.clone()));
+        let keeper = lease_keeper::start(client.clone(), runtime, sources)?;
+        let subscriber = Box::new(move |snapshot: &Snapshot| {
+            let (snapshot, claims) = (snapshot.clone(), snapshot.claims.clone());
+            publisher.tell(|publisher| publisher.set(snapshot));
+            keeper.tell(|keeper| keeper.set_claims(claims));
+        });
+        let selection = Selection { patterns: self.dra_links.clone(), includes_uplink: self.dra_uplink };
+        let driver = driver::start(options, store, selection, subscriber, runtime, sources)?;
+        let admission = Admission { api: client.clone(), driver: driver.clone(), events: sources.api.events.clone() };
+        let claims = Lifecycle::new(client, driver.clone());
+        tokio::spawn(renewer::run(claims.clone()));
+        tokio::spawn(nri::serve(self.nri_socket.clone(), claims.clone(), admission.clone(), runtime.health.clone()));
         let plugin = Arc::new(Plugin {
             claims,
             kubelet_dir: self.kubelet_dir.clone(),
+            uses_cdi: folders.cdi_dir.is_some(),
             node_name: node_name.clone(),
             health: runtime.health.clone(),
         });
         kubelet::serve(&plugin)?;
-        runtime.metrics.on_scrape(move || {
-            let claims = snapshot.borrow().claims.clone();
-            status::samples(&claims, &folders.bpf_dir)
-        });
-        Ok(Box::new(Started { plugin }))
+        runtime.metrics.on_scrape(move || status::samples(&driver.claims(), &folders.bpf_dir));
+        Ok(Box::new(Started { plugin, admission }))
     }
 
     fn examine(&self, options: &Options, examination: &mut Examination) {
         examination.must_list(api::own_slices(&options.node_name));
+        examination.must_list(api::claim_uids());
         examination.must_list(api::leases());
-        examination.check_if_served::<ResourceSlice>("nri", || nri_listens(&self.nri_socket));
+        examination.must_list(queries::service_ranges());
+        examination.check_if_served::<ResourceSlice>("nri", || checks::nri_listens(&self.nri_socket));
+        examination.check_if_served::<ResourceSlice>("nic-gate", || checks::gate(&options.flags, self.dra_cni_plugin));
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
-        let folders = cleanup.folders;
-        cleanup.step(|| return_all(folders));
+        teardown::run(cleanup);
     }
-}
-
-fn nri_listens(path: &Path) -> Result<Assessment> {
-    match UnixStream::connect(path) {
-        Ok(_) => ok("the runtime listens"),
-        Err(error) => fault(
-            format!("nothing answers at {}: {error}", path.display()),
-            r#"in containerd 1.7, set disable = false under [plugins."io.containerd.nri.v1.nri"], and restart it"#,
-        ),
-    }
-}
-
-/// Returns every claimed NIC to the node, and forgets the claims. No agent may be running.
-fn return_all(folders: &Folders) -> Result<Vec<String>> {
-    let path = Store::path(&folders.state_dir);
-    if !path.exists() {
-        return Ok(Vec::new());
-    }
-    let (attacher, store) =
-        (Attacher { folders: folders.clone(), hook: Hook::best() }, Store::open(&folders.state_dir)?);
-    // Collected first, so that one failure does not stop the rest.
-    let outcomes: Vec<_> = store.claims().map(|it| attacher.release(it).map(|()| format!("claim {it}"))).collect();
-    let returned = outcomes.into_iter().collect::<Result<_>>()?;
-    let _ = std::fs::remove_dir(folders.state_dir.join("netns"));
-    Ok(std::fs::remove_file(path).map(|()| returned)?)
 }
 
 struct Started {
     plugin: Arc<Plugin>,
+    admission: Admission,
 }
 
 #[async_trait]
 impl Running for Started {
+    async fn serve_plugin(&self, request: &Request) -> Result<()> {
+        if let Request::AttachNics(sandbox) = request { self.admission.admit(sandbox).await.map(drop) } else { Ok(()) }
+    }
+
     fn status(&self) -> Result<Vec<Section>> {
-        Ok(vec![Section::of(&status::nics(&self.plugin.claims.all()))?])
+        Ok(vec![Section::of(&status::nics(&self.admission.driver.claims()))?])
+    }
+
+    async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
+        let server = if let Target::Address(address) = question.target { Some(address.ip()) } else { None };
+        let ends: Vec<_> = question.from.iter().copied().chain(server).collect();
+        let notes = status::notes(&self.admission.driver.claims(), &ends);
+        frontends.iter_mut().flatten().for_each(|frontend| frontend.notes.extend(notes.clone()));
+        Ok(frontends)
     }
 
     async fn stop(&self) {

@@ -1,62 +1,48 @@
 //! Decides everything about an allocated claim. No link is changed here.
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result, bail, ensure};
-use nodeweir_link::{Mac, Netlink};
+use nodeweir_link::{Link, Mac, Netlink, Target};
+use nodeweir_model::IPV6_LINK_LOCAL;
 use sha2::{Digest, Sha256};
 
 use super::api::{Allocation, Claim};
-use super::claim::{Attachment, Original, Prepared};
-use super::inventory::Device;
+use super::attach::lower;
+use super::claim::{Attachment, Dhcp, Original, Prepared};
+use super::inventory::{Device, Stay};
 use super::parameters::{Mode, Parameters};
 use super::state::State;
 
-/// `others` are the node's other prepared claims.
+/// `stored` are the node's claims, among which may be an earlier plan for this one.
 pub fn plan(
     claim: &Claim,
     parameters: &[Parameters],
     devices: &[Device],
-    others: &[&Prepared],
+    stored: &[&Prepared],
     node: &mut Netlink,
 ) -> Result<Prepared> {
     let [pod] = &claim.consumers[..] else {
         bail!("the claim has {} consumers, and a NIC can be in one pod only", claim.consumers.len())
     };
     ensure!(pod.is_pod, "the claim's consumer {} is not a pod", pod.name);
-    let of_pod = others.iter().filter(|other| other.pod_uid == pod.uid).flat_map(|other| &other.attachments);
-    let mut names: Vec<_> = of_pod.map(|attachment| attachment.name.clone()).collect();
-    for name in parameters.iter().filter_map(|it| it.interface.name.clone()) {
-        ensure!(!names.contains(&name), "interface.name: {name:?} is given to two of the pod's devices");
-        names.push(name);
-    }
+    let others = || stored.iter().filter(|other| other.uid != claim.uid);
+    let of_pod = others().filter(|other| other.pod_uid == pod.uid).flat_map(|other| &other.attachments);
+    let names = names(parameters, of_pod.map(|attachment| attachment.name.clone()).collect())?;
 
     let mut attachments: Vec<Attachment> = Vec::new();
-    for (allocation, parameters) in claim.allocations.iter().zip(parameters) {
+    for ((allocation, parameters), name) in claim.allocations.iter().zip(parameters).zip(names) {
         let device = devices.iter().find(|device| device.name == allocation.device);
         let device = device.with_context(|| format!("device {} is no longer on this node", allocation.device))?;
-        let mode = parameters.mode.unwrap_or_default();
-        let held = others.iter().flat_map(|other| other.attachments.iter().map(|it| (&other.name, it)));
+        let held = others().flat_map(|other| other.attachments.iter().map(|it| (&other.name, it)));
         for (holder, other) in held.chain(attachments.iter().map(|it| (&claim.name, it))) {
-            let shareable = mode != Mode::Move && other.mode == mode;
-            ensure!(other.device.name != device.name || shareable, "device {} is held by claim {holder}", device.name);
+            ensure_compatible(device, parameters, other, holder)?;
         }
-        let name = parameters.interface.name.clone().unwrap_or_else(|| {
-            let free =
-                (1..).map(|number| format!("net{number}")).find(|name| !names.contains(name)).unwrap_or_default();
-            names.push(free.clone());
-            free
-        });
-        attachments.push(attachment(
-            format!("{}-{}", claim.uid, attachments.len()),
-            name,
-            allocation,
-            parameters,
-            device,
-            node,
-        )?);
+        let id = format!("{}-{}", claim.uid, attachments.len());
+        let mut planned = attachment(id, name, allocation, parameters, device, node)?;
+        // A NIC that we have brought up ourselves goes down again after its last user.
+        let mut earlier = stored.iter().flat_map(|it| &it.attachments).filter(|it| it.device.name == device.name);
+        planned.original.up &= earlier.all(|it| it.original.up);
+        attachments.push(planned);
     }
-    let has_leases = parameters.iter().any(|it| !it.ranges.is_empty());
     Ok(Prepared {
         uid: claim.uid.clone(),
         namespace: claim.namespace.clone(),
@@ -64,9 +50,36 @@ pub fn plan(
         pod_uid: pod.uid.clone(),
         pod_name: pod.name.clone(),
         attachments,
-        has_leases,
-        state: if has_leases { State::Leasing } else { State::Prepared },
+        has_leases: parameters.iter().any(|it| !it.interface.addresses.is_empty() || it.open_ranges().count() > 0),
+        is_generated: claim.is_generated,
+        state: State::Leasing,
+        network: None,
     })
+}
+
+/// The devices' names in the pod, which has `taken` already.
+fn names(parameters: &[Parameters], mut taken: Vec<String>) -> Result<Vec<String>> {
+    for name in parameters.iter().filter_map(|it| it.interface.name.clone()) {
+        ensure!(!taken.contains(&name), "interface.name: {name:?} is given to two of the pod's devices");
+        taken.push(name);
+    }
+    let mut free = (1..).map(|number| format!("net{number}")).filter(|name| !taken.contains(name));
+    Ok(parameters.iter().filter_map(|it| it.interface.name.clone().or_else(|| free.next())).collect())
+}
+
+/// A link can move, or have macvlan children, or have ipvlan children. A NIC that stays can have any VLANs besides.
+fn ensure_compatible(device: &Device, parameters: &Parameters, other: &Attachment, holder: &str) -> Result<()> {
+    let (mode, vlan) = (parameters.mode(), parameters.vlan);
+    if other.device.name != device.name {
+        return Ok(());
+    }
+    let moves_nic = other.moves_nic() || (mode, vlan) == (Mode::Move, None);
+    let clashes = other.vlan == vlan && (mode == Mode::Move || other.mode != mode);
+    match vlan {
+        Some(id) if clashes => bail!("VLAN {id} of device {} is held by claim {holder}", device.name),
+        _ if clashes || moves_nic => bail!("device {} is held by claim {holder}", device.name),
+        _ => Ok(()),
+    }
 }
 
 fn attachment(
@@ -77,35 +90,73 @@ fn attachment(
     device: &Device,
     node: &mut Netlink,
 ) -> Result<Attachment> {
-    let (link, mode) = (node.existing_link(&device.link)?, parameters.mode.unwrap_or_default());
-    let mtu = parameters.interface.mtu.unwrap_or(link.mtu);
-    let most = if mode == Mode::Move { link.max_mtu.unwrap_or(u32::MAX) } else { link.mtu };
-    ensure!(mtu <= most, "interface.mtu: {mtu} is more than the {most} that {} allows", link.name);
+    let (nic, mode, Parameters { interface, vlan, .. }) =
+        (node.existing_link(&device.link)?, parameters.mode(), parameters);
+    let moves_nic = mode == Mode::Move && vlan.is_none();
+    if moves_nic {
+        device.ensure_movable()?;
+    }
+    if device.stays == Some(Stay::Uplink) && vlan.is_none() {
+        ensure_not_the_nodes(parameters, node)?;
+    }
+    let lower = lower_link(&nic, parameters, node)?;
+    let mtu = interface.mtu.unwrap_or(lower.mtu);
+    let most = if moves_nic { nic.max_mtu.unwrap_or(u32::MAX) } else { lower.mtu };
+    ensure!(mtu <= most, "interface.mtu: {mtu} is more than the {most} that {} allows", lower.name);
     let share = allocation.bandwidth.filter(|&bits| bits < device.bandwidth());
     ensure!(share != Some(0), "capacity.requests: a bandwidth of 0 would carry nothing");
     ensure!(
-        mode != Mode::Move || share.is_none(),
+        !moves_nic || share.is_none(),
         "capacity.requests: the class hands over whole NICs, so the claim cannot ask for a part of the bandwidth"
     );
 
     let digest = Sha256::digest(&id);
     let own =
-        if mode == Mode::Macvlan { Mac([2, digest[0], digest[1], digest[2], digest[3], digest[4]]) } else { link.mac };
-    let on_link = node.addresses()?.into_iter().filter(|address| address.link == link.index).map(|address| address.net);
-    let addresses = on_link.filter(|net| !matches!(net.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local())).collect();
+        if mode == Mode::Macvlan { Mac([2, digest[0], digest[1], digest[2], digest[3], digest[4]]) } else { lower.mac };
+    let mac = interface.hardware_addr.unwrap_or(own);
+    ensure!(mode != Mode::Macvlan || mac != lower.mac, "interface.hardwareAddr: {mac} is that of {}", lower.name);
+    let on_link = node.addresses()?.into_iter().filter(|address| address.link == nic.index).map(|address| address.net);
+    let addresses = on_link.filter(|net| !IPV6_LINK_LOCAL.contains(&net.addr())).collect();
     Ok(Attachment {
         id,
         request: allocation.request.clone(),
         share_id: allocation.share_id.clone(),
         device: device.clone(),
-        original: Original { mac: link.mac, alias: link.alias, up: link.up, addresses },
+        original: Original { mac: nic.mac, alias: nic.alias, up: nic.up, addresses },
         mode,
         name,
         mtu,
-        mac: parameters.interface.hardware_addr.unwrap_or(own),
-        addresses: parameters.interface.addresses.clone(),
+        mac,
+        addresses: interface.addresses.clone(),
         routes: parameters.routes.clone(),
         guard: parameters.guard.unwrap_or(true),
-        bits_per_second: share,
+        bits_per_second: share.filter(|_| parameters.limit_bandwidth != Some(false)),
+        vlan: *vlan,
+        dhcp: parameters.uses_dhcp().then(|| Dhcp { max_mtu: interface.mtu.is_none().then_some(most), lease: None }),
+        rules: parameters.rules.clone(),
+        neighbors: parameters.neighbors.clone(),
+        sysctls: parameters.sysctls.clone(),
     })
+}
+
+/// The link whose MAC and MTU the device starts from. A VLAN link of ours has the NIC's.
+fn lower_link(nic: &Link, parameters: &Parameters, node: &mut Netlink) -> Result<Link> {
+    let Some(id) = parameters.vlan else { return Ok(nic.clone()) };
+    let Some(link) = lower::foreign_vlan(nic, id, node)? else { return Ok(nic.clone()) };
+    ensure!(
+        parameters.mode() != Mode::Move,
+        "vlan: the node has VLAN {id} as {}, so pods can only share it",
+        link.name
+    );
+    Ok(link)
+}
+
+/// A child of the uplink with such an address would draw the node's own traffic.
+fn ensure_not_the_nodes(parameters: &Parameters, node: &mut Netlink) -> Result<()> {
+    let gateway = |target| if let Target::Gateway { address, .. } = target { Some(address) } else { None };
+    let vital: Vec<_> = node.routes()?.into_iter().filter_map(|it| gateway(it.target)).chain(node.ips()?).collect();
+    match parameters.interface.addresses.iter().find(|it| vital.contains(&it.addr())) {
+        Some(address) => bail!("interface.addresses: {address} is the node's, or a gateway's of the node"),
+        None => Ok(()),
+    }
 }

@@ -7,8 +7,10 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::runtime::Handle;
 
 use super::api::{self, Client};
-use super::claim::Prepared;
+use super::claim::Attachment;
+use super::condition::Condition;
 use super::inventory::Device;
+use super::snapshot::{Observed, Snapshot};
 use super::state::State;
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
@@ -31,8 +33,8 @@ pub struct Publisher {
     published: Option<Inventory>,
     /// The names of our slices in the API server.
     slices: BTreeSet<String>,
-    claims: Vec<Prepared>,
-    reported: HashMap<String, Prepared>,
+    claims: Vec<Observed>,
+    reported: HashMap<String, Observed>,
 }
 
 pub fn start(api: Client, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<Publisher>> {
@@ -51,13 +53,27 @@ pub fn start(api: Client, runtime: &Runtime, sources: &mut Sources) -> Result<Wo
 }
 
 impl Publisher {
-    pub fn set_devices(&mut self, node_uid: String, devices: Vec<Device>) {
-        self.inventory = Some(Inventory { node_uid, devices });
+    pub fn set(&mut self, Snapshot { node_uid, devices, claims }: Snapshot) -> Due {
+        (self.inventory, self.claims) = (node_uid.map(|node_uid| Inventory { node_uid, devices }), claims);
+        Due::SOON
     }
 
-    pub fn set_claims(&mut self, claims: Vec<Prepared>) -> Due {
-        self.claims = claims;
-        Due::SOON
+    async fn report(&mut self) -> Vec<Result<()>> {
+        let is_gone = |uid: &String, _: &mut _| self.claims.iter().all(|claim| claim.uid != *uid);
+        for (_, last) in
+            self.reported.extract_if(is_gone).filter(|(_, it)| it.conditions.iter().any(Condition::is_ready))
+        {
+            // One attempt only, since the claim may be another node's by now.
+            let _ = self.api.write_claim_status(&last, &vec![Condition::Released; last.conditions.len()]).await;
+        }
+        let mut outcomes = Vec::new();
+        for claim in self.claims.iter().filter(|claim| claim.state != State::Leasing) {
+            if self.reported.get(&claim.uid).is_none_or(|last| !says_the_same(last, claim)) {
+                let outcome = self.api.write_claim_status(claim, &claim.conditions).await;
+                outcomes.push(outcome.map(|()| _ = self.reported.insert(claim.uid.clone(), claim.clone())));
+            }
+        }
+        outcomes
     }
 
     async fn publish(&mut self, inventory: Inventory) -> Result<()> {
@@ -80,6 +96,12 @@ impl Publisher {
     }
 }
 
+/// A renewed DHCP lease, for one, changes nothing in a claim's status.
+fn says_the_same(one: &Observed, other: &Observed) -> bool {
+    let addresses = |claim: &Observed| claim.attachments.iter().map(Attachment::all_addresses).collect::<Vec<_>>();
+    (&one.pod_uid, &one.conditions, addresses(one)) == (&other.pod_uid, &other.conditions, addresses(other))
+}
+
 impl Reconciler for Publisher {
     /// Without the DRA API the first list never completes, which must not keep the agent from being ready.
     const WAITS_FOR_LISTS: bool = false;
@@ -88,14 +110,9 @@ impl Reconciler for Publisher {
         let Some(inventory) = self.inventory.clone().filter(|_| inputs != Inputs::Incomplete) else {
             return Ok(Progress::DONE);
         };
-        let mut outcomes = vec![self.tasks.clone().block_on(self.publish(inventory))];
-        self.reported.retain(|uid, _| self.claims.iter().any(|claim| claim.uid == *uid));
-        for claim in self.claims.iter().filter(|claim| claim.state != State::Leasing) {
-            if self.reported.get(&claim.uid) != Some(claim) {
-                let outcome = self.tasks.block_on(self.api.write_claim_status(claim));
-                outcomes.push(outcome.map(|()| _ = self.reported.insert(claim.uid.clone(), claim.clone())));
-            }
-        }
+        let tasks = self.tasks.clone();
+        let mut outcomes = vec![tasks.block_on(self.publish(inventory))];
+        outcomes.extend(tasks.block_on(self.report()));
         Ok(Progress::Done(outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect()))
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(from = "Stored", into = "Stored")]
 pub enum State {
-    /// Addresses may have been leased that the claim's attachments do not list yet.
+    /// The preparation is not complete. Addresses may have been leased that the attachments do not list yet.
     Leasing,
     /// The devices are on the node, and wait for the pod's sandbox.
     Prepared,
@@ -54,7 +54,7 @@ impl State {
     }
 }
 
-/// The state's fields in version 1 of `dra.db`, which is also what we write, so that an older agent can take over.
+/// The state's fields in every version of `dra.db`.
 #[derive(Deserialize, Serialize)]
 struct Stored {
     leasing: bool,

@@ -1,73 +1,87 @@
-//! The claimed NICs, for `status` and the metrics.
+//! The claimed NICs, for `status`, `explain` and the metrics.
 
+use std::net::IpAddr;
 use std::path::Path;
 
 use ipnet::IpNet;
-use nodeweir_kernel::bpf::Guard;
+use k8s_openapi::jiff::Timestamp;
+use nodeweir_kernel::bpf::{Guard, Traffic};
 use serde::Serialize;
 
 use super::claim::{Attachment, Prepared};
+use super::condition::Condition;
+use super::snapshot::Observed;
 use crate::declaration::Row;
 use crate::runtime::metrics::Sample;
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct NicStatus {
     claim: String,
     pod: String,
     device: String,
+    vlan: Option<u16>,
     interface: String,
     addresses: Vec<IpNet>,
     attached: bool,
+    ready: bool,
+    reason: &'static str,
+    dhcp_lease_expires: Option<Timestamp>,
 }
 
 impl Row for NicStatus {
     const HEADINGS: &[&str] = &["CLAIM", "POD", "DEVICE", "INTERFACE", "STATE", "ADDRESSES"];
 
     fn cells(&self) -> Vec<String> {
-        let addresses = self.addresses.iter().map(IpNet::to_string).collect::<Vec<_>>().join(" ");
+        let device = self.vlan.map_or(self.device.clone(), |id| format!("{} (VLAN {id})", self.device));
+        let mut addresses: Vec<_> = self.addresses.iter().map(IpNet::to_string).collect();
+        addresses.extend(self.dhcp_lease_expires.map(|time| format!("(DHCP until {time:.0})")));
         let state = if self.attached { "attached" } else { "prepared" };
-        [&*self.claim, &self.pod, &self.device, &self.interface, state, &addresses].map(String::from).into()
+        let state =
+            if self.reason.eq_ignore_ascii_case(state) { state.into() } else { format!("{state} ({})", self.reason) };
+        vec![self.claim.clone(), self.pod.clone(), device, self.interface.clone(), state, addresses.join(" ")]
     }
 }
 
-fn attachments(claims: &[Prepared]) -> impl Iterator<Item = (&Prepared, &Attachment)> {
-    claims.iter().flat_map(|claim| claim.attachments.iter().map(move |attachment| (claim, attachment)))
+fn devices(claims: &[Observed]) -> impl Iterator<Item = (&Prepared, &Attachment, &Condition)> {
+    claims.iter().flat_map(|it| it.devices().map(move |(attachment, condition)| (&it.claim, attachment, condition)))
 }
 
-pub fn nics(claims: &[Prepared]) -> Vec<NicStatus> {
-    let status = |(claim, attachment): (&Prepared, &Attachment)| NicStatus {
+pub fn nics(claims: &[Observed]) -> Vec<NicStatus> {
+    let status = |(claim, attachment, condition): (&Prepared, &Attachment, &Condition)| NicStatus {
         claim: claim.to_string(),
         pod: claim.pod_name.clone(),
         device: attachment.device.link.clone(),
+        vlan: attachment.vlan,
         interface: attachment.name.clone(),
-        addresses: attachment.addresses.clone(),
+        addresses: attachment.all_addresses(),
         attached: claim.state.is_attached(),
+        ready: condition.is_ready(),
+        reason: condition.reason(),
+        dhcp_lease_expires: attachment.lease().map(|lease| lease.expires),
     };
-    attachments(claims).map(status).collect()
+    devices(claims).map(status).collect()
 }
 
-pub fn samples(claims: &[Prepared], bpf_dir: &Path) -> Vec<Sample> {
+/// A sentence for each device that has one of the addresses.
+pub fn notes(claims: &[Observed], ends: &[IpAddr]) -> Vec<String> {
+    let note = |(claim, attachment, condition): (&Prepared, &Attachment, &Condition)| {
+        let ip = attachment.ips().into_iter().find(|ip| ends.contains(ip))?;
+        Some(format!(
+            "{ip} is on {} of pod {}, from claim {claim}. Its packets bypass this node's Services and policies. {condition}.",
+            attachment.name, claim.pod_name
+        ))
+    };
+    devices(claims).filter_map(note).collect()
+}
+
+pub fn samples(claims: &[Observed], bpf_dir: &Path) -> Vec<Sample> {
     let mut samples = Vec::new();
-    for (claim, attachment) in attachments(claims) {
-        let Some(traffic) = Guard::traffic(&attachment.pins(bpf_dir)) else { continue };
-        let packets = |direction, count| {
-            Sample::counter("claim_packets", "Packets of a claimed device", count).by("direction", direction)
-        };
-        let bytes = |direction, count| {
-            Sample::counter("claim_bytes", "Bytes of a claimed device", count).by("direction", direction)
-        };
-        let all = [
-            packets("sent", traffic.sent_packets),
-            packets("received", traffic.received_packets),
-            bytes("sent", traffic.sent_bytes),
-            bytes("received", traffic.received_bytes),
-            Sample::counter(
-                "claim_dropped_packets",
-                "Packets from a source that the claim lacks",
-                traffic.dropped_packets,
-            ),
-        ];
-        samples.extend(all.map(|it| {
+    for (claim, attachment, condition) in devices(claims) {
+        let ready =
+            Sample::gauge("claim_ready", "Whether a claimed device works in its pod", condition.is_ready().into());
+        let traffic = Guard::traffic(&attachment.pins(bpf_dir)).into_iter().flat_map(traffic_samples);
+        samples.extend(traffic.chain([ready]).map(|it| {
             it.by("namespace", &claim.namespace)
                 .by("claim", &claim.name)
                 .by("request", &attachment.request)
@@ -75,4 +89,20 @@ pub fn samples(claims: &[Prepared], bpf_dir: &Path) -> Vec<Sample> {
         }));
     }
     samples
+}
+
+fn traffic_samples(traffic: Traffic) -> [Sample; 5] {
+    let packets = |direction, count| {
+        Sample::counter("claim_packets", "Packets of a claimed device", count).by("direction", direction)
+    };
+    let bytes = |direction, count| {
+        Sample::counter("claim_bytes", "Bytes of a claimed device", count).by("direction", direction)
+    };
+    [
+        packets("sent", traffic.sent_packets),
+        packets("received", traffic.received_packets),
+        bytes("sent", traffic.sent_bytes),
+        bytes("received", traffic.received_bytes),
+        Sample::counter("claim_dropped_packets", "Packets from a source that the claim lacks", traffic.dropped_packets),
+    ]
 }

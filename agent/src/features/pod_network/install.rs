@@ -10,8 +10,8 @@ use serde::Deserialize;
 use serde_json::json;
 use tracing::info;
 
-use super::files::{Existing, write};
 use crate::options::Folders;
+use crate::runtime::files::{Existing, write};
 
 /// Runtimes use the first file in name order, and this name sorts before kindnet's and flannel's `10-` files.
 pub const CONFLIST: &str = "05-nodeweir.conflist";

@@ -3,7 +3,6 @@
 mod checks;
 mod encryption;
 mod explain;
-mod files;
 mod host_ports;
 mod install;
 mod leftovers;

@@ -47,6 +47,13 @@ impl Events {
         self.send(EventType::Warning, reason, action, note, regarding);
     }
 
+    /// Needs no right to list pods.
+    pub fn warn_pod(&self, pod: &Name, uid: &str, reason: &str, action: &str, note: String) {
+        let (namespace, uid) = (Some(pod.namespace().into()), Some(uid.into()));
+        let regarding = ObjectReference { namespace, uid, ..reference("v1", "Pod", pod.name()) };
+        self.send(EventType::Warning, reason, action, note, regarding);
+    }
+
     fn send(&self, type_: EventType, reason: &str, action: &str, note: String, regarding: ObjectReference) {
         let event = Event { type_, reason: reason.into(), note: Some(note), action: action.into(), secondary: None };
         let _ = self.0.as_ref().map(|queue| queue.try_send((event, regarding)).is_ok());

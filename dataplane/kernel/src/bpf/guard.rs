@@ -10,7 +10,7 @@ use nodeweir_ebpf_common::Grant;
 pub use nodeweir_ebpf_common::Traffic;
 
 use super::hook::{Place, loaded};
-use super::{Hook, take_map, words};
+use super::{Hook, words};
 use crate::Error;
 
 const SENT: &str = "nodeweir_out";
@@ -21,17 +21,20 @@ pub struct Guard(Ebpf);
 impl Guard {
     /// With no `addresses` to enforce, the programs only count.
     pub fn load(directory: &Path, mac: [u8; 6], addresses: Option<&[IpAddr]>) -> Result<Self, Error> {
-        let mut object =
-            super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/guard")), directory, false)?;
-        // Load the programs now, while `object` still owns the maps that they refer to.
-        [SENT, RECEIVED].into_iter().try_for_each(|name| loaded(&mut object, name).map(drop))?;
+        let object = super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/guard")), directory, false)?;
+        Self::grant(directory, mac, addresses).map(|()| Self(object))
+    }
+
+    /// Replaces the sources that a loaded guard lets pass.
+    pub fn grant(directory: &Path, mac: [u8; 6], addresses: Option<&[IpAddr]>) -> Result<(), Error> {
         let mut grant = Grant { mac, enforced: addresses.is_some().into(), ..Grant::default() };
         for ((&address, ipv4), ipv6) in addresses.into_iter().flatten().zip(&mut grant.ipv4).zip(&mut grant.ipv6) {
             if address.is_ipv4() { *ipv4 = words(address)[0] } else { *ipv6 = words(address) }
         }
-        let mut map: Array<MapData, Grant> = take_map(&mut object, "grant_v1")?;
-        map.set(0, grant, 0).map_err(Error::bpf("write a claim's addresses"))?;
-        Ok(Self(object))
+        MapData::from_pin(directory.join("grant_v1"))
+            .and_then(|map| Array::try_from(Map::Array(map)))
+            .and_then(|mut map: Array<_, Grant>| map.set(0, grant, 0))
+            .map_err(Error::bpf("write a claim's addresses"))
     }
 
     /// `link` is in this thread's namespace.

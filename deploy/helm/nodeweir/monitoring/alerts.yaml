@@ -81,3 +81,9 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Claim {{ $labels.namespace }}/{{ $labels.claim }} sends from addresses that it was not granted"
+      - alert: NodeweirClaimNotReady
+        expr: nodeweir_claim_ready{job="nodeweir"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The NIC of claim {{ $labels.namespace }}/{{ $labels.claim }} does not work on {{ $labels.instance }}"

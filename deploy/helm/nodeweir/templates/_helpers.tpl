@@ -64,12 +64,15 @@ paths:
   # So must its bpffs.
   - {name: run, path: /run/nodeweir, propagation: Bidirectional}
 {{- end }}
-{{- if or .cleanup .podNetwork.enabled }}
+{{- if or .cleanup .podNetwork.enabled (and .dra.enabled .dra.cniPlugin) }}
   - {name: cni-conf, path: {{ quote .podNetwork.confDir }}, at: /etc/cni/net.d}
   - {name: cni-bin, path: {{ quote .podNetwork.binDir }}, at: /opt/cni/bin}
 {{- end }}
 {{- if or .cleanup .services.enabled .podNetwork.enabled .networkPolicy.enabled }}
   - {name: xtables-lock, path: /run/xtables.lock, type: FileOrCreate}
+{{- end }}
+{{- if and .dra.cdiDir (or .cleanup .dra.enabled) }}
+  - {name: cdi, path: {{ quote .dra.cdiDir }}}
 {{- end }}
 {{- if and .dra.enabled (not .cleanup) }}
   # Only our own folder, since storage drivers mount pods' volumes beside it.

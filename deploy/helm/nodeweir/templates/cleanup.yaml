@@ -28,7 +28,7 @@ spec:
         # It fails, and is retried, while an agent still runs.
         - name: cleanup
           {{- include "nodeweir.image" . | nindent 10 }}
-          args: [cleanup, --hostname-override=$(NODE_NAME)]
+          args: [cleanup, --hostname-override=$(NODE_NAME){{ with .Values.dra.cdiDir }}, {{ printf "--cdi-dir=%s" . | quote }}{{ end }}]
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}

@@ -123,6 +123,15 @@ spec:
             {{- if .dra.enabled }}
             - --dra
             - {{ printf "--kubelet-dir=%s" .dra.kubeletDir | quote }}
+            {{- with .dra.cdiDir }}
+            - {{ printf "--cdi-dir=%s" . | quote }}
+            {{- end }}
+            {{- if .dra.uplink }}
+            - --dra-uplink
+            {{- end }}
+            {{- if .dra.cniPlugin }}
+            - --dra-cni-plugin
+            {{- end }}
             {{- end }}
             {{- if eq (toString .lockTables) "false" }}
             - --lock-tables=false

@@ -22,7 +22,7 @@ rules:
   {{- if or .Values.services.enabled .Values.networkPolicy.enabled }}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   {{- end }}
-  {{- if .Values.services.enabled }}
+  {{- if or .Values.services.enabled .Values.dra.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
   {{- end }}
   {{- if .Values.networkPolicy.enabled }}
@@ -33,9 +33,9 @@ rules:
   - {apiGroups: [policy.networking.k8s.io], resources: [adminnetworkpolicies, baselineadminnetworkpolicies], verbs: [list]}
   {{- end }}
   {{- if .Values.dra.enabled }}
-  - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, create, deletecollection]}
+  - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, watch, create, deletecollection]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch]}
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/driver]

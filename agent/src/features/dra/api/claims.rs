@@ -4,17 +4,26 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim, ResourceClaimSpec};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
+use nodeweir_model::services::Name;
 use serde_json::{Value, json};
 
 use super::client::Client;
 use crate::features::dra::claim::{Attachment, DRIVER, Prepared};
-use crate::sources::api::{call, code};
+use crate::features::dra::condition::Condition;
+use crate::sources::api::{Query, call, code, objects};
 
-#[derive(Default)]
+/// Watches all claims, of which we need only the UIDs.
+pub fn claim_uids() -> Query<objects::ResourceClaim, String> {
+    Query::new("resourceclaims", |claim: objects::ResourceClaim, _| claim.metadata.uid).optional()
+}
+
+#[derive(Clone, Default)]
 pub struct Claim {
     pub uid: String,
     pub namespace: String,
     pub name: String,
+    /// It was made for one pod, and ends with that.
+    pub is_generated: bool,
     pub consumers: Vec<Consumer>,
     /// The devices allocated from this driver, except those allocated only for monitoring.
     pub allocations: Vec<Allocation>,
@@ -27,7 +36,7 @@ pub struct Consumer {
     pub uid: String,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Allocation {
     pub request: String,
     pub device: String,
@@ -83,6 +92,7 @@ impl Client {
             uid: metadata.uid.unwrap_or_default(),
             namespace: namespace.into(),
             name: name.into(),
+            is_generated: metadata.owner_references.iter().flatten().any(|owner| owner.kind == "Pod"),
             consumers: consumers
                 .map(|it| Consumer { is_pod: it.resource == "pods", name: it.name, uid: it.uid })
                 .collect(),
@@ -90,38 +100,60 @@ impl Client {
         }))
     }
 
-    pub async fn write_claim_status(&self, claim: &Prepared) -> Result<()> {
-        let (status, reason, message) = match (claim.state.is_attached(), claim.state.failure()) {
-            (true, _) => ("True", "Attached", "The device is in the pod"),
-            (false, Some(failure)) => ("False", "AttachFailed", failure),
-            (false, None) => ("False", "Prepared", "The device waits for the pod's sandbox"),
-        };
-        let ready = json!({"type": "Ready", "status": status, "reason": reason, "message": message, "lastTransitionTime": Timestamp::now()});
-        let device = |it: &Attachment| {
-            let mut device = json!({
-                "driver": DRIVER, "pool": self.node_name, "device": it.device.name, "conditions": [ready],
-                "networkData": {"interfaceName": it.name, "ips": it.addresses, "hardwareAddress": it.mac},
-            });
-            it.share_id.iter().for_each(|id| device["shareID"] = id.as_str().into());
+    /// Whether a claim of this UID exists, as the API server says now.
+    pub async fn claim_exists(&self, name: &Name, uid: &str) -> Result<bool> {
+        let claims = kube::Api::<ResourceClaim>::namespaced(self.client.clone(), name.namespace());
+        let found =
+            call(claims.get_metadata_opt(name.name())).await.with_context(|| format!("cannot read claim {name}"))?;
+        Ok(found.is_some_and(|claim| claim.metadata.uid.as_deref() == Some(uid)))
+    }
+
+    /// `conditions` are in the order of the claim's attachments.
+    pub async fn write_claim_status(&self, claim: &Prepared, conditions: &[Condition]) -> Result<()> {
+        let device = |(it, condition): (&Attachment, _)| {
+            let mut device = self.device_status(&it.device.name, &it.share_id, condition);
+            device["networkData"] =
+                json!({"interfaceName": it.name, "ips": it.all_addresses(), "hardwareAddress": it.mac});
             device
         };
-        let patch = json!({
-            "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": claim.name, "uid": claim.uid},
-            "status": {"devices": claim.attachments.iter().map(device).collect::<Vec<_>>()},
+        let devices = claim.attachments.iter().zip(conditions).map(device).collect();
+        self.write_devices(&Name::new(&claim.namespace, &claim.name), &claim.uid, devices).await
+    }
+
+    pub async fn write_claim_failure(&self, claim: &Claim, cause: String) -> Result<()> {
+        let condition = Condition::PrepareFailed(cause);
+        let devices = claim.allocations.iter().map(|it| self.device_status(&it.device, &it.share_id, &condition));
+        self.write_devices(&Name::new(&claim.namespace, &claim.name), &claim.uid, devices.collect()).await
+    }
+
+    fn device_status(&self, device: &str, share_id: &Option<String>, condition: &Condition) -> Value {
+        let ready = json!({
+            "type": "Ready", "status": if condition.is_ready() { "True" } else { "False" },
+            "reason": condition.reason(), "message": condition.to_string(), "lastTransitionTime": Timestamp::now(),
         });
-        let claims = kube::Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace);
+        let mut status = json!({"driver": DRIVER, "pool": self.node_name, "device": device, "conditions": [ready]});
+        share_id.iter().for_each(|id| status["shareID"] = id.as_str().into());
+        status
+    }
+
+    async fn write_devices(&self, name: &Name, uid: &str, devices: Vec<Value>) -> Result<()> {
+        let patch = json!({
+            "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": name.name(), "uid": uid},
+            "status": {"devices": devices},
+        });
+        let claims = kube::Api::<ResourceClaim>::namespaced(self.client.clone(), name.namespace());
         let outcome =
-            call(claims.patch_status(&claim.name, &PatchParams::apply(DRIVER).force(), &Patch::Apply(patch))).await;
+            call(claims.patch_status(name.name(), &PatchParams::apply(DRIVER).force(), &Patch::Apply(patch))).await;
         // If the claim was deleted, recreated or deallocated, there is no status to report.
         let is_obsolete = async || {
-            self.claim(&claim.namespace, &claim.name)
+            self.claim(name.namespace(), name.name())
                 .await
-                .map_or(code(&outcome) == Some(422), |it| it.is_none_or(|it| it.uid != claim.uid))
+                .map_or(code(&outcome) == Some(422), |it| it.is_none_or(|it| it.uid != uid))
         };
         if outcome.is_err() && is_obsolete().await {
             return Ok(());
         }
-        outcome.map(drop).with_context(|| format!("cannot write the status of claim {claim}"))
+        outcome.map(drop).with_context(|| format!("cannot write the status of claim {name}"))
     }
 }
 

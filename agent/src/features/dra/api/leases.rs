@@ -1,85 +1,114 @@
 //! Leases addresses for claims. Nodes share a range, so each lease is an IPAddress object, whose name is unique.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::networking::v1::{IPAddress, IPAddressSpec, ParentReference};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
-use nodeweir_cni::Pool;
+use nodeweir_model::services::Name;
 
 use super::client::Client;
-use crate::features::dra::claim::{DRIVER, Prepared};
-use crate::sources::api::{Kind, Query, call, code};
+use crate::features::dra::claim::{Attachment, DRIVER, Prepared};
+use crate::features::dra::parameters::Range;
+use crate::sources::api::{Kind, Query, call, code, objects};
 
 const MANAGER: &str = "ipaddress.kubernetes.io/managed-by";
 const CLAIM: &str = "dra.nodeweir.io/claim";
-const HOLDER: &str = "dra.nodeweir.io/attachment";
+const ATTACHMENT: &str = "dra.nodeweir.io/attachment";
 /// A conflict means that someone else leased the address just before we tried to.
 const MAX_CONFLICTS: usize = 50;
 
-/// For `doctor`. Leases are listed when one is needed, and never watched.
-pub fn leases() -> Query<IPAddress, ()> {
-    Query::new("ipaddresses", |_, _| Some(())).optional()
+/// The claim that a lease belongs to.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Holder {
+    pub name: Name,
+    pub uid: String,
+}
+
+pub fn leases() -> Query<objects::IPAddress, Holder> {
+    let holder = |lease: objects::IPAddress, _: &mut _| {
+        let name = Name::new(&lease.spec.parent_ref.namespace, &lease.spec.parent_ref.name);
+        Some(Holder { name, uid: lease.metadata.labels?.remove(CLAIM)? })
+    };
+    Query::new("ipaddresses", holder).labels(&format!("{MANAGER}={DRIVER}")).optional()
 }
 
 impl Client {
-    /// A `holder` that asks again gets the same address.
-    pub async fn lease(&self, pool: Pool, claim: &Prepared, holder: &str, node_uid: &str) -> Result<IpAddr> {
-        let addresses = kube::Api::<IPAddress>::all(self.client.clone());
+    fn addresses(&self) -> kube::Api<IPAddress> {
+        kube::Api::all(self.client.clone())
+    }
+
+    /// An attachment that asks again, on any node, gets the same address.
+    pub async fn lease_any(&self, range: &Range, claim: &Prepared, attachment: &Attachment) -> Result<IpAddr> {
         let ours = ListParams::default().labels(&format!("{MANAGER}={DRIVER}"));
-        let (leases, mut taken) = (call(addresses.list_metadata(&ours)).await, HashSet::new());
+        let leases = call(self.addresses().list_metadata(&ours)).await;
         ensure!(code(&leases) != Some(404), "ranges: the cluster has no {}", Kind::of::<IPAddress>());
+        let (own, mut taken) = (HashSet::<_>::from_iter(attachment.ips()), BTreeSet::new());
         for lease in leases.context("cannot list leased addresses")? {
-            let Some(ip) = lease.name_any().parse().ok().filter(|ip: &IpAddr| pool.range().contains(ip)) else {
-                continue;
-            };
-            if lease.labels().get(HOLDER).is_some_and(|it| it == holder) {
+            let Some(ip) = lease.name_any().parse().ok().filter(|&ip| range.leases(ip)) else { continue };
+            if lease.labels().get(ATTACHMENT) == Some(&attachment.id) && !own.contains(&ip) {
                 return Ok(ip);
             }
             taken.insert(ip);
         }
         // Start after the highest address in use, so that neighbour cache entries for a freed one have time to expire.
-        let free = pool.candidates(taken.iter().max().copied(), &[]).filter(|ip| !taken.contains(ip));
+        let free = range.candidates(taken.last().copied()).filter(|ip| !taken.contains(ip));
         for ip in free.take(MAX_CONFLICTS) {
-            let labels = [(MANAGER, DRIVER), (CLAIM, &claim.uid), (HOLDER, holder)];
-            let lease = IPAddress {
-                metadata: ObjectMeta {
-                    name: Some(ip.to_string()),
-                    labels: Some(labels.map(|(key, value)| (key.into(), value.into())).into()),
-                    // The Node owns the lease, because nothing would unprepare the claims of a deleted Node.
-                    owner_references: Some(vec![OwnerReference {
-                        api_version: "v1".into(),
-                        kind: "Node".into(),
-                        name: self.node_name.clone(),
-                        uid: node_uid.into(),
-                        ..OwnerReference::default()
-                    }]),
-                    ..ObjectMeta::default()
-                },
-                spec: Some(IPAddressSpec {
-                    parent_ref: ParentReference {
-                        group: Some("resource.k8s.io".into()),
-                        resource: "resourceclaims".into(),
-                        namespace: Some(claim.namespace.clone()),
-                        name: claim.name.clone(),
-                    },
-                }),
-            };
-            let outcome = call(addresses.create(&PostParams::default(), &lease)).await;
-            if code(&outcome) != Some(409) {
-                return outcome.map(|_| ip).with_context(|| format!("cannot lease {ip}"));
+            if self.try_lease(ip, claim, attachment).await? {
+                return Ok(ip);
             }
         }
-        bail!("ranges: {} has no free address", pool.range())
+        bail!("ranges: {} has no free address", range.cidr)
+    }
+
+    /// Fails if another holds the address.
+    pub async fn lease(&self, ip: IpAddr, claim: &Prepared, attachment: &Attachment) -> Result<()> {
+        match self.try_lease(ip, claim, attachment).await {
+            // In a cluster without the kind, nothing can be leased, and pinned addresses work unchecked.
+            outcome if code(&outcome) == Some(404) => return Ok(()),
+            Ok(false) => {}
+            outcome => return outcome.map(drop),
+        }
+        let by_name = ListParams::default().fields(&format!("metadata.name={ip}"));
+        let found =
+            call(self.addresses().list(&by_name)).await.with_context(|| format!("cannot read the lease of {ip}"));
+        let lease = found?.items.pop().with_context(|| format!("the lease of {ip} is just ending"))?;
+        if lease.labels().get(CLAIM) == Some(&claim.uid) {
+            return Ok(());
+        }
+        let ParentReference { resource, namespace, name, .. } = lease.spec.unwrap_or_default().parent_ref;
+        bail!("interface.addresses: {ip} is held by {resource} {}/{name}", namespace.unwrap_or_default())
+    }
+
+    /// Returns `false` if the address has a lease.
+    pub async fn try_lease(&self, ip: IpAddr, claim: &Prepared, attachment: &Attachment) -> Result<bool> {
+        let labels = [(MANAGER, DRIVER), (CLAIM, &claim.uid), (ATTACHMENT, &attachment.id)];
+        let lease = IPAddress {
+            metadata: ObjectMeta {
+                name: Some(ip.to_string()),
+                labels: Some(labels.map(|(key, value)| (key.into(), value.into())).into()),
+                ..ObjectMeta::default()
+            },
+            spec: Some(IPAddressSpec {
+                parent_ref: ParentReference {
+                    group: Some("resource.k8s.io".into()),
+                    resource: "resourceclaims".into(),
+                    namespace: Some(claim.namespace.clone()),
+                    name: claim.name.clone(),
+                },
+            }),
+        };
+        match call(self.addresses().create(&PostParams::default(), &lease)).await {
+            outcome if code(&outcome) == Some(409) => Ok(false),
+            outcome => outcome.map(|_| true).with_context(|| format!("cannot lease {ip}")),
+        }
     }
 
     pub async fn end_leases(&self, claim_uid: &str) -> Result<()> {
-        let addresses = kube::Api::<IPAddress>::all(self.client.clone());
         let of_claim = ListParams::default().labels(&format!("{MANAGER}={DRIVER},{CLAIM}={claim_uid}"));
-        match call(addresses.delete_collection(&DeleteParams::default(), &of_claim)).await {
+        match call(self.addresses().delete_collection(&DeleteParams::default(), &of_claim)).await {
             // A cluster without the kind has no leases.
             outcome if code(&outcome) == Some(404) => Ok(()),
             outcome => outcome.map(drop).context("cannot end the claim's leases"),

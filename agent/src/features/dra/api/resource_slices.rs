@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::client::Client;
 use crate::features::dra::claim::DRIVER;
-use crate::features::dra::inventory::Device;
+use crate::features::dra::inventory::{Device, Stay};
 use crate::sources::api::{Query, call, code, objects};
 
 /// Watches this node's ResourceSlices, of which we need only the names.
@@ -59,6 +59,8 @@ fn device(device: &Device) -> Value {
         ("mac", text(Some(&device.mac))),
         ("mtu", number(Some(device.mtu))),
         ("kind", text(Some(&device.kind))),
+        ("movable", Some(json!({"bool": device.stays.is_none()}))),
+        ("uplink", Some(json!({"bool": device.stays == Some(Stay::Uplink)}))),
         ("speedMbps", number(device.megabits)),
         ("driver", text(device.driver.as_ref())),
         ("sriov", Some(json!({"bool": device.virtual_functions.is_some_and(|count| count > 0)}))),
@@ -69,12 +71,17 @@ fn device(device: &Device) -> Value {
         ("resource.kubernetes.io/numaNode", number(device.numa_node)),
     ];
     let taint = device.lost_carrier.then(|| json!({"key": format!("{DRIVER}/no-carrier"), "effect": "NoSchedule"}));
-    // A claim that asks for no bandwidth gets all of it, so one entry serves whole and shared use alike.
+    // A claim that asks for no bandwidth gets all of it, so one entry serves whole and shared use alike. What can only
+    // be shared gives such a claim a token share instead.
+    let mut bandwidth = json!({"value": device.bandwidth().to_string()});
+    if device.stays.is_some() {
+        bandwidth["requestPolicy"] = json!({"default": "1k", "validRange": {"min": "1"}});
+    }
     json!({
         "name": device.name,
         "attributes": attributes.into_iter().filter_map(|(name, value)| Some((name, value?))).collect::<BTreeMap<_, _>>(),
         "allowMultipleAllocations": true,
-        "capacity": {"bandwidth": {"value": device.bandwidth().to_string()}},
+        "capacity": {"bandwidth": bandwidth},
         "taints": taint.as_slice(),
     })
 }

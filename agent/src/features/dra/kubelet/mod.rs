@@ -20,8 +20,8 @@ use tracing::{info, warn};
 
 use self::wire::*;
 use super::claim::{Attachment, DRIVER, Prepared};
-use super::inventory;
 use super::lifecycle::Lifecycle;
+use super::{gates, inventory};
 use crate::runtime::health::Health;
 use crate::runtime::net;
 
@@ -34,6 +34,7 @@ type Reply = hyper::Response<tonic::body::Body>;
 pub struct Plugin {
     pub claims: Arc<Lifecycle>,
     pub kubelet_dir: PathBuf,
+    pub uses_cdi: bool,
     pub node_name: String,
     pub health: Health,
 }
@@ -130,9 +131,10 @@ async fn prepare(plugin: &Plugin, Claims { claims }: Claims) -> PrepareResponse 
             request_names: attachment.request.split('/').take(1).map(Into::into).collect(),
             pool: plugin.node_name.clone(),
             name: attachment.device.name,
+            cdi_devices: plugin.uses_cdi.then(|| gates::cdi_device(&prepared.uid)).into_iter().collect(),
             share_id: attachment.share_id,
         };
-        PreparedClaim { devices: prepared.attachments.into_iter().map(device).collect(), error: String::new() }
+        PreparedClaim { devices: prepared.attachments.iter().cloned().map(device).collect(), error: String::new() }
     };
     let mut response = PrepareResponse::default();
     for claim in claims {
@@ -160,7 +162,7 @@ fn log_failure(verb: &str, claim: &Claim, error: &anyhow::Error) -> String {
 }
 
 fn health(plugin: Arc<Plugin>) -> impl Stream<Item = Result<HealthReport, Status>> + Send {
-    let mut snapshot = plugin.claims.snapshot.clone();
+    let mut snapshot = plugin.claims.driver.snapshot.clone();
     snapshot.mark_changed();
     stream::unfold((plugin, snapshot), |(plugin, mut snapshot)| async move {
         let _ = tokio::time::timeout(HEALTH_PERIOD, snapshot.changed()).await;

@@ -62,6 +62,8 @@ pub struct Device {
     pub pool: String,
     #[prost(string, tag = "3")]
     pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub cdi_devices: Vec<String>,
     #[prost(string, optional, tag = "5")]
     pub share_id: Option<String>,
 }

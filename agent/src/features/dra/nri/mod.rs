@@ -1,10 +1,14 @@
-//! Learns from the container runtime when a sandbox starts and stops.
+//! Learns from the container runtime when a sandbox starts and stops, and holds back containers that lack their NICs.
 //!
-//! If we are slow or gone, the runtime starts the pod without us. To stop a pod, we must return an error in time.
+//! If we are slow or gone, the runtime goes on without us. So to stop a container, we must return an error in time.
+//!
+//! We never refuse a sandbox. containerd 2 before 2.2.6 and 2.3.3 would keep a record of it, and two such records of
+//! one pod stop containerd's next start.
 
 mod frames;
 mod wire;
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,6 +25,7 @@ use tracing::{info, warn};
 
 use self::frames::{Decoder, Frame, PLUGIN, REQUEST, RESPONSE, RUNTIME};
 use self::wire::*;
+use super::admission::{Admission, Admitted};
 use super::claim::Sandbox;
 use super::lifecycle::Lifecycle;
 use crate::runtime::health::Health;
@@ -29,20 +34,23 @@ use crate::runtime::{Backoff, Due};
 pub const NAME: &str = "dra-nri";
 /// Just under the two seconds that the runtime waits for our answer.
 const DEADLINE: Duration = Duration::from_millis(1700);
-const API_DEADLINE: Duration = Duration::from_millis(500);
+const EVENTS: [i32; 4] = [RUN, STOP, REMOVE, CREATE_CONTAINER];
 
 impl From<PodSandbox> for Sandbox {
     fn from(pod: PodSandbox) -> Self {
         let network =
             pod.linux.unwrap_or_default().namespaces.into_iter().find(|it| it.kind == "network" && !it.path.is_empty());
-        Self { id: pod.id, namespace: pod.namespace, pod_uid: pod.uid, network: network.map(|it| it.path.into()) }
+        let network = network.map(|it| it.path.into());
+        Self { id: pod.id, namespace: pod.namespace, pod_name: pod.name, pod_uid: pod.uid, network }
     }
 }
 
-pub async fn serve(path: PathBuf, claims: Arc<Lifecycle>, health: Health) {
+pub async fn serve(path: PathBuf, claims: Arc<Lifecycle>, admission: Admission, health: Health) {
     let mut backoff = Backoff::up_to(Duration::from_secs(1));
     loop {
-        let Err(error) = Session { claims: &claims, health: &health, listed: Vec::new() }.run(&path).await;
+        let (listed, admitted) = Default::default();
+        let session = Session { claims: &claims, admission: &admission, health: &health, listed, admitted };
+        let Err(error) = session.run(&path).await;
         if claims.nri_connected.swap(false, Relaxed) {
             backoff.reset();
         }
@@ -56,10 +64,13 @@ pub async fn serve(path: PathBuf, claims: Arc<Lifecycle>, health: Health) {
 }
 
 struct Session<'a> {
-    claims: &'a Arc<Lifecycle>,
+    claims: &'a Lifecycle,
+    admission: &'a Admission,
     health: &'a Health,
     /// The sandboxes received so far from a `Synchronize`, which can come in several parts.
     listed: Vec<Sandbox>,
+    /// The ids of the sandboxes whose containers need no further question to the API server.
+    admitted: HashSet<String>,
 }
 
 impl Session<'_> {
@@ -105,23 +116,25 @@ impl Session<'_> {
     async fn answer(&mut self, method: &str, payload: &[u8]) -> Result<Option<Vec<u8>>> {
         let pod = || PodEvent::decode(payload).map(|event| event.pod);
         let (event, pod) = match method {
-            "Configure" => return Ok(Some(Configured { events: 0b111 }.encode_to_vec())),
+            "Configure" => return Ok(Some(Configured { events: mask(EVENTS) }.encode_to_vec())),
             "Synchronize" => return Ok(Some(self.synchronize(Synchronize::decode(payload)?).encode_to_vec())),
             "Shutdown" => return Ok(Some(Vec::new())),
             "StateChange" => StateChange::decode(payload).map(|change| (change.event, change.pod))?,
             "RunPodSandbox" => (RUN, pod()?),
             "StopPodSandbox" => (STOP, pod()?),
             "RemovePodSandbox" => (REMOVE, pod()?),
+            "CreateContainer" => (CREATE_CONTAINER, pod()?),
             _ => return Ok(None),
         };
-        let pod = pod.unwrap_or_default();
+        let sandbox = Sandbox::from(pod.unwrap_or_default());
         match event {
-            RUN => timeout(DEADLINE, self.started(pod.into()))
-                .await
-                .context("attaching the pod's NICs takes too long")??,
+            RUN if !matches!(self.admit(&sandbox).await, Ok(Admitted::Surely)) => self.insist(sandbox),
+            CREATE_CONTAINER => drop(self.admit(&sandbox).await?),
             // Ignore errors and timeouts: the driver retries a failed release, and finishes a slow one by itself.
             STOP | REMOVE => {
-                drop(timeout(DEADLINE, self.claims.driver.ask(move |driver| driver.sandbox_stopped(&pod.id))).await)
+                self.admitted.remove(&sandbox.id);
+                let release = self.claims.driver.worker.ask(move |driver| driver.sandbox_stopped(&sandbox.id));
+                let _ = timeout(DEADLINE, release).await;
             }
             _ => {}
         }
@@ -131,10 +144,13 @@ impl Session<'_> {
     fn synchronize(&mut self, Synchronize { pods, more }: Synchronize) -> Synchronized {
         self.listed.extend(pods.into_iter().map(Sandbox::from));
         if !more {
-            let (sandboxes, claims, tasks) = (std::mem::take(&mut self.listed), self.claims.clone(), Handle::current());
-            self.claims.driver.tell(move |driver| {
+            let (sandboxes, admission, tasks) =
+                (std::mem::take(&mut self.listed), self.admission.clone(), Handle::current());
+            self.claims.driver.worker.tell(move |driver| {
                 driver.catch_up(&sandboxes);
-                sandboxes.into_iter().for_each(|sandbox| drop(tasks.spawn(claims.clone().check_later(sandbox))));
+                for sandbox in sandboxes.into_iter().filter(|it| it.network.is_some() && admission.may_be_awaited(it)) {
+                    tasks.spawn(admission.clone().insist(sandbox));
+                }
                 Due::SOON
             });
             self.claims.nri_connected.store(true, Relaxed);
@@ -144,14 +160,21 @@ impl Session<'_> {
         Synchronized { more }
     }
 
-    async fn started(&self, sandbox: Sandbox) -> Result<()> {
-        // Pods with no claims must start even when the API server or the driver is slow.
-        if !timeout(API_DEADLINE, self.claims.check_new_sandbox(&sandbox)).await.unwrap_or(Ok(false))? {
-            tokio::spawn(self.claims.clone().check_later(sandbox.clone()));
+    async fn admit(&mut self, sandbox: &Sandbox) -> Result<Admitted> {
+        if self.admitted.contains(&sandbox.id) && !self.admission.lacks_nics(sandbox) {
+            return Ok(Admitted::Surely);
         }
-        if self.claims.all().iter().all(|claim| claim.pod_uid != sandbox.pod_uid) {
-            return Ok(());
-        }
-        self.claims.attach(sandbox).await
+        let outcome = timeout(DEADLINE, self.admission.admit(sandbox)).await;
+        let admitted = outcome.context("attaching the pod's NICs takes too long")??;
+        self.admitted.extend((admitted == Admitted::Surely).then(|| sandbox.id.clone()));
+        Ok(admitted)
     }
+
+    fn insist(&self, sandbox: Sandbox) {
+        tokio::spawn(self.admission.clone().insist(sandbox));
+    }
+}
+
+fn mask(events: [i32; 4]) -> i32 {
+    events.iter().map(|event| 1 << (event - 1)).sum()
 }

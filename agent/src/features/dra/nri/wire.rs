@@ -62,6 +62,7 @@ pub struct Synchronized {
 pub const RUN: i32 = 1;
 pub const STOP: i32 = 2;
 pub const REMOVE: i32 = 3;
+pub const CREATE_CONTAINER: i32 = 4;
 
 #[derive(Message)]
 pub struct StateChange {
@@ -81,6 +82,8 @@ pub struct PodEvent {
 pub struct PodSandbox {
     #[prost(string, tag = "1")]
     pub id: String,
+    #[prost(string, tag = "2")]
+    pub name: String,
     #[prost(string, tag = "3")]
     pub uid: String,
     #[prost(string, tag = "4")]

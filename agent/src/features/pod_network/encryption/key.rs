@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use nodeweir_model::pod_network::wireguard::PrivateKey;
 use tracing::{info, warn};
 
-use crate::features::pod_network::files::{self, Existing};
+use crate::runtime::files::{self, Existing};
 
 const NAME: &str = "wireguard.key";
 

@@ -1,4 +1,4 @@
-//! The inventory of NICs. Claims need a kubelet and a runtime, and are in the kind tier.
+//! Which NICs are offered.
 
 use nodeweir_lab::*;
 
@@ -47,15 +47,15 @@ fn without_its_api_the_driver_waits_and_an_old_kubelet_does_not_hold_up_the_agen
     let states = || {
         assert_eq!(node.health("/readyz").unwrap().status, 200);
         let features = node.status()["features"].take();
-        ["dra", "dra-publisher", "dra-nri", "dra-kubelet"].map(|name| features[name]["state"].clone())
+        ["dra", "dra-publisher", "dra-leases", "dra-nri", "dra-kubelet"].map(|name| features[name]["state"].clone())
     };
-    eventually_eq(states, ["Waiting"; 4]);
-    assert_eq!(node.metric("nodeweir_feature_ready{feature=\"dra"), 4.0);
+    eventually_eq(states, ["Waiting"; 5]);
+    assert_eq!(node.metric("nodeweir_feature_ready{feature=\"dra"), 5.0);
     let diagnosis = node.run("doctor").unwrap();
     assert!(diagnosis.contains("the cluster has no ResourceSlice in resource.k8s.io/v1"), "{diagnosis}");
 
     cluster.api.restart_with(&cluster, &[]);
     eventually_eq(|| offered(&cluster), ["spare", "wire"]);
-    eventually_eq(states, ["Ready", "Ready", "Unavailable", "Unavailable"]);
+    eventually_eq(states, ["Ready", "Ready", "Ready", "Unavailable", "Unavailable"]);
     assert!(node.run("doctor").unwrap_err().contains("found a fault in: nri"));
 }

@@ -7,6 +7,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+/// A crash in the middle of a write leaves a file with such a name.
+pub const UNFINISHED_PREFIX: &str = ".nodeweir-";
+
 /// What becomes of a file that is already there.
 #[derive(Clone, Copy)]
 pub enum Existing {
@@ -19,7 +22,7 @@ pub fn write(directory: &Path, name: &str, mode: u32, mut content: impl Read, ex
     let path = directory.join(name);
     let mut write = || {
         fs::create_dir_all(directory)?;
-        let mut file = tempfile::Builder::new().prefix(".nodeweir-").tempfile_in(directory)?;
+        let mut file = tempfile::Builder::new().prefix(UNFINISHED_PREFIX).tempfile_in(directory)?;
         io::copy(&mut content, file.as_file_mut())?;
         file.as_file().set_permissions(Permissions::from_mode(mode))?;
         file.as_file().sync_all()?;

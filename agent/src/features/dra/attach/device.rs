@@ -1,0 +1,88 @@
+//! The pod's device as a link: how it gets into the pod, and out again.
+
+use anyhow::{Result, ensure};
+use nodeweir_link::{Address, Child, Edit, Link, Namespace, Netlink};
+
+use super::inside::Inside;
+use super::lower;
+use crate::features::dra::claim::Attachment;
+use crate::features::dra::parameters::Mode;
+
+const TAG: &str = "nodeweir claim ";
+
+/// A moved NIC has this alias until it is fully restored, so that we find it even after a rename.
+fn tag(attachment: &Attachment) -> String {
+    format!("{TAG}{}", attachment.id)
+}
+
+pub fn is_claimed(link: &Link) -> bool {
+    link.alias.starts_with(TAG)
+}
+
+/// The device inside the pod through which received traffic is shaped.
+pub fn ifb_name(attachment: &Attachment) -> String {
+    format!("nwb{}", &attachment.id[attachment.id.len().saturating_sub(12)..])
+}
+
+/// The node is this thread's namespace.
+pub fn bring_in(attachment: &Attachment, pod: &mut Inside) -> Result<Link> {
+    let (Attachment { name, mac, mtu, .. }, mut node) = (attachment, Netlink::open()?);
+    ensure!(pod.netlink.link(name)?.is_none(), "the pod already has a link of that name");
+    let lower = match attachment.moves_nic() {
+        true => node.existing_link(&attachment.device.link)?,
+        false => lower::raise(attachment, &mut node)?,
+    };
+    let mac = Some(*mac).filter(|mac| *mac != lower.mac && attachment.mode != Mode::Ipvlan);
+    let edit = Edit { namespace: Some(&pod.namespace), name: Some(name), mac, mtu: Some(*mtu) };
+    match attachment.mode {
+        Mode::Move => node.set_alias(&lower.name, tag(attachment)).and_then(|()| node.edit(&lower, edit))?,
+        Mode::Macvlan => node.create_child(Child::Macvlan, &lower, edit)?,
+        Mode::Ipvlan => node.create_child(Child::Ipvlan, &lower, edit)?,
+    }
+    pod.netlink.set_alias(name, tag(attachment))?;
+    Ok(pod.netlink.existing_link(name)?)
+}
+
+/// Finds the device by its alias, or else by its name, since a privileged pod can change either.
+pub fn find(attachment: &Attachment, pod: &mut Netlink) -> Result<Option<Link>> {
+    let kind = match attachment.mode {
+        Mode::Move if attachment.vlan.is_some() => "vlan",
+        Mode::Move => attachment.device.kind.trim_start_matches("physical"),
+        Mode::Macvlan => "macvlan",
+        Mode::Ipvlan => "ipvlan",
+    };
+    let (mut links, tag) = (pod.links()?, tag(attachment));
+    links.retain(|link| {
+        link.alias == tag || link.name == attachment.name && link.kind == kind && link.mac == attachment.mac
+    });
+    Ok(links.into_iter().max_by_key(|link| link.alias == tag))
+}
+
+pub fn take_out(attachment: &Attachment, pod: &mut Netlink) -> Result<()> {
+    pod.delete_link(&ifb_name(attachment))?;
+    let Some(link) = find(attachment, pod)? else { return Ok(()) };
+    if !attachment.moves_nic() {
+        return Ok(pod.delete_link(&link.name)?);
+    }
+    pod.set_alias(&link.name, tag(attachment))?;
+    let home = Namespace::current()?;
+    Ok(pod.edit(&link, Edit { namespace: Some(&home), name: Some(&attachment.device.link), ..Edit::default() })?)
+}
+
+/// Makes a NIC that is back on the node as it was.
+pub fn restore(attachment: &Attachment) -> Result<()> {
+    if !attachment.moves_nic() {
+        return Ok(());
+    }
+    let mut node = Netlink::open()?;
+    let Some(link) = node.links()?.into_iter().find(|link| link.alias == tag(attachment)) else { return Ok(()) };
+    let (name, original) = (&attachment.device.link, &attachment.original);
+    let (renamed, mac) =
+        (Some(&**name).filter(|name| *name != link.name), Some(original.mac).filter(|mac| *mac != link.mac));
+    node.edit(&link, Edit { namespace: None, name: renamed, mac, mtu: Some(attachment.device.mtu) })?;
+    if original.up {
+        node.set_up(name)?;
+    }
+    original.addresses.iter().try_for_each(|&net| node.add_address(Address { link: link.index, net }))?;
+    Ok(node.set_alias(name, original.alias.clone())?)
+}

@@ -1,0 +1,74 @@
+//! The link on the node that a pod's device stands on: the NIC, or a VLAN link that we make on it.
+
+use anyhow::{Result, ensure};
+use nodeweir_link::{Child, Edit, Link, Netlink, sysctl};
+use nodeweir_model::IPV6_LINK_LOCAL;
+use sha2::{Digest, Sha256};
+
+use crate::features::dra::claim::Attachment;
+use crate::features::dra::inventory::{Stay, VLAN_LINK_PREFIX};
+use crate::features::dra::parameters::Mode;
+
+/// With these, and with no address, the node neither answers on a VLAN nor routes for it.
+const SILENCE: [(&str, &str, i64); 4] =
+    [("ipv4", "arp_ignore", 8), ("ipv4", "forwarding", 0), ("ipv4", "rp_filter", 1), ("ipv6", "disable_ipv6", 1)];
+
+/// The name marks the link as ours from its first moment.
+fn vlan_name(nic: &str, id: u16) -> String {
+    format!("{VLAN_LINK_PREFIX}{:.7x}.{id}", Sha256::digest(nic))
+}
+
+/// The link that the administrator has made for this VLAN, which we use and never change.
+pub fn foreign_vlan(nic: &Link, id: u16, node: &mut Netlink) -> Result<Option<Link>> {
+    let is_it = |it: &Link| (it.peer, it.vlan) == (Some(nic.index), Some(id)) && !it.peer_is_elsewhere;
+    Ok(node.links()?.into_iter().find(|it| is_it(it) && it.name != vlan_name(&nic.name, id)))
+}
+
+/// Returns the link, made if need be, and up.
+pub fn raise(attachment: &Attachment, node: &mut Netlink) -> Result<Link> {
+    let nic = node.existing_link(&attachment.device.link)?;
+    if !nic.up {
+        ensure!(attachment.device.stays != Some(Stay::Uplink), "the uplink {} is down", nic.name);
+        node.set_up(&nic.name)?;
+    }
+    let Some(id) = attachment.vlan else { return Ok(nic) };
+    if let Some(link) = foreign_vlan(&nic, id, node)? {
+        ensure!(attachment.mode != Mode::Move, "the node has VLAN {id} as {}", link.name);
+        return Ok(link);
+    }
+    let name = vlan_name(&nic.name, id);
+    if node.link(&name)?.is_none() {
+        node.create_child(Child::Vlan(id), &nic, Edit { name: Some(&name), ..Edit::default() })?;
+    }
+    for (family, setting, value) in SILENCE {
+        match sysctl::set(&format!("net/{family}/conf/{name}/{setting}"), value) {
+            // The kernel has no IPv6.
+            Err(error) if error.is_missing() => {}
+            outcome => outcome?,
+        }
+    }
+    node.set_up(&name)?;
+    Ok(node.existing_link(&name)?)
+}
+
+/// Undoes [`raise`], as far as none of the `others` needs it.
+pub fn retire(attachment: &Attachment, others: &[&Attachment], node: &mut Netlink) -> Result<()> {
+    let Attachment { device, original, vlan, .. } = attachment;
+    let on_nic = || others.iter().filter(|other| other.device.link == device.link);
+    if let Some(id) = vlan.filter(|_| on_nic().all(|other| other.vlan != *vlan)) {
+        node.delete_link(&vlan_name(&device.link, id))?;
+    }
+    if original.up || on_nic().next().is_some() {
+        return Ok(());
+    }
+    // Since we raised it, the name may have gone to another NIC, or the node may have begun to use this one.
+    let Some(nic) = node.link(&device.link)?.filter(|nic| nic.up && nic.mac == original.mac) else { return Ok(()) };
+    let is_new = |net: ipnet::IpNet| !original.addresses.contains(&net) && !IPV6_LINK_LOCAL.contains(&net);
+    let is_in_use = nic.controller.is_some()
+        || node.addresses()?.iter().any(|it| it.link == nic.index && is_new(it.net))
+        || node.links()?.iter().any(|it| it.peer == Some(nic.index) && it.kind != "veth" && !it.peer_is_elsewhere);
+    if !is_in_use {
+        node.set_down(&nic.name)?;
+    }
+    Ok(())
+}

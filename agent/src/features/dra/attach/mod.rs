@@ -1,0 +1,172 @@
+//! Moves a claim's devices into a sandbox, and returns them to the node, even from a half-finished move.
+
+mod cluster_routes;
+mod device;
+mod inside;
+pub mod lower;
+mod network;
+mod wire;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
+use nodeweir_kernel::bpf::{self, Guard, Hook};
+use nodeweir_link::{Limit, Link, Namespace, Netlink};
+
+use self::inside::Inside;
+use super::claim::{Attachment, Prepared};
+use super::condition::Condition;
+use super::dhcp::Client;
+use crate::options::Folders;
+
+pub struct Attacher {
+    folders: Folders,
+    hook: Hook,
+    /// What a pod must reach through its primary interface, whatever the routes of its NICs.
+    pub cluster_ranges: Vec<IpNet>,
+}
+
+impl Attacher {
+    pub fn new(folders: Folders, hook: Hook) -> Self {
+        Self { folders, hook, cluster_ranges: Vec::new() }
+    }
+
+    /// The path of our mount that keeps the pod's namespace alive. A veth or a VLAN would be destroyed with it.
+    fn namespace_mount(&self, claim: &Prepared) -> PathBuf {
+        self.folders.state_dir.join("netns").join(&claim.uid)
+    }
+
+    /// After a reboot the mount point exists, but holds no namespace.
+    fn enter(&self, claim: &Prepared) -> Option<Inside> {
+        Inside::of(Namespace::open(&self.namespace_mount(claim)).ok()?).ok()
+    }
+
+    pub fn attach(&self, claim: &Prepared, sandbox: &Path) -> Result<()> {
+        let namespace = Namespace::open(sandbox)?;
+        ensure!(!namespace.is_current()?, "the pod uses the node's network");
+        namespace.hold_at(&self.namespace_mount(claim))?;
+        let mut pod = Inside::of(namespace)?;
+        claim.attachments.iter().try_for_each(|attachment| self.attach_one(attachment, &mut pod))
+    }
+
+    /// Attaches stand-ins for the claim's NICs to a stand-in for its pod. So what the kernel would refuse in the
+    /// sandbox is refused before there is one, and no NIC is touched for it.
+    pub fn rehearse(&self, claim: &Prepared) -> Result<()> {
+        let mut pod = Inside::of(Namespace::scratch()?)?;
+        let mut nodes = Vec::new();
+        for attachment in &claim.attachments {
+            let (Attachment { device, original, mtu, .. }, mut node) = (attachment, Inside::of(Namespace::scratch()?)?);
+            node.netlink.create_veth(&device.link, original.mac, device.mtu.max(*mtu), "far-end", &node.namespace)?;
+            node.netlink.set_up(&device.link)?;
+            let outcome = node.namespace.run(|| Ok(self.attach_one(attachment, &mut pod)))?;
+            bpf::unpin(&attachment.pins(&self.folders.bpf_dir))?;
+            nodes.push(outcome.map(|()| node)?);
+        }
+        Ok(())
+    }
+
+    fn attach_one(&self, attachment: &Attachment, pod: &mut Inside) -> Result<()> {
+        let mut attach = || {
+            let link = device::bring_in(attachment, pod)?;
+            // Attach the guard before the link is up, so that no frame goes unchecked.
+            self.guard(attachment, &link, pod)?;
+            network::start(attachment, &link, pod)?;
+            network::add(attachment, &link, &self.cluster_ranges, &mut pod.netlink)
+        };
+        attach().with_context(|| format!("cannot attach {} as {}", attachment.device.link, attachment.name))
+    }
+
+    fn guard(&self, attachment: &Attachment, link: &Link, pod: &mut Inside) -> Result<()> {
+        let (pins, granted) = (attachment.pins(&self.folders.bpf_dir), attachment.ips());
+        let mut guard = Guard::load(&pins, link.mac.0, attachment.guard.then_some(&granted))?;
+        pod.namespace.run(|| Ok(guard.attach(self.hook, &link.name, &pins)))??;
+        if let Some(bits) = attachment.bits_per_second {
+            let limit = Limit { bytes_per_second: bits.div_ceil(8), burst: None };
+            pod.netlink.limit(link, limit)?;
+            pod.netlink.limit_received(link, &device::ifb_name(attachment), limit)?;
+        }
+        Ok(())
+    }
+
+    /// Gives a device in the pod what a new DHCP lease says, in the place of what the `old` one said.
+    pub fn readdress(&self, claim: &Prepared, old: &Attachment, new: &Attachment) -> Result<()> {
+        let Some((mut pod, link)) = self.find(claim, new) else { return Ok(()) };
+        Guard::grant(&new.pins(&self.folders.bpf_dir), new.mac.0, new.guard.then_some(&new.ips()))?;
+        network::remove_lease(old, new, &link, &mut pod.netlink)?;
+        pod.netlink.set_mtu(&link.name, new.mtu)?;
+        network::add(new, &link, &self.cluster_ranges, &mut pod.netlink)
+    }
+
+    /// Call after a change of `cluster_ranges`.
+    pub fn reroute(&self, claim: &Prepared) -> Result<()> {
+        let Some(mut pod) = self.enter(claim) else { return Ok(()) };
+        claim.attachments.iter().try_for_each(|it| cluster_routes::keep(it, &self.cluster_ranges, &mut pod.netlink))
+    }
+
+    /// Returns the claim's devices to the node. Does nothing if they are already there.
+    pub fn release(&self, claim: &Prepared) -> Result<()> {
+        let mut pod = self.enter(claim);
+        for attachment in &claim.attachments {
+            let mut release = || {
+                if let Some(pod) = &mut pod {
+                    device::take_out(attachment, &mut pod.netlink)?;
+                    network::remove(attachment, &mut pod.netlink)?;
+                }
+                // Only now, since the pod could send unguarded until the device is out.
+                bpf::unpin(&attachment.pins(&self.folders.bpf_dir))?;
+                device::restore(attachment)
+            };
+            release().with_context(|| format!("cannot return {}", attachment.device.link))?;
+        }
+        Ok(Namespace::let_go(&self.namespace_mount(claim))?)
+    }
+
+    /// Removes what a released claim has on the node, as far as none of the `others` needs it.
+    pub fn retire(&self, claim: &Prepared, others: &[&Attachment]) -> Result<()> {
+        let mut node = Netlink::open()?;
+        for attachment in &claim.attachments {
+            // A rehearsal that was cut short leaves them.
+            bpf::unpin(&attachment.pins(&self.folders.bpf_dir))?;
+            lower::retire(attachment, others, &mut node)?;
+        }
+        Ok(())
+    }
+
+    fn find(&self, claim: &Prepared, attachment: &Attachment) -> Option<(Inside, Link)> {
+        let mut pod = self.enter(claim)?;
+        device::find(attachment, &mut pod.netlink).ok()?.map(|link| (pod, link))
+    }
+
+    /// Whether the runtime has let go of the namespace that we hold. `None` if the claim's record cannot tell.
+    pub fn is_abandoned(&self, claim: &Prepared) -> Option<bool> {
+        let Some(held) = self.enter(claim) else { return Some(true) };
+        claim.network.as_ref().map(|path| !Namespace::open(path).is_ok_and(|it| it.is(&held.namespace)))
+    }
+
+    /// How an attached device is now.
+    pub fn observe(&self, claim: &Prepared, attachment: &Attachment) -> Condition {
+        let Some((mut pod, link)) = self.find(claim, attachment) else { return Condition::DeviceMissing };
+        let present = pod.netlink.addresses().unwrap_or_default();
+        let is_missing = |net: &IpNet| !present.iter().any(|it| (it.link, it.net) == (link.index, *net));
+        match attachment.all_addresses().into_iter().find(is_missing) {
+            _ if !link.up => Condition::LinkDown,
+            _ if !link.carrier => Condition::NoCarrier,
+            _ if attachment.lacks_lease() => Condition::NoLease,
+            Some(address) => Condition::AddressMissing(address),
+            None => Condition::Attached,
+        }
+    }
+
+    /// Speaks for the device, wherever that is now.
+    pub fn dhcp_client(&self, claim: &Prepared, attachment: &Attachment) -> Result<Client> {
+        let wire = if claim.state.is_attached() {
+            let (pod, link) = self.find(claim, attachment).context("the device is no longer in the pod")?;
+            wire::in_pod(attachment, pod, link)?
+        } else {
+            wire::on_node(attachment)?
+        };
+        let kept_by_node = attachment.original.addresses.iter().filter(|_| !attachment.moves_nic());
+        Ok(Client { wire, id: attachment.id.clone(), taboo: kept_by_node.map(IpNet::addr).collect() })
+    }
+}

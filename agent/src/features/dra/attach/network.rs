@@ -1,0 +1,78 @@
+//! A device's settings, addresses, routes, rules and neighbours inside the pod.
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use nodeweir_link::{Address, Link, Lookup, Neighbour, Netlink, Route, Target, sysctl};
+use nodeweir_model::Family;
+
+use super::cluster_routes;
+use super::inside::Inside;
+use crate::features::dra::claim::Attachment;
+use crate::features::dra::parameters::{NeighborEntry, RouteEntry, RuleEntry};
+
+/// The settings come first, since some count only when the link comes up.
+pub fn start(attachment: &Attachment, link: &Link, pod: &mut Inside) -> Result<()> {
+    if attachment.addresses.iter().any(|it| it.addr().is_ipv6()) {
+        pod.namespace.run(|| sysctl::enable_ipv6(&link.name))?;
+    }
+    for (name, &value) in &attachment.sysctls {
+        pod.namespace.run(|| sysctl::set(&name.path(&link.name), value)).with_context(|| format!("sysctls: {name}"))?;
+    }
+    Ok(pod.netlink.set_up(&link.name)?)
+}
+
+/// Leaves alone what is already there.
+pub fn add(attachment: &Attachment, link: &Link, cluster_ranges: &[IpNet], pod: &mut Netlink) -> Result<()> {
+    for net in attachment.all_addresses() {
+        pod.add_address(Address { link: link.index, net })?;
+    }
+    for &NeighborEntry { destination: ip, hardware_addr: mac } in &attachment.neighbors {
+        pod.set_neighbour(link.index, Neighbour::Gateway { ip, mac }).context("neighbors")?;
+    }
+    cluster_routes::keep(attachment, cluster_ranges, pod)?;
+    for entry in attachment.all_routes() {
+        pod.replace_route(route(entry, link)).context("routes")?;
+    }
+    lookups(attachment).into_iter().try_for_each(|rule| pod.add_lookup(rule)).context("rules")
+}
+
+/// Removes what the `old` DHCP lease has brought, and the `new` one lacks.
+pub fn remove_lease(old: &Attachment, new: &Attachment, link: &Link, pod: &mut Netlink) -> Result<()> {
+    let (routes, addresses) = (new.all_routes(), new.all_addresses());
+    for entry in old.all_routes().into_iter().filter(|it| !routes.contains(it)) {
+        pod.delete_route(route(entry, link))?;
+    }
+    for net in old.all_addresses().into_iter().filter(|it| !addresses.contains(it)) {
+        pod.delete_address(Address { link: link.index, net })?;
+    }
+    cluster_routes::restore_default(pod)
+}
+
+/// Removes what has not left the pod with the device.
+pub fn remove(attachment: &Attachment, pod: &mut Netlink) -> Result<()> {
+    lookups(attachment).into_iter().try_for_each(|rule| pod.delete_lookup(rule))?;
+    // The pod may have broken its own routing, which must not keep the NIC from being restored.
+    let _ = cluster_routes::restore_default(pod);
+    Ok(())
+}
+
+fn route(entry: RouteEntry, link: &Link) -> Route {
+    let link = link.index;
+    let target = entry.gateway.map_or(Target::Link(link), |address| Target::Gateway { address, link });
+    Route { table: entry.table(), ..Route::new(entry.destination.trunc(), target) }
+}
+
+/// A rule that names no address is for the families that its table has routes of.
+fn lookups(attachment: &Attachment) -> Vec<Lookup> {
+    let routes = attachment.all_routes();
+    let lookup = |rule: &RuleEntry, family: Family| {
+        let is_routed = || routes.iter().any(|it| it.table() == rule.table && family.has(it.destination.addr()));
+        rule.family().map_or_else(is_routed, |own| own == family).then(|| Lookup {
+            priority: rule.priority(),
+            source: rule.source.unwrap_or(family.everything()),
+            destination: rule.destination.unwrap_or(family.everything()),
+            table: rule.table,
+        })
+    };
+    attachment.rules.iter().flat_map(|rule| Family::ALL.map(|family| lookup(rule, family))).flatten().collect()
+}

@@ -1,0 +1,35 @@
+//! The driver's checks for `doctor`.
+
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use anyhow::Result;
+use nodeweir_cni::chained;
+
+use super::chained_plugin;
+use crate::declaration::examination::{Assessment, fault, ok, warning};
+use crate::options::Flags;
+
+pub fn nri_listens(path: &Path) -> Result<Assessment> {
+    match UnixStream::connect(path) {
+        Ok(_) => ok("the runtime listens"),
+        Err(error) => fault(
+            format!("nothing answers at {}: {error}", path.display()),
+            r#"in containerd 1.7, set disable = false under [plugins."io.containerd.nri.v1.nri"], and restart it"#,
+        ),
+    }
+}
+
+/// What keeps a pod from starting without its NICs while no agent runs.
+pub fn gate(flags: &Flags, installs_chained_plugin: bool) -> Result<Assessment> {
+    let fix = format!("set --dra-cni-plugin, and add {} to the end of your CNI's list of plugins", chained::NAME);
+    match chained_plugin::listed_in(&flags.folders) {
+        _ if flags.pod_network => ok("our pod network starts no sandbox without its NICs"),
+        Some(list) if installs_chained_plugin => ok(format!("{} starts no sandbox without its NICs", list.display())),
+        None if installs_chained_plugin => warning(format!("no list of CNI plugins names {}", chained::NAME), &fix),
+        _ if flags.folders.cdi_dir.is_some() => ok("containers that list their claim wait for it through CDI"),
+        _ => {
+            warning("while no agent runs, a pod can start without its NICs".into(), &format!("set --cdi-dir, or {fix}"))
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! The one owner of prepared claims and of their devices.
+
+mod cluster_ranges;
+mod preparation;
+mod sandboxes;
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
+use nodeweir_link::{Change, Netlink};
+use nodeweir_model::POD_LINK_PREFIX;
+use tokio::sync::watch;
+
+use self::cluster_ranges::ClusterRanges;
+use super::attach::Attacher;
+use super::claim::{Attachment, Prepared};
+use super::condition::Condition;
+use super::gates::Gates;
+use super::inventory::{self, Device, Selection};
+use super::snapshot::{Observed, Snapshot};
+use super::state::State;
+use super::store::Store;
+use crate::options::Options;
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
+use crate::sources::Sources;
+use crate::sources::api::{Node, queries};
+
+pub const NAME: &str = "dra";
+/// Gives a new veth time to get the host route by which we recognise it as a pod's.
+const SETTLE: Duration = Duration::from_millis(250);
+/// How often we look at the NICs inside pods, for which we get no link events.
+const POLL_PERIOD: Duration = Duration::from_secs(5);
+/// The same while one is not ready, as a NIC is not for some seconds after its move.
+const EAGER_POLL_PERIOD: Duration = Duration::from_secs(2);
+
+/// Gets each new snapshot, on the driver's thread.
+pub type Subscriber = Box<dyn Fn(&Snapshot) + Send>;
+
+pub struct Driver {
+    attacher: Attacher,
+    store: Store,
+    gates: Gates,
+    netlink: Netlink,
+    selection: Selection,
+    node: Option<Node>,
+    cluster_ranges: ClusterRanges,
+    /// Those of them that the running pods have routes for.
+    routed_ranges: Vec<IpNet>,
+    /// By the claim's UID.
+    conditions: HashMap<String, Vec<Condition>>,
+    snapshot: watch::Sender<Snapshot>,
+    subscriber: Subscriber,
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    pub worker: Worker<Driver>,
+    pub snapshot: watch::Receiver<Snapshot>,
+}
+
+impl Handle {
+    pub fn claims(&self) -> Vec<Observed> {
+        self.snapshot.borrow().claims.clone()
+    }
+}
+
+pub fn start(
+    options: &Options,
+    store: Store,
+    selection: Selection,
+    subscriber: Subscriber,
+    runtime: &Runtime,
+    sources: &mut Sources,
+) -> Result<Handle> {
+    let ((worker, pending), folders) = (runtime.worker(NAME), &options.flags.folders);
+    sources.follow(queries::own_node(&options.node_name), &worker, |this: &mut Driver, _, node| {
+        Due::soon_if(node.is_some() && std::mem::replace(&mut this.node, node) != this.node)
+    });
+    let told = worker.clone();
+    sources.on_link_change(move |change| {
+        if !matches!(change, Change::Link(link) if link.name.starts_with(POD_LINK_PREFIX)) {
+            told.tell(|_| Due::Within(SETTLE));
+        }
+    });
+    let (sender, snapshot) = watch::channel(Snapshot::default());
+    let mut driver = Driver {
+        attacher: Attacher::new(folders.clone(), options.flags.bpf_hook()),
+        store,
+        gates: Gates::open(folders),
+        netlink: Netlink::open()?,
+        selection,
+        node: None,
+        cluster_ranges: ClusterRanges::follow(options, &worker, sources),
+        routed_ranges: Vec::new(),
+        conditions: HashMap::new(),
+        snapshot: sender,
+        subscriber,
+    };
+    driver.observe_all();
+    driver.announce();
+    pending.start(driver).map(|()| Handle { worker, snapshot })
+}
+
+impl Driver {
+    fn save(&mut self, claim: Prepared) -> Result<()> {
+        let (uid, conditions) = (claim.uid.clone(), self.observe(&claim));
+        self.store.save(claim)?;
+        self.conditions.insert(uid, conditions);
+        self.after_change()
+    }
+
+    fn after_change(&mut self) -> Result<()> {
+        let outcome = self.gates.follow(self.store.claims());
+        self.announce();
+        outcome
+    }
+
+    fn announce(&mut self) {
+        let observed = |claim: &Prepared| Observed {
+            claim: claim.clone(),
+            conditions: self.conditions.get(&claim.uid).cloned().unwrap_or_default(),
+        };
+        self.snapshot.send_modify(|snapshot| snapshot.claims = self.store.claims().map(observed).collect());
+        (self.subscriber)(&self.snapshot.borrow());
+    }
+
+    fn uids(&self, wanted: impl Fn(&Prepared) -> bool) -> Vec<String> {
+        self.store.claims().filter(|claim| wanted(claim)).map(|claim| claim.uid.clone()).collect()
+    }
+
+    fn observe(&self, claim: &Prepared) -> Vec<Condition> {
+        let condition = |attachment: &Attachment| match (&claim.state, claim.state.failure()) {
+            (State::Attached { .. }, _) => self.attacher.observe(claim, attachment),
+            (State::Leasing, _) => Condition::Preparing,
+            _ if attachment.lacks_lease() => Condition::NoLease,
+            (_, Some(cause)) => Condition::AttachFailed(cause.into()),
+            (_, None) => Condition::Prepared,
+        };
+        claim.attachments.iter().map(condition).collect()
+    }
+
+    fn observe_all(&mut self) {
+        self.conditions = self.store.claims().map(|claim| (claim.uid.clone(), self.observe(claim))).collect();
+    }
+
+    /// Gives running pods routes for new ranges. Those for old ranges stay, since our lists may not be complete yet.
+    fn reroute(&mut self) -> Result<()> {
+        self.attacher.cluster_ranges = self.cluster_ranges.all();
+        if self.routed_ranges != self.attacher.cluster_ranges {
+            let attached = self.store.claims().filter(|claim| claim.state.is_attached());
+            // Collected first, so that one pod's failure does not stop the rest.
+            let outcomes = attached.map(|claim| self.attacher.reroute(claim).with_context(|| format!("claim {claim}")));
+            Vec::from_iter(outcomes).into_iter().collect::<Result<()>>()?;
+            self.routed_ranges.clone_from(&self.attacher.cluster_ranges);
+        }
+        Ok(())
+    }
+
+    fn offered(&mut self) -> Result<Vec<Device>> {
+        let addresses = self.node.as_ref().map_or(&[][..], |node| &node.peer.addresses);
+        Ok(inventory::offered(&mut self.netlink, addresses, &self.selection)?)
+    }
+
+    /// Checks that each device is still the prepared NIC. After a reboot its name may be another's, even the uplink's.
+    fn confirm(&mut self, claim: &Prepared) -> Result<()> {
+        let offered = self.offered()?;
+        for attachment in &claim.attachments {
+            let device = &attachment.device;
+            match offered.iter().find(|it| it.link == device.link && it.pci_bus_id == device.pci_bus_id) {
+                Some(now) if attachment.moves_nic() => now.ensure_movable()?,
+                now => ensure!(now.is_some(), "{} is no longer the spare NIC that was prepared", device.link),
+            }
+        }
+        Ok(())
+    }
+
+    /// A NIC that has moved into a pod is still offered as it was, except for its carrier.
+    fn devices(&mut self) -> Result<Vec<Device>> {
+        ensure!(self.node.is_some(), "the Node is not known yet");
+        let offered = self.offered()?;
+        let mut devices: BTreeMap<_, _> = offered.into_iter().map(|device| (device.name.clone(), device)).collect();
+        for claim in self.store.claims().filter(|claim| claim.state.sandbox().is_some()) {
+            let conditions = self.conditions.get(&claim.uid).into_iter().flatten();
+            for (attachment, condition) in claim.attachments.iter().zip(conditions).filter(|(it, _)| it.moves_nic()) {
+                let lost_carrier = matches!(condition, Condition::NoCarrier | Condition::DeviceMissing);
+                devices.insert(attachment.device.name.clone(), Device { lost_carrier, ..attachment.device.clone() });
+            }
+        }
+        Ok(devices.into_values().collect())
+    }
+}
+
+impl AsMut<ClusterRanges> for Driver {
+    fn as_mut(&mut self) -> &mut ClusterRanges {
+        &mut self.cluster_ranges
+    }
+}
+
+impl Reconciler for Driver {
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let Some(node_uid) = self.node.as_ref().map(|node| node.uid.clone()) else { return Ok(Progress::Waiting) };
+        let mut outcomes = self.release_strays(|_| true);
+        outcomes.push(self.reroute());
+        self.observe_all();
+        let devices = self.devices()?;
+        self.snapshot.send_modify(|snapshot| (snapshot.node_uid, snapshot.devices) = (Some(node_uid), devices));
+        outcomes.push(self.after_change());
+        Ok(Progress::Done(outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect()))
+    }
+
+    fn pace(&self) -> Pace {
+        let snapshot = self.snapshot.borrow();
+        let attached = snapshot.claims.iter().filter(|claim| claim.state.is_attached()).flat_map(|it| &it.conditions);
+        let periods = attached.map(|condition| if condition.is_ready() { POLL_PERIOD } else { EAGER_POLL_PERIOD });
+        periods.min().map_or(Pace::Usual, Pace::AgainIn)
+    }
+}

@@ -1,0 +1,69 @@
+//! The driver's steps from a claim's plan to its end, apart from sandboxes.
+
+use anyhow::{Context, Result};
+
+use super::Driver;
+use crate::features::dra::api::Claim;
+use crate::features::dra::claim::Prepared;
+use crate::features::dra::dhcp::{Client, Lease};
+use crate::features::dra::parameters::Parameters;
+use crate::features::dra::plan::plan;
+use crate::features::dra::state::State;
+
+impl Driver {
+    pub fn reserve(&mut self, claim: &Claim, parameters: &[Parameters]) -> Result<Prepared> {
+        let (devices, stored): (_, Vec<_>) = (self.devices()?, self.store.claims().collect());
+        let prepared = plan(claim, parameters, &devices, &stored, &mut self.netlink)?;
+        self.save(prepared.clone()).map(|()| prepared)
+    }
+
+    /// `claim` is a reserved one, with all its addresses.
+    pub fn complete(&mut self, claim: Prepared) -> Result<Prepared> {
+        self.attacher.rehearse(&claim)?;
+        let claim = Prepared { state: State::Prepared, ..claim };
+        self.save(claim.clone()).map(|()| claim)
+    }
+
+    /// The claim, if its preparation is complete.
+    pub fn completed(&mut self, uid: &str) -> Result<Option<Prepared>> {
+        // The last attempt may have stored the claim, and then failed to close its gates.
+        self.gates.follow(self.store.claims())?;
+        Ok(self.store.get(uid).filter(|claim| claim.state != State::Leasing).cloned())
+    }
+
+    /// Forgets a claim that is released, and removes what it had on the node.
+    pub fn retire(&mut self, uid: &str) -> Result<()> {
+        let Some(claim) = self.store.get(uid) else { return Ok(()) };
+        let others = self.store.claims().filter(|other| other.uid != uid).flat_map(|other| &other.attachments);
+        self.attacher.retire(claim, &Vec::from_iter(others))?;
+        self.store.remove(uid)?;
+        self.after_change()
+    }
+
+    fn stored(&self, uid: &str) -> Result<Prepared> {
+        self.store.get(uid).cloned().context("the claim is no longer prepared")
+    }
+
+    /// `index` counts the claim's attachments.
+    pub fn dhcp_client(&mut self, uid: &str, index: usize) -> Result<Client> {
+        let claim = self.stored(uid)?;
+        if !claim.state.is_attached() {
+            self.confirm(&claim)?;
+        }
+        self.attacher.dhcp_client(&claim, &claim.attachments[index])
+    }
+
+    pub fn set_lease(&mut self, uid: &str, index: usize, lease: Option<Lease>) -> Result<()> {
+        let mut claim = self.stored(uid)?;
+        let old = claim.attachments[index].clone();
+        claim.attachments[index].set_lease(lease);
+        let new = &claim.attachments[index];
+        let differs =
+            (old.all_addresses(), old.all_routes(), old.mtu) != (new.all_addresses(), new.all_routes(), new.mtu);
+        // The pod comes first: after a crash we then do this again, which is harmless.
+        if differs && claim.state.is_attached() {
+            self.attacher.readdress(&claim, &old, new)?;
+        }
+        self.save(claim)
+    }
+}

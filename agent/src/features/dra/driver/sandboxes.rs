@@ -1,0 +1,86 @@
+//! Follows the pods' sandboxes with their claims' devices. Each state is stored before the step that it announces.
+
+use anyhow::{Context, Result, bail, ensure};
+use tracing::{info, warn};
+
+use super::Driver;
+use crate::features::dra::api::Consumer;
+use crate::features::dra::claim::{Attachment, Prepared, Sandbox};
+use crate::features::dra::state::State;
+
+impl Driver {
+    fn set_state(&mut self, claim: &mut Prepared, state: State) -> Result<()> {
+        claim.network = claim.network.take().filter(|_| state.sandbox().is_some());
+        claim.state = state;
+        self.save(claim.clone())
+    }
+
+    /// Brings the claim's devices back to the node.
+    pub fn release(&mut self, uid: &str) -> Result<Option<Prepared>> {
+        let Some(mut claim) = self.store.get(uid).cloned() else { return Ok(None) };
+        let after = match claim.state.clone() {
+            State::Leasing | State::Prepared | State::Failed { .. } => return Ok(Some(claim)),
+            State::Attached { sandbox } => {
+                self.set_state(&mut claim, State::InTransit { sandbox }).map(|()| State::Prepared)?
+            }
+            State::InTransit { .. } => State::Prepared,
+            State::RollingBack { cause, .. } => State::Failed { cause },
+        };
+        self.attacher.release(&claim)?;
+        self.set_state(&mut claim, after)?;
+        info!(%claim, "took back the claim's devices");
+        Ok(Some(claim))
+    }
+
+    pub fn hand_over(&mut self, uid: &str, next_consumer: Consumer) -> Result<()> {
+        let Consumer { uid: pod_uid, name: pod_name, .. } = next_consumer;
+        if self.store.get(uid).is_some_and(|claim| claim.pod_uid == pod_uid) {
+            return Ok(());
+        }
+        self.release(uid)?.map_or(Ok(()), |claim| self.save(Prepared { pod_uid, pod_name, ..claim }))
+    }
+
+    pub fn sandbox_started(&mut self, sandbox: &Sandbox) -> Result<()> {
+        let id = || sandbox.id.clone();
+        for uid in self.uids(|claim| claim.is_missing_from(sandbox)) {
+            let Some(mut claim) = self.release(&uid)? else { continue };
+            ensure!(claim.state != State::Leasing, "claim {claim}: its preparation is not complete");
+            ensure!(!claim.attachments.iter().any(Attachment::lacks_lease), "claim {claim}: it has no DHCP lease");
+            claim.network.clone_from(&sandbox.network);
+            self.set_state(&mut claim, State::InTransit { sandbox: id() })?;
+            let network = sandbox.network.as_ref().context("the pod uses the node's network");
+            let outcome =
+                network.and_then(|path| self.confirm(&claim).and_then(|()| self.attacher.attach(&claim, path)));
+            if let Err(error) = outcome {
+                self.set_state(&mut claim, State::RollingBack { sandbox: id(), cause: format!("{error:#}") })?;
+                self.release(&uid)?;
+                bail!("claim {claim}: {error:#}");
+            }
+            self.set_state(&mut claim, State::Attached { sandbox: id() })?;
+            info!(%claim, "attached the claim's devices");
+        }
+        Ok(())
+    }
+
+    pub fn sandbox_stopped(&mut self, id: &str) -> Result<()> {
+        self.uids(|claim| claim.state.sandbox() == Some(id)).iter().try_for_each(|uid| self.release(uid).map(drop))
+    }
+
+    /// Handles the sandboxes that stopped while NRI was disconnected.
+    pub fn catch_up(&mut self, sandboxes: &[Sandbox]) {
+        let outcomes = self.release_strays(|id| sandboxes.iter().any(|it| it.id == id));
+        outcomes.into_iter().filter_map(Result::err).for_each(|error| warn!("{error:#}"));
+    }
+
+    /// Takes back what was left half attached, and what is in a sandbox that has ended.
+    ///
+    /// The namespace that we hold decides, since a runtime can list a live sandbox without its path, or not yet at
+    /// all. `is_listed` counts only for a claim that was attached by a version which stored no path.
+    pub(super) fn release_strays(&mut self, is_listed: impl Fn(&str) -> bool) -> Vec<Result<()>> {
+        let is_stray = |claim: &Prepared| {
+            let has_ended = |id| self.attacher.is_abandoned(claim).unwrap_or_else(|| !is_listed(id));
+            claim.state.sandbox().is_some_and(|id| !claim.state.is_attached() || has_ended(id))
+        };
+        self.uids(is_stray).iter().map(|uid| self.release(uid).map(drop)).collect()
+    }
+}

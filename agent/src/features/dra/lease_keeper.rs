@@ -1,0 +1,125 @@
+//! Keeps the IPAddress objects in step with the claims, whichever nodes come and go.
+//!
+//! A lease has no owner, since it is of the whole cluster and its claim is of a namespace. So every agent watches
+//! both, and ends the leases of claims that are gone.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nodeweir_model::services::Name;
+use tokio::runtime::Handle;
+
+use super::api::{self, Client, Holder};
+use super::snapshot::Observed;
+use super::state::State;
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
+use crate::sources::Sources;
+
+pub const NAME: &str = "dra-leases";
+/// The node that has prepared a claim ends its leases at once. The others wait for a random part of this, so that few
+/// of them send the same request.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct LeaseKeeper {
+    api: Client,
+    tasks: Handle,
+    leases: HashMap<IpAddr, Holder>,
+    claim_uids: HashMap<Name, String>,
+    prepared: Vec<Observed>,
+    /// The UIDs of claims that are or were prepared here.
+    familiar: HashSet<String>,
+    /// When we end the leases of each claim that is gone.
+    orphans: HashMap<Holder, Instant>,
+}
+
+pub fn start(api: Client, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<LeaseKeeper>> {
+    let (worker, pending) = runtime.worker(NAME);
+    sources.follow(api::leases(), &worker, |this: &mut LeaseKeeper, name, holder| {
+        let Ok(ip) = name.name().parse() else { return Due::Never };
+        this.leases.remove(&ip);
+        this.leases.extend(holder.map(|holder| (ip, holder)));
+        Due::SOON
+    });
+    sources.follow(api::claim_uids(), &worker, |this: &mut LeaseKeeper, name, uid| {
+        let has_ended = this.claim_uids.remove(&name).is_some_and(|old| Some(old) != uid);
+        this.claim_uids.extend(uid.map(|uid| (name, uid)));
+        Due::soon_if(has_ended)
+    });
+    let (leases, claim_uids, prepared, familiar, orphans) = Default::default();
+    let keeper = LeaseKeeper { api, tasks: Handle::current(), leases, claim_uids, prepared, familiar, orphans };
+    pending.start(keeper).map(|()| worker)
+}
+
+impl LeaseKeeper {
+    pub fn set_claims(&mut self, claims: Vec<Observed>) -> Due {
+        self.familiar.extend(claims.iter().map(|claim| claim.uid.clone()));
+        Due::soon_if(std::mem::replace(&mut self.prepared, claims) != self.prepared)
+    }
+
+    fn exists(&self, name: &Name, uid: &str) -> bool {
+        self.claim_uids.get(name).is_some_and(|it| it == uid)
+    }
+
+    fn find_orphans(&mut self) {
+        let is_in_use = |uid: &String| self.prepared.iter().any(|claim| claim.uid == *uid);
+        let orphans = self.leases.values().filter(|it| !self.exists(&it.name, &it.uid) && !is_in_use(&it.uid));
+        let time = |holder: &Holder| {
+            let share = if self.familiar.contains(&holder.uid) { 0.0 } else { fastrand::f64().sqrt() };
+            self.orphans.get(holder).copied().unwrap_or_else(|| Instant::now() + PATIENCE.mul_f64(share))
+        };
+        self.orphans = orphans.map(|holder| (holder.clone(), time(holder))).collect();
+        let leased: HashSet<_> = self.leases.values().map(|holder| &holder.uid).collect();
+        self.familiar.retain(|uid| leased.contains(uid) || is_in_use(uid));
+    }
+
+    async fn end_orphans(&mut self) -> Vec<Result<()>> {
+        let mut outcomes = Vec::new();
+        for (Holder { name, uid }, time) in self.orphans.iter_mut().filter(|(_, time)| **time <= Instant::now()) {
+            *time = Instant::now() + PATIENCE;
+            // The watch of claims may be behind that of leases.
+            outcomes.push(match self.api.claim_exists(name, uid).await {
+                Ok(false) => self.api.end_leases(uid).await,
+                outcome => outcome.map(drop),
+            });
+        }
+        outcomes
+    }
+
+    /// An address in use can lack its lease: someone has deleted that, or an older agent has prepared the claim.
+    async fn lease_missing(&self) -> Vec<Result<()>> {
+        let mut outcomes = Vec::new();
+        let is_live =
+            |it: &&Observed| it.state != State::Leasing && self.exists(&Name::new(&it.namespace, &it.name), &it.uid);
+        for claim in self.prepared.iter().filter(is_live) {
+            for attachment in &claim.attachments {
+                for ip in attachment.addresses.iter().map(|it| it.addr()).filter(|ip| !self.leases.contains_key(ip)) {
+                    outcomes.push(self.api.try_lease(ip, claim, attachment).await.map(drop));
+                }
+            }
+        }
+        outcomes
+    }
+}
+
+impl Reconciler for LeaseKeeper {
+    /// A cluster may lack either kind, which must not keep the agent from being ready.
+    const WAITS_FOR_LISTS: bool = false;
+
+    fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
+        if inputs != Inputs::Current {
+            self.orphans.clear();
+            return Ok(Progress::DONE);
+        }
+        self.find_orphans();
+        let tasks = self.tasks.clone();
+        let outcomes = [tasks.block_on(self.end_orphans()), tasks.block_on(self.lease_missing())];
+        Ok(Progress::Done(outcomes.into_iter().flatten().filter_map(Result::err).map(|it| format!("{it:#}")).collect()))
+    }
+
+    fn pace(&self) -> Pace {
+        let next = self.orphans.values().min().map(|time| time.saturating_duration_since(Instant::now()));
+        next.map_or(Pace::Usual, |delay| Pace::AgainIn(delay.max(Duration::from_millis(50))))
+    }
+}

@@ -1,0 +1,85 @@
+//! The parameters as users write them.
+
+use std::collections::BTreeMap;
+
+use ipnet::IpNet;
+use nodeweir_link::Mac;
+use serde::{Deserialize, Serialize};
+
+use super::range::Range;
+use super::routing::{NeighborEntry, RouteEntry, RuleEntry};
+use super::text::{self, Sysctl};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// The whole NIC, or its VLAN link, moves into the pod.
+    #[default]
+    Move,
+    Macvlan,
+    Ipvlan,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Interface {
+    pub name: Option<String>,
+    pub mtu: Option<u32>,
+    #[serde(deserialize_with = "text::parsed_if_given")]
+    pub hardware_addr: Option<Mac>,
+    #[serde(deserialize_with = "text::addresses")]
+    pub addresses: Vec<IpNet>,
+    pub dhcp: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Parameters {
+    /// Accepted because Kubernetes suggests `apiVersion` and `kind` in opaque parameters.
+    pub(super) api_version: Option<String>,
+    pub(super) kind: Option<String>,
+    pub interface: Interface,
+    pub routes: Vec<RouteEntry>,
+    pub rules: Vec<RuleEntry>,
+    pub neighbors: Vec<NeighborEntry>,
+    #[serde(deserialize_with = "text::sysctls")]
+    pub sysctls: BTreeMap<Sysctl, i64>,
+    pub(super) mode: Option<Mode>,
+    pub vlan: Option<u16>,
+    pub(super) ranges: Vec<Range>,
+    pub guard: Option<bool>,
+    pub limit_bandwidth: Option<bool>,
+    pub(super) limits: Option<Limits>,
+}
+
+/// If a class has these, a claim may set only the interface name and what they allow.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Limits {
+    #[serde(deserialize_with = "text::addresses")]
+    pub addresses: Vec<IpNet>,
+    pub dhcp: bool,
+    pub hardware_addr: bool,
+    pub max_mtu: u32,
+    pub routes: bool,
+    pub tables: bool,
+    pub rules: bool,
+    pub neighbors: bool,
+    pub sysctls: Vec<Sysctl>,
+}
+
+impl Parameters {
+    /// A VLAN has one link on a NIC, so by default its pods share that.
+    pub fn mode(&self) -> Mode {
+        self.mode.unwrap_or(if self.vlan.is_some() { Mode::Macvlan } else { Mode::Move })
+    }
+
+    pub fn uses_dhcp(&self) -> bool {
+        self.interface.dhcp == Some(true)
+    }
+
+    /// The ranges in which the device has no pinned address, and so gets any.
+    pub fn open_ranges(&self) -> impl Iterator<Item = &Range> {
+        self.ranges.iter().filter(|range| self.interface.addresses.iter().all(|it| !range.cidr.contains(&it.addr())))
+    }
+}

@@ -1,0 +1,49 @@
+//! Removes what the driver keeps on the node. No agent may be running.
+
+use anyhow::Result;
+use nodeweir_cni::{chained, nics};
+use nodeweir_kernel::bpf::Hook;
+
+use super::attach::Attacher;
+use super::claim::Prepared;
+use super::gates::Gates;
+use super::state::State;
+use super::store::Store;
+use crate::declaration::Cleanup;
+use crate::options::Folders;
+
+pub fn run(cleanup: &mut Cleanup) {
+    let folders = cleanup.folders;
+    cleanup.step(|| return_all(folders));
+    let plugin = folders.cni_bin_dir.join(chained::NAME);
+    match super::chained_plugin::listed_in(folders).filter(|_| plugin.exists()) {
+        Some(list) => cleanup.report.kept.push(format!("{}, which {} still names", plugin.display(), list.display())),
+        None => cleanup.file(plugin),
+    }
+}
+
+/// Returns every claimed NIC to the node, and forgets the claims.
+fn return_all(folders: &Folders) -> Result<Vec<String>> {
+    Gates::open(folders).follow([].iter())?;
+    let _ = std::fs::remove_dir(nics::markers(&folders.state_dir));
+    let path = Store::path(&folders.state_dir);
+    if !path.exists() {
+        return Ok(Vec::new());
+    }
+    let (attacher, store) = (Attacher::new(folders.clone(), Hook::best()), Store::open(&folders.state_dir)?);
+    // Collected first, so that one failure does not stop the rest.
+    let mut outcomes: Vec<_> = store.claims().map(|claim| attacher.release(claim)).collect();
+    store.claims().for_each(|claim| end_dhcp_leases(&attacher, &Prepared { state: State::Prepared, ..claim.clone() }));
+    outcomes.extend(store.claims().map(|claim| attacher.retire(claim, &[])));
+    outcomes.into_iter().collect::<Result<()>>()?;
+    let _ = std::fs::remove_dir(folders.state_dir.join("netns"));
+    std::fs::remove_file(path)?;
+    Ok(store.claims().map(|claim| format!("claim {claim}")).collect())
+}
+
+/// A lease that cannot be released expires by itself.
+fn end_dhcp_leases(attacher: &Attacher, claim: &Prepared) {
+    for (attachment, lease) in claim.attachments.iter().filter_map(|it| Some((it, it.lease()?))) {
+        let _ = attacher.dhcp_client(claim, attachment).and_then(|client| client.release(lease));
+    }
+}

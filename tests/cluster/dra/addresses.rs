@@ -1,0 +1,65 @@
+//! Leases of addresses, across nodes.
+
+use nodeweir_lab::nics::{self, NicNode};
+use nodeweir_lab::*;
+
+use super::{fails_with, ip, pinned};
+
+const LEASES: &str = "/apis/networking.k8s.io/v1/ipaddresses";
+
+fn leased(cluster: &Cluster) -> Vec<String> {
+    let ours = cluster.api.get(&format!("{LEASES}?labelSelector=dra.nodeweir.io/claim"));
+    ours["items"].as_array().unwrap().iter().map(|it| it["metadata"]["name"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn an_address_has_one_claim_for_as_long_as_that_exists() {
+    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let [mut a, mut b] = ["a", "b"].map(|name| NicNode::new(&cluster, name, &switch));
+    [&mut a, &mut b].into_iter().for_each(|node| node.start(&["--pod-network"]));
+    let _server = switch.serve(PORT);
+    let range = json!({"cidr": "172.19.0.0/24", "start": "172.19.0.10", "end": "172.19.0.15", "exclude": ["172.19.0.10", "172.19.0.12/31"]});
+    let class = || json!({"mode": "macvlan", "ranges": [range]});
+    let run = |node: &NicNode, claim: &nics::Claim, address: &str| {
+        let pod = node.run_pod(claim);
+        assert_eq!(claim.addresses(), [format!("{address}/24")]);
+        pod.is_seen_as(Tcp, switch.at(V4, PORT), &switch, ip(address));
+        pod
+    };
+
+    let mut kept = cluster.claim(&a, "kept", class(), json!({}));
+    let first = run(&a, &kept, "172.19.0.11");
+    let pin = cluster.claim(&a, "pin", class(), pinned(&["172.19.0.14/24"]));
+    let _pin = run(&a, &pin, "172.19.0.14");
+    let generated = cluster.claim(&b, "generated", class(), json!({}));
+    let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": "generated", "uid": "uid-generated"});
+    cluster.api.patch(&generated.path(), json!({"metadata": {"ownerReferences": [owner]}}));
+    let passing = run(&b, &generated, "172.19.0.15");
+
+    let late = cluster.claim(&b, "late", class(), json!({}));
+    fails_with(b.prepare(&late), "172.19.0.0/24 has no free address");
+    let rival = cluster.claim(&b, "rival", json!({"mode": "macvlan"}), pinned(&["172.19.0.14/24"]));
+    fails_with(b.prepare(&rival), "172.19.0.14 is held by resourceclaims default/pin");
+    assert!(rival.says("PrepareFailed").to_string().contains("default/pin"));
+
+    // A named claim's address waits for its next pod, and a generated claim's is free with its pod.
+    a.end_pod(first, &kept);
+    fails_with(b.prepare(&late), "no free address");
+    b.end_pod(passing, &generated);
+    let _late = run(&b, &late, "172.19.0.15");
+    kept.allocate(&b, "next");
+    let next = run(&b, &kept, "172.19.0.11");
+
+    cluster.api.delete(&format!("{LEASES}/172.19.0.11"));
+    eventually_eq(|| leased(&cluster), ["172.19.0.11", "172.19.0.14", "172.19.0.15"]);
+
+    // A node vanishes with a claim prepared, which keeps its address until it goes too.
+    a.agent = None;
+    cluster.api.delete("/api/v1/nodes/a");
+    b.end_pod(next, &kept);
+    kept.delete();
+    eventually_eq(|| leased(&cluster), ["172.19.0.14", "172.19.0.15"]);
+    pin.delete();
+    eventually_eq(|| leased(&cluster), ["172.19.0.15"]);
+    b.prepare(&rival).unwrap();
+}

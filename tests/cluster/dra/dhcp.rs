@@ -1,0 +1,94 @@
+//! DHCP against dnsmasq.
+
+use std::thread;
+
+use nodeweir_lab::nics::{self, NicNode};
+use nodeweir_lab::*;
+
+use super::{fails_with, ip};
+
+/// It tells its clients to renew every three seconds. `link` has an address in the range's subnet.
+pub fn dnsmasq(host: &Host, link: &str, range: &str, more: &[&str]) -> Process {
+    let flags = format!(
+        "--no-daemon --conf-file --port=0 --no-ping --leasefile-ro --dhcp-authoritative --interface={link} \
+         --dhcp-range={range},2m --dhcp-option=option:T1,3"
+    );
+    let server = host.spawn("dnsmasq", host.command("dnsmasq").args(flags.split_whitespace()).args(more));
+    server.logs("dnsmasq-dhcp: DHCP, ");
+    server
+}
+
+/// Waits for one more acknowledgement of the address.
+pub fn renews(server: &Process, address: &str) {
+    let count = || server.lines_with("DHCPACK").iter().filter(|it| it.contains(&format!(") {} ", ip(address)))).count();
+    let before = count();
+    eventually("the lease is renewed", || count() > before);
+}
+
+fn dhcp() -> Value {
+    json!({"interface": {"dhcp": true}})
+}
+
+#[test]
+fn a_lease_is_obtained_renewed_replaced_and_released() {
+    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let mut node = NicNode::new(&cluster, "a", &switch);
+    node.ip("link add eth2 type veth peer name veth2\nlink set veth2 up");
+    node.start(&["--pod-network"]);
+    let before = node.links();
+    switch.ip("address add 203.0.113.9 dev lo");
+    let (far, _server) = ((ip("203.0.113.9"), PORT).into(), switch.serve(PORT));
+    let routes = "--dhcp-option=option:classless-static-route,203.0.113.0/24,172.19.0.1";
+    let server = dnsmasq(&switch, "switch", "172.19.0.50,172.19.0.59", &[routes, "--dhcp-option=option:mtu,1300"]);
+
+    // A claim on a network with no server holds up no other.
+    let lonely = cluster.claim_of(&node, "lonely", &[("eth2", json!({}), dhcp())]);
+    let whole = cluster.claim(&node, "whole", json!({}), dhcp());
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| node.prepare(&lonely));
+        node.prepare(&whole).unwrap();
+        let address = whole.says("Prepared")["networkData"]["ips"][0].as_str().unwrap().to_owned();
+        renews(&server, &address);
+        let pod = node.run_pod(&whole);
+        pod.is_seen_as(Tcp, far, &switch, ip(&address));
+        assert!(pod.ip("link show net1").contains("mtu 1300"));
+        renews(&server, &address);
+        node.end_pod(pod, &whole);
+        assert!(server.logs("DHCPRELEASE").contains(&ip(&address).to_string()));
+        fails_with(waiting.join().unwrap(), "interface.dhcp: on eth2: no DHCP server has answered");
+    });
+    node.unprepare(&lonely).unwrap();
+    node.is_as(&before);
+
+    let child = cluster.claim(&node, "child", json!({"mode": "macvlan"}), dhcp());
+    let pod = node.run_pod(&child);
+    let old = child.addresses().remove(0);
+    node.start(&["--pod-network"]);
+    renews(&server, &old);
+    assert_eq!(server.lines_with("DHCPOFFER").len(), 2);
+    assert!(node.run("status").unwrap().contains(&format!("{old} (DHCP until ")));
+
+    // A server that knows neither the address nor any other, and then one with a new range and a router.
+    drop(server);
+    let server = dnsmasq(&switch, "switch", "172.19.0.0,static", &[]);
+    child.says("NoLease");
+    assert!(!pod.ip("address").contains(&old) && !pod.ip("route").contains("203.0.113.0"));
+    drop(server);
+    let server = dnsmasq(&switch, "switch", "172.19.0.70,172.19.0.79", &[]);
+    let new = child.addresses().remove(0);
+    pod.is_seen_as(Tcp, far, &switch, ip(&new));
+    let web = node.pod("web");
+    pod.is_seen_as(Tcp, cluster.service("web", json!({}), &[&web]).cluster_ip(V4), &web, pod.address(V4));
+
+    let (to, sink) = (switch.at(V4, 4000), switch.sink(4000));
+    Flood::of(vec![(pod.forge(ip(&old)), to, b"with the old address".to_vec())]);
+    sink.got_nothing();
+    let control = Flood::start(&pod, &[to]);
+    sink.gets_some();
+    drop(control);
+
+    node.agent = None;
+    node.run("cleanup").unwrap();
+    assert!(server.logs("DHCPRELEASE").contains(&ip(&new).to_string()));
+    node.is_as(&before);
+}

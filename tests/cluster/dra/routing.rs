@@ -1,0 +1,126 @@
+//! Routes, rules, neighbours and settings inside the pod.
+
+use std::net::SocketAddr;
+
+use nodeweir_lab::nics::{self, NicNode, SWITCH};
+use nodeweir_lab::*;
+
+use super::{fails_with, ip};
+
+const OWN: [&str; 2] = ["172.19.0.2/24", "fd00:19::2/64"];
+/// Behind the switch.
+const FAR: [&str; 2] = ["203.0.113.9", "2001:db8::9"];
+
+fn defaults(table: u32) -> Value {
+    let route = |family: Family| json!({"destination": family.everything(), "gateway": SWITCH[family as usize], "table": table});
+    Family::ALL.map(route).into()
+}
+
+fn far(family: Family) -> SocketAddr {
+    (ip(FAR[family as usize]), PORT).into()
+}
+
+#[test]
+fn a_nic_takes_the_routes_that_it_asks_for_and_never_the_clusters() {
+    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let mut node = NicNode::new(&cluster, "a", &switch);
+    node.start(&["--pod-network"]);
+    switch.ip(&format!("address add {} dev lo\naddress add {} dev lo", FAR[0], FAR[1]));
+    let _server = switch.serve(PORT);
+
+    for (name, more) in
+        [("main", json!({"routes": defaults(0)})), ("by-rule", json!({"routes": defaults(7), "rules": [{"table": 7}]}))]
+    {
+        takes_the_default(&cluster, &node, &switch, name, more);
+    }
+    routes_by_source(&cluster, &node, &switch);
+    has_neighbours_and_settings_of_its_own(&cluster, &node, &switch);
+    what_the_kernel_refuses_is_refused_at_preparation(&cluster, &node);
+}
+
+fn takes_the_default(cluster: &Cluster, node: &NicNode, switch: &Host, name: &str, more: Value) {
+    let claim = cluster.claim(node, name, json!({}), merge(json!({"interface": {"addresses": OWN}}), more));
+    let pod = node.run_pod(&claim);
+    // The pod is older than this node, and so than its range.
+    let other = cluster.node(&format!("of-{name}"), Proxy::Nodeweir);
+    let (web, outside) = (other.pod(&format!("web-{name}")), cluster.host(&format!("outside-{name}"), Subnet::Far));
+    let service = cluster.service(name, json!({}), &[&web]);
+    let local = json!({"spec": {"type": "NodePort", "externalTrafficPolicy": "Local"}});
+    let entry = cluster.service(&format!("entry-{name}"), local, &[&pod]);
+    for family in Family::ALL {
+        pod.is_seen_as(Tcp, far(family), switch, ip(OWN[family as usize]));
+        pod.is_seen_as(Udp, service.cluster_ip(family), &web, pod.address(family));
+        pod.is_seen_as(Tcp, web.at(family, PORT), &web, pod.address(family));
+        outside.is_seen_as(Tcp, entry.node_port(node, family), &pod, outside.address(family));
+    }
+
+    // A pod that outlives its NIC has its old way out again.
+    let _server = outside.serve(PORT);
+    node.unprepare(&claim).unwrap();
+    Family::ALL.into_iter().for_each(|it| pod.is_seen_as(Tcp, outside.at(it, PORT), &outside, node.address(it)));
+    assert!(!pod.ip("rule").contains("lookup 7"));
+    claim.delete();
+    let leases = || cluster.api.get("/apis/networking.k8s.io/v1/ipaddresses?labelSelector=dra.nodeweir.io/claim");
+    eventually_eq(|| leases()["items"].take(), json!([]));
+}
+
+fn routes_by_source(cluster: &Cluster, node: &NicNode, switch: &Host) {
+    let rules = OWN.map(|source| json!({"priority": 100, "source": source, "table": 100}));
+    let class = json!({"interface": {"addresses": OWN}, "routes": defaults(100), "rules": rules});
+    let claim = cluster.claim(node, "by-source", class, json!({}));
+    let (pod, outside) = (node.run_pod(&claim), cluster.host("outside", Subnet::Far));
+    let _server = outside.serve(PORT);
+    for family in Family::ALL {
+        let (client, to) = (SocketAddr::new(far(family).ip(), 0), (ip(OWN[family as usize]), PORT).into());
+        eventually_eq(|| switch.ask_from(Tcp, client, to), Outcome::from(&pod, client.ip()));
+        pod.is_seen_as(Tcp, outside.at(family, PORT), &outside, node.address(family));
+    }
+    node.end_pod(pod, &claim);
+}
+
+fn has_neighbours_and_settings_of_its_own(cluster: &Cluster, node: &NicNode, switch: &Host) {
+    let settings = || {
+        node.sh("grep -r . /proc/sys/net/ipv4/conf/all /proc/sys/net/ipv4/conf/default /proc/sys/net/ipv4/conf/eth1")
+    };
+    let before = settings();
+    let parameters = json!({
+        "interface": {"name": "eth1", "addresses": ["172.19.0.3/24"], "hardwareAddr": "02:00:00:00:19:03"},
+        "neighbors": [{"destination": SWITCH[0], "hardwareAddr": "02:00:00:00:19:01"}],
+        "sysctls": {"ipv4.arp_ignore": "8"},
+    });
+    let claim = cluster.claim(node, "tuned", json!({"mode": "macvlan"}), parameters);
+    let pod = node.run_pod(&claim);
+    assert_eq!(settings(), before);
+
+    // The switch answers no ARP, so only the neighbour entry gets packets there. The pod answers none either.
+    switch.sysctl("net/ipv4/conf/switch/arp_ignore", 8);
+    let sink = switch.sink(4000);
+    let flood = Flood::start(&pod, &[switch.at(V4, 4000)]);
+    sink.gets_some();
+    drop(flood);
+    let sink = pod.sink(4000);
+    let _flood = Flood::start(switch, &[(ip("172.19.0.3"), 4000).into()]);
+    sink.got_nothing();
+    switch.ip("neighbour replace 172.19.0.3 lladdr 02:00:00:00:19:03 dev switch");
+    sink.gets_some();
+    node.end_pod(pod, &claim);
+}
+
+fn what_the_kernel_refuses_is_refused_at_preparation(cluster: &Cluster, node: &NicNode) {
+    let before = node.links();
+    let to_broadcast = json!([{"destination": "10.78.0.0/16", "gateway": "10.77.0.255"}]);
+    for (name, parameters, words) in [
+        (
+            "gateway",
+            json!({"interface": {"addresses": ["10.77.0.2/24"]}, "routes": to_broadcast}),
+            "routes: cannot set the route to 10.78.0.0/16",
+        ),
+        ("unknown", json!({"sysctls": {"ipv4.ip_forward": "1"}}), "sysctls: ipv4.ip_forward"),
+        ("value", json!({"sysctls": {"ipv6.mtu": "9"}}), "sysctls: ipv6.mtu"),
+    ] {
+        let claim = cluster.claim(node, name, json!({}), parameters);
+        fails_with(node.prepare(&claim), words);
+        node.unprepare(&claim).unwrap();
+        node.is_as(&before);
+    }
+}
