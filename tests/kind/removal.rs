@@ -61,7 +61,7 @@ pub fn traces(kind: &Kind, node: &str) -> String {
     let all = "nft list ruleset; ip address; cut -d' ' -f1 /proc/mounts; ls /etc/cni/net.d /opt/cni/bin";
     kind.sh(&format!(
         "docker exec -i {node} sh <<'END'
-         ({all}) | grep -i -e nodeweir -e ' nw[pb]' -e 169.254
+         ({all}) | grep -i -e nodeweir -e ' nw[pbv]' -e 169.254
          ip -4 route show proto 119; ip -6 route show proto 119; find /var/lib/nodeweir /run/nodeweir -type f\nEND"
     ))
 }

@@ -1,126 +1,26 @@
 //! Secondary NICs, with containerd 1.7 on the control plane and containerd 2 on the worker.
 
+mod gates;
+mod networks;
+mod rig;
+
 use nodeweir_lab::*;
 
+use self::rig::Rig;
 use crate::NODES;
-
-struct Rig(Kind);
-
-impl std::ops::Deref for Rig {
-    type Target = Kind;
-
-    fn deref(&self) -> &Kind {
-        &self.0
-    }
-}
-
-impl Rig {
-    fn json(&self, arguments: &str) -> Value {
-        serde_json::from_str(&self.sh(&format!("kubectl get {arguments} -o json"))).unwrap()
-    }
-
-    /// Prints what must be the same when a NIC is back.
-    fn nics(&self) -> String {
-        "for node in kind-control-plane kind-worker; do docker exec $node ip -json address show eth1 |
-           jq -c '.[0] | [.ifname, .address, .mtu, .operstate, .ifalias, [.addr_info[] | select(.scope == \"global\") | .local]]'; done".into()
-    }
-
-    fn offers(&self, expected: &str) {
-        self.prints("echo $(kubectl get resourceslices -o 'jsonpath={.items[*].spec.devices[*].name}')", expected);
-    }
-
-    /// The running pods of a Deployment by node, each with its claim's `networkData`.
-    fn pods(&self, app: &str) -> Vec<(String, Value)> {
-        self.sh(&format!("kubectl rollout status deployment/{app} --timeout 75s"));
-        let mut pods = self.json(&format!("pods -l app={app}"))["items"].as_array().unwrap().clone();
-        pods.sort_by_key(|pod| pod["spec"]["nodeName"].to_string());
-        let with_data = |pod: &Value| {
-            let claim = format!(
-                "resourceclaim/{}",
-                pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"].as_str().unwrap()
-            );
-            self.prints(
-                &format!("kubectl get {claim} -o 'jsonpath={{.status.devices[0].conditions[0].status}}'"),
-                "True",
-            );
-            (
-                pod["metadata"]["name"].as_str().unwrap().into(),
-                self.json(&claim)["status"]["devices"][0]["networkData"].take(),
-            )
-        };
-        pods.iter().map(with_data).collect()
-    }
-
-    fn talks(&self, pod: &str, to: &Value) {
-        for address in to["ips"].as_array().unwrap() {
-            let address = crate::bracketed(address.as_str().unwrap().split('/').next().unwrap());
-            self.prints(&format!("kubectl exec {pod} -- timeout 3 wget -qO- http://{address}:8080/etc/hostname >/dev/null && echo yes"), "yes");
-        }
-    }
-
-    fn metric(&self, node: &str, name: &str) -> f64 {
-        let metrics = self.sh(&format!("docker exec {node} curl -s 127.0.0.1:10249/metrics"));
-        metrics
-            .lines()
-            .filter(|line| line.starts_with(name))
-            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
-            .sum()
-    }
-
-    fn claim(&self, name: &str, class: &str, parameters: Value) {
-        self.apply(&json!({
-            "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": name},
-            "spec": {"devices": {
-                "requests": [{"name": "nic", "exactly": {"deviceClassName": class}}],
-                "config": [{"opaque": {"driver": "dra.nodeweir.io", "parameters": parameters}}],
-            }},
-        }));
-    }
-
-    /// A pod that the scheduler must place on the worker.
-    fn user(&self, name: &str, claim: &str) {
-        let spec = json!({
-            "nodeName": null, "nodeSelector": {"kubernetes.io/hostname": "kind-worker"},
-            "resourceClaims": [{"name": "nic", "resourceClaimName": claim}],
-        });
-        let container = json!({"securityContext": {"capabilities": {"add": ["NET_ADMIN"]}}, "resources": {"claims": [{"name": "nic"}]}});
-        self.pod(name, "", json!({"spec": spec}), container);
-    }
-
-    fn has_event(&self, pod: &str, text: &str) {
-        self.prints(
-            &format!("kubectl get events --field-selector involvedObject.name={pod} | grep -qF '{text}' && echo yes"),
-            "yes",
-        );
-    }
-
-    fn without_agents(&self, meanwhile: impl FnOnce()) {
-        let select = |value| {
-            self.sh(&format!(r#"kubectl -n kube-system patch daemonset nodeweir -p '{{"spec":{{"template":{{"spec":{{"nodeSelector":{{"off":{value}}}}}}}}}}}'"#))
-        };
-        select("\"yes\"");
-        self.prints("kubectl -n kube-system get pods -l app.kubernetes.io/name=nodeweir -o name", "");
-        meanwhile();
-        select("null");
-        self.sh("kubectl -n kube-system rollout status daemonset/nodeweir --timeout 2m");
-    }
-}
 
 #[test]
 fn pods_talk_over_claimed_nics_that_always_come_back() {
     let newer = ["containerd", "containerd-shim-runc-v2", "ctr"].map(
         |name| json!({"hostPath": cache("kind/containerd2").join(name), "containerPath": format!("/usr/bin/{name}")}),
     );
-    let gates = ["DRAConsumableCapacity", "DRADeviceTaints", "DRAExtendedResource", "ResourceHealthStatus"];
-    let rig = Rig(Kind::create(json!({
-        "featureGates": gates.iter().map(|&gate| (gate, true)).collect::<Value>(),
-        "runtimeConfig": {"resource.k8s.io/v1alpha3": "true"},
-        "nodes": [{"role": "control-plane"}, {"role": "worker", "extraMounts": newer}],
-    })));
-    rig.sh("docker network rm spare || true; docker network create --internal spare; for node in kind-control-plane kind-worker; do docker network connect spare $node; done
+    let shipped = std::fs::read_to_string(project().join("deploy/kind/nics.yaml")).unwrap();
+    let mut configuration: Value = serde_saphyr::from_str(&shipped).unwrap();
+    configuration["nodes"][1]["extraMounts"].as_array_mut().unwrap().extend(newer);
+    let rig = Rig(Kind::create(configuration));
+    rig.sh("docker exec kind-control-plane ip address add 172.30.0.1/16 dev eth1
+            docker exec kind-worker ip address add 172.30.0.2/16 dev eth1
             kubectl apply -f deploy/nodeweir.yaml");
-    // Docker's firewall would drop what crosses its bridge from addresses that it did not give out.
-    rig.sh("echo 0 | tee /proc/sys/net/bridge/bridge-nf-call-ip*tables");
     rig.wait_for_network();
     let versions = rig.sh("kubectl get nodes -o 'jsonpath={.items[*].status.nodeInfo.containerRuntimeVersion}'");
     assert!(versions.starts_with("containerd://1.7") && versions.contains(" containerd://2."), "{versions}");
@@ -128,10 +28,12 @@ fn pods_talk_over_claimed_nics_that_always_come_back() {
     let all_is_back = || {
         rig.prints(&rig.nics(), &untouched);
         rig.prints("kubectl get ipaddresses -l ipaddress.kubernetes.io/managed-by=dra.nodeweir.io -o name", "");
-        rig.prints("docker exec kind-worker find /var/lib/nodeweir/netns /run/nodeweir/bpf/dra -mindepth 1", "");
+        rig.prints("docker exec kind-worker find /var/lib/nodeweir/netns /var/lib/nodeweir/claimed /run/nodeweir/bpf/dra /run/cdi -mindepth 1", "");
     };
 
-    for part in [inventory, whole, shared, guard, refusals, extended_resource] {
+    for part in
+        [inventory, whole, shared, networks::examples, guard, refusals, extended_resource, gates::under_another_cni]
+    {
         part(&rig);
         if rig.try_sh("docker exec kind-worker test -d /var/lib/nodeweir/netns").is_ok() {
             all_is_back();
@@ -184,11 +86,8 @@ fn whole(rig: &Rig) {
 
     // What the kubelet has heard.
     let health = "docker exec kind-worker grep -oE 'Healthy|Unhealthy' /var/lib/kubelet/dra_health_state";
-    let peer = rig.sh(&format!(
-        "ip -o link | grep \"^$(kubectl exec {second} -- cat /sys/class/net/data/iflink): \" | grep -o 'veth[0-9a-f]*'"
-    ));
     for (state, expected) in [("down", "Unhealthy"), ("up", "Healthy")] {
-        rig.sh(&format!("ip link set {peer} {state}"));
+        rig.sh(&format!("docker exec kind-worker ip link set spare-port {state}"));
         rig.prints(health, expected);
     }
 
@@ -199,11 +98,9 @@ fn whole(rig: &Rig) {
 
     // A sandbox that dies while no agent runs must not take the veth along, and its successor gets it.
     rig.without_agents(|| {
-        let filter = format!(r#"'labels."io.kubernetes.pod.name"=={second},labels."io.cri-containerd.kind"==sandbox'"#);
-        let ctr = "docker exec kind-worker ctr -n k8s.io";
         let primary = format!("kubectl exec {second} -- cat /sys/class/net/eth0/address");
         let before = rig.sh(&primary);
-        rig.sh(&format!("{ctr} tasks kill -s KILL $({ctr} containers list -q {filter})"));
+        rig.kill_sandbox(second);
         rig.prints(&format!("{primary} 2>/dev/null | grep -c {before} || true"), "0");
     });
     rig.talks(first, data);
@@ -251,8 +148,7 @@ fn shared(rig: &Rig) {
     assert!((500_000..6_000_000).contains(&bytes));
 
     // The scheduler sees room on the NIC, but it cannot have children of both kinds.
-    let config = json!([{"opaque": {"driver": "dra.nodeweir.io", "parameters": {"mode": "ipvlan"}}}]);
-    rig.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": {"name": "ipvlan"}, "spec": {"config": config}}));
+    rig.class("ipvlan", json!({"mode": "ipvlan"}));
     let request =
         json!({"name": "nic", "exactly": {"deviceClassName": "ipvlan", "capacity": {"requests": {"bandwidth": "1M"}}}});
     rig.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": "other-mode"}, "spec": {"devices": {"requests": [request]}}}));
@@ -263,13 +159,9 @@ fn shared(rig: &Rig) {
 }
 
 fn guard(rig: &Rig) {
-    let neighbour = rig.sh("docker inspect -f '{{.NetworkSettings.Networks.spare.IPAddress}}' kind-control-plane");
-    let [own, forged] = [201, 202].map(|host| format!("{}.{host}", neighbour.rsplit_once('.').unwrap().0));
+    let [neighbour, own, forged] = [1, 201, 202].map(|host| format!("172.30.0.{host}"));
     for (class, guard) in [("guarded", true), ("router", false)] {
-        rig.apply(&json!({
-            "apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": {"name": class},
-            "spec": {"config": [{"opaque": {"driver": "dra.nodeweir.io", "parameters": {"guard": guard}}}]},
-        }));
+        rig.class(class, json!({"guard": guard}));
         rig.claim(
             class,
             class,
@@ -314,14 +206,13 @@ fn refusals(rig: &Rig) {
     rig.sh("kubectl delete pod early; docker exec kind-worker mv /var/run/nri/hidden /var/run/nri/nri.sock");
     rig.prints("docker exec kind-worker curl -s 127.0.0.1:10249/metrics | grep -c 'dra-nri\"} 1'", "1");
 
-    // The kernel refuses this gateway only after the NIC has moved.
-    let parameters = json!({"interface": {"addresses": ["10.77.0.2/24"]}, "routes": [{"destination": "10.78.0.0/16", "gateway": "10.77.0.255"}]});
-    rig.claim("late", "guarded", parameters);
-    rig.user("late", "late");
-    rig.has_event("late", "cannot attach eth1 as net1");
+    // Only the sandbox shows this fault. containerd 2.1 would not start again after we had refused two sandboxes.
+    rig.claim("late", "guarded", json!({}));
+    rig.user_with("late", "late", json!({"hostNetwork": true}));
+    rig.has_event("late", "claim default/late: the pod uses the node");
     rig.prints("kubectl get resourceclaim late -o 'jsonpath={..conditions[0].reason}'", "AttachFailed");
-    rig.prints("docker exec kind-worker ip -o link show eth1 | grep -c 'state UP'", "1");
-    rig.sh("kubectl delete pod late; kubectl delete resourceclaim late");
+    rig.prints("kubectl get pod late -o 'jsonpath={..waiting.reason}'", "CreateContainerError");
+    rig.sh("docker exec kind-worker systemctl restart containerd; kubectl delete pod late; kubectl delete resourceclaim late");
 }
 
 fn extended_resource(rig: &Rig) {
