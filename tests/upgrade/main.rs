@@ -1,5 +1,7 @@
 //! An upgrade from the released version, and a rollback, under traffic. `make test-upgrade` runs it.
 
+mod claims;
+
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 

@@ -25,6 +25,26 @@ pub fn renews(server: &Process, address: &str) {
     eventually("the lease is renewed", || count() > before);
 }
 
+const PAST: &str = "2020-01-01T00:00:00Z";
+const LEASE: &str = "$.attachments[0].dhcp.lease";
+
+fn store(node: &NicNode) -> rusqlite::Connection {
+    rusqlite::Connection::open(node.folder("state-dir/dra.db")).unwrap()
+}
+
+fn stored_lease(node: &NicNode) -> Value {
+    let text: String = store(node).query_one("SELECT record -> ? FROM claims", [LEASE], |row| row.get(0)).unwrap();
+    serde_json::from_str(&text).unwrap()
+}
+
+/// Restarts the agent as if after a long time, since dnsmasq gives no lease of less than two minutes.
+fn change_lease(node: &mut NicNode, fields: Value) {
+    node.agent = None;
+    let lease = merge(stored_lease(node), fields).to_string();
+    store(node).execute("UPDATE claims SET record = json_set(record, ?, json(?))", [LEASE, &lease]).unwrap();
+    node.start(&["--pod-network"]);
+}
+
 fn dhcp() -> Value {
     json!({"interface": {"dhcp": true}})
 }
@@ -38,7 +58,7 @@ fn a_lease_is_obtained_renewed_replaced_and_released() {
     let before = node.links();
     switch.ip("address add 203.0.113.9 dev lo");
     let (far, _server) = ((ip("203.0.113.9"), PORT).into(), switch.serve(PORT));
-    let routes = "--dhcp-option=option:classless-static-route,203.0.113.0/24,172.19.0.1";
+    let routes = "--dhcp-option=option:classless-static-route,203.0.113.0/24,172.19.0.1,10.244.1.0/25,172.19.0.1";
     let server = dnsmasq(&switch, "switch", "172.19.0.50,172.19.0.59", &[routes, "--dhcp-option=option:mtu,1300"]);
 
     // A claim on a network with no server holds up no other.
@@ -63,21 +83,30 @@ fn a_lease_is_obtained_renewed_replaced_and_released() {
     let child = cluster.claim(&node, "child", json!({"mode": "macvlan"}), dhcp());
     let pod = node.run_pod(&child);
     let old = child.addresses().remove(0);
+    let web = node.pod("web");
+    // The server's route into the pods' range does not count.
+    pod.is_seen_as(Tcp, web.at(V4, PORT), &web, pod.address(V4));
     node.start(&["--pod-network"]);
     renews(&server, &old);
+    // Late in a lease any server may extend it, here one whose MAC we do not know.
+    change_lease(&mut node, json!({"nextHop": "02:00:00:00:00:99", "renews": PAST, "rebinds": PAST}));
+    eventually("the lease is extended", || stored_lease(&node)["rebinds"] != PAST);
     assert_eq!(server.lines_with("DHCPOFFER").len(), 2);
     assert!(node.run("status").unwrap().contains(&format!("{old} (DHCP until ")));
 
-    // A server that knows neither the address nor any other, and then one with a new range and a router.
     drop(server);
-    let server = dnsmasq(&switch, "switch", "172.19.0.0,static", &[]);
+    change_lease(&mut node, json!({"renews": PAST, "rebinds": PAST, "expires": PAST}));
     child.says("NoLease");
     assert!(!pod.ip("address").contains(&old) && !pod.ip("route").contains("203.0.113.0"));
+    let server = dnsmasq(&switch, "switch", "172.19.0.60,172.19.0.69", &[]);
+    let old = child.addresses().remove(0);
+
+    // This server refuses that address, and names itself as the router.
     drop(server);
     let server = dnsmasq(&switch, "switch", "172.19.0.70,172.19.0.79", &[]);
+    eventually("the address is new", || child.addresses()[0].starts_with("172.19.0.7"));
     let new = child.addresses().remove(0);
     pod.is_seen_as(Tcp, far, &switch, ip(&new));
-    let web = node.pod("web");
     pod.is_seen_as(Tcp, cluster.service("web", json!({}), &[&web]).cluster_ip(V4), &web, pod.address(V4));
 
     let (to, sink) = (switch.at(V4, 4000), switch.sink(4000));

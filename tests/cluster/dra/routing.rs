@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use nodeweir_lab::nics::{self, NicNode, SWITCH};
 use nodeweir_lab::*;
 
-use super::{fails_with, ip};
+use super::{fails_with, ip, pinned};
 
 const OWN: [&str; 2] = ["172.19.0.2/24", "fd00:19::2/64"];
 /// Behind the switch.
@@ -33,6 +33,7 @@ fn a_nic_takes_the_routes_that_it_asks_for_and_never_the_clusters() {
     {
         takes_the_default(&cluster, &node, &switch, name, more);
     }
+    a_subnet_around_the_cluster_leaves_that_alone(&cluster, &node);
     routes_by_source(&cluster, &node, &switch);
     has_neighbours_and_settings_of_its_own(&cluster, &node, &switch);
     what_the_kernel_refuses_is_refused_at_preparation(&cluster, &node);
@@ -62,6 +63,13 @@ fn takes_the_default(cluster: &Cluster, node: &NicNode, switch: &Host, name: &st
     claim.delete();
     let leases = || cluster.api.get("/apis/networking.k8s.io/v1/ipaddresses?labelSelector=dra.nodeweir.io/claim");
     eventually_eq(|| leases()["items"].take(), json!([]));
+}
+
+fn a_subnet_around_the_cluster_leaves_that_alone(cluster: &Cluster, node: &NicNode) {
+    let claim = cluster.claim(node, "wide", json!({}), pinned(&["10.0.0.2/8"]));
+    let (pod, web) = (node.run_pod(&claim), node.pod("web"));
+    pod.is_seen_as(Tcp, cluster.service("web", json!({}), &[&web]).cluster_ip(V4), &web, pod.address(V4));
+    node.end_pod(pod, &claim);
 }
 
 fn routes_by_source(cluster: &Cluster, node: &NicNode, switch: &Host) {

@@ -40,8 +40,10 @@ fn pods_talk_over_claimed_nics_that_always_come_back() {
         }
     }
 
+    networks::on_the_uplink(&rig);
+
     // An uninstall under a running pod.
-    rig.claim("last", "guarded", json!({}));
+    rig.claim("last", "whole-nic", json!({}));
     rig.user("last", "last");
     rig.addresses("last");
     rig.sh("kubectl delete -f deploy/nodeweir.yaml; kubectl apply -f deploy/cleanup.yaml");

@@ -1,4 +1,4 @@
-//! The examples for DHCP, the default route, source routing and a kept address.
+//! What a user of Multus has: DHCP, the default route, source routing, a kept address, and children of the uplink.
 
 use nodeweir_lab::*;
 
@@ -51,4 +51,23 @@ fn an_address_follows_its_claim_and_answers_by_its_nic(rig: &Rig) {
     rig.sh("kubectl get ipaddress 192.168.81.104; kubectl scale deployment kept-address --replicas 1");
     assert_ne!(answers(), first);
     rig.sh(&format!("kubectl uncordon {first}"));
+}
+
+/// The manual's class for a macvlan, but on the uplink, where claims need not ask for bandwidth to share it.
+pub fn on_the_uplink(rig: &Rig) {
+    let page = std::fs::read_to_string(project().join("docs/multus.md")).unwrap();
+    let example = page.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
+    rig.sh(&format!("kubectl apply -f - <<'END'\n{}\nEND", example.replace("eth1", "eth0")));
+    rig.sh(
+        "helm template nodeweir deploy/helm/nodeweir --namespace kube-system --set dra.uplink=true | kubectl apply -f -
+            kubectl -n kube-system rollout status daemonset/nodeweir --timeout 2m",
+    );
+    rig.offers("eth0 eth1 eth0 eth1");
+    for name in ["left", "right"] {
+        rig.claim(name, "storage", json!({}));
+        rig.user(name, name);
+        rig.addresses(name);
+    }
+    rig.fetches("right", "10.1.0.100:8080", "left 10.1.0.101");
+    rig.sh("kubectl delete pod left right; kubectl delete resourceclaim left right");
 }

@@ -27,7 +27,9 @@ pub fn gate(flags: &Flags, installs_chained_plugin: bool) -> Result<Assessment> 
         _ if flags.pod_network => ok("our pod network starts no sandbox without its NICs"),
         Some(list) if installs_chained_plugin => ok(format!("{} starts no sandbox without its NICs", list.display())),
         None if installs_chained_plugin => warning(format!("no list of CNI plugins names {}", chained::NAME), &fix),
-        _ if flags.folders.cdi_dir.is_some() => ok("containers that list their claim wait for it through CDI"),
+        _ if flags.folders.cdi_dir.is_some() => {
+            ok("containers that list their claim wait for it, if the runtime has CDI on")
+        }
         _ => {
             warning("while no agent runs, a pod can start without its NICs".into(), &format!("set --cdi-dir, or {fix}"))
         }

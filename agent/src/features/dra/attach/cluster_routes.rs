@@ -22,8 +22,13 @@ pub fn keep(attachment: &Attachment, cluster_ranges: &[IpNet], pod: &mut Netlink
     let is_general =
         |table| table == MAIN_TABLE || attachment.rules.iter().any(|it| it.table == table && is_for_all(it));
     let routes: Vec<_> = attachment.all_routes().into_iter().filter(|route| is_general(route.table())).collect();
-    for route in &routes {
-        let covered = covered(route, &routes, cluster_ranges);
+    let subnets = attachment.all_addresses().into_iter().map(|destination| RouteEntry {
+        destination,
+        gateway: None,
+        table: None,
+    });
+    for route in routes.iter().copied().chain(subnets) {
+        let covered = covered(&route, &routes, cluster_ranges);
         if covered.is_empty() && route.destination.prefix_len() > 0 {
             continue;
         }
@@ -35,7 +40,7 @@ pub fn keep(attachment: &Attachment, cluster_ranges: &[IpNet], pod: &mut Netlink
 
 /// The ranges that `route` would take. One that the claim routes by its own name stays as the claim says.
 fn covered(route: &RouteEntry, all: &[RouteEntry], cluster_ranges: &[IpNet]) -> Vec<IpNet> {
-    let is_named = |range: &IpNet| all.iter().any(|it| it.destination.trunc() == *range);
+    let is_named = |range: &IpNet| all.iter().chain([route]).any(|it| it.destination.trunc() == *range);
     cluster_ranges.iter().filter(|range| route.destination.contains(*range) && !is_named(range)).copied().collect()
 }
 

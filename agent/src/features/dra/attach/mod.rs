@@ -167,6 +167,7 @@ impl Attacher {
             wire::on_node(attachment)?
         };
         let kept_by_node = attachment.original.addresses.iter().filter(|_| !attachment.moves_nic());
-        Ok(Client { wire, id: attachment.id.clone(), taboo: kept_by_node.map(IpNet::addr).collect() })
+        let (taboo, cluster_ranges) = (kept_by_node.map(IpNet::addr).collect(), self.cluster_ranges.clone());
+        Ok(Client { wire, id: attachment.id.clone(), taboo, cluster_ranges })
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use dhcproto::v4::{DhcpOption, Flags, Message, MessageType, Opcode, OptionCode};
+use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_link::Mac;
 
@@ -23,6 +24,8 @@ pub struct Client {
     pub id: String,
     /// The node's own, which a server that goes by the MAC offers to an ipvlan child.
     pub taboo: Vec<IpAddr>,
+    /// A server's routes into these are left out, or any machine on the network could draw the pod's DNS queries.
+    pub cluster_ranges: Vec<IpNet>,
 }
 
 pub enum Renewal {
@@ -72,7 +75,14 @@ impl Client {
         ensure!(self.wire.wait_for_carrier(Instant::now() + PATIENCE)?, "the link has no carrier");
         let message =
             self.message(MessageType::Release, lease.address.addr(), [DhcpOption::ServerIdentifier(lease.server)]);
-        self.wire.send(&message, Some((lease.next_hop, lease.server)))
+        let send = || self.wire.send(&message, Some((lease.next_hop, lease.server)));
+        send()?;
+        // The NIC has just come back to the node, and its switch may not forward for it yet.
+        if self.wire.place == Place::Bare {
+            std::thread::sleep(RESEND_PERIOD);
+            send()?;
+        }
+        Ok(())
     }
 
     fn request(
@@ -85,7 +95,11 @@ impl Client {
         let asked = Timestamp::now();
         Ok(match self.ask(request, server, &[MessageType::Ack, MessageType::Nak], deadline)? {
             Some((sender, reply)) if reply.opts().has_msg_type(MessageType::Ack) && reply.yiaddr() == address => {
-                Renewal::Extended(Lease::read(&reply, sender, asked).context("the DHCP server's answer is unusable")?)
+                let mut lease = Lease::read(&reply, sender, asked).context("the DHCP server's answer is unusable")?;
+                lease
+                    .routes
+                    .retain(|route| !self.cluster_ranges.iter().any(|range| range.contains(&route.destination)));
+                Renewal::Extended(lease)
             }
             Some(_) => Renewal::Refused,
             None => Renewal::Unanswered,

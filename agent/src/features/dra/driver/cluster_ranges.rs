@@ -23,19 +23,21 @@ pub struct ClusterRanges {
 }
 
 impl ClusterRanges {
-    pub fn follow<R: Reconciler + AsMut<Self>>(options: &Options, worker: &Worker<R>, sources: &mut Sources) -> Self {
+    pub fn new(options: &Options) -> Self {
+        let caches = options.flags.dns.caches.iter().map(|&ip| ip.into());
+        let configured = options.proxy.cluster_ranges.iter().copied().chain(caches).chain([LINK_LOCAL]).collect();
+        Self { configured, of_services: ByObject::new(), of_nodes: ByObject::new() }
+    }
+
+    pub fn follow<R: Reconciler + AsMut<Self>>(options: &Options, worker: &Worker<R>, sources: &mut Sources) {
         sources.follow(queries::service_ranges(), worker, |this: &mut R, name, ranges| {
             set(&mut this.as_mut().of_services, name, ranges)
         });
-        let of_pods = &options.proxy.cluster_ranges;
-        if of_pods.is_empty() {
+        if options.proxy.cluster_ranges.is_empty() {
             sources.follow(queries::nodes().awaited_if(false), worker, |this: &mut R, name, node| {
                 set(&mut this.as_mut().of_nodes, name, node.map(|node| node.peer.pod_ranges))
             });
         }
-        let caches = options.flags.dns.caches.iter().map(|&ip| ip.into());
-        let configured = of_pods.iter().copied().chain(caches).chain([LINK_LOCAL]).collect();
-        Self { configured, of_services: ByObject::new(), of_nodes: ByObject::new() }
     }
 
     pub fn all(&self) -> Vec<IpNet> {

@@ -3,6 +3,8 @@
 mod cluster_ranges;
 mod preparation;
 mod sandboxes;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -74,7 +76,7 @@ pub fn start(
     runtime: &Runtime,
     sources: &mut Sources,
 ) -> Result<Handle> {
-    let ((worker, pending), folders) = (runtime.worker(NAME), &options.flags.folders);
+    let (worker, pending) = runtime.worker(NAME);
     sources.follow(queries::own_node(&options.node_name), &worker, |this: &mut Driver, _, node| {
         Due::soon_if(node.is_some() && std::mem::replace(&mut this.node, node) != this.node)
     });
@@ -84,26 +86,32 @@ pub fn start(
             told.tell(|_| Due::Within(SETTLE));
         }
     });
-    let (sender, snapshot) = watch::channel(Snapshot::default());
-    let mut driver = Driver {
-        attacher: Attacher::new(folders.clone(), options.flags.bpf_hook()),
-        store,
-        gates: Gates::open(folders),
-        netlink: Netlink::open()?,
-        selection,
-        node: None,
-        cluster_ranges: ClusterRanges::follow(options, &worker, sources),
-        routed_ranges: Vec::new(),
-        conditions: HashMap::new(),
-        snapshot: sender,
-        subscriber,
-    };
-    driver.observe_all();
-    driver.announce();
+    ClusterRanges::follow(options, &worker, sources);
+    let driver = Driver::new(options, store, selection, subscriber)?;
+    let snapshot = driver.snapshot.subscribe();
     pending.start(driver).map(|()| Handle { worker, snapshot })
 }
 
 impl Driver {
+    fn new(options: &Options, store: Store, selection: Selection, subscriber: Subscriber) -> Result<Self> {
+        let mut this = Self {
+            attacher: Attacher::new(options.flags.folders.clone(), options.flags.bpf_hook()),
+            store,
+            gates: Gates::open(&options.flags.folders),
+            netlink: Netlink::open()?,
+            selection,
+            node: None,
+            cluster_ranges: ClusterRanges::new(options),
+            routed_ranges: Vec::new(),
+            conditions: HashMap::new(),
+            snapshot: watch::Sender::default(),
+            subscriber,
+        };
+        this.observe_all();
+        this.announce();
+        Ok(this)
+    }
+
     fn save(&mut self, claim: Prepared) -> Result<()> {
         let (uid, conditions) = (claim.uid.clone(), self.observe(&claim));
         self.store.save(claim)?;
