@@ -42,6 +42,10 @@ impl Driver {
 
     pub fn sandbox_started(&mut self, sandbox: &Sandbox) -> Result<()> {
         let id = || sandbox.id.clone();
+        // A request can come late, and must not take the devices from the pod's next sandbox.
+        if let Some(path) = &sandbox.network {
+            ensure!(path.exists(), "the sandbox has ended, or the agent cannot see {}", path.display());
+        }
         for uid in self.uids(|claim| claim.is_missing_from(sandbox)) {
             let Some(mut claim) = self.release(&uid)? else { continue };
             ensure!(claim.state != State::Leasing, "claim {claim}: its preparation is not complete");

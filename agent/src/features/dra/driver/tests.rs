@@ -38,6 +38,8 @@ fn a_nic_comes_back_after_a_failed_attach_and_after_its_sandbox() {
     driver.sandbox_started(&sandbox(&clashing)).unwrap_err();
     assert_eq!(state(&driver), ("AttachFailed", true));
     driver.sandbox_started(&sandbox(&good)).unwrap();
+    clashing.delete();
+    driver.sandbox_started(&sandbox(&clashing)).unwrap_err();
     // The namespace decides, and not the runtime's list.
     driver.catch_up(&[]);
     assert_eq!(state(&driver), ("Attached", false));
