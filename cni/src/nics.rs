@@ -30,6 +30,8 @@ pub(crate) fn wait_for(environment: &Environment, state_dir: &Path) -> Result<()
     agent::ask::<()>(state_dir, &request).map_err(Error::Nics)?;
     match fs::read_to_string(marker) {
         Ok(sandbox) if sandbox == id => Ok(()),
-        _ => Err(Error::Nics(agent::Error::Refused("the agent has not attached them; is --dra on?".into()))),
+        _ => Err(Error::Nics(agent::Error::Refused(
+            "the agent has not attached them; check that it runs with --dra".into(),
+        ))),
     }
 }

@@ -76,7 +76,9 @@ resources! {
     AdminNetworkPolicy in "policy.networking.k8s.io" / "v1alpha1" as "adminnetworkpolicies" {}
     BaselineAdminNetworkPolicy in "policy.networking.k8s.io" / "v1alpha1" as "baselineadminnetworkpolicies" {}
     ResourceSlice in "resource.k8s.io" / "v1" as "resourceslices" {}
-    ResourceClaim in "resource.k8s.io" / "v1" as "resourceclaims" {}
+    ResourceClaim in "resource.k8s.io" / "v1" as "resourceclaims" {
+        status: ClaimStatus,
+    }
     IPAddress in "networking.k8s.io" / "v1" as "ipaddresses" {
         spec: IpAddressSpec,
     }
@@ -107,6 +109,12 @@ parts! {
         #[serde(rename = "nodeweir.io/scheduler")] scheduler: Option<String>,
     }
 
+    struct ClaimStatus {
+        reserved_for: List<Consumer>,
+    }
+    struct Consumer {
+        uid: String,
+    }
     struct IpAddressSpec {
         parent_ref: ParentReference,
     }

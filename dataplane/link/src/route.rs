@@ -175,7 +175,8 @@ impl Netlink {
         Ok(found)
     }
 
-    /// Sends packets for `destination` the way of `original`, with its next hops and its MTU.
+    /// Sends packets for `destination` the way of `original`, with its next hops and its MTU. A route that the
+    /// destination already has stays, since it may be the one that leads to the gateway.
     pub fn copy_route(&mut self, original: &DefaultRoute, destination: IpNet, table: u32) -> Result<(), Error> {
         use RouteAttribute::{Gateway, Metrics, MultiPath, Oif, PrefSource, Table, Via};
         let (mut copy, RouteMessage { header, attributes, .. }) = (towards(destination), &original.message);
@@ -185,7 +186,10 @@ impl Netlink {
             .iter()
             .filter(|it| matches!(it, Gateway(_) | Via(_) | Oif(_) | MultiPath(_) | Metrics(_) | PrefSource(_)));
         copy.attributes.extend(way.cloned().chain([Table(table)]));
-        self.ask(format_args!("set the route to {destination}"), NewRoute(copy), NLM_F_CREATE | NLM_F_REPLACE).map(drop)
+        match self.ask(format_args!("add a route to {destination}"), NewRoute(copy), NLM_F_CREATE | NLM_F_EXCL) {
+            Err(error) if error.code() != Some(libc::EEXIST) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     pub fn delete_route(&mut self, route: Route) -> Result<(), Error> {

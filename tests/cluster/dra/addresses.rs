@@ -48,7 +48,12 @@ fn an_address_has_one_claim_for_as_long_as_that_exists() {
     b.end_pod(passing, &generated);
     let _late = run(&b, &late, "172.19.0.15");
     kept.allocate(&b, "next");
-    let next = run(&b, &kept, "172.19.0.11");
+    // The neighbours learn where the address is before the pod has sent anything.
+    switch.ip("neighbour replace 172.19.0.11 lladdr 02:00:00:00:00:99 nud reachable dev switch");
+    let next = b.run_pod(&kept);
+    let mac = kept.says("Attached")["networkData"]["hardwareAddress"].take();
+    eventually("the address is announced", || switch.ip("neighbour show 172.19.0.11").contains(mac.as_str().unwrap()));
+    next.is_seen_as(Tcp, switch.at(V4, PORT), &switch, ip("172.19.0.11"));
 
     cluster.api.delete(&format!("{LEASES}/172.19.0.11"));
     eventually_eq(|| leased(&cluster), ["172.19.0.11", "172.19.0.14", "172.19.0.15"]);

@@ -55,11 +55,18 @@ fn a_lease_is_obtained_renewed_replaced_and_released() {
     let mut node = NicNode::new(&cluster, "a", &switch);
     node.ip("link add eth2 type veth peer name veth2\nlink set veth2 up");
     node.start(&["--pod-network"]);
+    // The server also advertises itself as a router, which the node must not take for its own.
+    node.sysctl("net/ipv6/conf/eth1/accept_ra", 2);
     let before = node.links();
     switch.ip("address add 203.0.113.9 dev lo");
     let (far, _server) = ((ip("203.0.113.9"), PORT).into(), switch.serve(PORT));
     let routes = "--dhcp-option=option:classless-static-route,203.0.113.0/24,172.19.0.1,10.244.1.0/25,172.19.0.1";
-    let server = dnsmasq(&switch, "switch", "172.19.0.50,172.19.0.59", &[routes, "--dhcp-option=option:mtu,1300"]);
+    let server = dnsmasq(
+        &switch,
+        "switch",
+        "172.19.0.50,172.19.0.59",
+        &[routes, "--dhcp-option=option:mtu,1300", "--dhcp-range=fd00:19::,ra-only", "--enable-ra"],
+    );
 
     // A claim on a network with no server holds up no other.
     let lonely = cluster.claim_of(&node, "lonely", &[("eth2", json!({}), dhcp())]);
@@ -78,6 +85,7 @@ fn a_lease_is_obtained_renewed_replaced_and_released() {
         fails_with(waiting.join().unwrap(), "interface.dhcp: on eth2: no DHCP server has answered");
     });
     node.unprepare(&lonely).unwrap();
+    assert_eq!(node.sh("cat /proc/sys/net/ipv6/conf/eth1/accept_ra"), "2");
     node.is_as(&before);
 
     let child = cluster.claim(&node, "child", json!({"mode": "macvlan"}), dhcp());
@@ -86,18 +94,20 @@ fn a_lease_is_obtained_renewed_replaced_and_released() {
     let web = node.pod("web");
     // The server's route into the pods' range does not count.
     pod.is_seen_as(Tcp, web.at(V4, PORT), &web, pod.address(V4));
+    let offers = server.lines_with("DHCPOFFER");
     node.start(&["--pod-network"]);
     renews(&server, &old);
     // Late in a lease any server may extend it, here one whose MAC we do not know.
     change_lease(&mut node, json!({"nextHop": "02:00:00:00:00:99", "renews": PAST, "rebinds": PAST}));
     eventually("the lease is extended", || stored_lease(&node)["rebinds"] != PAST);
-    assert_eq!(server.lines_with("DHCPOFFER").len(), 2);
+    assert_eq!(server.lines_with("DHCPOFFER"), offers);
     assert!(node.run("status").unwrap().contains(&format!("{old} (DHCP until ")));
 
     drop(server);
     change_lease(&mut node, json!({"renews": PAST, "rebinds": PAST, "expires": PAST}));
     child.says("NoLease");
-    assert!(!pod.ip("address").contains(&old) && !pod.ip("route").contains("203.0.113.0"));
+    eventually("the address is gone", || !pod.ip("address").contains(&old));
+    assert!(!pod.ip("route").contains("203.0.113.0"));
     let server = dnsmasq(&switch, "switch", "172.19.0.60,172.19.0.69", &[]);
     let old = child.addresses().remove(0);
 

@@ -15,14 +15,14 @@ fn no_container_starts_without_its_nic() {
     let mut claim = cluster.claim(&node, "first", json!({}), pinned(&[OWN]));
     let has_nic = |pod: &Host| pod.is_seen_as(Tcp, switch.at(V4, PORT), &switch, ip(OWN));
 
-    on_our_pod_network(&mut node, &claim, has_nic);
+    on_our_pod_network(&mut node, &mut claim, has_nic);
     claim.allocate(&node, "chained");
     under_another_plugin(&mut node, &claim, has_nic);
     claim.allocate(&node, "clashing");
-    while_the_agent_runs(&cluster, &node, &mut claim, has_nic);
+    while_the_agent_runs(&cluster, &mut node, &mut claim, has_nic);
 }
 
-fn on_our_pod_network(node: &mut NicNode, claim: &nics::Claim, has_nic: impl Fn(&Host)) {
+fn on_our_pod_network(node: &mut NicNode, claim: &mut nics::Claim, has_nic: impl Fn(&Host)) {
     node.start(&["--pod-network"]);
     node.prepare(claim).unwrap();
     node.agent = None;
@@ -40,7 +40,19 @@ fn on_our_pod_network(node: &mut NicNode, claim: &nics::Claim, has_nic: impl Fn(
     node.agent = None;
     node.runtime.run(&pod);
     has_nic(&pod);
+
+    // The kubelet does not prepare a claim again for its second pod.
     node.start(&["--pod-network"]);
+    claim.reserve_for(&["first", "rival"]);
+    eventually("the agent knows the second pod", || node.folder("state-dir/claimed/pod-uid-rival").exists());
+    let rival = Host::bare("rival");
+    assert!(node.cni(&rival).run("ADD").unwrap_err().message.contains("in use by pod first"));
+    node.agent = None;
+    assert_eq!(node.cni(&rival).run("ADD").unwrap_err().code, 11);
+    claim.reserve_for(&["rival"]);
+    node.start(&["--pod-network"]);
+    eventually("the second pod starts", || node.cni(&rival).run("ADD").is_ok());
+    has_nic(&rival);
     node.unprepare(claim).unwrap();
 }
 
@@ -76,7 +88,7 @@ fn under_another_plugin(node: &mut NicNode, claim: &nics::Claim, has_nic: impl F
     node.start(&[]);
 }
 
-fn while_the_agent_runs(cluster: &Cluster, node: &NicNode, claim: &mut nics::Claim, has_nic: impl Fn(&Host)) {
+fn while_the_agent_runs(cluster: &Cluster, node: &mut NicNode, claim: &mut nics::Claim, has_nic: impl Fn(&Host)) {
     let [pod, second] = ["clashing", "second"].map(Host::bare);
     pod.ip("link add net1 type bridge");
     node.prepare(claim).unwrap();
@@ -88,10 +100,13 @@ fn while_the_agent_runs(cluster: &Cluster, node: &NicNode, claim: &mut nics::Cla
     has_nic(&pod);
     node.runtime.create_container(&pod).unwrap();
 
-    // The kubelet does not prepare a claim again for its second pod.
     claim.reserve_for(&["clashing", "second"]);
+    eventually("the agent knows the second pod", || node.folder("state-dir/claimed/pod-uid-second").exists());
     node.runtime.run(&second);
     fails_with(node.runtime.create_container(&second), "in use by pod clashing");
+    cluster.api.restart(cluster, || fails_with(node.runtime.create_container(&second), "in use by pod clashing"));
+    // A runtime that waits for the CDI device does not ask again, so even a new agent must hand over by itself.
+    node.start(&[]);
     node.runtime.stop(&pod);
     pod.delete();
     claim.reserve_for(&["second"]);

@@ -28,6 +28,7 @@ fn a_nic_takes_the_routes_that_it_asks_for_and_never_the_clusters() {
     switch.ip(&format!("address add {} dev lo\naddress add {} dev lo", FAR[0], FAR[1]));
     let _server = switch.serve(PORT);
 
+    takes_the_default_from_a_bridge(&cluster, &node, &switch);
     for (name, more) in
         [("main", json!({"routes": defaults(0)})), ("by-rule", json!({"routes": defaults(7), "rules": [{"table": 7}]}))]
     {
@@ -63,6 +64,28 @@ fn takes_the_default(cluster: &Cluster, node: &NicNode, switch: &Host, name: &st
     claim.delete();
     let leases = || cluster.api.get("/apis/networking.k8s.io/v1/ipaddresses?labelSelector=dra.nodeweir.io/claim");
     eventually_eq(|| leases()["items"].take(), json!([]));
+}
+
+/// The pod's subnet is then one of the cluster's ranges, and also its only way to its gateway.
+fn takes_the_default_from_a_bridge(cluster: &Cluster, node: &NicNode, switch: &Host) {
+    let subnet = "10.250.0.0/24";
+    cluster
+        .api
+        .apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "b"}, "spec": {"podCIDR": subnet}}));
+    let routes = json!([{"destination": "0.0.0.0/0", "gateway": SWITCH[0]}]);
+    let claim = cluster.claim(node, "bridged", json!({"routes": routes}), pinned(&["172.19.0.4/24"]));
+    node.prepare(&claim).unwrap();
+    let ipam = json!({"type": "host-local", "subnet": subnet, "dataDir": node.folder("host-local")});
+    let bridge = json!({"isDefaultGateway": true, "ipam": ipam});
+    let pod = node.attach("bridged", |pod| Call::new(node, pod, json!({})).reference("bridge", bridge));
+    node.runtime.run(&pod);
+    node.runtime.create_container(&pod).unwrap();
+    let web = node.pod("beside-bridge");
+    pod.is_seen_as(Tcp, far(V4), switch, ip("172.19.0.4"));
+    eventually_eq(|| pod.ask(Tcp, web.at(V4, PORT)).label(), "beside-bridge");
+    node.end_pod(pod, &claim);
+    claim.delete();
+    cluster.api.delete("/api/v1/nodes/b");
 }
 
 fn a_subnet_around_the_cluster_leaves_that_alone(cluster: &Cluster, node: &NicNode) {

@@ -35,6 +35,9 @@ impl Admission {
     /// Attaches what the sandbox lacks.
     pub async fn admit(&self, sandbox: &Sandbox) -> Result<Admitted> {
         let admitted = timeout(API_DEADLINE, self.take_over(sandbox)).await.unwrap_or(Ok(Admitted::Presumably))?;
+        if let Some(claim) = self.driver.snapshot.borrow().claims.iter().find(|claim| claim.is_awaited_by(sandbox)) {
+            bail!(in_use(claim));
+        }
         if self.lacks_nics(sandbox) {
             let sandbox = sandbox.clone();
             // The sync that follows starts the polling of the devices.
@@ -45,7 +48,12 @@ impl Admission {
     }
 
     pub fn lacks_nics(&self, sandbox: &Sandbox) -> bool {
-        self.driver.snapshot.borrow().claims.iter().any(|claim| claim.is_missing_from(sandbox))
+        self.driver
+            .snapshot
+            .borrow()
+            .claims
+            .iter()
+            .any(|claim| claim.is_missing_from(sandbox) || claim.is_awaited_by(sandbox))
     }
 
     /// Whether the sandbox's pod could be the one that a claim's NICs wait for.
@@ -57,7 +65,8 @@ impl Admission {
     /// Hands over prepared claims that are now reserved for this sandbox's pod, since the kubelet does not prepare a
     /// claim again for a later pod.
     async fn take_over(&self, Sandbox { namespace, pod_uid, .. }: &Sandbox) -> Result<Admitted> {
-        let is_candidate = |it: &Observed| it.namespace == *namespace && it.pod_uid != *pod_uid;
+        let is_candidate =
+            |it: &Observed| it.namespace == *namespace && it.pod_uid != *pod_uid && !it.attachments.is_empty();
         let candidates = self.driver.claims().into_iter().filter(is_candidate);
         let fetch = async |prepared: Observed| (self.api.claim(namespace, &prepared.name).await, prepared);
         let mut admitted = Admitted::Surely;
@@ -66,7 +75,7 @@ impl Admission {
             let Some(claim) = claim.filter(|claim| claim.uid == prepared.uid) else { continue };
             let Some(next_consumer) = claim.consumers.iter().find(|pod| pod.uid == *pod_uid).cloned() else { continue };
             if claim.consumers.iter().any(|pod| pod.uid == prepared.pod_uid) {
-                bail!("claim {} is in use by pod {}, and a NIC can be in one pod only", claim.name, prepared.pod_name);
+                bail!(in_use(&prepared));
             }
             self.driver.worker.ask(move |driver| driver.hand_over(&prepared.uid, next_consumer)).await?;
         }
@@ -95,4 +104,8 @@ impl Admission {
             backoff.wait().await;
         }
     }
+}
+
+fn in_use(claim: &Observed) -> String {
+    format!("claim {} is in use by pod {}, and a NIC can be in one pod only", claim.name, claim.pod_name)
 }

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
+use k8s_openapi::jiff::Timestamp;
 pub use nodeweir_cni::agent::Sandbox;
 use nodeweir_link::Mac;
 use nodeweir_model::Family;
@@ -29,6 +30,9 @@ pub struct Prepared {
     pub name: String,
     pub pod_uid: String,
     pub pod_name: String,
+    /// The UIDs of other pods that the claim is reserved for. The kubelet starts them without asking us.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub waiting_pods: Vec<String>,
     pub attachments: Vec<Attachment>,
     /// It has IPAddress objects.
     pub has_leases: bool,
@@ -88,6 +92,9 @@ pub struct Original {
     pub alias: String,
     pub up: bool,
     pub addresses: Vec<IpNet>,
+    /// Its setting `accept_ra`, if it was down.
+    #[serde(default, rename = "acceptRa", skip_serializing_if = "is_default")]
+    pub accept_ra: Option<i64>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -97,6 +104,10 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 impl Prepared {
     pub fn is_in(&self, sandbox: &Sandbox) -> bool {
         self.state.is_attached() && self.state.sandbox() == Some(&sandbox.id)
+    }
+
+    pub fn is_awaited_by(&self, sandbox: &Sandbox) -> bool {
+        self.waiting_pods.contains(&sandbox.pod_uid) && !self.attachments.is_empty()
     }
 
     /// Whether the claim has devices that belong in the sandbox, and are not there.
@@ -120,7 +131,7 @@ impl Attachment {
     }
 
     pub fn lacks_lease(&self) -> bool {
-        self.dhcp.is_some() && self.lease().is_none()
+        self.dhcp.is_some() && self.lease().is_none_or(|lease| lease.expires <= Timestamp::now())
     }
 
     pub fn set_lease(&mut self, lease: Option<Lease>) {

@@ -68,6 +68,9 @@ impl Gates {
             if marker != sandbox {
                 marker.clear();
             }
+            wanted.extend(
+                claim.waiting_pods.iter().map(|uid| (self.markers.join(nics::marker_name(uid)), String::new())),
+            );
             if let Some((folder, network)) = self.cdi_dir.as_ref().zip(claim.network.as_ref())
                 && claim.state.is_attached()
             {

@@ -42,7 +42,8 @@ pub fn start(api: Client, runtime: &Runtime, sources: &mut Sources) -> Result<Wo
         this.leases.extend(holder.map(|holder| (ip, holder)));
         Due::SOON
     });
-    sources.follow(api::claim_uids(), &worker, |this: &mut LeaseKeeper, name, uid| {
+    sources.follow(api::reservations(), &worker, |this: &mut LeaseKeeper, name, reservation| {
+        let uid = reservation.map(|it| it.claim_uid);
         let has_ended = this.claim_uids.remove(&name).is_some_and(|old| Some(old) != uid);
         this.claim_uids.extend(uid.map(|uid| (name, uid)));
         Due::soon_if(has_ended)

@@ -133,7 +133,7 @@ impl Feature for Dra {
 
     fn examine(&self, options: &Options, examination: &mut Examination) {
         examination.must_list(api::own_slices(&options.node_name));
-        examination.must_list(api::claim_uids());
+        examination.must_list(api::reservations());
         examination.must_list(api::leases());
         examination.must_list(queries::service_ranges());
         examination.check_if_served::<ResourceSlice>("nri", || checks::nri_listens(&self.nri_socket));

@@ -1,7 +1,7 @@
 //! Decides everything about an allocated claim. No link is changed here.
 
 use anyhow::{Context, Result, bail, ensure};
-use nodeweir_link::{Link, Mac, Netlink, Target};
+use nodeweir_link::{Link, Mac, Netlink, Target, sysctl};
 use nodeweir_model::IPV6_LINK_LOCAL;
 use sha2::{Digest, Sha256};
 
@@ -40,7 +40,9 @@ pub fn plan(
         let mut planned = attachment(id, name, allocation, parameters, device, node)?;
         // A NIC that we have brought up ourselves goes down again after its last user.
         let mut earlier = stored.iter().flat_map(|it| &it.attachments).filter(|it| it.device.name == device.name);
-        planned.original.up &= earlier.all(|it| it.original.up);
+        if let Some(Attachment { original, .. }) = earlier.find(|it| !it.original.up) {
+            (planned.original.up, planned.original.accept_ra) = (false, original.accept_ra);
+        }
         attachments.push(planned);
     }
     Ok(Prepared {
@@ -49,6 +51,7 @@ pub fn plan(
         name: claim.name.clone(),
         pod_uid: pod.uid.clone(),
         pod_name: pod.name.clone(),
+        waiting_pods: Vec::new(),
         attachments,
         has_leases: parameters.iter().any(|it| !it.interface.addresses.is_empty() || it.open_ranges().count() > 0),
         is_generated: claim.is_generated,
@@ -96,7 +99,7 @@ fn attachment(
     if moves_nic {
         device.ensure_movable()?;
     }
-    if device.stays == Some(Stay::Uplink) && vlan.is_none() {
+    if device.stays == Some(Stay::Uplink) {
         ensure_not_the_nodes(parameters, node)?;
     }
     let lower = lower_link(&nic, parameters, node)?;
@@ -117,12 +120,13 @@ fn attachment(
     ensure!(mode != Mode::Macvlan || mac != lower.mac, "interface.hardwareAddr: {mac} is that of {}", lower.name);
     let on_link = node.addresses()?.into_iter().filter(|address| address.link == nic.index).map(|address| address.net);
     let addresses = on_link.filter(|net| !IPV6_LINK_LOCAL.contains(&net.addr())).collect();
+    let accept_ra = sysctl::get(&lower::accept_ra(&nic.name)).ok().filter(|_| !nic.up);
     Ok(Attachment {
         id,
         request: allocation.request.clone(),
         share_id: allocation.share_id.clone(),
         device: device.clone(),
-        original: Original { mac: nic.mac, alias: nic.alias, up: nic.up, addresses },
+        original: Original { mac: nic.mac, alias: nic.alias, up: nic.up, addresses, accept_ra },
         mode,
         name,
         mtu,

@@ -77,7 +77,7 @@ async fn attend(lifecycle: &Lifecycle, key @ (uid, index): &Key) -> Result<()> {
         return lifecycle.set_lease(uid, *index, Some(lease)).await;
     };
     let (address, expires) = (lease.address, lease.expires);
-    match lifecycle.speak_dhcp(uid, *index, move |client| client.renew(&lease)).await {
+    match lifecycle.speak_dhcp(uid, *index, move |client| client.renew(lease)).await {
         Ok(Renewal::Extended(lease)) => return lifecycle.set_lease(uid, *index, Some(lease)).await,
         Ok(Renewal::Refused) => warn!(%address, "the DHCP server has taken back a claim's address"),
         _ if Timestamp::now() >= expires => warn!(%address, "a claim's DHCP lease has expired"),

@@ -68,7 +68,8 @@ pub fn notes(claims: &[Observed], ends: &[IpAddr]) -> Vec<String> {
     let note = |(claim, attachment, condition): (&Prepared, &Attachment, &Condition)| {
         let ip = attachment.ips().into_iter().find(|ip| ends.contains(ip))?;
         Some(format!(
-            "{ip} is on {} of pod {}, from claim {claim}. Its packets bypass this node's Services and policies. {condition}.",
+            "{ip} is on {} of pod {}, from claim {claim}. Its packets bypass this node's Services and policies. \
+             {condition}.",
             attachment.name, claim.pod_name
         ))
     };

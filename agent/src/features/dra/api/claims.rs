@@ -12,9 +12,19 @@ use crate::features::dra::claim::{Attachment, DRIVER, Prepared};
 use crate::features::dra::condition::Condition;
 use crate::sources::api::{Query, call, code, objects};
 
-/// Watches all claims, of which we need only the UIDs.
-pub fn claim_uids() -> Query<objects::ResourceClaim, String> {
-    Query::new("resourceclaims", |claim: objects::ResourceClaim, _| claim.metadata.uid).optional()
+/// What we keep of each claim in the cluster.
+#[derive(Clone)]
+pub struct Reservation {
+    pub claim_uid: String,
+    pub pod_uids: Vec<String>,
+}
+
+pub fn reservations() -> Query<objects::ResourceClaim, Reservation> {
+    let reservation = |claim: objects::ResourceClaim, _: &mut _| {
+        let pod_uids = claim.status.reserved_for.into_iter().flatten().map(|pod| pod.uid).collect();
+        Some(Reservation { claim_uid: claim.metadata.uid?, pod_uids })
+    };
+    Query::new("resourceclaims", reservation).optional()
 }
 
 #[derive(Clone, Default)]

@@ -18,6 +18,18 @@ fn vlan_name(nic: &str, id: u16) -> String {
     format!("{VLAN_LINK_PREFIX}{:.7x}.{id}", Sha256::digest(nic))
 }
 
+pub fn accept_ra(nic: &str) -> String {
+    format!("net/ipv6/conf/{nic}/accept_ra")
+}
+
+/// A kernel may have no IPv6.
+fn set_if_present(setting: &str, value: i64) -> Result<()> {
+    match sysctl::set(setting, value) {
+        Err(error) if error.is_missing() => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}
+
 /// The link that the administrator has made for this VLAN, which we use and never change.
 pub fn foreign_vlan(nic: &Link, id: u16, node: &mut Netlink) -> Result<Option<Link>> {
     let is_it = |it: &Link| (it.peer, it.vlan) == (Some(nic.index), Some(id)) && !it.peer_is_elsewhere;
@@ -29,6 +41,8 @@ pub fn raise(attachment: &Attachment, node: &mut Netlink) -> Result<Link> {
     let nic = node.existing_link(&attachment.device.link)?;
     if !nic.up {
         ensure!(attachment.device.stays != Some(Stay::Uplink), "the uplink {} is down", nic.name);
+        // A router's advertisement would give the node a default route there, and make an uplink of the NIC.
+        set_if_present(&accept_ra(&nic.name), 0)?;
         node.set_up(&nic.name)?;
     }
     let Some(id) = attachment.vlan else { return Ok(nic) };
@@ -41,11 +55,7 @@ pub fn raise(attachment: &Attachment, node: &mut Netlink) -> Result<Link> {
         node.create_child(Child::Vlan(id), &nic, Edit { name: Some(&name), ..Edit::default() })?;
     }
     for (family, setting, value) in SILENCE {
-        match sysctl::set(&format!("net/{family}/conf/{name}/{setting}"), value) {
-            // The kernel has no IPv6.
-            Err(error) if error.is_missing() => {}
-            outcome => outcome?,
-        }
+        set_if_present(&format!("net/{family}/conf/{name}/{setting}"), value)?;
     }
     node.set_up(&name)?;
     Ok(node.existing_link(&name)?)
@@ -62,7 +72,7 @@ pub fn retire(attachment: &Attachment, others: &[&Attachment], node: &mut Netlin
         return Ok(());
     }
     // Since we raised it, the name may have gone to another NIC, or the node may have begun to use this one.
-    let Some(nic) = node.link(&device.link)?.filter(|nic| nic.up && nic.mac == original.mac) else { return Ok(()) };
+    let Some(nic) = node.link(&device.link)?.filter(|nic| nic.mac == original.mac) else { return Ok(()) };
     let is_new = |net: ipnet::IpNet| !original.addresses.contains(&net) && !IPV6_LINK_LOCAL.contains(&net);
     let is_in_use = nic.controller.is_some()
         || node.addresses()?.iter().any(|it| it.link == nic.index && is_new(it.net))
@@ -70,5 +80,5 @@ pub fn retire(attachment: &Attachment, others: &[&Attachment], node: &mut Netlin
     if !is_in_use {
         node.set_down(&nic.name)?;
     }
-    Ok(())
+    original.accept_ra.map_or(Ok(()), |value| set_if_present(&accept_ra(&nic.name), value))
 }

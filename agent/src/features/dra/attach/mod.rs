@@ -72,7 +72,7 @@ impl Attacher {
             // Attach the guard before the link is up, so that no frame goes unchecked.
             self.guard(attachment, &link, pod)?;
             network::start(attachment, &link, pod)?;
-            network::add(attachment, &link, &self.cluster_ranges, &mut pod.netlink)
+            network::add_routing(attachment, &link, &self.cluster_ranges, &mut pod.netlink)
         };
         attach().with_context(|| format!("cannot attach {} as {}", attachment.device.link, attachment.name))
     }
@@ -95,7 +95,8 @@ impl Attacher {
         Guard::grant(&new.pins(&self.folders.bpf_dir), new.mac.0, new.guard.then_some(&new.ips()))?;
         network::remove_lease(old, new, &link, &mut pod.netlink)?;
         pod.netlink.set_mtu(&link.name, new.mtu)?;
-        network::add(new, &link, &self.cluster_ranges, &mut pod.netlink)
+        network::add_addresses(new, &link, &mut pod.netlink)?;
+        network::add_routing(new, &link, &self.cluster_ranges, &mut pod.netlink)
     }
 
     /// Call after a change of `cluster_ranges`.
@@ -166,8 +167,7 @@ impl Attacher {
         } else {
             wire::on_node(attachment)?
         };
-        let kept_by_node = attachment.original.addresses.iter().filter(|_| !attachment.moves_nic());
-        let (taboo, cluster_ranges) = (kept_by_node.map(IpNet::addr).collect(), self.cluster_ranges.clone());
-        Ok(Client { wire, id: attachment.id.clone(), taboo, cluster_ranges })
+        let taboo = if attachment.moves_nic() { Vec::new() } else { Netlink::open()?.ips()? };
+        Ok(Client { wire, id: attachment.id.clone(), taboo, cluster_ranges: self.cluster_ranges.clone() })
     }
 }

@@ -10,22 +10,26 @@ use super::inside::Inside;
 use crate::features::dra::claim::Attachment;
 use crate::features::dra::parameters::{NeighborEntry, RouteEntry, RuleEntry};
 
-/// The settings come first, since some count only when the link comes up.
+/// Brings the link up. The kernel then announces its addresses, which may have had another MAC in their last pod.
 pub fn start(attachment: &Attachment, link: &Link, pod: &mut Inside) -> Result<()> {
+    pod.namespace.run(|| sysctl::set(&format!("net/ipv4/conf/{}/arp_notify", link.name), 1))?;
     if attachment.addresses.iter().any(|it| it.addr().is_ipv6()) {
         pod.namespace.run(|| sysctl::enable_ipv6(&link.name))?;
+        pod.namespace.run(|| sysctl::set(&format!("net/ipv6/conf/{}/ndisc_notify", link.name), 1))?;
     }
     for (name, &value) in &attachment.sysctls {
         pod.namespace.run(|| sysctl::set(&name.path(&link.name), value)).with_context(|| format!("sysctls: {name}"))?;
     }
+    add_addresses(attachment, link, &mut pod.netlink)?;
     Ok(pod.netlink.set_up(&link.name)?)
 }
 
+pub fn add_addresses(attachment: &Attachment, link: &Link, pod: &mut Netlink) -> Result<()> {
+    Ok(attachment.all_addresses().into_iter().try_for_each(|net| pod.add_address(Address { link: link.index, net }))?)
+}
+
 /// Leaves alone what is already there.
-pub fn add(attachment: &Attachment, link: &Link, cluster_ranges: &[IpNet], pod: &mut Netlink) -> Result<()> {
-    for net in attachment.all_addresses() {
-        pod.add_address(Address { link: link.index, net })?;
-    }
+pub fn add_routing(attachment: &Attachment, link: &Link, cluster_ranges: &[IpNet], pod: &mut Netlink) -> Result<()> {
     for &NeighborEntry { destination: ip, hardware_addr: mac } in &attachment.neighbors {
         pod.set_neighbour(link.index, Neighbour::Gateway { ip, mac }).context("neighbors")?;
     }

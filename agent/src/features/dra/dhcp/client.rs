@@ -24,7 +24,6 @@ pub struct Client {
     pub id: String,
     /// The node's own, which a server that goes by the MAC offers to an ipvlan child.
     pub taboo: Vec<IpAddr>,
-    /// A server's routes into these are left out, or any machine on the network could draw the pod's DNS queries.
     pub cluster_ranges: Vec<IpNet>,
 }
 
@@ -48,26 +47,38 @@ impl Client {
         let chosen = [DhcpOption::RequestedIpAddress(address), DhcpOption::ServerIdentifier(server)];
         let mut request = self.message(MessageType::Request, Ipv4Addr::UNSPECIFIED, chosen);
         match self.request(request.set_xid(discover.xid()), None, address, deadline.max(Instant::now() + PATIENCE))? {
-            Renewal::Extended(lease) => Ok(lease),
+            Renewal::Extended(lease) => self.spare_the_cluster(lease),
             Renewal::Refused => bail!("DHCP server {server} has offered {address}, and then refused it"),
             Renewal::Unanswered => bail!(silence()),
         }
     }
 
-    pub fn renew(self, lease: &Lease) -> Result<Renewal> {
-        let (address, deadline) = (lease.address.addr(), Instant::now() + PATIENCE);
-        if self.wire.place != Place::HasAddress {
+    /// Or any machine on the network could draw the pod's DNS queries.
+    fn spare_the_cluster(&self, mut lease: Lease) -> Result<Lease> {
+        let is_inside = |net: IpNet| self.cluster_ranges.iter().any(|range| range.contains(&net));
+        let Lease { server, address, .. } = lease;
+        ensure!(!is_inside(address.into()), "DHCP server {server} gives {address}, which is in the cluster's ranges");
+        lease.routes.retain(|route| !is_inside(route.destination));
+        Ok(lease)
+    }
+
+    /// An extended lease has new times, and gives the pod the same as before.
+    pub fn renew(self, lease: Lease) -> Result<Renewal> {
+        let (address, has_address) = (lease.address.addr(), self.wire.place == Place::HasAddress);
+        let request = match has_address {
+            true => self.message(MessageType::Request, address, []),
             // As a client after a reboot, since a reply to the address would not arrive.
-            let known = [DhcpOption::RequestedIpAddress(address)];
-            return self.request(
-                &self.message(MessageType::Request, Ipv4Addr::UNSPECIFIED, known),
-                None,
-                address,
-                deadline,
-            );
-        }
-        let server = (Timestamp::now() < lease.rebinds).then_some((lease.next_hop, lease.server));
-        self.request(&self.message(MessageType::Request, address, []), server, address, deadline)
+            false => {
+                self.message(MessageType::Request, Ipv4Addr::UNSPECIFIED, [DhcpOption::RequestedIpAddress(address)])
+            }
+        };
+        let server = (has_address && Timestamp::now() < lease.rebinds).then_some((lease.next_hop, lease.server));
+        Ok(match self.request(&request, server, address, Instant::now() + PATIENCE)? {
+            Renewal::Extended(new) => {
+                Renewal::Extended(Lease { address: lease.address, routes: lease.routes, mtu: lease.mtu, ..new })
+            }
+            other => other,
+        })
     }
 
     /// A server does not answer this.
@@ -95,18 +106,14 @@ impl Client {
         let asked = Timestamp::now();
         Ok(match self.ask(request, server, &[MessageType::Ack, MessageType::Nak], deadline)? {
             Some((sender, reply)) if reply.opts().has_msg_type(MessageType::Ack) && reply.yiaddr() == address => {
-                let mut lease = Lease::read(&reply, sender, asked).context("the DHCP server's answer is unusable")?;
-                lease
-                    .routes
-                    .retain(|route| !self.cluster_ranges.iter().any(|range| range.contains(&route.destination)));
-                Renewal::Extended(lease)
+                Renewal::Extended(Lease::read(&reply, sender, asked).context("the DHCP server's answer is unusable")?)
             }
             Some(_) => Renewal::Refused,
             None => Renewal::Unanswered,
         })
     }
 
-    /// Repeats the question until a reply of one of these `kinds` comes. A question for one server takes only its reply.
+    /// Repeats the question until a reply of one of these `kinds` comes, from the server that it names, if any.
     fn ask(
         &self,
         question: &Message,

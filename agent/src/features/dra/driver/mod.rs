@@ -14,8 +14,10 @@ use ipnet::IpNet;
 use nodeweir_link::{Change, Netlink};
 use nodeweir_model::POD_LINK_PREFIX;
 use tokio::sync::watch;
+use tracing::warn;
 
 use self::cluster_ranges::ClusterRanges;
+use super::api;
 use super::attach::Attacher;
 use super::claim::{Attachment, Prepared};
 use super::condition::Condition;
@@ -80,6 +82,11 @@ pub fn start(
     sources.follow(queries::own_node(&options.node_name), &worker, |this: &mut Driver, _, node| {
         Due::soon_if(node.is_some() && std::mem::replace(&mut this.node, node) != this.node)
     });
+    sources.follow(api::reservations().awaited_if(false), &worker, |this: &mut Driver, _, reservation| {
+        let outcome = reservation.map_or(Ok(()), |it| this.note_waiting_pods(it));
+        outcome.unwrap_or_else(|error| warn!("{error:#}"));
+        Due::Never
+    });
     let told = worker.clone();
     sources.on_link_change(move |change| {
         if !matches!(change, Change::Link(link) if link.name.starts_with(POD_LINK_PREFIX)) {
@@ -107,6 +114,7 @@ impl Driver {
             snapshot: watch::Sender::default(),
             subscriber,
         };
+        this.attacher.cluster_ranges = this.cluster_ranges.all();
         this.observe_all();
         this.announce();
         Ok(this)

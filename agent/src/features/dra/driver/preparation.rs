@@ -20,7 +20,8 @@ impl Driver {
     /// `claim` is a reserved one, with all its addresses.
     pub fn complete(&mut self, claim: Prepared) -> Result<Prepared> {
         self.attacher.rehearse(&claim)?;
-        let claim = Prepared { state: State::Prepared, ..claim };
+        let waiting_pods = self.stored(&claim.uid)?.waiting_pods;
+        let claim = Prepared { state: State::Prepared, waiting_pods, ..claim };
         self.save(claim.clone()).map(|()| claim)
     }
 

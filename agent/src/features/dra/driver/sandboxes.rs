@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tracing::{info, warn};
 
 use super::Driver;
-use crate::features::dra::api::Consumer;
+use crate::features::dra::api::{Consumer, Reservation};
 use crate::features::dra::claim::{Attachment, Prepared, Sandbox};
 use crate::features::dra::state::State;
 
@@ -37,7 +37,19 @@ impl Driver {
         if self.store.get(uid).is_some_and(|claim| claim.pod_uid == pod_uid) {
             return Ok(());
         }
-        self.release(uid)?.map_or(Ok(()), |claim| self.save(Prepared { pod_uid, pod_name, ..claim }))
+        let Some(mut claim) = self.release(uid)? else { return Ok(()) };
+        claim.waiting_pods.retain(|waiting| *waiting != pod_uid);
+        self.save(Prepared { pod_uid, pod_name, ..claim })
+    }
+
+    pub(super) fn note_waiting_pods(&mut self, Reservation { claim_uid, mut pod_uids }: Reservation) -> Result<()> {
+        let Some(claim) = self.store.get(&claim_uid) else { return Ok(()) };
+        pod_uids.retain(|uid| *uid != claim.pod_uid);
+        if claim.waiting_pods == pod_uids {
+            Ok(())
+        } else {
+            self.save(Prepared { waiting_pods: pod_uids, ..claim.clone() })
+        }
     }
 
     pub fn sandbox_started(&mut self, sandbox: &Sandbox) -> Result<()> {
