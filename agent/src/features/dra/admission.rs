@@ -48,12 +48,8 @@ impl Admission {
     }
 
     pub fn lacks_nics(&self, sandbox: &Sandbox) -> bool {
-        self.driver
-            .snapshot
-            .borrow()
-            .claims
-            .iter()
-            .any(|claim| claim.is_missing_from(sandbox) || claim.is_awaited_by(sandbox))
+        let claims = &self.driver.snapshot.borrow().claims;
+        claims.iter().any(|claim| claim.is_missing_from(sandbox) || claim.is_awaited_by(sandbox))
     }
 
     /// Whether the sandbox's pod could be the one that a claim's NICs wait for.
