@@ -82,7 +82,7 @@ fn a_busy_flow_follows_a_changed_route_or_neighbour() {
     let node = node(&cluster, "a", &[]);
     let (client, [one, two]) = (node.pod("client"), ["one", "two"].map(|name| cluster.host(name, Subnet::Near)));
     let _servers = [&one, &two].map(|host| {
-        host.ip("address add 198.51.100.1/32 dev lo\naddress add 2001:db8::1/128 dev lo");
+        host.ip("address add 198.51.100.1/32 dev lo\naddress add 2001:db8::1/128 dev lo nodad");
         // Replies come from the address that was asked.
         for (family, shared) in Family::ALL.into_iter().zip(["198.51.100.1", "2001:db8::1"]) {
             host.ip(&format!("route add {} dev eth0 src {shared}", node.address(family)));
