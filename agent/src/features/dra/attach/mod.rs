@@ -139,10 +139,9 @@ impl Attacher {
         device::find(attachment, &mut pod.netlink).ok()?.map(|link| (pod, link))
     }
 
-    /// Whether the runtime has let go of the namespace that we hold. `None` if the claim's record cannot tell.
-    pub fn is_abandoned(&self, claim: &Prepared) -> Option<bool> {
-        let Some(held) = self.enter(claim) else { return Some(true) };
-        claim.network.as_ref().map(|path| !Namespace::open(path).is_ok_and(|it| it.is(&held.namespace)))
+    /// The namespace in which the claim's devices are.
+    pub fn held(&self, claim: &Prepared) -> Option<Namespace> {
+        self.enter(claim).map(|pod| pod.namespace)
     }
 
     /// How an attached device is now.

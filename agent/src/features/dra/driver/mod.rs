@@ -217,7 +217,7 @@ impl AsMut<ClusterRanges> for Driver {
 impl Reconciler for Driver {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let Some(node_uid) = self.node.as_ref().map(|node| node.uid.clone()) else { return Ok(Progress::Waiting) };
-        let mut outcomes = self.release_strays(|_| true);
+        let mut outcomes = self.release_strays(None);
         outcomes.push(self.reroute());
         self.observe_all();
         let devices = self.devices()?;

@@ -1,6 +1,7 @@
 //! Follows the pods' sandboxes with their claims' devices. Each state is stored before the step that it announces.
 
 use anyhow::{Context, Result, bail, ensure};
+use nodeweir_link::Namespace;
 use tracing::{info, warn};
 
 use super::Driver;
@@ -84,19 +85,26 @@ impl Driver {
 
     /// Handles the sandboxes that stopped while NRI was disconnected.
     pub fn catch_up(&mut self, sandboxes: &[Sandbox]) {
-        let outcomes = self.release_strays(|id| sandboxes.iter().any(|it| it.id == id));
+        let outcomes = self.release_strays(Some(sandboxes));
         outcomes.into_iter().filter_map(Result::err).for_each(|error| warn!("{error:#}"));
     }
 
     /// Takes back what was left half attached, and what is in a sandbox that has ended.
-    ///
-    /// The namespace that we hold decides, since a runtime can list a live sandbox without its path, or not yet at
-    /// all. `is_listed` counts only for a claim that was attached by a version which stored no path.
-    pub(super) fn release_strays(&mut self, is_listed: impl Fn(&str) -> bool) -> Vec<Result<()>> {
+    pub(super) fn release_strays(&mut self, listed: Option<&[Sandbox]>) -> Vec<Result<()>> {
         let is_stray = |claim: &Prepared| {
-            let has_ended = |id| self.attacher.is_abandoned(claim).unwrap_or_else(|| !is_listed(id));
-            claim.state.sandbox().is_some_and(|id| !claim.state.is_attached() || has_ended(id))
+            claim.state.sandbox().is_some() && (!claim.state.is_attached() || self.has_lost_sandbox(claim, listed))
         };
         self.uids(is_stray).iter().map(|uid| self.release(uid).map(drop)).collect()
+    }
+
+    /// The namespace that we hold decides, since a runtime can list a live sandbox without its path, or not yet at all.
+    fn has_lost_sandbox(&self, claim: &Prepared, listed: Option<&[Sandbox]>) -> bool {
+        let held = self.attacher.held(claim);
+        match (&claim.network, listed) {
+            (Some(path), _) => held.is_none_or(|held| !Namespace::open(path).is_ok_and(|it| it.is(&held))),
+            // The first release stored no path.
+            (None, Some(listed)) => held.is_none() || !listed.iter().any(|sandbox| claim.is_in(sandbox)),
+            (None, None) => false,
+        }
     }
 }
