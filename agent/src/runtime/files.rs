@@ -38,3 +38,11 @@ pub fn write(directory: &Path, name: &str, mode: u32, mut content: impl Read, ex
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
+
+/// Copies the CNI plugin from beside the agent. Its `name` decides which plugin it is.
+pub fn copy_plugin(directory: &Path, name: &str, existing: Existing) -> Result<()> {
+    let source = std::env::current_exe()?.with_file_name(nodeweir_cni::NAME);
+    let content = fs::File::open(&source)
+        .with_context(|| format!("cannot read the plugin, which belongs at {}", source.display()))?;
+    write(directory, name, 0o755, content, existing)
+}

@@ -57,6 +57,11 @@ pub enum Progress {
 
 impl Progress {
     pub const DONE: Self = Self::Done(Vec::new());
+
+    /// Done, with a problem for each step that has failed.
+    pub fn of(outcomes: impl IntoIterator<Item = Result<()>>) -> Self {
+        Self::Done(outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect())
+    }
 }
 
 pub enum Pace {

@@ -31,6 +31,14 @@ pub(crate) fn optional<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error>
     }
 }
 
+/// Takes the error for something that is already there as success.
+pub(crate) fn allow_existing<T>(outcome: Result<T, Error>) -> Result<(), Error> {
+    match outcome {
+        Err(error) if error.code() != Some(libc::EEXIST) => Err(error),
+        _ => Ok(()),
+    }
+}
+
 fn advice(cause: &io::Error) -> &'static str {
     match cause.raw_os_error() {
         Some(libc::EPERM) => "; run as root with CAP_NET_ADMIN",

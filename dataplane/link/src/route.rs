@@ -9,7 +9,7 @@ use netlink_packet_route::route::{
 };
 use nodeweir_model::Family;
 
-use crate::error::optional;
+use crate::error::{allow_existing, optional};
 use crate::netlink::address_family;
 use crate::{Error, Netlink, Target};
 
@@ -186,10 +186,11 @@ impl Netlink {
             .iter()
             .filter(|it| matches!(it, Gateway(_) | Via(_) | Oif(_) | MultiPath(_) | Metrics(_) | PrefSource(_)));
         copy.attributes.extend(way.cloned().chain([Table(table)]));
-        match self.ask(format_args!("add a route to {destination}"), NewRoute(copy), NLM_F_CREATE | NLM_F_EXCL) {
-            Err(error) if error.code() != Some(libc::EEXIST) => Err(error),
-            _ => Ok(()),
-        }
+        allow_existing(self.ask(
+            format_args!("add a route to {destination}"),
+            NewRoute(copy),
+            NLM_F_CREATE | NLM_F_EXCL,
+        ))
     }
 
     pub fn delete_route(&mut self, route: Route) -> Result<(), Error> {

@@ -7,7 +7,7 @@ use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use nodeweir_model::Family;
 
-use crate::error::optional;
+use crate::error::{allow_existing, optional};
 use crate::netlink::address_family;
 use crate::packet_path::WIREGUARD_MARK;
 use crate::{Error, Netlink};
@@ -98,10 +98,7 @@ impl Lookup {
 impl Netlink {
     /// Succeeds if the rule is already there.
     pub fn add_lookup(&mut self, rule: Lookup) -> Result<(), Error> {
-        match self.ask(format_args!("add a {rule}"), NewRule(rule.message()), NLM_F_CREATE | NLM_F_EXCL) {
-            Err(error) if error.code() != Some(libc::EEXIST) => Err(error),
-            _ => Ok(()),
-        }
+        allow_existing(self.ask(format_args!("add a {rule}"), NewRule(rule.message()), NLM_F_CREATE | NLM_F_EXCL))
     }
 
     pub fn delete_lookup(&mut self, rule: Lookup) -> Result<(), Error> {

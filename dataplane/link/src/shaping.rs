@@ -7,6 +7,7 @@ use netlink_packet_route::tc::{
     TcHandle, TcMessage, TcMirror, TcMirrorActionType, TcOption, TcU32Key, TcU32Selector, TcU32SelectorFlags,
 };
 
+use crate::error::allow_existing;
 use crate::packet_path::clsact;
 use crate::{Error, Link, Netlink};
 
@@ -63,14 +64,11 @@ impl Netlink {
     fn redirect(&mut self, link: &Link, ifb: &Link) -> Result<(), Error> {
         let mut hooks = message(link, TcHandle::CLSACT, "clsact", Vec::new());
         hooks.header.handle = TcHandle { major: 0xffff, minor: 0 };
-        match self.ask(
+        allow_existing(self.ask(
             format_args!("add clsact to {}", link.name),
             NewQueueDiscipline(hooks),
             NLM_F_CREATE | NLM_F_EXCL,
-        ) {
-            Err(error) if error.code() != Some(libc::EEXIST) => return Err(error),
-            _ => {}
-        }
+        ))?;
 
         let mut mirror = TcMirror::default();
         (mirror.generic.action, mirror.eaction, mirror.ifindex) =

@@ -3,17 +3,14 @@
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use nodeweir_cni::{NAME, chained};
+use anyhow::Result;
+use nodeweir_cni::chained;
 
 use crate::options::Folders;
 use crate::runtime::files::{self, Existing};
 
 pub fn install(folders: &Folders) -> Result<()> {
-    let source = std::env::current_exe()?.with_file_name(NAME);
-    let program = fs::File::open(&source)
-        .with_context(|| format!("cannot read the plugin, which belongs at {}", source.display()))?;
-    files::write(&folders.cni_bin_dir, chained::NAME, 0o755, program, Existing::Replace)
+    files::copy_plugin(&folders.cni_bin_dir, chained::NAME, Existing::Replace)
 }
 
 /// A list of plugins that names it.

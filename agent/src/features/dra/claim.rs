@@ -121,9 +121,8 @@ impl Attachment {
         bpf_dir.join(PINS).join(&self.id)
     }
 
-    /// Otherwise the NIC stays on the node, and the pod's device is made for it.
     pub fn moves_nic(&self) -> bool {
-        self.mode == Mode::Move && self.vlan.is_none()
+        self.mode.moves_nic(self.vlan)
     }
 
     pub fn lease(&self) -> Option<&Lease> {

@@ -116,7 +116,7 @@ impl Reconciler for LeaseKeeper {
         self.find_orphans();
         let tasks = self.tasks.clone();
         let outcomes = [tasks.block_on(self.end_orphans()), tasks.block_on(self.lease_missing())];
-        Ok(Progress::Done(outcomes.into_iter().flatten().filter_map(Result::err).map(|it| format!("{it:#}")).collect()))
+        Ok(Progress::of(outcomes.into_iter().flatten()))
     }
 
     fn pace(&self) -> Pace {

@@ -76,7 +76,7 @@ fn ensure_compatible(device: &Device, parameters: &Parameters, other: &Attachmen
     if other.device.name != device.name {
         return Ok(());
     }
-    let moves_nic = other.moves_nic() || (mode, vlan) == (Mode::Move, None);
+    let moves_nic = other.moves_nic() || mode.moves_nic(vlan);
     let clashes = other.vlan == vlan && (mode == Mode::Move || other.mode != mode);
     match vlan {
         Some(id) if clashes => bail!("VLAN {id} of device {} is held by claim {holder}", device.name),
@@ -95,7 +95,7 @@ fn attachment(
 ) -> Result<Attachment> {
     let (nic, mode, Parameters { interface, vlan, .. }) =
         (node.existing_link(&device.link)?, parameters.mode(), parameters);
-    let moves_nic = mode == Mode::Move && vlan.is_none();
+    let moves_nic = mode.moves_nic(*vlan);
     if moves_nic {
         device.ensure_movable()?;
     }

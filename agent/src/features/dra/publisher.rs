@@ -113,6 +113,6 @@ impl Reconciler for Publisher {
         let tasks = self.tasks.clone();
         let mut outcomes = vec![tasks.block_on(self.publish(inventory))];
         outcomes.extend(tasks.block_on(self.report()));
-        Ok(Progress::Done(outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect()))
+        Ok(Progress::of(outcomes))
     }
 }

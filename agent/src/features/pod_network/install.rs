@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use ipnet::IpNet;
 use nodeweir_cni::{NAME, loopback};
 use serde::Deserialize;
@@ -11,7 +11,7 @@ use serde_json::json;
 use tracing::info;
 
 use crate::options::Folders;
-use crate::runtime::files::{Existing, write};
+use crate::runtime::files::{Existing, copy_plugin, write};
 
 /// Runtimes use the first file in name order, and this name sorts before kindnet's and flannel's `10-` files.
 pub const CONFLIST: &str = "05-nodeweir.conflist";
@@ -73,12 +73,7 @@ impl Installer {
 
     fn copy_plugin(&mut self) -> Result<()> {
         let directory = &self.folders.cni_bin_dir;
-        let copy = |name, existing| {
-            let source = std::env::current_exe()?.with_file_name(NAME);
-            let content = fs::File::open(&source)
-                .with_context(|| format!("cannot read the plugin, which belongs at {}", source.display()))?;
-            write(directory, name, 0o755, content, existing)
-        };
+        let copy = |name, existing| copy_plugin(directory, name, existing);
         if !self.has_copied_plugin || !directory.join(NAME).exists() {
             copy(NAME, Existing::Replace)?;
         }

@@ -223,7 +223,7 @@ impl Reconciler for Driver {
         let devices = self.devices()?;
         self.snapshot.send_modify(|snapshot| (snapshot.node_uid, snapshot.devices) = (Some(node_uid), devices));
         outcomes.push(self.after_change());
-        Ok(Progress::Done(outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect()))
+        Ok(Progress::of(outcomes))
     }
 
     fn pace(&self) -> Pace {

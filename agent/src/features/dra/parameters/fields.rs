@@ -20,6 +20,13 @@ pub enum Mode {
     Ipvlan,
 }
 
+impl Mode {
+    /// Otherwise the NIC stays on the node, and the pod's device is made for it.
+    pub fn moves_nic(self, vlan: Option<u16>) -> bool {
+        self == Self::Move && vlan.is_none()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Interface {
