@@ -58,7 +58,7 @@ fn run(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
     }
     let nftables = Nftables::open()?;
     if options.flags.init_only {
-        return host::prepare(&options);
+        return prepare_node(&options, &features, &nftables);
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serve(options.into(), features, nftables));
@@ -83,7 +83,7 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
         claimed = presence::claim(&names, &flags.folders.state_dir) => claimed?,
         () = &mut stop => return Ok(()),
     }
-    host::prepare(&options)?;
+    prepare_node(&options, &features, &nftables)?;
     let _markers = switches::apply(&features, flags, &nftables);
     if enabled.iter().any(|feature| feature.locks_tables(flags)) && !nftables.lock_tables() {
         info!("this kernel cannot lock a table, so after a flush of the ruleset pods are open until the repair");
@@ -123,6 +123,16 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
         feature.stop().await;
     }
     info!("exiting; the rules stay in place");
+    Ok(())
+}
+
+fn prepare_node(options: &Options, features: &[Box<dyn Feature>], nftables: &Nftables) -> Result<()> {
+    host::prepare(options)?;
+    for feature in features {
+        if let Err(error) = feature.prepare_node(options, nftables) {
+            warn!(feature = feature.declaration().name, "{error:#}");
+        }
+    }
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Removes the rules of the features that have been turned off since the last run.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
@@ -8,8 +8,9 @@ use anyhow::{Result, ensure};
 use nodeweir_kernel::Nftables;
 use tracing::{debug, info, warn};
 
-use crate::declaration::{Cleanup, Feature};
+use crate::declaration::{Cleanup, Declaration, Feature};
 use crate::options::Flags;
+use crate::runtime::presence;
 
 /// Returns the locked markers of the features that are on. Keep them for as long as the agent runs.
 pub fn apply(features: &[Box<dyn Feature>], flags: &Flags, nftables: &Nftables) -> Vec<File> {
@@ -37,14 +38,32 @@ fn mark(state_dir: &Path, marker: &Path) -> io::Result<File> {
 }
 
 fn switch_off(feature: &dyn Feature, marker: &Path, flags: &Flags, nftables: &Nftables) -> Result<()> {
-    // Without a marker there is nothing to remove. A locked marker means that another agent runs the feature now.
-    if !File::open(marker).is_ok_and(|marker| marker.try_lock().is_ok()) {
+    let is_ours_to_remove = match File::open(marker) {
+        // A locked marker means that another agent runs the feature now.
+        Ok(marker) => marker.try_lock().is_ok(),
+        Err(_) => has_orphaned_pins(&feature.declaration(), flags, nftables)?,
+    };
+    if !is_ours_to_remove {
         return Ok(());
     }
     let mut cleanup = Cleanup::new(flags, nftables, false);
     feature.clean_up(&mut cleanup);
     feature.declaration().remove_from_kernel(&mut cleanup);
     ensure!(cleanup.report.failed.is_empty(), cleanup.report.failed.join("; "));
+    cleanup.file(marker.into());
     info!(feature = feature.declaration().name, "removed the rules of a feature that is now off");
-    Ok(fs::remove_file(marker)?)
+    Ok(())
+}
+
+/// An agent that could not see `--bpf-dir` has removed the feature's tables and its marker, but not its programs.
+fn has_orphaned_pins(feature: &Declaration, flags: &Flags, nftables: &Nftables) -> Result<bool> {
+    if !feature.pins.is_some_and(|pins| flags.folders.bpf_dir.join(pins).exists()) || presence::runs(feature.name) {
+        return Ok(false);
+    }
+    for table in feature.tables {
+        if nftables.has_table(table.name)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use async_trait::async_trait;
 use nodeweir_cni::agent::Request;
+use nodeweir_kernel::Nftables;
 use nodeweir_kernel::drops::Drops;
 use nodeweir_model::firewall::OpeningChain;
 use nodeweir_model::services::Name;
@@ -23,6 +24,11 @@ pub trait Feature: Send + Sync {
     fn declaration(&self) -> Declaration;
 
     fn is_on(&self, flags: &Flags) -> bool;
+
+    /// Runs at each start, whether the feature is on or off, and with `--init-only`. A failure is only logged.
+    fn prepare_node(&self, _: &Options, _: &Nftables) -> Result<()> {
+        Ok(())
+    }
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>>;
 

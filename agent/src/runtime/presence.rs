@@ -60,6 +60,11 @@ pub fn agent_runs() -> bool {
     !names().is_empty()
 }
 
+/// Whether any agent, this one included, runs the feature.
+pub fn runs(feature: &str) -> bool {
+    names().iter().any(|name| name == feature)
+}
+
 fn names() -> Vec<String> {
     let (sockets, marker) = (std::fs::read("/proc/thread-self/net/unix").unwrap_or_default(), format!(" @{PREFIX}"));
     String::from_utf8_lossy(&sockets).lines().filter_map(|line| Some(line.split_once(&marker)?.1.into())).collect()

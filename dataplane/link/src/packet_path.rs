@@ -47,7 +47,7 @@ pub fn forwarder(family: Family) -> SocketAddr {
 /// and then 32 for auditing ones.
 pub const FIRST_NAME_LABEL: u32 = 64;
 
-/// The whole mark of a packet that may teach the fast path, from the end of the forward hook to its link's egress.
+/// The whole mark of a packet that may teach the fast path, from the end of netfilter to its link's egress.
 pub const FAST_PATH_MARK: u32 = 1 << 12;
 
 /// The nflog groups to which tables send the packets that they stop. A group has one listener, and two agents can share
@@ -81,6 +81,14 @@ pub mod before_conntrack {
     /// Before the NOTRACK rules of node-local-dns.
     pub const DNS_TRACKING: i32 = RAW - 10;
     pub const LOOPBACK_GUARD: i32 = RAW;
+}
+
+/// The fast path's two filter chains.
+pub mod fast_path {
+    /// On the prerouting hook, right after conntrack.
+    pub const STAND_INS: i32 = -199;
+    /// On the postrouting hook, after all other chains, so that none meets the mark. Only conntrack's own hook follows.
+    pub const MARK: i32 = i32::MAX - 1;
 }
 
 /// The filter chains on the prerouting and output hooks that see packets after conntrack, but still untranslated.
@@ -121,8 +129,6 @@ pub mod filter {
     pub const POLICY_INGRESS: i32 = -4;
     /// Sees only what the policies have allowed.
     pub const POLICY_AUDIT: i32 = -3;
-    /// After every firewall, so that none meets its mark.
-    pub const FAST_PATH: i32 = 1_000_000;
 }
 
 /// NAT chains on the postrouting hook, in their order.

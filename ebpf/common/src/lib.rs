@@ -54,15 +54,21 @@ pub struct Traffic {
 #[cfg(feature = "user")]
 #[allow(unsafe_code)]
 mod user {
+    use super::fast_path::connection::{Candidate, Connection, Handle, Order};
     use super::{Grant, Queries, Steering, Traffic, fast_path};
 
     macro_rules! plain {
         ($($name:ty),*) => {$(
             // SAFETY: it is integers without padding, so any bytes are a value.
             unsafe impl aya::Pod for $name {}
+            // SAFETY: as above.
+            unsafe impl bytemuck::Zeroable for $name {}
+            // SAFETY: as above.
+            unsafe impl bytemuck::Pod for $name {}
         )*};
     }
 
     plain!(Steering, Queries, Grant, Traffic);
     plain!(fast_path::Settings, fast_path::Tuple, fast_path::Flow, fast_path::Pod, fast_path::Counts);
+    plain!(Candidate, Connection, Handle, Order);
 }

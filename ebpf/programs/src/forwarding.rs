@@ -1,11 +1,12 @@
 //! What a program needs to forward a packet itself: headers in place, the packet's metadata, and redirection.
 
-use core::mem::MaybeUninit;
+use core::arch::asm;
+use core::mem::{MaybeUninit, offset_of};
 
-use aya_ebpf::bindings::{__sk_buff, bpf_xfrm_state};
+use aya_ebpf::bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, bpf_xfrm_state};
 use aya_ebpf::helpers::{
-    bpf_csum_update, bpf_get_hash_recalc, bpf_get_prandom_u32, bpf_jiffies64, bpf_redirect, bpf_redirect_peer,
-    bpf_skb_get_xfrm_state,
+    bpf_csum_update, bpf_get_hash_recalc, bpf_get_prandom_u32, bpf_get_smp_processor_id, bpf_jiffies64, bpf_redirect,
+    bpf_redirect_peer, bpf_set_hash, bpf_skb_get_xfrm_state, bpf_skb_load_bytes, bpf_skb_store_bytes,
 };
 use aya_ebpf::programs::TcContext;
 
@@ -24,6 +25,19 @@ pub fn random() -> u32 {
     unsafe { bpf_get_prandom_u32() }
 }
 
+#[inline(always)]
+pub fn cpu() -> u32 {
+    // SAFETY: as above.
+    unsafe { bpf_get_smp_processor_id() }
+}
+
+/// The verdict that makes the packet arrive on `link`, behind those that wait in a CPU's backlog.
+#[inline(always)]
+pub fn arrive_on(link: u32) -> i32 {
+    // SAFETY: the helper takes only numbers.
+    unsafe { bpf_redirect(link, BPF_F_INGRESS.into()) as i32 }
+}
+
 /// The verdict that sends the packet out on `link`.
 #[inline(always)]
 pub fn send_on(link: u32) -> i32 {
@@ -38,23 +52,49 @@ pub fn deliver_behind(link: u32) -> i32 {
     unsafe { bpf_redirect_peer(link, 0) as i32 }
 }
 
+/// Some devices report the sum of an arriving frame's bytes, without its link-layer header.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    Link,
+    Packet,
+}
+
 /// A program's context, in a form that fits a register.
 #[derive(Clone, Copy)]
 pub struct Frame(*mut __sk_buff);
 
+/// The verifier takes only whole fields at a constant offset from the context, and the compiler does not keep to that.
 macro_rules! metadata {
     ($($(#[$doc:meta])* $field:ident: $get:ident $(, $set:ident)?;)*) => {$(
         $(#[$doc])*
         #[inline(always)]
         pub fn $get(self) -> u32 {
-            // SAFETY: the kernel passes a valid context. The verifier takes only whole fields, hence volatile.
-            unsafe { (&raw const (*self.0).$field).read_volatile() }
+            let value: u64;
+            // SAFETY: the kernel passes a valid context.
+            unsafe {
+                asm!(
+                    "{value} = *(u32 *)({context} + {offset})",
+                    value = lateout(reg) value,
+                    context = in(reg) self.0,
+                    offset = const offset_of!(__sk_buff, $field),
+                    options(nostack, pure, readonly),
+                );
+            }
+            value as u32
         }
         $(
             #[inline(always)]
             pub fn $set(self, value: u32) {
                 // SAFETY: as for the read.
-                unsafe { (&raw mut (*self.0).$field).write_volatile(value) }
+                unsafe {
+                    asm!(
+                        "*(u32 *)({context} + {offset}) = {value}",
+                        value = in(reg) u64::from(value),
+                        context = in(reg) self.0,
+                        offset = const offset_of!(__sk_buff, $field),
+                        options(nostack),
+                    );
+                }
             }
         )?
     )*};
@@ -81,6 +121,7 @@ impl Frame {
         gso_size: segment_payload;
         mark: mark, set_mark;
         priority: priority, set_priority;
+        queue_mapping: queue, set_queue;
         /// Sixteen bits that stay with the packet, and that netfilter neither sees nor changes.
         tc_index: tag, set_tag;
     }
@@ -90,6 +131,18 @@ impl Frame {
     pub fn hash(self) -> u32 {
         // SAFETY: the kernel passes a valid context.
         unsafe { bpf_get_hash_recalc(self.0) }
+    }
+
+    #[inline(always)]
+    pub fn set_hash(self, hash: u32) {
+        // SAFETY: as above.
+        unsafe { bpf_set_hash(self.0, hash) };
+    }
+
+    /// Makes a copy of the packet arrive on `link`, as [`arrive_on`] does. `None` if the copy is lost.
+    #[inline(always)]
+    pub fn copy_to(self, link: u32) -> Option<()> {
+        self.context().clone_redirect(link, BPF_F_INGRESS.into()).ok()
     }
 
     /// IPsec has decrypted the packet on this node.
@@ -118,6 +171,25 @@ impl Frame {
     pub fn edit<T: Plain>(self, offset: usize, change: impl FnOnce(&mut T)) -> Option<()> {
         // SAFETY: as above, and the program holds no other reference into the packet.
         self.place(offset).map(|header| change(unsafe { &mut *header }))
+    }
+
+    /// Unlike a read by value, this takes no room on the stack. The length of `place` must be a constant.
+    #[inline(always)]
+    pub fn read_into(self, offset: usize, place: &mut [u8]) -> Option<()> {
+        // SAFETY: the helper writes no more than the length of `place`.
+        let status =
+            unsafe { bpf_skb_load_bytes(self.0.cast(), offset as u32, place.as_mut_ptr().cast(), place.len() as u32) };
+        (status == 0).then_some(())
+    }
+
+    /// Unlike [`edit`](Self::edit), this reaches all bytes. The length of `values` must be a constant.
+    #[inline(always)]
+    pub fn write<T: Plain>(self, offset: usize, values: &[T], part: Part) -> Option<()> {
+        let flags = if part == Part::Packet { BPF_F_RECOMPUTE_CSUM.into() } else { 0 };
+        let size = size_of_val(values) as u32;
+        // SAFETY: the helper reads no more than the size of `values`.
+        let status = unsafe { bpf_skb_store_bytes(self.0, offset as u32, values.as_ptr().cast(), size, flags) };
+        (status == 0).then_some(())
     }
 
     /// The pointer is used as if aligned, or the compiler would move single bytes. x86-64 and arm64 allow that.

@@ -1,17 +1,19 @@
 //! What the programs share, and all their `unsafe`.
 #![no_std]
 #![allow(unsafe_code)]
+#![feature(asm_experimental_arch)]
 
 pub mod forwarding;
 
 use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sock, bpf_sock_tuple};
 use aya_ebpf::helpers::{bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp};
-use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray};
+use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray};
 use aya_ebpf::programs::TcContext;
 use network_types::eth::EtherType;
 use network_types::ip::Ipv4Hdr;
 use network_types::tcp::TcpHdr;
 use nodeweir_ebpf_common::Words;
+use nodeweir_ebpf_common::fast_path::connection::Order;
 
 /// Under tcx and clsact alike, this passes the packet on to the next program.
 pub const NEXT: i32 = -1;
@@ -65,6 +67,7 @@ impl Plain for u16 {}
 impl Plain for u32 {}
 impl Plain for Ipv4Hdr {}
 impl Plain for TcpHdr {}
+impl Plain for Order {}
 impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 pub trait Packet {
@@ -119,6 +122,13 @@ pub trait Edit<K, V: 'static> {
         if let Some(value) = self.value(key) {
             change(value);
         }
+    }
+}
+
+impl<V: 'static> Edit<u32, V> for Array<V> {
+    #[inline(always)]
+    fn find(&self, index: &u32) -> Option<*mut V> {
+        self.get_ptr_mut(*index)
     }
 }
 

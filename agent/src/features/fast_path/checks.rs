@@ -1,11 +1,12 @@
-//! What `doctor` says about the fast path. Packets have the ordinary path too, so nothing here is a fault.
+//! What `doctor` says about the fast path. Packets have the ordinary path too, so a kernel's limit is no fault.
 
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use nodeweir_kernel::bpf::Delivery;
 
-use super::conntrack;
-use crate::declaration::examination::{Assessment, ok, warning};
+use super::old_sysctls;
+use crate::declaration::examination::{Assessment, fault, ok, warning};
 
 /// `None` until an agent has started the feature.
 pub type Observed = Arc<Mutex<Option<Condition>>>;
@@ -14,29 +15,49 @@ pub type Observed = Arc<Mutex<Option<Condition>>>;
 pub enum Condition {
     /// No agent runs, and the kernel takes the programs.
     Possible,
+    /// The agent cannot use `--bpf-dir`.
+    NoPlaceForPins(String),
     Unavailable(String),
-    On {
-        attached: usize,
-        /// For each link that lacks the programs, the reason.
-        passed_over: Vec<String>,
-    },
+    On(Coverage),
+}
+
+#[derive(Clone, Default)]
+pub struct Coverage {
+    pub attached: usize,
+    /// The uplinks that are bridges, or lie on one.
+    pub bridges: Vec<String>,
+    /// For each other link that lacks the programs, the reason.
+    pub passed_over: Vec<String>,
 }
 
 pub fn assess(condition: &Condition) -> Result<Assessment> {
     match condition {
+        Condition::NoPlaceForPins(cause) => fault(
+            format!("off, so packets take the ordinary path: {cause}"),
+            "mount the node's /run/nodeweir in a privileged container, with mountPropagation: Bidirectional",
+        ),
         Condition::Unavailable(cause) => warning(
             format!("off, so packets take the ordinary path: {cause}"),
             "run privileged, on a kernel with CONFIG_BPF_SYSCALL, CONFIG_NET_CLS_BPF and CONFIG_XFRM",
         ),
-        Condition::On { passed_over, .. } if !passed_over.is_empty() => warning(
+        Condition::On(Coverage { passed_over, .. }) if !passed_over.is_empty() => warning(
             format!("off on some links: {}", passed_over.join("; ")),
             "use a clsact qdisc in place of an ingress qdisc, on a kernel with CONFIG_NET_SCH_INGRESS",
         ),
-        _ if !conntrack::accepts_late_resets() => warning(
-            "on, but this kernel's conntrack can drop a reset that comes after 2 GiB of a connection".into(),
-            "use Linux 5.14 or later",
-        ),
-        Condition::On { attached, .. } => ok(format!("on, with programs on {attached} links")),
+        Condition::On(coverage) => ok(describe(coverage)),
         Condition::Possible => ok("the kernel takes its programs"),
     }
+}
+
+fn describe(Coverage { attached, bridges, .. }: &Coverage) -> String {
+    let mut parts = vec![format!("on, with programs on {attached} links")];
+    parts
+        .extend(bridges.iter().map(|link| format!("flows on {link} are not cached, since a bridge can run netfilter")));
+    if Delivery::best() == Delivery::Queued {
+        parts.push("packets enter pods through their links' queues, since this kernel's shortcut is faulty".into());
+    }
+    if old_sysctls::is_waiting() {
+        parts.push("conntrack keeps unacknowledged connections long, until those of an earlier release end".into());
+    }
+    parts.join("; ")
 }

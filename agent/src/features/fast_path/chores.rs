@@ -4,29 +4,38 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::FlowCache;
-use nodeweir_kernel::conntrack::Conntrack;
+use nodeweir_kernel::bpf::{FlowCache, Pause};
 
 use crate::runtime::{Inputs, Pace, Progress, Reconciler, Runtime};
 
-/// A reset waits for one to two of these. That gives its receiver time to challenge it, if it is forged.
-const PERIOD: Duration = Duration::from_millis(500);
+/// Conntrack hears of a connection's last segments after one to two of these.
+const PERIOD: Duration = Duration::from_secs(1);
 
 struct Chores {
     cache: Arc<FlowCache>,
-    conntrack: Conntrack,
+    /// Held while a link's forwarding program is being moved.
+    pause: Option<Pause>,
 }
 
 pub fn start(cache: Arc<FlowCache>, runtime: &Runtime) -> Result<()> {
-    runtime.worker("fast-path-chores").1.start(Chores { cache, conntrack: Conntrack::open()? })
+    runtime.worker("fast-path-chores").1.start(Chores { cache, pause: None })
+}
+
+impl Chores {
+    fn stay_last(&mut self) -> Result<()> {
+        let overtaken = self.cache.programs().overtaken()?;
+        if overtaken.is_empty() {
+            self.pause = None;
+            return Ok(());
+        }
+        self.pause = Some(self.cache.pause()?);
+        Ok(self.cache.programs().move_last(overtaken)?)
+    }
 }
 
 impl Reconciler for Chores {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        // Conntrack believes only a reset with the sequence number that it expects, and it has missed most numbers.
-        let closed = self.cache.take_resets().iter().try_for_each(|it| self.conntrack.close(it.source, it.destination));
-        let failures = [closed, self.cache.programs().stay_last()].into_iter().filter_map(Result::err);
-        Ok(Progress::Done(failures.map(|error| error.to_string()).collect()))
+        Ok(Progress::of([self.cache.tend_connections().map_err(Into::into), self.stay_last()]))
     }
 
     fn pace(&self) -> Pace {

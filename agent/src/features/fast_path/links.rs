@@ -1,18 +1,17 @@
 //! Keeps the table in place, and the programs on the pods' links, the tunnels and the uplinks.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::{Delivery, FlowCache, Hook, Hooks, Programs};
+use nodeweir_kernel::bpf::{Delivery, FlowCache, Hook, Hooks, Pause, Programs};
 use nodeweir_kernel::fast_path as table;
 use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network};
 use nodeweir_model::pod_network::{tunnel, wireguard};
 use nodeweir_model::{POD_LINK_PREFIX, PerFamily};
 
-use super::checks::{Condition, Observed};
-use super::conntrack;
+use super::checks::{Condition, Coverage, Observed};
 use crate::runtime::threads::lock;
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::Sources;
@@ -26,7 +25,8 @@ pub struct Links {
     cache: Arc<FlowCache>,
     hook: Hook,
     netlink: Netlink,
-    table: ManagedTable<()>,
+    /// With the uplinks on which it marks packets.
+    table: ManagedTable<BTreeSet<u32>>,
     observed: Observed,
     /// How each link has our programs, if it has them. One that is missing here may have an earlier agent's.
     attached: HashMap<u32, Option<Hooks>>,
@@ -50,12 +50,6 @@ pub fn start(
     pending.start(Links { cache, hook, netlink, table, observed, attached: HashMap::new() }).map(|()| worker)
 }
 
-/// Returns the names of what it has removed.
-pub fn detach_all(netlink: &mut Netlink) -> Result<Vec<String>> {
-    let detached = netlink.links()?.into_iter().filter(|link| Programs::detach(&link.name));
-    Ok(detached.map(|link| format!("the fast path's programs on {}", link.name)).collect())
-}
-
 impl Links {
     /// Until the sync, cached packets pass by the qdisc and its filters.
     pub fn note_new_qdisc(&mut self) -> Due {
@@ -64,8 +58,10 @@ impl Links {
 
     /// Call when a qdisc or a filter has been deleted from this link, or from any if it is `None`.
     pub fn distrust(&mut self, link: Option<u32>) -> Due {
+        let was_ours = link.is_some_and(|link| self.marked_uplinks().contains(&link));
         self.attached.retain(|&index, hooks| hooks.is_none() || link.is_some_and(|link| link != index));
-        DUE
+        // Without our filter, segments of cached connections reach a conntrack that is not up to date.
+        if was_ours { Due::NOW } else { DUE }
     }
 
     /// The links of the default routes and of the routes to other nodes' pods. WireGuard's is not one, so the cache
@@ -75,6 +71,34 @@ impl Links {
         let to_pods = pod_network::our_routes(&mut self.netlink)?.filter_map(|route| route.target.link());
         let to_pods = to_pods.filter(|&link| Some(link) != encrypting);
         Ok(to_pods.chain(self.netlink.default_links()?).collect())
+    }
+
+    fn marked_uplinks(&self) -> BTreeSet<u32> {
+        packet_path::families().filter_map(|family| self.table.get(family)).flatten().copied().collect()
+    }
+
+    fn write_table(&mut self, uplinks: &BTreeSet<u32>) -> Result<()> {
+        for family in packet_path::families() {
+            if self.table.get(family) != Some(uplinks) {
+                self.table.forget(family);
+            }
+            let load = |nftables| table::write(&nftables, family, uplinks).map(|()| uplinks.clone());
+            self.table.write(family, load, |_| Ok(()))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the table and conntrack ready for the uplinks that are not `wanted` to lose their programs.
+    fn withdraw_from_others(&mut self, wanted: &BTreeSet<u32>) -> Result<Option<Pause>> {
+        let marked = self.marked_uplinks();
+        // At the start, any link may have an earlier agent's programs.
+        if marked.is_subset(wanted) && !self.attached.is_empty() {
+            return Ok(None);
+        }
+        if !marked.is_subset(wanted) {
+            self.write_table(&(&marked & wanted))?;
+        }
+        Ok(Some(self.cache.pause()?))
     }
 
     fn attach(&mut self, link: &Link, hooks: Option<Hooks>) -> Result<()> {
@@ -94,14 +118,10 @@ impl Links {
 
 impl Reconciler for Links {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        conntrack::tolerate_gaps()?;
-        for family in packet_path::families() {
-            self.table.write(family, |nftables| table::write(&nftables, family), |()| Ok(()))?;
-        }
         // Qdiscs are read last: a pod's link that is up has its bandwidth limits.
         let (links, uplinks, qdiscs) = (self.netlink.links()?, self.uplinks()?, self.netlink.qdiscs()?);
         let qdiscs = |link: &Link| qdiscs.get(&link.index).copied().unwrap_or_default();
-        let delivery = |link: &Link| if qdiscs(link).has_queue { Delivery::Queued } else { Delivery::Direct };
+        let delivery = |link: &Link| if qdiscs(link).has_queue { Delivery::Queued } else { Delivery::best() };
         self.cache.set_pods(&links.iter().filter(|it| is_pod(it)).map(|it| (it.index, delivery(it))).collect())?;
         let index_of = |name: String| links.iter().find(|link| link.name == name).map(|link| link.index);
         self.cache.set_tunnels(PerFamily::from_fn(|family| index_of(tunnel::name(family))))?;
@@ -112,17 +132,39 @@ impl Reconciler for Links {
             let needs_qdisc = hooks.is_some_and(|hooks| hooks.forward == Hook::Clsact);
             present.get(index).is_some_and(|&has_qdisc| has_qdisc || !needs_qdisc)
         });
-        let (mut problems, mut passed_over) = (Vec::new(), Vec::new());
-        for link in &links {
-            let hooks = (is_pod(link) || uplinks.contains(&link.index)).then(|| hooks(self.hook, link, qdiscs(link)));
-            passed_over.extend(hooks.and_then(Result::err).map(|obstacle| format!("{} {obstacle}", link.name)));
-            problems.extend(self.attach(link, hooks.and_then(Result::ok)).err().map(|error| error.to_string()));
+        let mut coverage = Coverage::default();
+        let mut wanted = HashMap::new();
+        for link in links.iter().filter(|link| is_pod(link) || uplinks.contains(&link.index)) {
+            match hooks(self.hook, link, qdiscs(link)) {
+                _ if lies_on_bridge(link, &links) => coverage.bridges.push(link.name.clone()),
+                Ok(hooks) => _ = wanted.insert(link.index, hooks),
+                Err(obstacle) => coverage.passed_over.push(format!("{} {obstacle}", link.name)),
+            }
         }
-        self.cache.programs().retain(|index| self.attached.get(&index).copied().flatten())?;
-        passed_over.extend(problems.iter().cloned());
-        *lock(&self.observed) = Some(Condition::On { attached: self.attached.values().flatten().count(), passed_over });
+        let mut uplinks = BTreeSet::from_iter(uplinks.into_iter().filter(|index| wanted.contains_key(index)));
+        let _pause = self.withdraw_from_others(&uplinks)?;
+        let outcomes = links.iter().map(|link| self.attach(link, wanted.get(&link.index).copied()));
+        let problems = Vec::from_iter(outcomes.filter_map(Result::err).map(|error| error.to_string()));
+        let hooks_of = |index| self.attached.get(&index).copied().flatten();
+        self.cache.programs().retain(hooks_of)?;
+        // The table comes last, so that it marks no packet for a link that would not take the mark off.
+        uplinks.retain(|&index| hooks_of(index).is_some());
+        self.write_table(&uplinks)?;
+        coverage.attached = self.attached.values().flatten().count();
+        coverage.passed_over.extend(problems.iter().cloned());
+        *lock(&self.observed) = Some(Condition::On(coverage));
         Ok(Progress::Done(problems))
     }
+}
+
+/// With `br_netfilter`, which can be loaded at any time, conntrack judges and translates a packet before the bridge's
+/// programs see it.
+fn lies_on_bridge(link: &Link, links: &[Link]) -> bool {
+    let lower = |link: &&Link| {
+        let index = link.peer.filter(|_| link.kind != "veth" && !link.peer_is_elsewhere)?;
+        links.iter().find(|it| it.index == index)
+    };
+    std::iter::successors(Some(link), lower).take(links.len()).any(|it| it.kind == "bridge")
 }
 
 fn is_pod(link: &Link) -> bool {

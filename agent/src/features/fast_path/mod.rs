@@ -1,11 +1,14 @@
 //! The fast path: eBPF forwards the packets of established flows, as the stack has just forwarded one of theirs.
 
+mod admission;
 mod checks;
 mod chores;
-mod conntrack;
 mod explain;
+mod forwarded;
 mod invalidation;
 mod links;
+mod old_sysctls;
+mod removal;
 mod status;
 
 use std::sync::Arc;
@@ -14,16 +17,17 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use nodeweir_kernel::Nftables;
 use nodeweir_kernel::bpf::{self, FlowCache};
-use nodeweir_link::{Netlink, packet_path};
+use nodeweir_link::packet_path;
+use tracing::warn;
 
 use self::checks::{Condition, Observed};
 use self::status::CacheStatus;
 use crate::declaration::examination::ok;
 use crate::declaration::explanation::{Frontends, Question};
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section};
-use crate::options::{Flags, Options};
-use crate::runtime::Runtime;
+use crate::options::{Conntrack, Flags, Options};
 use crate::runtime::threads::{self, lock};
+use crate::runtime::{Runtime, presence};
 use crate::sources::Sources;
 
 const NAME: &str = "fast-path";
@@ -49,22 +53,34 @@ impl Feature for FastPath {
         flags.fast_path
     }
 
+    fn prepare_node(&self, options: &Options, nftables: &Nftables) -> Result<()> {
+        let is_ours = options.flags.fast_path && !options.flags.init_only;
+        if !is_ours && presence::runs(NAME) {
+            return Ok(());
+        }
+        old_sysctls::put_back(nftables, &options.configuration.conntrack)?;
+        old_sysctls::finish_later()
+    }
+
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
         let flags = &options.flags;
+        let mut unavailable: fn(String) -> Condition = Condition::Unavailable;
         let mut start = || {
             tables_are_supported(&runtime.nftables)?;
-            bpf::prepare(&flags.folders.bpf_dir)?;
-            let cache = Arc::new(FlowCache::load(&flags.folders.bpf_dir, flags.vxlan_port)?);
-            conntrack::tolerate_gaps()?;
+            bpf::prepare(&flags.folders.bpf_dir).inspect_err(|_| unavailable = Condition::NoPlaceForPins)?;
+            let (cache, candidates) = FlowCache::load(&flags.folders.bpf_dir, flags.vxlan_port)?;
+            let cache = Arc::new(cache);
             chores::start(cache.clone(), runtime)?;
+            admission::start(cache.clone(), candidates)?;
             let worker = links::start(cache.clone(), flags.bpf_hook(), self.observed.clone(), runtime, sources)?;
             invalidation::start(cache.clone(), worker, runtime).map(|()| cache)
         };
         let cache = start().inspect_err(|error| {
-            *lock(&self.observed) = Some(Condition::Unavailable(format!("{error:#}")));
+            *lock(&self.observed) = Some(unavailable(format!("{error:#}")));
             // Nothing would tell an earlier agent's programs of a change.
-            let _ = Netlink::open().map(|mut netlink| links::detach_all(&mut netlink));
-            let _ = bpf::unpin(&flags.folders.bpf_dir.join(FlowCache::PINS));
+            let mut cleanup = Cleanup::new(flags, &runtime.nftables, false);
+            self.clean_up(&mut cleanup);
+            self.declaration().remove_from_kernel(&mut cleanup);
         });
         let cache = cache.context("packets take the ordinary path")?;
         let measured = cache.clone();
@@ -89,7 +105,15 @@ impl Feature for FastPath {
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
-        cleanup.netlink_step(links::detach_all);
+        let bpf_dir = &cleanup.folders.bpf_dir;
+        cleanup.step(|| removal::hand_back_connections(bpf_dir).map(|()| None));
+        cleanup.netlink_step(removal::detach_all);
+        // An agent has done this at its start, with its own flags.
+        if cleanup.is_uninstall {
+            let nftables = cleanup.nftables;
+            cleanup.step(|| old_sysctls::put_back(nftables, &Conntrack::default()).map(|()| None));
+            cleanup.step(|| old_sysctls::finish_now().map(|()| None));
+        }
     }
 }
 
@@ -110,5 +134,11 @@ impl Running for Started {
         let flows = threads::blocking(move || Ok(cache.flows()?)).await?;
         frontends.iter_mut().flatten().for_each(|frontend| explain::add(frontend, question, &flows));
         Ok(frontends)
+    }
+
+    /// The next agent may lack the fast path, its pins or the right to read them.
+    async fn stop(&self) {
+        let cache = self.0.clone();
+        threads::blocking(move || Ok(cache.close()?)).await.unwrap_or_else(|error| warn!("{error:#}"));
     }
 }

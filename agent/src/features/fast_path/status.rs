@@ -13,28 +13,31 @@ pub struct CacheStatus {
     capacity: u64,
     hits: u64,
     misses: u64,
+    connections: u64,
 }
 
 impl CacheStatus {
     pub fn read(cache: &FlowCache) -> Result<Self> {
         let Counts { hits, misses } = cache.counts()?;
-        Ok(Self { entries: cache.flows()?.len() as u64, capacity: MAX_FLOWS.into(), hits, misses })
+        let entries = cache.flows()?.len() as u64;
+        Ok(Self { entries, capacity: MAX_FLOWS.into(), hits, misses, connections: cache.connections() as u64 })
     }
 
-    pub fn samples(&self) -> [Sample; 4] {
+    pub fn samples(&self) -> [Sample; 5] {
         [
             Sample::gauge("fast_path_entries", "Flows in the cache, one for each direction", self.entries),
             Sample::gauge("fast_path_capacity", "Flows that the cache can hold", self.capacity),
             Sample::counter("fast_path_hits", "Packets that the cache has forwarded", self.hits),
             Sample::counter("fast_path_misses", "Packets of established flows that took the stack", self.misses),
+            Sample::gauge("fast_path_connections", "TCP connections admitted to the cache", self.connections),
         ]
     }
 }
 
 impl Row for CacheStatus {
-    const HEADINGS: &[&str] = &["FAST PATH ENTRIES", "CAPACITY", "HITS", "MISSES"];
+    const HEADINGS: &[&str] = &["FAST PATH ENTRIES", "CAPACITY", "HITS", "MISSES", "CONNECTIONS"];
 
     fn cells(&self) -> Vec<String> {
-        [self.entries, self.capacity, self.hits, self.misses].map(|count| count.to_string()).into()
+        [self.entries, self.capacity, self.hits, self.misses, self.connections].map(|count| count.to_string()).into()
     }
 }

@@ -1,6 +1,7 @@
-//! Deletes and closes conntrack entries, and tells of new ones. A dump is checked as it streams in, so memory does not
+//! Deletes conntrack entries, and tells of new ones. A dump is checked as it streams in, so memory does not
 //! grow with the table.
 
+mod tcp;
 mod untie;
 
 use std::io;
@@ -12,6 +13,7 @@ use nodeweir_model::drops::Sighting;
 use nodeweir_model::flows::Flow;
 use nodeweir_model::{Family, Protocol};
 
+pub use self::tcp::{Direction, TcpConnection};
 use crate::Error;
 use crate::message::{self, Attributes, attribute, family_number, nested};
 use crate::socket::Socket;
@@ -44,9 +46,6 @@ const TCP_STATE: u16 = 1;
 const SEEN_REPLY: u32 = 1 << 1;
 const SYN_SENT: u8 = 1;
 const ESTABLISHED: u8 = 3;
-const CLOSE: u8 = 8;
-/// The kernel's default for a connection that has been reset.
-const CLOSE_SECONDS: u32 = 10;
 /// Far longer than a handshake within a cluster, and far shorter than the second before a client's first retry.
 const HANDSHAKE: Duration = Duration::from_millis(50);
 /// The handshakes that wait together, which bounds their memory.
@@ -115,18 +114,6 @@ impl Conntrack {
         self.delete(Family::of(ip), &[], |entry| sent_by(entry, ORIGINAL) || sent_by(entry, REPLY))
     }
 
-    /// Does to an established TCP connection what a reset does. The addresses are those of either direction's packets.
-    pub fn close(&mut self, source: SocketAddr, destination: SocketAddr) -> Result<(), Error> {
-        let (family, key) = (Family::of(source.ip()), tuple(ORIGINAL, Protocol::Tcp, source, destination));
-        let state = current_state(&mut self.reader, family, &key);
-        let closed = nested(PROTOCOL_INFO, &nested(TCP_INFO, &attribute(TCP_STATE, &[CLOSE])));
-        let update = [key, closed, attribute(TIMEOUT, &CLOSE_SECONDS.to_be_bytes())].concat();
-        let outcome = state.and_then(|state| {
-            Ok(state == Some(ESTABLISHED) && ask_about(&mut self.writer, UPDATE, family, &update, |_| ())?)
-        });
-        outcome.map(drop).map_err(Error::during("close a conntrack entry"))
-    }
-
     fn delete(&mut self, family: Family, filter: &[u8], is_stale: impl Fn(Attributes) -> bool) -> Result<u64, Error> {
         let mut deleted = 0;
         dump(&mut self.reader, family, filter, |entry| {
@@ -139,17 +126,17 @@ impl Conntrack {
     }
 }
 
-/// It goes on to the end even if `delete` fails for an entry.
+/// It goes on to the end even if `act` fails for an entry.
 fn dump(
     socket: &mut Socket,
     family: Family,
     filter: &[u8],
-    mut delete: impl FnMut(Attributes) -> io::Result<()>,
+    mut act: impl FnMut(Attributes) -> io::Result<()>,
 ) -> Result<(), Error> {
     let (request, mut failure) = (message::request(GET, family_number(family), libc::NLM_F_DUMP, filter), None);
-    let listed = socket.ask(&request, |entry| failure = delete(entry.attributes()).err().or(failure.take()));
+    let listed = socket.ask(&request, |entry| failure = act(entry.attributes()).err().or(failure.take()));
     listed.map_err(Error::during("list conntrack entries"))?;
-    failure.map_or(Ok(()), Err).map_err(Error::during("delete a conntrack entry"))
+    failure.map_or(Ok(()), Err).map_err(Error::during("change or delete a conntrack entry"))
 }
 
 /// A delete cannot depend on the state. So let the handshakes that are under way finish, and look at each again.

@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use nodeweir_model::{Family, Protocol};
 
+use super::tcp::{self, BE_LIBERAL};
 use super::{
     Conntrack, DELETE, DESTINATION, DESTINATION_PORT, GET, ORIGINAL, PORTS, PROTOCOL, PROTOCOL_INFO, REPLY, SOURCE,
     SOURCE_PORT, TCP_INFO, TCP_STATE, TIMEOUT, UPDATE, ZONE, end, identity, tuple,
@@ -25,10 +26,6 @@ const NEW_IPV4: u16 = 1;
 const NEW_PORTS: u16 = 3;
 const NEW_IPV6: u16 = 4;
 const FIRST_PORT: u16 = 1;
-const TCP_FLAGS: [u16; 2] = [4, 5];
-
-/// Conntrack has lost the connection's window, and must not judge segments by it.
-const BE_LIBERAL: u8 = 0x08;
 
 impl Conntrack {
     /// Unties the connections whose server `moves`, and counts them.
@@ -79,7 +76,8 @@ fn copy(entry: Attributes, moves: impl Fn(IpAddr) -> bool) -> Option<Vec<u8>> {
             STATUS | TIMEOUT | MARK | ZONE | LABELS => copy.extend(attribute(kind, value.0)),
             PROTOCOL_INFO if protocol == Protocol::Tcp => {
                 let state = attribute(TCP_STATE, value.get(TCP_INFO)?.get(TCP_STATE)?.0);
-                let flags = TCP_FLAGS.map(|direction| attribute(direction, &[BE_LIBERAL; 2])).concat();
+                // Conntrack has lost the connection's window, and must not judge segments by it.
+                let flags = tcp::flags(BE_LIBERAL, BE_LIBERAL);
                 copy.extend(nested(kind, &nested(TCP_INFO, &[state, flags].concat())));
             }
             PROTOCOL_INFO => copy.extend(nested(kind, value.0)),

@@ -131,6 +131,11 @@ impl Nftables {
         self.try_chains(Family::V4, &[])
     }
 
+    /// In either family.
+    pub fn has_table(&self, name: &'static str) -> Result<bool, Error> {
+        Ok(self.exists(TableId { family: Family::V4, name })? || self.exists(TableId { family: Family::V6, name })?)
+    }
+
     /// Says whether there was such a table.
     pub fn remove(&self, family: Family, name: &'static str) -> Result<bool, Error> {
         let (table, mut batch) = (TableId { family, name }, Batch::new(TableId { family, name }));

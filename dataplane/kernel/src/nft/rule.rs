@@ -18,6 +18,8 @@ const FIB_ADDRESS_TYPE: u32 = 3;
 const FIB_SOURCE: u32 = 1;
 const FIB_DESTINATION: u32 = 1 << 1;
 const FIB_ARRIVAL: u32 = 1 << 3;
+const ROUTE_HAS_IPSEC: u32 = 4;
+const TCP_ACK: u8 = 0x10;
 const INVALID: u32 = 1;
 const UNTRACKED: u32 = 1 << 6;
 const ORIGINAL: u8 = 0;
@@ -133,6 +135,30 @@ impl Rule {
 
     pub fn leaves_on(self, name: &str) -> Self {
         self.meta(libc::NFT_META_OIFNAME, REGISTER).compare(link_name(name), true)
+    }
+
+    pub fn leaves_on_index(self, link: u32) -> Self {
+        self.meta(libc::NFT_META_OIF, REGISTER).compare(Value::EMPTY.number(link), true)
+    }
+
+    /// On the postrouting hook: the packet has come in on a link.
+    pub fn forwarded(self) -> Self {
+        self.load(&[Field::Link]).compare(Value::EMPTY.number(0), false)
+    }
+
+    /// The packet's route does not lead into IPsec.
+    pub fn outside_ipsec(self) -> Self {
+        let attributes = [number(NFTNL_EXPR_RT_KEY, ROUTE_HAS_IPSEC), number(NFTNL_EXPR_RT_DREG, REGISTER)];
+        self.push("rt", attributes).compare(Value::of(&[0]), true)
+    }
+
+    /// A TCP segment whose only flag is ACK. The pointer comes first, since it is the cheapest to compare.
+    pub fn bare_ack_with_urgent_pointer(self, pointer: u16) -> Self {
+        let at = |rule: Self, offset, bytes: &[u8]| {
+            rule.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, bytes.len() as u32, REGISTER)
+                .compare(Value::of(bytes), true)
+        };
+        at(at(self, 18, &pointer.to_be_bytes()).protocol(Protocol::Tcp), 13, &[TCP_ACK])
     }
 
     pub fn marked(self, bits: u32) -> Self {

@@ -60,17 +60,14 @@ env:
 paths:
   # Mounts of the agent keep claimed NICs alive, and must outlive it.
   - {name: state, path: /var/lib/nodeweir, propagation: {{ or .cleanup .dra.enabled | ternary "Bidirectional" "" | quote }}}
-{{- if or .cleanup .dns.enabled .dra.enabled }}
-  # So must its bpffs.
-  - {name: run, path: /run/nodeweir, propagation: Bidirectional}
-{{- end }}
+  # So must its bpffs. An agent that pins nothing still removes the pins of features that were on before.
+  - {name: run, path: /run/nodeweir, propagation: {{ or .cleanup .podNetwork.enabled .dns.enabled .dra.enabled | ternary "Bidirectional" "" | quote }}}
 {{- if or .cleanup .podNetwork.enabled (and .dra.enabled .dra.cniPlugin) }}
   - {name: cni-conf, path: {{ quote .podNetwork.confDir }}, at: /etc/cni/net.d}
   - {name: cni-bin, path: {{ quote .podNetwork.binDir }}, at: /opt/cni/bin}
 {{- end }}
-{{- if or .cleanup .services.enabled .podNetwork.enabled .networkPolicy.enabled }}
+  # Also for an agent that only removes the chains of features that were on before.
   - {name: xtables-lock, path: /run/xtables.lock, type: FileOrCreate}
-{{- end }}
 {{- if and .dra.cdiDir (or .cleanup .dra.enabled) }}
   - {name: cdi, path: {{ quote .dra.cdiDir }}}
 {{- end }}

@@ -1,61 +1,69 @@
 //! The flow cache, and its maps.
 
+mod candidates;
+mod connections;
+mod delivery;
 mod programs;
+mod tuples;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::path::Path;
-use std::sync::{Mutex, MutexGuard};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
+use std::{fs, thread};
 
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 use nix::time::ClockId;
+use nodeweir_ebpf_common::fast_path::connection::Candidate;
 pub use nodeweir_ebpf_common::fast_path::{Counts, MAX_FLOWS};
-use nodeweir_ebpf_common::fast_path::{Flow, MAX_RESETS, Pod, Settings, Tuple};
+use nodeweir_ebpf_common::fast_path::{Flow, Pod, Settings, Tuple};
 use nodeweir_link::packet_path::FAST_PATH_MARK;
 use nodeweir_model::pod_network::tunnel;
 use nodeweir_model::{Family, PerFamily};
 
+pub use self::candidates::Candidates;
+use self::connections::{Connections, HANDLES, RECORDS, Sweep};
+pub use self::delivery::Delivery;
 pub use self::programs::{Hooks, Programs};
+pub use self::tuples::CachedFlow;
 use super::take_map;
 use crate::Error;
+use crate::conntrack::Conntrack;
 use crate::mutex::lock;
 
 /// After this, a flow's next packet takes the stack. That renews its conntrack entry, and every firewall judges it.
 const LIFETIME: Duration = Duration::from_secs(1);
 
+/// Long enough for a program that is running to end, and for a CPU to work off its backlog.
+const SETTLING: Duration = Duration::from_millis(10);
+/// A catch-up fails only while the backlog or the memory is full.
+const MOST_SWEEPS: u32 = 100;
+
 const HAS_NETWORK_ID: u32 = 0x0800_0000;
 
-/// Each part has a lock of its own, so that [`invalidate`](Self::invalidate) never waits for the others.
+/// Each part has a lock of its own, so that [`invalidate`](Self::invalidate) never waits for the others. Whoever needs
+/// both `connections` and `programs` takes them in that order.
 pub struct FlowCache {
+    pins: PathBuf,
     programs: Mutex<Programs>,
-    settings: Mutex<(Array<MapData, Settings>, Settings)>,
+    settings: Mutex<SettingsMap>,
     pods: Mutex<(HashMap<MapData, u32, Pod>, Pods)>,
     flows: HashMap<MapData, Tuple, Flow>,
     counts: PerCpuArray<MapData, Counts>,
-    /// With the keys that it had at the last look.
-    resets: Mutex<(HashMap<MapData, Tuple, u32>, Tuples)>,
+    connections: Mutex<Connections>,
 }
 
-type Tuples = Vec<Tuple>;
+struct SettingsMap {
+    map: Array<MapData, Settings>,
+    values: Settings,
+    pauses: u32,
+}
 
 /// By the index of each pod's link.
 pub type Pods = BTreeMap<u32, Delivery>;
 
-/// How cached packets get into a pod.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery {
-    Direct,
-    /// Through the queue of its link, where a bandwidth limit is.
-    Queued,
-}
-
-/// One direction of a connection, as its packets arrive on the node.
-pub struct CachedFlow {
-    pub protocol: u8,
-    pub source: SocketAddr,
-    pub destination: SocketAddr,
-}
+/// While one exists, the cache forwards nothing.
+pub struct Pause(Arc<FlowCache>);
 
 impl FlowCache {
     /// Its folder among the pins.
@@ -63,13 +71,19 @@ impl FlowCache {
 
     /// Tries the programs, and changes nothing.
     pub fn is_supported() -> Result<(), Error> {
-        programs::load().map(drop)
+        programs::load(None).map(drop)
     }
 
-    pub fn load(pins: &Path, tunnel_port: u16) -> Result<Self, Error> {
-        let mut object = programs::load()?;
+    /// Whether conntrack may still depend on the records of an agent that has not called [`close`](Self::close).
+    pub fn is_left_open(bpf_dir: &Path) -> bool {
+        bpf_dir.join(Self::PINS).join(HANDLES).exists()
+    }
+
+    pub fn load(bpf_dir: &Path, tunnel_port: u16) -> Result<(Self, Candidates), Error> {
+        let pins = bpf_dir.join(Self::PINS);
+        let mut object = programs::load(Some(&pins))?;
         let tick = ClockId::CLOCK_MONOTONIC_COARSE.res().map_err(Error::bpf("read the length of the kernel's tick"))?;
-        let settings = Settings {
+        let values = Settings {
             generation: 0,
             lifetime: LIFETIME.div_duration_f32(tick.into()).round() as u32,
             mark: FAST_PATH_MARK,
@@ -77,15 +91,17 @@ impl FlowCache {
             vxlan_header: [HAS_NETWORK_ID.to_be(), (tunnel::NETWORK_ID << 8).to_be()],
             tunnels: [0; 2],
         };
+        let candidates = Candidates(take_map(&mut object, "flow_candidates")?);
         let this = Self {
-            settings: Mutex::new((take_map(&mut object, "flow_settings")?, settings)),
+            settings: Mutex::new(SettingsMap { map: take_map(&mut object, "flow_settings")?, values, pauses: 0 }),
             pods: Mutex::new((take_map(&mut object, "flow_pods")?, BTreeMap::new())),
             flows: take_map(&mut object, "flows")?,
             counts: take_map(&mut object, "flow_counts")?,
-            resets: Mutex::new((take_map(&mut object, "flow_resets")?, Vec::new())),
-            programs: Mutex::new(Programs::new(object, &pins.join(Self::PINS))?),
+            connections: Mutex::new(Connections::open(&mut object)?),
+            programs: Mutex::new(Programs::new(object, &pins)?),
+            pins,
         };
-        this.invalidate().map(|()| this)
+        this.invalidate().map(|()| (this, candidates))
     }
 
     pub fn programs(&self) -> MutexGuard<'_, Programs> {
@@ -94,15 +110,30 @@ impl FlowCache {
 
     /// Sends every flow's next packet through the stack. A packet that is in the stack now teaches nothing.
     pub fn invalidate(&self) -> Result<(), Error> {
-        let (map, settings) = &mut *lock(&self.settings);
-        settings.generation = settings.generation.wrapping_add(1);
-        map.set(0, *settings, 0).map_err(Error::bpf("invalidate the fast path's flows"))
+        let SettingsMap { map, values, pauses } = &mut *lock(&self.settings);
+        values.generation = values.generation.wrapping_add(1);
+        let lifetime = if *pauses == 0 { values.lifetime } else { 0 };
+        map.set(0, Settings { lifetime, ..*values }, 0).map_err(Error::bpf("invalidate the fast path's flows"))
+    }
+
+    /// Stops the cache, and brings conntrack up to date. Call it before a link loses the forwarding program, since
+    /// conntrack could not judge the segments that then arrive there.
+    pub fn pause(self: &Arc<Self>) -> Result<Pause, Error> {
+        lock(&self.settings).pauses += 1;
+        let pause = Pause(self.clone());
+        self.invalidate()?;
+        if self.connections() != 0 {
+            thread::sleep(SETTLING);
+            self.sweep(Sweep::CatchUpAll)?;
+            thread::sleep(SETTLING);
+        }
+        Ok(pause)
     }
 
     /// Takes the index of each tunnel's link.
     pub fn set_tunnels(&self, tunnels: PerFamily<Option<u32>>) -> Result<(), Error> {
         let tunnels = Family::ALL.map(|family| tunnels[family].unwrap_or(0));
-        let old = std::mem::replace(&mut lock(&self.settings).1.tunnels, tunnels);
+        let old = std::mem::replace(&mut lock(&self.settings).values.tunnels, tunnels);
         if old == tunnels { Ok(()) } else { self.invalidate() }
     }
 
@@ -122,6 +153,51 @@ impl FlowCache {
         Ok(())
     }
 
+    /// Lets the cache carry the candidate's connection, if that is established and there is room.
+    pub fn admit(&self, candidate: &Candidate, conntrack: &mut Conntrack) -> Result<(), Error> {
+        let CachedFlow { source, destination, .. } = CachedFlow::of(candidate.tuple);
+        let Some(connection) = conntrack.tcp_connection(source, destination)?.filter(|it| it.is_established) else {
+            return Ok(());
+        };
+        let connections = &mut *lock(&self.connections);
+        let Some(slot) = connections.admit(&connection, candidate.pod)? else { return Ok(()) };
+        // The programs see a connection's end only from now on. Another may have taken its ports, with other scales.
+        match conntrack.tcp_connection(source, destination) {
+            Ok(current) if current == Some(connection) => Ok(()),
+            _ => self.programs().carry_out(slot.order(true)),
+        }
+    }
+
+    /// Brings conntrack up to date on the connections that have been silent since the last call, and frees the records
+    /// of those that have ended.
+    pub fn tend_connections(&self) -> Result<(), Error> {
+        self.sweep(Sweep::Routine)
+    }
+
+    /// Hands all TCP connections back to conntrack for good, so that none depends on the programs or the pins.
+    pub fn close(&self) -> Result<(), Error> {
+        lock(&self.connections).is_closed = true;
+        let mut outcome = Ok(());
+        for _ in 0..MOST_SWEEPS {
+            if self.connections() == 0 {
+                let unpinned = [HANDLES, RECORDS].iter().try_for_each(|name| fs::remove_file(self.pins.join(name)));
+                return unpinned.map_err(Error::bpf("unpin the fast path's connections"));
+            }
+            outcome = self.sweep(Sweep::GiveUpAll);
+            thread::sleep(SETTLING);
+        }
+        outcome.and(Err(Error::bpf("hand the fast path's connections back to conntrack")("some are still cached")))
+    }
+
+    fn sweep(&self, sweep: Sweep) -> Result<(), Error> {
+        lock(&self.connections).sweep(sweep, |order| self.programs().carry_out(order))
+    }
+
+    /// How many TCP connections are admitted.
+    pub fn connections(&self) -> usize {
+        lock(&self.connections).len()
+    }
+
     pub fn counts(&self) -> Result<Counts, Error> {
         let cpus = self.counts.get(&0, 0).map_err(Error::bpf("read the fast path's counters"))?;
         Ok(Counts { hits: cpus.iter().map(|it| it.hits).sum(), misses: cpus.iter().map(|it| it.misses).sum() })
@@ -129,7 +205,8 @@ impl FlowCache {
 
     /// The flows whose next packet the cache would forward.
     pub fn flows(&self) -> Result<Vec<CachedFlow>, Error> {
-        let (now, generation) = (self.programs().ticks()?, lock(&self.settings).1.generation);
+        let now = self.programs().ticks()?;
+        let generation = lock(&self.settings).values.generation;
         let is_valid = |flow: &Flow| {
             flow.generation == generation && flow.expires != 0 && (flow.expires as u32).wrapping_sub(now) as i32 > 0
         };
@@ -137,31 +214,12 @@ impl FlowCache {
         let entries = self.flows.iter().take(MAX_FLOWS as usize).flatten();
         Ok(entries.filter(|(_, flow)| is_valid(flow)).map(|(tuple, _)| CachedFlow::of(tuple)).collect())
     }
-
-    /// A flow of each connection that had been reset by the time of the last call, and has been silent since.
-    pub fn take_resets(&self) -> Vec<CachedFlow> {
-        let (map, earlier) = &mut *lock(&self.resets);
-        earlier.iter().for_each(|tuple| _ = map.remove(tuple));
-        let mut due = std::mem::replace(earlier, map.keys().take(MAX_RESETS as usize).flatten().collect());
-        // A reset ends the flow of its answers. If that is back, the reset was refused or its ports are in use again.
-        due.retain(|tuple| !self.flows.get(tuple, 0).is_ok_and(|flow| flow.expires != 0));
-        due.into_iter().map(CachedFlow::of).collect()
-    }
 }
 
-impl CachedFlow {
-    fn of(Tuple { source, destination, ports, ether_type, protocol }: Tuple) -> Self {
-        let end = |words: [u32; 4], port: u32| {
-            let ip: IpAddr = match i32::from(u16::from_be(ether_type)) {
-                libc::ETH_P_IP => words[0].to_ne_bytes().into(),
-                _ => {
-                    Ipv6Addr::from_bits(words.iter().fold(0, |bits, &word| bits << 32 | u128::from(u32::from_be(word))))
-                        .into()
-                }
-            };
-            SocketAddr::new(ip, port as u16)
-        };
-        let ports = u32::from_be(ports);
-        Self { protocol: protocol as u8, source: end(source, ports >> 16), destination: end(destination, ports) }
+impl Drop for Pause {
+    fn drop(&mut self) {
+        lock(&self.0.settings).pauses -= 1;
+        // If this fails, the next invalidation ends the pause.
+        let _ = self.0.invalidate();
     }
 }

@@ -1,12 +1,15 @@
 //! The flow cache's programs, and the links that they are attached to.
 
 use std::collections::HashMap;
+use std::fs;
 use std::path::Path;
 
 use aya::programs::TcAttachType::{Egress, Ingress};
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader};
+use nodeweir_ebpf_common::fast_path::connection::Order;
 
+use super::connections::{HANDLES, RECORDS};
 use crate::Error;
 use crate::bpf::Hook;
 use crate::bpf::hook::{LinkPins, Place, loaded};
@@ -14,6 +17,7 @@ use crate::bpf::hook::{LinkPins, Place, loaded};
 const FORWARD: (&str, Place) = ("nodeweir_fast", Place::LastOnIngress);
 const LEARN: (&str, Place) = ("nodeweir_learn", Place::First(Egress));
 const CLOCK: &str = "nodeweir_clock";
+const TELL: &str = "nodeweir_tell";
 
 /// How the two programs are attached to a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,11 +34,18 @@ pub struct Programs {
     under_tcx: HashMap<u32, String>,
 }
 
-/// Loads all programs at once, while the object still owns the maps that they refer to.
-pub(super) fn load() -> Result<Ebpf, Error> {
-    let object = EbpfLoader::new().btf(None).load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/fast_path")));
+/// Loads all programs at once, while the object still owns the maps that they refer to. The connections' maps are
+/// pinned in `pins`, or are taken from there with their content.
+pub(super) fn load(pins: Option<&Path>) -> Result<Ebpf, Error> {
+    let mut loader = EbpfLoader::new();
+    if let Some(pins) = pins {
+        fs::create_dir_all(pins).map_err(Error::bpf(format!("create {}", pins.display())))?;
+        loader.map_pin_path(RECORDS, pins.join(RECORDS)).map_pin_path(HANDLES, pins.join(HANDLES));
+    }
+    let object = loader.btf(None).load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/fast_path")));
     let mut object = object.map_err(Error::bpf("create the fast path's maps"))?;
-    [FORWARD.0, LEARN.0, CLOCK].into_iter().try_for_each(|name| loaded(&mut object, name).map(drop)).map(|()| object)
+    [FORWARD.0, LEARN.0, CLOCK, TELL].into_iter().try_for_each(|name| loaded(&mut object, name).map(drop))?;
+    Ok(object)
 }
 
 impl Programs {
@@ -45,7 +56,6 @@ impl Programs {
 
     /// Replaces the programs that the link has, an earlier agent's included. Call [`retain`](Self::retain) afterwards.
     pub fn attach(&mut self, Hooks { learn, forward }: Hooks, index: u32, link: &str) -> Result<(), Error> {
-        // The one that learns comes first, since it also ends the flows of a connection that closes.
         for ((name, place), hook, pins) in [(LEARN, learn, &self.learn_pins), (FORWARD, forward, &self.forward_pins)] {
             hook.attach(loaded(&mut self.object, name)?, link, place, &pins.of(index))?;
             if hook == Hook::Tcx {
@@ -72,18 +82,25 @@ impl Programs {
         Hook::detach(link, FORWARD.1) | Hook::detach(link, LEARN.1)
     }
 
-    /// Moves the forwarding program behind the tcx programs that others have attached since. An attachment ends a
-    /// moment after its pin, so that takes two calls.
-    pub fn stay_last(&mut self) -> Result<(), Error> {
+    /// The links on which the forwarding program is under tcx, and is missing or has another program behind it.
+    pub fn overtaken(&mut self) -> Result<Vec<u32>, Error> {
+        let info = loaded(&mut self.object, FORWARD.0)?.info();
+        let ours = info.map_err(Error::bpf("identify the fast path's program"))?.id();
+        // The link may be gone.
+        let is_overtaken = |link: &str| {
+            SchedClassifier::query_tcx(link, Ingress).is_ok_and(|(_, all)| all.last().is_none_or(|it| it.id() != ours))
+        };
+        Ok(self.under_tcx.iter().filter(|(_, link)| is_overtaken(link)).map(|(&index, _)| index).collect())
+    }
+
+    /// Moves the forwarding program behind these links' other programs. An attachment ends a moment after its pin, so
+    /// that takes two calls.
+    pub fn move_last(&mut self, links: Vec<u32>) -> Result<(), Error> {
         let program = loaded(&mut self.object, FORWARD.0)?;
-        let ours = program.info().map_err(Error::bpf("identify the fast path's program"))?.id();
-        for (&index, link) in &self.under_tcx {
-            // The link may be gone.
-            let Ok((_, attached)) = SchedClassifier::query_tcx(link, Ingress) else { continue };
-            match attached.iter().rev().position(|it| it.id() == ours) {
-                Some(0) => {}
-                Some(_) => self.forward_pins.retain(|pinned| pinned != index)?,
-                None => Hook::Tcx.attach(program, link, FORWARD.1, &self.forward_pins.of(index))?,
+        for (&index, link) in self.under_tcx.iter().filter(|(index, _)| links.contains(index)) {
+            match self.forward_pins.of(index) {
+                pin if pin.exists() => self.forward_pins.retain(|pinned| pinned != index)?,
+                pin => Hook::Tcx.attach(program, link, FORWARD.1, &pin)?,
             }
         }
         Ok(())
@@ -91,8 +108,22 @@ impl Programs {
 
     /// The low bits of the programs' clock.
     pub(super) fn ticks(&mut self) -> Result<u32, Error> {
-        let options = TestRunOptions { data_in: Some(&[0; 64]), ..TestRunOptions::new() };
-        let outcome = loaded(&mut self.object, CLOCK)?.test_run(options);
-        Ok(outcome.map_err(Error::bpf("read the kernel's clock"))?.return_value)
+        self.run(CLOCK, &[], "read the kernel's clock")
+    }
+
+    pub(super) fn carry_out(&mut self, order: Order) -> Result<(), Error> {
+        const OPERATION: &str = "bring conntrack up to date on a cached connection";
+        match self.run(TELL, bytemuck::bytes_of(&order), OPERATION)? {
+            0 => Ok(()),
+            _ => Err(Error::bpf(OPERATION)("the CPU's backlog or the memory is full")),
+        }
+    }
+
+    /// Runs a program once, on a frame that is large enough to become any stand-in.
+    fn run(&mut self, program: &str, payload: &[u8], operation: &str) -> Result<u32, Error> {
+        let mut frame = [0; 128];
+        frame[libc::ETH_HLEN as usize..][..payload.len()].copy_from_slice(payload);
+        let options = TestRunOptions { data_in: Some(&frame), ..TestRunOptions::new() };
+        Ok(loaded(&mut self.object, program)?.test_run(options).map_err(Error::bpf(operation))?.return_value)
     }
 }

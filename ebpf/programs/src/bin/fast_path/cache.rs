@@ -1,15 +1,17 @@
 //! The flows, and how a packet follows one.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{LruHashMap, PerCpuArray};
+use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray};
 use nodeweir_ebpf::Edit;
 use nodeweir_ebpf::forwarding::now;
-use nodeweir_ebpf_common::fast_path::{Counts, Flow, MAX_FLOWS, Settings, Tuple, way};
+use nodeweir_ebpf_common::fast_path::{Counts, Flow, MAX_FLOWS, MAX_PODS, Pod, Settings, Tuple, way};
 
-use crate::packet::{Packet, Role, reversed};
+use crate::packet::{Packet, reversed};
 
 #[map(name = "flows")]
 pub static FLOWS: LruHashMap<Tuple, Flow> = LruHashMap::with_max_entries(MAX_FLOWS, 0);
+#[map(name = "flow_pods")]
+pub static PODS: HashMap<u32, Pod> = HashMap::with_max_entries(MAX_PODS, 0);
 #[map(name = "flow_counts")]
 pub static COUNTS: PerCpuArray<Counts> = PerCpuArray::with_max_entries(1, 0);
 
@@ -29,7 +31,7 @@ pub fn covers(flow: &mut Flow, packet: &Packet, link: u32, settings: &Settings) 
     if flow.from_link != link || !is_valid(flow, settings) {
         return false;
     }
-    let is_alike = packet.role == Role::Carries && packet.size <= flow.largest && packet.dscp() == flow.dscp;
+    let is_alike = packet.size <= flow.largest && packet.dscp() == flow.dscp;
     if !is_alike {
         // The next packets follow this one through the stack, or they could overtake it.
         flow.expires = 0;

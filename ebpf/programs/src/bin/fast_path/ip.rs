@@ -5,15 +5,18 @@ use aya_ebpf::bindings::{
     BPF_F_ADJ_ROOM_ENCAP_L3_IPV6,
 };
 use network_types::ip::IpProto;
-use nodeweir_ebpf::forwarding::random;
-use nodeweir_ebpf::{IPV4, IPV6, Plain};
+use nodeweir_ebpf::forwarding::{Frame, random};
+use nodeweir_ebpf::offset::NETWORK_HEADER;
+use nodeweir_ebpf::{IPV4, IPV6, Packet as _, Plain};
 use nodeweir_ebpf_common::Words;
-use nodeweir_ebpf_common::fast_path::{Flow, Outer};
+use nodeweir_ebpf_common::fast_path::{Flow, Outer, Tuple};
 
 use crate::checksum::Sum;
 
 pub const TCP: u8 = IpProto::Tcp as u8;
 pub const UDP: u8 = IpProto::Udp as u8;
+
+const USUAL_HOPS: u8 = 64;
 
 pub struct Fields {
     pub source: Words,
@@ -36,6 +39,18 @@ pub trait Ip: Plain {
 
     /// `None` for a fragment, and for a header with options.
     fn fields(&self) -> Option<Fields>;
+
+    /// The source, then the destination.
+    fn addresses(&self) -> [Words; 2];
+
+    /// Of the whole IP packet.
+    fn length(&self) -> u32;
+
+    /// The offset of the frame's TCP header, behind any options or extension headers. A later fragment has none.
+    fn find_tcp(&self, frame: Frame) -> Option<usize>;
+
+    /// The header of a TCP segment of `length` bytes.
+    fn of_segment(tuple: &Tuple, length: u16) -> Self;
 
     /// Translates the addresses and counts a hop.
     fn forward(&mut self, flow: &Flow);
@@ -69,6 +84,15 @@ pub struct Ipv4 {
 
 impl Plain for Ipv4 {}
 
+impl Ipv4 {
+    /// Without the checksum field.
+    #[inline(always)]
+    fn sum(&self) -> Sum {
+        let sum = Sum::ZERO.plus(word(self.version_and_words, self.class)).plus(self.length).plus(self.id);
+        sum.plus(self.fragment).plus(word(self.hops, self.protocol)).plus(self.source).plus(self.destination)
+    }
+}
+
 impl Ip for Ipv4 {
     const ETHER_TYPE: u16 = IPV4;
     const FAMILY: usize = 0;
@@ -84,8 +108,43 @@ impl Ip for Ipv4 {
             protocol: self.protocol,
             hops: self.hops,
             class: self.class,
-            length: u16::from_be(self.length).into(),
+            length: self.length(),
         })
+    }
+
+    #[inline(always)]
+    fn addresses(&self) -> [Words; 2] {
+        [[self.source, 0, 0, 0], [self.destination, 0, 0, 0]]
+    }
+
+    #[inline(always)]
+    fn length(&self) -> u32 {
+        u16::from_be(self.length).into()
+    }
+
+    #[inline(always)]
+    fn find_tcp(&self, _: Frame) -> Option<usize> {
+        const FRAGMENT_OFFSET: u16 = 0x1fff_u16.to_be();
+        (self.protocol == TCP && self.fragment & FRAGMENT_OFFSET == 0)
+            .then_some(NETWORK_HEADER + 4 * usize::from(self.version_and_words & 0xf))
+    }
+
+    #[inline(always)]
+    fn of_segment(tuple: &Tuple, length: u16) -> Self {
+        let mut header = Self {
+            version_and_words: 0x45,
+            class: 0,
+            length: length.wrapping_add(size_of::<Self>() as u16).to_be(),
+            id: 0,
+            fragment: 0,
+            hops: USUAL_HOPS,
+            protocol: TCP,
+            checksum: 0,
+            source: tuple.source[0],
+            destination: tuple.destination[0],
+        };
+        header.checksum = header.sum().field();
+        header
     }
 
     #[inline(always)]
@@ -108,23 +167,20 @@ impl Ip for Ipv4 {
 
     #[inline(always)]
     fn of_tunnel(outer: &Outer, payload: u16) -> Self {
-        let (class, fragment, hops) = ((outer.fixed_bits >> 16) as u8, outer.fixed_bits as u16, outer.hops as u8);
-        let (length, id) = ((payload + size_of::<Self>() as u16).to_be(), random() as u16);
-        let (source, destination) = (outer.source[0], outer.destination[0]);
-        let sum = Sum::ZERO.plus(word(0x45, class)).plus(length).plus(id).plus(fragment).plus(word(hops, UDP));
-        let checksum = sum.plus(source).plus(destination).field();
-        Self {
+        let mut header = Self {
             version_and_words: 0x45,
-            class,
-            length,
-            id,
-            fragment,
-            hops,
+            class: (outer.fixed_bits >> 16) as u8,
+            length: (payload + size_of::<Self>() as u16).to_be(),
+            id: random() as u16,
+            fragment: outer.fixed_bits as u16,
+            hops: outer.hops as u8,
             protocol: UDP,
-            checksum,
-            source,
-            destination,
-        }
+            checksum: 0,
+            source: outer.source[0],
+            destination: outer.destination[0],
+        };
+        header.checksum = header.sum().field();
+        header
     }
 
     /// The header sums to zero, and the rest to the opposite of its pseudo-header.
@@ -165,8 +221,59 @@ impl Ip for Ipv6 {
             protocol: self.next_header,
             hops: self.hops,
             class: (first >> 4) as u8,
-            length: size_of::<Self>() as u32 + u32::from(u16::from_be(self.payload)),
+            length: self.length(),
         })
+    }
+
+    #[inline(always)]
+    fn addresses(&self) -> [Words; 2] {
+        [self.source, self.destination]
+    }
+
+    #[inline(always)]
+    fn length(&self) -> u32 {
+        size_of::<Self>() as u32 + u32::from(u16::from_be(self.payload))
+    }
+
+    #[inline(always)]
+    fn find_tcp(&self, frame: Frame) -> Option<usize> {
+        const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
+        const ROUTING: u8 = IpProto::Ipv6Route as u8;
+        const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
+        const OPTIONS: u8 = IpProto::Ipv6Opts as u8;
+        const AUTHENTICATION: u8 = IpProto::Ah as u8;
+        /// RFC 8200 lets each come once, and the destination's options twice.
+        const MOST_EXTENSIONS: usize = 6;
+
+        let mut next = self.next_header;
+        let mut offset = NETWORK_HEADER + size_of::<Self>();
+        for _ in 0..MOST_EXTENSIONS {
+            if !matches!(next, HOP_BY_HOP | ROUTING | FRAGMENT | OPTIONS | AUTHENTICATION) {
+                break;
+            }
+            let [following, size, high, low] = frame.context().read::<[u8; 4]>(offset)?;
+            offset += match next {
+                FRAGMENT if high != 0 || low & 0xf8 != 0 => return None,
+                FRAGMENT => 8,
+                AUTHENTICATION => 4 * (usize::from(size) + 2),
+                _ => 8 * (usize::from(size) + 1),
+            };
+            next = following;
+        }
+        (next == TCP).then_some(offset)
+    }
+
+    #[inline(always)]
+    fn of_segment(tuple: &Tuple, length: u16) -> Self {
+        Self {
+            version_and_class: 0x6000_u16.to_be(),
+            label: 0,
+            payload: length.to_be(),
+            next_header: TCP,
+            hops: USUAL_HOPS,
+            source: tuple.source,
+            destination: tuple.destination,
+        }
     }
 
     #[inline(always)]

@@ -1,23 +1,23 @@
 //! Makes a flow from a packet's two appearances: as it arrives on the node, and as the stack sends it out.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{HashMap, PerCpuArray};
+use aya_ebpf::maps::PerCpuArray;
 use nodeweir_ebpf::Edit;
 use nodeweir_ebpf::forwarding::{Frame, now};
-use nodeweir_ebpf_common::fast_path::{Flow, MAX_FLOWS, MAX_PODS, Pod, Settings, Tuple, way};
+use nodeweir_ebpf_common::fast_path::connection::Handle;
+use nodeweir_ebpf_common::fast_path::{Flow, MAX_FLOWS, Settings, Tuple, way};
 
-use crate::cache::{ALWAYS_FITS, FLOWS, NOT_COUNTED, is_valid};
-use crate::checksum;
+use crate::cache::{ALWAYS_FITS, FLOWS, NOT_COUNTED, PODS, is_valid};
+use crate::ip::Ip;
 use crate::notes::{self, Notes};
 use crate::packet::Packet;
+use crate::{candidates, checksum, connections};
 
 #[map(name = "flow_arrivals")]
 static ARRIVALS: Notes<Arrival> = Notes::with_max_entries(1, 0);
 /// Room for a new flow, which is too large for a program's stack.
 #[map(name = "flow_draft")]
 static DRAFT: PerCpuArray<Flow> = PerCpuArray::with_max_entries(1, 0);
-#[map(name = "flow_pods")]
-static PODS: HashMap<u32, Pod> = HashMap::with_max_entries(MAX_PODS, 0);
 
 /// The flows that one pod may add in a flow's lifetime. So no pod can push out the flows that others still use.
 const NEW_FLOWS_PER_POD: u32 = MAX_FLOWS / 4;
@@ -28,6 +28,8 @@ struct Arrival {
     expires: u64,
     generation: u32,
     link: u32,
+    connection: Handle,
+    macs: [u16; 6],
     tuple: Tuple,
     hash: u32,
     length: u32,
@@ -36,16 +38,20 @@ struct Arrival {
 }
 
 #[inline(always)]
-pub fn note_arrival(frame: Frame, packet: &Packet, settings: &Settings) {
+pub fn note_arrival(frame: Frame, packet: &Packet, connection: Handle, settings: &Settings) {
     // The cache could not check that later packets were encrypted too.
     if frame.was_encrypted() {
         return;
     }
-    if let Some(arrival) = notes::take_down(&ARRIVALS, frame) {
+    if let Some(macs) = frame.header(0)
+        && let Some(arrival) = notes::take_down(&ARRIVALS, frame)
+    {
         *arrival = Arrival {
             expires: now() + u64::from(settings.lifetime),
             generation: settings.generation,
             link: frame.link(),
+            connection,
+            macs,
             tuple: packet.tuple,
             hash: frame.hash(),
             length: frame.length(),
@@ -57,8 +63,10 @@ pub fn note_arrival(frame: Frame, packet: &Packet, settings: &Settings) {
 
 /// `packet` is leaving, and nftables has accepted it.
 #[inline(always)]
-pub fn learn(frame: Frame, packet: &Packet, settings: &Settings) -> Option<()> {
-    let arrival = notes::look_up(&ARRIVALS, frame)?;
+pub fn learn<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Option<()> {
+    let Some(arrival) = notes::look_up(&ARRIVALS, frame) else {
+        return candidates::count(frame, packet, settings);
+    };
     let is_own = arrival.hash == frame.hash() && arrival.link == frame.arrival_link();
     let was_only_routed = arrival.length >= frame.length()
         && arrival.tuple.ether_type == packet.tuple.ether_type
@@ -67,6 +75,11 @@ pub fn learn(frame: Frame, packet: &Packet, settings: &Settings) -> Option<()> {
         && arrival.hops == packet.hops.wrapping_add(1);
     if !is_own || !was_only_routed {
         return None;
+    }
+    if packet.is_tcp() {
+        let inlet = connections::note_accepted::<H>(frame, packet, arrival.connection)?;
+        inlet.link = arrival.link;
+        inlet.macs = arrival.macs;
     }
     // Renew in place, since an insert would free the entry under a reader on another CPU.
     let (flow, is_new) = match FLOWS.value(&arrival.tuple) {
@@ -86,6 +99,7 @@ pub fn learn(frame: Frame, packet: &Packet, settings: &Settings) -> Option<()> {
     (flow.translated, flow.address_change) = (packet.tuple, checksum::address_change(&arrival.tuple, &packet.tuple));
     (flow.priority, flow.dscp) = (frame.priority(), packet.dscp());
     (flow.packets, flow.answers, flow.outer.link, flow.outer.largest) = (0, NOT_COUNTED, 0, 0);
+    flow.connection = arrival.connection;
     (flow.generation, flow.expires) = (arrival.generation, arrival.expires);
     if is_new && admits(flow) {
         FLOWS.insert(arrival.tuple, flow, 0).ok()?;

@@ -3,32 +3,37 @@
 #![no_main]
 
 mod cache;
+mod candidates;
+mod catch_up;
 mod checksum;
+mod connections;
 mod ip;
 mod learning;
 mod notes;
 mod packet;
+mod stand_in;
+mod tcp;
 mod tunnel;
 
 use aya_ebpf::macros::{classifier, map};
-use aya_ebpf::maps::{Array, HashMap};
+use aya_ebpf::maps::Array;
 use aya_ebpf::programs::TcContext;
 use nodeweir_ebpf::forwarding::{Frame, deliver_behind, now, send_on};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{DROP, Edit, IPV4, IPV6, NEXT, Packet as _};
-use nodeweir_ebpf_common::fast_path::{Flow, MAX_RESETS, Settings, Tuple, way};
+use nodeweir_ebpf_common::fast_path::connection::Handle;
+use nodeweir_ebpf_common::fast_path::{Flow, Settings, way};
 
 use self::cache::{COUNTS, FLOWS};
+use self::catch_up::Outcome;
+use self::connections::Passage;
 use self::ip::{Ip, Ipv4, Ipv6};
-use self::packet::{Packet, Role, reversed};
+use self::packet::Packet;
 
 nodeweir_ebpf::program!();
 
 #[map(name = "flow_settings")]
 static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
-/// A set of the connections that have been reset, which the agent closes in conntrack.
-#[map(name = "flow_resets")]
-static RESETS: HashMap<Tuple, u32> = HashMap::with_max_entries(MAX_RESETS, 0);
 
 const PACKET_HOST: u32 = 0;
 
@@ -36,8 +41,8 @@ const PACKET_HOST: u32 = 0;
 #[classifier]
 pub fn nodeweir_fast(context: TcContext) -> i32 {
     let frame = Frame::of(&context);
-    // A mark or a VLAN tag means that the packet's way depends on more than its tuple.
-    if frame.packet_type() != PACKET_HOST || frame.mark() != 0 || frame.vlan_tags() != 0 {
+    // Such a packet is for another host, or for another link of this one.
+    if frame.packet_type() != PACKET_HOST || frame.vlan_tags() != 0 {
         return NEXT;
     }
     match context.ether_type() {
@@ -69,30 +74,53 @@ pub fn nodeweir_clock(_: TcContext) -> i32 {
     now() as i32
 }
 
+/// For the agent, which runs it with an order in the packet. It returns zero if it has carried that out.
+#[classifier]
+pub fn nodeweir_tell(context: TcContext) -> i32 {
+    let done = context.read(NETWORK_HEADER).and_then(|order| catch_up::on_order(Frame::of(&context), order));
+    done.is_none().into()
+}
+
 #[inline(always)]
 fn arrive<H: Ip>(frame: Frame) -> Option<i32> {
-    let packet = Packet::read::<H>(frame, NETWORK_HEADER)?;
-    if matches!(packet.role, Role::OpensOrCloses | Role::Resets) {
-        return None;
-    }
+    let Some(packet) = Packet::read::<H>(frame, NETWORK_HEADER) else {
+        return Some(catch_up::before_unreadable::<H>(frame));
+    };
     let settings = SETTINGS.get(0)?;
+    // A mark means that the packet's way depends on more than its tuple.
+    let is_marked = frame.mark() != 0;
     if packet.goes_to_tunnel_port(settings) {
-        return tunnel::unwrap::<H>(frame, &packet, settings);
+        return if is_marked { None } else { tunnel::unwrap::<H>(frame, &packet, settings) };
     }
-    Some(follow::<H>(frame, &packet, settings))
+    if !is_marked && !catch_up::has_waited(frame) {
+        let verdict = follow::<H>(frame, &packet, settings);
+        if verdict != NEXT {
+            return Some(verdict);
+        }
+    }
+    let mut connection = Handle::default();
+    if packet.is_tcp() {
+        connection = connections::find(frame, &packet.tuple)?;
+        match catch_up::before_segment::<H>(frame, connection) {
+            Outcome::Proceeds => {}
+            outcome => return Some(outcome.verdict(frame)),
+        }
+    }
+    if !is_marked {
+        learning::note_arrival(frame, &packet, connection, settings);
+    }
+    None
 }
 
 /// Never inlined, so that it can share its part of the stack with the tunnel's functions.
 #[inline(never)]
 fn follow<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> i32 {
-    if packet.role != Role::Accepts
-        && let Some(flow) = FLOWS.value(&packet.tuple)
+    if let Some(flow) = FLOWS.value(&packet.tuple)
         && cache::covers(flow, packet, frame.link(), settings)
+        && let Some(passage) = Passage::of::<H>(frame, NETWORK_HEADER, flow)
     {
+        passage.record();
         return forward::<H>(frame, packet, flow, settings);
-    }
-    if packet.role != Role::Stalls {
-        learning::note_arrival(frame, packet, settings);
     }
     NEXT
 }
@@ -141,13 +169,5 @@ fn leave<H: Ip>(frame: Frame) -> Option<()> {
         _ => return None,
     }
     COUNTS.edit(&0, |counts| counts.misses += 1);
-    if packet.role != Role::Carries {
-        // Conntrack must see the answer too.
-        let answer = reversed(&packet.tuple);
-        FLOWS.edit(&answer, |flow| flow.expires = 0);
-        if packet.role == Role::Resets {
-            RESETS.insert(answer, 0, 0).ok()?;
-        }
-    }
-    if matches!(packet.role, Role::Carries | Role::Accepts) { learning::learn(frame, &packet, settings) } else { None }
+    learning::learn::<H>(frame, &packet, settings)
 }

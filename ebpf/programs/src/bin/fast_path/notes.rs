@@ -9,6 +9,8 @@ use nodeweir_ebpf::forwarding::Frame;
 
 /// As many packets as one poll of a device yields.
 const RING: usize = 64;
+/// Higher tags belong to packets that wait for a catch-up.
+pub const LAST_TAG: u16 = 0x7fff;
 
 pub type Notes<T> = PerCpuArray<Ring<T>>;
 
@@ -24,7 +26,7 @@ pub struct Ring<T> {
 pub fn take_down<T>(notes: &Notes<T>, frame: Frame) -> Option<&'static mut T> {
     let ring = notes.value(&0)?;
     // An untagged packet has zero.
-    let tag = ring.last_tag.wrapping_add(1).max(1);
+    let tag = (ring.last_tag.wrapping_add(1) & LAST_TAG).max(1);
     (ring.last_tag, ring.tags[usize::from(tag) % RING]) = (tag, tag);
     frame.set_tag(tag.into());
     Some(&mut ring.notes[usize::from(tag) % RING])

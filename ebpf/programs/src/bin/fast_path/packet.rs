@@ -3,43 +3,15 @@
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use nodeweir_ebpf::forwarding::Frame;
 use nodeweir_ebpf::offset::NETWORK_HEADER;
-use nodeweir_ebpf::{Plain, same};
+use nodeweir_ebpf::same;
 use nodeweir_ebpf_common::fast_path::{Flow, Settings, Tuple};
 
 use crate::ip::{Ip, TCP, UDP};
+use crate::tcp::Tcp;
 
 const UDP_HEADER: u32 = 8;
-const FIN: u8 = 0x01;
-const SYN: u8 = 0x02;
-const RST: u8 = 0x04;
-const ACK: u8 = 0x10;
 /// Ethernet pads shorter frames to this length.
 const SHORTEST_FRAME: u32 = 60;
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Tcp {
-    _ports_and_numbers: [u32; 3],
-    words: u8,
-    flags: u8,
-    window: u16,
-    _checksum_and_urgent: u32,
-}
-
-impl Plain for Tcp {}
-
-/// What a packet does to its connection. Conntrack must see all but `Carries`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Carries,
-    /// A SYN-ACK.
-    Accepts,
-    /// A zero window. If conntrack sees no later packet, it keeps the connection for minutes instead of hours.
-    Stalls,
-    Resets,
-    /// Any other SYN, and FIN.
-    OpensOrCloses,
-}
 
 pub struct Packet {
     pub tuple: Tuple,
@@ -48,7 +20,6 @@ pub struct Packet {
     pub hops: u8,
     /// DSCP and ECN.
     pub class: u8,
-    pub role: Role,
     pub has_payload: bool,
 }
 
@@ -57,7 +28,8 @@ impl Packet {
     #[inline(always)]
     pub fn read<H: Ip>(frame: Frame, network: usize) -> Option<Self> {
         let transport = network + size_of::<H>();
-        frame.make_linear((transport + size_of::<Tcp>()) as u32);
+        // With the start of TCP's options, if the frame is that long.
+        frame.make_linear(frame.length().min((transport + size_of::<Tcp>() + size_of::<u32>()) as u32));
         let ip = frame.header::<H>(network)?.fields()?;
         let (expected, found) = (network as u32 + ip.length, frame.length());
         if found != expected && (found != SHORTEST_FRAME || found < expected) {
@@ -68,19 +40,9 @@ impl Packet {
         if ports as u16 == 53_u16.to_be() || (ports >> 16) as u16 == 53_u16.to_be() {
             return None;
         }
-        let (header, role) = match ip.protocol {
-            UDP => (UDP_HEADER, Role::Carries),
-            TCP => {
-                let tcp: Tcp = frame.header(transport)?;
-                let role = match tcp.flags & (FIN | SYN | RST | ACK) {
-                    ACK if tcp.window == 0 => Role::Stalls,
-                    ACK => Role::Carries,
-                    flags if flags == SYN | ACK && tcp.window != 0 => Role::Accepts,
-                    flags if flags & RST != 0 => Role::Resets,
-                    _ => Role::OpensOrCloses,
-                };
-                (4 * u32::from(tcp.words >> 4), role)
-            }
+        let header = match ip.protocol {
+            UDP => UDP_HEADER,
+            TCP => frame.header::<Tcp>(transport)?.length(),
             _ => return None,
         };
         let headers = size_of::<H>() as u32 + header;
@@ -90,7 +52,12 @@ impl Packet {
         };
         let (source, destination, protocol) = (ip.source, ip.destination, ip.protocol.into());
         let tuple = Tuple { source, destination, ports, ether_type: H::ETHER_TYPE, protocol };
-        Some(Self { tuple, size, hops: ip.hops, class: ip.class, role, has_payload: size > headers })
+        Some(Self { tuple, size, hops: ip.hops, class: ip.class, has_payload: size > headers })
+    }
+
+    #[inline(always)]
+    pub fn is_tcp(&self) -> bool {
+        self.tuple.protocol == TCP.into()
     }
 
     #[inline(always)]

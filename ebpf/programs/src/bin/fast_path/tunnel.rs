@@ -14,9 +14,10 @@ use nodeweir_ebpf_common::fast_path::{Flow, Outer, Settings, Tuple, way};
 
 use crate::cache::{self, ALWAYS_FITS, FLOWS};
 use crate::checksum::Sum;
+use crate::connections::Passage;
 use crate::ip::{Ip, Ipv4, Ipv6, UDP, word};
 use crate::notes::{self, Notes};
-use crate::packet::{Packet, Role, same_flow};
+use crate::packet::{Packet, same_flow};
 
 #[map(name = "flow_crossings")]
 static CROSSINGS: Notes<Crossing> = Notes::with_max_entries(1, 0);
@@ -176,7 +177,7 @@ fn unwrap_as<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Settings)
 
 #[inline(always)]
 fn try_to_unwrap<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> Option<i32> {
-    let packet = inner::<O, I>(frame, settings).filter(|packet| matches!(packet.role, Role::Carries | Role::Stalls))?;
+    let packet = inner::<O, I>(frame, settings)?;
     let tunnel = settings.tunnels[O::FAMILY];
     let flow = FLOWS.value(&packet.tuple).filter(|flow| flow.way == way::DIRECT && flow.from_link == tunnel)?;
     // The device carries a congestion mark over to the inner packet.
@@ -189,9 +190,11 @@ fn try_to_unwrap<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Setti
     if !has_passed_before(frame, datagram, &packet, flow) || !cache::covers(flow, &packet, tunnel, settings) {
         return None;
     }
+    let passage = Passage::of::<I>(frame, inner_network::<O>(), flow)?;
     // Before Linux 6.3 a change of family fails here, and is left to the device.
     let family_change = if O::FAMILY == I::FAMILY { 0 } else { I::AS_INNER };
     frame.context().adjust_room(-(overhead::<O>() as i32), BPF_ADJ_ROOM_MAC, family_change.into()).ok()?;
+    passage.record();
     cache::count_hit(flow);
     frame.edit(ETHER_TYPE, |it| *it = I::ETHER_TYPE);
     Some(packet.rewrite::<I>(frame, flow).map_or(DROP, |()| deliver_behind(flow.to_link)))

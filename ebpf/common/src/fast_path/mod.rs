@@ -1,10 +1,13 @@
-//! The fast path's maps. None is pinned: each agent starts with an empty cache, so these layouts may change.
+//! The fast path's maps. Each agent starts with no flows, so their layout may change. [`Tuple`] is pinned too.
 
+pub mod connection;
+pub mod stream;
+
+use self::connection::Handle;
 use crate::Words;
 
 /// Each direction of a connection is a flow of its own.
 pub const MAX_FLOWS: u32 = 1 << 16;
-pub const MAX_RESETS: u32 = 1 << 15;
 pub const MAX_PODS: u32 = 1 << 12;
 
 /// Written by the agent.
@@ -43,6 +46,8 @@ pub struct Tuple {
 pub struct Flow {
     /// In the kernel's ticks.
     pub expires: u64,
+    /// Leads nowhere for UDP.
+    pub connection: Handle,
     pub generation: u32,
     pub from_link: u32,
     pub to_link: u32,
@@ -103,7 +108,7 @@ pub struct Pod {
     /// When `new_flows` next starts from zero.
     pub period_ends: u64,
     pub new_flows: u32,
-    /// Nonzero if the link has no queue, and so no bandwidth limit.
+    /// Nonzero if packets may go straight into the pod.
     pub skips_queue: u32,
 }
 
@@ -115,4 +120,4 @@ pub struct Counts {
     pub misses: u64,
 }
 
-const _: () = assert!(size_of::<Flow>() == 168 && size_of::<Tuple>() == 40, "padding is not allowed");
+const _: () = assert!(size_of::<Flow>() == 176 && size_of::<Tuple>() == 40, "padding is not allowed");

@@ -1,0 +1,84 @@
+//! The TCP connections that the agent has admitted. The cache forwards no segment of any other.
+
+use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap};
+use nodeweir_ebpf::Edit;
+use nodeweir_ebpf::forwarding::Frame;
+use nodeweir_ebpf::offset::NETWORK_HEADER;
+use nodeweir_ebpf_common::fast_path::connection::{Connection, Handle, Inlet, MAX_CONNECTIONS};
+use nodeweir_ebpf_common::fast_path::stream::{Kind, Segment, Sender, Stream};
+use nodeweir_ebpf_common::fast_path::{Flow, Tuple};
+
+use crate::cache::PODS;
+use crate::ip::Ip;
+use crate::packet::{Packet, reversed, same_flow};
+use crate::tcp;
+
+#[map(name = "connections_v1")]
+pub static CONNECTIONS: Array<Connection> = Array::with_max_entries(MAX_CONNECTIONS, 0);
+/// By the tuple with which each end's packets arrive.
+#[map(name = "handles_v1")]
+static HANDLES: HashMap<Tuple, Handle> = HashMap::with_max_entries(2 * MAX_CONNECTIONS, BPF_F_NO_PREALLOC);
+
+#[inline(always)]
+pub fn open(handle: Handle) -> Option<&'static mut Connection> {
+    CONNECTIONS.value(&handle.slot.into()).filter(|connection| connection.serial == handle.serial)
+}
+
+/// The end that has sent an arriving packet.
+#[inline(always)]
+pub fn find(frame: Frame, tuple: &Tuple) -> Option<Handle> {
+    let handle = *HANDLES.value(tuple)?;
+    let link = open(handle)?.inlets[handle.sender() as usize].link;
+    // The source check comes later, and a pod must not be able to slow down the connections of others.
+    let is_forged = link != 0 && link != frame.link() && PODS.value(&frame.link()).is_some();
+    (!is_forged).then_some(handle)
+}
+
+/// A packet that the cache may forward, as far as its connection goes.
+pub enum Passage {
+    Datagram,
+    Segment(&'static mut Stream, Sender, Segment),
+}
+
+impl Passage {
+    /// For the IP packet at the offset `network`.
+    #[inline(always)]
+    pub fn of<H: Ip>(frame: Frame, network: usize, flow: &Flow) -> Option<Self> {
+        if flow.connection.serial == 0 {
+            return Some(Self::Datagram);
+        }
+        let stream = &mut open(flow.connection)?.stream;
+        let sender = flow.connection.sender();
+        let segment = tcp::segment::<H>(frame, network)?;
+        stream.may_forward(sender, &segment).then_some(Self::Segment(stream, sender, segment))
+    }
+
+    /// Call before the packet is forwarded.
+    #[inline(always)]
+    pub fn record(self) {
+        if let Self::Segment(stream, sender, segment) = self {
+            stream.note_forwarded(sender, &segment);
+        }
+    }
+}
+
+/// `packet` is leaving, and nftables has accepted it. Returns its sender's inlet, unless the cache is done with it.
+#[inline(always)]
+pub fn note_accepted<H: Ip>(frame: Frame, packet: &Packet, handle: Handle) -> Option<&'static mut Inlet> {
+    let connection = open(handle)?;
+    let sender = handle.sender();
+    // Otherwise conntrack has lost the entry, and has made another with a new translation.
+    let is_same_connection = same_flow(&reversed(&packet.tuple), &connection.inlets[sender.other() as usize].tuple);
+    match tcp::segment::<H>(frame, NETWORK_HEADER) {
+        Some(segment) if is_same_connection && segment.kind != Kind::Last && !connection.stream.is_given_up() => {
+            connection.stream.note_accepted(sender, &segment);
+            Some(&mut connection.inlets[sender as usize])
+        }
+        _ => {
+            connection.stream.give_up();
+            None
+        }
+    }
+}
