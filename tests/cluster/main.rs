@@ -22,6 +22,7 @@ mod ipvs;
 mod kubernetes;
 mod localhost;
 mod migration;
+mod mixes;
 mod monitoring;
 mod networks;
 mod parity;

@@ -2,6 +2,7 @@
 
 mod dra;
 mod removal;
+mod switches;
 mod troubleshooting;
 
 use std::process::Command;
@@ -64,6 +65,7 @@ fn a_dual_stack_cluster_from_install_to_clean_up() {
     the_dns_cache_comes_and_goes(&kind, &client[1]);
     policies_hold_and_the_commands_work(&kind);
     troubleshooting::every_command_runs(&kind);
+    switches::what_is_on_runs_and_what_is_off_is_gone(&kind);
 
     kind.sh("kubectl delete pod web");
     kind.prints("docker exec kind-worker ip link | grep -c nwb || true", "0");

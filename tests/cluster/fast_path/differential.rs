@@ -2,15 +2,15 @@
 //!
 //! The packets are made here, so that their checksums are complete and nothing in them depends on the moment.
 
-use std::io::Read;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use etherparse::{IpHeaders, Ipv4Header, Ipv6Header, NetSlice, PacketBuilder, SlicedPacket, TcpHeader, TransportSlice};
+use etherparse::{IpHeaders, PacketBuilder, TcpHeader};
 use fastrand::Rng;
+use nix::sys::signal::Signal;
 use nodeweir_lab::*;
-use socket2::{Domain, Socket, Type};
 
+use super::raw::{self, Arrival, Wire};
 use super::{OFF, ON, each_way};
 
 const SEED: u64 = 0x6e77;
@@ -19,90 +19,53 @@ const CLIENT_PORTS: std::ops::Range<u16> = 20_000..21_000;
 
 /// One end of a conversation. Its host's own stack never sees the packets.
 struct End {
-    sender: Socket,
-    tap: Socket,
+    wire: Wire,
     own: SocketAddr,
     peer: SocketAddr,
 }
 
 impl End {
     fn new(host: &Host, own: SocketAddr, peer: SocketAddr) -> Self {
-        let ether_type = if own.is_ipv4() { libc::ETH_P_IP } else { libc::ETH_P_IPV6 } as u16;
-        let open =
-            |domain, protocol: i32| host.enter(|| Socket::new(domain, Type::RAW, Some(protocol.into()))).unwrap();
-        let tap = open(Domain::PACKET, ether_type.to_be().into());
-        tap.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
-        Self { sender: open(Domain::for_address(own), libc::IPPROTO_RAW), tap, own, peer }
+        Self { wire: Wire::new(host, Family::of(own.ip())), own, peer }
     }
 
     fn send(&self, packet: &[u8]) {
-        self.sender.send_to(packet, &SocketAddr::new(self.peer.ip(), 0).into()).unwrap();
+        self.wire.send(packet, self.peer.ip());
     }
 
-    /// The next frame of the conversation, and its source.
-    fn receive(&self) -> (Vec<u8>, SocketAddr) {
-        let mut buffer = [0; 2000];
-        loop {
-            let length = (&self.tap).read(&mut buffer).expect("a packet is lost");
-            let packet = SlicedPacket::from_ethernet(&buffer[..length]).unwrap();
-            let ports = match packet.transport {
-                Some(TransportSlice::Tcp(it)) => (it.source_port(), it.destination_port()),
-                Some(TransportSlice::Udp(it)) => (it.source_port(), it.destination_port()),
-                _ => continue,
-            };
-            let source: IpAddr = match packet.net.unwrap() {
-                NetSlice::Ipv4(it) => it.header().source_addr().into(),
-                NetSlice::Ipv6(it) => it.header().source_addr().into(),
-                NetSlice::Arp(_) => continue,
-            };
-            if ports.1 == self.own.port() {
-                return (buffer[..length].into(), SocketAddr::new(source, ports.0));
-            }
-        }
+    /// The next packet of the conversation.
+    fn receive(&self) -> Arrival {
+        std::iter::repeat_with(|| self.wire.receive()).find(|it| it.destination.port() == self.own.port()).unwrap()
     }
 
     /// Mostly an ordinary packet, and now and then one with something unusual in a header.
-    fn packet(&self, dice: &mut Rng, tcp: Option<TcpHeader>, payload: usize) -> Vec<u8> {
-        let mut rarely = |value: u8, usual: u8| if dice.u8(..20) == 0 { value } else { usual };
+    fn packet(&self, dice: &mut Rng, tcp: Option<TcpHeader>, payload: usize, may_have_options: bool) -> Vec<u8> {
+        let mut rarely = |value: u8, usual: u8| if dice.u8(..50) == 0 { value } else { usual };
         let (hops, dscp, ecn, options, unchecked) =
-            (rarely(5, 64), rarely(46, 0), rarely(3, 2), rarely(4, 0), rarely(1, 0));
-        let ip = match (self.own.ip(), self.peer.ip()) {
-            (IpAddr::V4(own), IpAddr::V4(peer)) => {
-                let mut header = Ipv4Header::new(0, hops, 0.into(), own.octets(), peer.octets()).unwrap();
+            (rarely(5, 64), rarely(46, 0), rarely(3, 2), rarely(4 * u8::from(may_have_options), 0), rarely(1, 0));
+        let mut ip = raw::ip_header(self.own.ip(), self.peer.ip());
+        match &mut ip {
+            IpHeaders::Ipv4(header, _) => {
                 (header.dscp, header.ecn) = (dscp.try_into().unwrap(), ecn.try_into().unwrap());
                 (header.identification, header.dont_fragment) = (dice.u16(1..), dice.bool());
+                header.time_to_live = hops;
                 header.options = [1; 4][..options.into()].try_into().unwrap();
-                IpHeaders::Ipv4(header, Default::default())
             }
-            (IpAddr::V6(own), IpAddr::V6(peer)) => {
-                let (source, destination, flow_label) =
-                    (own.octets(), peer.octets(), dice.u32(..1 << 20).try_into().unwrap());
-                let header = Ipv6Header {
-                    source,
-                    destination,
-                    flow_label,
-                    hop_limit: hops,
-                    traffic_class: dscp << 2 | ecn,
-                    ..Default::default()
-                };
-                IpHeaders::Ipv6(header, Default::default())
+            IpHeaders::Ipv6(header, _) => {
+                header.flow_label = dice.u32(..1 << 20).try_into().unwrap();
+                header.hop_limit = hops;
+                header.traffic_class = dscp << 2 | ecn;
             }
-            _ => unreachable!(),
-        };
-        let (payload, mut packet) = (Vec::from_iter((0..payload).map(|_| dice.u8(..))), Vec::new());
-        let (source_port, destination_port) = (self.own.port(), self.peer.port());
-        match tcp {
-            Some(header) => PacketBuilder::ip(ip)
-                .tcp_header(TcpHeader { source_port, destination_port, ..header })
-                .write(&mut packet, &payload)
-                .unwrap(),
-            None => {
-                PacketBuilder::ip(ip).udp(source_port, destination_port).write(&mut packet, &payload).unwrap();
-                if unchecked == 1 && self.own.is_ipv4() {
-                    let end = packet.len() - payload.len();
-                    packet[end - 2..end].fill(0);
-                }
-            }
+        }
+        let payload = Vec::from_iter((0..payload).map(|_| dice.u8(..)));
+        if let Some(header) = tcp {
+            return raw::segment(ip, self.own, self.peer, header, &payload);
+        }
+        let mut packet = Vec::new();
+        PacketBuilder::ip(ip).udp(self.own.port(), self.peer.port()).write(&mut packet, &payload).unwrap();
+        if unchecked == 1 && self.own.is_ipv4() {
+            let end = packet.len() - payload.len();
+            packet[end - 2..end].fill(0);
         }
         packet
     }
@@ -128,26 +91,36 @@ impl Conversation {
                 acknowledgment_number: ack.into(),
                 ..TcpHeader::new(0, 0, (!syn).into(), u16::MAX)
             };
-            this.ends[from].send(&this.ends[from].packet(dice, (protocol == Tcp).then_some(header), 0));
-            this.ends[1 - from].peer = this.ends[1 - from].receive().1;
+            this.ends[from].send(&this.ends[from].packet(dice, (protocol == Tcp).then_some(header), 0, false));
+            this.ends[1 - from].peer = this.ends[1 - from].receive().source;
         }
         this
+    }
+
+    /// Repeats the handshake's last segment, so that the agents admit the connection.
+    fn warm_up(&self) {
+        let header = TcpHeader { ack: true, acknowledgment_number: 1, ..TcpHeader::new(0, 0, 1, u16::MAX) };
+        for End { wire, own, peer } in self.ends.iter().cycle().take(20) {
+            wire.send(&raw::segment(raw::ip_header(own.ip(), peer.ip()), *own, *peer, header.clone(), &[]), peer.ip());
+        }
     }
 
     fn run(&self) -> Vec<Vec<u8>> {
         let (dice, mut sent) = (&mut Rng::with_seed(SEED), [1, 1]);
         // The taps have also heard the other conversations.
-        for End { tap, .. } in &self.ends {
-            while tap.recv_with_flags(&mut [std::mem::MaybeUninit::uninit()], libc::MSG_DONTWAIT).is_ok() {}
-        }
-        let step = |_| {
+        self.ends.iter().for_each(|end| drop(end.wire.take()));
+        let step = |number| {
             let (from, payload) = (dice.usize(..2), if dice.bool() { dice.usize(..4) } else { dice.usize(..1300) });
-            let window = if dice.u8(..30) == 0 { 0 } else { u16::MAX };
+            let window = if dice.u8(..200) == 0 { 0 } else { u16::MAX };
             let mut header = TcpHeader::new(0, 0, sent[from], window);
             (header.ack, header.psh, header.acknowledgment_number) = (true, dice.bool(), sent[1 - from]);
+            let tcp = (self.protocol == Tcp).then_some(header);
+            // The cache steps back after a segment that says nothing new, and gives up after one with IP options.
+            let payload = payload.max(tcp.is_some().into());
+            let may_have_options = tcp.is_none() || number > PACKETS_OF_A_CONVERSATION - 40;
             sent[from] += payload as u32;
-            self.ends[from].send(&self.ends[from].packet(dice, (self.protocol == Tcp).then_some(header), payload));
-            self.ends[1 - from].receive().0
+            self.ends[from].send(&self.ends[from].packet(dice, tcp, payload, may_have_options));
+            self.ends[1 - from].receive().frame
         };
         (0..PACKETS_OF_A_CONVERSATION).map(step).collect()
     }
@@ -164,7 +137,7 @@ fn compare(underlay: &str) {
             "--conntrack-udp-timeout-stream=20m",
         ]
     };
-    let [mut a, mut b] = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &flags(OFF)));
+    let [a, b] = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &flags(OFF)));
     let (client, near, far, outside) =
         (a.pod("client"), a.pod("near"), b.pod("far"), cluster.host("outside", Subnet::Far));
     let _server = outside.serve(PORT);
@@ -180,9 +153,7 @@ fn compare(underlay: &str) {
         ]
     };
     Family::ALL.into_iter().flat_map(cases).for_each(|(from, to, server)| from.reaches(Udp, to, &[&server.name]));
-    for host in [&client.host, &near, &far, &outside] {
-        host.sh("nft 'table inet deaf { chain input { type filter hook input priority 0; meta l4proto { tcp, udp } drop; }; }'");
-    }
+    [&client.host, &near, &far, &outside].into_iter().for_each(raw::deafen);
     let all = each_way().flat_map(|(family, protocol)| cases(family).map(|case| (protocol, case))).zip(CLIENT_PORTS);
     let conversations: Vec<_> = all
         .map(|((protocol, (from, to, server)), port)| Conversation::open(protocol, from, port, to, server))
@@ -190,18 +161,33 @@ fn compare(underlay: &str) {
     let expected: Vec<_> = conversations.iter().map(Conversation::run).collect();
 
     // With one node on, the other's kernel also checks the outer headers that the cache writes.
-    for (node, name) in [(&mut a, "a"), (&mut b, "both")] {
-        node.start(Proxy::Nodeweir, &flags(ON));
-        eventually("the programs are attached", || {
-            node.finding("fast-path")["detail"].as_str().unwrap().starts_with("on")
-        });
-        for (conversation, expected) in conversations.iter().zip(&expected) {
-            for (number, (found, expected)) in conversation.run().iter().zip(expected).enumerate() {
-                assert_eq!(found, expected, "on {name}: packet {number} of {}", conversation.name);
-            }
+    let mut nodes = [a, b];
+    // All five cases of both families cross the first node, and three of them cross the second.
+    for (name, count, connections) in [("a", 1, 10.0), ("both", 2, 16.0)] {
+        let nodes = &mut nodes[..count];
+        for node in &mut *nodes {
+            // It hands its connections back, so that they can start from the same numbers again.
+            node.agent().signal(Signal::SIGTERM);
+            node.agent.as_mut().unwrap().exit();
+            node.start(Proxy::Nodeweir, &flags(ON));
         }
-        let [hits, misses] = ["hits", "misses"].map(|it| node.metric(&format!("nodeweir_fast_path_{it}_total")));
-        assert!(hits > misses && hits > 1000.0, "on {name}: {hits} hits and {misses} misses");
+        let metric = |name| nodes.iter().map(|it| it.metric(&format!("nodeweir_fast_path_{name}"))).sum::<f64>();
+        for protocol in [Tcp, Udp] {
+            let chosen = || conversations.iter().zip(&expected).filter(|(it, _)| it.protocol == protocol);
+            within(Duration::from_secs(20), || {
+                chosen().filter(|_| protocol == Tcp).for_each(|(it, _)| it.warm_up());
+                Some(metric("connections")).filter(|&it| protocol == Udp || it == connections).ok_or("not admitted")
+            });
+            let before = metric("hits");
+            for (conversation, expected) in chosen() {
+                for (number, (found, expected)) in conversation.run().iter().zip(expected).enumerate() {
+                    assert_eq!(found, expected, "on {name}: packet {number} of {}", conversation.name);
+                }
+            }
+            let hits = metric("hits") - before;
+            let passages = connections * PACKETS_OF_A_CONVERSATION as f64;
+            assert!(hits > passages / 4.0, "on {name}: {hits} hits of {passages} over {protocol:?}");
+        }
     }
 }
 

@@ -4,19 +4,9 @@ use aya::maps::{HashMap, Map, MapData};
 use aya::programs::{SchedClassifier, TcAttachType};
 use nodeweir_lab::*;
 
-use super::{OFF, ON, bypasses, cached_flow, each_way, node, takes_the_stack, tunnelled_nodes};
-
-/// Whatever the fast path has left on the node.
-fn remains(node: &Node) -> String {
-    let pins = node.folder("bpf-dir");
-    node.sh(&format!(
-        "(ls {}; nft list tables) | grep fast-path || true
-         for link in $(ip -json link | jq -r .[].ifname); do
-           tc filter show dev $link ingress; tc filter show dev $link egress
-         done",
-        pins.display()
-    ))
-}
+use super::{
+    OFF, ON, bypasses, cached_flow, each_way, node, remains, start_without_ebpf, takes_the_stack, tunnelled_nodes,
+};
 
 #[test]
 fn traffic_goes_on_through_a_restart_and_the_end_of_the_feature() {
@@ -73,11 +63,7 @@ fn without_the_right_to_load_programs_the_agent_says_so_and_goes_on() {
     let mut node = node(&cluster, "a", &[]);
     let (client, web) = (node.pod("client"), node.pod("web"));
     let flow = cached_flow(&client, Tcp, web.at(V4, PORT), &web, &[&node]);
-    node.agent = None;
-    let (agent, mut limited) = (node.agent_command(), node.command("setpriv"));
-    limited.arg("--bounding-set=-bpf,-sys_admin").args(agent.get_args().skip_while(|word| *word != "KILL").skip(1));
-    node.agent = Some(node.spawn("nodeweir", limited.args(["--pod-network", ON])));
-    eventually("it is ready", || node.health("/readyz").is_some_and(|reply| reply.status == 200));
+    start_without_ebpf(&mut node, ON);
     assert!(node.agent().logs("packets take the ordinary path").contains("CAP_BPF"));
     assert_eq!(node.status()["features"]["fast-path"]["state"], "Unavailable");
     let finding = node.finding("fast-path");

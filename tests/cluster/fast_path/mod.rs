@@ -2,8 +2,13 @@
 
 mod conntrack;
 mod differential;
+mod hand_back;
 mod lifecycle;
+mod lives;
+mod others;
 mod packets;
+mod raw;
+mod rig;
 mod verdicts;
 
 use std::net::SocketAddr;
@@ -75,6 +80,28 @@ pub fn cached_flow(client: &Host, protocol: Protocol, to: SocketAddr, server: &H
     let flow = client.flow(protocol, to);
     bypasses(&flow, server, &nodes.iter().map(|&node| (node, "forwarded")).collect::<Vec<_>>());
     flow
+}
+
+/// Whatever the fast path has left on the node.
+fn remains(node: &Node) -> String {
+    let pins = node.folder("bpf-dir");
+    node.sh(&format!(
+        "(ls {}; nft list tables) | grep fast-path || true
+         for link in $(ip -json link | jq -r .[].ifname); do
+           tc filter show dev $link ingress; tc filter show dev $link egress
+         done",
+        pins.display()
+    ))
+}
+
+/// Replaces the agent with one that may neither load programs nor open maps.
+fn start_without_ebpf(node: &mut Node, switch: &str) {
+    node.agent = None;
+    let agent = node.agent_command();
+    let mut limited = node.command("setpriv");
+    limited.arg("--bounding-set=-bpf,-sys_admin").args(agent.get_args().skip_while(|word| *word != "KILL").skip(1));
+    node.agent = Some(node.spawn("nodeweir", limited.args(["--pod-network", switch])));
+    eventually("it is ready", || node.health("/readyz").is_some_and(|reply| reply.status == 200));
 }
 
 fn each_way() -> impl Iterator<Item = (Family, Protocol)> {

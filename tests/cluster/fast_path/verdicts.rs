@@ -6,6 +6,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
@@ -108,22 +109,23 @@ fn the_next_holder_of_an_address_inherits_nothing() {
     assert_eq!(node.ask(Udp, next.at(V4, PORT)).label(), "next");
 }
 
-/// The legacy tables send no events, and no agent runs, so only the entries' age can bring the packets back.
+/// The legacy tables send no events, and the agents are stopped, so only the entries' age can bring the packets back.
 #[test]
 fn another_firewall_gets_its_say() {
     let cluster = Cluster::start();
-    let [mut a, mut b] = tunnelled_nodes(&cluster, V4);
+    let [a, b] = tunnelled_nodes(&cluster, V4);
     let (client, web) = (a.pod("client"), b.pod("web"));
-    drop(busy_flows(&client, |family| web.at(family, PORT), &web, &[&a, &b]));
-    (a.agent, b.agent) = (None, None);
+    let signal = |signal| [&a, &b].into_iter().for_each(|node| node.agent().signal(signal));
     let rules = [(&a, "FORWARD"), (&a, "OUTPUT -p udp --dport 4789"), (&b, "INPUT -p udp --dport 4789")];
     for (node, rule) in rules {
         let flows = busy_flows(&client, |family| web.at(family, PORT), &web, &[&a, &b]);
         let edit =
             |verb| node.sh(&format!("iptables-legacy {verb} {rule} -j DROP; ip6tables-legacy {verb} {rule} -j DROP"));
+        signal(Signal::SIGSTOP);
         edit("-I");
         all_are_cut(&flows, &web, Instant::now(), Duration::from_secs(2));
         edit("-D");
+        signal(Signal::SIGCONT);
     }
 }
 
