@@ -10,7 +10,7 @@ FUZZ_SECONDS ?= 60
 # For test-matrix: kernels and Kubernetes versions, such as "5.10 1.29.4". By default, all.
 PLATFORMS ?=
 # For test-upgrade: the commit to upgrade from.
-RELEASED ?= 177b715
+RELEASED ?= 1c2d6ee
 
 MANIFESTS = nodeweir dns-cache cleanup
 DEBUG = $(CARGO_TARGET_DIR)/debug

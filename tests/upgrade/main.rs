@@ -1,6 +1,7 @@
 //! An upgrade from the released version, and a rollback, under traffic. `make test-upgrade` runs it.
 
 mod claims;
+mod fast_path;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use nix::sys::signal::Signal;
 use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
-const FLAGS: [&str; 4] = ["--pod-network", "--underlay=vxlan", "--network-policy", dns::FLAG];
+const FLAGS: [&str; 5] = ["--pod-network", "--fast-path", "--underlay=vxlan", "--network-policy", dns::FLAG];
 const HOST_PORT: u16 = 81;
 const SINK_PORT: u16 = 9000;
 
@@ -28,9 +29,7 @@ fn roll(node: &mut Node, program: &Path) {
         assert!(agent.exit().success());
     }
     node.program = program.into();
-    // After a rollback the fast path's programs stay, with no agent that knows them.
-    let newer_flags: &[_] = if program == released("nodeweir") { &[] } else { &["--fast-path"] };
-    node.start_agent(&[&FLAGS, newer_flags].concat());
+    node.start_agent(&FLAGS);
 }
 
 fn both(address: impl Fn(Family) -> SocketAddr) -> [SocketAddr; 2] {

@@ -53,6 +53,8 @@ fn every_path_is_encrypted_and_every_connection_outlives_the_switch() {
 
     a.start(Proxy::Nodeweir, &[POLICY, ON]);
     assert_eq!(peer(&a, &b)["reason"], "its agent runs without encryption");
+    a.finds("fast-path", "ok", &["TCP is not cached until all Nodes encrypt"]);
+    eventually_eq(|| a.metric("nodeweir_fast_path_connections"), 0.0);
     a.finds(
         "encryption",
         "warning",

@@ -187,6 +187,32 @@ fn both_ends_stream_at_once_under_receive_packet_steering() {
     rig.all_live(&connections);
 }
 
+/// Each of these loses the stand-ins on one of their two ways.
+#[test]
+fn a_catch_up_gets_past_a_new_mac_and_past_notrack_on_loopback() {
+    let cluster = Cluster::start();
+    let rig = Rig::new(&cluster);
+    let connections = rig.connect_all();
+    rig.get_ahead_without_agent(&connections);
+    let mac = "02:00:00:00:77:01";
+    rig.node.ip(&format!("link set eth0 address {mac}"));
+    for family in Family::ALL {
+        cluster.router.ip(&format!("neighbour replace {} dev br10 lladdr {mac}", rig.node.address(family)));
+    }
+    let catch_up_on_all = || {
+        for ends in &connections {
+            eventually("its flows have ended", || (86_000..=86_398).contains(&rig.entry_of(ends).1));
+        }
+        rig.all_live(&connections);
+    };
+    catch_up_on_all();
+
+    rig.node
+        .sh("nft 'table inet tuned { chain quick { type filter hook prerouting priority raw; iif lo notrack; }; }'");
+    rig.get_ahead_without_agent(&connections);
+    catch_up_on_all();
+}
+
 #[allow(unsafe_code, reason = "nix's macro calls setsockopt")]
 mod options {
     use nix::{setsockopt_impl, sockopt_impl};

@@ -3,11 +3,12 @@
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use aya::maps::{Array, Map, MapData, MapType, PerCpuArray, PerCpuValues};
+use aya::maps::{Array, HashMap, Map, MapData, MapType, PerCpuArray, PerCpuValues};
 use nodeweir_kernel::bpf::Guard;
 use nodeweir_lab::*;
 
 use super::{EVERYTHING, restore};
+use crate::fast_path;
 
 const MAC: [u8; 6] = [2, 0, 0, 0, 2, 4];
 const GRANTED: [&str; 2] = ["192.168.77.4", "fd00:77::4"];
@@ -44,6 +45,37 @@ fn the_pinned_maps_keep_their_layouts() {
     node.start(Proxy::Nodeweir, &EVERYTHING);
     dns_maps(&cluster, &node);
     claim_maps(&node);
+}
+
+/// The agent after one that was killed must find each connection's numbers where that one has left them.
+#[test]
+fn the_fast_paths_connections_keep_their_layout() {
+    let cluster = Cluster::start();
+    let node = cluster.node_with("a", Proxy::Nodeweir, &["--fast-path"]);
+    let [client, web] = ["client", "web"].map(|name| node.pod(name));
+    fast_path::count_stack(&node);
+    let flow = fast_path::cached_flow(&client, Tcp, web.at(V6, PORT), &web, &[&node]);
+    let ports = [flow.0.local_addr().unwrap().as_socket().unwrap().port(), PORT].map(u16::to_be_bytes).concat();
+    let tuple =
+        [padded(client.address(V6)), padded(web.address(V6)), ports, vec![0x86, 0xdd], 6_u16.to_ne_bytes().into()];
+    let tuple: [u8; 40] = tuple.concat().try_into().unwrap();
+
+    let pins = node.folder("bpf-dir/fast-path");
+    let handles = Map::HashMap(MapData::from_pin(pins.join("handles_v1")).unwrap());
+    let [serial, slot] = HashMap::<_, _, [u32; 2]>::try_from(handles).unwrap().get(&tuple, 0).unwrap();
+    let records = open(&pins.join("connections_v1"), MapType::Array, 304, 32_768);
+    let records = Array::<_, [u32; 76]>::try_from(records).unwrap();
+    let before = records.get(&slot, 0).unwrap();
+    assert_eq!(flow.ask_with(77).label(), "web");
+    let after = records.get(&slot, 0).unwrap();
+
+    // The client's end and the server's acknowledgement, then how the client's packets come in.
+    assert_eq!([after[0], after[1].wrapping_sub(before[1]), after[13]], [serial, 77, after[1]]);
+    assert_eq!(Vec::from_iter(after[27..37].iter().flat_map(|word| word.to_ne_bytes())), tuple);
+    assert_eq!(
+        after[37].to_string(),
+        node.sh(&format!("ip -json link show {} | jq .[0].ifindex", node.link_of(&client)))
+    );
 }
 
 fn dns_maps(cluster: &Cluster, node: &Node) {

@@ -26,6 +26,8 @@ pub struct Coverage {
     pub attached: usize,
     /// The uplinks that are bridges, or lie on one.
     pub bridges: Vec<String>,
+    /// The node encrypts, and some other Node does not yet.
+    pub awaits_encryption: bool,
     /// For each other link that lacks the programs, the reason.
     pub passed_over: Vec<String>,
 }
@@ -49,10 +51,13 @@ pub fn assess(condition: &Condition) -> Result<Assessment> {
     }
 }
 
-fn describe(Coverage { attached, bridges, .. }: &Coverage) -> String {
+fn describe(Coverage { attached, bridges, awaits_encryption, .. }: &Coverage) -> String {
     let mut parts = vec![format!("on, with programs on {attached} links")];
     parts
         .extend(bridges.iter().map(|link| format!("flows on {link} are not cached, since a bridge can run netfilter")));
+    if *awaits_encryption {
+        parts.push("TCP is not cached until all Nodes encrypt".into());
+    }
     if Delivery::best() == Delivery::Queued {
         parts.push("packets enter pods through their links' queues, since this kernel's shortcut is faulty".into());
     }

@@ -1,17 +1,18 @@
 //! Keeps the table in place, and the programs on the pods' links, the tunnels and the uplinks.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::{Delivery, FlowCache, Hook, Hooks, Pause, Programs};
+use nodeweir_kernel::bpf::{Admission, Delivery, FlowCache, Hook, Hooks, Programs};
 use nodeweir_kernel::fast_path as table;
 use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network};
-use nodeweir_model::pod_network::{tunnel, wireguard};
+use nodeweir_model::pod_network::{Encryption, tunnel, wireguard};
 use nodeweir_model::{POD_LINK_PREFIX, PerFamily};
 
 use super::checks::{Condition, Coverage, Observed};
+use crate::options::Flags;
 use crate::runtime::threads::lock;
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::Sources;
@@ -24,17 +25,20 @@ const DUE: Due = Due::Within(Duration::from_millis(50));
 pub struct Links {
     cache: Arc<FlowCache>,
     hook: Hook,
+    encryption: Encryption,
     netlink: Netlink,
     /// With the uplinks on which it marks packets.
     table: ManagedTable<BTreeSet<u32>>,
     observed: Observed,
     /// How each link has our programs, if it has them. One that is missing here may have an earlier agent's.
     attached: HashMap<u32, Option<Hooks>>,
+    /// Those that had our programs after the last sync. Before the first, any link may have an earlier agent's.
+    uplinks: Option<BTreeSet<u32>>,
 }
 
 pub fn start(
     cache: Arc<FlowCache>,
-    hook: Hook,
+    flags: &Flags,
     observed: Observed,
     runtime: &Runtime,
     sources: &mut Sources,
@@ -47,7 +51,10 @@ pub fn start(
             told.tell(|_| DUE);
         }
     });
-    pending.start(Links { cache, hook, netlink, table, observed, attached: HashMap::new() }).map(|()| worker)
+    let hook = flags.bpf_hook();
+    let encryption = flags.encryption();
+    let links = Links { cache, hook, encryption, netlink, table, observed, attached: HashMap::new(), uplinks: None };
+    pending.start(links).map(|()| worker)
 }
 
 impl Links {
@@ -58,23 +65,17 @@ impl Links {
 
     /// Call when a qdisc or a filter has been deleted from this link, or from any if it is `None`.
     pub fn distrust(&mut self, link: Option<u32>) -> Due {
-        let was_ours = link.is_some_and(|link| self.marked_uplinks().contains(&link));
+        let was_ours = link.is_some_and(|link| self.uplinks.iter().flatten().any(|&it| it == link));
         self.attached.retain(|&index, hooks| hooks.is_none() || link.is_some_and(|link| link != index));
         // Without our filter, segments of cached connections reach a conntrack that is not up to date.
         if was_ours { Due::NOW } else { DUE }
     }
 
-    /// The links of the default routes and of the routes to other nodes' pods. WireGuard's is not one, so the cache
-    /// learns no flow that is encrypted.
-    fn uplinks(&mut self) -> Result<HashSet<u32>> {
+    /// The links of the routes to other nodes' pods. WireGuard's is not one, so the cache learns no encrypted flow.
+    fn clear_links_to_pods(&mut self) -> Result<BTreeSet<u32>> {
         let encrypting = self.netlink.link(wireguard::LINK)?.map(|link| link.index);
         let to_pods = pod_network::our_routes(&mut self.netlink)?.filter_map(|route| route.target.link());
-        let to_pods = to_pods.filter(|&link| Some(link) != encrypting);
-        Ok(to_pods.chain(self.netlink.default_links()?).collect())
-    }
-
-    fn marked_uplinks(&self) -> BTreeSet<u32> {
-        packet_path::families().filter_map(|family| self.table.get(family)).flatten().copied().collect()
+        Ok(to_pods.filter(|&link| Some(link) != encrypting).collect())
     }
 
     fn write_table(&mut self, uplinks: &BTreeSet<u32>) -> Result<()> {
@@ -88,17 +89,24 @@ impl Links {
         Ok(())
     }
 
-    /// Makes the table and conntrack ready for the uplinks that are not `wanted` to lose their programs.
-    fn withdraw_from_others(&mut self, wanted: &BTreeSet<u32>) -> Result<Option<Pause>> {
-        let marked = self.marked_uplinks();
-        // At the start, any link may have an earlier agent's programs.
-        if marked.is_subset(wanted) && !self.attached.is_empty() {
-            return Ok(None);
-        }
-        if !marked.is_subset(wanted) {
-            self.write_table(&(&marked & wanted))?;
-        }
-        Ok(Some(self.cache.pause()?))
+    /// Gives each link the `wanted` programs, and takes them off the others. Returns a problem for each link that fails.
+    fn attach_all(&mut self, links: &[Link], wanted: &HashMap<u32, Hooks>) -> Result<Vec<String>> {
+        let (chosen, others): (Vec<_>, Vec<_>) = links.iter().partition(|link| wanted.contains_key(&link.index));
+        let outcomes = chosen.iter().map(|link| self.attach(link, wanted.get(&link.index).copied()));
+        let problems = outcomes.filter_map(Result::err).map(|error| error.to_string()).collect();
+
+        // The table marks no packet for a link that would not take the mark off.
+        let uplinks = chosen.iter().filter(|link| !is_pod(link)).map(|link| link.index);
+        let uplinks =
+            BTreeSet::from_iter(uplinks.filter(|index| self.attached.get(index).is_some_and(Option::is_some)));
+        self.write_table(&uplinks)?;
+
+        let loses_none = self.uplinks.as_ref().is_some_and(|old| old.is_subset(&uplinks));
+        let _pause = if loses_none { None } else { Some(self.cache.pause()?) };
+        others.into_iter().try_for_each(|link| self.attach(link, None))?;
+        self.cache.programs().retain(|index| self.attached.get(&index).copied().flatten())?;
+        self.uplinks = Some(uplinks);
+        Ok(problems)
     }
 
     fn attach(&mut self, link: &Link, hooks: Option<Hooks>) -> Result<()> {
@@ -118,8 +126,14 @@ impl Links {
 
 impl Reconciler for Links {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let links = self.netlink.links()?;
+        let mut uplinks = self.clear_links_to_pods()?;
+        // Such a Node can switch at any moment, and its segments would then come in where no program sees them.
+        let awaits_encryption = self.encryption != Encryption::None && !uplinks.is_empty();
+        self.cache.set_admission(if awaits_encryption { Admission::Suspended } else { Admission::Open })?;
+        uplinks.extend(self.netlink.default_links()?);
         // Qdiscs are read last: a pod's link that is up has its bandwidth limits.
-        let (links, uplinks, qdiscs) = (self.netlink.links()?, self.uplinks()?, self.netlink.qdiscs()?);
+        let qdiscs = self.netlink.qdiscs()?;
         let qdiscs = |link: &Link| qdiscs.get(&link.index).copied().unwrap_or_default();
         let delivery = |link: &Link| if qdiscs(link).has_queue { Delivery::Queued } else { Delivery::best() };
         self.cache.set_pods(&links.iter().filter(|it| is_pod(it)).map(|it| (it.index, delivery(it))).collect())?;
@@ -132,7 +146,7 @@ impl Reconciler for Links {
             let needs_qdisc = hooks.is_some_and(|hooks| hooks.forward == Hook::Clsact);
             present.get(index).is_some_and(|&has_qdisc| has_qdisc || !needs_qdisc)
         });
-        let mut coverage = Coverage::default();
+        let mut coverage = Coverage { awaits_encryption, ..Coverage::default() };
         let mut wanted = HashMap::new();
         for link in links.iter().filter(|link| is_pod(link) || uplinks.contains(&link.index)) {
             match hooks(self.hook, link, qdiscs(link)) {
@@ -141,15 +155,7 @@ impl Reconciler for Links {
                 Err(obstacle) => coverage.passed_over.push(format!("{} {obstacle}", link.name)),
             }
         }
-        let mut uplinks = BTreeSet::from_iter(uplinks.into_iter().filter(|index| wanted.contains_key(index)));
-        let _pause = self.withdraw_from_others(&uplinks)?;
-        let outcomes = links.iter().map(|link| self.attach(link, wanted.get(&link.index).copied()));
-        let problems = Vec::from_iter(outcomes.filter_map(Result::err).map(|error| error.to_string()));
-        let hooks_of = |index| self.attached.get(&index).copied().flatten();
-        self.cache.programs().retain(hooks_of)?;
-        // The table comes last, so that it marks no packet for a link that would not take the mark off.
-        uplinks.retain(|&index| hooks_of(index).is_some());
-        self.write_table(&uplinks)?;
+        let problems = self.attach_all(&links, &wanted)?;
         coverage.attached = self.attached.values().flatten().count();
         coverage.passed_over.extend(problems.iter().cloned());
         *lock(&self.observed) = Some(Condition::On(coverage));

@@ -72,7 +72,7 @@ impl Feature for FastPath {
             let cache = Arc::new(cache);
             chores::start(cache.clone(), runtime)?;
             admission::start(cache.clone(), candidates)?;
-            let worker = links::start(cache.clone(), flags.bpf_hook(), self.observed.clone(), runtime, sources)?;
+            let worker = links::start(cache.clone(), flags, self.observed.clone(), runtime, sources)?;
             invalidation::start(cache.clone(), worker, runtime).map(|()| cache)
         };
         let cache = start().inspect_err(|error| {

@@ -12,7 +12,9 @@ use std::path::Path;
 
 use aya::{Ebpf, EbpfLoader};
 pub use dns::{DnsProgram, ProgramLog};
-pub use fast_path::{CachedFlow, Candidates, Counts, Delivery, FlowCache, Hooks, MAX_FLOWS, Pause, Programs};
+pub use fast_path::{
+    Admission, CachedFlow, Candidates, Counts, Delivery, FlowCache, Hooks, MAX_FLOWS, Pause, Programs,
+};
 pub use guard::{Guard, Traffic};
 pub use hook::Hook;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};

@@ -63,6 +63,8 @@ pub struct Queue {
     /// Numbers the packets.
     pub count: u16,
     pub cpu: u32,
+    /// When the newest one joined, in the kernel's ticks.
+    pub since: u32,
     /// The packets' hash, which they lack while they wait.
     pub hash: u32,
     /// What conntrack will know by the time that the newest one is back.
@@ -87,4 +89,4 @@ pub struct Order {
     pub gives_up: u32,
 }
 
-const _: () = assert!(size_of::<Connection>() == 296, "a new layout needs a map of a new name");
+const _: () = assert!(size_of::<Connection>() == 304, "a new layout needs a map of a new name");

@@ -27,6 +27,15 @@ const UNUSED: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Slot(u16);
 
+/// Whether the cache takes TCP connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    Open,
+    Suspended,
+    /// For good.
+    Closed,
+}
+
 pub(super) struct Connections {
     records: Array<MapData, Connection>,
     handles: HashMap<MapData, Tuple, Handle>,
@@ -35,7 +44,7 @@ pub(super) struct Connections {
     shares: BTreeMap<u32, u32>,
     /// That of the newest record. Its low bits are the slot.
     serial: u32,
-    pub is_closed: bool,
+    pub admission: Admission,
 }
 
 /// What the last sweep has seen of a connection.
@@ -74,7 +83,7 @@ impl Connections {
             admitted: BTreeMap::new(),
             shares: BTreeMap::new(),
             serial: 0,
-            is_closed: false,
+            admission: Admission::Suspended,
         };
         let handles: Result<Vec<_>, _> = this.handles.iter().collect();
         for (_, handle) in handles.map_err(Error::bpf("list the fast path's connections"))? {
@@ -105,7 +114,11 @@ impl Connections {
         let tuples = ends.map(|end| tuples::of_tcp(end.source, end.destination));
         let is_over_share = pod != 0 && self.shares.get(&pod).is_some_and(|&share| share >= CONNECTIONS_PER_POD);
         let is_full = self.len() >= MAX_CONNECTIONS as usize;
-        if self.is_closed || is_full || is_over_share || tuples.iter().any(|it| self.handles.get(it, 0).is_ok()) {
+        if self.admission != Admission::Open
+            || is_full
+            || is_over_share
+            || tuples.iter().any(|it| self.handles.get(it, 0).is_ok())
+        {
             return Ok(None);
         }
         let slot = self.next_free_slot();

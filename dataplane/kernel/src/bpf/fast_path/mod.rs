@@ -22,6 +22,7 @@ use nodeweir_model::pod_network::tunnel;
 use nodeweir_model::{Family, PerFamily};
 
 pub use self::candidates::Candidates;
+pub use self::connections::Admission;
 use self::connections::{Connections, HANDLES, RECORDS, Sweep};
 pub use self::delivery::Delivery;
 pub use self::programs::{Hooks, Programs};
@@ -174,9 +175,19 @@ impl FlowCache {
         self.sweep(Sweep::Routine)
     }
 
+    /// Unless it is open, the cache also gives up the connections that it has.
+    pub fn set_admission(&self, wanted: Admission) -> Result<(), Error> {
+        let mut connections = lock(&self.connections);
+        if connections.admission != Admission::Closed {
+            connections.admission = wanted;
+        }
+        drop(connections);
+        if wanted == Admission::Open { Ok(()) } else { self.sweep(Sweep::GiveUpAll) }
+    }
+
     /// Hands all TCP connections back to conntrack for good, so that none depends on the programs or the pins.
     pub fn close(&self) -> Result<(), Error> {
-        lock(&self.connections).is_closed = true;
+        lock(&self.connections).admission = Admission::Closed;
         let mut outcome = Ok(());
         for _ in 0..MOST_SWEEPS {
             if self.connections() == 0 {

@@ -8,6 +8,7 @@ use aya::programs::TcAttachType::{Egress, Ingress};
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader};
 use nodeweir_ebpf_common::fast_path::connection::Order;
+use socket2::{Domain, Socket, Type};
 
 use super::connections::{HANDLES, RECORDS};
 use crate::Error;
@@ -32,6 +33,7 @@ pub struct Programs {
     forward_pins: LinkPins,
     /// The names of the links on which the forwarding program is under tcx, by their index.
     under_tcx: HashMap<u32, String>,
+    any_socket: Socket,
 }
 
 /// Loads all programs at once, while the object still owns the maps that they refer to. The connections' maps are
@@ -51,7 +53,8 @@ pub(super) fn load(pins: Option<&Path>) -> Result<Ebpf, Error> {
 impl Programs {
     pub(super) fn new(object: Ebpf, pins: &Path) -> Result<Self, Error> {
         let (learn_pins, forward_pins) = (LinkPins::open(pins.join("learn"))?, LinkPins::open(pins.join("forward"))?);
-        Ok(Self { object, learn_pins, forward_pins, under_tcx: HashMap::new() })
+        let any_socket = Socket::new(Domain::UNIX, Type::DGRAM, None).map_err(Error::bpf("open a socket"))?;
+        Ok(Self { object, learn_pins, forward_pins, under_tcx: HashMap::new(), any_socket })
     }
 
     /// Replaces the programs that the link has, an earlier agent's included. Call [`retain`](Self::retain) afterwards.
@@ -113,7 +116,10 @@ impl Programs {
 
     pub(super) fn carry_out(&mut self, order: Order) -> Result<(), Error> {
         const OPERATION: &str = "bring conntrack up to date on a cached connection";
-        match self.run(TELL, bytemuck::bytes_of(&order), OPERATION)? {
+        let status = self.run(TELL, bytemuck::bytes_of(&order), OPERATION)?;
+        // Older kernels leave the stand-ins in the backlog until an interrupt comes, or until a socket is unlocked.
+        self.any_socket.set_keepalive(false).map_err(Error::bpf(OPERATION))?;
+        match status {
             0 => Ok(()),
             _ => Err(Error::bpf(OPERATION)("the CPU's backlog or the memory is full")),
         }

@@ -2,7 +2,7 @@
 //!
 //! The stand-ins go into this CPU's backlog. The segment goes in behind them, and comes by here a second time.
 
-use nodeweir_ebpf::forwarding::{Frame, arrive_on, cpu};
+use nodeweir_ebpf::forwarding::{Frame, arrive_on, cpu, now};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{DROP, Edit, IPV4, NEXT, Packet as _};
 use nodeweir_ebpf_common::fast_path::Tuple;
@@ -14,6 +14,9 @@ use crate::ip::{Ip, Ipv4, Ipv6, TCP};
 use crate::notes::LAST_TAG;
 use crate::stand_in;
 use crate::tcp::{self, Tcp};
+
+/// No packet stays in a backlog for this many ticks, which are 1 to 10 ms each.
+const LONGEST_WAIT: u32 = 30;
 
 /// What becomes of a packet that the cache does not forward.
 #[derive(Clone, Copy)]
@@ -99,7 +102,12 @@ fn find_unreadable<H: Ip>(frame: Frame, found: &mut Option<Unreadable>) -> Optio
 
 #[inline(always)]
 fn wait_if_needed<H: Ip>(frame: Frame, connection: &mut Connection, sender: Sender, options: u16) -> Outcome {
-    let queue = &connection.inlets[sender as usize].queue;
+    let queue = &mut connection.inlets[sender as usize].queue;
+    // Before Linux 5.12, a packet that exceeds its own link's MTU never comes back, and nor would its retransmissions.
+    if queue.newest != 0 && (now() as u32).wrapping_sub(queue.since) > LONGEST_WAIT {
+        connection.stream.end_catch_up(&queue.snapshot);
+        queue.newest = 0;
+    }
     // It must not overtake its end's earlier packets, and it can share their catch-up.
     let follows_others = queue.newest != 0 && queue.cpu == cpu();
     let is_ahead =
@@ -121,6 +129,7 @@ fn wait_if_needed<H: Ip>(frame: Frame, connection: &mut Connection, sender: Send
     queue.count = queue.count.wrapping_add(1);
     queue.newest = queue.count | !LAST_TAG;
     queue.cpu = cpu();
+    queue.since = now() as u32;
     queue.hash = hash;
     frame.set_tag(queue.newest.into());
     frame.set_hash(0);
