@@ -75,6 +75,15 @@ fn without_the_right_to_load_programs_the_agent_says_so_and_goes_on() {
 }
 
 #[test]
+fn without_a_place_for_its_pins_doctor_fails_and_names_the_mount() {
+    let cluster = Cluster::start();
+    let node = node(&cluster, "a", &["--bpf-dir=/proc/none"]);
+    let finding = node.finds("fast-path", "fault", &["/proc/none"]);
+    assert!(finding["fix"].as_str().unwrap().contains("mount the node's /run/nodeweir"), "{finding}");
+    assert!(node.run("doctor").is_err());
+}
+
+#[test]
 fn status_metrics_doctor_and_explain_show_the_cache() {
     let cluster = Cluster::start();
     let node = node(&cluster, "a", &["--bpf-clsact"]);
