@@ -11,6 +11,36 @@ pub const MAX_CONNECTIONS: u32 = 1 << 15;
 /// The urgent pointer of a stand-in, whose only flag is ACK. No TCP sends that, so the table can drop them by it.
 pub const STAND_IN_POINTER: u16 = 0x6e77;
 
+/// Fibonacci hashing, whose high bits depend on all of `word`.
+#[inline(always)]
+pub fn mix(word: u32) -> u32 {
+    word.wrapping_mul(0x9e37_79b1)
+}
+
+/// A place in the filter of ports. It is set if an admitted connection may have those ports.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FilterBit(u32);
+
+impl FilterBit {
+    const BITS: u32 = 16;
+    pub const WORDS: u32 = (1 << Self::BITS) / u64::BITS;
+
+    #[inline(always)]
+    pub fn of(ports: u32) -> Self {
+        Self(mix(ports) >> (u32::BITS - Self::BITS))
+    }
+
+    #[inline(always)]
+    pub fn word(self) -> u32 {
+        self.0 / u64::BITS
+    }
+
+    #[inline(always)]
+    pub fn mask(self) -> u64 {
+        1 << (self.0 % u64::BITS)
+    }
+}
+
 /// Leads to one end of a connection, without a hash lookup.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]

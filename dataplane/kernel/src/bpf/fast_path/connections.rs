@@ -9,6 +9,7 @@ use nodeweir_ebpf_common::fast_path::Tuple;
 use nodeweir_ebpf_common::fast_path::connection::{Connection, Handle, Inlet, MAX_CONNECTIONS, Order};
 use nodeweir_ebpf_common::fast_path::stream::{Sender, Snapshot, Stream};
 
+use super::port_filter::PortFilter;
 use super::tuples;
 use crate::Error;
 use crate::bpf::take_map;
@@ -39,6 +40,7 @@ pub enum Admission {
 pub(super) struct Connections {
     records: Array<MapData, Connection>,
     handles: HashMap<MapData, Tuple, Handle>,
+    filter: PortFilter,
     admitted: BTreeMap<Slot, Watch>,
     /// How many each pod has, by the index of its link.
     shares: BTreeMap<u32, u32>,
@@ -80,6 +82,7 @@ impl Connections {
         let mut this = Self {
             records: take_map(object, RECORDS)?,
             handles: take_map(object, HANDLES)?,
+            filter: PortFilter::new(take_map(object, "flow_ports")?),
             admitted: BTreeMap::new(),
             shares: BTreeMap::new(),
             serial: 0,
@@ -89,7 +92,7 @@ impl Connections {
         for (_, handle) in handles.map_err(Error::bpf("list the fast path's connections"))? {
             this.serial = this.serial.max(handle.serial);
             if !this.admitted.contains_key(&Slot(handle.slot)) {
-                this.watch(Slot(handle.slot), this.record(Slot(handle.slot))?.pod);
+                this.watch(Slot(handle.slot), &this.record(Slot(handle.slot))?)?;
             }
         }
         Ok(this)
@@ -103,9 +106,10 @@ impl Connections {
         self.records.get(&index.into(), 0).map_err(Error::bpf("read a connection of the fast path"))
     }
 
-    fn watch(&mut self, slot: Slot, pod: u32) {
+    fn watch(&mut self, slot: Slot, record: &Connection) -> Result<(), Error> {
         self.admitted.insert(slot, Watch::new());
-        *self.shares.entry(pod).or_default() += 1;
+        *self.shares.entry(record.pod).or_default() += 1;
+        record.inlets.iter().try_for_each(|inlet| self.filter.add(&inlet.tuple))
     }
 
     /// `None` if there is no room, or if a connection with one of these tuples has a record.
@@ -130,7 +134,7 @@ impl Connections {
         };
         let failed = || Error::bpf("admit a connection to the fast path");
         self.records.set(slot.0.into(), record, 0).map_err(failed())?;
-        self.watch(slot, pod);
+        self.watch(slot, &record)?;
         // If only one end gets its handle, the cache forwards nothing, and a sweep frees the record.
         for (tuple, sender) in tuples.into_iter().zip([Sender::Client, Sender::Server]) {
             self.handles.insert(tuple, Handle::new(record.serial, slot.0, sender), 0).map_err(failed())?;
@@ -152,7 +156,8 @@ impl Connections {
     /// `run` carries out an order. A failure for one connection does not hold up the others.
     pub fn sweep(&mut self, sweep: Sweep, mut run: impl FnMut(Order) -> Result<(), Error>) -> Result<(), Error> {
         let slots = Vec::from_iter(self.admitted.keys().copied());
-        slots.into_iter().map(|slot| self.visit(slot, sweep, &mut run)).fold(Ok(()), Result::and)
+        let failures = slots.into_iter().filter_map(|slot| self.visit(slot, sweep, &mut run).err());
+        failures.last().map_or(Ok(()), Err)
     }
 
     fn visit(&mut self, slot: Slot, sweep: Sweep, run: impl FnOnce(Order) -> Result<(), Error>) -> Result<(), Error> {
@@ -187,7 +192,7 @@ impl Connections {
         if self.shares.get(&record.pod) == Some(&0) {
             self.shares.remove(&record.pod);
         }
-        Ok(())
+        record.inlets.iter().try_for_each(|inlet| self.filter.remove(&inlet.tuple))
     }
 }
 

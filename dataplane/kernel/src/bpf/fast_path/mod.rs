@@ -3,6 +3,7 @@
 mod candidates;
 mod connections;
 mod delivery;
+mod port_filter;
 mod programs;
 mod tuples;
 

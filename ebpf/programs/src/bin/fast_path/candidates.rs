@@ -8,7 +8,7 @@ use aya_ebpf::maps::{Array, RingBuf};
 use nodeweir_ebpf::Edit;
 use nodeweir_ebpf::forwarding::{Frame, now};
 use nodeweir_ebpf_common::fast_path::Settings;
-use nodeweir_ebpf_common::fast_path::connection::Candidate;
+use nodeweir_ebpf_common::fast_path::connection::{Candidate, mix};
 
 use crate::cache::PODS;
 use crate::checksum::Sum;
@@ -58,12 +58,6 @@ pub fn count(frame: Frame, packet: &Packet, settings: &Settings) -> Option<()> {
         }
     }
     Some(())
-}
-
-/// Fibonacci hashing, whose high bits depend on all of `word`.
-#[inline(always)]
-fn mix(word: u32) -> u32 {
-    word.wrapping_mul(0x9e37_79b1)
 }
 
 /// The connection counts against the pod that sends the packet, or else against the one that receives it.

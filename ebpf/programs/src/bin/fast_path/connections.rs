@@ -6,7 +6,7 @@ use aya_ebpf::maps::{Array, HashMap};
 use nodeweir_ebpf::Edit;
 use nodeweir_ebpf::forwarding::Frame;
 use nodeweir_ebpf::offset::NETWORK_HEADER;
-use nodeweir_ebpf_common::fast_path::connection::{Connection, Handle, Inlet, MAX_CONNECTIONS};
+use nodeweir_ebpf_common::fast_path::connection::{Connection, FilterBit, Handle, Inlet, MAX_CONNECTIONS};
 use nodeweir_ebpf_common::fast_path::stream::{Kind, Segment, Sender, Stream};
 use nodeweir_ebpf_common::fast_path::{Flow, Tuple};
 
@@ -20,6 +20,16 @@ pub static CONNECTIONS: Array<Connection> = Array::with_max_entries(MAX_CONNECTI
 /// By the tuple with which each end's packets arrive.
 #[map(name = "handles_v1")]
 static HANDLES: HashMap<Tuple, Handle> = HashMap::with_max_entries(2 * MAX_CONNECTIONS, BPF_F_NO_PREALLOC);
+
+#[map(name = "flow_ports")]
+static PORTS: Array<u64> = Array::with_max_entries(FilterBit::WORDS, 0);
+
+/// Spares most segments of other connections, the short ones among them, two hash lookups.
+#[inline(always)]
+pub fn may_be_admitted(tuple: &Tuple) -> bool {
+    let bit = FilterBit::of(tuple.ports);
+    PORTS.get(bit.word()).is_some_and(|word| word & bit.mask() != 0)
+}
 
 #[inline(always)]
 pub fn open(handle: Handle) -> Option<&'static mut Connection> {

@@ -86,6 +86,9 @@ fn arrive<H: Ip>(frame: Frame) -> Option<i32> {
     let Some(packet) = Packet::read::<H>(frame, NETWORK_HEADER) else {
         return Some(catch_up::before_unreadable::<H>(frame));
     };
+    if packet.is_tcp() && !connections::may_be_admitted(&packet.tuple) {
+        return None;
+    }
     let settings = SETTINGS.get(0)?;
     // A mark means that the packet's way depends on more than its tuple.
     let is_marked = frame.mark() != 0;
