@@ -8,6 +8,9 @@ use nodeweir_lab::*;
 use crate::figure::Figure;
 use crate::report::{Column, Table};
 
+/// Several times what a busy connection needs to get into the cache.
+const UNTIL_CACHED: Duration = Duration::from_millis(100);
+
 fn worst(mut lag: impl FnMut() -> Duration) -> Figure {
     Figure::Time((0..10).map(|_| lag()).max().unwrap())
 }
@@ -21,7 +24,9 @@ fn measure(cluster: &Cluster, name: &str, id: &str, flag: &str) -> Column {
     let (to, mut row) = (service.cluster_ip(V4), Column::new(name));
 
     let cut = |change: &dyn Fn()| {
-        let (flow, started) = (BusyFlow::start(&client, Tcp, to), Instant::now());
+        let flow = BusyFlow::start(&client, Tcp, to);
+        std::thread::sleep(UNTIL_CACHED);
+        let started = Instant::now();
         change();
         flow.lag(started, &one.name, "dropped")
     };
