@@ -14,6 +14,7 @@ mod verdicts;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use nodeweir_kernel::bpf::Delivery;
 use nodeweir_lab::*;
 
 const ON: &str = "--fast-path";
@@ -53,6 +54,8 @@ pub fn count_stack(node: &Node) {
 /// Waits until `server` answers a hundred questions, while none of these chains sees more than a few of their packets.
 #[track_caller]
 pub fn bypasses(flow: &Flow, server: &Host, chains: &[(&Node, &str)]) {
+    // The cache takes a packet out of the tunnel only where it can put it straight into the pod.
+    let chains = Vec::from_iter(chains.iter().filter(|it| it.1 != "unwrapped" || Delivery::best() == Delivery::Direct));
     within(Duration::from_secs(20), || {
         let counted = || chains.iter().map(|(node, chain)| node.counted(chain)).collect::<Vec<_>>();
         let (before, first) = (counted(), flow.ask());
