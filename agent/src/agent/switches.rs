@@ -1,6 +1,6 @@
 //! Removes the rules of the features that have been turned off since the last run.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
@@ -50,7 +50,9 @@ fn switch_off(feature: &dyn Feature, marker: &Path, flags: &Flags, nftables: &Nf
     feature.clean_up(&mut cleanup);
     feature.declaration().remove_from_kernel(&mut cleanup);
     ensure!(cleanup.report.failed.is_empty(), cleanup.report.failed.join("; "));
-    cleanup.file(marker.into());
+    if marker.exists() {
+        fs::remove_file(marker)?;
+    }
     info!(feature = feature.declaration().name, "removed the rules of a feature that is now off");
     Ok(())
 }
