@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use ipnet::IpNet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -17,10 +18,26 @@ const PATIENCE: Duration = Duration::from_secs(20);
 pub enum Request {
     /// Make the kernel's hostPorts match the database.
     SyncHostPorts,
-    /// Enforce the policies of the pod that has just leased these addresses.
+    /// Put all rules in place for the pod that has just leased these addresses.
     Admit { addresses: Vec<IpAddr> },
     /// Put the NICs of the pod's claims into this sandbox.
     AttachNics(Sandbox),
+}
+
+/// What the plugin asks before it chooses addresses. The answer is a list of [`Shown`].
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WhatIsShown {
+    pub shown_in: Vec<IpNet>,
+}
+
+/// An address that the API server shows for a pod that has not finished. Other nodes give it that pod's rights.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Shown {
+    pub address: IpAddr,
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
 }
 
 /// A pod's sandbox, as the container runtime reports it.

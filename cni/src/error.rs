@@ -32,6 +32,10 @@ pub enum Error {
     Nics(agent::Error),
     #[error("this node encrypts, and the agent has not written its routes yet")]
     Unsealed,
+    #[error("the agent has not set up this node for the pod's range yet; see `nodeweir status`")]
+    Unprotected,
+    #[error("range {0} has no address to give yet: the API server still shows each free one for another pod")]
+    StillShown(IpNet),
     #[error(transparent)]
     Store(#[from] store::Error),
     #[error(transparent)]
@@ -49,6 +53,7 @@ impl Error {
             Self::Decode(_) => 6,
             Self::Config(_) => 7,
             Self::Agent(_) | Self::Nics(_) | Self::NotUsable(_) | Self::Unsealed => 11,
+            Self::Unprotected | Self::StillShown(_) => 11,
             Self::Unavailable(_) => 50,
             Self::Full(_) => 100,
             Self::Exists(_) => 101,

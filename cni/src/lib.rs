@@ -15,6 +15,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
+pub use attachment::aliased_addresses;
 pub use commands::{chained, loopback, run};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};

@@ -6,7 +6,9 @@ fn main() -> aya_build::Result<()> {
     // The programs are linted on their own, and clippy needs only something to embed.
     if cfg!(clippy) {
         let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
-        return Ok(["dns", "fast_path", "guard"].iter().try_for_each(|name| std::fs::write(out.join(name), []))?);
+        return Ok(["dns", "fast_path", "guard", "isolation", "sources"]
+            .iter()
+            .try_for_each(|name| std::fs::write(out.join(name), []))?);
     }
     // Building `core` for the BPF target is an unstable feature of cargo.
     #[allow(unsafe_code)]

@@ -13,7 +13,9 @@ use nodeweir_model::services::Name;
 
 use crate::{DUAL, Rig};
 
-const SETTINGS: Settings = Settings { dns_mark: Some(0x2000), checks_sources: true, has_labels: true };
+fn settings() -> Settings {
+    Settings { dns_mark: Some(0x2000), checks_sources: true, ..Settings::default() }
+}
 
 /// Policies for the pod `vault`, with no agent.
 struct Enforcer {
@@ -54,7 +56,7 @@ impl Enforcer {
     }
 
     fn load(nftables: &Nftables, planner: &Planner) -> [PolicyTable; 2] {
-        Family::ALL.map(|family| PolicyTable::load(nftables.clone(), family, SETTINGS, planner).unwrap())
+        Family::ALL.map(|family| PolicyTable::load(nftables.clone(), family, settings(), planner).unwrap())
     }
 
     fn allow(&mut self, rules: Vec<Rule>) {
@@ -238,7 +240,6 @@ fn a_learnt_address_is_renewed_and_read_back_and_its_connections_outlast_it() {
     let rig = Rig::new(&DUAL);
     let pods @ [vault, site] = &["vault", "site"].map(|name| rig.add(name).0);
     let (_server, mut enforcer) = (site.serve(PORT), Enforcer::new(&rig.node, pods));
-    assert!(PolicyTable::has_labels(&enforcer.nftables));
     let denials = Family::ALL.map(|family| (Action::Deny, ClusterPeer::Network(family.everything())));
     let accept = |pattern: &str| {
         [(Action::Accept, ClusterPeer::Name(pattern.parse().unwrap()))].into_iter().chain(denials.clone())
@@ -285,8 +286,9 @@ fn a_lost_table_closes_the_pods_first_and_then_gets_its_rules() {
     let (_servers, mut enforcer) = ([vault.serve(PORT), friend.serve(PORT)], Enforcer::new(&rig.node, pods));
     let rules = vec![Rule { peers: Some(vec![from("friend")]), ports: None }];
     enforcer.allow(rules.clone());
-    let close =
-        |it: &Enforcer, family| PolicyTable::deny_all_if_flushed(&it.nftables, family, SETTINGS, &it.planner).unwrap();
+    let close = |it: &Enforcer, family| {
+        PolicyTable::deny_all_if_flushed(&it.nftables, family, settings(), &it.planner).unwrap()
+    };
     assert!(close(&enforcer, V4).is_none());
 
     enforcer.nftables.remove(V4, nodeweir_kernel::policy::TABLE).unwrap();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use nodeweir_cni::agent::{Request, socket_path};
+use nodeweir_cni::agent::{Request, Shown, WhatIsShown, socket_path};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -30,6 +30,7 @@ const MAX_REQUEST: u64 = 64 * 1024;
 enum Message {
     Plugin(Request),
     Inquiry(Inquiry),
+    WhatIsShown(WhatIsShown),
 }
 
 pub struct Control {
@@ -93,6 +94,7 @@ impl Control {
         let answer = match serde_json::from_str(&line) {
             _ if stream.peer_cred()?.uid() != 0 => encode::<()>(Err(anyhow!("only root may ask the agent"))),
             Ok(Message::Plugin(request)) => encode(self.serve_plugin(&request).await),
+            Ok(Message::WhatIsShown(question)) => encode(self.shown(&question).await),
             Ok(Message::Inquiry(Inquiry::Status)) => encode(self.status().await),
             Ok(Message::Inquiry(Inquiry::Explain(query))) => {
                 encode(explain::answer(options, witnesses, health, &query).await)
@@ -124,6 +126,14 @@ impl Control {
             feature.serve_plugin(request).await?;
         }
         Ok(())
+    }
+
+    async fn shown(&self, question: &WhatIsShown) -> Result<Vec<Shown>> {
+        let mut shown = Vec::new();
+        for feature in self.witnesses.features() {
+            shown.extend(feature.shown_in(&question.shown_in).await?);
+        }
+        Ok(shown)
     }
 
     async fn status(self: &Arc<Self>) -> Result<status::Status> {

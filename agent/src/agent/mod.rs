@@ -86,7 +86,7 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
     prepare_node(&options, &features, &nftables)?;
     let _markers = switches::apply(&features, flags, &nftables);
     if enabled.iter().any(|feature| feature.locks_tables(flags)) && !nftables.lock_tables() {
-        info!("this kernel cannot lock a table, so after a flush of the ruleset pods are open until the repair");
+        info!("this kernel cannot lock a table, so after a flush of the ruleset pods lose packets until the repair");
     }
 
     let (api, mut runtime) = (Api::connect(&options).await?, Runtime::new(nftables, options.sync_period));

@@ -12,7 +12,7 @@ use crate::declaration::{Examination, Feature, checks};
 use crate::options::{Flags, Options};
 use crate::runtime::health::Health;
 use crate::runtime::threads;
-use crate::sources::api::{Api, code, queries};
+use crate::sources::api::{Absence, Api, absence, code, queries};
 
 const API_FIX: &str = "check that the API server runs, --master or --kubeconfig, and the RBAC in deploy/nodeweir.yaml";
 
@@ -109,6 +109,9 @@ async fn api_access(api: Result<&Api, &anyhow::Error>, examination: &mut Examina
     for Listed { kind, is_optional } in std::mem::take(&mut examination.lists) {
         let outcome = api.has_any(&kind.path).await;
         if is_optional && kind.is_absent(api, code(&outcome)).await {
+            if let Absence::Doubtful(cause) = absence(&kind, api).await {
+                return fault(cause, "make the CustomResourceDefinition serve that version");
+            }
             detail += &format!("; the cluster has no {kind}, so what needs it waits");
             examination.excuse(&kind);
         } else if let Err(error) = outcome {

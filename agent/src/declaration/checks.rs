@@ -80,7 +80,7 @@ fn table_lock() -> Result<Assessment> {
         return ok("no other program can flush the tables that protect pods while the agent runs");
     }
     warning(
-        "the kernel cannot lock a table, so after `nft flush ruleset` pods are open until the repair".into(),
+        "the kernel cannot lock a table, so after `nft flush ruleset` pods lose packets until the repair".into(),
         "use Linux 6.9 or later, or remove `flush ruleset` from the firewall's configuration",
     )
 }

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use nodeweir_kernel::bpf::Post;
 use nodeweir_kernel::{Nftables, bpf, firewalls};
 use nodeweir_link::Netlink;
 use nodeweir_model::Family;
@@ -56,6 +57,15 @@ impl<'a> Cleanup<'a> {
                 .iter()
                 .map(|it| format!("address {}", it.net.addr()))
                 .collect())
+        });
+    }
+
+    /// Call before the backstop's table goes, or it would stop pods' packets.
+    pub fn backstop(&mut self, pins: &str, posts: &[Post]) {
+        self.pins(pins);
+        self.netlink_step(|netlink| {
+            netlink.links()?.iter().for_each(|link| posts.iter().for_each(|post| post.detach(&link.name)));
+            Ok(Vec::new())
         });
     }
 

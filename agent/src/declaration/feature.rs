@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use async_trait::async_trait;
-use nodeweir_cni::agent::Request;
+use ipnet::IpNet;
+use nodeweir_cni::agent::{Request, Shown};
 use nodeweir_kernel::Nftables;
 use nodeweir_kernel::drops::Drops;
 use nodeweir_model::firewall::OpeningChain;
@@ -108,6 +109,11 @@ pub trait Running: Send + Sync {
     /// Handles a request of the CNI plugin, which waits for the result. The local pods have just been read again.
     async fn serve_plugin(&self, _: &Request) -> Result<()> {
         Ok(())
+    }
+
+    /// The addresses in these ranges that the API server shows for pods, if the feature gives them those pods' rights.
+    async fn shown_in(&self, _ranges: &[IpNet]) -> Result<Vec<Shown>> {
+        Ok(Vec::new())
     }
 
     /// A section for each of the declaration's keys. This may block.

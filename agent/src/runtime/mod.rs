@@ -2,6 +2,7 @@
 
 pub mod allocator;
 mod backoff;
+pub mod backstop;
 pub mod fair_limit;
 pub mod files;
 mod firewall;

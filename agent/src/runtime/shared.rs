@@ -70,6 +70,15 @@ impl Runtime {
         Worker::new(name, self.health.clone(), self.sync_period)
     }
 
+    /// For a part of a feature that the rest can do without. `status` says why it is missing.
+    pub fn unless_unavailable<T>(&self, name: &'static str, started: Result<T>) -> Option<T> {
+        let report = |error: &anyhow::Error| {
+            tracing::warn!(feature = name, "{error:#}");
+            self.health.set_unavailable(name, format!("{error:#}"));
+        };
+        started.inspect_err(report).ok()
+    }
+
     /// `field` finds the returned table in the worker's reconciler.
     pub fn table<R: Reconciler, T: 'static>(
         &self,

@@ -34,6 +34,8 @@ pub struct Snapshot {
     pub pods: BTreeMap<String, LocalPod>,
     /// The hostPorts of the pods that still have a link, oldest first.
     pub host_ports: Vec<HostPort>,
+    /// The addresses that were freed last, and that no pod has.
+    pub freed: Vec<IpAddr>,
 }
 
 impl Snapshot {
@@ -127,6 +129,7 @@ impl Registry {
             self.lost_host_ports.clear();
         }
         let (leases, mut host_ports) = (store.leases()?, store.host_ports()?);
+        let freed = store.freed()?;
         drop(store);
 
         let mut pods = BTreeMap::<_, LocalPod>::new();
@@ -141,7 +144,7 @@ impl Registry {
             pod.link_index = self.netlink.link(link)?.map(|link| link.index);
         }
         host_ports.retain(|port| pods.get(&port.link).is_some_and(|pod| pod.link_index.is_some()));
-        Ok(Arc::new(Snapshot { pods, host_ports }))
+        Ok(Arc::new(Snapshot { pods, host_ports, freed }))
     }
 }
 

@@ -1,19 +1,14 @@
-use std::net::IpAddr;
-use std::time::Duration;
-
-use ipnet::IpNet;
 use nodeweir_link::{Link, Netlink, Target, packet_path, pod_network, sysctl};
 use nodeweir_model::Family;
 
+use super::addresses::choose;
 use super::remove::detach;
 use crate::agent::{self, Request};
 use crate::error::Error;
 use crate::protocol::{CniResult, Config, Environment, Interface, Ip, RouteEntry};
-use crate::store::{Record, Store};
+use crate::store::Record;
 use crate::wiring::Wiring;
 use crate::{Pool, nics};
-
-type Leases = Vec<(Pool, IpAddr)>;
 
 pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, Error> {
     let attachment = environment.attachment()?;
@@ -23,12 +18,12 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
         return Err(Error::Config(format!("ranges: {} cannot be used, since the kernel has no IPv6", pool.range())));
     }
     let mut node = Netlink::open()?;
-    if config.details.encryption && !is_routed(&mut node, &config.details.ranges)? {
-        return Err(Error::Unsealed);
+    if (config.details.encryption || config.details.source_check) && !is_routed(&mut node, &config.details.ranges)? {
+        return Err(if config.details.encryption { Error::Unsealed } else { Error::Unprotected });
     }
     let mtu = config.details.mtu.map_or_else(|| uplink_mtu(&mut node, &config.details.ranges), Ok)?;
 
-    let (mut store, leases) = choose(&config, &mut node)?;
+    let (mut store, leases) = choose(&config, &environment.pod(), &mut node)?;
     if pod.link(&attachment.ifname)?.is_some() {
         return Err(Error::Exists(format!("interface {} already exists in {sandbox}", attachment.ifname)));
     }
@@ -49,13 +44,8 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
     drop(store);
 
     let finish = |outer: Link| {
-        // Have the pod's policies enforced while the link is still down.
-        if config.details.network_policy {
-            agent::ask::<()>(
-                &config.state_dir,
-                &Request::Admit { addresses: leases.iter().map(|lease| lease.1).collect() },
-            )?;
-        }
+        // The pod gets its rules while its link is still down.
+        admit(&config, &Request::Admit { addresses: leases.iter().map(|lease| lease.1).collect() })?;
         // The fast path takes a link that is up, and has no limit, for one that needs none.
         wiring.limit(&outer, config.limits())?;
         let inner = wiring.connect(&outer)?;
@@ -89,41 +79,20 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
     Ok(result)
 }
 
-/// The configuration outlives a reboot, and the agent's routes do not.
+fn admit(config: &Config, request: &Request) -> Result<(), Error> {
+    if !config.details.network_policy && !config.details.source_check {
+        return Ok(());
+    }
+    match agent::ask(&config.state_dir, request) {
+        // The source check that an earlier agent wrote covers every pod, and only policies differ from pod to pod.
+        Err(agent::Error::Unreachable { .. }) if !config.details.network_policy => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}
+
+/// The configuration outlives a reboot, and the agent's routes do not. It writes them after its table.
 fn is_routed(node: &mut Netlink, ranges: &[Pool]) -> Result<bool, Error> {
     Ok(pod_network::our_routes(node)?.any(|route| ranges.iter().any(|pool| pool.range() == route.destination)))
-}
-
-/// Picks an address from each range, and returns with the store still locked.
-fn choose(config: &Config, node: &mut Netlink) -> Result<(Store, Leases), Error> {
-    // The links of a namespace that was just deleted take a moment to go.
-    let mut pauses = [50, 200, 500].map(Duration::from_millis).into_iter();
-    loop {
-        let mut store = Store::open(&config.state_dir, node)?;
-        let leases =
-            config.details.ranges.iter().map(|&pool| Ok((pool, free_address(&mut store, node, pool)?))).collect();
-        match (leases, pauses.next()) {
-            (Err(Error::Full(_)), Some(pause)) => {
-                drop(store);
-                std::thread::sleep(pause);
-            }
-            (leases, _) => return leases.map(|leases| (store, leases)),
-        }
-    }
-}
-
-fn free_address(store: &mut Store, node: &mut Netlink, pool: Pool) -> Result<IpAddr, Error> {
-    // A host route without a lease belongs to the node, or to a pod of the plugin that was here before.
-    let next = |store: &mut Store, node: &mut Netlink| {
-        store.next_free(pool, |address| {
-            Ok(node.route_to(address, None)?.is_some_and(|route| route.destination == IpNet::from(address)))
-        })
-    };
-    if let Some(address) = next(store, node)? {
-        return Ok(address);
-    }
-    store.reclaim(node)?;
-    next(store, node)?.ok_or(Error::Full(pool.range()))
 }
 
 fn uplink_mtu(node: &mut Netlink, pools: &[Pool]) -> Result<u32, Error> {

@@ -1,6 +1,7 @@
 //! One call of the plugin.
 
 mod add;
+mod addresses;
 pub mod chained;
 mod check;
 pub mod loopback;

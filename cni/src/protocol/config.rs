@@ -46,6 +46,8 @@ fn default_state_dir() -> PathBuf {
 pub struct Details {
     pub ranges: Vec<Pool>,
     pub mtu: Option<u32>,
+    /// No pod starts before the agent has written the rules that keep it from forging its source.
+    pub source_check: bool,
     /// No pod starts before the agent has written its policies.
     pub network_policy: bool,
     /// No pod starts before the agent has written the routes that keep its packets from leaving in the clear.

@@ -44,10 +44,12 @@ pub struct Record<'a> {
 }
 
 impl Store {
-    /// The address that `pool` should give out next, passing over those that the caller finds `busy`.
+    /// The address that `pool` should give out next, passing over those that the caller finds `busy`. The `preferred`
+    /// ones come first.
     pub(crate) fn next_free(
         &mut self,
         pool: Pool,
+        preferred: &[IpAddr],
         mut busy: impl FnMut(IpAddr) -> Result<bool, Error>,
     ) -> Result<Option<IpAddr>, Error> {
         let (leased, freed, cursor) = self.transact(|db| {
@@ -57,7 +59,9 @@ impl Store {
                 column(db, "SELECT address FROM cursors WHERE range = ?", [pool.range().to_string()])?.pop(),
             ))
         })?;
-        for address in pool.candidates(cursor, &freed) {
+        let preferred =
+            preferred.iter().copied().filter(|ip| pool.range().contains(ip) && pool.pod_addresses().contains(ip));
+        for address in preferred.chain(pool.candidates(cursor, &freed)) {
             if !leased.contains(&address) && !busy(address)? {
                 return Ok(Some(address));
             }
@@ -118,6 +122,11 @@ impl Store {
             };
             db.prepare(query)?.query_map([], lease)?.collect()
         })
+    }
+
+    /// The addresses that were freed last, and have no lease now.
+    pub fn freed(&mut self) -> Result<Vec<IpAddr>, Error> {
+        self.transact(|db| column(db, "SELECT address FROM freed EXCEPT SELECT address FROM leases", []))
     }
 
     /// Stores again the hostPorts that were lost with the database.

@@ -43,10 +43,6 @@ pub fn forwarder(family: Family) -> SocketAddr {
     }
 }
 
-/// The bits of the conntrack label that note that a rule with names has let a connection in: 32 for enforcing gates,
-/// and then 32 for auditing ones.
-pub const FIRST_NAME_LABEL: u32 = 64;
-
 /// The whole mark of a packet that may teach the fast path, from the end of netfilter to its link's egress.
 pub const FAST_PATH_MARK: u32 = 1 << 12;
 
@@ -62,6 +58,8 @@ pub mod log_group {
 pub mod clsact {
     /// For programs that pass every packet on, or drop it.
     pub const OBSERVE: u16 = 119;
+    /// Each of the five posts of the backstops has a priority, from this one on.
+    pub const BACKSTOPS: u16 = 120;
     /// The redirects come after other programs' filters, since they would hide packets from them.
     pub const BANDWIDTH_LIMIT: u16 = 0xf000;
     /// After the limit too, so that a limited pod's packets never reach it.
@@ -72,7 +70,9 @@ pub mod clsact {
 pub mod before_conntrack {
     const RAW: i32 = -300;
 
-    /// First, so that a forged packet cannot disturb a connection.
+    /// Policy releases what its backstop holds, before any other chain meets such a packet.
+    pub const RELEASE: i32 = RAW - 35;
+    /// Early, so that a forged packet cannot disturb a connection.
     pub const SOURCE_CHECK: i32 = RAW - 30;
     /// NetworkPolicy takes the mark off the queries that may not go to the DNS cache.
     pub const DNS_POLICY: i32 = RAW - 20;
@@ -135,6 +135,8 @@ pub mod filter {
 pub mod snat {
     const SRCNAT: i32 = 100;
 
+    /// It only drops, and so must come before all that translate.
+    pub const CONNTRACK_SHARE: i32 = SRCNAT - 30;
     pub const WIREGUARD: i32 = SRCNAT - 5;
     pub const SERVICES: i32 = SRCNAT;
     pub const HOST_PORTS: i32 = SRCNAT + 5;

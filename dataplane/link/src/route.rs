@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -98,6 +99,13 @@ impl Route {
     }
 }
 
+/// Every link has such a route, and no packet is forwarded by it.
+fn is_to_link_local(attributes: &[RouteAttribute]) -> bool {
+    attributes
+        .iter()
+        .any(|it| matches!(it, RouteAttribute::Destination(RouteAddress::Inet6(ip)) if ip.is_unicast_link_local()))
+}
+
 impl Netlink {
     /// The routes of the main table.
     pub fn routes(&mut self) -> Result<Vec<Route>, Error> {
@@ -110,11 +118,22 @@ impl Netlink {
 
     /// The links of every hop of the default routes, in any table but ours.
     pub fn default_links(&mut self) -> Result<Vec<u32>, Error> {
+        self.links_of_routes(|it| it.destination_prefix_length == 0 && u8::from(it.protocol) != ROUTE_PROTOCOL)
+    }
+
+    /// The links of every hop of every route, in any table.
+    pub fn routed_links(&mut self) -> Result<BTreeSet<u32>, Error> {
+        Ok(self.links_of_routes(|_| true)?.into_iter().collect())
+    }
+
+    fn links_of_routes(&mut self, is_wanted: impl Fn(&RouteHeader) -> bool) -> Result<Vec<u32>, Error> {
         let mut links = Vec::new();
         for answer in self.dump("list routes", GetRoute(RouteMessage::default()))? {
             let NewRoute(RouteMessage { header, attributes, .. }) = answer else { continue };
-            let is_default = header.destination_prefix_length == 0 && header.kind == RouteType::Unicast;
-            for attribute in attributes.iter().filter(|_| is_default && u8::from(header.protocol) != ROUTE_PROTOCOL) {
+            if header.kind != RouteType::Unicast || !is_wanted(&header) || is_to_link_local(&attributes) {
+                continue;
+            }
+            for attribute in &attributes {
                 match attribute {
                     RouteAttribute::Oif(index) => links.push(*index),
                     RouteAttribute::MultiPath(hops) => links.extend(hops.iter().map(|hop| hop.interface_index)),

@@ -19,6 +19,7 @@ pub enum Cause {
     UnknownPort,
     UnallocatedAddress,
     InvalidPacket,
+    ConntrackShare,
 }
 
 impl Cause {
@@ -36,6 +37,7 @@ impl Cause {
             Self::UnknownPort => "unknown-port",
             Self::UnallocatedAddress => "unallocated-address",
             Self::InvalidPacket => "invalid-packet",
+            Self::ConntrackShare => "conntrack-share",
         }
     }
 
@@ -52,6 +54,7 @@ impl Cause {
             Self::UnknownPort => "the Service has no such port",
             Self::UnallocatedAddress => "the address is in a ServiceCIDR, but no Service that is proxied here has it",
             Self::InvalidPacket => "conntrack finds the packet invalid, so it cannot be translated",
+            Self::ConntrackShare => "the pod has used up its share of the node's conntrack table",
         }
     }
 

@@ -1,6 +1,7 @@
 //! The types in eBPF maps. Pinned maps outlive the agent, so a changed layout needs a map of a new name.
 #![no_std]
 
+pub mod backstop;
 pub mod fast_path;
 
 /// In network order. An IPv4 address is the first word, and the rest is zero.
@@ -55,7 +56,7 @@ pub struct Traffic {
 #[allow(unsafe_code)]
 mod user {
     use super::fast_path::connection::{Candidate, Connection, Handle, Order};
-    use super::{Grant, Queries, Steering, Traffic, fast_path};
+    use super::{Grant, Queries, Steering, Traffic, backstop, fast_path};
 
     macro_rules! plain {
         ($($name:ty),*) => {$(
@@ -68,7 +69,7 @@ mod user {
         )*};
     }
 
-    plain!(Steering, Queries, Grant, Traffic);
+    plain!(Steering, Queries, Grant, Traffic, backstop::PodAddresses);
     plain!(fast_path::Settings, fast_path::Tuple, fast_path::Flow, fast_path::Pod, fast_path::Counts);
     plain!(Candidate, Connection, Handle, Order);
 }

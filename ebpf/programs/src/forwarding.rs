@@ -12,6 +12,9 @@ use aya_ebpf::programs::TcContext;
 
 use crate::Plain;
 
+/// Higher [tags](Frame::tag) belong to the packets that the fast path has made to arrive on a link.
+pub const LAST_TAG: u16 = 0x7fff;
+
 /// The kernel's clock, in ticks. It is much cheaper to read than one in nanoseconds.
 #[inline(always)]
 pub fn now() -> u64 {

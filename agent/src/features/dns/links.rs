@@ -9,12 +9,10 @@ use nodeweir_link::{Change, Link, Netlink};
 use nodeweir_model::POD_LINK_PREFIX;
 
 use super::program::Program;
+use crate::runtime::backstop::HEAD_START;
 use crate::runtime::threads::lock;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime};
 use crate::sources::Sources;
-
-/// The reference bandwidth plugin fails if it finds a clsact qdisc, so other plugins get time to finish.
-const HEAD_START: Duration = Duration::from_secs(2);
 
 struct Links {
     program: Program,

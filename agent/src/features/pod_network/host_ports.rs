@@ -125,7 +125,8 @@ fn only_rebuilt_live_pods_get_their_ports_back_and_only_free_ones() {
         (link.into(), LocalPod { link_index, addresses: vec![[10, 0, 0, host].into()], holder: None, is_rebuilt })
     };
     let pods = [("rebuilt", Some(1), true), ("gone", None, true), ("new", Some(3), false), ("portless", Some(4), true)];
-    let snapshot = Snapshot { pods: (1..).zip(pods).map(pod).collect(), host_ports: vec![port("new", 85, 3)] };
+    let snapshot =
+        Snapshot { pods: (1..).zip(pods).map(pod).collect(), host_ports: vec![port("new", 85, 3)], freed: Vec::new() };
     let written = [(81, 1), (82, 2), (83, 3), (84, 4), (85, 1)].map(|(number, host)| port("", number, host));
     let written = written.map(|it| (it.frontend, it.pod)).into();
     assert_eq!(lost_with_the_database(&snapshot, &written, |link| link != "portless"), [port("rebuilt", 81, 1)]);

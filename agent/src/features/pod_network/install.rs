@@ -55,6 +55,7 @@ impl Installer {
                 "type": NAME,
                 "ranges": ranges,
                 "mtu": mtu,
+                "sourceCheck": true,
                 "networkPolicy": self.network_policy,
                 "stateDir": std::path::absolute(&self.folders.state_dir)?.to_string_lossy(),
                 "capabilities": { "portMappings": true, "bandwidth": true },

@@ -1,6 +1,9 @@
 //! The node's side of the pod network: routes and tunnels to other nodes, masquerading, hostPorts, and the plugin.
 
+mod admission;
+mod backstop;
 mod checks;
+mod conntrack;
 mod encryption;
 mod explain;
 mod host_ports;
@@ -22,11 +25,13 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ipnet::IpNet;
 use nodeweir_cni::agent::Request;
 use nodeweir_kernel::Nftables;
+use nodeweir_kernel::bpf::{Post, SourceMaps};
 use nodeweir_link::Netlink;
 use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
 use nodeweir_model::pod_network::{Encryption, MasqueradePorts, NetworkSettings, Underlay};
 use nodeweir_model::{Family, Protocol};
 
+use self::admission::Admission;
 use self::host_ports::HostPorts;
 use self::install::Installer;
 use self::observations::Observations;
@@ -83,6 +88,7 @@ impl Feature for PodNetwork {
             tables: &[sync::TABLE, host_ports::TABLE],
             openings: &[POD_OPENINGS, TUNNEL_OPENINGS],
             drops: Some(nodeweir_kernel::pod_network::DROPS),
+            pins: Some(SourceMaps::PINS),
             status_keys: &["routes", "encryption"],
             when_off: WhenOff::Keep,
             ..Declaration::named("pod-network")
@@ -111,13 +117,26 @@ impl Feature for PodNetwork {
             ports.push(port);
         }
         let state_dir = options.flags.folders.state_dir.clone();
-        sync::start(settings, state_dir, installer, self.observations.clone(), runtime, sources)?;
+        let backstop = backstop::start(options.flags.bpf_hook(), &options.flags.folders.bpf_dir, runtime, sources);
+        let backstop = runtime.unless_unavailable(backstop::NAME, backstop);
+        let syncer =
+            sync::start(settings, state_dir, installer, backstop.clone(), self.observations.clone(), runtime, sources)?;
+        let table = syncer.clone();
+        let refuse = move |pods, time| table.tell(move |syncer| syncer.refuse(&pods, time));
+        let admission = Admission {
+            syncer,
+            backstop,
+            entries: conntrack::start(Box::new(refuse), runtime, &local_pods)?,
+            observations: self.observations.clone(),
+            nftables: runtime.nftables.clone(),
+        };
         metrics::register(runtime, self.observations.clone());
         runtime.firewall.open(TUNNEL_OPENINGS, ports.into_iter().map(|it| Opening::Port(Protocol::Udp, it)).collect());
         runtime.firewall.open(POD_OPENINGS, vec![Opening::FromPods, Opening::ToPods]);
         pod_routes::start(runtime, sources, &local_pods)?;
         self.observations.lock().nodes = sources.nodes.clone();
         Ok(Box::new(Started {
+            admission,
             host_ports: host_ports::start(runtime, local_pods.clone())?,
             local_pods,
             nftables: runtime.nftables.clone(),
@@ -142,11 +161,13 @@ impl Feature for PodNetwork {
         let key = encryption::key::path(&cleanup.folders.state_dir);
         cleanup.annotations(&[WIREGUARD_KEY, SETTINGS, ON_LINK], key.exists());
         cleanup.file(key);
+        cleanup.backstop(SourceMaps::PINS, Post::OF_SOURCES);
         cleanup.netlink_step(|netlink| Ok(nodeweir_link::pod_network::remove_all(netlink)?));
     }
 }
 
 struct Started {
+    admission: Admission,
     host_ports: Worker<HostPorts>,
     local_pods: LocalPods,
     nftables: Nftables,
@@ -156,7 +177,11 @@ struct Started {
 #[async_trait]
 impl Running for Started {
     async fn serve_plugin(&self, request: &Request) -> Result<()> {
-        if let Request::SyncHostPorts = request { self.host_ports.synced().await } else { Ok(()) }
+        match request {
+            Request::SyncHostPorts => self.host_ports.synced().await,
+            Request::Admit { addresses } => self.admission.admit(addresses).await,
+            Request::AttachNics(_) => Ok(()),
+        }
     }
 
     fn status(&self) -> Result<Vec<Section>> {

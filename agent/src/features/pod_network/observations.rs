@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use ipnet::IpNet;
 use nodeweir_model::pod_network::Plan;
 
 use crate::runtime::threads;
@@ -16,6 +17,7 @@ pub struct Observed {
     /// `None` before the first plan, and so in a `doctor` that runs without an agent.
     pub plan: Option<Arc<Plan>>,
     pub nodes: Nodes,
+    pub protected: Protected,
     /// The Nodes that choose their paths without us.
     pub silent_nodes: Vec<String>,
     /// Why a node that must encrypt has no WireGuard link.
@@ -23,6 +25,23 @@ pub struct Observed {
     pub publishing_problem: Option<String>,
     /// As in [`Uplinks`](nodeweir_model::pod_network::Uplinks).
     pub behind_nat: Vec<(IpAddr, Option<IpAddr>)>,
+}
+
+/// The addresses that a new pod may have, since the table checks their sources.
+#[derive(Clone, Default)]
+pub enum Protected {
+    /// This agent has not seen its Node yet.
+    #[default]
+    Unknown,
+    /// For this cause.
+    Nothing(String),
+    Ranges(Vec<IpNet>),
+}
+
+impl Protected {
+    pub fn covers(&self, addresses: &[IpAddr]) -> bool {
+        matches!(self, Self::Ranges(ranges) if addresses.iter().all(|ip| ranges.iter().any(|range| range.contains(ip))))
+    }
 }
 
 impl Observations {

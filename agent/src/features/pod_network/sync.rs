@@ -1,6 +1,6 @@
 //! Follows the Nodes and the kernel, and keeps the table, the routes and the plugin in place.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,11 +16,12 @@ use nodeweir_link::{Change, Netlink, packet_path, pod_network, sysctl};
 use nodeweir_model::pod_network::{Encryption, NetworkSettings, NodeState, Peer, Plan, Underlay, Uplinks, plan};
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
-use tracing::debug;
+use tracing::{debug, warn};
 
+use super::backstop::SourceBackstop;
 use super::encryption::key;
 use super::install::Installer;
-use super::observations::Observations;
+use super::observations::{Observations, Protected};
 use super::publisher::{self, Publisher};
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::Sources;
@@ -30,13 +31,14 @@ use crate::sources::api::{Node, queries};
 pub const TABLE: TableSpec =
     TableSpec { name: table::TABLE, standby: Some(table::STANDBY), repair_delay: Duration::from_millis(10) };
 
-struct Syncer {
+pub struct Syncer {
     settings: NetworkSettings,
     state_dir: PathBuf,
     nodes: BTreeMap<String, Peer>,
     netlink: Netlink,
     table: ManagedTable<PodNetworkTable>,
     installer: Installer,
+    backstop: Option<Worker<SourceBackstop>>,
     publisher: Worker<Publisher>,
     observations: Observations,
 }
@@ -45,20 +47,33 @@ pub fn start(
     settings: NetworkSettings,
     state_dir: PathBuf,
     installer: Installer,
+    backstop: Option<Worker<SourceBackstop>>,
     observations: Observations,
     runtime: &Runtime,
     sources: &mut Sources,
-) -> Result<()> {
+) -> Result<Worker<Syncer>> {
     let publisher = publisher::start(&settings, observations.clone(), runtime, sources)?;
     let (worker, pending) = runtime.worker("pod-network");
     let table = runtime.table(TABLE, &worker, |this: &mut Syncer| &mut this.table);
     sources.follow(queries::nodes(), &worker, Syncer::set_node);
+    let told = worker.clone();
     sources.on_link_change(move |change| {
         let change = change.clone();
-        worker.tell(move |this| Due::soon_if(this.is_affected_by(&change)));
+        told.tell(move |this| Due::soon_if(this.is_affected_by(&change)));
     });
     let (nodes, netlink) = (BTreeMap::new(), Netlink::open()?);
-    pending.start(Syncer { settings, state_dir, nodes, netlink, table, installer, publisher, observations })
+    pending.start(Syncer {
+        settings,
+        state_dir,
+        nodes,
+        netlink,
+        table,
+        installer,
+        backstop,
+        publisher,
+        observations,
+    })?;
+    Ok(worker)
 }
 
 impl Syncer {
@@ -67,6 +82,26 @@ impl Syncer {
             Some(Node { peer, .. }) => self.nodes.insert(name.name().into(), peer.clone()) != Some(peer),
             None => self.nodes.remove(name.name()).is_some(),
         })
+    }
+
+    /// Drops the new connections of these pods for some time.
+    pub fn refuse(&mut self, pods: &BTreeSet<IpAddr>, time: Duration) -> Due {
+        for table in Family::ALL.into_iter().filter_map(|family| self.table.get(family)) {
+            table.refuse(pods, time).unwrap_or_else(|error| warn!("{error}"));
+        }
+        Due::Never
+    }
+
+    fn own_node(&self) -> Result<Peer> {
+        let name = &self.settings.node_name;
+        let own = self.nodes.get(name).cloned();
+        let own = own.with_context(|| format!("there is no Node named {name}; check --hostname-override"))?;
+        ensure!(
+            !own.pod_ranges.is_empty(),
+            "Node {name} has no podCIDR; run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr \
+             (kubeadm: --pod-network-cidr), or set spec.podCIDR"
+        );
+        Ok(own)
     }
 
     fn note_for_doctor(&self, uplinks: &Uplinks, plan: Arc<Plan>, link_problem: Option<String>) {
@@ -97,14 +132,9 @@ impl Syncer {
 
 impl Reconciler for Syncer {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        let name = &self.settings.node_name;
-        let own = self.nodes.get(name).cloned();
-        let mut own = own.with_context(|| format!("there is no Node named {name}; check --hostname-override"))?;
-        ensure!(
-            !own.pod_ranges.is_empty(),
-            "Node {name} has no podCIDR; run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr \
-             (kubeadm: --pod-network-cidr), or set spec.podCIDR"
-        );
+        let refuse_pods =
+            |error: &anyhow::Error| self.observations.lock().protected = Protected::Nothing(error.to_string());
+        let mut own = self.own_node().inspect_err(refuse_pods)?;
         let unusable = own.pod_ranges.extract_if(.., |range| !packet_path::has_family(Family::of(range.addr())));
         let mut problems: Vec<_> =
             unusable.map(|range| format!("pods get no address from {range}: the kernel has no IPv6")).collect();
@@ -134,6 +164,11 @@ impl Reconciler for Syncer {
                 )?,
                 None => self.table.remove(family)?,
             }
+        }
+        self.observations.lock().protected = Protected::Ranges(own.pod_ranges.clone());
+        if let Some(backstop) = &self.backstop {
+            let plan = plan.clone();
+            backstop.tell(|backstop| backstop.set_plan(plan));
         }
         own.pod_ranges.iter().try_for_each(|range| sysctl::enable_forwarding(Family::of(range.addr())))?;
         let Written { errors, public_key } = writer.write(network);

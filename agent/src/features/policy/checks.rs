@@ -3,7 +3,6 @@
 use anyhow::Result;
 use nodeweir_kernel::Nftables;
 use nodeweir_kernel::dns_forwarder::ForwarderTable;
-use nodeweir_kernel::policy::PolicyTable;
 use nodeweir_link::packet_path;
 
 use crate::declaration::Examination;
@@ -24,10 +23,6 @@ fn domain_names() -> Result<Assessment> {
     if packet_path::families().any(|family| ForwarderTable::is_supported(&nftables, family).is_err()) {
         let detail = "the kernel cannot take queries to the DNS forwarder, so domainNames allow nothing";
         return warning(detail.into(), "use a kernel with the module nft_tproxy");
-    }
-    if !PolicyTable::has_labels(&nftables) {
-        let detail = "the kernel has no conntrack labels, so a connection to a name ends when its address expires";
-        return warning(detail.into(), "use a kernel with CONFIG_NF_CONNTRACK_LABELS");
     }
     ok("the kernel has what rules with domainNames need")
 }

@@ -8,11 +8,14 @@ use nodeweir_kernel::Error;
 use nodeweir_kernel::policy::{self as table, Inheritance, PolicyTable, Settings};
 use nodeweir_link::packet_path;
 use nodeweir_model::Family;
-use nodeweir_model::policy::{Planner, PolicyChanges, UpdateScope};
+use nodeweir_model::policy::{Planner, PolicyChanges, Record, UpdateScope};
 use tokio::sync::oneshot;
 use tracing::info;
 
+use super::backstop::{PolicyBackstop, Subjects};
 use super::forwarder::Lesson;
+use super::memory::Memory;
+use super::open_connections::{self, OpenConnections};
 use super::reports::Reports;
 use super::steering::Steering;
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, TableSpec};
@@ -21,9 +24,6 @@ use crate::sources::local_pods::Reading;
 /// Repaired before all other tables, since without it no pod is isolated.
 pub const TABLE: TableSpec =
     TableSpec { name: table::TABLE, standby: Some(table::STANDBY), repair_delay: Duration::from_millis(2) };
-
-/// How often we drop expired addresses from memory, at most.
-const SWEEP_PERIOD: Duration = Duration::from_secs(10);
 
 /// A new pod, whose ADD waits until these addresses have their rules.
 pub struct Arrival {
@@ -36,12 +36,16 @@ pub struct Enforcer {
     pub table: ManagedTable<PolicyTable>,
     pub steering: Steering,
     pub reports: Reports,
+    pub memory: Memory,
+    /// `None` if eBPF cannot load.
+    pub backstop: Option<PolicyBackstop>,
     settings: Settings,
     /// How long a learnt address outlasts its TTL.
     grace: Duration,
+    open_connections: OpenConnections,
     swept: Instant,
     /// As of the last sync.
-    inputs: Inputs,
+    pub inputs: Inputs,
     /// Why the lease store cannot be read. Policy goes on with the leases that it knows.
     lease_fault: Option<String>,
     has_inherited: bool,
@@ -55,10 +59,27 @@ impl Enforcer {
         table: ManagedTable<PolicyTable>,
         steering: Steering,
         reports: Reports,
+        memory: Memory,
+        backstop: Option<PolicyBackstop>,
     ) -> Self {
-        let (planner, lease_fault, has_inherited, arrivals) = Default::default();
-        let (swept, inputs) = (Instant::now(), Inputs::Incomplete);
-        Self { planner, table, steering, reports, settings, grace, swept, inputs, lease_fault, has_inherited, arrivals }
+        let mut planner = Planner::default();
+        planner.cluster_dns.caches = settings.dns_caches;
+        Self {
+            planner,
+            table,
+            steering,
+            reports,
+            memory,
+            backstop,
+            settings,
+            grace,
+            open_connections: OpenConnections::default(),
+            swept: Instant::now(),
+            inputs: Inputs::Incomplete,
+            lease_fault: None,
+            has_inherited: false,
+            arrivals: Vec::new(),
+        }
     }
 
     pub fn set_local_pods(&mut self, reading: Reading) -> Due {
@@ -66,6 +87,7 @@ impl Enforcer {
             let named = snapshot.live_pods().filter_map(|(_, pod)| Some((&pod.addresses, pod.holder.as_ref()?)));
             self.planner
                 .set_leases(named.flat_map(|(all, holder)| all.iter().map(|&ip| (ip, holder.clone()))).collect());
+            self.backstop.iter_mut().for_each(|backstop| backstop.set_local_pods(snapshot));
         }
         self.lease_fault = reading.err();
         Due::NOW
@@ -79,17 +101,39 @@ impl Enforcer {
 
     /// Commits at once, without a plan, since the pod waits for its answer.
     pub fn learn(&mut self, lesson: Lesson) -> Due {
+        if self.planner.learnt.is_short_of_room(lesson.answer.len()) {
+            // Without a look, the limit may end an open connection. That is no reason to fail the answer.
+            let _ = self.open_connections.look(&mut self.planner.learnt);
+        }
         let records = self.planner.learn(lesson.asker, &lesson.answer, Instant::now(), self.grace);
-        let mut commit = |family| {
-            let table = self.table.get_mut(family).ok_or_else(|| anyhow!("the policy table waits to be loaded"))?;
-            table.learn(&self.planner, &records).inspect_err(|_| self.table.forget(family)).map_err(Into::into)
-        };
-        // Go on after a failure, or the other family would never get its records.
-        let outcome = packet_path::families().map(&mut commit).fold(Ok(()), Result::and);
+        let outcome = self.write_records(&records);
         let due = Due::soon_if(outcome.is_err());
         let _ = lesson.learnt.send(outcome);
-        self.reports.count(&self.planner.learnt);
         due
+    }
+
+    fn write_records(&mut self, records: &[Record]) -> Result<()> {
+        self.reports.count(&self.planner.learnt);
+        let mut commit = |family| {
+            let table = self.table.get_mut(family).ok_or_else(|| anyhow!("the policy table waits to be loaded"))?;
+            table.learn(&self.planner, records).inspect_err(|_| self.table.forget(family)).map_err(Into::into)
+        };
+        // Go on after a failure, or the other family would never get its records.
+        packet_path::families().map(&mut commit).fold(Ok(()), Result::and)
+    }
+
+    /// Drops the expired records that no connection uses.
+    fn sweep(&mut self) -> Result<()> {
+        if self.swept.elapsed() < open_connections::PERIOD {
+            return Ok(());
+        }
+        self.swept = Instant::now();
+        let learnt = &mut self.planner.learnt;
+        if learnt.expired(self.swept).next().is_none() || !self.open_connections.look(learnt)? {
+            return Ok(());
+        }
+        let unused = learnt.forget_expired(self.swept);
+        self.write_records(&unused)
     }
 
     pub fn why_pods_wait(&self) -> &'static str {
@@ -105,23 +149,29 @@ impl Enforcer {
         }
     }
 
-    fn inherit(&mut self) -> Result<(), Error> {
+    /// Returns the families whose open connections have labels in the place of records.
+    fn inherit(&mut self) -> Result<Vec<Family>, Error> {
+        let mut labelled = Vec::new();
         for family in packet_path::families() {
-            let Inheritance { isolated, judged, records } = PolicyTable::inheritance(&self.table.nftables, family)?;
+            let Inheritance { isolated, judged, records, has_labels } =
+                PolicyTable::inheritance(&self.table.nftables, family)?;
+            labelled.extend(has_labels.then_some(family));
             self.planner.inherit(isolated);
             self.planner.presume_local(judged.into_iter().filter(|_| self.lease_fault.is_some()));
             records.into_iter().for_each(|(record, expires)| self.planner.learnt.insert(record, expires));
         }
         self.has_inherited = true;
-        Ok(())
+        Ok(labelled)
+    }
+
+    fn subjects_in_tables(&self) -> Subjects {
+        Family::ALL.into_iter().filter_map(|family| self.table.get(family)).flat_map(PolicyTable::subjects).collect()
     }
 
     /// Returns the problems that have not stopped it.
-    fn write(&mut self) -> Result<Vec<String>, Error> {
+    fn write(&mut self) -> Result<Vec<String>> {
         let (nftables, settings) = (self.table.nftables.clone(), self.settings);
-        if !self.has_inherited {
-            self.inherit()?;
-        }
+        let labelled = if self.has_inherited { Vec::new() } else { self.inherit()? };
         // The rules may be gone. A table that only denies isolated pods' traffic is much quicker to write, so do that
         // first.
         for family in packet_path::families() {
@@ -134,6 +184,13 @@ impl Enforcer {
 
         let (started, changes) = (Instant::now(), self.planner.plan());
         self.reports.update(&self.planner, &changes.refusals);
+        self.memory.update(&self.planner);
+        for family in labelled {
+            open_connections::adopt_labelled(&mut self.planner, family)?;
+        }
+        if let Some(backstop) = &mut self.backstop {
+            backstop.narrow_to(&self.planner.subjects().collect())?;
+        }
         // First, so that no pod is under a rule with names before its queries can teach us their addresses.
         let problems = self.steering.sync(&self.planner);
         // Small changes go first, so that a tenant's large ones delay nobody else's pods.
@@ -145,6 +202,8 @@ impl Enforcer {
                 };
                 self.table.write(family, load, |table| table.update(&self.planner, &changes, scope))?;
             }
+            let subjects = self.subjects_in_tables();
+            self.backstop.iter_mut().try_for_each(|backstop| backstop.set(&subjects))?;
             let has_rules = |&ip: &IpAddr| {
                 self.planner.has_planned(ip) && (scope == UpdateScope::All || !self.planner.has_large_policies(ip))
             };
@@ -164,15 +223,12 @@ impl Reconciler for Enforcer {
                 .flat_map(|arrival| &arrival.addresses)
                 .for_each(|&ip| self.planner.allow_unseen_pod(ip));
         }
-        if self.swept.elapsed() > SWEEP_PERIOD {
-            self.swept = Instant::now();
-            self.planner.learnt.forget_expired(self.swept);
-        }
-        let problems = self.write().inspect_err(|error| {
+        let mut problems = self.write().inspect_err(|error| {
             // The other family's table may have missed these changes.
             Family::ALL.into_iter().for_each(|family| self.table.forget(family));
             self.arrivals.drain(..).for_each(|arrival| _ = arrival.admitted.send(Err(anyhow!("{error}"))));
         })?;
+        problems.extend(self.sweep().err().map(|error| format!("{error:#}")));
         let leases = self.lease_fault.iter().map(|it| format!("going on with the leases that it knows: {it}"));
         Ok(Progress::Done(leases.chain(problems).collect()))
     }
@@ -191,7 +247,8 @@ fn a_pod_that_the_api_server_does_not_show_waits_while_the_data_is_current() {
     let steering =
         Steering::new(dns, steering, super::forwarder::Relay::new(&runtime.metrics, drop), Default::default());
     let reports = Reports::new(&runtime, Default::default());
-    let mut enforcer = Enforcer::new(Settings::default(), Duration::ZERO, table, steering, reports);
+    let memory = Memory::start("/run/lab/state".as_ref(), &runtime).unwrap();
+    let mut enforcer = Enforcer::new(Settings::default(), Duration::ZERO, table, steering, reports, memory, None);
     let (ip, (admitted, mut outcome)) = (IpAddr::from([10, 0, 0, 2]), oneshot::channel());
     enforcer.planner.set_leases([(ip, LeaseHolder { pod: Name::new("default", "new"), uid: None })].into());
     enforcer.expect(Arrival { addresses: vec![ip], admitted });

@@ -1,10 +1,11 @@
 //! Brings the API server's objects and the local pods to the enforcer.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
 use nodeweir_cni::Pool;
-use nodeweir_link::{Change, packet_path};
+use nodeweir_link::{Change, Route, packet_path};
 use nodeweir_model::Family;
 use nodeweir_model::policy::{self as model, NodeAliases, Planner};
 use nodeweir_model::services::Name;
@@ -12,13 +13,20 @@ use tokio::runtime::Handle;
 use tracing::warn;
 
 use super::enforcer::Enforcer;
+use super::memory::Stored;
 use crate::declaration::Examination;
 use crate::options::Options;
 use crate::runtime::{Due, Worker, retry};
 use crate::sources::Sources;
 use crate::sources::api::{Node, ReadPolicy, TimedSlice, call, objects, queries};
 
-pub fn follow(options: &Options, allows_audit: bool, sources: &mut Sources, enforcer: &Worker<Enforcer>) {
+pub fn follow(
+    options: &Options,
+    allows_audit: bool,
+    stored: &Stored,
+    sources: &mut Sources,
+    enforcer: &Worker<Enforcer>,
+) {
     let (node, dns) = (&options.node_name, &options.flags.dns);
     sources.local_pods.iter().for_each(|local_pods| local_pods.follow(enforcer, Enforcer::set_local_pods));
     sources.follow(queries::pods(node), enforcer, to_planner(Planner::set_pod));
@@ -35,8 +43,10 @@ pub fn follow(options: &Options, allows_audit: bool, sources: &mut Sources, enfo
         None => planner.settle_policy(&name, false),
     };
     sources.follow(queries::network_policies(allows_audit), enforcer, to_planner(set_policy));
-    sources.follow(queries::cluster_network_policies(), enforcer, |enforcer: &mut Enforcer, name, read| {
-        let (policy, fault) = read.map_or((None, None), |ReadPolicy { policy, fault }| (policy, fault));
+    let cluster_policies = queries::cluster_network_policies(stored.cluster_policies());
+    sources.follow(cluster_policies, enforcer, |enforcer: &mut Enforcer, name, read: Option<ReadPolicy>| {
+        enforcer.memory.set_cluster_policy(name.clone(), read.as_ref().map(|read| read.object.clone()));
+        let (policy, fault) = read.map_or((None, None), |read| (read.policy, read.fault));
         enforcer.reports.set_fault(&name, fault);
         enforcer.planner.set_cluster_policy(name, policy);
         Due::NOW
@@ -58,20 +68,28 @@ pub fn follow(options: &Options, allows_audit: bool, sources: &mut Sources, enfo
     sources.follow(slices, enforcer, to_planner(set_slice));
 
     let worker = enforcer.clone();
-    sources.on_link_change(move |change| {
-        let Change::Address(address) = change else { return };
-        let family = Family::of(address.net.addr());
-        if address.net.addr() == packet_path::forwarder(family).ip() {
-            worker.tell(move |enforcer| enforcer.steering.check_address(family));
+    sources.on_link_change(move |change| match change {
+        Change::Address(address) => {
+            let family = Family::of(address.net.addr());
+            if address.net.addr() == packet_path::forwarder(family).ip() {
+                worker.tell(move |enforcer| enforcer.steering.check_address(family));
+            }
         }
+        &Change::Route(Route { destination, .. }) => forget_routes(&worker, move |ip| destination.contains(&ip)),
+        Change::Unknown => forget_routes(&worker, |_| true),
+        Change::Link(_) => {}
     });
+}
+
+fn forget_routes(enforcer: &Worker<Enforcer>, is_affected: impl Fn(IpAddr) -> bool + Send + 'static) {
+    enforcer.tell(|it| it.backstop.as_mut().map_or(Due::Never, |backstop| backstop.forget_routes(is_affected)));
 }
 
 pub fn examine(options: &Options, examination: &mut Examination) {
     examination.must_list(queries::pods(&options.node_name));
     examination.must_list(queries::namespaces());
     examination.must_list(queries::network_policies(false));
-    examination.must_list(queries::cluster_network_policies());
+    examination.must_list(queries::cluster_network_policies(Vec::new()));
     examination.must_list(queries::services());
     examination.must_list(queries::slices(&options.node_name));
 }
@@ -98,7 +116,7 @@ fn to_planner<T>(
     }
 }
 
-/// Stops enforcing a deleted policy, once the API server confirms that its namespace is not terminating.
+/// Stops enforcing a deleted policy, once the API server confirms that its namespace is neither terminating nor gone.
 async fn settle(client: kube::Client, worker: Worker<Enforcer>, policy: Name) {
     let report =
         |problem: &str| warn!(%policy, "a deleted policy stays in force until its namespace can be read: {problem}");
@@ -113,5 +131,5 @@ async fn settle(client: kube::Client, worker: Worker<Enforcer>, policy: Name) {
 /// Asks the API server, since our watch of namespaces may lag behind that of policies.
 async fn is_terminating(client: kube::Client, namespace: &str) -> Result<bool> {
     let found = call(kube::Api::<objects::Namespace>::all(client).get_opt(namespace)).await?;
-    Ok(found.is_some_and(|it| it.metadata.deletion_timestamp.is_some()))
+    Ok(found.is_none_or(|it| it.metadata.deletion_timestamp.is_some()))
 }

@@ -1,11 +1,14 @@
 //! NetworkPolicy and ClusterNetworkPolicy, decided in the kernel.
 
+mod backstop;
 mod checks;
 mod enforcer;
 mod explain;
 mod flows;
 mod forwarder;
 mod inputs;
+mod memory;
+mod open_connections;
 mod reports;
 mod steering;
 
@@ -15,23 +18,30 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use async_trait::async_trait;
-use nodeweir_cni::agent::Request;
+use ipnet::IpNet;
+use nodeweir_cni::agent::{Request, Shown};
+use nodeweir_kernel::bpf::{PolicyNeeds, Post};
 use nodeweir_kernel::conntrack::Conntrack;
-use nodeweir_kernel::policy::{PolicyTable, Settings};
+use nodeweir_kernel::policy::Settings;
 use nodeweir_link::{Netlink, packet_path};
-use nodeweir_model::Family;
+use nodeweir_model::policy::Identity;
 use nodeweir_model::services::Name;
+use nodeweir_model::{Family, PerFamily};
 use tokio::sync::oneshot;
+use tokio::time::timeout;
+use tracing::warn;
 
+use self::backstop::{Attacher, PolicyBackstop};
 use self::enforcer::{Arrival, Enforcer};
 use self::explain::Explainer;
 use self::forwarder::Relay;
+use self::memory::{Memory, Stored};
 use self::reports::{Figures, Reports};
 use self::steering::Steering;
 use crate::declaration::explanation::{Frontends, Question};
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Flow, Running, Section};
 use crate::options::{Flags, Options, Span, Switch};
-use crate::runtime::{Runtime, Verdicts, Worker, threads};
+use crate::runtime::{Inputs, Runtime, Verdicts, Worker, threads};
 use crate::sources::Sources;
 
 /// How long a new pod waits for our pod watch to catch up with the kubelet's.
@@ -54,6 +64,7 @@ impl Feature for PolicyEnforcement {
             tables: &[enforcer::TABLE, steering::TABLE],
             openings: &[steering::OPENINGS],
             drops: Some(nodeweir_kernel::policy::DROPS),
+            pins: Some(PolicyNeeds::PINS),
             status_keys: &["policies"],
             ..Declaration::named("network-policy")
         }
@@ -65,7 +76,8 @@ impl Feature for PolicyEnforcement {
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
         let (flags, (enforcer, pending)) = (&options.flags, runtime.worker::<Enforcer>("network-policy"));
-        inputs::follow(options, self.allow_network_policy_audit, sources, &enforcer);
+        let stored = Stored::read(&flags.folders.state_dir).inspect_err(|error| warn!("{error:#}")).unwrap_or_default();
+        inputs::follow(options, self.allow_network_policy_audit, &stored, sources, &enforcer);
         let learner = enforcer.clone();
         let steering = Steering::new(
             flags.dns.clone(),
@@ -76,15 +88,21 @@ impl Feature for PolicyEnforcement {
         let settings = Settings {
             dns_mark: flags.dns.is_on().then(|| flags.dns.mark()),
             checks_sources: !flags.pod_network,
-            has_labels: PolicyTable::has_labels(&runtime.nftables),
+            dns_caches: PerFamily::from_fn(|family| flags.dns.caches.iter().copied().find(|&ip| family.has(ip))),
         };
         let (table, reports) = (
             runtime.table(enforcer::TABLE, &enforcer, |it| &mut it.table),
             Reports::new(runtime, sources.api.events.clone()),
         );
         let figures = reports.figures.clone();
-        pending.start(Enforcer::new(settings, self.domain_name_grace.0, table, steering, reports))?;
-        Ok(Box::new(Started { enforcer, figures, verdicts: runtime.verdicts.clone() }))
+        let memory = Memory::start(&flags.folders.state_dir, runtime)?;
+        let backstop = PolicyBackstop::start(flags.bpf_hook(), &flags.folders.bpf_dir, runtime, sources);
+        let backstop = runtime.unless_unavailable(backstop::NAME, backstop);
+        let attacher = backstop.as_ref().map(|backstop| backstop.attacher.clone());
+        let mut state = Enforcer::new(settings, self.domain_name_grace.0, table, steering, reports, memory, backstop);
+        state.planner.remember(stored.identities());
+        pending.start(state)?;
+        Ok(Box::new(Started { enforcer, attacher, figures, verdicts: runtime.verdicts.clone() }))
     }
 
     fn examine(&self, options: &Options, examination: &mut Examination) {
@@ -93,14 +111,27 @@ impl Feature for PolicyEnforcement {
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
+        cleanup.backstop(PolicyNeeds::PINS, Post::OF_POLICY);
+        cleanup.file(cleanup.folders.state_dir.join(memory::FILE));
         cleanup.passive_addresses(|ip| ip == packet_path::forwarder(Family::of(ip)).ip());
     }
 }
 
 struct Started {
     enforcer: Worker<Enforcer>,
+    attacher: Option<Worker<Attacher>>,
     figures: Figures,
     verdicts: Verdicts,
+}
+
+impl Started {
+    /// Waits for the enforcer on behalf of a new pod.
+    async fn hold_pod(&self, until: impl Future<Output = Result<()>>) -> Result<()> {
+        match timeout(ADMISSION_TIMEOUT, until).await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(anyhow!(self.enforcer.ask(|enforcer| enforcer.why_pods_wait()).await)),
+        }
+    }
 }
 
 #[async_trait]
@@ -111,14 +142,30 @@ impl Running for Started {
         let (admitted, outcome) = oneshot::channel();
         let arrival = Arrival { addresses: addresses.clone(), admitted };
         self.enforcer.tell(|enforcer| enforcer.expect(arrival));
-        match tokio::time::timeout(ADMISSION_TIMEOUT, outcome).await {
-            Ok(outcome) => outcome??,
-            Err(_) => return Err(anyhow!(self.enforcer.ask(|enforcer| enforcer.why_pods_wait()).await)),
+        self.hold_pod(async { outcome.await? }).await?;
+        if let Some(attacher) = &self.attacher {
+            attacher.synced().await?;
         }
         // Delete the previous pod's conntrack entries, or packets of its connections would pass as replies.
-        threads::blocking(move || addresses.iter().try_for_each(|&ip| Ok(Conntrack::open()?.forget(ip).map(drop)?)))
-            .await
-            .inspect(|()| self.verdicts.changed())
+        threads::blocking(move || Ok(Conntrack::open()?.forget(&addresses.into_iter().collect())?)).await?;
+        self.verdicts.changed();
+        Ok(())
+    }
+
+    async fn shown_in(&self, ranges: &[IpNet]) -> Result<Vec<Shown>> {
+        if self.enforcer.ask(|enforcer| enforcer.inputs).await == Inputs::Incomplete {
+            self.hold_pod(self.enforcer.synced()).await?;
+        }
+        let ranges = ranges.to_vec();
+        let listed =
+            self.enforcer.ask(move |it| it.planner.listed(|ip| ranges.iter().any(|range| range.contains(&ip))));
+        let shown = |(address, Identity { name, pod })| Shown {
+            address,
+            namespace: name.namespace().into(),
+            name: name.name().into(),
+            uid: pod.uid.to_string(),
+        };
+        Ok(listed.await.into_iter().map(shown).collect())
     }
 
     fn status(&self) -> Result<Vec<Section>> {

@@ -22,6 +22,19 @@ impl Kind {
         Self { name, api_version, plural, path: K::url_path(&(), None) }
     }
 
+    fn group(&self) -> &str {
+        self.api_version.split_once('/').unwrap_or_default().0
+    }
+
+    pub(super) fn definition_name(&self) -> String {
+        format!("{}.{}", self.plural, self.group())
+    }
+
+    /// Where its objects are listed in another version.
+    pub(super) fn path_in(&self, version: &str) -> String {
+        format!("/apis/{}/{version}/{}", self.group(), self.plural)
+    }
+
     /// Whether a request for this kind failed with the HTTP status `failure` because the cluster lacks the kind.
     pub async fn is_absent(&self, api: &Api, failure: Option<u16>) -> bool {
         match failure {

@@ -14,6 +14,10 @@ pub struct KnownNames {
 }
 
 impl KnownNames {
+    pub fn is_empty(&self) -> bool {
+        self.known.is_empty() && self.unconfirmed.is_empty()
+    }
+
     /// `deliver` gets each object, and `None` for one that is gone.
     pub fn note<K: Resource>(&mut self, event: Event<K>, mut deliver: impl FnMut(Name, Option<K>)) {
         match event {

@@ -23,8 +23,10 @@ pub struct Query<K, T> {
     pub(super) decoder: Option<Decoder<K>>,
     /// A cluster may lack the kind.
     pub is_optional: bool,
-    /// While the cluster lacks the kind, workers go on as if it had no such objects.
-    pub(super) is_empty_if_absent: bool,
+    /// The kind is a custom one, whose objects stay in force until we know that they are gone.
+    pub(super) is_custom: bool,
+    /// What an earlier agent had. It stands in for the first list while the server withholds that.
+    pub(super) remembered: Vec<K>,
     /// Workers that follow this query do not sync before its first list is complete.
     pub is_awaited: bool,
 }
@@ -37,7 +39,8 @@ impl<K: Object, T> Query<K, T> {
             convert: Box::new(convert),
             decoder: None,
             is_optional: false,
-            is_empty_if_absent: false,
+            is_custom: false,
+            remembered: Vec::new(),
             is_awaited: true,
         }
     }
@@ -118,6 +121,8 @@ pub fn network_policies(allows_audit: bool) -> Query<objects::NetworkPolicy, Pol
     Query::new("networkpolicies", move |policy, problems| policies::policy(policy, allows_audit, problems))
 }
 
-pub fn cluster_network_policies() -> Query<objects::ClusterNetworkPolicy, ReadPolicy> {
-    Query { is_empty_if_absent: true, ..Query::new("clusternetworkpolicies", policies::cluster::policy).optional() }
+pub fn cluster_network_policies(
+    remembered: Vec<objects::ClusterNetworkPolicy>,
+) -> Query<objects::ClusterNetworkPolicy, ReadPolicy> {
+    Query { is_custom: true, remembered, ..Query::new("clusternetworkpolicies", policies::cluster::policy).optional() }
 }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+
 #[derive(Debug, thiserror::Error)]
 #[error("the API server answers {code}: {message}")]
 struct ErrorStatus {
@@ -13,7 +15,7 @@ struct ErrorStatus {
 
 /// Sends one request, with a timeout.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    match tokio::time::timeout(Duration::from_secs(10), request).await.context("the API server does not answer")? {
+    match tokio::time::timeout(PATIENCE, request).await.context("the API server does not answer")? {
         Err(kube::Error::Api(status)) => Err(ErrorStatus { code: status.code, message: status.message }.into()),
         outcome => Ok(outcome?),
     }

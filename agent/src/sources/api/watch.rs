@@ -10,6 +10,7 @@ use tracing::{debug, info, warn};
 use super::client::Api;
 use super::convert::Problems;
 use super::cursor::{Cursor, End, Event};
+use super::definition::{Absence, absence};
 use super::kind::Kind;
 use super::known_names::KnownNames;
 use super::queries::Query;
@@ -72,16 +73,21 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
             };
             let code = if let kube::Error::Api(status) = &error { Some(status.code) } else { None };
             if self.query.is_optional && kind.is_absent(api, code).await {
+                if self.query.is_custom {
+                    // If the kind comes back, it needs a new list.
+                    cursor = self.cursor(api);
+                    if let Some(cause) = self.settle_absence(&kind, api, &mut names).await {
+                        if backoff.is_new(&cause) {
+                            warn!(source, "{cause}; those that we know stay in force; will retry");
+                        }
+                        self.report(health, SourceState::Stale, Some(cause));
+                        backoff.wait().await;
+                        continue;
+                    }
+                }
                 let cause = format!("the cluster has no {kind}");
                 if backoff.is_new(&cause) {
                     info!(source, "{cause}; will look again every {ABSENT_PERIOD:?}");
-                }
-                if self.query.is_empty_if_absent {
-                    [Event::ListBegins, Event::ListEnds]
-                        .into_iter()
-                        .for_each(|it| names.note(it, |name, none| self.deliver(name, none)));
-                    // If the kind comes back, it needs a new list.
-                    (self.has_listed, cursor) = (true, self.cursor(api));
                 }
                 self.report(health, SourceState::Absent, Some(cause));
                 tokio::time::sleep(ABSENT_PERIOD).await;
@@ -100,6 +106,31 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
             self.report(health, state, Some(cause));
             backoff.wait().await;
         }
+    }
+
+    /// Drops the objects if they are known to be gone. Otherwise returns why they may not be.
+    async fn settle_absence(&mut self, kind: &Kind, api: &Api, names: &mut KnownNames) -> Option<String> {
+        let remembered = if self.has_listed { Vec::new() } else { self.query.remembered.clone() };
+        let doubt = match absence(kind, api).await {
+            Absence::Proven => None,
+            Absence::Unproven if names.is_empty() && remembered.is_empty() => None,
+            Absence::Unproven => Some(format!(
+                "the API server does not serve {kind}, and we may not read its CustomResourceDefinition to see why"
+            )),
+            Absence::Doubtful(cause) => Some(cause),
+        };
+        match doubt {
+            None => self.deliver_list(names, Vec::new()),
+            Some(_) if !remembered.is_empty() => self.deliver_list(names, remembered),
+            Some(_) => {}
+        }
+        doubt
+    }
+
+    fn deliver_list(&mut self, names: &mut KnownNames, objects: Vec<K>) {
+        let events = [Event::ListBegins].into_iter().chain(objects.into_iter().map(Event::InList));
+        events.chain([Event::ListEnds]).for_each(|it| names.note(it, |name, object| self.deliver(name, object)));
+        self.has_listed = true;
     }
 
     fn cursor(&self, api: &Api) -> Cursor<K> {

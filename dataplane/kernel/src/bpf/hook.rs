@@ -55,21 +55,27 @@ impl Hook {
 pub(super) enum Place {
     /// Early, since another program could end the chain and hide packets from ours.
     First(TcAttachType),
+    /// The same, at a clsact priority of its own.
+    Early(TcAttachType, u16),
     /// For the program that forwards packets itself, and so hides them from all that follow.
     LastOnIngress,
 }
 
 impl Place {
     fn side(self) -> TcAttachType {
-        if let Self::First(side) = self { side } else { TcAttachType::Ingress }
+        if let Self::First(side) | Self::Early(side, _) = self { side } else { TcAttachType::Ingress }
     }
 
     fn priority(self) -> u16 {
-        if let Self::First(_) = self { clsact::OBSERVE } else { clsact::FORWARD }
+        match self {
+            Self::First(_) => clsact::OBSERVE,
+            Self::Early(_, priority) => priority,
+            Self::LastOnIngress => clsact::FORWARD,
+        }
     }
 
     fn order(self) -> LinkOrder {
-        if let Self::First(_) = self { LinkOrder::first() } else { LinkOrder::last() }
+        if let Self::LastOnIngress = self { LinkOrder::last() } else { LinkOrder::first() }
     }
 
     fn filter(self, link: &str) -> std::io::Result<SchedClassifierLink> {

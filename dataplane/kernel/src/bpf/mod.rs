@@ -1,5 +1,6 @@
 //! eBPF programs. Pins or filters hold them and their maps, so they go on working without the agent.
 
+mod backstop;
 mod dns;
 mod fast_path;
 mod guard;
@@ -11,6 +12,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use aya::{Ebpf, EbpfLoader};
+pub use backstop::{Backstop, Need, PolicyNeeds, Post, SourceMaps};
 pub use dns::{DnsProgram, ProgramLog};
 pub use fast_path::{
     Admission, CachedFlow, Candidates, Counts, Delivery, FlowCache, Hooks, MAX_FLOWS, Pause, Programs,

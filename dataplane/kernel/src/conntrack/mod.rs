@@ -1,9 +1,11 @@
 //! Deletes conntrack entries, and tells of new ones. A dump is checked as it streams in, so memory does not
 //! grow with the table.
 
+mod census;
 mod tcp;
 mod untie;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,6 +15,7 @@ use nodeweir_model::drops::Sighting;
 use nodeweir_model::flows::Flow;
 use nodeweir_model::{Family, Protocol};
 
+pub use self::census::Entry;
 pub use self::tcp::{Direction, TcpConnection};
 use crate::Error;
 use crate::message::{self, Attributes, attribute, family_number, nested};
@@ -107,11 +110,13 @@ impl Conntrack {
         Ok(deleted + rest.map_err(Error::during("delete a conntrack entry"))?)
     }
 
-    /// Deletes the flows of any protocol that have `ip` at either end.
-    pub fn forget(&mut self, ip: IpAddr) -> Result<u64, Error> {
-        let sent_by =
-            |entry: Attributes, direction| entry.get(direction).and_then(|tuple| address(tuple, SOURCE)) == Some(ip);
-        self.delete(Family::of(ip), &[], |entry| sent_by(entry, ORIGINAL) || sent_by(entry, REPLY))
+    /// Deletes the flows of any protocol that have one of the `addresses` at either end, and counts them.
+    pub fn forget(&mut self, addresses: &BTreeSet<IpAddr>) -> Result<u64, Error> {
+        let is_sender = |entry: Attributes, direction| {
+            entry.get(direction).and_then(|tuple| address(tuple, SOURCE)).is_some_and(|ip| addresses.contains(&ip))
+        };
+        let families = Family::ALL.into_iter().filter(|family| addresses.iter().any(|&ip| family.has(ip)));
+        families.map(|it| self.delete(it, &[], |entry| is_sender(entry, ORIGINAL) || is_sender(entry, REPLY))).sum()
     }
 
     fn delete(&mut self, family: Family, filter: &[u8], is_stale: impl Fn(Attributes) -> bool) -> Result<u64, Error> {

@@ -115,14 +115,23 @@ impl Nftables {
         let standby = TableId { name: standby, ..table };
         if self.has_base_rules(table)? {
             create(standby)?;
-            self.wait_for_packets()?;
+            self.retire(table)?;
         }
         create(table)?;
         if self.exists(standby)? {
-            self.wait_for_packets()?;
+            self.retire(standby)?;
             self.remove(standby.family, standby.name)?;
         }
         Ok(())
+    }
+
+    /// Lets packets leave a table, once another has taken over. One that is in a table at its deletion is dropped.
+    fn retire(&self, table: TableId) -> Result<(), Error> {
+        self.wait_for_packets()?;
+        let mut batch = Batch::new(table);
+        batch.flush_rules();
+        self.commit(batch)?;
+        self.wait_for_packets()
     }
 
     /// Waits until every packet that entered netfilter before the call has left it. It aborts a batch, which makes the

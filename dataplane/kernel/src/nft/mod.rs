@@ -1,5 +1,6 @@
 //! nftables in general: rules, sets and transactions that know nothing of Kubernetes.
 
+mod backstop;
 mod batch;
 mod encode;
 mod handle;

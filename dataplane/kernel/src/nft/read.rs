@@ -30,6 +30,10 @@ impl Nftables {
         Ok(!self.names(table, libc::NFT_MSG_GETTABLE, 1)?.is_empty())
     }
 
+    pub(crate) fn has_set(&self, table: TableId, set: &Set) -> Result<bool, Error> {
+        Ok(self.names(table, libc::NFT_MSG_GETSET, 2)?.iter().any(|name| name == set.name))
+    }
+
     /// It exists, and is not dormant.
     pub(super) fn is_awake(&self, table: TableId) -> Result<bool, Error> {
         let mut flags = None;

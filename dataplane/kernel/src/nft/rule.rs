@@ -189,6 +189,11 @@ impl Rule {
         self.status(CONFIRMED, 0)
     }
 
+    /// An earlier packet of its connection has passed every chain.
+    pub fn open(self) -> Self {
+        self.status(CONFIRMED, CONFIRMED)
+    }
+
     pub fn translated(self) -> Self {
         self.tracked(libc::NFT_CT_STATUS, None, REGISTER).has_bits(DESTINATION_TRANSLATED)
     }
@@ -222,11 +227,6 @@ impl Rule {
     /// The connection's first packet was in this zone.
     pub fn in_zone(self, zone: u16) -> Self {
         self.tracked(libc::NFT_CT_ZONE, Some(ORIGINAL), REGISTER).compare(Value::of(&zone.to_ne_bytes()), true)
-    }
-
-    /// The connection has this one of its 128 labels.
-    pub fn labelled(self, bit: u32) -> Self {
-        self.tracked(libc::NFT_CT_LABELS, None, REGISTER).mask(label(bit), None).compare(Value::of(&[0; 16]), false)
     }
 
     /// A transparent socket listens at `address`. It gets the packet if that is then translated to the same address.
@@ -285,12 +285,6 @@ impl Rule {
         self.tracked(libc::NFT_CT_MARK, None, REGISTER)
             .mask(Value::EMPTY.number(!bits), Some(Value::EMPTY.number(bits)))
             .push("ct", attributes)
-    }
-
-    /// A connection keeps its labels until it ends.
-    pub fn add_label(self, bit: u32) -> Self {
-        let attributes = [number(NFTNL_EXPR_CT_KEY, libc::NFT_CT_LABELS as u32), number(NFTNL_EXPR_CT_SREG, REGISTER)];
-        self.constant(REGISTER, label(bit).as_bytes()).push("ct", attributes)
     }
 
     /// The first zone that a packet is given stays.
@@ -478,7 +472,7 @@ impl Rule {
             .constant(REGISTER + 4, &endpoint.port().to_be_bytes())
     }
 
-    fn payload(self, base: i32, offset: u32, length: u32, register: u32) -> Self {
+    pub(super) fn payload(self, base: i32, offset: u32, length: u32, register: u32) -> Self {
         let attributes = [
             number(NFTNL_EXPR_PAYLOAD_DREG, register),
             number(NFTNL_EXPR_PAYLOAD_BASE, base as u32),
@@ -502,7 +496,7 @@ impl Rule {
         self.push("numgen", attributes)
     }
 
-    fn mask(self, mask: Value, flip: Option<Value>) -> Self {
+    pub(super) fn mask(self, mask: Value, flip: Option<Value>) -> Self {
         self.bitwise(REGISTER, REGISTER, mask, flip)
     }
 
@@ -573,10 +567,6 @@ impl Rule {
 /// The last registers, which no key reaches.
 pub(super) fn held(place: u8) -> u32 {
     libc::NFT_REG32_15 as u32 - u32::from(place)
-}
-
-fn label(bit: u32) -> Value {
-    Value::of(&(1_u128 << bit).to_le_bytes())
 }
 
 fn link_name(name: &str) -> Value {

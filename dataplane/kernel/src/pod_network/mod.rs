@@ -5,6 +5,11 @@ mod other_chains;
 mod ranges;
 mod sealing;
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use nodeweir_ebpf_common::backstop::{held, stamp};
 use nodeweir_link::packet_path::{before_conntrack, dnat, filter, log_group, snat};
 use nodeweir_model::drops::Cause;
 use nodeweir_model::pod_network::{MasqueradePorts, TableInputs, tunnel};
@@ -15,20 +20,26 @@ use self::ranges::Ranges;
 use self::sealing::Sealing;
 use crate::drops::Drops;
 use crate::nft::Field::{Destination, Port, Source};
-use crate::nft::{Batch, Chain, Hook, Rule, TableId, Verdict};
+use crate::nft::{Batch, Chain, Data, Element, Holds, Hook, Rule, Set, TableId, Verdict};
 use crate::{Error, Nftables};
 
-/// Older agents use this name for a table that only masquerades. We keep it so that a rollback replaces the whole
-/// table.
 pub const TABLE: &str = "nodeweir-masquerade";
 pub const STANDBY: &str = "nodeweir-masquerade-standby";
 pub const DROPS: Drops = Drops {
     table: TABLE,
     group: log_group::POD_NETWORK,
-    causes: &[Cause::ForgedSource, Cause::ForgedTunnel, Cause::InvalidPacket, Cause::Unencrypted],
+    causes: &[
+        Cause::ForgedSource,
+        Cause::ForgedTunnel,
+        Cause::InvalidPacket,
+        Cause::Unencrypted,
+        Cause::ConntrackShare,
+    ],
 };
 /// The chain that counts and drops the invalid packets that masquerading cannot translate.
 const UNTRANSLATABLE: &str = "untranslatable";
+/// The pods that have used up their share of the conntrack table. The chain that drops their packets has the same name.
+const OVER_SHARE: Set = Set::new("over-share", &[Source], Holds::Expiring);
 /// Matches the pods' links and the tunnels in one comparison. It does no harm that other links may match too.
 const OUR_LINKS: &str = "n*";
 const _: () = assert!(POD_LINK_PREFIX.as_bytes()[0] == b'n' && tunnel::LINKS.as_bytes()[0] == b'n');
@@ -68,9 +79,11 @@ impl PodNetworkTable {
         let (table, sets) = (TableId { family, name: TABLE }, Sets::of(family, &inputs));
         nftables.install(table, STANDBY, &hooks(family, &inputs, &sets), |batch| {
             sets.all().for_each(|set| set.add_to(batch));
-            DROPS.sets().for_each(|set| batch.add_set(&set));
+            DROPS.sets().chain([OVER_SHARE]).for_each(|set| batch.add_set(&set));
             batch.add_chains(&DROPS.chains(&nftables, family));
             batch.add_chains(&[
+                Chain::release(family),
+                Drops::chain(family, OVER_SHARE.name, Cause::ConntrackShare),
                 Drops::chain(family, Forgery::Source.chain(), Cause::ForgedSource),
                 Drops::chain(family, Forgery::Tunnel.chain(), Cause::ForgedTunnel),
                 Drops::chain(family, UNTRANSLATABLE, Cause::InvalidPacket),
@@ -88,6 +101,15 @@ impl PodNetworkTable {
     /// Invalid packets dropped since the table was last loaded.
     pub fn invalid_drops(nftables: &Nftables, family: Family) -> Result<u64, Error> {
         nftables.counted(TableId { family, name: TABLE }, UNTRANSLATABLE)
+    }
+
+    /// Drops the new connections of these pods for some time, and no longer those of any other.
+    pub fn refuse(&self, pods: &BTreeSet<IpAddr>, time: Duration) -> Result<(), Error> {
+        let element = |&ip: &IpAddr| Element { key: ip.into(), data: Data::Timeout { after: time, note: None } };
+        let mut batch = Batch::new(self.table);
+        batch.flush_set(OVER_SHARE.name);
+        batch.add_elements(&OVER_SHARE, pods.iter().filter(|&&ip| self.table.family.has(ip)).map(element));
+        self.nftables.commit(batch)
     }
 
     /// Creates new sets in one transaction, and switches the rules to them in the next.
@@ -185,14 +207,23 @@ fn hooks(
         let leaks = [leaves_cluster(rule().invalid(true)), enters_tunnel(rule().invalid(true))];
         forward.extend(leaks.map(|rule| rule.then(Verdict::Goto(UNTRANSLATABLE.into()))));
     }
-    let sources =
+    // The backstop's rules share a chain with the checks, so that no packet meets one without the other.
+    let checks =
         sealing.iter().flat_map(Sealing::source_checks).chain(source_checks(family, inputs, own_and_tunnelled));
+    let sources = [rule().release(held::FOR_SOURCE_CHECK)].into_iter().chain(checks);
+    let stamp = to_tunnel_port().vxlan(tunnel::NETWORK_ID).replace_priority(stamp::TUNNEL);
+    // NAT chains see only the packets that would make an entry.
+    let over_share = |end| rule().member(&OVER_SHARE, &[end], true);
+    let refuse = |rule: Rule| rule.then(Verdict::Goto(OVER_SHARE.name.into()));
+    let from_afar = over_share(Destination).forwarded().arrives_on(&format!("{POD_LINK_PREFIX}*"), false);
+    let arriving = [refuse(over_share(Source))].into_iter().chain(between_nodes.clone());
     chains.extend([
         Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, sources),
-        Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders),
+        Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders.into_iter().chain([stamp])),
         Chain::filter("tunnel-forward", Hook::Forward, filter::TUNNEL_CHECK, forward),
-        Chain::nat("tunnel-prerouting", Hook::Prerouting, dnat::TUNNEL, between_nodes.clone()),
+        Chain::nat("tunnel-prerouting", Hook::Prerouting, dnat::TUNNEL, arriving),
         Chain::nat("tunnel-output", Hook::Output, dnat::TUNNEL, between_nodes),
+        Chain::nat("share-postrouting", Hook::Postrouting, snat::CONNTRACK_SHARE, [refuse(from_afar)]),
         Chain::nat("postrouting", Hook::Postrouting, snat::POD_NETWORK, masquerade),
     ]);
     chains

@@ -1,13 +1,12 @@
 //! The policy table's regular chains.
 
-use nodeweir_link::packet_path::FIRST_NAME_LABEL;
 use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::policy::{self as model, Clause, Content, Direction, Peers, Ports};
 
 use super::memo::Slot;
+use super::names;
 use super::sets::{self, SELVES};
-use super::{Settings, names};
 use crate::drops::Drops;
 use crate::nft::Field::{self, Client, Server, ServerPort};
 use crate::nft::{Chain, Rule, Verdict};
@@ -17,10 +16,10 @@ pub fn fixed(family: Family) -> Vec<Chain> {
     let forgery = Drops::chain(family, names::FORGERY, Cause::ForgedSource);
     // No packet gets here. The rule keeps conntrack on, so that a first policy knows who opened each connection.
     let tracking = Chain::plain("keep-tracking", [Rule::new(family).untracked()]);
-    Direction::ALL.map(denial).into_iter().chain([forgery, tracking]).collect()
+    Direction::ALL.map(denial).into_iter().chain([forgery, tracking, Chain::release(family)]).collect()
 }
 
-pub fn of(family: Family, settings: Settings, chain: &model::Chain) -> Chain {
+pub fn of(family: Family, chain: &model::Chain) -> Chain {
     let direction = chain.direction;
     let [allowed, passed] = [true, false].map(|allows| Slot::of(direction, chain.memo?, allows));
     let rules = |Clause { peers, ports, verdict, rule: source }: &Clause| {
@@ -37,8 +36,7 @@ pub fn of(family: Family, settings: Settings, chain: &model::Chain) -> Chain {
             model::Verdict::Record => Drops::report(rule.opening(), Cause::Audit(direction)),
         };
         // Ports first, since most are compared and need no lookup.
-        let rules =
-            match_peers(match_ports(Rule::new(family), ports), settings, direction, peers).into_iter().map(decide);
+        let rules = match_peers(match_ports(Rule::new(family), ports), direction, peers).into_iter().map(decide);
         Vec::from_iter(rules.map(|rule| source.iter().fold(rule, |rule, it| rule.comment(&it.id.to_string()))))
     };
     let recalls = [&allowed, &passed].into_iter().flatten().filter(|_| chain.memo.is_some_and(|memo| memo.is_entry));
@@ -64,20 +62,18 @@ fn match_ports(rule: Rule, ports: &Ports) -> Rule {
 }
 
 /// One of the returned rules must match.
-fn match_peers(rule: Rule, settings: Settings, direction: Direction, peers: &Peers) -> Vec<Rule> {
+fn match_peers(rule: Rule, direction: Direction, peers: &Peers) -> Vec<Rule> {
     let peer = &[if direction == Direction::Ingress { Client } else { Server }];
     match peers {
         Peers::Any => vec![rule],
         Peers::Itself => vec![rule.member(&SELVES, &[Client, Server], true)],
         Peers::In(set) => vec![member(rule, set, peer, true)],
         Peers::UnknownPod { known, ranges } => vec![member(member(rule, known, peer, false), ranges, peer, true)],
-        Peers::Learnt { names, policy, mode } => {
-            let (learnt, label) =
-                (member(rule.clone(), names, &[Client, Server], true), 32 * *mode as u32 + policy.short() % 32);
-            let open = settings.has_labels.then(|| rule.labelled(FIRST_NAME_LABEL + label));
-            let new = if settings.has_labels { learnt.add_label(FIRST_NAME_LABEL + label) } else { learnt };
+        Peers::Learnt { names: set } => {
+            let open = rule.clone().open().member(&sets::outlasting(&names::outlasting(set)), &[Client, Server], true);
+            let new = member(rule, set, &[Client, Server], true);
             // Look up twice, since a lookup can miss an address whose timeout a commit is renewing.
-            open.into_iter().chain([new.clone(), new]).collect()
+            vec![open, new.clone(), new]
         }
     }
 }

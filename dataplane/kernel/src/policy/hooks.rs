@@ -3,13 +3,14 @@
 //! Policy is checked on every packet, against the client and server addresses in its conntrack entry.
 //! So replies pass, Services are seen after translation, and a change also ends the connections it forbids.
 
+use nodeweir_ebpf_common::backstop::{held, stamp};
 use nodeweir_link::packet_path::{self, before_conntrack, filter};
-use nodeweir_model::policy::{Check, Gate, Mode, Path};
+use nodeweir_model::policy::{Check, Direction, Gate, Mode, Path};
 use nodeweir_model::{Family, IPV6_LINK_LOCAL, POD_LINK_PREFIX};
 
-use super::sets::{self, BARRED};
+use super::sets::{self, BARRED, DENIED_CACHE};
 use super::{Settings, names};
-use crate::nft::Field::{Client, Destination, Port, Server, Source};
+use crate::nft::Field::{Client, ConnectionProtocol, Destination, Port, Server, ServerPort, Source};
 use crate::nft::{Chain, Hook, Rule, Verdict};
 
 /// Every base chain costs every packet some time, so there is one only for each check that `is_needed`.
@@ -17,6 +18,13 @@ pub fn all(family: Family, settings: Settings, is_needed: impl Fn(Check) -> bool
     // Each gate has its own base chain, since an accept ends only the base chain that it is in.
     let gates = Gate::all().filter(|&gate| is_needed(Check::Gate(gate)));
     let mut chains: Vec<_> = gates.map(|gate| of_gate(family, settings, gate)).collect();
+    if Direction::ALL.into_iter().any(|direction| is_needed(Check::Gate(direction.into()))) {
+        chains.push(input(family, settings));
+    }
+    if is_needed(Check::Gate(Gate { path: Path::ToNode, mode: Mode::Enforce })) || is_needed(Check::DnsCache) {
+        let release = Rule::new(family).release(held::FOR_POLICY);
+        chains.push(Chain::filter("held", Hook::Prerouting, before_conntrack::RELEASE, [release]));
+    }
     if settings.checks_sources {
         let forged = drop_from_pod(from_pod(Rule::new(family)).has_forged_source());
         chains.push(Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, [forged]));
@@ -39,23 +47,43 @@ fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate)
         return Chain::filter(to_chain.name, hook, filter::POLICY_AUDIT, rules);
     }
 
-    let denials = sets::denials(path);
-    let mut rules = if path == Path::ToNode { anonymous_clients(family) } else { Vec::new() };
-    rules.push(rule().member(&sets::subjects(path), &[subject], false).then(Verdict::Accept));
+    let subjects = sets::subjects(path);
+    let deny_subject = |rule: Rule, field| rule.member(&subjects, &[field], true).then(denial(path.direction()));
+    // The stamp is in the chain that judges, so that no packet gets one without the other.
+    let mut rules = match path {
+        Path::Ingress => vec![rule().add_stamp(stamp::INGRESS)],
+        Path::Egress => vec![rule().add_stamp(stamp::EGRESS)],
+        Path::ToNode => anonymous_clients(family),
+    };
+    rules.push(rule().member(&subjects, &[subject], false).then(Verdict::Accept));
     rules.extend(exemptions);
     rules.extend([
         rule().follow_by(&to_chain, &[subject]),
         // Look up twice, since a lookup can miss an element that a commit is replacing.
         rule().follow_by(&to_chain, &[subject]),
-        // Fail closed for a pod that is still a subject. This is a map lookup, not a plain drop, so that it stops
-        // matching at the same instant as the maps above when the table is deleted.
-        rule().follow_by(&denials, &[subject]),
+        // Fail closed for a pod that is still a subject. When a table is deleted, its maps stop matching under a packet
+        // in flight, and its sets do not.
+        deny_subject(rule(), subject),
         // No rule above matches a packet that has no conntrack entry. Towards the node, those that conntrack leaves
         // alone must pass, since neighbour discovery is among them.
-        if path == Path::ToNode { rule().invalid(true) } else { rule().untracked() }.follow_by(&denials, &[own]),
+        deny_subject(if path == Path::ToNode { rule().invalid(true) } else { rule().untracked() }, own),
     ]);
     let priority = if path == Path::Ingress { filter::POLICY_INGRESS } else { filter::POLICY_EGRESS };
     Chain::filter(to_chain.name, hook, priority, rules)
+}
+
+fn input(family: Family, settings: Settings) -> Chain {
+    let to_cache = settings.dns_caches[family].map(|cache| {
+        let query = Rule::new(family).ports(ServerPort, 53..=53).within(Server, cache.into(), true);
+        query.member(&DENIED_CACHE, &[Client, ConnectionProtocol], true).then(denial(Direction::Egress))
+    });
+    // IPVS sends packets on from this hook, and so past the gates.
+    let stamp = Rule::new(family).add_stamp(stamp::EGRESS | stamp::INGRESS);
+    Chain::filter("input", Hook::Input, filter::POLICY_INGRESS, to_cache.into_iter().chain([stamp]))
+}
+
+fn denial(direction: Direction) -> Verdict {
+    Verdict::Goto(names::denial(direction))
 }
 
 /// Queries for the cluster DNS that we have taken to the node. The pod may reach the cluster DNS, or we would not have.

@@ -1,7 +1,7 @@
 //! The addresses that pods have learnt for domain names. The kernel expires them, and keeps them for the next agent.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nodeweir_model::Digest;
 use nodeweir_model::policy::{Expiries, Expiring, Record};
@@ -11,33 +11,53 @@ use crate::nft::Field::{self, Destination, Source};
 use crate::nft::{Batch, Data, Element, Holds, Set, TableId, Value, address};
 use crate::{Error, Nftables};
 
-/// No rule reads this set. Each element is a client, a server and a hash of a name, and has the name as its note.
-pub const RECORDS: Set = Set::new("learnt-v1", &[Source, Destination, Field::constant(0)], Holds::Expiring);
+/// No rule reads this set. Each element is a client, a server and a hash of a name, and has the name as its note. Its
+/// timeout ends [`AFTERLIFE`] after the record's expiry, since open connections still need the record.
+pub const RECORDS: Set = Set::new("learnt-v2", &[Source, Destination, Field::constant(0)], Holds::Expiring);
+const AFTERLIFE: Duration = Duration::from_hours(1000 * 24);
+/// The same without the afterlife.
+pub const FIRST_RECORDS: Set = Set { name: "learnt-v1", ..RECORDS };
 
 pub fn write(batch: &mut Batch, expiries: &Expiries) {
-    // By set and then by key, since two names may have the same hash.
-    let (mut sets, now) = (BTreeMap::<_, (_, BTreeMap<_, _>)>::new(), Instant::now());
+    let now = Instant::now();
+    let mut addresses = BTreeMap::new();
+    // By key, since two names may have the same hash.
+    let mut records = BTreeMap::new();
     for (element, expires) in expiries {
-        let (set, key, note) = match element {
-            Expiring::Address { names, client, server } => (Some(names), Value::from(*client).ip(*server), None),
-            Expiring::Record(Record { client, server, name }) => {
-                (None, Value::from(*client).ip(*server).number(Digest::of(&name.as_str()).short()), Some(name.as_str()))
+        let left = expires.map(|expires| expires.saturating_duration_since(now));
+        match element {
+            Expiring::Address { names, client, server } => {
+                addresses
+                    .entry(names.id)
+                    .or_insert((names, Vec::new()))
+                    .1
+                    .push((Value::from(*client).ip(*server), left));
             }
-        };
-        let after = expires.and_then(|expires| expires.checked_duration_since(now));
-        let data = after.map(|after| Data::Timeout { after, note: note.map(Into::into) });
-        sets.entry(set.map(|set| set.id))
-            .or_insert((set, BTreeMap::new()))
-            .1
-            .insert(key.as_bytes().to_vec(), (key, data));
+            Expiring::Record(Record { client, server, name }) => {
+                let key = Value::from(*client).ip(*server).number(Digest::of(&name.as_str()).short());
+                let data = left.map(|left| Data::Timeout { after: left + AFTERLIFE, note: Some(name.as_str().into()) });
+                records.insert(key.as_bytes().to_vec(), (key, data));
+            }
+        }
     }
-    for (set, elements) in sets.into_values() {
-        let name = set.map(|set| names::set(set));
-        let set = set.zip(name.as_deref()).map_or(RECORDS, |(set, name)| sets::of(set, name));
-        // Before Linux 6.12, only a new element can have a new timeout.
-        batch.delete_if_present(&set, &Vec::from_iter(elements.values().map(|(key, _)| *key)));
-        batch.add_elements(&set, elements.into_values().filter_map(|(key, data)| Some(Element { key, data: data? })));
+    renew(batch, &RECORDS, records.into_values().collect());
+    for (set, pairs) in addresses.into_values() {
+        // The kernel takes a timeout of no whole millisecond for none.
+        let timeout = |after: Duration| (after.as_millis() > 0).then_some(Data::Timeout { after, note: None });
+        let unexpired = pairs.iter().map(|&(key, left)| (key, left.and_then(timeout)));
+        renew(batch, &sets::of(set, &names::set(set)), unexpired.collect());
+
+        let name = names::outlasting(set);
+        let keys = |is_held| pairs.iter().filter(move |(_, left)| left.is_some() == is_held).map(|&(key, _)| key);
+        batch.delete_if_present(&sets::outlasting(&name), &Vec::from_iter(keys(false)));
+        batch.add_elements(&sets::outlasting(&name), keys(true).map(Element::key));
     }
+}
+
+/// Before Linux 6.12, only a new element can have a new timeout.
+fn renew(batch: &mut Batch, set: &Set, elements: Vec<(Value, Option<Data>)>) {
+    batch.delete_if_present(set, &Vec::from_iter(elements.iter().map(|(key, _)| *key)));
+    batch.add_elements(set, elements.into_iter().filter_map(|(key, data)| Some(Element { key, data: data? })));
 }
 
 pub fn read(nftables: &Nftables, table: TableId) -> Result<Vec<(Record, Instant)>, Error> {
@@ -47,8 +67,10 @@ pub fn read(nftables: &Nftables, table: TableId) -> Result<Vec<(Record, Instant)
         Some(Record { client: address(client)?, server: address(server)?, name: name.parse().ok()? })
     };
     let mut found = Vec::new();
-    nftables.noted_elements(table, &RECORDS, |key, left, name| {
-        found.extend(record(key, name).zip(Instant::now().checked_add(left)));
-    })?;
+    for (set, afterlife) in [(FIRST_RECORDS, Duration::ZERO), (RECORDS, AFTERLIFE)] {
+        nftables.noted_elements(table, &set, |key, left, name| {
+            found.extend(record(key, name).zip(Instant::now().checked_add(left.saturating_sub(afterlife))));
+        })?;
+    }
     Ok(found)
 }

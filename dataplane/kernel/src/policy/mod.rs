@@ -12,15 +12,15 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use nodeweir_link::packet_path::log_group;
-use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::policy::{
     self as model, Diff, Direction, Layout, Path, Planner, PolicyChanges, Record, UpdateScope,
 };
 use nodeweir_model::services::Name;
+use nodeweir_model::{Family, PerFamily};
 
 use crate::drops::Drops;
-use crate::nft::{Batch, Chain, Rule, Set, TableId};
+use crate::nft::{Batch, Set, TableId};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-policy";
@@ -48,9 +48,7 @@ pub struct Settings {
     pub dns_mark: Option<u32>,
     /// Drop forged sources from our plugin's pods. Needed only without the pod network's table, which also does that.
     pub checks_sources: bool,
-    /// The kernel [has conntrack labels](PolicyTable::has_labels). Without them, a connection to a name ends when its
-    /// address expires.
-    pub has_labels: bool,
+    pub dns_caches: PerFamily<Option<IpAddr>>,
 }
 
 /// What the kernel holds, perhaps since an earlier run.
@@ -61,6 +59,8 @@ pub struct Inheritance {
     /// The pods that any policy judges.
     pub judged: Vec<IpAddr>,
     pub records: Vec<(Record, Instant)>,
+    /// The table has the set `learnt-v1`, and so has marked open connections with conntrack labels.
+    pub has_labels: bool,
 }
 
 /// After an error the table is in an unknown state: drop this value and load again.
@@ -117,7 +117,7 @@ impl PolicyTable {
             sets::fixed().chain([learnt::RECORDS]).chain(DROPS.sets()).for_each(|set| batch.add_set(&set));
             batch.add_chains(&DROPS.chains(&nftables, family));
             batch.add_chains(&chains::fixed(family));
-            add_sets_and_chains(batch, family, settings, &diff);
+            add_sets_and_chains(batch, family, &diff);
             sets::change_elements(batch, &diff);
             learnt::write(batch, &diff.expiries);
         })?;
@@ -150,15 +150,14 @@ impl PolicyTable {
                 found.judged.extend(addresses(sets::subjects(path))?);
             }
             found.records.extend(learnt::read(nftables, table)?);
+            found.has_labels |= nftables.has_set(table, &learnt::FIRST_RECORDS)?;
         }
-        // An older agent has no sets of subjects.
-        found.judged.extend(found.isolated.iter().map(|&(_, ip)| ip));
         Ok(found)
     }
 
-    /// Tries a rule that needs them, and changes nothing.
-    pub fn has_labels(nftables: &Nftables) -> bool {
-        nftables.try_chains(Family::V4, &[Chain::plain("labels", [Rule::new(Family::V4).add_label(0)])]).is_ok()
+    /// Each pod with each path on which the table can deny it something.
+    pub fn subjects(&self) -> impl Iterator<Item = (Path, IpAddr)> {
+        self.layout.subjects()
     }
 
     /// Packets that an audited policy would have dropped, since the table was last loaded.
@@ -189,7 +188,7 @@ impl PolicyTable {
         }
     }
 
-    /// Writes the records that [`Planner::learn`] has changed.
+    /// Writes the records that have changed, or gone.
     pub fn learn(&mut self, planner: &Planner, records: &[Record]) -> Result<(), Error> {
         let expiries = self.layout.learn(planner, records);
         if expiries.is_empty() {
@@ -221,7 +220,7 @@ impl PolicyTable {
         if needs_memos(diff) && !std::mem::replace(&mut self.has_memos, true) {
             memo::add(&mut batch, self.table.family);
         }
-        add_sets_and_chains(&mut batch, self.table.family, self.settings, diff);
+        add_sets_and_chains(&mut batch, self.table.family, diff);
         sets::remove_elements(&mut batch, &diff.withdrawn);
         // A new base chain lets everything pass until the second transaction gives it a pod to judge.
         let mut hooks = hooks::all(self.table.family, self.settings, |check| self.layout.needs(check));
@@ -246,11 +245,13 @@ impl PolicyTable {
             self.unused_since = Instant::now();
         }
         self.unused_chains.extend(diff.unused_chains.iter().map(|chain| names::chain(chain)));
-        self.unused_sets.extend(diff.unused_sets.iter().map(|set| names::set(set)));
+        self.unused_sets.extend(diff.unused_sets.iter().flat_map(|set| names::sets(set)));
         if diff.outdates_memos {
             memo::forget(&mut batch);
             self.nftables.commit(batch)?;
-            // The flush has missed what the old rules added while the kernel worked on that transaction.
+            // The flush has missed what the old rules added while the kernel worked on that transaction, and what the
+            // packets that are still in them will add.
+            self.nftables.wait_for_packets()?;
             batch = Batch::new(self.table);
             memo::forget(&mut batch);
         }
@@ -262,7 +263,7 @@ fn needs_memos(diff: &Diff) -> bool {
     diff.chains.iter().any(|chain| chain.memo.is_some())
 }
 
-fn add_sets_and_chains(batch: &mut Batch, family: Family, settings: Settings, diff: &Diff) {
+fn add_sets_and_chains(batch: &mut Batch, family: Family, diff: &Diff) {
     diff.sets.iter().for_each(|(set, members)| sets::add(batch, set, members));
-    batch.add_chains(&diff.chains.iter().map(|chain| chains::of(family, settings, chain)).collect::<Vec<_>>());
+    batch.add_chains(&diff.chains.iter().map(|chain| chains::of(family, chain)).collect::<Vec<_>>());
 }

@@ -23,3 +23,13 @@ pub fn set(set: &Set) -> String {
     };
     format!("{kind}-{}", set.id)
 }
+
+/// For a set of learnt addresses, the one that keeps them after their expiry.
+pub fn outlasting(set: &Set) -> String {
+    format!("open-{}", set.id)
+}
+
+/// The kernel's sets for one of the model's.
+pub fn sets(of: &Set) -> impl Iterator<Item = String> + use<> {
+    [set(of)].into_iter().chain(of.patterns().map(|_| outlasting(of)))
+}

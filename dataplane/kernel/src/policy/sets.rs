@@ -11,6 +11,7 @@ use crate::nft::{Batch, Data, Element, Holds, Set, Value, Verdict};
 
 pub const SELVES: Set = Set::new("selves", &[Source, Destination], Holds::Keys);
 pub const BARRED: Set = Set::new("barred-from-dns-cache", &[Source, Protocol], Holds::Keys);
+pub const DENIED_CACHE: Set = Set { name: "denied-dns-cache", ..BARRED };
 
 /// A set that starts with this many pods gets a fixed size.
 const LARGE: usize = 512;
@@ -20,11 +21,6 @@ const LEAST_ROOM: usize = 4096;
 /// The pods that have a chain at the path's enforcing gate. The next agent reads this set when it starts.
 pub fn subjects(path: Path) -> Set<'static> {
     Set::new(["ingress-subjects", "egress-subjects", "to-node-subjects"][path as usize], &[Source], Holds::Keys)
-}
-
-/// Maps each of the [`subjects`] to the chain that drops.
-pub fn denials(path: Path) -> Set<'static> {
-    Set::new(["ingress-denials", "egress-denials", "to-node-denials"][path as usize], &[Source], Holds::Verdicts)
 }
 
 /// Maps each pod's address to its chain.
@@ -43,8 +39,8 @@ pub fn isolated(direction: Direction) -> Set<'static> {
 }
 
 pub fn fixed() -> impl Iterator<Item = Set<'static>> {
-    let of_paths = Path::ALL.into_iter().flat_map(|path| [subjects(path), denials(path)]);
-    [SELVES, BARRED].into_iter().chain(Direction::ALL.map(isolated)).chain(of_paths).chain(Gate::all().map(chains))
+    let of_pods = Direction::ALL.map(isolated).into_iter().chain(Path::ALL.map(subjects));
+    [SELVES, BARRED, DENIED_CACHE].into_iter().chain(of_pods).chain(Gate::all().map(chains))
 }
 
 /// `name` is the set's in [`names`].
@@ -56,6 +52,11 @@ pub fn of<'a>(set: &model::Set, name: &'a str) -> Set<'a> {
         Content::NamedPorts { .. } => Set::new(name, &[Destination, Port], Holds::Keys),
         Content::Names(_) => Set::new(name, &[Source, Destination], Holds::Expiring),
     }
+}
+
+/// `name` is [`names::outlasting`].
+pub fn outlasting(name: &str) -> Set<'_> {
+    Set::new(name, &[Source, Destination], Holds::Keys)
 }
 
 pub fn add(batch: &mut Batch, set: &model::Set, members: &BTreeSet<Member>) {
@@ -73,7 +74,7 @@ pub fn add(batch: &mut Batch, set: &model::Set, members: &BTreeSet<Member>) {
         Content::Pods(_) | Content::NamedPorts { .. } => {
             batch.add_elements(&home, members.iter().map(|&it| member(set, it)));
         }
-        Content::Names(_) => {}
+        Content::Names(_) => batch.add_set(&outlasting(&names::outlasting(set))),
     }
 }
 
@@ -95,16 +96,14 @@ fn write(batch: &mut Batch, elements: &[model::Element], send: fn(&mut Batch, &S
     };
     for element in elements {
         match *element {
-            model::Element::Subject(path, ip) => {
-                put(subjects(path), ip.into(), None);
-                put(denials(path), ip.into(), Some(Verdict::Goto(names::denial(path.direction()))));
-            }
+            model::Element::Subject(path, ip) => put(subjects(path), ip.into(), None),
             model::Element::Chain(gate, ip, ref chain) => {
                 put(chains(gate), ip.into(), Some(Verdict::Jump(names::chain(chain))));
             }
             model::Element::Isolated(direction, ip) => put(isolated(direction), ip.into(), None),
             model::Element::Itself(ip) => put(SELVES, Value::from(ip).ip(ip), None),
             model::Element::BarredFromCache(ip, protocol) => put(BARRED, Value::from(ip).protocol(protocol), None),
+            model::Element::DeniedCache(ip, protocol) => put(DENIED_CACHE, Value::from(ip).protocol(protocol), None),
             model::Element::Member(ref set, it) => members.entry(set.id).or_insert((set, Vec::new())).1.push(it),
         }
     }

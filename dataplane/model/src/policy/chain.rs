@@ -61,12 +61,9 @@ pub enum Peers {
         known: Arc<Set>,
         ranges: Arc<Set>,
     },
-    /// An address that the pod has learnt for one of the `names`. The kernel notes on the connection that `policy` has
-    /// let it through a gate of this `mode`, so that the connection outlasts the address.
+    /// An address that the pod has learnt for one of the `names`. After its expiry, only open connections match.
     Learnt {
         names: Arc<Set>,
-        policy: Digest,
-        mode: Mode,
     },
 }
 
@@ -143,10 +140,9 @@ impl Clause {
             Ports::Range(protocol, range) => Some((*protocol, Some(range))),
             Ports::In(protocol, _) => Some((*protocol, None)),
         };
-        let note = if let Peers::Learnt { policy, mode, .. } = self.peers { Some((policy, mode)) } else { None };
         let ids = self.sets().map(|set| set.id).chain(self.verdict.chain().map(|chain| chain.id));
         let kinds = (discriminant(&self.peers), discriminant(&self.ports), discriminant(&self.verdict));
-        (kinds, ports, note, Vec::from_iter(ids), self.rule.as_ref().map(|it| (it.id, it.tier, it.number)))
+        (kinds, ports, Vec::from_iter(ids), self.rule.as_ref().map(|it| (it.id, it.tier, it.number)))
     }
 }
 

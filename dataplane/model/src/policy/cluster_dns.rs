@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::services::{Name, Service, Slice, candidates};
-use crate::{Family, Protocol};
+use crate::{Family, PerFamily, Protocol};
 
 #[derive(Debug, Default)]
 pub struct ClusterDns {
+    /// The addresses of the node's cache. Set them before the first plan.
+    pub caches: PerFamily<Option<IpAddr>>,
     service: Service,
     slices: BTreeMap<Name, Slice>,
     pub(super) changed: bool,

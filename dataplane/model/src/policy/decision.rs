@@ -45,6 +45,8 @@ pub enum Reason {
         refused: Vec<Name>,
     },
     UnknownPod,
+    /// Several pods list the address, and different policies select them.
+    Disputed,
     /// The pod was isolated when the agent started, and its terminating namespace has already lost its policies.
     Terminating,
 }
@@ -82,7 +84,9 @@ impl fmt::Display for Reason {
         match self {
             Self::Rule(rule) => rule.fmt(f),
             Self::Learnt { rule, name, .. } => write!(f, "{rule}, for the name {name}"),
-            Self::UnknownPeer(rule) => write!(f, "{rule} may match the peer, whose pod the API server has not shown"),
+            Self::UnknownPeer(rule) => {
+                write!(f, "{rule} may match the peer, for which the API server shows no pod, or several")
+            }
             Self::NoDenial => f.write_str("no policy denies it"),
             Self::Itself => f.write_str("a pod always reaches itself"),
             Self::NoRule { policies, refused } => {
@@ -91,6 +95,7 @@ impl fmt::Display for Reason {
                 write!(f, "isolated by NetworkPolicy {}, and no rule allows it", names.join(", "))
             }
             Self::UnknownPod => f.write_str("the API server has not shown the pod that has this address"),
+            Self::Disputed => f.write_str("the API server shows this address for several pods, whose policies differ"),
             Self::Terminating => f.write_str("the pod's policies went with its namespace, and it stays isolated"),
         }
     }

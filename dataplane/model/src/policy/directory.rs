@@ -1,13 +1,14 @@
 //! Which pod has each address.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use roaring::MultiOps;
+use thin_vec::ThinVec;
 
 use super::member_index::LabelIndex;
-use super::{Content, Labels, LeaseHolder, Namespace, Pod, PodPeer, Set};
+use super::{Content, Identity, Labels, LeaseHolder, Namespace, Pod, PodPeer, Set};
 use crate::Family;
 use crate::services::Name;
 
@@ -17,6 +18,20 @@ pub(super) struct Owner {
     pub pod: Arc<Pod>,
     /// `None` until the namespace has been seen, and no selector matches it until then.
     pub namespace_labels: Option<Labels>,
+    /// Other pods that list the address, and that policies could tell from this one. It has only the rights of all.
+    pub rivals: ThinVec<Owner>,
+}
+
+impl Owner {
+    pub fn with_rivals(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.rivals)
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        self.name.namespace() == other.name.namespace()
+            && self.pod.labels == other.pod.labels
+            && self.pod.named_ports == other.pod.named_ports
+    }
 }
 
 /// The addresses whose owner may have changed, each with its previous owner.
@@ -27,13 +42,17 @@ pub(super) struct Directory {
     namespaces: HashMap<Box<str>, Namespace>,
     pods: HashMap<Name, Arc<Pod>>,
     leases: HashMap<IpAddr, LeaseHolder>,
+    /// The holders of leases as we last saw them. A pod can outlive its object, and keeps its identity until DEL.
+    last_seen: HashMap<IpAddr, Identity>,
     /// The pods whose status lists the address. There can be several, since an old pod's status may lag.
     claimants: HashMap<IpAddr, Vec<Name>>,
     /// The addresses whose owner may have changed since the last [`settle`](Self::settle).
     touched: HashSet<IpAddr>,
-    /// `owners` and `by_namespace` are as of the last `settle`.
+    /// This and the rest are as of the last `settle`.
     owners: HashMap<IpAddr, Owner>,
     by_namespace: HashMap<Box<str>, BTreeSet<IpAddr>>,
+    /// The addresses whose owner has rivals.
+    pub contested: BTreeSet<IpAddr>,
 }
 
 impl Directory {
@@ -50,7 +69,12 @@ impl Directory {
         }
         self.touched.extend(&old.addresses);
         if old.is_local || pod.as_ref().is_some_and(|pod| pod.is_local) {
-            self.touched.extend(self.leases.iter().filter(|(_, lease)| lease.pod == name).map(|(&ip, _)| ip));
+            for (&ip, lease) in self.leases.iter().filter(|(_, lease)| lease.pod == name) {
+                self.touched.insert(ip);
+                if lease.is(&name, &old) {
+                    self.last_seen.insert(ip, Identity { name: name.clone(), pod: old.clone() });
+                }
+            }
         }
         if let Some(pod) = pod {
             for &ip in &pod.addresses {
@@ -68,14 +92,41 @@ impl Directory {
     pub fn set_namespace(&mut self, name: &str, namespace: Option<Namespace>) {
         self.namespaces.remove(name);
         self.namespaces.extend(namespace.map(|namespace| (name.into(), namespace)));
-        self.touched.extend(self.by_namespace.get(name).into_iter().flatten());
+        self.touched.extend(self.by_namespace.get(name).into_iter().flatten().chain(&self.contested));
     }
 
     pub fn is_terminating(&self, namespace: &str) -> bool {
         self.namespaces.get(namespace).is_some_and(|it| it.terminating)
     }
 
+    /// Its policies may have gone before its pods.
+    pub fn is_terminating_or_gone(&self, namespace: &str) -> bool {
+        self.namespaces.get(namespace).is_none_or(|it| it.terminating)
+    }
+
+    pub fn has_leases_in(&self, namespace: &str) -> bool {
+        self.leases.values().any(|lease| lease.pod.namespace() == namespace)
+    }
+
+    /// Takes what an earlier agent knew of the holders of leases. Call before the leases are set.
+    pub fn remember(&mut self, identities: impl IntoIterator<Item = (IpAddr, Identity)>) {
+        self.last_seen.extend(identities);
+    }
+
+    pub fn identities(&self) -> BTreeMap<IpAddr, Identity> {
+        let held = self.leases.keys().filter_map(|&ip| Some((ip, self.holder(ip)?)));
+        // While the leases are unknown, what we remember is all that there is.
+        self.last_seen.clone().into_iter().chain(held).collect()
+    }
+
+    /// Each address that a pod's status lists, with that pod.
+    pub fn listed(&self, is_wanted: impl Fn(IpAddr) -> bool) -> Vec<(IpAddr, Identity)> {
+        let addresses = self.claimants.keys().copied().filter(|&ip| is_wanted(ip));
+        addresses.flat_map(|ip| self.claimants(ip).map(move |identity| (ip, identity))).collect()
+    }
+
     pub fn set_leases(&mut self, leases: HashMap<IpAddr, LeaseHolder>) {
+        self.last_seen.retain(|ip, seen| leases.get(ip).is_some_and(|lease| lease.is(&seen.name, &seen.pod)));
         let old = std::mem::replace(&mut self.leases, leases);
         self.touched.extend(old.keys().chain(self.leases.keys()).filter(|ip| old.get(ip) != self.leases.get(ip)));
     }
@@ -90,18 +141,32 @@ impl Directory {
 
     /// The owner as it is now. A lease overrules the API server, so that a reused address inherits nothing.
     pub fn resolve(&self, ip: IpAddr) -> Option<Owner> {
-        let (name, pod) = match self.leases.get(&ip) {
-            Some(LeaseHolder { pod, uid }) => self
-                .pods
-                .get_key_value(pod)
-                .filter(|(_, pod)| pod.is_local && uid.as_ref().is_none_or(|uid| *uid == pod.uid)),
-            None => {
-                let claimants = self.claimants.get(&ip)?.iter().filter_map(|name| self.pods.get_key_value(name));
-                claimants.max_by_key(|(name, pod)| (pod.created, *name))
-            }
-        }?;
+        if self.leases.contains_key(&ip) {
+            return self.holder(ip).map(|holder| self.as_owner(holder));
+        }
+        let mut all: Vec<_> = self.claimants(ip).map(|claimant| self.as_owner(claimant)).collect();
+        all.sort_by_key(|owner| (owner.pod.is_local, owner.pod.created, owner.name.clone()));
+        let owner = all.pop()?;
+        Some(Owner { rivals: all.into_iter().filter(|rival| !rival.is_like(&owner)).collect(), ..owner })
+    }
+
+    fn holder(&self, ip: IpAddr) -> Option<Identity> {
+        let lease = self.leases.get(&ip)?;
+        let shown = self.identity(&lease.pod).filter(|it| lease.is(&it.name, &it.pod));
+        shown.or_else(|| self.last_seen.get(&ip).cloned())
+    }
+
+    fn claimants(&self, ip: IpAddr) -> impl Iterator<Item = Identity> {
+        self.claimants.get(&ip).into_iter().flatten().filter_map(|name| self.identity(name))
+    }
+
+    fn identity(&self, name: &Name) -> Option<Identity> {
+        self.pods.get_key_value(name).map(|(name, pod)| Identity { name: name.clone(), pod: pod.clone() })
+    }
+
+    fn as_owner(&self, Identity { name, pod }: Identity) -> Owner {
         let namespace_labels = self.namespaces.get(name.namespace()).map(|it| it.labels.clone());
-        Some(Owner { name: name.clone(), pod: pod.clone(), namespace_labels })
+        Owner { name, pod, namespace_labels, rivals: ThinVec::new() }
     }
 
     /// Brings the owners up to date. Returns the addresses that may have changed, each with its previous owner.
@@ -114,7 +179,9 @@ impl Directory {
             {
                 self.by_namespace.remove(namespace);
             }
+            self.contested.remove(&ip);
             if let Some(new) = self.resolve(ip) {
+                self.contested.extend((!new.rivals.is_empty()).then_some(ip));
                 self.by_namespace.entry(new.name.namespace().into()).or_default().insert(ip);
                 self.owners.insert(ip, new);
             }

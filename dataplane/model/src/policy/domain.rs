@@ -65,6 +65,12 @@ impl DomainPatterns {
         self.0.contains(&**name) || name.match_indices('.').any(|(dot, _)| self.0.contains(&name[dot..]))
     }
 
+    /// Some name that matches.
+    pub(super) fn example(&self) -> Option<DomainName> {
+        let name = |pattern: &str| if pattern.starts_with('.') { format!("unknown{pattern}") } else { pattern.into() };
+        self.0.iter().find_map(|pattern| name(pattern).parse().ok())
+    }
+
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }

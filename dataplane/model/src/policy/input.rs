@@ -36,7 +36,7 @@ impl Labels {
         Self(labels.into_iter().flat_map(|(key, value)| [key, "=", value, ","]).collect::<String>().into())
     }
 
-    pub(super) fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+    pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.split(',').filter_map(|pair| pair.split_once('='))
     }
 
@@ -82,7 +82,7 @@ pub struct Namespace {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
     pub uid: Box<str>,
-    /// Seconds since the epoch. If two pods list the same address, the newer one owns it.
+    /// Seconds since the epoch. If two pods list the same address, it goes by the name of the newer.
     pub created: i64,
     pub is_local: bool,
     pub addresses: Box<[IpAddr]>,
@@ -95,6 +95,19 @@ pub struct Pod {
 pub struct LeaseHolder {
     pub pod: Name,
     pub uid: Option<Box<str>>,
+}
+
+impl LeaseHolder {
+    pub(super) fn is(&self, name: &Name, pod: &Pod) -> bool {
+        self.pod == *name && pod.is_local && self.uid.as_ref().is_none_or(|uid| *uid == pod.uid)
+    }
+}
+
+/// A pod, as the API server has last shown it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub name: Name,
+    pub pod: Arc<Pod>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

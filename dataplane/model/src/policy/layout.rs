@@ -19,11 +19,14 @@ pub enum Element {
     Isolated(Direction, IpAddr),
     /// Lets NetworkPolicy recognise a pod's traffic to itself.
     Itself(IpAddr),
+    /// The pod's queries for the cluster DNS do not go to the cache.
     BarredFromCache(IpAddr, Protocol),
+    /// Its queries for the cache's own address are dropped.
+    DeniedCache(IpAddr, Protocol),
     Member(Arc<Set>, Member),
 }
 
-/// An element that the kernel removes by itself.
+/// An element that has an expiry.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Expiring {
     /// Lets `client` open connections to `server` under a rule with these `names`.
@@ -32,14 +35,14 @@ pub enum Expiring {
     Record(Record),
 }
 
-/// Each element with its new expiry, or with `None` if it must go.
+/// Each element with its new expiry, which may have passed, or with `None` if it must go.
 pub type Expiries = HashMap<Expiring, Option<Instant>>;
 
 impl Element {
     fn address(&self) -> IpAddr {
         match *self {
             Self::Subject(_, ip) | Self::Isolated(_, ip) | Self::Chain(_, ip, _) | Self::Itself(ip) => ip,
-            Self::BarredFromCache(ip, _) | Self::Member(_, (ip, _)) => ip,
+            Self::BarredFromCache(ip, _) | Self::DeniedCache(ip, _) | Self::Member(_, (ip, _)) => ip,
         }
     }
 }
@@ -125,6 +128,15 @@ impl Layout {
         })
     }
 
+    /// As [`Planner::subjects`], but as the table has them.
+    pub fn subjects(&self) -> impl Iterator<Item = (Path, IpAddr)> {
+        self.elements.iter().filter_map(|element| match *element {
+            Element::Subject(path, ip) => Some((path, ip)),
+            Element::DeniedCache(ip, _) => Some((Path::ToNode, ip)),
+            _ => None,
+        })
+    }
+
     /// Judges the same pods as the plan, and allows them nothing. That is quick to write at any size.
     pub fn close(&mut self, planner: &Planner) -> Diff {
         let closed = Direction::ALL.map(|direction| Chain::isolating(direction, Vec::new()));
@@ -193,7 +205,8 @@ impl Layout {
         };
         let isolated = planner.isolated().map(|(direction, ip)| Element::Isolated(direction, ip));
         let barred = planner.barred_from_cache().map(|(ip, protocol)| Element::BarredFromCache(ip, protocol));
-        let all = planner.chains().filter_map(of_pod).flatten().chain(isolated).chain(barred);
+        let denied = planner.denied_cache().map(|(ip, protocol)| Element::DeniedCache(ip, protocol));
+        let all = planner.chains().filter_map(of_pod).flatten().chain(isolated).chain(barred).chain(denied);
         let mut new: HashSet<_> = all.filter(|element| family.has(element.address())).collect();
         new.retain(|element| !waits(element.address()));
         new.extend(self.elements.iter().filter(|element| waits(element.address())).cloned());

@@ -1,4 +1,6 @@
 //! The addresses that the cluster's DNS has given to each local pod, for the names in its rules.
+//!
+//! A record lets the pod open connections until it expires, and then stays for as long as any of them is open.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
@@ -40,6 +42,8 @@ pub struct Learnt {
     count: usize,
     /// The records that the limit has pushed out before they expired.
     pub evictions: u64,
+    /// The clients and servers that had a connection, when conntrack was last asked.
+    pub in_use: HashSet<(IpAddr, IpAddr)>,
 }
 
 impl Learnt {
@@ -50,7 +54,8 @@ impl Learnt {
 
     /// Holds one answer's addresses for their TTL and `grace`, and returns the records that have changed.
     ///
-    /// At the limit, the client loses those of its earlier records that would expire first.
+    /// At the limit, the client loses those of its earlier records that would expire first. Those that are in
+    /// use go last.
     pub(super) fn hold(
         &mut self,
         client: IpAddr,
@@ -68,10 +73,10 @@ impl Learnt {
             }
             fresh.insert(record);
         }
-        let held = self.clients.get(&client).into_iter().flat_map(Records::values).map(BTreeMap::len).sum::<usize>();
+        let held = self.held_by(client);
         if held > RECORD_LIMIT {
             let mut earlier: Vec<_> = self.of(client).filter(|(record, _)| !fresh.contains(record)).collect();
-            earlier.sort_by_key(|(_, expires)| *expires);
+            earlier.sort_by_key(|(record, expires)| (self.is_in_use(record), *expires));
             for (record, expires) in earlier.into_iter().take(held - RECORD_LIMIT + HEADROOM) {
                 self.remove(&record);
                 self.evictions += u64::from(expires > now);
@@ -88,11 +93,33 @@ impl Learnt {
         unwanted
     }
 
-    /// The kernel expires its own copies, so this needs no commit.
-    pub fn forget_expired(&mut self, now: Instant) {
-        let all = self.clients().flat_map(|client| self.of(client));
-        let expired: Vec<_> = all.filter(|&(_, expires)| expires <= now).collect();
-        expired.iter().for_each(|(record, _)| self.remove(record));
+    fn held_by(&self, client: IpAddr) -> usize {
+        self.clients.get(&client).into_iter().flat_map(Records::values).map(BTreeMap::len).sum()
+    }
+
+    /// Whether so many more records could push some client's earlier ones out.
+    pub fn is_short_of_room(&self, more: usize) -> bool {
+        self.count + more > RECORD_LIMIT && self.clients().any(|client| self.held_by(client) + more > RECORD_LIMIT)
+    }
+
+    /// Whether there is a record for this client and server.
+    pub fn has(&self, (client, server): (IpAddr, IpAddr)) -> bool {
+        self.clients.get(&client).is_some_and(|servers| servers.contains_key(&server))
+    }
+
+    fn is_in_use(&self, record: &Record) -> bool {
+        self.in_use.contains(&(record.client, record.server))
+    }
+
+    pub fn expired(&self, now: Instant) -> impl Iterator<Item = Record> {
+        self.clients().flat_map(|client| self.of(client)).filter(move |it| it.1 <= now).map(|(record, _)| record)
+    }
+
+    /// Removes and returns the records that had expired by then, and are not in use.
+    pub fn forget_expired(&mut self, then: Instant) -> Vec<Record> {
+        let unused: Vec<_> = self.expired(then).filter(|record| !self.is_in_use(record)).collect();
+        unused.iter().for_each(|record| self.remove(record));
+        unused
     }
 
     fn remove(&mut self, Record { client, server, name }: &Record) {

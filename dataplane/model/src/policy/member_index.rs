@@ -65,7 +65,10 @@ impl<'a> LabelIndex<'a> {
 }
 
 pub(super) struct MemberIndex<'a> {
+    /// Those of the owners, and then those of their rivals.
     addresses: Vec<IpAddr>,
+    /// The position of each rival, and that of its owner.
+    rivals: Vec<(u32, u32)>,
     by_labels: LabelIndex<'a>,
     by_namespace_labels: LabelIndex<'a>,
     by_namespace: HashMap<&'a str, RoaringBitmap>,
@@ -77,8 +80,12 @@ impl<'a> MemberIndex<'a> {
     /// Indexes only what `sets` need, so do not ask about other sets.
     pub fn new(sets: &[&'a Arc<Set>], owners: &[(IpAddr, &'a Owner)]) -> Self {
         let selectors = || sets.iter().flat_map(|set| set.selectors());
+        let rivals = || (0..).zip(owners).flat_map(|(at, &(ip, it))| it.rivals.iter().map(move |it| (at, (ip, it))));
+        let positions = (owners.len() as u32..).zip(rivals().map(|(owner, _)| owner)).collect();
+        let owners: Vec<_> = owners.iter().copied().chain(rivals().map(|(_, rival)| rival)).collect();
         let mut index = Self {
             addresses: owners.iter().map(|it| it.0).collect(),
+            rivals: positions,
             by_labels: LabelIndex::new(selectors(), owners.iter().map(|it| Some(&it.1.pod.labels))),
             by_namespace_labels: LabelIndex::new(selectors(), owners.iter().map(|it| it.1.namespace_labels.as_ref())),
             by_namespace: HashMap::new(),
@@ -130,6 +137,13 @@ impl<'a> MemberIndex<'a> {
                 let scope = namespace.as_deref().map_or_else(|| self.by_labels.all.clone(), in_namespace);
                 for (&port, pods) in names.iter().flat_map(|name| &self.by_port[&(*protocol, &**name)]) {
                     *positions.entry(port).or_default() |= pods & &scope;
+                }
+            }
+        }
+        for pods in positions.values_mut() {
+            for &(rival, owner) in &self.rivals {
+                if !pods.remove(rival) || set.excludes_contested {
+                    pods.remove(owner);
                 }
             }
         }

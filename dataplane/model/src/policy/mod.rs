@@ -31,7 +31,7 @@ pub use decision::{Connection, Decision, Reason};
 pub use domain::{DomainName, DomainPattern, DomainPatterns};
 pub use gate::{Gate, Mode, Path};
 pub use input::{
-    Direction, Labels, LeaseHolder, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector,
+    Direction, Identity, Labels, LeaseHolder, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector,
 };
 pub use layout::{Check, Diff, Element, Expiries, Expiring, Layout, UpdateScope};
 pub use learnt::{Learnt, RECORD_LIMIT, Record, Resolution};

@@ -41,6 +41,8 @@ pub struct Set {
     pub content: Content,
     /// Only in a set of addresses that they may change.
     aliases: Option<(Needs, Arc<Aliases>)>,
+    /// It holds no address that several pods list.
+    pub(super) excludes_contested: bool,
 }
 
 impl PartialEq for Set {
@@ -59,14 +61,14 @@ impl Hash for Set {
 
 impl Set {
     pub(super) fn new(content: Content) -> Arc<Self> {
-        Arc::new(Self { id: Digest::of(&content), content, aliases: None })
+        Arc::new(Self { id: Digest::of(&content), content, aliases: None, excludes_contested: false })
     }
 
     /// No rule shares this set, since a pod leaves it for a moment when its labels change.
     pub(super) fn known_pods() -> Arc<Self> {
         let content =
             Content::Pods(vec![PodPeer::Anywhere { namespaces: Selector::default(), pods: Selector::default() }]);
-        Arc::new(Self { id: Digest::of(&"known pods"), content, aliases: None })
+        Arc::new(Self { id: Digest::of(&"known pods"), content, aliases: None, excludes_contested: true })
     }
 
     /// The ranges may overlap, and come in any order.
@@ -84,7 +86,7 @@ impl Set {
         let Content::Addresses(family, ranges) = &self.content else { return None };
         let aliases = Some(&aliases[*family]).filter(|it| it.most_exceptions(needs, ranges) > 0)?;
         let id = Digest::of(&(self.id, needs, aliases.id));
-        Some(Arc::new(Self { id, content: self.content.clone(), aliases: Some((needs, aliases.clone())) }))
+        Some(Arc::new(Self { id, content: self.content.clone(), aliases: Some((needs, aliases.clone())), ..*self }))
     }
 
     /// Empty unless this is a set of addresses.
@@ -123,14 +125,22 @@ impl Set {
     }
 
     /// `owner` is the pod that has `ip`. Each kind of set looks at the address, the port or both.
-    pub(super) fn contains(&self, (ip, port): Member, owner: Option<&Owner>) -> bool {
+    pub(super) fn contains(&self, member: Member, owner: Option<&Owner>) -> bool {
+        match owner {
+            Some(owner) if self.excludes_contested && !owner.rivals.is_empty() => false,
+            Some(owner) => owner.with_rivals().all(|pod| self.matches(member, Some(pod))),
+            None => self.matches(member, None),
+        }
+    }
+
+    fn matches(&self, (ip, port): Member, owner: Option<&Owner>) -> bool {
         match (&self.content, owner) {
             (Content::Addresses(_, ranges), _) => match &self.aliases {
                 Some((needs, aliases)) => aliases.matches(*needs, ip, |ip| within(ranges, ip)),
                 None => within(ranges, ip),
             },
             (Content::Ports(ranges), _) => within(ranges, port),
-            (Content::Pods(peers), Some(Owner { name, pod, namespace_labels })) => {
+            (Content::Pods(peers), Some(Owner { name, pod, namespace_labels, .. })) => {
                 peers.iter().any(|peer| match peer {
                     PodPeer::Neighbours { namespace, pods } => {
                         **namespace == *name.namespace() && pods.matches(&pod.labels)

@@ -61,7 +61,7 @@ paths:
   # Mounts of the agent keep claimed NICs alive, and must outlive it.
   - {name: state, path: /var/lib/nodeweir, propagation: {{ or .cleanup .dra.enabled | ternary "Bidirectional" "" | quote }}}
   # So must its bpffs. An agent that pins nothing still removes the pins of features that were on before.
-  - {name: run, path: /run/nodeweir, propagation: {{ or .cleanup .podNetwork.enabled .dns.enabled .dra.enabled | ternary "Bidirectional" "" | quote }}}
+  - {name: run, path: /run/nodeweir, propagation: {{ or .cleanup .podNetwork.enabled .networkPolicy.enabled .dns.enabled .dra.enabled | ternary "Bidirectional" "" | quote }}}
 {{- if or .cleanup .podNetwork.enabled (and .dra.enabled .dra.cniPlugin) }}
   - {name: cni-conf, path: {{ quote .podNetwork.confDir }}, at: /etc/cni/net.d}
   - {name: cni-bin, path: {{ quote .podNetwork.binDir }}, at: /opt/cni/bin}

@@ -1,7 +1,7 @@
 {{- if not .Values.cleanup }}
 {{- $paths := (include "nodeweir.paths" . | fromYaml).paths }}
 {{- $kubeletPaths := (include "nodeweir.kubeletPaths" . | fromYaml).paths | default list }}
-{{- $privileged := or .Values.podNetwork.enabled .Values.dns.enabled .Values.dra.enabled }}
+{{- $privileged := or .Values.podNetwork.enabled .Values.networkPolicy.enabled .Values.dns.enabled .Values.dra.enabled }}
 {{- $needsSysctls := and .Values.services.enabled (not $privileged) }}
 {{- $health := ternary 10256 10276 .Values.services.enabled }}
 {{- $metrics := ternary 10249 10269 .Values.services.enabled }}

@@ -1,6 +1,8 @@
 //! ClusterNetworkPolicies. Their CRD may be newer than we are, so we read each part strictly and on its own, and a rule
 //! with anything unknown in it fails closed.
 
+use std::sync::Arc;
+
 use nodeweir_model::Protocol;
 use nodeweir_model::policy::{
     Action, ClusterPeer, ClusterPolicy, ClusterRule, Direction, Mode, PodPeer, Port, Selector, Tier,
@@ -8,7 +10,7 @@ use nodeweir_model::policy::{
 use nodeweir_objects::{self as objects, LabelSelector};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::options::parse_range;
 use crate::sources::api::convert::Problems;
@@ -22,6 +24,8 @@ pub struct ReadPolicy {
     pub policy: Option<ClusterPolicy>,
     /// What we have not understood, and what became of it.
     pub fault: Option<String>,
+    /// All that we read of it, for the next agent.
+    pub object: Arc<Value>,
 }
 
 #[derive(Deserialize)]
@@ -106,7 +110,12 @@ pub fn policy(object: objects::ClusterNetworkPolicy, problems: &mut Problems) ->
     let policy = policy.map_err(|cause| faults = vec![format!("the whole policy is ignored: {cause}")]).ok();
     let mut fault = faults.join("; ");
     fault.truncate(fault.floor_char_boundary(LONGEST_FAULT));
-    Some(ReadPolicy { policy, fault: (!fault.is_empty()).then(|| fault.replace(char::is_control, " ")) })
+    let metadata = json!({"name": object.metadata.name, "annotations": object.metadata.annotations});
+    Some(ReadPolicy {
+        policy,
+        fault: (!fault.is_empty()).then(|| fault.replace(char::is_control, " ")),
+        object: json!({"metadata": metadata, "spec": object.spec}).into(),
+    })
 }
 
 fn read_policy(spec: &Value, mode: Mode, faults: &mut Vec<String>) -> Result<ClusterPolicy, String> {

@@ -66,14 +66,14 @@ fn clauses(rule: &ClusterRule, source: &RuleRef, path: Path, surroundings: Surro
         // After the Baseline tier, everything is allowed.
         Action::Accept | Action::Pass => Verdict::Allow,
     };
-    let peers = rule.peers.as_deref().map_or(vec![Peers::Any], |it| peers(it, rule.action, source, path, surroundings));
+    let peers = rule.peers.as_deref().map_or(vec![Peers::Any], |it| peers(it, rule.action, path, surroundings));
     let ports = rule.ports.as_deref().map_or(vec![Ports::Any], |ports| merge_ports(ports, None));
     let mut clauses = pair(&peers, &ports, &verdict, source);
     clauses.retain(|clause| path != Path::ToNode || !clause.sets().any(|set| set.follows_pods()));
     clauses
 }
 
-fn peers(peers: &[ClusterPeer], action: Action, source: &RuleRef, path: Path, around: Surroundings) -> Vec<Peers> {
+fn peers(peers: &[ClusterPeer], action: Action, path: Path, around: Surroundings) -> Vec<Peers> {
     let (mut plain, mut names) = (Vec::new(), Vec::new());
     let block = |range| Peer::Block { range, except: Vec::new() };
     for peer in peers {
@@ -97,10 +97,7 @@ fn peers(peers: &[ClusterPeer], action: Action, source: &RuleRef, path: Path, ar
         Peers::In(set) => Peers::In(set.with_aliases(needs, around.aliases).unwrap_or(set)),
         other => other,
     };
-    let learnt = (!names.is_empty()).then(|| Peers::Learnt {
-        names: Set::new(Content::Names(names.into_iter().collect())),
-        policy: Digest::of(&source.policy),
-        mode: Mode::Enforce,
-    });
+    let learnt =
+        (!names.is_empty()).then(|| Peers::Learnt { names: Set::new(Content::Names(names.into_iter().collect())) });
     merge_peers(&plain).into_iter().map(with_aliases).chain(learnt).collect()
 }

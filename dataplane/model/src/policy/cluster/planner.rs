@@ -8,7 +8,7 @@ use super::compile::{Compiled, Surroundings};
 use super::tiers::{Tiers, has_own_chain};
 use super::{ClusterPeer, ClusterPolicy, Node};
 use crate::policy::aliases::Aliases;
-use crate::policy::directory::{Directory, Touched};
+use crate::policy::directory::{Directory, Owner, Touched};
 use crate::policy::limits::{Applicant, CLUSTER_LIMITS};
 use crate::policy::member_index::LabelIndex;
 use crate::policy::set_tracker::{Findings, SetTracker};
@@ -55,6 +55,8 @@ pub(in crate::policy) struct ClusterPlanner {
     nodes_changed: bool,
     /// This and the rest are as of the last plan.
     pod_ranges: PerFamily<Option<Arc<Set>>>,
+    /// These count among the pod ranges, even beside another CNI, so that every `Deny` of pods covers them.
+    contested: BTreeSet<IpAddr>,
     /// In the order in which they judge.
     candidates: Vec<Candidate>,
     set_tracker: SetTracker,
@@ -89,6 +91,17 @@ impl ClusterPlanner {
         self.enforced().any(|policy| namespace.is_none_or(|labels| policy.namespaces.matches(labels)))
     }
 
+    /// The enforced policies that have rules for the pod in this direction.
+    pub fn judging(&self, direction: Direction, owner: &Owner) -> impl Iterator<Item = &Name> {
+        let judges = move |policy: &ClusterPolicy| {
+            policy.mode == Mode::Enforce
+                && !policy.rules[direction as usize].is_empty()
+                && policy.pods.matches(&owner.pod.labels)
+                && owner.namespace_labels.as_ref().is_none_or(|labels| policy.namespaces.matches(labels))
+        };
+        self.policies.iter().filter(move |(_, held)| judges(&held.as_written)).map(|(name, _)| name)
+    }
+
     pub fn may_judge_egress(&self) -> bool {
         self.enforced().any(|policy| !policy.rules[Direction::Egress as usize].is_empty())
     }
@@ -115,6 +128,10 @@ impl ClusterPlanner {
         subjects: &mut BTreeSet<IpAddr>,
     ) -> Vec<Refusal> {
         let mut rules_changed = std::mem::take(&mut self.policies_changed);
+        if self.contested != directory.contested {
+            self.contested.clone_from(&directory.contested);
+            self.nodes_changed = true;
+        }
         if !self.policies.is_empty() && std::mem::take(&mut self.nodes_changed) {
             self.follow_nodes();
             rules_changed = true;
@@ -138,8 +155,9 @@ impl ClusterPlanner {
 
     fn follow_nodes(&mut self) {
         let pod_ranges = PerFamily::from_fn(|family| {
-            let ranges = self.nodes.values().flat_map(|node| &node.pod_addresses);
-            let mut ranges = ranges.filter(|range| family.has(*range.start())).cloned().peekable();
+            let ranges = self.nodes.values().flat_map(|node| node.pod_addresses.iter().cloned());
+            let ranges = ranges.chain(self.contested.iter().map(|&ip| ip..=ip));
+            let mut ranges = ranges.filter(|range| family.has(*range.start())).peekable();
             ranges.peek().is_some().then(|| Set::of_addresses(family, ranges))
         });
         if std::mem::replace(&mut self.pod_ranges, pod_ranges) != self.pod_ranges {

@@ -73,10 +73,6 @@ fn clauses(policy: &Compiled, family: Family, gate: Gate, passers: &[Name]) -> V
             if matches!(clause.verdict, Verdict::Deny) {
                 clause.verdict = report.clone();
             }
-            // What an audit notes on a connection must mean nothing to an enforcing gate.
-            if let Peers::Learnt { mode, .. } = &mut clause.peers {
-                *mode = Mode::Audit;
-            }
         }
     }
     clauses

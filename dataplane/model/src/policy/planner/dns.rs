@@ -10,6 +10,7 @@ use crate::policy::directory::Touched;
 use crate::policy::{
     Clause, Connection, DomainName, Gate, Mode, Path, Peers, Record, Resolution, RuleRef, Set, Verdict,
 };
+use crate::services::Name;
 use crate::{Family, Protocol};
 
 const PROTOCOLS: [Protocol; 2] = [Protocol::Udp, Protocol::Tcp];
@@ -60,6 +61,7 @@ impl Planner {
     /// those whose rules deny every address before they allow any.
     pub(super) fn bar_from_dns(&mut self, subjects: &BTreeSet<IpAddr>) {
         self.barred_from_dns.retain(|(ip, ..)| !subjects.contains(ip));
+        self.denied_cache.retain(|(ip, _)| !subjects.contains(ip));
         for (family, protocol) in Family::ALL.into_iter().flat_map(|family| PROTOCOLS.map(|it| (family, it))) {
             let servers = self.cluster_dns.servers(family, protocol);
             let clients = subjects.iter().filter(|&&ip| family.has(ip) && !servers.iter().any(|it| it.ip() == ip));
@@ -69,6 +71,15 @@ impl Planner {
                 let (matches, mut known) = (self.dns_matcher(family, protocol, server), HashMap::new());
                 barred.retain(|(_, it)| !it.chain.walk(family, &matches, &mut known).allows());
             }
+            let mut denied = Vec::new();
+            if let Some(cache) = self.cluster_dns.caches[family] {
+                let matches = self.dns_matcher(family, protocol, Some((cache, 53).into()));
+                let mut known = HashMap::new();
+                let enforced = barred.iter().filter(|((gate, _), _)| gate.mode == Mode::Enforce);
+                let closed = enforced.filter(|(_, it)| !it.chain.walk(family, &matches, &mut known).allows());
+                denied.extend(closed.map(|&((_, ip), _)| (ip, protocol)));
+            }
+            self.denied_cache.extend(denied);
             self.barred_from_dns.extend(barred.into_iter().map(|((gate, ip), _)| (ip, protocol, gate.mode)));
         }
     }
@@ -87,6 +98,16 @@ impl Planner {
     /// that. If only an audit objects, their queries go the way on which it counts them.
     pub(in crate::policy) fn barred_from_cache(&self) -> impl Iterator<Item = (IpAddr, Protocol)> {
         self.barred_from_dns.iter().map(|&(ip, protocol, _)| (ip, protocol))
+    }
+
+    /// The pods that may not ask the cache at its own address either. It would carry their data to any name server.
+    pub(in crate::policy) fn denied_cache(&self) -> impl Iterator<Item = (IpAddr, Protocol)> {
+        self.denied_cache.iter().copied()
+    }
+
+    pub(super) fn is_denied_cache(&self, Connection { client, server, protocol }: Connection) -> bool {
+        self.cluster_dns.caches[Family::of(client)].is_some_and(|cache| server == (cache, 53).into())
+            && self.denied_cache.contains(&(client, protocol))
     }
 
     pub fn may_use_dns_cache(&self, client: IpAddr, protocol: Protocol) -> bool {
@@ -118,6 +139,21 @@ impl Planner {
             chains.flat_map(|chain| chain.all_clauses()).find(has_name)?.rule.as_ref()
         };
         self.names.keys().filter_map(|&ip| Some((ip, first_rule(ip)?))).collect()
+    }
+
+    /// Keeps open a connection for which a rule with names `of_policy` has let in a name that is no longer known.
+    pub fn adopt(&mut self, connection: Connection, of_policy: impl Fn(&Name) -> bool, now: Instant) {
+        let Connection { client, server, .. } = connection;
+        let Some(tiers) = self.cluster.tiers(client) else { return };
+        let tiers = &tiers.gates[&Gate { path: Path::Egress, mode: Mode::Enforce }];
+        let clauses = tiers.admin.iter().chain(&tiers.baseline).flat_map(|chain| chain.all_clauses());
+        let mut clauses = clauses
+            .filter(|clause| clause.rule.as_ref().is_some_and(|rule| of_policy(&rule.policy)))
+            .filter(|clause| clause.matches(Path::Egress.direction(), connection, &self.directory));
+        let name = clauses.find_map(|clause| clause.sets().find_map(|set| set.patterns()?.example()));
+        if let Some(name) = name.filter(|_| !self.learnt.has((client, server.ip()))) {
+            self.learnt.insert(Record { client, server: server.ip(), name }, now);
+        }
     }
 
     /// Takes the cluster DNS's answer to the pod at `asker`, which may be for the pod's other family. Returns the

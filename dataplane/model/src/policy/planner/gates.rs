@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::Planner;
 use crate::policy::cluster::GateTiers;
+use crate::policy::directory::Owner;
 use crate::policy::tenant::Isolation;
 use crate::policy::{Chain, Clause, Direction, Gate, Mode, Path, Reason, Verdict};
+use crate::services::Name;
 
 #[derive(Debug)]
 pub(super) struct Gated {
@@ -18,7 +20,8 @@ pub(super) struct Gated {
 impl Planner {
     pub(super) fn set_gates(&mut self, ip: IpAddr) {
         for gate in Gate::all() {
-            let gated = if self.lacks_labels(ip) { self.closed(gate) } else { self.compose(gate, ip) };
+            let is_unknown = self.lacks_labels(ip) || self.is_disputed(gate.path.direction(), ip);
+            let gated = if is_unknown { self.closed(gate) } else { self.compose(gate, ip) };
             self.gates.remove(&(gate, ip));
             self.gates.extend(gated.map(|gated| ((gate, ip), gated)));
         }
@@ -33,6 +36,22 @@ impl Planner {
                 .get(&(Mode::Enforce, Direction::Egress, ip))
                 .is_some_and(|it| it.denial == Reason::UnknownPod),
         }
+    }
+
+    /// Whether several pods list the address, and different policies select them. Nothing tells whose rules apply.
+    pub(super) fn is_disputed(&self, direction: Direction, ip: IpAddr) -> bool {
+        let Some(owner) = self.directory.owner(ip).filter(|_| self.is_local(ip)) else { return false };
+        owner.rivals.iter().any(|rival| self.judging(direction, rival).ne(self.judging(direction, owner)))
+    }
+
+    fn judging(&self, direction: Direction, owner: &Owner) -> impl Iterator<Item = &Name> {
+        let of_namespace = self.policies.get(owner.name.namespace()).into_iter().flatten();
+        let isolating = of_namespace.filter(move |(_, held)| {
+            held.policy.mode == Mode::Enforce
+                && held.policy.chains[direction as usize].is_some()
+                && held.policy.pods.matches(&owner.pod.labels)
+        });
+        isolating.map(|(name, _)| name).chain(self.cluster.judging(direction, owner))
     }
 
     fn closed(&self, Gate { path, mode }: Gate) -> Option<Gated> {

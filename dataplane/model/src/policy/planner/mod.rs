@@ -19,8 +19,8 @@ use super::limits::TENANT_LIMITS;
 use super::set_tracker::{Findings, SetTracker};
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
-    ClusterDns, ClusterPolicy, Direction, Gate, Learnt, LeaseHolder, Mode, Namespace, Node, NodeAliases, Pod, Policy,
-    PolicyChanges, Reason, Set,
+    ClusterDns, ClusterPolicy, Direction, Gate, Identity, Learnt, LeaseHolder, Mode, Namespace, Node, NodeAliases, Pod,
+    Policy, PolicyChanges, Reason, Set,
 };
 use crate::Protocol;
 use crate::services::Name;
@@ -44,6 +44,8 @@ pub struct Planner {
     policies: HashMap<Box<str>, BTreeMap<Name, Held>>,
     /// The addresses in terminating namespaces that the previous agent had isolated.
     inherited: HashSet<(Direction, IpAddr)>,
+    /// The namespaces that are gone from the API server, while a pod of theirs still holds a lease here.
+    outlived: HashSet<Box<str>>,
     /// The addresses that we assume to be local until the leases can be read.
     presumed_local: HashSet<IpAddr>,
     /// The leased addresses that are not isolated, although the API server has not shown their pods.
@@ -58,6 +60,8 @@ pub struct Planner {
     gates: BTreeMap<(Gate, IpAddr), Gated>,
     /// The pods that a gate of this mode keeps from the cluster DNS.
     barred_from_dns: BTreeSet<(IpAddr, Protocol, Mode)>,
+    /// The pods that may reach neither the cluster DNS nor the cache's own address.
+    denied_cache: BTreeSet<(IpAddr, Protocol)>,
     /// The sets of each pod's rules with names.
     names: HashMap<IpAddr, Vec<Arc<Set>>>,
 }
@@ -84,6 +88,9 @@ impl Planner {
     }
 
     pub fn set_namespace(&mut self, name: &str, namespace: Option<Namespace>) {
+        if namespace.as_ref().is_none_or(|it| !it.terminating) {
+            self.outlived.remove(name);
+        }
         let old = self.directory.namespace(name);
         if old == namespace.as_ref() {
             return;
@@ -96,16 +103,32 @@ impl Planner {
         self.isolate_selectable_unseen_pods();
     }
 
-    /// Call when a namespace is gone. Kubernetes removes a namespace only after its pods.
+    /// Call when a namespace is gone. A pod that was deleted by force may still run, and keeps its policies until DEL.
     pub fn forget_namespace(&mut self, name: &str) {
-        self.set_namespace(name, None);
-        self.drop_deleted(name);
+        if self.directory.has_leases_in(name) {
+            self.note_terminating(name);
+            self.outlived.insert(name.into());
+        } else {
+            self.set_namespace(name, None);
+            self.drop_deleted(name);
+        }
+    }
+
+    fn note_terminating(&mut self, namespace: &str) {
+        let known = self.directory.namespace(namespace).cloned();
+        self.set_namespace(namespace, known.map(|it| Namespace { terminating: true, ..it }));
+    }
+
+    /// Takes what an earlier agent knew of the pods that hold leases. Call before the leases are set.
+    pub fn remember(&mut self, identities: impl IntoIterator<Item = (IpAddr, Identity)>) {
+        self.directory.remember(identities);
     }
 
     pub fn set_leases(&mut self, leases: HashMap<IpAddr, LeaseHolder>) {
         self.directory.touch(self.presumed_local.drain());
         self.unseen.retain(|ip, holder| leases.get(ip) == Some(holder));
         self.directory.set_leases(leases);
+        std::mem::take(&mut self.outlived).iter().for_each(|namespace| self.forget_namespace(namespace));
     }
 
     /// Stops isolating a leased address whose pod the API server has not shown, if no enforced policy is for its
@@ -159,8 +182,7 @@ impl Planner {
     pub fn settle_policy(&mut self, name: &Name, terminating: bool) {
         let namespace = name.namespace();
         if terminating {
-            let known = self.directory.namespace(namespace).cloned();
-            self.set_namespace(namespace, known.map(|it| Namespace { terminating, ..it }));
+            self.note_terminating(namespace);
         }
         if let Some(all) = self.policies.get_mut(namespace)
             && !self.directory.is_terminating(namespace)
@@ -178,8 +200,9 @@ impl Planner {
 
     /// Takes the addresses that the previous agent's NetworkPolicies had isolated. Call before the first plan.
     pub fn inherit(&mut self, isolated: impl IntoIterator<Item = (Direction, IpAddr)>) {
-        let is_terminating =
-            |ip| self.directory.resolve(ip).is_some_and(|it| self.directory.is_terminating(it.name.namespace()));
+        let is_terminating = |ip| {
+            self.directory.resolve(ip).is_some_and(|it| self.directory.is_terminating_or_gone(it.name.namespace()))
+        };
         self.inherited.extend(isolated.into_iter().filter(|&(_, ip)| is_terminating(ip)));
     }
 
@@ -220,6 +243,7 @@ impl Planner {
         refusals.extend(cluster_refusals);
 
         subjects.extend(stale.iter().flat_map(|namespace| self.isolate(namespace)).collect::<Vec<_>>());
+        subjects.extend(self.directory.contested.intersection(&self.local));
         subjects.iter().for_each(|&ip| self.set_gates(ip));
         let forgotten = self.follow_names(&subjects, &touched);
         let moves_dns = touched.iter().any(|(ip, _)| self.cluster_dns.has_server(*ip));
@@ -286,7 +310,7 @@ impl Planner {
 
     /// Gives a namespace's pods their NetworkPolicy tier, and returns their addresses.
     fn isolate(&mut self, namespace: &str) -> Vec<IpAddr> {
-        let (mut addresses, is_terminating) = (Vec::new(), self.directory.is_terminating(namespace));
+        let (mut addresses, is_terminating) = (Vec::new(), self.directory.is_terminating_or_gone(namespace));
         let Some(tenant) = self.tenants.get(namespace) else { return addresses };
         for (mode, direction) in Mode::ALL.into_iter().flat_map(|mode| Direction::ALL.map(|it| (mode, it))) {
             for (ip, isolation) in tenant.isolation(direction, mode, &self.set_tracker.admission.refused) {

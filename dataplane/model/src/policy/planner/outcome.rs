@@ -1,6 +1,6 @@
 //! What holds as of the last plan.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,7 +8,8 @@ use std::time::Instant;
 use super::Planner;
 use crate::policy::member_index::MemberIndex;
 use crate::policy::{
-    Chain, Clause, Connection, Decision, Direction, Gate, Member, Mode, Peers, Ports, Reason, Set, Tier, Verdict,
+    Chain, Clause, Connection, Decision, Direction, Gate, Identity, Member, Mode, Path, Peers, Ports, Reason, Set,
+    Tier, Verdict,
 };
 use crate::services::Name;
 use crate::{Family, Protocol, Refusal};
@@ -27,6 +28,22 @@ impl Planner {
     /// The chain of each pod at each gate where it has one.
     pub(in crate::policy) fn chains(&self) -> impl Iterator<Item = ((Gate, IpAddr), &Arc<Chain>)> {
         self.gates.iter().filter(|(_, it)| it.has_effect).map(|(&subject, it)| (subject, &it.chain))
+    }
+
+    /// Each pod with each path on which the table can deny it something.
+    pub fn subjects(&self) -> impl Iterator<Item = (Path, IpAddr)> {
+        let gated = self.chains().filter(|((gate, _), _)| gate.mode == Mode::Enforce);
+        gated.map(|((gate, ip), _)| (gate.path, ip)).chain(self.denied_cache().map(|(ip, _)| (Path::ToNode, ip)))
+    }
+
+    /// The pods that hold leases.
+    pub fn identities(&self) -> BTreeMap<IpAddr, Identity> {
+        self.directory.identities()
+    }
+
+    /// Each address that a pod's status lists, with that pod.
+    pub fn listed(&self, is_wanted: impl Fn(IpAddr) -> bool) -> Vec<(IpAddr, Identity)> {
+        self.directory.listed(is_wanted)
     }
 
     /// The pods that an enforced NetworkPolicy isolates.
@@ -103,7 +120,8 @@ impl Planner {
 
     /// What becomes of a connection that opens at `now`, or `None` if no policy has a say at this gate.
     pub fn judge(&self, gate: Gate, connection: Connection, now: Instant) -> Option<Decision> {
-        self.decide(gate, connection, now, |_| true)
+        let is_denied = gate == Gate { path: Path::ToNode, mode: Mode::Enforce } && self.is_denied_cache(connection);
+        self.decide(if is_denied { Direction::Egress.into() } else { gate }, connection, now, |_| true)
     }
 
     /// As [`judge`](Self::judge), for a protocol without ports, such as ICMP.
@@ -138,6 +156,7 @@ impl Planner {
             (Some(rule), ..) => Reason::Rule(rule),
             (None, Peers::Itself, _) => Reason::Itself,
             (None, ..) if matches!(clause.verdict, Verdict::Allow) => Reason::NoDenial,
+            (None, ..) if self.is_disputed(direction, subject) => Reason::Disputed,
             (None, ..) => self
                 .isolation(gate, subject)
                 .filter(|_| !self.lacks_labels(subject))

@@ -2,7 +2,7 @@
 //!
 //! The stand-ins go into this CPU's backlog. The segment goes in behind them, and comes by here a second time.
 
-use nodeweir_ebpf::forwarding::{Frame, arrive_on, cpu, now};
+use nodeweir_ebpf::forwarding::{Frame, LAST_TAG, arrive_on, cpu, now};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{DROP, Edit, IPV4, NEXT, Packet as _};
 use nodeweir_ebpf_common::fast_path::Tuple;
@@ -11,7 +11,6 @@ use nodeweir_ebpf_common::fast_path::stream::Sender;
 
 use crate::connections::{self, CONNECTIONS};
 use crate::ip::{Ip, Ipv4, Ipv6, TCP};
-use crate::notes::LAST_TAG;
 use crate::stand_in;
 use crate::tcp::{self, Tcp};
 

@@ -5,12 +5,10 @@
 
 use aya_ebpf::maps::PerCpuArray;
 use nodeweir_ebpf::Edit;
-use nodeweir_ebpf::forwarding::Frame;
+use nodeweir_ebpf::forwarding::{Frame, LAST_TAG};
 
 /// As many packets as one poll of a device yields.
 const RING: usize = 64;
-/// Higher tags belong to packets that wait for a catch-up.
-pub const LAST_TAG: u16 = 0x7fff;
 
 pub type Notes<T> = PerCpuArray<Ring<T>>;
 

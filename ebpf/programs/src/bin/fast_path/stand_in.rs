@@ -32,6 +32,7 @@ enum Way {
 struct Original {
     ethernet: [u8; NETWORK_HEADER],
     rest: [u8; size_of::<Ipv6>() + size_of::<Tcp>()],
+    tag: u32,
 }
 
 /// The stand-ins join this CPU's backlog in their order, and the packet is left without a hash. After `false` some are
@@ -47,7 +48,7 @@ pub fn send_all<H: Ip>(frame: Frame, connection: &Connection, snapshot: &Snapsho
 
 #[inline(never)]
 fn send_by<H: Ip>(frame: Frame, connection: &Connection, snapshot: &Snapshot, padding: u16, way: Way) -> bool {
-    let Some(Original { ethernet, rest }) = ORIGINAL.value(&0) else { return false };
+    let Some(Original { ethernet, rest, tag }) = ORIGINAL.value(&0) else { return false };
     let rest = &mut rest[..size_of::<H>() + size_of::<Tcp>()];
     if frame.read_into(0, ethernet).is_none() || frame.read_into(NETWORK_HEADER, rest).is_none() {
         return false;
@@ -56,11 +57,15 @@ fn send_by<H: Ip>(frame: Frame, connection: &Connection, snapshot: &Snapshot, pa
     frame.set_hash(0);
     let queue = frame.queue();
     frame.set_queue(0);
+    // A tunnel's backstop knows them by this.
+    *tag = frame.tag();
+    frame.set_tag(u16::MAX.into());
     let send = |stand_in: &StandIn| {
         send::<H>(frame, &connection.inlets[stand_in.sender as usize], &stand_in.position, padding, way).then_some(())
     };
     let is_sent = connection.stream.stand_ins(snapshot, send).is_some();
     frame.set_queue(queue);
+    frame.set_tag(*tag);
     frame.write(0, ethernet, Part::Link).is_some()
         && frame.write(NETWORK_HEADER, rest, Part::Packet).is_some()
         && is_sent

@@ -1,0 +1,95 @@
+//! Keeps the programs in place that stop forged packets while the table is missing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use nodeweir_kernel::bpf::{self, Hook, Post, SourceMaps};
+use nodeweir_link::{Change, Link, Netlink, pod_network};
+use nodeweir_model::Family;
+use nodeweir_model::pod_network::{Plan, tunnel};
+
+use crate::runtime::backstop::{Station, Stations};
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
+use crate::sources::Sources;
+
+pub const NAME: &str = "source-backstop";
+
+pub struct SourceBackstop {
+    stations: Stations,
+    maps: SourceMaps,
+    netlink: Netlink,
+    /// `None` until we have written the table. An earlier agent's may not stamp the tunnel's packets.
+    plan: Option<Arc<Plan>>,
+    is_plan_new: bool,
+}
+
+pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<SourceBackstop>> {
+    bpf::prepare(bpf_dir)?;
+    let (backstop, maps) = SourceMaps::load(bpf_dir)?;
+    let stations = Stations::new(backstop, hook);
+    let (worker, pending) = runtime.worker(NAME);
+    let told = worker.clone();
+    sources.on_link_change(move |change| {
+        if !matches!(change, Change::Address(_)) {
+            // A pod's start is a burst of events, and each sync lists all links and routes.
+            told.tell(|_| Due::Within(Duration::from_millis(100)));
+        }
+    });
+    pending.start(SourceBackstop { stations, maps, netlink: Netlink::open()?, plan: None, is_plan_new: false })?;
+    Ok(worker)
+}
+
+impl SourceBackstop {
+    /// Call once the table has the plan's rules.
+    pub fn set_plan(&mut self, plan: Arc<Plan>) -> Due {
+        self.is_plan_new |= self.plan.replace(plan.clone()).is_none_or(|old| old.table_inputs != plan.table_inputs);
+        Due::NOW
+    }
+
+    fn write_ranges(&mut self, plan: &Plan) -> Result<()> {
+        let mut inner = Vec::new();
+        let mut sealed_nodes = Vec::new();
+        for inputs in plan.table_inputs.iter().flatten() {
+            inner.extend(inputs.own_range.iter().chain(&inputs.tunnelled));
+            inner.extend(inputs.sealed.iter().flat_map(|sealed| &sealed.ranges));
+            sealed_nodes.extend(inputs.sealed.iter().flat_map(|sealed| &sealed.nodes));
+        }
+        Ok(self.maps.set_ranges(&inner, &sealed_nodes)?)
+    }
+
+    fn ways_in(&mut self, links: &[Link]) -> Result<Vec<Station>> {
+        let mut uplinks = BTreeSet::from_iter(self.netlink.default_links()?);
+        uplinks.extend(pod_network::our_routes(&mut self.netlink)?.filter_map(|route| route.target.link()));
+        let tunnels = Family::ALL.map(tunnel::name);
+        let station = |link: &Link| match tunnels.contains(&link.name) {
+            true => Some((Post::FromTunnel, link.index)),
+            false => (link.is_ethernet && uplinks.contains(&link.index)).then_some((Post::FromUplink, link.index)),
+        };
+        Ok(links.iter().filter_map(station).collect())
+    }
+}
+
+impl Reconciler for SourceBackstop {
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let links = self.netlink.links()?;
+        let mut pods: BTreeMap<_, _> = links.iter().map(|it| (it.index, nodeweir_cni::aliased_addresses(it))).collect();
+        pods.retain(|_, addresses| !addresses.is_empty());
+        self.maps.set_pods(&pods)?;
+        let mut wanted: BTreeSet<_> = pods.keys().map(|&link| (Post::FromPod, link)).collect();
+        if let Some(plan) = self.plan.clone() {
+            if self.is_plan_new {
+                self.write_ranges(&plan)?;
+                self.is_plan_new = false;
+            }
+            wanted.extend(self.ways_in(&links)?);
+        }
+        self.stations.keep(&mut self.netlink, &links, &wanted).map(Progress::Done)
+    }
+
+    fn pace(&self) -> Pace {
+        self.stations.pace()
+    }
+}

@@ -1,0 +1,147 @@
+//! Keeps each pod within its share of the conntrack table, and frees its entries when it goes.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nodeweir_kernel::conntrack::Conntrack;
+use nodeweir_link::{packet_path, sysctl};
+use nodeweir_model::pod_network::Occupancy;
+
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Verdicts, Worker};
+use crate::sources::local_pods::{LocalPods, Reading, Snapshot};
+
+/// A refusal outlasts the time of the next count by this much. So it ends by itself while the agent is down.
+const MARGIN: Duration = Duration::from_secs(10);
+
+/// Tells the table's worker whose new connections to refuse, and for how long.
+type Refuse = Box<dyn Fn(BTreeSet<IpAddr>, Duration) + Send>;
+
+pub struct PodEntries {
+    /// `None` before the first reading.
+    snapshot: Option<Arc<Snapshot>>,
+    /// The addresses whose pods have gone, and whose entries have not.
+    departed: BTreeSet<IpAddr>,
+    refuse: Refuse,
+    verdicts: Verdicts,
+    occupancy: Occupancy,
+    last_count: Option<Count>,
+}
+
+struct Count {
+    occupancy: Occupancy,
+    /// The next count comes between these times, and the sooner the faster the table fills.
+    earliest: Instant,
+    latest: Instant,
+    /// The links of the pods that are over their share.
+    over: Vec<String>,
+}
+
+pub fn start(refuse: Refuse, runtime: &Runtime, local_pods: &LocalPods) -> Result<Worker<PodEntries>> {
+    let (worker, pending) = runtime.worker("pod-conntrack");
+    local_pods.follow(&worker, PodEntries::set_local_pods);
+    pending.start(PodEntries {
+        snapshot: None,
+        departed: BTreeSet::new(),
+        refuse,
+        verdicts: runtime.verdicts.clone(),
+        occupancy: Occupancy { used: 0, size: 0 },
+        last_count: None,
+    })?;
+    Ok(worker)
+}
+
+impl PodEntries {
+    fn set_local_pods(&mut self, reading: Reading) -> Due {
+        let Ok(new) = reading else { return Due::Never };
+        match self.snapshot.replace(new.clone()) {
+            Some(old) => {
+                let index = |link: &str| new.pods.get(link).and_then(|pod| pod.link_index);
+                let gone = old.live_pods().filter(|(link, pod)| index(link) != pod.link_index);
+                self.departed.extend(gone.flat_map(|(_, pod)| &pod.addresses));
+            }
+            // These pods may have gone while no agent ran.
+            None => self.departed.extend(&new.freed),
+        }
+        Due::soon_if(!self.departed.is_empty())
+    }
+
+    fn is_count_due(&self) -> bool {
+        self.last_count.as_ref().is_none_or(|last| {
+            let has_grown = self.occupancy.used > last.occupancy.used + last.occupancy.free() / 4;
+            Instant::now() >= if has_grown { last.earliest } else { last.latest }
+        })
+    }
+
+    /// An entry is its client's, or its server's if the client is no pod of this node.
+    fn count(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let started = Instant::now();
+        let links: HashMap<_, _> =
+            snapshot.live_pods().flat_map(|(link, pod)| pod.addresses.iter().map(move |&ip| (ip, link))).collect();
+        let mut held = BTreeMap::<&str, u64>::new();
+        for family in packet_path::families() {
+            Conntrack::open()?.for_each(family, |entry| {
+                if let Some(link) = links.get(&entry.client).or_else(|| links.get(&entry.server.ip())) {
+                    *held.entry(link).or_default() += 1;
+                }
+            })?;
+        }
+        held.retain(|_, entries| self.occupancy.is_over_share(*entries));
+        let rest = (20 * started.elapsed()).max(Duration::from_secs(1));
+        if !held.is_empty() || self.refuses_any() {
+            (self.refuse)(
+                held.keys().flat_map(|&link| &snapshot.pods[link].addresses).copied().collect(),
+                rest + MARGIN,
+            );
+        }
+        self.last_count = Some(Count {
+            occupancy: self.occupancy,
+            earliest: Instant::now() + started.elapsed(),
+            latest: Instant::now() + rest,
+            over: held.into_keys().map(Into::into).collect(),
+        });
+        Ok(())
+    }
+
+    fn refuses_any(&self) -> bool {
+        self.last_count.as_ref().is_some_and(|count| !count.over.is_empty())
+    }
+
+    fn problems(&self, snapshot: &Snapshot) -> Vec<String> {
+        let problem = |link: &String| {
+            let holder = snapshot.pods.get(link).and_then(|pod| pod.holder.as_ref());
+            let pod = holder.map_or_else(|| format!("on link {link}"), |holder| holder.pod.to_string());
+            format!("the pod {pod} has used up its share of the conntrack table, so its new connections are dropped")
+        };
+        self.last_count.iter().flat_map(|count| &count.over).map(problem).collect()
+    }
+}
+
+impl Reconciler for PodEntries {
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        if !self.departed.is_empty() {
+            if Conntrack::open()?.forget(&self.departed)? > 0 {
+                self.verdicts.changed();
+            }
+            self.departed.clear();
+        }
+        let read = |name| sysctl::get(&format!("net/netfilter/nf_conntrack_{name}")).map(i64::unsigned_abs);
+        self.occupancy = Occupancy { used: read("count")?, size: read("max")? };
+        let snapshot = self.snapshot.clone().unwrap_or_default();
+        if !self.occupancy.is_tight() {
+            if self.refuses_any() {
+                (self.refuse)(BTreeSet::new(), MARGIN);
+            }
+            self.last_count = None;
+        } else if self.is_count_due() {
+            self.count(&snapshot)?;
+        }
+        Ok(Progress::Done(self.problems(&snapshot)))
+    }
+
+    fn pace(&self) -> Pace {
+        Pace::AgainIn(self.occupancy.time_to_spare())
+    }
+}

@@ -1,0 +1,143 @@
+//! Keeps the pods under policy closed while the table is missing.
+//!
+//! The enforcer says which links need the table. A worker of its own attaches the programs, since that is slow.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use nodeweir_kernel::bpf::{self, Hook, Need, PolicyNeeds, Post};
+use nodeweir_link::{Change, LOOPBACK, Link, Netlink, Target};
+use nodeweir_model::policy::Path as PolicyPath;
+use nodeweir_model::{Family, POD_LINK_PREFIX};
+
+use crate::runtime::backstop::Stations;
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
+use crate::sources::Sources;
+use crate::sources::local_pods::Snapshot;
+
+pub const NAME: &str = "policy-backstop";
+
+/// A pod's address, and a way on which the table must see its packets.
+pub type Subjects = BTreeSet<(PolicyPath, IpAddr)>;
+
+/// The enforcer's end.
+pub struct PolicyBackstop {
+    needs: PolicyNeeds,
+    netlink: Netlink,
+    /// The links of our plugin's pods, which have no route yet when they are admitted.
+    own_links: HashMap<IpAddr, u32>,
+    /// The links of other plugins' pods, as far as they have been looked up.
+    routed_links: HashMap<IpAddr, Option<u32>>,
+    told: BTreeSet<Need>,
+    pub attacher: Worker<Attacher>,
+}
+
+impl PolicyBackstop {
+    pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &mut Sources) -> Result<Self> {
+        bpf::prepare(bpf_dir)?;
+        let (backstop, needs) = PolicyNeeds::load(bpf_dir)?;
+        let stations = Stations::new(backstop, hook);
+        let (attacher, pending) = runtime.worker(NAME);
+        let told = attacher.clone();
+        sources.on_link_change(move |change| {
+            if !matches!(change, Change::Address(_)) {
+                // A pod's start is a burst of events, and each sync lists all links and routes.
+                told.tell(|_| Due::Within(Duration::from_millis(100)));
+            }
+        });
+        pending.start(Attacher { stations, netlink: Netlink::open()?, needs: BTreeSet::new() })?;
+        Ok(Self {
+            needs,
+            netlink: Netlink::open()?,
+            own_links: HashMap::new(),
+            routed_links: HashMap::new(),
+            told: BTreeSet::new(),
+            attacher,
+        })
+    }
+
+    pub fn set_local_pods(&mut self, snapshot: &Snapshot) {
+        let pods = snapshot.pods.values().filter_map(|pod| Some((&pod.addresses, pod.link_index?)));
+        self.own_links = pods.flat_map(|(addresses, link)| addresses.iter().map(move |&ip| (ip, link))).collect();
+    }
+
+    /// Call when a route to this range has come or gone.
+    pub fn forget_routes(&mut self, is_affected: impl Fn(IpAddr) -> bool) -> Due {
+        Due::soon_if(self.routed_links.extract_if(|&ip, _| is_affected(ip)).count() > 0)
+    }
+
+    /// Call before a commit, after which the table may stamp only the packets of these.
+    pub fn narrow_to(&mut self, subjects: &Subjects) -> Result<()> {
+        let needs = self.needs_of(subjects)?;
+        Ok(self.needs.retain(&needs)?)
+    }
+
+    /// Call after a commit, with the subjects that the table has.
+    pub fn set(&mut self, subjects: &Subjects) -> Result<()> {
+        let needs = self.needs_of(subjects)?;
+        self.needs.set(&needs)?;
+        let addresses: BTreeSet<_> = subjects.iter().map(|&(_, ip)| ip).collect();
+        self.routed_links.retain(|ip, _| addresses.contains(ip));
+        if needs != self.told {
+            self.told = needs.clone();
+            self.attacher.tell(|attacher| {
+                attacher.needs = needs;
+                Due::NOW
+            });
+        }
+        Ok(())
+    }
+
+    fn needs_of(&mut self, subjects: &Subjects) -> Result<BTreeSet<Need>> {
+        let mut needs = BTreeSet::new();
+        for &(path, ip) in subjects {
+            needs.extend(self.link_of(ip)?.map(|link| Need { link, family: Family::of(ip), path }));
+        }
+        Ok(needs)
+    }
+
+    fn link_of(&mut self, ip: IpAddr) -> Result<Option<u32>> {
+        if let Some(link) = self.own_links.get(&ip).map(|&link| Some(link)).or(self.routed_links.get(&ip).copied()) {
+            return Ok(link);
+        }
+        let link = match self.netlink.route_to(ip, None)?.map(|route| route.target) {
+            Some(Target::Link(link)) => Some(link),
+            _ => None,
+        };
+        self.routed_links.insert(ip, link);
+        Ok(link)
+    }
+}
+
+pub struct Attacher {
+    stations: Stations,
+    netlink: Netlink,
+    needs: BTreeSet<Need>,
+}
+
+impl Reconciler for Attacher {
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let links = self.netlink.links()?;
+        let links_with = |path| self.needs.iter().filter(move |need| need.path == path).map(|need| need.link);
+        // On a bridge, the prerouting hook may come before the program.
+        let is_veth = |&index: &u32| links.iter().any(|link| link.index == index && link.kind == "veth");
+        let mut wanted: BTreeSet<_> =
+            links_with(PolicyPath::ToNode).filter(is_veth).map(|it| (Post::ToNode, it)).collect();
+        wanted.extend(links_with(PolicyPath::Ingress).map(|link| (Post::Leaving, link)));
+        if links_with(PolicyPath::Egress).next().is_some() {
+            let routed = self.netlink.routed_links()?;
+            let is_way_out = |link: &&Link| {
+                link.index != LOOPBACK && routed.contains(&link.index) || link.name.starts_with(POD_LINK_PREFIX)
+            };
+            wanted.extend(links.iter().filter(is_way_out).map(|link| (Post::Leaving, link.index)));
+        }
+        self.stations.keep(&mut self.netlink, &links, &wanted).map(Progress::Done)
+    }
+
+    fn pace(&self) -> Pace {
+        self.stations.pace()
+    }
+}

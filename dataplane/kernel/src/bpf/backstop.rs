@@ -1,0 +1,210 @@
+//! Backstops are programs that stop packets while the table that should judge them is missing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::path::Path;
+
+use aya::Ebpf;
+use aya::maps::lpm_trie::Key;
+use aya::maps::{HashMap, LpmTrie, MapData, MapError};
+use aya::programs::TcAttachType::{Egress, Ingress};
+use ipnet::IpNet;
+use nodeweir_ebpf_common::Words;
+use nodeweir_ebpf_common::backstop::{PodAddresses, mapped, needs};
+use nodeweir_link::packet_path::clsact;
+use nodeweir_model::Family;
+use nodeweir_model::policy::Path as PolicyPath;
+
+use super::hook::{LinkPins, Place, loaded};
+use super::{Hook, take_map, words};
+use crate::Error;
+
+/// Where a backstop stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Post {
+    /// These three check sources. A link has at most one of them.
+    FromPod,
+    FromUplink,
+    FromTunnel,
+    /// These two are policy's.
+    ToNode,
+    Leaving,
+}
+
+impl Post {
+    pub const OF_SOURCES: &[Self] = &[Self::FromPod, Self::FromUplink, Self::FromTunnel];
+    pub const OF_POLICY: &[Self] = &[Self::ToNode, Self::Leaving];
+
+    fn program(self) -> &'static str {
+        match self {
+            Self::FromPod => "nodeweir_pod",
+            Self::FromUplink => "nodeweir_uplink",
+            Self::FromTunnel => "nodeweir_tunnel",
+            Self::ToNode => "nodeweir_enter",
+            Self::Leaving => "nodeweir_leave",
+        }
+    }
+
+    fn place(self) -> Place {
+        let side = if self.is_on_egress() { Egress } else { Ingress };
+        Place::Early(side, clsact::BACKSTOPS + self as u16)
+    }
+
+    pub fn is_on_egress(self) -> bool {
+        self == Self::Leaving
+    }
+
+    /// For [`Hook::Clsact`], which has no pin to remove.
+    pub fn detach(self, link: &str) {
+        Hook::detach(link, self.place());
+    }
+}
+
+/// One feature's programs, and their attachments.
+pub struct Backstop {
+    object: Ebpf,
+    pins: BTreeMap<Post, LinkPins>,
+}
+
+impl Backstop {
+    fn load(object: &[u8], directory: &Path, posts: &[Post]) -> Result<Self, Error> {
+        let mut object = super::load(object, directory, false)?;
+        let mut pins = BTreeMap::new();
+        for &post in posts {
+            loaded(&mut object, post.program())?;
+            pins.insert(post, LinkPins::open(directory.join(post.program()))?);
+        }
+        Ok(Self { object, pins })
+    }
+
+    /// `post` must be one of this feature's.
+    pub fn attach(&mut self, hook: Hook, post: Post, index: u32, name: &str) -> Result<(), Error> {
+        hook.attach(loaded(&mut self.object, post.program())?, name, post.place(), &self.pins[&post].of(index))
+    }
+
+    /// Removes the pins that are not `wanted`.
+    pub fn retain(&self, wanted: impl Fn(Post, u32) -> bool) -> Result<(), Error> {
+        self.pins.iter().try_for_each(|(&post, pins)| pins.retain(|index| wanted(post, index)))
+    }
+}
+
+/// What the pod network's backstop knows.
+pub struct SourceMaps {
+    pods: HashMap<MapData, u32, PodAddresses>,
+    inner_ranges: LpmTrie<MapData, Words, u8>,
+    sealed_nodes: LpmTrie<MapData, Words, u8>,
+}
+
+impl SourceMaps {
+    /// Its folder among the pins.
+    pub const PINS: &str = "sources";
+
+    pub fn load(pins: &Path) -> Result<(Backstop, Self), Error> {
+        let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sources"));
+        let mut backstop = Backstop::load(object, &pins.join(Self::PINS), Post::OF_SOURCES)?;
+        let maps = Self {
+            pods: take_map(&mut backstop.object, "pods_v1")?,
+            inner_ranges: take_map(&mut backstop.object, "inner_ranges_v1")?,
+            sealed_nodes: take_map(&mut backstop.object, "sealed_nodes_v1")?,
+        };
+        Ok((backstop, maps))
+    }
+
+    /// The addresses behind each pod's link.
+    pub fn set_pods(&mut self, pods: &BTreeMap<u32, Vec<IpAddr>>) -> Result<(), Error> {
+        let encode = |addresses: &[IpAddr]| {
+            let of = |family: Family| addresses.iter().copied().find(|&ip| family.has(ip)).map(words);
+            PodAddresses { ipv4: of(Family::V4).unwrap_or_default()[0], ipv6: of(Family::V6).unwrap_or_default() }
+        };
+        let wanted = pods.iter().map(|(&link, addresses)| (link, encode(addresses))).collect();
+        fill(&mut self.pods, &wanted).map_err(Error::bpf("tell the backstop of pods' addresses"))
+    }
+
+    /// The `inner` ranges never arrive on an uplink, and pods reach the `sealed_nodes` only through WireGuard.
+    pub fn set_ranges(&mut self, inner: &[IpNet], sealed_nodes: &[IpNet]) -> Result<(), Error> {
+        fill_ranges(&mut self.inner_ranges, inner)
+            .and_then(|()| fill_ranges(&mut self.sealed_nodes, sealed_nodes))
+            .map_err(Error::bpf("tell the backstop of the pod ranges"))
+    }
+}
+
+/// The packets of one family that need the policy table on their way to or from the link with this index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Need {
+    pub link: u32,
+    pub family: Family,
+    pub path: PolicyPath,
+}
+
+/// What policy's backstop knows.
+pub struct PolicyNeeds {
+    map: HashMap<MapData, u32, u32>,
+    /// What the map holds.
+    bits: BTreeMap<u32, u32>,
+}
+
+impl PolicyNeeds {
+    /// Its folder among the pins.
+    pub const PINS: &str = "isolation";
+
+    pub fn load(pins: &Path) -> Result<(Backstop, Self), Error> {
+        let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/isolation"));
+        let mut backstop = Backstop::load(object, &pins.join(Self::PINS), Post::OF_POLICY)?;
+        let map: HashMap<_, u32, u32> = take_map(&mut backstop.object, "needs_v1")?;
+        let bits = map.iter().collect::<Result<_, _>>().map_err(Error::bpf("read the backstop's links"))?;
+        Ok((backstop, Self { map, bits }))
+    }
+
+    pub fn set(&mut self, needs: &BTreeSet<Need>) -> Result<(), Error> {
+        self.write(bits(needs))
+    }
+
+    /// Drops all but these, and adds none.
+    pub fn retain(&mut self, needs: &BTreeSet<Need>) -> Result<(), Error> {
+        let common = |(link, new): (u32, u32)| Some((link, self.bits.get(&link)? & new));
+        self.write(bits(needs).into_iter().filter_map(common).collect())
+    }
+
+    fn write(&mut self, wanted: BTreeMap<u32, u32>) -> Result<(), Error> {
+        if wanted != self.bits {
+            fill(&mut self.map, &wanted).map_err(Error::bpf("tell the backstop of the pods under policy"))?;
+            self.bits = wanted;
+        }
+        Ok(())
+    }
+}
+
+fn bits(all: &BTreeSet<Need>) -> BTreeMap<u32, u32> {
+    let mut links = BTreeMap::new();
+    for &Need { link, family, path } in all {
+        let bit = match path {
+            PolicyPath::Ingress => needs::INGRESS,
+            PolicyPath::Egress => needs::EGRESS,
+            PolicyPath::ToNode => needs::TO_NODE,
+        };
+        *links.entry(link).or_default() |= if family == Family::V6 { bit << needs::IPV6 } else { bit };
+    }
+    links
+}
+
+fn fill<V: aya::Pod + PartialEq>(
+    map: &mut HashMap<MapData, u32, V>,
+    wanted: &BTreeMap<u32, V>,
+) -> Result<(), MapError> {
+    let present: BTreeMap<_, _> = map.iter().collect::<Result<_, _>>()?;
+    present.keys().filter(|link| !wanted.contains_key(link)).try_for_each(|link| map.remove(link))?;
+    let mut changed = wanted.iter().filter(|(link, value)| present.get(link) != Some(value));
+    changed.try_for_each(|(link, value)| map.insert(link, value, 0))
+}
+
+fn fill_ranges(map: &mut LpmTrie<MapData, Words, u8>, ranges: &[IpNet]) -> Result<(), MapError> {
+    let encode = |range: &IpNet| match range {
+        IpNet::V4(_) => (96 + u32::from(range.prefix_len()), mapped(words(range.network())[0])),
+        IpNet::V6(_) => (range.prefix_len().into(), words(range.network())),
+    };
+    let wanted: BTreeSet<_> = ranges.iter().map(encode).collect();
+    let present: BTreeSet<_> =
+        map.keys().map(|key| key.map(|key| (key.prefix_len(), key.data()))).collect::<Result<_, _>>()?;
+    present.difference(&wanted).try_for_each(|&(length, start)| map.remove(&Key::new(length, start)))?;
+    wanted.difference(&present).try_for_each(|&(length, start)| map.insert(&Key::new(length, start), 0, 0))
+}

@@ -1,0 +1,69 @@
+//! The rules by which a table shows the [backstops](crate::bpf::Backstop) that it is there.
+
+use nftnl::nftnl_sys::*;
+use nodeweir_ebpf_common::backstop::{held, stamp};
+use nodeweir_model::Family;
+
+use super::encode::number;
+use super::rule::REGISTER;
+use super::{Chain, Field, Rule, Value, Verdict};
+
+const RELEASE: &str = "release";
+
+impl Rule {
+    /// Releases the packets that a backstop holds with this priority. The table needs [`Chain::release`].
+    pub fn release(self, priority: u32) -> Self {
+        self.has_priority(!held::IS_DISGUISED, priority).then(Verdict::Jump(RELEASE.into()))
+    }
+
+    /// Adds these bits to the packet's priority, unless another program has set that.
+    pub fn add_stamp(self, bits: u32) -> Self {
+        self.has_priority(!(stamp::FOREIGN - 1), 0)
+            .load(&[Field::Scratch])
+            .mask(Value::EMPTY.number(!bits), Some(Value::EMPTY.number(bits)))
+            .store_meta(libc::NFT_META_PRIORITY)
+    }
+
+    pub fn replace_priority(self, priority: u32) -> Self {
+        self.constant(REGISTER, &priority.to_ne_bytes()).store_meta(libc::NFT_META_PRIORITY)
+    }
+
+    fn has_priority(self, mask: u32, bits: u32) -> Self {
+        self.load(&[Field::Scratch]).mask(Value::EMPTY.number(mask), None).compare(Value::EMPTY.number(bits), true)
+    }
+
+    /// The kernel updates a checksum only for whole 16-bit words.
+    fn take_off_disguise(self) -> Self {
+        let (offset, mask) = match self.family {
+            Family::V4 => (8, &[0xff, !held::DISGUISE][..]),
+            Family::V6 => (6, &[!held::DISGUISE][..]),
+        };
+        let length = mask.len() as u32;
+        let mut attributes = vec![
+            number(NFTNL_EXPR_PAYLOAD_SREG, REGISTER),
+            number(NFTNL_EXPR_PAYLOAD_BASE, libc::NFT_PAYLOAD_NETWORK_HEADER as u32),
+            number(NFTNL_EXPR_PAYLOAD_OFFSET, offset),
+            number(NFTNL_EXPR_PAYLOAD_LEN, length),
+        ];
+        if self.family == Family::V4 {
+            attributes.push(number(NFTNL_EXPR_PAYLOAD_CSUM_TYPE, libc::NFT_PAYLOAD_CSUM_INET as u32));
+            attributes.push(number(NFTNL_EXPR_PAYLOAD_CSUM_OFFSET, 10));
+        }
+        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, length, REGISTER)
+            .mask(Value::of(mask), None)
+            .push("payload", attributes)
+    }
+
+    fn store_meta(self, key: i32) -> Self {
+        self.push("meta", [number(NFTNL_EXPR_META_KEY, key as u32), number(NFTNL_EXPR_META_SREG, REGISTER)])
+    }
+}
+
+impl Chain {
+    /// Only the prerouting hook may lead here.
+    pub fn release(family: Family) -> Self {
+        let disguised = Rule::new(family).has_priority(held::IS_DISGUISED, held::IS_DISGUISED);
+        let to_host = Rule::new(family).constant(REGISTER, &[libc::PACKET_HOST]).store_meta(libc::NFT_META_PKTTYPE);
+        Self::plain(RELEASE, [disguised.take_off_disguise(), to_host.replace_priority(0)])
+    }
+}

@@ -1,0 +1,55 @@
+//! What the backstops and the tables tell each other. They use the packet's priority, which no pod can set and no
+//! route depends on.
+
+use crate::Words;
+
+/// A held packet goes nowhere, until a table releases it on the prerouting hook. It passes for a multicast frame, which
+/// the kernel neither forwards nor gives to TCP or SCTP.
+pub mod held {
+    /// The priority of a packet that waits for the pod network's table.
+    pub const FOR_SOURCE_CHECK: u32 = 0x6e77_0010;
+    /// The priority of a packet that waits for the policy table.
+    pub const FOR_POLICY: u32 = 0x6e77_0020;
+    /// Added to the priority if the packet's protocol has [`DISGUISE`].
+    pub const IS_DISGUISED: u32 = 1;
+    /// Other protocols would reach the node's sockets all the same, so their number gets this bit.
+    pub const DISGUISE: u8 = 0x80;
+}
+
+/// A table stamps the packets that it has seen.
+pub mod stamp {
+    /// The priority of a tunnel packet from a Node, and so of the packet inside it.
+    pub const TUNNEL: u32 = 0x6e77_0040;
+    /// The gates add these bits. The kernel's own priorities are below them, and its queues ignore them.
+    pub const EGRESS: u32 = 0x10;
+    pub const INGRESS: u32 = 0x20;
+    /// A priority from here on is another program's. The gates leave it alone, and the backstop lets it pass.
+    pub const FOREIGN: u32 = 0x40;
+}
+
+/// Which of a link's packets need the policy table. For IPv6 these are shifted left by [`IPV6`](needs::IPV6).
+pub mod needs {
+    pub const EGRESS: u32 = 1;
+    pub const INGRESS: u32 = 2;
+    pub const TO_NODE: u32 = 4;
+    pub const IPV6: u32 = 8;
+}
+
+/// The most links in a map.
+pub const MAX_LINKS: u32 = 16_384;
+/// The most ranges in a map.
+pub const MAX_RANGES: u32 = 65_536;
+
+/// A pod's addresses, in network order. One that it lacks is zero.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct PodAddresses {
+    pub ipv4: u32,
+    pub ipv6: Words,
+}
+
+/// An address in a map of ranges. An IPv4 one is mapped into IPv6.
+#[inline(always)]
+pub const fn mapped(ipv4: u32) -> Words {
+    [0, 0, 0xffff_u32.to_be(), ipv4]
+}

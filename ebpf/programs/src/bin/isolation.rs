@@ -1,0 +1,81 @@
+//! Policy's backstop. It stops the packets of the pods under policy, unless the table has judged them.
+#![no_std]
+#![no_main]
+
+use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
+use aya_ebpf::macros::{classifier, map};
+use aya_ebpf::maps::HashMap;
+use aya_ebpf::programs::TcContext;
+use network_types::ip::{IpProto, Ipv4Hdr};
+use network_types::tcp::TcpHdr;
+use nodeweir_ebpf::backstop::{hold, stays_on_node};
+use nodeweir_ebpf::forwarding::Frame;
+use nodeweir_ebpf::{DROP, Edit, IPV4, IPV6, NEXT, Packet, offset};
+use nodeweir_ebpf_common::backstop::{MAX_LINKS, held, needs, stamp};
+
+nodeweir_ebpf::program!();
+
+/// By the index of the link.
+#[map(name = "needs_v1")]
+static NEEDS: HashMap<u32, u32> = HashMap::pinned(MAX_LINKS, BPF_F_NO_PREALLOC);
+
+const TCP: u8 = IpProto::Tcp as u8;
+const ICMPV6: u8 = IpProto::Ipv6Icmp as u8;
+const MORE_FRAGMENTS: u8 = 1;
+
+/// On the egress of every link that a packet can be routed to. The gates stamp a packet in the chain that judges it, so
+/// this also stops one that was in flight when the table went.
+#[classifier]
+pub fn nodeweir_leave(packet: TcContext) -> i32 {
+    let frame = Frame::of(&packet);
+    let stamps = frame.priority();
+    if frame.arrival_link() == 0 || stamps >= stamp::FOREIGN {
+        return NEXT;
+    }
+    let lacks_egress = stamps & stamp::EGRESS == 0 && has_need(&packet, frame.arrival_link(), needs::EGRESS);
+    let lacks_ingress = stamps & stamp::INGRESS == 0 && has_need(&packet, frame.link(), needs::INGRESS);
+    if lacks_egress || lacks_ingress { DROP } else { NEXT }
+}
+
+/// On the ingress of a pod's link. No program sees a packet between the input hook and the node's sockets.
+#[classifier]
+pub fn nodeweir_enter(packet: TcContext) -> i32 {
+    let frame = Frame::of(&packet);
+    let is_held = frame.priority() & !held::IS_DISGUISED == held::FOR_SOURCE_CHECK;
+    if is_held || opens_nothing(&packet) == Some(true) {
+        return NEXT;
+    }
+    if has_need(&packet, frame.link(), needs::TO_NODE) && stays_on_node(frame) {
+        return hold(frame, held::FOR_POLICY);
+    }
+    NEXT
+}
+
+#[inline(always)]
+fn has_need(packet: &TcContext, link: u32, need: u32) -> bool {
+    let need = match packet.ether_type() {
+        IPV4 => need,
+        IPV6 => need << needs::IPV6,
+        _ => return false,
+    };
+    NEEDS.value(&link).is_some_and(|all| *all & need != 0)
+}
+
+/// A TCP segment with ACK, or neighbour discovery. The kubelet's probes depend on both.
+#[inline(always)]
+fn opens_nothing(packet: &TcContext) -> Option<bool> {
+    let (protocol, transport) = if packet.ether_type() == IPV4 {
+        let header = packet.read_header::<Ipv4Hdr, { offset::NETWORK_HEADER }>()?;
+        if header.frag_offset() != 0 || header.frag_flags() & MORE_FRAGMENTS != 0 {
+            return None;
+        }
+        (header.proto, offset::NETWORK_HEADER + usize::from(header.ihl()))
+    } else {
+        (packet.read_header::<u8, { offset::IPV6_NEXT_HEADER }>()?, offset::IPV6_PAYLOAD)
+    };
+    match protocol {
+        TCP => Some(packet.read::<TcpHdr>(transport)?.ack() != 0),
+        ICMPV6 => Some(matches!(packet.read::<u8>(transport)?, 135 | 136)),
+        _ => None,
+    }
+}

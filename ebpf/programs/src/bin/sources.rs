@@ -1,0 +1,70 @@
+//! The pod network's backstop. It stops the packets that could be forged, unless the table has checked them.
+#![no_std]
+#![no_main]
+
+use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
+use aya_ebpf::macros::{classifier, map};
+use aya_ebpf::maps::lpm_trie::Key;
+use aya_ebpf::maps::{HashMap, LpmTrie};
+use aya_ebpf::programs::TcContext;
+use nodeweir_ebpf::backstop::{destination, hold, source};
+use nodeweir_ebpf::forwarding::{Frame, LAST_TAG};
+use nodeweir_ebpf::{DROP, Edit, IPV4, NEXT, Packet, same};
+use nodeweir_ebpf_common::Words;
+use nodeweir_ebpf_common::backstop::{MAX_LINKS, MAX_RANGES, PodAddresses, held, stamp};
+
+nodeweir_ebpf::program!();
+
+/// By the index of the link.
+#[map(name = "pods_v1")]
+static PODS: HashMap<u32, PodAddresses> = HashMap::pinned(MAX_LINKS, BPF_F_NO_PREALLOC);
+/// The sources that never arrive on an uplink.
+#[map(name = "inner_ranges_v1")]
+static INNER_RANGES: LpmTrie<Words, u8> = LpmTrie::pinned(MAX_RANGES, BPF_F_NO_PREALLOC);
+/// The Nodes' addresses to which only the table steers pods' packets into WireGuard.
+#[map(name = "sealed_nodes_v1")]
+static SEALED_NODES: LpmTrie<Words, u8> = LpmTrie::pinned(MAX_RANGES, BPF_F_NO_PREALLOC);
+
+/// On the ingress of a pod's link.
+#[classifier]
+pub fn nodeweir_pod(packet: TcContext) -> i32 {
+    let frame = Frame::of(&packet);
+    let Some(source) = source(&packet) else { return NEXT };
+    let is_own = PODS.value(&frame.link()).is_some_and(|pod| match packet.ether_type() {
+        IPV4 => source[3] == pod.ipv4,
+        _ => same(&source, &pod.ipv6),
+    });
+    let is_plain = is_own && !destination(&packet).is_some_and(|address| is_in(&SEALED_NODES, address));
+    if is_plain || is_link_local(source) { NEXT } else { hold(frame, held::FOR_SOURCE_CHECK) }
+}
+
+/// On the ingress of an uplink.
+#[classifier]
+pub fn nodeweir_uplink(packet: TcContext) -> i32 {
+    match source(&packet) {
+        Some(source) if is_in(&INNER_RANGES, source) => hold(Frame::of(&packet), held::FOR_SOURCE_CHECK),
+        _ => NEXT,
+    }
+}
+
+/// On the ingress of a tunnel's link.
+#[classifier]
+pub fn nodeweir_tunnel(packet: TcContext) -> i32 {
+    let frame = Frame::of(&packet);
+    if frame.priority() == stamp::TUNNEL {
+        frame.set_priority(0);
+        return NEXT;
+    }
+    // The fast path has put such a packet on this link.
+    if frame.tag() > LAST_TAG.into() { NEXT } else { DROP }
+}
+
+#[inline(always)]
+fn is_in(ranges: &LpmTrie<Words, u8>, address: Words) -> bool {
+    ranges.get(Key::new(128, address)).is_some()
+}
+
+#[inline(always)]
+fn is_link_local(address: Words) -> bool {
+    u32::from_be(address[0]) >> 22 == 0xfe80 >> 6
+}
