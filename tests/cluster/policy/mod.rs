@@ -4,6 +4,7 @@ mod audit;
 mod conformance;
 mod gaps;
 mod names;
+mod names_rig;
 mod random;
 mod tiers;
 
