@@ -15,11 +15,12 @@ pub fn cache_address(family: Family) -> IpAddr {
     FLAG.split(['=', ',']).nth(1 + family as usize).unwrap().parse().unwrap()
 }
 
-/// Each server answers `who.` with its role, and `big.` with that in over 3,000 bytes.
+/// Each server answers `who.` with its role, `big.` with that in over 3,000 bytes, and `source.` with the asker's address.
 fn start(host: &Host, role: &str, bind: &str, others: &str) -> Process {
     let answer = |text: &str| format!("template IN TXT {{\n answer \"{{{{ .Name }}}} 0 IN TXT {text}\"\n }}");
     let (short, long) = (format!("by-{role}"), format!("by-{role}{}", format!(" {}", "x".repeat(250)).repeat(12)));
-    let zones = [("who", answer(&short)), ("big", answer(&long)), (".", others.into())];
+    let source = answer("from<{{ .Remote }}>");
+    let zones = [("who", answer(&short)), ("big", answer(&long)), ("source", source), (".", others.into())];
     let path = format!("/run/lab/Corefile-{}-{role}", host.name);
     std::fs::write(&path, zones.map(|(zone, plugins)| format!("{zone}:53 {{\n {bind}\n {plugins}\n}}\n")).concat())
         .unwrap();
@@ -29,6 +30,12 @@ fn start(host: &Host, role: &str, bind: &str, others: &str) -> Process {
 pub fn start_cache(node: &Host, upstream: SocketAddr) -> Process {
     let bind = format!("bind {} {}", cache_address(Family::V4), cache_address(Family::V6));
     start(node, "cache", &bind, &format!("cache\n forward . {upstream}"))
+}
+
+/// It answers the queries for addresses with this code, such as SERVFAIL.
+pub fn start_failing_cache(node: &Host, code: &str) -> Process {
+    let bind = format!("bind {} {}", cache_address(Family::V4), cache_address(Family::V6));
+    start(node, "cache", &bind, &format!("template ANY ANY {{\n rcode {code}\n }}"))
 }
 
 /// A server on the wildcard address, which is not a cache.
@@ -116,6 +123,12 @@ impl Flow {
 
     pub fn who(&self) -> &'static str {
         author(&self.resolve("who", 0))
+    }
+
+    /// The address from which the server sees a query come, or `None` if it does not answer.
+    pub fn seen_as(&self) -> Option<IpAddr> {
+        let reply = self.resolve("source", 0);
+        String::from_utf8_lossy(&reply).split_once("from<")?.1.split_once('>')?.0.parse().ok()
     }
 }
 

@@ -135,6 +135,8 @@ pub mod filter {
 pub mod snat {
     const SRCNAT: i32 = 100;
 
+    /// First, since the others would give the forwarder's queries an address of the node.
+    pub const DNS_FORWARDER: i32 = SRCNAT - 10;
     pub const WIREGUARD: i32 = SRCNAT - 5;
     pub const SERVICES: i32 = SRCNAT;
     pub const HOST_PORTS: i32 = SRCNAT + 5;

@@ -2,6 +2,7 @@
 
 mod audit;
 mod conformance;
+mod forwarder;
 mod gaps;
 mod names;
 mod names_rig;

@@ -39,7 +39,9 @@ pub struct Rig {
     pub outside: Host,
     pub node: Node,
     pub dns: [SocketAddr; 2],
-    _running: (Pod, Process, Server),
+    pub server: Pod,
+    pub coredns: Option<Process>,
+    _sites: Server,
     pub cluster: Cluster,
 }
 
@@ -56,14 +58,15 @@ impl Rig {
             (cluster.pod(&node, "kube-system/free", json!({})), Family::ALL.map(|it| service.cluster_ip(it)));
         free.resolves_through(&service, "cluster");
         cluster.api.apply(&allow_names(&["Example.ORG.", "*.example.com"]));
-        let _running = (server, process, outside.serve(PORT));
         let this = Self {
             client: cluster.pod(&node, "default/client", json!({})),
             free,
+            _sites: outside.serve(PORT),
             outside,
             node,
             dns,
-            _running,
+            server,
+            coredns: Some(process),
             cluster,
         };
         this.client.becomes_blocked(Tcp, site(V4, 0), (&this.free, site(V4, 0)));

@@ -1,18 +1,19 @@
 //! Runs the DNS forwarder once a pod has domain names in its rules, and takes such pods' queries there.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nodeweir_kernel::dns_forwarder::{self, Clients, ForwarderTable, Settings};
+use nodeweir_kernel::dns_forwarder::{self, Clients, ForwarderTable, Settings, Steered, Tag};
 use nodeweir_link::Netlink;
 use nodeweir_link::packet_path::{self, FORWARDER_PORT};
 use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
 use nodeweir_model::policy::Planner;
 use nodeweir_model::{Family, PerFamily, Protocol};
 
-use super::forwarder::{Forwarder, Relay};
+use super::forwarder::{Forwarder, Guest, Reception, Relay, tags};
 use crate::options::DnsFlags;
 use crate::runtime::{Due, Firewall, ManagedTable, TableSpec};
 
@@ -28,6 +29,7 @@ pub struct Steering {
     relay: Arc<Relay>,
     firewall: Firewall,
     forwarders: PerFamily<Option<Forwarder>>,
+    tags: BTreeMap<IpAddr, Tag>,
     has_address: PerFamily<bool>,
     /// Whether the kernel may have the table, perhaps since an earlier run.
     may_exist: PerFamily<bool>,
@@ -39,7 +41,7 @@ impl Steering {
     pub fn new(flags: DnsFlags, table: ManagedTable<ForwarderTable>, relay: Relay, firewall: Firewall) -> Self {
         let (forwarders, has_address) = Default::default();
         let (relay, may_exist) = (relay.into(), PerFamily::from_fn(|_| true));
-        Self { table, flags, relay, firewall, forwarders, has_address, may_exist, is_open: None }
+        Self { table, flags, relay, firewall, forwarders, tags: BTreeMap::new(), has_address, may_exist, is_open: None }
     }
 
     /// Call when the forwarder's address has come or gone.
@@ -49,9 +51,9 @@ impl Steering {
 
     /// Whether the client's packets to this address go to the forwarder.
     pub fn takes(&self, client: IpAddr, protocol: Protocol, address: SocketAddr) -> bool {
-        self.table.get(Family::of(client)).is_some_and(|table| {
-            address == (table.settings.cluster_dns, 53).into() && table.clients.contains(&(client, protocol))
-        })
+        let query = Steered { client, server: address.ip(), protocol };
+        let table = self.table.get(Family::of(client));
+        address.port() == 53 && table.is_some_and(|table| table.clients.steered.contains(&query))
     }
 
     /// Returns the problems. Policy goes on despite them, and names then allow nothing.
@@ -61,8 +63,11 @@ impl Steering {
         let is_needed = clients.iter().any(|it| it.is_steered);
         // Without the cache we do not wait for the cluster DNS's endpoints, and only they show who may ask it.
         clients.retain(|it| self.flags.is_on() || planner.cluster_dns.has_servers(Family::of(it.address), it.protocol));
-        self.relay.set_clients(&clients, cluster_dns);
-        let steered = || clients.iter().filter(|it| it.is_steered).map(|it| (it.address, it.protocol));
+        let steered: BTreeSet<IpAddr> = clients.iter().filter(|it| it.is_steered).map(|it| it.address).collect();
+        self.tags = tags::assign(&self.tags, &steered);
+        let caches = PerFamily::from_fn(|family| self.flags.caches.iter().copied().find(|&ip| family.has(ip)));
+        let guests = Reception { planner, caches, tags: &self.tags }.guests(&clients);
+        self.relay.set_guests(&guests);
         if self.is_open.replace(is_needed) != Some(is_needed) {
             let ports = [Protocol::Udp, Protocol::Tcp].map(|protocol| Opening::Port(protocol, FORWARDER_PORT));
             self.firewall.open(OPENINGS, if is_needed { ports.into() } else { Vec::new() });
@@ -76,19 +81,30 @@ impl Steering {
             ));
         }
         for family in packet_path::families() {
-            let clients: Clients = steered().filter(|&(ip, _)| family.has(ip)).collect();
-            let cache = self.flags.caches.iter().find(|&&ip| family.has(ip)).map(|&ip| (ip, self.flags.mark()));
+            let clients = self.clients(family, &guests);
+            let cache = caches[family].map(|ip| (ip, self.flags.mark()));
             let zone = packet_path::forwarder_zone(self.flags.dns_zone);
-            let outcome = match cluster_dns[family].filter(|_| !clients.is_empty()) {
-                Some(cluster_dns) => self.steer(family, Settings { cluster_dns, cache, zone }, &clients),
-                None if self.may_exist[family] => {
-                    self.table.remove(family).map(|()| self.may_exist[family] = false).map_err(Into::into)
-                }
-                None => Ok(()),
+            let outcome = if !clients.steered.is_empty() {
+                self.steer(family, Settings { family, cluster_dns: cluster_dns[family], cache, zone }, &clients)
+            } else if self.may_exist[family] {
+                self.table.remove(family).map(|()| self.may_exist[family] = false).map_err(Into::into)
+            } else {
+                Ok(())
             };
             problems.extend(outcome.err().map(|error| format!("{error:#}")));
         }
         problems.into_iter().map(|problem| format!("pods cannot learn addresses for domain names: {problem}")).collect()
+    }
+
+    /// What the family's table must hold.
+    fn clients(&self, family: Family, guests: &[Guest]) -> Clients {
+        let mut clients = Clients::default();
+        for Guest { rights, steered, .. } in guests.iter().filter(|guest| family.has(guest.rights.address)) {
+            let client = rights.address;
+            clients.steered.extend(steered.iter().map(|&server| Steered { client, server, protocol: rights.protocol }));
+            clients.tags.extend(self.tags.get(&client).map(|&tag| (client, tag)));
+        }
+        clients
     }
 
     fn steer(&mut self, family: Family, settings: Settings, clients: &Clients) -> Result<()> {

@@ -395,6 +395,18 @@ impl Rule {
         let kind = number(NFTNL_EXPR_REJECT_TYPE, libc::NFT_REJECT_ICMP_UNREACH as u32);
         self.push("reject", [kind, bytes(NFTNL_EXPR_REJECT_CODE, &[code])])
     }
+
+    /// Matches the packets of a socket that has this `SO_PRIORITY`.
+    pub fn has_priority(self, priority: u32) -> Self {
+        self.meta(libc::NFT_META_PRIORITY, REGISTER).compare(Value::EMPTY.number(priority), true)
+    }
+
+    /// Matches a UDP datagram that has more bytes than this, with its header.
+    pub fn datagram_longer_than(self, length: u16) -> Self {
+        self.protocol(Protocol::Udp)
+            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 4, 2, REGISTER)
+            .relate(libc::NFT_CMP_GT, Value::from(length))
+    }
 }
 
 /// Single expressions.

@@ -1,53 +1,81 @@
 //! What a DNS answer says about names and their addresses.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
-use hickory_proto::op::{Message, MessageType, OpCode, ResponseCode};
-use hickory_proto::rr::{DNSClass, Name, RData};
-use nodeweir_model::policy::{DomainName, Resolution};
+use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::rr::{DNSClass, RData, Record};
+use hickory_proto::serialize::binary::BinDecodable;
+use nodeweir_model::policy::{DomainName, RECORD_LIMIT, Resolution};
 
 /// The most names from the question to the addresses. It also ends a loop of CNAMEs.
 const LONGEST_CHAIN: usize = 16;
+const HEADER_LENGTH: usize = 12;
 
-/// The addresses that `reply` gives to the `wanted` names on the way from the question through its CNAMEs. Any other
-/// record counts for nothing.
-pub fn resolutions(query: &[u8], reply: &[u8], wanted: impl Fn(&DomainName) -> bool) -> Vec<Resolution> {
-    let (Ok(query), Ok(reply)) = (Message::from_vec(query), Message::from_vec(reply)) else { return Vec::new() };
-    let [question] = &query.queries[..] else { return Vec::new() };
-    let header = (reply.metadata.message_type, reply.metadata.op_code, reply.metadata.response_code);
-    // A server may echo the records of a query, and the pod has written those.
-    if header != (MessageType::Response, OpCode::Query, ResponseCode::NoError)
-        || reply.queries != query.queries
-        || !query.answers.is_empty()
-    {
-        return Vec::new();
+/// Each of the names leads to each of the addresses.
+pub struct Answer {
+    /// From the question on, each with the shortest TTL of the CNAMEs that follow it.
+    names: Vec<(DomainName, Duration)>,
+    addresses: Vec<(IpAddr, Duration)>,
+}
+
+impl Answer {
+    /// The addresses that `reply` gives to the `wanted` names on the way from the question through its CNAMEs, if
+    /// there are any. Any other record counts for nothing.
+    pub fn parse(query: &[u8], reply: &[u8], wanted: impl Fn(&DomainName) -> bool) -> Option<Self> {
+        let question = question(query)?;
+        let reply = Message::from_vec(reply).ok()?;
+        let header = (reply.metadata.message_type, reply.metadata.op_code, reply.metadata.response_code);
+        if header != (MessageType::Response, OpCode::Query, ResponseCode::NoError)
+            || reply.queries != std::slice::from_ref(&question)
+        {
+            return None;
+        }
+
+        let mut owner = &question.name;
+        let mut names: Vec<(DomainName, Duration)> = Vec::new();
+        for _ in 0..LONGEST_CHAIN {
+            names.extend(DomainName::from_labels(owner).filter(&wanted).map(|name| (name, Duration::MAX)));
+            let records: Vec<&Record> =
+                reply.answers.iter().filter(|it| it.dns_class == DNSClass::IN && it.name == *owner).collect();
+            let alias = records.iter().find_map(|it| match &it.data {
+                RData::CNAME(target) => Some((&target.0, it.ttl)),
+                _ => None,
+            });
+            let Some((target, seconds)) = alias else {
+                let addresses = records.iter().filter_map(|it| Some((it.data.ip_addr()?, ttl(it.ttl))));
+                let addresses = Vec::from_iter(addresses.take(RECORD_LIMIT));
+                return (!names.is_empty() && !addresses.is_empty()).then_some(Self { names, addresses });
+            };
+            names.iter_mut().for_each(|(_, least)| *least = ttl(seconds).min(*least));
+            owner = target;
+        }
+        None
     }
 
-    let records = |owner: &Name| {
-        Vec::from_iter(reply.answers.iter().filter(|it| it.dns_class == DNSClass::IN && it.name == *owner))
-    };
-    // Each wanted name so far, with the shortest TTL since.
-    let (mut owner, mut names, mut found) = (&question.name, Vec::new(), Vec::new());
-    for _ in 0..LONGEST_CHAIN {
-        names.extend(DomainName::from_labels(owner).filter(&wanted).map(|name| (name, Duration::MAX)));
-        let records = records(owner);
-        let alias =
-            records.iter().find_map(|it| if let RData::CNAME(to) = &it.data { Some((&to.0, it.ttl)) } else { None });
-        let Some((target, seconds)) = alias else {
-            for (address, seconds) in records.iter().filter_map(|it| Some((it.data.ip_addr()?, it.ttl))) {
-                let resolution = |(name, least): &(DomainName, Duration)| Resolution {
-                    name: name.clone(),
-                    address,
-                    ttl: ttl(seconds).min(*least),
-                };
-                found.extend(names.iter().map(resolution));
-            }
-            break;
-        };
-        names.iter_mut().for_each(|(_, least)| *least = ttl(seconds).min(*least));
-        owner = target;
+    /// No more than a pod can hold. Every address has one name before any has a second, so that the most can be used.
+    pub fn resolutions(self) -> Vec<Resolution> {
+        let pairs = self.names.iter().flat_map(|name| self.addresses.iter().map(move |address| (name, address)));
+        let resolutions = pairs.take(RECORD_LIMIT).map(|((name, least), &(address, ttl))| Resolution {
+            name: name.clone(),
+            address,
+            ttl: ttl.min(*least),
+        });
+        resolutions.collect()
     }
-    found
+}
+
+/// The query's only question. `None` if it has answers too, since a server may echo those, and the pod has written them.
+fn question(query: &[u8]) -> Option<Query> {
+    let (header, rest) = query.split_first_chunk::<HEADER_LENGTH>()?;
+    let counts_of_questions_and_answers = &header[4..8];
+    if counts_of_questions_and_answers == [0, 1, 0, 0] { Query::from_bytes(rest).ok() } else { None }
+}
+
+/// Whether the reply is SERVFAIL or REFUSED.
+pub fn is_failure(reply: &[u8]) -> bool {
+    let code = reply.get(3).map(|flags| ResponseCode::from_low(flags & 0x0f));
+    matches!(code, Some(ResponseCode::ServFail | ResponseCode::Refused))
 }
 
 /// A TTL with its highest bit set means zero (RFC 2181, section 8).
@@ -65,16 +93,17 @@ pub fn failure(query: &[u8]) -> Option<Vec<u8>> {
 
 #[cfg(test)]
 mod tests {
-    use std::net::IpAddr;
-
-    use hickory_proto::op::Query;
     use hickory_proto::rr::rdata::CNAME;
-    use hickory_proto::rr::{Record, RecordType};
+    use hickory_proto::rr::{Name, RecordType};
     use nodeweir_model::arbitrary::{noise, seeded};
     use proptest::collection::vec;
     use proptest::prelude::*;
 
     use super::*;
+
+    fn resolutions(query: &[u8], reply: &[u8], wanted: impl Fn(&DomainName) -> bool) -> Vec<Resolution> {
+        Answer::parse(query, reply, wanted).map(Answer::resolutions).unwrap_or_default()
+    }
 
     /// `data` is an address, or else the target of a CNAME.
     fn record(owner: &str, ttl: u32, data: &str) -> Record {
@@ -109,7 +138,7 @@ mod tests {
         let mut messages = exchange("A.ok.IO.", answers);
         messages[1].add_additional(record("a.ok.io.", 60, "192.0.2.67"));
         let expected =
-            ["a.ok.io 192.0.2.1 5", "b.ok.io 192.0.2.1 30", "a.ok.io 2001:db8::1 0", "b.ok.io 2001:db8::1 0"];
+            ["a.ok.io 192.0.2.1 5", "a.ok.io 2001:db8::1 0", "b.ok.io 192.0.2.1 30", "b.ok.io 2001:db8::1 0"];
         assert_eq!(learnt(&messages), expected);
     }
 
@@ -132,6 +161,23 @@ mod tests {
         let looping = vec![record("a.ok.io.", 9, "b.ok.io."), record("b.ok.io.", 9, "a.ok.io.")];
         assert_eq!(learnt(&exchange("a.ok.io.", looping)), [""; 0]);
         assert_eq!(learnt(&exchange(r"a\.ok.io.", vec![record(r"a\.ok.io.", 9, "192.0.2.1")])), [""; 0]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(20))]
+
+        #[test]
+        fn a_long_answer_yields_what_a_pod_can_hold_and_the_first_addresses(aliases in 0..16_usize, count in 1..3000_u32) {
+            let name = |number: usize| format!("n{number}.ok.io.");
+            let addresses = Vec::from_iter((0..count).map(|number| IpAddr::from(number.to_be_bytes())));
+            let mut answers = Vec::from_iter((0..aliases).map(|number| record(&name(number), 9, &name(number + 1))));
+            answers.extend(addresses.iter().map(|address| record(&name(aliases), 9, &address.to_string())));
+            let [query, reply] = exchange(&name(0), answers).map(|it| it.to_vec().unwrap());
+            let told = Message::from_vec(&reply).unwrap().answers.len() - aliases;
+            let found = resolutions(&query, &reply, |_| true);
+            prop_assert_eq!(found.len(), RECORD_LIMIT.min(told * (aliases + 1)));
+            prop_assert!(found.iter().zip(&addresses[..told]).all(|(found, &address)| found.address == address));
+        }
     }
 
     proptest! {

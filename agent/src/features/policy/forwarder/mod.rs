@@ -3,7 +3,12 @@
 //! Each family has a thread of its own, so that a flood of queries cannot hold up the API watches.
 
 mod answer;
+mod connection;
+mod framing;
+mod guests;
 mod relay;
+pub mod tags;
+mod teacher;
 mod upstream;
 
 use std::io;
@@ -12,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::sys::socket::{setsockopt, sockopt};
 use nodeweir_kernel::dns_forwarder::{HEARTBEAT_PERIOD, heartbeat};
 use nodeweir_link::packet_path;
 use nodeweir_model::{Family, Protocol};
@@ -19,13 +25,24 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::time::{sleep, timeout};
 
-pub use self::relay::{Lesson, Relay};
+pub use self::guests::{Guest, Reception};
+pub use self::relay::Relay;
+pub use self::teacher::Lesson;
 use crate::runtime::fair_limit::{FairLimit, Permit};
 use crate::runtime::{net, threads};
 
 /// The most UDP queries under way in one family, and also the most TCP connections.
 const CAPACITY: usize = 256;
 const IDLE: Duration = Duration::from_secs(10);
+/// Far more than a question and its options take.
+const LONGEST_QUERY: usize = 4096;
+/// The kernel doubles this. It and the backlog hold what the table lets one pod send while the forwarder stalls.
+const DATAGRAM_BUFFER: usize = 8 << 20;
+const BACKLOG: i32 = 4096;
+/// For each direction of a connection. The kernel would let those of a pod that does not read grow to megabytes.
+const STREAM_BUFFER: usize = 16 << 10;
+/// How many datagrams we read before other work gets a turn.
+const BATCH: usize = 1024;
 
 /// One family's forwarder, which runs until the agent exits.
 #[derive(Clone)]
@@ -42,9 +59,17 @@ impl Forwarder {
             (packet_path::forwarder(family), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
         let open = || {
             let (_inside, listener) = (runtime.enter(), bind(address, Type::STREAM)?);
-            listener.listen(1024)?;
+            listener.set_send_buffer_size(STREAM_BUFFER)?;
+            listener.set_recv_buffer_size(STREAM_BUFFER)?;
+            listener.listen(BACKLOG)?;
             let heart = std::net::UdpSocket::bind((address.ip(), 0))?;
             let datagrams = UdpSocket::from_std(bind(address, Type::DGRAM)?.into())?;
+            // Only the host's own root may exceed `rmem_max`.
+            setsockopt(&datagrams, sockopt::RcvBufForce, &DATAGRAM_BUFFER)
+                .or_else(|_| setsockopt(&datagrams, sockopt::RcvBuf, &DATAGRAM_BUFFER))?;
+            // Replies that wait for one pod's link count against this buffer, and must leave room for the others'.
+            setsockopt(&datagrams, sockopt::SndBufForce, &DATAGRAM_BUFFER)
+                .or_else(|_| setsockopt(&datagrams, sockopt::SndBuf, &DATAGRAM_BUFFER))?;
             io::Result::Ok((datagrams, TcpListener::from_std(listener.into())?, Arc::new(heart)))
         };
         let (datagrams, listener, heart) =
@@ -56,6 +81,7 @@ impl Forwarder {
                 loop {
                     relay.set_cache(family, cache.filter(|&cache| is_listening(cache)));
                     let _ = running.beat();
+                    relay.close_old_connections();
                     sleep(HEARTBEAT_PERIOD).await;
                 }
             };
@@ -86,21 +112,33 @@ fn is_listening(cache: IpAddr) -> bool {
     sockets.is_ok_and(|all| all.iter().any(|socket| socket.local_address == SocketAddr::new(cache, 53)))
 }
 
+/// Reads much faster than it can answer, so that a flood is shed here, pod by pod, and not from the shared buffer.
 async fn serve_udp(socket: UdpSocket, relay: &Arc<Relay>) {
-    let (socket, limit, mut buffer) = (Arc::new(socket), FairLimit::new(CAPACITY), vec![0; u16::MAX.into()]);
+    let socket = Arc::new(socket);
+    let limit = FairLimit::new(CAPACITY);
+    let mut buffer = vec![0; LONGEST_QUERY + 1];
     loop {
-        let received = socket.recv_from(&mut buffer).await;
-        let Some((length, asker)) = received.ok().filter(|(_, asker)| relay.serves(asker.ip(), Protocol::Udp)) else {
-            continue;
-        };
-        let (query, socket, own) = (buffer[..length].to_vec(), socket.clone(), relay.clone());
-        spawn(limit.take(asker.ip()), relay, async move |_| {
-            if let Some(reply) = own.reply(asker.ip(), Protocol::Udp, &query).await {
-                let _ = socket.send_to(&reply, asker).await;
+        let _ = socket.readable().await;
+        for _ in 0..BATCH {
+            let Ok((length, asker)) = socket.try_recv_from(&mut buffer) else { break };
+            if length > LONGEST_QUERY || !relay.serves(asker.ip(), Protocol::Udp) {
+                continue;
             }
-        });
-        // Otherwise a flood would pile up tasks faster than they can end.
+            // A pod does not push out its own queries, or none of a flood's would last until its reply.
+            let Some(permit) = limit.take_from_others(asker.ip()) else {
+                relay.evicted.inc();
+                continue;
+            };
+            let work = serve_datagram(socket.clone(), asker, buffer[..length].to_vec(), relay.clone());
+            spawn(permit, relay, |_| work);
+        }
         tokio::task::yield_now().await;
+    }
+}
+
+async fn serve_datagram(socket: Arc<UdpSocket>, asker: SocketAddr, query: Vec<u8>, relay: Arc<Relay>) {
+    if let Some(reply) = relay.reply(asker.ip(), Protocol::Udp, &query).await {
+        let _ = socket.send_to(&reply.message, asker).await;
     }
 }
 
@@ -113,7 +151,6 @@ async fn serve_tcp(listener: TcpListener, relay: &Arc<Relay>) {
                 _ = serve_stream(stream, asker.ip(), &own, permit).await
             });
         }
-        tokio::task::yield_now().await;
     }
 }
 
@@ -125,10 +162,14 @@ async fn serve_stream(
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
     loop {
-        let query = timeout(IDLE, upstream::read_message(&mut stream)).await??;
+        let query = timeout(IDLE, framing::read_message(&mut stream, LONGEST_QUERY)).await??;
         permit.touch();
         let Some(reply) = relay.reply(asker, Protocol::Tcp, &query).await else { return Ok(()) };
-        timeout(IDLE, upstream::write_message(&mut stream, &reply)).await??;
+        timeout(IDLE, framing::write_message(&mut stream, &reply.message)).await??;
+        // We can no longer ask with the pod's address, and its next connection goes the usual way.
+        if !relay.steers(asker, Protocol::Tcp) {
+            return Ok(());
+        }
     }
 }
 

@@ -1,51 +1,62 @@
 //! Takes one query from a pod to the cluster's DNS, and holds the reply back until its addresses are allowed.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_model::policy::{DnsClient, Resolution};
 use nodeweir_model::{Family, PerFamily, Protocol};
 use prometheus_client::metrics::counter::Counter;
-use tokio::sync::{OwnedMutexGuard, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tracing::debug;
 
-use super::{answer, upstream};
+use super::answer;
+use super::connection::Way;
+use super::guests::Guest;
+use super::teacher::{Lesson, Teacher, Turn};
+use super::upstream::Upstream;
 use crate::runtime::metrics::{By, Metrics};
 use crate::runtime::threads::lock;
 
 /// Resolvers have asked again by then.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How many of one pod's queries are at a server or hold a reply. More could overflow the server's receive buffer,
+/// which other pods need too.
+const SLOTS: usize = 64;
 
-/// An answer that waits for its commit.
-pub struct Lesson {
-    pub asker: IpAddr,
-    pub answer: Vec<Resolution>,
-    pub learnt: oneshot::Sender<Result<()>>,
-    /// A client has one lesson under way at a time, so it cannot delay another's by more than one commit.
-    _turn: OwnedMutexGuard<()>,
+/// What all guests of one pod have in common.
+struct Share {
+    slots: Arc<Semaphore>,
+    upstream: Upstream,
+    turn: Turn,
 }
 
-#[derive(Clone)]
-struct Client {
-    rights: DnsClient,
-    turn: Arc<tokio::sync::Mutex<()>>,
+impl Default for Share {
+    fn default() -> Self {
+        Self { slots: Arc::new(Semaphore::new(SLOTS)), upstream: Upstream::default(), turn: Turn::default() }
+    }
+}
+
+pub struct Reply {
+    pub message: Vec<u8>,
+    /// A pod that does not read its replies cannot pile them up.
+    _slot: Option<OwnedSemaphorePermit>,
 }
 
 #[derive(Default)]
 struct State {
-    clients: HashMap<(IpAddr, Protocol), Client>,
-    cluster_dns: PerFamily<Option<IpAddr>>,
+    guests: HashMap<(IpAddr, Protocol), Arc<Guest>>,
+    /// By [`Guest::pod`].
+    shares: HashMap<IpAddr, Arc<Share>>,
     /// Those that listen now.
     caches: PerFamily<Option<IpAddr>>,
 }
 
 pub struct Relay {
     state: Mutex<State>,
-    learn: Box<dyn Fn(Lesson) + Send + Sync>,
+    teacher: Teacher,
     answered: Counter,
     failed: Counter,
     pub evicted: Counter,
@@ -58,32 +69,39 @@ impl Relay {
             metrics.add("nodeweir_dns_forwarder_queries", "Queries of the pods that have domain names in their rules");
         let [answered, failed, evicted] =
             ["answered", "failed", "evicted"].map(|outcome| queries.get_or_create_owned(&[("outcome", outcome)]));
-        Self { state: Mutex::default(), learn: Box::new(learn), answered, failed, evicted }
+        Self { state: Mutex::default(), teacher: Teacher::new(learn), answered, failed, evicted }
     }
 
-    pub fn set_clients(&self, clients: &[DnsClient], cluster_dns: PerFamily<Option<IpAddr>>) {
+    pub fn set_guests(&self, guests: &[Guest]) {
         let state = &mut *lock(&self.state);
-        let client = |rights: &DnsClient| {
-            let key = (rights.address, rights.protocol);
-            let turn = state.clients.get(&key).map(|old| old.turn.clone()).unwrap_or_default();
-            (key, Client { rights: rights.clone(), turn })
-        };
-        (state.clients, state.cluster_dns) = (clients.iter().map(client).collect(), cluster_dns);
+        let share = |guest: &Guest| (guest.pod, state.shares.get(&guest.pod).cloned().unwrap_or_default());
+        state.shares = guests.iter().map(share).collect();
+        state.guests = guests.iter().map(|it| ((it.rights.address, it.rights.protocol), it.clone().into())).collect();
     }
 
     pub fn set_cache(&self, family: Family, cache: Option<IpAddr>) {
         lock(&self.state).caches[family] = cache;
     }
 
+    pub fn close_old_connections(&self) {
+        lock(&self.state).shares.values().for_each(|share| share.upstream.close_old_connections());
+    }
+
     /// Whether the address is a local pod's that may ask the cluster DNS.
     pub fn serves(&self, asker: IpAddr, protocol: Protocol) -> bool {
-        lock(&self.state).clients.contains_key(&(asker, protocol))
+        lock(&self.state).guests.contains_key(&(asker, protocol))
+    }
+
+    /// Whether the pod's new queries come to the forwarder.
+    pub fn steers(&self, asker: IpAddr, protocol: Protocol) -> bool {
+        lock(&self.state).guests.get(&(asker, protocol)).is_some_and(|guest| guest.rights.is_steered)
     }
 
     /// `None` if the asker gets no reply.
-    pub async fn reply(&self, asker: IpAddr, protocol: Protocol, query: &[u8]) -> Option<Vec<u8>> {
-        let client = lock(&self.state).clients.get(&(asker, protocol))?.clone();
-        match timeout(PATIENCE, self.resolve(client, query)).await.unwrap_or_else(|late| Err(late.into())) {
+    pub async fn reply(&self, asker: IpAddr, protocol: Protocol, query: &[u8]) -> Option<Reply> {
+        let guest = lock(&self.state).guests.get(&(asker, protocol))?.clone();
+        let share = lock(&self.state).shares.get(&guest.pod)?.clone();
+        match timeout(PATIENCE, self.resolve(&guest, &share, query)).await.unwrap_or_else(|late| Err(late.into())) {
             Ok(reply) => {
                 self.answered.inc();
                 Some(reply)
@@ -91,26 +109,17 @@ impl Relay {
             Err(error) => {
                 debug!(%asker, "cannot answer a DNS query: {error:#}");
                 self.failed.inc();
-                answer::failure(query)
+                Some(Reply { message: answer::failure(query)?, _slot: None })
             }
         }
     }
 
-    async fn resolve(&self, Client { rights, turn }: Client, query: &[u8]) -> Result<Vec<u8>> {
-        let reply = upstream::ask(&self.servers(Family::of(rights.address)), rights.protocol, query).await?;
-        let answer = answer::resolutions(query, &reply, |name| rights.wants(name));
-        if !answer.is_empty() {
-            let (learnt, outcome) = oneshot::channel();
-            (self.learn)(Lesson { asker: rights.address, answer, learnt, _turn: turn.lock_owned().await });
-            outcome.await??;
-        }
-        Ok(reply)
-    }
-
-    /// The other family comes last, for a node that has no route to this family's ClusterIPs.
-    fn servers(&self, family: Family) -> Vec<SocketAddr> {
-        let State { caches, cluster_dns, .. } = &*lock(&self.state);
-        let other = cluster_dns.iter().flatten().copied().find(|&ip| !family.has(ip));
-        [caches[family], cluster_dns[family], other].into_iter().flatten().map(|ip| (ip, 53).into()).collect()
+    async fn resolve(&self, guest: &Guest, share: &Share, query: &[u8]) -> Result<Reply> {
+        let slot = share.slots.clone().acquire_owned().await?;
+        let cache = lock(&self.state).caches[Family::of(guest.rights.address)];
+        let ways = cache.map(Way::Cache).into_iter().chain(guest.ways.iter().copied()).collect();
+        let message = share.upstream.ask(ways, guest.rights.protocol, query).await?;
+        self.teacher.teach(&guest.rights, share.turn.clone(), query, &message).await?;
+        Ok(Reply { message, _slot: Some(slot) })
     }
 }

@@ -1,72 +1,90 @@
-//! Asks the cluster's DNS.
+//! Asks the cluster's DNS for one pod.
 
 use std::io;
-use std::net::SocketAddr;
-use std::time::Duration;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use nodeweir_model::{Family, Protocol};
-use socket2::SockRef;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use nodeweir_model::Protocol;
 use tokio::time::timeout;
 
-use crate::runtime::net;
+use super::answer;
+use super::connection::{Connection, Way};
+use crate::runtime::threads::lock;
 
-/// How long a server has before the next one is asked too.
+/// How long a way has before the next one is tried too.
 const HEAD_START: Duration = Duration::from_millis(400);
+/// How long the node's address goes first, once it has got an answer where the pod's had none.
+const DETOUR: Duration = Duration::from_secs(30);
 
-/// Returns the first reply of any of the `servers`.
-pub async fn ask(servers: &[SocketAddr], protocol: Protocol, query: &[u8]) -> io::Result<Vec<u8>> {
-    let (asked_id, rest) = query.split_first_chunk::<2>().ok_or(io::ErrorKind::InvalidInput)?;
-    // The pod knows its own id, which would help it to forge the reply.
-    let query = [&rand::random::<[u8; 2]>(), rest].concat();
-    let (mut waiting, mut pending, mut failure) =
-        (servers.iter(), FuturesUnordered::new(), io::ErrorKind::NotFound.into());
-    loop {
-        pending.extend(waiting.next().map(|&server| exchange(server, protocol, &query)));
-        match timeout(HEAD_START, pending.next()).await {
-            Ok(Some(Ok(reply))) => return Ok([asked_id, &reply[2..]].concat()),
-            Ok(Some(Err(error))) => failure = error,
-            Ok(None) => return Err(failure),
-            Err(_) => {}
+#[derive(Default)]
+pub struct Upstream {
+    idle: Mutex<Vec<Connection>>,
+    detour_since: Mutex<Option<Instant>>,
+}
+
+impl Upstream {
+    /// Returns the first reply by any of the `ways`. A cache's failure counts only if no other way is left.
+    pub async fn ask(&self, mut ways: Vec<Way>, protocol: Protocol, query: &[u8]) -> io::Result<Vec<u8>> {
+        let (asked_id, rest) = query.split_first_chunk::<2>().ok_or(io::ErrorKind::InvalidInput)?;
+        // The pod knows its own id, which would help it to forge the reply.
+        let query = [&rand::random::<[u8; 2]>(), rest].concat();
+        let has_detour = lock(&self.detour_since).is_some_and(|since| since.elapsed() < DETOUR);
+        if has_detour {
+            ways.sort_by_key(|way| matches!(way, Way::AsPod(..)));
+        }
+        let (way, mut reply) = self.race(&ways, protocol, &query).await?;
+        if matches!(way, Way::AsNode(_)) && !has_detour {
+            *lock(&self.detour_since) = Some(Instant::now());
+        }
+        reply.splice(..2, *asked_id);
+        Ok(reply)
+    }
+
+    pub fn close_old_connections(&self) {
+        lock(&self.idle).retain(Connection::is_fresh);
+    }
+
+    async fn race(&self, ways: &[Way], protocol: Protocol, query: &[u8]) -> io::Result<(Way, Vec<u8>)> {
+        let mut waiting = ways.iter();
+        let mut pending = FuturesUnordered::new();
+        let mut last_resort = Err(io::ErrorKind::NotFound.into());
+        loop {
+            pending.extend(waiting.next().map(|&way| self.exchange(way, protocol, query)));
+            match timeout(HEAD_START, pending.next()).await {
+                // The cache's own queries come from the node, which the cluster DNS may not admit.
+                Ok(Some(Ok((way @ Way::Cache(_), reply)))) if answer::is_failure(&reply) => {
+                    last_resort = Ok((way, reply));
+                }
+                Ok(Some(Ok(answered))) => return Ok(answered),
+                Ok(Some(Err(error))) => last_resort = last_resort.or(Err(error)),
+                Ok(None) => return last_resort,
+                Err(_) => {}
+            }
         }
     }
-}
 
-/// Each query has a socket of its own, and so a port that nobody else knows. The reply starts with the query's id.
-async fn exchange(server: SocketAddr, protocol: Protocol, query: &[u8]) -> io::Result<Vec<u8>> {
-    let is_reply = |message: &[u8]| message.starts_with(&query[..2]);
-    if protocol == Protocol::Tcp {
-        let mut stream = TcpStream::connect(server).await?;
-        write_message(&mut stream, query).await?;
-        let reply = read_message(&mut stream).await?;
-        // Closing takes time, which the pod need not wait for.
-        tokio::spawn(async move { drop(stream) });
-        return if is_reply(&reply) { Ok(reply) } else { Err(io::ErrorKind::InvalidData.into()) };
-    }
-    let (socket, mut reply) =
-        (net::bind_udp((Family::of(server.ip()).unspecified(), 0).into())?, vec![0; u16::MAX.into()]);
-    SockRef::from(&socket).connect(&server.into())?;
-    // Sent directly, since tokio does not yet know that a new socket is writable.
-    SockRef::from(&socket).send(query)?;
-    loop {
-        // A datagram from elsewhere may have come before the socket was connected.
-        let (length, sender) = socket.recv_from(&mut reply).await?;
-        if sender == server && is_reply(&reply[..length]) {
-            reply.truncate(length);
-            return Ok(reply);
+    async fn exchange(&self, way: Way, protocol: Protocol, query: &[u8]) -> io::Result<(Way, Vec<u8>)> {
+        // The server may have closed an idle connection, so its failure says nothing.
+        if let Some(idle) = self.take_idle(way, protocol)
+            && let Ok(reply) = self.exchange_on(idle, query).await
+        {
+            return Ok((way, reply));
         }
+        let connection = Connection::open(way, protocol).await?;
+        Ok((way, self.exchange_on(connection, query).await?))
     }
-}
 
-/// Over TCP, each message follows its length.
-pub async fn read_message(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
-    let mut message = vec![0; stream.read_u16().await?.into()];
-    stream.read_exact(&mut message).await.map(|_| message)
-}
+    async fn exchange_on(&self, mut connection: Connection, query: &[u8]) -> io::Result<Vec<u8>> {
+        let reply = connection.exchange(query).await?;
+        lock(&self.idle).push(connection);
+        Ok(reply)
+    }
 
-pub async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
-    stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+    fn take_idle(&self, way: Way, protocol: Protocol) -> Option<Connection> {
+        let mut idle = lock(&self.idle);
+        let index = idle.iter().rposition(|it| it.way == way && it.protocol == protocol && it.is_fresh())?;
+        Some(idle.swap_remove(index))
+    }
 }
