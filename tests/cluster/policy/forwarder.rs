@@ -5,6 +5,8 @@ use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
+use hickory_proto::op::Message;
+use hickory_proto::rr::{RData, Record};
 use nix::sys::signal::Signal;
 use nodeweir_kernel::dns_forwarder::{self, Tag};
 use nodeweir_lab::policy::{app, policy};
@@ -178,6 +180,42 @@ fn beside_another_cni_the_node_asks_only_where_the_pods_address_gets_no_answer()
         let server = service.cluster_ip(family);
         let of_node = seen_as(&node, protocol, server).unwrap();
         eventually_eq(|| seen_as(&client, protocol, server), Some(of_node));
+    }
+}
+
+#[test]
+fn a_pod_that_knows_the_port_and_the_id_of_the_forwarders_query_cannot_answer_it() {
+    let mut rig = Rig::new(&[], "");
+    rig.coredns = None;
+    for family in Family::ALL {
+        let endpoint = rig.server.at(family, 53);
+        let server = when_free(|| rig.server.enter(|| UdpSocket::bind(endpoint)));
+        server.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+        let asker = patient_flow(&rig.client, Udp, rig.dns[family as usize]);
+        let lookup = thread::spawn(move || asker.look_up("api.example.com", family));
+        let mut buffer = [0; 512];
+        let (length, source) = server.recv_from(&mut buffer).unwrap();
+        assert_eq!(source.ip(), rig.client.address(family));
+        let query = Message::from_vec(&buffer[..length]).unwrap();
+        let [forged, true_reply] = [1, 2].map(|number| {
+            let address = RData::from(site(family, number).ip());
+            let mut reply = query.clone().into_response();
+            reply.add_answer(Record::from_rdata(query.queries[0].name.clone(), 60, address));
+            reply.to_vec().unwrap()
+        });
+
+        rig.free.forge_socket(endpoint).send_to(&forged, source).unwrap();
+        // The pod takes the same port, so that a server which echoes would answer in the forwarder's connection.
+        rig.client.enter(|| UdpSocket::bind(source)).unwrap().send_to(&forged, endpoint).unwrap();
+        let own = within(Duration::from_secs(10), || {
+            let (length, sender) = server.recv_from(&mut buffer).unwrap();
+            if buffer[..length] == forged { Ok(sender) } else { Err("another query") }
+        });
+        server.send_to(&forged, own).unwrap();
+        server.send_to(&true_reply, source).unwrap();
+        assert_eq!(lookup.join().unwrap(), Some(vec![site(family, 2).ip()]));
+        rig.first_packet_passes(site(family, 2));
+        rig.is_closed(site(family, 1));
     }
 }
 
