@@ -78,6 +78,8 @@ fn only_nodes_speak_on_the_tunnel(underlay: Family) {
     flood.advance();
     a.agent = None;
     flood.advance();
+    a.sh("nft flush ruleset");
+    flood.advance();
     a.start(Proxy::Nodeweir, &["--underlay=vxlan"]);
     flood.advance();
     drop(flood);

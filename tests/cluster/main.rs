@@ -4,6 +4,7 @@ mod api_access;
 mod api_faults;
 mod commands;
 mod conntrack;
+mod conntrack_share;
 mod discovery;
 mod dns;
 mod dra;

@@ -275,6 +275,7 @@ fn a_learnt_address_is_renewed_and_read_back_and_its_connections_outlast_it() {
     }
     rig.node.sh("nft list ruleset");
     enforcer.decree(Direction::Egress, accept("b.io"));
+    assert_eq!(flow.ask().label(), "dropped");
     vault.is_blocked(Tcp, site.at(V4, PORT), (&rig.node, site.at(V4, PORT)));
     assert_eq!(PolicyTable::inheritance(&enforcer.nftables, V4).unwrap().records, []);
 }
@@ -303,7 +304,7 @@ fn a_lost_table_closes_the_pods_first_and_then_gets_its_rules() {
 fn a_large_set_grows_past_the_room_that_it_was_made_with() {
     let rig = Rig::new(&DUAL);
     let pods @ [vault, stranger] = &["vault", "stranger"].map(|name| rig.add(name).0);
-    let (_server, mut enforcer) = (vault.serve(PORT), Enforcer::new(&rig.node, pods));
+    let (_server, mut enforcer) = (vault.serve(PORT), Enforcer::new(&rig.node, &pods[..1]));
     let mut grow = |addresses: Vec<std::net::IpAddr>| {
         for ip in addresses {
             let pod =

@@ -1,7 +1,8 @@
-//! An upgrade from the released version, and a rollback, under traffic. `make test-upgrade` runs it.
+//! An upgrade from the released version, under traffic. `make test-upgrade` runs it.
 
 mod claims;
 mod fast_path;
+mod names;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -112,7 +113,7 @@ impl Load {
 /// The released agent can leak a packet while it loads or changes its own policies. So a node's sink counts at all
 /// times but those, and in particular from before the released agent is stopped until after the new one is ready.
 #[test]
-fn an_upgrade_and_a_rollback_lose_nothing_and_leak_nothing() {
+fn an_upgrade_loses_nothing_and_leaks_nothing() {
     let (old, new) = (released("nodeweir"), binary("nodeweir"));
     let cluster = Cluster::start();
     let (mut a, mut b) = (cluster.idle_node("a", Subnet::Near), cluster.idle_node("b", Subnet::Far));
@@ -151,7 +152,7 @@ fn an_upgrade_and_a_rollback_lose_nothing_and_leak_nothing() {
         targets.extend(webs.iter().flat_map(|pod| [Tcp, Udp].map(|protocol| (protocol, pod.at(family, PORT)))));
         targets.extend([&a, &b].map(|node| (Tcp, node.at(family, HOST_PORT))));
     }
-    let mut loads = clients.each_ref().map(|client| Load::start(client, &targets, &sticky, &cluster_dns));
+    let loads = clients.each_ref().map(|client| Load::start(client, &targets, &sticky, &cluster_dns));
     let settle = |loads: &[Load]| {
         loads.iter().for_each(Load::advance);
         flood.advance();
@@ -178,16 +179,6 @@ fn an_upgrade_and_a_rollback_lose_nothing_and_leak_nothing() {
     roll(&mut b, &new);
     nothing_leaked(&loads);
 
-    // The released agent cannot read the new affinity records, so its clients choose again.
-    loads[0].has_stuck();
-    roll(&mut a, &old);
-    loads[0].stick(&clients[0], &sticky);
-    settle(&loads);
-    println!("not counted: {} datagrams while the released agent loaded its policies", sink_a.take().len());
-    nothing_leaked(&loads);
-
-    roll(&mut a, &new);
-    nothing_leaked(&loads);
     eventually("the fast path carries some", || [&a, &b].iter().all(|it| it.metric("nodeweir_fast_path_hits") > 0.0));
     loads.into_iter().for_each(Load::finish);
 

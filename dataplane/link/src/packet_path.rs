@@ -137,6 +137,8 @@ pub mod snat {
 
     /// It only drops, and so must come before all that translate.
     pub const CONNTRACK_SHARE: i32 = SRCNAT - 30;
+    /// First, since the others would give the forwarder's queries an address of the node.
+    pub const DNS_FORWARDER: i32 = SRCNAT - 10;
     pub const WIREGUARD: i32 = SRCNAT - 5;
     pub const SERVICES: i32 = SRCNAT;
     pub const HOST_PORTS: i32 = SRCNAT + 5;

@@ -98,7 +98,9 @@ fn no_program_can_flush_a_locked_table_until_the_agent_is_gone() {
     node.agent = None;
     siege.holds();
     node.sh("nft flush ruleset");
-    siege.sink.gets_some();
+    assert_eq!(node.sh("nft list tables"), "");
+    siege.flood.advance();
+    siege.sink.got_nothing();
 }
 
 #[test]
@@ -113,30 +115,6 @@ fn without_the_lock_a_flush_is_repaired_with_policy_first() {
     // The kernel lists tables in the order in which they were made. The pod network's guards are urgent too.
     let tables = node.sh("nft list tables | grep -v masquerade");
     assert_eq!(tables.lines().next(), Some("table ip nodeweir-policy"));
-    siege.flood.advance();
-    siege.sink.take();
-    siege.ends_with_a_new_policy(&cluster);
-}
-
-/// An older agent has a table without flags, with base chains of the same names. It replaces one with flags by
-/// deleting it and making it anew, in one transaction.
-#[test]
-fn the_table_passes_to_and_from_an_older_agent() {
-    let cluster = Cluster::start();
-    let mut node = node(&cluster, "a");
-    let siege = Siege::begin(&cluster, &node);
-    node.agent = None;
-    for (family, name) in Family::ALL.into_iter().zip(["ip", "ip6"]) {
-        let stranger = siege.stranger.address(family);
-        node.sh(&format!(
-            "nft 'delete table {name} nodeweir-masquerade; delete table {name} nodeweir-policy; table {name} nodeweir-policy {{
-                 chain ingress {{ type filter hook forward priority -4; {name} saddr vmap {{ {stranger} : drop }}; }}; }}'"
-        ));
-    }
-    siege.flood.advance();
-    siege.sink.take();
-    node.start(Proxy::Nodeweir, &["--network-policy"]);
-    node.sh("nft flush ruleset");
     siege.ends_with_a_new_policy(&cluster);
 }
 

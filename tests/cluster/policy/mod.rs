@@ -2,8 +2,12 @@
 
 mod audit;
 mod conformance;
+mod flushes;
+mod forwarder;
 mod gaps;
+mod identity;
 mod names;
+mod names_rig;
 mod random;
 mod tiers;
 
@@ -175,8 +179,9 @@ fn a_pod_is_isolated_from_its_first_packet_and_inherits_nothing() {
     receiver.recv(&mut [0; 8]).unwrap();
     assert_eq!(old.ask(Udp, vault.at(V4, PORT)).label(), "vault");
 
-    // The old Pod object keeps the address in its status.
     call.run("DEL").unwrap();
+    cluster.api.delete("/api/v1/namespaces/default/pods/trusted");
+    eventually("the agent knows", || node.run("explain default/kubernetes --from default/trusted").is_err());
     let next_holder = cluster.pod_without_status(&node, "default/next-holder", json!({}));
     assert_eq!(next_holder.address(V4), address);
     next_holder.is_blocked(Udp, vault.at(V4, PORT), (&node, vault.at(V4, PORT)));

@@ -1,6 +1,6 @@
 //! Egress to domain names, with CoreDNS as the cluster DNS.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use hickory_proto::rr::{RData, Record};
@@ -9,90 +9,8 @@ use nodeweir_lab::policy::{audited, cluster_policy, everywhere, pods};
 use nodeweir_lab::*;
 use nodeweir_model::policy::RECORD_LIMIT;
 
+use super::names_rig::{QUERIES, Rig, SITES, allow_names, at, site};
 use super::verdicts;
-
-const QUERIES: &str = "nodeweir_dns_forwarder_queries_total{outcome=\"answered\"}";
-const SITES: u8 = 24;
-
-/// Site `number` is at this address of a host outside the cluster.
-fn site(family: Family, number: u8) -> SocketAddr {
-    let text = if family == V4 { format!("192.168.10.{}", 200 + number) } else { format!("fd00:10::9:{number}") };
-    SocketAddr::new(text.parse().unwrap(), PORT)
-}
-
-/// The records of a name for a site.
-fn at(name: &str, ttl: u32, number: u8) -> String {
-    dns::records(
-        name,
-        ttl,
-        &Host { name: String::new(), addresses: Family::ALL.map(|it| site(it, number).ip()).into() },
-    )
-}
-
-fn allow_names(names: &[&str]) -> Value {
-    let egress = json!([
-        {"action": "Accept", "to": [pods("dns")]},
-        {"name": "names", "action": "Accept", "to": [{"domainNames": names}]},
-        {"action": "Deny", "to": [everywhere()]},
-    ]);
-    cluster_policy("names", "Admin", 1, json!({"egress": egress}))
-}
-
-/// The pods of the namespace `default` may reach `example.org` and `*.example.com`. `free` is under no policy.
-struct Rig {
-    client: Pod,
-    free: Pod,
-    outside: Host,
-    node: Node,
-    dns: [SocketAddr; 2],
-    _running: (Pod, Process, Server),
-    cluster: Cluster,
-}
-
-impl Rig {
-    fn new(flags: &[&str], records: &str) -> Self {
-        let cluster = Cluster::with_cluster_policies();
-        let node = cluster.node_with("a", Proxy::Nodeweir, &[&["--network-policy"], flags].concat());
-        let outside = cluster.host("outside", Subnet::Near);
-        let sites = (0..SITES).flat_map(|number| Family::ALL.map(|family| site(family, number).ip()));
-        outside.ip(&sites.map(|ip| format!("address add {ip} dev eth0 preferred_lft 0\n")).collect::<String>());
-        let server = cluster.pod(&node, "kube-system/dns", json!({"metadata": {"labels": {"k8s-app": "kube-dns"}}}));
-        let (service, process) = dns::start_cluster_dns_with(&cluster, &server, records);
-        let (free, dns) =
-            (cluster.pod(&node, "kube-system/free", json!({})), Family::ALL.map(|it| service.cluster_ip(it)));
-        free.resolves_through(&service, "cluster");
-        cluster.api.apply(&allow_names(&["Example.ORG.", "*.example.com"]));
-        let _running = (server, process, outside.serve(PORT));
-        let this = Self {
-            client: cluster.pod(&node, "default/client", json!({})),
-            free,
-            outside,
-            node,
-            dns,
-            _running,
-            cluster,
-        };
-        this.client.becomes_blocked(Tcp, site(V4, 0), (&this.free, site(V4, 0)));
-        this
-    }
-
-    /// Asks over UDP and IPv4.
-    #[track_caller]
-    fn look_up(&self, name: &str, family: Family) -> Vec<IpAddr> {
-        self.client.flow(Udp, self.dns[0]).look_up(name, family).unwrap()
-    }
-
-    /// The client gives up before it would send a second SYN.
-    #[track_caller]
-    fn first_packet_passes(&self, to: SocketAddr) {
-        assert_eq!(self.client.ask(Tcp, to).label(), "outside", "to {to}");
-    }
-
-    #[track_caller]
-    fn is_closed(&self, to: SocketAddr) {
-        self.client.is_blocked(Tcp, to, (&self.free, to));
-    }
-}
 
 #[test]
 fn an_address_is_open_when_the_answer_arrives_by_any_way() {
@@ -383,4 +301,95 @@ fn names_work_beside_another_cni_and_select_no_host_network_pod() {
         client.flow(Udp, service.cluster_ip(family)).look_up("example.org", family).unwrap();
         assert_eq!(client.ask(Tcp, to).label(), "site");
     }
+}
+
+#[test]
+fn an_open_connection_is_judged_by_the_rules_that_have_its_name() {
+    let names = ["early.example.com", "late.example.com", "team.example.com", "kept.example.com"];
+    let records: String = names.iter().zip(1..).map(|(name, number)| at(name, 2, number)).collect();
+    let rig = Rig::new(&["--domain-name-grace=1s"], &records);
+    let accept = |names: &[&str]| json!({"action": "Accept", "to": [{"domainNames": names}]});
+    let deny = |number| {
+        let networks = Family::ALL.map(|family| ipnet::IpNet::from(site(family, number).ip()));
+        json!({"action": "Deny", "to": [{"networks": networks}]})
+    };
+    let apply = |name, priority, egress: Value| {
+        rig.cluster.api.apply(&policy::cluster_policy(name, "Admin", priority, json!({"egress": egress})))
+    };
+    // A short hash of these two names is the same.
+    apply("team-0", 1, json!([accept(&names[..2])]));
+    apply("team-6", 2, json!([accept(&names[2..3])]));
+    let mut rest = allow_names(&names[3..]);
+    rest["spec"]["priority"] = json!(9);
+    rig.cluster.api.apply(&rest);
+    eventually("the rules are in force", || rig.node.run("explain other.example.com").is_err());
+    let open = |number: u8| {
+        Family::ALL.map(|family| {
+            rig.look_up(names[usize::from(number) - 1], family);
+            rig.client.flow(Tcp, site(family, number))
+        })
+    };
+    let flows = [1, 2, 3, 4].map(open);
+    rig.client.becomes_blocked(Tcp, site(V6, 4), (&rig.free, site(V6, 4)));
+    let labels = |flows: &[Flow; 2]| flows.each_ref().map(|flow| flow.ask().label());
+    flows.iter().for_each(|both| assert_eq!(labels(both), ["outside"; 2]));
+
+    apply("team-0", 1, json!([accept(&names[..1]), deny(2), accept(&names[1..2])]));
+    eventually_eq(|| labels(&flows[1]), ["dropped"; 2]);
+    assert_eq!(labels(&flows[0]), ["outside"; 2]);
+    rig.cluster.api.delete("/apis/policy.networking.k8s.io/v1alpha2/clusternetworkpolicies/team-6");
+    eventually_eq(|| labels(&flows[2]), ["dropped"; 2]);
+    apply("team-0", 1, json!([accept(&names[1..2])]));
+    eventually_eq(|| labels(&flows[0]), ["dropped"; 2]);
+
+    // An expired record stays for as long as it has a connection, and no longer.
+    let [.., [kept, closed]] = flows;
+    closed.0.set_linger(Some(Duration::ZERO)).unwrap();
+    drop(closed);
+    rig.node.sh(&format!("conntrack -D -f ipv6 -d {}; conntrack -D -d {}; true", site(V6, 4).ip(), site(V4, 2).ip()));
+    rig.node.sh(&format!("conntrack -D -f ipv6 -d {}; true", site(V6, 2).ip()));
+    eventually("the others go", || {
+        rig.cluster.namespace("default", json!({"sync": fastrand::u32(..).to_string()}));
+        rig.node.metric("nodeweir_learnt_addresses") == 1.0
+    });
+    assert_eq!(kept.ask().label(), "outside");
+}
+
+#[test]
+fn a_pod_may_ask_the_cache_directly_only_if_its_rules_allow_that_or_the_cluster_dns() {
+    let rig = Rig::new(&[dns::FLAG], &at("example.org", 600, 1));
+    let _cache = dns::start_cache(&rig.node, rig.dns[0]);
+    let caches = Family::ALL.map(|family| SocketAddr::new(dns::cache_address(family), 53));
+    let answers = |pod: &Pod| caches.map(|cache| [Udp, Tcp].map(|protocol| pod.who(protocol, cache)));
+    rig.cluster.namespace("jail", json!({}));
+    let jailed = rig.cluster.pod(&rig.node, "jail/jailed", json!({}));
+    eventually_eq(|| answers(&jailed), [["cache"; 2]; 2]);
+    let allow = |egress: Value| {
+        rig.cluster.api.apply(&policy::policy("jail", "out", json!({"policyTypes": ["Egress"], "egress": egress})));
+    };
+
+    allow(json!([]));
+    eventually_eq(|| answers(&jailed), [["nobody"; 2]; 2]);
+    rig.node.sh(&format!(
+        "nft 'table inet tally {{ chain cache {{ type filter hook input priority 100; iifname {} th dport 53 counter; }}; }}'",
+        rig.node.link_of(&jailed)
+    ));
+    Flood::start(&jailed, &caches).advance();
+    assert_eq!(rig.node.counted("cache"), 0);
+    assert_eq!(answers(&rig.free), [["cache"; 2]; 2]);
+    let text = rig.node.run(&format!("explain {}/udp --from jail/jailed", caches[0])).unwrap();
+    assert!(text.contains("isolated by NetworkPolicy jail/out"), "{text}");
+
+    allow(json!([{"to": [{"namespaceSelector": {}, "podSelector": policy::app("dns")}]}]));
+    eventually_eq(|| answers(&jailed), [["cache"; 2]; 2]);
+    allow(json!([{"to": [{"ipBlock": {"cidr": "169.254.20.10/32"}}], "ports": [{"port": 53, "protocol": "UDP"}]}]));
+    eventually_eq(|| answers(&jailed), [["cache", "nobody"], ["nobody"; 2]]);
+
+    // A pod with names that may ask only the cache learns from it.
+    let mut names = allow_names(&["example.org"]);
+    names["spec"]["egress"][0]["to"] = json!([{"networks": ["169.254.20.10/32"]}]);
+    rig.cluster.api.apply(&names);
+    eventually_eq(|| rig.client.who(Udp, rig.dns[0]), "nobody");
+    assert_eq!(rig.client.flow(Udp, caches[0]).look_up("example.org", V4), Some(vec![site(V4, 1).ip()]));
+    rig.first_packet_passes(site(V4, 1));
 }

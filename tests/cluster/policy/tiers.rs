@@ -236,3 +236,49 @@ fn the_example_keeps_tenants_apart_until_one_lets_the_other_in() {
     cluster.api.apply(&policy("blog", "partner", json!({"ingress": [{"from": from}]})));
     eventually_eq(|| matrix(&hosts, &hosts), ["yyyy", "yy-y", "--yy", "yy-y"]);
 }
+
+#[test]
+fn policies_stay_in_force_while_their_version_is_not_served() {
+    let cluster = Cluster::with_cluster_policies();
+    let mut node = node(&cluster, "a");
+    let [client, vault] = ["default/client", "default/vault"].map(|name| cluster.pod(&node, name, json!({})));
+    cluster.api.apply(&cluster_policy("vault", "Admin", 1, deny_from(pods("client"))));
+    client.becomes_blocked(Tcp, vault.at(V4, PORT), (&node, vault.at(V4, PORT)));
+    let sink = vault.sink(SINK);
+    let flood = Flood::start(&client, &Family::ALL.map(|family| vault.at(family, SINK)));
+    let is_stale_and_closed = |node: &Node| {
+        let says_why = || node.status()["stale"]["cause"].as_str().is_some_and(|it| it.contains("does not serve"));
+        eventually("status says why", says_why);
+        assert!(node.run("doctor").unwrap_err().contains("does not serve"));
+        flood.advance();
+        sink.got_nothing();
+    };
+
+    let mut newer = definition("ClusterNetworkPolicy", "v1alpha2");
+    let version = newer["spec"]["versions"][0].take();
+    newer["spec"]["versions"] = json!([
+        merge(version.clone(), json!({"served": false})),
+        merge(version, json!({"name": "v1", "storage": false}))
+    ]);
+    cluster.api.apply(&newer);
+    is_stale_and_closed(&node);
+
+    // The next agent has them too, even for a new pod and without the table.
+    node.agent = None;
+    node.sh("nft flush ruleset");
+    node.start(Proxy::Nodeweir, &["--network-policy"]);
+    is_stale_and_closed(&node);
+    let second = cluster.pod(&node, "default/second", json!({"metadata": {"labels": {"app": "vault"}}}));
+    client.is_blocked(Tcp, second.at(V4, PORT), (&node, second.at(V4, PORT)));
+
+    // An agent that has never seen them leaves the table alone.
+    node.agent = None;
+    std::fs::remove_file(node.folder("state-dir").join("policy-v1.json")).unwrap();
+    node.spawn_agent(&["--pod-network", "--network-policy"]);
+    eventually("it answers", || node.run("status").is_ok());
+    is_stale_and_closed(&node);
+
+    cluster.api.delete("/apis/policy.networking.k8s.io/v1/clusternetworkpolicies/vault");
+    sink.gets_some();
+    eventually_eq(|| node.status()["stale"].take(), Value::Null);
+}

@@ -31,7 +31,8 @@ pub struct PolicyBackstop {
     own_links: HashMap<IpAddr, u32>,
     /// The links of other plugins' pods, as far as they have been looked up.
     routed_links: HashMap<IpAddr, Option<u32>>,
-    told: BTreeSet<Need>,
+    /// What the attacher has last been told.
+    told: Option<BTreeSet<Need>>,
     pub attacher: Worker<Attacher>,
 }
 
@@ -48,13 +49,13 @@ impl PolicyBackstop {
                 told.tell(|_| Due::Within(Duration::from_millis(100)));
             }
         });
-        pending.start(Attacher { stations, netlink: Netlink::open()?, needs: BTreeSet::new() })?;
+        pending.start(Attacher { stations, netlink: Netlink::open()?, needs: None })?;
         Ok(Self {
             needs,
             netlink: Netlink::open()?,
             own_links: HashMap::new(),
             routed_links: HashMap::new(),
-            told: BTreeSet::new(),
+            told: None,
             attacher,
         })
     }
@@ -81,10 +82,10 @@ impl PolicyBackstop {
         self.needs.set(&needs)?;
         let addresses: BTreeSet<_> = subjects.iter().map(|&(_, ip)| ip).collect();
         self.routed_links.retain(|ip, _| addresses.contains(ip));
-        if needs != self.told {
-            self.told = needs.clone();
+        if self.told.as_ref() != Some(&needs) {
+            self.told = Some(needs.clone());
             self.attacher.tell(|attacher| {
-                attacher.needs = needs;
+                attacher.needs = Some(needs);
                 Due::NOW
             });
         }
@@ -115,13 +116,15 @@ impl PolicyBackstop {
 pub struct Attacher {
     stations: Stations,
     netlink: Netlink,
-    needs: BTreeSet<Need>,
+    /// `None` until the table has been written.
+    needs: Option<BTreeSet<Need>>,
 }
 
 impl Reconciler for Attacher {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let Some(needs) = &self.needs else { return Ok(Progress::Waiting) };
         let links = self.netlink.links()?;
-        let links_with = |path| self.needs.iter().filter(move |need| need.path == path).map(|need| need.link);
+        let links_with = |path| needs.iter().filter(move |need| need.path == path).map(|need| need.link);
         // On a bridge, the prerouting hook may come before the program.
         let is_veth = |&index: &u32| links.iter().any(|link| link.index == index && link.kind == "veth");
         let mut wanted: BTreeSet<_> =

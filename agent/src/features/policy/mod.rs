@@ -84,7 +84,8 @@ impl Feature for PolicyEnforcement {
             runtime.table(steering::TABLE, &enforcer, |it| &mut it.steering.table),
             Relay::new(&runtime.metrics, move |lesson| learner.tell(|enforcer| enforcer.learn(lesson))),
             runtime.firewall.clone(),
-        );
+        )
+        .with_pod_network(flags.pod_network);
         let settings = Settings {
             dns_mark: flags.dns.is_on().then(|| flags.dns.mark()),
             checks_sources: !flags.pod_network,

@@ -13,12 +13,12 @@ const RELEASE: &str = "release";
 impl Rule {
     /// Releases the packets that a backstop holds with this priority. The table needs [`Chain::release`].
     pub fn release(self, priority: u32) -> Self {
-        self.has_priority(!held::IS_DISGUISED, priority).then(Verdict::Jump(RELEASE.into()))
+        self.has_priority_bits(!held::IS_DISGUISED, priority).then(Verdict::Jump(RELEASE.into()))
     }
 
     /// Adds these bits to the packet's priority, unless another program has set that.
     pub fn add_stamp(self, bits: u32) -> Self {
-        self.has_priority(!(stamp::FOREIGN - 1), 0)
+        self.has_priority_bits(!(stamp::FOREIGN - 1), 0)
             .load(&[Field::Scratch])
             .mask(Value::EMPTY.number(!bits), Some(Value::EMPTY.number(bits)))
             .store_meta(libc::NFT_META_PRIORITY)
@@ -28,7 +28,7 @@ impl Rule {
         self.constant(REGISTER, &priority.to_ne_bytes()).store_meta(libc::NFT_META_PRIORITY)
     }
 
-    fn has_priority(self, mask: u32, bits: u32) -> Self {
+    fn has_priority_bits(self, mask: u32, bits: u32) -> Self {
         self.load(&[Field::Scratch]).mask(Value::EMPTY.number(mask), None).compare(Value::EMPTY.number(bits), true)
     }
 
@@ -62,7 +62,7 @@ impl Rule {
 impl Chain {
     /// Only the prerouting hook may lead here.
     pub fn release(family: Family) -> Self {
-        let disguised = Rule::new(family).has_priority(held::IS_DISGUISED, held::IS_DISGUISED);
+        let disguised = Rule::new(family).has_priority_bits(held::IS_DISGUISED, held::IS_DISGUISED);
         let to_host = Rule::new(family).constant(REGISTER, &[libc::PACKET_HOST]).store_meta(libc::NFT_META_PKTTYPE);
         Self::plain(RELEASE, [disguised.take_off_disguise(), to_host.replace_priority(0)])
     }

@@ -39,7 +39,7 @@ impl ClusterDns {
     }
 
     /// The endpoints of port 53. Unready ones count too, since pods should keep the cache while the cluster DNS fails.
-    pub(super) fn servers(&self, family: Family, protocol: Protocol) -> Vec<SocketAddr> {
+    pub fn servers(&self, family: Family, protocol: Protocol) -> Vec<SocketAddr> {
         let ports = self.service.ports.iter().filter(|port| port.port == 53 && port.protocol == protocol);
         let slices = || self.slices.values().filter(move |slice| slice.family == family);
         ports.flat_map(|port| candidates(port, slices())).map(|(address, _)| address).collect()

@@ -15,13 +15,15 @@ use crate::{Family, Protocol};
 
 const PROTOCOLS: [Protocol; 2] = [Protocol::Udp, Protocol::Tcp];
 
-/// An address of a local pod that may ask the cluster DNS over `protocol`.
+/// An address of a local pod that may ask the cluster DNS, or at least the cache, over `protocol`.
 #[derive(Clone, Debug)]
 pub struct DnsClient {
     pub address: IpAddr,
     pub protocol: Protocol,
     /// Its queries must go through the forwarder.
     pub is_steered: bool,
+    /// Its rules allow the cache's own address, but not the cluster DNS.
+    pub is_kept_to_cache: bool,
     names: Vec<Arc<Set>>,
 }
 
@@ -120,7 +122,16 @@ impl Planner {
             let names = self.names.get(&address).cloned().unwrap_or_default();
             let enforces_names = self.cluster.tiers(address).is_some_and(|tiers| tiers.enforces_names);
             let is_steered = enforces_names || !names.is_empty() && !is_barred(Mode::Audit);
-            (!is_barred(Mode::Enforce)).then_some(DnsClient { address, protocol, is_steered, names })
+            let has_cache = self.cluster_dns.caches[Family::of(address)].is_some()
+                && !self.denied_cache.contains(&(address, protocol));
+            let is_kept_to_cache = is_barred(Mode::Enforce);
+            (!is_kept_to_cache || has_cache).then_some(DnsClient {
+                address,
+                protocol,
+                is_steered,
+                is_kept_to_cache,
+                names,
+            })
         })
     }
 

@@ -1,0 +1,150 @@
+//! What passes while a table is missing. Floods run throughout, and the receivers count.
+
+use std::net::{SocketAddr, UdpSocket};
+
+use nodeweir_lab::policy::{app, cluster_policy, everywhere, pods, policy};
+use nodeweir_lab::*;
+
+const SINK: u16 = 4000;
+
+type Stream = (UdpSocket, SocketAddr, Vec<u8>);
+
+/// A stream in each family, whose datagrams say where they come from.
+fn streams(from: &Host, to: &Host) -> [Stream; 2] {
+    Family::ALL.map(|it| (from.udp(it), to.at(it, SINK), format!("{} to {} over {it}", from.name, to.name).into()))
+}
+
+fn forged(from: &Host, source: &Host, to: &Host) -> [Stream; 2] {
+    let text = |family| format!("{} as {} to {} over {family}", from.name, source.name, to.name);
+    Family::ALL.map(|it| (from.forge(source.address(it)), to.at(it, SINK), text(it).into()))
+}
+
+fn nothing_passes_without_the_tables(underlay: &str, more: &[&str]) {
+    let cluster = Cluster::with_cluster_policies();
+    let flags = [&["--network-policy", "--lock-tables=false", underlay], more].concat();
+    let [mut a, b] = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &flags));
+    let friends = json!([{"from": [{"podSelector": app("friend")}]}]);
+    cluster.api.apply(&policy("default", "vault", json!({"podSelector": app("vault"), "ingress": friends})));
+    cluster.api.apply(&policy("default", "jail", json!({"podSelector": app("jailed"), "policyTypes": ["Egress"]})));
+    let [vault, jailed, stranger, friend, open] = ["vault", "jailed", "stranger", "friend", "open"]
+        .map(|it| cluster.pod(&a, &format!("default/{it}"), json!({})));
+    let far = cluster.pod(&b, "default/far", json!({}));
+    let outside = cluster.host("outside", Subnet::Near);
+    for (range, family) in a.ranges.iter().zip(Family::ALL) {
+        outside.ip(&format!("route add {range} via {}", a.address(family)));
+    }
+    stranger.becomes_blocked(Udp, vault.at(V6, PORT), (&friend, vault.at(V6, PORT)));
+    jailed.becomes_blocked(Udp, far.at(V6, PORT), (&friend, far.at(V6, PORT)));
+
+    let receivers: [&Host; 5] = [&vault, &open, &far, &outside, &a];
+    let sinks = receivers.map(|host| host.sink(SINK));
+    let mut all = Vec::new();
+    all.extend([&stranger, &far, &outside].into_iter().flat_map(|from: &Host| streams(from, &vault)));
+    all.extend([&open, &far, &outside].into_iter().flat_map(|to: &Host| streams(&jailed, to)));
+    all.extend(receivers.into_iter().flat_map(|to| forged(&stranger, &friend, to)));
+    all.extend(forged(&outside, &friend, &open));
+    let flood = Flood::of(all);
+    let holds = || {
+        flood.advance();
+        sinks.iter().for_each(Sink::got_nothing);
+    };
+    let is_repaired =
+        || Family::ALL.into_iter().for_each(|family| friend.reaches(Tcp, vault.at(family, PORT), &["vault"]));
+
+    for harm in ["flush ruleset"; 20].into_iter().chain(["delete table ip nodeweir-policy", "flush ruleset ip6"]) {
+        a.sh(&format!("nft {harm}"));
+        is_repaired();
+    }
+    holds();
+
+    a.agent = None;
+    a.sh("nft flush ruleset");
+    holds();
+    // A pod that no policy isolates goes on, and so does the kubelet's probe of one that is isolated.
+    for family in Family::ALL {
+        assert_eq!(stranger.ask(Tcp, open.at(family, PORT)).label(), "open");
+        assert_eq!(a.ask(Tcp, vault.at(family, PORT)).label(), "vault");
+        assert_eq!(a.ask(Tcp, jailed.at(family, PORT)).label(), "jailed");
+    }
+    a.start(Proxy::Nodeweir, &flags);
+    is_repaired();
+    holds();
+    drop(flood);
+
+    // A cluster policy can also keep a pod from its own node.
+    let _server = a.serve(PORT);
+    let egress = json!([{"action": "Accept", "to": [everywhere()], "protocols": [{"udp": {"destinationPort": {"number": PORT}}}]}, {"action": "Deny", "to": [everywhere()]}]);
+    cluster.api.apply(&cluster_policy("walls", "Admin", 1, json!({"subject": pods("walled"), "egress": egress})));
+    jailed.becomes_blocked(Tcp, open.at(V4, PORT), (&friend, open.at(V4, PORT)));
+    let walled = cluster.pod(&a, "default/walled", json!({}));
+    for gateway in Family::ALL.map(|family| SocketAddr::new(a.gateway(family), PORT)) {
+        walled.becomes_blocked(Tcp, gateway, (&friend, gateway));
+        assert_eq!(walled.flow(Udp, gateway).ask_with(4000).label(), "a");
+    }
+    a.agent = None;
+    a.sh("nft flush ruleset");
+    let fragmented = streams(&walled, &a).map(|(socket, to, _)| (socket, to, vec![b'x'; 4000]));
+    Flood::of(streams(&walled, &a).into_iter().chain(fragmented).collect()).advance();
+    sinks.iter().for_each(Sink::got_nothing);
+    for family in Family::ALL {
+        walled.is_blocked(Tcp, a.at(family, PORT), (&friend, a.at(family, PORT)));
+        assert_eq!(a.ask(Tcp, walled.at(family, PORT)).label(), "walled");
+    }
+
+    // Only the backstop has kept them apart, and it goes with the feature.
+    a.start(Proxy::Nodeweir, &flags[1..]);
+    let _flood = Flood::of([streams(&jailed, &vault), streams(&walled, &a)].into_iter().flatten().collect());
+    sinks[0].gets_some();
+    sinks[4].gets_some();
+}
+
+#[test]
+fn nothing_passes_without_the_tables_over_routes() {
+    nothing_passes_without_the_tables("--underlay=direct", &[]);
+}
+
+#[test]
+fn nothing_passes_without_the_tables_over_the_tunnel_with_clsact() {
+    nothing_passes_without_the_tables("--underlay=vxlan", &["--bpf-clsact"]);
+}
+
+#[test]
+fn another_cnis_pods_stay_closed_too() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    node.start_agent(&["--services=false", "--network-policy"]);
+    let [vault, stranger, open] = ["vault", "stranger", "open"].map(|name| {
+        let pod = node.foreign_pod(name);
+        cluster.api.apply(&merge(pod_object(&node, &format!("default/{name}")), pod_status(&pod)));
+        pod
+    });
+    let closed = json!({"podSelector": app("vault"), "policyTypes": ["Ingress", "Egress"]});
+    cluster.api.apply(&policy("default", "vault", closed));
+    stranger.becomes_blocked(Udp, vault.at(V6, PORT), (&node, vault.at(V6, PORT)));
+    // A new agent is ready only when its programs are in place.
+    node.start_agent(&["--services=false", "--network-policy"]);
+
+    let sinks = [vault.sink(SINK), open.sink(SINK)];
+    let flood = Flood::of([streams(&stranger, &vault), streams(&vault, &open)].into_iter().flatten().collect());
+    node.agent = None;
+    node.sh("nft flush ruleset");
+    flood.advance();
+    sinks.iter().for_each(Sink::got_nothing);
+    assert_eq!(stranger.ask(Tcp, open.at(V4, PORT)).label(), "open");
+}
+
+#[test]
+fn a_pod_may_send_from_an_address_that_the_node_routes_to_it() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let [router, web] = ["router", "web"].map(|name| node.pod(name));
+    for (family, behind) in Family::ALL.into_iter().zip(["172.30.0.1", "fd00:30::1"]) {
+        router.ip(&format!("address add {behind} dev lo"));
+        node.ip(&format!("route add {behind} via {} dev {}", router.address(family), node.link_of(&router)));
+        let behind = behind.parse().unwrap();
+        for protocol in [Tcp, Udp] {
+            let ask = || router.ask_from(protocol, SocketAddr::new(behind, 0), web.at(family, PORT));
+            eventually_eq(ask, Outcome::from(&web, behind));
+        }
+    }
+}
