@@ -54,7 +54,7 @@ fn a_pod_gets_most_of_an_idle_table_but_not_all_and_its_entries_go_at_del() {
 
     let problem = node.status()["features"]["pod-conntrack"]["lastError"].take();
     assert!(problem.as_str().unwrap().contains("default/greedy"), "{problem}");
-    let refused = r#"nodeweir_dropped_packets_total{namespace="default",reason="conntrack-share"}"#;
+    let refused = r#"nodeweir_dropped_packets_total{namespace="default",direction="egress",reason="conntrack-share"}"#;
     eventually("the drops are counted", || node.metric(refused) > 8000.0);
     node.records(json!({"cause": "conntrack-share"}));
 

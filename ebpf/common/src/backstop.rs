@@ -4,22 +4,23 @@
 use crate::Words;
 
 /// A held packet goes nowhere, until a table releases it on the prerouting hook. It passes for a multicast frame, which
-/// the kernel neither forwards nor gives to TCP or SCTP.
+/// the kernel does not forward, and its destination starts with a byte that none of the node's addresses has.
 pub mod held {
     /// The priority of a packet that waits for the pod network's table.
-    pub const FOR_SOURCE_CHECK: u32 = 0x6e77_0010;
+    pub const FOR_SOURCE_CHECK: u32 = 0x6e77_0100;
     /// The priority of a packet that waits for the policy table.
-    pub const FOR_POLICY: u32 = 0x6e77_0020;
-    /// Added to the priority if the packet's protocol has [`DISGUISE`].
-    pub const IS_DISGUISED: u32 = 1;
-    /// Other protocols would reach the node's sockets all the same, so their number gets this bit.
-    pub const DISGUISE: u8 = 0x80;
+    pub const FOR_POLICY: u32 = 0x6e77_0200;
+    /// This part of the priority has the bits that were flipped in that byte.
+    pub const FLIPPED: u32 = 0xff;
+    /// Both are in reserved ranges.
+    pub const IPV4_FIRST_BYTE: u8 = 254;
+    pub const IPV6_FIRST_BYTE: u8 = 1;
 }
 
 /// A table stamps the packets that it has seen.
 pub mod stamp {
     /// The priority of a tunnel packet from a Node, and so of the packet inside it.
-    pub const TUNNEL: u32 = 0x6e77_0040;
+    pub const TUNNEL: u32 = 0x6e77_0400;
     /// The gates add these bits. The kernel's own priorities are below them, and its queues ignore them.
     pub const EGRESS: u32 = 0x10;
     pub const INGRESS: u32 = 0x20;

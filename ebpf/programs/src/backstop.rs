@@ -3,7 +3,6 @@
 use aya_ebpf::bindings::{BPF_FIB_LKUP_RET_NOT_FWDED, bpf_fib_lookup as Lookup};
 use aya_ebpf::helpers::bpf_fib_lookup;
 use aya_ebpf::programs::TcContext;
-use network_types::ip::IpProto;
 use nodeweir_ebpf_common::Words;
 use nodeweir_ebpf_common::backstop::{held, mapped};
 
@@ -56,45 +55,32 @@ pub fn stays_on_node(frame: Frame) -> bool {
 /// Makes an IP packet wait for the table that releases this `priority`. Returns the verdict.
 #[inline(never)]
 pub fn hold(frame: Frame, priority: u32) -> i32 {
-    // The other backstop may have disguised it already.
-    let earlier = frame.priority() & held::IS_DISGUISED;
     let packet = frame.context();
-    let disguised = if packet.ether_type() == IPV4 { disguise_ipv4(&packet) } else { disguise_ipv6(&packet) };
-    let Some(disguised) = disguised else { return DROP };
-    frame.set_priority(priority | earlier | disguised);
+    let Some(flipped) = disguise_destination(&packet) else { return DROP };
+    // The other backstop may have flipped them already.
+    let earlier = if is_held(frame, held::FOR_POLICY) { frame.priority() & held::FLIPPED } else { 0 };
+    frame.set_priority(priority | earlier | u32::from(flipped));
     if packet.change_type(PACKET_MULTICAST).is_ok() { NEXT } else { DROP }
 }
 
 #[inline(always)]
-fn needs_disguise(protocol: u8) -> bool {
-    protocol != IpProto::Tcp as u8 && protocol & held::DISGUISE == 0
+pub fn is_held(frame: Frame, priority: u32) -> bool {
+    frame.priority() & !held::FLIPPED == priority
 }
 
-/// Returns what to add to the priority.
+/// Returns the bits that it has flipped. No transport checksum needs a change, since the table flips them back.
 #[inline(always)]
-fn disguise_ipv4(packet: &TcContext) -> Option<u32> {
-    let protocol: u8 = packet.read(offset::IPV4_PROTOCOL)?;
-    if !needs_disguise(protocol) {
-        return Some(0);
+fn disguise_destination(packet: &TcContext) -> Option<u8> {
+    let is_ipv4 = packet.ether_type() == IPV4;
+    let (place, new) = match is_ipv4 {
+        true => (offset::IPV4_DESTINATION, held::IPV4_FIRST_BYTE),
+        false => (offset::IPV6_DESTINATION, held::IPV6_FIRST_BYTE),
+    };
+    let old: u8 = packet.read(place)?;
+    packet.store(place, &new, 0).ok()?;
+    if is_ipv4 {
+        let word = |byte| u16::from_ne_bytes([byte, 0]).into();
+        packet.l3_csum_replace(offset::IPV4_CHECKSUM, word(old), word(new), 2).ok()?;
     }
-    packet.store(offset::IPV4_PROTOCOL, &(protocol | held::DISGUISE), 0).ok()?;
-    packet.l3_csum_replace(offset::IPV4_CHECKSUM, 0, u16::from_ne_bytes([0, held::DISGUISE]).into(), 2).ok()?;
-    Some(held::IS_DISGUISED)
-}
-
-#[inline(always)]
-fn disguise_ipv6(packet: &TcContext) -> Option<u32> {
-    let next: u8 = packet.read(offset::IPV6_NEXT_HEADER)?;
-    // The kernel reads these options before any table could take the disguise off.
-    if next == IpProto::HopOpt as u8 {
-        return None;
-    }
-    // Reassembly comes before the tables, and moves the fragment's protocol into the fixed header.
-    let place = if next == IpProto::Ipv6Frag as u8 { offset::IPV6_PAYLOAD } else { offset::IPV6_NEXT_HEADER };
-    let protocol: u8 = packet.read(place)?;
-    if !needs_disguise(protocol) {
-        return Some(0);
-    }
-    packet.store(place, &(protocol | held::DISGUISE), 0).ok()?;
-    Some(held::IS_DISGUISED)
+    Some(old ^ new)
 }

@@ -137,7 +137,7 @@ fn another_cnis_pods_stay_closed_too() {
 fn a_pod_may_send_from_an_address_that_the_node_routes_to_it() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
-    let [router, web] = ["router", "web"].map(|name| node.pod(name));
+    let [router, web] = ["vpn", "web"].map(|name| node.pod(name));
     for (family, behind) in Family::ALL.into_iter().zip(["172.30.0.1", "fd00:30::1"]) {
         router.ip(&format!("address add {behind} dev lo"));
         node.ip(&format!("route add {behind} via {} dev {}", router.address(family), node.link_of(&router)));

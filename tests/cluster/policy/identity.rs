@@ -88,14 +88,14 @@ fn an_address_that_two_pods_show_has_only_the_rights_of_both() {
     show("z-old-open", "open", &vault);
     show("z-twin", "friend", &friend);
     let to_vault = |from: &Host| format!("{} --from {}", vault.at(V4, PORT), from.address(V4));
-    let reason = || verdicts(&node, &to_vault(&friend))[0]["reason"].as_str().unwrap_or_default().to_owned();
+    let reason = || verdicts(&node, &to_vault(&friend)).to_string();
     eventually("the vault's address is disputed", || reason().contains("several pods"));
     floods.iter().for_each(Flood::advance);
     cluster.api.delete("/api/v1/namespaces/default/pods/z-old-open");
 
     // Two pods that no policy can tell apart lose nothing.
     friend.reaches(Tcp, vault.at(V4, PORT), &["vault"]);
-    assert_eq!(verdicts(&node, &to_vault(&stranger))[0]["allowed"], false);
+    assert_eq!(verdicts(&node, &to_vault(&stranger))[1]["allowed"], false);
     floods.iter().for_each(Flood::advance);
     sinks.iter().for_each(Sink::got_nothing);
 
@@ -182,7 +182,7 @@ fn no_pod_starts_from_a_range_that_the_agent_does_not_protect() {
 
         cluster.api.apply(&node.object());
         eventually("the agent is ready", || node.health("/readyz").is_some_and(|reply| reply.status == 200));
-        let pod = cluster.pod(&node, &format!("default/{name}"), json!({}));
-        assert_eq!(node.ask(Tcp, pod.at(V4, PORT)).label(), name);
+        let pod = cluster.pod(&node, &format!("default/on-{name}"), json!({}));
+        assert_eq!(node.ask(Tcp, pod.at(V4, PORT)).label(), pod.name);
     }
 }

@@ -375,6 +375,7 @@ fn a_pod_may_ask_the_cache_directly_only_if_its_rules_allow_that_or_the_cluster_
         rig.node.link_of(&jailed)
     ));
     Flood::start(&jailed, &caches).advance();
+    rig.node.sh("nft list ruleset");
     assert_eq!(rig.node.counted("cache"), 0);
     assert_eq!(answers(&rig.free), [["cache"; 2]; 2]);
     let text = rig.node.run(&format!("explain {}/udp --from jail/jailed", caches[0])).unwrap();

@@ -13,7 +13,7 @@ const RELEASE: &str = "release";
 impl Rule {
     /// Releases the packets that a backstop holds with this priority. The table needs [`Chain::release`].
     pub fn release(self, priority: u32) -> Self {
-        self.has_priority_bits(!held::IS_DISGUISED, priority).then(Verdict::Jump(RELEASE.into()))
+        self.has_priority_bits(!held::FLIPPED, priority).then(Verdict::Jump(RELEASE.into()))
     }
 
     /// Adds these bits to the packet's priority, unless another program has set that.
@@ -32,26 +32,22 @@ impl Rule {
         self.load(&[Field::Scratch]).mask(Value::EMPTY.number(mask), None).compare(Value::EMPTY.number(bits), true)
     }
 
-    /// The kernel updates a checksum only for whole 16-bit words.
-    fn take_off_disguise(self) -> Self {
-        let (offset, mask) = match self.family {
-            Family::V4 => (8, &[0xff, !held::DISGUISE][..]),
-            Family::V6 => (6, &[!held::DISGUISE][..]),
-        };
-        let length = mask.len() as u32;
+    /// Flips these bits in the first byte of the destination. It mends the IP header's checksum, and no other.
+    fn flip_destination(self, bits: u8) -> Self {
+        let length = Field::Destination.length(self.family);
         let mut attributes = vec![
             number(NFTNL_EXPR_PAYLOAD_SREG, REGISTER),
             number(NFTNL_EXPR_PAYLOAD_BASE, libc::NFT_PAYLOAD_NETWORK_HEADER as u32),
-            number(NFTNL_EXPR_PAYLOAD_OFFSET, offset),
+            number(NFTNL_EXPR_PAYLOAD_OFFSET, self.address_offset(Field::Destination)),
             number(NFTNL_EXPR_PAYLOAD_LEN, length),
         ];
         if self.family == Family::V4 {
             attributes.push(number(NFTNL_EXPR_PAYLOAD_CSUM_TYPE, libc::NFT_PAYLOAD_CSUM_INET as u32));
             attributes.push(number(NFTNL_EXPR_PAYLOAD_CSUM_OFFSET, 10));
         }
-        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, length, REGISTER)
-            .mask(Value::of(mask), None)
-            .push("payload", attributes)
+        let address = |bytes: [u8; 16]| Value::of(&bytes[..length as usize]);
+        let flipped = address(u128::from(bits).to_le_bytes());
+        self.load(&[Field::Destination]).mask(address([0xff; 16]), Some(flipped)).push("payload", attributes)
     }
 
     fn store_meta(self, key: i32) -> Self {
@@ -62,8 +58,9 @@ impl Rule {
 impl Chain {
     /// Only the prerouting hook may lead here.
     pub fn release(family: Family) -> Self {
-        let disguised = Rule::new(family).has_priority_bits(held::IS_DISGUISED, held::IS_DISGUISED);
+        // Older kernels can combine a field only with a constant, so each bit has a rule.
+        let flip_back = |bit: u8| Rule::new(family).has_priority_bits(bit.into(), bit.into()).flip_destination(bit);
         let to_host = Rule::new(family).constant(REGISTER, &[libc::PACKET_HOST]).store_meta(libc::NFT_META_PKTTYPE);
-        Self::plain(RELEASE, [disguised.take_off_disguise(), to_host.replace_priority(0)])
+        Self::plain(RELEASE, (0..8).map(|place| flip_back(1 << place)).chain([to_host.replace_priority(0)]))
     }
 }

@@ -441,7 +441,7 @@ impl Rule {
         self
     }
 
-    fn address_offset(&self, address: Field) -> u32 {
+    pub(super) fn address_offset(&self, address: Field) -> u32 {
         let source = if self.family == Family::V4 { 12 } else { 8 };
         if address == Field::Source { source } else { source + address.length(self.family) }
     }
@@ -484,7 +484,7 @@ impl Rule {
             .constant(REGISTER + 4, &endpoint.port().to_be_bytes())
     }
 
-    pub(super) fn payload(self, base: i32, offset: u32, length: u32, register: u32) -> Self {
+    fn payload(self, base: i32, offset: u32, length: u32, register: u32) -> Self {
         let attributes = [
             number(NFTNL_EXPR_PAYLOAD_DREG, register),
             number(NFTNL_EXPR_PAYLOAD_BASE, base as u32),

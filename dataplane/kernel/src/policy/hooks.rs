@@ -3,10 +3,12 @@
 //! Policy is checked on every packet, against the client and server addresses in its conntrack entry.
 //! So replies pass, Services are seen after translation, and a change also ends the connections it forbids.
 
+use std::net::IpAddr;
+
 use nodeweir_ebpf_common::backstop::{held, stamp};
 use nodeweir_link::packet_path::{self, before_conntrack, filter};
 use nodeweir_model::policy::{Check, Direction, Gate, Mode, Path};
-use nodeweir_model::{Family, IPV6_LINK_LOCAL, POD_LINK_PREFIX};
+use nodeweir_model::{Family, IPV6_LINK_LOCAL, POD_LINK_PREFIX, Protocol};
 
 use super::sets::{self, BARRED, DENIED_CACHE};
 use super::{Settings, names};
@@ -19,7 +21,7 @@ pub fn all(family: Family, settings: Settings, is_needed: impl Fn(Check) -> bool
     let gates = Gate::all().filter(|&gate| is_needed(Check::Gate(gate)));
     let mut chains: Vec<_> = gates.map(|gate| of_gate(family, settings, gate)).collect();
     if Direction::ALL.into_iter().any(|direction| is_needed(Check::Gate(direction.into()))) {
-        chains.push(input(family, settings));
+        chains.push(input(family, settings.dns_caches[family]));
     }
     if is_needed(Check::Gate(Gate { path: Path::ToNode, mode: Mode::Enforce })) || is_needed(Check::DnsCache) {
         let release = Rule::new(family).release(held::FOR_POLICY);
@@ -72,14 +74,17 @@ fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate)
     Chain::filter(to_chain.name, hook, priority, rules)
 }
 
-fn input(family: Family, settings: Settings) -> Chain {
-    let to_cache = settings.dns_caches[family].map(|cache| {
-        let query = Rule::new(family).ports(ServerPort, 53..=53).within(Server, cache.into(), true);
-        query.member(&DENIED_CACHE, &[Client, ConnectionProtocol], true).then(denial(Direction::Egress))
-    });
+/// `cache` is the address of the DNS cache.
+fn input(family: Family, cache: Option<IpAddr>) -> Chain {
+    let deny_query = |cache: IpAddr, protocol| {
+        let query = Rule::new(family).within(Server, cache.into(), true).connection_protocol(protocol);
+        let denied = query.ports(ServerPort, 53..=53).member(&DENIED_CACHE, &[Client, ConnectionProtocol], true);
+        denied.then(denial(Direction::Egress))
+    };
+    let to_cache = cache.into_iter().flat_map(|cache| [Protocol::Udp, Protocol::Tcp].map(|it| deny_query(cache, it)));
     // IPVS sends packets on from this hook, and so past the gates.
     let stamp = Rule::new(family).add_stamp(stamp::EGRESS | stamp::INGRESS);
-    Chain::filter("input", Hook::Input, filter::POLICY_INGRESS, to_cache.into_iter().chain([stamp]))
+    Chain::filter("input", Hook::Input, filter::POLICY_INGRESS, to_cache.chain([stamp]))
 }
 
 fn denial(direction: Direction) -> Verdict {

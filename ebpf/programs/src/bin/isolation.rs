@@ -8,7 +8,7 @@ use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::TcContext;
 use network_types::ip::{IpProto, Ipv4Hdr};
 use network_types::tcp::TcpHdr;
-use nodeweir_ebpf::backstop::{hold, stays_on_node};
+use nodeweir_ebpf::backstop::{hold, is_held, stays_on_node};
 use nodeweir_ebpf::forwarding::Frame;
 use nodeweir_ebpf::{DROP, Edit, IPV4, IPV6, NEXT, Packet, offset};
 use nodeweir_ebpf_common::backstop::{MAX_LINKS, held, needs, stamp};
@@ -41,8 +41,7 @@ pub fn nodeweir_leave(packet: TcContext) -> i32 {
 #[classifier]
 pub fn nodeweir_enter(packet: TcContext) -> i32 {
     let frame = Frame::of(&packet);
-    let is_held = frame.priority() & !held::IS_DISGUISED == held::FOR_SOURCE_CHECK;
-    if is_held || opens_nothing(&packet) == Some(true) {
+    if is_held(frame, held::FOR_SOURCE_CHECK) || opens_nothing(&packet) == Some(true) {
         return NEXT;
     }
     if has_need(&packet, frame.link(), needs::TO_NODE) && stays_on_node(frame) {
