@@ -234,3 +234,28 @@ fn a_plain_service_leaves_a_packets_priority_and_a_scheduled_one_clears_it() {
     [1, 1, 2].into_iter().for_each(|number| _ = world.ask(1, 0, cluster_ip(V4, number)));
     assert_eq!(["kept", "cleared"].map(|chain| world.rig.node.counted(chain)), [2, 1]);
 }
+
+#[test]
+fn affinity_outlives_a_reload_of_a_table_that_cannot_be_changed_in_place() {
+    let mut world = World::new();
+    world.set(1, spec("random", Some(600)), &[1, 2, 3, 4]);
+    let to: SocketAddr = cluster_ip(V4, 1);
+    let before: Vec<u8> = world.choices(to);
+    let harms: [&[&str]; 5] = [
+        &["delete chain ip nodeweir output", "add chain ip nodeweir output { type filter hook input priority 7; }"],
+        &[
+            "delete chain ip nodeweir prerouting",
+            "add chain ip nodeweir prerouting",
+            "add map ip nodeweir other { type mark : verdict; elements = { 1 : goto prerouting }; }",
+        ],
+        &["add chain ip nodeweir other { type filter hook forward priority 0; policy drop; }"],
+        &["delete set ip nodeweir unlogged", "add set ip nodeweir unlogged { type ipv6_addr; }"],
+        &["delete chain ip nodeweir postrouting", "add table ip nodeweir { flags dormant; }"],
+    ];
+    for harm in harms {
+        world.rig.node.sh("nft flush table ip nodeweir");
+        harm.iter().for_each(|command| _ = world.rig.node.sh(&format!("nft '{command}'")));
+        world.load();
+        assert_eq!(world.choices(to), before, "{harm:?}");
+    }
+}

@@ -36,6 +36,10 @@ impl Error {
         matches!(self, Self::Netfilter { cause, .. } if cause.raw_os_error() == Some(libc::ENFILE))
     }
 
+    pub(crate) fn is_busy(&self) -> bool {
+        matches!(self, Self::Netfilter { cause, .. } if cause.kind() == io::ErrorKind::ResourceBusy)
+    }
+
     pub(crate) fn is_missing(&self) -> bool {
         matches!(self, Self::Netfilter { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
     }

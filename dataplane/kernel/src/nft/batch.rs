@@ -8,13 +8,13 @@ use nftnl::nftnl_sys::*;
 use nodeweir_model::Family;
 
 use super::encode::{Attribute, Encoder, Header, MAX_ELEMENTS, Object, blob, bytes, number, text};
-use super::set::{ENDPOINT, LONGEST_NOTE, NOTE, length, tagged, type_id};
-use super::{Data, Element, Field, Holds, Rule, Set, Value};
+use super::set::{LONGEST_NOTE, NOTE, tagged};
+use super::shape::SetShape;
+use super::{Data, Element, Rule, Set, Value};
 use crate::message::family_number;
 
 /// `NFT_TABLE_F_OWNER` and `NFT_TABLE_F_PERSIST`: only the creating socket may write, and the table outlives it.
 const LOCKED: u32 = 0x2 | 0x4;
-const DYNAMIC: i32 = libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL;
 /// In bytes.
 const LARGE: usize = 256 * 1024;
 
@@ -36,7 +36,7 @@ pub enum Hook {
 #[derive(Clone, Debug)]
 pub struct Chain {
     pub name: String,
-    base: Option<(&'static str, Hook, i32)>,
+    pub(super) base: Option<(&'static str, Hook, i32)>,
     pub(super) rules: Vec<Rule>,
 }
 
@@ -87,9 +87,12 @@ impl Batch {
     }
 
     pub fn add_table(&mut self, locked: bool) {
-        // Setting the flags, even to zero, reactivates a table that another program made dormant.
-        let flags = number(NFTNL_TABLE_FLAGS, if locked { LOCKED } else { 0 });
-        let attributes = [text(NFTNL_TABLE_NAME, self.table.name), flags];
+        self.add_table_with_flags(if locked { LOCKED } else { 0 });
+    }
+
+    /// Setting the flags, even to zero, reactivates a table that another program made dormant.
+    pub(super) fn add_table_with_flags(&mut self, flags: u32) {
+        let attributes = [text(NFTNL_TABLE_NAME, self.table.name), number(NFTNL_TABLE_FLAGS, flags)];
         self.push(("create the table", ""), libc::NFT_MSG_NEWTABLE, Object::Table, &attributes);
     }
 
@@ -153,31 +156,15 @@ impl Batch {
     pub fn add_set(&mut self, set: &Set) {
         let family = self.table.family;
         let mut attributes = self.in_set(set.name).to_vec();
-        let mut map_to = |data: &[Field]| {
-            attributes.push(number(NFTNL_SET_DATA_TYPE, type_id(data, family)));
-            attributes.push(number(NFTNL_SET_DATA_LEN, length(data, family)));
-            libc::NFT_SET_MAP
-        };
-        let flags = match set.holds {
-            Holds::Keys => 0,
-            Holds::Ranges => libc::NFT_SET_INTERVAL,
-            Holds::Records => DYNAMIC,
-            Holds::Expiring => libc::NFT_SET_TIMEOUT,
-            Holds::Verdicts => {
-                attributes.push(number(NFTNL_SET_DATA_TYPE, libc::NFT_DATA_VERDICT));
-                libc::NFT_SET_MAP
-            }
-            Holds::Endpoints => map_to(ENDPOINT),
-            Holds::RecordedEndpoints => map_to(ENDPOINT) | DYNAMIC,
-            Holds::Numbers => map_to(&[Field::Scratch]),
-            Holds::RecordedNumbers => map_to(&[Field::Scratch]) | DYNAMIC,
-        };
+        let shape = SetShape::of(set, family);
         attributes.extend([
             number(NFTNL_SET_ID, self.operations.len() as u32),
-            number(NFTNL_SET_FLAGS, flags as u32),
-            number(NFTNL_SET_KEY_TYPE, type_id(set.key, family)),
-            number(NFTNL_SET_KEY_LEN, length(set.key, family)),
+            number(NFTNL_SET_FLAGS, shape.flags),
+            number(NFTNL_SET_KEY_TYPE, shape.key_type),
+            number(NFTNL_SET_KEY_LEN, shape.key_length),
         ]);
+        attributes.extend(shape.data_type.map(|id| number(NFTNL_SET_DATA_TYPE, id)));
+        attributes.extend(shape.data_length.map(|length| number(NFTNL_SET_DATA_LEN, length)));
         attributes.extend(set.limit.map(|limit| number(NFTNL_SET_DESC_SIZE, limit)));
         attributes.extend(set.userdata(family).map(|userdata| blob(NFTNL_SET_USERDATA, &userdata)));
         self.push(("create set ", set.name), libc::NFT_MSG_NEWSET, Object::Set, &attributes);

@@ -6,6 +6,8 @@ use std::{panic, thread};
 
 use nodeweir_model::Family;
 
+use super::read::DORMANT;
+use super::shape::{ChainShape, SetShape};
 use super::{Batch, Chain, Holds, Nftables, Set, TableId};
 use crate::Error;
 
@@ -41,6 +43,9 @@ impl Nftables {
             drop(pieces);
             committer.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
         })?;
+        self.commit(batch)?;
+        // The hooks get a commit of their own, since an interval set takes effect slightly after its commit's rules.
+        let mut batch = Batch::new(table);
         batch.add_chains(&hooks);
         self.commit(batch)
     }
@@ -49,44 +54,80 @@ impl Nftables {
     ///
     /// Base chains stay hooked and dynamic sets are kept, but a packet in flight during the commit can miss a map.
     /// Unwanted chains are only emptied, since older kernels cannot delete them yet; their names are returned.
+    ///
+    /// The table is never deleted, so no error costs it its records. A chain or a dynamic set that cannot be changed in
+    /// place, such as a chain on another hook, is made anew by itself.
     pub(crate) fn replace(
         &self,
         table: TableId,
         sets: &[Set],
         chains: &[Chain],
+        fill: impl FnMut(&mut Batch),
+    ) -> Result<Vec<String>, Error> {
+        self.replace_keeping(table, sets, chains, &HashSet::new(), fill)
+    }
+
+    /// As [`replace`](Self::replace), but it leaves the sets that are named in `kept` as they are.
+    pub(crate) fn replace_keeping(
+        &self,
+        table: TableId,
+        sets: &[Set],
+        chains: &[Chain],
+        kept: &HashSet<String>,
         mut fill: impl FnMut(&mut Batch),
     ) -> Result<Vec<String>, Error> {
+        let mut leftovers: Vec<String> = Vec::new();
+        let mut misplaced: Vec<String> = Vec::new();
+        for (name, shape) in self.chain_shapes(table)? {
+            match chains.iter().find(|chain| chain.name == name) {
+                Some(wanted) if ChainShape::of(wanted) == shape => {}
+                None if shape.is_none() => leftovers.push(name),
+                _ => misplaced.push(name),
+            }
+        }
+        let mut old_sets: Vec<(String, SetShape)> = self.set_shapes(table)?;
+        old_sets.retain(|(name, shape)| {
+            let mut dynamic = sets.iter().filter(|set| matches!(set.holds, Holds::Records | Holds::RecordedNumbers));
+            !kept.contains(name) && !dynamic.any(|set| set.name == name && SetShape::of(set, table.family) == *shape)
+        });
+
+        let flags: u32 = self.wake(table)?;
+        let emptying = || {
+            let mut batch = Batch::new(table);
+            batch.add_table_with_flags(flags);
+            batch.flush_rules();
+            old_sets.iter().for_each(|(name, _)| batch.delete_set(name));
+            batch
+        };
         let mut write = |mut batch: Batch| {
+            misplaced.iter().for_each(|name| batch.delete_chain(name));
             sets.iter().for_each(|set| batch.add_set(set));
             batch.add_chains(chains);
             fill(&mut batch);
             self.commit(batch)
         };
-        let mut leftovers = self.names(table, libc::NFT_MSG_GETCHAIN, 3)?;
-        let wanted: HashSet<_> = chains.iter().map(|chain| &chain.name).collect();
-        leftovers.retain(|name| !wanted.contains(name));
-
-        let mut batch = Batch::new(table);
-        batch.add_table(false);
-        batch.flush_rules();
-        let holds_records = |name: &str| {
-            sets.iter().any(|s| s.name == name && matches!(s.holds, Holds::Records | Holds::RecordedNumbers))
-        };
-        let old_sets = self.names(table, libc::NFT_MSG_GETSET, 2)?;
-        // Anonymous sets, whose names start with two underscores, go with their rules.
-        old_sets
-            .iter()
-            .filter(|set| !holds_records(set) && !set.starts_with("__"))
-            .for_each(|set| batch.delete_set(set));
-        if write(batch).is_ok() {
-            return Ok(leftovers);
+        match write(emptying()) {
+            // Before Linux 6.2, a chain cannot go in one commit with a map that leads to it.
+            Err(error) if error.is_busy() && !misplaced.is_empty() => {
+                self.commit(emptying())?;
+                write(Batch::new(table))?;
+            }
+            outcome => outcome?,
         }
+        Ok(leftovers)
+    }
 
-        // Something in the table cannot be changed in place, such as a chain on another hook.
-        let mut batch = Batch::new(table);
-        batch.delete_table();
-        batch.add_table(false);
-        write(batch).map(|()| Vec::new())
+    /// Returns the table's flags, which stay, since the kernel would not take every one of them off.
+    ///
+    /// This needs a commit of its own, since the kernel adds no base chain in the commit that wakes a dormant table.
+    fn wake(&self, table: TableId) -> Result<u32, Error> {
+        let flags: u32 = self.table_flags(table)?.unwrap_or(0);
+        if flags & DORMANT != 0 {
+            let mut batch = Batch::new(table);
+            batch.add_table_with_flags(flags & !DORMANT);
+            self.commit(batch)?;
+        }
+        Ok(flags & !DORMANT)
     }
 
     /// Recreates the table, [locked](Self::lock_tables) if possible, with the base chains `hooks` and what `fill` adds.
@@ -145,4 +186,25 @@ impl Nftables {
         }
         self.commit(batch).map(|()| exists)
     }
+}
+
+#[test]
+fn an_error_that_passes_costs_the_table_nothing() {
+    use super::{Element, Field, Value};
+
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).expect("this test needs root");
+    let nftables = Nftables::open().unwrap();
+    let table = TableId { family: Family::V4, name: "test" };
+    let records = Set::new("records", &[Field::Source], Holds::Records);
+    let record = Element::key(Value::of(&[10, 0, 0, 1]));
+    nftables.replace(table, &[records], &[], |batch| batch.add_elements(&records, [record.clone()])).unwrap();
+
+    let mut is_first = true;
+    let fails_once = |batch: &mut Batch| {
+        if std::mem::take(&mut is_first) {
+            batch.flush_chain("missing");
+        }
+    };
+    assert!(nftables.replace(table, &[records], &[], fails_once).is_err());
+    assert!(nftables.has_element(table, &records, &record).unwrap());
 }

@@ -9,6 +9,7 @@ mod read;
 mod rule;
 mod scratch;
 mod set;
+mod shape;
 mod value;
 
 pub use batch::{Batch, Chain, Hook, TableId};

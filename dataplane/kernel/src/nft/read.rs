@@ -1,5 +1,6 @@
 //! What nftables holds. The numbers are attributes from `nf_tables.h`.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use super::{Chain, Data, Element, Nftables, Set, TableId, Value, Verdict, endpoi
 use crate::Error;
 use crate::message::{self, Attributes, attribute, family_number, nested};
 
-const DORMANT: u32 = 0x1;
+pub(super) const DORMANT: u32 = 0x1;
 
 /// A chain of any program.
 pub struct ChainInfo {
@@ -32,9 +33,18 @@ impl Nftables {
 
     /// It exists, and is not dormant.
     pub(super) fn is_awake(&self, table: TableId) -> Result<bool, Error> {
+        Ok(self.table_flags(table)?.is_some_and(|flags| flags & DORMANT == 0))
+    }
+
+    /// `None` if there is no such table.
+    pub(super) fn table_flags(&self, table: TableId) -> Result<Option<u32>, Error> {
         let mut flags = None;
         self.dump(table, libc::NFT_MSG_GETTABLE, &[], |table| flags = table.array(2).map(u32::from_be_bytes))?;
-        Ok(flags.is_some_and(|flags| flags & DORMANT == 0))
+        Ok(flags)
+    }
+
+    pub(crate) fn set_names(&self, table: TableId) -> Result<HashSet<String>, Error> {
+        self.names(table, libc::NFT_MSG_GETSET, 2).map(HashSet::from_iter)
     }
 
     /// The names of every program's tables, except dormant ones. `family` is netfilter's number for it.
@@ -112,6 +122,21 @@ impl Nftables {
             })
         };
         Ok(self.look_up(table, set, element.key, agrees)? == Some(true))
+    }
+
+    /// Whether a set of ranges has these starts and ends, and no others.
+    pub(crate) fn has_ranges(
+        &self,
+        table: TableId,
+        set: &Set,
+        wanted: impl Iterator<Item = Element>,
+    ) -> Result<bool, Error> {
+        let mut found: HashSet<(Vec<u8>, bool)> = HashSet::new();
+        self.dump_elements(table, set, |key, element| {
+            let flags: u32 = element.array(3).map_or(0, u32::from_be_bytes);
+            found.insert((key.to_vec(), flags & libc::NFT_SET_ELEM_INTERVAL_END as u32 != 0));
+        })?;
+        Ok(found == wanted.map(|it| (it.key.as_bytes().to_vec(), matches!(it.data, Data::RangeEnd))).collect())
     }
 
     /// What a map of endpoints has for this key.
@@ -209,7 +234,13 @@ impl Nftables {
         Ok(names)
     }
 
-    fn dump(&self, table: TableId, command: i32, filter: &[u8], each: impl FnMut(Attributes)) -> Result<(), Error> {
+    pub(super) fn dump(
+        &self,
+        table: TableId,
+        command: i32,
+        filter: &[u8],
+        each: impl FnMut(Attributes),
+    ) -> Result<(), Error> {
         self.read(family_number(table.family), table.name, command, libc::NLM_F_DUMP, filter, each)
     }
 
