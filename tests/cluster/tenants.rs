@@ -57,7 +57,7 @@ fn a_refused_service_keeps_its_last_good_rules_but_not_what_it_gave_up() {
     let too_many = ports([80].into_iter().chain(100..400));
     greedy.patch(json!({"spec": {"ports": too_many, "externalIPs": external_ips(200)}}));
     cluster.api.has_event(("Service", "greedy"), "RulesRefused", "the limit is 200000");
-    greedy.set_pods(&[&two]);
+    greedy.set_pods(&[&one, &two]);
     outside.reaches(Tcp, given_up, &["refused"]);
     assert_eq!([at(81), at(100)].map(|to| client.ask(Tcp, to)), [Outcome::Refused, Outcome::Refused]);
     assert_eq!(traffic.finish_unharmed().outcomes.keys().collect::<Vec<_>>(), ["one"]);
@@ -72,6 +72,74 @@ fn a_refused_service_keeps_its_last_good_rules_but_not_what_it_gave_up() {
     cluster.service("next-holder", json!({"spec": spec}), &[&two]);
     [at(80), kept].into_iter().for_each(|to| client.reaches(Tcp, to, &["two"]));
     assert_eq!(node.status()["refused"], json!([]));
+}
+
+#[test]
+fn a_refused_service_follows_its_endpoints_and_withdraws_what_its_spec_does() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let [client, one, two] = ["client", "one", "two"].map(|name| node.pod(name));
+    let [welcome, banned] = ["welcome", "banned"].map(|name| cluster.host(name, Subnet::Near));
+    let spec: Value = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local"});
+    let status: Value = json!({"loadBalancer": {"ingress": [{"ip": "198.51.100.1"}]}});
+    let web = cluster.service("web", json!({"spec": spec, "status": status}), &[&one]);
+    let balancer = SocketAddr::from(([198, 51, 100, 1], 80));
+    for host in [&welcome, &banned] {
+        host.ip(&format!("route add {} via {}", balancer.ip(), node.address(V4)));
+        host.reaches(Tcp, balancer, &["one"]);
+    }
+    let health = || welcome.get(node.at(V4, web.number("/spec/healthCheckNodePort")), "/").map(|reply| reply.status);
+    let flow = client.flow(Udp, web.cluster_ip(V4));
+    assert_eq!(flow.ask().label(), "one");
+
+    let ranges: [String; 1] = [format!("{}/32", welcome.address(V4))];
+    web.patch(json!({"spec": {"externalIPs": external_ips(20_000), "loadBalancerSourceRanges": ranges}}));
+    cluster.api.has_event(("Service", "web"), "RulesRefused", "the limit is 200000");
+    banned.becomes_blocked(Tcp, balancer, (&welcome, balancer));
+
+    web.set_pods(&[&two]);
+    eventually_eq(|| flow.ask().label(), "two");
+    for family in Family::ALL {
+        client.reaches(Tcp, web.cluster_ip(family), &["two"]);
+    }
+    assert_eq!(health(), Some(200));
+
+    web.set_slice("main", &[two.endpoint(json!({"conditions": {"ready": false, "serving": false}}))]);
+    client.reaches(Tcp, web.cluster_ip(V4), &["refused"]);
+    eventually_eq(health, Some(503));
+    web.set_pods(&[&two]);
+    welcome.reaches(Tcp, balancer, &["two"]);
+    eventually_eq(health, Some(200));
+    assert_eq!(node.status()["refused"][0]["name"], "default/web");
+}
+
+#[test]
+fn a_load_balancer_with_5000_source_ranges_is_served() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let pod = node.pod("web");
+    let [welcome, stranger] = ["welcome", "stranger"].map(|name| cluster.host(name, Subnet::Near));
+    let ranges = (1..5000).map(|number| Ipv4Addr::from_bits(0x6440_0000 + 2 * number).into());
+    let ranges: Vec<String> = ranges.chain([welcome.address(V4)]).map(|ip| format!("{ip}/32")).collect();
+    let spec: Value = json!({"type": "LoadBalancer", "ports": ports([80, 443]), "loadBalancerSourceRanges": ranges});
+    let status: Value = json!({"loadBalancer": {"ingress": [{"ip": "198.51.100.1"}]}});
+    [&welcome, &stranger]
+        .iter()
+        .for_each(|host| _ = host.ip(&format!("route add 198.51.100.1 via {}", node.address(V4))));
+    cluster.service("web", json!({"spec": spec, "status": status}), &[&pod]);
+    let targets = [80, 443].map(|port| SocketAddr::from(([198, 51, 100, 1], port)));
+    for to in targets {
+        welcome.reaches(Tcp, to, &["web"]);
+        stranger.is_blocked(Tcp, to, (&welcome, to));
+    }
+    let explain = |client: &Host| node.run(&format!("explain {} --from {}", targets[1], client.address(V4))).unwrap();
+    assert!(explain(&welcome).contains(", in the kernel") && explain(&welcome).contains("chosen"));
+    assert!(!explain(&stranger).contains("chosen"));
+
+    let traffic = Traffic::start(&welcome, Tcp, &targets);
+    node.start(Proxy::Nodeweir, &[]);
+    traffic.finish_unharmed();
+    stranger.is_blocked(Tcp, targets[0], (&welcome, targets[0]));
 }
 
 #[test]

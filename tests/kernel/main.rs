@@ -11,6 +11,7 @@ mod policy_table;
 mod proxy;
 mod schedulers;
 mod service_table;
+mod source_ranges;
 mod stream;
 mod untie;
 mod wireguard;

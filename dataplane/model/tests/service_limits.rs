@@ -1,12 +1,12 @@
 //! What a Service may cost, and what becomes of one that is refused. The large cases are never built.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 
 use nodeweir_model::arbitrary::{ready_endpoint, seeded};
 use nodeweir_model::services::*;
 use nodeweir_model::{Family, Frontend, Protocol};
-use proptest::collection::{btree_set, vec};
+use proptest::collection::{btree_map, btree_set, vec};
 use proptest::prelude::*;
 
 fn address(network: u8, host: u32) -> IpAddr {
@@ -56,6 +56,19 @@ fn a_services_addresses_share_its_endpoints() {
 }
 
 #[test]
+fn a_services_ports_and_addresses_share_its_source_ranges() {
+    let mut planner = Planner::default();
+    let name = Name::new("a", "x");
+    let load_balancer_ips = (0..10).map(|host| address(14, host)).collect();
+    let source_ranges = (0..40_000).map(|host| address(13, 2 * host).into()).collect();
+    planner
+        .set_service(name.clone(), service(1, 0..100, 0).map(|it| Service { load_balancer_ips, source_ranges, ..it }));
+    planner.set_slice(name.clone(), slice(&name, 0..100, 0..3));
+    let diff = Layout::new(Masquerade::Never).update(planner.plan().routes.iter().map(|it| (it.0, it.1.as_ref())));
+    assert_eq!((planner.refusals().len(), diff.source_ranges.len(), diff.chains.len()), (0, 1, 3));
+}
+
+#[test]
 fn every_product_is_bounded() {
     let name = Name::new("a", "x");
     let ranges = |count| (0..count).map(|host| address(13, 2 * host).into()).collect();
@@ -65,7 +78,7 @@ fn every_product_is_bounded() {
         (service(1, 0..10_000, 10_000), 0, 0),
         (service(1, 0..10_000, 0), 10_000, 50_000),
         (service(1, 0..100, 0).map(sticky), 100, 1000),
-        (service(1, 0..1000, 0).map(|it| balanced(ranges(1000), it)), 0, 0),
+        (service(1, 0..1, 0).map(|it| balanced(ranges(50_000), it)), 0, 0),
     ] {
         let mut planner = Planner::default();
         planner.set_service(name.clone(), service);
@@ -129,11 +142,95 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
+/// A spec and its slice.
+#[derive(Clone, Debug)]
+struct Version {
+    /// Each with whether it is ready, and whether it runs here.
+    endpoints: BTreeMap<u32, (bool, bool)>,
+    clients: BTreeSet<u32>,
+    is_local: bool,
+    /// So many that they alone are past the limit.
+    has_many_ranges: bool,
+}
+
+impl Version {
+    fn apply(&self, planner: &mut Planner, name: &Name, too_large: bool) {
+        let padding = (100..50_100).filter(|_| too_large && self.has_many_ranges && !self.clients.is_empty());
+        let spec =
+            service(1, (0..1).chain((100..400).filter(|_| too_large)), 200 * u32::from(too_large)).map(|it| Service {
+                load_balancer_ips: [address(14, 1)].into(),
+                source_ranges: self
+                    .clients
+                    .iter()
+                    .copied()
+                    .chain(padding)
+                    .map(|it| address(13, 2 * it).into())
+                    .collect(),
+                external_policy: if self.is_local { Policy::Local } else { Policy::Cluster },
+                health_check_port: self.is_local.then_some(30_000),
+                ..it
+            });
+        let endpoint = |(&host, &(ready, is_here)): (&u32, &(bool, bool))| {
+            let runs: Place = if is_here { Place::Here } else { Place::Elsewhere };
+            Endpoint { ready, serving: ready, ..ready_endpoint(address(12, host), runs) }
+        };
+        let endpoints = self.endpoints.iter().map(endpoint).collect();
+        planner.set_service(name.clone(), spec);
+        planner.set_slice(name.clone(), slice(name, 0..1, 0..0).map(|it| Slice { endpoints, ..it }));
+    }
+
+    fn ready(&self, policy: Policy) -> Vec<IpAddr> {
+        let usable = self.endpoints.iter().filter(|&(_, &(ready, here))| ready && (here || policy == Policy::Cluster));
+        usable.map(|(&host, _)| address(12, host)).collect()
+    }
+}
+
+fn version() -> impl Strategy<Value = Version> {
+    let endpoints = btree_map(0..6_u32, (prop::bool::weighted(0.7), any::<bool>()), 0..5);
+    (endpoints, btree_set(0..4_u32, 0..3), any::<bool>(), prop::bool::weighted(0.1)).prop_map(
+        |(endpoints, clients, is_local, has_many_ranges)| Version { endpoints, clients, is_local, has_many_ranges },
+    )
+}
+
+proptest! {
+    #![proptest_config(seeded(100))]
+
+    #[test]
+    fn a_refused_service_allows_no_more_than_its_objects_do_and_grows_no_larger(good in version(), later in vec(version(), 1..4)) {
+        let mut planner = Planner::default();
+        let name = Name::new("a", "x");
+        good.apply(&mut planner, &name, false);
+        let mut health_checks: Vec<HealthCheck> = planner.plan().health_checks.pop().map(|it| it.1).unwrap_or_default();
+        let room: usize = good.ready(Policy::Cluster).len();
+        for version in later {
+            version.apply(&mut planner, &name, true);
+            health_checks = planner.plan().health_checks.pop().map_or(health_checks, |it| it.1);
+            prop_assert!(planner.refusal(&name).is_some());
+            let balancer = Frontend::Address { ip: address(14, 1), protocol: Protocol::Tcp, port: 0 };
+            let plan: &PortPlan = &planner.route(balancer).unwrap().plan;
+            for policy in Policy::ALL {
+                let ready: Vec<IpAddr> = version.ready(policy);
+                prop_assert!(plan.endpoints(policy).iter().all(|it| ready.contains(&it.ip())));
+                prop_assert_eq!(plan.endpoints(policy).len(), ready.len().min(room));
+            }
+            let local: Option<usize> = version.is_local.then(|| plan.endpoints(Policy::Local).len());
+            prop_assert_eq!(health_checks.first().map(|it| it.local_endpoints), local);
+            prop_assert_eq!(plan.external_policy == Policy::Local, version.is_local);
+            for client in 0..4 {
+                let is_admitted: bool = plan.source_ranges.as_ref().is_none_or(|it| it.admits(address(13, 2 * client)));
+                let is_allowed: bool = version.clients.is_empty() || version.clients.contains(&client);
+                let may_lack_room: bool = version.has_many_ranges && !good.clients.contains(&client);
+                prop_assert!(is_admitted == is_allowed || is_allowed && may_lack_room);
+            }
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(300))]
 
     #[test]
-    fn change_refusal_and_deletion_in_any_order_leave_the_last_good_rules_on_the_ports_still_asked_for(steps in vec(step(), 1..25)) {
+    fn change_refusal_and_deletion_in_any_order_leave_the_current_endpoint_on_the_last_good_ports_still_asked_for(steps in vec(step(), 1..25)) {
         let (mut planner, name) = (Planner::default(), Name::new("a", "x"));
         planner.set_slice(name.clone(), slice(&name, 0..3, 0..1));
         // Each port's endpoint: as the planner has told it, and as it should be.
@@ -162,6 +259,7 @@ proptest! {
                             routes.extend(planner.plan().routes);
                         }
                         expected.retain(|port, _| ports.contains(port));
+                        expected.values_mut().for_each(|host| *host = endpoint);
                         expected.extend(ports.iter().map(|&port| (port, endpoint)).filter(|_| !too_large && !kernel_refuses));
                         prop_assert_eq!(planner.refusal(&name).is_some(), *too_large || kernel_refuses);
                     }

@@ -2,11 +2,11 @@
 
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{dnat, snat};
+use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{Draw, EndpointMap, Lookup, Scope, Step};
-use nodeweir_model::{Digest, Family};
 
-use super::{Pods, Settings, invalid, scheduling, sets};
+use super::{Pods, Settings, invalid, scheduling, sets, source_ranges};
 use crate::drops::Drops;
 use crate::nft::Field::{self, Destination, Source};
 use crate::nft::{Chain, Hook, Rule, Verdict};
@@ -106,7 +106,7 @@ fn name(step: &Step) -> String {
         Step::Masquerade { spare_pods: false, then } => format!("masq-{}", name(then)),
         Step::Masquerade { spare_pods: true, then } => format!("masq-unless-pod-{}", name(then)),
         Step::Split { inside, outside } => format!("inside-{}-outside-{}", name(inside), name(outside)),
-        Step::Allow { ranges, then } => format!("allow-{}-{}", Digest::of(ranges), name(then)),
+        Step::Allow { ranges, then } => format!("allow-{}-{}", ranges.id(), name(then)),
     }
 }
 
@@ -137,8 +137,8 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
             insiders.map(|rule| rule.then(verdict(inside))).chain([rule().then(verdict(outside))]).collect()
         }
         Step::Allow { ranges, then } => {
-            let allowed = ranges.iter().map(|&range| rule().within(Source, range, true).then(verdict(then)));
-            allowed.chain([rule().then(Verdict::Goto(DROP_OUT_OF_RANGE.into()))]).collect()
+            let allowed: Rule = source_ranges::admitted(rule(), ranges).then(verdict(then));
+            vec![allowed, rule().then(Verdict::Goto(DROP_OUT_OF_RANGE.into()))]
         }
     };
     Some(Chain::plain(name(step), rules))

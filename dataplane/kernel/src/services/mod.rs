@@ -6,6 +6,7 @@ mod old_affinity;
 mod refusal;
 mod scheduling;
 mod sets;
+mod source_ranges;
 
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
@@ -14,7 +15,8 @@ use ipnet::IpNet;
 use nodeweir_link::packet_path::log_group;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{
-    Diff, Draw, EndpointMap, Idle, Layout, List, Lookup, Masquerade, Name, Policy, Scope, ServiceRoute, Step, Tag,
+    Diff, Draw, EndpointMap, Idle, Kind, Layout, List, Lookup, Masquerade, Name, Policy, Scope, ServiceRoute,
+    SourceRanges, Step, Tag,
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
@@ -193,8 +195,11 @@ impl ServiceTable {
         let sets = Vec::from_iter(sizes.fixed().into_iter().chain(DROPS.sets()));
         let fixed = [DROPS.chains(nftables, table.family), chains::fixed(table.family, settings, &self.service_ranges)]
             .concat();
-        let write = |layout: &mut Layout, batch: &mut Batch, some: &[Change]| {
-            write_diff(batch, table.family, settings, &sizes, &layout.update(some.iter().copied()));
+        let write = |layout: &mut Layout, batch: &mut Batch, some: &[Change], ready: &HashSet<String>| {
+            let diff: Diff = layout.update(some.iter().copied());
+            let missing = diff.source_ranges.iter().filter(|list| !ready.contains(&source_ranges::name(list)));
+            missing.for_each(|list| source_ranges::add(batch, list));
+            write_diff(batch, table.family, settings, &sizes, &diff);
         };
         // Work in chunks, since a single diff of all routes would take more memory than the batch itself.
         // The empty one brings what a table holds without any route.
@@ -204,24 +209,31 @@ impl ServiceTable {
         if !nftables.exists(table)? {
             let mut chunks = chunks.clone();
             *layout = Layout::new(settings.masquerade());
-            let fill = |batch: &mut Batch| chunks.next().map(|some| write(layout, batch, some)).is_some();
+            let fill =
+                |batch: &mut Batch| chunks.next().map(|some| write(layout, batch, some, &HashSet::new())).is_some();
             // If another program gets in between, one transaction will do.
             if nftables.create(table, &sets, &fixed, fill).is_ok() {
                 return Ok(());
             }
         }
         old_affinity::carry_over(nftables, table, present(routes))?;
+        let lists: HashSet<&SourceRanges> = present(routes).filter_map(|(_, route)| source_ranges_of(route)).collect();
+        let ready: HashSet<String> = source_ranges::prepare(nftables, table, lists)?;
         let fill = |batch: &mut Batch| {
             *layout = Layout::new(settings.masquerade());
-            chunks.clone().for_each(|some| write(layout, batch, some));
+            chunks.clone().for_each(|some| write(layout, batch, some, &ready));
         };
-        self.leftovers.extend(nftables.replace(table, &sets, &fixed, fill)?);
+        self.leftovers.extend(nftables.replace_keeping(table, &sets, &fixed, &ready, fill)?);
         self.layout.steps().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));
         Ok(())
     }
 
     fn write(&mut self, service_ranges: Vec<IpNet>, changes: &[Change]) -> Result<(), Error> {
         let diff = self.layout.update(changes.iter().copied());
+        let mut ahead = Batch::new(self.table);
+        diff.source_ranges.iter().for_each(|list| source_ranges::add(&mut ahead, list));
+        self.nftables.commit_unannounced(ahead)?;
+
         let mut batch = Batch::new(self.table);
         if service_ranges != self.service_ranges {
             let chain = chains::unallocated(self.table.family, &service_ranges);
@@ -247,6 +259,11 @@ impl ServiceTable {
                 return Ok(false);
             }
         }
+        if let Some(list) = source_ranges_of(route)
+            && !source_ranges::is_intact(&self.nftables, self.table, list)?
+        {
+            return Ok(false);
+        }
         let mut chains = chains::fixed(self.table.family, &self.settings, &self.service_ranges);
         chains.extend(
             step.closure().into_iter().filter_map(|step| chains::of_step(self.table.family, &self.settings, step)),
@@ -262,15 +279,17 @@ impl ServiceTable {
         self.nftables.endpoint_at(self.table, sets::members(policy), member)
     }
 
-    /// Empties the idle chains, and deletes their verdicts and the maps that only they used.
+    /// Empties the idle chains, and deletes their verdicts and the sets that only they used.
     fn empty_idle(&mut self) -> Result<(), Error> {
-        let (Idle { verdicts, steps, maps }, mut batch) = (self.layout.take_idle(), Batch::new(self.table));
+        let Idle { verdicts, steps, maps, source_ranges: lists } = self.layout.take_idle();
+        let mut batch = Batch::new(self.table);
         batch.delete_elements(&sets::VERDICTS, verdicts.iter().map(sets::encode));
         for name in steps.iter().filter_map(|step| chains::own_name(step)) {
             batch.flush_chain(&name);
             self.leftovers.insert(name);
         }
         maps.into_iter().for_each(|map| batch.delete_set(&sets::map_name(map)));
+        lists.iter().for_each(|list| batch.delete_set(&source_ranges::name(list)));
         self.nftables.commit(batch)
     }
 
@@ -285,6 +304,10 @@ impl ServiceTable {
 
 fn present<'a>(changes: &[Change<'a>]) -> impl Iterator<Item = (Frontend, &'a ServiceRoute)> {
     changes.iter().filter_map(|&(frontend, route)| Some((frontend, route?)))
+}
+
+fn source_ranges_of(route: &ServiceRoute) -> Option<&SourceRanges> {
+    route.plan.source_ranges.as_ref().filter(|_| route.kind == Kind::LoadBalancer)
 }
 
 /// A step's chain comes after those that it leads to, and each is encoded before the next is built.
@@ -307,6 +330,7 @@ fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) 
     sizes.fixed().into_iter().chain(DROPS.sets()).for_each(|set| batch.add_set(&set));
     batch.add_chains(&DROPS.chains(nftables, family));
     batch.add_chains(&chains::fixed(family, settings, &[]));
+    diff.source_ranges.iter().for_each(|list| source_ranges::add(&mut batch, list));
     write_diff(&mut batch, family, settings, &sizes, diff);
     nftables.dry_run(batch)
 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::{EndpointMap, List, Policy, SharedList, Step};
+use super::{EndpointMap, List, Policy, SharedList, SourceRanges, Step};
 use crate::{Frontend, Protocol};
 
 /// Stands for the step with which some frontends begin.
@@ -36,6 +36,8 @@ pub enum Element {
 /// Apply in one transaction: add the maps and chains, delete the `removed` elements, then add the `added` ones.
 #[derive(Debug, Default)]
 pub struct Diff {
+    /// These need an earlier transaction, since a set of ranges takes effect slightly after its commit's rules.
+    pub source_ranges: Vec<SourceRanges>,
     pub maps: Vec<EndpointMap>,
     pub chains: Vec<Arc<Step>>,
     pub removed: Vec<Element>,

@@ -48,9 +48,7 @@ impl Step {
                 inside.follow(client, Policy::Cluster, !client.is_pod)
             }
             Self::Split { outside, .. } => outside.follow(client, policy, masqueraded),
-            Self::Allow { ranges, then }
-                if client.ip.is_none_or(|ip| ranges.iter().any(|range| range.contains(&ip))) =>
-            {
+            Self::Allow { ranges, then } if client.ip.is_none_or(|ip| ranges.admits(ip)) => {
                 then.follow(client, policy, masqueraded)
             }
             Self::Allow { .. } => Disposition::NotInSourceRanges,
@@ -79,7 +77,8 @@ impl Choice {
             _ if !endpoint.ready && endpoint.terminating => "terminating",
             _ if !endpoint.ready => "not ready",
             (false, Basis::NodeHint) => "hinted for another node",
-            (false, _) => "hinted for another zone",
+            (false, Basis::ZoneHint) => "hinted for another zone",
+            (false, _) => "the Service is refused, and has no room for it",
         };
         EndpointChoice { endpoint: address, chosen, reason }
     }

@@ -11,7 +11,7 @@ use super::numbers::Numbers;
 use super::roster::Rosters;
 use super::{
     Class, Diff, Element, EndpointMap, Kind, List, Masquerade, Policy, PortNumber, PortPlan, ServiceRoute, SharedList,
-    Step, Tag,
+    SourceRanges, Step, Tag,
 };
 use crate::counted::Counted;
 use crate::{Digest, Frontend};
@@ -56,6 +56,7 @@ pub struct Idle {
     pub verdicts: Vec<Element>,
     pub steps: HashSet<Arc<Step>>,
     pub maps: HashSet<EndpointMap>,
+    pub source_ranges: HashSet<SourceRanges>,
 }
 
 #[derive(Debug, Default)]
@@ -68,6 +69,7 @@ pub struct Layout {
     classes: Numbers<Arc<Step>>,
     steps: Counted<Arc<Step>>,
     maps: Counted<EndpointMap>,
+    source_ranges: Counted<SourceRanges>,
     /// Includes the idle maps.
     shared: HashMap<EndpointMap, Shared>,
     rosters: Rosters,
@@ -77,6 +79,7 @@ pub struct Layout {
     idle_first_steps: HashSet<Arc<Step>>,
     idle_steps: HashSet<Arc<Step>>,
     idle_maps: HashSet<EndpointMap>,
+    idle_source_ranges: HashSet<SourceRanges>,
 }
 
 impl Layout {
@@ -112,6 +115,7 @@ impl Layout {
             diff.removed.extend(went.into_iter().map(element));
         }
         diff.maps = wake(self.maps.settle(), &mut self.idle_maps);
+        diff.source_ranges = wake(self.source_ranges.settle(), &mut self.idle_source_ranges);
         diff.chains = wake(self.steps.settle(), &mut self.idle_steps);
         let first_steps = wake(self.first_steps.settle(), &mut self.idle_first_steps).into_iter();
         diff.added.extend(first_steps.filter_map(|step| Some(verdict(self.classes.of(&step)?, step))));
@@ -193,6 +197,7 @@ impl Layout {
                 _ if !self.steps.adjust(step, hold) => {}
                 Step::Pick(list) => _ = self.maps.adjust(&EndpointMap::Common(*list), hold),
                 Step::PickShared { list, .. } => _ = self.maps.adjust(&EndpointMap::Shared(*list), hold),
+                Step::Allow { ranges, .. } => _ = self.source_ranges.adjust(ranges, hold),
                 _ => {}
             }
         }
@@ -247,9 +252,9 @@ impl Layout {
 
     /// About how many rules and elements are idle.
     pub fn idle_size(&self) -> usize {
-        let rules = |step: &Arc<Step>| if let Step::Allow { ranges, .. } = &**step { ranges.len() } else { 1 };
+        let ranges = self.idle_source_ranges.iter().map(|list| 1 + list.ranges().len());
         let elements = self.idle_maps.iter().filter_map(|map| self.shared.get(map)).map(|it| it.slots.len());
-        self.idle_steps.iter().map(rules).chain(elements).sum()
+        self.idle_steps.len() + elements.chain(ranges).sum::<usize>()
     }
 
     /// Forgets what is idle, and returns it.
@@ -260,6 +265,7 @@ impl Layout {
             verdicts: first_steps.filter_map(|step| Some(verdict(self.classes.take_back(&step)?, step))).collect(),
             steps: std::mem::take(&mut self.idle_steps),
             maps: std::mem::take(&mut self.idle_maps),
+            source_ranges: std::mem::take(&mut self.idle_source_ranges),
         }
     }
 }

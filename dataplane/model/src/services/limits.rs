@@ -24,6 +24,8 @@ const MAX_ENDPOINTS: usize = 50_000;
 const FRONTEND: usize = 4;
 const RULE: usize = 16;
 const MAP: usize = 200;
+/// A range is two elements, in a kind of set that is slower to write.
+const RANGE: usize = 4;
 
 /// Whether a port's endpoints get one map for all its frontends, instead of a copy for each in the common maps.
 pub(super) fn shares_endpoints(frontends: usize, endpoints: usize) -> bool {
@@ -33,7 +35,7 @@ pub(super) fn shares_endpoints(frontends: usize, endpoints: usize) -> bool {
 /// An upper bound on a Service's cost, computed without expanding ports × addresses × endpoints.
 fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
     let is_local = [service.internal_policy, service.external_policy].contains(&Policy::Local);
-    let (is_sticky, mut total) = (service.affinity_seconds.is_some(), 0_usize);
+    let (is_sticky, mut total) = (service.affinity_seconds.is_some(), source_ranges_cost(service));
     for family in service.cluster_ips.iter().map(|&ip| Family::of(ip)) {
         // For each port, its endpoints, and those of them that are in a `Local` list too.
         let mut listed = HashMap::<_, [usize; 2]>::default();
@@ -48,7 +50,7 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
         }
         let [balancers, externals] = [&service.load_balancer_ips, &service.external_ips]
             .map(|all| all.iter().filter(|&&ip| family.has(ip)).count());
-        let ranges = service.source_ranges.iter().filter(|range| balancers > 0 && family.has(range.addr())).count();
+        let is_filtered: bool = listed_ranges(service, family) > 0;
         for port in service.ports.iter() {
             let [all, local] = listed.get(&(&port.name, port.protocol)).copied().unwrap_or_default();
             let frontends = 1 + usize::from(port.node_port.is_some()) + balancers + externals;
@@ -66,12 +68,25 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
             let roster = |count: usize| count + scheduler.slots(count) + rules * RULE * usize::from(count > 0);
             let scheduled = frontends + roster(all) + roster(local);
             let endpoints = if is_sticky || scheduler != Scheduler::Random && all > 1 { scheduled } else { picked };
-            // Each source range is a rule that leads on to the endpoints, and with affinity through many more rules.
-            let filter = ranges * (RULE * if is_sticky { 4 } else { 1 } + balancers * FRONTEND);
+            // The rule that checks the source leads on to the endpoints, and with affinity through many more rules.
+            let filter = usize::from(is_filtered) * RULE * if is_sticky { 4 } else { 1 };
             total = total.saturating_add(frontends * FRONTEND + endpoints + filter);
         }
     }
     total
+}
+
+/// All ports and addresses of a family share one set of source ranges.
+pub(super) fn source_ranges_cost(service: &Service) -> usize {
+    let counts = service.cluster_ips.iter().map(|&ip| listed_ranges(service, Family::of(ip)));
+    counts.filter(|&count| count > 0).map(|count| MAP + count * RANGE).sum()
+}
+
+/// The most ranges in that set, which may hold the load balancer's own addresses too.
+fn listed_ranges(service: &Service, family: Family) -> usize {
+    let balancers: usize = service.load_balancer_ips.iter().filter(|&&ip| family.has(ip)).count();
+    let ranges: usize = service.source_ranges.iter().filter(|range| family.has(range.addr())).count();
+    if balancers > 0 && ranges > 0 { balancers + ranges } else { 0 }
 }
 
 pub(super) fn too_many_endpoints(plan: &PortPlan) -> Option<String> {

@@ -36,7 +36,7 @@ pub struct ServiceChanges {
 struct Entry {
     service: Option<Service>,
     slices: SmallVec<[Name; 1]>,
-    /// This field and those below describe the plan in force. For a refused Service, that is an earlier plan.
+    /// This field and those below describe the plan in force. For a refused Service, that is a kept one.
     frontends: SmallVec<[Frontend; 1]>,
     health_checks: ThinVec<HealthCheck>,
     no_local_endpoints: PerFamily<NoLocalEndpoints>,
@@ -70,6 +70,8 @@ pub struct Planner {
     no_local_endpoints: PerFamily<NoLocalEndpoints>,
     budget: Budget,
     refused: BTreeMap<Name, Refused>,
+    /// The last plan that was accepted, for each refused Service that still has some of its frontends.
+    last_good: HashMap<Name, ServicePlan>,
     fallbacks: BTreeMap<Name, String>,
     queue: Queue,
     /// What the last plan replaced, in case the kernel refuses it.
@@ -91,7 +93,8 @@ impl Planner {
         if self.entries.get(&name).and_then(|entry| entry.service.as_ref()) != service.as_ref() {
             // A Service of that name may be back before the next plan, and must not inherit this one's rules.
             if service.is_none() {
-                self.put_in_force(&name, |_, _| ServicePlan::default());
+                self.take_last_good(&name);
+                self.put_in_force(&name, ServicePlan::default());
             }
             // If this version is refused too, it is reported again.
             self.refused.remove(&name);
@@ -141,7 +144,11 @@ impl Planner {
         let mut queue = std::mem::take(&mut self.queue);
         let services = queue.take_turn(|name| {
             let (held, wanted) = self.costs(name);
-            if self.budget.excess(name, held, wanted).is_some() { held } else { held.max(wanted) }
+            match self.budget.excess(name, held, wanted) {
+                Some(_) if held == 0 => 0,
+                // A refused Service that has rules still follows its endpoints, however many they are.
+                _ => held.max(wanted),
+            }
         });
         self.queue = queue;
         self.plan_these(services)
@@ -151,10 +158,12 @@ impl Planner {
         !(self.queue.is_empty() && self.touched.is_empty() && self.changes.refusals.is_empty())
     }
 
-    /// Call when the kernel rejects a Service's last plan. The next plan restores the Service's previous rules.
+    /// Call when the kernel rejects a Service's last plan. The next plan goes back to the size of the one before.
     pub fn revert_refused(&mut self, Refusal { object, cause }: Refusal) {
-        let earlier = self.replaced.remove(&object).unwrap_or_default();
-        self.put_in_force(&object, |_, service| service.map(|it| earlier.kept_for(it)).unwrap_or_default());
+        self.take_last_good(&object);
+        // There is none if the kernel has rejected a kept plan, and the Service then has no rules.
+        let earlier: ServicePlan = self.replaced.remove(&object).unwrap_or_default();
+        self.keep(&object, earlier);
         self.refuse(object, cause, None);
     }
 
@@ -215,22 +224,35 @@ impl Planner {
             None => ServicePlan::new(&name, service, &slices, &self.node, (scheduler, wanted))
                 .map_err(|cause| (cause, None)),
         };
+        let last_good: ServicePlan = self.take_last_good(&name);
         match plan {
             Ok(plan) => {
-                let mut replaced = None;
-                self.put_in_force(&name, |old, _| {
-                    replaced = Some(old).filter(|old| !old.routes.is_empty());
-                    plan
-                });
+                self.put_in_force(&name, plan);
                 self.refused.remove(&name);
                 self.note_fallback(&name, fallback);
-                self.replaced.extend(replaced.map(|old| (name, old)));
+                if !last_good.routes.is_empty() {
+                    self.replaced.insert(name, last_good);
+                }
             }
             Err((cause, needs)) => {
-                self.put_in_force(&name, |old, service| service.map(|it| old.kept_for(it)).unwrap_or_default());
+                self.keep(&name, last_good);
                 self.refuse(name, cause, needs);
             }
         }
+    }
+
+    /// Serves a refused Service within what is left of its last good plan.
+    fn keep(&mut self, name: &Name, mut last_good: ServicePlan) {
+        let Some((service, slices)) = self.objects(name) else { return };
+        last_good.trim_to(service, &self.node);
+        if last_good.routes.is_empty() {
+            return self.put_in_force(name, last_good);
+        }
+        let with_ranges: usize = last_good.cost + limits::source_ranges_cost(service);
+        let has_room: bool = self.budget.excess(name, self.entries[name].cost, with_ranges).is_none();
+        let plan: ServicePlan = last_good.refilled(service, &slices, &self.node, has_room.then_some(with_ranges));
+        self.put_in_force(name, plan);
+        self.last_good.insert(name.clone(), last_good);
     }
 
     fn note_fallback(&mut self, name: &Name, cause: Option<String>) {
@@ -249,13 +271,16 @@ impl Planner {
         }
     }
 
-    /// Replaces a Service's whole plan with the one that `next` derives from it.
-    fn put_in_force(&mut self, name: &Name, next: impl FnOnce(ServicePlan, Option<&Service>) -> ServicePlan) {
-        let Some(entry) = self.entries.get_mut(name) else { return };
+    /// Withdraws the Service's routes, and returns its last good plan. Then [put](Self::put_in_force) the next in force.
+    fn take_last_good(&mut self, name: &Name) -> ServicePlan {
+        let Some(entry) = self.entries.get(name) else { return ServicePlan::default() };
         let routes = entry.frontends.iter().filter_map(|&at| Some((at, self.claims.withdraw(at, name)?))).collect();
-        let old = ServicePlan { routes, health_checks: entry.health_checks.to_vec(), cost: entry.cost };
-        let plan = next(old, entry.service.as_ref());
+        let in_force = ServicePlan { routes, health_checks: Vec::new(), cost: entry.cost };
+        self.last_good.remove(name).unwrap_or(in_force)
+    }
 
+    fn put_in_force(&mut self, name: &Name, plan: ServicePlan) {
+        let Some(entry) = self.entries.get_mut(name) else { return };
         self.touched.extend(&entry.frontends);
         entry.frontends = plan.routes.iter().map(|(frontend, _)| *frontend).collect();
         self.touched.extend(&entry.frontends);

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use ahash::{HashMap, HashSet};
-use ipnet::IpNet;
-
-use super::{Basis, Choice, LocalNode, Name, Policy, Scheduler, Selection, Service, ServicePort, Slice, limits};
+use super::selection::Listings;
+use super::{
+    Basis, Choice, LocalNode, Name, Policy, Scheduler, Selection, Service, ServicePort, Slice, SourceRanges, limits,
+};
 use crate::{Family, Frontend, Protocol};
 
 /// In order of precedence. The API server allocates ClusterIPs and NodePorts, a controller assigns load balancer
@@ -32,8 +32,8 @@ pub struct PortPlan {
     pub external_policy: Policy,
     pub affinity_seconds: Option<u32>,
     pub scheduler: Scheduler,
-    /// Who may use the load balancer addresses; empty for everyone.
-    pub source_ranges: Arc<[IpNet]>,
+    /// Who may use the load balancer addresses; `None` for everyone.
+    pub source_ranges: Option<SourceRanges>,
     /// Its frontends use one map of endpoints, instead of a copy each.
     pub shares_endpoints: bool,
 }
@@ -120,20 +120,15 @@ impl ServicePlan {
         let mut whole = Self { cost, ..Self::default() };
         for &cluster_ip in &service.cluster_ips {
             let family = Family::of(cluster_ip);
-            let mut listings = HashMap::<_, Vec<_>>::default();
-            for slice in slices.iter().filter(|slice| slice.family == family) {
-                for port in slice.ports.iter() {
-                    listings.entry((&port.name, port.protocol)).or_default().push((port.port, &slice.endpoints[..]));
-                }
-            }
+            let listings = Listings::new(slices, family);
             let balancers = service.load_balancer_ips.iter().map(|&ip| (Kind::LoadBalancer, ip));
             let externals = service.external_ips.iter().map(|&ip| (Kind::ExternalIp, ip));
             let addresses = [(Kind::ClusterIp, cluster_ip)].into_iter().chain(balancers).chain(externals);
             let addresses: Vec<_> = addresses.filter(|(_, ip)| family.has(*ip)).collect();
-            let source_ranges = source_ranges(service, family, node);
-            let mut ready_here = BTreeSet::new();
-            for &ServicePort { name: ref port_name, protocol, port, node_port } in service.ports.iter() {
-                let listings = listings.get(&(port_name, protocol)).map_or(&[][..], Vec::as_slice);
+            let source_ranges: Option<SourceRanges> = SourceRanges::of(service, family, node);
+            let first_route: usize = whole.routes.len();
+            for service_port @ &ServicePort { protocol, port, node_port, .. } in service.ports.iter() {
+                let listings = listings.of(service_port);
                 let frontends = addresses.len() + usize::from(node_port.is_some());
                 let plan = Arc::new(PortPlan {
                     service: name.clone(),
@@ -149,9 +144,6 @@ impl ServicePlan {
                     shares_endpoints: limits::shares_endpoints(frontends, listings.iter().map(|it| it.1.len()).sum()),
                 });
                 limits::too_many_endpoints(&plan).map_or(Ok(()), Err)?;
-                if plan.selection.local.basis == Basis::Ready {
-                    ready_here.extend(plan.endpoints(Policy::Local).iter().map(SocketAddr::ip));
-                }
                 let mut frontends: Vec<_> =
                     addresses.iter().map(|&(kind, ip)| (kind, Frontend::Address { ip, protocol, port })).collect();
                 frontends.splice(
@@ -162,44 +154,23 @@ impl ServicePlan {
                     .routes
                     .extend(frontends.into_iter().map(|(kind, at)| (at, ServiceRoute { kind, plan: plan.clone() })));
             }
-            let check = |port| HealthCheck { family, port, local_endpoints: ready_here.len() };
-            whole.health_checks.extend(service.health_check_port.map(check));
+            // Each port has exactly one ClusterIP route.
+            let ports = whole.routes[first_route..].iter().filter(|(_, route)| route.kind == Kind::ClusterIp);
+            whole.health_checks.extend(health_check(service, family, ports.map(|(_, route)| &route.plan)));
         }
         Ok(whole)
     }
-
-    /// Trims the last good plan of a Service whose new spec is refused. It drops only the addresses and ports that the
-    /// new spec no longer has, since another Service may own them by now.
-    pub fn kept_for(mut self, service: &Service) -> Self {
-        let ports: HashMap<_, _> = service.ports.iter().map(|it| ((it.protocol, it.port), it.node_port)).collect();
-        let [cluster_ips, balancers, externals] =
-            [&*service.cluster_ips, &service.load_balancer_ips, &service.external_ips]
-                .map(|all| all.iter().copied().collect::<HashSet<_>>());
-        self.routes.retain(|(frontend, ServiceRoute { kind, plan })| {
-            let Some(&node_port) = ports.get(&(plan.protocol, plan.port)) else { return false };
-            let has = |addresses: &HashSet<IpAddr>| frontend.ip().is_some_and(|ip| addresses.contains(&ip));
-            plan.created == service.created
-                && cluster_ips.iter().any(|&ip| frontend.family().has(ip))
-                && match kind {
-                    Kind::ClusterIp => has(&cluster_ips),
-                    Kind::NodePort => node_port == Some(frontend.port()),
-                    Kind::LoadBalancer => has(&balancers),
-                    Kind::ExternalIp => has(&externals),
-                }
-        });
-        self.health_checks.retain(|check| Some(check.port) == service.health_check_port);
-        if self.routes.is_empty() { Self::default() } else { self }
-    }
 }
 
-fn source_ranges(service: &Service, family: Family, node: &LocalNode) -> Arc<[IpNet]> {
-    let mut ranges = family.ranges(&service.source_ranges);
-    if ranges.is_empty() || ranges.iter().any(|range| range.prefix_len() == 0) {
-        return Arc::default();
-    }
-    // A node that holds the balancer's address uses it as the source of its own connections.
-    if ranges.iter().any(|range| node.addresses.iter().any(|ip| range.contains(ip))) {
-        ranges.extend(service.load_balancer_ips.iter().filter(|&&ip| family.has(ip)).map(|&ip| IpNet::from(ip)));
-    }
-    IpNet::aggregate(&ranges).into()
+/// Counts the ready local endpoints that these ports of one family send to.
+pub(super) fn health_check<'a>(
+    service: &Service,
+    family: Family,
+    plans: impl Iterator<Item = &'a Arc<PortPlan>>,
+) -> Option<HealthCheck> {
+    let port: u16 = service.health_check_port?;
+    let ready = plans.filter(|plan| plan.selection.local.basis == Basis::Ready);
+    let ready_here: BTreeSet<IpAddr> =
+        ready.flat_map(|plan| plan.endpoints(Policy::Local)).map(SocketAddr::ip).collect();
+    Some(HealthCheck { family, port, local_endpoints: ready_here.len() })
 }

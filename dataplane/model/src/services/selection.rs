@@ -3,10 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use ahash::HashMap;
 use thin_vec::ThinVec;
 
 use super::{Endpoint, Place, ServicePort, Slice};
-use crate::Protocol;
+use crate::{Family, Protocol};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Basis {
@@ -37,7 +38,26 @@ pub struct Selection {
 type Candidate<'a> = (SocketAddr, &'a Endpoint);
 
 /// One slice's endpoints, with the number that it gives a Service port.
-type Listing<'a> = (u16, &'a [Endpoint]);
+pub(super) type Listing<'a> = (u16, &'a [Endpoint]);
+
+/// What the slices of one family list for each port.
+pub(super) struct Listings<'a>(HashMap<(&'a str, Protocol), Vec<Listing<'a>>>);
+
+impl<'a> Listings<'a> {
+    pub fn new(slices: &[&'a Slice], family: Family) -> Self {
+        let mut this = Self(HashMap::default());
+        for slice in slices.iter().filter(|slice| slice.family == family) {
+            for port in slice.ports.iter() {
+                this.0.entry((&port.name, port.protocol)).or_default().push((port.port, &slice.endpoints));
+            }
+        }
+        this
+    }
+
+    pub fn of(&self, port: &'a ServicePort) -> &[Listing<'a>] {
+        self.0.get(&(&*port.name, port.protocol)).map_or(&[], Vec::as_slice)
+    }
+}
 
 impl Selection {
     pub fn new<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Slice>, zone: Option<&str>) -> Self {

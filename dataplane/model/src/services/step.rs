@@ -5,9 +5,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ipnet::IpNet;
-
-use super::{Kind, Policy, PortPlan, Scheduler, ServiceRoute};
+use super::{Kind, Policy, PortPlan, Scheduler, ServiceRoute, SourceRanges};
 use crate::{Digest, Frontend, Protocol};
 
 /// Which connections to a ClusterIP are masqueraded.
@@ -132,7 +130,7 @@ pub enum Step {
     },
     /// Drop clients that are in none of the ranges.
     Allow {
-        ranges: Arc<[IpNet]>,
+        ranges: SourceRanges,
         then: Arc<Step>,
     },
 }
@@ -152,10 +150,11 @@ impl Step {
                 Self::Split { inside: pick(Policy::Cluster).into(), outside: pick(Policy::Local).into() }
             }
         };
-        if route.kind == Kind::LoadBalancer && !plan.source_ranges.is_empty() {
-            Self::Allow { ranges: plan.source_ranges.clone(), then: step.into() }
-        } else {
-            step
+        match &plan.source_ranges {
+            Some(ranges) if route.kind == Kind::LoadBalancer => {
+                Self::Allow { ranges: ranges.clone(), then: step.into() }
+            }
+            _ => step,
         }
     }
 
