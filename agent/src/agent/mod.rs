@@ -78,9 +78,9 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
     info!(version = env!("CARGO_PKG_VERSION"), node = options.node_name, "starting");
     let flags = &options.flags;
     let enabled: Vec<_> = features.iter().filter(|feature| feature.is_on(flags)).map(|it| it.declaration()).collect();
-    let names: Vec<_> = enabled.iter().map(|feature| feature.name).collect();
+    let signs: Vec<_> = enabled.iter().map(|feature| feature.signs(&flags.folders.state_dir)).collect();
     tokio::select! {
-        claimed = presence::claim(&names, &flags.folders.state_dir) => claimed?,
+        () = presence::claim(&signs) => {}
         () = &mut stop => return Ok(()),
     }
     prepare_node(&options, &features, &nftables)?;

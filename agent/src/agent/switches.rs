@@ -1,7 +1,8 @@
 //! Removes the rules of the features that have been turned off since the last run.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -34,7 +35,10 @@ pub fn apply(features: &[Box<dyn Feature>], flags: &Flags, nftables: &Nftables) 
 fn mark(state_dir: &Path, marker: &Path) -> io::Result<File> {
     nodeweir_cni::create_private_dir(state_dir)?;
     let marker = File::create(marker)?;
-    marker.lock_shared().map(|()| marker)
+    // Whoever can open it can lock it, and the kubelet makes the folder readable for all. So never wait for the lock.
+    marker.set_permissions(Permissions::from_mode(0o600))?;
+    marker.try_lock_shared()?;
+    Ok(marker)
 }
 
 fn switch_off(feature: &dyn Feature, marker: &Path, flags: &Flags, nftables: &Nftables) -> Result<()> {
@@ -43,7 +47,7 @@ fn switch_off(feature: &dyn Feature, marker: &Path, flags: &Flags, nftables: &Nf
         Ok(marker) => marker.try_lock().is_ok(),
         Err(_) => has_orphaned_pins(&feature.declaration(), flags, nftables)?,
     };
-    if !is_ours_to_remove {
+    if !is_ours_to_remove || presence::runs(&feature.declaration().signs(&flags.folders.state_dir)) {
         return Ok(());
     }
     let mut cleanup = Cleanup::new(flags, nftables, false);
@@ -59,7 +63,7 @@ fn switch_off(feature: &dyn Feature, marker: &Path, flags: &Flags, nftables: &Nf
 
 /// An agent that could not see `--bpf-dir` has removed the feature's tables and its marker, but not its programs.
 fn has_orphaned_pins(feature: &Declaration, flags: &Flags, nftables: &Nftables) -> Result<bool> {
-    if !feature.pins.is_some_and(|pins| flags.folders.bpf_dir.join(pins).exists()) || presence::runs(feature.name) {
+    if !feature.pins.is_some_and(|pins| flags.folders.bpf_dir.join(pins).exists()) {
         return Ok(false);
     }
     for table in feature.tables {

@@ -9,7 +9,7 @@ use nodeweir_model::Family;
 use super::client::{Output, aligned};
 use crate::declaration::{Cleanup, CleanupReport, Feature};
 use crate::options::{Flags, Folders, NodeAccess};
-use crate::runtime::presence;
+use crate::runtime::{net, presence};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "It refuses while an agent runs. deploy/cleanup.yaml runs it on every node.
@@ -56,8 +56,10 @@ fn clean(
     features: &[Box<dyn Feature>],
     more: fn(&mut Cleanup),
 ) -> Result<()> {
-    ensure!(!presence::agent_runs(), "an agent runs on this node, and would put everything back; stop it first");
     let (folders, nftables) = (&flags.folders, &Nftables::open()?);
+    let agent_runs: bool = net::is_served(&nodeweir_cni::agent::socket_path(&folders.state_dir))
+        || features.iter().any(|feature| presence::runs(&feature.declaration().signs(&folders.state_dir)));
+    ensure!(!agent_runs, "an agent runs on this node, and would put everything back; stop it first");
     let mut cleanup = Cleanup::new(flags, nftables, true);
     for feature in features {
         feature.clean_up(&mut cleanup);

@@ -16,6 +16,7 @@ use super::explanation::{Frontends, Protection, Question};
 use super::flow::Flow;
 use super::section::Section;
 use crate::options::{Flags, Options};
+use crate::runtime::presence::Signs;
 use crate::runtime::{Runtime, TableSpec};
 use crate::sources::Sources;
 
@@ -85,6 +86,11 @@ impl Declaration {
     /// The path of the marker file, which records that this agent, and not another on the node, wrote the rules.
     pub fn marker(&self, state_dir: &Path) -> Option<PathBuf> {
         (self.when_off == WhenOff::Remove).then(|| state_dir.join(self.name).with_extension("on"))
+    }
+
+    pub fn signs(&self, state_dir: &Path) -> Signs {
+        let drops_group: Option<u16> = self.drops.map(|drops| drops.group);
+        Signs { feature: self.name, drops_group, control_socket: nodeweir_cni::agent::socket_path(state_dir) }
     }
 
     pub fn locks_tables(&self, flags: &Flags) -> bool {

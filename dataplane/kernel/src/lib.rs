@@ -1,6 +1,7 @@
 //! nftables, conntrack and eBPF. Every call blocks.
 
 pub mod bpf;
+pub mod claims;
 pub mod conntrack;
 pub mod dns;
 pub mod dns_forwarder;

@@ -56,6 +56,8 @@ pub mod log_group {
     pub const SERVICES: u16 = 28279;
     pub const POD_NETWORK: u16 = 28280;
     pub const POLICY: u16 = 28281;
+    /// No rule logs to these. An agent binds one for each feature that it runs.
+    pub const CLAIMS: std::ops::Range<u16> = 28288..28416;
 }
 
 /// The priorities of our clsact filters. All filters at one priority must be of one kind, and other programs favour 1.

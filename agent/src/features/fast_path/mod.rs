@@ -55,7 +55,7 @@ impl Feature for FastPath {
 
     fn prepare_node(&self, options: &Options, nftables: &Nftables) -> Result<()> {
         let is_ours = options.flags.fast_path && !options.flags.init_only;
-        if !is_ours && presence::runs(NAME) {
+        if !is_ours && presence::runs(&self.declaration().signs(&options.flags.folders.state_dir)) {
             return Ok(());
         }
         old_sysctls::put_back(nftables, &options.configuration.conntrack)?;

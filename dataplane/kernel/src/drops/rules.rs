@@ -43,7 +43,7 @@ const fn records<'a>(name: &'a str, key: &'static [Field]) -> Set<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Drops {
     pub(crate) table: &'static str,
-    pub(crate) group: u16,
+    pub group: u16,
     pub causes: &'static [Cause],
 }
 
