@@ -178,7 +178,8 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
         "podNetwork": {"underlay": "vxlan", "mtu": 1400, "masqueradePorts": "keep", "binDir": "/home/cni",
             "encryption": "wireguard", "wireguardPort": 51000},
         "dns": {"addresses": ["fd00::a", "169.254.0.9"], "cache": {"enabled": true, "image": "registry.test/dns"}},
-        "services": {"ipvsScheduler": "mh"}, "flowLog": true, "metrics": {"enabled": true},
+        "services": {"ipvsScheduler": "mh"}, "flowLog": true, "clusterCidrs": ["10.244.0.0/16", "fd00:244::/48"],
+        "metrics": {"enabled": true},
         "networkPolicy": {"allowAudit": true, "domainNameGrace": "1m30s"},
     });
     // Over the stock manifest, where the server would refuse another selector.
@@ -200,7 +201,8 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
     has(&pod["volumes"], &volume);
     let flags = "--underlay=vxlan --pod-mtu=1400 --masquerade-ports=keep --open-firewall=false --v=4 \
         --metrics-bind-address=0.0.0.0:10249 --domain-name-grace=1m30s --allow-network-policy-audit --flow-log \
-        --encryption=wireguard --wireguard-port=51000 --proxy-mode=ipvs --ipvs-scheduler=mh";
+        --encryption=wireguard --wireguard-port=51000 --proxy-mode=ipvs --ipvs-scheduler=mh \
+        --cluster-cidr=10.244.0.0/16,fd00:244::/48";
     for flag in flags.split(' ') {
         has(&container["args"], &json!(flag));
         assert!(!stock.to_string().contains(flag.split_inclusive('=').next().unwrap()), "{flag} is passed by default");
@@ -239,7 +241,8 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
 fn the_chart_does_without_its_newer_values_and_names_a_bad_one() {
     // `helm upgrade --reuse-values` knows only those of the first release, and null removes a default.
     let newer = "imagePullSecrets affinity podAnnotations podLabels extraEnv extraVolumes extraVolumeMounts cleanup \
-        priorityClassName updateStrategy nameOverride fullnameOverride logLevel metrics openFirewall flowLog";
+        priorityClassName updateStrategy nameOverride fullnameOverride logLevel metrics openFirewall flowLog \
+        clusterCidrs";
     let nested = json!({
         "services": {"ipvsScheduler": null},
         "image": {"digest": null}, "dns": {"cache": null}, "networkPolicy": {"allowAudit": null, "domainNameGrace": null},
@@ -253,6 +256,7 @@ fn the_chart_does_without_its_newer_values_and_names_a_bad_one() {
         (json!({"services": {"ipvsScheduler": "lc"}}), "ipvsScheduler"),
         (json!({"podNetwork": {"encryption": true}}), "encryption"),
         (json!({"podNetwork": {"enabled": false, "encryption": "wireguard"}}), "podNetwork.enabled"),
+        (json!({"clusterCidrs": ["10.244.0.0"]}), "clusterCidrs"),
         (json!({"image": {"digest": "latest"}}), "digest"),
         (json!({"updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}), "maxSurge"),
         (json!({"podLabels": {"app.kubernetes.io/name": "other"}}), "podLabels"),

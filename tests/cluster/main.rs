@@ -1,5 +1,6 @@
 //! The agent against a real API server, with namespaces as nodes and pods.
 
+mod admission;
 mod api_access;
 mod api_faults;
 mod commands;

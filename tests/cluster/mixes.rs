@@ -68,6 +68,10 @@ fn each_mix_can_run_what_is_on_and_remove_what_is_off() {
         for (_, path, must_outlive) in NEEDS.into_iter().filter(|(flag, ..)| on.contains(flag)) {
             assert!(mount(path)["mountPropagation"] == "Bidirectional" || !must_outlive, "{path} with {values}");
         }
+        let may_patch_nodes =
+            |kind: &str| objects.iter().any(|it| it["kind"] == kind && it.to_string().contains("nodes/status"));
+        assert_eq!(may_patch_nodes("ClusterRole"), may_patch_nodes("ValidatingWebhookConfiguration"), "{values}");
+        assert!(objects.iter().all(|it| !it.to_string().contains("configmaps")), "{values}");
         let is_privileged = agent["securityContext"]["privileged"] == true;
         assert_eq!(is_privileged, NEEDS.iter().any(|(flag, ..)| on.contains(flag)), "{values}");
         // The API server refuses this without privileges.

@@ -14,6 +14,10 @@ imagePullSecrets: []
 nameOverride: ""
 fullnameOverride: ""
 
+# The cluster's whole pod range, at most one of each family, such as [10.244.0.0/16]. Encryption needs it, unless
+# kubeadm's or kube-proxy's ConfigMap states it.
+clusterCidrs: []
+
 services:
   enabled: true
   # rr, sh or mh selects the defaults of kube-proxy's IPVS mode, with this scheduler for Services that name none.

@@ -5,7 +5,7 @@ use std::io::Read;
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Path, Wire};
-use super::{KEY, ON, annotations, peer, sees};
+use super::{KEY, ON, annotations, kubeadm_cluster, peer, sees};
 
 /// The agent reads its key file at each sync.
 const FLAGS: [&str; 2] = [ON, "--iptables-sync-period=5s"];
@@ -28,7 +28,7 @@ struct Scene {
 #[test]
 #[ignore = "needs a kernel with WireGuard; `make test-matrix` runs it"]
 fn no_fault_puts_a_marker_on_the_wire() {
-    let cluster = Cluster::start();
+    let cluster = kubeadm_cluster();
     let outside = cluster.host("outside", Subnet::Near);
     let [a, b] = ["secret-a", "secret-b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &FLAGS));
     [(&a, &b), (&b, &a)].into_iter().for_each(|(node, other)| sees(node, other, "encrypted"));

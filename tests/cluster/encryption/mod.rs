@@ -1,6 +1,6 @@
 //! WireGuard between nodes, judged by what is on the wire.
 
-mod admission;
+mod cluster_range;
 mod faults;
 mod switching;
 mod unavailable;
@@ -11,6 +11,38 @@ use nodeweir_lab::*;
 
 const ON: &str = "--encryption=wireguard";
 const KEY: &str = "nodeweir.io/wireguard-key";
+
+/// A cluster that states its pod ranges as kubeadm does, and lets the agents read them.
+fn kubeadm_cluster() -> Cluster {
+    let cluster = Cluster::start();
+    let rbac = |kind: &str, more: Value| {
+        let metadata: Value = json!({"namespace": "kube-system", "name": "nodeweir"});
+        cluster.api.apply(&merge(
+            json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": kind, "metadata": metadata}),
+            more,
+        ));
+    };
+    rbac("Role", json!({"rules": [{"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get"]}]}));
+    rbac(
+        "RoleBinding",
+        json!({
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "nodeweir"},
+            "subjects": [{"kind": "ServiceAccount", "name": "nodeweir", "namespace": "kube-system"}],
+        }),
+    );
+    cluster.api.apply(&kubeadm_config("10.244.0.0/16,fd00:244::/48"));
+    cluster
+}
+
+fn kubeadm_config(pod_subnet: &str) -> Value {
+    let text =
+        format!("kind: ClusterConfiguration\nnetworking:\n  podSubnet: {pod_subnet}\n  serviceSubnet: 10.96.0.0/14\n");
+    config_map("kubeadm-config", "ClusterConfiguration", &text)
+}
+
+fn config_map(name: &str, key: &str, text: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": "kube-system", "name": name}, "data": {key: text}})
+}
 
 fn annotations(cluster: &Cluster, node: &Node) -> Value {
     cluster.api.get(&Api::path(&node.object()))["metadata"]["annotations"].take()

@@ -4,7 +4,7 @@ use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Connections, Path, Wire};
-use super::{KEY, ON, annotations, peer, says_encrypted, sees};
+use super::{KEY, ON, annotations, kubeadm_cluster, peer, says_encrypted, sees};
 
 const POLICY: &str = "--network-policy";
 
@@ -34,7 +34,7 @@ fn paths(cluster: &Cluster, [a, node]: [&Node; 2], [client, pod]: [&Pod; 2], out
 #[test]
 #[ignore = "needs a kernel with WireGuard; `make test-matrix` runs it"]
 fn every_path_is_encrypted_and_every_connection_outlives_the_switch() {
-    let cluster = Cluster::start();
+    let cluster = kubeadm_cluster();
     let outside = cluster.host("outside", Subnet::Near);
     // In the clear, a reaches b directly, and c through VXLAN.
     let places = [("secret-a", Subnet::Near), ("secret-b", Subnet::Near), ("secret-c", Subnet::Far)];

@@ -3,11 +3,11 @@
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Path, Wire};
-use super::{KEY, ON, annotations, peer, sees};
+use super::{KEY, ON, annotations, kubeadm_cluster, peer, sees};
 
 #[test]
 fn a_node_without_its_link_drops_and_is_told_from_one_that_has_not_switched() {
-    let cluster = Cluster::start();
+    let cluster = kubeadm_cluster();
     let outside = cluster.host("outside", Subnet::Near);
     let [mut a, mut b] = ["secret-a", "secret-b"].map(|name| cluster.node(name, Proxy::Nodeweir));
     let (client, server, _host) = (a.pod("secret-client"), b.pod("secret-server"), b.serve(PORT));

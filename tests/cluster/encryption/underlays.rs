@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Connections, Path, Wire};
-use super::{ON, says_encrypted, sees};
+use super::{ON, kubeadm_cluster, says_encrypted, sees};
 
 /// Switches two nodes, the second of which has `address`. Returns them, still encrypting.
 fn encrypts(cluster: &Cluster, mut nodes: [Node; 2], address: IpAddr, flags: &[&str]) -> [Node; 2] {
@@ -42,7 +42,7 @@ fn encrypts(cluster: &Cluster, mut nodes: [Node; 2], address: IpAddr, flags: &[&
 #[test]
 #[ignore = "needs a kernel with WireGuard; `make test-matrix` runs it"]
 fn ipv6_carries_both_families_where_vxlan_is_forced() {
-    let cluster = Cluster::start();
+    let cluster = kubeadm_cluster();
     let nodes = ["secret-a", "secret-b"].map(|name| cluster.idle_node(name, Subnet::Near));
     nodes.iter().for_each(|node| cluster.set_address(node, "InternalIP", node.address(V6)));
     let address = nodes[1].address(V6);
@@ -55,7 +55,7 @@ fn ipv6_carries_both_families_where_vxlan_is_forced() {
 #[test]
 #[ignore = "needs a kernel with WireGuard; `make test-matrix` runs it"]
 fn nodes_may_be_behind_nat() {
-    let cluster = Cluster::start();
+    let cluster = kubeadm_cluster();
     let nodes = [("secret-a", Subnet::Near), ("secret-b", Subnet::Far)].map(|it| cluster.idle_node(it.0, it.1));
     let public = [1, 2].map(|host| IpAddr::from([192, 168, 30, host]));
     nodes.iter().zip(public).for_each(|(node, public)| cluster.put_behind_nat(node, public));
@@ -67,7 +67,7 @@ fn nodes_may_be_behind_nat() {
 #[test]
 #[ignore = "needs a kernel with WireGuard; `make test-matrix` runs it"]
 fn a_node_may_move_behind_nat_while_it_encrypts() {
-    let cluster = Cluster::start();
+    let cluster = kubeadm_cluster();
     let mut nodes = [("secret-a", Subnet::Near), ("secret-b", Subnet::Far)].map(|it| cluster.idle_node(it.0, it.1));
     nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, &[ON]));
     let [a, b] = &nodes;

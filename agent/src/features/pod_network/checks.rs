@@ -26,6 +26,9 @@ pub fn all(options: &Options, pod_mtu: Option<u32>, observed: &Observed, examina
     examination.check("cni-leftovers", || leftovers::check(ranges));
     examination.check("mtu", || mtu(pod_mtu.or(installed.map(|it| it.mtu))));
     examination.check("encryption", || encryption::check::assess(options, observed));
+    if !observed.cluster_ranges.is_empty() || observed.cluster_range_problem.is_some() {
+        examination.check("cluster-range", || encryption::cluster_ranges::assess(observed));
+    }
     if let Some(plan) = &observed.plan {
         examination.check("node-address", || node_address(options, &observed.behind_nat));
         examination.check("node-paths", || node_paths(observed));

@@ -83,7 +83,7 @@ impl Feature for PodNetwork {
             tables: &[sync::TABLE, host_ports::TABLE],
             openings: &[POD_OPENINGS, TUNNEL_OPENINGS],
             drops: Some(nodeweir_kernel::pod_network::DROPS),
-            status_keys: &["routes", "encryption"],
+            status_keys: &["routes", "encryption", "clusterRanges"],
             when_off: WhenOff::Keep,
             ..Declaration::named("pod-network")
         }
@@ -100,6 +100,7 @@ impl Feature for PodNetwork {
             tunnel_port: options.flags.vxlan_port,
             pod_mtu: self.pod_mtu,
             cluster_ranges: options.proxy.cluster_ranges.clone(),
+            guarded_ranges: Vec::new(),
             excluded: self.masquerade_exclude.clone(),
             masquerade_ports: self.masquerade_ports,
             encryption: options.flags.encryption(),
@@ -142,6 +143,7 @@ impl Feature for PodNetwork {
         let key = encryption::key::path(&cleanup.folders.state_dir);
         cleanup.annotations(&[WIREGUARD_KEY, SETTINGS, ON_LINK], key.exists());
         cleanup.file(key);
+        cleanup.file(cleanup.folders.state_dir.join(encryption::cluster_ranges::FILE));
         cleanup.netlink_step(|netlink| Ok(nodeweir_link::pod_network::remove_all(netlink)?));
     }
 }
@@ -162,7 +164,8 @@ impl Running for Started {
     fn status(&self) -> Result<Vec<Section>> {
         let plan = self.observations.lock().plan.clone();
         let peers = encryption::report::peers(plan.as_deref())?;
-        Ok(vec![Section::of(&status::routes(&mut Netlink::open()?)?)?, Section::of(&peers)?])
+        let ranges = encryption::cluster_ranges::status(&self.observations.lock());
+        Ok(vec![Section::of(&status::routes(&mut Netlink::open()?)?)?, Section::of(&peers)?, Section::of(&ranges)?])
     }
 
     fn protection(&self, node: &str, server: IpAddr) -> Option<Protection> {

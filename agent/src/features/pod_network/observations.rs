@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use nodeweir_model::pod_network::Plan;
+use nodeweir_model::pod_network::{ClusterRange, Plan};
 
 use crate::runtime::threads;
 use crate::sources::nodes::Nodes;
@@ -20,6 +20,9 @@ pub struct Observed {
     pub silent_nodes: Vec<String>,
     /// Why a node that must encrypt has no WireGuard link.
     pub link_problem: Option<String>,
+    /// Empty unless the node encrypts.
+    pub cluster_ranges: Vec<ClusterRange>,
+    pub cluster_range_problem: Option<String>,
     pub publishing_problem: Option<String>,
     /// As in [`Uplinks`](nodeweir_model::pod_network::Uplinks).
     pub behind_nat: Vec<(IpAddr, Option<IpAddr>)>,

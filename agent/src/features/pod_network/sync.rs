@@ -18,7 +18,7 @@ use nodeweir_model::services::Name;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 use tracing::debug;
 
-use super::encryption::key;
+use super::encryption::{cluster_ranges, key};
 use super::install::Installer;
 use super::observations::Observations;
 use super::publisher::{self, Publisher};
@@ -53,6 +53,18 @@ pub fn start(
     let (worker, pending) = runtime.worker("pod-network");
     let table = runtime.table(TABLE, &worker, |this: &mut Syncer| &mut this.table);
     sources.follow(queries::nodes(), &worker, Syncer::set_node);
+    if settings.encryption != Encryption::None {
+        let set = Syncer::set_guarded_ranges;
+        cluster_ranges::start(
+            &settings,
+            state_dir.clone(),
+            observations.clone(),
+            runtime,
+            sources,
+            worker.clone(),
+            set,
+        )?;
+    }
     sources.on_link_change(move |change| {
         let change = change.clone();
         worker.tell(move |this| Due::soon_if(this.is_affected_by(&change)));
@@ -67,6 +79,10 @@ impl Syncer {
             Some(Node { peer, .. }) => self.nodes.insert(name.name().into(), peer.clone()) != Some(peer),
             None => self.nodes.remove(name.name()).is_some(),
         })
+    }
+
+    fn set_guarded_ranges(&mut self, ranges: Vec<IpNet>) -> Due {
+        Due::soon_if(std::mem::replace(&mut self.settings.guarded_ranges, ranges.clone()) != ranges)
     }
 
     fn note_for_doctor(&self, uplinks: &Uplinks, plan: Arc<Plan>, link_problem: Option<String>) {

@@ -17,6 +17,8 @@ pub struct NetworkSettings {
     pub pod_mtu: Option<u32>,
     /// Pod ranges beyond those of the Nodes.
     pub cluster_ranges: Vec<IpNet>,
+    /// The [cluster's](super::cluster_range) pod ranges, which a node that encrypts keeps off its default route.
+    pub guarded_ranges: Vec<IpNet>,
     /// Other destinations that see pods' own addresses.
     pub excluded: Vec<IpNet>,
     pub masquerade_ports: MasqueradePorts,

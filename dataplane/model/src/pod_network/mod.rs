@@ -1,6 +1,7 @@
 //! The network between nodes. The agent observes the node, [`plan`] says what it should have, and [`diff`] gives the
 //! steps from one to the other.
 
+mod cluster_range;
 mod encryption;
 mod inputs;
 mod network;
@@ -14,6 +15,7 @@ pub mod tunnel;
 mod uplinks;
 pub mod wireguard;
 
+pub use cluster_range::{ClusterRange, cluster_range};
 pub use encryption::{Obstacle, Pair};
 pub use inputs::{MasqueradePorts, NetworkSettings, NodeState};
 pub use network::{Hop, Network, RouteTable, Step, Tunnel, diff};

@@ -135,7 +135,14 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
         let peers = sealing::peers(own, nodes, &pairs, &sealed);
         let (mtu, addresses) = (sealing::mtu(own, &peers, uplinks.mtu), gateways.iter().copied().collect());
         // A deleted Node's pods may still run, and the cluster's ranges hold those of Nodes that we have yet to see.
-        let spare = present.guards.keys().chain(&settings.cluster_ranges).filter(|range| node_within(range).is_none());
+        let of_cluster = || settings.cluster_ranges.iter().chain(&settings.guarded_ranges);
+        // Otherwise a Node could lift the whole cluster's guard by claiming an address in it.
+        let stands = |range: &IpNet| {
+            of_cluster().any(|it| it == range)
+                && present.guards.contains_key(range)
+                && !own.addresses.iter().any(|ip| range.contains(ip))
+        };
+        let spare = present.guards.keys().chain(of_cluster()).filter(|it| node_within(it).is_none() || stands(it));
         let device = Device { has_key: true, port, mtu, up: true, addresses, peers };
         sealing::add(&mut network, own, device, &sealed, spare.copied());
     }

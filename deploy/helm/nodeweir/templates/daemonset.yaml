@@ -81,6 +81,9 @@ spec:
             - agent
             - --hostname-override=$(NODE_NAME)
             {{- with .Values }}
+            {{- with .clusterCidrs }}
+            - {{ printf "--cluster-cidr=%s" (join "," .) | quote }}
+            {{- end }}
             {{- if not .services.enabled }}
             - --services=false
             {{- else if .services.ipvsScheduler }}

@@ -50,4 +50,24 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+{{- if eq (toString .Values.podNetwork.encryption) "wireguard" }}
+---
+# Encryption needs the cluster's pod range, which these two may state.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "nodeweir.metadata" . | nindent 2 }}
+  namespace: kube-system
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kubeadm-config, kube-proxy], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "nodeweir.metadata" . | nindent 2 }}
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+{{- end }}
 {{- end }}

@@ -1,5 +1,7 @@
 //! The agent's side of encryption: the node's key, and what the commands say of the peers.
 
 pub mod check;
+pub mod cluster_ranges;
 pub mod key;
 pub mod report;
+mod statements;
