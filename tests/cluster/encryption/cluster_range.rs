@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use nodeweir_lab::*;
 
 use super::wire::{Chatter, Path, Wire};
-use super::{ON, config_map, kubeadm_cluster, kubeadm_config};
+use super::{ON, config_map, kubeadm_config, let_agents_read_config_maps};
 use crate::drop_in::chart;
 
 const FLAGS: [&str; 2] = ["--pod-network", ON];
@@ -37,7 +37,7 @@ fn an_agent_that_knows_no_range_is_not_ready_and_drops_nothing_until_the_cluster
     let wire = Wire::tap(&cluster, &outside);
     let chatter = Chatter::start(&paths);
 
-    // Without the chart's role, and then with ranges that would cut off the node or its Services.
+    // Without the right to read, and then with ranges that would cut off the node or its Services.
     a.spawn_agent(&FLAGS);
     a.agent().logs("clusterCidrs");
     a.finds(
@@ -45,8 +45,7 @@ fn an_agent_that_knows_no_range_is_not_ready_and_drops_nothing_until_the_cluster
         "fault",
         &["IPv4 pod range is unknown", "cannot read ConfigMap kube-system/kubeadm-config"],
     );
-    let objects: Vec<Value> = chart(&json!({"podNetwork": {"encryption": "wireguard"}})).unwrap();
-    objects.iter().for_each(|object| drop(cluster.api.apply(object)));
+    let_agents_read_config_maps(&cluster);
     cluster.api.apply(&kubeadm_config("10.0.0.0/8,::/0"));
     a.finds("cluster-range", "fault", &["10.0.0.0/8 in ConfigMap kube-system/kubeadm-config"]);
     assert!(a.health("/readyz").is_some_and(|reply| reply.status == 503 && reply.body.contains("cluster-range")));
@@ -71,7 +70,10 @@ fn an_agent_that_knows_no_range_is_not_ready_and_drops_nothing_until_the_cluster
 
 #[test]
 fn kubeadms_range_holds_through_a_restart_without_the_api_server_or_the_config_map() {
-    let cluster = kubeadm_cluster();
+    let cluster = Cluster::start();
+    let objects: Vec<Value> = chart(&json!({"podNetwork": {"encryption": "wireguard"}})).unwrap();
+    objects.iter().for_each(|object| drop(cluster.api.apply(object)));
+    cluster.api.apply(&kubeadm_config(&RANGES.join(",")));
     let outside = cluster.host("outside", Subnet::Near);
     let mut node = cluster.node("a", Proxy::Nodeweir);
     let client = node.pod("client");

@@ -15,6 +15,13 @@ const KEY: &str = "nodeweir.io/wireguard-key";
 /// A cluster that states its pod ranges as kubeadm does, and lets the agents read them.
 fn kubeadm_cluster() -> Cluster {
     let cluster = Cluster::start();
+    let_agents_read_config_maps(&cluster);
+    cluster.api.apply(&kubeadm_config("10.244.0.0/16,fd00:244::/48"));
+    cluster
+}
+
+/// In place of the chart's role, since a guest has no helm.
+fn let_agents_read_config_maps(cluster: &Cluster) {
     let rbac = |kind: &str, more: Value| {
         let metadata: Value = json!({"namespace": "kube-system", "name": "nodeweir"});
         cluster.api.apply(&merge(
@@ -30,8 +37,6 @@ fn kubeadm_cluster() -> Cluster {
             "subjects": [{"kind": "ServiceAccount", "name": "nodeweir", "namespace": "kube-system"}],
         }),
     );
-    cluster.api.apply(&kubeadm_config("10.244.0.0/16,fd00:244::/48"));
-    cluster
 }
 
 fn kubeadm_config(pod_subnet: &str) -> Value {
