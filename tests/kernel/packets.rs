@@ -140,7 +140,7 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_blocks_no_other() {
 
     // No API object gets this far: an IPv6 endpoint does not fit in the IPv4 map.
     (1..10).for_each(|number| proxy.set(number, None, &[&two.addresses]));
-    proxy.set(4, None, &[&[two.address(V6); 2]]);
+    proxy.set(4, None, &[&one.addresses, &[two.address(V6); 2]]);
     assert_eq!(proxy.commit(), ["default/4"]);
     assert_eq!([3, 4, 5].map(|number| client.ask(Tcp, front(V4, number)).label()), ["two", "one", "two"]);
     assert_eq!(client.ask(Tcp, front(V6, 4)).label(), "one", "its rules stay whole, in both families");
@@ -152,6 +152,8 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_blocks_no_other() {
 
     proxy.set(4, None, &[&[two.address(V6); 2]]);
     assert_eq!(proxy.commit(), ["default/4"]);
+    // Its endpoint has left, and the kernel takes no other.
+    client.is_blocked(Tcp, front(V4, 4), (&client, front(V4, 5)));
     proxy.planner.set_service(Name::new("default", "4"), None);
     proxy.commit();
     Family::ALL.into_iter().for_each(|family| client.is_blocked(Tcp, front(family, 4), (&client, front(family, 5))));
