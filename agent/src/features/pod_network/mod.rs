@@ -89,7 +89,7 @@ impl Feature for PodNetwork {
             openings: &[POD_OPENINGS, TUNNEL_OPENINGS],
             drops: Some(nodeweir_kernel::pod_network::DROPS),
             pins: Some(SourceMaps::PINS),
-            status_keys: &["routes", "encryption"],
+            status_keys: &["routes", "encryption", "clusterRanges"],
             when_off: WhenOff::Keep,
             ..Declaration::named("pod-network")
         }
@@ -106,6 +106,7 @@ impl Feature for PodNetwork {
             tunnel_port: options.flags.vxlan_port,
             pod_mtu: self.pod_mtu,
             cluster_ranges: options.proxy.cluster_ranges.clone(),
+            guarded_ranges: Vec::new(),
             excluded: self.masquerade_exclude.clone(),
             masquerade_ports: self.masquerade_ports,
             encryption: options.flags.encryption(),
@@ -162,6 +163,7 @@ impl Feature for PodNetwork {
         cleanup.annotations(&[WIREGUARD_KEY, SETTINGS, ON_LINK], key.exists());
         cleanup.file(key);
         cleanup.backstop(SourceMaps::PINS, Post::OF_SOURCES);
+        cleanup.file(cleanup.folders.state_dir.join(encryption::cluster_ranges::FILE));
         cleanup.netlink_step(|netlink| Ok(nodeweir_link::pod_network::remove_all(netlink)?));
     }
 }
@@ -187,7 +189,8 @@ impl Running for Started {
     fn status(&self) -> Result<Vec<Section>> {
         let plan = self.observations.lock().plan.clone();
         let peers = encryption::report::peers(plan.as_deref())?;
-        Ok(vec![Section::of(&status::routes(&mut Netlink::open()?)?)?, Section::of(&peers)?])
+        let ranges = encryption::cluster_ranges::status(&self.observations.lock());
+        Ok(vec![Section::of(&status::routes(&mut Netlink::open()?)?)?, Section::of(&peers)?, Section::of(&ranges)?])
     }
 
     fn protection(&self, node: &str, server: IpAddr) -> Option<Protection> {

@@ -19,7 +19,7 @@ use nodeweir_model::{Family, POD_LINK_PREFIX};
 use tracing::{debug, warn};
 
 use super::backstop::SourceBackstop;
-use super::encryption::key;
+use super::encryption::{cluster_ranges, key};
 use super::install::Installer;
 use super::observations::{Observations, Protected};
 use super::publisher::{self, Publisher};
@@ -57,6 +57,18 @@ pub fn start(
     let table = runtime.table(TABLE, &worker, |this: &mut Syncer| &mut this.table);
     sources.follow(queries::nodes(), &worker, Syncer::set_node);
     let told = worker.clone();
+    if settings.encryption != Encryption::None {
+        let set = Syncer::set_guarded_ranges;
+        cluster_ranges::start(
+            &settings,
+            state_dir.clone(),
+            observations.clone(),
+            runtime,
+            sources,
+            worker.clone(),
+            set,
+        )?;
+    }
     sources.on_link_change(move |change| {
         let change = change.clone();
         told.tell(move |this| Due::soon_if(this.is_affected_by(&change)));
@@ -102,6 +114,10 @@ impl Syncer {
              (kubeadm: --pod-network-cidr), or set spec.podCIDR"
         );
         Ok(own)
+    }
+
+    fn set_guarded_ranges(&mut self, ranges: Vec<IpNet>) -> Due {
+        Due::soon_if(std::mem::replace(&mut self.settings.guarded_ranges, ranges.clone()) != ranges)
     }
 
     fn note_for_doctor(&self, uplinks: &Uplinks, plan: Arc<Plan>, link_problem: Option<String>) {
