@@ -101,17 +101,21 @@ fn packet_cost(cluster: &Cluster, node: &Node, client: &Host, column: &mut Colum
     }
 }
 
-/// The time for which a flood gets through after each flush, where the table cannot be locked.
-fn flush_gap(node: &mut Node, stranger: &Host, server: &Host) -> Figure {
+/// The time for which an allowed flood is stopped after each flush, where the table cannot be locked.
+fn flush_gap(node: &mut Node, client: &Host, server: &Host) -> Figure {
     node.start(Proxy::Nodeweir, &[ORDINARY_PATH, "--network-policy", "--lock-tables=false"]);
-    let (receiver, _flood) = (server.bind_udp(4000), Flood::start(stranger, &[server.at(V4, 4000)]));
+    let receiver = server.bind_udp(4000);
+    receiver.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+    let _flood = Flood::start(client, &[server.at(V4, 4000)]);
     let gap = |_| {
         settled(node.agent());
+        let end = Instant::now() + Duration::from_secs(2);
         let arrivals = thread::scope(|scope| {
             scope.spawn(|| node.sh("nft flush ruleset"));
-            Vec::from_iter(std::iter::from_fn(|| receiver.recv(&mut [0]).ok().map(|_| Instant::now())).take(1 << 22))
+            let arrival = || receiver.recv(&mut [0]).ok().map(|_| Instant::now());
+            Vec::from_iter(std::iter::from_fn(arrival).take_while(|&time| time < end))
         });
-        arrivals[arrivals.len() - 1] - arrivals[0]
+        arrivals.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
     };
     Time((0..10).map(gap).max().unwrap())
 }
@@ -187,8 +191,8 @@ pub fn run() -> Vec<Table> {
     column.add("One label changed, API write to packet", median(labels));
     column.add("A policy added that names all 10,000 pods", median(policies));
     column.add(
-        "Pods open after a flush, with --lock-tables=false, worst of 10",
-        flush_gap(&mut node, &stranger, &server),
+        "Pods cut off after a flush, with --lock-tables=false, worst of 10",
+        flush_gap(&mut node, &client, &server),
     );
     vec![Table::variants("policy", "NetworkPolicy at 10,000 pods and 1,000 policies", [column])]
 }

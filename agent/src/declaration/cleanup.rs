@@ -14,6 +14,7 @@ use nodeweir_model::firewall::OpeningChain;
 use serde::Serialize;
 
 use crate::options::{Flags, Folders, Options};
+use crate::runtime::backstop;
 use crate::sources::api::Api;
 
 pub struct Cleanup<'a> {
@@ -63,10 +64,7 @@ impl<'a> Cleanup<'a> {
     /// Call before the backstop's table goes, or it would stop pods' packets.
     pub fn backstop(&mut self, pins: &str, posts: &[Post]) {
         self.pins(pins);
-        self.netlink_step(|netlink| {
-            netlink.links()?.iter().for_each(|link| posts.iter().for_each(|post| post.detach(&link.name)));
-            Ok(Vec::new())
-        });
+        self.step(|| backstop::detach_filters(posts).map(|()| None));
     }
 
     pub fn file(&mut self, path: PathBuf) {

@@ -16,6 +16,14 @@ pub const HEAD_START: Duration = Duration::from_secs(2);
 /// A post on the link with this index.
 pub type Station = (Post, u32);
 
+/// Takes the programs off the links that have them as filters. The others end with their pins.
+pub fn detach_filters(posts: &[Post]) -> Result<()> {
+    for link in Netlink::open()?.links()? {
+        posts.iter().for_each(|post| post.detach(&link.name));
+    }
+    Ok(())
+}
+
 pub struct Stations {
     backstop: Backstop,
     hook: Hook,

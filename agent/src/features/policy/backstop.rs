@@ -13,7 +13,7 @@ use nodeweir_link::{Change, LOOPBACK, Link, Netlink, Target};
 use nodeweir_model::policy::Path as PolicyPath;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
-use crate::runtime::backstop::Stations;
+use crate::runtime::backstop::{self, Stations};
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 use crate::sources::local_pods::Snapshot;
@@ -38,8 +38,17 @@ pub struct PolicyBackstop {
 
 impl PolicyBackstop {
     pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &mut Sources) -> Result<Self> {
-        bpf::prepare(bpf_dir)?;
-        let (backstop, needs) = PolicyNeeds::load(bpf_dir)?;
+        let pins = bpf_dir.join(PolicyNeeds::PINS);
+        let was_pinned = pins.exists();
+        let loaded = bpf::prepare(bpf_dir).and_then(|()| PolicyNeeds::load(bpf_dir));
+        // An earlier agent's programs whose map we cannot reach would go on stopping pods that are no longer isolated.
+        if loaded.is_err() || !was_pinned {
+            backstop::detach_filters(Post::OF_POLICY)?;
+        }
+        if loaded.is_err() {
+            bpf::unpin(&pins)?;
+        }
+        let (backstop, needs) = loaded?;
         let stations = Stations::new(backstop, hook);
         let (attacher, pending) = runtime.worker(NAME);
         let told = attacher.clone();

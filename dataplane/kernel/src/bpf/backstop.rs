@@ -79,7 +79,13 @@ impl Backstop {
 
     /// `post` must be one of this feature's.
     pub fn attach(&mut self, hook: Hook, post: Post, index: u32, name: &str) -> Result<(), Error> {
-        hook.attach(loaded(&mut self.object, post.program())?, name, post.place(), &self.pins[&post].of(index))
+        let pin = self.pins[&post].of(index);
+        // An earlier agent may have used the other hook, and a tunnel's program must not run twice.
+        match hook {
+            Hook::Tcx => post.detach(name),
+            Hook::Clsact => drop(std::fs::remove_file(&pin)),
+        }
+        hook.attach(loaded(&mut self.object, post.program())?, name, post.place(), &pin)
     }
 
     /// Removes the pins that are not `wanted`.
