@@ -5,7 +5,13 @@ use std::net::SocketAddr;
 use nodeweir_lab::*;
 
 /// What the agent takes for the table's size. The real one belongs to the machine.
-const SIZE: usize = 8000;
+fn set_size(node: &Node, size: usize) {
+    node.sh(&format!(
+        "echo {size} >/run/lab/size
+         nsenter --mount --target {} mount --bind /run/lab/size /proc/sys/net/netfilter/nf_conntrack_max",
+        node.agent().id()
+    ));
+}
 
 fn entries_of(node: &Node, pod: &Host) -> usize {
     let table = node.sh("conntrack -L -f ipv4 2>/dev/null; conntrack -L -f ipv6 2>/dev/null");
@@ -26,13 +32,7 @@ fn a_pod_gets_most_of_an_idle_table_but_not_all_and_its_entries_go_at_del() {
     let cluster = Cluster::start();
     let node = cluster.node_with("a", Proxy::Nodeweir, &["--conntrack-udp-timeout=10m"]);
     let [greedy, quiet, web] = ["greedy", "quiet", "web"].map(|name| node.pod(name));
-    let outside = cluster.host("outside", Subnet::Near);
-    outside.ip(&format!("route add {} via {}", node.ranges[0], node.address(V4)));
-    node.sh(&format!(
-        "echo {SIZE} >/run/lab/size
-         nsenter --mount --target {} mount --bind /run/lab/size /proc/sys/net/netfilter/nf_conntrack_max",
-        node.agent().id()
-    ));
+    set_size(&node, 8000);
     let lasting = greedy.flow(Tcp, web.at(V4, PORT));
 
     // Two thirds of the table are within its share.
@@ -48,7 +48,6 @@ fn a_pod_gets_most_of_an_idle_table_but_not_all_and_its_entries_go_at_del() {
     sink.got_nothing();
     scan(&greedy, &web, 14_000..18_000);
     assert!(entries_of(&node, &greedy) < 6500);
-    outside.is_blocked(Tcp, greedy.at(V4, PORT), (&node, greedy.at(V4, PORT)));
     assert_eq!(lasting.ask().label(), "web");
     assert_eq!(quiet.ask(Tcp, greedy.at(V4, PORT)).label(), "greedy");
 
@@ -62,6 +61,35 @@ fn a_pod_gets_most_of_an_idle_table_but_not_all_and_its_entries_go_at_del() {
     greedy.remove();
     eventually_eq(|| entries_of(&node, &gone), 0);
     eventually_eq(|| node.status()["features"]["pod-conntrack"]["state"].take(), "Ready");
+}
+
+#[test]
+fn a_pod_loses_no_connection_to_ended_ones_and_none_of_its_own_to_a_flood() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let [web, db] = ["web", "db"].map(|name| node.pod(name));
+    let outside = cluster.host("outside", Subnet::Near);
+    outside.ip(&format!("route add {} via {}", node.ranges[0], node.address(V4)));
+    set_size(&node, 400);
+    let is_served = |client: &Host, server: &Pod| assert_eq!(client.ask(Tcp, server.at(V4, PORT)).label(), server.name);
+
+    for _ in 0..3 {
+        (0..350).for_each(|_| is_served(&web, &db));
+        eventually("the ended connections go", || entries_of(&node, &web) < 300);
+    }
+    let socket = outside.udp(V4);
+    (10_000..11_000).for_each(|port| _ = socket.send_to(b"scan", web.at(V4, port)));
+    let synced = || node.status()["features"]["pod-conntrack"]["lastSync"].take();
+    let before = synced();
+    eventually("the agent has looked", || synced() != before);
+    is_served(&outside, &web);
+    node.sh("conntrack -F");
+
+    let _open: Vec<_> = (0..330).filter_map(|_| outside.try_flow(Tcp, web.at(V4, PORT)).ok()).collect();
+    outside.becomes_blocked(Tcp, web.at(V4, PORT), (&outside, db.at(V4, PORT)));
+    is_served(&web, &db);
+    is_served(&db, &web);
+    is_served(&node, &web);
 }
 
 #[test]

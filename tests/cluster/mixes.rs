@@ -17,10 +17,12 @@ const FEATURES: [(&str, &str, &str); 6] = [
 ];
 
 /// The node's paths that a feature needs while it is on, and whether the agent's mounts there must outlive it.
-const NEEDS: [(&str, &str, bool); 9] = [
+const NEEDS: [(&str, &str, bool); 11] = [
     ("--pod-network", "/etc/cni/net.d", false),
     ("--pod-network", "/opt/cni/bin", false),
+    ("--pod-network", "/run/nodeweir", true),
     ("--fast-path", "/run/nodeweir", true),
+    ("--network-policy", "/run/nodeweir", true),
     ("--node-local-dns", "/run/nodeweir", true),
     ("--dra", "/run/nodeweir", true),
     ("--dra", "/var/lib/nodeweir", true),

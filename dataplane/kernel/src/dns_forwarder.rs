@@ -12,7 +12,7 @@ use std::time::Duration;
 use nodeweir_link::packet_path::{self, before_conntrack, dnat, filter, snat};
 use nodeweir_model::{Family, Protocol};
 
-use crate::conntrack::Conntrack;
+use crate::conntrack::{Conntrack, Entry};
 use crate::nft::Field::{self, Addressed, Destination, Port, Source};
 use crate::nft::{Batch, Chain, Holds, Hook, Rule, Set, TableId, Value, Verdict};
 use crate::{Error, Nftables};
@@ -91,6 +91,22 @@ impl Settings {
 /// Where the node sends a datagram to show that the forwarder works. The table drops it.
 pub fn heartbeat(family: Family) -> SocketAddr {
     SocketAddr::new(packet_path::forwarder(family).ip(), 53)
+}
+
+/// A TCP connection that went its usual way would teach nothing for as long as it lasts. Without its conntrack entry, its
+/// next query comes to the forwarder and draws a reset, and the client connects again.
+pub fn end_unsteered_connections(family: Family, queries: &BTreeSet<Steered>) -> Result<(), Error> {
+    if queries.iter().all(|it| it.protocol != Protocol::Tcp) {
+        return Ok(());
+    }
+    let is_unsteered = |entry: Entry| {
+        let query = Steered { client: entry.client, server: entry.addressed_to.ip(), protocol: Protocol::Tcp };
+        entry.protocol == Protocol::Tcp.number()
+            && entry.addressed_to.port() == 53
+            && entry.server != packet_path::forwarder(family)
+            && queries.contains(&query)
+    };
+    Conntrack::open()?.delete_where(family, is_unsteered).map(drop)
 }
 
 /// After an error the table is in an unknown state: drop this value and load again.

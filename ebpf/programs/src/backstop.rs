@@ -33,6 +33,23 @@ fn address<const IN_IPV4: usize, const IN_IPV6: usize>(packet: &TcContext) -> Op
     }
 }
 
+/// The kernel takes one VLAN tag off before a program runs. If that has the id 0, it takes the others off afterwards,
+/// and delivers what no program has seen.
+#[inline(always)]
+pub fn hides_behind_tags(frame: Frame) -> bool {
+    matches!(u16::from_be(frame.context().ether_type()), 0x8100 | 0x88a8) && frame.vlan_control() & 0xfff == 0
+}
+
+/// IPv6's extension headers count as protocols.
+#[inline(always)]
+pub fn protocol(packet: &TcContext) -> Option<u8> {
+    match packet.ether_type() {
+        IPV4 => packet.read_header::<_, { offset::IPV4_PROTOCOL }>(),
+        IPV6 => packet.read_header::<_, { offset::IPV6_NEXT_HEADER }>(),
+        _ => None,
+    }
+}
+
 /// Whether the node would keep the packet, as far as its routes tell before any translation.
 #[inline(never)]
 pub fn stays_on_node(frame: Frame) -> bool {

@@ -120,6 +120,7 @@ impl Frame {
         ingress_ifindex: arrival_link;
         pkt_type: packet_type;
         vlan_present: vlan_tags;
+        vlan_tci: vlan_control;
         /// The payload of each segment, or zero unless the packet is offloaded and will be cut later.
         gso_size: segment_payload;
         mark: mark, set_mark;
@@ -127,6 +128,23 @@ impl Frame {
         queue_mapping: queue, set_queue;
         /// Sixteen bits that stay with the packet, and that netfilter neither sees nor changes.
         tc_index: tag, set_tag;
+    }
+
+    /// A socket of this node has made the packet.
+    #[inline(always)]
+    pub fn has_socket(self) -> bool {
+        let socket: u64;
+        // SAFETY: the kernel passes a valid context.
+        unsafe {
+            asm!(
+                "{socket} = *(u64 *)({context} + {offset})",
+                socket = lateout(reg) socket,
+                context = in(reg) self.0,
+                offset = const offset_of!(__sk_buff, __bindgen_anon_2),
+                options(nostack, pure, readonly),
+            );
+        }
+        socket != 0
     }
 
     /// A hash of the flow that the packet first belonged to. NAT does not change it.

@@ -31,6 +31,7 @@ pub mod offset {
     pub const ETHER_TYPE: usize = offset_of!(EthHdr, ether_type);
     pub const NETWORK_HEADER: usize = EthHdr::LEN;
 
+    pub const IPV4_PROTOCOL: usize = NETWORK_HEADER + offset_of!(Ipv4Hdr, proto);
     pub const IPV4_CHECKSUM: usize = NETWORK_HEADER + offset_of!(Ipv4Hdr, check);
     pub const IPV4_SOURCE: usize = NETWORK_HEADER + offset_of!(Ipv4Hdr, src_addr);
     pub const IPV4_DESTINATION: usize = NETWORK_HEADER + offset_of!(Ipv4Hdr, dst_addr);

@@ -123,7 +123,8 @@ fn status_metrics_doctor_and_explain_show_the_cache() {
 /// Those that have ended included.
 fn stored_flows(node: &Node) -> usize {
     let (_, programs) = node.enter(|| SchedClassifier::query_tcx("eth0", TcAttachType::Ingress)).unwrap();
-    let mut maps = programs[0].map_ids().unwrap().unwrap().into_iter().map(|id| MapData::from_id(id).unwrap());
+    let program = programs.iter().find(|it| it.name() == b"nodeweir_fast").unwrap();
+    let mut maps = program.map_ids().unwrap().unwrap().into_iter().map(|id| MapData::from_id(id).unwrap());
     let flows = maps.find(|map| map.info().unwrap().name() == b"flows").unwrap();
     HashMap::<_, [u8; 40], [u8; 176]>::try_from(Map::LruHashMap(flows)).unwrap().keys().count()
 }

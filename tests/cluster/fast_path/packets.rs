@@ -200,6 +200,6 @@ fn a_later_tcx_program_is_let_past() {
     let (_, learners) = node.enter(|| SchedClassifier::query_tcx("eth0", TcAttachType::Egress)).unwrap();
     let mut other = SchedClassifier::from_program_info(learners.into_iter().next().unwrap(), "other".into()).unwrap();
     node.enter(|| other.attach("eth0", TcAttachType::Ingress)).unwrap();
-    eventually_eq(order, ["nodeweir_learn", "nodeweir_fast"]);
+    eventually_eq(order, ["nodeweir_uplink", "nodeweir_learn", "nodeweir_fast"]);
     bypasses(&flow, &outside, &[(&node, "forwarded")]);
 }

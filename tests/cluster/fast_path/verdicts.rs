@@ -93,6 +93,7 @@ fn the_next_holder_of_an_address_inherits_nothing() {
     eventually("the cache carries it", || node.metric("nodeweir_fast_path_hits_total") > 1000.0);
     drop(questions);
     trusted.call.run("DEL").unwrap();
+    cluster.api.delete("/api/v1/namespaces/default/pods/trusted");
     let next = cluster.pod_without_status(&node, "default/next", json!({}));
     assert_eq!(next.at(V4, 4000), ends[1]);
 

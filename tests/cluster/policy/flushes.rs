@@ -1,9 +1,14 @@
 //! What passes while a table is missing. Floods run throughout, and the receivers count.
 
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
 
+use etherparse::PacketBuilder;
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::{MsgFlags, sendto};
 use nodeweir_lab::policy::{app, cluster_policy, everywhere, pods, policy};
 use nodeweir_lab::*;
+use socket2::{Domain, Socket, Type};
 
 const SINK: u16 = 4000;
 
@@ -17,6 +22,24 @@ fn streams(from: &Host, to: &Host) -> [Stream; 2] {
 fn forged(from: &Host, source: &Host, to: &Host) -> [Stream; 2] {
     let text = |family| format!("{} as {} to {} over {family}", from.name, source.name, to.name);
     Family::ALL.map(|it| (from.forge(source.address(it)), to.at(it, SINK), text(it).into()))
+}
+
+/// Sends a datagram behind VLAN tags with the id 0, which the node takes off.
+fn send_tagged(from: &Host, tags: usize, source: &Host, to: SocketAddr) {
+    let (IpAddr::V4(source), IpAddr::V4(destination)) = (source.address(V4), to.ip()) else { panic!("{to}") };
+    let gateway = from.sh("ip -4 neighbour show dev eth0 | cut -d' ' -f3");
+    let mut frame = Vec::from_iter(gateway.trim().split(':').map(|it| u8::from_str_radix(it, 16).unwrap()));
+    frame.extend([2, 0, 0, 0, 0, 1]);
+    frame.extend([0x81, 0, 0, 0].repeat(tags));
+    frame.extend([8, 0]);
+    let datagram = PacketBuilder::ipv4(source.octets(), destination.octets(), 64).udp(9, to.port());
+    datagram.write(&mut frame, b"tagged").unwrap();
+    from.enter(|| {
+        let mut links = getifaddrs().unwrap().filter(|it| it.interface_name == "eth0");
+        let link = links.find_map(|it| it.address?.as_link_addr().copied()).unwrap();
+        let raw = Socket::new(Domain::PACKET, Type::RAW, None).unwrap();
+        sendto(raw.as_raw_fd(), &frame, &link, MsgFlags::empty()).unwrap();
+    });
 }
 
 fn nothing_passes_without_the_tables(underlay: &str, more: &[&str]) {
@@ -59,6 +82,17 @@ fn nothing_passes_without_the_tables(underlay: &str, more: &[&str]) {
 
     a.agent = None;
     a.sh("nft flush ruleset");
+    holds();
+    // The firewall's own rules keep reassembly on, so the node cuts these into fragments again.
+    a.sh(
+        "nft 'table inet firewall { chain forward { type filter hook forward priority 0; ct state invalid drop; }; }'",
+    );
+    let large = [streams(&stranger, &vault), streams(&jailed, &far)].into_iter().flatten();
+    Flood::of(large.map(|(socket, to, _)| (socket, to, vec![b'x'; 4000])).collect()).advance();
+    (1..=3).for_each(|tags| send_tagged(&stranger, tags, &friend, open.at(V4, SINK)));
+    let honest = open.sink(SINK + 1);
+    send_tagged(&stranger, 1, &stranger, open.at(V4, SINK + 1));
+    honest.gets_some();
     holds();
     // A pod that no policy isolates goes on, and so does the kubelet's probe of one that is isolated.
     for family in Family::ALL {

@@ -131,6 +131,7 @@ fn a_pod_keeps_its_rights_and_limits_from_the_end_of_its_object_until_del() {
     catch_up(&node);
     node.agent = None;
     cluster.api.delete("/api/v1/namespaces/default/pods/stranger");
+    node.sh(&format!("rm {}/leases.db*", node.folder("state-dir").display()));
     node.start(Proxy::Nodeweir, &["--network-policy"]);
     catch_up(&node);
 
@@ -142,6 +143,8 @@ fn a_pod_keeps_its_rights_and_limits_from_the_end_of_its_object_until_del() {
     eventually("the namespace is gone", || cluster.api.send("GET", "/api/v1/namespaces/doomed", "", "").is_err());
     catch_up(&node);
     allowed.finish_unharmed();
+    node.agent = None;
+    node.sh("nft delete table ip nodeweir-policy; nft delete table ip6 nodeweir-policy");
     node.start(Proxy::Nodeweir, &["--network-policy"]);
     catch_up(&node);
     unselected.finish_unharmed();

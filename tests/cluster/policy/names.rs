@@ -176,7 +176,8 @@ fn addresses_expire_without_the_agent_and_open_connections_go_on() {
 
     rig.node.agent = None;
     assert_eq!(lasting.look_up("late.example.com", V4), Some(vec![site(V4, 3).ip()]));
-    assert_eq!(rig.client.flow(Tcp, rig.dns[1]).look_up("late.example.com", V4), Some(vec![site(V4, 3).ip()]));
+    let unsteered = rig.client.flow(Tcp, rig.dns[1]);
+    assert_eq!(unsteered.look_up("late.example.com", V4), Some(vec![site(V4, 3).ip()]));
     rig.client.becomes_blocked(Tcp, site(V4, 1), (&rig.free, site(V4, 1)));
     assert!(asked.elapsed() > Duration::from_secs(3), "it has expired within its TTL and the grace");
     rig.is_closed(site(V4, 3));
@@ -193,6 +194,7 @@ fn addresses_expire_without_the_agent_and_open_connections_go_on() {
         (["outside"; 2].map(String::from), vec!["outside".into()])
     );
     rig.is_closed(site(V6, 1));
+    assert_eq!(unsteered.look_up("late.example.com", V4), None, "its answer would have taught nothing");
     lasting.look_up("late.example.com", V4).unwrap();
     rig.first_packet_passes(site(V4, 3));
 

@@ -254,6 +254,15 @@ fn policies_stay_in_force_while_their_version_is_not_served() {
         sink.got_nothing();
     };
 
+    // Nor does an edit that cannot be read lift a denial.
+    let typo = json!({"matchExpressions": [{"key": "app", "operator": "in", "values": ["vault"]}]});
+    let subject = json!({"spec": {"subject": {"pods": {"podSelector": typo}}}});
+    cluster.api.apply(&merge(cluster_policy("vault", "Admin", 1, deny_from(pods("client"))), subject));
+    let is_kept = |node: &Node| node.run("status").unwrap().contains("its last readable version stays in force");
+    eventually("status names the fault", || is_kept(&node));
+    node.start(Proxy::Nodeweir, &["--network-policy"]);
+    assert!(is_kept(&node));
+
     let mut newer = definition("ClusterNetworkPolicy", "v1alpha2");
     let version = newer["spec"]["versions"][0].take();
     newer["spec"]["versions"] = json!([

@@ -6,18 +6,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nodeweir_kernel::conntrack::Conntrack;
+use nodeweir_kernel::conntrack::{Conntrack, Entry, Stage};
 use nodeweir_link::{packet_path, sysctl};
-use nodeweir_model::pod_network::Occupancy;
+use nodeweir_model::pod_network::{Occupancy, Role};
 
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Verdicts, Worker};
 use crate::sources::local_pods::{LocalPods, Reading, Snapshot};
 
 /// A refusal outlasts the time of the next count by this much. So it ends by itself while the agent is down.
 const MARGIN: Duration = Duration::from_secs(10);
+const LONGEST_REST: Duration = Duration::from_secs(5);
 
 /// Tells the table's worker whose new connections to refuse, and for how long.
-type Refuse = Box<dyn Fn(BTreeSet<IpAddr>, Duration) + Send>;
+type Refuse = Box<dyn Fn(BTreeSet<(Role, IpAddr)>, Duration) + Send>;
+
+/// A role, and the link of the pod that has it.
+type Holder<'a> = (Role, &'a str);
 
 pub struct PodEntries {
     /// `None` before the first reading.
@@ -75,34 +79,48 @@ impl PodEntries {
         })
     }
 
-    /// An entry is its client's, or its server's if the client is no pod of this node.
     fn count(&mut self, snapshot: &Snapshot) -> Result<()> {
         let started = Instant::now();
         let links: HashMap<_, _> =
             snapshot.live_pods().flat_map(|(link, pod)| pod.addresses.iter().map(move |&ip| (ip, link))).collect();
-        let mut held = BTreeMap::<&str, u64>::new();
-        for family in packet_path::families() {
-            Conntrack::open()?.for_each(family, |entry| {
-                if let Some(link) = links.get(&entry.client).or_else(|| links.get(&entry.server.ip())) {
-                    *held.entry(link).or_default() += 1;
-                }
-            })?;
+        let mut held = self.holders_over_share(&links)?;
+        // A busy pod's share is mostly connections that have ended, and it can do without those.
+        let is_spare =
+            |entry: Entry| entry.stage == Stage::Ended && holder(&links, entry).is_some_and(|it| held.contains(&it));
+        let mut freed = 0;
+        for family in packet_path::families().filter(|_| !held.is_empty()) {
+            freed += Conntrack::open()?.delete_where(family, is_spare)?;
         }
-        held.retain(|_, entries| self.occupancy.is_over_share(*entries));
-        let rest = (20 * started.elapsed()).max(Duration::from_secs(1));
+        if freed > 0 {
+            self.occupancy = occupancy()?;
+            held = self.holders_over_share(&links)?;
+        }
+
+        let rest = (20 * started.elapsed()).clamp(Duration::from_secs(1), LONGEST_REST);
         if !held.is_empty() || self.refuses_any() {
-            (self.refuse)(
-                held.keys().flat_map(|&link| &snapshot.pods[link].addresses).copied().collect(),
-                rest + MARGIN,
-            );
+            let addresses = |&(role, link): &Holder| snapshot.pods[link].addresses.iter().map(move |&ip| (role, ip));
+            (self.refuse)(held.iter().flat_map(addresses).collect(), rest + MARGIN);
         }
         self.last_count = Some(Count {
             occupancy: self.occupancy,
             earliest: Instant::now() + started.elapsed(),
             latest: Instant::now() + rest,
-            over: held.into_keys().map(Into::into).collect(),
+            over: held.into_iter().map(|(_, link)| link.into()).collect(),
         });
         Ok(())
+    }
+
+    fn holders_over_share<'a>(&self, links: &HashMap<IpAddr, &'a str>) -> Result<BTreeSet<Holder<'a>>> {
+        let mut held = BTreeMap::<Holder, u64>::new();
+        for family in packet_path::families() {
+            Conntrack::open()?.for_each(family, |entry| {
+                if let Some(holder) = holder(links, entry) {
+                    *held.entry(holder).or_default() += 1;
+                }
+            })?;
+        }
+        held.retain(|_, entries| self.occupancy.is_over_share(*entries));
+        Ok(held.into_keys().collect())
     }
 
     fn refuses_any(&self) -> bool {
@@ -119,6 +137,18 @@ impl PodEntries {
     }
 }
 
+/// An entry is its client's. If that is no pod of this node, it is its server's, but only once the server has taken the
+/// connection. `links` has the link of each pod's address.
+fn holder<'a>(links: &HashMap<IpAddr, &'a str>, entry: Entry) -> Option<Holder<'a>> {
+    let server = || links.get(&entry.server.ip()).filter(|_| entry.stage != Stage::Unassured);
+    links.get(&entry.client).map(|&link| (Role::Client, link)).or_else(|| Some((Role::Server, *server()?)))
+}
+
+fn occupancy() -> Result<Occupancy> {
+    let read = |name| sysctl::get(&format!("net/netfilter/nf_conntrack_{name}")).map(i64::unsigned_abs);
+    Ok(Occupancy { used: read("count")?, size: read("max")? })
+}
+
 impl Reconciler for PodEntries {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         if !self.departed.is_empty() {
@@ -127,8 +157,7 @@ impl Reconciler for PodEntries {
             }
             self.departed.clear();
         }
-        let read = |name| sysctl::get(&format!("net/netfilter/nf_conntrack_{name}")).map(i64::unsigned_abs);
-        self.occupancy = Occupancy { used: read("count")?, size: read("max")? };
+        self.occupancy = occupancy()?;
         let snapshot = self.snapshot.clone().unwrap_or_default();
         if !self.occupancy.is_tight() {
             if self.refuses_any() {

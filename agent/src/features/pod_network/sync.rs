@@ -13,7 +13,7 @@ use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::pod_network::{self as table, PodNetworkTable};
 use nodeweir_link::pod_network::{Writer, Written};
 use nodeweir_link::{Change, Netlink, packet_path, pod_network, sysctl};
-use nodeweir_model::pod_network::{Encryption, NetworkSettings, NodeState, Peer, Plan, Underlay, Uplinks, plan};
+use nodeweir_model::pod_network::{Encryption, NetworkSettings, NodeState, Peer, Plan, Role, Underlay, Uplinks, plan};
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 use tracing::{debug, warn};
@@ -97,7 +97,7 @@ impl Syncer {
     }
 
     /// Drops the new connections of these pods for some time.
-    pub fn refuse(&mut self, pods: &BTreeSet<IpAddr>, time: Duration) -> Due {
+    pub fn refuse(&mut self, pods: &BTreeSet<(Role, IpAddr)>, time: Duration) -> Due {
         for table in Family::ALL.into_iter().filter_map(|family| self.table.get(family)) {
             table.refuse(pods, time).unwrap_or_else(|error| warn!("{error}"));
         }

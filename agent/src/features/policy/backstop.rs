@@ -23,6 +23,14 @@ pub const NAME: &str = "policy-backstop";
 /// A pod's address, and a way on which the table must see its packets.
 pub type Subjects = BTreeSet<(PolicyPath, IpAddr)>;
 
+/// How the node reaches a pod.
+#[derive(Clone, Copy)]
+enum Way {
+    Link(u32),
+    /// With `br_netfilter`, a translated packet can leave through a bridge before the forward hook has seen it.
+    Bridge(u32),
+}
+
 /// The enforcer's end.
 pub struct PolicyBackstop {
     needs: PolicyNeeds,
@@ -30,7 +38,7 @@ pub struct PolicyBackstop {
     /// The links of our plugin's pods, which have no route yet when they are admitted.
     own_links: HashMap<IpAddr, u32>,
     /// The links of other plugins' pods, as far as they have been looked up.
-    routed_links: HashMap<IpAddr, Option<u32>>,
+    routed_links: HashMap<IpAddr, Option<Way>>,
     /// What the attacher has last been told.
     told: Option<BTreeSet<Need>>,
     pub attacher: Worker<Attacher>,
@@ -104,21 +112,33 @@ impl PolicyBackstop {
     fn needs_of(&mut self, subjects: &Subjects) -> Result<BTreeSet<Need>> {
         let mut needs = BTreeSet::new();
         for &(path, ip) in subjects {
-            needs.extend(self.link_of(ip)?.map(|link| Need { link, family: Family::of(ip), path }));
+            let link = match (self.way_to(ip)?, path) {
+                (Some(Way::Link(link)), _) | (Some(Way::Bridge(link)), PolicyPath::Egress) => link,
+                _ => continue,
+            };
+            needs.insert(Need { link, family: Family::of(ip), path });
         }
         Ok(needs)
     }
 
-    fn link_of(&mut self, ip: IpAddr) -> Result<Option<u32>> {
-        if let Some(link) = self.own_links.get(&ip).map(|&link| Some(link)).or(self.routed_links.get(&ip).copied()) {
-            return Ok(link);
+    fn way_to(&mut self, ip: IpAddr) -> Result<Option<Way>> {
+        if let Some(&link) = self.own_links.get(&ip) {
+            return Ok(Some(Way::Link(link)));
+        }
+        if let Some(&way) = self.routed_links.get(&ip) {
+            return Ok(way);
         }
         let link = match self.netlink.route_to(ip, None)?.map(|route| route.target) {
-            Some(Target::Link(link)) => Some(link),
+            Some(Target::Link(index)) => self.netlink.link_at(index)?,
             _ => None,
         };
-        self.routed_links.insert(ip, link);
-        Ok(link)
+        let way = link.and_then(|link| match &*link.kind {
+            "veth" => Some(Way::Link(link.index)),
+            "bridge" => Some(Way::Bridge(link.index)),
+            _ => None,
+        });
+        self.routed_links.insert(ip, way);
+        Ok(way)
     }
 }
 
@@ -134,10 +154,7 @@ impl Reconciler for Attacher {
         let Some(needs) = &self.needs else { return Ok(Progress::Waiting) };
         let links = self.netlink.links()?;
         let links_with = |path| needs.iter().filter(move |need| need.path == path).map(|need| need.link);
-        // On a bridge, the prerouting hook may come before the program.
-        let is_veth = |&index: &u32| links.iter().any(|link| link.index == index && link.kind == "veth");
-        let mut wanted: BTreeSet<_> =
-            links_with(PolicyPath::ToNode).filter(is_veth).map(|it| (Post::ToNode, it)).collect();
+        let mut wanted: BTreeSet<_> = links_with(PolicyPath::ToNode).map(|link| (Post::ToNode, link)).collect();
         wanted.extend(links_with(PolicyPath::Ingress).map(|link| (Post::Leaving, link)));
         if links_with(PolicyPath::Egress).next().is_some() {
             let routed = self.netlink.routed_links()?;

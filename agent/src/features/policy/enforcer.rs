@@ -1,5 +1,6 @@
 //! Keeps the policy tables in line with the plan, and lets new pods start once they have their rules.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -84,9 +85,13 @@ impl Enforcer {
 
     pub fn set_local_pods(&mut self, reading: Reading) -> Due {
         if let Ok(snapshot) = &reading {
-            let named = snapshot.live_pods().filter_map(|(_, pod)| Some((&pod.addresses, pod.holder.as_ref()?)));
-            self.planner
-                .set_leases(named.flat_map(|(all, holder)| all.iter().map(|&ip| (ip, holder.clone()))).collect());
+            let mut leases = HashMap::new();
+            for (_, pod) in snapshot.live_pods() {
+                // A lease that was rebuilt has lost the name of its pod.
+                let holder = |ip| if pod.is_rebuilt { self.planner.last_holder(ip) } else { pod.holder.clone() };
+                leases.extend(pod.addresses.iter().filter_map(|&ip| Some((ip, holder(ip)?))));
+            }
+            self.planner.set_leases(leases);
             self.backstop.iter_mut().for_each(|backstop| backstop.set_local_pods(snapshot));
         }
         self.lease_fault = reading.err();
@@ -160,6 +165,8 @@ impl Enforcer {
             self.planner.presume_local(judged.into_iter().filter(|_| self.lease_fault.is_some()));
             records.into_iter().for_each(|(record, expires)| self.planner.learnt.insert(record, expires));
         }
+        // The table may have been flushed.
+        self.planner.inherit(self.memory.earlier.isolated());
         self.has_inherited = true;
         Ok(labelled)
     }
@@ -188,13 +195,13 @@ impl Enforcer {
         for family in labelled {
             open_connections::adopt_labelled(&mut self.planner, family)?;
         }
-        if let Some(backstop) = &mut self.backstop {
-            backstop.narrow_to(&self.planner.subjects().collect())?;
-        }
         // First, so that no pod is under a rule with names before its queries can teach us their addresses.
         let problems = self.steering.sync(&self.planner);
         // Small changes go first, so that a tenant's large ones delay nobody else's pods.
         for (changes, scope) in [(changes, UpdateScope::Small), (PolicyChanges::default(), UpdateScope::All)] {
+            if let Some(backstop) = &mut self.backstop {
+                backstop.narrow_to(&self.planner.subjects().collect())?;
+            }
             for family in packet_path::families() {
                 let load = |nftables| {
                     PolicyTable::load(nftables, family, settings, &self.planner)
@@ -247,7 +254,7 @@ fn a_pod_that_the_api_server_does_not_show_waits_while_the_data_is_current() {
     let steering =
         Steering::new(dns, steering, super::forwarder::Relay::new(&runtime.metrics, drop), Default::default());
     let reports = Reports::new(&runtime, Default::default());
-    let memory = Memory::start("/run/lab/state".as_ref(), &runtime).unwrap();
+    let memory = Memory::start("/run/lab/state".as_ref(), super::memory::Stored::default(), &runtime).unwrap();
     let mut enforcer = Enforcer::new(Settings::default(), Duration::ZERO, table, steering, reports, memory, None);
     let (ip, (admitted, mut outcome)) = (IpAddr::from([10, 0, 0, 2]), oneshot::channel());
     enforcer.planner.set_leases([(ip, LeaseHolder { pod: Name::new("default", "new"), uid: None })].into());

@@ -44,13 +44,7 @@ pub fn follow(
     };
     sources.follow(queries::network_policies(allows_audit), enforcer, to_planner(set_policy));
     let cluster_policies = queries::cluster_network_policies(stored.cluster_policies());
-    sources.follow(cluster_policies, enforcer, |enforcer: &mut Enforcer, name, read: Option<ReadPolicy>| {
-        enforcer.memory.set_cluster_policy(name.clone(), read.as_ref().map(|read| read.object.clone()));
-        let (policy, fault) = read.map_or((None, None), |read| (read.policy, read.fault));
-        enforcer.reports.set_fault(&name, fault);
-        enforcer.planner.set_cluster_policy(name, policy);
-        Due::NOW
-    });
+    sources.follow(cluster_policies, enforcer, set_cluster_policy);
 
     let (own_name, has_pod_network) = (node.clone(), options.flags.pod_network);
     sources.follow(queries::nodes(), enforcer, move |enforcer: &mut Enforcer, name, node| {
@@ -79,6 +73,23 @@ pub fn follow(
         Change::Unknown => forget_routes(&worker, |_| true),
         Change::Link(_) => {}
     });
+}
+
+/// An edit that we cannot read must not lift the policy's denials.
+fn set_cluster_policy(enforcer: &mut Enforcer, name: Name, read: Option<ReadPolicy>) -> Due {
+    let read = read.map(|new| match new.policy {
+        Some(_) => new,
+        None => match enforcer.memory.last_readable(&name, &new.object) {
+            Some(earlier) => new.replaced_by(earlier),
+            None => new,
+        },
+    });
+    let readable = read.as_ref().filter(|read| read.policy.is_some());
+    enforcer.memory.set_cluster_policy(name.clone(), readable.map(|read| read.object.clone()));
+    let (policy, fault) = read.map_or((None, None), |read| (read.policy, read.fault));
+    enforcer.reports.set_fault(&name, fault);
+    enforcer.planner.set_cluster_policy(name, policy);
+    Due::NOW
 }
 
 fn forget_routes(enforcer: &Worker<Enforcer>, is_affected: impl Fn(IpAddr) -> bool + Send + 'static) {

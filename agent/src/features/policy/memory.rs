@@ -1,5 +1,5 @@
-//! What the next agent must know, and the API server may no longer tell it: who the pods that hold leases are, and the
-//! cluster policies.
+//! What the next agent must know, and the API server may no longer tell it: who the pods that hold leases are, which
+//! pods are isolated, and the cluster policies.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use nodeweir_model::policy::{Identity, Labels, Planner, Pod};
+use nodeweir_model::policy::{Direction, Identity, Labels, Planner, Pod};
 use nodeweir_model::services::Name;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -23,7 +23,9 @@ pub const FILE: &str = "policy-v1.json";
 #[serde(rename_all = "camelCase")]
 pub struct Stored {
     pods: BTreeMap<IpAddr, StoredPod>,
-    /// As the API server has shown them.
+    ingress_isolated: Vec<IpAddr>,
+    egress_isolated: Vec<IpAddr>,
+    /// The last version of each that could be read, as the API server has shown it.
     cluster_policies: Vec<Value>,
 }
 
@@ -50,6 +52,11 @@ impl Stored {
 
     pub fn identities(&self) -> impl Iterator<Item = (IpAddr, Identity)> {
         self.pods.iter().map(|(&ip, pod)| (ip, pod.identity()))
+    }
+
+    pub fn isolated(&self) -> impl Iterator<Item = (Direction, IpAddr)> {
+        let ingress = self.ingress_isolated.iter().map(|&ip| (Direction::Ingress, ip));
+        ingress.chain(self.egress_isolated.iter().map(|&ip| (Direction::Egress, ip)))
     }
 
     pub fn cluster_policies(&self) -> Vec<ClusterNetworkPolicy> {
@@ -89,21 +96,31 @@ impl StoredPod {
 #[derive(Clone, Default, PartialEq)]
 struct Content {
     identities: BTreeMap<IpAddr, Identity>,
+    isolated: Vec<(Direction, IpAddr)>,
     cluster_policies: BTreeMap<Name, Arc<Value>>,
 }
 
 /// The enforcer's end.
 pub struct Memory {
+    /// What the last agent has left.
+    pub earlier: Stored,
     content: Content,
     is_told: bool,
     writer: Worker<Writer>,
 }
 
 impl Memory {
-    pub fn start(state_dir: &Path, runtime: &Runtime) -> Result<Self> {
+    pub fn start(state_dir: &Path, earlier: Stored, runtime: &Runtime) -> Result<Self> {
         let (writer, pending) = runtime.worker("policy-memory");
         pending.start(Writer { state_dir: state_dir.into(), unwritten: None })?;
-        Ok(Self { content: Content::default(), is_told: false, writer })
+        Ok(Self { earlier, content: Content::default(), is_told: false, writer })
+    }
+
+    /// The last version of this object that could be read.
+    pub fn last_readable(&self, name: &Name, object: &Value) -> Option<ClusterNetworkPolicy> {
+        let mut known =
+            self.content.cluster_policies.get(name).map(|it| &**it).into_iter().chain(&self.earlier.cluster_policies);
+        ClusterNetworkPolicy::deserialize(known.find(|it| it["metadata"]["uid"] == object["metadata"]["uid"])?).ok()
     }
 
     pub fn set_cluster_policy(&mut self, name: Name, object: Option<Arc<Value>>) {
@@ -114,10 +131,12 @@ impl Memory {
     /// Call after each plan.
     pub fn update(&mut self, planner: &Planner) {
         let identities = planner.identities();
-        if self.is_told && identities == self.content.identities {
+        let isolated: Vec<_> = planner.isolated().collect();
+        if self.is_told && identities == self.content.identities && isolated == self.content.isolated {
             return;
         }
         self.content.identities = identities;
+        self.content.isolated = isolated;
         self.is_told = true;
         let content = self.content.clone();
         self.writer.tell(|writer| {
@@ -138,7 +157,10 @@ impl Writer {
         let Some(content) = &self.unwritten else { return Ok(()) };
         // kube-proxy's manifests give the agent no state directory, and most agents there have nothing to keep.
         if *content != Content::default() || self.state_dir.join(FILE).exists() {
+            let isolated = |direction| content.isolated.iter().filter(|it| it.0 == direction).map(|it| it.1).collect();
             let stored = Stored {
+                ingress_isolated: isolated(Direction::Ingress),
+                egress_isolated: isolated(Direction::Egress),
                 pods: content.identities.iter().map(|(&ip, identity)| (ip, StoredPod::new(identity))).collect(),
                 cluster_policies: content.cluster_policies.values().map(|object| Value::clone(object)).collect(),
             };
@@ -157,11 +179,12 @@ impl Reconciler for Writer {
 
 #[test]
 fn the_first_format_opens_whole() {
-    let text = r#"{"pods":{"10.244.1.2":{"namespace":"shop","name":"db","uid":"u1","labels":{"app":"db"},"namedPorts":[["sql","TCP",5432]]}},"clusterPolicies":[{"metadata":{"annotations":{"nodeweir.io/mode":"audit"},"name":"deny"},"spec":{"tier":"Admin"}}]}"#;
+    let text = r#"{"pods":{"10.244.1.2":{"namespace":"shop","name":"db","uid":"u1","labels":{"app":"db"},"namedPorts":[["sql","TCP",5432]]}},"ingressIsolated":["10.244.1.2"],"egressIsolated":[],"clusterPolicies":[{"metadata":{"annotations":{"nodeweir.io/mode":"audit"},"name":"deny"},"spec":{"tier":"Admin"}}]}"#;
     let stored: Stored = serde_json::from_str(text).unwrap();
     let [(ip, identity)] = &Vec::from_iter(stored.identities())[..] else { panic!() };
     assert_eq!((ip.to_string(), identity.name.as_str()), ("10.244.1.2".into(), "shop/db"));
     assert_eq!(*identity.pod.named_ports, [("sql".into(), nodeweir_model::Protocol::Tcp, 5432)]);
+    assert_eq!(Vec::from_iter(stored.isolated()), [(Direction::Ingress, *ip)]);
     let [policy] = &stored.cluster_policies()[..] else { panic!() };
     assert_eq!(policy.metadata.annotations.as_ref().unwrap()["nodeweir.io/mode"], "audit");
     let again = Stored { pods: [(*ip, StoredPod::new(identity))].into(), ..stored };

@@ -96,12 +96,12 @@ impl Feature for PolicyEnforcement {
             Reports::new(runtime, sources.api.events.clone()),
         );
         let figures = reports.figures.clone();
-        let memory = Memory::start(&flags.folders.state_dir, runtime)?;
+        let memory = Memory::start(&flags.folders.state_dir, stored, runtime)?;
         let backstop = PolicyBackstop::start(flags.bpf_hook(), &flags.folders.bpf_dir, runtime, sources);
         let backstop = runtime.unless_unavailable(backstop::NAME, backstop);
         let attacher = backstop.as_ref().map(|backstop| backstop.attacher.clone());
         let mut state = Enforcer::new(settings, self.domain_name_grace.0, table, steering, reports, memory, backstop);
-        state.planner.remember(stored.identities());
+        state.planner.remember(state.memory.earlier.identities());
         pending.start(state)?;
         Ok(Box::new(Started { enforcer, attacher, figures, verdicts: runtime.verdicts.clone() }))
     }

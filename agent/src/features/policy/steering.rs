@@ -139,6 +139,8 @@ impl Steering {
             self.table.forget(family);
         }
         let is_new = self.table.get(family).is_none();
+        let mut newcomers = clients.steered.clone();
+        newcomers.retain(|it| self.table.get(family).is_none_or(|table| !table.clients.steered.contains(it)));
         self.may_exist[family] = true;
         self.table.write(
             family,
@@ -148,6 +150,6 @@ impl Steering {
         if is_new {
             forwarder.beat().context("cannot send the forwarder's heartbeat")?;
         }
-        Ok(())
+        Ok(dns_forwarder::end_unsteered_connections(family, &newcomers)?)
     }
 }

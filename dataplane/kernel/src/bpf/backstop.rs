@@ -19,6 +19,9 @@ use super::hook::{LinkPins, Place, loaded};
 use super::{Hook, take_map, words};
 use crate::Error;
 
+/// What the program finds in a packet that has lost the link that it came from.
+const UNKNOWN_LINK: u32 = 0;
+
 /// Where a backstop stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Post {
@@ -188,7 +191,11 @@ fn bits(all: &BTreeSet<Need>) -> BTreeMap<u32, u32> {
             PolicyPath::Egress => needs::EGRESS,
             PolicyPath::ToNode => needs::TO_NODE,
         };
-        *links.entry(link).or_default() |= if family == Family::V6 { bit << needs::IPV6 } else { bit };
+        let bit = if family == Family::V6 { bit << needs::IPV6 } else { bit };
+        *links.entry(link).or_default() |= bit;
+        if path == PolicyPath::Egress {
+            *links.entry(UNKNOWN_LINK).or_default() |= bit;
+        }
     }
     links
 }

@@ -1,20 +1,36 @@
-//! Lists the connections that conntrack knows.
+//! Lists the connections that conntrack knows, and deletes chosen ones.
 
 use std::net::{IpAddr, SocketAddr};
 
 use nodeweir_model::Family;
 
-use super::{Conntrack, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, address, dump, end};
+use super::{Conntrack, DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS};
+use super::{address, dump, end, tcp_state};
 use crate::Error;
 use crate::message::Attributes;
 
 const LABELS: u16 = 22;
+const ASSURED: u32 = 1 << 2;
+const TIME_WAIT: u8 = 7;
+const CLOSE: u8 = 8;
 
-/// One connection, after translation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// The kernel drops such an entry when it needs the room.
+    Unassured,
+    Assured,
+    /// A TCP connection that has ended.
+    Ended,
+}
+
+/// One connection.
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
     pub client: IpAddr,
+    pub addressed_to: SocketAddr,
+    /// After translation.
     pub server: SocketAddr,
+    pub stage: Stage,
     /// IP's number for it.
     pub protocol: u8,
     pub labels: u128,
@@ -27,11 +43,23 @@ impl Conntrack {
             Ok(())
         })
     }
+
+    /// Returns how many it has deleted.
+    pub fn delete_where(&mut self, family: Family, is_unwanted: impl Fn(Entry) -> bool) -> Result<u64, Error> {
+        self.delete(family, &[], |attributes| entry(attributes).is_some_and(&is_unwanted))
+    }
 }
 
 fn entry(attributes: Attributes) -> Option<Entry> {
     let original = attributes.get(ORIGINAL)?;
+    let stage = match tcp_state(attributes) {
+        Some(TIME_WAIT | CLOSE) => Stage::Ended,
+        _ if attributes.array(STATUS).map_or(0, u32::from_be_bytes) & ASSURED != 0 => Stage::Assured,
+        _ => Stage::Unassured,
+    };
     Some(Entry {
+        stage,
+        addressed_to: end(original, DESTINATION, DESTINATION_PORT)?,
         client: address(original, SOURCE)?,
         server: end(attributes.get(REPLY)?, SOURCE, SOURCE_PORT)?,
         protocol: u8::from_be_bytes(original.get(PORTS)?.array(PROTOCOL)?),

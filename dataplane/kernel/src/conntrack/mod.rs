@@ -15,7 +15,7 @@ use nodeweir_model::drops::Sighting;
 use nodeweir_model::flows::Flow;
 use nodeweir_model::{Family, Protocol};
 
-pub use self::census::Entry;
+pub use self::census::{Entry, Stage};
 pub use self::tcp::{Direction, TcpConnection};
 use crate::Error;
 use crate::message::{self, Attributes, attribute, family_number, nested};

@@ -12,7 +12,7 @@ use std::time::Duration;
 use nodeweir_ebpf_common::backstop::{held, stamp};
 use nodeweir_link::packet_path::{before_conntrack, dnat, filter, log_group, snat};
 use nodeweir_model::drops::Cause;
-use nodeweir_model::pod_network::{MasqueradePorts, TableInputs, tunnel};
+use nodeweir_model::pod_network::{MasqueradePorts, Role, TableInputs, tunnel};
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
 pub use self::other_chains::{ChainName, chain_names};
@@ -38,8 +38,8 @@ pub const DROPS: Drops = Drops {
 };
 /// The chain that counts and drops the invalid packets that masquerading cannot translate.
 const UNTRANSLATABLE: &str = "untranslatable";
-/// The pods that have used up their share of the conntrack table. The chain that drops their packets has the same name.
-const OVER_SHARE: Set = Set::new("over-share", &[Source], Holds::Expiring);
+/// The chain that drops the new connections of pods that have used up their share of the conntrack table.
+const OVER_SHARE: &str = "over-share";
 /// Matches the pods' links and the tunnels in one comparison. It does no harm that other links may match too.
 const OUR_LINKS: &str = "n*";
 const _: () = assert!(POD_LINK_PREFIX.as_bytes()[0] == b'n' && tunnel::LINKS.as_bytes()[0] == b'n');
@@ -79,11 +79,11 @@ impl PodNetworkTable {
         let (table, sets) = (TableId { family, name: TABLE }, Sets::of(family, &inputs));
         nftables.install(table, STANDBY, &hooks(family, &inputs, &sets), |batch| {
             sets.all().for_each(|set| set.add_to(batch));
-            DROPS.sets().chain([OVER_SHARE]).for_each(|set| batch.add_set(&set));
+            DROPS.sets().chain([Role::Client, Role::Server].map(over_share)).for_each(|set| batch.add_set(&set));
             batch.add_chains(&DROPS.chains(&nftables, family));
             batch.add_chains(&[
                 Chain::release(family),
-                Drops::chain(family, OVER_SHARE.name, Cause::ConntrackShare),
+                Drops::chain(family, OVER_SHARE, Cause::ConntrackShare),
                 Drops::chain(family, Forgery::Source.chain(), Cause::ForgedSource),
                 Drops::chain(family, Forgery::Tunnel.chain(), Cause::ForgedTunnel),
                 Drops::chain(family, UNTRANSLATABLE, Cause::InvalidPacket),
@@ -104,11 +104,15 @@ impl PodNetworkTable {
     }
 
     /// Drops the new connections of these pods for some time, and no longer those of any other.
-    pub fn refuse(&self, pods: &BTreeSet<IpAddr>, time: Duration) -> Result<(), Error> {
-        let element = |&ip: &IpAddr| Element { key: ip.into(), data: Data::Timeout { after: time, note: None } };
+    pub fn refuse(&self, pods: &BTreeSet<(Role, IpAddr)>, time: Duration) -> Result<(), Error> {
+        let element =
+            |&(_, ip): &(Role, IpAddr)| Element { key: ip.into(), data: Data::Timeout { after: time, note: None } };
         let mut batch = Batch::new(self.table);
-        batch.flush_set(OVER_SHARE.name);
-        batch.add_elements(&OVER_SHARE, pods.iter().filter(|&&ip| self.table.family.has(ip)).map(element));
+        for role in [Role::Client, Role::Server] {
+            batch.flush_set(over_share(role).name);
+            let own = pods.iter().filter(|&&(its, ip)| its == role && self.table.family.has(ip));
+            batch.add_elements(&over_share(role), own.map(element));
+        }
         self.nftables.commit(batch)
     }
 
@@ -136,6 +140,10 @@ impl PodNetworkTable {
         self.inputs = inputs;
         self.nftables.commit(batch)
     }
+}
+
+fn over_share(role: Role) -> Set<'static> {
+    Set::new(["clients-over-share", "servers-over-share"][role as usize], &[Source], Holds::Expiring)
 }
 
 struct Sets {
@@ -213,10 +221,10 @@ fn hooks(
     let sources = [rule().release(held::FOR_SOURCE_CHECK)].into_iter().chain(checks);
     let stamp = to_tunnel_port().vxlan(tunnel::NETWORK_ID).replace_priority(stamp::TUNNEL);
     // NAT chains see only the packets that would make an entry.
-    let over_share = |end| rule().member(&OVER_SHARE, &[end], true);
-    let refuse = |rule: Rule| rule.then(Verdict::Goto(OVER_SHARE.name.into()));
-    let from_afar = over_share(Destination).forwarded().arrives_on(&format!("{POD_LINK_PREFIX}*"), false);
-    let arriving = [refuse(over_share(Source))].into_iter().chain(between_nodes.clone());
+    let is_over = |role, end| rule().member(&over_share(role), &[end], true);
+    let refuse = |rule: Rule| rule.then(Verdict::Goto(OVER_SHARE.into()));
+    let from_afar = is_over(Role::Server, Destination).forwarded().arrives_on(&format!("{POD_LINK_PREFIX}*"), false);
+    let arriving = [refuse(is_over(Role::Client, Source))].into_iter().chain(between_nodes.clone());
     chains.extend([
         Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, sources),
         Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders.into_iter().chain([stamp])),

@@ -24,6 +24,6 @@ pub use peers::{Encryption, Peer, Stance, Underlay};
 pub use planner::{Plan, Problem, plan};
 pub use sealing::Sealed;
 pub use settings::SharedSettings;
-pub use share::Occupancy;
+pub use share::{Occupancy, Role};
 pub use table::{SealedInputs, TableInputs};
 pub use uplinks::Uplinks;

@@ -11,6 +11,14 @@ const LEAST_FRACTION: u64 = 64;
 /// More new entries than a node makes in a second.
 const FASTEST_GROWTH: f64 = 400_000.0;
 
+/// A pod has one share for each, so that a flood from outside cannot stop its own connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Client,
+    /// Of clients that are no pods of its node.
+    Server,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Occupancy {
     pub used: u64,

@@ -113,6 +113,11 @@ impl Directory {
         self.last_seen.extend(identities);
     }
 
+    pub fn last_holder(&self, ip: IpAddr) -> Option<LeaseHolder> {
+        let seen = |it: &Identity| LeaseHolder { pod: it.name.clone(), uid: Some(it.pod.uid.clone()) };
+        self.leases.get(&ip).cloned().or_else(|| self.last_seen.get(&ip).map(seen))
+    }
+
     pub fn identities(&self) -> BTreeMap<IpAddr, Identity> {
         let held = self.leases.keys().filter_map(|&ip| Some((ip, self.holder(ip)?)));
         // While the leases are unknown, what we remember is all that there is.

@@ -8,14 +8,14 @@ use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::TcContext;
 use network_types::ip::{IpProto, Ipv4Hdr};
 use network_types::tcp::TcpHdr;
-use nodeweir_ebpf::backstop::{hold, is_held, stays_on_node};
+use nodeweir_ebpf::backstop::{hides_behind_tags, hold, is_held, protocol, stays_on_node};
 use nodeweir_ebpf::forwarding::Frame;
 use nodeweir_ebpf::{DROP, Edit, IPV4, IPV6, NEXT, Packet, offset};
 use nodeweir_ebpf_common::backstop::{MAX_LINKS, held, needs, stamp};
 
 nodeweir_ebpf::program!();
 
-/// By the index of the link.
+/// By the index of the link. Index 0 stands for an unknown link, and has every need of egress that any link has.
 #[map(name = "needs_v1")]
 static NEEDS: HashMap<u32, u32> = HashMap::pinned(MAX_LINKS, BPF_F_NO_PREALLOC);
 
@@ -29,7 +29,7 @@ const MORE_FRAGMENTS: u8 = 1;
 pub fn nodeweir_leave(packet: TcContext) -> i32 {
     let frame = Frame::of(&packet);
     let stamps = frame.priority();
-    if frame.arrival_link() == 0 || stamps >= stamp::FOREIGN {
+    if stamps >= stamp::FOREIGN || !is_forwarded(frame) {
         return NEXT;
     }
     let lacks_egress = stamps & stamp::EGRESS == 0 && has_need(&packet, frame.arrival_link(), needs::EGRESS);
@@ -41,6 +41,9 @@ pub fn nodeweir_leave(packet: TcContext) -> i32 {
 #[classifier]
 pub fn nodeweir_enter(packet: TcContext) -> i32 {
     let frame = Frame::of(&packet);
+    if hides_behind_tags(frame) {
+        return DROP;
+    }
     if is_held(frame, held::FOR_SOURCE_CHECK) || opens_nothing(&packet) == Some(true) {
         return NEXT;
     }
@@ -48,6 +51,23 @@ pub fn nodeweir_enter(packet: TcContext) -> i32 {
         return hold(frame, held::FOR_POLICY);
     }
     NEXT
+}
+
+/// When the kernel cuts a forwarded IPv6 packet into fragments again, they may lose their link. It then reads as 0.
+#[inline(always)]
+fn is_forwarded(frame: Frame) -> bool {
+    let packet = frame.context();
+    frame.arrival_link() != 0 || !frame.has_socket() && packet.ether_type() == IPV6 && is_fragment(&packet)
+}
+
+/// A link such as WireGuard's has no Ethernet header.
+#[inline(always)]
+fn is_fragment(packet: &TcContext) -> bool {
+    let next_header = match packet.read::<u16>(offset::ETHER_TYPE) {
+        Some(IPV6) => protocol(packet),
+        _ => packet.read(offset::IPV6_NEXT_HEADER - offset::NETWORK_HEADER),
+    };
+    next_header == Some(IpProto::Ipv6Frag as u8)
 }
 
 #[inline(always)]

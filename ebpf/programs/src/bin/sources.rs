@@ -7,7 +7,8 @@ use aya_ebpf::macros::{classifier, map};
 use aya_ebpf::maps::lpm_trie::Key;
 use aya_ebpf::maps::{HashMap, LpmTrie};
 use aya_ebpf::programs::TcContext;
-use nodeweir_ebpf::backstop::{destination, hold, source};
+use network_types::ip::IpProto;
+use nodeweir_ebpf::backstop::{destination, hides_behind_tags, hold, protocol, source};
 use nodeweir_ebpf::forwarding::{Frame, LAST_TAG};
 use nodeweir_ebpf::{DROP, Edit, IPV4, NEXT, Packet, same};
 use nodeweir_ebpf_common::Words;
@@ -29,7 +30,11 @@ static SEALED_NODES: LpmTrie<Words, u8> = LpmTrie::pinned(MAX_RANGES, BPF_F_NO_P
 #[classifier]
 pub fn nodeweir_pod(packet: TcContext) -> i32 {
     let frame = Frame::of(&packet);
-    let Some(source) = source(&packet) else { return NEXT };
+    let Some(source) = source(&packet) else { return if hides_behind_tags(frame) { DROP } else { NEXT } };
+    // A pod can tag its own packets, and the tag of a tunnel packet stays with the one inside.
+    if frame.tag() > LAST_TAG.into() && protocol(&packet) != Some(IpProto::Tcp as u8) {
+        return hold(frame, held::FOR_SOURCE_CHECK);
+    }
     let is_own = PODS.value(&frame.link()).is_some_and(|pod| match packet.ether_type() {
         IPV4 => source[3] == pod.ipv4,
         _ => same(&source, &pod.ipv6),
@@ -43,6 +48,7 @@ pub fn nodeweir_pod(packet: TcContext) -> i32 {
 pub fn nodeweir_uplink(packet: TcContext) -> i32 {
     match source(&packet) {
         Some(source) if is_in(&INNER_RANGES, source) => hold(Frame::of(&packet), held::FOR_SOURCE_CHECK),
+        None if hides_behind_tags(Frame::of(&packet)) => DROP,
         _ => NEXT,
     }
 }

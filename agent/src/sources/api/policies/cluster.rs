@@ -17,6 +17,7 @@ use crate::sources::api::convert::Problems;
 
 /// A fault quotes the object, and must fit into an Event.
 const LONGEST_FAULT: usize = 600;
+const IGNORED: &str = "the whole policy is ignored";
 
 #[derive(Clone, Debug)]
 pub struct ReadPolicy {
@@ -26,6 +27,14 @@ pub struct ReadPolicy {
     pub fault: Option<String>,
     /// All that we read of it, for the next agent.
     pub object: Arc<Value>,
+}
+
+impl ReadPolicy {
+    /// For a policy that cannot be read at all, with an `earlier` version that can.
+    pub fn replaced_by(self, earlier: objects::ClusterNetworkPolicy) -> Self {
+        let fault = self.fault.as_ref().map(|it| it.replacen(IGNORED, "its last readable version stays in force", 1));
+        policy(earlier, &mut Problems::default()).map_or(self, |earlier| Self { fault, ..earlier })
+    }
 }
 
 #[derive(Deserialize)]
@@ -107,10 +116,11 @@ struct PortRange {
 pub fn policy(object: objects::ClusterNetworkPolicy, problems: &mut Problems) -> Option<ReadPolicy> {
     let (mode, mut faults) = (super::mode(&object, problems), Vec::new());
     let policy = read_policy(&object.spec, mode, &mut faults);
-    let policy = policy.map_err(|cause| faults = vec![format!("the whole policy is ignored: {cause}")]).ok();
+    let policy = policy.map_err(|cause| faults = vec![format!("{IGNORED}: {cause}")]).ok();
     let mut fault = faults.join("; ");
     fault.truncate(fault.floor_char_boundary(LONGEST_FAULT));
-    let metadata = json!({"name": object.metadata.name, "annotations": object.metadata.annotations});
+    let known = &object.metadata;
+    let metadata = json!({"name": known.name, "uid": known.uid, "annotations": known.annotations});
     Some(ReadPolicy {
         policy,
         fault: (!fault.is_empty()).then(|| fault.replace(char::is_control, " ")),

@@ -2,7 +2,7 @@
 
 pub mod cluster;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use kube::ResourceExt;
 use nodeweir_model::policy::{Mode, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector};
@@ -33,6 +33,8 @@ pub fn pod(object: objects::Pod, own_node: &str, problems: &mut Problems) -> Opt
     };
     let mut named_ports: Vec<(Box<str>, _, _)> =
         containers.flat_map(|it| it.ports).flatten().filter_map(named).collect();
+    let mut seen = HashSet::new();
+    named_ports.retain(|port| seen.insert(port.clone()));
     let mut uses = HashMap::new();
     named_ports
         .retain(|(name, ..)| *uses.entry(name.clone()).and_modify(|it| *it += 1).or_insert(1) <= MAX_PORTS_OF_A_NAME);

@@ -8,8 +8,8 @@ use std::time::Instant;
 use super::Planner;
 use crate::policy::member_index::MemberIndex;
 use crate::policy::{
-    Chain, Clause, Connection, Decision, Direction, Gate, Identity, Member, Mode, Path, Peers, Ports, Reason, Set,
-    Tier, Verdict,
+    Chain, Clause, Connection, Decision, Direction, Gate, Identity, LeaseHolder, Member, Mode, Path, Peers, Ports,
+    Reason, Set, Tier, Verdict,
 };
 use crate::services::Name;
 use crate::{Family, Protocol, Refusal};
@@ -36,6 +36,11 @@ impl Planner {
         gated.map(|((gate, ip), _)| (gate.path, ip)).chain(self.denied_cache().map(|(ip, _)| (Path::ToNode, ip)))
     }
 
+    /// The pod that this agent or an earlier one has last known to hold the address.
+    pub fn last_holder(&self, ip: IpAddr) -> Option<LeaseHolder> {
+        self.directory.last_holder(ip)
+    }
+
     /// The pods that hold leases.
     pub fn identities(&self) -> BTreeMap<IpAddr, Identity> {
         self.directory.identities()
@@ -47,7 +52,7 @@ impl Planner {
     }
 
     /// The pods that an enforced NetworkPolicy isolates.
-    pub(in crate::policy) fn isolated(&self) -> impl Iterator<Item = (Direction, IpAddr)> {
+    pub fn isolated(&self) -> impl Iterator<Item = (Direction, IpAddr)> {
         self.isolated.keys().filter(|it| it.0 == Mode::Enforce).map(|&(_, direction, ip)| (direction, ip))
     }
 
