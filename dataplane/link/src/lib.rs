@@ -14,6 +14,7 @@ mod qdisc;
 mod raw_udp;
 mod route;
 mod rule;
+mod saved_route;
 mod shaping;
 pub mod sysctl;
 pub mod wireguard;

@@ -28,6 +28,7 @@ fn a_nic_takes_the_routes_that_it_asks_for_and_never_the_clusters() {
     switch.ip(&format!("address add {} dev lo\naddress add {} dev lo", FAR[0], FAR[1]));
     let _server = switch.serve(PORT);
 
+    returns_with_the_nodes_routes(&cluster, &node, &switch);
     takes_the_default_from_a_bridge(&cluster, &node, &switch);
     for (name, more) in
         [("main", json!({"routes": defaults(0)})), ("by-rule", json!({"routes": defaults(7), "rules": [{"table": 7}]}))]
@@ -38,6 +39,38 @@ fn a_nic_takes_the_routes_that_it_asks_for_and_never_the_clusters() {
     routes_by_source(&cluster, &node, &switch);
     has_neighbours_and_settings_of_its_own(&cluster, &node, &switch);
     what_the_kernel_refuses_is_refused_at_preparation(&cluster, &node);
+}
+
+fn returns_with_the_nodes_routes(cluster: &Cluster, node: &NicNode, switch: &Host) {
+    node.ip("link set eth1 up
+         address add 172.19.0.9/32 dev eth1
+         address add fd00:19::9/64 dev eth1 nodad
+         route add 172.19.0.0/24 dev eth1
+         route add 203.0.113.0/24 via 172.19.0.1 src 172.19.0.9 metric 7 mtu 1300
+         route add 2001:db8::/64 via fd00:19::1 src fd00:19::9
+         route add 10.1.0.0/16 via 172.30.0.1 dev eth1 onlink table 1000
+         route add 10.2.0.0/16 nexthop via 172.19.0.1 weight 2 nexthop via 192.168.10.1
+         route add 2001:db8:2::/64 nexthop via fd00:10::1 nexthop via fd00:19::1
+         address add 192.168.10.77/32 dev eth0
+         route add 10.3.0.0/16 dev eth1 src 192.168.10.77");
+    let claim = cluster.claim(node, "borrower", json!({}), pinned(&["172.19.0.99/24"]));
+    let pod: Pod = node.run_pod(&claim);
+    // The kernel will refuse the route that has this source, which must not stop the others.
+    node.ip("address del 192.168.10.77/32 dev eth0");
+    node.end_pod(pod, &claim);
+    claim.delete();
+    node.is_seen_as(Tcp, far(V4), switch, ip("172.19.0.9"));
+    node.is_seen_as(Tcp, far(V6), switch, ip("fd00:19::9"));
+    let routes: String = node.sh("ip -4 route show table all; ip -6 route");
+    for route in [
+        "203.0.113.0/24 via 172.19.0.1 dev eth1 src 172.19.0.9 metric 7 mtu 1300",
+        "10.1.0.0/16 via 172.30.0.1 dev eth1 table 1000 onlink",
+        "nexthop via 172.19.0.1 dev eth1 weight 2",
+        "nexthop via fd00:19::1 dev eth1 weight 1",
+    ] {
+        assert!(routes.contains(route), "{route} is not among\n{routes}");
+    }
+    node.ip("route del 10.2.0.0/16\nroute del 2001:db8:2::/64\naddress flush dev eth1\nlink set eth1 down");
 }
 
 fn takes_the_default(cluster: &Cluster, node: &NicNode, switch: &Host, name: &str, more: Value) {

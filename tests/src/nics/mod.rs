@@ -77,10 +77,17 @@ impl NicNode {
                 link["address"],
                 link["mtu"],
                 shown.split_once("alias ").map(|it| it.1),
-                addresses
+                addresses,
+                self.static_routes(link["ifname"].as_str().unwrap())
             ])
         };
         all.iter().map(describe).collect()
+    }
+
+    /// Those that `ip route add` has made, and that have a hop on the link.
+    fn static_routes(&self, link: &str) -> String {
+        let list = |family: u8| format!("ip -{family} -o route show table all proto boot");
+        self.sh(&format!("({}; {}) | grep 'dev {link} ' | sort", list(4), list(6)))
     }
 
     /// Waits until the links are as `before`, and the agent keeps nothing for any claim.

@@ -95,6 +95,9 @@ pub struct Original {
     /// Its setting `accept_ra`, if it was down.
     #[serde(default, rename = "acceptRa", skip_serializing_if = "is_default")]
     pub accept_ra: Option<i64>,
+    /// If it moves: its static routes, as `Netlink::save_routes` gives them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub routes: Vec<Vec<u8>>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -121,12 +121,13 @@ fn attachment(
     let on_link = node.addresses()?.into_iter().filter(|address| address.link == nic.index).map(|address| address.net);
     let addresses = on_link.filter(|net| !IPV6_LINK_LOCAL.contains(&net.addr())).collect();
     let accept_ra = sysctl::get(&lower::accept_ra(&nic.name)).ok().filter(|_| !nic.up);
+    let routes: Vec<Vec<u8>> = if moves_nic { node.save_routes(nic.index)? } else { Vec::new() };
     Ok(Attachment {
         id,
         request: allocation.request.clone(),
         share_id: allocation.share_id.clone(),
         device: device.clone(),
-        original: Original { mac: nic.mac, alias: nic.alias, up: nic.up, addresses, accept_ra },
+        original: Original { mac: nic.mac, alias: nic.alias, up: nic.up, addresses, accept_ra, routes },
         mode,
         name,
         mtu,

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use nodeweir_link::{Address, Child, Edit, Link, Namespace, Netlink};
+use tracing::warn;
 
 use super::inside::Inside;
 use super::lower;
@@ -84,5 +85,11 @@ pub fn restore(attachment: &Attachment) -> Result<()> {
         node.set_up(name)?;
     }
     original.addresses.iter().try_for_each(|&net| node.add_address(Address { link: link.index, net }))?;
+    for route in &original.routes {
+        // The node may have changed so that a route no longer fits, and that must not keep the NIC claimed.
+        if let Err(error) = node.restore_route(route, link.index) {
+            warn!(link = name, "{error}; the NIC returns without it");
+        }
+    }
     Ok(node.set_alias(name, original.alias.clone())?)
 }
