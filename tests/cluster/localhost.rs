@@ -1,8 +1,9 @@
 //! NodePorts on loopback.
 
-use std::io::Write;
+use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener};
 
+use nix::sys::signal::Signal;
 use nodeweir_lab::*;
 
 fn local(family: Family) -> SocketAddr {
@@ -69,9 +70,9 @@ fn they_obey_policy_and_affinity_and_follow_endpoints() {
 }
 
 #[test]
-fn a_half_close_passes_through() {
+fn only_a_connection_that_is_complete_ends_with_a_fin() {
     let cluster = Cluster::start();
-    let node = cluster.node("a", Proxy::Nodeweir);
+    let mut node = cluster.node("a", Proxy::Nodeweir);
     let pod = node.pod("web");
     cluster.service("web", node_port(json!({})), &[&pod]);
     node.reaches(Tcp, local(V4), &["web"]);
@@ -80,6 +81,27 @@ fn a_half_close_passes_through() {
     socket.write_all(b"unfinished").unwrap();
     socket.shutdown(Shutdown::Write).unwrap();
     assert!(std::io::read_to_string(socket).unwrap().starts_with("web "));
+
+    // This client reads nothing until the agent has closed, with much of the answer still unsent.
+    let Flow(mut slow) = node.flow(Tcp, local(V4));
+    slow.set_recv_buffer_size(32_768).unwrap();
+    slow.write_all(&[b'\n'; 20_000]).unwrap();
+    slow.shutdown(Shutdown::Write).unwrap();
+    let orphans = || node.sh("ss -Htnp state last-ack sport = :30080 | grep -vc users: || true");
+    eventually_eq(orphans, "1");
+    assert_eq!(std::io::read_to_string(slow).unwrap().lines().count(), 20_000);
+
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        all_reach(&node, &["web"]);
+        let flows: [Flow; 2] = Family::ALL.map(|family| node.flow(Tcp, local(family)));
+        assert!(flows.iter().all(|flow| flow.ask().label() == "web"));
+        node.agent().signal(signal);
+        node.agent.as_mut().unwrap().exit();
+        for Flow(mut socket) in flows {
+            assert_eq!(socket.read(&mut [0]).map_err(|it| it.kind()), Err(ErrorKind::ConnectionReset), "{signal}");
+        }
+        node.start(Proxy::Nodeweir, &[]);
+    }
 }
 
 #[test]

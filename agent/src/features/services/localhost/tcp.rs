@@ -16,17 +16,17 @@ pub async fn serve(port: &Port, mut balancer: Balancer) {
     let (listener, _open) = port.bind(net::listen).await;
     loop {
         let (mut client, from) = net::accept(&listener).await;
+        // From now on, since the agent may be killed at any time. Only `relay` takes it back.
+        reset_on_close(&client);
         let admit = |endpoint| Some((endpoint, port.sessions.take_from_others(port.address)?));
         let Some((endpoint, permit)) = balancer.choose(from).and_then(admit) else {
             port.count_rejection();
-            reset(&client);
             continue;
         };
         tokio::spawn(async move {
             let evicted = || Err(io::Error::other("another port needed the session"));
             if let Err(error) = permit.hold(relay(&mut client, endpoint)).await.unwrap_or_else(evicted) {
                 tracing::debug!(%endpoint, %error, "a localhost connection failed");
-                reset(&client);
             }
         });
     }
@@ -38,13 +38,14 @@ async fn relay(client: &mut TcpStream, endpoint: SocketAddr) -> io::Result<()> {
     server.set_nodelay(true)?;
     // An endpoint that vanishes must not hold a session for ever.
     SockRef::from(&server).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
-    // The server gets a reset, unless both streams end properly below.
-    reset(&server);
+    reset_on_close(&server);
     tokio::io::copy_bidirectional(client, &mut server).await?;
+    // Both streams have ended properly, and a reset would discard what is still to be sent.
+    SockRef::from(&*client).set_linger(None)?;
     SockRef::from(&server).set_linger(None)
 }
 
 /// Makes the close a reset, so that a broken stream is not taken for a complete one.
-fn reset(stream: &TcpStream) {
+fn reset_on_close(stream: &TcpStream) {
     let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }
