@@ -79,11 +79,13 @@ fn flows_of_others_are_never_deleted() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
     let [client, one, two] = ["client", "one", "two"].map(|name| node.pod(name));
+    let external: Host = cluster.host("external", Subnet::Near);
+    let _server: Server = external.serve(PORT);
     let ports =
         ["TCP", "UDP"].map(|it| json!({"name": it.to_lowercase(), "protocol": it, "port": 80, "nodePort": 30080}));
     let dns = cluster.service(
         "dns",
-        json!({"spec": {"type": "NodePort", "ports": ports, "externalIPs": [two.address(V4)]}}),
+        json!({"spec": {"type": "NodePort", "ports": ports, "externalIPs": [external.address(V4)]}}),
         &[&one],
     );
     let ours = client.flow(Udp, dns.cluster_ip(V4));
@@ -96,18 +98,18 @@ fn flows_of_others_are_never_deleted() {
         node.flow(Udp, outside.at(V4, 30080)),
         node.flow(Udp, outside.at(V6, 30080)),
         client.flow(Udp, outside.at(V4, 80)),
-        client.flow(Udp, two.at(V4, PORT)),
+        client.flow(Udp, external.at(V4, PORT)),
         client.flow(Tcp, dns.cluster_ip(V4)),
     ];
     // From here on these flows are silent, so an entry that is deleted does not come back.
     node.sysctl("net/netfilter/nf_conntrack_udp_timeout", 600);
-    assert_eq!(others.each_ref().map(|flow| flow.ask().label()), ["outside", "outside", "outside", "two", "one"]);
+    assert_eq!(others.each_ref().map(|flow| flow.ask().label()), ["outside", "outside", "outside", "external", "one"]);
 
     dns.set_pods(&[&two]);
     eventually_eq(|| ours.ask().label(), "two");
     dns.delete();
     eventually_eq(|| ours.ask().label(), "dropped");
-    assert_eq!(client.ask(Udp, two.at(V4, PORT)).label(), "two");
+    assert_eq!(client.ask(Udp, external.at(V4, PORT)).label(), "external");
     let entries = node.sh("conntrack -L -f ipv4; conntrack -L -f ipv6");
     for flow in &others {
         let [from, to] = [flow.0.local_addr(), flow.0.peer_addr()].map(|end| end.unwrap().as_socket().unwrap());

@@ -79,7 +79,32 @@ pub fn retries_follow_the_service(cluster: &Cluster, node: &Node, [client, dead,
 fn a_retry_leaves_a_dead_endpoint_and_established_connections_stay() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
-    retries_follow_the_service(&cluster, &node, ["client", "dead", "live"].map(|name| node.pod(name)).each_ref());
+    let pods: [Pod; 3] = ["client", "dead", "live"].map(|name| node.pod(name));
+    retries_follow_the_service(&cluster, &node, pods.each_ref());
+    an_association_stays_while_its_endpoint_is_listed(&cluster, pods.each_ref());
+}
+
+fn an_association_stays_while_its_endpoint_is_listed(cluster: &Cluster, [client, old, new]: [&Pod; 3]) {
+    let service: Service = cluster.service("associated", json!({}), &[old]);
+    let all_inits_reach = |server: &Pod| {
+        for family in Family::ALL {
+            let from: SocketAddr = client.at(family, 5001);
+            eventually_eq(|| client.ask_from(Sctp, from, service.cluster_ip(family)).label(), server.name.clone());
+        }
+    };
+    all_inits_reach(old);
+    let associations = Family::ALL.map(|family| client.associate(5002, service.cluster_ip(family)));
+    let answers = || associations.each_ref().map(|ask| ask().label());
+    assert_eq!(answers(), [old.name.as_str(); 2]);
+
+    let unready: Value = old.endpoint(json!({"conditions": {"ready": false, "serving": false}}));
+    service.set_slice("main", &[unready, new.endpoint(json!({}))]);
+    // The check that moves these has seen the associations too.
+    all_inits_reach(new);
+    assert_eq!(answers(), [old.name.as_str(); 2]);
+
+    service.set_pods(&[new]);
+    eventually("the associations end", || !answers().contains(&old.name));
 }
 
 #[test]

@@ -27,6 +27,7 @@ mod migration;
 mod mixes;
 mod monitoring;
 mod networks;
+mod own_pods;
 mod parity;
 mod platform;
 mod plugin;

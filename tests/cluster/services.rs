@@ -120,7 +120,7 @@ fn the_rightful_owner_keeps_a_contested_address() {
     let thief = json!({"externalIPs": ["10.96.0.77", node.address(V4)], "ports": [port(80), merge(port(30007), json!({"name": "b"}))]});
     let thief = cluster.service("a-thief", json!({"spec": thief}), &[&bad]);
     let contested = "10.96.0.77:80".parse().unwrap();
-    client.reaches(Tcp, contested, &["bad"]);
+    client.reaches(Tcp, node.at(V4, 30007), &["bad"]);
 
     let owner = json!({"type": "NodePort", "clusterIP": "10.96.0.77", "ports": [{"name": "tcp", "port": 80, "nodePort": 30007}]});
     let owner = cluster.service("owner", json!({"spec": owner}), &[&good]);
@@ -134,7 +134,9 @@ fn the_rightful_owner_keeps_a_contested_address() {
     }
     cluster.api.has_event(("Service", "a-thief"), "AddressConflict", "belongs to Service default/owner");
     owner.delete();
-    client.reaches(Tcp, contested, &["bad"]);
+    client.reaches(Tcp, node.at(V4, 30007), &["bad"]);
+    // An external IP does not get a ClusterIP that is free, either.
+    client.becomes_blocked(Tcp, contested, (&client, thief.cluster_ip(V4)));
 }
 
 #[test]

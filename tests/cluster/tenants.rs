@@ -1,7 +1,8 @@
 //! What one tenant asks for, or sends, costs the others nothing. The benchmark has the times.
 
 use std::io::Write;
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
+use std::path::PathBuf;
 
 use nodeweir_lab::policy::{app, blocks, policy};
 use nodeweir_lab::*;
@@ -77,7 +78,7 @@ fn a_refused_service_keeps_its_last_good_rules_but_not_what_it_gave_up() {
 #[test]
 fn a_refused_service_follows_its_endpoints_and_withdraws_what_its_spec_does() {
     let cluster = Cluster::start();
-    let node = cluster.node("a", Proxy::Nodeweir);
+    let mut node = cluster.node("a", Proxy::Nodeweir);
     let [client, one, two] = ["client", "one", "two"].map(|name| node.pod(name));
     let [welcome, banned] = ["welcome", "banned"].map(|name| cluster.host(name, Subnet::Near));
     let spec: Value = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local"});
@@ -111,6 +112,26 @@ fn a_refused_service_follows_its_endpoints_and_withdraws_what_its_spec_does() {
     welcome.reaches(Tcp, balancer, &["two"]);
     eventually_eq(health, Some(200));
     assert_eq!(node.status()["refused"][0]["name"], "default/web");
+
+    // The next agent knows the size, and takes the rest from the objects.
+    let stored: PathBuf = node.folder("state-dir/refused-services-v1.json");
+    eventually("the size is stored", || stored.exists());
+    let traffic = Traffic::start(&client, Tcp, &Family::ALL.map(|family| web.cluster_ip(family)));
+    node.start(Proxy::Nodeweir, &[]);
+    assert_eq!(traffic.finish_unharmed().outcomes.keys().collect::<Vec<_>>(), ["two"]);
+    node.agent = None;
+    web.set_pods(&[&one]);
+    node.start(Proxy::Nodeweir, &[]);
+    welcome.reaches(Tcp, balancer, &["one"]);
+    banned.is_blocked(Tcp, balancer, (&welcome, balancer));
+    assert_eq!(node.status()["refused"][0]["name"], "default/web");
+
+    web.patch(json!({"spec": {"externalIPs": null}}));
+    eventually("nothing is stored", || !stored.exists());
+    node.agent = None;
+    std::fs::write(&stored, "damaged").unwrap();
+    node.run("cleanup").unwrap();
+    assert!(!stored.exists());
 }
 
 #[test]
@@ -152,6 +173,36 @@ fn an_external_ip_cannot_cut_the_agent_off() {
     }
     node.start(Proxy::Nodeweir, &[]);
     assert_eq!(node.get(node.at(V4, 10256), "/livez").unwrap().status, 200);
+    an_external_ip_cannot_capture_a_pod(&cluster, &mut node);
+}
+
+fn an_external_ip_cannot_capture_a_pod(cluster: &Cluster, node: &mut Node) {
+    let [client, near, thief] = ["client", "near", "thief"].map(|name| node.pod(name));
+    // The address that the first pod of the next Node will get.
+    let future: SocketAddr = ([10, 244, 2, 2], PORT).into();
+    let harmless: SocketAddr = ([198, 51, 100, 1], PORT).into();
+    let claimed: [IpAddr; 4] = [near.address(V4), near.address(V6), future.ip(), harmless.ip()];
+    let service: Service =
+        cluster.service("thief", json!({"spec": {"externalIPs": claimed, "ports": ports([PORT])}}), &[&thief]);
+    cluster.api.has_event(("Service", "thief"), "ExternalIPRefused", &near.address(V4).to_string());
+    client.reaches(Tcp, future, &["thief"]);
+    let other: Node = cluster.node("b", Proxy::Nodeweir);
+    let far: Pod = other.pod("far");
+    assert_eq!(far.at(V4, PORT), future);
+
+    let nothing_is_captured = || {
+        client.reaches(Tcp, harmless, &["thief"]);
+        client.reaches(Tcp, future, &["far"]);
+        for family in Family::ALL {
+            client.reaches(Tcp, service.cluster_ip(family), &["thief"]);
+            client.reaches(Tcp, near.at(family, PORT), &["near"]);
+        }
+    };
+    nothing_is_captured();
+    assert!(node.run("explain default/thief").unwrap().contains("in a range of pods"));
+    // Without the pod network, the flag covers the far pod, and the own Node's range the near one's IPv6 address.
+    node.start_agent(&["--cluster-cidr=10.244.0.0/16"]);
+    nothing_is_captured();
 }
 
 #[test]

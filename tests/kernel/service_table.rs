@@ -14,6 +14,7 @@ fn load(host: &Host, family: Family, planner: &Planner) -> ServiceTable {
         masquerade_all: false,
         masquerade_mark: 0x4000,
         pods: Some(Pods::Link("nwp*".into())),
+        spares_own_pods: true,
         node_port_ranges: vec![family.everything()],
     };
     let routes = planner.routes().filter(|(frontend, _)| frontend.family() == family);

@@ -125,6 +125,21 @@ impl Host {
         Flow(socket)
     }
 
+    /// Opens an SCTP association. Each call of the result asks on it. `port` must be one that no other has.
+    #[track_caller]
+    pub fn associate(&self, port: u16, to: SocketAddr) -> Box<dyn Fn() -> Outcome> {
+        if self.socket(Protocol::Sctp, to).is_ok() {
+            let flow: Flow = self.flow(Protocol::Sctp, to);
+            return Box::new(move || flow.ask());
+        }
+        let socket: Socket = self.enter(|| sctp::socket(Family::of(to.ip())));
+        socket.set_read_timeout(Some(timeout())).unwrap();
+        for exchange in [sctp::INIT, sctp::COOKIE] {
+            sctp::ask(socket.try_clone().unwrap(), port, to, exchange).unwrap();
+        }
+        Box::new(move || Outcome::of(sctp::ask(socket.try_clone().unwrap(), port, to, sctp::DATA)))
+    }
+
     pub fn bind_udp(&self, port: u16) -> UdpSocket {
         let socket = when_free(|| self.enter(|| UdpSocket::bind((Family::V4.unspecified(), port))));
         socket.set_read_timeout(Some(timeout())).map(|()| socket).unwrap()
@@ -151,7 +166,7 @@ impl Host {
             socket.set_read_timeout(Some(timeout())).unwrap();
             from.iter().for_each(|from| socket.bind(&SocketAddr::new(from.ip(), 0).into()).unwrap());
             let port = from.map(|from| from.port()).filter(|&port| port != 0);
-            return Outcome::of(sctp::ask(socket, port.unwrap_or_else(|| fastrand::u16(1024..)), to));
+            return Outcome::of(sctp::ask(socket, port.unwrap_or_else(|| fastrand::u16(1024..)), to, sctp::INIT));
         };
         if let Some(from) = from {
             socket.set_linger(Some(Duration::ZERO)).unwrap();

@@ -1,4 +1,4 @@
-//! SCTP's first exchange on raw sockets, for kernels that track and translate SCTP but have no sockets for it.
+//! SCTP's handshake and data on raw sockets, for kernels that track and translate SCTP but have no sockets for it.
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, UdpSocket};
@@ -12,8 +12,13 @@ use socket2::{Domain, Socket, Type};
 use crate::server::Answerer;
 use crate::{Family, Protocol};
 
-const INIT: u8 = 1;
-const INIT_ACK: u8 = 2;
+/// The chunk that a client sends, and the one that answers it.
+pub type Exchange = (u8, u8);
+pub const INIT: Exchange = (1, 2);
+pub const COOKIE: Exchange = (10, 11);
+pub const DATA: Exchange = (0, 0);
+/// The verification tag that both ends choose.
+const TAG: [u8; 4] = [0, 0, 0, 1];
 /// The common header, the chunk's fixed part and the head of a state cookie, which carries our text.
 const HEADERS: usize = 12 + 20 + 4;
 
@@ -26,29 +31,31 @@ pub fn serve(socket: Socket, port: u16, answer: Answerer) -> io::Result<()> {
     let mut buffer = [0; 2048];
     while let Some(client) = socket.peek_sender()?.as_socket() {
         let length = (&socket).read(&mut buffer)?;
-        let init = without_ip_header(&buffer[..length], client);
-        if init[2..4] == port.to_be_bytes() && init[12] == INIT {
-            let ports = [port, u16::from_be_bytes([init[0], init[1]])];
-            let _ = socket.send_to(&packet(ports, &init[16..20], INIT_ACK, &answer(client.ip())), &client.into());
+        let question: &[u8] = without_ip_header(&buffer[..length], client);
+        let exchange: Option<Exchange> = [INIT, COOKIE, DATA].into_iter().find(|it| it.0 == question[12]);
+        if let Some((_, reply)) = exchange.filter(|_| question[2..4] == port.to_be_bytes()) {
+            let ports = [port, u16::from_be_bytes([question[0], question[1]])];
+            let _ = socket.send_to(&packet(ports, &TAG, reply, &answer(client.ip())), &client.into());
         }
     }
     Ok(())
 }
 
 /// `socket` must have a timeout.
-pub fn ask(socket: Socket, port: u16, server: SocketAddr) -> io::Result<String> {
+pub fn ask(socket: Socket, port: u16, server: SocketAddr, exchange: Exchange) -> io::Result<String> {
+    let tag: [u8; 4] = if exchange == INIT { [0; 4] } else { TAG };
     let ports = |ports: [u16; 2]| ports.map(u16::to_be_bytes).concat();
     let socket = UdpSocket::from(socket);
     if server.is_ipv4() { setsockopt(&socket, Ipv4RecvErr, &true) } else { setsockopt(&socket, Ipv6RecvErr, &true) }?;
     crate::probe::sent(
-        socket.send_to(&packet([port, server.port()], &[0; 4], INIT, ""), SocketAddr::new(server.ip(), 0)),
+        socket.send_to(&packet([port, server.port()], &tag, exchange.0, ""), SocketAddr::new(server.ip(), 0)),
     )?;
     // A raw socket also gets the replies and the ICMP errors of its neighbours.
     let (mut buffer, deadline) = ([0; 2048], Instant::now() + socket.read_timeout()?.unwrap());
     while Instant::now() < deadline {
         if let Ok((length, from)) = socket.recv_from(&mut buffer) {
             let reply = without_ip_header(&buffer[..length], server);
-            if from.ip() == server.ip() && reply[..4] == ports([server.port(), port]) && reply[12] == INIT_ACK {
+            if from.ip() == server.ip() && reply[..4] == ports([server.port(), port]) && reply[12] == exchange.1 {
                 return Ok(String::from_utf8_lossy(&reply[HEADERS..]).into());
             }
         }
@@ -68,7 +75,7 @@ fn without_ip_header(packet: &[u8], peer: SocketAddr) -> &[u8] {
 fn packet(ports: [u16; 2], tag: &[u8], chunk: u8, text: &str) -> Vec<u8> {
     let text = format!("{text:0$}", text.len().next_multiple_of(4));
     let length = |fixed: usize| ((fixed + text.len()) as u16).to_be_bytes();
-    let parameters = [[0, 0, 0, 1], [0, 1, 0, 0], [0, 1, 0, 1], [0, 0, 0, 1]].concat();
+    let parameters = [TAG, [0, 1, 0, 0], [0, 1, 0, 1], [0, 0, 0, 1]].concat();
     let ports = ports.map(u16::to_be_bytes).concat();
     let mut packet =
         [&ports, tag, &[0; 4], &[chunk, 0], &length(24), &parameters, &[0, 7], &length(4), text.as_bytes()].concat();

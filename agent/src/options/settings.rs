@@ -44,6 +44,8 @@ pub struct ProxyOptions {
     pub detect_pods: DetectPods,
     pub node_port_addresses: NodePortAddresses,
     pub masquerade_all: bool,
+    /// Policies must see the node's own pods as who they are, whichever address of a Service they dial.
+    pub spares_own_pods: bool,
     pub masquerade_mark: u32,
     pub min_sync_period: Duration,
     /// For Services that name none.
@@ -129,6 +131,7 @@ impl Options {
             detect_pods: detect_pods(&configuration, flags.pod_network)?,
             node_port_addresses: node_port_addresses(&configuration),
             masquerade_all: section.masquerade_all,
+            spares_own_pods: flags.pod_network && flags.network_policy && !section.masquerade_all,
             masquerade_mark: 1 << bit,
             min_sync_period,
             scheduler: configuration.scheduler().unwrap_or_default(),

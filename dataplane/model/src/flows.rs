@@ -15,6 +15,8 @@ pub struct Flow {
     pub addressed_to: SocketAddr,
     /// Equal to `addressed_to` if the flow was not translated.
     pub delivered_to: SocketAddr,
+    /// It is an SCTP association whose handshake is complete.
+    pub is_associated: bool,
 }
 
 /// Where the flows of a frontend may go.
@@ -22,8 +24,21 @@ pub struct Flow {
 pub enum Allowed {
     /// Sorted.
     Endpoints(Arc<[SocketAddr]>),
+    /// For SCTP, whose established associations cannot move to another endpoint. Both lists are sorted.
+    Associations { new: Arc<[SocketAddr]>, established: Arc<[SocketAddr]> },
     /// The frontend is gone. Only untranslated flows stay, since they go to whatever now listens at its address.
     Untranslated,
+}
+
+impl Allowed {
+    /// `None` if the frontend is gone.
+    fn endpoints(&self, is_associated: bool) -> Option<&[SocketAddr]> {
+        match self {
+            Self::Endpoints(endpoints) => Some(endpoints),
+            Self::Associations { new, established } => Some(if is_associated { established } else { new }),
+            Self::Untranslated => None,
+        }
+    }
 }
 
 /// Frontends whose flows need a check. Later entries replace earlier ones, so bursts coalesce.
@@ -35,17 +50,14 @@ pub struct Review {
 }
 
 impl Review {
-    pub fn is_stale(&self, protocol: Protocol, Flow { addressed_to, delivered_to }: Flow) -> bool {
+    pub fn is_stale(&self, protocol: Protocol, Flow { addressed_to, delivered_to, is_associated }: Flow) -> bool {
         let frontend = Frontend::Address { ip: addressed_to.ip(), protocol, port: addressed_to.port() };
         let on_node = self.node_addresses.contains(&addressed_to.ip()).then(|| frontend.on_node());
         let at_address = self.frontends.get(&frontend);
         let on_node = on_node.and_then(|frontend| self.frontends.get(&frontend));
-        match (at_address, on_node) {
-            (Some(Allowed::Endpoints(endpoints)), _) | (_, Some(Allowed::Endpoints(endpoints))) => {
-                endpoints.binary_search(&delivered_to).is_err()
-            }
-            (None, None) => false,
-            _ => delivered_to != addressed_to,
+        match at_address.into_iter().chain(on_node).find_map(|allowed| allowed.endpoints(is_associated)) {
+            Some(endpoints) => endpoints.binary_search(&delivered_to).is_err(),
+            None => at_address.or(on_node).is_some() && delivered_to != addressed_to,
         }
     }
 

@@ -79,7 +79,7 @@ proptest! {
             frontends: [(frontend(at(96, 1, 53)), allowed.clone()), (frontend(at(96, 1, 54)).on_node(), allowed)].into_iter().collect(),
             node_addresses: vec![ip(Family::V4, 96, 2)],
         };
-        let stale = review.is_stale(Protocol::Udp, Flow { addressed_to: at(96, host, port), delivered_to: at(244, endpoint, 53) });
+        let stale = review.is_stale(Protocol::Udp, Flow { addressed_to: at(96, host, port), delivered_to: at(244, endpoint, 53), is_associated: false });
         prop_assert_eq!(stale, matches!((host, port), (1, 53) | (2, 54)) && endpoint != 1);
     }
 

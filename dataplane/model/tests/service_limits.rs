@@ -275,3 +275,20 @@ proptest! {
         prop_assert_eq!((told.len(), planner.refusals().len(), planner.has_more()), (0, 0, false));
     }
 }
+
+#[test]
+fn a_change_of_the_reserved_ranges_replans_only_the_services_that_it_concerns() {
+    let mut planner = Planner::default();
+    for (number, external_ips) in [(1, 0), (2, 1), (3, 1)] {
+        set(&mut planner, &Name::new("a", &number.to_string()), number, [1, external_ips, 1]);
+    }
+    planner.plan();
+    let ranges: [ipnet::IpNet; 3] = ["fd00::/64", "11.2.0.0/16", "10.0.0.0/8"].map(|range| range.parse().unwrap());
+    for (ranges, is_served) in [(&ranges[..], false), (&[], true)] {
+        planner.set_reserved_ranges(ranges.iter().copied());
+        let changes: ServiceChanges = planner.plan();
+        let routes: Vec<_> = changes.routes.iter().map(|(at, route)| (at.ip().unwrap(), route.is_some())).collect();
+        assert_eq!(routes, [(address(10, 2), true), (address(11, 2 << 16), is_served)]);
+        assert_eq!(planner.refused_ips().len(), usize::from(!is_served));
+    }
+}

@@ -4,13 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, bail, ensure};
 use nodeweir_kernel::services::{Pods, Settings};
-use nodeweir_link::{Netlink, Target as Hop};
+use nodeweir_link::{Link, Netlink, Target as Hop};
 use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{
     Client, Connection, Disposition, EndpointChoice, Kind, Name, Planner, Policy, PortPlan, Scheduler, ServiceRoute,
     Step,
 };
-use nodeweir_model::{Family, Frontend, Protocol};
+use nodeweir_model::{Family, Frontend, POD_LINK_PREFIX, Protocol};
 
 use super::facts::Facts;
 use super::tables::Tables;
@@ -86,6 +86,8 @@ impl Explainer<'_> {
     fn of_port(&self, kind: &str, address: SocketAddr, plan: &PortPlan, paths: Vec<ClientPath>) -> FrontendReport {
         let fallback = self.facts.planner.fallback(&plan.service);
         let mut notes = Vec::from_iter(fallback.map(|cause| format!("The Service is served at random, as {cause}.")));
+        let refused_ips: Option<&str> = self.facts.planner.refused_ip(&plan.service);
+        notes.extend(refused_ips.map(|cause| format!("Not all addresses of the Service are served, as {cause}.")));
         if plan.scheduler == Scheduler::Maglev && !self.question.from.is_empty() && self.question.from_port.is_none() {
             notes.push("The endpoint depends on the client's port, which --from ADDRESS:PORT gives.".into());
         }
@@ -159,7 +161,12 @@ impl Explainer<'_> {
     /// `None` if the client has no address of the frontend's family.
     fn paths(&self, frontend: Frontend, route: &ServiceRoute) -> Option<Vec<ClientPath>> {
         let (question, settings) = (&self.question, &self.facts.settings(frontend.family()));
-        let any = |is_pod, is_node| Client { ip: None, is_pod: is_pod && settings.pods.is_some(), is_node };
+        let any = |is_pod: bool, is_node: bool| Client {
+            ip: None,
+            is_pod: is_pod && settings.pods.is_some(),
+            is_spared: is_pod && settings.spares_own_pods,
+            is_node,
+        };
         let clients = match question.client(frontend.family()) {
             Some(ip) => vec![(ip.to_string(), classify(ip, settings))],
             None if question.from.is_empty() => {
@@ -214,15 +221,13 @@ fn of_service(planner: &Planner, name: &Name) -> Result<Vec<Frontend>> {
 fn classify(ip: IpAddr, settings: &Settings) -> Client {
     let mut netlink = Netlink::open().ok();
     let hop = netlink.as_mut().and_then(|netlink| netlink.route_to(ip, None).ok()?).map(|route| route.target);
-    let is_pod = match &settings.pods {
+    let link: Option<Link> = hop.and_then(Hop::link).and_then(|index| netlink?.link_at(index).ok()?);
+    let link_name: &str = link.as_ref().map_or("", |link| &link.name);
+    let is_pod: bool = match &settings.pods {
         None => false,
         Some(Pods::Range(range)) => range.contains(&ip),
-        Some(Pods::Link(name)) => {
-            let link = hop.and_then(Hop::link).and_then(|index| netlink?.link_at(index).ok()?);
-            link.is_some_and(|link| {
-                name.strip_suffix('*').map_or(link.name == *name, |prefix| link.name.starts_with(prefix))
-            })
-        }
+        Some(Pods::Link(name)) => name.strip_suffix('*').map_or(link_name == name, |it| link_name.starts_with(it)),
     };
-    Client { ip: Some(ip), is_pod, is_node: hop == Some(Hop::Local) }
+    let is_spared: bool = settings.spares_own_pods && link_name.starts_with(POD_LINK_PREFIX);
+    Client { ip: Some(ip), is_pod, is_spared, is_node: hop == Some(Hop::Local) }
 }

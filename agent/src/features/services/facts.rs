@@ -17,6 +17,10 @@ pub struct Facts {
     pub planner: Planner,
     pub node: Node,
     service_ranges: BTreeMap<Name, Vec<IpNet>>,
+    /// The pod ranges of all Nodes. Empty without our own pod network, since another may not use them.
+    pod_ranges: BTreeMap<Name, Vec<IpNet>>,
+    /// The planner has the current ranges of pods and of ClusterIPs.
+    has_told_ranges: bool,
     /// The addresses on the node's links, or `None` when they must be read again.
     pub addresses: Option<Vec<IpAddr>>,
     pub api_server: Vec<SocketAddr>,
@@ -28,7 +32,18 @@ pub struct Facts {
 impl Facts {
     pub fn new(options: ProxyOptions) -> Self {
         let (planner, node, service_ranges, addresses, api_server, triggers) = Default::default();
-        Self { options, planner, node, service_ranges, addresses, api_server, triggers, has_planned: false }
+        Self {
+            options,
+            planner,
+            node,
+            service_ranges,
+            pod_ranges: BTreeMap::new(),
+            has_told_ranges: false,
+            addresses,
+            api_server,
+            triggers,
+            has_planned: false,
+        }
     }
 
     pub fn set_service(&mut self, name: Name, mut service: Option<Service>) {
@@ -48,10 +63,32 @@ impl Facts {
     pub fn set_service_ranges(&mut self, name: Name, ranges: Option<Vec<IpNet>>) {
         self.service_ranges.remove(&name);
         self.service_ranges.extend(ranges.map(|ranges| (name, ranges)));
+        self.has_told_ranges = false;
+    }
+
+    /// Keeps the last settings when the Node is deleted, since pods may still be running.
+    pub fn set_own_node(&mut self, _: Name, node: Option<Node>) {
+        let Some(node) = node else { return };
+        self.has_told_ranges &= node.peer.pod_ranges == self.node.peer.pod_ranges;
+        self.node = node;
+    }
+
+    /// Says whether that changed anything. Most changes of a Node leave its ranges alone.
+    pub fn set_pod_ranges(&mut self, name: Name, node: Option<Node>) -> bool {
+        let ranges: Option<Vec<IpNet>> = node.map(|node| node.peer.pod_ranges);
+        let is_changed: bool = self.pod_ranges.remove(&name) != ranges;
+        self.pod_ranges.extend(ranges.map(|ranges| (name, ranges)));
+        self.has_told_ranges &= !is_changed;
+        is_changed
     }
 
     pub fn plan(&mut self) -> ServiceChanges {
         self.planner.set_node(self.local_node());
+        if !std::mem::replace(&mut self.has_told_ranges, true) {
+            let listed = self.pod_ranges.values().chain(self.service_ranges.values()).flatten();
+            let ranges = listed.chain(&self.options.cluster_ranges).chain(&self.node.peer.pod_ranges);
+            self.planner.set_reserved_ranges(ranges.copied());
+        }
         // The first load must have every Service, or it would remove rules that traffic needs.
         if std::mem::replace(&mut self.has_planned, true) { self.planner.plan_a_turn() } else { self.planner.plan() }
     }
@@ -65,6 +102,7 @@ impl Facts {
         let first = |ranges| family.ranges(ranges).pop().map(Pods::Range);
         Settings {
             masquerade_all: options.masquerade_all,
+            spares_own_pods: options.spares_own_pods,
             masquerade_mark: options.masquerade_mark,
             pods: match &options.detect_pods {
                 DetectPods::ClusterRanges => first(&options.cluster_ranges),

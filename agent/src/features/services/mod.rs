@@ -6,6 +6,7 @@ mod flows;
 mod health_checks;
 mod listeners;
 mod localhost;
+mod memory;
 mod metrics;
 mod sync;
 mod tables;
@@ -23,7 +24,7 @@ use self::explain::Explainer;
 use self::sync::Syncer;
 use crate::declaration::examination::{Assessment, fault, ok, warning};
 use crate::declaration::explanation::{Frontends, Question};
-use crate::declaration::{Declaration, Examination, Feature, Flow, Running, checks};
+use crate::declaration::{Cleanup, Declaration, Examination, Feature, Flow, Running, checks};
 use crate::options::{Flags, Options};
 use crate::runtime::{Runtime, Worker};
 use crate::sources::Sources;
@@ -50,7 +51,7 @@ impl Feature for Services {
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
         runtime.firewall.open(OPENINGS, vec![Opening::Established, Opening::Marked(options.proxy.masquerade_mark)]);
-        Ok(Box::new(Started { syncer: sync::start(&options.node_name, options.proxy.clone(), runtime, sources)? }))
+        Ok(Box::new(Started { syncer: sync::start(options, runtime, sources)? }))
     }
 
     fn examine(&self, options: &Options, examination: &mut Examination) {
@@ -59,6 +60,10 @@ impl Feature for Services {
         examination.check("schedulers", schedulers);
         examination.must_list(queries::services());
         examination.must_list(queries::slices(&options.node_name));
+    }
+
+    fn clean_up(&self, cleanup: &mut Cleanup) {
+        cleanup.file(cleanup.folders.state_dir.join(memory::FILE));
     }
 }
 

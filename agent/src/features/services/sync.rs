@@ -16,15 +16,16 @@ use tracing::{debug, info, warn};
 use super::facts::Facts;
 use super::health_checks::HealthChecks;
 use super::localhost::Localhost;
+use super::memory::Memory;
 use super::metrics::{ServiceMetrics, SyncKind};
 use super::tables::{TABLE, Tables};
 use super::takeover::Takeover;
-use crate::options::ProxyOptions;
+use crate::options::Options;
 use crate::runtime::metrics::{Sample, by_family};
 use crate::runtime::proxy_health::ProxyHealth;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
-use crate::sources::api::{Node, Refusals, RefusedKind, queries};
+use crate::sources::api::{Refusals, RefusedKind, queries};
 
 const KIND: RefusedKind = RefusedKind {
     api_version: "v1",
@@ -42,6 +43,13 @@ const SCHEDULER: RefusedKind = RefusedKind {
     ..KIND
 };
 
+const EXTERNAL_IP: RefusedKind = RefusedKind {
+    effect: "is served without the external IPs in such ranges",
+    part: Some("ExternalIP"),
+    metric: ("nodeweir_external_ip_refusals", "Times that a Service had an external IP among pods or ClusterIPs"),
+    ..KIND
+};
+
 pub struct Syncer {
     pub facts: Facts,
     pub tables: Tables,
@@ -53,6 +61,8 @@ pub struct Syncer {
     metrics: Arc<ServiceMetrics>,
     refusals: Refusals,
     scheduler_refusals: Refusals,
+    external_ip_refusals: Refusals,
+    memory: Memory,
     /// It is called once, before the first plan.
     resolve_api_server: Option<Box<dyn FnOnce() -> Vec<SocketAddr> + Send>>,
     sweep_period: Duration,
@@ -61,12 +71,8 @@ pub struct Syncer {
     takeover: Option<Takeover>,
 }
 
-pub fn start(
-    node_name: &str,
-    options: ProxyOptions,
-    runtime: &Runtime,
-    sources: &mut Sources,
-) -> Result<Worker<Syncer>> {
+pub fn start(options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<Syncer>> {
+    let Options { flags, node_name, proxy, .. } = options;
     let (families, health): (Arc<[_]>, _) = (packet_path::families().collect(), runtime.proxy_health.clone());
     let metrics = Arc::new(ServiceMetrics::new(&runtime.metrics, &families));
     let nftables = runtime.nftables.clone();
@@ -93,9 +99,12 @@ pub fn start(
     sources.follow(queries::services(), &services, to_facts(Facts::set_service));
     sources.follow(queries::slices(node_name), &slices, to_facts(Facts::set_slice));
     sources.follow(queries::service_ranges(), &others, to_facts(Facts::set_service_ranges));
-    // Keep the last settings when the Node is deleted, since pods may still be running.
-    let set_node = |facts: &mut Facts, _, node: Option<Node>| node.into_iter().for_each(|node| facts.node = node);
-    sources.follow(queries::own_node(node_name), &others, to_facts(set_node));
+    sources.follow(queries::own_node(node_name), &others, to_facts(Facts::set_own_node));
+    if flags.pod_network {
+        sources.follow(queries::nodes(), &worker, |this: &mut Syncer, name, node| {
+            Due::soon_if(this.facts.set_pod_ranges(name, node))
+        });
+    }
     let managed = runtime.table(TABLE, &others, |this: &mut Syncer| &mut this.tables.managed);
     sources.on_link_change(move |change| {
         if matches!(change, Change::Address(_) | Change::Unknown) {
@@ -108,15 +117,17 @@ pub fn start(
     pending.start(Syncer {
         tables: Tables { managed, flows: runtime.stale_flows("services-conntrack")? },
         health_checks: HealthChecks::new(health.clone(), runtime.firewall.clone()),
-        localhost: Localhost::new(&options, &families, metrics.clone()),
+        localhost: Localhost::new(proxy, &families, metrics.clone()),
         netlink: Netlink::open()?,
         refusals: Refusals::new(KIND, runtime, sources.api.events.clone()),
         scheduler_refusals: Refusals::new(SCHEDULER, runtime, sources.api.events.clone()),
+        external_ip_refusals: Refusals::new(EXTERNAL_IP, runtime, sources.api.events.clone()),
         resolve_api_server: Some(Box::new(sources.api.resolver())),
         sweep_period: runtime.sync_period,
         last_write: Instant::now(),
         takeover: Some(Takeover::prepare(runtime)?),
-        facts: Facts::new(options),
+        facts: Facts::new(proxy.clone()),
+        memory: Memory::start(&flags.folders.state_dir, runtime)?,
         families,
         health,
         metrics,
@@ -154,6 +165,7 @@ impl Reconciler for Syncer {
             refused.extend(refusals.map(|refusal| (refusal.object.clone(), refusal)));
         }
         refused.into_values().for_each(|refusal| self.facts.planner.revert_refused(refusal));
+        self.memory.update(&self.facts.planner);
         self.facts.triggers.clear();
         self.localhost.update(&changes.routes);
         self.health_checks.update(changes.health_checks, &self.families, &self.facts);
@@ -180,6 +192,7 @@ impl Syncer {
             self.facts.addresses = self.addresses().inspect_err(|error| warn!("{error}")).ok();
         }
         self.facts.api_server.extend(self.resolve_api_server.take().into_iter().flat_map(|resolve| resolve()));
+        self.memory.hand_over(&mut self.facts.planner);
         let changes = self.facts.plan();
         self.metrics.conflicts.inc_by(changes.conflicts.len() as u64);
         // Two Services can clash on thousands of addresses and ports, and are reported once.
@@ -193,6 +206,7 @@ impl Syncer {
         }
         self.refusals.report(&changes.refusals, self.facts.planner.refusals());
         self.scheduler_refusals.report(&changes.fallbacks, self.facts.planner.fallbacks());
+        self.external_ip_refusals.report(&changes.refused_ips, self.facts.planner.refused_ips());
         changes
     }
 

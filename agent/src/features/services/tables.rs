@@ -58,7 +58,7 @@ impl Tables {
         self.managed.write(family, load, update)?;
 
         let allowed = |frontend| match self.managed.get(family).and_then(|table| table.route(frontend)) {
-            Some(route) => Allowed::Endpoints(route.plan.keeping_flows()),
+            Some(route) => route.plan.allowed_flows(),
             None => Allowed::Untranslated,
         };
         self.flows.review(family, allowed, &facts.planner.node().node_port_addresses);

@@ -2,6 +2,7 @@
 //! grow with the table.
 
 mod census;
+mod sctp;
 mod tcp;
 mod untie;
 
@@ -259,6 +260,7 @@ fn flow(entry: Attributes, protocol: Protocol, zone: u16) -> Option<Flow> {
     Some(Flow {
         addressed_to: end(original, DESTINATION, DESTINATION_PORT)?,
         delivered_to: end(reply, SOURCE, SOURCE_PORT)?,
+        is_associated: sctp::is_associated(entry),
     })
 }
 

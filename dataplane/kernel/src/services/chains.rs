@@ -2,9 +2,9 @@
 
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{dnat, snat};
-use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{Draw, EndpointMap, Lookup, Scope, Step};
+use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::{Pods, Settings, invalid, scheduling, sets, source_ranges};
 use crate::drops::Drops;
@@ -128,6 +128,10 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
         }
         Step::Sticky { seconds, draw, lookups } => {
             scheduling::sticky(family, *seconds, &name(draw), lookups.each_ref().map(|lookup| name(lookup)))
+        }
+        // Other nodes' pods are not spared, since the endpoint would answer them directly.
+        Step::Masquerade { spare_pods: false, then } if settings.spares_own_pods => {
+            vec![mark(rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), false)), rule().then(verdict(then))]
         }
         Step::Masquerade { spare_pods, then } => {
             vec![mark(from_pod(false).filter(|_| *spare_pods).unwrap_or_else(rule)), rule().then(verdict(then))]

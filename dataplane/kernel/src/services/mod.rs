@@ -56,6 +56,8 @@ pub struct Settings {
     pub masquerade_all: bool,
     pub masquerade_mark: u32,
     pub pods: Option<Pods>,
+    /// The pods on our own links keep their address at every frontend. Never set with `masquerade_all`.
+    pub spares_own_pods: bool,
     /// NodePorts answer on the node's addresses in these ranges, but never on loopback.
     pub node_port_ranges: Vec<IpNet>,
 }

@@ -10,6 +10,8 @@ pub struct Client {
     /// `None` stands for a client that every source range allows.
     pub ip: Option<IpAddr>,
     pub is_pod: bool,
+    /// It is one of this node's own pods, and the rules spare those where they masquerade other pods.
+    pub is_spared: bool,
     pub is_node: bool,
 }
 
@@ -43,7 +45,8 @@ impl Step {
             | Self::Lookup(..)
             | Self::Schedule { .. }
             | Self::Sticky { .. } => Disposition::Forwarded { policy, masqueraded },
-            Self::Masquerade { spare_pods, then } => then.follow(client, policy, !(*spare_pods && client.is_pod)),
+            Self::Masquerade { spare_pods: true, then } => then.follow(client, policy, !client.is_pod),
+            Self::Masquerade { spare_pods: false, then } => then.follow(client, policy, !client.is_spared),
             Self::Split { inside, .. } if client.is_pod || client.is_node => {
                 inside.follow(client, Policy::Cluster, !client.is_pod)
             }

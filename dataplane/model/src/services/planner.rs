@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use ahash::{HashMap, HashSet, RandomState};
 use indexmap::IndexMap;
+use ipnet::IpNet;
 use smallvec::SmallVec;
 use thin_vec::ThinVec;
 
@@ -12,11 +13,12 @@ use super::claims::Claims;
 use super::interner::Interner;
 use super::limits::{self, Budget, Granted};
 use super::queue::Queue;
+use super::reserved::Reserved;
 use super::route::ServicePlan;
 use super::selection::candidates;
 use super::{
-    Conflict, EndpointChoice, HealthCheck, Kind, LocalNode, Name, Policy, Service, ServicePort, ServiceRoute, Slice,
-    SlicePort,
+    Conflict, EndpointChoice, HealthCheck, Kind, LocalNode, Name, Policy, Service, ServicePort, ServiceRoute, Size,
+    Slice, SlicePort,
 };
 use crate::{Family, Frontend, PerFamily, Refusal};
 
@@ -30,6 +32,8 @@ pub struct ServiceChanges {
     pub refusals: Vec<Refusal>,
     /// The Services that are served at random, though they ask for another scheduler.
     pub fallbacks: Vec<Refusal>,
+    /// The Services that are served without some of their external IPs.
+    pub refused_ips: Vec<Refusal>,
 }
 
 #[derive(Debug, Default)]
@@ -60,6 +64,7 @@ pub struct NoLocalEndpoints {
 #[derive(Debug, Default)]
 pub struct Planner {
     node: LocalNode,
+    reserved: Reserved,
     /// Unlike a hash table, an `IndexMap` does not touch the memory of its spare room.
     entries: IndexMap<Name, Entry, RandomState>,
     slices: IndexMap<Name, Slice, RandomState>,
@@ -71,8 +76,9 @@ pub struct Planner {
     budget: Budget,
     refused: BTreeMap<Name, Refused>,
     /// The last plan that was accepted, for each refused Service that still has some of its frontends.
-    last_good: HashMap<Name, ServicePlan>,
+    last_good: BTreeMap<Name, ServicePlan>,
     fallbacks: BTreeMap<Name, String>,
+    refused_ips: BTreeMap<Name, String>,
     queue: Queue,
     /// What the last plan replaced, in case the kernel refuses it.
     replaced: HashMap<Name, ServicePlan>,
@@ -89,6 +95,35 @@ impl Planner {
         }
     }
 
+    /// Takes the ranges of pods and of ClusterIPs, and replans only the Services whose external IPs that concerns.
+    pub fn set_reserved_ranges(&mut self, ranges: impl Iterator<Item = IpNet>) {
+        let old: Reserved = std::mem::replace(&mut self.reserved, Reserved::new(ranges));
+        for (name, entry) in &self.entries {
+            let mut external_ips = entry.service.iter().flat_map(|service| &service.external_ips);
+            if external_ips.any(|&ip| old.holds(ip) != self.reserved.holds(ip)) {
+                self.queue.push(name);
+            }
+        }
+    }
+
+    /// Takes what an earlier agent [kept](Self::kept_sizes). Call it after the first lists, and before the first plan.
+    pub fn recall(&mut self, name: Name, size: &Size) {
+        let Some(entry) = self.entries.get_mut(&name).filter(|entry| entry.service.is_some()) else { return };
+        let plan: ServicePlan = size.plan(&name);
+        self.budget.change(&name, std::mem::replace(&mut entry.cost, plan.cost), plan.cost);
+        self.last_good.insert(name, plan);
+    }
+
+    /// The last good size of each refused Service that still has rules.
+    pub fn kept_sizes(&self) -> impl Iterator<Item = (&Name, Size)> {
+        self.last_good.iter().map(|(name, plan)| (name, Size::of(plan)))
+    }
+
+    /// How many frontends each of those has. While a Service stays refused, its size changes only by losing some.
+    pub fn kept_frontends(&self) -> Vec<(Name, usize)> {
+        self.last_good.iter().map(|(name, plan)| (name.clone(), plan.routes.len())).collect()
+    }
+
     pub fn set_service(&mut self, name: Name, mut service: Option<Service>) {
         if self.entries.get(&name).and_then(|entry| entry.service.as_ref()) != service.as_ref() {
             // A Service of that name may be back before the next plan, and must not inherit this one's rules.
@@ -99,6 +134,7 @@ impl Planner {
             // If this version is refused too, it is reported again.
             self.refused.remove(&name);
             self.fallbacks.remove(&name);
+            self.refused_ips.remove(&name);
             service.iter_mut().for_each(|service| self.service_ports.share(&mut service.ports));
             self.touch(name).service = service;
         }
@@ -134,8 +170,10 @@ impl Planner {
     /// Plans every queued Service, and returns what may have changed since the last plan.
     pub fn plan(&mut self) -> ServiceChanges {
         let mut services = self.queue.take_all();
-        // Oldest first, so that the older Services win if not all fit.
-        services.sort_by_cached_key(|name| self.entries.get(name).and_then(|it| Some(it.service.as_ref()?.created)));
+        // Oldest first, so that the older Services win if not all fit. One that was refused holds its share
+        // already, and must not grow at the cost of a younger one that was served.
+        let created = |name: &Name| Some(self.entries.get(name)?.service.as_ref()?.created);
+        services.sort_by_cached_key(|name| (self.last_good.contains_key(name), created(name)));
         self.plan_these(services)
     }
 
@@ -219,11 +257,13 @@ impl Planner {
         };
         let held = self.entries[&name].cost;
         let Granted { scheduler, cost: wanted, fallback } = self.budget.scheduler(&name, held, service, &slices);
+        let (screened, refused_ip) = self.reserved.screen(service, &self.node);
         let plan = match self.budget.excess(&name, held, wanted) {
             Some(cause) => Err((cause, (wanted <= limits::SERVICE_LIMIT).then_some(wanted))),
-            None => ServicePlan::new(&name, service, &slices, &self.node, (scheduler, wanted))
+            None => ServicePlan::new(&name, &screened, &slices, &self.node, (scheduler, wanted))
                 .map_err(|cause| (cause, None)),
         };
+        self.note_refused_ip(&name, refused_ip);
         let last_good: ServicePlan = self.take_last_good(&name);
         match plan {
             Ok(plan) => {
@@ -244,7 +284,7 @@ impl Planner {
     /// Serves a refused Service within what is left of its last good plan.
     fn keep(&mut self, name: &Name, mut last_good: ServicePlan) {
         let Some((service, slices)) = self.objects(name) else { return };
-        last_good.trim_to(service, &self.node);
+        last_good.trim_to(&self.reserved.screen(service, &self.node).0, &self.node);
         if last_good.routes.is_empty() {
             return self.put_in_force(name, last_good);
         }
@@ -262,6 +302,14 @@ impl Planner {
                 self.changes.fallbacks.push(Refusal { object: name.clone(), cause });
             }
             Some(_) => {}
+        }
+    }
+
+    fn note_refused_ip(&mut self, name: &Name, ip: Option<IpAddr>) {
+        let Some(ip) = ip else { return drop(self.refused_ips.remove(name)) };
+        let cause: String = format!("the external IP {ip} is in a range of pods or of ClusterIPs");
+        if self.refused_ips.insert(name.clone(), cause.clone()).is_none() {
+            self.changes.refused_ips.push(Refusal { object: name.clone(), cause });
         }
     }
 
@@ -318,6 +366,15 @@ impl Planner {
 
     pub fn fallbacks(&self) -> impl ExactSizeIterator<Item = Refusal> {
         self.fallbacks.iter().map(|(name, cause)| Refusal { object: name.clone(), cause: cause.clone() })
+    }
+
+    /// Why some of the Service's external IPs are not served, if that is so.
+    pub fn refused_ip(&self, service: &Name) -> Option<&str> {
+        self.refused_ips.get(service).map(String::as_str)
+    }
+
+    pub fn refused_ips(&self) -> impl ExactSizeIterator<Item = Refusal> {
+        self.refused_ips.iter().map(|(name, cause)| Refusal { object: name.clone(), cause: cause.clone() })
     }
 
     /// Every route, as of the last [`plan`](Self::plan).

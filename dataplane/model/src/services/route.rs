@@ -4,15 +4,19 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::selection::Listings;
 use super::{
     Basis, Choice, LocalNode, Name, Policy, Scheduler, Selection, Service, ServicePort, Slice, SourceRanges, limits,
 };
+use crate::flows::Allowed;
 use crate::{Family, Frontend, Protocol};
 
 /// In order of precedence. The API server allocates ClusterIPs and NodePorts, a controller assigns load balancer
 /// addresses, and any user may write an external IP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Kind {
     ClusterIp,
     NodePort,
@@ -55,8 +59,18 @@ impl PortPlan {
         policy == Policy::Cluster || [self.internal_policy, self.external_policy].contains(&policy)
     }
 
-    /// The endpoints with which conntrack entries may stay, sorted. For TCP that concerns only unanswered handshakes.
-    pub fn keeping_flows(&self) -> Arc<[SocketAddr]> {
+    /// Where the port's conntrack entries may lead.
+    pub fn allowed_flows(&self) -> Allowed {
+        match self.protocol {
+            Protocol::Tcp | Protocol::Udp => Allowed::Endpoints(self.keeping_flows()),
+            Protocol::Sctp => {
+                Allowed::Associations { new: self.keeping_flows(), established: self.selection.listed.clone() }
+            }
+        }
+    }
+
+    /// The endpoints with which conntrack entries may stay, sorted. For TCP and SCTP that concerns only handshakes.
+    fn keeping_flows(&self) -> Arc<[SocketAddr]> {
         match self.protocol {
             Protocol::Tcp if self.uses(Policy::Local) => {
                 let all = Policy::ALL.into_iter().flat_map(|policy| self.endpoints(policy));

@@ -31,6 +31,8 @@ pub struct Selection {
     pub local: Choice,
     /// Where existing UDP and SCTP flows may stay, sorted. Empty for TCP.
     pub serving: Arc<[SocketAddr]>,
+    /// Where established SCTP associations may stay: every endpoint in a slice, sorted. Empty for TCP and UDP.
+    pub listed: Arc<[SocketAddr]>,
     /// Usable endpoints that may run here, and so may reach themselves through the Service.
     pub hairpin: ThinVec<IpAddr>,
 }
@@ -72,6 +74,7 @@ impl Selection {
             cluster: hinted(&all, zone).unwrap_or_else(|| usable(&all, |_| true)),
             local: usable(&all, |e| e.runs == Place::Here),
             serving: addresses(&all, serving),
+            listed: addresses(&all, |_| protocol == Protocol::Sctp),
             hairpin: addresses(&all, hairpin).iter().map(SocketAddr::ip).collect(),
         }
     }
