@@ -18,7 +18,7 @@ fn roll(node: &mut NicNode, program: std::path::PathBuf) {
 }
 
 #[test]
-fn claims_survive_an_upgrade_and_a_rollback() {
+fn claims_survive_an_upgrade() {
     let (cluster, switch) = (Cluster::start(), nics::switch());
     let mut node = NicNode::new(&cluster, "a", &switch);
     switch.ip("link add port-2 master switch up type veth peer name eth2 netns a");
@@ -60,12 +60,7 @@ fn claims_survive_an_upgrade_and_a_rollback() {
     whole.allocate(&node, "next");
     let next = node.run_pod(&whole);
     speaks_as(&next, 2);
-
-    // The released agent takes over what the new one has attached.
-    roll(&mut node, released("nodeweir"));
-    speaks_as(&next, 2);
     node.end_pod(next, &whole);
-    roll(&mut node, binary("nodeweir"));
     node.end_pod(third, &waiting);
     node.is_as(&before);
 }

@@ -242,7 +242,7 @@ fn a_pod_at_its_limit_loses_only_its_own_addresses() {
     rig.first_packet_passes(site(V4, 2));
     rig.is_closed(site(V4, 1));
     assert_eq!(other.ask(Tcp, site(V4, 1)).label(), "outside");
-    let in_kernel = || rig.node.sh("nft list set ip nodeweir-policy learnt-v1").matches("expires").count();
+    let in_kernel = || rig.node.sh("nft list set ip nodeweir-policy learnt-v2").matches("expires").count();
     let [held, evicted] =
         ["addresses", "address_evictions_total"].map(|it| rig.node.metric(&format!("nodeweir_learnt_{it}")) as usize);
     assert_eq!((in_kernel(), held + evicted), (held, RECORD_LIMIT + 503));
@@ -380,7 +380,7 @@ fn a_pod_may_ask_the_cache_directly_only_if_its_rules_allow_that_or_the_cluster_
     rig.node.sh("nft list ruleset");
     assert_eq!(rig.node.counted("cache"), 0);
     assert_eq!(answers(&rig.free), [["cache"; 2]; 2]);
-    let text = rig.node.run(&format!("explain {}/udp --from jail/jailed", caches[0])).unwrap();
+    let text = rig.node.run(&format!("explain {} --protocol UDP --from jail/jailed", caches[0])).unwrap();
     assert!(text.contains("isolated by NetworkPolicy jail/out"), "{text}");
 
     allow(json!([{"to": [{"namespaceSelector": {}, "podSelector": policy::app("dns")}]}]));

@@ -24,6 +24,9 @@ fn wire_web(node: &Node) -> (Host, Server) {
 
 pub fn opens_whole(cluster: &Cluster) {
     let (mut node, outside) = (cluster.idle_node("a", Subnet::Near), cluster.host("outside", Subnet::Near));
+    cluster.api.delete("/api/v1/nodes/a");
+    node.ranges = RANGES.map(|it| it.parse().unwrap()).into();
+    cluster.api.apply(&node.object());
     let (web, _server) = wire_web(&node);
     restore(&node, &["leases.db", "leases.db-wal"]);
     node.start(Proxy::Nodeweir, &[]);

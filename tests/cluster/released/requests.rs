@@ -1,7 +1,7 @@
-//! The lines between the plugin and the agent. During an upgrade or a rollback, either can be the older.
+//! The lines between the plugin and the agent. During an upgrade, a runtime may still run the older plugin.
 
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use nodeweir_lab::*;
@@ -36,38 +36,4 @@ fn the_agent_answers_the_released_plugin() {
     assert_eq!(ask(&node, ADMIT), DONE);
     let refusal = ask(&node, SYNC_HOST_PORTS);
     assert!(refusal.starts_with("{\"Err\":\"") && refusal.ends_with("\"}\n"), "{refusal}");
-}
-
-#[test]
-fn the_plugin_asks_as_the_released_agent_expects() {
-    let lab = Lab::enter();
-    let (node, state) = (lab.host("a", Subnet::Near), lab.path("state"));
-    std::fs::create_dir(&state).unwrap();
-    let agent = UnixListener::bind(state.join("agent.sock")).unwrap();
-    agent.set_nonblocking(true).unwrap();
-    // What the released agent writes in its conflist, and a runtime adds.
-    let configuration = json!({
-        "ranges": ["10.244.1.0/24", "fd00:244:0:1::/64"], "mtu": 1500, "networkPolicy": true, "stateDir": state,
-        "capabilities": {"portMappings": true, "bandwidth": true},
-        "runtimeConfig": {"portMappings": [{"hostPort": 81, "containerPort": PORT, "protocol": "tcp"}]},
-    });
-    let call = Call::new(&node, &Host::bare("web"), configuration);
-    let run = |command: &str, exchanges: &[(&str, &str)]| {
-        let mut plugin = call.start(command);
-        Call::send(&mut plugin, call.configuration.to_string().as_bytes());
-        for (request, answer) in exchanges {
-            let (mut stream, _) = within(PATIENCE, || agent.accept());
-            assert_eq!(read_line(&stream), *request);
-            stream.write_all(answer.as_bytes()).unwrap();
-        }
-        let outcome = Call::finish(plugin);
-        assert!(agent.accept().is_err(), "{command} asked for more");
-        outcome
-    };
-
-    run("ADD", &[(ADMIT, DONE), (SYNC_HOST_PORTS, DONE)]).unwrap();
-    run("DEL", &[(SYNC_HOST_PORTS, DONE)]).unwrap();
-    let next = ADMIT.replace("2\"", "3\"");
-    let refused = run("ADD", &[(&next, "{\"Err\":\"not now\"}\n"), (SYNC_HOST_PORTS, DONE)]).unwrap_err();
-    assert!(refused.message.contains("not now"), "{refused:?}");
 }
