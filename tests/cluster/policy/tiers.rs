@@ -198,7 +198,7 @@ fn a_denial_holds_from_a_pods_first_packet_through_commits_and_without_the_agent
     let floods = [&mute, &hostile, &mover].map(|pod| Flood::start(pod, &targets));
     mute.is_blocked(Udp, friend.at(V4, PORT), (&hostile, friend.at(V4, PORT)));
     let reason = verdicts(&a, &format!("{} --from {}", vault.at(V4, PORT), hostile.address(V4)))[0]["reason"].take();
-    assert!(reason.as_str().unwrap().contains("has not shown"), "{reason}");
+    assert!(reason.as_str().unwrap().contains("shows no pod"), "{reason}");
     cluster.api.patch("/api/v1/namespaces/hostile/pods/new/status", pod_status(&hostile));
     for version in 1..60 {
         guard(version);
