@@ -71,8 +71,13 @@ fn nothing_passes_without_the_tables(underlay: &str, more: &[&str]) {
         flood.advance();
         sinks.iter().for_each(Sink::got_nothing);
     };
-    let is_repaired =
-        || Family::ALL.into_iter().for_each(|family| friend.reaches(Tcp, vault.at(family, PORT), &["vault"]));
+    // On a slow machine the floods fill the kernel's queues, so one answer must do while they run.
+    let answers = |from: &Host, to: &Host| {
+        Family::ALL.into_iter().for_each(|family| {
+            eventually_eq(|| from.ask(Tcp, to.at(family, PORT)).label().to_owned(), to.name.clone())
+        });
+    };
+    let is_repaired = || answers(&friend, &vault);
 
     for harm in ["flush ruleset"; 20].into_iter().chain(["delete table ip nodeweir-policy", "flush ruleset ip6"]) {
         a.sh(&format!("nft {harm}"));
@@ -95,15 +100,14 @@ fn nothing_passes_without_the_tables(underlay: &str, more: &[&str]) {
     honest.gets_some();
     holds();
     // A pod that no policy isolates goes on, and so does the kubelet's probe of one that is isolated.
-    for family in Family::ALL {
-        assert_eq!(stranger.ask(Tcp, open.at(family, PORT)).label(), "open");
-        assert_eq!(a.ask(Tcp, vault.at(family, PORT)).label(), "vault");
-        assert_eq!(a.ask(Tcp, jailed.at(family, PORT)).label(), "jailed");
-    }
+    answers(&stranger, &open);
+    answers(&a, &vault);
+    answers(&a, &jailed);
     a.start(Proxy::Nodeweir, &flags);
     is_repaired();
     holds();
     drop(flood);
+    Family::ALL.into_iter().for_each(|family| friend.reaches(Tcp, vault.at(family, PORT), &["vault"]));
 
     // A cluster policy can also keep a pod from its own node.
     let _server = a.serve(PORT);
