@@ -73,11 +73,9 @@ pub mod before_conntrack {
     const RAW: i32 = -300;
 
     /// Policy releases what its backstop holds, before any other chain meets such a packet.
-    pub const RELEASE: i32 = RAW - 35;
+    pub const POLICY: i32 = RAW - 35;
     /// Early, so that a forged packet cannot disturb a connection.
     pub const SOURCE_CHECK: i32 = RAW - 30;
-    /// NetworkPolicy takes the mark off the queries that may not go to the DNS cache.
-    pub const DNS_POLICY: i32 = RAW - 20;
     /// Before the cache's chain, since the first zone that a packet gets stays.
     pub const DNS_FORWARDER: i32 = RAW - 15;
     /// Before the NOTRACK rules of node-local-dns.

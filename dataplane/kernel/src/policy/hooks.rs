@@ -24,19 +24,23 @@ pub fn all(family: Family, settings: Settings, is_needed: impl Fn(Check) -> bool
         chains.push(input(family, settings.dns_caches[family]));
     }
     if is_needed(Check::Gate(Gate { path: Path::ToNode, mode: Mode::Enforce })) || is_needed(Check::DnsCache) {
-        let release = Rule::new(family).release(held::FOR_POLICY);
-        chains.push(Chain::filter("held", Hook::Prerouting, before_conntrack::RELEASE, [release]));
+        chains.push(arrival(family, settings.dns_mark.filter(|_| is_needed(Check::DnsCache))));
     }
     if settings.checks_sources {
         let forged = drop_from_pod(from_pod(Rule::new(family)).has_forged_source());
         chains.push(Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, [forged]));
     }
-    // An unmarked query goes to the cluster DNS instead, and so passes through the normal policy checks.
-    chains.extend(settings.dns_mark.filter(|_| is_needed(Check::DnsCache)).map(|mark| {
-        let unmark = Rule::new(family).marked(mark).member(&BARRED, BARRED.key, true).ports(Port, 53..=53);
-        Chain::filter("dns-cache", Hook::Prerouting, before_conntrack::DNS_POLICY, [unmark.set_mark(mark, false)])
-    }));
     chains
+}
+
+/// Releases held packets, and takes `dns_mark` off the queries that may not go to the DNS cache.
+fn arrival(family: Family, dns_mark: Option<u32>) -> Chain {
+    let release = Rule::new(family).release(held::FOR_POLICY);
+    // An unmarked query goes to the cluster DNS instead, and so passes through the normal policy checks.
+    let unmark = dns_mark.map(|mark| {
+        Rule::new(family).marked(mark).member(&BARRED, BARRED.key, true).ports(Port, 53..=53).set_mark(mark, false)
+    });
+    Chain::filter("arrival", Hook::Prerouting, before_conntrack::POLICY, [release].into_iter().chain(unmark))
 }
 
 fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate) -> Chain {
