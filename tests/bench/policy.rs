@@ -102,7 +102,9 @@ fn packet_cost(cluster: &Cluster, node: &Node, client: &Host, column: &mut Colum
 }
 
 /// The time for which an allowed flood is stopped after each flush, where the table cannot be locked.
-fn flush_gap(node: &mut Node, client: &Host, server: &Host) -> Figure {
+fn flush_gap(cluster: &Cluster, node: &mut Node, client: &Host, server: &Host) -> Figure {
+    let ingress = json!([{"ports": [{"port": 4000, "protocol": "UDP"}]}]);
+    create(cluster, &policy::policy("default", "flood", json!({"podSelector": app("server"), "ingress": ingress})));
     node.start(Proxy::Nodeweir, &[ORDINARY_PATH, "--network-policy", "--lock-tables=false"]);
     let receiver = server.bind_udp(4000);
     receiver.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
@@ -115,7 +117,7 @@ fn flush_gap(node: &mut Node, client: &Host, server: &Host) -> Figure {
             let arrival = || receiver.recv(&mut [0]).ok().map(|_| Instant::now());
             Vec::from_iter(std::iter::from_fn(arrival).take_while(|&time| time < end))
         });
-        arrivals.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
+        [arrivals, vec![end]].concat().windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
     };
     Time((0..10).map(gap).max().unwrap())
 }
@@ -129,7 +131,6 @@ pub fn run() -> Vec<Table> {
         ["client", "server", "stranger"].map(|it| cluster.pod(&node, &format!("default/{it}"), json!({})));
     let to = server.at(V4, PORT);
     settled(node.agent());
-    let without = node.agent().memory("VmHWM");
     column.add("TCP connect, without --network-policy", connects(&client, to));
     cluster.api.apply(&policy("default", "server", json!([{"podSelector": {"matchLabels": {"app": "client"}}}])));
     node.start(Proxy::Nodeweir, &[ORDINARY_PATH, "--network-policy"]);
@@ -162,7 +163,7 @@ pub fn run() -> Vec<Table> {
     column.add("Process start to all policies in force", Time(started.elapsed()));
     stranger.is_blocked(Tcp, to, (&client, to));
     settled(node.agent());
-    column.add("Peak memory, above that without --network-policy", Kibibytes(node.agent().memory("VmHWM") - without));
+    column.add("Peak memory", Kibibytes(node.agent().memory("VmHWM")));
     column.add("TCP connect to an isolated pod, 1,001 policies", connects(&client, to));
 
     let (mut labels, mut policies) = (Vec::new(), Vec::new());
@@ -192,7 +193,7 @@ pub fn run() -> Vec<Table> {
     column.add("A policy added that names all 10,000 pods", median(policies));
     column.add(
         "Pods cut off after a flush, with --lock-tables=false, worst of 10",
-        flush_gap(&mut node, &client, &server),
+        flush_gap(&cluster, &mut node, &client, &server),
     );
     vec![Table::variants("policy", "NetworkPolicy at 10,000 pods and 1,000 policies", [column])]
 }
