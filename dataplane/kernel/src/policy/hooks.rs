@@ -16,6 +16,7 @@ use crate::nft::Field::{Client, ConnectionProtocol, Destination, Port, Server, S
 use crate::nft::{Chain, Hook, Rule, Verdict};
 
 /// Every base chain costs every packet some time, so there is one only for each check that `is_needed`.
+/// An update only adds and deletes these chains, so their rules must not depend on that.
 pub fn all(family: Family, settings: Settings, is_needed: impl Fn(Check) -> bool) -> Vec<Chain> {
     // Each gate has its own base chain, since an accept ends only the base chain that it is in.
     let gates = Gate::all().filter(|&gate| is_needed(Check::Gate(gate)));
@@ -24,7 +25,7 @@ pub fn all(family: Family, settings: Settings, is_needed: impl Fn(Check) -> bool
         chains.push(input(family, settings.dns_caches[family]));
     }
     if is_needed(Check::Gate(Gate { path: Path::ToNode, mode: Mode::Enforce })) || is_needed(Check::DnsCache) {
-        chains.push(arrival(family, settings.dns_mark.filter(|_| is_needed(Check::DnsCache))));
+        chains.push(arrival(family, settings.dns_mark));
     }
     if settings.checks_sources {
         let forged = drop_from_pod(from_pod(Rule::new(family)).has_forged_source());
