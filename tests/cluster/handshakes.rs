@@ -86,13 +86,14 @@ fn a_retry_leaves_a_dead_endpoint_and_established_connections_stay() {
 
 fn an_association_stays_while_its_endpoint_is_listed(cluster: &Cluster, [client, old, new]: [&Pod; 3]) {
     let service: Service = cluster.service("associated", json!({}), &[old]);
-    let all_inits_reach = |server: &Pod| {
+    let all_inits_reach = |server: &Pod, port: u16| {
         for family in Family::ALL {
-            let from: SocketAddr = client.at(family, 5001);
+            let from: SocketAddr = client.at(family, port);
             eventually_eq(|| client.ask_from(Sctp, from, service.cluster_ip(family)).label(), server.name.clone());
         }
     };
-    all_inits_reach(old);
+    all_inits_reach(old, 5001);
+    let closing = Family::ALL.map(|family| client.associate(5003, service.cluster_ip(family)));
     let associations = Family::ALL.map(|family| client.associate(5002, service.cluster_ip(family)));
     let answers = || associations.each_ref().map(|ask| ask().label());
     assert_eq!(answers(), [old.name.as_str(); 2]);
@@ -100,7 +101,10 @@ fn an_association_stays_while_its_endpoint_is_listed(cluster: &Cluster, [client,
     let unready: Value = old.endpoint(json!({"conditions": {"ready": false, "serving": false}}));
     service.set_slice("main", &[unready, new.endpoint(json!({}))]);
     // The check that moves these has seen the associations too.
-    all_inits_reach(new);
+    all_inits_reach(new, 5001);
+    drop(closing);
+    Family::ALL.into_iter().for_each(|family| client.abort_association(5003, service.cluster_ip(family)));
+    all_inits_reach(new, 5003);
     assert_eq!(answers(), [old.name.as_str(); 2]);
 
     service.set_pods(&[new]);

@@ -140,6 +140,11 @@ impl Host {
         Box::new(move || Outcome::of(sctp::ask(socket.try_clone().unwrap(), port, to, sctp::DATA)))
     }
 
+    /// Ends an emulated association. A real one ends when it is dropped.
+    pub fn abort_association(&self, port: u16, to: SocketAddr) {
+        sctp::abort(&self.enter(|| sctp::socket(Family::of(to.ip()))), port, to).unwrap();
+    }
+
     pub fn bind_udp(&self, port: u16) -> UdpSocket {
         let socket = when_free(|| self.enter(|| UdpSocket::bind((Family::V4.unspecified(), port))));
         socket.set_read_timeout(Some(timeout())).map(|()| socket).unwrap()

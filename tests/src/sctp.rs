@@ -17,6 +17,7 @@ pub type Exchange = (u8, u8);
 pub const INIT: Exchange = (1, 2);
 pub const COOKIE: Exchange = (10, 11);
 pub const DATA: Exchange = (0, 0);
+const ABORT: u8 = 6;
 /// The verification tag that both ends choose.
 const TAG: [u8; 4] = [0, 0, 0, 1];
 /// The common header, the chunk's fixed part and the head of a state cookie, which carries our text.
@@ -39,6 +40,10 @@ pub fn serve(socket: Socket, port: u16, answer: Answerer) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+pub fn abort(socket: &Socket, port: u16, server: SocketAddr) -> io::Result<usize> {
+    socket.send_to(&packet([port, server.port()], &TAG, ABORT, ""), &SocketAddr::new(server.ip(), 0).into())
 }
 
 /// `socket` must have a timeout.

@@ -1,5 +1,6 @@
 //! Deletes stale conntrack entries on a worker of its own, so that no commit waits for a conntrack dump.
 
+use std::cell::Cell;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -41,6 +42,8 @@ impl StaleFlows {
         let reviews = Arc::<Mutex<Reviews>>::default();
         pending.start(Reviewer {
             reviews: reviews.clone(),
+            worker: worker.clone(),
+            has_spared: Cell::new(false),
             conntrack: Conntrack::open()?,
             metrics,
             verdicts,
@@ -91,6 +94,9 @@ impl StaleFlows {
 
 pub(super) struct Reviewer {
     reviews: Arc<Mutex<Reviews>>,
+    worker: Worker<Self>,
+    /// This sync has left an SCTP association with an endpoint that takes no new ones.
+    has_spared: Cell<bool>,
     conntrack: Conntrack,
     metrics: FlowMetrics,
     verdicts: Verdicts,
@@ -106,14 +112,22 @@ impl Reconciler for Reviewer {
         let sync_started = Instant::now();
         {
             let Reviews { running, queued } = &mut *lock(&self.reviews);
-            // What is still running is left over from a sync that failed.
+            // What is still running is left over from a sync that failed, or that spared an association.
             queued.frontends.extend(std::mem::take(&mut running.frontends));
             *running = Review { frontends: std::mem::take(&mut queued.frontends), ..queued.clone() };
         }
+        self.has_spared.set(false);
         Family::ALL.into_iter().try_for_each(|family| self.review(family))?;
-        lock(&self.reviews).running = Review::default();
-        // Pause for as long as the sync took. That batches a burst of changes, and uses at most half a core.
         let took = sync_started.elapsed();
+        // No commit follows when an association closes, and a client that comes back on its port would revive its entry.
+        let is_unfinished =
+            |allowed: &Allowed| self.has_spared.get() && matches!(allowed, Allowed::Associations { .. });
+        lock(&self.reviews).running.frontends.retain(|_, allowed| is_unfinished(allowed));
+        lock(&self.reviews).running.frontends.shrink_to_fit();
+        if self.has_spared.get() {
+            self.worker.tell(move |_| Due::Within((20 * took).max(Duration::from_secs(1))));
+        }
+        // Pause for as long as the sync took. That batches a burst of changes, and uses at most half a core.
         self.rest_until = Instant::now() + took.clamp(Duration::from_millis(20), Duration::from_secs(1));
         self.handshakes_due = Instant::now() + (20 * took).min(Duration::from_millis(500));
         Ok(Progress::DONE)
@@ -135,7 +149,11 @@ impl Reviewer {
         let dumps: Vec<_> = [Protocol::Udp, Protocol::Sctp, Protocol::Tcp].into_iter().flat_map(dumps).collect();
         let (started, label) = (Instant::now(), by_family(family));
         for &(protocol, port) in &dumps {
-            let is_stale = |flow| lock(&self.reviews).running.is_stale(protocol, flow);
+            let is_stale = |flow| {
+                let running = &lock(&self.reviews).running;
+                self.has_spared.update(|before| before || running.is_spared(protocol, flow));
+                running.is_stale(protocol, flow)
+            };
             let deleted = self.conntrack.delete_stale(family, protocol, port, is_stale)?;
             if deleted > 0 {
                 self.verdicts.changed();

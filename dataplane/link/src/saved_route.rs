@@ -50,6 +50,8 @@ fn is_static(route: &RouteMessage) -> bool {
     matches!(route.header.address_family, AddressFamily::Inet | AddressFamily::Inet6)
         && matches!(route.header.protocol, RouteProtocol::Boot | RouteProtocol::Static)
         && !route.attributes.iter().any(expires)
+        // An IPv6 redirect makes a copy of its route, which never expires.
+        && !route.header.flags.contains(RouteFlags::Cloned)
 }
 
 /// Gives the hops on one link another, and says whether there are any.

@@ -61,6 +61,13 @@ impl Review {
         }
     }
 
+    /// Whether a flow that may stay now must go once its association closes.
+    pub fn is_spared(&self, protocol: Protocol, flow: Flow) -> bool {
+        flow.is_associated
+            && !self.is_stale(protocol, flow)
+            && self.is_stale(protocol, Flow { is_associated: false, ..flow })
+    }
+
     /// The distinct ports under review of a family and a protocol.
     pub fn ports(&self, family: Family, protocol: Protocol) -> Vec<u16> {
         let frontends = self.frontends.keys().filter(|it| (it.family(), it.protocol()) == (family, protocol));
