@@ -1,10 +1,12 @@
 //! To show that nothing passes: datagrams at full speed, counted where they arrive.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
 use crate::background::Background;
+use crate::wait::stretched;
 use crate::{Family, Host, eventually, when_free};
 
 /// It stops when dropped.
@@ -25,8 +27,12 @@ impl Flood {
 
     /// The same, but it returns at once.
     pub fn spawn(streams: Vec<(UdpSocket, SocketAddr, Vec<u8>)>) -> Self {
+        // Under emulation an old kernel can fall behind for good, and then drops every host's packets.
+        let round = Duration::from_micros(20) * streams.len() as u32;
+        let pause = stretched(round) - round;
         Self(Background::start(move |()| {
             streams.iter().for_each(|(socket, to, datagram)| _ = socket.send_to(datagram, to).unwrap());
+            std::thread::sleep(pause);
         }))
     }
 
