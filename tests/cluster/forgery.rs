@@ -78,6 +78,9 @@ fn only_nodes_speak_on_the_tunnel(underlay: Family) {
     flood.advance();
     a.agent = None;
     flood.advance();
+    // Over IPv6, the outer packets still meet their table.
+    a.sh("nft flush ruleset ip");
+    flood.advance();
     a.sh("nft flush ruleset");
     flood.advance();
     a.start(Proxy::Nodeweir, &["--underlay=vxlan"]);

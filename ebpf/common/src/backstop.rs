@@ -40,6 +40,8 @@ pub mod needs {
 pub const MAX_LINKS: u32 = 16_384;
 /// The most ranges in a map.
 pub const MAX_RANGES: u32 = 65_536;
+/// The value of a range that a map lets through. Every other range has the value 0.
+pub const OPEN: u8 = 1;
 
 /// A pod's addresses, in network order. One that it lacks is zero.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -4,6 +4,7 @@
 #![feature(asm_experimental_arch)]
 
 pub mod backstop;
+pub mod extensions;
 pub mod forwarding;
 
 use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sock, bpf_sock_tuple};

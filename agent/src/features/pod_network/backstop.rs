@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::{self, Hook, Post, SourceMaps};
+use nodeweir_kernel::bpf::{self, Hook, Post, SourceMaps, SourceRanges};
 use nodeweir_link::{Change, Link, Netlink, pod_network};
 use nodeweir_model::Family;
 use nodeweir_model::pod_network::{Plan, tunnel};
@@ -50,14 +50,15 @@ impl SourceBackstop {
     }
 
     fn write_ranges(&mut self, plan: &Plan) -> Result<()> {
-        let mut inner = Vec::new();
-        let mut sealed_nodes = Vec::new();
+        let mut ranges = SourceRanges::default();
         for inputs in plan.table_inputs.iter().flatten() {
-            inner.extend(inputs.own_range.iter().chain(&inputs.tunnelled));
-            inner.extend(inputs.sealed.iter().flat_map(|sealed| &sealed.ranges));
-            sealed_nodes.extend(inputs.sealed.iter().flat_map(|sealed| &sealed.nodes));
+            ranges.own.extend(inputs.own_range);
+            ranges.inner.extend(inputs.own_range.iter().chain(&inputs.tunnelled));
+            ranges.inner.extend(inputs.sealed.iter().flat_map(|sealed| &sealed.ranges));
+            ranges.through_tunnel.extend(inputs.tunnelled.iter().chain(&inputs.excluded));
+            ranges.sealed_nodes.extend(inputs.sealed.iter().flat_map(|sealed| &sealed.nodes));
         }
-        Ok(self.maps.set_ranges(&inner, &sealed_nodes)?)
+        Ok(self.maps.set_ranges(&ranges)?)
     }
 
     fn ways_in(&mut self, links: &[Link]) -> Result<Vec<Station>> {

@@ -10,7 +10,7 @@ use aya::maps::{HashMap, LpmTrie, MapData, MapError};
 use aya::programs::TcAttachType::{Egress, Ingress};
 use ipnet::IpNet;
 use nodeweir_ebpf_common::Words;
-use nodeweir_ebpf_common::backstop::{PodAddresses, mapped, needs};
+use nodeweir_ebpf_common::backstop::{OPEN, PodAddresses, mapped, needs};
 use nodeweir_link::packet_path::clsact;
 use nodeweir_model::Family;
 use nodeweir_model::policy::Path as PolicyPath;
@@ -101,6 +101,7 @@ impl Backstop {
 pub struct SourceMaps {
     pods: HashMap<MapData, u32, PodAddresses>,
     inner_ranges: LpmTrie<MapData, Words, u8>,
+    tunnel_sources: LpmTrie<MapData, Words, u8>,
     sealed_nodes: LpmTrie<MapData, Words, u8>,
 }
 
@@ -114,6 +115,7 @@ impl SourceMaps {
         let maps = Self {
             pods: take_map(&mut backstop.object, "pods_v1")?,
             inner_ranges: take_map(&mut backstop.object, "inner_ranges_v1")?,
+            tunnel_sources: take_map(&mut backstop.object, "tunnel_sources_v1")?,
             sealed_nodes: take_map(&mut backstop.object, "sealed_nodes_v1")?,
         };
         Ok((backstop, maps))
@@ -129,12 +131,25 @@ impl SourceMaps {
         fill(&mut self.pods, &wanted).map_err(Error::bpf("tell the backstop of pods' addresses"))
     }
 
-    /// The `inner` ranges never arrive on an uplink, and pods reach the `sealed_nodes` only through WireGuard.
-    pub fn set_ranges(&mut self, inner: &[IpNet], sealed_nodes: &[IpNet]) -> Result<(), Error> {
-        fill_ranges(&mut self.inner_ranges, inner)
-            .and_then(|()| fill_ranges(&mut self.sealed_nodes, sealed_nodes))
+    pub fn set_ranges(&mut self, ranges: &SourceRanges) -> Result<(), Error> {
+        let SourceRanges { own, inner, through_tunnel, sealed_nodes } = ranges;
+        fill_ranges(&mut self.inner_ranges, &[], inner)
+            .and_then(|()| fill_ranges(&mut self.tunnel_sources, through_tunnel, own))
+            .and_then(|()| fill_ranges(&mut self.sealed_nodes, &[], sealed_nodes))
             .map_err(Error::bpf("tell the backstop of the pod ranges"))
     }
+}
+
+#[derive(Default)]
+pub struct SourceRanges {
+    /// This node's pod ranges.
+    pub own: Vec<IpNet>,
+    /// These never arrive on an uplink.
+    pub inner: Vec<IpNet>,
+    /// These may arrive through a tunnel, except for their part in `own`.
+    pub through_tunnel: Vec<IpNet>,
+    /// Pods reach these only through WireGuard.
+    pub sealed_nodes: Vec<IpNet>,
 }
 
 /// The packets of one family that need the policy table on their way to or from the link with this index.
@@ -210,14 +225,17 @@ fn fill<V: aya::Pod + PartialEq>(
     changed.try_for_each(|(link, value)| map.insert(link, value, 0))
 }
 
-fn fill_ranges(map: &mut LpmTrie<MapData, Words, u8>, ranges: &[IpNet]) -> Result<(), MapError> {
+fn fill_ranges(map: &mut LpmTrie<MapData, Words, u8>, open: &[IpNet], others: &[IpNet]) -> Result<(), MapError> {
     let encode = |range: &IpNet| match range {
         IpNet::V4(_) => (96 + u32::from(range.prefix_len()), mapped(words(range.network())[0])),
         IpNet::V6(_) => (range.prefix_len().into(), words(range.network())),
     };
-    let wanted: BTreeSet<_> = ranges.iter().map(encode).collect();
-    let present: BTreeSet<_> =
-        map.keys().map(|key| key.map(|key| (key.prefix_len(), key.data()))).collect::<Result<_, _>>()?;
-    present.difference(&wanted).try_for_each(|&(length, start)| map.remove(&Key::new(length, start)))?;
-    wanted.difference(&present).try_for_each(|&(length, start)| map.insert(&Key::new(length, start), 0, 0))
+    let mut wanted = BTreeMap::from_iter(open.iter().map(|range| (encode(range), OPEN)));
+    wanted.extend(others.iter().map(|range| (encode(range), 0)));
+    let decode = |(key, value): (Key<Words>, u8)| ((key.prefix_len(), key.data()), value);
+    let present: BTreeMap<_, _> = map.iter().map(|entry| entry.map(decode)).collect::<Result<_, _>>()?;
+    let mut gone = present.keys().filter(|range| !wanted.contains_key(range));
+    gone.try_for_each(|&(length, start)| map.remove(&Key::new(length, start)))?;
+    let mut changed = wanted.iter().filter(|(range, value)| present.get(range) != Some(value));
+    changed.try_for_each(|(&(length, start), value)| map.insert(&Key::new(length, start), value, 0))
 }

@@ -10,9 +10,9 @@ use aya_ebpf::programs::TcContext;
 use network_types::ip::IpProto;
 use nodeweir_ebpf::backstop::{destination, hides_behind_tags, hold, protocol, source};
 use nodeweir_ebpf::forwarding::{Frame, LAST_TAG};
-use nodeweir_ebpf::{DROP, Edit, IPV4, NEXT, Packet, same};
+use nodeweir_ebpf::{DROP, Edit, IPV4, NEXT, Packet, extensions, same};
 use nodeweir_ebpf_common::Words;
-use nodeweir_ebpf_common::backstop::{MAX_LINKS, MAX_RANGES, PodAddresses, held, stamp};
+use nodeweir_ebpf_common::backstop::{MAX_LINKS, MAX_RANGES, OPEN, PodAddresses, held, stamp};
 
 nodeweir_ebpf::program!();
 
@@ -22,6 +22,9 @@ static PODS: HashMap<u32, PodAddresses> = HashMap::pinned(MAX_LINKS, BPF_F_NO_PR
 /// The sources that never arrive on an uplink.
 #[map(name = "inner_ranges_v1")]
 static INNER_RANGES: LpmTrie<Words, u8> = LpmTrie::pinned(MAX_RANGES, BPF_F_NO_PREALLOC);
+/// The sources that arrive through a tunnel are [`OPEN`].
+#[map(name = "tunnel_sources_v1")]
+static TUNNEL_SOURCES: LpmTrie<Words, u8> = LpmTrie::pinned(MAX_RANGES, BPF_F_NO_PREALLOC);
 /// The Nodes' addresses to which only the table steers pods' packets into WireGuard.
 #[map(name = "sealed_nodes_v1")]
 static SEALED_NODES: LpmTrie<Words, u8> = LpmTrie::pinned(MAX_RANGES, BPF_F_NO_PREALLOC);
@@ -32,7 +35,7 @@ pub fn nodeweir_pod(packet: TcContext) -> i32 {
     let frame = Frame::of(&packet);
     let Some(source) = source(&packet) else { return if hides_behind_tags(frame) { DROP } else { NEXT } };
     // A pod can tag its own packets, and the tag of a tunnel packet stays with the one inside.
-    if frame.tag() > LAST_TAG.into() && protocol(&packet) != Some(IpProto::Tcp as u8) {
+    if frame.tag() > LAST_TAG.into() && !is_tcp(frame) {
         return hold(frame, held::FOR_SOURCE_CHECK);
     }
     let is_own = PODS.value(&frame.link()).is_some_and(|pod| match packet.ether_type() {
@@ -57,12 +60,26 @@ pub fn nodeweir_uplink(packet: TcContext) -> i32 {
 #[classifier]
 pub fn nodeweir_tunnel(packet: TcContext) -> i32 {
     let frame = Frame::of(&packet);
+    if hides_behind_tags(frame) {
+        return DROP;
+    }
     if frame.priority() == stamp::TUNNEL {
         frame.set_priority(0);
-        return NEXT;
+        // The table that stamped the outer packet may have gone since, or be of the other family.
+        let is_open = |source| TUNNEL_SOURCES.get(Key::new(128, source)) == Some(&OPEN) || is_link_local(source);
+        return if source(&packet).is_none_or(is_open) { NEXT } else { hold(frame, held::FOR_SOURCE_CHECK) };
     }
     // The fast path has put such a packet on this link.
     if frame.tag() > LAST_TAG.into() { NEXT } else { DROP }
+}
+
+#[inline(never)]
+fn is_tcp(frame: Frame) -> bool {
+    let packet = frame.context();
+    protocol(&packet).is_some_and(|protocol| match packet.ether_type() {
+        IPV4 => protocol == IpProto::Tcp as u8,
+        _ => extensions::find_tcp(frame, protocol).is_some(),
+    })
 }
 
 #[inline(always)]

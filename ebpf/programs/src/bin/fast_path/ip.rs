@@ -5,9 +5,10 @@ use aya_ebpf::bindings::{
     BPF_F_ADJ_ROOM_ENCAP_L3_IPV6,
 };
 use network_types::ip::IpProto;
+use nodeweir_ebpf::extensions;
 use nodeweir_ebpf::forwarding::{Frame, random};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
-use nodeweir_ebpf::{IPV4, IPV6, Packet as _, Plain};
+use nodeweir_ebpf::{IPV4, IPV6, Plain};
 use nodeweir_ebpf_common::Words;
 use nodeweir_ebpf_common::fast_path::{Flow, Outer, Tuple};
 
@@ -237,30 +238,7 @@ impl Ip for Ipv6 {
 
     #[inline(always)]
     fn find_tcp(&self, frame: Frame) -> Option<usize> {
-        const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
-        const ROUTING: u8 = IpProto::Ipv6Route as u8;
-        const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
-        const OPTIONS: u8 = IpProto::Ipv6Opts as u8;
-        const AUTHENTICATION: u8 = IpProto::Ah as u8;
-        /// RFC 8200 lets each come once, and the destination's options twice.
-        const MOST_EXTENSIONS: usize = 6;
-
-        let mut next = self.next_header;
-        let mut offset = NETWORK_HEADER + size_of::<Self>();
-        for _ in 0..MOST_EXTENSIONS {
-            if !matches!(next, HOP_BY_HOP | ROUTING | FRAGMENT | OPTIONS | AUTHENTICATION) {
-                break;
-            }
-            let [following, size, high, low] = frame.context().read::<[u8; 4]>(offset)?;
-            offset += match next {
-                FRAGMENT if high != 0 || low & 0xf8 != 0 => return None,
-                FRAGMENT => 8,
-                AUTHENTICATION => 4 * (usize::from(size) + 2),
-                _ => 8 * (usize::from(size) + 1),
-            };
-            next = following;
-        }
-        (next == TCP).then_some(offset)
+        extensions::find_tcp(frame, self.next_header)
     }
 
     #[inline(always)]
