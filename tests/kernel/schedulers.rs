@@ -213,12 +213,30 @@ fn a_busy_client_keeps_the_endpoint_that_the_first_release_recorded() {
 }
 
 #[test]
-fn clients_are_served_while_there_is_no_room_for_their_records() {
+fn clients_keep_their_endpoints_while_there_is_no_room_for_their_records() {
     let mut world = World::new();
-    world.set(1, spec("random", Some(600)), &[1, 2, 3]);
-    // This is what the chain does when the map is full.
-    world.rig.node.sh("nft 'flush chain ip nodeweir remember; add rule ip nodeweir remember meta priority set 0'");
-    assert_eq!(BTreeSet::from_iter((0..40).map(|_| world.ask(1, 0, cluster_ip(V4, 1)))), [1, 2, 3].into());
+    let shrink = |node: &Host| {
+        for table in ["ip", "ip6"] {
+            let map = format!("typeof {table} saddr . meta priority : meta priority; size 4; flags dynamic, timeout");
+            node.sh(&format!("nft 'table {table} nodeweir {{ map clients {{ {map}; }}; }}'"));
+        }
+    };
+    // An older kernel keeps a map's first size, and a newer one its last.
+    world.rig.node.sh("nft flush ruleset");
+    shrink(&world.rig.node);
+    world.describe(1, spec("random", Some(600)), &[1, 2, 3]);
+    world.describe(2, spec("round-robin", Some(600)), &[4, 5]);
+    world.load();
+    shrink(&world.rig.node);
+    for family in Family::ALL {
+        for (service, endpoints) in [(1, vec![1, 2, 3]), (2, vec![4, 5])] {
+            let to = cluster_ip(family, service);
+            let first = world.choices(to);
+            assert_eq!(BTreeSet::from_iter(first.clone()), BTreeSet::from_iter(endpoints));
+            (0..2).for_each(|_| assert_eq!(world.choices(to), first));
+        }
+    }
+    assert_eq!(world.rig.node.sh("nft list map ip nodeweir clients").matches("expires").count(), 4);
 }
 
 #[test]

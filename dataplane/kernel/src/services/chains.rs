@@ -92,6 +92,7 @@ fn name(step: &Step) -> String {
         Step::Draw { draw: Draw::SourceHash, slots } => format!("source-hash-{slots}"),
         Step::Draw { draw: Draw::TupleHash(Scope::Address), slots } => format!("maglev-{slots}"),
         Step::Draw { draw: Draw::TupleHash(Scope::NodePort), slots } => format!("maglev-node-port-{slots}"),
+        Step::Draw { draw: Draw::Overflow, slots } => format!("overflow-{slots}"),
         Step::Lookup(lookup, scope, policy) => {
             let verb = match lookup {
                 Lookup::Translate => "translate",
@@ -102,7 +103,9 @@ fn name(step: &Step) -> String {
             format!("{verb}{}", sets::qualifiers(*scope, *policy))
         }
         Step::Schedule { draw, translate } => format!("{}-{}", name(draw), name(translate)),
-        Step::Sticky { seconds, draw, lookups } => format!("sticky-{seconds}s-{}-{}", name(draw), name(&lookups[0])),
+        Step::Sticky { seconds, draw, lookups, .. } => {
+            format!("sticky-{seconds}s-{}-{}", name(draw), name(&lookups[0]))
+        }
         Step::Masquerade { spare_pods: false, then } => format!("masq-{}", name(then)),
         Step::Masquerade { spare_pods: true, then } => format!("masq-unless-pod-{}", name(then)),
         Step::Split { inside, outside } => format!("inside-{}-outside-{}", name(inside), name(outside)),
@@ -121,14 +124,18 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
         Step::Drop | Step::Reject => return None,
         Step::Pick(list) => pick(family, EndpointMap::Common(*list), list.count),
         Step::PickShared { list, count } => pick(family, EndpointMap::Shared(*list), *count),
-        Step::Draw { draw, slots } => vec![scheduling::draw(family, *draw, *slots)],
+        Step::Draw { draw, slots } => vec![scheduling::draw(family, settings, *draw, *slots)],
         Step::Lookup(lookup, scope, policy) => scheduling::lookup(family, *lookup, *scope, *policy),
         Step::Schedule { draw, translate } => {
             vec![rule().then(Verdict::Jump(name(draw))), rule().then(verdict(translate))]
         }
-        Step::Sticky { seconds, draw, lookups } => {
-            scheduling::sticky(family, *seconds, &name(draw), lookups.each_ref().map(|lookup| name(lookup)))
-        }
+        Step::Sticky { seconds, draw, overflow, lookups } => scheduling::sticky(
+            family,
+            *seconds,
+            &name(draw),
+            &name(overflow),
+            lookups.each_ref().map(|lookup| name(lookup)),
+        ),
         // Other nodes' pods are not spared, since the endpoint would answer them directly.
         Step::Masquerade { spare_pods: false, then } if settings.spares_own_pods => {
             vec![mark(rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), false)), rule().then(verdict(then))]

@@ -60,6 +60,8 @@ pub struct Settings {
     pub spares_own_pods: bool,
     /// NodePorts answer on the node's addresses in these ranges, but never on loopback.
     pub node_port_ranges: Vec<IpNet>,
+    /// The kernel has no `nft_hash`, which affinity must work without.
+    pub lacks_hash: bool,
 }
 
 /// After an error the table is in an unknown state: drop this value and load again.

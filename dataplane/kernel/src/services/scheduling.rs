@@ -5,6 +5,7 @@
 use nodeweir_model::Family;
 use nodeweir_model::services::{Draw, Lookup, Policy, SEED, Scope};
 
+use super::Settings;
 use super::sets::{self, CLIENTS};
 use crate::nft::Field::{self, Destination, Held, Port, Protocol, Scratch, Source, SourcePort};
 use crate::nft::{Rule, Verdict};
@@ -13,12 +14,14 @@ use crate::nft::{Rule, Verdict};
 pub const LONGEST_AFFINITY: u32 = 24 * 60 * 60;
 
 /// Leaves a slot's index.
-pub fn draw(family: Family, draw: Draw, slots: u32) -> Rule {
+pub fn draw(family: Family, settings: &Settings, draw: Draw, slots: u32) -> Rule {
     let rule = Rule::new(family);
+    let any_slot = Field::Number { from: 0, count: slots };
     match draw {
-        Draw::Random => rule.scratch(Field::Number { from: 0, count: slots }),
+        Draw::Random => rule.scratch(any_slot),
+        Draw::Overflow if settings.lacks_hash => rule.scratch(any_slot),
         Draw::Turn(_) => rule.scratch_turn(slots),
-        Draw::SourceHash => rule.scratch_hash(&[Source], SEED, slots),
+        Draw::SourceHash | Draw::Overflow => rule.scratch_hash(&[Source], SEED, slots),
         Draw::TupleHash(Scope::Address) => {
             rule.scratch_hash(&[Source, Destination, Protocol, SourcePort, Port], SEED, slots)
         }
@@ -59,13 +62,14 @@ pub fn sticky(
     family: Family,
     seconds: u32,
     draw: &str,
+    overflow: &str,
     [translate, recall, remember, follow]: [String; 4],
 ) -> Vec<Rule> {
     let jump = |chain: &str| Rule::new(family).then(Verdict::Jump(chain.into()));
     // An update sets a record's timeout, and leaves its tag.
     let renew = Rule::new(family).has_scratch().record_with(&CLIENTS, CLIENTS.key, &[Scratch], seconds);
     let keep = renew.then(Verdict::Goto(follow));
-    // The last two rules serve new clients while there is no room for their records.
-    let overflow = Rule::new(family).then(Verdict::Goto(translate));
-    vec![jump(&recall), keep.clone(), jump(draw), jump(&remember), keep, jump(draw), overflow]
+    // Any Service's clients can fill the map. The last two rules then keep a client with its endpoint by a hash.
+    let unrecorded = Rule::new(family).then(Verdict::Goto(translate));
+    vec![jump(&recall), keep.clone(), jump(draw), jump(&remember), keep, jump(overflow), unrecorded]
 }

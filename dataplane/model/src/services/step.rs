@@ -74,6 +74,8 @@ pub enum Draw {
     Turn(Digest),
     SourceHash,
     TupleHash(Scope),
+    /// For a client with affinity, while there is no room for its record.
+    Overflow,
 }
 
 /// The lookups for ports that have a scheduler or affinity.
@@ -116,6 +118,7 @@ pub enum Step {
     Sticky {
         seconds: u32,
         draw: Arc<Step>,
+        overflow: Arc<Step>,
         /// In the order of [`Lookup`].
         lookups: [Arc<Step>; 4],
     },
@@ -170,12 +173,15 @@ impl Step {
                 Scheduler::SourceHash => Draw::SourceHash,
                 Scheduler::Maglev => Draw::TupleHash(scope),
             };
-            let draw = Arc::new(Self::Draw { draw, slots: plan.scheduler.slots(endpoints.len()) as u32 });
+            let slots = plan.scheduler.slots(endpoints.len()) as u32;
+            let step = |draw| Arc::new(Self::Draw { draw, slots });
             let lookup = |lookup| Arc::new(Self::Lookup(lookup, scope, policy));
             let all = [Lookup::Translate, Lookup::Recall, Lookup::Remember, Lookup::Follow];
             match plan.affinity_seconds {
-                None => Self::Schedule { draw, translate: lookup(Lookup::Translate) },
-                Some(seconds) => Self::Sticky { seconds, draw, lookups: all.map(lookup) },
+                None => Self::Schedule { draw: step(draw), translate: lookup(Lookup::Translate) },
+                Some(seconds) => {
+                    Self::Sticky { seconds, draw: step(draw), overflow: step(Draw::Overflow), lookups: all.map(lookup) }
+                }
             }
         } else if plan.shares_endpoints {
             let list = SharedList { id: id(), protocol: plan.protocol, policy };
@@ -191,7 +197,7 @@ impl Step {
             Self::Masquerade { then, .. } | Self::Allow { then, .. } => then.closure(),
             Self::Split { inside, outside } => [inside.closure(), outside.closure()].concat(),
             Self::Schedule { draw, translate } => vec![draw, translate],
-            Self::Sticky { draw, lookups, .. } => lookups.iter().chain([draw]).collect(),
+            Self::Sticky { draw, overflow, lookups, .. } => lookups.iter().chain([draw, overflow]).collect(),
             Self::Drop | Self::Reject | Self::Pick(_) | Self::PickShared { .. } => Vec::new(),
             Self::Draw { .. } | Self::Lookup(..) => Vec::new(),
         };
