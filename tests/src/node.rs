@@ -9,7 +9,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use crate::{Api, Call, Family, Host, PORT, Process, Proxy, Server, binary, cache, eventually, within};
+use crate::{Api, Call, Family, Host, PORT, Process, Proxy, Server, binary, cache, eventually, merge, within};
 
 const FOLDERS: [&str; 4] = ["state-dir", "bpf-dir", "cni-conf-dir", "cni-bin-dir"];
 
@@ -243,11 +243,21 @@ impl Node {
 
     /// A pod of the reference ptp and host-local plugins.
     pub fn foreign_pod(&self, name: &str) -> Pod {
+        self.reference_pod(name, "ptp", json!({}))
+    }
+
+    /// A pod on the bridge `cni0`, as flannel's are.
+    pub fn bridged_pod(&self, name: &str) -> Pod {
+        self.reference_pod(name, "bridge", json!({"bridge": "cni0", "isGateway": true}))
+    }
+
+    fn reference_pod(&self, name: &str, plugin: &str, settings: Value) -> Pod {
         let ranges: Vec<_> = self.ranges.iter().map(|range| json!([{"subnet": range}])).collect();
         let routes = json!([{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]);
         let ipam =
             json!({"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": self.folder("host-local")});
-        self.attach(name, |host| Call::new(self, host, json!({})).reference("ptp", json!({"ipam": ipam})))
+        let configuration = merge(settings, json!({"ipam": ipam}));
+        self.attach(name, |host| Call::new(self, host, json!({})).reference(plugin, configuration))
     }
 
     pub fn pod_with(&self, name: &str, runtime_config: Value) -> Pod {

@@ -33,6 +33,8 @@ pub mod needs {
     pub const EGRESS: u32 = 1;
     pub const INGRESS: u32 = 2;
     pub const TO_NODE: u32 = 4;
+    /// On a bridge's ports: a packet that passes from one to another needs the egress stamp.
+    pub const BETWEEN_PORTS: u32 = 8;
     pub const IPV6: u32 = 8;
 }
 

@@ -172,6 +172,71 @@ fn another_cnis_pods_stay_closed_too() {
 }
 
 #[test]
+fn pods_on_another_cnis_bridge_stay_closed_too() {
+    const FLAGS: [&str; 1] = ["--network-policy"];
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    let outside = cluster.host("outside", Subnet::Near);
+    for (range, family) in node.ranges.iter().zip(Family::ALL) {
+        outside.ip(&format!("route add {range} via {}", node.address(family)));
+    }
+    let set_br_netfilter = |node: &Node, value| {
+        ["iptables", "ip6tables"].iter().for_each(|it| node.sysctl(&format!("net/bridge/bridge-nf-call-{it}"), value))
+    };
+    set_br_netfilter(&node, 1);
+    node.start_agent(&FLAGS);
+    let add = |node: &Node, name: &str| {
+        let pod = node.bridged_pod(name);
+        cluster.api.apply(&merge(pod_object(node, &format!("default/{name}")), pod_status(&pod)));
+        pod
+    };
+    let [vault, jailed, friend] = ["vault", "jailed", "friend"].map(|name| add(&node, name));
+    let service = cluster.service("vault", json!({}), &[&vault]);
+    let from = json!([{"from": [{"podSelector": app("friend")}]}]);
+    let ingress = policy("default", "vault", json!({"podSelector": app("vault"), "ingress": from}));
+    cluster.api.apply(&ingress);
+    cluster.api.apply(&policy("default", "jail", json!({"podSelector": app("jailed"), "policyTypes": ["Egress"]})));
+    jailed.becomes_blocked(Udp, friend.at(V6, PORT), (&node, friend.at(V6, PORT)));
+    let stranger = add(&node, "stranger");
+    // A new agent is ready only when its programs are in place.
+    node.start_agent(&FLAGS);
+
+    // A translated packet for an unknown neighbour passes the bridge's own link before the gates.
+    for family in Family::ALL {
+        friend.reaches(Udp, service.cluster_ip(family), &["vault"]);
+        node.ip("neighbour flush dev cni0");
+        assert_eq!(friend.ask(Udp, service.cluster_ip(family)).label(), "vault");
+        assert_eq!(friend.flow(Udp, vault.at(family, PORT)).ask_with(4000).label(), "vault");
+        assert_eq!(outside.ask(Tcp, stranger.at(family, PORT)).label(), "stranger");
+    }
+
+    let sinks = [&vault.host, &stranger.host, &outside].map(|host| host.sink(SINK));
+    let survives_a_flush = |node: &mut Node, all: Vec<Stream>| {
+        let flood = Flood::of(all);
+        flood.advance();
+        node.agent = None;
+        node.sh("nft flush ruleset");
+        flood.advance();
+        sinks.iter().for_each(Sink::got_nothing);
+        Family::ALL.into_iter().for_each(|it| assert_eq!(node.ask(Tcp, vault.at(it, PORT)).label(), "vault"));
+    };
+    let routed = || [streams(&outside, &vault), streams(&jailed, &outside)].into_iter().flatten();
+    survives_a_flush(&mut node, routed().chain(streams(&stranger, &vault)).collect());
+
+    // The table now sees only what the node routes, and the rest must not wait for it.
+    set_br_netfilter(&node, 0);
+    node.start_agent(&FLAGS);
+    Family::ALL.into_iter().for_each(|family| friend.reaches(Tcp, vault.at(family, PORT), &["vault"]));
+    survives_a_flush(&mut node, routed().collect());
+
+    // With no pod isolated for ingress, only the sender's need stops these.
+    set_br_netfilter(&node, 1);
+    cluster.api.delete(&Api::path(&ingress));
+    node.start_agent(&FLAGS);
+    survives_a_flush(&mut node, streams(&jailed, &stranger).into());
+}
+
+#[test]
 fn a_pod_may_send_from_an_address_that_the_node_routes_to_it() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::{self, Hook, Need, PolicyNeeds, Post};
+use nodeweir_kernel::bpf::{self, Hook, Need, Passage, PolicyNeeds, Post};
 use nodeweir_link::{Change, LOOPBACK, Link, Netlink, Target};
 use nodeweir_model::policy::Path as PolicyPath;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
@@ -27,7 +27,7 @@ pub type Subjects = BTreeSet<(PolicyPath, IpAddr)>;
 #[derive(Clone, Copy)]
 enum Way {
     Link(u32),
-    /// With `br_netfilter`, a translated packet can leave through a bridge before the forward hook has seen it.
+    /// Other pods may be behind it too. No table tells which port a silent pod is on, so all ports share its needs.
     Bridge(u32),
 }
 
@@ -39,6 +39,8 @@ pub struct PolicyBackstop {
     own_links: HashMap<IpAddr, u32>,
     /// The links of other plugins' pods, as far as they have been looked up.
     routed_links: HashMap<IpAddr, Option<Way>>,
+    /// Read only for pods behind a bridge.
+    links: Option<Vec<Link>>,
     /// What the attacher has last been told.
     told: Option<BTreeSet<Need>>,
     pub attacher: Worker<Attacher>,
@@ -72,6 +74,7 @@ impl PolicyBackstop {
             netlink: Netlink::open()?,
             own_links: HashMap::new(),
             routed_links: HashMap::new(),
+            links: None,
             told: None,
             attacher,
         })
@@ -85,6 +88,11 @@ impl PolicyBackstop {
     /// Call when a route to this range has come or gone.
     pub fn forget_routes(&mut self, is_affected: impl Fn(IpAddr) -> bool) -> Due {
         Due::soon_if(self.routed_links.extract_if(|&ip, _| is_affected(ip)).count() > 0)
+    }
+
+    /// Call when a link has changed.
+    pub fn forget_links(&mut self) -> Due {
+        Due::soon_if(self.links.take().is_some())
     }
 
     /// Call before a commit, after which the table may stamp only the packets of these.
@@ -111,13 +119,20 @@ impl PolicyBackstop {
 
     fn needs_of(&mut self, subjects: &Subjects) -> Result<BTreeSet<Need>> {
         let mut needs = BTreeSet::new();
+        let mut behind_bridges = BTreeSet::new();
         for &(path, ip) in subjects {
-            let link = match (self.way_to(ip)?, path) {
-                (Some(Way::Link(link)), _) | (Some(Way::Bridge(link)), PolicyPath::Egress) => link,
-                _ => continue,
-            };
-            needs.insert(Need { link, family: Family::of(ip), path });
+            let need = |link| Need { link, family: Family::of(ip), passage: path.into() };
+            match self.way_to(ip)? {
+                Some(Way::Link(link)) => _ = needs.insert(need(link)),
+                Some(Way::Bridge(link)) => _ = behind_bridges.insert(need(link)),
+                None => {}
+            }
         }
+        if !behind_bridges.is_empty() && self.links.is_none() {
+            self.links = Some(self.netlink.links()?);
+        }
+        let links = self.links.as_deref().unwrap_or_default();
+        needs.extend(behind_bridges.into_iter().flat_map(|need| at_bridge(need, links)));
         Ok(needs)
     }
 
@@ -142,6 +157,24 @@ impl PolicyBackstop {
     }
 }
 
+/// The needs of a bridge and its ports, for a pod behind it.
+fn at_bridge(need: Need, links: &[Link]) -> Vec<Need> {
+    let is_filtered = links.iter().any(|link| link.index == need.link && link.calls_netfilter(need.family));
+    let ports = links.iter().filter(|link| link.controller == Some(need.link));
+    let at = |port: &Link, passage| Need { link: port.index, passage, ..need };
+    match need.passage {
+        // The bridge would take a held packet for a translated one, and no longer flood multicast.
+        Passage::ToNode => Vec::new(),
+        // The table never sees what passes between the ports, so that cannot need a stamp.
+        _ if !is_filtered => vec![need],
+        // A translated packet can pass the bridge's own link before the gates have seen it.
+        Passage::Ingress => ports.filter(|port| port.kind == "veth").map(|port| at(port, Passage::Ingress)).collect(),
+        Passage::Egress | Passage::BetweenPorts => {
+            ports.map(|port| at(port, Passage::BetweenPorts)).chain([need]).collect()
+        }
+    }
+}
+
 pub struct Attacher {
     stations: Stations,
     netlink: Netlink,
@@ -153,10 +186,11 @@ impl Reconciler for Attacher {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let Some(needs) = &self.needs else { return Ok(Progress::Waiting) };
         let links = self.netlink.links()?;
-        let links_with = |path| needs.iter().filter(move |need| need.path == path).map(|need| need.link);
-        let mut wanted: BTreeSet<_> = links_with(PolicyPath::ToNode).map(|link| (Post::ToNode, link)).collect();
-        wanted.extend(links_with(PolicyPath::Ingress).map(|link| (Post::Leaving, link)));
-        if links_with(PolicyPath::Egress).next().is_some() {
+        let links_with = |passage| needs.iter().filter(move |need| need.passage == passage).map(|need| need.link);
+        let mut wanted: BTreeSet<_> = links_with(Passage::ToNode).map(|link| (Post::ToNode, link)).collect();
+        let to_pods = links_with(Passage::Ingress).chain(links_with(Passage::BetweenPorts));
+        wanted.extend(to_pods.map(|link| (Post::Leaving, link)));
+        if links_with(Passage::Egress).next().is_some() {
             let routed = self.netlink.routed_links()?;
             let is_way_out = |link: &&Link| {
                 link.index != LOOPBACK && routed.contains(&link.index) || link.name.starts_with(POD_LINK_PREFIX)

@@ -12,6 +12,7 @@ use nodeweir_model::services::Name;
 use tokio::runtime::Handle;
 use tracing::warn;
 
+use super::backstop::PolicyBackstop;
 use super::enforcer::Enforcer;
 use super::memory::Stored;
 use crate::declaration::Examination;
@@ -70,8 +71,11 @@ pub fn follow(
             }
         }
         &Change::Route(Route { destination, .. }) => forget_routes(&worker, move |ip| destination.contains(&ip)),
-        Change::Unknown => forget_routes(&worker, |_| true),
-        Change::Link(_) => {}
+        Change::Link(_) => forget_links(&worker),
+        Change::Unknown => {
+            forget_routes(&worker, |_| true);
+            forget_links(&worker);
+        }
     });
 }
 
@@ -94,6 +98,10 @@ fn set_cluster_policy(enforcer: &mut Enforcer, name: Name, read: Option<ReadPoli
 
 fn forget_routes(enforcer: &Worker<Enforcer>, is_affected: impl Fn(IpAddr) -> bool + Send + 'static) {
     enforcer.tell(|it| it.backstop.as_mut().map_or(Due::Never, |backstop| backstop.forget_routes(is_affected)));
+}
+
+fn forget_links(enforcer: &Worker<Enforcer>) {
+    enforcer.tell(|it| it.backstop.as_mut().map_or(Due::Never, PolicyBackstop::forget_links));
 }
 
 pub fn examine(options: &Options, examination: &mut Examination) {

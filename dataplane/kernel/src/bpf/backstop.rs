@@ -157,7 +157,29 @@ pub struct SourceRanges {
 pub struct Need {
     pub link: u32,
     pub family: Family,
-    pub path: PolicyPath,
+    pub passage: Passage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Passage {
+    /// Out through the link, to a pod.
+    Ingress,
+    /// In through the link, and routed on.
+    Egress,
+    /// In through the link, to the node.
+    ToNode,
+    /// Through a bridge, between two of its ports that both have this need.
+    BetweenPorts,
+}
+
+impl From<PolicyPath> for Passage {
+    fn from(path: PolicyPath) -> Self {
+        match path {
+            PolicyPath::Ingress => Self::Ingress,
+            PolicyPath::Egress => Self::Egress,
+            PolicyPath::ToNode => Self::ToNode,
+        }
+    }
 }
 
 /// What policy's backstop knows.
@@ -200,15 +222,16 @@ impl PolicyNeeds {
 
 fn bits(all: &BTreeSet<Need>) -> BTreeMap<u32, u32> {
     let mut links = BTreeMap::new();
-    for &Need { link, family, path } in all {
-        let bit = match path {
-            PolicyPath::Ingress => needs::INGRESS,
-            PolicyPath::Egress => needs::EGRESS,
-            PolicyPath::ToNode => needs::TO_NODE,
+    for &Need { link, family, passage } in all {
+        let bit = match passage {
+            Passage::Ingress => needs::INGRESS,
+            Passage::Egress => needs::EGRESS,
+            Passage::ToNode => needs::TO_NODE,
+            Passage::BetweenPorts => needs::BETWEEN_PORTS,
         };
         let bit = if family == Family::V6 { bit << needs::IPV6 } else { bit };
         *links.entry(link).or_default() |= bit;
-        if path == PolicyPath::Egress {
+        if passage == Passage::Egress {
             *links.entry(UNKNOWN_LINK).or_default() |= bit;
         }
     }

@@ -112,6 +112,20 @@ impl Rule {
         self.load(&[port]).compare(Value::of(&number.to_be_bytes()), false)
     }
 
+    /// An IPv6 neighbour solicitation or advertisement that no router has forwarded.
+    pub fn neighbour_discovery(self) -> Self {
+        const HOP_LIMIT: u32 = 7;
+        const SOLICITATION: u8 = 135;
+        const ADVERTISEMENT: u8 = 136;
+        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, HOP_LIMIT, 1, REGISTER)
+            .compare(Value::of(&[u8::MAX]), true)
+            .load(&[Field::Protocol])
+            .compare(Value::of(&[libc::IPPROTO_ICMPV6 as u8]), true)
+            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1, REGISTER)
+            .relate(libc::NFT_CMP_GTE, Value::of(&[SOLICITATION]))
+            .relate(libc::NFT_CMP_LTE, Value::of(&[ADVERTISEMENT]))
+    }
+
     /// A UDP datagram that holds a VXLAN header with this id.
     pub fn vxlan(self, id: u32) -> Self {
         self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 12, 3, REGISTER)

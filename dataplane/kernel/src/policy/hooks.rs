@@ -71,10 +71,14 @@ fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate)
         // Fail closed for a pod that is still a subject. When a table is deleted, its maps stop matching under a packet
         // in flight, and its sets do not.
         deny_subject(rule(), subject),
-        // No rule above matches a packet that has no conntrack entry. Towards the node, those that conntrack leaves
-        // alone must pass, since neighbour discovery is among them.
-        deny_subject(if path == Path::ToNode { rule().invalid(true) } else { rule().untracked() }, own),
     ]);
+    // With `br_netfilter`, the pods on another plugin's bridge find each other through the forward hook.
+    if family == Family::V6 && path != Path::ToNode {
+        rules.push(rule().neighbour_discovery().then(Verdict::Accept));
+    }
+    // No rule above matches another packet that has no conntrack entry. Towards the node, those that conntrack leaves
+    // alone must pass, since neighbour discovery is among them.
+    rules.push(deny_subject(if path == Path::ToNode { rule().invalid(true) } else { rule().untracked() }, own));
     let priority = if path == Path::Ingress { filter::POLICY_INGRESS } else { filter::POLICY_EGRESS };
     Chain::filter(to_chain.name, hook, priority, rules)
 }

@@ -32,8 +32,8 @@ pub fn nodeweir_leave(packet: TcContext) -> i32 {
     if stamps >= stamp::FOREIGN || !is_forwarded(frame) {
         return NEXT;
     }
-    let lacks_egress = stamps & stamp::EGRESS == 0 && has_need(&packet, frame.arrival_link(), needs::EGRESS);
-    let lacks_ingress = stamps & stamp::INGRESS == 0 && has_need(&packet, frame.link(), needs::INGRESS);
+    let lacks_egress = stamps & stamp::EGRESS == 0 && needs_egress_stamp(frame);
+    let lacks_ingress = stamps & stamp::INGRESS == 0 && needs_of(&packet, frame.link()) & needs::INGRESS != 0;
     if lacks_egress || lacks_ingress { DROP } else { NEXT }
 }
 
@@ -47,7 +47,7 @@ pub fn nodeweir_enter(packet: TcContext) -> i32 {
     if is_held(frame, held::FOR_SOURCE_CHECK) || opens_nothing(&packet) == Some(true) {
         return NEXT;
     }
-    if has_need(&packet, frame.link(), needs::TO_NODE) && stays_on_node(frame) {
+    if needs_of(&packet, frame.link()) & needs::TO_NODE != 0 && stays_on_node(frame) {
         return hold(frame, held::FOR_POLICY);
     }
     NEXT
@@ -70,14 +70,24 @@ fn is_fragment(packet: &TcContext) -> bool {
     next_header == Some(IpProto::Ipv6Frag as u8)
 }
 
+/// A bridged packet that was translated can pass the bridge's own link before the gates, so only ports check those.
 #[inline(always)]
-fn has_need(packet: &TcContext, link: u32, need: u32) -> bool {
-    let need = match packet.ether_type() {
-        IPV4 => need,
-        IPV6 => need << needs::IPV6,
-        _ => return false,
+fn needs_egress_stamp(frame: Frame) -> bool {
+    let packet = frame.context();
+    let arrival = needs_of(&packet, frame.arrival_link());
+    let is_from_port = arrival & needs::BETWEEN_PORTS != 0;
+    arrival & needs::EGRESS != 0 || is_from_port && needs_of(&packet, frame.link()) & needs::BETWEEN_PORTS != 0
+}
+
+/// Those of the packet's family are the lowest bits.
+#[inline(always)]
+fn needs_of(packet: &TcContext, link: u32) -> u32 {
+    let shift = match packet.ether_type() {
+        IPV4 => 0,
+        IPV6 => needs::IPV6,
+        _ => return 0,
     };
-    NEEDS.value(&link).is_some_and(|all| *all & need != 0)
+    NEEDS.value(&link).map_or(0, |all| *all >> shift)
 }
 
 /// A TCP segment with ACK, or neighbour discovery. The kubelet's probes depend on both.
