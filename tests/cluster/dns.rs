@@ -19,7 +19,7 @@ fn queries_move_between_the_cache_and_the_cluster_under_tcx() {
 
 #[test]
 fn queries_move_between_the_cache_and_the_cluster_under_clsact() {
-    failover(&["--bpf-clsact", "--dns-mark-bit=20", "--dns-zone=7"]);
+    failover(&["--bpf-clsact", "--dns-mark-bit=20", "--dns-zone=7", "--lock-tables=false"]);
 }
 
 fn failover(flags: &[&str]) {

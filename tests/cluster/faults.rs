@@ -180,7 +180,7 @@ fn a_repair_does_not_wait_for_the_minimum_sync_period() {
     let mut node = cluster.node("a", Proxy::Nodeweir);
     let (client, pod) = (node.pod("client"), node.pod("web"));
     let web = cluster.service("web", json!({}), &[&pod]);
-    node.start(Proxy::Nodeweir, &["--iptables-sync-period=1h", "--iptables-min-sync-period=1h"]);
+    node.start(Proxy::Nodeweir, &["--iptables-sync-period=1h", "--iptables-min-sync-period=1h", "--lock-tables=false"]);
     node.sh("nft delete table ip nodeweir");
     client.reaches(Tcp, web.cluster_ip(V4), &["web"]);
 }

@@ -71,7 +71,8 @@ fn udp_senders_follow_a_replaced_pod() {
 #[test]
 fn mappings_come_from_the_database() {
     let cluster = Cluster::start();
-    let (mut node, outside) = (cluster.node("a", Proxy::Nodeweir), cluster.host("outside", Subnet::Near));
+    let mut node = cluster.node_with("a", Proxy::Nodeweir, &["--lock-tables=false"]);
+    let outside = cluster.host("outside", Subnet::Near);
     let (_kept, gone) = (node.pod_with("kept", mappings(81, "")), node.pod_with("gone", mappings(82, "")));
     node.sh("nft flush ruleset");
     for family in Family::ALL {

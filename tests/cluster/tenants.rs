@@ -45,7 +45,7 @@ fn a_service_of_many_ports_addresses_and_endpoints_is_served_from_shared_lists()
 #[test]
 fn a_refused_service_keeps_its_last_good_rules_but_not_what_it_gave_up() {
     let cluster = Cluster::start();
-    let node = cluster.node("a", Proxy::Nodeweir);
+    let node = cluster.node_with("a", Proxy::Nodeweir, &["--lock-tables=false"]);
     let [client, one, two] = ["client", "one", "two"].map(|name| node.pod(name));
     let outside = cluster.host("outside", Subnet::Near);
     let spec = json!({"type": "NodePort", "ipFamilyPolicy": "SingleStack", "ports": ports([80, 81])});

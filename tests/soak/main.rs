@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use nodeweir_lab::*;
 
-const FLAGS: [&str; 3] = ["--network-policy", dns::FLAG, "--iptables-sync-period=2s"];
+const FLAGS: [&str; 4] = ["--network-policy", dns::FLAG, "--iptables-sync-period=2s", "--lock-tables=false"];
 
 #[test]
 fn faults_of_every_kind_leave_no_trace() {

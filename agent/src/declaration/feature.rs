@@ -94,6 +94,8 @@ impl Declaration {
         Signs { feature: self.name, drops_group, control_socket: nodeweir_cni::agent::socket_path(state_dir) }
     }
 
+    /// A table that protects pods makes the agent lock all of its tables. Without one it locks none, since a firewall
+    /// that restores a saved ruleset beside kube-proxy would fail on the first lock.
     pub fn locks_tables(&self, flags: &Flags) -> bool {
         flags.lock_tables && self.tables.iter().any(|table| table.standby.is_some())
     }

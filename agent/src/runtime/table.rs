@@ -12,7 +12,7 @@ use super::worker::Due;
 #[derive(Clone, Copy)]
 pub struct TableSpec {
     pub name: &'static str,
-    /// The name of the copy that protects pods while this table is reloaded. A table that has one can also be locked.
+    /// The name of the copy that protects pods while this table is reloaded.
     pub standby: Option<&'static str>,
     /// This lets the other program finish. After a flush of the ruleset, it also decides which table comes back first.
     pub repair_delay: Duration,

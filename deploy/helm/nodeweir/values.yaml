@@ -62,7 +62,7 @@ dra:
   # Installs nodeweir-nics in podNetwork.binDir, for the list of plugins of another CNI; see docs/dra.md.
   cniPlugin: false
 
-# Keeps other programs from flushing the tables that protect pods, on Linux 6.9 and later.
+# With the pod network or NetworkPolicy, keeps other programs from flushing nodeweir's tables, on Linux 6.9 and later.
 lockTables: true
 # Lets the traffic of Services and pods through a node's iptables firewall.
 openFirewall: true

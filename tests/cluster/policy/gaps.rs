@@ -104,6 +104,39 @@ fn no_program_can_flush_a_locked_table_until_the_agent_is_gone() {
 }
 
 #[test]
+fn a_flush_costs_no_client_its_affinity_or_its_host_port() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let mappings = json!({"portMappings": [{"hostPort": 81, "containerPort": PORT, "protocol": "TCP"}]});
+    let client = node.pod_with("client", mappings);
+    let servers = ["one", "two"].map(|name| node.pod(name));
+    let sticky = |number: u8| {
+        let spec = json!({"spec": {"sessionAffinity": "ClientIP"}});
+        cluster.service(&format!("sticky-{number}"), spec, &servers.each_ref())
+    };
+    let services: Vec<_> = (0..12).map(sticky).collect();
+    let targets: Vec<_> = services.iter().flat_map(|it| Family::ALL.map(|family| it.cluster_ip(family))).collect();
+    for &target in &targets {
+        eventually("the Service answers", || matches!(client.ask(Tcp, target), Outcome::Answered(_)));
+    }
+    let choices = || Vec::from_iter(targets.iter().map(|&to| client.ask(Tcp, to).label()));
+    let before = choices();
+
+    for agent in ["the agent that made the tables", "the next one"] {
+        node.sh("nft flush ruleset");
+        assert_eq!(choices(), before, "{agent}");
+        assert_eq!(servers[0].ask(Tcp, node.at(V4, 81)).label(), "client");
+        assert!(node.try_sh("nft delete table ip nodeweir-host-ports").unwrap_err().contains("not permitted"));
+        node.start(Proxy::Nodeweir, &[]);
+    }
+
+    // In kube-proxy's place alone, the agent must not keep a firewall from restoring the ruleset that it has saved.
+    node.start_agent(&[]);
+    node.sh("nft delete table ip nodeweir");
+    eventually("the Service is repaired", || matches!(client.ask(Tcp, targets[0]), Outcome::Answered(_)));
+}
+
+#[test]
 fn without_the_lock_a_flush_is_repaired_with_policy_first() {
     let cluster = Cluster::start();
     let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", "--lock-tables=false"]);

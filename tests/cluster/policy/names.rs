@@ -159,7 +159,7 @@ fn only_the_clusters_answer_to_the_pod_itself_opens_an_address() {
 
 #[test]
 fn addresses_expire_without_the_agent_and_open_connections_go_on() {
-    let flags = ["--network-policy", "--domain-name-grace=2s"];
+    let flags = ["--network-policy", "--domain-name-grace=2s", "--lock-tables=false"];
     let records = [("short", 1), ("long", 600), ("late", 600), ("hung", 600)].iter().zip(1..);
     let mut rig = Rig::new(
         &flags,

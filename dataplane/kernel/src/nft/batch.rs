@@ -13,8 +13,11 @@ use super::shape::SetShape;
 use super::{Data, Element, Rule, Set, Value};
 use crate::message::family_number;
 
-/// `NFT_TABLE_F_OWNER` and `NFT_TABLE_F_PERSIST`: only the creating socket may write, and the table outlives it.
-const LOCKED: u32 = 0x2 | 0x4;
+/// `NFT_TABLE_F_OWNER`: only one socket may write.
+pub(super) const OWNED: u32 = 0x2;
+/// `NFT_TABLE_F_PERSIST`: the table outlives its owner, and can get another. Only a new table can be given this.
+pub(super) const PERSISTENT: u32 = 0x4;
+pub(super) const LOCKED: u32 = OWNED | PERSISTENT;
 /// In bytes.
 const LARGE: usize = 256 * 1024;
 

@@ -60,8 +60,9 @@ impl Nftables {
         Ok(Monitor { subscription, nftables: self.clone() })
     }
 
-    /// From now on, only this connection can change the tables that it [installs](Self::install), for as long as
-    /// it is open. Says whether the kernel can do that, as Linux 6.9 and later can.
+    /// From now on, only this connection can change the tables that it loads, for as long as it is open. Says whether
+    /// the kernel can do that, as Linux 6.9 and later can. A table that was made without a lock gets one only if it is
+    /// [installed](Self::install).
     pub fn lock_tables(&self) -> bool {
         let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
         batch.add_table(true);

@@ -6,6 +6,7 @@ use std::{panic, thread};
 
 use nodeweir_model::Family;
 
+use super::batch::{LOCKED, OWNED, PERSISTENT};
 use super::read::DORMANT;
 use super::shape::{ChainShape, SetShape};
 use super::{Batch, Chain, Holds, Nftables, Set, TableId};
@@ -25,7 +26,7 @@ impl Nftables {
     ) -> Result<(), Error> {
         let (hooks, plain): (Vec<_>, Vec<_>) = chains.iter().cloned().partition(Chain::is_base);
         let mut batch = Batch::new(table);
-        batch.add_table(false);
+        batch.add_table(self.locks_tables());
         sets.iter().for_each(|set| batch.add_set(set));
         batch.add_chains(&plain);
         thread::scope(|scope| {
@@ -91,7 +92,7 @@ impl Nftables {
             !kept.contains(name) && !dynamic.any(|set| set.name == name && SetShape::of(set, table.family) == *shape)
         });
 
-        let flags: u32 = self.wake(table)?;
+        let flags: u32 = self.take_over(table)?;
         let emptying = || {
             let mut batch = Batch::new(table);
             batch.add_table_with_flags(flags);
@@ -117,17 +118,21 @@ impl Nftables {
         Ok(leftovers)
     }
 
-    /// Returns the table's flags, which stay, since the kernel would not take every one of them off.
+    /// Wakes a dormant table, and locks one that an earlier agent had locked. Returns the flags to write the table with,
+    /// since the kernel would not take every one of them off.
     ///
-    /// This needs a commit of its own, since the kernel adds no base chain in the commit that wakes a dormant table.
-    fn wake(&self, table: TableId) -> Result<u32, Error> {
-        let flags: u32 = self.table_flags(table)?.unwrap_or(0);
-        if flags & DORMANT != 0 {
+    /// This needs a commit of its own, since the kernel adds no base chain in a commit that changes a table's flags.
+    fn take_over(&self, table: TableId) -> Result<u32, Error> {
+        let lock: u32 = if self.locks_tables() { LOCKED } else { 0 };
+        let Some(old) = self.table_flags(table)? else { return Ok(lock) };
+        let owner: u32 = if old & PERSISTENT != 0 { lock & OWNED } else { 0 };
+        let new: u32 = old & !DORMANT | owner;
+        if new != old {
             let mut batch = Batch::new(table);
-            batch.add_table_with_flags(flags & !DORMANT);
+            batch.add_table_with_flags(new);
             self.commit(batch)?;
         }
-        Ok(flags & !DORMANT)
+        Ok(new)
     }
 
     /// Recreates the table, [locked](Self::lock_tables) if possible, with the base chains `hooks` and what `fill` adds.
