@@ -77,7 +77,7 @@ fn flows() -> Result<Assessment> {
 
 fn table_lock() -> Result<Assessment> {
     if Nftables::open()?.lock_tables() {
-        return ok("no other program can flush our tables while the agent runs");
+        return ok("no other program can flush the tables that protect pods while the agent runs");
     }
     warning(
         "the kernel cannot lock a table, so after `nft flush ruleset` pods lose packets until the repair".into(),

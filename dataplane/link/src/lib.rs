@@ -1,6 +1,7 @@
 //! Namespaces, links, addresses, routes and sysctls. Every call blocks.
 
 mod address;
+mod bridge;
 mod error;
 mod events;
 mod link;
@@ -20,6 +21,7 @@ pub mod sysctl;
 pub mod wireguard;
 
 pub use address::{Address, LOOPBACK};
+pub use bridge::Bridge;
 pub use error::Error;
 pub use events::{Change, Events, PathChange, PathEvents};
 pub use link::{Child, Edit, Link};

@@ -3,13 +3,12 @@ use std::net::IpAddr;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{self, DelLink, GetLink, NewLink, SetLink};
 use netlink_packet_route::link::{
-    InfoBridge, InfoData, InfoIpVlan, InfoKind, InfoMacVlan, InfoVeth, InfoVlan, InfoVxlan, IpVlanMode, LinkAttribute,
-    LinkFlags, LinkInfo, LinkLayerType, LinkMessage, MacVlanMode, State,
+    InfoData, InfoIpVlan, InfoKind, InfoMacVlan, InfoVeth, InfoVlan, InfoVxlan, IpVlanMode, LinkAttribute, LinkFlags,
+    LinkInfo, LinkLayerType, LinkMessage, MacVlanMode, State,
 };
-use nodeweir_model::{Family, PerFamily};
 
 use crate::error::optional;
-use crate::{Error, Mac, Namespace, Netlink, Vxlan, sysctl};
+use crate::{Bridge, Error, Mac, Namespace, Netlink, Vxlan};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
@@ -33,8 +32,7 @@ pub struct Link {
     pub controller: Option<u32>,
     pub vxlan: Option<Vxlan>,
     pub vlan: Option<u16>,
-    /// A bridge's own settings `nf_call_iptables` and `nf_call_ip6tables`.
-    pub asks_for_netfilter: PerFamily<bool>,
+    pub bridge: Option<Bridge>,
     /// The kernel will not move it to another namespace. Only Linux 6.15 and later say so.
     pub is_immovable: bool,
 }
@@ -91,7 +89,7 @@ impl Link {
                     if let Some(LinkInfo::Kind(kind)) = infos.first() {
                         link.kind = kind.to_string();
                     }
-                    link.asks_for_netfilter = read_netfilter_calls(&infos);
+                    link.bridge = infos.iter().find_map(Bridge::read);
                     link.vlan = infos.iter().find_map(read_vlan);
                     link.vxlan = infos.into_iter().find_map(read_vxlan);
                 }
@@ -100,25 +98,6 @@ impl Link {
         }
         link
     }
-
-    /// Whether this bridge shows the packets between its ports to the family's hooks, through `br_netfilter`.
-    pub fn calls_netfilter(&self, family: Family) -> bool {
-        let tables = if family == Family::V4 { "iptables" } else { "ip6tables" };
-        // The sysctl exists only while the module is loaded.
-        let for_all_bridges = sysctl::get(&format!("net/bridge/bridge-nf-call-{tables}"));
-        for_all_bridges.is_ok_and(|value| value != 0 || self.asks_for_netfilter[family])
-    }
-}
-
-fn read_netfilter_calls(infos: &[LinkInfo]) -> PerFamily<bool> {
-    let mut calls = PerFamily::default();
-    for info in infos {
-        if let LinkInfo::Data(InfoData::Bridge(settings)) = info {
-            calls[Family::V4] = settings.contains(&InfoBridge::NfCallIpTables(true));
-            calls[Family::V6] = settings.contains(&InfoBridge::NfCallIp6Tables(true));
-        }
-    }
-    calls
 }
 
 fn read_vlan(info: &LinkInfo) -> Option<u16> {

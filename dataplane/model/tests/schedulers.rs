@@ -117,7 +117,7 @@ fn with_affinity_one_endpoints_change_writes_as_much_at_any_size() {
             [diff.removed.len(), diff.added.len(), diff.chains.len()]
         })
     };
-    assert_eq!([5, 20_000].map(costs), [[[2, 2, 0], [1, 4, 3]]; 2]);
+    assert_eq!([5, 20_000].map(costs), [[[2, 2, 0], [1, 4, 4]]; 2]);
 }
 
 #[test]

@@ -26,9 +26,13 @@ fn forged(from: &Host, source: &Host, to: &Host) -> [Stream; 2] {
 
 /// Sends a datagram behind VLAN tags with the id 0, which the node takes off.
 fn send_tagged(from: &Host, tags: usize, source: &Host, to: SocketAddr) {
-    let (IpAddr::V4(source), IpAddr::V4(destination)) = (source.address(V4), to.ip()) else { panic!("{to}") };
     let gateway = from.sh("ip -4 neighbour show dev eth0 | cut -d' ' -f3");
-    let mut frame = Vec::from_iter(gateway.trim().split(':').map(|it| u8::from_str_radix(it, 16).unwrap()));
+    send_tagged_to(from, &gateway, tags, source, to);
+}
+
+fn send_tagged_to(from: &Host, mac: &str, tags: usize, source: &Host, to: SocketAddr) {
+    let (IpAddr::V4(source), IpAddr::V4(destination)) = (source.address(V4), to.ip()) else { panic!("{to}") };
+    let mut frame = Vec::from_iter(mac.trim().split(':').map(|it| u8::from_str_radix(it, 16).unwrap()));
     frame.extend([2, 0, 0, 0, 0, 1]);
     frame.extend([0x81, 0, 0, 0].repeat(tags));
     frame.extend([8, 0]);
@@ -173,7 +177,7 @@ fn another_cnis_pods_stay_closed_too() {
 
 #[test]
 fn pods_on_another_cnis_bridge_stay_closed_too() {
-    const FLAGS: [&str; 1] = ["--network-policy"];
+    const FLAGS: [&str; 2] = ["--network-policy", "--iptables-sync-period=1h"];
     let cluster = Cluster::start();
     let mut node = cluster.idle_node("a", Subnet::Near);
     let outside = cluster.host("outside", Subnet::Near);
@@ -224,9 +228,10 @@ fn pods_on_another_cnis_bridge_stay_closed_too() {
     survives_a_flush(&mut node, routed().chain(streams(&stranger, &vault)).collect());
 
     // The table now sees only what the node routes, and the rest must not wait for it.
-    set_br_netfilter(&node, 0);
     node.start_agent(&FLAGS);
+    set_br_netfilter(&node, 0);
     Family::ALL.into_iter().for_each(|family| friend.reaches(Tcp, vault.at(family, PORT), &["vault"]));
+    node.start_agent(&FLAGS);
     survives_a_flush(&mut node, routed().collect());
 
     // With no pod isolated for ingress, only the sender's need stops these.
@@ -234,6 +239,14 @@ fn pods_on_another_cnis_bridge_stay_closed_too() {
     cluster.api.delete(&Api::path(&ingress));
     node.start_agent(&FLAGS);
     survives_a_flush(&mut node, streams(&jailed, &stranger).into());
+
+    // A bridge with another kind of port may carry tagged frames, which no table sees.
+    node.ip("link add trunk type vxlan id 9 dstport 4789\nlink set trunk master cni0");
+    node.start_agent(&FLAGS);
+    let on_vlan = stranger.sink(SINK + 1);
+    let mac = stranger.sh("ip -brief link show eth0 | grep -o '..:..:..:..:..:..'");
+    send_tagged_to(&friend, &mac, 1, &friend, stranger.at(V4, SINK + 1));
+    on_vlan.gets_some();
 }
 
 #[test]

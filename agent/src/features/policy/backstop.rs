@@ -95,6 +95,12 @@ impl PolicyBackstop {
         Due::soon_if(self.links.take().is_some())
     }
 
+    /// `br_netfilter` can come or go at any time, and what a bridge needs depends on it.
+    pub fn pace(&self) -> Pace {
+        let has_bridge = self.routed_links.values().any(|way| matches!(way, Some(Way::Bridge(_))));
+        if has_bridge { Pace::AgainIn(Duration::from_secs(1)) } else { Pace::Usual }
+    }
+
     /// Call before a commit, after which the table may stamp only the packets of these.
     pub fn narrow_to(&mut self, subjects: &Subjects) -> Result<()> {
         let needs = self.needs_of(subjects)?;
@@ -159,19 +165,23 @@ impl PolicyBackstop {
 
 /// The needs of a bridge and its ports, for a pod behind it.
 fn at_bridge(need: Need, links: &[Link]) -> Vec<Need> {
-    let is_filtered = links.iter().any(|link| link.index == need.link && link.calls_netfilter(need.family));
-    let ports = links.iter().filter(|link| link.controller == Some(need.link));
-    let at = |port: &Link, passage| Need { link: port.index, passage, ..need };
+    let Some(bridge) = links.iter().find(|link| link.index == need.link).and_then(|link| link.bridge) else {
+        return Vec::new();
+    };
+    let ports: Vec<&Link> = links.iter().filter(|link| link.controller == Some(need.link)).collect();
+    let at_ports = |passage| ports.iter().map(move |port| Need { link: port.index, passage, ..need });
+    // Tagged frames pass no hook, so a bridge that may carry others' VLANs cannot ask for stamps at its ports.
+    let has_only_pods = !bridge.filters_vlans && ports.iter().all(|port| port.kind == "veth");
     match need.passage {
         // The bridge would take a held packet for a translated one, and no longer flood multicast.
         Passage::ToNode => Vec::new(),
         // The table never sees what passes between the ports, so that cannot need a stamp.
-        _ if !is_filtered => vec![need],
+        _ if !bridge.calls_netfilter(need.family) => vec![need],
+        Passage::Ingress if has_only_pods => at_ports(Passage::Ingress).collect(),
         // A translated packet can pass the bridge's own link before the gates have seen it.
-        Passage::Ingress => ports.filter(|port| port.kind == "veth").map(|port| at(port, Passage::Ingress)).collect(),
-        Passage::Egress | Passage::BetweenPorts => {
-            ports.map(|port| at(port, Passage::BetweenPorts)).chain([need]).collect()
-        }
+        Passage::Ingress => Vec::new(),
+        Passage::Egress if has_only_pods => at_ports(Passage::BetweenPorts).chain([need]).collect(),
+        Passage::Egress | Passage::BetweenPorts => vec![need],
     }
 }
 

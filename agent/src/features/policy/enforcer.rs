@@ -19,7 +19,7 @@ use super::memory::Memory;
 use super::open_connections::{self, OpenConnections};
 use super::reports::Reports;
 use super::steering::Steering;
-use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, TableSpec};
+use crate::runtime::{Due, Inputs, ManagedTable, Pace, Progress, Reconciler, TableSpec};
 use crate::sources::local_pods::Reading;
 
 /// Repaired before all other tables, since without it no pod is isolated.
@@ -238,6 +238,10 @@ impl Reconciler for Enforcer {
         problems.extend(self.sweep().err().map(|error| format!("{error:#}")));
         let leases = self.lease_fault.iter().map(|it| format!("going on with the leases that it knows: {it}"));
         Ok(Progress::Done(leases.chain(problems).collect()))
+    }
+
+    fn pace(&self) -> Pace {
+        self.backstop.as_ref().map_or(Pace::Usual, PolicyBackstop::pace)
     }
 }
 
