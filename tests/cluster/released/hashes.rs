@@ -23,7 +23,8 @@ fn every_version_derives_the_same_values() {
         "spec": {"podCIDR": "10.244.3.0/24", "podCIDRs": ["10.244.3.0/24", "fd00:244:0:3::/64"]},
         "status": {"addresses": [{"type": "InternalIP", "address": "fd00:20::12"}]},
     }));
-    node.start(Proxy::Nodeweir, &[]);
+    // The first release did not lock the Services' table, in which this test writes that release's records.
+    node.start(Proxy::Nodeweir, &["--lock-tables=false"]);
 
     // From "id-web/eth0".
     let web = node.pod_with("web", json!({"bandwidth": {"egressRate": 10_000_000}}));
