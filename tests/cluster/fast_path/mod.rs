@@ -85,14 +85,14 @@ pub fn cached_flow(client: &Host, protocol: Protocol, to: SocketAddr, server: &H
     flow
 }
 
-/// Whatever the fast path has left on the node.
+/// Whatever the fast path has left on the node. Before Linux 6.6 the pod network's backstop has filters too.
 fn remains(node: &Node) -> String {
     let pins = node.folder("bpf-dir");
     node.sh(&format!(
         "(ls {}; nft list tables) | grep fast-path || true
          for link in $(ip -json link | jq -r .[].ifname); do
            tc filter show dev $link ingress; tc filter show dev $link egress
-         done",
+         done | grep handle | grep -vwE 'nodeweir_(pod|uplink|tunnel)' || true",
         pins.display()
     ))
 }
