@@ -11,7 +11,6 @@ use proptest::prelude::*;
 
 fn load(host: &Host, family: Family, planner: &Planner) -> ServiceTable {
     let settings = Settings {
-        lacks_hash: family == Family::V6,
         masquerade_all: false,
         masquerade_mark: 0x4000,
         pods: Some(Pods::Link("nwp*".into())),

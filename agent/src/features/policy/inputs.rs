@@ -1,6 +1,5 @@
 //! Brings the API server's objects and the local pods to the enforcer.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -70,11 +69,13 @@ pub fn follow(
                 worker.tell(move |enforcer| enforcer.steering.check_address(family));
             }
         }
-        &Change::Route(Route { destination, .. }) => forget_routes(&worker, move |ip| destination.contains(&ip)),
-        Change::Link(_) => forget_links(&worker),
+        &Change::Route(Route { destination, .. }) => {
+            tell_backstop(&worker, move |backstop| backstop.forget_routes(|ip| destination.contains(&ip)));
+        }
+        Change::Link(_) => tell_backstop(&worker, PolicyBackstop::forget_links),
         Change::Unknown => {
-            forget_routes(&worker, |_| true);
-            forget_links(&worker);
+            tell_backstop(&worker, |backstop| backstop.forget_routes(|_| true));
+            tell_backstop(&worker, PolicyBackstop::forget_links);
         }
     });
 }
@@ -96,12 +97,8 @@ fn set_cluster_policy(enforcer: &mut Enforcer, name: Name, read: Option<ReadPoli
     Due::NOW
 }
 
-fn forget_routes(enforcer: &Worker<Enforcer>, is_affected: impl Fn(IpAddr) -> bool + Send + 'static) {
-    enforcer.tell(|it| it.backstop.as_mut().map_or(Due::Never, |backstop| backstop.forget_routes(is_affected)));
-}
-
-fn forget_links(enforcer: &Worker<Enforcer>) {
-    enforcer.tell(|it| it.backstop.as_mut().map_or(Due::Never, PolicyBackstop::forget_links));
+fn tell_backstop(enforcer: &Worker<Enforcer>, event: impl FnOnce(&mut PolicyBackstop) -> Due + Send + 'static) {
+    enforcer.tell(|it| it.backstop.as_mut().map_or(Due::Never, event));
 }
 
 pub fn examine(options: &Options, examination: &mut Examination) {

@@ -27,8 +27,6 @@ pub struct Facts {
     /// The trigger times of the changes that are not in the kernel yet, for the programming latency metric.
     pub triggers: Vec<(Family, Timestamp)>,
     pub has_planned: bool,
-    /// See [`Settings::lacks_hash`].
-    pub lacks_hash: bool,
 }
 
 impl Facts {
@@ -45,7 +43,6 @@ impl Facts {
             api_server,
             triggers,
             has_planned: false,
-            lacks_hash: false,
         }
     }
 
@@ -113,7 +110,6 @@ impl Facts {
                 DetectPods::Link(name) => Some(Pods::Link(name.clone())),
             },
             node_port_ranges: options.node_port_addresses.ranges(family, &self.primary()),
-            lacks_hash: self.lacks_hash,
         }
     }
 

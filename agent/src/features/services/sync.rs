@@ -114,8 +114,6 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &mut Sources) -> Res
             });
         }
     });
-    let mut facts = Facts::new(proxy.clone());
-    facts.lacks_hash = ServiceTable::can_schedule(&managed.nftables, Family::V4).is_err();
     pending.start(Syncer {
         tables: Tables { managed, flows: runtime.stale_flows("services-conntrack")? },
         health_checks: HealthChecks::new(health.clone(), runtime.firewall.clone()),
@@ -128,7 +126,7 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &mut Sources) -> Res
         sweep_period: runtime.sync_period,
         last_write: Instant::now(),
         takeover: Some(Takeover::prepare(runtime)?),
-        facts,
+        facts: Facts::new(proxy.clone()),
         memory: Memory::start(&flags.folders.state_dir, runtime)?,
         families,
         health,

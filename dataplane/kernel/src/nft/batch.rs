@@ -14,7 +14,7 @@ use super::{Data, Element, Rule, Set, Value};
 use crate::message::family_number;
 
 /// `NFT_TABLE_F_OWNER`: only one socket may write.
-pub(super) const OWNED: u32 = 0x2;
+const OWNED: u32 = 0x2;
 /// `NFT_TABLE_F_PERSIST`: the table outlives its owner, and can get another. Only a new table can be given this.
 pub(super) const PERSISTENT: u32 = 0x4;
 pub(super) const LOCKED: u32 = OWNED | PERSISTENT;

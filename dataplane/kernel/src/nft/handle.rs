@@ -25,6 +25,7 @@ struct Connection {
     reader: Mutex<Socket>,
     locks_tables: AtomicBool,
     can_log: OnceLock<bool>,
+    can_hash: OnceLock<bool>,
     after_commit: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
@@ -42,8 +43,8 @@ impl Nftables {
         generation(&mut socket)?;
         let writer = Mutex::new(Writer { socket, subscription: None, hooks: HashMap::new() });
         let reader = Mutex::new(Socket::open()?);
-        let (locks_tables, can_log, after_commit) = Default::default();
-        Ok(Self(Arc::new(Connection { writer, reader, locks_tables, can_log, after_commit })))
+        let (locks_tables, can_log, can_hash, after_commit) = Default::default();
+        Ok(Self(Arc::new(Connection { writer, reader, locks_tables, can_log, can_hash, after_commit })))
     }
 
     /// Calls `action` after each commit through this connection. Only the first action that is given counts.
@@ -85,6 +86,14 @@ impl Nftables {
             batch.add_set(&meter);
             batch.add_chains(&[Chain::plain("log", [Rule::new(Family::V4).exceeds(&meter, 1, 1).log(1, "trial")])]);
             self.dry_run(batch).is_ok()
+        })
+    }
+
+    /// Whether the kernel has `nft_hash`.
+    pub(crate) fn can_hash(&self) -> bool {
+        *self.0.can_hash.get_or_init(|| {
+            let hash = Rule::new(Family::V4).scratch_hash(&[Field::Source], 1, 2);
+            self.try_chains(Family::V4, &[Chain::plain("hash", [hash])]).is_ok()
         })
     }
 

@@ -6,7 +6,7 @@ use std::{panic, thread};
 
 use nodeweir_model::Family;
 
-use super::batch::{LOCKED, OWNED, PERSISTENT};
+use super::batch::{LOCKED, PERSISTENT};
 use super::read::DORMANT;
 use super::shape::{ChainShape, SetShape};
 use super::{Batch, Chain, Holds, Nftables, Set, TableId};
@@ -125,8 +125,8 @@ impl Nftables {
     fn take_over(&self, table: TableId) -> Result<u32, Error> {
         let lock: u32 = if self.locks_tables() { LOCKED } else { 0 };
         let Some(old) = self.table_flags(table)? else { return Ok(lock) };
-        let owner: u32 = if old & PERSISTENT != 0 { lock & OWNED } else { 0 };
-        let new: u32 = old & !DORMANT | owner;
+        let awake: u32 = old & !DORMANT;
+        let new: u32 = if old & PERSISTENT != 0 { awake | lock } else { awake };
         if new != old {
             let mut batch = Batch::new(table);
             batch.add_table_with_flags(new);

@@ -9,7 +9,7 @@ use nodeweir_model::{Family, POD_LINK_PREFIX};
 use super::{Pods, Settings, invalid, scheduling, sets, source_ranges};
 use crate::drops::Drops;
 use crate::nft::Field::{self, Destination, Source};
-use crate::nft::{Chain, Hook, Rule, Verdict};
+use crate::nft::{Chain, Hook, Nftables, Rule, Verdict};
 
 const DISPATCH: &str = "dispatch";
 const REFUSE: &str = "refuse";
@@ -113,7 +113,7 @@ fn name(step: &Step) -> String {
     }
 }
 
-pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain> {
+pub fn of_step(nftables: &Nftables, family: Family, settings: &Settings, step: &Step) -> Option<Chain> {
     let rule = || Rule::new(family);
     let mark = |rule: Rule| rule.set_mark(settings.masquerade_mark, true);
     let from_pod = |wanted| match settings.pods.as_ref()? {
@@ -124,7 +124,7 @@ pub fn of_step(family: Family, settings: &Settings, step: &Step) -> Option<Chain
         Step::Drop | Step::Reject => return None,
         Step::Pick(list) => pick(family, EndpointMap::Common(*list), list.count),
         Step::PickShared { list, count } => pick(family, EndpointMap::Shared(*list), *count),
-        Step::Draw { draw, slots } => vec![scheduling::draw(family, settings, *draw, *slots)],
+        Step::Draw { draw, slots } => vec![scheduling::draw(nftables, family, *draw, *slots)],
         Step::Lookup(lookup, scope, policy) => scheduling::lookup(family, *lookup, *scope, *policy),
         Step::Schedule { draw, translate } => {
             vec![rule().then(Verdict::Jump(name(draw))), rule().then(verdict(translate))]

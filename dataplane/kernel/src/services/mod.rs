@@ -60,8 +60,6 @@ pub struct Settings {
     pub spares_own_pods: bool,
     /// NodePorts answer on the node's addresses in these ranges, but never on loopback.
     pub node_port_ranges: Vec<IpNet>,
-    /// The kernel has no `nft_hash`, which affinity must work without.
-    pub lacks_hash: bool,
 }
 
 /// After an error the table is in an unknown state: drop this value and load again.
@@ -203,7 +201,7 @@ impl ServiceTable {
             let diff: Diff = layout.update(some.iter().copied());
             let missing = diff.source_ranges.iter().filter(|list| !ready.contains(&source_ranges::name(list)));
             missing.for_each(|list| source_ranges::add(batch, list));
-            write_diff(batch, table.family, settings, &sizes, &diff);
+            write_diff(nftables, batch, table.family, settings, &sizes, &diff);
         };
         // Work in chunks, since a single diff of all routes would take more memory than the batch itself.
         // The empty one brings what a table holds without any route.
@@ -246,7 +244,7 @@ impl ServiceTable {
             self.service_ranges = service_ranges;
         }
         diff.chains.iter().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));
-        write_diff(&mut batch, self.table.family, &self.settings, &Sizes::default(), &diff);
+        write_diff(&self.nftables, &mut batch, self.table.family, &self.settings, &Sizes::default(), &diff);
         self.nftables.commit(batch)
     }
 
@@ -270,7 +268,9 @@ impl ServiceTable {
         }
         let mut chains = chains::fixed(self.table.family, &self.settings, &self.service_ranges);
         chains.extend(
-            step.closure().into_iter().filter_map(|step| chains::of_step(self.table.family, &self.settings, step)),
+            step.closure()
+                .into_iter()
+                .filter_map(|step| chains::of_step(&self.nftables, self.table.family, &self.settings, step)),
         );
         chains.iter().try_fold(true, |whole, chain| Ok(whole && self.nftables.has_chain(self.table, chain)?))
     }
@@ -315,13 +315,13 @@ fn source_ranges_of(route: &ServiceRoute) -> Option<&SourceRanges> {
 }
 
 /// A step's chain comes after those that it leads to, and each is encoded before the next is built.
-fn write_diff(batch: &mut Batch, family: Family, settings: &Settings, sizes: &Sizes, diff: &Diff) {
+fn write_diff(nftables: &Nftables, batch: &mut Batch, family: Family, settings: &Settings, sizes: &Sizes, diff: &Diff) {
     diff.maps.iter().for_each(|&map| sizes.add_map(batch, map));
     let mut steps: Vec<_> = diff.chains.iter().collect();
     steps.sort_by_cached_key(|step| step.closure().len());
     steps
         .into_iter()
-        .filter_map(|step| chains::of_step(family, settings, step))
+        .filter_map(|step| chains::of_step(nftables, family, settings, step))
         .for_each(|chain| batch.add_chains(&[chain]));
     sets::write(batch, diff);
 }
@@ -335,6 +335,6 @@ fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) 
     batch.add_chains(&DROPS.chains(nftables, family));
     batch.add_chains(&chains::fixed(family, settings, &[]));
     diff.source_ranges.iter().for_each(|list| source_ranges::add(&mut batch, list));
-    write_diff(&mut batch, family, settings, &sizes, diff);
+    write_diff(nftables, &mut batch, family, settings, &sizes, diff);
     nftables.dry_run(batch)
 }

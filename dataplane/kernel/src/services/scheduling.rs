@@ -5,21 +5,21 @@
 use nodeweir_model::Family;
 use nodeweir_model::services::{Draw, Lookup, Policy, SEED, Scope};
 
-use super::Settings;
 use super::sets::{self, CLIENTS};
 use crate::nft::Field::{self, Destination, Held, Port, Protocol, Scratch, Source, SourcePort};
-use crate::nft::{Rule, Verdict};
+use crate::nft::{Nftables, Rule, Verdict};
 
 /// A record starts with the longest timeout that the API allows. `nft` could not restore one that outlasts its first.
 pub const LONGEST_AFFINITY: u32 = 24 * 60 * 60;
 
 /// Leaves a slot's index.
-pub fn draw(family: Family, settings: &Settings, draw: Draw, slots: u32) -> Rule {
+pub fn draw(nftables: &Nftables, family: Family, draw: Draw, slots: u32) -> Rule {
     let rule = Rule::new(family);
     let any_slot = Field::Number { from: 0, count: slots };
     match draw {
         Draw::Random => rule.scratch(any_slot),
-        Draw::Overflow if settings.lacks_hash => rule.scratch(any_slot),
+        // Affinity must work on a kernel that cannot hash.
+        Draw::Overflow if !nftables.can_hash() => rule.scratch(any_slot),
         Draw::Turn(_) => rule.scratch_turn(slots),
         Draw::SourceHash | Draw::Overflow => rule.scratch_hash(&[Source], SEED, slots),
         Draw::TupleHash(Scope::Address) => {
