@@ -78,7 +78,8 @@ pub fn ask_and_stay<T: DeserializeOwned>(
         let mut stream = UnixStream::connect(&path)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
-        let (mut line, mut rest) = (String::new(), BufReader::new(stream));
+        let mut line = String::new();
+        let mut rest = BufReader::new(stream);
         rest.read_line(&mut line)?;
         rest.get_ref().set_read_timeout(None)?;
         Ok(serde_json::from_str::<Result<T, String>>(&line)?.map(|answer| (answer, rest)))

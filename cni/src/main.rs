@@ -6,7 +6,8 @@ use nodeweir_cni::{chained, loopback};
 
 fn main() -> ExitCode {
     let program = std::env::args_os().next().unwrap_or_default();
-    let (variable, input) = (|name: &str| std::env::var(name).ok(), io::stdin().lock());
+    let variable = |name: &str| std::env::var(name).ok();
+    let input = io::stdin().lock();
     let outcome = match Path::new(&program).file_name().and_then(|name| name.to_str()) {
         Some(loopback::NAME) => loopback::run(variable, input),
         Some(chained::NAME) => chained::run(variable, input),

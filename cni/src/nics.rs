@@ -25,7 +25,8 @@ pub(crate) fn wait_for(environment: &Environment, state_dir: &Path) -> Result<()
     if !marker.exists() {
         return Ok(());
     }
-    let (id, network) = (environment.attachment()?.container_id, Some(environment.sandbox()?.0.into()));
+    let id = environment.attachment()?.container_id;
+    let network = Some(environment.sandbox()?.0.into());
     let request = Request::AttachNics(Sandbox { id: id.clone(), namespace, pod_name, pod_uid, network });
     agent::ask::<()>(state_dir, &request).map_err(Error::Nics)?;
     match fs::read_to_string(marker) {

@@ -53,7 +53,8 @@ impl Pool {
     /// Yields every pod address once, starting after `cursor` and wrapping around. The `freed` addresses come last, in
     /// the given order.
     pub fn candidates(self, cursor: Option<IpAddr>, freed: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
-        let (first, last) = (bits(*self.pod_addresses().start()), bits(*self.pod_addresses().end()));
+        let first = bits(*self.pod_addresses().start());
+        let last = bits(*self.pod_addresses().end());
         let holds = move |ip: &IpAddr| self.0.contains(ip) && (first..=last).contains(&bits(*ip));
         let cursor = cursor.filter(holds).map_or(last, bits);
         let round = (cursor..=last).skip(1).chain(first..=cursor).map(move |bits| self.address(bits));

@@ -52,7 +52,8 @@ impl Wiring<'_> {
         self.pod.set_up(ifname)?;
         let inner = self.pod.existing_link(ifname)?;
         for &(pool, address) in self.leases {
-            let (family, gateway) = (Family::of(address), pool.gateway());
+            let family = Family::of(address);
+            let gateway = pool.gateway();
             sysctl::enable_forwarding(family)?;
             // This fails if another link has the route, which is the last defence against assigning an address twice.
             self.node.add_route(Route::new(address, Target::Link(outer.index)))?;

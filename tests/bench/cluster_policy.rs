@@ -42,7 +42,8 @@ fn mixed(number: u32) -> Value {
 fn first_datagram_cost(client: &Host, server: &Host) -> Figure {
     let sender = client.udp(V4);
     median((5000..5500).map(|port| {
-        let (receiver, started) = (server.bind_udp(port), Instant::now());
+        let receiver = server.bind_udp(port);
+        let started = Instant::now();
         sender.send_to(b"?", server.at(V4, port)).and_then(|_| receiver.recv(&mut [0])).unwrap();
         started.elapsed()
     }))
@@ -79,7 +80,8 @@ fn packets() -> Table {
 
     let costs = datagram_costs(&Vec::from_iter(clients.iter().map(|client| (&client.host, &server.host))));
     let rows = cases.iter().zip(&clients).zip(&costs).map(|(((label, ..), client), cost)| {
-        let (mut row, ratio) = (Column::new(label), cost.as_secs_f64() / costs[0].as_secs_f64());
+        let mut row = Column::new(label);
+        let ratio = cost.as_secs_f64() / costs[0].as_secs_f64();
         row.add(
             "A packet, and its ratio to one policy's",
             Figure::Compared { value: 1e6 * cost.as_secs_f64(), unit: "µs", ratio },
@@ -113,7 +115,8 @@ fn names() -> Table {
     named.resolves_through(&service, "cluster");
 
     let time = |client: &Host, protocol, to: SocketAddr, name: &str| {
-        let (flow, started) = (client.flow(protocol, to), Instant::now());
+        let flow = client.flow(protocol, to);
+        let started = Instant::now();
         assert_eq!(flow.look_up(name, V4).unwrap().len(), 1);
         started.elapsed()
     };
@@ -128,7 +131,8 @@ fn names() -> Table {
     let rows = cases.map(|(label, protocol, pattern)| {
         let name = |number: u32| pattern.replace('N', &number.to_string());
         let pair = |number| [&free, &named].map(|client| time(client, protocol, service.cluster_ip(V4), &name(number)));
-        let (pairs, mut row) = (Vec::from_iter((0..QUERIES).map(pair)), Column::new(label));
+        let pairs = Vec::from_iter((0..QUERIES).map(pair));
+        let mut row = Column::new(label);
         let mut added: Vec<_> = pairs.iter().map(|[direct, forwarded]| forwarded.saturating_sub(*direct)).collect();
         added.sort();
         row.add("Direct", median(pairs.iter().map(|pair| pair[0])));

@@ -13,7 +13,8 @@ const BURST: usize = 110;
 
 /// As a runtime does: each plugin gets the result of the one before, and DEL goes backwards.
 fn call(chain: &[Call], command: &str) -> Duration {
-    let (started, mut result) = (Instant::now(), Value::Null);
+    let started = Instant::now();
+    let mut result = Value::Null;
     let mut chain: Vec<_> = chain.iter().collect();
     if command == "DEL" {
         chain.reverse();

@@ -21,7 +21,8 @@ fn measure(cluster: &Cluster, name: &str, id: &str, flag: &str) -> Column {
     let [client, one, two] =
         ["client", "one", "two"].map(|it| cluster.pod(&node, &format!("default/{id}-{it}"), json!({})));
     let service = cluster.service(id, json!({}), &[&one]);
-    let (to, mut row) = (service.cluster_ip(V4), Column::new(name));
+    let to = service.cluster_ip(V4);
+    let mut row = Column::new(name);
 
     let cut = |change: &dyn Fn()| {
         let flow = BusyFlow::start(&client, Tcp, to);
@@ -38,7 +39,8 @@ fn measure(cluster: &Cluster, name: &str, id: &str, flag: &str) -> Column {
     };
     row.add("A policy cuts TCP", worst(by_policy));
 
-    let (flow, mut pods) = (BusyFlow::start(&client, Udp, to), [&one, &two]);
+    let flow = BusyFlow::start(&client, Udp, to);
+    let mut pods = [&one, &two];
     let by_endpoint = || {
         flow.advance();
         let started = Instant::now();

@@ -29,7 +29,8 @@ fn stream(client: &Host, to: SocketAddr, fault: impl FnOnce()) -> Vec<(Instant, 
             }
         });
         let receiver = scope.spawn(|| {
-            let (mut replies, mut buffer) = (Vec::new(), [0; 512]);
+            let mut replies = Vec::new();
+            let mut buffer = [0; 512];
             while Instant::now() < due(QUERIES + 200) {
                 if let Ok(length) = socket.recv(&mut buffer)
                     && due(u16::from_be_bytes([buffer[0], buffer[1]]).into()).elapsed() < SECOND / 2
@@ -48,7 +49,8 @@ fn stream(client: &Host, to: SocketAddr, fault: impl FnOnce()) -> Vec<(Instant, 
 fn measure(name: &'static str, steered: bool) -> Column {
     let cluster = Cluster::start();
     let node = cluster.node_with("a", Proxy::Nodeweir, &[FLAG]);
-    let (client, server) = (node.pod("client"), node.pod("server"));
+    let client = node.pod("client");
+    let server = node.pod("server");
     let (service, _server) = start_cluster_dns(&cluster, &server);
     let to = service.cluster_ip(V4);
     if !steered {

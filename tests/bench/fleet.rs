@@ -145,7 +145,8 @@ pub fn connect(to: SocketAddr, patience: Duration) -> Option<(Duration, Ipv4Addr
         .unwrap();
     let started = Instant::now();
     socket.connect_timeout(&to.into(), patience).ok()?;
-    let (handshake, mut octets) = (started.elapsed(), [0; 4]);
+    let handshake = started.elapsed();
+    let mut octets = [0; 4];
     socket.read_exact(&mut octets).ok().map(|()| (handshake, octets.into()))
 }
 

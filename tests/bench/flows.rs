@@ -13,7 +13,8 @@ const WARM_UP: Duration = Duration::from_secs(15);
 const PERIOD: Duration = Duration::from_secs(20);
 
 fn measure(name: &str, node: &Node, flood: impl FnOnce() -> Option<Flood>) -> Column {
-    let (agent, mut row) = (node.agent(), Column::new(name));
+    let agent = node.agent();
+    let mut row = Column::new(name);
     row.add("Memory before", Figure::Kibibytes(agent.memory("RssAnon")));
     let _flood = flood();
     sleep(WARM_UP);
@@ -35,12 +36,13 @@ fn floods() -> Vec<Column> {
     let cluster = Cluster::start();
     let mut node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy"]);
     let pod = |name: String| cluster.pod(&node, &format!("default/{name}"), json!({}));
-    let (clients, closed) =
-        (Vec::from_iter((0..100).map(|number| pod(format!("client{number}")))), pod("closed".into()));
+    let clients = Vec::from_iter((0..100).map(|number| pod(format!("client{number}"))));
+    let closed = pod("closed".into());
     cluster.api.apply(&policy("default", "closed", json!({"podSelector": app("closed")})));
     let [denied, empty] =
         [("closed", &[&closed][..]), ("empty", &[])].map(|(name, pods)| cluster.service(name, json!({}), pods));
-    let (client, to) = (&clients[0], denied.cluster_ip(V4));
+    let client = &clients[0];
+    let to = denied.cluster_ip(V4);
     let forged = |number: u32| {
         (client.forge((0x0b00_0000 + number).to_be_bytes().into()), ((0x0c00_0000 + number).to_be_bytes(), 80).into())
     };
@@ -63,7 +65,8 @@ fn floods() -> Vec<Column> {
 
 fn doctor() -> Column {
     let cluster = Cluster::start();
-    let (node, mut narrow) = (cluster.node("a", Proxy::Nodeweir), cluster.idle_node("narrow", Subnet::Far));
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let mut narrow = cluster.idle_node("narrow", Subnet::Far);
     let mut column = Column::new("nodeweir");
     let mut time = |label, words: &str| {
         eventually(label, || node.finding("reachability")["detail"].as_str().unwrap().contains(words));

@@ -25,7 +25,8 @@ type Part = fn(u32) -> Vec<report::Table>;
 fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1);
     let mut number = |range: RangeInclusive<u32>| arguments.next()?.parse().ok().filter(|it| range.contains(it));
-    let (size, runs) = (number(100..=100_000), number(1..=99));
+    let size = number(100..=100_000);
+    let runs = number(1..=99);
     let parts: [(&str, Part); 13] = [
         ("packets", |_| packets::run()),
         ("cuts", |_| cuts::run()),

@@ -62,7 +62,8 @@ impl Paths<'_> {
     }
 
     fn add_nodeweir(&mut self, name: &str, flags: &[&str], places: &[Place]) {
-        let (cluster, flags) = (self.cluster, [&["--network-policy", dns::FLAG], flags].concat());
+        let cluster = self.cluster;
+        let flags = [&["--network-policy", dns::FLAG], flags].concat();
         let nodes = ["a", "b"]
             .map(|letter| cluster.node_with(&format!("node{}-{letter}", self.all.len()), Proxy::Nodeweir, &flags));
         for &place in places {

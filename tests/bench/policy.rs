@@ -166,7 +166,8 @@ pub fn run() -> Vec<Table> {
     column.add("Peak memory", Kibibytes(node.agent().memory("VmHWM")));
     column.add("TCP connect to an isolated pod, 1,001 policies", connects(&client, to));
 
-    let (mut labels, mut policies) = (Vec::new(), Vec::new());
+    let mut labels = Vec::new();
+    let mut policies = Vec::new();
     let until = |allowed, started| until(&stranger, to, allowed, started);
     let relabel = |app| {
         cluster.api.patch("/api/v1/namespaces/default/pods/stranger", json!({"metadata": {"labels": {"app": app}}}))
@@ -177,12 +178,10 @@ pub fn run() -> Vec<Table> {
         labels.push(until(true, started));
         relabel("stranger");
         until(false, started);
-        let (started, open) = (
-            Instant::now(),
-            merge(
-                policy("default", "server", json!([{"namespaceSelector": {}}])),
-                json!({"metadata": {"name": "open"}}),
-            ),
+        let started = Instant::now();
+        let open = merge(
+            policy("default", "server", json!([{"namespaceSelector": {}}])),
+            json!({"metadata": {"name": "open"}}),
         );
         create(&cluster, &open);
         policies.push(until(true, started));

@@ -113,7 +113,8 @@ pub fn publish(runs: &[&Table]) {
 
 /// Bars for the first `rows`, each row on its own linear scale.
 fn chart(title: &str, columns: &[Column], rows: usize, figure: impl Fn(usize, usize) -> Figure) -> String {
-    let (mut body, mut y) = (format!("<text x='10' y='22' font-size='16' font-weight='bold'>{title}</text>\n"), 30);
+    let mut body = format!("<text x='10' y='22' font-size='16' font-weight='bold'>{title}</text>\n");
+    let mut y = 30;
     for row in 0..rows {
         y += 24;
         writeln!(body, "<text x='10' y='{y}' font-weight='bold'>{}</text>", columns[0].figures[row].0).unwrap();

@@ -50,7 +50,8 @@ fn many(fleet: &Fleet, size: u32, (name, default): (&'static str, &str), first: 
     trial.column.add("Peak memory", memory);
     let change = trial.time(&proxy, |round| {
         // A client may always get the same endpoint, so the change is to replace that one.
-        let (service, client) = (first + round % (size / 4), &trial.client);
+        let service = first + round % (size / 4);
+        let client = &trial.client;
         let old = client.enter(|| connect(service_address(service), Duration::from_secs(1))).unwrap().1;
         let others = endpoints_of(service).filter(|&number| endpoint_address(number) != old);
         let new = fleet.unused_endpoint();
@@ -75,7 +76,8 @@ fn one_wide() -> Vec<Column> {
         fleet.cluster.api.patch("/api/v1/namespaces/default/services/s1", patch);
         let mut trial = Trial::new(fleet, (name, None));
         let (proxy, _) = trial.cold_start(2);
-        let (cpu, started) = (settled(&proxy), Instant::now());
+        let cpu = settled(&proxy);
+        let started = Instant::now();
         let change = |round| {
             sleep((Duration::from_secs(1) * round / 7).saturating_sub(started.elapsed()));
             // As in a rolling update, the number of endpoints changes too.

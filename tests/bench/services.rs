@@ -12,7 +12,9 @@ use crate::trial::{CONTENDERS, Trial, peak_memory, settled};
 
 /// How far behind the proxy is after two seconds of changes, and after six.
 fn churn(Trial { fleet, client, column, .. }: &mut Trial, size: u32) {
-    let (fleet, client, started) = (*fleet, &*client, Instant::now());
+    let fleet = *fleet;
+    let client = &*client;
+    let started = Instant::now();
     let lags = thread::scope(|scope| {
         for writer in 0..4 {
             scope.spawn(move || {
@@ -68,7 +70,8 @@ fn everything(mut trial: Trial, size: u32, first_unused: u32) -> Column {
     settled(&proxy);
     drop(proxy);
     let new = fleet.replace_endpoint(0);
-    let (started, proxy) = (Instant::now(), trial.start());
+    let started = Instant::now();
+    let proxy = trial.start();
     let (time, memory) = peak_memory(&proxy, || until_reached(&trial.client, 0, Some(new), started));
     trial.column.add("Restart with the rules in place", Time(time));
     trial.column.add("Peak memory of that restart", memory);

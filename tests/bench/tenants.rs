@@ -144,8 +144,10 @@ impl Bystander<'_> {
     }
 
     fn start_pod(&self, _: u32) -> Duration {
-        let (api, object) = (&self.fleet.cluster.api, pod_object(&self.node, "default/new"));
-        let (host, started) = (Host::bare("new"), Instant::now());
+        let api = &self.fleet.cluster.api;
+        let object = pod_object(&self.node, "default/new");
+        let host = Host::bare("new");
+        let started = Instant::now();
         api.put(&object);
         let call = self.node.cni(&host).variable("CNI_ARGS", "K8S_POD_NAMESPACE=default;K8S_POD_NAME=new");
         call.run("ADD").unwrap();
@@ -157,7 +159,9 @@ impl Bystander<'_> {
     }
 
     fn beside(&mut self, hog: &Hog) -> Column {
-        let (api, mut column, done) = (&self.fleet.cluster.api, Column::new(hog.name), AtomicBool::new(false));
+        let api = &self.fleet.cluster.api;
+        let mut column = Column::new(hog.name);
+        let done = AtomicBool::new(false);
         let slices = slices(hog.slices);
         slices.iter().for_each(|slice| drop(api.put(slice)));
         thread::scope(|scope| {

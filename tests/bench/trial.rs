@@ -59,7 +59,8 @@ impl<'a> Trial<'a> {
     pub fn cold_start(&mut self, size: u32) -> (Process, Figure) {
         self.fleet.settle();
         let sample = Vec::from_iter((0..10).map(|tenth| (size - 1) * tenth / 9));
-        let (started, proxy) = (Instant::now(), self.start());
+        let started = Instant::now();
+        let proxy = self.start();
         let probe = || sample.iter().map(|&number| until_reached(&self.client, number, None, started)).max();
         let (time, memory) = peak_memory(&proxy, probe);
         let fails = |&number: &u32| connect(service_address(number), Duration::from_millis(900)).is_none();
@@ -71,10 +72,13 @@ impl<'a> Trial<'a> {
 
     /// `change` returns the Service and the endpoint that show it.
     pub fn time<S: Into<Sought>>(&self, proxy: &Process, change: impl Fn(u32) -> (u32, S)) -> Change {
-        let (began, cpu, mut times) = (Instant::now(), settled(proxy), Vec::new());
+        let began = Instant::now();
+        let cpu = settled(proxy);
+        let mut times = Vec::new();
         while times.len() < 3 || times.len() < 30 && began.elapsed() < Duration::from_secs(8) {
             let requested = Instant::now();
-            let ((service, sought), answered) = (change(times.len() as u32), Instant::now());
+            let (service, sought) = change(times.len() as u32);
+            let answered = Instant::now();
             let from_answer = until_reached(&self.client, service, sought, answered);
             times.push((answered - requested + from_answer, from_answer));
             settled(proxy);
@@ -115,7 +119,8 @@ pub fn settled(proxy: &Process) -> Duration {
 
 /// The most that the process and its children held at once, until `work` ended and the process was idle.
 pub fn peak_memory<T>(proxy: &Process, work: impl FnOnce() -> T) -> (T, Figure) {
-    let (done, id) = (AtomicBool::new(false), proxy.id());
+    let done = AtomicBool::new(false);
+    let id = proxy.id();
     let resident =
         |id: u32| fs::read_to_string(format!("/proc/{id}/statm")).ok()?.split(' ').nth(1)?.parse::<u64>().ok();
     thread::scope(|scope| {

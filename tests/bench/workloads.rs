@@ -70,7 +70,8 @@ impl Connections {
 
     /// The mean CPU time of one step.
     pub fn time(&self, workload: Workload) -> Duration {
-        let ([near, far], mut chunk) = (&self.datagrams, vec![0; CHUNK]);
+        let [near, far] = &self.datagrams;
+        let mut chunk = vec![0; CHUNK];
         let pass_datagram =
             |from: &UdpSocket, to: &UdpSocket| _ = from.send(&[0]).and_then(|_| to.recv(&mut [0])).unwrap();
         self.client.enter(|| match workload {

@@ -11,7 +11,9 @@ const PROXY: &str = "192.168.20.1:3128";
 
 /// Speaks CONNECT and SOCKS5, to the user `lab` with the password `p@ss`, and leads only to the API server.
 fn serve_proxy(client: &TcpStream) -> io::Result<()> {
-    let (mut input, mut output, api) = (BufReader::new(client), client, "192.168.10.1:6443");
+    let mut input = BufReader::new(client);
+    let mut output = client;
+    let api = "192.168.10.1:6443";
     if input.fill_buf()?.starts_with(b"CONNECT") {
         let head: Vec<_> = input.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
         assert_eq!(head[0], format!("CONNECT {api} HTTP/1.1"));
@@ -47,7 +49,8 @@ fn a_proxy_is_used_as_kube_proxy_would_use_it() {
         listener.incoming().flatten().take(500).for_each(|client| drop(thread::spawn(move || serve_proxy(&client))));
     });
     let mut node = cluster.node("a", Proxy::Nodeweir);
-    let (client, pod) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let pod = node.pod("web");
     let original: Value = serde_json::from_slice(&std::fs::read(&node.kubeconfig).unwrap()).unwrap();
     let restart = |node: &mut Node, proxy_url: &str, variables: &[(&str, &str)]| {
         let mut kubeconfig = original.clone();
@@ -95,7 +98,8 @@ fn a_list_that_outlasts_the_servers_timeout_and_its_own_version_comes_in_pages()
         "--feature-gates=ListFromCacheSnapshot=false",
     ]);
     let mut node = cluster.node("a", Proxy::Nodeweir);
-    let (client, pod) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let pod = node.pod("web");
     let early = cluster.service("early", json!({}), &[&pod]);
     client.reaches(Tcp, early.cluster_ip(V4), &["web"]);
     node.agent = None;

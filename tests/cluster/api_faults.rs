@@ -74,7 +74,8 @@ fn it_asks_us_to_wait() {
         |cluster, node, change| {
             proxy.take();
             change();
-            let (listener, mut asked) = (TcpListener::bind("192.168.10.1:8001").unwrap(), Vec::new());
+            let listener = TcpListener::bind("192.168.10.1:8001").unwrap();
+            let mut asked = Vec::new();
             for mut client in listener.incoming().flatten().take(100) {
                 let mut request = [0; 4096];
                 let length = client.read(&mut request).unwrap();
@@ -97,13 +98,15 @@ fn it_asks_us_to_wait() {
 /// A balancer that keeps connections open, but forwards only for those of the present era, if that is even.
 fn relay(listener: &TcpListener, era: &Arc<AtomicU32>) {
     for client in listener.incoming().flatten().take(200) {
-        let (server, born) = (TcpStream::connect("192.168.10.1:6443").unwrap(), era.load(Relaxed));
+        let server = TcpStream::connect("192.168.10.1:6443").unwrap();
+        let born = era.load(Relaxed);
         for ends in [[&client, &server], [&server, &client]] {
-            let ([mut from, mut to], era) = (ends.map(|it| it.try_clone().unwrap()), era.clone());
+            let [mut from, mut to] = ends.map(|it| it.try_clone().unwrap());
+            let era = era.clone();
             thread::spawn(move || {
                 let mut buffer = [0; 16384];
                 while let Ok(length @ 1..) = from.read(&mut buffer) {
-                    if era.load(Relaxed) == born && born % 2 == 0 {
+                    if era.load(Relaxed) == born && born.is_multiple_of(2) {
                         let _ = to.write_all(&buffer[..length]);
                     }
                 }
@@ -117,7 +120,8 @@ fn the_way_to_it_goes_silent() {
     let era = Arc::new(AtomicU32::new(0));
     survives(
         |_, node| {
-            let (listener, era) = (TcpListener::bind("192.168.10.1:7443").unwrap(), era.clone());
+            let listener = TcpListener::bind("192.168.10.1:7443").unwrap();
+            let era = era.clone();
             thread::spawn(move || relay(&listener, &era));
             node.kubeconfig = Api::kubeconfig("nodeweir", "https://192.168.10.1:7443");
         },

@@ -11,7 +11,8 @@ fn json_of(node: &Node, arguments: &str) -> Value {
 #[test]
 fn explain_gives_the_reasons_for_what_packets_do() {
     let cluster = Cluster::start();
-    let (mut a, b) = (cluster.idle_node("a", Subnet::Near), cluster.node("b", Proxy::Nodeweir));
+    let mut a = cluster.idle_node("a", Subnet::Near);
+    let b = cluster.node("b", Proxy::Nodeweir);
     a.start(Proxy::Nodeweir, &["--network-policy", "--fast-path=false"]);
     let [client, near, old] =
         ["default/client", "default/near", "default/old"].map(|name| cluster.pod(&a, name, json!({})));
@@ -60,7 +61,8 @@ fn explain_gives_the_reasons_for_what_packets_do() {
 #[test]
 fn status_shows_the_node_to_root_alone() {
     let cluster = Cluster::start();
-    let (_b, mut node) = (cluster.node("b", Proxy::Nodeweir), cluster.idle_node("a", Subnet::Far));
+    let _b = cluster.node("b", Proxy::Nodeweir);
+    let mut node = cluster.idle_node("a", Subnet::Far);
     node.start(Proxy::Nodeweir, &EVERYTHING);
     let pod = cluster.pod(&node, "default/web", json!({}));
     let status = json_of(&node, "status");
@@ -110,8 +112,8 @@ fn doctor_names_each_fault_with_its_fix() {
     assert_eq!(node.ruleset(), rules);
 
     node.agent = None;
-    let (flags, conf) =
-        (format!(" --pod-network --kubeconfig {}", node.kubeconfig.display()), node.folder("cni-conf-dir"));
+    let flags = format!(" --pod-network --kubeconfig {}", node.kubeconfig.display());
+    let conf = node.folder("cni-conf-dir");
     let conf = conf.display();
     for (harm, heal, expected) in [
         ("sysctl net.ipv6.conf.all.forwarding=0", "sysctl net.ipv6.conf.all.forwarding=1", "fault forwarding"),
@@ -153,7 +155,8 @@ fn doctor_names_each_fault_with_its_fix() {
 #[test]
 fn cleanup_removes_ours_and_nothing_else() {
     let cluster = Cluster::start();
-    let (_far, mut node) = (cluster.idle_node("far", Subnet::Far), cluster.idle_node("a", Subnet::Near));
+    let _far = cluster.idle_node("far", Subnet::Far);
+    let mut node = cluster.idle_node("a", Subnet::Near);
     let foreign = node.foreign_pod("foreign");
     node.sh("nft add table ip theirs; ip route add 10.9.0.0/16 via 192.168.10.1
              cd /run/lab/a; mkdir cni-conf-dir cni-bin-dir bpf-dir/theirs; touch cni-conf-dir/99-theirs.conf cni-bin-dir/loopback");
@@ -183,7 +186,8 @@ fn the_reference_has_every_flag_of_our_own() {
     for command in ["status", "explain", "flows", "doctor", "cleanup"] {
         assert!(help(command).contains("Examples:"));
     }
-    let (text, reference) = (help("agent"), std::fs::read_to_string(project().join("docs/reference.md")).unwrap());
+    let text = help("agent");
+    let reference = std::fs::read_to_string(project().join("docs/reference.md")).unwrap();
     let flags: Vec<_> = text
         .split("Services, as in kube-proxy")
         .next()

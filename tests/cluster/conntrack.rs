@@ -18,7 +18,8 @@ fn flows_leave_endpoints_that_stop_serving() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
     let [client, one, two] = ["client", "one", "two"].map(|name| node.pod(name));
-    let (externals, balancers) = (["198.51.100.1", "2001:db8::1"], ["198.51.100.2", "2001:db8::2"]);
+    let externals = ["198.51.100.1", "2001:db8::1"];
+    let balancers = ["198.51.100.2", "2001:db8::2"];
     let mut frontends: Vec<_> =
         [externals, balancers].concat().iter().map(|ip| SocketAddr::new(ip.parse().unwrap(), 80)).collect();
     frontends.extend(Family::ALL.map(|family| node.at(family, 30080)));

@@ -94,7 +94,8 @@ impl<'a> AgentPod<'a> {
 
     /// Does a runtime's part: the container gets its mounts, the service account and the ClusterIP, and no other files.
     fn command(&self, container: &Value) -> Command {
-        let (root, program) = (self.root.display(), self.node.program.display());
+        let root = self.root.display();
+        let program = self.node.program.display();
         let mut script = format!(
             "mount --mkdir -t tmpfs container /run/lab/container; cd /run/lab/container
              for it in usr proc sys dev; do mount --mkdir --rbind /$it $it; done; ln -s usr/lib usr/lib64 .

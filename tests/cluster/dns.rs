@@ -25,7 +25,8 @@ fn queries_move_between_the_cache_and_the_cluster_under_clsact() {
 fn failover(flags: &[&str]) {
     let cluster = Cluster::start();
     let mut node = node(&cluster, flags);
-    let (client, server) = (node.pod("client"), node.pod("server"));
+    let client = node.pod("client");
+    let server = node.pod("server");
     let (service, _server) = start_cluster_dns(&cluster, &server);
     client.resolves_through(&service, "cluster");
     let lasting = Family::ALL.map(|family| client.flow(Udp, service.cluster_ip(family)));
@@ -77,7 +78,8 @@ fn failover(flags: &[&str]) {
 fn a_failing_upstream_is_not_a_failing_cache() {
     let cluster = Cluster::start();
     let node = node(&cluster, &["-v=4"]);
-    let (client, server) = (node.pod("client"), node.pod("server"));
+    let client = node.pod("client");
+    let server = node.pod("server");
     let (service, upstream) = start_cluster_dns(&cluster, &server);
     let _cache = start_cache(&node, service.cluster_ip(V4));
     client.resolves_through(&service, "cache");
@@ -162,7 +164,8 @@ fn without_ebpf_the_agent_says_why_and_dns_works() {
     node.agent = Some(node.spawn("nodeweir", limited.args(["--pod-network", FLAG])));
     eventually("it is ready", || node.health("/readyz").is_some_and(|reply| reply.status == 200));
     assert!(node.agent().logs("pods use the cluster DNS directly").contains("CAP_BPF"));
-    let (client, server) = (node.pod("client"), node.pod("server"));
+    let client = node.pod("client");
+    let server = node.pod("server");
     let (service, _server) = start_cluster_dns(&cluster, &server);
     client.resolves_through(&service, "cluster");
 }

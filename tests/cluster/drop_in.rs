@@ -110,7 +110,8 @@ fn metrics_and_sysctls_are_kube_proxys() {
 fn kubeadms_configuration_file_is_honoured() {
     let cluster = Cluster::start();
     let mut node = cluster.node("a", Proxy::Nodeweir);
-    let (client, pod) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let pod = node.pod("web");
     let web = cluster.service("web", json!({}), &[&pod]);
     let text = include_str!("../../agent/src/options/kubeadm.yaml")
         .replace("/var/lib/kube-proxy/kubeconfig.conf", node.kubeconfig.to_str().unwrap())
@@ -167,7 +168,8 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
     let term = json!({"matchExpressions": [{"key": "edge", "operator": "DoesNotExist"}]});
     let affinity =
         json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
-    let (variable, mount) = (json!({"name": "NO_PROXY", "value": "a, b: c"}), json!({"name": "x", "mountPath": "/x"}));
+    let variable = json!({"name": "NO_PROXY", "value": "a, b: c"});
+    let mount = json!({"name": "x", "mountPath": "/x"});
     let volume = json!({"name": "x", "emptyDir": {}});
     let values = json!({
         "image": {"repository": "registry.test/nodeweir", "tag": "1", "digest": digest},

@@ -41,7 +41,8 @@ fn no_packet_is_lost_to_constant_change() {
     let mut node = cluster.idle_node("a", Subnet::Near);
     // Sweeps of unused chains join in.
     node.start(Proxy::Nodeweir, &["--iptables-sync-period=200ms"]);
-    let (client, pods) = (node.pod("client"), ["one", "two", "three", "four"].map(|name| node.pod(name)));
+    let client = node.pod("client");
+    let pods = ["one", "two", "three", "four"].map(|name| node.pod(name));
     let web = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &pods.each_ref());
     client.reaches(Tcp, web.cluster_ip(V6), &["one", "two", "three", "four"]);
     cluster.router.sh(
@@ -75,7 +76,8 @@ fn what_others_break_is_repaired_and_their_own_tables_are_ignored() {
     let [client, pod] = ["default/client", "default/web"].map(|name| cluster.pod(&node, name, json!({})));
     let web = cluster.service("web", json!({}), &[&pod]);
     client.reaches(Tcp, web.cluster_ip(V6), &["web"]);
-    let (whole, address) = (node.ruleset(), web.cluster_ip(V4).ip());
+    let whole = node.ruleset();
+    let address = web.cluster_ip(V4).ip();
 
     let traffic = Traffic::start(&client, Tcp, &[web.cluster_ip(V4)]);
     let elements: Vec<_> = (0..5000).map(|number| number.to_string()).collect();
@@ -126,7 +128,8 @@ fn commits_to_other_tables_cause_no_reload_of_large_ones() {
     let flags = ["--network-policy", "--lock-tables=false"];
     let mut node = cluster.node_with("a", Proxy::Nodeweir, &flags);
     let [client, pod] = ["default/client", "default/web"].map(|name| cluster.pod(&node, name, json!({})));
-    let (large, web) = (cluster.service("large", json!({}), &[]), cluster.service("web", json!({}), &[]));
+    let large = cluster.service("large", json!({}), &[]);
+    let web = cluster.service("web", json!({}), &[]);
     let endpoint = |number: u32| json!({"addresses": [std::net::Ipv4Addr::from_bits(0x0a80_0001 + number), format!("fd00:1::1:{number:x}")]});
     let fill = |first: u32| {
         (0..8).for_each(|part| {
@@ -178,7 +181,8 @@ fn a_service_beyond_the_limits_keeps_its_rules_and_blocks_no_other() {
 fn a_repair_does_not_wait_for_the_minimum_sync_period() {
     let cluster = Cluster::start();
     let mut node = cluster.node("a", Proxy::Nodeweir);
-    let (client, pod) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let pod = node.pod("web");
     let web = cluster.service("web", json!({}), &[&pod]);
     node.start(Proxy::Nodeweir, &["--iptables-sync-period=1h", "--iptables-min-sync-period=1h", "--lock-tables=false"]);
     node.sh("nft delete table ip nodeweir");

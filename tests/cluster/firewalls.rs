@@ -22,11 +22,14 @@ struct Scene {
 impl Scene {
     fn new(flags: &[&str], firewall: impl FnOnce(&Node)) -> Self {
         let cluster = Cluster::start();
-        let (mut node, mut far) = (cluster.idle_node("a", Subnet::Near), cluster.idle_node("far", Subnet::Far));
+        let mut node = cluster.idle_node("a", Subnet::Near);
+        let mut far = cluster.idle_node("far", Subnet::Far);
         firewall(&node);
         node.start(Proxy::Nodeweir, &[&[CLUSTER_CIDR], flags].concat());
         far.start(Proxy::Nodeweir, &[CLUSTER_CIDR]);
-        let (local, remote, outside) = (node.pod("local"), far.pod("remote"), cluster.host("outside", Subnet::Near));
+        let local = node.pod("local");
+        let remote = far.pod("remote");
+        let outside = cluster.host("outside", Subnet::Near);
         let node_port =
             cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[&remote]).number("/spec/ports/0/nodePort");
         let spec = json!({"spec": {"type": "LoadBalancer", "externalTrafficPolicy": "Local"}});
@@ -102,7 +105,8 @@ fn opened_kept_open_and_closed_again(backend: &str) {
     scene.outside.is_blocked(Udp, beyond.at(V4, PORT), (&scene.local, beyond.at(V4, PORT)));
 
     // iptables reads our rules, and the agent knows them again once iptables has written them.
-    let (opened, writes) = (saved(&scene.node), scene.node.metric("nodeweir_firewall_writes_total"));
+    let opened = saved(&scene.node);
+    let writes = scene.node.metric("nodeweir_firewall_writes_total");
     scene.node.sh(&both("$tool-save >/run/lab/saved; $tool-restore </run/lab/saved"));
     scene.node.start(Proxy::Nodeweir, &[CLUSTER_CIDR]);
     scene.everything_works();
@@ -151,7 +155,8 @@ fn pods_reach_the_dns_cache_and_no_other_port_of_its_address() {
     node.start(Proxy::Nodeweir, &[dns::FLAG]);
     let [client, server] = ["client", "server"].map(|name| node.pod(name));
     let (service, _server) = dns::start_cluster_dns(&cluster, &server);
-    let (_cache, _sshd) = (dns::start_cache(&node, service.cluster_ip(V4)), node.serve(22));
+    let _cache = dns::start_cache(&node, service.cluster_ip(V4));
+    let _sshd = node.serve(22);
     client.resolves_through(&service, "cache");
     for sshd in Family::ALL.map(|family| (dns::cache_address(family), 22).into()) {
         node.reaches(Tcp, sshd, &["a"]);

@@ -95,8 +95,8 @@ fn refusals_and_other_drops_name_their_cause() {
     let far = cluster.pod(&b, "default/far", json!({}));
     let ranges = ["198.51.100.0/24"];
     let spec = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ranges});
-    let (empty, elsewhere) =
-        (cluster.service("empty", json!({}), &[]), cluster.service("far", json!({"spec": spec}), &[&far]));
+    let empty = cluster.service("empty", json!({}), &[]);
+    let elsewhere = cluster.service("far", json!({"spec": spec}), &[&far]);
     let balancer: SocketAddr = "203.0.113.7:80".parse().unwrap();
     let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": balancer.ip()}]}}});
     cluster.api.patch(&(Api::path(&elsewhere.object) + "/status"), status);
@@ -168,7 +168,8 @@ fn allowed_flows_are_recorded_only_while_someone_wants_them() {
     let connect = || client.reaches(Tcp, service.cluster_ip(V6), &["web"]);
 
     connect();
-    let (only_drops, connection) = (node.follow_flows("--verdict dropped"), || client.ask(Tcp, service.cluster_ip(V6)));
+    let only_drops = node.follow_flows("--verdict dropped");
+    let connection = || client.ask(Tcp, service.cluster_ip(V6));
     eventually("the audit objects", || connection().label() == "web" && !node.flows("--verdict audit").is_empty());
     node.records(json!({"verdict": "audit", "direction": "egress", "policies": ["trial"], "service": "default/web"}));
     assert_eq!(node.flows("--verdict allowed"), NONE);
@@ -246,7 +247,8 @@ fn a_flood_hides_no_other_pods_drops_and_every_packet_is_accounted_for() {
     assert_eq!(dropped(&a, "default", "egress", "forged-source"), 6000.0);
     let journal = || ["recorded", "lost"].map(|key| a.status()["flows"][0][key].as_f64().unwrap());
     eventually_eq(|| journal().iter().sum::<f64>(), stopped);
-    let ([recorded, lost], flows) = (journal(), a.flows(""));
+    let [recorded, lost] = journal();
+    let flows = a.flows("");
     assert!(lost > 20.0 * recorded && flows.len() <= 2049, "{recorded} recorded, {lost} lost");
     assert_eq!(
         (&flows.last().unwrap()["lost"], a.metric("nodeweir_flow_records_lost_total")),

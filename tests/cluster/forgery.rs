@@ -35,8 +35,8 @@ fn frame(node: &Node, source: IpAddr, to: IpAddr, text: &str) -> Vec<u8> {
 fn only_nodes_speak_on_the_tunnel(underlay: Family) {
     let cluster = Cluster::start();
     let [mut a, b] = nodes(&cluster, underlay, &[]);
-    let ([victim, near], [trusted, far]) =
-        (["victim", "near"].map(|it| a.pod(it)), ["trusted", "far"].map(|it| b.pod(it)));
+    let [victim, near] = ["victim", "near"].map(|it| a.pod(it));
+    let [trusted, far] = ["trusted", "far"].map(|it| b.pod(it));
     let outsider = cluster.host("outsider", Subnet::Near);
 
     // A tenant's Service whose endpoint is the tunnel's port.
@@ -51,7 +51,8 @@ fn only_nodes_speak_on_the_tunnel(underlay: Family) {
         outsider.becomes_blocked(Udp, relay.node_port(node, underlay), (&outsider, control.node_port(node, underlay)));
     }
 
-    let (port, gateway) = (a.at(underlay, TUNNEL), SocketAddr::new(a.gateway(underlay), TUNNEL));
+    let port = a.at(underlay, TUNNEL);
+    let gateway = SocketAddr::new(a.gateway(underlay), TUNNEL);
     let large = format!("{:3000}", "in fragments");
     let ways: [(&str, UdpSocket, SocketAddr); 12] = [
         ("a pod of the node", near.udp(underlay), port),
@@ -73,7 +74,8 @@ fn only_nodes_speak_on_the_tunnel(underlay: Family) {
     streams.push((b.udp(underlay), port, inner([203, 0, 113, 1].into(), "a Node, for an outside address")));
     let honest = inner(trusted.address(V4), "a Node");
 
-    let (sink, flood) = (victim.sink(SINK), Flood::of(streams));
+    let sink = victim.sink(SINK);
+    let flood = Flood::of(streams);
     a.sh("nft flush ruleset");
     flood.advance();
     a.agent = None;
@@ -114,10 +116,12 @@ fn only_nodes_speak_on_a_tunnel_over_ipv6() {
 fn no_forged_source_reaches_a_pod_a_node_or_the_outside() {
     let cluster = Cluster::start();
     let [a, b] = nodes(&cluster, V4, &["--services=false"]);
-    let ([forger, near], far, outsider) =
-        (["forger", "near"].map(|it| a.pod(it)), b.pod("far"), cluster.host("outsider", Subnet::Near));
+    let [forger, near] = ["forger", "near"].map(|it| a.pod(it));
+    let far = b.pod("far");
+    let outsider = cluster.host("outsider", Subnet::Near);
     let targets: [&Host; 5] = [&near, &far, &a, &b, &outsider];
-    let (sinks, mut streams) = (targets.map(|host| host.sink(SINK)), Vec::new());
+    let sinks = targets.map(|host| host.sink(SINK));
+    let mut streams = Vec::new();
     for family in Family::ALL {
         let mut forge = |host: &Host, source: &Host, to: &Host| {
             let text = format!("{} as {} to {} over {family}", host.name, source.name, to.name);
@@ -153,7 +157,9 @@ fn a_tenant_cannot_take_the_tunnels_port_from_the_nodes() {
     let ports = json!([{"name": "udp", "protocol": "UDP", "port": TUNNEL}]);
     let service =
         cluster.service("thief", json!({"spec": {"externalIPs": [b.address(V4)], "ports": ports}}), &[&thief]);
-    let (near, far, sink) = (a.pod("near"), b.pod("far"), thief.sink(SINK));
+    let near = a.pod("near");
+    let far = b.pod("far");
+    let sink = thief.sink(SINK);
     near.reaches(Udp, service.cluster_ip(V4), &["thief"]);
     far.reaches(Udp, near.at(V4, PORT), &["near"]);
     near.reaches(Udp, far.at(V6, PORT), &["far"]);
@@ -166,6 +172,7 @@ fn a_tenant_cannot_take_the_tunnels_port_from_the_nodes() {
 fn pods_still_reach_a_node_that_is_excluded_from_masquerading() {
     let cluster = Cluster::start();
     let [a, b] = nodes(&cluster, V4, &["--masquerade-exclude=192.168.10.0/24,fd00:10::/64"]);
-    let (pod, _server) = (a.pod("client"), b.serve(PORT));
+    let pod = a.pod("client");
+    let _server = b.serve(PORT);
     Family::ALL.into_iter().for_each(|family| pod.is_seen_as(Tcp, b.at(family, PORT), &b, pod.address(family)));
 }

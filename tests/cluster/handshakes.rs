@@ -35,7 +35,8 @@ fn silence(pod: &Pod) {
 
 /// A Service with every kind of address, and those addresses but its ClusterIPs.
 fn every_kind(node: &Node) -> (Value, Vec<SocketAddr>) {
-    let (externals, balancers) = (["198.51.100.1", "2001:db8::1"], ["198.51.100.2", "2001:db8::2"]);
+    let externals = ["198.51.100.1", "2001:db8::1"];
+    let balancers = ["198.51.100.2", "2001:db8::2"];
     let ports =
         ["TCP", "SCTP"].map(|it| json!({"name": it.to_lowercase(), "protocol": it, "port": 80, "nodePort": 30080}));
     let object = json!({

@@ -11,8 +11,10 @@ fn mappings(port: u16, host_ip: &str) -> Value {
 #[test]
 fn a_mapping_works_from_everywhere_when_add_returns() {
     let cluster = Cluster::start();
-    let (node, outside) = (cluster.node("a", Proxy::Nodeweir), cluster.host("outside", Subnet::Far));
-    let (neighbour, _server) = (node.pod("neighbour"), outside.serve(81));
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let outside = cluster.host("outside", Subnet::Far);
+    let neighbour = node.pod("neighbour");
+    let _server = outside.serve(81);
     for family in Family::ALL {
         neighbour.reaches(Tcp, outside.at(family, 81), &["outside"]);
     }
@@ -31,7 +33,8 @@ fn a_mapping_works_from_everywhere_when_add_returns() {
     // What serves 127.0.0.1 must not open the node's loopback to the pod.
     pod.sysctl("net/ipv4/conf/all/route_localnet", 1);
     pod.ip(&format!("address flush dev lo\nroute add 127.0.0.1 via {}", node.gateway(V4)));
-    let (_on_node, loopback) = (node.serve(PORT), (V4.localhost(), PORT).into());
+    let _on_node = node.serve(PORT);
+    let loopback = (V4.localhost(), PORT).into();
     pod.is_blocked(Tcp, loopback, (&node, loopback));
 
     pod.remove();
@@ -41,7 +44,8 @@ fn a_mapping_works_from_everywhere_when_add_returns() {
 #[test]
 fn a_host_ip_limits_the_mapping() {
     let cluster = Cluster::start();
-    let (node, outside) = (cluster.node("a", Proxy::Nodeweir), cluster.host("outside", Subnet::Near));
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let outside = cluster.host("outside", Subnet::Near);
     node.ip("address add 192.168.10.200/24 dev eth0\naddress add fd00:10::200/64 dev eth0");
     let _pods = [("four", "192.168.10.200"), ("six", "fd00:10::200")].map(|it| node.pod_with(it.0, mappings(81, it.1)));
     let _private = node.pod_with("private", mappings(82, "127.0.0.1"));
@@ -57,7 +61,8 @@ fn a_host_ip_limits_the_mapping() {
 #[test]
 fn udp_senders_follow_a_replaced_pod() {
     let cluster = Cluster::start();
-    let (node, outside) = (cluster.node("a", Proxy::Nodeweir), cluster.host("outside", Subnet::Near));
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let outside = cluster.host("outside", Subnet::Near);
     let flows = Family::ALL.map(|family| outside.flow(Udp, node.at(family, 81)));
     let labels = || flows.each_ref().map(|flow| flow.ask().label());
     eventually_eq(labels, ["refused"; 2]);
@@ -73,7 +78,8 @@ fn mappings_come_from_the_database() {
     let cluster = Cluster::start();
     let mut node = cluster.node_with("a", Proxy::Nodeweir, &["--lock-tables=false"]);
     let outside = cluster.host("outside", Subnet::Near);
-    let (_kept, gone) = (node.pod_with("kept", mappings(81, "")), node.pod_with("gone", mappings(82, "")));
+    let _kept = node.pod_with("kept", mappings(81, ""));
+    let gone = node.pod_with("gone", mappings(82, ""));
     node.sh("nft flush ruleset");
     for family in Family::ALL {
         outside.reaches(Tcp, node.at(family, 81), &["kept"]);
@@ -92,8 +98,10 @@ fn mappings_come_from_the_database() {
 #[test]
 fn mappings_outlive_the_loss_of_the_database() {
     let cluster = Cluster::start();
-    let (mut node, outside) = (cluster.node("a", Proxy::Nodeweir), cluster.host("outside", Subnet::Near));
-    let (web, _private) = (node.pod_with("web", mappings(81, "")), node.pod_with("private", mappings(82, "127.0.0.1")));
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let outside = cluster.host("outside", Subnet::Near);
+    let web = node.pod_with("web", mappings(81, ""));
+    let _private = node.pod_with("private", mappings(82, "127.0.0.1"));
     let lose =
         |node: &Node| node.sh(&format!("flock {0} sh -c 'rm {0}/leases.db*'", node.folder("state-dir").display()));
     let targets = Family::ALL.map(|family| node.at(family, 81));

@@ -68,7 +68,8 @@ fn tally(host: &Host, name: &str, matches: &str) {
 fn invalid_packets_of_services_go_nowhere(flags: &[&str]) {
     let cluster = Cluster::start();
     let node = cluster.node_with("a", Proxy::Nodeweir, flags);
-    let ([client, web], outside) = (["client", "web"].map(|it| node.pod(it)), cluster.host("outside", Subnet::Near));
+    let [client, web] = ["client", "web"].map(|it| node.pod(it));
+    let outside = cluster.host("outside", Subnet::Near);
     let database = cluster.host("database", Subnet::Far);
     let service = |name: &str, server: &Host, more: Value| {
         let ports = json!([{"name": "tcp", "port": 80}]);

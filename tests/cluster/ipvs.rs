@@ -20,8 +20,8 @@ fn connections_drain_and_then_all_of_ipvs_mode_is_gone() {
     let tools = node.folder("tools").display().to_string();
     node.sh(&format!("mkdir -p {tools}; ln -s {}/ip*[tm] {tools}", cache("firewalls/usr/sbin").display()));
     let tool = |node: &Node, script: &str| run(node.command("sh").args(["-ec", script]));
-    let ([client, one, two], outside) =
-        (["client", "one", "two"].map(|name| node.foreign_pod(name)), cluster.host("outside", Subnet::Near));
+    let [client, one, two] = ["client", "one", "two"].map(|name| node.foreign_pod(name));
+    let outside = cluster.host("outside", Subnet::Near);
     let web = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[&one]);
     let [idle, deleted] =
         ["idle", "deleted"].map(|name| cluster.service(name, json!({"spec": {"type": "NodePort"}}), &[&one]));
@@ -43,7 +43,8 @@ fn connections_drain_and_then_all_of_ipvs_mode_is_gone() {
     let theirs = node.at(V4, 7000);
     tool(&node, &format!("ipvsadm -A -t {theirs}; ipvsadm -a -t {theirs} -r {} -m", two.at(V4, PORT)));
     tool(&node, "ipset create KUBE-ROUTER-PODS hash:ip");
-    let (_sshd, stale) = (node.serve(22), deleted.cluster_ip(V4));
+    let _sshd = node.serve(22);
+    let stale = deleted.cluster_ip(V4);
     deleted.delete();
     node.start_agent(&["--proxy-mode=ipvs"]);
 
@@ -78,7 +79,8 @@ fn connections_drain_and_then_all_of_ipvs_mode_is_gone() {
 fn a_link_with_no_open_connections_goes_at_once() {
     let cluster = Cluster::start();
     let mut node = cluster.idle_node("a", Subnet::Near);
-    let (client, _sshd) = (node.foreign_pod("client"), node.serve(22));
+    let client = node.foreign_pod("client");
+    let _sshd = node.serve(22);
     let stale = SocketAddr::from(([10, 96, 0, 99], 22));
     let leave_link =
         |node: &Node| node.ip(&format!("link add kube-ipvs0 type bridge\naddress add {} dev kube-ipvs0", stale.ip()));

@@ -46,8 +46,10 @@ fn they_work_when_the_settings_ask_for_them() {
 #[test]
 fn they_obey_policy_and_affinity_and_follow_endpoints() {
     let cluster = Cluster::start();
-    let (a, b) = (cluster.node("a", Proxy::Nodeweir), cluster.node("b", Proxy::Nodeweir));
-    let (near, far) = (a.pod("near"), b.pod("far"));
+    let a = cluster.node("a", Proxy::Nodeweir);
+    let b = cluster.node("b", Proxy::Nodeweir);
+    let near = a.pod("near");
+    let far = b.pod("far");
     let web = cluster.service("web", node_port(json!({})), &[&near, &far]);
     all_reach(&a, &["near", "far"]);
     web.patch(json!({"spec": {"externalTrafficPolicy": "Local"}}));
@@ -108,7 +110,8 @@ fn only_a_connection_that_is_complete_ends_with_a_fin() {
 fn a_taken_port_is_reported_and_retried() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
-    let (pod, other_listener) = (node.pod("web"), node.enter(|| TcpListener::bind(local(V4))).unwrap());
+    let pod = node.pod("web");
+    let other_listener = node.enter(|| TcpListener::bind(local(V4))).unwrap();
     cluster.service("web", node_port(json!({})), &[&pod]);
     assert!(node.agent().logs("cannot listen").contains("default/web"));
     eventually("it retries", || node.metric("kubeproxy_nftables_localhost_nodeport_listener_creation_failures") > 2.0);
@@ -147,7 +150,8 @@ fn sessions_are_bounded_and_shared_among_ports() {
     assert!(node.metric("process_open_fds") < 4200.0);
 
     // A quiet port gets sessions, and keeps them however many the busy one opens.
-    let (quiet, sink) = (node.flow(Udp, other), pod.bind_udp(PORT + 1));
+    let quiet = node.flow(Udp, other);
+    let sink = pod.bind_udp(PORT + 1);
     let slice = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/other-main-ipv4";
     assert_eq!(quiet.ask().label(), "web");
     cluster.api.patch(slice, json!({"ports": [{"name": "udp", "protocol": "UDP", "port": PORT + 1}]}));

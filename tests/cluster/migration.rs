@@ -42,7 +42,8 @@ impl Overlay {
     fn write_routes(&self, node: &Node, nodes: &[Node]) {
         let Self { link, network, route_protocol, .. } = self;
         for (peer, number) in nodes.iter().zip(1..).filter(|(peer, _)| peer.name != node.name) {
-            let (gateway, mac) = (format!("{network}.{number}.0"), format!("02:00:00:00:01:0{number}"));
+            let gateway = format!("{network}.{number}.0");
+            let mac = format!("02:00:00:00:01:0{number}");
             node.sh(&format!(
                 "ip neighbour replace {gateway} lladdr {mac} dev {link}
                  bridge fdb replace {mac} dev {link} dst {}

@@ -103,7 +103,8 @@ fn pods_reach_an_excluded_node_behind_the_tunnel_despite_strict_reverse_path_fil
     let rules = |node: &Node| node.sh("ip -4 rule; ip -6 rule");
     let at_first = rules(&nodes[0]);
     start(&mut nodes, &[&format!("--masquerade-exclude={}", NODE_NETWORKS.join(","))]);
-    let ([on_a, on_b], [a, b]) = (&pods(&nodes), &mut nodes);
+    let [on_a, on_b] = &pods(&nodes);
+    let [a, b] = &mut nodes;
     let _server = b.serve(PORT);
     let web = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[on_b]);
     let on_host = cluster.service("on-host", json!({}), &[]);
@@ -170,14 +171,16 @@ fn an_ip_block_means_the_same_on_every_underlay() {
     // These join after the policy is in force.
     let mut others = [("tunnelled", Subnet::Far), ("direct", Subnet::Near)].map(|it| cluster.idle_node(it.0, it.1));
     start(&mut others, &[]);
-    let (remote_pods, _servers) = (pods(&others), others.each_ref().map(|node| node.serve(PORT)));
+    let remote_pods = pods(&others);
+    let _servers = others.each_ref().map(|node| node.serve(PORT));
     let outside = cluster.host("outside", Subnet::Near);
     let service = cluster.service("webhook", json!({"spec": {"type": "NodePort"}}), &[&webhook]);
     let check = |admits_nodes: bool| {
         for ((node, pod), family) in
             others.iter().zip(&remote_pods).flat_map(|it| Family::ALL.map(|family| (it, family)))
         {
-            let (to, gateway) = (webhook.at(family, PORT), SocketAddr::new(node.gateway(family), PORT));
+            let to = webhook.at(family, PORT);
+            let gateway = SocketAddr::new(node.gateway(family), PORT);
             if admits_nodes {
                 node.reaches(Tcp, to, &["webhook"]);
                 outside.reaches(Tcp, service.node_port(node, family), &["webhook"]);
@@ -208,7 +211,8 @@ fn a_socket_keeps_one_public_port_if_the_operator_asks() {
     let [mut node, other_node] = near_and_far(&cluster);
     let hosts = ["one", "two"].map(|name| cluster.host(name, Subnet::Far));
     node.start(Proxy::Nodeweir, &[]);
-    let (pod, public) = (node.pod("client"), node.host.clone());
+    let pod = node.pod("client");
+    let public = node.host.clone();
     // A random port is the socket's own once in 64,000 times, so several sockets try.
     let keeps_ports = |peers: &[&Host], family| {
         (0..3).all(|_| {
@@ -260,7 +264,8 @@ fn no_packet_leaves_with_a_pods_address_when_its_connection_is_forgotten() {
         let dropped = || node.metric(&format!("nodeweir_masquerade_invalid_packets_total{{ip_family=\"{family}\"}}"));
         // Closing a socket sends a FIN, or without lingering a reset.
         for linger in [None, Some(Duration::ZERO)] {
-            let (dropped_before, passed_before) = (dropped(), spared.counted("ends"));
+            let dropped_before = dropped();
+            let passed_before = spared.counted("ends");
             for host in [&plain, &spared] {
                 let flow = pod.flow(Tcp, host.at(family, PORT));
                 flow.0.set_linger(linger).unwrap();

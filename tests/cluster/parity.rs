@@ -22,7 +22,9 @@ struct Scenario {
 fn scenarios() -> Vec<Scenario> {
     let ready = |pod| (pod, json!({}));
     let state = |pod, ready, serving, terminating| (pod, json!({"conditions": {"ready": ready, "serving": serving, "terminating": terminating}}));
-    let (unready, draining, ending) = (|pod| state(pod, false, false, false), |pod| state(pod, false, true, true), |pod| state(pod, false, false, true));
+    let unready = |pod| state(pod, false, false, false);
+    let draining = |pod| state(pod, false, true, true);
+    let ending = |pod| state(pod, false, false, true);
     let zoned = |pod, zone: &str| (pod, json!({"hints": {"forZones": [{"name": zone}]}}));
     let hinted = |pod, zone: &str, node: &str| (pod, json!({"hints": {"forZones": [{"name": zone}], "forNodes": [{"name": node}]}}));
     let plain = || json!({});
@@ -65,7 +67,8 @@ type Observations = BTreeMap<Cell, BTreeSet<Outcome>>;
 
 fn observe(proxy: Proxy, flags: &[&str], scenarios: &[Scenario]) -> Observations {
     let cluster = Cluster::start();
-    let (mut a, mut b) = (cluster.idle_node("a", Subnet::Near), cluster.idle_node("b", Subnet::Near));
+    let mut a = cluster.idle_node("a", Subnet::Near);
+    let mut b = cluster.idle_node("b", Subnet::Near);
     let outside = cluster.host("outside", Subnet::Near);
     for node in [&mut a, &mut b] {
         node.start_agent(&["--pod-network", "--services=false"]);

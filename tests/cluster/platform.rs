@@ -15,10 +15,12 @@ use crate::fast_path;
 
 #[test]
 fn every_feature_works_with_the_stock_manifest() {
-    let (cluster, flags) = (Cluster::with_cluster_policies(), stock_flags());
+    let cluster = Cluster::with_cluster_policies();
+    let flags = stock_flags();
     let mut flags: Vec<_> = flags.iter().map(String::as_str).collect();
     let [mut a, mut b] = ["a", "b"].map(|name| cluster.idle_node(name, Subnet::Near));
-    let (outside, storage) = (cluster.host("outside", Subnet::Far), connect_storage(&a));
+    let outside = cluster.host("outside", Subnet::Far);
+    let storage = connect_storage(&a);
     let runtime = Runtime::serve(&a.folder("nri.sock"));
     start([&mut a, &mut b], &flags);
     let [client, near] = ["default/client", "default/near"].map(|name| cluster.pod(&a, name, json!({})));
@@ -227,8 +229,8 @@ fn policies_hold(cluster: &Cluster, node: &Node, [one, other, vault]: [&Pod; 3])
 }
 
 fn flows_are_recorded(cluster: &Cluster, node: &Node, client: &Pod, server: &Pod) {
-    let (service, _follower) =
-        (cluster.service("watched", json!({}), &[server]), node.follow_flows("--pod default/none"));
+    let service = cluster.service("watched", json!({}), &[server]);
+    let _follower = node.follow_flows("--pod default/none");
     let records = |verdict: &str| {
         for to in Family::ALL.map(|family| service.cluster_ip(family)) {
             eventually(&format!("a flow to {to} is {verdict}"), || {
@@ -270,11 +272,13 @@ fn claimed_nics_work(cluster: &Cluster, node: &Node, runtime: &Runtime, storage:
     };
     let claim = cluster.claim_of(node, "nics", &[device(1, "ens1", "move"), device(2, "ens2", "macvlan")]);
     within(Duration::from_secs(20), || node.prepare(&claim));
-    let (pod, _server) = (Host::bare("nics"), storage.serve(PORT));
+    let pod = Host::bare("nics");
+    let _server = storage.serve(PORT);
     runtime.run(&pod);
     for n in 1..=2 {
         let [neighbour, granted, forged] = [1, 2, 3].map(|host| IpAddr::from([172, 19, n, host]));
-        let (to, sink) = ((neighbour, 4000).into(), storage.sink(4000));
+        let to = (neighbour, 4000).into();
+        let sink = storage.sink(4000);
         pod.is_seen_as(Tcp, (neighbour, PORT).into(), storage, granted);
         Flood::of(vec![(pod.forge(forged), to, b"forged".to_vec())]);
         sink.got_nothing();

@@ -43,7 +43,8 @@ fn the_plugin_asks_one_node_or_all_and_joins_their_answers() {
     install(&cluster, &[&a, &b]);
     let plugin = |arguments: &str| output(&mut command(&cluster, arguments));
     let json_of = |arguments: &str| serde_json::from_str::<Value>(&plugin(arguments).unwrap()).unwrap();
-    let (client, web) = (cluster.pod(&a, "default/client", json!({})), cluster.pod(&b, "default/web", json!({})));
+    let client = cluster.pod(&a, "default/client", json!({}));
+    let web = cluster.pod(&b, "default/web", json!({}));
     let service = cluster.service("web", json!({}), &[&web]);
     client.reaches(Tcp, service.cluster_ip(V4), &["web"]);
 

@@ -109,7 +109,8 @@ fn routes_follow_nodes_and_come_back() {
     all_connect(&[&on_a, &on_b, &on_c]);
 
     for (node, subnet) in [(&mut *b, Subnet::Near), (&mut *c, Subnet::Far)] {
-        let (old, new) = (node.address(V4), subnet.address(V4, 99));
+        let old = node.address(V4);
+        let new = subnet.address(V4, 99);
         node.sysctl("net/ipv4/conf/all/promote_secondaries", 1);
         node.ip(&format!("address add {new}/24 dev eth0"));
         node.host.addresses[0] = new;
@@ -163,9 +164,11 @@ fn what_leaves_the_cluster_is_masqueraded_unless_excluded() {
 fn a_pods_own_route_comes_back() {
     let cluster = Cluster::start();
     let mut node = cluster.node("a", Proxy::Nodeweir);
-    let (client, web) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let web = node.pod("web");
     for family in Family::ALL {
-        let (address, to) = (web.address(family), web.at(family, PORT));
+        let address = web.address(family);
+        let to = web.at(family, PORT);
         for harm in [format!("route delete {address}"), format!("route replace {address} dev eth0")] {
             node.ip(&harm);
             client.reaches(Tcp, to, &["web"]);

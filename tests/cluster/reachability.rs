@@ -19,7 +19,8 @@ fn while_router_drops(cluster: &Cluster, rule: &str, test: impl FnOnce()) {
 #[test]
 fn doctor_names_the_node_whose_tunnel_is_blocked_or_narrow() {
     let cluster = Cluster::start();
-    let (mut a, near) = (cluster.idle_node("a", Subnet::Near), cluster.node("near", Proxy::Nodeweir));
+    let mut a = cluster.idle_node("a", Subnet::Near);
+    let near = cluster.node("near", Proxy::Nodeweir);
     let mut far = cluster.idle_node("far", Subnet::Far);
     [&mut a, &mut far].into_iter().for_each(|node| node.start(Proxy::Nodeweir, &[]));
     finds(&a, "ok", &["all 2 other Nodes", "1450 bytes"]);
@@ -37,7 +38,8 @@ fn doctor_names_the_node_whose_tunnel_is_blocked_or_narrow() {
             finds(&a, "fault", &["large packets to Node far are lost: pods' MTU is 1450, and an MTU of 1350 works"]);
         assert!(fix.contains("--pod-mtu=1350"));
         // The advice holds for real pods.
-        let (client, server) = (near.pod("client"), far.pod("server"));
+        let client = near.pod("client");
+        let server = far.pod("server");
         let answer = |size: usize| client.flow(Udp, server.at(V4, PORT)).ask_with(size - 28).label();
         assert_eq!([1350, 1360].map(answer), ["server", "dropped"]);
     });

@@ -48,7 +48,8 @@ fn takes_turns(client: &Host, protocol: Protocol, to: SocketAddr, pods: &[&str])
 #[test]
 fn a_hash_gives_a_client_one_endpoint_on_every_node_and_explain_names_it() {
     let cluster = Cluster::start();
-    let (a, mut b) = (cluster.node("a", Proxy::Nodeweir), cluster.node("b", Proxy::Nodeweir));
+    let a = cluster.node("a", Proxy::Nodeweir);
+    let mut b = cluster.node("b", Proxy::Nodeweir);
     let pods = [(&a, "one"), (&a, "two"), (&b, "three"), (&b, "four")].map(|(node, name)| node.pod(name));
     let outside = cluster.host("outside", Subnet::Near);
     let clients = Vec::from_iter((200..210).map(|host| Family::ALL.map(|family| Subnet::Near.address(family, host))));
@@ -69,7 +70,8 @@ fn a_hash_gives_a_client_one_endpoint_on_every_node_and_explain_names_it() {
 
     let mut met = BTreeSet::new();
     for &client in clients.as_flattened() {
-        let (family, from) = (Family::of(client), SocketAddr::new(client, 0));
+        let family = Family::of(client);
+        let from = SocketAddr::new(client, 0);
         let ways = [&a, &b].into_iter().flat_map(|node| PROTOCOLS.map(|it| (it, web.node_port(node, family))));
         let seen = BTreeSet::from_iter(ways.map(|(protocol, to)| outside.ask_from(protocol, from, to).label()));
         assert_eq!(Vec::from_iter(seen.clone()), predicted(&a, web.node_port(&a, family), client, &pods), "{client}");
@@ -98,8 +100,10 @@ fn a_hash_gives_a_client_one_endpoint_on_every_node_and_explain_names_it() {
 #[test]
 fn schedulers_obey_policies_hints_and_terminating_endpoints_also_on_localhost() {
     let cluster = Cluster::start();
-    let (a, b) = (cluster.node("a", Proxy::Nodeweir), cluster.node("b", Proxy::Nodeweir));
-    let (client, pods) = (a.pod("client"), [a.pod("one"), a.pod("two"), b.pod("far")]);
+    let a = cluster.node("a", Proxy::Nodeweir);
+    let b = cluster.node("b", Proxy::Nodeweir);
+    let client = a.pod("client");
+    let pods = [a.pod("one"), a.pod("two"), b.pod("far")];
     let web = cluster.service("web", node_port("round-robin"), &pods.each_ref());
     let localhost = SocketAddr::new(V4.localhost(), web.number("/spec/ports/0/nodePort"));
     let everywhere = |expected: &[&str]| {
@@ -184,7 +188,8 @@ fn ipvs_modes_scheduler_is_the_default() {
 fn explain_names_the_endpoint_that_a_client_sticks_to() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
-    let (client, pods) = (node.pod("client"), ["one", "two"].map(|name| node.pod(name)));
+    let client = node.pod("client");
+    let pods = ["one", "two"].map(|name| node.pod(name));
     let web = cluster.service("web", json!({"spec": {"sessionAffinity": "ClientIP"}}), &pods.each_ref());
     uses(&node, "web", "random");
     let prediction = || predicted(&node, web.cluster_ip(V4), client.address(V4), &pods);

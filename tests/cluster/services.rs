@@ -143,7 +143,8 @@ fn the_rightful_owner_keeps_a_contested_address() {
 fn a_new_service_range_is_guarded_at_once() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
-    let (client, outside) = (node.pod("client"), cluster.host("outside", Subnet::Far));
+    let client = node.pod("client");
+    let outside = cluster.host("outside", Subnet::Far);
     let _server = outside.serve(PORT);
     client.reaches(Tcp, outside.at(V4, PORT), &["outside"]);
     let range = json!({
@@ -160,7 +161,8 @@ fn a_new_service_range_is_guarded_at_once() {
 fn node_ports_answer_on_the_chosen_addresses() {
     let cluster = Cluster::start();
     let mut node = cluster.node("a", Proxy::Nodeweir);
-    let (pod, outside) = (node.pod("web"), cluster.host("outside", Subnet::Near));
+    let pod = node.pod("web");
+    let outside = cluster.host("outside", Subnet::Near);
     let primary = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[&pod]).node_port(&node, V4);
     node.ip("address add 192.168.10.200/24 dev eth0");
     let second = SocketAddr::new("192.168.10.200".parse().unwrap(), primary.port());

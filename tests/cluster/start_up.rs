@@ -9,7 +9,8 @@ use nodeweir_lab::*;
 fn sigterm_leaves_the_rules_serving() {
     let cluster = Cluster::start();
     let mut node = cluster.node_with("a", Proxy::Nodeweir, &["--logging-format=json"]);
-    let (client, pod) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let pod = node.pod("web");
     let web = cluster.service("web", json!({}), &[&pod]);
     client.reaches(Tcp, web.cluster_ip(V4), &["web"]);
 
@@ -26,7 +27,9 @@ fn sigterm_leaves_the_rules_serving() {
 fn nothing_is_written_until_both_lists_are_complete() {
     let cluster = Cluster::start();
     let mut node = cluster.node("a", Proxy::Nodeweir);
-    let (client, one, two) = (node.pod("client"), node.pod("one"), node.pod("two"));
+    let client = node.pod("client");
+    let one = node.pod("one");
+    let two = node.pod("two");
     let web = cluster.service("web", json!({}), &[&one]);
     client.reaches(Tcp, web.cluster_ip(V4), &["one"]);
 
@@ -91,7 +94,8 @@ fn a_missing_capability_is_named() {
 fn malformed_objects_block_nothing() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
-    let (client, pod) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let pod = node.pod("web");
     let odd = cluster.service("odd", json!({"spec": {"externalIPs": ["198.051.100.001"]}}), &[]);
     let slice = |name: &str, kind: &str, address: Value, port: Value| {
         json!({
@@ -118,7 +122,8 @@ fn malformed_objects_block_nothing() {
 fn the_loopback_plugin_is_ours_only_where_the_node_has_none() {
     let cluster = Cluster::start();
     let mut node = cluster.node("a", Proxy::Nodeweir);
-    let (path, ours) = (node.folder("cni-bin-dir/loopback"), fs::read(binary("nodeweir-cni")).unwrap());
+    let path = node.folder("cni-bin-dir/loopback");
+    let ours = fs::read(binary("nodeweir-cni")).unwrap();
     let is_ours = || fs::read(&path).unwrap() == ours;
     assert!(is_ours());
 

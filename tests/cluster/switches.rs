@@ -36,7 +36,8 @@ fn a_feature_that_is_turned_off_lets_go_of_the_traffic() {
 fn the_features_of_another_agent_are_left_alone() {
     let cluster = Cluster::start();
     let mut node = cluster.node("a", Proxy::Nodeweir);
-    let (client, web) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let web = node.pod("web");
     let to = cluster.service("web", json!({}), &[&web]).cluster_ip(V4);
     client.reaches(Tcp, to, &["web"]);
 

@@ -26,8 +26,8 @@ fn there_and_back(mode: &str, legacy: bool) {
 
     let flags = [mode, "--cluster-cidr=10.244.0.0/16,fd00:244::/48"];
     node.start_kube_proxy(&flags);
-    let ([client, one, two], outside) =
-        (["client", "one", "two"].map(|name| node.foreign_pod(name)), cluster.host("outside", Subnet::Near));
+    let [client, one, two] = ["client", "one", "two"].map(|name| node.foreign_pod(name));
+    let outside = cluster.host("outside", Subnet::Near);
     let web = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[&one]);
     for family in Family::ALL {
         outside.reaches(Tcp, web.node_port(&node, family), &["one"]);
@@ -95,7 +95,8 @@ fn needed_chains_stay(firewall: &str) {
     node.start_kube_proxy(&["--proxy-mode=iptables"]);
     node.sh("iptables -t nat -N CNI-HOSTPORT; iptables -t nat -A CNI-HOSTPORT -j KUBE-MARK-MASQ");
     node.sh(firewall);
-    let (pod, outside) = (node.foreign_pod("web"), cluster.host("outside", Subnet::Near));
+    let pod = node.foreign_pod("web");
+    let outside = cluster.host("outside", Subnet::Near);
     let to = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[&pod]).node_port(&node, V4);
     outside.reaches(Tcp, to, &["web"]);
     let traffic = Traffic::start(&outside, Tcp, &[to]);

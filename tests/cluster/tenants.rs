@@ -19,7 +19,8 @@ fn external_ips(count: u32) -> Vec<Ipv4Addr> {
 fn a_service_of_many_ports_addresses_and_endpoints_is_served_from_shared_lists() {
     let cluster = Cluster::start();
     let mut node = cluster.node("a", Proxy::Nodeweir);
-    let (client, backend) = (node.pod("client"), cluster.host("backend", Subnet::Near));
+    let client = node.pod("client");
+    let backend = cluster.host("backend", Subnet::Near);
     backend.ip("route add local 10.128.0.0/16 dev lo");
     node.ip(&format!("route add 10.128.0.0/16 via {}", backend.address(V4)));
     let _server = backend.serve(PORT);
@@ -249,17 +250,20 @@ fn a_flood_of_connections_takes_few_descriptors_and_keeps_no_probe_out() {
     allow_many_files();
     let cluster = Cluster::start();
     let node = cluster.node_with("a", Proxy::Nodeweir, &["--metrics-bind-address=0.0.0.0:10249"]);
-    let (flooder, balancer) = (node.pod("flooder"), cluster.host("balancer", Subnet::Near));
+    let flooder = node.pod("flooder");
+    let balancer = cluster.host("balancer", Subnet::Near);
     let local = json!({"spec": {"type": "LoadBalancer", "externalTrafficPolicy": "Local"}});
     let check = cluster.service("web", local, &[&flooder]).number("/spec/healthCheckNodePort");
     let targets = [10256, 10249, check].map(|port| node.at(V4, port));
     let answers = |client: &Host, to| client.get(to, "/healthz").is_some_and(|reply| reply.status == 200);
     eventually("all three listen", || targets.iter().all(|&to| answers(&balancer, to)));
-    let (descriptors, memory) = (node.metric("process_open_fds"), node.agent().memory("VmRSS"));
+    let descriptors = node.metric("process_open_fds");
+    let memory = node.agent().memory("VmRSS");
 
     // These have connected, and are slow to ask.
     let slow = targets.map(|to| balancer.enter(|| TcpStream::connect(to)).unwrap());
-    let (mut held, head) = (Vec::new(), format!("GET /healthz HTTP/1.1\r\nPadding: {}", "x".repeat(15_000)));
+    let mut held = Vec::new();
+    let head = format!("GET /healthz HTTP/1.1\r\nPadding: {}", "x".repeat(15_000));
     for (round, &to) in targets.iter().cycle().take(3600).enumerate() {
         // Some come from the probe's own address.
         let mut stream =

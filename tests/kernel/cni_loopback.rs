@@ -33,7 +33,8 @@ fn it_brings_lo_up_and_answers_in_every_versions_form() {
             expected =
                 json!({"ip4": {"ip": expected["ips"][0]["address"]}, "ip6": {"ip": expected["ips"][1]["address"]}});
         } else if version < "1" {
-            (expected["ips"][0]["version"], expected["ips"][1]["version"]) = ("4".into(), "6".into());
+            expected["ips"][0]["version"] = "4".into();
+            expected["ips"][1]["version"] = "6".into();
         }
         for key in ["interfaces", "ips", "ip4", "ip6"] {
             assert_eq!(result[key], expected[key], "{key} in {version}");

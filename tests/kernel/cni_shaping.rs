@@ -11,9 +11,11 @@ fn throughput(from: &Host, to: &Host, family: Family) -> f64 {
     let listener = to.enter(|| TcpListener::bind(to.at(family, 0))).unwrap();
     let mut sender = from.enter(|| TcpStream::connect(listener.local_addr().unwrap())).unwrap();
     std::thread::spawn(move || while sender.write_all(&[0; 1 << 16]).is_ok() {});
-    let (mut receiver, mut buffer) = (listener.accept().unwrap().0, vec![0; 1 << 16]);
+    let mut receiver = listener.accept().unwrap().0;
+    let mut buffer = vec![0; 1 << 16];
     let mut receive = |time| {
-        let (started, mut bytes) = (Instant::now(), 0);
+        let started = Instant::now();
+        let mut bytes = 0;
         while started.elapsed() < Duration::from_millis(time) {
             bytes += receiver.read(&mut buffer).unwrap();
         }

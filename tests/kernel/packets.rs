@@ -50,7 +50,8 @@ impl Proxy {
 fn services_carry_every_protocol() {
     let rig = Rig::new(&DUAL);
     let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
-    let (_servers, mut proxy) = ([one.serve(PORT), two.serve(PORT)], Proxy::new(&rig.node));
+    let _servers = [one.serve(PORT), two.serve(PORT)];
+    let mut proxy = Proxy::new(&rig.node);
     proxy.set(1, None, &[&one.addresses, &two.addresses]);
     proxy.set(2, Some(60), &[&one.addresses, &two.addresses]);
     proxy.set(3, None, &[]);
@@ -87,7 +88,8 @@ fn services_carry_every_protocol() {
 fn a_packet_that_straddles_a_commit_is_dispatched_again() {
     let rig = Rig::new(&DUAL);
     let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
-    let (_servers, mut proxy) = ([one.serve(PORT), two.serve(PORT)], Proxy::new(&rig.node));
+    let _servers = [one.serve(PORT), two.serve(PORT)];
+    let mut proxy = Proxy::new(&rig.node);
     // The second Service keeps the old chain from being swept.
     (1..=2).for_each(|number| proxy.set(number, None, &[&one.addresses, &two.addresses]));
     proxy.commit();
@@ -107,7 +109,8 @@ fn a_packet_that_straddles_a_commit_is_dispatched_again() {
 fn no_first_packet_is_lost_while_the_number_of_endpoints_changes() {
     let rig = Rig::new(&DUAL);
     let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
-    let (endpoints, mut proxy) = ([&one.addresses[..], &two.addresses], Proxy::new(&rig.node));
+    let endpoints = [&one.addresses[..], &two.addresses];
+    let mut proxy = Proxy::new(&rig.node);
     proxy.set(1, None, &endpoints);
     proxy.commit();
     // A sink overflows, so the node counts. It then drops the packet before conntrack keeps its flow, which makes
@@ -132,7 +135,8 @@ fn no_first_packet_is_lost_while_the_number_of_endpoints_changes() {
 fn a_service_that_the_kernel_refuses_keeps_its_rules_and_blocks_no_other() {
     let rig = Rig::new(&DUAL);
     let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
-    let (_servers, mut proxy) = ([one.serve(PORT), two.serve(PORT)], Proxy::new(&rig.node));
+    let _servers = [one.serve(PORT), two.serve(PORT)];
+    let mut proxy = Proxy::new(&rig.node);
     (1..10).for_each(|number| proxy.set(number, None, &[&one.addresses]));
     proxy.commit();
     client.reaches(Tcp, front(V4, 4), &["one"]);
@@ -163,7 +167,8 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_blocks_no_other() {
 fn a_large_table_grows_past_the_room_that_it_was_loaded_with() {
     let rig = Rig::new(&DUAL);
     let [client, one, two] = ["client", "one", "two"].map(|name| rig.add(name).0);
-    let (_servers, mut proxy) = ([one.serve(PORT), two.serve(PORT)], Proxy::new(&rig.node));
+    let _servers = [one.serve(PORT), two.serve(PORT)];
+    let mut proxy = Proxy::new(&rig.node);
     let crowd = crowd(250);
     let crowd: Vec<_> = crowd.iter().map(|addresses| &addresses[..]).collect();
     proxy.set(1, None, &[&one.addresses]);
@@ -185,12 +190,14 @@ fn a_large_table_grows_past_the_room_that_it_was_loaded_with() {
 fn a_service_moves_to_a_map_of_its_own_and_back() {
     let rig = Rig::new(&DUAL);
     let [client, server] = ["client", "server"].map(|name| rig.add(name).0);
-    let (_server, mut proxy) = (server.serve(PORT), Proxy::new(&rig.node));
+    let _server = server.serve(PORT);
+    let mut proxy = Proxy::new(&rig.node);
     for (family, range) in Family::ALL.into_iter().zip(["10.64.0.0/10", "fd00:60::/28"]) {
         server.ip(&format!("link set lo up\nroute add local {range} dev lo"));
         rig.node.ip(&format!("route add {range} via {}", server.address(family)));
     }
-    let (crowd, empty) = (crowd(600), rig.node.ruleset());
+    let crowd = crowd(600);
+    let empty = rig.node.ruleset();
     for range in [0..2, 0..300, 200..600, 0..3, 100..400] {
         proxy.set(1, None, &crowd[range].iter().map(|addresses| &addresses[..]).collect::<Vec<_>>());
         assert_eq!(proxy.commit(), [""; 0]);
@@ -205,7 +212,8 @@ fn a_service_moves_to_a_map_of_its_own_and_back() {
 #[test]
 fn the_dns_program_steers_while_the_cache_has_a_socket() {
     let rig = Rig::new(&DUAL);
-    let ([client, server], pins) = (["client", "server"].map(|name| rig.add(name).0), rig.lab.path("bpf"));
+    let [client, server] = ["client", "server"].map(|name| rig.add(name).0);
+    let pins = rig.lab.path("bpf");
     let _server = server.serve(53);
     bpf::prepare(&pins).unwrap();
     rig.node.enter(|| {
@@ -224,7 +232,8 @@ fn the_dns_program_steers_while_the_cache_has_a_socket() {
         }
     });
     for family in Family::ALL {
-        let (flow, at_cache) = (client.flow(Udp, server.at(family, 53)), (dns::cache_address(family), 53));
+        let flow = client.flow(Udp, server.at(family, 53));
+        let at_cache = (dns::cache_address(family), 53);
         eventually_eq(|| flow.ask().label(), "server");
         let (datagrams, streams) =
             rig.node.enter(|| (UdpSocket::bind(at_cache).unwrap(), TcpListener::bind(at_cache).unwrap()));
@@ -241,11 +250,13 @@ fn the_dns_program_steers_while_the_cache_has_a_socket() {
 
 fn a_guarded_child_keeps_to_its_addresses(child: Child, hook: Hook) {
     let lab = Lab::enter();
-    let ([node, neighbour], pod, pins) =
-        (["node", "neighbour"].map(|name| lab.host(name, Subnet::Near)), Host::bare("pod"), lab.path("bpf"));
-    let (_server, [granted, forged]) =
-        (neighbour.serve(PORT), [200, 201].map(|host| Family::ALL.map(|it| Subnet::Near.address(it, host))));
-    let (mut netlink, namespace) = (node.enter(Netlink::open).unwrap(), Namespace::open(&pod.path()).unwrap());
+    let [node, neighbour] = ["node", "neighbour"].map(|name| lab.host(name, Subnet::Near));
+    let pod = Host::bare("pod");
+    let pins = lab.path("bpf");
+    let _server = neighbour.serve(PORT);
+    let [granted, forged] = [200, 201].map(|host| Family::ALL.map(|it| Subnet::Near.address(it, host)));
+    let mut netlink = node.enter(Netlink::open).unwrap();
+    let namespace = Namespace::open(&pod.path()).unwrap();
     let parent = netlink.existing_link("eth0").unwrap();
     netlink
         .create_child(child, &parent, Edit { namespace: Some(&namespace), name: Some("net1"), ..Edit::default() })

@@ -11,8 +11,8 @@ use crate::{DUAL, Rig};
 #[test]
 fn no_update_or_load_passes_a_forged_packet() {
     let rig = Rig::new(&DUAL);
-    let ([victim, friend], outsider) =
-        (["victim", "friend"].map(|name| rig.add(name).0), rig.lab.host("outsider", Subnet::Near));
+    let [victim, friend] = ["victim", "friend"].map(|name| rig.add(name).0);
+    let outsider = rig.lab.host("outsider", Subnet::Near);
     rig.node.sh("for link in /proc/sys/net/ipv4/conf/*; do echo 0 >$link/rp_filter; done");
     let nftables = rig.node.enter(Nftables::open).unwrap();
     let settings = |family: Family, round: u8| TableInputs {
@@ -33,7 +33,8 @@ fn no_update_or_load_passes_a_forged_packet() {
         streams.push((outsider.forge(friend.address(family)), victim.at(family, 4000), b"source".to_vec()));
         streams.push((outsider.udp(family), rig.node.at(family, 4789), b"\x08\0\0\0\0nw\0".to_vec()));
     }
-    let (sinks, flood) = ([victim.sink(4000), rig.node.sink(4789)], Flood::of(streams));
+    let sinks = [victim.sink(4000), rig.node.sink(4789)];
+    let flood = Flood::of(streams);
     sinks.iter().for_each(Sink::gets_some);
 
     let mut tables = Family::ALL.map(load);

@@ -41,13 +41,15 @@ fn ports(protocol: Protocol, ranges: &[(u16, u16)]) -> Option<Vec<Port>> {
 }
 
 fn label(planner: &mut Planner, pod: &Host, app: &str) {
-    let (addresses, labels) = (pod.addresses.clone().into(), Labels::new([("app", app)]));
+    let addresses = pod.addresses.clone().into();
+    let labels = Labels::new([("app", app)]);
     planner.set_pod(Name::new("default", &pod.name), Some(Pod { is_local: true, addresses, labels, ..Pod::default() }));
 }
 
 impl Enforcer {
     fn new(node: &Host, pods: &[Host]) -> Self {
-        let (nftables, mut planner) = (node.enter(Nftables::open).unwrap(), Planner::default());
+        let nftables = node.enter(Nftables::open).unwrap();
+        let mut planner = Planner::default();
         nftables.lock_tables();
         planner.set_namespace("default", Some(Namespace::default()));
         pods.iter().for_each(|pod| label(&mut planner, pod, &pod.name));
@@ -92,7 +94,8 @@ impl Enforcer {
 fn policies_judge_every_protocol() {
     let rig = Rig::new(&DUAL);
     let pods @ [vault, friend, stranger] = &["vault", "friend", "stranger"].map(|name| rig.add(name).0);
-    let (_servers, mut enforcer) = ([vault.serve(PORT), vault.serve(7999)], Enforcer::new(&rig.node, pods));
+    let _servers = [vault.serve(PORT), vault.serve(7999)];
+    let mut enforcer = Enforcer::new(&rig.node, pods);
     for (allowed, ranges) in
         PROTOCOLS.into_iter().zip([&[(8000, PORT)][..], &[(1, 2), (PORT, 65535)], &[(0, 0), (PORT, PORT)]])
     {
@@ -112,7 +115,9 @@ fn policies_judge_every_protocol() {
 fn silence_does_not_count_as_blocked_once_the_server_is_gone() {
     let rig = Rig::new(&DUAL);
     let pods @ [vault, friend, stranger] = &["vault", "friend", "stranger"].map(|name| rig.add(name).0);
-    let (server, mut enforcer, to) = (vault.serve(PORT), Enforcer::new(&rig.node, pods), vault.at(V4, PORT));
+    let server = vault.serve(PORT);
+    let mut enforcer = Enforcer::new(&rig.node, pods);
+    let to = vault.at(V4, PORT);
     enforcer.allow(vec![Rule { peers: Some(vec![from("friend")]), ports: None }]);
     stranger.is_blocked(Tcp, to, (&rig.node, to));
     assert_eq!(friend.ask(Tcp, to).label(), "vault");
@@ -142,7 +147,8 @@ fn no_commit_or_load_passes_a_denied_packet_or_drops_an_allowed_one() {
     // A sink overflows, so allowed packets are counted on either side of the policy table.
     rig.node.sh("nft 'table inet tally { chain before { type filter hook forward priority -50; udp dport 4001 counter; }
                                          chain after { type filter hook forward priority 50; udp dport 4001 counter; }; }'");
-    let (denied, allowed) = (vault.sink(4000), vault.sink(4001));
+    let denied = vault.sink(4000);
+    let allowed = vault.sink(4001);
     let stream = |client: &Host, family, port| (client.udp(family), vault.at(family, port), b"flood".to_vec());
     let flood =
         Flood::of(Family::ALL.iter().flat_map(|&it| [stream(stranger, it, 4000), stream(friend, it, 4001)]).collect());
@@ -173,7 +179,8 @@ fn no_packet_slips_between_two_denials_while_a_pod_moves_from_one_to_the_other()
     let rules =
         [(Action::Deny, selected("early"))].into_iter().chain(between).chain([(Action::Deny, selected("mover"))]);
     enforcer.decree(Direction::Ingress, rules);
-    let (sink, _flood) = (vault.sink(4000), Flood::start(mover, &[vault.at(V4, 4000)]));
+    let sink = vault.sink(4000);
+    let _flood = Flood::start(mover, &[vault.at(V4, 4000)]);
     for name in ["early", "mover"].repeat(40) {
         label(&mut enforcer.planner, mover, name);
         enforcer.commit();
@@ -193,7 +200,8 @@ fn what_a_long_tier_has_said_is_forgotten_at_once_when_it_changes() {
         let others = (0..20).map(|number| (Action::Deny, selected(&number.to_string())));
         others.chain([(action, selected("client")), (Action::Deny, selected("enemy"))])
     };
-    let (sink, sockets) = (vault.sink(4000), Family::ALL.map(|family| (client.udp(family), vault.at(family, 4000))));
+    let sink = vault.sink(4000);
+    let sockets = Family::ALL.map(|family| (client.udp(family), vault.at(family, 4000)));
     let send = |text: &str| sockets.iter().for_each(|(socket, to)| _ = socket.send_to(text.as_bytes(), to).unwrap());
     let passes = || {
         send("allowed");
@@ -239,7 +247,8 @@ fn what_a_long_tier_has_said_is_forgotten_at_once_when_it_changes() {
 fn a_learnt_address_is_renewed_and_read_back_and_its_connections_outlast_it() {
     let rig = Rig::new(&DUAL);
     let pods @ [vault, site] = &["vault", "site"].map(|name| rig.add(name).0);
-    let (_server, mut enforcer) = (site.serve(PORT), Enforcer::new(&rig.node, pods));
+    let _server = site.serve(PORT);
+    let mut enforcer = Enforcer::new(&rig.node, pods);
     let denials = Family::ALL.map(|family| (Action::Deny, ClusterPeer::Network(family.everything())));
     let accept = |pattern: &str| {
         [(Action::Accept, ClusterPeer::Name(pattern.parse().unwrap()))].into_iter().chain(denials.clone())
@@ -284,7 +293,8 @@ fn a_learnt_address_is_renewed_and_read_back_and_its_connections_outlast_it() {
 fn a_lost_table_closes_the_pods_first_and_then_gets_its_rules() {
     let rig = Rig::new(&DUAL);
     let pods @ [vault, friend] = &["vault", "friend"].map(|name| rig.add(name).0);
-    let (_servers, mut enforcer) = ([vault.serve(PORT), friend.serve(PORT)], Enforcer::new(&rig.node, pods));
+    let _servers = [vault.serve(PORT), friend.serve(PORT)];
+    let mut enforcer = Enforcer::new(&rig.node, pods);
     let rules = vec![Rule { peers: Some(vec![from("friend")]), ports: None }];
     enforcer.allow(rules.clone());
     let close = |it: &Enforcer, family| {
@@ -304,7 +314,8 @@ fn a_lost_table_closes_the_pods_first_and_then_gets_its_rules() {
 fn a_large_set_grows_past_the_room_that_it_was_made_with() {
     let rig = Rig::new(&DUAL);
     let pods @ [vault, stranger] = &["vault", "stranger"].map(|name| rig.add(name).0);
-    let (_server, mut enforcer) = (vault.serve(PORT), Enforcer::new(&rig.node, &pods[..1]));
+    let _server = vault.serve(PORT);
+    let mut enforcer = Enforcer::new(&rig.node, &pods[..1]);
     let mut grow = |addresses: Vec<std::net::IpAddr>| {
         for ip in addresses {
             let pod =

@@ -191,7 +191,8 @@ fn clients_stick_through_changes_and_loads_and_move_only_when_their_endpoint_lea
 #[test]
 fn a_busy_client_keeps_the_endpoint_that_the_first_release_recorded() {
     let mut world = World::new();
-    let (to, endpoints) = (cluster_ip(V4, 1), Vec::from_iter(1..=100));
+    let to = cluster_ip(V4, 1);
+    let endpoints = Vec::from_iter(1..=100);
     let endpoint = ip(V4, 101, 7);
     let hash = world.rig.node.sh(&format!("printf 'default/1 80/{Tcp} {endpoint}:{PORT}' | sha256sum"));
     // The other clients' records make the commit last long enough for a connection to come during it.

@@ -45,7 +45,8 @@ fn changes_add_up_to_a_full_sync() {
         for mut table in tables.into_iter().chain(Family::ALL.map(|family| load(&at_once, family, &fresh))) {
             table.sweep().unwrap();
         }
-        let (left, right) = (stepwise.ruleset(), at_once.ruleset());
+        let left = stepwise.ruleset();
+        let right = at_once.ruleset();
         prop_assert_eq!(left.symmetric_difference(&right).collect::<BTreeSet<_>>(), BTreeSet::new());
     });
 }

@@ -8,7 +8,8 @@ use crate::{DUAL, Rig};
 #[test]
 fn only_the_untied_connections_outlive_their_link() {
     let rig = Rig::new(&DUAL);
-    let (node, pod) = (&rig.node, rig.add("client").0);
+    let node = &rig.node;
+    let pod = rig.add("client").0;
     let servers = ["untied", "tied"].map(|name| rig.lab.host(name, Subnet::Near));
     let _servers = servers.each_ref().map(|server| server.serve(PORT));
     ["ipv4/ip_forward", "ipv6/conf/all/forwarding", "ipv6/conf/eth0/keep_addr_on_down"]

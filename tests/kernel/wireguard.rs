@@ -18,7 +18,8 @@ fn stance() -> Stance {
 #[ignore = "needs a kernel with WireGuard; `make test-matrix` runs it"]
 fn a_change_to_one_of_5000_nodes_touches_one_peer() {
     let lab = Lab::enter();
-    let (host, key) = (lab.host("node", Subnet::Near), PrivateKey::new([7; 32]));
+    let host = lab.host("node", Subnet::Near);
+    let key = PrivateKey::new([7; 32]);
     let mut netlink = host.enter(Netlink::open).unwrap();
     let peer = |number: u32| {
         let range = IpNet::new_assert(Ipv4Addr::from(0x0a00_0000 + (number << 8)).into(), 24);
@@ -49,7 +50,8 @@ fn a_change_to_one_of_5000_nodes_touches_one_peer() {
     host.enter(|| {
         sync(&nodes);
         assert_eq!(sync(&nodes), []);
-        let (old, new) = (nodes["77"].stance.key().unwrap(), stance());
+        let old = nodes["77"].stance.key().unwrap();
+        let new = stance();
         nodes.get_mut("77").unwrap().stance = new;
         let steps = sync(&nodes);
         let [Step::WireGuard(wireguard::Step::DeletePeer(gone)), Step::WireGuard(wireguard::Step::AddPeer(added, _))] =

@@ -22,7 +22,8 @@ fn node_addresses(kind: &Kind, node: &str) -> Vec<String> {
 
 #[test]
 fn the_demo_runs_from_the_release_archive() {
-    let (_turn, elsewhere) = (Kind::turn(), tempfile::tempdir().unwrap());
+    let _turn = Kind::turn();
+    let elsewhere = tempfile::tempdir().unwrap();
     let script = r#"cd "$(dirname "$1")"; sha256sum -c ./*.sha256; tar -C "$2" -xf ./*.tar.gz
         cd "$2"/nodeweir-*/dist; sha256sum -c SHA256SUMS; ../scripts/demo --offline"#;
     let tour = run(Command::new("sh").args(["-ec", script, "sh"]).arg(binary("SHA256SUMS")).arg(elsewhere.path()));
@@ -47,7 +48,8 @@ fn a_dual_stack_cluster_from_install_to_clean_up() {
         "apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"},
         "spec": {"selector": {"app": "web"}, "ipFamilyPolicy": "RequireDualStack", "ports": [{"port": 80, "targetPort": 8080}]},
     }));
-    let (web, client) = (kind.addresses("web"), kind.addresses("client"));
+    let web = kind.addresses("web");
+    let client = kind.addresses("client");
     let [entry, worker] = NODES.map(|node| node_addresses(&kind, node));
     for family in 0..2 {
         let service = kind.sh(&format!("kubectl get service web -o 'jsonpath={{.spec.clusterIPs[{family}]}}'"));

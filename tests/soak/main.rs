@@ -12,8 +12,8 @@ fn faults_of_every_kind_leave_no_trace() {
     let mut random = fastrand::Rng::with_seed(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()));
     let cluster = Cluster::start();
     // One agent is never restarted, so that a leak in it shows.
-    let (mut lasting, mut mortal) =
-        (cluster.idle_node("lasting", Subnet::Near), cluster.idle_node("mortal", Subnet::Far));
+    let mut lasting = cluster.idle_node("lasting", Subnet::Near);
+    let mut mortal = cluster.idle_node("mortal", Subnet::Far);
     [&mut lasting, &mut mortal].into_iter().for_each(|node| node.start(Proxy::Nodeweir, &FLAGS));
     let pods: Vec<_> =
         (0..6).map(|it| cluster.pod([&lasting, &mortal][it % 2], &format!("default/pod{it}"), json!({}))).collect();
@@ -31,7 +31,9 @@ fn faults_of_every_kind_leave_no_trace() {
         )
     };
 
-    let (started, mut early, mut done) = (Instant::now(), None, BTreeMap::<_, u32>::new());
+    let started = Instant::now();
+    let mut early = None;
+    let mut done = BTreeMap::<_, u32>::new();
     while started.elapsed() < Duration::from_mins(10) {
         let some: Vec<_> = pods.iter().filter(|_| random.bool()).collect();
         let number = random.u8(..40);
@@ -84,8 +86,8 @@ fn faults_of_every_kind_leave_no_trace() {
                 "policy changed"
             }
             _ => {
-                let (affinity, policy) =
-                    (["None", "ClientIP"][random.usize(..2)], ["Cluster", "Local"][random.usize(..2)]);
+                let affinity = ["None", "ClientIP"][random.usize(..2)];
+                let policy = ["Cluster", "Local"][random.usize(..2)];
                 let spec = json!({"type": "NodePort", "sessionAffinity": affinity, "externalTrafficPolicy": policy});
                 let service = cluster.service(&name, json!({"spec": spec}), &some);
                 let _ = lasting.bind_udp(0).send_to(b"?", service.cluster_ip(V4));
@@ -98,7 +100,8 @@ fn faults_of_every_kind_leave_no_trace() {
         }
     }
 
-    let ((early_memory, early_descriptors), (memory, descriptors)) = (early.unwrap(), usage(&lasting));
+    let (early_memory, early_descriptors) = early.unwrap();
+    let (memory, descriptors) = usage(&lasting);
     let tally = traffic.finish();
     println!("{done:#?}\n{tally:?}\n{early_memory} to {memory} KiB, {early_descriptors} to {descriptors} descriptors");
     let marker = cluster.service("marker", json!({}), &[&server]);

@@ -119,7 +119,8 @@ impl Api {
     /// Creates the object or makes it so, with its status if it has one. Returns what is stored.
     #[track_caller]
     pub fn apply(&self, object: &Value) -> Value {
-        let (path, mut object) = (Self::path(object), object.clone());
+        let path = Self::path(object);
+        let mut object = object.clone();
         // Sent apart, since an apply refuses a Node with two addresses of one type.
         let status = object.as_object_mut().unwrap().remove("status");
         let url = format!("{path}?fieldManager=lab&force=true");
@@ -130,7 +131,8 @@ impl Api {
     /// Creates or replaces an object, with none of the bookkeeping that makes a large one too large to apply.
     #[track_caller]
     pub fn put(&self, object: &Value) -> Value {
-        let (path, body) = (Self::path(object), object.to_string());
+        let path = Self::path(object);
+        let body = object.to_string();
         let create = |_| self.send("POST", path.rsplit_once('/').unwrap().0, "application/json", &body);
         self.send("PUT", &path, "application/json", &body).or_else(create).unwrap()
     }
@@ -149,7 +151,8 @@ impl Api {
     /// An object is in a namespace only if it says so.
     pub fn path(object: &Value) -> String {
         let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-        let (version, kind) = (text("/apiVersion"), text("/kind").to_lowercase());
+        let version = text("/apiVersion");
+        let kind = text("/kind").to_lowercase();
         let plural =
             kind.strip_suffix('y').map_or(format!("{kind}s"), |stem| format!("{stem}ies")).replace("sss", "sses");
         let namespace = match text("/metadata/namespace") {

@@ -19,8 +19,11 @@ pub struct Background<T> {
 
 impl<T: Default + Send + 'static> Background<T> {
     pub fn start(round: impl Fn(&mut T) + Send + 'static) -> Self {
-        let (stop, rounds) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicU64::new(0)));
-        let (stopped, counted, started) = (stop.clone(), rounds.clone(), Instant::now());
+        let stop = Arc::new(AtomicBool::new(false));
+        let rounds = Arc::new(AtomicU64::new(0));
+        let stopped = stop.clone();
+        let counted = rounds.clone();
+        let started = Instant::now();
         let worker = thread::spawn(move || {
             let mut total = T::default();
             while !stopped.load(Relaxed) && started.elapsed() < LONGEST {

@@ -27,7 +27,8 @@ impl BusyFlow {
         let last = Arc::<Mutex<BTreeMap<_, _>>>::default();
         let noted = last.clone();
         let background = Background::start(move |()| {
-            let (asked, outcome) = (Instant::now(), flow.ask());
+            let asked = Instant::now();
+            let outcome = flow.ask();
             noted.lock().unwrap().insert(outcome.label(), asked);
             // Leaves the cores to the agent.
             thread::sleep(Duration::from_micros(500));

@@ -18,7 +18,8 @@ pub fn cache_address(family: Family) -> IpAddr {
 /// Each server answers `who.` with its role, `big.` with that in over 3,000 bytes, and `source.` with the asker's address.
 fn start(host: &Host, role: &str, bind: &str, others: &str) -> Process {
     let answer = |text: &str| format!("template IN TXT {{\n answer \"{{{{ .Name }}}} 0 IN TXT {text}\"\n }}");
-    let (short, long) = (format!("by-{role}"), format!("by-{role}{}", format!(" {}", "x".repeat(250)).repeat(12)));
+    let short = format!("by-{role}");
+    let long = format!("by-{role}{}", format!(" {}", "x".repeat(250)).repeat(12));
     let source = answer("from<{{ .Remote }}>");
     let zones = [("who", answer(&short)), ("big", answer(&long)), ("source", source), (".", others.into())];
     let path = format!("/run/lab/Corefile-{}-{role}", host.name);
@@ -98,7 +99,8 @@ impl Flow {
     }
 
     fn exchange(&self, query: &[u8]) -> Option<Vec<u8>> {
-        let (mut socket, mut reply) = (&self.0, vec![0; 1 << 16]);
+        let mut socket = &self.0;
+        let mut reply = vec![0; 1 << 16];
         let framing = if socket.r#type().unwrap() == socket2::Type::STREAM { 2 } else { 0 };
         let _ = socket.write_all(&[&(query.len() as u16).to_be_bytes()[..framing], query].concat());
         loop {

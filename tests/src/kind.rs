@@ -42,7 +42,8 @@ impl Kind {
 
     /// Runs beside the cluster, in the project's folder.
     pub fn try_sh(&self, script: &str) -> Result<String, String> {
-        let (engine, mut command) = (self.engine.id(), Command::new("nsenter"));
+        let engine = self.engine.id();
+        let mut command = Command::new("nsenter");
         command.arg(format!("--target={engine}")).arg(format!("--pid=/proc/{engine}/ns/pid_for_children"));
         command.args(["--net", "--mount", "env", "-C"]).arg(project()).args(["sh", "-ec", script]).env_clear();
         command.env(

@@ -62,7 +62,8 @@ impl Lab {
         router.sysctl("net/ipv4/ip_forward", 1);
         router.sysctl("net/ipv6/conf/all/forwarding", 1);
         for subnet in [Subnet::Near, Subnet::Far] {
-            let (id, [v4, v6]) = (subnet as u8, Family::ALL.map(|family| subnet.address(family, 1)));
+            let id = subnet as u8;
+            let [v4, v6] = Family::ALL.map(|family| subnet.address(family, 1));
             router.ip(&format!(
                 "link add br{id} address 02:00:00:00:00:{id} up type bridge mcast_snooping 0
                  address add {v4}/24 dev br{id}

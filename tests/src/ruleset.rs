@@ -10,7 +10,8 @@ impl Host {
     /// Left out are handles, counters' values, what rules have recorded, and which index has which endpoint.
     pub fn ruleset(&self) -> BTreeSet<String> {
         let mut listing: Value = serde_json::from_str(&self.sh("nft --json list ruleset")).unwrap();
-        let (mut lines, mut positions) = (BTreeSet::new(), HashMap::new());
+        let mut lines = BTreeSet::new();
+        let mut positions = HashMap::new();
         for entry in listing["nftables"].as_array_mut().unwrap() {
             let (kind, object) = entry.as_object_mut().unwrap().iter_mut().next().unwrap();
             let fields = object.as_object_mut().unwrap();

@@ -56,7 +56,8 @@ pub fn ask(socket: Socket, port: u16, server: SocketAddr, exchange: Exchange) ->
         socket.send_to(&packet([port, server.port()], &tag, exchange.0, ""), SocketAddr::new(server.ip(), 0)),
     )?;
     // A raw socket also gets the replies and the ICMP errors of its neighbours.
-    let (mut buffer, deadline) = ([0; 2048], Instant::now() + socket.read_timeout()?.unwrap());
+    let mut buffer = [0; 2048];
+    let deadline = Instant::now() + socket.read_timeout()?.unwrap();
     while Instant::now() < deadline {
         if let Ok((length, from)) = socket.recv_from(&mut buffer) {
             let reply = without_ip_header(&buffer[..length], server);

@@ -9,7 +9,8 @@ use crate::Node;
 
 /// Begins at the first of the `nodes`, and returns the report as JSON.
 pub fn explain_across(nodes: &[&Node], question: &str) -> Value {
-    let (mut node, mut trace) = (nodes[0], String::from("null"));
+    let mut node = nodes[0];
+    let mut trace = String::from("null");
     for _ in 0..20 {
         let mut command = node.operator_command(&format!("explain {question} --relay answer --output json"));
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
@@ -20,7 +21,8 @@ pub fn explain_across(nodes: &[&Node], question: &str) -> Value {
         let Some((name, rest)) = reply.strip_prefix("ask node ").and_then(|rest| rest.split_once('\n')) else {
             return serde_json::from_str(&reply).unwrap();
         };
-        (node, trace) = (nodes.iter().find(|node| node.name == name).unwrap(), rest.into());
+        node = nodes.iter().find(|node| node.name == name).unwrap();
+        trace = rest.into();
     }
     panic!("the trace of {question} does not end");
 }

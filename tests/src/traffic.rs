@@ -22,7 +22,8 @@ pub struct Traffic(Background<Tally>);
 impl Traffic {
     /// A new connection to each target in turn, about every millisecond.
     pub fn start(client: &Host, protocol: Protocol, targets: &[SocketAddr]) -> Self {
-        let (client, targets) = (client.clone(), targets.to_vec());
+        let client = client.clone();
+        let targets = targets.to_vec();
         Self::of(move || targets.iter().map(|&to| client.ask(protocol, to)).collect())
     }
 

@@ -16,7 +16,8 @@ impl Process {
     /// Does `action`, and kills the process before the change number `step` of its thread `name`, or else after
     /// `action`. Returns whether the thread came that far.
     pub fn kill_at_step(&self, name: &str, step: usize, action: impl FnOnce()) -> bool {
-        let (process, traced) = (Pid::from_raw(self.id() as i32), self.thread(name));
+        let process = Pid::from_raw(self.id() as i32);
+        let traced = self.thread(name);
         let (seized, is_seized) = mpsc::channel();
         thread::scope(|scope| {
             let tracer = scope.spawn(move || {

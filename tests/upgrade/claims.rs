@@ -19,11 +19,13 @@ fn roll(node: &mut NicNode, program: std::path::PathBuf) {
 
 #[test]
 fn claims_survive_an_upgrade() {
-    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let cluster = Cluster::start();
+    let switch = nics::switch();
     let mut node = NicNode::new(&cluster, "a", &switch);
     switch.ip("link add port-2 master switch up type veth peer name eth2 netns a");
     node.ip("link set eth1 up\nlink set eth2 up alias spare\naddress add 172.20.0.2/16 dev eth2");
-    let (before, _server) = (node.links(), switch.serve(PORT));
+    let before = node.links();
+    let _server = switch.serve(PORT);
     let pin = |host: u8| json!({"interface": {"addresses": [format!("172.19.0.{host}/24")]}});
     let shared = || json!({"mode": "macvlan"});
     let mut whole = cluster.claim_of(&node, "whole", &[("eth2", json!({"ranges": ["172.19.0.0/24"]}), json!({}))]);

@@ -67,11 +67,13 @@ impl Load {
         }
         client.resolves_through(cluster_dns, "cache");
 
-        let (host, list) = (client.clone(), targets.to_vec());
+        let host = client.clone();
+        let list = targets.to_vec();
         let new = Traffic::of(move || list.iter().map(|&(protocol, to)| host.ask(protocol, to)).collect());
         let flows: Vec<_> = targets.iter().map(|&(protocol, to)| client.flow(protocol, to)).collect();
         let lasting = Traffic::of(move || flows.iter().map(Flow::ask).collect());
-        let (host, servers) = (client.clone(), both(|family| cluster_dns.cluster_ip(family)));
+        let host = client.clone();
+        let servers = both(|family| cluster_dns.cluster_ip(family));
         let queries = Traffic::of(move || {
             let query = |protocol, to: SocketAddr| match host.who(protocol, to) {
                 "nobody" => Outcome::Dropped,
@@ -114,14 +116,18 @@ impl Load {
 /// times but those, and in particular from before the released agent is stopped until after the new one is ready.
 #[test]
 fn an_upgrade_loses_nothing_and_leaks_nothing() {
-    let (old, new) = (released("nodeweir"), binary("nodeweir"));
+    let old = released("nodeweir");
+    let new = binary("nodeweir");
     let cluster = Cluster::start();
-    let (mut a, mut b) = (cluster.idle_node("a", Subnet::Near), cluster.idle_node("b", Subnet::Far));
+    let mut a = cluster.idle_node("a", Subnet::Near);
+    let mut b = cluster.idle_node("b", Subnet::Far);
     roll(&mut a, &old);
     roll(&mut b, &old);
     let pair =
         |app: &str, port| [&a, &b].map(|node| add_pod(&cluster, node, &format!("{app}-{}", node.name), app, port));
-    let (clients, webs, strangers) = (pair("client", None), pair("web", None), pair("stranger", None));
+    let clients = pair("client", None);
+    let webs = pair("web", None);
+    let strangers = pair("stranger", None);
     let _exposed = pair("exposed", Some(HOST_PORT));
     let resolver = add_pod(&cluster, &b, "resolver", "resolver", None);
     let (cluster_dns, _server) = dns::start_cluster_dns(&cluster, &resolver);

@@ -55,7 +55,8 @@ impl Control {
 
     /// Serves the socket whenever no other agent does, and makes it again if it is lost.
     async fn keep_listening(self: Arc<Self>) {
-        let (path, mut backoff) = (socket_path(&self.options.flags.folders.state_dir), Backoff::up_to(PERIOD));
+        let path = socket_path(&self.options.flags.folders.state_dir);
+        let mut backoff = Backoff::up_to(PERIOD);
         let inode = || path.metadata().ok().map(|file| file.ino());
         loop {
             let this = self.clone();
@@ -90,7 +91,8 @@ impl Control {
     async fn serve_client(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
         let mut line = String::new();
         BufReader::new((&mut stream).take(MAX_REQUEST)).read_line(&mut line).await?;
-        let (Self { options, features, witnesses, journal, health, api }, mut follower) = (&*self, None);
+        let Self { options, features, witnesses, journal, health, api } = &*self;
+        let mut follower = None;
         let answer = match serde_json::from_str(&line) {
             _ if stream.peer_cred()?.uid() != 0 => encode::<()>(Err(anyhow!("only root may ask the agent"))),
             Ok(Message::Plugin(request)) => encode(self.serve_plugin(&request).await),

@@ -68,7 +68,8 @@ fn run(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
 }
 
 async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftables: Nftables) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut stop = pin!(async {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -89,13 +90,15 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
         info!("this kernel cannot lock a table, so after a flush of the ruleset pods lose packets until the repair");
     }
 
-    let (api, mut runtime) = (Api::connect(&options).await?, Runtime::new(nftables, options.sync_period));
+    let api = Api::connect(&options).await?;
+    let mut runtime = Runtime::new(nftables, options.sync_period);
     if enabled.iter().any(|feature| !feature.openings.is_empty()) {
         runtime = runtime.with_firewall(options.opens_firewall)?;
     }
     let Runtime { health, proxy_health, metrics, .. } = &runtime;
     Routes::new(options.clone(), health.clone(), proxy_health.clone(), metrics.clone()).serve()?;
-    let (table_events, mut sources) = (runtime.monitor_tables()?, Sources::new(api.clone(), flags, &runtime)?);
+    let table_events = runtime.monitor_tables()?;
+    let mut sources = Sources::new(api.clone(), flags, &runtime)?;
     let running = features.iter().map(|it| start(&**it, &options, &runtime, &mut sources)).collect::<Result<_>>()?;
     let proxy_health = proxy_health.clone();
     sources.subscribe(queries::own_node(&options.node_name), move |update| {
@@ -111,7 +114,8 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
         Control { options: options.clone(), features, witnesses, journal, health: health.clone(), api }.start();
 
     let (table_events_failed, mut failures) = mpsc::unbounded_channel::<anyhow::Error>();
-    let (link_events_failed, deliver_link_events) = (table_events_failed.clone(), sources.start());
+    let link_events_failed = table_events_failed.clone();
+    let deliver_link_events = sources.start();
     threads::spawn("table-events", move || drop(table_events_failed.send(table_events.run().into())))?;
     threads::spawn("link-events", move || drop(link_events_failed.send(deliver_link_events().into())))?;
     tokio::select! {

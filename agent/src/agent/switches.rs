@@ -17,7 +17,8 @@ use crate::runtime::presence;
 pub fn apply(features: &[Box<dyn Feature>], flags: &Flags, nftables: &Nftables) -> Vec<File> {
     let mut markers = Vec::new();
     for feature in features {
-        let (name, state_dir) = (feature.declaration().name, &flags.folders.state_dir);
+        let name = feature.declaration().name;
+        let state_dir = &flags.folders.state_dir;
         let Some(marker) = feature.declaration().marker(state_dir) else { continue };
         if feature.is_on(flags) {
             // This fails under kube-proxy's manifests, which give the agent no state directory.

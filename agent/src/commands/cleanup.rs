@@ -56,7 +56,8 @@ fn clean(
     features: &[Box<dyn Feature>],
     more: fn(&mut Cleanup),
 ) -> Result<()> {
-    let (folders, nftables) = (&flags.folders, &Nftables::open()?);
+    let folders = &flags.folders;
+    let nftables = &Nftables::open()?;
     let agent_runs: bool = net::is_served(&nodeweir_cni::agent::socket_path(&folders.state_dir))
         || features.iter().any(|feature| presence::runs(&feature.declaration().signs(&folders.state_dir)));
     ensure!(!agent_runs, "an agent runs on this node, and would put everything back; stop it first");
@@ -77,7 +78,8 @@ fn clean(
 
 /// The database stays for as long as it has the lease of a live pod.
 fn remove_leases(cleanup: &mut Cleanup, of_live_pods: bool) {
-    let (state_dir, mut remaining) = (&cleanup.folders.state_dir, None);
+    let state_dir = &cleanup.folders.state_dir;
+    let mut remaining = None;
     cleanup.netlink_step(|netlink| {
         let unplugged = if of_live_pods { nodeweir_cni::unplug_all(netlink)? } else { Vec::new() };
         let store = state_dir.join("leases.db").exists().then(|| Store::open(state_dir, netlink)).transpose()?;

@@ -49,8 +49,8 @@ fn nftables() -> Result<Assessment> {
 }
 
 fn conntrack() -> Result<Assessment> {
-    let (count, most) =
-        (sysctl::get("net/netfilter/nf_conntrack_count")?, sysctl::get("net/netfilter/nf_conntrack_max")?);
+    let count = sysctl::get("net/netfilter/nf_conntrack_count")?;
+    let most = sysctl::get("net/netfilter/nf_conntrack_max")?;
     let detail = format!("{count} of {most} entries");
     if most > 0 && 10 * count >= 9 * most {
         fault(detail, "raise --conntrack-max-per-core or net.netfilter.nf_conntrack_max")

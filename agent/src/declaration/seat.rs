@@ -20,7 +20,8 @@ impl Seat {
     /// This blocks.
     pub fn of_each(addresses: &BTreeSet<IpAddr>) -> Result<BTreeMap<IpAddr, Self>> {
         let mut netlink = Netlink::open()?;
-        let (uplinks, mut links) = (netlink.default_links()?, netlink.links()?);
+        let uplinks = netlink.default_links()?;
+        let mut links = netlink.links()?;
         links.retain(|link| ["veth", "bridge"].contains(&&*link.kind) && !uplinks.contains(&link.index));
         let seat = |&ip: &IpAddr| {
             let seat = match netlink.route_to(ip, None)?.map(|route| route.target) {

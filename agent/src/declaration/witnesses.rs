@@ -39,7 +39,8 @@ impl Witnesses {
 
     /// The pods that have these addresses, and perhaps some more.
     pub async fn pods_at(&self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, Name> {
-        let (leases, mut found) = (self.leases().await, BTreeMap::new());
+        let leases = self.leases().await;
+        let mut found = BTreeMap::new();
         for (name, pod) in leases.named_pods() {
             found.extend(pod.addresses.iter().map(|&ip| (ip, name.clone())));
         }

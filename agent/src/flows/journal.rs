@@ -83,7 +83,9 @@ impl Journal {
             None => (Kind::Allowed, [client, server, again]),
             Some(_) => (Kind::Stopped, [Source::Link(link), server, client]),
         };
-        let (now, flow, mut state) = (flow.time, Arc::new(flow), lock(&self.state));
+        let now = flow.time;
+        let flow = Arc::new(flow);
+        let mut state = lock(&self.state);
         state.histories[kind as usize].push(source, flow.clone(), |old| now.duration_since(old.time) > RECENT);
         state.recorded += 1;
         let _ = self.live.send(Entry::Flow(flow));
@@ -104,7 +106,8 @@ impl Journal {
 
     pub fn status(&self) -> JournalStatus {
         let State { lost, recorded, problem, .. } = &*lock(&self.state);
-        let (lost, followers) = (lost.iter().sum(), self.live.receiver_count());
+        let lost = lost.iter().sum();
+        let followers = self.live.receiver_count();
         JournalStatus { recorded: *recorded, lost, followers, problem: problem.clone() }
     }
 

@@ -109,8 +109,8 @@ pub struct Record {
 impl Line {
     pub(super) fn of(node: &str, flow: &Flow) -> Self {
         let Sighting { cause, protocol, client, addressed_to, server, .. } = flow.sighting;
-        let (name, port) =
-            (|name: &Option<Name>| name.as_ref().map(Name::to_string), |port| (port != 0).then_some(port));
+        let name = |name: &Option<Name>| name.as_ref().map(Name::to_string);
+        let port = |port| (port != 0).then_some(port);
         let plain_reason = || cause.map_or("no policy of this node judges it", Cause::description).into();
         Self::Flow(Box::new(Record {
             time: format!("{:.3}", flow.time),
@@ -167,8 +167,8 @@ impl fmt::Display for Record {
             |ip: IpAddr, port: Option<u16>| port.map_or(ip.to_string(), |port| SocketAddr::new(ip, port).to_string());
         let named = |name: Option<String>, end: String| name.map(|name| format!("{name} ({end})")).unwrap_or(end);
         let client = named(self.client.clone(), end(self.client_address, self.client_port));
-        let (service, addressed) =
-            (self.service.as_ref().map(|it| format!("Service {it}")), end(self.address, self.port));
+        let service = self.service.as_ref().map(|it| format!("Service {it}"));
+        let addressed = end(self.address, self.port);
         let server = match self.endpoint {
             Some(endpoint) => {
                 format!("{} via {}", named(self.server.clone(), endpoint.to_string()), named(service, addressed))

@@ -49,16 +49,20 @@ pub fn start(options: &Options, runtime: &Runtime, drops: Vec<Drops>, witnesses:
     let mut tally = Tally::default();
     let causes = drops.iter().flat_map(|it| it.causes).filter(|cause| !matches!(cause, Cause::Audit(_)));
     causes.for_each(|&cause| tally.add(None, cause, 0));
-    let (tally, nftables, tasks) = (Arc::new(Mutex::new(tally)), runtime.nftables.clone(), Handle::current());
+    let tally = Arc::new(Mutex::new(tally));
+    let nftables = runtime.nftables.clone();
+    let tasks = Handle::current();
 
-    let (measured, counted) = (journal.clone(), tally.clone());
+    let measured = journal.clone();
+    let counted = tally.clone();
     runtime.metrics.on_scrape(move || {
         let lost =
             Sample::counter("flow_records_lost", "Flows that came too fast for a record", measured.status().lost);
         lock(&counted).samples().chain([lost]).collect()
     });
     if options.flags.flow_log {
-        let (follower, tasks) = (journal.follow(Filter::default())?.1, tasks.clone());
+        let follower = journal.follow(Filter::default())?.1;
+        let tasks = tasks.clone();
         threads::spawn("flow-log", move || write_log(follower, &tasks))?;
     }
     let recorder = Recorder { journal: journal.clone(), tally, drops, nftables, witnesses, tasks };
@@ -101,7 +105,9 @@ impl Recorder {
             is_blind.then(|| "no drops are recorded, since the kernel cannot log; see `nodeweir doctor`".into()),
         );
         let connections = lock(&self.journal.connections).events.as_fd().try_clone_to_owned()?;
-        let (mut growth, mut counted, mut has_news) = (Growth::since(self.counts()?), Instant::now(), false);
+        let mut growth = Growth::since(self.counts()?);
+        let mut counted = Instant::now();
+        let mut has_news = false;
         loop {
             let is_followed = lock(&self.journal.connections).followers > 0;
             let sockets = logs.iter().map(AsFd::as_fd).chain([connections.as_fd()]);
@@ -111,7 +117,8 @@ impl Recorder {
                 Err(Errno::EINTR) => {}
                 Err(error) => return Err(error.into()),
             }
-            let (began, mut sightings) = (Instant::now(), self.new_connections()?);
+            let began = Instant::now();
+            let mut sightings = self.new_connections()?;
             logs.iter_mut().try_for_each(|log| log.read(DROPS_IN_A_TURN).map(|some| sightings.extend(some)))?;
             if !sightings.is_empty() {
                 self.tasks.block_on(self.record(sightings));
@@ -141,7 +148,8 @@ impl Recorder {
     async fn record(&self, sightings: Vec<Sighting>) {
         let time = Timestamp::now();
         let ends = sightings.iter().flat_map(|it| [it.client.ip(), it.server.ip()]).collect();
-        let (pods, senders) = (self.witnesses.pods_at(&ends).await, self.witnesses.pods_on_links().await);
+        let pods = self.witnesses.pods_at(&ends).await;
+        let senders = self.witnesses.pods_on_links().await;
         let named = |sighting: Sighting| {
             let sender = senders.get(&sighting.link).cloned();
             let [client, server] = [sighting.client, sighting.server].map(|end| pods.get(&end.ip()).cloned());
@@ -168,8 +176,8 @@ impl Recorder {
     async fn count(&self, growth: Vec<(Counted, u64)>, mut lost: u64) {
         let addresses =
             growth.iter().filter_map(|(it, _)| if let Subject::Pod(ip) = it.subject { Some(ip) } else { None });
-        let (pods, senders) =
-            (self.witnesses.pods_at(&addresses.collect()).await, self.witnesses.pods_on_links().await);
+        let pods = self.witnesses.pods_at(&addresses.collect()).await;
+        let senders = self.witnesses.pods_on_links().await;
         for (Counted { cause, subject, .. }, packets) in growth {
             match (cause, subject) {
                 (None, _) => lost += packets,

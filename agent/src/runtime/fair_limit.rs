@@ -115,7 +115,8 @@ mod tests {
 
         #[test]
         fn no_holder_is_evicted_below_an_equal_share(takers in prop::collection::vec((0..4_u8, any::<bool>()), 0..80)) {
-            let (limit, mut held) = (FairLimit::new(12), Vec::<Permit<u8>>::new());
+            let limit = FairLimit::new(12);
+            let mut held = Vec::<Permit<u8>>::new();
             let count = |held: &[Permit<u8>], holder| held.iter().filter(|permit| permit.holder == holder).count();
             for (taker, politely) in takers {
                 let before = [0, 1, 2, 3].map(|holder| count(&held, holder));

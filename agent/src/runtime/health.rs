@@ -100,7 +100,8 @@ impl Health {
     }
 
     pub fn record(&self, feature: &'static str, synced: bool, problem: Option<String>) {
-        let (mut state, now) = (lock(&self.0), Timestamp::now());
+        let mut state = lock(&self.0);
+        let now = Timestamp::now();
         let feature = state.features.entry(feature).or_default();
         feature.state = match (synced, &problem) {
             (true, None) => FeatureState::Ready,
@@ -109,13 +110,16 @@ impl Health {
         };
         feature.last_sync = synced.then_some(now).or(feature.last_sync);
         if problem.is_some() {
-            (feature.last_error, feature.last_error_time) = (problem, Some(now));
+            feature.last_error = problem;
+            feature.last_error_time = Some(now);
         }
     }
 
     /// `feature` cannot work on this node, and the others go on without it.
     pub fn set_unavailable(&self, feature: &'static str, problem: String) {
-        let (state, last_error, last_error_time) = (FeatureState::Unavailable, Some(problem), Some(Timestamp::now()));
+        let state = FeatureState::Unavailable;
+        let last_error = Some(problem);
+        let last_error_time = Some(Timestamp::now());
         lock(&self.0).features.insert(feature, FeatureStatus { state, last_sync: None, last_error, last_error_time });
     }
 
@@ -149,14 +153,16 @@ impl Health {
             let prerequisite = state.prerequisites.get(name).and_then(|it| state.sources.get(it));
             if let Some(SourceStatus { state: SourceState::Absent, since, cause }) = prerequisite {
                 feature.state = FeatureState::Waiting;
-                (feature.last_error, feature.last_error_time) = (cause.clone(), Some(*since));
+                feature.last_error = cause.clone();
+                feature.last_error_time = Some(*since);
                 continue;
             }
             let sources = state.dependencies.get(name).into_iter().flatten().filter_map(|it| state.sources.get(it));
             let Some(stale) = Staleness::of(sources) else { continue };
             // Staleness must not hide the feature's own error.
             if feature.state == FeatureState::Ready || feature.last_error.is_none() {
-                (feature.last_error, feature.last_error_time) = (Some(stale.to_string()), Some(stale.since));
+                feature.last_error = Some(stale.to_string());
+                feature.last_error_time = Some(stale.since);
             }
             if feature.state == FeatureState::Ready {
                 feature.state = FeatureState::Degraded;

@@ -30,15 +30,18 @@ pub async fn serve<F: Future<Output = Response> + Send>(
     limit: FairLimit<IpAddr>,
     answer: impl Fn(String) -> F + Send + Sync + 'static,
 ) {
-    let (mut connections, answer) = (JoinSet::new(), Arc::new(answer));
+    let mut connections = JoinSet::new();
+    let answer = Arc::new(answer);
     loop {
         let (stream, client) = tokio::select! {
             accepted = net::accept(&listener) => accepted,
             Some(_) = connections.join_next() => continue,
         };
-        let (permit, answer) = (limit.take(client.ip()), answer.clone());
+        let permit = limit.take(client.ip());
+        let answer = answer.clone();
         connections.spawn(async move {
-            let (permit, answer) = (&permit, &answer);
+            let permit = &permit;
+            let answer = &answer;
             let respond = |request: Request<Incoming>| async move {
                 permit.touch();
                 // A client that sends many requests at once must not keep the thread.

@@ -88,7 +88,8 @@ impl ProxyHealth {
     }
 
     pub fn report(&self, with_node: bool) -> Report {
-        let (state, now) = (lock(&self.state), Timestamp::now());
+        let state = lock(&self.state);
+        let now = Timestamp::now();
         let format = |time: Option<Timestamp>| time.map_or("0001-01-01T00:00:00Z".into(), |time| time.to_string());
         let family = |(family, progress): (&Family, &FamilyState)| {
             let healthy = progress.behind.or(state.queued).is_none_or(|since| since.elapsed() < self.timeout);

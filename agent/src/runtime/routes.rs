@@ -87,7 +87,8 @@ impl Routes {
     }
 
     async fn on_metrics_port(self: Arc<Self>, path: String) -> Response {
-        let (ok, options) = (StatusCode::OK, &self.options);
+        let ok = StatusCode::OK;
+        let options = &self.options;
         match &*path {
             "/metrics" => {
                 let metrics = self.metrics.clone().lock_owned().await;
@@ -118,7 +119,8 @@ fn not_found() -> Response {
 async fn livez_answers_in_the_middle_of_a_scrape() {
     use std::time::Duration;
 
-    let (metrics, (begin, mut begun)) = (Metrics::new(), tokio::sync::mpsc::unbounded_channel());
+    let metrics = Metrics::new();
+    let (begin, mut begun) = tokio::sync::mpsc::unbounded_channel();
     metrics.on_scrape(move || {
         let (finish, finished) = std::sync::mpsc::channel();
         begin.send(finish).unwrap();

@@ -36,7 +36,8 @@ pub struct Runtime {
 
 impl Runtime {
     pub fn new(nftables: Nftables, sync_period: Duration) -> Self {
-        let (health, metrics) = (Health::default(), Metrics::new());
+        let health = Health::default();
+        let metrics = Metrics::new();
         let measured = health.clone();
         metrics.on_scrape(move || measured.samples());
         let verdicts = Verdicts::default();
@@ -97,7 +98,8 @@ impl Runtime {
 
     /// Call before any table is written, so that no other program's change is missed.
     pub fn monitor_tables(&self) -> Result<Monitor> {
-        let (alarms, verdicts) = (self.alarms.clone(), self.verdicts.clone());
+        let alarms = self.alarms.clone();
+        let verdicts = self.verdicts.clone();
         Ok(self.nftables.monitor(move |table| {
             verdicts.changed();
             lock(&alarms).get(table).into_iter().for_each(|alarm| alarm());

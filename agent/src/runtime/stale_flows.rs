@@ -147,7 +147,8 @@ impl Reviewer {
             ports.into_iter().map(move |port| (protocol, port))
         };
         let dumps: Vec<_> = [Protocol::Udp, Protocol::Sctp, Protocol::Tcp].into_iter().flat_map(dumps).collect();
-        let (started, label) = (Instant::now(), by_family(family));
+        let started = Instant::now();
+        let label = by_family(family);
         for &(protocol, port) in &dumps {
             let is_stale = |flow| {
                 let running = &lock(&self.reviews).running;

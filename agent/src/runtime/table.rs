@@ -92,7 +92,8 @@ impl<T> ManagedTable<T> {
         let mut due = Due::Never;
         for family in Family::ALL {
             if let Content::Written(_) | Content::Unknown = self.content[family] {
-                (self.content[family], due) = (Content::Damaged, Due::Exactly(self.spec.repair_delay));
+                self.content[family] = Content::Damaged;
+                due = Due::Exactly(self.spec.repair_delay);
             }
         }
         if due != Due::Never {

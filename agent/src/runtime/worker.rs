@@ -171,9 +171,13 @@ impl<R: Reconciler> PendingWorker<R> {
     }
 
     fn run(self, mut reconciler: R) {
-        let (name, mut backoff) = (self.worker.name, Backoff::up_to(self.period));
-        let (mut due, mut earliest) = (Instant::now(), Instant::now());
-        let (mut inputs, mut waiters, mut reported) = (HashMap::new(), Vec::<Waiter>::new(), BTreeSet::new());
+        let name = self.worker.name;
+        let mut backoff = Backoff::up_to(self.period);
+        let mut due = Instant::now();
+        let mut earliest = Instant::now();
+        let mut inputs = HashMap::new();
+        let mut waiters = Vec::<Waiter>::new();
+        let mut reported = BTreeSet::new();
         loop {
             // Take all that is queued, so that a burst of events causes one sync. What comes while we handle those
             // waits for the next round, so that no stream of events can put the sync off.

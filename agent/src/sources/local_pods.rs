@@ -107,7 +107,8 @@ pub struct Registry {
 
 impl Registry {
     pub(super) fn start(runtime: &Runtime, state_dir: &Path) -> Result<LocalPods> {
-        let ((worker, pending), (subscribers, snapshot, lost_host_ports)) = (runtime.worker(NAME), Default::default());
+        let (worker, pending) = runtime.worker(NAME);
+        let (subscribers, snapshot, lost_host_ports) = Default::default();
         pending.start(Self {
             state_dir: state_dir.into(),
             netlink: Netlink::open()?,
@@ -128,13 +129,15 @@ impl Registry {
             store.restore_host_ports(&self.lost_host_ports)?;
             self.lost_host_ports.clear();
         }
-        let (leases, mut host_ports) = (store.leases()?, store.host_ports()?);
+        let leases = store.leases()?;
+        let mut host_ports = store.host_ports()?;
         let freed = store.freed()?;
         drop(store);
 
         let mut pods = BTreeMap::<_, LocalPod>::new();
         for lease in leases {
-            let (pod, stored) = (pods.entry(lease.link).or_default(), lease.pod);
+            let pod = pods.entry(lease.link).or_default();
+            let stored = lease.pod;
             let name = stored.namespace.zip(stored.name).map(|(namespace, name)| Name::new(&namespace, &name));
             pod.holder = name.map(|pod| LeaseHolder { pod, uid: stored.uid.map(Into::into) });
             pod.is_rebuilt = lease.is_rebuilt;

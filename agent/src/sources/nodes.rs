@@ -28,10 +28,12 @@ pub struct Nodes(Arc<Mutex<BTreeMap<String, KnownNode>>>);
 impl Nodes {
     pub(super) fn update(&self, update: Update<Node>, has_pod_network: bool) {
         let Update::Set(name, node) = update else { return };
-        let (name, mut all) = (name.name().to_owned(), lock(&self.0));
+        let name = name.name().to_owned();
+        let mut all = lock(&self.0);
         let Some(Node { peer, addresses, settings, is_down, .. }) = node else { return drop(all.remove(&name)) };
         let pod_ranges = if has_pod_network { peer.pod_ranges } else { Vec::new() };
-        let (encrypts, created) = (peer.stance.encrypts(), peer.created);
+        let encrypts = peer.stance.encrypts();
+        let created = peer.created;
         all.insert(name.clone(), KnownNode { name, addresses, pod_ranges, settings, encrypts, is_down, created });
     }
 

@@ -49,7 +49,8 @@ impl Sources {
         // Subscribed before anything reads the kernel's links, so that no change falls in between.
         let link_events = Events::open()?;
         let local_pods = flags.pod_network.then(|| Registry::start(runtime, &flags.folders.state_dir)).transpose()?;
-        let (health, (watches, server_subscribers, link_subscribers)) = (runtime.health.clone(), Default::default());
+        let health = runtime.health.clone();
+        let (watches, server_subscribers, link_subscribers) = Default::default();
         let mut this = Self {
             api,
             local_pods: local_pods.clone(),
@@ -62,7 +63,8 @@ impl Sources {
         };
         local_pods.into_iter().for_each(|pods| this.on_link_change(move |change| pods.link_changed(change)));
         if flags.pod_network || flags.network_policy {
-            let (nodes, has_pod_network) = (this.nodes.clone(), flags.pod_network);
+            let nodes = this.nodes.clone();
+            let has_pod_network = flags.pod_network;
             this.subscribe(queries::nodes(), move |update| nodes.update(update, has_pod_network));
         }
         Ok(this)
@@ -75,7 +77,9 @@ impl Sources {
         worker: &Worker<R>,
         set: impl Fn(&mut R, Name, Option<T>) -> Due + Clone + Send + 'static,
     ) {
-        let (source, worker, is_awaited) = (query.name, worker.clone(), query.is_awaited);
+        let source = query.name;
+        let worker = worker.clone();
+        let is_awaited = query.is_awaited;
         [source, SERVER].into_iter().for_each(|source| self.health.add_dependency(worker.name, source));
         let told = worker.clone();
         self.server_subscribers.push(Box::new(move |state| told.set_input(SERVER, state)));

@@ -21,10 +21,12 @@ pub fn check(environment: &Environment, config: &Config) -> Result<(), Error> {
     let (_, _, mut pod) = environment.sandbox()?;
     let expected =
         config.details.prev_result.as_ref().ok_or_else(|| Error::Config("prevResult: CHECK needs it".into()))?;
-    let (name, ifname) = (attachment.link(), &attachment.ifname);
+    let name = attachment.link();
+    let ifname = &attachment.ifname;
     let mut node = Netlink::open()?;
     let mut store = Store::open(&config.state_dir, &mut node)?;
-    let (leased, host_ports) = (store.addresses(&name)?, store.host_ports()?);
+    let leased = store.addresses(&name)?;
+    let host_ports = store.host_ports()?;
     drop(store);
     if leased.is_empty() {
         return Err(Error::UnknownContainer(attachment.container_id));
@@ -42,7 +44,8 @@ pub fn check(environment: &Environment, config: &Config) -> Result<(), Error> {
     require!(inner.peer == Some(outer.index), "{ifname} is not the other end of {name}");
 
     let ips: Vec<_> = expected.ips.iter().filter(|ip| ip.interface == Some(position)).collect();
-    let (in_pod, on_node) = (pod.addresses()?, node.addresses()?);
+    let in_pod = pod.addresses()?;
+    let on_node = node.addresses()?;
     for ip in &ips {
         require!(
             in_pod.contains(&Address { link: inner.index, net: ip.address }),

@@ -62,7 +62,8 @@ fn add(environment: &Environment, Config { cni_version, prev_result }: Config) -
     Ok(match (prev_result, version) {
         (Some(earlier), _) => line(&earlier),
         (None, Some(version)) => {
-            let (mut result, mac) = (CniResult::default(), Some(link.mac.to_string()));
+            let mut result = CniResult::default();
+            let mac = Some(link.mac.to_string());
             result.interfaces.push(Interface { name: link.name, mac, sandbox: Some(sandbox), ..Interface::default() });
             let ip = |address| Ip { version: None, address, gateway: None, interface: Some(0) };
             result.ips.extend(addresses.into_iter().map(ip));

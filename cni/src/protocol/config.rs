@@ -112,7 +112,8 @@ impl Config<()> {
 
 impl Config {
     pub fn full(input: &[u8]) -> Result<Self, Error> {
-        let (Config { name, state_dir, .. }, details) = (Config::basic(input)?, parse::<Details>(input)?);
+        let Config { name, state_dir, .. } = Config::basic(input)?;
+        let details = parse::<Details>(input)?;
         let count = |family: Family| details.ranges.iter().filter(|pool| family.has(pool.gateway())).count();
         if details.ranges.is_empty() || Family::ALL.into_iter().any(|family| count(family) > 1) {
             return Err(Error::Config("ranges: give one range, or one of each family".into()));

@@ -45,7 +45,8 @@ impl Environment<'_> {
     }
 
     pub fn attachment(&self) -> Result<Attachment, Error> {
-        let (container_id, ifname) = (self.required("CNI_CONTAINERID")?, self.required("CNI_IFNAME")?);
+        let container_id = self.required("CNI_CONTAINERID")?;
+        let ifname = self.required("CNI_IFNAME")?;
         let plain = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
         if !container_id.starts_with(|c: char| c.is_ascii_alphanumeric()) || !container_id.chars().all(plain) {
             return Err(bad(

@@ -58,7 +58,9 @@ fn chains(family: Family) -> Vec<Chain> {
     let dispatch = || rule().local(Destination).then(Verdict::Goto("dispatch".into()));
     let skip_loopback = || rule().within(Destination, loopback, true).then(Verdict::Return);
     let hairpin = rule().translated().member(&HAIRPINS, HAIRPINS.key, true).masquerade();
-    let (mut output, mut postrouting, mut chains) = (vec![dispatch()], vec![hairpin], Vec::new());
+    let mut output = vec![dispatch()];
+    let mut postrouting = vec![hairpin];
+    let mut chains = Vec::new();
     match family {
         // Links of pods with hostPorts have `route_localnet`, which must not open the node's loopback to them.
         Family::V4 => {

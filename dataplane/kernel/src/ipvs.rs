@@ -46,7 +46,8 @@ impl Ipvs {
         if !Path::new("/proc/thread-self/net/ip_vs").exists() {
             return Ok(None);
         }
-        let (mut socket, mut id) = (Socket::generic()?, 0);
+        let mut socket = Socket::generic()?;
+        let mut id = 0;
         let name = message::text(libc::CTRL_ATTR_FAMILY_NAME as u16, "IPVS");
         let request =
             message::request(libc::GENL_ID_CTRL as u16, libc::CTRL_CMD_GETFAMILY as u8, libc::NLM_F_ACK, &name);
@@ -65,7 +66,8 @@ impl Ipvs {
 
     /// Makes the server take no new connections, and counts those that it still has, closing ones included.
     pub fn quiesce(&mut self, server: &VirtualServer) -> Result<u32, Error> {
-        let (mut connections, mut changes) = (0_u32, Vec::new());
+        let mut connections = 0_u32;
+        let mut changes = Vec::new();
         let mut quiesce = || {
             self.ask(LIST_REAL_SERVERS, libc::NLM_F_DUMP, &server.identity, |answer| {
                 let Some(real) = answer.get(REAL_SERVER) else { return };

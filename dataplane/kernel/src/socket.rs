@@ -105,7 +105,8 @@ impl Socket {
     /// The datagrams that have found the backlog full since the last call.
     pub fn take_losses(&mut self) -> u32 {
         let mut figures = [self.losses; libc::SK_MEMINFO_DROPS as usize + 1];
-        let (descriptor, mut length) = (self.inner.as_raw_fd(), size_of_val(&figures) as libc::socklen_t);
+        let descriptor = self.inner.as_raw_fd();
+        let mut length = size_of_val(&figures) as libc::socklen_t;
         // SAFETY: the call writes at most `length` bytes, and none if it fails.
         unsafe {
             libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_MEMINFO, figures.as_mut_ptr().cast(), &mut length)
@@ -120,7 +121,8 @@ impl Socket {
         let _ = setsockopt(self, sockopt::SndBufForce, &batch.len().max(DATAGRAM))
             .or_else(|_| setsockopt(self, sockopt::SndBuf, &batch.len().max(DATAGRAM)));
         self.inner.send(batch).map_err(|error| (None, error))?;
-        let (mut refusal, mut overflow) = (None, None);
+        let mut refusal = None;
+        let mut overflow = None;
         loop {
             match self.inner.recv_raw(&mut self.buffer) {
                 Ok(length) => {

@@ -169,7 +169,8 @@ impl Netlink {
             Child::Ipvlan => (InfoKind::IpVlan, InfoData::IpVlan(vec![InfoIpVlan::Mode(IpVlanMode::L2)])),
             Child::Vlan(id) => (InfoKind::Vlan, InfoData::Vlan(vec![InfoVlan::Id(id)])),
         };
-        let (operation, mut request) = (format!("create a {kind} child of {}", parent.name), settings.message());
+        let operation = format!("create a {kind} child of {}", parent.name);
+        let mut request = settings.message();
         let info = LinkAttribute::LinkInfo(vec![LinkInfo::Kind(kind), LinkInfo::Data(data)]);
         request.attributes.extend([LinkAttribute::Link(parent.index), info]);
         self.ask(operation, NewLink(request), NLM_F_CREATE | NLM_F_EXCL).map(drop)
@@ -209,7 +210,8 @@ impl Netlink {
 
     pub fn set_up(&mut self, name: &str) -> Result<(), Error> {
         let mut request = named(name, []);
-        (request.header.flags, request.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        request.header.flags = LinkFlags::Up;
+        request.header.change_mask = LinkFlags::Up;
         self.ask(format_args!("bring up link {name}"), SetLink(request), 0).map(drop)
     }
 

@@ -15,7 +15,8 @@ use crate::netlink::address_family;
 use crate::{Error, Mac, Neighbour, Netlink};
 
 fn read(message: &NeighbourMessage) -> Option<Neighbour> {
-    let (mut ip, mut mac) = (None, None);
+    let mut ip = None;
+    let mut mac = None;
     for attribute in &message.attributes {
         match attribute {
             NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => ip = Some((*found).into()),

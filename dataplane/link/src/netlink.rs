@@ -80,7 +80,8 @@ impl Connection {
         request.serialize(&mut bytes);
         self.socket.send(&bytes, 0)?;
 
-        let (mut answers, mut consistent) = (Vec::new(), true);
+        let mut answers = Vec::new();
+        let mut consistent = true;
         loop {
             self.datagram.clear();
             self.socket.recv(&mut self.datagram, 0)?;

@@ -90,7 +90,8 @@ impl Pinger {
         let mut sockets: Vec<_> = self.sockets.values().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)).collect();
         // The caller tries again after an interruption.
         let _ = poll(&mut sockets, deadline.saturating_duration_since(Instant::now()).as_millis() as u16 + 1);
-        let (mut buffer, mut replies) = ([0; 256], Vec::new());
+        let mut buffer = [0; 256];
+        let mut replies = Vec::new();
         for socket in self.sockets.values() {
             // Bounded, since a raw socket also gets all other ICMP.
             for _ in 0..self.sent.len() {
@@ -104,8 +105,8 @@ impl Pinger {
 }
 
 fn open(source: IpAddr) -> io::Result<UdpSocket> {
-    let (address, protocol) =
-        (SocketAddr::new(source, 0), if source.is_ipv4() { Protocol::ICMPV4 } else { Protocol::ICMPV6 });
+    let address = SocketAddr::new(source, 0);
+    let protocol = if source.is_ipv4() { Protocol::ICMPV4 } else { Protocol::ICMPV6 };
     let socket = Socket::new(Domain::for_address(address), Type::RAW.nonblocking(), Some(protocol))?;
     // Never fragment, and ignore what the kernel has learnt of a path.
     match source {

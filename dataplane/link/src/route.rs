@@ -48,7 +48,9 @@ impl Route {
             AddressFamily::Inet6 => Family::V6,
             _ => return None,
         };
-        let (mut destination, mut gateway, mut link) = (family.unspecified(), None, None);
+        let mut destination = family.unspecified();
+        let mut gateway = None;
+        let mut link = None;
         let mut table = message.header.table.into();
         let first_hop = message
             .attributes
@@ -198,8 +200,11 @@ impl Netlink {
     /// destination already has stays, since it may be the one that leads to the gateway.
     pub fn copy_route(&mut self, original: &DefaultRoute, destination: IpNet, table: u32) -> Result<(), Error> {
         use RouteAttribute::{Gateway, Metrics, MultiPath, Oif, PrefSource, Table, Via};
-        let (mut copy, RouteMessage { header, attributes, .. }) = (towards(destination), &original.message);
-        (copy.header.protocol, copy.header.scope, copy.header.kind) = (header.protocol, header.scope, header.kind);
+        let mut copy = towards(destination);
+        let RouteMessage { header, attributes, .. } = &original.message;
+        copy.header.protocol = header.protocol;
+        copy.header.scope = header.scope;
+        copy.header.kind = header.kind;
         copy.header.flags = header.flags & RouteFlags::Onlink;
         let way = attributes
             .iter()

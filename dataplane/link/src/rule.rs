@@ -85,10 +85,12 @@ impl std::fmt::Display for Lookup {
 impl Lookup {
     fn message(self) -> RuleMessage {
         use RuleAttribute::{Destination, Priority, Source, Table};
-        let (mut message, Self { priority, source, destination, table }) = (RuleMessage::default(), self);
-        (message.header.action, message.header.family) =
-            (RuleAction::ToTable, address_family(Family::of(source.addr())));
-        (message.header.src_len, message.header.dst_len) = (source.prefix_len(), destination.prefix_len());
+        let mut message = RuleMessage::default();
+        let Self { priority, source, destination, table } = self;
+        message.header.action = RuleAction::ToTable;
+        message.header.family = address_family(Family::of(source.addr()));
+        message.header.src_len = source.prefix_len();
+        message.header.dst_len = destination.prefix_len();
         message.attributes =
             vec![Source(source.network()), Destination(destination.network()), Table(table), Priority(priority)];
         message

@@ -71,16 +71,18 @@ impl Netlink {
         ))?;
 
         let mut mirror = TcMirror::default();
-        (mirror.generic.action, mirror.eaction, mirror.ifindex) =
-            (TcActionType::Stolen, TcMirrorActionType::EgressRedir, ifb.index);
+        mirror.generic.action = TcActionType::Stolen;
+        mirror.eaction = TcMirrorActionType::EgressRedir;
+        mirror.ifindex = ifb.index;
         let mut action = TcAction::default();
         action.attributes = vec![
             TcActionAttribute::Kind("mirred".into()),
             TcActionAttribute::Options(vec![TcActionOption::Mirror(TcActionMirrorOption::Parms(mirror))]),
         ];
         let mut everything = TcU32Selector::default();
-        (everything.flags, everything.nkeys, everything.keys) =
-            (TcU32SelectorFlags::Terminal, 1, vec![TcU32Key::default()]);
+        everything.flags = TcU32SelectorFlags::Terminal;
+        everything.nkeys = 1;
+        everything.keys = vec![TcU32Key::default()];
         let options =
             [TcFilterU32Option::Selector(everything), TcFilterU32Option::Action(vec![action])].map(TcOption::U32);
         let mut filter = message(link, TcHandle { major: 0xffff, minor: TcHandle::MIN_INGRESS }, "u32", options.into());
@@ -96,7 +98,8 @@ impl Netlink {
 
 fn message(link: &Link, parent: TcHandle, kind: &str, options: Vec<TcOption>) -> TcMessage {
     let mut message = TcMessage::default();
-    (message.header.index, message.header.parent) = (link.index as i32, parent);
+    message.header.index = link.index as i32;
+    message.header.parent = parent;
     message.attributes = vec![TcAttribute::Kind(kind.into()), TcAttribute::Options(options)];
     message
 }

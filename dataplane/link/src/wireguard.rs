@@ -162,7 +162,8 @@ fn read_peer(WireguardPeer(attributes): WireguardPeer, peers: &mut BTreeMap<Publ
 }
 
 fn read_range(WireguardAllowedIp(attributes): &WireguardAllowedIp) -> Option<IpNet> {
-    let (mut address, mut length) = (None, None);
+    let mut address = None;
+    let mut length = None;
     for attribute in attributes {
         match *attribute {
             WireguardAllowedIpAttr::IpAddr(ip) => address = Some(ip),

@@ -62,7 +62,8 @@ impl<T: Clone + Eq + Hash> Counted<T> {
 
     /// The members added, and the members removed, since the last call.
     pub fn settle(&mut self) -> [Vec<T>; 2] {
-        let (mut came, mut went) = (Vec::new(), Vec::new());
+        let mut came = Vec::new();
+        let mut went = Vec::new();
         for (member, is_held) in std::mem::take(&mut self.moved) {
             if is_held { &mut came } else { &mut went }.push(member);
         }

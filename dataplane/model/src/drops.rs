@@ -97,7 +97,8 @@ impl Sighting {
 
     /// What the client has addressed, if the protocol has ports.
     pub fn frontend(&self) -> Option<Frontend> {
-        let (ip, port) = (self.addressed_to.ip(), self.addressed_to.port());
+        let ip = self.addressed_to.ip();
+        let port = self.addressed_to.port();
         Protocol::from_number(self.protocol).map(|protocol| Frontend::Address { ip, protocol, port })
     }
 }

@@ -31,7 +31,8 @@ impl<S: Ord, T> History<S, T> {
     }
 
     fn trim(&mut self, room: usize) {
-        let (mut order, mut is_kept) = (Vec::from_iter(0..self.items.len()), vec![false; self.items.len()]);
+        let mut order = Vec::from_iter(0..self.items.len());
+        let mut is_kept = vec![false; self.items.len()];
         order.sort_by_key(|&index| &self.items[index].0);
         self.share(&order, 0, room, &mut is_kept);
         let mut is_kept = is_kept.into_iter();

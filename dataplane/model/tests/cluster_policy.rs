@@ -37,7 +37,8 @@ fn egress(priority: i64, rules: Vec<ClusterRule>) -> ClusterPolicy {
 }
 
 fn set_pod(planner: &mut Planner, address: IpAddr, key: &str) {
-    let (is_local, labels) = (address < remote(0), Labels::new([(key, "")]));
+    let is_local = address < remote(0);
+    let labels = Labels::new([(key, "")]);
     planner.set_pod(
         Name::new("a", &address.to_string()),
         Some(Pod { is_local, addresses: [address].into(), labels, ..Pod::default() }),
@@ -78,7 +79,8 @@ fn a_policy_past_the_limit_fails_closed_and_an_audited_one_takes_no_room_from_an
 
 #[test]
 fn a_pod_waits_for_the_labels_that_a_cluster_policy_may_select_it_by() {
-    let (mut planner, name) = (planner(), Name::new("new", "pod"));
+    let mut planner = planner();
+    let name = Name::new("new", "pod");
     let policy = ClusterPolicy {
         namespaces: label("strict", true),
         ..egress(0, vec![ClusterRule::failing_closed(None, Action::Deny)])
@@ -126,7 +128,8 @@ enum Step {
 
 fn step() -> impl Strategy<Value = Step> {
     use prop::sample::{select, subsequence};
-    let (key, host) = (|| select(vec!["one", "two"]), || 1..3_u8);
+    let key = || select(vec!["one", "two"]);
+    let host = || 1..3_u8;
     let answer = (host(), select(vec!["a.io", "x.a.io", "y.x.a.io", "xa.io"]), 0..3_u32, 0..60_u64);
     prop_oneof![
         2 => (key(), subsequence(vec!["a.io", "*.a.io", "*.x.a.io", "xa.io"], 0..4)).prop_map(|it| Step::Policy(it.0, it.1)),
@@ -156,9 +159,15 @@ proptest! {
 
     #[test]
     fn an_address_is_open_for_its_ttl_and_grace_while_a_rule_has_its_name(steps in vec(step(), 1..50)) {
-        let (mut planner, mut layout, mut now) = (planner(), Layout::new(Family::V4), Instant::now());
-        let (mut kernel, mut policies, mut labels, mut answers) = (Expiries::new(), HashMap::new(), HashMap::new(), Vec::new());
-        let (mut names_in_kernel, mut is_isolated) = (HashSet::new(), false);
+        let mut planner = planner();
+        let mut layout = Layout::new(Family::V4);
+        let mut now = Instant::now();
+        let mut kernel = Expiries::new();
+        let mut policies = HashMap::new();
+        let mut labels = HashMap::new();
+        let mut answers = Vec::new();
+        let mut names_in_kernel = HashSet::new();
+        let mut is_isolated = false;
         for step in steps {
             match step {
                 Step::Policy(key, patterns) => {

@@ -18,7 +18,8 @@ proptest! {
 
     #[test]
     fn the_plan_depends_on_the_objects_and_not_on_their_history(changes in vec(arbitrary::change(), 1..40)) {
-        let (mut planner, mut told) = (Planner::default(), BTreeMap::new());
+        let mut planner = Planner::default();
+        let mut told = BTreeMap::new();
         for change in &changes {
             change.apply(&mut planner);
             for (frontend, route) in planner.plan().routes {
@@ -46,7 +47,8 @@ proptest! {
     #[test]
     fn a_diff_holds_only_what_differs(changes in vec(arbitrary::change(), 1..40), is_ipv6: bool) {
         let is_own = |frontend: Frontend| frontend.family() == Family::ALL[usize::from(is_ipv6)];
-        let (mut planner, mut layout) = (Planner::default(), Layout::new(Masquerade::OffCluster));
+        let mut planner = Planner::default();
+        let mut layout = Layout::new(Masquerade::OffCluster);
         let mut elements = BTreeSet::<Element>::new();
         for change in &changes {
             change.apply(&mut planner);

@@ -49,8 +49,8 @@ fn change() -> impl Strategy<Value = Change> {
     let selector = move || vec(("[12]", any::<bool>()).prop_map(requirement), 0..2).prop_map(Selector);
     let pod = (0..3_i64, any::<bool>(), 1..5_u8, labels(), 8080..8082_u16).prop_map(
         |(created, is_local, host, labels, port)| {
-            let (addresses, named_ports) =
-                ([ip(Family::V4, 244, host)].into(), [("web".into(), Protocol::Tcp, port)].into());
+            let addresses = [ip(Family::V4, 244, host)].into();
+            let named_ports = [("web".into(), Protocol::Tcp, port)].into();
             Pod { created, is_local, addresses, labels, named_ports, ..Pod::default() }
         },
     );
@@ -196,7 +196,8 @@ fn a_rule_is_a_few_clauses_and_a_change_costs_what_it_changes() {
 
 #[test]
 fn small_policies_are_written_ahead_of_large_ones() {
-    let (mut cluster, mut table) = (Cluster::new(1000), SimulatedTable::default());
+    let mut cluster = Cluster::new(1000);
+    let mut table = SimulatedTable::default();
     for first in [0, 100] {
         cluster.allow(1, 0, a_rule_each((first..first + 40).map(everyone)));
         cluster.allow(2, 0, a_rule_each([everyone(first + 50)].into_iter()));
@@ -226,7 +227,8 @@ fn a_rules_id_outlasts_edits_of_the_others() {
         (rule.id.to_string(), rule.number)
     };
     let other = Rule { peers: None, ports: Some(vec![Port::Range { protocol: Protocol::Udp, first: 1, last: 1 }]) };
-    let (first, moved) = (reason(vec![Rule::default()]), reason(vec![other, Rule::default()]));
+    let first = reason(vec![Rule::default()]);
+    let moved = reason(vec![other, Rule::default()]);
     assert_eq!([first, moved], [("87e8b82b3c4a2b2d81b088fa".into(), 1), ("87e8b82b3c4a2b2d81b088fa".into(), 2)]);
 }
 
@@ -283,7 +285,8 @@ fn gateways_count_towards_the_limits_only_where_they_change_a_set() {
 
 #[test]
 fn while_the_leases_are_unknown_an_isolated_address_with_no_pod_stays_isolated() {
-    let (mut planner, address) = (Planner::default(), ip(Family::V4, 244, 1));
+    let mut planner = Planner::default();
+    let address = ip(Family::V4, 244, 1);
     planner.presume_local([address]);
     planner.plan();
     assert!(!allows(&planner, remote(0), address));
@@ -294,7 +297,8 @@ fn while_the_leases_are_unknown_an_isolated_address_with_no_pod_stays_isolated()
 
 #[test]
 fn a_namespaces_successor_is_free_of_its_policies() {
-    let (mut planner, name) = (Planner::default(), Name::new("a", "x"));
+    let mut planner = Planner::default();
+    let name = Name::new("a", "x");
     planner.set_namespace("a", Some(Namespace { uid: "old".into(), ..Namespace::default() }));
     planner.set_pod(
         name.clone(),
@@ -315,8 +319,11 @@ proptest! {
 
     #[test]
     fn steps_add_up_to_one_plan(changes in vec(change(), 1..40)) {
-        let (mut stepwise, mut at_once) = (Planner::default(), Planner::default());
-        let (mut layout, mut told, mut loaded) = (Layout::new(Family::V4), SimulatedTable::default(), SimulatedTable::default());
+        let mut stepwise = Planner::default();
+        let mut at_once = Planner::default();
+        let mut layout = Layout::new(Family::V4);
+        let mut told = SimulatedTable::default();
+        let mut loaded = SimulatedTable::default();
         for (number, change) in changes.iter().enumerate() {
             [&mut stepwise, &mut at_once].into_iter().for_each(|planner| apply(planner, change));
             if number % 7 == 6 {
@@ -370,7 +377,8 @@ proptest! {
 
     #[test]
     fn an_unseen_pod_is_open_only_while_its_namespace_has_had_no_policy(before in vec(change(), 0..8), after in vec(change(), 0..8)) {
-        let (mut planner, mut policies) = (Planner::default(), HashSet::new());
+        let mut planner = Planner::default();
+        let mut policies = HashSet::new();
         for change in &before {
             apply(&mut planner, change);
             match change {
@@ -379,7 +387,8 @@ proptest! {
                 _ => false,
             };
         }
-        let (unseen, mut is_open) = (ip(Family::V4, 244, 1), policies.is_empty());
+        let unseen = ip(Family::V4, 244, 1);
+        let mut is_open = policies.is_empty();
         apply(&mut planner, &Change::Lease(Some((1, Name::new("a", "unseen")))));
         planner.allow_unseen_pod(unseen);
         for change in after.iter().take_while(|change| !matches!(change, Change::Lease(_))) {

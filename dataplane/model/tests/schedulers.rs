@@ -86,9 +86,11 @@ impl Node {
     }
 
     fn set(&mut self, number: u32, (scheduler, affinity_seconds): (&str, Option<u32>), hosts: std::ops::Range<u32>) {
-        let (name, protocol) = (Name::new("a", &number.to_string()), Protocol::Tcp);
+        let name = Name::new("a", &number.to_string());
+        let protocol = Protocol::Tcp;
         let ports = [ServicePort { name: "".into(), protocol, port: 80, node_port: None }].into();
-        let (cluster_ips, scheduler) = ([address(10, number)].into(), scheduler.into());
+        let cluster_ips = [address(10, number)].into();
+        let scheduler = scheduler.into();
         let service = Service { cluster_ips, ports, scheduler, affinity_seconds, ..Service::default() };
         self.planner.set_service(name.clone(), Some(service));
         let endpoint = |host| ready_endpoint(address(12, host), Place::Elsewhere);

@@ -27,7 +27,8 @@ fn service(number: u32, ports: impl IntoIterator<Item = u16>, external_ips: u32)
 fn slice(service: &Name, ports: impl IntoIterator<Item = u16>, hosts: std::ops::Range<u32>) -> Option<Slice> {
     let port = |port: u16| SlicePort { name: port.to_string().into(), protocol: Protocol::Tcp, port };
     let endpoint = |host| ready_endpoint(address(12, host), Place::Elsewhere);
-    let (ports, endpoints) = (ports.into_iter().map(port).collect(), hosts.map(endpoint).collect());
+    let ports = ports.into_iter().map(port).collect();
+    let endpoints = hosts.map(endpoint).collect();
     Some(Slice { service: service.clone(), family: Family::V4, ports, endpoints })
 }
 
@@ -45,7 +46,9 @@ fn refused(planner: &mut Planner) -> Vec<String> {
 
 #[test]
 fn a_services_addresses_share_its_endpoints() {
-    let (mut planner, mut layout, name) = (Planner::default(), Layout::new(Masquerade::Never), Name::new("a", "x"));
+    let mut planner = Planner::default();
+    let mut layout = Layout::new(Masquerade::Never);
+    let name = Name::new("a", "x");
     let mut commit =
         |planner: &mut Planner| layout.update(planner.plan().routes.iter().map(|it| (it.0, it.1.as_ref())));
     set(&mut planner, &name, 1, [100, 100, 1000]);
@@ -111,7 +114,8 @@ fn a_full_namespace_or_node_refuses_only_the_greedy_and_only_until_there_is_room
 
 #[test]
 fn a_small_change_waits_for_one_large_change_at_most() {
-    let (mut planner, bystander) = (Planner::default(), Name::new("b", "small"));
+    let mut planner = Planner::default();
+    let bystander = Name::new("b", "small");
     (0..4).for_each(|number| set(&mut planner, &Name::new("a", &number.to_string()), number, [20, 0, 1000]));
     (4..100).for_each(|number| set(&mut planner, &Name::new("a", &number.to_string()), number, [4, 0, 1000]));
     let mut turns = 0;
@@ -231,11 +235,15 @@ proptest! {
 
     #[test]
     fn change_refusal_and_deletion_in_any_order_leave_the_current_endpoint_on_the_last_good_ports_still_asked_for(steps in vec(step(), 1..25)) {
-        let (mut planner, name) = (Planner::default(), Name::new("a", "x"));
+        let mut planner = Planner::default();
+        let name = Name::new("a", "x");
         planner.set_slice(name.clone(), slice(&name, 0..3, 0..1));
         // Each port's endpoint: as the planner has told it, and as it should be.
-        let (mut told, mut expected) = (BTreeMap::<Frontend, ServiceRoute>::new(), BTreeMap::<u16, u32>::new());
-        let (mut spec, mut endpoint, mut changed) = (None::<(Vec<u16>, bool)>, 0, false);
+        let mut told = BTreeMap::<Frontend, ServiceRoute>::new();
+        let mut expected = BTreeMap::<u16, u32>::new();
+        let mut spec = None::<(Vec<u16>, bool)>;
+        let mut endpoint = 0;
+        let mut changed = false;
         for step in steps.into_iter().chain([Step::Delete, Step::Plan { kernel_refuses: false }]) {
             match step {
                 Step::Spec { ports, too_large } => {
@@ -249,7 +257,8 @@ proptest! {
                 }
                 Step::Delete => {
                     planner.set_service(name.clone(), None);
-                    (spec, expected) = (None, BTreeMap::new());
+                    spec = None;
+                    expected = BTreeMap::new();
                 }
                 Step::Plan { kernel_refuses } => {
                     let mut routes = planner.plan().routes;

@@ -169,7 +169,8 @@ impl Frame {
     /// IPsec has decrypted the packet on this node.
     #[inline(always)]
     pub fn was_encrypted(self) -> bool {
-        let (mut state, size) = (MaybeUninit::<bpf_xfrm_state>::uninit(), size_of::<bpf_xfrm_state>() as u32);
+        let mut state = MaybeUninit::<bpf_xfrm_state>::uninit();
+        let size = size_of::<bpf_xfrm_state>() as u32;
         // SAFETY: the helper only writes, and `size` bytes at most.
         unsafe { bpf_skb_get_xfrm_state(self.0, 0, state.as_mut_ptr(), size, 0) == 0 }
     }

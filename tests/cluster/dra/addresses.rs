@@ -14,7 +14,8 @@ fn leased(cluster: &Cluster) -> Vec<String> {
 
 #[test]
 fn an_address_has_one_claim_for_as_long_as_that_exists() {
-    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let cluster = Cluster::start();
+    let switch = nics::switch();
     let [mut a, mut b] = ["a", "b"].map(|name| NicNode::new(&cluster, name, &switch));
     [&mut a, &mut b].into_iter().for_each(|node| node.start(&["--pod-network"]));
     let _server = switch.serve(PORT);

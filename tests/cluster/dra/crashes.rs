@@ -14,12 +14,14 @@ enum Phase {
 
 /// Kills the agent at each step of the phase in turn, and checks each time that all comes back as it was.
 fn survives(phase: Phase, least_steps: usize) {
-    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let cluster = Cluster::start();
+    let switch = nics::switch();
     let mut node = NicNode::new(&cluster, "a", &switch);
     node.ip("link set eth1 up alias spare mtu 1450\naddress add 172.20.0.2/16 dev eth1");
     node.ip("link add eth2 type veth peer name veth2");
     node.ip("route add 172.21.0.0/16 via 172.20.0.1");
-    let (before, _server) = (node.links(), switch.serve(PORT));
+    let before = node.links();
+    let _server = switch.serve(PORT);
     let whole = json!({
         "interface": {"name": "data", "mtu": 1400, "hardwareAddr": "02:00:00:00:19:02", "addresses": ["172.19.0.2/24"]},
     });

@@ -51,7 +51,8 @@ fn dhcp() -> Value {
 
 #[test]
 fn a_lease_is_obtained_renewed_replaced_and_released() {
-    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let cluster = Cluster::start();
+    let switch = nics::switch();
     let mut node = NicNode::new(&cluster, "a", &switch);
     node.ip("link add eth2 type veth peer name veth2\nlink set veth2 up");
     node.start(&["--pod-network"]);
@@ -59,7 +60,8 @@ fn a_lease_is_obtained_renewed_replaced_and_released() {
     node.sysctl("net/ipv6/conf/eth1/accept_ra", 2);
     let before = node.links();
     switch.ip("address add 203.0.113.9 dev lo");
-    let (far, _server) = ((ip("203.0.113.9"), PORT).into(), switch.serve(PORT));
+    let far = (ip("203.0.113.9"), PORT).into();
+    let _server = switch.serve(PORT);
     let routes = "--dhcp-option=option:classless-static-route,203.0.113.0/24,172.19.0.1,10.244.1.0/25,172.19.0.1";
     let server = dnsmasq(
         &switch,
@@ -119,7 +121,8 @@ fn a_lease_is_obtained_renewed_replaced_and_released() {
     pod.is_seen_as(Tcp, far, &switch, ip(&new));
     pod.is_seen_as(Tcp, cluster.service("web", json!({}), &[&web]).cluster_ip(V4), &web, pod.address(V4));
 
-    let (to, sink) = (switch.at(V4, 4000), switch.sink(4000));
+    let to = switch.at(V4, 4000);
+    let sink = switch.sink(4000);
     Flood::of(vec![(pod.forge(ip(&old)), to, b"with the old address".to_vec())]);
     sink.got_nothing();
     let control = Flood::start(&pod, &[to]);

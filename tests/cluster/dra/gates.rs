@@ -9,7 +9,8 @@ const OWN: &str = "172.19.0.2/24";
 
 #[test]
 fn no_container_starts_without_its_nic() {
-    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let cluster = Cluster::start();
+    let switch = nics::switch();
     let mut node = NicNode::new(&cluster, "a", &switch);
     let _server = switch.serve(PORT);
     let mut claim = cluster.claim(&node, "first", json!({}), pinned(&[OWN]));
@@ -26,7 +27,8 @@ fn on_our_pod_network(node: &mut NicNode, claim: &mut nics::Claim, has_nic: impl
     node.start(&["--pod-network"]);
     node.prepare(claim).unwrap();
     node.agent = None;
-    let (pod, _plain) = (Host::bare("first"), node.pod("plain"));
+    let pod = Host::bare("first");
+    let _plain = node.pod("plain");
     let waits = |node: &Node| {
         let failure = node.cni(&pod).run("ADD").unwrap_err();
         assert!(failure.code == 11 && failure.message.contains("waits for its claimed NICs"), "{failure:?}");
@@ -67,8 +69,8 @@ fn under_another_plugin(node: &mut NicNode, claim: &nics::Claim, has_nic: impl F
 
     node.prepare(claim).unwrap();
     node.agent = None;
-    let (plugin, earlier) =
-        (node.folder("cni-bin-dir/nodeweir-nics"), json!({"cniVersion": "1.0.0", "ips": [], "own": 1}));
+    let plugin = node.folder("cni-bin-dir/nodeweir-nics");
+    let earlier = json!({"cniVersion": "1.0.0", "ips": [], "own": 1});
     let add = |node: &Node, pod: &Host| {
         let mut call = Call::new(node, pod, json!({"stateDir": node.folder("state-dir"), "prevResult": earlier}));
         call.plugin.clone_from(&plugin);
@@ -116,10 +118,12 @@ fn while_the_agent_runs(cluster: &Cluster, node: &mut NicNode, claim: &mut nics:
 
 #[test]
 fn the_status_follows_the_device_and_the_device_its_namespace() {
-    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let cluster = Cluster::start();
+    let switch = nics::switch();
     let mut node = NicNode::new(&cluster, "a", &switch);
     node.start(&["--pod-network"]);
-    let (before, _server) = (node.links(), switch.serve(PORT));
+    let before = node.links();
+    let _server = switch.serve(PORT);
     let claim = cluster.claim(&node, "watched", json!({}), pinned(&[OWN]));
     let pod = node.run_pod(&claim);
     claim.says("Attached");

@@ -18,8 +18,10 @@ fn offer(cluster: &Cluster, name: &str) -> Value {
 
 #[test]
 fn the_uplink_has_children_if_the_administrator_says_so_and_never_moves() {
-    let (cluster, switch) = (Cluster::start(), nics::switch());
-    let (mut node, neighbour) = (NicNode::new(&cluster, "a", &switch), cluster.host("neighbour", Subnet::Near));
+    let cluster = Cluster::start();
+    let switch = nics::switch();
+    let mut node = NicNode::new(&cluster, "a", &switch);
+    let neighbour = cluster.host("neighbour", Subnet::Near);
     let child = |name, parameters| cluster.claim_of(&node, name, &[("eth0", json!({"mode": "macvlan"}), parameters)]);
     let claim = child("child", pinned(&["192.168.10.200/24", "fd00:10::200/64"]));
     let mac = node.sh("ip -json link show eth0 | jq -r '.[0].address'");
@@ -39,7 +41,8 @@ fn the_uplink_has_children_if_the_administrator_says_so_and_never_moves() {
 
     node.start(&FLAGS);
     eventually_eq(|| offer(&cluster, "eth0"), json!([false, true]));
-    let (before, _server) = (node.links(), neighbour.serve(PORT));
+    let before = node.links();
+    let _server = neighbour.serve(PORT);
     let traffic = Traffic::start(&node, Tcp, &[neighbour.at(V4, PORT)]);
     refused.iter().for_each(|(claim, words)| fails_with(node.prepare(claim), words));
     let pod = node.run_pod(&claim);
@@ -55,7 +58,8 @@ fn the_uplink_has_children_if_the_administrator_says_so_and_never_moves() {
 #[test]
 #[ignore = "needs a kernel with VLAN, ipvlan and bonding; `make test-matrix` runs it"]
 fn vlans_ipvlans_and_bonds_carry_packets() {
-    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let cluster = Cluster::start();
+    let switch = nics::switch();
     let mut node = NicNode::new(&cluster, "a", &switch);
     node.start(&FLAGS);
     let _servers = (switch.serve(PORT), cluster.router.serve(PORT));
@@ -71,7 +75,8 @@ fn add_vlan(host: &Host, parent: &str, id: u8) -> std::net::SocketAddr {
 }
 
 fn pods_share_a_vlan_until_the_last_is_gone(cluster: &Cluster, node: &NicNode, switch: &Host) {
-    let (before, [on_100, on_101]) = (node.links(), [100, 101].map(|id| add_vlan(switch, "switch", id)));
+    let before = node.links();
+    let [on_100, on_101] = [100, 101].map(|id| add_vlan(switch, "switch", id));
     let shared = || json!({"vlan": 100, "ranges": ["172.19.100.0/24"]});
     let [one, two] = ["one", "two"].map(|name| cluster.claim(node, name, shared(), json!({})));
     let [first, second] = [&one, &two].map(|claim| node.run_pod(claim));
@@ -79,7 +84,8 @@ fn pods_share_a_vlan_until_the_last_is_gone(cluster: &Cluster, node: &NicNode, s
     first.is_seen_as(Udp, (ip("172.19.100.3"), PORT).into(), &second, ip("172.19.100.2"));
 
     // The node itself is not on the VLAN, even for who knows its MAC.
-    let (mac, own) = (node.sh("ip -json link show eth1 | jq -r '.[0].address'"), node.address(V4));
+    let mac = node.sh("ip -json link show eth1 | jq -r '.[0].address'");
+    let own = node.address(V4);
     node.sysctl("net/ipv4/conf/all/rp_filter", 0);
     switch.ip(&format!("route add {own} dev v100\nneighbour add {own} lladdr {mac} dev v100"));
     let sink = node.sink(4000);
@@ -115,7 +121,8 @@ fn pods_share_a_vlan_until_the_last_is_gone(cluster: &Cluster, node: &NicNode, s
 }
 
 fn ipvlan_children_have_leases_of_their_own(cluster: &Cluster, node: &NicNode, switch: &Host) {
-    let (before, server) = (node.links(), dnsmasq(switch, "switch", "172.19.0.50,172.19.0.59", &[]));
+    let before = node.links();
+    let server = dnsmasq(switch, "switch", "172.19.0.50,172.19.0.59", &[]);
     let class = || json!({"mode": "ipvlan", "interface": {"dhcp": true}, "ranges": ["fd00:19::/64"]});
     let claims = ["left", "right"].map(|name| cluster.claim(node, name, class(), json!({})));
     let pods = claims.each_ref().map(|claim| node.run_pod(claim));
@@ -136,7 +143,8 @@ fn ipvlan_children_have_leases_of_their_own(cluster: &Cluster, node: &NicNode, s
 }
 
 fn the_uplink_has_vlans(cluster: &Cluster, node: &NicNode) {
-    let (before, router) = (node.links(), add_vlan(&cluster.router, "br10", 102));
+    let before = node.links();
+    let router = add_vlan(&cluster.router, "br10", 102);
     let class = json!({"vlan": 102, "mode": "ipvlan", "ranges": ["172.19.102.0/24"]});
     let claim = cluster.claim_of(node, "tagged", &[("eth0", class, json!({}))]);
     let pod = node.run_pod(&claim);

@@ -22,7 +22,8 @@ fn far(family: Family) -> SocketAddr {
 
 #[test]
 fn a_nic_takes_the_routes_that_it_asks_for_and_never_the_clusters() {
-    let (cluster, switch) = (Cluster::start(), nics::switch());
+    let cluster = Cluster::start();
+    let switch = nics::switch();
     let mut node = NicNode::new(&cluster, "a", &switch);
     node.start(&["--pod-network"]);
     switch.ip(&format!("address add {} dev lo\naddress add {} dev lo", FAR[0], FAR[1]));
@@ -78,7 +79,8 @@ fn takes_the_default(cluster: &Cluster, node: &NicNode, switch: &Host, name: &st
     let pod = node.run_pod(&claim);
     // The pod is older than this node, and so than its range.
     let other = cluster.node(&format!("of-{name}"), Proxy::Nodeweir);
-    let (web, outside) = (other.pod(&format!("web-{name}")), cluster.host(&format!("outside-{name}"), Subnet::Far));
+    let web = other.pod(&format!("web-{name}"));
+    let outside = cluster.host(&format!("outside-{name}"), Subnet::Far);
     let service = cluster.service(name, json!({}), &[&web]);
     let local = json!({"spec": {"type": "NodePort", "externalTrafficPolicy": "Local"}});
     let entry = cluster.service(&format!("entry-{name}"), local, &[&pod]);
@@ -123,7 +125,8 @@ fn takes_the_default_from_a_bridge(cluster: &Cluster, node: &NicNode, switch: &H
 
 fn a_subnet_around_the_cluster_leaves_that_alone(cluster: &Cluster, node: &NicNode) {
     let claim = cluster.claim(node, "wide", json!({}), pinned(&["10.0.0.2/8"]));
-    let (pod, web) = (node.run_pod(&claim), node.pod("web"));
+    let pod = node.run_pod(&claim);
+    let web = node.pod("web");
     pod.is_seen_as(Tcp, cluster.service("web", json!({}), &[&web]).cluster_ip(V4), &web, pod.address(V4));
     node.end_pod(pod, &claim);
 }
@@ -132,10 +135,12 @@ fn routes_by_source(cluster: &Cluster, node: &NicNode, switch: &Host) {
     let rules = OWN.map(|source| json!({"priority": 100, "source": source, "table": 100}));
     let class = json!({"interface": {"addresses": OWN}, "routes": defaults(100), "rules": rules});
     let claim = cluster.claim(node, "by-source", class, json!({}));
-    let (pod, outside) = (node.run_pod(&claim), cluster.host("outside", Subnet::Far));
+    let pod = node.run_pod(&claim);
+    let outside = cluster.host("outside", Subnet::Far);
     let _server = outside.serve(PORT);
     for family in Family::ALL {
-        let (client, to) = (SocketAddr::new(far(family).ip(), 0), (ip(OWN[family as usize]), PORT).into());
+        let client = SocketAddr::new(far(family).ip(), 0);
+        let to = (ip(OWN[family as usize]), PORT).into();
         eventually_eq(|| switch.ask_from(Tcp, client, to), Outcome::from(&pod, client.ip()));
         pod.is_seen_as(Tcp, outside.at(family, PORT), &outside, node.address(family));
     }

@@ -32,7 +32,9 @@ fn no_fault_puts_a_marker_on_the_wire() {
     let outside = cluster.host("outside", Subnet::Near);
     let [a, b] = ["secret-a", "secret-b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &FLAGS));
     [(&a, &b), (&b, &a)].into_iter().for_each(|(node, other)| sees(node, other, "encrypted"));
-    let (client, server, _host) = (a.pod("secret-client"), b.pod("secret-server"), b.serve(PORT));
+    let client = a.pod("secret-client");
+    let server = b.pod("secret-server");
+    let _host = b.serve(PORT);
     let wire = Wire::tap(&cluster, &outside);
     let between_pods = Chatter::start(
         &[
@@ -101,9 +103,11 @@ impl Scene {
         a.sh("for link in all eth0; do echo 0 >/proc/sys/net/ipv4/conf/$link/rp_filter; done");
         for family in Family::ALL {
             outside.ip(&format!("route add {} via {}", client.address(family), a.address(family)));
-            let (sink, to) = (client.sink(4000), client.at(family, 4000));
+            let sink = client.sink(4000);
+            let to = client.at(family, 4000);
             let dropped = || crate::flows::dropped(a, "", "", "unencrypted");
-            let (forger, before) = (outside.forge(server.address(family)), dropped());
+            let forger = outside.forge(server.address(family));
+            let before = dropped();
             eventually("a hundred are dropped", || {
                 (0..20).for_each(|_| _ = forger.send_to(b"forged", to).unwrap());
                 dropped() >= before + 100.0
@@ -116,7 +120,8 @@ impl Scene {
     }
 
     fn a_node_forgets_a_connection(&self) {
-        let (server, flow) = (self.b.bind_udp(4100), self.client.flow(Udp, self.b.at(V4, 4100)));
+        let server = self.b.bind_udp(4100);
+        let flow = self.client.flow(Udp, self.b.at(V4, 4100));
         let pod_speaks = || flow.0.send(b"secret-question\n").and_then(|_| server.recv_from(&mut [0; 64])).unwrap().1;
         let client = pod_speaks();
         let node_says = |text: &[u8]| server.send_to(text, client).and_then(|_| (&flow.0).read(&mut [0; 64])).unwrap();
@@ -131,8 +136,10 @@ impl Scene {
     fn a_node_without_a_key_gets_nothing(&self) {
         let Self { cluster, a, b, client, .. } = self;
         let sent_to_b = || peer(a, b)["sentBytes"].as_u64().unwrap();
-        let (before, new) = (sent_to_b(), cluster.idle_node("secret-new", Subnet::Near));
-        let (pod, _host) = (new.foreign_pod("secret-stranger"), new.serve(PORT));
+        let before = sent_to_b();
+        let new = cluster.idle_node("secret-new", Subnet::Near);
+        let pod = new.foreign_pod("secret-stranger");
+        let _host = new.serve(PORT);
         self.knows_keyless(&new);
         let paths = [&pod.host, &new.host].map(|host| Path::both("keyless", client, |family| host.at(family, PORT)));
         let chatter = Chatter::start(&paths.concat());
@@ -230,7 +237,8 @@ impl Scene {
         self.a.start(Proxy::Nodeweir, &FLAGS);
         self.works();
 
-        (self.a.agent, self.to_node) = (None, Chatter::start(&[]));
+        self.a.agent = None;
+        self.to_node = Chatter::start(&[]);
         self.a.sh("nft flush ruleset; ip link delete nodeweir-wg");
         self.is_closed();
         self.a.start(Proxy::Nodeweir, &FLAGS);
@@ -240,7 +248,8 @@ impl Scene {
     fn cleanup_leaves_nothing(mut self) {
         drop((self.between_pods, self.to_node));
         self.a.agent = None;
-        let (kubeconfig, name) = (self.a.kubeconfig.display(), &self.a.name);
+        let kubeconfig = self.a.kubeconfig.display();
+        let name = &self.a.name;
         let report = self.a.run(&format!("cleanup --kubeconfig {kubeconfig} --hostname-override {name}")).unwrap();
         assert!(["link nodeweir-wg", "wireguard.key", KEY].iter().all(|it| report.contains(it)), "{report}");
         assert_eq!(annotations(&self.cluster, &self.a), Value::Null);

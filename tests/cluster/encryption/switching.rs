@@ -11,8 +11,8 @@ const POLICY: &str = "--network-policy";
 /// Every way from node `a` to `pod`, or to its `node`.
 fn paths(cluster: &Cluster, [a, node]: [&Node; 2], [client, pod]: [&Pod; 2], outside: &Host) -> Vec<Path> {
     let node_port = || json!({"spec": {"type": "NodePort"}});
-    let (of_pod, of_host) =
-        (cluster.service(&pod.name, node_port(), &[pod]), cluster.service(&node.name, node_port(), &[]));
+    let of_pod = cluster.service(&pod.name, node_port(), &[pod]);
+    let of_host = cluster.service(&node.name, node_port(), &[]);
     of_host.set_slice("main", &[json!({"addresses": node.addresses, "nodeName": node.name})]);
     for (service, server) in [(&of_pod, &pod.host), (&of_host, &node.host)] {
         Family::ALL.into_iter().for_each(|it| client.reaches(Tcp, service.node_port(a, it), &[&server.name]));
@@ -45,8 +45,10 @@ fn every_path_is_encrypted_and_every_connection_outlives_the_switch() {
     let _servers = [b.serve(PORT), c.serve(PORT)];
     let to_b = paths(&cluster, [&a, &b], [&client, &near], &outside);
     let to_c = paths(&cluster, [&a, &c], [&client, &far], &outside);
-    let (all, wire) = ([&to_b[..], &to_c].concat(), Wire::tap(&cluster, &outside));
-    let (older, chatter) = (Connections::open(&all), Chatter::start(&all));
+    let all = [&to_b[..], &to_c].concat();
+    let wire = Wire::tap(&cluster, &outside);
+    let older = Connections::open(&all);
+    let chatter = Chatter::start(&all);
     chatter.is_answered();
     wire.shows(&all);
     eventually("the fast path has flows to forget", || a.metric("nodeweir_fast_path_hits_total") > 0.0);

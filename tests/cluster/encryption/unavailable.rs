@@ -10,7 +10,9 @@ fn a_node_without_its_link_drops_and_is_told_from_one_that_has_not_switched() {
     let cluster = kubeadm_cluster();
     let outside = cluster.host("outside", Subnet::Near);
     let [mut a, mut b] = ["secret-a", "secret-b"].map(|name| cluster.node(name, Proxy::Nodeweir));
-    let (client, server, _host) = (a.pod("secret-client"), b.pod("secret-server"), b.serve(PORT));
+    let client = a.pod("secret-client");
+    let server = b.pod("secret-server");
+    let _host = b.serve(PORT);
     // Where the kernel has the module, another program has the port.
     let has_module = outside.try_sh("ip link add trial type wireguard").is_ok();
     let cause = if has_module { "another program has its UDP port" } else { "module wireguard is missing" };
@@ -21,7 +23,8 @@ fn a_node_without_its_link_drops_and_is_told_from_one_that_has_not_switched() {
         Path::both("node to pod", &a, |family| server.at(family, PORT)),
     ]
     .concat();
-    let (wire, chatter) = (Wire::tap(&cluster, &outside), Chatter::start(&paths));
+    let wire = Wire::tap(&cluster, &outside);
+    let chatter = Chatter::start(&paths);
     let start = |node: &mut Node| {
         node.spawn_agent(&["--pod-network", "--fast-path", ON]);
         node.agent().logs(cause);
@@ -45,7 +48,8 @@ fn a_node_without_its_link_drops_and_is_told_from_one_that_has_not_switched() {
     wire.look();
     chatter.is_unanswered();
     a.records(json!({"verdict": "dropped", "cause": "unencrypted"}));
-    (a.agent, b.agent) = (None, None);
+    a.agent = None;
+    b.agent = None;
     chatter.is_unanswered();
     wire.shows_nothing();
 

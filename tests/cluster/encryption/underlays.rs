@@ -11,7 +11,9 @@ use super::{ON, kubeadm_cluster, says_encrypted, sees};
 fn encrypts(cluster: &Cluster, mut nodes: [Node; 2], address: IpAddr, flags: &[&str]) -> [Node; 2] {
     nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, flags));
     let [a, b] = &nodes;
-    let (client, server, _host) = (a.pod("secret-client"), b.pod("secret-server"), b.serve(PORT));
+    let client = a.pod("secret-client");
+    let server = b.pod("secret-server");
+    let _host = b.serve(PORT);
     let spec = json!({"spec": {"type": "NodePort"}});
     let node_port = cluster.service("server", spec, &[&server]).node_port(b, Family::of(address)).port();
     let to_node =
@@ -23,7 +25,8 @@ fn encrypts(cluster: &Cluster, mut nodes: [Node; 2], address: IpAddr, flags: &[&
     ]
     .concat();
     let wire = Wire::tap(cluster, &cluster.host("outside", Subnet::Near));
-    let (older, chatter) = (Connections::open(&paths), Chatter::start(&paths));
+    let older = Connections::open(&paths);
+    let chatter = Chatter::start(&paths);
     wire.shows(&paths);
 
     nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, &[flags, &[ON]].concat()));
@@ -72,7 +75,9 @@ fn a_node_may_move_behind_nat_while_it_encrypts() {
     nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, &[ON]));
     let [a, b] = &nodes;
     [(a, b), (b, a)].into_iter().for_each(|(node, other)| sees(node, other, "encrypted"));
-    let (client, server, _host) = (a.pod("secret-client"), b.pod("secret-server"), b.serve(PORT));
+    let client = a.pod("secret-client");
+    let server = b.pod("secret-server");
+    let _host = b.serve(PORT);
     let wire = Wire::tap(&cluster, &cluster.host("outside", Subnet::Near));
     let between_pods =
         Chatter::start(&[Path { name: "pod to pod".into(), client: client.clone(), to: server.at(V4, PORT) }]);

@@ -34,7 +34,8 @@ impl Wire {
 
     /// The line that follows the marker, in each frame since the last look.
     pub fn look(&self) -> BTreeSet<String> {
-        let (mut frame, mut seen) = (vec![0; 1 << 17], BTreeSet::new());
+        let mut frame = vec![0; 1 << 17];
+        let mut seen = BTreeSet::new();
         while let Ok(length) = (&self.socket).read(&mut frame) {
             if frame[..6] != self.outsider && frame[6..12] != self.outsider {
                 let text = String::from_utf8_lossy(&frame[..length]);

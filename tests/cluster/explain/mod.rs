@@ -76,7 +76,8 @@ fn explain_follows_dns_queries_to_the_cache_and_the_forwarder() {
     let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
     let [client, server] = ["default/client", "kube-system/server"].map(|name| cluster.pod(&node, name, json!({})));
     let (service, _coredns) = dns::start_cluster_dns(&cluster, &server);
-    let (to, upstream) = (service.cluster_ip(V4), server.at(V4, 53));
+    let to = service.cluster_ip(V4);
+    let upstream = server.at(V4, 53);
     let says = |verdict: &str, endpoint: SocketAddr| {
         eventually_eq(|| gist(&node, to, "default/client"), json!(["ClusterIP", verdict, [endpoint]]));
     };
@@ -111,7 +112,8 @@ fn explain_follows_dns_queries_to_the_cache_and_the_forwarder() {
 fn explain_says_what_another_node_must_decide() {
     let cluster = Cluster::start();
     let [a, b] = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &["--network-policy"]));
-    let (client, web) = (cluster.pod(&a, "default/client", json!({})), cluster.pod(&b, "default/web", json!({})));
+    let client = cluster.pod(&a, "default/client", json!({}));
+    let web = cluster.pod(&b, "default/web", json!({}));
     let service = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[&web]);
     client.reaches(Tcp, service.cluster_ip(V4), &["web"]);
     let ask = |node: &Node, to: SocketAddr| node.run(&format!("explain {to} --from default/client")).unwrap();

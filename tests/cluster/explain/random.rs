@@ -42,7 +42,8 @@ impl World<'_> {
         let mut nodes = self.nodes.clone();
         nodes.sort_by_key(|node| !(to.ip().is_loopback() && node.name == client.name));
         let report = explain_across(&nodes, &format!("{to} --protocol {protocol} --from {from}"));
-        let (verdict, ends) = (report["verdict"].as_str().unwrap(), ends(&report));
+        let verdict = report["verdict"].as_str().unwrap();
+        let ends = ends(&report);
         let is_node = self.nodes.iter().any(|node| node.name == client.name);
         let agrees = match (outcome, verdict) {
             // A node's own socket picks its source by the route, and not as `--from` says.
@@ -63,7 +64,8 @@ impl World<'_> {
 #[test]
 fn explain_agrees_with_real_packets() {
     let seed = std::env::var("NODEWEIR_SEED").map_or(17, |seed| seed.parse().unwrap());
-    let (cluster, mut dice) = (Cluster::with_cluster_policies(), Dice(Rng::with_seed(seed)));
+    let cluster = Cluster::with_cluster_policies();
+    let mut dice = Dice(Rng::with_seed(seed));
     // Two nodes have direct routes between them, and the third is behind tunnels.
     let nodes = [("a", Subnet::Near), ("b", Subnet::Near), ("c", Subnet::Far)].map(|(name, subnet)| {
         let mut node = cluster.idle_node(name, subnet);
@@ -126,10 +128,14 @@ fn service<'a>(cluster: &'a Cluster, rng: &mut Rng, number: u8, pods: &[Pod]) ->
 
 /// `None` for a connection that the lab's network does not carry.
 fn attempt<'a>(rng: &mut Rng, hosts: &[&'a Host], nodes: &[Node], services: &[Service]) -> Option<Attempt<'a>> {
-    let (client, server, service, node) =
-        (*rng.choice(hosts)?, rng.choice(hosts)?, rng.choice(services)?, rng.choice(nodes)?);
-    let (family, protocol) = (rng.choice(Family::ALL)?, rng.choice([Tcp, Udp])?);
-    let (is_node, is_outside) = (|host: &Host| nodes.iter().any(|it| it.name == host.name), client.name == "outside");
+    let client = *rng.choice(hosts)?;
+    let server = rng.choice(hosts)?;
+    let service = rng.choice(services)?;
+    let node = rng.choice(nodes)?;
+    let family = rng.choice(Family::ALL)?;
+    let protocol = rng.choice([Tcp, Udp])?;
+    let is_node = |host: &Host| nodes.iter().any(|it| it.name == host.name);
+    let is_outside = client.name == "outside";
     let to = match rng.u8(..12) {
         0..3 if !is_outside => service.cluster_ip(family),
         3 if !is_outside => (service.cluster_ip(family).ip(), PORTS[1]).into(),

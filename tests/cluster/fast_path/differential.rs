@@ -41,13 +41,18 @@ impl End {
     /// Mostly an ordinary packet, and now and then one with something unusual in a header.
     fn packet(&self, dice: &mut Rng, tcp: Option<TcpHeader>, payload: usize, may_have_options: bool) -> Vec<u8> {
         let mut rarely = |value: u8, usual: u8| if dice.u8(..50) == 0 { value } else { usual };
-        let (hops, dscp, ecn, options, unchecked) =
-            (rarely(5, 64), rarely(46, 0), rarely(3, 2), rarely(4 * u8::from(may_have_options), 0), rarely(1, 0));
+        let hops = rarely(5, 64);
+        let dscp = rarely(46, 0);
+        let ecn = rarely(3, 2);
+        let options = rarely(4 * u8::from(may_have_options), 0);
+        let unchecked = rarely(1, 0);
         let mut ip = raw::ip_header(self.own.ip(), self.peer.ip());
         match &mut ip {
             IpHeaders::Ipv4(header, _) => {
-                (header.dscp, header.ecn) = (dscp.try_into().unwrap(), ecn.try_into().unwrap());
-                (header.identification, header.dont_fragment) = (dice.u16(1..), dice.bool());
+                header.dscp = dscp.try_into().unwrap();
+                header.ecn = ecn.try_into().unwrap();
+                header.identification = dice.u16(1..);
+                header.dont_fragment = dice.bool();
                 header.time_to_live = hops;
                 header.options = [1; 4][..options.into()].try_into().unwrap();
             }
@@ -80,7 +85,8 @@ struct Conversation {
 
 impl Conversation {
     fn open(protocol: Protocol, client: &Host, port: u16, to: SocketAddr, server: &Host) -> Self {
-        let (family, dice) = (Family::of(to.ip()), &mut Rng::with_seed(SEED));
+        let family = Family::of(to.ip());
+        let dice = &mut Rng::with_seed(SEED);
         let name = format!("{} to {} at {to} over {protocol:?}", client.name, server.name);
         let ends = [End::new(client, client.at(family, port), to), End::new(server, server.at(family, PORT), to)];
         let mut this = Self { name, protocol, ends };
@@ -106,14 +112,18 @@ impl Conversation {
     }
 
     fn run(&self) -> Vec<Vec<u8>> {
-        let (dice, mut sent) = (&mut Rng::with_seed(SEED), [1, 1]);
+        let dice = &mut Rng::with_seed(SEED);
+        let mut sent = [1, 1];
         // The taps have also heard the other conversations.
         self.ends.iter().for_each(|end| drop(end.wire.take()));
         let step = |number| {
-            let (from, payload) = (dice.usize(..2), if dice.bool() { dice.usize(..4) } else { dice.usize(..1300) });
+            let from = dice.usize(..2);
+            let payload = if dice.bool() { dice.usize(..4) } else { dice.usize(..1300) };
             let window = if dice.u8(..200) == 0 { 0 } else { u16::MAX };
             let mut header = TcpHeader::new(0, 0, sent[from], window);
-            (header.ack, header.psh, header.acknowledgment_number) = (true, dice.bool(), sent[1 - from]);
+            header.ack = true;
+            header.psh = dice.bool();
+            header.acknowledgment_number = sent[1 - from];
             let tcp = (self.protocol == Tcp).then_some(header);
             // The cache steps back after a segment that says nothing new, and gives up after one with IP options.
             let payload = payload.max(tcp.is_some().into());
@@ -138,8 +148,10 @@ fn compare(underlay: &str) {
         ]
     };
     let [a, b] = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &flags(OFF)));
-    let (client, near, far, outside) =
-        (a.pod("client"), a.pod("near"), b.pod("far"), cluster.host("outside", Subnet::Far));
+    let client = a.pod("client");
+    let near = a.pod("near");
+    let far = b.pod("far");
+    let outside = cluster.host("outside", Subnet::Far);
     let _server = outside.serve(PORT);
     let [of_near, of_far] =
         [&near, &far].map(|pod| cluster.service(&pod.name, json!({"spec": {"type": "NodePort"}}), &[pod]));

@@ -65,7 +65,8 @@ fn the_uplink_is_no_longer_one() {
             }
         });
         for (family, flag) in Family::ALL.into_iter().zip(["-4", "-6"]) {
-            let (outside, router) = (rig.targets[2].server.address(family), cluster.router.address(family));
+            let outside = rig.targets[2].server.address(family);
+            let router = cluster.router.address(family);
             rig.node.sh(&format!("ip route add {outside} via {router} && ip {flag} route delete default"));
         }
         eventually("it has lost its programs", || links() != before);

@@ -12,7 +12,8 @@ use super::{
 fn traffic_goes_on_through_a_restart_and_the_end_of_the_feature() {
     let cluster = Cluster::start();
     let [mut a, b] = tunnelled_nodes(&cluster, V4);
-    let (client, web) = (a.pod("client"), b.pod("web"));
+    let client = a.pod("client");
+    let web = b.pod("web");
     let service = cluster.service("web", json!({}), &[&web]);
     let flow =
         |(family, protocol), a: &Node| cached_flow(&client, protocol, service.cluster_ip(family), &web, &[a, &b]);
@@ -61,7 +62,8 @@ fn traffic_goes_on_through_a_restart_and_the_end_of_the_feature() {
 fn without_the_right_to_load_programs_the_agent_says_so_and_goes_on() {
     let cluster = Cluster::start();
     let mut node = node(&cluster, "a", &[]);
-    let (client, web) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let web = node.pod("web");
     let flow = cached_flow(&client, Tcp, web.at(V4, PORT), &web, &[&node]);
     start_without_ebpf(&mut node, ON);
     assert!(node.agent().logs("packets take the ordinary path").contains("CAP_BPF"));
@@ -132,7 +134,8 @@ fn stored_flows(node: &Node) -> usize {
 #[test]
 fn one_pods_many_flows_fill_the_map_and_take_nothing_from_a_busy_one() {
     let cluster = Cluster::start();
-    let (node, outside) = (node(&cluster, "a", &[]), cluster.host("outside", Subnet::Near));
+    let node = node(&cluster, "a", &[]);
+    let outside = cluster.host("outside", Subnet::Near);
     let [client, web, greedy] = ["client", "web", "greedy"].map(|name| node.pod(name));
     node.sh(&format!(
         "nft 'table inet tally {{ chain watched {{ type filter hook forward priority 0; ip saddr {} counter; }}; }}'",
@@ -143,7 +146,8 @@ fn one_pods_many_flows_fill_the_map_and_take_nothing_from_a_busy_one() {
     // 40,000 connections of two flows each, which is more than the map holds.
     let [senders, receivers] =
         [&greedy.host, &outside].map(|it| Vec::from_iter((5000..5200).map(|port| it.bind_udp(port))));
-    let (mut asked, before) = (0, node.counted("watched"));
+    let mut asked = 0;
+    let before = node.counted("watched");
     let mut use_all = || {
         for (sender, (port, receiver)) in senders.iter().flat_map(|it| (5000..).zip(&receivers).map(move |to| (it, to)))
         {

@@ -58,7 +58,8 @@ pub fn bypasses(flow: &Flow, server: &Host, chains: &[(&Node, &str)]) {
     let chains = Vec::from_iter(chains.iter().filter(|it| it.1 != "unwrapped" || Delivery::best() == Delivery::Direct));
     within(Duration::from_secs(20), || {
         let counted = || chains.iter().map(|(node, chain)| node.counted(chain)).collect::<Vec<_>>();
-        let (before, first) = (counted(), flow.ask());
+        let before = counted();
+        let first = flow.ask();
         assert_eq!(first.label(), server.name);
         (0..100).for_each(|_| assert_eq!(flow.ask(), first));
         let seen: Vec<_> = counted().iter().zip(before).map(|(after, before)| after - before).collect();
@@ -112,7 +113,9 @@ fn each_way() -> impl Iterator<Item = (Family, Protocol)> {
 }
 
 fn carries_every_kind_of_flow(cluster: &Cluster, [a, b]: &[Node; 2]) {
-    let (client, near, far) = (a.pod("client"), a.pod("near"), b.pod("far"));
+    let client = a.pod("client");
+    let near = a.pod("near");
+    let far = b.pod("far");
     let outside = cluster.host("outside", Subnet::Far);
     let _server = outside.serve(PORT);
     let mappings = TRANSPORTS.map(|it| json!({"hostPort": 81, "containerPort": PORT, "protocol": it.name()}));
@@ -159,7 +162,8 @@ fn it_carries_flows_under_clsact() {
 fn carries_tunnelled_flows(underlay: Family) {
     let cluster = Cluster::start();
     let nodes @ [a, b] = &tunnelled_nodes(&cluster, underlay);
-    let (one, other) = (a.pod("one"), b.pod("other"));
+    let one = a.pod("one");
+    let other = b.pod("other");
     for (family, protocol) in each_way() {
         let flow = cached_flow(&one, protocol, other.at(family, PORT), &other, &[a, b]);
         bypasses(&flow, &other, &[(a, "wrapped"), (a, "unwrapped"), (b, "wrapped"), (b, "unwrapped")]);

@@ -11,8 +11,10 @@ use super::{bypasses, cached_flow, each_way, node, tunnelled_nodes};
 #[test]
 fn packets_over_the_next_links_mtu_draw_an_error_or_are_cut() {
     let cluster = Cluster::start();
-    let (node, outside) = (node(&cluster, "a", &[]), cluster.host("outside", Subnet::Far));
-    let (client, _server) = (node.pod("client"), outside.serve(PORT));
+    let node = node(&cluster, "a", &[]);
+    let outside = cluster.host("outside", Subnet::Far);
+    let client = node.pod("client");
+    let _server = outside.serve(PORT);
     // Only a route says so, and the links would carry more.
     for family in Family::ALL {
         node.ip(&format!("route add {} via {} mtu 1300", outside.address(family), cluster.router.address(family)));
@@ -41,7 +43,8 @@ fn packets_over_the_next_links_mtu_draw_an_error_or_are_cut() {
 fn a_tunnel_carries_fragments_and_large_transfers() {
     let cluster = Cluster::start();
     let [a, b] = &tunnelled_nodes(&cluster, V4);
-    let (client, web) = (a.pod("client"), b.pod("web"));
+    let client = a.pod("client");
+    let web = b.pod("web");
     let service = cluster.service("web", json!({}), &[&web]);
     // The outer packets of the larger datagrams no longer fit, and the tunnel's device has not been told.
     a.ip(&format!("route add {} dev eth0 mtu 1300", b.address(V4)));
@@ -57,7 +60,8 @@ fn a_tunnel_carries_fragments_and_large_transfers() {
 fn icmp_errors_reach_a_busy_flow() {
     let cluster = Cluster::start();
     let [a, b] = ["a", "b"].map(|name| node(&cluster, name, &[]));
-    let (client, web) = (a.pod("client"), b.pod("web"));
+    let client = a.pod("client");
+    let web = b.pod("web");
     let service = cluster.service("web", json!({}), &[&web]);
     let flows = Family::ALL.map(|family| cached_flow(&client, Udp, service.cluster_ip(family), &web, &[&a, &b]));
     let expired =
@@ -80,7 +84,8 @@ fn icmp_errors_reach_a_busy_flow() {
 fn a_busy_flow_follows_a_changed_route_or_neighbour() {
     let cluster = Cluster::start();
     let node = node(&cluster, "a", &[]);
-    let (client, [one, two]) = (node.pod("client"), ["one", "two"].map(|name| cluster.host(name, Subnet::Near)));
+    let client = node.pod("client");
+    let [one, two] = ["one", "two"].map(|name| cluster.host(name, Subnet::Near));
     let _servers = [&one, &two].map(|host| {
         host.ip("address add 198.51.100.1/32 dev lo\naddress add 2001:db8::1/128 dev lo nodad");
         // Replies come from the address that was asked.
@@ -143,7 +148,8 @@ fn bandwidth_limits_hold() {
 #[test]
 fn other_programs_filters_see_every_packet() {
     let cluster = Cluster::start();
-    let (mut node, outside) = (cluster.idle_node("a", Subnet::Near), cluster.host("outside", Subnet::Far));
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    let outside = cluster.host("outside", Subnet::Far);
     node.ip("link add copies up type veth peer name unused\nlink set unused up");
     let copy = |link: &str, place: &str| {
         format!(
@@ -153,7 +159,8 @@ fn other_programs_filters_see_every_packet() {
     node.sh(&format!("tc qdisc add dev eth0 ingress; {}", copy("eth0", "parent ffff:")));
     node.start(Proxy::Nodeweir, &[super::ON]);
     super::count_stack(&node);
-    let (client, _server) = (node.pod("client"), outside.serve(PORT));
+    let client = node.pod("client");
+    let _server = outside.serve(PORT);
     let flow = cached_flow(&client, Udp, outside.at(V4, PORT), &outside, &[&node]);
     let copies =
         |node: &Node| node.sh("ip -stats -json link show copies | jq .[0].stats64.tx.packets").parse::<u64>().unwrap();
@@ -190,8 +197,10 @@ fn other_programs_filters_see_every_packet() {
 #[test]
 fn a_later_tcx_program_is_let_past() {
     let cluster = Cluster::start();
-    let (node, outside) = (node(&cluster, "a", &[]), cluster.host("outside", Subnet::Far));
-    let (client, _server) = (node.pod("client"), outside.serve(PORT));
+    let node = node(&cluster, "a", &[]);
+    let outside = cluster.host("outside", Subnet::Far);
+    let client = node.pod("client");
+    let _server = outside.serve(PORT);
     let flow = cached_flow(&client, Udp, outside.at(V4, PORT), &outside, &[&node]);
     let order = || {
         let (_, programs) = node.enter(|| SchedClassifier::query_tcx("eth0", TcAttachType::Ingress)).unwrap();

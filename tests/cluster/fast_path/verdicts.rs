@@ -27,7 +27,8 @@ fn all_are_cut(flows: &[BusyFlow], server: &Host, since: Instant, limit: Duratio
 fn a_new_policy_cuts_them() {
     let cluster = Cluster::start();
     let [a, b] = ["a", "b"].map(|name| node(&cluster, name, &["--network-policy"]));
-    let (client, web) = (cluster.pod(&a, "default/client", json!({})), cluster.pod(&b, "default/web", json!({})));
+    let client = cluster.pod(&a, "default/client", json!({}));
+    let web = cluster.pod(&b, "default/web", json!({}));
     let service = cluster.service("web", json!({}), &[&web]);
     for (enforcer, pod, direction) in [(&b, &web, "Ingress"), (&a, &client, "Egress")] {
         let flows = busy_flows(&client, |family| service.cluster_ip(family), &web, &[&a, &b]);
@@ -115,7 +116,8 @@ fn the_next_holder_of_an_address_inherits_nothing() {
 fn another_firewall_gets_its_say() {
     let cluster = Cluster::start();
     let [a, b] = tunnelled_nodes(&cluster, V4);
-    let (client, web) = (a.pod("client"), b.pod("web"));
+    let client = a.pod("client");
+    let web = b.pod("web");
     let signal = |signal| [&a, &b].into_iter().for_each(|node| node.agent().signal(signal));
     let rules = [(&a, "FORWARD"), (&a, "OUTPUT -p udp --dport 4789"), (&b, "INPUT -p udp --dport 4789")];
     for (node, rule) in rules {
@@ -134,7 +136,8 @@ fn another_firewall_gets_its_say() {
 fn what_a_firewall_marks_or_edits_stays_with_it() {
     let cluster = Cluster::start();
     let node = node(&cluster, "a", &[]);
-    let (client, web) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let web = node.pod("web");
     for edit in ["meta mark set 7", "ip dscp set 8", "ip ttl set 9"] {
         let flow = cached_flow(&client, Udp, web.at(V4, PORT), &web, &[&node]);
         node.sh(&format!("nft 'table ip other {{ chain edit {{ type filter hook forward priority 5; {edit}; }}; }}'"));
@@ -147,7 +150,9 @@ fn what_a_firewall_marks_or_edits_stays_with_it() {
 fn no_one_else_can_speak_in_a_cached_flow() {
     let cluster = Cluster::start();
     let [a, b] = &tunnelled_nodes(&cluster, V4);
-    let (client, stranger, web) = (a.pod("client"), a.pod("stranger"), b.pod("web"));
+    let client = a.pod("client");
+    let stranger = a.pod("stranger");
+    let web = b.pod("web");
     let outsider = cluster.host("outsider", Subnet::Near);
     outsider.ip(&format!("route add {} via {}", b.ranges[0], b.address(V4)));
     web.sh("nft 'table inet tally { chain forged { type filter hook input priority 0; udp length > 20 counter; }; }'");
@@ -158,7 +163,8 @@ fn no_one_else_can_speak_in_a_cached_flow() {
 
     let mac = b.sh("ip -brief link show type vxlan | grep -oE '(..:){5}..'");
     let mac: Vec<_> = mac.split(':').map(|byte| u8::from_str_radix(byte, 16).unwrap()).collect();
-    let (forged, mut wrapped) = (b"not from the client".to_vec(), vec![8, 0, 0, 0, 0, 0x6e, 0x77, 0]);
+    let forged = b"not from the client".to_vec();
+    let mut wrapped = vec![8, 0, 0, 0, 0, 0x6e, 0x77, 0];
     let frame = etherparse::PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], mac.try_into().unwrap());
     let frame = frame.ipv4(from.ip().octets(), to.ip().octets(), 63).udp(from.port(), to.port());
     frame.write(&mut wrapped, &forged).unwrap();
@@ -179,7 +185,8 @@ fn no_one_else_can_speak_in_a_cached_flow() {
 fn a_flow_to_the_tunnels_port_is_judged_packet_by_packet() {
     let cluster = Cluster::start();
     let node = node(&cluster, "a", &[]);
-    let (client, web) = (node.pod("client"), node.pod("web"));
+    let client = node.pod("client");
+    let web = node.pod("web");
     let _server = web.serve(4789);
     cached_flow(&client, Udp, web.at(V4, PORT), &web, &[&node]);
     let flow = client.flow(Udp, web.at(V4, 4789));

@@ -16,7 +16,9 @@ fn counted(node: &Node, policy: &str, client: &Host, server: &Host) -> u64 {
             .as_u64()
             .unwrap()
     };
-    let (before, sink, mut arrived) = (count(), server.sink(SINK), 0);
+    let before = count();
+    let sink = server.sink(SINK);
+    let mut arrived = 0;
     for family in Family::ALL {
         (0..5).for_each(|_| _ = client.udp(family).send_to(b"?", server.at(family, SINK)).unwrap());
     }

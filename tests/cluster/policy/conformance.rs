@@ -111,7 +111,8 @@ fn both_directions_in_one_policy_and_named_ports() {
                 let deny = |peer| rule(direction, "Deny", namespace(peer));
                 [ported("Accept", one), ported("Deny", other), ported("Pass", "passed"), deny(one), deny("passed")]
             };
-            let (ingress, egress) = (rules("ingress", ["accepted", "denied"]), rules("egress", ["denied", "accepted"]));
+            let ingress = rules("ingress", ["accepted", "denied"]);
+            let egress = rules("egress", ["denied", "accepted"]);
             houses.enforce(tier, json!({"ingress": ingress, "egress": egress}));
             houses.expect("ingress", [only, rest, only, ALL]);
             houses.expect("egress", [rest, only, only, ALL]);
@@ -138,8 +139,8 @@ fn networks_and_nodes() {
         relabel("other");
         houses.expect("egress", [ALL, NONE, NONE, NONE]);
 
-        let (every_node, range) =
-            (json!({"nodes": {}}), json!({"destinationPort": {"range": {"start": 8000, "end": OTHER_PORT}}}));
+        let every_node = json!({"nodes": {}});
+        let range = json!({"destinationPort": {"range": {"start": 8000, "end": OTHER_PORT}}});
         let far_node = json!({"nodes": {"matchLabels": {"topology.kubernetes.io/zone": "zone-b"}}});
         let egress = [
             on(rule("egress", "Accept", every_node.clone()), json!([{"tcp": range}])),

@@ -32,8 +32,8 @@ impl Siege {
         for to in Family::ALL.map(|family| vault.at(family, PORT)) {
             stranger.becomes_blocked(Udp, to, (node, to));
         }
-        let (sink, flood) =
-            (vault.sink(SINK), Flood::start(&stranger, &Family::ALL.map(|family| vault.at(family, SINK))));
+        let sink = vault.sink(SINK);
+        let flood = Flood::start(&stranger, &Family::ALL.map(|family| vault.at(family, SINK)));
         Self { vault, friend, stranger, sink, flood }
     }
 
@@ -154,7 +154,8 @@ fn without_the_lock_a_flush_is_repaired_with_policy_first() {
 #[test]
 fn a_pod_has_no_address_that_is_not_policed() {
     let cluster = Cluster::start();
-    let (mut a, _b) = (cluster.idle_node("a", Subnet::Near), cluster.node("b", Proxy::Nodeweir));
+    let mut a = cluster.idle_node("a", Subnet::Near);
+    let _b = cluster.node("b", Proxy::Nodeweir);
     a.sysctl("net/ipv6/conf/all/disable_ipv6", 1);
     a.sysctl("net/ipv6/conf/eth0/disable_ipv6", 0);
     a.ip(&format!("address add {}/64 dev eth0", a.address(V6)));
@@ -172,7 +173,8 @@ fn a_pod_has_no_address_that_is_not_policed() {
 fn policy_goes_on_without_the_lease_store<T>(fault: &str, begin: impl Fn(&Node) -> T, end: impl Fn(&Node, T)) {
     let cluster = Cluster::start();
     let mut node = node(&cluster, "a");
-    let (siege, gone) = (Siege::begin(&cluster, &node), cluster.pod(&node, "default/gone", json!({})));
+    let siege = Siege::begin(&cluster, &node);
+    let gone = cluster.pod(&node, "default/gone", json!({}));
     // The API server does not show this one's address, so only its lease says whose it is.
     let unreported =
         cluster.pod_without_status(&node, "default/unreported", json!({"metadata": {"labels": {"app": "vault"}}}));

@@ -25,7 +25,8 @@ fn node(cluster: &Cluster, name: &str) -> Node {
 fn passing(ways: &[(&Host, &Host, u16)]) -> Vec<String> {
     thread::scope(|scope| {
         let start = |&(client, server, port): &(&Host, &Host, u16), protocol| {
-            let (client, targets) = (client.clone(), Family::ALL.map(|family| server.at(family, port)));
+            let client = client.clone();
+            let targets = Family::ALL.map(|family| server.at(family, port));
             targets.map(|to| {
                 let client = client.clone();
                 scope.spawn(move || matches!(client.ask(protocol, to), Outcome::Answered(_)))
@@ -57,7 +58,8 @@ fn matrix(clients: &[&Host], servers: &[&Host]) -> Vec<String> {
 /// A server on the wildcard address would answer a pod's datagram from the gateway, and not from the address asked.
 fn answer_from_own_address(node: &Node, pod: &Pod) {
     for family in Family::ALL {
-        let (ip, own) = (pod.address(family), node.address(family));
+        let ip = pod.address(family);
+        let own = node.address(family);
         let flag = if family == V4 { "-4" } else { "-6" };
         node.sh(&format!("ip {flag} route change $(ip {flag} route show {ip} | cut -d' ' -f1-3) src {own}"));
     }
@@ -73,11 +75,14 @@ fn verdicts(node: &Node, arguments: &str) -> Value {
 #[test]
 fn a_reachability_matrix_over_two_nodes() {
     let cluster = Cluster::start();
-    let (a, b) = (node(&cluster, "a"), node(&cluster, "b"));
+    let a = node(&cluster, "a");
+    let b = node(&cluster, "b");
     cluster.namespace("ops", json!({"team": "ops"}));
     let named = json!({"spec": {"containers": [{"name": "main", "image": "none", "ports": [{"name": "data", "protocol": "UDP", "containerPort": PORT}]}]}});
-    let (web, db) = (cluster.pod(&a, "default/web", json!({})), cluster.pod(&b, "default/db", named));
-    let (cache, probe) = (cluster.pod(&a, "default/cache", json!({})), cluster.pod(&b, "ops/probe", json!({})));
+    let web = cluster.pod(&a, "default/web", json!({}));
+    let db = cluster.pod(&b, "default/db", named);
+    let cache = cluster.pod(&a, "default/cache", json!({}));
+    let probe = cluster.pod(&b, "ops/probe", json!({}));
     let outside = cluster.host("outside", Subnet::Near);
     let _servers = [outside.serve(PORT), a.serve(PORT)];
     for (node, range) in [&a, &b].into_iter().flat_map(|node| node.ranges.iter().map(move |range| (node, range))) {
@@ -116,8 +121,10 @@ fn a_reachability_matrix_over_two_nodes() {
     assert!(b.metric("nodeweir_policy_dropped_packets_total{ip_family=\"IPv6\",direction=\"ingress\"}") > 0.0);
 
     // It holds with the agents dead, and through their start.
-    let (mut a, mut b) = (a, b);
-    (a.agent, b.agent) = (None, None);
+    let mut a = a;
+    let mut b = b;
+    a.agent = None;
+    b.agent = None;
     let hosts: [&Host; 6] = [&web, &db, &cache, &probe, &outside, &a];
     assert_eq!(matrix(&hosts, &hosts[..5]), expected);
     let [forbidden, control] = [&outside, &a.host].map(|client| Traffic::start(client, Udp, &[cache.at(V4, PORT)]));
@@ -173,8 +180,10 @@ fn a_pod_is_isolated_from_its_first_packet_and_inherits_nothing() {
     cluster.api.apply(&policy("default", "next-holder", json!({"podSelector": app("next-holder")})));
     other.becomes_blocked(Udp, vault.at(V4, PORT), (&trusted, vault.at(V4, PORT)));
     // A flow from the port on which the next holder of the address will listen.
-    let (address, Pod { host: old, call, .. }) = (trusted.address(V4), trusted);
-    let (sender, receiver) = (old.bind_udp(4002), other.bind_udp(4000));
+    let address = trusted.address(V4);
+    let Pod { host: old, call, .. } = trusted;
+    let sender = old.bind_udp(4002);
+    let receiver = other.bind_udp(4000);
     sender.send_to(b"hello", other.at(V4, 4000)).unwrap();
     receiver.recv(&mut [0; 8]).unwrap();
     assert_eq!(old.ask(Udp, vault.at(V4, PORT)).label(), "vault");
@@ -197,8 +206,8 @@ fn a_pod_is_isolated_from_its_first_packet_and_inherits_nothing() {
     let trusted = cluster.pod(&node, "default/trusted2", json!({"metadata": {"labels": {"app": "trusted"}}}));
     node.sh("for link in /proc/sys/net/ipv4/conf/*; do echo 0 >$link/rp_filter; done");
     other.ip(&format!("address add {} dev lo", trusted.address(V4)));
-    let (forger, listener) =
-        (other.enter(|| std::net::UdpSocket::bind(trusted.at(V4, 0))).unwrap(), vault.bind_udp(4001));
+    let forger = other.enter(|| std::net::UdpSocket::bind(trusted.at(V4, 0))).unwrap();
+    let listener = vault.bind_udp(4001);
     forger.send_to(b"forged", vault.at(V4, 4001)).unwrap();
     trusted.bind_udp(0).send_to(b"honest", vault.at(V4, 4001)).unwrap();
     let mut first = [0; 6];
@@ -262,14 +271,15 @@ fn policies_outlast_the_deletion_of_their_namespace() {
 fn a_policy_that_allows_the_cluster_dns_survives_the_caches_coming_and_going() {
     let cluster = Cluster::start();
     let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
-    let (client, server) =
-        (cluster.pod(&node, "default/client", json!({})), cluster.pod(&node, "kube-system/dns", json!({})));
+    let client = cluster.pod(&node, "default/client", json!({}));
+    let server = cluster.pod(&node, "kube-system/dns", json!({}));
     let (service, _server) = dns::start_cluster_dns(&cluster, &server);
     let egress = json!([{"to": [{"namespaceSelector": {}, "podSelector": app("dns")}], "ports": [{"port": 53}, {"port": 53, "protocol": "UDP"}]}]);
     cluster.api.apply(&policy("default", "dns", json!({"egress": egress})));
     client.becomes_blocked(Tcp, server.at(V4, PORT), (&node, server.at(V4, PORT)));
     client.resolves_through(&service, "cluster");
-    let (flow, cache) = (client.flow(Udp, service.cluster_ip(V4)), dns::start_cache(&node, service.cluster_ip(V4)));
+    let flow = client.flow(Udp, service.cluster_ip(V4));
+    let cache = dns::start_cache(&node, service.cluster_ip(V4));
     client.resolves_through(&service, "cache");
     assert_eq!(flow.who(), "cache");
     drop(cache);

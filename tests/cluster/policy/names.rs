@@ -22,7 +22,8 @@ fn an_address_is_open_when_the_answer_arrives_by_any_way() {
     records += &at("many.example.com", 60, 23);
     let mut rig = Rig::new(&[], &records);
 
-    let (mut sites, mut cache) = (0..20, None);
+    let mut sites = 0..20;
+    let mut cache = None;
     for role in ["cluster", "cache"] {
         if role == "cache" {
             rig.node.start(Proxy::Nodeweir, &["--network-policy", dns::FLAG]);
@@ -30,7 +31,8 @@ fn an_address_is_open_when_the_answer_arrives_by_any_way() {
         }
         for (protocol, server) in [Udp, Tcp].into_iter().flat_map(|protocol| rig.dns.map(|server| (protocol, server))) {
             eventually_eq(|| rig.client.who(protocol, server), role);
-            let (flow, number) = (rig.client.flow(protocol, server), sites.next().unwrap());
+            let flow = rig.client.flow(protocol, server);
+            let number = sites.next().unwrap();
             for to in Family::ALL.map(|family| site(family, number)) {
                 let name = format!("N{number}.Deep.eXample.COM");
                 assert_eq!(flow.look_up(&name, Family::of(to.ip())), Some(vec![to.ip()]));
@@ -135,7 +137,8 @@ fn only_the_clusters_answer_to_the_pod_itself_opens_an_address() {
         json!({"egress": [{"action": "Deny", "to": [everywhere()]}]}),
     ));
     cluster.api.apply(&long);
-    let (sink, to) = (rig.outside.sink(4000), SocketAddr::new(site(V6, 3).ip(), 4000));
+    let sink = rig.outside.sink(4000);
+    let to = SocketAddr::new(site(V6, 3).ip(), 4000);
     eventually("the tier is long", || {
         verdicts(node, &format!("{to} --from default/client")).to_string().contains("after a Pass")
     });
@@ -271,7 +274,8 @@ fn the_example_allows_its_names_on_one_port_behind_a_firewall() {
     rig.node.sh("iptables -P INPUT DROP");
     eventually("the agent has opened the firewall", || rig.client.who(Udp, rig.dns[0]) == "cluster");
     rig.cluster.namespace("jobs", json!({"egress": "names"}));
-    let (job, _server) = (rig.cluster.pod(&rig.node, "jobs/job", json!({})), rig.outside.serve(443));
+    let job = rig.cluster.pod(&rig.node, "jobs/job", json!({}));
+    let _server = rig.outside.serve(443);
     job.becomes_blocked(Tcp, site(V4, 0), (&rig.free, site(V4, 0)));
     let resolve = |name| SocketAddr::new(job.flow(Udp, rig.dns[0]).look_up(name, V4).unwrap()[0], 443);
     assert_eq!(["example.org", "api.example.com"].map(|name| job.ask(Tcp, resolve(name)).label()), ["outside"; 2]);

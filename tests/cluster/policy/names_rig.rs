@@ -54,8 +54,8 @@ impl Rig {
         outside.ip(&sites.map(|ip| format!("address add {ip} dev eth0 preferred_lft 0\n")).collect::<String>());
         let server = cluster.pod(&node, "kube-system/dns", json!({"metadata": {"labels": {"k8s-app": "kube-dns"}}}));
         let (service, process) = dns::start_cluster_dns_with(&cluster, &server, records);
-        let (free, dns) =
-            (cluster.pod(&node, "kube-system/free", json!({})), Family::ALL.map(|it| service.cluster_ip(it)));
+        let free = cluster.pod(&node, "kube-system/free", json!({}));
+        let dns = Family::ALL.map(|it| service.cluster_ip(it));
         free.resolves_through(&service, "cluster");
         cluster.api.apply(&allow_names(&["Example.ORG.", "*.example.com"]));
         let this = Self {

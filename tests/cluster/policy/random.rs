@@ -16,7 +16,8 @@ type Attempt = (IpAddr, SocketAddr, Protocol);
 
 #[test]
 fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
-    let (cluster, mut dice) = (Cluster::with_cluster_policies(), Dice(Rng::with_seed(8)));
+    let cluster = Cluster::with_cluster_policies();
+    let mut dice = Dice(Rng::with_seed(8));
     let flags = ["--network-policy", "--allow-network-policy-audit"];
     let nodes = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &flags));
     NAMESPACES.iter().for_each(|name| cluster.namespace(name, json!({})));
@@ -34,7 +35,8 @@ fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
     let mut servers: Vec<_> = pods.iter().map(|pod| pod.serve(PORTS[1])).collect();
     servers.extend(PORTS.map(|port| nodes[0].serve(port)));
     pods[..4].iter().for_each(|pod| answer_from_own_address(&nodes[0], pod));
-    let (hosts, mut attempts) = (Vec::from_iter(pods.iter().map(|pod| &pod.host).chain([&nodes[0].host])), Vec::new());
+    let hosts = Vec::from_iter(pods.iter().map(|pod| &pod.host).chain([&nodes[0].host]));
+    let mut attempts = Vec::new();
     for (client, server) in
         pods.iter().flat_map(|it| hosts.iter().map(move |other| (it, other))).filter(|it| it.0.name != it.1.name)
     {
@@ -63,7 +65,8 @@ fn the_kernel_agrees_with_a_plain_reading_of_the_api() {
         }
     };
 
-    let (mut policies, mut mixed) = (vec![Value::Null; 8], 0);
+    let mut policies = vec![Value::Null; 8];
+    let mut mixed = 0;
     for round in 0..32 {
         // Each round changes a part, so that the rules are reached by steps.
         let mut relabel = |path: String| match dice.0.bool() {

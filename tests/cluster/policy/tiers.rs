@@ -20,8 +20,8 @@ fn the_definition_may_come_late_and_go_and_older_kinds_get_a_warning() {
     let cluster = Cluster::start();
     let mut node = node(&cluster, "a");
     let [client, vault] = ["default/client", "default/vault"].map(|name| cluster.pod(&node, name, json!({})));
-    let (to, source) =
-        (vault.at(V4, PORT), |node: &Node| node.status()["sources"]["clusternetworkpolicies"]["state"].take());
+    let to = vault.at(V4, PORT);
+    let source = |node: &Node| node.status()["sources"]["clusternetworkpolicies"]["state"].take();
     assert_eq!(
         (source(&node), node.status()["features"]["network-policy"]["state"].take()),
         (json!("Absent"), json!("Ready"))
@@ -36,7 +36,8 @@ fn the_definition_may_come_late_and_go_and_older_kinds_get_a_warning() {
     );
 
     // A server that is starting must not pass for one without the definition.
-    let (sink, flood) = (vault.sink(SINK), Flood::start(&client, &[vault.at(V4, SINK)]));
+    let sink = vault.sink(SINK);
+    let flood = Flood::start(&client, &[vault.at(V4, SINK)]);
     cluster.api.restart(&cluster, || ());
     eventually_eq(|| source(&node), "Current");
     flood.advance();
@@ -69,7 +70,8 @@ fn the_own_node_is_judged_at_all_its_addresses_and_so_is_a_hairpin() {
     let cluster = Cluster::with_cluster_policies();
     let node = node(&cluster, "a");
     let [vault, free] = ["default/vault", "default/free"].map(|name| cluster.pod(&node, name, json!({})));
-    let (_server, service) = (node.serve(PORT), cluster.service("vault", json!({}), &[&vault]));
+    let _server = node.serve(PORT);
+    let service = cluster.service("vault", json!({}), &[&vault]);
     node.ip("address add 192.0.2.7/32 dev lo");
     let mut addresses: Vec<SocketAddr> = vec!["192.0.2.7:8080".parse().unwrap()];
     addresses
@@ -171,7 +173,8 @@ fn what_is_not_understood_fails_closed_and_gets_an_event() {
 #[test]
 fn a_denial_holds_from_a_pods_first_packet_through_commits_and_without_the_agent() {
     let cluster = Cluster::with_cluster_policies();
-    let (mut a, b) = (node(&cluster, "a"), node(&cluster, "b"));
+    let mut a = node(&cluster, "a");
+    let b = node(&cluster, "b");
     cluster.namespace("hostile", json!({}));
     let guard = |version: u32| {
         let passed = json!({"action": "Pass", "from": [pods(&version.to_string()), pods("friend")]});
@@ -189,7 +192,8 @@ fn a_denial_holds_from_a_pods_first_packet_through_commits_and_without_the_agent
     ));
     eventually_eq(|| b.status()["sources"]["clusternetworkpolicies"]["state"].take(), "Current");
     let [vault, friend] = [(&a, "default/vault"), (&b, "default/friend")].map(|it| cluster.pod(it.0, it.1, json!({})));
-    let (sink, targets) = (vault.sink(SINK), Family::ALL.map(|family| vault.at(family, SINK)));
+    let sink = vault.sink(SINK);
+    let targets = Family::ALL.map(|family| vault.at(family, SINK));
     let flows = Family::ALL.map(|family| BusyFlow::start(&friend, Tcp, vault.at(family, PORT)));
 
     // Nobody has reported these pods' addresses, so only their own node knows whose they are.

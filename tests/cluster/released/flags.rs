@@ -25,7 +25,9 @@ fn every_flag_is_accepted_and_keeps_its_default() {
 
     for line in lines(include_str!("flags.txt")) {
         let mut words = line.split_whitespace();
-        let (commands, argument, default) = (words.next().unwrap(), words.next().unwrap(), words.next());
+        let commands = words.next().unwrap();
+        let argument = words.next().unwrap();
+        let default = words.next();
         for command in commands.split(',') {
             let text = help(command, argument).unwrap_or_else(|error| panic!("{command} {argument}: {error}"));
             if let Some(default) = default {

@@ -71,7 +71,8 @@ fn affinity(cluster: &Cluster, node: &mut Node, web: &Pod) {
     ];
     let table = |family| if family == V4 { "ip" } else { "ip6" };
     for (family, _, old, _) in records {
-        let (table, number) = (table(family), "numgen random mod 1");
+        let table = table(family);
+        let number = "numgen random mod 1";
         node.sh(&format!(
             "nft 'table {table} nodeweir {{ set affinity {{
                  typeof {table} saddr . {number} . {number}; flags dynamic, timeout; elements = {{ {old} timeout 1h }}; }}; }}'"

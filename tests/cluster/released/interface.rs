@@ -116,7 +116,8 @@ fn covers<'a>(found: &Lines, released: &[&'a str]) -> Result<(), Vec<&'a str>> {
 fn the_interface_only_grows() {
     // A node with something in every list of every report.
     let cluster = Cluster::start();
-    let (mut node, _far) = (cluster.idle_node("a", Subnet::Near), cluster.idle_node("far", Subnet::Far));
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    let _far = cluster.idle_node("far", Subnet::Far);
     restore(&node, &["dra.db"]);
     maps::load_guard(&node);
     node.start(Proxy::Nodeweir, &[&EVERYTHING[..], &SETTINGS].concat());

@@ -23,7 +23,8 @@ fn wire_web(node: &Node) -> (Host, Server) {
 }
 
 pub fn opens_whole(cluster: &Cluster) {
-    let (mut node, outside) = (cluster.idle_node("a", Subnet::Near), cluster.host("outside", Subnet::Near));
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    let outside = cluster.host("outside", Subnet::Near);
     cluster.api.delete("/api/v1/nodes/a");
     node.ranges = RANGES.map(|it| it.parse().unwrap()).into();
     cluster.api.apply(&node.object());

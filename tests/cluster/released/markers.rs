@@ -8,7 +8,8 @@ const FEATURES: [(&str, &str, u16); 3] =
     [("services.on", "nodeweir", 81), ("network-policy.on", "nodeweir-policy", 82), ("dns.on", "nodeweir-dns", 83)];
 
 pub fn each_makes_an_agent_without_the_feature_remove_its_table(cluster: &Cluster) {
-    let (mut node, outside) = (cluster.idle_node("c", Subnet::Near), &cluster.router);
+    let mut node = cluster.idle_node("c", Subnet::Near);
+    let outside = &cluster.router;
     let _servers = FEATURES.map(|(.., port)| node.serve(port));
     // Each table refuses a port of its own, so packets tell which are left.
     for (_, table, port) in FEATURES {

@@ -28,7 +28,8 @@ fn the_stored_files_open_whole() {
 
 /// Gives the node files that the released programs wrote.
 fn restore(node: &Node, files: &[&str]) {
-    let (from, to) = (project().join("tests/cluster/released/state"), node.folder("state-dir"));
+    let from = project().join("tests/cluster/released/state");
+    let to = node.folder("state-dir");
     fs::create_dir_all(&to).unwrap();
     for file in files {
         fs::copy(from.join(file), to.join(file)).unwrap();

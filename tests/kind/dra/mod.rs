@@ -76,7 +76,8 @@ fn whole(rig: &Rig) {
     let [(first, _), (second, data)] = &pods[..] else { panic!("{pods:?}") };
     rig.talks(first, data);
     let seen = rig.sh(&format!("kubectl exec {second} -- sh -c 'ip address show data; ip route'"));
-    let (address, mac) = (data["ips"][0].as_str().unwrap(), data["hardwareAddress"].as_str().unwrap());
+    let address = data["ips"][0].as_str().unwrap();
+    let mac = data["hardwareAddress"].as_str().unwrap();
     assert!(
         ["mtu 1400", address, mac, "192.168.78.0/24 via 192.168.77.1"].iter().all(|it| seen.contains(it)),
         "{seen}"
@@ -139,7 +140,8 @@ fn shared(rig: &Rig) {
         pods.iter().for_each(|(_, data)| rig.talks(pod, data));
     }
     // At 20 Mbit/s, two seconds carry five megabytes.
-    let (client, server) = (&pods[0].0, &pods[2]);
+    let client = &pods[0].0;
+    let server = &pods[2];
     rig.sh(&format!("kubectl exec {} -- dd if=/dev/zero of=/large bs=1000000 count=20", server.0));
     let address = server.1["ips"][0].as_str().unwrap().split('/').next().unwrap();
     let bytes: u32 = rig

@@ -48,7 +48,8 @@ impl Claim<'_> {
 
     /// Replaces any earlier allocation.
     pub fn allocate(&mut self, node: &Node, pod: &str) {
-        let (mut results, mut config) = (Vec::new(), Vec::new());
+        let mut results = Vec::new();
+        let mut config = Vec::new();
         for (index, (device, of_class, of_claim)) in self.requests.iter().enumerate() {
             let request = format!("nic{index}");
             results.push(json!({"request": request, "driver": DRIVER, "pool": node.name, "device": device}));

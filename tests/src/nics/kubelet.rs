@@ -61,7 +61,8 @@ impl Node {
     fn call_driver<T: Message + Default>(&self, method: &str, Claim { name, uid, .. }: &Claim) -> Result<T, String> {
         const HEADER: usize = 5;
         let claim = Some(Identity { namespace: "default".into(), uid: uid.clone(), name: name.clone() });
-        let (body, file) = (Request { claim }.encode_to_vec(), self.folder(uid));
+        let body = Request { claim }.encode_to_vec();
+        let file = self.folder(uid);
         fs::write(&file, [&[0], &(body.len() as u32).to_be_bytes()[..], &body].concat()).unwrap();
         self.try_sh(&format!(
             "curl -sS --max-time 120 --http2-prior-knowledge --noproxy '*' -H content-type:application/grpc \

@@ -73,7 +73,8 @@ struct Status {
 impl Sandbox {
     /// With the id and the pod's UID that [`Call`](crate::Call) gives the plugin.
     fn of(host: &Host) -> Self {
-        let (name, path) = (host.name.clone(), host.path().display().to_string());
+        let name = host.name.clone();
+        let path = host.path().display().to_string();
         let linux = Some(Linux { namespace: Some(Namespace { kind: "network".into(), path }) });
         Self { id: format!("id-{name}"), uid: format!("uid-{name}"), name, namespace: "default".into(), linux }
     }
@@ -121,7 +122,8 @@ pub struct Runtime {
 
 impl Runtime {
     pub fn serve(socket: &Path) -> Self {
-        let (listener, state) = (UnixListener::bind(socket).unwrap(), Arc::new(Mutex::new(State::default())));
+        let listener = UnixListener::bind(socket).unwrap();
+        let state = Arc::new(Mutex::new(State::default()));
         listener.set_nonblocking(true).unwrap();
         let shared = state.clone();
         let _listener = Background::start(move |()| {

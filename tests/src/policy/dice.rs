@@ -28,7 +28,8 @@ impl Dice {
     }
 
     fn selector(&mut self) -> Value {
-        let (key, value) = (self.pick([json!("k"), json!("key")]), self.colour());
+        let key = self.pick([json!("k"), json!("key")]);
+        let value = self.colour();
         let expression =
             |operator, values| json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]});
         self.pick([
@@ -42,7 +43,9 @@ impl Dice {
     }
 
     fn peer(&mut self) -> Value {
-        let (pods, namespaces, host) = (self.selector(), self.selector(), self.0.u8(2..6));
+        let pods = self.selector();
+        let namespaces = self.selector();
+        let host = self.0.u8(2..6);
         self.pick([
             json!({"podSelector": pods}),
             json!({"namespaceSelector": namespaces}),
@@ -54,7 +57,8 @@ impl Dice {
     }
 
     fn port(&mut self) -> Value {
-        let (protocol, number) = (self.pick(PROTOCOLS.map(|it| json!(it.name()))), self.pick(PORTS.map(Value::from)));
+        let protocol = self.pick(PROTOCOLS.map(|it| json!(it.name())));
+        let number = self.pick(PORTS.map(Value::from));
         let port = self.pick([
             json!({}),
             json!({"port": number}),
@@ -66,7 +70,8 @@ impl Dice {
     }
 
     fn pods(&mut self) -> Value {
-        let (pods, namespaces) = (self.selector(), self.selector());
+        let pods = self.selector();
+        let namespaces = self.selector();
         self.pick([
             json!({"namespaces": namespaces}),
             json!({"pods": {"podSelector": pods}}),
@@ -75,7 +80,9 @@ impl Dice {
     }
 
     fn destination(&mut self) -> Value {
-        let (pods, nodes, host) = ([self.pods(), self.pods()], self.selector(), self.0.u8(2..6));
+        let pods = [self.pods(), self.pods()];
+        let nodes = self.selector();
+        let host = self.0.u8(2..6);
         let [pods, other_pods] = pods;
         let wide = self.pick([json!("0.0.0.0/0"), json!("::/0"), json!("192.168.10.10/24"), json!("10.244.2.0/24")]);
         self.pick([
@@ -88,7 +95,8 @@ impl Dice {
     }
 
     fn protocol(&mut self) -> Value {
-        let (protocol, number) = (self.0.choice(["tcp", "udp", "sctp"]).unwrap(), self.pick(PORTS.map(Value::from)));
+        let protocol = self.0.choice(["tcp", "udp", "sctp"]).unwrap();
+        let number = self.pick(PORTS.map(Value::from));
         self.pick([
             json!({protocol: {}}),
             json!({protocol: {"destinationPort": {"number": number}}}),
@@ -113,7 +121,8 @@ impl Dice {
                 )
             })
         };
-        let (ingress, egress) = (rules("from", Self::pods), rules("to", Self::destination));
+        let ingress = rules("from", Self::pods);
+        let egress = rules("to", Self::destination);
         let spec = json!({"subject": self.pods(), "ingress": ingress, "egress": egress});
         let policy = super::cluster_policy(name, self.0.choice(["Admin", "Baseline"]).unwrap(), self.0.u32(..3), spec);
         self.perhaps_audited(policy)
@@ -128,7 +137,8 @@ impl Dice {
         let mut rules = |peers: &str| {
             self.several(2, |dice| json!({peers: dice.several(3, Self::peer), "ports": dice.several(3, Self::port)}))
         };
-        let (ingress, egress) = (rules("from"), rules("to"));
+        let ingress = rules("from");
+        let egress = rules("to");
         let types = self.pick([json!([]), json!(["Ingress"]), json!(["Egress"]), json!(["Ingress", "Egress"])]);
         json!({"podSelector": self.selector(), "ingress": ingress, "egress": egress, "policyTypes": types})
     }

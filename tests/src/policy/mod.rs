@@ -45,8 +45,8 @@ pub fn definition(kind: &str, version: &str) -> Value {
     // Unless the spec is atomic, an apply can turn an empty object in it into null.
     let spec =
         json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "x-kubernetes-map-type": "atomic"});
-    let (plural, schema) =
-        (kind.to_lowercase().replace("policy", "policies"), json!({"type": "object", "properties": {"spec": spec}}));
+    let plural = kind.to_lowercase().replace("policy", "policies");
+    let schema = json!({"type": "object", "properties": {"spec": spec}});
     json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
         "metadata": {"name": format!("{plural}.policy.networking.k8s.io"), "annotations": {"api-approved.kubernetes.io": "unapproved, for tests"}},

@@ -81,7 +81,8 @@ impl Step {
 
 /// The question that the endpoint's node must answer.
 fn onward(frontend: &FrontendReport, endpoint: &Endpoint) -> Option<(Option<OtherNode>, Query)> {
-    let (target, from) = (endpoint.address.to_string(), Some(endpoint.source?.to_string()));
+    let target = endpoint.address.to_string();
+    let from = Some(endpoint.source?.to_string());
     Some((Some(endpoint.next.clone()?), Query { target, from, protocol: Some(frontend.protocol.clone()) }))
 }
 
@@ -92,7 +93,8 @@ impl Trace {
 
     /// Answers the open questions to the [next node](Self::next_node), and adds those that follow from the answers.
     fn visit(&mut self, ask: impl Fn(&Query) -> Result<Explanation>) {
-        let (here, mut further) = (self.next_node(), Vec::new());
+        let here = self.next_node();
+        let mut further = Vec::new();
         self.visits += 1;
         for step in self.steps.iter_mut().filter(|step| step.is_open() && here.as_ref() == Some(&step.at)) {
             match ask(&step.query) {
@@ -128,14 +130,16 @@ impl Trace {
     }
 
     fn report(self) -> Result<Report> {
-        let (first, mut reasons) = (self.steps.first().context("the trace is empty")?, BTreeSet::new());
+        let first = self.steps.first().context("the trace is empty")?;
+        let mut reasons = BTreeSet::new();
         let place = first.at.as_ref().map(|node| format!("{node}: ")).unwrap_or_default();
         let answer = first.answer.as_ref().ok_or_else(|| anyhow!("{place}{}", first.error.as_deref().unwrap_or("")))?;
         Ok(Report { verdict: self.verdict(answer, 1, &mut reasons), reasons, steps: self.steps })
     }
 
     fn verdict(&self, answer: &Explanation, hops: usize, reasons: &mut BTreeSet<String>) -> Verdict {
-        let (node, mut verdicts) = (&answer.node, Vec::new());
+        let node = &answer.node;
+        let mut verdicts = Vec::new();
         for (frontend, path) in answer.frontends.iter().flat_map(|it| it.paths.iter().map(move |path| (it, path))) {
             if path.outcome != Outcome::Forwarded {
                 let reason = path.reason.iter().chain(frontend.chosen().map(|endpoint| &endpoint.reason));

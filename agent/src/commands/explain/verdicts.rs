@@ -26,7 +26,8 @@ pub async fn add(
     frontends.iter_mut().for_each(|frontend| frontend.paths.truncate(1));
     let servers: BTreeSet<_> = frontends.iter().flat_map(FrontendReport::chosen).map(|it| it.address.ip()).collect();
     let ends: BTreeSet<_> = servers.iter().chain(&question.from).copied().collect();
-    let (pods, nodes) = (witnesses.pods_at(&ends).await, witnesses.nodes_at(&ends));
+    let pods = witnesses.pods_at(&ends).await;
+    let nodes = witnesses.nodes_at(&ends);
     let (seats, sources) = threads::blocking(move || {
         Ok((Seat::of_each(&ends)?, servers.into_iter().filter_map(|ip| Some((ip, source_towards(ip)?))).collect()))
     })

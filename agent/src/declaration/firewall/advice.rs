@@ -22,7 +22,8 @@ pub fn rule(backend: &Backend, ruleset: &Ruleset, family: Family, block: &Block)
 }
 
 pub fn command(backend: &Backend, ruleset: &Ruleset, traffic: &Traffic, block: &Block) -> String {
-    let (opening, family) = (traffic.opening, traffic.packet.family);
+    let opening = traffic.opening;
+    let family = traffic.packet.family;
     // ufw's commands cannot override a rule that comes before its own.
     let is_ufw = ruleset.chains.keys().any(|chain| chain.starts_with("ufw"))
         && (block.rule.is_none() || block.chain.contains("-reject-"));

@@ -14,9 +14,12 @@ use super::examination::{Assessment, fault, ok, warning};
 use crate::options::Options;
 
 pub fn check(options: &Options) -> Result<Assessment> {
-    let (nftables, mut is_certain, mut is_iptables) = (Nftables::open()?, false, false);
+    let nftables = Nftables::open()?;
+    let mut is_certain = false;
+    let mut is_iptables = false;
     // Each rule that blocks, with what it blocks.
-    let (mut rules, mut commands) = (BTreeMap::<_, BTreeSet<_>>::new(), Vec::new());
+    let mut rules = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut commands = Vec::new();
     for family in packet_path::families() {
         let traffic = traffic::of(options, family)?;
         for (backend, ruleset) in firewalls::all(&nftables, family)? {

@@ -22,8 +22,10 @@ pub struct Traffic {
 }
 
 pub fn of(options: &Options, family: Family) -> Result<Vec<Traffic>> {
-    let (flags, mut netlink) = (&options.flags, Netlink::open()?);
-    let (links, addresses) = (netlink.links()?, netlink.addresses()?);
+    let flags = &options.flags;
+    let mut netlink = Netlink::open()?;
+    let links = netlink.links()?;
+    let addresses = netlink.addresses()?;
     let link = |index: Option<u32>| links.iter().find(|link| Some(link.index) == index);
     let interface = |link: &Link| Interface { name: link.name.clone(), index: link.index };
     let default_route = netlink.routes()?.into_iter().find(|route| route.destination == family.everything());
@@ -100,7 +102,8 @@ pub fn of(options: &Options, family: Family) -> Result<Vec<Traffic>> {
         add("WireGuard", Opening::Port(Protocol::Udp, port), packet);
     }
     if let Some(&cache) = flags.dns.caches.iter().find(|&&ip| family.has(ip)) {
-        let (mark, destination) = (flags.dns.mark(), Some(cache));
+        let mark = flags.dns.mark();
+        let destination = Some(cache);
         let query =
             Packet { arrives_on: pod_link, source: pod, destination, port: 53, mark, is_translated: true, ..local };
         add("queries to the DNS cache", Opening::Marked(mark), query);

@@ -9,7 +9,8 @@ use crate::declaration::Seat;
 use crate::declaration::explanation::{ClientPath, FrontendReport, Question};
 
 pub fn add(frontend: &mut FrontendReport, question: &Question, caches: &[IpAddr], program: &DnsProgram) {
-    let (address, family) = (frontend.address, Family::of(frontend.address.ip()));
+    let address = frontend.address;
+    let family = Family::of(frontend.address.ip());
     let is_query = address.port() == 53 && frontend.protocol != Protocol::Sctp.name() && program.steers(address.ip());
     let Some(&cache) = caches.iter().find(|&&cache| family.has(cache)) else { return };
     if !is_query || question.seat.is_some_and(|seat| seat != Seat::Pod) {

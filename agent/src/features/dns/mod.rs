@@ -56,7 +56,8 @@ impl Feature for Dns {
         let failovers: By<2, Counter> =
             runtime.metrics.add("nodeweir_dns_failovers", "Times that queries left the DNS cache");
         for &cache in &flags.dns.caches {
-            let (program, failovers) = (program.clone(), failovers.clone());
+            let program = program.clone();
+            let failovers = failovers.clone();
             threads::spawn("dns-probe", move || probe::keep_probing(cache, &program, &failovers))?;
         }
         let started = Started { caches: flags.dns.caches.clone(), program };
@@ -101,7 +102,8 @@ impl Running for Started {
     }
 
     async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
-        let (Self { caches, program }, question) = (self.clone(), question.clone());
+        let Self { caches, program } = self.clone();
+        let question = question.clone();
         threads::blocking(move || {
             let program = threads::lock(&program);
             frontends.iter_mut().flatten().for_each(|frontend| explain::add(frontend, &question, &caches, &program));

@@ -47,9 +47,11 @@ impl Reconciler for Steering {
     const WAITS_FOR_LISTS: bool = false;
 
     fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
-        let (flags, is_listed) = (&self.flags, inputs != Inputs::Incomplete);
+        let flags = &self.flags;
+        let is_listed = inputs != Inputs::Incomplete;
         let own = self.netlink.ips()?;
-        let (mark, mut problems) = (flags.mark(), Vec::new());
+        let mark = flags.mark();
+        let mut problems = Vec::new();
         for family in Family::ALL {
             let Some(&cache) = flags.caches.iter().find(|&&ip| family.has(ip)) else {
                 lock(&self.program).steer(family, None, mark)?;
@@ -68,8 +70,8 @@ impl Reconciler for Steering {
             self.table.write(family, load, |()| Ok(()))?;
             // Until the first list arrives, keep the settings that the previous agent left in the eBPF map.
             if is_listed {
-                let (cluster_dns, service) =
-                    (self.cluster_dns.iter().find(|&&ip| family.has(ip)), &flags.cluster_dns_service);
+                let cluster_dns = self.cluster_dns.iter().find(|&&ip| family.has(ip));
+                let service = &flags.cluster_dns_service;
                 lock(&self.program).steer(family, cluster_dns.map(|&ip| (ip, cache)), mark)?;
                 problems.extend(match cluster_dns {
                     None => Some(format!("Service {service} has no {family} ClusterIP; check --cluster-dns-service")),

@@ -30,7 +30,8 @@ pub struct Gates {
 
 impl Gates {
     pub fn open(folders: &Folders) -> Self {
-        let (markers, cdi_dir) = (nics::markers(&folders.state_dir), folders.cdi_dir.clone());
+        let markers = nics::markers(&folders.state_dir);
+        let cdi_dir = folders.cdi_dir.clone();
         let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
         let is_ours = |name: &str| name.starts_with(SPEC_PREFIX) || name.starts_with(files::UNFINISHED_PREFIX);
         let specs = cdi_dir.iter().flat_map(|it| list(it));
@@ -84,7 +85,8 @@ impl Gates {
 /// The device mounts the sandbox's namespace. That file goes with the sandbox, so a spec that has outlived it lets no
 /// container start in the next one.
 fn spec(claim_uid: &str, network: &Path) -> String {
-    let (source, target) = (network.to_string_lossy(), format!("/dev/nodeweir/{claim_uid}"));
+    let source = network.to_string_lossy();
+    let target = format!("/dev/nodeweir/{claim_uid}");
     let edits = json!({"mounts": [{"hostPath": source, "containerPath": target, "type": "bind", "options": ["bind"]}]});
     let device = json!({"name": claim_uid, "containerEdits": edits});
     json!({"cdiVersion": "0.5.0", "kind": format!("{DRIVER}/attached"), "devices": [device]}).to_string()

@@ -89,7 +89,8 @@ impl Device {
     }
 
     pub fn ensure_movable(&self) -> anyhow::Result<()> {
-        let (link, advice) = (&self.link, "use mode macvlan or ipvlan, or select devices that are movable");
+        let link = &self.link;
+        let advice = "use mode macvlan or ipvlan, or select devices that are movable";
         match self.stays {
             Some(Stay::Uplink) => bail!("mode: {link} cannot move, since it carries the node's uplink; {advice}"),
             Some(Stay::Immovable) => bail!("mode: the kernel will not move the {} link {link}; {advice}", self.kind),
@@ -112,7 +113,8 @@ fn label(name: &str) -> String {
 
 pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], selection: &Selection) -> Result<Vec<Device>, Error> {
     let Selection { patterns, includes_uplink } = selection;
-    let (links, routes) = (netlink.links()?, netlink.routes()?);
+    let links = netlink.links()?;
+    let routes = netlink.routes()?;
     let parent =
         |index: u32| links.iter().find(|it| it.index == index && it.kind != "veth" && !it.peer_is_elsewhere)?.peer;
 
@@ -164,7 +166,8 @@ mod tests {
     #[test]
     fn a_virtual_functions_place_is_read_from_sysfs() {
         let root = tempfile::tempdir().unwrap();
-        let (pci, link) = (root.path().join("devices/pci0000:80/0000:80:01.0/0000:8a:00.1"), root.path().join("eth1"));
+        let pci = root.path().join("devices/pci0000:80/0000:80:01.0/0000:8a:00.1");
+        let link = root.path().join("eth1");
         [&pci.join("physfn"), &link].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
         symlink(&pci, link.join("device")).unwrap();
         symlink("../../bus/pci", pci.join("subsystem")).unwrap();

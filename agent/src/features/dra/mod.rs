@@ -93,7 +93,8 @@ impl Feature for Dra {
     }
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
-        let (folders, node_name) = (options.flags.folders.clone(), &options.node_name);
+        let folders = options.flags.folders.clone();
+        let node_name = &options.node_name;
         // Go on without eBPF: each claim then fails with the reason, but we still offer and return devices.
         if let Err(error) = bpf::prepare(&folders.bpf_dir) {
             tracing::warn!("{error}");

@@ -41,7 +41,8 @@ pub fn plan(
         // A NIC that we have brought up ourselves goes down again after its last user.
         let mut earlier = stored.iter().flat_map(|it| &it.attachments).filter(|it| it.device.name == device.name);
         if let Some(Attachment { original, .. }) = earlier.find(|it| !it.original.up) {
-            (planned.original.up, planned.original.accept_ra) = (false, original.accept_ra);
+            planned.original.up = false;
+            planned.original.accept_ra = original.accept_ra;
         }
         attachments.push(planned);
     }
@@ -72,7 +73,8 @@ fn names(parameters: &[Parameters], mut taken: Vec<String>) -> Result<Vec<String
 
 /// A link can move, or have macvlan children, or have ipvlan children. A NIC that stays can have any VLANs besides.
 fn ensure_compatible(device: &Device, parameters: &Parameters, other: &Attachment, holder: &str) -> Result<()> {
-    let (mode, vlan) = (parameters.mode(), parameters.vlan);
+    let mode = parameters.mode();
+    let vlan = parameters.vlan;
     if other.device.name != device.name {
         return Ok(());
     }
@@ -93,8 +95,9 @@ fn attachment(
     device: &Device,
     node: &mut Netlink,
 ) -> Result<Attachment> {
-    let (nic, mode, Parameters { interface, vlan, .. }) =
-        (node.existing_link(&device.link)?, parameters.mode(), parameters);
+    let nic = node.existing_link(&device.link)?;
+    let mode = parameters.mode();
+    let Parameters { interface, vlan, .. } = parameters;
     let moves_nic = mode.moves_nic(*vlan);
     if moves_nic {
         device.ensure_movable()?;

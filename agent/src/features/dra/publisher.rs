@@ -54,7 +54,8 @@ pub fn start(api: Client, runtime: &Runtime, sources: &mut Sources) -> Result<Wo
 
 impl Publisher {
     pub fn set(&mut self, Snapshot { node_uid, devices, claims }: Snapshot) -> Due {
-        (self.inventory, self.claims) = (node_uid.map(|node_uid| Inventory { node_uid, devices }), claims);
+        self.inventory = node_uid.map(|node_uid| Inventory { node_uid, devices });
+        self.claims = claims;
         Due::SOON
     }
 
@@ -77,7 +78,8 @@ impl Publisher {
     }
 
     async fn publish(&mut self, inventory: Inventory) -> Result<()> {
-        let (api, parts) = (&self.api, inventory.devices.chunks(SLICE));
+        let api = &self.api;
+        let parts = inventory.devices.chunks(SLICE);
         let names: Vec<_> = (0..parts.len()).map(|number| format!("nodeweir-{number}-{}", api.node_name)).collect();
         if self.published.as_ref() != Some(&inventory) || !names.iter().all(|name| self.slices.contains(name)) {
             // The generation must rise even across a restart. Using the time ensures that without storing a counter.

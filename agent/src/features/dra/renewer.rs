@@ -31,9 +31,11 @@ fn leases(claims: &[Observed]) -> HashMap<Key, Option<Lease>> {
 }
 
 pub async fn run(lifecycle: Arc<Lifecycle>) {
-    let (mut snapshot, mut retries) = (lifecycle.driver.snapshot.clone(), HashMap::<Key, Timestamp>::new());
+    let mut snapshot = lifecycle.driver.snapshot.clone();
+    let mut retries = HashMap::<Key, Timestamp>::new();
     loop {
-        let (all, now) = (leases(&snapshot.borrow_and_update().claims), Timestamp::now());
+        let all = leases(&snapshot.borrow_and_update().claims);
+        let now = Timestamp::now();
         retries.retain(|key, _| all.contains_key(key));
         let time = |key: &Key| retries.get(key).copied().or(all[key].as_ref().map(|it| it.renews)).unwrap_or(now);
         let due: Vec<_> = all.keys().filter(|key| time(key) <= now).collect();
@@ -76,7 +78,8 @@ async fn attend(lifecycle: &Lifecycle, key @ (uid, index): &Key) -> Result<()> {
         info!(address = %lease.address, "a claim has a DHCP lease again");
         return lifecycle.set_lease(uid, *index, Some(lease)).await;
     };
-    let (address, expires) = (lease.address, lease.expires);
+    let address = lease.address;
+    let expires = lease.expires;
     match lifecycle.speak_dhcp(uid, *index, move |client| client.renew(lease)).await {
         Ok(Renewal::Extended(lease)) => return lifecycle.set_lease(uid, *index, Some(lease)).await,
         Ok(Renewal::Refused) => warn!(%address, "the DHCP server has taken back a claim's address"),

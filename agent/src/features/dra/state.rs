@@ -90,7 +90,8 @@ impl From<State> for Stored {
 
 #[test]
 fn each_state_is_stored_as_version_1_has_it() {
-    let (sandbox, cause) = (|| "s".to_owned(), || "c".to_owned());
+    let sandbox = || "s".to_owned();
+    let cause = || "c".to_owned();
     for (state, (leasing, sandbox, attached, failure)) in [
         (State::Leasing, (true, None, false, None)),
         (State::Prepared, (false, None, false, None)),

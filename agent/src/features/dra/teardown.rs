@@ -30,7 +30,8 @@ fn return_all(folders: &Folders) -> Result<Vec<String>> {
     if !path.exists() {
         return Ok(Vec::new());
     }
-    let (attacher, store) = (Attacher::new(folders.clone(), Hook::best()), Store::open(&folders.state_dir)?);
+    let attacher = Attacher::new(folders.clone(), Hook::best());
+    let store = Store::open(&folders.state_dir)?;
     // Collected first, so that one failure does not stop the rest.
     let mut outcomes: Vec<_> = store.claims().map(|claim| attacher.release(claim)).collect();
     store.claims().for_each(|claim| end_dhcp_leases(&attacher, &Prepared { state: State::Prepared, ..claim.clone() }));

@@ -17,7 +17,8 @@ const REST: Duration = Duration::from_millis(20);
 struct Invalidator(Arc<FlowCache>);
 
 pub fn start(cache: Arc<FlowCache>, links: Worker<Links>, runtime: &Runtime) -> Result<()> {
-    let (events, (worker, pending)) = (PathEvents::open()?, runtime.worker("fast-path-routes"));
+    let events = PathEvents::open()?;
+    let (worker, pending) = runtime.worker("fast-path-routes");
     pending.start(Invalidator(cache.clone()))?;
     runtime.verdicts.on_change(move || cache.invalidate().unwrap_or_else(|error| warn!("{error}")));
     threads::spawn("path-events", move || {

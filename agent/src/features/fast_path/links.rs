@@ -43,7 +43,8 @@ pub fn start(
     runtime: &Runtime,
     sources: &mut Sources,
 ) -> Result<Worker<Links>> {
-    let (netlink, (worker, pending)) = (Netlink::open()?, runtime.worker("fast-path"));
+    let netlink = Netlink::open()?;
+    let (worker, pending) = runtime.worker("fast-path");
     let table = runtime.table(TABLE, &worker, |this: &mut Links| &mut this.table);
     let told = worker.clone();
     sources.on_link_change(move |change| {

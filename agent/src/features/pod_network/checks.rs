@@ -109,13 +109,15 @@ fn other_cni(folder: &Path) -> Result<Assessment> {
 
 fn mtu(configured: Option<u32>) -> Result<Assessment> {
     let mut netlink = Netlink::open()?;
-    let (links, routes) = (netlink.links()?, netlink.routes()?);
+    let links = netlink.links()?;
+    let routes = netlink.routes()?;
     let ways_out = routes.iter().filter(|it| it.protocol == ROUTE_PROTOCOL || it.destination.prefix_len() == 0);
     let ways_out: BTreeSet<_> = ways_out.filter_map(|route| route.target.link()).collect();
     let Some(narrowest) = links.iter().filter(|link| ways_out.contains(&link.index)).min_by_key(|link| link.mtu) else {
         return ok("the node has no way out to compare with");
     };
-    let (name, most) = (&narrowest.name, narrowest.mtu);
+    let name = &narrowest.name;
+    let most = narrowest.mtu;
     if let Some(mtu) = configured.filter(|&mtu| mtu > most) {
         return fault(format!("pods get {mtu}, but {name} carries {most}"), "lower --pod-mtu, or leave it out");
     }

@@ -10,7 +10,8 @@ use crate::sources::local_pods::Snapshot;
 
 pub fn add(frontends: &mut [FrontendReport], question: &Question, nftables: &Nftables, pods: &Snapshot) -> Result<()> {
     let Target::Address(address) = question.target else { return Ok(()) };
-    let (family, is_loopback) = (Family::of(address.ip()), address.ip().is_loopback());
+    let family = Family::of(address.ip());
+    let is_loopback = address.ip().is_loopback();
     // IPv6 cannot route a packet from ::1 to a pod.
     if !question.is_to_node || is_loopback && family == Family::V6 {
         return Ok(());

@@ -64,7 +64,8 @@ impl Installer {
         if encrypts {
             list["plugins"][0]["encryption"] = true.into();
         }
-        let (directory, text) = (&self.folders.cni_conf_dir, format!("{list:#}\n"));
+        let directory = &self.folders.cni_conf_dir;
+        let text = format!("{list:#}\n");
         if fs::read(directory.join(CONFLIST)).ok().as_deref() != Some(text.as_bytes()) {
             write(directory, CONFLIST, 0o644, text.as_bytes(), Existing::Replace)?;
             info!(?ranges, mtu, "configured the pod network");

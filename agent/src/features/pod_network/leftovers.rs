@@ -17,8 +17,11 @@ const FELIX: u8 = 80;
 const BIRD: u8 = 12;
 
 pub fn check(pod_ranges: &[IpNet]) -> Result<Assessment> {
-    let (mut netlink, nftables) = (Netlink::open()?, Nftables::open()?);
-    let (links, addresses, routes) = (netlink.links()?, netlink.addresses()?, netlink.routes()?);
+    let mut netlink = Netlink::open()?;
+    let nftables = Nftables::open()?;
+    let links = netlink.links()?;
+    let addresses = netlink.addresses()?;
+    let routes = netlink.routes()?;
     let chains = packet_path::families().map(|family| chain_names(&nftables, family));
     let chains: Vec<_> = chains.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect();
     let addresses_of = |link: u32| addresses.iter().filter(move |it| it.link == link).map(|it| it.net.addr());
@@ -67,7 +70,8 @@ fn name_routes(routes: &[Route], protocol: u8) -> Option<String> {
 /// A plugin has chains in iptables' tables, or nftables tables of its own.
 fn name_chains(chains: &[ChainName], chain_prefix: &str, table_prefix: &str) -> Vec<String> {
     let name = |ChainName { is_legacy, table, chain }: &ChainName| {
-        let (backend, shown) = (if *is_legacy { "legacy" } else { "nft" }, table.escape_debug());
+        let backend = if *is_legacy { "legacy" } else { "nft" };
+        let shown = table.escape_debug();
         if table.starts_with(table_prefix) {
             Some(format!("nftables table {shown}"))
         } else {

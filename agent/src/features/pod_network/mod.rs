@@ -204,7 +204,9 @@ impl Running for Started {
     }
 
     async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
-        let (question, nftables, pods) = (question.clone(), self.nftables.clone(), self.local_pods.latest().await);
+        let question = question.clone();
+        let nftables = self.nftables.clone();
+        let pods = self.local_pods.latest().await;
         threads::blocking(move || {
             frontends.iter_mut().try_for_each(|all| explain::add(all, &question, &nftables, &pods)).map(|()| frontends)
         })

@@ -61,7 +61,8 @@ pub fn start(
 
 impl Publisher {
     pub fn set_ready(&mut self, plan: Arc<Plan>, key: Option<PublicKey>) -> Due {
-        let (old, old_key) = (self.plan.replace(plan.clone()), std::mem::replace(&mut self.key, key));
+        let old = self.plan.replace(plan.clone());
+        let old_key = std::mem::replace(&mut self.key, key);
         if old_key == key && old.is_some_and(|old| old.on_link == plan.on_link && old.settings == plan.settings) {
             Due::Never
         } else {
@@ -71,7 +72,8 @@ impl Publisher {
 
     /// `None` if the Node needs no change.
     fn patch(&self) -> Option<Value> {
-        let (node, Plan { on_link, settings, .. }) = (self.node.as_ref()?, self.plan.as_deref()?);
+        let node = self.node.as_ref()?;
+        let Plan { on_link, settings, .. } = self.plan.as_deref()?;
         // With direct routes, the pods really are unreachable until the cloud has its route.
         let awaits_cloud = |reason: &str| self.underlay == Underlay::Direct && reason == NO_CLOUD_ROUTE;
         let clears_condition = node.network_unavailable.as_deref().is_some_and(|reason| !awaits_cloud(reason));
@@ -94,7 +96,9 @@ impl Publisher {
     }
 
     fn send(&self, patch: Value) -> Result<(), String> {
-        let (name, parameters, patch) = (&self.node_name, PatchParams::default(), Patch::Strategic(patch));
+        let name = &self.node_name;
+        let parameters = PatchParams::default();
+        let patch = Patch::Strategic(patch);
         let outcome = self.tasks.block_on(call(self.nodes.patch_status(name, &parameters, &patch)));
         let cause = match &outcome {
             Ok(_) => return Ok(()),

@@ -49,7 +49,8 @@ pub fn check(options: &Options, plan: &Plan, nodes: Vec<KnownNode>) -> Result<As
 }
 
 fn way(plan: &Plan, own: &[IpAddr], node: &KnownNode, range: IpNet) -> Option<Way> {
-    let (family, hop) = (Family::of(range.addr()), *plan.network.routes.get(&range)?);
+    let family = Family::of(range.addr());
+    let hop = *plan.network.routes.get(&range)?;
     let gateway = |range| Pool::try_from(range).ok().map(Pool::gateway);
     let underlay = match hop {
         Hop::Plain(_) => family,
@@ -72,7 +73,10 @@ fn wireguard_endpoint(plan: &Plan, node: &KnownNode) -> Option<SocketAddr> {
 }
 
 fn complaint(options: &Options, plan: &Plan, node: &KnownNode, way: &Way, condition: Condition) -> Option<Assessment> {
-    let (name, address, full, endpoint) = (&node.name, way.node, plan.pod_mtu, wireguard_endpoint(plan, node));
+    let name = &node.name;
+    let address = way.node;
+    let full = plan.pod_mtu;
+    let endpoint = wireguard_endpoint(plan, node);
     let (tunnel, port) = endpoint.map_or(("the tunnel", options.flags.vxlan_port), |it| ("WireGuard", it.port()));
     let differences = plan.settings.differences(&node.settings).join(", ");
     let same_flags = "give the agents of all nodes the same flags".to_owned();
@@ -132,8 +136,10 @@ fn summary(mut complaints: Vec<Assessment>, probed: usize, total: usize) -> Opti
     // A Node's two ranges often have one fault.
     complaints.dedup_by(|one, other| one.detail == other.detail);
     complaints.sort_by_key(|complaint| complaint.result != Grade::Fault);
-    let (result, more) = (complaints.first()?.result, complaints.len().saturating_sub(SHOWN));
-    let (mut details, mut fixes) = (Vec::new(), Vec::new());
+    let result = complaints.first()?.result;
+    let more = complaints.len().saturating_sub(SHOWN);
+    let mut details = Vec::new();
+    let mut fixes = Vec::new();
     for Assessment { detail, fix, .. } in complaints.into_iter().take(SHOWN) {
         details.push(detail);
         fixes.extend(fix.filter(|fix| !fixes.contains(fix)));

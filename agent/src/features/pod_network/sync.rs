@@ -73,7 +73,8 @@ pub fn start(
         let change = change.clone();
         told.tell(move |this| Due::soon_if(this.is_affected_by(&change)));
     });
-    let (nodes, netlink) = (BTreeMap::new(), Netlink::open()?);
+    let nodes = BTreeMap::new();
+    let netlink = Netlink::open()?;
     pending.start(Syncer {
         settings,
         state_dir,
@@ -125,7 +126,8 @@ impl Syncer {
         let others = self.nodes.iter().filter(|(name, peer)| *name != node_name && !peer.pod_ranges.is_empty());
         let silent = others.filter(|(_, peer)| *underlay == Underlay::Auto && peer.on_link.is_none());
         let mut observed = self.observations.lock();
-        (observed.plan, observed.link_problem) = (Some(plan), link_problem);
+        observed.plan = Some(plan);
+        observed.link_problem = link_problem;
         observed.silent_nodes = silent.map(|(name, _)| name.clone()).collect();
         observed.behind_nat = uplinks.behind_nat.clone();
     }

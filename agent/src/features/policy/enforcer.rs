@@ -177,7 +177,8 @@ impl Enforcer {
 
     /// Returns the problems that have not stopped it.
     fn write(&mut self) -> Result<Vec<String>> {
-        let (nftables, settings) = (self.table.nftables.clone(), self.settings);
+        let nftables = self.table.nftables.clone();
+        let settings = self.settings;
         let labelled = if self.has_inherited { Vec::new() } else { self.inherit()? };
         // The rules may be gone. A table that only denies isolated pods' traffic is much quicker to write, so do that
         // first.
@@ -189,7 +190,8 @@ impl Enforcer {
             }
         }
 
-        let (started, changes) = (Instant::now(), self.planner.plan());
+        let started = Instant::now();
+        let changes = self.planner.plan();
         self.reports.update(&self.planner, &changes.refusals);
         self.memory.update(&self.planner);
         for family in labelled {
@@ -251,8 +253,8 @@ fn a_pod_that_the_api_server_does_not_show_waits_while_the_data_is_current() {
     use nodeweir_model::services::Name;
 
     let (_lab, runtime) = crate::runtime::Runtime::in_lab();
-    let (worker, dns) =
-        (runtime.worker("test").0, crate::options::Options::from_flags("--network-policy").unwrap().flags.dns);
+    let worker = runtime.worker("test").0;
+    let dns = crate::options::Options::from_flags("--network-policy").unwrap().flags.dns;
     let table = runtime.table(TABLE, &worker, |it: &mut Enforcer| &mut it.table);
     let steering = runtime.table(super::steering::TABLE, &worker, |it| &mut it.steering.table);
     let steering =
@@ -260,7 +262,8 @@ fn a_pod_that_the_api_server_does_not_show_waits_while_the_data_is_current() {
     let reports = Reports::new(&runtime, Default::default());
     let memory = Memory::start("/run/lab/state".as_ref(), super::memory::Stored::default(), &runtime).unwrap();
     let mut enforcer = Enforcer::new(Settings::default(), Duration::ZERO, table, steering, reports, memory, None);
-    let (ip, (admitted, mut outcome)) = (IpAddr::from([10, 0, 0, 2]), oneshot::channel());
+    let ip = IpAddr::from([10, 0, 0, 2]);
+    let (admitted, mut outcome) = oneshot::channel();
     enforcer.planner.set_leases([(ip, LeaseHolder { pod: Name::new("default", "new"), uid: None })].into());
     enforcer.expect(Arrival { addresses: vec![ip], admitted });
     for (inputs, isolated_directions) in [(Inputs::Current, 2), (Inputs::Stale, 0)] {

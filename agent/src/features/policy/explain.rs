@@ -92,7 +92,8 @@ impl Explainer<'_> {
     }
 
     fn judge(&self, endpoint: &mut Endpoint, client: IpAddr, protocol: Protocol, is_translated: bool) {
-        let (planner, server) = (self.planner, endpoint.address.ip());
+        let planner = self.planner;
+        let server = endpoint.address.ip();
         let connection = Connection { client, server: endpoint.address, protocol };
         let is_own = |ip: IpAddr| ip.is_loopback() || self.node_addresses.contains(&ip);
         for (direction, subject) in [(Direction::Egress, client), (Direction::Ingress, server)] {

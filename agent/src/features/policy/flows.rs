@@ -26,7 +26,8 @@ pub fn describe(mut flows: Vec<Flow>, planner: &Planner) -> Vec<Flow> {
             flow.reason = Some(UNEXPLAINED.into());
             continue;
         };
-        (flow.policies, flow.rule) = (reason.policies(), reason.rule().map(|rule| rule.id));
+        flow.policies = reason.policies();
+        flow.rule = reason.rule().map(|rule| rule.id);
         flow.reason = Some(if mode == Mode::Audit { format!("would be denied: {reason}") } else { reason.to_string() });
     }
     flows
@@ -46,7 +47,8 @@ fn describe_allowed(flow: &mut Flow, planner: &Planner) {
 }
 
 fn judge(planner: &Planner, sighting: Sighting, direction: Direction, mode: Mode) -> Option<Decision> {
-    let (Sighting { client, server, protocol, is_to_node, .. }, now) = (sighting, Instant::now());
+    let Sighting { client, server, protocol, is_to_node, .. } = sighting;
+    let now = Instant::now();
     let path = if is_to_node && direction == Direction::Egress { Path::ToNode } else { Gate::from(direction).path };
     match Protocol::from_number(protocol).filter(|_| server.port() != 0) {
         Some(protocol) => planner.judge(Gate { path, mode }, Connection { client: client.ip(), server, protocol }, now),

@@ -27,7 +27,8 @@ pub fn follow(
     sources: &mut Sources,
     enforcer: &Worker<Enforcer>,
 ) {
-    let (node, dns) = (&options.node_name, &options.flags.dns);
+    let node = &options.node_name;
+    let dns = &options.flags.dns;
     sources.local_pods.iter().for_each(|local_pods| local_pods.follow(enforcer, Enforcer::set_local_pods));
     sources.follow(queries::pods(node), enforcer, to_planner(Planner::set_pod));
     let set_namespace = |planner: &mut Planner, name: Name, namespace| match namespace {
@@ -36,7 +37,9 @@ pub fn follow(
     };
     sources.follow(queries::namespaces(), enforcer, to_planner(set_namespace));
 
-    let (client, worker, tasks) = (sources.api.client.clone(), enforcer.clone(), Handle::current());
+    let client = sources.api.client.clone();
+    let worker = enforcer.clone();
+    let tasks = Handle::current();
     let set_policy = move |planner: &mut Planner, name: Name, policy| match policy {
         Some(policy) => planner.set_policy(name, policy),
         None if planner.delete_policy(&name) => drop(tasks.spawn(settle(client.clone(), worker.clone(), name))),
@@ -46,7 +49,8 @@ pub fn follow(
     let cluster_policies = queries::cluster_network_policies(stored.cluster_policies());
     sources.follow(cluster_policies, enforcer, set_cluster_policy);
 
-    let (own_name, has_pod_network) = (node.clone(), options.flags.pod_network);
+    let own_name = node.clone();
+    let has_pod_network = options.flags.pod_network;
     sources.follow(queries::nodes(), enforcer, move |enforcer: &mut Enforcer, name, node| {
         let (aliases, node) = node.map(|it| split(it, name.name() == own_name, has_pod_network)).unzip();
         Due::soon_if(enforcer.planner.set_aliases(name.name(), aliases) | enforcer.planner.set_node(name.name(), node))

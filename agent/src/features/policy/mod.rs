@@ -75,7 +75,8 @@ impl Feature for PolicyEnforcement {
     }
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
-        let (flags, (enforcer, pending)) = (&options.flags, runtime.worker::<Enforcer>("network-policy"));
+        let flags = &options.flags;
+        let (enforcer, pending) = runtime.worker::<Enforcer>("network-policy");
         let stored = Stored::read(&flags.folders.state_dir).inspect_err(|error| warn!("{error:#}")).unwrap_or_default();
         inputs::follow(options, self.allow_network_policy_audit, &stored, sources, &enforcer);
         let learner = enforcer.clone();
@@ -91,10 +92,8 @@ impl Feature for PolicyEnforcement {
             checks_sources: !flags.pod_network,
             dns_caches: PerFamily::from_fn(|family| flags.dns.caches.iter().copied().find(|&ip| family.has(ip))),
         };
-        let (table, reports) = (
-            runtime.table(enforcer::TABLE, &enforcer, |it| &mut it.table),
-            Reports::new(runtime, sources.api.events.clone()),
-        );
+        let table = runtime.table(enforcer::TABLE, &enforcer, |it| &mut it.table);
+        let reports = Reports::new(runtime, sources.api.events.clone());
         let figures = reports.figures.clone();
         let memory = Memory::start(&flags.folders.state_dir, stored, runtime)?;
         let backstop = PolicyBackstop::start(flags.bpf_hook(), &flags.folders.bpf_dir, runtime, sources);

@@ -83,7 +83,8 @@ impl Reports {
 
     pub fn count(&self, learnt: &Learnt) {
         let known = &mut lock(&self.figures.known);
-        (known.records, known.evictions) = (learnt.count() as u64, learnt.evictions);
+        known.records = learnt.count() as u64;
+        known.evictions = learnt.evictions;
     }
 }
 

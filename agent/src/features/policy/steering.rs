@@ -41,7 +41,8 @@ pub struct Steering {
 impl Steering {
     pub fn new(flags: DnsFlags, table: ManagedTable<ForwarderTable>, relay: Relay, firewall: Firewall) -> Self {
         let (forwarders, has_address) = Default::default();
-        let (relay, may_exist) = (relay.into(), PerFamily::from_fn(|_| true));
+        let relay = relay.into();
+        let may_exist = PerFamily::from_fn(|_| true);
         Self {
             table,
             flags,
@@ -75,8 +76,8 @@ impl Steering {
 
     /// Returns the problems. Policy goes on despite them, and names then allow nothing.
     pub fn sync(&mut self, planner: &Planner) -> Vec<String> {
-        let (mut clients, cluster_dns) =
-            (Vec::from_iter(planner.dns_clients()), PerFamily::from_fn(|it| planner.cluster_dns.cluster_ip(it)));
+        let mut clients = Vec::from_iter(planner.dns_clients());
+        let cluster_dns = PerFamily::from_fn(|it| planner.cluster_dns.cluster_ip(it));
         let is_needed = clients.iter().any(|it| it.is_steered);
         // Without the cache we do not wait for the cluster DNS's endpoints, and only they show who may ask it.
         clients.retain(|it| self.flags.is_on() || planner.cluster_dns.has_servers(Family::of(it.address), it.protocol));
@@ -125,7 +126,8 @@ impl Steering {
 
     fn steer(&mut self, family: Family, settings: Settings, clients: &Clients) -> Result<()> {
         if !self.has_address[family] {
-            let (mut netlink, address) = (Netlink::open()?, packet_path::forwarder(family).ip());
+            let mut netlink = Netlink::open()?;
+            let address = packet_path::forwarder(family).ip();
             if !netlink.ips()?.contains(&address) {
                 netlink.add_passive_address(address)?;
             }

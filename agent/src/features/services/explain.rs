@@ -43,7 +43,8 @@ impl Explainer<'_> {
     /// Goes through what a packet meets, in the kernel's order: a Service, a hostPort, the guard, and a listener.
     fn at(&self, address: SocketAddr, mut earlier: FrontendReport) -> FrontendReport {
         let Ok(protocol) = earlier.protocol.parse() else { return earlier };
-        let (planner, frontend) = (&self.facts.planner, Frontend::bound_to(address, protocol));
+        let planner = &self.facts.planner;
+        let frontend = Frontend::bound_to(address, protocol);
         if let Some(report) = planner.route_to(frontend).and_then(|(at, route)| self.report(at, route)) {
             return report;
         }
@@ -102,7 +103,8 @@ impl Explainer<'_> {
 
     /// For a port that a ClusterIP lacks, and for a ClusterIP that no Service has.
     fn guarded(&self, address: SocketAddr, protocol: Protocol) -> Option<FrontendReport> {
-        let (ip, family) = (address.ip(), Family::of(address.ip()));
+        let ip = address.ip();
+        let family = Family::of(address.ip());
         let service = self.facts.planner.owners(&[ip].into()).get(&ip).map(ToString::to_string);
         let is_in_range = self.facts.service_ranges(family).iter().any(|range| range.contains(&ip));
         let cause = match service {
@@ -120,7 +122,8 @@ impl Explainer<'_> {
     }
 
     fn localhost(&self, address: SocketAddr, route: &ServiceRoute) -> FrontendReport {
-        let (plan, clients) = (&route.plan, vec!["this node".into()]);
+        let plan = &route.plan;
+        let clients = vec!["this node".into()];
         let frontend = Frontend::bound_to(address, plan.protocol).on_node();
         let path = match (plan.endpoints(plan.external_policy), plan.endpoints(Policy::Cluster)) {
             (_, []) => ClientPath::stopped(clients, Cause::NoEndpoints),
@@ -160,7 +163,8 @@ impl Explainer<'_> {
 
     /// `None` if the client has no address of the frontend's family.
     fn paths(&self, frontend: Frontend, route: &ServiceRoute) -> Option<Vec<ClientPath>> {
-        let (question, settings) = (&self.question, &self.facts.settings(frontend.family()));
+        let question = &self.question;
+        let settings = &self.facts.settings(frontend.family());
         let any = |is_pod: bool, is_node: bool| Client {
             ip: None,
             is_pod: is_pod && settings.pods.is_some(),

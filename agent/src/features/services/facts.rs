@@ -114,7 +114,8 @@ impl Facts {
     }
 
     fn local_node(&self) -> LocalNode {
-        let (options, addresses) = (&self.options, self.primary());
+        let options = &self.options;
+        let addresses = self.primary();
         let ranges = Family::ALL.map(|family| options.node_port_addresses.ranges(family, &addresses)).concat();
         let answers = |ip: &&IpAddr| ranges.iter().any(|range| range.contains(*ip));
         let node_port_addresses = self.addresses.iter().flatten().filter(answers).copied().collect();
@@ -137,7 +138,8 @@ fn node_ports_answer_on_the_nodes_primary_address_unless_a_flag_replaces_it() {
         [("--proxy-mode=nftables", listed), ("--proxy-mode=nftables --bind-address=192.0.2.2", bound)]
     {
         let mut facts = Facts::new(crate::options::Options::from_flags(flags).unwrap().proxy);
-        (facts.node.peer.addresses, facts.addresses) = (vec![listed], Some(vec![listed, bound]));
+        facts.node.peer.addresses = vec![listed];
+        facts.addresses = Some(vec![listed, bound]);
         facts.plan();
         assert_eq!(facts.planner.node().node_port_addresses, [expected]);
         assert_eq!(facts.settings(Family::V4).node_port_ranges, [expected.into()]);

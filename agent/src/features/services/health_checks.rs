@@ -36,7 +36,8 @@ pub struct HealthChecks {
 
 impl HealthChecks {
     pub fn new(health: ProxyHealth, firewall: Firewall) -> Self {
-        let (listeners, limit) = (Listeners::new(), FairLimit::new(MAX_CONNECTIONS));
+        let listeners = Listeners::new();
+        let limit = FairLimit::new(MAX_CONNECTIONS);
         Self { health, firewall, checks: BTreeMap::new(), addresses: None, listeners, limit }
     }
 
@@ -84,7 +85,8 @@ async fn serve(health: ProxyHealth, limit: FairLimit<IpAddr>, address: SocketAdd
     let purpose = format!("health checks of Service {}", answer.borrow().0);
     let listener = net::bind_when_free(&purpose, address, net::listen, || ()).await;
     let respond = move |_| {
-        let ((service, count), healthy) = (answer.borrow().clone(), health.report(false).healthy);
+        let (service, count) = answer.borrow().clone();
+        let healthy = health.report(false).healthy;
         let body = json!({
             "service": { "namespace": service.namespace(), "name": service.name() },
             "localEndpoints": count,

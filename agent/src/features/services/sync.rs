@@ -73,7 +73,8 @@ pub struct Syncer {
 
 pub fn start(options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<Syncer>> {
     let Options { flags, node_name, proxy, .. } = options;
-    let (families, health): (Arc<[_]>, _) = (packet_path::families().collect(), runtime.proxy_health.clone());
+    let families: Arc<[_]> = packet_path::families().collect();
+    let health = runtime.proxy_health.clone();
     let metrics = Arc::new(ServiceMetrics::new(&runtime.metrics, &families));
     let nftables = runtime.nftables.clone();
     runtime.metrics.on_scrape(move || {
@@ -87,14 +88,16 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &mut Sources) -> Res
     let (worker, pending) = runtime.worker("services");
     // Record a change when it is queued, not when the worker takes it, so that /livez detects a stuck worker.
     let counting = |count: fn(&ServiceMetrics)| {
-        let (health, metrics) = (health.clone(), metrics.clone());
+        let health = health.clone();
+        let metrics = metrics.clone();
         worker.observed(move || {
             count(&metrics);
             metrics.queued();
             health.queued();
         })
     };
-    let (services, slices) = (counting(|it| it.service_changes.queued()), counting(|it| it.endpoint_changes.queued()));
+    let services = counting(|it| it.service_changes.queued());
+    let slices = counting(|it| it.endpoint_changes.queued());
     let others = counting(|_| ());
     sources.follow(queries::services(), &services, to_facts(Facts::set_service));
     sources.follow(queries::slices(node_name), &slices, to_facts(Facts::set_slice));

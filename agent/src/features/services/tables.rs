@@ -28,11 +28,13 @@ impl Tables {
         facts: &Facts,
         changes: &[(Frontend, Option<ServiceRoute>)],
     ) -> Result<Option<SyncKind>, Error> {
-        let (settings, ranges) = (facts.settings(family), facts.service_ranges(family));
+        let settings = facts.settings(family);
+        let ranges = facts.service_ranges(family);
         let changes = || changes.iter().filter(|(frontend, _)| frontend.family() == family);
         let routes = || facts.planner.routes().filter(|(frontend, _)| frontend.family() == family);
         let installed = |frontend| self.managed.get(family)?.route(frontend);
-        let (mut harmless, mut others) = (Vec::new(), Vec::new());
+        let mut harmless = Vec::new();
+        let mut others = Vec::new();
         for (frontend, new) in changes() {
             let both = installed(*frontend).zip(new.as_ref());
             let keeps_handshakes = both.is_some_and(|(old, new)| new.plan.keeps_handshakes_of(&old.plan));

@@ -32,8 +32,10 @@ enum Access {
 pub async fn check_access(api: Api, report: impl Fn(SourceState, Option<String>)) {
     let spec = SelfSubjectRulesReviewSpec { namespace: Some(api.client.default_namespace().into()) };
     let question = SelfSubjectRulesReview { spec, ..Default::default() };
-    let (reviews, parameters) = (kube::Api::all(api.client.clone()), PostParams::default());
-    let (mut last_access, mut is_stale) = (None, false);
+    let reviews = kube::Api::all(api.client.clone());
+    let parameters = PostParams::default();
+    let mut last_access = None;
+    let mut is_stale = false;
     loop {
         let mut review = pin!(reviews.create(&parameters, &question));
         let mut answer = timeout(DEADLINE, &mut review).await;

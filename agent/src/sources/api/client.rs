@@ -44,7 +44,8 @@ impl Api {
         tracing::info!(%server, proxy = proxy.as_ref().map(tracing::field::display), "using the API server");
         let tls = config.rustls_client_config()?;
         let open = |connection| transport::client(config.clone(), tls.clone(), proxy.clone(), connection);
-        let (client, bulk_client) = (open(Connection::Shared)?, open(Connection::OnePerRequest)?);
+        let client = open(Connection::Shared)?;
+        let bulk_client = open(Connection::OnePerRequest)?;
         let events = Events::start(client.clone(), &options.node_name);
         let (is_unreachable, restart_watches) = Default::default();
         Ok(Self { client, bulk_client, server, proxy, events, is_unreachable, restart_watches })
@@ -58,7 +59,8 @@ impl Api {
 
     /// Returns those of the `names` that the Node had.
     pub async fn remove_annotations(&self, node: &str, names: &[&str]) -> Result<Vec<String>> {
-        let (nodes, parameters) = (kube::Api::<objects::Node>::all(self.client.clone()), PatchParams::default());
+        let nodes = kube::Api::<objects::Node>::all(self.client.clone());
+        let parameters = PatchParams::default();
         let patch = async |names: &[&str]| {
             let annotations = BTreeMap::from_iter(names.iter().map(|name| (name, ())));
             let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));

@@ -152,8 +152,8 @@ pub fn service_ranges(object: objects::ServiceCIDR, problems: &mut Problems) -> 
 }
 
 pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
-    let (created, zone) =
-        (created(&object), object.labels().get("topology.kubernetes.io/zone").map(|zone| zone.as_str().into()));
+    let created = created(&object);
+    let zone = object.labels().get("topology.kubernetes.io/zone").map(|zone| zone.as_str().into());
     let prefixes = |text: &str| text.split_terminator(',').map(parse_range).collect();
     let on_link =
         object.annotations().get(objects::ON_LINK).and_then(|it| problems.check(objects::ON_LINK, prefixes(it)));

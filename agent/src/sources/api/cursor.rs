@@ -84,13 +84,15 @@ impl<K: Object> Cursor<K> {
         let client = if self.decoder.is_some() { &self.api.bulk_client } else { &self.api.client };
         let version =
             self.listing.finish(client, &self.selectors, self.decoder, self.version.as_deref(), deliver).await?;
-        (self.version, self.listed) = (Some(version), true);
+        self.version = Some(version);
+        self.listed = true;
         each(Event::ListEnds);
         Ok(())
     }
 
     async fn watch(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<()> {
-        let (api, from) = (kube::Api::<K>::all(self.api.client.clone()), self.version.clone().unwrap_or_default());
+        let api = kube::Api::<K>::all(self.api.client.clone());
+        let from = self.version.clone().unwrap_or_default();
         let mut opening = pin!(api.watch(&self.selectors, &from));
         let events = match timeout(OPENING, &mut opening).await {
             Ok(events) => events?,

@@ -49,7 +49,8 @@ impl Events {
 
     /// Needs no right to list pods.
     pub fn warn_pod(&self, pod: &Name, uid: &str, reason: &str, action: &str, note: String) {
-        let (namespace, uid) = (Some(pod.namespace().into()), Some(uid.into()));
+        let namespace = Some(pod.namespace().into());
+        let uid = Some(uid.into());
         let regarding = ObjectReference { namespace, uid, ..reference("v1", "Pod", pod.name()) };
         self.send(EventType::Warning, reason, action, note, regarding);
     }

@@ -13,7 +13,8 @@ const CHUNK: usize = 64 << 10;
 
 /// The result has a resource version. An answer that is no list fails with [`io::ErrorKind::InvalidData`].
 pub async fn read<T: DeserializeOwned>(body: impl AsyncRead + Unpin, mut each: impl FnMut(T)) -> io::Result<ListMeta> {
-    let (mut json, mut metadata) = (Json { body, buffer: Vec::new(), taken: 0 }, ListMeta::default());
+    let mut json = Json { body, buffer: Vec::new(), taken: 0 };
+    let mut metadata = ListMeta::default();
     json.expect(b'{').await?;
     while !json.take(b'}').await? {
         let key: String = json.value().await?;

@@ -91,8 +91,8 @@ impl Listing {
             Error::Api(status) if status.code == 429 => false,
             Error::Api(status) => {
                 // After any other refusal the token may never work again, so we start over.
-                let (place, offered) =
-                    (self.place.take(), status.metadata.as_ref().and_then(|it| it.continue_.clone()));
+                let place = self.place.take();
+                let offered = status.metadata.as_ref().and_then(|it| it.continue_.clone());
                 // If starting over were our answer to an expired token too, a slow list would never end.
                 if let (410, Some(place), Some(token)) = (status.code, place, offered.filter(|it| !it.is_empty())) {
                     info!(resource, "the list's version has expired; reading the remaining pages from the latest");

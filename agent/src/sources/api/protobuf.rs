@@ -28,7 +28,8 @@ pub async fn read_list<K>(
     decode: Decoder<K>,
     mut each: impl FnMut(K),
 ) -> io::Result<ListMeta> {
-    let (mut list, mut metadata) = (open_envelope(body).await?, ListMeta::default());
+    let mut list = open_envelope(body).await?;
+    let mut metadata = ListMeta::default();
     let mut buffer = BytesMut::new();
     while list.limit() > 0 {
         match field(&mut list, &mut buffer).await? {
@@ -59,7 +60,8 @@ async fn open_envelope<R: AsyncBufRead + Unpin>(mut body: R) -> io::Result<futur
 
 /// `buffer` gets its memory back when the result is dropped.
 async fn field(body: &mut (impl AsyncBufRead + Unpin), buffer: &mut BytesMut) -> io::Result<(u64, Bytes)> {
-    let (key, length) = (varint(body).await?, varint(body).await?);
+    let key = varint(body).await?;
+    let length = varint(body).await?;
     if key & 7 != 2 || length > MAX_OBJECT as u64 {
         return Err(invalid("the list has a field that is too large, or no message"));
     }

@@ -92,7 +92,8 @@ fn proxy_url(kubeconfig: &Path) -> Option<String> {
 fn from_environment(variable: impl Fn(&str) -> Option<String>, server: &Uri) -> Option<String> {
     let either_case =
         |name: &str| [name, &name.to_lowercase()].into_iter().filter_map(&variable).find(|it| !it.is_empty());
-    let (host, port) = (server.host()?.to_lowercase(), server.port_u16().unwrap_or(443));
+    let host = server.host()?.to_lowercase();
+    let port = server.port_u16().unwrap_or(443);
     let exceptions =
         format!("localhost,127.0.0.0/8,::1,{}", either_case("NO_PROXY").unwrap_or_default().to_lowercase());
     let is_exempt = exceptions.split(',').any(|entry| covers(entry.trim(), &host, port));

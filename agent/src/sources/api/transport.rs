@@ -44,7 +44,8 @@ pub fn client(
     tcp.set_keepalive_interval(Some(PATIENCE / 4));
     tcp.set_keepalive_retries(Some(4));
     let dial = tower::service_fn(move |server| {
-        let (tcp, proxy) = (tcp.clone(), proxy.clone());
+        let tcp = tcp.clone();
+        let proxy = proxy.clone();
         async move {
             match proxy {
                 Some(proxy) => proxy.connect(tcp, server).await,

@@ -40,8 +40,11 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
     }
 
     pub async fn run(mut self, api: Api, health: Health) {
-        let (source, server, kind) = (self.query.name, &api.server, Kind::of::<K>());
-        let (mut cursor, mut names) = (self.cursor(&api), KnownNames::default());
+        let source = self.query.name;
+        let server = &api.server;
+        let kind = Kind::of::<K>();
+        let mut cursor = self.cursor(&api);
+        let mut names = KnownNames::default();
         let advice = match &api.proxy {
             Some(proxy) => format!("check the proxy {proxy}, or name the server in NO_PROXY"),
             None => "check its address, or set it with --master or --kubeconfig".into(),
@@ -50,9 +53,13 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
         self.report(&health, SourceState::Listing, None);
         loop {
             let started = Instant::now();
-            let (this, backoff, api, health) = (&mut self, &mut backoff, &api, &health);
+            let this = &mut self;
+            let backoff = &mut backoff;
+            let api = &api;
+            let health = &health;
             let advance = cursor.advance(|event: Event<K>| {
-                let (list_ends, is_watching) = (matches!(event, Event::ListEnds), matches!(event, Event::Watching));
+                let list_ends = matches!(event, Event::ListEnds);
+                let is_watching = matches!(event, Event::Watching);
                 if matches!(event, Event::Delayed) {
                     this.report(health, SourceState::Stale, Some("the API server is slow to accept a watch".into()));
                 }

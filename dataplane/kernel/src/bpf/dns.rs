@@ -36,7 +36,8 @@ impl DnsProgram {
         loaded(&mut object, PROGRAM)?;
         let log = log.then(|| ProgramLog::init(&mut object)).transpose().map_err(Error::bpf("read the eBPF log"))?;
         let links = LinkPins::open(directory.join("links"))?;
-        let (steering, queries) = (take_map(&mut object, "steering_v1")?, take_map(&mut object, "queries_v1")?);
+        let steering = take_map(&mut object, "steering_v1")?;
+        let queries = take_map(&mut object, "queries_v1")?;
         Ok((Self { object, links, steering, queries }, log))
     }
 

@@ -99,7 +99,8 @@ impl Conntrack {
         }
         // Kernels before 5.15 ignore this part of the filter.
         let unanswered = [attribute(STATUS, &[0; 4]), attribute(STATUS_MASK, &SEEN_REPLY.to_be_bytes())].concat();
-        let (mut suspects, mut deleted) = (Vec::new(), 0);
+        let mut suspects = Vec::new();
+        let mut deleted = 0;
         dump(&mut self.reader, family, &[filter(protocol, port), unanswered].concat(), |entry| {
             suspects.extend((tcp_state(entry) == Some(SYN_SENT) && is_stale(entry)).then(|| identity(entry)));
             if suspects.len() == MOST_SUSPECTS {
@@ -139,7 +140,8 @@ fn dump(
     filter: &[u8],
     mut act: impl FnMut(Attributes) -> io::Result<()>,
 ) -> Result<(), Error> {
-    let (request, mut failure) = (message::request(GET, family_number(family), libc::NLM_F_DUMP, filter), None);
+    let request = message::request(GET, family_number(family), libc::NLM_F_DUMP, filter);
+    let mut failure = None;
     let listed = socket.ask(&request, |entry| failure = act(entry.attributes()).err().or(failure.take()));
     listed.map_err(Error::during("list conntrack entries"))?;
     failure.map_or(Ok(()), Err).map_err(Error::during("change or delete a conntrack entry"))
@@ -206,7 +208,8 @@ impl NewConnections {
 }
 
 fn sighting(entry: Attributes, is_own: impl Fn(IpAddr) -> bool) -> Option<Sighting> {
-    let (original, server) = (entry.get(ORIGINAL)?, end(entry.get(REPLY)?, SOURCE, SOURCE_PORT)?);
+    let original = entry.get(ORIGINAL)?;
+    let server = end(entry.get(REPLY)?, SOURCE, SOURCE_PORT)?;
     Some(Sighting {
         cause: None,
         protocol: u8::from_be_bytes(original.get(PORTS)?.array(PROTOCOL)?),
@@ -254,7 +257,8 @@ fn current_state(socket: &mut Socket, family: Family, key: &[u8]) -> io::Result<
 
 /// `None` unless the entry has this protocol, and its original direction this zone.
 fn flow(entry: Attributes, protocol: Protocol, zone: u16) -> Option<Flow> {
-    let (original, reply) = (entry.get(ORIGINAL)?, entry.get(REPLY)?);
+    let original = entry.get(ORIGINAL)?;
+    let reply = entry.get(REPLY)?;
     (original.get(PORTS)?.array(PROTOCOL)? == [protocol.number()]).then_some(())?;
     (original.array(TUPLE_ZONE).map_or(0, u16::from_be_bytes) == zone).then_some(())?;
     Some(Flow {

@@ -44,7 +44,8 @@ impl Conntrack {
         let dump = message::request(GET, family, libc::NLM_F_DUMP, &[]);
         let listed = self.reader.ask(&dump, |entry| requests.extend(remake(entry.attributes())));
         listed.map_err(Error::during("list conntrack entries"))?;
-        let (mut untied, mut failure) = (0, Ok(()));
+        let mut untied = 0;
+        let mut failure = Ok(());
         for request in requests {
             match self.writer.transact(&request) {
                 Ok(()) => untied += 1,
@@ -59,10 +60,12 @@ impl Conntrack {
 
 /// The attributes that make the entry again, if its source is translated and its server `moves`.
 fn copy(entry: Attributes, moves: impl Fn(IpAddr) -> bool) -> Option<Vec<u8>> {
-    let (original, reply) = (entry.get(ORIGINAL)?, entry.get(REPLY)?);
+    let original = entry.get(ORIGINAL)?;
+    let reply = entry.get(REPLY)?;
     let protocol = Protocol::from_number(u8::from_be_bytes(original.get(PORTS)?.array(PROTOCOL)?))?;
     let ends = |tuple| end(tuple, SOURCE, SOURCE_PORT).zip(end(tuple, DESTINATION, DESTINATION_PORT));
-    let ((client, addressed), (server, seen_as)) = (ends(original)?, ends(reply)?);
+    let (client, addressed) = ends(original)?;
+    let (server, seen_as) = ends(reply)?;
     (client != seen_as && moves(server.ip())).then_some(())?;
 
     // The kernel derives the reply's tuple from the untranslated one.

@@ -28,7 +28,8 @@ pub struct Counted {
 
 impl Drops {
     pub fn counts(self, nftables: &Nftables, family: Family) -> Result<Vec<(Counted, u64)>, Error> {
-        let (table, mut found) = (TableId { family, name: self.table }, Vec::new());
+        let table = TableId { family, name: self.table };
+        let mut found = Vec::new();
         let tallies = self.causes.iter().filter_map(|&cause| Some((Some(cause), rules::tally(cause)?)));
         for (cause, set) in tallies.chain([(None, UNLOGGED)]) {
             nftables.counts(table, &set, |key, packets| {

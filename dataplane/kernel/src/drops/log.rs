@@ -89,7 +89,8 @@ fn sighting(drops: Drops, packet: Attributes) -> Option<Sighting> {
 /// The protocol, the source and the destination.
 fn ends(packet: &[u8]) -> Option<(u8, SocketAddr, SocketAddr)> {
     let (ip, _) = LaxIpSlice::from_slice(packet).ok()?;
-    let (payload, protocol) = (ip.payload(), ip.payload().ip_number.0);
+    let payload = ip.payload();
+    let protocol = ip.payload().ip_number.0;
     let has_ports = Protocol::from_number(protocol).is_some() && !payload.fragmented;
     let [a, b, c, d] = payload.payload.first_chunk().filter(|_| has_ports).copied().unwrap_or_default();
     let end = |ip, port| SocketAddr::new(ip, u16::from_be_bytes(port));

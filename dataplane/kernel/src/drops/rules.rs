@@ -82,7 +82,8 @@ impl Drops {
         let mut rules = Vec::from(METERS.map(hold_back));
         // Policies see packets after DNAT, and in both directions.
         if cause.direction().is_some() {
-            let (key, data) = ([Client, ClientPort, Server, ServerPort], [Addressed, AddressedPort]);
+            let key = [Client, ClientPort, Server, ServerPort];
+            let data = [Addressed, AddressedPort];
             rules.push(rule().translated().record_with(&ADDRESSED, &key, &data, KEPT_SECONDS));
             rules.push(rule().replying(true).log(self.group, &(label(cause) + REPLY)).then(Verdict::Return));
         }

@@ -8,7 +8,8 @@ use crate::nft::{Batch, Chain, Rule, TableId, Verdict};
 use crate::xtables::Extension;
 
 pub fn batch(family: Family, filter: &Ruleset, chain: OpeningChain, openings: &[Opening], edit: Edit) -> Batch {
-    let (mut batch, built_in) = (Batch::new(TableId { family, name: FILTER }), chain.hook.built_in());
+    let mut batch = Batch::new(TableId { family, name: FILTER });
+    let built_in = chain.hook.built_in();
     if filter.chains.contains_key(chain.name) {
         batch.flush_chain(chain.name);
     }
@@ -26,7 +27,8 @@ pub fn batch(family: Family, filter: &Ruleset, chain: OpeningChain, openings: &[
 }
 
 fn rule(family: Family, opening: Opening) -> Rule {
-    let (rule, pods) = (Rule::new(family), format!("{POD_LINK_PREFIX}*"));
+    let rule = Rule::new(family);
+    let pods = format!("{POD_LINK_PREFIX}*");
     let rule = match opening {
         Opening::FromPods => rule.arrives_on(&pods, true),
         Opening::ToPods => rule.leaves_on(&pods),

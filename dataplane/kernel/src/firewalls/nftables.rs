@@ -10,7 +10,8 @@ use crate::{Error, Nftables};
 
 /// `number` is netfilter's for the table's family. A table of both families is read for packets of `family`.
 pub fn read(nftables: &Nftables, number: u8, table: &str, family: Family) -> Result<Ruleset, Error> {
-    let (mut ruleset, mut rules) = (Ruleset::default(), Vec::new());
+    let mut ruleset = Ruleset::default();
+    let mut rules = Vec::new();
     let dump = |command, filter: &[u8], each: &mut dyn FnMut(Attributes)| {
         nftables.read(number, table, command, libc::NLM_F_DUMP, filter, each)
     };
@@ -50,9 +51,12 @@ fn decode(
     elements: impl Fn(&str) -> Result<Vec<Element>, Error>,
 ) -> Result<Vec<Rule>, Error> {
     let id = rule.array(3).map_or(0, u64::from_be_bytes);
-    let (mut conditions, mut action, mut loaded) = (Vec::new(), Action::Continue, Vec::<Option<Operand>>::new());
+    let mut conditions = Vec::new();
+    let mut action = Action::Continue;
+    let mut loaded = Vec::<Option<Operand>>::new();
     for (kind, settings) in all_expressions(rule) {
-        let (kind, it) = (kind.unwrap_or_default(), settings.unwrap_or(Attributes(&[])));
+        let kind = kind.unwrap_or_default();
+        let it = settings.unwrap_or(Attributes(&[]));
         // Several loads make a concatenation, which we do not follow.
         let mut operand = || <[_; 1]>::try_from(std::mem::take(&mut loaded)).ok().and_then(|[only]| only);
         match kind {
@@ -68,7 +72,8 @@ fn decode(
                 conditions.push(operand().and_then(|by| by.compare(kind, it)).unwrap_or(Condition::Unknown))
             }
             "lookup" => {
-                let (operand, entries) = (operand(), Element::ranges(elements(it.text(1).unwrap_or_default())?));
+                let operand = operand();
+                let entries = Element::ranges(elements(it.text(1).unwrap_or_default())?);
                 let within = |ranges, wanted| operand.map_or(Condition::Unknown, |it| it.within(ranges, wanted));
                 if integer(it, 3) == Some(libc::NFT_REG_VERDICT) {
                     let entry = |(range, action)| Rule {
@@ -138,7 +143,8 @@ impl Operand {
     }
 
     fn compare(self, kind: &str, it: Attributes) -> Option<Condition> {
-        let (operator, bytes) = (integer(it, 2)?, value(it, 3)?);
+        let operator = integer(it, 2)?;
+        let bytes = value(it, 3)?;
         let first = Condition::number(bytes);
         let (range, wanted) = match operator {
             _ if kind == "range" => (first..=Condition::number(value(it, 4)?), operator == libc::NFT_RANGE_EQ),

@@ -34,7 +34,8 @@ pub fn is_present() -> Result<bool, Error> {
 
 /// Removes what no open connection needs, and returns the number of virtual servers that have to stay.
 pub fn remove(nftables: &Nftables, connections: Connections) -> Result<usize, Error> {
-    let (mut netlink, mut ipsets) = (Netlink::open()?, Ipsets::open()?);
+    let mut netlink = Netlink::open()?;
+    let mut ipsets = Ipsets::open()?;
     let Some(link) = netlink.link(LINK)? else { return Ok(0) };
     let (on_link, of_node): (Vec<_>, Vec<_>) = netlink.addresses()?.into_iter().partition(|it| it.link == link.index);
     let [service_ips, node_ips] =
@@ -48,7 +49,8 @@ pub fn remove(nftables: &Nftables, connections: Connections) -> Result<usize, Er
         service_ips.contains(&address.ip()) || is_node_port && node_ips.contains(&address.ip())
     };
 
-    let (mut staying, mut ended_udp) = (Vec::new(), HashSet::new());
+    let mut staying = Vec::new();
+    let mut ended_udp = HashSet::new();
     if let Some(mut ipvs) = Ipvs::open()? {
         for server in ipvs.virtual_servers()?.into_iter().filter(is_theirs) {
             // A UDP flow may never end, and loses nothing when its next datagram takes our rules.

@@ -118,7 +118,8 @@ fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], remove: bool
             chains[at].jumps_to.push(jump.to.clone());
         }
     }
-    let (removable, mut batch) = (removable(&chains, names), Batch::new(table));
+    let removable = removable(&chains, names);
+    let mut batch = Batch::new(table);
     if remove {
         let entrances = jumps.iter().filter(|jump| removable.contains(&*jump.to) && !removable.contains(&*jump.from));
         entrances.for_each(|jump| batch.delete_rule(&jump.from, jump.handle));

@@ -78,10 +78,8 @@ impl Nftables {
     /// Whether the kernel can send packets to an nflog group, and limit their rate.
     pub fn can_log(&self) -> bool {
         *self.0.can_log.get_or_init(|| {
-            let (mut batch, meter) = (
-                Batch::new(TableId { family: Family::V4, name: TRIAL }),
-                Set::new("meter", &[Field::Link], Holds::Records),
-            );
+            let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
+            let meter = Set::new("meter", &[Field::Link], Holds::Records);
             batch.add_table(false);
             batch.add_set(&meter);
             batch.add_chains(&[Chain::plain("log", [Rule::new(Family::V4).exceeds(&meter, 1, 1).log(1, "trial")])]);
@@ -98,7 +96,8 @@ impl Nftables {
     }
 
     pub(crate) fn commit(&self, batch: Batch) -> Result<(), Error> {
-        let (is_empty, outcome) = (batch.is_empty(), self.commit_unannounced(batch));
+        let is_empty = batch.is_empty();
+        let outcome = self.commit_unannounced(batch);
         self.0.after_commit.get().filter(|_| !is_empty).into_iter().for_each(|action| action());
         outcome
     }
@@ -108,7 +107,8 @@ impl Nftables {
         if batch.is_empty() {
             return Ok(());
         }
-        let (table, is_bulk) = (batch.table, batch.is_bulk());
+        let table = batch.table;
+        let is_bulk = batch.is_bulk();
         let bytes = batch.finish();
         let mut writer = lock(&self.0.writer);
         let Writer { socket, subscription, hooks } = &mut *writer;
@@ -145,7 +145,8 @@ impl Nftables {
                 && hooks.iter().all(|(chain, rules)| self.count_rules(table, chain).is_ok_and(|found| found == *rules))
         };
         let damaged = writer.hooks.iter().filter(|&(&table, hooks)| !hooks.is_empty() && !is_whole(table, hooks));
-        let (damaged, subscription): (Vec<_>, _) = (damaged.map(|it| it.0.name).collect(), writer.subscription.clone());
+        let damaged: Vec<_> = damaged.map(|it| it.0.name).collect();
+        let subscription = writer.subscription.clone();
         drop(writer);
         subscription.iter().for_each(|subscription| damaged.iter().for_each(|table| subscription.raise(table)));
     }

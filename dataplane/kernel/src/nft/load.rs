@@ -193,7 +193,8 @@ impl Nftables {
 
     /// Says whether there was such a table.
     pub fn remove(&self, family: Family, name: &'static str) -> Result<bool, Error> {
-        let (table, mut batch) = (TableId { family, name }, Batch::new(TableId { family, name }));
+        let table = TableId { family, name };
+        let mut batch = Batch::new(TableId { family, name });
         let exists = self.exists(table)?;
         if exists {
             batch.delete_table();

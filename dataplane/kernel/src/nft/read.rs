@@ -59,8 +59,8 @@ impl Nftables {
                 .filter(|_| table.array(2).is_some_and(|it| u32::from_be_bytes(it) & DORMANT == 0))
                 .map(Into::into)
         };
-        let (request, mut names) =
-            (message::request(kind(libc::NFT_MSG_GETTABLE), family, libc::NLM_F_DUMP, &[]), Vec::new());
+        let request = message::request(kind(libc::NFT_MSG_GETTABLE), family, libc::NLM_F_DUMP, &[]);
+        let mut names = Vec::new();
         let listed = self.ask(&request, |answer| names.extend(read(answer.attributes())));
         listed.map(|()| names).map_err(Error::during("list nftables tables"))
     }
@@ -75,8 +75,8 @@ impl Nftables {
                 drops_by_default: chain.array(5) == Some(libc::NF_DROP.to_be_bytes()),
             })
         };
-        let (request, mut chains) =
-            (message::request(kind(libc::NFT_MSG_GETCHAIN), family, libc::NLM_F_DUMP, &[]), Vec::new());
+        let request = message::request(kind(libc::NFT_MSG_GETCHAIN), family, libc::NLM_F_DUMP, &[]);
+        let mut chains = Vec::new();
         self.ask(&request, |answer| chains.extend(read(answer.attributes())))
             .map_err(Error::during("list nftables chains"))?;
         for chain in chains.iter_mut().filter(|chain| chain.hook.is_some()) {
@@ -162,7 +162,8 @@ impl Nftables {
         read: impl Fn(Option<Attributes>) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         let key = nested(3, &nested(1, &nested(1, &attribute(1, key.as_bytes()))));
-        let (filter, mut found) = ([message::text(2, set.name), key].concat(), None);
+        let filter = [message::text(2, set.name), key].concat();
+        let mut found = None;
         let each = |list: Attributes| found = list.get(3).and_then(|all| read(all.get(1)?.get(2)));
         self.read(family_number(table.family), table.name, libc::NFT_MSG_GETSETELEM, libc::NLM_F_ACK, &filter, each)?;
         Ok(found)

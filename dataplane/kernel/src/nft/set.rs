@@ -174,7 +174,8 @@ impl<'a> Set<'a> {
             _ => {}
         }
         let describe = |fields: &[Field]| expression(CONCATENATION, fields.iter().map(|f| f.description(family)));
-        let (key_order, key) = (tagged(0, &[0; 4]), tagged(3, &describe(self.key)));
+        let key_order = tagged(0, &[0; 4]);
+        let key = tagged(3, &describe(self.key));
         let userdata = match self.holds {
             Holds::Endpoints => {
                 [key_order, tagged(1, &[0; 4]), key, tagged(4, &describe(ENDPOINT)), tagged(6, &[0; 4])].concat()

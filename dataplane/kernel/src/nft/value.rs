@@ -95,7 +95,8 @@ pub fn address(key: &[u8]) -> Option<IpAddr> {
 /// The inverse of `Value::from`.
 pub fn frontend(family: Family, key: &[u8]) -> Option<Frontend> {
     let (address, &[protocol, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
-    let (protocol, port) = (Protocol::from_number(protocol)?, u16::from_be_bytes([high, low]));
+    let protocol = Protocol::from_number(protocol)?;
+    let port = u16::from_be_bytes([high, low]);
     Some(self::address(address).map_or(Frontend::NodePort { family, protocol, port }, |ip| Frontend::Address {
         ip,
         protocol,

@@ -76,7 +76,8 @@ pub struct PodNetworkTable {
 
 impl PodNetworkTable {
     pub fn load(nftables: Nftables, family: Family, inputs: TableInputs) -> Result<Self, Error> {
-        let (table, sets) = (TableId { family, name: TABLE }, Sets::of(family, &inputs));
+        let table = TableId { family, name: TABLE };
+        let sets = Sets::of(family, &inputs);
         nftables.install(table, STANDBY, &hooks(family, &inputs, &sets), |batch| {
             sets.all().for_each(|set| set.add_to(batch));
             DROPS.sets().chain([Role::Client, Role::Server].map(over_share)).for_each(|set| batch.add_set(&set));
@@ -123,7 +124,8 @@ impl PodNetworkTable {
         }
         let family = self.table.family;
         let [old, new] = [&self.inputs, &inputs].map(|inputs| Sets::of(family, inputs));
-        let (old_hooks, hooks) = (hooks(family, &self.inputs, &old), hooks(family, &inputs, &new));
+        let old_hooks = hooks(family, &self.inputs, &old);
+        let hooks = hooks(family, &inputs, &new);
         // A node has only the chains that it needs, since each costs every packet some time.
         if old_hooks.iter().map(|it| &it.name).ne(hooks.iter().map(|it| &it.name)) {
             return Self::load(self.nftables.clone(), family, inputs).map(|loaded| *self = loaded);
@@ -178,7 +180,8 @@ fn hooks(
     inputs: &TableInputs,
     Sets { nodes, own_and_tunnelled, exempt, sealing }: &Sets,
 ) -> Vec<Chain> {
-    let (TableInputs { own_range, tunnel_port, masquerade_ports, .. }, nodes) = (inputs, nodes.set());
+    let TableInputs { own_range, tunnel_port, masquerade_ports, .. } = inputs;
+    let nodes = nodes.set();
     let rule = || Rule::new(family);
     let to_port = |port| rule().protocol(Protocol::Udp).ports(Port, port..=port);
     let to_tunnel_port = || to_port(*tunnel_port);
@@ -195,7 +198,8 @@ fn hooks(
     let between_nodes = Vec::from_iter(ports.map(|port| between_nodes(port).keep_destination()));
     // Nearly every packet leaves the forward chain at its first rule.
     let ordinary = rule().other_port_than(Port, *tunnel_port).invalid(false).then(Verdict::Accept);
-    let (mut forward, mut masquerade) = ([&[ordinary], &intruders[..]].concat(), Vec::new());
+    let mut forward = [&[ordinary], &intruders[..]].concat();
+    let mut masquerade = Vec::new();
     let mut chains = Vec::from_iter(sealing.iter().flat_map(|sealing| sealing.chains(Forgery::Tunnel.chain())));
     if let Some(own) = *own_range {
         let leaves_cluster = |rule: Rule| rule.within(Source, own, true).member(&exempt.set(), &[Destination], false);

@@ -30,8 +30,8 @@ pub struct Sealing {
 
 impl Sealing {
     pub fn new(family: Family, SealedInputs { ranges, nodes, port, nat }: &SealedInputs) -> Self {
-        let (ranges, nodes) =
-            (Ranges::new("sealed-ranges", ranges.clone()), Ranges::new("sealed-nodes", nodes.clone()));
+        let ranges = Ranges::new("sealed-ranges", ranges.clone());
+        let nodes = Ranges::new("sealed-nodes", nodes.clone());
         Self { family, ranges, nodes, port: *port, nat: *nat }
     }
 
@@ -70,7 +70,8 @@ impl Sealing {
 
     /// `forged` is the chain that drops forged tunnel packets.
     pub fn chains(&self, forged: String) -> Vec<Chain> {
-        let (nodes, mark) = (self.nodes.set(), |rule: Rule| rule.set_mark(WIREGUARD_MARK, true).then(Verdict::Accept));
+        let nodes = self.nodes.set();
+        let mark = |rule: Rule| rule.set_mark(WIREGUARD_MARK, true).then(Verdict::Accept);
         let to_others = || self.rule().member(&nodes, &[Destination], false).then(Verdict::Accept);
         let came_encrypted = || self.rule().connection_marked(WIREGUARD_MARK);
         let from_node = || self.rule().arrives_on(LINK, true).member(&nodes, &[Source], true);

@@ -45,7 +45,8 @@ fn arrival(family: Family, dns_mark: Option<u32>) -> Chain {
 }
 
 fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate) -> Chain {
-    let (rule, to_chain) = (|| Rule::new(family), sets::chains(gate));
+    let rule = || Rule::new(family);
+    let to_chain = sets::chains(gate);
     let (subject, own) = if path == Path::Ingress { (Server, Destination) } else { (Client, Source) };
     let exemptions = if path == Path::ToNode { steered_queries(family, settings) } else { Vec::new() };
     let hook = if path == Path::ToNode { Hook::Input } else { Hook::Forward };

@@ -106,7 +106,8 @@ impl PolicyTable {
         settings: Settings,
         content: impl FnOnce(&mut Layout) -> Diff,
     ) -> Result<Self, Error> {
-        let (table, mut layout) = (TableId { family, name: TABLE }, Layout::new(family));
+        let table = TableId { family, name: TABLE };
+        let mut layout = Layout::new(family);
         let diff = content(&mut layout);
         let hooks = hooks::all(family, settings, |check| layout.needs(check));
         let has_memos = needs_memos(&diff);

@@ -89,7 +89,8 @@ pub fn remove_elements(batch: &mut Batch, elements: &[model::Element]) {
 
 /// Gathers the elements by set, so that they share messages.
 fn write(batch: &mut Batch, elements: &[model::Element], send: fn(&mut Batch, &Set, Vec<Element>)) {
-    let (mut fixed, mut members) = (BTreeMap::new(), BTreeMap::new());
+    let mut fixed = BTreeMap::new();
+    let mut members = BTreeMap::new();
     let mut put = |set: Set<'static>, key: Value, verdict: Option<Verdict>| {
         let data = verdict.map_or(Data::None, Data::Verdict);
         fixed.entry(set.name).or_insert((set, Vec::new())).1.push(Element { key, data });

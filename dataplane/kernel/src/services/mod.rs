@@ -95,7 +95,8 @@ impl ServiceTable {
         service_ranges: Vec<IpNet>,
         routes: impl Iterator<Item = (Frontend, &'a ServiceRoute)>,
     ) -> Result<Self, Error> {
-        let (table, layout) = (TableId { family, name: TABLE }, Layout::new(settings.masquerade()));
+        let table = TableId { family, name: TABLE };
+        let layout = Layout::new(settings.masquerade());
         let mut this =
             Self { nftables, table, settings, service_ranges, layout, leftovers: HashSet::new(), refusals: Vec::new() };
         let mut routes: Vec<_> = routes.map(|(frontend, route)| (frontend, Some(route))).collect();
@@ -123,7 +124,8 @@ impl ServiceTable {
         let settings =
             Settings { masquerade_mark: 1, node_port_ranges: vec![family.everything()], ..Settings::default() };
         let list = List { scope: Scope::Address, policy: Policy::Cluster, count: 2 };
-        let (maps, chains) = (vec![EndpointMap::Common(list)], vec![Step::Pick(list).into()]);
+        let maps = vec![EndpointMap::Common(list)];
+        let chains = vec![Step::Pick(list).into()];
         check(nftables, family, &settings, &Diff { maps, chains, ..Diff::default() })
     }
 
@@ -192,7 +194,9 @@ impl ServiceTable {
     }
 
     fn replace(&mut self, routes: &[Change]) -> Result<(), Error> {
-        let (nftables, table, settings) = (&self.nftables, self.table, &self.settings);
+        let nftables = &self.nftables;
+        let table = self.table;
+        let settings = &self.settings;
         let sizes = Sizes::of(present(routes));
         let sets = Vec::from_iter(sizes.fixed().into_iter().chain(DROPS.sets()));
         let fixed = [DROPS.chains(nftables, table.family), chains::fixed(table.family, settings, &self.service_ranges)]
@@ -205,7 +209,8 @@ impl ServiceTable {
         };
         // Work in chunks, since a single diff of all routes would take more memory than the batch itself.
         // The empty one brings what a table holds without any route.
-        let (chunks, layout) = ([&[][..]].into_iter().chain(routes.chunks(256)), &mut self.layout);
+        let chunks = [&[][..]].into_iter().chain(routes.chunks(256));
+        let layout = &mut self.layout;
         self.leftovers.clear();
 
         if !nftables.exists(table)? {

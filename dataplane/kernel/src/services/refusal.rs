@@ -18,7 +18,8 @@ pub fn culprits<'a>(
     routes.for_each(|(frontend, route)| services.entry(&route.plan.service).or_default().push((frontend, route)));
     let services: Vec<_> = services.into_iter().collect();
     // If the kernel refuses an empty table, no Service is to blame.
-    let (mut suspects, mut refusals) = (Vec::from_iter(check(Vec::new()).is_ok().then_some(&services[..])), Vec::new());
+    let mut suspects = Vec::from_iter(check(Vec::new()).is_ok().then_some(&services[..]));
+    let mut refusals = Vec::new();
     while let Some(some) = suspects.pop() {
         match (check(some.iter().flat_map(|(_, routes)| routes).copied().collect()), some) {
             (Ok(()), _) | (_, []) => {}

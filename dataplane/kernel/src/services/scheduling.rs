@@ -34,8 +34,11 @@ pub fn draw(nftables: &Nftables, family: Family, draw: Draw, slots: u32) -> Rule
 pub fn lookup(family: Family, lookup: Lookup, scope: Scope, policy: Policy) -> Vec<Rule> {
     const INDEX: u8 = 0;
     const PORT: u8 = 1;
-    let (ports, slots, members) = (sets::ports(scope), sets::slots(policy), sets::members(policy));
-    let (client, member) = ([Source, Held(PORT)], [Protocol, Held(PORT), Scratch]);
+    let ports = sets::ports(scope);
+    let slots = sets::slots(policy);
+    let members = sets::members(policy);
+    let client = [Source, Held(PORT)];
+    let member = [Protocol, Held(PORT), Scratch];
     let rule = || Rule::new(family);
     let find_port = |rule: Rule| rule.scratch_from(ports, ports.key).hold(PORT);
     let drawn_tag = || find_port(rule().hold(INDEX)).scratch_from(slots, &[Held(PORT), Held(INDEX)]);

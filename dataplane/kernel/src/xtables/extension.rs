@@ -75,7 +75,8 @@ impl Extension {
                 vec![Condition::within(field, ranges, byte(47)? == 0)]
             }
             ("addrtype", 1) if short(0)? == 0 => {
-                let (types, flags) = (short(2)?, bytes_at(&self.data, 4).map(u32::from_ne_bytes)?);
+                let types = short(2)?;
+                let flags = bytes_at(&self.data, 4).map(u32::from_ne_bytes)?;
                 let ranges = (0..16_u32).filter(|kind| types >> kind & 1 == 1).map(|kind| [kind.to_ne_bytes(); 2]);
                 vec![Condition::within(Field::DestinationType, ranges, flags & 2 == 0)]
             }

@@ -28,12 +28,16 @@ pub fn bytes_at<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
 pub fn parse(family: Family, info: &[u32; 13], table: &[u8]) -> Option<Vec<Entry>> {
     let offsets_at = if family == Family::V4 { 88 } else { 140 };
     let text = |bytes: &[u8]| Some(std::ffi::CStr::from_bytes_until_nul(bytes).ok()?.to_string_lossy().into_owned());
-    let (mut entries, mut offset, mut chain) = (Vec::new(), 0, String::new());
+    let mut entries = Vec::new();
+    let mut offset = 0;
+    let mut chain = String::new();
     while offset < table.len() {
         let [target, length] =
             [0, 2].map(|at| bytes_at(table, offset + offsets_at + at).map(u16::from_ne_bytes).map(usize::from));
-        let (target, bytes) = (target?, table.get(offset..offset + length?)?);
-        let (kind, data) = (text(bytes.get(target + 2..)?)?, target + NAME);
+        let target = target?;
+        let bytes = table.get(offset..offset + length?)?;
+        let kind = text(bytes.get(target + 2..)?)?;
+        let data = target + NAME;
         if let Some(hook) = (0..5).find(|hook| info[HOOKS] >> hook & 1 == 1 && info[STARTS + hook] as usize == offset) {
             chain = BUILT_IN[hook].into();
         } else if kind == "ERROR" {
@@ -141,7 +145,9 @@ mod tests {
         fn new(family: Family, built_in: [BuiltIn; 5], own: Vec<(String, Vec<Rule>)>) -> Self {
             let length = |rule: &Rule| rule.encode(family, 0).0.len();
             let size = |rules: &[(String, Rule)]| rules.iter().map(|it| length(&it.1)).sum::<usize>() as u32;
-            let (mut info, mut rules, mut jumps) = ([0; 13], Vec::new(), Vec::new());
+            let mut info = [0; 13];
+            let mut rules = Vec::new();
+            let mut jumps = Vec::new();
             for (hook, chain) in built_in.into_iter().enumerate() {
                 let Some((body, policy)) = chain else { continue };
                 info[HOOKS] |= 1 << hook;
@@ -159,7 +165,8 @@ mod tests {
             rules.push(("ERROR".into(), Rule::plain(Target::Error("ERROR".into()))));
             info[SIZE] = size(&rules);
 
-            let (mut bytes, mut entries) = (Vec::new(), Vec::new());
+            let mut bytes = Vec::new();
+            let mut entries = Vec::new();
             for (chain, rule) in rules {
                 let verdict = match rule.target {
                     Target::Verdict(verdict) => Some(verdict),
@@ -214,7 +221,8 @@ mod tests {
         #[test]
         fn a_cut_table_is_refused_unless_it_ends_between_entries(table in table(), entry: Index, inside: Index) {
             let whole = entry.index(table.entries.len());
-            let (start, length) = (table.entries[whole].0 as usize, table.entries[whole].1);
+            let start = table.entries[whole].0 as usize;
+            let length = table.entries[whole].1;
             prop_assert_eq!(table.parse(&table.bytes[..start]), Some(table.entries[..whole].to_vec()));
             prop_assert_eq!(table.parse(&table.bytes[..start + 1 + inside.index(length - 1)]), None);
         }
@@ -222,7 +230,8 @@ mod tests {
         #[test]
         fn a_damaged_table_is_refused_or_still_covered(table in table(), entry: Index, anywhere: Index, value: u8) {
             let whole = entry.index(table.entries.len());
-            let (start, length) = (table.entries[whole].0 as usize, table.entries[whole].1);
+            let start = table.entries[whole].0 as usize;
+            let length = table.entries[whole].1;
             // Random edits would seldom hit the target's offset and the entry's length, which steer the parser.
             let offsets = start + if table.family == Family::V4 { 88 } else { 140 };
             for at in (offsets..offsets + 4).chain([start + anywhere.index(length)]) {

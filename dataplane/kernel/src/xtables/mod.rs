@@ -57,7 +57,8 @@ impl LegacyTable {
             return Ok(None);
         }
         let read = || {
-            let (_turn, socket) = (wait_for_turn()?, Socket::open(family)?);
+            let _turn = wait_for_turn()?;
+            let socket = Socket::open(family)?;
             let mut answer = named(name, &[0; 13]);
             socket.get(INFO, &mut answer)?;
             let info: [u32; 13] =
@@ -81,7 +82,8 @@ impl LegacyTable {
 
     pub fn chains(&self) -> Vec<Chain> {
         let chain = |entries: &[Entry]| {
-            let (name, built_in) = (entries[0].chain.clone(), BUILT_IN.contains(&&*entries[0].chain));
+            let name = entries[0].chain.clone();
+            let built_in = BUILT_IN.contains(&&*entries[0].chain);
             let jumps_to = entries.iter().filter_map(|entry| self.target(entry)).map(Into::into).collect();
             let drops_by_default = built_in && entries.iter().any(|entry| entry.refuses_all);
             Chain { name, built_in, drops_by_default, jumps_to }
@@ -117,7 +119,8 @@ impl LegacyTable {
 
     /// Atomically writes the chain anew, with a jump to it before the built-in chain's rule with the index `jump_at`.
     pub fn write_with(&self, chain: OpeningChain, openings: &[Opening], jump_at: usize) -> Result<(), Error> {
-        let (mut rows, built_in) = (self.rows_without(&[chain.name].into()), chain.hook.built_in());
+        let mut rows = self.rows_without(&[chain.name].into());
+        let built_in = chain.hook.built_in();
         let next = self.entries.iter().position(|entry| entry.chain == built_in).map(|first| first + jump_at);
         let (bytes, verdict_at) = rule::jump(self.family);
         let jump = Row { chain: built_in, bytes, jump: Some((verdict_at, Some(chain.name))), old_index: None };
@@ -145,17 +148,20 @@ impl LegacyTable {
     /// The old rules keep their counters.
     fn write(&self, rows: Vec<Row>) -> Result<(), Error> {
         // For each chain, the offsets of its entries.
-        let (mut offsets, mut size) = (HashMap::<_, Vec<u32>>::new(), 0);
+        let mut offsets = HashMap::<_, Vec<u32>>::new();
+        let mut size = 0;
         for row in &rows {
             offsets.entry(row.chain).or_default().push(size);
             size += row.bytes.len() as u32;
         }
         let mut info = self.info;
         for (hook, own) in BUILT_IN.iter().enumerate().filter_map(|(hook, name)| Some((hook, offsets.get(name)?))) {
-            (info[STARTS + hook], info[POLICIES + hook]) = (own[0], own[own.len() - 1]);
+            info[STARTS + hook] = own[0];
+            info[POLICIES + hook] = own[own.len() - 1];
         }
         let header = [&[info[HOOKS], rows.len() as u32, size], &info[STARTS..POLICIES + 5], &[0; 3]].concat();
-        let (mut request, mut next) = (named(self.name, &header), 0);
+        let mut request = named(self.name, &header);
+        let mut next = 0;
         for Row { bytes, jump, .. } in &rows {
             let start = request.len();
             request.extend(bytes);

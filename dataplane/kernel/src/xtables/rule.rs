@@ -39,16 +39,19 @@ impl Header {
 
 /// `jumps_to` is the chain that the entry's verdict leads to.
 pub fn decode(family: Family, entry: &Entry, jumps_to: Option<&str>) -> Option<(Vec<Condition>, Action)> {
-    let (header, bytes) = (Header::of(family), &entry.bytes);
+    let header = Header::of(family);
+    let bytes = &entry.bytes;
     let [flags, inverted] = bytes_at(bytes, header.flags)?;
-    let (address, mut conditions) = (header.address_size, Vec::new());
+    let address = header.address_size;
+    let mut conditions = Vec::new();
     for (field, at, size, inversion) in [
         (Field::Source, 0, address, 0x8),
         (Field::Destination, address, address, 0x10),
         (Field::ArrivesOn, header.links, LINK_NAME, 0x1),
         (Field::LeavesOn, header.links + LINK_NAME, LINK_NAME, 0x2),
     ] {
-        let (value, mask) = (bytes.get(at..at + size)?, bytes.get(at + 2 * size..at + 3 * size)?);
+        let value = bytes.get(at..at + size)?;
+        let mask = bytes.get(at + 2 * size..at + 3 * size)?;
         if mask.iter().any(|&byte| byte != 0) {
             conditions.push(Condition::masked(field, mask, value, inverted & inversion == 0));
         }
@@ -59,7 +62,8 @@ pub fn decode(family: Family, entry: &Entry, jumps_to: Option<&str>) -> Option<(
     // This flag matches fragments.
     conditions.extend((family == Family::V4 && flags & 1 == 1).then_some(Condition::Unknown));
 
-    let (mut at, target) = (header.size, u16::from_ne_bytes(bytes_at(bytes, header.offsets)?).into());
+    let mut at = header.size;
+    let target = u16::from_ne_bytes(bytes_at(bytes, header.offsets)?).into();
     while at < target {
         let extension = read_extension(bytes.get(at..)?)?;
         conditions.extend(extension.conditions());

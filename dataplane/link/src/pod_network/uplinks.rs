@@ -15,7 +15,9 @@ pub fn uplinks(netlink: &mut Netlink, own: &Peer, nodes: &BTreeMap<String, Peer>
     for &address in nodes.values().flat_map(|peer| &peer.addresses) {
         routes.extend(netlink.route_to(address, None)?.map(|route| (address, (route.destination, route.target))));
     }
-    let (addresses, links, main_table) = (netlink.addresses()?, netlink.links()?, netlink.routes()?);
+    let addresses = netlink.addresses()?;
+    let links = netlink.links()?;
+    let main_table = netlink.routes()?;
     let link_at = |index: u32| links.iter().find(|link| link.index == index);
     // The uplinks are the links that hold the node's addresses, or else those with a default route.
     let holding = addresses.iter().filter(|address| own.addresses.contains(&address.net.addr()));

@@ -93,7 +93,8 @@ impl<'a> Writer<'a> {
             addresses: self.addresses_of(&link)?,
             peers: reading.peers.into_iter().map(|(key, peer)| (key, peer.settings)).collect(),
         });
-        (self.wireguard, self.public_key) = (Some((link.index, socket)), reading.public_key);
+        self.wireguard = Some((link.index, socket));
+        self.public_key = reading.public_key;
         Ok(())
     }
 

@@ -62,7 +62,8 @@ pub enum Edit {
 impl OpeningChain {
     /// What `filter` needs so that it has these openings. A firewall that would refuse nothing gets none.
     pub fn plan(self, filter: &Ruleset, openings: &[Opening]) -> Option<Edit> {
-        let (built_in, exists) = (self.hook.built_in(), filter.chains.contains_key(self.name));
+        let built_in = self.hook.built_in();
+        let exists = filter.chains.contains_key(self.name);
         let rules = filter.rules(built_in);
         let catch_all = rules.iter().position(|rule| filter.refuses_all(rule));
         let is_needed = filter.chains.get(built_in).is_some_and(|chain| chain.drops_by_policy)

@@ -111,7 +111,8 @@ impl Condition {
     }
 
     pub fn masked(field: Field, mask: &[u8], value: &[u8], wanted: bool) -> Self {
-        let (mask, value) = (Self::number(mask), Self::number(value));
+        let mask = Self::number(mask);
+        let value = Self::number(value);
         Self::Compare { field, mask, ranges: vec![value & mask..=value & mask], wanted }
     }
 

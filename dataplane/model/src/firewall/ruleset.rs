@@ -108,7 +108,8 @@ impl Ruleset {
     /// Whether any rule of `chain`, or of a chain that it leads to, refuses some packets. The chains of kube-proxy
     /// and the kubelet are no firewall, and do not count.
     pub(super) fn has_refusal(&self, chain: &str) -> bool {
-        let (mut seen, mut pending) = (BTreeSet::from([chain]), vec![chain]);
+        let mut seen = BTreeSet::from([chain]);
+        let mut pending = vec![chain];
         while let Some(chain) = pending.pop() {
             for Rule { action, .. } in self.rules(chain) {
                 if *action == Action::Refuse {

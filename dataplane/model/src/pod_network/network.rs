@@ -116,7 +116,8 @@ pub enum Step {
 /// The steps that turn `present` into `wanted`. A tunnel is complete before a route leads into it, and a route is
 /// replaced before its old tunnel is deleted. A guard comes before its route, and goes after it.
 pub fn diff(present: &Network, wanted: &Network) -> Vec<Step> {
-    let (mut steps, mut created) = (Vec::new(), Vec::new());
+    let mut steps = Vec::new();
+    let mut created = Vec::new();
     steps.extend(set_routes(RouteTable::Guards, &present.guards, &wanted.guards));
     // These go at once, since the link that should take their place may fail.
     let is_exposed = |range: &IpNet, hop: Hop| hop.is_clear() && wanted.routes.get(range) == Some(&Hop::WireGuard);
@@ -138,15 +139,18 @@ pub fn diff(present: &Network, wanted: &Network) -> Vec<Step> {
         }
     }
     for table in [RouteTable::Main, RouteTable::Nodes, RouteTable::Marked] {
-        let (mut old, new) = (present.table(table).clone(), wanted.table(table));
+        let mut old = present.table(table).clone();
+        let new = wanted.table(table);
         old.retain(|_, hop| !created.iter().any(|&family| hop.uses_tunnel(family)));
         steps.extend(set_routes(table, &old, new).chain(delete_routes(table, &old, new)));
     }
     steps.extend(delete_routes(RouteTable::Guards, &present.guards, &wanted.guards));
-    let (old, new) = (&present.marked_families, &wanted.marked_families);
+    let old = &present.marked_families;
+    let new = &wanted.marked_families;
     steps.extend(new.difference(old).copied().map(Step::AddMarkRule));
     steps.extend(old.difference(new).copied().map(Step::DeleteMarkRule));
-    let (old, new) = (&present.node_route_sources, &wanted.node_route_sources);
+    let old = &present.node_route_sources;
+    let new = &wanted.node_route_sources;
     steps.extend(new.difference(old).copied().map(Step::AddRule));
     steps.extend(old.difference(new).copied().map(Step::DeleteRule));
     let is_unused = |&family: &Family| present.tunnels[family].is_some() && wanted.tunnels[family].is_none();

@@ -67,7 +67,8 @@ pub struct Plan {
 }
 
 pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<String, Peer>) -> Plan {
-    let (NodeState { own, gateways, uplinks, present }, name) = (state, &settings.node_name);
+    let NodeState { own, gateways, uplinks, present } = state;
+    let name = &settings.node_name;
     let wireguard_port = match settings.encryption {
         Encryption::WireGuard { port } => Some(port),
         // The others encrypt until they see that we have stopped, so we go on until we see that too.
@@ -133,7 +134,8 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
     if let Some(port) = wireguard_port {
         sealing::shun_loops(&mut pairs, &sealed);
         let peers = sealing::peers(own, nodes, &pairs, &sealed);
-        let (mtu, addresses) = (sealing::mtu(own, &peers, uplinks.mtu), gateways.iter().copied().collect());
+        let mtu = sealing::mtu(own, &peers, uplinks.mtu);
+        let addresses = gateways.iter().copied().collect();
         // A deleted Node's pods may still run, and the cluster's ranges hold those of Nodes that we have yet to see.
         let of_cluster = || settings.cluster_ranges.iter().chain(&settings.guarded_ranges);
         // Otherwise a Node could lift the whole cluster's guard by claiming an address in it.
@@ -195,7 +197,9 @@ fn hop(
             Hop::WireGuard
         }
         PeerPath::Tunnel { node } => {
-            let (underlay, gateway, mac) = (Family::of(node), tunnel::gateway(range, node), tunnel::mac(node));
+            let underlay = Family::of(node);
+            let gateway = tunnel::gateway(range, node);
+            let mac = tunnel::mac(node);
             let tunnel = network.tunnels[underlay].as_mut().ok_or(Problem::NoRouteToNode(node))?;
             tunnel.neighbours.extend([Neighbour::Gateway { ip: gateway, mac }, Neighbour::Remote { ip: node, mac }]);
             Hop::Tunnel { underlay, gateway }

@@ -202,9 +202,12 @@ mod tests {
             full in prop_oneof![1280..=1500_u32, 1280..=65535_u32],
             percent in 10..150_u32,
         ) {
-            let (range, gateway, node) = ("10.0.1.0/24".parse().unwrap(), [10, 0, 1, 1].into(), [192, 0, 2, 9].into());
+            let range = "10.0.1.0/24".parse().unwrap();
+            let gateway = [10, 0, 1, 1].into();
+            let node = [192, 0, 2, 9].into();
             let way = Way { source: None, range, gateway, node, node_addresses: vec![node], is_tunnel };
-            let (ways, mtu) = ([way.clone()], full * percent / 100);
+            let ways = [way.clone()];
+            let mtu = full * percent / 100;
             let mut network =
                 Simulated { way, carries_pods, has_gateway, answers_pings, mtu, may_report, exchanges: 0 };
             let expected = match (carries_pods, answers_pings) {

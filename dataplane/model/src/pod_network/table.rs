@@ -60,7 +60,8 @@ pub(super) fn table_inputs(
     network: &Network,
     sealed: &Sealed,
 ) -> Option<TableInputs> {
-    let (own_address, own_range) = (own.address(family), family.ranges(&own.pod_ranges).pop());
+    let own_address = own.address(family);
+    let own_range = family.ranges(&own.pod_ranges).pop();
     let in_family = |range: &IpNet| family.has(range.addr());
     let tunnelled = network.routes.iter().filter(|(_, hop)| matches!(hop, Hop::Tunnel { .. }));
     let pods = nodes.values().flat_map(|peer| &peer.pod_ranges).chain(&settings.cluster_ranges);

@@ -42,7 +42,8 @@ pub struct PrivateKey([u8; 32]);
 impl PrivateKey {
     /// Clamps the bytes as the kernel does, so that the key reads back from the link unchanged.
     pub fn new(mut bytes: [u8; 32]) -> Self {
-        (bytes[0], bytes[31]) = (bytes[0] & 0xf8, bytes[31] & 0x7f | 0x40);
+        bytes[0] &= 0xf8;
+        bytes[31] = bytes[31] & 0x7f | 0x40;
         Self(bytes)
     }
 
@@ -99,7 +100,8 @@ pub enum Step {
 
 /// A peer that has not changed gets no step, and so keeps its session.
 pub fn diff(present: Option<&Device>, new: &Device) -> Vec<Step> {
-    let (mut steps, blank) = (Vec::from_iter(present.is_none().then_some(Step::Create)), Device::default());
+    let mut steps = Vec::from_iter(present.is_none().then_some(Step::Create));
+    let blank = Device::default();
     let old = present.unwrap_or(&blank);
     steps.extend((!old.has_key).then_some(Step::SetKey));
     steps.extend((old.port != new.port).then_some(Step::SetPort(new.port)));
@@ -132,7 +134,8 @@ mod tests {
 
         #[test]
         fn keys_come_back_from_their_text(bytes in any::<[u8; 32]>(), cut in 0..43_usize) {
-            let (public, private) = (PublicKey(bytes).to_string(), PrivateKey::new(bytes));
+            let public = PublicKey(bytes).to_string();
+            let private = PrivateKey::new(bytes);
             prop_assert_eq!(public.parse(), Ok(PublicKey(bytes)));
             prop_assert!(public[..cut].parse::<PublicKey>().is_err());
             prop_assert!(PrivateKey::from_base64(&(private.expose_base64() + "\r\n")) == Some(private));

@@ -120,7 +120,9 @@ impl Aliases {
             };
             ranges.iter().map(count).sum()
         };
-        let (all, gateways, nodes) = (self.gateways.len(), held(&self.gateways), held(&self.sorted_nodes));
+        let all = self.gateways.len();
+        let gateways = held(&self.gateways);
+        let nodes = held(&self.sorted_nodes);
         let added = if needs == Needs::Both { 0 } else { nodes.min(all - gateways) };
         added + if needs == Needs::Either { 0 } else { gateways.min(all - nodes) }
     }

@@ -214,7 +214,8 @@ impl Chain {
         if !self.clauses.iter().flat_map(Clause::sets).any(is_replaced) {
             return self.clone();
         }
-        let (mut clauses, mut new) = (self.clauses.clone(), Vec::new());
+        let mut clauses = self.clauses.clone();
+        let mut new = Vec::new();
         for clause in &mut clauses {
             if let Peers::In(set) = &mut clause.peers
                 && let Some(replacement) = sets.get(&set.id)
@@ -236,7 +237,8 @@ impl Chain {
 
     /// This [`isolating`](Self::isolating) chain for an auditing gate.
     pub(super) fn reporting(&self, blamed: &[Name]) -> Arc<Self> {
-        let (direction, mut clauses) = (self.direction, self.clauses.clone());
+        let direction = self.direction;
+        let mut clauses = self.clauses.clone();
         clauses.last_mut().into_iter().for_each(|denial| denial.verdict = Verdict::reporting(direction, blamed));
         Self::with_id(Digest::of(&(self.id, blamed)), direction, clauses)
     }

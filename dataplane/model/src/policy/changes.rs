@@ -32,8 +32,8 @@ impl PolicyChanges {
         touched: &Touched,
     ) -> Self {
         let movement = Movement::new(sets, directory, touched);
-        let (mut members, mut withdrawn) =
-            (Vec::from_iter(sets.iter().flat_map(|set| movement.members(set))), Vec::new());
+        let mut members = Vec::from_iter(sets.iter().flat_map(|set| movement.members(set)));
+        let mut withdrawn = Vec::new();
         if let Some(known) = of_tiers.get(&Set::known_pods()) {
             let moved: HashSet<_> =
                 members.iter().filter(|it| of_tiers.contains(&it.0)).map(|(_, (ip, _), _)| *ip).collect();
@@ -68,7 +68,8 @@ impl<'a> Movement<'a> {
 
     /// The members added (`true`) and removed.
     fn members(&self, set: &Arc<Set>) -> Vec<(Arc<Set>, Member, bool)> {
-        let (old, new) = (self.before.members(set), self.after.members(set));
+        let old = self.before.members(set);
+        let new = self.after.members(set);
         let went = old.difference(&new).map(|&member| (set.clone(), member, false));
         went.chain(new.difference(&old).map(|&member| (set.clone(), member, true))).collect()
     }

@@ -17,7 +17,8 @@ pub struct ClusterDns {
 
 impl ClusterDns {
     pub fn set_service(&mut self, service: Option<Service>) {
-        (self.service, self.changed) = (service.unwrap_or_default(), true);
+        self.service = service.unwrap_or_default();
+        self.changed = true;
     }
 
     pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) {

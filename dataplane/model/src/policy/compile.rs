@@ -73,7 +73,8 @@ pub(super) fn pair(peers: &[Peers], ports: &[Ports], verdict: &Verdict, rule: &R
 
 /// One set for all the selectors, and one for the blocks of each family.
 pub(super) fn merge_peers(peers: &[Peer]) -> Vec<Peers> {
-    let (mut pods, mut blocks) = (BTreeSet::new(), Vec::new());
+    let mut pods = BTreeSet::new();
+    let mut blocks = Vec::new();
     for peer in peers {
         match peer {
             Peer::Pods(peer) => _ = pods.insert(peer),
@@ -90,7 +91,8 @@ pub(super) fn merge_peers(peers: &[Peer]) -> Vec<Peers> {
 
 /// For each protocol, one set for its numbers and one for its names.
 pub(super) fn merge_ports(ports: &[Port], namespace: Option<&str>) -> Vec<Ports> {
-    let (mut numbers, mut names) = (BTreeMap::<_, RangeInclusiveSet<u16>>::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    let mut numbers = BTreeMap::<_, RangeInclusiveSet<u16>>::new();
+    let mut names = BTreeMap::<_, BTreeSet<_>>::new();
     for port in ports {
         match *port {
             Port::Range { protocol, first, last } if first <= last => {
@@ -105,7 +107,8 @@ pub(super) fn merge_ports(ports: &[Port], namespace: Option<&str>) -> Vec<Ports>
         ranges => Ports::In(protocol, Set::new(Content::Ports(ranges.into()))),
     });
     let names = names.into_iter().map(|(protocol, names)| {
-        let (names, namespace) = (names.into_iter().collect(), namespace.map(Into::into));
+        let names = names.into_iter().collect();
+        let namespace = namespace.map(Into::into);
         Ports::In(protocol, Set::new(Content::NamedPorts { protocol, names, namespace }))
     });
     numbers.chain(names).collect()

@@ -206,7 +206,8 @@ impl Directory {
     /// The owners in the namespaces from which any of `sets` can have members.
     pub fn candidates(&self, sets: &[&Arc<Set>], families: &[Family]) -> Vec<(IpAddr, &Owner)> {
         let is_wanted = |ip: IpAddr| families.contains(&Family::of(ip));
-        let (mut names, mut selectors) = (HashSet::<&str>::new(), HashSet::new());
+        let mut names = HashSet::<&str>::new();
+        let mut selectors = HashSet::new();
         for set in sets {
             match &set.content {
                 Content::Addresses(..) | Content::Ports(_) | Content::Names(_) => {}

@@ -63,10 +63,11 @@ impl Learnt {
         now: Instant,
         grace: Duration,
     ) -> Vec<Record> {
-        let (mut changed, mut fresh) = (Vec::new(), HashSet::new());
+        let mut changed = Vec::new();
+        let mut fresh = HashSet::new();
         for Resolution { name, address, ttl } in answer.iter().take(RECORD_LIMIT) {
-            let (record, wanted) =
-                (Record { client, server: *address, name: name.clone() }, now + LONGEST_TTL.min(*ttl) + grace);
+            let record = Record { client, server: *address, name: name.clone() };
+            let wanted = now + LONGEST_TTL.min(*ttl) + grace;
             if self.expiry(&record).is_none_or(|held| held < wanted) {
                 self.insert(record.clone(), wanted + SLACK);
                 changed.push(record.clone());

@@ -138,7 +138,8 @@ pub(super) fn admit<'a>(
     eligible: impl Fn(&Name) -> bool,
     members: impl Fn(&Set) -> usize,
 ) -> Admission {
-    let (mut refused, mut large) = (BTreeMap::new(), HashSet::new());
+    let mut refused = BTreeMap::new();
+    let mut large = HashSet::new();
     let mut fit = |bills: &mut Vec<(&Name, Bill)>, account: &mut Account| {
         bills.retain(|(name, bill)| {
             let excess = Account::new("it", limits.policy).excess(bill).or_else(|| account.excess(bill));

@@ -45,7 +45,9 @@ impl SetTracker {
     ) -> Findings {
         let tracked: Vec<_> = self.sizes.keys().filter(|_| !touched.is_empty()).cloned().collect();
         let sets: Vec<_> = tracked.iter().collect();
-        let (movement, mut affected, mut sizes_changed) = (Movement::new(&sets, directory, touched), Vec::new(), false);
+        let movement = Movement::new(&sets, directory, touched);
+        let mut affected = Vec::new();
+        let mut sizes_changed = false;
         for &set in &sets {
             let (old, new) = movement.counts(set);
             self.sizes.entry(set.clone()).and_modify(|size| *size = *size + new - old);

@@ -87,7 +87,8 @@ impl Tenant {
         refused: &BTreeMap<Name, String>,
     ) -> impl Iterator<Item = (IpAddr, Option<Isolation>)> {
         let isolating = self.candidates.iter().filter_map(|Candidate { policy, selects }| {
-            let (chain, is_refused) = (policy.chains[direction as usize].as_ref()?, refused.contains_key(&policy.name));
+            let chain = policy.chains[direction as usize].as_ref()?;
+            let is_refused = refused.contains_key(&policy.name);
             let counts = policy.mode == Mode::Enforce || mode == Mode::Audit && !is_refused;
             counts.then_some((selects, &**policy, chain, is_refused))
         });

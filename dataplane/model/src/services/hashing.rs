@@ -88,7 +88,8 @@ impl Table {
         let seeds = fingerprints(sorted_endpoints.iter().map(|endpoint| (endpoint.ip(), 0)), |bits| bits);
         let turn = |round| (0..).zip(&seeds).map(move |(owner, seed)| (owner, mix(seed ^ mix(round))));
         let turns = (0..).flat_map(turn);
-        let (mut owners, mut free) = (vec![FREE; size], size);
+        let mut owners = vec![FREE; size];
+        let mut free = size;
         for (owner, preferred) in turns.take(if seeds.is_empty() { 0 } else { usize::MAX }) {
             let slot = scale((preferred >> 32) as u32, size);
             let bucket = &mut owners[if slot < single_slots { slot..=slot } else { slot & !1..=slot | 1 }];
@@ -117,7 +118,8 @@ fn scale(hash: u32, size: usize) -> usize {
 ///
 /// A tenant can choose addresses whose first hashes are equal. Their second ones then differ.
 pub(super) fn fingerprints<T: Copy + Eq + Hash>(all: impl Iterator<Item = (IpAddr, u16)>, cut: fn(u64) -> T) -> Vec<T> {
-    let (mut taken, mut attempts) = (HashSet::with_capacity(all.size_hint().0), (None, 0_u64));
+    let mut taken = HashSet::with_capacity(all.size_hint().0);
+    let mut attempts = (None, 0_u64);
     let fingerprint = |(ip, port): (IpAddr, u16)| {
         let bits = match ip {
             IpAddr::V4(ip) => ip.to_bits().into(),

@@ -31,7 +31,8 @@ impl<T: Eq + Hash> Interner<T> {
 
 #[test]
 fn equal_lists_share_one_copy_and_old_ones_are_let_go() {
-    let (mut interner, mut lists) = (Interner::default(), [[1], [2], [1]].map(Arc::<[usize]>::from));
+    let mut interner = Interner::default();
+    let mut lists = [[1], [2], [1]].map(Arc::<[usize]>::from);
     lists.iter_mut().for_each(|list| interner.share(list));
     assert_eq!(lists.each_ref().map(|list| (list[0], Arc::strong_count(list))), [(1, 3), (2, 2), (1, 3)]);
     (3..3 + MOST_LISTS).for_each(|number| interner.share(&mut [number].into()));

@@ -133,7 +133,8 @@ impl Layout {
         let [before, after] = [&old, &new].map(|it| it.as_ref().map(|it| it.keys(frontend)).unwrap_or_default());
         before.into_iter().zip(after).for_each(|(before, after)| diff.replace(before, after));
         for policy in Policy::ALL {
-            let (before, after) = (slots(old.as_ref(), policy), slots(new.as_ref(), policy));
+            let before = slots(old.as_ref(), policy);
+            let after = slots(new.as_ref(), policy);
             let element = |list| move |index, endpoint| Element::Endpoint { frontend, list, index, endpoint };
             let [from, to] = [before, after].map(|slots| List::of(frontend, policy, slots));
             if from == to {

@@ -35,13 +35,16 @@ pub(super) fn shares_endpoints(frontends: usize, endpoints: usize) -> bool {
 /// An upper bound on a Service's cost, computed without expanding ports × addresses × endpoints.
 fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
     let is_local = [service.internal_policy, service.external_policy].contains(&Policy::Local);
-    let (is_sticky, mut total) = (service.affinity_seconds.is_some(), source_ranges_cost(service));
+    let is_sticky = service.affinity_seconds.is_some();
+    let mut total = source_ranges_cost(service);
     for family in service.cluster_ips.iter().map(|&ip| Family::of(ip)) {
         // For each port, its endpoints, and those of them that are in a `Local` list too.
         let mut listed = HashMap::<_, [usize; 2]>::default();
         for slice in slices.iter().filter(|slice| slice.family == family) {
             let count = |place| slice.endpoints.iter().filter(|endpoint| endpoint.runs == place).count();
-            let (all, here, hairpins) = (slice.endpoints.len(), count(Place::Here), count(Place::Unstated));
+            let all = slice.endpoints.len();
+            let here = count(Place::Here);
+            let hairpins = count(Place::Unstated);
             total += here + hairpins;
             for port in slice.ports.iter() {
                 let counts = listed.entry((&port.name, port.protocol)).or_default();

@@ -215,7 +215,8 @@ impl Planner {
             }
         }
 
-        let (mut changes, mut touched) = (std::mem::take(&mut self.changes), std::mem::take(&mut self.touched));
+        let mut changes = std::mem::take(&mut self.changes);
+        let mut touched = std::mem::take(&mut self.touched);
         let on_node = &self.node.node_port_addresses;
         let node_ports = touched.iter().filter(|frontend| frontend.ip().is_none());
         let on_addresses = node_ports.flat_map(|frontend| on_node.iter().map(|&ip| frontend.at(ip)));
@@ -334,7 +335,8 @@ impl Planner {
         self.touched.extend(&entry.frontends);
         self.budget.change(name, std::mem::replace(&mut entry.cost, plan.cost), plan.cost);
 
-        let (old, new) = (entry.no_local_endpoints, no_local_endpoints(&plan));
+        let old = entry.no_local_endpoints;
+        let new = no_local_endpoints(&plan);
         entry.no_local_endpoints = new;
         for family in Family::ALL {
             let total = &mut self.no_local_endpoints[family];

@@ -32,7 +32,9 @@ impl Queue {
     /// Takes the small Services, up to `SHARE` for each namespace, or else one large Service. The two kinds of turn
     /// alternate, so small changes never wait for two large ones in a row.
     pub fn take_turn(&mut self, cost: impl Fn(&Name) -> usize) -> Vec<Name> {
-        let (mut spent, mut small, mut large) = (HashMap::default(), Vec::new(), None);
+        let mut spent = HashMap::default();
+        let mut small = Vec::new();
+        let mut large = None;
         for service in &self.waiting {
             let spent = spent.entry(service.namespace()).or_insert(0);
             match (*spent < SHARE).then(|| cost(service)) {

@@ -162,7 +162,8 @@ impl Step {
     }
 
     fn pick(frontend: Frontend, policy: Policy, plan: &PortPlan) -> Self {
-        let (endpoints, scope) = (plan.endpoints(policy), Scope::of(frontend));
+        let endpoints = plan.endpoints(policy);
+        let scope = Scope::of(frontend);
         let id = || Digest::of(&(&plan.service, plan.protocol, plan.port, policy));
         if endpoints.is_empty() {
             Self::Drop

@@ -70,13 +70,15 @@ fn steer(packet: &TcContext) -> Option<()> {
 #[inline(always)]
 fn ipv4(packet: &TcContext) -> Option<(Words, u8, usize)> {
     let header: Ipv4Hdr = packet.read(offset::NETWORK_HEADER)?;
-    let (source, transport) = (u32::from_ne_bytes(header.src_addr), offset::NETWORK_HEADER + usize::from(header.ihl()));
+    let source = u32::from_ne_bytes(header.src_addr);
+    let transport = offset::NETWORK_HEADER + usize::from(header.ihl());
     (header.frag_offset() == 0).then_some(([source, 0, 0, 0], header.proto, transport))
 }
 
 #[inline(always)]
 fn ipv6(packet: &TcContext) -> Option<(Words, u8, usize)> {
-    let (source, payload) = (packet.read(offset::IPV6_SOURCE)?, offset::IPV6_PAYLOAD);
+    let source = packet.read(offset::IPV6_SOURCE)?;
+    let payload = offset::IPV6_PAYLOAD;
     match packet.read(offset::IPV6_NEXT_HEADER)? {
         FRAGMENT => {
             let header: [u8; 4] = packet.read(payload)?;

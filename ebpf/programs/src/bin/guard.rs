@@ -72,7 +72,8 @@ fn is_granted(packet: &TcContext, grant: &Grant) -> Option<bool> {
 fn is_granted_ipv6(packet: &TcContext, grant: &Grant) -> Option<bool> {
     let own = |address: &Words| same(address, &[0; 4]) || grant.ipv6.iter().any(|it| same(it, address));
     let on_link = |address: &Words| u32::from_be(address[0]) >> 22 == 0xfe80 >> 6;
-    let (source, payload): (Words, _) = (packet.read(offset::IPV6_SOURCE)?, offset::IPV6_PAYLOAD);
+    let source: Words = packet.read(offset::IPV6_SOURCE)?;
+    let payload = offset::IPV6_PAYLOAD;
     // A link-local source is for neighbour discovery and multicast reports alone.
     Some(match packet.read(offset::IPV6_NEXT_HEADER)? {
         ICMPV6 => match packet.read(payload)? {

@@ -45,7 +45,8 @@ impl Client {
         let ours = ListParams::default().labels(&format!("{MANAGER}={DRIVER}"));
         let leases = call(self.addresses().list_metadata(&ours)).await;
         ensure!(code(&leases) != Some(404), "ranges: the cluster has no {}", Kind::of::<IPAddress>());
-        let (own, mut taken) = (HashSet::<_>::from_iter(attachment.ips()), BTreeSet::new());
+        let own = HashSet::<_>::from_iter(attachment.ips());
+        let mut taken = BTreeSet::new();
         for lease in leases.context("cannot list leased addresses")? {
             let Some(ip) = lease.name_any().parse().ok().filter(|&ip| range.leases(ip)) else { continue };
             if lease.labels().get(ATTACHMENT) == Some(&attachment.id) && !own.contains(&ip) {

@@ -55,7 +55,8 @@ fn primary_default(family: Family, pod: &mut Netlink) -> Result<Option<DefaultRo
     }
     let own = pod.addresses()?.into_iter().filter(|it| it.link == default.link).map(|it| it.net.addr());
     for ip in own.filter(|ip| family.has(*ip) && !IPV6_LINK_LOCAL.contains(ip)) {
-        let (source, destination) = (ip.into(), family.everything());
+        let source = ip.into();
+        let destination = family.everything();
         pod.add_lookup(Lookup { priority: REPLY_PRIORITY, source, destination, table: PRIMARY_TABLE })?;
     }
     pod.copy_route(&default, family.everything(), PRIMARY_TABLE)?;

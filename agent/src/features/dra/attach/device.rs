@@ -27,7 +27,8 @@ pub fn ifb_name(attachment: &Attachment) -> String {
 
 /// The node is this thread's namespace.
 pub fn bring_in(attachment: &Attachment, pod: &mut Inside) -> Result<Link> {
-    let (Attachment { name, mac, mtu, .. }, mut node) = (attachment, Netlink::open()?);
+    let Attachment { name, mac, mtu, .. } = attachment;
+    let mut node = Netlink::open()?;
     ensure!(pod.netlink.link(name)?.is_none(), "the pod already has a link of that name");
     let lower = match attachment.moves_nic() {
         true => node.existing_link(&attachment.device.link)?,
@@ -52,7 +53,8 @@ pub fn find(attachment: &Attachment, pod: &mut Netlink) -> Result<Option<Link>> 
         Mode::Macvlan => "macvlan",
         Mode::Ipvlan => "ipvlan",
     };
-    let (mut links, tag) = (pod.links()?, tag(attachment));
+    let mut links = pod.links()?;
+    let tag = tag(attachment);
     links.retain(|link| {
         link.alias == tag || link.name == attachment.name && link.kind == kind && link.mac == attachment.mac
     });
@@ -77,9 +79,10 @@ pub fn restore(attachment: &Attachment) -> Result<()> {
     }
     let mut node = Netlink::open()?;
     let Some(link) = node.links()?.into_iter().find(|link| link.alias == tag(attachment)) else { return Ok(()) };
-    let (name, original) = (&attachment.device.link, &attachment.original);
-    let (renamed, mac) =
-        (Some(&**name).filter(|name| *name != link.name), Some(original.mac).filter(|mac| *mac != link.mac));
+    let name = &attachment.device.link;
+    let original = &attachment.original;
+    let renamed = Some(&**name).filter(|name| *name != link.name);
+    let mac = Some(original.mac).filter(|mac| *mac != link.mac);
     node.edit(&link, Edit { namespace: None, name: renamed, mac, mtu: Some(attachment.device.mtu) })?;
     if original.up {
         node.set_up(name)?;

@@ -56,7 +56,8 @@ impl Attacher {
         let mut pod = Inside::of(Namespace::scratch()?)?;
         let mut nodes = Vec::new();
         for attachment in &claim.attachments {
-            let (Attachment { device, original, mtu, .. }, mut node) = (attachment, Inside::of(Namespace::scratch()?)?);
+            let Attachment { device, original, mtu, .. } = attachment;
+            let mut node = Inside::of(Namespace::scratch()?)?;
             node.netlink.create_veth(&device.link, original.mac, device.mtu.max(*mtu), "far-end", &node.namespace)?;
             node.netlink.set_up(&device.link)?;
             let outcome = node.namespace.run(|| Ok(self.attach_one(attachment, &mut pod)))?;
@@ -78,7 +79,8 @@ impl Attacher {
     }
 
     fn guard(&self, attachment: &Attachment, link: &Link, pod: &mut Inside) -> Result<()> {
-        let (pins, granted) = (attachment.pins(&self.folders.bpf_dir), attachment.ips());
+        let pins = attachment.pins(&self.folders.bpf_dir);
+        let granted = attachment.ips();
         let mut guard = Guard::load(&pins, link.mac.0, attachment.guard.then_some(&granted))?;
         pod.namespace.run(|| Ok(guard.attach(self.hook, &link.name, &pins)))??;
         if let Some(bits) = attachment.bits_per_second {

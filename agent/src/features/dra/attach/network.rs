@@ -42,7 +42,8 @@ pub fn add_routing(attachment: &Attachment, link: &Link, cluster_ranges: &[IpNet
 
 /// Removes what the `old` DHCP lease has brought, and the `new` one lacks.
 pub fn remove_lease(old: &Attachment, new: &Attachment, link: &Link, pod: &mut Netlink) -> Result<()> {
-    let (routes, addresses) = (new.all_routes(), new.all_addresses());
+    let routes = new.all_routes();
+    let addresses = new.all_addresses();
     for entry in old.all_routes().into_iter().filter(|it| !routes.contains(it)) {
         pod.delete_route(route(entry, link))?;
     }

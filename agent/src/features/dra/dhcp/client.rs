@@ -41,7 +41,8 @@ impl Client {
 
         let discover = self.message(MessageType::Discover, Ipv4Addr::UNSPECIFIED, []);
         let (_, offer) = self.ask(&discover, None, &[MessageType::Offer], deadline)?.with_context(silence)?;
-        let (address, server) = (offer.yiaddr(), lease::server(&offer).context("the DHCP offer names no server")?);
+        let address = offer.yiaddr();
+        let server = lease::server(&offer).context("the DHCP offer names no server")?;
         ensure!(!self.taboo.contains(&address.into()), "DHCP server {server} offers {address}, which is the node's");
 
         let chosen = [DhcpOption::RequestedIpAddress(address), DhcpOption::ServerIdentifier(server)];
@@ -64,7 +65,8 @@ impl Client {
 
     /// An extended lease has new times, and gives the pod the same as before.
     pub fn renew(self, lease: Lease) -> Result<Renewal> {
-        let (address, has_address) = (lease.address.addr(), self.wire.place == Place::HasAddress);
+        let address = lease.address.addr();
+        let has_address = self.wire.place == Place::HasAddress;
         let request = match has_address {
             true => self.message(MessageType::Request, address, []),
             // As a client after a reboot, since a reply to the address would not arrive.

@@ -92,7 +92,8 @@ mod tests {
 
     /// An answer with all that it must have, and then the `more` options, each as its code and its value.
     fn read(more: &[(u8, Vec<u8>)]) -> Result<Lease> {
-        let (none, own) = (Ipv4Addr::UNSPECIFIED, Ipv4Addr::new(10, 0, 0, 5));
+        let none = Ipv4Addr::UNSPECIFIED;
+        let own = Ipv4Addr::new(10, 0, 0, 5);
         let mut bytes = Message::new(none, own, none, none, &[2; 6]).to_vec()?;
         bytes.extend([1, 4, 255, 255, 255, 0, 51, 4, 0, 0, 0, 80, 54, 4, 10, 0, 0, 1, 0]);
         more.iter().for_each(|(code, value)| bytes.extend([&[*code, value.len() as u8], &**value].concat()));
@@ -104,7 +105,8 @@ mod tests {
         let routes = |lease: Lease| {
             lease.routes.iter().map(|it| format!("{} {:?}", it.destination, it.gateway)).collect::<Vec<_>>()
         };
-        let (router, classless) = ((3, vec![10, 0, 0, 1]), (121, vec![8, 11, 10, 0, 0, 2, 16, 12, 1, 0, 0, 0, 0]));
+        let router = (3, vec![10, 0, 0, 1]);
+        let classless = (121, vec![8, 11, 10, 0, 0, 2, 16, 12, 1, 0, 0, 0, 0]);
         let lease = read(std::slice::from_ref(&router)).unwrap();
         assert_eq!([lease.renews, lease.rebinds, lease.expires].map(Timestamp::as_second), [40, 70, 80]);
         assert_eq!(routes(lease), ["0.0.0.0/0 Some(10.0.0.1)"]);

@@ -121,7 +121,8 @@ impl Driver {
     }
 
     fn save(&mut self, claim: Prepared) -> Result<()> {
-        let (uid, conditions) = (claim.uid.clone(), self.observe(&claim));
+        let uid = claim.uid.clone();
+        let conditions = self.observe(&claim);
         self.store.save(claim)?;
         self.conditions.insert(uid, conditions);
         self.after_change()

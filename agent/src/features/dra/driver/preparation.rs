@@ -12,7 +12,8 @@ use crate::features::dra::state::State;
 
 impl Driver {
     pub fn reserve(&mut self, claim: &Claim, parameters: &[Parameters]) -> Result<Prepared> {
-        let (devices, stored): (_, Vec<_>) = (self.devices()?, self.store.claims().collect());
+        let devices = self.devices()?;
+        let stored: Vec<_> = self.store.claims().collect();
         let prepared = plan(claim, parameters, &devices, &stored, &mut self.netlink)?;
         self.save(prepared.clone()).map(|()| prepared)
     }

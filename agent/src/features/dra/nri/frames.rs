@@ -88,7 +88,8 @@ mod tests {
             let frames: Vec<_> = (0..).zip(bodies).map(|(stream, body)| Frame { connection: PLUGIN, stream, kind: REQUEST, body }).collect();
             let stream: Vec<_> = frames.iter().flat_map(|frame| frame.encode().split_off(OUTER)).collect();
             let wrap = |part: &[u8]| [&[PLUGIN, part.len() as u32].map(u32::to_be_bytes).concat(), part].concat();
-            let (socket, mut decoder): (Vec<_>, _) = (stream.chunks(inner).flat_map(wrap).collect(), Decoder::default());
+            let socket: Vec<_> = stream.chunks(inner).flat_map(wrap).collect();
+            let mut decoder = Decoder::default();
             prop_assert_eq!(socket.chunks(outer).flat_map(|part| decoder.push(part).unwrap()).collect::<Vec<_>>(), frames);
         }
 

@@ -86,7 +86,8 @@ impl Session<'_> {
                 &Frame { connection: RUNTIME, stream: 1, kind: REQUEST, body: register.encode_to_vec() }.encode(),
             )
             .await?;
-        let (mut decoder, mut buffer) = (Decoder::default(), vec![0; 16 * 1024]);
+        let mut decoder = Decoder::default();
+        let mut buffer = vec![0; 16 * 1024];
         loop {
             let length = socket.read(&mut buffer).await?;
             ensure!(length > 0, "the runtime closed it");
@@ -144,8 +145,9 @@ impl Session<'_> {
     fn synchronize(&mut self, Synchronize { pods, more }: Synchronize) -> Synchronized {
         self.listed.extend(pods.into_iter().map(Sandbox::from));
         if !more {
-            let (sandboxes, admission, tasks) =
-                (std::mem::take(&mut self.listed), self.admission.clone(), Handle::current());
+            let sandboxes = std::mem::take(&mut self.listed);
+            let admission = self.admission.clone();
+            let tasks = Handle::current();
             self.claims.driver.worker.tell(move |driver| {
                 driver.catch_up(&sandboxes);
                 for sandbox in sandboxes.into_iter().filter(|it| it.network.is_some() && admission.may_be_awaited(it)) {

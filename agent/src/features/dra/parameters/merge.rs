@@ -25,7 +25,8 @@ impl Parameters {
         fn either<T>(new: Vec<T>, old: Vec<T>) -> Vec<T> {
             if new.is_empty() { old } else { new }
         }
-        let (new, old) = (self.interface, older.interface);
+        let new = self.interface;
+        let old = older.interface;
         Self {
             interface: Interface {
                 name: new.name.or(old.name),

@@ -41,8 +41,10 @@ impl TryFrom<Value> for Range {
             Value::String(cidr) => Fields { cidr: cidr.try_into()?, start: None, end: None, exclude: Vec::new() },
             fields => serde_path_to_error::deserialize(fields).map_err(|error| error.to_string())?,
         };
-        let (cidr, (first, last)) = (pool.range(), pool.pod_addresses().into_inner());
-        let (start, end) = (start.unwrap_or(first), end.unwrap_or(last));
+        let cidr = pool.range();
+        let (first, last) = pool.pod_addresses().into_inner();
+        let start = start.unwrap_or(first);
+        let end = end.unwrap_or(last);
         for (field, ip) in [("start", start), ("end", end)] {
             require!((pool.gateway()..=last).contains(&ip), "{field}: {ip} is not a host address of {cidr}");
         }

@@ -62,7 +62,8 @@ fn validate_routing(Parameters { routes, rules, neighbors, .. }: &Parameters, ow
         require!(fits, "routes: {gateway} cannot be the gateway to {destination}");
     }
     for rule in rules {
-        let (priority, RuleEntry { source, destination, .. }) = (rule.priority(), *rule);
+        let priority = rule.priority();
+        let RuleEntry { source, destination, .. } = *rule;
         require!(priority < MAIN_PRIORITY, "rules: priority {priority} is not below {MAIN_PRIORITY}");
         let Some((source, destination)) = source.zip(destination) else { continue };
         require!(

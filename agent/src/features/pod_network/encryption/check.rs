@@ -33,7 +33,8 @@ pub fn assess(options: &Options, observed: &Observed) -> Result<Assessment> {
         return fault(problem.clone(), "let the agent patch nodes/status, with the token of its own pod");
     }
     let peers = report::peers(observed.plan.as_deref())?;
-    let (dropped, clear) = (in_state(&peers, State::Dropped), in_state(&peers, State::Clear));
+    let dropped = in_state(&peers, State::Dropped);
+    let clear = in_state(&peers, State::Clear);
     let is_up = |peer: &&PeerStatus| observed.nodes.get(&peer.node).is_some_and(|node| !node.is_down);
     if !dropped.is_empty() {
         let grade = if dropped.iter().any(is_up) { fault } else { warning };

@@ -55,10 +55,11 @@ pub struct Forwarder {
 impl Forwarder {
     /// The node must have the forwarder's address.
     pub fn start(family: Family, cache: Option<IpAddr>, relay: Arc<Relay>) -> Result<Self> {
-        let (address, runtime) =
-            (packet_path::forwarder(family), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+        let address = packet_path::forwarder(family);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let open = || {
-            let (_inside, listener) = (runtime.enter(), bind(address, Type::STREAM)?);
+            let _inside = runtime.enter();
+            let listener = bind(address, Type::STREAM)?;
             listener.set_send_buffer_size(STREAM_BUFFER)?;
             listener.set_recv_buffer_size(STREAM_BUFFER)?;
             listener.listen(BACKLOG)?;
@@ -145,7 +146,8 @@ async fn serve_datagram(socket: Arc<UdpSocket>, asker: SocketAddr, query: Vec<u8
 async fn serve_tcp(listener: TcpListener, relay: &Arc<Relay>) {
     let limit = FairLimit::new(CAPACITY);
     loop {
-        let ((stream, asker), own) = (net::accept(&listener).await, relay.clone());
+        let (stream, asker) = net::accept(&listener).await;
+        let own = relay.clone();
         if relay.serves(asker.ip(), Protocol::Tcp) {
             spawn(limit.take(asker.ip()), relay, async move |permit| {
                 _ = serve_stream(stream, asker.ip(), &own, permit).await
@@ -179,7 +181,8 @@ fn spawn<F: Future<Output = ()> + Send + 'static>(
     relay: &Relay,
     work: impl FnOnce(Arc<Permit<IpAddr>>) -> F,
 ) {
-    let (permit, evicted) = (Arc::new(permit), relay.evicted.clone());
+    let permit = Arc::new(permit);
+    let evicted = relay.evicted.clone();
     let work = work(permit.clone());
     tokio::spawn(async move { permit.hold(work).await.unwrap_or_else(|| _ = evicted.inc()) });
 }

@@ -32,7 +32,8 @@ impl Balancer {
     }
 
     pub fn choose(&mut self, client: SocketAddr) -> Option<SocketAddr> {
-        let (plan, now) = (self.plan.borrow().clone(), Instant::now());
+        let plan = self.plan.borrow().clone();
+        let now = Instant::now();
         let Some(seconds) = plan.affinity_seconds else { return self.schedule(&plan, client) };
         self.affinity.retain(|_, (endpoint, until)| *until > now && endpoints(&plan).binary_search(endpoint).is_ok());
         let known = self.affinity.get(&client.ip()).map(|&(endpoint, _)| endpoint);

@@ -55,7 +55,8 @@ impl Localhost {
             match route.as_ref().filter(|route| !balancer::endpoints(&route.plan).is_empty()) {
                 None => self.listeners.stop(*frontend),
                 Some(route) => self.listeners.set(*frontend, route.plan.clone(), |plan| {
-                    let (service, address) = (route.plan.service.clone(), SocketAddr::new(ip, port));
+                    let service = route.plan.service.clone();
+                    let address = SocketAddr::new(ip, port);
                     let port =
                         Port { service, protocol, address, sessions: sessions.clone(), metrics: self.metrics.clone() };
                     let balancer = Balancer::new(*frontend, plan);

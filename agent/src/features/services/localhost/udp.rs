@@ -32,7 +32,8 @@ struct Session {
 
 pub async fn serve(port: &Port, mut balancer: Balancer) {
     let (socket, _open) = port.bind(net::bind_udp).await;
-    let (socket, mut relays) = (Arc::new(socket), JoinSet::new());
+    let socket = Arc::new(socket);
+    let mut relays = JoinSet::new();
     let mut sessions: HashMap<SocketAddr, (Weak<Session>, AbortHandle)> = HashMap::new();
     loop {
         let client = tokio::select! {

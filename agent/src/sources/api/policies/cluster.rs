@@ -114,7 +114,8 @@ struct PortRange {
 }
 
 pub fn policy(object: objects::ClusterNetworkPolicy, problems: &mut Problems) -> Option<ReadPolicy> {
-    let (mode, mut faults) = (super::mode(&object, problems), Vec::new());
+    let mode = super::mode(&object, problems);
+    let mut faults = Vec::new();
     let policy = read_policy(&object.spec, mode, &mut faults);
     let policy = policy.map_err(|cause| faults = vec![format!("{IGNORED}: {cause}")]).ok();
     let mut fault = faults.join("; ");

@@ -20,7 +20,8 @@ pub fn namespace(object: objects::Namespace, _: &mut Problems) -> Option<Namespa
 }
 
 pub fn pod(object: objects::Pod, own_node: &str, problems: &mut Problems) -> Option<Pod> {
-    let (created, labels) = (created(&object), labels(&object));
+    let created = created(&object);
+    let labels = labels(&object);
     let objects::Pod { metadata, spec, status } = object;
     if spec.host_network {
         return None;
@@ -67,7 +68,9 @@ pub fn policy(object: objects::NetworkPolicy, allows_audit: bool, problems: &mut
             .push(format!("{}: audit needs --allow-network-policy-audit, so the policy is enforced", objects::MODE));
         mode = Mode::Enforce;
     }
-    let (created, namespace, spec) = (created(&object), object.metadata.namespace?, object.spec);
+    let created = created(&object);
+    let namespace = object.metadata.namespace?;
+    let spec = object.spec;
     let types = spec.policy_types.unwrap_or_default();
     let has_egress = spec.egress.as_ref().is_some_and(|rules| !rules.is_empty());
     let rules =
@@ -84,7 +87,8 @@ pub fn policy(object: objects::NetworkPolicy, allows_audit: bool, problems: &mut
 }
 
 fn rule(objects::PolicyRule { peers, ports }: objects::PolicyRule, namespace: &str, problems: &mut Problems) -> Rule {
-    let (peers, ports) = (peers.filter(|list| !list.is_empty()), ports.filter(|list| !list.is_empty()));
+    let peers = peers.filter(|list| !list.is_empty());
+    let ports = ports.filter(|list| !list.is_empty());
     Rule {
         peers: peers.map(|list| list.into_iter().filter_map(|it| peer(it, namespace, problems)).collect()),
         ports: ports.map(|list| list.into_iter().filter_map(|it| port(it, problems)).collect()),

@@ -163,7 +163,8 @@ fn connections() -> Vec<Connection> {
         [2, 3, 4, 5, 99].into_iter().flat_map(|it| [2, 3, 4, 5, 99, NODES[0], NODES[1]].map(|other| (it, other)))
     {
         for (family, port) in Family::ALL.into_iter().flat_map(|family| PORTS.map(|port| (family, port))) {
-            let (client, server) = (address(family, client), SocketAddr::new(address(family, server), port));
+            let client = address(family, client);
+            let server = SocketAddr::new(address(family, server), port);
             all.extend(PROTOCOLS.map(|protocol| Connection { client, server, protocol }));
         }
     }
@@ -217,9 +218,11 @@ proptest! {
 
     #[test]
     fn the_layout_and_explain_agree_with_a_plain_reading_of_the_api(seed: u64, cluster_policies in 0..12_usize) {
-        let (mut dice, mut planner) = (Dice(fastrand::Rng::with_seed(seed)), Planner::default());
+        let mut dice = Dice(fastrand::Rng::with_seed(seed));
+        let mut planner = Planner::default();
         let mut objects = [2, 4, 2, 4 + cluster_policies].map(|count| vec![Value::Null; count]);
-        let (mut layouts, mut tables) = (PerFamily::from_fn(Layout::new), PerFamily::<SimulatedTable>::default());
+        let mut layouts = PerFamily::from_fn(Layout::new);
+        let mut tables = PerFamily::<SimulatedTable>::default();
         let mut outcomes = HashSet::new();
         for _ in 0..6 {
             change(&mut dice, &mut planner, &mut objects);
@@ -230,7 +233,8 @@ proptest! {
                 // An audit sees only what the enforced policies allow.
                 for mode in Mode::ALL {
                     let world = World { namespaces, pods, nodes, policies, enforces_audits: mode == Mode::Audit };
-                    let (expected, gates) = (world.allows(client, server.ip(), protocol, server.port()), gates(connection, mode));
+                    let expected = world.allows(client, server.ip(), protocol, server.port());
+                    let gates = gates(connection, mode);
                     let explained = gates.iter().all(|it| planner.judge(it.0, connection, Instant::now()).is_none_or(|it| it.allowed));
                     let compiled = gates.iter().all(|&it| tables[Family::of(client)].allows(it, connection));
                     prop_assert_eq!((compiled, explained), (expected, expected), "{:?} {:?} under {}", mode, connection, json!(objects));

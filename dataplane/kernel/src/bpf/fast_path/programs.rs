@@ -52,7 +52,8 @@ pub(super) fn load(pins: Option<&Path>) -> Result<Ebpf, Error> {
 
 impl Programs {
     pub(super) fn new(object: Ebpf, pins: &Path) -> Result<Self, Error> {
-        let (learn_pins, forward_pins) = (LinkPins::open(pins.join("learn"))?, LinkPins::open(pins.join("forward"))?);
+        let learn_pins = LinkPins::open(pins.join("learn"))?;
+        let forward_pins = LinkPins::open(pins.join("forward"))?;
         let any_socket = Socket::new(Domain::UNIX, Type::DGRAM, None).map_err(Error::bpf("open a socket"))?;
         Ok(Self { object, learn_pins, forward_pins, under_tcx: HashMap::new(), any_socket })
     }

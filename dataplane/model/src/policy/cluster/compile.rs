@@ -74,7 +74,8 @@ fn clauses(rule: &ClusterRule, source: &RuleRef, path: Path, surroundings: Surro
 }
 
 fn peers(peers: &[ClusterPeer], action: Action, path: Path, around: Surroundings) -> Vec<Peers> {
-    let (mut plain, mut names) = (Vec::new(), Vec::new());
+    let mut plain = Vec::new();
+    let mut names = Vec::new();
     let block = |range| Peer::Block { range, except: Vec::new() };
     for peer in peers {
         match peer {

@@ -183,7 +183,8 @@ impl ClusterPlanner {
         let mut counts = vec![0; selections.len()];
         HashSet::<&Vec<usize>>::from_iter(&classes).into_iter().flatten().for_each(|&policy| counts[policy] += 1);
 
-        let (surroundings, mut ranked) = (Surroundings { nodes: &self.nodes, aliases }, Vec::new());
+        let surroundings = Surroundings { nodes: &self.nodes, aliases };
+        let mut ranked = Vec::new();
         for (((name, held), pods), classes) in
             self.policies.iter_mut().zip(selections).zip(counts).filter(|it| it.1 > 0)
         {

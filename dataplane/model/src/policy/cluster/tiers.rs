@@ -42,7 +42,8 @@ impl Tiers {
             let policies: Vec<_> = policies.iter().copied().filter(judges).collect();
             let audited = || policies.iter().filter(|it| it.mode == Mode::Audit);
             let passers = audited().filter(|it| it.clauses(gate.path).iter().any(passes)).map(|it| it.name.clone());
-            let (passers, is_audited) = (Vec::from_iter(passers), audited().next().is_some());
+            let passers = Vec::from_iter(passers);
+            let is_audited = audited().next().is_some();
             let mut has_effect = false;
             let [admin, baseline] = [Tier::Admin, Tier::Baseline].map(|tier| {
                 let of_tier = policies.iter().filter(|it| it.tier == tier);
@@ -80,7 +81,8 @@ fn clauses(policy: &Compiled, family: Family, gate: Gate, passers: &[Name]) -> V
 
 /// `parts` has the clauses of each policy.
 fn chain(tier: Tier, Gate { path, mode }: Gate, parts: Vec<Vec<Clause>>) -> Option<Arc<Chain>> {
-    let (direction, length) = (path.direction(), parts.iter().map(Vec::len).sum::<usize>());
+    let direction = path.direction();
+    let length = parts.iter().map(Vec::len).sum::<usize>();
     let memo = |is_entry, has_passes| (length > SHORT).then_some(Memo { tier, mode, is_entry, has_passes });
     // A connection that no name lets in now may be let in a moment later.
     let entry = memo(true, !parts.iter().flatten().any(has_names));
@@ -113,7 +115,8 @@ fn denies(clause: &Clause) -> bool {
 fn for_unknown_pods(clauses: &[Clause], pod_ranges: &Arc<Set>, mode: Mode) -> Vec<Clause> {
     let peers = Peers::UnknownPod { known: Set::known_pods(), ranges: pod_ranges.clone() };
     let last_accept = clauses.iter().rposition(|it| matches!(it.verdict, Verdict::Allow)).unwrap_or(0);
-    let (mut denials, mut denied) = (Vec::new(), HashSet::new());
+    let mut denials = Vec::new();
+    let mut denied = HashSet::new();
     for (position, clause) in clauses.iter().enumerate().filter(|(_, it)| it.sets().any(|set| set.follows_pods())) {
         let verdict = match clause.verdict {
             Verdict::Return if mode == Mode::Enforce && position < last_accept => Verdict::Deny,

@@ -70,7 +70,8 @@ impl Planner {
             let gates = clients.flat_map(|&ip| Mode::ALL.map(|mode| (Gate { path: Path::Egress, mode }, ip)));
             let mut barred: Vec<_> = gates.filter_map(|subject| Some((subject, self.gates.get(&subject)?))).collect();
             for server in servers.iter().copied().map(Some).chain(servers.is_empty().then_some(None)) {
-                let (matches, mut known) = (self.dns_matcher(family, protocol, server), HashMap::new());
+                let matches = self.dns_matcher(family, protocol, server);
+                let mut known = HashMap::new();
                 barred.retain(|(_, it)| !it.chain.walk(family, &matches, &mut known).allows());
             }
             let mut denied = Vec::new();

@@ -65,7 +65,8 @@ impl Planner {
     }
 
     fn compose(&self, gate @ Gate { path, mode }: Gate, ip: IpAddr) -> Option<Gated> {
-        let (none, isolation) = (GateTiers::default(), self.isolation(gate, ip));
+        let none = GateTiers::default();
+        let isolation = self.isolation(gate, ip);
         let tiers = self.cluster.tiers(ip).map_or(&none, |tiers| &tiers.gates[&gate]);
         // NetworkPolicy allows all traffic to the pod's own node, and that verdict is final too.
         let isolating = isolation.filter(|_| path != Path::ToNode);
@@ -77,8 +78,8 @@ impl Planner {
                 Some(it.chain.reporting(if it.audited.is_empty() { &tiers.passers } else { &it.audited }))
             }
         };
-        let (baseline, has_effect) =
-            (tiers.baseline.as_ref().filter(|_| isolation.is_none()), tiers.has_effect || middle.is_some());
+        let baseline = tiers.baseline.as_ref().filter(|_| isolation.is_none());
+        let has_effect = tiers.has_effect || middle.is_some();
         if tiers.admin.is_none() && baseline.is_none() {
             return middle.map(|chain| Gated { chain, has_effect });
         }

@@ -228,7 +228,8 @@ impl Planner {
             self.set_tracker.update(groups, !stale.is_empty(), &self.directory, &touched);
         let readmitted = refusals.iter().map(|refusal| &refusal.object).chain(&lifted);
         stale.extend(readmitted.map(|policy| policy.namespace().into()));
-        let (aliases, of_tiers) = (&self.alias_tracker.aliases, self.cluster.pod_sets.clone());
+        let aliases = &self.alias_tracker.aliases;
+        let of_tiers = self.cluster.pod_sets.clone();
         let cluster_refusals = self.cluster.plan((&self.directory, &touched), aliases, &self.local, &mut subjects);
 
         // Old tiers serve until the commit, so their sets must follow too, unless one of them has just grown too large.
@@ -310,7 +311,8 @@ impl Planner {
 
     /// Gives a namespace's pods their NetworkPolicy tier, and returns their addresses.
     fn isolate(&mut self, namespace: &str) -> Vec<IpAddr> {
-        let (mut addresses, is_terminating) = (Vec::new(), self.directory.is_terminating_or_gone(namespace));
+        let mut addresses = Vec::new();
+        let is_terminating = self.directory.is_terminating_or_gone(namespace);
         let Some(tenant) = self.tenants.get(namespace) else { return addresses };
         for (mode, direction) in Mode::ALL.into_iter().flat_map(|mode| Direction::ALL.map(|it| (mode, it))) {
             for (ip, isolation) in tenant.isolation(direction, mode, &self.set_tracker.admission.refused) {

@@ -142,7 +142,8 @@ impl Planner {
         now: Instant,
         applies: fn(&Clause) -> bool,
     ) -> Option<Decision> {
-        let (direction, Connection { client, server, .. }) = (gate.path.direction(), connection);
+        let direction = gate.path.direction();
+        let Connection { client, server, .. } = connection;
         let subject = if direction == Direction::Ingress { server.ip() } else { client };
         let learnt = |clause: &Clause| {
             let Peers::Learnt { names, .. } = &clause.peers else { return None };

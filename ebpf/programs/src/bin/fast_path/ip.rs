@@ -150,7 +150,8 @@ impl Ip for Ipv4 {
 
     #[inline(always)]
     fn forward(&mut self, flow: &Flow) {
-        (self.source, self.destination) = (flow.translated.source[0], flow.translated.destination[0]);
+        self.source = flow.translated.source[0];
+        self.destination = flow.translated.destination[0];
         self.hops -= 1;
         self.checksum = Sum::ZERO.plus(!self.checksum).plus(flow.address_change).minus(word(1, 0)).field();
     }
@@ -256,7 +257,8 @@ impl Ip for Ipv6 {
 
     #[inline(always)]
     fn forward(&mut self, flow: &Flow) {
-        (self.source, self.destination) = (flow.translated.source, flow.translated.destination);
+        self.source = flow.translated.source;
+        self.destination = flow.translated.destination;
         self.hops -= 1;
     }
 
@@ -272,9 +274,11 @@ impl Ip for Ipv6 {
 
     #[inline(always)]
     fn of_tunnel(outer: &Outer, payload: u16) -> Self {
-        let (version_and_class, label, hops) =
-            ((outer.fixed_bits >> 16) as u16, outer.fixed_bits as u16, outer.hops as u8);
-        let (source, destination) = (outer.source, outer.destination);
+        let version_and_class = (outer.fixed_bits >> 16) as u16;
+        let label = outer.fixed_bits as u16;
+        let hops = outer.hops as u8;
+        let source = outer.source;
+        let destination = outer.destination;
         Self { version_and_class, label, payload: payload.to_be(), next_header: UDP, hops, source, destination }
     }
 

@@ -95,12 +95,20 @@ pub fn learn<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Optio
         _ => way::QUEUED,
     };
     flow.largest = packet.size.max(if is_known { flow.largest } else { ALWAYS_FITS });
-    (flow.from_link, flow.to_link, flow.macs) = (arrival.link, frame.link(), frame.header(0)?);
-    (flow.translated, flow.address_change) = (packet.tuple, checksum::address_change(&arrival.tuple, &packet.tuple));
-    (flow.priority, flow.dscp) = (frame.priority(), packet.dscp());
-    (flow.packets, flow.answers, flow.outer.link, flow.outer.largest) = (0, NOT_COUNTED, 0, 0);
+    flow.from_link = arrival.link;
+    flow.to_link = frame.link();
+    flow.macs = frame.header(0)?;
+    flow.translated = packet.tuple;
+    flow.address_change = checksum::address_change(&arrival.tuple, &packet.tuple);
+    flow.priority = frame.priority();
+    flow.dscp = packet.dscp();
+    flow.packets = 0;
+    flow.answers = NOT_COUNTED;
+    flow.outer.link = 0;
+    flow.outer.largest = 0;
     flow.connection = arrival.connection;
-    (flow.generation, flow.expires) = (arrival.generation, arrival.expires);
+    flow.generation = arrival.generation;
+    flow.expires = arrival.expires;
     if is_new && admits(flow) {
         FLOWS.insert(arrival.tuple, flow, 0).ok()?;
     }
@@ -112,7 +120,8 @@ pub fn learn<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Optio
 fn admits(flow: &Flow) -> bool {
     let Some(pod) = PODS.value(&flow.from_link).or_else(|| PODS.value(&flow.to_link)) else { return true };
     if now() >= pod.period_ends {
-        (pod.period_ends, pod.new_flows) = (flow.expires, 0);
+        pod.period_ends = flow.expires;
+        pod.new_flows = 0;
     }
     pod.new_flows += 1;
     pod.new_flows <= NEW_FLOWS_PER_POD

@@ -25,7 +25,8 @@ pub fn take_down<T>(notes: &Notes<T>, frame: Frame) -> Option<&'static mut T> {
     let ring = notes.value(&0)?;
     // An untagged packet has zero.
     let tag = (ring.last_tag.wrapping_add(1) & LAST_TAG).max(1);
-    (ring.last_tag, ring.tags[usize::from(tag) % RING]) = (tag, tag);
+    ring.last_tag = tag;
+    ring.tags[usize::from(tag) % RING] = tag;
     frame.set_tag(tag.into());
     Some(&mut ring.notes[usize::from(tag) % RING])
 }
@@ -35,6 +36,7 @@ pub fn take_down<T>(notes: &Notes<T>, frame: Frame) -> Option<&'static mut T> {
 pub fn look_up<T>(notes: &Notes<T>, frame: Frame) -> Option<&'static T> {
     let tag = Some(frame.tag() as u16).filter(|&tag| tag != 0)?;
     frame.set_tag(0);
-    let (ring, place) = (notes.value(&0)?, usize::from(tag) % RING);
+    let ring = notes.value(&0)?;
+    let place = usize::from(tag) % RING;
     (ring.tags[place] == tag).then_some(&ring.notes[place])
 }

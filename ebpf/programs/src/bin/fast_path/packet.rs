@@ -31,7 +31,8 @@ impl Packet {
         // With the start of TCP's options, if the frame is that long.
         frame.make_linear(frame.length().min((transport + size_of::<Tcp>() + size_of::<u32>()) as u32));
         let ip = frame.header::<H>(network)?.fields()?;
-        let (expected, found) = (network as u32 + ip.length, frame.length());
+        let expected = network as u32 + ip.length;
+        let found = frame.length();
         if found != expected && (found != SHORTEST_FRAME || found < expected) {
             return None;
         }
@@ -50,7 +51,9 @@ impl Packet {
             0 => ip.length,
             payload => headers + payload,
         };
-        let (source, destination, protocol) = (ip.source, ip.destination, ip.protocol.into());
+        let source = ip.source;
+        let destination = ip.destination;
+        let protocol = ip.protocol.into();
         let tuple = Tuple { source, destination, ports, ether_type: H::ETHER_TYPE, protocol };
         Some(Self { tuple, size, hops: ip.hops, class: ip.class, has_payload: size > headers })
     }
@@ -73,7 +76,8 @@ impl Packet {
     /// After `None` the packet may be half rewritten.
     #[inline(always)]
     pub fn rewrite<H: Ip>(&self, frame: Frame, flow: &Flow) -> Option<()> {
-        let (transport, ports) = (NETWORK_HEADER + size_of::<H>(), flow.translated.ports);
+        let transport = NETWORK_HEADER + size_of::<H>();
+        let ports = flow.translated.ports;
         frame.edit(0, |macs| *macs = flow.macs)?;
         frame.edit(NETWORK_HEADER, |ip: &mut H| ip.forward(flow))?;
         frame.edit(transport, |old| *old = ports)?;

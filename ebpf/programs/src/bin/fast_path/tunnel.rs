@@ -105,7 +105,9 @@ fn try_to_wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, flow: &Flow, setting
     let outer = &flow.outer;
     if outer.link == 0 || packet.size > outer.largest || outer.inner_class != packet.class.into() {
         let crossing = notes::take_down(&CROSSINGS, frame)?;
-        (crossing.generation, crossing.flow, crossing.link) = (flow.generation, packet.tuple, 0);
+        crossing.generation = flow.generation;
+        crossing.flow = packet.tuple;
+        crossing.link = 0;
         return None;
     }
     let inner_sum = frame.header::<I>(NETWORK_HEADER)?.packet_sum();
@@ -117,9 +119,12 @@ fn try_to_wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, flow: &Flow, setting
 
 #[inline(always)]
 fn write_outer<O: Ip, I: Ip>(frame: Frame, size: u32, inner_sum: Sum, flow: &Flow, settings: &Settings) -> Option<()> {
-    let (outer, payload) = (&flow.outer, (size as usize + overhead::<O>() - size_of::<O>()) as u16);
+    let outer = &flow.outer;
+    let payload = (size as usize + overhead::<O>() - size_of::<O>()) as u16;
     // The length is in the header and in the pseudo-header. A checksum of zero would mean that there is none.
-    let (ports, length, vxlan) = (outer.ports, payload.to_be(), settings.vxlan_header);
+    let ports = outer.ports;
+    let length = payload.to_be();
+    let vxlan = settings.vxlan_header;
     let checksum = match inner_sum.plus(outer.fixed_sum).plus(length).plus(length).field() {
         0 => u16::MAX,
         checksum => checksum,
@@ -142,7 +147,8 @@ pub fn learn_to_wrap<O: Ip>(frame: Frame, datagram: &Packet, settings: &Settings
     if crossing.generation != flow.generation || !same_flow(&flow.translated, &packet.tuple) {
         return None;
     }
-    let (Tuple { source, destination, ports, .. }, [a, b, c, d, e, f]) = (datagram.tuple, flow.macs);
+    let Tuple { source, destination, ports, .. } = datagram.tuple;
+    let [a, b, c, d, e, f] = flow.macs;
     let of_udp = Sum::ZERO.plus_address(source).plus_address(destination).plus(word(0, UDP)).plus(ports);
     let of_vxlan = of_udp.plus(settings.vxlan_header[0]).plus(settings.vxlan_header[1]);
     flow.outer = Outer {
@@ -203,13 +209,17 @@ fn try_to_unwrap<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Setti
 /// Whether the stack has accepted these outer addresses for the flow. If it has accepted none yet, they are noted.
 #[inline(never)]
 fn has_passed_before(frame: Frame, datagram: &Packet, packet: &Packet, flow: &Flow) -> bool {
-    let (outer, Tuple { source, destination, .. }) = (&flow.outer, &datagram.tuple);
+    let outer = &flow.outer;
+    let Tuple { source, destination, .. } = &datagram.tuple;
     if outer.link == 0
         && !frame.was_encrypted()
         && let Some(crossing) = notes::take_down(&CROSSINGS, frame)
     {
-        (crossing.generation, crossing.flow, crossing.link) = (flow.generation, packet.tuple, frame.link());
-        (crossing.source, crossing.destination) = (*source, *destination);
+        crossing.generation = flow.generation;
+        crossing.flow = packet.tuple;
+        crossing.link = frame.link();
+        crossing.source = *source;
+        crossing.destination = *destination;
     }
     outer.link == frame.link() && same(&outer.source, source) && same(&outer.destination, destination)
 }
@@ -222,7 +232,8 @@ pub fn learn_to_unwrap(frame: Frame, packet: &Packet, flow: &mut Flow) {
         && crossing.generation == flow.generation
         && same_flow(&crossing.flow, &packet.tuple)
     {
-        (flow.outer.source, flow.outer.destination) = (crossing.source, crossing.destination);
+        flow.outer.source = crossing.source;
+        flow.outer.destination = crossing.destination;
         flow.outer.link = crossing.link;
     }
 }
