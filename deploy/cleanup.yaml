@@ -45,7 +45,7 @@ spec:
       initContainers:
         # It fails, and is retried, while an agent still runs.
         - name: cleanup
-          image: "localhost/nodeweir:0.1.0"
+          image: "localhost/nodeweir:0.2.0"
           imagePullPolicy: IfNotPresent
           args: [cleanup, --hostname-override=$(NODE_NAME), "--cdi-dir=/var/run/cdi"]
           env:
@@ -68,7 +68,7 @@ spec:
               mountPath: "/var/run/cdi"
       containers:
         - name: done
-          image: "localhost/nodeweir:0.1.0"
+          image: "localhost/nodeweir:0.2.0"
           imagePullPolicy: IfNotPresent
           args: [pause]
       volumes:

@@ -80,7 +80,7 @@ spec:
       initContainers:
         # These folders hold secrets, so the agent gets only the address from them.
         - name: find-api-server
-          image: "localhost/nodeweir:0.1.0"
+          image: "localhost/nodeweir:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - find-api-server
@@ -108,7 +108,7 @@ spec:
               readOnly: true
       containers:
         - name: agent
-          image: "localhost/nodeweir:0.1.0"
+          image: "localhost/nodeweir:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - agent
