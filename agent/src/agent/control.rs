@@ -5,24 +5,28 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use nodeweir_cni::agent::{Request, Shown, WhatIsShown, socket_path};
+use nodeweir_model::directory::Identity;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tracing::{info, warn};
 
 use crate::commands::client::Inquiry;
-use crate::commands::{doctor, explain, flows, status};
-use crate::declaration::{Feature, Section, Witnesses};
+use crate::commands::explain::Explainer;
+use crate::commands::{doctor, flows, status};
+use crate::declaration::{Feature, RunningFeatures, Section};
 use crate::flows::{Follower, Journal};
 use crate::options::Options;
 use crate::runtime::health::Health;
-use crate::runtime::{Backoff, net, threads};
-use crate::sources::api::Api;
+use crate::runtime::{Backoff, Firewall, net, threads};
+use crate::sources::Sources;
 
 const NAME: &str = "control-socket";
 const PERIOD: Duration = Duration::from_millis(500);
+/// How long a new pod waits for the first list of pods.
+const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REQUEST: u64 = 64 * 1024;
 
 #[derive(Deserialize)]
@@ -36,21 +40,20 @@ enum Message {
 pub struct Control {
     pub options: Arc<Options>,
     pub features: Arc<[Box<dyn Feature>]>,
-    pub witnesses: Witnesses,
+    pub running: RunningFeatures,
+    pub sources: Sources,
     pub journal: Arc<Journal>,
     pub health: Health,
-    pub api: Api,
+    pub firewall: Firewall,
 }
 
 impl Control {
-    pub fn start(self) -> Arc<Self> {
+    pub fn start(self) {
         // Readiness needs the socket only if the CNI plugin uses it. kube-proxy's manifests mount no directory for it.
-        if self.witnesses.local_pods.is_some() {
+        if self.sources.local_pods.is_some() {
             self.health.expect(NAME);
         }
-        let this = Arc::new(self);
-        tokio::spawn(this.clone().keep_listening());
-        this
+        tokio::spawn(Arc::new(self).keep_listening());
     }
 
     /// Serves the socket whenever no other agent does, and makes it again if it is lost.
@@ -59,14 +62,16 @@ impl Control {
         let mut backoff = Backoff::up_to(PERIOD);
         let inode = || path.metadata().ok().map(|file| file.ino());
         loop {
-            let this = self.clone();
             let listening = match net::is_served(&path) {
                 true => Err(anyhow!("another agent serves {}", path.display())),
-                false => net::serve_unix(&path, move |stream| this.clone().serve_client(stream)),
+                false => net::listen_unix(&path),
             };
             let listening = listening.map_err(|error| format!("{error:#}"));
-            if self.witnesses.local_pods.is_some() {
-                self.health.record(NAME, listening.is_ok(), listening.as_ref().err().cloned());
+            if self.sources.local_pods.is_some() {
+                match &listening {
+Ok(_) => self.health.record_sync(NAME, None),
+Err(problem) => self.health.record_failure(NAME, problem.clone()),
+}
             }
             match listening {
                 Ok(listener) => {
@@ -74,10 +79,15 @@ impl Control {
                         info!("now listening on {}", path.display());
                     }
                     let ours = inode();
-                    while ours.is_some() && inode() == ours {
-                        tokio::time::sleep(PERIOD).await;
+let is_lost = async {
+while ours.is_some() && inode() == ours {
+tokio::time::sleep(PERIOD).await;
+}
+};
+tokio::select! {
+                        () = net::serve_unix(listener, |stream| self.clone().serve_client(stream)) => {}
+                        () = is_lost => {}
                     }
-                    listener.abort();
                 }
                 Err(problem) if backoff.is_new(&problem) => {
                     warn!("{problem}; until that ends, nothing can ask this agent")
@@ -91,7 +101,7 @@ impl Control {
     async fn serve_client(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
         let mut line = String::new();
         BufReader::new((&mut stream).take(MAX_REQUEST)).read_line(&mut line).await?;
-        let Self { options, features, witnesses, journal, health, api } = &*self;
+        let Self { options, features, running, sources, journal, health, firewall } = &*self;
         let mut follower = None;
         let answer = match serde_json::from_str(&line) {
             _ if stream.peer_cred()?.uid() != 0 => encode::<()>(Err(anyhow!("only root may ask the agent"))),
@@ -99,7 +109,8 @@ impl Control {
             Ok(Message::WhatIsShown(question)) => encode(self.shown(&question).await),
             Ok(Message::Inquiry(Inquiry::Status)) => encode(self.status().await),
             Ok(Message::Inquiry(Inquiry::Explain(query))) => {
-                encode(explain::answer(options, witnesses, health, &query).await)
+                let resolver = &sources.address_resolver();
+encode(Explainer { options, features, running, resolver, health }.answer(&query).await)
             }
             Ok(Message::Inquiry(Inquiry::Flows { filter, follow })) => {
                 encode(flows::answer(journal, filter, follow).map(|(recent, later)| {
@@ -108,7 +119,8 @@ impl Control {
                 }))
             }
             Ok(Message::Inquiry(Inquiry::Doctor)) => {
-                encode(doctor::answer(options.clone(), features.clone(), api.clone(), health).await)
+                let setup = doctor::Setup { options: options.clone(), features: features.clone(), facts: sources.facts.clone(), firewall: firewall.clone() };
+encode(doctor::answer(setup, sources.api.clone(), health).await)
             }
             Err(_) => encode::<()>(Err(anyhow!("the agent does not understand the request; are both of one version?"))),
         };
@@ -117,41 +129,48 @@ impl Control {
     }
 
     async fn serve_plugin(&self, request: &Request) -> Result<()> {
-        match (&self.witnesses.local_pods, request) {
+        match (&self.sources.local_pods, request) {
             (Some(local_pods), _) => drop(local_pods.refresh().await?),
             (None, Request::SyncHostPorts) => bail!("the agent runs without --pod-network"),
             // The plugin may still have a configuration from a run in which NetworkPolicy was on.
             (None, Request::Admit { .. }) => {}
             (None, Request::AttachNics(_)) => {}
         }
-        for feature in self.witnesses.features() {
+        for feature in self.running.iter() {
             feature.serve_plugin(request).await?;
         }
         Ok(())
     }
 
+    /// Empty if no feature follows the pods, since nothing then gives an address the rights of a pod.
     async fn shown(&self, question: &WhatIsShown) -> Result<Vec<Shown>> {
-        let mut shown = Vec::new();
-        for feature in self.witnesses.features() {
-            shown.extend(feature.shown_in(&question.shown_in).await?);
-        }
-        Ok(shown)
+        let pods = self.sources.pods.clone();
+        let listed = tokio::time::timeout(LIST_TIMEOUT, pods.wait_for_list()).await;
+        listed.ok().context("the agent has not heard of the cluster's policies and pods from the API server yet")?;
+        let shown = |(address, Identity { name, pod })| Shown {
+            address,
+            namespace: name.namespace().into(),
+            name: name.name().into(),
+            uid: pod.uid.to_string(),
+        };
+        let ranges = question.shown_in.clone();
+        threads::blocking(move || Ok(pods.listed_in(&ranges).into_iter().map(shown).collect())).await
     }
 
     async fn status(self: &Arc<Self>) -> Result<status::Status> {
         let this = self.clone();
         let read_sections = move || {
             let mut sections = vec![("flows", Section::of(&[this.journal.status()])?)];
-            for (feature, running) in this.features.iter().zip(&*this.witnesses.running) {
+            for (slot, feature) in this.features.iter().enumerate() {
                 // A feature that is off still has its keys, with empty lists.
-                let mut own = running.as_ref().map_or(Ok(Vec::new()), |it| it.status())?.into_iter();
+                let mut own = this.running.get(slot).map_or(Ok(Vec::new()), |it| it.status())?.into_iter();
                 sections
                     .extend(feature.declaration().status_keys.iter().map(|&key| (key, own.next().unwrap_or_default())));
             }
             Ok(sections)
         };
         let sections = threads::blocking(read_sections).await?;
-        Ok(status::answer(&self.options.node_name, &self.health, self.witnesses.local_pods.as_ref(), sections).await)
+        Ok(status::answer(&self.options.node_name, &self.health, self.sources.local_pods.as_ref(), sections).await)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod control;
 mod host;
+mod launcher;
 mod switches;
 
 use std::path::Path;
@@ -12,19 +13,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nodeweir_kernel::Nftables;
+use nodeweir_link::Events;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
 use self::control::Control;
+use self::launcher::Launcher;
 use crate::commands::cleanup;
-use crate::declaration::{Feature, Running, Witnesses};
+use crate::declaration::{Feature, agree_on_facts};
 use crate::flows;
 use crate::options::{Flags, Loaded, Options};
+use crate::runtime::firewall::Openings;
 use crate::runtime::routes::Routes;
 use crate::runtime::{Runtime, allocator, logging, presence, threads};
-use crate::sources::Sources;
 use crate::sources::api::{Api, Update, queries};
+use crate::sources::{Facts, Sources};
 
 pub fn main(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> ExitCode {
     allocator::tune();
@@ -49,6 +53,7 @@ fn run(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
         warn!(?scheduler, "ignoring the IPVS scheduler, as {cause}; the default scheduler is random");
     }
     let options = Options::new(flags, configuration)?;
+    let facts = agree_on_facts(&features, &options)?;
     if let Some(path) = &options.flags.write_config_to {
         let text = serde_saphyr::to_string(&options.configuration)?;
         return std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
@@ -61,13 +66,13 @@ fn run(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
         return prepare_node(&options, &features, &nftables);
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(serve(options.into(), features, nftables));
+    let outcome = runtime.block_on(serve(options.into(), features, facts, nftables));
     // A name lookup in progress must not hold up the exit.
     runtime.shutdown_background();
     outcome
 }
 
-async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftables: Nftables) -> Result<()> {
+async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, facts: Facts, nftables: Nftables) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut stop = pin!(async {
@@ -79,9 +84,9 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
     info!(version = env!("CARGO_PKG_VERSION"), node = options.node_name, "starting");
     let flags = &options.flags;
     let enabled: Vec<_> = features.iter().filter(|feature| feature.is_on(flags)).map(|it| it.declaration()).collect();
-    let signs: Vec<_> = enabled.iter().map(|feature| feature.signs(&flags.folders.state_dir)).collect();
+    let names: Vec<&str> = enabled.iter().map(|feature| feature.name).collect();
     tokio::select! {
-        () = presence::claim(&signs) => {}
+        () = presence::claim(&names) => {}
         () = &mut stop => return Ok(()),
     }
     prepare_node(&options, &features, &nftables)?;
@@ -93,13 +98,17 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
     let api = Api::connect(&options).await?;
     let mut runtime = Runtime::new(nftables, options.sync_period);
     if enabled.iter().any(|feature| !feature.openings.is_empty()) {
-        runtime = runtime.with_firewall(options.opens_firewall)?;
+        let openings = if options.opens_firewall { Openings::Written } else { Openings::LeftToOperator };
+runtime = runtime.with_firewall(openings)?;
     }
     let Runtime { health, proxy_health, metrics, .. } = &runtime;
     Routes::new(options.clone(), health.clone(), proxy_health.clone(), metrics.clone()).serve()?;
     let table_events = runtime.monitor_tables()?;
-    let mut sources = Sources::new(api.clone(), flags, &runtime)?;
-    let running = features.iter().map(|it| start(&**it, &options, &runtime, &mut sources)).collect::<Result<_>>()?;
+    // Subscribed before anything reads the kernel's links, so that no change falls in between.
+    let link_events = Events::open()?;
+    let sources = Sources::new(api.clone(), facts, &options, &runtime)?;
+    let launcher = Launcher::new(options.clone(), features.clone(), runtime.clone(), sources.clone());
+    launcher.start_all()?;
     let proxy_health = proxy_health.clone();
     sources.subscribe(queries::own_node(&options.node_name), move |update| {
         if let Update::Set(_, node) = update {
@@ -107,25 +116,32 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, nftable
         }
     });
     api.events.starting(&options.node_name);
-    let witnesses = Witnesses { running, local_pods: sources.local_pods.clone(), nodes: sources.nodes.clone() };
     let drops = enabled.iter().filter_map(|feature| feature.drops).collect();
-    let journal = flows::start(&options, &runtime, drops, witnesses.clone())?;
-    let control =
-        Control { options: options.clone(), features, witnesses, journal, health: health.clone(), api }.start();
+    let journal = flows::start(&options, &runtime, drops, launcher.running.clone(), sources.address_resolver())?;
+    let control = Control {
+        options: options.clone(),
+        features,
+        running: launcher.running.clone(),
+        sources: sources.clone(),
+        journal,
+        health: health.clone(),
+        firewall: runtime.firewall.clone(),
+    };
+    control.start();
+    sources.start_watches();
+    tokio::spawn(sources.clone().check_server());
 
     let (table_events_failed, mut failures) = mpsc::unbounded_channel::<anyhow::Error>();
     let link_events_failed = table_events_failed.clone();
-    let deliver_link_events = sources.start();
     threads::spawn("table-events", move || drop(table_events_failed.send(table_events.run().into())))?;
-    threads::spawn("link-events", move || drop(link_events_failed.send(deliver_link_events().into())))?;
+    threads::spawn("link-events", move || drop(link_events_failed.send(sources.deliver_link_events(link_events).into())))?;
     tokio::select! {
         () = stop => {}
+        never = launcher.keep_retrying() => match never {},
         Some(error) = failures.recv() => return Err(error),
         path = changed(flags.config.as_deref()) => bail!("{} changed; exiting to be restarted with it", path.display()),
     }
-    for feature in control.witnesses.features() {
-        feature.stop().await;
-    }
+    launcher.stop_all().await;
     info!("exiting; the rules stay in place");
     Ok(())
 }
@@ -138,24 +154,6 @@ fn prepare_node(options: &Options, features: &[Box<dyn Feature>], nftables: &Nft
         }
     }
     Ok(())
-}
-
-/// `None` if the feature is off, or cannot start and is not essential.
-fn start(
-    feature: &dyn Feature,
-    options: &Options,
-    runtime: &Runtime,
-    sources: &mut Sources,
-) -> Result<Option<Box<dyn Running>>> {
-    let declaration = feature.declaration();
-    match feature.is_on(&options.flags).then(|| feature.start(options, runtime, sources)).transpose() {
-        Err(error) if !declaration.is_essential => {
-            warn!(feature = declaration.name, "{error:#}");
-            runtime.health.set_unavailable(declaration.name, format!("{error:#}"));
-            Ok(None)
-        }
-        outcome => outcome,
-    }
 }
 
 /// Polls the file, because the kubelet updates a mounted ConfigMap by swapping symlinks.

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use nodeweir_kernel::Nftables;
 use tracing::{debug, info, warn};
 
-use crate::declaration::{Cleanup, Declaration, Feature};
+use crate::declaration::{Cleanup, Declaration, Feature, Occasion};
 use crate::options::Flags;
 use crate::runtime::presence;
 
@@ -22,10 +22,10 @@ pub fn apply(features: &[Box<dyn Feature>], flags: &Flags, nftables: &Nftables) 
         let Some(marker) = feature.declaration().marker(state_dir) else { continue };
         if feature.is_on(flags) {
             // This fails under kube-proxy's manifests, which give the agent no state directory.
-            markers.extend(
-                mark(state_dir, &marker)
-                    .inspect_err(|error| debug!(feature = name, %error, "cannot note that it is on")),
-            );
+match mark(state_dir, &marker) {
+Ok(locked) => markers.push(locked),
+Err(error) => debug!(feature = name, %error, "cannot note that it is on"),
+}
         } else if let Err(error) = switch_off(&**feature, &marker, flags, nftables) {
             warn!(feature = name, "{error:#}; the feature is off, so remove its rules with `nodeweir cleanup`");
         }
@@ -48,10 +48,10 @@ fn switch_off(feature: &dyn Feature, marker: &Path, flags: &Flags, nftables: &Nf
         Ok(marker) => marker.try_lock().is_ok(),
         Err(_) => has_orphaned_pins(&feature.declaration(), flags, nftables)?,
     };
-    if !is_ours_to_remove || presence::runs(&feature.declaration().signs(&flags.folders.state_dir)) {
+    if !is_ours_to_remove || presence::runs(feature.declaration().name) {
         return Ok(());
     }
-    let mut cleanup = Cleanup::new(flags, nftables, false);
+    let mut cleanup = Cleanup::new(flags, nftables, Occasion::FeatureOff);
     feature.clean_up(&mut cleanup);
     feature.declaration().remove_from_kernel(&mut cleanup);
     ensure!(cleanup.report.failed.is_empty(), cleanup.report.failed.join("; "));

@@ -7,7 +7,7 @@ use nodeweir_kernel::{Nftables, bpf, kube_proxy_leftovers};
 use nodeweir_model::Family;
 
 use super::client::{Output, aligned};
-use crate::declaration::{Cleanup, CleanupReport, Feature};
+use crate::declaration::{Cleanup, CleanupReport, Feature, Occasion};
 use crate::options::{Flags, Folders, NodeAccess};
 use crate::runtime::{net, presence};
 
@@ -30,13 +30,21 @@ pub struct Arguments {
     access: NodeAccess,
 }
 
+/// What becomes of the pods that still run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LivePods {
+    Keep,
+    Unplug,
+}
+
 pub fn run(Arguments { leases, folders, output, access }: Arguments, features: &[Box<dyn Feature>]) -> Result<()> {
-    clean(&Flags::with(folders, access), leases, output, features, |_| ())
+    let live_pods = if leases { LivePods::Unplug } else { LivePods::Keep };
+    clean(&Flags::with(folders, access), live_pods, output, features, |_| ())
 }
 
 /// `agent --cleanup`, which also does what kube-proxy's flag does.
 pub fn run_as_kube_proxy(flags: &Flags, features: &[Box<dyn Feature>]) -> Result<()> {
-    clean(flags, false, Output::default(), features, |cleanup| {
+    clean(flags, LivePods::Keep, Output::default(), features, |cleanup| {
         for family in Family::ALL {
             let tables = kube_proxy_leftovers::remove(cleanup.nftables, family);
             cleanup.step(|| Ok(tables?.into_iter().map(|table| format!("kube-proxy's rules in {table}"))));
@@ -51,7 +59,7 @@ pub fn run_as_kube_proxy(flags: &Flags, features: &[Box<dyn Feature>]) -> Result
 
 fn clean(
     flags: &Flags,
-    of_live_pods: bool,
+    live_pods: LivePods,
     output: Output,
     features: &[Box<dyn Feature>],
     more: fn(&mut Cleanup),
@@ -59,17 +67,19 @@ fn clean(
     let folders = &flags.folders;
     let nftables = &Nftables::open()?;
     let agent_runs: bool = net::is_served(&nodeweir_cni::agent::socket_path(&folders.state_dir))
-        || features.iter().any(|feature| presence::runs(&feature.declaration().signs(&folders.state_dir)));
+        || features.iter().any(|feature| presence::runs(feature.declaration().name));
     ensure!(!agent_runs, "an agent runs on this node, and would put everything back; stop it first");
-    let mut cleanup = Cleanup::new(flags, nftables, true);
+    let mut cleanup = Cleanup::new(flags, nftables, Occasion::Uninstall);
     for feature in features {
         feature.clean_up(&mut cleanup);
         feature.declaration().remove_from_kernel(&mut cleanup);
-        feature.declaration().marker(&folders.state_dir).into_iter().for_each(|marker| cleanup.file(marker));
+        if let Some(marker) = feature.declaration().marker(&folders.state_dir) {
+cleanup.file(marker);
+}
     }
     more(&mut cleanup);
     cleanup.step(|| Ok(bpf::unmount(&folders.bpf_dir).map(|()| None)?));
-    remove_leases(&mut cleanup, of_live_pods);
+    remove_leases(&mut cleanup, live_pods);
     cleanup.file(nodeweir_cni::agent::socket_path(&folders.state_dir));
     output.print(&cleanup.report, text)?;
     ensure!(cleanup.report.failed.is_empty(), "some of it could not be removed");
@@ -77,11 +87,11 @@ fn clean(
 }
 
 /// The database stays for as long as it has the lease of a live pod.
-fn remove_leases(cleanup: &mut Cleanup, of_live_pods: bool) {
+fn remove_leases(cleanup: &mut Cleanup, live_pods: LivePods) {
     let state_dir = &cleanup.folders.state_dir;
     let mut remaining = None;
     cleanup.netlink_step(|netlink| {
-        let unplugged = if of_live_pods { nodeweir_cni::unplug_all(netlink)? } else { Vec::new() };
+        let unplugged = if live_pods == LivePods::Unplug { nodeweir_cni::unplug_all(netlink)? } else { Vec::new() };
         let store = state_dir.join("leases.db").exists().then(|| Store::open(state_dir, netlink)).transpose()?;
         remaining =
             Some(store.map_or(Ok(Vec::new()), |mut store| store.reclaim(netlink).and_then(|()| store.leases()))?);

@@ -64,6 +64,19 @@ impl Output {
         print(&text).map(drop)
     }
 
+    /// For a report that carries words for its text. `remove_text` takes those out of its JSON.
+    pub fn print_without_text<T: Serialize>(
+        self,
+        mut report: T,
+        text: impl FnOnce(&T) -> String,
+        remove_text: impl FnOnce(&mut T),
+    ) -> Result<()> {
+        if self.output == Format::Json {
+            remove_text(&mut report);
+        }
+        self.print(&report, text)
+    }
+
     /// Returns whether anyone still reads.
     pub fn print_line(self, record: &(impl Serialize + Display)) -> Result<bool> {
         match self.output {

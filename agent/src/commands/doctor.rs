@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::client::{Inquiry, Output, aligned};
 use crate::declaration::examination::{Assessment, Finding, Grade, Ignored, Listed, fault, ok, warning};
-use crate::declaration::{Examination, Feature, checks};
+use crate::declaration::{Examination, Feature, agree_on_facts, checks};
 use crate::options::{Flags, Options};
 use crate::runtime::health::Health;
-use crate::runtime::threads;
+use crate::runtime::{Firewall, threads};
+use crate::sources::Facts;
 use crate::sources::api::{Absence, Api, absence, code, queries};
 
 const API_FIX: &str = "check that the API server runs, --master or --kubeconfig, and the RBAC in deploy/nodeweir.yaml";
@@ -38,15 +39,7 @@ pub struct Diagnosis {
 
 pub fn run(Arguments { output, flags }: Arguments, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
     let diagnosis: Diagnosis = match nodeweir_cni::agent::ask(&flags.folders.state_dir, &Inquiry::Doctor) {
-        Err(Unreachable { .. }) => {
-            let options = Arc::new(Options::new(flags.clone(), flags.configuration()?.configuration)?);
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let api = runtime.block_on(Api::connect(&options));
-            Diagnosis {
-                node: options.node_name.clone(),
-                checks: runtime.block_on(examine(options, features, api))?.findings,
-            }
-        }
+        Err(Unreachable { .. }) => diagnose_without_agent(flags, features)?,
         answer => answer?,
     };
     output.print(&diagnosis, text)?;
@@ -56,33 +49,54 @@ pub fn run(Arguments { output, flags }: Arguments, features: Arc<[Box<dyn Featur
     Ok(())
 }
 
+/// An agent, as it runs or as it would.
+#[derive(Clone)]
+pub struct Setup {
+    pub options: Arc<Options>,
+    pub features: Arc<[Box<dyn Feature>]>,
+    pub facts: Facts,
+    pub firewall: Firewall,
+}
+
+fn diagnose_without_agent(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<Diagnosis> {
+    let configuration = flags.configuration()?.configuration;
+    let options = Arc::new(Options::new(flags, configuration)?);
+    let facts = agree_on_facts(&features, &options)?;
+    let firewall = Firewall::default();
+    for feature in features.iter().filter(|feature| feature.is_on(&options.flags)) {
+        feature.open_firewall(&options, &firewall);
+    }
+    let node = options.node_name.clone();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let api = runtime.block_on(Api::connect(&options));
+    let examination = runtime.block_on(examine(Setup { options, features, facts, firewall }, api))?;
+    Ok(Diagnosis { node, checks: examination.findings })
+}
+
 /// Unlike a standalone `doctor`, a running agent can also report whether its API data is stale.
-pub async fn answer(
-    options: Arc<Options>,
-    features: Arc<[Box<dyn Feature>]>,
-    api: Api,
-    health: &Health,
-) -> Result<Diagnosis> {
+pub async fn answer(setup: Setup, api: Api, health: &Health) -> Result<Diagnosis> {
+    let node = setup.options.node_name.clone();
     // A server that is known to hang would only delay the answer.
     let api = health.staleness().map_or(Ok(api), |stale| Err(anyhow!(stale.cause)));
-    let mut examination = examine(options.clone(), features, api).await?;
+    let mut examination = examine(setup, api).await?;
     examination.check("api-data", || match health.staleness() {
         Some(stale) => fault(stale.to_string(), API_FIX),
         None => ok("no watch of the API server is stale"),
     });
-    Ok(Diagnosis { node: options.node_name.clone(), checks: examination.findings })
+    Ok(Diagnosis { node, checks: examination.findings })
 }
 
-async fn examine(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, api: Result<Api>) -> Result<Examination> {
+async fn examine(Setup { options, features, facts, firewall }: Setup, api: Result<Api>) -> Result<Examination> {
     let examine_node = move || {
+let openings = firewall.wanted();
         let mut examination = Examination::default();
         examination.must_list(queries::nodes());
         for feature in features.iter() {
             if feature.is_on(&options.flags) {
-                checks::declared(&feature.declaration(), &options, &mut examination);
-                feature.examine(&options, &mut examination);
+                checks::declared(&feature.declaration(), &options, &facts, &openings, &mut examination);
+                feature.examine(&options, &facts, &mut examination);
             } else {
-                feature.examine_while_off(&options, &mut examination);
+                feature.examine_while_off(&facts, &mut examination);
             }
         }
         Ok(examination)
@@ -125,7 +139,8 @@ async fn ignored_objects(api: &Api, Ignored { kinds, fix, .. }: &Ignored) -> Res
     let mut found = Vec::new();
     for kind in kinds {
         match api.has_any(&kind.path).await {
-            Ok(has_any) => found.extend(has_any.then(|| kind.to_string())),
+            Ok(true) => found.push(kind.to_string()),
+Ok(false) => {}
             failed if kind.is_absent(api, code(&failed)).await => {}
             Err(error) => return warning(format!("cannot list {}: {}", kind.path, error.root_cause()), API_FIX),
         }

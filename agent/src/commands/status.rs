@@ -89,7 +89,8 @@ pub async fn answer(
 }
 
 async fn leases(local_pods: Option<&LocalPods>) -> Result<Vec<LeaseStatus>> {
-    let (Some(local_pods), mut leases) = (local_pods, Vec::new()) else { return Ok(Vec::new()) };
+    let Some(local_pods) = local_pods else { return Ok(Vec::new()) };
+let mut leases = Vec::new();
     for (link, pod) in &local_pods.refresh().await?.pods {
         let name = pod.holder.as_ref().map(|holder| holder.pod.to_string());
         leases.extend(pod.addresses.iter().map(|&address| LeaseStatus {

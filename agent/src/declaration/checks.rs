@@ -14,9 +14,11 @@ use super::examination::{Assessment, Examination, fault, ok, warning};
 use super::feature::Declaration;
 use super::firewall;
 use crate::options::Options;
+use crate::runtime::firewall::ProbedOpening;
+use crate::sources::Facts;
 
-/// The checks that follow from a feature's tables, openings and pins.
-pub fn declared(declaration: &Declaration, options: &Options, examination: &mut Examination) {
+/// The checks that follow from a feature's tables, openings and pins. `openings` are those of all features.
+pub fn declared(declaration: &Declaration, options: &Options, facts: &Facts, openings: &[ProbedOpening], examination: &mut Examination) {
     if !declaration.tables.is_empty() {
         examination.check("nftables", nftables);
         examination.check("conntrack", conntrack);
@@ -25,7 +27,7 @@ pub fn declared(declaration: &Declaration, options: &Options, examination: &mut 
         examination.check("flows", flows);
     }
     if !declaration.openings.is_empty() {
-        examination.check("firewall", || firewall::check(options));
+        examination.check("firewall", || firewall::check(options, facts, openings));
     }
     if declaration.locks_tables(&options.flags) {
         examination.check("table-lock", table_lock);

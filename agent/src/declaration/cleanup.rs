@@ -21,9 +21,16 @@ pub struct Cleanup<'a> {
     pub folders: &'a Folders,
     flags: &'a Flags,
     pub nftables: &'a Nftables,
-    /// nodeweir is leaving the node. Otherwise only this feature was turned off.
-    pub is_uninstall: bool,
+    pub occasion: Occasion,
     pub report: CleanupReport,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    /// nodeweir is leaving the node.
+    Uninstall,
+    /// The agent goes on without this feature.
+    FeatureOff,
 }
 
 #[derive(Default, Serialize)]
@@ -34,8 +41,8 @@ pub struct CleanupReport {
 }
 
 impl<'a> Cleanup<'a> {
-    pub fn new(flags: &'a Flags, nftables: &'a Nftables, is_uninstall: bool) -> Self {
-        Self { folders: &flags.folders, flags, nftables, is_uninstall, report: CleanupReport::default() }
+    pub fn new(flags: &'a Flags, nftables: &'a Nftables, occasion: Occasion) -> Self {
+        Self { folders: &flags.folders, flags, nftables, occasion, report: CleanupReport::default() }
     }
 
     /// `remove` returns the names of what it has removed.
@@ -76,10 +83,10 @@ impl<'a> Cleanup<'a> {
         });
     }
 
-    /// Removes annotations from the Node, if they are `expected` there or the user has named an API server.
+    /// Removes annotations from the Node, if the agent has written them or the user has named an API server.
     ///
     /// It is no failure if nobody has named one and we find none, since the agent's rights may be gone by now.
-    pub fn annotations(&mut self, names: &[&str], expected: bool) {
+    pub fn annotations(&mut self, names: &[&str], are_written: bool) {
         let remove = || -> Result<_> {
             let options = Options::new(self.flags.clone(), self.flags.configuration()?.configuration)?;
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -88,7 +95,7 @@ impl<'a> Cleanup<'a> {
         };
         // With kube-proxy's `--cleanup`, the server's flags are only left over from the agent's command line.
         let is_asked = self.flags.names_api_server() && !self.flags.cleanup;
-        match (expected || is_asked).then(remove) {
+        match (are_written || is_asked).then(remove) {
             Some(Err(error)) if !is_asked => {
                 self.report.kept.push(format!("the Node's annotations {}: {error:#}", names.join(", ")));
             }

@@ -1,25 +1,19 @@
-use std::collections::BTreeSet;
-use std::net::IpAddr;
+//! What a feature says about itself, whether it runs or not.
+
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use async_trait::async_trait;
-use ipnet::IpNet;
-use nodeweir_cni::agent::{Request, Shown};
 use nodeweir_kernel::Nftables;
 use nodeweir_kernel::drops::Drops;
 use nodeweir_model::firewall::OpeningChain;
-use nodeweir_model::services::Name;
 
 use super::cleanup::Cleanup;
 use super::examination::Examination;
-use super::explanation::{Frontends, Protection, Question};
-use super::flow::Flow;
-use super::section::Section;
+use super::explanation::{ExplainKeys, Step};
+use super::running::Running;
 use crate::options::{Flags, Options};
-use crate::runtime::presence::Signs;
-use crate::runtime::{Runtime, TableSpec};
-use crate::sources::Sources;
+use crate::runtime::{Firewall, Runtime, TableSpec};
+use crate::sources::{Facts, Sources};
 
 /// A feature's type holds its own flags.
 pub trait Feature: Send + Sync {
@@ -27,21 +21,50 @@ pub trait Feature: Send + Sync {
 
     fn is_on(&self, flags: &Flags) -> bool;
 
+    /// Gives the feature's facts their first values. It runs only if the feature is on, and must read no fact.
+    fn publish(&self, _: &Facts) {}
+
+    /// Refuses flags that cannot work, alone or beside these facts. It runs whether the feature is on or off.
+    fn validate(&self, _: &Options, _: &Facts) -> Result<()> {
+        Ok(())
+    }
+
     /// Runs at each start, whether the feature is on or off, and with `--init-only`. A failure is only logged.
     fn prepare_node(&self, _: &Options, _: &Nftables) -> Result<()> {
         Ok(())
     }
 
-    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>>;
+    /// Builds the feature's workers, which run only once this has succeeded. After a failure it may be called again.
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>>;
+
+    /// Asks for the openings that follow from the flags alone. A worker asks for those that come and go.
+    fn open_firewall(&self, _: &Options, _: &Firewall) {}
+
+    /// What `explain` must say while the feature is turned off.
+    fn steps_while_off(&self) -> Vec<Step> {
+        Vec::new()
+    }
 
     /// Adds `doctor`'s checks, beyond those that follow from the declaration.
-    fn examine(&self, options: &Options, examination: &mut Examination);
+    fn examine(&self, options: &Options, facts: &Facts, examination: &mut Examination);
 
     /// Adds `doctor`'s checks for a feature that is turned off.
-    fn examine_while_off(&self, _: &Options, _: &mut Examination) {}
+    fn examine_while_off(&self, _: &Facts, _: &mut Examination) {}
 
     /// Removes what the feature keeps on the node, beyond its tables, openings and pins.
     fn clean_up(&self, _: &mut Cleanup) {}
+}
+
+/// Collects the facts of the features that are on. Fails if any feature's flags do not fit them.
+pub fn agree_on_facts(features: &[Box<dyn Feature>], options: &Options) -> Result<Facts> {
+    let facts = Facts::default();
+    for feature in features.iter().filter(|feature| feature.is_on(&options.flags)) {
+        feature.publish(&facts);
+    }
+    for feature in features {
+        feature.validate(options, &facts)?;
+    }
+    Ok(facts)
 }
 
 pub struct Declaration {
@@ -53,10 +76,11 @@ pub struct Declaration {
     pub drops: Option<Drops>,
     /// Its folder under `--bpf-dir`.
     pub pins: Option<&'static str>,
-    /// The keys of its [`Section`]s in the JSON of `status`.
+    /// The keys of its [`Section`](super::Section)s in the JSON of `status`.
     pub status_keys: &'static [&'static str],
+    pub explain_keys: ExplainKeys,
     pub when_off: WhenOff,
-    /// If such a feature cannot start, the agent exits. Otherwise the other features go on without it.
+    /// If such a feature cannot start, the agent exits. Otherwise the others go on, and the agent tries it again.
     pub is_essential: bool,
 }
 
@@ -79,6 +103,7 @@ impl Declaration {
             drops: None,
             pins: None,
             status_keys: &[],
+            explain_keys: ExplainKeys::NONE,
             when_off: WhenOff::Remove,
             is_essential: true,
         }
@@ -89,11 +114,6 @@ impl Declaration {
         (self.when_off == WhenOff::Remove).then(|| state_dir.join(self.name).with_extension("on"))
     }
 
-    pub fn signs(&self, state_dir: &Path) -> Signs {
-        let drops_group: Option<u16> = self.drops.map(|drops| drops.group);
-        Signs { feature: self.name, drops_group, control_socket: nodeweir_cni::agent::socket_path(state_dir) }
-    }
-
     /// A table that protects pods makes the agent lock all of its tables. Without one it locks none, since a firewall
     /// that restores a saved ruleset beside kube-proxy would fail on the first lock.
     pub fn locks_tables(&self, flags: &Flags) -> bool {
@@ -101,64 +121,15 @@ impl Declaration {
     }
 
     pub fn remove_from_kernel(&self, cleanup: &mut Cleanup) {
-        self.tables
-            .iter()
-            .flat_map(|table| [Some(table.name), table.standby])
-            .flatten()
-            .for_each(|it| cleanup.table(it));
+        for table in self.tables {
+            cleanup.table(table.name);
+            if let Some(standby) = table.standby {
+                cleanup.table(standby);
+            }
+        }
         cleanup.openings(self.openings);
-        self.pins.into_iter().for_each(|folder| cleanup.pins(folder));
+        if let Some(folder) = self.pins {
+            cleanup.pins(folder);
+        }
     }
-}
-
-/// A feature that has started. The agent asks all of them in turn, in the order of the list of features.
-#[async_trait]
-pub trait Running: Send + Sync {
-    /// Handles a request of the CNI plugin, which waits for the result. The local pods have just been read again.
-    async fn serve_plugin(&self, _: &Request) -> Result<()> {
-        Ok(())
-    }
-
-    /// The addresses in these ranges that the API server shows for pods, if the feature gives them those pods' rights.
-    async fn shown_in(&self, _ranges: &[IpNet]) -> Result<Vec<Shown>> {
-        Ok(Vec::new())
-    }
-
-    /// A section for each of the declaration's keys. This may block.
-    fn status(&self) -> Result<Vec<Section>> {
-        Ok(Vec::new())
-    }
-
-    /// For `explain --from`. Empty if the feature does not know the pod.
-    async fn addresses_of(&self, _pod: &Name) -> Vec<IpAddr> {
-        Vec::new()
-    }
-
-    /// Those of the addresses whose pods the feature knows.
-    async fn pods_at(&self, _addresses: &BTreeSet<IpAddr>) -> Vec<(IpAddr, Name)> {
-        Vec::new()
-    }
-
-    /// Whether the feature gives a client's packets for this server one of the node's addresses as their source.
-    fn masquerades(&self, _client: IpAddr, _server: IpAddr) -> bool {
-        false
-    }
-
-    /// What the feature's encryption does with a pod's packets for this server, which is on that Node.
-    fn protection(&self, _node: &str, _server: IpAddr) -> Option<Protection> {
-        None
-    }
-
-    /// Returns the flows with this feature's part added.
-    async fn describe(&self, flows: Vec<Flow>) -> Vec<Flow> {
-        flows
-    }
-
-    /// Takes the answer of the features earlier in the list, and returns it with this feature's part added.
-    async fn explain(&self, _: &Question, frontends: Frontends) -> Result<Frontends> {
-        Ok(frontends)
-    }
-
-    /// The agent is about to exit.
-    async fn stop(&self) {}
 }

@@ -24,7 +24,16 @@ pub struct Flow {
 
 impl Flow {
     pub fn new(time: Timestamp, sighting: Sighting) -> Self {
-        let (sender, client, server, service, reason, policies, rule) = Default::default();
-        Self { time, sighting, sender, client, server, service, reason, policies, rule }
+        Self {
+            time,
+            sighting,
+            sender: None,
+            client: None,
+            server: None,
+            service: None,
+            reason: None,
+            policies: Vec::new(),
+            rule: None,
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! What a feature declares about itself, and the reports to which it contributes.
+//! The traits by which a feature takes part in the agent and its commands. Nothing here knows any feature.
 
 pub mod checks;
 mod cleanup;
@@ -7,14 +7,12 @@ pub mod explanation;
 mod feature;
 mod firewall;
 mod flow;
-mod seat;
+mod running;
 mod section;
-mod witnesses;
 
-pub use cleanup::{Cleanup, CleanupReport};
+pub use cleanup::{Cleanup, CleanupReport, Occasion};
 pub use examination::Examination;
-pub use feature::{Declaration, Feature, Running, WhenOff};
+pub use feature::{Declaration, Feature, WhenOff, agree_on_facts};
 pub use flow::Flow;
-pub use seat::Seat;
+pub use running::{Running, RunningFeatures};
 pub use section::{Row, Section, TextTable};
-pub use witnesses::Witnesses;

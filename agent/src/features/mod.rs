@@ -61,3 +61,10 @@ impl FromArgMatches for Features {
         Self::from_arg_matches(matches).map(|features| *self = features)
     }
 }
+
+#[test]
+fn no_two_features_are_claimed_by_one_group() {
+    let Features(all) = Features::with_default_flags();
+    let groups = all.iter().map(|feature| crate::runtime::presence::group(feature.declaration().name));
+    assert_eq!(groups.collect::<std::collections::HashSet<u16>>().len(), all.len());
+}

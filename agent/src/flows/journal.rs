@@ -11,11 +11,11 @@ use nodeweir_model::drops::Sighting;
 use serde::Serialize;
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use super::record::{Filter, Line, Verdict};
+use super::record::{Filter, Line, FlowVerdict};
 use crate::declaration::{Flow, Row};
 use crate::runtime::threads::lock;
 
-/// Of each [`Kind`].
+/// Of each [`FlowClass`].
 const KEPT: usize = 2048;
 /// Until then, a flow makes room only for flows of its own source.
 const RECENT: SignedDuration = SignedDuration::from_hours(1);
@@ -24,14 +24,14 @@ const BACKLOG: usize = 2048;
 
 /// Each has its own history, so that allowed flows never push out a drop.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum FlowClass {
     Allowed,
     Stopped,
 }
 
-impl Kind {
+impl FlowClass {
     fn is_wanted(self, filter: &Filter) -> bool {
-        if self == Self::Allowed { filter.takes(Verdict::Allowed) } else { !filter.takes_only_allowed() }
+        if self == Self::Allowed { filter.takes(FlowVerdict::Allowed) } else { !filter.takes_only_allowed() }
     }
 }
 
@@ -44,7 +44,7 @@ enum Source {
 #[derive(Clone)]
 enum Entry {
     Flow(Arc<Flow>),
-    Lost(Kind, u64),
+    Lost(FlowClass, u64),
 }
 
 pub struct Journal {
@@ -55,7 +55,7 @@ pub struct Journal {
 }
 
 struct State {
-    /// This and `lost` are by [`Kind`].
+    /// This and `lost` are by [`FlowClass`].
     histories: [History<Source, Arc<Flow>>; 2],
     lost: [u64; 2],
     recorded: u64,
@@ -79,23 +79,23 @@ impl Journal {
         let Sighting { cause, link, client, server, .. } = flow.sighting;
         let [client, server, again] = [client, server, client].map(|end| Source::Address(end.ip()));
         // The link comes first for a drop, since its addresses may be forged.
-        let (kind, source) = match cause {
-            None => (Kind::Allowed, [client, server, again]),
-            Some(_) => (Kind::Stopped, [Source::Link(link), server, client]),
+        let (class, source) = match cause {
+            None => (FlowClass::Allowed, [client, server, again]),
+            Some(_) => (FlowClass::Stopped, [Source::Link(link), server, client]),
         };
         let now = flow.time;
         let flow = Arc::new(flow);
         let mut state = lock(&self.state);
-        state.histories[kind as usize].push(source, flow.clone(), |old| now.duration_since(old.time) > RECENT);
+        state.histories[class as usize].push(source, flow.clone(), |old| now.duration_since(old.time) > RECENT);
         state.recorded += 1;
         let _ = self.live.send(Entry::Flow(flow));
     }
 
-    pub(super) fn add_losses(&self, kind: Kind, count: u64) {
+    pub(super) fn add_losses(&self, class: FlowClass, count: u64) {
         if count > 0 {
             let mut state = lock(&self.state);
-            state.lost[kind as usize] += count;
-            let _ = self.live.send(Entry::Lost(kind, count));
+            state.lost[class as usize] += count;
+            let _ = self.live.send(Entry::Lost(class, count));
         }
     }
 
@@ -118,7 +118,7 @@ impl Journal {
 
     /// Returns the [recent](Self::recent) lines, and a follower that gets all later ones.
     pub fn follow(self: &Arc<Self>, filter: Filter) -> Result<(Vec<Line>, Follower)> {
-        if Kind::Allowed.is_wanted(&filter) {
+        if FlowClass::Allowed.is_wanted(&filter) {
             let connections = &mut lock(&self.connections);
             connections.events.listen(true)?;
             connections.followers += 1;
@@ -131,8 +131,8 @@ impl Journal {
         let mut flows: Vec<_> =
             state.histories.iter().flat_map(History::iter).filter(|it| filter.matches(it)).collect();
         flows.sort_by_key(|flow| flow.time);
-        let kinds = [Kind::Allowed, Kind::Stopped].into_iter().filter(|kind| kind.is_wanted(filter));
-        let lost: u64 = kinds.map(|kind| state.lost[kind as usize]).sum();
+        let classes = [FlowClass::Allowed, FlowClass::Stopped].into_iter().filter(|class| class.is_wanted(filter));
+        let lost: u64 = classes.map(|class| state.lost[class as usize]).sum();
         let lines = flows.into_iter().map(|flow| Line::of(&self.node, flow));
         lines.chain((lost > 0).then(|| Line::lost(&self.node, lost))).collect()
     }
@@ -150,7 +150,7 @@ impl Follower {
         loop {
             match self.entries.recv().await {
                 Ok(Entry::Flow(flow)) if self.filter.matches(&flow) => return Line::of(node, &flow),
-                Ok(Entry::Lost(kind, count)) if kind.is_wanted(&self.filter) => return Line::lost(node, count),
+                Ok(Entry::Lost(class, count)) if class.is_wanted(&self.filter) => return Line::lost(node, count),
                 Ok(_) => {}
                 Err(RecvError::Lagged(count)) => return Line::lost(node, count),
                 Err(RecvError::Closed) => unreachable!("the follower keeps the sender alive"),
@@ -162,7 +162,7 @@ impl Follower {
 impl Drop for Follower {
     fn drop(&mut self) {
         let connections = &mut lock(&self.journal.connections);
-        if Kind::Allowed.is_wanted(&self.filter) {
+        if FlowClass::Allowed.is_wanted(&self.filter) {
             connections.followers -= 1;
             // If this fails, the only harm is that allowed flows are still recorded.
             let _ = connections.events.listen(connections.followers > 0);

@@ -16,7 +16,7 @@ use crate::options::parse_name;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum FlowVerdict {
     /// Recorded only while someone follows them, or with --flow-log
     #[value(aliases = ["allow", "forwarded"])]
     Allowed,
@@ -31,7 +31,7 @@ pub enum Verdict {
     Audit,
 }
 
-impl Verdict {
+impl FlowVerdict {
     fn of(cause: Option<Cause>) -> Self {
         match cause {
             None => Self::Allowed,
@@ -46,24 +46,24 @@ impl Verdict {
 pub struct Filter {
     /// Only flows with one of these verdicts
     #[arg(long = "verdict", value_name = "VERDICT,...", value_delimiter = ',', ignore_case = true)]
-    verdicts: Vec<Verdict>,
+    verdicts: Vec<FlowVerdict>,
     /// Only flows of which this pod is the client or the server
     #[arg(long, value_name = "NS/NAME", value_parser = |text: &str| parse_name(text).map(|name| name.to_string()))]
     pod: Option<String>,
 }
 
 impl Filter {
-    pub fn takes(&self, verdict: Verdict) -> bool {
+    pub fn takes(&self, verdict: FlowVerdict) -> bool {
         self.verdicts.is_empty() || self.verdicts.contains(&verdict)
     }
 
     pub fn takes_only_allowed(&self) -> bool {
-        !self.verdicts.is_empty() && self.verdicts.iter().all(|&verdict| verdict == Verdict::Allowed)
+        !self.verdicts.is_empty() && self.verdicts.iter().all(|&verdict| verdict == FlowVerdict::Allowed)
     }
 
     pub(super) fn matches(&self, flow: &Flow) -> bool {
         let has = |pod: &String| flow.client.iter().chain(&flow.server).any(|end| end.as_str() == pod);
-        self.takes(Verdict::of(flow.sighting.cause)) && self.pod.as_ref().is_none_or(has)
+        self.takes(FlowVerdict::of(flow.sighting.cause)) && self.pod.as_ref().is_none_or(has)
     }
 }
 
@@ -85,7 +85,7 @@ pub enum Line {
 pub struct Record {
     time: String,
     node: String,
-    verdict: Verdict,
+    verdict: FlowVerdict,
     protocol: String,
     /// The client's pod.
     client: Option<String>,
@@ -115,7 +115,7 @@ impl Line {
         Self::Flow(Box::new(Record {
             time: format!("{:.3}", flow.time),
             node: node.into(),
-            verdict: Verdict::of(cause),
+            verdict: FlowVerdict::of(cause),
             protocol: protocol_name(protocol),
             client: name(&flow.client),
             client_address: client.ip(),
@@ -178,7 +178,9 @@ impl fmt::Display for Record {
         write!(f, "{time} {node} ")?;
         verdict.serialize(&mut *f)?;
         write!(f, " {protocol} {client} -> {server}: ")?;
-        self.direction.iter().try_for_each(|direction| write!(f, "{direction}: "))?;
+        if let Some(direction) = &self.direction {
+write!(f, "{direction}: ")?;
+}
         f.write_str(reason)
     }
 }

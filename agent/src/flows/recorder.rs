@@ -19,14 +19,15 @@ use nodeweir_model::drops::{Cause, Sighting};
 use tokio::runtime::Handle;
 use tracing::warn;
 
-use super::journal::{Follower, Journal, Kind};
+use super::journal::{Follower, Journal, FlowClass};
 use super::record::Filter;
 use super::tally::{Growth, Tally};
-use crate::declaration::{Flow, Witnesses};
+use crate::declaration::{Flow, RunningFeatures};
 use crate::options::Options;
 use crate::runtime::metrics::Sample;
 use crate::runtime::threads::lock;
 use crate::runtime::{Runtime, threads};
+use crate::sources::AddressResolver;
 
 /// The least time between two readings, and the most that each takes from a table and from conntrack.
 const TURN: Duration = Duration::from_millis(100);
@@ -39,12 +40,13 @@ struct Recorder {
     tally: Arc<Mutex<Tally>>,
     drops: Vec<Drops>,
     nftables: Nftables,
-    witnesses: Witnesses,
+    features: RunningFeatures,
+    resolver: AddressResolver,
     tasks: Handle,
 }
 
 /// `drops` are those of the features that are on.
-pub fn start(options: &Options, runtime: &Runtime, drops: Vec<Drops>, witnesses: Witnesses) -> Result<Arc<Journal>> {
+pub fn start(options: &Options, runtime: &Runtime, drops: Vec<Drops>, features: RunningFeatures, resolver: AddressResolver) -> Result<Arc<Journal>> {
     let journal = Arc::new(Journal::new(options.node_name.clone(), NewConnections::open()?));
     let mut tally = Tally::default();
     let causes = drops.iter().flat_map(|it| it.causes).filter(|cause| !matches!(cause, Cause::Audit(_)));
@@ -65,7 +67,7 @@ pub fn start(options: &Options, runtime: &Runtime, drops: Vec<Drops>, witnesses:
         let tasks = tasks.clone();
         threads::spawn("flow-log", move || write_log(follower, &tasks))?;
     }
-    let recorder = Recorder { journal: journal.clone(), tally, drops, nftables, witnesses, tasks };
+    let recorder = Recorder { journal: journal.clone(), tally, drops, nftables, features, resolver, tasks };
     threads::spawn("flows", move || recorder.keep_running())?;
     Ok(journal)
 }
@@ -92,8 +94,9 @@ impl Recorder {
     }
 
     fn report(&self, problem: Option<String>) {
-        if self.journal.set_problem(problem.clone()) {
-            problem.into_iter().for_each(|problem| warn!("{problem}"));
+        let is_news = self.journal.set_problem(problem.clone());
+if is_news && let Some(problem) = problem {
+            warn!("{problem}");
         }
     }
 
@@ -129,7 +132,7 @@ impl Recorder {
                 let overflow = logs.iter_mut().map(|log| u64::from(log.take_losses())).sum();
                 self.tasks.block_on(self.count(growth.advance(self.counts()?), overflow));
                 let overflow = lock(&self.journal.connections).events.take_losses();
-                self.journal.add_losses(Kind::Allowed, overflow.into());
+                self.journal.add_losses(FlowClass::Allowed, overflow.into());
             }
             std::thread::sleep(TURN.saturating_sub(began.elapsed()));
         }
@@ -148,8 +151,8 @@ impl Recorder {
     async fn record(&self, sightings: Vec<Sighting>) {
         let time = Timestamp::now();
         let ends = sightings.iter().flat_map(|it| [it.client.ip(), it.server.ip()]).collect();
-        let pods = self.witnesses.pods_at(&ends).await;
-        let senders = self.witnesses.pods_on_links().await;
+        let pods = self.resolver.pods_at(&ends).await;
+        let senders = self.resolver.pods_on_links().await;
         let named = |sighting: Sighting| {
             let sender = senders.get(&sighting.link).cloned();
             let [client, server] = [sighting.client, sighting.server].map(|end| pods.get(&end.ip()).cloned());
@@ -162,7 +165,7 @@ impl Recorder {
             sighting.cause.is_some() || sighting.is_translated() || client.is_some() || server.is_some()
         };
         let mut flows: Vec<_> = sightings.into_iter().map(named).filter(matters).collect();
-        for feature in self.witnesses.features() {
+        for feature in self.features.iter() {
             flows = feature.describe(flows).await;
         }
         flows.into_iter().for_each(|flow| self.journal.add(flow));
@@ -176,8 +179,8 @@ impl Recorder {
     async fn count(&self, growth: Vec<(Counted, u64)>, mut lost: u64) {
         let addresses =
             growth.iter().filter_map(|(it, _)| if let Subject::Pod(ip) = it.subject { Some(ip) } else { None });
-        let pods = self.witnesses.pods_at(&addresses.collect()).await;
-        let senders = self.witnesses.pods_on_links().await;
+        let pods = self.resolver.pods_at(&addresses.collect()).await;
+        let senders = self.resolver.pods_on_links().await;
         for (Counted { cause, subject, .. }, packets) in growth {
             match (cause, subject) {
                 (None, _) => lost += packets,
@@ -185,6 +188,6 @@ impl Recorder {
                 (Some(cause), Subject::Link(index)) => lock(&self.tally).add(senders.get(&index), cause, packets),
             }
         }
-        self.journal.add_losses(Kind::Stopped, lost);
+        self.journal.add_losses(FlowClass::Stopped, lost);
     }
 }

@@ -1,6 +1,6 @@
 //! What the workers and the sources report about themselves. `status`, `/readyz` and the metrics are derived from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
@@ -22,7 +22,7 @@ struct State {
     features: BTreeMap<&'static str, FeatureStatus>,
     sources: BTreeMap<&'static str, SourceStatus>,
     /// Each worker's sources.
-    dependencies: BTreeMap<&'static str, Vec<&'static str>>,
+    dependencies: BTreeMap<&'static str, BTreeSet<&'static str>>,
     /// The source without which a feature has nothing to do.
     prerequisites: BTreeMap<&'static str, &'static str>,
     /// For each kind, the number of refused objects, and up to `LISTED_REFUSALS` of them.
@@ -36,6 +36,14 @@ pub struct FeatureStatus {
     pub last_sync: Option<Timestamp>,
     pub last_error: Option<String>,
     pub last_error_time: Option<Timestamp>,
+}
+
+impl FeatureStatus {
+    fn note_problem(&mut self, problem: String) {
+        self.state = if self.last_sync.is_some() { FeatureState::Degraded } else { FeatureState::Starting };
+        self.last_error = Some(problem);
+        self.last_error_time = Some(Timestamp::now());
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -99,20 +107,24 @@ impl Health {
         lock(&self.0).features.entry(feature).or_default();
     }
 
-    pub fn record(&self, feature: &'static str, synced: bool, problem: Option<String>) {
+    /// `problem` is about one object, and has not stopped the sync.
+    pub fn record_sync(&self, feature: &'static str, problem: Option<String>) {
         let mut state = lock(&self.0);
-        let now = Timestamp::now();
         let feature = state.features.entry(feature).or_default();
-        feature.state = match (synced, &problem) {
-            (true, None) => FeatureState::Ready,
-            (false, _) if feature.last_sync.is_none() => FeatureState::Starting,
-            _ => FeatureState::Degraded,
-        };
-        feature.last_sync = synced.then_some(now).or(feature.last_sync);
-        if problem.is_some() {
-            feature.last_error = problem;
-            feature.last_error_time = Some(now);
+        feature.last_sync = Some(Timestamp::now());
+        feature.state = FeatureState::Ready;
+        if let Some(problem) = problem {
+            feature.note_problem(problem);
         }
+    }
+
+    pub fn record_failure(&self, feature: &'static str, problem: String) {
+        lock(&self.0).features.entry(feature).or_default().note_problem(problem);
+    }
+
+    /// Call when a feature that was unavailable has started. Its workers report from now on.
+    pub fn forget(&self, feature: &'static str) {
+        lock(&self.0).features.remove(feature);
     }
 
     /// `feature` cannot work on this node, and the others go on without it.
@@ -125,7 +137,7 @@ impl Health {
 
     /// `feature` is not Ready while `source` is stale.
     pub fn add_dependency(&self, feature: &'static str, source: &'static str) {
-        lock(&self.0).dependencies.entry(feature).or_default().push(source);
+        lock(&self.0).dependencies.entry(feature).or_default().insert(source);
     }
 
     /// `feature` is Waiting while `source` is absent.
@@ -226,7 +238,7 @@ impl Health {
 fn a_stale_source_degrades_only_the_features_that_read_it() {
     let health = Health::default();
     for (feature, source) in [("policy", "pods"), ("services", "slices")] {
-        health.record(feature, true, None);
+        health.record_sync(feature, None);
         health.add_dependency(feature, source);
     }
     let states = || health.features().values().map(|it| it.state).collect::<Vec<_>>();

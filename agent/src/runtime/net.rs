@@ -12,26 +12,31 @@ use nodeweir_link::packet_path;
 use nodeweir_model::Family;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixListener, UnixStream};
-use tokio::task::AbortHandle;
 use tracing::{info, warn};
 
 use super::backoff::retry;
 
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    stream_socket(address, true)
+    stream_socket(address, Families::OfAddress)
 }
 
 /// As in Go, an unspecified address takes both families where it can.
 pub fn listen_dual(address: SocketAddr) -> io::Result<TcpListener> {
     let both = address.ip().is_unspecified() && packet_path::has_family(Family::V6);
-    if both { stream_socket((Ipv6Addr::UNSPECIFIED, address.port()).into(), false) } else { listen(address) }
+    if both { stream_socket((Ipv6Addr::UNSPECIFIED, address.port()).into(), Families::Both) } else { listen(address) }
 }
 
-fn stream_socket(address: SocketAddr, one_family: bool) -> io::Result<TcpListener> {
+#[derive(PartialEq, Eq)]
+enum Families {
+OfAddress,
+Both,
+}
+
+fn stream_socket(address: SocketAddr, families: Families) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
-        socket.set_only_v6(one_family)?;
+        socket.set_only_v6(families == Families::OfAddress)?;
     }
     socket.bind(&address.into())?;
     socket.listen(4096)?;
@@ -81,28 +86,28 @@ pub fn is_served(path: &Path) -> bool {
 }
 
 /// Takes the place of any earlier socket at `path`. Only its owner may connect.
-pub fn serve_unix<F>(
-    path: &Path,
-    serve_client: impl Fn(UnixStream) -> F + Send + 'static,
-) -> anyhow::Result<AbortHandle>
-where
-    F: Future<Output: Send> + Send + 'static,
-{
+pub fn listen_unix(path: &Path) -> anyhow::Result<UnixListener> {
     let listen = || {
-        path.parent().map(nodeweir_cni::create_private_dir).transpose()?;
+        if let Some(folder) = path.parent() {
+nodeweir_cni::create_private_dir(folder)?;
+}
         fs::remove_file(path)
             .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
         let listener = UnixListener::bind(path)?;
         fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
     };
-    let listener = listen().with_context(|| format!("cannot listen on {}", path.display()))?;
-    let accept = async move {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(serve_client(stream))),
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-            }
+    listen().with_context(|| format!("cannot listen on {}", path.display()))
+}
+
+/// Gives each client a task of its own.
+pub async fn serve_unix<F>(listener: UnixListener, serve_client: impl Fn(UnixStream) -> F)
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(serve_client(stream))),
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }
-    };
-    Ok(tokio::spawn(accept).abort_handle())
+    }
 }

@@ -2,11 +2,7 @@
 //!
 //! An agent holds a [claim](Claims) for each of its features. Only a process that could change the rules itself can
 //! hold one, so no other can keep the agent waiting.
-//!
-//! Earlier agents bind an abstract Unix socket for each feature instead. Any process can do that, so such a name counts
-//! only together with a sign that needs privileges.
 
-use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
@@ -17,21 +13,13 @@ use nodeweir_model::Digest;
 use tracing::{info, warn};
 
 use super::backoff::retry;
-use super::{net, threads};
+use super::threads;
 
 /// This process's claims. They last until it exits, since the workers write until then.
 static HELD: OnceLock<Mutex<Claims>> = OnceLock::new();
 
-/// What shows that an agent runs a feature.
-pub struct Signs {
-    pub feature: &'static str,
-    /// The nflog group of the feature's drops, to which its agent listens.
-    pub drops_group: Option<u16>,
-    pub control_socket: PathBuf,
-}
-
 /// Waits until no other agent runs any of `features`, and claims them for the life of the process.
-pub async fn claim(features: &[Signs]) {
+pub async fn claim(features: &[&'static str]) {
     let mut has_waited = false;
     let report = |obstacle: &str| {
         has_waited = true;
@@ -44,10 +32,7 @@ pub async fn claim(features: &[Signs]) {
 }
 
 /// Claims all the features or none. If another agent is in the way, the error says what that one does.
-fn try_claim(features: &[Signs]) -> Result<()> {
-    if let Some(Signs { feature, .. }) = features.iter().find(|signs| earlier_agent_runs(signs)) {
-        bail!("runs {feature}");
-    }
+fn try_claim(features: &[&'static str]) -> Result<()> {
     match take_all(features) {
         Ok(Ok(claims)) => drop(HELD.set(Mutex::new(claims))),
         Ok(Err(feature)) => bail!("runs {feature}, and holds nflog group {}", group(feature)),
@@ -58,9 +43,9 @@ fn try_claim(features: &[Signs]) -> Result<()> {
 }
 
 /// The inner error is the feature that another process holds.
-fn take_all(features: &[Signs]) -> Result<Result<Claims, &'static str>> {
+fn take_all(features: &[&'static str]) -> Result<Result<Claims, &'static str>> {
     let mut claims = Claims::open()?;
-    for Signs { feature, .. } in features {
+    for &feature in features {
         if claims.take(group(feature))? == Holder::Another {
             return Ok(Err(feature));
         }
@@ -69,12 +54,12 @@ fn take_all(features: &[Signs]) -> Result<Result<Claims, &'static str>> {
 }
 
 /// Whether any agent, this one included, runs the feature.
-pub fn runs(signs: &Signs) -> bool {
-    holder(group(signs.feature)) != Holder::Nobody || earlier_agent_runs(signs)
+pub fn runs(feature: &str) -> bool {
+    holder(group(feature)) != Holder::Nobody
 }
 
 /// Agents of different versions must agree on it.
-fn group(feature: &str) -> u16 {
+pub fn group(feature: &str) -> u16 {
     CLAIMS.start + (Digest::of(&feature).short() as usize % CLAIMS.len()) as u16
 }
 
@@ -86,24 +71,7 @@ fn holder(group: u16) -> Holder {
     holder.unwrap_or(Holder::Nobody)
 }
 
-fn earlier_agent_runs(signs: &Signs) -> bool {
-    if !has_abstract_name(signs.feature) {
-        return false;
-    }
-    let is_anothers = |group: u16| holder(group) == Holder::Another;
-    // The socket proves nothing beside an agent that holds claims, since that one may be its server.
-    signs.drops_group.is_some_and(is_anothers)
-        || net::is_served(&signs.control_socket) && !CLAIMS.into_iter().any(is_anothers)
-}
-
-fn has_abstract_name(feature: &str) -> bool {
-    let sockets: Vec<u8> = std::fs::read("/proc/thread-self/net/unix").unwrap_or_default();
-    let name: String = format!(" @nodeweir-agent-{feature}");
-    String::from_utf8_lossy(&sockets).lines().any(|line| line.ends_with(&name))
-}
-
 #[test]
-fn each_feature_keeps_a_group_of_its_own() {
-    let groups = ["pod-network", "services", "dns", "network-policy", "dra", "fast-path"].map(group);
-    assert_eq!(groups, [28348, 28309, 28403, 28383, 28357, 28358]);
+fn a_name_keeps_its_group() {
+    assert_eq!(group("services"), 28309);
 }

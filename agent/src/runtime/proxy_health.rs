@@ -87,7 +87,18 @@ impl ProxyHealth {
         lock(&self.state).families.insert(family, FamilyState { updated: Some(Timestamp::now()), behind: None });
     }
 
-    pub fn report(&self, with_node: bool) -> Report {
+    /// For `/livez`.
+    pub fn liveness(&self) -> Report {
+        self.report(None)
+    }
+
+    /// For `/healthz`, which also fails while the Node is being deleted.
+    pub fn liveness_and_eligibility(&self) -> Report {
+        let is_eligible = lock(&self.state).eligible;
+        self.report(Some(is_eligible))
+    }
+
+    fn report(&self, node_eligible: Option<bool>) -> Report {
         let state = lock(&self.state);
         let now = Timestamp::now();
         let format = |time: Option<Timestamp>| time.map_or("0001-01-01T00:00:00Z".into(), |time| time.to_string());
@@ -99,7 +110,7 @@ impl ProxyHealth {
         let mut report = Report {
             last_updated: format(Some(now)),
             current_time: format(Some(now)),
-            node_eligible: with_node.then_some(state.eligible),
+            node_eligible,
             healthy: status.values().all(|family| family.healthy),
             status,
         };

@@ -13,7 +13,7 @@ use super::fair_limit::FairLimit;
 use super::health::Health;
 use super::http::{self, Response};
 use super::metrics::{By, Metrics};
-use super::proxy_health::ProxyHealth;
+use super::proxy_health::{ProxyHealth, Report};
 use super::{net, threads};
 use crate::options::Options;
 
@@ -70,17 +70,16 @@ impl Routes {
     }
 
     async fn on_health_port(self: Arc<Self>, path: String) -> Response {
-        let probe = |with_node, answers: &By<1, Counter>| {
-            let report = self.proxy_health.report(with_node);
+        let probe = |report: Report, answers: &By<1, Counter>| {
             answers.get_or_create(&[("code", if report.passes() { "200" } else { "503" })]).inc();
             http::json(http::status(report.passes()), &report)
         };
         match &*path {
-            "/healthz" => probe(true, &self.healthz_answers),
-            "/livez" => probe(false, &self.livez_answers),
+            "/healthz" => probe(self.proxy_health.liveness_and_eligibility(), &self.healthz_answers),
+            "/livez" => probe(self.proxy_health.liveness(), &self.livez_answers),
             "/readyz" => match &self.health.starting()[..] {
                 [] => http::text(StatusCode::OK, "ok"),
-                starting => http::text(http::status(false), format!("waiting for {}", starting.join(", "))),
+                starting => http::text(StatusCode::SERVICE_UNAVAILABLE, format!("waiting for {}", starting.join(", "))),
             },
             _ => not_found(),
         }

@@ -1,35 +1,36 @@
 //! Creates workers and managed tables. A feature borrows the `Runtime` at its start, and keeps only what it needs.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use nodeweir_kernel::{Monitor, Nftables};
 use prometheus_client::metrics::counter::Counter;
 
-use super::firewall::Firewall;
+use super::firewall::{Firewall, Openings};
 use super::health::Health;
 use super::metrics::{By, Metrics};
 use super::proxy_health::ProxyHealth;
+use super::scope::Scope;
 use super::stale_flows::{FlowMetrics, StaleFlows};
+use super::subscribers::Subscribers;
 use super::table::{ManagedTable, TableSpec};
-use super::threads::lock;
-use super::verdicts::Verdicts;
+use super::verdict_changes::VerdictChanges;
 use super::worker::{PendingWorker, Reconciler, Worker};
 
-/// For each table, the callback that tells its worker that another program has changed it.
-type Alarms = HashMap<&'static str, Box<dyn Fn() + Send>>;
-
+#[derive(Clone)]
 pub struct Runtime {
+    /// It owns the workers and the metrics that are made through this `Runtime`.
+    pub scope: Scope,
     pub nftables: Nftables,
     pub health: Health,
     pub proxy_health: ProxyHealth,
     pub metrics: Metrics,
     pub sync_period: Duration,
     pub firewall: Firewall,
-    pub verdicts: Verdicts,
-    alarms: Arc<Mutex<Alarms>>,
+    pub verdict_changes: VerdictChanges,
+    /// They get the name of each table that another program has changed.
+    damage_subscribers: Subscribers<Arc<str>>,
     repairs: By<1, Counter>,
     flow_metrics: FlowMetrics,
 }
@@ -40,17 +41,18 @@ impl Runtime {
         let metrics = Metrics::new();
         let measured = health.clone();
         metrics.on_scrape(move || measured.samples());
-        let verdicts = Verdicts::default();
-        let committed = verdicts.clone();
-        nftables.after_commit(move || committed.changed());
+        let verdict_changes = VerdictChanges::default();
+        let committed = verdict_changes.clone();
+        nftables.after_commit(move || committed.announce());
         Self {
+            scope: Scope::launched(),
             nftables,
             health,
             proxy_health: ProxyHealth::new(2 * sync_period),
             sync_period,
             firewall: Firewall::default(),
-            verdicts,
-            alarms: Arc::default(),
+            verdict_changes,
+            damage_subscribers: Subscribers::default(),
             repairs: metrics
                 .add("nodeweir_table_repairs", "Times that another program changed one of our nftables tables"),
             flow_metrics: FlowMetrics::new(&metrics),
@@ -58,17 +60,20 @@ impl Runtime {
         }
     }
 
-    /// Starts the worker that keeps features' openings in the firewall, or removes them if `is_on` is false.
-    pub fn with_firewall(self, is_on: bool) -> Result<Self> {
-        Ok(Self {
-            firewall: Firewall::start(self.worker("firewall"), is_on, self.nftables.clone(), &self.metrics)?,
-            ..self
-        })
+    /// The same runtime, for one start of a feature.
+    pub fn within(&self, scope: &Scope) -> Self {
+        Self { scope: scope.clone(), metrics: self.metrics.within(scope), ..self.clone() }
+    }
+
+    /// Starts the worker that keeps the features' openings in iptables.
+    pub fn with_firewall(self, openings: Openings) -> Result<Self> {
+        let firewall = Firewall::start(self.worker("firewall"), openings, self.nftables.clone(), &self.metrics)?;
+        Ok(Self { firewall, ..self })
     }
 
     /// `name` appears in `status` and in metrics.
     pub fn worker<R: Reconciler>(&self, name: &'static str) -> (Worker<R>, PendingWorker<R>) {
-        Worker::new(name, self.health.clone(), self.sync_period)
+        Worker::new(name, self.scope.clone(), self.health.clone(), self.sync_period)
     }
 
     /// For a part of a feature that the rest can do without. `status` says why it is missing.
@@ -88,21 +93,25 @@ impl Runtime {
         field: fn(&mut R) -> &mut ManagedTable<T>,
     ) -> ManagedTable<T> {
         let worker = worker.clone();
-        lock(&self.alarms).insert(spec.name, Box::new(move || worker.tell(move |it| field(it).note_damage())));
+        self.damage_subscribers.add(&self.scope, move |table| {
+            if *table == *spec.name {
+                worker.tell(move |reconciler| field(reconciler).note_damage());
+            }
+        });
         ManagedTable::new(spec, self.nftables.clone(), self.repairs.get_or_create_owned(&[("table", spec.name)]))
     }
 
     pub fn stale_flows(&self, name: &'static str) -> Result<StaleFlows> {
-        StaleFlows::start(self.worker(name), self.flow_metrics.clone(), self.verdicts.clone())
+        StaleFlows::start(self.worker(name), self.flow_metrics.clone(), self.verdict_changes.clone())
     }
 
     /// Call before any table is written, so that no other program's change is missed.
     pub fn monitor_tables(&self) -> Result<Monitor> {
-        let alarms = self.alarms.clone();
-        let verdicts = self.verdicts.clone();
+        let subscribers = self.damage_subscribers.clone();
+        let verdict_changes = self.verdict_changes.clone();
         Ok(self.nftables.monitor(move |table| {
-            verdicts.changed();
-            lock(&alarms).get(table).into_iter().for_each(|alarm| alarm());
+            verdict_changes.announce();
+            subscribers.notify(table.into());
         })?)
     }
 }

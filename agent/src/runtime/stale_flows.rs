@@ -17,7 +17,7 @@ use tracing::debug;
 
 use super::metrics::{By, Metrics, by_family, sync_histogram};
 use super::threads::lock;
-use super::verdicts::Verdicts;
+use super::verdict_changes::VerdictChanges;
 use super::worker::{Due, Inputs, Pace, PendingWorker, Progress, Reconciler, Worker};
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl StaleFlows {
     pub(super) fn start(
         (worker, pending): (Worker<Reviewer>, PendingWorker<Reviewer>),
         metrics: FlowMetrics,
-        verdicts: Verdicts,
+        verdict_changes: VerdictChanges,
     ) -> Result<Self> {
         let reviews = Arc::<Mutex<Reviews>>::default();
         pending.start(Reviewer {
@@ -46,7 +46,7 @@ impl StaleFlows {
             has_spared: Cell::new(false),
             conntrack: Conntrack::open()?,
             metrics,
-            verdicts,
+            verdict_changes,
             rest_until: Instant::now(),
             handshakes_due: Instant::now(),
         })?;
@@ -99,7 +99,7 @@ pub(super) struct Reviewer {
     has_spared: Cell<bool>,
     conntrack: Conntrack,
     metrics: FlowMetrics,
-    verdicts: Verdicts,
+    verdict_changes: VerdictChanges,
     rest_until: Instant,
     /// TCP's retries are a second or more apart, so its reviews can rest for longer.
     handshakes_due: Instant,
@@ -157,7 +157,7 @@ impl Reviewer {
             };
             let deleted = self.conntrack.delete_stale(family, protocol, port, is_stale)?;
             if deleted > 0 {
-                self.verdicts.changed();
+                self.verdict_changes.announce();
             }
             debug!(%family, %protocol, deleted, elapsed = ?started.elapsed(), "reviewed conntrack entries");
             self.metrics.deleted.get_or_create(&label).inc_by(deleted);

@@ -12,7 +12,7 @@ use tracing::warn;
 
 use super::backoff::Backoff;
 use super::health::{Health, SourceState};
-use super::threads;
+use super::scope::Scope;
 
 /// During a first list, a worker lets objects gather for this long. To wake it for each would cost more than its work.
 const LIST_PAUSE: Duration = Duration::from_millis(2);
@@ -97,6 +97,7 @@ enum Message<R> {
     Event(Box<dyn FnOnce(&mut R) -> Due + Send>),
     Input(&'static str, Inputs),
     Wait(Waiter),
+    Stop,
 }
 
 /// The handle of a reconciler that has a thread of its own. Messages arrive in the order in which they were sent.
@@ -113,10 +114,10 @@ impl<R> Clone for Worker<R> {
 }
 
 impl<R: Reconciler> Worker<R> {
-    pub(super) fn new(name: &'static str, health: Health, period: Duration) -> (Self, PendingWorker<R>) {
+    pub(super) fn new(name: &'static str, scope: Scope, health: Health, period: Duration) -> (Self, PendingWorker<R>) {
         let (sender, inbox) = mpsc::channel();
         let worker = Self { name, sender, on_event: None };
-        (worker.clone(), PendingWorker { worker, inbox, health, period })
+        (worker.clone(), PendingWorker { scope, main_loop: MainLoop { worker, inbox, health, period } })
     }
 
     /// A handle that calls `on_event` on the sender's thread, and so even when the worker is stuck.
@@ -125,7 +126,9 @@ impl<R: Reconciler> Worker<R> {
     }
 
     pub fn tell(&self, event: impl FnOnce(&mut R) -> Due + Send + 'static) {
-        self.on_event.iter().for_each(|on_event| on_event());
+        if let Some(on_event) = &self.on_event {
+            on_event();
+        }
         let _ = self.sender.send(Message::Event(Box::new(event)));
     }
 
@@ -134,29 +137,63 @@ impl<R: Reconciler> Worker<R> {
     }
 
     pub async fn ask<T: Send + 'static>(&self, question: impl FnOnce(&mut R) -> T + Send + 'static) -> T {
+        unless_stopped(self.send_question(question)).await
+    }
+
+    /// As [`ask`](Self::ask), from any thread but the async one.
+    pub fn ask_blocking<T: Send + 'static>(&self, question: impl FnOnce(&mut R) -> T + Send + 'static) -> Result<T> {
+        self.send_question(question).blocking_recv().map_err(|_| anyhow!("the worker {} has stopped", self.name))
+    }
+
+    fn send_question<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut R) -> T + Send + 'static,
+    ) -> oneshot::Receiver<T> {
         let (reply, answer) = oneshot::channel();
         self.tell(|reconciler| {
             let _ = reply.send(question(reconciler));
             Due::Never
         });
-        match answer.await {
-            Ok(answer) => answer,
-            // A worker ends only with the process.
-            Err(_) => std::future::pending().await,
-        }
+        answer
     }
 
     /// Ends with the first sync that begins after this call and is not [`Progress::Waiting`].
     pub async fn synced(&self) -> Result<()> {
         let (reply, outcome) = oneshot::channel();
         let _ = self.sender.send(Message::Wait(reply));
-        outcome.await?.map_err(|problem| anyhow!(problem))
+        unless_stopped(outcome).await.map_err(|problem| anyhow!(problem))
     }
 }
 
-/// A worker whose thread has not started. Subscribe it to its sources first, so that it knows what to wait for.
+/// Waits for ever if the worker has stopped, since the caller's task is then about to end too.
+async fn unless_stopped<T>(answer: oneshot::Receiver<T>) -> T {
+    match answer.await {
+        Ok(answer) => answer,
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// A worker that lacks its reconciler. Subscribe it to its sources first, so that it knows what to wait for.
 #[must_use]
 pub struct PendingWorker<R> {
+    scope: Scope,
+    main_loop: MainLoop<R>,
+}
+
+impl<R: Reconciler> PendingWorker<R> {
+    /// The worker runs from the launch of its scope until the stop.
+    pub fn start(self, reconciler: R) -> Result<()> {
+        let Self { scope, main_loop } = self;
+        let worker = main_loop.worker.clone();
+        let health = main_loop.health.clone();
+        scope.thread(worker.name, move || main_loop.run(reconciler))?;
+        scope.on_launch(move || health.expect(worker.name));
+        scope.on_stop(move || _ = worker.sender.send(Message::Stop));
+        Ok(())
+    }
+}
+
+struct MainLoop<R> {
     /// This handle also keeps the channel open. Otherwise the loop would spin once all other handles are dropped.
     worker: Worker<R>,
     inbox: Receiver<Message<R>>,
@@ -164,12 +201,7 @@ pub struct PendingWorker<R> {
     period: Duration,
 }
 
-impl<R: Reconciler> PendingWorker<R> {
-    pub fn start(self, reconciler: R) -> Result<()> {
-        self.health.expect(self.worker.name);
-        threads::spawn(self.worker.name, move || self.run(reconciler))
-    }
-
+impl<R: Reconciler> MainLoop<R> {
     fn run(self, mut reconciler: R) {
         let name = self.worker.name;
         let mut backoff = Backoff::up_to(self.period);
@@ -192,11 +224,15 @@ impl<R: Reconciler> PendingWorker<R> {
                         waiters.push(waiter);
                         Due::NOW
                     }
+                    Message::Stop => return,
                 };
                 match asked {
                     Due::Never => {}
                     Due::Within(delay) => due = due.min(Instant::now() + delay),
-                    Due::Exactly(delay) => [due, earliest] = [Instant::now() + delay; 2],
+                    Due::Exactly(delay) => {
+due = Instant::now() + delay;
+earliest = due;
+}
                 }
             }
             let worst = inputs.values().copied().min().unwrap_or(Inputs::Current);
@@ -224,10 +260,15 @@ impl<R: Reconciler> PendingWorker<R> {
                 backoff.reset();
             } else {
                 due = due.min(Instant::now() + backoff.next_delay());
-                earliest = if R::RETRIES_SLOWLY { due } else { earliest };
+                if R::RETRIES_SLOWLY {
+earliest = due;
+}
             }
             problems.difference(&reported).for_each(|problem| warn!(feature = name, "{problem}; will retry"));
-            self.health.record(name, outcome.is_ok(), problems.first().cloned());
+            match &outcome {
+Ok(()) => self.health.record_sync(name, problems.first().cloned()),
+Err(problem) => self.health.record_failure(name, problem.clone()),
+}
             reported = problems;
             waiters.drain(..).for_each(|waiter| _ = waiter.send(outcome.clone()));
         }
@@ -245,7 +286,8 @@ async fn a_worker_waits_for_its_lists_and_retries_by_itself() {
         }
     }
     let health = Health::default();
-    let (worker, pending) = Worker::new("test", health.clone(), Duration::from_hours(1));
+    let scope = Scope::launched();
+    let (worker, pending) = Worker::new("test", scope.clone(), health.clone(), Duration::from_hours(1));
     ["one", "two"].into_iter().for_each(|source| worker.set_input(source, Inputs::Incomplete));
     pending.start(Recorder(Vec::new())).unwrap();
     worker.set_input("one", Inputs::Stale);
@@ -256,4 +298,8 @@ async fn a_worker_waits_for_its_lists_and_retries_by_itself() {
     nodeweir_lab::eventually("it is ready", || health.starting().is_empty());
     assert_eq!(worker.ask(|recorder| recorder.0.clone()).await, [Inputs::Stale; 2]);
     assert_eq!(health.features()["test"].last_error.as_deref(), Some("broken"));
+
+    scope.stop();
+    let asked = thread::spawn(move || worker.ask_blocking(|_| ())).join().unwrap();
+    assert_eq!(asked.unwrap_err().to_string(), "the worker test has stopped");
 }

@@ -10,10 +10,10 @@ use anyhow::{Result, anyhow};
 use nodeweir_cni::store::{HostPort, Store};
 use nodeweir_link::{Change, Netlink};
 use nodeweir_model::POD_LINK_PREFIX;
-use nodeweir_model::policy::LeaseHolder;
+use nodeweir_model::directory::LeaseHolder;
 use nodeweir_model::services::Name;
 
-use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
+use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Scope, Subscribers, Worker};
 
 const NAME: &str = "leases";
 
@@ -53,36 +53,54 @@ impl Snapshot {
 pub type Reading = Result<Arc<Snapshot>, String>;
 
 #[derive(Clone)]
-pub struct LocalPods(Worker<Registry>);
+pub struct LocalPods {
+    registry: Worker<Registry>,
+    subscribers: Subscribers<Reading>,
+}
 
 impl LocalPods {
-    /// Sends each reading to the worker, which does not sync before the first one.
-    pub fn follow<R: Reconciler>(&self, worker: &Worker<R>, set: fn(&mut R, Reading) -> Due) {
+    pub(super) fn start(runtime: &Runtime, state_dir: &Path) -> Result<Self> {
+        let (registry, pending) = runtime.worker(NAME);
+        let subscribers = Subscribers::default();
+        pending.start(Registry {
+            state_dir: state_dir.into(),
+            netlink: Netlink::open()?,
+            subscribers: subscribers.clone(),
+            snapshot: Arc::default(),
+            lost_host_ports: Vec::new(),
+        })?;
+        Ok(Self { registry, subscribers })
+    }
+
+    pub(super) fn follow<R: Reconciler>(&self, scope: &Scope, worker: &Worker<R>, set: fn(&mut R, Reading) -> Due) {
         let worker = worker.clone();
         worker.set_input(NAME, Inputs::Incomplete);
-        self.0.tell(move |registry| {
-            registry.subscribers.push(Box::new(move |reading| {
-                worker.tell(move |reconciler| set(reconciler, reading));
-                worker.set_input(NAME, Inputs::Current);
-            }));
-            Due::NOW
+        self.subscribers.add(scope, move |reading| {
+            worker.tell(move |reconciler| set(reconciler, reading));
+            worker.set_input(NAME, Inputs::Current);
         });
+        self.registry.tell(|_| Due::NOW);
     }
 
     /// Reads the store now. Every follower gets that reading before any message that is sent after this returns.
     pub async fn refresh(&self) -> Result<Arc<Snapshot>> {
-        self.0.synced().await?;
+        self.registry.synced().await?;
         Ok(self.latest().await)
     }
 
     /// The last snapshot, which lags a new pod by some milliseconds.
     pub async fn latest(&self) -> Arc<Snapshot> {
-        self.0.ask(|registry| registry.snapshot.clone()).await
+        self.registry.ask(|registry| registry.snapshot.clone()).await
+    }
+
+    /// As [`latest`](Self::latest), from any thread but the async one.
+    pub fn latest_blocking(&self) -> Result<Arc<Snapshot>> {
+        self.registry.ask_blocking(|registry| registry.snapshot.clone())
     }
 
     /// Stores again the hostPorts that were lost with the database.
     pub fn restore_host_ports(&self, ports: Vec<HostPort>) {
-        self.0.tell(|registry| {
+        self.registry.tell(|registry| {
             registry.lost_host_ports = ports;
             Due::NOW
         });
@@ -92,7 +110,7 @@ impl LocalPods {
         // A pod's link is down when it has just been made, and when it is being deleted.
         let comes_or_goes = matches!(change, Change::Link(link) if link.name.starts_with(POD_LINK_PREFIX) && !link.up);
         if comes_or_goes || matches!(change, Change::Unknown) {
-            self.0.tell(|_| Due::SOON);
+            self.registry.tell(|_| Due::SOON);
         }
     }
 }
@@ -100,25 +118,12 @@ impl LocalPods {
 pub struct Registry {
     state_dir: PathBuf,
     netlink: Netlink,
-    subscribers: Vec<Box<dyn Fn(Reading) + Send>>,
+    subscribers: Subscribers<Reading>,
     snapshot: Arc<Snapshot>,
     lost_host_ports: Vec<HostPort>,
 }
 
 impl Registry {
-    pub(super) fn start(runtime: &Runtime, state_dir: &Path) -> Result<LocalPods> {
-        let (worker, pending) = runtime.worker(NAME);
-        let (subscribers, snapshot, lost_host_ports) = Default::default();
-        pending.start(Self {
-            state_dir: state_dir.into(),
-            netlink: Netlink::open()?,
-            subscribers,
-            snapshot,
-            lost_host_ports,
-        })?;
-        Ok(LocalPods(worker))
-    }
-
     fn read(&mut self) -> Result<Arc<Snapshot>> {
         let mut store = Store::open_soon(&self.state_dir, &mut self.netlink)?;
         if !self.lost_host_ports.is_empty() {
@@ -154,7 +159,7 @@ impl Registry {
 impl Reconciler for Registry {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let reading = self.read().map_err(|error| format!("{error:#}"));
-        self.subscribers.iter().for_each(|subscriber| subscriber(reading.clone()));
+        self.subscribers.notify(reading.clone());
         self.snapshot = reading.map_err(|problem| anyhow!(problem))?;
         Ok(Progress::DONE)
     }

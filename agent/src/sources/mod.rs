@@ -1,9 +1,20 @@
-//! Where facts come from: the API server, the kernel's link events and the local pods.
+//! Where facts come from: the API server, the kernel's link events, the local pods, and other features.
 //! Each source exists once, however many features subscribe to it, and knows none of them.
 
+mod address_resolver;
 pub mod api;
+mod directory;
+mod endpoints;
+mod fact;
+pub mod facts;
 pub mod local_pods;
 pub mod nodes;
+pub mod pods;
 mod subscriptions;
+mod watches;
 
+pub use address_resolver::AddressResolver;
+pub use endpoints::SliceChange;
+pub use fact::Readiness;
+pub use facts::Facts;
 pub use subscriptions::Sources;

@@ -1,50 +1,65 @@
-//! The cluster's Nodes, for the commands that speak of other nodes.
+//! The directory of the cluster's Nodes.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ipnet::IpNet;
-use nodeweir_model::pod_network::SharedSettings;
+use nodeweir_model::directory::Labels;
+use nodeweir_model::pod_network::Peer;
+use nodeweir_model::services::Name;
 
-use super::api::{Node, Update};
-use crate::runtime::threads::lock;
+use super::api::{Node, queries};
+use super::directory::{Directory, ObjectChange};
+use super::facts::Facts;
+use super::watches::Watches;
+use crate::runtime::Scope;
 
-#[derive(Clone)]
-pub struct KnownNode {
-    pub name: String,
-    pub addresses: Vec<IpAddr>,
-    /// Empty without our own pod network, since another may not use the Nodes' ranges.
-    pub pod_ranges: Vec<IpNet>,
-    pub settings: SharedSettings,
-    pub encrypts: bool,
-    pub is_down: bool,
-    created: i64,
+pub type NodeChange = ObjectChange<Arc<Node>>;
+
+impl NodeChange {
+    /// Whether this part of the Node has changed.
+    pub fn affects<P: PartialEq>(&self, part: impl Fn(&Node) -> &P) -> bool {
+        self.old.as_deref().map(&part) != self.new.as_deref().map(&part)
+    }
 }
 
-#[derive(Clone, Default)]
-pub struct Nodes(Arc<Mutex<BTreeMap<String, KnownNode>>>);
+#[derive(Clone)]
+pub struct NamedNode {
+    pub name: String,
+    pub object: Arc<Node>,
+}
+
+/// It is empty unless a feature follows it.
+#[derive(Clone)]
+pub struct Nodes(pub(super) Directory<Arc<Node>>);
 
 impl Nodes {
-    pub(super) fn update(&self, update: Update<Node>, has_pod_network: bool) {
-        let Update::Set(name, node) = update else { return };
-        let name = name.name().to_owned();
-        let mut all = lock(&self.0);
-        let Some(Node { peer, addresses, settings, is_down, .. }) = node else { return drop(all.remove(&name)) };
-        let pod_ranges = if has_pod_network { peer.pod_ranges } else { Vec::new() };
-        let encrypts = peer.stance.encrypts();
-        let created = peer.created;
-        all.insert(name.clone(), KnownNode { name, addresses, pod_ranges, settings, encrypts, is_down, created });
+    pub(super) fn new(facts: &Facts, watches: &Watches, scope: &Scope) -> Self {
+        // Labels are most of a Node's size here, and only selectors read them.
+        let keeps_labels = facts.pod_isolation.is_published();
+        let share = move |node| Arc::new(if keeps_labels { node } else { Node { labels: Labels::default(), ..node } });
+        Self(Directory::new(queries::nodes().map(share), watches, scope))
     }
 
-    pub fn get(&self, name: &str) -> Option<KnownNode> {
-        lock(&self.0).get(name).cloned()
+    pub fn get(&self, name: &str) -> Option<Arc<Node>> {
+        self.0.read(|nodes| nodes.get(&Name::new("", name)).cloned())
     }
 
     /// Oldest first. Of two Nodes with one address or range, the newer has replaced the other.
-    pub fn all(&self) -> Vec<KnownNode> {
-        let mut all: Vec<_> = lock(&self.0).values().cloned().collect();
-        all.sort_by_key(|node| node.created);
+    pub fn all(&self) -> Vec<NamedNode> {
+        let named = |(name, node): (&Name, &Arc<Node>)| NamedNode { name: name.name().into(), object: node.clone() };
+        let mut all: Vec<NamedNode> = self.0.read(|nodes| nodes.iter().map(named).collect());
+        all.sort_by(|one, other| (one.object.peer.created, &one.name).cmp(&(other.object.peer.created, &other.name)));
         all
+    }
+
+    /// By the Nodes' names.
+    pub fn peers(&self) -> BTreeMap<String, Peer> {
+        self.all().into_iter().map(|NamedNode { name, object }| (name, object.peer.clone())).collect()
+    }
+
+    /// The `podCIDRs` of all Nodes.
+    pub fn pod_ranges(&self) -> Vec<IpNet> {
+        self.0.read(|nodes| nodes.values().flat_map(|node| node.peer.pod_ranges.iter().copied()).collect())
     }
 }

@@ -1,91 +1,95 @@
 //! Connects workers to sources.
 
-use std::any::Any;
-use std::collections::HashMap;
-
 use anyhow::Result;
 use nodeweir_link::{Change, Events};
 use nodeweir_model::services::Name;
 
-use super::api::{Api, Object, Query, Update, Watch, check_access, queries};
-use super::local_pods::{LocalPods, Registry};
-use super::nodes::Nodes;
-use crate::options::Flags;
+use super::address_resolver::AddressResolver;
+use super::api::{Api, Object, Query, Update, check_access};
+use super::directory::{Directory, DirectoryEvent, ObjectChange};
+use super::endpoints::{Endpoints, SliceChange};
+use super::fact::{Fact, Readiness};
+use super::facts::Facts;
+use super::local_pods::{LocalPods, Reading};
+use super::nodes::{NodeChange, Nodes};
+use super::pods::{PodChange, Pods};
+use super::watches::Watches;
+use crate::options::Options;
 use crate::runtime::health::Health;
-use crate::runtime::{Due, Inputs, Reconciler, Runtime, Worker};
+use crate::runtime::{Due, Inputs, Reconciler, Runtime, Scope, Subscribers, Worker};
 
 /// The source that stands for the API server as a whole.
 const SERVER: &str = "api-server";
 
-type LinkSubscriber = Box<dyn Fn(&Change) + Send>;
-
-/// Features subscribe here as they start. Delivery begins only at [`start`](Self::start), so none misses an event.
+/// Features subscribe here as they start. A worker that follows a source does not sync until it has heard all that
+/// the source has, unless the method says otherwise.
+#[derive(Clone)]
 pub struct Sources {
     pub api: Api,
+    pub facts: Facts,
     /// `None` without our own pod network.
     pub local_pods: Option<LocalPods>,
-    /// Empty unless a feature needs to watch all Nodes.
+    pub pods: Pods,
     pub nodes: Nodes,
+    endpoints: Endpoints,
+    /// It owns the subscriptions that are made through these `Sources`.
+    scope: Scope,
     health: Health,
-    watches: HashMap<&'static str, Box<dyn Unstarted>>,
-    server_subscribers: Vec<Box<dyn Fn(Inputs) + Send + Sync>>,
-    link_events: Events,
-    link_subscribers: Vec<LinkSubscriber>,
-}
-
-/// A [`Watch`] of any kind.
-trait Unstarted: Any {
-    fn start(self: Box<Self>, api: &Api, health: &Health);
-}
-
-impl<K: Object, T: Clone + Send + 'static> Unstarted for Watch<K, T> {
-    fn start(self: Box<Self>, api: &Api, health: &Health) {
-        tokio::spawn(self.run(api.clone(), health.clone()));
-    }
+    watches: Watches,
+    server_subscribers: Subscribers<Inputs>,
+    link_subscribers: Subscribers<Change>,
 }
 
 impl Sources {
-    pub fn new(api: Api, flags: &Flags, runtime: &Runtime) -> Result<Self> {
-        // Subscribed before anything reads the kernel's links, so that no change falls in between.
-        let link_events = Events::open()?;
-        let local_pods = flags.pod_network.then(|| Registry::start(runtime, &flags.folders.state_dir)).transpose()?;
-        let health = runtime.health.clone();
-        let (watches, server_subscribers, link_subscribers) = Default::default();
-        let mut this = Self {
-            api,
-            local_pods: local_pods.clone(),
-            nodes: Nodes::default(),
-            health,
-            watches,
-            server_subscribers,
-            link_events,
-            link_subscribers,
+    pub fn new(api: Api, facts: Facts, options: &Options, runtime: &Runtime) -> Result<Self> {
+        let scope = runtime.scope.clone();
+        let watches = Watches::default();
+        let local_pods = match facts.pod_network.get() {
+            Some(_) => Some(LocalPods::start(runtime, &options.flags.folders.state_dir)?),
+            None => None,
         };
-        local_pods.into_iter().for_each(|pods| this.on_link_change(move |change| pods.link_changed(change)));
-        if flags.pod_network || flags.network_policy {
-            let nodes = this.nodes.clone();
-            let has_pod_network = flags.pod_network;
-            this.subscribe(queries::nodes(), move |update| nodes.update(update, has_pod_network));
+        let this = Self {
+            api,
+            local_pods,
+            pods: Pods::new(&options.node_name, &watches, &scope),
+            nodes: Nodes::new(&facts, &watches, &scope),
+            endpoints: Endpoints::new(options, &facts, &watches, &scope),
+            facts,
+            scope,
+            health: runtime.health.clone(),
+            watches,
+            server_subscribers: Subscribers::default(),
+            link_subscribers: Subscribers::default(),
+        };
+        if let Some(local_pods) = this.local_pods.clone() {
+            this.on_link_change(move |change| local_pods.link_changed(change));
         }
         Ok(this)
     }
 
-    /// Brings each object, or its deletion, to the worker, which does not sync until the first list is complete.
+    /// The same sources, for one start of a feature.
+    pub fn within(&self, scope: &Scope) -> Self {
+        Self { scope: scope.clone(), ..self.clone() }
+    }
+
+    pub fn address_resolver(&self) -> AddressResolver {
+        AddressResolver { local_pods: self.local_pods.clone(), pods: self.pods.clone(), nodes: self.nodes.clone() }
+    }
+
+    /// Brings each object, or its deletion, to the worker.
     pub fn follow<K: Object, T: Clone + Send + 'static, R: Reconciler>(
-        &mut self,
+        &self,
         query: Query<K, T>,
         worker: &Worker<R>,
-        set: impl Fn(&mut R, Name, Option<T>) -> Due + Clone + Send + 'static,
+        set: impl Fn(&mut R, Name, Option<T>) -> Due + Clone + Send + Sync + 'static,
     ) {
         let source = query.name;
-        let worker = worker.clone();
         let is_awaited = query.is_awaited;
-        [source, SERVER].into_iter().for_each(|source| self.health.add_dependency(worker.name, source));
-        let told = worker.clone();
-        self.server_subscribers.push(Box::new(move |state| told.set_input(SERVER, state)));
+        self.add_dependency(worker, source);
         if is_awaited {
             worker.set_input(source, Inputs::Incomplete);
         }
+        let worker = worker.clone();
         self.subscribe(query, move |update| match update {
             Update::Set(name, object) => {
                 let set = set.clone();
@@ -98,27 +102,120 @@ impl Sources {
 
     /// `subscriber` runs on the async thread, and must not block. Queries of one name share one watch.
     pub fn subscribe<K: Object, T: Clone + Send + 'static>(
-        &mut self,
+        &self,
         query: Query<K, T>,
-        subscriber: impl Fn(Update<T>) + Send + 'static,
+        subscriber: impl Fn(Update<T>) + Send + Sync + 'static,
     ) {
-        let watch: &mut dyn Any = &mut **self.watches.entry(query.name).or_insert_with(|| Box::new(Watch::new(query)));
-        watch.downcast_mut::<Watch<K, T>>().expect("two queries have one name").subscribers.push(Box::new(subscriber));
+        self.watches.subscribe(&self.scope, query, subscriber);
+    }
+
+    pub fn follow_pods<R: Reconciler>(&self, worker: &Worker<R>, set: fn(&mut R, PodChange) -> Due) {
+        self.follow_directory(&self.pods.directory, worker, |_| true, set);
+    }
+
+    pub fn follow_nodes<R: Reconciler>(
+        &self,
+        worker: &Worker<R>,
+        set: impl Fn(&mut R, NodeChange) -> Due + Clone + Send + Sync + 'static,
+    ) {
+        self.follow_directory(&self.nodes.0, worker, |_| true, set);
+    }
+
+    /// As [`follow_nodes`](Self::follow_nodes), but the worker does not wait for the first list.
+    pub fn follow_nodes_unawaited<R: Reconciler>(&self, worker: &Worker<R>, set: fn(&mut R, NodeChange) -> Due) {
+        self.add_dependency(worker, self.nodes.0.source);
+        let worker = worker.clone();
+        self.nodes.0.follow(&self.scope, move |event| {
+            if let DirectoryEvent::Changed(change) = event {
+                worker.tell(move |reconciler| set(reconciler, change));
+            }
+        });
+    }
+
+    /// Only a feature that publishes [`ServiceProxy`](super::facts::ServiceProxy) may count on getting all slices.
+    pub fn follow_endpoints<R: Reconciler>(&self, worker: &Worker<R>, set: fn(&mut R, SliceChange) -> Due) {
+        self.follow_directory(&self.endpoints.0, worker, |_| true, set);
+    }
+
+    /// The worker also hears of a slice that has just left the Service.
+    pub fn follow_endpoints_of<R: Reconciler>(
+        &self,
+        service: Name,
+        worker: &Worker<R>,
+        set: impl Fn(&mut R, SliceChange) -> Due + Clone + Send + Sync + 'static,
+    ) {
+        let is_wanted = move |SliceChange { old, new, .. }: &SliceChange| {
+            [old, new].into_iter().flatten().any(|timed| timed.slice.service == service)
+        };
+        self.follow_directory(&self.endpoints.0, worker, is_wanted, set);
+    }
+
+    /// Does nothing without our own pod network.
+    pub fn follow_local_pods<R: Reconciler>(&self, worker: &Worker<R>, set: fn(&mut R, Reading) -> Due) {
+        if let Some(local_pods) = &self.local_pods {
+            local_pods.follow(&self.scope, worker, set);
+        }
+    }
+
+    /// The worker does not sync while the fact is pending. It hears nothing of a fact that no feature publishes.
+    pub fn follow_fact<T: Clone + PartialEq + Send + 'static, R: Reconciler>(
+        &self,
+        fact: &Fact<T>,
+        worker: &Worker<R>,
+        set: fn(&mut R, T, Readiness) -> Due,
+    ) {
+        fact.follow(&self.scope, worker, set);
     }
 
     /// `subscriber` gets every change of a link, an address or a route, and must not block.
-    pub fn on_link_change(&mut self, subscriber: impl Fn(&Change) + Send + 'static) {
-        self.link_subscribers.push(Box::new(subscriber));
+    pub fn on_link_change(&self, subscriber: impl Fn(&Change) + Send + Sync + 'static) {
+        self.link_subscribers.add(&self.scope, move |change| subscriber(&change));
     }
 
-    /// Starts the watches. The returned function delivers link events until their socket fails.
-    pub fn start(self) -> impl FnOnce() -> nodeweir_link::Error + Send {
-        let Self { api, health, watches, server_subscribers, link_events, link_subscribers, .. } = self;
-        watches.into_values().for_each(|watch| watch.start(&api, &health));
-        tokio::spawn(check_access(api, move |state, cause| {
-            health.set_source(SERVER, state, cause);
-            server_subscribers.iter().for_each(|subscriber| subscriber(state.into()));
-        }));
-        move || link_events.run(|change| link_subscribers.iter().for_each(|subscriber| subscriber(&change)))
+    fn follow_directory<T: Clone + PartialEq + Send + Sync + 'static, R: Reconciler>(
+        &self,
+        directory: &Directory<T>,
+        worker: &Worker<R>,
+        is_wanted: impl Fn(&ObjectChange<T>) -> bool + Send + Sync + 'static,
+        set: impl Fn(&mut R, ObjectChange<T>) -> Due + Clone + Send + Sync + 'static,
+    ) {
+        let source = directory.source;
+        self.add_dependency(worker, source);
+        let worker = worker.clone();
+        directory.follow(&self.scope, move |event| match event {
+            DirectoryEvent::Changed(change) if is_wanted(&change) => {
+                let set = set.clone();
+                worker.tell(move |reconciler| set(reconciler, change));
+            }
+            DirectoryEvent::Changed(_) => {}
+            DirectoryEvent::State(state) => worker.set_input(source, state),
+        });
+    }
+
+    /// The worker is stale while its source is, and while the API server is.
+    fn add_dependency<R: Reconciler>(&self, worker: &Worker<R>, source: &'static str) {
+        self.health.add_dependency(worker.name, source);
+        self.health.add_dependency(worker.name, SERVER);
+        let worker = worker.clone();
+        self.server_subscribers.add(&self.scope, move |state| worker.set_input(SERVER, state));
+    }
+
+    /// Starts the watches that have been asked for since the last call. Call it on the async thread.
+    pub fn start_watches(&self) {
+        self.watches.start(&self.api, &self.health);
+    }
+
+    /// Finds out for ever whether the API server answers, and whether our rights have changed.
+    pub async fn check_server(self) {
+        check_access(self.api.clone(), |state, cause| {
+            self.health.set_source(SERVER, state, cause);
+            self.server_subscribers.notify(state.into());
+        })
+        .await;
+    }
+
+    /// Blocks until the socket fails.
+    pub fn deliver_link_events(&self, events: Events) -> nodeweir_link::Error {
+        events.run(|change| self.link_subscribers.notify(change))
     }
 }

@@ -1,18 +1,22 @@
-//! The agent's side: asks each feature in turn.
+//! The agent's side: takes the packet through the features' steps.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Error, Result, anyhow, ensure};
 use nodeweir_model::{Family, Protocol};
 use serde::{Deserialize, Serialize};
 
 use super::verdicts;
 use crate::commands::client::Query;
-use crate::declaration::explanation::{ClientPath, Endpoint, FrontendReport, OtherNode, Question, Target};
-use crate::declaration::{Seat, Witnesses};
+use crate::declaration::explanation::{
+    AddressLocation, ClientPath, Endpoint, Ends, FrontendReport, Journey, OtherNode, Question, Stage, Step, Target,
+};
+use crate::declaration::{Feature, RunningFeatures};
 use crate::options::{Options, parse_ip, parse_name};
 use crate::runtime::health::{Health, Staleness};
 use crate::runtime::threads;
+use crate::sources::AddressResolver;
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -25,35 +29,107 @@ pub struct Explanation {
     pub frontends: Vec<FrontendReport>,
 }
 
+impl Explanation {
+    /// Leaves what `--output json` prints.
+    pub fn remove_text(&mut self) {
+        self.frontends.iter_mut().for_each(FrontendReport::remove_text);
+    }
+}
+
 pub fn parse(Query { target, protocol, .. }: &Query) -> Result<(Target, Option<Protocol>)> {
     Ok((target.parse().map_err(Error::msg)?, protocol.as_deref().map(str::parse).transpose().map_err(Error::msg)?))
 }
 
-pub async fn answer(options: &Options, witnesses: &Witnesses, health: &Health, query: &Query) -> Result<Explanation> {
-    let explain = async {
+pub struct Explainer<'a> {
+    pub options: &'a Options,
+    pub features: &'a [Box<dyn Feature>],
+    pub running: &'a RunningFeatures,
+    pub resolver: &'a AddressResolver,
+    pub health: &'a Health,
+}
+
+impl Explainer<'_> {
+    pub async fn answer(&self, query: &Query) -> Result<Explanation> {
+        let outcome = self.journey(query).await;
+        let stale = self.health.staleness();
+        let mut journey = outcome.map_err(|error| match &stale {
+            // With stale data, the object that was not found may have been created since.
+            Some(stale) => anyhow!("{error:#}; {stale}"),
+            None => error,
+        })?;
+        let node = self.options.node_name.clone();
+        let client_node = journey.question.from.first().and_then(|&ip| verdicts::other_node(&journey.ends, &node, ip));
+        self.add_missing_keys(&mut journey.frontends);
+        Ok(Explanation { node, stale, client_node, frontends: journey.frontends })
+    }
+
+    async fn journey(&self, query: &Query) -> Result<Journey> {
         let (target, protocol) = parse(query)?;
-        let question = question(target, query.from.as_deref(), witnesses).await?;
-        let mut frontends = ask_features(&question, witnesses).await?;
-        keep_relevant(&mut frontends, protocol);
-        ensure!(protocol.is_none() || !frontends.is_empty(), "{} has no port of that protocol", query.target);
-        let client_node = verdicts::add(&mut frontends, &question, options, witnesses).await?;
-        Ok((client_node, frontends))
-    };
-    match (explain.await, health.staleness()) {
-        // With stale data, the object that was not found may have been created since.
-        (Err(error), Some(stale)) => Err(anyhow!("{error:#}; {stale}")),
-        (Err(error), None) => Err(error),
-        (Ok((client_node, frontends)), stale) => {
-            Ok(Explanation { node: options.node_name.clone(), stale, client_node, frontends })
+        let question = question(target, query.from.as_deref(), self.resolver).await?;
+        let steps = if stays_in_client(&question) { Vec::new() } else { self.steps() };
+        let (before_routing, after_routing) = steps.into_iter().partition(|step| step.stage < Stage::Routed);
+
+        let mut journey = take(before_routing, begin(question)).await?;
+        ensure!(journey.is_target_known, "no feature of this agent knows what {} is", query.target);
+        keep_relevant(&mut journey.frontends, protocol);
+        ensure!(protocol.is_none() || !journey.frontends.is_empty(), "{} has no port of that protocol", query.target);
+        self.route(&mut journey).await?;
+
+        let mut steps: Vec<Step> = after_routing;
+        steps.push(verdicts::last_step(self.options.node_name.clone()));
+        take(steps, journey).await
+    }
+
+    /// In their order.
+    fn steps(&self) -> Vec<Step> {
+        let off = self.features.iter().filter(|feature| !feature.is_on(&self.options.flags));
+        let mut steps: Vec<Step> = self.running.iter().flat_map(|feature| feature.steps()).collect();
+        steps.extend(off.flat_map(|feature| feature.steps_while_off()));
+        steps.sort_by_key(|step| step.stage);
+        steps
+    }
+
+    /// Settles each client's path, and finds out where its ends are.
+    async fn route(&self, journey: &mut Journey) -> Result<()> {
+        if journey.question.from.is_empty() {
+            journey.frontends.iter_mut().for_each(tell_pods_apart);
+            return Ok(());
+        }
+        // A single client takes a single path.
+        for frontend in &mut journey.frontends {
+            frontend.paths.truncate(1);
+        }
+        let servers = journey.frontends.iter().flat_map(FrontendReport::chosen).map(|endpoint| endpoint.address.ip());
+        let addresses: BTreeSet<IpAddr> = servers.chain(journey.question.from.iter().copied()).collect();
+        journey.ends = Ends {
+            pods: self.resolver.pods_at(&addresses).await,
+            nodes: self.resolver.nodes_at(&addresses),
+            locations: threads::blocking(move || AddressLocation::of_each(&addresses)).await?,
+        };
+        Ok(())
+    }
+
+    fn add_missing_keys(&self, frontends: &mut [FrontendReport]) {
+        for keys in self.features.iter().map(|feature| feature.declaration().explain_keys) {
+            for frontend in frontends.iter_mut() {
+                frontend.details.add_missing_values(keys.frontend_values);
+                for endpoint in frontend.paths.iter_mut().flat_map(|path| &mut path.endpoints) {
+                    endpoint.details.add_missing_lists(keys.endpoint_lists);
+                }
+            }
         }
     }
 }
 
-async fn question(target: Target, client: Option<&str>, witnesses: &Witnesses) -> Result<Question> {
+async fn take(steps: Vec<Step>, journey: Journey) -> Result<Journey> {
+    threads::blocking(move || steps.into_iter().try_fold(journey, |journey, step| (step.take)(journey))).await
+}
+
+async fn question(target: Target, client: Option<&str>, resolver: &AddressResolver) -> Result<Question> {
     let socket = client.and_then(|client| client.parse::<SocketAddr>().ok());
     let from = match (socket, client) {
         (Some(socket), _) => vec![socket.ip()],
-        (None, Some(client)) => addresses_of(client, witnesses).await?,
+        (None, Some(client)) => addresses_of(client, resolver).await?,
         (None, None) => Vec::new(),
     };
     let server = if let Target::Address(address) = target { Some(address.ip()) } else { None };
@@ -61,51 +137,58 @@ async fn question(target: Target, client: Option<&str>, witnesses: &Witnesses) -
         ensure!(from.is_empty() || from.iter().any(|&ip| family.has(ip)), "the client has no {family} address");
     }
     let ends = from.iter().copied().chain(server).collect();
-    let seats = threads::blocking(move || Seat::of_each(&ends)).await?;
-    let is_to_node = server.is_some_and(|ip| ip.is_unspecified() || seats[&ip] == Seat::Node);
+    let locations = threads::blocking(move || AddressLocation::of_each(&ends)).await?;
+    let is_to_node = server.is_some_and(|ip| ip.is_unspecified() || locations[&ip] == AddressLocation::Node);
     Ok(Question {
         target,
-        seat: from.first().map(|ip| seats[ip]),
+        client_location: from.first().map(|ip| locations[ip]),
         is_to_node,
         from,
         from_port: socket.map(|it| it.port()),
     })
 }
 
-async fn addresses_of(client: &str, witnesses: &Witnesses) -> Result<Vec<IpAddr>> {
+async fn addresses_of(client: &str, resolver: &AddressResolver) -> Result<Vec<IpAddr>> {
     if let Ok(ip) = parse_ip(client) {
         return Ok(vec![ip]);
     }
     let name = parse_name(client).map_err(|_| anyhow!("--from: {client:?} is neither NAMESPACE/POD nor an address"))?;
-    let found = witnesses.addresses_of(&name).await?;
+    let found = resolver.addresses_of(&name).await?;
     ensure!(!found.is_empty(), "--from: this agent knows no pod {client}; give its address instead");
     Ok(found)
 }
 
-async fn ask_features(question: &Question, witnesses: &Witnesses) -> Result<Vec<FrontendReport>> {
-    let mut frontends = None;
-    if let Target::Address(address) = question.target {
-        if address.ip().is_loopback() && question.seat.is_some_and(|seat| seat != Seat::Node) {
-            return Ok(direct(question, address, "the client's own loopback, so the packet never gets to this node"));
-        }
-        frontends = Some(direct(question, address, "no Service has this address and port"));
-    }
-    for feature in witnesses.features() {
-        frontends = feature.explain(question, frontends).await?;
-    }
-    let is_service = matches!(question.target, Target::Service(_));
-    let lacks = if is_service { "with --services=false" } else { "without --network-policy" };
-    frontends.with_context(|| format!("this agent runs {lacks}"))
+fn stays_in_client(question: &Question) -> bool {
+    matches!(question.target, Target::Address(address) if address.ip().is_loopback())
+        && question.client_location.is_some_and(|location| location != AddressLocation::Node)
 }
 
-/// The answer for an address, unless a feature has a better one.
-fn direct(question: &Question, address: SocketAddr, reason: &str) -> Vec<FrontendReport> {
-    let report = |protocol| {
-        let endpoints = vec![Endpoint::new(address, true, reason)];
-        let path = ClientPath::forwarded(question.clients(Family::of(address.ip())), endpoints);
+/// A packet for an address goes there, unless a step says otherwise.
+fn begin(question: Question) -> Journey {
+    let mut journey = Journey { question, frontends: Vec::new(), is_target_known: false, ends: Ends::default() };
+    let Target::Address(address) = journey.question.target else { return journey };
+    let reason = match stays_in_client(&journey.question) {
+        true => "the client's own loopback, so the packet never gets to this node",
+        false => "no Service has this address and port",
+    };
+    let direct = |protocol| {
+        let clients = journey.question.clients(Family::of(address.ip()));
+        let path = ClientPath::forwarded(clients, vec![Endpoint::chosen(address, reason)]);
         FrontendReport::unclaimed(FrontendReport::DIRECT, address, protocol, vec![path])
     };
-    [Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(report).into()
+    let frontends = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(direct);
+    journey.resolve_target(frontends.into());
+    journey
+}
+
+/// A detour takes only this node's pods.
+fn tell_pods_apart(frontend: &mut FrontendReport) {
+    if frontend.paths.iter().any(|path| path.is_detour) {
+        let clients = frontend.paths.iter_mut().flat_map(|path| &mut path.clients);
+        for pods in clients.filter(|clients| *clients == ClientPath::PODS) {
+            *pods = "other pods".into();
+        }
+    }
 }
 
 /// Unless the question names a protocol, those count for which something is there, or else TCP and UDP.

@@ -7,7 +7,8 @@ mod verdicts;
 
 use anyhow::Result;
 
-pub use self::answer::answer;
+pub use self::answer::Explainer;
+use self::answer::Explanation;
 use self::trace::Relay;
 use super::client::{ClientFlags, Inquiry, Query};
 
@@ -33,6 +34,9 @@ pub fn run(Arguments { query, relay, client }: Arguments) -> Result<()> {
     answer::parse(&query)?;
     match relay {
         Some(relay) => trace::run(query, relay, &client),
-        None => client.output.print(&nodeweir_cni::agent::ask(&client.state_dir, &Inquiry::Explain(query))?, text::of),
+        None => {
+let explanation: Explanation = nodeweir_cni::agent::ask(&client.state_dir, &Inquiry::Explain(query))?;
+client.output.print_without_text(explanation, text::of, Explanation::remove_text)
+}
     }
 }

@@ -1,13 +1,10 @@
 //! An explanation, for people.
 
 use nodeweir_model::Family;
-use nodeweir_model::services::Scheduler;
 
 use super::answer::Explanation;
 use crate::commands::client::{aligned, stale_notice};
-use crate::declaration::explanation::{
-    ClientPath, Endpoint, FastPathReport, FrontendReport, Outcome, PolicyVerdict, Protection, Verdict,
-};
+use crate::declaration::explanation::{ClientPath, ConnectionVerdict, Endpoint, FrontendReport, Outcome};
 
 pub fn of(explanation: &Explanation) -> String {
     let client_node = explanation.client_node.iter().map(|node| {
@@ -22,72 +19,57 @@ pub fn of(explanation: &Explanation) -> String {
         + &explanation.frontends.iter().map(frontend).collect::<Vec<_>>().join("\n")
 }
 
-pub fn verdict_line(verdict: Verdict) -> String {
-    let detail = if verdict == Verdict::Mixed { ", as only some of the ways are open" } else { "" };
+pub fn verdict_line(verdict: ConnectionVerdict) -> String {
+    let detail = if verdict == ConnectionVerdict::Mixed { ", as only some of the ways are open" } else { "" };
     format!("Verdict: {verdict}{detail}")
 }
 
-pub fn title(frontend: &FrontendReport) -> String {
-    let FrontendReport { address, protocol, kind, .. } = frontend;
+fn heading(frontend: &FrontendReport) -> String {
+    let FrontendReport { address, protocol, kind, text, .. } = frontend;
     let at = if address.ip().is_unspecified() {
-        let name = frontend.domain_name.as_ref().map(|name| format!("{name}, ")).unwrap_or_default();
+        let name = text.name.as_ref().map(|name| format!("{name}, ")).unwrap_or_default();
         format!("{name}{} port {}", Family::of(address.ip()), address.port())
     } else {
         address.to_string()
     };
-    let service = frontend.service.as_ref().map(|service| format!(" of Service {service}")).unwrap_or_default();
-    format!("{kind} {at}/{protocol}{service}")
+    format!("{kind} {at}/{protocol}{}", text.heading)
 }
 
 /// All but its verdict.
 pub fn frontend(frontend: &FrontendReport) -> String {
-    let mut text = title(frontend);
-    let scheduler = frontend.scheduler.iter().filter(|&name| name != Scheduler::Random.name());
-    text.extend(scheduler.map(|name| format!(", scheduler {name}")));
-    text.extend(frontend.affinity_seconds.map(|seconds| format!(", clients stick for {seconds} s")));
-    text.extend(frontend.in_kernel.map(|held| if held { ", in the kernel" } else { ", NOT IN THE KERNEL as planned" }));
-    text += "\n";
-    text.extend(
-        frontend.refusal.iter().map(|cause| format!("  Refused, as {cause}. These are its last good rules.\n")),
-    );
+    let indented = |lines: &[String]| aligned(2, lines.iter().map(|line| [line.clone()]));
+    let mut text = aligned(0, [[heading(frontend)]]);
+    text += &indented(&frontend.text.lines_before_paths);
     text.extend(frontend.paths.iter().map(|it| path(frontend, it)));
-    text += &aligned(2, frontend.notes.iter().map(|note| [note.clone()]));
-    text.extend(frontend.fast_path.iter().map(|FastPathReport { flows, never }| match never {
-        Some(reason) => format!("  Flows in the fast path: none, as {reason}\n"),
-        None => format!("  Flows in the fast path: {flows}\n"),
-    }));
+    text += &indented(&frontend.notes);
+    text += &indented(&frontend.text.last_lines);
     text
 }
 
 fn path(frontend: &FrontendReport, path: &ClientPath) -> String {
-    let is_name = frontend.domain_name.is_some();
-    let outcome = match (path.outcome, path.masqueraded) {
-        _ if is_name && path.endpoints.is_empty() => "no address is learnt now",
-        _ if is_name => "these addresses are learnt",
-        (Outcome::Forwarded, true) if !frontend.is_translated() => "routed, masqueraded",
-        (Outcome::Forwarded, false) if !frontend.is_translated() => "routed",
-        (Outcome::Forwarded, true) => "forwarded, masqueraded",
-        (Outcome::Forwarded, false) => "forwarded with the client's address",
-        (Outcome::Rejected, _) => "rejected",
-        (Outcome::Dropped, _) => "dropped",
-    };
     let clients = if path.clients.is_empty() { "anywhere".into() } else { path.clients.join(", ") };
-    let reason = path.reason.as_ref().map(|it| format!("{} {it}", if is_name { ";" } else { ", as" }));
-    format!("  From {clients}: {outcome}{}\n", reason.unwrap_or_default())
-        + &aligned(4, path.endpoints.iter().flat_map(|it| endpoint(path, it)))
+    let outcome = path.text.clone().unwrap_or_else(|| outcome(frontend, path));
+    format!("  From {clients}: {outcome}\n") + &aligned(4, path.endpoints.iter().flat_map(|it| endpoint(path, it)))
+}
+
+fn outcome(frontend: &FrontendReport, path: &ClientPath) -> String {
+    let outcome = match path.outcome {
+        Outcome::Forwarded if frontend.is_translated() && path.masqueraded => "forwarded, masqueraded",
+        Outcome::Forwarded if frontend.is_translated() => "forwarded with the client's address",
+        Outcome::Forwarded if path.masqueraded => "routed, masqueraded",
+        Outcome::Forwarded => "routed",
+        Outcome::Rejected => "rejected",
+        Outcome::Dropped => "dropped",
+    };
+    path.reason.as_ref().map_or(outcome.into(), |reason| format!("{outcome}, as {reason}"))
 }
 
 fn endpoint(path: &ClientPath, endpoint: &Endpoint) -> Vec<[String; 3]> {
     let choice = if endpoint.chosen { "chosen" } else { "passed over" };
     let mut rows = vec![[endpoint.address.to_string(), choice.into(), endpoint.reason.clone()]];
     let mut add = |label: String, text: String| rows.push([String::new(), label, text]);
-    for PolicyVerdict { direction, allowed, reason, audit, .. } in &endpoint.policy {
-        let word = allowed.map_or("", |allowed| if allowed { " allowed" } else { " DENIED" });
-        add(format!("{direction}{word}"), reason.clone());
-        audit.iter().for_each(|why| add(format!("{direction} in audit"), format!("would be denied: {why}")));
-    }
-    if let Some(Protection { state, reason }) = &endpoint.encryption {
-        add("on the wire".into(), reason.as_ref().map_or(state.to_string(), |reason| format!("{state}: {reason}")));
+    for (label, reason) in &endpoint.text.rows {
+        add(label.clone(), reason.clone());
     }
     match (&endpoint.next, endpoint.source) {
         (Some(node), Some(source)) => {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::answer::Explanation;
 use super::text;
 use crate::commands::client::{self, ClientFlags, Inquiry, Query, aligned, stale_notice};
-use crate::declaration::explanation::{Endpoint, FrontendReport, OtherNode, Outcome, Verdict};
+use crate::declaration::explanation::{Endpoint, FrontendReport, OtherNode, Outcome, ConnectionVerdict};
 
 /// The client's node, one that has the NodePort, and the server's.
 const MAX_HOPS: usize = 3;
@@ -31,12 +31,12 @@ pub enum Relay {
 #[derive(Default, Deserialize, Serialize)]
 struct Trace {
     /// The first is the operator's question.
-    steps: Vec<Step>,
+    steps: Vec<Hop>,
     visits: usize,
 }
 
 #[derive(Deserialize, Serialize)]
-struct Step {
+struct Hop {
     /// `None` for the node on which the trace began.
     at: Option<OtherNode>,
     query: Query,
@@ -48,15 +48,15 @@ struct Step {
 
 #[derive(Serialize)]
 struct Report {
-    verdict: Verdict,
+    verdict: ConnectionVerdict,
     /// For every verdict on the way, except `allowed`.
     reasons: BTreeSet<String>,
-    steps: Vec<Step>,
+    steps: Vec<Hop>,
 }
 
 pub fn run(query: Query, relay: Relay, client: &ClientFlags) -> Result<()> {
     let trace: Option<Trace> = serde_json::from_reader(std::io::stdin()).context("cannot read the trace")?;
-    let mut trace = trace.unwrap_or_else(|| Trace { steps: vec![Step::new(None, query, 1)], visits: 0 });
+    let mut trace = trace.unwrap_or_else(|| Trace { steps: vec![Hop::new(None, query, 1)], visits: 0 });
     trace.visit(|query| match relay {
         Relay::Answer => Ok(nodeweir_cni::agent::ask(&client.state_dir, &Inquiry::Explain(query.clone()))?),
         Relay::Skip => Err(anyhow!("its agent cannot be asked")),
@@ -64,12 +64,12 @@ pub fn run(query: Query, relay: Relay, client: &ClientFlags) -> Result<()> {
     let next = match trace.next_node().filter(|_| trace.visits < MAX_VISITS) {
         Some(Some(OtherNode::Name(node))) => format!("node {node}"),
         Some(Some(OtherNode::OfPod(pod))) => format!("pod {pod}"),
-        _ => return client.output.print(&trace.report()?, Report::text),
+        _ => return client.output.print_without_text(trace.report()?, Report::text, Report::remove_text),
     };
     client::print(&format!("ask {next}\n{}\n", serde_json::to_string(&trace)?)).map(drop)
 }
 
-impl Step {
+impl Hop {
     fn new(at: Option<OtherNode>, query: Query, hops: usize) -> Self {
         Self { at, query, hops, answer: None, error: None }
     }
@@ -101,18 +101,13 @@ impl Trace {
                 Ok(Explanation { client_node: Some(node), .. }) if step.at.is_none() => step.at = Some(node),
                 Ok(mut answer) => {
                     // Where no protocol stands out, one verdict is about TCP.
-                    if step.query.protocol.is_none()
-                        && answer
-                            .frontends
-                            .iter()
-                            .all(|it| it.kind == FrontendReport::DIRECT || it.domain_name.is_some())
-                    {
+if step.query.protocol.is_none() && !answer.frontends.iter().any(FrontendReport::is_translated) {
                         answer.frontends.retain(|frontend| frontend.protocol == Protocol::Tcp.name());
                     }
                     let endpoints =
                         answer.frontends.iter().flat_map(|it| it.chosen().map(move |endpoint| (it, endpoint)));
                     let questions = endpoints.filter_map(|(frontend, endpoint)| onward(frontend, endpoint));
-                    further.extend(questions.map(|(at, query)| Step::new(at, query, step.hops + 1)));
+                    further.extend(questions.map(|(at, query)| Hop::new(at, query, step.hops + 1)));
                     step.answer = Some(answer);
                 }
                 Err(error) => step.error = Some(format!("{error:#}")),
@@ -125,7 +120,7 @@ impl Trace {
         }
     }
 
-    fn find(&self, at: &Option<OtherNode>, query: &Query) -> Option<&Step> {
+    fn find(&self, at: &Option<OtherNode>, query: &Query) -> Option<&Hop> {
         self.steps.iter().find(|step| step.query == *query && step.at == *at)
     }
 
@@ -137,7 +132,7 @@ impl Trace {
         Ok(Report { verdict: self.verdict(answer, 1, &mut reasons), reasons, steps: self.steps })
     }
 
-    fn verdict(&self, answer: &Explanation, hops: usize, reasons: &mut BTreeSet<String>) -> Verdict {
+    fn verdict(&self, answer: &Explanation, hops: usize, reasons: &mut BTreeSet<String>) -> ConnectionVerdict {
         let node = &answer.node;
         let mut verdicts = Vec::new();
         for (frontend, path) in answer.frontends.iter().flat_map(|it| it.paths.iter().map(move |path| (it, path))) {
@@ -146,26 +141,29 @@ impl Trace {
                 reasons.extend(reason.map(|reason| format!("On Node {node}: {reason}")));
             }
             verdicts.push(path.verdict(|endpoint| {
-                let denials = endpoint.policy.iter().filter(|verdict| verdict.allowed == Some(false));
-                reasons.extend(denials.map(|it| format!("On Node {node}: {} denied: {}", it.direction, it.reason)));
+reasons.extend(endpoint.text.denials.iter().map(|denial| format!("On Node {node}: {denial}")));
                 let Some((at @ Some(next), query)) = &onward(frontend, endpoint) else {
-                    return endpoint.verdict.unwrap_or(Verdict::Undecided);
+                    return endpoint.verdict.unwrap_or(ConnectionVerdict::Undecided);
                 };
                 match self.find(at, query).filter(|_| hops < MAX_HOPS) {
-                    Some(Step { answer: Some(answer), .. }) => self.verdict(answer, hops + 1, reasons),
+                    Some(Hop { answer: Some(answer), .. }) => self.verdict(answer, hops + 1, reasons),
                     step => {
                         let error = step.and_then(|step| step.error.as_deref()).unwrap_or("it has not been asked");
                         reasons.insert(format!("The rest is up to {next}, but {error}"));
-                        Verdict::Undecided
+                        ConnectionVerdict::Undecided
                     }
                 }
             }));
         }
-        Verdict::of_any(verdicts)
+        ConnectionVerdict::of_any(verdicts)
     }
 }
 
 impl Report {
+    fn remove_text(&mut self) {
+        self.steps.iter_mut().filter_map(|step| step.answer.as_mut()).for_each(Explanation::remove_text);
+    }
+
     fn text(&self) -> String {
         let answers = self.steps.iter().filter_map(|step| step.answer.as_ref());
         let frontends = answers.flat_map(|answer| answer.frontends.iter().map(move |frontend| (answer, frontend)));

@@ -12,8 +12,13 @@ use nodeweir_link::packet_path;
 
 use super::examination::{Assessment, fault, ok, warning};
 use crate::options::Options;
+use crate::runtime::firewall::ProbedOpening;
+use crate::sources::Facts;
 
-pub fn check(options: &Options) -> Result<Assessment> {
+/// The most commands that one finding spells out. There can be an opening for each of thousands of ports.
+const SHOWN_COMMANDS: usize = 20;
+
+pub fn check(options: &Options, facts: &Facts, openings: &[ProbedOpening]) -> Result<Assessment> {
     let nftables = Nftables::open()?;
     let mut is_certain = false;
     let mut is_iptables = false;
@@ -21,7 +26,7 @@ pub fn check(options: &Options) -> Result<Assessment> {
     let mut rules = BTreeMap::<_, BTreeSet<_>>::new();
     let mut commands = Vec::new();
     for family in packet_path::families() {
-        let traffic = traffic::of(options, family)?;
+        let traffic = traffic::of(openings, options, facts, family)?;
         for (backend, ruleset) in firewalls::all(&nftables, family)? {
             for (traffic, block) in traffic.iter().filter_map(|it| Some((it, ruleset.blocks(&it.packet)?))) {
                 is_certain |= block.is_certain;
@@ -40,7 +45,10 @@ pub fn check(options: &Options) -> Result<Assessment> {
     let finding =
         |(rule, kinds): (String, BTreeSet<&str>)| format!("{rule} blocks {}", Vec::from_iter(kinds).join(", "));
     let findings: Vec<_> = rules.into_iter().map(finding).collect();
-    let mut fix = format!("run {}", commands.join(" and "));
+    let mut fix = format!("run {}", commands[..commands.len().min(SHOWN_COMMANDS)].join(" and "));
+    if commands.len() > SHOWN_COMMANDS {
+        fix += &format!(", and then doctor again for {} more", commands.len() - SHOWN_COMMANDS);
+    }
     if is_iptables && !options.opens_firewall {
         fix += "; or give the agent --open-firewall, which keeps iptables open after a reboot too";
     }

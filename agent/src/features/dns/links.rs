@@ -23,7 +23,7 @@ struct Links {
     attached: HashSet<u32>,
 }
 
-pub fn start(hook: Hook, program: Program, runtime: &Runtime, sources: &mut Sources) -> Result<()> {
+pub fn start(hook: Hook, program: Program, runtime: &Runtime, sources: &Sources) -> Result<()> {
     let (worker, pending) = runtime.worker("dns-links");
     sources.on_link_change(move |change| {
         if matches!(change, Change::Link(_) | Change::Unknown) {

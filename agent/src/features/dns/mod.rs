@@ -9,26 +9,50 @@ mod steering;
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use nodeweir_kernel::bpf::DnsProgram;
-use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
+use nodeweir_link::packet_path::{DNS_MARK_BIT, dnat};
+use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Packet, Place};
+use nodeweir_model::{Family, PerFamily, Protocol};
 use prometheus_client::metrics::counter::Counter;
 
 use self::program::Program;
 use self::status::CacheStatus;
-use crate::declaration::explanation::{Frontends, Question};
-use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section};
-use crate::options::{Flags, Options};
+use crate::declaration::explanation::{Stage, Step};
+use crate::declaration::{Cleanup, Declaration, Examination, Feature, Occasion, Running, Section};
+use crate::options::{Flags, Options, parse_ip};
+use crate::runtime::firewall::ProbedOpening;
 use crate::runtime::metrics::By;
-use crate::runtime::{Runtime, threads};
-use crate::sources::Sources;
+use crate::runtime::{Firewall, Runtime, threads};
 use crate::sources::api::queries;
+use crate::sources::facts::DnsCache;
+use crate::sources::{Facts, Readiness, Sources};
 
 const OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-DNS", hook: Hook::Input, place: Place::Last };
 
 #[derive(clap::Args)]
-pub struct Dns;
+#[command(next_help_heading = "Node-local DNS")]
+pub struct Dns {
+    /// Send pods' DNS queries to a cache on this address of the node, while it works
+    #[arg(long = "node-local-dns", value_name = "IP[,IP]", value_delimiter = ',', value_parser = parse_ip)]
+    caches: Vec<IpAddr>,
+    /// The bit of the packet mark that sends a query to the cache
+    #[arg(long, value_name = "BIT", default_value_t = DNS_MARK_BIT, value_parser = clap::value_parser!(u8).range(..32))]
+    dns_mark_bit: u8,
+}
+
+impl Dns {
+    fn cache(&self) -> DnsCache {
+        let addresses = PerFamily::from_fn(|family| self.caches.iter().copied().find(|&ip| family.has(ip)));
+        DnsCache { addresses, mark: 1 << self.dns_mark_bit }
+    }
+}
+
+fn can_hold_a_cache(ip: &IpAddr) -> bool {
+    let is_link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    !(ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() || is_link_local)
+}
 
 impl Feature for Dns {
     fn declaration(&self) -> Declaration {
@@ -42,32 +66,57 @@ impl Feature for Dns {
         }
     }
 
-    fn is_on(&self, flags: &Flags) -> bool {
-        flags.dns.is_on()
+    fn is_on(&self, _: &Flags) -> bool {
+        !self.caches.is_empty()
     }
 
-    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
+    fn publish(&self, facts: &Facts) {
+        facts.dns_cache.publish(self.cache(), Readiness::Ready);
+    }
+
+    fn validate(&self, options: &Options, _: &Facts) -> Result<()> {
+        let count = |family: Family| self.caches.iter().filter(|&&ip| family.has(ip)).count();
+        ensure!(
+            self.caches.iter().all(can_hold_a_cache) && Family::ALL.into_iter().all(|family| count(family) < 2),
+            "--node-local-dns: give at most one address of each family, such as 169.254.20.10 and fd00::a9fe:140a"
+        );
+        ensure!(
+            self.caches.is_empty() || self.cache().mark != options.proxy.masquerade_mark,
+            "--dns-mark-bit: {} is the masquerade bit",
+            self.dns_mark_bit
+        );
+        Ok(())
+    }
+
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {
         let flags = &options.flags;
         // Without the program nothing is marked, so the cluster DNS gets every query.
-        let program = program::load(&flags.folders.bpf_dir).context("pods use the cluster DNS directly")?;
-        runtime.firewall.open(OPENINGS, vec![Opening::Marked(flags.dns.mark())]);
-        steering::start(flags.dns.clone(), program.clone(), runtime, sources)?;
+        let program = program::load(&flags.folders.bpf_dir, runtime).context("pods use the cluster DNS directly")?;
+        steering::start(self.cache(), flags.cluster_dns.clone(), program.clone(), runtime, sources)?;
         links::start(flags.bpf_hook(), program.clone(), runtime, sources)?;
         let failovers: By<2, Counter> =
             runtime.metrics.add("nodeweir_dns_failovers", "Times that queries left the DNS cache");
-        for &cache in &flags.dns.caches {
+        for &cache in &self.caches {
             let program = program.clone();
             let failovers = failovers.clone();
-            threads::spawn("dns-probe", move || probe::keep_probing(cache, &program, &failovers))?;
+            runtime.scope.thread("dns-probe", move || probe::keep_probing(cache, &program, &failovers))?;
         }
-        let started = Started { caches: flags.dns.caches.clone(), program };
+        let started = Started { caches: self.caches.clone(), program };
         let measured = started.clone();
         runtime.metrics.on_scrape(move || measured.caches().iter().flat_map(CacheStatus::samples).collect());
         Ok(Box::new(started))
     }
 
-    fn examine(&self, options: &Options, examination: &mut Examination) {
-        examination.must_list(queries::cluster_dns_service(&options.flags.dns.cluster_dns_service));
+    fn open_firewall(&self, _: &Options, firewall: &Firewall) {
+        let DnsCache { addresses, mark } = self.cache();
+        let queries = ProbedOpening::new(Opening::Marked(mark), "queries to the DNS cache", move |node| {
+            Ok(addresses[node.family].map(|cache| Packet { mark, ..node.diverted_to_node(cache, Protocol::Udp, 53) }))
+        });
+        firewall.open(OPENINGS, vec![queries]);
+    }
+
+    fn examine(&self, options: &Options, _: &Facts, examination: &mut Examination) {
+        examination.must_list(queries::cluster_dns_service(&options.flags.cluster_dns.service));
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
@@ -77,7 +126,7 @@ impl Feature for Dns {
             Ok(Vec::new())
         });
         // When the feature is only turned off, the cache may still be listening on its address.
-        if cleanup.is_uninstall {
+        if cleanup.occasion == Occasion::Uninstall {
             cleanup.passive_addresses(|_| true);
         }
     }
@@ -101,14 +150,14 @@ impl Running for Started {
         Ok(vec![Section::of(&self.caches())?])
     }
 
-    async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
+    fn steps(&self) -> Vec<Step> {
         let Self { caches, program } = self.clone();
-        let question = question.clone();
-        threads::blocking(move || {
+        vec![Step::new(Stage::Prerouting(dnat::DNS_CACHE), move |journey| {
             let program = threads::lock(&program);
-            frontends.iter_mut().flatten().for_each(|frontend| explain::add(frontend, &question, &caches, &program));
-            Ok(frontends)
-        })
-        .await
+            for frontend in &mut journey.frontends {
+                explain::add(frontend, &journey.question, &caches, &program);
+            }
+            Ok(())
+        })]
     }
 }

@@ -10,14 +10,16 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nodeweir_kernel::bpf::{self, DnsProgram, ProgramLog};
 use tracing::Level;
 
-use crate::runtime::threads;
+use crate::runtime::Runtime;
 
 pub type Program = Arc<Mutex<DnsProgram>>;
 
-pub fn load(bpf_dir: &Path) -> Result<Program> {
+pub fn load(bpf_dir: &Path, runtime: &Runtime) -> Result<Program> {
     bpf::prepare(bpf_dir)?;
     let (program, log) = DnsProgram::load(bpf_dir, tracing::enabled!(Level::DEBUG))?;
-    log.map(|log| threads::spawn("dns-log", || relay(log))).transpose()?;
+    if let Some(log) = log {
+runtime.scope.thread("dns-log", || relay(log))?;
+}
     Ok(Arc::new(Mutex::new(program)))
 }
 

@@ -9,16 +9,18 @@ use nodeweir_link::{Change, Netlink};
 use nodeweir_model::Family;
 
 use super::program::Program;
-use crate::options::DnsFlags;
+use crate::options::ClusterDnsFlags;
 use crate::runtime::threads::lock;
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec};
 use crate::sources::Sources;
 use crate::sources::api::queries;
+use crate::sources::facts::DnsCache;
 
 pub const TABLE: TableSpec = TableSpec::named(dns::TABLE);
 
 struct Steering {
-    flags: DnsFlags,
+    cache: DnsCache,
+    flags: ClusterDnsFlags,
     program: Program,
     netlink: Netlink,
     /// Its rules follow from the flags alone, so it is never updated.
@@ -26,20 +28,20 @@ struct Steering {
     cluster_dns: Vec<IpAddr>,
 }
 
-pub fn start(flags: DnsFlags, program: Program, runtime: &Runtime, sources: &mut Sources) -> Result<()> {
+pub fn start(cache: DnsCache, flags: ClusterDnsFlags, program: Program, runtime: &Runtime, sources: &Sources) -> Result<()> {
     let (worker, pending) = runtime.worker("dns");
     let table = runtime.table(TABLE, &worker, |this: &mut Steering| &mut this.table);
-    sources.follow(queries::cluster_dns_service(&flags.cluster_dns_service), &worker, |this, _, service| {
+    sources.follow(queries::cluster_dns_service(&flags.service), &worker, |this, _, service| {
         this.cluster_dns = service.unwrap_or_default().cluster_ips.into();
         Due::NOW
     });
     sources.on_link_change(move |change| {
         if let Change::Address(address) = change {
             let ip = address.net.addr();
-            worker.tell(move |this| Due::soon_if(this.cluster_dns.contains(&ip) || this.flags.caches.contains(&ip)));
+            worker.tell(move |this| Due::soon_if(this.cluster_dns.contains(&ip) || cache.addresses[Family::of(ip)] == Some(ip)));
         }
     });
-    pending.start(Steering { flags, program, netlink: Netlink::open()?, table, cluster_dns: Vec::new() })
+    pending.start(Steering { cache, flags, program, netlink: Netlink::open()?, table, cluster_dns: Vec::new() })
 }
 
 impl Reconciler for Steering {
@@ -50,10 +52,10 @@ impl Reconciler for Steering {
         let flags = &self.flags;
         let is_listed = inputs != Inputs::Incomplete;
         let own = self.netlink.ips()?;
-        let mark = flags.mark();
+        let mark = self.cache.mark;
         let mut problems = Vec::new();
         for family in Family::ALL {
-            let Some(&cache) = flags.caches.iter().find(|&&ip| family.has(ip)) else {
+            let Some(cache) = self.cache.addresses[family] else {
                 lock(&self.program).steer(family, None, mark)?;
                 continue;
             };
@@ -61,26 +63,26 @@ impl Reconciler for Steering {
                 self.netlink.add_passive_address(cache)?;
             }
             let load = |nftables: Nftables| {
-                dns::write(&nftables, cache, mark, flags.dns_zone)?;
+                dns::write(&nftables, cache, mark, flags.zone)?;
                 // These flows went to an earlier cache, or began while the table was gone.
                 Conntrack::open()?
-                    .delete_udp(family, Some(53), flags.dns_zone, |flow| flow.delivered_to.ip() != cache)
+                    .delete_udp(family, Some(53), flags.zone, |flow| flow.delivered_to.ip() != cache)
                     .map(drop)
             };
             self.table.write(family, load, |()| Ok(()))?;
             // Until the first list arrives, keep the settings that the previous agent left in the eBPF map.
             if is_listed {
                 let cluster_dns = self.cluster_dns.iter().find(|&&ip| family.has(ip));
-                let service = &flags.cluster_dns_service;
+                let service = &flags.service;
                 lock(&self.program).steer(family, cluster_dns.map(|&ip| (ip, cache)), mark)?;
-                problems.extend(match cluster_dns {
-                    None => Some(format!("Service {service} has no {family} ClusterIP; check --cluster-dns-service")),
-                    Some(ip) if own.contains(ip) && self.netlink.link("kube-ipvs0")?.is_none() => Some(format!(
+match cluster_dns {
+None => problems.push(format!("Service {service} has no {family} ClusterIP; check --cluster-dns-service")),
+Some(ip) if own.contains(ip) && self.netlink.link("kube-ipvs0")?.is_none() => problems.push(format!(
                         "the cluster DNS address {ip} is on this node, so DNS cannot fail over; \
                          make the cache bind only {cache}"
                     )),
-                    Some(_) => None,
-                });
+Some(_) => {}
+}
             }
         }
         Ok(if is_listed { Progress::Done(problems) } else { Progress::Waiting })
@@ -91,8 +93,9 @@ impl Reconciler for Steering {
 fn the_cache_gets_its_address_before_the_api_server_answers() {
     let (lab, runtime) = Runtime::in_lab();
     let mut steering = Steering {
-        flags: crate::options::Options::from_flags("--node-local-dns=169.254.20.10").unwrap().flags.dns,
-        program: super::program::load(&lab.path("bpf")).unwrap(),
+        cache: super::Dns { caches: vec![[169, 254, 20, 10].into()], dns_mark_bit: 13 }.cache(),
+flags: crate::options::Options::from_flags("").unwrap().flags.cluster_dns,
+        program: super::program::load(&lab.path("bpf"), &runtime).unwrap(),
         netlink: Netlink::open().unwrap(),
         table: runtime.table(TABLE, &runtime.worker("test").0, |this: &mut Steering| &mut this.table),
         cluster_dns: Vec::new(),

@@ -34,7 +34,7 @@ pub struct LeaseKeeper {
     orphans: HashMap<Holder, Instant>,
 }
 
-pub fn start(api: Client, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<LeaseKeeper>> {
+pub fn start(api: Client, runtime: &Runtime, sources: &Sources) -> Result<Worker<LeaseKeeper>> {
     let (worker, pending) = runtime.worker(NAME);
     sources.follow(api::leases(), &worker, |this: &mut LeaseKeeper, name, holder| {
         let Ok(ip) = name.name().parse() else { return Due::Never };

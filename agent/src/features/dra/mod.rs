@@ -92,7 +92,7 @@ impl Feature for Dra {
         self.dra
     }
 
-    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {
         let folders = options.flags.folders.clone();
         let node_name = &options.node_name;
         // Go on without eBPF: each claim then fails with the reason, but we still offer and return devices.

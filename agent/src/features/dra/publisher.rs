@@ -37,7 +37,7 @@ pub struct Publisher {
     reported: HashMap<String, Observed>,
 }
 
-pub fn start(api: Client, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<Publisher>> {
+pub fn start(api: Client, runtime: &Runtime, sources: &Sources) -> Result<Worker<Publisher>> {
     let (worker, pending) = runtime.worker(NAME);
     sources.follow(api::own_slices(&api.node_name), &worker, |this: &mut Publisher, name, slice| {
         Due::soon_if(if slice.is_some() {

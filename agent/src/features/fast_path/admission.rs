@@ -7,11 +7,11 @@ use nodeweir_kernel::bpf::{Candidates, FlowCache};
 use nodeweir_kernel::conntrack::Conntrack;
 use tracing::{debug, warn};
 
-use crate::runtime::threads;
+use crate::runtime::Runtime;
 
-pub fn start(cache: Arc<FlowCache>, mut candidates: Candidates) -> Result<()> {
+pub fn start(cache: Arc<FlowCache>, mut candidates: Candidates, runtime: &Runtime) -> Result<()> {
     let mut conntrack = Conntrack::open()?;
-    threads::spawn("fast-path-admit", move || {
+    runtime.scope.thread("fast-path-admit", move || {
         loop {
             match candidates.wait_for_next() {
                 // The connection goes on through the stack, and is proposed again in a second.

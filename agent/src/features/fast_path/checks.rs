@@ -9,10 +9,10 @@ use super::old_sysctls;
 use crate::declaration::examination::{Assessment, fault, ok, warning};
 
 /// `None` until an agent has started the feature.
-pub type Observed = Arc<Mutex<Option<Condition>>>;
+pub type Observed = Arc<Mutex<Option<Availability>>>;
 
 #[derive(Clone)]
-pub enum Condition {
+pub enum Availability {
     /// No agent runs, and the kernel takes the programs.
     Possible,
     /// The agent cannot use `--bpf-dir`.
@@ -32,22 +32,22 @@ pub struct Coverage {
     pub passed_over: Vec<String>,
 }
 
-pub fn assess(condition: &Condition) -> Result<Assessment> {
-    match condition {
-        Condition::NoPlaceForPins(cause) => fault(
+pub fn assess(availability: &Availability) -> Result<Assessment> {
+    match availability {
+        Availability::NoPlaceForPins(cause) => fault(
             format!("off, so packets take the ordinary path: {cause}"),
             "mount the node's /run/nodeweir in a privileged container, with mountPropagation: Bidirectional",
         ),
-        Condition::Unavailable(cause) => warning(
+        Availability::Unavailable(cause) => warning(
             format!("off, so packets take the ordinary path: {cause}"),
             "run privileged, on a kernel with CONFIG_BPF_SYSCALL, CONFIG_NET_CLS_BPF and CONFIG_XFRM",
         ),
-        Condition::On(Coverage { passed_over, .. }) if !passed_over.is_empty() => warning(
+        Availability::On(Coverage { passed_over, .. }) if !passed_over.is_empty() => warning(
             format!("off on some links: {}", passed_over.join("; ")),
             "use a clsact qdisc in place of an ingress qdisc, on a kernel with CONFIG_NET_SCH_INGRESS",
         ),
-        Condition::On(coverage) => ok(describe(coverage)),
-        Condition::Possible => ok("the kernel takes its programs"),
+        Availability::On(coverage) => ok(describe(coverage)),
+        Availability::Possible => ok("the kernel takes its programs"),
     }
 }
 

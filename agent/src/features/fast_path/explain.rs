@@ -2,14 +2,30 @@
 
 use nodeweir_kernel::bpf::CachedFlow;
 use nodeweir_model::{Family, Protocol};
+use serde::Serialize;
 
-use crate::declaration::explanation::{FastPathReport, FrontendReport, Question};
+use crate::declaration::explanation::{FrontendReport, Question};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct FrontendDetails {
+    fast_path: CachedFlows,
+}
+
+#[derive(Serialize)]
+struct CachedFlows {
+    /// The flows to the frontend that the cache holds now, from the client if the question names one.
+    flows: usize,
+    /// Why the cache never holds any.
+    never: Option<&'static str>,
+}
 
 pub fn add(frontend: &mut FrontendReport, question: &Question, flows: &[CachedFlow]) {
-    let (Ok(protocol), address) = (frontend.protocol.parse::<Protocol>(), frontend.address) else { return };
-    if frontend.domain_name.is_some() {
+    let Some(protocol) = frontend.protocol() else { return };
+    if frontend.text.name.is_some() {
         return;
     }
+    let address = frontend.address;
     let family = Family::of(address.ip());
     let is_asked_about = |flow: &&CachedFlow| {
         flow.protocol == protocol.number()
@@ -24,5 +40,9 @@ pub fn add(frontend: &mut FrontendReport, question: &Question, flows: &[CachedFl
         _ => None,
     };
     let flows = flows.iter().filter(is_asked_about).count();
-    frontend.fast_path = Some(FastPathReport { flows, never: never.map(Into::into) });
+    frontend.text.last_lines.push(match never {
+        Some(reason) => format!("Flows in the fast path: none, as {reason}"),
+        None => format!("Flows in the fast path: {flows}"),
+    });
+    frontend.details.add(&FrontendDetails { fast_path: CachedFlows { flows, never } });
 }

@@ -9,7 +9,7 @@ use nodeweir_link::{PathChange, PathEvents};
 use tracing::warn;
 
 use super::links::Links;
-use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker, threads};
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 
 /// A pod can cause neighbour events at will, and each invalidation sends a packet of every flow through the stack.
 const REST: Duration = Duration::from_millis(20);
@@ -20,15 +20,15 @@ pub fn start(cache: Arc<FlowCache>, links: Worker<Links>, runtime: &Runtime) -> 
     let events = PathEvents::open()?;
     let (worker, pending) = runtime.worker("fast-path-routes");
     pending.start(Invalidator(cache.clone()))?;
-    runtime.verdicts.on_change(move || cache.invalidate().unwrap_or_else(|error| warn!("{error}")));
-    threads::spawn("path-events", move || {
+    runtime.verdict_changes.subscribe(&runtime.scope, move || cache.invalidate().unwrap_or_else(|error| warn!("{error}")));
+    runtime.scope.thread("path-events", move || {
         let error = events.run(|change| {
             worker.tell(|_| Due::NOW);
             match change {
                 PathChange::Routing => {}
                 PathChange::NewQdisc => links.tell(Links::note_new_qdisc),
-                PathChange::QdiscOrFilterDeleted { link } => links.tell(move |links| links.distrust(Some(link))),
-                PathChange::Unknown => links.tell(|links| links.distrust(None)),
+                PathChange::QdiscOrFilterDeleted { link } => links.tell(move |links| links.recheck_attachments(Some(link))),
+                PathChange::Unknown => links.tell(|links| links.recheck_attachments(None)),
             }
         });
         warn!("{error}; the fast path now follows a changed route within a second");

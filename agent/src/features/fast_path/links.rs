@@ -7,15 +7,14 @@ use std::time::Duration;
 use anyhow::Result;
 use nodeweir_kernel::bpf::{Admission, Delivery, FlowCache, Hook, Hooks, Programs};
 use nodeweir_kernel::fast_path as table;
-use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network};
-use nodeweir_model::pod_network::{Encryption, tunnel, wireguard};
-use nodeweir_model::{POD_LINK_PREFIX, PerFamily};
+use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path};
+use nodeweir_model::POD_LINK_PREFIX;
 
-use super::checks::{Condition, Coverage, Observed};
-use crate::options::Flags;
+use super::checks::{Availability, Coverage, Observed};
 use crate::runtime::threads::lock;
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::Sources;
+use crate::sources::facts::LinksToPods;
 
 pub const TABLE: TableSpec = TableSpec::named(table::TABLE);
 
@@ -25,7 +24,7 @@ const DUE: Due = Due::Within(Duration::from_millis(50));
 pub struct Links {
     cache: Arc<FlowCache>,
     hook: Hook,
-    encryption: Encryption,
+    to_pods: LinksToPods,
     netlink: Netlink,
     /// With the uplinks on which it marks packets.
     table: ManagedTable<BTreeSet<u32>>,
@@ -38,10 +37,10 @@ pub struct Links {
 
 pub fn start(
     cache: Arc<FlowCache>,
-    flags: &Flags,
+    hook: Hook,
     observed: Observed,
     runtime: &Runtime,
-    sources: &mut Sources,
+    sources: &Sources,
 ) -> Result<Worker<Links>> {
     let netlink = Netlink::open()?;
     let (worker, pending) = runtime.worker("fast-path");
@@ -52,9 +51,11 @@ pub fn start(
             told.tell(|_| DUE);
         }
     });
-    let hook = flags.bpf_hook();
-    let encryption = flags.encryption();
-    let links = Links { cache, hook, encryption, netlink, table, observed, attached: HashMap::new(), uplinks: None };
+    sources.follow_fact(&sources.facts.links_to_pods, &worker, |this, to_pods, _| {
+        this.to_pods = to_pods;
+        Due::NOW
+    });
+    let links = Links { cache, hook, to_pods: LinksToPods::default(), netlink, table, observed, attached: HashMap::new(), uplinks: None };
     pending.start(links).map(|()| worker)
 }
 
@@ -65,18 +66,11 @@ impl Links {
     }
 
     /// Call when a qdisc or a filter has been deleted from this link, or from any if it is `None`.
-    pub fn distrust(&mut self, link: Option<u32>) -> Due {
+    pub fn recheck_attachments(&mut self, link: Option<u32>) -> Due {
         let was_ours = link.is_some_and(|link| self.uplinks.iter().flatten().any(|&it| it == link));
         self.attached.retain(|&index, hooks| hooks.is_none() || link.is_some_and(|link| link != index));
         // Without our filter, segments of cached connections reach a conntrack that is not up to date.
         if was_ours { Due::NOW } else { DUE }
-    }
-
-    /// The links of the routes to other nodes' pods. WireGuard's is not one, so the cache learns no encrypted flow.
-    fn clear_links_to_pods(&mut self) -> Result<BTreeSet<u32>> {
-        let encrypting = self.netlink.link(wireguard::LINK)?.map(|link| link.index);
-        let to_pods = pod_network::our_routes(&mut self.netlink)?.filter_map(|route| route.target.link());
-        Ok(to_pods.filter(|&link| Some(link) != encrypting).collect())
     }
 
     fn write_table(&mut self, uplinks: &BTreeSet<u32>) -> Result<()> {
@@ -128,9 +122,9 @@ impl Links {
 impl Reconciler for Links {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let links = self.netlink.links()?;
-        let mut uplinks = self.clear_links_to_pods()?;
-        // Such a Node can switch at any moment, and its segments would then come in where no program sees them.
-        let awaits_encryption = self.encryption != Encryption::None && !uplinks.is_empty();
+        // The cache learns no encrypted flow, since only clear links get the programs.
+        let LinksToPods { clear: mut uplinks, tunnels, awaits_encryption } = self.to_pods.clone();
+        // After a switch to encryption, a Node's segments would come in where no program sees them.
         self.cache.set_admission(if awaits_encryption { Admission::Suspended } else { Admission::Open })?;
         uplinks.extend(self.netlink.default_links()?);
         // Qdiscs are read last: a pod's link that is up has its bandwidth limits.
@@ -138,8 +132,7 @@ impl Reconciler for Links {
         let qdiscs = |link: &Link| qdiscs.get(&link.index).copied().unwrap_or_default();
         let delivery = |link: &Link| if qdiscs(link).has_queue { Delivery::Queued } else { Delivery::best() };
         self.cache.set_pods(&links.iter().filter(|it| is_pod(it)).map(|it| (it.index, delivery(it))).collect())?;
-        let index_of = |name: String| links.iter().find(|link| link.name == name).map(|link| link.index);
-        self.cache.set_tunnels(PerFamily::from_fn(|family| index_of(tunnel::name(family))))?;
+        self.cache.set_tunnels(tunnels)?;
 
         // A link that leaves the namespace and comes back has lost its filters, without an event for them.
         let present: HashMap<_, _> = links.iter().map(|link| (link.index, qdiscs(link).filters.is_some())).collect();
@@ -159,7 +152,7 @@ impl Reconciler for Links {
         let problems = self.attach_all(&links, &wanted)?;
         coverage.attached = self.attached.values().flatten().count();
         coverage.passed_over.extend(problems.iter().cloned());
-        *lock(&self.observed) = Some(Condition::On(coverage));
+        *lock(&self.observed) = Some(Availability::On(coverage));
         Ok(Progress::Done(problems))
     }
 }

@@ -2,7 +2,7 @@
 
 mod admission;
 mod checks;
-mod chores;
+mod upkeep;
 mod explain;
 mod forwarded;
 mod invalidation;
@@ -13,27 +13,31 @@ mod status;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, ensure};
 use async_trait::async_trait;
 use nodeweir_kernel::Nftables;
 use nodeweir_kernel::bpf::{self, FlowCache};
 use nodeweir_link::packet_path;
 use tracing::warn;
 
-use self::checks::{Condition, Observed};
+use self::checks::{Availability, Observed};
 use self::status::CacheStatus;
 use crate::declaration::examination::ok;
-use crate::declaration::explanation::{Frontends, Question};
-use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section};
-use crate::options::{Conntrack, Flags, Options};
+use crate::declaration::explanation::{Stage, Step};
+use crate::declaration::{Cleanup, Declaration, Examination, Feature, Occasion, Running, Section};
+use crate::options::{Conntrack, Flags, Options, Switch};
 use crate::runtime::threads::{self, lock};
 use crate::runtime::{Runtime, presence};
-use crate::sources::Sources;
+use crate::sources::{Facts, Sources};
 
 const NAME: &str = "fast-path";
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Pod network")]
 pub struct FastPath {
+    /// Forward the packets of established flows in eBPF; needs --pod-network
+    #[arg(long, switch = false)]
+    fast_path: bool,
     #[arg(skip)]
     observed: Observed,
 }
@@ -49,57 +53,43 @@ impl Feature for FastPath {
         }
     }
 
-    fn is_on(&self, flags: &Flags) -> bool {
-        flags.fast_path
+    fn is_on(&self, _: &Flags) -> bool {
+        self.fast_path
+    }
+
+    fn validate(&self, _: &Options, facts: &Facts) -> Result<()> {
+        ensure!(!self.fast_path || facts.pod_network.is_published(), "--fast-path: it needs --pod-network");
+        Ok(())
     }
 
     fn prepare_node(&self, options: &Options, nftables: &Nftables) -> Result<()> {
-        let is_ours = options.flags.fast_path && !options.flags.init_only;
-        if !is_ours && presence::runs(&self.declaration().signs(&options.flags.folders.state_dir)) {
+        let is_ours = self.fast_path && !options.flags.init_only;
+        if !is_ours && presence::runs(NAME) {
             return Ok(());
         }
         old_sysctls::put_back(nftables, &options.configuration.conntrack)?;
         old_sysctls::finish_later()
     }
 
-    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
-        let flags = &options.flags;
-        let mut unavailable: fn(String) -> Condition = Condition::Unavailable;
-        let mut start = || {
-            tables_are_supported(&runtime.nftables)?;
-            bpf::prepare(&flags.folders.bpf_dir).inspect_err(|_| unavailable = Condition::NoPlaceForPins)?;
-            let (cache, candidates) = FlowCache::load(&flags.folders.bpf_dir, flags.vxlan_port)?;
-            let cache = Arc::new(cache);
-            chores::start(cache.clone(), runtime)?;
-            admission::start(cache.clone(), candidates)?;
-            let worker = links::start(cache.clone(), flags, self.observed.clone(), runtime, sources)?;
-            invalidation::start(cache.clone(), worker, runtime).map(|()| cache)
-        };
-        let cache = start().inspect_err(|error| {
-            *lock(&self.observed) = Some(unavailable(format!("{error:#}")));
-            // Nothing would tell an earlier agent's programs of a change.
-            let mut cleanup = Cleanup::new(flags, &runtime.nftables, false);
-            self.clean_up(&mut cleanup);
-            self.declaration().remove_from_kernel(&mut cleanup);
-        });
-        let cache = cache.context("packets take the ordinary path")?;
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {
+        let cache = self.start_cache(&options.flags, runtime, sources).context("packets take the ordinary path")?;
         let measured = cache.clone();
         runtime.metrics.on_scrape(move || CacheStatus::read(&measured).iter().flat_map(CacheStatus::samples).collect());
         Ok(Box::new(Started(cache)))
     }
 
-    fn examine(&self, _: &Options, examination: &mut Examination) {
+    fn examine(&self, _: &Options, _: &Facts, examination: &mut Examination) {
         // Without a running agent, nothing has been observed.
-        let condition = lock(&self.observed).clone().unwrap_or_else(|| {
+        let availability = lock(&self.observed).clone().unwrap_or_else(|| {
             let tried =
                 Nftables::open().and_then(|it| tables_are_supported(&it)).and_then(|()| FlowCache::is_supported());
-            tried.map_or_else(|error| Condition::Unavailable(error.to_string()), |()| Condition::Possible)
+            tried.map_or_else(|error| Availability::Unavailable(error.to_string()), |()| Availability::Possible)
         });
-        examination.check(NAME, || checks::assess(&condition));
+        examination.check(NAME, || checks::assess(&availability));
     }
 
-    fn examine_while_off(&self, options: &Options, examination: &mut Examination) {
-        if options.flags.pod_network {
+    fn examine_while_off(&self, facts: &Facts, examination: &mut Examination) {
+        if facts.pod_network.is_published() {
             examination.check(NAME, || ok("off, since the agent runs without --fast-path"));
         }
     }
@@ -109,11 +99,41 @@ impl Feature for FastPath {
         cleanup.step(|| removal::hand_back_connections(bpf_dir).map(|()| None));
         cleanup.netlink_step(removal::detach_all);
         // An agent has done this at its start, with its own flags.
-        if cleanup.is_uninstall {
+        if cleanup.occasion == Occasion::Uninstall {
             let nftables = cleanup.nftables;
             cleanup.step(|| old_sysctls::put_back(nftables, &Conntrack::default()).map(|()| None));
             cleanup.step(|| old_sysctls::finish_now().map(|()| None));
         }
+    }
+}
+
+impl FastPath {
+    fn start_cache(&self, flags: &Flags, runtime: &Runtime, sources: &Sources) -> Result<Arc<FlowCache>> {
+        let unavailable = |error| self.give_up(error, Availability::Unavailable, flags, runtime);
+        tables_are_supported(&runtime.nftables).map_err(|error| unavailable(error.into()))?;
+        bpf::prepare(&flags.folders.bpf_dir)
+            .map_err(|error| self.give_up(error.into(), Availability::NoPlaceForPins, flags, runtime))?;
+        self.start_workers(flags, runtime, sources).map_err(unavailable)
+    }
+
+    fn start_workers(&self, flags: &Flags, runtime: &Runtime, sources: &Sources) -> Result<Arc<FlowCache>> {
+        let network = sources.facts.pod_network.get().context("there is no pod network")?;
+        let (cache, candidates) = FlowCache::load(&flags.folders.bpf_dir, network.tunnel_port)?;
+        let cache = Arc::new(cache);
+        upkeep::start(cache.clone(), runtime)?;
+        admission::start(cache.clone(), candidates, runtime)?;
+        let links = links::start(cache.clone(), flags.bpf_hook(), self.observed.clone(), runtime, sources)?;
+        invalidation::start(cache.clone(), links, runtime)?;
+        Ok(cache)
+    }
+
+    /// Notes the failure for `doctor`, and removes an earlier agent's programs, which nothing would tell of a change.
+    fn give_up(&self, error: Error, grade: fn(String) -> Availability, flags: &Flags, runtime: &Runtime) -> Error {
+        *lock(&self.observed) = Some(grade(format!("{error:#}")));
+        let mut cleanup = Cleanup::new(flags, &runtime.nftables, Occasion::FeatureOff);
+        self.clean_up(&mut cleanup);
+        self.declaration().remove_from_kernel(&mut cleanup);
+        error
     }
 }
 
@@ -129,11 +149,15 @@ impl Running for Started {
         Ok(vec![Section::of(&[CacheStatus::read(&self.0)?])?])
     }
 
-    async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
+    fn steps(&self) -> Vec<Step> {
         let cache = self.0.clone();
-        let flows = threads::blocking(move || Ok(cache.flows()?)).await?;
-        frontends.iter_mut().flatten().for_each(|frontend| explain::add(frontend, question, &flows));
-        Ok(frontends)
+        vec![Step::new(Stage::Link, move |journey| {
+            let flows = cache.flows()?;
+            for frontend in &mut journey.frontends {
+                explain::add(frontend, &journey.question, &flows);
+            }
+            Ok(())
+        })]
     }
 
     /// The next agent may lack the fast path, its pins or the right to read them.

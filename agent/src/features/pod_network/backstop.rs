@@ -26,7 +26,7 @@ pub struct SourceBackstop {
     is_plan_new: bool,
 }
 
-pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<SourceBackstop>> {
+pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &Sources) -> Result<Worker<SourceBackstop>> {
     bpf::prepare(bpf_dir)?;
     let (backstop, maps) = SourceMaps::load(bpf_dir)?;
     let stations = Stations::new(backstop, hook);

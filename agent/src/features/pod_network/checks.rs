@@ -8,6 +8,7 @@ use anyhow::Result;
 use nodeweir_cni::store::Store;
 use nodeweir_link::Netlink;
 use nodeweir_link::pod_network::ROUTE_PROTOCOL;
+use nodeweir_model::pod_network::NetworkSettings;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::observations::Observed;
@@ -15,8 +16,9 @@ use super::{encryption, install, leftovers, reachability};
 use crate::declaration::examination::{Assessment, fault, ok, warning};
 use crate::declaration::{Examination, checks};
 use crate::options::Options;
+use crate::sources::Facts;
 
-pub fn all(options: &Options, pod_mtu: Option<u32>, observed: &Observed, examination: &mut Examination) {
+pub fn all(options: &Options, facts: &Facts, settings: &NetworkSettings, observed: &Observed, examination: &mut Examination) {
     let folders = &options.flags.folders;
     let installed = install::installed(&folders.cni_conf_dir);
     let ranges = installed.as_ref().map_or(&options.proxy.cluster_ranges, |it| &it.ranges);
@@ -24,19 +26,19 @@ pub fn all(options: &Options, pod_mtu: Option<u32>, observed: &Observed, examina
     examination.check("leases", || leases(&folders.state_dir));
     examination.check("rival-cni", || other_cni(&folders.cni_conf_dir));
     examination.check("cni-leftovers", || leftovers::check(ranges));
-    examination.check("mtu", || mtu(pod_mtu.or(installed.map(|it| it.mtu))));
-    examination.check("encryption", || encryption::check::assess(options, observed));
+    examination.check("mtu", || mtu(settings.pod_mtu.or(installed.map(|it| it.mtu))));
+    examination.check("encryption", || encryption::check::assess(settings.encryption, observed));
     if !observed.cluster_ranges.is_empty() || observed.cluster_range_problem.is_some() {
         examination.check("cluster-range", || encryption::cluster_ranges::assess(observed));
     }
     if let Some(plan) = &observed.plan {
-        examination.check("node-address", || node_address(options, &observed.behind_nat));
+        examination.check("node-address", || node_address(options, facts, &observed.behind_nat));
         examination.check("node-paths", || node_paths(observed));
-        examination.check("reachability", || reachability::check(options, plan, observed.nodes.all()));
+        examination.check("reachability", || reachability::check(settings, plan, observed.all_nodes()));
     }
 }
 
-fn node_address(options: &Options, behind_nat: &[(IpAddr, Option<IpAddr>)]) -> Result<Assessment> {
+fn node_address(options: &Options, facts: &Facts, behind_nat: &[(IpAddr, Option<IpAddr>)]) -> Result<Assessment> {
     let mut details = Vec::new();
     for &(public, private) in behind_nat {
         let Some(private) = private else {
@@ -51,7 +53,7 @@ fn node_address(options: &Options, behind_nat: &[(IpAddr, Option<IpAddr>)]) -> R
         let family = Family::of(public);
         let primary = options.proxy.node_address.filter(|&ip| family.has(ip)).unwrap_or(public);
         let node_ports = options.proxy.node_port_addresses.ranges(family, &[primary]);
-        if options.flags.services && !node_ports.iter().any(|range| range.contains(&private)) {
+        if facts.service_proxy.is_published() && !node_ports.iter().any(|range| range.contains(&private)) {
             return fault(
                 format!("{detail}, where NodePorts do not answer"),
                 "give --nodeport-addresses the range of the nodes' private addresses, or the value all",
@@ -65,7 +67,7 @@ fn node_address(options: &Options, behind_nat: &[(IpAddr, Option<IpAddr>)]) -> R
 fn node_paths(Observed { publishing_problem, silent_nodes, .. }: &Observed) -> Result<Assessment> {
     match (publishing_problem, silent_nodes.first()) {
         (Some(problem), _) => {
-            warning(problem.clone(), "let the agent patch nodes/status, as deploy/nodeweir.yaml does")
+            fault(problem.clone(), "let the agent patch nodes/status, as deploy/nodeweir.yaml does")
         }
         (None, None) => ok("other Nodes choose the same paths as this one"),
         (None, Some(first)) => warning(
@@ -73,7 +75,7 @@ fn node_paths(Observed { publishing_problem, silent_nodes, .. }: &Observed) -> R
                 "Nodes that publish no on-link prefixes may choose other paths ({} in all, such as {first})",
                 silent_nodes.len()
             ),
-            "run this version of the agent there; if pods cannot talk meanwhile, give every node --underlay=vxlan",
+            "run the agent there; if pods cannot talk meanwhile, give every node --underlay=vxlan",
         ),
     }
 }

@@ -10,8 +10,9 @@ use nodeweir_kernel::conntrack::{Conntrack, Entry, Stage};
 use nodeweir_link::{packet_path, sysctl};
 use nodeweir_model::pod_network::{Occupancy, Role};
 
-use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Verdicts, Worker};
-use crate::sources::local_pods::{LocalPods, Reading, Snapshot};
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, VerdictChanges, Worker};
+use crate::sources::Sources;
+use crate::sources::local_pods::{Reading, Snapshot};
 
 /// A refusal outlasts the time of the next count by this much. So it ends by itself while the agent is down.
 const MARGIN: Duration = Duration::from_secs(10);
@@ -29,7 +30,7 @@ pub struct PodEntries {
     /// The addresses whose pods have gone, and whose entries have not.
     departed: BTreeSet<IpAddr>,
     refuse: Refuse,
-    verdicts: Verdicts,
+    verdict_changes: VerdictChanges,
     occupancy: Occupancy,
     last_count: Option<Count>,
 }
@@ -43,14 +44,14 @@ struct Count {
     over: Vec<String>,
 }
 
-pub fn start(refuse: Refuse, runtime: &Runtime, local_pods: &LocalPods) -> Result<Worker<PodEntries>> {
+pub fn start(refuse: Refuse, runtime: &Runtime, sources: &Sources) -> Result<Worker<PodEntries>> {
     let (worker, pending) = runtime.worker("pod-conntrack");
-    local_pods.follow(&worker, PodEntries::set_local_pods);
+    sources.follow_local_pods(&worker, PodEntries::set_local_pods);
     pending.start(PodEntries {
         snapshot: None,
         departed: BTreeSet::new(),
         refuse,
-        verdicts: runtime.verdicts.clone(),
+        verdict_changes: runtime.verdict_changes.clone(),
         occupancy: Occupancy { used: 0, size: 0 },
         last_count: None,
     })?;
@@ -153,7 +154,7 @@ impl Reconciler for PodEntries {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         if !self.departed.is_empty() {
             if Conntrack::open()?.forget(&self.departed)? > 0 {
-                self.verdicts.changed();
+                self.verdict_changes.announce();
             }
             self.departed.clear();
         }

@@ -9,6 +9,7 @@ use nodeweir_model::flows::Allowed;
 
 use crate::runtime::stale_flows::StaleFlows;
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
+use crate::sources::Sources;
 use crate::sources::local_pods::{LocalPods, Reading, Snapshot};
 
 pub const TABLE: TableSpec = TableSpec::named(nodeweir_kernel::host_ports::TABLE);
@@ -25,9 +26,9 @@ pub struct HostPorts {
     is_removed: bool,
 }
 
-pub fn start(runtime: &Runtime, local_pods: LocalPods) -> Result<Worker<HostPorts>> {
+pub fn start(local_pods: LocalPods, runtime: &Runtime, sources: &Sources) -> Result<Worker<HostPorts>> {
     let (worker, pending) = runtime.worker("host-ports");
-    local_pods.follow(&worker, |this: &mut HostPorts, reading| {
+    sources.follow_local_pods(&worker, |this: &mut HostPorts, reading| {
         this.reading = reading;
         Due::NOW
     });

@@ -6,12 +6,14 @@ use std::path::Path;
 use anyhow::Result;
 use ipnet::IpNet;
 use nodeweir_cni::{NAME, loopback};
+use nodeweir_model::pod_network::Encryption;
 use serde::Deserialize;
 use serde_json::json;
 use tracing::info;
 
 use crate::options::Folders;
 use crate::runtime::files::{Existing, copy_plugin, write};
+use crate::sources::facts::PodIsolation;
 
 /// Runtimes use the first file in name order, and this name sorts before kindnet's and flannel's `10-` files.
 pub const CONFLIST: &str = "05-nodeweir.conflist";
@@ -33,18 +35,19 @@ pub fn installed(cni_conf_dir: &Path) -> Option<Installed> {
 
 pub struct Installer {
     folders: Folders,
-    network_policy: bool,
+    encryption: Encryption,
+    isolation: Option<PodIsolation>,
     /// Until this run has copied the plugin, the binary on the node may be of another version.
     has_copied_plugin: bool,
 }
 
 impl Installer {
-    pub fn new(folders: Folders, network_policy: bool) -> Self {
-        Self { folders, network_policy, has_copied_plugin: false }
+    pub fn new(folders: Folders, encryption: Encryption, isolation: Option<PodIsolation>) -> Self {
+        Self { folders, encryption, isolation, has_copied_plugin: false }
     }
 
     /// Copies the plugin from beside the agent, and then writes the configuration that names it.
-    pub fn install(&mut self, ranges: &[IpNet], mtu: u32, encrypts: bool) -> Result<()> {
+    pub fn install(&mut self, ranges: &[IpNet], mtu: u32) -> Result<()> {
         self.copy_plugin()?;
         let mut list = json!({
             // A runtime that understands `cniVersions` uses the highest version in that list instead.
@@ -56,12 +59,12 @@ impl Installer {
                 "ranges": ranges,
                 "mtu": mtu,
                 "sourceCheck": true,
-                "networkPolicy": self.network_policy,
+                "networkPolicy": self.isolation.is_some(),
                 "stateDir": std::path::absolute(&self.folders.state_dir)?.to_string_lossy(),
                 "capabilities": { "portMappings": true, "bandwidth": true },
             }],
         });
-        if encrypts {
+        if self.encryption != Encryption::None {
             list["plugins"][0]["encryption"] = true.into();
         }
         let directory = &self.folders.cni_conf_dir;
@@ -79,7 +82,7 @@ impl Installer {
         if !self.has_copied_plugin || !directory.join(NAME).exists() {
             copy(NAME, Existing::Replace)?;
         }
-        // A copy and not a link, so that it still works after a rollback or a cleanup.
+        // A copy and not a link, so that it still works after a cleanup.
         if directory.join(loopback::NAME).symlink_metadata().is_err() {
             copy(loopback::NAME, Existing::Keep)?;
         } else if !self.has_copied_plugin && is_our_loopback(&directory.join(loopback::NAME)) {

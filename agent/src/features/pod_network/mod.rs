@@ -6,87 +6,55 @@ mod checks;
 mod conntrack;
 mod encryption;
 mod explain;
+mod flags;
 mod host_ports;
 mod install;
 mod leftovers;
+mod links_to_pods;
 mod metrics;
 mod observations;
+mod openings;
 mod pod_routes;
 mod publisher;
 mod reachability;
 mod status;
 mod sync;
 
-use std::net::IpAddr;
-
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use ipnet::IpNet;
 use nodeweir_cni::agent::Request;
 use nodeweir_kernel::Nftables;
 use nodeweir_kernel::bpf::{Post, SourceMaps};
 use nodeweir_link::Netlink;
-use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
-use nodeweir_model::pod_network::{Encryption, MasqueradePorts, NetworkSettings, Underlay};
-use nodeweir_model::{Family, Protocol};
 
 use self::admission::Admission;
+use self::flags::NetworkFlags;
 use self::host_ports::HostPorts;
 use self::install::Installer;
 use self::observations::Observations;
-use crate::declaration::explanation::{Frontends, Protection, Question};
+use crate::declaration::explanation::Step;
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section, WhenOff};
-use crate::options::{Flags, Options, parse_range};
-use crate::runtime::{Runtime, Worker, threads};
-use crate::sources::Sources;
+use crate::options::{Flags, Options};
+use crate::runtime::{Firewall, Runtime, Worker};
 use crate::sources::api::objects::{ON_LINK, SETTINGS, WIREGUARD_KEY};
+use crate::sources::facts::{self, LinksToPods};
 use crate::sources::local_pods::LocalPods;
-
-const POD_OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-PODS", hook: Hook::Forward, place: Place::Last };
-const TUNNEL_OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-TUNNEL", hook: Hook::Input, place: Place::Last };
+use crate::sources::nodes::Nodes;
+use crate::sources::{Facts, Readiness, Sources};
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Pod network")]
 pub struct PodNetwork {
-    /// How to reach other nodes' pods; auto is direct on the same link and VXLAN beyond it
-    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = underlay())]
-    underlay: Underlay,
-    /// [default: the uplink's, less the tunnel's headers if any node needs one]
-    #[arg(long, value_name = "BYTES", value_parser = pod_mtu())]
-    pod_mtu: Option<u32>,
-    /// Destinations that see pods' own addresses
-    #[arg(long, value_name = "CIDR,...", value_delimiter = ',', value_parser = parse_range)]
-    masquerade_exclude: Vec<IpNet>,
-    /// The source ports of masqueraded connections; with keep, a socket has one port towards all peers, as STUN needs
-    #[arg(long, value_name = "MODE", default_value = "random", value_parser = masquerade_ports())]
-    masquerade_ports: MasqueradePorts,
+    #[command(flatten)]
+    flags: NetworkFlags,
     #[arg(skip)]
     observations: Observations,
-}
-
-fn pod_mtu() -> impl TypedValueParser<Value = u32> {
-    clap::value_parser!(u32).range(i64::from(Family::V6.least_mtu())..=65535)
-}
-
-fn masquerade_ports() -> impl TypedValueParser<Value = MasqueradePorts> {
-    PossibleValuesParser::new(["random", "keep"])
-        .map(|name| if name == "keep" { MasqueradePorts::Keep } else { MasqueradePorts::Random })
-}
-
-fn underlay() -> impl TypedValueParser<Value = Underlay> {
-    PossibleValuesParser::new(["auto", "direct", "vxlan"]).map(|name| match &*name {
-        "direct" => Underlay::Direct,
-        "vxlan" => Underlay::Vxlan,
-        _ => Underlay::Auto,
-    })
 }
 
 impl Feature for PodNetwork {
     fn declaration(&self) -> Declaration {
         Declaration {
             tables: &[sync::TABLE, host_ports::TABLE],
-            openings: &[POD_OPENINGS, TUNNEL_OPENINGS],
+            openings: &[openings::PODS, openings::TUNNELS],
             drops: Some(nodeweir_kernel::pod_network::DROPS),
             pins: Some(SourceMaps::PINS),
             status_keys: &["routes", "encryption", "clusterRanges"],
@@ -95,30 +63,28 @@ impl Feature for PodNetwork {
         }
     }
 
-    fn is_on(&self, flags: &Flags) -> bool {
-        flags.pod_network
+    fn is_on(&self, _: &Flags) -> bool {
+        self.flags.pod_network
     }
 
-    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
-        let settings = NetworkSettings {
-            node_name: options.node_name.clone(),
-            underlay: self.underlay,
-            tunnel_port: options.flags.vxlan_port,
-            pod_mtu: self.pod_mtu,
-            cluster_ranges: options.proxy.cluster_ranges.clone(),
-            guarded_ranges: Vec::new(),
-            excluded: self.masquerade_exclude.clone(),
-            masquerade_ports: self.masquerade_ports,
-            encryption: options.flags.encryption(),
-        };
-        let installer = Installer::new(options.flags.folders.clone(), options.flags.network_policy);
-        let local_pods = sources.local_pods.clone().expect("--pod-network starts the registry");
-        let mut ports = Vec::from_iter((self.underlay != Underlay::Direct).then_some(options.flags.vxlan_port));
-        if let Encryption::WireGuard { port } = settings.encryption {
-            ports.push(port);
-        }
-        let state_dir = options.flags.folders.state_dir.clone();
-        let backstop = backstop::start(options.flags.bpf_hook(), &options.flags.folders.bpf_dir, runtime, sources);
+    fn publish(&self, facts: &Facts) {
+        let network = facts::PodNetwork { tunnel_port: self.flags.vxlan_port, routed_ranges: links_to_pods::routed_ranges };
+        facts.pod_network.publish(network, Readiness::Pending);
+        facts.links_to_pods.publish(LinksToPods::default(), Readiness::Pending);
+    }
+
+    fn validate(&self, options: &Options, facts: &Facts) -> Result<()> {
+        self.flags.validate(options, facts)
+    }
+
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {
+        let settings = self.flags.settings(options);
+        let folders = &options.flags.folders;
+        let installer = Installer::new(folders.clone(), settings.encryption, sources.facts.pod_isolation.get());
+        let local_pods = sources.local_pods.clone().context("the registry of local pods has not started")?;
+        links_to_pods::start(settings.encryption, runtime, sources)?;
+        let state_dir = folders.state_dir.clone();
+        let backstop = backstop::start(options.flags.bpf_hook(), &folders.bpf_dir, runtime, sources);
         let backstop = runtime.unless_unavailable(backstop::NAME, backstop);
         let syncer =
             sync::start(settings, state_dir, installer, backstop.clone(), self.observations.clone(), runtime, sources)?;
@@ -127,27 +93,30 @@ impl Feature for PodNetwork {
         let admission = Admission {
             syncer,
             backstop,
-            entries: conntrack::start(Box::new(refuse), runtime, &local_pods)?,
+            entries: conntrack::start(Box::new(refuse), runtime, sources)?,
             observations: self.observations.clone(),
             nftables: runtime.nftables.clone(),
         };
         metrics::register(runtime, self.observations.clone());
-        runtime.firewall.open(TUNNEL_OPENINGS, ports.into_iter().map(|it| Opening::Port(Protocol::Udp, it)).collect());
-        runtime.firewall.open(POD_OPENINGS, vec![Opening::FromPods, Opening::ToPods]);
-        pod_routes::start(runtime, sources, &local_pods)?;
-        self.observations.lock().nodes = sources.nodes.clone();
+        pod_routes::start(runtime, sources)?;
+        self.observations.lock().nodes = Some(sources.nodes.clone());
         Ok(Box::new(Started {
             admission,
-            host_ports: host_ports::start(runtime, local_pods.clone())?,
+            host_ports: host_ports::start(local_pods.clone(), runtime, sources)?,
             local_pods,
+nodes: sources.nodes.clone(),
             nftables: runtime.nftables.clone(),
             observations: self.observations.clone(),
         }))
     }
 
-    fn examine(&self, options: &Options, examination: &mut Examination) {
+    fn open_firewall(&self, options: &Options, firewall: &Firewall) {
+        openings::open(&self.flags.settings(options), firewall);
+    }
+
+    fn examine(&self, options: &Options, facts: &Facts, examination: &mut Examination) {
         let observed = self.observations.lock().clone();
-        checks::all(options, self.pod_mtu, &observed, examination);
+        checks::all(options, facts, &self.flags.settings(options), &observed, examination);
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
@@ -172,6 +141,7 @@ struct Started {
     admission: Admission,
     host_ports: Worker<HostPorts>,
     local_pods: LocalPods,
+    nodes: Nodes,
     nftables: Nftables,
     observations: Observations,
 }
@@ -193,23 +163,12 @@ impl Running for Started {
         Ok(vec![Section::of(&status::routes(&mut Netlink::open()?)?)?, Section::of(&peers)?, Section::of(&ranges)?])
     }
 
-    fn protection(&self, node: &str, server: IpAddr) -> Option<Protection> {
-        let observed = self.observations.lock();
-        encryption::report::protection_towards(observed.plan.as_ref()?, node, server, observed.link_problem.is_none())
-    }
-
-    fn masquerades(&self, client: IpAddr, server: IpAddr) -> bool {
-        let plan = self.observations.lock().plan.clone();
-        plan.is_some_and(|plan| plan.table_inputs[Family::of(client)].iter().any(|it| it.masquerades(client, server)))
-    }
-
-    async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
-        let question = question.clone();
-        let nftables = self.nftables.clone();
-        let pods = self.local_pods.latest().await;
-        threads::blocking(move || {
-            frontends.iter_mut().try_for_each(|all| explain::add(all, &question, &nftables, &pods)).map(|()| frontends)
-        })
-        .await
+    fn steps(&self) -> Vec<Step> {
+        let observed = self.observations.lock().clone();
+        vec![
+            explain::host_ports(self.nftables.clone(), self.local_pods.clone()),
+            explain::masquerading(observed.plan.clone()),
+            encryption::explain::step(observed, self.nodes.clone()),
+        ]
     }
 }

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use nodeweir_model::pod_network::{ClusterRange, Plan};
 
 use crate::runtime::threads;
-use crate::sources::nodes::Nodes;
+use crate::sources::nodes::{NamedNode, Nodes};
 
 #[derive(Clone, Default)]
 pub struct Observations(Arc<Mutex<Observed>>);
@@ -16,7 +16,8 @@ pub struct Observations(Arc<Mutex<Observed>>);
 pub struct Observed {
     /// `None` before the first plan, and so in a `doctor` that runs without an agent.
     pub plan: Option<Arc<Plan>>,
-    pub nodes: Nodes,
+    /// `None` in a `doctor` that runs without an agent.
+    pub nodes: Option<Nodes>,
     pub protected: Protected,
     /// The Nodes that choose their paths without us.
     pub silent_nodes: Vec<String>,
@@ -28,6 +29,13 @@ pub struct Observed {
     pub publishing_problem: Option<String>,
     /// As in [`Uplinks`](nodeweir_model::pod_network::Uplinks).
     pub behind_nat: Vec<(IpAddr, Option<IpAddr>)>,
+}
+
+impl Observed {
+    /// Oldest first.
+    pub fn all_nodes(&self) -> Vec<NamedNode> {
+        self.nodes.as_ref().map(Nodes::all).unwrap_or_default()
+    }
 }
 
 /// The addresses that a new pod may have, since the table checks their sources.

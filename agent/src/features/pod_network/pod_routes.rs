@@ -11,7 +11,7 @@ use tracing::warn;
 
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime};
 use crate::sources::Sources;
-use crate::sources::local_pods::{LocalPods, Snapshot};
+use crate::sources::local_pods::Snapshot;
 
 /// The delay batches events, since every pod's start triggers a sync and each sync lists all routes.
 const DUE: Due = Due::Within(Duration::from_millis(250));
@@ -21,9 +21,9 @@ struct PodRoutes {
     snapshot: Arc<Snapshot>,
 }
 
-pub fn start(runtime: &Runtime, sources: &mut Sources, local_pods: &LocalPods) -> Result<()> {
+pub fn start(runtime: &Runtime, sources: &Sources) -> Result<()> {
     let (worker, pending) = runtime.worker("pod-routes");
-    local_pods.follow(&worker, |this: &mut PodRoutes, reading| {
+    sources.follow_local_pods(&worker, |this: &mut PodRoutes, reading| {
         // While the store cannot be read, keep repairing the routes of the pods in the last snapshot.
         this.snapshot = reading.unwrap_or(this.snapshot.clone());
         DUE

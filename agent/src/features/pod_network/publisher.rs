@@ -39,7 +39,7 @@ pub fn start(
     settings: &NetworkSettings,
     observations: Observations,
     runtime: &Runtime,
-    sources: &mut Sources,
+    sources: &Sources,
 ) -> Result<Worker<Publisher>> {
     let (worker, pending) = runtime.worker("node-status");
     sources.follow(queries::own_node(&settings.node_name), &worker, |this: &mut Publisher, _, node| {
@@ -111,10 +111,11 @@ impl Publisher {
 }
 
 impl Reconciler for Publisher {
-    /// A failure is only a problem: pods that do not encrypt work without the patch, and an older role does not allow it.
+    /// Other Nodes choose their paths by the patch, so an agent that cannot send it is not ready.
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        let problem = self.patch().and_then(|patch| self.send(patch).err());
-        self.observations.lock().publishing_problem = problem.clone();
-        Ok(Progress::Done(problem.into_iter().collect()))
+        let outcome = self.patch().map_or(Ok(()), |patch| self.send(patch));
+        self.observations.lock().publishing_problem = outcome.clone().err();
+        outcome.map_err(anyhow::Error::msg)?;
+        Ok(if self.plan.is_some() { Progress::DONE } else { Progress::Waiting })
     }
 }

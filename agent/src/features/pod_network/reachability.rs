@@ -9,11 +9,10 @@ use nodeweir_cni::Pool;
 use nodeweir_link::{Netlink, Pinger};
 use nodeweir_model::Family;
 use nodeweir_model::pod_network::reachability::{Condition, Way, survey};
-use nodeweir_model::pod_network::{Hop, Plan};
+use nodeweir_model::pod_network::{Hop, NetworkSettings, Plan};
 
 use crate::declaration::examination::{Assessment, Grade, ok};
-use crate::options::Options;
-use crate::sources::nodes::KnownNode;
+use crate::sources::nodes::NamedNode;
 
 /// The most Nodes that one run probes.
 const SAMPLE: usize = 32;
@@ -21,20 +20,20 @@ const SAMPLE: usize = 32;
 const SHOWN: usize = 6;
 
 /// `nodes` are oldest first.
-pub fn check(options: &Options, plan: &Plan, nodes: Vec<KnownNode>) -> Result<Assessment> {
+pub fn check(settings: &NetworkSettings, plan: &Plan, nodes: Vec<NamedNode>) -> Result<Assessment> {
     let owners: BTreeMap<_, _> =
-        nodes.iter().flat_map(|node| node.pod_ranges.iter().map(|&range| (range, &node.name))).collect();
+        nodes.iter().flat_map(|node| node.object.peer.pod_ranges.iter().map(|&range| (range, &node.name))).collect();
     let own = Netlink::open()?.ips()?;
-    let ways_to = |node: &KnownNode| {
-        let ranges = node.pod_ranges.iter().filter(|range| *owners[range] == node.name);
+    let ways_to = |node: &NamedNode| {
+        let ranges = node.object.peer.pod_ranges.iter().filter(|range| *owners[range] == node.name);
         Vec::from_iter(ranges.filter_map(|&range| way(plan, &own, node, range)))
     };
-    let others = nodes.iter().filter(|node| node.name != options.node_name);
+    let others = nodes.iter().filter(|node| node.name != settings.node_name);
     let mut sample: Vec<_> = others.map(|node| (node, ways_to(node))).filter(|(_, ways)| !ways.is_empty()).collect();
     let total = sample.len();
     // Nodes with other settings are the likeliest to fail, and those that are down tell the least.
     fastrand::shuffle(&mut sample);
-    sample.sort_by_cached_key(|(node, _)| (node.is_down, plan.settings.differences(&node.settings).is_empty()));
+    sample.sort_by_cached_key(|(node, _)| (node.object.is_down, plan.settings.differences(&node.object.settings).is_empty()));
     sample.truncate(SAMPLE);
     sample.sort_by_key(|(node, _)| &node.name);
 
@@ -43,12 +42,14 @@ pub fn check(options: &Options, plan: &Plan, nodes: Vec<KnownNode>) -> Result<As
     let conditions = survey(&ways, plan.pod_mtu, &mut Pinger::default())?;
     let mut complaints = Vec::new();
     for ((node, way), &condition) in probed.iter().zip(&ways).zip(&conditions) {
-        complaints.extend(complaint(options, plan, node, way, condition));
+        if let Some(complaint) = complaint(settings, plan, node, way, condition) {
+complaints.push(complaint);
+}
     }
     summary(complaints, sample.len(), total).map_or_else(|| all_is_well(plan, &conditions, sample.len(), total), Ok)
 }
 
-fn way(plan: &Plan, own: &[IpAddr], node: &KnownNode, range: IpNet) -> Option<Way> {
+fn way(plan: &Plan, own: &[IpAddr], node: &NamedNode, range: IpNet) -> Option<Way> {
     let family = Family::of(range.addr());
     let hop = *plan.network.routes.get(&range)?;
     let gateway = |range| Pool::try_from(range).ok().map(Pool::gateway);
@@ -62,31 +63,31 @@ fn way(plan: &Plan, own: &[IpAddr], node: &KnownNode, range: IpNet) -> Option<Wa
         source: plan.table_inputs[family].as_ref()?.own_range.and_then(gateway).filter(|ip| own.contains(ip)),
         range,
         gateway: gateway(range)?,
-        node: *node.addresses.iter().find(|&&ip| underlay.has(ip))?,
-        node_addresses: node.addresses.clone(),
+        node: *node.object.addresses.iter().find(|&&ip| underlay.has(ip))?,
+        node_addresses: node.object.addresses.clone(),
         is_tunnel: !matches!(hop, Hop::Plain(_)),
     })
 }
 
-fn wireguard_endpoint(plan: &Plan, node: &KnownNode) -> Option<SocketAddr> {
+fn wireguard_endpoint(plan: &Plan, node: &NamedNode) -> Option<SocketAddr> {
     plan.pairs.get(&node.name).filter(|pair| pair.is_sealed)?.contact.as_ref().ok().map(|&(_, endpoint)| endpoint)
 }
 
-fn complaint(options: &Options, plan: &Plan, node: &KnownNode, way: &Way, condition: Condition) -> Option<Assessment> {
+fn complaint(settings: &NetworkSettings, plan: &Plan, node: &NamedNode, way: &Way, condition: Condition) -> Option<Assessment> {
     let name = &node.name;
     let address = way.node;
     let full = plan.pod_mtu;
     let endpoint = wireguard_endpoint(plan, node);
-    let (tunnel, port) = endpoint.map_or(("the tunnel", options.flags.vxlan_port), |it| ("WireGuard", it.port()));
-    let differences = plan.settings.differences(&node.settings).join(", ");
+    let (tunnel, port) = endpoint.map_or(("the tunnel", settings.tunnel_port), |it| ("WireGuard", it.port()));
+    let differences = plan.settings.differences(&node.object.settings).join(", ");
     let same_flags = "give the agents of all nodes the same flags".to_owned();
     let open_port = format!("open UDP port {port} between the nodes, both ways, in the network and in their firewalls");
     let is_silent = matches!(condition, Condition::PodsAreSilent | Condition::AllIsSilent);
     let (result, detail, fix) = match condition {
-        _ if is_silent && node.is_down => {
+        _ if is_silent && node.object.is_down => {
             (Grade::Warning, format!("Node {name} does not answer, and is not Ready"), "repair or delete it".into())
         }
-        _ if is_silent && endpoint.is_none() && plan.settings.breaks_path(&node.settings, way.is_tunnel) => {
+        _ if is_silent && endpoint.is_none() && plan.settings.breaks_path(&node.object.settings, way.is_tunnel) => {
             (Grade::Fault, format!("pods cannot reach Node {name}, whose settings differ: {differences}"), same_flags)
         }
         Condition::PodsAreSilent if way.is_tunnel => (
@@ -142,10 +143,16 @@ fn summary(mut complaints: Vec<Assessment>, probed: usize, total: usize) -> Opti
     let mut fixes = Vec::new();
     for Assessment { detail, fix, .. } in complaints.into_iter().take(SHOWN) {
         details.push(detail);
-        fixes.extend(fix.filter(|fix| !fixes.contains(fix)));
+        if let Some(fix) = fix.filter(|fix| !fixes.contains(fix)) {
+fixes.push(fix);
+}
     }
-    details.extend((more > 0).then(|| format!("and {more} more")));
-    details.extend((probed < total).then(|| format!("this is a sample of {probed} of {total} Nodes")));
+    if more > 0 {
+details.push(format!("and {more} more"));
+}
+    if probed < total {
+details.push(format!("this is a sample of {probed} of {total} Nodes"));
+}
     Some(Assessment { result, detail: details.join("; "), fix: Some(fixes.join("; ")) })
 }
 

@@ -14,7 +14,6 @@ use nodeweir_kernel::pod_network::{self as table, PodNetworkTable};
 use nodeweir_link::pod_network::{Writer, Written};
 use nodeweir_link::{Change, Netlink, packet_path, pod_network, sysctl};
 use nodeweir_model::pod_network::{Encryption, NetworkSettings, NodeState, Peer, Plan, Role, Underlay, Uplinks, plan};
-use nodeweir_model::services::Name;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 use tracing::{debug, warn};
 
@@ -24,8 +23,9 @@ use super::install::Installer;
 use super::observations::{Observations, Protected};
 use super::publisher::{self, Publisher};
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
-use crate::sources::Sources;
-use crate::sources::api::{Node, queries};
+use crate::sources::facts::{Fact, PodNetwork};
+use crate::sources::nodes::Nodes;
+use crate::sources::{Readiness, Sources};
 
 /// Repaired after the NetworkPolicy table but before all others, since without it pods can forge their source.
 pub const TABLE: TableSpec =
@@ -34,7 +34,11 @@ pub const TABLE: TableSpec =
 pub struct Syncer {
     settings: NetworkSettings,
     state_dir: PathBuf,
-    nodes: BTreeMap<String, Peer>,
+    nodes: Nodes,
+    /// As of the last sync.
+    own_ranges: Vec<IpNet>,
+    fact: Fact<PodNetwork>,
+    has_written_table: bool,
     netlink: Netlink,
     table: ManagedTable<PodNetworkTable>,
     installer: Installer,
@@ -50,12 +54,12 @@ pub fn start(
     backstop: Option<Worker<SourceBackstop>>,
     observations: Observations,
     runtime: &Runtime,
-    sources: &mut Sources,
+    sources: &Sources,
 ) -> Result<Worker<Syncer>> {
     let publisher = publisher::start(&settings, observations.clone(), runtime, sources)?;
     let (worker, pending) = runtime.worker("pod-network");
     let table = runtime.table(TABLE, &worker, |this: &mut Syncer| &mut this.table);
-    sources.follow(queries::nodes(), &worker, Syncer::set_node);
+    sources.follow_nodes(&worker, |_, change| Due::soon_if(change.affects(|node| &node.peer)));
     let told = worker.clone();
     if settings.encryption != Encryption::None {
         let set = Syncer::set_guarded_ranges;
@@ -73,12 +77,14 @@ pub fn start(
         let change = change.clone();
         told.tell(move |this| Due::soon_if(this.is_affected_by(&change)));
     });
-    let nodes = BTreeMap::new();
     let netlink = Netlink::open()?;
     pending.start(Syncer {
         settings,
         state_dir,
-        nodes,
+        nodes: sources.nodes.clone(),
+own_ranges: Vec::new(),
+fact: sources.facts.pod_network.clone(),
+has_written_table: false,
         netlink,
         table,
         installer,
@@ -90,13 +96,6 @@ pub fn start(
 }
 
 impl Syncer {
-    fn set_node(&mut self, name: Name, node: Option<Node>) -> Due {
-        Due::soon_if(match node {
-            Some(Node { peer, .. }) => self.nodes.insert(name.name().into(), peer.clone()) != Some(peer),
-            None => self.nodes.remove(name.name()).is_some(),
-        })
-    }
-
     /// Drops the new connections of these pods for some time.
     pub fn refuse(&mut self, pods: &BTreeSet<(Role, IpAddr)>, time: Duration) -> Due {
         for table in Family::ALL.into_iter().filter_map(|family| self.table.get(family)) {
@@ -105,9 +104,9 @@ impl Syncer {
         Due::Never
     }
 
-    fn own_node(&self) -> Result<Peer> {
+    fn own_node(&self, peers: &BTreeMap<String, Peer>) -> Result<Peer> {
         let name = &self.settings.node_name;
-        let own = self.nodes.get(name).cloned();
+        let own = peers.get(name).cloned();
         let own = own.with_context(|| format!("there is no Node named {name}; check --hostname-override"))?;
         ensure!(
             !own.pod_ranges.is_empty(),
@@ -121,9 +120,9 @@ impl Syncer {
         Due::soon_if(std::mem::replace(&mut self.settings.guarded_ranges, ranges.clone()) != ranges)
     }
 
-    fn note_for_doctor(&self, uplinks: &Uplinks, plan: Arc<Plan>, link_problem: Option<String>) {
+    fn note_for_doctor(&self, peers: &BTreeMap<String, Peer>, uplinks: &Uplinks, plan: Arc<Plan>, link_problem: Option<String>) {
         let NetworkSettings { node_name, underlay, .. } = &self.settings;
-        let others = self.nodes.iter().filter(|(name, peer)| *name != node_name && !peer.pod_ranges.is_empty());
+        let others = peers.iter().filter(|(name, peer)| *name != node_name && !peer.pod_ranges.is_empty());
         let silent = others.filter(|(_, peer)| *underlay == Underlay::Auto && peer.on_link.is_none());
         let mut observed = self.observations.lock();
         observed.plan = Some(plan);
@@ -134,10 +133,9 @@ impl Syncer {
 
     /// Ignores the link, address and route changes that every pod's start causes.
     fn is_affected_by(&self, change: &Change) -> bool {
-        let own_ranges = self.nodes.get(&self.settings.node_name).map_or(&[][..], |own| &own.pod_ranges);
         let comes_with_pods = |net: IpNet| {
             matches!(net, IpNet::V6(net) if net.addr().is_unicast_link_local() || net.addr().is_multicast())
-                || own_ranges.iter().any(|range| *range != net && range.contains(&net))
+                || self.own_ranges.iter().any(|range| *range != net && range.contains(&net))
         };
         match change {
             Change::Link(link) => !link.name.starts_with(POD_LINK_PREFIX),
@@ -146,13 +144,19 @@ impl Syncer {
             Change::Unknown => true,
         }
     }
-}
 
-impl Reconciler for Syncer {
-    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+    fn publish(&self, readiness: Readiness) {
+        if let Some(network) = self.fact.get() {
+            self.fact.publish(network, readiness);
+        }
+    }
+
+    fn write(&mut self) -> Result<Progress> {
+        let peers = self.nodes.peers();
         let refuse_pods =
             |error: &anyhow::Error| self.observations.lock().protected = Protected::Nothing(error.to_string());
-        let mut own = self.own_node().inspect_err(refuse_pods)?;
+        let mut own = self.own_node(&peers).inspect_err(refuse_pods)?;
+self.own_ranges.clone_from(&own.pod_ranges);
         let unusable = own.pod_ranges.extract_if(.., |range| !packet_path::has_family(Family::of(range.addr())));
         let mut problems: Vec<_> =
             unusable.map(|range| format!("pods get no address from {range}: the kernel has no IPv6")).collect();
@@ -160,7 +164,7 @@ impl Reconciler for Syncer {
 
         let gateways: Vec<_> =
             own.pod_ranges.iter().filter_map(|&range| Pool::try_from(range).ok()).map(Pool::gateway).collect();
-        let uplinks = pod_network::uplinks(&mut self.netlink, &own, &self.nodes)?;
+        let uplinks = pod_network::uplinks(&mut self.netlink, &own, &peers)?;
         let encrypts = self.settings.encryption != Encryption::None;
         // Without a key we still seal the routes, so that nothing leaves in the clear.
         let key =
@@ -168,10 +172,12 @@ impl Reconciler for Syncer {
         let key = key.inspect_err(|error| problems.push(format!("{error:#}"))).ok().flatten();
         let writer = Writer::observe(&mut self.netlink, key.as_ref())?;
         let state = NodeState { own: &own, gateways: &gateways, uplinks: &uplinks, present: &writer.present };
-        let plan = Arc::new(plan(&self.settings, state, &self.nodes));
+        let plan = Arc::new(plan(&self.settings, state, &peers));
         let Plan { network, table_inputs, pod_mtu, problems: unrouted, .. } = &*plan;
 
-        problems.extend(untie(&plan.switching).err().map(|error| error.to_string()));
+        if let Err(error) = untie(&plan.switching) {
+problems.push(error.to_string());
+}
         // Write the anti-spoofing rules before creating the tunnel and the routes that they protect.
         for family in packet_path::families() {
             match &table_inputs[family] {
@@ -183,6 +189,8 @@ impl Reconciler for Syncer {
                 None => self.table.remove(family)?,
             }
         }
+        self.has_written_table = true;
+self.publish(Readiness::Ready);
         self.observations.lock().protected = Protected::Ranges(own.pod_ranges.clone());
         if let Some(backstop) = &self.backstop {
             let plan = plan.clone();
@@ -192,20 +200,31 @@ impl Reconciler for Syncer {
         let Written { errors, public_key } = writer.write(network);
         problems.extend(errors.iter().map(ToString::to_string));
         let link_problem = (encrypts && public_key.is_none()).then(|| problems.join("; "));
-        self.note_for_doctor(&uplinks, plan.clone(), link_problem.clone());
+        self.note_for_doctor(&peers, &uplinks, plan.clone(), link_problem.clone());
         problems.extend(unrouted.iter().map(|(range, problem)| format!("cannot route pod range {range}: {problem}")));
         if plan.taken_key.is_some() && plan.taken_key == public_key {
             key::discard(&self.state_dir)?;
             problems.push("an older Node has this node's WireGuard key, so it makes a new one".into());
         }
         // Install the plugin last: its configuration makes the node Ready, and pods then start at once.
-        self.installer.install(&own.pod_ranges, *pod_mtu, encrypts)?;
+        self.installer.install(&own.pod_ranges, *pod_mtu)?;
         self.publisher.tell(move |publisher| publisher.set_ready(plan, public_key.filter(|_| encrypts)));
         // An agent that is not ready stops a rolling update, before it cuts off every node.
         if let Some(problem) = link_problem {
             bail!(problem);
         }
         Ok(Progress::Done(problems))
+    }
+}
+
+impl Reconciler for Syncer {
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let outcome = self.write();
+        // A table that has been written goes on checking sources, whatever fails later.
+        if !self.has_written_table {
+            self.publish(Readiness::Failed);
+        }
+        outcome
     }
 }
 

@@ -47,7 +47,7 @@ pub struct PolicyBackstop {
 }
 
 impl PolicyBackstop {
-    pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &mut Sources) -> Result<Self> {
+    pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &Sources) -> Result<Self> {
         let pins = bpf_dir.join(PolicyNeeds::PINS);
         let was_pinned = pins.exists();
         let loaded = bpf::prepare(bpf_dir).and_then(|()| PolicyNeeds::load(bpf_dir));

@@ -9,17 +9,18 @@ use nodeweir_kernel::Error;
 use nodeweir_kernel::policy::{self as table, Inheritance, PolicyTable, Settings};
 use nodeweir_link::packet_path;
 use nodeweir_model::Family;
-use nodeweir_model::policy::{Planner, PolicyChanges, Record, UpdateScope};
+use nodeweir_model::policy::{Planner, PolicyChanges, UpdateScope};
 use tokio::sync::oneshot;
 use tracing::info;
 
 use super::backstop::{PolicyBackstop, Subjects};
-use super::forwarder::Lesson;
 use super::memory::Memory;
-use super::open_connections::{self, OpenConnections};
+use super::open_connections;
 use super::reports::Reports;
 use super::steering::Steering;
 use crate::runtime::{Due, Inputs, ManagedTable, Pace, Progress, Reconciler, TableSpec};
+use crate::sources::Readiness;
+use crate::sources::facts::PodNetwork;
 use crate::sources::local_pods::Reading;
 
 /// Repaired before all other tables, since without it no pod is isolated.
@@ -27,7 +28,7 @@ pub const TABLE: TableSpec =
     TableSpec { name: table::TABLE, standby: Some(table::STANDBY), repair_delay: Duration::from_millis(2) };
 
 /// A new pod, whose ADD waits until these addresses have their rules.
-pub struct Arrival {
+pub struct WaitingPod {
     pub addresses: Vec<IpAddr>,
     pub admitted: oneshot::Sender<Result<()>>,
 }
@@ -41,30 +42,26 @@ pub struct Enforcer {
     /// `None` if eBPF cannot load.
     pub backstop: Option<PolicyBackstop>,
     settings: Settings,
-    /// How long a learnt address outlasts its TTL.
-    grace: Duration,
-    open_connections: OpenConnections,
-    swept: Instant,
     /// As of the last sync.
-    pub inputs: Inputs,
+    inputs: Inputs,
     /// Why the lease store cannot be read. Policy goes on with the leases that it knows.
     lease_fault: Option<String>,
     has_inherited: bool,
-    arrivals: Vec<Arrival>,
+    waiting_pods: Vec<WaitingPod>,
 }
 
 impl Enforcer {
     pub fn new(
+        mut planner: Planner,
         settings: Settings,
-        grace: Duration,
         table: ManagedTable<PolicyTable>,
         steering: Steering,
         reports: Reports,
         memory: Memory,
         backstop: Option<PolicyBackstop>,
     ) -> Self {
-        let mut planner = Planner::default();
         planner.cluster_dns.caches = settings.dns_caches;
+planner.remember(memory.earlier.identities());
         Self {
             planner,
             table,
@@ -73,13 +70,10 @@ impl Enforcer {
             memory,
             backstop,
             settings,
-            grace,
-            open_connections: OpenConnections::default(),
-            swept: Instant::now(),
             inputs: Inputs::Incomplete,
             lease_fault: None,
             has_inherited: false,
-            arrivals: Vec::new(),
+            waiting_pods: Vec::new(),
         }
     }
 
@@ -92,53 +86,33 @@ impl Enforcer {
                 leases.extend(pod.addresses.iter().filter_map(|&ip| Some((ip, holder(ip)?))));
             }
             self.planner.set_leases(leases);
-            self.backstop.iter_mut().for_each(|backstop| backstop.set_local_pods(snapshot));
+            if let Some(backstop) = &mut self.backstop {
+backstop.set_local_pods(snapshot);
+}
         }
         self.lease_fault = reading.err();
         Due::NOW
     }
 
-    pub fn expect(&mut self, arrival: Arrival) -> Due {
-        self.arrivals.retain(|waiting| !waiting.admitted.is_closed());
-        self.arrivals.push(arrival);
+    pub fn hold(&mut self, waiting_pod: WaitingPod) -> Due {
+        self.waiting_pods.retain(|waiting| !waiting.admitted.is_closed());
+        self.waiting_pods.push(waiting_pod);
         Due::NOW
     }
 
-    /// Commits at once, without a plan, since the pod waits for its answer.
-    pub fn learn(&mut self, lesson: Lesson) -> Due {
-        if self.planner.learnt.is_short_of_room(lesson.answer.len()) {
-            // Without a look, the limit may end an open connection. That is no reason to fail the answer.
-            let _ = self.open_connections.look(&mut self.planner.learnt);
-        }
-        let records = self.planner.learn(lesson.asker, &lesson.answer, Instant::now(), self.grace);
-        let outcome = self.write_records(&records);
-        let due = Due::soon_if(outcome.is_err());
-        let _ = lesson.learnt.send(outcome);
-        due
+    /// Until the pod network's table checks our plugin's pods' sources, the policy table must.
+    pub fn set_pod_network(&mut self, _: PodNetwork, readiness: Readiness) -> Due {
+        let is_ready = readiness == Readiness::Ready;
+        self.steering.has_pod_network = is_ready;
+        self.settings.checks_sources = !is_ready;
+        self.reload_tables()
     }
 
-    fn write_records(&mut self, records: &[Record]) -> Result<()> {
-        self.reports.count(&self.planner.learnt);
-        let mut commit = |family| {
-            let table = self.table.get_mut(family).ok_or_else(|| anyhow!("the policy table waits to be loaded"))?;
-            table.learn(&self.planner, records).inspect_err(|_| self.table.forget(family)).map_err(Into::into)
-        };
-        // Go on after a failure, or the other family would never get its records.
-        packet_path::families().map(&mut commit).fold(Ok(()), Result::and)
-    }
-
-    /// Drops the expired records that no connection uses.
-    fn sweep(&mut self) -> Result<()> {
-        if self.swept.elapsed() < open_connections::PERIOD {
-            return Ok(());
+    pub fn reload_tables(&mut self) -> Due {
+        for family in Family::ALL {
+            self.table.forget(family);
         }
-        self.swept = Instant::now();
-        let learnt = &mut self.planner.learnt;
-        if learnt.expired(self.swept).next().is_none() || !self.open_connections.look(learnt)? {
-            return Ok(());
-        }
-        let unused = learnt.forget_expired(self.swept);
-        self.write_records(&unused)
+        Due::SOON
     }
 
     pub fn why_pods_wait(&self) -> &'static str {
@@ -160,10 +134,14 @@ impl Enforcer {
         for family in packet_path::families() {
             let Inheritance { isolated, judged, records, has_labels } =
                 PolicyTable::inheritance(&self.table.nftables, family)?;
-            labelled.extend(has_labels.then_some(family));
+            if has_labels {
+labelled.push(family);
+}
             self.planner.inherit(isolated);
             self.planner.presume_local(judged.into_iter().filter(|_| self.lease_fault.is_some()));
-            records.into_iter().for_each(|(record, expires)| self.planner.learnt.insert(record, expires));
+            for (record, expires) in records {
+self.planner.learnt.lock().insert(record, expires);
+}
         }
         // The table may have been flushed.
         self.planner.inherit(self.memory.earlier.isolated());
@@ -197,7 +175,7 @@ impl Enforcer {
         for family in labelled {
             open_connections::adopt_labelled(&mut self.planner, family)?;
         }
-        // First, so that no pod is under a rule with names before its queries can teach us their addresses.
+        // First, so that no pod is under a rule with names before its queries can show us their addresses.
         let problems = self.steering.sync(&self.planner);
         // Small changes go first, so that a tenant's large ones delay nobody else's pods.
         for (changes, scope) in [(changes, UpdateScope::Small), (PolicyChanges::default(), UpdateScope::All)] {
@@ -212,12 +190,14 @@ impl Enforcer {
                 self.table.write(family, load, |table| table.update(&self.planner, &changes, scope))?;
             }
             let subjects = self.subjects_in_tables();
-            self.backstop.iter_mut().try_for_each(|backstop| backstop.set(&subjects))?;
+            if let Some(backstop) = &mut self.backstop {
+backstop.set(&subjects)?;
+}
             let has_rules = |&ip: &IpAddr| {
                 self.planner.has_planned(ip) && (scope == UpdateScope::All || !self.planner.has_large_policies(ip))
             };
-            let admitted = self.arrivals.extract_if(.., |arrival| arrival.addresses.iter().all(has_rules));
-            admitted.for_each(|arrival| _ = arrival.admitted.send(Ok(())));
+            let admitted = self.waiting_pods.extract_if(.., |waiting_pod| waiting_pod.addresses.iter().all(has_rules));
+            admitted.for_each(|waiting_pod| _ = waiting_pod.admitted.send(Ok(())));
         }
         Ok(problems)
     }
@@ -227,17 +207,16 @@ impl Reconciler for Enforcer {
     fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
         self.inputs = inputs;
         if inputs == Inputs::Stale {
-            self.arrivals
+            self.waiting_pods
                 .iter()
-                .flat_map(|arrival| &arrival.addresses)
+                .flat_map(|waiting_pod| &waiting_pod.addresses)
                 .for_each(|&ip| self.planner.allow_unseen_pod(ip));
         }
-        let mut problems = self.write().inspect_err(|error| {
+        let problems = self.write().inspect_err(|error| {
             // The other family's table may have missed these changes.
-            Family::ALL.into_iter().for_each(|family| self.table.forget(family));
-            self.arrivals.drain(..).for_each(|arrival| _ = arrival.admitted.send(Err(anyhow!("{error}"))));
+            self.reload_tables();
+            self.waiting_pods.drain(..).for_each(|waiting_pod| _ = waiting_pod.admitted.send(Err(anyhow!("{error}"))));
         })?;
-        problems.extend(self.sweep().err().map(|error| format!("{error:#}")));
         let leases = self.lease_fault.iter().map(|it| format!("going on with the leases that it knows: {it}"));
         Ok(Progress::Done(leases.chain(problems).collect()))
     }
@@ -247,25 +226,33 @@ impl Reconciler for Enforcer {
     }
 }
 
+#[cfg(test)]
+impl Enforcer {
+    pub fn in_lab(runtime: &crate::runtime::Runtime, worker: &crate::runtime::Worker<Self>) -> Self {
+        use super::forwarder::Relay;
+
+        let planner = Planner::default();
+        let flags = crate::options::Options::from_flags("").unwrap().flags.cluster_dns;
+        let table = runtime.table(TABLE, worker, |it| &mut it.table);
+        let steering = runtime.table(super::steering::TABLE, worker, |it| &mut it.steering.table);
+        let steering = Steering::new(flags, None, steering, Relay::new(&runtime.metrics, drop), Default::default());
+        let reports = Reports::new(runtime, Default::default(), planner.learnt.clone());
+        let memory = Memory::start("/run/lab/state".as_ref(), super::memory::Stored::default(), runtime).unwrap();
+        Self::new(planner, Settings::default(), table, steering, reports, memory, None)
+    }
+}
+
 #[test]
 fn a_pod_that_the_api_server_does_not_show_waits_while_the_data_is_current() {
-    use nodeweir_model::policy::LeaseHolder;
+    use nodeweir_model::directory::LeaseHolder;
     use nodeweir_model::services::Name;
 
     let (_lab, runtime) = crate::runtime::Runtime::in_lab();
-    let worker = runtime.worker("test").0;
-    let dns = crate::options::Options::from_flags("--network-policy").unwrap().flags.dns;
-    let table = runtime.table(TABLE, &worker, |it: &mut Enforcer| &mut it.table);
-    let steering = runtime.table(super::steering::TABLE, &worker, |it| &mut it.steering.table);
-    let steering =
-        Steering::new(dns, steering, super::forwarder::Relay::new(&runtime.metrics, drop), Default::default());
-    let reports = Reports::new(&runtime, Default::default());
-    let memory = Memory::start("/run/lab/state".as_ref(), super::memory::Stored::default(), &runtime).unwrap();
-    let mut enforcer = Enforcer::new(Settings::default(), Duration::ZERO, table, steering, reports, memory, None);
+    let mut enforcer = Enforcer::in_lab(&runtime, &runtime.worker("test").0);
     let ip = IpAddr::from([10, 0, 0, 2]);
     let (admitted, mut outcome) = oneshot::channel();
     enforcer.planner.set_leases([(ip, LeaseHolder { pod: Name::new("default", "new"), uid: None })].into());
-    enforcer.expect(Arrival { addresses: vec![ip], admitted });
+    enforcer.hold(WaitingPod { addresses: vec![ip], admitted });
     for (inputs, isolated_directions) in [(Inputs::Current, 2), (Inputs::Stale, 0)] {
         enforcer.sync(inputs).unwrap();
         let in_kernel = PolicyTable::inheritance(&enforcer.table.nftables, Family::V4).unwrap();

@@ -1,100 +1,203 @@
 //! Adds the policies' verdicts to an explanation, and explains domain names.
 
-use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::jiff::Timestamp;
-use nodeweir_link::packet_path;
-use nodeweir_model::policy::{Connection, Decision, Direction, DomainName, Gate, Mode, Path, Planner, Reason, RuleRef};
-use nodeweir_model::services::Name;
+use nodeweir_link::Netlink;
+use nodeweir_link::packet_path::{self, before_conntrack, dnat, filter};
+use nodeweir_model::policy::{Connection, Decision, Direction, DomainName, Gate, Mode, Path, Reason, RuleRef};
 use nodeweir_model::{Family, Protocol};
+use serde::Serialize;
 
-use super::steering::Steering;
+use super::enforcer::Enforcer;
 use crate::declaration::explanation::{
-    ClientPath, Endpoint, FrontendReport, Frontends, PolicyVerdict, Question, Target,
+    AddressLocation, ClientPath, Endpoint, ExplainKeys, FrontendReport, Journey, Question, Stage, Step, Target,
 };
+use crate::runtime::Worker;
+
+pub const KEYS: ExplainKeys = ExplainKeys { endpoint_lists: &["policy"], ..ExplainKeys::NONE };
 
 const OWN_NODE: &str = "between a pod and its own node";
 
-pub struct Explainer<'a> {
-    pub planner: &'a Planner,
-    pub steering: &'a Steering,
-    /// What we have not understood of each cluster policy.
-    pub faults: &'a BTreeMap<Name, String>,
-    pub node_addresses: Vec<IpAddr>,
-    pub now: Instant,
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct FrontendDetails {
+    domain_name: String,
 }
 
-impl Explainer<'_> {
-    pub fn answer(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
-        if let Target::DomainName(name, port) = &question.target {
-            return self.domain_name(question, name, *port).map(Some);
-        }
-        for frontend in frontends.iter_mut().flatten() {
-            let client = question.client(Family::of(frontend.address.ip()));
-            let (Some(client), Ok(protocol)) = (client, frontend.protocol.parse()) else { continue };
-            self.divert_queries(frontend, client, protocol);
-            let is_translated = frontend.is_translated();
-            // The gates let a detour's queries pass, since only a pod that may reach the cluster DNS gets one.
-            let judged = frontend.paths.iter_mut().filter(|path| !path.is_detour);
-            for endpoint in judged.flat_map(|path| &mut path.endpoints).filter(|it| it.chosen) {
-                self.judge(endpoint, client, protocol, is_translated);
+#[derive(Default, Serialize)]
+struct EndpointDetails {
+    policy: Vec<PolicyVerdict>,
+    /// When the client loses an address that it has learnt for a domain name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires: Option<Timestamp>,
+}
+
+#[derive(Default, Serialize)]
+struct PolicyVerdict {
+    direction: &'static str,
+    /// `None` if another node decides.
+    allowed: Option<bool>,
+    reason: String,
+    /// The tier of the rule that decides, if one does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tier: Option<String>,
+    /// The name of the policy whose rule decides.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    policy: Option<String>,
+    /// The id of the rule that decides, which is that rule's comment in nftables.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rule: Option<String>,
+    /// Why it would be denied if the audited policies were enforced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    audit: Option<String>,
+}
+
+impl EndpointDetails {
+    fn add_to(self, endpoint: &mut Endpoint) {
+        for PolicyVerdict { direction, allowed, reason, audit, .. } in &self.policy {
+            match allowed {
+                None => endpoint.add_row(*direction, reason),
+                Some(true) => endpoint.add_row(format!("{direction} allowed"), reason),
+                Some(false) => {
+                    endpoint.add_row(format!("{direction} DENIED"), reason);
+                    endpoint.text.denials.push(format!("{direction} denied: {reason}"));
+                    endpoint.is_dropped = true;
+                }
+            }
+            if let Some(why) = audit {
+                endpoint.add_row(format!("{direction} in audit"), format!("would be denied: {why}"));
             }
         }
-        Ok(frontends)
+        endpoint.details.add(&self);
     }
+}
 
-    fn divert_queries(&self, frontend: &mut FrontendReport, client: IpAddr, protocol: Protocol) {
-        if frontend.paths.iter().any(|path| path.is_detour) && !self.planner.may_use_dns_cache(client, protocol) {
-            frontend.paths.retain(|path| !path.is_detour);
-            frontend
-                .notes
-                .push("The pod does not use the DNS cache, since a policy keeps it from the cluster DNS.".into());
+pub fn steps(enforcer: &Worker<Enforcer>) -> Vec<Step> {
+    vec![
+        Step::on_worker(Stage::Naming, enforcer, resolve_domain_name),
+        Step::on_worker(Stage::Prerouting(before_conntrack::POLICY), enforcer, unmark_queries),
+        Step::on_worker(Stage::Prerouting(dnat::DNS_FORWARDER), enforcer, steer_queries),
+        Step::on_worker(Stage::Filter(filter::POLICY_EGRESS), enforcer, judge),
+    ]
+}
+
+pub fn steps_while_off() -> Vec<Step> {
+    vec![Step::new(Stage::Naming, |journey| {
+        ensure!(!matches!(journey.question.target, Target::DomainName(..)), "this agent runs without --network-policy");
+        Ok(())
+    })]
+}
+
+fn resolve_domain_name(enforcer: &Enforcer, journey: &mut Journey) -> Result<()> {
+    let Target::DomainName(name, port) = &journey.question.target else { return Ok(()) };
+    let frontends = Explainer::new(enforcer)?.domain_name(&journey.question, name, *port)?;
+    journey.resolve_target(frontends);
+    Ok(())
+}
+
+fn unmark_queries(enforcer: &Enforcer, Journey { question, frontends, .. }: &mut Journey) -> Result<()> {
+    for frontend in frontends {
+        let Some((client, protocol)) = client_and_protocol(question, frontend) else { continue };
+        if !enforcer.planner.may_use_dns_cache(client, protocol) {
+            frontend.unmarked = Some("The pod does not use the DNS cache, since a policy keeps it from the cluster DNS.");
         }
-        if self.steering.takes(client, protocol, frontend.address) {
+    }
+    Ok(())
+}
+
+fn steer_queries(enforcer: &Enforcer, Journey { question, frontends, .. }: &mut Journey) -> Result<()> {
+    for frontend in frontends {
+        let Some((client, protocol)) = client_and_protocol(question, frontend) else { continue };
+        if enforcer.steering.takes(client, protocol, frontend.address) {
             let reason = "the agent's DNS forwarder, since the pod has domain names in its rules";
-            let forwarder = packet_path::forwarder(Family::of(client));
-            frontend.paths.insert(0, ClientPath::detour(client.to_string(), forwarder, reason));
+            frontend.add_detour(client.to_string(), packet_path::forwarder(Family::of(client)), reason);
         }
+    }
+    Ok(())
+}
+
+fn judge(enforcer: &Enforcer, Journey { question, frontends, ends, .. }: &mut Journey) -> Result<()> {
+    let explainer = Explainer::new(enforcer)?;
+    for frontend in frontends {
+        let Some(protocol) = frontend.protocol() else { continue };
+        let asked_client = question.client(Family::of(frontend.address.ip()));
+        let is_translated = frontend.is_translated();
+        let is_name = frontend.text.name.is_some();
+        // The gates let a detour's queries pass, since only a pod that may reach the cluster DNS gets one.
+        for path in frontend.paths.iter_mut().filter(|path| !path.is_detour) {
+            let Some(client) = path.client.or(asked_client) else { continue };
+            // Routing comes before the policies.
+            let is_routed = |endpoint: &&mut Endpoint| ends.location(endpoint.address.ip()) != Some(AddressLocation::Unroutable);
+            for endpoint in path.chosen_mut().filter(is_routed) {
+                let details = explainer.judge(Connection { client, server: endpoint.address, protocol }, is_translated);
+                // A name's endpoint has the expiry of that very name already.
+                EndpointDetails { expires: details.expires.filter(|_| !is_name), ..details }.add_to(endpoint);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn client_and_protocol(question: &Question, frontend: &FrontendReport) -> Option<(IpAddr, Protocol)> {
+    question.client(Family::of(frontend.address.ip())).zip(frontend.protocol())
+}
+
+struct Explainer<'a> {
+    enforcer: &'a Enforcer,
+    node_addresses: Vec<IpAddr>,
+    now: Instant,
+}
+
+impl<'a> Explainer<'a> {
+    fn new(enforcer: &'a Enforcer) -> Result<Self> {
+        Ok(Self { enforcer, node_addresses: Netlink::open()?.ips()?, now: Instant::now() })
     }
 
     /// A frontend for each family and protocol, with a path for each pod that has the name in a rule.
     fn domain_name(&self, question: &Question, name: &DomainName, port: u16) -> Result<Vec<FrontendReport>> {
-        let mut clients = self.planner.clients_of(name);
+        let mut clients = self.enforcer.planner.clients_of(name);
         clients.retain(|client, _| question.from.is_empty() || question.from.contains(client));
         let pods = if question.from.is_empty() { "a pod on this node" } else { "that client on this node" };
         ensure!(!clients.is_empty(), "no domainNames rule of {pods} matches {name}");
         let frontend = |(family, protocol): (Family, Protocol)| {
             let clients = clients.iter().filter(|(client, _)| family.has(**client));
-            let paths: Vec<_> =
-                clients.map(|(&client, rule)| self.learnt(client, rule, name, protocol, port)).collect();
-            let plain = FrontendReport::claimed("DomainName", (family.unspecified(), port).into(), protocol, paths);
-            (!plain.paths.is_empty()).then(|| FrontendReport { domain_name: Some(name.to_string()), ..plain })
+let paths: Vec<_> = clients.map(|(&client, rule)| self.learnt(client, rule, name, port)).collect();
+let mut report = FrontendReport::claimed("DomainName", (family.unspecified(), port).into(), protocol, paths);
+report.text.name = Some(name.to_string());
+report.details.add(&FrontendDetails { domain_name: name.to_string() });
+(!report.paths.is_empty()).then_some(report)
         };
         let ways = Family::ALL.into_iter().flat_map(|family| [(family, Protocol::Tcp), (family, Protocol::Udp)]);
         Ok(ways.filter_map(frontend).collect())
     }
 
-    fn learnt(&self, client: IpAddr, rule: &RuleRef, name: &DomainName, protocol: Protocol, port: u16) -> ClientPath {
-        let records = self.planner.learnt.of(client).filter(|(it, expires)| it.name == *name && *expires > self.now);
-        let endpoint = |(server, expires): (IpAddr, Instant)| {
-            let mut endpoint = Endpoint::new(SocketAddr::new(server, port), true, self.time_left(expires));
-            self.judge(&mut endpoint, client, protocol, false);
-            Endpoint { expires: self.timestamp(expires), ..endpoint }
-        };
-        let endpoints = records.map(|(record, expires)| (record.server, expires)).map(endpoint).collect();
+    fn learnt(&self, client: IpAddr, rule: &RuleRef, name: &DomainName, port: u16) -> ClientPath {
+        let mut endpoints = Vec::new();
+        for (record, expires) in self.enforcer.planner.learnt.lock().of(client) {
+            if record.name == *name && expires > self.now {
+                let mut endpoint = Endpoint::chosen(SocketAddr::new(record.server, port), self.time_left(expires));
+                EndpointDetails { expires: self.timestamp(expires), ..EndpointDetails::default() }.add_to(&mut endpoint);
+                endpoints.push(endpoint);
+            }
+        }
+        let outcome = if endpoints.is_empty() { "no address is learnt now" } else { "these addresses are learnt" };
+        let reason = format!("{rule} has the name");
         ClientPath {
-            reason: Some(format!("{rule} has the name")),
+            text: Some(format!("{outcome}; {reason}")),
+            reason: Some(reason),
+            client: Some(client),
             ..ClientPath::forwarded(vec![client.to_string()], endpoints)
         }
     }
 
-    fn judge(&self, endpoint: &mut Endpoint, client: IpAddr, protocol: Protocol, is_translated: bool) {
-        let planner = self.planner;
-        let server = endpoint.address.ip();
-        let connection = Connection { client, server: endpoint.address, protocol };
+    fn judge(&self, connection: Connection, is_translated: bool) -> EndpointDetails {
+        let planner = &self.enforcer.planner;
+        let client = connection.client;
+        let server = connection.server.ip();
+        let mut details = EndpointDetails::default();
         let is_own = |ip: IpAddr| ip.is_loopback() || self.node_addresses.contains(&ip);
         for (direction, subject) in [(Direction::Egress, client), (Direction::Ingress, server)] {
             let plain = |allowed, reason: &str| PolicyVerdict { allowed, reason: reason.into(), ..Default::default() };
@@ -108,7 +211,7 @@ impl Explainer<'_> {
                     let [enforced, audited] =
                         Mode::ALL.map(|mode| planner.judge(Gate { path, mode }, connection, self.now));
                     if let Some(Decision { reason: Reason::Learnt { expires, .. }, .. }) = enforced {
-                        endpoint.expires = self.timestamp(expires);
+                        details.expires = self.timestamp(expires);
                     }
                     let open = if path == Path::ToNode { OWN_NODE } else { "no policy isolates the pod" };
                     let verdict = enforced.map_or_else(|| plain(Some(true), open), |it| self.verdict(&it));
@@ -116,8 +219,9 @@ impl Explainer<'_> {
                     PolicyVerdict { audit: audited.map(|it| self.verdict(&it).reason), ..verdict }
                 }
             };
-            endpoint.policy.push(PolicyVerdict { direction: direction.name().into(), ..verdict });
+            details.policy.push(PolicyVerdict { direction: direction.name(), ..verdict });
         }
+details
     }
 
     fn verdict(&self, Decision { allowed, reason, passed_by }: &Decision) -> PolicyVerdict {
@@ -125,8 +229,12 @@ impl Explainer<'_> {
         if let Reason::Learnt { expires, .. } = reason {
             text += &format!(", whose address {}", self.time_left(*expires));
         }
-        text.extend(passed_by.iter().map(|rule| format!(", after a Pass by {rule}")));
-        text.extend(reason.rule().and_then(|rule| self.faults.get(&rule.policy)).map(|fault| format!(" ({fault})")));
+if let Some(rule) = passed_by {
+text += &format!(", after a Pass by {rule}");
+}
+if let Some(fault) = reason.rule().and_then(|rule| self.enforcer.reports.faults.get(&rule.policy)) {
+text += &format!(" ({fault})");
+}
         PolicyVerdict {
             allowed: Some(*allowed),
             reason: text,

@@ -17,20 +17,24 @@ use super::memory::Stored;
 use crate::declaration::Examination;
 use crate::options::Options;
 use crate::runtime::{Due, Worker, retry};
-use crate::sources::Sources;
-use crate::sources::api::{Node, ReadPolicy, TimedSlice, call, objects, queries};
+use crate::sources::api::{AuditAnnotation, Node, ReadPolicy, call, objects, queries};
+use crate::sources::nodes::NodeChange;
+use crate::sources::pods::PodChange;
+use crate::sources::{SliceChange, Sources};
 
 pub fn follow(
     options: &Options,
-    allows_audit: bool,
+    audit: AuditAnnotation,
     stored: &Stored,
-    sources: &mut Sources,
+    sources: &Sources,
     enforcer: &Worker<Enforcer>,
 ) {
-    let node = &options.node_name;
-    let dns = &options.flags.dns;
-    sources.local_pods.iter().for_each(|local_pods| local_pods.follow(enforcer, Enforcer::set_local_pods));
-    sources.follow(queries::pods(node), enforcer, to_planner(Planner::set_pod));
+    sources.follow_fact(&sources.facts.pod_network, enforcer, Enforcer::set_pod_network);
+    sources.follow_local_pods(enforcer, Enforcer::set_local_pods);
+    sources.follow_pods(enforcer, |enforcer, PodChange { name, old, new }| {
+        enforcer.planner.change_pod(name, old, new);
+        Due::NOW
+    });
     let set_namespace = |planner: &mut Planner, name: Name, namespace| match namespace {
         Some(_) => planner.set_namespace(name.name(), namespace),
         None => planner.forget_namespace(name.name()),
@@ -45,25 +49,34 @@ pub fn follow(
         None if planner.delete_policy(&name) => drop(tasks.spawn(settle(client.clone(), worker.clone(), name))),
         None => planner.settle_policy(&name, false),
     };
-    sources.follow(queries::network_policies(allows_audit), enforcer, to_planner(set_policy));
+    sources.follow(queries::network_policies(audit), enforcer, to_planner(set_policy));
     let cluster_policies = queries::cluster_network_policies(stored.cluster_policies());
     sources.follow(cluster_policies, enforcer, set_cluster_policy);
 
-    let own_name = node.clone();
-    let has_pod_network = options.flags.pod_network;
-    sources.follow(queries::nodes(), enforcer, move |enforcer: &mut Enforcer, name, node| {
-        let (aliases, node) = node.map(|it| split(it, name.name() == own_name, has_pod_network)).unzip();
+    let own_name = options.node_name.clone();
+    // Only in our own pod network do we know what each address of a Node's range is for.
+    let has_pools = sources.facts.pod_network.is_published();
+    sources.follow_nodes(enforcer, move |enforcer: &mut Enforcer, NodeChange { name, new, .. }| {
+        let ranges = new.as_ref().filter(|_| has_pools).map_or(&[][..], |node| &node.peer.pod_ranges);
+        let pools: Vec<Pool> = ranges.iter().filter_map(|&range| Pool::try_from(range).ok()).collect();
+        let aliases = new.as_ref().map(|node| aliases(node, &pools));
+        let node = new.map(|node| model::Node {
+            is_own: name.name() == own_name,
+            labels: node.labels.clone(),
+            addresses: node.addresses.clone(),
+            pod_addresses: pools.into_iter().map(Pool::pod_addresses).collect(),
+        });
         Due::soon_if(enforcer.planner.set_aliases(name.name(), aliases) | enforcer.planner.set_node(name.name(), node))
     });
 
-    // Without the cache, only domain names need these, and an older role may not allow them.
-    let service = queries::cluster_dns_service(&dns.cluster_dns_service).awaited_if(dns.is_on());
+    let cluster_dns = options.flags.cluster_dns.service.clone();
+    let service = queries::cluster_dns_service(&cluster_dns);
     sources.follow(service, enforcer, to_planner(|planner, _, service| planner.cluster_dns.set_service(service)));
-    let set_slice = |planner: &mut Planner, name, timed: Option<TimedSlice>| {
-        planner.cluster_dns.set_slice(name, timed.map(|timed| timed.slice));
-    };
-    let slices = queries::cluster_dns_slices(&dns.cluster_dns_service, node).awaited_if(dns.is_on());
-    sources.follow(slices, enforcer, to_planner(set_slice));
+    sources.follow_endpoints_of(cluster_dns.clone(), enforcer, move |enforcer, SliceChange { name, new, .. }| {
+        let slice = new.map(|timed| timed.slice).filter(|slice| slice.service == cluster_dns);
+        enforcer.planner.cluster_dns.set_slice(name, slice);
+        Due::NOW
+    });
 
     let worker = enforcer.clone();
     sources.on_link_change(move |change| match change {
@@ -95,9 +108,8 @@ fn set_cluster_policy(enforcer: &mut Enforcer, name: Name, read: Option<ReadPoli
     });
     let readable = read.as_ref().filter(|read| read.policy.is_some());
     enforcer.memory.set_cluster_policy(name.clone(), readable.map(|read| read.object.clone()));
-    let (policy, fault) = read.map_or((None, None), |read| (read.policy, read.fault));
-    enforcer.reports.set_fault(&name, fault);
-    enforcer.planner.set_cluster_policy(name, policy);
+    enforcer.reports.set_fault(&name, read.as_ref().and_then(|read| read.fault.clone()));
+    enforcer.planner.set_cluster_policy(name, read.and_then(|read| read.policy));
     Due::NOW
 }
 
@@ -108,23 +120,15 @@ fn tell_backstop(enforcer: &Worker<Enforcer>, event: impl FnOnce(&mut PolicyBack
 pub fn examine(options: &Options, examination: &mut Examination) {
     examination.must_list(queries::pods(&options.node_name));
     examination.must_list(queries::namespaces());
-    examination.must_list(queries::network_policies(false));
+    examination.must_list(queries::network_policies(AuditAnnotation::Ignored));
     examination.must_list(queries::cluster_network_policies(Vec::new()));
     examination.must_list(queries::services());
     examination.must_list(queries::slices(&options.node_name));
 }
 
-fn split(
-    Node { peer, labels, addresses, .. }: Node,
-    is_own: bool,
-    has_pod_network: bool,
-) -> (NodeAliases, model::Node) {
-    // Only in our own pod network do we know what each address of a Node's range is for.
-    let pools = || peer.pod_ranges.iter().filter(|_| has_pod_network).filter_map(|&range| Pool::try_from(range).ok());
-    let pair = |gateway| Some((gateway, peer.address(Family::of(gateway))?));
-    let gateways = pools().map(Pool::gateway).filter_map(pair).collect();
-    let pod_addresses = pools().map(Pool::pod_addresses).collect();
-    (NodeAliases { created: peer.created, gateways }, model::Node { is_own, labels, addresses, pod_addresses })
+fn aliases(node: &Node, pools: &[Pool]) -> NodeAliases {
+    let pair = |gateway| Some((gateway, node.peer.address(Family::of(gateway))?));
+    NodeAliases { created: node.peer.created, gateways: pools.iter().copied().map(Pool::gateway).filter_map(pair).collect() }
 }
 
 fn to_planner<T>(

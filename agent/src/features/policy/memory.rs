@@ -2,19 +2,20 @@
 //! pods are isolated, and the cluster policies.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use nodeweir_model::policy::{Direction, Identity, Labels, Planner, Pod};
+use anyhow::Result;
+use nodeweir_model::directory::{Identity, Labels, Pod};
+use nodeweir_model::policy::{Direction, Planner};
 use nodeweir_model::services::Name;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::runtime::Runtime;
 use crate::runtime::files::{self, Existing};
-use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
+use crate::runtime::state_file::{self, StateWriter};
 use crate::sources::api::objects::ClusterNetworkPolicy;
 
 pub const FILE: &str = "policy-v1.json";
@@ -41,14 +42,9 @@ struct StoredPod {
 }
 
 impl Stored {
-    pub fn read(state_dir: &Path) -> Result<Self> {
-        let path = state_dir.join(FILE);
-        let read = || match std::fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
-            bytes => anyhow::Ok(serde_json::from_slice(&bytes?)?),
-        };
-        read().with_context(|| format!("cannot read {}", path.display()))
-    }
+    pub fn read(state_dir: &Path) -> Self {
+state_file::read(&state_dir.join(FILE))
+}
 
     pub fn identities(&self) -> impl Iterator<Item = (IpAddr, Identity)> {
         self.pods.iter().map(|(&ip, pod)| (ip, pod.identity()))
@@ -106,13 +102,13 @@ pub struct Memory {
     pub earlier: Stored,
     content: Content,
     is_told: bool,
-    writer: Worker<Writer>,
+    writer: StateWriter<Content>,
 }
 
 impl Memory {
     pub fn start(state_dir: &Path, earlier: Stored, runtime: &Runtime) -> Result<Self> {
-        let (writer, pending) = runtime.worker("policy-memory");
-        pending.start(Writer { state_dir: state_dir.into(), unwritten: None })?;
+let state_dir = state_dir.to_owned();
+let writer = StateWriter::start("policy-memory", runtime, move |content| write(&state_dir, content))?;
         Ok(Self { earlier, content: Content::default(), is_told: false, writer })
     }
 
@@ -125,7 +121,9 @@ impl Memory {
 
     pub fn set_cluster_policy(&mut self, name: Name, object: Option<Arc<Value>>) {
         self.is_told &= self.content.cluster_policies.remove(&name) == object;
-        self.content.cluster_policies.extend(object.map(|object| (name, object)));
+        if let Some(object) = object {
+self.content.cluster_policies.insert(name, object);
+}
     }
 
     /// Call after each plan.
@@ -138,43 +136,23 @@ impl Memory {
         self.content.identities = identities;
         self.content.isolated = isolated;
         self.is_told = true;
-        let content = self.content.clone();
-        self.writer.tell(|writer| {
-            writer.unwritten = Some(content);
-            Due::NOW
-        });
+        self.writer.set(self.content.clone());
     }
 }
 
-/// It has a thread of its own, so that no policy waits for the disk.
-struct Writer {
-    state_dir: PathBuf,
-    unwritten: Option<Content>,
-}
-
-impl Writer {
-    fn write(&mut self) -> Result<()> {
-        let Some(content) = &self.unwritten else { return Ok(()) };
-        // kube-proxy's manifests give the agent no state directory, and most agents there have nothing to keep.
-        if *content != Content::default() || self.state_dir.join(FILE).exists() {
-            let isolated = |direction| content.isolated.iter().filter(|it| it.0 == direction).map(|it| it.1).collect();
-            let stored = Stored {
-                ingress_isolated: isolated(Direction::Ingress),
-                egress_isolated: isolated(Direction::Egress),
-                pods: content.identities.iter().map(|(&ip, identity)| (ip, StoredPod::new(identity))).collect(),
-                cluster_policies: content.cluster_policies.values().map(|object| Value::clone(object)).collect(),
-            };
-            files::write(&self.state_dir, FILE, 0o600, &serde_json::to_vec(&stored)?[..], Existing::Replace)?;
-        }
-        self.unwritten = None;
-        Ok(())
+fn write(state_dir: &Path, content: &Content) -> Result<()> {
+    // kube-proxy's manifests give the agent no state directory, and most agents there have nothing to keep.
+    if *content == Content::default() && !state_dir.join(FILE).exists() {
+        return Ok(());
     }
-}
-
-impl Reconciler for Writer {
-    fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        Ok(Progress::of([self.write()]))
-    }
+    let isolated = |direction| content.isolated.iter().filter(|it| it.0 == direction).map(|it| it.1).collect();
+    let stored = Stored {
+        ingress_isolated: isolated(Direction::Ingress),
+        egress_isolated: isolated(Direction::Egress),
+        pods: content.identities.iter().map(|(&ip, identity)| (ip, StoredPod::new(identity))).collect(),
+        cluster_policies: content.cluster_policies.values().map(|object| Value::clone(object)).collect(),
+    };
+    files::write(state_dir, FILE, 0o600, &serde_json::to_vec(&stored)?[..], Existing::Replace)
 }
 
 #[test]

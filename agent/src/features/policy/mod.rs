@@ -7,42 +7,39 @@ mod explain;
 mod flows;
 mod forwarder;
 mod inputs;
+mod learner;
 mod memory;
 mod open_connections;
 mod reports;
 mod steering;
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use async_trait::async_trait;
-use ipnet::IpNet;
-use nodeweir_cni::agent::{Request, Shown};
+use nodeweir_cni::agent::Request;
 use nodeweir_kernel::bpf::{PolicyNeeds, Post};
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::policy::Settings;
-use nodeweir_link::{Netlink, packet_path};
-use nodeweir_model::policy::Identity;
-use nodeweir_model::services::Name;
-use nodeweir_model::{Family, PerFamily};
+use nodeweir_link::packet_path;
+use nodeweir_model::Family;
+use nodeweir_model::policy::Planner;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
-use tracing::warn;
 
 use self::backstop::{Attacher, PolicyBackstop};
-use self::enforcer::{Arrival, Enforcer};
-use self::explain::Explainer;
+use self::enforcer::{Enforcer, WaitingPod};
 use self::forwarder::Relay;
 use self::memory::{Memory, Stored};
-use self::reports::{Figures, Reports};
+use self::reports::{PolicyCounters, Reports};
 use self::steering::Steering;
-use crate::declaration::explanation::{Frontends, Question};
+use crate::declaration::explanation::Step;
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Flow, Running, Section};
 use crate::options::{Flags, Options, Span, Switch};
-use crate::runtime::{Inputs, Runtime, Verdicts, Worker, threads};
-use crate::sources::Sources;
+use crate::runtime::{Runtime, VerdictChanges, Worker, threads};
+use crate::sources::api::AuditAnnotation;
+use crate::sources::facts::PodIsolation;
+use crate::sources::{Facts, Readiness, Sources};
 
 /// How long a new pod waits for our pod watch to catch up with the kubelet's.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -50,6 +47,9 @@ const ADMISSION_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyEnforcement {
+    /// Enforce NetworkPolicy and ClusterNetworkPolicy
+    #[arg(long, switch = false)]
+    network_policy: bool,
     /// Obey nodeweir.io/mode: audit on NetworkPolicies, with which whoever may annotate one can switch it off
     #[arg(long, switch = false)]
     allow_network_policy_audit: bool,
@@ -66,46 +66,58 @@ impl Feature for PolicyEnforcement {
             drops: Some(nodeweir_kernel::policy::DROPS),
             pins: Some(PolicyNeeds::PINS),
             status_keys: &["policies"],
+            explain_keys: explain::KEYS,
             ..Declaration::named("network-policy")
         }
     }
 
-    fn is_on(&self, flags: &Flags) -> bool {
-        flags.network_policy
+    fn is_on(&self, _: &Flags) -> bool {
+        self.network_policy
     }
 
-    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
+    fn publish(&self, facts: &Facts) {
+        facts.pod_isolation.publish(PodIsolation, Readiness::Ready);
+    }
+
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {
         let flags = &options.flags;
         let (enforcer, pending) = runtime.worker::<Enforcer>("network-policy");
-        let stored = Stored::read(&flags.folders.state_dir).inspect_err(|error| warn!("{error:#}")).unwrap_or_default();
-        inputs::follow(options, self.allow_network_policy_audit, &stored, sources, &enforcer);
-        let learner = enforcer.clone();
+        let stored = Stored::read(&flags.folders.state_dir);
+        let audit = if self.allow_network_policy_audit { AuditAnnotation::Obeyed } else { AuditAnnotation::Ignored };
+        inputs::follow(options, audit, &stored, sources, &enforcer);
+
+        let planner = Planner::default();
+        let learner = learner::start(planner.learnt.clone(), self.domain_name_grace.0, enforcer.clone(), runtime)?;
+        // The cache must be guarded even if nothing steers queries to it, since a pod can ask it directly.
+        let cache = sources.facts.dns_cache.get();
         let steering = Steering::new(
-            flags.dns.clone(),
+            flags.cluster_dns.clone(),
+            cache,
             runtime.table(steering::TABLE, &enforcer, |it| &mut it.steering.table),
-            Relay::new(&runtime.metrics, move |lesson| learner.tell(|enforcer| enforcer.learn(lesson))),
+            Relay::new(&runtime.metrics, move |answer| learner.tell(|learner| learner.learn(answer))),
             runtime.firewall.clone(),
-        )
-        .with_pod_network(flags.pod_network);
+        );
         let settings = Settings {
-            dns_mark: flags.dns.is_on().then(|| flags.dns.mark()),
-            checks_sources: !flags.pod_network,
-            dns_caches: PerFamily::from_fn(|family| flags.dns.caches.iter().copied().find(|&ip| family.has(ip))),
+            dns_mark: cache.map(|cache| cache.mark),
+            checks_sources: true,
+            dns_caches: cache.unwrap_or_default().addresses,
         };
         let table = runtime.table(enforcer::TABLE, &enforcer, |it| &mut it.table);
-        let reports = Reports::new(runtime, sources.api.events.clone());
-        let figures = reports.figures.clone();
+        let reports = Reports::new(runtime, sources.api.events.clone(), planner.learnt.clone());
+        let counters = reports.counters.clone();
         let memory = Memory::start(&flags.folders.state_dir, stored, runtime)?;
         let backstop = PolicyBackstop::start(flags.bpf_hook(), &flags.folders.bpf_dir, runtime, sources);
         let backstop = runtime.unless_unavailable(backstop::NAME, backstop);
         let attacher = backstop.as_ref().map(|backstop| backstop.attacher.clone());
-        let mut state = Enforcer::new(settings, self.domain_name_grace.0, table, steering, reports, memory, backstop);
-        state.planner.remember(state.memory.earlier.identities());
-        pending.start(state)?;
-        Ok(Box::new(Started { enforcer, attacher, figures, verdicts: runtime.verdicts.clone() }))
+        pending.start(Enforcer::new(planner, settings, table, steering, reports, memory, backstop))?;
+        Ok(Box::new(Started { enforcer, attacher, counters, verdict_changes: runtime.verdict_changes.clone() }))
     }
 
-    fn examine(&self, options: &Options, examination: &mut Examination) {
+    fn steps_while_off(&self) -> Vec<Step> {
+        explain::steps_while_off()
+    }
+
+    fn examine(&self, options: &Options, _: &Facts, examination: &mut Examination) {
         inputs::examine(options, examination);
         checks::examine(examination);
     }
@@ -120,18 +132,8 @@ impl Feature for PolicyEnforcement {
 struct Started {
     enforcer: Worker<Enforcer>,
     attacher: Option<Worker<Attacher>>,
-    figures: Figures,
-    verdicts: Verdicts,
-}
-
-impl Started {
-    /// Waits for the enforcer on behalf of a new pod.
-    async fn hold_pod(&self, until: impl Future<Output = Result<()>>) -> Result<()> {
-        match timeout(ADMISSION_TIMEOUT, until).await {
-            Ok(outcome) => outcome,
-            Err(_) => Err(anyhow!(self.enforcer.ask(|enforcer| enforcer.why_pods_wait()).await)),
-        }
-    }
+    counters: PolicyCounters,
+    verdict_changes: VerdictChanges,
 }
 
 #[async_trait]
@@ -140,59 +142,30 @@ impl Running for Started {
     async fn serve_plugin(&self, request: &Request) -> Result<()> {
         let Request::Admit { addresses } = request.clone() else { return Ok(()) };
         let (admitted, outcome) = oneshot::channel();
-        let arrival = Arrival { addresses: addresses.clone(), admitted };
-        self.enforcer.tell(|enforcer| enforcer.expect(arrival));
-        self.hold_pod(async { outcome.await? }).await?;
+        let waiting_pod = WaitingPod { addresses: addresses.clone(), admitted };
+        self.enforcer.tell(|enforcer| enforcer.hold(waiting_pod));
+        match timeout(ADMISSION_TIMEOUT, outcome).await {
+Ok(outcome) => outcome??,
+Err(_) => return Err(anyhow!(self.enforcer.ask(|enforcer| enforcer.why_pods_wait()).await)),
+}
         if let Some(attacher) = &self.attacher {
             attacher.synced().await?;
         }
         // Delete the previous pod's conntrack entries, or packets of its connections would pass as replies.
         threads::blocking(move || Ok(Conntrack::open()?.forget(&addresses.into_iter().collect())?)).await?;
-        self.verdicts.changed();
+        self.verdict_changes.announce();
         Ok(())
     }
 
-    async fn shown_in(&self, ranges: &[IpNet]) -> Result<Vec<Shown>> {
-        if self.enforcer.ask(|enforcer| enforcer.inputs).await == Inputs::Incomplete {
-            self.hold_pod(self.enforcer.synced()).await?;
-        }
-        let ranges = ranges.to_vec();
-        let listed =
-            self.enforcer.ask(move |it| it.planner.listed(|ip| ranges.iter().any(|range| range.contains(&ip))));
-        let shown = |(address, Identity { name, pod })| Shown {
-            address,
-            namespace: name.namespace().into(),
-            name: name.name().into(),
-            uid: pod.uid.to_string(),
-        };
-        Ok(listed.await.into_iter().map(shown).collect())
-    }
-
     fn status(&self) -> Result<Vec<Section>> {
-        Ok(vec![Section::of(&self.figures.statuses())?])
-    }
-
-    async fn addresses_of(&self, pod: &Name) -> Vec<IpAddr> {
-        let pod = pod.clone();
-        self.enforcer.ask(move |enforcer| enforcer.planner.addresses_of(&pod)).await
-    }
-
-    async fn pods_at(&self, addresses: &BTreeSet<IpAddr>) -> Vec<(IpAddr, Name)> {
-        let addresses = addresses.clone().into_iter();
-        self.enforcer.ask(|it| addresses.filter_map(|ip| Some((ip, it.planner.owner(ip)?.clone()))).collect()).await
+        Ok(vec![Section::of(&self.counters.statuses())?])
     }
 
     async fn describe(&self, flows: Vec<Flow>) -> Vec<Flow> {
         self.enforcer.ask(|enforcer| flows::describe(flows, &enforcer.planner)).await
     }
 
-    async fn explain(&self, question: &Question, frontends: Frontends) -> Result<Frontends> {
-        let question = question.clone();
-        let explain = move |Enforcer { planner, steering, reports, .. }: &mut Enforcer| {
-            let node_addresses = Netlink::open()?.ips()?;
-            Explainer { planner, steering, faults: &reports.faults, node_addresses, now: Instant::now() }
-                .answer(&question, frontends)
-        };
-        self.enforcer.ask(explain).await
-    }
+    fn steps(&self) -> Vec<Step> {
+explain::steps(&self.enforcer)
+}
 }

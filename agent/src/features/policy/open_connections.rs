@@ -1,16 +1,13 @@
 //! Finds out which learnt addresses still have connections. Those records outlast their expiry.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nodeweir_kernel::Error;
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_link::packet_path;
-use nodeweir_model::policy::{Connection, Learnt, Planner};
+use nodeweir_model::policy::{Connection, Planner, SharedLearnt};
 use nodeweir_model::{Digest, Family, Protocol};
-
-/// How often we look for expired records that nothing uses.
-pub const PERIOD: Duration = Duration::from_secs(10);
 
 /// Each look walks the conntrack table, so it rests for much longer than it works.
 pub struct OpenConnections {
@@ -25,7 +22,7 @@ impl Default for OpenConnections {
 
 impl OpenConnections {
     /// Returns whether it has looked, which it does not while it rests.
-    pub fn look(&mut self, learnt: &mut Learnt) -> Result<bool, Error> {
+    pub fn look(&mut self, learnt: &SharedLearnt) -> Result<bool, Error> {
         let started = Instant::now();
         if started < self.rests_until {
             return Ok(false);
@@ -34,10 +31,12 @@ impl OpenConnections {
         for family in packet_path::families() {
             Conntrack::open()?.for_each(family, |entry| {
                 let pair = (entry.client, entry.server.ip());
-                in_use.extend(learnt.has(pair).then_some(pair));
+                if learnt.lock().has(pair) {
+in_use.insert(pair);
+}
             })?;
         }
-        learnt.in_use = in_use;
+        learnt.lock().in_use = in_use;
         self.rests_until = Instant::now() + 50 * started.elapsed();
         Ok(true)
     }

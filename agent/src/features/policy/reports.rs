@@ -7,7 +7,7 @@ use nodeweir_kernel::Nftables;
 use nodeweir_kernel::policy::PolicyTable;
 use nodeweir_link::packet_path;
 use nodeweir_model::Refusal;
-use nodeweir_model::policy::{Direction, Learnt, Mode, Planner, PolicySummary};
+use nodeweir_model::policy::{Direction, Mode, Planner, PolicySummary, SharedLearnt};
 use nodeweir_model::services::Name;
 use serde::Serialize;
 
@@ -45,17 +45,17 @@ pub struct Reports {
     /// What we have not understood of each cluster policy.
     pub faults: BTreeMap<Name, String>,
     new_faults: Vec<Refusal>,
-    pub figures: Figures,
+    pub counters: PolicyCounters,
 }
 
 impl Reports {
-    pub fn new(runtime: &Runtime, events: Events) -> Self {
-        let figures = Figures { nftables: runtime.nftables.clone(), known: Arc::default() };
-        let measured = figures.clone();
+    pub fn new(runtime: &Runtime, events: Events, learnt: SharedLearnt) -> Self {
+        let counters = PolicyCounters { nftables: runtime.nftables.clone(), policies: Arc::default(), learnt };
+        let measured = counters.clone();
         runtime.metrics.on_scrape(move || measured.samples());
         let [tenant_refusals, cluster_refusals] =
             [NETWORK_POLICY, CLUSTER_POLICY].map(|kind| Refusals::new(kind, runtime, events.clone()));
-        Self { tenant_refusals, cluster_refusals, faults: BTreeMap::new(), new_faults: Vec::new(), figures }
+        Self { tenant_refusals, cluster_refusals, faults: BTreeMap::new(), new_faults: Vec::new(), counters }
     }
 
     pub fn set_fault(&mut self, policy: &Name, fault: Option<String>) {
@@ -77,32 +77,19 @@ impl Reports {
         let mut all = self.faults.clone();
         all.extend(planner.cluster_refusals().map(|it| (it.object, it.cause)));
         self.cluster_refusals.report(&of_cluster, all.into_iter().map(|(object, cause)| Refusal { object, cause }));
-        lock(&self.figures.known).policies = planner.summaries();
-        self.count(&planner.learnt);
+        *lock(&self.counters.policies) = planner.summaries();
     }
-
-    pub fn count(&self, learnt: &Learnt) {
-        let known = &mut lock(&self.figures.known);
-        known.records = learnt.count() as u64;
-        known.evictions = learnt.evictions;
-    }
-}
-
-#[derive(Clone, Default)]
-struct Known {
-    policies: Vec<PolicySummary>,
-    records: u64,
-    evictions: u64,
 }
 
 /// The readers' end, which never waits for the enforcer. Reading blocks.
 #[derive(Clone)]
-pub struct Figures {
+pub struct PolicyCounters {
     nftables: Nftables,
-    known: Arc<Mutex<Known>>,
+    policies: Arc<Mutex<Vec<PolicySummary>>>,
+learnt: SharedLearnt,
 }
 
-impl Figures {
+impl PolicyCounters {
     pub fn statuses(&self) -> Vec<PolicyStatus> {
         let status = |policy: PolicySummary| PolicyStatus {
             kind: policy.tier.kind(),
@@ -113,7 +100,7 @@ impl Figures {
             pods: policy.pods,
             would_drop: self.audited_drops(&policy).map(|counts| counts.iter().sum()),
         };
-        let policies = lock(&self.known).policies.clone();
+        let policies = lock(&self.policies).clone();
         policies.into_iter().map(status).collect()
     }
 
@@ -132,7 +119,9 @@ impl Figures {
             let sample = Sample::counter("policy_dropped_packets", "Packets that policies forbid", count);
             Some(sample.by("ip_family", family.name()).by("direction", direction.name()))
         });
-        let Known { policies, records, evictions } = lock(&self.known).clone();
+        let policies = lock(&self.policies).clone();
+let records = self.learnt.lock().count() as u64;
+let evictions = self.learnt.lock().evictions;
         for policy @ PolicySummary { name, tier, .. } in &policies {
             for (direction, count) in Direction::ALL.into_iter().zip(self.audited_drops(policy).into_iter().flatten()) {
                 let sample =

@@ -13,9 +13,11 @@ use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
 use nodeweir_model::policy::Planner;
 use nodeweir_model::{Family, PerFamily, Protocol};
 
-use super::forwarder::{Forwarder, Guest, Reception, Relay, tags};
-use crate::options::DnsFlags;
+use super::forwarder::{Forwarder, ServedClient, ClientPlanner, Relay, tags};
+use crate::options::ClusterDnsFlags;
+use crate::runtime::firewall::ProbedOpening;
 use crate::runtime::{Due, Firewall, ManagedTable, TableSpec};
+use crate::sources::facts::DnsCache;
 
 /// One worker repairs this and the policy table, so a longer delay here would put off the repair of that one too.
 pub const TABLE: TableSpec =
@@ -25,8 +27,10 @@ pub const OPENINGS: OpeningChain =
 
 pub struct Steering {
     pub table: ManagedTable<ForwarderTable>,
-    flags: DnsFlags,
-    has_pod_network: bool,
+    flags: ClusterDnsFlags,
+    cache: Option<DnsCache>,
+    /// As in [`ClientPlanner`].
+    pub has_pod_network: bool,
     relay: Arc<Relay>,
     firewall: Firewall,
     forwarders: PerFamily<Option<Forwarder>>,
@@ -39,27 +43,20 @@ pub struct Steering {
 }
 
 impl Steering {
-    pub fn new(flags: DnsFlags, table: ManagedTable<ForwarderTable>, relay: Relay, firewall: Firewall) -> Self {
-        let (forwarders, has_address) = Default::default();
-        let relay = relay.into();
-        let may_exist = PerFamily::from_fn(|_| true);
+    pub fn new(flags: ClusterDnsFlags, cache: Option<DnsCache>, table: ManagedTable<ForwarderTable>, relay: Relay, firewall: Firewall) -> Self {
         Self {
             table,
             flags,
+            cache,
             has_pod_network: false,
-            relay,
+            relay: relay.into(),
             firewall,
-            forwarders,
+            forwarders: PerFamily::default(),
             tags: BTreeMap::new(),
-            has_address,
-            may_exist,
+            has_address: PerFamily::default(),
+            may_exist: PerFamily::from_fn(|_| true),
             is_open: None,
         }
-    }
-
-    /// Says whether the node runs our pod network, which carries a pod's address from the node too.
-    pub fn with_pod_network(self, has_pod_network: bool) -> Self {
-        Self { has_pod_network, ..self }
     }
 
     /// Call when the forwarder's address has come or gone.
@@ -79,28 +76,28 @@ impl Steering {
         let mut clients = Vec::from_iter(planner.dns_clients());
         let cluster_dns = PerFamily::from_fn(|it| planner.cluster_dns.cluster_ip(it));
         let is_needed = clients.iter().any(|it| it.is_steered);
-        // Without the cache we do not wait for the cluster DNS's endpoints, and only they show who may ask it.
-        clients.retain(|it| self.flags.is_on() || planner.cluster_dns.has_servers(Family::of(it.address), it.protocol));
+        // Only the cluster DNS's endpoints show who may ask it, and without them only a cache could answer.
+        clients.retain(|it| self.cache.is_some() || planner.cluster_dns.has_servers(Family::of(it.address), it.protocol));
         let steered: BTreeSet<IpAddr> = clients.iter().filter(|it| it.is_steered).map(|it| it.address).collect();
         self.tags = tags::assign(&self.tags, &steered);
-        let guests = Reception { planner, tags: &self.tags, has_pod_network: self.has_pod_network }.guests(&clients);
-        self.relay.set_guests(&guests);
+        let served = ClientPlanner { planner, tags: &self.tags, has_pod_network: self.has_pod_network }.served(&clients);
+        self.relay.set_clients(&served);
         if self.is_open.replace(is_needed) != Some(is_needed) {
-            let ports = [Protocol::Udp, Protocol::Tcp].map(|protocol| Opening::Port(protocol, FORWARDER_PORT));
-            self.firewall.open(OPENINGS, if is_needed { ports.into() } else { Vec::new() });
+let openings = if is_needed { vec![opening(Protocol::Udp), opening(Protocol::Tcp)] } else { Vec::new() };
+self.firewall.open(OPENINGS, openings);
         }
 
         let mut problems = Vec::new();
         if is_needed && cluster_dns.iter().all(Option::is_none) {
             problems.push(format!(
                 "Service {} has no ClusterIP; check --cluster-dns-service",
-                self.flags.cluster_dns_service
+                self.flags.service
             ));
         }
         for family in packet_path::families() {
-            let clients = self.clients(family, &guests);
-            let cache = planner.cluster_dns.caches[family].map(|ip| (ip, self.flags.mark()));
-            let zone = packet_path::forwarder_zone(self.flags.dns_zone);
+            let clients = self.clients(family, &served);
+            let cache = self.cache.and_then(|cache| Some((cache.addresses[family]?, cache.mark)));
+            let zone = packet_path::forwarder_zone(self.flags.zone);
             let outcome = if !clients.steered.is_empty() {
                 self.steer(family, Settings { family, cluster_dns: cluster_dns[family], cache, zone }, &clients)
             } else if self.may_exist[family] {
@@ -108,18 +105,22 @@ impl Steering {
             } else {
                 Ok(())
             };
-            problems.extend(outcome.err().map(|error| format!("{error:#}")));
+            if let Err(error) = outcome {
+problems.push(format!("{error:#}"));
+}
         }
         problems.into_iter().map(|problem| format!("pods cannot learn addresses for domain names: {problem}")).collect()
     }
 
     /// What the family's table must hold.
-    fn clients(&self, family: Family, guests: &[Guest]) -> Clients {
+    fn clients(&self, family: Family, served: &[ServedClient]) -> Clients {
         let mut clients = Clients::default();
-        for Guest { rights, steered, .. } in guests.iter().filter(|guest| family.has(guest.rights.address)) {
+        for ServedClient { rights, steered, .. } in served.iter().filter(|served_client| family.has(served_client.rights.address)) {
             let client = rights.address;
             clients.steered.extend(steered.iter().map(|&server| Steered { client, server, protocol: rights.protocol }));
-            clients.tags.extend(self.tags.get(&client).map(|&tag| (client, tag)));
+            if let Some(&tag) = self.tags.get(&client) {
+clients.tags.insert(client, tag);
+}
         }
         clients
     }
@@ -154,4 +155,11 @@ impl Steering {
         }
         Ok(dns_forwarder::end_unsteered_connections(family, &newcomers)?)
     }
+}
+
+fn opening(protocol: Protocol) -> ProbedOpening {
+    ProbedOpening::new(Opening::Port(protocol, FORWARDER_PORT), "queries to the DNS forwarder", move |node| {
+        let forwarder = packet_path::forwarder(node.family).ip();
+        Ok(node.has_pods.then(|| node.diverted_to_node(forwarder, protocol, FORWARDER_PORT)))
+    })
 }

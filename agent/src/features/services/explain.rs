@@ -3,73 +3,165 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, bail, ensure};
-use nodeweir_kernel::services::{Pods, Settings};
+use nodeweir_kernel::services::{Pods, Settings, causes};
+use nodeweir_link::packet_path::dnat;
 use nodeweir_link::{Link, Netlink, Target as Hop};
-use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{
     Client, Connection, Disposition, EndpointChoice, Kind, Name, Planner, Policy, PortPlan, Scheduler, ServiceRoute,
-    Step,
+    Step as KernelStep,
 };
 use nodeweir_model::{Family, Frontend, POD_LINK_PREFIX, Protocol};
+use serde::Serialize;
 
-use super::facts::Facts;
+use super::view::ClusterView;
+use super::sync::Syncer;
 use super::tables::Tables;
-use crate::declaration::explanation::{ClientPath, Endpoint, FrontendReport, Frontends, Outcome, Question, Target};
+use crate::declaration::explanation::{AddressLocation, ClientPath, Endpoint, ExplainKeys, FrontendReport, Journey, Outcome, Question, Stage, Step, Target};
+use crate::runtime::Worker;
 
 /// Bounds the size of an answer, which lists every endpoint for every frontend.
 const MAX_LINES: usize = 200_000;
 
-type Only = (SocketAddr, &'static str);
+pub const KEYS: ExplainKeys =
+    ExplainKeys { frontend_values: &["service", "affinitySeconds", "inKernel", "refusal"], ..ExplainKeys::NONE };
 
-pub struct Explainer<'a> {
-    pub question: Question,
-    pub facts: &'a Facts,
-    pub tables: &'a Tables,
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct FrontendDetails {
+    /// The Service that owns the frontend. After a conflict, it may not be the Service that the user asked about.
+    service: Option<String>,
+    affinity_seconds: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    scheduler: Option<&'static str>,
+    in_kernel: Option<bool>,
+    /// Why the Service's current spec was refused, so that it still has its earlier rules.
+    refusal: Option<String>,
 }
 
-impl Explainer<'_> {
-    pub fn answer(&self, earlier: Frontends) -> Result<Frontends> {
-        let planner = &self.facts.planner;
-        ensure!(self.facts.has_planned, "the agent has not listed the Services yet; see `nodeweir status`");
-        Ok(match &self.question.target {
-            Target::Service(name) => Some(
-                of_service(planner, name)?.into_iter().filter_map(|at| self.report(at, planner.route(at)?)).collect(),
-            ),
-            Target::DomainName(..) => earlier,
-            Target::Address(address) => earlier.map(|all| all.into_iter().map(|it| self.at(*address, it)).collect()),
-        })
+impl FrontendDetails {
+    fn of_port(plan: &PortPlan) -> Self {
+        Self {
+            service: Some(plan.service.to_string()),
+            affinity_seconds: plan.affinity_seconds,
+            scheduler: Some(plan.scheduler.name()),
+            ..Self::default()
+        }
     }
 
-    /// Goes through what a packet meets, in the kernel's order: a Service, a hostPort, the guard, and a listener.
-    fn at(&self, address: SocketAddr, mut earlier: FrontendReport) -> FrontendReport {
-        let Ok(protocol) = earlier.protocol.parse() else { return earlier };
-        let planner = &self.facts.planner;
-        let frontend = Frontend::bound_to(address, protocol);
-        if let Some(report) = planner.route_to(frontend).and_then(|(at, route)| self.report(at, route)) {
-            return report;
+    fn add_to(self, mut report: FrontendReport) -> FrontendReport {
+        let heading = &mut report.text.heading;
+        if let Some(service) = &self.service {
+            *heading += &format!(" of Service {service}");
         }
-        if earlier.is_claimed {
-            return earlier;
+        if let Some(name) = self.scheduler.filter(|&name| name != Scheduler::Random.name()) {
+            *heading += &format!(", scheduler {name}");
         }
-        if let Some(report) = self.guarded(address, protocol) {
-            return report;
+        if let Some(seconds) = self.affinity_seconds {
+            *heading += &format!(", clients stick for {seconds} s");
         }
-        let Some(route) = planner.route(frontend.on_node()) else { return earlier };
-        let localhost = self.facts.options.node_port_addresses.localhost(frontend.family());
+        if let Some(is_in_kernel) = self.in_kernel {
+            *heading += if is_in_kernel { ", in the kernel" } else { ", NOT IN THE KERNEL as planned" };
+        }
+        if let Some(cause) = &self.refusal {
+            report.text.lines_before_paths.push(format!("Refused, as {cause}. These are its last good rules."));
+        }
+        report.details.add(&self);
+        report
+    }
+}
+
+/// The one endpoint that the question's client gets, with the reason.
+type Pinned = (SocketAddr, &'static str);
+
+pub fn steps(syncer: &Worker<Syncer>) -> Vec<Step> {
+    vec![
+        Step::on_worker(Stage::Naming, syncer, name_frontends),
+        Step::on_worker(Stage::Prerouting(dnat::SERVICES), syncer, translate),
+        Step::on_worker(Stage::Prerouting(dnat::SERVICE_GUARD), syncer, guard_or_listen),
+    ]
+}
+
+pub fn steps_while_off() -> Vec<Step> {
+    let refuse_names = Step::new(Stage::Naming, |journey| {
+        ensure!(!matches!(journey.question.target, Target::Service(_)), "this agent runs with --services=false");
+        Ok(())
+    });
+    let doubt = Step::new(Stage::Routed, |Journey { frontends, ends, .. }| {
+        for frontend in frontends {
+            let Some(ip) = frontend.chosen().next().map(|endpoint| endpoint.address.ip()) else { continue };
+            let is_routed = matches!(ends.location(ip), Some(AddressLocation::Node | AddressLocation::Elsewhere));
+            if is_routed && !ends.pods.contains_key(&ip) {
+                frontend.doubt = Some("This agent runs with --services=false, so another proxy may translate the address.");
+            }
+        }
+        Ok(())
+    });
+    vec![refuse_names, doubt]
+}
+
+fn name_frontends(syncer: &Syncer, journey: &mut Journey) -> Result<()> {
+    ensure!(syncer.view.has_planned, "the agent has not listed the Services yet; see `nodeweir status`");
+    let Target::Service(name) = &journey.question.target else { return Ok(()) };
+    let planner = &syncer.view.planner;
+    let explainer = Explainer::new(syncer, &journey.question);
+    let reports = of_service(planner, name)?.into_iter().filter_map(|at| explainer.report(at, planner.route(at)?));
+    let reports = reports.collect();
+    journey.resolve_target(reports);
+    Ok(())
+}
+
+fn translate(syncer: &Syncer, Journey { question, frontends, .. }: &mut Journey) -> Result<()> {
+    let Target::Address(address) = question.target else { return Ok(()) };
+    let explainer = Explainer::new(syncer, question);
+    for frontend in frontends {
+        let Some(protocol) = frontend.protocol() else { continue };
+        let route = syncer.view.planner.route_to(Frontend::bound_to(address, protocol));
+        if let Some(report) = route.and_then(|(at, route)| explainer.report(at, route)) {
+            frontend.translate(report);
+        }
+    }
+    Ok(())
+}
+
+/// What nothing has translated meets the guard of ClusterIPs, and then perhaps a listener on the loopback.
+fn guard_or_listen(syncer: &Syncer, Journey { question, frontends, .. }: &mut Journey) -> Result<()> {
+    let Target::Address(address) = question.target else { return Ok(()) };
+    let explainer = Explainer::new(syncer, question);
+    let localhost = syncer.view.options.node_port_addresses.localhost(Family::of(address.ip()));
+    for frontend in frontends.iter_mut().filter(|frontend| !frontend.is_translated()) {
+        let Some(protocol) = frontend.protocol() else { continue };
+        if let Some(report) = explainer.guarded(address, protocol) {
+            frontend.translate(report);
+            continue;
+        }
+        let Some(route) = syncer.view.planner.route(Frontend::bound_to(address, protocol).on_node()) else { continue };
         if localhost == Some(address.ip()) && protocol != Protocol::Sctp {
-            return self.localhost(address, route);
+            frontend.translate(explainer.localhost(address, route));
+            continue;
         }
-        let remark = match self.question.is_to_node {
+        let remark = match question.is_to_node {
             true => "it does not answer on this address; see --nodeport-addresses",
             false => "if another Node has this address, that Node chooses the endpoint",
         };
-        earlier.notes.push(format!("The port is a NodePort of Service {}, but {remark}.", route.plan.service));
-        earlier
+        frontend.notes.push(format!("The port is a NodePort of Service {}, but {remark}.", route.plan.service));
+    }
+    Ok(())
+}
+
+struct Explainer<'a> {
+    question: &'a Question,
+    view: &'a ClusterView,
+    tables: &'a Tables,
+}
+
+impl<'a> Explainer<'a> {
+    fn new(syncer: &'a Syncer, question: &'a Question) -> Self {
+        Self { question, view: &syncer.view, tables: &syncer.tables }
     }
 
     /// `None` if the client has no address of the frontend's family.
     fn report(&self, frontend: Frontend, route: &ServiceRoute) -> Option<FrontendReport> {
-        let refusal = self.facts.planner.refusal(&route.plan.service);
+        let refusal = self.view.planner.refusal(&route.plan.service);
         let kind = match route.kind {
             Kind::ClusterIp => "ClusterIP",
             Kind::NodePort => "NodePort",
@@ -77,48 +169,46 @@ impl Explainer<'_> {
             Kind::ExternalIp => "ExternalIP",
         };
         let paths = self.paths(frontend, route)?;
-        Some(FrontendReport {
+        let details = FrontendDetails {
             in_kernel: Some(refusal.is_none() && self.tables.holds(frontend, route)),
             refusal: refusal.map(Into::into),
-            ..self.of_port(kind, frontend.socket_address(), &route.plan, paths)
-        })
+            ..FrontendDetails::of_port(&route.plan)
+        };
+        Some(details.add_to(self.of_port(kind, frontend.socket_address(), &route.plan, paths)))
     }
 
     fn of_port(&self, kind: &str, address: SocketAddr, plan: &PortPlan, paths: Vec<ClientPath>) -> FrontendReport {
-        let fallback = self.facts.planner.fallback(&plan.service);
-        let mut notes = Vec::from_iter(fallback.map(|cause| format!("The Service is served at random, as {cause}.")));
-        let refused_ips: Option<&str> = self.facts.planner.refused_ip(&plan.service);
-        notes.extend(refused_ips.map(|cause| format!("Not all addresses of the Service are served, as {cause}.")));
+        let mut notes = Vec::new();
+        if let Some(cause) = self.view.planner.fallback(&plan.service) {
+            notes.push(format!("The Service is served at random, as {cause}."));
+        }
+        if let Some(cause) = self.view.planner.refused_ip(&plan.service) {
+            notes.push(format!("Not all addresses of the Service are served, as {cause}."));
+        }
         if plan.scheduler == Scheduler::Maglev && !self.question.from.is_empty() && self.question.from_port.is_none() {
             notes.push("The endpoint depends on the client's port, which --from ADDRESS:PORT gives.".into());
         }
-        FrontendReport {
-            service: Some(plan.service.to_string()),
-            affinity_seconds: plan.affinity_seconds,
-            scheduler: Some(plan.scheduler.to_string()),
-            notes,
-            ..FrontendReport::claimed(kind, address, plan.protocol, paths)
-        }
+        FrontendReport { notes, ..FrontendReport::claimed(kind, address, plan.protocol, paths) }
     }
 
     /// For a port that a ClusterIP lacks, and for a ClusterIP that no Service has.
     fn guarded(&self, address: SocketAddr, protocol: Protocol) -> Option<FrontendReport> {
         let ip = address.ip();
         let family = Family::of(address.ip());
-        let service = self.facts.planner.owners(&[ip].into()).get(&ip).map(ToString::to_string);
-        let is_in_range = self.facts.service_ranges(family).iter().any(|range| range.contains(&ip));
+        let service = self.view.planner.owners(&[ip].into()).get(&ip).map(ToString::to_string);
+        let is_in_range = self.view.service_ranges(family).iter().any(|range| range.contains(&ip));
         let cause = match service {
-            Some(_) => Cause::UnknownPort,
-            None if is_in_range && !self.question.is_to_node => Cause::UnallocatedAddress,
+            Some(_) => causes::UNKNOWN_PORT,
+            None if is_in_range && !self.question.is_to_node => causes::UNALLOCATED_ADDRESS,
             None => return None,
         };
         let path = ClientPath::stopped(self.question.clients(family), cause);
         let mut report =
-            FrontendReport { service, ..FrontendReport::unclaimed("ClusterIP", address, protocol, vec![path]) };
-        if cause == Cause::UnallocatedAddress {
+            FrontendReport::unclaimed("ClusterIP", address, protocol, vec![path]);
+        if cause == causes::UNALLOCATED_ADDRESS {
             report.notes.push("If a Service names another proxy, that proxy gets the packet first.".into());
         }
-        Some(report)
+        Some(FrontendDetails { service, ..FrontendDetails::default() }.add_to(report))
     }
 
     fn localhost(&self, address: SocketAddr, route: &ServiceRoute) -> FrontendReport {
@@ -126,36 +216,36 @@ impl Explainer<'_> {
         let clients = vec!["this node".into()];
         let frontend = Frontend::bound_to(address, plan.protocol).on_node();
         let path = match (plan.endpoints(plan.external_policy), plan.endpoints(Policy::Cluster)) {
-            (_, []) => ClientPath::stopped(clients, Cause::NoEndpoints),
+            (_, []) => ClientPath::stopped(clients, causes::NO_ENDPOINTS),
             // Nothing listens then, so the client is refused and not dropped.
             ([], _) => {
-                ClientPath { outcome: Outcome::Rejected, ..ClientPath::stopped(clients, Cause::NoLocalEndpoints) }
+                ClientPath { outcome: Outcome::Rejected, ..ClientPath::stopped(clients, causes::NO_LOCAL_ENDPOINTS) }
             }
             _ => ClientPath { masqueraded: true, ..ClientPath::forwarded(clients, Vec::new()) },
         };
-        let only = self.hashed(frontend, plan, plan.external_policy).filter(|_| plan.affinity_seconds.is_none());
-        let path = ClientPath { endpoints: self.endpoints(frontend, route, plan.external_policy, only), ..path };
+        let pinned = self.hashed(frontend, plan, plan.external_policy).filter(|_| plan.affinity_seconds.is_none());
+        let path = ClientPath { endpoints: self.endpoints(frontend, route, plan.external_policy, pinned), ..path };
         let mut report = self.of_port("NodePort", address, plan, vec![path]);
         report.notes.push("The agent itself carries connections on the loopback, so they need it running.".into());
-        report
+        FrontendDetails::of_port(plan).add_to(report)
     }
 
-    /// `only` is the one endpoint that the question's client gets, with the reason.
-    fn endpoints(&self, frontend: Frontend, route: &ServiceRoute, policy: Policy, only: Option<Only>) -> Vec<Endpoint> {
-        let endpoint = |it: EndpointChoice| match only.filter(|_| it.chosen) {
-            Some((only, why)) if only == it.endpoint => Endpoint::new(only, true, format!("{}, and {why}", it.reason)),
-            Some(_) => Endpoint::new(it.endpoint, false, format!("{}, but for other clients", it.reason)),
-            None => Endpoint::new(it.endpoint, it.chosen, it.reason),
+    fn endpoints(&self, frontend: Frontend, route: &ServiceRoute, policy: Policy, pinned: Option<Pinned>) -> Vec<Endpoint> {
+        let endpoint = |it: EndpointChoice| match pinned.filter(|_| it.chosen) {
+            Some((pinned, why)) if pinned == it.endpoint => Endpoint::chosen(pinned, format!("{}, and {why}", it.reason)),
+            Some(_) => Endpoint::passed_over(it.endpoint, format!("{}, but for other clients", it.reason)),
+            None if it.chosen => Endpoint::chosen(it.endpoint, it.reason),
+None => Endpoint::passed_over(it.endpoint, it.reason),
         };
-        self.facts.planner.endpoint_choices(frontend, route, policy).into_iter().map(endpoint).collect()
+        self.view.planner.endpoint_choices(frontend, route, policy).into_iter().map(endpoint).collect()
     }
 
-    fn remembered(&self, frontend: Frontend, plan: &PortPlan, policy: Policy) -> Option<Only> {
+    fn remembered(&self, frontend: Frontend, plan: &PortPlan, policy: Policy) -> Option<Pinned> {
         let client = plan.affinity_seconds.and(self.question.client(frontend.family()))?;
         Some((self.tables.remembered(frontend, policy, client)?, "the client sticks to it"))
     }
 
-    fn hashed(&self, frontend: Frontend, plan: &PortPlan, policy: Policy) -> Option<Only> {
+    fn hashed(&self, frontend: Frontend, plan: &PortPlan, policy: Policy) -> Option<Pinned> {
         let port = if plan.scheduler == Scheduler::Maglev { self.question.from_port? } else { 0 };
         let connection = Connection { client: (self.question.client(frontend.family())?, port).into(), frontend };
         Some((plan.scheduler.endpoint_for(connection, plan.endpoints(policy))?, "the client's hash selects it"))
@@ -164,23 +254,18 @@ impl Explainer<'_> {
     /// `None` if the client has no address of the frontend's family.
     fn paths(&self, frontend: Frontend, route: &ServiceRoute) -> Option<Vec<ClientPath>> {
         let question = &self.question;
-        let settings = &self.facts.settings(frontend.family());
-        let any = |is_pod: bool, is_node: bool| Client {
-            ip: None,
-            is_pod: is_pod && settings.pods.is_some(),
-            is_spared: is_pod && settings.spares_own_pods,
-            is_node,
-        };
+        let settings = &self.view.settings(frontend.family());
+        let outsider = Client { ip: None, is_pod: false, is_spared: false, is_node: false };
+        let pod = Client { is_pod: settings.pods.is_some(), is_spared: settings.spares_own_pods, ..outsider };
+        let node = Client { is_node: true, ..outsider };
         let clients = match question.client(frontend.family()) {
             Some(ip) => vec![(ip.to_string(), classify(ip, settings))],
             None if question.from.is_empty() => {
-                [("pods", any(true, false)), ("this node", any(false, true)), ("outside", any(false, false))]
-                    .map(|it| (it.0.into(), it.1))
-                    .into()
+vec![(ClientPath::PODS.into(), pod), ("this node".into(), node), ("outside".into(), outsider)]
             }
             None => return None,
         };
-        let step = Step::new(frontend, route, settings.masquerade());
+        let step = KernelStep::new(frontend, route, settings.masquerade());
         let mut dispositions: Vec<(Vec<String>, Disposition)> = Vec::new();
         for (name, disposition) in clients.into_iter().map(|(name, client)| (name, step.disposition(route, client))) {
             match dispositions.iter_mut().find(|known| known.1 == disposition) {
@@ -193,13 +278,13 @@ impl Explainer<'_> {
                 Disposition::Forwarded { policy, masqueraded } => {
                     (ClientPath { masqueraded, ..ClientPath::forwarded(clients, Vec::new()) }, policy)
                 }
-                Disposition::NoEndpoints => (ClientPath::stopped(clients, Cause::NoEndpoints), Policy::Cluster),
-                Disposition::NoLocalEndpoints => (ClientPath::stopped(clients, Cause::NoLocalEndpoints), Policy::Local),
-                Disposition::NotInSourceRanges => return ClientPath::stopped(clients, Cause::SourceRanges),
+                Disposition::NoEndpoints => (ClientPath::stopped(clients, causes::NO_ENDPOINTS), Policy::Cluster),
+                Disposition::NoLocalEndpoints => (ClientPath::stopped(clients, causes::NO_LOCAL_ENDPOINTS), Policy::Local),
+                Disposition::NotInSourceRanges => return ClientPath::stopped(clients, causes::SOURCE_RANGES),
             };
-            let only =
+            let pinned =
                 self.remembered(frontend, &route.plan, policy).or_else(|| self.hashed(frontend, &route.plan, policy));
-            ClientPath { endpoints: self.endpoints(frontend, route, policy, only), ..path }
+            ClientPath { endpoints: self.endpoints(frontend, route, policy, pinned), ..path }
         };
         Some(dispositions.into_iter().map(path).collect())
     }

@@ -9,9 +9,10 @@ use nodeweir_model::{Family, Protocol};
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::facts::Facts;
+use super::view::ClusterView;
 use super::listeners::Listeners;
 use crate::runtime::fair_limit::FairLimit;
+use crate::runtime::firewall::ProbedOpening;
 use crate::runtime::proxy_health::ProxyHealth;
 use crate::runtime::{Firewall, http, net};
 
@@ -41,16 +42,19 @@ impl HealthChecks {
         Self { health, firewall, checks: BTreeMap::new(), addresses: None, listeners, limit }
     }
 
-    pub fn update(&mut self, changes: Vec<(Name, Vec<HealthCheck>)>, families: &[Family], facts: &Facts) {
-        let addresses: Vec<_> = families.iter().flat_map(|&family| Self::addresses(family, facts)).collect();
+    pub fn update(&mut self, changes: Vec<(Name, Vec<HealthCheck>)>, families: &[Family], view: &ClusterView) {
+        let addresses: Vec<_> = families.iter().flat_map(|&family| Self::addresses(family, view)).collect();
         if changes.is_empty() && self.addresses.as_ref() == Some(&addresses) {
             return;
         }
         let addresses = self.addresses.insert(addresses);
         self.checks.extend(changes);
         self.checks.retain(|_, checks| !checks.is_empty());
-        let ports: BTreeSet<_> = self.checks.values().flatten().map(|check| check.port).collect();
-        self.firewall.open(OPENINGS, ports.into_iter().map(|port| Opening::Port(Protocol::Tcp, port)).collect());
+        let mut families_by_port = BTreeMap::<u16, BTreeSet<Family>>::new();
+        for check in self.checks.values().flatten() {
+            families_by_port.entry(check.port).or_default().insert(check.family);
+        }
+        self.firewall.open(OPENINGS, families_by_port.into_iter().map(|(port, families)| opening(port, families)).collect());
 
         let mut wanted = HashMap::new();
         for (service, checks) in &self.checks {
@@ -72,13 +76,19 @@ impl HealthChecks {
         }
     }
 
-    fn addresses(family: Family, facts: &Facts) -> Vec<IpAddr> {
-        if facts.settings(family).node_port_ranges.contains(&family.everything()) {
+    fn addresses(family: Family, view: &ClusterView) -> Vec<IpAddr> {
+        if view.settings(family).node_port_ranges.contains(&family.everything()) {
             return vec![family.unspecified()];
         }
-        let on_links = facts.planner.node().node_port_addresses.iter().copied().filter(|&ip| family.has(ip));
-        on_links.chain(facts.options.node_port_addresses.localhost(family)).collect()
+        let on_links = view.planner.node().node_port_addresses.iter().copied().filter(|&ip| family.has(ip));
+        on_links.chain(view.options.node_port_addresses.localhost(family)).collect()
     }
+}
+
+fn opening(port: u16, families: BTreeSet<Family>) -> ProbedOpening {
+    ProbedOpening::new(Opening::Port(Protocol::Tcp, port), "load balancers' health checks", move |node| {
+        Ok(families.contains(&node.family).then(|| node.inbound_to_node(Protocol::Tcp, port)))
+    })
 }
 
 async fn serve(health: ProxyHealth, limit: FairLimit<IpAddr>, address: SocketAddr, answer: watch::Receiver<Answer>) {
@@ -86,7 +96,7 @@ async fn serve(health: ProxyHealth, limit: FairLimit<IpAddr>, address: SocketAdd
     let listener = net::bind_when_free(&purpose, address, net::listen, || ()).await;
     let respond = move |_| {
         let (service, count) = answer.borrow().clone();
-        let healthy = health.report(false).healthy;
+        let healthy = health.liveness().healthy;
         let body = json!({
             "service": { "namespace": service.namespace(), "name": service.name() },
             "localEndpoints": count,

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::unistd::{AccessFlags, access};
 use nodeweir_model::services::{Name, Planner, Size};
-use tracing::warn;
 
+use crate::runtime::Runtime;
 use crate::runtime::files::{self, Existing};
-use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
+use crate::runtime::state_file::{self, StateWriter};
 
 pub const FILE: &str = "refused-services-v1.json";
 
@@ -24,14 +23,14 @@ pub struct Memory {
     recalled: Sizes,
     /// What [`Planner::kept_frontends`] said when the writer was last told.
     told: Option<Vec<(Name, usize)>>,
-    writer: Worker<Writer>,
+    writer: StateWriter<Sizes>,
 }
 
 impl Memory {
     pub fn start(state_dir: &Path, runtime: &Runtime) -> Result<Self> {
-        let recalled: Sizes = read(state_dir).inspect_err(|error| warn!("{error:#}")).unwrap_or_default();
-        let (writer, pending) = runtime.worker("services-memory");
-        pending.start(Writer { state_dir: state_dir.into(), unwritten: None })?;
+        let recalled: Sizes = state_file::read(&state_dir.join(FILE));
+        let state_dir = state_dir.to_owned();
+        let writer = StateWriter::start("services-memory", runtime, move |sizes| write(&state_dir, sizes))?;
         Ok(Self { recalled, told: None, writer })
     }
 
@@ -51,48 +50,22 @@ impl Memory {
         }
         self.told = kept;
         let sizes: Sizes = planner.kept_sizes().map(|(name, size)| (name.as_str().into(), size)).collect();
-        self.writer.tell(|writer| {
-            writer.unwritten = Some(sizes);
-            Due::NOW
-        });
+        self.writer.set(sizes);
     }
 }
 
-fn read(state_dir: &Path) -> Result<Sizes> {
+fn write(state_dir: &Path, sizes: &Sizes) -> Result<()> {
+    // kube-proxy's manifests give the agent no state directory.
+    if access(state_dir, AccessFlags::W_OK).is_err() {
+        return Ok(());
+    }
     let path: PathBuf = state_dir.join(FILE);
-    let read = || match fs::read(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Sizes::new()),
-        bytes => anyhow::Ok(serde_json::from_slice(&bytes?)?),
-    };
-    read().with_context(|| format!("cannot read {}", path.display()))
-}
-
-/// It has a thread of its own, so that no Service waits for the disk.
-struct Writer {
-    state_dir: PathBuf,
-    unwritten: Option<Sizes>,
-}
-
-impl Writer {
-    fn write(&mut self) -> Result<()> {
-        // kube-proxy's manifests give the agent no state directory.
-        let has_state_dir: bool = access(&self.state_dir, AccessFlags::W_OK).is_ok();
-        let Some(sizes) = self.unwritten.as_ref().filter(|_| has_state_dir) else { return Ok(()) };
-        let path: PathBuf = self.state_dir.join(FILE);
-        if !sizes.is_empty() {
-            files::write(&self.state_dir, FILE, 0o600, &serde_json::to_vec(sizes)?[..], Existing::Replace)?;
-        } else if path.exists() {
-            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
-        }
-        self.unwritten = None;
-        Ok(())
+    if !sizes.is_empty() {
+        files::write(state_dir, FILE, 0o600, &serde_json::to_vec(sizes)?[..], Existing::Replace)?;
+    } else if path.exists() {
+        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
     }
-}
-
-impl Reconciler for Writer {
-    fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        Ok(Progress::of([self.write()]))
-    }
+    Ok(())
 }
 
 #[test]
@@ -110,7 +83,6 @@ fn the_first_format_opens_whole() {
 fn no_state_directory_is_no_error() {
     let folder = tempfile::tempdir().unwrap();
     let state_dir: PathBuf = folder.path().join("missing");
-    assert!(read(&state_dir).unwrap().is_empty());
-    Writer { state_dir: state_dir.clone(), unwritten: Some([("a/b".into(), Size::default())].into()) }.write().unwrap();
+    write(&state_dir, &[("a/b".into(), Size::default())].into()).unwrap();
     assert!(!state_dir.exists());
 }

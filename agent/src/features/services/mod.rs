@@ -1,7 +1,6 @@
 //! The Service proxy.
 
 mod explain;
-mod facts;
 mod flows;
 mod health_checks;
 mod listeners;
@@ -11,6 +10,7 @@ mod metrics;
 mod sync;
 mod tables;
 mod takeover;
+mod view;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -18,17 +18,18 @@ use nodeweir_kernel::kube_proxy_leftovers::ipvs_mode;
 use nodeweir_kernel::services::ServiceTable;
 use nodeweir_kernel::{Nftables, kube_proxy_leftovers};
 use nodeweir_link::packet_path;
-use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
+use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Packet, Place};
 
-use self::explain::Explainer;
 use self::sync::Syncer;
 use crate::declaration::examination::{Assessment, fault, ok, warning};
-use crate::declaration::explanation::{Frontends, Question};
+use crate::declaration::explanation::Step;
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Flow, Running, checks};
 use crate::options::{Flags, Options};
-use crate::runtime::{Runtime, Worker};
-use crate::sources::Sources;
+use crate::runtime::firewall::ProbedOpening;
+use crate::runtime::{Firewall, Runtime, Worker};
 use crate::sources::api::queries;
+use crate::sources::facts::ServiceProxy;
+use crate::sources::{Facts, Readiness, Sources};
 
 const OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-SERVICES", hook: Hook::Forward, place: Place::First };
 
@@ -41,6 +42,7 @@ impl Feature for Services {
             tables: &[tables::TABLE],
             openings: &[OPENINGS, health_checks::OPENINGS],
             drops: Some(nodeweir_kernel::services::DROPS),
+            explain_keys: explain::KEYS,
             ..Declaration::named("services")
         }
     }
@@ -49,12 +51,30 @@ impl Feature for Services {
         flags.services
     }
 
-    fn start(&self, options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Box<dyn Running>> {
-        runtime.firewall.open(OPENINGS, vec![Opening::Established, Opening::Marked(options.proxy.masquerade_mark)]);
+    fn publish(&self, facts: &Facts) {
+        facts.service_proxy.publish(ServiceProxy, Readiness::Ready);
+    }
+
+    fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {
         Ok(Box::new(Started { syncer: sync::start(options, runtime, sources)? }))
     }
 
-    fn examine(&self, options: &Options, examination: &mut Examination) {
+    fn open_firewall(&self, options: &Options, firewall: &Firewall) {
+        let mark = options.proxy.masquerade_mark;
+        let answers = ProbedOpening::new(Opening::Established, "Services' answers", |node| {
+            Ok(node.has_pods.then(|| Packet { is_established: true, is_translated: true, ..node.outbound() }))
+        });
+        let node_ports = ProbedOpening::new(Opening::Marked(mark), "NodePorts", move |node| {
+            Ok(node.has_pods.then(|| Packet { mark, is_translated: true, ..node.inbound() }))
+        });
+        firewall.open(OPENINGS, vec![answers, node_ports]);
+    }
+
+    fn steps_while_off(&self) -> Vec<Step> {
+        explain::steps_while_off()
+    }
+
+    fn examine(&self, options: &Options, _: &Facts, examination: &mut Examination) {
         checks::forwards(&options.proxy.cluster_ranges, examination);
         examination.check("rival-proxy", kube_proxy_rules);
         examination.check("schedulers", schedulers);
@@ -101,11 +121,10 @@ struct Started {
 #[async_trait]
 impl Running for Started {
     async fn describe(&self, flows: Vec<Flow>) -> Vec<Flow> {
-        self.syncer.ask(|syncer| flows::describe(flows, &syncer.facts.planner)).await
+        self.syncer.ask(|syncer| flows::describe(flows, &syncer.view.planner)).await
     }
 
-    async fn explain(&self, question: &Question, earlier: Frontends) -> Result<Frontends> {
-        let question = question.clone();
-        self.syncer.ask(move |Syncer { facts, tables, .. }| Explainer { question, facts, tables }.answer(earlier)).await
+    fn steps(&self) -> Vec<Step> {
+        explain::steps(&self.syncer)
     }
 }

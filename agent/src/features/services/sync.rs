@@ -13,7 +13,7 @@ use nodeweir_model::Family;
 use nodeweir_model::services::{Conflict, Name, ServiceChanges};
 use tracing::{debug, info, warn};
 
-use super::facts::Facts;
+use super::view::ClusterView;
 use super::health_checks::HealthChecks;
 use super::localhost::Localhost;
 use super::memory::Memory;
@@ -26,6 +26,7 @@ use crate::runtime::proxy_health::ProxyHealth;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 use crate::sources::api::{Refusals, RefusedKind, queries};
+use crate::sources::nodes::Nodes;
 
 const KIND: RefusedKind = RefusedKind {
     api_version: "v1",
@@ -51,7 +52,7 @@ const EXTERNAL_IP: RefusedKind = RefusedKind {
 };
 
 pub struct Syncer {
-    pub facts: Facts,
+    pub view: ClusterView,
     pub tables: Tables,
     families: Arc<[Family]>,
     health_checks: HealthChecks,
@@ -71,7 +72,7 @@ pub struct Syncer {
     takeover: Option<Takeover>,
 }
 
-pub fn start(options: &Options, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<Syncer>> {
+pub fn start(options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Worker<Syncer>> {
     let Options { flags, node_name, proxy, .. } = options;
     let families: Arc<[_]> = packet_path::families().collect();
     let health = runtime.proxy_health.clone();
@@ -99,20 +100,30 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &mut Sources) -> Res
     let services = counting(|it| it.service_changes.queued());
     let slices = counting(|it| it.endpoint_changes.queued());
     let others = counting(|_| ());
-    sources.follow(queries::services(), &services, to_facts(Facts::set_service));
-    sources.follow(queries::slices(node_name), &slices, to_facts(Facts::set_slice));
-    sources.follow(queries::service_ranges(), &others, to_facts(Facts::set_service_ranges));
-    sources.follow(queries::own_node(node_name), &others, to_facts(Facts::set_own_node));
-    if flags.pod_network {
-        sources.follow(queries::nodes(), &worker, |this: &mut Syncer, name, node| {
-            Due::soon_if(this.facts.set_pod_ranges(name, node))
+    sources.follow(queries::services(), &services, to_view(ClusterView::set_service));
+    sources.follow_endpoints(&slices, |this, change| {
+this.view.set_slice(change);
+Due::NOW
+});
+    sources.follow(queries::service_ranges(), &others, to_view(ClusterView::set_service_ranges));
+    sources.follow(queries::own_node(node_name), &others, to_view(ClusterView::set_own_node));
+    // Another pod network may not use the Nodes' ranges.
+    let nodes = sources.facts.pod_network.is_published().then(|| sources.nodes.clone());
+    if nodes.is_some() {
+        sources.follow_nodes(&worker, |this: &mut Syncer, change| {
+            if !change.affects(|node| &node.peer.pod_ranges) {
+                return Due::Never;
+            }
+            this.view.note_new_pod_ranges();
+            Due::SOON
         });
     }
+    let pod_ranges = move || nodes.as_ref().map(Nodes::pod_ranges).unwrap_or_default();
     let managed = runtime.table(TABLE, &others, |this: &mut Syncer| &mut this.tables.managed);
     sources.on_link_change(move |change| {
         if matches!(change, Change::Address(_) | Change::Unknown) {
             others.tell(|this| {
-                this.facts.addresses = None;
+                this.view.addresses = None;
                 Due::NOW
             });
         }
@@ -129,7 +140,7 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &mut Sources) -> Res
         sweep_period: runtime.sync_period,
         last_write: Instant::now(),
         takeover: Some(Takeover::prepare(runtime)?),
-        facts: Facts::new(proxy.clone()),
+        view: ClusterView::new(proxy.clone(), &sources.facts, pod_ranges),
         memory: Memory::start(&flags.folders.state_dir, runtime)?,
         families,
         health,
@@ -138,9 +149,9 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &mut Sources) -> Res
     Ok(worker)
 }
 
-fn to_facts<T>(set: fn(&mut Facts, Name, Option<T>)) -> impl Fn(&mut Syncer, Name, Option<T>) -> Due + Clone {
+fn to_view<T>(set: fn(&mut ClusterView, Name, Option<T>)) -> impl Fn(&mut Syncer, Name, Option<T>) -> Due + Clone {
     move |syncer, name, object| {
-        set(&mut syncer.facts, name, object);
+        set(&mut syncer.view, name, object);
         Due::NOW
     }
 }
@@ -164,39 +175,45 @@ impl Reconciler for Syncer {
         // Both families' tables may refuse one Service.
         let mut refused = BTreeMap::new();
         for family in Family::ALL {
-            let refusals = self.tables.managed.get_mut(family).into_iter().flat_map(ServiceTable::take_refusals);
-            refused.extend(refusals.map(|refusal| (refusal.object.clone(), refusal)));
+            let Some(table) = self.tables.managed.get_mut(family) else { continue };
+for refusal in table.take_refusals() {
+refused.insert(refusal.object.clone(), refusal);
+}
         }
-        refused.into_values().for_each(|refusal| self.facts.planner.revert_refused(refusal));
-        self.memory.update(&self.facts.planner);
-        self.facts.triggers.clear();
+        refused.into_values().for_each(|refusal| self.view.planner.revert_refused(refusal));
+        self.memory.update(&self.view.planner);
+        self.view.triggers.clear();
         self.localhost.update(&changes.routes);
-        self.health_checks.update(changes.health_checks, &self.families, &self.facts);
+        self.health_checks.update(changes.health_checks, &self.families, &self.view);
 
         if outcomes.into_iter().collect::<Result<Vec<_>>>()?.iter().any(Option::is_some) {
             self.last_write = started;
         }
-        self.takeover.take().into_iter().for_each(Takeover::run);
+        if let Some(takeover) = self.takeover.take() {
+takeover.run();
+}
         Ok(Progress::DONE)
     }
 
     fn pace(&self) -> Pace {
-        match self.facts.has_planned {
+        match self.view.has_planned {
             false => Pace::Usual,
-            true if self.facts.planner.has_more() => Pace::AgainIn(Duration::ZERO),
-            true => Pace::RestUntil(self.last_write + self.facts.options.min_sync_period),
+            true if self.view.planner.has_more() => Pace::AgainIn(Duration::ZERO),
+            true => Pace::RestUntil(self.last_write + self.view.options.min_sync_period),
         }
     }
 }
 
 impl Syncer {
     fn plan(&mut self) -> ServiceChanges {
-        if self.facts.addresses.is_none() {
-            self.facts.addresses = self.addresses().inspect_err(|error| warn!("{error}")).ok();
+        if self.view.addresses.is_none() {
+            self.view.addresses = self.addresses().inspect_err(|error| warn!("{error}")).ok();
         }
-        self.facts.api_server.extend(self.resolve_api_server.take().into_iter().flat_map(|resolve| resolve()));
-        self.memory.hand_over(&mut self.facts.planner);
-        let changes = self.facts.plan();
+        if let Some(resolve) = self.resolve_api_server.take() {
+self.view.api_server = resolve();
+}
+        self.memory.hand_over(&mut self.view.planner);
+        let changes = self.view.plan();
         self.metrics.conflicts.inc_by(changes.conflicts.len() as u64);
         // Two Services can clash on thousands of addresses and ports, and are reported once.
         let mut reported = HashSet::new();
@@ -207,15 +224,15 @@ impl Syncer {
             let note = format!("{frontend} belongs to Service {owner}; this Service's other addresses are unaffected");
             self.refusals.events.warning((KIND.api_version, KIND.name, loser), "AddressConflict", KIND.action, note);
         }
-        self.refusals.report(&changes.refusals, self.facts.planner.refusals());
-        self.scheduler_refusals.report(&changes.fallbacks, self.facts.planner.fallbacks());
-        self.external_ip_refusals.report(&changes.refused_ips, self.facts.planner.refused_ips());
+        self.refusals.report(&changes.refusals, self.view.planner.refusals());
+        self.scheduler_refusals.report(&changes.fallbacks, self.view.planner.fallbacks());
+        self.external_ip_refusals.report(&changes.refused_ips, self.view.planner.refused_ips());
         changes
     }
 
     fn write(&mut self, family: Family, changes: &ServiceChanges, planning: Duration) -> Result<Option<SyncKind>> {
         let started = Instant::now();
-        let outcome = self.tables.sync(family, &self.facts, &changes.routes);
+        let outcome = self.tables.sync(family, &self.view, &changes.routes);
         let kind = outcome.inspect_err(|_| _ = self.metrics.sync_failures.get_or_create(&by_family(family)).inc())?;
         let elapsed = planning + started.elapsed();
         match kind {
@@ -224,8 +241,8 @@ impl Syncer {
             None => {}
         }
         self.health.synced(family);
-        self.metrics.synced(family, kind.map(|kind| (kind, elapsed)), self.facts.planner.no_local_endpoints(family));
-        for &(_, triggered) in self.facts.triggers.iter().filter(|(of, _)| *of == family) {
+        self.metrics.synced(family, kind.map(|kind| (kind, elapsed)), self.view.planner.no_local_endpoints(family));
+        for &(_, triggered) in self.view.triggers.iter().filter(|(of, _)| *of == family) {
             self.metrics.programmed(family, Timestamp::now().duration_since(triggered).as_secs_f64().max(0.0));
         }
         Ok(kind)

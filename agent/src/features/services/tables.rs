@@ -8,7 +8,7 @@ use nodeweir_model::flows::Allowed;
 use nodeweir_model::services::{Policy, ServiceRoute};
 use nodeweir_model::{Family, Frontend};
 
-use super::facts::Facts;
+use super::view::ClusterView;
 use super::metrics::SyncKind;
 use crate::runtime::stale_flows::StaleFlows;
 use crate::runtime::{ManagedTable, TableSpec};
@@ -25,13 +25,13 @@ impl Tables {
     pub fn sync(
         &mut self,
         family: Family,
-        facts: &Facts,
+        view: &ClusterView,
         changes: &[(Frontend, Option<ServiceRoute>)],
     ) -> Result<Option<SyncKind>, Error> {
-        let settings = facts.settings(family);
-        let ranges = facts.service_ranges(family);
+        let settings = view.settings(family);
+        let ranges = view.service_ranges(family);
         let changes = || changes.iter().filter(|(frontend, _)| frontend.family() == family);
-        let routes = || facts.planner.routes().filter(|(frontend, _)| frontend.family() == family);
+        let routes = || view.planner.routes().filter(|(frontend, _)| frontend.family() == family);
         let installed = |frontend| self.managed.get(family)?.route(frontend);
         let mut harmless = Vec::new();
         let mut others = Vec::new();
@@ -63,7 +63,7 @@ impl Tables {
             Some(route) => route.plan.allowed_flows(),
             None => Allowed::Untranslated,
         };
-        self.flows.review(family, allowed, &facts.planner.node().node_port_addresses);
+        self.flows.review(family, allowed, &view.planner.node().node_port_addresses);
         Ok(kind)
     }
 

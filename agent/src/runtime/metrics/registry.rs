@@ -1,4 +1,4 @@
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use nodeweir_model::Family;
 use prometheus_client::encoding::prometheus_text;
@@ -8,6 +8,7 @@ use prometheus_client::registry::{Metric, Registry};
 
 use super::process::ProcessMetrics;
 use super::sample::{Sample, Sampler};
+use crate::runtime::scope::Scope;
 use crate::runtime::threads::lock;
 
 /// A metric with `N` labels.
@@ -23,13 +24,29 @@ pub fn sync_histogram() -> Histogram {
 }
 
 #[derive(Clone)]
-pub struct Metrics(Arc<Mutex<Registry>>);
+pub struct Metrics {
+    /// Where new metrics go.
+    registry: Arc<Mutex<Registry>>,
+    /// That of the agent, and that of each feature.
+    exported: Arc<Mutex<Vec<Weak<Mutex<Registry>>>>>,
+}
 
 impl Metrics {
     pub fn new() -> Self {
         let mut registry = Registry::default();
         registry.register_collector(Box::new(ProcessMetrics));
-        Self(Arc::new(Mutex::new(registry)))
+        let registry = Arc::new(Mutex::new(registry));
+        let exported = Arc::new(Mutex::new(vec![Arc::downgrade(&registry)]));
+        Self { registry, exported }
+    }
+
+    /// The metrics that are added to the result are exported from the scope's launch until its stop.
+    pub(in crate::runtime) fn within(&self, scope: &Scope) -> Self {
+        let this = Self { registry: Arc::default(), exported: self.exported.clone() };
+        let Self { registry, exported } = this.clone();
+        scope.keep(registry.clone());
+        scope.on_launch(move || lock(&exported).push(Arc::downgrade(&registry)));
+        this
     }
 
     /// A counter's name gets the suffix `_total`.
@@ -42,18 +59,20 @@ impl Metrics {
     }
 
     fn register<M: Metric + Clone>(&self, name: &str, help: &str, metric: M) -> M {
-        lock(&self.0).register(name, help, metric.clone());
+        lock(&self.registry).register(name, help, metric.clone());
         metric
     }
 
     /// `read` may block. Its samples' names get the prefix `nodeweir_`.
     pub fn on_scrape(&self, read: impl Fn() -> Vec<Sample> + Send + Sync + 'static) {
-        lock(&self.0).sub_registry_with_prefix("nodeweir").register_collector(Box::new(Sampler(Box::new(read))));
+        lock(&self.registry).sub_registry_with_prefix("nodeweir").register_collector(Box::new(Sampler(Box::new(read))));
     }
 
     /// This blocks, since it reads from the kernel.
     pub fn encode(&self) -> String {
+        let registries: Vec<_> = lock(&self.exported).iter().filter_map(Weak::upgrade).collect();
         let mut text = String::new();
-        prometheus_text::encode(&mut text, &lock(&self.0)).map(|()| text).unwrap_or_default()
+        let outcome = registries.iter().try_for_each(|registry| prometheus_text::encode(&mut text, &lock(registry)));
+        outcome.map(|()| text).unwrap_or_default()
     }
 }

@@ -61,8 +61,19 @@ impl<K: Object, T> Query<K, T> {
         Self { is_optional: true, ..self }
     }
 
-    pub fn awaited_if(self, is_awaited: bool) -> Self {
-        Self { is_awaited, ..self }
+    /// Workers sync without waiting for its first list.
+    pub fn unawaited(self) -> Self {
+        Self { is_awaited: false, ..self }
+    }
+
+    /// Passes each converted object through `change`.
+    pub fn map<U>(self, change: impl Fn(T) -> U + Send + Sync + 'static) -> Query<K, U>
+    where
+        T: 'static,
+    {
+        let Self { name, selectors, convert, decoder, is_optional, is_custom, remembered, is_awaited } = self;
+        let convert = Box::new(move |object, problems: &mut Problems| convert(object, problems).map(&change));
+        Query { name, selectors, convert, decoder, is_optional, is_custom, remembered, is_awaited }
     }
 }
 
@@ -89,7 +100,7 @@ pub fn slices(node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
 }
 
 pub fn service_ranges() -> Query<objects::ServiceCIDR, Vec<IpNet>> {
-    Query::new("servicecidrs", convert::service_ranges).optional().awaited_if(false)
+    Query::new("servicecidrs", convert::service_ranges).optional().unawaited()
 }
 
 pub fn cluster_dns_service(service: &Name) -> Query<objects::Service, Service> {

@@ -15,7 +15,7 @@ use super::kind::Kind;
 use super::known_names::KnownNames;
 use super::queries::Query;
 use crate::runtime::health::{Health, SourceState};
-use crate::runtime::{Backoff, Inputs};
+use crate::runtime::{Backoff, Inputs, Subscribers};
 
 /// How often we look for a kind that the cluster lacks.
 const ABSENT_PERIOD: Duration = Duration::from_secs(20);
@@ -30,13 +30,13 @@ pub enum Update<T> {
 
 pub struct Watch<K, T> {
     query: Query<K, T>,
-    pub subscribers: Vec<Box<dyn Fn(Update<T>) + Send>>,
+    pub subscribers: Subscribers<Update<T>>,
     has_listed: bool,
 }
 
 impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
     pub fn new(query: Query<K, T>) -> Self {
-        Self { query, subscribers: Vec::new(), has_listed: false }
+        Self { query, subscribers: Subscribers::default(), has_listed: false }
     }
 
     pub async fn run(mut self, api: Api, health: Health) {
@@ -147,7 +147,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
     fn report(&self, health: &Health, state: SourceState, cause: Option<String>) {
         health.set_source(self.query.name, state, cause);
         if self.has_listed {
-            self.publish(Update::State(state.into()));
+            self.subscribers.notify(Update::State(state.into()));
         }
     }
 
@@ -158,12 +158,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
             let problems = &problems.0[..problems.0.len().min(5)];
             warn!(kind = %K::kind(&()), %name, ?problems, "skipping what is malformed");
         }
-        self.publish(Update::Set(name, converted));
-    }
-
-    fn publish(&self, update: Update<T>) {
-        let copies = std::iter::repeat_n(update, self.subscribers.len());
-        self.subscribers.iter().zip(copies).for_each(|(subscriber, update)| subscriber(update));
+        self.subscribers.notify(Update::Set(name, converted));
     }
 }
 

@@ -29,7 +29,7 @@ impl ClusterRanges {
         Self { configured, of_services: ByObject::new(), of_nodes: ByObject::new() }
     }
 
-    pub fn follow<R: Reconciler + AsMut<Self>>(options: &Options, worker: &Worker<R>, sources: &mut Sources) {
+    pub fn follow<R: Reconciler + AsMut<Self>>(options: &Options, worker: &Worker<R>, sources: &Sources) {
         sources.follow(queries::service_ranges(), worker, |this: &mut R, name, ranges| {
             set(&mut this.as_mut().of_services, name, ranges)
         });

@@ -76,7 +76,7 @@ pub fn start(
     selection: Selection,
     subscriber: Subscriber,
     runtime: &Runtime,
-    sources: &mut Sources,
+    sources: &Sources,
 ) -> Result<Handle> {
     let (worker, pending) = runtime.worker(NAME);
     sources.follow(queries::own_node(&options.node_name), &worker, |this: &mut Driver, _, node| {

@@ -4,17 +4,16 @@ use anyhow::Result;
 use nodeweir_link::wireguard::WireGuard;
 use nodeweir_model::pod_network::Encryption;
 
+use super::protection::ProtectionState as State;
 use super::report::{self, PeerStatus};
 use crate::declaration::examination::{Assessment, fault, ok, warning};
-use crate::declaration::explanation::ProtectionState as State;
 use crate::features::pod_network::observations::Observed;
-use crate::options::Options;
 
 /// The most Nodes that a finding names.
 const SHOWN: usize = 6;
 
-pub fn assess(options: &Options, observed: &Observed) -> Result<Assessment> {
-    if options.flags.encryption() == Encryption::None {
+pub fn assess(encryption: Encryption, observed: &Observed) -> Result<Assessment> {
+    if encryption == Encryption::None {
         return without_encryption(observed);
     }
     if WireGuard::open()?.is_none() {
@@ -35,7 +34,7 @@ pub fn assess(options: &Options, observed: &Observed) -> Result<Assessment> {
     let peers = report::peers(observed.plan.as_deref())?;
     let dropped = in_state(&peers, State::Dropped);
     let clear = in_state(&peers, State::Clear);
-    let is_up = |peer: &&PeerStatus| observed.nodes.get(&peer.node).is_some_and(|node| !node.is_down);
+    let is_up = |peer: &&PeerStatus| observed.nodes.as_ref().and_then(|nodes| nodes.get(&peer.node)).is_some_and(|node| !node.is_down);
     if !dropped.is_empty() {
         let grade = if dropped.iter().any(is_up) { fault } else { warning };
         grade(
@@ -53,7 +52,7 @@ pub fn assess(options: &Options, observed: &Observed) -> Result<Assessment> {
 }
 
 fn without_encryption(observed: &Observed) -> Result<Assessment> {
-    match observed.nodes.all().iter().find(|node| node.encrypts) {
+    match observed.all_nodes().iter().find(|named| named.object.peer.stance.encrypts()) {
         None => ok("off, since the agent runs without --encryption"),
         Some(node) => warning(
             format!("Node {} encrypts, but all of this node's traffic is in the clear", node.name),

@@ -13,8 +13,8 @@ use nodeweir_model::pod_network::{ClusterRange, NetworkSettings, Peer, cluster_r
 use serde::Serialize;
 use tokio::runtime::Handle;
 
-pub use super::statements::FILE;
-use super::statements::Statements;
+pub use super::recorded_ranges::FILE;
+use super::recorded_ranges::RecordedRanges;
 use crate::declaration::Row;
 use crate::declaration::examination::{Assessment, fault, ok, warning};
 use crate::features::pod_network::observations::{Observations, Observed};
@@ -32,7 +32,7 @@ struct Finder {
     tasks: Handle,
     state_dir: PathBuf,
     given: Vec<ClusterRange>,
-    statements: Statements,
+    recorded: RecordedRanges,
     /// When the API server last answered for all the ConfigMaps.
     read_at: Option<Instant>,
     own: Option<Peer>,
@@ -46,7 +46,7 @@ pub fn start<R: Reconciler>(
     state_dir: PathBuf,
     observations: Observations,
     runtime: &Runtime,
-    sources: &mut Sources,
+    sources: &Sources,
     router: Worker<R>,
     set: fn(&mut R, Vec<IpNet>) -> Due,
 ) -> Result<()> {
@@ -62,7 +62,7 @@ pub fn start<R: Reconciler>(
         client: sources.api.client.clone(),
         tasks: Handle::current(),
         given: settings.cluster_ranges.iter().map(given).collect(),
-        statements: Statements::load(&state_dir),
+        recorded: RecordedRanges::load(&state_dir),
         state_dir,
         read_at: None,
         own: None,
@@ -80,9 +80,9 @@ impl Finder {
         let mut chosen: Vec<ClusterRange> = Vec::new();
         let mut lacking: Vec<IpNet> = Vec::new();
         let Some(own) = &self.own else { return (chosen, lacking) };
-        let found: Vec<ClusterRange> = self.statements.pod_ranges();
+        let found: Vec<ClusterRange> = self.recorded.pod_ranges();
         for &own_range in own.pod_ranges.iter().filter(|it| packet_path::has_family(Family::of(it.addr()))) {
-            match cluster_range(own, own_range, &self.given, &found, &self.statements.service_ranges()) {
+            match cluster_range(own, own_range, &self.given, &found, &self.recorded.service_ranges()) {
                 Some(range) => chosen.push(range.clone()),
                 None => lacking.push(own_range),
             }
@@ -98,11 +98,13 @@ impl Finder {
 
     /// Returns what has failed.
     fn read(&mut self) -> Vec<String> {
-        let before: Statements = self.statements.clone();
-        let mut failures: Vec<String> = self.tasks.block_on(self.statements.refresh(self.client.clone()));
+        let before: RecordedRanges = self.recorded.clone();
+        let mut failures: Vec<String> = self.tasks.block_on(self.recorded.refresh(self.client.clone()));
         self.read_at = failures.is_empty().then(Instant::now);
-        if self.statements != before {
-            failures.extend(self.statements.save(&self.state_dir).err().map(|error| format!("{error:#}")));
+        if self.recorded != before {
+            if let Err(error) = self.recorded.save(&self.state_dir) {
+failures.push(format!("{error:#}"));
+}
         }
         failures
     }
@@ -112,7 +114,7 @@ impl Finder {
         let (chosen, lacking) = self.choose();
         let problem: Option<String> = lacking.first().map(|own_range| {
             let family: Family = Family::of(own_range.addr());
-            let found = self.statements.pod_ranges().into_iter().filter(|it| family.has(it.range.addr()));
+            let found = self.recorded.pod_ranges().into_iter().filter(|it| family.has(it.range.addr()));
             let unfit = found.map(|ClusterRange { range, source }| {
                 format!("; {range} in {source} does not hold {own_range}, or holds this Node or Services too")
             });

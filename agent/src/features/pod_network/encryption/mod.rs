@@ -2,6 +2,8 @@
 
 pub mod check;
 pub mod cluster_ranges;
+pub mod explain;
 pub mod key;
+mod protection;
+mod recorded_ranges;
 pub mod report;
-mod statements;

@@ -1,6 +1,6 @@
-//! The state of each peer, for `status`, the metrics and `explain`.
+//! The state of each peer, for `status` and the metrics.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
@@ -8,8 +8,8 @@ use nodeweir_link::wireguard::{PeerReading, WireGuard};
 use nodeweir_model::pod_network::{Pair, Plan};
 use serde::Serialize;
 
+use super::protection::{Protection, ProtectionState as State};
 use crate::declaration::Row;
-use crate::declaration::explanation::{Protection, ProtectionState as State};
 use crate::runtime::metrics::Sample;
 
 #[derive(Serialize)]
@@ -52,7 +52,7 @@ pub fn peers(plan: Option<&Plan>) -> Result<Vec<PeerStatus>> {
         let PeerReading { last_handshake, received_bytes, sent_bytes, .. } = *reading.unwrap_or(&Default::default());
         PeerStatus {
             node: name.clone(),
-            protection: protection(pair, reading.is_some()),
+            protection: Protection::of(pair, reading.is_some()),
             public_key: contact.map(|(key, _)| key.to_string()),
             endpoint: contact.map(|&(_, endpoint)| endpoint),
             last_handshake: last_handshake.and_then(|seconds| Timestamp::from_second(seconds).ok()),
@@ -61,27 +61,6 @@ pub fn peers(plan: Option<&Plan>) -> Result<Vec<PeerStatus>> {
         }
     };
     Ok(pairs.iter().map(status).collect())
-}
-
-/// For the packets that a pod sends to `server`. `None` unless this node encrypts and another Node has that address.
-pub fn protection_towards(plan: &Plan, node: &str, server: IpAddr, has_link: bool) -> Option<Protection> {
-    let pair = plan.pairs.get(node)?;
-    let has_address = plan.sealed.addresses.contains_key(&server);
-    if pair.is_sealed && !has_address && !plan.sealed.ranges.keys().any(|range| range.contains(&server)) {
-        return Some(Protection { state: State::Clear, reason: Some("this is not the Node's first address".into()) });
-    }
-    Some(protection(pair, has_link))
-}
-
-fn protection(pair: &Pair, is_in_link: bool) -> Protection {
-    let (state, reason) = match (pair.is_sealed, &pair.contact) {
-        (true, Ok(_)) if is_in_link => (State::Encrypted, None),
-        (true, Ok(_)) => (State::Dropped, Some("this node's WireGuard link is not ready".into())),
-        (true, Err(obstacle)) => (State::Dropped, Some(obstacle.to_string())),
-        (false, Ok(_)) => (State::Clear, Some("this node has not published its own switch yet".into())),
-        (false, Err(obstacle)) => (State::Clear, Some(obstacle.to_string())),
-    };
-    Protection { state, reason }
 }
 
 pub fn samples(peers: &[PeerStatus]) -> Vec<Sample> {

@@ -3,12 +3,12 @@
 //! Each family has a thread of its own, so that a flood of queries cannot hold up the API watches.
 
 mod answer;
-mod connection;
+mod server_connection;
 mod framing;
-mod guests;
+mod clients;
 mod relay;
 pub mod tags;
-mod teacher;
+mod pending_answers;
 mod upstream;
 
 use std::io;
@@ -25,9 +25,9 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::time::{sleep, timeout};
 
-pub use self::guests::{Guest, Reception};
+pub use self::clients::{ServedClient, ClientPlanner};
 pub use self::relay::Relay;
-pub use self::teacher::Lesson;
+pub use self::pending_answers::PendingDnsAnswer;
 use crate::runtime::fair_limit::{FairLimit, Permit};
 use crate::runtime::{net, threads};
 

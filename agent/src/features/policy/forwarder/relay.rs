@@ -13,9 +13,9 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use super::answer;
-use super::connection::Way;
-use super::guests::Guest;
-use super::teacher::{Lesson, Teacher, Turn};
+use super::server_connection::Way;
+use super::clients::ServedClient;
+use super::pending_answers::{PendingDnsAnswer, AnswerQueue, Turn};
 use super::upstream::Upstream;
 use crate::runtime::metrics::{By, Metrics};
 use crate::runtime::threads::lock;
@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// which other pods need too.
 const SLOTS: usize = 64;
 
-/// What all guests of one pod have in common.
+/// What all clients of one pod have in common.
 struct Share {
     slots: Arc<Semaphore>,
     upstream: Upstream,
@@ -47,8 +47,8 @@ pub struct Reply {
 
 #[derive(Default)]
 struct State {
-    guests: HashMap<(IpAddr, Protocol), Arc<Guest>>,
-    /// By [`Guest::pod`].
+    served: HashMap<(IpAddr, Protocol), Arc<ServedClient>>,
+    /// By [`ServedClient::pod`].
     shares: HashMap<IpAddr, Arc<Share>>,
     /// Those that listen now.
     caches: PerFamily<Option<IpAddr>>,
@@ -56,7 +56,7 @@ struct State {
 
 pub struct Relay {
     state: Mutex<State>,
-    teacher: Teacher,
+    answers: AnswerQueue,
     answered: Counter,
     failed: Counter,
     pub evicted: Counter,
@@ -64,19 +64,19 @@ pub struct Relay {
 
 impl Relay {
     /// `learn` must not block.
-    pub fn new(metrics: &Metrics, learn: impl Fn(Lesson) + Send + Sync + 'static) -> Self {
+    pub fn new(metrics: &Metrics, learn: impl Fn(PendingDnsAnswer) + Send + Sync + 'static) -> Self {
         let queries: By<1, Counter> =
             metrics.add("nodeweir_dns_forwarder_queries", "Queries of the pods that have domain names in their rules");
         let [answered, failed, evicted] =
             ["answered", "failed", "evicted"].map(|outcome| queries.get_or_create_owned(&[("outcome", outcome)]));
-        Self { state: Mutex::default(), teacher: Teacher::new(learn), answered, failed, evicted }
+        Self { state: Mutex::default(), answers: AnswerQueue::new(learn), answered, failed, evicted }
     }
 
-    pub fn set_guests(&self, guests: &[Guest]) {
+    pub fn set_clients(&self, served: &[ServedClient]) {
         let state = &mut *lock(&self.state);
-        let share = |guest: &Guest| (guest.pod, state.shares.get(&guest.pod).cloned().unwrap_or_default());
-        state.shares = guests.iter().map(share).collect();
-        state.guests = guests.iter().map(|it| ((it.rights.address, it.rights.protocol), it.clone().into())).collect();
+        let share = |served_client: &ServedClient| (served_client.pod, state.shares.get(&served_client.pod).cloned().unwrap_or_default());
+        state.shares = served.iter().map(share).collect();
+        state.served = served.iter().map(|it| ((it.rights.address, it.rights.protocol), it.clone().into())).collect();
     }
 
     pub fn set_cache(&self, family: Family, cache: Option<IpAddr>) {
@@ -89,19 +89,19 @@ impl Relay {
 
     /// Whether the address is a local pod's that may ask the cluster DNS.
     pub fn serves(&self, asker: IpAddr, protocol: Protocol) -> bool {
-        lock(&self.state).guests.contains_key(&(asker, protocol))
+        lock(&self.state).served.contains_key(&(asker, protocol))
     }
 
     /// Whether the pod's new queries come to the forwarder.
     pub fn steers(&self, asker: IpAddr, protocol: Protocol) -> bool {
-        lock(&self.state).guests.get(&(asker, protocol)).is_some_and(|guest| guest.rights.is_steered)
+        lock(&self.state).served.get(&(asker, protocol)).is_some_and(|served_client| served_client.rights.is_steered)
     }
 
     /// `None` if the asker gets no reply.
     pub async fn reply(&self, asker: IpAddr, protocol: Protocol, query: &[u8]) -> Option<Reply> {
-        let guest = lock(&self.state).guests.get(&(asker, protocol))?.clone();
-        let share = lock(&self.state).shares.get(&guest.pod)?.clone();
-        match timeout(PATIENCE, self.resolve(&guest, &share, query)).await.unwrap_or_else(|late| Err(late.into())) {
+        let served_client = lock(&self.state).served.get(&(asker, protocol))?.clone();
+        let share = lock(&self.state).shares.get(&served_client.pod)?.clone();
+        match timeout(PATIENCE, self.resolve(&served_client, &share, query)).await.unwrap_or_else(|late| Err(late.into())) {
             Ok(reply) => {
                 self.answered.inc();
                 Some(reply)
@@ -114,12 +114,12 @@ impl Relay {
         }
     }
 
-    async fn resolve(&self, guest: &Guest, share: &Share, query: &[u8]) -> Result<Reply> {
+    async fn resolve(&self, served_client: &ServedClient, share: &Share, query: &[u8]) -> Result<Reply> {
         let slot = share.slots.clone().acquire_owned().await?;
-        let cache = lock(&self.state).caches[Family::of(guest.rights.address)];
-        let ways = cache.map(Way::Cache).into_iter().chain(guest.ways.iter().copied()).collect();
-        let message = share.upstream.ask(ways, guest.rights.protocol, query).await?;
-        self.teacher.teach(&guest.rights, share.turn.clone(), query, &message).await?;
+        let cache = lock(&self.state).caches[Family::of(served_client.rights.address)];
+        let ways = cache.map(Way::Cache).into_iter().chain(served_client.ways.iter().copied()).collect();
+        let message = share.upstream.ask(ways, served_client.rights.protocol, query).await?;
+        self.answers.submit(&served_client.rights, share.turn.clone(), query, &message).await?;
         Ok(Reply { message, _slot: Some(slot) })
     }
 }

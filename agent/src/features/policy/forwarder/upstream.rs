@@ -10,7 +10,7 @@ use nodeweir_model::Protocol;
 use tokio::time::timeout;
 
 use super::answer;
-use super::connection::{Connection, Way};
+use super::server_connection::{ServerConnection, Way};
 use crate::runtime::threads::lock;
 
 /// How long a way has before the next one is tried too.
@@ -20,7 +20,7 @@ const DETOUR: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Upstream {
-    idle: Mutex<Vec<Connection>>,
+    idle: Mutex<Vec<ServerConnection>>,
     detour_since: Mutex<Option<Instant>>,
 }
 
@@ -43,7 +43,7 @@ impl Upstream {
     }
 
     pub fn close_old_connections(&self) {
-        lock(&self.idle).retain(Connection::is_fresh);
+        lock(&self.idle).retain(ServerConnection::is_fresh);
     }
 
     async fn race(&self, ways: &[Way], protocol: Protocol, query: &[u8]) -> io::Result<(Way, Vec<u8>)> {
@@ -51,7 +51,9 @@ impl Upstream {
         let mut pending = FuturesUnordered::new();
         let mut last_resort = Err(io::ErrorKind::NotFound.into());
         loop {
-            pending.extend(waiting.next().map(|&way| self.exchange(way, protocol, query)));
+            if let Some(&way) = waiting.next() {
+pending.push(self.exchange(way, protocol, query));
+}
             match timeout(HEAD_START, pending.next()).await {
                 // The cache's own queries come from the node, which the cluster DNS may not admit.
                 Ok(Some(Ok((way @ Way::Cache(_), reply)))) if answer::is_failure(&reply) => {
@@ -72,17 +74,17 @@ impl Upstream {
         {
             return Ok((way, reply));
         }
-        let connection = Connection::open(way, protocol).await?;
+        let connection = ServerConnection::open(way, protocol).await?;
         Ok((way, self.exchange_on(connection, query).await?))
     }
 
-    async fn exchange_on(&self, mut connection: Connection, query: &[u8]) -> io::Result<Vec<u8>> {
+    async fn exchange_on(&self, mut connection: ServerConnection, query: &[u8]) -> io::Result<Vec<u8>> {
         let reply = connection.exchange(query).await?;
         lock(&self.idle).push(connection);
         Ok(reply)
     }
 
-    fn take_idle(&self, way: Way, protocol: Protocol) -> Option<Connection> {
+    fn take_idle(&self, way: Way, protocol: Protocol) -> Option<ServerConnection> {
         let mut idle = lock(&self.idle);
         let index = idle.iter().rposition(|it| it.way == way && it.protocol == protocol && it.is_fresh())?;
         Some(idle.swap_remove(index))

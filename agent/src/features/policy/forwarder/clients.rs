@@ -9,13 +9,13 @@ use nodeweir_model::Family;
 use nodeweir_model::policy::{Connection, Direction, DnsClient, Gate, Planner};
 use nodeweir_model::services::Name;
 
-use super::connection::Way;
+use super::server_connection::Way;
 
 /// An address and a protocol that the forwarder serves.
 #[derive(Clone)]
-pub struct Guest {
+pub struct ServedClient {
     pub rights: DnsClient,
-    /// The pod's lowest address. All guests of one pod have one share of the forwarder.
+    /// The pod's lowest address. All clients of one pod have one share of the forwarder.
     pub pod: IpAddr,
     /// Its queries for these addresses go to the forwarder.
     pub steered: Vec<IpAddr>,
@@ -23,29 +23,30 @@ pub struct Guest {
     pub ways: Vec<Way>,
 }
 
-pub struct Reception<'a> {
+pub struct ClientPlanner<'a> {
     pub planner: &'a Planner,
     pub tags: &'a BTreeMap<IpAddr, Tag>,
-    pub has_pod_network: bool,
+    /// Our own pod network is ready. It carries a pod's address from the node too.
+pub has_pod_network: bool,
 }
 
-impl Reception<'_> {
-    pub fn guests(&self, clients: &[DnsClient]) -> Vec<Guest> {
+impl ClientPlanner<'_> {
+    pub fn served(&self, clients: &[DnsClient]) -> Vec<ServedClient> {
         let mut by_pod: HashMap<&Name, Vec<&DnsClient>> = HashMap::new();
         for client in clients {
             if let Some(pod) = self.planner.owner(client.address) {
                 by_pod.entry(pod).or_default().push(client);
             }
         }
-        let guest = |client: &DnsClient| {
+        let served_client = |client: &DnsClient| {
             let siblings = self.planner.owner(client.address).and_then(|pod| by_pod.get(pod));
-            self.guest(client, siblings.map_or(&[], Vec::as_slice))
+            self.served_client(client, siblings.map_or(&[], Vec::as_slice))
         };
-        clients.iter().map(guest).collect()
+        clients.iter().map(served_client).collect()
     }
 
     /// `siblings` are all clients of the same pod.
-    fn guest(&self, client: &DnsClient, siblings: &[&DnsClient]) -> Guest {
+    fn served_client(&self, client: &DnsClient, siblings: &[&DnsClient]) -> ServedClient {
         let family = Family::of(client.address);
         let servers = [self.cluster_dns(client), self.planner.cluster_dns.caches[family]];
         let steered = servers.into_iter().flatten().filter(|_| client.is_steered).collect();
@@ -55,7 +56,7 @@ impl Reception<'_> {
             ways.extend(self.ways(sibling));
         }
         let pod = siblings.iter().map(|it| it.address).min().unwrap_or(client.address);
-        Guest { rights: client.clone(), pod, steered, ways }
+        ServedClient { rights: client.clone(), pod, steered, ways }
     }
 
     /// `None` if the client may not ask it.

@@ -11,17 +11,17 @@ use crate::runtime::{Inputs, Pace, Progress, Reconciler, Runtime};
 /// Conntrack hears of a connection's last segments after one to two of these.
 const PERIOD: Duration = Duration::from_secs(1);
 
-struct Chores {
+struct Upkeep {
     cache: Arc<FlowCache>,
     /// Held while a link's forwarding program is being moved.
     pause: Option<Pause>,
 }
 
 pub fn start(cache: Arc<FlowCache>, runtime: &Runtime) -> Result<()> {
-    runtime.worker("fast-path-chores").1.start(Chores { cache, pause: None })
+    runtime.worker("fast-path-chores").1.start(Upkeep { cache, pause: None })
 }
 
-impl Chores {
+impl Upkeep {
     fn stay_last(&mut self) -> Result<()> {
         let overtaken = self.cache.programs().overtaken()?;
         if overtaken.is_empty() {
@@ -33,7 +33,7 @@ impl Chores {
     }
 }
 
-impl Reconciler for Chores {
+impl Reconciler for Upkeep {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         Ok(Progress::of([self.cache.tend_connections().map_err(Into::into), self.stay_last()]))
     }

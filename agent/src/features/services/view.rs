@@ -10,15 +10,19 @@ use nodeweir_model::Family;
 use nodeweir_model::services::{AskedScheduler, LocalNode, Name, Planner, Service, ServiceChanges};
 
 use crate::options::{DetectPods, ProxyOptions};
-use crate::sources::api::{Node, TimedSlice};
+use crate::sources::api::Node;
+use crate::sources::{Facts, SliceChange};
 
-pub struct Facts {
+pub struct ClusterView {
     pub options: ProxyOptions,
+    detect_pods: DetectPods,
+    /// The node's own pods keep their source, whichever address of a Service they dial.
+    spares_own_pods: bool,
     pub planner: Planner,
     pub node: Node,
     service_ranges: BTreeMap<Name, Vec<IpNet>>,
-    /// The pod ranges of all Nodes. Empty without our own pod network, since another may not use them.
-    pod_ranges: BTreeMap<Name, Vec<IpNet>>,
+    /// Reads the pod ranges of all Nodes.
+    pod_ranges: Box<dyn Fn() -> Vec<IpNet> + Send>,
     /// The planner has the current ranges of pods and of ClusterIPs.
     has_told_ranges: bool,
     /// The addresses on the node's links, or `None` when they must be read again.
@@ -29,19 +33,22 @@ pub struct Facts {
     pub has_planned: bool,
 }
 
-impl Facts {
-    pub fn new(options: ProxyOptions) -> Self {
-        let (planner, node, service_ranges, addresses, api_server, triggers) = Default::default();
+impl ClusterView {
+    pub fn new(options: ProxyOptions, facts: &Facts, pod_ranges: impl Fn() -> Vec<IpNet> + Send + 'static) -> Self {
+        let has_pod_network = facts.pod_network.is_published();
+        let by_default = if has_pod_network { DetectPods::NodeRanges } else { DetectPods::ClusterRanges };
         Self {
+            detect_pods: options.detect_pods.clone().unwrap_or(by_default),
+            spares_own_pods: has_pod_network && facts.pod_isolation.is_published() && !options.masquerade_all,
             options,
-            planner,
-            node,
-            service_ranges,
-            pod_ranges: BTreeMap::new(),
+            planner: Planner::default(),
+            node: Node::default(),
+            service_ranges: BTreeMap::new(),
+            pod_ranges: Box::new(pod_ranges),
             has_told_ranges: false,
-            addresses,
-            api_server,
-            triggers,
+            addresses: None,
+            api_server: Vec::new(),
+            triggers: Vec::new(),
             has_planned: false,
         }
     }
@@ -53,16 +60,19 @@ impl Facts {
         self.planner.set_service(name, service);
     }
 
-    pub fn set_slice(&mut self, name: Name, timed: Option<TimedSlice>) {
-        let trigger = timed.as_ref().and_then(|timed| Some((timed.slice.family, timed.triggered?)));
-        if self.planner.set_slice(name, timed.map(|timed| timed.slice)) && self.has_planned {
-            self.triggers.extend(trigger);
+    pub fn set_slice(&mut self, SliceChange { name, new, .. }: SliceChange) {
+        let trigger = new.as_ref().and_then(|timed| Some((timed.slice.family, timed.triggered?)));
+        let is_changed = self.planner.set_slice(name, new.map(|timed| timed.slice));
+        if let Some(trigger) = trigger.filter(|_| is_changed && self.has_planned) {
+            self.triggers.push(trigger);
         }
     }
 
     pub fn set_service_ranges(&mut self, name: Name, ranges: Option<Vec<IpNet>>) {
-        self.service_ranges.remove(&name);
-        self.service_ranges.extend(ranges.map(|ranges| (name, ranges)));
+        match ranges {
+            Some(ranges) => self.service_ranges.insert(name, ranges),
+            None => self.service_ranges.remove(&name),
+        };
         self.has_told_ranges = false;
     }
 
@@ -73,19 +83,15 @@ impl Facts {
         self.node = node;
     }
 
-    /// Says whether that changed anything. Most changes of a Node leave its ranges alone.
-    pub fn set_pod_ranges(&mut self, name: Name, node: Option<Node>) -> bool {
-        let ranges: Option<Vec<IpNet>> = node.map(|node| node.peer.pod_ranges);
-        let is_changed: bool = self.pod_ranges.remove(&name) != ranges;
-        self.pod_ranges.extend(ranges.map(|ranges| (name, ranges)));
-        self.has_told_ranges &= !is_changed;
-        is_changed
+    pub fn note_new_pod_ranges(&mut self) {
+        self.has_told_ranges = false;
     }
 
     pub fn plan(&mut self) -> ServiceChanges {
         self.planner.set_node(self.local_node());
         if !std::mem::replace(&mut self.has_told_ranges, true) {
-            let listed = self.pod_ranges.values().chain(self.service_ranges.values()).flatten();
+            let pod_ranges = (self.pod_ranges)();
+let listed = pod_ranges.iter().chain(self.service_ranges.values().flatten());
             let ranges = listed.chain(&self.options.cluster_ranges).chain(&self.node.peer.pod_ranges);
             self.planner.set_reserved_ranges(ranges.copied());
         }
@@ -102,9 +108,9 @@ impl Facts {
         let first = |ranges| family.ranges(ranges).pop().map(Pods::Range);
         Settings {
             masquerade_all: options.masquerade_all,
-            spares_own_pods: options.spares_own_pods,
+            spares_own_pods: self.spares_own_pods,
             masquerade_mark: options.masquerade_mark,
-            pods: match &options.detect_pods {
+            pods: match &self.detect_pods {
                 DetectPods::ClusterRanges => first(&options.cluster_ranges),
                 DetectPods::NodeRanges => first(&self.node.peer.pod_ranges),
                 DetectPods::Link(name) => Some(Pods::Link(name.clone())),
@@ -137,11 +143,11 @@ fn node_ports_answer_on_the_nodes_primary_address_unless_a_flag_replaces_it() {
     for (flags, expected) in
         [("--proxy-mode=nftables", listed), ("--proxy-mode=nftables --bind-address=192.0.2.2", bound)]
     {
-        let mut facts = Facts::new(crate::options::Options::from_flags(flags).unwrap().proxy);
-        facts.node.peer.addresses = vec![listed];
-        facts.addresses = Some(vec![listed, bound]);
-        facts.plan();
-        assert_eq!(facts.planner.node().node_port_addresses, [expected]);
-        assert_eq!(facts.settings(Family::V4).node_port_ranges, [expected.into()]);
+        let mut view = ClusterView::new(crate::options::Options::from_flags(flags).unwrap().proxy, &Facts::default(), Vec::new);
+        view.node.peer.addresses = vec![listed];
+        view.addresses = Some(vec![listed, bound]);
+        view.plan();
+        assert_eq!(view.planner.node().node_port_addresses, [expected]);
+        assert_eq!(view.settings(Family::V4).node_port_ranges, [expected.into()]);
     }
 }

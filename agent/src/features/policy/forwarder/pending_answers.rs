@@ -1,4 +1,4 @@
-//! Hands the addresses of replies to the enforcer, so that no pod's replies take much of its time or of our memory.
+//! Hands the addresses of replies to the learner, so that no pod's replies take much of its time or of our memory.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -12,13 +12,13 @@ use super::answer::Answer;
 /// A longer reply can take a megabyte and milliseconds to parse.
 const LONGEST_SHORT_REPLY: usize = 1232;
 /// How many longer replies of all pods are being parsed or learnt at once.
-const LONG_LESSONS: usize = 2;
+const LONG_ANSWERS: usize = 2;
 
-/// A pod has one lesson under way at a time, so it cannot delay another's by more than one commit.
+/// A pod has one answer under way at a time, so it cannot delay another's by more than one commit.
 pub type Turn = Arc<Mutex<()>>;
 
 /// An answer that waits for its commit.
-pub struct Lesson {
+pub struct PendingDnsAnswer {
     pub asker: IpAddr,
     pub answer: Vec<Resolution>,
     pub learnt: oneshot::Sender<Result<()>>,
@@ -26,24 +26,24 @@ pub struct Lesson {
     _room: Option<OwnedSemaphorePermit>,
 }
 
-pub struct Teacher {
-    learn: Box<dyn Fn(Lesson) + Send + Sync>,
-    long_lessons: Arc<Semaphore>,
+pub struct AnswerQueue {
+    learn: Box<dyn Fn(PendingDnsAnswer) + Send + Sync>,
+    long_answers: Arc<Semaphore>,
 }
 
-impl Teacher {
-    pub fn new(learn: impl Fn(Lesson) + Send + Sync + 'static) -> Self {
-        Self { learn: Box::new(learn), long_lessons: Arc::new(Semaphore::new(LONG_LESSONS)) }
+impl AnswerQueue {
+    pub fn new(learn: impl Fn(PendingDnsAnswer) + Send + Sync + 'static) -> Self {
+        Self { learn: Box::new(learn), long_answers: Arc::new(Semaphore::new(LONG_ANSWERS)) }
     }
 
     /// Ends when the client may connect to the reply's addresses.
-    pub async fn teach(&self, client: &DnsClient, turn: Turn, query: &[u8], reply: &[u8]) -> Result<()> {
+    pub async fn submit(&self, client: &DnsClient, turn: Turn, query: &[u8], reply: &[u8]) -> Result<()> {
         if reply.len() <= LONGEST_SHORT_REPLY {
             let Some(answer) = Answer::parse(query, reply, |name| client.wants(name)) else { return Ok(()) };
             return self.commit(client.address, answer, turn.lock_owned().await, None).await;
         }
         let turn = turn.lock_owned().await;
-        let room = self.long_lessons.clone().acquire_owned().await?;
+        let room = self.long_answers.clone().acquire_owned().await?;
         let rights = client.clone();
         let query = query.to_vec();
         let reply = reply.to_vec();
@@ -61,7 +61,7 @@ impl Teacher {
         room: Option<OwnedSemaphorePermit>,
     ) -> Result<()> {
         let (learnt, outcome) = oneshot::channel();
-        (self.learn)(Lesson { asker, answer: answer.resolutions(), learnt, _turn: turn, _room: room });
+        (self.learn)(PendingDnsAnswer { asker, answer: answer.resolutions(), learnt, _turn: turn, _room: room });
         outcome.await?
     }
 }

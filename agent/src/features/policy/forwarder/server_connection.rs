@@ -30,7 +30,7 @@ enum Transport {
     Tcp(TcpStream),
 }
 
-pub struct Connection {
+pub struct ServerConnection {
     pub way: Way,
     pub protocol: Protocol,
     server: SocketAddr,
@@ -38,7 +38,7 @@ pub struct Connection {
     transport: Transport,
 }
 
-impl Connection {
+impl ServerConnection {
     pub async fn open(way: Way, protocol: Protocol) -> io::Result<Self> {
         let (Way::Cache(address) | Way::AsPod(address, _) | Way::AsNode(address)) = way;
         let server = SocketAddr::new(address, 53);

@@ -1,0 +1,62 @@
+//! A JSON file in the state directory, which a worker of its own writes, so that no rule waits for the disk.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use tracing::warn;
+
+use super::shared::Runtime;
+use super::worker::{Due, Inputs, Progress, Reconciler, Worker};
+
+/// A file that is missing counts as empty. So does one that cannot be read, after a warning.
+pub fn read<T: DeserializeOwned + Default>(path: &Path) -> T {
+    let read = || match std::fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(T::default()),
+        bytes => anyhow::Ok(serde_json::from_slice(&bytes?)?),
+    };
+    read().with_context(|| format!("cannot read {}", path.display())).unwrap_or_else(|error| {
+        warn!("{error:#}");
+        T::default()
+    })
+}
+
+pub struct StateWriter<T>(Worker<Writer<T>>);
+
+type Write<T> = Box<dyn Fn(&T) -> Result<()> + Send>;
+
+struct Writer<T> {
+    unwritten: Option<T>,
+    write: Write<T>,
+}
+
+impl<T: Send + 'static> StateWriter<T> {
+    pub fn start(
+        name: &'static str,
+        runtime: &Runtime,
+        write: impl Fn(&T) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        let (worker, pending) = runtime.worker(name);
+        pending.start(Writer { unwritten: None, write: Box::new(write) })?;
+        Ok(Self(worker))
+    }
+
+    /// The worker tries until it has written this content, or a later one.
+    pub fn set(&self, content: T) {
+        self.0.tell(|writer| {
+            writer.unwritten = Some(content);
+            Due::NOW
+        });
+    }
+}
+
+impl<T: Send + 'static> Reconciler for Writer<T> {
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let outcome = self.unwritten.as_ref().map_or(Ok(()), &self.write);
+        if outcome.is_ok() {
+            self.unwritten = None;
+        }
+        Ok(Progress::of([outcome]))
+    }
+}

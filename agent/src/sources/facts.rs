@@ -1,0 +1,71 @@
+//! What features know of each other.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use anyhow::Result;
+use ipnet::IpNet;
+use nodeweir_model::{Family, PerFamily};
+
+pub use super::fact::Fact;
+
+/// Every publisher has given its fact a value before the first feature starts.
+#[derive(Clone, Default)]
+pub struct Facts {
+    /// Ready once the node checks the source of every pod's packets.
+    pub pod_network: Fact<PodNetwork>,
+    /// Ready once the links have been read.
+    pub links_to_pods: Fact<LinksToPods>,
+    pub dns_cache: Fact<DnsCache>,
+    pub service_proxy: Fact<ServiceProxy>,
+    pub pod_isolation: Fact<PodIsolation>,
+}
+
+/// Our own CNI plugin attaches the node's pods, and every pod has an address from its Node's `podCIDRs`.
+#[derive(Clone, Copy)]
+pub struct PodNetwork {
+    /// The UDP port of the tunnels to other Nodes.
+    pub tunnel_port: u16,
+    /// Reads from the kernel, so that it works without an agent too.
+    pub routed_ranges: fn(Family) -> Result<RoutedRanges>,
+}
+
+impl PartialEq for PodNetwork {
+    fn eq(&self, other: &Self) -> bool {
+        self.tunnel_port == other.tunnel_port
+    }
+}
+
+/// The pod ranges of one family that the node has routes for.
+#[derive(Default)]
+pub struct RoutedRanges {
+    pub own: Option<IpNet>,
+    /// Each with the index of its route's link.
+    pub remote: Vec<(IpNet, u32)>,
+}
+
+/// The links on which the node reaches other Nodes' pods, by their indexes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LinksToPods {
+    /// Those that carry pods' packets in the clear, tunnels included.
+    pub clear: BTreeSet<u32>,
+    pub tunnels: PerFamily<Option<u32>>,
+    /// The traffic on the clear links may move to an encrypted one at any moment.
+    pub awaits_encryption: bool,
+}
+
+/// Pods' queries for the cluster DNS may go to a cache on the node. Its server listens whatever the agent does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DnsCache {
+    pub addresses: PerFamily<Option<IpAddr>>,
+    /// The packet mark that sends a query there.
+    pub mark: u32,
+}
+
+/// This agent, and no other proxy, translates Services.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ServiceProxy;
+
+/// Pods are judged by their addresses. So a pod must keep its address as its source, and must not start unjudged.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PodIsolation;
