@@ -88,7 +88,7 @@ impl LeaseKeeper {
         outcomes
     }
 
-    /// An address in use can lack its lease: someone has deleted that, or an older agent has prepared the claim.
+    /// Leases again each address in use that has no IPAddress object, as after someone has deleted it.
     async fn lease_missing(&self) -> Vec<Result<()>> {
         let mut outcomes = Vec::new();
         let is_live =

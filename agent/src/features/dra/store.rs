@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rusqlite::Connection;
 
-use super::claim::{Attachment, Prepared};
-use super::inventory::Stay;
+use super::claim::Prepared;
 
+/// Version 2 only adds fields that have defaults, so a record of version 1 needs no conversion.
 const VERSION: u32 = 2;
 
 pub struct Store {
@@ -36,14 +36,17 @@ impl Store {
             connection.execute_batch(
                 "CREATE TABLE IF NOT EXISTS claims (uid TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID",
             )?;
-            connection.pragma_update(None, "user_version", found.max(1))?;
+            connection.pragma_update(None, "user_version", VERSION)?;
             let records: Vec<String> = connection
                 .prepare("SELECT record FROM claims")?
                 .query_map([], |row| row.get(0))?
                 .collect::<Result<_, _>>()?;
-            let entry =
-                |record: &String| serde_json::from_str(record).map(|claim: Prepared| (claim.uid.clone(), claim));
-            Ok(Self { connection, path: path.clone(), claims: records.iter().map(entry).collect::<Result<_, _>>()? })
+            let mut claims = BTreeMap::new();
+            for record in records {
+                let claim: Prepared = serde_json::from_str(&record)?;
+                claims.insert(claim.uid.clone(), claim);
+            }
+            Ok(Self { connection, path: path.clone(), claims })
         };
         open().with_context(|| format!("cannot use DRA state {}", path.display()))
     }
@@ -57,54 +60,42 @@ impl Store {
     }
 
     pub fn save(&mut self, claim: Prepared) -> Result<()> {
-        let version = self.version_without(&claim.uid).max(version_of(&claim));
-        self.write("REPLACE INTO claims VALUES (?, ?)", [&claim.uid, &serde_json::to_string(&claim)?], version)?;
+        self.write("REPLACE INTO claims VALUES (?, ?)", [&claim.uid, &serde_json::to_string(&claim)?])?;
         self.claims.insert(claim.uid.clone(), claim);
         Ok(())
     }
 
     pub fn remove(&mut self, uid: &str) -> Result<()> {
-        self.write("DELETE FROM claims WHERE uid = ?", [uid], self.version_without(uid))?;
+        self.write("DELETE FROM claims WHERE uid = ?", [uid])?;
         self.claims.remove(uid);
         Ok(())
     }
 
-    fn version_without(&self, uid: &str) -> u32 {
-        self.claims().filter(|claim| claim.uid != uid).map(version_of).max().unwrap_or(1)
+    fn write(&self, statement: &str, values: impl rusqlite::Params) -> Result<()> {
+        self.connection.execute(statement, values).with_context(|| format!("cannot write {}", self.path.display()))?;
+        Ok(())
     }
-
-    fn write(&self, statement: &str, values: impl rusqlite::Params, version: u32) -> Result<()> {
-        let write = || {
-            let transaction = self.connection.unchecked_transaction()?;
-            transaction.execute(statement, values)?;
-            transaction.pragma_update(None, "user_version", version)?;
-            transaction.commit()
-        };
-        write().with_context(|| format!("cannot write {}", self.path.display()))
-    }
-}
-
-/// The file has the lowest version that holds its claims, so that an older agent can take over whenever that is safe.
-fn version_of(claim: &Prepared) -> u32 {
-    let fits_version_1 = |it: &Attachment| {
-        (it.vlan.is_none() && it.dhcp.is_none() && it.device.stays != Some(Stay::Uplink))
-            && (it.rules.is_empty() && it.neighbors.is_empty() && it.sysctls.is_empty())
-            && it.routes.iter().all(|route| route.table.is_none())
-    };
-    if claim.attachments.iter().all(fits_version_1) { 1 } else { VERSION }
 }
 
 #[test]
-fn a_record_of_each_version_opens_whole_and_keeps_its_version() {
+fn a_file_of_each_version_opens_whole_and_gets_the_current_version() {
+    let version_of = |store: &Store| store.connection.pragma_query_value(None, "user_version", |row| row.get(0));
     for (version, record) in [(1, include_str!("version-1.json")), (2, include_str!("version-2.json"))] {
         let folder = tempfile::tempdir().unwrap();
-        Store::open(folder.path()).unwrap().write("INSERT INTO claims VALUES ('u', ?)", [record], version).unwrap();
+        let old = Connection::open(Store::path(folder.path())).unwrap();
+        old.execute_batch("CREATE TABLE claims (uid TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID").unwrap();
+        old.execute("INSERT INTO claims VALUES ('u', ?)", [record]).unwrap();
+        old.pragma_update(None, "user_version", version).unwrap();
+        drop(old);
+
         let mut store = Store::open(folder.path()).unwrap();
         let claim = store.get("u").unwrap().clone();
         assert_eq!(serde_json::to_value(&claim).unwrap(), serde_json::from_str::<serde_json::Value>(record).unwrap());
+        assert_eq!(version_of(&store), Ok(VERSION));
 
-        let stored = |store: &Store| store.connection.pragma_query_value(None, "user_version", |row| row.get(0));
-        assert_eq!(store.save(claim).map(|()| stored(&store)).unwrap(), Ok(version));
-        assert_eq!(store.remove("u").map(|()| stored(&store)).unwrap(), Ok(1));
+        store.save(claim.clone()).unwrap();
+        assert_eq!(Store::open(folder.path()).unwrap().get("u"), Some(&claim));
+        store.remove("u").unwrap();
+        assert_eq!(version_of(&store), Ok(VERSION));
     }
 }
