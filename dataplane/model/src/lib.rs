@@ -4,6 +4,8 @@
 pub mod arbitrary;
 mod counted;
 mod digest;
+#[cfg(feature = "dra")]
+pub mod dra;
 pub mod drops;
 pub mod firewall;
 pub mod flows;

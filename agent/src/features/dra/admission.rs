@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use nodeweir_cni::agent::Sandbox;
 use nodeweir_model::services::Name;
 use tokio::time::timeout;
 use tracing::warn;
 
 use super::api::Client;
-use super::claim::Sandbox;
 use super::driver::Handle;
 use super::snapshot::Observed;
 use crate::runtime::{Backoff, Due};
@@ -35,7 +35,9 @@ impl Admission {
     /// Attaches what the sandbox lacks.
     pub async fn admit(&self, sandbox: &Sandbox) -> Result<Admitted> {
         let admitted = timeout(API_DEADLINE, self.take_over(sandbox)).await.unwrap_or(Ok(Admitted::Presumably))?;
-        if let Some(claim) = self.driver.snapshot.borrow().claims.iter().find(|claim| claim.is_awaited_by(sandbox)) {
+        if let Some(claim) =
+            self.driver.snapshot.borrow().claims.iter().find(|claim| claim.is_awaited_by(&sandbox.pod_uid))
+        {
             bail!(in_use(claim));
         }
         if self.lacks_nics(sandbox) {
@@ -49,7 +51,9 @@ impl Admission {
 
     pub fn lacks_nics(&self, sandbox: &Sandbox) -> bool {
         let claims = &self.driver.snapshot.borrow().claims;
-        claims.iter().any(|claim| claim.is_missing_from(sandbox) || claim.is_awaited_by(sandbox))
+        claims
+            .iter()
+            .any(|claim| claim.is_missing_from(&sandbox.pod_uid, &sandbox.id) || claim.is_awaited_by(&sandbox.pod_uid))
     }
 
     /// Whether the sandbox's pod could be the one that a claim's NICs wait for.

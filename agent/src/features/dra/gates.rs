@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nodeweir_cni::nics;
+use nodeweir_model::dra::{DRIVER, Prepared};
 use serde_json::json;
 
-use super::claim::{DRIVER, Prepared};
 use crate::options::Folders;
 use crate::runtime::files::{self, Existing};
 

@@ -5,11 +5,9 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
-use anyhow::bail;
 use glob::Pattern;
 use nodeweir_link::{Error, Link, Netlink, Target};
-use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use nodeweir_model::dra::{Device, StayReason, device_name};
 
 /// The link kinds that we offer; hardware has an empty kind. Bridges, tunnels and the like cannot be handed to a pod.
 const KINDS: [&str; 7] = ["", "veth", "vlan", "macvlan", "ipvlan", "bond", "dummy"];
@@ -17,37 +15,6 @@ const KINDS: [&str; 7] = ["", "veth", "vlan", "macvlan", "ipvlan", "bond", "dumm
 pub const VLAN_LINK_PREFIX: &str = "nwv";
 /// How the common CNI plugins name the node's end of a pod's veth.
 const POD_LINKS: [&str; 7] = [nodeweir_model::POD_LINK_PREFIX, "veth", "cali", "lxc", "eni", "gke", "azv"];
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Device {
-    /// A DNS label.
-    pub name: String,
-    pub link: String,
-    pub mac: String,
-    pub mtu: u32,
-    pub kind: String,
-    pub megabits: Option<u32>,
-    pub driver: Option<String>,
-    pub pci_bus_id: Option<String>,
-    pub pcie_root: Option<String>,
-    pub numa_node: Option<u32>,
-    pub is_virtual_function: bool,
-    pub virtual_functions: Option<u32>,
-    /// The link is up, but has no carrier.
-    pub lost_carrier: bool,
-    /// Why it cannot move, so that pods get only its children.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub stays: Option<Stay>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Stay {
-    /// It is the node's uplink, or is stacked below or on top of that.
-    Uplink,
-    Immovable,
-}
 
 /// The administrator's choice of links.
 #[derive(Clone, Default)]
@@ -57,58 +24,31 @@ pub struct Selection {
     pub includes_uplink: bool,
 }
 
-impl Device {
-    /// `sysfs` is the link's folder.
-    pub fn new(link: &Link, sysfs: &Path) -> Self {
-        let number = |folder: &Path, file| fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok();
-        let last = |path: &Path| Some(path.file_name()?.to_str()?.to_owned());
-        let hardware = sysfs.join("device").canonicalize().unwrap_or_default();
-        // A virtio NIC is one level below its PCI function.
-        let pci = hardware
-            .ancestors()
-            .take(2)
-            .find(|it| it.join("subsystem").read_link().is_ok_and(|bus| bus.ends_with("pci")));
-        let is_immovable = link.is_immovable || link.kind == "bond" || sysfs.join("phy80211").exists();
-        Self {
-            name: label(&link.name),
-            link: link.name.clone(),
-            mac: link.mac.to_string(),
-            mtu: link.mtu,
-            kind: if link.kind.is_empty() { "physical" } else { &link.kind }.into(),
-            megabits: number(sysfs, "speed").filter(|&speed| speed > 0),
-            driver: sysfs.join("device/driver").read_link().ok().and_then(|driver| last(&driver)),
-            pci_bus_id: pci.and_then(last),
-            pcie_root: pci
-                .and_then(|pci| pci.ancestors().filter_map(last).filter(|name| name.starts_with("pci")).last()),
-            numa_node: pci.and_then(|pci| number(pci, "numa_node")),
-            is_virtual_function: pci.is_some_and(|pci| pci.join("physfn").exists()),
-            virtual_functions: pci.and_then(|pci| number(pci, "sriov_totalvfs")),
-            lost_carrier: link.up && !link.carrier,
-            stays: is_immovable.then_some(Stay::Immovable),
-        }
+/// `sysfs` is the link's folder.
+fn read_device(link: &Link, sysfs: &Path) -> Device {
+    let number = |folder: &Path, file| fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok();
+    let last = |path: &Path| Some(path.file_name()?.to_str()?.to_owned());
+    let hardware = sysfs.join("device").canonicalize().unwrap_or_default();
+    // A virtio NIC is one level below its PCI function.
+    let pci =
+        hardware.ancestors().take(2).find(|it| it.join("subsystem").read_link().is_ok_and(|bus| bus.ends_with("pci")));
+    let is_immovable = link.is_immovable || link.kind == "bond" || sysfs.join("phy80211").exists();
+    Device {
+        name: device_name(&link.name),
+        link: link.name.clone(),
+        mac: link.mac.to_string(),
+        mtu: link.mtu,
+        kind: if link.kind.is_empty() { "physical" } else { &link.kind }.into(),
+        megabits: number(sysfs, "speed").filter(|&speed| speed > 0),
+        driver: sysfs.join("device/driver").read_link().ok().and_then(|driver| last(&driver)),
+        pci_bus_id: pci.and_then(last),
+        pcie_root: pci.and_then(|pci| pci.ancestors().filter_map(last).filter(|name| name.starts_with("pci")).last()),
+        numa_node: pci.and_then(|pci| number(pci, "numa_node")),
+        is_virtual_function: pci.is_some_and(|pci| pci.join("physfn").exists()),
+        virtual_functions: pci.and_then(|pci| number(pci, "sriov_totalvfs")),
+        lost_carrier: link.up && !link.carrier,
+        stays: is_immovable.then_some(StayReason::Immovable),
     }
-
-    pub fn ensure_movable(&self) -> anyhow::Result<()> {
-        let link = &self.link;
-        let advice = "use mode macvlan or ipvlan, or select devices that are movable";
-        match self.stays {
-            Some(Stay::Uplink) => bail!("mode: {link} cannot move, since it carries the node's uplink; {advice}"),
-            Some(Stay::Immovable) => bail!("mode: the kernel will not move the {} link {link}; {advice}", self.kind),
-            None => Ok(()),
-        }
-    }
-
-    /// In bits per second. A link of unknown speed, such as one that is down, counts as 1 Gbit/s.
-    pub fn bandwidth(&self) -> u64 {
-        u64::from(self.megabits.unwrap_or(1000)) * 1_000_000
-    }
-}
-
-/// Returns the link's name if that is a DNS label. Otherwise sanitises it, and adds a hash to keep it unique.
-fn label(name: &str) -> String {
-    let plain: String =
-        name.chars().map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' }).collect();
-    if plain.trim_matches('-') == name { plain } else { format!("link-{plain}-{:.8x}", Sha256::digest(name)) }
 }
 
 pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], selection: &Selection) -> Result<Vec<Device>, Error> {
@@ -148,8 +88,8 @@ pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], selection: &Sel
             && (patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&link.name)))
     });
     let device = |link: &Link| {
-        let device = Device::new(link, &Path::new("/sys/class/net").join(&link.name));
-        Device { stays: is_uplink(link).then_some(Stay::Uplink).or(device.stays), ..device }
+        let device = read_device(link, &Path::new("/sys/class/net").join(&link.name));
+        Device { stays: is_uplink(link).then_some(StayReason::Uplink).or(device.stays), ..device }
     };
     Ok(free.map(device).collect())
 }
@@ -157,9 +97,6 @@ pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], selection: &Sel
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;
-
-    use nodeweir_model::arbitrary::seeded;
-    use proptest::prelude::*;
 
     use super::*;
 
@@ -175,24 +112,13 @@ mod tests {
         fs::write(link.join("speed"), "25000\n").unwrap();
         for (numa_node, expected) in [("1\n", Some(1)), ("-1\n", None)] {
             fs::write(pci.join("numa_node"), numa_node).unwrap();
-            let device = Device::new(&Link::default(), &link);
+            let device = read_device(&Link::default(), &link);
             let place = [&device.pci_bus_id, &device.pcie_root, &device.driver].map(|it| it.as_deref().unwrap());
             assert_eq!(place, ["0000:8a:00.1", "pci0000:80", "iavf"]);
             assert_eq!(
                 (device.numa_node, device.is_virtual_function, device.bandwidth()),
                 (expected, true, 25_000_000_000)
             );
-        }
-    }
-
-    proptest! {
-        #![proptest_config(seeded(500))]
-
-        #[test]
-        fn labels_are_valid_and_distinct(one in "[-._aA1é]{1,4}", other in "[-._aA1é]{1,4}") {
-            let valid = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-            prop_assert!(label(&one).chars().all(valid) && label(&one).trim_matches('-') == label(&one));
-            prop_assert_eq!(label(&one) == label(&other), one == other);
         }
     }
 }

@@ -8,12 +8,12 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use nodeweir_model::dra::ClaimState;
 use nodeweir_model::services::Name;
 use tokio::runtime::Handle;
 
 use super::api::{self, Client, Holder};
 use super::snapshot::Observed;
-use super::state::State;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 
@@ -91,8 +91,9 @@ impl LeaseKeeper {
     /// Leases again each address in use that has no IPAddress object, as after someone has deleted it.
     async fn lease_missing(&self) -> Vec<Result<()>> {
         let mut outcomes = Vec::new();
-        let is_live =
-            |it: &&Observed| it.state != State::Leasing && self.exists(&Name::new(&it.namespace, &it.name), &it.uid);
+        let is_live = |it: &&Observed| {
+            it.state != ClaimState::Leasing && self.exists(&Name::new(&it.namespace, &it.name), &it.uid)
+        };
         for claim in self.prepared.iter().filter(is_live) {
             for attachment in &claim.attachments {
                 for ip in attachment.addresses.iter().map(|it| it.addr()).filter(|ip| !self.leases.contains_key(ip)) {

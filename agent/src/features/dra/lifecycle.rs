@@ -7,15 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
+use nodeweir_model::dra::dhcp::Lease;
+use nodeweir_model::dra::{Claim, ClaimState, Parameters, Prepared};
 use tokio::sync::OwnedMutexGuard;
 use tracing::{debug, warn};
 
-use super::api::{Allocation, Claim, Client};
-use super::claim::Prepared;
-use super::dhcp::{self, Lease};
+use super::api::Client;
+use super::dhcp;
 use super::driver::Handle;
-use super::parameters::Parameters;
-use super::state::State;
 use crate::runtime::threads;
 
 pub struct Lifecycle {
@@ -66,9 +65,10 @@ impl Lifecycle {
     }
 
     async fn prepare_anew(&self, claim: Claim) -> Result<Prepared> {
-        let merge =
-            |it: &Allocation| Parameters::merge(it.of_class.iter(), it.of_claim.iter()).map_err(anyhow::Error::msg);
-        let parameters: Vec<_> = claim.allocations.iter().map(merge).collect::<Result<_>>()?;
+        let mut parameters = Vec::new();
+        for allocation in &claim.allocations {
+            parameters.push(Parameters::merge(&allocation.of_class, &allocation.of_claim)?);
+        }
         let planned = parameters.clone();
         let mut claim = self.driver.worker.ask(move |driver| driver.reserve(&claim, &planned)).await?;
         for (index, parameters) in parameters.iter().enumerate() {
@@ -131,7 +131,7 @@ impl Lifecycle {
         self.nri_connected.store(false, Ordering::Relaxed);
         let mut snapshot = self.driver.snapshot.clone();
         let is_settled =
-            |it: &Prepared| it.state.is_attached() || it.state == State::Leasing || it.attachments.is_empty();
+            |it: &Prepared| it.state.is_attached() || it.state == ClaimState::Leasing || it.attachments.is_empty();
         let settled = snapshot.wait_for(|it| it.claims.iter().all(|it| is_settled(it)));
         let _ = tokio::time::timeout(Duration::from_secs(3), settled).await;
     }

@@ -8,8 +8,6 @@ mod api;
 mod attach;
 mod chained_plugin;
 mod checks;
-mod claim;
-mod condition;
 mod dhcp;
 mod driver;
 mod gates;
@@ -17,13 +15,11 @@ mod inventory;
 mod kubelet;
 mod lease_keeper;
 mod lifecycle;
+mod nic_facts;
 mod nri;
-mod parameters;
-mod plan;
 mod publisher;
 mod renewer;
 mod snapshot;
-mod state;
 mod status;
 mod store;
 mod teardown;
@@ -81,7 +77,7 @@ impl Feature for Dra {
             tables: &[],
             openings: &[],
             drops: None,
-            pins: Some(claim::PINS),
+            pins: Some(attach::PINS),
             status_keys: &["claims"],
             when_off: WhenOff::Keep,
             is_essential: false,

@@ -4,14 +4,11 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
+use nodeweir_model::dra::{Attachment, ClaimCondition, ClaimState, Device};
 use tokio::runtime::Handle;
 
 use super::api::{self, Client};
-use super::claim::Attachment;
-use super::condition::Condition;
-use super::inventory::Device;
 use super::snapshot::{Observed, Snapshot};
-use super::state::State;
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 
@@ -62,13 +59,13 @@ impl Publisher {
     async fn report(&mut self) -> Vec<Result<()>> {
         let is_gone = |uid: &String, _: &mut _| self.claims.iter().all(|claim| claim.uid != *uid);
         for (_, last) in
-            self.reported.extract_if(is_gone).filter(|(_, it)| it.conditions.iter().any(Condition::is_ready))
+            self.reported.extract_if(is_gone).filter(|(_, it)| it.conditions.iter().any(ClaimCondition::is_ready))
         {
             // One attempt only, since the claim may be another node's by now.
-            let _ = self.api.write_claim_status(&last, &vec![Condition::Released; last.conditions.len()]).await;
+            let _ = self.api.write_claim_status(&last, &vec![ClaimCondition::Released; last.conditions.len()]).await;
         }
         let mut outcomes = Vec::new();
-        for claim in self.claims.iter().filter(|claim| claim.state != State::Leasing) {
+        for claim in self.claims.iter().filter(|claim| claim.state != ClaimState::Leasing) {
             if self.reported.get(&claim.uid).is_none_or(|last| !says_the_same(last, claim)) {
                 let outcome = self.api.write_claim_status(claim, &claim.conditions).await;
                 outcomes.push(outcome.map(|()| _ = self.reported.insert(claim.uid.clone(), claim.clone())));

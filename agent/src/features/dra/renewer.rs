@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::future::join_all;
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::jiff::Timestamp;
+use nodeweir_model::dra::ClaimState;
+use nodeweir_model::dra::dhcp::{Lease, Renewal, next_attempt};
 use tracing::{info, warn};
 
-use super::dhcp::{Client, Lease, Renewal};
+use super::dhcp::Client;
 use super::lifecycle::Lifecycle;
 use super::snapshot::Observed;
-use super::state::State;
 
-const LEAST_PAUSE: SignedDuration = SignedDuration::from_secs(2);
 /// Leases go by the wall clock, which can jump while we sleep.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
@@ -23,7 +23,7 @@ type Key = (String, usize);
 
 fn leases(claims: &[Observed]) -> HashMap<Key, Option<Lease>> {
     let mut leases = HashMap::new();
-    for claim in claims.iter().filter(|claim| claim.state != State::Leasing) {
+    for claim in claims.iter().filter(|claim| claim.state != ClaimState::Leasing) {
         let each = claim.attachments.iter().enumerate().filter(|(_, it)| it.dhcp.is_some());
         leases.extend(each.map(|(index, it)| ((claim.uid.clone(), index), it.lease().cloned())));
     }
@@ -62,12 +62,6 @@ pub async fn run(lifecycle: Arc<Lifecycle>) {
             }
         }
     }
-}
-
-/// After half the time to the lease's next stage, as RFC 2131 has it.
-fn next_attempt(lease: Option<&Lease>, now: Timestamp) -> Timestamp {
-    let stage = lease.into_iter().flat_map(|lease| [lease.rebinds, lease.expires]).find(|&time| time > now);
-    now + stage.map_or(LEAST_PAUSE, |time| (now.duration_until(time) / 2).max(LEAST_PAUSE))
 }
 
 async fn attend(lifecycle: &Lifecycle, key @ (uid, index): &Key) -> Result<()> {

@@ -2,9 +2,7 @@
 
 use std::ops::Deref;
 
-use super::claim::{Attachment, Prepared};
-use super::condition::Condition;
-use super::inventory::Device;
+use nodeweir_model::dra::{Attachment, ClaimCondition, Device, Prepared};
 
 #[derive(Clone, Default)]
 pub struct Snapshot {
@@ -18,11 +16,11 @@ pub struct Snapshot {
 pub struct Observed {
     pub claim: Prepared,
     /// One for each attachment.
-    pub conditions: Vec<Condition>,
+    pub conditions: Vec<ClaimCondition>,
 }
 
 impl Observed {
-    pub fn devices(&self) -> impl Iterator<Item = (&Attachment, &Condition)> {
+    pub fn devices(&self) -> impl Iterator<Item = (&Attachment, &ClaimCondition)> {
         self.claim.attachments.iter().zip(&self.conditions)
     }
 }

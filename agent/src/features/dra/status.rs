@@ -6,10 +6,10 @@ use std::path::Path;
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_kernel::bpf::{Guard, Traffic};
+use nodeweir_model::dra::{Attachment, ClaimCondition, Prepared};
 use serde::Serialize;
 
-use super::claim::{Attachment, Prepared};
-use super::condition::Condition;
+use super::attach::pins;
 use super::snapshot::Observed;
 use crate::declaration::Row;
 use crate::runtime::metrics::Sample;
@@ -43,12 +43,12 @@ impl Row for NicStatus {
     }
 }
 
-fn devices(claims: &[Observed]) -> impl Iterator<Item = (&Prepared, &Attachment, &Condition)> {
+fn devices(claims: &[Observed]) -> impl Iterator<Item = (&Prepared, &Attachment, &ClaimCondition)> {
     claims.iter().flat_map(|it| it.devices().map(move |(attachment, condition)| (&it.claim, attachment, condition)))
 }
 
 pub fn nics(claims: &[Observed]) -> Vec<NicStatus> {
-    let status = |(claim, attachment, condition): (&Prepared, &Attachment, &Condition)| NicStatus {
+    let status = |(claim, attachment, condition): (&Prepared, &Attachment, &ClaimCondition)| NicStatus {
         claim: claim.to_string(),
         pod: claim.pod_name.clone(),
         device: attachment.device.link.clone(),
@@ -65,7 +65,7 @@ pub fn nics(claims: &[Observed]) -> Vec<NicStatus> {
 
 /// A sentence for each device that has one of the addresses.
 pub fn notes(claims: &[Observed], ends: &[IpAddr]) -> Vec<String> {
-    let note = |(claim, attachment, condition): (&Prepared, &Attachment, &Condition)| {
+    let note = |(claim, attachment, condition): (&Prepared, &Attachment, &ClaimCondition)| {
         let ip = attachment.ips().into_iter().find(|ip| ends.contains(ip))?;
         Some(format!(
             "{ip} is on {} of pod {}, from claim {claim}. Its packets bypass this node's Services and policies. \
@@ -81,7 +81,7 @@ pub fn samples(claims: &[Observed], bpf_dir: &Path) -> Vec<Sample> {
     for (claim, attachment, condition) in devices(claims) {
         let ready =
             Sample::gauge("claim_ready", "Whether a claimed device works in its pod", condition.is_ready().into());
-        let traffic = Guard::traffic(&attachment.pins(bpf_dir)).into_iter().flat_map(traffic_samples);
+        let traffic = Guard::traffic(&pins(attachment, bpf_dir)).into_iter().flat_map(traffic_samples);
         samples.extend(traffic.chain([ready]).map(|it| {
             it.by("namespace", &claim.namespace)
                 .by("claim", &claim.name)

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use nodeweir_model::dra::Prepared;
 use rusqlite::Connection;
-
-use super::claim::Prepared;
 
 /// Version 2 only adds fields that have defaults, so a record of version 1 needs no conversion.
 const VERSION: u32 = 2;

@@ -3,11 +3,10 @@
 use anyhow::Result;
 use nodeweir_cni::{chained, nics};
 use nodeweir_kernel::bpf::Hook;
+use nodeweir_model::dra::{ClaimState, Prepared};
 
 use super::attach::Attacher;
-use super::claim::Prepared;
 use super::gates::Gates;
-use super::state::State;
 use super::store::Store;
 use crate::declaration::Cleanup;
 use crate::options::Folders;
@@ -34,7 +33,9 @@ fn return_all(folders: &Folders) -> Result<Vec<String>> {
     let store = Store::open(&folders.state_dir)?;
     // Collected first, so that one failure does not stop the rest.
     let mut outcomes: Vec<_> = store.claims().map(|claim| attacher.release(claim)).collect();
-    store.claims().for_each(|claim| end_dhcp_leases(&attacher, &Prepared { state: State::Prepared, ..claim.clone() }));
+    store
+        .claims()
+        .for_each(|claim| end_dhcp_leases(&attacher, &Prepared { state: ClaimState::Prepared, ..claim.clone() }));
     outcomes.extend(store.claims().map(|claim| attacher.retire(claim, &[])));
     outcomes.into_iter().collect::<Result<()>>()?;
     let _ = std::fs::remove_dir(folders.state_dir.join("netns"));

@@ -4,12 +4,11 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim, ResourceClaimSpec};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
+use nodeweir_model::dra::{Allocation, Attachment, Claim, ClaimCondition, Consumer, DRIVER, Prepared};
 use nodeweir_model::services::Name;
 use serde_json::{Value, json};
 
 use super::client::Client;
-use crate::features::dra::claim::{Attachment, DRIVER, Prepared};
-use crate::features::dra::condition::Condition;
 use crate::sources::api::{Query, call, code, objects};
 
 /// What we keep of each claim in the cluster.
@@ -25,37 +24,6 @@ pub fn reservations() -> Query<objects::ResourceClaim, Reservation> {
         Some(Reservation { claim_uid: claim.metadata.uid?, pod_uids })
     };
     Query::new("resourceclaims", reservation).optional()
-}
-
-#[derive(Clone, Default)]
-pub struct Claim {
-    pub uid: String,
-    pub namespace: String,
-    pub name: String,
-    /// It was made for one pod, and ends with that.
-    pub is_generated: bool,
-    pub consumers: Vec<Consumer>,
-    /// The devices allocated from this driver, except those allocated only for monitoring.
-    pub allocations: Vec<Allocation>,
-}
-
-#[derive(Clone)]
-pub struct Consumer {
-    pub is_pod: bool,
-    pub name: String,
-    pub uid: String,
-}
-
-#[derive(Clone, Default)]
-pub struct Allocation {
-    pub request: String,
-    pub device: String,
-    pub share_id: Option<String>,
-    /// In bits a second.
-    pub bandwidth: Option<u64>,
-    /// Opaque parameters.
-    pub of_class: Vec<Value>,
-    pub of_claim: Vec<Value>,
 }
 
 impl Client {
@@ -119,7 +87,7 @@ impl Client {
     }
 
     /// `conditions` are in the order of the claim's attachments.
-    pub async fn write_claim_status(&self, claim: &Prepared, conditions: &[Condition]) -> Result<()> {
+    pub async fn write_claim_status(&self, claim: &Prepared, conditions: &[ClaimCondition]) -> Result<()> {
         let device = |(it, condition): (&Attachment, _)| {
             let mut device = self.device_status(&it.device.name, &it.share_id, condition);
             device["networkData"] =
@@ -131,12 +99,12 @@ impl Client {
     }
 
     pub async fn write_claim_failure(&self, claim: &Claim, cause: String) -> Result<()> {
-        let condition = Condition::PrepareFailed(cause);
+        let condition = ClaimCondition::PrepareFailed(cause);
         let devices = claim.allocations.iter().map(|it| self.device_status(&it.device, &it.share_id, &condition));
         self.write_devices(&Name::new(&claim.namespace, &claim.name), &claim.uid, devices.collect()).await
     }
 
-    fn device_status(&self, device: &str, share_id: &Option<String>, condition: &Condition) -> Value {
+    fn device_status(&self, device: &str, share_id: &Option<String>, condition: &ClaimCondition) -> Value {
         let ready = json!({
             "type": "Ready", "status": if condition.is_ready() { "True" } else { "False" },
             "reason": condition.reason(), "message": condition.to_string(), "lastTransitionTime": Timestamp::now(),

@@ -7,11 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::networking::v1::{IPAddress, IPAddressSpec, ParentReference};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
+use nodeweir_model::dra::{Attachment, DRIVER, Prepared, Range};
 use nodeweir_model::services::Name;
 
 use super::client::Client;
-use crate::features::dra::claim::{Attachment, DRIVER, Prepared};
-use crate::features::dra::parameters::Range;
 use crate::sources::api::{Kind, Query, call, code, objects};
 
 const MANAGER: &str = "ipaddress.kubernetes.io/managed-by";

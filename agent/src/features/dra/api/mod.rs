@@ -5,7 +5,7 @@ mod client;
 mod leases;
 mod resource_slices;
 
-pub use claims::{Allocation, Claim, Consumer, Reservation, reservations};
+pub use claims::{Reservation, reservations};
 pub use client::Client;
 pub use leases::{Holder, leases};
 pub use resource_slices::own_slices;

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::api::{DeleteParams, Patch, PatchParams};
+use nodeweir_model::dra::{DRIVER, Device, StayReason};
 use serde_json::{Value, json};
 
 use super::client::Client;
-use crate::features::dra::claim::DRIVER;
-use crate::features::dra::inventory::{Device, Stay};
 use crate::sources::api::{Query, call, code, objects};
 
 /// Watches this node's ResourceSlices, of which we need only the names.
@@ -60,7 +59,7 @@ fn device(device: &Device) -> Value {
         ("mtu", number(Some(device.mtu))),
         ("kind", text(Some(&device.kind))),
         ("movable", Some(json!({"bool": device.stays.is_none()}))),
-        ("uplink", Some(json!({"bool": device.stays == Some(Stay::Uplink)}))),
+        ("uplink", Some(json!({"bool": device.stays == Some(StayReason::Uplink)}))),
         ("speedMbps", number(device.megabits)),
         ("driver", text(device.driver.as_ref())),
         ("sriov", Some(json!({"bool": device.virtual_functions.is_some_and(|count| count > 0)}))),

@@ -6,45 +6,27 @@
 use anyhow::Result;
 use ipnet::IpNet;
 use nodeweir_link::{DefaultRoute, Lookup, MAIN_TABLE, Netlink};
+use nodeweir_model::dra::routes::{PrimaryRoutes, primary_routes};
+use nodeweir_model::dra::{Attachment, PRIMARY_TABLE};
 use nodeweir_model::{Family, IPV6_LINK_LOCAL};
 
 use super::device;
-use crate::features::dra::claim::Attachment;
-use crate::features::dra::parameters::{PRIMARY_TABLE, RouteEntry, RuleEntry};
 
 /// Ahead of any rule that a claim may have.
 const REPLY_PRIORITY: u32 = 1;
 
 /// Call before the attachment's routes are written.
 pub fn keep(attachment: &Attachment, cluster_ranges: &[IpNet], pod: &mut Netlink) -> Result<()> {
-    // A table that only some sources look in takes nothing from the primary interface.
-    let is_for_all = |rule: &RuleEntry| rule.source.is_none_or(|source| source.prefix_len() == 0);
-    let is_general =
-        |table| table == MAIN_TABLE || attachment.rules.iter().any(|it| it.table == table && is_for_all(it));
-    let routes: Vec<_> = attachment.all_routes().into_iter().filter(|route| is_general(route.table())).collect();
-    let subnets = attachment.all_addresses().into_iter().map(|destination| RouteEntry {
-        destination,
-        gateway: None,
-        table: None,
-    });
-    for route in routes.iter().copied().chain(subnets) {
-        let covered = covered(&route, &routes, cluster_ranges);
-        if covered.is_empty() && route.destination.prefix_len() > 0 {
-            continue;
+    for PrimaryRoutes { family, table, ranges } in primary_routes(attachment, cluster_ranges) {
+        let Some(primary) = primary_default(family, pod)? else { continue };
+        for range in ranges {
+            pod.copy_route(&primary, range, table)?;
         }
-        let Some(primary) = primary_default(Family::of(route.destination.addr()), pod)? else { continue };
-        covered.into_iter().try_for_each(|range| pod.copy_route(&primary, range, route.table()))?;
     }
     Ok(())
 }
 
-/// The ranges that `route` would take. One that the claim routes by its own name stays as the claim says.
-fn covered(route: &RouteEntry, all: &[RouteEntry], cluster_ranges: &[IpNet]) -> Vec<IpNet> {
-    let is_named = |range: &IpNet| all.iter().chain([route]).any(|it| it.destination.trunc() == *range);
-    cluster_ranges.iter().filter(|range| route.destination.contains(*range) && !is_named(range)).copied().collect()
-}
-
-/// Sets it aside first, if that is still to do.
+/// The default route of the primary interface. The first call saves it in `PRIMARY_TABLE`.
 fn primary_default(family: Family, pod: &mut Netlink) -> Result<Option<DefaultRoute>> {
     if let Some(saved) = pod.default_route(family, PRIMARY_TABLE)? {
         return Ok(Some(saved));

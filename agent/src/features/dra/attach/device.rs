@@ -2,12 +2,11 @@
 
 use anyhow::{Result, ensure};
 use nodeweir_link::{Address, Child, Edit, Link, Namespace, Netlink};
+use nodeweir_model::dra::{Attachment, Mode};
 use tracing::warn;
 
 use super::inside::Inside;
 use super::lower;
-use crate::features::dra::claim::Attachment;
-use crate::features::dra::parameters::Mode;
 
 const TAG: &str = "nodeweir claim ";
 

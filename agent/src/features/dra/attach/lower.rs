@@ -3,11 +3,10 @@
 use anyhow::{Result, ensure};
 use nodeweir_link::{Child, Edit, Link, Netlink, sysctl};
 use nodeweir_model::IPV6_LINK_LOCAL;
+use nodeweir_model::dra::{Attachment, Mode, StayReason};
 use sha2::{Digest, Sha256};
 
-use crate::features::dra::claim::Attachment;
-use crate::features::dra::inventory::{Stay, VLAN_LINK_PREFIX};
-use crate::features::dra::parameters::Mode;
+use crate::features::dra::inventory::VLAN_LINK_PREFIX;
 
 /// With these, and with no address, the node neither answers on a VLAN nor routes for it.
 const SILENCE: [(&str, &str, i64); 4] =
@@ -40,7 +39,7 @@ pub fn foreign_vlan(nic: &Link, id: u16, node: &mut Netlink) -> Result<Option<Li
 pub fn raise(attachment: &Attachment, node: &mut Netlink) -> Result<Link> {
     let nic = node.existing_link(&attachment.device.link)?;
     if !nic.up {
-        ensure!(attachment.device.stays != Some(Stay::Uplink), "the uplink {} is down", nic.name);
+        ensure!(attachment.device.stays != Some(StayReason::Uplink), "the uplink {} is down", nic.name);
         // A router's advertisement would give the node a default route there, and make an uplink of the NIC.
         set_if_present(&accept_ra(&nic.name), 0)?;
         node.set_up(&nic.name)?;

@@ -2,23 +2,32 @@
 
 mod cluster_routes;
 mod device;
+mod dhcp_socket;
 mod inside;
 pub mod lower;
 mod network;
-mod wire;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
+use k8s_openapi::jiff::Timestamp;
 use nodeweir_kernel::bpf::{self, Guard, Hook};
 use nodeweir_link::{Limit, Link, Namespace, Netlink};
+use nodeweir_model::dra::dhcp::ClientIdentity;
+use nodeweir_model::dra::{Attachment, ClaimCondition, PodLink, Prepared};
 
 use self::inside::Inside;
-use super::claim::{Attachment, Prepared};
-use super::condition::Condition;
 use super::dhcp::Client;
 use crate::options::Folders;
+
+/// Our folder among the eBPF pins.
+pub const PINS: &str = "dra";
+
+/// The folder in which the attachment's guard is pinned.
+pub fn pins(attachment: &Attachment, bpf_dir: &Path) -> PathBuf {
+    bpf_dir.join(PINS).join(&attachment.id)
+}
 
 pub struct Attacher {
     folders: Folders,
@@ -61,7 +70,7 @@ impl Attacher {
             node.netlink.create_veth(&device.link, original.mac, device.mtu.max(*mtu), "far-end", &node.namespace)?;
             node.netlink.set_up(&device.link)?;
             let outcome = node.namespace.run(|| Ok(self.attach_one(attachment, &mut pod)))?;
-            bpf::unpin(&attachment.pins(&self.folders.bpf_dir))?;
+            bpf::unpin(&pins(attachment, &self.folders.bpf_dir))?;
             nodes.push(outcome.map(|()| node)?);
         }
         Ok(())
@@ -79,7 +88,7 @@ impl Attacher {
     }
 
     fn guard(&self, attachment: &Attachment, link: &Link, pod: &mut Inside) -> Result<()> {
-        let pins = attachment.pins(&self.folders.bpf_dir);
+        let pins = pins(attachment, &self.folders.bpf_dir);
         let granted = attachment.ips();
         let mut guard = Guard::load(&pins, link.mac.0, attachment.guard.then_some(&granted))?;
         pod.namespace.run(|| Ok(guard.attach(self.hook, &link.name, &pins)))??;
@@ -94,7 +103,7 @@ impl Attacher {
     /// Gives a device in the pod what a new DHCP lease says, in the place of what the `old` one said.
     pub fn readdress(&self, claim: &Prepared, old: &Attachment, new: &Attachment) -> Result<()> {
         let Some((mut pod, link)) = self.find(claim, new) else { return Ok(()) };
-        Guard::grant(&new.pins(&self.folders.bpf_dir), new.mac.0, new.guard.then_some(&new.ips()))?;
+        Guard::grant(&pins(new, &self.folders.bpf_dir), new.mac.0, new.guard.then_some(&new.ips()))?;
         network::remove_lease(old, new, &link, &mut pod.netlink)?;
         pod.netlink.set_mtu(&link.name, new.mtu)?;
         network::add_addresses(new, &link, &mut pod.netlink)?;
@@ -117,7 +126,7 @@ impl Attacher {
                     network::remove(attachment, &mut pod.netlink)?;
                 }
                 // Only now, since the pod could send unguarded until the device is out.
-                bpf::unpin(&attachment.pins(&self.folders.bpf_dir))?;
+                bpf::unpin(&pins(attachment, &self.folders.bpf_dir))?;
                 device::restore(attachment)
             };
             release().with_context(|| format!("cannot return {}", attachment.device.link))?;
@@ -130,7 +139,7 @@ impl Attacher {
         let mut node = Netlink::open()?;
         for attachment in &claim.attachments {
             // A rehearsal that was cut short leaves them.
-            bpf::unpin(&attachment.pins(&self.folders.bpf_dir))?;
+            bpf::unpin(&pins(attachment, &self.folders.bpf_dir))?;
             lower::retire(attachment, others, &mut node)?;
         }
         Ok(())
@@ -147,28 +156,24 @@ impl Attacher {
     }
 
     /// How an attached device is now.
-    pub fn observe(&self, claim: &Prepared, attachment: &Attachment) -> Condition {
-        let Some((mut pod, link)) = self.find(claim, attachment) else { return Condition::DeviceMissing };
+    pub fn observe(&self, claim: &Prepared, attachment: &Attachment) -> ClaimCondition {
+        let Some((mut pod, link)) = self.find(claim, attachment) else { return ClaimCondition::DeviceMissing };
         let present = pod.netlink.addresses().unwrap_or_default();
-        let is_missing = |net: &IpNet| !present.iter().any(|it| (it.link, it.net) == (link.index, *net));
-        match attachment.all_addresses().into_iter().find(is_missing) {
-            _ if !link.up => Condition::LinkDown,
-            _ if !link.carrier => Condition::NoCarrier,
-            _ if attachment.lacks_lease() => Condition::NoLease,
-            Some(address) => Condition::AddressMissing(address),
-            None => Condition::Attached,
-        }
+        let addresses = present.iter().filter(|it| it.link == link.index).map(|it| it.net).collect();
+        let found = PodLink { up: link.up, carrier: link.carrier, addresses };
+        ClaimCondition::of_attached(attachment, &found, Timestamp::now())
     }
 
     /// Speaks for the device, wherever that is now.
     pub fn dhcp_client(&self, claim: &Prepared, attachment: &Attachment) -> Result<Client> {
-        let wire = if claim.state.is_attached() {
+        let socket = if claim.state.is_attached() {
             let (pod, link) = self.find(claim, attachment).context("the device is no longer in the pod")?;
-            wire::in_pod(attachment, pod, link)?
+            dhcp_socket::in_pod(attachment, pod, link)?
         } else {
-            wire::on_node(attachment)?
+            dhcp_socket::on_node(attachment)?
         };
-        let taboo = if attachment.moves_nic() { Vec::new() } else { Netlink::open()?.ips()? };
-        Ok(Client { wire, id: attachment.id.clone(), taboo, cluster_ranges: self.cluster_ranges.clone() })
+        let identity = ClientIdentity { mac: attachment.mac, id: attachment.id.clone() };
+        let node_addresses = if attachment.moves_nic() { Vec::new() } else { Netlink::open()?.ips()? };
+        Ok(Client { socket, identity, node_addresses, cluster_ranges: self.cluster_ranges.clone() })
     }
 }

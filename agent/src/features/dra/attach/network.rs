@@ -3,12 +3,11 @@
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use nodeweir_link::{Address, Link, Lookup, Neighbour, Netlink, Route, Target, sysctl};
-use nodeweir_model::Family;
+use nodeweir_model::dra::routes::{PodRule, pod_rules};
+use nodeweir_model::dra::{Attachment, NeighborEntry, RouteEntry};
 
 use super::cluster_routes;
 use super::inside::Inside;
-use crate::features::dra::claim::Attachment;
-use crate::features::dra::parameters::{NeighborEntry, RouteEntry, RuleEntry};
 
 /// Brings the link up. The kernel then announces its addresses, which may have had another MAC in their last pod.
 pub fn start(attachment: &Attachment, link: &Link, pod: &mut Inside) -> Result<()> {
@@ -67,17 +66,7 @@ fn route(entry: RouteEntry, link: &Link) -> Route {
     Route { table: entry.table(), ..Route::new(entry.destination.trunc(), target) }
 }
 
-/// A rule that names no address is for the families that its table has routes of.
 fn lookups(attachment: &Attachment) -> Vec<Lookup> {
-    let routes = attachment.all_routes();
-    let lookup = |rule: &RuleEntry, family: Family| {
-        let is_routed = || routes.iter().any(|it| it.table() == rule.table && family.has(it.destination.addr()));
-        rule.family().map_or_else(is_routed, |own| own == family).then(|| Lookup {
-            priority: rule.priority(),
-            source: rule.source.unwrap_or(family.everything()),
-            destination: rule.destination.unwrap_or(family.everything()),
-            table: rule.table,
-        })
-    };
-    attachment.rules.iter().flat_map(|rule| Family::ALL.map(|family| lookup(rule, family))).flatten().collect()
+    let lookup = |PodRule { priority, source, destination, table }| Lookup { priority, source, destination, table };
+    pod_rules(attachment).into_iter().map(lookup).collect()
 }

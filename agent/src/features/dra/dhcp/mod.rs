@@ -1,9 +1,7 @@
-//! A DHCP client for IPv4 (RFC 2131). It only speaks to the server, and changes no link.
+//! The socket and the timers of the DHCP client. It only speaks to the server, and changes no link.
 
 mod client;
-mod lease;
-mod wire;
+mod socket;
 
-pub use client::{Client, Renewal};
-pub use lease::Lease;
-pub use wire::{Place, Wire};
+pub use client::Client;
+pub use socket::{DhcpLink, DhcpSocket};

@@ -11,20 +11,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
+use k8s_openapi::jiff::Timestamp;
 use nodeweir_link::{Change, Netlink};
 use nodeweir_model::POD_LINK_PREFIX;
+use nodeweir_model::dra::{Attachment, ClaimCondition, Device, Prepared};
 use tokio::sync::watch;
 use tracing::warn;
 
 use self::cluster_ranges::ClusterRanges;
 use super::api;
 use super::attach::Attacher;
-use super::claim::{Attachment, Prepared};
-use super::condition::Condition;
 use super::gates::Gates;
-use super::inventory::{self, Device, Selection};
+use super::inventory::{self, Selection};
 use super::snapshot::{Observed, Snapshot};
-use super::state::State;
 use super::store::Store;
 use crate::options::Options;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
@@ -53,7 +52,7 @@ pub struct Driver {
     /// Those of them that the running pods have routes for.
     routed_ranges: Vec<IpNet>,
     /// By the claim's UID.
-    conditions: HashMap<String, Vec<Condition>>,
+    conditions: HashMap<String, Vec<ClaimCondition>>,
     snapshot: watch::Sender<Snapshot>,
     subscriber: Subscriber,
 }
@@ -147,13 +146,13 @@ impl Driver {
         self.store.claims().filter(|claim| wanted(claim)).map(|claim| claim.uid.clone()).collect()
     }
 
-    fn observe(&self, claim: &Prepared) -> Vec<Condition> {
-        let condition = |attachment: &Attachment| match (&claim.state, claim.state.failure()) {
-            (State::Attached { .. }, _) => self.attacher.observe(claim, attachment),
-            (State::Leasing, _) => Condition::Preparing,
-            _ if attachment.lacks_lease() => Condition::NoLease,
-            (_, Some(cause)) => Condition::AttachFailed(cause.into()),
-            (_, None) => Condition::Prepared,
+    fn observe(&self, claim: &Prepared) -> Vec<ClaimCondition> {
+        let condition = |attachment: &Attachment| {
+            if claim.state.is_attached() {
+                self.attacher.observe(claim, attachment)
+            } else {
+                ClaimCondition::of_unattached(attachment, &claim.state, Timestamp::now())
+            }
         };
         claim.attachments.iter().map(condition).collect()
     }
@@ -201,7 +200,7 @@ impl Driver {
         for claim in self.store.claims().filter(|claim| claim.state.sandbox().is_some()) {
             let conditions = self.conditions.get(&claim.uid).into_iter().flatten();
             for (attachment, condition) in claim.attachments.iter().zip(conditions).filter(|(it, _)| it.moves_nic()) {
-                let lost_carrier = matches!(condition, Condition::NoCarrier | Condition::DeviceMissing);
+                let lost_carrier = matches!(condition, ClaimCondition::NoCarrier | ClaimCondition::DeviceMissing);
                 devices.insert(attachment.device.name.clone(), Device { lost_carrier, ..attachment.device.clone() });
             }
         }

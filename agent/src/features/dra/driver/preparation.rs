@@ -1,20 +1,25 @@
 //! The driver's steps from a claim's plan to its end, apart from sandboxes.
 
 use anyhow::{Context, Result};
+use nodeweir_model::dra::dhcp::Lease;
+use nodeweir_model::dra::{Claim, ClaimState, Parameters, Prepared, plan};
 
 use super::Driver;
-use crate::features::dra::api::Claim;
-use crate::features::dra::claim::Prepared;
-use crate::features::dra::dhcp::{Client, Lease};
-use crate::features::dra::parameters::Parameters;
-use crate::features::dra::plan::plan;
-use crate::features::dra::state::State;
+use crate::features::dra::dhcp::Client;
+use crate::features::dra::nic_facts;
 
 impl Driver {
     pub fn reserve(&mut self, claim: &Claim, parameters: &[Parameters]) -> Result<Prepared> {
         let devices = self.devices()?;
+        let mut nics = Vec::new();
+        for (allocation, parameters) in claim.allocations.iter().zip(parameters) {
+            nics.push(match devices.iter().find(|device| device.name == allocation.device) {
+                Some(device) => Some(nic_facts::read(device, parameters, &mut self.netlink)?),
+                None => None,
+            });
+        }
         let stored: Vec<_> = self.store.claims().collect();
-        let prepared = plan(claim, parameters, &devices, &stored, &mut self.netlink)?;
+        let prepared = plan(claim, parameters, &nics, &stored)?;
         self.save(prepared.clone()).map(|()| prepared)
     }
 
@@ -22,7 +27,7 @@ impl Driver {
     pub fn complete(&mut self, claim: Prepared) -> Result<Prepared> {
         self.attacher.rehearse(&claim)?;
         let waiting_pods = self.stored(&claim.uid)?.waiting_pods;
-        let claim = Prepared { state: State::Prepared, waiting_pods, ..claim };
+        let claim = Prepared { state: ClaimState::Prepared, waiting_pods, ..claim };
         self.save(claim.clone()).map(|()| claim)
     }
 
@@ -30,7 +35,7 @@ impl Driver {
     pub fn completed(&mut self, uid: &str) -> Result<Option<Prepared>> {
         // The last attempt may have stored the claim, and then failed to close its gates.
         self.gates.follow(self.store.claims())?;
-        Ok(self.store.get(uid).filter(|claim| claim.state != State::Leasing).cloned())
+        Ok(self.store.get(uid).filter(|claim| claim.state != ClaimState::Leasing).cloned())
     }
 
     /// Forgets a claim that is released, and removes what it had on the node.

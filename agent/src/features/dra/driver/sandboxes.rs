@@ -1,16 +1,17 @@
 //! Follows the pods' sandboxes with their claims' devices. Each state is stored before the step that it announces.
 
 use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::jiff::Timestamp;
+use nodeweir_cni::agent::Sandbox;
 use nodeweir_link::Namespace;
+use nodeweir_model::dra::{ClaimState, Consumer, Prepared};
 use tracing::{info, warn};
 
 use super::Driver;
-use crate::features::dra::api::{Consumer, Reservation};
-use crate::features::dra::claim::{Attachment, Prepared, Sandbox};
-use crate::features::dra::state::State;
+use crate::features::dra::api::Reservation;
 
 impl Driver {
-    fn set_state(&mut self, claim: &mut Prepared, state: State) -> Result<()> {
+    fn set_state(&mut self, claim: &mut Prepared, state: ClaimState) -> Result<()> {
         claim.network = claim.network.take().filter(|_| state.sandbox().is_some());
         claim.state = state;
         self.save(claim.clone())
@@ -20,12 +21,12 @@ impl Driver {
     pub fn release(&mut self, uid: &str) -> Result<Option<Prepared>> {
         let Some(mut claim) = self.store.get(uid).cloned() else { return Ok(None) };
         let after = match claim.state.clone() {
-            State::Leasing | State::Prepared | State::Failed { .. } => return Ok(Some(claim)),
-            State::Attached { sandbox } => {
-                self.set_state(&mut claim, State::InTransit { sandbox }).map(|()| State::Prepared)?
+            ClaimState::Leasing | ClaimState::Prepared | ClaimState::Failed { .. } => return Ok(Some(claim)),
+            ClaimState::Attached { sandbox } => {
+                self.set_state(&mut claim, ClaimState::InTransit { sandbox }).map(|()| ClaimState::Prepared)?
             }
-            State::InTransit { .. } => State::Prepared,
-            State::RollingBack { cause, .. } => State::Failed { cause },
+            ClaimState::InTransit { .. } => ClaimState::Prepared,
+            ClaimState::RollingBack { cause, .. } => ClaimState::Failed { cause },
         };
         self.attacher.release(&claim)?;
         self.set_state(&mut claim, after)?;
@@ -59,21 +60,22 @@ impl Driver {
         if let Some(path) = &sandbox.network {
             ensure!(path.exists(), "the sandbox has ended, or the agent cannot see {}", path.display());
         }
-        for uid in self.uids(|claim| claim.is_missing_from(sandbox)) {
+        for uid in self.uids(|claim| claim.is_missing_from(&sandbox.pod_uid, &sandbox.id)) {
             let Some(mut claim) = self.release(&uid)? else { continue };
-            ensure!(claim.state != State::Leasing, "claim {claim}: its preparation is not complete");
-            ensure!(!claim.attachments.iter().any(Attachment::lacks_lease), "claim {claim}: it has no DHCP lease");
+            ensure!(claim.state != ClaimState::Leasing, "claim {claim}: its preparation is not complete");
+            let lacks_lease = claim.attachments.iter().any(|it| it.lacks_lease(Timestamp::now()));
+            ensure!(!lacks_lease, "claim {claim}: it has no DHCP lease");
             claim.network.clone_from(&sandbox.network);
-            self.set_state(&mut claim, State::InTransit { sandbox: id() })?;
+            self.set_state(&mut claim, ClaimState::InTransit { sandbox: id() })?;
             let network = sandbox.network.as_ref().context("the pod uses the node's network");
             let outcome =
                 network.and_then(|path| self.confirm(&claim).and_then(|()| self.attacher.attach(&claim, path)));
             if let Err(error) = outcome {
-                self.set_state(&mut claim, State::RollingBack { sandbox: id(), cause: format!("{error:#}") })?;
+                self.set_state(&mut claim, ClaimState::RollingBack { sandbox: id(), cause: format!("{error:#}") })?;
                 self.release(&uid)?;
                 bail!("claim {claim}: {error:#}");
             }
-            self.set_state(&mut claim, State::Attached { sandbox: id() })?;
+            self.set_state(&mut claim, ClaimState::Attached { sandbox: id() })?;
             info!(%claim, "attached the claim's devices");
         }
         Ok(())
@@ -103,7 +105,7 @@ impl Driver {
         match (&claim.network, listed) {
             (Some(path), _) => held.is_none_or(|held| !Namespace::open(path).is_ok_and(|it| it.is(&held))),
             // The first release stored no path.
-            (None, Some(listed)) => held.is_none() || !listed.iter().any(|sandbox| claim.is_in(sandbox)),
+            (None, Some(listed)) => held.is_none() || !listed.iter().any(|sandbox| claim.is_in(&sandbox.id)),
             (None, None) => false,
         }
     }

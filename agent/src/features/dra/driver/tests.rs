@@ -1,9 +1,8 @@
+use nodeweir_cni::agent::Sandbox;
 use nodeweir_lab::Host;
+use nodeweir_model::dra::{Allocation, Claim, Consumer, Parameters};
 
 use super::*;
-use crate::features::dra::api::{Allocation, Claim, Consumer};
-use crate::features::dra::claim::Sandbox;
-use crate::features::dra::parameters::Parameters;
 
 #[test]
 fn a_nic_comes_back_after_a_failed_attach_and_after_its_sandbox() {

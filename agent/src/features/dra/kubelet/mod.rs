@@ -13,15 +13,15 @@ use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use k8s_openapi::jiff::Timestamp;
+use nodeweir_model::dra::{Attachment, DRIVER, Prepared};
 use tonic::server::Grpc;
 use tonic::{Request, Response, Status};
 use tonic_prost::ProstCodec;
 use tracing::{info, warn};
 
 use self::wire::*;
-use super::claim::{Attachment, DRIVER, Prepared};
+use super::gates;
 use super::lifecycle::Lifecycle;
-use super::{gates, inventory};
 use crate::runtime::health::Health;
 use crate::runtime::net;
 
@@ -166,7 +166,7 @@ fn health(plugin: Arc<Plugin>) -> impl Stream<Item = Result<HealthReport, Status
     snapshot.mark_changed();
     stream::unfold((plugin, snapshot), |(plugin, mut snapshot)| async move {
         let _ = tokio::time::timeout(HEALTH_PERIOD, snapshot.changed()).await;
-        let device = |device: &inventory::Device| DeviceHealth {
+        let device = |device: &nodeweir_model::dra::Device| DeviceHealth {
             device: Some(DeviceIdentifier { pool: plugin.node_name.clone(), name: device.name.clone() }),
             health: if device.lost_carrier { UNHEALTHY } else { HEALTHY },
             last_updated: Timestamp::now().as_second(),

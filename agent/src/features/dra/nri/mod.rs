@@ -16,6 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use nodeweir_cni::agent::Sandbox;
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -26,7 +27,6 @@ use tracing::{info, warn};
 use self::frames::{Decoder, Frame, PLUGIN, REQUEST, RESPONSE, RUNTIME};
 use self::wire::*;
 use super::admission::{Admission, Admitted};
-use super::claim::Sandbox;
 use super::lifecycle::Lifecycle;
 use crate::runtime::health::Health;
 use crate::runtime::{Backoff, Due};

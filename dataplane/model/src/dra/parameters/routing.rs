@@ -3,12 +3,13 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use nodeweir_link::{MAIN_TABLE, Mac};
-use nodeweir_model::Family;
 use serde::{Deserialize, Serialize};
 
 use super::text;
+use crate::{Family, Mac};
 
+/// The kernel's number for the table that routes are in by default.
+pub const MAIN_TABLE: u32 = 254;
 /// The table in a pod in which we keep the default route of its primary interface. It is "nw" in ASCII.
 pub const PRIMARY_TABLE: u32 = 0x6e77;
 const DEFAULT_PRIORITY: u32 = 1000;

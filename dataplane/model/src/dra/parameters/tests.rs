@@ -1,17 +1,23 @@
 use std::net::IpAddr;
+use std::slice::from_ref;
 
 use ipnet::IpNet;
-use nodeweir_model::Family;
-use nodeweir_model::arbitrary::{ip, seeded};
 use proptest::collection::{btree_set, vec};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::fields::Interface;
 use super::*;
+use crate::Family;
+use crate::arbitrary::{ip, seeded};
 
 fn merge(class: &Value, claim: &Value) -> Result<Parameters, String> {
-    Parameters::merge([class].into_iter(), [claim].into_iter())
+    Parameters::merge(from_ref(class), from_ref(claim)).map_err(|error| error.to_string())
+}
+
+fn with_fields(mut object: Value, more: Value) -> Value {
+    object.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    object
 }
 
 fn interface(fields: Value) -> Value {
@@ -61,7 +67,7 @@ fn a_bad_parameter_is_named_with_its_value() {
         let problem = merge(&open, &claim).unwrap_err();
         assert!(problem.contains(field) && problem.contains(value), "{problem}");
     }
-    let range = |fields| json!({"ranges": [nodeweir_lab::merge(json!({"cidr": "10.9.0.0/24"}), fields)]});
+    let range = |fields| json!({"ranges": [with_fields(json!({"cidr": "10.9.0.0/24"}), fields)]});
     for (class, expected) in [
         (json!({"mode": "bridge"}), "DeviceClass's parameters: mode: unknown variant `bridge`"),
         (json!({"vlan": 4095}), "vlan: 4095"),
@@ -101,7 +107,7 @@ fn each_limit_opens_its_own_field() {
 fn a_pinned_address_fills_its_range_and_leaves_other_machines_theirs() {
     let range = json!({"cidr": "10.9.0.0/24", "start": "10.9.0.100", "exclude": ["10.9.0.8/30", "10.9.0.101"]});
     let open = json!({"ranges": [range, "fd00:9::/64"]});
-    let limited = nodeweir_lab::merge(open.clone(), json!({"limits": {"addresses": ["10.9.0.0/24"]}}));
+    let limited = with_fields(open.clone(), json!({"limits": {"addresses": ["10.9.0.0/24"]}}));
     let pin = |class, host| merge(class, &interface(json!({"addresses": [format!("10.9.0.{host}/24")]})));
     let hosts = [0, 1, 5, 9, 100, 101, 255];
     assert_eq!(hosts.map(|host| pin(&open, host).is_ok()), hosts.map(|host| host == 100));

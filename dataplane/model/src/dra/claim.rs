@@ -3,23 +3,19 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use ipnet::IpNet;
-use k8s_openapi::jiff::Timestamp;
-pub use nodeweir_cni::agent::Sandbox;
-use nodeweir_link::Mac;
-use nodeweir_model::Family;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::device::Device;
 use super::dhcp::Lease;
-use super::inventory::Device;
 use super::parameters::{Mode, NeighborEntry, RouteEntry, RuleEntry, Sysctl};
-use super::state::State;
+use super::state::ClaimState;
+use crate::{Family, Mac};
 
 pub const DRIVER: &str = "dra.nodeweir.io";
-/// Our folder among the eBPF pins.
-pub const PINS: &str = "dra";
 
 // These are stored as JSON, so a new field needs a default.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -40,7 +36,7 @@ pub struct Prepared {
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_generated: bool,
     #[serde(flatten)]
-    pub state: State,
+    pub state: ClaimState,
     /// The runtime's path to the namespace of the state's sandbox.
     #[serde(default, skip_serializing_if = "is_default")]
     pub network: Option<PathBuf>,
@@ -105,25 +101,22 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 impl Prepared {
-    pub fn is_in(&self, sandbox: &Sandbox) -> bool {
-        self.state.is_attached() && self.state.sandbox() == Some(&sandbox.id)
+    pub fn is_in(&self, sandbox_id: &str) -> bool {
+        self.state.is_attached() && self.state.sandbox() == Some(sandbox_id)
     }
 
-    pub fn is_awaited_by(&self, sandbox: &Sandbox) -> bool {
-        self.waiting_pods.contains(&sandbox.pod_uid) && !self.attachments.is_empty()
+    /// Whether the pod waits for devices that another pod has.
+    pub fn is_awaited_by(&self, pod_uid: &str) -> bool {
+        self.waiting_pods.iter().any(|uid| uid == pod_uid) && !self.attachments.is_empty()
     }
 
-    /// Whether the claim has devices that belong in the sandbox, and are not there.
-    pub fn is_missing_from(&self, sandbox: &Sandbox) -> bool {
-        self.pod_uid == sandbox.pod_uid && !self.attachments.is_empty() && !self.is_in(sandbox)
+    /// Whether the claim has devices that belong in the pod's sandbox, and are not there.
+    pub fn is_missing_from(&self, pod_uid: &str, sandbox_id: &str) -> bool {
+        self.pod_uid == pod_uid && !self.attachments.is_empty() && !self.is_in(sandbox_id)
     }
 }
 
 impl Attachment {
-    pub fn pins(&self, bpf_dir: &Path) -> PathBuf {
-        bpf_dir.join(PINS).join(&self.id)
-    }
-
     pub fn moves_nic(&self) -> bool {
         self.mode.moves_nic(self.vlan)
     }
@@ -132,8 +125,8 @@ impl Attachment {
         self.dhcp.as_ref()?.lease.as_ref()
     }
 
-    pub fn lacks_lease(&self) -> bool {
-        self.dhcp.is_some() && self.lease().is_none_or(|lease| lease.expires <= Timestamp::now())
+    pub fn lacks_lease(&self, now: Timestamp) -> bool {
+        self.dhcp.is_some() && self.lease().is_none_or(|lease| lease.expires <= now)
     }
 
     pub fn set_lease(&mut self, lease: Option<Lease>) {

@@ -4,11 +4,11 @@ use std::iter::successors;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
-use nodeweir_cni::Pool;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::text;
+use crate::dra::pool::Pool;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Value")]

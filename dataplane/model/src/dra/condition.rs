@@ -3,9 +3,20 @@
 use std::fmt;
 
 use ipnet::IpNet;
+use jiff::Timestamp;
+
+use super::claim::Attachment;
+use super::state::ClaimState;
+
+/// An attached device, as it is found in its pod.
+pub struct PodLink {
+    pub up: bool,
+    pub carrier: bool,
+    pub addresses: Vec<IpNet>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum ClaimCondition {
     Attached,
     Preparing,
     PrepareFailed(String),
@@ -19,7 +30,34 @@ pub enum Condition {
     Released,
 }
 
-impl Condition {
+impl ClaimCondition {
+    pub fn of_attached(attachment: &Attachment, link: &PodLink, now: Timestamp) -> Self {
+        if !link.up {
+            return Self::LinkDown;
+        }
+        if !link.carrier {
+            return Self::NoCarrier;
+        }
+        if attachment.lacks_lease(now) {
+            return Self::NoLease;
+        }
+        let missing = attachment.all_addresses().into_iter().find(|net| !link.addresses.contains(net));
+        missing.map_or(Self::Attached, Self::AddressMissing)
+    }
+
+    pub fn of_unattached(attachment: &Attachment, state: &ClaimState, now: Timestamp) -> Self {
+        if *state == ClaimState::Leasing {
+            return Self::Preparing;
+        }
+        if attachment.lacks_lease(now) {
+            return Self::NoLease;
+        }
+        match state.failure() {
+            Some(cause) => Self::AttachFailed(cause.into()),
+            None => Self::Prepared,
+        }
+    }
+
     pub fn is_ready(&self) -> bool {
         *self == Self::Attached
     }
@@ -41,7 +79,7 @@ impl Condition {
     }
 }
 
-impl fmt::Display for Condition {
+impl fmt::Display for ClaimCondition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Attached => "The device is in the pod",

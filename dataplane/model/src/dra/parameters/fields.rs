@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
-use nodeweir_link::Mac;
 use serde::{Deserialize, Serialize};
 
 use super::range::Range;
 use super::routing::{NeighborEntry, RouteEntry, RuleEntry};
 use super::text::{self, Sysctl};
+use crate::Mac;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -3,11 +3,10 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use nodeweir_link::Mac;
-use nodeweir_model::Family;
 
 use super::fields::{Interface, Mode, Parameters};
 use super::routing::{NeighborEntry, PRIMARY_TABLE, RouteEntry, RuleEntry, is_usable};
+use crate::{Family, Mac};
 
 const MAX_ADDRESSES: usize = 16;
 const MAX_ENTRIES: usize = 64;

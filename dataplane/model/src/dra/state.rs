@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(from = "Stored", into = "Stored")]
-pub enum State {
+pub enum ClaimState {
     /// The preparation is not complete. Addresses may have been leased that the attachments do not list yet.
     Leasing,
     /// The devices are on the node, and wait for the pod's sandbox.
@@ -33,7 +33,7 @@ pub enum State {
     },
 }
 
-impl State {
+impl ClaimState {
     /// The sandbox in which devices may be.
     pub fn sandbox(&self) -> Option<&str> {
         match self {
@@ -63,7 +63,7 @@ struct Stored {
     failure: Option<String>,
 }
 
-impl From<Stored> for State {
+impl From<Stored> for ClaimState {
     fn from(Stored { leasing, sandbox, attached, failure }: Stored) -> Self {
         match (sandbox, failure) {
             // Ignore the other fields: no device moves before leasing is complete.
@@ -77,10 +77,10 @@ impl From<Stored> for State {
     }
 }
 
-impl From<State> for Stored {
-    fn from(state: State) -> Self {
+impl From<ClaimState> for Stored {
+    fn from(state: ClaimState) -> Self {
         Self {
-            leasing: state == State::Leasing,
+            leasing: state == ClaimState::Leasing,
             sandbox: state.sandbox().map(Into::into),
             attached: state.is_attached(),
             failure: state.failure().map(Into::into),
@@ -93,16 +93,16 @@ fn each_state_is_stored_as_version_1_has_it() {
     let sandbox = || "s".to_owned();
     let cause = || "c".to_owned();
     for (state, (leasing, sandbox, attached, failure)) in [
-        (State::Leasing, (true, None, false, None)),
-        (State::Prepared, (false, None, false, None)),
-        (State::InTransit { sandbox: sandbox() }, (false, Some("s"), false, None)),
-        (State::Attached { sandbox: sandbox() }, (false, Some("s"), true, None)),
-        (State::RollingBack { sandbox: sandbox(), cause: cause() }, (false, Some("s"), false, Some("c"))),
-        (State::Failed { cause: cause() }, (false, None, false, Some("c"))),
+        (ClaimState::Leasing, (true, None, false, None)),
+        (ClaimState::Prepared, (false, None, false, None)),
+        (ClaimState::InTransit { sandbox: sandbox() }, (false, Some("s"), false, None)),
+        (ClaimState::Attached { sandbox: sandbox() }, (false, Some("s"), true, None)),
+        (ClaimState::RollingBack { sandbox: sandbox(), cause: cause() }, (false, Some("s"), false, Some("c"))),
+        (ClaimState::Failed { cause: cause() }, (false, None, false, Some("c"))),
     ] {
         let stored =
             serde_json::json!({"leasing": leasing, "sandbox": sandbox, "attached": attached, "failure": failure});
         assert_eq!(serde_json::to_value(&state).unwrap(), stored);
-        assert_eq!(serde_json::from_value::<State>(stored).unwrap(), state);
+        assert_eq!(serde_json::from_value::<ClaimState>(stored).unwrap(), state);
     }
 }

@@ -20,6 +20,7 @@ mod text;
 mod validation;
 
 pub use fields::{Mode, Parameters};
+pub use merge::ParameterError;
 pub use range::Range;
-pub use routing::{NeighborEntry, PRIMARY_TABLE, RouteEntry, RuleEntry, is_usable};
+pub use routing::{MAIN_TABLE, NeighborEntry, PRIMARY_TABLE, RouteEntry, RuleEntry, is_usable};
 pub use text::Sysctl;

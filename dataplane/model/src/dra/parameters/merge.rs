@@ -1,24 +1,39 @@
 //! Makes one set of parameters from a class's and a claim's.
 
+use serde_json::Value;
+
 use super::fields::{Interface, Parameters};
 use super::{limits, validation};
 
+/// Each holds the field's name, and what is wrong with its value.
+#[derive(Debug, thiserror::Error)]
+pub enum ParameterError {
+    #[error("the DeviceClass's parameters: {0}")]
+    OfClass(String),
+    #[error("the claim's parameters: {0}")]
+    OfClaim(String),
+    #[error("{0}")]
+    Merged(String),
+}
+
+fn parse(value: &Value) -> Result<Parameters, String> {
+    serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
+}
+
 impl Parameters {
     /// Later entries replace what earlier ones set, and a claim's come after its class's.
-    pub fn merge<'a>(
-        of_class: impl Iterator<Item = &'a serde_json::Value>,
-        of_claim: impl Iterator<Item = &'a serde_json::Value>,
-    ) -> Result<Self, String> {
-        let parse = |value| serde_path_to_error::deserialize::<_, Self>(value).map_err(|error| error.to_string());
+    pub fn merge(of_class: &[Value], of_claim: &[Value]) -> Result<Self, ParameterError> {
         let mut merged = Self::default();
         for value in of_class {
-            merged = parse(value).map_err(|problem| format!("the DeviceClass's parameters: {problem}"))?.over(merged);
+            merged = parse(value).map_err(ParameterError::OfClass)?.over(merged);
         }
         for value in of_claim {
-            let asked = parse(value).and_then(|asked| limits::permit(&merged, &asked).map(|()| asked));
-            merged = asked.map_err(|problem| format!("the claim's parameters: {problem}"))?.over(merged);
+            let asked = parse(value).map_err(ParameterError::OfClaim)?;
+            limits::permit(&merged, &asked).map_err(ParameterError::OfClaim)?;
+            merged = asked.over(merged);
         }
-        validation::validate(&merged).map(|()| merged)
+        validation::validate(&merged).map_err(ParameterError::Merged)?;
+        Ok(merged)
     }
 
     fn over(self, older: Self) -> Self {

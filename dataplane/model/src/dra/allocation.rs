@@ -1,0 +1,34 @@
+//! A ResourceClaim, as the scheduler has allocated it.
+
+use serde_json::Value;
+
+#[derive(Clone, Default)]
+pub struct Claim {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    /// It was made for one pod, and ends with that.
+    pub is_generated: bool,
+    pub consumers: Vec<Consumer>,
+    /// The devices allocated from this driver, except those allocated only for monitoring.
+    pub allocations: Vec<Allocation>,
+}
+
+#[derive(Clone)]
+pub struct Consumer {
+    pub is_pod: bool,
+    pub name: String,
+    pub uid: String,
+}
+
+#[derive(Clone, Default)]
+pub struct Allocation {
+    pub request: String,
+    pub device: String,
+    pub share_id: Option<String>,
+    /// In bits a second.
+    pub bandwidth: Option<u64>,
+    /// Opaque parameters.
+    pub of_class: Vec<Value>,
+    pub of_claim: Vec<Value>,
+}
