@@ -10,6 +10,8 @@ mod plan;
 mod pool;
 pub mod routes;
 mod state;
+#[cfg(test)]
+mod tests;
 
 pub use allocation::{Allocation, Claim, Consumer};
 pub use claim::{Attachment, DRIVER, Dhcp, Original, Prepared};
