@@ -132,14 +132,21 @@ impl Attachment {
     pub fn set_lease(&mut self, lease: Option<Lease>) {
         let Some(dhcp) = &mut self.dhcp else { return };
         let family = if Family::V6.ranges(&self.addresses).is_empty() { Family::V4 } else { Family::V6 };
-        if let Some((mtu, most)) = lease.as_ref().and_then(|lease| lease.mtu).zip(dhcp.max_mtu) {
-            self.mtu = mtu.max(family.least_mtu()).min(most);
+        if let Some(lease) = &lease
+            && let Some(mtu) = lease.mtu
+            && let Some(max_mtu) = dhcp.max_mtu
+        {
+            self.mtu = mtu.max(family.least_mtu()).min(max_mtu);
         }
         dhcp.lease = lease;
     }
 
     pub fn all_addresses(&self) -> Vec<IpNet> {
-        self.addresses.iter().copied().chain(self.lease().map(|lease| lease.address.into())).collect()
+        let mut addresses = self.addresses.clone();
+        if let Some(lease) = self.lease() {
+            addresses.push(lease.address.into());
+        }
+        addresses
     }
 
     pub fn ips(&self) -> Vec<IpAddr> {
@@ -148,8 +155,10 @@ impl Attachment {
 
     /// A destination that the parameters route, in any table, gets no route from the DHCP server.
     pub fn all_routes(&self) -> Vec<RouteEntry> {
-        let is_open = |route: &&RouteEntry| self.routes.iter().all(|own| own.destination != route.destination);
-        self.lease().iter().flat_map(|lease| &lease.routes).filter(is_open).chain(&self.routes).copied().collect()
+        let mut routes = self.lease().map(|lease| lease.routes.clone()).unwrap_or_default();
+        routes.retain(|leased| self.routes.iter().all(|own| own.destination != leased.destination));
+        routes.extend(&self.routes);
+        routes
     }
 }
 

@@ -21,7 +21,7 @@ pub enum Mode {
 }
 
 impl Mode {
-    /// Otherwise the NIC stays on the node, and the pod's device is made for it.
+    /// Whether the NIC itself moves. If not, the pod gets a link that is made on top of it.
     pub fn moves_nic(self, vlan: Option<u16>) -> bool {
         self == Self::Move && vlan.is_none()
     }
@@ -85,7 +85,7 @@ impl Parameters {
         self.interface.dhcp == Some(true)
     }
 
-    /// The ranges in which the device has no pinned address, and so gets any.
+    /// The ranges in which the device has no pinned address. It is leased a free address from each.
     pub fn open_ranges(&self) -> impl Iterator<Item = &Range> {
         self.ranges.iter().filter(|range| self.interface.addresses.iter().all(|it| !range.cidr.contains(&it.addr())))
     }

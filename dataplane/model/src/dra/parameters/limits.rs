@@ -4,6 +4,8 @@ use ipnet::IpNet;
 
 use super::fields::{Interface, Limits, Parameters};
 
+const NOT_ALLOWED: &str = "is not allowed by the class's limits";
+
 pub fn permit(class: &Parameters, asked: &Parameters) -> Result<(), String> {
     let reserved = [
         ("mode", asked.mode.is_some()),
@@ -16,8 +18,13 @@ pub fn permit(class: &Parameters, asked: &Parameters) -> Result<(), String> {
     for (field, given) in reserved {
         require!(!given, "{field}: only a DeviceClass may set it");
     }
-    asked.interface.addresses.iter().try_for_each(|&address| permit_address(class, address))?;
-    class.limits.as_ref().map_or(Ok(()), |limits| limits.permit(asked))
+    for &address in &asked.interface.addresses {
+        permit_address(class, address)?;
+    }
+    if let Some(limits) = &class.limits {
+        limits.permit(asked)?;
+    }
+    Ok(())
 }
 
 /// Other machines have the rest of a range's subnet, so only `limits` can open that to claims.
@@ -27,10 +34,10 @@ fn permit_address(class: &Parameters, address: IpNet) -> Result<(), String> {
         let allowed = limits.addresses.iter().any(|range| range.contains(&ip));
         require!(allowed, "interface.addresses: {address} is outside the class's limits.addresses");
     }
-    let of_subnet = || class.ranges.iter().filter(|range| range.cidr.contains(&ip));
-    let is_for_pods = of_subnet().next().is_none()
-        || of_subnet().any(|range| range.leases(ip))
-        || class.limits.is_some() && of_subnet().all(|range| !range.reserves(ip));
+    let ranges: Vec<_> = class.ranges.iter().filter(|range| range.cidr.contains(&ip)).collect();
+    let is_leased = ranges.iter().any(|range| range.leases(ip));
+    let is_opened_by_limits = class.limits.is_some() && !ranges.iter().any(|range| range.reserves(ip));
+    let is_for_pods = ranges.is_empty() || is_leased || is_opened_by_limits;
     require!(is_for_pods, "interface.addresses: {address} is not among the addresses of the class's range");
     Ok(())
 }
@@ -41,19 +48,26 @@ impl Limits {
         if let Some(mtu) = mtu {
             require!(mtu <= self.max_mtu, "interface.mtu: {mtu} is above the class's limits.maxMtu");
         }
-        let table = asked.routes.iter().find_map(|route| route.table);
-        let sysctl = asked.sysctls.keys().find(|name| !self.sysctls.contains(name));
-        for (field, value, limit, allowed) in [
-            ("interface.hardwareAddr", hardware_addr.map(|it| it.to_string()), "hardwareAddr", self.hardware_addr),
-            ("interface.dhcp", dhcp.map(|it| it.to_string()), "dhcp", self.dhcp),
-            ("routes", asked.routes.first().map(|it| it.destination.to_string()), "routes", self.routes),
-            ("routes", table.map(|it| format!("table {it}")), "tables", self.tables),
-            ("rules", asked.rules.first().map(|it| format!("a rule for table {}", it.table)), "rules", self.rules),
-            ("neighbors", asked.neighbors.first().map(|it| it.destination.to_string()), "neighbors", self.neighbors),
-            ("sysctls", sysctl.map(|it| it.to_string()), "sysctls", false),
-        ] {
-            let Some(value) = value else { continue };
-            require!(allowed, "{field}: {value} is not allowed by the class's limits.{limit}");
+        if let Some(mac) = hardware_addr {
+            require!(self.hardware_addr, "interface.hardwareAddr: {mac} {NOT_ALLOWED}.hardwareAddr");
+        }
+        if let Some(dhcp) = dhcp {
+            require!(self.dhcp, "interface.dhcp: {dhcp} {NOT_ALLOWED}.dhcp");
+        }
+        if let Some(route) = asked.routes.first() {
+            require!(self.routes, "routes: {} {NOT_ALLOWED}.routes", route.destination);
+        }
+        if let Some(table) = asked.routes.iter().find_map(|route| route.table) {
+            require!(self.tables, "routes: table {table} {NOT_ALLOWED}.tables");
+        }
+        if let Some(rule) = asked.rules.first() {
+            require!(self.rules, "rules: a rule for table {} {NOT_ALLOWED}.rules", rule.table);
+        }
+        if let Some(neighbor) = asked.neighbors.first() {
+            require!(self.neighbors, "neighbors: {} {NOT_ALLOWED}.neighbors", neighbor.destination);
+        }
+        for name in asked.sysctls.keys() {
+            require!(self.sysctls.contains(name), "sysctls: {name} {NOT_ALLOWED}.sysctls");
         }
         Ok(())
     }

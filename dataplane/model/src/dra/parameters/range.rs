@@ -81,8 +81,13 @@ impl Range {
 
     /// Jumps over what is excluded, since in IPv6 that can be too much to walk through.
     fn first_from(&self, ip: IpAddr) -> Option<IpAddr> {
-        let jump = |ip, range: &IpNet| if range.contains(&ip) { next(range.broadcast()) } else { Some(ip) };
-        self.exclude.iter().try_fold(ip, jump).filter(|&ip| ip <= self.end)
+        let mut first = ip;
+        for range in &self.exclude {
+            if range.contains(&first) {
+                first = next(range.broadcast())?;
+            }
+        }
+        (first <= self.end).then_some(first)
     }
 }
 
