@@ -26,7 +26,7 @@ pub struct Admission {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Admitted {
-    Surely,
+    Certainly,
     /// A claim that the pod might use could not be read.
     Presumably,
 }
@@ -38,7 +38,7 @@ impl Admission {
         if let Some(claim) =
             self.driver.snapshot.borrow().claims.iter().find(|claim| claim.is_awaited_by(&sandbox.pod_uid))
         {
-            bail!(in_use(claim));
+            bail!(in_use_message(claim));
         }
         if self.lacks_nics(sandbox) {
             let sandbox = sandbox.clone();
@@ -69,13 +69,16 @@ impl Admission {
             |it: &Observed| it.namespace == *namespace && it.pod_uid != *pod_uid && !it.attachments.is_empty();
         let candidates = self.driver.claims().into_iter().filter(is_candidate);
         let fetch = async |prepared: Observed| (self.api.claim(namespace, &prepared.name).await, prepared);
-        let mut admitted = Admitted::Surely;
+        let mut admitted = Admitted::Certainly;
         for (claim, prepared) in futures_util::future::join_all(candidates.map(fetch)).await {
-            let claim = claim.inspect_err(|_| admitted = Admitted::Presumably).ok().flatten();
+            let Ok(claim) = claim else {
+                admitted = Admitted::Presumably;
+                continue;
+            };
             let Some(claim) = claim.filter(|claim| claim.uid == prepared.uid) else { continue };
             let Some(next_consumer) = claim.consumers.iter().find(|pod| pod.uid == *pod_uid).cloned() else { continue };
             if claim.consumers.iter().any(|pod| pod.uid == prepared.pod_uid) {
-                bail!(in_use(&prepared));
+                bail!(in_use_message(&prepared));
             }
             self.driver.worker.ask(move |driver| driver.hand_over(&prepared.uid, next_consumer)).await?;
         }
@@ -84,7 +87,7 @@ impl Admission {
 
     /// Repeats [`admit`](Self::admit) until the outcome is sure or the sandbox has ended, since a runtime that waits
     /// for a CDI device does not ask us again. The pod gets an Event for each new reason.
-    pub async fn insist(self, sandbox: Sandbox) {
+    pub async fn admit_until_certain(self, sandbox: Sandbox) {
         let mut backoff = Backoff::up_to(Duration::from_secs(10));
         // A sandbox with no path gets one attempt, for the Event.
         while sandbox.network.as_ref().is_none_or(|path| path.exists()) {
@@ -106,6 +109,6 @@ impl Admission {
     }
 }
 
-fn in_use(claim: &Observed) -> String {
+fn in_use_message(claim: &Observed) -> String {
     format!("claim {} is in use by pod {}, and a NIC can be in one pod only", claim.name, claim.pod_name)
 }

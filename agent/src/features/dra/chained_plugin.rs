@@ -13,9 +13,9 @@ pub fn install(folders: &Folders) -> Result<()> {
     files::copy_plugin(&folders.cni_bin_dir, chained::NAME, Existing::Replace)
 }
 
-/// A list of plugins that names it.
+/// The path of a CNI configuration whose list of plugins names ours.
 pub fn listed_in(folders: &Folders) -> Option<PathBuf> {
-    let files = fs::read_dir(&folders.cni_conf_dir).into_iter().flatten().flatten().map(|file| file.path());
+    let files = fs::read_dir(&folders.cni_conf_dir).ok()?.flatten().map(|file| file.path());
     files
         .filter(|path| path.extension().is_some_and(|it| it == "conflist"))
         .find(|path| fs::read_to_string(path).is_ok_and(|text| text.contains(&format!("\"{}\"", chained::NAME))))

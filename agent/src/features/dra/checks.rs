@@ -20,18 +20,27 @@ pub fn nri_listens(path: &Path) -> Result<Assessment> {
     }
 }
 
+/// Whether the agent installs the plugin for another CNI's list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ChainedPlugin {
+    Installed,
+    NotInstalled,
+}
+
 /// What keeps a pod from starting without its NICs while no agent runs.
-pub fn gate(flags: &Flags, installs_chained_plugin: bool) -> Result<Assessment> {
-    let fix = format!("set --dra-cni-plugin, and add {} to the end of your CNI's list of plugins", chained::NAME);
-    match chained_plugin::listed_in(&flags.folders) {
-        _ if flags.pod_network => ok("our pod network starts no sandbox without its NICs"),
-        Some(list) if installs_chained_plugin => ok(format!("{} starts no sandbox without its NICs", list.display())),
-        None if installs_chained_plugin => warning(format!("no list of CNI plugins names {}", chained::NAME), &fix),
-        _ if flags.folders.cdi_dir.is_some() => {
-            ok("containers that list their claim wait for it, if the runtime has CDI on")
-        }
-        _ => {
-            warning("while no agent runs, a pod can start without its NICs".into(), &format!("set --cdi-dir, or {fix}"))
-        }
+pub fn gate(flags: &Flags, plugin: ChainedPlugin) -> Result<Assessment> {
+    if flags.pod_network {
+        return ok("our pod network starts no sandbox without its NICs");
     }
+    let fix = format!("set --dra-cni-plugin, and add {} to the end of your CNI's list of plugins", chained::NAME);
+    if plugin == ChainedPlugin::Installed {
+        return match chained_plugin::listed_in(&flags.folders) {
+            Some(list) => ok(format!("{} starts no sandbox without its NICs", list.display())),
+            None => warning(format!("no list of CNI plugins names {}", chained::NAME), &fix),
+        };
+    }
+    if flags.folders.cdi_dir.is_some() {
+        return ok("containers that list their claim wait for it, if the runtime has CDI on");
+    }
+    warning("while no agent runs, a pod can start without its NICs".into(), &format!("set --cdi-dir, or {fix}"))
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nodeweir_cni::nics;
-use nodeweir_model::dra::{DRIVER, Prepared};
+use nodeweir_model::dra::{ClaimState, DRIVER, Prepared};
 use serde_json::json;
 
 use crate::options::Folders;
@@ -32,27 +32,34 @@ impl Gates {
     pub fn open(folders: &Folders) -> Self {
         let markers = nics::markers(&folders.state_dir);
         let cdi_dir = folders.cdi_dir.clone();
-        let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
-        let is_ours = |name: &str| name.starts_with(SPEC_PREFIX) || name.starts_with(files::UNFINISHED_PREFIX);
-        let specs = cdi_dir.iter().flat_map(|it| list(it));
-        let specs = specs.filter(|file| is_ours(&file.file_name().to_string_lossy()));
-        let written =
-            list(&markers).chain(specs).map(|it| (it.path(), fs::read_to_string(it.path()).unwrap_or_default()));
-        Self { written: written.collect(), markers, cdi_dir }
+        let mut paths = files_in(&markers);
+        if let Some(folder) = &cdi_dir {
+            paths.extend(files_in(folder).into_iter().filter(|path| is_our_spec(path)));
+        }
+        let mut written = BTreeMap::new();
+        for path in paths {
+            let text = fs::read_to_string(&path).unwrap_or_default();
+            written.insert(path, text);
+        }
+        Self { markers, cdi_dir, written }
     }
 
-    /// Makes the files say what `claims` do.
-    pub fn follow<'a>(&mut self, claims: impl Iterator<Item = &'a Prepared>) -> Result<()> {
+    /// Writes the files that `claims` need, and removes the others.
+    pub fn update<'a>(&mut self, claims: impl Iterator<Item = &'a Prepared>) -> Result<()> {
         let wanted = self.wanted(claims.filter(|claim| !claim.attachments.is_empty()));
-        for path in Vec::from_iter(self.written.keys().filter(|path| !wanted.contains_key(*path)).cloned()) {
+        let stale: Vec<_> = self.written.keys().filter(|path| !wanted.contains_key(*path)).cloned().collect();
+        for path in stale {
             if path.exists() {
                 fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
             }
             self.written.remove(&path);
         }
         for (path, text) in wanted {
-            if let Some((folder, name)) = path.parent().zip(path.file_name())
-                && (self.written.get(&path) != Some(&text) || !path.exists())
+            if self.written.get(&path) == Some(&text) && path.exists() {
+                continue;
+            }
+            if let Some(folder) = path.parent()
+                && let Some(name) = path.file_name()
             {
                 files::write(folder, &name.to_string_lossy(), 0o644, text.as_bytes(), Existing::Replace)?;
                 self.written.insert(path, text);
@@ -64,15 +71,17 @@ impl Gates {
     fn wanted<'a>(&self, claims: impl Iterator<Item = &'a Prepared>) -> BTreeMap<PathBuf, String> {
         let mut wanted = BTreeMap::<_, String>::new();
         for claim in claims {
-            let sandbox = claim.state.sandbox().filter(|_| claim.state.is_attached()).unwrap_or_default();
+            // A pod's marker names a sandbox only once all of the pod's claims are attached to it.
+            let sandbox = if let ClaimState::Attached { sandbox } = &claim.state { sandbox.as_str() } else { "" };
             let marker = wanted.entry(self.markers.join(nics::marker_name(&claim.pod_uid))).or_insert(sandbox.into());
             if marker != sandbox {
                 marker.clear();
             }
-            wanted.extend(
-                claim.waiting_pods.iter().map(|uid| (self.markers.join(nics::marker_name(uid)), String::new())),
-            );
-            if let Some((folder, network)) = self.cdi_dir.as_ref().zip(claim.network.as_ref())
+            for uid in &claim.waiting_pods {
+                wanted.insert(self.markers.join(nics::marker_name(uid)), String::new());
+            }
+            if let Some(folder) = &self.cdi_dir
+                && let Some(network) = &claim.network
                 && claim.state.is_attached()
             {
                 wanted.insert(folder.join(format!("{SPEC_PREFIX}{}.json", claim.uid)), spec(&claim.uid, network));
@@ -80,6 +89,17 @@ impl Gates {
         }
         wanted
     }
+}
+
+/// Empty if the folder cannot be read.
+fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let Ok(entries) = fs::read_dir(folder) else { return Vec::new() };
+    entries.flatten().map(|entry| entry.path()).collect()
+}
+
+fn is_our_spec(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with(SPEC_PREFIX) || name.starts_with(files::UNFINISHED_PREFIX)
 }
 
 /// The device mounts the sandbox's namespace. That file goes with the sandbox, so a spec that has outlived it lets no

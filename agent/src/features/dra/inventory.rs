@@ -11,7 +11,8 @@ use nodeweir_model::dra::{Device, StayReason, device_name};
 
 /// The link kinds that we offer; hardware has an empty kind. Bridges, tunnels and the like cannot be handed to a pod.
 const KINDS: [&str; 7] = ["", "veth", "vlan", "macvlan", "ipvlan", "bond", "dummy"];
-/// Of the VLAN links that we make.
+const MAX_STACK_DEPTH: usize = 8;
+/// The start of the name of each VLAN link that we make.
 pub const VLAN_LINK_PREFIX: &str = "nwv";
 /// How the common CNI plugins name the node's end of a pod's veth.
 const POD_LINKS: [&str; 7] = [nodeweir_model::POD_LINK_PREFIX, "veth", "cali", "lxc", "eni", "gke", "azv"];
@@ -27,7 +28,7 @@ pub struct Selection {
 /// `sysfs` is the link's folder.
 fn read_device(link: &Link, sysfs: &Path) -> Device {
     let number = |folder: &Path, file| fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok();
-    let last = |path: &Path| Some(path.file_name()?.to_str()?.to_owned());
+    let file_name = |path: &Path| Some(path.file_name()?.to_str()?.to_owned());
     let hardware = sysfs.join("device").canonicalize().unwrap_or_default();
     // A virtio NIC is one level below its PCI function.
     let pci =
@@ -40,9 +41,10 @@ fn read_device(link: &Link, sysfs: &Path) -> Device {
         mtu: link.mtu,
         kind: if link.kind.is_empty() { "physical" } else { &link.kind }.into(),
         megabits: number(sysfs, "speed").filter(|&speed| speed > 0),
-        driver: sysfs.join("device/driver").read_link().ok().and_then(|driver| last(&driver)),
-        pci_bus_id: pci.and_then(last),
-        pcie_root: pci.and_then(|pci| pci.ancestors().filter_map(last).filter(|name| name.starts_with("pci")).last()),
+        driver: sysfs.join("device/driver").read_link().ok().and_then(|driver| file_name(&driver)),
+        pci_bus_id: pci.and_then(file_name),
+        pcie_root: pci
+            .and_then(|pci| pci.ancestors().filter_map(file_name).filter(|name| name.starts_with("pci")).last()),
         numa_node: pci.and_then(|pci| number(pci, "numa_node")),
         is_virtual_function: pci.is_some_and(|pci| pci.join("physfn").exists()),
         virtual_functions: pci.and_then(|pci| number(pci, "sriov_totalvfs")),
@@ -55,43 +57,60 @@ pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], selection: &Sel
     let Selection { patterns, includes_uplink } = selection;
     let links = netlink.links()?;
     let routes = netlink.routes()?;
-    let parent =
-        |index: u32| links.iter().find(|it| it.index == index && it.kind != "veth" && !it.peer_is_elsewhere)?.peer;
-
     let holding = netlink.addresses()?.into_iter().filter(|address| node_addresses.contains(&address.net.addr()));
-    let uplinks: HashSet<_> = holding.map(|address| address.link).chain(netlink.default_links()?).collect();
-    // Find every link that carries an uplink: its bond or bridge members and its parent, recursively.
-    let stack = |index| std::iter::successors(Some(index), move |&index| parent(index)).take(8);
-    let mut carriers = uplinks;
-    for _ in 0..8 {
-        let enslaved =
-            links.iter().filter(|link| link.controller.is_some_and(|it| carriers.contains(&it))).map(|link| link.index);
-        carriers = enslaved.chain(carriers.iter().copied()).flat_map(stack).collect();
-    }
+    let uplinks = holding.map(|address| address.link).chain(netlink.default_links()?).collect();
+    let carriers = carriers_of(uplinks, &links);
     let leads_to_pod = |link: &Link| {
         let host_route = routes.iter().any(|it| {
             it.target == Target::Link(link.index) && it.destination.prefix_len() == it.destination.max_prefix_len()
         });
         link.kind == "veth" && (host_route || POD_LINKS.iter().any(|prefix| link.name.starts_with(prefix)))
     };
-    let is_uplink = |link: &Link| stack(link.index).any(|index| carriers.contains(&index));
-    let fits = |link: &Link| match is_uplink(link) {
-        // A bridge that stays on the node can have children too.
-        true => *includes_uplink && (KINDS.contains(&&*link.kind) || link.kind == "bridge"),
-        false => KINDS.contains(&&*link.kind) && !leads_to_pod(link),
+    let mut devices = Vec::new();
+    for link in &links {
+        let is_free = link.is_ethernet && link.controller.is_none() && !link.name.starts_with(VLAN_LINK_PREFIX);
+        let is_selected = patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&link.name));
+        if !is_free || !is_selected {
+            continue;
+        }
+        let is_uplink = with_parents(link.index, &links).any(|index| carriers.contains(&index));
+        let has_offered_kind = KINDS.contains(&link.kind.as_str());
+        let is_offered = if is_uplink {
+            // A bridge that stays on the node can have children too.
+            *includes_uplink && (has_offered_kind || link.kind == "bridge")
+        } else {
+            has_offered_kind && !leads_to_pod(link)
+        };
+        if !is_offered {
+            continue;
+        }
+        let mut device = read_device(link, &Path::new("/sys/class/net").join(&link.name));
+        if is_uplink {
+            device.stays = Some(StayReason::Uplink);
+        }
+        devices.push(device);
+    }
+    Ok(devices)
+}
+
+/// The uplinks, and every link that carries one: its bond or bridge members and its parent, recursively.
+fn carriers_of(uplinks: HashSet<u32>, links: &[Link]) -> HashSet<u32> {
+    let mut carriers = uplinks;
+    for _ in 0..MAX_STACK_DEPTH {
+        let members = links.iter().filter(|link| link.controller.is_some_and(|it| carriers.contains(&it)));
+        let indexes = members.map(|link| link.index).chain(carriers.iter().copied());
+        carriers = indexes.flat_map(|index| with_parents(index, links)).collect();
+    }
+    carriers
+}
+
+/// The link's index, and those of the links that it is stacked on.
+fn with_parents(index: u32, links: &[Link]) -> impl Iterator<Item = u32> {
+    let parent = |&index: &u32| {
+        let link = links.iter().find(|link| link.index == index)?;
+        if link.kind == "veth" || link.peer_is_elsewhere { None } else { link.peer }
     };
-    let free = links.iter().filter(|link| {
-        link.is_ethernet
-            && link.controller.is_none()
-            && !link.name.starts_with(VLAN_LINK_PREFIX)
-            && fits(link)
-            && (patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&link.name)))
-    });
-    let device = |link: &Link| {
-        let device = read_device(link, &Path::new("/sys/class/net").join(&link.name));
-        Device { stays: is_uplink(link).then_some(StayReason::Uplink).or(device.stays), ..device }
-    };
-    Ok(free.map(device).collect())
+    std::iter::successors(Some(index), parent).take(MAX_STACK_DEPTH)
 }
 
 #[cfg(test)]
@@ -105,7 +124,8 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let pci = root.path().join("devices/pci0000:80/0000:80:01.0/0000:8a:00.1");
         let link = root.path().join("eth1");
-        [&pci.join("physfn"), &link].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+        fs::create_dir_all(pci.join("physfn")).unwrap();
+        fs::create_dir_all(&link).unwrap();
         symlink(&pci, link.join("device")).unwrap();
         symlink("../../bus/pci", pci.join("subsystem")).unwrap();
         symlink("../../bus/pci/drivers/iavf", pci.join("driver")).unwrap();

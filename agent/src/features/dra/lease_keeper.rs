@@ -1,7 +1,7 @@
 //! Keeps the IPAddress objects in step with the claims, whichever nodes come and go.
 //!
-//! A lease has no owner, since it is of the whole cluster and its claim is of a namespace. So every agent watches
-//! both, and ends the leases of claims that are gone.
+//! An IPAddress is cluster-scoped, so a namespaced claim cannot own it, and Kubernetes does not collect it. Every agent
+//! therefore watches both kinds, and ends the leases of claims that are gone.
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
@@ -20,7 +20,7 @@ use crate::sources::Sources;
 pub const NAME: &str = "dra-leases";
 /// The node that has prepared a claim ends its leases at once. The others wait for a random part of this, so that few
 /// of them send the same request.
-const PATIENCE: Duration = Duration::from_secs(10);
+const ORPHAN_DELAY: Duration = Duration::from_secs(10);
 
 pub struct LeaseKeeper {
     api: Client,
@@ -29,7 +29,7 @@ pub struct LeaseKeeper {
     claim_uids: HashMap<Name, String>,
     prepared: Vec<Observed>,
     /// The UIDs of claims that are or were prepared here.
-    familiar: HashSet<String>,
+    prepared_here: HashSet<String>,
     /// When we end the leases of each claim that is gone.
     orphans: HashMap<Holder, Instant>,
 }
@@ -38,25 +38,38 @@ pub fn start(api: Client, runtime: &Runtime, sources: &mut Sources) -> Result<Wo
     let (worker, pending) = runtime.worker(NAME);
     sources.follow(api::leases(), &worker, |this: &mut LeaseKeeper, name, holder| {
         let Ok(ip) = name.name().parse() else { return Due::Never };
-        this.leases.remove(&ip);
-        this.leases.extend(holder.map(|holder| (ip, holder)));
+        match holder {
+            Some(holder) => this.leases.insert(ip, holder),
+            None => this.leases.remove(&ip),
+        };
         Due::SOON
     });
     sources.follow(api::reservations(), &worker, |this: &mut LeaseKeeper, name, reservation| {
         let uid = reservation.map(|it| it.claim_uid);
         let has_ended = this.claim_uids.remove(&name).is_some_and(|old| Some(old) != uid);
-        this.claim_uids.extend(uid.map(|uid| (name, uid)));
+        if let Some(uid) = uid {
+            this.claim_uids.insert(name, uid);
+        }
         Due::soon_if(has_ended)
     });
-    let (leases, claim_uids, prepared, familiar, orphans) = Default::default();
-    let keeper = LeaseKeeper { api, tasks: Handle::current(), leases, claim_uids, prepared, familiar, orphans };
-    pending.start(keeper).map(|()| worker)
+    pending.start(LeaseKeeper {
+        api,
+        tasks: Handle::current(),
+        leases: HashMap::new(),
+        claim_uids: HashMap::new(),
+        prepared: Vec::new(),
+        prepared_here: HashSet::new(),
+        orphans: HashMap::new(),
+    })?;
+    Ok(worker)
 }
 
 impl LeaseKeeper {
     pub fn set_claims(&mut self, claims: Vec<Observed>) -> Due {
-        self.familiar.extend(claims.iter().map(|claim| claim.uid.clone()));
-        Due::soon_if(std::mem::replace(&mut self.prepared, claims) != self.prepared)
+        self.prepared_here.extend(claims.iter().map(|claim| claim.uid.clone()));
+        let has_changed = self.prepared != claims;
+        self.prepared = claims;
+        Due::soon_if(has_changed)
     }
 
     fn exists(&self, name: &Name, uid: &str) -> bool {
@@ -67,18 +80,18 @@ impl LeaseKeeper {
         let is_in_use = |uid: &String| self.prepared.iter().any(|claim| claim.uid == *uid);
         let orphans = self.leases.values().filter(|it| !self.exists(&it.name, &it.uid) && !is_in_use(&it.uid));
         let time = |holder: &Holder| {
-            let share = if self.familiar.contains(&holder.uid) { 0.0 } else { fastrand::f64().sqrt() };
-            self.orphans.get(holder).copied().unwrap_or_else(|| Instant::now() + PATIENCE.mul_f64(share))
+            let share = if self.prepared_here.contains(&holder.uid) { 0.0 } else { fastrand::f64().sqrt() };
+            self.orphans.get(holder).copied().unwrap_or_else(|| Instant::now() + ORPHAN_DELAY.mul_f64(share))
         };
         self.orphans = orphans.map(|holder| (holder.clone(), time(holder))).collect();
         let leased: HashSet<_> = self.leases.values().map(|holder| &holder.uid).collect();
-        self.familiar.retain(|uid| leased.contains(uid) || is_in_use(uid));
+        self.prepared_here.retain(|uid| leased.contains(uid) || is_in_use(uid));
     }
 
     async fn end_orphans(&mut self) -> Vec<Result<()>> {
         let mut outcomes = Vec::new();
         for (Holder { name, uid }, time) in self.orphans.iter_mut().filter(|(_, time)| **time <= Instant::now()) {
-            *time = Instant::now() + PATIENCE;
+            *time = Instant::now() + ORPHAN_DELAY;
             // The watch of claims may be behind that of leases.
             outcomes.push(match self.api.claim_exists(name, uid).await {
                 Ok(false) => self.api.end_leases(uid).await,
@@ -89,7 +102,7 @@ impl LeaseKeeper {
     }
 
     /// Leases again each address in use that has no IPAddress object, as after someone has deleted it.
-    async fn lease_missing(&self) -> Vec<Result<()>> {
+    async fn lease_unleased_addresses(&self) -> Vec<Result<()>> {
         let mut outcomes = Vec::new();
         let is_live = |it: &&Observed| {
             it.state != ClaimState::Leasing && self.exists(&Name::new(&it.namespace, &it.name), &it.uid)
@@ -116,7 +129,7 @@ impl Reconciler for LeaseKeeper {
         }
         self.find_orphans();
         let tasks = self.tasks.clone();
-        let outcomes = [tasks.block_on(self.end_orphans()), tasks.block_on(self.lease_missing())];
+        let outcomes = [tasks.block_on(self.end_orphans()), tasks.block_on(self.lease_unleased_addresses())];
         Ok(Progress::of(outcomes.into_iter().flatten()))
     }
 

@@ -22,28 +22,28 @@ pub struct Lifecycle {
     pub driver: Handle,
     pub nri_connected: AtomicBool,
     /// By the claim's UID.
-    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    claim_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Lifecycle {
     pub fn new(api: Client, driver: Handle) -> Arc<Self> {
-        Arc::new(Self { api, driver, nri_connected: false.into(), turns: Mutex::default() })
+        Arc::new(Self { api, driver, nri_connected: false.into(), claim_locks: Mutex::default() })
     }
 
     /// Serialises the steps of one claim, including their waits for servers. Other claims go on meanwhile.
-    pub async fn turn(&self, uid: &str) -> OwnedMutexGuard<()> {
-        let turn = {
-            let mut turns = threads::lock(&self.turns);
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(uid).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(uid.into(), Arc::downgrade(&turn));
-            turn
+    pub async fn lock_claim(&self, uid: &str) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut claim_locks = threads::lock(&self.claim_locks);
+            claim_locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = claim_locks.get(uid).and_then(Weak::upgrade).unwrap_or_default();
+            claim_locks.insert(uid.into(), Arc::downgrade(&lock));
+            lock
         };
-        turn.lock_owned().await
+        lock.lock_owned().await
     }
 
     pub async fn prepare(&self, namespace: &str, name: &str, uid: &str) -> Result<Prepared> {
-        let _turn = self.turn(uid).await;
+        let _lock = self.lock_claim(uid).await;
         ensure!(
             self.nri_connected.load(Ordering::Relaxed),
             "the container runtime is not connected through NRI, so the pod would start without its NIC; \
@@ -57,9 +57,10 @@ impl Lifecycle {
         let claim = claim.context("the claim is gone")?;
         let outcome = self.prepare_anew(claim.clone()).await;
         if let Err(error) = &outcome {
-            // The kubelet repeats the call, and so this too.
-            let written = self.api.write_claim_failure(&claim, format!("{error:#}")).await;
-            written.unwrap_or_else(|error| debug!("{error:#}"));
+            // A write that fails is tried again when the kubelet repeats its call.
+            if let Err(error) = self.api.write_claim_failure(&claim, format!("{error:#}")).await {
+                debug!("{error:#}");
+            }
         }
         outcome
     }
@@ -80,7 +81,7 @@ impl Lifecycle {
                 claim.attachments[index].addresses.push(IpNet::new_assert(address, range.cidr.prefix_len()));
             }
             if parameters.uses_dhcp() {
-                let lease = self.speak_dhcp(&claim.uid, index, dhcp::Client::acquire).await;
+                let lease = self.run_dhcp_exchange(&claim.uid, index, dhcp::Client::acquire).await;
                 let lease =
                     lease.with_context(|| format!("interface.dhcp: on {}", claim.attachments[index].device.link))?;
                 // Stored at once, so that it is released even if a later step fails.
@@ -92,25 +93,31 @@ impl Lifecycle {
     }
 
     pub async fn unprepare(&self, uid: &str) -> Result<()> {
-        let _turn = self.turn(uid).await;
-        let [first, second] = [uid.to_owned(), uid.to_owned()];
-        let Some(claim) = self.driver.worker.ask(move |driver| driver.release(&first)).await? else { return Ok(()) };
+        let _lock = self.lock_claim(uid).await;
+        let released_uid = uid.to_owned();
+        let Some(claim) = self.driver.worker.ask(move |driver| driver.release(&released_uid)).await? else {
+            return Ok(());
+        };
         for (index, attachment) in claim.attachments.iter().enumerate() {
             let Some(lease) = attachment.lease().cloned() else { continue };
-            if let Err(error) = self.speak_dhcp(uid, index, move |client| client.release(&lease)).await {
+            if let Err(error) = self.run_dhcp_exchange(uid, index, move |client| client.release(&lease)).await {
                 warn!(%claim, "cannot release the DHCP lease, which will expire: {error:#}");
             }
         }
-        self.driver.worker.ask(move |driver| driver.retire(&second)).await?;
+        let retired_uid = uid.to_owned();
+        self.driver.worker.ask(move |driver| driver.retire(&retired_uid)).await?;
         // Other claims keep their addresses for their next pod. The lease keeper frees all that are left.
-        if claim.has_leases && claim.is_generated {
-            self.api.end_leases(uid).await.unwrap_or_else(|error| debug!("{error:#}"));
+        if claim.has_leases
+            && claim.is_generated
+            && let Err(error) = self.api.end_leases(uid).await
+        {
+            debug!("{error:#}");
         }
         Ok(())
     }
 
     /// Runs an exchange for one of the claim's attachments, on a thread of its own.
-    pub async fn speak_dhcp<T: Send + 'static>(
+    pub async fn run_dhcp_exchange<T: Send + 'static>(
         &self,
         uid: &str,
         index: usize,

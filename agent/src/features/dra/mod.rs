@@ -34,6 +34,7 @@ use nodeweir_kernel::bpf;
 
 use self::admission::Admission;
 use self::api::Client;
+use self::checks::ChainedPlugin;
 use self::inventory::Selection;
 use self::kubelet::Plugin;
 use self::lifecycle::Lifecycle;
@@ -68,6 +69,12 @@ pub struct Dra {
     /// Where the container runtime serves NRI
     #[arg(long, value_name = "FILE", default_value = "/var/run/nri/nri.sock")]
     nri_socket: PathBuf,
+}
+
+impl Dra {
+    fn chained_plugin(&self) -> ChainedPlugin {
+        if self.dra_cni_plugin { ChainedPlugin::Installed } else { ChainedPlugin::NotInstalled }
+    }
 }
 
 impl Feature for Dra {
@@ -106,7 +113,8 @@ impl Feature for Dra {
         let publisher = publisher::start(client.clone(), runtime, sources)?;
         let keeper = lease_keeper::start(client.clone(), runtime, sources)?;
         let subscriber = Box::new(move |snapshot: &Snapshot| {
-            let (snapshot, claims) = (snapshot.clone(), snapshot.claims.clone());
+            let claims = snapshot.claims.clone();
+            let snapshot = snapshot.clone();
             publisher.tell(|publisher| publisher.set(snapshot));
             keeper.tell(|keeper| keeper.set_claims(claims));
         });
@@ -134,7 +142,8 @@ impl Feature for Dra {
         examination.must_list(api::leases());
         examination.must_list(queries::service_ranges());
         examination.check_if_served::<ResourceSlice>("nri", || checks::nri_listens(&self.nri_socket));
-        examination.check_if_served::<ResourceSlice>("nic-gate", || checks::gate(&options.flags, self.dra_cni_plugin));
+        examination
+            .check_if_served::<ResourceSlice>("nic-gate", || checks::gate(&options.flags, self.chained_plugin()));
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
@@ -150,7 +159,10 @@ struct Started {
 #[async_trait]
 impl Running for Started {
     async fn serve_plugin(&self, request: &Request) -> Result<()> {
-        if let Request::AttachNics(sandbox) = request { self.admission.admit(sandbox).await.map(drop) } else { Ok(()) }
+        if let Request::AttachNics(sandbox) = request {
+            self.admission.admit(sandbox).await?;
+        }
+        Ok(())
     }
 
     fn status(&self) -> Result<Vec<Section>> {

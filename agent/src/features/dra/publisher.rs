@@ -7,14 +7,14 @@ use k8s_openapi::jiff::Timestamp;
 use nodeweir_model::dra::{Attachment, ClaimCondition, ClaimState, Device};
 use tokio::runtime::Handle;
 
-use super::api::{self, Client};
+use super::api::{self, Client, SlicePool};
 use super::snapshot::{Observed, Snapshot};
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 
 pub const NAME: &str = "dra-publisher";
 /// The most that a slice may hold when a device has a taint.
-const SLICE: usize = 64;
+const DEVICES_PER_SLICE: usize = 64;
 
 #[derive(Clone, PartialEq)]
 struct Inventory {
@@ -37,16 +37,22 @@ pub struct Publisher {
 pub fn start(api: Client, runtime: &Runtime, sources: &mut Sources) -> Result<Worker<Publisher>> {
     let (worker, pending) = runtime.worker(NAME);
     sources.follow(api::own_slices(&api.node_name), &worker, |this: &mut Publisher, name, slice| {
-        Due::soon_if(if slice.is_some() {
-            this.slices.insert(name.name().into())
-        } else {
-            this.slices.remove(name.name())
-        })
+        let has_changed = match slice {
+            Some(()) => this.slices.insert(name.name().into()),
+            None => this.slices.remove(name.name()),
+        };
+        Due::soon_if(has_changed)
     });
-    let (inventory, published, slices, claims, reported) = Default::default();
-    pending
-        .start(Publisher { api, tasks: Handle::current(), inventory, published, slices, claims, reported })
-        .map(|()| worker)
+    pending.start(Publisher {
+        api,
+        tasks: Handle::current(),
+        inventory: None,
+        published: None,
+        slices: BTreeSet::new(),
+        claims: Vec::new(),
+        reported: HashMap::new(),
+    })?;
+    Ok(worker)
 }
 
 impl Publisher {
@@ -66,9 +72,12 @@ impl Publisher {
         }
         let mut outcomes = Vec::new();
         for claim in self.claims.iter().filter(|claim| claim.state != ClaimState::Leasing) {
-            if self.reported.get(&claim.uid).is_none_or(|last| !says_the_same(last, claim)) {
+            if self.reported.get(&claim.uid).is_none_or(|last| !has_same_status(last, claim)) {
                 let outcome = self.api.write_claim_status(claim, &claim.conditions).await;
-                outcomes.push(outcome.map(|()| _ = self.reported.insert(claim.uid.clone(), claim.clone())));
+                if outcome.is_ok() {
+                    self.reported.insert(claim.uid.clone(), claim.clone());
+                }
+                outcomes.push(outcome);
             }
         }
         outcomes
@@ -76,13 +85,13 @@ impl Publisher {
 
     async fn publish(&mut self, inventory: Inventory) -> Result<()> {
         let api = &self.api;
-        let parts = inventory.devices.chunks(SLICE);
+        let parts = inventory.devices.chunks(DEVICES_PER_SLICE);
         let names: Vec<_> = (0..parts.len()).map(|number| format!("nodeweir-{number}-{}", api.node_name)).collect();
         if self.published.as_ref() != Some(&inventory) || !names.iter().all(|name| self.slices.contains(name)) {
             // The generation must rise even across a restart. Using the time ensures that without storing a counter.
-            let generation = Timestamp::now().as_millisecond();
+            let pool = SlicePool { generation: Timestamp::now().as_millisecond(), slice_count: names.len() };
             for (name, devices) in names.iter().zip(parts) {
-                api.write_resource_slice(name, &inventory.node_uid, (generation, names.len()), devices).await?;
+                api.write_resource_slice(name, &inventory.node_uid, pool, devices).await?;
                 self.slices.insert(name.clone());
             }
             self.published = Some(inventory);
@@ -95,10 +104,10 @@ impl Publisher {
     }
 }
 
-/// A renewed DHCP lease, for one, changes nothing in a claim's status.
-fn says_the_same(one: &Observed, other: &Observed) -> bool {
+/// Compares only what a claim's status shows, so that a renewed DHCP lease causes no write.
+fn has_same_status(one: &Observed, other: &Observed) -> bool {
     let addresses = |claim: &Observed| claim.attachments.iter().map(Attachment::all_addresses).collect::<Vec<_>>();
-    (&one.pod_uid, &one.conditions, addresses(one)) == (&other.pod_uid, &other.conditions, addresses(other))
+    one.pod_uid == other.pod_uid && one.conditions == other.conditions && addresses(one) == addresses(other)
 }
 
 impl Reconciler for Publisher {

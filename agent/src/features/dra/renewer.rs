@@ -18,63 +18,77 @@ use super::snapshot::Observed;
 /// Leases go by the wall clock, which can jump while we sleep.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
-/// A claim's UID, and the index of one of its attachments.
-type Key = (String, usize);
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct AttachmentKey {
+    claim_uid: String,
+    /// Among the claim's attachments.
+    index: usize,
+}
 
-fn leases(claims: &[Observed]) -> HashMap<Key, Option<Lease>> {
+/// Each attachment that uses DHCP, with its lease if it has one.
+fn leases(claims: &[Observed]) -> HashMap<AttachmentKey, Option<Lease>> {
     let mut leases = HashMap::new();
     for claim in claims.iter().filter(|claim| claim.state != ClaimState::Leasing) {
-        let each = claim.attachments.iter().enumerate().filter(|(_, it)| it.dhcp.is_some());
-        leases.extend(each.map(|(index, it)| ((claim.uid.clone(), index), it.lease().cloned())));
+        for (index, attachment) in claim.attachments.iter().enumerate() {
+            if let Some(dhcp) = &attachment.dhcp {
+                leases.insert(AttachmentKey { claim_uid: claim.uid.clone(), index }, dhcp.lease.clone());
+            }
+        }
     }
     leases
 }
 
 pub async fn run(lifecycle: Arc<Lifecycle>) {
     let mut snapshot = lifecycle.driver.snapshot.clone();
-    let mut retries = HashMap::<Key, Timestamp>::new();
+    let mut retries = HashMap::<AttachmentKey, Timestamp>::new();
     loop {
         let all = leases(&snapshot.borrow_and_update().claims);
         let now = Timestamp::now();
         retries.retain(|key, _| all.contains_key(key));
-        let time = |key: &Key| retries.get(key).copied().or(all[key].as_ref().map(|it| it.renews)).unwrap_or(now);
+        let time = |key: &AttachmentKey| match (retries.get(key), &all[key]) {
+            (Some(&retry), _) => retry,
+            (None, Some(lease)) => lease.renews,
+            (None, None) => now,
+        };
         let due: Vec<_> = all.keys().filter(|key| time(key) <= now).collect();
         if due.is_empty() {
             let Some(next) = all.keys().map(time).min() else {
                 let Ok(()) = snapshot.changed().await else { return };
                 continue;
             };
-            let _ =
-                tokio::time::timeout(now.duration_until(next).unsigned_abs().min(LONGEST_SLEEP), snapshot.changed())
-                    .await;
+            let pause = now.duration_until(next).unsigned_abs().min(LONGEST_SLEEP);
+            let _ = tokio::time::timeout(pause, snapshot.changed()).await;
             continue;
         }
-        let outcomes = join_all(due.iter().map(|key| attend(&lifecycle, key))).await;
+        let outcomes = join_all(due.iter().map(|key| renew_or_acquire(&lifecycle, key))).await;
         for (key, outcome) in due.into_iter().zip(outcomes) {
             let Err(error) = outcome else {
                 retries.remove(key);
                 continue;
             };
-            if retries.insert(key.clone(), next_attempt(all[key].as_ref(), Timestamp::now())).is_none() {
+            let retry = next_attempt(all[key].as_ref(), Timestamp::now());
+            let is_first_failure = retries.insert(key.clone(), retry).is_none();
+            if is_first_failure {
                 let claims = lifecycle.driver.claims();
-                let claim = claims.iter().find(|claim| claim.uid == key.0).map(|it| it.claim.to_string());
+                let claim = claims.iter().find(|claim| claim.uid == key.claim_uid).map(|it| it.claim.to_string());
                 warn!(claim, "cannot renew a DHCP lease: {error:#}; will retry");
             }
         }
     }
 }
 
-async fn attend(lifecycle: &Lifecycle, key @ (uid, index): &Key) -> Result<()> {
-    let _turn = lifecycle.turn(uid).await;
+async fn renew_or_acquire(lifecycle: &Lifecycle, key: &AttachmentKey) -> Result<()> {
+    let AttachmentKey { claim_uid: uid, index } = key;
+    let _lock = lifecycle.lock_claim(uid).await;
     let Some(lease) = leases(&lifecycle.driver.claims()).remove(key) else { return Ok(()) };
     let Some(lease) = lease else {
-        let lease = lifecycle.speak_dhcp(uid, *index, Client::acquire).await?;
+        let lease = lifecycle.run_dhcp_exchange(uid, *index, Client::acquire).await?;
         info!(address = %lease.address, "a claim has a DHCP lease again");
         return lifecycle.set_lease(uid, *index, Some(lease)).await;
     };
     let address = lease.address;
     let expires = lease.expires;
-    match lifecycle.speak_dhcp(uid, *index, move |client| client.renew(lease)).await {
+    match lifecycle.run_dhcp_exchange(uid, *index, move |client| client.renew(lease)).await {
         Ok(Renewal::Extended(lease)) => return lifecycle.set_lease(uid, *index, Some(lease)).await,
         Ok(Renewal::Refused) => warn!(%address, "the DHCP server has taken back a claim's address"),
         _ if Timestamp::now() >= expires => warn!(%address, "a claim's DHCP lease has expired"),

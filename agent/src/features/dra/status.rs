@@ -35,7 +35,9 @@ impl Row for NicStatus {
     fn cells(&self) -> Vec<String> {
         let device = self.vlan.map_or(self.device.clone(), |id| format!("{} (VLAN {id})", self.device));
         let mut addresses: Vec<_> = self.addresses.iter().map(IpNet::to_string).collect();
-        addresses.extend(self.dhcp_lease_expires.map(|time| format!("(DHCP until {time:.0})")));
+        if let Some(time) = self.dhcp_lease_expires {
+            addresses.push(format!("(DHCP until {time:.0})"));
+        }
         let state = if self.attached { "attached" } else { "prepared" };
         let state =
             if self.reason.eq_ignore_ascii_case(state) { state.into() } else { format!("{state} ({})", self.reason) };
@@ -81,8 +83,12 @@ pub fn samples(claims: &[Observed], bpf_dir: &Path) -> Vec<Sample> {
     for (claim, attachment, condition) in devices(claims) {
         let ready =
             Sample::gauge("claim_ready", "Whether a claimed device works in its pod", condition.is_ready().into());
-        let traffic = Guard::traffic(&pins(attachment, bpf_dir)).into_iter().flat_map(traffic_samples);
-        samples.extend(traffic.chain([ready]).map(|it| {
+        let mut of_device = Vec::new();
+        if let Some(traffic) = Guard::traffic(&pins(attachment, bpf_dir)) {
+            of_device.extend(traffic_samples(traffic));
+        }
+        of_device.push(ready);
+        samples.extend(of_device.into_iter().map(|it| {
             it.by("namespace", &claim.namespace)
                 .by("claim", &claim.name)
                 .by("request", &attachment.request)

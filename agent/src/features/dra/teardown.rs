@@ -23,7 +23,7 @@ pub fn run(cleanup: &mut Cleanup) {
 
 /// Returns every claimed NIC to the node, and forgets the claims.
 fn return_all(folders: &Folders) -> Result<Vec<String>> {
-    Gates::open(folders).follow([].iter())?;
+    Gates::open(folders).update([].iter())?;
     let _ = std::fs::remove_dir(nics::markers(&folders.state_dir));
     let path = Store::path(&folders.state_dir);
     if !path.exists() {
@@ -33,9 +33,9 @@ fn return_all(folders: &Folders) -> Result<Vec<String>> {
     let store = Store::open(&folders.state_dir)?;
     // Collected first, so that one failure does not stop the rest.
     let mut outcomes: Vec<_> = store.claims().map(|claim| attacher.release(claim)).collect();
-    store
-        .claims()
-        .for_each(|claim| end_dhcp_leases(&attacher, &Prepared { state: ClaimState::Prepared, ..claim.clone() }));
+    for claim in store.claims() {
+        end_dhcp_leases(&attacher, &Prepared { state: ClaimState::Prepared, ..claim.clone() });
+    }
     outcomes.extend(store.claims().map(|claim| attacher.retire(claim, &[])));
     outcomes.into_iter().collect::<Result<()>>()?;
     let _ = std::fs::remove_dir(folders.state_dir.join("netns"));
@@ -45,7 +45,8 @@ fn return_all(folders: &Folders) -> Result<Vec<String>> {
 
 /// A lease that cannot be released expires by itself.
 fn end_dhcp_leases(attacher: &Attacher, claim: &Prepared) {
-    for (attachment, lease) in claim.attachments.iter().filter_map(|it| Some((it, it.lease()?))) {
+    for attachment in &claim.attachments {
+        let Some(lease) = attachment.lease() else { continue };
         let _ = attacher.dhcp_client(claim, attachment).and_then(|client| client.release(lease));
     }
 }

@@ -1,7 +1,9 @@
 //! ResourceClaims: what is allocated to them, and their status.
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim, ResourceClaimSpec};
+use k8s_openapi::api::resource::v1::{
+    DeviceAllocationConfiguration, DeviceRequestAllocationResult, ResourceClaim, ResourceClaimSpec,
+};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
 use nodeweir_model::dra::{Allocation, Attachment, Claim, ClaimCondition, Consumer, DRIVER, Prepared};
@@ -36,28 +38,14 @@ impl Client {
         };
         let status = status.unwrap_or_default();
         let devices = status.allocation.and_then(|it| it.devices).context("the claim is not allocated")?;
+        let config = devices.config.as_deref().unwrap_or_default();
         let allocation = |result: DeviceRequestAllocationResult| {
-            let applies =
-                |request: &String| *request == result.request || result.request.split('/').next() == Some(request);
-            let parameters = |source| {
-                let entries = devices.config.iter().flatten().filter(|entry| entry.source == source);
-                let entries = entries
-                    .filter(|entry| entry.requests.as_ref().is_none_or(|it| it.is_empty() || it.iter().any(applies)));
-                entries
-                    .filter_map(|entry| entry.opaque.clone())
-                    .filter(|it| it.driver == DRIVER)
-                    .map(|it| it.parameters.0)
-                    .collect()
-            };
             // The scheduler gives the whole capacity to a request that names no bandwidth. We set no limit for it.
-            let capacities =
-                result.consumed_capacity.iter().flatten().filter(|_| asks_for_capacity(&spec, &result.request));
+            let bandwidth = if asks_for_capacity(&spec, &result.request) { consumed_bandwidth(&result) } else { None };
             Allocation {
-                bandwidth: capacities
-                    .filter(|(name, _)| name.ends_with("bandwidth"))
-                    .find_map(|(_, it)| quantity(&it.0)),
-                of_class: parameters("FromClass"),
-                of_claim: parameters("FromClaim"),
+                bandwidth,
+                of_class: opaque_parameters(config, "FromClass", &result.request),
+                of_claim: opaque_parameters(config, "FromClaim", &result.request),
                 request: result.request,
                 device: result.device,
                 share_id: result.share_id,
@@ -110,7 +98,9 @@ impl Client {
             "reason": condition.reason(), "message": condition.to_string(), "lastTransitionTime": Timestamp::now(),
         });
         let mut status = json!({"driver": DRIVER, "pool": self.node_name, "device": device, "conditions": [ready]});
-        share_id.iter().for_each(|id| status["shareID"] = id.as_str().into());
+        if let Some(id) = share_id {
+            status["shareID"] = id.as_str().into();
+        }
         status
     }
 
@@ -123,24 +113,49 @@ impl Client {
         let outcome =
             call(claims.patch_status(name.name(), &PatchParams::apply(DRIVER).force(), &Patch::Apply(patch))).await;
         // If the claim was deleted, recreated or deallocated, there is no status to report.
-        let is_obsolete = async || {
-            self.claim(name.namespace(), name.name())
-                .await
-                .map_or(code(&outcome) == Some(422), |it| it.is_none_or(|it| it.uid != uid))
-        };
-        if outcome.is_err() && is_obsolete().await {
-            return Ok(());
+        if outcome.is_err() {
+            let is_obsolete = match self.claim(name.namespace(), name.name()).await {
+                Ok(current) => current.is_none_or(|claim| claim.uid != uid),
+                Err(_) => code(&outcome) == Some(422),
+            };
+            if is_obsolete {
+                return Ok(());
+            }
         }
         outcome.map(drop).with_context(|| format!("cannot write the status of claim {name}"))
     }
 }
 
+/// This driver's parameters from `source` that apply to the request. An entry that names no request applies to all.
+fn opaque_parameters(config: &[DeviceAllocationConfiguration], source: &str, request: &str) -> Vec<Value> {
+    let main_request = request.split_once('/').map_or(request, |(name, _)| name);
+    let mut parameters = Vec::new();
+    for entry in config.iter().filter(|entry| entry.source == source) {
+        let named = entry.requests.as_deref().unwrap_or_default();
+        let applies = named.is_empty() || named.iter().any(|name| name == request || name == main_request);
+        if applies
+            && let Some(opaque) = &entry.opaque
+            && opaque.driver == DRIVER
+        {
+            parameters.push(opaque.parameters.0.clone());
+        }
+    }
+    parameters
+}
+
+fn consumed_bandwidth(result: &DeviceRequestAllocationResult) -> Option<u64> {
+    let capacities = result.consumed_capacity.as_ref()?;
+    capacities.iter().filter(|(name, _)| name.ends_with("bandwidth")).find_map(|(_, amount)| quantity(&amount.0))
+}
+
 /// `request` is `name` or `name/subrequest`.
 fn asks_for_capacity(spec: &ResourceClaimSpec, request: &str) -> bool {
     let (name, alternative) = request.split_once('/').unwrap_or((request, ""));
-    spec.devices.iter().flat_map(|it| &it.requests).flatten().filter(|it| it.name == name).any(|it| {
-        it.exactly.as_ref().is_some_and(|it| it.capacity.is_some())
-            || it.first_available.iter().flatten().any(|it| it.name == alternative && it.capacity.is_some())
+    let requests = spec.devices.as_ref().and_then(|it| it.requests.as_deref()).unwrap_or_default();
+    requests.iter().filter(|it| it.name == name).any(|request| {
+        let alternatives = request.first_available.as_deref().unwrap_or_default();
+        request.exactly.as_ref().is_some_and(|it| it.capacity.is_some())
+            || alternatives.iter().any(|it| it.name == alternative && it.capacity.is_some())
     })
 }
 

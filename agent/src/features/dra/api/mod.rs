@@ -8,4 +8,4 @@ mod resource_slices;
 pub use claims::{Reservation, reservations};
 pub use client::Client;
 pub use leases::{Holder, leases};
-pub use resource_slices::own_slices;
+pub use resource_slices::{SlicePool, own_slices};

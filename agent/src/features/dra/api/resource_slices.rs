@@ -18,13 +18,19 @@ pub fn own_slices(node_name: &str) -> Query<objects::ResourceSlice, ()> {
         .optional()
 }
 
+/// What all of the node's slices have in common.
+#[derive(Clone, Copy)]
+pub struct SlicePool {
+    pub generation: i64,
+    pub slice_count: usize,
+}
+
 impl Client {
-    /// `pool` holds the pool's generation and its number of slices.
     pub async fn write_resource_slice(
         &self,
         name: &str,
         node_uid: &str,
-        pool: (i64, usize),
+        pool: SlicePool,
         devices: &[Device],
     ) -> Result<()> {
         let node = &self.node_name;
@@ -33,7 +39,7 @@ impl Client {
             "metadata": {"name": name, "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid, "controller": true}]},
             "spec": {
                 "driver": DRIVER, "nodeName": node,
-                "pool": {"name": node, "generation": pool.0, "resourceSliceCount": pool.1},
+                "pool": {"name": node, "generation": pool.generation, "resourceSliceCount": pool.slice_count},
                 "devices": devices.iter().map(device).collect::<Vec<_>>(),
             },
         });

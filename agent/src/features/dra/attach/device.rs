@@ -5,7 +5,7 @@ use nodeweir_link::{Address, Child, Edit, Link, Namespace, Netlink};
 use nodeweir_model::dra::{Attachment, Mode};
 use tracing::warn;
 
-use super::inside::Inside;
+use super::entered_namespace::EnteredNamespace;
 use super::lower;
 
 const TAG: &str = "nodeweir claim ";
@@ -24,19 +24,23 @@ pub fn ifb_name(attachment: &Attachment) -> String {
     format!("nwb{}", &attachment.id[attachment.id.len().saturating_sub(12)..])
 }
 
-/// The node is this thread's namespace.
-pub fn bring_in(attachment: &Attachment, pod: &mut Inside) -> Result<Link> {
+/// Moves the device into the pod, or makes it there. This thread's namespace counts as the node's.
+pub fn bring_in(attachment: &Attachment, pod: &mut EnteredNamespace) -> Result<Link> {
     let Attachment { name, mac, mtu, .. } = attachment;
     let mut node = Netlink::open()?;
     ensure!(pod.netlink.link(name)?.is_none(), "the pod already has a link of that name");
-    let lower = match attachment.moves_nic() {
-        true => node.existing_link(&attachment.device.link)?,
-        false => lower::raise(attachment, &mut node)?,
+    let lower = if attachment.moves_nic() {
+        node.existing_link(&attachment.device.link)?
+    } else {
+        lower::raise(attachment, &mut node)?
     };
     let mac = Some(*mac).filter(|mac| *mac != lower.mac && attachment.mode != Mode::Ipvlan);
     let edit = Edit { namespace: Some(&pod.namespace), name: Some(name), mac, mtu: Some(*mtu) };
     match attachment.mode {
-        Mode::Move => node.set_alias(&lower.name, tag(attachment)).and_then(|()| node.edit(&lower, edit))?,
+        Mode::Move => {
+            node.set_alias(&lower.name, tag(attachment))?;
+            node.edit(&lower, edit)?;
+        }
         Mode::Macvlan => node.create_child(Child::Macvlan, &lower, edit)?,
         Mode::Ipvlan => node.create_child(Child::Ipvlan, &lower, edit)?,
     }
@@ -55,7 +59,7 @@ pub fn find(attachment: &Attachment, pod: &mut Netlink) -> Result<Option<Link>> 
     let mut links = pod.links()?;
     let tag = tag(attachment);
     links.retain(|link| {
-        link.alias == tag || link.name == attachment.name && link.kind == kind && link.mac == attachment.mac
+        link.alias == tag || (link.name == attachment.name && link.kind == kind && link.mac == attachment.mac)
     });
     Ok(links.into_iter().max_by_key(|link| link.alias == tag))
 }
@@ -86,7 +90,9 @@ pub fn restore(attachment: &Attachment) -> Result<()> {
     if original.up {
         node.set_up(name)?;
     }
-    original.addresses.iter().try_for_each(|&net| node.add_address(Address { link: link.index, net }))?;
+    for &net in &original.addresses {
+        node.add_address(Address { link: link.index, net })?;
+    }
     for route in &original.routes {
         // The node may have changed so that a route no longer fits, and that must not keep the NIC claimed.
         if let Err(error) = node.restore_route(route, link.index) {

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use crate::features::dra::inventory::VLAN_LINK_PREFIX;
 
 /// With these, and with no address, the node neither answers on a VLAN nor routes for it.
-const SILENCE: [(&str, &str, i64); 4] =
+const ISOLATING_SYSCTLS: [(&str, &str, i64); 4] =
     [("ipv4", "arp_ignore", 8), ("ipv4", "forwarding", 0), ("ipv4", "rp_filter", 1), ("ipv6", "disable_ipv6", 1)];
 
 /// The name marks the link as ours from its first moment.
@@ -31,8 +31,8 @@ fn set_if_present(setting: &str, value: i64) -> Result<()> {
 
 /// The link that the administrator has made for this VLAN, which we use and never change.
 pub fn foreign_vlan(nic: &Link, id: u16, node: &mut Netlink) -> Result<Option<Link>> {
-    let is_it = |it: &Link| (it.peer, it.vlan) == (Some(nic.index), Some(id)) && !it.peer_is_elsewhere;
-    Ok(node.links()?.into_iter().find(|it| is_it(it) && it.name != vlan_name(&nic.name, id)))
+    let is_vlan = |link: &Link| link.peer == Some(nic.index) && link.vlan == Some(id) && !link.peer_is_elsewhere;
+    Ok(node.links()?.into_iter().find(|link| is_vlan(link) && link.name != vlan_name(&nic.name, id)))
 }
 
 /// Returns the link, made if need be, and up.
@@ -53,7 +53,7 @@ pub fn raise(attachment: &Attachment, node: &mut Netlink) -> Result<Link> {
     if node.link(&name)?.is_none() {
         node.create_child(Child::Vlan(id), &nic, Edit { name: Some(&name), ..Edit::default() })?;
     }
-    for (family, setting, value) in SILENCE {
+    for (family, setting, value) in ISOLATING_SYSCTLS {
         set_if_present(&format!("net/{family}/conf/{name}/{setting}"), value)?;
     }
     node.set_up(&name)?;
@@ -63,11 +63,13 @@ pub fn raise(attachment: &Attachment, node: &mut Netlink) -> Result<Link> {
 /// Undoes [`raise`], as far as none of the `others` needs it.
 pub fn retire(attachment: &Attachment, others: &[&Attachment], node: &mut Netlink) -> Result<()> {
     let Attachment { device, original, vlan, .. } = attachment;
-    let on_nic = || others.iter().filter(|other| other.device.link == device.link);
-    if let Some(id) = vlan.filter(|_| on_nic().all(|other| other.vlan != *vlan)) {
+    let on_nic: Vec<_> = others.iter().filter(|other| other.device.link == device.link).collect();
+    if let Some(id) = *vlan
+        && on_nic.iter().all(|other| other.vlan != Some(id))
+    {
         node.delete_link(&vlan_name(&device.link, id))?;
     }
-    if original.up || on_nic().next().is_some() {
+    if original.up || !on_nic.is_empty() {
         return Ok(());
     }
     // Since we raised it, the name may have gone to another NIC, or the node may have begun to use this one.
@@ -79,5 +81,8 @@ pub fn retire(attachment: &Attachment, others: &[&Attachment], node: &mut Netlin
     if !is_in_use {
         node.set_down(&nic.name)?;
     }
-    original.accept_ra.map_or(Ok(()), |value| set_if_present(&accept_ra(&nic.name), value))
+    if let Some(value) = original.accept_ra {
+        set_if_present(&accept_ra(&nic.name), value)?;
+    }
+    Ok(())
 }

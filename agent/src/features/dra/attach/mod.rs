@@ -3,7 +3,7 @@
 mod cluster_routes;
 mod device;
 mod dhcp_socket;
-mod inside;
+mod entered_namespace;
 pub mod lower;
 mod network;
 
@@ -17,7 +17,7 @@ use nodeweir_link::{Limit, Link, Namespace, Netlink};
 use nodeweir_model::dra::dhcp::ClientIdentity;
 use nodeweir_model::dra::{Attachment, ClaimCondition, PodLink, Prepared};
 
-use self::inside::Inside;
+use self::entered_namespace::EnteredNamespace;
 use super::dhcp::Client;
 use crate::options::Folders;
 
@@ -47,36 +47,38 @@ impl Attacher {
     }
 
     /// After a reboot the mount point exists, but holds no namespace.
-    fn enter(&self, claim: &Prepared) -> Option<Inside> {
-        Inside::of(Namespace::open(&self.namespace_mount(claim)).ok()?).ok()
+    fn enter(&self, claim: &Prepared) -> Option<EnteredNamespace> {
+        EnteredNamespace::of(Namespace::open(&self.namespace_mount(claim)).ok()?).ok()
     }
 
     pub fn attach(&self, claim: &Prepared, sandbox: &Path) -> Result<()> {
         let namespace = Namespace::open(sandbox)?;
         ensure!(!namespace.is_current()?, "the pod uses the node's network");
         namespace.hold_at(&self.namespace_mount(claim))?;
-        let mut pod = Inside::of(namespace)?;
+        let mut pod = EnteredNamespace::of(namespace)?;
         claim.attachments.iter().try_for_each(|attachment| self.attach_one(attachment, &mut pod))
     }
 
     /// Attaches stand-ins for the claim's NICs to a stand-in for its pod. So what the kernel would refuse in the
     /// sandbox is refused before there is one, and no NIC is touched for it.
     pub fn rehearse(&self, claim: &Prepared) -> Result<()> {
-        let mut pod = Inside::of(Namespace::scratch()?)?;
+        let mut pod = EnteredNamespace::of(Namespace::scratch()?)?;
         let mut nodes = Vec::new();
         for attachment in &claim.attachments {
             let Attachment { device, original, mtu, .. } = attachment;
-            let mut node = Inside::of(Namespace::scratch()?)?;
+            let mut node = EnteredNamespace::of(Namespace::scratch()?)?;
             node.netlink.create_veth(&device.link, original.mac, device.mtu.max(*mtu), "far-end", &node.namespace)?;
             node.netlink.set_up(&device.link)?;
             let outcome = node.namespace.run(|| Ok(self.attach_one(attachment, &mut pod)))?;
             bpf::unpin(&pins(attachment, &self.folders.bpf_dir))?;
-            nodes.push(outcome.map(|()| node)?);
+            outcome?;
+            // Kept to the end, since the stand-in would vanish with its node's namespace.
+            nodes.push(node);
         }
         Ok(())
     }
 
-    fn attach_one(&self, attachment: &Attachment, pod: &mut Inside) -> Result<()> {
+    fn attach_one(&self, attachment: &Attachment, pod: &mut EnteredNamespace) -> Result<()> {
         let mut attach = || {
             let link = device::bring_in(attachment, pod)?;
             // Attach the guard before the link is up, so that no frame goes unchecked.
@@ -87,7 +89,7 @@ impl Attacher {
         attach().with_context(|| format!("cannot attach {} as {}", attachment.device.link, attachment.name))
     }
 
-    fn guard(&self, attachment: &Attachment, link: &Link, pod: &mut Inside) -> Result<()> {
+    fn guard(&self, attachment: &Attachment, link: &Link, pod: &mut EnteredNamespace) -> Result<()> {
         let pins = pins(attachment, &self.folders.bpf_dir);
         let granted = attachment.ips();
         let mut guard = Guard::load(&pins, link.mac.0, attachment.guard.then_some(&granted))?;
@@ -138,16 +140,17 @@ impl Attacher {
     pub fn retire(&self, claim: &Prepared, others: &[&Attachment]) -> Result<()> {
         let mut node = Netlink::open()?;
         for attachment in &claim.attachments {
-            // A rehearsal that was cut short leaves them.
+            // A rehearsal that was cut short leaves its pins.
             bpf::unpin(&pins(attachment, &self.folders.bpf_dir))?;
             lower::retire(attachment, others, &mut node)?;
         }
         Ok(())
     }
 
-    fn find(&self, claim: &Prepared, attachment: &Attachment) -> Option<(Inside, Link)> {
+    fn find(&self, claim: &Prepared, attachment: &Attachment) -> Option<(EnteredNamespace, Link)> {
         let mut pod = self.enter(claim)?;
-        device::find(attachment, &mut pod.netlink).ok()?.map(|link| (pod, link))
+        let link = device::find(attachment, &mut pod.netlink).ok()??;
+        Some((pod, link))
     }
 
     /// The namespace in which the claim's devices are.
@@ -164,7 +167,7 @@ impl Attacher {
         ClaimCondition::of_attached(attachment, &found, Timestamp::now())
     }
 
-    /// Speaks for the device, wherever that is now.
+    /// A client that uses the device in its pod, or else on the node.
     pub fn dhcp_client(&self, claim: &Prepared, attachment: &Attachment) -> Result<Client> {
         let socket = if claim.state.is_attached() {
             let (pod, link) = self.find(claim, attachment).context("the device is no longer in the pod")?;

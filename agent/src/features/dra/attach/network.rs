@@ -7,10 +7,10 @@ use nodeweir_model::dra::routes::{PodRule, pod_rules};
 use nodeweir_model::dra::{Attachment, NeighborEntry, RouteEntry};
 
 use super::cluster_routes;
-use super::inside::Inside;
+use super::entered_namespace::EnteredNamespace;
 
 /// Brings the link up. The kernel then announces its addresses, which may have had another MAC in their last pod.
-pub fn start(attachment: &Attachment, link: &Link, pod: &mut Inside) -> Result<()> {
+pub fn start(attachment: &Attachment, link: &Link, pod: &mut EnteredNamespace) -> Result<()> {
     pod.namespace.run(|| sysctl::set(&format!("net/ipv4/conf/{}/arp_notify", link.name), 1))?;
     if attachment.addresses.iter().any(|it| it.addr().is_ipv6()) {
         pod.namespace.run(|| sysctl::enable_ipv6(&link.name))?;
@@ -24,7 +24,10 @@ pub fn start(attachment: &Attachment, link: &Link, pod: &mut Inside) -> Result<(
 }
 
 pub fn add_addresses(attachment: &Attachment, link: &Link, pod: &mut Netlink) -> Result<()> {
-    Ok(attachment.all_addresses().into_iter().try_for_each(|net| pod.add_address(Address { link: link.index, net }))?)
+    for net in attachment.all_addresses() {
+        pod.add_address(Address { link: link.index, net })?;
+    }
+    Ok(())
 }
 
 /// Leaves alone what is already there.
@@ -36,7 +39,10 @@ pub fn add_routing(attachment: &Attachment, link: &Link, cluster_ranges: &[IpNet
     for entry in attachment.all_routes() {
         pod.replace_route(route(entry, link)).context("routes")?;
     }
-    lookups(attachment).into_iter().try_for_each(|rule| pod.add_lookup(rule)).context("rules")
+    for rule in lookups(attachment) {
+        pod.add_lookup(rule).context("rules")?;
+    }
+    Ok(())
 }
 
 /// Removes what the `old` DHCP lease has brought, and the `new` one lacks.
@@ -54,7 +60,9 @@ pub fn remove_lease(old: &Attachment, new: &Attachment, link: &Link, pod: &mut N
 
 /// Removes what has not left the pod with the device.
 pub fn remove(attachment: &Attachment, pod: &mut Netlink) -> Result<()> {
-    lookups(attachment).into_iter().try_for_each(|rule| pod.delete_lookup(rule))?;
+    for rule in lookups(attachment) {
+        pod.delete_lookup(rule)?;
+    }
     // The pod may have broken its own routing, which must not keep the NIC from being restored.
     let _ = cluster_routes::restore_default(pod);
     Ok(())

@@ -49,6 +49,8 @@ impl ClusterRanges {
 fn set(all: &mut ByObject, name: Name, ranges: Option<Vec<IpNet>>) -> Due {
     let old = all.remove(&name);
     let due = Due::soon_if(old != ranges);
-    all.extend(ranges.map(|ranges| (name, ranges)));
+    if let Some(ranges) = ranges {
+        all.insert(name, ranges);
+    }
     due
 }

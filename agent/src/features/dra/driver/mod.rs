@@ -32,10 +32,10 @@ use crate::sources::api::{Node, queries};
 
 pub const NAME: &str = "dra";
 /// Gives a new veth time to get the host route by which we recognise it as a pod's.
-const SETTLE: Duration = Duration::from_millis(250);
+const LINK_SETTLE_TIME: Duration = Duration::from_millis(250);
 /// How often we look at the NICs inside pods, for which we get no link events.
 const POLL_PERIOD: Duration = Duration::from_secs(5);
-/// The same while one is not ready, as a NIC is not for some seconds after its move.
+/// The period while a NIC is not ready, which is usual for some seconds after its move.
 const EAGER_POLL_PERIOD: Duration = Duration::from_secs(2);
 
 /// Gets each new snapshot, on the driver's thread.
@@ -49,7 +49,7 @@ pub struct Driver {
     selection: Selection,
     node: Option<Node>,
     cluster_ranges: ClusterRanges,
-    /// Those of them that the running pods have routes for.
+    /// The cluster ranges for which the running pods have routes.
     routed_ranges: Vec<IpNet>,
     /// By the claim's UID.
     conditions: HashMap<String, Vec<ClaimCondition>>,
@@ -79,23 +79,31 @@ pub fn start(
 ) -> Result<Handle> {
     let (worker, pending) = runtime.worker(NAME);
     sources.follow(queries::own_node(&options.node_name), &worker, |this: &mut Driver, _, node| {
-        Due::soon_if(node.is_some() && std::mem::replace(&mut this.node, node) != this.node)
+        let has_changed = node.is_some() && node != this.node;
+        if has_changed {
+            this.node = node;
+        }
+        Due::soon_if(has_changed)
     });
     sources.follow(api::reservations().awaited_if(false), &worker, |this: &mut Driver, _, reservation| {
-        let outcome = reservation.map_or(Ok(()), |it| this.note_waiting_pods(it));
-        outcome.unwrap_or_else(|error| warn!("{error:#}"));
+        if let Some(reservation) = reservation
+            && let Err(error) = this.note_waiting_pods(reservation)
+        {
+            warn!("{error:#}");
+        }
         Due::Never
     });
     let told = worker.clone();
     sources.on_link_change(move |change| {
         if !matches!(change, Change::Link(link) if link.name.starts_with(POD_LINK_PREFIX)) {
-            told.tell(|_| Due::Within(SETTLE));
+            told.tell(|_| Due::Within(LINK_SETTLE_TIME));
         }
     });
     ClusterRanges::follow(options, &worker, sources);
     let driver = Driver::new(options, store, selection, subscriber)?;
     let snapshot = driver.snapshot.subscribe();
-    pending.start(driver).map(|()| Handle { worker, snapshot })
+    pending.start(driver)?;
+    Ok(Handle { worker, snapshot })
 }
 
 impl Driver {
@@ -128,7 +136,7 @@ impl Driver {
     }
 
     fn after_change(&mut self) -> Result<()> {
-        let outcome = self.gates.follow(self.store.claims());
+        let outcome = self.gates.update(self.store.claims());
         self.announce();
         outcome
     }
@@ -167,8 +175,9 @@ impl Driver {
         if self.routed_ranges != self.attacher.cluster_ranges {
             let attached = self.store.claims().filter(|claim| claim.state.is_attached());
             // Collected first, so that one pod's failure does not stop the rest.
-            let outcomes = attached.map(|claim| self.attacher.reroute(claim).with_context(|| format!("claim {claim}")));
-            Vec::from_iter(outcomes).into_iter().collect::<Result<()>>()?;
+            let reroute = |claim| self.attacher.reroute(claim).with_context(|| format!("claim {claim}"));
+            let outcomes: Vec<_> = attached.map(reroute).collect();
+            outcomes.into_iter().collect::<Result<()>>()?;
             self.routed_ranges.clone_from(&self.attacher.cluster_ranges);
         }
         Ok(())
@@ -198,7 +207,7 @@ impl Driver {
         let offered = self.offered()?;
         let mut devices: BTreeMap<_, _> = offered.into_iter().map(|device| (device.name.clone(), device)).collect();
         for claim in self.store.claims().filter(|claim| claim.state.sandbox().is_some()) {
-            let conditions = self.conditions.get(&claim.uid).into_iter().flatten();
+            let Some(conditions) = self.conditions.get(&claim.uid) else { continue };
             for (attachment, condition) in claim.attachments.iter().zip(conditions).filter(|(it, _)| it.moves_nic()) {
                 let lost_carrier = matches!(condition, ClaimCondition::NoCarrier | ClaimCondition::DeviceMissing);
                 devices.insert(attachment.device.name.clone(), Device { lost_carrier, ..attachment.device.clone() });
@@ -221,7 +230,10 @@ impl Reconciler for Driver {
         outcomes.push(self.reroute());
         self.observe_all();
         let devices = self.devices()?;
-        self.snapshot.send_modify(|snapshot| (snapshot.node_uid, snapshot.devices) = (Some(node_uid), devices));
+        self.snapshot.send_modify(|snapshot| {
+            snapshot.node_uid = Some(node_uid);
+            snapshot.devices = devices;
+        });
         outcomes.push(self.after_change());
         Ok(Progress::of(outcomes))
     }

@@ -20,7 +20,8 @@ impl Driver {
         }
         let stored: Vec<_> = self.store.claims().collect();
         let prepared = plan(claim, parameters, &nics, &stored)?;
-        self.save(prepared.clone()).map(|()| prepared)
+        self.save(prepared.clone())?;
+        Ok(prepared)
     }
 
     /// `claim` is a reserved one, with all its addresses.
@@ -28,13 +29,14 @@ impl Driver {
         self.attacher.rehearse(&claim)?;
         let waiting_pods = self.stored(&claim.uid)?.waiting_pods;
         let claim = Prepared { state: ClaimState::Prepared, waiting_pods, ..claim };
-        self.save(claim.clone()).map(|()| claim)
+        self.save(claim.clone())?;
+        Ok(claim)
     }
 
     /// The claim, if its preparation is complete.
     pub fn completed(&mut self, uid: &str) -> Result<Option<Prepared>> {
         // The last attempt may have stored the claim, and then failed to close its gates.
-        self.gates.follow(self.store.claims())?;
+        self.gates.update(self.store.claims())?;
         Ok(self.store.get(uid).filter(|claim| claim.state != ClaimState::Leasing).cloned())
     }
 
@@ -66,8 +68,8 @@ impl Driver {
         claim.attachments[index].set_lease(lease);
         let new = &claim.attachments[index];
         let differs =
-            (old.all_addresses(), old.all_routes(), old.mtu) != (new.all_addresses(), new.all_routes(), new.mtu);
-        // The pod comes first: after a crash we then do this again, which is harmless.
+            old.all_addresses() != new.all_addresses() || old.all_routes() != new.all_routes() || old.mtu != new.mtu;
+        // Change the pod before the store. After a crash in between, the change is repeated, which is harmless.
         if differs && claim.state.is_attached() {
             self.attacher.readdress(&claim, &old, new)?;
         }

@@ -12,7 +12,9 @@ use crate::features::dra::api::Reservation;
 
 impl Driver {
     fn set_state(&mut self, claim: &mut Prepared, state: ClaimState) -> Result<()> {
-        claim.network = claim.network.take().filter(|_| state.sandbox().is_some());
+        if state.sandbox().is_none() {
+            claim.network = None;
+        }
         claim.state = state;
         self.save(claim.clone())
     }
@@ -23,7 +25,8 @@ impl Driver {
         let after = match claim.state.clone() {
             ClaimState::Leasing | ClaimState::Prepared | ClaimState::Failed { .. } => return Ok(Some(claim)),
             ClaimState::Attached { sandbox } => {
-                self.set_state(&mut claim, ClaimState::InTransit { sandbox }).map(|()| ClaimState::Prepared)?
+                self.set_state(&mut claim, ClaimState::InTransit { sandbox })?;
+                ClaimState::Prepared
             }
             ClaimState::InTransit { .. } => ClaimState::Prepared,
             ClaimState::RollingBack { cause, .. } => ClaimState::Failed { cause },
@@ -67,10 +70,7 @@ impl Driver {
             ensure!(!lacks_lease, "claim {claim}: it has no DHCP lease");
             claim.network.clone_from(&sandbox.network);
             self.set_state(&mut claim, ClaimState::InTransit { sandbox: id() })?;
-            let network = sandbox.network.as_ref().context("the pod uses the node's network");
-            let outcome =
-                network.and_then(|path| self.confirm(&claim).and_then(|()| self.attacher.attach(&claim, path)));
-            if let Err(error) = outcome {
+            if let Err(error) = self.attach(&claim, sandbox) {
                 self.set_state(&mut claim, ClaimState::RollingBack { sandbox: id(), cause: format!("{error:#}") })?;
                 self.release(&uid)?;
                 bail!("claim {claim}: {error:#}");
@@ -81,14 +81,26 @@ impl Driver {
         Ok(())
     }
 
+    fn attach(&mut self, claim: &Prepared, sandbox: &Sandbox) -> Result<()> {
+        let path = sandbox.network.as_ref().context("the pod uses the node's network")?;
+        self.confirm(claim)?;
+        self.attacher.attach(claim, path)
+    }
+
     pub fn sandbox_stopped(&mut self, id: &str) -> Result<()> {
-        self.uids(|claim| claim.state.sandbox() == Some(id)).iter().try_for_each(|uid| self.release(uid).map(drop))
+        for uid in self.uids(|claim| claim.state.sandbox() == Some(id)) {
+            self.release(&uid)?;
+        }
+        Ok(())
     }
 
     /// Handles the sandboxes that stopped while NRI was disconnected.
     pub fn catch_up(&mut self, sandboxes: &[Sandbox]) {
-        let outcomes = self.release_strays(Some(sandboxes));
-        outcomes.into_iter().filter_map(Result::err).for_each(|error| warn!("{error:#}"));
+        for outcome in self.release_strays(Some(sandboxes)) {
+            if let Err(error) = outcome {
+                warn!("{error:#}");
+            }
+        }
     }
 
     /// Takes back what was left half attached, and what is in a sandbox that has ended.
@@ -104,7 +116,7 @@ impl Driver {
         let held = self.attacher.held(claim);
         match (&claim.network, listed) {
             (Some(path), _) => held.is_none_or(|held| !Namespace::open(path).is_ok_and(|it| it.is(&held))),
-            // The first release stored no path.
+            // A record that the first release wrote has no path.
             (None, Some(listed)) => held.is_none() || !listed.iter().any(|sandbox| claim.is_in(&sandbox.id)),
             (None, None) => false,
         }

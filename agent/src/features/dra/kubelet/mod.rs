@@ -131,16 +131,18 @@ async fn prepare(plugin: &Plugin, Claims { claims }: Claims) -> PrepareResponse 
             request_names: attachment.request.split('/').take(1).map(Into::into).collect(),
             pool: plugin.node_name.clone(),
             name: attachment.device.name,
-            cdi_devices: plugin.uses_cdi.then(|| gates::cdi_device(&prepared.uid)).into_iter().collect(),
+            cdi_devices: if plugin.uses_cdi { vec![gates::cdi_device(&prepared.uid)] } else { Vec::new() },
             share_id: attachment.share_id,
         };
         PreparedClaim { devices: prepared.attachments.iter().cloned().map(device).collect(), error: String::new() }
     };
     let mut response = PrepareResponse::default();
     for claim in claims {
-        let outcome = plugin.claims.prepare(&claim.namespace, &claim.name, &claim.uid).await;
-        let failed = |error| PreparedClaim { devices: Vec::new(), error: log_failure("prepare", &claim, &error) };
-        response.claims.insert(claim.uid.clone(), outcome.map_or_else(failed, devices));
+        let result = match plugin.claims.prepare(&claim.namespace, &claim.name, &claim.uid).await {
+            Ok(prepared) => devices(prepared),
+            Err(error) => PreparedClaim { devices: Vec::new(), error: log_failure("prepare", &claim, &error) },
+        };
+        response.claims.insert(claim.uid, result);
     }
     response
 }
@@ -148,9 +150,11 @@ async fn prepare(plugin: &Plugin, Claims { claims }: Claims) -> PrepareResponse 
 async fn unprepare(plugin: &Plugin, Claims { claims }: Claims) -> UnprepareResponse {
     let mut response = UnprepareResponse::default();
     for claim in claims {
-        let error =
-            plugin.claims.unprepare(&claim.uid).await.err().map(|error| log_failure("unprepare", &claim, &error));
-        response.claims.insert(claim.uid, UnpreparedClaim { error: error.unwrap_or_default() });
+        let error = match plugin.claims.unprepare(&claim.uid).await {
+            Ok(()) => String::new(),
+            Err(error) => log_failure("unprepare", &claim, &error),
+        };
+        response.claims.insert(claim.uid, UnpreparedClaim { error });
     }
     response
 }

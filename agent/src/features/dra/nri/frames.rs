@@ -9,8 +9,8 @@ pub const RUNTIME: u32 = 2;
 pub const REQUEST: u8 = 1;
 pub const RESPONSE: u8 = 2;
 const MAX_BODY: usize = 4 << 20;
-const OUTER: usize = 8;
-const INNER: usize = 10;
+const OUTER_HEADER: usize = 8;
+const INNER_HEADER: usize = 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
@@ -23,7 +23,8 @@ pub struct Frame {
 impl Frame {
     pub fn encode(&self) -> Vec<u8> {
         let length = self.body.len() as u32;
-        let headers = [self.connection, length + INNER as u32, length, self.stream].map(u32::to_be_bytes).concat();
+        let headers =
+            [self.connection, length + INNER_HEADER as u32, length, self.stream].map(u32::to_be_bytes).concat();
         [&headers[..], &[self.kind, 0], &self.body].concat()
     }
 }
@@ -39,16 +40,16 @@ impl Decoder {
     pub fn push(&mut self, bytes: &[u8]) -> io::Result<Vec<Frame>> {
         self.socket.extend(bytes);
         let mut frames = Vec::new();
-        while let Some(part) = take(&mut self.socket, OUTER, 4)? {
+        while let Some(part) = take(&mut self.socket, OUTER_HEADER, 4)? {
             let connection = word(&part, 0);
             let Some(buffer) = self.connections.get_mut((connection as usize).wrapping_sub(1)) else { continue };
-            buffer.extend(&part[OUTER..]);
-            while let Some(message) = take(buffer, INNER, 0)? {
+            buffer.extend(&part[OUTER_HEADER..]);
+            while let Some(message) = take(buffer, INNER_HEADER, 0)? {
                 frames.push(Frame {
                     connection,
                     stream: word(&message, 4),
                     kind: message[8],
-                    body: message[INNER..].into(),
+                    body: message[INNER_HEADER..].into(),
                 });
             }
         }
@@ -62,7 +63,7 @@ fn take(buffer: &mut Vec<u8>, header: usize, length_at: usize) -> io::Result<Opt
         return Ok(None);
     }
     let length = word(buffer, length_at) as usize;
-    if length > MAX_BODY + INNER {
+    if length > MAX_BODY + INNER_HEADER {
         return Err(io::Error::other(format!("a frame of {length} bytes is larger than 4 MiB")));
     }
     Ok((buffer.len() >= header + length).then(|| buffer.drain(..header + length).collect()))
@@ -86,7 +87,7 @@ mod tests {
         #[test]
         fn frames_survive_any_cuts(bodies in vec(vec(any::<u8>(), 0..40), 1..5), inner in 1..30_usize, outer in 1..30_usize) {
             let frames: Vec<_> = (0..).zip(bodies).map(|(stream, body)| Frame { connection: PLUGIN, stream, kind: REQUEST, body }).collect();
-            let stream: Vec<_> = frames.iter().flat_map(|frame| frame.encode().split_off(OUTER)).collect();
+            let stream: Vec<_> = frames.iter().flat_map(|frame| frame.encode().split_off(OUTER_HEADER)).collect();
             let wrap = |part: &[u8]| [&[PLUGIN, part.len() as u32].map(u32::to_be_bytes).concat(), part].concat();
             let socket: Vec<_> = stream.chunks(inner).flat_map(wrap).collect();
             let mut decoder = Decoder::default();
@@ -96,7 +97,7 @@ mod tests {
         #[test]
         fn noise_yields_no_more_than_it_brings(noise in noise(200)) {
             let frames = Decoder::default().push(&noise).unwrap_or_default();
-            prop_assert!(frames.iter().map(|frame| frame.body.len() + INNER).sum::<usize>() <= noise.len());
+            prop_assert!(frames.iter().map(|frame| frame.body.len() + INNER_HEADER).sum::<usize>() <= noise.len());
         }
     }
 

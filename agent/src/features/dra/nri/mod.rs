@@ -48,8 +48,13 @@ impl From<PodSandbox> for Sandbox {
 pub async fn serve(path: PathBuf, claims: Arc<Lifecycle>, admission: Admission, health: Health) {
     let mut backoff = Backoff::up_to(Duration::from_secs(1));
     loop {
-        let (listed, admitted) = Default::default();
-        let session = Session { claims: &claims, admission: &admission, health: &health, listed, admitted };
+        let session = Session {
+            claims: &claims,
+            admission: &admission,
+            health: &health,
+            listed: Vec::new(),
+            admitted: HashSet::new(),
+        };
         let Err(error) = session.run(&path).await;
         if claims.nri_connected.swap(false, Relaxed) {
             backoff.reset();
@@ -81,18 +86,15 @@ impl Session<'_> {
             method: "RegisterPlugin".into(),
             payload: Register { name: "nodeweir".into(), index: "10".into() }.encode_to_vec(),
         };
-        socket
-            .write_all(
-                &Frame { connection: RUNTIME, stream: 1, kind: REQUEST, body: register.encode_to_vec() }.encode(),
-            )
-            .await?;
+        let frame = Frame { connection: RUNTIME, stream: 1, kind: REQUEST, body: register.encode_to_vec() };
+        socket.write_all(&frame.encode()).await?;
         let mut decoder = Decoder::default();
         let mut buffer = vec![0; 16 * 1024];
         loop {
             let length = socket.read(&mut buffer).await?;
             ensure!(length > 0, "the runtime closed it");
             for frame in decoder.push(&buffer[..length])? {
-                if (frame.connection, frame.kind) == (PLUGIN, REQUEST) {
+                if frame.connection == PLUGIN && frame.kind == REQUEST {
                     let body = self.respond(Request::decode(&*frame.body)?).await.encode_to_vec();
                     socket.write_all(&Frame { kind: RESPONSE, body, ..frame }.encode()).await?;
                 } else if let Some(Status { code: 1.., message }) = Response::decode(&*frame.body)?.status {
@@ -103,15 +105,15 @@ impl Session<'_> {
     }
 
     async fn respond(&mut self, request: Request) -> Response {
-        let (code, message, payload) = match self.answer(&request.method, &request.payload).await {
-            Ok(Some(payload)) => (0, String::new(), payload),
-            Ok(None) => (UNIMPLEMENTED, request.method, Vec::new()),
+        let failure = |code, message| Response { status: Some(Status { code, message }), payload: Vec::new() };
+        match self.answer(&request.method, &request.payload).await {
+            Ok(Some(payload)) => Response { status: Some(Status { code: 0, message: String::new() }), payload },
+            Ok(None) => failure(UNIMPLEMENTED, request.method),
             Err(error) => {
                 warn!("{error:#}");
-                (UNKNOWN, format!("{error:#}"), Vec::new())
+                failure(UNKNOWN, format!("{error:#}"))
             }
-        };
-        Response { status: Some(Status { code, message }), payload }
+        }
     }
 
     async fn answer(&mut self, method: &str, payload: &[u8]) -> Result<Option<Vec<u8>>> {
@@ -129,7 +131,7 @@ impl Session<'_> {
         };
         let sandbox = Sandbox::from(pod.unwrap_or_default());
         match event {
-            RUN if !matches!(self.admit(&sandbox).await, Ok(Admitted::Surely)) => self.insist(sandbox),
+            RUN if !matches!(self.admit(&sandbox).await, Ok(Admitted::Certainly)) => self.admit_until_certain(sandbox),
             CREATE_CONTAINER => drop(self.admit(&sandbox).await?),
             // Ignore errors and timeouts: the driver retries a failed release, and finishes a slow one by itself.
             STOP | REMOVE => {
@@ -151,7 +153,7 @@ impl Session<'_> {
             self.claims.driver.worker.tell(move |driver| {
                 driver.catch_up(&sandboxes);
                 for sandbox in sandboxes.into_iter().filter(|it| it.network.is_some() && admission.may_be_awaited(it)) {
-                    tasks.spawn(admission.clone().insist(sandbox));
+                    tasks.spawn(admission.clone().admit_until_certain(sandbox));
                 }
                 Due::SOON
             });
@@ -164,16 +166,18 @@ impl Session<'_> {
 
     async fn admit(&mut self, sandbox: &Sandbox) -> Result<Admitted> {
         if self.admitted.contains(&sandbox.id) && !self.admission.lacks_nics(sandbox) {
-            return Ok(Admitted::Surely);
+            return Ok(Admitted::Certainly);
         }
         let outcome = timeout(DEADLINE, self.admission.admit(sandbox)).await;
         let admitted = outcome.context("attaching the pod's NICs takes too long")??;
-        self.admitted.extend((admitted == Admitted::Surely).then(|| sandbox.id.clone()));
+        if admitted == Admitted::Certainly {
+            self.admitted.insert(sandbox.id.clone());
+        }
         Ok(admitted)
     }
 
-    fn insist(&self, sandbox: Sandbox) {
-        tokio::spawn(self.admission.clone().insist(sandbox));
+    fn admit_until_certain(&self, sandbox: Sandbox) {
+        tokio::spawn(self.admission.clone().admit_until_certain(sandbox));
     }
 }
 
