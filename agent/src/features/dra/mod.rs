@@ -8,8 +8,6 @@ mod api;
 mod attach;
 mod chained_plugin;
 mod checks;
-mod claim;
-mod condition;
 mod dhcp;
 mod driver;
 mod gates;
@@ -17,13 +15,11 @@ mod inventory;
 mod kubelet;
 mod lease_keeper;
 mod lifecycle;
+mod nic_facts;
 mod nri;
-mod parameters;
-mod plan;
 mod publisher;
 mod renewer;
 mod snapshot;
-mod state;
 mod status;
 mod store;
 mod teardown;
@@ -38,6 +34,7 @@ use nodeweir_kernel::bpf;
 
 use self::admission::Admission;
 use self::api::Client;
+use self::checks::ChainedPlugin;
 use self::inventory::Selection;
 use self::kubelet::Plugin;
 use self::lifecycle::Lifecycle;
@@ -74,6 +71,12 @@ pub struct Dra {
     nri_socket: PathBuf,
 }
 
+impl Dra {
+    fn chained_plugin(&self) -> ChainedPlugin {
+        if self.dra_cni_plugin { ChainedPlugin::Installed } else { ChainedPlugin::NotInstalled }
+    }
+}
+
 impl Feature for Dra {
     fn declaration(&self) -> Declaration {
         Declaration {
@@ -81,7 +84,7 @@ impl Feature for Dra {
             tables: &[],
             openings: &[],
             drops: None,
-            pins: Some(claim::PINS),
+            pins: Some(attach::PINS),
             status_keys: &["claims"],
             when_off: WhenOff::Keep,
             is_essential: false,
@@ -110,7 +113,8 @@ impl Feature for Dra {
         let publisher = publisher::start(client.clone(), runtime, sources)?;
         let keeper = lease_keeper::start(client.clone(), runtime, sources)?;
         let subscriber = Box::new(move |snapshot: &Snapshot| {
-            let (snapshot, claims) = (snapshot.clone(), snapshot.claims.clone());
+            let claims = snapshot.claims.clone();
+            let snapshot = snapshot.clone();
             publisher.tell(|publisher| publisher.set(snapshot));
             keeper.tell(|keeper| keeper.set_claims(claims));
         });
@@ -138,7 +142,8 @@ impl Feature for Dra {
         examination.must_list(api::leases());
         examination.must_list(queries::service_ranges());
         examination.check_if_served::<ResourceSlice>("nri", || checks::nri_listens(&self.nri_socket));
-        examination.check_if_served::<ResourceSlice>("nic-gate", || checks::gate(&options.flags, self.dra_cni_plugin));
+        examination
+            .check_if_served::<ResourceSlice>("nic-gate", || checks::gate(&options.flags, self.chained_plugin()));
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
@@ -154,7 +159,10 @@ struct Started {
 #[async_trait]
 impl Running for Started {
     async fn serve_plugin(&self, request: &Request) -> Result<()> {
-        if let Request::AttachNics(sandbox) = request { self.admission.admit(sandbox).await.map(drop) } else { Ok(()) }
+        if let Request::AttachNics(sandbox) = request {
+            self.admission.admit(sandbox).await?;
+        }
+        Ok(())
     }
 
     fn status(&self) -> Result<Vec<Section>> {

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::api::{DeleteParams, Patch, PatchParams};
+use nodeweir_model::dra::{DRIVER, Device, StayReason};
 use serde_json::{Value, json};
 
 use super::client::Client;
-use crate::features::dra::claim::DRIVER;
-use crate::features::dra::inventory::{Device, Stay};
 use crate::sources::api::{Query, call, code, objects};
 
 /// Watches this node's ResourceSlices, of which we need only the names.
@@ -19,13 +18,19 @@ pub fn own_slices(node_name: &str) -> Query<objects::ResourceSlice, ()> {
         .optional()
 }
 
+/// What all of the node's slices have in common.
+#[derive(Clone, Copy)]
+pub struct SlicePool {
+    pub generation: i64,
+    pub slice_count: usize,
+}
+
 impl Client {
-    /// `pool` holds the pool's generation and its number of slices.
     pub async fn write_resource_slice(
         &self,
         name: &str,
         node_uid: &str,
-        pool: (i64, usize),
+        pool: SlicePool,
         devices: &[Device],
     ) -> Result<()> {
         let node = &self.node_name;
@@ -34,7 +39,7 @@ impl Client {
             "metadata": {"name": name, "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid, "controller": true}]},
             "spec": {
                 "driver": DRIVER, "nodeName": node,
-                "pool": {"name": node, "generation": pool.0, "resourceSliceCount": pool.1},
+                "pool": {"name": node, "generation": pool.generation, "resourceSliceCount": pool.slice_count},
                 "devices": devices.iter().map(device).collect::<Vec<_>>(),
             },
         });
@@ -60,7 +65,7 @@ fn device(device: &Device) -> Value {
         ("mtu", number(Some(device.mtu))),
         ("kind", text(Some(&device.kind))),
         ("movable", Some(json!({"bool": device.stays.is_none()}))),
-        ("uplink", Some(json!({"bool": device.stays == Some(Stay::Uplink)}))),
+        ("uplink", Some(json!({"bool": device.stays == Some(StayReason::Uplink)}))),
         ("speedMbps", number(device.megabits)),
         ("driver", text(device.driver.as_ref())),
         ("sriov", Some(json!({"bool": device.virtual_functions.is_some_and(|count| count > 0)}))),

@@ -1,36 +1,43 @@
 //! The driver's steps from a claim's plan to its end, apart from sandboxes.
 
 use anyhow::{Context, Result};
+use nodeweir_model::dra::dhcp::Lease;
+use nodeweir_model::dra::{Claim, ClaimState, Parameters, Prepared, plan};
 
 use super::Driver;
-use crate::features::dra::api::Claim;
-use crate::features::dra::claim::Prepared;
-use crate::features::dra::dhcp::{Client, Lease};
-use crate::features::dra::parameters::Parameters;
-use crate::features::dra::plan::plan;
-use crate::features::dra::state::State;
+use crate::features::dra::dhcp::Client;
+use crate::features::dra::nic_facts;
 
 impl Driver {
     pub fn reserve(&mut self, claim: &Claim, parameters: &[Parameters]) -> Result<Prepared> {
         let devices = self.devices()?;
+        let mut nics = Vec::new();
+        for (allocation, parameters) in claim.allocations.iter().zip(parameters) {
+            nics.push(match devices.iter().find(|device| device.name == allocation.device) {
+                Some(device) => Some(nic_facts::read(device, parameters, &mut self.netlink)?),
+                None => None,
+            });
+        }
         let stored: Vec<_> = self.store.claims().collect();
-        let prepared = plan(claim, parameters, &devices, &stored, &mut self.netlink)?;
-        self.save(prepared.clone()).map(|()| prepared)
+        let prepared = plan(claim, parameters, &nics, &stored)?;
+        self.save(prepared.clone())?;
+        Ok(prepared)
     }
 
     /// `claim` is a reserved one, with all its addresses.
     pub fn complete(&mut self, claim: Prepared) -> Result<Prepared> {
         self.attacher.rehearse(&claim)?;
         let waiting_pods = self.stored(&claim.uid)?.waiting_pods;
-        let claim = Prepared { state: State::Prepared, waiting_pods, ..claim };
-        self.save(claim.clone()).map(|()| claim)
+        let claim = Prepared { state: ClaimState::Prepared, waiting_pods, ..claim };
+        self.save(claim.clone())?;
+        Ok(claim)
     }
 
     /// The claim, if its preparation is complete.
     pub fn completed(&mut self, uid: &str) -> Result<Option<Prepared>> {
         // The last attempt may have stored the claim, and then failed to close its gates.
-        self.gates.follow(self.store.claims())?;
-        Ok(self.store.get(uid).filter(|claim| claim.state != State::Leasing).cloned())
+        self.gates.update(self.store.claims())?;
+        Ok(self.store.get(uid).filter(|claim| claim.state != ClaimState::Leasing).cloned())
     }
 
     /// Forgets a claim that is released, and removes what it had on the node.
@@ -61,8 +68,8 @@ impl Driver {
         claim.attachments[index].set_lease(lease);
         let new = &claim.attachments[index];
         let differs =
-            (old.all_addresses(), old.all_routes(), old.mtu) != (new.all_addresses(), new.all_routes(), new.mtu);
-        // The pod comes first: after a crash we then do this again, which is harmless.
+            old.all_addresses() != new.all_addresses() || old.all_routes() != new.all_routes() || old.mtu != new.mtu;
+        // Change the pod before the store. After a crash in between, the change is repeated, which is harmless.
         if differs && claim.state.is_attached() {
             self.attacher.readdress(&claim, &old, new)?;
         }
