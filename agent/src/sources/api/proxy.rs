@@ -1,8 +1,11 @@
 //! The HTTP or SOCKS proxy in front of the API server, chosen by the rules of Go's client.
+//!
+//! hyper-util parses the URL, matches hosts and opens the tunnels. kube's own proxy support cannot serve: it comes only
+//! with kube's connector, which has no keepalive, it sends no SOCKS credentials, it applies `NO_PROXY` to `proxy-url`,
+//! and it ignores `HTTPS_PROXY` in a pod.
 
 use std::error::Error;
 use std::fmt;
-use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -11,10 +14,12 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
-use ipnet::IpNet;
 use kube::config::Kubeconfig;
 use tokio::net::TcpStream;
 use tower::{BoxError, ServiceExt};
+
+/// `HTTPS_PROXY` never applies to these.
+const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.0/8", "::1"];
 
 #[derive(Clone)]
 pub struct Proxy {
@@ -24,15 +29,20 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// A kubeconfig's `proxy-url` holds whatever the environment says.
+    /// A kubeconfig's `proxy-url` overrides the environment, `NO_PROXY` included.
     pub fn find(kubeconfig: Option<&Path>, server: &Uri) -> Result<Option<Self>> {
-        let (source, url) = match kubeconfig.and_then(proxy_url) {
-            Some(url) => ("the kubeconfig's proxy-url", Some(url)),
-            None => ("HTTPS_PROXY", from_environment(|name| std::env::var(name).ok(), server)),
-        };
-        // The message leaves the value out, since it may hold a password.
-        let invalid = || format!("{source} is not of the form http://HOST:PORT or socks5://HOST:PORT");
-        url.map(|url| Self::parse(&url).with_context(invalid)).transpose()
+        if let Some(url) = kubeconfig.and_then(proxy_url) {
+            return Self::parse_setting("the kubeconfig's proxy-url", &url).map(Some);
+        }
+        match from_environment(|name| std::env::var(name).ok(), server) {
+            Some(url) => Self::parse_setting("HTTPS_PROXY", &url).map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// The error leaves the value out, since it may hold a password.
+    fn parse_setting(setting: &str, url: &str) -> Result<Self> {
+        Self::parse(url).with_context(|| format!("{setting} is not of the form http://HOST:PORT or socks5://HOST:PORT"))
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -48,7 +58,10 @@ impl Proxy {
         let matcher = Matcher::builder().all(format!("{scheme}://{rest}")).build();
         let credentials = matcher.intercept(&Uri::from_static("https://any"))?;
         let (host, port) = split_port(credentials.uri().authority()?.as_str());
-        let port: u16 = port.map_or(Some(default_port), |port| port.parse().ok())?;
+        let port: u16 = match port {
+            Some(port) => port.parse().ok()?,
+            None => default_port,
+        };
         Some(Self { url: format!("{scheme}://{host}:{port}").parse().ok()?, credentials })
     }
 
@@ -59,18 +72,18 @@ impl Proxy {
             if let Some(header) = self.credentials.basic_auth() {
                 tunnel = tunnel.with_auth(header.clone());
             }
-            tunnel.oneshot(server).await.map_err(|error| self.blame(&error))
+            tunnel.oneshot(server).await.map_err(|error| self.describe_error(&error))
         } else {
             let mut socks = SocksV5::new(self.url.clone(), tcp);
             if let Some((user, password)) = self.credentials.raw_auth() {
                 socks = socks.with_auth(user.into(), password.into());
             }
-            socks.oneshot(server).await.map_err(|error| self.blame(&error))
+            socks.oneshot(server).await.map_err(|error| self.describe_error(&error))
         }
     }
 
     /// One flat message, since callers show only an error's innermost cause.
-    fn blame(&self, error: &dyn Error) -> BoxError {
+    fn describe_error(&self, error: &dyn Error) -> BoxError {
         let innermost = std::iter::successors(Some(error), |&error| error.source()).last();
         format!("proxy {self}: {}", innermost.unwrap_or(error)).into()
     }
@@ -85,34 +98,44 @@ impl fmt::Display for Proxy {
 /// `kube::Config` will not do, since it does not tell this field from `HTTPS_PROXY`, to which `NO_PROXY` applies.
 fn proxy_url(kubeconfig: &Path) -> Option<String> {
     let Kubeconfig { current_context, contexts, clusters, .. } = Kubeconfig::read_from(kubeconfig).ok()?;
-    let context = contexts.into_iter().find(|it| Some(&it.name) == current_context.as_ref())?.context?;
-    clusters.into_iter().find(|it| it.name == context.cluster)?.cluster?.proxy_url.filter(|url| !url.is_empty())
+    let current_context = current_context?;
+    let context = contexts.into_iter().find(|it| it.name == current_context)?.context?;
+    let cluster = clusters.into_iter().find(|it| it.name == context.cluster)?.cluster?;
+    cluster.proxy_url.filter(|url| !url.is_empty())
 }
 
+/// `Matcher::from_env` would also read `ALL_PROXY` and `HTTP_PROXY`, and would take an invalid URL for no proxy.
 fn from_environment(variable: impl Fn(&str) -> Option<String>, server: &Uri) -> Option<String> {
-    let either_case =
-        |name: &str| [name, &name.to_lowercase()].into_iter().filter_map(&variable).find(|it| !it.is_empty());
-    let host = server.host()?.to_lowercase();
-    let port = server.port_u16().unwrap_or(443);
-    let exceptions =
-        format!("localhost,127.0.0.0/8,::1,{}", either_case("NO_PROXY").unwrap_or_default().to_lowercase());
-    let is_exempt = exceptions.split(',').any(|entry| covers(entry.trim(), &host, port));
-    either_case("HTTPS_PROXY").filter(|_| server.scheme_str() == Some("https") && !is_exempt)
+    if server.scheme_str() != Some("https") {
+        return None;
+    }
+    let non_empty = |name: &str| variable(name).filter(|value| !value.is_empty());
+    let no_proxy = non_empty("NO_PROXY").or_else(|| non_empty("no_proxy")).unwrap_or_default();
+    if no_proxy.split(',').chain(LOOPBACK).any(|entry| exempts(entry.trim(), server)) {
+        return None;
+    }
+    non_empty("HTTPS_PROXY").or_else(|| non_empty("https_proxy"))
 }
 
-/// Whether an entry of `NO_PROXY` covers the server. The library's matcher knows no ports, and no `*` for addresses.
-fn covers(entry: &str, host: &str, port: u16) -> bool {
-    let address = |text: &str| text.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-    if let Ok(range) = entry.parse::<IpNet>() {
-        return address(host).is_some_and(|ip| range.contains(&ip));
+/// Whether an entry of `NO_PROXY` covers the server.
+///
+/// The library matches addresses, ranges and domains as curl does. Go differs: an entry may have a port, `*` covers
+/// addresses too, and `.a.io` or `*.a.io` covers only the names under `a.io`.
+fn exempts(entry: &str, server: &Uri) -> bool {
+    let (pattern, port) = split_port(entry);
+    if pattern == "*" {
+        return port.is_none();
     }
-    let (name, only_port) = split_port(entry);
-    let covers_host = match (address(host), name.strip_prefix("*.").or(name.strip_prefix('.'))) {
-        (Some(ip), _) => address(name) == Some(ip),
-        (None, Some(parent)) => host.ends_with(&format!(".{parent}")),
-        (None, None) => !name.is_empty() && (host == name || host.ends_with(&format!(".{name}"))),
+    let server_port = server.port_u16().unwrap_or(443);
+    if port.is_some_and(|port| port.parse() != Ok(server_port)) {
+        return false;
+    }
+    let pattern = match pattern.strip_prefix("*.").or(pattern.strip_prefix('.')) {
+        Some(parent) if server.host().is_some_and(|host| host.eq_ignore_ascii_case(parent)) => return false,
+        Some(parent) => format!(".{parent}"),
+        None => pattern.trim_matches(['[', ']']).to_owned(),
     };
-    entry == "*" || covers_host && only_port.is_none_or(|only| only.parse() == Ok(port))
+    Matcher::builder().all("http://any").no(pattern).build().intercept(server).is_none()
 }
 
 /// An IPv6 address can have a port only if it is in brackets.
@@ -148,11 +171,15 @@ mod tests {
             (
                 "https://API.lab.test",
                 "api.lab.test|LAB.test|.lab.test|*.test|test:443",
-                ".api.lab.test|b.test|test:1|,",
+                ".api.lab.test|*.api.lab.test|*ab.test|*:443|b.test|test:1|,",
             ),
         ] {
-            exempting.split('|').for_each(|list| assert!(!is_proxied(server, list), "{server} with {list:?}"));
-            others.split('|').for_each(|list| assert!(is_proxied(server, list), "{server} with {list:?}"));
+            for list in exempting.split('|') {
+                assert!(!is_proxied(server, list), "{server} with {list:?}");
+            }
+            for list in others.split('|') {
+                assert!(is_proxied(server, list), "{server} with {list:?}");
+            }
         }
         for server in ["https://localhost:6443", "https://127.0.0.2", "https://[::1]:7445", "http://10.0.0.1"] {
             assert!(!is_proxied(server, ""), "{server}");
