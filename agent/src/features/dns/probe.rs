@@ -1,9 +1,12 @@
 //! Probes the cache, and tells the program whether queries may go there.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, UdpSocket};
 use std::time::Instant;
 
+use hickory_proto::ProtoError;
+use hickory_proto::op::{Edns, Message, MessageType, OpCode, Query};
+use hickory_proto::rr::{Name, RecordType};
 use nodeweir_model::Family;
 use nodeweir_model::watchdog::{Fault, PROBE_PERIOD, PROBE_TIMEOUT, Watchdog};
 use prometheus_client::metrics::counter::Counter;
@@ -15,10 +18,12 @@ use crate::runtime::threads::lock;
 
 pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>) {
     let family = Family::of(cache);
-    let mut first = true;
+    let mut is_first_probe = true;
     let failovers = |cause| failovers.get_or_create_owned(&[("ip_family", family.name()), ("cause", cause)]);
     // Export the counters at zero, so that `rate()` sees their first increase.
-    let _ = ["hung", "absent"].map(failovers);
+    for cause in ["hung", "absent"] {
+        failovers(cause);
+    }
     // Until the first probe, keep the cache state that the previous agent left in the eBPF map.
     let mut watchdog = Watchdog::new(lock(program).cache_answers(family));
     loop {
@@ -36,34 +41,47 @@ pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>
                 warn!(%cache, cause, "the DNS cache has failed; the cluster DNS gets the pods' queries");
                 failovers(cause).inc();
             }
-            Err(_) if first => info!(%cache, "no DNS cache answers yet; the cluster DNS gets the pods' queries"),
+            Err(_) if is_first_probe => {
+                info!(%cache, "no DNS cache answers yet; the cluster DNS gets the pods' queries")
+            }
             _ => {}
         }
-        first = false;
+        is_first_probe = false;
         std::thread::sleep(PROBE_PERIOD.saturating_sub(started.elapsed()));
     }
 }
 
-/// Asks a question that needs no upstream server. Any answer will do.
+/// Asks a question that needs no upstream server. Any reply shows that the cache runs, so it is not parsed.
 fn probe(cache: IpAddr) -> Result<(), Fault> {
     let exchange = || {
         // This fails unless the address is the node's, so a probe never leaves the node.
         let socket = UdpSocket::bind((cache, 0))?;
         socket.connect((cache, 53))?;
         socket.set_read_timeout(Some(PROBE_TIMEOUT))?;
-        socket.send(&query(fastrand::u16(..)))?;
+        socket.send(&query(fastrand::u16(..)).map_err(io::Error::other)?)?;
         socket.recv(&mut [0; 512])
     };
-    exchange().map(drop).map_err(|error| match error.kind() {
-        ErrorKind::WouldBlock | ErrorKind::TimedOut => Fault::Hung,
-        _ => Fault::Absent,
-    })
+    match exchange() {
+        Ok(_) => Ok(()),
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => Err(Fault::Hung),
+        Err(_) => Err(Fault::Absent),
+    }
 }
 
 /// A server must answer an unknown EDNS version itself, with BADVERS (RFC 6891, section 6.1.3).
-fn query(id: u16) -> Vec<u8> {
-    let header = [0, 0, 0, 1, 0, 0, 0, 0, 0, 1];
-    let address_of_localhost = b"\x09localhost\0\0\x01\0\x01";
-    let edns_version_1 = [0, 0, 41, 2, 0, 0, 1, 0, 0, 0, 0];
-    [&id.to_be_bytes()[..], &header, address_of_localhost, &edns_version_1].concat()
+fn query(id: u16) -> Result<Vec<u8>, ProtoError> {
+    let mut edns = Edns::new();
+    edns.set_version(1);
+    let mut message = Message::new(id, MessageType::Query, OpCode::Query);
+    message.add_query(Query::query(Name::from_ascii("localhost.")?, RecordType::A));
+    message.set_edns(edns);
+    message.to_vec()
+}
+
+#[test]
+fn the_query_asks_for_localhost_in_edns_version_1_without_recursion() {
+    let header = [0, 7, 0, 0, 0, 1, 0, 0, 0, 0, 0, 1];
+    let question = b"\x09localhost\0\0\x01\0\x01";
+    let edns = [0, 0, 41, 2, 0, 0, 1, 0, 0, 0, 0];
+    assert_eq!(query(7).unwrap(), [&header[..], question, &edns].concat());
 }
