@@ -11,7 +11,7 @@ use nodeweir_model::services::Scheduler;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::node_ports::Entry;
+use super::node_ports::NodePortEntry;
 use super::values::{BindAddress, LogFormat, Ranges, Span, Switch};
 
 const MAX_FILE: u64 = 1 << 20;
@@ -20,7 +20,7 @@ const MAX_FILE: u64 = 1 << 20;
 #[serde(default, rename_all = "camelCase")]
 pub struct Configuration {
     pub api_version: ApiVersion,
-    pub kind: Kind,
+    pub kind: ConfigurationKind,
     pub mode: Mode,
     pub hostname_override: Option<String>,
     pub client_connection: ClientConnection,
@@ -32,7 +32,7 @@ pub struct Configuration {
     pub cluster_cidr: Ranges,
     pub detect_local_mode: Option<DetectLocalMode>,
     pub detect_local: DetectLocal,
-    pub node_port_addresses: Vec<Entry>,
+    pub node_port_addresses: Vec<NodePortEntry>,
     pub iptables: Section,
     pub nftables: Section,
     pub ipvs: Ipvs,
@@ -49,7 +49,7 @@ pub enum ApiVersion {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
-pub enum Kind {
+pub enum ConfigurationKind {
     #[default]
     KubeProxyConfiguration,
 }
@@ -102,24 +102,12 @@ pub struct Section {
     pub min_sync_period: Span,
 }
 
-impl Section {
-    pub fn periods(&self) -> [Duration; 2] {
-        [self.sync_period.0, self.min_sync_period.0]
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Ipvs {
     pub sync_period: Span,
     pub min_sync_period: Span,
     pub scheduler: Option<String>,
-}
-
-impl Ipvs {
-    pub fn periods(&self) -> [Duration; 2] {
-        [self.sync_period.0, self.min_sync_period.0]
-    }
 }
 
 /// Zero leaves a setting as it is.
@@ -204,7 +192,7 @@ impl Configuration {
         Ok(Loaded { configuration, unknown_fields })
     }
 
-    /// The default scheduler, or else why the one that is named does not count.
+    /// The scheduler of Services that name none, or the reason why the configured one is ignored.
     pub fn scheduler(&self) -> Result<Scheduler, &'static str> {
         match (&self.ipvs.scheduler, self.mode) {
             (None, _) => Ok(Scheduler::Random),

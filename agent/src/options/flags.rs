@@ -10,10 +10,11 @@ use nodeweir_link::packet_path::{DNS_MARK_BIT, DNS_ZONE};
 use nodeweir_model::pod_network::Encryption;
 use nodeweir_model::services::Name;
 
+use super::addresses::parse_ip;
 use super::configuration::{Configuration, Conntrack, Loaded};
 use super::ignored::IgnoredFlags;
 use super::kube_proxy_flags::KubeProxyFlags;
-use super::values::{LogFormat, Switch, parse_ip, parse_name};
+use super::values::{LogFormat, Switch, parse_name};
 
 #[derive(Clone, Debug, Args)]
 #[command(args_override_self = true, version)]
@@ -157,7 +158,7 @@ pub struct NodeAccess {
 }
 
 impl Flags {
-    /// The defaults, except for these.
+    /// For a command that runs no agent: the default flags without Services, and with these folders and credentials.
     pub fn with(folders: Folders, NodeAccess { kubeconfig, master, hostname_override }: NodeAccess) -> Self {
         let matches = Self::augment_args(Command::new("").version("")).get_matches_from([""]);
         let mut flags = Self::from_arg_matches(&matches).expect("every flag is optional");

@@ -8,7 +8,7 @@ use clap::Args;
 use super::configuration::{
     ClientConnection, Configuration, Conntrack, DetectLocal, DetectLocalMode, Ipvs, Mode, Section,
 };
-use super::node_ports::Entry;
+use super::node_ports::NodePortEntry;
 use super::values::{BindAddress, Ranges, Span, Switch};
 
 #[derive(Clone, Debug, Args)]
@@ -49,8 +49,9 @@ pub struct KubeProxyFlags {
     #[arg(long, value_name = "PREFIX")]
     pod_interface_name_prefix: Option<String>,
     /// Ranges, primary, localhost or all [default: primary in nftables mode, else all]
-    #[arg(long, value_name = "LIST", value_parser = entries)]
-    nodeport_addresses: Vec<std::vec::Vec<Entry>>,
+    #[arg(long, value_name = "LIST", value_parser = parse_entries)]
+    // The full path keeps clap from taking the inner `Vec` for a list of values.
+    nodeport_addresses: Vec<std::vec::Vec<NodePortEntry>>,
     /// Masquerade all traffic to ClusterIPs
     #[arg(long, switch = false)]
     masquerade_all: bool,
@@ -78,13 +79,13 @@ pub struct KubeProxyFlags {
     oom_score_adj: Option<i16>,
 }
 
-fn entries(list: &str) -> Result<Vec<Entry>, String> {
+fn parse_entries(list: &str) -> Result<Vec<NodePortEntry>, String> {
     list.split(',').filter(|entry| !entry.is_empty()).map(str::parse).collect()
 }
 
 impl KubeProxyFlags {
     pub fn into_configuration(self, conntrack: Conntrack) -> Configuration {
-        let stated = |text: Option<String>| text.filter(|text| !text.is_empty());
+        let non_empty = |text: Option<String>| text.filter(|text| !text.is_empty());
         let section = Section {
             masquerade_all: self.masquerade_all,
             masquerade_bit: self.iptables_masquerade_bit,
@@ -94,7 +95,7 @@ impl KubeProxyFlags {
         };
         Configuration {
             mode: self.proxy_mode,
-            client_connection: ClientConnection { kubeconfig: stated(self.kubeconfig).map(PathBuf::from) },
+            client_connection: ClientConnection { kubeconfig: non_empty(self.kubeconfig).map(PathBuf::from) },
             bind_address: self.bind_address,
             healthz_bind_address: BindAddress::with_port(self.healthz_bind_address, self.healthz_port),
             metrics_bind_address: BindAddress::with_port(self.metrics_bind_address, self.metrics_port),
@@ -111,7 +112,7 @@ impl KubeProxyFlags {
             ipvs: Ipvs {
                 sync_period: self.ipvs_sync_period,
                 min_sync_period: self.ipvs_min_sync_period,
-                scheduler: stated(self.ipvs_scheduler),
+                scheduler: non_empty(self.ipvs_scheduler),
             },
             conntrack,
             oom_score_adj: self.oom_score_adj,

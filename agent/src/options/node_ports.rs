@@ -7,18 +7,19 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use nodeweir_model::Family;
 
-use super::values::{parse_range, textual};
+use super::addresses::parse_range;
+use super::values::textual;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Entry {
+pub enum NodePortEntry {
     Primary,
     Localhost,
     All,
     Range(IpNet),
 }
-textual!(Entry);
+textual!(NodePortEntry);
 
-impl FromStr for Entry {
+impl FromStr for NodePortEntry {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -31,7 +32,7 @@ impl FromStr for Entry {
     }
 }
 
-impl fmt::Display for Entry {
+impl fmt::Display for NodePortEntry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Primary => f.write_str("primary"),
@@ -44,7 +45,7 @@ impl fmt::Display for Entry {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodePortAddresses {
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: Vec<NodePortEntry>,
     /// In iptables mode, "every address" includes loopback.
     pub(super) implies_localhost: bool,
 }
@@ -53,29 +54,32 @@ impl NodePortAddresses {
     /// `primary` has the node's primary addresses.
     pub fn ranges(&self, family: Family, primary: &[IpAddr]) -> Vec<IpNet> {
         // As in kube-proxy, ranges of one family put no limit on the other.
-        if self.entries.iter().all(|entry| matches!(entry, Entry::Range(range) if !family.has(range.addr()))) {
+        if self.entries.iter().all(|entry| matches!(entry, NodePortEntry::Range(range) if !family.has(range.addr()))) {
             return vec![family.everything()];
         }
-        let ranges = self.entries.iter().flat_map(|entry| match *entry {
-            Entry::Primary => primary.iter().map(|&ip| ip.into()).collect(),
-            Entry::Localhost => Vec::new(),
-            Entry::All => vec![family.everything()],
-            Entry::Range(range) => vec![range],
-        });
-        IpNet::aggregate(&family.ranges(&ranges.collect::<Vec<_>>()))
+        let mut ranges = Vec::new();
+        for entry in &self.entries {
+            match *entry {
+                NodePortEntry::Primary => ranges.extend(primary.iter().copied().map(IpNet::from)),
+                NodePortEntry::Localhost => {}
+                NodePortEntry::All => ranges.push(family.everything()),
+                NodePortEntry::Range(range) => ranges.push(range),
+            }
+        }
+        IpNet::aggregate(&family.ranges(&ranges))
     }
 
     /// The loopback address on which the proxy listens, if any.
     pub fn localhost(&self, family: Family) -> Option<IpAddr> {
         let localhost = family.localhost();
         self.entries.iter().find_map(|entry| match *entry {
-            Entry::Primary => None,
-            Entry::Localhost => Some(localhost),
-            Entry::All => self.implies_localhost.then_some(localhost),
-            Entry::Range(range) if range.contains(&localhost) => {
+            NodePortEntry::Primary => None,
+            NodePortEntry::Localhost => Some(localhost),
+            NodePortEntry::All => self.implies_localhost.then_some(localhost),
+            NodePortEntry::Range(range) if range.contains(&localhost) => {
                 (range.prefix_len() > 0 || self.implies_localhost).then_some(localhost)
             }
-            Entry::Range(range) => family.loopback_range().contains(&range).then_some(range.addr()),
+            NodePortEntry::Range(range) => family.loopback_range().contains(&range).then_some(range.addr()),
         })
     }
 }

@@ -1,6 +1,6 @@
 //! From flags and a KubeProxyConfiguration to the settings that the features use.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,8 +11,8 @@ use nodeweir_model::pod_network::Encryption;
 use nodeweir_model::services::Scheduler;
 
 use super::configuration::{Configuration, DetectLocalMode, Mode};
-use super::flags::Flags;
-use super::node_ports::{Entry, NodePortAddresses};
+use super::flags::{DnsFlags, Flags};
+use super::node_ports::{NodePortAddresses, NodePortEntry};
 use super::values::BindAddress;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ pub struct ProxyOptions {
     pub detect_pods: DetectPods,
     pub node_port_addresses: NodePortAddresses,
     pub masquerade_all: bool,
-    /// Policies must see the node's own pods as who they are, whichever address of a Service they dial.
+    /// Do not masquerade the node's own pods, so that policies see their addresses whichever Service address they dial.
     pub spares_own_pods: bool,
     pub masquerade_mark: u32,
     pub min_sync_period: Duration,
@@ -54,112 +54,123 @@ pub struct ProxyOptions {
 
 impl Options {
     pub fn new(flags: Flags, configuration: Configuration) -> Result<Self> {
-        let node_name =
-            flags.hostname_override.clone().filter(|name| !name.is_empty()).or(configuration.hostname_override.clone());
-        let node_name = match node_name {
-            Some(name) => name,
-            None => nix::unistd::gethostname().context("cannot read the host name")?.to_string_lossy().into_owned(),
-        };
-        let node_name = node_name.trim().to_lowercase();
-        let plain = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-        ensure!(
-            !node_name.is_empty() && node_name.chars().all(plain),
-            "hostnameOverride: {node_name:?} is not a node name"
-        );
-
-        let ipv6 = configuration.bind_address.is_some_and(|ip| ip.is_ipv6());
-        let (any, localhost) = match ipv6 {
-            true => (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into()),
-            false => (Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::LOCALHOST.into()),
-        };
-        let listen = |address: Option<BindAddress>, ip, port| match address {
-            Some(BindAddress::Off) => None,
-            Some(BindAddress::At { ip: given, port: given_port }) => {
-                Some(SocketAddr::new(given.unwrap_or(ip), given_port.unwrap_or(port)))
-            }
-            None => Some(SocketAddr::new(ip, port)),
-        };
-
-        let (name, section) = configuration.section();
-        let bit = section.masquerade_bit.unwrap_or(MASQUERADE_MARK_BIT);
-        ensure!(bit < 32, "{name}.masqueradeBit: {bit} is not between 0 and 31");
-        let (name, periods) = if configuration.mode == Mode::Ipvs {
-            ("ipvs", configuration.ipvs.periods())
-        } else {
-            (name, section.periods())
-        };
-        let [sync_period, min_sync_period] = periods;
-        let sync_period = if sync_period.is_zero() { Duration::from_secs(30) } else { sync_period };
-        ensure!(min_sync_period <= sync_period, "{name}.minSyncPeriod: it is longer than syncPeriod");
+        let node_name = node_name(&flags, &configuration)?;
+        let (section_name, section) = configuration.section();
+        let masquerade_bit = section.masquerade_bit.unwrap_or(MASQUERADE_MARK_BIT);
+        ensure!(masquerade_bit < 32, "{section_name}.masqueradeBit: {masquerade_bit} is not between 0 and 31");
+        let SyncPeriods { sync_period, min_sync_period } = sync_periods(&configuration)?;
         let ranges = &configuration.cluster_cidr.0;
         ensure!(
             Family::ALL.iter().all(|family| family.ranges(ranges).len() < 2),
             "clusterCIDR: give at most one range of each family"
         );
+        check_pod_network_flags(&flags, masquerade_bit)?;
+        check_dns_flags(&flags.dns, masquerade_bit)?;
 
-        ensure!(flags.pod_network || !flags.fast_path, "--fast-path: it needs --pod-network");
-        if let Encryption::WireGuard { port } = flags.encryption() {
-            ensure!(flags.pod_network, "--encryption: it needs --pod-network");
-            ensure!(port != flags.vxlan_port, "--wireguard-port: {port} is the port of VXLAN");
-            ensure!(
-                ![1 << bit, flags.dns.mark()].contains(&WIREGUARD_MARK),
-                "--encryption: it needs bit {} of the packet mark; choose another masquerade or DNS bit",
-                WIREGUARD_MARK.ilog2()
-            );
-        }
-
-        let caches = &flags.dns.caches;
-        let usable = |ip: &IpAddr| {
-            !ip.is_loopback()
-                && !ip.is_unspecified()
-                && !ip.is_multicast()
-                && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
-        };
-        ensure!(
-            caches.iter().all(usable)
-                && Family::ALL.iter().all(|family| caches.iter().filter(|&&ip| family.has(ip)).count() < 2),
-            "--node-local-dns: give at most one address of each family, such as 169.254.20.10 and fd00::a9fe:140a"
-        );
-        ensure!(caches.is_empty() || flags.dns.dns_mark_bit != bit, "--dns-mark-bit: {bit} is the masquerade bit");
-
+        let family = configuration.bind_address.map_or(Family::V4, Family::of);
         // Without Services, kube-proxy may be running too, and needs its ports.
-        let [health_port, metrics_port] = if flags.services { [10256, 10249] } else { [10276, 10269] };
+        let default_health = SocketAddr::new(family.unspecified(), if flags.services { 10256 } else { 10276 });
+        let default_metrics = SocketAddr::new(family.localhost(), if flags.services { 10249 } else { 10269 });
         let proxy = ProxyOptions {
             node_address: configuration.bind_address.filter(|ip| !ip.is_unspecified() && !ip.is_loopback()),
-            health_address: listen(configuration.healthz_bind_address, any, health_port),
+            health_address: BindAddress::resolve(configuration.healthz_bind_address, default_health),
             cluster_ranges: ranges.clone(),
-            detect_pods: detect_pods(&configuration, flags.pod_network)?,
+            detect_pods: detect_pods(&flags, &configuration)?,
             node_port_addresses: node_port_addresses(&configuration),
             masquerade_all: section.masquerade_all,
             spares_own_pods: flags.pod_network && flags.network_policy && !section.masquerade_all,
-            masquerade_mark: 1 << bit,
+            masquerade_mark: 1 << masquerade_bit,
             min_sync_period,
             scheduler: configuration.scheduler().unwrap_or_default(),
         };
-        let metrics_address = listen(configuration.metrics_bind_address, localhost, metrics_port);
+        let metrics_address = BindAddress::resolve(configuration.metrics_bind_address, default_metrics);
         let opens_firewall = flags.open_firewall.unwrap_or(configuration.mode != Mode::Nftables);
         Ok(Self { flags, configuration, node_name, metrics_address, sync_period, opens_firewall, proxy })
     }
 }
 
+fn node_name(flags: &Flags, configuration: &Configuration) -> Result<String> {
+    let from_flag = flags.hostname_override.as_ref().filter(|name| !name.is_empty());
+    let name = match from_flag.or(configuration.hostname_override.as_ref()) {
+        Some(name) => name.clone(),
+        None => nix::unistd::gethostname().context("cannot read the host name")?.to_string_lossy().into_owned(),
+    };
+    let name = name.trim().to_lowercase();
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+    ensure!(!name.is_empty() && name.chars().all(is_plain), "hostnameOverride: {name:?} is not a node name");
+    Ok(name)
+}
+
+struct SyncPeriods {
+    sync_period: Duration,
+    min_sync_period: Duration,
+}
+
+fn sync_periods(configuration: &Configuration) -> Result<SyncPeriods> {
+    let (mut section_name, section) = configuration.section();
+    let mut sync_period = section.sync_period.0;
+    let mut min_sync_period = section.min_sync_period.0;
+    if configuration.mode == Mode::Ipvs {
+        section_name = "ipvs";
+        sync_period = configuration.ipvs.sync_period.0;
+        min_sync_period = configuration.ipvs.min_sync_period.0;
+    }
+    if sync_period.is_zero() {
+        sync_period = Duration::from_secs(30);
+    }
+    ensure!(min_sync_period <= sync_period, "{section_name}.minSyncPeriod: it is longer than syncPeriod");
+    Ok(SyncPeriods { sync_period, min_sync_period })
+}
+
+fn check_pod_network_flags(flags: &Flags, masquerade_bit: u8) -> Result<()> {
+    ensure!(flags.pod_network || !flags.fast_path, "--fast-path: it needs --pod-network");
+    if let Encryption::WireGuard { port } = flags.encryption() {
+        ensure!(flags.pod_network, "--encryption: it needs --pod-network");
+        ensure!(port != flags.vxlan_port, "--wireguard-port: {port} is the port of VXLAN");
+        ensure!(
+            ![1 << masquerade_bit, flags.dns.mark()].contains(&WIREGUARD_MARK),
+            "--encryption: it needs bit {} of the packet mark; choose another masquerade or DNS bit",
+            WIREGUARD_MARK.ilog2()
+        );
+    }
+    Ok(())
+}
+
+fn check_dns_flags(dns: &DnsFlags, masquerade_bit: u8) -> Result<()> {
+    let is_usable = |ip: &IpAddr| {
+        let is_link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        !ip.is_loopback() && !ip.is_unspecified() && !ip.is_multicast() && !is_link_local
+    };
+    let has_at_most_one = |family: &Family| dns.caches.iter().filter(|&&ip| family.has(ip)).count() <= 1;
+    ensure!(
+        dns.caches.iter().all(is_usable) && Family::ALL.iter().all(has_at_most_one),
+        "--node-local-dns: give at most one address of each family, such as 169.254.20.10 and fd00::a9fe:140a"
+    );
+    ensure!(
+        !dns.is_on() || dns.dns_mark_bit != masquerade_bit,
+        "--dns-mark-bit: {masquerade_bit} is the masquerade bit"
+    );
+    Ok(())
+}
+
 fn node_port_addresses(configuration: &Configuration) -> NodePortAddresses {
     let mut entries = configuration.node_port_addresses.clone();
     if entries.is_empty() {
-        entries.push(if configuration.mode == Mode::Nftables { Entry::Primary } else { Entry::All });
+        entries.push(if configuration.mode == Mode::Nftables { NodePortEntry::Primary } else { NodePortEntry::All });
     }
     let implies_localhost =
         configuration.mode == Mode::Iptables && configuration.iptables.localhost_node_ports != Some(false);
     NodePortAddresses { entries, implies_localhost }
 }
 
-fn detect_pods(configuration: &Configuration, pod_network: bool) -> Result<DetectPods> {
+fn detect_pods(flags: &Flags, configuration: &Configuration) -> Result<DetectPods> {
     let link = |field: &str, name: &Option<String>, suffix: &str| match name {
         Some(name) if (1..16).contains(&name.len()) => Ok(DetectPods::Link(format!("{name}{suffix}"))),
         _ => bail!("detectLocal.{field}: this detectLocalMode needs a link name of 1 to 15 bytes"),
     };
     let links = &configuration.detect_local;
     match configuration.detect_local_mode {
-        None if pod_network && configuration.cluster_cidr.0.is_empty() => Ok(DetectPods::NodeRanges),
+        None if flags.pod_network && configuration.cluster_cidr.0.is_empty() => Ok(DetectPods::NodeRanges),
         None | Some(DetectLocalMode::ClusterCidr) => Ok(DetectPods::ClusterRanges),
         Some(DetectLocalMode::NodeCidr) => Ok(DetectPods::NodeRanges),
         Some(DetectLocalMode::BridgeInterface) => link("bridgeInterface", &links.bridge_interface, ""),

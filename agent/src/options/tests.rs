@@ -31,10 +31,9 @@ fn from_file(text: &str) -> Result<Options> {
 fn kubeadms_zeros_mean_the_defaults() {
     assert_eq!(Configuration::parse(KUBEADM.as_bytes()).unwrap().unknown_fields, [""; 0]);
     let options = from_file(KUBEADM).unwrap();
-    assert_eq!(
-        (&*options.node_name, options.proxy.masquerade_all, options.proxy.masquerade_mark),
-        ("node-1", false, 0x4000)
-    );
+    assert_eq!(options.node_name, "node-1");
+    assert!(!options.proxy.masquerade_all);
+    assert_eq!(options.proxy.masquerade_mark, 0x4000);
     assert_eq!(options.sync_period, Duration::from_secs(30));
     assert_eq!(options.proxy.health_address, "0.0.0.0:10256".parse().ok());
     assert_eq!(options.configuration.conntrack, Conntrack { max_per_core: 0, ..Conntrack::default() });
@@ -84,7 +83,8 @@ fn a_wrong_value_names_its_field() {
 fn flags_read_as_gos_do() {
     let line = "--services=false --log-dir /tmp --v 2 --healthz-port=0 --masquerade-all=false --masquerade-all";
     let options = Options::from_flags(line).unwrap();
-    assert_eq!((options.proxy.health_address, options.metrics_address), (None, "127.0.0.1:10269".parse().ok()));
+    assert_eq!(options.proxy.health_address, None);
+    assert_eq!(options.metrics_address, "127.0.0.1:10269".parse().ok());
     assert!(options.proxy.masquerade_all);
     assert_eq!(Options::from_flags("--bind-address=::").unwrap().metrics_address, "[::1]:10249".parse().ok());
 }
@@ -102,7 +102,9 @@ proptest! {
     #[test]
     fn a_damaged_file_is_an_error_or_a_configuration(edits in prop::collection::vec((0..KUBEADM.len(), any::<u8>()), 1..4)) {
         let mut bytes = KUBEADM.as_bytes().to_vec();
-        edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+        for (at, byte) in edits {
+            bytes[at] = byte;
+        }
         if let Err(error) = Configuration::parse(&bytes) {
             prop_assert!(!error.to_string().is_empty());
         }

@@ -9,33 +9,14 @@ use ipnet::IpNet;
 use nodeweir_model::services::Name;
 use serde::{Deserialize, Serialize};
 
-/// Kubernetes reads `010.0.0.1` as decimal, and `::ffff:10.0.0.1` as IPv4.
-pub fn parse_ip(text: &str) -> Result<IpAddr, String> {
-    let padded = || {
-        let octet = |part: &str| part.parse().ok().filter(|_| !part.starts_with('+'));
-        let octets: Vec<u8> = text.trim().split('.').map(octet).collect::<Option<_>>()?;
-        Some(Ipv4Addr::from(<[u8; 4]>::try_from(octets).ok()?).into())
-    };
-    text.trim()
-        .parse()
-        .ok()
-        .or_else(padded)
-        .map(|ip: IpAddr| ip.to_canonical())
-        .ok_or_else(|| format!("{text:?} is not an IP address"))
-}
-
-pub fn parse_range(text: &str) -> Result<IpNet, String> {
-    let range = || {
-        let (ip, prefix) = text.trim().split_once('/')?;
-        IpNet::new(parse_ip(ip).ok()?, prefix.parse().ok()?).ok()
-    };
-    range().map(|range| range.trunc()).ok_or_else(|| format!("{text:?} is not a range such as 10.0.0.0/16"))
-}
+use super::addresses::parse_range;
 
 pub fn parse_name(text: &str) -> Result<Name, String> {
-    let plain = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
-    let parts = text.split_once('/').filter(|(namespace, name)| plain(namespace) && plain(name));
-    parts.map(|(namespace, name)| Name::new(namespace, name)).ok_or_else(|| format!("{text:?} is not NAMESPACE/NAME"))
+    let is_plain = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    match text.split_once('/') {
+        Some((namespace, name)) if is_plain(namespace) && is_plain(name) => Ok(Name::new(namespace, name)),
+        _ => Err(format!("{text:?} is not NAMESPACE/NAME")),
+    }
 }
 
 /// Makes serde use a type's `FromStr` and `Display`.
@@ -86,10 +67,14 @@ impl FromStr for Span {
     fn from_str(text: &str) -> Result<Self, String> {
         // Unlike Go, the library lets a last number go without its unit.
         let has_unit = text == "0" || text.ends_with(char::is_alphabetic);
-        let parsed = text.parse::<kube::core::Duration>().ok().filter(|it| has_unit && !it.is_negative());
         // The bound keeps deadlines that are computed from it from overflowing.
-        let usable = parsed.map(Duration::from).filter(|it| it.as_secs() <= i32::MAX as u64);
-        usable.map(Self).ok_or_else(|| format!("{text:?} is not a duration such as 30s or 1h30m"))
+        let longest = i32::MAX as u64;
+        match text.parse::<kube::core::Duration>() {
+            Ok(parsed) if has_unit && !parsed.is_negative() && Duration::from(parsed).as_secs() <= longest => {
+                Ok(Self(parsed.into()))
+            }
+            _ => Err(format!("{text:?} is not a duration such as 30s or 1h30m")),
+        }
     }
 }
 
@@ -108,13 +93,27 @@ pub enum BindAddress {
 textual!(BindAddress);
 
 impl BindAddress {
-    /// Applies one of the deprecated port flags. Port zero turns the listener off.
+    /// Fills in what is left to the default. Returns `None` if the listener is off.
+    pub fn resolve(address: Option<Self>, default: SocketAddr) -> Option<SocketAddr> {
+        match address {
+            None => Some(default),
+            Some(Self::Off) => None,
+            Some(Self::At { ip, port }) => {
+                Some(SocketAddr::new(ip.unwrap_or(default.ip()), port.unwrap_or(default.port())))
+            }
+        }
+    }
+
+    /// Applies one of kube-proxy's deprecated port flags. Port zero turns the listener off.
     pub fn with_port(address: Option<Self>, port: Option<u16>) -> Option<Self> {
-        match (address, port) {
-            (_, None) | (Some(Self::Off | Self::At { port: Some(_), .. }), Some(1..)) => address,
-            (_, Some(0)) => Some(Self::Off),
-            (Some(Self::At { ip, .. }), port) => Some(Self::At { ip, port }),
-            (None, port) => Some(Self::At { ip: None, port }),
+        let Some(port) = port else { return address };
+        if port == 0 {
+            return Some(Self::Off);
+        }
+        match address {
+            None => Some(Self::At { ip: None, port: Some(port) }),
+            Some(Self::At { ip, port: None }) => Some(Self::At { ip, port: Some(port) }),
+            Some(Self::Off | Self::At { port: Some(_), .. }) => address,
         }
     }
 }
@@ -123,15 +122,17 @@ impl FromStr for BindAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let at = |ip, port| Self::At { ip: Some(ip), port };
-        let everywhere = text
-            .strip_prefix(':')
-            .and_then(|port| port.parse().ok())
-            .map(|port| at(Ipv4Addr::UNSPECIFIED.into(), Some(port)));
-        let whole = text.parse().ok().map(|address: SocketAddr| at(address.ip(), Some(address.port())));
-        let found =
-            whole.or(everywhere).or(text.parse().ok().map(|ip| at(ip, None))).or(text.is_empty().then_some(Self::Off));
-        found.ok_or_else(|| format!("{text:?} is not an address such as 127.0.0.1:10249"))
+        if text.is_empty() {
+            Ok(Self::Off)
+        } else if let Ok(address) = text.parse::<SocketAddr>() {
+            Ok(Self::At { ip: Some(address.ip()), port: Some(address.port()) })
+        } else if let Some(Ok(port)) = text.strip_prefix(':').map(str::parse) {
+            Ok(Self::At { ip: Some(Ipv4Addr::UNSPECIFIED.into()), port: Some(port) })
+        } else if let Ok(ip) = text.parse() {
+            Ok(Self::At { ip: Some(ip), port: None })
+        } else {
+            Err(format!("{text:?} is not an address such as 127.0.0.1:10249"))
+        }
     }
 }
 
@@ -170,12 +171,14 @@ pub trait Switch {
 
 impl Switch for clap::Arg {
     fn switch(self, default: bool) -> Self {
-        let flag =
-            self.action(clap::ArgAction::Set).required(false).num_args(0..=1).require_equals(true).value_name("BOOL");
-        flag.value_parser(parse_switch).default_missing_value("true").default_value(if default {
-            "true"
-        } else {
-            "false"
-        })
+        let default = if default { "true" } else { "false" };
+        self.action(clap::ArgAction::Set)
+            .required(false)
+            .num_args(0..=1)
+            .require_equals(true)
+            .value_name("BOOL")
+            .value_parser(parse_switch)
+            .default_missing_value("true")
+            .default_value(default)
     }
 }
