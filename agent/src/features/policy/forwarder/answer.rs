@@ -12,60 +12,73 @@ use nodeweir_model::policy::{DomainName, RECORD_LIMIT, Resolution};
 const LONGEST_CHAIN: usize = 16;
 const HEADER_LENGTH: usize = 12;
 
-/// Each of the names leads to each of the addresses.
+/// Each of the names resolves to each of the addresses.
 pub struct Answer {
-    /// From the question on, each with the shortest TTL of the CNAMEs that follow it.
+    /// In order from the question, each with the shortest TTL of the CNAMEs that follow it.
     names: Vec<(DomainName, Duration)>,
     addresses: Vec<(IpAddr, Duration)>,
 }
 
 impl Answer {
-    /// The addresses that `reply` gives to the `wanted` names on the way from the question through its CNAMEs, if
-    /// there are any. Any other record counts for nothing.
+    /// Follows the reply's CNAMEs from the question to the addresses, and keeps the `wanted` names on that path. Other
+    /// records are ignored. Returns `None` if no name or no address is left.
     pub fn parse(query: &[u8], reply: &[u8], wanted: impl Fn(&DomainName) -> bool) -> Option<Self> {
         let question = question(query)?;
         let reply = Message::from_vec(reply).ok()?;
-        let header = (reply.metadata.message_type, reply.metadata.op_code, reply.metadata.response_code);
-        if header != (MessageType::Response, OpCode::Query, ResponseCode::NoError)
-            || reply.queries != std::slice::from_ref(&question)
-        {
+        if !is_successful_reply(&reply, &question) {
             return None;
         }
 
         let mut owner = &question.name;
         let mut names: Vec<(DomainName, Duration)> = Vec::new();
         for _ in 0..LONGEST_CHAIN {
-            names.extend(DomainName::from_labels(owner).filter(&wanted).map(|name| (name, Duration::MAX)));
+            if let Some(name) = DomainName::from_labels(owner)
+                && wanted(&name)
+            {
+                names.push((name, Duration::MAX));
+            }
             let records: Vec<&Record> =
                 reply.answers.iter().filter(|it| it.dns_class == DNSClass::IN && it.name == *owner).collect();
             let alias = records.iter().find_map(|it| match &it.data {
-                RData::CNAME(target) => Some((&target.0, it.ttl)),
+                RData::CNAME(target) => Some((&target.0, ttl(it.ttl))),
                 _ => None,
             });
-            let Some((target, seconds)) = alias else {
+            let Some((target, alias_ttl)) = alias else {
                 let addresses = records.iter().filter_map(|it| Some((it.data.ip_addr()?, ttl(it.ttl))));
-                let addresses = Vec::from_iter(addresses.take(RECORD_LIMIT));
-                return (!names.is_empty() && !addresses.is_empty()).then_some(Self { names, addresses });
+                let addresses: Vec<_> = addresses.take(RECORD_LIMIT).collect();
+                if names.is_empty() || addresses.is_empty() {
+                    return None;
+                }
+                return Some(Self { names, addresses });
             };
-            names.iter_mut().for_each(|(_, least)| *least = ttl(seconds).min(*least));
+            for (_, name_ttl) in &mut names {
+                *name_ttl = alias_ttl.min(*name_ttl);
+            }
             owner = target;
         }
         None
     }
 
-    /// No more than a pod can hold. Every address has one name before any has a second, so that the most can be used.
+    /// Returns at most as many as a pod can hold. The first name gets all its addresses before the second gets any, so
+    /// that the limit costs as few addresses as possible.
     pub fn resolutions(self) -> Vec<Resolution> {
         let pairs = self.names.iter().flat_map(|name| self.addresses.iter().map(move |address| (name, address)));
-        let resolutions = pairs.take(RECORD_LIMIT).map(|((name, least), &(address, ttl))| Resolution {
-            name: name.clone(),
-            address,
-            ttl: ttl.min(*least),
-        });
-        resolutions.collect()
+        let mut resolutions = Vec::new();
+        for ((name, name_ttl), &(address, address_ttl)) in pairs.take(RECORD_LIMIT) {
+            resolutions.push(Resolution { name: name.clone(), address, ttl: address_ttl.min(*name_ttl) });
+        }
+        resolutions
     }
 }
 
-/// The query's only question. `None` if it has answers too, since a server may echo those, and the pod has written them.
+fn is_successful_reply(reply: &Message, question: &Query) -> bool {
+    reply.metadata.message_type == MessageType::Response
+        && reply.metadata.op_code == OpCode::Query
+        && reply.metadata.response_code == ResponseCode::NoError
+        && reply.queries == std::slice::from_ref(question)
+}
+
+/// The query's only question. A query with answers yields `None`, since a server could echo what the pod has forged.
 fn question(query: &[u8]) -> Option<Query> {
     let (header, rest) = query.split_first_chunk::<HEADER_LENGTH>()?;
     let counts_of_questions_and_answers = &header[4..8];
@@ -143,19 +156,19 @@ mod tests {
     }
 
     #[test]
-    fn errors_echoes_loops_and_odd_labels_teach_nothing() {
+    fn errors_echoes_loops_and_odd_labels_open_no_addresses() {
         let good = exchange("a.ok.io.", vec![record("a.ok.io.", 9, "192.0.2.1")]);
         assert_eq!(learnt(&good), ["a.ok.io 192.0.2.1 9"]);
-        let harms: [fn(&mut [Message; 2]); 5] = [
+        let defects: [fn(&mut [Message; 2]); 5] = [
             |[_, reply]| reply.metadata.response_code = ResponseCode::Refused,
             |[_, reply]| reply.metadata.op_code = OpCode::Notify,
             |[_, reply]| reply.answers[0].dns_class = DNSClass::CH,
             |[query, _]| query.queries[0].name = Name::from_ascii("b.ok.io.").unwrap(),
             |[query, reply]| query.answers = reply.answers.clone(),
         ];
-        for harm in harms {
+        for defect in defects {
             let mut messages = good.clone();
-            harm(&mut messages);
+            defect(&mut messages);
             assert_eq!(learnt(&messages), [""; 0]);
         }
         let looping = vec![record("a.ok.io.", 9, "b.ok.io."), record("b.ok.io.", 9, "a.ok.io.")];
@@ -173,10 +186,10 @@ mod tests {
             let mut answers = Vec::from_iter((0..aliases).map(|number| record(&name(number), 9, &name(number + 1))));
             answers.extend(addresses.iter().map(|address| record(&name(aliases), 9, &address.to_string())));
             let [query, reply] = exchange(&name(0), answers).map(|it| it.to_vec().unwrap());
-            let told = Message::from_vec(&reply).unwrap().answers.len() - aliases;
+            let sent = Message::from_vec(&reply).unwrap().answers.len() - aliases;
             let found = resolutions(&query, &reply, |_| true);
-            prop_assert_eq!(found.len(), RECORD_LIMIT.min(told * (aliases + 1)));
-            prop_assert!(found.iter().zip(&addresses[..told]).all(|(found, &address)| found.address == address));
+            prop_assert_eq!(found.len(), RECORD_LIMIT.min(sent * (aliases + 1)));
+            prop_assert!(found.iter().zip(&addresses[..sent]).all(|(found, &address)| found.address == address));
         }
     }
 
@@ -191,7 +204,9 @@ mod tests {
             let messages = exchange("a.ok.io.", vec![record("a.ok.io.", 9, "b.net."), record("b.net.", 9, "192.0.2.1")]);
             let [query, mut reply] = messages.map(|it| it.to_vec().unwrap());
             reply.extend(tail);
-            damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut reply) = byte);
+            for (at, byte) in damage {
+                *at.get_mut(&mut reply) = byte;
+            }
             for found in resolutions(&query, &reply, |name| name.as_str() == "a.ok.io") {
                 let IpAddr::V4(address) = found.address else { panic!("{found:?}") };
                 prop_assert!(reply.windows(4).any(|bytes| bytes == address.octets()));

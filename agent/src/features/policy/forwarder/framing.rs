@@ -2,11 +2,10 @@
 
 use std::io;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// Fails if the message has more than `longest` bytes.
-pub async fn read_message(stream: &mut TcpStream, longest: usize) -> io::Result<Vec<u8>> {
+pub async fn read_message(stream: &mut (impl AsyncRead + Unpin), longest: usize) -> io::Result<Vec<u8>> {
     let length = usize::from(stream.read_u16().await?);
     if length > longest {
         return Err(io::ErrorKind::InvalidData.into());
@@ -16,6 +15,8 @@ pub async fn read_message(stream: &mut TcpStream, longest: usize) -> io::Result<
     Ok(message)
 }
 
-pub async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
-    stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+pub async fn write_message(stream: &mut (impl AsyncWrite + Unpin), message: &[u8]) -> io::Result<()> {
+    let length = (message.len() as u16).to_be_bytes();
+    // One write, so that the length does not travel in a segment of its own.
+    stream.write_all(&[&length, message].concat()).await
 }
