@@ -104,7 +104,7 @@ parts! {
         #[serde(rename = "kubernetes.io/config.mirror")] mirror: Option<String>,
         #[serde(rename = "nodeweir.io/on-link")] on_link: Option<String>,
         #[serde(rename = "nodeweir.io/settings")] settings: Option<String>,
-        #[serde(rename = "nodeweir.io/wireguard-key")] key: Option<String>,
+        #[serde(rename = "nodeweir.io/wireguard-key")] wireguard_key: Option<String>,
         #[serde(rename = "nodeweir.io/mode")] mode: Option<String>,
         #[serde(rename = "nodeweir.io/scheduler")] scheduler: Option<String>,
     }
@@ -259,6 +259,7 @@ parts! {
 /// The label by which a slice names its Service.
 pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 pub const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
+/// The key under which we keep the annotation `kubernetes.io/config.mirror`.
 pub const MIRROR: &str = "mirror";
 /// The annotation in which an agent publishes its node's on-link prefixes, with commas between them.
 pub const ON_LINK: &str = "nodeweir.io/on-link";
@@ -272,41 +273,32 @@ pub const MODE: &str = "nodeweir.io/mode";
 pub const SCHEDULER: &str = "nodeweir.io/scheduler";
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
+impl Annotations {
+    fn into_map(self) -> BTreeMap<String, String> {
+        let entries = [
+            (TRIGGER_TIME, self.trigger_time),
+            (MIRROR, self.mirror),
+            (ON_LINK, self.on_link),
+            (SETTINGS, self.settings),
+            (WIREGUARD_KEY, self.wireguard_key),
+            (MODE, self.mode),
+            (SCHEDULER, self.scheduler),
+        ];
+        entries.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
+    }
+}
+
 fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
-    let Metadata {
-        name,
-        namespace,
-        uid,
-        resource_version,
-        creation_timestamp,
-        deletion_timestamp,
-        labels,
-        annotations,
-    } = Metadata::deserialize(input)?;
-    let annotations =
-        annotations.map(|Annotations { trigger_time, mirror, on_link, settings, key, mode, scheduler }| {
-            [
-                (TRIGGER_TIME, trigger_time),
-                (MIRROR, mirror),
-                (ON_LINK, on_link),
-                (SETTINGS, settings),
-                (WIREGUARD_KEY, key),
-                (MODE, mode),
-                (SCHEDULER, scheduler),
-            ]
-            .into_iter()
-            .filter_map(|(key, value)| Some((key.into(), value?)))
-            .collect()
-        });
+    let metadata = Metadata::deserialize(input)?;
     Ok(ObjectMeta {
-        name,
-        namespace,
-        uid,
-        resource_version,
-        creation_timestamp,
-        deletion_timestamp,
-        labels,
-        annotations,
+        name: metadata.name,
+        namespace: metadata.namespace,
+        uid: metadata.uid,
+        resource_version: metadata.resource_version,
+        creation_timestamp: metadata.creation_timestamp,
+        deletion_timestamp: metadata.deletion_timestamp,
+        labels: metadata.labels,
+        annotations: metadata.annotations.map(Annotations::into_map),
         ..ObjectMeta::default()
     })
 }

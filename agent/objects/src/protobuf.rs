@@ -118,12 +118,13 @@ fn text<T: for<'a> From<Cow<'a, str>>>(bytes: Bytes) -> T {
 }
 
 /// Protobuf has an empty text where JSON leaves the field out.
-fn stated<T: for<'a> From<Cow<'a, str>>>(bytes: Bytes) -> Option<T> {
-    (!bytes.is_empty()).then(|| text(bytes))
+fn optional_text<T: for<'a> From<Cow<'a, str>>>(bytes: Bytes) -> Option<T> {
+    if bytes.is_empty() { None } else { Some(text(bytes)) }
 }
 
-fn list<T, U>(all: Vec<T>, each: impl Fn(T) -> U) -> Option<Vec<U>> {
-    (!all.is_empty()).then(|| all.into_iter().map(each).collect())
+/// Protobuf has an empty list where JSON leaves the field out.
+fn list<T, U>(items: Vec<T>, convert: impl Fn(T) -> U) -> Option<Vec<U>> {
+    if items.is_empty() { None } else { Some(items.into_iter().map(convert).collect()) }
 }
 
 pub fn list_metadata(bytes: Bytes) -> Result<meta::ListMeta, DecodeError> {
@@ -155,7 +156,7 @@ fn metadata(ObjectMeta { name, namespace, created, labels, annotations }: Object
     };
     meta::ObjectMeta {
         name: Some(text(name)),
-        namespace: stated(namespace),
+        namespace: optional_text(namespace),
         creation_timestamp: Timestamp::from_second(created.seconds).ok().map(meta::Time),
         labels: only(labels, &[objects::SERVICE_NAME]),
         annotations: only(annotations, &[objects::SCHEDULER, objects::TRIGGER_TIME]),
@@ -164,8 +165,13 @@ fn metadata(ObjectMeta { name, namespace, created, labels, annotations }: Object
 }
 
 fn port(Port { name, protocol, port, node_port }: Port) -> objects::Port {
-    let [port, node_port] = [port, node_port].map(|number| Some(number.into()));
-    objects::Port { name: stated(name), protocol: stated(protocol), port, node_port, container_port: None }
+    objects::Port {
+        name: optional_text(name),
+        protocol: optional_text(protocol),
+        port: Some(port.into()),
+        node_port: Some(node_port.into()),
+        container_port: None,
+    }
 }
 
 pub fn service(bytes: Bytes) -> Result<objects::Service, DecodeError> {
@@ -173,39 +179,42 @@ pub fn service(bytes: Bytes) -> Result<objects::Service, DecodeError> {
     let timeout_seconds = spec.session_affinity_config.client_ip.timeout_seconds.map(Into::into);
     let spec = objects::ServiceSpec {
         kind: text(spec.kind),
-        cluster_ip: stated(spec.cluster_ip),
+        cluster_ip: optional_text(spec.cluster_ip),
         cluster_ips: list(spec.cluster_ips, text),
         external_ips: list(spec.external_ips, text),
         load_balancer_source_ranges: list(spec.source_ranges, text),
         ports: list(spec.ports, port),
-        internal_traffic_policy: stated(spec.internal_traffic_policy),
-        external_traffic_policy: stated(spec.external_traffic_policy),
-        session_affinity: stated(spec.session_affinity),
+        internal_traffic_policy: optional_text(spec.internal_traffic_policy),
+        external_traffic_policy: optional_text(spec.external_traffic_policy),
+        session_affinity: optional_text(spec.session_affinity),
         session_affinity_config: objects::AffinityConfig { client_ip: objects::ClientIpConfig { timeout_seconds } },
         health_check_node_port: Some(spec.health_check_node_port.into()),
     };
-    let ingress =
-        list(status.load_balancer.ingress, |it| objects::Ingress { ip: text(it.ip), ip_mode: stated(it.ip_mode) });
+    let ingress = list(status.load_balancer.ingress, |it| objects::Ingress {
+        ip: text(it.ip),
+        ip_mode: optional_text(it.ip_mode),
+    });
     let status = objects::ServiceStatus { load_balancer: objects::LoadBalancerStatus { ingress } };
     Ok(objects::Service { metadata: metadata(object), spec, status })
 }
 
 pub fn slice(bytes: Bytes) -> Result<objects::EndpointSlice, DecodeError> {
     let EndpointSlice { metadata: object, endpoints, ports, address_type } = EndpointSlice::decode(bytes)?;
-    let named = |all| list(all, |it: Named| objects::Named { name: text(it.name) });
-    let endpoint =
-        |Endpoint { addresses, conditions: Conditions { ready, serving, terminating }, node_name, hints }| {
-            objects::Endpoint {
-                addresses: list(addresses, text),
-                conditions: objects::Conditions { ready, serving, terminating },
-                node_name: node_name.map(text),
-                hints: objects::Hints { for_zones: named(hints.for_zones), for_nodes: named(hints.for_nodes) },
-            }
-        };
     Ok(objects::EndpointSlice {
         metadata: metadata(object),
         address_type: text(address_type),
         endpoints: list(endpoints, endpoint),
         ports: list(ports, port),
     })
+}
+
+fn endpoint(Endpoint { addresses, conditions, node_name, hints }: Endpoint) -> objects::Endpoint {
+    let Conditions { ready, serving, terminating } = conditions;
+    let named = |Named { name }| objects::Named { name: text(name) };
+    objects::Endpoint {
+        addresses: list(addresses, text),
+        conditions: objects::Conditions { ready, serving, terminating },
+        node_name: node_name.map(text),
+        hints: objects::Hints { for_zones: list(hints.for_zones, named), for_nodes: list(hints.for_nodes, named) },
+    }
 }

@@ -19,6 +19,8 @@ use crate::runtime::health::SourceState;
 const PERIOD: Duration = Duration::from_secs(6);
 /// An answer that takes longer is late.
 const DEADLINE: Duration = Duration::from_secs(3);
+/// How long we wait for a late answer before we ask again.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(PartialEq)]
 enum Access {
@@ -40,26 +42,36 @@ pub async fn check_access(api: Api, report: impl Fn(SourceState, Option<String>)
         let mut review = pin!(reviews.create(&parameters, &question));
         let mut answer = timeout(DEADLINE, &mut review).await;
         if answer.is_err() {
-            if !std::mem::replace(&mut is_stale, true) {
+            if !is_stale {
+                is_stale = true;
                 report(SourceState::Stale, Some(format!("the API server has not answered within {DEADLINE:?}")));
             }
-            answer = timeout(Duration::from_secs(30), review).await;
+            answer = timeout(LONGEST_WAIT, review).await;
         }
         let Ok(answer) = answer else { continue };
-        // A cluster may forbid the review itself. That answer still shows that the server works.
-        let fault = answer
-            .as_ref()
-            .err()
-            .filter(|it| !matches!(it, kube::Error::Api(status) if matches!(status.code, 403 | 404)));
-        let (state, cause) = fault.map(describe).unzip();
-        is_stale = state.is_some();
-        report(state.unwrap_or(SourceState::Current), cause);
-        if let Some(access) = access(answer)
-            && last_access.replace(access).is_some_and(|earlier| Some(earlier) != last_access)
-        {
-            api.restart_watches.notify_waiters();
+        let (state, cause) = server_state(&answer);
+        is_stale = cause.is_some();
+        report(state, cause);
+        if let Some(access) = access(answer) {
+            if last_access.as_ref().is_some_and(|last| *last != access) {
+                api.restart_watches.notify_waiters();
+            }
+            last_access = Some(access);
         }
         sleep(if is_stale { DEADLINE } else { PERIOD }).await;
+    }
+}
+
+/// Also returns the cause, unless the state is current.
+fn server_state(answer: &kube::Result<SelfSubjectRulesReview>) -> (SourceState, Option<String>) {
+    match answer {
+        Ok(_) => (SourceState::Current, None),
+        // A cluster may forbid the review itself. That answer still shows that the server works.
+        Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => (SourceState::Current, None),
+        Err(error) => {
+            let (state, cause) = describe(error);
+            (state, Some(cause))
+        }
     }
 }
 

@@ -12,14 +12,14 @@ use kube::client::ConfigExt;
 use kube::core::ObjectList;
 use nodeweir_objects as objects;
 use serde::de::IgnoredAny;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::configuration;
 use super::events::Events;
 use super::proxy::Proxy;
 use super::request::call;
-use super::transport::{self, Connection};
+use super::transport::{self, ConnectionMode};
 use crate::options::Options;
 
 #[derive(Clone)]
@@ -43,18 +43,26 @@ impl Api {
         let proxy = Proxy::find(options.configuration.client_connection.kubeconfig.as_deref(), &server)?;
         tracing::info!(%server, proxy = proxy.as_ref().map(tracing::field::display), "using the API server");
         let tls = config.rustls_client_config()?;
-        let open = |connection| transport::client(config.clone(), tls.clone(), proxy.clone(), connection);
-        let client = open(Connection::Shared)?;
-        let bulk_client = open(Connection::OnePerRequest)?;
+        let open = |mode| transport::client(config.clone(), tls.clone(), proxy.clone(), mode);
+        let client = open(ConnectionMode::Shared)?;
+        let bulk_client = open(ConnectionMode::OnePerRequest)?;
         let events = Events::start(client.clone(), &options.node_name);
-        let (is_unreachable, restart_watches) = Default::default();
-        Ok(Self { client, bulk_client, server, proxy, events, is_unreachable, restart_watches })
+        Ok(Self {
+            client,
+            bulk_client,
+            server,
+            proxy,
+            events,
+            is_unreachable: Arc::default(),
+            restart_watches: Arc::default(),
+        })
     }
 
     /// Whether there is an object at `path`. Fails unless we may list them.
     pub async fn has_any(&self, path: &str) -> Result<bool> {
         let request = hyper::Request::get(format!("{path}?limit=1")).body(Vec::new())?;
-        call(self.client.request::<ObjectList<IgnoredAny>>(request)).await.map(|list| !list.items.is_empty())
+        let list: ObjectList<IgnoredAny> = call(self.client.request(request)).await?;
+        Ok(!list.items.is_empty())
     }
 
     /// Returns those of the `names` that the Node had.
@@ -62,11 +70,12 @@ impl Api {
         let nodes = kube::Api::<objects::Node>::all(self.client.clone());
         let parameters = PatchParams::default();
         let patch = async |names: &[&str]| {
-            let annotations = BTreeMap::from_iter(names.iter().map(|name| (name, ())));
+            // In a merge patch, `null` removes the key.
+            let annotations: BTreeMap<_, _> = names.iter().map(|name| (name, Value::Null)).collect();
             let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
             call(nodes.patch_status(node, &parameters, &patch)).await
         };
-        // An empty patch reads the Node, with the one right that we need anyway.
+        // An empty patch returns the Node, so we need no right to get it.
         let before = patch(&[]).await.with_context(|| format!("cannot patch Node {node}"))?;
         patch(names).await.with_context(|| format!("cannot patch Node {node}"))?;
         Ok(names.iter().map(ToString::to_string).filter(|name| before.annotations().contains_key(name)).collect())
@@ -77,6 +86,6 @@ impl Api {
         let url = self.proxy.as_ref().map_or(&self.server, |proxy| &proxy.url);
         let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
         let name = format!("{}:{port}", url.host().unwrap_or_default());
-        move || name.to_socket_addrs().into_iter().flatten().collect()
+        move || name.to_socket_addrs().map(Vec::from_iter).unwrap_or_default()
     }
 }

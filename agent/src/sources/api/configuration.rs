@@ -29,9 +29,10 @@ const KUBELET_CONFIGS: [&str; 11] = [
 pub const SAVED_ADDRESS: &str = "/run/api-server/address";
 
 pub async fn find(options: &Options) -> Result<Config> {
-    let master = options.flags.master.as_deref().filter(|url| !url.is_empty());
-    let master =
-        master.map(|url| url_of(url).with_context(|| format!("--master: {url:?} is not a URL"))).transpose()?;
+    let master = match options.flags.master.as_deref() {
+        None | Some("") => None,
+        Some(url) => Some(url_of(url).with_context(|| format!("--master: {url:?} is not a URL"))?),
+    };
     let mut config = match (&options.configuration.client_connection.kubeconfig, &master) {
         (Some(path), _) => {
             from_file(path).await.map_err(|error| anyhow!("cannot use kubeconfig {}: {error}", path.display()))?
@@ -39,7 +40,9 @@ pub async fn find(options: &Options) -> Result<Config> {
         (None, Some(url)) => Config::incluster().unwrap_or_else(|_| Config::new(url.clone())),
         (None, None) => in_cluster(options)?,
     };
-    config.cluster_url = master.unwrap_or(config.cluster_url);
+    if let Some(url) = master {
+        config.cluster_url = url;
+    }
     Ok(config)
 }
 
@@ -76,13 +79,19 @@ pub fn kubelet_server(folders: &[PathBuf]) -> Option<hyper::Uri> {
     let chosen = folders.iter().flat_map(|folder| names.clone().map(|name| folder.join(name)));
     let usual = ["/host", "/"].into_iter().flat_map(|root| KUBELET_CONFIGS.map(|path| Path::new(root).join(path)));
     let mut seen = HashSet::new();
-    chosen.chain(usual).filter(|path| path.is_file() && seen.insert(path.clone())).find_map(|path| {
-        let outcome = server_in(&path);
-        outcome.inspect_err(|error| warn!(path = %path.display(), %error, "cannot use this kubelet kubeconfig")).ok()
-    })
+    for path in chosen.chain(usual) {
+        if !path.is_file() || !seen.insert(path.clone()) {
+            continue;
+        }
+        match server_in(&path) {
+            Ok(url) => return Some(url),
+            Err(error) => warn!(path = %path.display(), %error, "cannot use this kubelet kubeconfig"),
+        }
+    }
+    None
 }
 
-/// Only the address is taken. The credentials stay the pod's.
+/// Reads only the server's address. The agent keeps using the pod's credentials.
 fn server_in(path: &Path) -> Result<hyper::Uri> {
     let file = Kubeconfig::read_from(path).map_err(|error| match error {
         KubeconfigError::ReadConfig(cause, _) => cause.into(),
@@ -92,7 +101,8 @@ fn server_in(path: &Path) -> Result<hyper::Uri> {
     let context = file.contexts.iter().find(|context| Some(&context.name) == file.current_context.as_ref());
     let name = context.and_then(|context| context.context.as_ref()).map(|context| &context.cluster);
     let cluster = file.clusters.iter().find(|cluster| name.is_none_or(|name| *name == cluster.name));
-    cluster.and_then(|it| url_of(it.cluster.as_ref()?.server.as_ref()?)).context("it has no server's URL")
+    let server = cluster.and_then(|it| it.cluster.as_ref()?.server.as_deref());
+    server.and_then(url_of).context("it has no server's URL")
 }
 
 fn url_of(text: &str) -> Option<hyper::Uri> {

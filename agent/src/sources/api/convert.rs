@@ -19,11 +19,19 @@ use crate::options::{parse_ip, parse_range};
 pub struct Problems(pub Vec<String>);
 
 impl Problems {
+    /// Records an error under `field`.
     pub(super) fn check<T>(&mut self, field: &str, outcome: Result<T, String>) -> Option<T> {
-        outcome.map_err(|problem| self.0.push(format!("{field}: {problem}"))).ok()
+        match outcome {
+            Ok(value) => Some(value),
+            Err(problem) => {
+                self.0.push(format!("{field}: {problem}"));
+                None
+            }
+        }
     }
 
-    pub(super) fn each<T>(
+    /// Returns what can be parsed, and records the rest.
+    pub(super) fn parse_all<T>(
         &mut self,
         field: &str,
         texts: impl IntoIterator<Item = String>,
@@ -32,7 +40,7 @@ impl Problems {
         texts.into_iter().filter_map(|text| self.check(field, parse(&text))).collect()
     }
 
-    /// Zero is no port.
+    /// Zero means that the port is not set.
     pub(super) fn port(&mut self, field: &str, port: Option<i64>) -> Option<u16> {
         let port = port.filter(|&port| port != 0)?;
         self.check(field, port.try_into().map_err(|_| format!("{port} is not a port")))
@@ -78,14 +86,15 @@ pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Serv
         return None;
     }
 
-    let asked = spec.load_balancer_source_ranges.unwrap_or_default();
-    let source_ranges = problems.each("loadBalancerSourceRanges", asked.iter().cloned(), parse_range);
+    let range_texts = spec.load_balancer_source_ranges.unwrap_or_default();
+    let source_ranges = problems.parse_all("loadBalancerSourceRanges", range_texts.iter().cloned(), parse_range);
     let ingress = status.load_balancer.ingress.into_iter().flatten();
     let ingress = ingress.filter(|entry| !entry.ip.is_empty() && entry.ip_mode.as_deref() != Some("Proxy"));
-    let mut load_balancer_ips = problems.each("loadBalancer.ingress", ingress.map(|entry| entry.ip), parse_ip);
+    let mut load_balancer_ips = problems.parse_all("loadBalancer.ingress", ingress.map(|entry| entry.ip), parse_ip);
     // A family without source ranges is open to all. If a malformed range leaves a family none, drop its addresses.
-    load_balancer_ips
-        .retain(|&ip| source_ranges.len() == asked.len() || !Family::of(ip).ranges(&source_ranges).is_empty());
+    if source_ranges.len() < range_texts.len() {
+        load_balancer_ips.retain(|&ip| !Family::of(ip).ranges(&source_ranges).is_empty());
+    }
 
     let port = |port: objects::Port| {
         Some(ServicePort {
@@ -96,13 +105,15 @@ pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Serv
         })
     };
     let policy = |policy: Option<&str>| if policy == Some("Local") { Policy::Local } else { Policy::Cluster };
-    let timeout =
-        spec.session_affinity_config.client_ip.timeout_seconds.map_or(DEFAULT_AFFINITY, |it| it.clamp(1, 86400) as u32);
+    let timeout = match spec.session_affinity_config.client_ip.timeout_seconds {
+        Some(seconds) => seconds.clamp(1, 86400) as u32,
+        None => DEFAULT_AFFINITY,
+    };
     Some(Service {
         created,
         ports: spec.ports.into_iter().flatten().filter_map(port).collect(),
-        cluster_ips: problems.each("clusterIPs", cluster_ips, parse_ip).into(),
-        external_ips: problems.each("externalIPs", spec.external_ips.into_iter().flatten(), parse_ip).into(),
+        cluster_ips: problems.parse_all("clusterIPs", cluster_ips, parse_ip).into(),
+        external_ips: problems.parse_all("externalIPs", spec.external_ips.into_iter().flatten(), parse_ip).into(),
         load_balancer_ips: load_balancer_ips.into(),
         source_ranges: source_ranges.into(),
         internal_policy: policy(spec.internal_traffic_policy.as_deref()),
@@ -133,13 +144,15 @@ pub fn slice(object: objects::EndpointSlice, own_node: &str, problems: &mut Prob
     };
     let endpoint = |objects::Endpoint { addresses, conditions, node_name, hints }| {
         let in_family = |ip| if family.has(ip) { Ok(ip) } else { Err(format!("{ip} is not {family}")) };
+        let ip = parse_ip(addresses?.first()?).and_then(in_family);
+        let hinted_nodes: Vec<&str> = hints.for_nodes.iter().flatten().map(|node| &*node.name).collect();
         Some(Endpoint {
-            ip: problems.check("endpoints", parse_ip(addresses?.first()?).and_then(in_family))?,
+            ip: problems.check("endpoints", ip)?,
             ready: conditions.ready.unwrap_or(true),
             serving: conditions.serving.unwrap_or(true),
             terminating: conditions.terminating.unwrap_or(false),
             runs: place(node_name.as_deref().as_slice()),
-            node_hint: place(&hints.for_nodes.iter().flatten().map(|node| &*node.name).collect::<Vec<_>>()),
+            node_hint: place(&hinted_nodes),
             zone_hints: hints.for_zones.into_iter().flatten().map(|zone| zone.name.into()).collect(),
         })
     };
@@ -148,19 +161,19 @@ pub fn slice(object: objects::EndpointSlice, own_node: &str, problems: &mut Prob
 }
 
 pub fn service_ranges(object: objects::ServiceCIDR, problems: &mut Problems) -> Option<Vec<IpNet>> {
-    Some(problems.each("cidrs", object.spec.cidrs.into_iter().flatten(), parse_range))
+    Some(problems.parse_all("cidrs", object.spec.cidrs.into_iter().flatten(), parse_range))
 }
 
 pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let created = created(&object);
     let zone = object.labels().get("topology.kubernetes.io/zone").map(|zone| zone.as_str().into());
     let prefixes = |text: &str| text.split_terminator(',').map(parse_range).collect();
-    let on_link =
-        object.annotations().get(objects::ON_LINK).and_then(|it| problems.check(objects::ON_LINK, prefixes(it)));
-    let settings =
-        object.annotations().get(objects::SETTINGS).map(|text| SharedSettings::read(text)).unwrap_or_default();
-    let key = object.annotations().get(objects::WIREGUARD_KEY);
-    let stance = settings.stance(key.and_then(|it| problems.check(objects::WIREGUARD_KEY, it.parse())));
+    let annotations = object.annotations();
+    let on_link = annotations.get(objects::ON_LINK).and_then(|text| problems.check(objects::ON_LINK, prefixes(text)));
+    let settings = annotations.get(objects::SETTINGS).map(|text| SharedSettings::read(text)).unwrap_or_default();
+    let key_text = annotations.get(objects::WIREGUARD_KEY);
+    let key = key_text.and_then(|text| problems.check(objects::WIREGUARD_KEY, text.parse()));
+    let stance = settings.stance(key);
     let labels = labels(&object);
     let objects::Node { metadata, spec, status } = object;
     let is_down = status.conditions.iter().flatten().any(|it| it.kind == "Ready" && it.status != "True");
@@ -168,27 +181,32 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let unavailable = conditions.find(|it| it.kind == objects::NETWORK_UNAVAILABLE && it.status == "True");
     let listed = status.addresses.unwrap_or_default();
     let of_kind = |kind| listed.iter().filter(move |entry| entry.kind == kind).map(|entry| entry.address.clone());
-    let all = problems.each("addresses", of_kind("InternalIP").chain(of_kind("ExternalIP")), parse_ip);
-    let mut addresses: Vec<IpAddr> = Vec::new();
-    for &ip in &all {
-        if !addresses.iter().any(|&first| Family::of(first).has(ip)) {
-            addresses.push(ip);
-        }
-    }
+    let addresses = problems.parse_all("addresses", of_kind("InternalIP").chain(of_kind("ExternalIP")), parse_ip);
     let pod_ranges = spec.pod_cidrs.unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
     let usable = |text: &str| nodeweir_cni::Pool::try_from(parse_range(text)?).map(nodeweir_cni::Pool::range);
+    let pod_ranges = problems.parse_all("podCIDRs", pod_ranges, usable);
     let is_tainted = spec.taints.iter().flatten().any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
     Some(Node {
         uid: metadata.uid.unwrap_or_default(),
-        peer: Peer { addresses, pod_ranges: problems.each("podCIDRs", pod_ranges, usable), created, on_link, stance },
+        peer: Peer { addresses: first_of_each_family(&addresses), pod_ranges, created, on_link, stance },
         labels,
-        addresses: all,
+        addresses,
         zone,
         leaving: is_tainted || metadata.deletion_timestamp.is_some(),
         network_unavailable: unavailable.map(|condition| condition.reason),
         is_down,
         settings,
     })
+}
+
+fn first_of_each_family(addresses: &[IpAddr]) -> Vec<IpAddr> {
+    let mut firsts: Vec<IpAddr> = Vec::new();
+    for &ip in addresses {
+        if !firsts.iter().any(|&first| Family::of(first).has(ip)) {
+            firsts.push(ip);
+        }
+    }
+    firsts
 }
 
 pub(super) fn created(object: &impl kube::Resource) -> i64 {

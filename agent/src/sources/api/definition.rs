@@ -5,15 +5,15 @@ use serde::Deserialize;
 use tokio::time::timeout;
 
 use super::client::Api;
-use super::kind::Kind;
-use super::request::PATIENCE;
+use super::kind::ResourceKind;
+use super::request::REQUEST_TIMEOUT;
 
 pub enum Absence {
     /// The cluster has no object of the kind.
     Proven,
     /// We may not read the CustomResourceDefinition.
     Unproven,
-    /// There may be objects that we cannot read, for this cause.
+    /// There may be objects that we cannot read. The text says why.
     Doubtful(String),
 }
 
@@ -33,8 +33,8 @@ struct Version {
     served: bool,
 }
 
-/// Call when the kind [is absent](Kind::is_absent).
-pub async fn absence(kind: &Kind, api: &Api) -> Absence {
+/// Call when the kind [is absent](ResourceKind::is_absent).
+pub async fn absence(kind: &ResourceKind, api: &Api) -> Absence {
     let name = kind.definition_name();
     let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}");
     let read = async {
@@ -42,16 +42,22 @@ pub async fn absence(kind: &Kind, api: &Api) -> Absence {
         api.client.request::<Definition>(request).await
     };
     let doubt = |why: &str| Absence::Doubtful(format!("the API server does not serve {kind}, and {why}"));
-    match timeout(PATIENCE, read).await {
+    match timeout(REQUEST_TIMEOUT, read).await {
         // A proxy's own 404 names no object.
         Ok(Err(Error::Api(it))) if it.code == 404 && it.details.as_ref().is_some_and(|it| it.name == name) => {
             Absence::Proven
         }
         Ok(Err(Error::Api(status))) if status.code == 403 => Absence::Unproven,
-        Ok(Ok(definition)) => match definition.spec.versions.iter().find(|version| version.served) {
-            Some(other) if api.has_any(&kind.path_in(&other.name)).await.is_ok_and(|any| !any) => Absence::Proven,
-            _ => doubt(&format!("the CustomResourceDefinition {name} may still have objects")),
-        },
+        Ok(Ok(definition)) => {
+            // Any served version lists all the objects.
+            if let Some(served) = definition.spec.versions.iter().find(|version| version.served)
+                && let Ok(has_objects) = api.has_any(&kind.path_in(&served.name)).await
+                && !has_objects
+            {
+                return Absence::Proven;
+            }
+            doubt(&format!("the CustomResourceDefinition {name} may still have objects"))
+        }
         Ok(Err(_)) | Err(_) => doubt("does not say whether its CustomResourceDefinition is gone"),
     }
 }

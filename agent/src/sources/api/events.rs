@@ -21,9 +21,10 @@ impl Events {
         tokio::spawn(async move {
             while let Some((event, mut regarding)) = queue.recv().await {
                 if regarding.uid.is_none() {
-                    let found = uid(&client, &regarding).await;
-                    regarding.uid =
-                        found.inspect_err(|error| tracing::debug!(%error, "no UID for an Event")).ok().flatten();
+                    match uid(&client, &regarding).await {
+                        Ok(uid) => regarding.uid = uid,
+                        Err(error) => tracing::debug!(%error, "no UID for an Event"),
+                    }
                 }
                 if let Err(error) = recorder.publish(&event, &regarding).await {
                     tracing::debug!(%error, "cannot send an Event");
@@ -57,11 +58,13 @@ impl Events {
 
     fn send(&self, type_: EventType, reason: &str, action: &str, note: String, regarding: ObjectReference) {
         let event = Event { type_, reason: reason.into(), note: Some(note), action: action.into(), secondary: None };
-        let _ = self.0.as_ref().map(|queue| queue.try_send((event, regarding)).is_ok());
+        if let Some(queue) = &self.0 {
+            let _ = queue.try_send((event, regarding));
+        }
     }
 }
 
-/// `kubectl describe` finds an object's Events by its UID. We list, since kube-proxy's role may not get.
+/// `kubectl describe` finds an object's Events by its UID. We list, since kube-proxy's role lacks the verb `get`.
 async fn uid(client: &kube::Client, object: &ObjectReference) -> Result<Option<String>> {
     let resource = ApiResource::from_gvk(&GroupVersionKind::from(object.clone()));
     let objects: kube::Api<DynamicObject> = match &object.namespace {
@@ -70,10 +73,15 @@ async fn uid(client: &kube::Client, object: &ObjectReference) -> Result<Option<S
     };
     let name = object.name.as_deref().unwrap_or_default();
     let by_name = ListParams::default().fields(&format!("metadata.name={name}")).match_any();
-    Ok(call(objects.list_metadata(&by_name)).await?.items.pop().and_then(|found| found.metadata.uid))
+    let mut list = call(objects.list_metadata(&by_name)).await?;
+    Ok(list.items.pop().and_then(|found| found.metadata.uid))
 }
 
 fn reference(api_version: &str, kind: &str, name: &str) -> ObjectReference {
-    let [api_version, kind, name] = [api_version, kind, name].map(|text| Some(text.into()));
-    ObjectReference { api_version, kind, name, ..ObjectReference::default() }
+    ObjectReference {
+        api_version: Some(api_version.into()),
+        kind: Some(kind.into()),
+        name: Some(name.into()),
+        ..ObjectReference::default()
+    }
 }

@@ -8,7 +8,7 @@ use super::client::Api;
 use super::request::{call, code};
 
 #[derive(Clone, PartialEq, Eq)]
-pub struct Kind {
+pub struct ResourceKind {
     name: String,
     api_version: String,
     plural: String,
@@ -16,14 +16,18 @@ pub struct Kind {
     pub path: String,
 }
 
-impl Kind {
+impl ResourceKind {
     pub fn of<K: Object>() -> Self {
-        let [name, api_version, plural] = [K::kind(&()), K::api_version(&()), K::plural(&())].map(Into::into);
-        Self { name, api_version, plural, path: K::url_path(&(), None) }
+        Self {
+            name: K::kind(&()).into(),
+            api_version: K::api_version(&()).into(),
+            plural: K::plural(&()).into(),
+            path: K::url_path(&(), None),
+        }
     }
 
     fn group(&self) -> &str {
-        self.api_version.split_once('/').unwrap_or_default().0
+        self.api_version.split_once('/').map_or("", |(group, _version)| group)
     }
 
     pub(super) fn definition_name(&self) -> String {
@@ -50,7 +54,7 @@ impl Kind {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for ResourceKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} in {}", self.name, self.api_version)
     }

@@ -23,18 +23,21 @@ impl KnownNames {
         match event {
             Event::ListBegins => self.unconfirmed.extend(self.known.drain()),
             Event::InList(object) | Event::Applied(object) => {
-                // All who hold the name share one copy.
+                // Reuse the allocation of a known name, which subscribers hold too.
                 let name = name(&object);
                 let name = self.known.get(&name).cloned().or_else(|| self.unconfirmed.take(&name)).unwrap_or(name);
                 self.known.insert(name.clone());
                 deliver(name, Some(object));
             }
             Event::Deleted(object) => {
-                self.known.remove(&name(&object));
-                deliver(name(&object), None);
+                let name = name(&object);
+                self.known.remove(&name);
+                deliver(name, None);
             }
             Event::ListEnds => {
-                std::mem::take(&mut self.unconfirmed).into_iter().for_each(|name| deliver(name, None));
+                for name in std::mem::take(&mut self.unconfirmed) {
+                    deliver(name, None);
+                }
             }
             Event::Delayed | Event::Watching => {}
         }

@@ -13,47 +13,56 @@ const CHUNK: usize = 64 << 10;
 
 /// The result has a resource version. An answer that is no list fails with [`io::ErrorKind::InvalidData`].
 pub async fn read<T: DeserializeOwned>(body: impl AsyncRead + Unpin, mut each: impl FnMut(T)) -> io::Result<ListMeta> {
-    let mut json = Json { body, buffer: Vec::new(), taken: 0 };
+    let mut json = JsonReader { body, buffer: Vec::new(), consumed: 0 };
     let mut metadata = ListMeta::default();
     json.expect(b'{').await?;
-    while !json.take(b'}').await? {
+    while !json.skip_if(b'}').await? {
         let key: String = json.value().await?;
         json.expect(b':').await?;
         match &*key {
-            "items" if json.take(b'[').await? => {
-                while !json.take(b']').await? {
+            "items" if json.skip_if(b'[').await? => {
+                while !json.skip_if(b']').await? {
                     each(json.value().await?);
-                    json.take(b',').await?;
+                    json.skip_if(b',').await?;
                 }
             }
             "metadata" => metadata = json.value().await?,
-            _ => json.value().await.map(|IgnoredAny| ())?,
+            _ => {
+                json.value::<IgnoredAny>().await?;
+            }
         }
-        json.take(b',').await?;
+        json.skip_if(b',').await?;
     }
-    metadata.resource_version.is_some().then_some(metadata).ok_or_else(|| invalid("the list has no resourceVersion"))
+    require_version(metadata)
 }
 
-/// A proxy's own error may be plain text, which then is the message.
+pub fn require_version(metadata: ListMeta) -> io::Result<ListMeta> {
+    match metadata.resource_version {
+        Some(_) => Ok(metadata),
+        None => Err(invalid("the list has no resourceVersion")),
+    }
+}
+
+/// A proxy may answer in plain text, which becomes the status's message.
 pub async fn read_status(body: impl AsyncRead + Unpin) -> io::Result<Status> {
     let mut text = String::new();
     body.take(CHUNK as u64).read_to_string(&mut text).await?;
     Ok(serde_json::from_str(&text).unwrap_or_else(|_| Status::failure(&text, "")))
 }
 
-struct Json<R> {
+struct JsonReader<R> {
     body: R,
     buffer: Vec<u8>,
-    taken: usize,
+    consumed: usize,
 }
 
-impl<R: AsyncRead + Unpin> Json<R> {
+impl<R: AsyncRead + Unpin> JsonReader<R> {
     async fn value<T: DeserializeOwned>(&mut self) -> io::Result<T> {
         loop {
-            let mut values = serde_json::Deserializer::from_slice(&self.buffer[self.taken..]).into_iter();
+            let mut values = serde_json::Deserializer::from_slice(&self.buffer[self.consumed..]).into_iter();
             let error = match values.next() {
                 Some(Ok(value)) => {
-                    self.taken += values.byte_offset();
+                    self.consumed += values.byte_offset();
                     return Ok(value);
                 }
                 Some(Err(error)) => error.into(),
@@ -66,13 +75,13 @@ impl<R: AsyncRead + Unpin> Json<R> {
         }
     }
 
-    /// Says whether `sign` came next.
-    async fn take(&mut self, sign: u8) -> io::Result<bool> {
+    /// Skips white space, and then `sign` if that comes next. Returns whether it did.
+    async fn skip_if(&mut self, sign: u8) -> io::Result<bool> {
         loop {
-            match self.buffer.get(self.taken).copied() {
-                Some(byte) if byte.is_ascii_whitespace() => self.taken += 1,
+            match self.buffer.get(self.consumed).copied() {
+                Some(byte) if byte.is_ascii_whitespace() => self.consumed += 1,
                 Some(byte) => {
-                    self.taken += usize::from(byte == sign);
+                    self.consumed += usize::from(byte == sign);
                     return Ok(byte == sign);
                 }
                 None if self.fill().await? => {}
@@ -82,15 +91,18 @@ impl<R: AsyncRead + Unpin> Json<R> {
     }
 
     async fn expect(&mut self, sign: u8) -> io::Result<()> {
-        self.take(sign).await?.then_some(()).ok_or_else(|| invalid("the answer is not a list in JSON"))
+        if self.skip_if(sign).await? { Ok(()) } else { Err(invalid("the answer is not a list in JSON")) }
     }
 
     /// Returns whether more input arrived. The buffer at least doubles, so that a large object is not parsed many
     /// times.
     async fn fill(&mut self) -> io::Result<bool> {
-        self.buffer.drain(..std::mem::take(&mut self.taken));
-        let wanted = self.buffer.len().max(CHUNK).min(MAX_OBJECT.saturating_sub(self.buffer.len()));
-        Ok((&mut self.body).take(wanted as u64).read_to_end(&mut self.buffer).await? > 0)
+        self.buffer.drain(..self.consumed);
+        self.consumed = 0;
+        let room = MAX_OBJECT.saturating_sub(self.buffer.len());
+        let wanted = self.buffer.len().max(CHUNK).min(room);
+        let received = (&mut self.body).take(wanted as u64).read_to_end(&mut self.buffer).await?;
+        Ok(received > 0)
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use http_body_util::BodyExt;
-use hyper::header::{ACCEPT, CONTENT_TYPE};
+use hyper::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::api::{ListParams, WatchParams};
 use kube::client::Body;
@@ -26,24 +26,25 @@ use super::protobuf::{self, Decoder};
 const PAGE_SIZES: [u32; 4] = [500, 125, 30, 8];
 /// For a server that never ends a request.
 const LONGEST_REQUEST: Duration = Duration::from_mins(5);
+const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf,application/json";
 
-pub enum Part<K> {
+pub enum ListItem<K> {
     /// The list starts, or starts over.
     Beginning,
     Object(K),
 }
 
-/// It outlives an error, so that the next attempt goes on with the same page.
+/// The progress of a list. It is kept across errors, so that the next attempt resumes at the same page.
 #[derive(Default)]
 pub struct Listing {
     /// `None` asks for the whole list.
     page_size: Option<u32>,
     /// `None` before the first page has arrived.
-    place: Option<Place>,
+    position: Option<ListPosition>,
 }
 
-struct Place {
-    /// The first page's. A watch from there brings every change, even if later pages are of a later version.
+struct ListPosition {
+    /// The first page's resource version. A watch from there brings every change, even if later pages are newer.
     version: String,
     token: String,
 }
@@ -56,32 +57,36 @@ impl Listing {
         selectors: &WatchParams,
         decoder: Option<Decoder<K>>,
         oldest: Option<&str>,
-        mut each: impl FnMut(Part<K>),
+        mut each: impl FnMut(ListItem<K>),
     ) -> Result<String> {
         loop {
             let parameters = ListParams {
                 label_selector: selectors.label_selector.clone(),
                 field_selector: selectors.field_selector.clone(),
                 // With a version, the cache may answer, and ignore the limit.
-                resource_version: oldest.filter(|_| self.page_size.is_none()).map(Into::into),
+                resource_version: if self.page_size.is_none() { oldest.map(Into::into) } else { None },
                 limit: self.page_size,
-                continue_token: self.place.as_ref().map(|place| place.token.clone()),
+                continue_token: self.position.as_ref().map(|position| position.token.clone()),
                 ..ListParams::default()
             };
             let answer = timeout(LONGEST_REQUEST, request(client, &parameters, decoder, &mut each)).await;
-            match answer.unwrap_or_else(|_| Err(Error::ReadEvents(ErrorKind::TimedOut.into()))) {
-                Ok(ListMeta { resource_version, continue_, .. }) => {
-                    let version = self.place.take().map(|it| it.version).or(resource_version).unwrap_or_default();
-                    match continue_.filter(|token| !token.is_empty()) {
-                        Some(token) => self.place = Some(Place { version, token }),
-                        None => {
-                            self.page_size = None;
-                            return Ok(version);
-                        }
-                    }
+            let answer = answer.unwrap_or_else(|_| Err(Error::ReadEvents(ErrorKind::TimedOut.into())));
+            let metadata = match answer {
+                Ok(metadata) => metadata,
+                Err(error) => {
+                    self.recover(error, &K::plural(&()))?;
+                    continue;
                 }
-                Err(error) => self.recover(error, &K::plural(&()))?,
-            }
+            };
+            let version = match self.position.take() {
+                Some(position) => position.version,
+                None => metadata.resource_version.clone().unwrap_or_default(),
+            };
+            let Some(token) = continue_token(&metadata) else {
+                self.page_size = None;
+                return Ok(version);
+            };
+            self.position = Some(ListPosition { version, token });
         }
     }
 
@@ -91,12 +96,14 @@ impl Listing {
             Error::Api(status) if status.code == 429 => false,
             Error::Api(status) => {
                 // After any other refusal the token may never work again, so we start over.
-                let place = self.place.take();
-                let offered = status.metadata.as_ref().and_then(|it| it.continue_.clone());
-                // If starting over were our answer to an expired token too, a slow list would never end.
-                if let (410, Some(place), Some(token)) = (status.code, place, offered.filter(|it| !it.is_empty())) {
+                let position = self.position.take();
+                // An expired token comes with a new one. If we started over instead, a slow list would never end.
+                if status.code == 410
+                    && let Some(position) = position
+                    && let Some(token) = status.metadata.as_ref().and_then(continue_token)
+                {
                     info!(resource, "the list's version has expired; reading the remaining pages from the latest");
-                    self.place = Some(Place { token, ..place });
+                    self.position = Some(ListPosition { token, ..position });
                     return Ok(());
                 }
                 status.code == 504
@@ -104,12 +111,19 @@ impl Listing {
             Error::ReadEvents(_) => true,
             _ => false,
         };
+        if !is_too_slow {
+            return Err(error);
+        }
         let smaller = PAGE_SIZES.into_iter().find(|&size| self.page_size.is_none_or(|present| size < present));
-        let Some(size) = smaller.filter(|_| is_too_slow) else { return Err(error) };
+        let Some(size) = smaller else { return Err(error) };
         warn!(resource, "a list was cut short or timed out; asking for pages of {size}");
         self.page_size = Some(size);
         Ok(())
     }
+}
+
+fn continue_token(metadata: &ListMeta) -> Option<String> {
+    metadata.continue_.clone().filter(|token| !token.is_empty())
 }
 
 /// Fails with [`Error::ReadEvents`] if the answer is cut short.
@@ -117,25 +131,25 @@ async fn request<K: Object>(
     client: &Client,
     parameters: &ListParams,
     decoder: Option<Decoder<K>>,
-    each: &mut impl FnMut(Part<K>),
+    each: &mut impl FnMut(ListItem<K>),
 ) -> Result<ListMeta> {
     let mut request = Request::new(K::url_path(&(), None)).list(parameters).map_err(Error::BuildRequest)?;
     if decoder.is_some() {
-        let accepted = [protobuf::MEDIA_TYPE, "application/json"].join(",");
-        request.headers_mut().extend(accepted.parse().ok().map(|value| (ACCEPT, value)));
+        request.headers_mut().insert(ACCEPT, HeaderValue::from_static(PROTOBUF_OR_JSON));
     }
     let (head, body) = client.send(request.map(Body::from)).await?.into_parts();
     let body = pin!(body.into_data_stream().map_err(io::Error::other).into_async_read());
-    let decoder = decoder.filter(|_| head.headers.get(CONTENT_TYPE).is_some_and(|it| it == protobuf::MEDIA_TYPE));
+    let is_protobuf = head.headers.get(CONTENT_TYPE).is_some_and(|it| it == protobuf::MEDIA_TYPE);
+    let decoder = if is_protobuf { decoder } else { None };
     if !head.status.is_success() {
         let status = if decoder.is_some() { protobuf::read_status(body).await } else { list::read_status(body).await };
         let status = status.unwrap_or_else(|_| Status::failure(head.status.canonical_reason().unwrap_or_default(), ""));
         return Err(Error::Api(status.with_code(head.status.as_u16()).boxed()));
     }
     if parameters.continue_token.is_none() {
-        each(Part::Beginning);
+        each(ListItem::Beginning);
     }
-    let each = |object| each(Part::Object(object));
+    let each = |object| each(ListItem::Object(object));
     let outcome = match decoder {
         Some(decoder) => protobuf::read_list(body, decoder, each).await,
         None => list::read(body, each).await,
@@ -147,11 +161,12 @@ async fn request<K: Object>(
 }
 
 #[test]
-fn only_slowness_shrinks_the_pages_and_only_a_refusal_loses_the_place() {
+fn only_slowness_shrinks_the_pages_and_only_a_refusal_loses_the_position() {
     let answer = |code| Error::Api(Status::failure("", "").with_code(code).boxed());
     let after = |page_size, error| {
-        let mut listing = Listing { page_size, place: Some(Place { version: "1".into(), token: "next".into() }) };
-        (listing.recover(error, "pods").is_ok(), listing.page_size, listing.place.is_some())
+        let mut listing =
+            Listing { page_size, position: Some(ListPosition { version: "1".into(), token: "next".into() }) };
+        (listing.recover(error, "pods").is_ok(), listing.page_size, listing.position.is_some())
     };
     let cut_short = || Error::ReadEvents(ErrorKind::UnexpectedEof.into());
     assert_eq!(after(None, answer(504)), (true, Some(500), false));

@@ -25,7 +25,7 @@ pub use client::Api;
 pub use convert::{Node, TimedSlice};
 pub use definition::{Absence, absence};
 pub use events::Events;
-pub use kind::Kind;
+pub use kind::ResourceKind;
 pub use nodeweir_objects::{self as objects, Object};
 pub use policies::cluster::ReadPolicy;
 pub use queries::Query;

@@ -11,14 +11,17 @@ use nodeweir_objects::protobuf as messages;
 use prost::DecodeError;
 use prost::bytes::{Bytes, BytesMut};
 
-use super::list::{MAX_OBJECT, invalid};
+use super::list::{MAX_OBJECT, invalid, require_version};
 
 pub const MEDIA_TYPE: &str = "application/vnd.kubernetes.protobuf";
 const MAGIC: [u8; 4] = *b"k8s\0";
 
-/// The keys of fields 1 and 2, when they hold messages. Neither an envelope nor a list has any other kind.
-const FIRST: u64 = 1 << 3 | 2;
-const SECOND: u64 = 2 << 3 | 2;
+/// The wire type of a message, in the low three bits of a field's key. Envelopes and lists have no other fields.
+const LENGTH_DELIMITED: u64 = 2;
+const ENVELOPE_TYPE_KEY: u64 = 1 << 3 | LENGTH_DELIMITED;
+const ENVELOPE_CONTENT_KEY: u64 = 2 << 3 | LENGTH_DELIMITED;
+const LIST_METADATA_KEY: u64 = 1 << 3 | LENGTH_DELIMITED;
+const LIST_ITEM_KEY: u64 = 2 << 3 | LENGTH_DELIMITED;
 
 pub type Decoder<K> = fn(Bytes) -> Result<K, DecodeError>;
 
@@ -33,12 +36,12 @@ pub async fn read_list<K>(
     let mut buffer = BytesMut::new();
     while list.limit() > 0 {
         match field(&mut list, &mut buffer).await? {
-            (FIRST, bytes) => metadata = messages::list_metadata(bytes)?,
-            (SECOND, bytes) => each(decode(bytes)?),
+            (LIST_METADATA_KEY, bytes) => metadata = messages::list_metadata(bytes)?,
+            (LIST_ITEM_KEY, bytes) => each(decode(bytes)?),
             _ => {}
         }
     }
-    metadata.resource_version.is_some().then_some(metadata).ok_or_else(|| invalid("the list has no resourceVersion"))
+    require_version(metadata)
 }
 
 pub async fn read_status(body: impl AsyncBufRead + Unpin) -> io::Result<Status> {
@@ -48,25 +51,30 @@ pub async fn read_status(body: impl AsyncBufRead + Unpin) -> io::Result<Status> 
 }
 
 async fn open_envelope<R: AsyncBufRead + Unpin>(mut body: R) -> io::Result<futures_util::io::Take<R>> {
+    let not_an_envelope = || invalid("the answer is not in Kubernetes' protobuf");
     let mut magic = [0; 4];
     body.read_exact(&mut magic).await?;
-    if magic != MAGIC || field(&mut body, &mut BytesMut::new()).await?.0 != FIRST || varint(&mut body).await? != SECOND
-    {
-        return Err(invalid("the answer is not in Kubernetes' protobuf"));
+    if magic != MAGIC {
+        return Err(not_an_envelope());
+    }
+    let (first_key, _) = field(&mut body, &mut BytesMut::new()).await?;
+    if first_key != ENVELOPE_TYPE_KEY || varint(&mut body).await? != ENVELOPE_CONTENT_KEY {
+        return Err(not_an_envelope());
     }
     let length = varint(&mut body).await?;
     Ok(body.take(length))
 }
 
-/// `buffer` gets its memory back when the result is dropped.
+/// Returns the next field's key and content. `buffer` reuses its memory once the content is dropped.
 async fn field(body: &mut (impl AsyncBufRead + Unpin), buffer: &mut BytesMut) -> io::Result<(u64, Bytes)> {
     let key = varint(body).await?;
     let length = varint(body).await?;
-    if key & 7 != 2 || length > MAX_OBJECT as u64 {
+    if key & 7 != LENGTH_DELIMITED || length > MAX_OBJECT as u64 {
         return Err(invalid("the list has a field that is too large, or no message"));
     }
     buffer.resize(length as usize, 0);
-    body.read_exact(buffer).await.map(|()| (key, buffer.split().freeze()))
+    body.read_exact(buffer).await?;
+    Ok((key, buffer.split().freeze()))
 }
 
 async fn varint(body: &mut (impl AsyncBufRead + Unpin)) -> io::Result<u64> {

@@ -30,26 +30,18 @@ pub struct Refusals {
 
 impl Refusals {
     pub fn new(kind: RefusedKind, runtime: &Runtime, events: Events) -> Self {
-        Self {
-            counter: runtime.metrics.add(kind.metric.0, kind.metric.1),
-            kind,
-            events,
-            health: runtime.health.clone(),
-        }
+        let (name, help) = kind.metric;
+        Self { kind, counter: runtime.metrics.add(name, help), events, health: runtime.health.clone() }
     }
 
     pub fn report(&self, new: &[Refusal], all: impl ExactSizeIterator<Item = Refusal>) {
         let RefusedKind { api_version, name: kind, part, action, effect, .. } = self.kind;
+        let reason = format!("{}Refused", part.unwrap_or("Rules"));
         for Refusal { object, cause } in new {
             let note = format!("{cause}; the {kind} {effect}");
             error!(kind, name = %object, "{note}");
             self.counter.inc();
-            self.events.warning(
-                (api_version, kind, object),
-                &format!("{}Refused", part.unwrap_or("Rules")),
-                action,
-                note,
-            );
+            self.events.warning((api_version, kind, object), &reason, action, note);
         }
         self.health.set_refused(part.unwrap_or(kind), all);
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the API server answers {code}: {message}")]
@@ -15,7 +15,7 @@ struct ErrorStatus {
 
 /// Sends one request, with a timeout.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    match tokio::time::timeout(PATIENCE, request).await.context("the API server does not answer")? {
+    match tokio::time::timeout(REQUEST_TIMEOUT, request).await.context("the API server does not answer")? {
         Err(kube::Error::Api(status)) => Err(ErrorStatus { code: status.code, message: status.message }.into()),
         outcome => Ok(outcome?),
     }
@@ -23,5 +23,6 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
 
 /// The HTTP status with which a [`call`] failed.
 pub fn code<T>(outcome: &Result<T>) -> Option<u16> {
-    outcome.as_ref().err()?.downcast_ref().map(|status: &ErrorStatus| status.code)
+    let status: &ErrorStatus = outcome.as_ref().err()?.downcast_ref()?;
+    Some(status.code)
 }

@@ -17,12 +17,14 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 use super::proxy::Proxy;
 
 const PING_PERIOD: Duration = Duration::from_secs(3);
-const PATIENCE: Duration = Duration::from_secs(4);
+/// For a connection to open, and for the answer to a ping.
+const TIMEOUT: Duration = Duration::from_secs(4);
 /// A little over the API server's own limit on a request.
 const LONGEST_SILENCE: Duration = Duration::from_secs(70);
+const OUR_USER_AGENT: &str = concat!("nodeweir/", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Connection {
+pub enum ConnectionMode {
     /// All requests share one HTTP/2 connection, whose pings cost the server far less than short watches would.
     Shared,
     /// Each request has an HTTP/1 connection, over which a long answer costs the server a quarter less.
@@ -33,16 +35,10 @@ pub fn client(
     mut config: kube::Config,
     tls: ClientConfig,
     proxy: Option<Proxy>,
-    connection: Connection,
+    mode: ConnectionMode,
 ) -> Result<kube::Client> {
-    let is_shared = connection == Connection::Shared;
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    // HTTP/1 has no pings.
-    tcp.set_keepalive(Some(PING_PERIOD));
-    tcp.set_keepalive_interval(Some(PATIENCE / 4));
-    tcp.set_keepalive_retries(Some(4));
+    let is_shared = mode == ConnectionMode::Shared;
+    let tcp = tcp_connector();
     let dial = tower::service_fn(move |server| {
         let tcp = tcp.clone();
         let proxy = proxy.clone();
@@ -57,34 +53,29 @@ pub fn client(
     if let Some(name) = config.tls_server_name.clone() {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
-    let mut connector = TimeoutConnector::new(match connection {
-        Connection::Shared => tls.enable_all_versions().wrap_connector(dial),
-        Connection::OnePerRequest => tls.enable_http1().wrap_connector(dial),
+    let mut connector = TimeoutConnector::new(match mode {
+        ConnectionMode::Shared => tls.enable_all_versions().wrap_connector(dial),
+        ConnectionMode::OnePerRequest => tls.enable_http1().wrap_connector(dial),
     });
-    connector.set_connect_timeout(Some(PATIENCE));
+    connector.set_connect_timeout(Some(TIMEOUT));
     connector.set_read_timeout((!is_shared).then_some(LONGEST_SILENCE));
     let connections = Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())
         .http2_keep_alive_interval(PING_PERIOD)
-        .http2_keep_alive_timeout(PATIENCE)
+        .http2_keep_alive_timeout(TIMEOUT)
         .http2_keep_alive_while_idle(true)
         .http2_initial_stream_window_size(512 << 10)
         .http1_max_buf_size(128 << 10)
         .pool_max_idle_per_host(if is_shared { usize::MAX } else { 0 })
         .build(connector);
 
-    // Read for each request, since the library would go on with a replaced token for a minute.
-    let token_file = config.auth_info.token_file.take_if(|_| config.auth_info.token.is_none());
+    // We read the token file ourselves, since kube would go on with a replaced token for a minute.
+    let token_file = if config.auth_info.token.is_none() { config.auth_info.token_file.take() } else { None };
     let identify = move |mut request: Request<Body>| {
-        let token = token_file.as_ref().and_then(|path| std::fs::read_to_string(path).ok());
-        if let Some(mut value) = token.and_then(|token| HeaderValue::try_from(format!("Bearer {}", token.trim())).ok())
-        {
-            value.set_sensitive(true);
+        if let Some(value) = token_file.as_deref().and_then(bearer_token) {
             request.headers_mut().insert(AUTHORIZATION, value);
         }
-        request
-            .headers_mut()
-            .insert(USER_AGENT, HeaderValue::from_static(concat!("nodeweir/", env!("CARGO_PKG_VERSION"))));
+        request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(OUR_USER_AGENT));
         request
     };
     let service = ServiceBuilder::new()
@@ -98,10 +89,29 @@ pub fn client(
     Ok(kube::Client::new(service, config.default_namespace))
 }
 
+fn tcp_connector() -> HttpConnector {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    // HTTP/1 has no pings.
+    tcp.set_keepalive(Some(PING_PERIOD));
+    tcp.set_keepalive_interval(Some(TIMEOUT / 4));
+    tcp.set_keepalive_retries(Some(4));
+    tcp
+}
+
+fn bearer_token(path: &str) -> Option<HeaderValue> {
+    let token = std::fs::read_to_string(path).ok()?;
+    let mut value = HeaderValue::try_from(format!("Bearer {}", token.trim())).ok()?;
+    value.set_sensitive(true);
+    Some(value)
+}
+
 /// Delays a response by its `Retry-After`, and so delays the retry. Callers never see the response's headers.
 async fn obey_retry_after<B>(response: Response<B>) -> Result<Response<B>, BoxError> {
-    if let Some(seconds) =
-        response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok())
+    if let Some(header) = response.headers().get(RETRY_AFTER)
+        && let Ok(text) = header.to_str()
+        && let Ok(seconds) = text.parse::<u64>()
     {
         tokio::time::sleep(Duration::from_secs(seconds.min(60))).await;
     }

@@ -11,7 +11,7 @@ use super::client::Api;
 use super::convert::Problems;
 use super::cursor::{Cursor, End, Event};
 use super::definition::{Absence, absence};
-use super::kind::Kind;
+use super::kind::ResourceKind;
 use super::known_names::KnownNames;
 use super::queries::Query;
 use crate::runtime::health::{Health, SourceState};
@@ -42,7 +42,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
     pub async fn run(mut self, api: Api, health: Health) {
         let source = self.query.name;
         let server = &api.server;
-        let kind = Kind::of::<K>();
+        let kind = ResourceKind::of::<K>();
         let mut cursor = self.cursor(&api);
         let mut names = KnownNames::default();
         let advice = match &api.proxy {
@@ -116,7 +116,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
     }
 
     /// Drops the objects if they are known to be gone. Otherwise returns why they may not be.
-    async fn settle_absence(&mut self, kind: &Kind, api: &Api, names: &mut KnownNames) -> Option<String> {
+    async fn settle_absence(&mut self, kind: &ResourceKind, api: &Api, names: &mut KnownNames) -> Option<String> {
         let remembered = if self.has_listed { Vec::new() } else { self.query.remembered.clone() };
         let doubt = match absence(kind, api).await {
             Absence::Proven => None,

@@ -21,16 +21,16 @@ const IGNORED: &str = "the whole policy is ignored";
 
 #[derive(Clone, Debug)]
 pub struct ReadPolicy {
-    /// `None` if we cannot tell where it belongs, or which pods it is for.
+    /// `None` if its tier, priority or subject cannot be read.
     pub policy: Option<ClusterPolicy>,
     /// What we have not understood, and what became of it.
     pub fault: Option<String>,
-    /// All that we read of it, for the next agent.
+    /// The fields that we read, to be stored for the next start.
     pub object: Arc<Value>,
 }
 
 impl ReadPolicy {
-    /// For a policy that cannot be read at all, with an `earlier` version that can.
+    /// Falls back from this unreadable policy to its `earlier` version, and keeps reporting the fault.
     pub fn replaced_by(self, earlier: objects::ClusterNetworkPolicy) -> Self {
         let fault = self.fault.as_ref().map(|it| it.replacen(IGNORED, "its last readable version stays in force", 1));
         policy(earlier, &mut Problems::default()).map_or(self, |earlier| Self { fault, ..earlier })
@@ -52,9 +52,10 @@ enum TierName {
     Baseline,
 }
 
-/// Its name and its action are read first, since they also count if the rest cannot be read.
+/// A rule without its name and action. Those are read apart, since they apply even if the rest cannot be read.
 #[derive(Deserialize)]
-struct Rule {
+#[serde(expecting = "struct Rule")]
+struct RuleSpec {
     from: Option<Vec<Pods>>,
     to: Option<Vec<Peer>>,
     protocols: Option<Vec<ProtocolEntry>>,
@@ -116,8 +117,13 @@ struct PortRange {
 pub fn policy(object: objects::ClusterNetworkPolicy, problems: &mut Problems) -> Option<ReadPolicy> {
     let mode = super::mode(&object, problems);
     let mut faults = Vec::new();
-    let policy = read_policy(&object.spec, mode, &mut faults);
-    let policy = policy.map_err(|cause| faults = vec![format!("{IGNORED}: {cause}")]).ok();
+    let policy = match read_policy(&object.spec, mode, &mut faults) {
+        Ok(policy) => Some(policy),
+        Err(cause) => {
+            faults = vec![format!("{IGNORED}: {cause}")];
+            None
+        }
+    };
     let mut fault = faults.join("; ");
     fault.truncate(fault.floor_char_boundary(LONGEST_FAULT));
     let known = &object.metadata;
@@ -133,15 +139,9 @@ fn read_policy(spec: &Value, mode: Mode, faults: &mut Vec<String>) -> Result<Clu
     let note_unknown = |path: serde_ignored::Path| faults.push(format!("spec.{path} is unknown, and ignored"));
     let Spec { tier, priority, subject, ingress, egress } =
         serde_ignored::deserialize(spec, note_unknown).map_err(|error| format!("spec: {error}"))?;
-    let (namespaces, pods) = strictly(&subject).and_then(selectors).map_err(|cause| format!("subject: {cause}"))?;
-    let rules = [(Direction::Ingress, ingress), (Direction::Egress, egress)].map(|(direction, rules)| {
-        let read = |(number, object)| {
-            let (rule, fault) = read_rule(object, direction);
-            faults.extend(fault.map(|fault| format!("{} rule {number} {fault}", direction.name())));
-            rule
-        };
-        (1..).zip(rules.into_iter().flatten()).map(read).collect()
-    });
+    let (namespaces, pods) =
+        read_strictly(&subject).and_then(selectors).map_err(|cause| format!("subject: {cause}"))?;
+    let rules = [read_rules(ingress, Direction::Ingress, faults), read_rules(egress, Direction::Egress, faults)];
     let tier = match tier {
         TierName::Admin => Tier::Admin,
         TierName::Baseline => Tier::Baseline,
@@ -149,9 +149,23 @@ fn read_policy(spec: &Value, mode: Mode, faults: &mut Vec<String>) -> Result<Clu
     Ok(ClusterPolicy { tier, priority, mode, namespaces, pods, rules })
 }
 
+fn read_rules(objects: Option<Vec<Value>>, direction: Direction, faults: &mut Vec<String>) -> Vec<ClusterRule> {
+    let mut rules = Vec::new();
+    for (number, object) in (1..).zip(objects.unwrap_or_default()) {
+        let (rule, fault) = read_rule(object, direction);
+        rules.push(rule);
+        if let Some(fault) = fault {
+            faults.push(format!("{} rule {number} {fault}", direction.name()));
+        }
+    }
+    rules
+}
+
+/// Also returns what was not understood.
 fn read_rule(mut object: Value, direction: Direction) -> (ClusterRule, Option<String>) {
-    let [name, action] =
-        ["name", "action"].map(|key| object.as_object_mut().and_then(|it| it.remove(key)).unwrap_or_default());
+    let mut take_field = |key| object.as_object_mut().and_then(|fields| fields.remove(key)).unwrap_or_default();
+    let name = take_field("name");
+    let action = take_field("action");
     let name = name.as_str().filter(|name| !name.is_empty()).map(Into::into);
     let (action, fault) = match action.as_str() {
         Some("Accept") => (Action::Accept, None),
@@ -159,7 +173,7 @@ fn read_rule(mut object: Value, direction: Direction) -> (ClusterRule, Option<St
         Some("Pass") => (Action::Pass, None),
         _ => (Action::Deny, Some(format!("denies what it matches: its action {action} is unknown"))),
     };
-    match strictly(&object).and_then(|rule| matchers(rule, direction, action)) {
+    match read_strictly(&object).and_then(|rule| matchers(rule, direction, action)) {
         Ok((peers, ports)) => (ClusterRule { name, action, peers: Some(peers), ports }, fault),
         Err(cause) => {
             let effect = if action == Action::Accept { "matches nothing" } else { "denies everything" };
@@ -168,23 +182,27 @@ fn read_rule(mut object: Value, direction: Direction) -> (ClusterRule, Option<St
     }
 }
 
-fn matchers(rule: Rule, direction: Direction, action: Action) -> Result<(Vec<ClusterPeer>, Option<Vec<Port>>), String> {
+fn matchers(
+    rule: RuleSpec,
+    direction: Direction,
+    action: Action,
+) -> Result<(Vec<ClusterPeer>, Option<Vec<Port>>), String> {
     let peers = match (direction, rule.from, rule.to) {
-        (Direction::Ingress, Some(from), None) => each(from, |it| Ok(vec![pod_peer(it)?]))?,
-        (Direction::Egress, None, Some(to)) => each(to, |it| peers(it, action))?,
+        (Direction::Ingress, Some(from), None) => read_list(from, |it| Ok(vec![pod_peer(it)?]))?,
+        (Direction::Egress, None, Some(to)) => read_list(to, |it| peers(it, action))?,
         _ => return Err("an ingress rule needs `from`, and an egress rule `to`".into()),
     };
-    Ok((peers, rule.protocols.map(|entries| each(entries, ports)).transpose()?))
+    Ok((peers, rule.protocols.map(|entries| read_list(entries, ports)).transpose()?))
 }
 
 fn peers(peer: Peer, action: Action) -> Result<Vec<ClusterPeer>, String> {
     match peer {
         Peer::Namespaces(selector) => Ok(vec![pod_peer(Pods::Namespaces(selector))?]),
         Peer::Pods(selectors) => Ok(vec![pod_peer(Pods::Pods(selectors))?]),
-        Peer::Networks(ranges) => each(ranges, |text| Ok(vec![ClusterPeer::Network(parse_range(&text)?)])),
+        Peer::Networks(ranges) => read_list(ranges, |text| Ok(vec![ClusterPeer::Network(parse_range(&text)?)])),
         Peer::Nodes(nodes) => Ok(vec![ClusterPeer::Nodes(selector(nodes)?)]),
         Peer::DomainNames(_) if action != Action::Accept => Err("only an Accept rule can have domainNames".into()),
-        Peer::DomainNames(names) => each(names, |text| Ok(vec![ClusterPeer::Name(text.parse()?)])),
+        Peer::DomainNames(names) => read_list(names, |text| Ok(vec![ClusterPeer::Name(text.parse()?)])),
     }
 }
 
@@ -192,7 +210,7 @@ fn pod_peer(pods: Pods) -> Result<ClusterPeer, String> {
     selectors(pods).map(|(namespaces, pods)| ClusterPeer::Pods(PodPeer::Anywhere { namespaces, pods }))
 }
 
-/// That of the namespaces, and that of the pods.
+/// Returns the selector of namespaces and the selector of pods.
 fn selectors(pods: Pods) -> Result<(Selector, Selector), String> {
     match pods {
         Pods::Namespaces(namespaces) => Ok((selector(namespaces)?, Selector::default())),
@@ -225,17 +243,22 @@ fn ports(entry: ProtocolEntry) -> Result<Vec<Port>, String> {
     Ok(vec![Port::Range { protocol, first, last }])
 }
 
-/// The API allows no empty list, and one could mean everything or nothing.
-fn each<T, U>(list: Vec<T>, read: impl Fn(T) -> Result<Vec<U>, String>) -> Result<Vec<U>, String> {
+/// Refuses an empty list, which the API forbids and which could mean everything or nothing.
+fn read_list<T, U>(list: Vec<T>, read: impl Fn(T) -> Result<Vec<U>, String>) -> Result<Vec<U>, String> {
     let lists = list.into_iter().map(read).collect::<Result<Vec<_>, _>>()?;
     if lists.is_empty() { Err("a list is empty".into()) } else { Ok(lists.into_iter().flatten().collect()) }
 }
 
 /// Fails at any key that `T` lacks.
-fn strictly<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
+fn read_strictly<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
     let mut unknown = None;
-    let mut note = |path: serde_ignored::Path| _ = unknown.get_or_insert(path.to_string().replace(".?", ""));
+    let mut note = |path: serde_ignored::Path| {
+        unknown.get_or_insert(path.to_string().replace(".?", ""));
+    };
     let read = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note));
     let read = read.map_err(|error| error.to_string())?;
-    unknown.map_or(Ok(read), |path| Err(format!("{path} is unknown")))
+    match unknown {
+        Some(path) => Err(format!("{path} is unknown")),
+        None => Ok(read),
+    }
 }

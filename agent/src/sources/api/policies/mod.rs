@@ -5,6 +5,7 @@ pub mod cluster;
 use std::collections::{HashMap, HashSet};
 
 use kube::ResourceExt;
+use nodeweir_model::Protocol;
 use nodeweir_model::policy::{Mode, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector};
 use nodeweir_objects as objects;
 
@@ -29,31 +30,45 @@ pub fn pod(object: objects::Pod, own_node: &str, problems: &mut Problems) -> Opt
     // The runtime knows a static pod by another UID, which the mirror pod has in an annotation.
     let mirrored = metadata.annotations.and_then(|mut known| known.remove(objects::MIRROR));
     let containers = spec.containers.into_iter().flatten().chain(spec.init_containers.into_iter().flatten());
-    let named = |port: objects::Port| {
-        Some((port.name.as_deref()?.into(), problems.protocol(&port)?, problems.port("ports", port.container_port)?))
-    };
-    let mut named_ports: Vec<(Box<str>, _, _)> =
-        containers.flat_map(|it| it.ports).flatten().filter_map(named).collect();
-    let mut seen = HashSet::new();
-    named_ports.retain(|port| seen.insert(port.clone()));
-    let mut uses = HashMap::new();
-    named_ports
-        .retain(|(name, ..)| *uses.entry(name.clone()).and_modify(|it| *it += 1).or_insert(1) <= MAX_PORTS_OF_A_NAME);
-    if let Some((name, _)) = uses.iter().find(|(_, uses)| **uses > MAX_PORTS_OF_A_NAME) {
-        problems.0.push(format!("ports: only the first {MAX_PORTS_OF_A_NAME} that are named {name:?} count"));
-    }
+    let named_ports = named_ports(containers, problems);
     let addresses = status.pod_ips.into_iter().flatten().map(|entry| entry.ip);
     Some(Pod {
         uid: mirrored.or(metadata.uid).unwrap_or_default().into(),
         created,
         is_local: spec.node_name.as_deref() == Some(own_node),
-        addresses: problems.each("podIPs", addresses, parse_ip).into(),
+        addresses: problems.parse_all("podIPs", addresses, parse_ip).into(),
         labels,
         named_ports: named_ports.into(),
     })
 }
 
-/// Whatever else the annotation says, the policy is enforced.
+fn named_ports(
+    containers: impl Iterator<Item = objects::Container>,
+    problems: &mut Problems,
+) -> Vec<(Box<str>, Protocol, u16)> {
+    let mut ports = Vec::new();
+    let mut seen = HashSet::new();
+    let mut counts: HashMap<Box<str>, usize> = HashMap::new();
+    for port in containers.flat_map(|container| container.ports.unwrap_or_default()) {
+        let Some(name) = port.name.as_deref().map(Box::<str>::from) else { continue };
+        let Some(protocol) = problems.protocol(&port) else { continue };
+        let Some(number) = problems.port("ports", port.container_port) else { continue };
+        if !seen.insert((name.clone(), protocol, number)) {
+            continue;
+        }
+        let count = counts.entry(name.clone()).or_default();
+        *count += 1;
+        if *count <= MAX_PORTS_OF_A_NAME {
+            ports.push((name, protocol, number));
+        }
+    }
+    if let Some((name, _)) = counts.iter().find(|(_, count)| **count > MAX_PORTS_OF_A_NAME) {
+        problems.0.push(format!("ports: only the first {MAX_PORTS_OF_A_NAME} that are named {name:?} count"));
+    }
+    ports
+}
+
+/// A policy with an unknown mode is enforced.
 fn mode(object: &impl ResourceExt, problems: &mut Problems) -> Mode {
     let Some(text) = object.annotations().get(objects::MODE) else { return Mode::Enforce };
     let mode = Mode::ALL.into_iter().find(|mode| mode.name() == text);
@@ -63,27 +78,30 @@ fn mode(object: &impl ResourceExt, problems: &mut Problems) -> Mode {
 pub fn policy(object: objects::NetworkPolicy, allows_audit: bool, problems: &mut Problems) -> Option<Policy> {
     let mut mode = mode(&object, problems);
     if mode == Mode::Audit && !allows_audit {
-        problems
-            .0
-            .push(format!("{}: audit needs --allow-network-policy-audit, so the policy is enforced", objects::MODE));
+        let problem = format!("{}: audit needs --allow-network-policy-audit, so the policy is enforced", objects::MODE);
+        problems.0.push(problem);
         mode = Mode::Enforce;
     }
     let created = created(&object);
     let namespace = object.metadata.namespace?;
     let spec = object.spec;
     let types = spec.policy_types.unwrap_or_default();
-    let has_egress = spec.egress.as_ref().is_some_and(|rules| !rules.is_empty());
-    let rules =
-        [("Ingress", true, spec.ingress), ("Egress", has_egress, spec.egress)].map(|(name, by_default, rules)| {
-            let applies = if types.is_empty() { by_default } else { types.iter().any(|it| it == name) };
-            applies.then(|| rules.into_iter().flatten().map(|it| rule(it, &namespace, problems)).collect())
-        });
-    Some(match selector(spec.pod_selector, problems) {
-        Some(pods) => Policy { created, mode, pods, rules },
-        None => {
-            Policy { created, mode, pods: Selector::default(), rules: rules.map(|rules| rules.map(|_| Vec::new())) }
-        }
-    })
+    let has_egress_rules = spec.egress.as_ref().is_some_and(|rules| !rules.is_empty());
+    let has_type = |name: &str| types.iter().any(|it| it == name);
+    let isolates_ingress = types.is_empty() || has_type("Ingress");
+    let isolates_egress = if types.is_empty() { has_egress_rules } else { has_type("Egress") };
+
+    let mut convert = |rules: Option<Vec<objects::PolicyRule>>| -> Vec<_> {
+        rules.unwrap_or_default().into_iter().map(|it| rule(it, &namespace, problems)).collect()
+    };
+    let ingress = isolates_ingress.then(|| convert(spec.ingress));
+    let egress = isolates_egress.then(|| convert(spec.egress));
+    let Some(pods) = selector(spec.pod_selector, problems) else {
+        // We cannot tell which pods it is for, so it isolates all in its namespace and allows nothing.
+        let rules = [isolates_ingress.then(Vec::new), isolates_egress.then(Vec::new)];
+        return Some(Policy { created, mode, pods: Selector::default(), rules });
+    };
+    Some(Policy { created, mode, pods, rules: [ingress, egress] })
 }
 
 fn rule(objects::PolicyRule { peers, ports }: objects::PolicyRule, namespace: &str, problems: &mut Problems) -> Rule {
@@ -131,20 +149,26 @@ fn port(port: objects::PolicyPort, problems: &mut Problems) -> Option<Port> {
 }
 
 fn selector(selector: objects::LabelSelector, problems: &mut Problems) -> Option<Selector> {
-    let equal = |(key, value): (String, String)| {
-        Some(Requirement { key: key.into(), values: vec![value.into()], wanted: true })
+    let mut requirements = Vec::new();
+    for (key, value) in selector.match_labels.unwrap_or_default() {
+        requirements.push(Requirement { key: key.into(), values: vec![value.into()], wanted: true });
+    }
+    for expression in selector.match_expressions.unwrap_or_default() {
+        requirements.push(problems.check("matchExpressions", requirement(expression))?);
+    }
+    Some(Selector(requirements))
+}
+
+fn requirement(objects::Expression { key, operator, values }: objects::Expression) -> Result<Requirement, String> {
+    let values: Vec<_> = values.into_iter().flatten().map(String::into_boxed_str).collect();
+    let wanted = match &*operator {
+        "In" if !values.is_empty() => true,
+        "NotIn" if !values.is_empty() => false,
+        "Exists" if values.is_empty() => true,
+        "DoesNotExist" if values.is_empty() => false,
+        _ => return Err(format!("operator {operator:?} with {} values is not valid", values.len())),
     };
-    let expression = |objects::Expression { key, operator, values }| {
-        let values: Vec<_> = values.into_iter().flatten().map(String::into_boxed_str).collect();
-        let wanted = match (&*operator, values.is_empty()) {
-            ("In", false) | ("Exists", true) => Ok(true),
-            ("NotIn", false) | ("DoesNotExist", true) => Ok(false),
-            _ => Err(format!("operator {operator:?} with {} values is not valid", values.len())),
-        };
-        Some(Requirement { key: key.into(), values, wanted: problems.check("matchExpressions", wanted)? })
-    };
-    let labels = selector.match_labels.into_iter().flatten().map(equal);
-    labels.chain(selector.match_expressions.into_iter().flatten().map(expression)).collect::<Option<_>>().map(Selector)
+    Ok(Requirement { key: key.into(), values, wanted })
 }
 
 #[cfg(test)]

@@ -31,19 +31,20 @@ struct SimulatedTable {
 }
 
 impl SimulatedTable {
-    fn take(&mut self, diff: Diff) {
+    fn apply(&mut self, diff: Diff) {
         self.members.extend(diff.sets.into_iter().map(|(set, members)| (set, members.into_iter().collect())));
-        for (elements, came) in [(diff.withdrawn, false), (diff.removed, false), (diff.added, true)] {
-            for element in elements {
-                match (element, came) {
-                    (Element::Member(set, member), true) => assert!(self.members.get_mut(&set).unwrap().insert(member)),
-                    (Element::Member(set, member), false) => {
-                        assert!(self.members.get_mut(&set).unwrap().remove(&member))
-                    }
-                    (Element::Chain(gate, ip, chain), true) => _ = self.chains.insert((gate, ip), chain),
-                    (Element::Chain(gate, ip, _), false) => _ = self.chains.remove(&(gate, ip)),
-                    _ => {}
-                }
+        for element in diff.withdrawn.into_iter().chain(diff.removed) {
+            match element {
+                Element::Member(set, member) => assert!(self.members.get_mut(&set).unwrap().remove(&member)),
+                Element::Chain(gate, ip, _) => _ = self.chains.remove(&(gate, ip)),
+                _ => {}
+            }
+        }
+        for element in diff.added {
+            match element {
+                Element::Member(set, member) => assert!(self.members.get_mut(&set).unwrap().insert(member)),
+                Element::Chain(gate, ip, chain) => _ = self.chains.insert((gate, ip), chain),
+                _ => {}
             }
         }
         self.members.retain(|set, _| !diff.unused_sets.contains(set));
@@ -138,7 +139,8 @@ fn change(dice: &mut Dice, planner: &mut Planner, [namespaces, pods, nodes, poli
             2 | 3 => {
                 let object = random::policy(name.namespace(), name.name(), dice.policy());
                 *slot = dice.perhaps_audited(object);
-                planner.set_policy(name, read(slot, |object, problems| policy(object, true, problems)));
+                let allows_audit = true;
+                planner.set_policy(name, read(slot, |object, problems| policy(object, allows_audit, problems)));
             }
             _ => {}
         }
@@ -227,7 +229,9 @@ proptest! {
         for _ in 0..6 {
             change(&mut dice, &mut planner, &mut objects);
             let changes = planner.plan();
-            Family::ALL.into_iter().for_each(|family| tables[family].take(layouts[family].update(&planner, &changes, UpdateScope::All)));
+            for family in Family::ALL {
+                tables[family].apply(layouts[family].update(&planner, &changes, UpdateScope::All));
+            }
             let [namespaces, pods, nodes, policies] = &objects;
             for connection @ Connection { client, server, protocol } in connections() {
                 // An audit sees only what the enforced policies allow.
