@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What the plugin asks.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -24,16 +24,16 @@ pub enum Request {
     AttachNics(Sandbox),
 }
 
-/// What the plugin asks before it chooses addresses. The answer is a list of [`Shown`].
+/// What the plugin asks before it chooses addresses. The answer is a list of [`ShownAddress`].
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct WhatIsShown {
+pub struct ShownAddressesQuery {
     pub shown_in: Vec<IpNet>,
 }
 
 /// An address that the API server shows for a pod that has not finished. Other nodes give it that pod's rights.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Shown {
+pub struct ShownAddress {
     pub address: IpAddr,
     pub namespace: String,
     pub name: String,
@@ -65,26 +65,28 @@ pub fn socket_path(state_dir: &Path) -> PathBuf {
 }
 
 pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &impl Serialize) -> Result<T, Error> {
-    ask_and_stay(state_dir, request).map(|(answer, _)| answer)
+    ask_streaming(state_dir, request).map(|(answer, _)| answer)
 }
 
 /// Also returns the connection, for a request whose answer is followed by more lines.
-pub fn ask_and_stay<T: DeserializeOwned>(
+pub fn ask_streaming<T: DeserializeOwned>(
     state_dir: &Path,
     request: &impl Serialize,
 ) -> Result<(T, BufReader<UnixStream>), Error> {
     let path = socket_path(state_dir);
     let exchange = || -> io::Result<Result<_, String>> {
         let mut stream = UnixStream::connect(&path)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
         stream.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
         let mut line = String::new();
         let mut rest = BufReader::new(stream);
         rest.read_line(&mut line)?;
         rest.get_ref().set_read_timeout(None)?;
-        Ok(serde_json::from_str::<Result<T, String>>(&line)?.map(|answer| (answer, rest)))
+        let outcome: Result<T, String> = serde_json::from_str(&line)?;
+        Ok(outcome.map(|answer| (answer, rest)))
     };
     let unreachable = |cause: io::Error| {
+        // No agent can create its socket in a read-only directory. A timeout shows that there is one.
         let blames_directory = cause.kind() != io::ErrorKind::WouldBlock && crate::is_read_only(state_dir);
         let cause = if blames_directory { io::Error::other("the state directory is read-only") } else { cause };
         Error::Unreachable { path: path.clone(), cause }

@@ -40,12 +40,17 @@ pub fn ifb_name(link: &str) -> String {
 
 /// The link alias that records the leased addresses, from which a lost database is rebuilt.
 pub fn alias(addresses: &[IpAddr]) -> String {
-    addresses.iter().fold(ALIAS.into(), |alias, address| format!("{alias} {address}"))
+    let mut words = vec![ALIAS.to_owned()];
+    words.extend(addresses.iter().map(IpAddr::to_string));
+    words.join(" ")
 }
 
 pub fn aliased_addresses(link: &Link) -> Vec<IpAddr> {
-    let words = link.alias.strip_prefix(ALIAS).filter(|_| link.name.starts_with(POD_LINK_PREFIX));
-    words.unwrap_or_default().split(' ').filter_map(|word| word.parse().ok()).collect()
+    if !link.name.starts_with(POD_LINK_PREFIX) {
+        return Vec::new();
+    }
+    let words = link.alias.strip_prefix(ALIAS).unwrap_or_default();
+    words.split(' ').filter_map(|word| word.parse().ok()).collect()
 }
 
 #[test]

@@ -31,9 +31,9 @@ pub enum Error {
     #[error("the pod waits for its claimed NICs: {0}")]
     Nics(agent::Error),
     #[error("this node encrypts, and the agent has not written its routes yet")]
-    Unsealed,
+    EncryptionNotReady,
     #[error("the agent has not set up this node for the pod's range yet; see `nodeweir status`")]
-    Unprotected,
+    SourceCheckNotReady,
     #[error("range {0} has no address to give yet: the API server still shows each free one for another pod")]
     StillShown(IpNet),
     #[error(transparent)]
@@ -52,8 +52,8 @@ impl Error {
             Self::Input(_) | Self::Store(_) => 5,
             Self::Decode(_) => 6,
             Self::Config(_) => 7,
-            Self::Agent(_) | Self::Nics(_) | Self::NotUsable(_) | Self::Unsealed => 11,
-            Self::Unprotected | Self::StillShown(_) => 11,
+            Self::Agent(_) | Self::Nics(_) | Self::NotUsable(_) | Self::EncryptionNotReady => 11,
+            Self::SourceCheckNotReady | Self::StillShown(_) => 11,
             Self::Unavailable(_) => 50,
             Self::Full(_) => 100,
             Self::Exists(_) => 101,

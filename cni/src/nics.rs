@@ -20,14 +20,20 @@ pub fn marker_name(pod_uid: &str) -> String {
 /// A pod without a marker passes, and the agent is not asked.
 pub(crate) fn wait_for(environment: &Environment, state_dir: &Path) -> Result<(), Error> {
     let pod = environment.pod();
-    let [namespace, pod_name, pod_uid] = [pod.namespace, pod.name, pod.uid].map(Option::unwrap_or_default);
+    let pod_uid = pod.uid.unwrap_or_default();
     let marker = markers(state_dir).join(marker_name(&pod_uid));
     if !marker.exists() {
         return Ok(());
     }
     let id = environment.attachment()?.container_id;
-    let network = Some(environment.sandbox()?.0.into());
-    let request = Request::AttachNics(Sandbox { id: id.clone(), namespace, pod_name, pod_uid, network });
+    let network = Some(environment.container_network()?.path.into());
+    let request = Request::AttachNics(Sandbox {
+        id: id.clone(),
+        namespace: pod.namespace.unwrap_or_default(),
+        pod_name: pod.name.unwrap_or_default(),
+        pod_uid,
+        network,
+    });
     agent::ask::<()>(state_dir, &request).map_err(Error::Nics)?;
     match fs::read_to_string(marker) {
         Ok(sandbox) if sandbox == id => Ok(()),

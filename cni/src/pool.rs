@@ -15,9 +15,10 @@ impl TryFrom<String> for Pool {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        Self::try_from(
-            text.trim().parse::<IpNet>().map_err(|_| format!("{text:?} is not a range such as 10.244.1.0/24"))?,
-        )
+        match text.trim().parse::<IpNet>() {
+            Ok(range) => Self::try_from(range),
+            Err(_) => Err(format!("{text:?} is not a range such as 10.244.1.0/24")),
+        }
     }
 }
 
@@ -102,7 +103,8 @@ mod tests {
             let order: Vec<_> = pool.candidates(cursor.map(address), &freed).collect();
 
             let all: BTreeSet<_> = (2..(1 << bits) - u8::from(family == Family::V4)).map(address).collect();
-            prop_assert_eq!((order.len(), &order.iter().copied().collect()), (all.len(), &all));
+            prop_assert_eq!(order.len(), all.len());
+            prop_assert_eq!(&order.iter().copied().collect::<BTreeSet<_>>(), &all);
             prop_assert!(order.ends_with(&freed.iter().copied().filter(|ip| all.contains(ip)).collect::<Vec<_>>()));
         }
     }

@@ -10,7 +10,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert!(pool.range().contains(&first) && first != pool.gateway());
     }
     assert!(config.host_ports().iter().flatten().all(|(frontend, port)| frontend.port() > 0 && *port > 0));
-    assert!(config.limits().iter().flatten().all(|limit| limit.bytes_per_second > 0));
+    let limits = config.limits();
+    assert!([limits.ingress, limits.egress].iter().flatten().all(|limit| limit.bytes_per_second > 0));
     if let Some(result) = config.details.prev_result {
         serde_json::to_string(&result.in_version(Version::V0_4_0)).unwrap();
     }

@@ -5,23 +5,26 @@ use super::addresses::choose;
 use super::remove::detach;
 use crate::agent::{self, Request};
 use crate::error::Error;
-use crate::protocol::{CniResult, Config, Environment, Interface, Ip, RouteEntry};
+use crate::protocol::{CniResult, Config, ContainerNetwork, Environment, Interface, Ip, RouteEntry};
 use crate::store::Record;
 use crate::wiring::Wiring;
 use crate::{Pool, nics};
 
 pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, Error> {
     let attachment = environment.attachment()?;
-    let (sandbox, namespace, mut pod) = environment.sandbox()?;
+    let ContainerNetwork { path: sandbox, namespace, netlink: mut pod } = environment.container_network()?;
     let host_ports = config.host_ports()?;
     if let Some(pool) = config.details.ranges.iter().find(|pool| !packet_path::has_family(Family::of(pool.gateway()))) {
         return Err(Error::Config(format!("ranges: {} cannot be used, since the kernel has no IPv6", pool.range())));
     }
     let mut node = Netlink::open()?;
     if (config.details.encryption || config.details.source_check) && !is_routed(&mut node, &config.details.ranges)? {
-        return Err(if config.details.encryption { Error::Unsealed } else { Error::Unprotected });
+        return Err(if config.details.encryption { Error::EncryptionNotReady } else { Error::SourceCheckNotReady });
     }
-    let mtu = config.details.mtu.map_or_else(|| uplink_mtu(&mut node, &config.details.ranges), Ok)?;
+    let mtu = match config.details.mtu {
+        Some(mtu) => mtu,
+        None => uplink_mtu(&mut node, &config.details.ranges)?,
+    };
 
     let (mut store, leases) = choose(&config, &environment.pod(), &mut node)?;
     if pod.link(&attachment.ifname)?.is_some() {
@@ -45,8 +48,8 @@ pub fn add(environment: &Environment, mut config: Config) -> Result<CniResult, E
 
     let finish = |outer: Link| {
         // The pod gets its rules while its link is still down.
-        admit(&config, &Request::Admit { addresses: leases.iter().map(|lease| lease.1).collect() })?;
-        // The fast path takes a link that is up, and has no limit, for one that needs none.
+        admit(&config, &Request::Admit { addresses: wiring.addresses() })?;
+        // Limit the link before it is up, or the fast path would treat it as unlimited.
         wiring.limit(&outer, config.limits())?;
         let inner = wiring.connect(&outer)?;
         if !host_ports.is_empty() {
@@ -84,26 +87,25 @@ fn admit(config: &Config, request: &Request) -> Result<(), Error> {
         return Ok(());
     }
     match agent::ask(&config.state_dir, request) {
-        // The source check that an earlier agent wrote covers every pod, and only policies differ from pod to pod.
+        // The source check stays in the kernel while the agent is down, and needs no rule for each pod.
         Err(agent::Error::Unreachable { .. }) if !config.details.network_policy => Ok(()),
         outcome => Ok(outcome?),
     }
 }
 
-/// The configuration outlives a reboot, and the agent's routes do not. It writes them after its table.
+/// Whether the agent has set up the node since it booted. The agent writes its routes after its table, and a reboot
+/// removes both but leaves the CNI configuration.
 fn is_routed(node: &mut Netlink, ranges: &[Pool]) -> Result<bool, Error> {
     Ok(pod_network::our_routes(node)?.any(|route| ranges.iter().any(|pool| pool.range() == route.destination)))
 }
 
 fn uplink_mtu(node: &mut Netlink, pools: &[Pool]) -> Result<u32, Error> {
+    const DEFAULT_MTU: u32 = 1500;
     let everything = pools.first().map(|pool| Family::of(pool.gateway()).everything());
-    let uplink = node
-        .routes()?
-        .into_iter()
-        .filter(|route| Some(route.destination) == everything)
-        .find_map(|route| route.target.link());
-    let uplink = uplink.map(|index| node.link_at(index)).transpose()?.flatten();
-    Ok(uplink.map_or(1500, |link| link.mtu.clamp(Family::V6.least_mtu(), 65535)))
+    let mut default_routes = node.routes()?.into_iter().filter(|route| Some(route.destination) == everything);
+    let Some(index) = default_routes.find_map(|route| route.target.link()) else { return Ok(DEFAULT_MTU) };
+    let Some(uplink) = node.link_at(index)? else { return Ok(DEFAULT_MTU) };
+    Ok(uplink.mtu.clamp(Family::V6.least_mtu(), 65535))
 }
 
 fn interface(link: Link, sandbox: Option<String>) -> Interface {

@@ -1,11 +1,11 @@
 //! Compares the kernel and the database with `prevResult`, which has the changes of later plugins too.
 
-use nodeweir_link::{Address, Link, Netlink, Target};
+use nodeweir_link::{Address, Limit, Link, Netlink, Target};
 
 use crate::agent::{self, Request};
 use crate::attachment::ifb_name;
 use crate::error::Error;
-use crate::protocol::{Config, Environment, Interface};
+use crate::protocol::{CniResult, Config, Environment, Interface, RouteEntry};
 use crate::store::Store;
 
 macro_rules! require {
@@ -18,7 +18,7 @@ macro_rules! require {
 
 pub fn check(environment: &Environment, config: &Config) -> Result<(), Error> {
     let attachment = environment.attachment()?;
-    let (_, _, mut pod) = environment.sandbox()?;
+    let mut pod = environment.container_network()?.netlink;
     let expected =
         config.details.prev_result.as_ref().ok_or_else(|| Error::Config("prevResult: CHECK needs it".into()))?;
     let name = attachment.link();
@@ -32,15 +32,10 @@ pub fn check(environment: &Environment, config: &Config) -> Result<(), Error> {
         return Err(Error::UnknownContainer(attachment.container_id));
     }
 
-    let find = |name: &str, inside: bool| {
-        let listed = (0..)
-            .zip(&expected.interfaces)
-            .find(|(_, it)| it.name == name && it.sandbox.as_ref().is_some_and(|path| !path.is_empty()) == inside);
-        listed.ok_or_else(|| Error::Mismatch(format!("prevResult lacks interface {name}")))
-    };
-    let outer = matching(&mut node, find(&name, false)?.1)?;
-    let (position, listed) = find(ifname, true)?;
-    let inner = matching(&mut pod, listed)?;
+    let (_, listed) = find_interface(expected, &name, Side::Node)?;
+    let outer = check_link(&mut node, listed)?;
+    let (position, listed) = find_interface(expected, ifname, Side::Container)?;
+    let inner = check_link(&mut pod, listed)?;
     require!(inner.peer == Some(outer.index), "{ifname} is not the other end of {name}");
 
     let ips: Vec<_> = expected.ips.iter().filter(|ip| ip.interface == Some(position)).collect();
@@ -69,19 +64,19 @@ pub fn check(environment: &Environment, config: &Config) -> Result<(), Error> {
         }
     }
     let routes = pod.routes()?;
-    for listed in
-        expected.routes.iter().filter(|route| ips.iter().any(|ip| ip.gateway.is_some() && ip.gateway == route.gw))
-    {
+    let is_via_our_gateway = |route: &&RouteEntry| route.gw.is_some() && ips.iter().any(|ip| ip.gateway == route.gw);
+    for listed in expected.routes.iter().filter(is_via_our_gateway) {
         let target = listed.gw.map(|address| Target::Gateway { address, link: inner.index });
         let present = routes.iter().any(|route| route.destination == listed.dst && Some(route.target) == target);
         require!(present, "the container lacks its route to {}", listed.dst);
     }
 
-    for (limit, link) in config.limits().into_iter().zip([name.clone(), ifb_name(&name)]) {
-        let Some(limit) = limit else { continue };
-        let rate = node.link(&link)?.map(|link| node.rate(&link)).transpose()?.flatten();
-        let wanted = u32::try_from(limit.bytes_per_second).unwrap_or(u32::MAX);
-        require!(rate == Some(wanted), "{link} is not limited to {} bytes a second", limit.bytes_per_second);
+    let limits = config.limits();
+    if let Some(limit) = limits.ingress {
+        check_limit(&mut node, &name, limit)?;
+    }
+    if let Some(limit) = limits.egress {
+        check_limit(&mut node, &ifb_name(&name), limit)?;
     }
     let wanted = config.host_ports()?;
     for &(frontend, port) in &wanted {
@@ -94,7 +89,38 @@ pub fn check(environment: &Environment, config: &Config) -> Result<(), Error> {
     Ok(())
 }
 
-fn matching(netlink: &mut Netlink, Interface { name, mac, mtu, .. }: &Interface) -> Result<Link, Error> {
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Node,
+    Container,
+}
+
+/// Also returns the interface's position, by which the result's addresses refer to it.
+fn find_interface<'a>(result: &'a CniResult, name: &str, side: Side) -> Result<(i64, &'a Interface), Error> {
+    for (position, interface) in (0..).zip(&result.interfaces) {
+        let listed_side = match interface.sandbox.as_deref() {
+            None | Some("") => Side::Node,
+            Some(_) => Side::Container,
+        };
+        if interface.name == name && listed_side == side {
+            return Ok((position, interface));
+        }
+    }
+    Err(Error::Mismatch(format!("prevResult lacks interface {name}")))
+}
+
+fn check_limit(node: &mut Netlink, name: &str, limit: Limit) -> Result<(), Error> {
+    let rate = match node.link(name)? {
+        Some(link) => node.rate(&link)?,
+        None => None,
+    };
+    let wanted = u32::try_from(limit.bytes_per_second).unwrap_or(u32::MAX);
+    require!(rate == Some(wanted), "{name} is not limited to {} bytes a second", limit.bytes_per_second);
+    Ok(())
+}
+
+/// Returns the interface's link, or fails if that differs from the description.
+fn check_link(netlink: &mut Netlink, Interface { name, mac, mtu, .. }: &Interface) -> Result<Link, Error> {
     let link = netlink.link(name)?.ok_or_else(|| Error::Mismatch(format!("interface {name} is gone")))?;
     require!(link.up, "interface {name} is down");
     require!(

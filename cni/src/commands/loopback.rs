@@ -7,7 +7,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::error::Error;
-use crate::protocol::{CniResult, Command, Environment, Failure, Interface, Ip, Version, line, read_input};
+use crate::protocol::{
+    CniResult, Command, ContainerNetwork, Environment, Failure, Interface, Ip, Version, json_line, read_input,
+};
 
 /// Under this file name, our program is this plugin.
 pub const NAME: &str = "loopback";
@@ -29,9 +31,9 @@ struct Config {
 /// As [`run`](super::run).
 pub fn run(variable: impl Fn(&str) -> Option<String>, input: impl Read) -> Result<String, String> {
     dispatch(&Environment(&variable), input).map_err(|error| {
-        // The compiler must keep the signature in one piece.
+        // `black_box` keeps the signature in one piece in the binary, where the agent searches for it.
         let msg = format!("{}: {error}", std::hint::black_box(SIGNATURE));
-        line(&Failure { cni_version: Version::V1_1_0.name(), code: error.code(), msg })
+        json_line(&Failure { cni_version: Version::V1_1_0.name(), code: error.code(), msg })
     })
 }
 
@@ -41,40 +43,43 @@ fn dispatch(environment: &Environment, input: impl Read) -> Result<String, Error
     let config = || serde_json::from_slice(&input).map_err(|error| Error::Decode(error.to_string()));
     match command {
         Command::Add => add(environment, config()?),
-        Command::Check if !environment.sandbox()?.2.existing_link(LINK)?.up => {
-            Err(Error::Mismatch(format!("{LINK} is down")))
-        }
+        Command::Check => check(environment),
         Command::Version => {
             let all = [&EARLY_VERSIONS[..], &Version::ALL.map(Version::name)].concat();
-            Ok(line(&json!({"cniVersion": Version::V1_1_0.name(), "supportedVersions": all})))
+            Ok(json_line(&json!({"cniVersion": Version::V1_1_0.name(), "supportedVersions": all})))
         }
         // The link ends with its namespace, so there is nothing to remove.
-        Command::Check | Command::Del | Command::Gc | Command::Status => Ok(String::new()),
+        Command::Del | Command::Gc | Command::Status => Ok(String::new()),
     }
 }
 
+fn check(environment: &Environment) -> Result<String, Error> {
+    let link = environment.container_network()?.netlink.existing_link(LINK)?;
+    if link.up { Ok(String::new()) } else { Err(Error::Mismatch(format!("{LINK} is down"))) }
+}
+
 fn add(environment: &Environment, Config { cni_version, prev_result }: Config) -> Result<String, Error> {
-    let version = (!EARLY_VERSIONS.contains(&&*cni_version)).then(|| Version::parse(&cni_version)).transpose()?;
-    let (sandbox, _, mut pod) = environment.sandbox()?;
+    let version = if EARLY_VERSIONS.contains(&&*cni_version) { None } else { Some(Version::parse(&cni_version)?) };
+    let ContainerNetwork { path: sandbox, netlink: mut pod, .. } = environment.container_network()?;
     pod.set_up(LINK)?;
     let link = pod.existing_link(LINK)?;
     let addresses: Vec<IpNet> = pod.addresses()?.iter().filter(|it| it.link == link.index).map(|it| it.net).collect();
     Ok(match (prev_result, version) {
-        (Some(earlier), _) => line(&earlier),
+        (Some(earlier), _) => json_line(&earlier),
         (None, Some(version)) => {
             let mut result = CniResult::default();
             let mac = Some(link.mac.to_string());
             result.interfaces.push(Interface { name: link.name, mac, sandbox: Some(sandbox), ..Interface::default() });
             let ip = |address| Ip { version: None, address, gateway: None, interface: Some(0) };
             result.ips.extend(addresses.into_iter().map(ip));
-            line(&result.in_version(version))
+            json_line(&result.in_version(version))
         }
         (None, None) => {
             let mut result = json!({"cniVersion": cni_version});
             for address in addresses {
                 result[if address.addr().is_ipv4() { "ip4" } else { "ip6" }] = json!({"ip": address});
             }
-            line(&result)
+            json_line(&result)
         }
     })
 }

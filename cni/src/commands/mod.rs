@@ -13,7 +13,7 @@ use nodeweir_link::Netlink;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::protocol::{Command, Config, Environment, Failure, Version, line, read_input};
+use crate::protocol::{Command, Config, Environment, Failure, Version, json_line, read_input};
 use crate::store::Store;
 
 #[derive(Deserialize)]
@@ -31,7 +31,7 @@ struct Supported {
 
 /// Returns what to print, as `Err` if the plugin must exit with a failure.
 pub fn run(variable: impl Fn(&str) -> Option<String>, input: impl Read) -> Result<String, String> {
-    serve(&Environment(&variable), input, act)
+    serve(&Environment(&variable), input, execute)
 }
 
 /// Returns what to print for a command, given the configuration and the version that it asks for.
@@ -39,11 +39,16 @@ type Plugin = fn(&Environment, Command, &[u8], Version) -> Result<String, Error>
 
 fn serve(environment: &Environment, input: impl Read, plugin: Plugin) -> Result<String, String> {
     let mut version = Version::V1_1_0;
-    negotiate(environment, input, &mut version)
-        .and_then(|(command, input)| plugin(environment, command, &input, version))
-        .map_err(|error| line(&Failure { cni_version: version.name(), code: error.code(), msg: error.to_string() }))
+    let outcome = match negotiate(environment, input, &mut version) {
+        Ok((command, input)) => plugin(environment, command, &input, version),
+        Err(error) => Err(error),
+    };
+    outcome.map_err(|error| {
+        json_line(&Failure { cni_version: version.name(), code: error.code(), msg: error.to_string() })
+    })
 }
 
+/// Reads the command and its input. Sets `version` as soon as it is known, since an error is reported in it too.
 fn negotiate(environment: &Environment, input: impl Read, version: &mut Version) -> Result<(Command, Vec<u8>), Error> {
     let command = environment.command()?;
     let input = read_input(input)?;
@@ -59,23 +64,29 @@ fn negotiate(environment: &Environment, input: impl Read, version: &mut Version)
     Ok((command, input))
 }
 
-fn act(environment: &Environment, command: Command, input: &[u8], version: Version) -> Result<String, Error> {
-    let silent = |()| String::new();
+fn execute(environment: &Environment, command: Command, input: &[u8], version: Version) -> Result<String, Error> {
     match command {
-        Command::Add => Ok(line(&add::add(environment, Config::full(input)?)?.in_version(version))),
-        Command::Del => remove::del(environment, &Config::basic(input)?).map(silent),
-        Command::Check => check::check(environment, &Config::full(input)?).map(silent),
-        Command::Gc => remove::gc(&Config::full(input)?).map(silent),
-        Command::Status => status(&Config::full(input)?).map(silent).map_err(|error| Error::Unavailable(error.into())),
-        Command::Version => Ok(supported(version)),
+        Command::Add => {
+            let result = add::add(environment, Config::full(input)?)?;
+            return Ok(json_line(&result.in_version(version)));
+        }
+        Command::Version => return Ok(supported(version)),
+        Command::Del => remove::del(environment, &Config::basic(input)?)?,
+        Command::Check => check::check(environment, &Config::full(input)?)?,
+        Command::Gc => remove::gc(&Config::full(input)?)?,
+        Command::Status => status(&Config::full(input)?).map_err(|error| Error::Unavailable(error.into()))?,
     }
+    Ok(String::new())
 }
 
 fn supported(version: Version) -> String {
-    line(&Supported { cni_version: version.name(), supported_versions: Version::ALL.map(Version::name) })
+    json_line(&Supported { cni_version: version.name(), supported_versions: Version::ALL.map(Version::name) })
 }
 
 /// A full range does not fail STATUS, because a failure makes the node NotReady.
 fn status(config: &Config) -> Result<(), Error> {
-    Ok(Store::open(&config.state_dir, &mut Netlink::open()?)?.host_ports().map(drop)?)
+    let mut store = Store::open(&config.state_dir, &mut Netlink::open()?)?;
+    // Any query shows that the database can be read.
+    store.host_ports()?;
+    Ok(())
 }

@@ -24,10 +24,14 @@ pub fn gc(config: &Config) -> Result<(), Error> {
     };
     let valid: HashSet<_> = valid.iter().map(Attachment::link).collect();
     let links = Store::open(&config.state_dir, &mut node)?.links_in(&config.name)?;
-    let outcomes =
-        links.iter().filter(|link| !valid.contains(*link)).map(|link| detach(&config.state_dir, &mut node, link));
-    // Collected first, so that one failure does not stop the rest.
-    outcomes.collect::<Vec<_>>().into_iter().collect()
+    let mut first_error = None;
+    for link in links.iter().filter(|link| !valid.contains(*link)) {
+        // One failure must not stop the rest.
+        if let Err(error) = detach(&config.state_dir, &mut node, link) {
+            first_error.get_or_insert(error);
+        }
+    }
+    first_error.map_or(Ok(()), Err)
 }
 
 /// The link goes first: an address is free only when no pod has it.

@@ -56,6 +56,7 @@ pub struct Details {
     pub prev_result: Option<CniResult>,
     #[serde(rename = "cni.dev/valid-attachments")]
     pub valid_attachments: Option<Vec<Attachment>>,
+    /// Another name for the same list, which some runtimes send.
     #[serde(rename = "cni.dev/attachments")]
     pub attachments: Option<Vec<Attachment>>,
 }
@@ -127,9 +128,11 @@ impl Config {
 
     /// Each frontend with its port in the pod, for the families that the pod has.
     pub fn host_ports(&self) -> Result<Vec<(Frontend, u16)>, Error> {
-        let mappings = self.details.runtime_config.iter().flat_map(|runtime| &runtime.port_mappings).flatten();
+        let Some(RuntimeConfig { port_mappings: Some(mappings), .. }) = &self.details.runtime_config else {
+            return Ok(Vec::new());
+        };
         let mut ports = Vec::new();
-        for mapping in mappings.filter(|mapping| mapping.host_port != 0) {
+        for mapping in mappings.iter().filter(|mapping| mapping.host_port != 0) {
             let port = mapping.host_port;
             let invalid = |key, value: &str| {
                 Error::Config(format!("runtimeConfig.portMappings: port {port} has {key} {value:?}"))
@@ -144,23 +147,37 @@ impl Config {
             };
             for family in self.details.ranges.iter().map(|pool| Family::of(pool.gateway())) {
                 let at = SocketAddr::new(host_ip.unwrap_or(family.unspecified()), port);
-                ports.extend(
-                    family.has(at.ip()).then(|| (Frontend::bound_to(at, protocol), mapping.container_port.get())),
-                );
+                if family.has(at.ip()) {
+                    ports.push((Frontend::bound_to(at, protocol), mapping.container_port.get()));
+                }
             }
         }
         Ok(ports)
     }
 
-    /// The limits on what the pod receives and on what it sends.
-    pub fn limits(&self) -> [Option<Limit>; 2] {
+    pub fn limits(&self) -> Limits {
         let asked = self.details.runtime_config.as_ref().and_then(|runtime| runtime.bandwidth).unwrap_or_default();
-        [(asked.ingress_rate, asked.ingress_burst), (asked.egress_rate, asked.egress_burst)].map(|(rate, burst)| {
-            // When a pod sets no burst, runtimes send the largest integer, which we treat as unset.
-            let burst = (1..i32::MAX as u64).contains(&burst).then_some(burst / 8);
-            (rate > 0).then_some(Limit { bytes_per_second: rate.div_ceil(8), burst })
-        })
+        Limits {
+            ingress: limit_from_bits(asked.ingress_rate, asked.ingress_burst),
+            egress: limit_from_bits(asked.egress_rate, asked.egress_burst),
+        }
     }
+}
+
+/// The limits on what the pod receives and on what it sends.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub ingress: Option<Limit>,
+    pub egress: Option<Limit>,
+}
+
+fn limit_from_bits(rate: u64, burst: u64) -> Option<Limit> {
+    if rate == 0 {
+        return None;
+    }
+    // When a pod sets no burst, runtimes send the largest integer, which we treat as unset.
+    let has_burst = (1..i32::MAX as u64).contains(&burst);
+    Some(Limit { bytes_per_second: rate.div_ceil(8), burst: has_burst.then_some(burst / 8) })
 }
 
 #[cfg(test)]
@@ -180,13 +197,17 @@ mod tests {
         #[test]
         fn damaged_input_is_refused_or_is_usable(edits in prop::collection::vec((0..SAMPLE.len(), "[0-9a-f:./\"{}\\[\\],-]{0,2}"), 0..3)) {
             let mut input = SAMPLE.to_owned();
-            edits.iter().for_each(|(at, text)| input.replace_range(*at.min(&(input.len() - 1))..=*at.min(&(input.len() - 1)), text));
+            for (at, text) in edits {
+                let at = at.min(input.len() - 1);
+                input.replace_range(at..=at, &text);
+            }
             match Config::full(input.as_bytes()).and_then(|config| Ok((config.host_ports()?, config))) {
                 Err(error) => prop_assert_eq!(error.code(), 7),
                 Ok((ports, config)) => {
                     prop_assert!(config.details.ranges.iter().all(|pool| pool.candidates(None, &[]).next().is_some()));
                     prop_assert!(ports.iter().all(|(frontend, port)| frontend.port() > 0 && *port > 0));
-                    prop_assert!(config.limits().iter().flatten().all(|limit| limit.bytes_per_second > 0));
+                    let Limits { ingress, egress } = config.limits();
+                    prop_assert!([ingress, egress].iter().flatten().all(|limit| limit.bytes_per_second > 0));
                 }
             }
         }

@@ -29,6 +29,14 @@ impl Command {
     }
 }
 
+/// The container's network namespace.
+pub struct ContainerNetwork {
+    pub path: String,
+    pub namespace: Namespace,
+    /// A socket inside the namespace.
+    pub netlink: Netlink,
+}
+
 pub struct Environment<'a>(pub &'a dyn Fn(&str) -> Option<String>);
 
 impl Environment<'_> {
@@ -40,7 +48,7 @@ impl Environment<'_> {
             "GC" => Ok(Command::Gc),
             "STATUS" => Ok(Command::Status),
             "VERSION" => Ok(Command::Version),
-            other => Err(bad("CNI_COMMAND", format!("{other:?} is not ADD, DEL, CHECK, GC, STATUS or VERSION"))),
+            other => Err(invalid("CNI_COMMAND", format!("{other:?} is not ADD, DEL, CHECK, GC, STATUS or VERSION"))),
         }
     }
 
@@ -49,7 +57,7 @@ impl Environment<'_> {
         let ifname = self.required("CNI_IFNAME")?;
         let plain = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
         if !container_id.starts_with(|c: char| c.is_ascii_alphanumeric()) || !container_id.chars().all(plain) {
-            return Err(bad(
+            return Err(invalid(
                 "CNI_CONTAINERID",
                 format!("{container_id:?} may hold only letters, digits and, after the first, _ . -"),
             ));
@@ -59,7 +67,7 @@ impl Environment<'_> {
             || [".", ".."].contains(&&*ifname)
             || ifname.contains(|c: char| "/:%".contains(c) || c.is_whitespace())
         {
-            return Err(bad(
+            return Err(invalid(
                 "CNI_IFNAME",
                 format!("{ifname:?} is not a link name: at most 15 bytes, without / : % or spaces"),
             ));
@@ -67,35 +75,32 @@ impl Environment<'_> {
         Ok(Attachment { container_id, ifname })
     }
 
-    /// The container's namespace, and a socket inside it.
-    pub fn sandbox(&self) -> Result<(String, Namespace, Netlink), Error> {
+    pub fn container_network(&self) -> Result<ContainerNetwork, Error> {
         let path = self.required("CNI_NETNS")?;
-        let unusable = |error| bad("CNI_NETNS", format!("is not a usable network namespace: {error}"));
+        let unusable = |error| invalid("CNI_NETNS", format!("is not a usable network namespace: {error}"));
         let namespace = Namespace::open(Path::new(&path)).map_err(unusable)?;
         if namespace.is_current()? {
-            return Err(bad("CNI_NETNS", format!("{path} is the node's own network namespace")));
+            return Err(invalid("CNI_NETNS", format!("{path} is the node's own network namespace")));
         }
         let netlink = namespace.run(Netlink::open).map_err(unusable)?;
-        Ok((path, namespace, netlink))
+        Ok(ContainerNetwork { path, namespace, netlink })
     }
 
     pub fn pod(&self) -> Pod {
         let arguments = self.0("CNI_ARGS").unwrap_or_default();
-        let find = |key| {
-            arguments
-                .split(';')
-                .filter_map(|pair| pair.split_once('='))
-                .find(|pair| pair.0 == key)
-                .map(|pair| pair.1.to_owned())
+        let find = |wanted| {
+            let mut pairs = arguments.split(';').filter_map(|pair| pair.split_once('='));
+            let (_, value) = pairs.find(|&(key, _)| key == wanted)?;
+            Some(value.to_owned())
         };
         Pod { namespace: find("K8S_POD_NAMESPACE"), name: find("K8S_POD_NAME"), uid: find("K8S_POD_UID") }
     }
 
     fn required(&self, name: &'static str) -> Result<String, Error> {
-        self.0(name).filter(|value| !value.is_empty()).ok_or_else(|| bad(name, "is not set".into()))
+        self.0(name).filter(|value| !value.is_empty()).ok_or_else(|| invalid(name, "is not set".into()))
     }
 }
 
-fn bad(name: &'static str, problem: String) -> Error {
+fn invalid(name: &'static str, problem: String) -> Error {
     Error::Environment { name, problem }
 }

@@ -6,8 +6,8 @@ mod output;
 mod result;
 mod version;
 
-pub use config::{Config, read_input};
-pub use environment::{Command, Environment};
-pub use output::{Failure, line};
+pub use config::{Config, Limits, read_input};
+pub use environment::{Command, ContainerNetwork, Environment};
+pub use output::{Failure, json_line};
 pub use result::{CniResult, Interface, Ip, RouteEntry};
 pub use version::Version;

@@ -10,6 +10,6 @@ pub struct Failure {
     pub msg: String,
 }
 
-pub fn line(output: &impl Serialize) -> String {
+pub fn json_line(output: &impl Serialize) -> String {
     serde_json::to_string(output).unwrap_or_default() + "\n"
 }

@@ -57,11 +57,13 @@ impl CniResult {
     pub fn in_version(mut self, version: Version) -> Self {
         self.cni_version = version.name().into();
         for ip in &mut self.ips {
-            ip.version =
-                (version < Version::V1_0_0).then(|| if ip.address.addr().is_ipv4() { "4" } else { "6" }.into());
+            let family = if ip.address.addr().is_ipv4() { "4" } else { "6" };
+            ip.version = (version < Version::V1_0_0).then(|| family.into());
         }
-        for interface in &mut self.interfaces {
-            interface.mtu = interface.mtu.filter(|_| version >= Version::V1_1_0);
+        if version < Version::V1_1_0 {
+            for interface in &mut self.interfaces {
+                interface.mtu = None;
+            }
         }
         self
     }

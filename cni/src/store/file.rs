@@ -15,7 +15,7 @@ use crate::attachment::{aliased_addresses, ifb_name};
 const VERSION: u32 = 1;
 /// Every process reads the whole write-ahead log, so it is kept short.
 const MAX_LOG: u64 = 256 * 1024;
-const PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -53,7 +53,7 @@ impl Store {
     /// Like `open`, but waits only briefly, since the agent has other work.
     pub fn open_soon(state_dir: &Path, node: &mut Netlink) -> Result<Self, Error> {
         Self::open_with(state_dir, node, |directory| {
-            let deadline = Instant::now() + PATIENCE;
+            let deadline = Instant::now() + LOCK_TIMEOUT;
             loop {
                 match directory.try_lock() {
                     Err(TryLockError::WouldBlock) if Instant::now() < deadline => sleep(Duration::from_millis(1)),
@@ -67,21 +67,26 @@ impl Store {
     fn open_with(state_dir: &Path, node: &mut Netlink, wait: fn(&File) -> io::Result<()>) -> Result<Self, Error> {
         let lock = || {
             crate::create_private_dir(state_dir)?;
-            File::open(state_dir).and_then(|directory| wait(&directory).map(|()| directory))
+            let directory = File::open(state_dir)?;
+            wait(&directory)?;
+            Ok(directory)
         };
         let _lock = lock().map_err(|cause| Error::Lock { path: state_dir.to_owned(), cause })?;
         if crate::is_read_only(state_dir) {
             return Err(Error::ReadOnly { path: state_dir.to_owned() });
         }
         let path = state_dir.join("leases.db");
-        let connection = connect(&path).map_err(|cause| explain(&path, cause))?;
+        let connection = connect(&path).map_err(|cause| handle_failure(&path, cause))?;
         let mut store = Self { connection, path, _lock };
         match store.transact(|db| db.pragma_query_value(None, "user_version", |row| row.get(0)))? {
             0 => {
                 let links = node.links()?;
                 store.transact(|db| {
                     db.execute_batch(include_str!("schema.sql"))?;
-                    links.iter().try_for_each(|link| super::queries::adopt(db, &link.name, &aliased_addresses(link)))
+                    for link in &links {
+                        super::queries::adopt(db, &link.name, &aliased_addresses(link))?;
+                    }
+                    Ok(())
                 })?;
             }
             VERSION => {}
@@ -93,9 +98,10 @@ impl Store {
     pub(super) fn transact<T>(&mut self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, Error> {
         let outcome = self.connection.transaction().and_then(|transaction| {
             let value = work(&transaction)?;
-            transaction.commit().map(|()| value)
+            transaction.commit()?;
+            Ok(value)
         });
-        outcome.map_err(|cause| explain(&self.path, cause))
+        outcome.map_err(|cause| handle_failure(&self.path, cause))
     }
 
     /// Frees the leases of pods that vanished. An ADD makes its link before it gives up the lock,
@@ -125,7 +131,8 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
     Ok(connection)
 }
 
-fn explain(path: &Path, cause: rusqlite::Error) -> Error {
+/// Names the failure, and sets a damaged database aside.
+fn handle_failure(path: &Path, cause: rusqlite::Error) -> Error {
     let path = path.to_owned();
     let damaged = match cause.sqlite_error_code() {
         Some(ErrorCode::DiskFull) => return Error::DiskFull { path },

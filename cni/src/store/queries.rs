@@ -53,11 +53,10 @@ impl Store {
         mut busy: impl FnMut(IpAddr) -> Result<bool, Error>,
     ) -> Result<Option<IpAddr>, Error> {
         let (leased, freed, cursor) = self.transact(|db| {
-            Ok((
-                column::<IpAddr>(db, "SELECT address FROM leases", [])?,
-                column(db, "SELECT address FROM freed ORDER BY id", [])?,
-                column(db, "SELECT address FROM cursors WHERE range = ?", [pool.range().to_string()])?.pop(),
-            ))
+            let leased: Vec<IpAddr> = column(db, "SELECT address FROM leases", [])?;
+            let freed = column(db, "SELECT address FROM freed ORDER BY id", [])?;
+            let cursor = column(db, "SELECT address FROM cursors WHERE range = ?", [pool.range().to_string()])?.pop();
+            Ok((leased, freed, cursor))
         })?;
         let preferred =
             preferred.iter().copied().filter(|ip| pool.range().contains(ip) && pool.pod_addresses().contains(ip));
@@ -96,7 +95,8 @@ impl Store {
     pub(crate) fn release(&mut self, link: &str) -> Result<bool, Error> {
         self.transact(|db| {
             let host_ports = db.execute("DELETE FROM host_ports WHERE link = ?", [link])?;
-            db.execute("DELETE FROM attachments WHERE link = ?", [link]).map(|_| host_ports > 0)
+            db.execute("DELETE FROM attachments WHERE link = ?", [link])?;
+            Ok(host_ports > 0)
         })
     }
 
@@ -150,9 +150,11 @@ impl Store {
 /// Does nothing if the pod is gone.
 fn add_host_port(db: &Connection, HostPort { link, frontend, pod }: &HostPort) -> Result<()> {
     let values = [frontend.protocol().name(), &frontend.socket_address().to_string(), &pod.to_string(), link];
-    db.execute("INSERT INTO host_ports SELECT NULL, link, ?, ?, ? FROM attachments WHERE link = ?", values).map(drop)
+    db.execute("INSERT INTO host_ports SELECT NULL, link, ?, ?, ? FROM attachments WHERE link = ?", values)?;
+    Ok(())
 }
 
+/// Records the leases that a link's alias names, when the database is rebuilt.
 pub(super) fn adopt(db: &Connection, link: &str, addresses: &[IpAddr]) -> Result<()> {
     for address in addresses {
         db.execute("INSERT OR IGNORE INTO attachments (link) VALUES (?)", [link])?;
