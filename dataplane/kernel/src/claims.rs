@@ -3,11 +3,12 @@
 //! They are nflog groups to which no rule logs. Binding one needs CAP_NET_ADMIN, every mount and PID namespace sees it,
 //! and the kernel frees it when its socket closes.
 
-use crate::Error;
-use crate::message::{self, attribute};
-use crate::socket::Socket;
+use nodeweir_link::netlink::{Socket, attribute};
 
-const CONFIGURE: u16 = message::kind(libc::NFNL_SUBSYS_ULOG, libc::NFULNL_MSG_CONFIG);
+use crate::Error;
+use crate::netfilter;
+
+const CONFIGURE: u16 = netfilter::kind(libc::NFNL_SUBSYS_ULOG, libc::NFULNL_MSG_CONFIG);
 
 /// Dropping it frees all that it holds. Without CAP_NET_ADMIN, every group seems to be another's.
 pub struct Claims(Socket);
@@ -21,7 +22,7 @@ pub enum Holder {
 
 impl Claims {
     pub fn open() -> Result<Self, Error> {
-        Socket::open().map(Self)
+        netfilter::socket().map(Self)
     }
 
     /// Takes the group if it is free, and says who holds it then.
@@ -34,7 +35,7 @@ impl Claims {
     }
 
     fn configure(&mut self, group: u16, settings: &[u8]) -> Result<Holder, Error> {
-        let request: Vec<u8> = message::request_about(CONFIGURE, group, libc::NLM_F_ACK, settings);
+        let request: Vec<u8> = netfilter::request_about(CONFIGURE, group, libc::NLM_F_ACK, settings);
         let Err(error) = self.0.ask(&request, |_| ()) else { return Ok(Holder::Us) };
         match error.raw_os_error() {
             Some(libc::EBUSY) => Ok(Holder::Us),

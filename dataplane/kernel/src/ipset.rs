@@ -4,9 +4,10 @@ use std::io;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use nodeweir_link::netlink::{self, Attributes, Socket, attribute};
+
 use crate::Error;
-use crate::message::{self, Attributes, attribute};
-use crate::socket::Socket;
+use crate::netfilter;
 
 const DESTROY: i32 = 3;
 const LIST: i32 = 7;
@@ -25,7 +26,7 @@ pub struct Ipsets(Socket);
 
 impl Ipsets {
     pub fn open() -> Result<Self, Error> {
-        Socket::open().map(Self)
+        netfilter::socket().map(Self)
     }
 
     /// A set that does not exist has none.
@@ -56,8 +57,8 @@ impl Ipsets {
 
     /// Does nothing if the set does not exist.
     fn ask(&mut self, command: i32, flags: i32, set: &str, mut each: impl FnMut(Attributes)) -> io::Result<()> {
-        let attributes = [attribute(PROTOCOL, &[VERSION]), message::text(NAME, set)].concat();
-        let request = message::request(message::kind(libc::NFNL_SUBSYS_IPSET, command), 0, flags, &attributes);
+        let attributes = [attribute(PROTOCOL, &[VERSION]), netlink::text(NAME, set)].concat();
+        let request = netfilter::request(netfilter::kind(libc::NFNL_SUBSYS_IPSET, command), 0, flags, &attributes);
         match self.0.ask(&request, |answer| each(answer.attributes())) {
             // A kernel without ipset answers EINVAL.
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINVAL)) => Ok(()),

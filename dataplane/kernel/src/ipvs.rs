@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
+use nodeweir_link::netlink::{Attributes, Bus, GenericClient, Socket, attribute, nested};
 use nodeweir_model::Protocol;
 
 use crate::Error;
-use crate::message::{self, Attributes, attribute, nested};
-use crate::socket::Socket;
+use crate::netfilter;
 
 const DELETE_SERVER: u8 = 3;
 const LIST_SERVERS: u8 = 4;
@@ -34,11 +34,7 @@ pub struct VirtualServer {
     identity: Vec<u8>,
 }
 
-pub struct Ipvs {
-    socket: Socket,
-    /// IPVS's number among the families of generic netlink.
-    id: u16,
-}
+pub struct Ipvs(GenericClient);
 
 impl Ipvs {
     /// `None` if the module is not loaded. Asking for it would load it.
@@ -46,14 +42,9 @@ impl Ipvs {
         if !Path::new("/proc/thread-self/net/ip_vs").exists() {
             return Ok(None);
         }
-        let mut socket = Socket::generic()?;
-        let mut id = 0;
-        let name = message::text(libc::CTRL_ATTR_FAMILY_NAME as u16, "IPVS");
-        let request =
-            message::request(libc::GENL_ID_CTRL as u16, libc::CTRL_CMD_GETFAMILY as u8, libc::NLM_F_ACK, &name);
-        let read = |family: Attributes| family.array(libc::CTRL_ATTR_FAMILY_ID as u16).map_or(0, u16::from_ne_bytes);
-        socket.ask(&request, |answer| id = read(answer.attributes())).map_err(Error::during("reach IPVS"))?;
-        Ok(Some(Self { socket, id }))
+        let socket = Socket::open(Bus::Generic, netfilter::BUFFER_BYTES).map_err(Error::during(netfilter::OPEN))?;
+        let client = GenericClient::connect(socket, "IPVS").map_err(Error::during("reach IPVS"))?;
+        Ok(Some(Self(client)))
     }
 
     /// Leaves out those that match a firewall mark instead of an address.
@@ -90,7 +81,6 @@ impl Ipvs {
             .map_err(Error::during(format!("delete virtual server {}", server.address)))
     }
 
-    /// Generic netlink has its command where netfilter has the family.
     fn ask(
         &mut self,
         command: u8,
@@ -98,7 +88,7 @@ impl Ipvs {
         attributes: &[u8],
         mut each: impl FnMut(Attributes),
     ) -> std::io::Result<()> {
-        self.socket.ask(&message::request(self.id, command, flags, attributes), |answer| each(answer.attributes()))
+        self.0.ask(command, flags, attributes, |answer| each(answer.attributes()))
     }
 }
 

@@ -13,13 +13,12 @@ pub mod host_ports;
 mod ipset;
 mod ipvs;
 pub mod kube_proxy_leftovers;
-mod message;
 mod mutex;
+mod netfilter;
 mod nft;
 pub mod pod_network;
 pub mod policy;
 pub mod services;
-mod socket;
 mod xtables;
 
 pub use error::Error;

@@ -1,16 +1,12 @@
 //! The kernel's events about links, addresses and routes.
 
-use std::io;
-
-use netlink_packet_core::NetlinkPayload;
+use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::RouteNetlinkMessage::{
     DelAddress, DelLink, DelQueueDiscipline, DelRoute, DelRule, DelTrafficFilter, NewAddress, NewLink,
     NewQueueDiscipline, NewRoute,
 };
-use netlink_sys::protocols::NETLINK_ROUTE;
-use netlink_sys::{Socket, SocketAddr};
 
-use crate::netlink::{DATAGRAM, messages};
+use crate::netlink::{BUFFER_BYTES, Bus, Event, Message, Socket};
 use crate::rule::Rule;
 use crate::{Address, Error, Link, Route};
 
@@ -53,9 +49,9 @@ impl Events {
 
     /// Reports changes until the socket fails.
     pub fn run(self, mut each: impl FnMut(Change)) -> Error {
-        receive(&self.0, |datagram| match datagram {
-            Some(datagram) => messages(datagram).filter_map(|event| change(event.payload)).for_each(&mut each),
-            None => each(Change::Unknown),
+        listen(&self.0, |event| match event {
+            Event::Datagram(datagram) => messages(datagram).filter_map(change).for_each(&mut each),
+            Event::Overflow => each(Change::Unknown),
         })
     }
 }
@@ -70,13 +66,14 @@ impl PathEvents {
 
     /// Reports changes until the socket fails.
     pub fn run(self, mut each: impl FnMut(PathChange)) -> Error {
-        receive(&self.0, |datagram| {
-            each(datagram.map_or(PathChange::Unknown, |_| PathChange::Routing));
-            for event in datagram.into_iter().flat_map(messages) {
-                match event.payload {
-                    NetlinkPayload::InnerMessage(NewQueueDiscipline(_)) => each(PathChange::NewQdisc),
-                    NetlinkPayload::InnerMessage(DelQueueDiscipline(it) | DelTrafficFilter(it)) => {
-                        each(PathChange::QdiscOrFilterDeleted { link: it.header.index as u32 });
+        listen(&self.0, |event| {
+            let Event::Datagram(datagram) = event else { return each(PathChange::Unknown) };
+            each(PathChange::Routing);
+            for message in messages(datagram) {
+                match message {
+                    NewQueueDiscipline(_) => each(PathChange::NewQdisc),
+                    DelQueueDiscipline(deleted) | DelTrafficFilter(deleted) => {
+                        each(PathChange::QdiscOrFilterDeleted { link: deleted.header.index as u32 });
                     }
                     _ => {}
                 }
@@ -86,30 +83,19 @@ impl PathEvents {
 }
 
 fn subscribe(groups: u32) -> Result<Socket, Error> {
-    let open = || {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
-        socket.bind(&SocketAddr::new(0, groups)).map(|()| socket)
-    };
-    open().map_err(Error::during("subscribe to link events"))
+    Socket::subscribed(Bus::Route, groups, BUFFER_BYTES).map_err(Error::during("subscribe to link events"))
 }
 
-/// `each` gets `None` when events were lost.
-fn receive(socket: &Socket, mut each: impl FnMut(Option<&[u8]>)) -> Error {
-    let mut datagram = Vec::with_capacity(DATAGRAM);
-    loop {
-        datagram.clear();
-        match socket.recv(&mut datagram, 0) {
-            Ok(_) => each(Some(&datagram)),
-            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => each(None),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Error::during("read link events")(error),
-        }
-    }
+fn listen(socket: &Socket, each: impl FnMut(Event)) -> Error {
+    Error::during("read link events")(socket.listen(each))
 }
 
-fn change(payload: NetlinkPayload<netlink_packet_route::RouteNetlinkMessage>) -> Option<Change> {
-    let NetlinkPayload::InnerMessage(event) = payload else { return None };
-    match event {
+fn messages(datagram: &[u8]) -> impl Iterator<Item = RouteNetlinkMessage> {
+    Message::all(datagram).filter_map(Message::decode)
+}
+
+fn change(message: RouteNetlinkMessage) -> Option<Change> {
+    match message {
         NewLink(link) | DelLink(link) => Some(Change::Link(Link::read(link))),
         NewAddress(address) | DelAddress(address) => Address::read(&address).map(Change::Address),
         NewRoute(route) | DelRoute(route) => Route::read(&route).map(Change::Route),

@@ -7,7 +7,7 @@ mod events;
 mod link;
 mod namespace;
 mod neighbour;
-mod netlink;
+pub mod netlink;
 pub mod packet_path;
 mod ping;
 pub mod pod_network;

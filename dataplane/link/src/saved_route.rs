@@ -2,13 +2,13 @@
 
 use std::io;
 
-use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NetlinkMessage};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{GetRoute, NewRoute};
 use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, RouteNextHopFlags, RouteProtocol};
 
 use crate::error::allow_existing;
-use crate::netlink::messages;
+use crate::netlink::Message;
 use crate::{Error, Netlink, Route, Target};
 
 /// Stands for the link in a saved route, since the link may come back with another index.
@@ -35,8 +35,7 @@ impl Netlink {
     /// Adds one of the [saved](Self::save_routes) routes. It replaces no route that the node has got since.
     pub fn restore_route(&mut self, saved: &[u8], link: u32) -> Result<(), Error> {
         let unreadable = || Error::during("read a saved route")(io::ErrorKind::InvalidData.into());
-        let Some(NetlinkPayload::InnerMessage(NewRoute(mut route))) = messages(saved).next().map(|it| it.payload)
-        else {
+        let Some(NewRoute(mut route)) = Message::all(saved).next().and_then(Message::decode) else {
             return Err(unreadable());
         };
         renumber(&mut route, SAVED_LINK, link);

@@ -5,20 +5,18 @@ use std::io;
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
-use netlink_packet_generic::GenlMessage;
-use netlink_packet_generic::ctrl::nlas::GenlCtrlAttrs;
-use netlink_packet_generic::ctrl::{GenlCtrl, GenlCtrlCmd};
+use libc::{NLM_F_ACK, NLM_F_DUMP};
+use netlink_packet_core::Emitable;
+use netlink_packet_generic::{GenlFamily, GenlMessage};
 use netlink_packet_wireguard::{
     WireguardAddressFamily, WireguardAllowedIp, WireguardAllowedIpAttr, WireguardAttribute as Attribute, WireguardCmd,
     WireguardMessage, WireguardPeer, WireguardPeerAttribute as PeerAttribute, WireguardPeerFlags as PeerFlags,
 };
-use netlink_sys::protocols::NETLINK_GENERIC;
 use nodeweir_model::pod_network::wireguard::{DevicePeer, LINK, PrivateKey, PublicKey};
 
 use crate::Error;
 use crate::error::optional;
-use crate::netlink::Connection;
+use crate::netlink::{BUFFER_BYTES, Bus, GenericClient, Socket};
 
 /// The link as the kernel reports it.
 #[derive(Default)]
@@ -38,23 +36,14 @@ pub struct PeerReading {
     pub sent_bytes: u64,
 }
 
-pub struct WireGuard {
-    connection: Connection,
-    family: u16,
-}
+pub struct WireGuard(GenericClient);
 
 impl WireGuard {
     /// `None` if the kernel has no WireGuard. Asking makes it load the module.
     pub fn open() -> Result<Option<Self>, Error> {
-        let mut connection =
-            Connection::open(NETLINK_GENERIC).map_err(Error::during("open a generic netlink socket"))?;
-        let request =
-            GenlCtrl { cmd: GenlCtrlCmd::GetFamily, nlas: vec![GenlCtrlAttrs::FamilyName("wireguard".into())] };
-        let answers = connection.ask(GenlMessage::from_payload(request), NLM_F_ACK);
-        let answers = optional(answers.map_err(Error::during("look for WireGuard")))?.unwrap_or_default();
-        let mut attributes = answers.into_iter().flat_map(|answer| answer.payload.nlas);
-        let family = attributes.find_map(|it| if let GenlCtrlAttrs::FamilyId(id) = it { Some(id) } else { None });
-        Ok(family.map(|family| Self { connection, family }))
+        let socket =
+            Socket::open(Bus::Generic, BUFFER_BYTES).map_err(Error::during("open a generic netlink socket"))?;
+        optional(GenericClient::connect(socket, "wireguard").map(Self).map_err(Error::during("look for WireGuard")))
     }
 
     /// As [`open`](Self::open), where WireGuard is needed.
@@ -69,10 +58,11 @@ impl WireGuard {
     }
 
     pub(crate) fn read(&mut self) -> Result<Reading, Error> {
-        let request = self.request(WireguardCmd::GetDevice, Vec::new());
-        let answers = self.connection.ask(request, NLM_F_DUMP).map_err(Error::during(format_args!("read link {LINK}")));
+        let answers = self
+            .ask(WireguardCmd::GetDevice, NLM_F_DUMP, Vec::new())
+            .map_err(Error::during(format_args!("read link {LINK}")));
         let mut reading = Reading::default();
-        for attribute in optional(answers)?.into_iter().flatten().flat_map(|answer| answer.payload.attributes) {
+        for attribute in optional(answers)?.unwrap_or_default() {
             match attribute {
                 Attribute::PrivateKey(key) => reading.private_key = Some(PrivateKey::new(key)),
                 Attribute::PublicKey(key) => reading.public_key = Some(PublicKey(key)),
@@ -124,15 +114,24 @@ impl WireGuard {
     }
 
     fn set(&mut self, operation: &str, attribute: Attribute) -> Result<(), Error> {
-        let request = self.request(WireguardCmd::SetDevice, vec![attribute]);
-        self.connection.ask(request, NLM_F_ACK).map(drop).map_err(Error::during(format_args!("{operation} of {LINK}")))
+        let answers = self.ask(WireguardCmd::SetDevice, NLM_F_ACK, vec![attribute]);
+        answers.map(drop).map_err(Error::during(format_args!("{operation} of {LINK}")))
     }
 
-    fn request(&self, cmd: WireguardCmd, mut attributes: Vec<Attribute>) -> GenlMessage<WireguardMessage> {
+    /// Returns the attributes of all answers.
+    fn ask(&mut self, cmd: WireguardCmd, flags: i32, mut attributes: Vec<Attribute>) -> io::Result<Vec<Attribute>> {
         attributes.insert(0, Attribute::IfName(LINK.into()));
-        let mut request = GenlMessage::from_payload(WireguardMessage { cmd, attributes });
-        request.set_resolved_family_id(self.family);
-        request
+        let request = WireguardMessage { cmd, attributes };
+        let mut bytes = vec![0; request.buffer_len()];
+        request.emit(&mut bytes);
+
+        let mut answers = Vec::new();
+        self.0.ask(request.command(), flags, &bytes, |answer| {
+            if let Some(answer) = answer.decode::<GenlMessage<WireguardMessage>>() {
+                answers.extend(answer.payload.attributes);
+            }
+        })?;
+        Ok(answers)
     }
 }
 

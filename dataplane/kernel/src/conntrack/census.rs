@@ -2,12 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use nodeweir_link::netlink::Attributes;
 use nodeweir_model::Family;
 
 use super::{Conntrack, DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS};
 use super::{address, dump, end, tcp_state};
 use crate::Error;
-use crate::message::Attributes;
 
 const LABELS: u16 = 22;
 const ASSURED: u32 = 1 << 2;

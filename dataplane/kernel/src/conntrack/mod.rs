@@ -12,6 +12,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use nodeweir_link::netlink::{Attributes, Socket, attribute, nested};
 use nodeweir_model::drops::Sighting;
 use nodeweir_model::flows::Flow;
 use nodeweir_model::{Family, Protocol};
@@ -19,12 +20,11 @@ use nodeweir_model::{Family, Protocol};
 pub use self::census::{Entry, Stage};
 pub use self::tcp::{Direction, TcpConnection};
 use crate::Error;
-use crate::message::{self, Attributes, attribute, family_number, nested};
-use crate::socket::Socket;
+use crate::netfilter::{self, family_number};
 
-const UPDATE: u16 = message::kind(libc::NFNL_SUBSYS_CTNETLINK, 0);
-const GET: u16 = message::kind(libc::NFNL_SUBSYS_CTNETLINK, 1);
-const DELETE: u16 = message::kind(libc::NFNL_SUBSYS_CTNETLINK, 2);
+const UPDATE: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 0);
+const GET: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 1);
+const DELETE: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 2);
 
 // Attributes of a flow, of a tuple and of a tuple's protocol, from `nfnetlink_conntrack.h`.
 const ORIGINAL: u16 = 1;
@@ -62,7 +62,7 @@ pub struct Conntrack {
 
 impl Conntrack {
     pub fn open() -> Result<Self, Error> {
-        Ok(Self { reader: Socket::open()?, writer: Socket::open()? })
+        Ok(Self { reader: netfilter::socket()?, writer: netfilter::socket()? })
     }
 
     /// Has the kernel load its conntrack modules. It asks for one flow, since a dump would walk the whole table.
@@ -140,7 +140,7 @@ fn dump(
     filter: &[u8],
     mut act: impl FnMut(Attributes) -> io::Result<()>,
 ) -> Result<(), Error> {
-    let request = message::request(GET, family_number(family), libc::NLM_F_DUMP, filter);
+    let request = netfilter::request(GET, family_number(family), libc::NLM_F_DUMP, filter);
     let mut failure = None;
     let listed = socket.ask(&request, |entry| failure = act(entry.attributes()).err().or(failure.take()));
     listed.map_err(Error::during("list conntrack entries"))?;
@@ -166,7 +166,7 @@ fn ask_about(
     key: &[u8],
     mut each: impl FnMut(Attributes),
 ) -> io::Result<bool> {
-    let request = message::request(command, family_number(family), libc::NLM_F_ACK, key);
+    let request = netfilter::request(command, family_number(family), libc::NLM_F_ACK, key);
     match socket.ask(&request, |entry| each(entry.attributes())) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         outcome => outcome.map(|()| true),
@@ -184,13 +184,14 @@ impl AsFd for NewConnections {
 
 impl NewConnections {
     pub fn open() -> Result<Self, Error> {
-        Socket::listener(8 << 20).map(Self)
+        netfilter::listener(8 << 20).map(Self)
     }
 
     /// Repeat this while listening. The kernel stops making events in all network namespaces when the last listener of
     /// any one leaves.
     pub fn listen(&self, is_on: bool) -> Result<(), Error> {
-        let outcome = self.0.set_membership(libc::NFNLGRP_CONNTRACK_NEW, is_on);
+        let group = libc::NFNLGRP_CONNTRACK_NEW as u32;
+        let outcome = if is_on { self.0.join(group) } else { self.0.leave(group) };
         outcome.map_err(Error::during("subscribe to conntrack events"))
     }
 

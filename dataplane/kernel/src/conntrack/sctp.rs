@@ -1,7 +1,8 @@
 //! What conntrack knows of an SCTP association.
 
+use nodeweir_link::netlink::Attributes;
+
 use super::PROTOCOL_INFO;
-use crate::message::Attributes;
 
 const SCTP_INFO: u16 = 3;
 const SCTP_STATE: u16 = 1;

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use nodeweir_link::netlink::{Attributes, attribute, nested};
 use nodeweir_model::{Family, Protocol};
 
 use super::{
@@ -9,7 +10,6 @@ use super::{
     TCP_INFO, UPDATE, ask_about, dump, end, filter, identity, tcp_state, tuple,
 };
 use crate::Error;
-use crate::message::{Attributes, attribute, nested};
 
 // Attributes of a TCP connection, each for the original direction and then for the reply.
 const SCALES: [u16; 2] = [2, 3];

@@ -6,6 +6,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+use nodeweir_link::netlink::{Attributes, attribute, nested};
 use nodeweir_model::{Family, Protocol};
 
 use super::tcp::{self, BE_LIBERAL};
@@ -14,7 +15,7 @@ use super::{
     SOURCE_PORT, TCP_INFO, TCP_STATE, TIMEOUT, UPDATE, ZONE, end, identity, tuple,
 };
 use crate::Error;
-use crate::message::{self, Attributes, attribute, family_number, nested};
+use crate::netfilter::{self, family_number};
 
 // More attributes of a flow, then those of a translation, of its ports, and of a TCP connection.
 const STATUS: u16 = 3;
@@ -36,22 +37,22 @@ impl Conntrack {
         // One datagram for both, which keeps the gap short.
         let remake = |entry: Attributes| {
             let create = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
-            let copy = message::request(UPDATE, family, create, &copy(entry, &moves)?);
-            Some([message::request(DELETE, family, 0, &identity(entry)), copy].concat())
+            let copy = netfilter::request(UPDATE, family, create, &copy(entry, &moves)?);
+            Some([netfilter::request(DELETE, family, 0, &identity(entry)), copy].concat())
         };
         // Listed first, since the dump would otherwise meet our copies too.
         let mut requests = Vec::new();
-        let dump = message::request(GET, family, libc::NLM_F_DUMP, &[]);
+        let dump = netfilter::request(GET, family, libc::NLM_F_DUMP, &[]);
         let listed = self.reader.ask(&dump, |entry| requests.extend(remake(entry.attributes())));
         listed.map_err(Error::during("list conntrack entries"))?;
         let mut untied = 0;
         let mut failure = Ok(());
         for request in requests {
-            match self.writer.transact(&request) {
+            match self.writer.send_unacknowledged(&request) {
                 Ok(()) => untied += 1,
                 // It has ended meanwhile, or a packet has made it anew.
-                Err((_, error)) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::AlreadyExists) => {}
-                Err((_, error)) => failure = Err(error),
+                Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::AlreadyExists) => {}
+                Err(error) => failure = Err(error),
             }
         }
         failure.map(|()| untied).map_err(Error::during("copy a conntrack entry"))

@@ -4,16 +4,16 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use etherparse::LaxIpSlice;
+use nodeweir_link::netlink::{Attributes, Socket, attribute};
 use nodeweir_model::drops::Sighting;
 use nodeweir_model::{Family, Protocol};
 
 use super::rules::{self, ADDRESSED, Drops, REPLY};
-use crate::message::{self, Attributes, attribute};
+use crate::netfilter;
 use crate::nft::{TableId, Value};
-use crate::socket::Socket;
 use crate::{Error, Nftables};
 
-const CONFIGURE: u16 = message::kind(libc::NFNL_SUBSYS_ULOG, libc::NFULNL_MSG_CONFIG);
+const CONFIGURE: u16 = netfilter::kind(libc::NFNL_SUBSYS_ULOG, libc::NFULNL_MSG_CONFIG);
 /// Enough for the IP header, some extension headers and the ports.
 const COPIED_BYTES: u32 = 128;
 /// The kernel's memory for packets that wait to be read: a few thousand of them.
@@ -42,8 +42,8 @@ impl DropLog {
             // Each packet has a datagram of its own, so that the socket's losses are a number of packets.
             attribute(libc::NFULA_CFG_QTHRESH as u16, &1_u32.to_be_bytes()),
         ];
-        let request = message::request_about(CONFIGURE, drops.group, libc::NLM_F_ACK, &settings.concat());
-        let mut socket = Socket::listener(BACKLOG_BYTES)?;
+        let request = netfilter::request_about(CONFIGURE, drops.group, libc::NLM_F_ACK, &settings.concat());
+        let mut socket = netfilter::listener(BACKLOG_BYTES)?;
         let bound = socket.ask(&request, |_| ());
         bound.map_err(Error::during(format!("listen to nflog group {}", drops.group)))?;
         Ok(Self { drops, socket, nftables })

@@ -6,7 +6,7 @@ mod nftables;
 use nodeweir_model::Family;
 use nodeweir_model::firewall::{Edit, Opening, OpeningChain, Ruleset};
 
-use crate::message::family_number;
+use crate::netfilter::family_number;
 use crate::xtables::LegacyTable;
 use crate::{Error, Nftables};
 

@@ -1,9 +1,9 @@
 //! Reads another program's nftables table as a firewall. The numbers are attributes from `nf_tables.h`.
 
+use nodeweir_link::netlink::{self, Attributes};
 use nodeweir_model::Family;
 use nodeweir_model::firewall::{Action, Chain, Condition, Field, Hook, Rule, Ruleset};
 
-use crate::message::{self, Attributes};
 use crate::nft::all_expressions;
 use crate::xtables::Extension;
 use crate::{Error, Nftables};
@@ -31,7 +31,7 @@ pub fn read(nftables: &Nftables, number: u8, table: &str, family: Family) -> Res
     dump(libc::NFT_MSG_GETRULE, &[], &mut |rule| rules.push(rule.0.to_vec()))?;
     let elements = |set: &str| {
         let mut elements = Vec::new();
-        dump(libc::NFT_MSG_GETSETELEM, &message::text(2, set), &mut |list| {
+        dump(libc::NFT_MSG_GETSETELEM, &netlink::text(2, set), &mut |list| {
             elements.extend(list.get(3).into_iter().flat_map(Attributes::all).filter_map(|(_, it)| Element::read(it)));
         })?;
         Ok(elements)

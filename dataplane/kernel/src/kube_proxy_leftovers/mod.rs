@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use nodeweir_model::Family;
 
-use crate::message::family_number;
+use crate::netfilter::family_number;
 use crate::nft::{Batch, TableId};
 use crate::xtables::{Chain, LegacyTable};
 use crate::{Error, Nftables};

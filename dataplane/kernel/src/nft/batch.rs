@@ -11,7 +11,7 @@ use super::encode::{Attribute, Encoder, Header, MAX_ELEMENTS, Object, blob, byte
 use super::set::{LONGEST_NOTE, NOTE, tagged};
 use super::shape::SetShape;
 use super::{Data, Element, Rule, Set, Value};
-use crate::message::family_number;
+use crate::netfilter::family_number;
 
 /// `NFT_TABLE_F_OWNER`: only one socket may write.
 const OWNED: u32 = 0x2;

@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use nodeweir_link::netlink::{Message, Socket};
 use nodeweir_model::Family;
 
 use super::monitor::Subscription;
-use super::{Batch, Chain, Field, Holds, Monitor, Rule, Set, TableId, kind};
+use super::socket::BatchSocket;
+use super::{Batch, Chain, Field, Holds, Monitor, Rule, Set, TableId};
 use crate::Error;
-use crate::message::{self, Message};
 use crate::mutex::lock;
-use crate::socket::Socket;
+use crate::netfilter;
 
 /// The table name for dry runs: batches that the kernel validates and then discards.
 pub(crate) const TRIAL: &str = "nodeweir-trial";
@@ -31,7 +32,7 @@ struct Connection {
 
 struct Writer {
     /// It owns the locked tables.
-    socket: Socket,
+    socket: BatchSocket,
     subscription: Option<Subscription>,
     /// The number of rules that we gave each base chain of each table.
     hooks: HashMap<TableId, HashMap<String, usize>>,
@@ -39,10 +40,10 @@ struct Writer {
 
 impl Nftables {
     pub fn open() -> Result<Self, Error> {
-        let mut socket = Socket::open()?;
-        generation(&mut socket)?;
+        let mut socket = BatchSocket::open()?;
+        socket.generation()?;
         let writer = Mutex::new(Writer { socket, subscription: None, hooks: HashMap::new() });
-        let reader = Mutex::new(Socket::open()?);
+        let reader = Mutex::new(netfilter::socket()?);
         let (locks_tables, can_log, can_hash, after_commit) = Default::default();
         Ok(Self(Arc::new(Connection { writer, reader, locks_tables, can_log, can_hash, after_commit })))
     }
@@ -115,14 +116,14 @@ impl Nftables {
         let (outcome, missed_events) = match subscription {
             // While anyone subscribes to events, a commit is several times slower and takes a buffer for each element.
             Some(subscription) if is_bulk => {
-                let before = generation(socket)?;
+                let before = socket.generation()?;
                 // The generation rises before a commit's events are sent. Our empty batch waits until they have been.
                 socket
                     .transact(Batch::new(table).finish())
-                    .map_err(|(_, cause)| Error::during("reach nftables")(cause))?;
+                    .map_err(|error| Error::during("reach nftables")(error.cause))?;
                 let outcome = subscription.unobserved(|| socket.transact(bytes))?;
                 let ours = u32::from(outcome.is_ok());
-                (outcome, generation(socket)?.wrapping_sub(before) > ours)
+                (outcome, socket.generation()?.wrapping_sub(before) > ours)
             }
             _ => (socket.transact(bytes), false),
         };
@@ -133,7 +134,7 @@ impl Nftables {
         if missed_events {
             self.inspect_tables();
         }
-        outcome.map_err(|(sequence, cause)| Error::during(batch.describe(sequence))(cause))
+        outcome.map_err(|error| Error::during(batch.describe(error.sequence))(error.cause))
     }
 
     /// Call after missing events. Raises the alarm for each of our tables that was deleted, flushed or made dormant.
@@ -154,7 +155,7 @@ impl Nftables {
     /// Reports what the kernel would refuse, and changes nothing.
     pub(crate) fn dry_run(&self, batch: Batch) -> Result<(), Error> {
         let outcome = lock(&self.0.writer).socket.transact(batch.unfinished());
-        outcome.map_err(|(sequence, cause)| Error::during(batch.describe(sequence))(cause))
+        outcome.map_err(|error| Error::during(batch.describe(error.sequence))(error.cause))
     }
 
     /// Says whether the kernel would take these chains, and changes nothing.
@@ -168,14 +169,4 @@ impl Nftables {
     pub(super) fn ask(&self, request: &[u8], each: impl FnMut(Message)) -> std::io::Result<()> {
         lock(&self.0.reader).ask(request, each)
     }
-}
-
-/// The ruleset's generation, which every program's commits increase.
-fn generation(socket: &mut Socket) -> Result<u32, Error> {
-    let mut generation = 0;
-    let request = message::request(kind(libc::NFT_MSG_GETGEN), 0, libc::NLM_F_ACK, &[]);
-    socket
-        .ask(&request, |answer| generation = answer.attributes().array(1).map_or(0, u32::from_be_bytes))
-        .map_err(Error::during("reach nftables"))?;
-    Ok(generation)
 }

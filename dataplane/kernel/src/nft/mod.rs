@@ -11,6 +11,7 @@ mod rule;
 mod scratch;
 mod set;
 mod shape;
+mod socket;
 mod value;
 
 pub use batch::{Batch, Chain, Hook, TableId};
@@ -23,5 +24,5 @@ pub use set::{Data, Element, Field, Holds, Set};
 pub use value::{Value, address, endpoint, frontend};
 
 const fn kind(command: i32) -> u16 {
-    crate::message::kind(libc::NFNL_SUBSYS_NFTABLES, command)
+    crate::netfilter::kind(libc::NFNL_SUBSYS_NFTABLES, command)
 }

@@ -4,10 +4,12 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use nodeweir_link::netlink::{self, Attributes, attribute, nested};
+
 use super::set::NOTE;
 use super::{Chain, Data, Element, Nftables, Set, TableId, Value, Verdict, endpoint, kind};
 use crate::Error;
-use crate::message::{self, Attributes, attribute, family_number, nested};
+use crate::netfilter::{self, family_number};
 
 pub(super) const DORMANT: u32 = 0x1;
 
@@ -59,7 +61,7 @@ impl Nftables {
                 .filter(|_| table.array(2).is_some_and(|it| u32::from_be_bytes(it) & DORMANT == 0))
                 .map(Into::into)
         };
-        let request = message::request(kind(libc::NFT_MSG_GETTABLE), family, libc::NLM_F_DUMP, &[]);
+        let request = netfilter::request(kind(libc::NFT_MSG_GETTABLE), family, libc::NLM_F_DUMP, &[]);
         let mut names = Vec::new();
         let listed = self.ask(&request, |answer| names.extend(read(answer.attributes())));
         listed.map(|()| names).map_err(Error::during("list nftables tables"))
@@ -75,13 +77,13 @@ impl Nftables {
                 drops_by_default: chain.array(5) == Some(libc::NF_DROP.to_be_bytes()),
             })
         };
-        let request = message::request(kind(libc::NFT_MSG_GETCHAIN), family, libc::NLM_F_DUMP, &[]);
+        let request = netfilter::request(kind(libc::NFT_MSG_GETCHAIN), family, libc::NLM_F_DUMP, &[]);
         let mut chains = Vec::new();
         self.ask(&request, |answer| chains.extend(read(answer.attributes())))
             .map_err(Error::during("list nftables chains"))?;
         for chain in chains.iter_mut().filter(|chain| chain.hook.is_some()) {
-            let place = [message::text(1, &chain.table), message::text(2, &chain.name)].concat();
-            let request = message::request(kind(libc::NFT_MSG_GETRULE), family, libc::NLM_F_DUMP, &place);
+            let place = [netlink::text(1, &chain.table), netlink::text(2, &chain.name)].concat();
+            let request = netfilter::request(kind(libc::NFT_MSG_GETRULE), family, libc::NLM_F_DUMP, &place);
             let listed = self.ask(&request, |rule| chain.drops_by_default |= refuses_all(rule.attributes()));
             listed.map_err(Error::during("list nftables rules"))?;
         }
@@ -113,7 +115,7 @@ impl Nftables {
 
     pub(super) fn count_rules(&self, table: TableId, chain: &str) -> Result<usize, Error> {
         let mut rules = 0;
-        self.dump(table, libc::NFT_MSG_GETRULE, &message::text(2, chain), |_| rules += 1).map(|()| rules)
+        self.dump(table, libc::NFT_MSG_GETRULE, &netlink::text(2, chain), |_| rules += 1).map(|()| rules)
     }
 
     pub(crate) fn has_element(&self, table: TableId, set: &Set, element: &Element) -> Result<bool, Error> {
@@ -162,7 +164,7 @@ impl Nftables {
         read: impl Fn(Option<Attributes>) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         let key = nested(3, &nested(1, &nested(1, &attribute(1, key.as_bytes()))));
-        let filter = [message::text(2, set.name), key].concat();
+        let filter = [netlink::text(2, set.name), key].concat();
         let mut found = None;
         let each = |list: Attributes| found = list.get(3).and_then(|all| read(all.get(1)?.get(2)));
         self.read(family_number(table.family), table.name, libc::NFT_MSG_GETSETELEM, libc::NLM_F_ACK, &filter, each)?;
@@ -214,7 +216,7 @@ impl Nftables {
     }
 
     fn dump_elements(&self, table: TableId, set: &Set, mut each: impl FnMut(&[u8], Attributes)) -> Result<(), Error> {
-        self.dump(table, libc::NFT_MSG_GETSETELEM, &message::text(2, set.name), |list| {
+        self.dump(table, libc::NFT_MSG_GETSETELEM, &netlink::text(2, set.name), |list| {
             for (_, element) in list.get(3).into_iter().flat_map(Attributes::all) {
                 element.get(1).and_then(|key| key.get(1)).into_iter().for_each(|key| each(key.0, element));
             }
@@ -224,7 +226,7 @@ impl Nftables {
     /// The packets that the counters of a chain have seen.
     pub(crate) fn counted(&self, table: TableId, chain: &str) -> Result<u64, Error> {
         let mut packets = 0;
-        self.dump(table, libc::NFT_MSG_GETRULE, &message::text(2, chain), |rule| {
+        self.dump(table, libc::NFT_MSG_GETRULE, &netlink::text(2, chain), |rule| {
             packets += expressions(rule, "counter")
                 .filter_map(|counter| counter.array(2))
                 .map(u64::from_be_bytes)
@@ -259,7 +261,7 @@ impl Nftables {
         filter: &[u8],
         mut each: impl FnMut(Attributes),
     ) -> Result<(), Error> {
-        let request = message::request(kind(command), family, flags, &[&message::text(1, table), filter].concat());
+        let request = netfilter::request(kind(command), family, flags, &[&netlink::text(1, table), filter].concat());
         let outcome = self.ask(&request, |answer| {
             if answer.attributes().text(1) == Some(table) {
                 each(answer.attributes());

@@ -10,7 +10,7 @@ use nodeweir_model::{Family, IPV6_LINK_LOCAL, Protocol};
 use super::encode::{Attribute, Expression, blob, bytes, given, inner, number, text};
 use super::set::length;
 use super::{Field, Set, Value};
-use crate::message::family_number;
+use crate::netfilter::family_number;
 
 pub(super) const REGISTER: u32 = libc::NFT_REG32_00 as u32;
 const FIB_LINK: u32 = 1;

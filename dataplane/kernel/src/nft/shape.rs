@@ -1,11 +1,11 @@
 //! What the kernel cannot change about a chain or a set once it exists. The numbers are attributes from `nf_tables.h`.
 
+use nodeweir_link::netlink::Attributes;
 use nodeweir_model::Family;
 
 use super::set::{ENDPOINT, length, type_id};
 use super::{Chain, Field, Holds, Nftables, Set, TableId};
 use crate::Error;
-use crate::message::Attributes;
 
 const DYNAMIC: i32 = libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL;
 

@@ -2,7 +2,7 @@
 
 use nodeweir_model::Family;
 
-use crate::message::family_number;
+use crate::netfilter::family_number;
 use crate::xtables::LegacyTable;
 use crate::{Error, Nftables};
 

@@ -1,35 +1,17 @@
-//! The framing that all netfilter messages share.
+//! Messages and attributes as bytes, which are read in place.
+//!
+//! The fuzz target includes this file, so it imports nothing from its crate.
 
 use std::io;
 
-use netlink_packet_core::{NetlinkBuffer, NlaBuffer};
-use nodeweir_model::Family;
+use netlink_packet_core::{NetlinkBuffer, NetlinkDeserializable, NetlinkMessage, NetlinkPayload, NlaBuffer};
 
 const HEADER: usize = 16;
-const NETFILTER_HEADER: usize = 4;
+/// Netfilter and generic netlink each have a header of this size before the attributes.
+const FAMILY_HEADER: usize = 4;
 
-pub fn family_number(family: Family) -> u8 {
-    match family {
-        Family::V4 => libc::NFPROTO_IPV4 as u8,
-        Family::V6 => libc::NFPROTO_IPV6 as u8,
-    }
-}
-
-pub const fn kind(subsystem: i32, command: i32) -> u16 {
-    (subsystem << 8 | command) as u16
-}
-
-pub fn request(kind: u16, family: u8, flags: i32, attributes: &[u8]) -> Vec<u8> {
-    framed(kind, [family, 0, 0, 0], flags, attributes)
-}
-
-/// A request about one of the subsystem's numbered resources, such as an nflog group.
-pub fn request_about(kind: u16, resource: u16, flags: i32, attributes: &[u8]) -> Vec<u8> {
-    framed(kind, u32::from(resource).to_be_bytes(), flags, attributes)
-}
-
-fn framed(kind: u16, netfilter_header: [u8; NETFILTER_HEADER], flags: i32, attributes: &[u8]) -> Vec<u8> {
-    let mut bytes = [&[0; HEADER][..], &netfilter_header, attributes].concat();
+pub fn request(kind: u16, family_header: [u8; FAMILY_HEADER], flags: i32, attributes: &[u8]) -> Vec<u8> {
+    let mut bytes = [&[0; HEADER][..], &family_header, attributes].concat();
     let length = bytes.len() as u32;
     let mut header = NetlinkBuffer::new(&mut bytes);
     header.set_length(length);
@@ -56,27 +38,47 @@ pub fn text(kind: u16, value: &str) -> Vec<u8> {
 pub struct Message<'a> {
     pub kind: u16,
     pub sequence: u32,
-    payload: &'a [u8],
+    flags: u16,
+    /// With the header.
+    bytes: &'a [u8],
 }
 
 impl<'a> Message<'a> {
     pub fn all(mut datagram: &'a [u8]) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let buffer = NetlinkBuffer::new_checked(datagram).ok()?;
-            datagram = datagram.get((buffer.length() as usize).next_multiple_of(4)..).unwrap_or_default();
-            Some(Self { kind: buffer.message_type(), sequence: buffer.sequence_number(), payload: buffer.payload() })
+            let bytes = &datagram[..buffer.length() as usize];
+            datagram = datagram.get(bytes.len().next_multiple_of(4)..).unwrap_or_default();
+            Some(Self { kind: buffer.message_type(), sequence: buffer.sequence_number(), flags: buffer.flags(), bytes })
         })
+    }
+
+    fn payload(self) -> &'a [u8] {
+        &self.bytes[HEADER..]
+    }
+
+    /// `None` for what the parser does not understand, so that one exotic link does not hide the others.
+    pub fn decode<M: NetlinkDeserializable>(self) -> Option<M> {
+        match NetlinkMessage::deserialize(self.bytes).ok()?.payload {
+            NetlinkPayload::InnerMessage(message) => Some(message),
+            _ => None,
+        }
+    }
+
+    /// A concurrent change has interrupted the dump that this is part of.
+    pub fn is_interrupted(self) -> bool {
+        i32::from(self.flags) & libc::NLM_F_DUMP_INTR != 0
     }
 
     /// The outcome, if this message ends an answer.
     pub fn outcome(self) -> Option<io::Result<()>> {
-        let code = self.payload.first_chunk().map_or(0, |&code| i32::from_ne_bytes(code));
+        let code = self.payload().first_chunk().map_or(0, |&code| i32::from_ne_bytes(code));
         let outcome = || if code < 0 { Err(io::Error::from_raw_os_error(code.saturating_neg())) } else { Ok(()) };
         matches!(self.kind.into(), libc::NLMSG_ERROR | libc::NLMSG_DONE).then(outcome)
     }
 
     pub fn attributes(self) -> Attributes<'a> {
-        Attributes(self.payload.get(NETFILTER_HEADER..).unwrap_or_default())
+        Attributes(self.payload().get(FAMILY_HEADER..).unwrap_or_default())
     }
 }
 
@@ -128,7 +130,8 @@ mod tests {
 
     #[test]
     fn the_lowest_error_code_is_still_an_error() {
-        let message = Message { kind: libc::NLMSG_ERROR as u16, sequence: 0, payload: &i32::MIN.to_ne_bytes() };
+        let bytes = request(libc::NLMSG_ERROR as u16, i32::MIN.to_ne_bytes(), 0, &[]);
+        let message = Message::all(&bytes).next().unwrap();
         assert!(message.outcome().unwrap().is_err());
     }
 
@@ -144,7 +147,7 @@ mod tests {
         #[test]
         fn attributes_come_back_as_they_were_written(written in vec((0..0x3fff_u16, noise(9)), 0..6)) {
             let bytes: Vec<_> = written.iter().flat_map(|(kind, value)| nested(*kind, value)).collect();
-            let request = request(1, 2, 0, &bytes);
+            let request = request(1, [2, 0, 0, 0], 0, &bytes);
             let read = Message::all(&request).flat_map(|it| it.attributes().all()).map(|(kind, value)| (kind, value.0.to_vec()));
             prop_assert_eq!(read.collect::<Vec<_>>(), written);
         }

@@ -1,0 +1,12 @@
+//! Synchronous netlink: the socket, its messages, and the clients for routing and for generic netlink.
+
+mod generic;
+mod message;
+mod routing;
+mod socket;
+
+pub use generic::GenericClient;
+pub use message::{Attributes, Message, attribute, nested, request, text};
+pub use routing::Netlink;
+pub(crate) use routing::{BUFFER_BYTES, address_family};
+pub use socket::{Bus, Consistency, Event, Socket};
