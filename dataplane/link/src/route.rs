@@ -17,7 +17,7 @@ use crate::{Error, Netlink, Target};
 pub const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
 /// Marks our routes, so that stale ones can be told from other programs'.
 pub const ROUTE_PROTOCOL: u8 = 119;
-/// Marks the guards, which an older agent must not take for its routes.
+/// Marks the guards, which share the main table and their destinations with our other routes.
 pub const GUARD_PROTOCOL: u8 = 110;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -243,16 +243,12 @@ fn hooks(
 
 /// Strict reverse-path filtering for pod links, the tunnel and their ranges, whatever the node's `rp_filter`.
 fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Ranges) -> Vec<Rule> {
-    let TableInputs { own_address, own_range, tunnelled, excluded, .. } = inputs;
+    let TableInputs { own_range, tunnelled, excluded, .. } = inputs;
     let rule = || Rule::new(family);
     let check = |rule: Rule| rule.has_forged_source().then(Verdict::Goto(Forgery::Source.chain()));
     let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true);
-    let mut of_pod_ranges = rule().member(&own_and_tunnelled.set(), &[Source], true);
-    // If this Node's address is excluded from masquerading, the pods of an older agent reach it outside the tunnel,
-    // with their own addresses.
-    if let Some(own) = own_address.filter(|own| excluded.iter().any(|range| range.contains(own))) {
-        of_pod_ranges = of_pod_ranges.within(Destination, own.into(), false);
-    }
+    let of_pod_ranges = rule().member(&own_and_tunnelled.set(), &[Source], true);
+
     // A prefix is much cheaper to match than a set.
     let of_other_ranges = match own_range {
         Some(own) if tunnelled.is_empty() => rule().within(Source, *own, false),
