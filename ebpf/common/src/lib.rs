@@ -3,6 +3,8 @@
 
 pub mod backstop;
 pub mod fast_path;
+#[cfg(feature = "user")]
+mod user;
 
 /// In network order. An IPv4 address is the first word, and the rest is zero.
 pub type Words = [u32; 4];
@@ -50,26 +52,4 @@ pub struct Traffic {
     pub received_packets: u64,
     pub received_bytes: u64,
     pub dropped_packets: u64,
-}
-
-#[cfg(feature = "user")]
-#[allow(unsafe_code)]
-mod user {
-    use super::fast_path::connection::{Candidate, Connection, Handle, Order};
-    use super::{Grant, Queries, Steering, Traffic, backstop, fast_path};
-
-    macro_rules! plain {
-        ($($name:ty),*) => {$(
-            // SAFETY: it is integers without padding, so any bytes are a value.
-            unsafe impl aya::Pod for $name {}
-            // SAFETY: as above.
-            unsafe impl bytemuck::Zeroable for $name {}
-            // SAFETY: as above.
-            unsafe impl bytemuck::Pod for $name {}
-        )*};
-    }
-
-    plain!(Steering, Queries, Grant, Traffic, backstop::PodAddresses);
-    plain!(fast_path::Settings, fast_path::Tuple, fast_path::Flow, fast_path::Pod, fast_path::Counts);
-    plain!(Candidate, Connection, Handle, Order);
 }

@@ -9,23 +9,6 @@ use super::Mode;
 use crate::Protocol;
 use crate::services::Name;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Direction {
-    Ingress,
-    Egress,
-}
-
-impl Direction {
-    pub const ALL: [Self; 2] = [Self::Ingress, Self::Egress];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ingress => "ingress",
-            Self::Egress => "egress",
-        }
-    }
-}
-
 /// In one allocation, since there is a set for every pod in the cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Labels(Arc<str>);
@@ -156,6 +139,6 @@ pub struct Policy {
     pub created: i64,
     pub mode: Mode,
     pub pods: Selector,
-    /// For each [`Direction`], if the policy isolates it.
+    /// For each [`Direction`](super::Direction), if the policy isolates it.
     pub rules: [Option<Vec<Rule>>; 2],
 }

@@ -5,64 +5,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use roaring::{MultiOps, RoaringBitmap};
+use roaring::RoaringBitmap;
 
 use super::directory::Owner;
-use super::{Content, Labels, Member, PodPeer, Requirement, Selector, Set};
+use super::label_index::LabelIndex;
+use super::{Content, Member, PodPeer, Set};
 use crate::Protocol;
-
-/// An index from selectors to the positions of the label sets that they match.
-pub(super) struct LabelIndex<'a> {
-    all: RoaringBitmap,
-    keys: HashMap<&'a str, Key<'a>>,
-}
-
-#[derive(Default)]
-struct Key<'a> {
-    present: RoaringBitmap,
-    values: HashMap<&'a str, RoaringBitmap>,
-}
-
-impl<'a> LabelIndex<'a> {
-    /// Indexes only what `selectors` need. No selector matches a position whose labels are `None`.
-    pub fn new(
-        selectors: impl Iterator<Item = &'a Selector>,
-        labelled: impl Iterator<Item = Option<&'a Labels>>,
-    ) -> Self {
-        let keys = selectors.flat_map(|selector| &selector.0).map(|it| (&*it.key, Key::default())).collect();
-        let mut index = Self { all: RoaringBitmap::new(), keys };
-        for (position, labels) in (0..).zip(labelled).filter_map(|(position, labels)| Some((position, labels?))) {
-            index.all.insert(position);
-            if index.keys.is_empty() {
-                continue;
-            }
-            for (key, value) in labels.pairs() {
-                if let Some(Key { present, values }) = index.keys.get_mut(key) {
-                    present.insert(position);
-                    values.entry(value).or_default().insert(position);
-                }
-            }
-        }
-        index
-    }
-
-    pub fn select(&self, selector: &Selector) -> RoaringBitmap {
-        self.narrow(self.all.clone(), selector)
-    }
-
-    fn narrow(&self, mut selected: RoaringBitmap, selector: &Selector) -> RoaringBitmap {
-        for Requirement { key, values, wanted } in &selector.0 {
-            if selected.is_empty() {
-                break;
-            }
-            let key = &self.keys[&**key];
-            let with_value = values.iter().filter_map(|value| key.values.get(&**value)).union();
-            let holders = if values.is_empty() { &key.present } else { &with_value };
-            if *wanted { selected &= holders } else { selected -= holders }
-        }
-        selected
-    }
-}
 
 pub(super) struct MemberIndex<'a> {
     /// Those of the owners, and then those of their rivals.
@@ -134,7 +82,7 @@ impl<'a> MemberIndex<'a> {
                 }
             }
             Content::NamedPorts { protocol, names, namespace } => {
-                let scope = namespace.as_deref().map_or_else(|| self.by_labels.all.clone(), in_namespace);
+                let scope = namespace.as_deref().map_or_else(|| self.by_labels.all(), in_namespace);
                 for (&port, pods) in names.iter().flat_map(|name| &self.by_port[&(*protocol, &**name)]) {
                     *positions.entry(port).or_default() |= pods & &scope;
                 }

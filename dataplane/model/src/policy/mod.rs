@@ -13,10 +13,12 @@ mod directory;
 mod domain;
 mod gate;
 mod input;
+mod label_index;
 mod layout;
 mod learnt;
 mod limits;
 mod member_index;
+mod membership;
 mod planner;
 mod set;
 mod set_tracker;
@@ -29,9 +31,9 @@ pub use cluster::{Action, ClusterPeer, ClusterPolicy, ClusterRule, Node};
 pub use cluster_dns::ClusterDns;
 pub use decision::{Connection, Decision, Reason};
 pub use domain::{DomainName, DomainPattern, DomainPatterns};
-pub use gate::{Gate, Mode, Path};
+pub use gate::{Direction, Gate, Mode, Path};
 pub use input::{
-    Direction, Identity, Labels, LeaseHolder, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector,
+    Identity, Labels, LeaseHolder, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector,
 };
 pub use layout::{Check, Diff, Element, Expiries, Expiring, Layout, UpdateScope};
 pub use learnt::{Learnt, RECORD_LIMIT, Record, Resolution};

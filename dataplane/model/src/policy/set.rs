@@ -10,7 +10,6 @@ use ipnet::IpNet;
 use rangemap::RangeInclusiveSet;
 
 use super::aliases::{Aliases, Needs};
-use super::directory::Owner;
 use super::{DomainPatterns, PodPeer, Selector};
 use crate::{Digest, Family, PerFamily, Protocol};
 
@@ -97,7 +96,7 @@ impl Set {
             ranges.iter().map(|it| number(*it.start())..=number(*it.end())).collect();
         for &gateway in aliases.gateways() {
             let alone = number(gateway)..=number(gateway);
-            if self.contains((gateway, 0), None) { numbers.insert(alone) } else { numbers.remove(alone) }
+            if self.has_address(ranges, gateway) { numbers.insert(alone) } else { numbers.remove(alone) }
         }
         addresses(*family, numbers)
     }
@@ -106,6 +105,14 @@ impl Set {
     pub(super) fn most_address_ranges(&self) -> usize {
         let Content::Addresses(_, ranges) = &self.content else { return 0 };
         ranges.len() + self.aliases.as_ref().map_or(0, |(needs, it)| it.most_exceptions(*needs, ranges))
+    }
+
+    /// `ranges` are this set's own.
+    pub(super) fn has_address(&self, ranges: &[RangeInclusive<IpAddr>], ip: IpAddr) -> bool {
+        match &self.aliases {
+            Some((needs, aliases)) => aliases.matches(*needs, ip, |ip| within(ranges, ip)),
+            None => within(ranges, ip),
+        }
     }
 
     /// Its members come and go with pods.
@@ -123,43 +130,9 @@ impl Set {
             })
             .flatten()
     }
-
-    /// `owner` is the pod that has `ip`. Each kind of set looks at the address, the port or both.
-    pub(super) fn contains(&self, member: Member, owner: Option<&Owner>) -> bool {
-        match owner {
-            Some(owner) if self.excludes_contested && !owner.rivals.is_empty() => false,
-            Some(owner) => owner.with_rivals().all(|pod| self.matches(member, Some(pod))),
-            None => self.matches(member, None),
-        }
-    }
-
-    fn matches(&self, (ip, port): Member, owner: Option<&Owner>) -> bool {
-        match (&self.content, owner) {
-            (Content::Addresses(_, ranges), _) => match &self.aliases {
-                Some((needs, aliases)) => aliases.matches(*needs, ip, |ip| within(ranges, ip)),
-                None => within(ranges, ip),
-            },
-            (Content::Ports(ranges), _) => within(ranges, port),
-            (Content::Pods(peers), Some(Owner { name, pod, namespace_labels, .. })) => {
-                peers.iter().any(|peer| match peer {
-                    PodPeer::Neighbours { namespace, pods } => {
-                        **namespace == *name.namespace() && pods.matches(&pod.labels)
-                    }
-                    PodPeer::Anywhere { namespaces, pods } => {
-                        namespace_labels.as_ref().is_some_and(|it| namespaces.matches(it)) && pods.matches(&pod.labels)
-                    }
-                })
-            }
-            (Content::NamedPorts { protocol, names, namespace }, Some(Owner { name, pod, .. })) => {
-                namespace.as_deref().is_none_or(|namespace| namespace == name.namespace())
-                    && pod.named_ports.iter().any(|it| (it.1, it.2) == (*protocol, port) && names.contains(&it.0))
-            }
-            (Content::Names(_), _) | (_, None) => false,
-        }
-    }
 }
 
-fn within<T: Ord>(ranges: &[RangeInclusive<T>], value: T) -> bool {
+pub(super) fn within<T: Ord>(ranges: &[RangeInclusive<T>], value: T) -> bool {
     ranges.get(ranges.partition_point(|range| *range.end() < value)).is_some_and(|range| range.contains(&value))
 }
 

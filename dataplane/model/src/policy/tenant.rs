@@ -7,8 +7,8 @@ use std::sync::Arc;
 use roaring::RoaringBitmap;
 
 use super::compile::Compiled;
+use super::label_index::LabelIndex;
 use super::limits::Applicant;
-use super::member_index::LabelIndex;
 use super::{Chain, Direction, Labels, Mode, Reason};
 use crate::services::Name;
 

@@ -2,7 +2,7 @@
 
 use ahash::HashMap;
 
-use super::{AskedScheduler, DEFAULT_AFFINITY, Name, Place, Policy, PortPlan, Scheduler, Service, Slice};
+use super::{AskedScheduler, DEFAULT_AFFINITY, Name, Place, Policy, Scheduler, Service, Slice};
 use crate::Family;
 
 pub(super) const SERVICE_LIMIT: usize = 200_000;
@@ -92,10 +92,11 @@ fn listed_ranges(service: &Service, family: Family) -> usize {
     if balancers > 0 && ranges > 0 { balancers + ranges } else { 0 }
 }
 
-pub(super) fn too_many_endpoints(plan: &PortPlan) -> Option<String> {
-    let count = plan.endpoints(Policy::Cluster).len();
-    (count > MAX_ENDPOINTS)
-        .then(|| format!("port {} has {count} endpoints, and the limit is {MAX_ENDPOINTS}", plan.port))
+pub(super) fn check_endpoint_count(port: u16, count: usize) -> Result<(), String> {
+    if count > MAX_ENDPOINTS {
+        return Err(format!("port {port} has {count} endpoints, and the limit is {MAX_ENDPOINTS}"));
+    }
+    Ok(())
 }
 
 pub(super) struct Granted {

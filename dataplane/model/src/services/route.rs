@@ -157,7 +157,7 @@ impl ServicePlan {
                     source_ranges: source_ranges.clone(),
                     shares_endpoints: limits::shares_endpoints(frontends, listings.iter().map(|it| it.1.len()).sum()),
                 });
-                limits::too_many_endpoints(&plan).map_or(Ok(()), Err)?;
+                limits::check_endpoint_count(port, plan.endpoints(Policy::Cluster).len())?;
                 let mut frontends: Vec<_> =
                     addresses.iter().map(|&(kind, ip)| (kind, Frontend::Address { ip, protocol, port })).collect();
                 frontends.splice(

@@ -2,8 +2,10 @@
 
 pub mod connection;
 pub mod stream;
+mod tuple;
 
 use self::connection::Handle;
+pub use self::tuple::Tuple;
 use crate::Words;
 
 /// Each direction of a connection is a flow of its own.
@@ -26,18 +28,6 @@ pub struct Settings {
     pub vxlan_header: [u32; 2],
     /// The links of the tunnels over IPv4 and over IPv6, or zero.
     pub tunnels: [u32; 2],
-}
-
-/// The key of a flow, in network order.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Tuple {
-    pub source: Words,
-    pub destination: Words,
-    /// The source port, then the destination port.
-    pub ports: u32,
-    pub ether_type: u16,
-    pub protocol: u16,
 }
 
 /// What the stack did with a packet, and so what the cache does with the next ones.

@@ -1,21 +1,13 @@
 //! Puts a pod's three tiers together into one chain for each gate.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
-use super::Planner;
+use super::{Gated, Planner};
 use crate::policy::cluster::GateTiers;
 use crate::policy::directory::Owner;
 use crate::policy::tenant::Isolation;
 use crate::policy::{Chain, Clause, Direction, Gate, Mode, Path, Reason, Verdict};
 use crate::services::Name;
-
-#[derive(Debug)]
-pub(super) struct Gated {
-    pub chain: Arc<Chain>,
-    /// False if the chain allows everything. It then serves only to name the rule that does.
-    pub has_effect: bool,
-}
 
 impl Planner {
     pub(super) fn set_gates(&mut self, ip: IpAddr) {

@@ -9,7 +9,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use self::dns::DnsClient;
-use self::gates::Gated;
 pub use self::outcome::PolicySummary;
 use super::aliases::AliasTracker;
 use super::cluster::ClusterPlanner;
@@ -19,8 +18,8 @@ use super::limits::TENANT_LIMITS;
 use super::set_tracker::{Findings, SetTracker};
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
-    ClusterDns, ClusterPolicy, Direction, Gate, Identity, Learnt, LeaseHolder, Mode, Namespace, Node, NodeAliases, Pod,
-    Policy, PolicyChanges, Reason, Set,
+    Chain, ClusterDns, ClusterPolicy, Direction, Gate, Identity, Learnt, LeaseHolder, Mode, Namespace, Node,
+    NodeAliases, Pod, Policy, PolicyChanges, Reason, Set,
 };
 use crate::Protocol;
 use crate::services::Name;
@@ -32,6 +31,13 @@ struct Held {
     policy: Arc<Compiled>,
     /// The policy was deleted. It stays in force until we know that its namespace is not terminating.
     deleted: bool,
+}
+
+#[derive(Debug)]
+struct Gated {
+    chain: Arc<Chain>,
+    /// False if the chain allows everything. It then serves only to name the rule that does.
+    has_effect: bool,
 }
 
 #[derive(Debug, Default)]
