@@ -1,23 +1,27 @@
-//! Deletes conntrack entries, and tells of new ones. A dump is checked as it streams in, so memory does not
-//! grow with the table.
+//! Reads and deletes conntrack entries. A dump is checked as it streams in, so memory does not grow with the table.
 
-mod census;
+mod attributes;
+mod entries;
+mod events;
+mod recreate;
 mod sctp;
 mod tcp;
-mod untie;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use nodeweir_link::netlink::{Attributes, Socket, attribute, nested};
-use nodeweir_model::drops::Sighting;
+use nodeweir_link::netlink::{Attributes, Socket, attribute};
 use nodeweir_model::flows::Flow;
 use nodeweir_model::{Family, Protocol};
 
-pub use self::census::{Entry, Stage};
+use self::attributes::{
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS, STATUS_MASK,
+    TUPLE_ZONE, address, end, filter, identity, tcp_state, tuple,
+};
+pub use self::entries::{Entry, Stage};
+pub use self::events::NewConnections;
 pub use self::tcp::{Direction, TcpConnection};
 use crate::Error;
 use crate::netfilter::{self, family_number};
@@ -25,27 +29,6 @@ use crate::netfilter::{self, family_number};
 const UPDATE: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 0);
 const GET: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 1);
 const DELETE: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 2);
-
-// Attributes of a flow, of a tuple and of a tuple's protocol, from `nfnetlink_conntrack.h`.
-const ORIGINAL: u16 = 1;
-const REPLY: u16 = 2;
-const STATUS: u16 = 3;
-const PROTOCOL_INFO: u16 = 4;
-const TIMEOUT: u16 = 7;
-const ID: u16 = 12;
-const ZONE: u16 = 18;
-const FILTER: u16 = 25;
-const STATUS_MASK: u16 = 26;
-const ADDRESSES: u16 = 1;
-const PORTS: u16 = 2;
-const TUPLE_ZONE: u16 = 3;
-const SOURCE: u16 = 1;
-const DESTINATION: u16 = 2;
-const PROTOCOL: u16 = 1;
-const SOURCE_PORT: u16 = 2;
-const DESTINATION_PORT: u16 = 3;
-const TCP_INFO: u16 = 1;
-const TCP_STATE: u16 = 1;
 
 const SEEN_REPLY: u32 = 1 << 1;
 const SYN_SENT: u8 = 1;
@@ -173,84 +156,6 @@ fn ask_about(
     }
 }
 
-/// The connections whose first packets have passed every filter. They cost nothing while it does not listen.
-pub struct NewConnections(Socket);
-
-impl AsFd for NewConnections {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl NewConnections {
-    pub fn open() -> Result<Self, Error> {
-        netfilter::listener(8 << 20).map(Self)
-    }
-
-    /// Repeat this while listening. The kernel stops making events in all network namespaces when the last listener of
-    /// any one leaves.
-    pub fn listen(&self, is_on: bool) -> Result<(), Error> {
-        let group = libc::NFNLGRP_CONNTRACK_NEW as u32;
-        let outcome = if is_on { self.0.join(group) } else { self.0.leave(group) };
-        outcome.map_err(Error::during("subscribe to conntrack events"))
-    }
-
-    /// Takes at most `limit` of those that wait, and does not wait for more. `is_own` knows the node's addresses.
-    pub fn read(&mut self, limit: usize, is_own: impl Fn(IpAddr) -> bool) -> Result<Vec<Sighting>, Error> {
-        let mut found = Vec::new();
-        let read = self.0.receive(limit, |event| found.extend(sighting(event.attributes(), &is_own)));
-        read.map(|()| found).map_err(Error::during("read conntrack events"))
-    }
-
-    /// The connections that have found the backlog full since the last call.
-    pub fn take_losses(&mut self) -> u32 {
-        self.0.take_losses()
-    }
-}
-
-fn sighting(entry: Attributes, is_own: impl Fn(IpAddr) -> bool) -> Option<Sighting> {
-    let original = entry.get(ORIGINAL)?;
-    let server = end(entry.get(REPLY)?, SOURCE, SOURCE_PORT)?;
-    Some(Sighting {
-        cause: None,
-        protocol: u8::from_be_bytes(original.get(PORTS)?.array(PROTOCOL)?),
-        client: end(original, SOURCE, SOURCE_PORT)?,
-        addressed_to: end(original, DESTINATION, DESTINATION_PORT)?,
-        server,
-        link: 0,
-        is_to_node: is_own(server.ip()),
-    })
-}
-
-/// Some kernels invert IPv6 address filters, so the kernel filters by protocol and port only.
-fn filter(protocol: Protocol, port: Option<u16>) -> Vec<u8> {
-    let mut wanted = attribute(PROTOCOL, &[protocol.number()]);
-    let mut flags = 1_u32 << 3;
-    if let Some(port) = port {
-        wanted.extend(attribute(DESTINATION_PORT, &port.to_be_bytes()));
-        flags |= 1 << 5;
-    }
-    [nested(ORIGINAL, &nested(PORTS, &wanted)), nested(FILTER, &attribute(ORIGINAL, &flags.to_ne_bytes()))].concat()
-}
-
-fn tuple(direction: u16, protocol: Protocol, source: SocketAddr, destination: SocketAddr) -> Vec<u8> {
-    let address = |side, end: SocketAddr| match end.ip() {
-        IpAddr::V4(ip) => attribute(side, &ip.octets()),
-        IpAddr::V6(ip) => attribute(side + 2, &ip.octets()),
-    };
-    let addresses = [address(SOURCE, source), address(DESTINATION, destination)].concat();
-    let ports = [
-        attribute(PROTOCOL, &[protocol.number()]),
-        attribute(SOURCE_PORT, &source.port().to_be_bytes()),
-        attribute(DESTINATION_PORT, &destination.port().to_be_bytes()),
-    ];
-    nested(direction, &[nested(ADDRESSES, &addresses), nested(PORTS, &ports.concat())].concat())
-}
-
-fn tcp_state(entry: Attributes) -> Option<u8> {
-    entry.get(PROTOCOL_INFO)?.get(TCP_INFO)?.array(TCP_STATE).map(u8::from_be_bytes)
-}
-
 fn current_state(socket: &mut Socket, family: Family, key: &[u8]) -> io::Result<Option<u8>> {
     let mut state = None;
     ask_about(socket, GET, family, key, |entry| state = tcp_state(entry)).map(|_| state)
@@ -267,25 +172,4 @@ fn flow(entry: Attributes, protocol: Protocol, zone: u16) -> Option<Flow> {
         delivered_to: end(reply, SOURCE, SOURCE_PORT)?,
         is_associated: sctp::is_associated(entry),
     })
-}
-
-/// The port is 0 for a protocol that has none.
-fn end(tuple: Attributes, side: u16, port: u16) -> Option<SocketAddr> {
-    Some(SocketAddr::new(address(tuple, side)?, tuple.get(PORTS)?.array(port).map_or(0, u16::from_be_bytes)))
-}
-
-/// Each IPv6 attribute's number is that of its IPv4 counterpart plus two.
-fn address(tuple: Attributes, side: u16) -> Option<IpAddr> {
-    let addresses = tuple.get(ADDRESSES)?;
-    addresses.array::<4>(side).map(IpAddr::from).or_else(|| addresses.array::<16>(side + 2).map(IpAddr::from))
-}
-
-/// The id keeps a newer flow with the same tuple from being deleted instead.
-fn identity(entry: Attributes) -> Vec<u8> {
-    let part = |(kind, value): (u16, Attributes)| match kind {
-        ORIGINAL => nested(kind, value.0),
-        ID | ZONE => attribute(kind, value.0),
-        _ => Vec::new(),
-    };
-    entry.all().flat_map(part).collect()
 }

@@ -2,7 +2,7 @@
 
 use nodeweir_link::netlink::Attributes;
 
-use super::PROTOCOL_INFO;
+use super::attributes::PROTOCOL_INFO;
 
 const SCTP_INFO: u16 = 3;
 const SCTP_STATE: u16 = 1;

@@ -5,10 +5,11 @@ use std::net::SocketAddr;
 use nodeweir_link::netlink::{Attributes, attribute, nested};
 use nodeweir_model::{Family, Protocol};
 
-use super::{
-    Conntrack, DESTINATION, DESTINATION_PORT, ESTABLISHED, GET, ORIGINAL, PROTOCOL_INFO, REPLY, SOURCE, SOURCE_PORT,
-    TCP_INFO, UPDATE, ask_about, dump, end, filter, identity, tcp_state, tuple,
+use super::attributes::{
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PROTOCOL_INFO, REPLY, SOURCE, SOURCE_PORT, TCP_INFO, end, filter,
+    identity, tcp_state, tuple,
 };
+use super::{Conntrack, ESTABLISHED, GET, UPDATE, ask_about, dump};
 use crate::Error;
 
 // Attributes of a TCP connection, each for the original direction and then for the reply.

@@ -3,9 +3,11 @@
 use nodeweir_model::firewall::{Edit, Opening, OpeningChain, Ruleset};
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
-use super::FILTER;
 use crate::nft::{Batch, Chain, Rule, TableId, Verdict};
 use crate::xtables::Extension;
+
+/// The table's name, in both backends.
+pub const FILTER: &str = "filter";
 
 pub fn batch(family: Family, filter: &Ruleset, chain: OpeningChain, openings: &[Opening], edit: Edit) -> Batch {
     let mut batch = Batch::new(TableId { family, name: FILTER });

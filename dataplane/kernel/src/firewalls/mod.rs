@@ -6,11 +6,10 @@ mod nftables;
 use nodeweir_model::Family;
 use nodeweir_model::firewall::{Edit, Opening, OpeningChain, Ruleset};
 
+use self::iptables_nft::FILTER;
 use crate::netfilter::family_number;
 use crate::xtables::LegacyTable;
 use crate::{Error, Nftables};
-
-const FILTER: &str = "filter";
 
 /// Where a firewall is kept, and so which tool changes it.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use nodeweir_link::netlink::{Message, Socket};
 use nodeweir_model::Family;
 
-use super::monitor::Subscription;
 use super::socket::BatchSocket;
-use super::{Batch, Chain, Field, Holds, Monitor, Rule, Set, TableId};
+use super::subscription::{Alarm, Subscription};
+use super::{Batch, Chain, Field, Holds, Rule, Set, TableId};
 use crate::Error;
 use crate::mutex::lock;
 use crate::netfilter;
@@ -53,13 +53,12 @@ impl Nftables {
         self.0.after_commit.get_or_init(|| Box::new(action));
     }
 
-    /// Starts to watch what other programs write. `alarm` gets the name of a changed table, from any thread.
-    pub fn monitor(&self, alarm: impl Fn(&str) + Send + Sync + 'static) -> Result<Monitor, Error> {
+    pub(super) fn subscribe(&self, alarm: Alarm) -> Result<Subscription, Error> {
         let mut writer = lock(&self.0.writer);
-        let subscription = Subscription::new(writer.socket.port(), Arc::new(alarm));
+        let subscription = Subscription::new(writer.socket.port(), alarm);
         let subscription = subscription.map_err(Error::during("subscribe to nftables events"))?;
         writer.subscription = Some(subscription.clone());
-        Ok(Monitor { subscription, nftables: self.clone() })
+        Ok(subscription)
     }
 
     /// From now on, only this connection can change the tables that it loads, for as long as it is open. Says whether

@@ -7,6 +7,7 @@ use std::time::Duration;
 use nodeweir_link::netlink::{self, Attributes, attribute, nested};
 
 use super::set::NOTE;
+use super::shape::{ChainShape, SetShape};
 use super::{Chain, Data, Element, Nftables, Set, TableId, Value, Verdict, endpoint, kind};
 use crate::Error;
 use crate::netfilter::{self, family_number};
@@ -297,4 +298,25 @@ fn expressions<'a>(rule: Attributes<'a>, kind: &str) -> impl Iterator<Item = Att
 /// Each one's kind and settings.
 pub fn all_expressions(rule: Attributes<'_>) -> impl Iterator<Item = (Option<&str>, Option<Attributes<'_>>)> {
     rule.get(4).into_iter().flat_map(Attributes::all).map(|(_, expression)| (expression.text(1), expression.get(2)))
+}
+
+impl Nftables {
+    /// Each of the table's chains, by its name.
+    pub(super) fn chain_shapes(&self, table: TableId) -> Result<Vec<(String, Option<ChainShape>)>, Error> {
+        let mut chains: Vec<(String, Option<ChainShape>)> = Vec::new();
+        self.dump(table, libc::NFT_MSG_GETCHAIN, &[], |chain| {
+            chains.extend(chain.text(3).map(|name| (name.into(), ChainShape::read(chain))));
+        })?;
+        Ok(chains)
+    }
+
+    /// Each of the table's sets, by its name. Anonymous ones are left out, since they go with their rules.
+    pub(super) fn set_shapes(&self, table: TableId) -> Result<Vec<(String, SetShape)>, Error> {
+        let mut sets: Vec<(String, SetShape)> = Vec::new();
+        self.dump(table, libc::NFT_MSG_GETSET, &[], |set| {
+            sets.extend(set.text(2).map(|name| (name.into(), SetShape::read(set))));
+        })?;
+        sets.retain(|(_, shape)| shape.flags & libc::NFT_SET_ANONYMOUS as u32 == 0);
+        Ok(sets)
+    }
 }

@@ -4,8 +4,7 @@ use nodeweir_link::netlink::Attributes;
 use nodeweir_model::Family;
 
 use super::set::{ENDPOINT, length, type_id};
-use super::{Chain, Field, Holds, Nftables, Set, TableId};
-use crate::Error;
+use super::{Chain, Field, Holds, Set};
 
 const DYNAMIC: i32 = libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL;
 
@@ -23,7 +22,7 @@ impl ChainShape {
         chain.base.map(|(kind, hook, priority)| Self { kind: kind.into(), hook: hook as u32, priority })
     }
 
-    fn read(chain: Attributes) -> Option<Self> {
+    pub fn read(chain: Attributes) -> Option<Self> {
         let hook: Attributes = chain.get(4)?;
         Some(Self { kind: chain.text(7)?.into(), hook: number(hook, 1)?, priority: number(hook, 2)? as i32 })
     }
@@ -64,7 +63,7 @@ impl SetShape {
         }
     }
 
-    fn read(set: Attributes) -> Self {
+    pub fn read(set: Attributes) -> Self {
         Self {
             flags: number(set, 3).unwrap_or(0),
             key_type: number(set, 4).unwrap_or(0),
@@ -73,27 +72,6 @@ impl SetShape {
             data_length: number(set, 7),
             has_expressions: set.get(17).or(set.get(18)).is_some(),
         }
-    }
-}
-
-impl Nftables {
-    /// Each of the table's chains, by its name.
-    pub(super) fn chain_shapes(&self, table: TableId) -> Result<Vec<(String, Option<ChainShape>)>, Error> {
-        let mut chains: Vec<(String, Option<ChainShape>)> = Vec::new();
-        self.dump(table, libc::NFT_MSG_GETCHAIN, &[], |chain| {
-            chains.extend(chain.text(3).map(|name| (name.into(), ChainShape::read(chain))));
-        })?;
-        Ok(chains)
-    }
-
-    /// Each of the table's sets, by its name. Anonymous ones are left out, since they go with their rules.
-    pub(super) fn set_shapes(&self, table: TableId) -> Result<Vec<(String, SetShape)>, Error> {
-        let mut sets: Vec<(String, SetShape)> = Vec::new();
-        self.dump(table, libc::NFT_MSG_GETSET, &[], |set| {
-            sets.extend(set.text(2).map(|name| (name.into(), SetShape::read(set))));
-        })?;
-        sets.retain(|(_, shape)| shape.flags & libc::NFT_SET_ANONYMOUS as u32 == 0);
-        Ok(sets)
     }
 }
 

@@ -6,19 +6,21 @@ mod learnt;
 mod memo;
 mod names;
 mod sets;
+mod settings;
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use nodeweir_link::packet_path::log_group;
+use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::policy::{
     self as model, Diff, Direction, Layout, Path, Planner, PolicyChanges, Record, UpdateScope,
 };
 use nodeweir_model::services::Name;
-use nodeweir_model::{Family, PerFamily};
 
+pub use self::settings::Settings;
 use crate::drops::Drops;
 use crate::nft::{Batch, Set, TableId};
 use crate::{Error, Nftables};
@@ -41,15 +43,6 @@ pub const DROPS: Drops = Drops {
 /// How long an unused chain stays, so that packets can leave it. Also, kernels before 6.2 cannot delete a chain right
 /// after the element that pointed to it.
 const SETTLED: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Settings {
-    /// The packet mark that sends a query to the node's DNS cache.
-    pub dns_mark: Option<u32>,
-    /// Drop forged sources from our plugin's pods. Needed only without the pod network's table, which also does that.
-    pub checks_sources: bool,
-    pub dns_caches: PerFamily<Option<IpAddr>>,
-}
 
 /// What the kernel holds, perhaps since an earlier run.
 #[derive(Debug, Default)]

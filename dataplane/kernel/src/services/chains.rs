@@ -3,18 +3,17 @@
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{dnat, snat};
 use nodeweir_model::drops::Cause;
-use nodeweir_model::services::{Draw, EndpointMap, Lookup, Scope, Step};
+use nodeweir_model::services::{EndpointMap, Scope, Step};
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
+use super::names::{self, NO_LOCAL_ENDPOINTS, REFUSE, verdict};
 use super::{Pods, Settings, invalid, scheduling, sets, source_ranges};
 use crate::drops::Drops;
 use crate::nft::Field::{self, Destination, Source};
 use crate::nft::{Chain, Hook, Nftables, Rule, Verdict};
 
 const DISPATCH: &str = "dispatch";
-const REFUSE: &str = "refuse";
 const UNKNOWN_PORT: &str = "refuse-unknown-port";
-const NO_LOCAL_ENDPOINTS: &str = "none";
 const UNALLOCATED: &str = "unallocated";
 const DROP_UNALLOCATED: &str = "drop-unallocated";
 const DROP_OUT_OF_RANGE: &str = "drop-out-of-range";
@@ -71,48 +70,6 @@ pub fn unallocated(family: Family, service_ranges: &[IpNet]) -> Chain {
     Chain::plain(UNALLOCATED, service_ranges.iter().flat_map(rules))
 }
 
-pub fn verdict(step: &Step) -> Verdict {
-    Verdict::Goto(name(step))
-}
-
-/// The name of the chain that exists for this step alone, if it needs one.
-pub fn own_name(step: &Step) -> Option<String> {
-    (!matches!(step, Step::Drop | Step::Reject)).then(|| name(step))
-}
-
-/// Equal steps get equal names, and no name contains user-supplied text.
-fn name(step: &Step) -> String {
-    match step {
-        Step::Drop => NO_LOCAL_ENDPOINTS.into(),
-        Step::Reject => REFUSE.into(),
-        Step::Pick(list) => format!("pick{}", sets::suffix(*list)),
-        Step::PickShared { list, count } => format!("pick-{}-{count}", list.id),
-        Step::Draw { draw: Draw::Random, slots } => format!("random-{slots}"),
-        Step::Draw { draw: Draw::Turn(id), slots } => format!("turn-{id}-{slots}"),
-        Step::Draw { draw: Draw::SourceHash, slots } => format!("source-hash-{slots}"),
-        Step::Draw { draw: Draw::TupleHash(Scope::Address), slots } => format!("maglev-{slots}"),
-        Step::Draw { draw: Draw::TupleHash(Scope::NodePort), slots } => format!("maglev-node-port-{slots}"),
-        Step::Draw { draw: Draw::Overflow, slots } => format!("overflow-{slots}"),
-        Step::Lookup(lookup, scope, policy) => {
-            let verb = match lookup {
-                Lookup::Translate => "translate",
-                Lookup::Recall => "recall",
-                Lookup::Remember => "remember",
-                Lookup::Follow => "follow",
-            };
-            format!("{verb}{}", sets::qualifiers(*scope, *policy))
-        }
-        Step::Schedule { draw, translate } => format!("{}-{}", name(draw), name(translate)),
-        Step::Sticky { seconds, draw, lookups, .. } => {
-            format!("sticky-{seconds}s-{}-{}", name(draw), name(&lookups[0]))
-        }
-        Step::Masquerade { spare_pods: false, then } => format!("masq-{}", name(then)),
-        Step::Masquerade { spare_pods: true, then } => format!("masq-unless-pod-{}", name(then)),
-        Step::Split { inside, outside } => format!("inside-{}-outside-{}", name(inside), name(outside)),
-        Step::Allow { ranges, then } => format!("allow-{}-{}", ranges.id(), name(then)),
-    }
-}
-
 pub fn of_step(nftables: &Nftables, family: Family, settings: &Settings, step: &Step) -> Option<Chain> {
     let rule = || Rule::new(family);
     let mark = |rule: Rule| rule.set_mark(settings.masquerade_mark, true);
@@ -127,14 +84,14 @@ pub fn of_step(nftables: &Nftables, family: Family, settings: &Settings, step: &
         Step::Draw { draw, slots } => vec![scheduling::draw(nftables, family, *draw, *slots)],
         Step::Lookup(lookup, scope, policy) => scheduling::lookup(family, *lookup, *scope, *policy),
         Step::Schedule { draw, translate } => {
-            vec![rule().then(Verdict::Jump(name(draw))), rule().then(verdict(translate))]
+            vec![rule().then(Verdict::Jump(names::chain(draw))), rule().then(verdict(translate))]
         }
         Step::Sticky { seconds, draw, overflow, lookups } => scheduling::sticky(
             family,
             *seconds,
-            &name(draw),
-            &name(overflow),
-            lookups.each_ref().map(|lookup| name(lookup)),
+            &names::chain(draw),
+            &names::chain(overflow),
+            lookups.each_ref().map(|lookup| names::chain(lookup)),
         ),
         // Other nodes' pods are not spared, since the endpoint would answer them directly.
         Step::Masquerade { spare_pods: false, then } if settings.spares_own_pods => {
@@ -152,12 +109,12 @@ pub fn of_step(nftables: &Nftables, family: Family, settings: &Settings, step: &
             vec![allowed, rule().then(Verdict::Goto(DROP_OUT_OF_RANGE.into()))]
         }
     };
-    Some(Chain::plain(name(step), rules))
+    Some(Chain::plain(names::chain(step), rules))
 }
 
 /// A packet in flight during a commit can find its endpoint gone. It falls through to the guard chain, which retries.
 fn pick(family: Family, map: EndpointMap, count: u32) -> Vec<Rule> {
-    let name = sets::map_name(map);
+    let name = names::map(map);
     let endpoints = sets::endpoints(map, &name);
     let drawn = |&field| if let Field::Number { .. } = field { Field::Number { from: 0, count } } else { field };
     vec![Rule::new(family).translate_by(&endpoints, &endpoints.key.iter().map(drawn).collect::<Vec<_>>())]

@@ -2,10 +2,12 @@
 
 mod chains;
 mod invalid;
+mod names;
 mod old_affinity;
 mod refusal;
 mod scheduling;
 mod sets;
+mod settings;
 mod source_ranges;
 
 use std::collections::{HashMap, HashSet};
@@ -15,12 +17,13 @@ use ipnet::IpNet;
 use nodeweir_link::packet_path::log_group;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{
-    Diff, Draw, EndpointMap, Idle, Kind, Layout, List, Lookup, Masquerade, Name, Policy, Scope, ServiceRoute,
-    SourceRanges, Step, Tag,
+    Diff, Draw, EndpointMap, Idle, Kind, Layout, List, Lookup, Name, Policy, Scope, ServiceRoute, SourceRanges, Step,
+    Tag,
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
 use self::sets::Sizes;
+pub use self::settings::{Pods, Settings};
 use crate::drops::Drops;
 use crate::nft::{self, Batch, TRIAL, TableId, Value};
 use crate::{Error, Nftables};
@@ -43,25 +46,6 @@ pub const DROPS: Drops = Drops {
 /// Above this many unused rules and elements, we do not wait for a sweep, or rapid changes could pile them up.
 const MAX_IDLE: usize = 20_000;
 
-/// How to tell that a packet comes from a pod.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Pods {
-    Range(IpNet),
-    /// A name that ends in `*` is a prefix.
-    Link(String),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Settings {
-    pub masquerade_all: bool,
-    pub masquerade_mark: u32,
-    pub pods: Option<Pods>,
-    /// The pods on our own links keep their address at every frontend. Never set with `masquerade_all`.
-    pub spares_own_pods: bool,
-    /// NodePorts answer on the node's addresses in these ranges, but never on loopback.
-    pub node_port_ranges: Vec<IpNet>,
-}
-
 /// After an error the table is in an unknown state: drop this value and load again.
 pub struct ServiceTable {
     nftables: Nftables,
@@ -75,16 +59,6 @@ pub struct ServiceTable {
 }
 
 type Change<'a> = (Frontend, Option<&'a ServiceRoute>);
-
-impl Settings {
-    pub fn masquerade(&self) -> Masquerade {
-        match (self.masquerade_all, &self.pods) {
-            (true, _) => Masquerade::Always,
-            (false, Some(_)) => Masquerade::OffCluster,
-            (false, None) => Masquerade::Never,
-        }
-    }
-}
 
 impl ServiceTable {
     /// Replaces whatever the table holds, atomically.
@@ -231,7 +205,7 @@ impl ServiceTable {
             chunks.clone().for_each(|some| write(layout, batch, some, &ready));
         };
         self.leftovers.extend(nftables.replace_keeping(table, &sets, &fixed, &ready, fill)?);
-        self.layout.steps().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));
+        self.layout.steps().filter_map(|step| names::own_chain(step)).for_each(|name| _ = self.leftovers.remove(&name));
         Ok(())
     }
 
@@ -248,7 +222,7 @@ impl ServiceTable {
             batch.add_chains(&[chain]);
             self.service_ranges = service_ranges;
         }
-        diff.chains.iter().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));
+        diff.chains.iter().filter_map(|step| names::own_chain(step)).for_each(|name| _ = self.leftovers.remove(&name));
         write_diff(&self.nftables, &mut batch, self.table.family, &self.settings, &Sizes::default(), &diff);
         self.nftables.commit(batch)
     }
@@ -293,11 +267,11 @@ impl ServiceTable {
         let Idle { verdicts, steps, maps, source_ranges: lists } = self.layout.take_idle();
         let mut batch = Batch::new(self.table);
         batch.delete_elements(&sets::VERDICTS, verdicts.iter().map(sets::encode));
-        for name in steps.iter().filter_map(|step| chains::own_name(step)) {
+        for name in steps.iter().filter_map(|step| names::own_chain(step)) {
             batch.flush_chain(&name);
             self.leftovers.insert(name);
         }
-        maps.into_iter().for_each(|map| batch.delete_set(&sets::map_name(map)));
+        maps.into_iter().for_each(|map| batch.delete_set(&names::map(map)));
         lists.iter().for_each(|list| batch.delete_set(&source_ranges::name(list)));
         self.nftables.commit(batch)
     }

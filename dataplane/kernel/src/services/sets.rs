@@ -7,7 +7,7 @@ use nodeweir_model::services::{
 };
 use nodeweir_model::{Frontend, Protocol};
 
-use super::{chains, invalid};
+use super::{invalid, names};
 use crate::nft::Field::{self, Destination, Port, Scratch, Source};
 use crate::nft::{Batch, Data, Element, Holds, Set, Value};
 
@@ -85,7 +85,7 @@ impl Sizes {
     }
 
     pub fn add_map(&self, batch: &mut Batch, map: EndpointMap) {
-        batch.add_set(&self.apply(Home::Endpoints(map), endpoints(map, &map_name(map))));
+        batch.add_set(&self.apply(Home::Endpoints(map), endpoints(map, &names::map(map))));
     }
 }
 
@@ -103,24 +103,6 @@ pub fn slots(policy: Policy) -> &'static Set<'static> {
 
 pub fn members(policy: Policy) -> &'static Set<'static> {
     [&MEMBERS, &LOCAL_MEMBERS][policy as usize]
-}
-
-pub fn map_name(map: EndpointMap) -> String {
-    match map {
-        EndpointMap::Common(list) => format!("endpoints{}", suffix(list)),
-        EndpointMap::Shared(list) => format!("endpoints-{}", list.id),
-    }
-}
-
-/// The suffix in the names of a list's map and chain.
-pub fn suffix(List { scope, policy, count }: List) -> String {
-    format!("{}-{count}", qualifiers(scope, policy))
-}
-
-pub fn qualifiers(scope: Scope, policy: Policy) -> String {
-    let scope = if scope == Scope::NodePort { "-node-port" } else { "" };
-    let policy = if policy == Policy::Local { "-local" } else { "" };
-    format!("{scope}{policy}")
 }
 
 pub fn endpoints(map: EndpointMap, name: &str) -> Set<'_> {
@@ -175,7 +157,7 @@ impl Home {
 
     pub fn with_set<T>(self, work: impl FnOnce(&Set) -> T) -> T {
         match self {
-            Self::Endpoints(map) => work(&endpoints(map, &map_name(map))),
+            Self::Endpoints(map) => work(&endpoints(map, &names::map(map))),
             Self::Members(policy) => work(members(policy)),
             Self::Slots(policy) => work(slots(policy)),
             Self::Ports(scope) => work(ports(scope)),
@@ -197,7 +179,7 @@ pub fn encode(element: &model::Element) -> Element {
     match *element {
         model::Element::Class { frontend, class } => pair(frontend.into(), number(class.0)),
         model::Element::Verdict { class, ref step } => {
-            Element { key: number(class.0), data: Data::Verdict(chains::verdict(step)) }
+            Element { key: number(class.0), data: Data::Verdict(names::verdict(step)) }
         }
         model::Element::Endpoint { frontend, index, endpoint, .. } => {
             pair(Value::from(frontend).number(index), endpoint.into())

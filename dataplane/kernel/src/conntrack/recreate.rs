@@ -9,11 +9,12 @@ use std::net::{IpAddr, SocketAddr};
 use nodeweir_link::netlink::{Attributes, attribute, nested};
 use nodeweir_model::{Family, Protocol};
 
-use super::tcp::{self, BE_LIBERAL};
-use super::{
-    Conntrack, DELETE, DESTINATION, DESTINATION_PORT, GET, ORIGINAL, PORTS, PROTOCOL, PROTOCOL_INFO, REPLY, SOURCE,
-    SOURCE_PORT, TCP_INFO, TCP_STATE, TIMEOUT, UPDATE, ZONE, end, identity, tuple,
+use super::attributes::{
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, PROTOCOL_INFO, REPLY, SOURCE, SOURCE_PORT, TCP_INFO,
+    TCP_STATE, TIMEOUT, ZONE, end, identity, tuple,
 };
+use super::tcp::{self, BE_LIBERAL};
+use super::{Conntrack, DELETE, GET, UPDATE};
 use crate::Error;
 use crate::netfilter::{self, family_number};
 

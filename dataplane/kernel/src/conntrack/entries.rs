@@ -5,8 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use nodeweir_link::netlink::Attributes;
 use nodeweir_model::Family;
 
-use super::{Conntrack, DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS};
-use super::{address, dump, end, tcp_state};
+use super::attributes::{
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS, address, end,
+    tcp_state,
+};
+use super::{Conntrack, dump};
 use crate::Error;
 
 const LABELS: u16 = 22;
