@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use aya::Ebpf;
-use aya::maps::lpm_trie::Key;
-use aya::maps::{HashMap, LpmTrie, MapData, MapError};
+use aya::maps::{HashMap, LpmTrie, MapData};
 use aya::programs::TcAttachType::{Egress, Ingress};
 use ipnet::IpNet;
 use nodeweir_ebpf_common::Words;
@@ -16,11 +15,14 @@ use nodeweir_model::Family;
 use nodeweir_model::policy::Path as PolicyPath;
 
 use super::hook::{LinkPins, Place, loaded};
-use super::{Hook, take_map, words};
+use super::maps::{Prefix, fill};
+use super::{Hook, Logging, take_map, words};
 use crate::Error;
 
 /// What the program finds in a packet that has lost the link that it came from.
 const UNKNOWN_LINK: u32 = 0;
+/// The value of every range that is not [`OPEN`].
+const CLOSED: u8 = 0;
 
 /// Where a backstop stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,7 +73,7 @@ pub struct Backstop {
 
 impl Backstop {
     fn load(object: &[u8], directory: &Path, posts: &[Post]) -> Result<Self, Error> {
-        let mut object = super::load(object, directory, false)?;
+        let mut object = super::load(object, directory, Logging::Off)?;
         let mut pins = BTreeMap::new();
         for &post in posts {
             loaded(&mut object, post.program())?;
@@ -133,10 +135,12 @@ impl SourceMaps {
 
     pub fn set_ranges(&mut self, ranges: &SourceRanges) -> Result<(), Error> {
         let SourceRanges { own, inner, through_tunnel, sealed_nodes } = ranges;
-        fill_ranges(&mut self.inner_ranges, &[], inner)
-            .and_then(|()| fill_ranges(&mut self.tunnel_sources, through_tunnel, own))
-            .and_then(|()| fill_ranges(&mut self.sealed_nodes, &[], sealed_nodes))
-            .map_err(Error::bpf("tell the backstop of the pod ranges"))
+        let mut tunnel_sources = prefixes(through_tunnel, OPEN);
+        tunnel_sources.extend(prefixes(own, CLOSED));
+        let failed = || Error::bpf("tell the backstop of the pod ranges");
+        fill(&mut self.inner_ranges, &prefixes(inner, CLOSED)).map_err(failed())?;
+        fill(&mut self.tunnel_sources, &tunnel_sources).map_err(failed())?;
+        fill(&mut self.sealed_nodes, &prefixes(sealed_nodes, CLOSED)).map_err(failed())
     }
 }
 
@@ -238,27 +242,11 @@ fn bits(all: &BTreeSet<Need>) -> BTreeMap<u32, u32> {
     links
 }
 
-fn fill<V: aya::Pod + PartialEq>(
-    map: &mut HashMap<MapData, u32, V>,
-    wanted: &BTreeMap<u32, V>,
-) -> Result<(), MapError> {
-    let present: BTreeMap<_, _> = map.iter().collect::<Result<_, _>>()?;
-    present.keys().filter(|link| !wanted.contains_key(link)).try_for_each(|link| map.remove(link))?;
-    let mut changed = wanted.iter().filter(|(link, value)| present.get(link) != Some(value));
-    changed.try_for_each(|(link, value)| map.insert(link, value, 0))
-}
-
-fn fill_ranges(map: &mut LpmTrie<MapData, Words, u8>, open: &[IpNet], others: &[IpNet]) -> Result<(), MapError> {
-    let encode = |range: &IpNet| match range {
-        IpNet::V4(_) => (96 + u32::from(range.prefix_len()), mapped(words(range.network())[0])),
-        IpNet::V6(_) => (range.prefix_len().into(), words(range.network())),
+/// The entries that give each of the ranges this value in a trie.
+fn prefixes(ranges: &[IpNet], value: u8) -> BTreeMap<Prefix, u8> {
+    let prefix = |range: &IpNet| match range {
+        IpNet::V4(_) => Prefix { length: 96 + u32::from(range.prefix_len()), start: mapped(words(range.network())[0]) },
+        IpNet::V6(_) => Prefix { length: range.prefix_len().into(), start: words(range.network()) },
     };
-    let mut wanted = BTreeMap::from_iter(open.iter().map(|range| (encode(range), OPEN)));
-    wanted.extend(others.iter().map(|range| (encode(range), 0)));
-    let decode = |(key, value): (Key<Words>, u8)| ((key.prefix_len(), key.data()), value);
-    let present: BTreeMap<_, _> = map.iter().map(|entry| entry.map(decode)).collect::<Result<_, _>>()?;
-    let mut gone = present.keys().filter(|range| !wanted.contains_key(range));
-    gone.try_for_each(|&(length, start)| map.remove(&Key::new(length, start)))?;
-    let mut changed = wanted.iter().filter(|(range, value)| present.get(range) != Some(value));
-    changed.try_for_each(|(&(length, start), value)| map.insert(&Key::new(length, start), value, 0))
+    ranges.iter().map(|range| (prefix(range), value)).collect()
 }

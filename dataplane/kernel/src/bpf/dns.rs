@@ -11,7 +11,7 @@ use nodeweir_ebpf_common::{Queries, Steering};
 use nodeweir_model::Family;
 
 use super::hook::{LinkPins, Place, loaded};
-use super::{Hook, take_map, words};
+use super::{Hook, Logging, take_map, words};
 use crate::Error;
 
 const PROGRAM: &str = "nodeweir_dns";
@@ -30,11 +30,15 @@ impl DnsProgram {
     /// Its folder among the pins.
     pub const PINS: &str = "dns";
 
-    pub fn load(pins: &Path, log: bool) -> Result<(Self, Option<ProgramLog>), Error> {
+    pub fn load(pins: &Path, logging: Logging) -> Result<(Self, Option<ProgramLog>), Error> {
         let directory = pins.join(Self::PINS);
-        let mut object = super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dns")), &directory, log)?;
+        let mut object =
+            super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dns")), &directory, logging)?;
         loaded(&mut object, PROGRAM)?;
-        let log = log.then(|| ProgramLog::init(&mut object)).transpose().map_err(Error::bpf("read the eBPF log"))?;
+        let log = match logging {
+            Logging::On => Some(ProgramLog::init(&mut object).map_err(Error::bpf("read the eBPF log"))?),
+            Logging::Off => None,
+        };
         let links = LinkPins::open(directory.join("links"))?;
         let steering = take_map(&mut object, "steering_v1")?;
         let queries = take_map(&mut object, "queries_v1")?;

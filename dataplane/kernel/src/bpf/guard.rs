@@ -10,7 +10,7 @@ use nodeweir_ebpf_common::Grant;
 pub use nodeweir_ebpf_common::Traffic;
 
 use super::hook::{Place, loaded};
-use super::{Hook, words};
+use super::{Hook, Logging, words};
 use crate::Error;
 
 const SENT: &str = "nodeweir_out";
@@ -21,7 +21,8 @@ pub struct Guard(Ebpf);
 impl Guard {
     /// With no `addresses` to enforce, the programs only count.
     pub fn load(directory: &Path, mac: [u8; 6], addresses: Option<&[IpAddr]>) -> Result<Self, Error> {
-        let object = super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/guard")), directory, false)?;
+        let object =
+            super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/guard")), directory, Logging::Off)?;
         Self::grant(directory, mac, addresses).map(|()| Self(object))
     }
 

@@ -5,6 +5,7 @@ mod dns;
 mod fast_path;
 mod guard;
 mod hook;
+mod maps;
 
 use std::fs;
 use std::io;
@@ -62,11 +63,18 @@ pub fn unpin(directory: &Path) -> Result<bool, Error> {
     }
 }
 
+/// Whether a program writes its debug messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Logging {
+    On,
+    Off,
+}
+
 /// Maps that are already pinned in `directory` are used again, with their content.
-fn load(object: &[u8], directory: &Path, log: bool) -> Result<Ebpf, Error> {
+fn load(object: &[u8], directory: &Path, logging: Logging) -> Result<Ebpf, Error> {
     fs::create_dir_all(directory).map_err(Error::bpf(format!("create {}", directory.display())))?;
     // At level zero the verifier removes the logging code.
-    let level = if log { u8::MAX } else { 0 };
+    let level = if logging == Logging::On { u8::MAX } else { 0 };
     let mut loader = EbpfLoader::new();
     loader.btf(None).default_map_pin_directory(directory).override_global(aya_log::LEVEL, &level, false);
     loader.load(object).map_err(Error::bpf("load the eBPF maps"))
