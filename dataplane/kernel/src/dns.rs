@@ -16,10 +16,10 @@ pub fn write(nftables: &Nftables, cache: IpAddr, mark: u32, zone: u16) -> Result
     let dns = |port| [Protocol::Udp, Protocol::Tcp].map(|it| Rule::new(family).protocol(it).ports(port, 53..=53));
     let marked = || dns(Port).map(|rule| rule.marked(mark));
     // Assigning a zone first overrides node-local-dns's later NOTRACK rules, which would break the translation.
-    let tracked = |address, port| dns(port).map(|rule| rule.within(address, cache.into(), true).set_zone(0, false));
+    let tracked = |address, port| dns(port).map(|rule| rule.in_range(address, cache.into()).set_zone(0));
     // Marked queries get their own conntrack zone. One socket can then have an entry for the cache and another for the
     // cluster DNS, and switch between them.
-    let zoned = marked().map(|rule| rule.set_zone(zone, true));
+    let zoned = marked().map(|rule| rule.set_original_zone(zone));
     // Nearly every packet leaves these chains at their first rule.
     let not_a_query = || Rule::new(family).other_port_than(Port, 53);
     let prerouting = [not_a_query().then(Verdict::Accept)].into_iter().chain(zoned).chain(tracked(Destination, Port));

@@ -164,7 +164,7 @@ fn query(family: Family, protocol: Protocol) -> Rule {
 }
 
 fn query_to(server: IpAddr, protocol: Protocol) -> Rule {
-    query(Family::of(server), protocol).within(Destination, server.into(), true)
+    query(Family::of(server), protocol).in_range(Destination, server.into())
 }
 
 /// Nearly every packet leaves a filter chain at this rule.
@@ -176,20 +176,20 @@ fn pass_other_ports(family: Family, port: u16) -> Rule {
 fn steering_chains(settings: Settings) -> [Chain; 2] {
     let Settings { family, cache, zone, .. } = settings;
     let forwarder = packet_path::forwarder(family);
-    let of_client = |protocol| query(family, protocol).member(&CLIENTS, CLIENTS.key, true);
-    let steerable = |protocol| of_client(protocol).member(&ALIVE, ALIVE.key, true).finds_socket(forwarder);
+    let of_client = |protocol| query(family, protocol).in_set(&CLIENTS, CLIENTS.key);
+    let steerable = |protocol| of_client(protocol).in_set(&ALIVE, ALIVE.key).finds_socket(forwarder);
 
     let mut steer = vec![
         pass_other_ports(family, 53),
         query_to(forwarder.ip(), Protocol::Udp)
-            .arrives_on("lo", true)
+            .arrives_on("lo")
             .record(&ALIVE, ALIVE.key, HEARTBEAT_SECONDS)
             .then(Verdict::Drop),
         // With a zone of its own, one UDP socket can switch between the forwarder and the usual way.
-        steerable(Protocol::Udp).set_zone(zone, true),
+        steerable(Protocol::Udp).set_original_zone(zone),
     ];
     // The cache's program marks only a SYN, unless the cache has the connection. That would split it over two zones.
-    steer.extend(cache.map(|(_, mark)| of_client(Protocol::Tcp).set_mark(mark, false)));
+    steer.extend(cache.map(|(_, mark)| of_client(Protocol::Tcp).clear_mark(mark)));
     let zoned = settings.servers().map(|server| query_to(server, Protocol::Udp).in_zone(zone));
     let translate = zoned.chain([steerable(Protocol::Tcp)]).map(|rule| rule.translate_to(forwarder));
     [
@@ -206,14 +206,14 @@ fn admission_chain(family: Family) -> Chain {
     let refused = [
         // Only what we have steered may come in, so nobody else can flood the forwarder.
         rule().untracked(),
-        rule().opening().member(&CLIENTS, &[Source, Addressed, Field::Protocol], false),
+        rule().unconfirmed().not_in_set(&CLIENTS, &[Source, Addressed, Field::Protocol]),
         rule().datagram_longer_than(512).exceeds(&LONG_DATAGRAMS, 20, 20),
         rule().protocol(Protocol::Udp).exceeds(&DATAGRAMS, 5000, 1000),
-        rule().protocol(Protocol::Tcp).opening().exceeds(&CONNECTIONS, 1000, 500),
+        rule().protocol(Protocol::Tcp).unconfirmed().exceeds(&CONNECTIONS, 1000, 500),
     ];
     let mut rules = vec![
         pass_other_ports(family, forwarder.port()),
-        rule().within(Destination, forwarder.ip().into(), false).then(Verdict::Accept),
+        rule().not_in_range(Destination, forwarder.ip().into()).then(Verdict::Accept),
     ];
     rules.extend(refused.map(|rule| rule.count().then(Verdict::Drop)));
     Chain::filter("admit", Hook::Input, filter::POLICY_AUDIT + 1, rules)
@@ -225,8 +225,8 @@ fn upstream_chains(Settings { family, cluster_dns, cache, .. }: Settings) -> [Ch
     let mut track = vec![pass_other_ports(family, 53)];
     let mut postrouting = vec![rule().forwarded().then(Verdict::Accept)];
     if let Some(server) = cluster_dns {
-        track.push(rule().within(Destination, server.into(), true).then(Verdict::Goto(ZONES.into())));
-        postrouting.push(rule().within(Addressed, server.into(), true).then(Verdict::Goto(SOURCES.into())));
+        track.push(rule().in_range(Destination, server.into()).then(Verdict::Goto(ZONES.into())));
+        postrouting.push(rule().in_range(Addressed, server.into()).then(Verdict::Goto(SOURCES.into())));
     }
     // Otherwise a pod with a hostPort of 53 would get the forwarder's queries to the cache, and could answer them.
     let mut untranslated = vec![query_to(packet_path::forwarder(family).ip(), Protocol::Udp)];
@@ -242,7 +242,7 @@ fn upstream_chains(Settings { family, cluster_dns, cache, .. }: Settings) -> [Ch
 
 /// They give a tagged socket's packets the pod's address. Conntrack then brings the replies back to the node.
 fn tag_chains(family: Family, tags: &BTreeMap<IpAddr, Tag>) -> [Chain; 2] {
-    let zone = |tag: &Tag| Rule::new(family).has_priority(tag.priority()).set_zone(tag.zone(), true);
+    let zone = |tag: &Tag| Rule::new(family).has_priority(tag.priority()).set_original_zone(tag.zone());
     // A proxy may have marked the packet for masquerading, and a tunnel's outer packet would inherit that mark.
     let source =
         |(&pod, tag): (&IpAddr, &Tag)| Rule::new(family).in_zone(tag.zone()).replace_mark(0).translate_source_to(pod);

@@ -56,8 +56,8 @@ fn chains(family: Family) -> Vec<Chain> {
     let rule = || Rule::new(family);
     let loopback = family.loopback_range();
     let dispatch = || rule().local(Destination).then(Verdict::Goto("dispatch".into()));
-    let skip_loopback = || rule().within(Destination, loopback, true).then(Verdict::Return);
-    let hairpin = rule().translated().member(&HAIRPINS, HAIRPINS.key, true).masquerade();
+    let skip_loopback = || rule().in_range(Destination, loopback).then(Verdict::Return);
+    let hairpin = rule().translated().in_set(&HAIRPINS, HAIRPINS.key).masquerade();
     let mut output = vec![dispatch()];
     let mut postrouting = vec![hairpin];
     let mut chains = Vec::new();
@@ -65,8 +65,8 @@ fn chains(family: Family) -> Vec<Chain> {
         // Links of pods with hostPorts have `route_localnet`, which must not open the node's loopback to them.
         Family::V4 => {
             let pods = format!("{POD_LINK_PREFIX}*");
-            postrouting.push(rule().within(Source, loopback, true).leaves_on(&pods).masquerade());
-            let forged = |address| rule().within(address, loopback, true).arrives_on(&pods, true).then(Verdict::Drop);
+            postrouting.push(rule().in_range(Source, loopback).leaves_on(&pods).masquerade());
+            let forged = |address| rule().in_range(address, loopback).arrives_on(&pods).then(Verdict::Drop);
             chains.push(Chain::filter(
                 "guard-loopback",
                 Hook::Prerouting,

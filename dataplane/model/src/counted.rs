@@ -2,12 +2,19 @@ use std::hash::Hash;
 
 use ahash::HashMap;
 
+/// A change to a member's number of references.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reference {
+    Take,
+    Drop,
+}
+
 /// A reference-counted set that tracks which members were added and removed.
 #[derive(Debug)]
 pub(crate) struct Counted<T> {
     holders: HashMap<T, u32>,
-    /// Members added (`true`) or removed since the last [`settle`](Self::settle).
-    moved: HashMap<T, bool>,
+    /// The members that got their first reference, or lost their last, since the last [`settle`](Self::settle).
+    moved: HashMap<T, Reference>,
 }
 
 impl<T> Default for Counted<T> {
@@ -23,7 +30,7 @@ impl<T: Clone + Eq + Hash> Counted<T> {
         *holders += 1;
         let first = *holders == 1;
         if first {
-            self.note(member, true);
+            self.note(member, Reference::Take);
         }
         first
     }
@@ -35,19 +42,22 @@ impl<T: Clone + Eq + Hash> Counted<T> {
         let last = *holders == 0;
         if last {
             self.holders.remove(member);
-            self.note(member, false);
+            self.note(member, Reference::Drop);
         }
         last
     }
 
     /// Takes or drops a reference, and returns whether that added or removed the member.
-    pub fn adjust(&mut self, member: &T, hold: bool) -> bool {
-        if hold { self.hold(member) } else { self.release(member) }
+    pub fn adjust(&mut self, member: &T, change: Reference) -> bool {
+        match change {
+            Reference::Take => self.hold(member),
+            Reference::Drop => self.release(member),
+        }
     }
 
-    fn note(&mut self, member: &T, came: bool) {
+    fn note(&mut self, member: &T, change: Reference) {
         if self.moved.remove(member).is_none() {
-            self.moved.insert(member.clone(), came);
+            self.moved.insert(member.clone(), change);
         }
     }
 
@@ -62,11 +72,14 @@ impl<T: Clone + Eq + Hash> Counted<T> {
 
     /// The members added, and the members removed, since the last call.
     pub fn settle(&mut self) -> [Vec<T>; 2] {
-        let mut came = Vec::new();
-        let mut went = Vec::new();
-        for (member, is_held) in std::mem::take(&mut self.moved) {
-            if is_held { &mut came } else { &mut went }.push(member);
+        let mut added = Vec::new();
+        let mut removed = Vec::new();
+        for (member, change) in std::mem::take(&mut self.moved) {
+            match change {
+                Reference::Take => added.push(member),
+                Reference::Drop => removed.push(member),
+            }
         }
-        [came, went]
+        [added, removed]
     }
 }

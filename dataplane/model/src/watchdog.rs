@@ -6,7 +6,7 @@ pub const PROBE_PERIOD: Duration = Duration::from_millis(100);
 /// Together with the probe period, this detects a hang within 400 ms.
 pub const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
 /// The consecutive answers needed before traffic returns, so that a flapping cache gets none.
-const PROOF: u32 = 10;
+const ANSWERS_TO_RECOVER: u32 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -21,18 +21,17 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    pub fn new(trusted: bool) -> Self {
-        Self { answers: if trusted { PROOF } else { 0 } }
-    }
+    pub const TRUSTING: Self = Self { answers: ANSWERS_TO_RECOVER };
+    pub const DISTRUSTING: Self = Self { answers: 0 };
 
     pub fn trusts(self) -> bool {
-        self.answers == PROOF
+        self.answers == ANSWERS_TO_RECOVER
     }
 
     /// Says whether that changed [`trusts`](Self::trusts).
     pub fn observe(&mut self, probe: Result<(), Fault>) -> bool {
         let before = self.trusts();
-        self.answers = if probe.is_ok() { PROOF.min(self.answers + 1) } else { 0 };
+        self.answers = if probe.is_ok() { ANSWERS_TO_RECOVER.min(self.answers + 1) } else { 0 };
         before != self.trusts()
     }
 }

@@ -87,7 +87,7 @@ proptest! {
 
     #[test]
     fn the_cache_is_trusted_only_after_ten_answers_in_a_row(probes in vec(prop::bool::weighted(0.9), 1..60)) {
-        let mut watchdog = Watchdog::new(false);
+        let mut watchdog = Watchdog::DISTRUSTING;
         for &answered in &probes {
             watchdog.observe(if answered { Ok(()) } else { Err(Fault::Hung) });
         }

@@ -30,7 +30,7 @@ fn apply(planner: &mut Planner, change: &Change) {
         Change::Policy(name, Some(policy)) => planner.set_policy(name, policy),
         Change::Policy(name, None) => {
             planner.delete_policy(&name);
-            planner.settle_policy(&name, false);
+            planner.settle_policy(&name);
         }
         Change::Lease(lease) => planner.set_leases(
             lease.map(|(host, pod)| (ip(Family::V4, 244, host), LeaseHolder { pod, uid: None })).into_iter().collect(),
@@ -306,7 +306,8 @@ fn a_namespaces_successor_is_free_of_its_policies() {
     );
     planner.set_policy(name.clone(), Policy { rules: [Some(Vec::new()), None], ..Policy::default() });
     planner.delete_policy(&name);
-    planner.settle_policy(&name, true);
+    planner.note_terminating(name.namespace());
+    planner.settle_policy(&name);
     planner.plan();
     assert!(!allows(&planner, remote(0), ip(Family::V4, 244, 1)));
     planner.set_namespace("a", Some(Namespace { uid: "new".into(), ..Namespace::default() }));

@@ -85,7 +85,7 @@ impl Drops {
             let key = [Client, ClientPort, Server, ServerPort];
             let data = [Addressed, AddressedPort];
             rules.push(rule().translated().record_with(&ADDRESSED, &key, &data, KEPT_SECONDS));
-            rules.push(rule().replying(true).log(self.group, &(label(cause) + REPLY)).then(Verdict::Return));
+            rules.push(rule().in_reply_direction().log(self.group, &(label(cause) + REPLY)).then(Verdict::Return));
         }
         rules.push(rule().log(self.group, &label(cause)));
         rules

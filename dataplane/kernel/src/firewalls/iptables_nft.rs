@@ -32,7 +32,7 @@ fn rule(family: Family, opening: Opening) -> Rule {
     let rule = Rule::new(family);
     let pods = format!("{POD_LINK_PREFIX}*");
     let rule = match opening {
-        Opening::FromPods => rule.arrives_on(&pods, true),
+        Opening::FromPods => rule.arrives_on(&pods),
         Opening::ToPods => rule.leaves_on(&pods),
         Opening::Port(protocol, _) => rule.iptables_protocol(protocol),
         Opening::Established | Opening::Marked(_) => rule,

@@ -74,17 +74,17 @@ fn decode(
             "lookup" => {
                 let operand = operand();
                 let entries = Element::ranges(elements(it.text(1).unwrap_or_default())?);
-                let within = |ranges, wanted| operand.map_or(Condition::Unknown, |it| it.within(ranges, wanted));
+                let within = |ranges| operand.map_or(Condition::Unknown, |it| it.within(ranges));
                 if integer(it, 3) == Some(libc::NFT_REG_VERDICT) {
                     let entry = |(range, action)| Rule {
                         id,
-                        conditions: [&conditions[..], &[within(vec![range], true)]].concat(),
+                        conditions: [&conditions[..], &[within(vec![range])]].concat(),
                         action,
                     };
                     return Ok(entries.into_iter().map(entry).collect());
                 }
                 let is_inverted = integer(it, 5).is_some_and(|flags| flags & libc::NFT_LOOKUP_F_INV != 0);
-                conditions.push(within(entries.into_iter().map(|(range, _)| range).collect(), !is_inverted));
+                conditions.push(within(entries.into_iter().map(|(range, _)| range).collect()).inverted_if(is_inverted));
             }
             "match" => conditions.extend(extension(it).map_or(vec![Condition::Unknown], |it| it.conditions())),
             "target" => action = extension(it).map_or(Action::Continue, |target| target.action()),
@@ -152,11 +152,11 @@ impl Operand {
             libc::NFT_CMP_GTE | libc::NFT_CMP_LT => (first..=u128::MAX, operator == libc::NFT_CMP_GTE),
             _ => (0..=first, operator == libc::NFT_CMP_LTE),
         };
-        Some(Self { mask: self.mask & leading(bytes.len()), ..self }.within(vec![range], wanted))
+        Some(Self { mask: self.mask & leading(bytes.len()), ..self }.within(vec![range]).inverted_if(!wanted))
     }
 
-    fn within(self, ranges: Vec<Range>, wanted: bool) -> Condition {
-        Condition::Compare { field: self.field, mask: self.mask, ranges, wanted }
+    fn within(self, ranges: Vec<Range>) -> Condition {
+        Condition::Compare { field: self.field, mask: self.mask, ranges, wanted: true }
     }
 }
 

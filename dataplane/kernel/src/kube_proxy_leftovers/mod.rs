@@ -36,6 +36,12 @@ const CHAINS: [&str; 17] = [
 /// These keep clients from the node's own ports on a Service's address, so they stay while `kube-ipvs0` has any.
 const IPVS_GUARDS: [&str; 2] = ["IPVS-FILTER", "IPVS-OUT-FILTER"];
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Action {
+    Find,
+    Remove,
+}
+
 /// The chains with these names after `KUBE-`, except those that another chain jumps to or a firewall needs.
 /// A name that ends in `*` is a prefix.
 fn removable<'a>(chains: &'a [Chain], names: &[&str]) -> HashSet<&'a str> {
@@ -63,7 +69,7 @@ fn removable<'a>(chains: &'a [Chain], names: &[&str]) -> HashSet<&'a str> {
 /// Names the tables in which kube-proxy has rules.
 pub fn find(nftables: &Nftables, family: Family) -> Result<Vec<String>, Error> {
     let own = nftables.exists(TableId { family, name: TABLE })?.then(|| own_table(family));
-    Ok(own.into_iter().chain(visit(nftables, family, &CHAINS, false)?).collect())
+    Ok(own.into_iter().chain(visit(nftables, family, &CHAINS, Action::Find)?).collect())
 }
 
 /// Removes kube-proxy's rules, and names the tables that had some.
@@ -77,28 +83,29 @@ fn own_table(family: Family) -> String {
 }
 
 fn remove_chains(nftables: &Nftables, family: Family, names: &[&str]) -> Result<Vec<String>, Error> {
-    visit(nftables, family, names, true)
+    visit(nftables, family, names, Action::Remove)
 }
 
-fn visit(nftables: &Nftables, family: Family, names: &[&str], remove: bool) -> Result<Vec<String>, Error> {
+fn visit(nftables: &Nftables, family: Family, names: &[&str], action: Action) -> Result<Vec<String>, Error> {
     let mut places = Vec::new();
     for name in IPTABLES {
-        if in_nftables(nftables, TableId { family, name }, names, remove)? {
+        if in_nftables(nftables, TableId { family, name }, names, action)? {
             places.push(format!("iptables-nft table {name} ({family})"));
         }
         let Some(table) = LegacyTable::read(family, name)? else { continue };
         let chains = table.chains();
-        if let removable = removable(&chains, names)
-            && !removable.is_empty()
-        {
-            remove.then(|| table.write_without(&removable)).transpose()?;
+        let removable = removable(&chains, names);
+        if !removable.is_empty() {
+            if action == Action::Remove {
+                table.write_without(&removable)?;
+            }
             places.push(format!("iptables-legacy table {name} ({family})"));
         }
     }
     Ok(places)
 }
 
-fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], remove: bool) -> Result<bool, Error> {
+fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], action: Action) -> Result<bool, Error> {
     let listed = nftables.chains(family_number(table.family))?.into_iter().filter(|chain| chain.table == table.name);
     let mut chains: Vec<_> = listed
         .map(|it| Chain {
@@ -120,7 +127,7 @@ fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], remove: bool
     }
     let removable = removable(&chains, names);
     let mut batch = Batch::new(table);
-    if remove {
+    if action == Action::Remove {
         let entrances = jumps.iter().filter(|jump| removable.contains(&*jump.to) && !removable.contains(&*jump.from));
         entrances.for_each(|jump| batch.delete_rule(&jump.from, jump.handle));
         removable.iter().for_each(|name| batch.flush_chain(name));

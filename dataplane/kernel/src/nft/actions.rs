@@ -29,10 +29,13 @@ impl Rule {
         self.push("counter", [])
     }
 
-    pub fn set_mark(self, bits: u32, on: bool) -> Self {
-        self.meta(libc::NFT_META_MARK, REGISTER)
-            .mask(Value::EMPTY.number(!bits), on.then(|| Value::EMPTY.number(bits)))
-            .store_mark()
+    pub fn set_mark(self, bits: u32) -> Self {
+        let mark = self.meta(libc::NFT_META_MARK, REGISTER);
+        mark.mask(Value::EMPTY.number(!bits), Some(Value::EMPTY.number(bits))).store_mark()
+    }
+
+    pub fn clear_mark(self, bits: u32) -> Self {
+        self.meta(libc::NFT_META_MARK, REGISTER).mask(Value::EMPTY.number(!bits), None).store_mark()
     }
 
     pub fn replace_mark(self, mark: u32) -> Self {
@@ -47,10 +50,18 @@ impl Rule {
     }
 
     /// The first zone that a packet is given stays.
-    pub fn set_zone(self, zone: u16, original_direction_only: bool) -> Self {
-        let mut attributes =
-            vec![number(NFTNL_EXPR_CT_KEY, libc::NFT_CT_ZONE as u32), number(NFTNL_EXPR_CT_SREG, REGISTER)];
-        attributes.extend(original_direction_only.then(|| bytes(NFTNL_EXPR_CT_DIR, &[ORIGINAL])));
+    pub fn set_zone(self, zone: u16) -> Self {
+        let attributes = [number(NFTNL_EXPR_CT_KEY, libc::NFT_CT_ZONE as u32), number(NFTNL_EXPR_CT_SREG, REGISTER)];
+        self.constant(REGISTER, &zone.to_ne_bytes()).push("ct", attributes)
+    }
+
+    /// As [`set_zone`](Self::set_zone), but the replies stay in zone 0.
+    pub fn set_original_zone(self, zone: u16) -> Self {
+        let attributes = [
+            number(NFTNL_EXPR_CT_KEY, libc::NFT_CT_ZONE as u32),
+            number(NFTNL_EXPR_CT_SREG, REGISTER),
+            bytes(NFTNL_EXPR_CT_DIR, &[ORIGINAL]),
+        ];
         self.constant(REGISTER, &zone.to_ne_bytes()).push("ct", attributes)
     }
 

@@ -29,7 +29,7 @@ impl Rule {
     }
 
     fn has_priority_bits(self, mask: u32, bits: u32) -> Self {
-        self.load(&[Field::Scratch]).mask(Value::EMPTY.number(mask), None).compare(Value::EMPTY.number(bits), true)
+        self.load(&[Field::Scratch]).mask(Value::EMPTY.number(mask), None).equals(Value::EMPTY.number(bits))
     }
 
     /// Flips these bits in the first byte of the destination. It mends the IP header's checksum, and no other.

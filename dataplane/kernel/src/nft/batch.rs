@@ -50,8 +50,12 @@ impl Batch {
         Self { table, bytes, encoder, operations, deletes_table: false, follows_piece: false, hooks, deleted_chains }
     }
 
-    pub fn add_table(&mut self, locked: bool) {
-        self.add_table_with_flags(if locked { LOCKED } else { 0 });
+    pub fn add_table(&mut self) {
+        self.add_table_with_flags(0);
+    }
+
+    pub fn add_locked_table(&mut self) {
+        self.add_table_with_flags(LOCKED);
     }
 
     /// Setting the flags, even to zero, reactivates a table that another program made dormant.

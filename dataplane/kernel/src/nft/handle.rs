@@ -66,7 +66,7 @@ impl Nftables {
     /// [installed](Self::install).
     pub fn lock_tables(&self) -> bool {
         let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
-        batch.add_table(true);
+        batch.add_locked_table();
         self.0.locks_tables.store(self.dry_run(batch).is_ok(), Relaxed);
         self.locks_tables()
     }
@@ -80,7 +80,7 @@ impl Nftables {
         *self.0.can_log.get_or_init(|| {
             let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
             let meter = Set::new("meter", &[Field::Link], Holds::Records);
-            batch.add_table(false);
+            batch.add_table();
             batch.add_set(&meter);
             batch.add_chains(&[Chain::plain("log", [Rule::new(Family::V4).exceeds(&meter, 1, 1).log(1, "trial")])]);
             self.dry_run(batch).is_ok()
@@ -160,7 +160,7 @@ impl Nftables {
     /// Says whether the kernel would take these chains, and changes nothing.
     pub(crate) fn try_chains(&self, family: Family, chains: &[Chain]) -> Result<(), Error> {
         let mut batch = Batch::new(TableId { family, name: TRIAL });
-        batch.add_table(false);
+        batch.add_table();
         batch.add_chains(chains);
         self.dry_run(batch)
     }

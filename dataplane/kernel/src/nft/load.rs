@@ -26,7 +26,7 @@ impl Nftables {
     ) -> Result<(), Error> {
         let (hooks, plain): (Vec<_>, Vec<_>) = chains.iter().cloned().partition(Chain::is_base);
         let mut batch = Batch::new(table);
-        batch.add_table(self.locks_tables());
+        batch.add_table_with_flags(self.lock_flags());
         sets.iter().for_each(|set| batch.add_set(set));
         batch.add_chains(&plain);
         thread::scope(|scope| {
@@ -118,12 +118,16 @@ impl Nftables {
         Ok(leftovers)
     }
 
+    fn lock_flags(&self) -> u32 {
+        if self.locks_tables() { LOCKED } else { 0 }
+    }
+
     /// Wakes a dormant table, and locks one that an earlier agent had locked. Returns the flags to write the table with,
     /// since the kernel would not take every one of them off.
     ///
     /// This needs a commit of its own, since the kernel adds no base chain in a commit that changes a table's flags.
     fn take_over(&self, table: TableId) -> Result<u32, Error> {
-        let lock: u32 = if self.locks_tables() { LOCKED } else { 0 };
+        let lock: u32 = self.lock_flags();
         let Some(old) = self.table_flags(table)? else { return Ok(lock) };
         let awake: u32 = old & !DORMANT;
         let new: u32 = if old & PERSISTENT != 0 { awake | lock } else { awake };
@@ -150,7 +154,7 @@ impl Nftables {
         let create = |table| {
             let mut batch = Batch::new(table);
             batch.delete_table();
-            batch.add_table(self.locks_tables());
+            batch.add_table_with_flags(self.lock_flags());
             fill(&mut batch);
             self.commit(batch)?;
             // Hook the chains in a second commit, since an interval set takes effect slightly after its commit's rules.

@@ -33,12 +33,16 @@ const TPROXY_ADDRESS: u32 = 2;
 const TPROXY_PORT: u32 = 3;
 
 impl Rule {
-    pub fn within(self, address: Field, range: IpNet, wanted: bool) -> Self {
-        self.load(&[address]).mask(range.netmask().into(), None).compare(range.network().into(), wanted)
+    pub fn in_range(self, address: Field, range: IpNet) -> Self {
+        self.load_network(address, range).equals(range.network().into())
+    }
+
+    pub fn not_in_range(self, address: Field, range: IpNet) -> Self {
+        self.load_network(address, range).differs_from(range.network().into())
     }
 
     pub fn protocol(self, protocol: Protocol) -> Self {
-        self.load(&[Field::Protocol]).compare(Value::of(&[protocol.number()]), true)
+        self.load(&[Field::Protocol]).equals(Value::of(&[protocol.number()]))
     }
 
     /// Like [`protocol`](Self::protocol), and tells iptables' matches of that protocol that it has been checked.
@@ -56,14 +60,14 @@ impl Rule {
     pub fn ports(self, port: Field, range: RangeInclusive<u16>) -> Self {
         let [first, last] = [range.start(), range.end()].map(|port| Value::of(&port.to_be_bytes()));
         match self.load(&[port]) {
-            rule if range.start() == range.end() => rule.compare(first, true),
+            rule if range.start() == range.end() => rule.equals(first),
             rule => rule.relate(libc::NFT_CMP_GTE, first).relate(libc::NFT_CMP_LTE, last),
         }
     }
 
     /// Of any protocol. This is the cheapest match there is, and so suits a chain's early exit.
     pub fn other_port_than(self, port: Field, number: u16) -> Self {
-        self.load(&[port]).compare(Value::of(&number.to_be_bytes()), false)
+        self.load(&[port]).differs_from(Value::of(&number.to_be_bytes()))
     }
 
     /// An IPv6 neighbour solicitation or advertisement that no router has forwarded.
@@ -72,9 +76,9 @@ impl Rule {
         const SOLICITATION: u8 = 135;
         const ADVERTISEMENT: u8 = 136;
         self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, HOP_LIMIT, 1, REGISTER)
-            .compare(Value::of(&[u8::MAX]), true)
+            .equals(Value::of(&[u8::MAX]))
             .load(&[Field::Protocol])
-            .compare(Value::of(&[libc::IPPROTO_ICMPV6 as u8]), true)
+            .equals(Value::of(&[libc::IPPROTO_ICMPV6 as u8]))
             .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1, REGISTER)
             .relate(libc::NFT_CMP_GTE, Value::of(&[SOLICITATION]))
             .relate(libc::NFT_CMP_LTE, Value::of(&[ADVERTISEMENT]))
@@ -82,51 +86,57 @@ impl Rule {
 
     /// A UDP datagram that holds a VXLAN header with this id.
     pub fn vxlan(self, id: u32) -> Self {
-        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 12, 3, REGISTER)
-            .compare(Value::of(&id.to_be_bytes()[1..]), true)
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 12, 3, REGISTER).equals(Value::of(&id.to_be_bytes()[1..]))
     }
 
-    pub fn one_time_in(self, count: u32, wanted: bool) -> Self {
-        self.load(&[Field::Number { from: 0, count }]).compare(Value::EMPTY.number(0), wanted)
+    /// Matches all but one packet in `count`, at random.
+    pub fn except_one_in(self, count: u32) -> Self {
+        self.load(&[Field::Number { from: 0, count }]).differs_from(Value::EMPTY.number(0))
     }
 
     /// The address is one of this node's.
     pub fn local(self, address: Field) -> Self {
         self.fib(FIB_ADDRESS_TYPE, if address == Field::Source { FIB_SOURCE } else { FIB_DESTINATION })
-            .compare(Value::EMPTY.number(libc::RTN_LOCAL.into()), true)
+            .equals(Value::EMPTY.number(libc::RTN_LOCAL.into()))
     }
 
     /// A name that ends in `*` is a prefix.
-    pub fn arrives_on(self, name: &str, wanted: bool) -> Self {
-        self.meta(libc::NFT_META_IIFNAME, REGISTER).compare(link_name(name), wanted)
+    pub fn arrives_on(self, name: &str) -> Self {
+        self.meta(libc::NFT_META_IIFNAME, REGISTER).equals(link_name(name))
+    }
+
+    pub fn does_not_arrive_on(self, name: &str) -> Self {
+        self.meta(libc::NFT_META_IIFNAME, REGISTER).differs_from(link_name(name))
     }
 
     pub fn leaves_on(self, name: &str) -> Self {
-        self.meta(libc::NFT_META_OIFNAME, REGISTER).compare(link_name(name), true)
+        self.meta(libc::NFT_META_OIFNAME, REGISTER).equals(link_name(name))
     }
 
     pub fn leaves_on_index(self, link: u32) -> Self {
-        self.meta(libc::NFT_META_OIF, REGISTER).compare(Value::EMPTY.number(link), true)
+        self.meta(libc::NFT_META_OIF, REGISTER).equals(Value::EMPTY.number(link))
     }
 
     /// On the postrouting hook: the packet has come in on a link.
     pub fn forwarded(self) -> Self {
-        self.load(&[Field::Link]).compare(Value::EMPTY.number(0), false)
+        self.load(&[Field::Link]).differs_from(Value::EMPTY.number(0))
     }
 
     /// The packet's route does not lead into IPsec.
     pub fn outside_ipsec(self) -> Self {
         let attributes = [number(NFTNL_EXPR_RT_KEY, ROUTE_HAS_IPSEC), number(NFTNL_EXPR_RT_DREG, REGISTER)];
-        self.push("rt", attributes).compare(Value::of(&[0]), true)
+        self.push("rt", attributes).equals(Value::of(&[0]))
     }
 
     /// A TCP segment whose only flag is ACK. The pointer comes first, since it is the cheapest to compare.
     pub fn bare_ack_with_urgent_pointer(self, pointer: u16) -> Self {
-        let at = |rule: Self, offset, bytes: &[u8]| {
-            rule.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, bytes.len() as u32, REGISTER)
-                .compare(Value::of(bytes), true)
-        };
-        at(at(self, 18, &pointer.to_be_bytes()).protocol(Protocol::Tcp), 13, &[TCP_ACK])
+        const URGENT_POINTER: u32 = 18;
+        const FLAGS: u32 = 13;
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, URGENT_POINTER, 2, REGISTER)
+            .equals(Value::from(pointer))
+            .protocol(Protocol::Tcp)
+            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, FLAGS, 1, REGISTER)
+            .equals(Value::of(&[TCP_ACK]))
     }
 
     pub fn marked(self, bits: u32) -> Self {
@@ -138,7 +148,7 @@ impl Rule {
     }
 
     pub fn unmarked(self) -> Self {
-        self.meta(libc::NFT_META_MARK, REGISTER).compare(Value::EMPTY.number(0), true)
+        self.meta(libc::NFT_META_MARK, REGISTER).equals(Value::EMPTY.number(0))
     }
 
     /// Conntrack has seen packets in both directions, and needs to see no more: no helper, such as FTP's, reads the
@@ -153,12 +163,12 @@ impl Rule {
     }
 
     /// The packet is its connection's first.
-    pub fn opening(self) -> Self {
+    pub fn unconfirmed(self) -> Self {
         self.status(CONFIRMED, 0)
     }
 
     /// An earlier packet of its connection has passed every chain.
-    pub fn open(self) -> Self {
+    pub fn confirmed(self) -> Self {
         self.status(CONFIRMED, CONFIRMED)
     }
 
@@ -171,9 +181,12 @@ impl Rule {
         self.status(DESTINATION_TRANSLATED, 0)
     }
 
-    pub fn replying(self, wanted: bool) -> Self {
-        let direction = Value::of(&[if wanted { REPLY } else { ORIGINAL }]);
-        self.tracked(libc::NFT_CT_DIRECTION, None, REGISTER).compare(direction, true)
+    pub fn in_original_direction(self) -> Self {
+        self.tracked(libc::NFT_CT_DIRECTION, None, REGISTER).equals(Value::of(&[ORIGINAL]))
+    }
+
+    pub fn in_reply_direction(self) -> Self {
+        self.tracked(libc::NFT_CT_DIRECTION, None, REGISTER).equals(Value::of(&[REPLY]))
     }
 
     /// The packet belongs to no connection.
@@ -182,19 +195,23 @@ impl Rule {
     }
 
     /// Conntrack has looked at the packet and found no place for it, so it is not translated.
-    pub fn invalid(self, wanted: bool) -> Self {
+    pub fn invalid(self) -> Self {
+        self.tracked(libc::NFT_CT_STATE, None, REGISTER).has_bits(INVALID)
+    }
+
+    pub fn not_invalid(self) -> Self {
         let state = self.tracked(libc::NFT_CT_STATE, None, REGISTER);
-        state.mask(Value::EMPTY.number(INVALID), None).compare(Value::EMPTY.number(0), !wanted)
+        state.mask(Value::EMPTY.number(INVALID), None).equals(Value::EMPTY.number(0))
     }
 
     /// Also matches an ICMP error about such a connection.
     pub fn connection_protocol(self, protocol: Protocol) -> Self {
-        self.load(&[Field::ConnectionProtocol]).compare(Value::of(&[protocol.number()]), true)
+        self.load(&[Field::ConnectionProtocol]).equals(Value::of(&[protocol.number()]))
     }
 
     /// The connection's first packet was in this zone.
     pub fn in_zone(self, zone: u16) -> Self {
-        self.tracked(libc::NFT_CT_ZONE, Some(ORIGINAL), REGISTER).compare(Value::of(&zone.to_ne_bytes()), true)
+        self.tracked(libc::NFT_CT_ZONE, Some(ORIGINAL), REGISTER).equals(Value::of(&zone.to_ne_bytes()))
     }
 
     /// A transparent socket listens at `address`. It gets the packet if that is then translated to the same address.
@@ -205,25 +222,32 @@ impl Rule {
     }
 
     /// Matches if the reverse-path check fails: no route to the source uses the link that the packet came in on.
-    pub fn fails_reverse_path(self, wanted: bool) -> Self {
-        self.fib(FIB_LINK, FIB_SOURCE | FIB_ARRIVAL).compare(Value::EMPTY.number(0), wanted)
+    pub fn fails_reverse_path(self) -> Self {
+        self.fib(FIB_LINK, FIB_SOURCE | FIB_ARRIVAL).equals(Value::EMPTY.number(0))
+    }
+
+    pub fn passes_reverse_path(self) -> Self {
+        self.fib(FIB_LINK, FIB_SOURCE | FIB_ARRIVAL).differs_from(Value::EMPTY.number(0))
     }
 
     /// Matches a source that does not belong on the packet's link. A link-local one belongs on every link, though a new
     /// pod's first packets can come before the route that says so.
     pub fn has_forged_source(self) -> Self {
-        let unrouted = self.fails_reverse_path(true);
-        if unrouted.family == Family::V6 { unrouted.within(Field::Source, IPV6_LINK_LOCAL, false) } else { unrouted }
+        let unrouted = self.fails_reverse_path();
+        if unrouted.family == Family::V6 { unrouted.not_in_range(Field::Source, IPV6_LINK_LOCAL) } else { unrouted }
     }
 
-    pub fn member(self, set: &Set, key: &[Field], wanted: bool) -> Self {
-        let flags = if wanted { 0 } else { libc::NFT_LOOKUP_F_INV as u32 };
-        self.load(key).lookup(set, number(NFTNL_EXPR_LOOKUP_FLAGS, flags))
+    pub fn in_set(self, set: &Set, key: &[Field]) -> Self {
+        self.load(key).lookup(set, number(NFTNL_EXPR_LOOKUP_FLAGS, 0))
+    }
+
+    pub fn not_in_set(self, set: &Set, key: &[Field]) -> Self {
+        self.load(key).lookup(set, number(NFTNL_EXPR_LOOKUP_FLAGS, libc::NFT_LOOKUP_F_INV as u32))
     }
 
     /// Matches the packets of a socket that has this `SO_PRIORITY`.
     pub fn has_priority(self, priority: u32) -> Self {
-        self.meta(libc::NFT_META_PRIORITY, REGISTER).compare(Value::EMPTY.number(priority), true)
+        self.meta(libc::NFT_META_PRIORITY, REGISTER).equals(Value::EMPTY.number(priority))
     }
 
     /// Matches a UDP datagram that has more bytes than this, with its header.
@@ -233,14 +257,18 @@ impl Rule {
             .relate(libc::NFT_CMP_GT, Value::from(length))
     }
 
+    fn load_network(self, address: Field, range: IpNet) -> Self {
+        self.load(&[address]).mask(range.netmask().into(), None)
+    }
+
     /// Of the bits in `mask`, the connection's status has exactly `bits`.
     fn status(self, mask: u32, bits: u32) -> Self {
         let status = self.tracked(libc::NFT_CT_STATUS, None, REGISTER);
-        status.mask(Value::EMPTY.number(mask), None).compare(Value::EMPTY.number(bits), true)
+        status.mask(Value::EMPTY.number(mask), None).equals(Value::EMPTY.number(bits))
     }
 
     fn has_bits(self, bits: u32) -> Self {
-        self.mask(Value::EMPTY.number(bits), None).compare(Value::EMPTY.number(0), false)
+        self.mask(Value::EMPTY.number(bits), None).differs_from(Value::EMPTY.number(0))
     }
 
     fn fib(self, result: u32, flags: u32) -> Self {
@@ -256,8 +284,9 @@ impl Rule {
 }
 
 fn link_name(name: &str) -> Value {
-    let padded = || name.bytes().chain(std::iter::repeat(0)).take(libc::IFNAMSIZ).collect();
-    Value::of(
-        &name.strip_suffix('*').map_or_else(padded, |prefix| prefix.bytes().take(libc::IFNAMSIZ).collect::<Vec<_>>()),
-    )
+    let bytes: Vec<u8> = match name.strip_suffix('*') {
+        Some(prefix) => prefix.bytes().take(libc::IFNAMSIZ).collect(),
+        None => name.bytes().chain(std::iter::repeat(0)).take(libc::IFNAMSIZ).collect(),
+    };
+    Value::of(&bytes)
 }

@@ -132,8 +132,12 @@ impl Rule {
         self.push("bitwise", attributes)
     }
 
-    pub(super) fn compare(self, value: Value, equal: bool) -> Self {
-        self.relate(if equal { libc::NFT_CMP_EQ } else { libc::NFT_CMP_NEQ }, value)
+    pub(super) fn equals(self, value: Value) -> Self {
+        self.relate(libc::NFT_CMP_EQ, value)
+    }
+
+    pub(super) fn differs_from(self, value: Value) -> Self {
+        self.relate(libc::NFT_CMP_NEQ, value)
     }
 
     pub(super) fn relate(self, operator: i32, value: Value) -> Self {

@@ -15,7 +15,7 @@ const DELETE: u32 = 2;
 
 impl Rule {
     pub fn has_scratch(self) -> Self {
-        self.load(&[Field::Scratch]).compare(Value::EMPTY.number(0), false)
+        self.load(&[Field::Scratch]).differs_from(Value::EMPTY.number(0))
     }
 
     /// Keeps the present number as [`Field::Held`], for the rest of this rule.

@@ -188,35 +188,35 @@ fn hooks(
     // Check forwarded packets too, since masquerading would give them this Node's address. Drop DNATed packets as well,
     // since another Node may have masqueraded them.
     let intruders = [
-        to_tunnel_port().vxlan(tunnel::NETWORK_ID).member(&nodes, &[Source], false),
+        to_tunnel_port().vxlan(tunnel::NETWORK_ID).not_in_set(&nodes, &[Source]),
         to_tunnel_port().vxlan(tunnel::NETWORK_ID).translated(),
     ];
     let intruders = intruders.map(|rule| rule.then(Verdict::Goto(Forgery::Tunnel.chain())));
     // Exempt tunnel traffic between Nodes from DNAT, or a Service or a hostPort on that port would capture it.
-    let between_nodes = |port| to_port(port).member(&nodes, &[Source], true).member(&nodes, &[Destination], true);
+    let between_nodes = |port| to_port(port).in_set(&nodes, &[Source]).in_set(&nodes, &[Destination]);
     let ports = inputs.sealed.iter().map(|sealed| sealed.port).chain([*tunnel_port]);
     let between_nodes = Vec::from_iter(ports.map(|port| between_nodes(port).keep_destination()));
     // Nearly every packet leaves the forward chain at its first rule.
-    let ordinary = rule().other_port_than(Port, *tunnel_port).invalid(false).then(Verdict::Accept);
+    let ordinary = rule().other_port_than(Port, *tunnel_port).not_invalid().then(Verdict::Accept);
     let mut forward = [&[ordinary], &intruders[..]].concat();
     let mut masquerade = Vec::new();
     let mut chains = Vec::from_iter(sealing.iter().flat_map(|sealing| sealing.chains(Forgery::Tunnel.chain())));
     if let Some(own) = *own_range {
-        let leaves_cluster = |rule: Rule| rule.within(Source, own, true).member(&exempt.set(), &[Destination], false);
+        let leaves_cluster = |rule: Rule| rule.in_range(Source, own).not_in_set(&exempt.set(), &[Destination]);
         // Replies come back through the tunnel only if the source is in this node's pod range.
-        let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).within(Source, own, false);
+        let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).not_in_range(Source, own);
         chains.extend(sealing.iter().map(|it| it.translations(leaves_cluster(rule()), inputs.own_address, own)));
         masquerade.extend(match masquerade_ports {
             MasqueradePorts::Random => vec![leaves_cluster(rule()).masquerade()],
             // A pod that could choose its port towards a Node could take the tunnel's, and get that Node's packets.
             MasqueradePorts::Keep => vec![
-                leaves_cluster(rule()).member(&nodes, &[Destination], true).masquerade(),
+                leaves_cluster(rule()).in_set(&nodes, &[Destination]).masquerade(),
                 leaves_cluster(rule()).masquerade_keeping_ports(),
             ],
         });
         masquerade.push(enters_tunnel(rule()).masquerade());
         // NAT skips an invalid packet, which would then leave with its own source.
-        let leaks = [leaves_cluster(rule().invalid(true)), enters_tunnel(rule().invalid(true))];
+        let leaks = [leaves_cluster(rule().invalid()), enters_tunnel(rule().invalid())];
         forward.extend(leaks.map(|rule| rule.then(Verdict::Goto(UNTRANSLATABLE.into()))));
     }
     // The backstop's rules share a chain with the checks, so that no packet meets one without the other.
@@ -225,9 +225,9 @@ fn hooks(
     let sources = [rule().release(held::FOR_SOURCE_CHECK)].into_iter().chain(checks);
     let stamp = to_tunnel_port().vxlan(tunnel::NETWORK_ID).replace_priority(stamp::TUNNEL);
     // NAT chains see only the packets that would make an entry.
-    let is_over = |role, end| rule().member(&over_share(role), &[end], true);
+    let is_over = |role, end| rule().in_set(&over_share(role), &[end]);
     let refuse = |rule: Rule| rule.then(Verdict::Goto(OVER_SHARE.into()));
-    let from_afar = is_over(Role::Server, Destination).forwarded().arrives_on(&format!("{POD_LINK_PREFIX}*"), false);
+    let from_afar = is_over(Role::Server, Destination).forwarded().does_not_arrive_on(&format!("{POD_LINK_PREFIX}*"));
     let arriving = [refuse(is_over(Role::Client, Source))].into_iter().chain(between_nodes.clone());
     chains.extend([
         Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, sources),
@@ -246,24 +246,24 @@ fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Range
     let TableInputs { own_range, tunnelled, excluded, .. } = inputs;
     let rule = || Rule::new(family);
     let check = |rule: Rule| rule.has_forged_source().then(Verdict::Goto(Forgery::Source.chain()));
-    let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true);
-    let of_pod_ranges = rule().member(&own_and_tunnelled.set(), &[Source], true);
+    let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"));
+    let of_pod_ranges = rule().in_set(&own_and_tunnelled.set(), &[Source]);
 
     // A prefix is much cheaper to match than a set.
     let of_other_ranges = match own_range {
-        Some(own) if tunnelled.is_empty() => rule().within(Source, *own, false),
-        _ => rule().member(&own_and_tunnelled.set(), &[Source], false),
+        Some(own) if tunnelled.is_empty() => rule().not_in_range(Source, *own),
+        _ => rule().not_in_set(&own_and_tunnelled.set(), &[Source]),
     };
     let mut rules = vec![
         // These two only save time: they let out nearly all packets, and none that a later rule would drop.
-        rule().arrives_on(OUR_LINKS, true).fails_reverse_path(false).then(Verdict::Accept),
-        of_other_ranges.arrives_on(OUR_LINKS, false).then(Verdict::Accept),
+        rule().arrives_on(OUR_LINKS).passes_reverse_path().then(Verdict::Accept),
+        of_other_ranges.does_not_arrive_on(OUR_LINKS).then(Verdict::Accept),
         check(pods()),
         pods().then(Verdict::Accept),
         check(of_pod_ranges),
     ];
     // An excluded Node replies through the tunnel, with its Node address as the source.
-    rules.extend(excluded.iter().map(|&range| rule().within(Source, range, true).then(Verdict::Accept)));
-    rules.push(check(rule().arrives_on(tunnel::LINKS, true).member(&own_and_tunnelled.set(), &[Source], false)));
+    rules.extend(excluded.iter().map(|&range| rule().in_range(Source, range).then(Verdict::Accept)));
+    rules.push(check(rule().arrives_on(tunnel::LINKS).not_in_set(&own_and_tunnelled.set(), &[Source])));
     rules
 }

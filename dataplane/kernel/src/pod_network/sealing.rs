@@ -41,14 +41,14 @@ impl Sealing {
 
     /// WireGuard has checked the sources of its own packets. A pod's are left to the checks that follow.
     pub fn source_checks(&self) -> impl Iterator<Item = Rule> {
-        let arrives = || self.rule().arrives_on(LINK, true);
+        let arrives = || self.rule().arrives_on(LINK);
         let inbound_nat = self
             .nat
-            .map(|(public, private)| arrives().within(Destination, public.into(), true).rewrite(Destination, private));
-        let claims_range = self.rule().member(&self.ranges.set(), &[Source], true);
+            .map(|(public, private)| arrives().in_range(Destination, public.into()).rewrite(Destination, private));
+        let claims_range = self.rule().in_set(&self.ranges.set(), &[Source]);
         inbound_nat.into_iter().chain([
             arrives().then(Verdict::Accept),
-            claims_range.arrives_on(&pod_links(), false).then(Verdict::Goto(UNENCRYPTED.into())),
+            claims_range.does_not_arrive_on(&pod_links()).then(Verdict::Goto(UNENCRYPTED.into())),
         ])
     }
 
@@ -56,9 +56,9 @@ impl Sealing {
     pub fn translations(&self, leaves_cluster: Rule, own_address: Option<IpAddr>, own_range: IpNet) -> Chain {
         let own_address = self.nat.map(|(_, private)| private).or(own_address);
         // The peer accepts no stranger's address.
-        let stranger = || self.rule().leaves_on(LINK).within(Source, own_range, false);
+        let stranger = || self.rule().leaves_on(LINK).not_in_range(Source, own_range);
         // Towards a Node, the address that they have outside WireGuard too, so that connections outlive a switch.
-        let to_nodes = [leaves_cluster.leaves_on(LINK), stranger().member(&self.nodes.set(), &[Destination], true)];
+        let to_nodes = [leaves_cluster.leaves_on(LINK), stranger().in_set(&self.nodes.set(), &[Destination])];
         let to_nodes = to_nodes.into_iter().filter_map(|rule| Some(rule.translate_source_to(own_address?)));
         Chain::nat(
             "wireguard-postrouting",
@@ -71,35 +71,35 @@ impl Sealing {
     /// `forged` is the chain that drops forged tunnel packets.
     pub fn chains(&self, forged: String) -> Vec<Chain> {
         let nodes = self.nodes.set();
-        let mark = |rule: Rule| rule.set_mark(WIREGUARD_MARK, true).then(Verdict::Accept);
-        let to_others = || self.rule().member(&nodes, &[Destination], false).then(Verdict::Accept);
+        let mark = |rule: Rule| rule.set_mark(WIREGUARD_MARK).then(Verdict::Accept);
+        let to_others = || self.rule().not_in_set(&nodes, &[Destination]).then(Verdict::Accept);
         let came_encrypted = || self.rule().connection_marked(WIREGUARD_MARK);
-        let from_node = || self.rule().arrives_on(LINK, true).member(&nodes, &[Source], true);
+        let from_node = || self.rule().arrives_on(LINK).in_set(&nodes, &[Source]);
         // Conntrack takes a pod's packets for replies if it has lost the entry, and this host has spoken first.
-        let arrival = [from_node().replying(false), from_node().untranslated()];
+        let arrival = [from_node().in_original_direction(), from_node().untranslated()];
         let arrival = arrival.map(|rule| rule.mark_connection(WIREGUARD_MARK));
         let steering = [
             to_others(),
-            mark(came_encrypted().replying(true)),
+            mark(came_encrypted().in_reply_direction()),
             // A host has reached one of our NodePorts or hostPorts outside WireGuard, and expects the answer there.
-            self.rule().replying(true).translated().then(Verdict::Accept),
+            self.rule().in_reply_direction().translated().then(Verdict::Accept),
             // Translated, it could take the ports of WireGuard's own flow.
             self.rule()
                 .protocol(Protocol::Udp)
                 .ports(Port, self.port..=self.port)
-                .replying(false)
+                .in_original_direction()
                 .then(Verdict::Goto(forged)),
-            mark(self.rule().arrives_on(&pod_links(), true)),
+            mark(self.rule().arrives_on(&pod_links())),
             // The second hop of a Service whose endpoint is on the host's network.
             mark(self.rule().translated()),
         ];
         let guard = [
             self.rule().leaves_on(LINK).then(Verdict::Accept),
-            self.rule().member(&self.ranges.set(), &[Destination], true).then(Verdict::Goto(UNENCRYPTED.into())),
+            self.rule().in_set(&self.ranges.set(), &[Destination]).then(Verdict::Goto(UNENCRYPTED.into())),
             self.rule().marked(WIREGUARD_MARK).then(Verdict::Goto(UNENCRYPTED.into())),
         ];
         let outbound_nat = self.nat.map(|(public, private)| {
-            let rule = self.rule().leaves_on(LINK).within(Source, private.into(), true).rewrite(Source, public);
+            let rule = self.rule().leaves_on(LINK).in_range(Source, private.into()).rewrite(Source, public);
             Chain::filter("wireguard-departure", Hook::Postrouting, wireguard::DEPARTURE, [rule])
         });
         let chains = [

@@ -4,7 +4,7 @@ use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::policy::{self as model, Clause, Content, Direction, Peers, Ports};
 
-use super::memo::Slot;
+use super::memo::{MemoSet, Outcome};
 use super::names;
 use super::sets::{self, SELVES};
 use crate::drops::Drops;
@@ -21,32 +21,46 @@ pub fn fixed(family: Family) -> Vec<Chain> {
 
 pub fn of(family: Family, chain: &model::Chain) -> Chain {
     let direction = chain.direction;
-    let [allowed, passed] = [true, false].map(|allows| Slot::of(direction, chain.memo?, allows));
-    let rules = |Clause { peers, ports, verdict, rule: source }: &Clause| {
-        let decide = |rule: Rule| match verdict {
-            model::Verdict::Allow => {
-                let slot = allowed.as_ref().filter(|_| !matches!(peers, Peers::Learnt { .. }));
-                rule.then(slot.map_or(Verdict::Accept, Slot::remember))
-            }
-            model::Verdict::Return => rule.then(passed.as_ref().map_or(Verdict::Return, Slot::remember)),
-            model::Verdict::Deny => rule.then(Verdict::Goto(names::denial(direction))),
-            model::Verdict::Report(chain) => rule.then(Verdict::Goto(names::chain(chain))),
-            model::Verdict::Jump(chain) => rule.then(Verdict::Jump(names::chain(chain))),
-            model::Verdict::Count => rule.count(),
-            model::Verdict::Record => Drops::report(rule.opening(), Cause::Audit(direction)),
-        };
+    let memo_set = |outcome| MemoSet::of(direction, chain.memo?, outcome);
+    let allowed = memo_set(Outcome::Allow);
+    let passed = memo_set(Outcome::Pass);
+    let mut rules = Vec::new();
+    if chain.memo.is_some_and(|memo| memo.is_entry) {
+        rules.extend([&allowed, &passed].into_iter().flatten().map(|set| set.recall(family)));
+    }
+    for Clause { peers, ports, verdict, rule: source } in chain.clauses(family) {
         // Ports first, since most are compared and need no lookup.
-        let rules = match_peers(match_ports(Rule::new(family), ports), direction, peers).into_iter().map(decide);
-        Vec::from_iter(rules.map(|rule| source.iter().fold(rule, |rule, it| rule.comment(&it.id.to_string()))))
-    };
-    let recalls = [&allowed, &passed].into_iter().flatten().filter(|_| chain.memo.is_some_and(|memo| memo.is_entry));
-    let undecided = passed.as_ref().map(|slot| Rule::new(family).then(slot.remember()));
-    let rules = recalls.map(|slot| slot.recall(family)).chain(chain.clauses(family).flat_map(rules)).chain(undecided);
+        for rule in match_peers(match_ports(Rule::new(family), ports), direction, peers) {
+            let rule = match verdict {
+                model::Verdict::Allow => {
+                    let set = allowed.as_ref().filter(|_| !matches!(peers, Peers::Learnt { .. }));
+                    rule.then(set.map_or(Verdict::Accept, MemoSet::remember))
+                }
+                model::Verdict::Return => rule.then(passed.as_ref().map_or(Verdict::Return, MemoSet::remember)),
+                model::Verdict::Deny => rule.then(Verdict::Goto(names::denial(direction))),
+                model::Verdict::Report(chain) => rule.then(Verdict::Goto(names::chain(chain))),
+                model::Verdict::Jump(chain) => rule.then(Verdict::Jump(names::chain(chain))),
+                model::Verdict::Count => rule.count(),
+                model::Verdict::Record => Drops::report(rule.unconfirmed(), Cause::Audit(direction)),
+            };
+            rules.push(match source {
+                Some(source) => rule.comment(&source.id.to_string()),
+                None => rule,
+            });
+        }
+    }
+    if let Some(set) = &passed {
+        rules.push(Rule::new(family).then(set.remember()));
+    }
     Chain::plain(names::chain(chain), rules)
 }
 
-fn member(rule: Rule, set: &model::Set, key: &[Field], wanted: bool) -> Rule {
-    rule.member(&sets::of(set, &names::set(set)), key, wanted)
+fn in_set(rule: Rule, set: &model::Set, key: &[Field]) -> Rule {
+    rule.in_set(&sets::of(set, &names::set(set)), key)
+}
+
+fn not_in_set(rule: Rule, set: &model::Set, key: &[Field]) -> Rule {
+    rule.not_in_set(&sets::of(set, &names::set(set)), key)
 }
 
 fn match_ports(rule: Rule, ports: &Ports) -> Rule {
@@ -56,7 +70,7 @@ fn match_ports(rule: Rule, ports: &Ports) -> Rule {
         Ports::In(protocol, set) => {
             let key: &[_] =
                 if matches!(set.content, Content::Ports(_)) { &[ServerPort] } else { &[Server, ServerPort] };
-            member(rule.connection_protocol(*protocol), set, key, true)
+            in_set(rule.connection_protocol(*protocol), set, key)
         }
     }
 }
@@ -66,12 +80,12 @@ fn match_peers(rule: Rule, direction: Direction, peers: &Peers) -> Vec<Rule> {
     let peer = &[if direction == Direction::Ingress { Client } else { Server }];
     match peers {
         Peers::Any => vec![rule],
-        Peers::Itself => vec![rule.member(&SELVES, &[Client, Server], true)],
-        Peers::In(set) => vec![member(rule, set, peer, true)],
-        Peers::UnknownPod { known, ranges } => vec![member(member(rule, known, peer, false), ranges, peer, true)],
+        Peers::Itself => vec![rule.in_set(&SELVES, &[Client, Server])],
+        Peers::In(set) => vec![in_set(rule, set, peer)],
+        Peers::UnknownPod { known, ranges } => vec![in_set(not_in_set(rule, known, peer), ranges, peer)],
         Peers::Learnt { names: set } => {
-            let open = rule.clone().open().member(&sets::outlasting(&names::outlasting(set)), &[Client, Server], true);
-            let new = member(rule, set, &[Client, Server], true);
+            let open = rule.clone().confirmed().in_set(&sets::outlasting(&names::outlasting(set)), &[Client, Server]);
+            let new = in_set(rule, set, &[Client, Server]);
             // Look up twice, since a lookup can miss an address whose timeout a commit is renewing.
             vec![open, new.clone(), new]
         }

@@ -38,9 +38,8 @@ pub fn all(family: Family, settings: Settings, is_needed: impl Fn(Check) -> bool
 fn arrival(family: Family, dns_mark: Option<u32>) -> Chain {
     let release = Rule::new(family).release(held::FOR_POLICY);
     // An unmarked query goes to the cluster DNS instead, and so passes through the normal policy checks.
-    let unmark = dns_mark.map(|mark| {
-        Rule::new(family).marked(mark).member(&BARRED, BARRED.key, true).ports(Port, 53..=53).set_mark(mark, false)
-    });
+    let unmark = dns_mark
+        .map(|mark| Rule::new(family).marked(mark).in_set(&BARRED, BARRED.key).ports(Port, 53..=53).clear_mark(mark));
     Chain::filter("arrival", Hook::Prerouting, before_conntrack::POLICY, [release].into_iter().chain(unmark))
 }
 
@@ -56,14 +55,14 @@ fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate)
     }
 
     let subjects = sets::subjects(path);
-    let deny_subject = |rule: Rule, field| rule.member(&subjects, &[field], true).then(denial(path.direction()));
+    let deny_subject = |rule: Rule, field| rule.in_set(&subjects, &[field]).then(denial(path.direction()));
     // The stamp is in the chain that judges, so that no packet gets one without the other.
     let mut rules = match path {
         Path::Ingress => vec![rule().add_stamp(stamp::INGRESS)],
         Path::Egress => vec![rule().add_stamp(stamp::EGRESS)],
         Path::ToNode => anonymous_clients(family),
     };
-    rules.push(rule().member(&subjects, &[subject], false).then(Verdict::Accept));
+    rules.push(rule().not_in_set(&subjects, &[subject]).then(Verdict::Accept));
     rules.extend(exemptions);
     rules.extend([
         rule().follow_by(&to_chain, &[subject]),
@@ -79,7 +78,7 @@ fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate)
     }
     // No rule above matches another packet that has no conntrack entry. Towards the node, those that conntrack leaves
     // alone must pass, since neighbour discovery is among them.
-    rules.push(deny_subject(if path == Path::ToNode { rule().invalid(true) } else { rule().untracked() }, own));
+    rules.push(deny_subject(if path == Path::ToNode { rule().invalid() } else { rule().untracked() }, own));
     let priority = if path == Path::Ingress { filter::POLICY_INGRESS } else { filter::POLICY_EGRESS };
     Chain::filter(to_chain.name, hook, priority, rules)
 }
@@ -87,8 +86,8 @@ fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate)
 /// `cache` is the address of the DNS cache.
 fn input(family: Family, cache: Option<IpAddr>) -> Chain {
     let deny_query = |cache: IpAddr, protocol| {
-        let query = Rule::new(family).within(Server, cache.into(), true).connection_protocol(protocol);
-        let denied = query.ports(ServerPort, 53..=53).member(&DENIED_CACHE, &[Client, ConnectionProtocol], true);
+        let query = Rule::new(family).in_range(Server, cache.into()).connection_protocol(protocol);
+        let denied = query.ports(ServerPort, 53..=53).in_set(&DENIED_CACHE, &[Client, ConnectionProtocol]);
         denied.then(denial(Direction::Egress))
     };
     let to_cache = cache.into_iter().flat_map(|cache| [Protocol::Udp, Protocol::Tcp].map(|it| deny_query(cache, it)));
@@ -105,7 +104,7 @@ fn denial(direction: Direction) -> Verdict {
 fn steered_queries(family: Family, settings: Settings) -> Vec<Rule> {
     let forwarder = packet_path::forwarder(family);
     let port = forwarder.port();
-    let forwarded = Rule::new(family).ports(Port, port..=port).within(Destination, forwarder.ip().into(), true);
+    let forwarded = Rule::new(family).ports(Port, port..=port).in_range(Destination, forwarder.ip().into());
     let cached = settings.dns_mark.map(|mark| Rule::new(family).ports(Port, 53..=53).marked(mark));
     cached.into_iter().chain([forwarded.translated()]).map(|rule| rule.then(Verdict::Accept)).collect()
 }
@@ -113,11 +112,13 @@ fn steered_queries(family: Family, settings: Settings) -> Vec<Rule> {
 /// A pod could get round its rules with a source that does not say which pod it is.
 fn anonymous_clients(family: Family) -> Vec<Rule> {
     let ranges = family.ranges(&[family.unspecified().into(), IPV6_LINK_LOCAL]).into_iter();
-    ranges.map(|range| drop_from_pod(from_pod(Rule::new(family).within(Source, range, true)).replying(false))).collect()
+    ranges
+        .map(|range| drop_from_pod(from_pod(Rule::new(family).in_range(Source, range)).in_original_direction()))
+        .collect()
 }
 
 fn from_pod(rule: Rule) -> Rule {
-    rule.arrives_on(&format!("{POD_LINK_PREFIX}*"), true)
+    rule.arrives_on(&format!("{POD_LINK_PREFIX}*"))
 }
 
 fn drop_from_pod(rule: Rule) -> Rule {

@@ -48,9 +48,10 @@ pub fn write(batch: &mut Batch, expiries: &Expiries) {
         renew(batch, &sets::of(set, &names::set(set)), unexpired.collect());
 
         let name = names::outlasting(set);
-        let keys = |is_held| pairs.iter().filter(move |(_, left)| left.is_some() == is_held).map(|&(key, _)| key);
-        batch.delete_if_present(&sets::outlasting(&name), &Vec::from_iter(keys(false)));
-        batch.add_elements(&sets::outlasting(&name), keys(true).map(Element::key));
+        let forgotten: Vec<Value> = pairs.iter().filter(|(_, left)| left.is_none()).map(|&(key, _)| key).collect();
+        let held = pairs.iter().filter(|(_, left)| left.is_some()).map(|&(key, _)| Element::key(key));
+        batch.delete_if_present(&sets::outlasting(&name), &forgotten);
+        batch.add_elements(&sets::outlasting(&name), held);
     }
 }
 

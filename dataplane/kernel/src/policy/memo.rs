@@ -11,32 +11,49 @@ const SECONDS: u32 = 1;
 /// When a set is full, packets go through all the rules. The limit also bounds the time that emptying it takes.
 const LIMIT: u32 = 16_384;
 
+/// What a tier has said of a connection. Denials are not remembered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    Allow,
+    /// The tier leaves it undecided.
+    Pass,
+}
+
 /// One outcome of one tier at one gate. It has a set, and a chain of the same name that fills the set.
-pub struct Slot {
+pub struct MemoSet {
     name: String,
     verdict: Verdict,
 }
 
-impl Slot {
-    /// The outcome is that the tier `allows` a connection, or else leaves it undecided.
-    fn new(direction: Direction, mode: Mode, tier: Tier, allows: bool) -> Self {
-        let (outcome, verdict) = if allows { ("allows", Verdict::Accept) } else { ("passes", Verdict::Return) };
+impl MemoSet {
+    fn new(direction: Direction, mode: Mode, tier: Tier, outcome: Outcome) -> Self {
+        let (outcome, verdict) = match outcome {
+            Outcome::Allow => ("allows", Verdict::Accept),
+            Outcome::Pass => ("passes", Verdict::Return),
+        };
         Self { name: format!("{}-{}-{}-{outcome}", mode.name(), direction.name(), tier.name().to_lowercase()), verdict }
     }
 
     /// `None` if that outcome is not remembered.
-    pub fn of(direction: Direction, Memo { tier, mode, has_passes, .. }: Memo, allows: bool) -> Option<Self> {
-        (allows || has_passes).then(|| Self::new(direction, mode, tier, allows))
+    pub fn of(direction: Direction, Memo { tier, mode, has_passes, .. }: Memo, outcome: Outcome) -> Option<Self> {
+        (outcome == Outcome::Allow || has_passes).then(|| Self::new(direction, mode, tier, outcome))
     }
 
-    fn all() -> impl Iterator<Item = Self> {
-        let gates = Direction::ALL.into_iter().flat_map(|direction| Mode::ALL.map(|mode| (direction, mode)));
-        let outcomes = [(Tier::Admin, true), (Tier::Admin, false), (Tier::Baseline, true), (Tier::Baseline, false)];
-        gates.flat_map(move |(direction, mode)| outcomes.map(|(tier, allows)| Self::new(direction, mode, tier, allows)))
+    fn all() -> Vec<Self> {
+        let mut all = Vec::new();
+        for direction in Direction::ALL {
+            for mode in Mode::ALL {
+                for tier in [Tier::Admin, Tier::Baseline] {
+                    all.push(Self::new(direction, mode, tier, Outcome::Allow));
+                    all.push(Self::new(direction, mode, tier, Outcome::Pass));
+                }
+            }
+        }
+        all
     }
 
     pub fn recall(&self, family: Family) -> Rule {
-        Rule::new(family).member(&self.set(), KEY, true).then(self.verdict.clone())
+        Rule::new(family).in_set(&self.set(), KEY).then(self.verdict.clone())
     }
 
     /// Takes the place of the outcome's own verdict.
@@ -50,14 +67,16 @@ impl Slot {
 }
 
 pub fn add(batch: &mut Batch, family: Family) {
-    for slot in Slot::all() {
-        batch.add_set(&slot.set());
+    for memo in MemoSet::all() {
+        batch.add_set(&memo.set());
         // The verdict has a rule of its own, since the first rule fails if the set is full.
-        let rules = [Rule::new(family).record(&slot.set(), KEY, SECONDS), Rule::new(family).then(slot.verdict)];
-        batch.add_chains(&[Chain::plain(slot.name, rules)]);
+        let rules = [Rule::new(family).record(&memo.set(), KEY, SECONDS), Rule::new(family).then(memo.verdict)];
+        batch.add_chains(&[Chain::plain(memo.name, rules)]);
     }
 }
 
 pub fn forget(batch: &mut Batch) {
-    Slot::all().for_each(|slot| batch.flush_set(&slot.name));
+    for memo in MemoSet::all() {
+        batch.flush_set(&memo.name);
+    }
 }

@@ -22,26 +22,26 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
     let rule = || Rule::new(family);
     let dispatch = || rule().then(Verdict::Jump(DISPATCH.into()));
     let node_port = |&range: &IpNet| {
-        let rule = if range.prefix_len() == 0 { rule() } else { rule().within(Destination, range, true) };
+        let rule = if range.prefix_len() == 0 { rule() } else { rule().in_range(Destination, range) };
         rule.local(Destination).follow_through(sets::classes(Scope::NodePort), &sets::VERDICTS)
     };
     let dispatch_rules = [
         rule().follow_through(sets::classes(Scope::Address), &sets::VERDICTS),
-        rule().within(Destination, family.loopback_range(), true).then(Verdict::Return),
+        rule().in_range(Destination, family.loopback_range()).then(Verdict::Return),
     ];
     let guard_rules = [
         // A packet in flight during a commit can miss the first dispatch, so try again before refusing it.
         dispatch(),
-        rule().member(&sets::CLUSTER_IPS, &[Destination], true).then(Verdict::Goto(UNKNOWN_PORT.into())),
+        rule().in_set(&sets::CLUSTER_IPS, &[Destination]).then(Verdict::Goto(UNKNOWN_PORT.into())),
         rule().then(Verdict::Goto(UNALLOCATED.into())),
     ];
     let mark = settings.masquerade_mark;
     let postrouting_rules = [
         // Clear the mark, or a tunnel's outer packet would inherit it and be masqueraded too.
-        rule().marked(mark).set_mark(mark, false).masquerade(),
-        rule().translated().member(&sets::HAIRPINS, sets::HAIRPINS.key, true).masquerade(),
+        rule().marked(mark).clear_mark(mark).masquerade(),
+        rule().translated().in_set(&sets::HAIRPINS, sets::HAIRPINS.key).masquerade(),
         // While `kube-ipvs0` still holds a ClusterIP, the node's own connections to it have it as their source too.
-        rule().translated().member(&sets::CLUSTER_IPS, &[Source], true).masquerade(),
+        rule().translated().in_set(&sets::CLUSTER_IPS, &[Source]).masquerade(),
     ];
     let refuse = |cause| [Drops::report(rule(), cause), rule().reset(), rule().port_unreachable()];
     let mut chains = vec![
@@ -64,7 +64,7 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
 
 pub fn unallocated(family: Family, service_ranges: &[IpNet]) -> Chain {
     let rules = |&range| {
-        let inside = Rule::new(family).within(Destination, range, true);
+        let inside = Rule::new(family).in_range(Destination, range);
         [inside.clone().local(Destination).then(Verdict::Return), inside.then(Verdict::Goto(DROP_UNALLOCATED.into()))]
     };
     Chain::plain(UNALLOCATED, service_ranges.iter().flat_map(rules))
@@ -72,11 +72,8 @@ pub fn unallocated(family: Family, service_ranges: &[IpNet]) -> Chain {
 
 pub fn of_step(nftables: &Nftables, family: Family, settings: &Settings, step: &Step) -> Option<Chain> {
     let rule = || Rule::new(family);
-    let mark = |rule: Rule| rule.set_mark(settings.masquerade_mark, true);
-    let from_pod = |wanted| match settings.pods.as_ref()? {
-        Pods::Range(range) => Some(rule().within(Source, *range, wanted)),
-        Pods::Link(name) => Some(rule().arrives_on(name, wanted)),
-    };
+    let mark = |rule: Rule| rule.set_mark(settings.masquerade_mark);
+
     let rules = match step {
         Step::Drop | Step::Reject => return None,
         Step::Pick(list) => pick(family, EndpointMap::Common(*list), list.count),
@@ -95,14 +92,23 @@ pub fn of_step(nftables: &Nftables, family: Family, settings: &Settings, step: &
         ),
         // Other nodes' pods are not spared, since the endpoint would answer them directly.
         Step::Masquerade { spare_pods: false, then } if settings.spares_own_pods => {
-            vec![mark(rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), false)), rule().then(verdict(then))]
+            vec![mark(rule().does_not_arrive_on(&format!("{POD_LINK_PREFIX}*"))), rule().then(verdict(then))]
         }
         Step::Masquerade { spare_pods, then } => {
-            vec![mark(from_pod(false).filter(|_| *spare_pods).unwrap_or_else(rule)), rule().then(verdict(then))]
+            let masqueraded = match &settings.pods {
+                Some(pods) if *spare_pods => not_from_pod(rule(), pods),
+                _ => rule(),
+            };
+            vec![mark(masqueraded), rule().then(verdict(then))]
         }
         Step::Split { inside, outside } => {
-            let insiders = from_pod(true).into_iter().chain([mark(rule().local(Source))]);
-            insiders.map(|rule| rule.then(verdict(inside))).chain([rule().then(verdict(outside))]).collect()
+            let mut rules = Vec::new();
+            if let Some(pods) = &settings.pods {
+                rules.push(from_pod(rule(), pods).then(verdict(inside)));
+            }
+            rules.push(mark(rule().local(Source)).then(verdict(inside)));
+            rules.push(rule().then(verdict(outside)));
+            rules
         }
         Step::Allow { ranges, then } => {
             let allowed: Rule = source_ranges::admitted(rule(), ranges).then(verdict(then));
@@ -118,4 +124,18 @@ fn pick(family: Family, map: EndpointMap, count: u32) -> Vec<Rule> {
     let endpoints = sets::endpoints(map, &name);
     let drawn = |&field| if let Field::Number { .. } = field { Field::Number { from: 0, count } } else { field };
     vec![Rule::new(family).translate_by(&endpoints, &endpoints.key.iter().map(drawn).collect::<Vec<_>>())]
+}
+
+fn from_pod(rule: Rule, pods: &Pods) -> Rule {
+    match pods {
+        Pods::Range(range) => rule.in_range(Source, *range),
+        Pods::Link(name) => rule.arrives_on(name),
+    }
+}
+
+fn not_from_pod(rule: Rule, pods: &Pods) -> Rule {
+    match pods {
+        Pods::Range(range) => rule.not_in_range(Source, *range),
+        Pods::Link(name) => rule.does_not_arrive_on(name),
+    }
 }

@@ -32,16 +32,19 @@ pub fn chains(family: Family) -> [Chain; 5] {
     let tcp = || rule().protocol(Protocol::Tcp);
     let sort = [
         rule().untranslated().then(Verdict::Accept),
-        rule().assured().one_time_in(SAMPLE, false).then(Verdict::Accept),
+        rule().assured().except_one_in(SAMPLE).then(Verdict::Accept),
         tcp().translated().then(Verdict::Goto(RECORD.into())),
-        tcp().invalid(true).then(Verdict::Goto(CHECK.into())),
+        tcp().invalid().then(Verdict::Goto(CHECK.into())),
     ];
-    let record = |set: Set, is_reply| tcp().replying(is_reply).record(&set, set.key, SECONDS);
-    let check = |set: Set| tcp().member(&set, set.key, true).then(Verdict::Goto(DROP.into()));
+    let record = |rule: Rule, set: Set| rule.record(&set, set.key, SECONDS);
+    let check = |set: Set| tcp().in_set(&set, set.key).then(Verdict::Goto(DROP.into()));
     [
         Chain::filter("invalid-prerouting", Hook::Prerouting, INVALID_CHECK, sort.clone()),
         Chain::filter("invalid-output", Hook::Output, INVALID_CHECK, sort),
-        Chain::plain(RECORD, [record(SERVERS, true), record(FRONTENDS, false)]),
+        Chain::plain(
+            RECORD,
+            [record(tcp().in_reply_direction(), SERVERS), record(tcp().in_original_direction(), FRONTENDS)],
+        ),
         Chain::plain(CHECK, [SERVERS, FRONTENDS].map(check)),
         Drops::chain(family, DROP, Cause::InvalidPacket),
     ]

@@ -308,7 +308,7 @@ fn write_diff(nftables: &Nftables, batch: &mut Batch, family: Family, settings: 
 /// Has the kernel validate a table with this content, and then discard it.
 fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) -> Result<(), Error> {
     let mut batch = Batch::new(TableId { family, name: TRIAL });
-    batch.add_table(false);
+    batch.add_table();
     let sizes = Sizes::default();
     sizes.fixed().into_iter().chain(DROPS.sets()).for_each(|set| batch.add_set(&set));
     batch.add_chains(&DROPS.chains(nftables, family));

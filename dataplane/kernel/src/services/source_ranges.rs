@@ -24,7 +24,7 @@ fn elements(list: &SourceRanges) -> impl Iterator<Item = Element> {
 
 /// Matches the packets of the list's clients.
 pub fn admitted(rule: Rule, list: &SourceRanges) -> Rule {
-    rule.member(&set(&name(list)), &[Field::Source], true)
+    rule.in_set(&set(&name(list)), &[Field::Source])
 }
 
 pub fn add(batch: &mut Batch, list: &SourceRanges) {

@@ -54,31 +54,36 @@ impl Extension {
         Some(match (&*self.name, self.revision) {
             ("comment", _) => Vec::new(),
             ("conntrack", 2..) if short(CONNTRACK_FLAGS)? & !STATE_ALIAS == BY_STATE => {
-                let wanted = short(CONNTRACK_INVERTED)? & BY_STATE == 0;
-                vec![Condition::any_bit(Field::State, short(CONNTRACK_STATES)?.into(), wanted)]
+                let is_inverted = short(CONNTRACK_INVERTED)? & BY_STATE != 0;
+                vec![Condition::any_bit(Field::State, short(CONNTRACK_STATES)?.into()).inverted_if(is_inverted)]
             }
             ("mark", 1) => {
-                vec![Condition::masked(Field::Mark, self.data.get(4..8)?, self.data.get(..4)?, byte(8)? == 0)]
+                vec![
+                    Condition::masked(Field::Mark, self.data.get(4..8)?, self.data.get(..4)?)
+                        .inverted_if(byte(8)? != 0),
+                ]
             }
             // A TCP match has an option and flags before its inversions.
             ("tcp" | "udp", 0) if self.name == "udp" || short(8)? == 0 => {
                 let inverted = byte(if self.name == "tcp" { 11 } else { 8 })?;
                 let sides = [(Field::SourcePort, ports(0, 2)?, 1), (Field::Port, ports(4, 6)?, 2)].into_iter();
                 let limited = sides.filter(|(_, range, _)| *range != [[0; 2], [u8::MAX; 2]]);
-                limited.map(|(field, range, bit)| Condition::within(field, [range], inverted & bit == 0)).collect()
+                limited
+                    .map(|(field, range, bit)| Condition::within(field, [range]).inverted_if(inverted & bit != 0))
+                    .collect()
             }
             // Each port has a flag, which says that the next one ends its range.
             ("multiport", 1) if byte(0)? < 2 => {
                 let range = |at: usize| ports(2 + 2 * at, if byte(32 + at)? == 0 { 2 } else { 4 } + 2 * at);
                 let ranges = (0..byte(1)?.into()).map(range).collect::<Option<Vec<_>>>()?;
                 let field = if byte(0)? == 0 { Field::SourcePort } else { Field::Port };
-                vec![Condition::within(field, ranges, byte(47)? == 0)]
+                vec![Condition::within(field, ranges).inverted_if(byte(47)? != 0)]
             }
             ("addrtype", 1) if short(0)? == 0 => {
                 let types = short(2)?;
                 let flags = bytes_at(&self.data, 4).map(u32::from_ne_bytes)?;
                 let ranges = (0..16_u32).filter(|kind| types >> kind & 1 == 1).map(|kind| [kind.to_ne_bytes(); 2]);
-                vec![Condition::within(Field::DestinationType, ranges, flags & 2 == 0)]
+                vec![Condition::within(Field::DestinationType, ranges).inverted_if(flags & 2 != 0)]
             }
             _ => return None,
         })

@@ -53,11 +53,11 @@ pub fn decode(family: Family, entry: &Entry, jumps_to: Option<&str>) -> Option<(
         let value = bytes.get(at..at + size)?;
         let mask = bytes.get(at + 2 * size..at + 3 * size)?;
         if mask.iter().any(|&byte| byte != 0) {
-            conditions.push(Condition::masked(field, mask, value, inverted & inversion == 0));
+            conditions.push(Condition::masked(field, mask, value).inverted_if(inverted & inversion != 0));
         }
     }
     if let protocol @ 1.. = u16::from_ne_bytes(bytes_at(bytes, header.protocol)?) {
-        conditions.push(Condition::equals(Field::Protocol, &[protocol as u8], inverted & 0x40 == 0));
+        conditions.push(Condition::equals(Field::Protocol, &[protocol as u8]).inverted_if(inverted & 0x40 != 0));
     }
     // This flag matches fragments.
     conditions.extend((family == Family::V4 && flags & 1 == 1).then_some(Condition::Unknown));

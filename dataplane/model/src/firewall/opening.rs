@@ -19,15 +19,15 @@ pub enum Opening {
 
 impl Opening {
     pub fn conditions(self) -> Vec<Condition> {
-        let mark = |bits: u32| Condition::masked(Field::Mark, &bits.to_ne_bytes(), &bits.to_ne_bytes(), true);
+        let mark = |bits: u32| Condition::masked(Field::Mark, &bits.to_ne_bytes(), &bits.to_ne_bytes());
         match self {
-            Self::Established => vec![Condition::any_bit(Field::State, Field::ESTABLISHED | Field::RELATED, true)],
+            Self::Established => vec![Condition::any_bit(Field::State, Field::ESTABLISHED | Field::RELATED)],
             Self::Marked(bits) => vec![mark(bits)],
-            Self::FromPods => vec![Condition::equals(Field::ArrivesOn, POD_LINK_PREFIX.as_bytes(), true)],
-            Self::ToPods => vec![Condition::equals(Field::LeavesOn, POD_LINK_PREFIX.as_bytes(), true)],
+            Self::FromPods => vec![Condition::equals(Field::ArrivesOn, POD_LINK_PREFIX.as_bytes())],
+            Self::ToPods => vec![Condition::equals(Field::LeavesOn, POD_LINK_PREFIX.as_bytes())],
             Self::Port(protocol, port) => vec![
-                Condition::equals(Field::Protocol, &[protocol.number()], true),
-                Condition::equals(Field::Port, &port.to_be_bytes(), true),
+                Condition::equals(Field::Protocol, &[protocol.number()]),
+                Condition::equals(Field::Port, &port.to_be_bytes()),
             ],
         }
     }

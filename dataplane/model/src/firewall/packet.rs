@@ -110,25 +110,37 @@ impl Condition {
         u128::from_be_bytes(std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0)))
     }
 
-    pub fn masked(field: Field, mask: &[u8], value: &[u8], wanted: bool) -> Self {
+    pub fn masked(field: Field, mask: &[u8], value: &[u8]) -> Self {
         let mask = Self::number(mask);
         let value = Self::number(value);
-        Self::Compare { field, mask, ranges: vec![value & mask..=value & mask], wanted }
+        Self::Compare { field, mask, ranges: vec![value & mask..=value & mask], wanted: true }
     }
 
     /// The field starts with these bytes.
-    pub fn equals(field: Field, value: &[u8], wanted: bool) -> Self {
-        Self::masked(field, &vec![u8::MAX; value.len()], value, wanted)
+    pub fn equals(field: Field, value: &[u8]) -> Self {
+        Self::masked(field, &vec![u8::MAX; value.len()], value)
     }
 
-    pub fn any_bit(field: Field, bits: u32, wanted: bool) -> Self {
-        Self::masked(field, &bits.to_ne_bytes(), &[], !wanted)
+    pub fn any_bit(field: Field, bits: u32) -> Self {
+        Self::masked(field, &bits.to_ne_bytes(), &[]).inverted()
     }
 
     /// Each range is given by its first and its last value.
-    pub fn within<const N: usize>(field: Field, ranges: impl IntoIterator<Item = [[u8; N]; 2]>, wanted: bool) -> Self {
+    pub fn within<const N: usize>(field: Field, ranges: impl IntoIterator<Item = [[u8; N]; 2]>) -> Self {
         let ranges = ranges.into_iter().map(|[first, last]| Self::number(&first)..=Self::number(&last)).collect();
-        Self::Compare { field, mask: Self::number(&[u8::MAX; N]), ranges, wanted }
+        Self::Compare { field, mask: Self::number(&[u8::MAX; N]), ranges, wanted: true }
+    }
+
+    /// The opposite, as `!` asks for in iptables.
+    pub fn inverted(mut self) -> Self {
+        if let Self::Compare { wanted, .. } = &mut self {
+            *wanted = !*wanted;
+        }
+        self
+    }
+
+    pub fn inverted_if(self, is_inverted: bool) -> Self {
+        if is_inverted { self.inverted() } else { self }
     }
 
     /// `None` if we cannot tell.

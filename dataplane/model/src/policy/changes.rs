@@ -10,8 +10,9 @@ use crate::Refusal;
 
 #[derive(Debug, Default)]
 pub struct PolicyChanges {
-    /// The members added (`true`) to or removed from the sets that were already in force.
-    pub members: Vec<(Arc<Set>, Member, bool)>,
+    /// This and `removed` are of the sets that were already in force.
+    pub added: Vec<(Arc<Set>, Member)>,
+    pub removed: Vec<(Arc<Set>, Member)>,
     /// The members to remove in an earlier transaction than the other changes.
     pub withdrawn: Vec<(Arc<Set>, Member)>,
     /// The records that no rule needs any more.
@@ -32,19 +33,28 @@ impl PolicyChanges {
         touched: &Touched,
     ) -> Self {
         let movement = Movement::new(sets, directory, touched);
-        let mut members = Vec::from_iter(sets.iter().flat_map(|set| movement.members(set)));
-        let mut withdrawn = Vec::new();
-        if let Some(known) = of_tiers.get(&Set::known_pods()) {
-            let moved: HashSet<_> =
-                members.iter().filter(|it| of_tiers.contains(&it.0)).map(|(_, (ip, _), _)| *ip).collect();
-            members.retain(|(set, ..)| set != known);
-            for (ip, old) in touched.iter().filter(|(ip, _)| moved.contains(ip)) {
-                let member = (*ip, 0);
-                withdrawn.extend(known.contains(member, old.as_ref()).then(|| (known.clone(), member)));
-                members.extend(known.contains(member, directory.owner(*ip)).then(|| (known.clone(), member, true)));
+        let mut changes = Self::default();
+        for &set in sets {
+            let old = movement.before.members(set);
+            let new = movement.after.members(set);
+            changes.removed.extend(old.difference(&new).map(|&member| (set.clone(), member)));
+            changes.added.extend(new.difference(&old).map(|&member| (set.clone(), member)));
+        }
+        let Some(known) = of_tiers.get(&Set::known_pods()) else { return changes };
+        let in_tiers = changes.added.iter().chain(&changes.removed).filter(|(set, _)| of_tiers.contains(set));
+        let moved: HashSet<_> = in_tiers.map(|(_, (ip, _))| *ip).collect();
+        changes.added.retain(|(set, _)| set != known);
+        changes.removed.retain(|(set, _)| set != known);
+        for (ip, old) in touched.iter().filter(|(ip, _)| moved.contains(ip)) {
+            let member = (*ip, 0);
+            if known.contains(member, old.as_ref()) {
+                changes.withdrawn.push((known.clone(), member));
+            }
+            if known.contains(member, directory.owner(*ip)) {
+                changes.added.push((known.clone(), member));
             }
         }
-        Self { members, withdrawn, ..Self::default() }
+        changes
     }
 }
 
@@ -64,13 +74,5 @@ impl<'a> Movement<'a> {
     /// How many members the set had among the touched addresses, and how many it has.
     pub fn counts(&self, set: &Set) -> (usize, usize) {
         (self.before.count(set), self.after.count(set))
-    }
-
-    /// The members added (`true`) and removed.
-    fn members(&self, set: &Arc<Set>) -> Vec<(Arc<Set>, Member, bool)> {
-        let old = self.before.members(set);
-        let new = self.after.members(set);
-        let went = old.difference(&new).map(|&member| (set.clone(), member, false));
-        went.chain(new.difference(&old).map(|&member| (set.clone(), member, true))).collect()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Chain, Direction, Gate, Member, Mode, Path, Planner, PolicyChanges, Record, Set};
-use crate::counted::Counted;
+use crate::counted::{Counted, Reference};
 use crate::{Family, Protocol};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -103,18 +103,19 @@ impl Layout {
     /// Pass in the changes of every plan, once each and in order. A new layout needs no earlier changes.
     pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, scope: UpdateScope) -> Diff {
         // A set that falls out of use gets these changes too, since packets in flight still read it.
-        let held = |set: &Arc<Set>, member: Member| {
-            (self.family.has(member.0) && self.sets.get(set).is_some()).then(|| Element::Member(set.clone(), member))
+        let elements = |members: &[(Arc<Set>, Member)]| -> Vec<Element> {
+            let held = members.iter().filter(|(set, (ip, _))| self.family.has(*ip) && self.sets.get(set).is_some());
+            held.map(|(set, member)| Element::Member(set.clone(), *member)).collect()
         };
-        let moved = |wanted| changes.members.iter().filter(move |it| it.2 == wanted).filter_map(|it| held(&it.0, it.1));
-        let [came, went] = [true, false].map(|wanted| Vec::from_iter(moved(wanted)));
-        let withdrawn = changes.withdrawn.iter().filter_map(|(set, member)| held(set, *member)).collect();
+        let added = elements(&changes.added);
+        let removed = elements(&changes.removed);
+        let withdrawn = elements(&changes.withdrawn);
 
         self.follow_audits(planner);
         let waits = |ip| scope == UpdateScope::Small && planner.has_large_policies(ip);
         let mut diff = self.change_to(planner, waits, |_, chain| Some(chain.clone()));
-        diff.added.extend(came);
-        diff.removed.extend(went);
+        diff.added.extend(added);
+        diff.removed.extend(removed);
         let has_changes = !diff.added.is_empty() || !diff.removed.is_empty() || !changes.withdrawn.is_empty();
         let outdates_memos = has_changes && self.chains.iter().any(|chain| chain.memo.is_some());
         Diff { withdrawn, outdates_memos, expiries: self.follow_names(planner, &changes.forgotten, waits), ..diff }
@@ -158,7 +159,8 @@ impl Layout {
         let new = planner.audited().flat_map(|policy| Direction::ALL.map(|it| Chain::counter(it, policy))).collect();
         let old = std::mem::replace(&mut self.counters, new);
         for counter in old.symmetric_difference(&self.counters) {
-            self.chains.adjust(counter, self.counters.contains(counter));
+            let change = if self.counters.contains(counter) { Reference::Take } else { Reference::Drop };
+            self.chains.adjust(counter, change);
         }
     }
 
@@ -217,10 +219,10 @@ impl Layout {
             removed: old.difference(&self.elements).cloned().collect(),
             ..Diff::default()
         };
-        for (elements, hold) in [(&diff.added, true), (&diff.removed, false)] {
+        for (elements, change) in [(&diff.added, Reference::Take), (&diff.removed, Reference::Drop)] {
             for element in elements {
                 if let Element::Chain(_, _, chain) = element {
-                    self.count(chain, hold);
+                    self.count(chain, change);
                 }
             }
         }
@@ -231,14 +233,14 @@ impl Layout {
     }
 
     /// Takes or drops a reference to a chain. The first and the last also take or drop the chains and sets it uses.
-    fn count(&mut self, chain: &Arc<Chain>, hold: bool) {
-        if !self.chains.adjust(chain, hold) {
+    fn count(&mut self, chain: &Arc<Chain>, change: Reference) {
+        if !self.chains.adjust(chain, change) {
             return;
         }
         for clause in chain.clauses(self.family) {
-            clause.sets().for_each(|set| _ = self.sets.adjust(set, hold));
+            clause.sets().for_each(|set| _ = self.sets.adjust(set, change));
             if let Some(next) = clause.verdict.chain() {
-                self.count(next, hold);
+                self.count(next, change);
             }
         }
     }

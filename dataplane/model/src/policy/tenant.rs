@@ -90,24 +90,22 @@ impl Tenant {
             let chain = policy.chains[direction as usize].as_ref()?;
             let is_refused = refused.contains_key(&policy.name);
             let counts = policy.mode == Mode::Enforce || mode == Mode::Audit && !is_refused;
-            counts.then_some((selects, &**policy, chain, is_refused))
+            counts.then_some(IsolatingPolicy { selects, policy, chain, is_refused })
         });
         let isolating: Vec<_> = isolating.collect();
         (0..).zip(&self.workloads).flat_map(move |(position, addresses)| {
-            let selecting = || isolating.iter().filter(|(selects, ..)| selects.contains(position));
-            let names = |refused| {
-                let mut names: Vec<_> =
-                    selecting().filter(|it| it.3 == refused).map(|it| it.1.name.clone()).take(NAMED).collect();
-                names.sort();
-                names
-            };
-            let isolation = selecting().any(|it| it.1.mode == mode).then(|| {
-                let allowing = selecting().filter(|(_, _, chain, refused)| !refused && !chain.all_clauses().is_empty());
-                let audited = selecting().filter(|it| it.1.mode == Mode::Audit);
+            let selecting = || isolating.iter().filter(|it| it.selects.contains(position));
+            let isolation = selecting().any(|it| it.policy.mode == mode).then(|| {
+                let admitted = || selecting().filter(|it| !it.is_refused);
+                let allowing = admitted().filter(|it| !it.chain.all_clauses().is_empty());
+                let mut policies = first_names(admitted());
+                let mut refused = first_names(selecting().filter(|it| it.is_refused));
+                policies.sort();
+                refused.sort();
                 Isolation {
-                    chain: Chain::isolating(direction, allowing.map(|it| it.2.clone()).collect()),
-                    denial: Reason::NoRule { policies: names(false), refused: names(true) },
-                    audited: audited.map(|it| it.1.name.clone()).take(NAMED).collect(),
+                    chain: Chain::isolating(direction, allowing.map(|it| it.chain.clone()).collect()),
+                    denial: Reason::NoRule { policies, refused },
+                    audited: first_names(selecting().filter(|it| it.policy.mode == Mode::Audit)),
                 }
             });
             addresses.iter().map(move |&ip| (ip, isolation.clone()))
@@ -122,4 +120,16 @@ impl Tenant {
     pub fn selected(&self, candidate: &Candidate) -> impl Iterator<Item = IpAddr> {
         candidate.selects.iter().flat_map(|position| &self.workloads[position as usize]).copied()
     }
+}
+
+/// A candidate that isolates its pods in one direction.
+struct IsolatingPolicy<'a> {
+    selects: &'a RoaringBitmap,
+    policy: &'a Compiled,
+    chain: &'a Arc<Chain>,
+    is_refused: bool,
+}
+
+fn first_names<'a>(policies: impl Iterator<Item = &'a IsolatingPolicy<'a>>) -> Vec<Name> {
+    policies.map(|it| it.policy.name.clone()).take(NAMED).collect()
 }

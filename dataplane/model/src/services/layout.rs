@@ -13,7 +13,7 @@ use super::{
     Class, Diff, Element, EndpointMap, Kind, List, Masquerade, Policy, PortNumber, PortPlan, ServiceRoute, SharedList,
     SourceRanges, Step, Tag,
 };
-use crate::counted::Counted;
+use crate::counted::{Counted, Reference};
 use crate::{Digest, Frontend};
 
 #[derive(Debug)]
@@ -88,7 +88,7 @@ impl Layout {
         // Most new Services have no endpoint yet, and should not have to wait for a verdict.
         for step in [Step::Drop, Step::Reject].map(Arc::new) {
             this.class(&step);
-            this.first_steps.adjust(&step, true);
+            this.first_steps.adjust(&step, Reference::Take);
         }
         this
     }
@@ -110,9 +110,9 @@ impl Layout {
         let addresses: [(_, fn(_) -> _); 2] =
             [(&mut self.cluster_ips, Element::ClusterIp), (&mut self.hairpins, Element::Hairpin)];
         for (held, element) in addresses {
-            let [came, went] = held.settle();
-            diff.added.extend(came.into_iter().map(element));
-            diff.removed.extend(went.into_iter().map(element));
+            let [added, removed] = held.settle();
+            diff.added.extend(added.into_iter().map(element));
+            diff.removed.extend(removed.into_iter().map(element));
         }
         diff.maps = wake(self.maps.settle(), &mut self.idle_maps);
         diff.source_ranges = wake(self.source_ranges.settle(), &mut self.idle_source_ranges);
@@ -127,7 +127,7 @@ impl Layout {
         let old = self.frontends.swap_remove(&frontend);
         let new = route.map(|route| self.install(frontend, route, old.as_ref(), diff));
         if let Some(old) = &old {
-            self.count(frontend, old, false);
+            self.count(frontend, old, Reference::Drop);
         }
 
         let [before, after] = [&old, &new].map(|it| it.as_ref().map(|it| it.keys(frontend)).unwrap_or_default());
@@ -174,7 +174,7 @@ impl Layout {
         let is_listed = lists.each_ref().map(|list| !list.is_empty());
         let shuffled = lists.iter().any(|list| !list.is_sorted()).then(|| lists.into());
         let installed = Installed { route: route.clone(), step, class, port, is_listed, shuffled };
-        self.count(frontend, &installed, true);
+        self.count(frontend, &installed, Reference::Take);
         installed
     }
 
@@ -191,21 +191,21 @@ impl Layout {
     }
 
     /// Takes or drops a reference to everything that `installed` shares with other frontends.
-    fn count(&mut self, frontend: Frontend, installed: &Installed, hold: bool) {
-        self.first_steps.adjust(&installed.step, hold);
+    fn count(&mut self, frontend: Frontend, installed: &Installed, change: Reference) {
+        self.first_steps.adjust(&installed.step, change);
         for step in installed.step.closure() {
             match &**step {
-                _ if !self.steps.adjust(step, hold) => {}
-                Step::Pick(list) => _ = self.maps.adjust(&EndpointMap::Common(*list), hold),
-                Step::PickShared { list, .. } => _ = self.maps.adjust(&EndpointMap::Shared(*list), hold),
-                Step::Allow { ranges, .. } => _ = self.source_ranges.adjust(ranges, hold),
+                _ if !self.steps.adjust(step, change) => {}
+                Step::Pick(list) => _ = self.maps.adjust(&EndpointMap::Common(*list), change),
+                Step::PickShared { list, .. } => _ = self.maps.adjust(&EndpointMap::Shared(*list), change),
+                Step::Allow { ranges, .. } => _ = self.source_ranges.adjust(ranges, change),
                 _ => {}
             }
         }
         // Count these on the ClusterIP route only, since each port has exactly one.
         if let (Kind::ClusterIp, Some(ip)) = (installed.route.kind, frontend.ip()) {
-            self.cluster_ips.adjust(&ip, hold);
-            installed.route.plan.selection.hairpin.iter().for_each(|ip| _ = self.hairpins.adjust(ip, hold));
+            self.cluster_ips.adjust(&ip, change);
+            installed.route.plan.selection.hairpin.iter().for_each(|ip| _ = self.hairpins.adjust(ip, change));
         }
     }
 
@@ -279,9 +279,9 @@ fn slots(installed: Option<&Installed>, policy: Policy) -> &[SocketAddr] {
     installed.map_or(&[], |installed| installed.slots(policy))
 }
 
-/// Adds the members that went to `idle`, and returns those that came and were not idle.
-fn wake<T: Eq + std::hash::Hash>([mut came, went]: [Vec<T>; 2], idle: &mut HashSet<T>) -> Vec<T> {
-    came.retain(|member| !idle.remove(member));
-    idle.extend(went);
-    came
+/// Moves the removed members to `idle`, and returns the added ones that were not idle.
+fn wake<T: Eq + std::hash::Hash>([mut added, removed]: [Vec<T>; 2], idle: &mut HashSet<T>) -> Vec<T> {
+    added.retain(|member| !idle.remove(member));
+    idle.extend(removed);
+    added
 }

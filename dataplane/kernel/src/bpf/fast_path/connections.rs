@@ -174,7 +174,7 @@ impl Connections {
         let is_silent = std::mem::replace(&mut watch.seen, snapshot) == snapshot;
         let gives_up = sweep == Sweep::GiveUpAll || record.stream.is_given_up() || watch.last_hit.elapsed() > UNUSED;
         if gives_up || needs_catch_up && (is_silent || sweep == Sweep::CatchUpAll) {
-            run(slot.order(gives_up))?;
+            run(if gives_up { slot.give_up_request() } else { slot.catch_up_request() })?;
             watch.told = Some(snapshot);
             watch.is_leaving = gives_up;
         }
@@ -197,7 +197,11 @@ impl Connections {
 }
 
 impl Slot {
-    pub(super) fn order(self, gives_up: bool) -> Order {
-        Order { slot: self.0.into(), gives_up: gives_up.into() }
+    fn catch_up_request(self) -> Order {
+        Order { slot: self.0.into(), gives_up: 0 }
+    }
+
+    pub(super) fn give_up_request(self) -> Order {
+        Order { slot: self.0.into(), gives_up: 1 }
     }
 }

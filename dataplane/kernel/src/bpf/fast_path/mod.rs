@@ -166,7 +166,7 @@ impl FlowCache {
         // The programs see a connection's end only from now on. Another may have taken its ports, with other scales.
         match conntrack.tcp_connection(source, destination) {
             Ok(current) if current == Some(connection) => Ok(()),
-            _ => self.programs().carry_out(slot.order(true)),
+            _ => self.programs().carry_out(slot.give_up_request()),
         }
     }
 

@@ -83,12 +83,16 @@ fn clauses(policy: &Compiled, family: Family, gate: Gate, passers: &[Name]) -> V
 fn chain(tier: Tier, Gate { path, mode }: Gate, parts: Vec<Vec<Clause>>) -> Option<Arc<Chain>> {
     let direction = path.direction();
     let length = parts.iter().map(Vec::len).sum::<usize>();
-    let memo = |is_entry, has_passes| (length > SHORT).then_some(Memo { tier, mode, is_entry, has_passes });
+    let of_policy = (length > SHORT).then_some(Memo { tier, mode, is_entry: false, has_passes: false });
     // A connection that no name lets in now may be let in a moment later.
-    let entry = memo(true, !parts.iter().flatten().any(has_names));
-    let place = |clauses: Vec<Clause>| match has_own_chain(&clauses) {
-        true => vec![Clause::always(Verdict::Jump(Chain::with_memo(direction, memo(false, false), clauses)))],
-        false => clauses,
+    let has_passes = !parts.iter().flatten().any(has_names);
+    let entry = of_policy.map(|memo| Memo { is_entry: true, has_passes, ..memo });
+    let place = |clauses: Vec<Clause>| {
+        if has_own_chain(&clauses) {
+            vec![Clause::always(Verdict::Jump(Chain::with_memo(direction, of_policy, clauses)))]
+        } else {
+            clauses
+        }
     };
     (length > 0).then(|| Chain::with_memo(direction, entry, parts.into_iter().flat_map(place).collect()))
 }

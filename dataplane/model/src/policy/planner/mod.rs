@@ -120,7 +120,8 @@ impl Planner {
         }
     }
 
-    fn note_terminating(&mut self, namespace: &str) {
+    /// For a namespace that is known to be terminating before its watch says so.
+    pub fn note_terminating(&mut self, namespace: &str) {
         let known = self.directory.namespace(namespace).cloned();
         self.set_namespace(namespace, known.map(|it| Namespace { terminating: true, ..it }));
     }
@@ -184,12 +185,10 @@ impl Planner {
         candidates.any(|candidate| candidate.policy.name == *name)
     }
 
-    /// Drops a deleted policy. If its namespace is `terminating`, the policy stays until the namespace is gone.
-    pub fn settle_policy(&mut self, name: &Name, terminating: bool) {
+    /// Drops a deleted policy. If its namespace is [terminating](Self::note_terminating), the policy stays until the
+    /// namespace is gone.
+    pub fn settle_policy(&mut self, name: &Name) {
         let namespace = name.namespace();
-        if terminating {
-            self.note_terminating(namespace);
-        }
         if let Some(all) = self.policies.get_mut(namespace)
             && !self.directory.is_terminating(namespace)
             && all.get(name).is_some_and(|held| held.deleted)
