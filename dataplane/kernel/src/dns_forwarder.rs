@@ -93,8 +93,8 @@ pub fn heartbeat(family: Family) -> SocketAddr {
     SocketAddr::new(packet_path::forwarder(family).ip(), 53)
 }
 
-/// A TCP connection that went its usual way would teach nothing for as long as it lasts. Without its conntrack entry, its
-/// next query comes to the forwarder and draws a reset, and the client connects again.
+/// Answers on a TCP connection that bypasses the forwarder open no addresses, so this deletes its conntrack entry. Its
+/// next query then comes to the forwarder and draws a reset, and the client connects again.
 pub fn end_unsteered_connections(family: Family, queries: &BTreeSet<Steered>) -> Result<(), Error> {
     if queries.iter().all(|it| it.protocol != Protocol::Tcp) {
         return Ok(());
@@ -172,7 +172,7 @@ fn pass_other_ports(family: Family, port: u16) -> Rule {
     Rule::new(family).other_port_than(Port, port).then(Verdict::Accept)
 }
 
-/// They take the pods' queries to the forwarder.
+/// The chains that take the pods' queries to the forwarder.
 fn steering_chains(settings: Settings) -> [Chain; 2] {
     let Settings { family, cache, zone, .. } = settings;
     let forwarder = packet_path::forwarder(family);
@@ -189,7 +189,9 @@ fn steering_chains(settings: Settings) -> [Chain; 2] {
         steerable(Protocol::Udp).set_original_zone(zone),
     ];
     // The cache's program marks only a SYN, unless the cache has the connection. That would split it over two zones.
-    steer.extend(cache.map(|(_, mark)| of_client(Protocol::Tcp).clear_mark(mark)));
+    if let Some((_, mark)) = cache {
+        steer.push(of_client(Protocol::Tcp).clear_mark(mark));
+    }
     let zoned = settings.servers().map(|server| query_to(server, Protocol::Udp).in_zone(zone));
     let translate = zoned.chain([steerable(Protocol::Tcp)]).map(|rule| rule.translate_to(forwarder));
     [
@@ -219,7 +221,7 @@ fn admission_chain(family: Family) -> Chain {
     Chain::filter("admit", Hook::Input, filter::POLICY_AUDIT + 1, rules)
 }
 
-/// They handle the forwarder's own queries.
+/// The chains for the forwarder's own queries.
 fn upstream_chains(Settings { family, cluster_dns, cache, .. }: Settings) -> [Chain; 3] {
     let rule = || Rule::new(family);
     let mut track = vec![pass_other_ports(family, 53)];
@@ -240,7 +242,7 @@ fn upstream_chains(Settings { family, cluster_dns, cache, .. }: Settings) -> [Ch
     ]
 }
 
-/// They give a tagged socket's packets the pod's address. Conntrack then brings the replies back to the node.
+/// The chains that give a tagged socket's packets the pod's address. Conntrack then brings the replies back to the node.
 fn tag_chains(family: Family, tags: &BTreeMap<IpAddr, Tag>) -> [Chain; 2] {
     let zone = |tag: &Tag| Rule::new(family).has_priority(tag.priority()).set_original_zone(tag.zone());
     // A proxy may have marked the packet for masquerading, and a tunnel's outer packet would inherit that mark.

@@ -38,7 +38,11 @@ impl HostPortTable {
         let mut mappings = Mappings::new();
         for map in [ADDRESSES, PORTS] {
             nftables.elements(TableId { family, name: TABLE }, &map, |key, data| {
-                mappings.extend(nft::frontend(family, key).zip(data.and_then(nft::endpoint)));
+                if let Some(frontend) = nft::frontend(family, key)
+                    && let Some(pod) = data.and_then(nft::endpoint)
+                {
+                    mappings.insert(frontend, pod);
+                }
             })?;
         }
         Ok(mappings)

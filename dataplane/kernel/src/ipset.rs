@@ -33,8 +33,8 @@ impl Ipsets {
     pub fn ports(&mut self, set: &str) -> Result<Vec<u16>, Error> {
         let mut ports = Vec::new();
         let listed = self.ask(LIST, libc::NLM_F_DUMP, set, |part| {
-            let entries = part.get(ENTRIES).into_iter().flat_map(Attributes::all);
-            ports.extend(entries.filter_map(|(_, entry)| entry.array(PORT)).map(u16::from_be_bytes));
+            let Some(entries) = part.get(ENTRIES) else { return };
+            ports.extend(entries.all().filter_map(|(_, entry)| entry.array(PORT)).map(u16::from_be_bytes));
         });
         listed.map(|()| ports).map_err(Error::during(format!("read ipset {set}")))
     }

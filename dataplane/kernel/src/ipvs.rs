@@ -65,7 +65,9 @@ impl Ipvs {
                 let number = |kind| real.array(kind).map_or(0, u32::from_ne_bytes);
                 connections += number(ACTIVE_CONNECTIONS) + number(INACTIVE_CONNECTIONS);
                 // Of two attributes of one kind, the later counts.
-                changes.extend((number(WEIGHT) > 0).then(|| [real.0, &attribute(WEIGHT, &[0; 4])].concat()));
+                if number(WEIGHT) > 0 {
+                    changes.push([real.0, &attribute(WEIGHT, &[0; 4])].concat());
+                }
             })?;
             changes.iter().try_for_each(|real| {
                 let request = [&server.identity[..], &nested(REAL_SERVER, real)].concat();
@@ -93,12 +95,13 @@ impl Ipvs {
 }
 
 fn read_server(server: Attributes) -> Option<VirtualServer> {
-    let [family, protocol] = [FAMILY, PROTOCOL].map(|kind| server.array(kind).map(u16::from_ne_bytes));
+    let family = u16::from_ne_bytes(server.array(FAMILY)?);
+    let protocol = u16::from_ne_bytes(server.array(PROTOCOL)?);
     let bytes: [u8; 16] = server.array(ADDRESS)?;
-    let ip = if i32::from(family?) == libc::AF_INET { (*bytes.first_chunk::<4>()?).into() } else { bytes.into() };
+    let ip = if i32::from(family) == libc::AF_INET { (*bytes.first_chunk::<4>()?).into() } else { bytes.into() };
     let identity = server.all().filter(|&(kind, _)| kind <= PORT).flat_map(|(kind, value)| attribute(kind, value.0));
     Some(VirtualServer {
-        protocol: Protocol::from_number(protocol?.try_into().ok()?)?,
+        protocol: Protocol::from_number(protocol.try_into().ok()?)?,
         address: SocketAddr::new(ip, u16::from_be_bytes(server.array(PORT)?)),
         identity: nested(SERVER, &identity.collect::<Vec<_>>()),
     })

@@ -56,10 +56,18 @@ pub struct Edit<'a> {
 impl Edit<'_> {
     fn message(self) -> LinkMessage {
         let mut message = LinkMessage::default();
-        message.attributes.extend(self.namespace.map(|namespace| LinkAttribute::NetNsFd(namespace.descriptor())));
-        message.attributes.extend(self.name.map(|name| LinkAttribute::IfName(name.into())));
-        message.attributes.extend(self.mac.map(|mac| LinkAttribute::Address(mac.0.into())));
-        message.attributes.extend(self.mtu.map(LinkAttribute::Mtu));
+        if let Some(namespace) = self.namespace {
+            message.attributes.push(LinkAttribute::NetNsFd(namespace.descriptor()));
+        }
+        if let Some(name) = self.name {
+            message.attributes.push(LinkAttribute::IfName(name.into()));
+        }
+        if let Some(mac) = self.mac {
+            message.attributes.push(LinkAttribute::Address(mac.0.into()));
+        }
+        if let Some(mtu) = self.mtu {
+            message.attributes.push(LinkAttribute::Mtu(mtu));
+        }
         message
     }
 }
@@ -155,10 +163,11 @@ impl Netlink {
 
     pub fn create_vxlan(&mut self, name: &str, mac: Mac, Vxlan { id, port, local }: Vxlan) -> Result<Link, Error> {
         let mut settings = vec![InfoVxlan::Id(id), InfoVxlan::Port(port), InfoVxlan::Learning(false)];
-        settings.extend(local.map(|local| match local {
-            IpAddr::V4(ip) => InfoVxlan::Local(ip),
-            IpAddr::V6(ip) => InfoVxlan::Local6(ip),
-        }));
+        match local {
+            Some(IpAddr::V4(ip)) => settings.push(InfoVxlan::Local(ip)),
+            Some(IpAddr::V6(ip)) => settings.push(InfoVxlan::Local6(ip)),
+            None => {}
+        }
         let info = vec![LinkInfo::Kind(InfoKind::Vxlan), LinkInfo::Data(InfoData::Vxlan(settings))];
         self.create(name, info, [LinkAttribute::Address(mac.0.into())])
     }

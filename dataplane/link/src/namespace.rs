@@ -55,7 +55,9 @@ impl Namespace {
     /// Keeps the namespace alive, by a mount at `path`, until [`let_go`](Self::let_go).
     pub fn hold_at(&self, path: &Path) -> Result<(), Error> {
         let hold = || {
-            path.parent().map(fs::create_dir_all).transpose()?;
+            if let Some(parent) = path.parent() {
+                fs::create_dir_all(parent)?;
+            }
             File::create(path)?;
             Ok(mount(Some(&self.path), path, None::<&str>, MsFlags::MS_BIND, None::<&str>)?)
         };

@@ -38,10 +38,13 @@ fn read(message: &NeighbourMessage) -> Option<Neighbour> {
 fn message(neighbour: Neighbour, link: u32) -> NeighbourMessage {
     let (Neighbour::Gateway { ip, mac } | Neighbour::Remote { ip, mac }) = neighbour;
     let mut message = NeighbourMessage::default();
-    (message.header.family, message.header.flags) = match neighbour {
-        Neighbour::Gateway { .. } => (address_family(Family::of(ip)), NeighbourFlags::empty()),
-        Neighbour::Remote { .. } => (AddressFamily::Bridge, NeighbourFlags::Own),
-    };
+    match neighbour {
+        Neighbour::Gateway { .. } => message.header.family = address_family(Family::of(ip)),
+        Neighbour::Remote { .. } => {
+            message.header.family = AddressFamily::Bridge;
+            message.header.flags = NeighbourFlags::Own;
+        }
+    }
     message.header.ifindex = link;
     message.header.state = NeighbourState::Permanent;
     message.attributes =
@@ -60,7 +63,9 @@ impl Netlink {
                     && entry.header.ifindex == link
                     && entry.header.state == NeighbourState::Permanent
                 {
-                    found.extend(read(&entry));
+                    if let Some(neighbour) = read(&entry) {
+                        found.push(neighbour);
+                    }
                 }
             }
         }

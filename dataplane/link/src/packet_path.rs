@@ -43,7 +43,8 @@ pub fn forwarder(family: Family) -> SocketAddr {
     }
 }
 
-/// The whole mark of a packet that may teach the fast path, from the end of netfilter to its link's egress.
+/// The whole mark of a packet that the fast path may learn from. It lasts from the end of netfilter to the link's
+/// egress.
 pub const FAST_PATH_MARK: u32 = 1 << 12;
 
 /// The nflog groups to which tables send the packets that they stop. A group has one listener, and two agents can share
@@ -60,7 +61,7 @@ pub mod log_group {
 pub mod clsact {
     /// For programs that pass every packet on, or drop it.
     pub const OBSERVE: u16 = 119;
-    /// Each of the five posts of the backstops has a priority, from this one on.
+    /// Each of the backstops' five programs has a priority, from this one on.
     pub const BACKSTOPS: u16 = 120;
     /// The redirects come after other programs' filters, since they would hide packets from them.
     pub const BANDWIDTH_LIMIT: u16 = 0xf000;

@@ -18,9 +18,9 @@ use socket2::{Domain, Protocol, Socket, Type};
 use crate::Error;
 
 const TRIES: u32 = 3;
-const PATIENCE: Duration = Duration::from_millis(250);
-/// Linux earns an allowance of one ICMP error a second, and an unreachable route spends two.
-const REST: Duration = Duration::from_secs(2);
+const REPLY_TIMEOUT: Duration = Duration::from_millis(250);
+/// Linux's rate limit refills by one ICMP error a second, and an error for an unreachable route costs two.
+const RATE_LIMIT_PAUSE: Duration = Duration::from_secs(2);
 /// Room for a whole round of large packets.
 const BUFFER_BYTES: usize = 4 << 20;
 const HEADER: usize = 8;
@@ -48,7 +48,7 @@ impl Prober for Pinger {
         for _ in 0..TRIES {
             let unanswered: Vec<_> = pings.iter().filter(|ping| !replies.contains_key(*ping)).collect();
             unanswered.into_iter().try_for_each(|&ping| self.send(ping)).map_err(Error::during("open a raw socket"))?;
-            let deadline = Instant::now() + PATIENCE;
+            let deadline = Instant::now() + REPLY_TIMEOUT;
             while pings.iter().any(|ping| !replies.contains_key(ping)) && Instant::now() < deadline {
                 replies.extend(self.receive(deadline));
             }
@@ -57,7 +57,7 @@ impl Prober for Pinger {
     }
 
     fn rest(&mut self) {
-        std::thread::sleep(REST);
+        std::thread::sleep(RATE_LIMIT_PAUSE);
     }
 }
 
@@ -96,8 +96,12 @@ impl Pinger {
             // Bounded, since a raw socket also gets all other ICMP.
             for _ in 0..self.sent.len() {
                 let Ok((length, sender)) = socket.recv_from(&mut buffer) else { break };
-                let ours = read(&buffer[..length], sender.ip()).filter(|(echo, _)| echo.id == self.id);
-                replies.extend(ours.and_then(|(echo, reply)| Some((*self.sent.get(usize::from(echo.seq))?, reply))));
+                if let Some((echo, reply)) = read(&buffer[..length], sender.ip())
+                    && echo.id == self.id
+                    && let Some(&ping) = self.sent.get(usize::from(echo.seq))
+                {
+                    replies.push((ping, reply));
+                }
             }
         }
         replies

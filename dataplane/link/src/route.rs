@@ -80,10 +80,14 @@ impl Route {
     fn message(self) -> RouteMessage {
         let mut message = towards(self.destination);
         message.attributes.push(RouteAttribute::Table(self.table));
-        message.attributes.extend(self.metric.map(RouteAttribute::Priority));
+        if let Some(metric) = self.metric {
+            message.attributes.push(RouteAttribute::Priority(metric));
+        }
         message.header.protocol = RouteProtocol::from(self.protocol);
         message.header.kind = RouteType::Unicast;
-        message.attributes.extend(self.target.link().map(RouteAttribute::Oif));
+        if let Some(link) = self.target.link() {
+            message.attributes.push(RouteAttribute::Oif(link));
+        }
         match self.target {
             Target::Local => message.header.kind = RouteType::Local,
             Target::Unreachable => message.header.kind = RouteType::Unreachable,
@@ -150,7 +154,9 @@ impl Netlink {
     pub fn route_to(&mut self, address: IpAddr, link: Option<u32>) -> Result<Option<Route>, Error> {
         let mut request = towards(address.into());
         request.header.flags = RouteFlags::FibMatch;
-        request.attributes.extend(link.map(RouteAttribute::Oif));
+        if let Some(link) = link {
+            request.attributes.push(RouteAttribute::Oif(link));
+        }
         match self.ask(format_args!("find the route to {address}"), GetRoute(request), 0) {
             Ok(answers) => Ok(answers.iter().find_map(read)),
             // The last two are what prohibit and blackhole routes answer.

@@ -85,9 +85,11 @@ impl WireGuard {
     /// Turning keepalives on makes the kernel shake hands at once. They go off again, since they would cost each node
     /// of a large cluster thousands of sessions.
     pub(crate) fn add_peer(&mut self, key: PublicKey, peer: &DevicePeer) -> Result<(), Error> {
-        let mut greeted = vec![allowed(&peer.allowed), PeerAttribute::PersistentKeepalive(u16::MAX)];
-        greeted.extend(peer.endpoint.map(PeerAttribute::Endpoint));
-        self.set_peer("add", key, [greeted, vec![PeerAttribute::PersistentKeepalive(0)]])
+        let mut with_keepalive = vec![allowed(&peer.allowed), PeerAttribute::PersistentKeepalive(u16::MAX)];
+        if let Some(endpoint) = peer.endpoint {
+            with_keepalive.push(PeerAttribute::Endpoint(endpoint));
+        }
+        self.set_peer("add", key, [with_keepalive, vec![PeerAttribute::PersistentKeepalive(0)]])
     }
 
     pub(crate) fn set_endpoint(&mut self, key: PublicKey, endpoint: SocketAddr) -> Result<(), Error> {

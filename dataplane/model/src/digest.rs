@@ -7,6 +7,7 @@ use sha2::{Digest as _, Sha256};
 pub struct Digest([u8; 12]);
 
 impl Digest {
+    /// Hashes the `Debug` text. So renaming a struct, a field or a variant of `content` renames nftables objects.
     pub fn of(content: &impl fmt::Debug) -> Self {
         let hash = Sha256::digest(format!("{content:?}"));
         Self(std::array::from_fn(|at| hash[at]))

@@ -1,4 +1,4 @@
-//! The recent past in bounded room, which a loud source cannot take from the quiet ones.
+//! A bounded list of recent items, in which a busy source cannot displace the quiet ones.
 
 use std::cmp::Reverse;
 
@@ -42,7 +42,10 @@ impl<S: Ord, T> History<S, T> {
     /// `indexes` are sorted by source and then by age, and their sources agree up to `depth`.
     fn share(&self, indexes: &[usize], depth: usize, mut room: usize, is_kept: &mut [bool]) {
         if depth == 3 || indexes.len() <= room {
-            return indexes.iter().rev().take(room).for_each(|&index| is_kept[index] = true);
+            for &index in indexes.iter().rev().take(room) {
+                is_kept[index] = true;
+            }
+            return;
         }
         let mut groups: Vec<_> = indexes.chunk_by(|&a, &b| self.items[a].0[depth] == self.items[b].0[depth]).collect();
         // If not every group can keep an item, the recent ones do.

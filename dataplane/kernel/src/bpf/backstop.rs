@@ -1,4 +1,4 @@
-//! Backstops are programs that stop packets while the table that should judge them is missing.
+//! Backstops are programs that stop packets while the table that should filter them is missing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -24,7 +24,7 @@ const UNKNOWN_LINK: u32 = 0;
 /// The value of every range that is not [`OPEN`].
 const CLOSED: u8 = 0;
 
-/// Where a backstop stands.
+/// One of the backstops' programs, named after where it is attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Post {
     /// These three check sources. A link has at most one of them.
@@ -108,7 +108,7 @@ pub struct SourceMaps {
 }
 
 impl SourceMaps {
-    /// Its folder among the pins.
+    /// The subdirectory of the bpffs that holds its pins.
     pub const PINS: &str = "sources";
 
     pub fn load(pins: &Path) -> Result<(Backstop, Self), Error> {
@@ -194,7 +194,7 @@ pub struct PolicyNeeds {
 }
 
 impl PolicyNeeds {
-    /// Its folder among the pins.
+    /// The subdirectory of the bpffs that holds its pins.
     pub const PINS: &str = "isolation";
 
     pub fn load(pins: &Path) -> Result<(Backstop, Self), Error> {

@@ -27,7 +27,7 @@ pub struct DnsProgram {
 }
 
 impl DnsProgram {
-    /// Its folder among the pins.
+    /// The subdirectory of the bpffs that holds its pins.
     pub const PINS: &str = "dns";
 
     pub fn load(pins: &Path, logging: Logging) -> Result<(Self, Option<ProgramLog>), Error> {

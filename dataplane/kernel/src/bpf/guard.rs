@@ -29,7 +29,7 @@ impl Guard {
     /// Replaces the sources that a loaded guard lets pass.
     pub fn grant(directory: &Path, mac: [u8; 6], addresses: Option<&[IpAddr]>) -> Result<(), Error> {
         let mut grant = Grant { mac, enforced: addresses.is_some().into(), ..Grant::default() };
-        for ((&address, ipv4), ipv6) in addresses.into_iter().flatten().zip(&mut grant.ipv4).zip(&mut grant.ipv6) {
+        for ((&address, ipv4), ipv6) in addresses.unwrap_or_default().iter().zip(&mut grant.ipv4).zip(&mut grant.ipv6) {
             if address.is_ipv4() { *ipv4 = words(address)[0] } else { *ipv6 = words(address) }
         }
         MapData::from_pin(directory.join("grant_v1"))

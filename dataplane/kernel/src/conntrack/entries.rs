@@ -42,7 +42,9 @@ pub struct Entry {
 impl Conntrack {
     pub fn for_each(&mut self, family: Family, mut each: impl FnMut(Entry)) -> Result<(), Error> {
         dump(&mut self.reader, family, &[], |attributes| {
-            entry(attributes).into_iter().for_each(&mut each);
+            if let Some(entry) = entry(attributes) {
+                each(entry);
+            }
             Ok(())
         })
     }

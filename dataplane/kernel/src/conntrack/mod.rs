@@ -85,7 +85,9 @@ impl Conntrack {
         let mut suspects = Vec::new();
         let mut deleted = 0;
         dump(&mut self.reader, family, &[filter(protocol, port), unanswered].concat(), |entry| {
-            suspects.extend((tcp_state(entry) == Some(SYN_SENT) && is_stale(entry)).then(|| identity(entry)));
+            if tcp_state(entry) == Some(SYN_SENT) && is_stale(entry) {
+                suspects.push(identity(entry));
+            }
             if suspects.len() == MOST_SUSPECTS {
                 deleted += delete_if_unanswered(&mut self.writer, family, std::mem::take(&mut suspects))?;
             }
@@ -125,7 +127,11 @@ fn dump(
 ) -> Result<(), Error> {
     let request = netfilter::request(GET, family_number(family), libc::NLM_F_DUMP, filter);
     let mut failure = None;
-    let listed = socket.ask(&request, |entry| failure = act(entry.attributes()).err().or(failure.take()));
+    let listed = socket.ask(&request, |entry| {
+        if let Err(error) = act(entry.attributes()) {
+            failure = Some(error);
+        }
+    });
     listed.map_err(Error::during("list conntrack entries"))?;
     failure.map_or(Ok(()), Err).map_err(Error::during("change or delete a conntrack entry"))
 }
@@ -135,10 +141,14 @@ fn delete_if_unanswered(socket: &mut Socket, family: Family, identities: Vec<Vec
     if !identities.is_empty() {
         std::thread::sleep(HANDSHAKE);
     }
-    identities.iter().try_fold(0, |deleted, identity| {
+    let mut deleted = 0;
+    for identity in &identities {
         let is_unanswered = current_state(socket, family, identity)? == Some(SYN_SENT);
-        Ok(deleted + u64::from(is_unanswered && ask_about(socket, DELETE, family, identity, |_| ())?))
-    })
+        if is_unanswered && ask_about(socket, DELETE, family, identity, |_| ())? {
+            deleted += 1;
+        }
+    }
+    Ok(deleted)
 }
 
 /// Says whether there is such an entry.
@@ -165,8 +175,10 @@ fn current_state(socket: &mut Socket, family: Family, key: &[u8]) -> io::Result<
 fn flow(entry: Attributes, protocol: Protocol, zone: u16) -> Option<Flow> {
     let original = entry.get(ORIGINAL)?;
     let reply = entry.get(REPLY)?;
-    (original.get(PORTS)?.array(PROTOCOL)? == [protocol.number()]).then_some(())?;
-    (original.array(TUPLE_ZONE).map_or(0, u16::from_be_bytes) == zone).then_some(())?;
+    let has_protocol = original.get(PORTS)?.array(PROTOCOL)? == [protocol.number()];
+    if !has_protocol || original.array(TUPLE_ZONE).map_or(0, u16::from_be_bytes) != zone {
+        return None;
+    }
     Some(Flow {
         addressed_to: end(original, DESTINATION, DESTINATION_PORT)?,
         delivered_to: end(reply, SOURCE, SOURCE_PORT)?,

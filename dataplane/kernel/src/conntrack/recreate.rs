@@ -1,4 +1,4 @@
-//! Unties masqueraded connections from their link.
+//! Recreates the entries of masqueraded connections, so that they survive a change of link.
 //!
 //! The kernel ends such a connection when its packets leave on another link, or when its link goes. An entry that we
 //! make ourselves, with the same translation, has no link.
@@ -30,7 +30,7 @@ const NEW_IPV6: u16 = 4;
 const FIRST_PORT: u16 = 1;
 
 impl Conntrack {
-    /// Unties the connections whose server `moves`, and counts them.
+    /// Recreates the entries of the masqueraded connections whose server `moves`, and counts them.
     ///
     /// Each has no entry for some microseconds, and a packet that comes just then can reset it.
     pub fn untie(&mut self, family: Family, moves: impl Fn(IpAddr) -> bool) -> Result<u64, Error> {
@@ -68,7 +68,9 @@ fn copy(entry: Attributes, moves: impl Fn(IpAddr) -> bool) -> Option<Vec<u8>> {
     let ends = |tuple| end(tuple, SOURCE, SOURCE_PORT).zip(end(tuple, DESTINATION, DESTINATION_PORT));
     let (client, addressed) = ends(original)?;
     let (server, seen_as) = ends(reply)?;
-    (client != seen_as && moves(server.ip())).then_some(())?;
+    if client == seen_as || !moves(server.ip()) {
+        return None;
+    }
 
     // The kernel derives the reply's tuple from the untranslated one.
     let mut copy = [nested(ORIGINAL, original.0), tuple(REPLY, protocol, addressed, client)].concat();

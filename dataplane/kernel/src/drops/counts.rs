@@ -33,7 +33,9 @@ impl Drops {
         let tallies = self.causes.iter().filter_map(|&cause| Some((Some(cause), rules::tally(cause)?)));
         for (cause, set) in tallies.chain([(None, UNLOGGED)]) {
             nftables.counts(table, &set, |key, packets| {
-                found.extend(subject(&set, key).map(|subject| (Counted { table, cause, subject }, packets)));
+                if let Some(subject) = subject(&set, key) {
+                    found.push((Counted { table, cause, subject }, packets));
+                }
             })?;
         }
         Ok(found)

@@ -21,7 +21,9 @@ pub fn batch(family: Family, filter: &Ruleset, chain: OpeningChain, openings: &[
         batch.add_rule(built_in, &jump, filter.rules(built_in).get(jump_at).map(|next| next.id));
     }
     let old_jumps = filter.rules(built_in).iter().filter(|rule| rule.action.chain() == Some(chain.name));
-    old_jumps.for_each(|jump| batch.delete_rule(built_in, jump.id));
+    for jump in old_jumps {
+        batch.delete_rule(built_in, jump.id);
+    }
     if edit == Edit::Remove {
         batch.delete_chain(chain.name);
     }
@@ -31,12 +33,14 @@ pub fn batch(family: Family, filter: &Ruleset, chain: OpeningChain, openings: &[
 fn rule(family: Family, opening: Opening) -> Rule {
     let rule = Rule::new(family);
     let pods = format!("{POD_LINK_PREFIX}*");
-    let rule = match opening {
+    let mut rule = match opening {
         Opening::FromPods => rule.arrives_on(&pods),
         Opening::ToPods => rule.leaves_on(&pods),
         Opening::Port(protocol, _) => rule.iptables_protocol(protocol),
         Opening::Established | Opening::Marked(_) => rule,
     };
-    let with_match = |rule: Rule, it: Extension| rule.iptables_match(&it.name, it.revision, &it.data);
-    Extension::of(opening).into_iter().fold(rule, with_match).count().then(Verdict::Accept)
+    if let Some(extension) = Extension::of(opening) {
+        rule = rule.iptables_match(&extension.name, extension.revision, &extension.data);
+    }
+    rule.count().then(Verdict::Accept)
 }

@@ -25,8 +25,10 @@ pub enum Backend {
 
 /// Every table of another program that filters packets of this family.
 pub fn all(nftables: &Nftables, family: Family) -> Result<Vec<(Backend, Ruleset)>, Error> {
-    let mut found =
-        Vec::from_iter(LegacyTable::read(family, FILTER)?.map(|it| (Backend::IptablesLegacy, it.ruleset())));
+    let mut found = Vec::new();
+    if let Some(table) = LegacyTable::read(family, FILTER)? {
+        found.push((Backend::IptablesLegacy, table.ruleset()));
+    }
     let own = (family_number(family), if family == Family::V4 { "ip" } else { "ip6" });
     for (number, word) in [own, (libc::NFPROTO_INET as u8, "inet")] {
         for table in nftables.active_tables(number)?.into_iter().filter(|table| !table.starts_with("nodeweir")) {

@@ -22,7 +22,9 @@ pub fn read(nftables: &Nftables, number: u8, table: &str, family: Family) -> Res
             _ => None,
         };
         let read = Chain { hook, drops_by_policy: integer(chain, 5) == Some(libc::NF_DROP), rules: Vec::new() };
-        ruleset.chains.extend(chain.text(3).map(|name| (name.into(), read)));
+        if let Some(name) = chain.text(3) {
+            ruleset.chains.insert(name.into(), read);
+        }
     })?;
     if ruleset.chains.values().all(|chain| chain.hook.is_none()) {
         return Ok(ruleset);
@@ -32,7 +34,9 @@ pub fn read(nftables: &Nftables, number: u8, table: &str, family: Family) -> Res
     let elements = |set: &str| {
         let mut elements = Vec::new();
         dump(libc::NFT_MSG_GETSETELEM, &netlink::text(2, set), &mut |list| {
-            elements.extend(list.get(3).into_iter().flat_map(Attributes::all).filter_map(|(_, it)| Element::read(it)));
+            if let Some(list) = list.get(3) {
+                elements.extend(list.all().filter_map(|(_, element)| Element::read(element)));
+            }
         })?;
         Ok(elements)
     };

@@ -38,8 +38,8 @@ pub fn remove(nftables: &Nftables, connections: Connections) -> Result<usize, Er
     let mut ipsets = Ipsets::open()?;
     let Some(link) = netlink.link(LINK)? else { return Ok(0) };
     let (on_link, of_node): (Vec<_>, Vec<_>) = netlink.addresses()?.into_iter().partition(|it| it.link == link.index);
-    let [service_ips, node_ips] =
-        [&on_link, &of_node].map(|all| HashSet::<_>::from_iter(all.iter().map(|it| it.net.addr())));
+    let service_ips: HashSet<_> = on_link.iter().map(|address| address.net.addr()).collect();
+    let node_ips: HashSet<_> = of_node.iter().map(|address| address.net.addr()).collect();
     let mut node_ports = HashSet::new();
     for (family, (protocol, set)) in Family::ALL.into_iter().flat_map(|it| NODE_PORT_SETS.map(|set| (it, set))) {
         node_ports.extend(ipsets.ports(&set_name(family, set))?.into_iter().map(|port| (family, protocol, port)));
@@ -59,13 +59,17 @@ pub fn remove(nftables: &Nftables, connections: Connections) -> Result<usize, Er
                 staying.push(server.address.ip());
             } else {
                 ipvs.delete(&server)?;
-                ended_udp.extend(is_udp.then_some(server.address));
+                if is_udp {
+                    ended_udp.insert(server.address);
+                }
             }
         }
     }
-    for family in packet_path::families().filter(|_| !ended_udp.is_empty()) {
-        // Until its entry is gone, a flow is not translated anew.
-        Conntrack::open()?.delete_udp(family, None, 0, |flow| ended_udp.contains(&flow.addressed_to))?;
+    if !ended_udp.is_empty() {
+        for family in packet_path::families() {
+            // Until its entry is gone, a flow is not translated anew.
+            Conntrack::open()?.delete_udp(family, None, 0, |flow| ended_udp.contains(&flow.addressed_to))?;
+        }
     }
     if !staying.is_empty() {
         let mut unused = on_link.into_iter().filter(|address| !staying.contains(&address.net.addr()));

@@ -62,20 +62,30 @@ fn removable<'a>(chains: &'a [Chain], names: &[&str]) -> HashSet<&'a str> {
         if needed.is_empty() {
             return removable;
         }
-        needed.into_iter().for_each(|name| _ = removable.remove(name.as_str()));
+        for name in needed {
+            removable.remove(name.as_str());
+        }
     }
 }
 
 /// Names the tables in which kube-proxy has rules.
 pub fn find(nftables: &Nftables, family: Family) -> Result<Vec<String>, Error> {
-    let own = nftables.exists(TableId { family, name: TABLE })?.then(|| own_table(family));
-    Ok(own.into_iter().chain(visit(nftables, family, &CHAINS, Action::Find)?).collect())
+    let mut places = Vec::new();
+    if nftables.exists(TableId { family, name: TABLE })? {
+        places.push(own_table(family));
+    }
+    places.extend(visit(nftables, family, &CHAINS, Action::Find)?);
+    Ok(places)
 }
 
 /// Removes kube-proxy's rules, and names the tables that had some.
 pub fn remove(nftables: &Nftables, family: Family) -> Result<Vec<String>, Error> {
-    let own = nftables.remove(family, TABLE)?.then(|| own_table(family));
-    Ok(own.into_iter().chain(remove_chains(nftables, family, &CHAINS)?).collect())
+    let mut places = Vec::new();
+    if nftables.remove(family, TABLE)? {
+        places.push(own_table(family));
+    }
+    places.extend(remove_chains(nftables, family, &CHAINS)?);
+    Ok(places)
 }
 
 fn own_table(family: Family) -> String {
@@ -129,9 +139,15 @@ fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], action: Acti
     let mut batch = Batch::new(table);
     if action == Action::Remove {
         let entrances = jumps.iter().filter(|jump| removable.contains(&*jump.to) && !removable.contains(&*jump.from));
-        entrances.for_each(|jump| batch.delete_rule(&jump.from, jump.handle));
-        removable.iter().for_each(|name| batch.flush_chain(name));
-        removable.iter().for_each(|name| batch.delete_chain(name));
+        for jump in entrances {
+            batch.delete_rule(&jump.from, jump.handle);
+        }
+        for name in removable.iter() {
+            batch.flush_chain(name);
+        }
+        for name in removable.iter() {
+            batch.delete_chain(name);
+        }
     }
     nftables.commit(batch).map(|()| !removable.is_empty())
 }

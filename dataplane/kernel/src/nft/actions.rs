@@ -167,7 +167,9 @@ impl Rule {
             bytes(NFTNL_EXPR_DYNSET_TIMEOUT, &(u64::from(seconds) * 1000).to_ne_bytes()),
             text(NFTNL_EXPR_DYNSET_SET_NAME, set.name),
         ];
-        attributes.extend(more);
+        if let Some(attribute) = more {
+            attributes.push(attribute);
+        }
         self.push("dynset", attributes)
     }
 

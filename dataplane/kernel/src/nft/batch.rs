@@ -46,8 +46,16 @@ impl Batch {
     pub fn new(table: TableId) -> Self {
         let mut encoder = Encoder::new();
         let bytes = encoder.begin().to_vec();
-        let (operations, hooks, deleted_chains) = Default::default();
-        Self { table, bytes, encoder, operations, deletes_table: false, follows_piece: false, hooks, deleted_chains }
+        Self {
+            table,
+            bytes,
+            encoder,
+            operations: Vec::new(),
+            deletes_table: false,
+            follows_piece: false,
+            hooks: Vec::new(),
+            deleted_chains: Vec::new(),
+        }
     }
 
     pub fn add_table(&mut self) {
@@ -93,14 +101,18 @@ impl Batch {
             self.push(("create chain ", name), libc::NFT_MSG_NEWCHAIN, Object::Chain, &attributes);
         }
         for Chain { name, rules, .. } in chains {
-            rules.iter().for_each(|rule| self.add_rule(name, rule, None));
+            for rule in rules.iter() {
+                self.add_rule(name, rule, None);
+            }
         }
     }
 
     /// Puts the rule before the one with this handle, or else at the end.
     pub fn add_rule(&mut self, chain: &str, rule: &Rule, before: Option<u64>) {
         let mut attributes = [&self.in_chain(chain)[..], &rule.attributes].concat();
-        attributes.extend(before.map(|handle| bytes(NFTNL_RULE_POSITION, &handle.to_ne_bytes())));
+        if let Some(handle) = before {
+            attributes.push(bytes(NFTNL_RULE_POSITION, &handle.to_ne_bytes()));
+        }
         let flags = libc::NLM_F_CREATE | if before.is_none() { libc::NLM_F_APPEND } else { 0 };
         let object = Object::Rule(&rule.expressions);
         self.push_with_flags(("add a rule to ", chain), libc::NFT_MSG_NEWRULE, flags, object, &attributes);
@@ -131,10 +143,18 @@ impl Batch {
             number(NFTNL_SET_KEY_TYPE, shape.key_type),
             number(NFTNL_SET_KEY_LEN, shape.key_length),
         ]);
-        attributes.extend(shape.data_type.map(|id| number(NFTNL_SET_DATA_TYPE, id)));
-        attributes.extend(shape.data_length.map(|length| number(NFTNL_SET_DATA_LEN, length)));
-        attributes.extend(set.limit.map(|limit| number(NFTNL_SET_DESC_SIZE, limit)));
-        attributes.extend(set.userdata(family).map(|userdata| blob(NFTNL_SET_USERDATA, &userdata)));
+        if let Some(id) = shape.data_type {
+            attributes.push(number(NFTNL_SET_DATA_TYPE, id));
+        }
+        if let Some(length) = shape.data_length {
+            attributes.push(number(NFTNL_SET_DATA_LEN, length));
+        }
+        if let Some(limit) = set.limit {
+            attributes.push(number(NFTNL_SET_DESC_SIZE, limit));
+        }
+        if let Some(userdata) = set.userdata(family) {
+            attributes.push(blob(NFTNL_SET_USERDATA, &userdata));
+        }
         self.push(("create set ", set.name), libc::NFT_MSG_NEWSET, Object::Set, &attributes);
     }
 
@@ -182,9 +202,14 @@ impl Batch {
                     time(NFTNL_SET_ELEM_EXPIRATION, left.min(timeout)),
                 ],
                 Data::Timeout { after, note } => {
-                    let note = note.filter(|note| note.len() <= LONGEST_NOTE);
-                    let note = note.map(|note| blob(NFTNL_SET_ELEM_USERDATA, &tagged(NOTE, note.as_bytes())));
-                    note.into_iter().chain([time(NFTNL_SET_ELEM_TIMEOUT, after)]).collect()
+                    let mut attributes = Vec::new();
+                    if let Some(note) = note
+                        && note.len() <= LONGEST_NOTE
+                    {
+                        attributes.push(blob(NFTNL_SET_ELEM_USERDATA, &tagged(NOTE, note.as_bytes())));
+                    }
+                    attributes.push(time(NFTNL_SET_ELEM_TIMEOUT, after));
+                    attributes
                 }
             };
             attributes.push(bytes(NFTNL_SET_ELEM_KEY, key.as_bytes()));
@@ -250,7 +275,9 @@ impl Batch {
         if self.deletes_table {
             known.clear();
         }
-        self.deleted_chains.iter().for_each(|name| _ = known.remove(name));
+        for name in self.deleted_chains.iter() {
+            known.remove(name);
+        }
         known.extend(self.hooks.drain(..));
     }
 

@@ -137,7 +137,9 @@ impl Encoder {
                 Object::Rule(expressions) => {
                     assert!(expressions.len() <= MAX_EXPRESSIONS);
                     let rule = filled(nftnl_rule_alloc(), nftnl_rule_set_data, attributes);
-                    expressions.iter().for_each(|expression| nftnl_rule_add_expr(rule, allocated(expression)));
+                    for expression in expressions.iter() {
+                        nftnl_rule_add_expr(rule, allocated(expression));
+                    }
                     nftnl_rule_nlmsg_build_payload(message, rule);
                     nftnl_rule_free(rule);
                 }

@@ -44,8 +44,14 @@ impl Nftables {
         socket.generation()?;
         let writer = Mutex::new(Writer { socket, subscription: None, hooks: HashMap::new() });
         let reader = Mutex::new(netfilter::socket()?);
-        let (locks_tables, can_log, can_hash, after_commit) = Default::default();
-        Ok(Self(Arc::new(Connection { writer, reader, locks_tables, can_log, can_hash, after_commit })))
+        Ok(Self(Arc::new(Connection {
+            writer,
+            reader,
+            locks_tables: AtomicBool::new(false),
+            can_log: OnceLock::new(),
+            can_hash: OnceLock::new(),
+            after_commit: OnceLock::new(),
+        })))
     }
 
     /// Calls `action` after each commit through this connection. Only the first action that is given counts.
@@ -98,7 +104,9 @@ impl Nftables {
     pub(crate) fn commit(&self, batch: Batch) -> Result<(), Error> {
         let is_empty = batch.is_empty();
         let outcome = self.commit_unannounced(batch);
-        self.0.after_commit.get().filter(|_| !is_empty).into_iter().for_each(|action| action());
+        if !is_empty && let Some(action) = self.0.after_commit.get() {
+            action();
+        }
         outcome
     }
 
@@ -148,7 +156,11 @@ impl Nftables {
         let damaged: Vec<_> = damaged.map(|it| it.0.name).collect();
         let subscription = writer.subscription.clone();
         drop(writer);
-        subscription.iter().for_each(|subscription| damaged.iter().for_each(|table| subscription.raise(table)));
+        if let Some(subscription) = subscription {
+            for table in damaged {
+                subscription.raise(table);
+            }
+        }
     }
 
     /// Reports what the kernel would refuse, and changes nothing.

@@ -27,7 +27,9 @@ impl Nftables {
         let (hooks, plain): (Vec<_>, Vec<_>) = chains.iter().cloned().partition(Chain::is_base);
         let mut batch = Batch::new(table);
         batch.add_table_with_flags(self.lock_flags());
-        sets.iter().for_each(|set| batch.add_set(set));
+        for set in sets.iter() {
+            batch.add_set(set);
+        }
         batch.add_chains(&plain);
         thread::scope(|scope| {
             // The kernel takes one piece while we encode the next.
@@ -97,12 +99,18 @@ impl Nftables {
             let mut batch = Batch::new(table);
             batch.add_table_with_flags(flags);
             batch.flush_rules();
-            old_sets.iter().for_each(|(name, _)| batch.delete_set(name));
+            for (name, _) in old_sets.iter() {
+                batch.delete_set(name);
+            }
             batch
         };
         let mut write = |mut batch: Batch| {
-            misplaced.iter().for_each(|name| batch.delete_chain(name));
-            sets.iter().for_each(|set| batch.add_set(set));
+            for name in misplaced.iter() {
+                batch.delete_chain(name);
+            }
+            for set in sets.iter() {
+                batch.add_set(set);
+            }
             batch.add_chains(chains);
             fill(&mut batch);
             self.commit(batch)

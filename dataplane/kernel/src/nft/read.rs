@@ -104,9 +104,18 @@ impl Nftables {
     pub(crate) fn has_base_rules(&self, table: TableId) -> Result<bool, Error> {
         let mut hooked = Vec::<String>::new();
         self.dump(table, libc::NFT_MSG_GETCHAIN, &[], |chain| {
-            hooked.extend(chain.get(4).and(chain.text(3)).map(Into::into))
+            if chain.get(4).is_some()
+                && let Some(name) = chain.text(3)
+            {
+                hooked.push(name.into());
+            }
         })?;
-        hooked.iter().try_fold(false, |found, chain| Ok(found || self.count_rules(table, chain)? > 0))
+        for chain in &hooked {
+            if self.count_rules(table, chain)? > 0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether the kernel has a chain with the same name and the same number of rules.
@@ -175,8 +184,9 @@ impl Nftables {
     /// Streams the key of each element that counts packets, and its count.
     pub(crate) fn counts(&self, table: TableId, set: &Set, mut each: impl FnMut(&[u8], u64)) -> Result<(), Error> {
         self.dump_elements(table, set, |key, element| {
-            let packets = element.get(7).and_then(|counter| counter.get(2)?.array(2));
-            packets.into_iter().for_each(|packets| each(key, u64::from_be_bytes(packets)));
+            if let Some(packets) = element.get(7).and_then(|counter| counter.get(2)?.array(2)) {
+                each(key, u64::from_be_bytes(packets));
+            }
         })
     }
 
@@ -197,7 +207,11 @@ impl Nftables {
         set: &Set,
         mut each: impl FnMut(&[u8], Duration),
     ) -> Result<(), Error> {
-        self.dump_elements(table, set, |key, element| time_left(element).into_iter().for_each(|left| each(key, left)))
+        self.dump_elements(table, set, |key, element| {
+            if let Some(left) = time_left(element) {
+                each(key, left);
+            }
+        })
     }
 
     /// Streams the key, the time left and the note of each element that has those.
@@ -218,8 +232,11 @@ impl Nftables {
 
     fn dump_elements(&self, table: TableId, set: &Set, mut each: impl FnMut(&[u8], Attributes)) -> Result<(), Error> {
         self.dump(table, libc::NFT_MSG_GETSETELEM, &netlink::text(2, set.name), |list| {
-            for (_, element) in list.get(3).into_iter().flat_map(Attributes::all) {
-                element.get(1).and_then(|key| key.get(1)).into_iter().for_each(|key| each(key.0, element));
+            let Some(elements) = list.get(3) else { return };
+            for (_, element) in elements.all() {
+                if let Some(key) = element.get(1).and_then(|key| key.get(1)) {
+                    each(key.0, element);
+                }
             }
         })
     }
@@ -305,7 +322,9 @@ impl Nftables {
     pub(super) fn chain_shapes(&self, table: TableId) -> Result<Vec<(String, Option<ChainShape>)>, Error> {
         let mut chains: Vec<(String, Option<ChainShape>)> = Vec::new();
         self.dump(table, libc::NFT_MSG_GETCHAIN, &[], |chain| {
-            chains.extend(chain.text(3).map(|name| (name.into(), ChainShape::read(chain))));
+            if let Some(name) = chain.text(3) {
+                chains.push((name.into(), ChainShape::read(chain)));
+            }
         })?;
         Ok(chains)
     }
@@ -314,7 +333,9 @@ impl Nftables {
     pub(super) fn set_shapes(&self, table: TableId) -> Result<Vec<(String, SetShape)>, Error> {
         let mut sets: Vec<(String, SetShape)> = Vec::new();
         self.dump(table, libc::NFT_MSG_GETSET, &[], |set| {
-            sets.extend(set.text(2).map(|name| (name.into(), SetShape::read(set))));
+            if let Some(name) = set.text(2) {
+                sets.push((name.into(), SetShape::read(set)));
+            }
         })?;
         sets.retain(|(_, shape)| shape.flags & libc::NFT_SET_ANONYMOUS as u32 == 0);
         Ok(sets)

@@ -78,7 +78,9 @@ impl Rule {
 
     pub(super) fn tracked(self, key: i32, direction: Option<u8>, register: u32) -> Self {
         let mut attributes = vec![number(NFTNL_EXPR_CT_DREG, register), number(NFTNL_EXPR_CT_KEY, key as u32)];
-        attributes.extend(direction.map(|direction| bytes(NFTNL_EXPR_CT_DIR, &[direction])));
+        if let Some(direction) = direction {
+            attributes.push(bytes(NFTNL_EXPR_CT_DIR, &[direction]));
+        }
         self.push("ct", attributes)
     }
 
@@ -168,7 +170,9 @@ impl Rule {
             number(NFTNL_EXPR_NAT_FAMILY, family_number(self.family).into()),
             number(NFTNL_EXPR_NAT_REG_ADDR_MIN, REGISTER),
         ];
-        attributes.extend(port_register.map(|register| number(NFTNL_EXPR_NAT_REG_PROTO_MIN, register)));
+        if let Some(register) = port_register {
+            attributes.push(number(NFTNL_EXPR_NAT_REG_PROTO_MIN, register));
+        }
         self.push("nat", attributes)
     }
 }

@@ -79,8 +79,12 @@ impl PodNetworkTable {
         let table = TableId { family, name: TABLE };
         let sets = Sets::of(family, &inputs);
         nftables.install(table, STANDBY, &hooks(family, &inputs, &sets), |batch| {
-            sets.all().for_each(|set| set.add_to(batch));
-            DROPS.sets().chain([Role::Client, Role::Server].map(over_share)).for_each(|set| batch.add_set(&set));
+            for set in sets.all() {
+                set.add_to(batch);
+            }
+            for set in DROPS.sets().chain([Role::Client, Role::Server].map(over_share)) {
+                batch.add_set(&set);
+            }
             batch.add_chains(&DROPS.chains(&nftables, family));
             batch.add_chains(&[
                 Chain::release(family),
@@ -123,29 +127,41 @@ impl PodNetworkTable {
             return Ok(());
         }
         let family = self.table.family;
-        let [old, new] = [&self.inputs, &inputs].map(|inputs| Sets::of(family, inputs));
+        let old = Sets::of(family, &self.inputs);
+        let new = Sets::of(family, &inputs);
         let old_hooks = hooks(family, &self.inputs, &old);
         let hooks = hooks(family, &inputs, &new);
         // A node has only the chains that it needs, since each costs every packet some time.
         if old_hooks.iter().map(|it| &it.name).ne(hooks.iter().map(|it| &it.name)) {
-            return Self::load(self.nftables.clone(), family, inputs).map(|loaded| *self = loaded);
+            *self = Self::load(self.nftables.clone(), family, inputs)?;
+            return Ok(());
         }
         let changed = || old.all().zip(new.all()).filter(|(old, new)| old.name != new.name);
         let mut batch = Batch::new(self.table);
-        changed().for_each(|(_, new)| new.add_to(&mut batch));
+        for (_, new) in changed() {
+            new.add_to(&mut batch);
+        }
         self.nftables.commit(batch)?;
 
         let mut batch = Batch::new(self.table);
-        hooks.iter().for_each(|hook| batch.flush_chain(&hook.name));
+        for hook in hooks.iter() {
+            batch.flush_chain(&hook.name);
+        }
         batch.add_chains(&hooks);
-        changed().for_each(|(old, _)| batch.delete_set(&old.name));
+        for (old, _) in changed() {
+            batch.delete_set(&old.name);
+        }
         self.inputs = inputs;
         self.nftables.commit(batch)
     }
 }
 
 fn over_share(role: Role) -> Set<'static> {
-    Set::new(["clients-over-share", "servers-over-share"][role as usize], &[Source], Holds::Expiring)
+    let name = match role {
+        Role::Client => "clients-over-share",
+        Role::Server => "servers-over-share",
+    };
+    Set::new(name, &[Source], Holds::Expiring)
 }
 
 struct Sets {
@@ -187,25 +203,33 @@ fn hooks(
     let to_tunnel_port = || to_port(*tunnel_port);
     // Check forwarded packets too, since masquerading would give them this Node's address. Drop DNATed packets as well,
     // since another Node may have masqueraded them.
-    let intruders = [
+    let forged_tunnels = [
         to_tunnel_port().vxlan(tunnel::NETWORK_ID).not_in_set(&nodes, &[Source]),
         to_tunnel_port().vxlan(tunnel::NETWORK_ID).translated(),
     ];
-    let intruders = intruders.map(|rule| rule.then(Verdict::Goto(Forgery::Tunnel.chain())));
+    let forged_tunnels = forged_tunnels.map(|rule| rule.then(Verdict::Goto(Forgery::Tunnel.chain())));
     // Exempt tunnel traffic between Nodes from DNAT, or a Service or a hostPort on that port would capture it.
-    let between_nodes = |port| to_port(port).in_set(&nodes, &[Source]).in_set(&nodes, &[Destination]);
-    let ports = inputs.sealed.iter().map(|sealed| sealed.port).chain([*tunnel_port]);
-    let between_nodes = Vec::from_iter(ports.map(|port| between_nodes(port).keep_destination()));
+    let exemption = |port| to_port(port).in_set(&nodes, &[Source]).in_set(&nodes, &[Destination]).keep_destination();
+    let mut between_nodes = Vec::new();
+    if let Some(sealed) = &inputs.sealed {
+        between_nodes.push(exemption(sealed.port));
+    }
+    between_nodes.push(exemption(*tunnel_port));
     // Nearly every packet leaves the forward chain at its first rule.
     let ordinary = rule().other_port_than(Port, *tunnel_port).not_invalid().then(Verdict::Accept);
-    let mut forward = [&[ordinary], &intruders[..]].concat();
+    let mut forward = [&[ordinary], &forged_tunnels[..]].concat();
     let mut masquerade = Vec::new();
-    let mut chains = Vec::from_iter(sealing.iter().flat_map(|sealing| sealing.chains(Forgery::Tunnel.chain())));
+    let mut chains = Vec::new();
+    if let Some(sealing) = sealing {
+        chains.extend(sealing.chains(Forgery::Tunnel.chain()));
+    }
     if let Some(own) = *own_range {
         let leaves_cluster = |rule: Rule| rule.in_range(Source, own).not_in_set(&exempt.set(), &[Destination]);
         // Replies come back through the tunnel only if the source is in this node's pod range.
         let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).not_in_range(Source, own);
-        chains.extend(sealing.iter().map(|it| it.translations(leaves_cluster(rule()), inputs.own_address, own)));
+        if let Some(sealing) = sealing {
+            chains.push(sealing.translations(leaves_cluster(rule()), inputs.own_address, own));
+        }
         masquerade.extend(match masquerade_ports {
             MasqueradePorts::Random => vec![leaves_cluster(rule()).masquerade()],
             // A pod that could choose its port towards a Node could take the tunnel's, and get that Node's packets.
@@ -220,22 +244,25 @@ fn hooks(
         forward.extend(leaks.map(|rule| rule.then(Verdict::Goto(UNTRANSLATABLE.into()))));
     }
     // The backstop's rules share a chain with the checks, so that no packet meets one without the other.
-    let checks =
-        sealing.iter().flat_map(Sealing::source_checks).chain(source_checks(family, inputs, own_and_tunnelled));
-    let sources = [rule().release(held::FOR_SOURCE_CHECK)].into_iter().chain(checks);
+    let mut sources = vec![rule().release(held::FOR_SOURCE_CHECK)];
+    if let Some(sealing) = sealing {
+        sources.extend(sealing.source_checks());
+    }
+    sources.extend(source_checks(family, inputs, own_and_tunnelled));
     let stamp = to_tunnel_port().vxlan(tunnel::NETWORK_ID).replace_priority(stamp::TUNNEL);
     // NAT chains see only the packets that would make an entry.
     let is_over = |role, end| rule().in_set(&over_share(role), &[end]);
     let refuse = |rule: Rule| rule.then(Verdict::Goto(OVER_SHARE.into()));
-    let from_afar = is_over(Role::Server, Destination).forwarded().does_not_arrive_on(&format!("{POD_LINK_PREFIX}*"));
+    let from_outside =
+        is_over(Role::Server, Destination).forwarded().does_not_arrive_on(&format!("{POD_LINK_PREFIX}*"));
     let arriving = [refuse(is_over(Role::Client, Source))].into_iter().chain(between_nodes.clone());
     chains.extend([
         Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, sources),
-        Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders.into_iter().chain([stamp])),
+        Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, forged_tunnels.into_iter().chain([stamp])),
         Chain::filter("tunnel-forward", Hook::Forward, filter::TUNNEL_CHECK, forward),
         Chain::nat("tunnel-prerouting", Hook::Prerouting, dnat::TUNNEL, arriving),
         Chain::nat("tunnel-output", Hook::Output, dnat::TUNNEL, between_nodes),
-        Chain::nat("share-postrouting", Hook::Postrouting, snat::CONNTRACK_SHARE, [refuse(from_afar)]),
+        Chain::nat("share-postrouting", Hook::Postrouting, snat::CONNTRACK_SHARE, [refuse(from_outside)]),
         Chain::nat("postrouting", Hook::Postrouting, snat::POD_NETWORK, masquerade),
     ]);
     chains

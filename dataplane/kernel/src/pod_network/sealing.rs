@@ -1,7 +1,7 @@
 //! The rules that keep pods' packets inside WireGuard.
 //!
 //! Routes take them there if they are for a pod range. A Node's own address also carries the hosts' traffic, and
-//! WireGuard's itself, so those of its packets that belong to pods are told by a mark.
+//! WireGuard's itself, so a mark picks out the packets that belong to pods.
 //!
 //! A NAT in front of the node cannot translate what is inside WireGuard, so the rules do that for it.
 
@@ -40,32 +40,31 @@ impl Sealing {
     }
 
     /// WireGuard has checked the sources of its own packets. A pod's are left to the checks that follow.
-    pub fn source_checks(&self) -> impl Iterator<Item = Rule> {
+    pub fn source_checks(&self) -> Vec<Rule> {
         let arrives = || self.rule().arrives_on(LINK);
-        let inbound_nat = self
-            .nat
-            .map(|(public, private)| arrives().in_range(Destination, public.into()).rewrite(Destination, private));
+        let mut rules = Vec::new();
+        if let Some((public, private)) = self.nat {
+            rules.push(arrives().in_range(Destination, public.into()).rewrite(Destination, private));
+        }
+        rules.push(arrives().then(Verdict::Accept));
         let claims_range = self.rule().in_set(&self.ranges.set(), &[Source]);
-        inbound_nat.into_iter().chain([
-            arrives().then(Verdict::Accept),
-            claims_range.does_not_arrive_on(&pod_links()).then(Verdict::Goto(UNENCRYPTED.into())),
-        ])
+        rules.push(claims_range.does_not_arrive_on(&pod_links()).then(Verdict::Goto(UNENCRYPTED.into())));
+        rules
     }
 
     /// The chain that chooses sources. `leaves_cluster` matches the packets of pods that get the node's address.
     pub fn translations(&self, leaves_cluster: Rule, own_address: Option<IpAddr>, own_range: IpNet) -> Chain {
         let own_address = self.nat.map(|(_, private)| private).or(own_address);
-        // The peer accepts no stranger's address.
-        let stranger = || self.rule().leaves_on(LINK).not_in_range(Source, own_range);
-        // Towards a Node, the address that they have outside WireGuard too, so that connections outlive a switch.
-        let to_nodes = [leaves_cluster.leaves_on(LINK), stranger().in_set(&self.nodes.set(), &[Destination])];
-        let to_nodes = to_nodes.into_iter().filter_map(|rule| Some(rule.translate_source_to(own_address?)));
-        Chain::nat(
-            "wireguard-postrouting",
-            Hook::Postrouting,
-            snat::WIREGUARD,
-            to_nodes.chain([stranger().masquerade()]),
-        )
+        // The peer accepts only this node's pod range and its address as sources.
+        let foreign_source = || self.rule().leaves_on(LINK).not_in_range(Source, own_range);
+        let mut rules = Vec::new();
+        // Towards a Node, use the same source as outside WireGuard, so that connections survive a switch.
+        if let Some(address) = own_address {
+            rules.push(leaves_cluster.leaves_on(LINK).translate_source_to(address));
+            rules.push(foreign_source().in_set(&self.nodes.set(), &[Destination]).translate_source_to(address));
+        }
+        rules.push(foreign_source().masquerade());
+        Chain::nat("wireguard-postrouting", Hook::Postrouting, snat::WIREGUARD, rules)
     }
 
     /// `forged` is the chain that drops forged tunnel packets.
@@ -83,7 +82,7 @@ impl Sealing {
             mark(came_encrypted().in_reply_direction()),
             // A host has reached one of our NodePorts or hostPorts outside WireGuard, and expects the answer there.
             self.rule().in_reply_direction().translated().then(Verdict::Accept),
-            // Translated, it could take the ports of WireGuard's own flow.
+            // Drop packets to WireGuard's port, which masquerading could give the ports of WireGuard's own flow.
             self.rule()
                 .protocol(Protocol::Udp)
                 .ports(Port, self.port..=self.port)
@@ -98,17 +97,17 @@ impl Sealing {
             self.rule().in_set(&self.ranges.set(), &[Destination]).then(Verdict::Goto(UNENCRYPTED.into())),
             self.rule().marked(WIREGUARD_MARK).then(Verdict::Goto(UNENCRYPTED.into())),
         ];
-        let outbound_nat = self.nat.map(|(public, private)| {
-            let rule = self.rule().leaves_on(LINK).in_range(Source, private.into()).rewrite(Source, public);
-            Chain::filter("wireguard-departure", Hook::Postrouting, wireguard::DEPARTURE, [rule])
-        });
-        let chains = [
+        let mut chains = vec![
             Chain::filter("wireguard-arrival", Hook::Prerouting, wireguard::ARRIVAL, arrival),
             Chain::filter("wireguard-prerouting", Hook::Prerouting, wireguard::STEERING, steering),
             Chain::route("wireguard-output", wireguard::STEERING, [to_others(), mark(came_encrypted())]),
             Chain::filter("wireguard-guard", Hook::Postrouting, wireguard::GUARD, guard),
         ];
-        chains.into_iter().chain(outbound_nat).collect()
+        if let Some((public, private)) = self.nat {
+            let rule = self.rule().leaves_on(LINK).in_range(Source, private.into()).rewrite(Source, public);
+            chains.push(Chain::filter("wireguard-departure", Hook::Postrouting, wireguard::DEPARTURE, [rule]));
+        }
+        chains
     }
 
     fn rule(&self) -> Rule {

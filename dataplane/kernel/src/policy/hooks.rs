@@ -36,11 +36,13 @@ pub fn all(family: Family, settings: Settings, is_needed: impl Fn(Check) -> bool
 
 /// Releases held packets, and takes `dns_mark` off the queries that may not go to the DNS cache.
 fn arrival(family: Family, dns_mark: Option<u32>) -> Chain {
-    let release = Rule::new(family).release(held::FOR_POLICY);
+    let mut rules = vec![Rule::new(family).release(held::FOR_POLICY)];
     // An unmarked query goes to the cluster DNS instead, and so passes through the normal policy checks.
-    let unmark = dns_mark
-        .map(|mark| Rule::new(family).marked(mark).in_set(&BARRED, BARRED.key).ports(Port, 53..=53).clear_mark(mark));
-    Chain::filter("arrival", Hook::Prerouting, before_conntrack::POLICY, [release].into_iter().chain(unmark))
+    if let Some(mark) = dns_mark {
+        let barred = Rule::new(family).marked(mark).in_set(&BARRED, BARRED.key).ports(Port, 53..=53);
+        rules.push(barred.clear_mark(mark));
+    }
+    Chain::filter("arrival", Hook::Prerouting, before_conntrack::POLICY, rules)
 }
 
 fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate) -> Chain {
@@ -56,7 +58,7 @@ fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate)
 
     let subjects = sets::subjects(path);
     let deny_subject = |rule: Rule, field| rule.in_set(&subjects, &[field]).then(denial(path.direction()));
-    // The stamp is in the chain that judges, so that no packet gets one without the other.
+    // The stamp is in the chain that checks policy, so that no packet is stamped without being checked.
     let mut rules = match path {
         Path::Ingress => vec![rule().add_stamp(stamp::INGRESS)],
         Path::Egress => vec![rule().add_stamp(stamp::EGRESS)],
@@ -76,8 +78,8 @@ fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate)
     if family == Family::V6 && path != Path::ToNode {
         rules.push(rule().neighbour_discovery().then(Verdict::Accept));
     }
-    // No rule above matches another packet that has no conntrack entry. Towards the node, those that conntrack leaves
-    // alone must pass, since neighbour discovery is among them.
+    // The rules above need a conntrack entry, so deny a subject's packets that have none. Towards the node, deny only
+    // invalid ones, since conntrack does not track neighbour discovery.
     rules.push(deny_subject(if path == Path::ToNode { rule().invalid() } else { rule().untracked() }, own));
     let priority = if path == Path::Ingress { filter::POLICY_INGRESS } else { filter::POLICY_EGRESS };
     Chain::filter(to_chain.name, hook, priority, rules)
@@ -85,28 +87,35 @@ fn of_gate(family: Family, settings: Settings, gate @ Gate { path, mode }: Gate)
 
 /// `cache` is the address of the DNS cache.
 fn input(family: Family, cache: Option<IpAddr>) -> Chain {
-    let deny_query = |cache: IpAddr, protocol| {
-        let query = Rule::new(family).in_range(Server, cache.into()).connection_protocol(protocol);
-        let denied = query.ports(ServerPort, 53..=53).in_set(&DENIED_CACHE, &[Client, ConnectionProtocol]);
-        denied.then(denial(Direction::Egress))
-    };
-    let to_cache = cache.into_iter().flat_map(|cache| [Protocol::Udp, Protocol::Tcp].map(|it| deny_query(cache, it)));
+    let mut rules = Vec::new();
+    if let Some(cache) = cache {
+        for protocol in [Protocol::Udp, Protocol::Tcp] {
+            let query = Rule::new(family).in_range(Server, cache.into()).connection_protocol(protocol);
+            let denied = query.ports(ServerPort, 53..=53).in_set(&DENIED_CACHE, &[Client, ConnectionProtocol]);
+            rules.push(denied.then(denial(Direction::Egress)));
+        }
+    }
     // IPVS sends packets on from this hook, and so past the gates.
-    let stamp = Rule::new(family).add_stamp(stamp::EGRESS | stamp::INGRESS);
-    Chain::filter("input", Hook::Input, filter::POLICY_INGRESS, to_cache.chain([stamp]))
+    rules.push(Rule::new(family).add_stamp(stamp::EGRESS | stamp::INGRESS));
+    Chain::filter("input", Hook::Input, filter::POLICY_INGRESS, rules)
 }
 
 fn denial(direction: Direction) -> Verdict {
     Verdict::Goto(names::denial(direction))
 }
 
-/// Queries for the cluster DNS that we have taken to the node. The pod may reach the cluster DNS, or we would not have.
+/// Accepts the queries that we have redirected to the node. We redirect only those of pods that may reach the
+/// cluster DNS.
 fn steered_queries(family: Family, settings: Settings) -> Vec<Rule> {
     let forwarder = packet_path::forwarder(family);
     let port = forwarder.port();
     let forwarded = Rule::new(family).ports(Port, port..=port).in_range(Destination, forwarder.ip().into());
-    let cached = settings.dns_mark.map(|mark| Rule::new(family).ports(Port, 53..=53).marked(mark));
-    cached.into_iter().chain([forwarded.translated()]).map(|rule| rule.then(Verdict::Accept)).collect()
+    let mut rules = Vec::new();
+    if let Some(mark) = settings.dns_mark {
+        rules.push(Rule::new(family).ports(Port, 53..=53).marked(mark).then(Verdict::Accept));
+    }
+    rules.push(forwarded.translated().then(Verdict::Accept));
+    rules
 }
 
 /// A pod could get round its rules with a source that does not say which pod it is.

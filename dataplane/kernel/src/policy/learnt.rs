@@ -15,7 +15,7 @@ use crate::{Error, Nftables};
 /// timeout ends [`AFTERLIFE`] after the record's expiry, since open connections still need the record.
 pub const RECORDS: Set = Set::new("learnt-v2", &[Source, Destination, Field::constant(0)], Holds::Expiring);
 const AFTERLIFE: Duration = Duration::from_hours(1000 * 24);
-/// The same without the afterlife.
+/// The first release's set, whose timeouts end at the expiry. It is only read.
 pub const FIRST_RECORDS: Set = Set { name: "learnt-v1", ..RECORDS };
 
 pub fn write(batch: &mut Batch, expiries: &Expiries) {
@@ -27,11 +27,8 @@ pub fn write(batch: &mut Batch, expiries: &Expiries) {
         let left = expires.map(|expires| expires.saturating_duration_since(now));
         match element {
             Expiring::Address { names, client, server } => {
-                addresses
-                    .entry(names.id)
-                    .or_insert((names, Vec::new()))
-                    .1
-                    .push((Value::from(*client).ip(*server), left));
+                let (_, pairs) = addresses.entry(names.id).or_insert((names, Vec::new()));
+                pairs.push((Value::from(*client).ip(*server), left));
             }
             Expiring::Record(Record { client, server, name }) => {
                 let key = Value::from(*client).ip(*server).number(Digest::of(&name.as_str()).short());
@@ -70,7 +67,12 @@ pub fn read(nftables: &Nftables, table: TableId) -> Result<Vec<(Record, Instant)
     let mut found = Vec::new();
     for (set, afterlife) in [(FIRST_RECORDS, Duration::ZERO), (RECORDS, AFTERLIFE)] {
         nftables.noted_elements(table, &set, |key, left, name| {
-            found.extend(record(key, name).zip(Instant::now().checked_add(left.saturating_sub(afterlife))));
+            let expires = Instant::now().checked_add(left.saturating_sub(afterlife));
+            if let Some(record) = record(key, name)
+                && let Some(expires) = expires
+            {
+                found.push((record, expires));
+            }
         })?;
     }
     Ok(found)

@@ -49,7 +49,7 @@ const SETTLED: Duration = Duration::from_secs(1);
 pub struct Inheritance {
     /// The pods that a NetworkPolicy isolates.
     pub isolated: Vec<(Direction, IpAddr)>,
-    /// The pods that any policy judges.
+    /// The pods that any policy selects.
     pub judged: Vec<IpAddr>,
     pub records: Vec<(Record, Instant)>,
     /// The table has the set `learnt-v1`, and so has marked open connections with conntrack labels.
@@ -89,8 +89,10 @@ impl PolicyTable {
         settings: Settings,
         planner: &Planner,
     ) -> Result<Option<Self>, Error> {
-        let is_open = !nftables.has_base_rules(TableId { family, name: TABLE })?;
-        is_open.then(|| Self::install(nftables.clone(), family, settings, |layout| layout.close(planner))).transpose()
+        if nftables.has_base_rules(TableId { family, name: TABLE })? {
+            return Ok(None);
+        }
+        Self::install(nftables.clone(), family, settings, |layout| layout.close(planner)).map(Some)
     }
 
     fn install(
@@ -108,14 +110,16 @@ impl PolicyTable {
             if has_memos {
                 memo::add(batch, family);
             }
-            sets::fixed().chain([learnt::RECORDS]).chain(DROPS.sets()).for_each(|set| batch.add_set(&set));
+            for set in sets::fixed().chain([learnt::RECORDS]).chain(DROPS.sets()) {
+                batch.add_set(&set);
+            }
             batch.add_chains(&DROPS.chains(&nftables, family));
             batch.add_chains(&chains::fixed(family));
             add_sets_and_chains(batch, family, &diff);
             sets::change_elements(batch, &diff);
             learnt::write(batch, &diff.expiries);
         })?;
-        let (unused_chains, unused_sets, emptied_chains) = Default::default();
+
         Ok(Self {
             nftables,
             table,
@@ -124,9 +128,9 @@ impl PolicyTable {
             hooks: hooks.into_iter().map(|hook| hook.name).collect(),
             has_memos,
             unused_since: Instant::now(),
-            unused_chains,
-            unused_sets,
-            emptied_chains,
+            unused_chains: Vec::new(),
+            unused_sets: Vec::new(),
+            emptied_chains: HashMap::new(),
         })
     }
 
@@ -206,12 +210,19 @@ impl PolicyTable {
                 batch.flush_chain(&name);
                 self.emptied_chains.insert(name, Instant::now());
             }
-            self.unused_sets.drain(..).for_each(|name| batch.delete_set(&name));
+            for name in self.unused_sets.drain(..) {
+                batch.delete_set(&name);
+            }
         }
-        diff.chains.iter().for_each(|chain| _ = self.emptied_chains.remove(&names::chain(chain)));
+        for chain in diff.chains.iter() {
+            self.emptied_chains.remove(&names::chain(chain));
+        }
         let old = self.emptied_chains.extract_if(|_, emptied| emptied.elapsed() > SETTLED);
-        old.for_each(|(name, _)| batch.delete_chain(&name));
-        if needs_memos(diff) && !std::mem::replace(&mut self.has_memos, true) {
+        for (name, _) in old {
+            batch.delete_chain(&name);
+        }
+        if needs_memos(diff) && !self.has_memos {
+            self.has_memos = true;
             memo::add(&mut batch, self.table.family);
         }
         add_sets_and_chains(&mut batch, self.table.family, diff);
@@ -258,6 +269,8 @@ fn needs_memos(diff: &Diff) -> bool {
 }
 
 fn add_sets_and_chains(batch: &mut Batch, family: Family, diff: &Diff) {
-    diff.sets.iter().for_each(|(set, members)| sets::add(batch, set, members));
+    for (set, members) in diff.sets.iter() {
+        sets::add(batch, set, members);
+    }
     batch.add_chains(&diff.chains.iter().map(|chain| chains::of(family, chain)).collect::<Vec<_>>());
 }

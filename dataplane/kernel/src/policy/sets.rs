@@ -108,7 +108,9 @@ fn write(batch: &mut Batch, elements: &[model::Element], send: fn(&mut Batch, &S
             model::Element::Member(ref set, it) => members.entry(set.id).or_insert((set, Vec::new())).1.push(it),
         }
     }
-    fixed.into_values().for_each(|(set, elements)| send(batch, &set, elements));
+    for (set, elements) in fixed.into_values() {
+        send(batch, &set, elements);
+    }
     for (set, all) in members.into_values() {
         send(batch, &of(set, &names::set(set)), all.into_iter().map(|it| member(set, it)).collect());
     }

@@ -178,11 +178,13 @@ impl ServiceTable {
         let write = |layout: &mut Layout, batch: &mut Batch, some: &[Change], ready: &HashSet<String>| {
             let diff: Diff = layout.update(some.iter().copied());
             let missing = diff.source_ranges.iter().filter(|list| !ready.contains(&source_ranges::name(list)));
-            missing.for_each(|list| source_ranges::add(batch, list));
+            for list in missing {
+                source_ranges::add(batch, list);
+            }
             write_diff(nftables, batch, table.family, settings, &sizes, &diff);
         };
         // Work in chunks, since a single diff of all routes would take more memory than the batch itself.
-        // The empty one brings what a table holds without any route.
+        // The first is empty, so that a table without routes gets its default verdicts too.
         let chunks = [&[][..]].into_iter().chain(routes.chunks(256));
         let layout = &mut self.layout;
         self.leftovers.clear();
@@ -190,9 +192,12 @@ impl ServiceTable {
         if !nftables.exists(table)? {
             let mut chunks = chunks.clone();
             *layout = Layout::new(settings.masquerade());
-            let fill =
-                |batch: &mut Batch| chunks.next().map(|some| write(layout, batch, some, &HashSet::new())).is_some();
-            // If another program gets in between, one transaction will do.
+            let fill = |batch: &mut Batch| {
+                let Some(chunk) = chunks.next() else { return false };
+                write(layout, batch, chunk, &HashSet::new());
+                true
+            };
+            // This fails if another program gets in between. The single transaction below then replaces the table.
             if nftables.create(table, &sets, &fixed, fill).is_ok() {
                 return Ok(());
             }
@@ -202,17 +207,23 @@ impl ServiceTable {
         let ready: HashSet<String> = source_ranges::prepare(nftables, table, lists)?;
         let fill = |batch: &mut Batch| {
             *layout = Layout::new(settings.masquerade());
-            chunks.clone().for_each(|some| write(layout, batch, some, &ready));
+            for some in chunks.clone() {
+                write(layout, batch, some, &ready);
+            }
         };
         self.leftovers.extend(nftables.replace_keeping(table, &sets, &fixed, &ready, fill)?);
-        self.layout.steps().filter_map(|step| names::own_chain(step)).for_each(|name| _ = self.leftovers.remove(&name));
+        for name in self.layout.steps().filter_map(|step| names::own_chain(step)) {
+            self.leftovers.remove(&name);
+        }
         Ok(())
     }
 
     fn write(&mut self, service_ranges: Vec<IpNet>, changes: &[Change]) -> Result<(), Error> {
         let diff = self.layout.update(changes.iter().copied());
         let mut ahead = Batch::new(self.table);
-        diff.source_ranges.iter().for_each(|list| source_ranges::add(&mut ahead, list));
+        for list in diff.source_ranges.iter() {
+            source_ranges::add(&mut ahead, list);
+        }
         self.nftables.commit_unannounced(ahead)?;
 
         let mut batch = Batch::new(self.table);
@@ -222,7 +233,9 @@ impl ServiceTable {
             batch.add_chains(&[chain]);
             self.service_ranges = service_ranges;
         }
-        diff.chains.iter().filter_map(|step| names::own_chain(step)).for_each(|name| _ = self.leftovers.remove(&name));
+        for name in diff.chains.iter().filter_map(|step| names::own_chain(step)) {
+            self.leftovers.remove(&name);
+        }
         write_diff(&self.nftables, &mut batch, self.table.family, &self.settings, &Sizes::default(), &diff);
         self.nftables.commit(batch)
     }
@@ -251,7 +264,12 @@ impl ServiceTable {
                 .into_iter()
                 .filter_map(|step| chains::of_step(&self.nftables, self.table.family, &self.settings, step)),
         );
-        chains.iter().try_fold(true, |whole, chain| Ok(whole && self.nftables.has_chain(self.table, chain)?))
+        for chain in &chains {
+            if !self.nftables.has_chain(self.table, chain)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The endpoint that the client's affinity record names, if it has one and the policy allows that.
@@ -271,8 +289,12 @@ impl ServiceTable {
             batch.flush_chain(&name);
             self.leftovers.insert(name);
         }
-        maps.into_iter().for_each(|map| batch.delete_set(&names::map(map)));
-        lists.iter().for_each(|list| batch.delete_set(&source_ranges::name(list)));
+        for map in maps {
+            batch.delete_set(&names::map(map));
+        }
+        for list in lists.iter() {
+            batch.delete_set(&source_ranges::name(list));
+        }
         self.nftables.commit(batch)
     }
 
@@ -280,7 +302,9 @@ impl ServiceTable {
     pub fn sweep(&mut self) -> Result<(), Error> {
         self.empty_idle()?;
         let mut batch = Batch::new(self.table);
-        self.leftovers.drain().for_each(|name| batch.delete_chain(&name));
+        for name in self.leftovers.drain() {
+            batch.delete_chain(&name);
+        }
         self.nftables.commit(batch)
     }
 }
@@ -295,13 +319,16 @@ fn source_ranges_of(route: &ServiceRoute) -> Option<&SourceRanges> {
 
 /// A step's chain comes after those that it leads to, and each is encoded before the next is built.
 fn write_diff(nftables: &Nftables, batch: &mut Batch, family: Family, settings: &Settings, sizes: &Sizes, diff: &Diff) {
-    diff.maps.iter().for_each(|&map| sizes.add_map(batch, map));
+    for &map in diff.maps.iter() {
+        sizes.add_map(batch, map);
+    }
     let mut steps: Vec<_> = diff.chains.iter().collect();
     steps.sort_by_cached_key(|step| step.closure().len());
-    steps
-        .into_iter()
-        .filter_map(|step| chains::of_step(nftables, family, settings, step))
-        .for_each(|chain| batch.add_chains(&[chain]));
+    for step in steps {
+        if let Some(chain) = chains::of_step(nftables, family, settings, step) {
+            batch.add_chains(&[chain]);
+        }
+    }
     sets::write(batch, diff);
 }
 
@@ -310,10 +337,14 @@ fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) 
     let mut batch = Batch::new(TableId { family, name: TRIAL });
     batch.add_table();
     let sizes = Sizes::default();
-    sizes.fixed().into_iter().chain(DROPS.sets()).for_each(|set| batch.add_set(&set));
+    for set in sizes.fixed().into_iter().chain(DROPS.sets()) {
+        batch.add_set(&set);
+    }
     batch.add_chains(&DROPS.chains(nftables, family));
     batch.add_chains(&chains::fixed(family, settings, &[]));
-    diff.source_ranges.iter().for_each(|list| source_ranges::add(&mut batch, list));
+    for list in diff.source_ranges.iter() {
+        source_ranges::add(&mut batch, list);
+    }
     write_diff(nftables, &mut batch, family, settings, &sizes, diff);
     nftables.dry_run(batch)
 }

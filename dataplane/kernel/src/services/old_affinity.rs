@@ -33,7 +33,9 @@ pub fn carry_over<'a>(
         return Ok(());
     }
     let mut layout = Layout::default();
-    routes.for_each(|(frontend, route)| drop(layout.update([(frontend, Some(route))])));
+    for (frontend, route) in routes {
+        layout.update([(frontend, Some(route))]);
+    }
     // A client may have records for several endpoints of a port, and keeps the one that it used last.
     let mut latest = HashMap::new();
     for (plan, port, tag, endpoint) in layout.sticky_members() {
@@ -62,8 +64,10 @@ pub fn carry_over<'a>(
 fn read(nftables: &Nftables, table: TableId) -> Result<HashMap<Id, Vec<(IpAddr, Duration)>>, Error> {
     let mut records = HashMap::<_, Vec<_>>::new();
     nftables.expiring_elements(table, &RECORDS, |key, left| {
-        if let Some((client, id)) = key.split_last_chunk() {
-            records.entry(*id).or_default().extend(nft::address(client).map(|client| (client, left)));
+        if let Some((client, id)) = key.split_last_chunk()
+            && let Some(client) = nft::address(client)
+        {
+            records.entry(*id).or_default().push((client, left));
         }
     })?;
     Ok(records)

@@ -15,10 +15,15 @@ pub fn culprits<'a>(
     check: impl Fn(Routes<'a>) -> Result<(), Error>,
 ) -> Vec<Refusal> {
     let mut services = BTreeMap::<_, Routes>::new();
-    routes.for_each(|(frontend, route)| services.entry(&route.plan.service).or_default().push((frontend, route)));
+    for (frontend, route) in routes {
+        services.entry(&route.plan.service).or_default().push((frontend, route));
+    }
     let services: Vec<_> = services.into_iter().collect();
     // If the kernel refuses an empty table, no Service is to blame.
-    let mut suspects = Vec::from_iter(check(Vec::new()).is_ok().then_some(&services[..]));
+    if check(Vec::new()).is_err() {
+        return Vec::new();
+    }
+    let mut suspects = vec![&services[..]];
     let mut refusals = Vec::new();
     while let Some(some) = suspects.pop() {
         match (check(some.iter().flat_map(|(_, routes)| routes).copied().collect()), some) {

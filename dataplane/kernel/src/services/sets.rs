@@ -117,7 +117,9 @@ pub fn endpoints(map: EndpointMap, name: &str) -> Set<'_> {
 pub fn write(batch: &mut Batch, diff: &Diff) {
     let mut homes = BTreeMap::<_, [Vec<&model::Element>; 2]>::new();
     for (side, elements) in [&diff.removed, &diff.added].into_iter().enumerate() {
-        elements.iter().for_each(|element| homes.entry(Home::of(element)).or_default()[side].push(element));
+        for element in elements.iter() {
+            homes.entry(Home::of(element)).or_default()[side].push(element);
+        }
     }
     for (home, [removed, added]) in homes {
         home.with_set(|set| {

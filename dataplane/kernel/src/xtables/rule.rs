@@ -60,7 +60,9 @@ pub fn decode(family: Family, entry: &Entry, jumps_to: Option<&str>) -> Option<(
         conditions.push(Condition::equals(Field::Protocol, &[protocol as u8]).inverted_if(inverted & 0x40 != 0));
     }
     // This flag matches fragments.
-    conditions.extend((family == Family::V4 && flags & 1 == 1).then_some(Condition::Unknown));
+    if family == Family::V4 && flags & 1 == 1 {
+        conditions.push(Condition::Unknown);
+    }
 
     let mut at = header.size;
     let target = u16::from_ne_bytes(bytes_at(bytes, header.offsets)?).into();
@@ -121,7 +123,9 @@ fn encode(family: Family, opening: Option<Opening>, target: Extension) -> Vec<u8
         }
         _ => {}
     }
-    bytes.extend(opening.and_then(Extension::of).into_iter().flat_map(extension_bytes));
+    if let Some(extension) = opening.and_then(Extension::of) {
+        bytes.extend(extension_bytes(extension));
+    }
     let target_at = bytes.len();
     bytes.extend(extension_bytes(target));
     let offsets = [target_at, bytes.len()].map(|it| (it as u16).to_ne_bytes()).concat();

@@ -35,7 +35,9 @@ pub fn remove_all(netlink: &mut Netlink) -> Result<Vec<String>, Error> {
     }
     // The routes of our other tables go with the links.
     for name in Family::ALL.map(tunnel::name).into_iter().chain([wireguard::LINK.into()]) {
-        removed.extend(netlink.link(&name)?.map(|_| format!("link {name}")));
+        if netlink.link(&name)?.is_some() {
+            removed.push(format!("link {name}"));
+        }
         netlink.delete_link(&name)?;
     }
     Ok(removed)

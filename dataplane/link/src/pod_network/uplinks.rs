@@ -13,7 +13,9 @@ pub const FLANNEL_LINK_PREFIX: &str = "flannel";
 pub fn uplinks(netlink: &mut Netlink, own: &Peer, nodes: &BTreeMap<String, Peer>) -> Result<Uplinks, Error> {
     let mut routes = BTreeMap::new();
     for &address in nodes.values().flat_map(|peer| &peer.addresses) {
-        routes.extend(netlink.route_to(address, None)?.map(|route| (address, (route.destination, route.target))));
+        if let Some(route) = netlink.route_to(address, None)? {
+            routes.insert(address, (route.destination, route.target));
+        }
     }
     let addresses = netlink.addresses()?;
     let links = netlink.links()?;

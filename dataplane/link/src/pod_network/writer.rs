@@ -44,8 +44,14 @@ pub struct Written {
 
 impl<'a> Writer<'a> {
     pub fn observe(netlink: &'a mut Netlink, private_key: Option<&'a PrivateKey>) -> Result<Self, Error> {
-        let (present, tunnels, wireguard, public_key) = Default::default();
-        let mut this = Self { present, netlink, private_key, tunnels, wireguard, public_key };
+        let mut this = Self {
+            present: Network::default(),
+            netlink,
+            private_key,
+            tunnels: PerFamily::default(),
+            wireguard: None,
+            public_key: None,
+        };
         this.observe_tunnels()?;
         this.observe_wireguard()?;
         this.observe_routes().map(|()| this)
@@ -58,7 +64,9 @@ impl<'a> Writer<'a> {
         if self.wireguard.is_some() {
             // Loose, since other Nodes' addresses come in here but are routed to the uplink. WireGuard checks sources
             // itself. Set on every write, as udev gives a new link the system's value.
-            errors.extend(sysctl::set(&format!("net/ipv4/conf/{}/rp_filter", wireguard::LINK), 2).err());
+            if let Err(error) = sysctl::set(&format!("net/ipv4/conf/{}/rp_filter", wireguard::LINK), 2) {
+                errors.push(error);
+            }
         }
         Written { errors, public_key: self.wireguard.and(self.public_key) }
     }
@@ -169,7 +177,11 @@ impl<'a> Writer<'a> {
             Step::WireGuard(step) => {
                 use wireguard::Step::{SetKey, SetPort, SetUp};
                 let is_essential = matches!(step, SetKey | SetPort(_) | SetUp);
-                Some(self.apply_to_wireguard(step).inspect_err(|_| _ = self.wireguard.take_if(|_| is_essential)))
+                let outcome = self.apply_to_wireguard(step);
+                if outcome.is_err() && is_essential {
+                    self.wireguard = None;
+                }
+                Some(outcome)
             }
         };
         outcome.unwrap_or(Ok(()))
@@ -185,7 +197,9 @@ impl<'a> Writer<'a> {
             }
             (_, None) => Ok(()),
             (Step::SetKey, Some((_, socket))) => {
-                private_key.map(|key| socket.set_key(key)).transpose()?;
+                if let Some(key) = private_key {
+                    socket.set_key(key)?;
+                }
                 socket.read().map(|reading| *public_key = reading.public_key)
             }
             (Step::SetPort(port), Some((_, socket))) => socket.set_port(port),
@@ -202,6 +216,8 @@ impl<'a> Writer<'a> {
 }
 
 fn add_gateway(netlink: &mut Netlink, name: &str, link: u32, ip: IpAddr) -> Result<(), Error> {
-    ip.is_ipv6().then(|| sysctl::enable_ipv6(name)).transpose()?;
+    if ip.is_ipv6() {
+        sysctl::enable_ipv6(name)?;
+    }
     netlink.add_address(Address { link, net: ip.into() })
 }

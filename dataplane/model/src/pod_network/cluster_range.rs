@@ -16,7 +16,7 @@ pub struct ClusterRange {
 
 /// The range of the family of `own_range`, which is one of the pod ranges of `own`.
 ///
-/// The operator's word is taken as it is. What was `found` in the cluster may be out of date or too wide, and a guard
+/// A `given` range is trusted. What was `found` in the cluster may be out of date or too wide, and a guard
 /// for it would then drop other traffic. So it must hold this Node's pods, but not its addresses nor any Service's.
 pub fn cluster_range<'a>(
     own: &Peer,

@@ -1,7 +1,7 @@
 //! Decides which pairs of nodes encrypt, and with which keys.
 //!
-//! Both ends go by what the two have published, so they switch at the same event of the API server. Only a Node's own
-//! word puts it in the clear: a fault never does.
+//! Both ends go by what the two have published, so they switch at the same event of the API server. A pair goes
+//! unencrypted only if a Node has published that it does not encrypt, and never because of a fault.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -51,7 +51,9 @@ pub(super) fn pair_up(
 ) -> BTreeMap<String, Pair> {
     let mut holders = key_holders(nodes);
     // The kernel takes no peer that has the link's own key.
-    holders.extend(own.stance.key().map(|key| (key, own_name)));
+    if let Some(key) = own.stance.key() {
+        holders.insert(key, own_name);
+    }
     let contact = |name: &str, peer: &Peer| match peer.stance {
         Stance::Silent => Err(Obstacle::Silent),
         Stance::Clear => Err(Obstacle::NotSwitched),
@@ -64,7 +66,8 @@ pub(super) fn pair_up(
     let is_sealed = |peer: &Peer| match peer.stance {
         Stance::Clear => false,
         stance if stance.encrypts() && own.stance.encrypts() => true,
-        // One of the two has not spoken. It may be too old to, or have lost its annotations, so the pair stays as it is.
+        // One of the two has published nothing. It may have no agent yet, or have lost its annotations, so the pair
+        // stays as it is.
         _ => !is_in_the_clear(peer),
     };
     let others = nodes.iter().filter(|(name, peer)| *name != own_name && !peer.pod_ranges.is_empty());

@@ -131,7 +131,9 @@ pub fn diff(present: &Network, wanted: &Network) -> Vec<Step> {
         match &present.tunnels[family] {
             Some(old) if (old.vxlan, old.mac) == (new.vxlan, new.mac) => diff_tunnel(family, old, new, &mut steps),
             old => {
-                steps.extend(old.is_some().then_some(Step::DeleteTunnel(family)));
+                if old.is_some() {
+                    steps.push(Step::DeleteTunnel(family));
+                }
                 steps.push(Step::CreateTunnel(family, new.vxlan, new.mac));
                 diff_tunnel(family, &Tunnel::default(), new, &mut steps);
                 created.push(family);
@@ -155,7 +157,9 @@ pub fn diff(present: &Network, wanted: &Network) -> Vec<Step> {
     steps.extend(old.difference(new).copied().map(Step::DeleteRule));
     let is_unused = |&family: &Family| present.tunnels[family].is_some() && wanted.tunnels[family].is_none();
     steps.extend(Family::ALL.into_iter().filter(is_unused).map(Step::DeleteTunnel));
-    steps.extend((present.wireguard.is_some() && wanted.wireguard.is_none()).then_some(Step::DeleteWireGuard));
+    if present.wireguard.is_some() && wanted.wireguard.is_none() {
+        steps.push(Step::DeleteWireGuard);
+    }
     steps
 }
 
@@ -170,8 +174,12 @@ fn delete_routes(table: RouteTable, old: &Routes, new: &Routes) -> impl Iterator
 }
 
 fn diff_tunnel(family: Family, old: &Tunnel, new: &Tunnel, steps: &mut Vec<Step>) {
-    steps.extend((old.mtu != new.mtu).then_some(Step::SetMtu(family, new.mtu)));
-    steps.extend((!old.up).then_some(Step::SetUp(family)));
+    if old.mtu != new.mtu {
+        steps.push(Step::SetMtu(family, new.mtu));
+    }
+    if !old.up {
+        steps.push(Step::SetUp(family));
+    }
     // New addresses first: a link that loses its last IPv4 address loses its routes too.
     steps.extend(new.addresses.difference(&old.addresses).map(|&ip| Step::AddAddress(family, ip)));
     steps.extend(old.addresses.difference(&new.addresses).map(|&ip| Step::DeleteAddress(family, ip)));

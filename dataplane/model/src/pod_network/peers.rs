@@ -24,7 +24,7 @@ pub struct Peer {
 /// What a Node's agent has published about encryption.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stance {
-    /// No agent has run there yet, or only one that publishes no settings.
+    /// No agent has run there yet, or the Node has lost its annotations.
     #[default]
     Silent,
     Clear,

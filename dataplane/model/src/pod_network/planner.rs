@@ -119,7 +119,7 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
     let node_within = |range: &IpNet| node_addresses.range(range.network()..=range.broadcast()).next();
     for (range, path) in chosen.paths {
         let hop = match node_within(&range) {
-            // Otherwise a Node could unseal another's range by claiming an address in it.
+            // Otherwise a Node could turn off encryption for another's range by claiming an address in it.
             Some(&address) if !(matches!(path, PeerPath::Sealed { .. }) && present.guards.contains_key(&range)) => {
                 Err(Problem::HoldsNodeAddress(address))
             }

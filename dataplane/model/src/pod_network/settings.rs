@@ -11,7 +11,7 @@ const UNDERLAY: &str = "underlay";
 const PORT: &str = "vxlan-port";
 const ENCRYPTION: &str = "encryption";
 const WIREGUARD_PORT: &str = "wireguard-port";
-/// The rest of a longer text is no agent's work, and is ignored.
+/// No agent writes a longer text, so the rest is ignored.
 const LONGEST: usize = 512;
 
 /// By the names of their flags. Written as `name=value`, with commas between them. A later version may add more.
@@ -37,7 +37,7 @@ impl SharedSettings {
         Self(pairs.map(|(name, value)| (name.into(), value.into())).collect())
     }
 
-    /// That of a Node with these settings and this key. Settings that we do not understand never mean the clear.
+    /// For a Node with these settings and this key. Settings that we do not understand never turn encryption off.
     pub fn stance(&self, key: Option<PublicKey>) -> Stance {
         let port = self.0.get(WIREGUARD_PORT).and_then(|text| text.parse().ok());
         match (self.0.get(ENCRYPTION).map(String::as_str), key, port) {

@@ -40,7 +40,7 @@ impl Occupancy {
         self.is_over_share(self.used)
     }
 
-    /// How long until we must look again, lest a flood fill the table unseen.
+    /// The time until the next check, short enough that no flood can fill the table meanwhile.
     pub fn time_to_spare(self) -> Duration {
         let room = if self.size == 0 { f64::MAX } else { self.free() as f64 / 4.0 };
         Duration::from_secs_f64((room / FASTEST_GROWTH).clamp(0.02, 1.0))

@@ -100,13 +100,24 @@ pub enum Step {
 
 /// A peer that has not changed gets no step, and so keeps its session.
 pub fn diff(present: Option<&Device>, new: &Device) -> Vec<Step> {
-    let mut steps = Vec::from_iter(present.is_none().then_some(Step::Create));
+    let mut steps = Vec::new();
+    if present.is_none() {
+        steps.push(Step::Create);
+    }
     let blank = Device::default();
     let old = present.unwrap_or(&blank);
-    steps.extend((!old.has_key).then_some(Step::SetKey));
-    steps.extend((old.port != new.port).then_some(Step::SetPort(new.port)));
-    steps.extend((old.mtu != new.mtu).then_some(Step::SetMtu(new.mtu)));
-    steps.extend((!old.up).then_some(Step::SetUp));
+    if !old.has_key {
+        steps.push(Step::SetKey);
+    }
+    if old.port != new.port {
+        steps.push(Step::SetPort(new.port));
+    }
+    if old.mtu != new.mtu {
+        steps.push(Step::SetMtu(new.mtu));
+    }
+    if !old.up {
+        steps.push(Step::SetUp);
+    }
     steps.extend(new.addresses.difference(&old.addresses).copied().map(Step::AddAddress));
     steps.extend(old.addresses.difference(&new.addresses).copied().map(Step::DeleteAddress));
     // Old peers first: a Node's former key must not outlast a failure to add its new one.
@@ -116,8 +127,14 @@ pub fn diff(present: Option<&Device>, new: &Device) -> Vec<Step> {
             steps.push(Step::AddPeer(key, peer.clone()));
             continue;
         };
-        steps.extend(peer.endpoint.filter(|_| peer.endpoint != known.endpoint).map(|it| Step::SetEndpoint(key, it)));
-        steps.extend((peer.allowed != known.allowed).then(|| Step::SetAllowed(key, peer.allowed.clone())));
+        if let Some(endpoint) = peer.endpoint
+            && peer.endpoint != known.endpoint
+        {
+            steps.push(Step::SetEndpoint(key, endpoint));
+        }
+        if peer.allowed != known.allowed {
+            steps.push(Step::SetAllowed(key, peer.allowed.clone()));
+        }
     }
     steps
 }

@@ -48,7 +48,9 @@ impl AliasTracker {
     /// Returns whether the Node has changed.
     pub fn set_node(&mut self, name: &str, node: Option<NodeAliases>) -> bool {
         let changed = self.nodes.remove(name) != node;
-        self.nodes.extend(node.map(|node| (name.into(), node)));
+        if let Some(node) = node {
+            self.nodes.insert(name.into(), node);
+        }
         self.nodes_changed |= changed;
         changed
     }

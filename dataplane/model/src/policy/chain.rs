@@ -13,7 +13,7 @@ use super::{Content, Direction, Mode, Set};
 use crate::services::Name;
 use crate::{Digest, Family, Protocol};
 
-/// In the order in which they judge.
+/// In the order of evaluation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
     Admin,
@@ -85,7 +85,7 @@ pub enum Verdict {
     /// Leaves this chain undecided.
     Return,
     Count,
-    /// Tells the agent of a connection that an audit objects to.
+    /// Logs a connection that an audited policy would deny.
     Record,
 }
 
@@ -239,7 +239,9 @@ impl Chain {
     pub(super) fn reporting(&self, blamed: &[Name]) -> Arc<Self> {
         let direction = self.direction;
         let mut clauses = self.clauses.clone();
-        clauses.last_mut().into_iter().for_each(|denial| denial.verdict = Verdict::reporting(direction, blamed));
+        if let Some(denial) = clauses.last_mut() {
+            denial.verdict = Verdict::reporting(direction, blamed);
+        }
         Self::with_id(Digest::of(&(self.id, blamed)), direction, clauses)
     }
 

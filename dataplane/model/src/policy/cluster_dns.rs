@@ -23,7 +23,9 @@ impl ClusterDns {
 
     pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) {
         self.slices.remove(&name);
-        self.slices.extend(slice.map(|slice| (name, slice)));
+        if let Some(slice) = slice {
+            self.slices.insert(name, slice);
+        }
         self.changed = true;
     }
 

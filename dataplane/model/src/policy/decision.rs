@@ -73,7 +73,9 @@ impl fmt::Display for RuleRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { tier, policy, number, name, .. } = self;
         write!(f, "rule {number} ")?;
-        name.iter().try_for_each(|name| write!(f, "({name:?}) "))?;
+        if let Some(name) = name {
+            write!(f, "({name:?}) ")?;
+        }
         write!(f, "of {} {policy}", tier.kind())?;
         if *tier == Tier::NetworkPolicy { Ok(()) } else { write!(f, " in the {} tier", tier.name()) }
     }

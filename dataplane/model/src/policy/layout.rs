@@ -96,8 +96,14 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(family: Family) -> Self {
-        let (elements, chains, sets, counters, names) = Default::default();
-        Self { family, elements, chains, sets, counters, names }
+        Self {
+            family,
+            elements: HashSet::new(),
+            chains: Counted::default(),
+            sets: Counted::default(),
+            counters: HashSet::new(),
+            names: HashMap::new(),
+        }
     }
 
     /// Pass in the changes of every plan, once each and in order. A new layout needs no earlier changes.
@@ -238,7 +244,9 @@ impl Layout {
             return;
         }
         for clause in chain.clauses(self.family) {
-            clause.sets().for_each(|set| _ = self.sets.adjust(set, change));
+            for set in clause.sets() {
+                self.sets.adjust(set, change);
+            }
             if let Some(next) = clause.verdict.chain() {
                 self.count(next, change);
             }

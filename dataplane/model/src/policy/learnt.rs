@@ -90,7 +90,9 @@ impl Learnt {
     /// Removes and returns the client's records whose names are not `wanted`.
     pub(super) fn retain(&mut self, client: IpAddr, wanted: impl Fn(&DomainName) -> bool) -> Vec<Record> {
         let unwanted: Vec<_> = self.of(client).map(|it| it.0).filter(|record| !wanted(&record.name)).collect();
-        unwanted.iter().for_each(|record| self.remove(record));
+        for record in unwanted.iter() {
+            self.remove(record);
+        }
         unwanted
     }
 
@@ -119,7 +121,9 @@ impl Learnt {
     /// Removes and returns the records that had expired by then, and are not in use.
     pub fn forget_expired(&mut self, then: Instant) -> Vec<Record> {
         let unused: Vec<_> = self.expired(then).filter(|record| !self.is_in_use(record)).collect();
-        unused.iter().for_each(|record| self.remove(record));
+        for record in unused.iter() {
+            self.remove(record);
+        }
         unused
     }
 

@@ -160,14 +160,18 @@ pub(super) fn admit<'a>(
         for (group, account) in groups.iter().zip(&mut accounts) {
             let mut bills = group.iter().filter(|it| it.mode == mode && eligible(it.name)).map(bill).collect();
             fit(&mut bills, account);
-            if account.spent.against(SMALL).iter().any(|(_, cost, limit)| cost > limit) {
-                large.extend(group.first().map(|it| it.name.namespace().into()));
+            if account.spent.against(SMALL).iter().any(|(_, cost, limit)| cost > limit)
+                && let Some(first) = group.first()
+            {
+                large.insert(first.name.namespace().into());
             }
             let share = account.spent.against(NODE_LIMIT).map(|(_, cost, limit)| 1_000_000 * cost / limit);
             shares.push((share.into_iter().max(), bills));
         }
         shares.sort_by_key(|it| it.0);
-        shares.iter_mut().for_each(|(_, bills)| fit(bills, &mut node));
+        for (_, bills) in shares.iter_mut() {
+            fit(bills, &mut node);
+        }
     }
     Admission { refused, large }
 }

@@ -52,7 +52,9 @@ impl SetTracker {
             let (old, new) = movement.counts(set);
             self.sizes.entry(set.clone()).and_modify(|size| *size = *size + new - old);
             sizes_changed |= old != new;
-            affected.extend((old + new > 0 && self.in_force.contains(set)).then(|| set.clone()));
+            if old + new > 0 && self.in_force.contains(set) {
+                affected.push(set.clone());
+            }
         }
 
         if !groups_changed && !sizes_changed {

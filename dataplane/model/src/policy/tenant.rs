@@ -66,7 +66,9 @@ impl Tenant {
         policies: impl Iterator<Item = &'a Arc<Compiled>> + Clone,
     ) -> Option<Self> {
         let mut workloads = BTreeMap::<_, Vec<_>>::new();
-        pods.for_each(|(ip, labels)| workloads.entry(labels).or_default().push(ip));
+        for (ip, labels) in pods {
+            workloads.entry(labels).or_default().push(ip);
+        }
         if workloads.is_empty() {
             return None;
         }

@@ -51,8 +51,12 @@ impl Diff {
 
     pub(super) fn replace(&mut self, before: Option<Element>, after: Option<Element>) {
         if before != after {
-            self.removed.extend(before);
-            self.added.extend(after);
+            if let Some(element) = before {
+                self.removed.push(element);
+            }
+            if let Some(element) = after {
+                self.added.push(element);
+            }
         }
     }
 
@@ -73,7 +77,9 @@ pub(super) fn refill<T: Copy + Ord>(old: &[T], wanted: &Arc<[T]>) -> Arc<[T]> {
         return wanted.clone();
     }
     let mut is_placed = vec![false; wanted.len()];
-    kept.iter().flatten().for_each(|&position| is_placed[position] = true);
-    let mut homeless = (0..wanted.len()).filter(|&position| !is_placed[position]);
-    kept.into_iter().filter_map(|position| Some(wanted[position.or_else(|| homeless.next())?])).collect()
+    for &position in kept.iter().flatten() {
+        is_placed[position] = true;
+    }
+    let mut unplaced = (0..wanted.len()).filter(|&position| !is_placed[position]);
+    kept.into_iter().filter_map(|position| Some(wanted[position.or_else(|| unplaced.next())?])).collect()
 }

@@ -52,7 +52,9 @@ fn jhash(words: &[u32]) -> u32 {
             state[this] = state[this].wrapping_sub(state[last]) ^ state[last].rotate_left(bits);
             state[last] = state[last].wrapping_add(state[next]);
         }
-        state.iter_mut().zip(words).for_each(|(part, word)| *part = part.wrapping_add(*word));
+        for (part, word) in state.iter_mut().zip(words) {
+            *part = part.wrapping_add(*word);
+        }
     }
     for (step, bits) in [14, 11, 25, 16, 4, 14, 24].into_iter().enumerate() {
         let [this, last] = [2, 1].map(|offset| (step + offset) % 3);
@@ -82,6 +84,9 @@ impl Table {
     /// all are single. A table that doubled all at once would move half of the clients.
     pub fn of(sorted_endpoints: &[SocketAddr]) -> Self {
         const FREE: u32 = u32::MAX;
+        if sorted_endpoints.is_empty() {
+            return Self(Vec::new());
+        }
         let size = table_size(sorted_endpoints.len());
         let single_slots = 2 * buckets(sorted_endpoints.len()) - size;
         // Ports are left out, so that a client gets the same pod on each port of a Service.
@@ -90,7 +95,7 @@ impl Table {
         let turns = (0..).flat_map(turn);
         let mut owners = vec![FREE; size];
         let mut free = size;
-        for (owner, preferred) in turns.take(if seeds.is_empty() { 0 } else { usize::MAX }) {
+        for (owner, preferred) in turns {
             let slot = scale((preferred >> 32) as u32, size);
             let bucket = &mut owners[if slot < single_slots { slot..=slot } else { slot & !1..=slot | 1 }];
             if bucket[0] == FREE {
@@ -119,20 +124,21 @@ fn scale(hash: u32, size: usize) -> usize {
 /// A tenant can choose addresses whose first hashes are equal. Their second ones then differ.
 pub(super) fn fingerprints<T: Copy + Eq + Hash>(all: impl Iterator<Item = (IpAddr, u16)>, cut: fn(u64) -> T) -> Vec<T> {
     let mut taken = HashSet::with_capacity(all.size_hint().0);
-    let mut attempts = (None, 0_u64);
+    let mut previous = None;
+    let mut attempt = 0_u64;
     let fingerprint = |(ip, port): (IpAddr, u16)| {
         let bits = match ip {
             IpAddr::V4(ip) => ip.to_bits().into(),
             IpAddr::V6(ip) => ip.to_bits(),
         };
-        // Equal neighbours go on where the last has stopped.
-        if attempts.0.replace((ip, port)) != Some((ip, port)) {
-            attempts.1 = 0;
+        // A repeated address continues with the next attempt, so that repeats do not take quadratic time.
+        if previous.replace((ip, port)) != Some((ip, port)) {
+            attempt = 0;
         }
         loop {
-            let salt = attempts.1 << 16 | u64::from(port);
+            let salt = attempt << 16 | u64::from(port);
             let number = cut(mix(mix(mix(salt) ^ (bits >> 64) as u64) ^ bits as u64));
-            attempts.1 += 1;
+            attempt += 1;
             if taken.insert(number) {
                 return number;
             }

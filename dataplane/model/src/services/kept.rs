@@ -82,7 +82,9 @@ impl ServicePlan {
                 };
                 plans.insert(*key, Arc::new(plan));
             }
-            whole.health_checks.extend(health_check(service, family, plans.values()));
+            if let Some(check) = health_check(service, family, plans.values()) {
+                whole.health_checks.push(check);
+            }
             whole.routes.extend(routes().filter_map(|(frontend, ServiceRoute { kind, plan })| {
                 Some((*frontend, ServiceRoute { kind: *kind, plan: plans.get(&(plan.protocol, plan.port))?.clone() }))
             }));
@@ -95,7 +97,7 @@ fn ports_of(service: &Service) -> HashMap<PortKey, &ServicePort> {
     service.ports.iter().map(|port| ((port.protocol, port.port), port)).collect()
 }
 
-/// How many endpoints the port has paid for.
+/// How many endpoints the port's cost covers.
 fn room(plan: &PortPlan) -> usize {
     plan.endpoints(Policy::Cluster).len().max(plan.endpoints(Policy::Local).len())
 }

@@ -103,10 +103,9 @@ impl Layout {
         let replaced: Vec<_> =
             routes.into_iter().filter_map(|(frontend, route)| self.set(frontend, route, &mut diff)).collect();
         // Only now, since a port may have moved from one frontend to another.
-        replaced
-            .iter()
-            .filter(|old| old.port.is_some())
-            .for_each(|old| self.rosters.release(&old.route.plan, &mut diff));
+        for old in replaced.iter().filter(|old| old.port.is_some()) {
+            self.rosters.release(&old.route.plan, &mut diff);
+        }
         let addresses: [(_, fn(_) -> _); 2] =
             [(&mut self.cluster_ips, Element::ClusterIp), (&mut self.hairpins, Element::Hairpin)];
         for (held, element) in addresses {
@@ -131,7 +130,9 @@ impl Layout {
         }
 
         let [before, after] = [&old, &new].map(|it| it.as_ref().map(|it| it.keys(frontend)).unwrap_or_default());
-        before.into_iter().zip(after).for_each(|(before, after)| diff.replace(before, after));
+        for (before, after) in before.into_iter().zip(after) {
+            diff.replace(before, after);
+        }
         for policy in Policy::ALL {
             let before = slots(old.as_ref(), policy);
             let after = slots(new.as_ref(), policy);
@@ -205,7 +206,9 @@ impl Layout {
         // Count these on the ClusterIP route only, since each port has exactly one.
         if let (Kind::ClusterIp, Some(ip)) = (installed.route.kind, frontend.ip()) {
             self.cluster_ips.adjust(&ip, change);
-            installed.route.plan.selection.hairpin.iter().for_each(|ip| _ = self.hairpins.adjust(ip, change));
+            for ip in installed.route.plan.selection.hairpin.iter() {
+                self.hairpins.adjust(ip, change);
+            }
         }
     }
 
@@ -260,7 +263,9 @@ impl Layout {
 
     /// Forgets what is idle, and returns it.
     pub fn take_idle(&mut self) -> Idle {
-        self.idle_maps.iter().for_each(|map| drop(self.shared.remove(map)));
+        for map in self.idle_maps.iter() {
+            self.shared.remove(map);
+        }
         let first_steps = std::mem::take(&mut self.idle_first_steps).into_iter();
         Idle {
             verdicts: first_steps.filter_map(|step| Some(verdict(self.classes.take_back(&step)?, step))).collect(),

@@ -91,7 +91,9 @@ impl Planner {
     pub fn set_node(&mut self, node: LocalNode) {
         if node != self.node {
             self.node = node;
-            self.entries.keys().for_each(|name| self.queue.push(name));
+            for name in self.entries.keys() {
+                self.queue.push(name);
+            }
         }
     }
 
@@ -135,7 +137,9 @@ impl Planner {
             self.refused.remove(&name);
             self.fallbacks.remove(&name);
             self.refused_ips.remove(&name);
-            service.iter_mut().for_each(|service| self.service_ports.share(&mut service.ports));
+            if let Some(service) = &mut service {
+                self.service_ports.share(&mut service.ports);
+            }
             self.touch(name).service = service;
         }
     }
@@ -207,7 +211,9 @@ impl Planner {
 
     fn plan_these(&mut self, services: Vec<Name>) -> ServiceChanges {
         self.replaced = HashMap::default();
-        services.into_iter().for_each(|name| self.replan(name));
+        for name in services {
+            self.replan(name);
+        }
         for (name, refused) in &self.refused {
             let held = || self.entries.get(name).map_or(0, |entry| entry.cost);
             if refused.needs.is_some_and(|wanted| self.budget.excess(name, held(), wanted).is_none()) {
@@ -243,10 +249,11 @@ impl Planner {
     /// The cost of the plan in force, and the cost of the plan that the current objects ask for.
     fn costs(&self, name: &Name) -> (usize, usize) {
         let held = self.entries.get(name).map_or(0, |entry| entry.cost);
-        (
-            held,
-            self.objects(name).map_or(0, |(service, slices)| self.budget.scheduler(name, held, service, &slices).cost),
-        )
+        let wanted = match self.objects(name) {
+            Some((service, slices)) => self.budget.scheduler(name, held, service, &slices).cost,
+            None => 0,
+        };
+        (held, wanted)
     }
 
     fn replan(&mut self, name: Name) {

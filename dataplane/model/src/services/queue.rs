@@ -49,7 +49,9 @@ impl Queue {
         let large = large.filter(|_| small.is_empty() || !self.last_turn_was_large);
         self.last_turn_was_large = large.is_some();
         let taken = large.map_or(small, |large| vec![large]);
-        taken.iter().for_each(|service| _ = self.members.remove(service));
+        for service in taken.iter() {
+            self.members.remove(service);
+        }
         self.waiting.retain(|service| self.members.contains(service));
         taken
     }

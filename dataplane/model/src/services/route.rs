@@ -160,17 +160,18 @@ impl ServicePlan {
                 limits::check_endpoint_count(port, plan.endpoints(Policy::Cluster).len())?;
                 let mut frontends: Vec<_> =
                     addresses.iter().map(|&(kind, ip)| (kind, Frontend::Address { ip, protocol, port })).collect();
-                frontends.splice(
-                    1..1,
-                    node_port.map(|port| (Kind::NodePort, Frontend::NodePort { family, protocol, port })),
-                );
+                if let Some(port) = node_port {
+                    frontends.insert(1, (Kind::NodePort, Frontend::NodePort { family, protocol, port }));
+                }
                 whole
                     .routes
                     .extend(frontends.into_iter().map(|(kind, at)| (at, ServiceRoute { kind, plan: plan.clone() })));
             }
             // Each port has exactly one ClusterIP route.
             let ports = whole.routes[first_route..].iter().filter(|(_, route)| route.kind == Kind::ClusterIp);
-            whole.health_checks.extend(health_check(service, family, ports.map(|(_, route)| &route.plan)));
+            if let Some(check) = health_check(service, family, ports.map(|(_, route)| &route.plan)) {
+                whole.health_checks.push(check);
+            }
         }
         Ok(whole)
     }

@@ -1,6 +1,7 @@
 //! The last good plan of a refused Service, in the form in which it outlives the agent.
 //!
-//! As in [`kept`](super::kept), its endpoints and source ranges give only a number, and who is the last to be left out.
+//! As in [`kept`](super::kept), its endpoints and source ranges are not served. They say how many may be, and which
+//! to prefer.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;

@@ -20,7 +20,7 @@ pub struct Settings {
     pub generation: u32,
     /// How long a flow stays valid, in the kernel's ticks.
     pub lifetime: u32,
-    /// The mark of a packet that may teach the cache.
+    /// The mark of a packet that the cache may learn from.
     pub mark: u32,
     /// nftables judges the datagrams to this port by their content, so they never become flows.
     pub tunnel_port: u32,

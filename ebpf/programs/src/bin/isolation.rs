@@ -90,7 +90,8 @@ fn needs_of(packet: &TcContext, link: u32) -> u32 {
     NEEDS.value(&link).map_or(0, |all| *all >> shift)
 }
 
-/// A TCP segment with ACK, or neighbour discovery. The kubelet's probes depend on both.
+/// Whether the packet cannot open a connection: a TCP segment with ACK, or neighbour discovery.
+/// The kubelet's probes depend on both.
 #[inline(always)]
 fn opens_nothing(packet: &TcContext) -> Option<bool> {
     let (protocol, transport) = if packet.ether_type() == IPV4 {

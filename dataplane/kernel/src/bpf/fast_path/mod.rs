@@ -68,7 +68,7 @@ pub type Pods = BTreeMap<u32, Delivery>;
 pub struct Pause(Arc<FlowCache>);
 
 impl FlowCache {
-    /// Its folder among the pins.
+    /// The subdirectory of the bpffs that holds its pins.
     pub const PINS: &str = "fast-path";
 
     /// Tries the programs, and changes nothing.
@@ -110,7 +110,7 @@ impl FlowCache {
         lock(&self.programs)
     }
 
-    /// Sends every flow's next packet through the stack. A packet that is in the stack now teaches nothing.
+    /// Sends every flow's next packet through the stack. No flow is learnt from a packet that is there now.
     pub fn invalidate(&self) -> Result<(), Error> {
         let SettingsMap { map, values, pauses } = &mut *lock(&self.settings);
         values.generation = values.generation.wrapping_add(1);

@@ -57,7 +57,7 @@ pub(in crate::policy) struct ClusterPlanner {
     pod_ranges: PerFamily<Option<Arc<Set>>>,
     /// These count among the pod ranges, even beside another CNI, so that every `Deny` of pods covers them.
     contested: BTreeSet<IpAddr>,
-    /// In the order in which they judge.
+    /// In the order of evaluation.
     candidates: Vec<Candidate>,
     set_tracker: SetTracker,
     classes: HashMap<Class, Arc<Tiers>>,
@@ -66,14 +66,16 @@ pub(in crate::policy) struct ClusterPlanner {
     pub pod_sets: Arc<HashSet<Arc<Set>>>,
 }
 
-/// The facts.
+/// Inputs.
 impl ClusterPlanner {
     pub fn set_policy(&mut self, name: Name, policy: Option<ClusterPolicy>) {
         if self.policies.get(&name).map(|held| &held.as_written) != policy.as_ref() {
             // If this version is refused too, it is reported again.
             self.set_tracker.admission.refused.remove(&name);
             self.policies.remove(&name);
-            self.policies.extend(policy.map(|as_written| (name, Held { as_written, compiled: None })));
+            if let Some(as_written) = policy {
+                self.policies.insert(name, Held { as_written, compiled: None });
+            }
             self.policies_changed = true;
         }
     }
@@ -81,7 +83,9 @@ impl ClusterPlanner {
     /// Returns whether that needs a new plan.
     pub fn set_node(&mut self, name: &str, node: Option<Node>) -> bool {
         let changed = self.nodes.remove(name) != node;
-        self.nodes.extend(node.map(|node| (name.into(), node)));
+        if let Some(node) = node {
+            self.nodes.insert(name.into(), node);
+        }
         self.nodes_changed |= changed;
         changed && !self.policies.is_empty()
     }
@@ -116,7 +120,7 @@ impl ClusterPlanner {
     }
 }
 
-/// The plan.
+/// Planning.
 impl ClusterPlanner {
     /// `subjects` has the local addresses that have changed, and gets those whose tiers may have. Returns the refusals
     /// that are new.
@@ -165,7 +169,9 @@ impl ClusterPlanner {
         }
         for Held { as_written, compiled } in self.policies.values_mut() {
             let mut peers = as_written.rules.iter().flatten().flat_map(|rule| &rule.peers).flatten();
-            compiled.take_if(|_| peers.any(|peer| matches!(peer, ClusterPeer::Network(_) | ClusterPeer::Nodes(_))));
+            if compiled.is_some() && peers.any(|peer| matches!(peer, ClusterPeer::Network(_) | ClusterPeer::Nodes(_))) {
+                *compiled = None;
+            }
         }
     }
 
@@ -179,9 +185,16 @@ impl ClusterPlanner {
             written().map(|it| by_pod.select(&it.pods) & by_namespace.select(&it.namespaces)).collect();
 
         let mut classes = vec![Vec::new(); owners.len()];
-        (0..).zip(&selections).for_each(|(policy, pods)| pods.iter().for_each(|it| classes[it as usize].push(policy)));
+        for (policy, pods) in selections.iter().enumerate() {
+            for pod in pods {
+                classes[pod as usize].push(policy);
+            }
+        }
         let mut counts = vec![0; selections.len()];
-        HashSet::<&Vec<usize>>::from_iter(&classes).into_iter().flatten().for_each(|&policy| counts[policy] += 1);
+        let distinct_classes: HashSet<&Vec<usize>> = classes.iter().collect();
+        for &policy in distinct_classes.into_iter().flatten() {
+            counts[policy] += 1;
+        }
 
         let surroundings = Surroundings { nodes: &self.nodes, aliases };
         let mut ranked = Vec::new();
@@ -212,7 +225,9 @@ impl ClusterPlanner {
         let policies: Vec<_> = self.candidates.iter().filter_map(|it| Some((in_force(it)?, &it.addresses))).collect();
         let mut lists = BTreeMap::<_, Vec<&Compiled>>::new();
         for (policy, addresses) in &policies {
-            addresses.iter().for_each(|&ip| lists.entry(ip).or_default().push(policy));
+            for &ip in addresses.iter() {
+                lists.entry(ip).or_default().push(policy);
+            }
         }
         let class = |ip, list: &[&Compiled]| (Family::of(ip), list.iter().map(|policy| policy.id).collect());
         let wanted: HashSet<Class> = lists.iter().map(|(&ip, list)| class(ip, list)).collect();

@@ -34,7 +34,7 @@ pub(in crate::policy) struct Tiers {
 }
 
 impl Tiers {
-    /// `policies` are in the order in which they judge. Only pods can have the addresses in `pod_ranges`.
+    /// `policies` are in the order of evaluation. Only pods can have the addresses in `pod_ranges`.
     pub(super) fn new(family: Family, policies: &[&Compiled], pod_ranges: Option<&Arc<Set>>) -> Self {
         let mut this = Self::default();
         for gate in Gate::all() {
@@ -48,7 +48,9 @@ impl Tiers {
             let [admin, baseline] = [Tier::Admin, Tier::Baseline].map(|tier| {
                 let of_tier = policies.iter().filter(|it| it.tier == tier);
                 let mut parts: Vec<_> = of_tier.map(|it| clauses(it, family, gate, &passers)).collect();
-                parts.splice(..0, pod_ranges.map(|ranges| for_unknown_pods(&parts.concat(), ranges, gate.mode)));
+                if let Some(ranges) = pod_ranges {
+                    parts.insert(0, for_unknown_pods(&parts.concat(), ranges, gate.mode));
+                }
                 for clause in parts.iter().flatten() {
                     this.pod_sets.extend(clause.sets().filter(|set| set.follows_pods()).cloned());
                     has_effect |= denies(clause) || gate.path == Path::Egress && has_names(clause);

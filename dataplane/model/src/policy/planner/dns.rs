@@ -54,7 +54,9 @@ impl Planner {
             if self.names.remove(&ip).is_none_or(|old| old != names) {
                 forgotten.extend(self.learnt.retain(ip, |name| any_matches(names, name)));
             }
-            self.names.extend((!names.is_empty()).then(|| (ip, names.into())));
+            if !names.is_empty() {
+                self.names.insert(ip, names.into());
+            }
         }
         forgotten
     }
@@ -98,7 +100,7 @@ impl Planner {
     }
 
     /// The pods that may not use the DNS cache. They may not reach the cluster DNS, and a failover must not change
-    /// that. If only an audit objects, their queries go the way on which it counts them.
+    /// that. If only an audited policy denies it, their queries bypass the cache so that the audit counts them.
     pub(in crate::policy) fn barred_from_cache(&self) -> impl Iterator<Item = (IpAddr, Protocol)> {
         self.barred_from_dns.iter().map(|&(ip, protocol, _)| (ip, protocol))
     }
@@ -153,7 +155,8 @@ impl Planner {
         self.names.keys().filter_map(|&ip| Some((ip, first_rule(ip)?))).collect()
     }
 
-    /// Keeps open a connection for which a rule with names `of_policy` has let in a name that is no longer known.
+    /// Makes a record for an open connection whose own record is lost. Its name comes from a matching rule of a policy
+    /// for which `of_policy` holds.
     pub fn adopt(&mut self, connection: Connection, of_policy: impl Fn(&Name) -> bool, now: Instant) {
         let Connection { client, server, .. } = connection;
         let Some(tiers) = self.cluster.tiers(client) else { return };

@@ -15,7 +15,9 @@ impl Planner {
             let is_unknown = self.lacks_labels(ip) || self.is_disputed(gate.path.direction(), ip);
             let gated = if is_unknown { self.closed(gate) } else { self.compose(gate, ip) };
             self.gates.remove(&(gate, ip));
-            self.gates.extend(gated.map(|gated| ((gate, ip), gated)));
+            if let Some(gated) = gated {
+                self.gates.insert((gate, ip), gated);
+            }
         }
     }
 

@@ -72,7 +72,7 @@ pub struct Planner {
     names: HashMap<IpAddr, Vec<Arc<Set>>>,
 }
 
-/// The facts.
+/// Inputs.
 impl Planner {
     pub fn set_pod(&mut self, name: Name, pod: Option<Pod>) {
         self.directory.set_pod(name, pod);
@@ -135,7 +135,9 @@ impl Planner {
         self.directory.touch(self.presumed_local.drain());
         self.unseen.retain(|ip, holder| leases.get(ip) == Some(holder));
         self.directory.set_leases(leases);
-        std::mem::take(&mut self.outlived).iter().for_each(|namespace| self.forget_namespace(namespace));
+        for namespace in std::mem::take(&mut self.outlived).iter() {
+            self.forget_namespace(namespace);
+        }
     }
 
     /// Stops isolating a leased address whose pod the API server has not shown, if no enforced policy is for its
@@ -199,7 +201,9 @@ impl Planner {
     }
 
     fn drop_deleted(&mut self, namespace: &str) {
-        self.policies.get_mut(namespace).into_iter().for_each(|all| all.retain(|_, held| !held.deleted));
+        if let Some(policies) = self.policies.get_mut(namespace) {
+            policies.retain(|_, held| !held.deleted);
+        }
         self.stale.insert(namespace.into());
     }
 
@@ -219,7 +223,7 @@ impl Planner {
     }
 }
 
-/// The plan.
+/// Planning.
 impl Planner {
     pub fn plan(&mut self) -> PolicyChanges {
         let touched = self.directory.settle();
@@ -250,7 +254,9 @@ impl Planner {
 
         subjects.extend(stale.iter().flat_map(|namespace| self.isolate(namespace)).collect::<Vec<_>>());
         subjects.extend(self.directory.contested.intersection(&self.local));
-        subjects.iter().for_each(|&ip| self.set_gates(ip));
+        for &ip in subjects.iter() {
+            self.set_gates(ip);
+        }
         let forgotten = self.follow_names(&subjects, &touched);
         let moves_dns = touched.iter().any(|(ip, _)| self.cluster_dns.has_server(*ip));
         if std::mem::take(&mut self.cluster_dns.changed) || moves_dns {
@@ -281,17 +287,22 @@ impl Planner {
             let new = self.directory.owner(ip);
             let is_local = self.directory.lease(ip).is_some()
                 || new.map_or_else(|| self.presumed_local.contains(&ip), |owner| owner.pod.is_local);
-            if !(self.local.remove(&ip) | is_local) {
+            let was_local = self.local.remove(&ip);
+            if !was_local && !is_local {
                 continue;
             }
-            self.local.extend(is_local.then_some(ip));
+            if is_local {
+                self.local.insert(ip);
+            }
             subjects.insert(ip);
             if new.is_some() {
                 self.unseen.remove(&ip);
             }
             self.stale.extend(old.iter().chain(new).map(|owner| owner.name.namespace().into()));
             for direction in Direction::ALL {
-                Mode::ALL.into_iter().for_each(|mode| _ = self.isolated.remove(&(mode, direction, ip)));
+                for mode in Mode::ALL {
+                    self.isolated.remove(&(mode, direction, ip));
+                }
                 if is_local && new.is_none() && !self.unseen.contains_key(&ip) {
                     self.isolated
                         .insert((Mode::Enforce, direction, ip), Isolation::total(direction, Reason::UnknownPod));
@@ -310,7 +321,9 @@ impl Planner {
         let pods = owners.filter(|(_, it)| it.name.namespace() == namespace).map(|(ip, it)| (ip, &it.pod.labels));
         let policies = self.policies.get(namespace).into_iter().flatten().map(|(_, held)| &held.policy);
         let had_pods = self.tenants.remove(namespace).is_some();
-        self.tenants.extend(Tenant::new(pods, policies).map(|tenant| (namespace.into(), tenant)));
+        if let Some(tenant) = Tenant::new(pods, policies) {
+            self.tenants.insert(namespace.into(), tenant);
+        }
         had_pods || self.tenants.contains_key(namespace)
     }
 
@@ -325,7 +338,9 @@ impl Planner {
                 let isolation =
                     isolation.or_else(|| inherited.then(|| Isolation::total(direction, Reason::Terminating)));
                 self.isolated.remove(&(mode, direction, ip));
-                self.isolated.extend(isolation.map(|isolation| ((mode, direction, ip), isolation)));
+                if let Some(isolation) = isolation {
+                    self.isolated.insert((mode, direction, ip), isolation);
+                }
                 addresses.push(ip);
             }
         }

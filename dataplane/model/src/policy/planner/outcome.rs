@@ -79,7 +79,7 @@ impl Planner {
         all.filter_map(|(name, mode)| (mode == Mode::Audit).then_some(name))
     }
 
-    /// In the order in which they judge.
+    /// In the order of evaluation.
     pub fn summaries(&self) -> Vec<PolicySummary> {
         let cluster = self.cluster.selecting().map(|(name, it, addresses)| PolicySummary {
             name: name.clone(),
@@ -175,6 +175,8 @@ impl Planner {
 /// A pod has at most one address of each family.
 fn count_pods(addresses: impl Iterator<Item = IpAddr>) -> usize {
     let mut counts = [0; 2];
-    addresses.for_each(|ip| counts[Family::of(ip) as usize] += 1);
+    for ip in addresses {
+        counts[Family::of(ip) as usize] += 1;
+    }
     counts[0].max(counts[1])
 }

@@ -24,7 +24,7 @@ const NEW_FLOWS_PER_POD: u32 = MAX_FLOWS / 4;
 
 #[repr(C)]
 struct Arrival {
-    /// This and `generation` date from before nftables judged the packet, so that no old verdict gets a new life.
+    /// This and `generation` date from before nftables judged the packet, so that an outdated verdict is not cached.
     expires: u64,
     generation: u32,
     link: u32,
@@ -86,7 +86,7 @@ pub fn learn<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Optio
         Some(flow) => (flow, false),
         None => (DRAFT.value(&0)?, true),
     };
-    // An earlier packet of the same batch may have taught it too.
+    // The flow may have been learnt from an earlier packet of the same batch.
     let is_known = !is_new && is_valid(flow, settings) && flow.to_link == frame.link();
     flow.way = match PODS.value(&frame.link()).map(|pod| pod.skips_queue != 0) {
         Some(true) if packet.has_payload || is_known && flow.way == way::SETTLING => way::SETTLING,
