@@ -7,7 +7,7 @@ use netlink_packet_route::RouteNetlinkMessage::{
 };
 
 use crate::netlink::{BUFFER_BYTES, Bus, Event, Message, Socket};
-use crate::rule::Rule;
+use crate::rule::RoutingRule;
 use crate::{Address, Error, Link, Route};
 
 #[derive(Clone, Debug)]
@@ -99,7 +99,7 @@ fn change(message: RouteNetlinkMessage) -> Option<Change> {
         NewLink(link) | DelLink(link) => Some(Change::Link(Link::read(link))),
         NewAddress(address) | DelAddress(address) => Address::read(&address).map(Change::Address),
         NewRoute(route) | DelRoute(route) => Route::read(&route).map(Change::Route),
-        DelRule(rule) => Rule::read(&rule).map(|_| Change::Unknown),
+        DelRule(rule) => RoutingRule::read(&rule).map(|_| Change::Unknown),
         _ => None,
     }
 }

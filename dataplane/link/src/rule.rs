@@ -18,14 +18,14 @@ pub(crate) const MARKED_TABLE: u32 = NODES_TABLE + 1;
 
 /// One of ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rule {
+pub enum RoutingRule {
     /// Packets from this range look in [`NODES_TABLE`] first.
     Source(IpNet),
     /// Packets that are marked for WireGuard look in [`MARKED_TABLE`] first.
     Marked(Family),
 }
 
-impl std::fmt::Display for Rule {
+impl std::fmt::Display for RoutingRule {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Source(range) => write!(f, "routing rule for {range}"),
@@ -34,7 +34,7 @@ impl std::fmt::Display for Rule {
     }
 }
 
-impl Rule {
+impl RoutingRule {
     pub(crate) fn read(message: &RuleMessage) -> Option<Self> {
         let rule = message.attributes.iter().find_map(|attribute| match (attribute, message.header.family) {
             (&RuleAttribute::Source(ip), _) => IpNet::new(ip, message.header.src_len).ok().map(Self::Source),
@@ -107,20 +107,23 @@ impl Netlink {
         optional(self.ask(format_args!("delete the {rule}"), DelRule(rule.message()), 0)).map(drop)
     }
 
-    pub fn rules(&mut self) -> Result<Vec<Rule>, Error> {
+    pub fn rules(&mut self) -> Result<Vec<RoutingRule>, Error> {
         let answers = match self.dump("list routing rules", GetRule(RuleMessage::default())) {
             // The kernel was built without them.
             Err(error) if error.code() == Some(libc::EOPNOTSUPP) => Vec::new(),
             answers => answers?,
         };
-        Ok(answers.iter().filter_map(|it| if let NewRule(rule) = it { Rule::read(rule) } else { None }).collect())
+        Ok(answers
+            .iter()
+            .filter_map(|it| if let NewRule(rule) = it { RoutingRule::read(rule) } else { None })
+            .collect())
     }
 
-    pub fn add_rule(&mut self, rule: Rule) -> Result<(), Error> {
+    pub fn add_rule(&mut self, rule: RoutingRule) -> Result<(), Error> {
         self.ask(format_args!("add a {rule}"), NewRule(rule.message()), NLM_F_CREATE | NLM_F_EXCL).map(drop)
     }
 
-    pub fn delete_rule(&mut self, rule: Rule) -> Result<(), Error> {
+    pub fn delete_rule(&mut self, rule: RoutingRule) -> Result<(), Error> {
         optional(self.ask(format_args!("delete the {rule}"), DelRule(rule.message()), 0)).map(drop)
     }
 }

@@ -10,7 +10,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use crate::services::{
-    AskedScheduler, Endpoint, LocalNode, Name, Place, Planner, Policy, Scheduler, Service, ServicePort, Slice,
+    AskedScheduler, Endpoint, LocalNode, Locality, Name, Planner, Policy, Scheduler, Service, ServicePort, Slice,
     SlicePort,
 };
 use crate::{Family, Protocol};
@@ -74,14 +74,14 @@ pub fn ip(family: Family, network: u8, host: u8) -> IpAddr {
 }
 
 /// It has no hints.
-pub fn ready_endpoint(ip: IpAddr, runs: Place) -> Endpoint {
+pub fn ready_endpoint(ip: IpAddr, runs: Locality) -> Endpoint {
     Endpoint {
         ip,
         ready: true,
         serving: true,
         terminating: false,
         runs,
-        node_hint: Place::Unstated,
+        node_hint: Locality::Unstated,
         zone_hints: [].into(),
     }
 }
@@ -155,7 +155,7 @@ prop_compose! {
     fn endpoint(family: Family)(
         host in 1..8_u8,
         (ready, serving, terminating) in (prop::bool::weighted(0.7), any::<bool>(), prop::bool::weighted(0.3)),
-        places in vec(select(&[Place::Here, Place::Elsewhere, Place::Unstated][..]), 2),
+        places in vec(select(&[Locality::Here, Locality::Elsewhere, Locality::Unstated][..]), 2),
         zone_hints in vec(zone(), 0..3),
     ) -> Endpoint {
         Endpoint { ip: ip(family, 244, host), ready, serving, terminating, runs: places[0], node_hint: places[1], zone_hints: zone_hints.into() }

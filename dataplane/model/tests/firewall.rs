@@ -27,10 +27,10 @@ fn packet(link: &str, port: u16) -> Packet {
 }
 
 /// Rules that match all packets or one of three ports, and may jump to the chain `next`.
-fn rules(next: Option<&'static str>) -> impl Strategy<Value = Vec<Rule>> {
+fn rules(next: Option<&'static str>) -> impl Strategy<Value = Vec<FirewallRule>> {
     let actions =
         [Action::Accept, Action::Refuse, Action::Continue, next.map_or(Action::Return, |it| Action::Jump(it.into()))];
-    let rule = (prop::option::weighted(0.8, 1..4_u16), select(actions.to_vec())).prop_map(|(port, action)| Rule {
+    let rule = (prop::option::weighted(0.8, 1..4_u16), select(actions.to_vec())).prop_map(|(port, action)| FirewallRule {
         id: 0,
         conditions: port.map_or(Vec::new(), |it| Opening::Port(Protocol::Tcp, it).conditions()),
         action,
@@ -40,9 +40,9 @@ fn rules(next: Option<&'static str>) -> impl Strategy<Value = Vec<Rule>> {
 
 fn firewall() -> impl Strategy<Value = Ruleset> {
     (any::<bool>(), rules(Some("theirs")), rules(None)).prop_map(|(drops_by_policy, forward, theirs)| {
-        let forward = Chain { hook: Some(Hook::Forward), drops_by_policy, rules: forward };
+        let forward = FirewallChain { hook: Some(Hook::Forward), drops_by_policy, rules: forward };
         Ruleset {
-            chains: [("FORWARD".into(), forward), ("theirs".into(), Chain { rules: theirs, ..Chain::default() })]
+            chains: [("FORWARD".into(), forward), ("theirs".into(), FirewallChain { rules: theirs, ..FirewallChain::default() })]
                 .into(),
         }
     })
@@ -53,10 +53,10 @@ fn open(firewall: &Ruleset, chain: OpeningChain, openings: &[Opening]) -> Rulese
     opened.chains.remove(OURS);
     opened.chains.get_mut("FORWARD").unwrap().rules.retain(|rule| rule.action.chain() != Some(OURS));
     if let Edit::Write { jump_at } = edit {
-        let jump = Rule { id: 0, conditions: Vec::new(), action: Action::Jump(OURS.into()) };
+        let jump = FirewallRule { id: 0, conditions: Vec::new(), action: Action::Jump(OURS.into()) };
         opened.chains.get_mut("FORWARD").unwrap().rules.insert(jump_at, jump);
-        let rules = openings.iter().map(|it| Rule { id: 0, conditions: it.conditions(), action: Action::Accept });
-        opened.chains.insert(OURS.into(), Chain { rules: rules.collect(), ..Chain::default() });
+        let rules = openings.iter().map(|it| FirewallRule { id: 0, conditions: it.conditions(), action: Action::Accept });
+        opened.chains.insert(OURS.into(), FirewallChain { rules: rules.collect(), ..FirewallChain::default() });
     }
     opened
 }
@@ -65,7 +65,7 @@ proptest! {
     #![proptest_config(seeded(1000))]
 
     #[test]
-    fn one_edit_opens_and_one_undoes_it(firewall in firewall(), place in select(&[Place::First, Place::Last][..])) {
+    fn one_edit_opens_and_one_undoes_it(firewall in firewall(), place in select(&[JumpPosition::First, JumpPosition::Last][..])) {
         let chain = OpeningChain { name: OURS, hook: Hook::Forward, place };
         let opened = open(&firewall, chain, &OPENINGS);
         prop_assert_eq!(chain.plan(&opened, &OPENINGS), None);
@@ -77,8 +77,8 @@ proptest! {
             let block = firewall.blocks(&packet("nwp1", port));
             let names_port = |it: &Block| it.rule.is_some_and(|at| !firewall.rules(it.chain)[at].conditions.is_empty());
             match block {
-                Some(block) if place == Place::Last && names_port(&block) => prop_assert!(blocks(&opened, "nwp1")),
-                Some(block) if place == Place::Last && block.chain == "theirs" => {}
+                Some(block) if place == JumpPosition::Last && names_port(&block) => prop_assert!(blocks(&opened, "nwp1")),
+                Some(block) if place == JumpPosition::Last && block.chain == "theirs" => {}
                 _ => prop_assert!(!blocks(&opened, "nwp1")),
             }
         }
@@ -88,8 +88,8 @@ proptest! {
 #[test]
 fn a_rule_that_cannot_be_read_makes_a_block_uncertain_only_if_it_could_pass_the_packet() {
     for (action, is_certain) in [(Action::Accept, false), (Action::Return, false), (Action::Refuse, true)] {
-        let rules = vec![Rule { id: 1, conditions: vec![Condition::Unknown], action }];
-        let chains = [("FORWARD".into(), Chain { hook: Some(Hook::Forward), drops_by_policy: true, rules })].into();
+        let rules = vec![FirewallRule { id: 1, conditions: vec![Condition::Unknown], action }];
+        let chains = [("FORWARD".into(), FirewallChain { hook: Some(Hook::Forward), drops_by_policy: true, rules })].into();
         let expected = Block { base_chain: "FORWARD", chain: "FORWARD", rule: None, is_certain };
         assert_eq!(Ruleset { chains }.blocks(&packet("eth0", 1)), Some(expected));
     }
@@ -97,12 +97,12 @@ fn a_rule_that_cannot_be_read_makes_a_block_uncertain_only_if_it_could_pass_the_
 
 #[test]
 fn the_first_place_is_kube_proxys_and_never_above_another_plugins_policy() {
-    let chain = OpeningChain { name: OURS, hook: Hook::Forward, place: Place::First };
+    let chain = OpeningChain { name: OURS, hook: Hook::Forward, place: JumpPosition::First };
     for (jumps, jump_at) in
         [(&["DOCKER", "cali-FORWARD"][..], 0), (&["cali-FORWARD", "DOCKER"], 1), (&["A", "B", "KUBE-FORWARD"], 2)]
     {
-        let rules = jumps.iter().map(|&to| Rule { id: 0, conditions: Vec::new(), action: Action::Jump(to.into()) });
-        let forward = Chain { hook: Some(Hook::Forward), drops_by_policy: true, rules: rules.collect() };
+        let rules = jumps.iter().map(|&to| FirewallRule { id: 0, conditions: Vec::new(), action: Action::Jump(to.into()) });
+        let forward = FirewallChain { hook: Some(Hook::Forward), drops_by_policy: true, rules: rules.collect() };
         let firewall = Ruleset { chains: [("FORWARD".into(), forward)].into() };
         assert_eq!(chain.plan(&firewall, &OPENINGS), Some(Edit::Write { jump_at }));
     }

@@ -3,7 +3,9 @@ use std::net::SocketAddr;
 
 use nodeweir_model::arbitrary::{self, Change, ip, seeded};
 use nodeweir_model::flows::{Allowed, Flow, Review};
-use nodeweir_model::services::{Element, Kind, Layout, Masquerade, Planner, Selection, ServicePort, ServiceRoute};
+use nodeweir_model::services::{
+    Element, FrontendKind, Layout, Masquerade, Planner, Selection, ServicePort, ServiceRoute,
+};
 use nodeweir_model::watchdog::{Fault, Watchdog};
 use nodeweir_model::{Family, Frontend, Protocol};
 use proptest::collection::vec;
@@ -39,7 +41,7 @@ proptest! {
         for service in services.into_values().flatten() {
             for (&ip, port) in service.cluster_ips.iter().flat_map(|ip| service.ports.iter().map(move |port| (ip, port))) {
                 let route = planner.route(Frontend::Address { ip, protocol: port.protocol, port: port.port });
-                prop_assert_eq!(route.map(|route| route.kind), Some(Kind::ClusterIp));
+                prop_assert_eq!(route.map(|route| route.kind), Some(FrontendKind::ClusterIp));
             }
         }
     }

@@ -60,7 +60,7 @@ fn change() -> impl Strategy<Value = Change> {
         let peers = Some(vec![Peer::Pods(PodPeer::Anywhere { namespaces, pods: peers }), block]);
         Policy {
             pods,
-            rules: [ports, None].map(|ports| Some(vec![Rule { peers: peers.clone(), ports }])),
+            rules: [ports, None].map(|ports| Some(vec![NetworkPolicyRule { peers: peers.clone(), ports }])),
             ..Policy::default()
         }
     });
@@ -94,7 +94,7 @@ fn allows(planner: &Planner, client: IpAddr, server: IpAddr) -> bool {
 #[derive(Debug, Default, PartialEq)]
 struct SimulatedTable {
     sets: HashSet<Arc<Set>>,
-    chains: HashSet<Arc<Chain>>,
+    chains: HashSet<Arc<PolicyChain>>,
     elements: HashSet<Element>,
 }
 
@@ -140,7 +140,7 @@ impl Cluster {
     }
 
     /// The namespace is named after its pod's last byte.
-    fn allow(&mut self, host: u8, created: i64, rules: Vec<Rule>) {
+    fn allow(&mut self, host: u8, created: i64, rules: Vec<NetworkPolicyRule>) {
         let pod = Pod { is_local: true, addresses: [ip(Family::V4, 244, host)].into(), ..Pod::default() };
         self.planner.set_pod(Name::new(&host.to_string(), "pod"), Some(pod));
         let policy = Policy { created, rules: [Some(rules), None], ..Policy::default() };
@@ -166,8 +166,8 @@ fn everyone(variant: usize) -> Peer {
     Peer::Pods(PodPeer::Anywhere { namespaces: Selector::default(), pods })
 }
 
-fn a_rule_each(peers: impl Iterator<Item = Peer>) -> Vec<Rule> {
-    peers.map(|peer| Rule { peers: Some(vec![peer]), ports: None }).collect()
+fn a_rule_each(peers: impl Iterator<Item = Peer>) -> Vec<NetworkPolicyRule> {
+    peers.map(|peer| NetworkPolicyRule { peers: Some(vec![peer]), ports: None }).collect()
 }
 
 #[test]
@@ -176,7 +176,7 @@ fn a_rule_is_a_few_clauses_and_a_change_costs_what_it_changes() {
     let blocks =
         (0..5000).map(|number| Peer::Block { range: remote(1 << 20 | (2 * number)).into(), except: Vec::new() });
     let ports = (0..1000).map(|number| Port::Range { protocol: Protocol::Tcp, first: 2 * number, last: 2 * number });
-    let rule = Rule { peers: Some((0..100).map(everyone).chain(blocks).collect()), ports: Some(ports.collect()) };
+    let rule = NetworkPolicyRule { peers: Some((0..100).map(everyone).chain(blocks).collect()), ports: Some(ports.collect()) };
     cluster.allow(1, 0, vec![rule.clone()]);
     let (diff, _) = cluster.commit();
     let clauses: usize = diff.chains.iter().map(|chain| chain.clauses(Family::V4).count()).sum();
@@ -226,9 +226,9 @@ fn a_rules_id_outlasts_edits_of_the_others() {
         };
         (rule.id.to_string(), rule.number)
     };
-    let other = Rule { peers: None, ports: Some(vec![Port::Range { protocol: Protocol::Udp, first: 1, last: 1 }]) };
-    let first = reason(vec![Rule::default()]);
-    let moved = reason(vec![other, Rule::default()]);
+    let other = NetworkPolicyRule { peers: None, ports: Some(vec![Port::Range { protocol: Protocol::Udp, first: 1, last: 1 }]) };
+    let first = reason(vec![NetworkPolicyRule::default()]);
+    let moved = reason(vec![other, NetworkPolicyRule::default()]);
     assert_eq!([first, moved], [("87e8b82b3c4a2b2d81b088fa".into(), 1), ("87e8b82b3c4a2b2d81b088fa".into(), 2)]);
 }
 
@@ -237,9 +237,9 @@ fn a_policy_past_a_limit_is_never_built_and_isolates_until_it_fits() {
     let mut cluster = Cluster::new(1000);
     cluster.allow(1, 0, a_rule_each((0..300).map(everyone)));
     cluster.allow(2, 0, a_rule_each((0..1).map(everyone)));
-    cluster.allow(3, 0, vec![Rule::default(); POLICY_LIMIT.rules]);
+    cluster.allow(3, 0, vec![NetworkPolicyRule::default(); POLICY_LIMIT.rules]);
     cluster.allow(4, 0, a_rule_each((0..=POLICY_LIMIT.sets).map(everyone)));
-    cluster.allow(5, 0, vec![Rule { peers: Some((0..=POLICY_LIMIT.terms).map(everyone).collect()), ports: None }]);
+    cluster.allow(5, 0, vec![NetworkPolicyRule { peers: Some((0..=POLICY_LIMIT.terms).map(everyone).collect()), ports: None }]);
     cluster.set_remote("crowd", 1000, true);
     let (diff, refused) = cluster.commit();
     assert_eq!((refused, diff.sets.len()), (["1/0", "3/0", "4/0", "5/0"].map(String::from).into(), 1));
@@ -348,7 +348,7 @@ proptest! {
         let range = |&(host, prefix): &(u8, u8)| IpNet::new_assert(ip(Family::V4, 1, host), prefix);
         let [peer, node, own] = [(1, host), (1, node), (244, 1)].map(|it| ip(Family::V4, it.0, it.1));
         let peers = blocks.iter().map(|(whole, except)| Peer::Block { range: range(whole), except: except.iter().map(range).collect() });
-        let rule = Rule { peers: Some(peers.collect()), ports: None };
+        let rule = NetworkPolicyRule { peers: Some(peers.collect()), ports: None };
         let mut cluster = Cluster::new(0);
         cluster.allow(1, 0, Vec::new());
         let rules = Direction::ALL.map(|it| (it == direction).then(|| vec![rule.clone()]));

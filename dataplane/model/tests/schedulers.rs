@@ -64,7 +64,7 @@ fn endpoints_that_share_an_address_all_get_clients() {
 fn every_version_chooses_alike() {
     let frontend = Frontend::Address { ip: address(10, 1), protocol: Protocol::Tcp, port: 80 };
     let choices = |scheduler: Scheduler, count| {
-        let connection = |host| Connection { client: (address(11, host), 40000).into(), frontend };
+        let connection = |host| HashInput { client: (address(11, host), 40000).into(), frontend };
         let endpoints = endpoints(0..count, 80);
         [1, 2, 3, 4].map(|host| endpoints.binary_search(&scheduler.endpoint_for(connection(host), &endpoints).unwrap()))
     };
@@ -93,7 +93,7 @@ impl Node {
         let scheduler = scheduler.into();
         let service = Service { cluster_ips, ports, scheduler, affinity_seconds, ..Service::default() };
         self.planner.set_service(name.clone(), Some(service));
-        let endpoint = |host| ready_endpoint(address(12, host), Place::Elsewhere);
+        let endpoint = |host| ready_endpoint(address(12, host), Locality::Elsewhere);
         let ports = [SlicePort { name: "".into(), protocol, port: 80 }].into();
         let slice =
             Slice { service: name.clone(), family: Family::V4, ports, endpoints: hosts.map(endpoint).collect() };

@@ -26,7 +26,7 @@ fn service(number: u32, ports: impl IntoIterator<Item = u16>, external_ips: u32)
 
 fn slice(service: &Name, ports: impl IntoIterator<Item = u16>, hosts: std::ops::Range<u32>) -> Option<Slice> {
     let port = |port: u16| SlicePort { name: port.to_string().into(), protocol: Protocol::Tcp, port };
-    let endpoint = |host| ready_endpoint(address(12, host), Place::Elsewhere);
+    let endpoint = |host| ready_endpoint(address(12, host), Locality::Elsewhere);
     let ports = ports.into_iter().map(port).collect();
     let endpoints = hosts.map(endpoint).collect();
     Some(Slice { service: service.clone(), family: Family::V4, ports, endpoints })
@@ -175,7 +175,7 @@ impl Version {
                 ..it
             });
         let endpoint = |(&host, &(ready, is_here)): (&u32, &(bool, bool))| {
-            let runs: Place = if is_here { Place::Here } else { Place::Elsewhere };
+            let runs: Locality = if is_here { Locality::Here } else { Locality::Elsewhere };
             Endpoint { ready, serving: ready, ..ready_endpoint(address(12, host), runs) }
         };
         let endpoints = self.endpoints.iter().map(endpoint).collect();

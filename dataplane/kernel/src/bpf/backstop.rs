@@ -14,7 +14,7 @@ use nodeweir_link::packet_path::clsact;
 use nodeweir_model::Family;
 use nodeweir_model::policy::Path as PolicyPath;
 
-use super::hook::{LinkPins, Place, loaded};
+use super::hook::{AttachPoint, LinkPins, loaded};
 use super::maps::{Prefix, fill};
 use super::{Hook, Logging, take_map, words};
 use crate::Error;
@@ -50,9 +50,9 @@ impl Post {
         }
     }
 
-    fn place(self) -> Place {
+    fn point(self) -> AttachPoint {
         let side = if self.is_on_egress() { Egress } else { Ingress };
-        Place::Early(side, clsact::BACKSTOPS + self as u16)
+        AttachPoint::Early(side, clsact::BACKSTOPS + self as u16)
     }
 
     pub fn is_on_egress(self) -> bool {
@@ -61,7 +61,7 @@ impl Post {
 
     /// For [`Hook::Clsact`], which has no pin to remove.
     pub fn detach(self, link: &str) {
-        Hook::detach(link, self.place());
+        Hook::detach(link, self.point());
     }
 }
 
@@ -90,7 +90,7 @@ impl Backstop {
             Hook::Tcx => post.detach(name),
             Hook::Clsact => drop(std::fs::remove_file(&pin)),
         }
-        hook.attach(loaded(&mut self.object, post.program())?, name, post.place(), &pin)
+        hook.attach(loaded(&mut self.object, post.program())?, name, post.point(), &pin)
     }
 
     /// Removes the pins that are not `wanted`.

@@ -10,7 +10,7 @@ use aya::programs::{TestRun, TestRunOptions};
 use nodeweir_ebpf_common::{Queries, Steering};
 use nodeweir_model::Family;
 
-use super::hook::{LinkPins, Place, loaded};
+use super::hook::{AttachPoint, LinkPins, loaded};
 use super::{Hook, Logging, take_map, words};
 use crate::Error;
 
@@ -46,7 +46,7 @@ impl DnsProgram {
     }
 
     pub fn attach(&mut self, hook: Hook, index: u32, name: &str) -> Result<(), Error> {
-        hook.attach(loaded(&mut self.object, PROGRAM)?, name, Place::First(Ingress), &self.links.of(index))
+        hook.attach(loaded(&mut self.object, PROGRAM)?, name, AttachPoint::First(Ingress), &self.links.of(index))
     }
 
     pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
@@ -55,7 +55,7 @@ impl DnsProgram {
 
     /// For [`Hook::Clsact`], which has no pin to remove.
     pub fn detach(name: &str) {
-        Hook::detach(name, Place::First(Ingress));
+        Hook::detach(name, AttachPoint::First(Ingress));
     }
 
     /// `addresses` are those of the cluster DNS and of the cache. If the cache's is unchanged, its health is kept.

@@ -9,7 +9,7 @@ use aya::programs::TcAttachType::{Egress, Ingress};
 use nodeweir_ebpf_common::Grant;
 pub use nodeweir_ebpf_common::Traffic;
 
-use super::hook::{Place, loaded};
+use super::hook::{AttachPoint, loaded};
 use super::{Hook, Logging, words};
 use crate::Error;
 
@@ -40,8 +40,8 @@ impl Guard {
 
     /// `link` is in this thread's namespace.
     pub fn attach(&mut self, hook: Hook, link: &str, directory: &Path) -> Result<(), Error> {
-        hook.attach(loaded(&mut self.0, SENT)?, link, Place::First(Egress), &directory.join("egress"))?;
-        hook.attach(loaded(&mut self.0, RECEIVED)?, link, Place::First(Ingress), &directory.join("ingress"))
+        hook.attach(loaded(&mut self.0, SENT)?, link, AttachPoint::First(Egress), &directory.join("egress"))?;
+        hook.attach(loaded(&mut self.0, RECEIVED)?, link, AttachPoint::First(Ingress), &directory.join("ingress"))
     }
 
     pub fn traffic(directory: &Path) -> Option<Traffic> {

@@ -33,26 +33,26 @@ impl Hook {
         self,
         program: &mut SchedClassifier,
         link: &str,
-        place: Place,
+        point: AttachPoint,
         pin: &Path,
     ) -> Result<(), Error> {
         match self {
-            Self::Tcx => tcx(program, link, place, pin),
-            Self::Clsact => clsact(program, link, place),
+            Self::Tcx => tcx(program, link, point, pin),
+            Self::Clsact => clsact(program, link, point),
         }
         .map_err(Error::bpf(format!("attach an eBPF program to {link}")))
     }
 
     /// Removes what [`Clsact`](Self::Clsact) attached, and says whether there was anything. A tcx attachment ends with
     /// its pin.
-    pub(super) fn detach(link: &str, place: Place) -> bool {
-        place.filter(link).is_ok_and(|filter| filter.detach().is_ok())
+    pub(super) fn detach(link: &str, point: AttachPoint) -> bool {
+        point.filter(link).is_ok_and(|filter| filter.detach().is_ok())
     }
 }
 
 /// Where a program runs among those of its link.
 #[derive(Clone, Copy)]
-pub(super) enum Place {
+pub(super) enum AttachPoint {
     /// Early, since another program could end the chain and hide packets from ours.
     First(TcAttachType),
     /// The same, at a clsact priority of its own.
@@ -61,7 +61,7 @@ pub(super) enum Place {
     LastOnIngress,
 }
 
-impl Place {
+impl AttachPoint {
     fn side(self) -> TcAttachType {
         if let Self::First(side) | Self::Early(side, _) = self { side } else { TcAttachType::Ingress }
     }
@@ -131,7 +131,7 @@ pub(super) fn loaded<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Sch
     })
 }
 
-fn tcx(program: &mut SchedClassifier, link: &str, place: Place, pin: &Path) -> Result<(), Failure> {
+fn tcx(program: &mut SchedClassifier, link: &str, point: AttachPoint, pin: &Path) -> Result<(), Failure> {
     if let Ok(old) = PinnedLink::from_pin(pin) {
         // This fails if the pin has outlived its device.
         match program.attach_to_link(FdLink::from(old).try_into()?) {
@@ -139,18 +139,18 @@ fn tcx(program: &mut SchedClassifier, link: &str, place: Place, pin: &Path) -> R
             Err(_) => fs::remove_file(pin)?,
         }
     }
-    let id = program.attach_with_options(link, place.side(), TcAttachOptions::TcxOrder(place.order()))?;
+    let id = program.attach_with_options(link, point.side(), TcAttachOptions::TcxOrder(point.order()))?;
     FdLink::try_from(program.take_link(id)?)?.pin(pin)?;
     Ok(())
 }
 
-fn clsact(program: &mut SchedClassifier, link: &str, place: Place) -> Result<(), Failure> {
+fn clsact(program: &mut SchedClassifier, link: &str, point: AttachPoint) -> Result<(), Failure> {
     // The qdisc may exist already. If adding it fails for another reason, the attach below reports that.
     let _ = tc::qdisc_add_clsact(link);
-    let options = TcAttachOptions::Netlink(NlOptions { priority: place.priority(), handle: HANDLE, classid: None });
-    let id = match program.attach_with_options(link, place.side(), options) {
+    let options = TcAttachOptions::Netlink(NlOptions { priority: point.priority(), handle: HANDLE, classid: None });
+    let id = match program.attach_with_options(link, point.side(), options) {
         Ok(id) => id,
-        Err(_) => program.attach_to_link(place.filter(link)?)?,
+        Err(_) => program.attach_to_link(point.filter(link)?)?,
     };
     // Dropping the value would detach the filter. It owns no memory and no descriptor.
     std::mem::forget(program.take_link(id)?);

@@ -2,7 +2,7 @@
 
 use nodeweir_link::netlink::{self, Attributes};
 use nodeweir_model::Family;
-use nodeweir_model::firewall::{Action, Chain, Condition, Field, Hook, Rule, Ruleset};
+use nodeweir_model::firewall::{Action, Condition, Field, FirewallChain, FirewallRule, Hook, Ruleset};
 
 use crate::nft::all_expressions;
 use crate::xtables::Extension;
@@ -21,7 +21,7 @@ pub fn read(nftables: &Nftables, number: u8, table: &str, family: Family) -> Res
             Some(libc::NF_INET_FORWARD) => Some(Hook::Forward),
             _ => None,
         };
-        let read = Chain { hook, drops_by_policy: integer(chain, 5) == Some(libc::NF_DROP), rules: Vec::new() };
+        let read = FirewallChain { hook, drops_by_policy: integer(chain, 5) == Some(libc::NF_DROP), rules: Vec::new() };
         if let Some(name) = chain.text(3) {
             ruleset.chains.insert(name.into(), read);
         }
@@ -53,7 +53,7 @@ fn decode(
     rule: Attributes,
     family: Family,
     elements: impl Fn(&str) -> Result<Vec<Element>, Error>,
-) -> Result<Vec<Rule>, Error> {
+) -> Result<Vec<FirewallRule>, Error> {
     let id = rule.array(3).map_or(0, u64::from_be_bytes);
     let mut conditions = Vec::new();
     let mut action = Action::Continue;
@@ -80,7 +80,7 @@ fn decode(
                 let entries = Element::ranges(elements(it.text(1).unwrap_or_default())?);
                 let within = |ranges| operand.map_or(Condition::Unknown, |it| it.within(ranges));
                 if integer(it, 3) == Some(libc::NFT_REG_VERDICT) {
-                    let entry = |(range, action)| Rule {
+                    let entry = |(range, action)| FirewallRule {
                         id,
                         conditions: [&conditions[..], &[within(vec![range])]].concat(),
                         action,
@@ -97,7 +97,7 @@ fn decode(
             _ => conditions.push(Condition::Unknown),
         }
     }
-    Ok(vec![Rule { id, conditions, action }])
+    Ok(vec![FirewallRule { id, conditions, action }])
 }
 
 type Range = std::ops::RangeInclusive<u128>;

@@ -8,7 +8,7 @@ use nodeweir_model::Family;
 
 use crate::netfilter::family_number;
 use crate::nft::{Batch, TableId};
-use crate::xtables::{Chain, LegacyTable};
+use crate::xtables::{ChainSummary, LegacyTable};
 use crate::{Error, Nftables};
 
 const TABLE: &str = "kube-proxy";
@@ -44,7 +44,7 @@ enum Action {
 
 /// The chains with these names after `KUBE-`, except those that another chain jumps to or a firewall needs.
 /// A name that ends in `*` is a prefix.
-fn removable<'a>(chains: &'a [Chain], names: &[&str]) -> HashSet<&'a str> {
+fn removable<'a>(chains: &'a [ChainSummary], names: &[&str]) -> HashSet<&'a str> {
     let is_named =
         |it: &str| names.iter().any(|name| name.strip_suffix('*').map_or(it == *name, |p| it.starts_with(p)));
     let is_theirs = |name: &&str| name.strip_prefix("KUBE-").is_some_and(is_named);
@@ -118,7 +118,7 @@ fn visit(nftables: &Nftables, family: Family, names: &[&str], action: Action) ->
 fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], action: Action) -> Result<bool, Error> {
     let listed = nftables.chains(family_number(table.family))?.into_iter().filter(|chain| chain.table == table.name);
     let mut chains: Vec<_> = listed
-        .map(|it| Chain {
+        .map(|it| ChainSummary {
             built_in: it.hook.is_some(),
             drops_by_default: it.drops_by_default,
             name: it.name,

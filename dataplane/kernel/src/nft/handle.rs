@@ -18,9 +18,9 @@ use crate::netfilter;
 pub(crate) const TRIAL: &str = "nodeweir-trial";
 
 #[derive(Clone)]
-pub struct Nftables(Arc<Connection>);
+pub struct Nftables(Arc<SharedState>);
 
-struct Connection {
+struct SharedState {
     writer: Mutex<Writer>,
     /// A socket of its own, so that no read waits for a commit.
     reader: Mutex<Socket>,
@@ -44,7 +44,7 @@ impl Nftables {
         socket.generation()?;
         let writer = Mutex::new(Writer { socket, subscription: None, hooks: HashMap::new() });
         let reader = Mutex::new(netfilter::socket()?);
-        Ok(Self(Arc::new(Connection {
+        Ok(Self(Arc::new(SharedState {
             writer,
             reader,
             locks_tables: AtomicBool::new(false),

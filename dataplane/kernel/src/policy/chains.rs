@@ -2,7 +2,7 @@
 
 use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
-use nodeweir_model::policy::{self as model, Clause, Content, Direction, Peers, Ports};
+use nodeweir_model::policy::{self as model, Clause, Content, Direction, Peers, PolicyChain, PolicyVerdict, Ports};
 
 use super::memo::{MemoSet, Outcome};
 use super::names;
@@ -19,7 +19,7 @@ pub fn fixed(family: Family) -> Vec<Chain> {
     Direction::ALL.map(denial).into_iter().chain([forgery, tracking, Chain::release(family)]).collect()
 }
 
-pub fn of(family: Family, chain: &model::Chain) -> Chain {
+pub fn of(family: Family, chain: &PolicyChain) -> Chain {
     let direction = chain.direction;
     let memo_set = |outcome| MemoSet::of(direction, chain.memo?, outcome);
     let allowed = memo_set(Outcome::Allow);
@@ -32,16 +32,16 @@ pub fn of(family: Family, chain: &model::Chain) -> Chain {
         // Ports first, since most are compared and need no lookup.
         for rule in match_peers(match_ports(Rule::new(family), ports), direction, peers) {
             let rule = match verdict {
-                model::Verdict::Allow => {
+                PolicyVerdict::Allow => {
                     let set = allowed.as_ref().filter(|_| !matches!(peers, Peers::Learnt { .. }));
                     rule.then(set.map_or(Verdict::Accept, MemoSet::remember))
                 }
-                model::Verdict::Return => rule.then(passed.as_ref().map_or(Verdict::Return, MemoSet::remember)),
-                model::Verdict::Deny => rule.then(Verdict::Goto(names::denial(direction))),
-                model::Verdict::Report(chain) => rule.then(Verdict::Goto(names::chain(chain))),
-                model::Verdict::Jump(chain) => rule.then(Verdict::Jump(names::chain(chain))),
-                model::Verdict::Count => rule.count(),
-                model::Verdict::Record => Drops::report(rule.unconfirmed(), Cause::Audit(direction)),
+                PolicyVerdict::Return => rule.then(passed.as_ref().map_or(Verdict::Return, MemoSet::remember)),
+                PolicyVerdict::Deny => rule.then(Verdict::Goto(names::denial(direction))),
+                PolicyVerdict::Report(chain) => rule.then(Verdict::Goto(names::chain(chain))),
+                PolicyVerdict::Jump(chain) => rule.then(Verdict::Jump(names::chain(chain))),
+                PolicyVerdict::Count => rule.count(),
+                PolicyVerdict::Record => Drops::report(rule.unconfirmed(), Cause::Audit(direction)),
             };
             rules.push(match source {
                 Some(source) => rule.comment(&source.id.to_string()),

@@ -15,9 +15,7 @@ use std::time::{Duration, Instant};
 use nodeweir_link::packet_path::log_group;
 use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
-use nodeweir_model::policy::{
-    self as model, Diff, Direction, Layout, Path, Planner, PolicyChanges, Record, UpdateScope,
-};
+use nodeweir_model::policy::{Diff, Direction, Layout, Path, Planner, PolicyChain, PolicyChanges, Record, UpdateScope};
 use nodeweir_model::services::Name;
 
 pub use self::settings::Settings;
@@ -165,7 +163,7 @@ impl PolicyTable {
         direction: Direction,
         policy: &Name,
     ) -> Result<u64, Error> {
-        nftables.counted(TableId { family, name: TABLE }, &names::chain(&model::Chain::counter(direction, policy)))
+        nftables.counted(TableId { family, name: TABLE }, &names::chain(&PolicyChain::counter(direction, policy)))
     }
 
     /// Packets dropped since the table was last loaded.

@@ -1,11 +1,11 @@
 //! Names for the model's chains and sets. Equal content gets equal names, and no name contains user-supplied text.
 
-use nodeweir_model::policy::{Chain, Content, Direction, Set};
+use nodeweir_model::policy::{Content, Direction, PolicyChain, Set};
 
 /// The chain that drops what a pod sends from an address that is not its own.
 pub const FORGERY: &str = "deny-forged";
 
-pub fn chain(chain: &Chain) -> String {
+pub fn chain(chain: &PolicyChain) -> String {
     format!("{}-{}", chain.direction.name(), chain.id)
 }
 

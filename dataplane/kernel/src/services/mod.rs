@@ -17,8 +17,8 @@ use ipnet::IpNet;
 use nodeweir_link::packet_path::log_group;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{
-    Diff, Draw, EndpointMap, Idle, Kind, Layout, List, Lookup, Name, Policy, Scope, ServiceRoute, SourceRanges, Step,
-    Tag,
+    Diff, Draw, EndpointMap, FrontendKind, Idle, Layout, List, Lookup, Name, Policy, Scope, ServiceRoute, SourceRanges,
+    Step, Tag,
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
@@ -314,7 +314,7 @@ fn present<'a>(changes: &[Change<'a>]) -> impl Iterator<Item = (Frontend, &'a Se
 }
 
 fn source_ranges_of(route: &ServiceRoute) -> Option<&SourceRanges> {
-    route.plan.source_ranges.as_ref().filter(|_| route.kind == Kind::LoadBalancer)
+    route.plan.source_ranges.as_ref().filter(|_| route.kind == FrontendKind::LoadBalancer)
 }
 
 /// A step's chain comes after those that it leads to, and each is encoded before the next is built.

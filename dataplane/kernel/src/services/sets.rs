@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use nodeweir_model::services::{
-    self as model, Diff, EndpointMap, Kind, List, Policy, PortNumber, Scope, ServiceRoute, Tag,
+    self as model, Diff, EndpointMap, FrontendKind, List, Policy, PortNumber, Scope, ServiceRoute, Tag,
 };
 use nodeweir_model::{Frontend, Protocol};
 
@@ -52,7 +52,7 @@ impl Sizes {
                 match plan.is_scheduled() {
                     false if plan.shares_endpoints => {}
                     false => add(Home::Endpoints(EndpointMap::Common(list)), count),
-                    true if *kind == Kind::ClusterIp => {
+                    true if *kind == FrontendKind::ClusterIp => {
                         add(Home::Slots(policy), plan.scheduler.slots(count));
                         add(Home::Members(policy), count);
                     }
@@ -60,7 +60,7 @@ impl Sizes {
                 }
             }
             add(Home::Ports(Scope::of(frontend)), usize::from(plan.is_scheduled()));
-            if *kind == Kind::ClusterIp {
+            if *kind == FrontendKind::ClusterIp {
                 add(Home::ClusterIps, 1);
                 add(Home::Hairpins, plan.selection.hairpin.len());
             }

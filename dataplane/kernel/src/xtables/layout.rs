@@ -79,7 +79,7 @@ mod tests {
     }
 
     #[derive(Clone, Debug)]
-    struct Rule {
+    struct SampleRule {
         /// A byte to set among the addresses, links, protocol and flags.
         condition: Option<Index>,
         /// The size of each match's data.
@@ -87,7 +87,7 @@ mod tests {
         target: Target,
     }
 
-    impl Rule {
+    impl SampleRule {
         fn plain(target: Target) -> Self {
             Self { condition: None, matches: Vec::new(), target }
         }
@@ -139,12 +139,12 @@ mod tests {
     type Facts = (u32, usize, String, Option<(usize, i32)>, bool);
 
     /// A built-in chain's rules and policy, if the table has that hook.
-    type BuiltIn = Option<(Vec<Rule>, i32)>;
+    type BuiltIn = Option<(Vec<SampleRule>, i32)>;
 
     impl Table {
-        fn new(family: Family, built_in: [BuiltIn; 5], own: Vec<(String, Vec<Rule>)>) -> Self {
-            let length = |rule: &Rule| rule.encode(family, 0).0.len();
-            let size = |rules: &[(String, Rule)]| rules.iter().map(|it| length(&it.1)).sum::<usize>() as u32;
+        fn new(family: Family, built_in: [BuiltIn; 5], own: Vec<(String, Vec<SampleRule>)>) -> Self {
+            let length = |rule: &SampleRule| rule.encode(family, 0).0.len();
+            let size = |rules: &[(String, SampleRule)]| rules.iter().map(|it| length(&it.1)).sum::<usize>() as u32;
             let mut info = [0; 13];
             let mut rules = Vec::new();
             let mut jumps = Vec::new();
@@ -154,15 +154,15 @@ mod tests {
                 info[STARTS + hook] = size(&rules);
                 rules.extend(body.into_iter().map(|rule| (HOOK_NAMES[hook].into(), rule)));
                 info[POLICIES + hook] = size(&rules);
-                rules.push((HOOK_NAMES[hook].into(), Rule::plain(Target::Verdict(policy))));
+                rules.push((HOOK_NAMES[hook].into(), SampleRule::plain(Target::Verdict(policy))));
             }
             for (name, body) in own {
-                rules.push((name.clone(), Rule::plain(Target::Error(name.clone()))));
+                rules.push((name.clone(), SampleRule::plain(Target::Error(name.clone()))));
                 jumps.push(size(&rules) as usize);
-                let end = Rule::plain(Target::Verdict(RETURNS));
+                let end = SampleRule::plain(Target::Verdict(RETURNS));
                 rules.extend(body.into_iter().chain([end]).map(|rule| (name.clone(), rule)));
             }
-            rules.push(("ERROR".into(), Rule::plain(Target::Error("ERROR".into()))));
+            rules.push(("ERROR".into(), SampleRule::plain(Target::Error("ERROR".into()))));
             info[SIZE] = size(&rules);
 
             let mut bytes = Vec::new();
@@ -193,14 +193,14 @@ mod tests {
         }
     }
 
-    fn rules() -> impl Strategy<Value = Vec<Rule>> {
+    fn rules() -> impl Strategy<Value = Vec<SampleRule>> {
         let target = prop_oneof![
             select(&[DROPS, ACCEPTS, RETURNS][..]).prop_map(Target::Verdict),
             any::<Index>().prop_map(Target::Jump),
             select(&["REJECT", "LOG"][..]).prop_map(Target::Extension),
         ];
         let rule = (any::<Option<Index>>(), vec(0..300_usize, 0..3), target);
-        vec(rule.prop_map(|(condition, matches, target)| Rule { condition, matches, target }), 0..4)
+        vec(rule.prop_map(|(condition, matches, target)| SampleRule { condition, matches, target }), 0..4)
     }
 
     fn table() -> impl Strategy<Value = Table> {

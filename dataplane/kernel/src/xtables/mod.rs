@@ -11,7 +11,7 @@ use std::io;
 use std::time::Duration;
 
 use nodeweir_model::Family;
-use nodeweir_model::firewall::{self, Action, Condition, Hook, Opening, OpeningChain, Ruleset};
+use nodeweir_model::firewall::{Action, Condition, FirewallChain, FirewallRule, Hook, Opening, OpeningChain, Ruleset};
 
 pub use self::extension::Extension;
 use self::layout::{BUILT_IN, Entry, HOOKS, NAME, POLICIES, SIZE, STARTS, bytes_at, parse};
@@ -23,7 +23,7 @@ const HEADER: usize = 40;
 
 /// An iptables chain, in either backend.
 #[derive(Debug, Default)]
-pub struct Chain {
+pub struct ChainSummary {
     pub name: String,
     pub built_in: bool,
     pub drops_by_default: bool,
@@ -80,13 +80,13 @@ impl LegacyTable {
         (*chain != entry.chain).then_some(chain)
     }
 
-    pub fn chains(&self) -> Vec<Chain> {
+    pub fn chains(&self) -> Vec<ChainSummary> {
         let chain = |entries: &[Entry]| {
             let name = entries[0].chain.clone();
             let built_in = BUILT_IN.contains(&&*entries[0].chain);
             let jumps_to = entries.iter().filter_map(|entry| self.target(entry)).map(Into::into).collect();
             let drops_by_default = built_in && entries.iter().any(|entry| entry.refuses_all);
-            Chain { name, built_in, drops_by_default, jumps_to }
+            ChainSummary { name, built_in, drops_by_default, jumps_to }
         };
         self.entries.chunk_by(|a, b| a.chain == b.chain).map(chain).collect()
     }
@@ -99,12 +99,12 @@ impl LegacyTable {
         let chains = self.entries.chunk_by(|a, b| a.chain == b.chain).filter_map(|entries| {
             let (policy, entries) = entries.split_last()?;
             let rules = entries.get(usize::from(!BUILT_IN.contains(&&*policy.chain))..)?.iter().map(decode);
-            let chain = firewall::Chain {
+            let chain = FirewallChain {
                 hook: [Hook::Input, Hook::Forward].into_iter().find(|hook| hook.built_in() == policy.chain),
                 drops_by_policy: policy.refuses_all,
                 rules: (1..)
                     .zip(rules)
-                    .map(|(id, (conditions, action))| firewall::Rule { id, conditions, action })
+                    .map(|(id, (conditions, action))| FirewallRule { id, conditions, action })
                     .collect(),
             };
             Some((policy.chain.clone(), chain))

@@ -8,7 +8,7 @@ use nodeweir_model::pod_network::{Hop, Network, RouteTable, Step, Tunnel, diff, 
 use nodeweir_model::{Family, PerFamily};
 
 use crate::route::{GUARD_PROTOCOL, MAIN_TABLE, ROUTE_PROTOCOL};
-use crate::rule::{MARKED_TABLE, NODES_TABLE, Rule};
+use crate::rule::{MARKED_TABLE, NODES_TABLE, RoutingRule};
 use crate::wireguard::WireGuard;
 use crate::{Address, Error, Link, Netlink, Route, Target, sysctl};
 
@@ -120,8 +120,8 @@ impl<'a> Writer<'a> {
         }
         for rule in self.netlink.rules()? {
             match rule {
-                Rule::Source(range) => self.present.node_route_sources.insert(range),
-                Rule::Marked(family) => self.present.marked_families.insert(family),
+                RoutingRule::Source(range) => self.present.node_route_sources.insert(range),
+                RoutingRule::Marked(family) => self.present.marked_families.insert(family),
             };
         }
         Ok(())
@@ -153,10 +153,10 @@ impl<'a> Writer<'a> {
         let outcome = match step {
             Step::SetRoute(table, range, hop) => route(table, range, hop).map(|route| netlink.replace_route(route)),
             Step::DeleteRoute(table, range, hop) => route(table, range, hop).map(|route| netlink.delete_route(route)),
-            Step::AddRule(source) => Some(netlink.add_rule(Rule::Source(source))),
-            Step::DeleteRule(source) => Some(netlink.delete_rule(Rule::Source(source))),
-            Step::AddMarkRule(family) => Some(netlink.add_rule(Rule::Marked(family))),
-            Step::DeleteMarkRule(family) => Some(netlink.delete_rule(Rule::Marked(family))),
+            Step::AddRule(source) => Some(netlink.add_rule(RoutingRule::Source(source))),
+            Step::DeleteRule(source) => Some(netlink.delete_rule(RoutingRule::Source(source))),
+            Step::AddMarkRule(family) => Some(netlink.add_rule(RoutingRule::Marked(family))),
+            Step::DeleteMarkRule(family) => Some(netlink.delete_rule(RoutingRule::Marked(family))),
             Step::DeleteTunnel(family) => tunnels[family].take().map(|_| netlink.delete_link(&tunnel::name(family))),
             Step::CreateTunnel(family, vxlan, mac) => Some(
                 netlink.create_vxlan(&tunnel::name(family), mac, vxlan).map(|link| tunnels[family] = Some(link.index)),

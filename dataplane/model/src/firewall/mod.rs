@@ -4,6 +4,6 @@ mod opening;
 mod packet;
 mod ruleset;
 
-pub use opening::{Edit, Opening, OpeningChain, Place};
+pub use opening::{Edit, JumpPosition, Opening, OpeningChain};
 pub use packet::{Condition, Field, Hook, Interface, Packet};
-pub use ruleset::{Action, Block, Chain, Rule, Ruleset};
+pub use ruleset::{Action, Block, FirewallChain, FirewallRule, Ruleset};

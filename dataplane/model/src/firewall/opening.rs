@@ -1,7 +1,7 @@
 //! The rules that we add to iptables, so that our traffic passes a firewall there.
 
 use super::packet::{Condition, Field, Hook};
-use super::ruleset::{Action, Rule, Ruleset};
+use super::ruleset::{Action, FirewallRule, Ruleset};
 use crate::{POD_LINK_PREFIX, Protocol};
 
 /// How the chains start in which other network plugins enforce NetworkPolicy. An opening above them would bypass it.
@@ -38,11 +38,11 @@ impl Opening {
 pub struct OpeningChain {
     pub name: &'static str,
     pub hook: Hook,
-    pub place: Place,
+    pub place: JumpPosition,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum JumpPosition {
     /// Where kube-proxy has its openings: at the top, until another program puts rules above them.
     First,
     /// Just before the firewall's default, so that every rule that refuses something in particular still holds.
@@ -67,24 +67,27 @@ impl OpeningChain {
         let rules = filter.rules(built_in);
         let catch_all = rules.iter().position(|rule| filter.refuses_all(rule));
         let is_needed = filter.chains.get(built_in).is_some_and(|chain| chain.drops_by_policy)
-            || if self.place == Place::First { filter.has_refusal(built_in) } else { catch_all.is_some() };
+            || if self.place == JumpPosition::First { filter.has_refusal(built_in) } else { catch_all.is_some() };
         if openings.is_empty() || !is_needed {
             return exists.then_some(Edit::Remove);
         }
 
-        let leads_to = |rule: &Rule, prefix: &str| rule.action.chain().is_some_and(|chain| chain.starts_with(prefix));
+        let leads_to =
+            |rule: &FirewallRule, prefix: &str| rule.action.chain().is_some_and(|chain| chain.starts_with(prefix));
         let end = catch_all.unwrap_or(rules.len());
         let present = rules[..end].iter().position(|rule| rule.action.chain() == Some(self.name));
         let (present, wanted) = match self.place {
-            Place::First => {
-                let is_policy = |rule: &&Rule| POLICY_CHAINS.iter().any(|prefix| leads_to(rule, prefix));
+            JumpPosition::First => {
+                let is_policy = |rule: &&FirewallRule| POLICY_CHAINS.iter().any(|prefix| leads_to(rule, prefix));
                 let policies = rules[..end].iter().take_while(is_policy).count();
                 let replaced = |rule| leads_to(rule, "KUBE-FORWARD") || leads_to(rule, "KUBE-NODE");
                 (present, rules[..end].iter().position(replaced).unwrap_or(policies))
             }
-            Place::Last => (present.filter(|&at| rules[at..end].iter().all(|it| leads_to(it, "NODEWEIR-"))), end),
+            JumpPosition::Last => {
+                (present.filter(|&at| rules[at..end].iter().all(|it| leads_to(it, "NODEWEIR-"))), end)
+            }
         };
-        let has = |(rule, opening): (&Rule, &Opening)| {
+        let has = |(rule, opening): (&FirewallRule, &Opening)| {
             rule.action == Action::Accept && rule.conditions == opening.conditions()
         };
         let own = filter.rules(self.name);

@@ -9,19 +9,19 @@ const MAX_DEPTH: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ruleset {
-    pub chains: BTreeMap<String, Chain>,
+    pub chains: BTreeMap<String, FirewallChain>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Chain {
+pub struct FirewallChain {
     /// `None` unless it is a base chain of one of these hooks.
     pub hook: Option<Hook>,
     pub drops_by_policy: bool,
-    pub rules: Vec<Rule>,
+    pub rules: Vec<FirewallRule>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rule {
+pub struct FirewallRule {
     /// The rule's handle in nftables, and its number in legacy iptables.
     pub id: u64,
     pub conditions: Vec<Condition>,
@@ -77,7 +77,7 @@ impl Ruleset {
     }
 
     fn run<'a>(&'a self, chain: &'a str, packet: &Packet, is_certain: &mut bool, depth: usize) -> Outcome<'a> {
-        for (index, Rule { conditions, action, .. }) in self.rules(chain).iter().enumerate() {
+        for (index, FirewallRule { conditions, action, .. }) in self.rules(chain).iter().enumerate() {
             let results = || conditions.iter().map(|condition| condition.holds_for(packet));
             if results().any(|it| it == Some(false)) {
                 continue;
@@ -101,7 +101,7 @@ impl Ruleset {
         Outcome::Returned
     }
 
-    pub fn rules(&self, chain: &str) -> &[Rule] {
+    pub fn rules(&self, chain: &str) -> &[FirewallRule] {
         self.chains.get(chain).map_or(&[], |chain| &chain.rules)
     }
 
@@ -111,7 +111,7 @@ impl Ruleset {
         let mut seen = BTreeSet::from([chain]);
         let mut pending = vec![chain];
         while let Some(chain) = pending.pop() {
-            for Rule { action, .. } in self.rules(chain) {
+            for FirewallRule { action, .. } in self.rules(chain) {
                 if *action == Action::Refuse {
                     return true;
                 }
@@ -122,8 +122,8 @@ impl Ruleset {
     }
 
     /// Whether the rule refuses every packet, itself or in a chain that does nothing else, as ufw's last one does.
-    pub(super) fn refuses_all(&self, rule: &Rule) -> bool {
-        let refuses = |rule: &Rule| rule.conditions.is_empty() && rule.action == Action::Refuse;
+    pub(super) fn refuses_all(&self, rule: &FirewallRule) -> bool {
+        let refuses = |rule: &FirewallRule| rule.conditions.is_empty() && rule.action == Action::Refuse;
         let first = |chain| self.rules(chain).iter().find(|rule| rule.action != Action::Continue);
         refuses(rule) || rule.conditions.is_empty() && rule.action.chain().and_then(first).is_some_and(refuses)
     }

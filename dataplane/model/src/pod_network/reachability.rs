@@ -55,7 +55,7 @@ pub trait Prober {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum Reachability {
     Works,
     /// Small packets arrive. The Node answers no ping, so large ones were not tried.
     WorksUnmeasured,
@@ -93,7 +93,7 @@ impl Way {
 }
 
 /// The condition of each way, for pods whose MTU is `full`. It takes at most six exchanges and one rest.
-pub fn survey<P: Prober>(ways: &[Way], full: u32, prober: &mut P) -> Result<Vec<Condition>, P::Error> {
+pub fn survey<P: Prober>(ways: &[Way], full: u32, prober: &mut P) -> Result<Vec<Reachability>, P::Error> {
     let mut replies =
         prober.exchange(&Vec::from_iter(ways.iter().flat_map(|it| [it.to_pods(it.gateway), it.to_node()])))?;
     // A Node may have no gateway yet, or a firewall that drops pings.
@@ -112,18 +112,18 @@ pub fn survey<P: Prober>(ways: &[Way], full: u32, prober: &mut P) -> Result<Vec<
             _ if echoes(way.to_pods(way.gateway)) => Ok(way.to_pods(way.gateway)),
             // Without a tunnel, a packet for the Node crosses the same links as one for its pods.
             (true, true) if !way.is_tunnel => Ok(way.to_node()),
-            (true, _) => Err(Condition::WorksUnmeasured),
-            (false, true) => Err(Condition::PodsAreSilent),
-            (false, false) => Err(Condition::AllIsSilent),
+            (true, _) => Err(Reachability::WorksUnmeasured),
+            (false, true) => Err(Reachability::PodsAreSilent),
+            (false, false) => Err(Reachability::AllIsSilent),
         }
     };
     let pings: Vec<_> = ways.iter().map(measurable).collect();
     let large = prober.exchange(&Vec::from_iter(pings.iter().flatten().map(|&ping| Ping { size: full, ..ping })))?;
     let is_narrow = |ping: &&Ping| large.get(&Ping { size: full, ..**ping }) != Some(&Reply::Echo);
     let mtus = search(pings.iter().flatten().filter(is_narrow).take(SEARCHES), full, prober)?;
-    let condition = |ping: &Result<Ping, Condition>| match ping {
-        Ok(ping) if is_narrow(&ping) => Condition::Narrow { mtu: mtus.get(ping).copied() },
-        Ok(_) => Condition::Works,
+    let condition = |ping: &Result<Ping, Reachability>| match ping {
+        Ok(ping) if is_narrow(&ping) => Reachability::Narrow { mtu: mtus.get(ping).copied() },
+        Ok(_) => Reachability::Works,
         Err(condition) => *condition,
     };
     Ok(pings.iter().map(condition).collect())
@@ -211,11 +211,11 @@ mod tests {
             let mut network =
                 Simulated { way, carries_pods, has_gateway, answers_pings, mtu, may_report, exchanges: 0 };
             let expected = match (carries_pods, answers_pings) {
-                (false, true) => Condition::PodsAreSilent,
-                (false, false) => Condition::AllIsSilent,
-                _ if !answers_pings || is_tunnel && !has_gateway => Condition::WorksUnmeasured,
-                _ if mtu < full => Condition::Narrow { mtu: Some(mtu - mtu % 10) },
-                _ => Condition::Works,
+                (false, true) => Reachability::PodsAreSilent,
+                (false, false) => Reachability::AllIsSilent,
+                _ if !answers_pings || is_tunnel && !has_gateway => Reachability::WorksUnmeasured,
+                _ if mtu < full => Reachability::Narrow { mtu: Some(mtu - mtu % 10) },
+                _ => Reachability::Works,
             };
             prop_assert_eq!(survey(&ways, full, &mut network), Ok(vec![expected]));
             prop_assert!(network.exchanges <= 6);

@@ -75,13 +75,13 @@ pub enum Ports {
 }
 
 #[derive(Clone, Debug)]
-pub enum Verdict {
+pub enum PolicyVerdict {
     Allow,
     Deny,
     /// A denial at an auditing gate. The chain counts the packet, and allows it.
-    Report(Arc<Chain>),
+    Report(Arc<PolicyChain>),
     /// If that chain does not decide, the next clause here is tried.
-    Jump(Arc<Chain>),
+    Jump(Arc<PolicyChain>),
     /// Leaves this chain undecided.
     Return,
     Count,
@@ -89,17 +89,20 @@ pub enum Verdict {
     Record,
 }
 
-impl Verdict {
+impl PolicyVerdict {
     /// What stands for a denial at an auditing gate. Each of the `blamed` policies counts it.
     pub(super) fn reporting(direction: Direction, blamed: &[Name]) -> Self {
         if blamed.is_empty() {
             return Self::Allow;
         }
-        let counts = blamed.iter().map(|policy| Self::Jump(Chain::counter(direction, policy)));
-        Self::Report(Chain::new(direction, counts.chain([Self::Record, Self::Allow]).map(Clause::always).collect()))
+        let counts = blamed.iter().map(|policy| Self::Jump(PolicyChain::counter(direction, policy)));
+        Self::Report(PolicyChain::new(
+            direction,
+            counts.chain([Self::Record, Self::Allow]).map(Clause::always).collect(),
+        ))
     }
 
-    pub fn chain(&self) -> Option<&Arc<Chain>> {
+    pub fn chain(&self) -> Option<&Arc<PolicyChain>> {
         if let Self::Jump(chain) | Self::Report(chain) = self { Some(chain) } else { None }
     }
 }
@@ -109,12 +112,12 @@ impl Verdict {
 pub struct Clause {
     pub peers: Peers,
     pub ports: Ports,
-    pub verdict: Verdict,
+    pub verdict: PolicyVerdict,
     pub rule: Option<RuleRef>,
 }
 
 impl Clause {
-    pub(super) fn always(verdict: Verdict) -> Self {
+    pub(super) fn always(verdict: PolicyVerdict) -> Self {
         Self { peers: Peers::Any, ports: Ports::Any, verdict, rule: None }
     }
 
@@ -160,28 +163,28 @@ pub struct Memo {
 
 /// The first clause that matches decides. Equal chains have equal ids.
 #[derive(Debug)]
-pub struct Chain {
+pub struct PolicyChain {
     pub id: Digest,
     pub direction: Direction,
     pub memo: Option<Memo>,
     clauses: Vec<Clause>,
 }
 
-impl PartialEq for Chain {
+impl PartialEq for PolicyChain {
     fn eq(&self, other: &Self) -> bool {
         self.id == other.id
     }
 }
 
-impl Eq for Chain {}
+impl Eq for PolicyChain {}
 
-impl Hash for Chain {
+impl Hash for PolicyChain {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.id.hash(state);
     }
 }
 
-impl Chain {
+impl PolicyChain {
     pub(super) fn new(direction: Direction, clauses: Vec<Clause>) -> Arc<Self> {
         Self::with_memo(direction, None, clauses)
     }
@@ -199,7 +202,7 @@ impl Chain {
     /// Counts what an audited policy would have dropped. No edit of the policy changes this chain.
     pub fn counter(direction: Direction, policy: &Name) -> Arc<Self> {
         let id = Digest::of(&("counter", direction, policy));
-        Self::with_id(id, direction, vec![Clause::always(Verdict::Count)])
+        Self::with_id(id, direction, vec![Clause::always(PolicyVerdict::Count)])
     }
 
     /// Every clause comes from a rule, whose id stands for its content.
@@ -230,9 +233,9 @@ impl Chain {
     /// The tier of NetworkPolicy: it allows what one of `policies` allows, and denies the rest.
     pub(super) fn isolating(direction: Direction, policies: Vec<Arc<Self>>) -> Arc<Self> {
         let id = Digest::of(&("pod", direction, policies.iter().map(|policy| policy.id).collect::<Vec<_>>()));
-        let itself = Clause { peers: Peers::Itself, ..Clause::always(Verdict::Allow) };
-        let jumps = policies.into_iter().map(Verdict::Jump).map(Clause::always);
-        Self::with_id(id, direction, jumps.chain([itself, Clause::always(Verdict::Deny)]).collect())
+        let itself = Clause { peers: Peers::Itself, ..Clause::always(PolicyVerdict::Allow) };
+        let jumps = policies.into_iter().map(PolicyVerdict::Jump).map(Clause::always);
+        Self::with_id(id, direction, jumps.chain([itself, Clause::always(PolicyVerdict::Deny)]).collect())
     }
 
     /// This [`isolating`](Self::isolating) chain for an auditing gate.
@@ -240,7 +243,7 @@ impl Chain {
         let direction = self.direction;
         let mut clauses = self.clauses.clone();
         if let Some(denial) = clauses.last_mut() {
-            denial.verdict = Verdict::reporting(direction, blamed);
+            denial.verdict = PolicyVerdict::reporting(direction, blamed);
         }
         Self::with_id(Digest::of(&(self.id, blamed)), direction, clauses)
     }

@@ -8,8 +8,8 @@ use rangemap::RangeInclusiveSet;
 use super::aliases::{Aliases, Needs};
 use super::set::merge_blocks;
 use super::{
-    Chain, Clause, Content, Direction, Mode, Peer, Peers, Policy, Port, Ports, Rule, RuleRef, Selector, Set, Tier,
-    Verdict,
+    Clause, Content, Direction, Mode, NetworkPolicyRule, Peer, Peers, Policy, PolicyChain, PolicyVerdict, Port, Ports,
+    RuleRef, Selector, Set, Tier,
 };
 use crate::services::Name;
 use crate::{Digest, Family, PerFamily};
@@ -21,7 +21,7 @@ pub(super) struct Compiled {
     pub mode: Mode,
     pub pods: Selector,
     /// For each [`Direction`], if the policy isolates it.
-    pub chains: [Option<Arc<Chain>>; 2],
+    pub chains: [Option<Arc<PolicyChain>>; 2],
     /// Every set that the chains use.
     pub sets: HashSet<Arc<Set>>,
 }
@@ -31,7 +31,7 @@ impl Compiled {
         let chains = Direction::ALL.map(|direction| {
             let numbered = rules[direction as usize].as_ref()?.iter().zip(1..);
             let clauses = numbered.flat_map(|(rule, number)| clauses(&name, direction, rule, number));
-            Some(Chain::of_policy(direction, clauses.collect()))
+            Some(PolicyChain::of_policy(direction, clauses.collect()))
         });
         Self { sets: sets_of(&chains), name, created, mode, pods, chains }
     }
@@ -51,22 +51,22 @@ impl Compiled {
     }
 }
 
-fn sets_of(chains: &[Option<Arc<Chain>>; 2]) -> HashSet<Arc<Set>> {
+fn sets_of(chains: &[Option<Arc<PolicyChain>>; 2]) -> HashSet<Arc<Set>> {
     chains.iter().flatten().flat_map(|chain| chain.all_clauses()).flat_map(Clause::sets).cloned().collect()
 }
 
-fn clauses(policy: &Name, direction: Direction, rule: &Rule, number: usize) -> Vec<Clause> {
+fn clauses(policy: &Name, direction: Direction, rule: &NetworkPolicyRule, number: usize) -> Vec<Clause> {
     let id = Digest::of(&(policy, direction, rule));
     let source = RuleRef { id, tier: Tier::NetworkPolicy, policy: policy.clone(), number, name: None };
     // A named port is resolved on the server, which for an ingress rule is a pod in the policy's own namespace.
     let servers = (direction == Direction::Ingress).then(|| policy.namespace());
     let peers = rule.peers.as_deref().map_or(vec![Peers::Any], merge_peers);
     let ports = rule.ports.as_deref().map_or(vec![Ports::Any], |ports| merge_ports(ports, servers));
-    pair(&peers, &ports, &Verdict::Allow, &source)
+    pair(&peers, &ports, &PolicyVerdict::Allow, &source)
 }
 
 /// A clause for each kind of peer with each kind of port.
-pub(super) fn pair(peers: &[Peers], ports: &[Ports], verdict: &Verdict, rule: &RuleRef) -> Vec<Clause> {
+pub(super) fn pair(peers: &[Peers], ports: &[Ports], verdict: &PolicyVerdict, rule: &RuleRef) -> Vec<Clause> {
     let pairs = peers.iter().flat_map(|peers| ports.iter().map(|ports| (peers.clone(), ports.clone())));
     pairs.map(|(peers, ports)| Clause { peers, ports, verdict: verdict.clone(), rule: Some(rule.clone()) }).collect()
 }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use super::directory::Directory;
-use super::{Chain, Clause, Direction, DomainName, Peers, Ports, RuleRef, Set, Tier, Verdict};
+use super::{Clause, Direction, DomainName, Peers, PolicyChain, PolicyVerdict, Ports, RuleRef, Set, Tier};
 use crate::services::Name;
 use crate::{Digest, Family, Protocol};
 
@@ -135,11 +135,11 @@ pub(super) struct Walk<'a> {
 
 impl Walk<'_> {
     pub fn allows(self) -> bool {
-        self.decided.is_some_and(|clause| matches!(clause.verdict, Verdict::Allow))
+        self.decided.is_some_and(|clause| matches!(clause.verdict, PolicyVerdict::Allow))
     }
 }
 
-impl Chain {
+impl PolicyChain {
     /// Finds the clause that decides, as the kernel does. `known` caches the answer for each chain.
     pub(super) fn walk<'a>(
         &'a self,
@@ -153,16 +153,16 @@ impl Chain {
         let mut walk = Walk::default();
         for clause in self.clauses(family).filter(|clause| matches(clause)) {
             match &clause.verdict {
-                Verdict::Jump(chain) => {
+                PolicyVerdict::Jump(chain) => {
                     let inner = chain.walk(family, matches, known);
                     walk = Walk { passed_by: walk.passed_by.or(inner.passed_by), ..inner };
                 }
-                Verdict::Return => {
+                PolicyVerdict::Return => {
                     walk.passed_by = clause.rule.as_ref();
                     break;
                 }
-                Verdict::Count | Verdict::Record => {}
-                Verdict::Allow | Verdict::Deny | Verdict::Report(_) => walk.decided = Some(clause),
+                PolicyVerdict::Count | PolicyVerdict::Record => {}
+                PolicyVerdict::Allow | PolicyVerdict::Deny | PolicyVerdict::Report(_) => walk.decided = Some(clause),
             }
             if walk.decided.is_some() {
                 break;

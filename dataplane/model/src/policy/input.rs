@@ -1,5 +1,6 @@
 //! The fields of each API object that NetworkPolicy depends on.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -127,10 +128,18 @@ pub enum Port {
 }
 
 /// In each field, `None` allows everything and an empty list allows nothing.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Rule {
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct NetworkPolicyRule {
     pub peers: Option<Vec<Peer>>,
     pub ports: Option<Vec<Port>>,
+}
+
+/// A rule's id is a [`Digest`](crate::Digest) of this text, and must be the same in every version.
+impl fmt::Debug for NetworkPolicyRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { peers, ports } = self;
+        f.debug_struct("Rule").field("peers", peers).field("ports", ports).finish()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -140,5 +149,11 @@ pub struct Policy {
     pub mode: Mode,
     pub pods: Selector,
     /// For each [`Direction`](super::Direction), if the policy isolates it.
-    pub rules: [Option<Vec<Rule>>; 2],
+    pub rules: [Option<Vec<NetworkPolicyRule>>; 2],
+}
+
+#[test]
+fn every_version_hashes_this_text_of_a_rule() {
+    let rule = NetworkPolicyRule { peers: Some(Vec::new()), ports: None };
+    assert_eq!(format!("{rule:?}"), "Rule { peers: Some([]), ports: None }");
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Chain, Direction, Gate, Member, Mode, Path, Planner, PolicyChanges, Record, Set};
+use super::{Direction, Gate, Member, Mode, Path, Planner, PolicyChain, PolicyChanges, Record, Set};
 use crate::counted::{Counted, Reference};
 use crate::{Family, Protocol};
 
@@ -14,7 +14,7 @@ pub enum Element {
     /// No commit touches this element while the pod has a chain at the enforcing gate, so no commit can let a packet
     /// through.
     Subject(Path, IpAddr),
-    Chain(Gate, IpAddr, Arc<Chain>),
+    Chain(Gate, IpAddr, Arc<PolicyChain>),
     /// Tells the next agent that a NetworkPolicy has isolated the pod.
     Isolated(Direction, IpAddr),
     /// Lets NetworkPolicy recognise a pod's traffic to itself.
@@ -60,7 +60,7 @@ pub enum Check {
 pub struct Diff {
     /// Each set with its members, if its members are pods.
     pub sets: Vec<(Arc<Set>, BTreeSet<Member>)>,
-    pub chains: Vec<Arc<Chain>>,
+    pub chains: Vec<Arc<PolicyChain>>,
     /// Remove these in the first transaction. Those that are also `added` need the packets in flight to leave first.
     pub withdrawn: Vec<Element>,
     pub removed: Vec<Element>,
@@ -68,7 +68,7 @@ pub struct Diff {
     pub expiries: Expiries,
     /// What the kernel [remembers](super::Memo) of the tiers may be wrong after these changes.
     pub outdates_memos: bool,
-    pub unused_chains: Vec<Arc<Chain>>,
+    pub unused_chains: Vec<Arc<PolicyChain>>,
     pub unused_sets: Vec<Arc<Set>>,
 }
 
@@ -86,10 +86,10 @@ pub struct Layout {
     family: Family,
     /// Every element except the members of policies' sets. Each local pod has a few.
     elements: HashSet<Element>,
-    chains: Counted<Arc<Chain>>,
+    chains: Counted<Arc<PolicyChain>>,
     sets: Counted<Arc<Set>>,
     /// Those of the audited policies. They keep their counts even while no rule leads to them.
-    counters: HashSet<Arc<Chain>>,
+    counters: HashSet<Arc<PolicyChain>>,
     /// The sets that hold what each pod has learnt.
     names: HashMap<IpAddr, Vec<Arc<Set>>>,
 }
@@ -146,7 +146,7 @@ impl Layout {
 
     /// Judges the same pods as the plan, and allows them nothing. That is quick to write at any size.
     pub fn close(&mut self, planner: &Planner) -> Diff {
-        let closed = Direction::ALL.map(|direction| Chain::isolating(direction, Vec::new()));
+        let closed = Direction::ALL.map(|direction| PolicyChain::isolating(direction, Vec::new()));
         self.names.clear();
         self.change_to(
             planner,
@@ -162,7 +162,8 @@ impl Layout {
     }
 
     fn follow_audits(&mut self, planner: &Planner) {
-        let new = planner.audited().flat_map(|policy| Direction::ALL.map(|it| Chain::counter(it, policy))).collect();
+        let new =
+            planner.audited().flat_map(|policy| Direction::ALL.map(|it| PolicyChain::counter(it, policy))).collect();
         let old = std::mem::replace(&mut self.counters, new);
         for counter in old.symmetric_difference(&self.counters) {
             let change = if self.counters.contains(counter) { Reference::Take } else { Reference::Drop };
@@ -204,7 +205,7 @@ impl Layout {
         &mut self,
         planner: &Planner,
         waits: impl Fn(IpAddr) -> bool,
-        chain: impl Fn(Gate, &Arc<Chain>) -> Option<Arc<Chain>>,
+        chain: impl Fn(Gate, &Arc<PolicyChain>) -> Option<Arc<PolicyChain>>,
     ) -> Diff {
         let family = self.family;
         let of_pod = |((gate, ip), planned): ((Gate, _), _)| {
@@ -239,7 +240,7 @@ impl Layout {
     }
 
     /// Takes or drops a reference to a chain. The first and the last also take or drop the chains and sets it uses.
-    fn count(&mut self, chain: &Arc<Chain>, change: Reference) {
+    fn count(&mut self, chain: &Arc<PolicyChain>, change: Reference) {
         if !self.chains.adjust(chain, change) {
             return;
         }

@@ -1,4 +1,4 @@
-//! NetworkPolicy and ClusterNetworkPolicy. API facts go into the [`Planner`], which compiles a [`Chain`] for each
+//! NetworkPolicy and ClusterNetworkPolicy. API facts go into the [`Planner`], which compiles a [`PolicyChain`] for each
 //! [`Gate`] at which a pod of this node is judged. A [`Layout`] turns those into the few sets, chains and elements that
 //! must change.
 
@@ -25,7 +25,7 @@ mod set_tracker;
 mod tenant;
 
 pub use aliases::NodeAliases;
-pub use chain::{Chain, Clause, Memo, Peers, Ports, RuleRef, Tier, Verdict};
+pub use chain::{Clause, Memo, Peers, PolicyChain, PolicyVerdict, Ports, RuleRef, Tier};
 pub use changes::PolicyChanges;
 pub use cluster::{Action, ClusterPeer, ClusterPolicy, ClusterRule, Node};
 pub use cluster_dns::ClusterDns;
@@ -33,7 +33,8 @@ pub use decision::{Connection, Decision, Reason};
 pub use domain::{DomainName, DomainPattern, DomainPatterns};
 pub use gate::{Direction, Gate, Mode, Path};
 pub use input::{
-    Identity, Labels, LeaseHolder, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector,
+    Identity, Labels, LeaseHolder, Namespace, NetworkPolicyRule, Peer, Pod, PodPeer, Policy, Port, Requirement,
+    Selector,
 };
 pub use layout::{Check, Diff, Element, Expiries, Expiring, Layout, UpdateScope};
 pub use learnt::{Learnt, RECORD_LIMIT, Record, Resolution};

@@ -9,7 +9,7 @@ use roaring::RoaringBitmap;
 use super::compile::Compiled;
 use super::label_index::LabelIndex;
 use super::limits::Applicant;
-use super::{Chain, Direction, Labels, Mode, Reason};
+use super::{Direction, Labels, Mode, PolicyChain, Reason};
 use crate::services::Name;
 
 /// The most policies that a [`Reason`] lists, and the most that count one packet in an audit.
@@ -39,7 +39,7 @@ impl Candidate {
 /// What holds for one pod in one direction.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Isolation {
-    pub chain: Arc<Chain>,
+    pub chain: Arc<PolicyChain>,
     /// Why the chain denies what it does.
     pub denial: Reason,
     /// The audited policies among those that isolate.
@@ -48,7 +48,7 @@ pub(super) struct Isolation {
 
 impl Isolation {
     pub fn total(direction: Direction, denial: Reason) -> Self {
-        Self { chain: Chain::isolating(direction, Vec::new()), denial, audited: Vec::new() }
+        Self { chain: PolicyChain::isolating(direction, Vec::new()), denial, audited: Vec::new() }
     }
 }
 
@@ -105,7 +105,7 @@ impl Tenant {
                 policies.sort();
                 refused.sort();
                 Isolation {
-                    chain: Chain::isolating(direction, allowing.map(|it| it.chain.clone()).collect()),
+                    chain: PolicyChain::isolating(direction, allowing.map(|it| it.chain.clone()).collect()),
                     denial: Reason::NoRule { policies, refused },
                     audited: first_names(selecting().filter(|it| it.policy.mode == Mode::Audit)),
                 }
@@ -128,7 +128,7 @@ impl Tenant {
 struct IsolatingPolicy<'a> {
     selects: &'a RoaringBitmap,
     policy: &'a Compiled,
-    chain: &'a Arc<Chain>,
+    chain: &'a Arc<PolicyChain>,
     is_refused: bool,
 }
 

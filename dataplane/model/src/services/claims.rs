@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use indexmap::IndexMap;
 use smallvec::SmallVec;
 
-use super::{Kind, Name, ServiceRoute};
+use super::{FrontendKind, Name, ServiceRoute};
 use crate::Frontend;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -71,11 +71,11 @@ impl Claims {
         claim: &ServiceRoute,
         node_port_addresses: &[IpAddr],
     ) -> Option<&ServiceRoute> {
-        let hides = claim.kind > Kind::NodePort && node_port_addresses.contains(&frontend.ip()?);
+        let hides = claim.kind > FrontendKind::NodePort && node_port_addresses.contains(&frontend.ip()?);
         hides.then(|| self.first(frontend.on_node()))?.filter(|other| other.plan.service != claim.plan.service)
     }
 }
 
-fn rank(route: &ServiceRoute) -> (Kind, i64, &Name) {
+fn rank(route: &ServiceRoute) -> (FrontendKind, i64, &Name) {
     (route.kind, route.plan.created, &route.plan.service)
 }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Basis, Choice, Endpoint, Kind, Place, Policy, ServiceRoute, Step};
+use super::{Basis, Choice, Endpoint, FrontendKind, Locality, Policy, ServiceRoute, Step};
 
 /// What the rules can tell about a client.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +31,7 @@ impl Step {
     /// Works out what happens to the client's connection, by following the same steps as the kernel's chains.
     pub fn disposition(&self, route: &ServiceRoute, client: Client) -> Disposition {
         let policy =
-            if route.kind == Kind::ClusterIp { route.plan.internal_policy } else { route.plan.external_policy };
+            if route.kind == FrontendKind::ClusterIp { route.plan.internal_policy } else { route.plan.external_policy };
         self.follow(client, policy, false)
     }
 
@@ -74,7 +74,7 @@ impl Choice {
             (true, Basis::ZoneHint) => "hinted for this zone",
             (true, Basis::Ready) => "ready",
             (true, Basis::Terminating) => "terminating, but it still serves and none is ready",
-            _ if policy == Policy::Local && endpoint.runs != Place::Here => {
+            _ if policy == Policy::Local && endpoint.runs != Locality::Here => {
                 "on another node, and the traffic policy is Local"
             }
             _ if !endpoint.ready && endpoint.terminating => "terminating",

@@ -15,12 +15,12 @@ const BUCKETS_PER_ENDPOINT: usize = 32;
 const FEWEST_BUCKETS: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Connection {
+pub struct HashInput {
     pub client: SocketAddr,
     pub frontend: Frontend,
 }
 
-impl Connection {
+impl HashInput {
     pub(super) fn source_hash(self) -> u32 {
         jhash(&words(self.client.ip()))
     }

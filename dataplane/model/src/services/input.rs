@@ -95,7 +95,7 @@ pub struct SlicePort {
 
 /// A node, as seen from this one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum Locality {
     Here,
     Elsewhere,
     Unstated,
@@ -107,8 +107,8 @@ pub struct Endpoint {
     pub ready: bool,
     pub serving: bool,
     pub terminating: bool,
-    pub runs: Place,
-    pub node_hint: Place,
+    pub runs: Locality,
+    pub node_hint: Locality,
     pub zone_hints: ThinVec<Box<str>>,
 }
 

@@ -12,7 +12,9 @@ use ipnet::IpNet;
 use super::limits::SERVICE_LIMIT;
 use super::route::{ServicePlan, health_check};
 use super::selection::{Listing, Listings};
-use super::{Kind, LocalNode, Policy, PortPlan, Selection, Service, ServicePort, ServiceRoute, Slice, SourceRanges};
+use super::{
+    FrontendKind, LocalNode, Policy, PortPlan, Selection, Service, ServicePort, ServiceRoute, Slice, SourceRanges,
+};
 use crate::{Family, Protocol};
 
 type PortKey = (Protocol, u16);
@@ -32,11 +34,11 @@ impl ServicePlan {
             plan.created == service.created
                 && cluster_ips.iter().any(|&ip| frontend.family().has(ip))
                 && match kind {
-                    Kind::ClusterIp => has(&cluster_ips),
-                    Kind::NodePort => port.node_port == Some(frontend.port()),
-                    Kind::LoadBalancer => has(&balancers),
+                    FrontendKind::ClusterIp => has(&cluster_ips),
+                    FrontendKind::NodePort => port.node_port == Some(frontend.port()),
+                    FrontendKind::LoadBalancer => has(&balancers),
                     // As a load balancer's address, it would have to obey the source ranges.
-                    Kind::ExternalIp => has(&externals) && !has(&balancers) && !is_protected,
+                    FrontendKind::ExternalIp => has(&externals) && !has(&balancers) && !is_protected,
                 }
         });
         if self.routes.is_empty() {

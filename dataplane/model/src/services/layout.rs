@@ -10,8 +10,8 @@ use super::diff::refill;
 use super::numbers::Numbers;
 use super::roster::Rosters;
 use super::{
-    Class, Diff, Element, EndpointMap, Kind, List, Masquerade, Policy, PortNumber, PortPlan, ServiceRoute, SharedList,
-    SourceRanges, Step, Tag,
+    Class, Diff, Element, EndpointMap, FrontendKind, List, Masquerade, Policy, PortNumber, PortPlan, ServiceRoute,
+    SharedList, SourceRanges, Step, Tag,
 };
 use crate::counted::{Counted, Reference};
 use crate::{Digest, Frontend};
@@ -204,7 +204,7 @@ impl Layout {
             }
         }
         // Count these on the ClusterIP route only, since each port has exactly one.
-        if let (Kind::ClusterIp, Some(ip)) = (installed.route.kind, frontend.ip()) {
+        if let (FrontendKind::ClusterIp, Some(ip)) = (installed.route.kind, frontend.ip()) {
             self.cluster_ips.adjust(&ip, change);
             for ip in installed.route.plan.selection.hairpin.iter() {
                 self.hairpins.adjust(ip, change);

@@ -2,7 +2,7 @@
 
 use ahash::HashMap;
 
-use super::{AskedScheduler, DEFAULT_AFFINITY, Name, Place, Policy, Scheduler, Service, Slice};
+use super::{AskedScheduler, DEFAULT_AFFINITY, Locality, Name, Policy, Scheduler, Service, Slice};
 use crate::Family;
 
 pub(super) const SERVICE_LIMIT: usize = 200_000;
@@ -43,8 +43,8 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
         for slice in slices.iter().filter(|slice| slice.family == family) {
             let count = |place| slice.endpoints.iter().filter(|endpoint| endpoint.runs == place).count();
             let all = slice.endpoints.len();
-            let here = count(Place::Here);
-            let hairpins = count(Place::Unstated);
+            let here = count(Locality::Here);
+            let hairpins = count(Locality::Unstated);
             total += here + hairpins;
             for port in slice.ports.iter() {
                 let counts = listed.entry((&port.name, port.protocol)).or_default();

@@ -25,11 +25,13 @@ mod step;
 pub use claims::Conflict;
 pub use diff::{Class, Diff, Element, PortNumber, Tag};
 pub use explain::{Client, Disposition, EndpointChoice};
-pub use hashing::{Connection, SEED, Table as HashTable};
-pub use input::{DEFAULT_AFFINITY, Endpoint, LocalNode, Name, Place, Policy, Service, ServicePort, Slice, SlicePort};
+pub use hashing::{HashInput, SEED, Table as HashTable};
+pub use input::{
+    DEFAULT_AFFINITY, Endpoint, LocalNode, Locality, Name, Policy, Service, ServicePort, Slice, SlicePort,
+};
 pub use layout::{Idle, Layout};
 pub use planner::{NoLocalEndpoints, Planner, ServiceChanges};
-pub use route::{HealthCheck, Kind, PortPlan, ServiceRoute};
+pub use route::{FrontendKind, HealthCheck, PortPlan, ServiceRoute};
 pub use scheduler::{AskedScheduler, Scheduler};
 pub(crate) use selection::candidates;
 pub use selection::{Basis, Choice, Selection};

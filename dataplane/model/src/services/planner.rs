@@ -17,8 +17,8 @@ use super::reserved::Reserved;
 use super::route::ServicePlan;
 use super::selection::candidates;
 use super::{
-    Conflict, EndpointChoice, HealthCheck, Kind, LocalNode, Name, Policy, Service, ServicePort, ServiceRoute, Size,
-    Slice, SlicePort,
+    Conflict, EndpointChoice, FrontendKind, HealthCheck, LocalNode, Name, Policy, Service, ServicePort, ServiceRoute,
+    Size, Slice, SlicePort,
 };
 use crate::{Family, Frontend, PerFamily, Refusal};
 
@@ -404,7 +404,7 @@ impl Planner {
 
     /// The Service of each of the addresses that is a ClusterIP. This looks at every frontend.
     pub fn owners(&self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, &Name> {
-        let cluster_ips = self.routes().filter(|(_, route)| route.kind == Kind::ClusterIp);
+        let cluster_ips = self.routes().filter(|(_, route)| route.kind == FrontendKind::ClusterIp);
         let owners = cluster_ips.filter_map(|(frontend, route)| Some((frontend.ip()?, &route.plan.service)));
         if addresses.is_empty() { BTreeMap::new() } else { owners.filter(|(ip, _)| addresses.contains(ip)).collect() }
     }
@@ -443,7 +443,9 @@ impl Planner {
 fn no_local_endpoints(plan: &ServicePlan) -> PerFamily<NoLocalEndpoints> {
     let mut no_local_endpoints = PerFamily::<NoLocalEndpoints>::default();
     // Every port has exactly one ClusterIP route in each family.
-    for (frontend, ServiceRoute { plan, .. }) in plan.routes.iter().filter(|(_, route)| route.kind == Kind::ClusterIp) {
+    for (frontend, ServiceRoute { plan, .. }) in
+        plan.routes.iter().filter(|(_, route)| route.kind == FrontendKind::ClusterIp)
+    {
         if plan.endpoints(Policy::Local).is_empty() && !plan.endpoints(Policy::Cluster).is_empty() {
             no_local_endpoints[frontend.family()].internal += u32::from(plan.internal_policy == Policy::Local);
             no_local_endpoints[frontend.family()].external += u32::from(plan.external_policy == Policy::Local);

@@ -17,7 +17,7 @@ use crate::{Family, Frontend, Protocol};
 /// addresses, and any user may write an external IP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Kind {
+pub enum FrontendKind {
     ClusterIp,
     NodePort,
     LoadBalancer,
@@ -97,7 +97,7 @@ impl PortPlan {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServiceRoute {
-    pub kind: Kind,
+    pub kind: FrontendKind,
     pub plan: Arc<PortPlan>,
 }
 
@@ -135,9 +135,9 @@ impl ServicePlan {
         for &cluster_ip in &service.cluster_ips {
             let family = Family::of(cluster_ip);
             let listings = Listings::new(slices, family);
-            let balancers = service.load_balancer_ips.iter().map(|&ip| (Kind::LoadBalancer, ip));
-            let externals = service.external_ips.iter().map(|&ip| (Kind::ExternalIp, ip));
-            let addresses = [(Kind::ClusterIp, cluster_ip)].into_iter().chain(balancers).chain(externals);
+            let balancers = service.load_balancer_ips.iter().map(|&ip| (FrontendKind::LoadBalancer, ip));
+            let externals = service.external_ips.iter().map(|&ip| (FrontendKind::ExternalIp, ip));
+            let addresses = [(FrontendKind::ClusterIp, cluster_ip)].into_iter().chain(balancers).chain(externals);
             let addresses: Vec<_> = addresses.filter(|(_, ip)| family.has(*ip)).collect();
             let source_ranges: Option<SourceRanges> = SourceRanges::of(service, family, node);
             let first_route: usize = whole.routes.len();
@@ -161,14 +161,14 @@ impl ServicePlan {
                 let mut frontends: Vec<_> =
                     addresses.iter().map(|&(kind, ip)| (kind, Frontend::Address { ip, protocol, port })).collect();
                 if let Some(port) = node_port {
-                    frontends.insert(1, (Kind::NodePort, Frontend::NodePort { family, protocol, port }));
+                    frontends.insert(1, (FrontendKind::NodePort, Frontend::NodePort { family, protocol, port }));
                 }
                 whole
                     .routes
                     .extend(frontends.into_iter().map(|(kind, at)| (at, ServiceRoute { kind, plan: plan.clone() })));
             }
             // Each port has exactly one ClusterIP route.
-            let ports = whole.routes[first_route..].iter().filter(|(_, route)| route.kind == Kind::ClusterIp);
+            let ports = whole.routes[first_route..].iter().filter(|(_, route)| route.kind == FrontendKind::ClusterIp);
             if let Some(check) = health_check(service, family, ports.map(|(_, route)| &route.plan)) {
                 whole.health_checks.push(check);
             }

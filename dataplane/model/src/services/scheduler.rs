@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use super::hashing::{self, Connection};
+use super::hashing::{self, HashInput};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scheduler {
@@ -46,12 +46,12 @@ impl Scheduler {
     }
 
     /// The endpoint that the kernel gives this connection, if the connection alone decides that.
-    pub fn endpoint_for(self, connection: Connection, sorted_endpoints: &[SocketAddr]) -> Option<SocketAddr> {
+    pub fn endpoint_for(self, connection: HashInput, sorted_endpoints: &[SocketAddr]) -> Option<SocketAddr> {
         let hash = self.hash(connection)?;
         hashing::Table::of(sorted_endpoints).owner_of(hash).map(|owner| sorted_endpoints[owner])
     }
 
-    pub fn hash(self, connection: Connection) -> Option<u32> {
+    pub fn hash(self, connection: HashInput) -> Option<u32> {
         match self {
             Self::Random | Self::RoundRobin => None,
             Self::SourceHash => Some(connection.source_hash()),

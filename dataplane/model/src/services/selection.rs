@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ahash::HashMap;
 use thin_vec::ThinVec;
 
-use super::{Endpoint, Place, ServicePort, Slice};
+use super::{Endpoint, Locality, ServicePort, Slice};
 use crate::{Family, Protocol};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,10 +69,10 @@ impl Selection {
     pub(super) fn of(protocol: Protocol, listings: &[Listing], zone: Option<&str>) -> Self {
         let all = merge(listings);
         let serving = |e: &Endpoint| protocol != Protocol::Tcp && (e.serving || e.ready);
-        let hairpin = |e: &Endpoint| e.runs != Place::Elsewhere && (e.ready || draining(e));
+        let hairpin = |e: &Endpoint| e.runs != Locality::Elsewhere && (e.ready || draining(e));
         Self {
             cluster: hinted(&all, zone).unwrap_or_else(|| usable(&all, |_| true)),
-            local: usable(&all, |e| e.runs == Place::Here),
+            local: usable(&all, |e| e.runs == Locality::Here),
             serving: addresses(&all, serving),
             listed: addresses(&all, |_| protocol == Protocol::Sctp),
             hairpin: addresses(&all, hairpin).iter().map(SocketAddr::ip).collect(),
@@ -110,7 +110,7 @@ fn hinted(all: &[Candidate], zone: Option<&str>) -> Option<Choice> {
         (!endpoints.is_empty()).then_some(Choice { basis, endpoints })
     };
     let in_zone = |e: &Endpoint| e.zone_hints.iter().any(|hint| Some(&**hint) == zone);
-    follow(Basis::NodeHint, &|e| e.node_hint != Place::Unstated, &|e| e.node_hint == Place::Here)
+    follow(Basis::NodeHint, &|e| e.node_hint != Locality::Unstated, &|e| e.node_hint == Locality::Here)
         .or_else(|| follow(Basis::ZoneHint, &|e| !e.zone_hints.is_empty(), &in_zone))
 }
 

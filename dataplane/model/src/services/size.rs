@@ -13,7 +13,7 @@ use thin_vec::ThinVec;
 
 use super::limits::SERVICE_LIMIT;
 use super::route::ServicePlan;
-use super::{Basis, Choice, Kind, Name, Policy, PortPlan, Scheduler, Selection, ServiceRoute, SourceRanges};
+use super::{Basis, Choice, FrontendKind, Name, Policy, PortPlan, Scheduler, Selection, ServiceRoute, SourceRanges};
 use crate::{Family, Frontend, PerFamily, Protocol};
 
 // These are stored as JSON, so a new field needs a default.
@@ -34,7 +34,7 @@ struct PortSize {
     protocol: String,
     port: u16,
     /// A NodePort has the unspecified address.
-    frontends: Vec<(Kind, SocketAddr)>,
+    frontends: Vec<(FrontendKind, SocketAddr)>,
     endpoints: Arc<[SocketAddr]>,
     local_endpoints: Arc<[SocketAddr]>,
     affinity_seconds: Option<u32>,

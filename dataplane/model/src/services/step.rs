@@ -5,7 +5,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::{Kind, Policy, PortPlan, Scheduler, ServiceRoute, SourceRanges};
+use super::{FrontendKind, Policy, PortPlan, Scheduler, ServiceRoute, SourceRanges};
 use crate::{Digest, Frontend, Protocol};
 
 /// Which connections to a ClusterIP are masqueraded.
@@ -144,7 +144,7 @@ impl Step {
         let pick = |policy| Self::pick(frontend, policy, plan);
         let step = match (route.kind, plan.external_policy) {
             _ if plan.endpoints(Policy::Cluster).is_empty() => Self::Reject,
-            (Kind::ClusterIp, _) => match (pick(plan.internal_policy), masquerade) {
+            (FrontendKind::ClusterIp, _) => match (pick(plan.internal_policy), masquerade) {
                 (step @ Self::Drop, _) | (step, Masquerade::Never) => step,
                 (step, _) => Self::Masquerade { spare_pods: masquerade == Masquerade::OffCluster, then: step.into() },
             },
@@ -154,7 +154,7 @@ impl Step {
             }
         };
         match &plan.source_ranges {
-            Some(ranges) if route.kind == Kind::LoadBalancer => {
+            Some(ranges) if route.kind == FrontendKind::LoadBalancer => {
                 Self::Allow { ranges: ranges.clone(), then: step.into() }
             }
             _ => step,

@@ -64,7 +64,7 @@ impl Handle {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Connection {
+pub struct ConnectionRecord {
     /// Tells it from the connections that have had its slot before.
     pub serial: u32,
     pub stream: Stream,
@@ -119,4 +119,4 @@ pub struct Order {
     pub gives_up: u32,
 }
 
-const _: () = assert!(size_of::<Connection>() == 304, "a new layout needs a map of a new name");
+const _: () = assert!(size_of::<ConnectionRecord>() == 304, "a new layout needs a map of a new name");

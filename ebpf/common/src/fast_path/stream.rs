@@ -42,12 +42,12 @@ pub struct Position {
 pub struct Segment {
     pub start: u32,
     pub position: Position,
-    pub kind: Kind,
+    pub kind: SegmentKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-pub enum Kind {
+pub enum SegmentKind {
     /// It has the ACK flag, and no option but timestamps.
     Plain,
     /// It has urgent data, or another option, such as SACK, which conntrack reads too.
@@ -156,7 +156,7 @@ impl Stream {
     fn continues(&self, sender: Sender, segment: &Segment) -> bool {
         let own = self.end(sender);
         let new = &segment.position;
-        segment.kind == Kind::Plain
+        segment.kind == SegmentKind::Plain
             && segment.start == own.latest.end
             && !new.is(&own.latest)
             && new.window != 0
@@ -193,7 +193,7 @@ impl Stream {
     /// The segment is about to take the stack.
     #[inline(always)]
     pub fn note_offered(&mut self, sender: Sender, segment: &Segment) {
-        if segment.kind == Kind::Last {
+        if segment.kind == SegmentKind::Last {
             return self.give_up();
         }
         let own = self.end_mut(sender);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData};
 use nodeweir_ebpf_common::fast_path::Tuple;
-use nodeweir_ebpf_common::fast_path::connection::{Connection, Handle, Inlet, MAX_CONNECTIONS, Order};
+use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, Handle, Inlet, MAX_CONNECTIONS, Order};
 use nodeweir_ebpf_common::fast_path::stream::{Sender, Snapshot, Stream};
 
 use super::port_filter::PortFilter;
@@ -38,7 +38,7 @@ pub enum Admission {
 }
 
 pub(super) struct Connections {
-    records: Array<MapData, Connection>,
+    records: Array<MapData, ConnectionRecord>,
     handles: HashMap<MapData, Tuple, Handle>,
     filter: PortFilter,
     admitted: BTreeMap<Slot, Watch>,
@@ -102,11 +102,11 @@ impl Connections {
         self.admitted.len()
     }
 
-    fn record(&self, Slot(index): Slot) -> Result<Connection, Error> {
+    fn record(&self, Slot(index): Slot) -> Result<ConnectionRecord, Error> {
         self.records.get(&index.into(), 0).map_err(Error::bpf("read a connection of the fast path"))
     }
 
-    fn watch(&mut self, slot: Slot, record: &Connection) -> Result<(), Error> {
+    fn watch(&mut self, slot: Slot, record: &ConnectionRecord) -> Result<(), Error> {
         self.admitted.insert(slot, Watch::new());
         *self.shares.entry(record.pod).or_default() += 1;
         record.inlets.iter().try_for_each(|inlet| self.filter.add(&inlet.tuple))
@@ -126,7 +126,7 @@ impl Connections {
             return Ok(None);
         }
         let slot = self.next_free_slot();
-        let record = Connection {
+        let record = ConnectionRecord {
             serial: self.serial,
             stream: Stream::new(ends.map(|end| end.window_scale)),
             inlets: tuples.map(|tuple| Inlet { tuple, ..Inlet::default() }),
@@ -181,7 +181,7 @@ impl Connections {
         Ok(())
     }
 
-    fn free(&mut self, slot: Slot, record: &Connection) -> Result<(), Error> {
+    fn free(&mut self, slot: Slot, record: &ConnectionRecord) -> Result<(), Error> {
         for Inlet { tuple, .. } in &record.inlets {
             if self.handles.get(tuple, 0).is_ok_and(|handle| handle.serial == record.serial) {
                 self.handles.remove(tuple).map_err(Error::bpf("free a connection of the fast path"))?;

@@ -13,10 +13,10 @@ use socket2::{Domain, Socket, Type};
 use super::connections::{HANDLES, RECORDS};
 use crate::Error;
 use crate::bpf::Hook;
-use crate::bpf::hook::{LinkPins, Place, loaded};
+use crate::bpf::hook::{AttachPoint, LinkPins, loaded};
 
-const FORWARD: (&str, Place) = ("nodeweir_fast", Place::LastOnIngress);
-const LEARN: (&str, Place) = ("nodeweir_learn", Place::First(Egress));
+const FORWARD: (&str, AttachPoint) = ("nodeweir_fast", AttachPoint::LastOnIngress);
+const LEARN: (&str, AttachPoint) = ("nodeweir_learn", AttachPoint::First(Egress));
 const CLOCK: &str = "nodeweir_clock";
 const TELL: &str = "nodeweir_tell";
 
@@ -60,10 +60,10 @@ impl Programs {
 
     /// Replaces the programs that the link has, an earlier agent's included. Call [`retain`](Self::retain) afterwards.
     pub fn attach(&mut self, Hooks { learn, forward }: Hooks, index: u32, link: &str) -> Result<(), Error> {
-        for ((name, place), hook, pins) in [(LEARN, learn, &self.learn_pins), (FORWARD, forward, &self.forward_pins)] {
-            hook.attach(loaded(&mut self.object, name)?, link, place, &pins.of(index))?;
+        for ((name, point), hook, pins) in [(LEARN, learn, &self.learn_pins), (FORWARD, forward, &self.forward_pins)] {
+            hook.attach(loaded(&mut self.object, name)?, link, point, &pins.of(index))?;
             if hook == Hook::Tcx {
-                Hook::detach(link, place);
+                Hook::detach(link, point);
             }
         }
         match forward {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Action, ClusterPeer, ClusterPolicy, ClusterRule, Node};
 use crate::policy::aliases::{Aliases, Needs};
 use crate::policy::compile::{merge_peers, merge_ports, pair};
-use crate::policy::{Chain, Clause, Content, Mode, Path, Peer, Peers, Ports, RuleRef, Set, Tier, Verdict};
+use crate::policy::{Clause, Content, Mode, Path, Peer, Peers, PolicyChain, PolicyVerdict, Ports, RuleRef, Set, Tier};
 use crate::services::Name;
 use crate::{Digest, PerFamily};
 
@@ -25,7 +25,7 @@ pub(super) struct Compiled {
     pub tier: Tier,
     pub mode: Mode,
     /// For each [`Path`].
-    chains: [Arc<Chain>; 3],
+    chains: [Arc<PolicyChain>; 3],
     pub sets: HashSet<Arc<Set>>,
 }
 
@@ -40,7 +40,7 @@ impl Compiled {
                 let source = RuleRef { id, tier, policy: name.clone(), number, name: rule.name.clone() };
                 clauses(rule, &source, path, surroundings)
             });
-            Chain::new(direction, clauses.collect())
+            PolicyChain::new(direction, clauses.collect())
         });
         let sets = chains.iter().flat_map(|chain| chain.all_clauses()).flat_map(Clause::sets).cloned().collect();
         let id = Digest::of(&(name, tier, mode, chains.each_ref().map(|chain| chain.id)));
@@ -61,10 +61,10 @@ impl Compiled {
 
 fn clauses(rule: &ClusterRule, source: &RuleRef, path: Path, surroundings: Surroundings) -> Vec<Clause> {
     let verdict = match rule.action {
-        Action::Deny => Verdict::Deny,
-        Action::Pass if source.tier == Tier::Admin => Verdict::Return,
+        Action::Deny => PolicyVerdict::Deny,
+        Action::Pass if source.tier == Tier::Admin => PolicyVerdict::Return,
         // After the Baseline tier, everything is allowed.
-        Action::Accept | Action::Pass => Verdict::Allow,
+        Action::Accept | Action::Pass => PolicyVerdict::Allow,
     };
     let peers = rule.peers.as_deref().map_or(vec![Peers::Any], |it| peers(it, rule.action, path, surroundings));
     let ports = rule.ports.as_deref().map_or(vec![Ports::Any], |ports| merge_ports(ports, None));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::compile::Compiled;
 use crate::Family;
-use crate::policy::{Chain, Clause, Gate, Memo, Mode, Path, Peers, Ports, Set, Tier, Verdict};
+use crate::policy::{Clause, Gate, Memo, Mode, Path, Peers, PolicyChain, PolicyVerdict, Ports, Set, Tier};
 use crate::services::Name;
 
 /// So few clauses are as quick to try as a [`Memo`] is, and as small to copy as to share.
@@ -13,8 +13,8 @@ const SHORT: usize = 5;
 
 #[derive(Debug, Default)]
 pub(in crate::policy) struct GateTiers {
-    pub admin: Option<Arc<Chain>>,
-    pub baseline: Option<Arc<Chain>>,
+    pub admin: Option<Arc<PolicyChain>>,
+    pub baseline: Option<Arc<PolicyChain>>,
     /// The audited Admin policies with a `Pass`. Only they can lead an allowed packet to an enforced denial.
     pub passers: Vec<Name>,
     /// An audited policy has a rule here.
@@ -71,9 +71,9 @@ fn clauses(policy: &Compiled, family: Family, gate: Gate, passers: &[Name]) -> V
     let mut clauses: Vec<_> = policy.clauses(gate.path).iter().filter(|it| it.concerns(family)).cloned().collect();
     if gate.mode == Mode::Audit {
         let blamed = if policy.mode == Mode::Audit { std::slice::from_ref(&policy.name) } else { passers };
-        let report = Verdict::reporting(gate.path.direction(), blamed);
+        let report = PolicyVerdict::reporting(gate.path.direction(), blamed);
         for clause in &mut clauses {
-            if matches!(clause.verdict, Verdict::Deny) {
+            if matches!(clause.verdict, PolicyVerdict::Deny) {
                 clause.verdict = report.clone();
             }
         }
@@ -82,7 +82,7 @@ fn clauses(policy: &Compiled, family: Family, gate: Gate, passers: &[Name]) -> V
 }
 
 /// `parts` has the clauses of each policy.
-fn chain(tier: Tier, Gate { path, mode }: Gate, parts: Vec<Vec<Clause>>) -> Option<Arc<Chain>> {
+fn chain(tier: Tier, Gate { path, mode }: Gate, parts: Vec<Vec<Clause>>) -> Option<Arc<PolicyChain>> {
     let direction = path.direction();
     let length = parts.iter().map(Vec::len).sum::<usize>();
     let of_policy = (length > SHORT).then_some(Memo { tier, mode, is_entry: false, has_passes: false });
@@ -91,12 +91,12 @@ fn chain(tier: Tier, Gate { path, mode }: Gate, parts: Vec<Vec<Clause>>) -> Opti
     let entry = of_policy.map(|memo| Memo { is_entry: true, has_passes, ..memo });
     let place = |clauses: Vec<Clause>| {
         if has_own_chain(&clauses) {
-            vec![Clause::always(Verdict::Jump(Chain::with_memo(direction, of_policy, clauses)))]
+            vec![Clause::always(PolicyVerdict::Jump(PolicyChain::with_memo(direction, of_policy, clauses)))]
         } else {
             clauses
         }
     };
-    (length > 0).then(|| Chain::with_memo(direction, entry, parts.into_iter().flat_map(place).collect()))
+    (length > 0).then(|| PolicyChain::with_memo(direction, entry, parts.into_iter().flat_map(place).collect()))
 }
 
 /// Whether a policy gets a chain that all the tiers with that policy share. A `Pass` must return from the tier itself.
@@ -105,7 +105,7 @@ pub(super) fn has_own_chain(clauses: &[Clause]) -> bool {
 }
 
 fn passes(clause: &Clause) -> bool {
-    matches!(clause.verdict, Verdict::Return)
+    matches!(clause.verdict, PolicyVerdict::Return)
 }
 
 fn has_names(clause: &Clause) -> bool {
@@ -113,19 +113,19 @@ fn has_names(clause: &Clause) -> bool {
 }
 
 fn denies(clause: &Clause) -> bool {
-    matches!(clause.verdict, Verdict::Deny | Verdict::Report(_))
+    matches!(clause.verdict, PolicyVerdict::Deny | PolicyVerdict::Report(_))
 }
 
 /// A new pod on another node sends before we know its labels, so any selector might match it. These clauses deny it
 /// what a `Deny` might deny, and what a `Pass` might keep from a later `Accept`.
 fn for_unknown_pods(clauses: &[Clause], pod_ranges: &Arc<Set>, mode: Mode) -> Vec<Clause> {
     let peers = Peers::UnknownPod { known: Set::known_pods(), ranges: pod_ranges.clone() };
-    let last_accept = clauses.iter().rposition(|it| matches!(it.verdict, Verdict::Allow)).unwrap_or(0);
+    let last_accept = clauses.iter().rposition(|it| matches!(it.verdict, PolicyVerdict::Allow)).unwrap_or(0);
     let mut denials = Vec::new();
     let mut denied = HashSet::new();
     for (position, clause) in clauses.iter().enumerate().filter(|(_, it)| it.sets().any(|set| set.follows_pods())) {
         let verdict = match clause.verdict {
-            Verdict::Return if mode == Mode::Enforce && position < last_accept => Verdict::Deny,
+            PolicyVerdict::Return if mode == Mode::Enforce && position < last_accept => PolicyVerdict::Deny,
             _ if denies(clause) => clause.verdict.clone(),
             _ => continue,
         };

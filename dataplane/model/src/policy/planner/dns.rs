@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::Planner;
 use crate::policy::directory::Touched;
 use crate::policy::{
-    Clause, Connection, DomainName, Gate, Mode, Path, Peers, Record, Resolution, RuleRef, Set, Verdict,
+    Clause, Connection, DomainName, Gate, Mode, Path, Peers, PolicyVerdict, Record, Resolution, RuleRef, Set,
 };
 use crate::services::Name;
 use crate::{Family, Protocol};
@@ -94,7 +94,7 @@ impl Planner {
         let connection = Connection { client: family.unspecified(), server: server.unwrap_or(anywhere), protocol };
         move |clause| match (&clause.peers, &clause.verdict) {
             (Peers::Itself | Peers::Learnt { .. }, _) => false,
-            (_, Verdict::Allow) if server.is_none() => true,
+            (_, PolicyVerdict::Allow) if server.is_none() => true,
             _ => clause.matches(Path::Egress.direction(), connection, &self.directory),
         }
     }

@@ -6,7 +6,7 @@ use super::{Gated, Planner};
 use crate::policy::cluster::GateTiers;
 use crate::policy::directory::Owner;
 use crate::policy::tenant::Isolation;
-use crate::policy::{Chain, Clause, Direction, Gate, Mode, Path, Reason, Verdict};
+use crate::policy::{Clause, Direction, Gate, Mode, Path, PolicyChain, PolicyVerdict, Reason};
 use crate::services::Name;
 
 impl Planner {
@@ -50,7 +50,7 @@ impl Planner {
 
     fn closed(&self, Gate { path, mode }: Gate) -> Option<Gated> {
         (mode == Mode::Enforce && (path != Path::ToNode || self.cluster.may_judge_egress()))
-            .then(|| Gated { chain: Chain::isolating(path.direction(), Vec::new()), has_effect: true })
+            .then(|| Gated { chain: PolicyChain::isolating(path.direction(), Vec::new()), has_effect: true })
     }
 
     /// The pod's NetworkPolicy tier, as a gate sees it.
@@ -77,8 +77,8 @@ impl Planner {
         if tiers.admin.is_none() && baseline.is_none() {
             return middle.map(|chain| Gated { chain, has_effect });
         }
-        let jumps = tiers.admin.iter().chain(&middle).chain(baseline).cloned().map(Verdict::Jump);
-        let clauses = jumps.chain(middle.is_none().then_some(Verdict::Allow)).map(Clause::always);
-        Some(Gated { chain: Chain::new(path.direction(), clauses.collect()), has_effect })
+        let jumps = tiers.admin.iter().chain(&middle).chain(baseline).cloned().map(PolicyVerdict::Jump);
+        let clauses = jumps.chain(middle.is_none().then_some(PolicyVerdict::Allow)).map(Clause::always);
+        Some(Gated { chain: PolicyChain::new(path.direction(), clauses.collect()), has_effect })
     }
 }

@@ -18,8 +18,8 @@ use super::limits::TENANT_LIMITS;
 use super::set_tracker::{Findings, SetTracker};
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
-    Chain, ClusterDns, ClusterPolicy, Direction, Gate, Identity, Learnt, LeaseHolder, Mode, Namespace, Node,
-    NodeAliases, Pod, Policy, PolicyChanges, Reason, Set,
+    ClusterDns, ClusterPolicy, Direction, Gate, Identity, Learnt, LeaseHolder, Mode, Namespace, Node, NodeAliases, Pod,
+    Policy, PolicyChain, PolicyChanges, Reason, Set,
 };
 use crate::Protocol;
 use crate::services::Name;
@@ -35,7 +35,7 @@ struct Held {
 
 #[derive(Debug)]
 struct Gated {
-    chain: Arc<Chain>,
+    chain: Arc<PolicyChain>,
     /// False if the chain allows everything. It then serves only to name the rule that does.
     has_effect: bool,
 }

@@ -8,8 +8,8 @@ use std::time::Instant;
 use super::Planner;
 use crate::policy::member_index::MemberIndex;
 use crate::policy::{
-    Chain, Clause, Connection, Decision, Direction, Gate, Identity, LeaseHolder, Member, Mode, Path, Peers, Ports,
-    Reason, Set, Tier, Verdict,
+    Clause, Connection, Decision, Direction, Gate, Identity, LeaseHolder, Member, Mode, Path, Peers, PolicyChain,
+    PolicyVerdict, Ports, Reason, Set, Tier,
 };
 use crate::services::Name;
 use crate::{Family, Protocol, Refusal};
@@ -26,7 +26,7 @@ pub struct PolicySummary {
 
 impl Planner {
     /// The chain of each pod at each gate where it has one.
-    pub(in crate::policy) fn chains(&self) -> impl Iterator<Item = ((Gate, IpAddr), &Arc<Chain>)> {
+    pub(in crate::policy) fn chains(&self) -> impl Iterator<Item = ((Gate, IpAddr), &Arc<PolicyChain>)> {
         self.gates.iter().filter(|(_, it)| it.has_effect).map(|(&subject, it)| (subject, &it.chain))
     }
 
@@ -161,7 +161,7 @@ impl Planner {
             (Some(rule), Peers::UnknownPod { .. }, _) => Reason::UnknownPeer(rule),
             (Some(rule), ..) => Reason::Rule(rule),
             (None, Peers::Itself, _) => Reason::Itself,
-            (None, ..) if matches!(clause.verdict, Verdict::Allow) => Reason::NoDenial,
+            (None, ..) if matches!(clause.verdict, PolicyVerdict::Allow) => Reason::NoDenial,
             (None, ..) if self.is_disputed(direction, subject) => Reason::Disputed,
             (None, ..) => self
                 .isolation(gate, subject)

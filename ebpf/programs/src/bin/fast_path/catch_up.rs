@@ -6,7 +6,7 @@ use nodeweir_ebpf::forwarding::{Frame, LAST_TAG, arrive_on, cpu, now};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{DROP, Edit, IPV4, NEXT, Packet as _};
 use nodeweir_ebpf_common::fast_path::Tuple;
-use nodeweir_ebpf_common::fast_path::connection::{Connection, Handle, Order};
+use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, Handle, Order};
 use nodeweir_ebpf_common::fast_path::stream::Sender;
 
 use crate::connections::{self, CONNECTIONS};
@@ -100,7 +100,7 @@ fn find_unreadable<H: Ip>(frame: Frame, found: &mut Option<Unreadable>) -> Optio
 }
 
 #[inline(always)]
-fn wait_if_needed<H: Ip>(frame: Frame, connection: &mut Connection, sender: Sender, options: u16) -> Outcome {
+fn wait_if_needed<H: Ip>(frame: Frame, connection: &mut ConnectionRecord, sender: Sender, options: u16) -> Outcome {
     let queue = &mut connection.inlets[sender as usize].queue;
     // Before Linux 5.12, a packet that exceeds its own link's MTU never comes back, and nor would its retransmissions.
     if queue.newest != 0 && (now() as u32).wrapping_sub(queue.since) > LONGEST_WAIT {
@@ -137,7 +137,7 @@ fn wait_if_needed<H: Ip>(frame: Frame, connection: &mut Connection, sender: Send
 
 /// The packet is back, so conntrack has had all that was before it in the backlog.
 #[inline(always)]
-fn resume(frame: Frame, connection: &mut Connection, sender: Sender) -> Outcome {
+fn resume(frame: Frame, connection: &mut ConnectionRecord, sender: Sender) -> Outcome {
     let queue = &mut connection.inlets[sender as usize].queue;
     if frame.tag() == queue.newest.into() {
         connection.stream.end_catch_up(&queue.snapshot);

@@ -6,8 +6,8 @@ use aya_ebpf::maps::{Array, HashMap};
 use nodeweir_ebpf::Edit;
 use nodeweir_ebpf::forwarding::Frame;
 use nodeweir_ebpf::offset::NETWORK_HEADER;
-use nodeweir_ebpf_common::fast_path::connection::{Connection, FilterBit, Handle, Inlet, MAX_CONNECTIONS};
-use nodeweir_ebpf_common::fast_path::stream::{Kind, Segment, Sender, Stream};
+use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, FilterBit, Handle, Inlet, MAX_CONNECTIONS};
+use nodeweir_ebpf_common::fast_path::stream::{Segment, SegmentKind, Sender, Stream};
 use nodeweir_ebpf_common::fast_path::{Flow, Tuple};
 
 use crate::cache::PODS;
@@ -16,7 +16,7 @@ use crate::packet::{Packet, reversed, same_flow};
 use crate::tcp;
 
 #[map(name = "connections_v1")]
-pub static CONNECTIONS: Array<Connection> = Array::with_max_entries(MAX_CONNECTIONS, 0);
+pub static CONNECTIONS: Array<ConnectionRecord> = Array::with_max_entries(MAX_CONNECTIONS, 0);
 /// By the tuple with which each end's packets arrive.
 #[map(name = "handles_v1")]
 static HANDLES: HashMap<Tuple, Handle> = HashMap::with_max_entries(2 * MAX_CONNECTIONS, BPF_F_NO_PREALLOC);
@@ -32,7 +32,7 @@ pub fn may_be_admitted(tuple: &Tuple) -> bool {
 }
 
 #[inline(always)]
-pub fn open(handle: Handle) -> Option<&'static mut Connection> {
+pub fn open(handle: Handle) -> Option<&'static mut ConnectionRecord> {
     CONNECTIONS.value(&handle.slot.into()).filter(|connection| connection.serial == handle.serial)
 }
 
@@ -82,7 +82,9 @@ pub fn note_accepted<H: Ip>(frame: Frame, packet: &Packet, handle: Handle) -> Op
     // Otherwise conntrack has lost the entry, and has made another with a new translation.
     let is_same_connection = same_flow(&reversed(&packet.tuple), &connection.inlets[sender.other() as usize].tuple);
     match tcp::segment::<H>(frame, NETWORK_HEADER) {
-        Some(segment) if is_same_connection && segment.kind != Kind::Last && !connection.stream.is_given_up() => {
+        Some(segment)
+            if is_same_connection && segment.kind != SegmentKind::Last && !connection.stream.is_given_up() =>
+        {
             connection.stream.note_accepted(sender, &segment);
             Some(&mut connection.inlets[sender as usize])
         }

@@ -9,7 +9,7 @@ use aya_ebpf::maps::PerCpuArray;
 use nodeweir_ebpf::Edit;
 use nodeweir_ebpf::forwarding::{Frame, Part};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
-use nodeweir_ebpf_common::fast_path::connection::{Connection, Inlet};
+use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, Inlet};
 use nodeweir_ebpf_common::fast_path::stream::{Position, Snapshot, StandIn};
 
 use crate::ip::{Ip, Ipv6};
@@ -41,13 +41,13 @@ struct Original {
 /// Each has `padding` bytes of the packet as its data. The kernel drops a copy that ends before the place of a checksum
 /// which it has left for a device to finish.
 #[inline(always)]
-pub fn send_all<H: Ip>(frame: Frame, connection: &Connection, snapshot: &Snapshot, padding: u16) -> bool {
+pub fn send_all<H: Ip>(frame: Frame, connection: &ConnectionRecord, snapshot: &Snapshot, padding: u16) -> bool {
     send_by::<H>(frame, connection, snapshot, padding, Way::Loopback)
         | send_by::<H>(frame, connection, snapshot, padding, Way::OwnLink)
 }
 
 #[inline(never)]
-fn send_by<H: Ip>(frame: Frame, connection: &Connection, snapshot: &Snapshot, padding: u16, way: Way) -> bool {
+fn send_by<H: Ip>(frame: Frame, connection: &ConnectionRecord, snapshot: &Snapshot, padding: u16, way: Way) -> bool {
     let Some(Original { ethernet, rest, tag }) = ORIGINAL.value(&0) else { return false };
     let rest = &mut rest[..size_of::<H>() + size_of::<Tcp>()];
     if frame.read_into(0, ethernet).is_none() || frame.read_into(NETWORK_HEADER, rest).is_none() {

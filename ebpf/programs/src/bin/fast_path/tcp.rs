@@ -4,7 +4,7 @@ use nodeweir_ebpf::Plain;
 use nodeweir_ebpf::forwarding::Frame;
 use nodeweir_ebpf_common::fast_path::Tuple;
 use nodeweir_ebpf_common::fast_path::connection::STAND_IN_POINTER;
-use nodeweir_ebpf_common::fast_path::stream::{Kind, Position, Segment};
+use nodeweir_ebpf_common::fast_path::stream::{Position, Segment, SegmentKind};
 
 use crate::checksum::Sum;
 use crate::ip::{Ip, TCP, word};
@@ -76,11 +76,11 @@ pub fn segment<H: Ip>(frame: Frame, network: usize) -> Option<Segment> {
     let tcp: Tcp = frame.header(transport)?;
     let payload = frame.header::<H>(network)?.length().checked_sub(size_of::<H>() as u32 + tcp.length());
     let kind = match (tcp.flags & (FIN | SYN | RST | ACK | URG), tcp.length()) {
-        _ if payload.is_none() => Kind::Last,
-        (ACK, BARE) => Kind::Plain,
-        (ACK, WITH_TIMESTAMPS) if frame.header(options) == Some(TIMESTAMPS) => Kind::Plain,
-        (flags, _) if flags & !URG == ACK => Kind::Unusual,
-        _ => Kind::Last,
+        _ if payload.is_none() => SegmentKind::Last,
+        (ACK, BARE) => SegmentKind::Plain,
+        (ACK, WITH_TIMESTAMPS) if frame.header(options) == Some(TIMESTAMPS) => SegmentKind::Plain,
+        (flags, _) if flags & !URG == ACK => SegmentKind::Unusual,
+        _ => SegmentKind::Last,
     };
     let start = u32::from_be(tcp.sequence);
     let position = Position {
