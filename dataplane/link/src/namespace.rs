@@ -52,8 +52,8 @@ impl Namespace {
         home.enter().and(outcome)
     }
 
-    /// Keeps the namespace alive, by a mount at `path`, until [`let_go`](Self::let_go).
-    pub fn hold_at(&self, path: &Path) -> Result<(), Error> {
+    /// Keeps the namespace alive, by a mount at `path`, until [`unpin`](Self::unpin).
+    pub fn pin_at(&self, path: &Path) -> Result<(), Error> {
         let hold = || {
             if let Some(parent) = path.parent() {
                 fs::create_dir_all(parent)?;
@@ -64,7 +64,7 @@ impl Namespace {
         hold().map_err(Error::during(format_args!("hold a network namespace at {}", path.display())))
     }
 
-    pub fn let_go(path: &Path) -> Result<(), Error> {
+    pub fn unpin(path: &Path) -> Result<(), Error> {
         while umount2(path, MntFlags::MNT_DETACH).is_ok() {}
         optional(fs::remove_file(path).map_err(Error::during(format_args!("remove {}", path.display())))).map(drop)
     }

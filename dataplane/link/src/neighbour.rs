@@ -62,10 +62,9 @@ impl Netlink {
                 if let NewNeighbour(entry) = answer
                     && entry.header.ifindex == link
                     && entry.header.state == NeighbourState::Permanent
+                    && let Some(neighbour) = read(&entry)
                 {
-                    if let Some(neighbour) = read(&entry) {
-                        found.push(neighbour);
-                    }
+                    found.push(neighbour);
                 }
             }
         }

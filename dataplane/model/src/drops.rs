@@ -75,7 +75,7 @@ impl Cause {
 
 /// A stopped packet, or a new connection. A port is 0 if the packet shows none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sighting {
+pub struct FlowEvent {
     /// `None` for a connection that has passed.
     pub cause: Option<Cause>,
     /// IP's number for it.
@@ -90,7 +90,7 @@ pub struct Sighting {
     pub is_to_node: bool,
 }
 
-impl Sighting {
+impl FlowEvent {
     pub fn is_translated(&self) -> bool {
         self.server != self.addressed_to
     }

@@ -30,11 +30,12 @@ fn packet(link: &str, port: u16) -> Packet {
 fn rules(next: Option<&'static str>) -> impl Strategy<Value = Vec<FirewallRule>> {
     let actions =
         [Action::Accept, Action::Refuse, Action::Continue, next.map_or(Action::Return, |it| Action::Jump(it.into()))];
-    let rule = (prop::option::weighted(0.8, 1..4_u16), select(actions.to_vec())).prop_map(|(port, action)| FirewallRule {
-        id: 0,
-        conditions: port.map_or(Vec::new(), |it| Opening::Port(Protocol::Tcp, it).conditions()),
-        action,
-    });
+    let rule =
+        (prop::option::weighted(0.8, 1..4_u16), select(actions.to_vec())).prop_map(|(port, action)| FirewallRule {
+            id: 0,
+            conditions: port.map_or(Vec::new(), |it| Opening::Port(Protocol::Tcp, it).conditions()),
+            action,
+        });
     vec(rule, 0..5)
 }
 
@@ -42,8 +43,11 @@ fn firewall() -> impl Strategy<Value = Ruleset> {
     (any::<bool>(), rules(Some("theirs")), rules(None)).prop_map(|(drops_by_policy, forward, theirs)| {
         let forward = FirewallChain { hook: Some(Hook::Forward), drops_by_policy, rules: forward };
         Ruleset {
-            chains: [("FORWARD".into(), forward), ("theirs".into(), FirewallChain { rules: theirs, ..FirewallChain::default() })]
-                .into(),
+            chains: [
+                ("FORWARD".into(), forward),
+                ("theirs".into(), FirewallChain { rules: theirs, ..FirewallChain::default() }),
+            ]
+            .into(),
         }
     })
 }
@@ -55,7 +59,8 @@ fn open(firewall: &Ruleset, chain: OpeningChain, openings: &[Opening]) -> Rulese
     if let Edit::Write { jump_at } = edit {
         let jump = FirewallRule { id: 0, conditions: Vec::new(), action: Action::Jump(OURS.into()) };
         opened.chains.get_mut("FORWARD").unwrap().rules.insert(jump_at, jump);
-        let rules = openings.iter().map(|it| FirewallRule { id: 0, conditions: it.conditions(), action: Action::Accept });
+        let rules =
+            openings.iter().map(|it| FirewallRule { id: 0, conditions: it.conditions(), action: Action::Accept });
         opened.chains.insert(OURS.into(), FirewallChain { rules: rules.collect(), ..FirewallChain::default() });
     }
     opened
@@ -89,7 +94,8 @@ proptest! {
 fn a_rule_that_cannot_be_read_makes_a_block_uncertain_only_if_it_could_pass_the_packet() {
     for (action, is_certain) in [(Action::Accept, false), (Action::Return, false), (Action::Refuse, true)] {
         let rules = vec![FirewallRule { id: 1, conditions: vec![Condition::Unknown], action }];
-        let chains = [("FORWARD".into(), FirewallChain { hook: Some(Hook::Forward), drops_by_policy: true, rules })].into();
+        let chains =
+            [("FORWARD".into(), FirewallChain { hook: Some(Hook::Forward), drops_by_policy: true, rules })].into();
         let expected = Block { base_chain: "FORWARD", chain: "FORWARD", rule: None, is_certain };
         assert_eq!(Ruleset { chains }.blocks(&packet("eth0", 1)), Some(expected));
     }
@@ -101,7 +107,8 @@ fn the_first_place_is_kube_proxys_and_never_above_another_plugins_policy() {
     for (jumps, jump_at) in
         [(&["DOCKER", "cali-FORWARD"][..], 0), (&["cali-FORWARD", "DOCKER"], 1), (&["A", "B", "KUBE-FORWARD"], 2)]
     {
-        let rules = jumps.iter().map(|&to| FirewallRule { id: 0, conditions: Vec::new(), action: Action::Jump(to.into()) });
+        let rules =
+            jumps.iter().map(|&to| FirewallRule { id: 0, conditions: Vec::new(), action: Action::Jump(to.into()) });
         let forward = FirewallChain { hook: Some(Hook::Forward), drops_by_policy: true, rules: rules.collect() };
         let firewall = Ruleset { chains: [("FORWARD".into(), forward)].into() };
         assert_eq!(chain.plan(&firewall, &OPENINGS), Some(Edit::Write { jump_at }));

@@ -176,7 +176,8 @@ fn a_rule_is_a_few_clauses_and_a_change_costs_what_it_changes() {
     let blocks =
         (0..5000).map(|number| Peer::Block { range: remote(1 << 20 | (2 * number)).into(), except: Vec::new() });
     let ports = (0..1000).map(|number| Port::Range { protocol: Protocol::Tcp, first: 2 * number, last: 2 * number });
-    let rule = NetworkPolicyRule { peers: Some((0..100).map(everyone).chain(blocks).collect()), ports: Some(ports.collect()) };
+    let rule =
+        NetworkPolicyRule { peers: Some((0..100).map(everyone).chain(blocks).collect()), ports: Some(ports.collect()) };
     cluster.allow(1, 0, vec![rule.clone()]);
     let (diff, _) = cluster.commit();
     let clauses: usize = diff.chains.iter().map(|chain| chain.clauses(Family::V4).count()).sum();
@@ -226,7 +227,10 @@ fn a_rules_id_outlasts_edits_of_the_others() {
         };
         (rule.id.to_string(), rule.number)
     };
-    let other = NetworkPolicyRule { peers: None, ports: Some(vec![Port::Range { protocol: Protocol::Udp, first: 1, last: 1 }]) };
+    let other = NetworkPolicyRule {
+        peers: None,
+        ports: Some(vec![Port::Range { protocol: Protocol::Udp, first: 1, last: 1 }]),
+    };
     let first = reason(vec![NetworkPolicyRule::default()]);
     let moved = reason(vec![other, NetworkPolicyRule::default()]);
     assert_eq!([first, moved], [("87e8b82b3c4a2b2d81b088fa".into(), 1), ("87e8b82b3c4a2b2d81b088fa".into(), 2)]);
@@ -239,7 +243,11 @@ fn a_policy_past_a_limit_is_never_built_and_isolates_until_it_fits() {
     cluster.allow(2, 0, a_rule_each((0..1).map(everyone)));
     cluster.allow(3, 0, vec![NetworkPolicyRule::default(); POLICY_LIMIT.rules]);
     cluster.allow(4, 0, a_rule_each((0..=POLICY_LIMIT.sets).map(everyone)));
-    cluster.allow(5, 0, vec![NetworkPolicyRule { peers: Some((0..=POLICY_LIMIT.terms).map(everyone).collect()), ports: None }]);
+    cluster.allow(
+        5,
+        0,
+        vec![NetworkPolicyRule { peers: Some((0..=POLICY_LIMIT.terms).map(everyone).collect()), ports: None }],
+    );
     cluster.set_remote("crowd", 1000, true);
     let (diff, refused) = cluster.commit();
     assert_eq!((refused, diff.sets.len()), (["1/0", "3/0", "4/0", "5/0"].map(String::from).into(), 1));

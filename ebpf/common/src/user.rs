@@ -1,7 +1,7 @@
 //! Lets the agent copy the maps' types as bytes.
 #![allow(unsafe_code)]
 
-use super::fast_path::connection::{Candidate, ConnectionRecord, Handle, Order};
+use super::fast_path::connection::{Candidate, CatchUpRequest, ConnectionRecord, Handle};
 use super::{Grant, Queries, Steering, Traffic, backstop, fast_path};
 
 macro_rules! plain {
@@ -17,4 +17,4 @@ macro_rules! plain {
 
 plain!(Steering, Queries, Grant, Traffic, backstop::PodAddresses);
 plain!(fast_path::Settings, fast_path::Tuple, fast_path::Flow, fast_path::Pod, fast_path::Counts);
-plain!(Candidate, ConnectionRecord, Handle, Order);
+plain!(Candidate, ConnectionRecord, Handle, CatchUpRequest);

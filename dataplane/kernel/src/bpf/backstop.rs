@@ -26,7 +26,7 @@ const CLOSED: u8 = 0;
 
 /// One of the backstops' programs, named after where it is attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Post {
+pub enum BackstopProgram {
     /// These three check sources. A link has at most one of them.
     FromPod,
     FromUplink,
@@ -36,11 +36,11 @@ pub enum Post {
     Leaving,
 }
 
-impl Post {
+impl BackstopProgram {
     pub const OF_SOURCES: &[Self] = &[Self::FromPod, Self::FromUplink, Self::FromTunnel];
     pub const OF_POLICY: &[Self] = &[Self::ToNode, Self::Leaving];
 
-    fn program(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
             Self::FromPod => "nodeweir_pod",
             Self::FromUplink => "nodeweir_uplink",
@@ -68,34 +68,34 @@ impl Post {
 /// One feature's programs, and their attachments.
 pub struct Backstop {
     object: Ebpf,
-    pins: BTreeMap<Post, LinkPins>,
+    pins: BTreeMap<BackstopProgram, LinkPins>,
 }
 
 impl Backstop {
-    fn load(object: &[u8], directory: &Path, posts: &[Post]) -> Result<Self, Error> {
+    fn load(object: &[u8], directory: &Path, programs: &[BackstopProgram]) -> Result<Self, Error> {
         let mut object = super::load(object, directory, Logging::Off)?;
         let mut pins = BTreeMap::new();
-        for &post in posts {
-            loaded(&mut object, post.program())?;
-            pins.insert(post, LinkPins::open(directory.join(post.program()))?);
+        for &program in programs {
+            loaded(&mut object, program.name())?;
+            pins.insert(program, LinkPins::open(directory.join(program.name()))?);
         }
         Ok(Self { object, pins })
     }
 
-    /// `post` must be one of this feature's.
-    pub fn attach(&mut self, hook: Hook, post: Post, index: u32, name: &str) -> Result<(), Error> {
-        let pin = self.pins[&post].of(index);
+    /// `program` must be one of this feature's.
+    pub fn attach(&mut self, hook: Hook, program: BackstopProgram, index: u32, name: &str) -> Result<(), Error> {
+        let pin = self.pins[&program].of(index);
         // An earlier agent may have used the other hook, and a tunnel's program must not run twice.
         match hook {
-            Hook::Tcx => post.detach(name),
+            Hook::Tcx => program.detach(name),
             Hook::Clsact => drop(std::fs::remove_file(&pin)),
         }
-        hook.attach(loaded(&mut self.object, post.program())?, name, post.point(), &pin)
+        hook.attach(loaded(&mut self.object, program.name())?, name, program.point(), &pin)
     }
 
     /// Removes the pins that are not `wanted`.
-    pub fn retain(&self, wanted: impl Fn(Post, u32) -> bool) -> Result<(), Error> {
-        self.pins.iter().try_for_each(|(&post, pins)| pins.retain(|index| wanted(post, index)))
+    pub fn retain(&self, wanted: impl Fn(BackstopProgram, u32) -> bool) -> Result<(), Error> {
+        self.pins.iter().try_for_each(|(&program, pins)| pins.retain(|index| wanted(program, index)))
     }
 }
 
@@ -104,7 +104,7 @@ pub struct SourceMaps {
     pods: HashMap<MapData, u32, PodAddresses>,
     inner_ranges: LpmTrie<MapData, Words, u8>,
     tunnel_sources: LpmTrie<MapData, Words, u8>,
-    sealed_nodes: LpmTrie<MapData, Words, u8>,
+    encrypted_nodes: LpmTrie<MapData, Words, u8>,
 }
 
 impl SourceMaps {
@@ -113,12 +113,12 @@ impl SourceMaps {
 
     pub fn load(pins: &Path) -> Result<(Backstop, Self), Error> {
         let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sources"));
-        let mut backstop = Backstop::load(object, &pins.join(Self::PINS), Post::OF_SOURCES)?;
+        let mut backstop = Backstop::load(object, &pins.join(Self::PINS), BackstopProgram::OF_SOURCES)?;
         let maps = Self {
             pods: take_map(&mut backstop.object, "pods_v1")?,
             inner_ranges: take_map(&mut backstop.object, "inner_ranges_v1")?,
             tunnel_sources: take_map(&mut backstop.object, "tunnel_sources_v1")?,
-            sealed_nodes: take_map(&mut backstop.object, "sealed_nodes_v1")?,
+            encrypted_nodes: take_map(&mut backstop.object, "sealed_nodes_v1")?,
         };
         Ok((backstop, maps))
     }
@@ -134,13 +134,13 @@ impl SourceMaps {
     }
 
     pub fn set_ranges(&mut self, ranges: &SourceRanges) -> Result<(), Error> {
-        let SourceRanges { own, inner, through_tunnel, sealed_nodes } = ranges;
+        let SourceRanges { own, inner, through_tunnel, encrypted_nodes } = ranges;
         let mut tunnel_sources = prefixes(through_tunnel, OPEN);
         tunnel_sources.extend(prefixes(own, CLOSED));
         let failed = || Error::bpf("tell the backstop of the pod ranges");
         fill(&mut self.inner_ranges, &prefixes(inner, CLOSED)).map_err(failed())?;
         fill(&mut self.tunnel_sources, &tunnel_sources).map_err(failed())?;
-        fill(&mut self.sealed_nodes, &prefixes(sealed_nodes, CLOSED)).map_err(failed())
+        fill(&mut self.encrypted_nodes, &prefixes(encrypted_nodes, CLOSED)).map_err(failed())
     }
 }
 
@@ -153,7 +153,7 @@ pub struct SourceRanges {
     /// These may arrive through a tunnel, except for their part in `own`.
     pub through_tunnel: Vec<IpNet>,
     /// Pods reach these only through WireGuard.
-    pub sealed_nodes: Vec<IpNet>,
+    pub encrypted_nodes: Vec<IpNet>,
 }
 
 /// The packets of one family that need the policy table on their way to or from the link with this index.
@@ -199,7 +199,7 @@ impl PolicyNeeds {
 
     pub fn load(pins: &Path) -> Result<(Backstop, Self), Error> {
         let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/isolation"));
-        let mut backstop = Backstop::load(object, &pins.join(Self::PINS), Post::OF_POLICY)?;
+        let mut backstop = Backstop::load(object, &pins.join(Self::PINS), BackstopProgram::OF_POLICY)?;
         let map: HashMap<_, u32, u32> = take_map(&mut backstop.object, "needs_v1")?;
         let bits = map.iter().collect::<Result<_, _>>().map_err(Error::bpf("read the backstop's links"))?;
         Ok((backstop, Self { map, bits }))

@@ -13,7 +13,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use aya::{Ebpf, EbpfLoader};
-pub use backstop::{Backstop, Need, Passage, PolicyNeeds, Post, SourceMaps, SourceRanges};
+pub use backstop::{Backstop, BackstopProgram, Need, Passage, PolicyNeeds, SourceMaps, SourceRanges};
 pub use dns::{DnsProgram, ProgramLog};
 pub use fast_path::{
     Admission, CachedFlow, Candidates, Counts, Delivery, FlowCache, Hooks, MAX_FLOWS, Pause, Programs,

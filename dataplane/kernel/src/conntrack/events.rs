@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nodeweir_link::netlink::{Attributes, Socket};
-use nodeweir_model::drops::Sighting;
+use nodeweir_model::drops::FlowEvent;
 
 use super::attributes::{DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, end};
 use crate::{Error, netfilter};
@@ -36,9 +36,9 @@ impl NewConnections {
     }
 
     /// Takes at most `limit` of those that wait, and does not wait for more. `is_own` knows the node's addresses.
-    pub fn read(&mut self, limit: usize, is_own: impl Fn(IpAddr) -> bool) -> Result<Vec<Sighting>, Error> {
+    pub fn read(&mut self, limit: usize, is_own: impl Fn(IpAddr) -> bool) -> Result<Vec<FlowEvent>, Error> {
         let mut found = Vec::new();
-        let read = self.0.receive(limit, |event| found.extend(sighting(event.attributes(), &is_own)));
+        let read = self.0.receive(limit, |event| found.extend(flow_event(event.attributes(), &is_own)));
         read.map(|()| found).map_err(Error::during("read conntrack events"))
     }
 
@@ -48,10 +48,10 @@ impl NewConnections {
     }
 }
 
-fn sighting(entry: Attributes, is_own: impl Fn(IpAddr) -> bool) -> Option<Sighting> {
+fn flow_event(entry: Attributes, is_own: impl Fn(IpAddr) -> bool) -> Option<FlowEvent> {
     let original = entry.get(ORIGINAL)?;
     let server = end(entry.get(REPLY)?, SOURCE, SOURCE_PORT)?;
-    Some(Sighting {
+    Some(FlowEvent {
         cause: None,
         protocol: u8::from_be_bytes(original.get(PORTS)?.array(PROTOCOL)?),
         client: end(original, SOURCE, SOURCE_PORT)?,

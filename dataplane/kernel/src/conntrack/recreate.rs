@@ -33,7 +33,7 @@ impl Conntrack {
     /// Recreates the entries of the masqueraded connections whose server `moves`, and counts them.
     ///
     /// Each has no entry for some microseconds, and a packet that comes just then can reset it.
-    pub fn untie(&mut self, family: Family, moves: impl Fn(IpAddr) -> bool) -> Result<u64, Error> {
+    pub fn recreate_masqueraded(&mut self, family: Family, moves: impl Fn(IpAddr) -> bool) -> Result<u64, Error> {
         let family = family_number(family);
         // One datagram for both, which keeps the gap short.
         let remake = |entry: Attributes| {
@@ -46,17 +46,17 @@ impl Conntrack {
         let dump = netfilter::request(GET, family, libc::NLM_F_DUMP, &[]);
         let listed = self.reader.ask(&dump, |entry| requests.extend(remake(entry.attributes())));
         listed.map_err(Error::during("list conntrack entries"))?;
-        let mut untied = 0;
+        let mut recreated = 0;
         let mut failure = Ok(());
         for request in requests {
             match self.writer.send_unacknowledged(&request) {
-                Ok(()) => untied += 1,
+                Ok(()) => recreated += 1,
                 // It has ended meanwhile, or a packet has made it anew.
                 Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::AlreadyExists) => {}
                 Err(error) => failure = Err(error),
             }
         }
-        failure.map(|()| untied).map_err(Error::during("copy a conntrack entry"))
+        failure.map(|()| recreated).map_err(Error::during("copy a conntrack entry"))
     }
 }
 

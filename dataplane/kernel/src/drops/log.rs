@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use etherparse::LaxIpSlice;
 use nodeweir_link::netlink::{Attributes, Socket, attribute};
-use nodeweir_model::drops::Sighting;
+use nodeweir_model::drops::FlowEvent;
 use nodeweir_model::{Family, Protocol};
 
 use super::rules::{self, ADDRESSED, Drops, REPLY};
@@ -50,9 +50,9 @@ impl DropLog {
     }
 
     /// Takes at most `limit` of the packets that wait, and does not wait for more.
-    pub fn read(&mut self, limit: usize) -> Result<Vec<Sighting>, Error> {
+    pub fn read(&mut self, limit: usize) -> Result<Vec<FlowEvent>, Error> {
         let mut found = Vec::new();
-        let read = self.socket.receive(limit, |message| found.extend(sighting(self.drops, message.attributes())));
+        let read = self.socket.receive(limit, |message| found.extend(flow_event(self.drops, message.attributes())));
         read.map_err(Error::during("read the logged packets"))?;
         for it in found.iter_mut().filter(|it| it.cause.is_some_and(|cause| cause.direction().is_some())) {
             let table = TableId { family: Family::of(it.client.ip()), name: self.drops.table };
@@ -68,14 +68,14 @@ impl DropLog {
     }
 }
 
-fn sighting(drops: Drops, packet: Attributes) -> Option<Sighting> {
+fn flow_event(drops: Drops, packet: Attributes) -> Option<FlowEvent> {
     let prefix = packet.text(libc::NFULA_PREFIX as u16)?;
     let label = prefix.trim_end_matches(REPLY);
     let cause = *drops.causes.iter().find(|&&cause| rules::label(cause) == label)?;
     let (protocol, source, destination) = ends(packet.get(libc::NFULA_PAYLOAD as u16)?.0)?;
     let (client, server) = if label == prefix { (source, destination) } else { (destination, source) };
     let [_, _, hook, _] = packet.array(libc::NFULA_PACKET_HDR as u16)?;
-    Some(Sighting {
+    Some(FlowEvent {
         cause: Some(cause),
         protocol,
         client,

@@ -1,9 +1,9 @@
 //! The pod network's table of one family. It drops forged sources, keeps the tunnel to Nodes, and masquerades.
 //! On a node that encrypts, it also keeps packets from going round WireGuard.
 
+mod encryption;
 mod other_chains;
 mod ranges;
-mod sealing;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -15,9 +15,9 @@ use nodeweir_model::drops::Cause;
 use nodeweir_model::pod_network::{MasqueradePorts, Role, TableInputs, tunnel};
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
+use self::encryption::EncryptionRules;
 pub use self::other_chains::{ChainName, chain_names};
 use self::ranges::Ranges;
-use self::sealing::Sealing;
 use crate::drops::Drops;
 use crate::nft::Field::{Destination, Port, Source};
 use crate::nft::{Batch, Chain, Data, Element, Holds, Hook, Rule, Set, TableId, Verdict};
@@ -92,7 +92,7 @@ impl PodNetworkTable {
                 Drops::chain(family, Forgery::Source.chain(), Cause::ForgedSource),
                 Drops::chain(family, Forgery::Tunnel.chain(), Cause::ForgedTunnel),
                 Drops::chain(family, UNTRANSLATABLE, Cause::InvalidPacket),
-                Drops::chain(family, sealing::UNENCRYPTED, Cause::Unencrypted),
+                Drops::chain(family, encryption::UNENCRYPTED, Cause::Unencrypted),
             ]);
         })?;
         Ok(Self { nftables, table, inputs })
@@ -168,33 +168,33 @@ struct Sets {
     nodes: Ranges,
     own_and_tunnelled: Ranges,
     exempt: Ranges,
-    sealing: Option<Sealing>,
+    encryption: Option<EncryptionRules>,
 }
 
 impl Sets {
     fn of(
         family: Family,
-        TableInputs { own_range, nodes, tunnelled, pods, excluded, sealed, .. }: &TableInputs,
+        TableInputs { own_range, nodes, tunnelled, pods, excluded, encrypted, .. }: &TableInputs,
     ) -> Self {
         Self {
             nodes: Ranges::new("nodes", nodes.clone()),
             own_and_tunnelled: Ranges::new("own-and-tunnelled", own_range.iter().chain(tunnelled).copied().collect()),
             exempt: Ranges::new("exempt", own_range.iter().chain(pods).chain(excluded).copied().collect()),
-            sealing: sealed.as_ref().map(|sealed| Sealing::new(family, sealed)),
+            encryption: encrypted.as_ref().map(|encrypted| EncryptionRules::new(family, encrypted)),
         }
     }
 
     fn all(&self) -> impl Iterator<Item = &Ranges> {
         [&self.nodes, &self.own_and_tunnelled, &self.exempt]
             .into_iter()
-            .chain(self.sealing.iter().flat_map(Sealing::sets))
+            .chain(self.encryption.iter().flat_map(EncryptionRules::sets))
     }
 }
 
 fn hooks(
     family: Family,
     inputs: &TableInputs,
-    Sets { nodes, own_and_tunnelled, exempt, sealing }: &Sets,
+    Sets { nodes, own_and_tunnelled, exempt, encryption }: &Sets,
 ) -> Vec<Chain> {
     let TableInputs { own_range, tunnel_port, masquerade_ports, .. } = inputs;
     let nodes = nodes.set();
@@ -211,8 +211,8 @@ fn hooks(
     // Exempt tunnel traffic between Nodes from DNAT, or a Service or a hostPort on that port would capture it.
     let exemption = |port| to_port(port).in_set(&nodes, &[Source]).in_set(&nodes, &[Destination]).keep_destination();
     let mut between_nodes = Vec::new();
-    if let Some(sealed) = &inputs.sealed {
-        between_nodes.push(exemption(sealed.port));
+    if let Some(encrypted) = &inputs.encrypted {
+        between_nodes.push(exemption(encrypted.port));
     }
     between_nodes.push(exemption(*tunnel_port));
     // Nearly every packet leaves the forward chain at its first rule.
@@ -220,15 +220,15 @@ fn hooks(
     let mut forward = [&[ordinary], &forged_tunnels[..]].concat();
     let mut masquerade = Vec::new();
     let mut chains = Vec::new();
-    if let Some(sealing) = sealing {
-        chains.extend(sealing.chains(Forgery::Tunnel.chain()));
+    if let Some(encryption) = encryption {
+        chains.extend(encryption.chains(Forgery::Tunnel.chain()));
     }
     if let Some(own) = *own_range {
         let leaves_cluster = |rule: Rule| rule.in_range(Source, own).not_in_set(&exempt.set(), &[Destination]);
         // Replies come back through the tunnel only if the source is in this node's pod range.
         let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).not_in_range(Source, own);
-        if let Some(sealing) = sealing {
-            chains.push(sealing.translations(leaves_cluster(rule()), inputs.own_address, own));
+        if let Some(encryption) = encryption {
+            chains.push(encryption.translations(leaves_cluster(rule()), inputs.own_address, own));
         }
         masquerade.extend(match masquerade_ports {
             MasqueradePorts::Random => vec![leaves_cluster(rule()).masquerade()],
@@ -245,8 +245,8 @@ fn hooks(
     }
     // The backstop's rules share a chain with the checks, so that no packet meets one without the other.
     let mut sources = vec![rule().release(held::FOR_SOURCE_CHECK)];
-    if let Some(sealing) = sealing {
-        sources.extend(sealing.source_checks());
+    if let Some(encryption) = encryption {
+        sources.extend(encryption.source_checks());
     }
     sources.extend(source_checks(family, inputs, own_and_tunnelled));
     let stamp = to_tunnel_port().vxlan(tunnel::NETWORK_ID).replace_priority(stamp::TUNNEL);

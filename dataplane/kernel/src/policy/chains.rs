@@ -84,7 +84,10 @@ fn match_peers(rule: Rule, direction: Direction, peers: &Peers) -> Vec<Rule> {
         Peers::In(set) => vec![in_set(rule, set, peer)],
         Peers::UnknownPod { known, ranges } => vec![in_set(not_in_set(rule, known, peer), ranges, peer)],
         Peers::Learnt { names: set } => {
-            let open = rule.clone().confirmed().in_set(&sets::outlasting(&names::outlasting(set)), &[Client, Server]);
+            let open = rule
+                .clone()
+                .confirmed()
+                .in_set(&sets::open_connections(&names::open_connections(set)), &[Client, Server]);
             let new = in_set(rule, set, &[Client, Server]);
             // Look up twice, since a lookup can miss an address whose timeout a commit is renewing.
             vec![open, new.clone(), new]

@@ -12,11 +12,11 @@ use crate::nft::{Batch, Data, Element, Holds, Set, TableId, Value, address};
 use crate::{Error, Nftables};
 
 /// No rule reads this set. Each element is a client, a server and a hash of a name, and has the name as its note. Its
-/// timeout ends [`AFTERLIFE`] after the record's expiry, since open connections still need the record.
+/// timeout ends [`RETENTION`] after the record's expiry, since open connections still need the record.
 pub const RECORDS: Set = Set::new("learnt-v2", &[Source, Destination, Field::constant(0)], Holds::Expiring);
-const AFTERLIFE: Duration = Duration::from_hours(1000 * 24);
+const RETENTION: Duration = Duration::from_hours(1000 * 24);
 /// The first release's set, whose timeouts end at the expiry. It is only read.
-pub const FIRST_RECORDS: Set = Set { name: "learnt-v1", ..RECORDS };
+pub const RECORDS_V1: Set = Set { name: "learnt-v1", ..RECORDS };
 
 pub fn write(batch: &mut Batch, expiries: &Expiries) {
     let now = Instant::now();
@@ -32,7 +32,7 @@ pub fn write(batch: &mut Batch, expiries: &Expiries) {
             }
             Expiring::Record(Record { client, server, name }) => {
                 let key = Value::from(*client).ip(*server).number(Digest::of(&name.as_str()).short());
-                let data = left.map(|left| Data::Timeout { after: left + AFTERLIFE, note: Some(name.as_str().into()) });
+                let data = left.map(|left| Data::Timeout { after: left + RETENTION, note: Some(name.as_str().into()) });
                 records.insert(key.as_bytes().to_vec(), (key, data));
             }
         }
@@ -44,11 +44,11 @@ pub fn write(batch: &mut Batch, expiries: &Expiries) {
         let unexpired = pairs.iter().map(|&(key, left)| (key, left.and_then(timeout)));
         renew(batch, &sets::of(set, &names::set(set)), unexpired.collect());
 
-        let name = names::outlasting(set);
+        let name = names::open_connections(set);
         let forgotten: Vec<Value> = pairs.iter().filter(|(_, left)| left.is_none()).map(|&(key, _)| key).collect();
         let held = pairs.iter().filter(|(_, left)| left.is_some()).map(|&(key, _)| Element::key(key));
-        batch.delete_if_present(&sets::outlasting(&name), &forgotten);
-        batch.add_elements(&sets::outlasting(&name), held);
+        batch.delete_if_present(&sets::open_connections(&name), &forgotten);
+        batch.add_elements(&sets::open_connections(&name), held);
     }
 }
 
@@ -65,9 +65,9 @@ pub fn read(nftables: &Nftables, table: TableId) -> Result<Vec<(Record, Instant)
         Some(Record { client: address(client)?, server: address(server)?, name: name.parse().ok()? })
     };
     let mut found = Vec::new();
-    for (set, afterlife) in [(FIRST_RECORDS, Duration::ZERO), (RECORDS, AFTERLIFE)] {
+    for (set, retention) in [(RECORDS_V1, Duration::ZERO), (RECORDS, RETENTION)] {
         nftables.noted_elements(table, &set, |key, left, name| {
-            let expires = Instant::now().checked_add(left.saturating_sub(afterlife));
+            let expires = Instant::now().checked_add(left.saturating_sub(retention));
             if let Some(record) = record(key, name)
                 && let Some(expires) = expires
             {

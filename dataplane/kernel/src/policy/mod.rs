@@ -44,7 +44,7 @@ const SETTLED: Duration = Duration::from_secs(1);
 
 /// What the kernel holds, perhaps since an earlier run.
 #[derive(Debug, Default)]
-pub struct Inheritance {
+pub struct InstalledPolicy {
     /// The pods that a NetworkPolicy isolates.
     pub isolated: Vec<(Direction, IpAddr)>,
     /// The pods that any policy selects.
@@ -132,8 +132,8 @@ impl PolicyTable {
         })
     }
 
-    pub fn inheritance(nftables: &Nftables, family: Family) -> Result<Inheritance, Error> {
-        let mut found = Inheritance::default();
+    pub fn installed(nftables: &Nftables, family: Family) -> Result<InstalledPolicy, Error> {
+        let mut found = InstalledPolicy::default();
         for table in [TABLE, STANDBY].map(|name| TableId { family, name }) {
             let addresses = |set: Set| {
                 let mut all = Vec::new();
@@ -146,7 +146,7 @@ impl PolicyTable {
                 found.judged.extend(addresses(sets::subjects(path))?);
             }
             found.records.extend(learnt::read(nftables, table)?);
-            found.has_labels |= nftables.has_set(table, &learnt::FIRST_RECORDS)?;
+            found.has_labels |= nftables.has_set(table, &learnt::RECORDS_V1)?;
         }
         Ok(found)
     }

@@ -25,11 +25,11 @@ pub fn set(set: &Set) -> String {
 }
 
 /// For a set of learnt addresses, the one that keeps them after their expiry.
-pub fn outlasting(set: &Set) -> String {
+pub fn open_connections(set: &Set) -> String {
     format!("open-{}", set.id)
 }
 
 /// The kernel's sets for one of the model's.
 pub fn sets(of: &Set) -> impl Iterator<Item = String> + use<> {
-    [set(of)].into_iter().chain(of.patterns().map(|_| outlasting(of)))
+    [set(of)].into_iter().chain(of.patterns().map(|_| open_connections(of)))
 }

@@ -54,27 +54,29 @@ pub fn of<'a>(set: &model::Set, name: &'a str) -> Set<'a> {
     }
 }
 
-/// `name` is [`names::outlasting`].
-pub fn outlasting(name: &str) -> Set<'_> {
+/// `name` is [`names::open_connections`].
+pub fn open_connections(name: &str) -> Set<'_> {
     Set::new(name, &[Source, Destination], Holds::Keys)
 }
 
 pub fn add(batch: &mut Batch, set: &model::Set, members: &BTreeSet<Member>) {
     let name = names::set(set);
-    let home = of(set, &name);
-    batch.add_set(&if members.len() < LARGE { home } else { home.with_room_for(members.len().max(LEAST_ROOM)) });
+    let target = of(set, &name);
+    batch.add_set(&if members.len() < LARGE { target } else { target.with_room_for(members.len().max(LEAST_ROOM)) });
     match &set.content {
         Content::Addresses(..) => {
-            batch
-                .add_elements(&home, set.address_ranges().iter().flat_map(|it| Element::range(*it.start(), *it.end())));
+            batch.add_elements(
+                &target,
+                set.address_ranges().iter().flat_map(|it| Element::range(*it.start(), *it.end())),
+            );
         }
         Content::Ports(ranges) => {
-            batch.add_elements(&home, ranges.iter().flat_map(|it| Element::range(*it.start(), *it.end())));
+            batch.add_elements(&target, ranges.iter().flat_map(|it| Element::range(*it.start(), *it.end())));
         }
         Content::Pods(_) | Content::NamedPorts { .. } => {
-            batch.add_elements(&home, members.iter().map(|&it| member(set, it)));
+            batch.add_elements(&target, members.iter().map(|&it| member(set, it)));
         }
-        Content::Names(_) => batch.add_set(&outlasting(&names::outlasting(set))),
+        Content::Names(_) => batch.add_set(&open_connections(&names::open_connections(set))),
     }
 }
 

@@ -75,7 +75,7 @@ impl ServiceTable {
             Self { nftables, table, settings, service_ranges, layout, leftovers: HashSet::new(), refusals: Vec::new() };
         let mut routes: Vec<_> = routes.map(|(frontend, route)| (frontend, Some(route))).collect();
         if let Err(error) = this.replace(&routes) {
-            let refused = this.blame(error, &routes)?;
+            let refused = this.record_refusals(error, &routes)?;
             routes.retain(|(_, route)| route.is_none_or(|route| !refused.contains(&route.plan.service)));
             this.replace(&routes)?;
         }
@@ -144,7 +144,7 @@ impl ServiceTable {
         let before: Vec<_> = changes.iter().map(|&(frontend, _)| self.route(frontend).cloned()).collect();
         let Err(error) = self.write(service_ranges, &changes) else { return Ok(()) };
 
-        let refused = if error.is_full() { HashSet::new() } else { self.blame(error, &changes)? };
+        let refused = if error.is_full() { HashSet::new() } else { self.record_refusals(error, &changes)? };
         let mut routes: HashMap<_, _> =
             self.layout.routes().map(|(frontend, route)| (frontend, Some(route.clone()))).collect();
         for (&(frontend, new), old) in changes.iter().zip(before) {
@@ -156,8 +156,8 @@ impl ServiceTable {
     }
 
     /// Finds the Services whose rules the kernel refuses. Returns `error` if no Service is at fault.
-    fn blame(&mut self, error: Error, changes: &[Change]) -> Result<HashSet<Name>, Error> {
-        let refusals = refusal::culprits(present(changes), |some| {
+    fn record_refusals(&mut self, error: Error, changes: &[Change]) -> Result<HashSet<Name>, Error> {
+        let refusals = refusal::find_refused(present(changes), |some| {
             let diff =
                 Layout::new(self.settings.masquerade()).update(some.into_iter().map(|(at, route)| (at, Some(route))));
             check(&self.nftables, self.table.family, &self.settings, &diff)
@@ -247,7 +247,7 @@ impl ServiceTable {
             return Ok(false);
         };
         for element in &elements {
-            if !sets::Home::of(element)
+            if !sets::SetId::of(element)
                 .with_set(|set| self.nftables.has_element(self.table, set, &sets::encode(element)))?
             {
                 return Ok(false);

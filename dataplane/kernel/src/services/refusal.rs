@@ -10,7 +10,7 @@ use crate::Error;
 type Routes<'a> = Vec<(Frontend, &'a ServiceRoute)>;
 
 /// Bisects the Services to find those whose routes fail `check` on their own.
-pub fn culprits<'a>(
+pub fn find_refused<'a>(
     routes: impl Iterator<Item = (Frontend, &'a ServiceRoute)>,
     check: impl Fn(Routes<'a>) -> Result<(), Error>,
 ) -> Vec<Refusal> {

@@ -38,54 +38,54 @@ const LARGE: usize = 8192;
 
 /// The most elements that a load puts in each set. The default leaves every set to grow.
 #[derive(Default)]
-pub struct Sizes(BTreeMap<Home, usize>);
+pub struct Sizes(BTreeMap<SetId, usize>);
 
 impl Sizes {
     pub fn of<'a>(routes: impl Iterator<Item = (Frontend, &'a ServiceRoute)>) -> Self {
         let mut sizes = BTreeMap::new();
-        let mut add = |home, count| *sizes.entry(home).or_default() += count;
+        let mut add = |set_id, count| *sizes.entry(set_id).or_default() += count;
         for (frontend, ServiceRoute { kind, plan }) in routes {
-            add(Home::Classes(Scope::of(frontend)), 1);
+            add(SetId::Classes(Scope::of(frontend)), 1);
             for policy in Policy::ALL.into_iter().filter(|&policy| plan.uses(policy)) {
                 let list = List::of(frontend, policy, plan.endpoints(policy));
                 let count = list.count as usize;
                 match plan.is_scheduled() {
                     false if plan.shares_endpoints => {}
-                    false => add(Home::Endpoints(EndpointMap::Common(list)), count),
+                    false => add(SetId::Endpoints(EndpointMap::Common(list)), count),
                     true if *kind == FrontendKind::ClusterIp => {
-                        add(Home::Slots(policy), plan.scheduler.slots(count));
-                        add(Home::Members(policy), count);
+                        add(SetId::Slots(policy), plan.scheduler.slots(count));
+                        add(SetId::Members(policy), count);
                     }
                     true => {}
                 }
             }
-            add(Home::Ports(Scope::of(frontend)), usize::from(plan.is_scheduled()));
+            add(SetId::Ports(Scope::of(frontend)), usize::from(plan.is_scheduled()));
             if *kind == FrontendKind::ClusterIp {
-                add(Home::ClusterIps, 1);
-                add(Home::Hairpins, plan.selection.hairpin.len());
+                add(SetId::ClusterIps, 1);
+                add(SetId::Hairpins, plan.selection.hairpin.len());
             }
         }
         Self(sizes)
     }
 
-    fn apply<'a>(&self, home: Home, set: Set<'a>) -> Set<'a> {
-        self.0.get(&home).filter(|&&count| count >= LARGE).map_or(set, |&count| set.with_room_for(count))
+    fn apply<'a>(&self, set_id: SetId, set: Set<'a>) -> Set<'a> {
+        self.0.get(&set_id).filter(|&&count| count >= LARGE).map_or(set, |&count| set.with_room_for(count))
     }
 
     /// The sets that every table has.
     pub fn fixed(&self) -> Vec<Set<'static>> {
-        let by_scope = Scope::ALL.map(|it| [(Home::Classes(it), classes(it)), (Home::Ports(it), ports(it))]);
-        let by_policy = Policy::ALL.map(|it| [(Home::Slots(it), slots(it)), (Home::Members(it), members(it))]);
-        let addresses = [(Home::ClusterIps, &CLUSTER_IPS), (Home::Hairpins, &HAIRPINS)];
+        let by_scope = Scope::ALL.map(|it| [(SetId::Classes(it), classes(it)), (SetId::Ports(it), ports(it))]);
+        let by_policy = Policy::ALL.map(|it| [(SetId::Slots(it), slots(it)), (SetId::Members(it), members(it))]);
+        let addresses = [(SetId::ClusterIps, &CLUSTER_IPS), (SetId::Hairpins, &HAIRPINS)];
         let sized = by_scope.into_iter().chain(by_policy).chain([addresses]).flatten();
         sized
-            .map(|(home, set)| self.apply(home, *set))
+            .map(|(set_id, set)| self.apply(set_id, *set))
             .chain([VERDICTS, CLIENTS, invalid::SERVERS, invalid::FRONTENDS])
             .collect()
     }
 
     pub fn add_map(&self, batch: &mut Batch, map: EndpointMap) {
-        batch.add_set(&self.apply(Home::Endpoints(map), endpoints(map, &names::map(map))));
+        batch.add_set(&self.apply(SetId::Endpoints(map), endpoints(map, &names::map(map))));
     }
 }
 
@@ -115,14 +115,14 @@ pub fn endpoints(map: EndpointMap, name: &str) -> Set<'_> {
 }
 
 pub fn write(batch: &mut Batch, diff: &Diff) {
-    let mut homes = BTreeMap::<_, [Vec<&model::Element>; 2]>::new();
+    let mut by_set = BTreeMap::<_, [Vec<&model::Element>; 2]>::new();
     for (side, elements) in [&diff.removed, &diff.added].into_iter().enumerate() {
         for element in elements.iter() {
-            homes.entry(Home::of(element)).or_default()[side].push(element);
+            by_set.entry(SetId::of(element)).or_default()[side].push(element);
         }
     }
-    for (home, [removed, added]) in homes {
-        home.with_set(|set| {
+    for (set_id, [removed, added]) in by_set {
+        set_id.with_set(|set| {
             batch.delete_elements(set, removed.into_iter().map(encode));
             batch.add_elements(set, added.into_iter().map(encode));
         });
@@ -131,7 +131,7 @@ pub fn write(batch: &mut Batch, diff: &Diff) {
 
 /// The set that an element is in.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Home {
+pub enum SetId {
     Endpoints(EndpointMap),
     Members(Policy),
     Slots(Policy),
@@ -142,7 +142,7 @@ pub enum Home {
     Hairpins,
 }
 
-impl Home {
+impl SetId {
     pub fn of(element: &model::Element) -> Self {
         match *element {
             model::Element::Class { frontend, .. } => Self::Classes(Scope::of(frontend)),

@@ -18,12 +18,12 @@ pub struct Peer {
     pub created: i64,
     /// The prefixes that the Node's agent reaches without a router. `None` if it has not published them.
     pub on_link: Option<Vec<IpNet>>,
-    pub stance: Stance,
+    pub encryption_state: EncryptionState,
 }
 
 /// What a Node's agent has published about encryption.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stance {
+pub enum EncryptionState {
     /// No agent has run there yet, or the Node has lost its annotations.
     #[default]
     Silent,
@@ -36,7 +36,7 @@ pub enum Stance {
     },
 }
 
-impl Stance {
+impl EncryptionState {
     pub fn encrypts(self) -> bool {
         matches!(self, Self::Keyless | Self::WireGuard { .. })
     }
@@ -84,7 +84,7 @@ pub enum Encryption {
 pub enum PeerPath {
     Direct { node: IpAddr },
     Tunnel { node: IpAddr },
-    Sealed { name: String },
+    Encrypted { name: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,7 +107,7 @@ pub fn choose_paths(
     nodes: &BTreeMap<String, Peer>,
     underlay: Underlay,
     on_link: impl Fn(IpAddr) -> bool,
-    is_sealed: impl Fn(&str) -> bool,
+    is_encrypted: impl Fn(&str) -> bool,
 ) -> Paths {
     let mut chosen = Paths::default();
     let Some(own) = nodes.get(own_name) else { return chosen };
@@ -122,8 +122,8 @@ pub fn choose_paths(
                 if own.pod_ranges.iter().any(overlaps) { own_name } else { owners.entry(range).or_insert(name) };
             let found = if owner != name {
                 Err(Unreachable::Taken { by: owner.to_owned() })
-            } else if is_sealed(name) {
-                Ok(PeerPath::Sealed { name: name.clone() })
+            } else if is_encrypted(name) {
+                Ok(PeerPath::Encrypted { name: name.clone() })
             } else {
                 path(own, peer, Family::of(range.addr()), underlay, &on_link).ok_or(Unreachable::NoAddress)
             };

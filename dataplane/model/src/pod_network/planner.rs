@@ -10,12 +10,12 @@ use super::encryption::{self, Pair};
 use super::inputs::{NetworkSettings, NodeState};
 use super::network::{Hop, Network, Tunnel};
 use super::peers::{Encryption, Peer, PeerPath, Underlay, Unreachable, choose_paths};
-use super::sealing::{self, Sealed};
 use super::settings::SharedSettings;
 use super::table::{TableInputs, table_inputs};
 use super::tunnel;
 use super::uplinks::Uplinks;
 use super::wireguard::{Device, PublicKey};
+use super::wireguard_plan::{self, EncryptedDestinations};
 use crate::links::{Neighbour, Target, Vxlan};
 use crate::{Family, PerFamily};
 
@@ -59,7 +59,7 @@ pub struct Plan {
     pub settings: SharedSettings,
     /// By the other Node's name. Empty unless this node encrypts.
     pub pairs: BTreeMap<String, Pair>,
-    pub sealed: Sealed,
+    pub encrypted: EncryptedDestinations,
     /// The destinations that this plan moves into WireGuard or out of it.
     pub switching: Vec<IpNet>,
     /// A key that this node must give up.
@@ -72,20 +72,22 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
     let wireguard_port = match settings.encryption {
         Encryption::WireGuard { port } => Some(port),
         // The others encrypt until they see that we have stopped, so we go on until we see that too.
-        Encryption::None => present.wireguard.as_ref().filter(|_| own.stance.encrypts()).map(|device| device.port),
+        Encryption::None => {
+            present.wireguard.as_ref().filter(|_| own.encryption_state.encrypts()).map(|device| device.port)
+        }
     };
-    let is_in_the_clear = |peer: &Peer| {
+    let is_unencrypted = |peer: &Peer| {
         let is_clear =
             |range| present.routes.get(range).map_or(uplinks.flannel.contains_key(range), |it| it.is_clear());
         peer.pod_ranges.iter().any(is_clear)
     };
-    let mut pairs = wireguard_port.map(|_| encryption::pair_up(name, own, nodes, is_in_the_clear)).unwrap_or_default();
-    let is_sealed = |name: &str| pairs.get(name).is_some_and(|pair| pair.is_sealed);
-    let mut chosen = choose_paths(name, nodes, settings.underlay, |node| uplinks.is_on_link(node), is_sealed);
+    let mut pairs = wireguard_port.map(|_| encryption::pair_up(name, own, nodes, is_unencrypted)).unwrap_or_default();
+    let is_encrypted = |name: &str| pairs.get(name).is_some_and(|pair| pair.is_encrypted);
+    let mut chosen = choose_paths(name, nodes, settings.underlay, |node| uplinks.is_on_link(node), is_encrypted);
     // A Node that has published nothing, and to which flannel has a route, has not moved to nodeweir yet.
     let unmoved = nodes.values().filter(|peer| peer.on_link.is_none()).flat_map(|peer| &peer.pod_ranges);
     let of_flannel: BTreeMap<_, _> = unmoved.filter_map(|range| uplinks.flannel.get_key_value(range)).collect();
-    chosen.paths.retain(|range, path| matches!(path, PeerPath::Sealed { .. }) || !of_flannel.contains_key(range));
+    chosen.paths.retain(|range, path| matches!(path, PeerPath::Encrypted { .. }) || !of_flannel.contains_key(range));
 
     let tunnels = PerFamily::from_fn(|family| {
         let used = chosen.paths.values().any(|path| matches!(path, PeerPath::Tunnel { node } if family.has(*node)));
@@ -114,16 +116,17 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
         Unreachable::Taken { by } => (range, Problem::Taken { node, by }),
     };
     let mut problems: Vec<_> = chosen.unreachable.into_iter().map(problem).collect();
-    let mut sealed = Sealed { ranges: BTreeMap::new(), addresses: sealing::addresses(own, nodes, &pairs) };
+    let mut encrypted =
+        EncryptedDestinations { ranges: BTreeMap::new(), addresses: wireguard_plan::addresses(own, nodes, &pairs) };
     let node_addresses: BTreeSet<_> = nodes.values().flat_map(|peer| peer.addresses.iter().copied()).collect();
     let node_within = |range: &IpNet| node_addresses.range(range.network()..=range.broadcast()).next();
     for (range, path) in chosen.paths {
         let hop = match node_within(&range) {
             // Otherwise a Node could turn off encryption for another's range by claiming an address in it.
-            Some(&address) if !(matches!(path, PeerPath::Sealed { .. }) && present.guards.contains_key(&range)) => {
+            Some(&address) if !(matches!(path, PeerPath::Encrypted { .. }) && present.guards.contains_key(&range)) => {
                 Err(Problem::HoldsNodeAddress(address))
             }
-            _ => hop(&mut network, &mut sealed, range, path, uplinks),
+            _ => hop(&mut network, &mut encrypted, range, path, uplinks),
         };
         match hop {
             Ok(hop) => _ = network.routes.insert(range, hop),
@@ -132,21 +135,21 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
     }
     add_node_routes(&mut network, settings, own, nodes);
     if let Some(port) = wireguard_port {
-        sealing::shun_loops(&mut pairs, &sealed);
-        let peers = sealing::peers(own, nodes, &pairs, &sealed);
-        let mtu = sealing::mtu(own, &peers, uplinks.mtu);
+        wireguard_plan::reject_looping_endpoints(&mut pairs, &encrypted);
+        let peers = wireguard_plan::peers(own, nodes, &pairs, &encrypted);
+        let mtu = wireguard_plan::mtu(own, &peers, uplinks.mtu);
         let addresses = gateways.iter().copied().collect();
         // A deleted Node's pods may still run, and the cluster's ranges hold those of Nodes that we have yet to see.
         let of_cluster = || settings.cluster_ranges.iter().chain(&settings.guarded_ranges);
         // Otherwise a Node could lift the whole cluster's guard by claiming an address in it.
-        let stands = |range: &IpNet| {
+        let keeps_guard = |range: &IpNet| {
             of_cluster().any(|it| it == range)
                 && present.guards.contains_key(range)
                 && !own.addresses.iter().any(|ip| range.contains(ip))
         };
-        let spare = present.guards.keys().chain(of_cluster()).filter(|it| node_within(it).is_none() || stands(it));
+        let spare = present.guards.keys().chain(of_cluster()).filter(|it| node_within(it).is_none() || keeps_guard(it));
         let device = Device { has_key: true, port, mtu, up: true, addresses, peers };
-        sealing::add(&mut network, own, device, &sealed, spare.copied());
+        wireguard_plan::add(&mut network, own, device, &encrypted, spare.copied());
     }
 
     let tunnel_mtus =
@@ -154,15 +157,15 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
     let narrowest_tunnel = tunnel_mtus.chain(of_flannel.into_values().copied()).min();
     let pod_mtu = settings.pod_mtu.or(narrowest_tunnel).unwrap_or(uplinks.mtu);
     Plan {
-        table_inputs: PerFamily::from_fn(|family| table_inputs(family, settings, state, nodes, &network, &sealed)),
+        table_inputs: PerFamily::from_fn(|family| table_inputs(family, settings, state, nodes, &network, &encrypted)),
         settings: SharedSettings::new(settings.underlay, settings.tunnel_port, pod_mtu, settings.encryption),
-        switching: sealing::switching(present, &network, nodes),
+        switching: wireguard_plan::switching(present, &network, nodes),
         taken_key: encryption::taken_key(name, own, nodes),
         pod_mtu,
         network,
         problems,
         pairs,
-        sealed,
+        encrypted,
         // With no prefixes, Nodes that are still on `auto` take the tunnel too.
         on_link: if settings.underlay == Underlay::Vxlan { Vec::new() } else { uplinks.on_link_prefixes() },
     }
@@ -186,14 +189,14 @@ fn add_node_routes(network: &mut Network, settings: &NetworkSettings, own: &Peer
 /// Also tells the path's tunnel of the range.
 fn hop(
     network: &mut Network,
-    sealed: &mut Sealed,
+    encrypted: &mut EncryptedDestinations,
     range: IpNet,
     path: PeerPath,
     uplinks: &Uplinks,
 ) -> Result<Hop, Problem> {
     Ok(match path {
-        PeerPath::Sealed { name } => {
-            sealed.ranges.insert(range, name);
+        PeerPath::Encrypted { name } => {
+            encrypted.ranges.insert(range, name);
             Hop::WireGuard
         }
         PeerPath::Tunnel { node } => {

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::peers::{Encryption, Stance, Underlay};
+use super::peers::{Encryption, EncryptionState, Underlay};
 use super::wireguard::PublicKey;
 
 const UNDERLAY: &str = "underlay";
@@ -38,14 +38,14 @@ impl SharedSettings {
     }
 
     /// For a Node with these settings and this key. Settings that we do not understand never turn encryption off.
-    pub fn stance(&self, key: Option<PublicKey>) -> Stance {
+    pub fn encryption_state(&self, key: Option<PublicKey>) -> EncryptionState {
         let port = self.0.get(WIREGUARD_PORT).and_then(|text| text.parse().ok());
         match (self.0.get(ENCRYPTION).map(String::as_str), key, port) {
-            (Some("none"), ..) => Stance::Clear,
-            (None, ..) if self.0.contains_key(UNDERLAY) => Stance::Clear,
-            (None, ..) => Stance::Silent,
-            (Some("wireguard"), Some(key), Some(port @ 1..)) => Stance::WireGuard { key, port },
-            (Some(_), ..) => Stance::Keyless,
+            (Some("none"), ..) => EncryptionState::Clear,
+            (None, ..) if self.0.contains_key(UNDERLAY) => EncryptionState::Clear,
+            (None, ..) => EncryptionState::Silent,
+            (Some("wireguard"), Some(key), Some(port @ 1..)) => EncryptionState::WireGuard { key, port },
+            (Some(_), ..) => EncryptionState::Keyless,
         }
     }
 
@@ -85,16 +85,16 @@ fn only_an_agents_own_word_means_the_clear() {
     let key = PublicKey([7; 32]);
     let own = SharedSettings::new(Underlay::Auto, 4789, 1440, Encryption::WireGuard { port: 51820 }).to_string();
     assert_eq!(own, "encryption=wireguard,pod-mtu=1440,underlay=auto,vxlan-port=4789,wireguard-port=51820");
-    assert_eq!(SharedSettings::read(&own).stance(None), Stance::Keyless);
-    for (text, stance) in [
-        (&*own, Stance::WireGuard { key, port: 51820 }),
-        ("pod-mtu=1450,underlay=auto,vxlan-port=4789", Stance::Clear),
-        ("encryption=none", Stance::Clear),
-        ("", Stance::Silent),
-        ("nonsense=1", Stance::Silent),
-        ("encryption=ipsec,underlay=auto", Stance::Keyless),
-        ("encryption=wireguard,underlay=auto,wireguard-port=0", Stance::Keyless),
+    assert_eq!(SharedSettings::read(&own).encryption_state(None), EncryptionState::Keyless);
+    for (text, encryption_state) in [
+        (&*own, EncryptionState::WireGuard { key, port: 51820 }),
+        ("pod-mtu=1450,underlay=auto,vxlan-port=4789", EncryptionState::Clear),
+        ("encryption=none", EncryptionState::Clear),
+        ("", EncryptionState::Silent),
+        ("nonsense=1", EncryptionState::Silent),
+        ("encryption=ipsec,underlay=auto", EncryptionState::Keyless),
+        ("encryption=wireguard,underlay=auto,wireguard-port=0", EncryptionState::Keyless),
     ] {
-        assert_eq!(SharedSettings::read(text).stance(Some(key)), stance, "{text}");
+        assert_eq!(SharedSettings::read(text).encryption_state(Some(key)), encryption_state, "{text}");
     }
 }

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use super::inputs::{MasqueradePorts, NetworkSettings, NodeState};
 use super::network::{Hop, Network};
 use super::peers::Peer;
-use super::sealing::Sealed;
+use super::wireguard_plan::EncryptedDestinations;
 use crate::Family;
 
 /// What one family's table needs to drop forged packets and to masquerade. Every address here is of that family.
@@ -27,12 +27,12 @@ pub struct TableInputs {
     pub tunnel_port: u16,
     pub masquerade_ports: MasqueradePorts,
     /// `None` unless this node encrypts.
-    pub sealed: Option<SealedInputs>,
+    pub encrypted: Option<EncryptionInputs>,
 }
 
-/// The part of [`Sealed`] that is of one family.
+/// The part of [`EncryptedDestinations`] that is of one family.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SealedInputs {
+pub struct EncryptionInputs {
     pub ranges: Vec<IpNet>,
     pub nodes: Vec<IpNet>,
     pub port: u16,
@@ -47,7 +47,9 @@ impl TableInputs {
         let has_server = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&server));
         match own.contains(&client) {
             true => ![&[own][..], &self.pods, &self.excluded].into_iter().any(has_server),
-            false => has_server(&self.tunnelled) || self.sealed.iter().any(|sealed| has_server(&sealed.ranges)),
+            false => {
+                has_server(&self.tunnelled) || self.encrypted.iter().any(|encrypted| has_server(&encrypted.ranges))
+            }
         }
     }
 }
@@ -58,7 +60,7 @@ pub(super) fn table_inputs(
     NodeState { own, uplinks, .. }: NodeState,
     nodes: &BTreeMap<String, Peer>,
     network: &Network,
-    sealed: &Sealed,
+    encrypted: &EncryptedDestinations,
 ) -> Option<TableInputs> {
     let own_address = own.address(family);
     let own_range = family.ranges(&own.pod_ranges).pop();
@@ -75,9 +77,9 @@ pub(super) fn table_inputs(
         excluded: family.ranges(&settings.excluded),
         tunnel_port: settings.tunnel_port,
         masquerade_ports: settings.masquerade_ports,
-        sealed: network.wireguard.as_ref().map(|device| SealedInputs {
-            ranges: sealed.ranges.keys().copied().filter(in_family).collect(),
-            nodes: sealed.addresses.keys().copied().map(IpNet::from).filter(in_family).collect(),
+        encrypted: network.wireguard.as_ref().map(|device| EncryptionInputs {
+            ranges: encrypted.ranges.keys().copied().filter(in_family).collect(),
+            nodes: encrypted.addresses.keys().copied().map(IpNet::from).filter(in_family).collect(),
             port: device.port,
             nat: own_address.zip(uplinks.private_address(family)),
         }),

@@ -32,11 +32,11 @@ impl PolicyChanges {
         directory: &Directory,
         touched: &Touched,
     ) -> Self {
-        let movement = Movement::new(sets, directory, touched);
+        let membership = MembershipChange::new(sets, directory, touched);
         let mut changes = Self::default();
         for &set in sets {
-            let old = movement.before.members(set);
-            let new = movement.after.members(set);
+            let old = membership.before.members(set);
+            let new = membership.after.members(set);
             changes.removed.extend(old.difference(&new).map(|&member| (set.clone(), member)));
             changes.added.extend(new.difference(&old).map(|&member| (set.clone(), member)));
         }
@@ -59,12 +59,12 @@ impl PolicyChanges {
 }
 
 /// What the touched addresses were to some sets, and what they are now.
-pub(super) struct Movement<'a> {
+pub(super) struct MembershipChange<'a> {
     before: MemberIndex<'a>,
     after: MemberIndex<'a>,
 }
 
-impl<'a> Movement<'a> {
+impl<'a> MembershipChange<'a> {
     pub fn new(sets: &[&'a Arc<Set>], directory: &'a Directory, touched: &'a Touched) -> Self {
         let old: Vec<_> = touched.iter().filter_map(|(ip, old)| Some((*ip, old.as_ref()?))).collect();
         let new: Vec<_> = touched.iter().filter_map(|(ip, _)| Some((*ip, directory.owner(*ip)?))).collect();

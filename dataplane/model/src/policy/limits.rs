@@ -40,7 +40,7 @@ pub(super) const CLUSTER_LIMITS: Limits =
     Limits { policy: NODE_LIMIT, group: ("the cluster policies on this node", NODE_LIMIT) };
 
 /// A policy that selects a pod of this node.
-pub(super) struct Applicant<'a> {
+pub(super) struct PolicyDemand<'a> {
     pub name: &'a Name,
     pub mode: Mode,
     pub rules: usize,
@@ -93,7 +93,7 @@ struct Account {
 }
 
 /// A policy's own rules, and the cost of each of its sets.
-struct Bill {
+struct PolicyCost {
     rules: usize,
     sets: Vec<(Digest, Cost)>,
 }
@@ -103,19 +103,20 @@ impl Account {
         Self { holder, limit, spent: Cost::default(), sets: HashSet::new() }
     }
 
-    fn with(&self, Bill { rules, sets }: &Bill) -> Cost {
+    fn with(&self, PolicyCost { rules, sets }: &PolicyCost) -> Cost {
         let unpaid = sets.iter().filter(|(id, _)| !self.sets.contains(id)).map(|it| it.1);
         unpaid.fold(self.spent + Cost { rules: *rules, ..Cost::default() }, Cost::add)
     }
 
-    fn excess(&self, bill: &Bill) -> Option<String> {
-        let (part, _, limit) = self.with(bill).against(self.limit).into_iter().find(|(_, cost, limit)| cost > limit)?;
+    fn excess(&self, cost_of_policy: &PolicyCost) -> Option<String> {
+        let (part, _, limit) =
+            self.with(cost_of_policy).against(self.limit).into_iter().find(|(_, cost, limit)| cost > limit)?;
         Some(format!("{} would need more than the limit of {limit} {part}", self.holder))
     }
 
-    fn pay(&mut self, bill: &Bill) {
-        self.spent = self.with(bill);
-        self.sets.extend(bill.sets.iter().map(|it| it.0));
+    fn pay(&mut self, cost_of_policy: &PolicyCost) {
+        self.spent = self.with(cost_of_policy);
+        self.sets.extend(cost_of_policy.sets.iter().map(|it| it.0));
     }
 }
 
@@ -133,44 +134,46 @@ pub(super) struct Admission {
 /// order. So the outcome does not depend on the order in which objects arrived. Audited policies get only what the
 /// enforced ones have left.
 pub(super) fn admit<'a>(
-    groups: &[Vec<Applicant<'a>>],
+    groups: &[Vec<PolicyDemand<'a>>],
     limits: &Limits,
     eligible: impl Fn(&Name) -> bool,
     members: impl Fn(&Set) -> usize,
 ) -> Admission {
     let mut refused = BTreeMap::new();
     let mut large = HashSet::new();
-    let mut fit = |bills: &mut Vec<(&Name, Bill)>, account: &mut Account| {
-        bills.retain(|(name, bill)| {
-            let excess = Account::new("it", limits.policy).excess(bill).or_else(|| account.excess(bill));
+    let mut fit = |policy_costs: &mut Vec<(&Name, PolicyCost)>, account: &mut Account| {
+        policy_costs.retain(|(name, cost_of_policy)| {
+            let excess =
+                Account::new("it", limits.policy).excess(cost_of_policy).or_else(|| account.excess(cost_of_policy));
             match &excess {
                 Some(cause) => _ = refused.insert((*name).clone(), cause.clone()),
-                None => account.pay(bill),
+                None => account.pay(cost_of_policy),
             }
             excess.is_none()
         });
     };
-    let bill = |&Applicant { name, rules, sets, .. }: &Applicant<'a>| {
-        (name, Bill { rules, sets: sets.iter().map(|set| (set.id, Cost::of_set(set, members(set)))).collect() })
+    let cost_of_policy = |&PolicyDemand { name, rules, sets, .. }: &PolicyDemand<'a>| {
+        (name, PolicyCost { rules, sets: sets.iter().map(|set| (set.id, Cost::of_set(set, members(set)))).collect() })
     };
     let mut accounts: Vec<_> = groups.iter().map(|_| Account::new(limits.group.0, limits.group.1)).collect();
     let mut node = Account::new("the policies on this node", NODE_LIMIT);
     for mode in Mode::ALL {
         let mut shares = Vec::new();
         for (group, account) in groups.iter().zip(&mut accounts) {
-            let mut bills = group.iter().filter(|it| it.mode == mode && eligible(it.name)).map(bill).collect();
-            fit(&mut bills, account);
+            let mut policy_costs =
+                group.iter().filter(|it| it.mode == mode && eligible(it.name)).map(cost_of_policy).collect();
+            fit(&mut policy_costs, account);
             if account.spent.against(SMALL).iter().any(|(_, cost, limit)| cost > limit)
                 && let Some(first) = group.first()
             {
                 large.insert(first.name.namespace().into());
             }
             let share = account.spent.against(NODE_LIMIT).map(|(_, cost, limit)| 1_000_000 * cost / limit);
-            shares.push((share.into_iter().max(), bills));
+            shares.push((share.into_iter().max(), policy_costs));
         }
         shares.sort_by_key(|it| it.0);
-        for (_, bills) in shares.iter_mut() {
-            fit(bills, &mut node);
+        for (_, policy_costs) in shares.iter_mut() {
+            fit(policy_costs, &mut node);
         }
     }
     Admission { refused, large }

@@ -6,16 +6,16 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Set;
-use super::changes::Movement;
+use super::changes::MembershipChange;
 use super::directory::{Directory, Touched};
-use super::limits::{self, Admission, Applicant, Limits};
+use super::limits::{self, Admission, Limits, PolicyDemand};
 use super::member_index::MemberIndex;
 use crate::services::Name;
 use crate::{Family, Refusal};
 
 /// What one update has found.
 #[derive(Debug, Default)]
-pub(super) struct Findings {
+pub(super) struct SetUpdate {
     /// The sets that were in force, and that have or had one of the touched addresses.
     pub affected: Vec<Arc<Set>>,
     /// Only those that are new.
@@ -38,18 +38,18 @@ pub(super) struct SetTracker {
 impl SetTracker {
     pub fn update<'a>(
         &mut self,
-        (limits, groups): (&Limits, impl Fn() -> Vec<Vec<Applicant<'a>>>),
+        (limits, groups): (&Limits, impl Fn() -> Vec<Vec<PolicyDemand<'a>>>),
         groups_changed: bool,
         directory: &Directory,
         touched: &Touched,
-    ) -> Findings {
+    ) -> SetUpdate {
         let tracked: Vec<_> = self.sizes.keys().filter(|_| !touched.is_empty()).cloned().collect();
         let sets: Vec<_> = tracked.iter().collect();
-        let movement = Movement::new(&sets, directory, touched);
+        let membership = MembershipChange::new(&sets, directory, touched);
         let mut affected = Vec::new();
         let mut sizes_changed = false;
         for &set in &sets {
-            let (old, new) = movement.counts(set);
+            let (old, new) = membership.counts(set);
             self.sizes.entry(set.clone()).and_modify(|size| *size = *size + new - old);
             sizes_changed |= old != new;
             if old + new > 0 && self.in_force.contains(set) {
@@ -58,17 +58,17 @@ impl SetTracker {
         }
 
         if !groups_changed && !sizes_changed {
-            return Findings { affected, ..Findings::default() };
+            return SetUpdate { affected, ..SetUpdate::default() };
         }
         let groups = groups();
         if groups_changed {
             self.oversized = limits::admit(&groups, limits, |_| true, |_| 0).refused;
             self.track_sets(&groups, directory);
         }
-        Findings { affected, ..self.admit(&groups, limits) }
+        SetUpdate { affected, ..self.admit(&groups, limits) }
     }
 
-    fn track_sets(&mut self, groups: &[Vec<Applicant>], directory: &Directory) {
+    fn track_sets(&mut self, groups: &[Vec<PolicyDemand>], directory: &Directory) {
         let wanted: HashSet<_> = pod_sets(groups, &self.oversized).collect();
         self.sizes.retain(|set, _| wanted.contains(set));
         let new: Vec<_> = wanted.into_iter().filter(|set| !self.sizes.contains_key(*set)).collect();
@@ -76,13 +76,13 @@ impl SetTracker {
         self.sizes.extend(new.iter().map(|&set| (set.clone(), index.count(set))));
     }
 
-    fn admit(&mut self, groups: &[Vec<Applicant>], limits: &Limits) -> Findings {
+    fn admit(&mut self, groups: &[Vec<PolicyDemand>], limits: &Limits) -> SetUpdate {
         let size = |set: &Set| self.sizes.get(set).copied().unwrap_or(0);
         let mut admission = limits::admit(groups, limits, |it| !self.oversized.contains_key(it), size);
         admission.refused.extend(self.oversized.clone());
         self.in_force = pod_sets(groups, &admission.refused).cloned().collect();
         let known = std::mem::replace(&mut self.admission, admission).refused;
-        Findings {
+        SetUpdate {
             affected: Vec::new(),
             refusals: self.refusals().filter(|refusal| !known.contains_key(&refusal.object)).collect(),
             lifted: known.into_keys().filter(|name| !self.admission.refused.contains_key(name)).collect(),
@@ -95,7 +95,7 @@ impl SetTracker {
 }
 
 fn pod_sets<'a>(
-    groups: &'a [Vec<Applicant>],
+    groups: &'a [Vec<PolicyDemand>],
     except: &'a BTreeMap<Name, String>,
 ) -> impl Iterator<Item = &'a Arc<Set>> {
     let policies = groups.iter().flatten().filter(|it| !except.contains_key(it.name));

@@ -8,7 +8,7 @@ use roaring::RoaringBitmap;
 
 use super::compile::Compiled;
 use super::label_index::LabelIndex;
-use super::limits::Applicant;
+use super::limits::PolicyDemand;
 use super::{Direction, Labels, Mode, PolicyChain, Reason};
 use crate::services::Name;
 
@@ -28,11 +28,11 @@ pub(super) struct Candidate {
 
 impl Candidate {
     /// Its nftables rules are its clauses, and one jump for each workload that it selects.
-    fn applicant(&self) -> Applicant<'_> {
+    fn demand(&self) -> PolicyDemand<'_> {
         let Compiled { name, mode, chains, sets, .. } = &*self.policy;
         let clauses = chains.iter().flatten().map(|chain| chain.all_clauses().len());
         let rules = clauses.filter(|&count| count > 0).map(|count| count + self.selects.len() as usize).sum();
-        Applicant { name, mode: *mode, rules, sets }
+        PolicyDemand { name, mode: *mode, rules, sets }
     }
 }
 
@@ -114,8 +114,8 @@ impl Tenant {
         })
     }
 
-    pub fn applicants(&self) -> Vec<Applicant<'_>> {
-        self.candidates.iter().map(Candidate::applicant).collect()
+    pub fn demands(&self) -> Vec<PolicyDemand<'_>> {
+        self.candidates.iter().map(Candidate::demand).collect()
     }
 
     /// The addresses of the pods that `candidate` selects.

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 
 use super::diff::refill;
 use super::numbers::Numbers;
-use super::roster::Rosters;
+use super::pool::Pools;
 use super::{
     Class, Diff, Element, EndpointMap, FrontendKind, List, Masquerade, Policy, PortNumber, PortPlan, ServiceRoute,
     SharedList, SourceRanges, Step, Tag,
@@ -72,7 +72,7 @@ pub struct Layout {
     source_ranges: Counted<SourceRanges>,
     /// Includes the idle maps.
     shared: HashMap<EndpointMap, Shared>,
-    rosters: Rosters,
+    pools: Pools,
     cluster_ips: Counted<IpAddr>,
     hairpins: Counted<IpAddr>,
     /// What nothing uses waits for a sweep, so that a Service which soon needs it again adds no verdict and no chain.
@@ -104,7 +104,7 @@ impl Layout {
             routes.into_iter().filter_map(|(frontend, route)| self.set(frontend, route, &mut diff)).collect();
         // Only now, since a port may have moved from one frontend to another.
         for old in replaced.iter().filter(|old| old.port.is_some()) {
-            self.rosters.release(&old.route.plan, &mut diff);
+            self.pools.release(&old.route.plan, &mut diff);
         }
         let addresses: [(_, fn(_) -> _); 2] =
             [(&mut self.cluster_ips, Element::ClusterIp), (&mut self.hairpins, Element::Hairpin)];
@@ -171,7 +171,7 @@ impl Layout {
             }
         }
         let class = self.class(&step);
-        let port = route.plan.is_scheduled().then(|| self.rosters.hold(&route.plan, diff));
+        let port = route.plan.is_scheduled().then(|| self.pools.hold(&route.plan, diff));
         let is_listed = lists.each_ref().map(|list| !list.is_empty());
         let shuffled = lists.iter().any(|list| !list.is_sorted()).then(|| lists.into());
         let installed = Installed { route: route.clone(), step, class, port, is_listed, shuffled };
@@ -223,7 +223,7 @@ impl Layout {
     /// The frontend's step, and the elements that lead its packets to endpoints.
     pub fn elements(&self, frontend: Frontend) -> Option<(&Arc<Step>, Vec<Element>)> {
         let installed = self.frontends.get(&frontend)?;
-        let mut all = Diff { added: self.rosters.elements(&installed.route.plan), ..Diff::default() };
+        let mut all = Diff { added: self.pools.elements(&installed.route.plan), ..Diff::default() };
         all.added.extend(installed.keys(frontend).into_iter().flatten());
         all.added.push(verdict(installed.class.0, installed.step.clone()));
         for policy in Policy::ALL {
@@ -251,7 +251,7 @@ impl Layout {
 
     /// The endpoints of all ports that have affinity.
     pub fn sticky_members(&self) -> impl Iterator<Item = (&PortPlan, PortNumber, Tag, SocketAddr)> {
-        self.rosters.sticky_members()
+        self.pools.sticky_members()
     }
 
     /// About how many rules and elements are idle.

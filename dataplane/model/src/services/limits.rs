@@ -68,8 +68,8 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
                 (_, None | Some(DEFAULT_AFFINITY)) => 0,
                 (_, Some(_)) => 8,
             };
-            let roster = |count: usize| count + scheduler.slots(count) + rules * RULE * usize::from(count > 0);
-            let scheduled = frontends + roster(all) + roster(local);
+            let pool = |count: usize| count + scheduler.slots(count) + rules * RULE * usize::from(count > 0);
+            let scheduled = frontends + pool(all) + pool(local);
             let endpoints = if is_sticky || scheduler != Scheduler::Random && all > 1 { scheduled } else { picked };
             // The rule that checks the source leads on to the endpoints, and with affinity through many more rules.
             let filter = usize::from(is_filtered) * RULE * if is_sticky { 4 } else { 1 };

@@ -14,29 +14,33 @@ use crate::kernel::{apply, delete_wireguard};
 
 const PORT: u16 = 51820;
 
-fn keyed(number: u32) -> Stance {
+fn keyed(number: u32) -> EncryptionState {
     let mut key = [0; 32];
     key[..4].copy_from_slice(&number.to_be_bytes());
-    Stance::WireGuard { key: PublicKey(key), port: PORT }
+    EncryptionState::WireGuard { key: PublicKey(key), port: PORT }
 }
 
 /// Some keys come twice.
-fn broken_or_keyed() -> impl Strategy<Value = Stance> {
-    prop_oneof![1 => Just(Stance::Silent), 1 => Just(Stance::Keyless), 4 => (1..9_u32).prop_map(keyed)]
+fn broken_or_keyed() -> impl Strategy<Value = EncryptionState> {
+    prop_oneof![1 => Just(EncryptionState::Silent), 1 => Just(EncryptionState::Keyless), 4 => (1..9_u32).prop_map(keyed)]
 }
 
-fn stances() -> impl Strategy<Value = Vec<Stance>> {
-    vec(prop_oneof![1 => Just(Stance::Clear), 4 => broken_or_keyed()], 6)
+fn stances() -> impl Strategy<Value = Vec<EncryptionState>> {
+    vec(prop_oneof![1 => Just(EncryptionState::Clear), 4 => broken_or_keyed()], 6)
 }
 
-fn all_keyed() -> impl Iterator<Item = Stance> {
+fn all_keyed() -> impl Iterator<Item = EncryptionState> {
     (1..).map(keyed)
 }
 
 /// The agent that plans has encryption on, and the Nodes show these stances.
-fn encrypting(mut cluster: Cluster, stances: impl IntoIterator<Item = Stance>) -> Cluster {
+fn encrypting(mut cluster: Cluster, stances: impl IntoIterator<Item = EncryptionState>) -> Cluster {
     cluster.settings.encryption = Encryption::WireGuard { port: PORT };
-    cluster.nodes.values_mut().zip(stances).for_each(|(peer, stance)| peer.stance = stance);
+    cluster
+        .nodes
+        .values_mut()
+        .zip(stances)
+        .for_each(|(peer, encryption_state)| peer.encryption_state = encryption_state);
     cluster
 }
 
@@ -75,12 +79,12 @@ proptest! {
     #[test]
     fn whichever_step_fails_no_sealed_range_is_left_in_the_clear(before in any_stage(), after in any_stage()) {
         let mut network = before.plan().network;
-        let Plan { network: wanted, sealed, .. } = after.plan_over(&network);
-        let mut closed = Vec::from_iter(sealed.ranges.keys().filter(|range| !leaves_in_the_clear(&network, range)));
+        let Plan { network: wanted, encrypted, .. } = after.plan_over(&network);
+        let mut closed = Vec::from_iter(encrypted.ranges.keys().filter(|range| !leaves_in_the_clear(&network, range)));
         for step in diff(&network, &wanted) {
             // The kernel can refuse a link, so all must be closed by then.
             if matches!(step, Step::WireGuard(_) | Step::CreateTunnel(..)) {
-                closed = sealed.ranges.keys().collect();
+                closed = encrypted.ranges.keys().collect();
             }
             prop_assert!(!closed.iter().any(|range| leaves_in_the_clear(&network, range)), "before {step:?}");
             apply(&mut network, step);
@@ -88,7 +92,7 @@ proptest! {
         if network.wireguard.is_some() {
             delete_wireguard(&mut network);
         }
-        prop_assert!(!sealed.ranges.keys().any(|range| leaves_in_the_clear(&network, range)));
+        prop_assert!(!encrypted.ranges.keys().any(|range| leaves_in_the_clear(&network, range)));
     }
 
     #[test]
@@ -97,7 +101,7 @@ proptest! {
         faults in vec((vec(broken_or_keyed(), 6), any::<bool>(), 2..12_u8), 1..5),
     ) {
         let mut cluster = encrypting(cluster, all_keyed());
-        let Plan { mut network, sealed, .. } = cluster.plan();
+        let Plan { mut network, encrypted, .. } = cluster.plan();
         for (stances, loses_link, deleted) in faults {
             cluster = encrypting(cluster, stances);
             cluster.nodes.remove(&deleted.to_string());
@@ -105,7 +109,7 @@ proptest! {
                 delete_wireguard(&mut network);
             }
             network = cluster.plan_over(&network).network;
-            prop_assert!(!sealed.ranges.keys().any(|range| leaves_in_the_clear(&network, range)));
+            prop_assert!(!encrypted.ranges.keys().any(|range| leaves_in_the_clear(&network, range)));
         }
     }
 
@@ -117,7 +121,7 @@ proptest! {
         for (peer, number) in cluster.nodes.values_mut().zip(1..) {
             peer.addresses = vec![Ipv4Addr::new(10, 0, 0, number).into()];
             peer.pod_ranges = vec![range(Family::V4, 100 + number)];
-            peer.stance = Stance::Clear;
+            peer.encryption_state = EncryptionState::Clear;
         }
         let names = Vec::from_iter(cluster.nodes.keys().cloned());
         let mut agents = Vec::from_iter(names.iter().map(|name| {
@@ -129,21 +133,21 @@ proptest! {
                 for at in (0..names.len()).filter(|&at| turns[at] == round) {
                     agents[at].0 = wanted;
                     if publishes {
-                        let stance = if wanted == Encryption::None { Stance::Clear } else { keyed(at as u32) };
-                        cluster.nodes.get_mut(&names[at]).unwrap().stance = stance;
+                        let encryption_state = if wanted == Encryption::None { EncryptionState::Clear } else { keyed(at as u32) };
+                        cluster.nodes.get_mut(&names[at]).unwrap().encryption_state = encryption_state;
                     }
                 }
-                let mut sealed = Vec::new();
+                let mut encrypted = Vec::new();
                 for (name, (setting, network)) in names.iter().zip(&mut agents) {
                     cluster.settings.node_name.clone_from(name);
                     cluster.settings.encryption = *setting;
                     let plan = cluster.plan_over(network);
-                    sealed.extend(plan.sealed.ranges.into_values().map(|other| (name.clone(), other)));
+                    encrypted.extend(plan.encrypted.ranges.into_values().map(|other| (name.clone(), other)));
                     *network = plan.network;
                 }
-                let encrypting = cluster.nodes.values().filter(|peer| peer.stance.encrypts()).count();
-                prop_assert_eq!(sealed.len(), encrypting * encrypting.saturating_sub(1));
-                prop_assert!(sealed.iter().all(|(a, b)| sealed.contains(&(b.clone(), a.clone()))));
+                let encrypting = cluster.nodes.values().filter(|peer| peer.encryption_state.encrypts()).count();
+                prop_assert_eq!(encrypted.len(), encrypting * encrypting.saturating_sub(1));
+                prop_assert!(encrypted.iter().all(|(a, b)| encrypted.contains(&(b.clone(), a.clone()))));
             }
         }
         prop_assert!(agents.iter().all(|(_, network)| network.wireguard.is_none() && network.guards.is_empty()));
@@ -157,9 +161,9 @@ proptest! {
             let holders = Vec::from_iter(pairs.iter().filter(|it| it.1.contact.as_ref().is_ok_and(|it| it.0 == *key)));
             let [(name, pair)] = holders[..] else { panic!("{holders:?}") };
             let Peer { addresses, pod_ranges, .. } = &cluster.nodes[name];
-            prop_assert_ne!(cluster.nodes["1"].stance.key(), Some(*key));
+            prop_assert_ne!(cluster.nodes["1"].encryption_state.key(), Some(*key));
             prop_assert!(addresses.contains(&peer.endpoint.unwrap().ip()));
-            prop_assert!(pair.is_sealed || peer.allowed.is_empty());
+            prop_assert!(pair.is_encrypted || peer.allowed.is_empty());
             prop_assert!(peer.allowed.iter().all(|it| pod_ranges.contains(it) || addresses.contains(&it.addr())));
             prop_assert!(peer.allowed.iter().all(|it| !cluster.nodes["1"].pod_ranges.contains(it)));
         }
@@ -172,9 +176,9 @@ proptest! {
         (family, is_running) in (select(&Family::ALL[..]), any::<bool>()),
     ) {
         let mut cluster = encrypting(cluster, all_keyed());
-        let Plan { network, sealed, .. } = cluster.plan();
+        let Plan { network, encrypted, .. } = cluster.plan();
         let pod = ip(family, 100 + victim, 7);
-        let range = sealed.ranges.keys().find(|range| range.contains(&pod));
+        let range = encrypted.ranges.keys().find(|range| range.contains(&pod));
         let (Some(thief), Some(range)) = (cluster.nodes.get_mut(&thief.to_string()), range) else { return Ok(()) };
         thief.addresses.retain(|&ip| !family.has(ip));
         thief.addresses.push(pod);
@@ -191,8 +195,8 @@ proptest! {
         let mut cluster = encrypting(cluster, stances);
         for (name, own) in cluster.nodes.clone() {
             cluster.settings.node_name = name;
-            let is_older_twin = |it: &Peer| it.created < own.created && it.stance.key() == own.stance.key();
-            let expected = own.stance.key().filter(|_| cluster.nodes.values().any(is_older_twin));
+            let is_older_twin = |it: &Peer| it.created < own.created && it.encryption_state.key() == own.encryption_state.key();
+            let expected = own.encryption_state.key().filter(|_| cluster.nodes.values().any(is_older_twin));
             prop_assert_eq!(cluster.plan().taken_key, expected);
         }
     }
@@ -216,7 +220,7 @@ fn a_change_to_one_of_5000_nodes_touches_one_peer() {
     let peer = |number: u32| Peer {
         addresses: vec![address(number)],
         pod_ranges: vec![IpNet::new_assert(Ipv4Addr::from_bits(0x0a80_0000 + (number << 8)).into(), 24)],
-        stance: keyed(number),
+        encryption_state: keyed(number),
         ..Peer::default()
     };
     let nodes = (1..=5000).map(|number| (number.to_string(), peer(number))).collect();
@@ -231,10 +235,10 @@ fn a_change_to_one_of_5000_nodes_touches_one_peer() {
     use Step::WireGuard;
     use wireguard::Step::{AddPeer, DeletePeer, SetAllowed, SetEndpoint};
     assert_eq!(steps_for(peer(77)), []);
-    let rotated = steps_for(Peer { stance: keyed(9999), ..peer(77) });
+    let rotated = steps_for(Peer { encryption_state: keyed(9999), ..peer(77) });
     assert!(matches!(rotated[..], [WireGuard(DeletePeer(_)), WireGuard(AddPeer(..))]), "{rotated:?}");
     let moved = steps_for(Peer { addresses: vec![address(9999)], ..peer(77) });
     assert!(matches!(moved[..], [WireGuard(SetEndpoint(..)), WireGuard(SetAllowed(..))]), "{moved:?}");
-    let broken = steps_for(Peer { stance: Stance::Keyless, ..peer(77) });
+    let broken = steps_for(Peer { encryption_state: EncryptionState::Keyless, ..peer(77) });
     assert_eq!(broken, [WireGuard(DeletePeer(keyed(77).key().unwrap()))]);
 }

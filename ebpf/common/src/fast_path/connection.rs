@@ -69,7 +69,7 @@ pub struct ConnectionRecord {
     pub serial: u32,
     pub stream: Stream,
     /// The client's, then the server's.
-    pub inlets: [Inlet; 2],
+    pub ingresses: [IngressPath; 2],
     /// The link of the pod whose share it counts against, or zero.
     pub pod: u32,
 }
@@ -77,7 +77,7 @@ pub struct ConnectionRecord {
 /// How one end's packets come into the node.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Inlet {
+pub struct IngressPath {
     pub tuple: Tuple,
     pub link: u32,
     pub macs: [u16; 6],
@@ -113,7 +113,7 @@ pub struct Candidate {
 /// The content of the packet with which the agent runs the program that catches up on a silent connection.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Order {
+pub struct CatchUpRequest {
     pub slot: u32,
     /// Nonzero to also send all the connection's later segments through the stack.
     pub gives_up: u32,

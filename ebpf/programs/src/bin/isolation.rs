@@ -44,7 +44,7 @@ pub fn nodeweir_enter(packet: TcContext) -> i32 {
     if hides_behind_tags(frame) {
         return DROP;
     }
-    if is_held(frame, held::FOR_SOURCE_CHECK) || opens_nothing(&packet) == Some(true) {
+    if is_held(frame, held::FOR_SOURCE_CHECK) || cannot_open_connection(&packet) == Some(true) {
         return NEXT;
     }
     if needs_of(&packet, frame.link()) & needs::TO_NODE != 0 && stays_on_node(frame) {
@@ -93,7 +93,7 @@ fn needs_of(packet: &TcContext, link: u32) -> u32 {
 /// Whether the packet cannot open a connection: a TCP segment with ACK, or neighbour discovery.
 /// The kubelet's probes depend on both.
 #[inline(always)]
-fn opens_nothing(packet: &TcContext) -> Option<bool> {
+fn cannot_open_connection(packet: &TcContext) -> Option<bool> {
     let (protocol, transport) = if packet.ether_type() == IPV4 {
         let header = packet.read_header::<Ipv4Hdr, { offset::NETWORK_HEADER }>()?;
         if header.frag_offset() != 0 || header.frag_flags() & MORE_FRAGMENTS != 0 {

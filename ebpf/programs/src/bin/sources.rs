@@ -27,7 +27,7 @@ static INNER_RANGES: LpmTrie<Words, u8> = LpmTrie::pinned(MAX_RANGES, BPF_F_NO_P
 static TUNNEL_SOURCES: LpmTrie<Words, u8> = LpmTrie::pinned(MAX_RANGES, BPF_F_NO_PREALLOC);
 /// The Nodes' addresses to which only the table steers pods' packets into WireGuard.
 #[map(name = "sealed_nodes_v1")]
-static SEALED_NODES: LpmTrie<Words, u8> = LpmTrie::pinned(MAX_RANGES, BPF_F_NO_PREALLOC);
+static ENCRYPTED_NODES: LpmTrie<Words, u8> = LpmTrie::pinned(MAX_RANGES, BPF_F_NO_PREALLOC);
 
 /// On the ingress of a pod's link.
 #[classifier]
@@ -42,7 +42,7 @@ pub fn nodeweir_pod(packet: TcContext) -> i32 {
         IPV4 => source[3] == pod.ipv4,
         _ => same(&source, &pod.ipv6),
     });
-    let is_plain = is_own && !destination(&packet).is_some_and(|address| is_in(&SEALED_NODES, address));
+    let is_plain = is_own && !destination(&packet).is_some_and(|address| is_in(&ENCRYPTED_NODES, address));
     if is_plain || is_link_local(source) { NEXT } else { hold(frame, held::FOR_SOURCE_CHECK) }
 }
 

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData};
 use nodeweir_ebpf_common::fast_path::Tuple;
-use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, Handle, Inlet, MAX_CONNECTIONS, Order};
+use nodeweir_ebpf_common::fast_path::connection::{
+    CatchUpRequest, ConnectionRecord, Handle, IngressPath, MAX_CONNECTIONS,
+};
 use nodeweir_ebpf_common::fast_path::stream::{Sender, Snapshot, Stream};
 
 use super::port_filter::PortFilter;
@@ -41,7 +43,7 @@ pub(super) struct Connections {
     records: Array<MapData, ConnectionRecord>,
     handles: HashMap<MapData, Tuple, Handle>,
     filter: PortFilter,
-    admitted: BTreeMap<Slot, Watch>,
+    admitted: BTreeMap<Slot, SweepState>,
     /// How many each pod has, by the index of its link.
     shares: BTreeMap<u32, u32>,
     /// That of the newest record. Its low bits are the slot.
@@ -50,7 +52,7 @@ pub(super) struct Connections {
 }
 
 /// What the last sweep has seen of a connection.
-struct Watch {
+struct SweepState {
     seen: Snapshot,
     hits: u32,
     last_hit: Instant,
@@ -60,7 +62,7 @@ struct Watch {
     is_leaving: bool,
 }
 
-impl Watch {
+impl SweepState {
     fn new() -> Self {
         Self { seen: Snapshot::default(), hits: 0, last_hit: Instant::now(), told: None, is_leaving: false }
     }
@@ -107,9 +109,9 @@ impl Connections {
     }
 
     fn watch(&mut self, slot: Slot, record: &ConnectionRecord) -> Result<(), Error> {
-        self.admitted.insert(slot, Watch::new());
+        self.admitted.insert(slot, SweepState::new());
         *self.shares.entry(record.pod).or_default() += 1;
-        record.inlets.iter().try_for_each(|inlet| self.filter.add(&inlet.tuple))
+        record.ingresses.iter().try_for_each(|ingress| self.filter.add(&ingress.tuple))
     }
 
     /// `None` if there is no room, or if a connection with one of these tuples has a record.
@@ -129,7 +131,7 @@ impl Connections {
         let record = ConnectionRecord {
             serial: self.serial,
             stream: Stream::new(ends.map(|end| end.window_scale)),
-            inlets: tuples.map(|tuple| Inlet { tuple, ..Inlet::default() }),
+            ingresses: tuples.map(|tuple| IngressPath { tuple, ..IngressPath::default() }),
             pod,
         };
         let failed = || Error::bpf("admit a connection to the fast path");
@@ -153,14 +155,23 @@ impl Connections {
         }
     }
 
-    /// `run` carries out an order. A failure for one connection does not hold up the others.
-    pub fn sweep(&mut self, sweep: Sweep, mut run: impl FnMut(Order) -> Result<(), Error>) -> Result<(), Error> {
+    /// `run` carries out a request. A failure for one connection does not hold up the others.
+    pub fn sweep(
+        &mut self,
+        sweep: Sweep,
+        mut run: impl FnMut(CatchUpRequest) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let slots = Vec::from_iter(self.admitted.keys().copied());
         let failures = slots.into_iter().filter_map(|slot| self.visit(slot, sweep, &mut run).err());
         failures.last().map_or(Ok(()), Err)
     }
 
-    fn visit(&mut self, slot: Slot, sweep: Sweep, run: impl FnOnce(Order) -> Result<(), Error>) -> Result<(), Error> {
+    fn visit(
+        &mut self,
+        slot: Slot,
+        sweep: Sweep,
+        run: impl FnOnce(CatchUpRequest) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let record = self.record(slot)?;
         let Some(watch) = self.admitted.get_mut(&slot) else { return Ok(()) };
         let snapshot = record.stream.snapshot();
@@ -182,7 +193,7 @@ impl Connections {
     }
 
     fn free(&mut self, slot: Slot, record: &ConnectionRecord) -> Result<(), Error> {
-        for Inlet { tuple, .. } in &record.inlets {
+        for IngressPath { tuple, .. } in &record.ingresses {
             if self.handles.get(tuple, 0).is_ok_and(|handle| handle.serial == record.serial) {
                 self.handles.remove(tuple).map_err(Error::bpf("free a connection of the fast path"))?;
             }
@@ -192,16 +203,16 @@ impl Connections {
         if self.shares.get(&record.pod) == Some(&0) {
             self.shares.remove(&record.pod);
         }
-        record.inlets.iter().try_for_each(|inlet| self.filter.remove(&inlet.tuple))
+        record.ingresses.iter().try_for_each(|ingress| self.filter.remove(&ingress.tuple))
     }
 }
 
 impl Slot {
-    fn catch_up_request(self) -> Order {
-        Order { slot: self.0.into(), gives_up: 0 }
+    fn catch_up_request(self) -> CatchUpRequest {
+        CatchUpRequest { slot: self.0.into(), gives_up: 0 }
     }
 
-    pub(super) fn give_up_request(self) -> Order {
-        Order { slot: self.0.into(), gives_up: 1 }
+    pub(super) fn give_up_request(self) -> CatchUpRequest {
+        CatchUpRequest { slot: self.0.into(), gives_up: 1 }
     }
 }

@@ -166,13 +166,13 @@ impl FlowCache {
         // The programs see a connection's end only from now on. Another may have taken its ports, with other scales.
         match conntrack.tcp_connection(source, destination) {
             Ok(current) if current == Some(connection) => Ok(()),
-            _ => self.programs().carry_out(slot.give_up_request()),
+            _ => self.programs().send_request(slot.give_up_request()),
         }
     }
 
     /// Brings conntrack up to date on the connections that have been silent since the last call, and frees the records
     /// of those that have ended.
-    pub fn tend_connections(&self) -> Result<(), Error> {
+    pub fn sweep_connections(&self) -> Result<(), Error> {
         self.sweep(Sweep::Routine)
     }
 
@@ -202,7 +202,7 @@ impl FlowCache {
     }
 
     fn sweep(&self, sweep: Sweep) -> Result<(), Error> {
-        lock(&self.connections).sweep(sweep, |order| self.programs().carry_out(order))
+        lock(&self.connections).sweep(sweep, |request| self.programs().send_request(request))
     }
 
     /// How many TCP connections are admitted.

@@ -7,7 +7,7 @@ use std::path::Path;
 use aya::programs::TcAttachType::{Egress, Ingress};
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader};
-use nodeweir_ebpf_common::fast_path::connection::Order;
+use nodeweir_ebpf_common::fast_path::connection::CatchUpRequest;
 use socket2::{Domain, Socket, Type};
 
 use super::connections::{HANDLES, RECORDS};
@@ -115,9 +115,9 @@ impl Programs {
         self.run(CLOCK, &[], "read the kernel's clock")
     }
 
-    pub(super) fn carry_out(&mut self, order: Order) -> Result<(), Error> {
+    pub(super) fn send_request(&mut self, request: CatchUpRequest) -> Result<(), Error> {
         const OPERATION: &str = "bring conntrack up to date on a cached connection";
-        let status = self.run(TELL, bytemuck::bytes_of(&order), OPERATION)?;
+        let status = self.run(TELL, bytemuck::bytes_of(&request), OPERATION)?;
         // Older kernels leave the stand-ins in the backlog until an interrupt comes, or until a socket is unlocked.
         self.any_socket.set_keepalive(false).map_err(Error::bpf(OPERATION))?;
         match status {

@@ -12,7 +12,7 @@ use crate::{Digest, PerFamily};
 
 /// What `nodes` and `networks` stand for.
 #[derive(Clone, Copy)]
-pub(super) struct Surroundings<'a> {
+pub(super) struct NodeContext<'a> {
     pub nodes: &'a BTreeMap<Box<str>, Node>,
     pub aliases: &'a PerFamily<Arc<Aliases>>,
 }
@@ -30,7 +30,7 @@ pub(super) struct Compiled {
 }
 
 impl Compiled {
-    pub fn new(name: &Name, policy: &ClusterPolicy, surroundings: Surroundings) -> Arc<Self> {
+    pub fn new(name: &Name, policy: &ClusterPolicy, context: NodeContext) -> Arc<Self> {
         let &ClusterPolicy { tier, mode, .. } = policy;
         let chains = Path::ALL.map(|path| {
             let direction = path.direction();
@@ -38,7 +38,7 @@ impl Compiled {
             let clauses = numbered.flat_map(|(rule, number)| {
                 let id = Digest::of(&(name, direction, rule));
                 let source = RuleRef { id, tier, policy: name.clone(), number, name: rule.name.clone() };
-                clauses(rule, &source, path, surroundings)
+                clauses(rule, &source, path, context)
             });
             PolicyChain::new(direction, clauses.collect())
         });
@@ -48,10 +48,10 @@ impl Compiled {
     }
 
     /// For a policy that is past a limit. It needs no set.
-    pub fn failing_closed(name: &Name, policy: &ClusterPolicy, surroundings: Surroundings) -> Arc<Self> {
+    pub fn failing_closed(name: &Name, policy: &ClusterPolicy, context: NodeContext) -> Arc<Self> {
         let close = |rule: &ClusterRule| ClusterRule::failing_closed(rule.name.clone(), rule.action);
         let rules = policy.rules.each_ref().map(|rules| rules.iter().map(close).collect());
-        Self::new(name, &ClusterPolicy { rules, ..policy.clone() }, surroundings)
+        Self::new(name, &ClusterPolicy { rules, ..policy.clone() }, context)
     }
 
     pub fn clauses(&self, path: Path) -> &[Clause] {
@@ -59,21 +59,21 @@ impl Compiled {
     }
 }
 
-fn clauses(rule: &ClusterRule, source: &RuleRef, path: Path, surroundings: Surroundings) -> Vec<Clause> {
+fn clauses(rule: &ClusterRule, source: &RuleRef, path: Path, context: NodeContext) -> Vec<Clause> {
     let verdict = match rule.action {
         Action::Deny => PolicyVerdict::Deny,
         Action::Pass if source.tier == Tier::Admin => PolicyVerdict::Return,
         // After the Baseline tier, everything is allowed.
         Action::Accept | Action::Pass => PolicyVerdict::Allow,
     };
-    let peers = rule.peers.as_deref().map_or(vec![Peers::Any], |it| peers(it, rule.action, path, surroundings));
+    let peers = rule.peers.as_deref().map_or(vec![Peers::Any], |it| peers(it, rule.action, path, context));
     let ports = rule.ports.as_deref().map_or(vec![Ports::Any], |ports| merge_ports(ports, None));
     let mut clauses = pair(&peers, &ports, &verdict, source);
     clauses.retain(|clause| path != Path::ToNode || !clause.sets().any(|set| set.follows_pods()));
     clauses
 }
 
-fn peers(peers: &[ClusterPeer], action: Action, path: Path, around: Surroundings) -> Vec<Peers> {
+fn peers(peers: &[ClusterPeer], action: Action, path: Path, context: NodeContext) -> Vec<Peers> {
     let mut plain = Vec::new();
     let mut names = Vec::new();
     let block = |range| Peer::Block { range, except: Vec::new() };
@@ -83,7 +83,7 @@ fn peers(peers: &[ClusterPeer], action: Action, path: Path, around: Surroundings
             ClusterPeer::Network(range) => plain.push(block(*range)),
             ClusterPeer::Name(pattern) => names.push(pattern.clone()),
             ClusterPeer::Nodes(selector) => {
-                for node in around.nodes.values().filter(|node| selector.matches(&node.labels)) {
+                for node in context.nodes.values().filter(|node| selector.matches(&node.labels)) {
                     // A pod reaches its node at any of the node's addresses, even those that no Node object lists.
                     if node.is_own && path == Path::ToNode && action == Action::Deny {
                         return vec![Peers::Any];
@@ -95,7 +95,7 @@ fn peers(peers: &[ClusterPeer], action: Action, path: Path, around: Surroundings
     }
     let needs = if action == Action::Deny { Needs::Either } else { Needs::Both };
     let with_aliases = |peers| match peers {
-        Peers::In(set) => Peers::In(set.with_aliases(needs, around.aliases).unwrap_or(set)),
+        Peers::In(set) => Peers::In(set.with_aliases(needs, context.aliases).unwrap_or(set)),
         other => other,
     };
     let learnt =

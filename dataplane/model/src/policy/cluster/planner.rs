@@ -4,20 +4,20 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::compile::{Compiled, Surroundings};
+use super::compile::{Compiled, NodeContext};
 use super::tiers::{Tiers, has_own_chain};
 use super::{ClusterPeer, ClusterPolicy, Node};
 use crate::policy::aliases::Aliases;
 use crate::policy::directory::{Directory, Owner, Touched};
 use crate::policy::label_index::LabelIndex;
-use crate::policy::limits::{Applicant, CLUSTER_LIMITS};
-use crate::policy::set_tracker::{Findings, SetTracker};
+use crate::policy::limits::{CLUSTER_LIMITS, PolicyDemand};
+use crate::policy::set_tracker::{SetTracker, SetUpdate};
 use crate::policy::{Direction, Labels, Mode, Path, Set};
 use crate::services::Name;
 use crate::{Digest, Family, PerFamily, Refusal};
 
 #[derive(Debug)]
-struct Held {
+struct StoredPolicy {
     as_written: ClusterPolicy,
     /// `None` until it selects a local pod.
     compiled: Option<Arc<Compiled>>,
@@ -34,13 +34,13 @@ struct Candidate {
 
 impl Candidate {
     /// Each class has its own copy of the clauses that do not get a chain of the policy's own.
-    fn applicant(&self) -> Applicant<'_> {
+    fn demand(&self) -> PolicyDemand<'_> {
         let Compiled { name, mode, sets, .. } = &*self.policy;
         let rules = [Path::Ingress, Path::Egress].map(|path| match self.policy.clauses(path) {
             clauses if has_own_chain(clauses) => clauses.len() + self.classes,
             clauses => clauses.len() * self.classes,
         });
-        Applicant { name, mode: *mode, rules: rules.iter().sum(), sets }
+        PolicyDemand { name, mode: *mode, rules: rules.iter().sum(), sets }
     }
 }
 
@@ -49,7 +49,7 @@ type Class = (Family, Vec<Digest>);
 
 #[derive(Debug, Default)]
 pub(in crate::policy) struct ClusterPlanner {
-    policies: BTreeMap<Name, Held>,
+    policies: BTreeMap<Name, StoredPolicy>,
     nodes: BTreeMap<Box<str>, Node>,
     policies_changed: bool,
     nodes_changed: bool,
@@ -74,7 +74,7 @@ impl ClusterPlanner {
             self.set_tracker.admission.refused.remove(&name);
             self.policies.remove(&name);
             if let Some(as_written) = policy {
-                self.policies.insert(name, Held { as_written, compiled: None });
+                self.policies.insert(name, StoredPolicy { as_written, compiled: None });
             }
             self.policies_changed = true;
         }
@@ -144,8 +144,8 @@ impl ClusterPlanner {
         if selection_changed {
             self.select(directory, aliases, local);
         }
-        let groups = (&CLUSTER_LIMITS, || vec![self.candidates.iter().map(Candidate::applicant).collect()]);
-        let Findings { refusals, lifted, .. } = self.set_tracker.update(groups, selection_changed, directory, touched);
+        let groups = (&CLUSTER_LIMITS, || vec![self.candidates.iter().map(Candidate::demand).collect()]);
+        let SetUpdate { refusals, lifted, .. } = self.set_tracker.update(groups, selection_changed, directory, touched);
         if selection_changed || !refusals.is_empty() || !lifted.is_empty() {
             let old = self.build_tiers(aliases);
             let has_changed = |ip: &&IpAddr| {
@@ -167,7 +167,7 @@ impl ClusterPlanner {
         if std::mem::replace(&mut self.pod_ranges, pod_ranges) != self.pod_ranges {
             self.classes.clear();
         }
-        for Held { as_written, compiled } in self.policies.values_mut() {
+        for StoredPolicy { as_written, compiled } in self.policies.values_mut() {
             let mut peers = as_written.rules.iter().flatten().flat_map(|rule| &rule.peers).flatten();
             if compiled.is_some() && peers.any(|peer| matches!(peer, ClusterPeer::Network(_) | ClusterPeer::Nodes(_))) {
                 *compiled = None;
@@ -196,13 +196,12 @@ impl ClusterPlanner {
             counts[policy] += 1;
         }
 
-        let surroundings = Surroundings { nodes: &self.nodes, aliases };
+        let context = NodeContext { nodes: &self.nodes, aliases };
         let mut ranked = Vec::new();
         for (((name, held), pods), classes) in
             self.policies.iter_mut().zip(selections).zip(counts).filter(|it| it.1 > 0)
         {
-            let policy =
-                held.compiled.get_or_insert_with(|| Compiled::new(name, &held.as_written, surroundings)).clone();
+            let policy = held.compiled.get_or_insert_with(|| Compiled::new(name, &held.as_written, context)).clone();
             let addresses = pods.iter().map(|position| owners[position as usize].0).collect();
             ranked.push(((held.as_written.tier, held.as_written.priority), Candidate { policy, addresses, classes }));
         }
@@ -213,14 +212,12 @@ impl ClusterPlanner {
 
     /// Returns the previous tiers of each address.
     fn build_tiers(&mut self, aliases: &PerFamily<Arc<Aliases>>) -> HashMap<IpAddr, Arc<Tiers>> {
-        let surroundings = Surroundings { nodes: &self.nodes, aliases };
+        let context = NodeContext { nodes: &self.nodes, aliases };
         let in_force = |Candidate { policy, .. }: &Candidate| match self.set_tracker.admission.refused.get(&policy.name)
         {
             None => Some(policy.clone()),
             Some(_) if policy.mode == Mode::Audit => None,
-            Some(_) => {
-                Some(Compiled::failing_closed(&policy.name, &self.policies[&policy.name].as_written, surroundings))
-            }
+            Some(_) => Some(Compiled::failing_closed(&policy.name, &self.policies[&policy.name].as_written, context)),
         };
         let policies: Vec<_> = self.candidates.iter().filter_map(|it| Some((in_force(it)?, &it.addresses))).collect();
         let mut lists = BTreeMap::<_, Vec<&Compiled>>::new();

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Gated, Planner};
+use super::{GateChain, Planner};
 use crate::policy::cluster::GateTiers;
 use crate::policy::directory::Owner;
 use crate::policy::tenant::Isolation;
@@ -13,10 +13,10 @@ impl Planner {
     pub(super) fn set_gates(&mut self, ip: IpAddr) {
         for gate in Gate::all() {
             let is_unknown = self.lacks_labels(ip) || self.is_disputed(gate.path.direction(), ip);
-            let gated = if is_unknown { self.closed(gate) } else { self.compose(gate, ip) };
+            let gate_chain = if is_unknown { self.closed(gate) } else { self.compose(gate, ip) };
             self.gates.remove(&(gate, ip));
-            if let Some(gated) = gated {
-                self.gates.insert((gate, ip), gated);
+            if let Some(gate_chain) = gate_chain {
+                self.gates.insert((gate, ip), gate_chain);
             }
         }
     }
@@ -48,9 +48,9 @@ impl Planner {
         isolating.map(|(name, _)| name).chain(self.cluster.judging(direction, owner))
     }
 
-    fn closed(&self, Gate { path, mode }: Gate) -> Option<Gated> {
+    fn closed(&self, Gate { path, mode }: Gate) -> Option<GateChain> {
         (mode == Mode::Enforce && (path != Path::ToNode || self.cluster.may_judge_egress()))
-            .then(|| Gated { chain: PolicyChain::isolating(path.direction(), Vec::new()), has_effect: true })
+            .then(|| GateChain { chain: PolicyChain::isolating(path.direction(), Vec::new()), has_effect: true })
     }
 
     /// The pod's NetworkPolicy tier, as a gate sees it.
@@ -58,7 +58,7 @@ impl Planner {
         [mode, Mode::Enforce].iter().find_map(|&mode| self.isolated.get(&(mode, path.direction(), ip)))
     }
 
-    fn compose(&self, gate @ Gate { path, mode }: Gate, ip: IpAddr) -> Option<Gated> {
+    fn compose(&self, gate @ Gate { path, mode }: Gate, ip: IpAddr) -> Option<GateChain> {
         let none = GateTiers::default();
         let isolation = self.isolation(gate, ip);
         let tiers = self.cluster.tiers(ip).map_or(&none, |tiers| &tiers.gates[&gate]);
@@ -75,10 +75,10 @@ impl Planner {
         let baseline = tiers.baseline.as_ref().filter(|_| isolation.is_none());
         let has_effect = tiers.has_effect || middle.is_some();
         if tiers.admin.is_none() && baseline.is_none() {
-            return middle.map(|chain| Gated { chain, has_effect });
+            return middle.map(|chain| GateChain { chain, has_effect });
         }
         let jumps = tiers.admin.iter().chain(&middle).chain(baseline).cloned().map(PolicyVerdict::Jump);
         let clauses = jumps.chain(middle.is_none().then_some(PolicyVerdict::Allow)).map(Clause::always);
-        Some(Gated { chain: PolicyChain::new(path.direction(), clauses.collect()), has_effect })
+        Some(GateChain { chain: PolicyChain::new(path.direction(), clauses.collect()), has_effect })
     }
 }

@@ -15,7 +15,7 @@ use super::cluster::ClusterPlanner;
 use super::compile::Compiled;
 use super::directory::{Directory, Touched};
 use super::limits::TENANT_LIMITS;
-use super::set_tracker::{Findings, SetTracker};
+use super::set_tracker::{SetTracker, SetUpdate};
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
     ClusterDns, ClusterPolicy, Direction, Gate, Identity, Learnt, LeaseHolder, Mode, Namespace, Node, NodeAliases, Pod,
@@ -25,7 +25,7 @@ use crate::Protocol;
 use crate::services::Name;
 
 #[derive(Debug)]
-struct Held {
+struct StoredPolicy {
     as_written: Arc<Compiled>,
     /// With the Nodes' aliases.
     policy: Arc<Compiled>,
@@ -34,7 +34,7 @@ struct Held {
 }
 
 #[derive(Debug)]
-struct Gated {
+struct GateChain {
     chain: Arc<PolicyChain>,
     /// False if the chain allows everything. It then serves only to name the rule that does.
     has_effect: bool,
@@ -47,7 +47,7 @@ pub struct Planner {
     cluster: ClusterPlanner,
     directory: Directory,
     alias_tracker: AliasTracker,
-    policies: HashMap<Box<str>, BTreeMap<Name, Held>>,
+    policies: HashMap<Box<str>, BTreeMap<Name, StoredPolicy>>,
     /// The addresses in terminating namespaces that the previous agent had isolated.
     inherited: HashSet<(Direction, IpAddr)>,
     /// The namespaces that are gone from the API server, while a pod of theirs still holds a lease here.
@@ -63,7 +63,7 @@ pub struct Planner {
     set_tracker: SetTracker,
     /// The NetworkPolicy tier of each pod that it isolates.
     isolated: BTreeMap<(Mode, Direction, IpAddr), Isolation>,
-    gates: BTreeMap<(Gate, IpAddr), Gated>,
+    gates: BTreeMap<(Gate, IpAddr), GateChain>,
     /// The pods that a gate of this mode keeps from the cluster DNS.
     barred_from_dns: BTreeSet<(IpAddr, Protocol, Mode)>,
     /// The pods that may reach neither the cluster DNS nor the cache's own address.
@@ -166,7 +166,7 @@ impl Planner {
         let policy = as_written.with_aliases(&self.alias_tracker.aliases);
         let all = self.policies.entry(name.namespace().into()).or_default();
         if all
-            .insert(name.clone(), Held { as_written, policy: policy.clone(), deleted: false })
+            .insert(name.clone(), StoredPolicy { as_written, policy: policy.clone(), deleted: false })
             .is_none_or(|it| it.policy != policy)
         {
             self.stale.insert(name.namespace().into());
@@ -232,8 +232,8 @@ impl Planner {
         let mut stale = std::mem::take(&mut self.stale);
         stale.retain(|namespace| self.select(namespace));
 
-        let groups = (&TENANT_LIMITS, || self.tenants.values().map(Tenant::applicants).collect());
-        let Findings { affected, mut refusals, lifted } =
+        let groups = (&TENANT_LIMITS, || self.tenants.values().map(Tenant::demands).collect());
+        let SetUpdate { affected, mut refusals, lifted } =
             self.set_tracker.update(groups, !stale.is_empty(), &self.directory, &touched);
         let readmitted = refusals.iter().map(|refusal| &refusal.object).chain(&lifted);
         stale.extend(readmitted.map(|policy| policy.namespace().into()));

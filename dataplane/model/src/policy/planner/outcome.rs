@@ -32,8 +32,8 @@ impl Planner {
 
     /// Each pod with each path on which the table can deny it something.
     pub fn subjects(&self) -> impl Iterator<Item = (Path, IpAddr)> {
-        let gated = self.chains().filter(|((gate, _), _)| gate.mode == Mode::Enforce);
-        gated.map(|((gate, ip), _)| (gate.path, ip)).chain(self.denied_cache().map(|(ip, _)| (Path::ToNode, ip)))
+        let gate_chain = self.chains().filter(|((gate, _), _)| gate.mode == Mode::Enforce);
+        gate_chain.map(|((gate, ip), _)| (gate.path, ip)).chain(self.denied_cache().map(|(ip, _)| (Path::ToNode, ip)))
     }
 
     /// The pod that this agent or an earlier one has last known to hold the address.

@@ -6,7 +6,7 @@ use nodeweir_ebpf::forwarding::{Frame, LAST_TAG, arrive_on, cpu, now};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{DROP, Edit, IPV4, NEXT, Packet as _};
 use nodeweir_ebpf_common::fast_path::Tuple;
-use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, Handle, Order};
+use nodeweir_ebpf_common::fast_path::connection::{CatchUpRequest, ConnectionRecord, Handle};
 use nodeweir_ebpf_common::fast_path::stream::Sender;
 
 use crate::connections::{self, CONNECTIONS};
@@ -101,7 +101,7 @@ fn find_unreadable<H: Ip>(frame: Frame, found: &mut Option<Unreadable>) -> Optio
 
 #[inline(always)]
 fn wait_if_needed<H: Ip>(frame: Frame, connection: &mut ConnectionRecord, sender: Sender, options: u16) -> Outcome {
-    let queue = &mut connection.inlets[sender as usize].queue;
+    let queue = &mut connection.ingresses[sender as usize].queue;
     // Before Linux 5.12, a packet that exceeds its own link's MTU never comes back, and nor would its retransmissions.
     if queue.newest != 0 && (now() as u32).wrapping_sub(queue.since) > LONGEST_WAIT {
         connection.stream.end_catch_up(&queue.snapshot);
@@ -122,9 +122,9 @@ fn wait_if_needed<H: Ip>(frame: Frame, connection: &mut ConnectionRecord, sender
         if !send(0) || options != 0 && !send(options) {
             return Outcome::IsDropped;
         }
-        connection.inlets[sender as usize].queue.snapshot = snapshot;
+        connection.ingresses[sender as usize].queue.snapshot = snapshot;
     }
-    let queue = &mut connection.inlets[sender as usize].queue;
+    let queue = &mut connection.ingresses[sender as usize].queue;
     queue.count = queue.count.wrapping_add(1);
     queue.newest = queue.count | !LAST_TAG;
     queue.cpu = cpu();
@@ -138,7 +138,7 @@ fn wait_if_needed<H: Ip>(frame: Frame, connection: &mut ConnectionRecord, sender
 /// The packet is back, so conntrack has had all that was before it in the backlog.
 #[inline(always)]
 fn resume(frame: Frame, connection: &mut ConnectionRecord, sender: Sender) -> Outcome {
-    let queue = &mut connection.inlets[sender as usize].queue;
+    let queue = &mut connection.ingresses[sender as usize].queue;
     if frame.tag() == queue.newest.into() {
         connection.stream.end_catch_up(&queue.snapshot);
         queue.newest = 0;
@@ -150,16 +150,16 @@ fn resume(frame: Frame, connection: &mut ConnectionRecord, sender: Sender) -> Ou
 
 /// No packet comes back to confirm this catch-up, so the connection's next one repeats it.
 #[inline(always)]
-pub fn on_order(frame: Frame, order: Order) -> Option<()> {
-    let connection = CONNECTIONS.value(&order.slot)?;
-    if order.gives_up != 0 {
+pub fn on_request(frame: Frame, request: CatchUpRequest) -> Option<()> {
+    let connection = CONNECTIONS.value(&request.slot)?;
+    if request.gives_up != 0 {
         connection.stream.give_up();
     }
     if !connection.stream.is_ahead() {
         return Some(());
     }
     let snapshot = connection.stream.begin_catch_up();
-    match connection.inlets[0].tuple.ether_type {
+    match connection.ingresses[0].tuple.ether_type {
         IPV4 => stand_in::send_all::<Ipv4>(frame, connection, &snapshot, 0),
         _ => stand_in::send_all::<Ipv6>(frame, connection, &snapshot, 0),
     }

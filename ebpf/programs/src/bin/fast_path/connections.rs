@@ -6,7 +6,7 @@ use aya_ebpf::maps::{Array, HashMap};
 use nodeweir_ebpf::Edit;
 use nodeweir_ebpf::forwarding::Frame;
 use nodeweir_ebpf::offset::NETWORK_HEADER;
-use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, FilterBit, Handle, Inlet, MAX_CONNECTIONS};
+use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, FilterBit, Handle, IngressPath, MAX_CONNECTIONS};
 use nodeweir_ebpf_common::fast_path::stream::{Segment, SegmentKind, Sender, Stream};
 use nodeweir_ebpf_common::fast_path::{Flow, Tuple};
 
@@ -40,19 +40,19 @@ pub fn open(handle: Handle) -> Option<&'static mut ConnectionRecord> {
 #[inline(always)]
 pub fn find(frame: Frame, tuple: &Tuple) -> Option<Handle> {
     let handle = *HANDLES.value(tuple)?;
-    let link = open(handle)?.inlets[handle.sender() as usize].link;
+    let link = open(handle)?.ingresses[handle.sender() as usize].link;
     // The source check comes later, and a pod must not be able to slow down the connections of others.
     let is_forged = link != 0 && link != frame.link() && PODS.value(&frame.link()).is_some();
     (!is_forged).then_some(handle)
 }
 
 /// A packet that the cache may forward, as far as its connection goes.
-pub enum Passage {
+pub enum Forwardable {
     Datagram,
     Segment(&'static mut Stream, Sender, Segment),
 }
 
-impl Passage {
+impl Forwardable {
     /// For the IP packet at the offset `network`.
     #[inline(always)]
     pub fn of<H: Ip>(frame: Frame, network: usize, flow: &Flow) -> Option<Self> {
@@ -76,17 +76,17 @@ impl Passage {
 
 /// `packet` is leaving, and nftables has accepted it. Returns its sender's inlet, unless the cache is done with it.
 #[inline(always)]
-pub fn note_accepted<H: Ip>(frame: Frame, packet: &Packet, handle: Handle) -> Option<&'static mut Inlet> {
+pub fn note_accepted<H: Ip>(frame: Frame, packet: &Packet, handle: Handle) -> Option<&'static mut IngressPath> {
     let connection = open(handle)?;
     let sender = handle.sender();
     // Otherwise conntrack has lost the entry, and has made another with a new translation.
-    let is_same_connection = same_flow(&reversed(&packet.tuple), &connection.inlets[sender.other() as usize].tuple);
+    let is_same_connection = same_flow(&reversed(&packet.tuple), &connection.ingresses[sender.other() as usize].tuple);
     match tcp::segment::<H>(frame, NETWORK_HEADER) {
         Some(segment)
             if is_same_connection && segment.kind != SegmentKind::Last && !connection.stream.is_given_up() =>
         {
             connection.stream.note_accepted(sender, &segment);
-            Some(&mut connection.inlets[sender as usize])
+            Some(&mut connection.ingresses[sender as usize])
         }
         _ => {
             connection.stream.give_up();

@@ -44,7 +44,7 @@ pub fn note_arrival(frame: Frame, packet: &Packet, connection: Handle, settings:
         return;
     }
     if let Some(macs) = frame.header(0)
-        && let Some(arrival) = notes::take_down(&ARRIVALS, frame)
+        && let Some(arrival) = notes::record(&ARRIVALS, frame)
     {
         *arrival = Arrival {
             expires: now() + u64::from(settings.lifetime),
@@ -77,9 +77,9 @@ pub fn learn<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Optio
         return None;
     }
     if packet.is_tcp() {
-        let inlet = connections::note_accepted::<H>(frame, packet, arrival.connection)?;
-        inlet.link = arrival.link;
-        inlet.macs = arrival.macs;
+        let ingress = connections::note_accepted::<H>(frame, packet, arrival.connection)?;
+        ingress.link = arrival.link;
+        ingress.macs = arrival.macs;
     }
     // Renew in place, since an insert would free the entry under a reader on another CPU.
     let (flow, is_new) = match FLOWS.value(&arrival.tuple) {

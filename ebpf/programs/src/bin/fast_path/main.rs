@@ -26,7 +26,7 @@ use nodeweir_ebpf_common::fast_path::{Flow, Settings, way};
 
 use self::cache::{COUNTS, FLOWS};
 use self::catch_up::Outcome;
-use self::connections::Passage;
+use self::connections::Forwardable;
 use self::ip::{Ip, Ipv4, Ipv6};
 use self::packet::Packet;
 
@@ -74,10 +74,10 @@ pub fn nodeweir_clock(_: TcContext) -> i32 {
     now() as i32
 }
 
-/// For the agent, which runs it with an order in the packet. It returns zero if it has carried that out.
+/// For the agent, which runs it with a request in the packet. It returns zero if it has carried that out.
 #[classifier]
 pub fn nodeweir_tell(context: TcContext) -> i32 {
-    let done = context.read(NETWORK_HEADER).and_then(|order| catch_up::on_order(Frame::of(&context), order));
+    let done = context.read(NETWORK_HEADER).and_then(|request| catch_up::on_request(Frame::of(&context), request));
     done.is_none().into()
 }
 
@@ -120,9 +120,9 @@ fn arrive<H: Ip>(frame: Frame) -> Option<i32> {
 fn follow<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> i32 {
     if let Some(flow) = FLOWS.value(&packet.tuple)
         && cache::covers(flow, packet, frame.link(), settings)
-        && let Some(passage) = Passage::of::<H>(frame, NETWORK_HEADER, flow)
+        && let Some(forwardable) = Forwardable::of::<H>(frame, NETWORK_HEADER, flow)
     {
-        passage.record();
+        forwardable.record();
         return forward::<H>(frame, packet, flow, settings);
     }
     NEXT

@@ -21,7 +21,7 @@ pub struct Ring<T> {
 
 /// Tags the packet, and returns the place for its note.
 #[inline(always)]
-pub fn take_down<T>(notes: &Notes<T>, frame: Frame) -> Option<&'static mut T> {
+pub fn record<T>(notes: &Notes<T>, frame: Frame) -> Option<&'static mut T> {
     let ring = notes.value(&0)?;
     // An untagged packet has zero.
     let tag = (ring.last_tag.wrapping_add(1) & LAST_TAG).max(1);

@@ -9,7 +9,7 @@ use aya_ebpf::maps::PerCpuArray;
 use nodeweir_ebpf::Edit;
 use nodeweir_ebpf::forwarding::{Frame, Part};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
-use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, Inlet};
+use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, IngressPath};
 use nodeweir_ebpf_common::fast_path::stream::{Position, Snapshot, StandIn};
 
 use crate::ip::{Ip, Ipv6};
@@ -61,7 +61,8 @@ fn send_by<H: Ip>(frame: Frame, connection: &ConnectionRecord, snapshot: &Snapsh
     *tag = frame.tag();
     frame.set_tag(u16::MAX.into());
     let send = |stand_in: &StandIn| {
-        send::<H>(frame, &connection.inlets[stand_in.sender as usize], &stand_in.position, padding, way).then_some(())
+        send::<H>(frame, &connection.ingresses[stand_in.sender as usize], &stand_in.position, padding, way)
+            .then_some(())
     };
     let is_sent = connection.stream.stand_ins(snapshot, send).is_some();
     frame.set_queue(queue);
@@ -72,13 +73,17 @@ fn send_by<H: Ip>(frame: Frame, connection: &ConnectionRecord, snapshot: &Snapsh
 }
 
 #[inline(never)]
-fn send<H: Ip>(frame: Frame, inlet: &Inlet, position: &Position, padding: u16, way: Way) -> bool {
-    let [a, b, c, d, e, f] = if way == Way::Loopback { [0; 6] } else { inlet.macs };
+fn send<H: Ip>(frame: Frame, ingress: &IngressPath, position: &Position, padding: u16, way: Way) -> bool {
+    let [a, b, c, d, e, f] = if way == Way::Loopback { [0; 6] } else { ingress.macs };
     let write_all = || {
         frame.write(0, &[a, b, c, d, e, f, H::ETHER_TYPE], Part::Link)?;
-        let ip = H::of_segment(&inlet.tuple, padding.wrapping_add(size_of::<Tcp>() as u16));
+        let ip = H::of_segment(&ingress.tuple, padding.wrapping_add(size_of::<Tcp>() as u16));
         frame.write(NETWORK_HEADER, &[ip], Part::Packet)?;
-        frame.write(NETWORK_HEADER + size_of::<H>(), &[Tcp::of_stand_in(&inlet.tuple, position, padding)], Part::Packet)
+        frame.write(
+            NETWORK_HEADER + size_of::<H>(),
+            &[Tcp::of_stand_in(&ingress.tuple, position, padding)],
+            Part::Packet,
+        )
     };
-    write_all().and_then(|()| frame.copy_to(if way == Way::Loopback { LOOPBACK } else { inlet.link })).is_some()
+    write_all().and_then(|()| frame.copy_to(if way == Way::Loopback { LOOPBACK } else { ingress.link })).is_some()
 }

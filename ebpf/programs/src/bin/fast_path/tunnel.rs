@@ -14,13 +14,13 @@ use nodeweir_ebpf_common::fast_path::{Flow, Outer, Settings, Tuple, way};
 
 use crate::cache::{self, ALWAYS_FITS, FLOWS};
 use crate::checksum::Sum;
-use crate::connections::Passage;
+use crate::connections::Forwardable;
 use crate::ip::{Ip, Ipv4, Ipv6, UDP, word};
 use crate::notes::{self, Notes};
 use crate::packet::{Packet, same_flow};
 
 #[map(name = "flow_crossings")]
-static CROSSINGS: Notes<Crossing> = Notes::with_max_entries(1, 0);
+static TUNNEL_NOTES: Notes<TunnelNote> = Notes::with_max_entries(1, 0);
 
 /// As [`Outer::link`]: the flow's packets keep to the tunnel's device until the flow is learnt again.
 const DEVICE_ONLY: u32 = u32::MAX;
@@ -28,7 +28,7 @@ const ECN: u8 = 0b11;
 
 /// A packet of a cached flow that is passing through the tunnel's device.
 #[repr(C)]
-struct Crossing {
+struct TunnelNote {
     generation: u32,
     flow: Tuple,
     /// For a packet that has arrived: the uplink, and the outer addresses. The link is zero for one that leaves.
@@ -40,7 +40,7 @@ struct Crossing {
 /// What lies between the outer and the inner IP header, but for the inner EtherType.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Middle {
+struct TunnelHeaders {
     ports: u32,
     length: u16,
     checksum: u16,
@@ -48,14 +48,14 @@ struct Middle {
     macs: [u16; 6],
 }
 
-impl Plain for Middle {}
+impl Plain for TunnelHeaders {}
 
-const fn middle<O>() -> usize {
+const fn tunnel_headers<O>() -> usize {
     NETWORK_HEADER + size_of::<O>()
 }
 
 const fn inner_ether_type<O>() -> usize {
-    middle::<O>() + size_of::<Middle>()
+    tunnel_headers::<O>() + size_of::<TunnelHeaders>()
 }
 
 const fn inner_network<O>() -> usize {
@@ -76,10 +76,10 @@ fn carries_ipv4<O>(frame: Frame) -> Option<bool> {
 #[inline(always)]
 fn inner<O: Ip, I: Ip>(frame: Frame, settings: &Settings) -> Option<Packet> {
     let packet = Packet::read::<I>(frame, inner_network::<O>())?;
-    let Middle { length, vxlan, .. } = frame.header(middle::<O>())?;
+    let TunnelHeaders { length, vxlan, .. } = frame.header(tunnel_headers::<O>())?;
     let is_ours = vxlan[0] == settings.vxlan_header[0]
         && vxlan[1] == settings.vxlan_header[1]
-        && u32::from(u16::from_be(length)) + middle::<O>() as u32 == frame.length()
+        && u32::from(u16::from_be(length)) + tunnel_headers::<O>() as u32 == frame.length()
         && frame.header::<u16>(inner_ether_type::<O>())? == I::ETHER_TYPE;
     (is_ours && !packet.goes_to_tunnel_port(settings)).then_some(packet)
 }
@@ -104,10 +104,10 @@ fn try_to_wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, flow: &Flow, setting
     }
     let outer = &flow.outer;
     if outer.link == 0 || packet.size > outer.largest || outer.inner_class != packet.class.into() {
-        let crossing = notes::take_down(&CROSSINGS, frame)?;
-        crossing.generation = flow.generation;
-        crossing.flow = packet.tuple;
-        crossing.link = 0;
+        let note = notes::record(&TUNNEL_NOTES, frame)?;
+        note.generation = flow.generation;
+        note.flow = packet.tuple;
+        note.link = 0;
         return None;
     }
     let inner_sum = frame.header::<I>(NETWORK_HEADER)?.packet_sum();
@@ -129,7 +129,7 @@ fn write_outer<O: Ip, I: Ip>(frame: Frame, size: u32, inner_sum: Sum, flow: &Flo
         0 => u16::MAX,
         checksum => checksum,
     };
-    frame.edit(middle::<O>(), |it| *it = Middle { ports, length, checksum, vxlan, macs: flow.macs })?;
+    frame.edit(tunnel_headers::<O>(), |it| *it = TunnelHeaders { ports, length, checksum, vxlan, macs: flow.macs })?;
     frame.set_priority(outer.priority);
     frame.edit(0, |macs| *macs = outer.macs)?;
     frame.edit(ETHER_TYPE, |it| *it = O::ETHER_TYPE)?;
@@ -140,11 +140,11 @@ fn write_outer<O: Ip, I: Ip>(frame: Frame, size: u32, inner_sum: Sum, flow: &Flo
 /// `datagram` is leaving the node. If the tunnel's device has made it from a noted packet, its headers are learnt.
 #[inline(always)]
 pub fn learn_to_wrap<O: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> Option<()> {
-    let crossing = notes::look_up(&CROSSINGS, frame).filter(|crossing| crossing.link == 0)?;
-    let flow = FLOWS.value(&crossing.flow)?;
+    let note = notes::look_up(&TUNNEL_NOTES, frame).filter(|note| note.link == 0)?;
+    let flow = FLOWS.value(&note.flow)?;
     let packet =
         if carries_ipv4::<O>(frame)? { inner::<O, Ipv4>(frame, settings) } else { inner::<O, Ipv6>(frame, settings) }?;
-    if crossing.generation != flow.generation || !same_flow(&flow.translated, &packet.tuple) {
+    if note.generation != flow.generation || !same_flow(&flow.translated, &packet.tuple) {
         return None;
     }
     let Tuple { source, destination, ports, .. } = datagram.tuple;
@@ -196,11 +196,11 @@ fn try_to_unwrap<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Setti
     if !has_passed_before(frame, datagram, &packet, flow) || !cache::covers(flow, &packet, tunnel, settings) {
         return None;
     }
-    let passage = Passage::of::<I>(frame, inner_network::<O>(), flow)?;
+    let forwardable = Forwardable::of::<I>(frame, inner_network::<O>(), flow)?;
     // Before Linux 6.3 a change of family fails here, and is left to the device.
     let family_change = if O::FAMILY == I::FAMILY { 0 } else { I::AS_INNER };
     frame.context().adjust_room(-(overhead::<O>() as i32), BPF_ADJ_ROOM_MAC, family_change.into()).ok()?;
-    passage.record();
+    forwardable.record();
     cache::count_hit(flow);
     frame.edit(ETHER_TYPE, |it| *it = I::ETHER_TYPE);
     Some(packet.rewrite::<I>(frame, flow).map_or(DROP, |()| deliver_behind(flow.to_link)))
@@ -213,13 +213,13 @@ fn has_passed_before(frame: Frame, datagram: &Packet, packet: &Packet, flow: &Fl
     let Tuple { source, destination, .. } = &datagram.tuple;
     if outer.link == 0
         && !frame.was_encrypted()
-        && let Some(crossing) = notes::take_down(&CROSSINGS, frame)
+        && let Some(note) = notes::record(&TUNNEL_NOTES, frame)
     {
-        crossing.generation = flow.generation;
-        crossing.flow = packet.tuple;
-        crossing.link = frame.link();
-        crossing.source = *source;
-        crossing.destination = *destination;
+        note.generation = flow.generation;
+        note.flow = packet.tuple;
+        note.link = frame.link();
+        note.source = *source;
+        note.destination = *destination;
     }
     outer.link == frame.link() && same(&outer.source, source) && same(&outer.destination, destination)
 }
@@ -228,12 +228,12 @@ fn has_passed_before(frame: Frame, datagram: &Packet, packet: &Packet, flow: &Fl
 #[inline(always)]
 pub fn learn_to_unwrap(frame: Frame, packet: &Packet, flow: &mut Flow) {
     if flow.outer.link == 0
-        && let Some(crossing) = notes::look_up(&CROSSINGS, frame)
-        && crossing.generation == flow.generation
-        && same_flow(&crossing.flow, &packet.tuple)
+        && let Some(note) = notes::look_up(&TUNNEL_NOTES, frame)
+        && note.generation == flow.generation
+        && same_flow(&note.flow, &packet.tuple)
     {
-        flow.outer.source = crossing.source;
-        flow.outer.destination = crossing.destination;
-        flow.outer.link = crossing.link;
+        flow.outer.source = note.source;
+        flow.outer.destination = note.destination;
+        flow.outer.link = note.link;
     }
 }

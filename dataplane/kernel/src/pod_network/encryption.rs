@@ -9,7 +9,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{WIREGUARD_MARK, snat, wireguard};
-use nodeweir_model::pod_network::SealedInputs;
+use nodeweir_model::pod_network::EncryptionInputs;
 use nodeweir_model::pod_network::wireguard::LINK;
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
@@ -20,7 +20,7 @@ use crate::nft::{Chain, Hook, Rule, Verdict};
 /// The chain that counts and drops the packets that are outside WireGuard, but belong inside.
 pub const UNENCRYPTED: &str = "unencrypted-packet";
 
-pub struct Sealing {
+pub struct EncryptionRules {
     family: Family,
     ranges: Ranges,
     nodes: Ranges,
@@ -28,8 +28,8 @@ pub struct Sealing {
     nat: Option<(IpAddr, IpAddr)>,
 }
 
-impl Sealing {
-    pub fn new(family: Family, SealedInputs { ranges, nodes, port, nat }: &SealedInputs) -> Self {
+impl EncryptionRules {
+    pub fn new(family: Family, EncryptionInputs { ranges, nodes, port, nat }: &EncryptionInputs) -> Self {
         let ranges = Ranges::new("sealed-ranges", ranges.clone());
         let nodes = Ranges::new("sealed-nodes", nodes.clone());
         Self { family, ranges, nodes, port: *port, nat: *nat }

@@ -18,13 +18,13 @@ use crate::Protocol;
 
 /// A port's endpoints under one policy.
 #[derive(Debug, Default)]
-struct Roster {
+struct Pool {
     slots: Arc<[Tag]>,
     /// Sorted.
     members: Box<[(Tag, SocketAddr)]>,
 }
 
-impl Roster {
+impl Pool {
     fn next(&self, plan: &PortPlan, policy: Policy) -> Self {
         let endpoints = if plan.uses(policy) { plan.endpoints(policy) } else { &[] };
         let tags = fingerprints(endpoints.iter().map(|it| (it.ip(), it.port())), |bits| Tag(bits as u32));
@@ -51,24 +51,24 @@ struct Port {
     number: PortNumber,
     protocol: Protocol,
     frontends: u32,
-    /// What the rosters were last filled from.
+    /// What the pools were last filled from.
     plan: Option<Arc<PortPlan>>,
-    rosters: [Roster; 2],
+    pools: [Pool; 2],
 }
 
 impl Port {
     fn fill(&mut self, plan: Option<&Arc<PortPlan>>, diff: &mut Diff) {
-        for (policy, roster) in Policy::ALL.into_iter().zip(&mut self.rosters) {
-            let next = plan.map(|plan| roster.next(plan, policy)).unwrap_or_default();
-            roster.compare(&next, (self.number, self.protocol), policy, diff);
-            *roster = next;
+        for (policy, pool) in Policy::ALL.into_iter().zip(&mut self.pools) {
+            let next = plan.map(|plan| pool.next(plan, policy)).unwrap_or_default();
+            pool.compare(&next, (self.number, self.protocol), policy, diff);
+            *pool = next;
         }
         self.plan = plan.cloned();
     }
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Rosters {
+pub(super) struct Pools {
     ports: HashMap<Key, Box<Port>>,
     numbers: Numbers<Key>,
 }
@@ -79,8 +79,8 @@ fn key(plan: &PortPlan) -> Key {
     (plan.service.clone(), plan.protocol, plan.port)
 }
 
-impl Rosters {
-    /// Call for each frontend. It updates the rosters once for each new plan, however many frontends have that.
+impl Pools {
+    /// Call for each frontend. It updates the pools once for each new plan, however many frontends have that.
     pub fn hold(&mut self, plan: &Arc<PortPlan>, diff: &mut Diff) -> PortNumber {
         let port = self.ports.entry(key(plan)).or_insert_with_key(|key| {
             let hash = Sha256::digest(format!("{} {}/{}", plan.service, plan.port, plan.protocol));
@@ -90,7 +90,7 @@ impl Rosters {
                 protocol: plan.protocol,
                 frontends: 0,
                 plan: None,
-                rosters: Default::default(),
+                pools: Default::default(),
             })
         });
         port.frontends += 1;
@@ -113,8 +113,8 @@ impl Rosters {
     pub fn elements(&self, plan: &PortPlan) -> Vec<Element> {
         let mut diff = Diff::default();
         if let Some(port) = self.ports.get(&key(plan)) {
-            for (policy, roster) in Policy::ALL.into_iter().zip(&port.rosters) {
-                Roster::default().compare(roster, (port.number, port.protocol), policy, &mut diff);
+            for (policy, pool) in Policy::ALL.into_iter().zip(&port.pools) {
+                Pool::default().compare(pool, (port.number, port.protocol), policy, &mut diff);
             }
         }
         diff.added
@@ -124,7 +124,7 @@ impl Rosters {
     pub fn sticky_members(&self) -> impl Iterator<Item = (&PortPlan, PortNumber, Tag, SocketAddr)> {
         let ports = self.ports.values().filter_map(|port| Some((port, port.plan.as_deref()?)));
         ports.filter(|(_, plan)| plan.affinity_seconds.is_some()).flat_map(|(port, plan)| {
-            let members = port.rosters.iter().flat_map(|roster| &roster.members);
+            let members = port.pools.iter().flat_map(|pool| &pool.members);
             members.map(move |&(tag, endpoint)| (plan, port.number, tag, endpoint))
         })
     }

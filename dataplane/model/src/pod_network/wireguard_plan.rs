@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::encryption::{Obstacle, Pair};
+use super::encryption::{Pair, PeeringProblem};
 use super::network::{Hop, Network};
 use super::peers::Peer;
 use super::wireguard::{self, Device, DevicePeer};
@@ -14,12 +14,12 @@ use crate::links::Target;
 
 /// The destinations that pods reach through WireGuard, or not at all. Each comes with its Node's name.
 #[derive(Clone, Debug, Default)]
-pub struct Sealed {
+pub struct EncryptedDestinations {
     pub ranges: BTreeMap<IpNet, String>,
     pub addresses: BTreeMap<IpAddr, String>,
 }
 
-/// The addresses of the sealed pairs' Nodes. Of two Nodes with one address, the newer has replaced the other.
+/// The addresses of the encrypted pairs' Nodes. Of two Nodes with one address, the newer has replaced the other.
 pub(super) fn addresses(
     own: &Peer,
     nodes: &BTreeMap<String, Peer>,
@@ -32,15 +32,15 @@ pub(super) fn addresses(
     let mut owners = BTreeMap::from_iter(each);
     // No peer may send with a source of this node's.
     let is_own = |ip: &IpAddr| own.addresses.contains(ip) || own.pod_ranges.iter().any(|range| range.contains(ip));
-    owners.retain(|ip, name| pairs[name].is_sealed && !is_own(ip));
+    owners.retain(|ip, name| pairs[name].is_encrypted && !is_own(ip));
     owners
 }
 
 /// The link cannot reach an endpoint that is routed into it. Its packets would go round for ever.
-pub(super) fn shun_loops(pairs: &mut BTreeMap<String, Pair>, sealed: &Sealed) {
-    let loops = |ip: IpAddr| prefixes(ip.into()).any(|it| sealed.ranges.contains_key(&it));
+pub(super) fn reject_looping_endpoints(pairs: &mut BTreeMap<String, Pair>, encrypted: &EncryptedDestinations) {
+    let loops = |ip: IpAddr| prefixes(ip.into()).any(|it| encrypted.ranges.contains_key(&it));
     for pair in pairs.values_mut().filter(|pair| pair.contact.as_ref().is_ok_and(|it| loops(it.1.ip()))) {
-        pair.contact = Err(Obstacle::InPodRange);
+        pair.contact = Err(PeeringProblem::InPodRange);
     }
 }
 
@@ -49,17 +49,17 @@ pub(super) fn peers(
     own: &Peer,
     nodes: &BTreeMap<String, Peer>,
     pairs: &BTreeMap<String, Pair>,
-    sealed: &Sealed,
+    encrypted: &EncryptedDestinations,
 ) -> BTreeMap<wireguard::PublicKey, DevicePeer> {
     // A Node chooses its own address, and must not get a pod's packets by choosing that pod's. But if a range holds
     // this node too, the fault lies with the range.
     let is_plausible = |range: &&IpNet| !own.addresses.iter().any(|ip| range.contains(ip));
     let of_nodes = nodes.values().flat_map(|peer| &peer.pod_ranges).filter(is_plausible);
-    let pod_ranges = BTreeSet::from_iter(of_nodes.chain(sealed.ranges.keys()));
-    let addresses = sealed.addresses.iter().map(|(&ip, name)| (IpNet::from(ip), name));
+    let pod_ranges = BTreeSet::from_iter(of_nodes.chain(encrypted.ranges.keys()));
+    let addresses = encrypted.addresses.iter().map(|(&ip, name)| (IpNet::from(ip), name));
     let addresses = addresses.filter(|&(address, _)| !prefixes(address).any(|it| pod_ranges.contains(&it)));
     let mut allowed = BTreeMap::<_, BTreeSet<_>>::new();
-    for (range, name) in addresses.chain(sealed.ranges.iter().map(|(&range, name)| (range, name))) {
+    for (range, name) in addresses.chain(encrypted.ranges.iter().map(|(&range, name)| (range, name))) {
         allowed.entry(name).or_default().insert(range);
     }
     let peer = |(name, pair): (&String, &Pair)| {
@@ -81,12 +81,12 @@ pub(super) fn add(
     network: &mut Network,
     own: &Peer,
     device: Device,
-    sealed: &Sealed,
+    encrypted: &EncryptedDestinations,
     spare: impl Iterator<Item = IpNet>,
 ) {
     // A guard within another route's range would take packets from that route.
     let is_routed = |range: &IpNet| prefixes(*range).any(|it| network.routes.contains_key(&it));
-    let guarded: Vec<_> = spare.filter(|range| !is_routed(range)).chain(sealed.ranges.keys().copied()).collect();
+    let guarded: Vec<_> = spare.filter(|range| !is_routed(range)).chain(encrypted.ranges.keys().copied()).collect();
     network.guards = guarded.into_iter().map(|range| (range, Hop::Plain(Target::Unreachable))).collect();
     network.marked_families = device.addresses.iter().chain(&own.addresses).map(|&ip| Family::of(ip)).collect();
     network.marked_routes = network.marked_families.iter().map(|it| (it.everything(), Hop::WireGuard)).collect();
