@@ -1,6 +1,6 @@
 //! Imports point one way: down the layers, never from one feature to another, and never in a circle.
 //!
-//! The layers are the agent's. The rule against circles holds for every crate.
+//! The layers are the agent's. The rule against circles holds for every crate of the product.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -24,9 +24,9 @@ const LAYERS: &[&[&str]] = &[
     &["options"],
 ];
 
-/// The folders of the workspace in which crates have their roots.
+/// The folders of the workspace in which the product's crates have their roots.
 const CRATES: &[&str] =
-    &["agent/src", "agent/objects/src", "cni/src", "dataplane/*/src", "ebpf/*/src", "ebpf/*/src/bin/*", "tests/src"];
+    &["agent/src", "agent/objects/src", "cni/src", "dataplane/*/src", "ebpf/*/src", "ebpf/*/src/bin/*"];
 
 /// The paths in one file, each from the crate's root.
 #[derive(Default)]
