@@ -91,7 +91,8 @@ fn chains(family: Family) -> Vec<Chain> {
 }
 
 fn write(batch: &mut Batch, old: &Mappings, new: &Mappings) {
-    for (set, has_address) in [(ADDRESSES, true), (PORTS, false)] {
+    for set in [ADDRESSES, PORTS] {
+        let has_address = set.key.contains(&Destination);
         let only_in = |these: &Mappings, those: &Mappings| -> Vec<Element> {
             let differing =
                 these.iter().filter(|&(at, pod)| at.ip().is_some() == has_address && those.get(at) != Some(pod));

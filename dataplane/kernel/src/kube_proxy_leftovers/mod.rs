@@ -142,10 +142,10 @@ fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], action: Acti
         for jump in entrances {
             batch.delete_rule(&jump.from, jump.handle);
         }
-        for name in removable.iter() {
+        for name in &removable {
             batch.flush_chain(name);
         }
-        for name in removable.iter() {
+        for name in &removable {
             batch.delete_chain(name);
         }
     }

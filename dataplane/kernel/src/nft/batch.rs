@@ -101,7 +101,7 @@ impl Batch {
             self.push(("create chain ", name), libc::NFT_MSG_NEWCHAIN, Object::Chain, &attributes);
         }
         for Chain { name, rules, .. } in chains {
-            for rule in rules.iter() {
+            for rule in rules {
                 self.add_rule(name, rule, None);
             }
         }
@@ -275,7 +275,7 @@ impl Batch {
         if self.deletes_table {
             known.clear();
         }
-        for name in self.deleted_chains.iter() {
+        for name in &self.deleted_chains {
             known.remove(name);
         }
         known.extend(self.hooks.drain(..));

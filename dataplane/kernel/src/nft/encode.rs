@@ -137,7 +137,7 @@ impl Encoder {
                 Object::Rule(expressions) => {
                     assert!(expressions.len() <= MAX_EXPRESSIONS);
                     let rule = filled(nftnl_rule_alloc(), nftnl_rule_set_data, attributes);
-                    for expression in expressions.iter() {
+                    for expression in expressions {
                         nftnl_rule_add_expr(rule, allocated(expression));
                     }
                     nftnl_rule_nlmsg_build_payload(message, rule);

@@ -27,7 +27,7 @@ impl Nftables {
         let (hooks, plain): (Vec<_>, Vec<_>) = chains.iter().cloned().partition(Chain::is_base);
         let mut batch = Batch::new(table);
         batch.add_table_with_flags(self.lock_flags());
-        for set in sets.iter() {
+        for set in sets {
             batch.add_set(set);
         }
         batch.add_chains(&plain);
@@ -99,16 +99,16 @@ impl Nftables {
             let mut batch = Batch::new(table);
             batch.add_table_with_flags(flags);
             batch.flush_rules();
-            for (name, _) in old_sets.iter() {
+            for (name, _) in &old_sets {
                 batch.delete_set(name);
             }
             batch
         };
         let mut write = |mut batch: Batch| {
-            for name in misplaced.iter() {
+            for name in &misplaced {
                 batch.delete_chain(name);
             }
-            for set in sets.iter() {
+            for set in sets {
                 batch.add_set(set);
             }
             batch.add_chains(chains);

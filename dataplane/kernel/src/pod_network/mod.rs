@@ -144,7 +144,7 @@ impl PodNetworkTable {
         self.nftables.commit(batch)?;
 
         let mut batch = Batch::new(self.table);
-        for hook in hooks.iter() {
+        for hook in &hooks {
             batch.flush_chain(&hook.name);
         }
         batch.add_chains(&hooks);

@@ -212,7 +212,7 @@ impl PolicyTable {
                 batch.delete_set(&name);
             }
         }
-        for chain in diff.chains.iter() {
+        for chain in &diff.chains {
             self.emptied_chains.remove(&names::chain(chain));
         }
         let old = self.emptied_chains.extract_if(|_, emptied| emptied.elapsed() > SETTLED);
@@ -267,7 +267,7 @@ fn needs_memos(diff: &Diff) -> bool {
 }
 
 fn add_sets_and_chains(batch: &mut Batch, family: Family, diff: &Diff) {
-    for (set, members) in diff.sets.iter() {
+    for (set, members) in &diff.sets {
         sets::add(batch, set, members);
     }
     batch.add_chains(&diff.chains.iter().map(|chain| chains::of(family, chain)).collect::<Vec<_>>());

@@ -221,7 +221,7 @@ impl ServiceTable {
     fn write(&mut self, service_ranges: Vec<IpNet>, changes: &[Change]) -> Result<(), Error> {
         let diff = self.layout.update(changes.iter().copied());
         let mut ahead = Batch::new(self.table);
-        for list in diff.source_ranges.iter() {
+        for list in &diff.source_ranges {
             source_ranges::add(&mut ahead, list);
         }
         self.nftables.commit_unannounced(ahead)?;
@@ -292,7 +292,7 @@ impl ServiceTable {
         for map in maps {
             batch.delete_set(&names::map(map));
         }
-        for list in lists.iter() {
+        for list in &lists {
             batch.delete_set(&source_ranges::name(list));
         }
         self.nftables.commit(batch)
@@ -319,7 +319,7 @@ fn source_ranges_of(route: &ServiceRoute) -> Option<&SourceRanges> {
 
 /// A step's chain comes after those that it leads to, and each is encoded before the next is built.
 fn write_diff(nftables: &Nftables, batch: &mut Batch, family: Family, settings: &Settings, sizes: &Sizes, diff: &Diff) {
-    for &map in diff.maps.iter() {
+    for &map in &diff.maps {
         sizes.add_map(batch, map);
     }
     let mut steps: Vec<_> = diff.chains.iter().collect();
@@ -342,7 +342,7 @@ fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) 
     }
     batch.add_chains(&DROPS.chains(nftables, family));
     batch.add_chains(&chains::fixed(family, settings, &[]));
-    for list in diff.source_ranges.iter() {
+    for list in &diff.source_ranges {
         source_ranges::add(&mut batch, list);
     }
     write_diff(nftables, &mut batch, family, settings, &sizes, diff);

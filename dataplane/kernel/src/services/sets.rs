@@ -117,7 +117,7 @@ pub fn endpoints(map: EndpointMap, name: &str) -> Set<'_> {
 pub fn write(batch: &mut Batch, diff: &Diff) {
     let mut by_set = BTreeMap::<_, [Vec<&model::Element>; 2]>::new();
     for (side, elements) in [&diff.removed, &diff.added].into_iter().enumerate() {
-        for element in elements.iter() {
+        for element in elements {
             by_set.entry(SetId::of(element)).or_default()[side].push(element);
         }
     }

@@ -90,7 +90,7 @@ impl Learnt {
     /// Removes and returns the client's records whose names are not `wanted`.
     pub(super) fn retain(&mut self, client: IpAddr, wanted: impl Fn(&DomainName) -> bool) -> Vec<Record> {
         let unwanted: Vec<_> = self.of(client).map(|it| it.0).filter(|record| !wanted(&record.name)).collect();
-        for record in unwanted.iter() {
+        for record in &unwanted {
             self.remove(record);
         }
         unwanted
@@ -121,7 +121,7 @@ impl Learnt {
     /// Removes and returns the records that had expired by then, and are not in use.
     pub fn forget_expired(&mut self, then: Instant) -> Vec<Record> {
         let unused: Vec<_> = self.expired(then).filter(|record| !self.is_in_use(record)).collect();
-        for record in unused.iter() {
+        for record in &unused {
             self.remove(record);
         }
         unused

@@ -172,7 +172,7 @@ pub(super) fn admit<'a>(
             shares.push((share.into_iter().max(), policy_costs));
         }
         shares.sort_by_key(|it| it.0);
-        for (_, policy_costs) in shares.iter_mut() {
+        for (_, policy_costs) in &mut shares {
             fit(policy_costs, &mut node);
         }
     }

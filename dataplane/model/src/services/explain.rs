@@ -32,7 +32,8 @@ impl Step {
     pub fn disposition(&self, route: &ServiceRoute, client: Client) -> Disposition {
         let policy =
             if route.kind == FrontendKind::ClusterIp { route.plan.internal_policy } else { route.plan.external_policy };
-        self.follow(client, policy, false)
+        let masqueraded = false;
+        self.follow(client, policy, masqueraded)
     }
 
     fn follow(&self, client: Client, policy: Policy, masqueraded: bool) -> Disposition {

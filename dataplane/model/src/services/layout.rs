@@ -206,7 +206,7 @@ impl Layout {
         // Count these on the ClusterIP route only, since each port has exactly one.
         if let (FrontendKind::ClusterIp, Some(ip)) = (installed.route.kind, frontend.ip()) {
             self.cluster_ips.adjust(&ip, change);
-            for ip in installed.route.plan.selection.hairpin.iter() {
+            for ip in &installed.route.plan.selection.hairpin {
                 self.hairpins.adjust(ip, change);
             }
         }
@@ -263,7 +263,7 @@ impl Layout {
 
     /// Forgets what is idle, and returns it.
     pub fn take_idle(&mut self) -> Idle {
-        for map in self.idle_maps.iter() {
+        for map in &self.idle_maps {
             self.shared.remove(map);
         }
         let first_steps = std::mem::take(&mut self.idle_first_steps).into_iter();

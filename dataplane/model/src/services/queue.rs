@@ -49,7 +49,7 @@ impl Queue {
         let large = large.filter(|_| small.is_empty() || !self.last_turn_was_large);
         self.last_turn_was_large = large.is_some();
         let taken = large.map_or(small, |large| vec![large]);
-        for service in taken.iter() {
+        for service in &taken {
             self.members.remove(service);
         }
         self.waiting.retain(|service| self.members.contains(service));

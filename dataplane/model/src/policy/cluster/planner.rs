@@ -222,7 +222,7 @@ impl ClusterPlanner {
         let policies: Vec<_> = self.candidates.iter().filter_map(|it| Some((in_force(it)?, &it.addresses))).collect();
         let mut lists = BTreeMap::<_, Vec<&Compiled>>::new();
         for (policy, addresses) in &policies {
-            for &ip in addresses.iter() {
+            for &ip in *addresses {
                 lists.entry(ip).or_default().push(policy);
             }
         }

@@ -135,7 +135,7 @@ impl Planner {
         self.directory.touch(self.presumed_local.drain());
         self.unseen.retain(|ip, holder| leases.get(ip) == Some(holder));
         self.directory.set_leases(leases);
-        for namespace in std::mem::take(&mut self.outlived).iter() {
+        for namespace in &std::mem::take(&mut self.outlived) {
             self.forget_namespace(namespace);
         }
     }
@@ -254,7 +254,7 @@ impl Planner {
 
         subjects.extend(stale.iter().flat_map(|namespace| self.isolate(namespace)).collect::<Vec<_>>());
         subjects.extend(self.directory.contested.intersection(&self.local));
-        for &ip in subjects.iter() {
+        for &ip in &subjects {
             self.set_gates(ip);
         }
         let forgotten = self.follow_names(&subjects, &touched);

@@ -74,7 +74,7 @@ impl Forwardable {
     }
 }
 
-/// `packet` is leaving, and nftables has accepted it. Returns its sender's inlet, unless the cache is done with it.
+/// `packet` is leaving, and nftables has accepted it. Returns its sender's path, unless the cache is done with it.
 #[inline(always)]
 pub fn note_accepted<H: Ip>(frame: Frame, packet: &Packet, handle: Handle) -> Option<&'static mut IngressPath> {
     let connection = open(handle)?;

@@ -1,0 +1,103 @@
+//! The map of policy's backstop.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use aya::maps::{HashMap, MapData};
+use nodeweir_ebpf_common::backstop::needs;
+use nodeweir_model::Family;
+use nodeweir_model::policy::Path as PolicyPath;
+
+use super::{Backstop, BackstopProgram};
+use crate::Error;
+use crate::bpf::maps::fill;
+use crate::bpf::take_map;
+
+/// What the program finds in a packet that has lost the link that it came from.
+const UNKNOWN_LINK: u32 = 0;
+
+/// The packets of one family that need the policy table on their way to or from the link with this index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Need {
+    pub link: u32,
+    pub family: Family,
+    pub passage: Passage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Passage {
+    /// Out through the link, to a pod.
+    Ingress,
+    /// In through the link, and routed on.
+    Egress,
+    /// In through the link, to the node.
+    ToNode,
+    /// Through a bridge, between two of its ports that both have this need.
+    BetweenPorts,
+}
+
+impl From<PolicyPath> for Passage {
+    fn from(path: PolicyPath) -> Self {
+        match path {
+            PolicyPath::Ingress => Self::Ingress,
+            PolicyPath::Egress => Self::Egress,
+            PolicyPath::ToNode => Self::ToNode,
+        }
+    }
+}
+
+/// What policy's backstop knows.
+pub struct PolicyNeeds {
+    map: HashMap<MapData, u32, u32>,
+    /// What the map holds.
+    bits: BTreeMap<u32, u32>,
+}
+
+impl PolicyNeeds {
+    /// The subdirectory of the bpffs that holds its pins.
+    pub const PINS: &str = "isolation";
+
+    pub fn load(pins: &Path) -> Result<(Backstop, Self), Error> {
+        let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/isolation"));
+        let mut backstop = Backstop::load(object, &pins.join(Self::PINS), BackstopProgram::OF_POLICY)?;
+        let map: HashMap<_, u32, u32> = take_map(&mut backstop.object, "needs_v1")?;
+        let bits = map.iter().collect::<Result<_, _>>().map_err(Error::bpf("read the backstop's links"))?;
+        Ok((backstop, Self { map, bits }))
+    }
+
+    pub fn set(&mut self, needs: &BTreeSet<Need>) -> Result<(), Error> {
+        self.write(bits(needs))
+    }
+
+    /// Drops all but these, and adds none.
+    pub fn retain(&mut self, needs: &BTreeSet<Need>) -> Result<(), Error> {
+        let common = |(link, new): (u32, u32)| Some((link, self.bits.get(&link)? & new));
+        self.write(bits(needs).into_iter().filter_map(common).collect())
+    }
+
+    fn write(&mut self, wanted: BTreeMap<u32, u32>) -> Result<(), Error> {
+        if wanted != self.bits {
+            fill(&mut self.map, &wanted).map_err(Error::bpf("tell the backstop of the pods under policy"))?;
+            self.bits = wanted;
+        }
+        Ok(())
+    }
+}
+
+fn bits(all: &BTreeSet<Need>) -> BTreeMap<u32, u32> {
+    let mut links = BTreeMap::new();
+    for &Need { link, family, passage } in all {
+        let bit = match passage {
+            Passage::Ingress => needs::INGRESS,
+            Passage::Egress => needs::EGRESS,
+            Passage::ToNode => needs::TO_NODE,
+            Passage::BetweenPorts => needs::BETWEEN_PORTS,
+        };
+        let bit = if family == Family::V6 { bit << needs::IPV6 } else { bit };
+        *links.entry(link).or_default() |= bit;
+        if passage == Passage::Egress {
+            *links.entry(UNKNOWN_LINK).or_default() |= bit;
+        }
+    }
+    links
+}
