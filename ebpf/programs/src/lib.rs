@@ -15,7 +15,7 @@ use network_types::eth::EtherType;
 use network_types::ip::Ipv4Hdr;
 use network_types::tcp::TcpHdr;
 use nodeweir_ebpf_common::Words;
-use nodeweir_ebpf_common::fast_path::connection::Order;
+use nodeweir_ebpf_common::fast_path::connection::CatchUpRequest;
 
 /// Under tcx and clsact alike, this passes the packet on to the next program.
 pub const NEXT: i32 = -1;
@@ -71,7 +71,7 @@ impl Plain for u16 {}
 impl Plain for u32 {}
 impl Plain for Ipv4Hdr {}
 impl Plain for TcpHdr {}
-impl Plain for Order {}
+impl Plain for CatchUpRequest {}
 impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 pub trait Packet {
