@@ -17,7 +17,7 @@ use crate::{Error, Netlink, Target};
 pub const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
 /// Marks our routes, so that stale ones can be told from other programs'.
 pub const ROUTE_PROTOCOL: u8 = 119;
-/// Marks the guards, which an older agent must not take for its routes.
+/// Marks the guards, which share the main table and their destinations with our other routes.
 pub const GUARD_PROTOCOL: u8 = 110;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -80,10 +80,14 @@ impl Route {
     fn message(self) -> RouteMessage {
         let mut message = towards(self.destination);
         message.attributes.push(RouteAttribute::Table(self.table));
-        message.attributes.extend(self.metric.map(RouteAttribute::Priority));
+        if let Some(metric) = self.metric {
+            message.attributes.push(RouteAttribute::Priority(metric));
+        }
         message.header.protocol = RouteProtocol::from(self.protocol);
         message.header.kind = RouteType::Unicast;
-        message.attributes.extend(self.target.link().map(RouteAttribute::Oif));
+        if let Some(link) = self.target.link() {
+            message.attributes.push(RouteAttribute::Oif(link));
+        }
         match self.target {
             Target::Local => message.header.kind = RouteType::Local,
             Target::Unreachable => message.header.kind = RouteType::Unreachable,
@@ -150,7 +154,9 @@ impl Netlink {
     pub fn route_to(&mut self, address: IpAddr, link: Option<u32>) -> Result<Option<Route>, Error> {
         let mut request = towards(address.into());
         request.header.flags = RouteFlags::FibMatch;
-        request.attributes.extend(link.map(RouteAttribute::Oif));
+        if let Some(link) = link {
+            request.attributes.push(RouteAttribute::Oif(link));
+        }
         match self.ask(format_args!("find the route to {address}"), GetRoute(request), 0) {
             Ok(answers) => Ok(answers.iter().find_map(read)),
             // The last two are what prohibit and blackhole routes answer.

@@ -10,8 +10,8 @@ use aya::programs::{TestRun, TestRunOptions};
 use nodeweir_ebpf_common::{Queries, Steering};
 use nodeweir_model::Family;
 
-use super::hook::{LinkPins, Place, loaded};
-use super::{Hook, take_map, words};
+use super::hook::{AttachPoint, LinkPins, loaded};
+use super::{Hook, Logging, take_map, words};
 use crate::Error;
 
 const PROGRAM: &str = "nodeweir_dns";
@@ -27,14 +27,18 @@ pub struct DnsProgram {
 }
 
 impl DnsProgram {
-    /// Its folder among the pins.
+    /// The subdirectory of the bpffs that holds its pins.
     pub const PINS: &str = "dns";
 
-    pub fn load(pins: &Path, log: bool) -> Result<(Self, Option<ProgramLog>), Error> {
+    pub fn load(pins: &Path, logging: Logging) -> Result<(Self, Option<ProgramLog>), Error> {
         let directory = pins.join(Self::PINS);
-        let mut object = super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dns")), &directory, log)?;
+        let mut object =
+            super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dns")), &directory, logging)?;
         loaded(&mut object, PROGRAM)?;
-        let log = log.then(|| ProgramLog::init(&mut object)).transpose().map_err(Error::bpf("read the eBPF log"))?;
+        let log = match logging {
+            Logging::On => Some(ProgramLog::init(&mut object).map_err(Error::bpf("read the eBPF log"))?),
+            Logging::Off => None,
+        };
         let links = LinkPins::open(directory.join("links"))?;
         let steering = take_map(&mut object, "steering_v1")?;
         let queries = take_map(&mut object, "queries_v1")?;
@@ -42,7 +46,7 @@ impl DnsProgram {
     }
 
     pub fn attach(&mut self, hook: Hook, index: u32, name: &str) -> Result<(), Error> {
-        hook.attach(loaded(&mut self.object, PROGRAM)?, name, Place::First(Ingress), &self.links.of(index))
+        hook.attach(loaded(&mut self.object, PROGRAM)?, name, AttachPoint::First(Ingress), &self.links.of(index))
     }
 
     pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
@@ -51,7 +55,7 @@ impl DnsProgram {
 
     /// For [`Hook::Clsact`], which has no pin to remove.
     pub fn detach(name: &str) {
-        Hook::detach(name, Place::First(Ingress));
+        Hook::detach(name, AttachPoint::First(Ingress));
     }
 
     /// `addresses` are those of the cluster DNS and of the cache. If the cache's is unchanged, its health is kept.

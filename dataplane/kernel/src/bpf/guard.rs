@@ -9,8 +9,8 @@ use aya::programs::TcAttachType::{Egress, Ingress};
 use nodeweir_ebpf_common::Grant;
 pub use nodeweir_ebpf_common::Traffic;
 
-use super::hook::{Place, loaded};
-use super::{Hook, words};
+use super::hook::{AttachPoint, loaded};
+use super::{Hook, Logging, words};
 use crate::Error;
 
 const SENT: &str = "nodeweir_out";
@@ -21,14 +21,15 @@ pub struct Guard(Ebpf);
 impl Guard {
     /// With no `addresses` to enforce, the programs only count.
     pub fn load(directory: &Path, mac: [u8; 6], addresses: Option<&[IpAddr]>) -> Result<Self, Error> {
-        let object = super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/guard")), directory, false)?;
+        let object =
+            super::load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/guard")), directory, Logging::Off)?;
         Self::grant(directory, mac, addresses).map(|()| Self(object))
     }
 
     /// Replaces the sources that a loaded guard lets pass.
     pub fn grant(directory: &Path, mac: [u8; 6], addresses: Option<&[IpAddr]>) -> Result<(), Error> {
         let mut grant = Grant { mac, enforced: addresses.is_some().into(), ..Grant::default() };
-        for ((&address, ipv4), ipv6) in addresses.into_iter().flatten().zip(&mut grant.ipv4).zip(&mut grant.ipv6) {
+        for ((&address, ipv4), ipv6) in addresses.unwrap_or_default().iter().zip(&mut grant.ipv4).zip(&mut grant.ipv6) {
             if address.is_ipv4() { *ipv4 = words(address)[0] } else { *ipv6 = words(address) }
         }
         MapData::from_pin(directory.join("grant_v1"))
@@ -39,8 +40,8 @@ impl Guard {
 
     /// `link` is in this thread's namespace.
     pub fn attach(&mut self, hook: Hook, link: &str, directory: &Path) -> Result<(), Error> {
-        hook.attach(loaded(&mut self.0, SENT)?, link, Place::First(Egress), &directory.join("egress"))?;
-        hook.attach(loaded(&mut self.0, RECEIVED)?, link, Place::First(Ingress), &directory.join("ingress"))
+        hook.attach(loaded(&mut self.0, SENT)?, link, AttachPoint::First(Egress), &directory.join("egress"))?;
+        hook.attach(loaded(&mut self.0, RECEIVED)?, link, AttachPoint::First(Ingress), &directory.join("ingress"))
     }
 
     pub fn traffic(directory: &Path) -> Option<Traffic> {

@@ -1,7 +1,8 @@
 //! What conntrack knows of an SCTP association.
 
-use super::PROTOCOL_INFO;
-use crate::message::Attributes;
+use nodeweir_link::netlink::Attributes;
+
+use super::attributes::PROTOCOL_INFO;
 
 const SCTP_INFO: u16 = 3;
 const SCTP_STATE: u16 = 1;

@@ -1,9 +1,9 @@
 //! Reads another program's nftables table as a firewall. The numbers are attributes from `nf_tables.h`.
 
+use nodeweir_link::netlink::{self, Attributes};
 use nodeweir_model::Family;
-use nodeweir_model::firewall::{Action, Chain, Condition, Field, Hook, Rule, Ruleset};
+use nodeweir_model::firewall::{Action, Condition, Field, FirewallChain, FirewallRule, Hook, Ruleset};
 
-use crate::message::{self, Attributes};
 use crate::nft::all_expressions;
 use crate::xtables::Extension;
 use crate::{Error, Nftables};
@@ -21,8 +21,10 @@ pub fn read(nftables: &Nftables, number: u8, table: &str, family: Family) -> Res
             Some(libc::NF_INET_FORWARD) => Some(Hook::Forward),
             _ => None,
         };
-        let read = Chain { hook, drops_by_policy: integer(chain, 5) == Some(libc::NF_DROP), rules: Vec::new() };
-        ruleset.chains.extend(chain.text(3).map(|name| (name.into(), read)));
+        let read = FirewallChain { hook, drops_by_policy: integer(chain, 5) == Some(libc::NF_DROP), rules: Vec::new() };
+        if let Some(name) = chain.text(3) {
+            ruleset.chains.insert(name.into(), read);
+        }
     })?;
     if ruleset.chains.values().all(|chain| chain.hook.is_none()) {
         return Ok(ruleset);
@@ -31,8 +33,10 @@ pub fn read(nftables: &Nftables, number: u8, table: &str, family: Family) -> Res
     dump(libc::NFT_MSG_GETRULE, &[], &mut |rule| rules.push(rule.0.to_vec()))?;
     let elements = |set: &str| {
         let mut elements = Vec::new();
-        dump(libc::NFT_MSG_GETSETELEM, &message::text(2, set), &mut |list| {
-            elements.extend(list.get(3).into_iter().flat_map(Attributes::all).filter_map(|(_, it)| Element::read(it)));
+        dump(libc::NFT_MSG_GETSETELEM, &netlink::text(2, set), &mut |list| {
+            if let Some(list) = list.get(3) {
+                elements.extend(list.all().filter_map(|(_, element)| Element::read(element)));
+            }
         })?;
         Ok(elements)
     };
@@ -49,7 +53,7 @@ fn decode(
     rule: Attributes,
     family: Family,
     elements: impl Fn(&str) -> Result<Vec<Element>, Error>,
-) -> Result<Vec<Rule>, Error> {
+) -> Result<Vec<FirewallRule>, Error> {
     let id = rule.array(3).map_or(0, u64::from_be_bytes);
     let mut conditions = Vec::new();
     let mut action = Action::Continue;
@@ -74,17 +78,17 @@ fn decode(
             "lookup" => {
                 let operand = operand();
                 let entries = Element::ranges(elements(it.text(1).unwrap_or_default())?);
-                let within = |ranges, wanted| operand.map_or(Condition::Unknown, |it| it.within(ranges, wanted));
+                let within = |ranges| operand.map_or(Condition::Unknown, |it| it.within(ranges));
                 if integer(it, 3) == Some(libc::NFT_REG_VERDICT) {
-                    let entry = |(range, action)| Rule {
+                    let entry = |(range, action)| FirewallRule {
                         id,
-                        conditions: [&conditions[..], &[within(vec![range], true)]].concat(),
+                        conditions: [&conditions[..], &[within(vec![range])]].concat(),
                         action,
                     };
                     return Ok(entries.into_iter().map(entry).collect());
                 }
                 let is_inverted = integer(it, 5).is_some_and(|flags| flags & libc::NFT_LOOKUP_F_INV != 0);
-                conditions.push(within(entries.into_iter().map(|(range, _)| range).collect(), !is_inverted));
+                conditions.push(within(entries.into_iter().map(|(range, _)| range).collect()).inverted_if(is_inverted));
             }
             "match" => conditions.extend(extension(it).map_or(vec![Condition::Unknown], |it| it.conditions())),
             "target" => action = extension(it).map_or(Action::Continue, |target| target.action()),
@@ -93,7 +97,7 @@ fn decode(
             _ => conditions.push(Condition::Unknown),
         }
     }
-    Ok(vec![Rule { id, conditions, action }])
+    Ok(vec![FirewallRule { id, conditions, action }])
 }
 
 type Range = std::ops::RangeInclusive<u128>;
@@ -152,11 +156,11 @@ impl Operand {
             libc::NFT_CMP_GTE | libc::NFT_CMP_LT => (first..=u128::MAX, operator == libc::NFT_CMP_GTE),
             _ => (0..=first, operator == libc::NFT_CMP_LTE),
         };
-        Some(Self { mask: self.mask & leading(bytes.len()), ..self }.within(vec![range], wanted))
+        Some(Self { mask: self.mask & leading(bytes.len()), ..self }.within(vec![range]).inverted_if(!wanted))
     }
 
-    fn within(self, ranges: Vec<Range>, wanted: bool) -> Condition {
-        Condition::Compare { field: self.field, mask: self.mask, ranges, wanted }
+    fn within(self, ranges: Vec<Range>) -> Condition {
+        Condition::Compare { field: self.field, mask: self.mask, ranges, wanted: true }
     }
 }
 

@@ -6,9 +6,9 @@ use std::collections::HashSet;
 
 use nodeweir_model::Family;
 
-use crate::message::family_number;
+use crate::netfilter::family_number;
 use crate::nft::{Batch, TableId};
-use crate::xtables::{Chain, LegacyTable};
+use crate::xtables::{ChainSummary, LegacyTable};
 use crate::{Error, Nftables};
 
 const TABLE: &str = "kube-proxy";
@@ -36,9 +36,15 @@ const CHAINS: [&str; 17] = [
 /// These keep clients from the node's own ports on a Service's address, so they stay while `kube-ipvs0` has any.
 const IPVS_GUARDS: [&str; 2] = ["IPVS-FILTER", "IPVS-OUT-FILTER"];
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Action {
+    Find,
+    Remove,
+}
+
 /// The chains with these names after `KUBE-`, except those that another chain jumps to or a firewall needs.
 /// A name that ends in `*` is a prefix.
-fn removable<'a>(chains: &'a [Chain], names: &[&str]) -> HashSet<&'a str> {
+fn removable<'a>(chains: &'a [ChainSummary], names: &[&str]) -> HashSet<&'a str> {
     let is_named =
         |it: &str| names.iter().any(|name| name.strip_suffix('*').map_or(it == *name, |p| it.starts_with(p)));
     let is_theirs = |name: &&str| name.strip_prefix("KUBE-").is_some_and(is_named);
@@ -56,20 +62,30 @@ fn removable<'a>(chains: &'a [Chain], names: &[&str]) -> HashSet<&'a str> {
         if needed.is_empty() {
             return removable;
         }
-        needed.into_iter().for_each(|name| _ = removable.remove(name.as_str()));
+        for name in needed {
+            removable.remove(name.as_str());
+        }
     }
 }
 
 /// Names the tables in which kube-proxy has rules.
 pub fn find(nftables: &Nftables, family: Family) -> Result<Vec<String>, Error> {
-    let own = nftables.exists(TableId { family, name: TABLE })?.then(|| own_table(family));
-    Ok(own.into_iter().chain(visit(nftables, family, &CHAINS, false)?).collect())
+    let mut places = Vec::new();
+    if nftables.exists(TableId { family, name: TABLE })? {
+        places.push(own_table(family));
+    }
+    places.extend(visit(nftables, family, &CHAINS, Action::Find)?);
+    Ok(places)
 }
 
 /// Removes kube-proxy's rules, and names the tables that had some.
 pub fn remove(nftables: &Nftables, family: Family) -> Result<Vec<String>, Error> {
-    let own = nftables.remove(family, TABLE)?.then(|| own_table(family));
-    Ok(own.into_iter().chain(remove_chains(nftables, family, &CHAINS)?).collect())
+    let mut places = Vec::new();
+    if nftables.remove(family, TABLE)? {
+        places.push(own_table(family));
+    }
+    places.extend(remove_chains(nftables, family, &CHAINS)?);
+    Ok(places)
 }
 
 fn own_table(family: Family) -> String {
@@ -77,31 +93,32 @@ fn own_table(family: Family) -> String {
 }
 
 fn remove_chains(nftables: &Nftables, family: Family, names: &[&str]) -> Result<Vec<String>, Error> {
-    visit(nftables, family, names, true)
+    visit(nftables, family, names, Action::Remove)
 }
 
-fn visit(nftables: &Nftables, family: Family, names: &[&str], remove: bool) -> Result<Vec<String>, Error> {
+fn visit(nftables: &Nftables, family: Family, names: &[&str], action: Action) -> Result<Vec<String>, Error> {
     let mut places = Vec::new();
     for name in IPTABLES {
-        if in_nftables(nftables, TableId { family, name }, names, remove)? {
+        if in_nftables(nftables, TableId { family, name }, names, action)? {
             places.push(format!("iptables-nft table {name} ({family})"));
         }
         let Some(table) = LegacyTable::read(family, name)? else { continue };
         let chains = table.chains();
-        if let removable = removable(&chains, names)
-            && !removable.is_empty()
-        {
-            remove.then(|| table.write_without(&removable)).transpose()?;
+        let removable = removable(&chains, names);
+        if !removable.is_empty() {
+            if action == Action::Remove {
+                table.write_without(&removable)?;
+            }
             places.push(format!("iptables-legacy table {name} ({family})"));
         }
     }
     Ok(places)
 }
 
-fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], remove: bool) -> Result<bool, Error> {
+fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], action: Action) -> Result<bool, Error> {
     let listed = nftables.chains(family_number(table.family))?.into_iter().filter(|chain| chain.table == table.name);
     let mut chains: Vec<_> = listed
-        .map(|it| Chain {
+        .map(|it| ChainSummary {
             built_in: it.hook.is_some(),
             drops_by_default: it.drops_by_default,
             name: it.name,
@@ -120,11 +137,17 @@ fn in_nftables(nftables: &Nftables, table: TableId, names: &[&str], remove: bool
     }
     let removable = removable(&chains, names);
     let mut batch = Batch::new(table);
-    if remove {
+    if action == Action::Remove {
         let entrances = jumps.iter().filter(|jump| removable.contains(&*jump.to) && !removable.contains(&*jump.from));
-        entrances.for_each(|jump| batch.delete_rule(&jump.from, jump.handle));
-        removable.iter().for_each(|name| batch.flush_chain(name));
-        removable.iter().for_each(|name| batch.delete_chain(name));
+        for jump in entrances {
+            batch.delete_rule(&jump.from, jump.handle);
+        }
+        for name in &removable {
+            batch.flush_chain(name);
+        }
+        for name in &removable {
+            batch.delete_chain(name);
+        }
     }
     nftables.commit(batch).map(|()| !removable.is_empty())
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 use nftnl::nftnl_sys::*;
 use nodeweir_model::Family;
 
+use super::Chain;
 use super::encode::{Attribute, Encoder, Header, MAX_ELEMENTS, Object, blob, bytes, number, text};
 use super::set::{LONGEST_NOTE, NOTE, tagged};
 use super::shape::SetShape;
 use super::{Data, Element, Rule, Set, Value};
-use crate::message::family_number;
+use crate::netfilter::family_number;
 
 /// `NFT_TABLE_F_OWNER`: only one socket may write.
 const OWNED: u32 = 0x2;
@@ -25,46 +26,6 @@ const LARGE: usize = 256 * 1024;
 pub struct TableId {
     pub family: Family,
     pub name: &'static str,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Hook {
-    Prerouting = libc::NF_INET_PRE_ROUTING as isize,
-    Input = libc::NF_INET_LOCAL_IN as isize,
-    Forward = libc::NF_INET_FORWARD as isize,
-    Output = libc::NF_INET_LOCAL_OUT as isize,
-    Postrouting = libc::NF_INET_POST_ROUTING as isize,
-}
-
-#[derive(Clone, Debug)]
-pub struct Chain {
-    pub name: String,
-    pub(super) base: Option<(&'static str, Hook, i32)>,
-    pub(super) rules: Vec<Rule>,
-}
-
-impl Chain {
-    pub fn plain(name: impl Into<String>, rules: impl IntoIterator<Item = Rule>) -> Self {
-        Self { name: name.into(), base: None, rules: rules.into_iter().collect() }
-    }
-
-    /// Sees the first packet of each connection, unless an earlier chain has translated it.
-    pub fn nat(name: &str, hook: Hook, priority: i32, rules: impl IntoIterator<Item = Rule>) -> Self {
-        Self { base: Some(("nat", hook, priority)), ..Self::plain(name, rules) }
-    }
-
-    /// A chain on the output hook, after which a packet with a new mark is routed again.
-    pub fn route(name: &str, priority: i32, rules: impl IntoIterator<Item = Rule>) -> Self {
-        Self { base: Some(("route", Hook::Output, priority)), ..Self::plain(name, rules) }
-    }
-
-    pub(super) fn is_base(&self) -> bool {
-        self.base.is_some()
-    }
-
-    pub fn filter(name: &str, hook: Hook, priority: i32, rules: impl IntoIterator<Item = Rule>) -> Self {
-        Self { base: Some(("filter", hook, priority)), ..Self::plain(name, rules) }
-    }
 }
 
 pub struct Batch {
@@ -85,12 +46,24 @@ impl Batch {
     pub fn new(table: TableId) -> Self {
         let mut encoder = Encoder::new();
         let bytes = encoder.begin().to_vec();
-        let (operations, hooks, deleted_chains) = Default::default();
-        Self { table, bytes, encoder, operations, deletes_table: false, follows_piece: false, hooks, deleted_chains }
+        Self {
+            table,
+            bytes,
+            encoder,
+            operations: Vec::new(),
+            deletes_table: false,
+            follows_piece: false,
+            hooks: Vec::new(),
+            deleted_chains: Vec::new(),
+        }
     }
 
-    pub fn add_table(&mut self, locked: bool) {
-        self.add_table_with_flags(if locked { LOCKED } else { 0 });
+    pub fn add_table(&mut self) {
+        self.add_table_with_flags(0);
+    }
+
+    pub fn add_locked_table(&mut self) {
+        self.add_table_with_flags(LOCKED);
     }
 
     /// Setting the flags, even to zero, reactivates a table that another program made dormant.
@@ -128,14 +101,18 @@ impl Batch {
             self.push(("create chain ", name), libc::NFT_MSG_NEWCHAIN, Object::Chain, &attributes);
         }
         for Chain { name, rules, .. } in chains {
-            rules.iter().for_each(|rule| self.add_rule(name, rule, None));
+            for rule in rules {
+                self.add_rule(name, rule, None);
+            }
         }
     }
 
     /// Puts the rule before the one with this handle, or else at the end.
     pub fn add_rule(&mut self, chain: &str, rule: &Rule, before: Option<u64>) {
         let mut attributes = [&self.in_chain(chain)[..], &rule.attributes].concat();
-        attributes.extend(before.map(|handle| bytes(NFTNL_RULE_POSITION, &handle.to_ne_bytes())));
+        if let Some(handle) = before {
+            attributes.push(bytes(NFTNL_RULE_POSITION, &handle.to_ne_bytes()));
+        }
         let flags = libc::NLM_F_CREATE | if before.is_none() { libc::NLM_F_APPEND } else { 0 };
         let object = Object::Rule(&rule.expressions);
         self.push_with_flags(("add a rule to ", chain), libc::NFT_MSG_NEWRULE, flags, object, &attributes);
@@ -166,10 +143,18 @@ impl Batch {
             number(NFTNL_SET_KEY_TYPE, shape.key_type),
             number(NFTNL_SET_KEY_LEN, shape.key_length),
         ]);
-        attributes.extend(shape.data_type.map(|id| number(NFTNL_SET_DATA_TYPE, id)));
-        attributes.extend(shape.data_length.map(|length| number(NFTNL_SET_DATA_LEN, length)));
-        attributes.extend(set.limit.map(|limit| number(NFTNL_SET_DESC_SIZE, limit)));
-        attributes.extend(set.userdata(family).map(|userdata| blob(NFTNL_SET_USERDATA, &userdata)));
+        if let Some(id) = shape.data_type {
+            attributes.push(number(NFTNL_SET_DATA_TYPE, id));
+        }
+        if let Some(length) = shape.data_length {
+            attributes.push(number(NFTNL_SET_DATA_LEN, length));
+        }
+        if let Some(limit) = set.limit {
+            attributes.push(number(NFTNL_SET_DESC_SIZE, limit));
+        }
+        if let Some(userdata) = set.userdata(family) {
+            attributes.push(blob(NFTNL_SET_USERDATA, &userdata));
+        }
         self.push(("create set ", set.name), libc::NFT_MSG_NEWSET, Object::Set, &attributes);
     }
 
@@ -217,9 +202,14 @@ impl Batch {
                     time(NFTNL_SET_ELEM_EXPIRATION, left.min(timeout)),
                 ],
                 Data::Timeout { after, note } => {
-                    let note = note.filter(|note| note.len() <= LONGEST_NOTE);
-                    let note = note.map(|note| blob(NFTNL_SET_ELEM_USERDATA, &tagged(NOTE, note.as_bytes())));
-                    note.into_iter().chain([time(NFTNL_SET_ELEM_TIMEOUT, after)]).collect()
+                    let mut attributes = Vec::new();
+                    if let Some(note) = note
+                        && note.len() <= LONGEST_NOTE
+                    {
+                        attributes.push(blob(NFTNL_SET_ELEM_USERDATA, &tagged(NOTE, note.as_bytes())));
+                    }
+                    attributes.push(time(NFTNL_SET_ELEM_TIMEOUT, after));
+                    attributes
                 }
             };
             attributes.push(bytes(NFTNL_SET_ELEM_KEY, key.as_bytes()));
@@ -285,7 +275,9 @@ impl Batch {
         if self.deletes_table {
             known.clear();
         }
-        self.deleted_chains.iter().for_each(|name| _ = known.remove(name));
+        for name in &self.deleted_chains {
+            known.remove(name);
+        }
         known.extend(self.hooks.drain(..));
     }
 

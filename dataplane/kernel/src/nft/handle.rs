@@ -4,22 +4,23 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use nodeweir_link::netlink::{Message, Socket};
 use nodeweir_model::Family;
 
-use super::monitor::Subscription;
-use super::{Batch, Chain, Field, Holds, Monitor, Rule, Set, TableId, kind};
+use super::socket::BatchSocket;
+use super::subscription::{Alarm, Subscription};
+use super::{Batch, Chain, Field, Holds, Rule, Set, TableId};
 use crate::Error;
-use crate::message::{self, Message};
 use crate::mutex::lock;
-use crate::socket::Socket;
+use crate::netfilter;
 
 /// The table name for dry runs: batches that the kernel validates and then discards.
 pub(crate) const TRIAL: &str = "nodeweir-trial";
 
 #[derive(Clone)]
-pub struct Nftables(Arc<Connection>);
+pub struct Nftables(Arc<SharedState>);
 
-struct Connection {
+struct SharedState {
     writer: Mutex<Writer>,
     /// A socket of its own, so that no read waits for a commit.
     reader: Mutex<Socket>,
@@ -31,7 +32,7 @@ struct Connection {
 
 struct Writer {
     /// It owns the locked tables.
-    socket: Socket,
+    socket: BatchSocket,
     subscription: Option<Subscription>,
     /// The number of rules that we gave each base chain of each table.
     hooks: HashMap<TableId, HashMap<String, usize>>,
@@ -39,12 +40,18 @@ struct Writer {
 
 impl Nftables {
     pub fn open() -> Result<Self, Error> {
-        let mut socket = Socket::open()?;
-        generation(&mut socket)?;
+        let mut socket = BatchSocket::open()?;
+        socket.generation()?;
         let writer = Mutex::new(Writer { socket, subscription: None, hooks: HashMap::new() });
-        let reader = Mutex::new(Socket::open()?);
-        let (locks_tables, can_log, can_hash, after_commit) = Default::default();
-        Ok(Self(Arc::new(Connection { writer, reader, locks_tables, can_log, can_hash, after_commit })))
+        let reader = Mutex::new(netfilter::socket()?);
+        Ok(Self(Arc::new(SharedState {
+            writer,
+            reader,
+            locks_tables: AtomicBool::new(false),
+            can_log: OnceLock::new(),
+            can_hash: OnceLock::new(),
+            after_commit: OnceLock::new(),
+        })))
     }
 
     /// Calls `action` after each commit through this connection. Only the first action that is given counts.
@@ -52,13 +59,12 @@ impl Nftables {
         self.0.after_commit.get_or_init(|| Box::new(action));
     }
 
-    /// Starts to watch what other programs write. `alarm` gets the name of a changed table, from any thread.
-    pub fn monitor(&self, alarm: impl Fn(&str) + Send + Sync + 'static) -> Result<Monitor, Error> {
+    pub(super) fn subscribe(&self, alarm: Alarm) -> Result<Subscription, Error> {
         let mut writer = lock(&self.0.writer);
-        let subscription = Subscription::new(writer.socket.port(), Arc::new(alarm));
+        let subscription = Subscription::new(writer.socket.port(), alarm);
         let subscription = subscription.map_err(Error::during("subscribe to nftables events"))?;
         writer.subscription = Some(subscription.clone());
-        Ok(Monitor { subscription, nftables: self.clone() })
+        Ok(subscription)
     }
 
     /// From now on, only this connection can change the tables that it loads, for as long as it is open. Says whether
@@ -66,7 +72,7 @@ impl Nftables {
     /// [installed](Self::install).
     pub fn lock_tables(&self) -> bool {
         let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
-        batch.add_table(true);
+        batch.add_locked_table();
         self.0.locks_tables.store(self.dry_run(batch).is_ok(), Relaxed);
         self.locks_tables()
     }
@@ -80,7 +86,7 @@ impl Nftables {
         *self.0.can_log.get_or_init(|| {
             let mut batch = Batch::new(TableId { family: Family::V4, name: TRIAL });
             let meter = Set::new("meter", &[Field::Link], Holds::Records);
-            batch.add_table(false);
+            batch.add_table();
             batch.add_set(&meter);
             batch.add_chains(&[Chain::plain("log", [Rule::new(Family::V4).exceeds(&meter, 1, 1).log(1, "trial")])]);
             self.dry_run(batch).is_ok()
@@ -98,7 +104,9 @@ impl Nftables {
     pub(crate) fn commit(&self, batch: Batch) -> Result<(), Error> {
         let is_empty = batch.is_empty();
         let outcome = self.commit_unannounced(batch);
-        self.0.after_commit.get().filter(|_| !is_empty).into_iter().for_each(|action| action());
+        if !is_empty && let Some(action) = self.0.after_commit.get() {
+            action();
+        }
         outcome
     }
 
@@ -115,14 +123,14 @@ impl Nftables {
         let (outcome, missed_events) = match subscription {
             // While anyone subscribes to events, a commit is several times slower and takes a buffer for each element.
             Some(subscription) if is_bulk => {
-                let before = generation(socket)?;
+                let before = socket.generation()?;
                 // The generation rises before a commit's events are sent. Our empty batch waits until they have been.
                 socket
                     .transact(Batch::new(table).finish())
-                    .map_err(|(_, cause)| Error::during("reach nftables")(cause))?;
+                    .map_err(|error| Error::during("reach nftables")(error.cause))?;
                 let outcome = subscription.unobserved(|| socket.transact(bytes))?;
                 let ours = u32::from(outcome.is_ok());
-                (outcome, generation(socket)?.wrapping_sub(before) > ours)
+                (outcome, socket.generation()?.wrapping_sub(before) > ours)
             }
             _ => (socket.transact(bytes), false),
         };
@@ -133,7 +141,7 @@ impl Nftables {
         if missed_events {
             self.inspect_tables();
         }
-        outcome.map_err(|(sequence, cause)| Error::during(batch.describe(sequence))(cause))
+        outcome.map_err(|error| Error::during(batch.describe(error.sequence))(error.cause))
     }
 
     /// Call after missing events. Raises the alarm for each of our tables that was deleted, flushed or made dormant.
@@ -148,19 +156,23 @@ impl Nftables {
         let damaged: Vec<_> = damaged.map(|it| it.0.name).collect();
         let subscription = writer.subscription.clone();
         drop(writer);
-        subscription.iter().for_each(|subscription| damaged.iter().for_each(|table| subscription.raise(table)));
+        if let Some(subscription) = subscription {
+            for table in damaged {
+                subscription.raise(table);
+            }
+        }
     }
 
     /// Reports what the kernel would refuse, and changes nothing.
     pub(crate) fn dry_run(&self, batch: Batch) -> Result<(), Error> {
         let outcome = lock(&self.0.writer).socket.transact(batch.unfinished());
-        outcome.map_err(|(sequence, cause)| Error::during(batch.describe(sequence))(cause))
+        outcome.map_err(|error| Error::during(batch.describe(error.sequence))(error.cause))
     }
 
     /// Says whether the kernel would take these chains, and changes nothing.
     pub(crate) fn try_chains(&self, family: Family, chains: &[Chain]) -> Result<(), Error> {
         let mut batch = Batch::new(TableId { family, name: TRIAL });
-        batch.add_table(false);
+        batch.add_table();
         batch.add_chains(chains);
         self.dry_run(batch)
     }
@@ -168,14 +180,4 @@ impl Nftables {
     pub(super) fn ask(&self, request: &[u8], each: impl FnMut(Message)) -> std::io::Result<()> {
         lock(&self.0.reader).ask(request, each)
     }
-}
-
-/// The ruleset's generation, which every program's commits increase.
-fn generation(socket: &mut Socket) -> Result<u32, Error> {
-    let mut generation = 0;
-    let request = message::request(kind(libc::NFT_MSG_GETGEN), 0, libc::NLM_F_ACK, &[]);
-    socket
-        .ask(&request, |answer| generation = answer.attributes().array(1).map_or(0, u32::from_be_bytes))
-        .map_err(Error::during("reach nftables"))?;
-    Ok(generation)
 }

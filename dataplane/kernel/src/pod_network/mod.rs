@@ -1,9 +1,9 @@
 //! The pod network's table of one family. It drops forged sources, keeps the tunnel to Nodes, and masquerades.
 //! On a node that encrypts, it also keeps packets from going round WireGuard.
 
+mod encryption;
 mod other_chains;
 mod ranges;
-mod sealing;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -15,9 +15,9 @@ use nodeweir_model::drops::Cause;
 use nodeweir_model::pod_network::{MasqueradePorts, Role, TableInputs, tunnel};
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
+use self::encryption::EncryptionRules;
 pub use self::other_chains::{ChainName, chain_names};
 use self::ranges::Ranges;
-use self::sealing::Sealing;
 use crate::drops::Drops;
 use crate::nft::Field::{Destination, Port, Source};
 use crate::nft::{Batch, Chain, Data, Element, Holds, Hook, Rule, Set, TableId, Verdict};
@@ -79,8 +79,12 @@ impl PodNetworkTable {
         let table = TableId { family, name: TABLE };
         let sets = Sets::of(family, &inputs);
         nftables.install(table, STANDBY, &hooks(family, &inputs, &sets), |batch| {
-            sets.all().for_each(|set| set.add_to(batch));
-            DROPS.sets().chain([Role::Client, Role::Server].map(over_share)).for_each(|set| batch.add_set(&set));
+            for set in sets.all() {
+                set.add_to(batch);
+            }
+            for set in DROPS.sets().chain([Role::Client, Role::Server].map(over_share)) {
+                batch.add_set(&set);
+            }
             batch.add_chains(&DROPS.chains(&nftables, family));
             batch.add_chains(&[
                 Chain::release(family),
@@ -88,7 +92,7 @@ impl PodNetworkTable {
                 Drops::chain(family, Forgery::Source.chain(), Cause::ForgedSource),
                 Drops::chain(family, Forgery::Tunnel.chain(), Cause::ForgedTunnel),
                 Drops::chain(family, UNTRANSLATABLE, Cause::InvalidPacket),
-                Drops::chain(family, sealing::UNENCRYPTED, Cause::Unencrypted),
+                Drops::chain(family, encryption::UNENCRYPTED, Cause::Unencrypted),
             ]);
         })?;
         Ok(Self { nftables, table, inputs })
@@ -123,62 +127,74 @@ impl PodNetworkTable {
             return Ok(());
         }
         let family = self.table.family;
-        let [old, new] = [&self.inputs, &inputs].map(|inputs| Sets::of(family, inputs));
+        let old = Sets::of(family, &self.inputs);
+        let new = Sets::of(family, &inputs);
         let old_hooks = hooks(family, &self.inputs, &old);
         let hooks = hooks(family, &inputs, &new);
         // A node has only the chains that it needs, since each costs every packet some time.
         if old_hooks.iter().map(|it| &it.name).ne(hooks.iter().map(|it| &it.name)) {
-            return Self::load(self.nftables.clone(), family, inputs).map(|loaded| *self = loaded);
+            *self = Self::load(self.nftables.clone(), family, inputs)?;
+            return Ok(());
         }
         let changed = || old.all().zip(new.all()).filter(|(old, new)| old.name != new.name);
         let mut batch = Batch::new(self.table);
-        changed().for_each(|(_, new)| new.add_to(&mut batch));
+        for (_, new) in changed() {
+            new.add_to(&mut batch);
+        }
         self.nftables.commit(batch)?;
 
         let mut batch = Batch::new(self.table);
-        hooks.iter().for_each(|hook| batch.flush_chain(&hook.name));
+        for hook in &hooks {
+            batch.flush_chain(&hook.name);
+        }
         batch.add_chains(&hooks);
-        changed().for_each(|(old, _)| batch.delete_set(&old.name));
+        for (old, _) in changed() {
+            batch.delete_set(&old.name);
+        }
         self.inputs = inputs;
         self.nftables.commit(batch)
     }
 }
 
 fn over_share(role: Role) -> Set<'static> {
-    Set::new(["clients-over-share", "servers-over-share"][role as usize], &[Source], Holds::Expiring)
+    let name = match role {
+        Role::Client => "clients-over-share",
+        Role::Server => "servers-over-share",
+    };
+    Set::new(name, &[Source], Holds::Expiring)
 }
 
 struct Sets {
     nodes: Ranges,
     own_and_tunnelled: Ranges,
     exempt: Ranges,
-    sealing: Option<Sealing>,
+    encryption: Option<EncryptionRules>,
 }
 
 impl Sets {
     fn of(
         family: Family,
-        TableInputs { own_range, nodes, tunnelled, pods, excluded, sealed, .. }: &TableInputs,
+        TableInputs { own_range, nodes, tunnelled, pods, excluded, encrypted, .. }: &TableInputs,
     ) -> Self {
         Self {
             nodes: Ranges::new("nodes", nodes.clone()),
             own_and_tunnelled: Ranges::new("own-and-tunnelled", own_range.iter().chain(tunnelled).copied().collect()),
             exempt: Ranges::new("exempt", own_range.iter().chain(pods).chain(excluded).copied().collect()),
-            sealing: sealed.as_ref().map(|sealed| Sealing::new(family, sealed)),
+            encryption: encrypted.as_ref().map(|encrypted| EncryptionRules::new(family, encrypted)),
         }
     }
 
     fn all(&self) -> impl Iterator<Item = &Ranges> {
         [&self.nodes, &self.own_and_tunnelled, &self.exempt]
             .into_iter()
-            .chain(self.sealing.iter().flat_map(Sealing::sets))
+            .chain(self.encryption.iter().flat_map(EncryptionRules::sets))
     }
 }
 
 fn hooks(
     family: Family,
     inputs: &TableInputs,
-    Sets { nodes, own_and_tunnelled, exempt, sealing }: &Sets,
+    Sets { nodes, own_and_tunnelled, exempt, encryption }: &Sets,
 ) -> Vec<Chain> {
     let TableInputs { own_range, tunnel_port, masquerade_ports, .. } = inputs;
     let nodes = nodes.set();
@@ -187,55 +203,66 @@ fn hooks(
     let to_tunnel_port = || to_port(*tunnel_port);
     // Check forwarded packets too, since masquerading would give them this Node's address. Drop DNATed packets as well,
     // since another Node may have masqueraded them.
-    let intruders = [
-        to_tunnel_port().vxlan(tunnel::NETWORK_ID).member(&nodes, &[Source], false),
+    let forged_tunnels = [
+        to_tunnel_port().vxlan(tunnel::NETWORK_ID).not_in_set(&nodes, &[Source]),
         to_tunnel_port().vxlan(tunnel::NETWORK_ID).translated(),
     ];
-    let intruders = intruders.map(|rule| rule.then(Verdict::Goto(Forgery::Tunnel.chain())));
+    let forged_tunnels = forged_tunnels.map(|rule| rule.then(Verdict::Goto(Forgery::Tunnel.chain())));
     // Exempt tunnel traffic between Nodes from DNAT, or a Service or a hostPort on that port would capture it.
-    let between_nodes = |port| to_port(port).member(&nodes, &[Source], true).member(&nodes, &[Destination], true);
-    let ports = inputs.sealed.iter().map(|sealed| sealed.port).chain([*tunnel_port]);
-    let between_nodes = Vec::from_iter(ports.map(|port| between_nodes(port).keep_destination()));
+    let exemption = |port| to_port(port).in_set(&nodes, &[Source]).in_set(&nodes, &[Destination]).keep_destination();
+    let mut between_nodes = Vec::new();
+    if let Some(encrypted) = &inputs.encrypted {
+        between_nodes.push(exemption(encrypted.port));
+    }
+    between_nodes.push(exemption(*tunnel_port));
     // Nearly every packet leaves the forward chain at its first rule.
-    let ordinary = rule().other_port_than(Port, *tunnel_port).invalid(false).then(Verdict::Accept);
-    let mut forward = [&[ordinary], &intruders[..]].concat();
+    let ordinary = rule().other_port_than(Port, *tunnel_port).not_invalid().then(Verdict::Accept);
+    let mut forward = [&[ordinary], &forged_tunnels[..]].concat();
     let mut masquerade = Vec::new();
-    let mut chains = Vec::from_iter(sealing.iter().flat_map(|sealing| sealing.chains(Forgery::Tunnel.chain())));
+    let mut chains = Vec::new();
+    if let Some(encryption) = encryption {
+        chains.extend(encryption.chains(Forgery::Tunnel.chain()));
+    }
     if let Some(own) = *own_range {
-        let leaves_cluster = |rule: Rule| rule.within(Source, own, true).member(&exempt.set(), &[Destination], false);
+        let leaves_cluster = |rule: Rule| rule.in_range(Source, own).not_in_set(&exempt.set(), &[Destination]);
         // Replies come back through the tunnel only if the source is in this node's pod range.
-        let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).within(Source, own, false);
-        chains.extend(sealing.iter().map(|it| it.translations(leaves_cluster(rule()), inputs.own_address, own)));
+        let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).not_in_range(Source, own);
+        if let Some(encryption) = encryption {
+            chains.push(encryption.translations(leaves_cluster(rule()), inputs.own_address, own));
+        }
         masquerade.extend(match masquerade_ports {
             MasqueradePorts::Random => vec![leaves_cluster(rule()).masquerade()],
             // A pod that could choose its port towards a Node could take the tunnel's, and get that Node's packets.
             MasqueradePorts::Keep => vec![
-                leaves_cluster(rule()).member(&nodes, &[Destination], true).masquerade(),
+                leaves_cluster(rule()).in_set(&nodes, &[Destination]).masquerade(),
                 leaves_cluster(rule()).masquerade_keeping_ports(),
             ],
         });
         masquerade.push(enters_tunnel(rule()).masquerade());
         // NAT skips an invalid packet, which would then leave with its own source.
-        let leaks = [leaves_cluster(rule().invalid(true)), enters_tunnel(rule().invalid(true))];
+        let leaks = [leaves_cluster(rule().invalid()), enters_tunnel(rule().invalid())];
         forward.extend(leaks.map(|rule| rule.then(Verdict::Goto(UNTRANSLATABLE.into()))));
     }
     // The backstop's rules share a chain with the checks, so that no packet meets one without the other.
-    let checks =
-        sealing.iter().flat_map(Sealing::source_checks).chain(source_checks(family, inputs, own_and_tunnelled));
-    let sources = [rule().release(held::FOR_SOURCE_CHECK)].into_iter().chain(checks);
+    let mut sources = vec![rule().release(held::FOR_SOURCE_CHECK)];
+    if let Some(encryption) = encryption {
+        sources.extend(encryption.source_checks());
+    }
+    sources.extend(source_checks(family, inputs, own_and_tunnelled));
     let stamp = to_tunnel_port().vxlan(tunnel::NETWORK_ID).replace_priority(stamp::TUNNEL);
     // NAT chains see only the packets that would make an entry.
-    let is_over = |role, end| rule().member(&over_share(role), &[end], true);
+    let is_over = |role, end| rule().in_set(&over_share(role), &[end]);
     let refuse = |rule: Rule| rule.then(Verdict::Goto(OVER_SHARE.into()));
-    let from_afar = is_over(Role::Server, Destination).forwarded().arrives_on(&format!("{POD_LINK_PREFIX}*"), false);
+    let from_outside =
+        is_over(Role::Server, Destination).forwarded().does_not_arrive_on(&format!("{POD_LINK_PREFIX}*"));
     let arriving = [refuse(is_over(Role::Client, Source))].into_iter().chain(between_nodes.clone());
     chains.extend([
         Chain::filter("sources", Hook::Prerouting, before_conntrack::SOURCE_CHECK, sources),
-        Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, intruders.into_iter().chain([stamp])),
+        Chain::filter("tunnel-input", Hook::Input, filter::TUNNEL_CHECK, forged_tunnels.into_iter().chain([stamp])),
         Chain::filter("tunnel-forward", Hook::Forward, filter::TUNNEL_CHECK, forward),
         Chain::nat("tunnel-prerouting", Hook::Prerouting, dnat::TUNNEL, arriving),
         Chain::nat("tunnel-output", Hook::Output, dnat::TUNNEL, between_nodes),
-        Chain::nat("share-postrouting", Hook::Postrouting, snat::CONNTRACK_SHARE, [refuse(from_afar)]),
+        Chain::nat("share-postrouting", Hook::Postrouting, snat::CONNTRACK_SHARE, [refuse(from_outside)]),
         Chain::nat("postrouting", Hook::Postrouting, snat::POD_NETWORK, masquerade),
     ]);
     chains
@@ -243,31 +270,27 @@ fn hooks(
 
 /// Strict reverse-path filtering for pod links, the tunnel and their ranges, whatever the node's `rp_filter`.
 fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Ranges) -> Vec<Rule> {
-    let TableInputs { own_address, own_range, tunnelled, excluded, .. } = inputs;
+    let TableInputs { own_range, tunnelled, excluded, .. } = inputs;
     let rule = || Rule::new(family);
     let check = |rule: Rule| rule.has_forged_source().then(Verdict::Goto(Forgery::Source.chain()));
-    let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), true);
-    let mut of_pod_ranges = rule().member(&own_and_tunnelled.set(), &[Source], true);
-    // If this Node's address is excluded from masquerading, the pods of an older agent reach it outside the tunnel,
-    // with their own addresses.
-    if let Some(own) = own_address.filter(|own| excluded.iter().any(|range| range.contains(own))) {
-        of_pod_ranges = of_pod_ranges.within(Destination, own.into(), false);
-    }
+    let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"));
+    let of_pod_ranges = rule().in_set(&own_and_tunnelled.set(), &[Source]);
+
     // A prefix is much cheaper to match than a set.
     let of_other_ranges = match own_range {
-        Some(own) if tunnelled.is_empty() => rule().within(Source, *own, false),
-        _ => rule().member(&own_and_tunnelled.set(), &[Source], false),
+        Some(own) if tunnelled.is_empty() => rule().not_in_range(Source, *own),
+        _ => rule().not_in_set(&own_and_tunnelled.set(), &[Source]),
     };
     let mut rules = vec![
         // These two only save time: they let out nearly all packets, and none that a later rule would drop.
-        rule().arrives_on(OUR_LINKS, true).fails_reverse_path(false).then(Verdict::Accept),
-        of_other_ranges.arrives_on(OUR_LINKS, false).then(Verdict::Accept),
+        rule().arrives_on(OUR_LINKS).passes_reverse_path().then(Verdict::Accept),
+        of_other_ranges.does_not_arrive_on(OUR_LINKS).then(Verdict::Accept),
         check(pods()),
         pods().then(Verdict::Accept),
         check(of_pod_ranges),
     ];
     // An excluded Node replies through the tunnel, with its Node address as the source.
-    rules.extend(excluded.iter().map(|&range| rule().within(Source, range, true).then(Verdict::Accept)));
-    rules.push(check(rule().arrives_on(tunnel::LINKS, true).member(&own_and_tunnelled.set(), &[Source], false)));
+    rules.extend(excluded.iter().map(|&range| rule().in_range(Source, range).then(Verdict::Accept)));
+    rules.push(check(rule().arrives_on(tunnel::LINKS).not_in_set(&own_and_tunnelled.set(), &[Source])));
     rules
 }

@@ -6,19 +6,19 @@ mod learnt;
 mod memo;
 mod names;
 mod sets;
+mod settings;
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use nodeweir_link::packet_path::log_group;
+use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
-use nodeweir_model::policy::{
-    self as model, Diff, Direction, Layout, Path, Planner, PolicyChanges, Record, UpdateScope,
-};
+use nodeweir_model::policy::{Diff, Direction, Layout, Path, Planner, PolicyChain, PolicyChanges, Record, UpdateScope};
 use nodeweir_model::services::Name;
-use nodeweir_model::{Family, PerFamily};
 
+pub use self::settings::Settings;
 use crate::drops::Drops;
 use crate::nft::{Batch, Set, TableId};
 use crate::{Error, Nftables};
@@ -42,21 +42,12 @@ pub const DROPS: Drops = Drops {
 /// after the element that pointed to it.
 const SETTLED: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Settings {
-    /// The packet mark that sends a query to the node's DNS cache.
-    pub dns_mark: Option<u32>,
-    /// Drop forged sources from our plugin's pods. Needed only without the pod network's table, which also does that.
-    pub checks_sources: bool,
-    pub dns_caches: PerFamily<Option<IpAddr>>,
-}
-
 /// What the kernel holds, perhaps since an earlier run.
 #[derive(Debug, Default)]
-pub struct Inheritance {
+pub struct InstalledPolicy {
     /// The pods that a NetworkPolicy isolates.
     pub isolated: Vec<(Direction, IpAddr)>,
-    /// The pods that any policy judges.
+    /// The pods that any policy selects.
     pub judged: Vec<IpAddr>,
     pub records: Vec<(Record, Instant)>,
     /// The table has the set `learnt-v1`, and so has marked open connections with conntrack labels.
@@ -96,8 +87,10 @@ impl PolicyTable {
         settings: Settings,
         planner: &Planner,
     ) -> Result<Option<Self>, Error> {
-        let is_open = !nftables.has_base_rules(TableId { family, name: TABLE })?;
-        is_open.then(|| Self::install(nftables.clone(), family, settings, |layout| layout.close(planner))).transpose()
+        if nftables.has_base_rules(TableId { family, name: TABLE })? {
+            return Ok(None);
+        }
+        Self::install(nftables.clone(), family, settings, |layout| layout.close(planner)).map(Some)
     }
 
     fn install(
@@ -115,14 +108,16 @@ impl PolicyTable {
             if has_memos {
                 memo::add(batch, family);
             }
-            sets::fixed().chain([learnt::RECORDS]).chain(DROPS.sets()).for_each(|set| batch.add_set(&set));
+            for set in sets::fixed().chain([learnt::RECORDS]).chain(DROPS.sets()) {
+                batch.add_set(&set);
+            }
             batch.add_chains(&DROPS.chains(&nftables, family));
             batch.add_chains(&chains::fixed(family));
             add_sets_and_chains(batch, family, &diff);
             sets::change_elements(batch, &diff);
             learnt::write(batch, &diff.expiries);
         })?;
-        let (unused_chains, unused_sets, emptied_chains) = Default::default();
+
         Ok(Self {
             nftables,
             table,
@@ -131,14 +126,14 @@ impl PolicyTable {
             hooks: hooks.into_iter().map(|hook| hook.name).collect(),
             has_memos,
             unused_since: Instant::now(),
-            unused_chains,
-            unused_sets,
-            emptied_chains,
+            unused_chains: Vec::new(),
+            unused_sets: Vec::new(),
+            emptied_chains: HashMap::new(),
         })
     }
 
-    pub fn inheritance(nftables: &Nftables, family: Family) -> Result<Inheritance, Error> {
-        let mut found = Inheritance::default();
+    pub fn installed(nftables: &Nftables, family: Family) -> Result<InstalledPolicy, Error> {
+        let mut found = InstalledPolicy::default();
         for table in [TABLE, STANDBY].map(|name| TableId { family, name }) {
             let addresses = |set: Set| {
                 let mut all = Vec::new();
@@ -151,7 +146,7 @@ impl PolicyTable {
                 found.judged.extend(addresses(sets::subjects(path))?);
             }
             found.records.extend(learnt::read(nftables, table)?);
-            found.has_labels |= nftables.has_set(table, &learnt::FIRST_RECORDS)?;
+            found.has_labels |= nftables.has_set(table, &learnt::RECORDS_V1)?;
         }
         Ok(found)
     }
@@ -168,7 +163,7 @@ impl PolicyTable {
         direction: Direction,
         policy: &Name,
     ) -> Result<u64, Error> {
-        nftables.counted(TableId { family, name: TABLE }, &names::chain(&model::Chain::counter(direction, policy)))
+        nftables.counted(TableId { family, name: TABLE }, &names::chain(&PolicyChain::counter(direction, policy)))
     }
 
     /// Packets dropped since the table was last loaded.
@@ -213,12 +208,19 @@ impl PolicyTable {
                 batch.flush_chain(&name);
                 self.emptied_chains.insert(name, Instant::now());
             }
-            self.unused_sets.drain(..).for_each(|name| batch.delete_set(&name));
+            for name in self.unused_sets.drain(..) {
+                batch.delete_set(&name);
+            }
         }
-        diff.chains.iter().for_each(|chain| _ = self.emptied_chains.remove(&names::chain(chain)));
+        for chain in &diff.chains {
+            self.emptied_chains.remove(&names::chain(chain));
+        }
         let old = self.emptied_chains.extract_if(|_, emptied| emptied.elapsed() > SETTLED);
-        old.for_each(|(name, _)| batch.delete_chain(&name));
-        if needs_memos(diff) && !std::mem::replace(&mut self.has_memos, true) {
+        for (name, _) in old {
+            batch.delete_chain(&name);
+        }
+        if needs_memos(diff) && !self.has_memos {
+            self.has_memos = true;
             memo::add(&mut batch, self.table.family);
         }
         add_sets_and_chains(&mut batch, self.table.family, diff);
@@ -265,6 +267,8 @@ fn needs_memos(diff: &Diff) -> bool {
 }
 
 fn add_sets_and_chains(batch: &mut Batch, family: Family, diff: &Diff) {
-    diff.sets.iter().for_each(|(set, members)| sets::add(batch, set, members));
+    for (set, members) in &diff.sets {
+        sets::add(batch, set, members);
+    }
     batch.add_chains(&diff.chains.iter().map(|chain| chains::of(family, chain)).collect::<Vec<_>>());
 }

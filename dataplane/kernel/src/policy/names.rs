@@ -1,11 +1,11 @@
 //! Names for the model's chains and sets. Equal content gets equal names, and no name contains user-supplied text.
 
-use nodeweir_model::policy::{Chain, Content, Direction, Set};
+use nodeweir_model::policy::{Content, Direction, PolicyChain, Set};
 
 /// The chain that drops what a pod sends from an address that is not its own.
 pub const FORGERY: &str = "deny-forged";
 
-pub fn chain(chain: &Chain) -> String {
+pub fn chain(chain: &PolicyChain) -> String {
     format!("{}-{}", chain.direction.name(), chain.id)
 }
 
@@ -25,11 +25,11 @@ pub fn set(set: &Set) -> String {
 }
 
 /// For a set of learnt addresses, the one that keeps them after their expiry.
-pub fn outlasting(set: &Set) -> String {
+pub fn open_connections(set: &Set) -> String {
     format!("open-{}", set.id)
 }
 
 /// The kernel's sets for one of the model's.
 pub fn sets(of: &Set) -> impl Iterator<Item = String> + use<> {
-    [set(of)].into_iter().chain(of.patterns().map(|_| outlasting(of)))
+    [set(of)].into_iter().chain(of.patterns().map(|_| open_connections(of)))
 }

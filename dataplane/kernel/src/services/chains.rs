@@ -3,18 +3,17 @@
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{dnat, snat};
 use nodeweir_model::drops::Cause;
-use nodeweir_model::services::{Draw, EndpointMap, Lookup, Scope, Step};
+use nodeweir_model::services::{EndpointMap, Scope, Step};
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
+use super::names::{self, NO_LOCAL_ENDPOINTS, REFUSE, verdict};
 use super::{Pods, Settings, invalid, scheduling, sets, source_ranges};
 use crate::drops::Drops;
 use crate::nft::Field::{self, Destination, Source};
 use crate::nft::{Chain, Hook, Nftables, Rule, Verdict};
 
 const DISPATCH: &str = "dispatch";
-const REFUSE: &str = "refuse";
 const UNKNOWN_PORT: &str = "refuse-unknown-port";
-const NO_LOCAL_ENDPOINTS: &str = "none";
 const UNALLOCATED: &str = "unallocated";
 const DROP_UNALLOCATED: &str = "drop-unallocated";
 const DROP_OUT_OF_RANGE: &str = "drop-out-of-range";
@@ -23,26 +22,26 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
     let rule = || Rule::new(family);
     let dispatch = || rule().then(Verdict::Jump(DISPATCH.into()));
     let node_port = |&range: &IpNet| {
-        let rule = if range.prefix_len() == 0 { rule() } else { rule().within(Destination, range, true) };
+        let rule = if range.prefix_len() == 0 { rule() } else { rule().in_range(Destination, range) };
         rule.local(Destination).follow_through(sets::classes(Scope::NodePort), &sets::VERDICTS)
     };
     let dispatch_rules = [
         rule().follow_through(sets::classes(Scope::Address), &sets::VERDICTS),
-        rule().within(Destination, family.loopback_range(), true).then(Verdict::Return),
+        rule().in_range(Destination, family.loopback_range()).then(Verdict::Return),
     ];
     let guard_rules = [
         // A packet in flight during a commit can miss the first dispatch, so try again before refusing it.
         dispatch(),
-        rule().member(&sets::CLUSTER_IPS, &[Destination], true).then(Verdict::Goto(UNKNOWN_PORT.into())),
+        rule().in_set(&sets::CLUSTER_IPS, &[Destination]).then(Verdict::Goto(UNKNOWN_PORT.into())),
         rule().then(Verdict::Goto(UNALLOCATED.into())),
     ];
     let mark = settings.masquerade_mark;
     let postrouting_rules = [
         // Clear the mark, or a tunnel's outer packet would inherit it and be masqueraded too.
-        rule().marked(mark).set_mark(mark, false).masquerade(),
-        rule().translated().member(&sets::HAIRPINS, sets::HAIRPINS.key, true).masquerade(),
+        rule().marked(mark).clear_mark(mark).masquerade(),
+        rule().translated().in_set(&sets::HAIRPINS, sets::HAIRPINS.key).masquerade(),
         // While `kube-ipvs0` still holds a ClusterIP, the node's own connections to it have it as their source too.
-        rule().translated().member(&sets::CLUSTER_IPS, &[Source], true).masquerade(),
+        rule().translated().in_set(&sets::CLUSTER_IPS, &[Source]).masquerade(),
     ];
     let refuse = |cause| [Drops::report(rule(), cause), rule().reset(), rule().port_unreachable()];
     let mut chains = vec![
@@ -65,61 +64,16 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
 
 pub fn unallocated(family: Family, service_ranges: &[IpNet]) -> Chain {
     let rules = |&range| {
-        let inside = Rule::new(family).within(Destination, range, true);
+        let inside = Rule::new(family).in_range(Destination, range);
         [inside.clone().local(Destination).then(Verdict::Return), inside.then(Verdict::Goto(DROP_UNALLOCATED.into()))]
     };
     Chain::plain(UNALLOCATED, service_ranges.iter().flat_map(rules))
 }
 
-pub fn verdict(step: &Step) -> Verdict {
-    Verdict::Goto(name(step))
-}
-
-/// The name of the chain that exists for this step alone, if it needs one.
-pub fn own_name(step: &Step) -> Option<String> {
-    (!matches!(step, Step::Drop | Step::Reject)).then(|| name(step))
-}
-
-/// Equal steps get equal names, and no name contains user-supplied text.
-fn name(step: &Step) -> String {
-    match step {
-        Step::Drop => NO_LOCAL_ENDPOINTS.into(),
-        Step::Reject => REFUSE.into(),
-        Step::Pick(list) => format!("pick{}", sets::suffix(*list)),
-        Step::PickShared { list, count } => format!("pick-{}-{count}", list.id),
-        Step::Draw { draw: Draw::Random, slots } => format!("random-{slots}"),
-        Step::Draw { draw: Draw::Turn(id), slots } => format!("turn-{id}-{slots}"),
-        Step::Draw { draw: Draw::SourceHash, slots } => format!("source-hash-{slots}"),
-        Step::Draw { draw: Draw::TupleHash(Scope::Address), slots } => format!("maglev-{slots}"),
-        Step::Draw { draw: Draw::TupleHash(Scope::NodePort), slots } => format!("maglev-node-port-{slots}"),
-        Step::Draw { draw: Draw::Overflow, slots } => format!("overflow-{slots}"),
-        Step::Lookup(lookup, scope, policy) => {
-            let verb = match lookup {
-                Lookup::Translate => "translate",
-                Lookup::Recall => "recall",
-                Lookup::Remember => "remember",
-                Lookup::Follow => "follow",
-            };
-            format!("{verb}{}", sets::qualifiers(*scope, *policy))
-        }
-        Step::Schedule { draw, translate } => format!("{}-{}", name(draw), name(translate)),
-        Step::Sticky { seconds, draw, lookups, .. } => {
-            format!("sticky-{seconds}s-{}-{}", name(draw), name(&lookups[0]))
-        }
-        Step::Masquerade { spare_pods: false, then } => format!("masq-{}", name(then)),
-        Step::Masquerade { spare_pods: true, then } => format!("masq-unless-pod-{}", name(then)),
-        Step::Split { inside, outside } => format!("inside-{}-outside-{}", name(inside), name(outside)),
-        Step::Allow { ranges, then } => format!("allow-{}-{}", ranges.id(), name(then)),
-    }
-}
-
 pub fn of_step(nftables: &Nftables, family: Family, settings: &Settings, step: &Step) -> Option<Chain> {
     let rule = || Rule::new(family);
-    let mark = |rule: Rule| rule.set_mark(settings.masquerade_mark, true);
-    let from_pod = |wanted| match settings.pods.as_ref()? {
-        Pods::Range(range) => Some(rule().within(Source, *range, wanted)),
-        Pods::Link(name) => Some(rule().arrives_on(name, wanted)),
-    };
+    let mark = |rule: Rule| rule.set_mark(settings.masquerade_mark);
+
     let rules = match step {
         Step::Drop | Step::Reject => return None,
         Step::Pick(list) => pick(family, EndpointMap::Common(*list), list.count),
@@ -127,38 +81,61 @@ pub fn of_step(nftables: &Nftables, family: Family, settings: &Settings, step: &
         Step::Draw { draw, slots } => vec![scheduling::draw(nftables, family, *draw, *slots)],
         Step::Lookup(lookup, scope, policy) => scheduling::lookup(family, *lookup, *scope, *policy),
         Step::Schedule { draw, translate } => {
-            vec![rule().then(Verdict::Jump(name(draw))), rule().then(verdict(translate))]
+            vec![rule().then(Verdict::Jump(names::chain(draw))), rule().then(verdict(translate))]
         }
         Step::Sticky { seconds, draw, overflow, lookups } => scheduling::sticky(
             family,
             *seconds,
-            &name(draw),
-            &name(overflow),
-            lookups.each_ref().map(|lookup| name(lookup)),
+            &names::chain(draw),
+            &names::chain(overflow),
+            lookups.each_ref().map(|lookup| names::chain(lookup)),
         ),
         // Other nodes' pods are not spared, since the endpoint would answer them directly.
         Step::Masquerade { spare_pods: false, then } if settings.spares_own_pods => {
-            vec![mark(rule().arrives_on(&format!("{POD_LINK_PREFIX}*"), false)), rule().then(verdict(then))]
+            vec![mark(rule().does_not_arrive_on(&format!("{POD_LINK_PREFIX}*"))), rule().then(verdict(then))]
         }
         Step::Masquerade { spare_pods, then } => {
-            vec![mark(from_pod(false).filter(|_| *spare_pods).unwrap_or_else(rule)), rule().then(verdict(then))]
+            let masqueraded = match &settings.pods {
+                Some(pods) if *spare_pods => not_from_pod(rule(), pods),
+                _ => rule(),
+            };
+            vec![mark(masqueraded), rule().then(verdict(then))]
         }
         Step::Split { inside, outside } => {
-            let insiders = from_pod(true).into_iter().chain([mark(rule().local(Source))]);
-            insiders.map(|rule| rule.then(verdict(inside))).chain([rule().then(verdict(outside))]).collect()
+            let mut rules = Vec::new();
+            if let Some(pods) = &settings.pods {
+                rules.push(from_pod(rule(), pods).then(verdict(inside)));
+            }
+            rules.push(mark(rule().local(Source)).then(verdict(inside)));
+            rules.push(rule().then(verdict(outside)));
+            rules
         }
         Step::Allow { ranges, then } => {
             let allowed: Rule = source_ranges::admitted(rule(), ranges).then(verdict(then));
             vec![allowed, rule().then(Verdict::Goto(DROP_OUT_OF_RANGE.into()))]
         }
     };
-    Some(Chain::plain(name(step), rules))
+    Some(Chain::plain(names::chain(step), rules))
 }
 
 /// A packet in flight during a commit can find its endpoint gone. It falls through to the guard chain, which retries.
 fn pick(family: Family, map: EndpointMap, count: u32) -> Vec<Rule> {
-    let name = sets::map_name(map);
+    let name = names::map(map);
     let endpoints = sets::endpoints(map, &name);
     let drawn = |&field| if let Field::Number { .. } = field { Field::Number { from: 0, count } } else { field };
     vec![Rule::new(family).translate_by(&endpoints, &endpoints.key.iter().map(drawn).collect::<Vec<_>>())]
+}
+
+fn from_pod(rule: Rule, pods: &Pods) -> Rule {
+    match pods {
+        Pods::Range(range) => rule.in_range(Source, *range),
+        Pods::Link(name) => rule.arrives_on(name),
+    }
+}
+
+fn not_from_pod(rule: Rule, pods: &Pods) -> Rule {
+    match pods {
+        Pods::Range(range) => rule.not_in_range(Source, *range),
+        Pods::Link(name) => rule.does_not_arrive_on(name),
+    }
 }

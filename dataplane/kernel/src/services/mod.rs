@@ -2,10 +2,12 @@
 
 mod chains;
 mod invalid;
+mod names;
 mod old_affinity;
 mod refusal;
 mod scheduling;
 mod sets;
+mod settings;
 mod source_ranges;
 
 use std::collections::{HashMap, HashSet};
@@ -15,12 +17,13 @@ use ipnet::IpNet;
 use nodeweir_link::packet_path::log_group;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{
-    Diff, Draw, EndpointMap, Idle, Kind, Layout, List, Lookup, Masquerade, Name, Policy, Scope, ServiceRoute,
-    SourceRanges, Step, Tag,
+    Diff, Draw, EndpointMap, FrontendKind, Idle, Layout, List, Lookup, Name, Policy, Scope, ServiceRoute, SourceRanges,
+    Step, Tag,
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
 use self::sets::Sizes;
+pub use self::settings::{Pods, Settings};
 use crate::drops::Drops;
 use crate::nft::{self, Batch, TRIAL, TableId, Value};
 use crate::{Error, Nftables};
@@ -43,25 +46,6 @@ pub const DROPS: Drops = Drops {
 /// Above this many unused rules and elements, we do not wait for a sweep, or rapid changes could pile them up.
 const MAX_IDLE: usize = 20_000;
 
-/// How to tell that a packet comes from a pod.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Pods {
-    Range(IpNet),
-    /// A name that ends in `*` is a prefix.
-    Link(String),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Settings {
-    pub masquerade_all: bool,
-    pub masquerade_mark: u32,
-    pub pods: Option<Pods>,
-    /// The pods on our own links keep their address at every frontend. Never set with `masquerade_all`.
-    pub spares_own_pods: bool,
-    /// NodePorts answer on the node's addresses in these ranges, but never on loopback.
-    pub node_port_ranges: Vec<IpNet>,
-}
-
 /// After an error the table is in an unknown state: drop this value and load again.
 pub struct ServiceTable {
     nftables: Nftables,
@@ -75,16 +59,6 @@ pub struct ServiceTable {
 }
 
 type Change<'a> = (Frontend, Option<&'a ServiceRoute>);
-
-impl Settings {
-    pub fn masquerade(&self) -> Masquerade {
-        match (self.masquerade_all, &self.pods) {
-            (true, _) => Masquerade::Always,
-            (false, Some(_)) => Masquerade::OffCluster,
-            (false, None) => Masquerade::Never,
-        }
-    }
-}
 
 impl ServiceTable {
     /// Replaces whatever the table holds, atomically.
@@ -101,7 +75,7 @@ impl ServiceTable {
             Self { nftables, table, settings, service_ranges, layout, leftovers: HashSet::new(), refusals: Vec::new() };
         let mut routes: Vec<_> = routes.map(|(frontend, route)| (frontend, Some(route))).collect();
         if let Err(error) = this.replace(&routes) {
-            let refused = this.blame(error, &routes)?;
+            let refused = this.record_refusals(error, &routes)?;
             routes.retain(|(_, route)| route.is_none_or(|route| !refused.contains(&route.plan.service)));
             this.replace(&routes)?;
         }
@@ -170,7 +144,7 @@ impl ServiceTable {
         let before: Vec<_> = changes.iter().map(|&(frontend, _)| self.route(frontend).cloned()).collect();
         let Err(error) = self.write(service_ranges, &changes) else { return Ok(()) };
 
-        let refused = if error.is_full() { HashSet::new() } else { self.blame(error, &changes)? };
+        let refused = if error.is_full() { HashSet::new() } else { self.record_refusals(error, &changes)? };
         let mut routes: HashMap<_, _> =
             self.layout.routes().map(|(frontend, route)| (frontend, Some(route.clone()))).collect();
         for (&(frontend, new), old) in changes.iter().zip(before) {
@@ -182,8 +156,8 @@ impl ServiceTable {
     }
 
     /// Finds the Services whose rules the kernel refuses. Returns `error` if no Service is at fault.
-    fn blame(&mut self, error: Error, changes: &[Change]) -> Result<HashSet<Name>, Error> {
-        let refusals = refusal::culprits(present(changes), |some| {
+    fn record_refusals(&mut self, error: Error, changes: &[Change]) -> Result<HashSet<Name>, Error> {
+        let refusals = refusal::find_refused(present(changes), |some| {
             let diff =
                 Layout::new(self.settings.masquerade()).update(some.into_iter().map(|(at, route)| (at, Some(route))));
             check(&self.nftables, self.table.family, &self.settings, &diff)
@@ -204,11 +178,13 @@ impl ServiceTable {
         let write = |layout: &mut Layout, batch: &mut Batch, some: &[Change], ready: &HashSet<String>| {
             let diff: Diff = layout.update(some.iter().copied());
             let missing = diff.source_ranges.iter().filter(|list| !ready.contains(&source_ranges::name(list)));
-            missing.for_each(|list| source_ranges::add(batch, list));
+            for list in missing {
+                source_ranges::add(batch, list);
+            }
             write_diff(nftables, batch, table.family, settings, &sizes, &diff);
         };
         // Work in chunks, since a single diff of all routes would take more memory than the batch itself.
-        // The empty one brings what a table holds without any route.
+        // The first is empty, so that a table without routes gets its default verdicts too.
         let chunks = [&[][..]].into_iter().chain(routes.chunks(256));
         let layout = &mut self.layout;
         self.leftovers.clear();
@@ -216,9 +192,12 @@ impl ServiceTable {
         if !nftables.exists(table)? {
             let mut chunks = chunks.clone();
             *layout = Layout::new(settings.masquerade());
-            let fill =
-                |batch: &mut Batch| chunks.next().map(|some| write(layout, batch, some, &HashSet::new())).is_some();
-            // If another program gets in between, one transaction will do.
+            let fill = |batch: &mut Batch| {
+                let Some(chunk) = chunks.next() else { return false };
+                write(layout, batch, chunk, &HashSet::new());
+                true
+            };
+            // This fails if another program gets in between. The single transaction below then replaces the table.
             if nftables.create(table, &sets, &fixed, fill).is_ok() {
                 return Ok(());
             }
@@ -228,17 +207,23 @@ impl ServiceTable {
         let ready: HashSet<String> = source_ranges::prepare(nftables, table, lists)?;
         let fill = |batch: &mut Batch| {
             *layout = Layout::new(settings.masquerade());
-            chunks.clone().for_each(|some| write(layout, batch, some, &ready));
+            for some in chunks.clone() {
+                write(layout, batch, some, &ready);
+            }
         };
         self.leftovers.extend(nftables.replace_keeping(table, &sets, &fixed, &ready, fill)?);
-        self.layout.steps().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));
+        for name in self.layout.steps().filter_map(|step| names::own_chain(step)) {
+            self.leftovers.remove(&name);
+        }
         Ok(())
     }
 
     fn write(&mut self, service_ranges: Vec<IpNet>, changes: &[Change]) -> Result<(), Error> {
         let diff = self.layout.update(changes.iter().copied());
         let mut ahead = Batch::new(self.table);
-        diff.source_ranges.iter().for_each(|list| source_ranges::add(&mut ahead, list));
+        for list in &diff.source_ranges {
+            source_ranges::add(&mut ahead, list);
+        }
         self.nftables.commit_unannounced(ahead)?;
 
         let mut batch = Batch::new(self.table);
@@ -248,7 +233,9 @@ impl ServiceTable {
             batch.add_chains(&[chain]);
             self.service_ranges = service_ranges;
         }
-        diff.chains.iter().filter_map(|step| chains::own_name(step)).for_each(|name| _ = self.leftovers.remove(&name));
+        for name in diff.chains.iter().filter_map(|step| names::own_chain(step)) {
+            self.leftovers.remove(&name);
+        }
         write_diff(&self.nftables, &mut batch, self.table.family, &self.settings, &Sizes::default(), &diff);
         self.nftables.commit(batch)
     }
@@ -260,7 +247,7 @@ impl ServiceTable {
             return Ok(false);
         };
         for element in &elements {
-            if !sets::Home::of(element)
+            if !sets::SetId::of(element)
                 .with_set(|set| self.nftables.has_element(self.table, set, &sets::encode(element)))?
             {
                 return Ok(false);
@@ -277,7 +264,12 @@ impl ServiceTable {
                 .into_iter()
                 .filter_map(|step| chains::of_step(&self.nftables, self.table.family, &self.settings, step)),
         );
-        chains.iter().try_fold(true, |whole, chain| Ok(whole && self.nftables.has_chain(self.table, chain)?))
+        for chain in &chains {
+            if !self.nftables.has_chain(self.table, chain)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The endpoint that the client's affinity record names, if it has one and the policy allows that.
@@ -293,12 +285,16 @@ impl ServiceTable {
         let Idle { verdicts, steps, maps, source_ranges: lists } = self.layout.take_idle();
         let mut batch = Batch::new(self.table);
         batch.delete_elements(&sets::VERDICTS, verdicts.iter().map(sets::encode));
-        for name in steps.iter().filter_map(|step| chains::own_name(step)) {
+        for name in steps.iter().filter_map(|step| names::own_chain(step)) {
             batch.flush_chain(&name);
             self.leftovers.insert(name);
         }
-        maps.into_iter().for_each(|map| batch.delete_set(&sets::map_name(map)));
-        lists.iter().for_each(|list| batch.delete_set(&source_ranges::name(list)));
+        for map in maps {
+            batch.delete_set(&names::map(map));
+        }
+        for list in &lists {
+            batch.delete_set(&source_ranges::name(list));
+        }
         self.nftables.commit(batch)
     }
 
@@ -306,7 +302,9 @@ impl ServiceTable {
     pub fn sweep(&mut self) -> Result<(), Error> {
         self.empty_idle()?;
         let mut batch = Batch::new(self.table);
-        self.leftovers.drain().for_each(|name| batch.delete_chain(&name));
+        for name in self.leftovers.drain() {
+            batch.delete_chain(&name);
+        }
         self.nftables.commit(batch)
     }
 }
@@ -316,30 +314,37 @@ fn present<'a>(changes: &[Change<'a>]) -> impl Iterator<Item = (Frontend, &'a Se
 }
 
 fn source_ranges_of(route: &ServiceRoute) -> Option<&SourceRanges> {
-    route.plan.source_ranges.as_ref().filter(|_| route.kind == Kind::LoadBalancer)
+    route.plan.source_ranges.as_ref().filter(|_| route.kind == FrontendKind::LoadBalancer)
 }
 
 /// A step's chain comes after those that it leads to, and each is encoded before the next is built.
 fn write_diff(nftables: &Nftables, batch: &mut Batch, family: Family, settings: &Settings, sizes: &Sizes, diff: &Diff) {
-    diff.maps.iter().for_each(|&map| sizes.add_map(batch, map));
+    for &map in &diff.maps {
+        sizes.add_map(batch, map);
+    }
     let mut steps: Vec<_> = diff.chains.iter().collect();
     steps.sort_by_cached_key(|step| step.closure().len());
-    steps
-        .into_iter()
-        .filter_map(|step| chains::of_step(nftables, family, settings, step))
-        .for_each(|chain| batch.add_chains(&[chain]));
+    for step in steps {
+        if let Some(chain) = chains::of_step(nftables, family, settings, step) {
+            batch.add_chains(&[chain]);
+        }
+    }
     sets::write(batch, diff);
 }
 
 /// Has the kernel validate a table with this content, and then discard it.
 fn check(nftables: &Nftables, family: Family, settings: &Settings, diff: &Diff) -> Result<(), Error> {
     let mut batch = Batch::new(TableId { family, name: TRIAL });
-    batch.add_table(false);
+    batch.add_table();
     let sizes = Sizes::default();
-    sizes.fixed().into_iter().chain(DROPS.sets()).for_each(|set| batch.add_set(&set));
+    for set in sizes.fixed().into_iter().chain(DROPS.sets()) {
+        batch.add_set(&set);
+    }
     batch.add_chains(&DROPS.chains(nftables, family));
     batch.add_chains(&chains::fixed(family, settings, &[]));
-    diff.source_ranges.iter().for_each(|list| source_ranges::add(&mut batch, list));
+    for list in &diff.source_ranges {
+        source_ranges::add(&mut batch, list);
+    }
     write_diff(nftables, &mut batch, family, settings, &sizes, diff);
     nftables.dry_run(batch)
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use nodeweir_model::services::{
-    self as model, Diff, EndpointMap, Kind, List, Policy, PortNumber, Scope, ServiceRoute, Tag,
+    self as model, Diff, EndpointMap, FrontendKind, List, Policy, PortNumber, Scope, ServiceRoute, Tag,
 };
 use nodeweir_model::{Frontend, Protocol};
 
-use super::{chains, invalid};
+use super::{invalid, names};
 use crate::nft::Field::{self, Destination, Port, Scratch, Source};
 use crate::nft::{Batch, Data, Element, Holds, Set, Value};
 
@@ -38,54 +38,54 @@ const LARGE: usize = 8192;
 
 /// The most elements that a load puts in each set. The default leaves every set to grow.
 #[derive(Default)]
-pub struct Sizes(BTreeMap<Home, usize>);
+pub struct Sizes(BTreeMap<SetId, usize>);
 
 impl Sizes {
     pub fn of<'a>(routes: impl Iterator<Item = (Frontend, &'a ServiceRoute)>) -> Self {
         let mut sizes = BTreeMap::new();
-        let mut add = |home, count| *sizes.entry(home).or_default() += count;
+        let mut add = |set_id, count| *sizes.entry(set_id).or_default() += count;
         for (frontend, ServiceRoute { kind, plan }) in routes {
-            add(Home::Classes(Scope::of(frontend)), 1);
+            add(SetId::Classes(Scope::of(frontend)), 1);
             for policy in Policy::ALL.into_iter().filter(|&policy| plan.uses(policy)) {
                 let list = List::of(frontend, policy, plan.endpoints(policy));
                 let count = list.count as usize;
                 match plan.is_scheduled() {
                     false if plan.shares_endpoints => {}
-                    false => add(Home::Endpoints(EndpointMap::Common(list)), count),
-                    true if *kind == Kind::ClusterIp => {
-                        add(Home::Slots(policy), plan.scheduler.slots(count));
-                        add(Home::Members(policy), count);
+                    false => add(SetId::Endpoints(EndpointMap::Common(list)), count),
+                    true if *kind == FrontendKind::ClusterIp => {
+                        add(SetId::Slots(policy), plan.scheduler.slots(count));
+                        add(SetId::Members(policy), count);
                     }
                     true => {}
                 }
             }
-            add(Home::Ports(Scope::of(frontend)), usize::from(plan.is_scheduled()));
-            if *kind == Kind::ClusterIp {
-                add(Home::ClusterIps, 1);
-                add(Home::Hairpins, plan.selection.hairpin.len());
+            add(SetId::Ports(Scope::of(frontend)), usize::from(plan.is_scheduled()));
+            if *kind == FrontendKind::ClusterIp {
+                add(SetId::ClusterIps, 1);
+                add(SetId::Hairpins, plan.selection.hairpin.len());
             }
         }
         Self(sizes)
     }
 
-    fn apply<'a>(&self, home: Home, set: Set<'a>) -> Set<'a> {
-        self.0.get(&home).filter(|&&count| count >= LARGE).map_or(set, |&count| set.with_room_for(count))
+    fn apply<'a>(&self, set_id: SetId, set: Set<'a>) -> Set<'a> {
+        self.0.get(&set_id).filter(|&&count| count >= LARGE).map_or(set, |&count| set.with_room_for(count))
     }
 
     /// The sets that every table has.
     pub fn fixed(&self) -> Vec<Set<'static>> {
-        let by_scope = Scope::ALL.map(|it| [(Home::Classes(it), classes(it)), (Home::Ports(it), ports(it))]);
-        let by_policy = Policy::ALL.map(|it| [(Home::Slots(it), slots(it)), (Home::Members(it), members(it))]);
-        let addresses = [(Home::ClusterIps, &CLUSTER_IPS), (Home::Hairpins, &HAIRPINS)];
+        let by_scope = Scope::ALL.map(|it| [(SetId::Classes(it), classes(it)), (SetId::Ports(it), ports(it))]);
+        let by_policy = Policy::ALL.map(|it| [(SetId::Slots(it), slots(it)), (SetId::Members(it), members(it))]);
+        let addresses = [(SetId::ClusterIps, &CLUSTER_IPS), (SetId::Hairpins, &HAIRPINS)];
         let sized = by_scope.into_iter().chain(by_policy).chain([addresses]).flatten();
         sized
-            .map(|(home, set)| self.apply(home, *set))
+            .map(|(set_id, set)| self.apply(set_id, *set))
             .chain([VERDICTS, CLIENTS, invalid::SERVERS, invalid::FRONTENDS])
             .collect()
     }
 
     pub fn add_map(&self, batch: &mut Batch, map: EndpointMap) {
-        batch.add_set(&self.apply(Home::Endpoints(map), endpoints(map, &map_name(map))));
+        batch.add_set(&self.apply(SetId::Endpoints(map), endpoints(map, &names::map(map))));
     }
 }
 
@@ -105,24 +105,6 @@ pub fn members(policy: Policy) -> &'static Set<'static> {
     [&MEMBERS, &LOCAL_MEMBERS][policy as usize]
 }
 
-pub fn map_name(map: EndpointMap) -> String {
-    match map {
-        EndpointMap::Common(list) => format!("endpoints{}", suffix(list)),
-        EndpointMap::Shared(list) => format!("endpoints-{}", list.id),
-    }
-}
-
-/// The suffix in the names of a list's map and chain.
-pub fn suffix(List { scope, policy, count }: List) -> String {
-    format!("{}-{count}", qualifiers(scope, policy))
-}
-
-pub fn qualifiers(scope: Scope, policy: Policy) -> String {
-    let scope = if scope == Scope::NodePort { "-node-port" } else { "" };
-    let policy = if policy == Policy::Local { "-local" } else { "" };
-    format!("{scope}{policy}")
-}
-
 pub fn endpoints(map: EndpointMap, name: &str) -> Set<'_> {
     let key = match map {
         EndpointMap::Common(List { scope: Scope::Address, .. }) => BY_ADDRESS,
@@ -133,12 +115,14 @@ pub fn endpoints(map: EndpointMap, name: &str) -> Set<'_> {
 }
 
 pub fn write(batch: &mut Batch, diff: &Diff) {
-    let mut homes = BTreeMap::<_, [Vec<&model::Element>; 2]>::new();
+    let mut by_set = BTreeMap::<_, [Vec<&model::Element>; 2]>::new();
     for (side, elements) in [&diff.removed, &diff.added].into_iter().enumerate() {
-        elements.iter().for_each(|element| homes.entry(Home::of(element)).or_default()[side].push(element));
+        for element in elements {
+            by_set.entry(SetId::of(element)).or_default()[side].push(element);
+        }
     }
-    for (home, [removed, added]) in homes {
-        home.with_set(|set| {
+    for (set_id, [removed, added]) in by_set {
+        set_id.with_set(|set| {
             batch.delete_elements(set, removed.into_iter().map(encode));
             batch.add_elements(set, added.into_iter().map(encode));
         });
@@ -147,7 +131,7 @@ pub fn write(batch: &mut Batch, diff: &Diff) {
 
 /// The set that an element is in.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Home {
+pub enum SetId {
     Endpoints(EndpointMap),
     Members(Policy),
     Slots(Policy),
@@ -158,7 +142,7 @@ pub enum Home {
     Hairpins,
 }
 
-impl Home {
+impl SetId {
     pub fn of(element: &model::Element) -> Self {
         match *element {
             model::Element::Class { frontend, .. } => Self::Classes(Scope::of(frontend)),
@@ -175,7 +159,7 @@ impl Home {
 
     pub fn with_set<T>(self, work: impl FnOnce(&Set) -> T) -> T {
         match self {
-            Self::Endpoints(map) => work(&endpoints(map, &map_name(map))),
+            Self::Endpoints(map) => work(&endpoints(map, &names::map(map))),
             Self::Members(policy) => work(members(policy)),
             Self::Slots(policy) => work(slots(policy)),
             Self::Ports(scope) => work(ports(scope)),
@@ -197,7 +181,7 @@ pub fn encode(element: &model::Element) -> Element {
     match *element {
         model::Element::Class { frontend, class } => pair(frontend.into(), number(class.0)),
         model::Element::Verdict { class, ref step } => {
-            Element { key: number(class.0), data: Data::Verdict(chains::verdict(step)) }
+            Element { key: number(class.0), data: Data::Verdict(names::verdict(step)) }
         }
         model::Element::Endpoint { frontend, index, endpoint, .. } => {
             pair(Value::from(frontend).number(index), endpoint.into())

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Chain, Direction, Gate, Member, Mode, Path, Planner, PolicyChanges, Record, Set};
-use crate::counted::Counted;
+use super::{Direction, Gate, Member, Mode, Path, Planner, PolicyChain, PolicyChanges, Record, Set};
+use crate::counted::{Counted, Reference};
 use crate::{Family, Protocol};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -14,7 +14,7 @@ pub enum Element {
     /// No commit touches this element while the pod has a chain at the enforcing gate, so no commit can let a packet
     /// through.
     Subject(Path, IpAddr),
-    Chain(Gate, IpAddr, Arc<Chain>),
+    Chain(Gate, IpAddr, Arc<PolicyChain>),
     /// Tells the next agent that a NetworkPolicy has isolated the pod.
     Isolated(Direction, IpAddr),
     /// Lets NetworkPolicy recognise a pod's traffic to itself.
@@ -60,7 +60,7 @@ pub enum Check {
 pub struct Diff {
     /// Each set with its members, if its members are pods.
     pub sets: Vec<(Arc<Set>, BTreeSet<Member>)>,
-    pub chains: Vec<Arc<Chain>>,
+    pub chains: Vec<Arc<PolicyChain>>,
     /// Remove these in the first transaction. Those that are also `added` need the packets in flight to leave first.
     pub withdrawn: Vec<Element>,
     pub removed: Vec<Element>,
@@ -68,7 +68,7 @@ pub struct Diff {
     pub expiries: Expiries,
     /// What the kernel [remembers](super::Memo) of the tiers may be wrong after these changes.
     pub outdates_memos: bool,
-    pub unused_chains: Vec<Arc<Chain>>,
+    pub unused_chains: Vec<Arc<PolicyChain>>,
     pub unused_sets: Vec<Arc<Set>>,
 }
 
@@ -86,35 +86,42 @@ pub struct Layout {
     family: Family,
     /// Every element except the members of policies' sets. Each local pod has a few.
     elements: HashSet<Element>,
-    chains: Counted<Arc<Chain>>,
+    chains: Counted<Arc<PolicyChain>>,
     sets: Counted<Arc<Set>>,
     /// Those of the audited policies. They keep their counts even while no rule leads to them.
-    counters: HashSet<Arc<Chain>>,
+    counters: HashSet<Arc<PolicyChain>>,
     /// The sets that hold what each pod has learnt.
     names: HashMap<IpAddr, Vec<Arc<Set>>>,
 }
 
 impl Layout {
     pub fn new(family: Family) -> Self {
-        let (elements, chains, sets, counters, names) = Default::default();
-        Self { family, elements, chains, sets, counters, names }
+        Self {
+            family,
+            elements: HashSet::new(),
+            chains: Counted::default(),
+            sets: Counted::default(),
+            counters: HashSet::new(),
+            names: HashMap::new(),
+        }
     }
 
     /// Pass in the changes of every plan, once each and in order. A new layout needs no earlier changes.
     pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, scope: UpdateScope) -> Diff {
         // A set that falls out of use gets these changes too, since packets in flight still read it.
-        let held = |set: &Arc<Set>, member: Member| {
-            (self.family.has(member.0) && self.sets.get(set).is_some()).then(|| Element::Member(set.clone(), member))
+        let elements = |members: &[(Arc<Set>, Member)]| -> Vec<Element> {
+            let held = members.iter().filter(|(set, (ip, _))| self.family.has(*ip) && self.sets.get(set).is_some());
+            held.map(|(set, member)| Element::Member(set.clone(), *member)).collect()
         };
-        let moved = |wanted| changes.members.iter().filter(move |it| it.2 == wanted).filter_map(|it| held(&it.0, it.1));
-        let [came, went] = [true, false].map(|wanted| Vec::from_iter(moved(wanted)));
-        let withdrawn = changes.withdrawn.iter().filter_map(|(set, member)| held(set, *member)).collect();
+        let added = elements(&changes.added);
+        let removed = elements(&changes.removed);
+        let withdrawn = elements(&changes.withdrawn);
 
         self.follow_audits(planner);
         let waits = |ip| scope == UpdateScope::Small && planner.has_large_policies(ip);
         let mut diff = self.change_to(planner, waits, |_, chain| Some(chain.clone()));
-        diff.added.extend(came);
-        diff.removed.extend(went);
+        diff.added.extend(added);
+        diff.removed.extend(removed);
         let has_changes = !diff.added.is_empty() || !diff.removed.is_empty() || !changes.withdrawn.is_empty();
         let outdates_memos = has_changes && self.chains.iter().any(|chain| chain.memo.is_some());
         Diff { withdrawn, outdates_memos, expiries: self.follow_names(planner, &changes.forgotten, waits), ..diff }
@@ -139,7 +146,7 @@ impl Layout {
 
     /// Judges the same pods as the plan, and allows them nothing. That is quick to write at any size.
     pub fn close(&mut self, planner: &Planner) -> Diff {
-        let closed = Direction::ALL.map(|direction| Chain::isolating(direction, Vec::new()));
+        let closed = Direction::ALL.map(|direction| PolicyChain::isolating(direction, Vec::new()));
         self.names.clear();
         self.change_to(
             planner,
@@ -155,10 +162,12 @@ impl Layout {
     }
 
     fn follow_audits(&mut self, planner: &Planner) {
-        let new = planner.audited().flat_map(|policy| Direction::ALL.map(|it| Chain::counter(it, policy))).collect();
+        let new =
+            planner.audited().flat_map(|policy| Direction::ALL.map(|it| PolicyChain::counter(it, policy))).collect();
         let old = std::mem::replace(&mut self.counters, new);
         for counter in old.symmetric_difference(&self.counters) {
-            self.chains.adjust(counter, self.counters.contains(counter));
+            let change = if self.counters.contains(counter) { Reference::Take } else { Reference::Drop };
+            self.chains.adjust(counter, change);
         }
     }
 
@@ -196,7 +205,7 @@ impl Layout {
         &mut self,
         planner: &Planner,
         waits: impl Fn(IpAddr) -> bool,
-        chain: impl Fn(Gate, &Arc<Chain>) -> Option<Arc<Chain>>,
+        chain: impl Fn(Gate, &Arc<PolicyChain>) -> Option<Arc<PolicyChain>>,
     ) -> Diff {
         let family = self.family;
         let of_pod = |((gate, ip), planned): ((Gate, _), _)| {
@@ -217,10 +226,10 @@ impl Layout {
             removed: old.difference(&self.elements).cloned().collect(),
             ..Diff::default()
         };
-        for (elements, hold) in [(&diff.added, true), (&diff.removed, false)] {
+        for (elements, change) in [(&diff.added, Reference::Take), (&diff.removed, Reference::Drop)] {
             for element in elements {
                 if let Element::Chain(_, _, chain) = element {
-                    self.count(chain, hold);
+                    self.count(chain, change);
                 }
             }
         }
@@ -231,14 +240,16 @@ impl Layout {
     }
 
     /// Takes or drops a reference to a chain. The first and the last also take or drop the chains and sets it uses.
-    fn count(&mut self, chain: &Arc<Chain>, hold: bool) {
-        if !self.chains.adjust(chain, hold) {
+    fn count(&mut self, chain: &Arc<PolicyChain>, change: Reference) {
+        if !self.chains.adjust(chain, change) {
             return;
         }
         for clause in chain.clauses(self.family) {
-            clause.sets().for_each(|set| _ = self.sets.adjust(set, hold));
+            for set in clause.sets() {
+                self.sets.adjust(set, change);
+            }
             if let Some(next) = clause.verdict.chain() {
-                self.count(next, hold);
+                self.count(next, change);
             }
         }
     }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use roaring::RoaringBitmap;
 
 use super::compile::Compiled;
-use super::limits::Applicant;
-use super::member_index::LabelIndex;
-use super::{Chain, Direction, Labels, Mode, Reason};
+use super::label_index::LabelIndex;
+use super::limits::PolicyDemand;
+use super::{Direction, Labels, Mode, PolicyChain, Reason};
 use crate::services::Name;
 
 /// The most policies that a [`Reason`] lists, and the most that count one packet in an audit.
@@ -28,18 +28,18 @@ pub(super) struct Candidate {
 
 impl Candidate {
     /// Its nftables rules are its clauses, and one jump for each workload that it selects.
-    fn applicant(&self) -> Applicant<'_> {
+    fn demand(&self) -> PolicyDemand<'_> {
         let Compiled { name, mode, chains, sets, .. } = &*self.policy;
         let clauses = chains.iter().flatten().map(|chain| chain.all_clauses().len());
         let rules = clauses.filter(|&count| count > 0).map(|count| count + self.selects.len() as usize).sum();
-        Applicant { name, mode: *mode, rules, sets }
+        PolicyDemand { name, mode: *mode, rules, sets }
     }
 }
 
 /// What holds for one pod in one direction.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Isolation {
-    pub chain: Arc<Chain>,
+    pub chain: Arc<PolicyChain>,
     /// Why the chain denies what it does.
     pub denial: Reason,
     /// The audited policies among those that isolate.
@@ -48,7 +48,7 @@ pub(super) struct Isolation {
 
 impl Isolation {
     pub fn total(direction: Direction, denial: Reason) -> Self {
-        Self { chain: Chain::isolating(direction, Vec::new()), denial, audited: Vec::new() }
+        Self { chain: PolicyChain::isolating(direction, Vec::new()), denial, audited: Vec::new() }
     }
 }
 
@@ -66,7 +66,9 @@ impl Tenant {
         policies: impl Iterator<Item = &'a Arc<Compiled>> + Clone,
     ) -> Option<Self> {
         let mut workloads = BTreeMap::<_, Vec<_>>::new();
-        pods.for_each(|(ip, labels)| workloads.entry(labels).or_default().push(ip));
+        for (ip, labels) in pods {
+            workloads.entry(labels).or_default().push(ip);
+        }
         if workloads.is_empty() {
             return None;
         }
@@ -90,36 +92,46 @@ impl Tenant {
             let chain = policy.chains[direction as usize].as_ref()?;
             let is_refused = refused.contains_key(&policy.name);
             let counts = policy.mode == Mode::Enforce || mode == Mode::Audit && !is_refused;
-            counts.then_some((selects, &**policy, chain, is_refused))
+            counts.then_some(IsolatingPolicy { selects, policy, chain, is_refused })
         });
         let isolating: Vec<_> = isolating.collect();
         (0..).zip(&self.workloads).flat_map(move |(position, addresses)| {
-            let selecting = || isolating.iter().filter(|(selects, ..)| selects.contains(position));
-            let names = |refused| {
-                let mut names: Vec<_> =
-                    selecting().filter(|it| it.3 == refused).map(|it| it.1.name.clone()).take(NAMED).collect();
-                names.sort();
-                names
-            };
-            let isolation = selecting().any(|it| it.1.mode == mode).then(|| {
-                let allowing = selecting().filter(|(_, _, chain, refused)| !refused && !chain.all_clauses().is_empty());
-                let audited = selecting().filter(|it| it.1.mode == Mode::Audit);
+            let selecting = || isolating.iter().filter(|it| it.selects.contains(position));
+            let isolation = selecting().any(|it| it.policy.mode == mode).then(|| {
+                let admitted = || selecting().filter(|it| !it.is_refused);
+                let allowing = admitted().filter(|it| !it.chain.all_clauses().is_empty());
+                let mut policies = first_names(admitted());
+                let mut refused = first_names(selecting().filter(|it| it.is_refused));
+                policies.sort();
+                refused.sort();
                 Isolation {
-                    chain: Chain::isolating(direction, allowing.map(|it| it.2.clone()).collect()),
-                    denial: Reason::NoRule { policies: names(false), refused: names(true) },
-                    audited: audited.map(|it| it.1.name.clone()).take(NAMED).collect(),
+                    chain: PolicyChain::isolating(direction, allowing.map(|it| it.chain.clone()).collect()),
+                    denial: Reason::NoRule { policies, refused },
+                    audited: first_names(selecting().filter(|it| it.policy.mode == Mode::Audit)),
                 }
             });
             addresses.iter().map(move |&ip| (ip, isolation.clone()))
         })
     }
 
-    pub fn applicants(&self) -> Vec<Applicant<'_>> {
-        self.candidates.iter().map(Candidate::applicant).collect()
+    pub fn demands(&self) -> Vec<PolicyDemand<'_>> {
+        self.candidates.iter().map(Candidate::demand).collect()
     }
 
     /// The addresses of the pods that `candidate` selects.
     pub fn selected(&self, candidate: &Candidate) -> impl Iterator<Item = IpAddr> {
         candidate.selects.iter().flat_map(|position| &self.workloads[position as usize]).copied()
     }
+}
+
+/// A candidate that isolates its pods in one direction.
+struct IsolatingPolicy<'a> {
+    selects: &'a RoaringBitmap,
+    policy: &'a Compiled,
+    chain: &'a Arc<PolicyChain>,
+    is_refused: bool,
+}
+
+fn first_names<'a>(policies: impl Iterator<Item = &'a IsolatingPolicy<'a>>) -> Vec<Name> {
+    policies.map(|it| it.policy.name.clone()).take(NAMED).collect()
 }

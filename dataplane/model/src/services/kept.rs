@@ -12,7 +12,9 @@ use ipnet::IpNet;
 use super::limits::SERVICE_LIMIT;
 use super::route::{ServicePlan, health_check};
 use super::selection::{Listing, Listings};
-use super::{Kind, LocalNode, Policy, PortPlan, Selection, Service, ServicePort, ServiceRoute, Slice, SourceRanges};
+use super::{
+    FrontendKind, LocalNode, Policy, PortPlan, Selection, Service, ServicePort, ServiceRoute, Slice, SourceRanges,
+};
 use crate::{Family, Protocol};
 
 type PortKey = (Protocol, u16);
@@ -32,11 +34,11 @@ impl ServicePlan {
             plan.created == service.created
                 && cluster_ips.iter().any(|&ip| frontend.family().has(ip))
                 && match kind {
-                    Kind::ClusterIp => has(&cluster_ips),
-                    Kind::NodePort => port.node_port == Some(frontend.port()),
-                    Kind::LoadBalancer => has(&balancers),
+                    FrontendKind::ClusterIp => has(&cluster_ips),
+                    FrontendKind::NodePort => port.node_port == Some(frontend.port()),
+                    FrontendKind::LoadBalancer => has(&balancers),
                     // As a load balancer's address, it would have to obey the source ranges.
-                    Kind::ExternalIp => has(&externals) && !has(&balancers) && !is_protected,
+                    FrontendKind::ExternalIp => has(&externals) && !has(&balancers) && !is_protected,
                 }
         });
         if self.routes.is_empty() {
@@ -82,7 +84,9 @@ impl ServicePlan {
                 };
                 plans.insert(*key, Arc::new(plan));
             }
-            whole.health_checks.extend(health_check(service, family, plans.values()));
+            if let Some(check) = health_check(service, family, plans.values()) {
+                whole.health_checks.push(check);
+            }
             whole.routes.extend(routes().filter_map(|(frontend, ServiceRoute { kind, plan })| {
                 Some((*frontend, ServiceRoute { kind: *kind, plan: plans.get(&(plan.protocol, plan.port))?.clone() }))
             }));
@@ -95,7 +99,7 @@ fn ports_of(service: &Service) -> HashMap<PortKey, &ServicePort> {
     service.ports.iter().map(|port| ((port.protocol, port.port), port)).collect()
 }
 
-/// How many endpoints the port has paid for.
+/// How many endpoints the port's cost covers.
 fn room(plan: &PortPlan) -> usize {
     plan.endpoints(Policy::Cluster).len().max(plan.endpoints(Policy::Local).len())
 }

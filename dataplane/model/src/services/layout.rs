@@ -8,12 +8,12 @@ use indexmap::IndexMap;
 
 use super::diff::refill;
 use super::numbers::Numbers;
-use super::roster::Rosters;
+use super::pool::Pools;
 use super::{
-    Class, Diff, Element, EndpointMap, Kind, List, Masquerade, Policy, PortNumber, PortPlan, ServiceRoute, SharedList,
-    SourceRanges, Step, Tag,
+    Class, Diff, Element, EndpointMap, FrontendKind, List, Masquerade, Policy, PortNumber, PortPlan, ServiceRoute,
+    SharedList, SourceRanges, Step, Tag,
 };
-use crate::counted::Counted;
+use crate::counted::{Counted, Reference};
 use crate::{Digest, Frontend};
 
 #[derive(Debug)]
@@ -72,7 +72,7 @@ pub struct Layout {
     source_ranges: Counted<SourceRanges>,
     /// Includes the idle maps.
     shared: HashMap<EndpointMap, Shared>,
-    rosters: Rosters,
+    pools: Pools,
     cluster_ips: Counted<IpAddr>,
     hairpins: Counted<IpAddr>,
     /// What nothing uses waits for a sweep, so that a Service which soon needs it again adds no verdict and no chain.
@@ -88,7 +88,7 @@ impl Layout {
         // Most new Services have no endpoint yet, and should not have to wait for a verdict.
         for step in [Step::Drop, Step::Reject].map(Arc::new) {
             this.class(&step);
-            this.first_steps.adjust(&step, true);
+            this.first_steps.adjust(&step, Reference::Take);
         }
         this
     }
@@ -103,16 +103,15 @@ impl Layout {
         let replaced: Vec<_> =
             routes.into_iter().filter_map(|(frontend, route)| self.set(frontend, route, &mut diff)).collect();
         // Only now, since a port may have moved from one frontend to another.
-        replaced
-            .iter()
-            .filter(|old| old.port.is_some())
-            .for_each(|old| self.rosters.release(&old.route.plan, &mut diff));
+        for old in replaced.iter().filter(|old| old.port.is_some()) {
+            self.pools.release(&old.route.plan, &mut diff);
+        }
         let addresses: [(_, fn(_) -> _); 2] =
             [(&mut self.cluster_ips, Element::ClusterIp), (&mut self.hairpins, Element::Hairpin)];
         for (held, element) in addresses {
-            let [came, went] = held.settle();
-            diff.added.extend(came.into_iter().map(element));
-            diff.removed.extend(went.into_iter().map(element));
+            let [added, removed] = held.settle();
+            diff.added.extend(added.into_iter().map(element));
+            diff.removed.extend(removed.into_iter().map(element));
         }
         diff.maps = wake(self.maps.settle(), &mut self.idle_maps);
         diff.source_ranges = wake(self.source_ranges.settle(), &mut self.idle_source_ranges);
@@ -127,11 +126,13 @@ impl Layout {
         let old = self.frontends.swap_remove(&frontend);
         let new = route.map(|route| self.install(frontend, route, old.as_ref(), diff));
         if let Some(old) = &old {
-            self.count(frontend, old, false);
+            self.count(frontend, old, Reference::Drop);
         }
 
         let [before, after] = [&old, &new].map(|it| it.as_ref().map(|it| it.keys(frontend)).unwrap_or_default());
-        before.into_iter().zip(after).for_each(|(before, after)| diff.replace(before, after));
+        for (before, after) in before.into_iter().zip(after) {
+            diff.replace(before, after);
+        }
         for policy in Policy::ALL {
             let before = slots(old.as_ref(), policy);
             let after = slots(new.as_ref(), policy);
@@ -170,11 +171,11 @@ impl Layout {
             }
         }
         let class = self.class(&step);
-        let port = route.plan.is_scheduled().then(|| self.rosters.hold(&route.plan, diff));
+        let port = route.plan.is_scheduled().then(|| self.pools.hold(&route.plan, diff));
         let is_listed = lists.each_ref().map(|list| !list.is_empty());
         let shuffled = lists.iter().any(|list| !list.is_sorted()).then(|| lists.into());
         let installed = Installed { route: route.clone(), step, class, port, is_listed, shuffled };
-        self.count(frontend, &installed, true);
+        self.count(frontend, &installed, Reference::Take);
         installed
     }
 
@@ -191,21 +192,23 @@ impl Layout {
     }
 
     /// Takes or drops a reference to everything that `installed` shares with other frontends.
-    fn count(&mut self, frontend: Frontend, installed: &Installed, hold: bool) {
-        self.first_steps.adjust(&installed.step, hold);
+    fn count(&mut self, frontend: Frontend, installed: &Installed, change: Reference) {
+        self.first_steps.adjust(&installed.step, change);
         for step in installed.step.closure() {
             match &**step {
-                _ if !self.steps.adjust(step, hold) => {}
-                Step::Pick(list) => _ = self.maps.adjust(&EndpointMap::Common(*list), hold),
-                Step::PickShared { list, .. } => _ = self.maps.adjust(&EndpointMap::Shared(*list), hold),
-                Step::Allow { ranges, .. } => _ = self.source_ranges.adjust(ranges, hold),
+                _ if !self.steps.adjust(step, change) => {}
+                Step::Pick(list) => _ = self.maps.adjust(&EndpointMap::Common(*list), change),
+                Step::PickShared { list, .. } => _ = self.maps.adjust(&EndpointMap::Shared(*list), change),
+                Step::Allow { ranges, .. } => _ = self.source_ranges.adjust(ranges, change),
                 _ => {}
             }
         }
         // Count these on the ClusterIP route only, since each port has exactly one.
-        if let (Kind::ClusterIp, Some(ip)) = (installed.route.kind, frontend.ip()) {
-            self.cluster_ips.adjust(&ip, hold);
-            installed.route.plan.selection.hairpin.iter().for_each(|ip| _ = self.hairpins.adjust(ip, hold));
+        if let (FrontendKind::ClusterIp, Some(ip)) = (installed.route.kind, frontend.ip()) {
+            self.cluster_ips.adjust(&ip, change);
+            for ip in &installed.route.plan.selection.hairpin {
+                self.hairpins.adjust(ip, change);
+            }
         }
     }
 
@@ -220,7 +223,7 @@ impl Layout {
     /// The frontend's step, and the elements that lead its packets to endpoints.
     pub fn elements(&self, frontend: Frontend) -> Option<(&Arc<Step>, Vec<Element>)> {
         let installed = self.frontends.get(&frontend)?;
-        let mut all = Diff { added: self.rosters.elements(&installed.route.plan), ..Diff::default() };
+        let mut all = Diff { added: self.pools.elements(&installed.route.plan), ..Diff::default() };
         all.added.extend(installed.keys(frontend).into_iter().flatten());
         all.added.push(verdict(installed.class.0, installed.step.clone()));
         for policy in Policy::ALL {
@@ -248,7 +251,7 @@ impl Layout {
 
     /// The endpoints of all ports that have affinity.
     pub fn sticky_members(&self) -> impl Iterator<Item = (&PortPlan, PortNumber, Tag, SocketAddr)> {
-        self.rosters.sticky_members()
+        self.pools.sticky_members()
     }
 
     /// About how many rules and elements are idle.
@@ -260,7 +263,9 @@ impl Layout {
 
     /// Forgets what is idle, and returns it.
     pub fn take_idle(&mut self) -> Idle {
-        self.idle_maps.iter().for_each(|map| drop(self.shared.remove(map)));
+        for map in &self.idle_maps {
+            self.shared.remove(map);
+        }
         let first_steps = std::mem::take(&mut self.idle_first_steps).into_iter();
         Idle {
             verdicts: first_steps.filter_map(|step| Some(verdict(self.classes.take_back(&step)?, step))).collect(),
@@ -279,9 +284,9 @@ fn slots(installed: Option<&Installed>, policy: Policy) -> &[SocketAddr] {
     installed.map_or(&[], |installed| installed.slots(policy))
 }
 
-/// Adds the members that went to `idle`, and returns those that came and were not idle.
-fn wake<T: Eq + std::hash::Hash>([mut came, went]: [Vec<T>; 2], idle: &mut HashSet<T>) -> Vec<T> {
-    came.retain(|member| !idle.remove(member));
-    idle.extend(went);
-    came
+/// Moves the removed members to `idle`, and returns the added ones that were not idle.
+fn wake<T: Eq + std::hash::Hash>([mut added, removed]: [Vec<T>; 2], idle: &mut HashSet<T>) -> Vec<T> {
+    added.retain(|member| !idle.remove(member));
+    idle.extend(removed);
+    added
 }

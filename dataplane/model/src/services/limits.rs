@@ -2,7 +2,7 @@
 
 use ahash::HashMap;
 
-use super::{AskedScheduler, DEFAULT_AFFINITY, Name, Place, Policy, PortPlan, Scheduler, Service, Slice};
+use super::{AskedScheduler, DEFAULT_AFFINITY, Locality, Name, Policy, Scheduler, Service, Slice};
 use crate::Family;
 
 pub(super) const SERVICE_LIMIT: usize = 200_000;
@@ -43,8 +43,8 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
         for slice in slices.iter().filter(|slice| slice.family == family) {
             let count = |place| slice.endpoints.iter().filter(|endpoint| endpoint.runs == place).count();
             let all = slice.endpoints.len();
-            let here = count(Place::Here);
-            let hairpins = count(Place::Unstated);
+            let here = count(Locality::Here);
+            let hairpins = count(Locality::Unstated);
             total += here + hairpins;
             for port in slice.ports.iter() {
                 let counts = listed.entry((&port.name, port.protocol)).or_default();
@@ -68,8 +68,8 @@ fn cost(service: &Service, slices: &[&Slice], scheduler: Scheduler) -> usize {
                 (_, None | Some(DEFAULT_AFFINITY)) => 0,
                 (_, Some(_)) => 8,
             };
-            let roster = |count: usize| count + scheduler.slots(count) + rules * RULE * usize::from(count > 0);
-            let scheduled = frontends + roster(all) + roster(local);
+            let pool = |count: usize| count + scheduler.slots(count) + rules * RULE * usize::from(count > 0);
+            let scheduled = frontends + pool(all) + pool(local);
             let endpoints = if is_sticky || scheduler != Scheduler::Random && all > 1 { scheduled } else { picked };
             // The rule that checks the source leads on to the endpoints, and with affinity through many more rules.
             let filter = usize::from(is_filtered) * RULE * if is_sticky { 4 } else { 1 };
@@ -92,10 +92,11 @@ fn listed_ranges(service: &Service, family: Family) -> usize {
     if balancers > 0 && ranges > 0 { balancers + ranges } else { 0 }
 }
 
-pub(super) fn too_many_endpoints(plan: &PortPlan) -> Option<String> {
-    let count = plan.endpoints(Policy::Cluster).len();
-    (count > MAX_ENDPOINTS)
-        .then(|| format!("port {} has {count} endpoints, and the limit is {MAX_ENDPOINTS}", plan.port))
+pub(super) fn check_endpoint_count(port: u16, count: usize) -> Result<(), String> {
+    if count > MAX_ENDPOINTS {
+        return Err(format!("port {port} has {count} endpoints, and the limit is {MAX_ENDPOINTS}"));
+    }
+    Ok(())
 }
 
 pub(super) struct Granted {

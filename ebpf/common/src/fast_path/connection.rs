@@ -64,12 +64,12 @@ impl Handle {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Connection {
+pub struct ConnectionRecord {
     /// Tells it from the connections that have had its slot before.
     pub serial: u32,
     pub stream: Stream,
     /// The client's, then the server's.
-    pub inlets: [Inlet; 2],
+    pub ingresses: [IngressPath; 2],
     /// The link of the pod whose share it counts against, or zero.
     pub pod: u32,
 }
@@ -77,7 +77,7 @@ pub struct Connection {
 /// How one end's packets come into the node.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Inlet {
+pub struct IngressPath {
     pub tuple: Tuple,
     pub link: u32,
     pub macs: [u16; 6],
@@ -113,10 +113,10 @@ pub struct Candidate {
 /// The content of the packet with which the agent runs the program that catches up on a silent connection.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Order {
+pub struct CatchUpRequest {
     pub slot: u32,
     /// Nonzero to also send all the connection's later segments through the stack.
     pub gives_up: u32,
 }
 
-const _: () = assert!(size_of::<Connection>() == 304, "a new layout needs a map of a new name");
+const _: () = assert!(size_of::<ConnectionRecord>() == 304, "a new layout needs a map of a new name");

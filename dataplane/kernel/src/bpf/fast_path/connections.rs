@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData};
 use nodeweir_ebpf_common::fast_path::Tuple;
-use nodeweir_ebpf_common::fast_path::connection::{Connection, Handle, Inlet, MAX_CONNECTIONS, Order};
+use nodeweir_ebpf_common::fast_path::connection::{
+    CatchUpRequest, ConnectionRecord, Handle, IngressPath, MAX_CONNECTIONS,
+};
 use nodeweir_ebpf_common::fast_path::stream::{Sender, Snapshot, Stream};
 
 use super::port_filter::PortFilter;
@@ -38,10 +40,10 @@ pub enum Admission {
 }
 
 pub(super) struct Connections {
-    records: Array<MapData, Connection>,
+    records: Array<MapData, ConnectionRecord>,
     handles: HashMap<MapData, Tuple, Handle>,
     filter: PortFilter,
-    admitted: BTreeMap<Slot, Watch>,
+    admitted: BTreeMap<Slot, SweepState>,
     /// How many each pod has, by the index of its link.
     shares: BTreeMap<u32, u32>,
     /// That of the newest record. Its low bits are the slot.
@@ -50,7 +52,7 @@ pub(super) struct Connections {
 }
 
 /// What the last sweep has seen of a connection.
-struct Watch {
+struct SweepState {
     seen: Snapshot,
     hits: u32,
     last_hit: Instant,
@@ -60,7 +62,7 @@ struct Watch {
     is_leaving: bool,
 }
 
-impl Watch {
+impl SweepState {
     fn new() -> Self {
         Self { seen: Snapshot::default(), hits: 0, last_hit: Instant::now(), told: None, is_leaving: false }
     }
@@ -102,14 +104,14 @@ impl Connections {
         self.admitted.len()
     }
 
-    fn record(&self, Slot(index): Slot) -> Result<Connection, Error> {
+    fn record(&self, Slot(index): Slot) -> Result<ConnectionRecord, Error> {
         self.records.get(&index.into(), 0).map_err(Error::bpf("read a connection of the fast path"))
     }
 
-    fn watch(&mut self, slot: Slot, record: &Connection) -> Result<(), Error> {
-        self.admitted.insert(slot, Watch::new());
+    fn watch(&mut self, slot: Slot, record: &ConnectionRecord) -> Result<(), Error> {
+        self.admitted.insert(slot, SweepState::new());
         *self.shares.entry(record.pod).or_default() += 1;
-        record.inlets.iter().try_for_each(|inlet| self.filter.add(&inlet.tuple))
+        record.ingresses.iter().try_for_each(|ingress| self.filter.add(&ingress.tuple))
     }
 
     /// `None` if there is no room, or if a connection with one of these tuples has a record.
@@ -126,10 +128,10 @@ impl Connections {
             return Ok(None);
         }
         let slot = self.next_free_slot();
-        let record = Connection {
+        let record = ConnectionRecord {
             serial: self.serial,
             stream: Stream::new(ends.map(|end| end.window_scale)),
-            inlets: tuples.map(|tuple| Inlet { tuple, ..Inlet::default() }),
+            ingresses: tuples.map(|tuple| IngressPath { tuple, ..IngressPath::default() }),
             pod,
         };
         let failed = || Error::bpf("admit a connection to the fast path");
@@ -153,14 +155,23 @@ impl Connections {
         }
     }
 
-    /// `run` carries out an order. A failure for one connection does not hold up the others.
-    pub fn sweep(&mut self, sweep: Sweep, mut run: impl FnMut(Order) -> Result<(), Error>) -> Result<(), Error> {
+    /// `run` carries out a request. A failure for one connection does not hold up the others.
+    pub fn sweep(
+        &mut self,
+        sweep: Sweep,
+        mut run: impl FnMut(CatchUpRequest) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let slots = Vec::from_iter(self.admitted.keys().copied());
         let failures = slots.into_iter().filter_map(|slot| self.visit(slot, sweep, &mut run).err());
         failures.last().map_or(Ok(()), Err)
     }
 
-    fn visit(&mut self, slot: Slot, sweep: Sweep, run: impl FnOnce(Order) -> Result<(), Error>) -> Result<(), Error> {
+    fn visit(
+        &mut self,
+        slot: Slot,
+        sweep: Sweep,
+        run: impl FnOnce(CatchUpRequest) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let record = self.record(slot)?;
         let Some(watch) = self.admitted.get_mut(&slot) else { return Ok(()) };
         let snapshot = record.stream.snapshot();
@@ -174,15 +185,15 @@ impl Connections {
         let is_silent = std::mem::replace(&mut watch.seen, snapshot) == snapshot;
         let gives_up = sweep == Sweep::GiveUpAll || record.stream.is_given_up() || watch.last_hit.elapsed() > UNUSED;
         if gives_up || needs_catch_up && (is_silent || sweep == Sweep::CatchUpAll) {
-            run(slot.order(gives_up))?;
+            run(if gives_up { slot.give_up_request() } else { slot.catch_up_request() })?;
             watch.told = Some(snapshot);
             watch.is_leaving = gives_up;
         }
         Ok(())
     }
 
-    fn free(&mut self, slot: Slot, record: &Connection) -> Result<(), Error> {
-        for Inlet { tuple, .. } in &record.inlets {
+    fn free(&mut self, slot: Slot, record: &ConnectionRecord) -> Result<(), Error> {
+        for IngressPath { tuple, .. } in &record.ingresses {
             if self.handles.get(tuple, 0).is_ok_and(|handle| handle.serial == record.serial) {
                 self.handles.remove(tuple).map_err(Error::bpf("free a connection of the fast path"))?;
             }
@@ -192,12 +203,16 @@ impl Connections {
         if self.shares.get(&record.pod) == Some(&0) {
             self.shares.remove(&record.pod);
         }
-        record.inlets.iter().try_for_each(|inlet| self.filter.remove(&inlet.tuple))
+        record.ingresses.iter().try_for_each(|ingress| self.filter.remove(&ingress.tuple))
     }
 }
 
 impl Slot {
-    pub(super) fn order(self, gives_up: bool) -> Order {
-        Order { slot: self.0.into(), gives_up: gives_up.into() }
+    fn catch_up_request(self) -> CatchUpRequest {
+        CatchUpRequest { slot: self.0.into(), gives_up: 0 }
+    }
+
+    pub(super) fn give_up_request(self) -> CatchUpRequest {
+        CatchUpRequest { slot: self.0.into(), gives_up: 1 }
     }
 }

@@ -68,7 +68,7 @@ pub type Pods = BTreeMap<u32, Delivery>;
 pub struct Pause(Arc<FlowCache>);
 
 impl FlowCache {
-    /// Its folder among the pins.
+    /// The subdirectory of the bpffs that holds its pins.
     pub const PINS: &str = "fast-path";
 
     /// Tries the programs, and changes nothing.
@@ -110,7 +110,7 @@ impl FlowCache {
         lock(&self.programs)
     }
 
-    /// Sends every flow's next packet through the stack. A packet that is in the stack now teaches nothing.
+    /// Sends every flow's next packet through the stack. No flow is learnt from a packet that is there now.
     pub fn invalidate(&self) -> Result<(), Error> {
         let SettingsMap { map, values, pauses } = &mut *lock(&self.settings);
         values.generation = values.generation.wrapping_add(1);
@@ -166,13 +166,13 @@ impl FlowCache {
         // The programs see a connection's end only from now on. Another may have taken its ports, with other scales.
         match conntrack.tcp_connection(source, destination) {
             Ok(current) if current == Some(connection) => Ok(()),
-            _ => self.programs().carry_out(slot.order(true)),
+            _ => self.programs().send_request(slot.give_up_request()),
         }
     }
 
     /// Brings conntrack up to date on the connections that have been silent since the last call, and frees the records
     /// of those that have ended.
-    pub fn tend_connections(&self) -> Result<(), Error> {
+    pub fn sweep_connections(&self) -> Result<(), Error> {
         self.sweep(Sweep::Routine)
     }
 
@@ -202,7 +202,7 @@ impl FlowCache {
     }
 
     fn sweep(&self, sweep: Sweep) -> Result<(), Error> {
-        lock(&self.connections).sweep(sweep, |order| self.programs().carry_out(order))
+        lock(&self.connections).sweep(sweep, |request| self.programs().send_request(request))
     }
 
     /// How many TCP connections are admitted.

@@ -1,29 +1,23 @@
 //! Puts a pod's three tiers together into one chain for each gate.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
-use super::Planner;
+use super::{GateChain, Planner};
 use crate::policy::cluster::GateTiers;
 use crate::policy::directory::Owner;
 use crate::policy::tenant::Isolation;
-use crate::policy::{Chain, Clause, Direction, Gate, Mode, Path, Reason, Verdict};
+use crate::policy::{Clause, Direction, Gate, Mode, Path, PolicyChain, PolicyVerdict, Reason};
 use crate::services::Name;
-
-#[derive(Debug)]
-pub(super) struct Gated {
-    pub chain: Arc<Chain>,
-    /// False if the chain allows everything. It then serves only to name the rule that does.
-    pub has_effect: bool,
-}
 
 impl Planner {
     pub(super) fn set_gates(&mut self, ip: IpAddr) {
         for gate in Gate::all() {
             let is_unknown = self.lacks_labels(ip) || self.is_disputed(gate.path.direction(), ip);
-            let gated = if is_unknown { self.closed(gate) } else { self.compose(gate, ip) };
+            let gate_chain = if is_unknown { self.closed(gate) } else { self.compose(gate, ip) };
             self.gates.remove(&(gate, ip));
-            self.gates.extend(gated.map(|gated| ((gate, ip), gated)));
+            if let Some(gate_chain) = gate_chain {
+                self.gates.insert((gate, ip), gate_chain);
+            }
         }
     }
 
@@ -54,9 +48,9 @@ impl Planner {
         isolating.map(|(name, _)| name).chain(self.cluster.judging(direction, owner))
     }
 
-    fn closed(&self, Gate { path, mode }: Gate) -> Option<Gated> {
+    fn closed(&self, Gate { path, mode }: Gate) -> Option<GateChain> {
         (mode == Mode::Enforce && (path != Path::ToNode || self.cluster.may_judge_egress()))
-            .then(|| Gated { chain: Chain::isolating(path.direction(), Vec::new()), has_effect: true })
+            .then(|| GateChain { chain: PolicyChain::isolating(path.direction(), Vec::new()), has_effect: true })
     }
 
     /// The pod's NetworkPolicy tier, as a gate sees it.
@@ -64,7 +58,7 @@ impl Planner {
         [mode, Mode::Enforce].iter().find_map(|&mode| self.isolated.get(&(mode, path.direction(), ip)))
     }
 
-    fn compose(&self, gate @ Gate { path, mode }: Gate, ip: IpAddr) -> Option<Gated> {
+    fn compose(&self, gate @ Gate { path, mode }: Gate, ip: IpAddr) -> Option<GateChain> {
         let none = GateTiers::default();
         let isolation = self.isolation(gate, ip);
         let tiers = self.cluster.tiers(ip).map_or(&none, |tiers| &tiers.gates[&gate]);
@@ -81,10 +75,10 @@ impl Planner {
         let baseline = tiers.baseline.as_ref().filter(|_| isolation.is_none());
         let has_effect = tiers.has_effect || middle.is_some();
         if tiers.admin.is_none() && baseline.is_none() {
-            return middle.map(|chain| Gated { chain, has_effect });
+            return middle.map(|chain| GateChain { chain, has_effect });
         }
-        let jumps = tiers.admin.iter().chain(&middle).chain(baseline).cloned().map(Verdict::Jump);
-        let clauses = jumps.chain(middle.is_none().then_some(Verdict::Allow)).map(Clause::always);
-        Some(Gated { chain: Chain::new(path.direction(), clauses.collect()), has_effect })
+        let jumps = tiers.admin.iter().chain(&middle).chain(baseline).cloned().map(PolicyVerdict::Jump);
+        let clauses = jumps.chain(middle.is_none().then_some(PolicyVerdict::Allow)).map(Clause::always);
+        Some(GateChain { chain: PolicyChain::new(path.direction(), clauses.collect()), has_effect })
     }
 }

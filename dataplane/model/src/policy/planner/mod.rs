@@ -9,29 +9,35 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use self::dns::DnsClient;
-use self::gates::Gated;
 pub use self::outcome::PolicySummary;
 use super::aliases::AliasTracker;
 use super::cluster::ClusterPlanner;
 use super::compile::Compiled;
 use super::directory::{Directory, Touched};
 use super::limits::TENANT_LIMITS;
-use super::set_tracker::{Findings, SetTracker};
+use super::set_tracker::{SetTracker, SetUpdate};
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
     ClusterDns, ClusterPolicy, Direction, Gate, Identity, Learnt, LeaseHolder, Mode, Namespace, Node, NodeAliases, Pod,
-    Policy, PolicyChanges, Reason, Set,
+    Policy, PolicyChain, PolicyChanges, Reason, Set,
 };
 use crate::Protocol;
 use crate::services::Name;
 
 #[derive(Debug)]
-struct Held {
+struct StoredPolicy {
     as_written: Arc<Compiled>,
     /// With the Nodes' aliases.
     policy: Arc<Compiled>,
     /// The policy was deleted. It stays in force until we know that its namespace is not terminating.
     deleted: bool,
+}
+
+#[derive(Debug)]
+struct GateChain {
+    chain: Arc<PolicyChain>,
+    /// False if the chain allows everything. It then serves only to name the rule that does.
+    has_effect: bool,
 }
 
 #[derive(Debug, Default)]
@@ -41,7 +47,7 @@ pub struct Planner {
     cluster: ClusterPlanner,
     directory: Directory,
     alias_tracker: AliasTracker,
-    policies: HashMap<Box<str>, BTreeMap<Name, Held>>,
+    policies: HashMap<Box<str>, BTreeMap<Name, StoredPolicy>>,
     /// The addresses in terminating namespaces that the previous agent had isolated.
     inherited: HashSet<(Direction, IpAddr)>,
     /// The namespaces that are gone from the API server, while a pod of theirs still holds a lease here.
@@ -57,7 +63,7 @@ pub struct Planner {
     set_tracker: SetTracker,
     /// The NetworkPolicy tier of each pod that it isolates.
     isolated: BTreeMap<(Mode, Direction, IpAddr), Isolation>,
-    gates: BTreeMap<(Gate, IpAddr), Gated>,
+    gates: BTreeMap<(Gate, IpAddr), GateChain>,
     /// The pods that a gate of this mode keeps from the cluster DNS.
     barred_from_dns: BTreeSet<(IpAddr, Protocol, Mode)>,
     /// The pods that may reach neither the cluster DNS nor the cache's own address.
@@ -66,7 +72,7 @@ pub struct Planner {
     names: HashMap<IpAddr, Vec<Arc<Set>>>,
 }
 
-/// The facts.
+/// Inputs.
 impl Planner {
     pub fn set_pod(&mut self, name: Name, pod: Option<Pod>) {
         self.directory.set_pod(name, pod);
@@ -114,7 +120,8 @@ impl Planner {
         }
     }
 
-    fn note_terminating(&mut self, namespace: &str) {
+    /// For a namespace that is known to be terminating before its watch says so.
+    pub fn note_terminating(&mut self, namespace: &str) {
         let known = self.directory.namespace(namespace).cloned();
         self.set_namespace(namespace, known.map(|it| Namespace { terminating: true, ..it }));
     }
@@ -128,7 +135,9 @@ impl Planner {
         self.directory.touch(self.presumed_local.drain());
         self.unseen.retain(|ip, holder| leases.get(ip) == Some(holder));
         self.directory.set_leases(leases);
-        std::mem::take(&mut self.outlived).iter().for_each(|namespace| self.forget_namespace(namespace));
+        for namespace in &std::mem::take(&mut self.outlived) {
+            self.forget_namespace(namespace);
+        }
     }
 
     /// Stops isolating a leased address whose pod the API server has not shown, if no enforced policy is for its
@@ -157,7 +166,7 @@ impl Planner {
         let policy = as_written.with_aliases(&self.alias_tracker.aliases);
         let all = self.policies.entry(name.namespace().into()).or_default();
         if all
-            .insert(name.clone(), Held { as_written, policy: policy.clone(), deleted: false })
+            .insert(name.clone(), StoredPolicy { as_written, policy: policy.clone(), deleted: false })
             .is_none_or(|it| it.policy != policy)
         {
             self.stale.insert(name.namespace().into());
@@ -178,12 +187,10 @@ impl Planner {
         candidates.any(|candidate| candidate.policy.name == *name)
     }
 
-    /// Drops a deleted policy. If its namespace is `terminating`, the policy stays until the namespace is gone.
-    pub fn settle_policy(&mut self, name: &Name, terminating: bool) {
+    /// Drops a deleted policy. If its namespace is [terminating](Self::note_terminating), the policy stays until the
+    /// namespace is gone.
+    pub fn settle_policy(&mut self, name: &Name) {
         let namespace = name.namespace();
-        if terminating {
-            self.note_terminating(namespace);
-        }
         if let Some(all) = self.policies.get_mut(namespace)
             && !self.directory.is_terminating(namespace)
             && all.get(name).is_some_and(|held| held.deleted)
@@ -194,7 +201,9 @@ impl Planner {
     }
 
     fn drop_deleted(&mut self, namespace: &str) {
-        self.policies.get_mut(namespace).into_iter().for_each(|all| all.retain(|_, held| !held.deleted));
+        if let Some(policies) = self.policies.get_mut(namespace) {
+            policies.retain(|_, held| !held.deleted);
+        }
         self.stale.insert(namespace.into());
     }
 
@@ -214,7 +223,7 @@ impl Planner {
     }
 }
 
-/// The plan.
+/// Planning.
 impl Planner {
     pub fn plan(&mut self) -> PolicyChanges {
         let touched = self.directory.settle();
@@ -223,8 +232,8 @@ impl Planner {
         let mut stale = std::mem::take(&mut self.stale);
         stale.retain(|namespace| self.select(namespace));
 
-        let groups = (&TENANT_LIMITS, || self.tenants.values().map(Tenant::applicants).collect());
-        let Findings { affected, mut refusals, lifted } =
+        let groups = (&TENANT_LIMITS, || self.tenants.values().map(Tenant::demands).collect());
+        let SetUpdate { affected, mut refusals, lifted } =
             self.set_tracker.update(groups, !stale.is_empty(), &self.directory, &touched);
         let readmitted = refusals.iter().map(|refusal| &refusal.object).chain(&lifted);
         stale.extend(readmitted.map(|policy| policy.namespace().into()));
@@ -245,7 +254,9 @@ impl Planner {
 
         subjects.extend(stale.iter().flat_map(|namespace| self.isolate(namespace)).collect::<Vec<_>>());
         subjects.extend(self.directory.contested.intersection(&self.local));
-        subjects.iter().for_each(|&ip| self.set_gates(ip));
+        for &ip in &subjects {
+            self.set_gates(ip);
+        }
         let forgotten = self.follow_names(&subjects, &touched);
         let moves_dns = touched.iter().any(|(ip, _)| self.cluster_dns.has_server(*ip));
         if std::mem::take(&mut self.cluster_dns.changed) || moves_dns {
@@ -276,17 +287,22 @@ impl Planner {
             let new = self.directory.owner(ip);
             let is_local = self.directory.lease(ip).is_some()
                 || new.map_or_else(|| self.presumed_local.contains(&ip), |owner| owner.pod.is_local);
-            if !(self.local.remove(&ip) | is_local) {
+            let was_local = self.local.remove(&ip);
+            if !was_local && !is_local {
                 continue;
             }
-            self.local.extend(is_local.then_some(ip));
+            if is_local {
+                self.local.insert(ip);
+            }
             subjects.insert(ip);
             if new.is_some() {
                 self.unseen.remove(&ip);
             }
             self.stale.extend(old.iter().chain(new).map(|owner| owner.name.namespace().into()));
             for direction in Direction::ALL {
-                Mode::ALL.into_iter().for_each(|mode| _ = self.isolated.remove(&(mode, direction, ip)));
+                for mode in Mode::ALL {
+                    self.isolated.remove(&(mode, direction, ip));
+                }
                 if is_local && new.is_none() && !self.unseen.contains_key(&ip) {
                     self.isolated
                         .insert((Mode::Enforce, direction, ip), Isolation::total(direction, Reason::UnknownPod));
@@ -305,7 +321,9 @@ impl Planner {
         let pods = owners.filter(|(_, it)| it.name.namespace() == namespace).map(|(ip, it)| (ip, &it.pod.labels));
         let policies = self.policies.get(namespace).into_iter().flatten().map(|(_, held)| &held.policy);
         let had_pods = self.tenants.remove(namespace).is_some();
-        self.tenants.extend(Tenant::new(pods, policies).map(|tenant| (namespace.into(), tenant)));
+        if let Some(tenant) = Tenant::new(pods, policies) {
+            self.tenants.insert(namespace.into(), tenant);
+        }
         had_pods || self.tenants.contains_key(namespace)
     }
 
@@ -320,7 +338,9 @@ impl Planner {
                 let isolation =
                     isolation.or_else(|| inherited.then(|| Isolation::total(direction, Reason::Terminating)));
                 self.isolated.remove(&(mode, direction, ip));
-                self.isolated.extend(isolation.map(|isolation| ((mode, direction, ip), isolation)));
+                if let Some(isolation) = isolation {
+                    self.isolated.insert((mode, direction, ip), isolation);
+                }
                 addresses.push(ip);
             }
         }

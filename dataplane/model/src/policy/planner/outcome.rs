@@ -8,8 +8,8 @@ use std::time::Instant;
 use super::Planner;
 use crate::policy::member_index::MemberIndex;
 use crate::policy::{
-    Chain, Clause, Connection, Decision, Direction, Gate, Identity, LeaseHolder, Member, Mode, Path, Peers, Ports,
-    Reason, Set, Tier, Verdict,
+    Clause, Connection, Decision, Direction, Gate, Identity, LeaseHolder, Member, Mode, Path, Peers, PolicyChain,
+    PolicyVerdict, Ports, Reason, Set, Tier,
 };
 use crate::services::Name;
 use crate::{Family, Protocol, Refusal};
@@ -26,14 +26,14 @@ pub struct PolicySummary {
 
 impl Planner {
     /// The chain of each pod at each gate where it has one.
-    pub(in crate::policy) fn chains(&self) -> impl Iterator<Item = ((Gate, IpAddr), &Arc<Chain>)> {
+    pub(in crate::policy) fn chains(&self) -> impl Iterator<Item = ((Gate, IpAddr), &Arc<PolicyChain>)> {
         self.gates.iter().filter(|(_, it)| it.has_effect).map(|(&subject, it)| (subject, &it.chain))
     }
 
     /// Each pod with each path on which the table can deny it something.
     pub fn subjects(&self) -> impl Iterator<Item = (Path, IpAddr)> {
-        let gated = self.chains().filter(|((gate, _), _)| gate.mode == Mode::Enforce);
-        gated.map(|((gate, ip), _)| (gate.path, ip)).chain(self.denied_cache().map(|(ip, _)| (Path::ToNode, ip)))
+        let gate_chain = self.chains().filter(|((gate, _), _)| gate.mode == Mode::Enforce);
+        gate_chain.map(|((gate, ip), _)| (gate.path, ip)).chain(self.denied_cache().map(|(ip, _)| (Path::ToNode, ip)))
     }
 
     /// The pod that this agent or an earlier one has last known to hold the address.
@@ -79,7 +79,7 @@ impl Planner {
         all.filter_map(|(name, mode)| (mode == Mode::Audit).then_some(name))
     }
 
-    /// In the order in which they judge.
+    /// In the order of evaluation.
     pub fn summaries(&self) -> Vec<PolicySummary> {
         let cluster = self.cluster.selecting().map(|(name, it, addresses)| PolicySummary {
             name: name.clone(),
@@ -161,7 +161,7 @@ impl Planner {
             (Some(rule), Peers::UnknownPod { .. }, _) => Reason::UnknownPeer(rule),
             (Some(rule), ..) => Reason::Rule(rule),
             (None, Peers::Itself, _) => Reason::Itself,
-            (None, ..) if matches!(clause.verdict, Verdict::Allow) => Reason::NoDenial,
+            (None, ..) if matches!(clause.verdict, PolicyVerdict::Allow) => Reason::NoDenial,
             (None, ..) if self.is_disputed(direction, subject) => Reason::Disputed,
             (None, ..) => self
                 .isolation(gate, subject)
@@ -175,6 +175,8 @@ impl Planner {
 /// A pod has at most one address of each family.
 fn count_pods(addresses: impl Iterator<Item = IpAddr>) -> usize {
     let mut counts = [0; 2];
-    addresses.for_each(|ip| counts[Family::of(ip) as usize] += 1);
+    for ip in addresses {
+        counts[Family::of(ip) as usize] += 1;
+    }
     counts[0].max(counts[1])
 }

@@ -24,7 +24,7 @@ const NEW_FLOWS_PER_POD: u32 = MAX_FLOWS / 4;
 
 #[repr(C)]
 struct Arrival {
-    /// This and `generation` date from before nftables judged the packet, so that no old verdict gets a new life.
+    /// This and `generation` date from before nftables judged the packet, so that an outdated verdict is not cached.
     expires: u64,
     generation: u32,
     link: u32,
@@ -44,7 +44,7 @@ pub fn note_arrival(frame: Frame, packet: &Packet, connection: Handle, settings:
         return;
     }
     if let Some(macs) = frame.header(0)
-        && let Some(arrival) = notes::take_down(&ARRIVALS, frame)
+        && let Some(arrival) = notes::record(&ARRIVALS, frame)
     {
         *arrival = Arrival {
             expires: now() + u64::from(settings.lifetime),
@@ -77,16 +77,16 @@ pub fn learn<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Optio
         return None;
     }
     if packet.is_tcp() {
-        let inlet = connections::note_accepted::<H>(frame, packet, arrival.connection)?;
-        inlet.link = arrival.link;
-        inlet.macs = arrival.macs;
+        let ingress = connections::note_accepted::<H>(frame, packet, arrival.connection)?;
+        ingress.link = arrival.link;
+        ingress.macs = arrival.macs;
     }
     // Renew in place, since an insert would free the entry under a reader on another CPU.
     let (flow, is_new) = match FLOWS.value(&arrival.tuple) {
         Some(flow) => (flow, false),
         None => (DRAFT.value(&0)?, true),
     };
-    // An earlier packet of the same batch may have taught it too.
+    // The flow may have been learnt from an earlier packet of the same batch.
     let is_known = !is_new && is_valid(flow, settings) && flow.to_link == frame.link();
     flow.way = match PODS.value(&frame.link()).map(|pod| pod.skips_queue != 0) {
         Some(true) if packet.has_payload || is_known && flow.way == way::SETTLING => way::SETTLING,

@@ -1,7 +1,7 @@
 //! The rules that keep pods' packets inside WireGuard.
 //!
 //! Routes take them there if they are for a pod range. A Node's own address also carries the hosts' traffic, and
-//! WireGuard's itself, so those of its packets that belong to pods are told by a mark.
+//! WireGuard's itself, so a mark picks out the packets that belong to pods.
 //!
 //! A NAT in front of the node cannot translate what is inside WireGuard, so the rules do that for it.
 
@@ -9,7 +9,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{WIREGUARD_MARK, snat, wireguard};
-use nodeweir_model::pod_network::SealedInputs;
+use nodeweir_model::pod_network::EncryptionInputs;
 use nodeweir_model::pod_network::wireguard::LINK;
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
@@ -20,7 +20,7 @@ use crate::nft::{Chain, Hook, Rule, Verdict};
 /// The chain that counts and drops the packets that are outside WireGuard, but belong inside.
 pub const UNENCRYPTED: &str = "unencrypted-packet";
 
-pub struct Sealing {
+pub struct EncryptionRules {
     family: Family,
     ranges: Ranges,
     nodes: Ranges,
@@ -28,8 +28,8 @@ pub struct Sealing {
     nat: Option<(IpAddr, IpAddr)>,
 }
 
-impl Sealing {
-    pub fn new(family: Family, SealedInputs { ranges, nodes, port, nat }: &SealedInputs) -> Self {
+impl EncryptionRules {
+    pub fn new(family: Family, EncryptionInputs { ranges, nodes, port, nat }: &EncryptionInputs) -> Self {
         let ranges = Ranges::new("sealed-ranges", ranges.clone());
         let nodes = Ranges::new("sealed-nodes", nodes.clone());
         Self { family, ranges, nodes, port: *port, nat: *nat }
@@ -40,75 +40,74 @@ impl Sealing {
     }
 
     /// WireGuard has checked the sources of its own packets. A pod's are left to the checks that follow.
-    pub fn source_checks(&self) -> impl Iterator<Item = Rule> {
-        let arrives = || self.rule().arrives_on(LINK, true);
-        let inbound_nat = self
-            .nat
-            .map(|(public, private)| arrives().within(Destination, public.into(), true).rewrite(Destination, private));
-        let claims_range = self.rule().member(&self.ranges.set(), &[Source], true);
-        inbound_nat.into_iter().chain([
-            arrives().then(Verdict::Accept),
-            claims_range.arrives_on(&pod_links(), false).then(Verdict::Goto(UNENCRYPTED.into())),
-        ])
+    pub fn source_checks(&self) -> Vec<Rule> {
+        let arrives = || self.rule().arrives_on(LINK);
+        let mut rules = Vec::new();
+        if let Some((public, private)) = self.nat {
+            rules.push(arrives().in_range(Destination, public.into()).rewrite(Destination, private));
+        }
+        rules.push(arrives().then(Verdict::Accept));
+        let claims_range = self.rule().in_set(&self.ranges.set(), &[Source]);
+        rules.push(claims_range.does_not_arrive_on(&pod_links()).then(Verdict::Goto(UNENCRYPTED.into())));
+        rules
     }
 
     /// The chain that chooses sources. `leaves_cluster` matches the packets of pods that get the node's address.
     pub fn translations(&self, leaves_cluster: Rule, own_address: Option<IpAddr>, own_range: IpNet) -> Chain {
         let own_address = self.nat.map(|(_, private)| private).or(own_address);
-        // The peer accepts no stranger's address.
-        let stranger = || self.rule().leaves_on(LINK).within(Source, own_range, false);
-        // Towards a Node, the address that they have outside WireGuard too, so that connections outlive a switch.
-        let to_nodes = [leaves_cluster.leaves_on(LINK), stranger().member(&self.nodes.set(), &[Destination], true)];
-        let to_nodes = to_nodes.into_iter().filter_map(|rule| Some(rule.translate_source_to(own_address?)));
-        Chain::nat(
-            "wireguard-postrouting",
-            Hook::Postrouting,
-            snat::WIREGUARD,
-            to_nodes.chain([stranger().masquerade()]),
-        )
+        // The peer accepts only this node's pod range and its address as sources.
+        let foreign_source = || self.rule().leaves_on(LINK).not_in_range(Source, own_range);
+        let mut rules = Vec::new();
+        // Towards a Node, use the same source as outside WireGuard, so that connections survive a switch.
+        if let Some(address) = own_address {
+            rules.push(leaves_cluster.leaves_on(LINK).translate_source_to(address));
+            rules.push(foreign_source().in_set(&self.nodes.set(), &[Destination]).translate_source_to(address));
+        }
+        rules.push(foreign_source().masquerade());
+        Chain::nat("wireguard-postrouting", Hook::Postrouting, snat::WIREGUARD, rules)
     }
 
     /// `forged` is the chain that drops forged tunnel packets.
     pub fn chains(&self, forged: String) -> Vec<Chain> {
         let nodes = self.nodes.set();
-        let mark = |rule: Rule| rule.set_mark(WIREGUARD_MARK, true).then(Verdict::Accept);
-        let to_others = || self.rule().member(&nodes, &[Destination], false).then(Verdict::Accept);
+        let mark = |rule: Rule| rule.set_mark(WIREGUARD_MARK).then(Verdict::Accept);
+        let to_others = || self.rule().not_in_set(&nodes, &[Destination]).then(Verdict::Accept);
         let came_encrypted = || self.rule().connection_marked(WIREGUARD_MARK);
-        let from_node = || self.rule().arrives_on(LINK, true).member(&nodes, &[Source], true);
+        let from_node = || self.rule().arrives_on(LINK).in_set(&nodes, &[Source]);
         // Conntrack takes a pod's packets for replies if it has lost the entry, and this host has spoken first.
-        let arrival = [from_node().replying(false), from_node().untranslated()];
+        let arrival = [from_node().in_original_direction(), from_node().untranslated()];
         let arrival = arrival.map(|rule| rule.mark_connection(WIREGUARD_MARK));
         let steering = [
             to_others(),
-            mark(came_encrypted().replying(true)),
+            mark(came_encrypted().in_reply_direction()),
             // A host has reached one of our NodePorts or hostPorts outside WireGuard, and expects the answer there.
-            self.rule().replying(true).translated().then(Verdict::Accept),
-            // Translated, it could take the ports of WireGuard's own flow.
+            self.rule().in_reply_direction().translated().then(Verdict::Accept),
+            // Drop packets to WireGuard's port, which masquerading could give the ports of WireGuard's own flow.
             self.rule()
                 .protocol(Protocol::Udp)
                 .ports(Port, self.port..=self.port)
-                .replying(false)
+                .in_original_direction()
                 .then(Verdict::Goto(forged)),
-            mark(self.rule().arrives_on(&pod_links(), true)),
+            mark(self.rule().arrives_on(&pod_links())),
             // The second hop of a Service whose endpoint is on the host's network.
             mark(self.rule().translated()),
         ];
         let guard = [
             self.rule().leaves_on(LINK).then(Verdict::Accept),
-            self.rule().member(&self.ranges.set(), &[Destination], true).then(Verdict::Goto(UNENCRYPTED.into())),
+            self.rule().in_set(&self.ranges.set(), &[Destination]).then(Verdict::Goto(UNENCRYPTED.into())),
             self.rule().marked(WIREGUARD_MARK).then(Verdict::Goto(UNENCRYPTED.into())),
         ];
-        let outbound_nat = self.nat.map(|(public, private)| {
-            let rule = self.rule().leaves_on(LINK).within(Source, private.into(), true).rewrite(Source, public);
-            Chain::filter("wireguard-departure", Hook::Postrouting, wireguard::DEPARTURE, [rule])
-        });
-        let chains = [
+        let mut chains = vec![
             Chain::filter("wireguard-arrival", Hook::Prerouting, wireguard::ARRIVAL, arrival),
             Chain::filter("wireguard-prerouting", Hook::Prerouting, wireguard::STEERING, steering),
             Chain::route("wireguard-output", wireguard::STEERING, [to_others(), mark(came_encrypted())]),
             Chain::filter("wireguard-guard", Hook::Postrouting, wireguard::GUARD, guard),
         ];
-        chains.into_iter().chain(outbound_nat).collect()
+        if let Some((public, private)) = self.nat {
+            let rule = self.rule().leaves_on(LINK).in_range(Source, private.into()).rewrite(Source, public);
+            chains.push(Chain::filter("wireguard-departure", Hook::Postrouting, wireguard::DEPARTURE, [rule]));
+        }
+        chains
     }
 
     fn rule(&self) -> Rule {

@@ -1,4 +1,4 @@
-//! Unties masqueraded connections from their link.
+//! Recreates the entries of masqueraded connections, so that they survive a change of link.
 //!
 //! The kernel ends such a connection when its packets leave on another link, or when its link goes. An entry that we
 //! make ourselves, with the same translation, has no link.
@@ -6,15 +6,17 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+use nodeweir_link::netlink::{Attributes, attribute, nested};
 use nodeweir_model::{Family, Protocol};
 
-use super::tcp::{self, BE_LIBERAL};
-use super::{
-    Conntrack, DELETE, DESTINATION, DESTINATION_PORT, GET, ORIGINAL, PORTS, PROTOCOL, PROTOCOL_INFO, REPLY, SOURCE,
-    SOURCE_PORT, TCP_INFO, TCP_STATE, TIMEOUT, UPDATE, ZONE, end, identity, tuple,
+use super::attributes::{
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, PROTOCOL_INFO, REPLY, SOURCE, SOURCE_PORT, TCP_INFO,
+    TCP_STATE, TIMEOUT, ZONE, end, identity, tuple,
 };
+use super::tcp::{self, BE_LIBERAL};
+use super::{Conntrack, DELETE, GET, UPDATE};
 use crate::Error;
-use crate::message::{self, Attributes, attribute, family_number, nested};
+use crate::netfilter::{self, family_number};
 
 // More attributes of a flow, then those of a translation, of its ports, and of a TCP connection.
 const STATUS: u16 = 3;
@@ -28,33 +30,33 @@ const NEW_IPV6: u16 = 4;
 const FIRST_PORT: u16 = 1;
 
 impl Conntrack {
-    /// Unties the connections whose server `moves`, and counts them.
+    /// Recreates the entries of the masqueraded connections whose server `moves`, and counts them.
     ///
     /// Each has no entry for some microseconds, and a packet that comes just then can reset it.
-    pub fn untie(&mut self, family: Family, moves: impl Fn(IpAddr) -> bool) -> Result<u64, Error> {
+    pub fn recreate_masqueraded(&mut self, family: Family, moves: impl Fn(IpAddr) -> bool) -> Result<u64, Error> {
         let family = family_number(family);
         // One datagram for both, which keeps the gap short.
         let remake = |entry: Attributes| {
             let create = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
-            let copy = message::request(UPDATE, family, create, &copy(entry, &moves)?);
-            Some([message::request(DELETE, family, 0, &identity(entry)), copy].concat())
+            let copy = netfilter::request(UPDATE, family, create, &copy(entry, &moves)?);
+            Some([netfilter::request(DELETE, family, 0, &identity(entry)), copy].concat())
         };
         // Listed first, since the dump would otherwise meet our copies too.
         let mut requests = Vec::new();
-        let dump = message::request(GET, family, libc::NLM_F_DUMP, &[]);
+        let dump = netfilter::request(GET, family, libc::NLM_F_DUMP, &[]);
         let listed = self.reader.ask(&dump, |entry| requests.extend(remake(entry.attributes())));
         listed.map_err(Error::during("list conntrack entries"))?;
-        let mut untied = 0;
+        let mut recreated = 0;
         let mut failure = Ok(());
         for request in requests {
-            match self.writer.transact(&request) {
-                Ok(()) => untied += 1,
+            match self.writer.send_unacknowledged(&request) {
+                Ok(()) => recreated += 1,
                 // It has ended meanwhile, or a packet has made it anew.
-                Err((_, error)) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::AlreadyExists) => {}
-                Err((_, error)) => failure = Err(error),
+                Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::AlreadyExists) => {}
+                Err(error) => failure = Err(error),
             }
         }
-        failure.map(|()| untied).map_err(Error::during("copy a conntrack entry"))
+        failure.map(|()| recreated).map_err(Error::during("copy a conntrack entry"))
     }
 }
 
@@ -66,7 +68,9 @@ fn copy(entry: Attributes, moves: impl Fn(IpAddr) -> bool) -> Option<Vec<u8>> {
     let ends = |tuple| end(tuple, SOURCE, SOURCE_PORT).zip(end(tuple, DESTINATION, DESTINATION_PORT));
     let (client, addressed) = ends(original)?;
     let (server, seen_as) = ends(reply)?;
-    (client != seen_as && moves(server.ip())).then_some(())?;
+    if client == seen_as || !moves(server.ip()) {
+        return None;
+    }
 
     // The kernel derives the reply's tuple from the untranslated one.
     let mut copy = [nested(ORIGINAL, original.0), tuple(REPLY, protocol, addressed, client)].concat();

@@ -2,12 +2,15 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use nodeweir_link::netlink::Attributes;
 use nodeweir_model::Family;
 
-use super::{Conntrack, DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS};
-use super::{address, dump, end, tcp_state};
+use super::attributes::{
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS, address, end,
+    tcp_state,
+};
+use super::{Conntrack, dump};
 use crate::Error;
-use crate::message::Attributes;
 
 const LABELS: u16 = 22;
 const ASSURED: u32 = 1 << 2;
@@ -39,7 +42,9 @@ pub struct Entry {
 impl Conntrack {
     pub fn for_each(&mut self, family: Family, mut each: impl FnMut(Entry)) -> Result<(), Error> {
         dump(&mut self.reader, family, &[], |attributes| {
-            entry(attributes).into_iter().for_each(&mut each);
+            if let Some(entry) = entry(attributes) {
+                each(entry);
+            }
             Ok(())
         })
     }
