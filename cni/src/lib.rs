@@ -5,7 +5,6 @@ mod attachment;
 mod commands;
 mod error;
 pub mod nics;
-mod pool;
 pub mod protocol;
 pub mod store;
 mod wiring;
@@ -19,7 +18,7 @@ pub use attachment::aliased_addresses;
 pub use commands::{chained, loopback, run};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
-pub use pool::Pool;
+pub use nodeweir_model::Pool;
 pub use wiring::unplug_all;
 
 pub const NAME: &str = "nodeweir-cni";

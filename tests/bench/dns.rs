@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use nodeweir_kernel::bpf::DnsProgram;
+use nodeweir_kernel::bpf::{DnsProgram, Logging};
 use nodeweir_lab::dns::{FLAG, author, cache_address, query, start_cache, start_cluster_dns};
 use nodeweir_lab::*;
 
@@ -102,7 +102,7 @@ fn measure(name: &'static str, steered: bool) -> Column {
     }
     if steered {
         // The agent's maps, so the program compares with a real address.
-        let (mut program, _) = DnsProgram::load(&node.folder("bpf-dir"), false).unwrap();
+        let (mut program, _) = DnsProgram::load(&node.folder("bpf-dir"), Logging::Off).unwrap();
         for (label, kind) in [
             ("The program on another IPv4 packet", [8, 0, 0x45]),
             ("The program on another IPv6 packet", [0x86, 0xdd, 0x60]),

@@ -58,17 +58,17 @@ fn nodes_that_see_their_link_differently_agree_on_a_path() {
     eventually("both ends go direct", || [&a, &b].iter().all(|node| !node.ip("link show").contains("nodeweir-vx")));
     all_connect(&[on_a, on_b]);
 
-    // With the first release's role the agent works, and says what it lacks.
+    // An agent that may not publish its prefixes halts a rolling update, and says what it lacks.
     let role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/nodeweir";
     let mut rules = cluster.api.get(role)["rules"].take();
     rules.as_array_mut().unwrap().retain(|rule| rule["resources"][0] != "nodes/status");
     a.agent = None;
     cluster.api.patch(role, json!({"rules": rules}));
     annotate("a", Value::Null);
-    a.start(Proxy::Nodeweir, &[]);
-    eventually_eq(|| a.status()["features"]["node-status"]["state"].take(), "Degraded");
-    let finding = a.finding("node-paths");
-    assert!(finding["result"] == "warning" && finding["detail"].as_str().unwrap().contains("nodes/status"));
+    a.spawn_agent(&["--pod-network"]);
+    a.agent().logs("may not patch nodes/status");
+    eventually_eq(|| a.health("/readyz").map(|reply| reply.body), Some("waiting for node-status".to_owned()));
+    a.finds("node-paths", "fault", &["nodes/status"]);
     assert_eq!(a.status()["features"]["pod-network"]["state"], "Ready");
     a.pod("late").reaches(Tcp, on_b.at(V4, PORT), &["on-b"]);
 }

@@ -1,12 +1,6 @@
 //! Two agents on one node.
 
-use std::any::Any;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
-
 use nix::sys::signal::Signal;
-use nodeweir_kernel::drops::DropLog;
-use nodeweir_kernel::{Nftables, services};
 use nodeweir_lab::*;
 
 const FLAGS: [&str; 2] = ["--pod-network", "--network-policy"];
@@ -54,14 +48,6 @@ fn an_agent_with_other_features_runs_and_leaves_the_socket_alone() {
     cluster.pod(&node, "default/later", json!({}));
 }
 
-/// The names by which earlier agents claim their features. Binding one needs no privilege.
-fn take_names(node: &Node) -> [UnixDatagram; 6] {
-    ["pod-network", "services", "dns", "network-policy", "dra", "fast-path"].map(|feature| {
-        let name = SocketAddr::from_abstract_name(format!("nodeweir-agent-{feature}")).unwrap();
-        node.enter(|| UnixDatagram::bind_addr(&name)).unwrap()
-    })
-}
-
 #[test]
 fn a_process_without_privileges_holds_up_neither_a_start_nor_a_switch_nor_the_cleanup() {
     let cluster = Cluster::start();
@@ -70,8 +56,7 @@ fn a_process_without_privileges_holds_up_neither_a_start_nor_a_switch_nor_the_cl
     let to = cluster.service("web", json!({}), &[&web]).cluster_ip(V4);
     client.reaches(Tcp, to, &["web"]);
     node.agent = None;
-    let _names = take_names(&node);
-    // An earlier agent has left its markers readable for all.
+    // The kubelet makes the folder readable for all.
     let marker = std::fs::File::open(node.folder("state-dir/services.on")).unwrap();
     marker.lock().unwrap();
     node.start(Proxy::Nodeweir, &FLAGS);
@@ -87,28 +72,4 @@ fn a_process_without_privileges_holds_up_neither_a_start_nor_a_switch_nor_the_cl
     assert!(!node.sh("nft list tables").lines().any(|line| line == "table ip nodeweir"));
     node.agent = None;
     node.run("cleanup").unwrap();
-}
-
-#[test]
-fn an_earlier_agent_is_waited_for_if_it_shows_its_privileges() {
-    let cluster = Cluster::start();
-    let mut node = cluster.idle_node("a", Subnet::Near);
-    let _names = take_names(&node);
-    let socket = node.folder("state-dir/agent.sock");
-    std::fs::create_dir_all(node.folder("state-dir")).unwrap();
-    let serves_socket = || -> Box<dyn Any> { Box::new(UnixListener::bind(&socket).unwrap()) };
-    // Under kube-proxy's manifests it has no state directory, but it listens to its table's drops.
-    let host: Host = node.host.clone();
-    let listens_to_drops = || -> Box<dyn Any> {
-        Box::new(host.enter(|| DropLog::open(Nftables::open().unwrap(), services::DROPS)).unwrap())
-    };
-    for show in [&serves_socket as &dyn Fn() -> Box<dyn Any>, &listens_to_drops] {
-        let sign: Box<dyn Any> = show();
-        assert!(node.run("cleanup").unwrap_err().contains("an agent runs"));
-        node.spawn_agent(&[]);
-        node.agent().logs("runs services; waiting until it exits");
-        drop(sign);
-        eventually("it is ready", || node.health("/readyz").is_some_and(|reply| reply.status == 200));
-        node.agent = None;
-    }
 }

@@ -2,7 +2,7 @@
 #![no_main]
 
 #[expect(dead_code, reason = "requests are not fuzzed")]
-#[path = "../../dataplane/kernel/src/message.rs"]
+#[path = "../../dataplane/link/src/netlink/message.rs"]
 mod message;
 
 use message::{Attributes, Message};

@@ -3,13 +3,13 @@
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::time::Duration;
 
-use nodeweir_kernel::bpf::{self, DnsProgram, Guard, Hook};
+use nodeweir_kernel::bpf::{self, DnsProgram, Guard, Hook, Logging};
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::{Nftables, dns as dns_table};
 use nodeweir_lab::*;
 use nodeweir_link::{Child, Edit, Namespace, Netlink};
 use nodeweir_model::arbitrary::{ip, ready_endpoint};
-use nodeweir_model::services::{self, Name, Place, ServicePort, Slice, SlicePort};
+use nodeweir_model::services::{self, Locality, Name, ServicePort, Slice, SlicePort};
 
 use crate::proxy::Proxy;
 use crate::{DUAL, Rig};
@@ -36,7 +36,7 @@ impl Proxy {
             Some(services::Service { cluster_ips, ports, affinity_seconds, ..Default::default() }),
         );
         for family in Family::ALL {
-            let endpoint = |addresses: &&[IpAddr]| ready_endpoint(addresses[family as usize], Place::Here);
+            let endpoint = |addresses: &&[IpAddr]| ready_endpoint(addresses[family as usize], Locality::Here);
             let ports =
                 PROTOCOLS.map(|protocol| SlicePort { name: protocol.name().into(), protocol, port: PORT }).into();
             let slice =
@@ -221,7 +221,7 @@ fn the_dns_program_steers_while_the_cache_has_a_socket() {
         let index = netlink.route_to(client.address(V4), None).unwrap().unwrap().target.link().unwrap();
         // Twice, as after an upgrade.
         for _ in 0..2 {
-            let mut program = DnsProgram::load(&pins, true).unwrap().0;
+            let mut program = DnsProgram::load(&pins, Logging::On).unwrap().0;
             program.attach(Hook::best(), index, &netlink.link_at(index).unwrap().unwrap().name).unwrap();
             for (family, cache) in Family::ALL.map(|family| (family, dns::cache_address(family))) {
                 netlink.add_passive_address(cache).unwrap();

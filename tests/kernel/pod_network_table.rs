@@ -24,7 +24,7 @@ fn no_update_or_load_passes_a_forged_packet() {
         excluded: Vec::new(),
         tunnel_port: 4789,
         masquerade_ports: MasqueradePorts::Random,
-        sealed: None,
+        encrypted: None,
     };
     let load = |family| PodNetworkTable::load(nftables.clone(), family, settings(family, 0)).unwrap();
     let mut streams = Vec::new();
@@ -57,4 +57,43 @@ fn no_update_or_load_passes_a_forged_packet() {
     outsider.udp(V4).send_to(b"\x08\0\0\0\0nx\0", rig.node.at(V4, 4789)).unwrap();
     sinks[1].gets_some();
     rig.node.sh("nft list ruleset");
+}
+
+#[test]
+fn a_node_that_is_excluded_from_masquerading_takes_no_forged_source() {
+    let rig = Rig::new(&DUAL);
+    let (pod, _) = rig.add("pod");
+    let outsider = rig.lab.host("outsider", Subnet::Near);
+    rig.node.sh("for link in /proc/sys/net/ipv4/conf/*; do echo 0 >$link/rp_filter; done");
+    let nftables = rig.node.enter(Nftables::open).unwrap();
+    let sink = rig.node.sink(4000);
+    for family in Family::ALL {
+        let own_address = rig.node.address(family);
+        let inputs = TableInputs {
+            own_address: Some(own_address),
+            own_range: DUAL[family as usize].parse().ok(),
+            nodes: vec![own_address.into()],
+            tunnelled: Vec::new(),
+            pods: Vec::new(),
+            excluded: vec![own_address.into()],
+            tunnel_port: 4789,
+            masquerade_ports: MasqueradePorts::Random,
+            encrypted: None,
+        };
+        let target = rig.node.at(family, 4000);
+        let forger = outsider.forge(pod.address(family));
+        forger.send_to(b"forged", target).unwrap();
+        sink.gets_some();
+
+        PodNetworkTable::load(nftables.clone(), family, inputs).unwrap();
+        forger.send_to(b"forged", target).unwrap();
+        let drops = || PodNetworkTable::drops(&nftables, family, Forgery::Source).unwrap();
+        eventually("the forged packet is dropped", || drops() == 1);
+        sink.got_nothing();
+
+        for honest in [&pod, &outsider] {
+            honest.udp(family).send_to(b"honest", target).unwrap();
+            sink.gets_some();
+        }
+    }
 }

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use nodeweir_kernel::Nftables;
 use nodeweir_kernel::policy::{PolicyTable, Settings};
 use nodeweir_lab::*;
+use nodeweir_model::directory::{Labels, Namespace, Pod, Requirement, Selector};
 use nodeweir_model::policy::{
-    Action, ClusterPeer, ClusterPolicy, ClusterRule, Direction, Labels, Mode, Namespace, Node, Peer, Planner, Pod,
-    PodPeer, Policy, Port, Requirement, Resolution, Rule, Selector, Tier, UpdateScope,
+    Action, ClusterPeer, ClusterPolicy, ClusterRule, Direction, Mode, NetworkPolicyRule, Node, Peer, Planner, PodPeer,
+    Policy, Port, Resolution, Tier, UpdateScope,
 };
 use nodeweir_model::services::Name;
 
@@ -61,7 +62,7 @@ impl Enforcer {
         Family::ALL.map(|family| PolicyTable::load(nftables.clone(), family, settings(), planner).unwrap())
     }
 
-    fn allow(&mut self, rules: Vec<Rule>) {
+    fn allow(&mut self, rules: Vec<NetworkPolicyRule>) {
         let policy = Policy { pods: app("vault"), rules: [Some(rules), None], ..Policy::default() };
         self.planner.set_policy(Name::new("default", "vault"), policy);
         self.commit();
@@ -99,7 +100,7 @@ fn policies_judge_every_protocol() {
     for (allowed, ranges) in
         PROTOCOLS.into_iter().zip([&[(8000, PORT)][..], &[(1, 2), (PORT, 65535)], &[(0, 0), (PORT, PORT)]])
     {
-        enforcer.allow(vec![Rule { peers: Some(vec![from("friend")]), ports: ports(allowed, ranges) }]);
+        enforcer.allow(vec![NetworkPolicyRule { peers: Some(vec![from("friend")]), ports: ports(allowed, ranges) }]);
         let (to, forbidden) = if allowed == Tcp { (vault.at(V4, PORT), Sctp) } else { (vault.at(V6, PORT), Tcp) };
         friend.reaches(allowed, to, &["vault"]);
         friend.is_blocked(forbidden, to, (&rig.node, to));
@@ -118,7 +119,7 @@ fn silence_does_not_count_as_blocked_once_the_server_is_gone() {
     let server = vault.serve(PORT);
     let mut enforcer = Enforcer::new(&rig.node, pods);
     let to = vault.at(V4, PORT);
-    enforcer.allow(vec![Rule { peers: Some(vec![from("friend")]), ports: None }]);
+    enforcer.allow(vec![NetworkPolicyRule { peers: Some(vec![from("friend")]), ports: None }]);
     stranger.is_blocked(Tcp, to, (&rig.node, to));
     assert_eq!(friend.ask(Tcp, to).label(), "vault");
     drop(server);
@@ -139,8 +140,8 @@ fn no_commit_or_load_passes_a_denied_packet_or_drops_an_allowed_one() {
             blocks.chain([from(&round.to_string())]).collect()
         };
         vec![
-            Rule { peers: Some(vec![from("stranger")]), ports: ports(Udp, &[(1, 1), (3, 3 + round % 5)]) },
-            Rule { peers: Some(friend), ports: ports(Udp, &[(round, round), (4000, 4001)]) },
+            NetworkPolicyRule { peers: Some(vec![from("stranger")]), ports: ports(Udp, &[(1, 1), (3, 3 + round % 5)]) },
+            NetworkPolicyRule { peers: Some(friend), ports: ports(Udp, &[(round, round), (4000, 4001)]) },
         ]
     };
     enforcer.allow(rules(0));
@@ -160,7 +161,7 @@ fn no_commit_or_load_passes_a_denied_packet_or_drops_an_allowed_one() {
     }
     denied.got_nothing();
     allowed.gets_some();
-    enforcer.allow(vec![Rule::default()]);
+    enforcer.allow(vec![NetworkPolicyRule::default()]);
     denied.gets_some();
     drop(flood);
     assert_eq!(rig.node.counted("before"), rig.node.counted("after"));
@@ -256,14 +257,16 @@ fn a_learnt_address_is_renewed_and_read_back_and_its_connections_outlast_it() {
     enforcer.decree(Direction::Egress, accept("*.a.io"));
     // As long as a note can be. A name can have one letter more.
     let name = format!("{0}.{0}.{0}.{1}.a.io", "x".repeat(63), "y".repeat(55));
-    let learn = |Enforcer { planner, tables, .. }: &mut Enforcer, seconds| {
+    let learn = |Enforcer { planner, nftables, .. }: &mut Enforcer, seconds| {
         let resolution = |&address| {
             let names = [name.clone(), name.replace(".y", ".yy")];
             names.map(|name| Resolution { name: name.parse().unwrap(), address, ttl: Duration::from_secs(seconds) })
         };
         let answer: Vec<_> = site.addresses.iter().flat_map(resolution).collect();
-        let records = planner.learn(vault.address(V4), &answer, Instant::now(), Duration::ZERO);
-        tables.iter_mut().for_each(|table| table.learn(planner, &records).unwrap());
+        let learn = |learnt: &mut nodeweir_model::policy::Learnt| {
+            learnt.learn(vault.address(V4), &answer, Instant::now(), Duration::ZERO)
+        };
+        nodeweir_kernel::policy::change_learnt(nftables, &planner.learnt, learn).unwrap();
     };
     learn(&mut enforcer, 2);
     let flow = vault.flow(Tcp, site.at(V6, PORT));
@@ -273,7 +276,7 @@ fn a_learnt_address_is_renewed_and_read_back_and_its_connections_outlast_it() {
     [100, 1000].into_iter().for_each(|seconds| learn(&mut enforcer, seconds));
     for family in Family::ALL {
         assert_eq!(vault.ask(Udp, site.at(family, PORT)).label(), "site");
-        let [(record, expires)] = &PolicyTable::inheritance(&enforcer.nftables, family).unwrap().records[..] else {
+        let [(record, expires)] = &PolicyTable::installed(&enforcer.nftables, family).unwrap().records[..] else {
             panic!()
         };
         assert_eq!(
@@ -286,7 +289,7 @@ fn a_learnt_address_is_renewed_and_read_back_and_its_connections_outlast_it() {
     enforcer.decree(Direction::Egress, accept("b.io"));
     assert_eq!(flow.ask().label(), "dropped");
     vault.is_blocked(Tcp, site.at(V4, PORT), (&rig.node, site.at(V4, PORT)));
-    assert_eq!(PolicyTable::inheritance(&enforcer.nftables, V4).unwrap().records, []);
+    assert_eq!(PolicyTable::installed(&enforcer.nftables, V4).unwrap().records, []);
 }
 
 #[test]
@@ -295,7 +298,7 @@ fn a_lost_table_closes_the_pods_first_and_then_gets_its_rules() {
     let pods @ [vault, friend] = &["vault", "friend"].map(|name| rig.add(name).0);
     let _servers = [vault.serve(PORT), friend.serve(PORT)];
     let mut enforcer = Enforcer::new(&rig.node, pods);
-    let rules = vec![Rule { peers: Some(vec![from("friend")]), ports: None }];
+    let rules = vec![NetworkPolicyRule { peers: Some(vec![from("friend")]), ports: None }];
     enforcer.allow(rules.clone());
     let close = |it: &Enforcer, family| {
         PolicyTable::deny_all_if_flushed(&it.nftables, family, settings(), &it.planner).unwrap()
@@ -322,7 +325,7 @@ fn a_large_set_grows_past_the_room_that_it_was_made_with() {
                 Pod { created: 1, addresses: [ip].into(), labels: Labels::new([("app", "crowd")]), ..Pod::default() };
             enforcer.planner.set_pod(Name::new("default", &ip.to_string()), Some(pod));
         }
-        enforcer.allow(vec![Rule { peers: Some(vec![from("crowd")]), ports: None }]);
+        enforcer.allow(vec![NetworkPolicyRule { peers: Some(vec![from("crowd")]), ports: None }]);
     };
     let crowd = |count: u32| (0..count).map(|host| std::net::Ipv4Addr::from_bits(0x0b00_0000 + host).into());
     grow(crowd(1000).collect());

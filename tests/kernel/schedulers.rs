@@ -62,7 +62,7 @@ impl World {
         self.proxy.planner.set_service(name.clone(), Some(services::Service { cluster_ips, ports, ..spec }));
         for family in Family::ALL {
             let endpoint = |&host: &u8| {
-                ready_endpoint(ip(family, 101, host), if host % 2 == 0 { Place::Here } else { Place::Elsewhere })
+                ready_endpoint(ip(family, 101, host), if host % 2 == 0 { Locality::Here } else { Locality::Elsewhere })
             };
             let ports = [SlicePort { name: "".into(), protocol: Tcp, port: PORT }].into();
             let slice =
@@ -147,7 +147,7 @@ fn the_kernel_hashes_as_the_model_predicts_after_any_history() {
                 let frontend = if policy == Policy::Local { frontend.on_node() } else { frontend };
                 let endpoints = world.proxy.planner.route(frontend).unwrap().plan.endpoints(policy);
                 for (client, port) in (1..=8).zip(20_000 + 100 * endpoints.len() as u16..) {
-                    let connection = Connection { client: (ip(family, 100, client), port).into(), frontend };
+                    let connection = HashInput { client: (ip(family, 100, client), port).into(), frontend };
                     let predicted = number(scheduler.endpoint_for(connection, endpoints).unwrap().ip());
                     assert_eq!(world.ask(client, port, to), predicted, "{scheduler}: {connection:?}");
                     assert!(policy == Policy::Cluster || predicted.is_multiple_of(2));

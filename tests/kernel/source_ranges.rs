@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 use nodeweir_lab::*;
 use nodeweir_model::arbitrary::{ip, ready_endpoint};
-use nodeweir_model::services::{self, Name, Place, ServicePort, Slice, SlicePort};
+use nodeweir_model::services::{self, Locality, Name, ServicePort, Slice, SlicePort};
 
 use crate::proxy::Proxy;
 use crate::{DUAL, Rig};
@@ -35,7 +35,7 @@ fn describe(proxy: &mut Proxy, version: u32, welcome: &Host, server: &Host) {
     proxy.planner.set_service(name.clone(), Some(service));
     for family in Family::ALL {
         let ports = [SlicePort { name: "".into(), protocol: Udp, port: SINK_PORT }].into();
-        let endpoints = [ready_endpoint(server.address(family), Place::Here)].into();
+        let endpoints = [ready_endpoint(server.address(family), Locality::Here)].into();
         let slice = Slice { service: name.clone(), family, ports, endpoints };
         proxy.planner.set_slice(Name::new(family.name(), "web"), Some(slice));
     }

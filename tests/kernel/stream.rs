@@ -1,7 +1,7 @@
 //! The cache's rules for TCP, against a model of conntrack's windows. One model sees every segment, and the other
 //! only what the cache lets through, with its stand-ins.
 
-use nodeweir_ebpf_common::fast_path::stream::{Kind, Position, Segment, Sender, Stream};
+use nodeweir_ebpf_common::fast_path::stream::{Position, Segment, SegmentKind, Sender, Stream};
 use nodeweir_model::arbitrary::seeded;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -103,7 +103,7 @@ fn play(origin: u32, scales: [u8; 2], steps: &[Step]) -> u32 {
         let room = if at_most(own.end, own.edge) { own.edge.wrapping_sub(own.end) } else { 0 };
         let ack = other.end.wrapping_sub(step.lag.min(other.end.wrapping_sub(own.ack)));
         let position = Position { end: start.wrapping_add(step.length.min(room)), ack, window: *window };
-        let segment = Segment { start, position, kind: Kind::Plain };
+        let segment = Segment { start, position, kind: SegmentKind::Plain };
 
         if stream.may_forward(sender, &segment) {
             stream.note_forwarded(sender, &segment);

@@ -8,10 +8,10 @@ use nodeweir_lab::*;
 use nodeweir_link::Netlink;
 use nodeweir_link::pod_network::{Writer, uplinks};
 use nodeweir_model::pod_network::wireguard::{self, PrivateKey, PublicKey};
-use nodeweir_model::pod_network::{Encryption, NetworkSettings, NodeState, Peer, Stance, Step, diff, plan};
+use nodeweir_model::pod_network::{Encryption, EncryptionState, NetworkSettings, NodeState, Peer, Step, diff, plan};
 
-fn stance() -> Stance {
-    Stance::WireGuard { key: PublicKey(std::array::from_fn(|_| fastrand::u8(..))), port: 51820 }
+fn encryption_state() -> EncryptionState {
+    EncryptionState::WireGuard { key: PublicKey(std::array::from_fn(|_| fastrand::u8(..))), port: 51820 }
 }
 
 #[test]
@@ -24,7 +24,10 @@ fn a_change_to_one_of_5000_nodes_touches_one_peer() {
     let peer = |number: u32| {
         let range = IpNet::new_assert(Ipv4Addr::from(0x0a00_0000 + (number << 8)).into(), 24);
         let addresses = vec![Ipv4Addr::from(0xac10_0001 + number).into()];
-        (number.to_string(), Peer { addresses, pod_ranges: vec![range], stance: stance(), ..Peer::default() })
+        (
+            number.to_string(),
+            Peer { addresses, pod_ranges: vec![range], encryption_state: encryption_state(), ..Peer::default() },
+        )
     };
     let mut nodes: BTreeMap<_, _> = (0..5000).map(peer).collect();
     let settings = NetworkSettings {
@@ -50,9 +53,9 @@ fn a_change_to_one_of_5000_nodes_touches_one_peer() {
     host.enter(|| {
         sync(&nodes);
         assert_eq!(sync(&nodes), []);
-        let old = nodes["77"].stance.key().unwrap();
-        let new = stance();
-        nodes.get_mut("77").unwrap().stance = new;
+        let old = nodes["77"].encryption_state.key().unwrap();
+        let new = encryption_state();
+        nodes.get_mut("77").unwrap().encryption_state = new;
         let steps = sync(&nodes);
         let [Step::WireGuard(wireguard::Step::DeletePeer(gone)), Step::WireGuard(wireguard::Step::AddPeer(added, _))] =
             steps[..]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use nodeweir_cni::agent::{Request, Shown, WhatIsShown, socket_path};
+use nodeweir_cni::agent::{Request, ShownAddress, ShownAddressesQuery, socket_path};
 use nodeweir_model::directory::Identity;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -34,7 +34,7 @@ const MAX_REQUEST: u64 = 64 * 1024;
 enum Message {
     Plugin(Request),
     Inquiry(Inquiry),
-    WhatIsShown(WhatIsShown),
+    ShownAddressesQuery(ShownAddressesQuery),
 }
 
 pub struct Control {
@@ -69,9 +69,9 @@ impl Control {
             let listening = listening.map_err(|error| format!("{error:#}"));
             if self.sources.local_pods.is_some() {
                 match &listening {
-Ok(_) => self.health.record_sync(NAME, None),
-Err(problem) => self.health.record_failure(NAME, problem.clone()),
-}
+                    Ok(_) => self.health.record_sync(NAME, None),
+                    Err(problem) => self.health.record_failure(NAME, problem.clone()),
+                }
             }
             match listening {
                 Ok(listener) => {
@@ -79,12 +79,12 @@ Err(problem) => self.health.record_failure(NAME, problem.clone()),
                         info!("now listening on {}", path.display());
                     }
                     let ours = inode();
-let is_lost = async {
-while ours.is_some() && inode() == ours {
-tokio::time::sleep(PERIOD).await;
-}
-};
-tokio::select! {
+                    let is_lost = async {
+                        while ours.is_some() && inode() == ours {
+                            tokio::time::sleep(PERIOD).await;
+                        }
+                    };
+                    tokio::select! {
                         () = net::serve_unix(listener, |stream| self.clone().serve_client(stream)) => {}
                         () = is_lost => {}
                     }
@@ -106,11 +106,11 @@ tokio::select! {
         let answer = match serde_json::from_str(&line) {
             _ if stream.peer_cred()?.uid() != 0 => encode::<()>(Err(anyhow!("only root may ask the agent"))),
             Ok(Message::Plugin(request)) => encode(self.serve_plugin(&request).await),
-            Ok(Message::WhatIsShown(question)) => encode(self.shown(&question).await),
+            Ok(Message::ShownAddressesQuery(question)) => encode(self.shown(&question).await),
             Ok(Message::Inquiry(Inquiry::Status)) => encode(self.status().await),
             Ok(Message::Inquiry(Inquiry::Explain(query))) => {
                 let resolver = &sources.address_resolver();
-encode(Explainer { options, features, running, resolver, health }.answer(&query).await)
+                encode(Explainer { options, features, running, resolver, health }.answer(&query).await)
             }
             Ok(Message::Inquiry(Inquiry::Flows { filter, follow })) => {
                 encode(flows::answer(journal, filter, follow).map(|(recent, later)| {
@@ -119,8 +119,13 @@ encode(Explainer { options, features, running, resolver, health }.answer(&query)
                 }))
             }
             Ok(Message::Inquiry(Inquiry::Doctor)) => {
-                let setup = doctor::Setup { options: options.clone(), features: features.clone(), facts: sources.facts.clone(), firewall: firewall.clone() };
-encode(doctor::answer(setup, sources.api.clone(), health).await)
+                let setup = doctor::Setup {
+                    options: options.clone(),
+                    features: features.clone(),
+                    facts: sources.facts.clone(),
+                    firewall: firewall.clone(),
+                };
+                encode(doctor::answer(setup, sources.api.clone(), health).await)
             }
             Err(_) => encode::<()>(Err(anyhow!("the agent does not understand the request; are both of one version?"))),
         };
@@ -143,11 +148,11 @@ encode(doctor::answer(setup, sources.api.clone(), health).await)
     }
 
     /// Empty if no feature follows the pods, since nothing then gives an address the rights of a pod.
-    async fn shown(&self, question: &WhatIsShown) -> Result<Vec<Shown>> {
+    async fn shown(&self, question: &ShownAddressesQuery) -> Result<Vec<ShownAddress>> {
         let pods = self.sources.pods.clone();
         let listed = tokio::time::timeout(LIST_TIMEOUT, pods.wait_for_list()).await;
         listed.ok().context("the agent has not heard of the cluster's policies and pods from the API server yet")?;
-        let shown = |(address, Identity { name, pod })| Shown {
+        let shown = |(address, Identity { name, pod })| ShownAddress {
             address,
             namespace: name.namespace().into(),
             name: name.name().into(),

@@ -82,13 +82,15 @@ impl Launcher {
 
     /// The slots of the features that are on, and do not run.
     fn missing(&self) -> Vec<usize> {
-        let is_missing = |&slot: &usize| self.features[slot].is_on(&self.options.flags) && self.running.get(slot).is_none();
+        let is_missing =
+            |&slot: &usize| self.features[slot].is_on(&self.options.flags) && self.running.get(slot).is_none();
         (0..self.features.len()).filter(is_missing).collect()
     }
 
     fn build(&self, slot: usize) -> Result<Built> {
         let scope = Scope::default();
-        let started = self.features[slot].start(&self.options, &self.runtime.within(&scope), &self.sources.within(&scope));
+        let started =
+            self.features[slot].start(&self.options, &self.runtime.within(&scope), &self.sources.within(&scope));
         let running = started.inspect_err(|_| scope.stop())?;
         Ok(Built { slot, running, scope })
     }

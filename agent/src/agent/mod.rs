@@ -72,7 +72,12 @@ fn run(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
     outcome
 }
 
-async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, facts: Facts, nftables: Nftables) -> Result<()> {
+async fn serve(
+    options: Arc<Options>,
+    features: Arc<[Box<dyn Feature>]>,
+    facts: Facts,
+    nftables: Nftables,
+) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut stop = pin!(async {
@@ -99,7 +104,7 @@ async fn serve(options: Arc<Options>, features: Arc<[Box<dyn Feature>]>, facts: 
     let mut runtime = Runtime::new(nftables, options.sync_period);
     if enabled.iter().any(|feature| !feature.openings.is_empty()) {
         let openings = if options.opens_firewall { Openings::Written } else { Openings::LeftToOperator };
-runtime = runtime.with_firewall(openings)?;
+        runtime = runtime.with_firewall(openings)?;
     }
     let Runtime { health, proxy_health, metrics, .. } = &runtime;
     Routes::new(options.clone(), health.clone(), proxy_health.clone(), metrics.clone()).serve()?;
@@ -134,7 +139,9 @@ runtime = runtime.with_firewall(openings)?;
     let (table_events_failed, mut failures) = mpsc::unbounded_channel::<anyhow::Error>();
     let link_events_failed = table_events_failed.clone();
     threads::spawn("table-events", move || drop(table_events_failed.send(table_events.run().into())))?;
-    threads::spawn("link-events", move || drop(link_events_failed.send(sources.deliver_link_events(link_events).into())))?;
+    threads::spawn("link-events", move || {
+        drop(link_events_failed.send(sources.deliver_link_events(link_events).into()))
+    })?;
     tokio::select! {
         () = stop => {}
         never = launcher.keep_retrying() => match never {},

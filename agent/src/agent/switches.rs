@@ -22,10 +22,10 @@ pub fn apply(features: &[Box<dyn Feature>], flags: &Flags, nftables: &Nftables) 
         let Some(marker) = feature.declaration().marker(state_dir) else { continue };
         if feature.is_on(flags) {
             // This fails under kube-proxy's manifests, which give the agent no state directory.
-match mark(state_dir, &marker) {
-Ok(locked) => markers.push(locked),
-Err(error) => debug!(feature = name, %error, "cannot note that it is on"),
-}
+            match mark(state_dir, &marker) {
+                Ok(locked) => markers.push(locked),
+                Err(error) => debug!(feature = name, %error, "cannot note that it is on"),
+            }
         } else if let Err(error) = switch_off(&**feature, &marker, flags, nftables) {
             warn!(feature = name, "{error:#}; the feature is off, so remove its rules with `nodeweir cleanup`");
         }

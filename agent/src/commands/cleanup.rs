@@ -74,8 +74,8 @@ fn clean(
         feature.clean_up(&mut cleanup);
         feature.declaration().remove_from_kernel(&mut cleanup);
         if let Some(marker) = feature.declaration().marker(&folders.state_dir) {
-cleanup.file(marker);
-}
+            cleanup.file(marker);
+        }
     }
     more(&mut cleanup);
     cleanup.step(|| Ok(bpf::unmount(&folders.bpf_dir).map(|()| None)?));

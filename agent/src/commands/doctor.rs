@@ -32,7 +32,6 @@ pub struct Arguments {
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Diagnosis {
-    #[serde(default)]
     node: String,
     checks: Vec<Finding>,
 }
@@ -88,7 +87,7 @@ pub async fn answer(setup: Setup, api: Api, health: &Health) -> Result<Diagnosis
 
 async fn examine(Setup { options, features, facts, firewall }: Setup, api: Result<Api>) -> Result<Examination> {
     let examine_node = move || {
-let openings = firewall.wanted();
+        let openings = firewall.wanted();
         let mut examination = Examination::default();
         examination.must_list(queries::nodes());
         for feature in features.iter() {
@@ -140,7 +139,7 @@ async fn ignored_objects(api: &Api, Ignored { kinds, fix, .. }: &Ignored) -> Res
     for kind in kinds {
         match api.has_any(&kind.path).await {
             Ok(true) => found.push(kind.to_string()),
-Ok(false) => {}
+            Ok(false) => {}
             failed if kind.is_absent(api, code(&failed)).await => {}
             Err(error) => return warning(format!("cannot list {}: {}", kind.path, error.root_cause()), API_FIX),
         }

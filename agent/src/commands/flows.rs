@@ -44,10 +44,10 @@ pub fn run(Arguments { follow, filter, until_input_ends, client }: Arguments) ->
     }
     let needs_following = !follow && filter.takes_only_allowed();
     let (Recent { lines, problem }, later) =
-        nodeweir_cni::agent::ask_and_stay(&client.state_dir, &Inquiry::Flows { filter, follow })?;
+        nodeweir_cni::agent::ask_streaming(&client.state_dir, &Inquiry::Flows { filter, follow })?;
     if let Some(problem) = problem {
-eprintln!("WARNING: {problem}");
-}
+        eprintln!("WARNING: {problem}");
+    }
     if needs_following && lines.is_empty() {
         eprintln!("Allowed flows are recorded only with --follow, or while the agent has --flow-log.");
     }

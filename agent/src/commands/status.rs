@@ -29,9 +29,7 @@ pub struct Status {
     node: String,
     stale: Option<Staleness>,
     features: BTreeMap<String, FeatureStatus>,
-    #[serde(default)]
     sources: BTreeMap<String, SourceStatus>,
-    #[serde(default)]
     refused: Vec<Refused>,
     leases: Vec<LeaseStatus>,
     /// Why `leases` is empty, if the store cannot be read.
@@ -90,7 +88,7 @@ pub async fn answer(
 
 async fn leases(local_pods: Option<&LocalPods>) -> Result<Vec<LeaseStatus>> {
     let Some(local_pods) = local_pods else { return Ok(Vec::new()) };
-let mut leases = Vec::new();
+    let mut leases = Vec::new();
     for (link, pod) in &local_pods.refresh().await?.pods {
         let name = pod.holder.as_ref().map(|holder| holder.pod.to_string());
         leases.extend(pod.addresses.iter().map(|&address| LeaseStatus {

@@ -18,7 +18,13 @@ use crate::runtime::firewall::ProbedOpening;
 use crate::sources::Facts;
 
 /// The checks that follow from a feature's tables, openings and pins. `openings` are those of all features.
-pub fn declared(declaration: &Declaration, options: &Options, facts: &Facts, openings: &[ProbedOpening], examination: &mut Examination) {
+pub fn declared(
+    declaration: &Declaration,
+    options: &Options,
+    facts: &Facts,
+    openings: &[ProbedOpening],
+    examination: &mut Examination,
+) {
     if !declaration.tables.is_empty() {
         examination.check("nftables", nftables);
         examination.check("conntrack", conntrack);

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use nodeweir_kernel::bpf::Post;
+use nodeweir_kernel::bpf::BackstopProgram;
 use nodeweir_kernel::{Nftables, bpf, firewalls};
 use nodeweir_link::Netlink;
 use nodeweir_model::Family;
@@ -69,7 +69,7 @@ impl<'a> Cleanup<'a> {
     }
 
     /// Call before the backstop's table goes, or it would stop pods' packets.
-    pub fn backstop(&mut self, pins: &str, posts: &[Post]) {
+    pub fn backstop(&mut self, pins: &str, posts: &[BackstopProgram]) {
         self.pins(pins);
         self.step(|| backstop::detach_filters(posts).map(|()| None));
     }

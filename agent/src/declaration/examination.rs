@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::sources::api::{Kind, Object, Query};
+use crate::sources::api::{Object, Query, ResourceKind};
 
 #[derive(Default)]
 pub struct Examination {
@@ -13,12 +13,12 @@ pub struct Examination {
     /// Kinds that people may take to be in force, although they are not.
     pub ignored: Vec<Ignored>,
     /// The checks that matter only in a cluster that serves a kind.
-    conditions: Vec<(&'static str, Kind)>,
+    conditions: Vec<(&'static str, ResourceKind)>,
 }
 
 #[derive(PartialEq, Eq)]
 pub struct Listed {
-    pub kind: Kind,
+    pub kind: ResourceKind,
     /// A cluster may lack the kind.
     pub is_optional: bool,
 }
@@ -26,7 +26,7 @@ pub struct Listed {
 /// A check that warns if the cluster has an object of one of the `kinds`.
 pub struct Ignored {
     pub check: &'static str,
-    pub kinds: Vec<Kind>,
+    pub kinds: Vec<ResourceKind>,
     pub fix: &'static str,
 }
 
@@ -75,19 +75,19 @@ impl Examination {
 
     /// As [`check`](Self::check), but it finds no fault in a cluster that lacks `K`. Also call `must_list` for `K`.
     pub fn check_if_served<K: Object>(&mut self, name: &'static str, check: impl FnOnce() -> Result<Assessment>) {
-        self.conditions.push((name, Kind::of::<K>()));
+        self.conditions.push((name, ResourceKind::of::<K>()));
         self.check(name, check);
     }
 
     pub fn must_list<K: Object, T>(&mut self, query: Query<K, T>) {
-        let listed = Listed { kind: Kind::of::<K>(), is_optional: query.is_optional };
+        let listed = Listed { kind: ResourceKind::of::<K>(), is_optional: query.is_optional };
         if !self.lists.contains(&listed) {
             self.lists.push(listed);
         }
     }
 
     /// Passes the checks that do not matter while the cluster lacks `kind`.
-    pub fn excuse(&mut self, kind: &Kind) {
+    pub fn excuse(&mut self, kind: &ResourceKind) {
         let needs_kind = |check: &str| self.conditions.iter().any(|(name, needed)| *name == check && needed == kind);
         for Finding { assessment, .. } in self.findings.iter_mut().filter(|it| needs_kind(&it.check)) {
             let detail = format!("not needed until the cluster has {kind}: {}", assessment.detail);

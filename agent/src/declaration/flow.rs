@@ -2,13 +2,13 @@
 
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_model::Digest;
-use nodeweir_model::drops::Sighting;
+use nodeweir_model::drops::FlowEvent;
 use nodeweir_model::services::Name;
 
 #[derive(Debug)]
 pub struct Flow {
     pub time: Timestamp,
-    pub sighting: Sighting,
+    pub event: FlowEvent,
     /// The pod of this node whose link the packet came in on.
     pub sender: Option<Name>,
     /// The pods at the two ends.
@@ -23,10 +23,10 @@ pub struct Flow {
 }
 
 impl Flow {
-    pub fn new(time: Timestamp, sighting: Sighting) -> Self {
+    pub fn new(time: Timestamp, event: FlowEvent) -> Self {
         Self {
             time,
-            sighting,
+            event,
             sender: None,
             client: None,
             server: None,

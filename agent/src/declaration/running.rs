@@ -51,10 +51,10 @@ impl RunningFeatures {
     }
 
     pub fn get(&self, slot: usize) -> Option<&dyn Running> {
-        self.0[slot].get().map(Box::as_ref)
+        self.0[slot].get().map(|running| &**running)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &dyn Running> {
-        self.0.iter().filter_map(OnceLock::get).map(Box::as_ref)
+        (0..self.0.len()).filter_map(|slot| self.get(slot))
     }
 }

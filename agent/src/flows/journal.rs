@@ -7,11 +7,11 @@ use anyhow::Result;
 use k8s_openapi::jiff::SignedDuration;
 use nodeweir_kernel::conntrack::NewConnections;
 use nodeweir_model::History;
-use nodeweir_model::drops::Sighting;
+use nodeweir_model::drops::FlowEvent;
 use serde::Serialize;
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use super::record::{Filter, Line, FlowVerdict};
+use super::record::{Filter, FlowVerdict, Line};
 use crate::declaration::{Flow, Row};
 use crate::runtime::threads::lock;
 
@@ -76,7 +76,7 @@ impl Journal {
     }
 
     pub(super) fn add(&self, flow: Flow) {
-        let Sighting { cause, link, client, server, .. } = flow.sighting;
+        let FlowEvent { cause, link, client, server, .. } = flow.event;
         let [client, server, again] = [client, server, client].map(|end| Source::Address(end.ip()));
         // The link comes first for a drop, since its addresses may be forged.
         let (class, source) = match cause {
@@ -120,7 +120,7 @@ impl Journal {
     pub fn follow(self: &Arc<Self>, filter: Filter) -> Result<(Vec<Line>, Follower)> {
         if FlowClass::Allowed.is_wanted(&filter) {
             let connections = &mut lock(&self.connections);
-            connections.events.listen(true)?;
+            connections.events.subscribe()?;
             connections.followers += 1;
         }
         let state = lock(&self.state);
@@ -165,7 +165,11 @@ impl Drop for Follower {
         if FlowClass::Allowed.is_wanted(&self.filter) {
             connections.followers -= 1;
             // If this fails, the only harm is that allowed flows are still recorded.
-            let _ = connections.events.listen(connections.followers > 0);
+            let _ = if connections.followers > 0 {
+                connections.events.subscribe()
+            } else {
+                connections.events.unsubscribe()
+            };
         }
     }
 }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use clap::ValueEnum;
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_model::Protocol;
-use nodeweir_model::drops::{Cause, Sighting};
+use nodeweir_model::drops::{Cause, Effect, FlowEvent};
 use nodeweir_model::policy::Direction;
 use nodeweir_model::services::Name;
 use serde::{Deserialize, Serialize};
@@ -33,11 +33,11 @@ pub enum FlowVerdict {
 
 impl FlowVerdict {
     fn of(cause: Option<Cause>) -> Self {
-        match cause {
+        match cause.map(|cause| cause.effect) {
             None => Self::Allowed,
-            Some(Cause::Audit(_)) => Self::Audit,
-            Some(cause) if cause.is_refusal() => Self::Refused,
-            Some(_) => Self::Dropped,
+            Some(Effect::Audited) => Self::Audit,
+            Some(Effect::Refused) => Self::Refused,
+            Some(Effect::Dropped) => Self::Dropped,
         }
     }
 }
@@ -63,7 +63,7 @@ impl Filter {
 
     pub(super) fn matches(&self, flow: &Flow) -> bool {
         let has = |pod: &String| flow.client.iter().chain(&flow.server).any(|end| end.as_str() == pod);
-        self.takes(FlowVerdict::of(flow.sighting.cause)) && self.pod.as_ref().is_none_or(has)
+        self.takes(FlowVerdict::of(flow.event.cause)) && self.pod.as_ref().is_none_or(has)
     }
 }
 
@@ -108,10 +108,10 @@ pub struct Record {
 
 impl Line {
     pub(super) fn of(node: &str, flow: &Flow) -> Self {
-        let Sighting { cause, protocol, client, addressed_to, server, .. } = flow.sighting;
+        let FlowEvent { cause, protocol, client, addressed_to, server, .. } = flow.event;
         let name = |name: &Option<Name>| name.as_ref().map(Name::to_string);
         let port = |port| (port != 0).then_some(port);
-        let plain_reason = || cause.map_or("no policy of this node judges it", Cause::description).into();
+        let plain_reason = || cause.map_or("no policy of this node judges it", |cause| cause.description).into();
         Self::Flow(Box::new(Record {
             time: format!("{:.3}", flow.time),
             node: node.into(),
@@ -124,9 +124,9 @@ impl Line {
             address: addressed_to.ip(),
             port: port(addressed_to.port()),
             service: name(&flow.service),
-            endpoint: flow.sighting.is_translated().then_some(server),
+            endpoint: flow.event.is_translated().then_some(server),
             direction: cause.and_then(|cause| direction(cause, flow.sender.is_some())).map(|it| it.name().into()),
-            cause: cause.map(|cause| cause.name().into()),
+            cause: cause.map(|cause| cause.name.into()),
             reason: flow.reason.clone().unwrap_or_else(plain_reason),
             policies: flow.policies.iter().map(Name::to_string).collect(),
             rule: flow.rule.map(|id| id.to_string()),
@@ -140,7 +140,7 @@ impl Line {
 
 /// As the pod of this node sees it, if there is one.
 pub(super) fn direction(cause: Cause, is_from_pod: bool) -> Option<Direction> {
-    cause.direction().or(is_from_pod.then_some(Direction::Egress))
+    cause.direction.or(is_from_pod.then_some(Direction::Egress))
 }
 
 fn protocol_name(number: u8) -> String {
@@ -179,8 +179,8 @@ impl fmt::Display for Record {
         verdict.serialize(&mut *f)?;
         write!(f, " {protocol} {client} -> {server}: ")?;
         if let Some(direction) = &self.direction {
-write!(f, "{direction}: ")?;
-}
+            write!(f, "{direction}: ")?;
+        }
         f.write_str(reason)
     }
 }

@@ -15,11 +15,11 @@ use nodeweir_kernel::Nftables;
 use nodeweir_kernel::conntrack::NewConnections;
 use nodeweir_kernel::drops::{Counted, DropLog, Drops, Subject};
 use nodeweir_link::{Netlink, packet_path};
-use nodeweir_model::drops::{Cause, Sighting};
+use nodeweir_model::drops::{Effect, FlowEvent};
 use tokio::runtime::Handle;
 use tracing::warn;
 
-use super::journal::{Follower, Journal, FlowClass};
+use super::journal::{FlowClass, Follower, Journal};
 use super::record::Filter;
 use super::tally::{Growth, Tally};
 use crate::declaration::{Flow, RunningFeatures};
@@ -46,10 +46,16 @@ struct Recorder {
 }
 
 /// `drops` are those of the features that are on.
-pub fn start(options: &Options, runtime: &Runtime, drops: Vec<Drops>, features: RunningFeatures, resolver: AddressResolver) -> Result<Arc<Journal>> {
+pub fn start(
+    options: &Options,
+    runtime: &Runtime,
+    drops: Vec<Drops>,
+    features: RunningFeatures,
+    resolver: AddressResolver,
+) -> Result<Arc<Journal>> {
     let journal = Arc::new(Journal::new(options.node_name.clone(), NewConnections::open()?));
     let mut tally = Tally::default();
-    let causes = drops.iter().flat_map(|it| it.causes).filter(|cause| !matches!(cause, Cause::Audit(_)));
+    let causes = drops.iter().flat_map(|it| it.causes).filter(|cause| cause.effect != Effect::Audited);
     causes.for_each(|&cause| tally.add(None, cause, 0));
     let tally = Arc::new(Mutex::new(tally));
     let nftables = runtime.nftables.clone();
@@ -95,7 +101,7 @@ impl Recorder {
 
     fn report(&self, problem: Option<String>) {
         let is_news = self.journal.set_problem(problem.clone());
-if is_news && let Some(problem) = problem {
+        if is_news && let Some(problem) = problem {
             warn!("{problem}");
         }
     }
@@ -121,10 +127,10 @@ if is_news && let Some(problem) = problem {
                 Err(error) => return Err(error.into()),
             }
             let began = Instant::now();
-            let mut sightings = self.new_connections()?;
-            logs.iter_mut().try_for_each(|log| log.read(DROPS_IN_A_TURN).map(|some| sightings.extend(some)))?;
-            if !sightings.is_empty() {
-                self.tasks.block_on(self.record(sightings));
+            let mut events = self.new_connections()?;
+            logs.iter_mut().try_for_each(|log| log.read(DROPS_IN_A_TURN).map(|some| events.extend(some)))?;
+            if !events.is_empty() {
+                self.tasks.block_on(self.record(events));
             }
             // A count grows only after a packet has been logged, so an idle node reads none.
             if counted.elapsed() >= COUNT_PERIOD && (std::mem::take(&mut has_news) || is_blind || !growth.is_empty()) {
@@ -138,33 +144,33 @@ if is_news && let Some(problem) = problem {
         }
     }
 
-    fn new_connections(&self) -> Result<Vec<Sighting>> {
+    fn new_connections(&self) -> Result<Vec<FlowEvent>> {
         let is_followed = lock(&self.journal.connections).followers > 0;
         let own = if is_followed { BTreeSet::from_iter(Netlink::open()?.ips()?) } else { BTreeSet::new() };
         let connections = &mut lock(&self.journal.connections);
         if connections.followers > 0 {
-            connections.events.listen(true)?;
+            connections.events.subscribe()?;
         }
         Ok(connections.events.read(CONNECTIONS_IN_A_TURN, |ip| own.contains(&ip))?)
     }
 
-    async fn record(&self, sightings: Vec<Sighting>) {
+    async fn record(&self, events: Vec<FlowEvent>) {
         let time = Timestamp::now();
-        let ends = sightings.iter().flat_map(|it| [it.client.ip(), it.server.ip()]).collect();
+        let ends = events.iter().flat_map(|it| [it.client.ip(), it.server.ip()]).collect();
         let pods = self.resolver.pods_at(&ends).await;
         let senders = self.resolver.pods_on_links().await;
-        let named = |sighting: Sighting| {
-            let sender = senders.get(&sighting.link).cloned();
-            let [client, server] = [sighting.client, sighting.server].map(|end| pods.get(&end.ip()).cloned());
+        let named = |event: FlowEvent| {
+            let sender = senders.get(&event.link).cloned();
+            let [client, server] = [event.client, event.server].map(|end| pods.get(&end.ip()).cloned());
             // The pod that has a forged address is not the one that sent the packet.
-            let client = if sighting.cause.is_some_and(Cause::is_forgery) { sender.clone() } else { client };
-            Flow { sender, client, server, ..Flow::new(time, sighting) }
+            let client = if event.cause.is_some_and(|cause| cause.is_forgery) { sender.clone() } else { client };
+            Flow { sender, client, server, ..Flow::new(time, event) }
         };
         // The node's own connections, and the tunnel's, would bury those of pods and Services.
-        let matters = |Flow { sighting, client, server, .. }: &Flow| {
-            sighting.cause.is_some() || sighting.is_translated() || client.is_some() || server.is_some()
+        let matters = |Flow { event, client, server, .. }: &Flow| {
+            event.cause.is_some() || event.is_translated() || client.is_some() || server.is_some()
         };
-        let mut flows: Vec<_> = sightings.into_iter().map(named).filter(matters).collect();
+        let mut flows: Vec<_> = events.into_iter().map(named).filter(matters).collect();
         for feature in self.features.iter() {
             flows = feature.describe(flows).await;
         }

@@ -61,7 +61,7 @@ impl Tally {
             Sample::counter("dropped_packets", "Packets that the node has dropped or refused", series.packets)
                 .by("namespace", namespace)
                 .by("direction", direction(*cause, !namespace.is_empty()).map_or("", |direction| direction.name()))
-                .by("reason", cause.name())
+                .by("reason", cause.name)
         })
     }
 }
@@ -77,9 +77,9 @@ fn a_counter_that_starts_again_is_not_counted_twice_or_missed() {
 fn namespaces_that_come_and_go_never_push_out_a_busy_one() {
     let mut tally = Tally::default();
     for number in 0..2 * MAX_SERIES {
-        tally.add(Some(&Name::new("busy", "pod")), Cause::ForgedSource, 1);
-        tally.add(Some(&Name::new(&number.to_string(), "pod")), Cause::ForgedSource, 1);
+        tally.add(Some(&Name::new("busy", "pod")), Cause::FORGED_SOURCE, 1);
+        tally.add(Some(&Name::new(&number.to_string(), "pod")), Cause::FORGED_SOURCE, 1);
     }
-    let busy = tally.series[&("busy".into(), Cause::ForgedSource)].packets;
+    let busy = tally.series[&("busy".into(), Cause::FORGED_SOURCE)].packets;
     assert_eq!((tally.samples().count(), busy), (MAX_SERIES, 2 * MAX_SERIES as u64));
 }

@@ -1,16 +1,13 @@
 //! The flags of the agent as a whole, and those that more than one feature reads.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, Command, FromArgMatches, ValueEnum};
+use clap::{Args, Command, FromArgMatches};
 use nodeweir_kernel::bpf::Hook;
-use nodeweir_link::packet_path::{DNS_MARK_BIT, DNS_ZONE};
-use nodeweir_model::pod_network::Encryption;
+use nodeweir_link::packet_path::DNS_ZONE;
 use nodeweir_model::services::Name;
 
-use super::addresses::parse_ip;
 use super::configuration::{Configuration, Conntrack, Loaded};
 use super::ignored::IgnoredFlags;
 use super::kube_proxy_flags::KubeProxyFlags;
@@ -36,9 +33,6 @@ pub struct Flags {
     /// Proxy Services; turn it off to run beside kube-proxy
     #[arg(long, switch = true)]
     pub services: bool,
-    /// Enforce NetworkPolicy and ClusterNetworkPolicy
-    #[arg(long, switch = false)]
-    pub network_policy: bool,
     /// Write every flow, allowed ones too, to standard output as a line of JSON
     #[arg(long, switch = false)]
     pub flow_log: bool,
@@ -63,37 +57,14 @@ pub struct Flags {
     /// [default: text]
     #[arg(long, value_name = "FORMAT")]
     pub logging_format: Option<LogFormat>,
-    /// Install the CNI plugin, route between nodes and masquerade
-    #[arg(long, switch = false, help_heading = "Pod network", display_order = 0)]
-    pub pod_network: bool,
-    /// Forward the packets of established flows in eBPF; needs --pod-network
-    #[arg(long, switch = false, help_heading = "Pod network")]
-    pub fast_path: bool,
-    /// The UDP port of the VXLAN tunnels
-    #[arg(long, value_name = "PORT", default_value_t = 4789, value_parser = clap::value_parser!(u16).range(1..))]
-    #[arg(help_heading = "Pod network")]
-    pub vxlan_port: u16,
-    /// Encrypt pods' traffic between nodes; needs --pod-network
-    #[arg(long, value_name = "MODE", default_value = "none", help_heading = "Pod network")]
-    encryption: EncryptionMode,
-    /// The UDP port of WireGuard
-    #[arg(long, value_name = "PORT", default_value_t = 51820, value_parser = clap::value_parser!(u16).range(1..))]
-    #[arg(help_heading = "Pod network")]
-    wireguard_port: u16,
     #[command(flatten)]
-    pub dns: DnsFlags,
+    pub cluster_dns: ClusterDnsFlags,
     #[command(flatten)]
     proxy: KubeProxyFlags,
     #[command(flatten)]
     conntrack: Conntrack,
     #[command(flatten)]
     _ignored: IgnoredFlags,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum EncryptionMode {
-    None,
-    Wireguard,
 }
 
 #[derive(Clone, Debug, Args)]
@@ -116,30 +87,16 @@ pub struct Folders {
 }
 
 #[derive(Clone, Debug, Args)]
-#[command(next_help_heading = "Node-local DNS")]
-pub struct DnsFlags {
-    /// Send pods' DNS queries to a cache on this address of the node, while it works
-    #[arg(long = "node-local-dns", value_name = "IP[,IP]", value_delimiter = ',', value_parser = parse_ip)]
-    pub caches: Vec<IpAddr>,
+#[command(next_help_heading = "The cluster DNS")]
+pub struct ClusterDnsFlags {
     /// The Service in the pods' resolv.conf
-    #[arg(long, value_name = "NS/NAME", default_value = "kube-system/kube-dns", value_parser = parse_name)]
-    pub cluster_dns_service: Name,
-    /// The bit of the packet mark that sends a query to the cache
-    #[arg(long, value_name = "BIT", default_value_t = DNS_MARK_BIT, value_parser = clap::value_parser!(u8).range(..32))]
-    pub dns_mark_bit: u8,
-    /// The conntrack zone of queries to the cache; the forwarder for domain names takes the next
-    #[arg(long, value_name = "ZONE", default_value_t = DNS_ZONE, value_parser = clap::value_parser!(u16).range(1..))]
-    pub dns_zone: u16,
-}
-
-impl DnsFlags {
-    pub fn is_on(&self) -> bool {
-        !self.caches.is_empty()
-    }
-
-    pub fn mark(&self) -> u32 {
-        1 << self.dns_mark_bit
-    }
+    #[arg(long = "cluster-dns-service", value_name = "NS/NAME", default_value = "kube-system/kube-dns")]
+    #[arg(value_parser = parse_name)]
+    pub service: Name,
+    /// The conntrack zone of queries to the node's cache; the forwarder for domain names takes the next
+    #[arg(long = "dns-zone", value_name = "ZONE", default_value_t = DNS_ZONE)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    pub zone: u16,
 }
 
 /// What a command needs to write to its Node.
@@ -172,13 +129,6 @@ impl Flags {
 
     pub fn bpf_hook(&self) -> Hook {
         if self.bpf_clsact { Hook::Clsact } else { Hook::best() }
-    }
-
-    pub fn encryption(&self) -> Encryption {
-        match self.encryption {
-            EncryptionMode::None => Encryption::None,
-            EncryptionMode::Wireguard => Encryption::WireGuard { port: self.wireguard_port },
-        }
     }
 
     /// From `--config`, or else from the flags.

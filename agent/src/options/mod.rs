@@ -12,7 +12,7 @@ mod values;
 
 pub use addresses::{parse_ip, parse_range};
 pub use configuration::{Conntrack, Loaded};
-pub use flags::{DnsFlags, Flags, Folders, NodeAccess};
+pub use flags::{ClusterDnsFlags, Flags, Folders, NodeAccess};
 pub use settings::{DetectPods, Options, ProxyOptions};
 pub use values::{LogFormat, Span, Switch, parse_name};
 

@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
-use nodeweir_link::packet_path::{MASQUERADE_MARK_BIT, WIREGUARD_MARK};
+use nodeweir_link::packet_path::MASQUERADE_MARK_BIT;
 use nodeweir_model::Family;
-use nodeweir_model::pod_network::Encryption;
 use nodeweir_model::services::Scheduler;
 
 use super::configuration::{Configuration, DetectLocalMode, Mode};
-use super::flags::{DnsFlags, Flags};
+use super::flags::Flags;
 use super::node_ports::{NodePortAddresses, NodePortEntry};
 use super::values::BindAddress;
 
@@ -41,11 +40,10 @@ pub struct ProxyOptions {
     pub node_address: Option<IpAddr>,
     pub health_address: Option<SocketAddr>,
     pub cluster_ranges: Vec<IpNet>,
-    pub detect_pods: DetectPods,
+    /// `None` if the configuration says nothing of pods' addresses.
+    pub detect_pods: Option<DetectPods>,
     pub node_port_addresses: NodePortAddresses,
     pub masquerade_all: bool,
-    /// Do not masquerade the node's own pods, so that policies see their addresses whichever Service address they dial.
-    pub spares_own_pods: bool,
     pub masquerade_mark: u32,
     pub min_sync_period: Duration,
     /// For Services that name none.
@@ -64,21 +62,19 @@ impl Options {
             Family::ALL.iter().all(|family| family.ranges(ranges).len() < 2),
             "clusterCIDR: give at most one range of each family"
         );
-        check_pod_network_flags(&flags, masquerade_bit)?;
-        check_dns_flags(&flags.dns, masquerade_bit)?;
 
         let family = configuration.bind_address.map_or(Family::V4, Family::of);
         // Without Services, kube-proxy may be running too, and needs its ports.
         let default_health = SocketAddr::new(family.unspecified(), if flags.services { 10256 } else { 10276 });
         let default_metrics = SocketAddr::new(family.localhost(), if flags.services { 10249 } else { 10269 });
+        let is_stated = configuration.detect_local_mode.is_some() || !ranges.is_empty();
         let proxy = ProxyOptions {
             node_address: configuration.bind_address.filter(|ip| !ip.is_unspecified() && !ip.is_loopback()),
             health_address: BindAddress::resolve(configuration.healthz_bind_address, default_health),
             cluster_ranges: ranges.clone(),
-            detect_pods: detect_pods(&flags, &configuration)?,
+            detect_pods: is_stated.then(|| detect_pods(&configuration)).transpose()?,
             node_port_addresses: node_port_addresses(&configuration),
             masquerade_all: section.masquerade_all,
-            spares_own_pods: flags.pod_network && flags.network_policy && !section.masquerade_all,
             masquerade_mark: 1 << masquerade_bit,
             min_sync_period,
             scheduler: configuration.scheduler().unwrap_or_default(),
@@ -122,37 +118,6 @@ fn sync_periods(configuration: &Configuration) -> Result<SyncPeriods> {
     Ok(SyncPeriods { sync_period, min_sync_period })
 }
 
-fn check_pod_network_flags(flags: &Flags, masquerade_bit: u8) -> Result<()> {
-    ensure!(flags.pod_network || !flags.fast_path, "--fast-path: it needs --pod-network");
-    if let Encryption::WireGuard { port } = flags.encryption() {
-        ensure!(flags.pod_network, "--encryption: it needs --pod-network");
-        ensure!(port != flags.vxlan_port, "--wireguard-port: {port} is the port of VXLAN");
-        ensure!(
-            ![1 << masquerade_bit, flags.dns.mark()].contains(&WIREGUARD_MARK),
-            "--encryption: it needs bit {} of the packet mark; choose another masquerade or DNS bit",
-            WIREGUARD_MARK.ilog2()
-        );
-    }
-    Ok(())
-}
-
-fn check_dns_flags(dns: &DnsFlags, masquerade_bit: u8) -> Result<()> {
-    let is_usable = |ip: &IpAddr| {
-        let is_link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-        !ip.is_loopback() && !ip.is_unspecified() && !ip.is_multicast() && !is_link_local
-    };
-    let has_at_most_one = |family: &Family| dns.caches.iter().filter(|&&ip| family.has(ip)).count() <= 1;
-    ensure!(
-        dns.caches.iter().all(is_usable) && Family::ALL.iter().all(has_at_most_one),
-        "--node-local-dns: give at most one address of each family, such as 169.254.20.10 and fd00::a9fe:140a"
-    );
-    ensure!(
-        !dns.is_on() || dns.dns_mark_bit != masquerade_bit,
-        "--dns-mark-bit: {masquerade_bit} is the masquerade bit"
-    );
-    Ok(())
-}
-
 fn node_port_addresses(configuration: &Configuration) -> NodePortAddresses {
     let mut entries = configuration.node_port_addresses.clone();
     if entries.is_empty() {
@@ -163,14 +128,13 @@ fn node_port_addresses(configuration: &Configuration) -> NodePortAddresses {
     NodePortAddresses { entries, implies_localhost }
 }
 
-fn detect_pods(flags: &Flags, configuration: &Configuration) -> Result<DetectPods> {
+fn detect_pods(configuration: &Configuration) -> Result<DetectPods> {
     let link = |field: &str, name: &Option<String>, suffix: &str| match name {
         Some(name) if (1..16).contains(&name.len()) => Ok(DetectPods::Link(format!("{name}{suffix}"))),
         _ => bail!("detectLocal.{field}: this detectLocalMode needs a link name of 1 to 15 bytes"),
     };
     let links = &configuration.detect_local;
     match configuration.detect_local_mode {
-        None if flags.pod_network && configuration.cluster_cidr.0.is_empty() => Ok(DetectPods::NodeRanges),
         None | Some(DetectLocalMode::ClusterCidr) => Ok(DetectPods::ClusterRanges),
         Some(DetectLocalMode::NodeCidr) => Ok(DetectPods::NodeRanges),
         Some(DetectLocalMode::BridgeInterface) => link("bridgeInterface", &links.bridge_interface, ""),

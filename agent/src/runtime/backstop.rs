@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::{Backstop, Hook, Post};
+use nodeweir_kernel::bpf::{Backstop, BackstopProgram, Hook};
 use nodeweir_link::{FilterQdisc, Link, Netlink};
 use nodeweir_model::POD_LINK_PREFIX;
 
@@ -14,10 +14,10 @@ use super::worker::Pace;
 pub const HEAD_START: Duration = Duration::from_secs(2);
 
 /// A post on the link with this index.
-pub type Station = (Post, u32);
+pub type Station = (BackstopProgram, u32);
 
 /// Takes the programs off the links that have them as filters. The others end with their pins.
-pub fn detach_filters(posts: &[Post]) -> Result<()> {
+pub fn detach_filters(posts: &[BackstopProgram]) -> Result<()> {
     for link in Netlink::open()?.links()? {
         posts.iter().for_each(|post| post.detach(&link.name));
     }

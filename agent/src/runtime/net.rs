@@ -28,8 +28,8 @@ pub fn listen_dual(address: SocketAddr) -> io::Result<TcpListener> {
 
 #[derive(PartialEq, Eq)]
 enum Families {
-OfAddress,
-Both,
+    OfAddress,
+    Both,
 }
 
 fn stream_socket(address: SocketAddr, families: Families) -> io::Result<TcpListener> {
@@ -89,8 +89,8 @@ pub fn is_served(path: &Path) -> bool {
 pub fn listen_unix(path: &Path) -> anyhow::Result<UnixListener> {
     let listen = || {
         if let Some(folder) = path.parent() {
-nodeweir_cni::create_private_dir(folder)?;
-}
+            nodeweir_cni::create_private_dir(folder)?;
+        }
         fs::remove_file(path)
             .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
         let listener = UnixListener::bind(path)?;

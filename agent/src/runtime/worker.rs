@@ -230,9 +230,9 @@ impl<R: Reconciler> MainLoop<R> {
                     Due::Never => {}
                     Due::Within(delay) => due = due.min(Instant::now() + delay),
                     Due::Exactly(delay) => {
-due = Instant::now() + delay;
-earliest = due;
-}
+                        due = Instant::now() + delay;
+                        earliest = due;
+                    }
                 }
             }
             let worst = inputs.values().copied().min().unwrap_or(Inputs::Current);
@@ -261,14 +261,14 @@ earliest = due;
             } else {
                 due = due.min(Instant::now() + backoff.next_delay());
                 if R::RETRIES_SLOWLY {
-earliest = due;
-}
+                    earliest = due;
+                }
             }
             problems.difference(&reported).for_each(|problem| warn!(feature = name, "{problem}; will retry"));
             match &outcome {
-Ok(()) => self.health.record_sync(name, problems.first().cloned()),
-Err(problem) => self.health.record_failure(name, problem.clone()),
-}
+                Ok(()) => self.health.record_sync(name, problems.first().cloned()),
+                Err(problem) => self.health.record_failure(name, problem.clone()),
+            }
             reported = problems;
             waiters.drain(..).for_each(|waiter| _ = waiter.send(outcome.clone()));
         }

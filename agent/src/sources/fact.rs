@@ -39,6 +39,12 @@ impl<T: Clone + PartialEq + Send + 'static> Fact<T> {
         }
     }
 
+    pub fn set_readiness(&self, readiness: Readiness) {
+        if let Some(value) = self.get() {
+            self.publish(value, readiness);
+        }
+    }
+
     /// The value, whether it is ready or not. A worker that needs it ready must follow it.
     pub fn get(&self) -> Option<T> {
         lock(&self.state).as_ref().map(|(value, _)| value.clone())

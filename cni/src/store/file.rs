@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -84,7 +85,7 @@ impl Store {
                 store.transact(|db| {
                     db.execute_batch(include_str!("schema.sql"))?;
                     for link in &links {
-                        super::queries::adopt(db, &link.name, &aliased_addresses(link))?;
+                        adopt(db, &link.name, &aliased_addresses(link))?;
                     }
                     Ok(())
                 })?;
@@ -144,4 +145,13 @@ fn handle_failure(path: &Path, cause: rusqlite::Error) -> Error {
         return Error::Damaged { path, cause };
     }
     Error::Query { path, cause }
+}
+
+/// Records the leases that a link's alias names, when the database is rebuilt.
+fn adopt(db: &Connection, link: &str, addresses: &[IpAddr]) -> rusqlite::Result<()> {
+    for address in addresses {
+        db.execute("INSERT OR IGNORE INTO attachments (link) VALUES (?)", [link])?;
+        db.execute("INSERT OR IGNORE INTO leases VALUES (?, ?)", [&address.to_string(), link])?;
+    }
+    Ok(())
 }

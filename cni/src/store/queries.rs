@@ -154,15 +154,6 @@ fn add_host_port(db: &Connection, HostPort { link, frontend, pod }: &HostPort) -
     Ok(())
 }
 
-/// Records the leases that a link's alias names, when the database is rebuilt.
-pub(super) fn adopt(db: &Connection, link: &str, addresses: &[IpAddr]) -> Result<()> {
-    for address in addresses {
-        db.execute("INSERT OR IGNORE INTO attachments (link) VALUES (?)", [link])?;
-        db.execute("INSERT OR IGNORE INTO leases VALUES (?, ?)", [&address.to_string(), link])?;
-    }
-    Ok(())
-}
-
 fn column<T: FromStr>(db: &Connection, query: &str, parameters: impl Params) -> Result<Vec<T>> {
     db.prepare(query)?.query_map(parameters, |row| row.get(0).map(|Text(value)| value))?.collect()
 }

@@ -5,71 +5,49 @@ use std::net::SocketAddr;
 use crate::policy::Direction;
 use crate::{Frontend, Protocol};
 
+/// Each table defines its own, beside its rules. Only those that several tables have are here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Cause {
-    Policy(Direction),
-    /// The packet passes, but would not if the audited policies were enforced.
-    Audit(Direction),
-    ForgedSource,
-    ForgedTunnel,
-    Unencrypted,
-    NoEndpoints,
-    NoLocalEndpoints,
-    SourceRanges,
-    UnknownPort,
-    UnallocatedAddress,
-    InvalidPacket,
-    ConntrackShare,
+pub struct Cause {
+    /// As in metrics and flow records.
+    pub name: &'static str,
+    pub description: &'static str,
+    pub effect: Effect,
+    /// If rules of a pod have judged the packet, whether they are that pod's ingress or egress.
+    pub direction: Option<Direction>,
+    /// The packet's source address says nothing of its sender.
+    pub is_forgery: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Effect {
+    Dropped,
+    /// The client gets a reset or an ICMP error, instead of silence.
+    Refused,
+    /// The packet passes, and is only reported.
+    Audited,
 }
 
 impl Cause {
-    /// As in metrics and flow records.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Policy(_) => "policy",
-            Self::Audit(_) => "audit",
-            Self::ForgedSource => "forged-source",
-            Self::ForgedTunnel => "forged-tunnel",
-            Self::Unencrypted => "unencrypted",
-            Self::NoEndpoints => "no-endpoints",
-            Self::NoLocalEndpoints => "no-local-endpoints",
-            Self::SourceRanges => "source-ranges",
-            Self::UnknownPort => "unknown-port",
-            Self::UnallocatedAddress => "unallocated-address",
-            Self::InvalidPacket => "invalid-packet",
-            Self::ConntrackShare => "conntrack-share",
-        }
+    pub const FORGED_SOURCE: Cause = Cause {
+        is_forgery: true,
+        ..Cause::dropped(
+            "forged-source",
+            "the source address is forged: it does not belong on the link that it came from",
+        )
+    };
+    pub const INVALID_PACKET: Cause =
+        Cause::dropped("invalid-packet", "conntrack finds the packet invalid, so it cannot be translated");
+
+    pub const fn dropped(name: &'static str, description: &'static str) -> Self {
+        Self { name, description, effect: Effect::Dropped, direction: None, is_forgery: false }
     }
 
-    pub fn description(self) -> &'static str {
-        match self {
-            Self::Policy(_) => "a policy denies it",
-            Self::Audit(_) => "an audited policy would deny it",
-            Self::ForgedSource => "the source address is forged: it does not belong on the link that it came from",
-            Self::ForgedTunnel => "the tunnel packet is forged: no Node has sent it",
-            Self::Unencrypted => "it is outside WireGuard, but to or from a Node whose traffic must be encrypted",
-            Self::NoEndpoints => "the Service has no usable endpoint",
-            Self::NoLocalEndpoints => "the traffic policy is Local, and no endpoint is here",
-            Self::SourceRanges => "the client is outside loadBalancerSourceRanges",
-            Self::UnknownPort => "the Service has no such port",
-            Self::UnallocatedAddress => "the address is in a ServiceCIDR, but no Service that is proxied here has it",
-            Self::InvalidPacket => "conntrack finds the packet invalid, so it cannot be translated",
-            Self::ConntrackShare => "the pod has used up its share of the node's conntrack table",
-        }
+    pub const fn refused(name: &'static str, description: &'static str) -> Self {
+        Self { effect: Effect::Refused, ..Self::dropped(name, description) }
     }
 
-    /// That of the policies that have judged the packet.
-    pub fn direction(self) -> Option<Direction> {
-        if let Self::Policy(direction) | Self::Audit(direction) = self { Some(direction) } else { None }
-    }
-
-    /// The client gets a reset or an ICMP error, instead of silence.
     pub fn is_refusal(self) -> bool {
-        matches!(self, Self::NoEndpoints | Self::UnknownPort)
-    }
-
-    pub fn is_forgery(self) -> bool {
-        matches!(self, Self::ForgedSource | Self::ForgedTunnel)
+        self.effect == Effect::Refused
     }
 }
 

@@ -4,6 +4,7 @@
 pub mod arbitrary;
 mod counted;
 mod digest;
+pub mod directory;
 #[cfg(feature = "dra")]
 pub mod dra;
 pub mod drops;
@@ -15,6 +16,7 @@ mod mac;
 mod net;
 pub mod pod_network;
 pub mod policy;
+mod pool;
 pub mod services;
 pub mod watchdog;
 
@@ -22,6 +24,7 @@ pub use digest::Digest;
 pub use history::History;
 pub use mac::Mac;
 pub use net::{Family, Frontend, IPV6_LINK_LOCAL, PerFamily, Protocol};
+pub use pool::Pool;
 
 /// An object whose rules are not installed, because it exceeds a limit or the kernel rejects them.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,6 +3,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
 use nodeweir_model::arbitrary::{ip, seeded};
+use nodeweir_model::directory::*;
 use nodeweir_model::policy::*;
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, Protocol};
@@ -185,8 +186,8 @@ proptest! {
                 Step::Answer { host, name, server, ttl } => {
                     let answer = Resolution { name: name.parse().unwrap(), address: remote(server), ttl: Duration::from_secs(ttl) };
                     answers.push((host, name, server, now + answer.ttl + GRACE));
-                    let records = planner.learn(local(host), &[answer], now, GRACE);
-                    kernel.extend(layout.learn(&planner, &records));
+                    let records = planner.learnt.lock().learn(local(host), &[answer], now, GRACE);
+                    kernel.extend(layout.name_sets().expiries(&planner.learnt.lock(), &records));
                 }
                 Step::Isolate(isolates) => {
                     let policy = Policy { rules: [None, isolates.then(Vec::new)], ..Policy::default() };

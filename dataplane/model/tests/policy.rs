@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use ipnet::IpNet;
 use nodeweir_model::arbitrary::{ip, seeded, slice};
+use nodeweir_model::directory::*;
 use nodeweir_model::policy::*;
 use nodeweir_model::services::{Name, Service, ServicePort, Slice};
 use nodeweir_model::{Family, Protocol};
@@ -37,7 +38,7 @@ fn apply(planner: &mut Planner, change: &Change) {
         ),
         Change::Node(name, node) => _ = planner.set_aliases(&name, node),
         Change::DnsService(service) => planner.cluster_dns.set_service(service),
-        Change::DnsSlice(name, slice) => planner.cluster_dns.set_slice(name, slice),
+        Change::DnsSlice(name, slice) => planner.cluster_dns.set_slice(name, slice.map(Into::into)),
     }
 }
 

@@ -21,7 +21,6 @@ use crate::sources::AddressResolver;
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Explanation {
-    #[serde(default)]
     pub node: String,
     pub stale: Option<Staleness>,
     /// The node that the client is on, if that is another. It sees the connection first.

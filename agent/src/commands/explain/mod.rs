@@ -35,8 +35,8 @@ pub fn run(Arguments { query, relay, client }: Arguments) -> Result<()> {
     match relay {
         Some(relay) => trace::run(query, relay, &client),
         None => {
-let explanation: Explanation = nodeweir_cni::agent::ask(&client.state_dir, &Inquiry::Explain(query))?;
-client.output.print_without_text(explanation, text::of, Explanation::remove_text)
-}
+            let explanation: Explanation = nodeweir_cni::agent::ask(&client.state_dir, &Inquiry::Explain(query))?;
+            client.output.print_without_text(explanation, text::of, Explanation::remove_text)
+        }
     }
 }

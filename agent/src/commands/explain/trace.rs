@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::answer::Explanation;
 use super::text;
 use crate::commands::client::{self, ClientFlags, Inquiry, Query, aligned, stale_notice};
-use crate::declaration::explanation::{Endpoint, FrontendReport, OtherNode, Outcome, ConnectionVerdict};
+use crate::declaration::explanation::{ConnectionVerdict, Endpoint, FrontendReport, OtherNode, Outcome};
 
 /// The client's node, one that has the NodePort, and the server's.
 const MAX_HOPS: usize = 3;
@@ -101,7 +101,7 @@ impl Trace {
                 Ok(Explanation { client_node: Some(node), .. }) if step.at.is_none() => step.at = Some(node),
                 Ok(mut answer) => {
                     // Where no protocol stands out, one verdict is about TCP.
-if step.query.protocol.is_none() && !answer.frontends.iter().any(FrontendReport::is_translated) {
+                    if step.query.protocol.is_none() && !answer.frontends.iter().any(FrontendReport::is_translated) {
                         answer.frontends.retain(|frontend| frontend.protocol == Protocol::Tcp.name());
                     }
                     let endpoints =
@@ -141,7 +141,7 @@ if step.query.protocol.is_none() && !answer.frontends.iter().any(FrontendReport:
                 reasons.extend(reason.map(|reason| format!("On Node {node}: {reason}")));
             }
             verdicts.push(path.verdict(|endpoint| {
-reasons.extend(endpoint.text.denials.iter().map(|denial| format!("On Node {node}: {denial}")));
+                reasons.extend(endpoint.text.denials.iter().map(|denial| format!("On Node {node}: {denial}")));
                 let Some((at @ Some(next), query)) = &onward(frontend, endpoint) else {
                     return endpoint.verdict.unwrap_or(ConnectionVerdict::Undecided);
                 };

@@ -68,12 +68,13 @@ impl Summary<'_> {
                 path.outcome = Outcome::Rejected;
             }
         }
-        frontend.verdict = Some(match path.verdict(|endpoint| endpoint.verdict.unwrap_or(ConnectionVerdict::Undecided)) {
-            // No node before this one can change what an untranslated packet meets here.
-            ConnectionVerdict::Dropped if !is_translated => ConnectionVerdict::Dropped,
-            _ if other_node(self.ends, self.own_node, client).is_some() => ConnectionVerdict::Undecided,
-            verdict => verdict,
-        });
+        frontend.verdict =
+            Some(match path.verdict(|endpoint| endpoint.verdict.unwrap_or(ConnectionVerdict::Undecided)) {
+                // No node before this one can change what an untranslated packet meets here.
+                ConnectionVerdict::Dropped if !is_translated => ConnectionVerdict::Dropped,
+                _ if other_node(self.ends, self.own_node, client).is_some() => ConnectionVerdict::Undecided,
+                verdict => verdict,
+            });
         if let Some(doubt) = doubt {
             frontend.notes.push(doubt.into());
         }

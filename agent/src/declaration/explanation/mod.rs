@@ -7,9 +7,9 @@ mod question;
 mod report;
 mod step;
 
-pub use details::{Details, ExplainKeys};
+pub use details::ExplainKeys;
 pub use journey::{Ends, Journey};
 pub use location::AddressLocation;
 pub use question::{Question, Target};
-pub use report::{ClientPath, ConnectionVerdict, Endpoint, FrontendReport, FrontendText, OtherNode, Outcome};
+pub use report::{ClientPath, ConnectionVerdict, Endpoint, FrontendReport, OtherNode, Outcome};
 pub use step::{Stage, Step};

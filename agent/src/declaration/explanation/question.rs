@@ -54,4 +54,3 @@ fn domain_name(text: &str) -> Option<Target> {
     let is_address = name.chars().all(|it| it.is_ascii_digit() || it == '.');
     Some(Target::DomainName(name.parse().ok().filter(|_| !is_address)?, port.parse().ok()?))
 }
-

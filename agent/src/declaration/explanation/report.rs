@@ -145,7 +145,7 @@ impl ConnectionVerdict {
             (Self::Undecided, _) | (_, Self::Undecided) => Self::Undecided,
             _ => Self::Mixed,
         };
-        verdict_changes.into_iter().reduce(join).unwrap_or(Self::Undecided)
+        verdicts.into_iter().reduce(join).unwrap_or(Self::Undecided)
     }
 }
 

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use nodeweir_kernel::bpf::DnsProgram;
 use nodeweir_link::packet_path::{DNS_MARK_BIT, dnat};
-use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Packet, Place};
+use nodeweir_model::firewall::{Hook, JumpPosition, Opening, OpeningChain, Packet};
 use nodeweir_model::{Family, PerFamily, Protocol};
 use prometheus_client::metrics::counter::Counter;
 
@@ -29,7 +29,7 @@ use crate::sources::api::queries;
 use crate::sources::facts::DnsCache;
 use crate::sources::{Facts, Readiness, Sources};
 
-const OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-DNS", hook: Hook::Input, place: Place::Last };
+const OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-DNS", hook: Hook::Input, place: JumpPosition::Last };
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Node-local DNS")]

@@ -25,7 +25,7 @@ pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>
         failovers(cause);
     }
     // Until the first probe, keep the cache state that the previous agent left in the eBPF map.
-    let mut watchdog = Watchdog::new(lock(program).cache_answers(family));
+    let mut watchdog = if lock(program).cache_answers(family) { Watchdog::TRUSTING } else { Watchdog::DISTRUSTING };
     loop {
         let started = Instant::now();
         let outcome = probe(cache);

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nodeweir_kernel::bpf::{self, DnsProgram, ProgramLog};
+use nodeweir_kernel::bpf::{self, DnsProgram, Logging, ProgramLog};
 use tracing::Level;
 
 use crate::runtime::Runtime;
@@ -16,10 +16,11 @@ pub type Program = Arc<Mutex<DnsProgram>>;
 
 pub fn load(bpf_dir: &Path, runtime: &Runtime) -> Result<Program> {
     bpf::prepare(bpf_dir)?;
-    let (program, log) = DnsProgram::load(bpf_dir, tracing::enabled!(Level::DEBUG))?;
+    let logging = if tracing::enabled!(Level::DEBUG) { Logging::On } else { Logging::Off };
+    let (program, log) = DnsProgram::load(bpf_dir, logging)?;
     if let Some(log) = log {
-runtime.scope.thread("dns-log", || relay(log))?;
-}
+        runtime.scope.thread("dns-log", || relay(log))?;
+    }
     Ok(Arc::new(Mutex::new(program)))
 }
 

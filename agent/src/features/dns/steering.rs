@@ -28,7 +28,13 @@ struct Steering {
     cluster_dns: Vec<IpAddr>,
 }
 
-pub fn start(cache: DnsCache, flags: ClusterDnsFlags, program: Program, runtime: &Runtime, sources: &Sources) -> Result<()> {
+pub fn start(
+    cache: DnsCache,
+    flags: ClusterDnsFlags,
+    program: Program,
+    runtime: &Runtime,
+    sources: &Sources,
+) -> Result<()> {
     let (worker, pending) = runtime.worker("dns");
     let table = runtime.table(TABLE, &worker, |this: &mut Steering| &mut this.table);
     sources.follow(queries::cluster_dns_service(&flags.service), &worker, |this, _, service| {
@@ -38,7 +44,9 @@ pub fn start(cache: DnsCache, flags: ClusterDnsFlags, program: Program, runtime:
     sources.on_link_change(move |change| {
         if let Change::Address(address) = change {
             let ip = address.net.addr();
-            worker.tell(move |this| Due::soon_if(this.cluster_dns.contains(&ip) || cache.addresses[Family::of(ip)] == Some(ip)));
+            worker.tell(move |this| {
+                Due::soon_if(this.cluster_dns.contains(&ip) || cache.addresses[Family::of(ip)] == Some(ip))
+            });
         }
     });
     pending.start(Steering { cache, flags, program, netlink: Netlink::open()?, table, cluster_dns: Vec::new() })
@@ -75,14 +83,17 @@ impl Reconciler for Steering {
                 let cluster_dns = self.cluster_dns.iter().find(|&&ip| family.has(ip));
                 let service = &flags.service;
                 lock(&self.program).steer(family, cluster_dns.map(|&ip| (ip, cache)), mark)?;
-match cluster_dns {
-None => problems.push(format!("Service {service} has no {family} ClusterIP; check --cluster-dns-service")),
-Some(ip) if own.contains(ip) && self.netlink.link("kube-ipvs0")?.is_none() => problems.push(format!(
-                        "the cluster DNS address {ip} is on this node, so DNS cannot fail over; \
+                match cluster_dns {
+                    None => problems
+                        .push(format!("Service {service} has no {family} ClusterIP; check --cluster-dns-service")),
+                    Some(ip) if own.contains(ip) && self.netlink.link("kube-ipvs0")?.is_none() => {
+                        problems.push(format!(
+                            "the cluster DNS address {ip} is on this node, so DNS cannot fail over; \
                          make the cache bind only {cache}"
-                    )),
-Some(_) => {}
-}
+                        ))
+                    }
+                    Some(_) => {}
+                }
             }
         }
         Ok(if is_listed { Progress::Done(problems) } else { Progress::Waiting })
@@ -94,7 +105,7 @@ fn the_cache_gets_its_address_before_the_api_server_answers() {
     let (lab, runtime) = Runtime::in_lab();
     let mut steering = Steering {
         cache: super::Dns { caches: vec![[169, 254, 20, 10].into()], dns_mark_bit: 13 }.cache(),
-flags: crate::options::Options::from_flags("").unwrap().flags.cluster_dns,
+        flags: crate::options::Options::from_flags("").unwrap().flags.cluster_dns,
         program: super::program::load(&lab.path("bpf"), &runtime).unwrap(),
         netlink: Netlink::open().unwrap(),
         table: runtime.table(TABLE, &runtime.worker("test").0, |this: &mut Steering| &mut this.table),

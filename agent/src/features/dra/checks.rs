@@ -9,6 +9,7 @@ use nodeweir_cni::chained;
 use super::chained_plugin;
 use crate::declaration::examination::{Assessment, fault, ok, warning};
 use crate::options::Flags;
+use crate::sources::Facts;
 
 pub fn nri_listens(path: &Path) -> Result<Assessment> {
     match UnixStream::connect(path) {
@@ -28,8 +29,8 @@ pub enum ChainedPlugin {
 }
 
 /// What keeps a pod from starting without its NICs while no agent runs.
-pub fn gate(flags: &Flags, plugin: ChainedPlugin) -> Result<Assessment> {
-    if flags.pod_network {
+pub fn gate(flags: &Flags, facts: &Facts, plugin: ChainedPlugin) -> Result<Assessment> {
+    if facts.pod_network.is_published() {
         return ok("our pod network starts no sandbox without its NICs");
     }
     let fix = format!("set --dra-cni-plugin, and add {} to the end of your CNI's list of plugins", chained::NAME);

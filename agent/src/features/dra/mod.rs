@@ -40,13 +40,13 @@ use self::kubelet::Plugin;
 use self::lifecycle::Lifecycle;
 use self::snapshot::Snapshot;
 use self::store::Store;
-use crate::declaration::explanation::{Frontends, Question, Target};
+use crate::declaration::explanation::{Journey, Stage, Step, Target};
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section, WhenOff};
 use crate::options::{Flags, Options, Switch};
 use crate::runtime::Runtime;
-use crate::sources::Sources;
 use crate::sources::api::objects::ResourceSlice;
 use crate::sources::api::queries;
+use crate::sources::{Facts, Sources};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Secondary NICs")]
@@ -80,14 +80,11 @@ impl Dra {
 impl Feature for Dra {
     fn declaration(&self) -> Declaration {
         Declaration {
-            name: "dra",
-            tables: &[],
-            openings: &[],
-            drops: None,
             pins: Some(attach::PINS),
             status_keys: &["claims"],
             when_off: WhenOff::Keep,
             is_essential: false,
+            ..Declaration::named("dra")
         }
     }
 
@@ -122,8 +119,13 @@ impl Feature for Dra {
         let driver = driver::start(options, store, selection, subscriber, runtime, sources)?;
         let admission = Admission { api: client.clone(), driver: driver.clone(), events: sources.api.events.clone() };
         let claims = Lifecycle::new(client, driver.clone());
-        tokio::spawn(renewer::run(claims.clone()));
-        tokio::spawn(nri::serve(self.nri_socket.clone(), claims.clone(), admission.clone(), runtime.health.clone()));
+        runtime.scope.task(renewer::run(claims.clone()));
+        runtime.scope.task(nri::serve(
+            self.nri_socket.clone(),
+            claims.clone(),
+            admission.clone(),
+            runtime.health.clone(),
+        ));
         let plugin = Arc::new(Plugin {
             claims,
             kubelet_dir: self.kubelet_dir.clone(),
@@ -131,19 +133,20 @@ impl Feature for Dra {
             node_name: node_name.clone(),
             health: runtime.health.clone(),
         });
-        kubelet::serve(&plugin)?;
+        kubelet::serve(&plugin, &runtime.scope)?;
         runtime.metrics.on_scrape(move || status::samples(&driver.claims(), &folders.bpf_dir));
         Ok(Box::new(Started { plugin, admission }))
     }
 
-    fn examine(&self, options: &Options, examination: &mut Examination) {
+    fn examine(&self, options: &Options, facts: &Facts, examination: &mut Examination) {
         examination.must_list(api::own_slices(&options.node_name));
         examination.must_list(api::reservations());
         examination.must_list(api::leases());
         examination.must_list(queries::service_ranges());
         examination.check_if_served::<ResourceSlice>("nri", || checks::nri_listens(&self.nri_socket));
-        examination
-            .check_if_served::<ResourceSlice>("nic-gate", || checks::gate(&options.flags, self.chained_plugin()));
+        examination.check_if_served::<ResourceSlice>("nic-gate", || {
+            checks::gate(&options.flags, facts, self.chained_plugin())
+        });
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
@@ -169,12 +172,18 @@ impl Running for Started {
         Ok(vec![Section::of(&status::nics(&self.admission.driver.claims()))?])
     }
 
-    async fn explain(&self, question: &Question, mut frontends: Frontends) -> Result<Frontends> {
-        let server = if let Target::Address(address) = question.target { Some(address.ip()) } else { None };
-        let ends: Vec<_> = question.from.iter().copied().chain(server).collect();
-        let notes = status::notes(&self.admission.driver.claims(), &ends);
-        frontends.iter_mut().flatten().for_each(|frontend| frontend.notes.extend(notes.clone()));
-        Ok(frontends)
+    fn steps(&self) -> Vec<Step> {
+        let claims = self.admission.driver.claims();
+        vec![Step::new(Stage::Link, move |Journey { question, frontends, .. }| {
+            let mut ends = question.from.clone();
+            if let Target::Address(address) = question.target {
+                ends.push(address.ip());
+            }
+            for frontend in frontends {
+                frontend.notes.extend(status::notes(&claims, &ends));
+            }
+            Ok(())
+        })]
     }
 
     async fn stop(&self) {

@@ -20,14 +20,18 @@ pub fn start(cache: Arc<FlowCache>, links: Worker<Links>, runtime: &Runtime) -> 
     let events = PathEvents::open()?;
     let (worker, pending) = runtime.worker("fast-path-routes");
     pending.start(Invalidator(cache.clone()))?;
-    runtime.verdict_changes.subscribe(&runtime.scope, move || cache.invalidate().unwrap_or_else(|error| warn!("{error}")));
+    runtime
+        .verdict_changes
+        .subscribe(&runtime.scope, move || cache.invalidate().unwrap_or_else(|error| warn!("{error}")));
     runtime.scope.thread("path-events", move || {
         let error = events.run(|change| {
             worker.tell(|_| Due::NOW);
             match change {
                 PathChange::Routing => {}
                 PathChange::NewQdisc => links.tell(Links::note_new_qdisc),
-                PathChange::QdiscOrFilterDeleted { link } => links.tell(move |links| links.recheck_attachments(Some(link))),
+                PathChange::QdiscOrFilterDeleted { link } => {
+                    links.tell(move |links| links.recheck_attachments(Some(link)))
+                }
                 PathChange::Unknown => links.tell(|links| links.recheck_attachments(None)),
             }
         });

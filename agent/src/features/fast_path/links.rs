@@ -55,7 +55,16 @@ pub fn start(
         this.to_pods = to_pods;
         Due::NOW
     });
-    let links = Links { cache, hook, to_pods: LinksToPods::default(), netlink, table, observed, attached: HashMap::new(), uplinks: None };
+    let links = Links {
+        cache,
+        hook,
+        to_pods: LinksToPods::default(),
+        netlink,
+        table,
+        observed,
+        attached: HashMap::new(),
+        uplinks: None,
+    };
     pending.start(links).map(|()| worker)
 }
 

@@ -2,7 +2,6 @@
 
 mod admission;
 mod checks;
-mod upkeep;
 mod explain;
 mod forwarded;
 mod invalidation;
@@ -10,6 +9,7 @@ mod links;
 mod old_sysctls;
 mod removal;
 mod status;
+mod upkeep;
 
 use std::sync::Arc;
 

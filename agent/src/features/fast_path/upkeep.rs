@@ -35,7 +35,7 @@ impl Upkeep {
 
 impl Reconciler for Upkeep {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        Ok(Progress::of([self.cache.tend_connections().map_err(Into::into), self.stay_last()]))
+        Ok(Progress::of([self.cache.sweep_connections().map_err(Into::into), self.stay_last()]))
     }
 
     fn pace(&self) -> Pace {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::{self, Hook, Post, SourceMaps, SourceRanges};
+use nodeweir_kernel::bpf::{self, BackstopProgram, Hook, SourceMaps, SourceRanges};
 use nodeweir_link::{Change, Link, Netlink, pod_network};
 use nodeweir_model::Family;
 use nodeweir_model::pod_network::{Plan, tunnel};
@@ -54,9 +54,9 @@ impl SourceBackstop {
         for inputs in plan.table_inputs.iter().flatten() {
             ranges.own.extend(inputs.own_range);
             ranges.inner.extend(inputs.own_range.iter().chain(&inputs.tunnelled));
-            ranges.inner.extend(inputs.sealed.iter().flat_map(|sealed| &sealed.ranges));
+            ranges.inner.extend(inputs.encrypted.iter().flat_map(|sealed| &sealed.ranges));
             ranges.through_tunnel.extend(inputs.tunnelled.iter().chain(&inputs.excluded));
-            ranges.sealed_nodes.extend(inputs.sealed.iter().flat_map(|sealed| &sealed.nodes));
+            ranges.encrypted_nodes.extend(inputs.encrypted.iter().flat_map(|sealed| &sealed.nodes));
         }
         Ok(self.maps.set_ranges(&ranges)?)
     }
@@ -66,8 +66,10 @@ impl SourceBackstop {
         uplinks.extend(pod_network::our_routes(&mut self.netlink)?.filter_map(|route| route.target.link()));
         let tunnels = Family::ALL.map(tunnel::name);
         let station = |link: &Link| match tunnels.contains(&link.name) {
-            true => Some((Post::FromTunnel, link.index)),
-            false => (link.is_ethernet && uplinks.contains(&link.index)).then_some((Post::FromUplink, link.index)),
+            true => Some((BackstopProgram::FromTunnel, link.index)),
+            false => {
+                (link.is_ethernet && uplinks.contains(&link.index)).then_some((BackstopProgram::FromUplink, link.index))
+            }
         };
         Ok(links.iter().filter_map(station).collect())
     }
@@ -79,7 +81,7 @@ impl Reconciler for SourceBackstop {
         let mut pods: BTreeMap<_, _> = links.iter().map(|it| (it.index, nodeweir_cni::aliased_addresses(it))).collect();
         pods.retain(|_, addresses| !addresses.is_empty());
         self.maps.set_pods(&pods)?;
-        let mut wanted: BTreeSet<_> = pods.keys().map(|&link| (Post::FromPod, link)).collect();
+        let mut wanted: BTreeSet<_> = pods.keys().map(|&link| (BackstopProgram::FromPod, link)).collect();
         if let Some(plan) = self.plan.clone() {
             if self.is_plan_new {
                 self.write_ranges(&plan)?;

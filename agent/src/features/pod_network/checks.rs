@@ -18,7 +18,13 @@ use crate::declaration::{Examination, checks};
 use crate::options::Options;
 use crate::sources::Facts;
 
-pub fn all(options: &Options, facts: &Facts, settings: &NetworkSettings, observed: &Observed, examination: &mut Examination) {
+pub fn all(
+    options: &Options,
+    facts: &Facts,
+    settings: &NetworkSettings,
+    observed: &Observed,
+    examination: &mut Examination,
+) {
     let folders = &options.flags.folders;
     let installed = install::installed(&folders.cni_conf_dir);
     let ranges = installed.as_ref().map_or(&options.proxy.cluster_ranges, |it| &it.ranges);
@@ -66,9 +72,7 @@ fn node_address(options: &Options, facts: &Facts, behind_nat: &[(IpAddr, Option<
 
 fn node_paths(Observed { publishing_problem, silent_nodes, .. }: &Observed) -> Result<Assessment> {
     match (publishing_problem, silent_nodes.first()) {
-        (Some(problem), _) => {
-            fault(problem.clone(), "let the agent patch nodes/status, as deploy/nodeweir.yaml does")
-        }
+        (Some(problem), _) => fault(problem.clone(), "let the agent patch nodes/status, as deploy/nodeweir.yaml does"),
         (None, None) => ok("other Nodes choose the same paths as this one"),
         (None, Some(first)) => warning(
             format!(

@@ -40,8 +40,8 @@ pub fn check(pod_ranges: &[IpNet]) -> Result<Assessment> {
     let pods = links.iter().filter(|link| link.kind == "veth" && link.name.starts_with("cali")).count();
     let mut calico = [name_links(links.iter().filter(is_calicos)), name_chains(&chains, "cali-", "calico")].concat();
     if pods > 0 {
-calico.push(format!("pod links cali* ({pods})"));
-}
+        calico.push(format!("pod links cali* ({pods})"));
+    }
     calico.extend(name_routes(&routes, FELIX));
     // BIRD also runs on nodes that never had Calico.
     calico.extend(name_routes(&routes, BIRD).filter(|_| !calico.is_empty()));

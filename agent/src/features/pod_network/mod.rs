@@ -24,7 +24,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use nodeweir_cni::agent::Request;
 use nodeweir_kernel::Nftables;
-use nodeweir_kernel::bpf::{Post, SourceMaps};
+use nodeweir_kernel::bpf::{BackstopProgram, SourceMaps};
 use nodeweir_link::Netlink;
 
 use self::admission::Admission;
@@ -68,7 +68,8 @@ impl Feature for PodNetwork {
     }
 
     fn publish(&self, facts: &Facts) {
-        let network = facts::PodNetwork { tunnel_port: self.flags.vxlan_port, routed_ranges: links_to_pods::routed_ranges };
+        let network =
+            facts::PodNetwork { tunnel_port: self.flags.vxlan_port, routed_ranges: links_to_pods::routed_ranges };
         facts.pod_network.publish(network, Readiness::Pending);
         facts.links_to_pods.publish(LinksToPods::default(), Readiness::Pending);
     }
@@ -104,7 +105,7 @@ impl Feature for PodNetwork {
             admission,
             host_ports: host_ports::start(local_pods.clone(), runtime, sources)?,
             local_pods,
-nodes: sources.nodes.clone(),
+            nodes: sources.nodes.clone(),
             nftables: runtime.nftables.clone(),
             observations: self.observations.clone(),
         }))
@@ -131,7 +132,7 @@ nodes: sources.nodes.clone(),
         let key = encryption::key::path(&cleanup.folders.state_dir);
         cleanup.annotations(&[WIREGUARD_KEY, SETTINGS, ON_LINK], key.exists());
         cleanup.file(key);
-        cleanup.backstop(SourceMaps::PINS, Post::OF_SOURCES);
+        cleanup.backstop(SourceMaps::PINS, BackstopProgram::OF_SOURCES);
         cleanup.file(cleanup.folders.state_dir.join(encryption::cluster_ranges::FILE));
         cleanup.netlink_step(|netlink| Ok(nodeweir_link::pod_network::remove_all(netlink)?));
     }

@@ -4,24 +4,28 @@ use anyhow::Result;
 use nodeweir_link::Netlink;
 use nodeweir_link::wireguard::WireGuard;
 use nodeweir_model::Protocol;
-use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Packet, Place};
+use nodeweir_model::firewall::{Hook, JumpPosition, Opening, OpeningChain, Packet};
 use nodeweir_model::pod_network::{Encryption, NetworkSettings, Underlay, tunnel};
 
 use super::links_to_pods::routed_ranges;
 use crate::runtime::Firewall;
 use crate::runtime::firewall::{ProbedOpening, Surroundings};
 
-pub const PODS: OpeningChain = OpeningChain { name: "NODEWEIR-PODS", hook: Hook::Forward, place: Place::Last };
-pub const TUNNELS: OpeningChain = OpeningChain { name: "NODEWEIR-TUNNEL", hook: Hook::Input, place: Place::Last };
+pub const PODS: OpeningChain = OpeningChain { name: "NODEWEIR-PODS", hook: Hook::Forward, place: JumpPosition::Last };
+pub const TUNNELS: OpeningChain =
+    OpeningChain { name: "NODEWEIR-TUNNEL", hook: Hook::Input, place: JumpPosition::Last };
 
 pub fn open(settings: &NetworkSettings, firewall: &Firewall) {
     let mut tunnels = Vec::new();
     if settings.underlay != Underlay::Direct {
         let port = settings.tunnel_port;
-        tunnels.push(ProbedOpening::new(Opening::Port(Protocol::Udp, port), "the tunnel", move |node| vxlan(node, port)));
+        tunnels
+            .push(ProbedOpening::new(Opening::Port(Protocol::Udp, port), "the tunnel", move |node| vxlan(node, port)));
     }
     if let Encryption::WireGuard { port } = settings.encryption {
-        tunnels.push(ProbedOpening::new(Opening::Port(Protocol::Udp, port), "WireGuard", move |node| wireguard(node, port)));
+        tunnels.push(ProbedOpening::new(Opening::Port(Protocol::Udp, port), "WireGuard", move |node| {
+            wireguard(node, port)
+        }));
     }
     firewall.open(TUNNELS, tunnels);
 

@@ -91,7 +91,7 @@ impl Publisher {
         }
         let is_current = node.peer.on_link.as_ref() == Some(on_link)
             && node.settings == *settings
-            && node.peer.stance.key() == self.key;
+            && node.peer.encryption_state.key() == self.key;
         (clears_condition || !is_current).then_some(patch)
     }
 

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use nodeweir_cni::Pool;
 use nodeweir_link::{Netlink, Pinger};
 use nodeweir_model::Family;
-use nodeweir_model::pod_network::reachability::{Condition, Way, survey};
+use nodeweir_model::pod_network::reachability::{Reachability, Way, survey};
 use nodeweir_model::pod_network::{Hop, NetworkSettings, Plan};
 
 use crate::declaration::examination::{Assessment, Grade, ok};
@@ -33,7 +33,9 @@ pub fn check(settings: &NetworkSettings, plan: &Plan, nodes: Vec<NamedNode>) -> 
     let total = sample.len();
     // Nodes with other settings are the likeliest to fail, and those that are down tell the least.
     fastrand::shuffle(&mut sample);
-    sample.sort_by_cached_key(|(node, _)| (node.object.is_down, plan.settings.differences(&node.object.settings).is_empty()));
+    sample.sort_by_cached_key(|(node, _)| {
+        (node.object.is_down, plan.settings.differences(&node.object.settings).is_empty())
+    });
     sample.truncate(SAMPLE);
     sample.sort_by_key(|(node, _)| &node.name);
 
@@ -43,8 +45,8 @@ pub fn check(settings: &NetworkSettings, plan: &Plan, nodes: Vec<NamedNode>) -> 
     let mut complaints = Vec::new();
     for ((node, way), &condition) in probed.iter().zip(&ways).zip(&conditions) {
         if let Some(complaint) = complaint(settings, plan, node, way, condition) {
-complaints.push(complaint);
-}
+            complaints.push(complaint);
+        }
     }
     summary(complaints, sample.len(), total).map_or_else(|| all_is_well(plan, &conditions, sample.len(), total), Ok)
 }
@@ -70,10 +72,16 @@ fn way(plan: &Plan, own: &[IpAddr], node: &NamedNode, range: IpNet) -> Option<Wa
 }
 
 fn wireguard_endpoint(plan: &Plan, node: &NamedNode) -> Option<SocketAddr> {
-    plan.pairs.get(&node.name).filter(|pair| pair.is_sealed)?.contact.as_ref().ok().map(|&(_, endpoint)| endpoint)
+    plan.pairs.get(&node.name).filter(|pair| pair.is_encrypted)?.contact.as_ref().ok().map(|&(_, endpoint)| endpoint)
 }
 
-fn complaint(settings: &NetworkSettings, plan: &Plan, node: &NamedNode, way: &Way, condition: Condition) -> Option<Assessment> {
+fn complaint(
+    settings: &NetworkSettings,
+    plan: &Plan,
+    node: &NamedNode,
+    way: &Way,
+    condition: Reachability,
+) -> Option<Assessment> {
     let name = &node.name;
     let address = way.node;
     let full = plan.pod_mtu;
@@ -82,7 +90,7 @@ fn complaint(settings: &NetworkSettings, plan: &Plan, node: &NamedNode, way: &Wa
     let differences = plan.settings.differences(&node.object.settings).join(", ");
     let same_flags = "give the agents of all nodes the same flags".to_owned();
     let open_port = format!("open UDP port {port} between the nodes, both ways, in the network and in their firewalls");
-    let is_silent = matches!(condition, Condition::PodsAreSilent | Condition::AllIsSilent);
+    let is_silent = matches!(condition, Reachability::PodsAreSilent | Reachability::AllIsSilent);
     let (result, detail, fix) = match condition {
         _ if is_silent && node.object.is_down => {
             (Grade::Warning, format!("Node {name} does not answer, and is not Ready"), "repair or delete it".into())
@@ -90,12 +98,12 @@ fn complaint(settings: &NetworkSettings, plan: &Plan, node: &NamedNode, way: &Wa
         _ if is_silent && endpoint.is_none() && plan.settings.breaks_path(&node.object.settings, way.is_tunnel) => {
             (Grade::Fault, format!("pods cannot reach Node {name}, whose settings differ: {differences}"), same_flags)
         }
-        Condition::PodsAreSilent if way.is_tunnel => (
+        Reachability::PodsAreSilent if way.is_tunnel => (
             Grade::Fault,
             format!("Node {name} answers at {address}, but not through {tunnel}: UDP port {port} is blocked"),
             open_port + "; if it is open, check that the agent runs there",
         ),
-        Condition::AllIsSilent if way.is_tunnel => (
+        Reachability::AllIsSilent if way.is_tunnel => (
             Grade::Fault,
             format!(
                 "Node {name} answers neither at {address} nor through {tunnel}: it is cut off, or ICMP and UDP port {port} \
@@ -103,18 +111,18 @@ fn complaint(settings: &NetworkSettings, plan: &Plan, node: &NamedNode, way: &Wa
             ),
             open_port,
         ),
-        Condition::PodsAreSilent => (
+        Reachability::PodsAreSilent => (
             Grade::Fault,
             format!("Node {name} answers at {address}, but packets with pods' addresses are lost on the way"),
             "let the network carry the pod ranges, or give every node --underlay=vxlan; check that the agent runs there"
                 .into(),
         ),
-        Condition::AllIsSilent => (
+        Reachability::AllIsSilent => (
             Grade::Fault,
             format!("Node {name} answers neither at {address} nor in its pod range: it is cut off, or ICMP is blocked"),
             "check the network between the nodes".into(),
         ),
-        Condition::Narrow { mtu } => {
+        Reachability::Narrow { mtu } => {
             let works = mtu.map(|mtu| format!(", and an MTU of {mtu} works")).unwrap_or_default();
             let least = Family::V6.least_mtu();
             let fix = match mtu {
@@ -125,8 +133,8 @@ fn complaint(settings: &NetworkSettings, plan: &Plan, node: &NamedNode, way: &Wa
             };
             (Grade::Fault, format!("large packets to Node {name} are lost: pods' MTU is {full}{works}"), fix)
         }
-        Condition::Works | Condition::WorksUnmeasured if differences.is_empty() => return None,
-        Condition::Works | Condition::WorksUnmeasured => {
+        Reachability::Works | Reachability::WorksUnmeasured if differences.is_empty() => return None,
+        Reachability::Works | Reachability::WorksUnmeasured => {
             (Grade::Warning, format!("Node {name} answers, but its settings differ: {differences}"), same_flags)
         }
     };
@@ -144,22 +152,22 @@ fn summary(mut complaints: Vec<Assessment>, probed: usize, total: usize) -> Opti
     for Assessment { detail, fix, .. } in complaints.into_iter().take(SHOWN) {
         details.push(detail);
         if let Some(fix) = fix.filter(|fix| !fixes.contains(fix)) {
-fixes.push(fix);
-}
+            fixes.push(fix);
+        }
     }
     if more > 0 {
-details.push(format!("and {more} more"));
-}
+        details.push(format!("and {more} more"));
+    }
     if probed < total {
-details.push(format!("this is a sample of {probed} of {total} Nodes"));
-}
+        details.push(format!("this is a sample of {probed} of {total} Nodes"));
+    }
     Some(Assessment { result, detail: details.join("; "), fix: Some(fixes.join("; ")) })
 }
 
-fn all_is_well(plan: &Plan, conditions: &[Condition], probed: usize, total: usize) -> Result<Assessment> {
+fn all_is_well(plan: &Plan, conditions: &[Reachability], probed: usize, total: usize) -> Result<Assessment> {
     let who = if probed < total { format!("a sample of {probed} of the {total}") } else { format!("all {total}") };
     let answer = format!("{who} other Nodes answer on the pods' path, to packets of up to {} bytes", plan.pod_mtu);
-    match conditions.iter().filter(|&&condition| condition == Condition::WorksUnmeasured).count() {
+    match conditions.iter().filter(|&&condition| condition == Reachability::WorksUnmeasured).count() {
         _ if total == 0 => ok("there is no other Node with a pod range"),
         0 => ok(answer),
         count => ok(format!("{answer}, except for {count} ranges that answer no ping and got only a small packet")),

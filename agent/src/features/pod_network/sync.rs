@@ -82,9 +82,9 @@ pub fn start(
         settings,
         state_dir,
         nodes: sources.nodes.clone(),
-own_ranges: Vec::new(),
-fact: sources.facts.pod_network.clone(),
-has_written_table: false,
+        own_ranges: Vec::new(),
+        fact: sources.facts.pod_network.clone(),
+        has_written_table: false,
         netlink,
         table,
         installer,
@@ -120,7 +120,13 @@ impl Syncer {
         Due::soon_if(std::mem::replace(&mut self.settings.guarded_ranges, ranges.clone()) != ranges)
     }
 
-    fn note_for_doctor(&self, peers: &BTreeMap<String, Peer>, uplinks: &Uplinks, plan: Arc<Plan>, link_problem: Option<String>) {
+    fn note_for_doctor(
+        &self,
+        peers: &BTreeMap<String, Peer>,
+        uplinks: &Uplinks,
+        plan: Arc<Plan>,
+        link_problem: Option<String>,
+    ) {
         let NetworkSettings { node_name, underlay, .. } = &self.settings;
         let others = peers.iter().filter(|(name, peer)| *name != node_name && !peer.pod_ranges.is_empty());
         let silent = others.filter(|(_, peer)| *underlay == Underlay::Auto && peer.on_link.is_none());
@@ -145,18 +151,12 @@ impl Syncer {
         }
     }
 
-    fn publish(&self, readiness: Readiness) {
-        if let Some(network) = self.fact.get() {
-            self.fact.publish(network, readiness);
-        }
-    }
-
     fn write(&mut self) -> Result<Progress> {
         let peers = self.nodes.peers();
         let refuse_pods =
             |error: &anyhow::Error| self.observations.lock().protected = Protected::Nothing(error.to_string());
         let mut own = self.own_node(&peers).inspect_err(refuse_pods)?;
-self.own_ranges.clone_from(&own.pod_ranges);
+        self.own_ranges.clone_from(&own.pod_ranges);
         let unusable = own.pod_ranges.extract_if(.., |range| !packet_path::has_family(Family::of(range.addr())));
         let mut problems: Vec<_> =
             unusable.map(|range| format!("pods get no address from {range}: the kernel has no IPv6")).collect();
@@ -166,7 +166,7 @@ self.own_ranges.clone_from(&own.pod_ranges);
             own.pod_ranges.iter().filter_map(|&range| Pool::try_from(range).ok()).map(Pool::gateway).collect();
         let uplinks = pod_network::uplinks(&mut self.netlink, &own, &peers)?;
         let encrypts = self.settings.encryption != Encryption::None;
-        // Without a key we still seal the routes, so that nothing leaves in the clear.
+        // Without a key we still route into WireGuard, so that nothing leaves in the clear.
         let key =
             if encrypts { key::load(&self.state_dir).map(Some) } else { key::discard(&self.state_dir).map(|()| None) };
         let key = key.inspect_err(|error| problems.push(format!("{error:#}"))).ok().flatten();
@@ -176,8 +176,8 @@ self.own_ranges.clone_from(&own.pod_ranges);
         let Plan { network, table_inputs, pod_mtu, problems: unrouted, .. } = &*plan;
 
         if let Err(error) = untie(&plan.switching) {
-problems.push(error.to_string());
-}
+            problems.push(error.to_string());
+        }
         // Write the anti-spoofing rules before creating the tunnel and the routes that they protect.
         for family in packet_path::families() {
             match &table_inputs[family] {
@@ -190,7 +190,7 @@ problems.push(error.to_string());
             }
         }
         self.has_written_table = true;
-self.publish(Readiness::Ready);
+        self.fact.set_readiness(Readiness::Ready);
         self.observations.lock().protected = Protected::Ranges(own.pod_ranges.clone());
         if let Some(backstop) = &self.backstop {
             let plan = plan.clone();
@@ -222,7 +222,7 @@ impl Reconciler for Syncer {
         let outcome = self.write();
         // A table that has been written goes on checking sources, whatever fails later.
         if !self.has_written_table {
-            self.publish(Readiness::Failed);
+            self.fact.set_readiness(Readiness::Failed);
         }
         outcome
     }
@@ -235,7 +235,7 @@ fn untie(destinations: &[IpNet]) -> Result<()> {
     let moves =
         |ip: IpAddr| lengths.iter().flat_map(|&bits| IpNet::new(ip, bits)).any(|it| ranges.contains(&it.trunc()));
     for family in packet_path::families().filter(|family| destinations.iter().any(|it| family.has(it.addr()))) {
-        let count = Conntrack::open()?.untie(family, moves)?;
+        let count = Conntrack::open()?.recreate_masqueraded(family, moves)?;
         debug!(%family, count, "untied masqueraded connections from their link");
     }
     Ok(())

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_kernel::bpf::{self, Hook, Need, Passage, PolicyNeeds, Post};
+use nodeweir_kernel::bpf::{self, BackstopProgram, Hook, Need, Passage, PolicyNeeds};
 use nodeweir_link::{Change, LOOPBACK, Link, Netlink, Target};
 use nodeweir_model::policy::Path as PolicyPath;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
@@ -53,7 +53,7 @@ impl PolicyBackstop {
         let loaded = bpf::prepare(bpf_dir).and_then(|()| PolicyNeeds::load(bpf_dir));
         // An earlier agent's programs whose map we cannot reach would go on stopping pods that are no longer isolated.
         if loaded.is_err() || !was_pinned {
-            backstop::detach_filters(Post::OF_POLICY)?;
+            backstop::detach_filters(BackstopProgram::OF_POLICY)?;
         }
         if loaded.is_err() {
             bpf::unpin(&pins)?;
@@ -197,15 +197,15 @@ impl Reconciler for Attacher {
         let Some(needs) = &self.needs else { return Ok(Progress::Waiting) };
         let links = self.netlink.links()?;
         let links_with = |passage| needs.iter().filter(move |need| need.passage == passage).map(|need| need.link);
-        let mut wanted: BTreeSet<_> = links_with(Passage::ToNode).map(|link| (Post::ToNode, link)).collect();
+        let mut wanted: BTreeSet<_> = links_with(Passage::ToNode).map(|link| (BackstopProgram::ToNode, link)).collect();
         let to_pods = links_with(Passage::Ingress).chain(links_with(Passage::BetweenPorts));
-        wanted.extend(to_pods.map(|link| (Post::Leaving, link)));
+        wanted.extend(to_pods.map(|link| (BackstopProgram::Leaving, link)));
         if links_with(Passage::Egress).next().is_some() {
             let routed = self.netlink.routed_links()?;
             let is_way_out = |link: &&Link| {
                 link.index != LOOPBACK && routed.contains(&link.index) || link.name.starts_with(POD_LINK_PREFIX)
             };
-            wanted.extend(links.iter().filter(is_way_out).map(|link| (Post::Leaving, link.index)));
+            wanted.extend(links.iter().filter(is_way_out).map(|link| (BackstopProgram::Leaving, link.index)));
         }
         self.stations.keep(&mut self.netlink, &links, &wanted).map(Progress::Done)
     }

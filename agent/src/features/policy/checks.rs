@@ -7,13 +7,16 @@ use nodeweir_link::packet_path;
 
 use crate::declaration::Examination;
 use crate::declaration::examination::{Assessment, Ignored, ok, warning};
-use crate::sources::api::{Kind, objects};
+use crate::sources::api::{ResourceKind, objects};
 
 pub fn examine(examination: &mut Examination) {
     examination.check_if_served::<objects::ClusterNetworkPolicy>("domain-names", domain_names);
     examination.ignored.push(Ignored {
         check: "older-policy-kinds",
-        kinds: vec![Kind::of::<objects::AdminNetworkPolicy>(), Kind::of::<objects::BaselineAdminNetworkPolicy>()],
+        kinds: vec![
+            ResourceKind::of::<objects::AdminNetworkPolicy>(),
+            ResourceKind::of::<objects::BaselineAdminNetworkPolicy>(),
+        ],
         fix: "write them anew as ClusterNetworkPolicies; see docs/cluster-policy.md",
     });
 }

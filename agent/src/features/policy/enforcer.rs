@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use nodeweir_kernel::Error;
-use nodeweir_kernel::policy::{self as table, Inheritance, PolicyTable, Settings};
+use nodeweir_kernel::policy::{self as table, InstalledPolicy, PolicyTable, Settings};
 use nodeweir_link::packet_path;
 use nodeweir_model::Family;
 use nodeweir_model::policy::{Planner, PolicyChanges, UpdateScope};
@@ -61,7 +61,7 @@ impl Enforcer {
         backstop: Option<PolicyBackstop>,
     ) -> Self {
         planner.cluster_dns.caches = settings.dns_caches;
-planner.remember(memory.earlier.identities());
+        planner.remember(memory.earlier.identities());
         Self {
             planner,
             table,
@@ -87,8 +87,8 @@ planner.remember(memory.earlier.identities());
             }
             self.planner.set_leases(leases);
             if let Some(backstop) = &mut self.backstop {
-backstop.set_local_pods(snapshot);
-}
+                backstop.set_local_pods(snapshot);
+            }
         }
         self.lease_fault = reading.err();
         Due::NOW
@@ -132,16 +132,16 @@ backstop.set_local_pods(snapshot);
     fn inherit(&mut self) -> Result<Vec<Family>, Error> {
         let mut labelled = Vec::new();
         for family in packet_path::families() {
-            let Inheritance { isolated, judged, records, has_labels } =
-                PolicyTable::inheritance(&self.table.nftables, family)?;
+            let InstalledPolicy { isolated, judged, records, has_labels } =
+                PolicyTable::installed(&self.table.nftables, family)?;
             if has_labels {
-labelled.push(family);
-}
+                labelled.push(family);
+            }
             self.planner.inherit(isolated);
             self.planner.presume_local(judged.into_iter().filter(|_| self.lease_fault.is_some()));
             for (record, expires) in records {
-self.planner.learnt.lock().insert(record, expires);
-}
+                self.planner.learnt.lock().insert(record, expires);
+            }
         }
         // The table may have been flushed.
         self.planner.inherit(self.memory.earlier.isolated());
@@ -191,8 +191,8 @@ self.planner.learnt.lock().insert(record, expires);
             }
             let subjects = self.subjects_in_tables();
             if let Some(backstop) = &mut self.backstop {
-backstop.set(&subjects)?;
-}
+                backstop.set(&subjects)?;
+            }
             let has_rules = |&ip: &IpAddr| {
                 self.planner.has_planned(ip) && (scope == UpdateScope::All || !self.planner.has_large_policies(ip))
             };
@@ -255,7 +255,7 @@ fn a_pod_that_the_api_server_does_not_show_waits_while_the_data_is_current() {
     enforcer.hold(WaitingPod { addresses: vec![ip], admitted });
     for (inputs, isolated_directions) in [(Inputs::Current, 2), (Inputs::Stale, 0)] {
         enforcer.sync(inputs).unwrap();
-        let in_kernel = PolicyTable::inheritance(&enforcer.table.nftables, Family::V4).unwrap();
+        let in_kernel = PolicyTable::installed(&enforcer.table.nftables, Family::V4).unwrap();
         assert_eq!(in_kernel.isolated.len(), isolated_directions);
         assert_eq!(outcome.try_recv().is_ok(), inputs == Inputs::Stale);
     }

@@ -29,14 +29,14 @@ struct FrontendDetails {
 
 #[derive(Default, Serialize)]
 struct EndpointDetails {
-    policy: Vec<PolicyVerdict>,
+    policy: Vec<GateVerdict>,
     /// When the client loses an address that it has learnt for a domain name.
     #[serde(skip_serializing_if = "Option::is_none")]
     expires: Option<Timestamp>,
 }
 
 #[derive(Default, Serialize)]
-struct PolicyVerdict {
+struct GateVerdict {
     direction: &'static str,
     /// `None` if another node decides.
     allowed: Option<bool>,
@@ -57,7 +57,7 @@ struct PolicyVerdict {
 
 impl EndpointDetails {
     fn add_to(self, endpoint: &mut Endpoint) {
-        for PolicyVerdict { direction, allowed, reason, audit, .. } in &self.policy {
+        for GateVerdict { direction, allowed, reason, audit, .. } in &self.policy {
             match allowed {
                 None => endpoint.add_row(*direction, reason),
                 Some(true) => endpoint.add_row(format!("{direction} allowed"), reason),
@@ -102,7 +102,8 @@ fn unmark_queries(enforcer: &Enforcer, Journey { question, frontends, .. }: &mut
     for frontend in frontends {
         let Some((client, protocol)) = client_and_protocol(question, frontend) else { continue };
         if !enforcer.planner.may_use_dns_cache(client, protocol) {
-            frontend.unmarked = Some("The pod does not use the DNS cache, since a policy keeps it from the cluster DNS.");
+            frontend.unmarked =
+                Some("The pod does not use the DNS cache, since a policy keeps it from the cluster DNS.");
         }
     }
     Ok(())
@@ -130,7 +131,8 @@ fn judge(enforcer: &Enforcer, Journey { question, frontends, ends, .. }: &mut Jo
         for path in frontend.paths.iter_mut().filter(|path| !path.is_detour) {
             let Some(client) = path.client.or(asked_client) else { continue };
             // Routing comes before the policies.
-            let is_routed = |endpoint: &&mut Endpoint| ends.location(endpoint.address.ip()) != Some(AddressLocation::Unroutable);
+            let is_routed =
+                |endpoint: &&mut Endpoint| ends.location(endpoint.address.ip()) != Some(AddressLocation::Unroutable);
             for endpoint in path.chosen_mut().filter(is_routed) {
                 let details = explainer.judge(Connection { client, server: endpoint.address, protocol }, is_translated);
                 // A name's endpoint has the expiry of that very name already.
@@ -164,11 +166,12 @@ impl<'a> Explainer<'a> {
         ensure!(!clients.is_empty(), "no domainNames rule of {pods} matches {name}");
         let frontend = |(family, protocol): (Family, Protocol)| {
             let clients = clients.iter().filter(|(client, _)| family.has(**client));
-let paths: Vec<_> = clients.map(|(&client, rule)| self.learnt(client, rule, name, port)).collect();
-let mut report = FrontendReport::claimed("DomainName", (family.unspecified(), port).into(), protocol, paths);
-report.text.name = Some(name.to_string());
-report.details.add(&FrontendDetails { domain_name: name.to_string() });
-(!report.paths.is_empty()).then_some(report)
+            let paths: Vec<_> = clients.map(|(&client, rule)| self.learnt(client, rule, name, port)).collect();
+            let mut report =
+                FrontendReport::claimed("DomainName", (family.unspecified(), port).into(), protocol, paths);
+            report.text.name = Some(name.to_string());
+            report.details.add(&FrontendDetails { domain_name: name.to_string() });
+            (!report.paths.is_empty()).then_some(report)
         };
         let ways = Family::ALL.into_iter().flat_map(|family| [(family, Protocol::Tcp), (family, Protocol::Udp)]);
         Ok(ways.filter_map(frontend).collect())
@@ -179,7 +182,8 @@ report.details.add(&FrontendDetails { domain_name: name.to_string() });
         for (record, expires) in self.enforcer.planner.learnt.lock().of(client) {
             if record.name == *name && expires > self.now {
                 let mut endpoint = Endpoint::chosen(SocketAddr::new(record.server, port), self.time_left(expires));
-                EndpointDetails { expires: self.timestamp(expires), ..EndpointDetails::default() }.add_to(&mut endpoint);
+                EndpointDetails { expires: self.timestamp(expires), ..EndpointDetails::default() }
+                    .add_to(&mut endpoint);
                 endpoints.push(endpoint);
             }
         }
@@ -200,7 +204,7 @@ report.details.add(&FrontendDetails { domain_name: name.to_string() });
         let mut details = EndpointDetails::default();
         let is_own = |ip: IpAddr| ip.is_loopback() || self.node_addresses.contains(&ip);
         for (direction, subject) in [(Direction::Egress, client), (Direction::Ingress, server)] {
-            let plain = |allowed, reason: &str| PolicyVerdict { allowed, reason: reason.into(), ..Default::default() };
+            let plain = |allowed, reason: &str| GateVerdict { allowed, reason: reason.into(), ..Default::default() };
             let path = if is_own(server) { Path::ToNode } else { Gate::from(direction).path };
             let verdict = match () {
                 () if !planner.is_local(subject) && planner.owner(subject).is_none() => continue,
@@ -216,32 +220,32 @@ report.details.add(&FrontendDetails { domain_name: name.to_string() });
                     let open = if path == Path::ToNode { OWN_NODE } else { "no policy isolates the pod" };
                     let verdict = enforced.map_or_else(|| plain(Some(true), open), |it| self.verdict(&it));
                     let audited = audited.filter(|it| !it.allowed && verdict.allowed == Some(true));
-                    PolicyVerdict { audit: audited.map(|it| self.verdict(&it).reason), ..verdict }
+                    GateVerdict { audit: audited.map(|it| self.verdict(&it).reason), ..verdict }
                 }
             };
-            details.policy.push(PolicyVerdict { direction: direction.name(), ..verdict });
+            details.policy.push(GateVerdict { direction: direction.name(), ..verdict });
         }
-details
+        details
     }
 
-    fn verdict(&self, Decision { allowed, reason, passed_by }: &Decision) -> PolicyVerdict {
+    fn verdict(&self, Decision { allowed, reason, passed_by }: &Decision) -> GateVerdict {
         let mut text = reason.to_string();
         if let Reason::Learnt { expires, .. } = reason {
             text += &format!(", whose address {}", self.time_left(*expires));
         }
-if let Some(rule) = passed_by {
-text += &format!(", after a Pass by {rule}");
-}
-if let Some(fault) = reason.rule().and_then(|rule| self.enforcer.reports.faults.get(&rule.policy)) {
-text += &format!(" ({fault})");
-}
-        PolicyVerdict {
+        if let Some(rule) = passed_by {
+            text += &format!(", after a Pass by {rule}");
+        }
+        if let Some(fault) = reason.rule().and_then(|rule| self.enforcer.reports.faults.get(&rule.policy)) {
+            text += &format!(" ({fault})");
+        }
+        GateVerdict {
             allowed: Some(*allowed),
             reason: text,
             tier: reason.rule().map(|rule| rule.tier.name().into()),
             policy: reason.rule().map(|rule| rule.policy.to_string()),
             rule: reason.rule().map(|rule| rule.id.to_string()),
-            ..PolicyVerdict::default()
+            ..GateVerdict::default()
         }
     }
 

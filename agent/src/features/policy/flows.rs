@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use nodeweir_model::Protocol;
-use nodeweir_model::drops::{Cause, Sighting};
+use nodeweir_model::drops::{Cause, Effect, FlowEvent};
 use nodeweir_model::policy::{Connection, Decision, Direction, Gate, Mode, Path, Planner};
 
 use crate::declaration::Flow;
@@ -12,17 +12,17 @@ const UNEXPLAINED: &str = "the packet belongs to no connection that the policies
 
 pub fn describe(mut flows: Vec<Flow>, planner: &Planner) -> Vec<Flow> {
     for flow in &mut flows {
-        let sighting = flow.sighting;
-        let (direction, mode) = match sighting.cause {
-            Some(Cause::Policy(direction)) => (direction, Mode::Enforce),
-            Some(Cause::Audit(direction)) => (direction, Mode::Audit),
+        let event = flow.event;
+        let (direction, mode) = match event.cause {
+            Some(Cause { direction: Some(direction), effect: Effect::Audited, .. }) => (direction, Mode::Audit),
+            Some(Cause { direction: Some(direction), .. }) => (direction, Mode::Enforce),
             Some(_) => continue,
             None => {
                 describe_allowed(flow, planner);
                 continue;
             }
         };
-        let Some(Decision { reason, .. }) = judge(planner, sighting, direction, mode).filter(|it| !it.allowed) else {
+        let Some(Decision { reason, .. }) = judge(planner, event, direction, mode).filter(|it| !it.allowed) else {
             flow.reason = Some(UNEXPLAINED.into());
             continue;
         };
@@ -37,7 +37,7 @@ fn describe_allowed(flow: &mut Flow, planner: &Planner) {
     let mut reasons = Vec::new();
     for direction in [Direction::Egress, Direction::Ingress] {
         // A flow that a gate would deny has not met it, as one from the pod's own node has not.
-        if let Some(decision) = judge(planner, flow.sighting, direction, Mode::Enforce).filter(|it| it.allowed) {
+        if let Some(decision) = judge(planner, flow.event, direction, Mode::Enforce).filter(|it| it.allowed) {
             reasons.push(format!("{}: {}", direction.name(), decision.reason));
             flow.policies.extend(decision.reason.policies());
         }
@@ -46,8 +46,8 @@ fn describe_allowed(flow: &mut Flow, planner: &Planner) {
     flow.reason = (!reasons.is_empty()).then(|| reasons.join("; "));
 }
 
-fn judge(planner: &Planner, sighting: Sighting, direction: Direction, mode: Mode) -> Option<Decision> {
-    let Sighting { client, server, protocol, is_to_node, .. } = sighting;
+fn judge(planner: &Planner, event: FlowEvent, direction: Direction, mode: Mode) -> Option<Decision> {
+    let FlowEvent { client, server, protocol, is_to_node, .. } = event;
     let now = Instant::now();
     let path = if is_to_node && direction == Direction::Egress { Path::ToNode } else { Gate::from(direction).path };
     match Protocol::from_number(protocol).filter(|_| server.port() != 0) {

@@ -47,7 +47,7 @@ pub fn follow(
     let set_policy = move |planner: &mut Planner, name: Name, policy| match policy {
         Some(policy) => planner.set_policy(name, policy),
         None if planner.delete_policy(&name) => drop(tasks.spawn(settle(client.clone(), worker.clone(), name))),
-        None => planner.settle_policy(&name, false),
+        None => planner.settle_policy(&name),
     };
     sources.follow(queries::network_policies(audit), enforcer, to_planner(set_policy));
     let cluster_policies = queries::cluster_network_policies(stored.cluster_policies());
@@ -128,7 +128,10 @@ pub fn examine(options: &Options, examination: &mut Examination) {
 
 fn aliases(node: &Node, pools: &[Pool]) -> NodeAliases {
     let pair = |gateway| Some((gateway, node.peer.address(Family::of(gateway))?));
-    NodeAliases { created: node.peer.created, gateways: pools.iter().copied().map(Pool::gateway).filter_map(pair).collect() }
+    NodeAliases {
+        created: node.peer.created,
+        gateways: pools.iter().copied().map(Pool::gateway).filter_map(pair).collect(),
+    }
 }
 
 fn to_planner<T>(
@@ -147,7 +150,10 @@ async fn settle(client: kube::Client, worker: Worker<Enforcer>, policy: Name) {
     let terminating =
         retry(Duration::from_secs(4), || is_terminating(client.clone(), policy.namespace()), report).await;
     worker.tell(move |enforcer| {
-        enforcer.planner.settle_policy(&policy, terminating);
+        if terminating {
+            enforcer.planner.note_terminating(policy.namespace());
+        }
+        enforcer.planner.settle_policy(&policy);
         Due::NOW
     });
 }

@@ -26,7 +26,12 @@ pub struct Learner {
     open_connections: OpenConnections,
 }
 
-pub fn start(learnt: SharedLearnt, grace: Duration, enforcer: Worker<Enforcer>, runtime: &Runtime) -> Result<Worker<Learner>> {
+pub fn start(
+    learnt: SharedLearnt,
+    grace: Duration,
+    enforcer: Worker<Enforcer>,
+    runtime: &Runtime,
+) -> Result<Worker<Learner>> {
     let (worker, pending) = runtime.worker("domain-names");
     let nftables = runtime.nftables.clone();
     pending.start(Learner { learnt, grace, nftables, enforcer, open_connections: OpenConnections::default() })?;

@@ -43,8 +43,8 @@ struct StoredPod {
 
 impl Stored {
     pub fn read(state_dir: &Path) -> Self {
-state_file::read(&state_dir.join(FILE))
-}
+        state_file::read(&state_dir.join(FILE))
+    }
 
     pub fn identities(&self) -> impl Iterator<Item = (IpAddr, Identity)> {
         self.pods.iter().map(|(&ip, pod)| (ip, pod.identity()))
@@ -107,8 +107,8 @@ pub struct Memory {
 
 impl Memory {
     pub fn start(state_dir: &Path, earlier: Stored, runtime: &Runtime) -> Result<Self> {
-let state_dir = state_dir.to_owned();
-let writer = StateWriter::start("policy-memory", runtime, move |content| write(&state_dir, content))?;
+        let state_dir = state_dir.to_owned();
+        let writer = StateWriter::start("policy-memory", runtime, move |content| write(&state_dir, content))?;
         Ok(Self { earlier, content: Content::default(), is_told: false, writer })
     }
 
@@ -122,8 +122,8 @@ let writer = StateWriter::start("policy-memory", runtime, move |content| write(&
     pub fn set_cluster_policy(&mut self, name: Name, object: Option<Arc<Value>>) {
         self.is_told &= self.content.cluster_policies.remove(&name) == object;
         if let Some(object) = object {
-self.content.cluster_policies.insert(name, object);
-}
+            self.content.cluster_policies.insert(name, object);
+        }
     }
 
     /// Call after each plan.

@@ -18,7 +18,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use async_trait::async_trait;
 use nodeweir_cni::agent::Request;
-use nodeweir_kernel::bpf::{PolicyNeeds, Post};
+use nodeweir_kernel::bpf::{BackstopProgram, PolicyNeeds};
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::policy::Settings;
 use nodeweir_link::packet_path;
@@ -123,7 +123,7 @@ impl Feature for PolicyEnforcement {
     }
 
     fn clean_up(&self, cleanup: &mut Cleanup) {
-        cleanup.backstop(PolicyNeeds::PINS, Post::OF_POLICY);
+        cleanup.backstop(PolicyNeeds::PINS, BackstopProgram::OF_POLICY);
         cleanup.file(cleanup.folders.state_dir.join(memory::FILE));
         cleanup.passive_addresses(|ip| ip == packet_path::forwarder(Family::of(ip)).ip());
     }
@@ -145,9 +145,9 @@ impl Running for Started {
         let waiting_pod = WaitingPod { addresses: addresses.clone(), admitted };
         self.enforcer.tell(|enforcer| enforcer.hold(waiting_pod));
         match timeout(ADMISSION_TIMEOUT, outcome).await {
-Ok(outcome) => outcome??,
-Err(_) => return Err(anyhow!(self.enforcer.ask(|enforcer| enforcer.why_pods_wait()).await)),
-}
+            Ok(outcome) => outcome??,
+            Err(_) => return Err(anyhow!(self.enforcer.ask(|enforcer| enforcer.why_pods_wait()).await)),
+        }
         if let Some(attacher) = &self.attacher {
             attacher.synced().await?;
         }
@@ -166,6 +166,6 @@ Err(_) => return Err(anyhow!(self.enforcer.ask(|enforcer| enforcer.why_pods_wait
     }
 
     fn steps(&self) -> Vec<Step> {
-explain::steps(&self.enforcer)
-}
+        explain::steps(&self.enforcer)
+    }
 }

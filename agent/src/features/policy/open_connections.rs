@@ -32,8 +32,8 @@ impl OpenConnections {
             Conntrack::open()?.for_each(family, |entry| {
                 let pair = (entry.client, entry.server.ip());
                 if learnt.lock().has(pair) {
-in_use.insert(pair);
-}
+                    in_use.insert(pair);
+                }
             })?;
         }
         learnt.lock().in_use = in_use;

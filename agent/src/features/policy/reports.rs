@@ -86,7 +86,7 @@ impl Reports {
 pub struct PolicyCounters {
     nftables: Nftables,
     policies: Arc<Mutex<Vec<PolicySummary>>>,
-learnt: SharedLearnt,
+    learnt: SharedLearnt,
 }
 
 impl PolicyCounters {
@@ -120,8 +120,8 @@ impl PolicyCounters {
             Some(sample.by("ip_family", family.name()).by("direction", direction.name()))
         });
         let policies = lock(&self.policies).clone();
-let records = self.learnt.lock().count() as u64;
-let evictions = self.learnt.lock().evictions;
+        let records = self.learnt.lock().count() as u64;
+        let evictions = self.learnt.lock().evictions;
         for policy @ PolicySummary { name, tier, .. } in &policies {
             for (direction, count) in Direction::ALL.into_iter().zip(self.audited_drops(policy).into_iter().flatten()) {
                 let sample =

@@ -9,11 +9,11 @@ use anyhow::{Context, Result};
 use nodeweir_kernel::dns_forwarder::{self, Clients, ForwarderTable, Settings, Steered, Tag};
 use nodeweir_link::Netlink;
 use nodeweir_link::packet_path::{self, FORWARDER_PORT};
-use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
+use nodeweir_model::firewall::{Hook, JumpPosition, Opening, OpeningChain};
 use nodeweir_model::policy::Planner;
 use nodeweir_model::{Family, PerFamily, Protocol};
 
-use super::forwarder::{Forwarder, ServedClient, ClientPlanner, Relay, tags};
+use super::forwarder::{ClientPlanner, Forwarder, Relay, ServedClient, tags};
 use crate::options::ClusterDnsFlags;
 use crate::runtime::firewall::ProbedOpening;
 use crate::runtime::{Due, Firewall, ManagedTable, TableSpec};
@@ -23,7 +23,7 @@ use crate::sources::facts::DnsCache;
 pub const TABLE: TableSpec =
     TableSpec { repair_delay: Duration::from_millis(2), ..TableSpec::named(dns_forwarder::TABLE) };
 pub const OPENINGS: OpeningChain =
-    OpeningChain { name: "NODEWEIR-DNS-FORWARDER", hook: Hook::Input, place: Place::Last };
+    OpeningChain { name: "NODEWEIR-DNS-FORWARDER", hook: Hook::Input, place: JumpPosition::Last };
 
 pub struct Steering {
     pub table: ManagedTable<ForwarderTable>,
@@ -43,7 +43,13 @@ pub struct Steering {
 }
 
 impl Steering {
-    pub fn new(flags: ClusterDnsFlags, cache: Option<DnsCache>, table: ManagedTable<ForwarderTable>, relay: Relay, firewall: Firewall) -> Self {
+    pub fn new(
+        flags: ClusterDnsFlags,
+        cache: Option<DnsCache>,
+        table: ManagedTable<ForwarderTable>,
+        relay: Relay,
+        firewall: Firewall,
+    ) -> Self {
         Self {
             table,
             flags,
@@ -77,22 +83,21 @@ impl Steering {
         let cluster_dns = PerFamily::from_fn(|it| planner.cluster_dns.cluster_ip(it));
         let is_needed = clients.iter().any(|it| it.is_steered);
         // Only the cluster DNS's endpoints show who may ask it, and without them only a cache could answer.
-        clients.retain(|it| self.cache.is_some() || planner.cluster_dns.has_servers(Family::of(it.address), it.protocol));
+        clients
+            .retain(|it| self.cache.is_some() || planner.cluster_dns.has_servers(Family::of(it.address), it.protocol));
         let steered: BTreeSet<IpAddr> = clients.iter().filter(|it| it.is_steered).map(|it| it.address).collect();
         self.tags = tags::assign(&self.tags, &steered);
-        let served = ClientPlanner { planner, tags: &self.tags, has_pod_network: self.has_pod_network }.served(&clients);
+        let served =
+            ClientPlanner { planner, tags: &self.tags, has_pod_network: self.has_pod_network }.served(&clients);
         self.relay.set_clients(&served);
         if self.is_open.replace(is_needed) != Some(is_needed) {
-let openings = if is_needed { vec![opening(Protocol::Udp), opening(Protocol::Tcp)] } else { Vec::new() };
-self.firewall.open(OPENINGS, openings);
+            let openings = if is_needed { vec![opening(Protocol::Udp), opening(Protocol::Tcp)] } else { Vec::new() };
+            self.firewall.open(OPENINGS, openings);
         }
 
         let mut problems = Vec::new();
         if is_needed && cluster_dns.iter().all(Option::is_none) {
-            problems.push(format!(
-                "Service {} has no ClusterIP; check --cluster-dns-service",
-                self.flags.service
-            ));
+            problems.push(format!("Service {} has no ClusterIP; check --cluster-dns-service", self.flags.service));
         }
         for family in packet_path::families() {
             let clients = self.clients(family, &served);
@@ -106,8 +111,8 @@ self.firewall.open(OPENINGS, openings);
                 Ok(())
             };
             if let Err(error) = outcome {
-problems.push(format!("{error:#}"));
-}
+                problems.push(format!("{error:#}"));
+            }
         }
         problems.into_iter().map(|problem| format!("pods cannot learn addresses for domain names: {problem}")).collect()
     }
@@ -115,12 +120,14 @@ problems.push(format!("{error:#}"));
     /// What the family's table must hold.
     fn clients(&self, family: Family, served: &[ServedClient]) -> Clients {
         let mut clients = Clients::default();
-        for ServedClient { rights, steered, .. } in served.iter().filter(|served_client| family.has(served_client.rights.address)) {
+        for ServedClient { rights, steered, .. } in
+            served.iter().filter(|served_client| family.has(served_client.rights.address))
+        {
             let client = rights.address;
             clients.steered.extend(steered.iter().map(|&server| Steered { client, server, protocol: rights.protocol }));
             if let Some(&tag) = self.tags.get(&client) {
-clients.tags.insert(client, tag);
-}
+                clients.tags.insert(client, tag);
+            }
         }
         clients
     }

@@ -7,16 +7,18 @@ use nodeweir_kernel::services::{Pods, Settings, causes};
 use nodeweir_link::packet_path::dnat;
 use nodeweir_link::{Link, Netlink, Target as Hop};
 use nodeweir_model::services::{
-    Client, Connection, Disposition, EndpointChoice, Kind, Name, Planner, Policy, PortPlan, Scheduler, ServiceRoute,
-    Step as KernelStep,
+    Client, Disposition, EndpointChoice, FrontendKind, HashInput, Name, Planner, Policy, PortPlan, Scheduler,
+    ServiceRoute, Step as KernelStep,
 };
 use nodeweir_model::{Family, Frontend, POD_LINK_PREFIX, Protocol};
 use serde::Serialize;
 
-use super::view::ClusterView;
 use super::sync::Syncer;
 use super::tables::Tables;
-use crate::declaration::explanation::{AddressLocation, ClientPath, Endpoint, ExplainKeys, FrontendReport, Journey, Outcome, Question, Stage, Step, Target};
+use super::view::ClusterView;
+use crate::declaration::explanation::{
+    AddressLocation, ClientPath, Endpoint, ExplainKeys, FrontendReport, Journey, Outcome, Question, Stage, Step, Target,
+};
 use crate::runtime::Worker;
 
 /// Bounds the size of an answer, which lists every endpoint for every frontend.
@@ -91,7 +93,8 @@ pub fn steps_while_off() -> Vec<Step> {
             let Some(ip) = frontend.chosen().next().map(|endpoint| endpoint.address.ip()) else { continue };
             let is_routed = matches!(ends.location(ip), Some(AddressLocation::Node | AddressLocation::Elsewhere));
             if is_routed && !ends.pods.contains_key(&ip) {
-                frontend.doubt = Some("This agent runs with --services=false, so another proxy may translate the address.");
+                frontend.doubt =
+                    Some("This agent runs with --services=false, so another proxy may translate the address.");
             }
         }
         Ok(())
@@ -163,10 +166,10 @@ impl<'a> Explainer<'a> {
     fn report(&self, frontend: Frontend, route: &ServiceRoute) -> Option<FrontendReport> {
         let refusal = self.view.planner.refusal(&route.plan.service);
         let kind = match route.kind {
-            Kind::ClusterIp => "ClusterIP",
-            Kind::NodePort => "NodePort",
-            Kind::LoadBalancer => "LoadBalancer",
-            Kind::ExternalIp => "ExternalIP",
+            FrontendKind::ClusterIp => "ClusterIP",
+            FrontendKind::NodePort => "NodePort",
+            FrontendKind::LoadBalancer => "LoadBalancer",
+            FrontendKind::ExternalIp => "ExternalIP",
         };
         let paths = self.paths(frontend, route)?;
         let details = FrontendDetails {
@@ -203,8 +206,7 @@ impl<'a> Explainer<'a> {
             None => return None,
         };
         let path = ClientPath::stopped(self.question.clients(family), cause);
-        let mut report =
-            FrontendReport::unclaimed("ClusterIP", address, protocol, vec![path]);
+        let mut report = FrontendReport::unclaimed("ClusterIP", address, protocol, vec![path]);
         if cause == causes::UNALLOCATED_ADDRESS {
             report.notes.push("If a Service names another proxy, that proxy gets the packet first.".into());
         }
@@ -230,12 +232,20 @@ impl<'a> Explainer<'a> {
         FrontendDetails::of_port(plan).add_to(report)
     }
 
-    fn endpoints(&self, frontend: Frontend, route: &ServiceRoute, policy: Policy, pinned: Option<Pinned>) -> Vec<Endpoint> {
+    fn endpoints(
+        &self,
+        frontend: Frontend,
+        route: &ServiceRoute,
+        policy: Policy,
+        pinned: Option<Pinned>,
+    ) -> Vec<Endpoint> {
         let endpoint = |it: EndpointChoice| match pinned.filter(|_| it.chosen) {
-            Some((pinned, why)) if pinned == it.endpoint => Endpoint::chosen(pinned, format!("{}, and {why}", it.reason)),
+            Some((pinned, why)) if pinned == it.endpoint => {
+                Endpoint::chosen(pinned, format!("{}, and {why}", it.reason))
+            }
             Some(_) => Endpoint::passed_over(it.endpoint, format!("{}, but for other clients", it.reason)),
             None if it.chosen => Endpoint::chosen(it.endpoint, it.reason),
-None => Endpoint::passed_over(it.endpoint, it.reason),
+            None => Endpoint::passed_over(it.endpoint, it.reason),
         };
         self.view.planner.endpoint_choices(frontend, route, policy).into_iter().map(endpoint).collect()
     }
@@ -247,7 +257,7 @@ None => Endpoint::passed_over(it.endpoint, it.reason),
 
     fn hashed(&self, frontend: Frontend, plan: &PortPlan, policy: Policy) -> Option<Pinned> {
         let port = if plan.scheduler == Scheduler::Maglev { self.question.from_port? } else { 0 };
-        let connection = Connection { client: (self.question.client(frontend.family())?, port).into(), frontend };
+        let connection = HashInput { client: (self.question.client(frontend.family())?, port).into(), frontend };
         Some((plan.scheduler.endpoint_for(connection, plan.endpoints(policy))?, "the client's hash selects it"))
     }
 
@@ -261,7 +271,7 @@ None => Endpoint::passed_over(it.endpoint, it.reason),
         let clients = match question.client(frontend.family()) {
             Some(ip) => vec![(ip.to_string(), classify(ip, settings))],
             None if question.from.is_empty() => {
-vec![(ClientPath::PODS.into(), pod), ("this node".into(), node), ("outside".into(), outsider)]
+                vec![(ClientPath::PODS.into(), pod), ("this node".into(), node), ("outside".into(), outsider)]
             }
             None => return None,
         };
@@ -279,7 +289,9 @@ vec![(ClientPath::PODS.into(), pod), ("this node".into(), node), ("outside".into
                     (ClientPath { masqueraded, ..ClientPath::forwarded(clients, Vec::new()) }, policy)
                 }
                 Disposition::NoEndpoints => (ClientPath::stopped(clients, causes::NO_ENDPOINTS), Policy::Cluster),
-                Disposition::NoLocalEndpoints => (ClientPath::stopped(clients, causes::NO_LOCAL_ENDPOINTS), Policy::Local),
+                Disposition::NoLocalEndpoints => {
+                    (ClientPath::stopped(clients, causes::NO_LOCAL_ENDPOINTS), Policy::Local)
+                }
                 Disposition::NotInSourceRanges => return ClientPath::stopped(clients, causes::SOURCE_RANGES),
             };
             let pinned =

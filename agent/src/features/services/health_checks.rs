@@ -3,21 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
-use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Place};
+use nodeweir_model::firewall::{Hook, JumpPosition, Opening, OpeningChain};
 use nodeweir_model::services::{HealthCheck, Name};
 use nodeweir_model::{Family, Protocol};
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::view::ClusterView;
 use super::listeners::Listeners;
+use super::view::ClusterView;
 use crate::runtime::fair_limit::FairLimit;
 use crate::runtime::firewall::ProbedOpening;
 use crate::runtime::proxy_health::ProxyHealth;
 use crate::runtime::{Firewall, http, net};
 
 pub const OPENINGS: OpeningChain =
-    OpeningChain { name: "NODEWEIR-HEALTH-CHECKS", hook: Hook::Input, place: Place::First };
+    OpeningChain { name: "NODEWEIR-HEALTH-CHECKS", hook: Hook::Input, place: JumpPosition::First };
 
 /// Over all Services.
 const MAX_CONNECTIONS: usize = 512;
@@ -54,7 +54,8 @@ impl HealthChecks {
         for check in self.checks.values().flatten() {
             families_by_port.entry(check.port).or_default().insert(check.family);
         }
-        self.firewall.open(OPENINGS, families_by_port.into_iter().map(|(port, families)| opening(port, families)).collect());
+        self.firewall
+            .open(OPENINGS, families_by_port.into_iter().map(|(port, families)| opening(port, families)).collect());
 
         let mut wanted = HashMap::new();
         for (service, checks) in &self.checks {

@@ -18,7 +18,7 @@ use nodeweir_kernel::kube_proxy_leftovers::ipvs_mode;
 use nodeweir_kernel::services::ServiceTable;
 use nodeweir_kernel::{Nftables, kube_proxy_leftovers};
 use nodeweir_link::packet_path;
-use nodeweir_model::firewall::{Hook, Opening, OpeningChain, Packet, Place};
+use nodeweir_model::firewall::{Hook, JumpPosition, Opening, OpeningChain, Packet};
 
 use self::sync::Syncer;
 use crate::declaration::examination::{Assessment, fault, ok, warning};
@@ -31,7 +31,8 @@ use crate::sources::api::queries;
 use crate::sources::facts::ServiceProxy;
 use crate::sources::{Facts, Readiness, Sources};
 
-const OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-SERVICES", hook: Hook::Forward, place: Place::First };
+const OPENINGS: OpeningChain =
+    OpeningChain { name: "NODEWEIR-SERVICES", hook: Hook::Forward, place: JumpPosition::First };
 
 #[derive(clap::Args)]
 pub struct Services;

@@ -13,13 +13,13 @@ use nodeweir_model::Family;
 use nodeweir_model::services::{Conflict, Name, ServiceChanges};
 use tracing::{debug, info, warn};
 
-use super::view::ClusterView;
 use super::health_checks::HealthChecks;
 use super::localhost::Localhost;
 use super::memory::Memory;
 use super::metrics::{ServiceMetrics, SyncKind};
 use super::tables::{TABLE, Tables};
 use super::takeover::Takeover;
+use super::view::ClusterView;
 use crate::options::Options;
 use crate::runtime::metrics::{Sample, by_family};
 use crate::runtime::proxy_health::ProxyHealth;
@@ -102,9 +102,9 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &Sources) -> Result<
     let others = counting(|_| ());
     sources.follow(queries::services(), &services, to_view(ClusterView::set_service));
     sources.follow_endpoints(&slices, |this, change| {
-this.view.set_slice(change);
-Due::NOW
-});
+        this.view.set_slice(change);
+        Due::NOW
+    });
     sources.follow(queries::service_ranges(), &others, to_view(ClusterView::set_service_ranges));
     sources.follow(queries::own_node(node_name), &others, to_view(ClusterView::set_own_node));
     // Another pod network may not use the Nodes' ranges.
@@ -176,9 +176,9 @@ impl Reconciler for Syncer {
         let mut refused = BTreeMap::new();
         for family in Family::ALL {
             let Some(table) = self.tables.managed.get_mut(family) else { continue };
-for refusal in table.take_refusals() {
-refused.insert(refusal.object.clone(), refusal);
-}
+            for refusal in table.take_refusals() {
+                refused.insert(refusal.object.clone(), refusal);
+            }
         }
         refused.into_values().for_each(|refusal| self.view.planner.revert_refused(refusal));
         self.memory.update(&self.view.planner);
@@ -190,8 +190,8 @@ refused.insert(refusal.object.clone(), refusal);
             self.last_write = started;
         }
         if let Some(takeover) = self.takeover.take() {
-takeover.run();
-}
+            takeover.run();
+        }
         Ok(Progress::DONE)
     }
 
@@ -210,8 +210,8 @@ impl Syncer {
             self.view.addresses = self.addresses().inspect_err(|error| warn!("{error}")).ok();
         }
         if let Some(resolve) = self.resolve_api_server.take() {
-self.view.api_server = resolve();
-}
+            self.view.api_server = resolve();
+        }
         self.memory.hand_over(&mut self.view.planner);
         let changes = self.view.plan();
         self.metrics.conflicts.inc_by(changes.conflicts.len() as u64);

@@ -8,8 +8,8 @@ use nodeweir_model::flows::Allowed;
 use nodeweir_model::services::{Policy, ServiceRoute};
 use nodeweir_model::{Family, Frontend};
 
-use super::view::ClusterView;
 use super::metrics::SyncKind;
+use super::view::ClusterView;
 use crate::runtime::stale_flows::StaleFlows;
 use crate::runtime::{ManagedTable, TableSpec};
 

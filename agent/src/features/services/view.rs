@@ -91,7 +91,7 @@ impl ClusterView {
         self.planner.set_node(self.local_node());
         if !std::mem::replace(&mut self.has_told_ranges, true) {
             let pod_ranges = (self.pod_ranges)();
-let listed = pod_ranges.iter().chain(self.service_ranges.values().flatten());
+            let listed = pod_ranges.iter().chain(self.service_ranges.values().flatten());
             let ranges = listed.chain(&self.options.cluster_ranges).chain(&self.node.peer.pod_ranges);
             self.planner.set_reserved_ranges(ranges.copied());
         }
@@ -143,7 +143,8 @@ fn node_ports_answer_on_the_nodes_primary_address_unless_a_flag_replaces_it() {
     for (flags, expected) in
         [("--proxy-mode=nftables", listed), ("--proxy-mode=nftables --bind-address=192.0.2.2", bound)]
     {
-        let mut view = ClusterView::new(crate::options::Options::from_flags(flags).unwrap().proxy, &Facts::default(), Vec::new);
+        let mut view =
+            ClusterView::new(crate::options::Options::from_flags(flags).unwrap().proxy, &Facts::default(), Vec::new);
         view.node.peer.addresses = vec![listed];
         view.addresses = Some(vec![listed, bound]);
         view.plan();

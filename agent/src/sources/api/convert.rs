@@ -1,14 +1,15 @@
 //! API objects to model types. A malformed part is skipped and reported, and the rest is kept.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use nodeweir_model::directory::Labels;
 use nodeweir_model::pod_network::{Peer, SharedSettings};
-use nodeweir_model::policy::Labels;
 use nodeweir_model::services::{
-    DEFAULT_AFFINITY, Endpoint, Name, Place, Policy, Service, ServicePort, Slice, SlicePort,
+    DEFAULT_AFFINITY, Endpoint, Interner, Locality, Name, Policy, Service, ServicePort, Slice, SlicePort,
 };
 use nodeweir_model::{Family, Protocol};
 use nodeweir_objects as objects;
@@ -69,9 +70,9 @@ pub struct Node {
     pub settings: SharedSettings,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TimedSlice {
-    pub slice: Slice,
+    pub slice: Arc<Slice>,
     /// When the change behind this version happened, such as a pod turning ready.
     pub triggered: Option<Timestamp>,
 }
@@ -124,7 +125,12 @@ pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Serv
     })
 }
 
-pub fn slice(object: objects::EndpointSlice, own_node: &str, problems: &mut Problems) -> Option<TimedSlice> {
+pub fn slice(
+    object: objects::EndpointSlice,
+    own_node: &str,
+    known_ports: &mut Interner<SlicePort>,
+    problems: &mut Problems,
+) -> Option<TimedSlice> {
     let family = Family::ALL.into_iter().find(|family| family.name() == object.address_type)?;
     let service = Name::new(object.metadata.namespace.as_deref()?, object.labels().get(objects::SERVICE_NAME)?);
     let triggered = object.annotations().get(objects::TRIGGER_TIME).and_then(|time| time.parse().ok());
@@ -138,9 +144,9 @@ pub fn slice(object: objects::EndpointSlice, own_node: &str, problems: &mut Prob
     };
     let ports = object.ports.into_iter().flatten().filter_map(port).collect();
     let place = |nodes: &[&str]| match nodes {
-        [] => Place::Unstated,
-        _ if nodes.contains(&own_node) => Place::Here,
-        _ => Place::Elsewhere,
+        [] => Locality::Unstated,
+        _ if nodes.contains(&own_node) => Locality::Here,
+        _ => Locality::Elsewhere,
     };
     let endpoint = |objects::Endpoint { addresses, conditions, node_name, hints }| {
         let in_family = |ip| if family.has(ip) { Ok(ip) } else { Err(format!("{ip} is not {family}")) };
@@ -157,7 +163,9 @@ pub fn slice(object: objects::EndpointSlice, own_node: &str, problems: &mut Prob
         })
     };
     let endpoints = object.endpoints.into_iter().flatten().filter_map(endpoint).collect();
-    Some(TimedSlice { slice: Slice { service, family, ports, endpoints }, triggered })
+    let mut slice = Slice { service, family, ports, endpoints };
+    known_ports.share(&mut slice.ports);
+    Some(TimedSlice { slice: slice.into(), triggered })
 }
 
 pub fn service_ranges(object: objects::ServiceCIDR, problems: &mut Problems) -> Option<Vec<IpNet>> {
@@ -173,7 +181,7 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let settings = annotations.get(objects::SETTINGS).map(|text| SharedSettings::read(text)).unwrap_or_default();
     let key_text = annotations.get(objects::WIREGUARD_KEY);
     let key = key_text.and_then(|text| problems.check(objects::WIREGUARD_KEY, text.parse()));
-    let stance = settings.stance(key);
+    let encryption_state = settings.encryption_state(key);
     let labels = labels(&object);
     let objects::Node { metadata, spec, status } = object;
     let is_down = status.conditions.iter().flatten().any(|it| it.kind == "Ready" && it.status != "True");
@@ -188,7 +196,7 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let is_tainted = spec.taints.iter().flatten().any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
     Some(Node {
         uid: metadata.uid.unwrap_or_default(),
-        peer: Peer { addresses: first_of_each_family(&addresses), pod_ranges, created, on_link, stance },
+        peer: Peer { addresses: first_of_each_family(&addresses), pod_ranges, created, on_link, encryption_state },
         labels,
         addresses,
         zone,

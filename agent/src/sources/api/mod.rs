@@ -27,6 +27,7 @@ pub use definition::{Absence, absence};
 pub use events::Events;
 pub use kind::ResourceKind;
 pub use nodeweir_objects::{self as objects, Object};
+pub use policies::AuditAnnotation;
 pub use policies::cluster::ReadPolicy;
 pub use queries::Query;
 pub use refusals::{Refusals, RefusedKind};

@@ -1,14 +1,18 @@
 //! What can be watched.
 
+use std::sync::Mutex;
+
 use ipnet::IpNet;
 use kube::api::WatchParams;
-use nodeweir_model::policy::{Namespace, Pod, Policy};
-use nodeweir_model::services::{Name, Service};
+use nodeweir_model::directory::{Namespace, Pod};
+use nodeweir_model::policy::Policy;
+use nodeweir_model::services::{Interner, Name, Service};
 use nodeweir_objects::{self as objects, Object};
 
 use super::convert::{self, Node, Problems, TimedSlice};
-use super::policies::{self, cluster::ReadPolicy};
+use super::policies::{self, AuditAnnotation, cluster::ReadPolicy};
 use super::protobuf::Decoder;
+use crate::runtime::threads::lock;
 
 /// Returns `None` for an object that does not concern us.
 type Convert<K, T> = Box<dyn Fn(K, &mut Problems) -> Option<T> + Send + Sync>;
@@ -94,7 +98,9 @@ pub fn services() -> Query<objects::Service, Service> {
 
 pub fn slices(node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
     let node_name = node_name.to_owned();
-    Query::new("endpointslices", move |slice, problems| convert::slice(slice, &node_name, problems))
+    let ports = Mutex::new(Interner::default());
+    let convert = move |slice, problems: &mut Problems| convert::slice(slice, &node_name, &mut lock(&ports), problems);
+    Query::new("endpointslices", convert)
         .in_protobuf(objects::protobuf::slice)
         .labels("!service.kubernetes.io/headless")
 }
@@ -128,8 +134,8 @@ pub fn namespaces() -> Query<objects::Namespace, Namespace> {
     Query::new("namespaces", policies::namespace)
 }
 
-pub fn network_policies(allows_audit: bool) -> Query<objects::NetworkPolicy, Policy> {
-    Query::new("networkpolicies", move |policy, problems| policies::policy(policy, allows_audit, problems))
+pub fn network_policies(audit: AuditAnnotation) -> Query<objects::NetworkPolicy, Policy> {
+    Query::new("networkpolicies", move |policy, problems| policies::policy(policy, audit, problems))
 }
 
 pub fn cluster_network_policies(

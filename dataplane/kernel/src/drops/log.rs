@@ -54,7 +54,7 @@ impl DropLog {
         let mut found = Vec::new();
         let read = self.socket.receive(limit, |message| found.extend(flow_event(self.drops, message.attributes())));
         read.map_err(Error::during("read the logged packets"))?;
-        for it in found.iter_mut().filter(|it| it.cause.is_some_and(|cause| cause.direction().is_some())) {
+        for it in found.iter_mut().filter(|it| it.cause.is_some_and(|cause| cause.direction.is_some())) {
             let table = TableId { family: Family::of(it.client.ip()), name: self.drops.table };
             let key = Value::from(it.client).ip(it.server.ip()).port(it.server.port());
             it.addressed_to = self.nftables.endpoint_at(table, &ADDRESSED, key)?.unwrap_or(it.server);

@@ -1,7 +1,7 @@
 //! The chains and sets that a table needs to report its drops. Only a packet that it stops reaches them.
 
 use nodeweir_model::Family;
-use nodeweir_model::drops::Cause;
+use nodeweir_model::drops::{Cause, Effect};
 use nodeweir_model::policy::Direction;
 
 use crate::Nftables;
@@ -59,7 +59,7 @@ impl Drops {
     }
 
     pub(crate) fn sets(self) -> impl Iterator<Item = Set<'static>> {
-        let addressed = self.causes.iter().any(|cause| cause.direction().is_some()).then_some(ADDRESSED);
+        let addressed = self.causes.iter().any(|cause| cause.direction.is_some()).then_some(ADDRESSED);
         let tallies = self.causes.iter().filter_map(|&cause| tally(cause));
         METERS.map(|(set, _)| set).into_iter().chain([UNLOGGED]).chain(addressed).chain(tallies)
     }
@@ -81,7 +81,7 @@ impl Drops {
         };
         let mut rules = Vec::from(METERS.map(hold_back));
         // Policies see packets after DNAT, and in both directions.
-        if cause.direction().is_some() {
+        if cause.direction.is_some() {
             let key = [Client, ClientPort, Server, ServerPort];
             let data = [Addressed, AddressedPort];
             rules.push(rule().translated().record_with(&ADDRESSED, &key, &data, KEPT_SECONDS));
@@ -93,17 +93,17 @@ impl Drops {
 }
 
 pub(super) fn label(cause: Cause) -> String {
-    cause.direction().map_or(cause.name().into(), |direction| format!("{}-{}", cause.name(), direction.name()))
+    cause.direction.map_or(cause.name.into(), |direction| format!("{}-{}", cause.name, direction.name()))
 }
 
 /// The set that counts a cause's packets: by the pod whose policies have dropped them, or else by their link. No flood
 /// can fill it, since no sender can choose either.
 pub(super) fn tally(cause: Cause) -> Option<Set<'static>> {
-    let (name, key): (_, &[_]) = match cause {
-        Cause::Audit(_) => return None,
-        Cause::Policy(Direction::Ingress) => ("dropped-policy-ingress", &[Destination]),
-        Cause::Policy(Direction::Egress) => ("dropped-policy-egress", &[Source]),
-        _ => (cause.name(), &[Link]),
+    let (name, key): (_, &[_]) = match cause.direction {
+        _ if cause.effect == Effect::Audited => return None,
+        Some(Direction::Ingress) => ("dropped-policy-ingress", &[Destination]),
+        Some(Direction::Egress) => ("dropped-policy-egress", &[Source]),
+        None => (cause.name, &[Link]),
     };
     Some(records(name, key))
 }
@@ -112,7 +112,7 @@ fn counting(family: Family, cause: Cause) -> Vec<Rule> {
     let Some(set) = tally(cause) else { return Vec::new() };
     let count = |rule: Rule, key| rule.count_in(&set, key, KEPT_SECONDS);
     let rule = || Rule::new(family);
-    match cause.direction() {
+    match cause.direction {
         Some(Direction::Ingress) => vec![count(rule(), &[Server]), count(rule().untracked(), set.key)],
         Some(Direction::Egress) => vec![count(rule(), &[Client]), count(rule().untracked(), set.key)],
         None => vec![count(rule(), set.key)],

@@ -1,6 +1,7 @@
 //! The pod network's table of one family. It drops forged sources, keeps the tunnel to Nodes, and masquerades.
 //! On a node that encrypts, it also keeps packets from going round WireGuard.
 
+mod causes;
 mod encryption;
 mod other_chains;
 mod ranges;
@@ -29,11 +30,11 @@ pub const DROPS: Drops = Drops {
     table: TABLE,
     group: log_group::POD_NETWORK,
     causes: &[
-        Cause::ForgedSource,
-        Cause::ForgedTunnel,
-        Cause::InvalidPacket,
-        Cause::Unencrypted,
-        Cause::ConntrackShare,
+        Cause::FORGED_SOURCE,
+        causes::FORGED_TUNNEL,
+        Cause::INVALID_PACKET,
+        causes::UNENCRYPTED,
+        causes::CONNTRACK_SHARE,
     ],
 };
 /// The chain that counts and drops the invalid packets that masquerading cannot translate.
@@ -88,11 +89,11 @@ impl PodNetworkTable {
             batch.add_chains(&DROPS.chains(&nftables, family));
             batch.add_chains(&[
                 Chain::release(family),
-                Drops::chain(family, OVER_SHARE, Cause::ConntrackShare),
-                Drops::chain(family, Forgery::Source.chain(), Cause::ForgedSource),
-                Drops::chain(family, Forgery::Tunnel.chain(), Cause::ForgedTunnel),
-                Drops::chain(family, UNTRANSLATABLE, Cause::InvalidPacket),
-                Drops::chain(family, encryption::UNENCRYPTED, Cause::Unencrypted),
+                Drops::chain(family, OVER_SHARE, causes::CONNTRACK_SHARE),
+                Drops::chain(family, Forgery::Source.chain(), Cause::FORGED_SOURCE),
+                Drops::chain(family, Forgery::Tunnel.chain(), causes::FORGED_TUNNEL),
+                Drops::chain(family, UNTRANSLATABLE, Cause::INVALID_PACKET),
+                Drops::chain(family, encryption::UNENCRYPTED, causes::UNENCRYPTED),
             ]);
         })?;
         Ok(Self { nftables, table, inputs })

@@ -4,6 +4,7 @@ use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::policy::{self as model, Clause, Content, Direction, Peers, PolicyChain, PolicyVerdict, Ports};
 
+use super::causes;
 use super::memo::{MemoSet, Outcome};
 use super::names;
 use super::sets::{self, SELVES};
@@ -12,8 +13,8 @@ use crate::nft::Field::{self, Client, Server, ServerPort};
 use crate::nft::{Chain, Rule, Verdict};
 
 pub fn fixed(family: Family) -> Vec<Chain> {
-    let denial = |it| Drops::chain(family, names::denial(it), Cause::Policy(it));
-    let forgery = Drops::chain(family, names::FORGERY, Cause::ForgedSource);
+    let denial = |it| Drops::chain(family, names::denial(it), causes::denial(it));
+    let forgery = Drops::chain(family, names::FORGERY, Cause::FORGED_SOURCE);
     // No packet gets here. The rule keeps conntrack on, so that a first policy knows who opened each connection.
     let tracking = Chain::plain("keep-tracking", [Rule::new(family).untracked()]);
     Direction::ALL.map(denial).into_iter().chain([forgery, tracking, Chain::release(family)]).collect()
@@ -41,7 +42,7 @@ pub fn of(family: Family, chain: &PolicyChain) -> Chain {
                 PolicyVerdict::Report(chain) => rule.then(Verdict::Goto(names::chain(chain))),
                 PolicyVerdict::Jump(chain) => rule.then(Verdict::Jump(names::chain(chain))),
                 PolicyVerdict::Count => rule.count(),
-                PolicyVerdict::Record => Drops::report(rule.unconfirmed(), Cause::Audit(direction)),
+                PolicyVerdict::Record => Drops::report(rule.unconfirmed(), causes::audit(direction)),
             };
             rules.push(match source {
                 Some(source) => rule.comment(&source.id.to_string()),

@@ -1,5 +1,6 @@
 //! The policy table of one family.
 
+mod causes;
 mod chains;
 mod hooks;
 mod learnt;
@@ -15,7 +16,9 @@ use std::time::{Duration, Instant};
 use nodeweir_link::packet_path::log_group;
 use nodeweir_model::Family;
 use nodeweir_model::drops::Cause;
-use nodeweir_model::policy::{Diff, Direction, Layout, Path, Planner, PolicyChain, PolicyChanges, Record, UpdateScope};
+use nodeweir_model::policy::{
+    Diff, Direction, Layout, Learnt, Path, Planner, PolicyChain, PolicyChanges, Record, SharedLearnt, UpdateScope,
+};
 use nodeweir_model::services::Name;
 
 pub use self::settings::Settings;
@@ -30,11 +33,11 @@ pub const DROPS: Drops = Drops {
     table: TABLE,
     group: log_group::POLICY,
     causes: &[
-        Cause::Policy(Direction::Ingress),
-        Cause::Policy(Direction::Egress),
-        Cause::Audit(Direction::Ingress),
-        Cause::Audit(Direction::Egress),
-        Cause::ForgedSource,
+        causes::denial(Direction::Ingress),
+        causes::denial(Direction::Egress),
+        causes::audit(Direction::Ingress),
+        causes::audit(Direction::Egress),
+        Cause::FORGED_SOURCE,
     ],
 };
 
@@ -74,7 +77,7 @@ pub struct PolicyTable {
 impl PolicyTable {
     /// Replaces the whole table. Meanwhile every packet is checked against the old rules, the new ones or both.
     pub fn load(nftables: Nftables, family: Family, settings: Settings, planner: &Planner) -> Result<Self, Error> {
-        Self::install(nftables, family, settings, |layout| {
+        Self::install(nftables, family, settings, planner, |layout| {
             layout.update(planner, &PolicyChanges::default(), UpdateScope::All)
         })
     }
@@ -90,17 +93,19 @@ impl PolicyTable {
         if nftables.has_base_rules(TableId { family, name: TABLE })? {
             return Ok(None);
         }
-        Self::install(nftables.clone(), family, settings, |layout| layout.close(planner)).map(Some)
+        Self::install(nftables.clone(), family, settings, planner, |layout| layout.close(planner)).map(Some)
     }
 
     fn install(
         nftables: Nftables,
         family: Family,
         settings: Settings,
+        planner: &Planner,
         content: impl FnOnce(&mut Layout) -> Diff,
     ) -> Result<Self, Error> {
         let table = TableId { family, name: TABLE };
         let mut layout = Layout::new(family);
+        let mut name_sets = planner.learnt.lock_tables();
         let diff = content(&mut layout);
         let hooks = hooks::all(family, settings, |check| layout.needs(check));
         let has_memos = needs_memos(&diff);
@@ -117,6 +122,7 @@ impl PolicyTable {
             sets::change_elements(batch, &diff);
             learnt::write(batch, &diff.expiries);
         })?;
+        name_sets[family] = Some(layout.name_sets().clone());
 
         Ok(Self {
             nftables,
@@ -175,28 +181,22 @@ impl PolicyTable {
 
     /// Writes only what differs, for the pods within `scope`. If a set is full, reloads the whole table.
     pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, scope: UpdateScope) -> Result<(), Error> {
-        let diff = self.layout.update(planner, changes, scope);
-        match self.write(&diff) {
+        let mut diff = self.layout.update_rules(planner, changes, scope);
+        // DNS answers are learnt meanwhile, unless the update changes the sets that they go to.
+        let outcome = if self.layout.has_name_changes(planner, changes, scope) {
+            let mut name_sets = planner.learnt.lock_tables();
+            diff.expiries = self.layout.update_names(planner, changes, scope);
+            name_sets[self.table.family] = Some(self.layout.name_sets().clone());
+            self.write(&diff)
+        } else {
+            self.write(&diff)
+        };
+        match outcome {
             Err(error) if error.is_full() => {
                 Self::load(self.nftables.clone(), self.table.family, self.settings, planner).map(|table| *self = table)
             }
             outcome => outcome,
         }
-    }
-
-    /// Writes the records that have changed, or gone.
-    pub fn learn(&mut self, planner: &Planner, records: &[Record]) -> Result<(), Error> {
-        let expiries = self.layout.learn(planner, records);
-        if expiries.is_empty() {
-            return Ok(());
-        }
-        let commit = || {
-            let mut batch = Batch::new(self.table);
-            learnt::write(&mut batch, &expiries);
-            self.nftables.commit_unannounced(batch)
-        };
-        // On older kernels, an element can expire between two messages of a batch.
-        commit().or_else(|error| if error.is_missing() { commit() } else { Err(error) })
     }
 
     /// The first transaction creates sets and chains that no packet reaches yet, and the second puts them in force.
@@ -260,6 +260,33 @@ impl PolicyTable {
         }
         self.nftables.commit(batch)
     }
+}
+
+/// Makes a `change`, and writes the records that it returns. Any thread may call this. After an error, load again.
+pub fn change_learnt(
+    nftables: &Nftables,
+    shared: &SharedLearnt,
+    change: impl FnOnce(&mut Learnt) -> Vec<Record>,
+) -> Result<(), Error> {
+    let name_sets = shared.lock_tables();
+    let records = change(&mut shared.lock());
+    let write = |family: Family| {
+        // The table gets the records when it is loaded.
+        let Some(sets) = &name_sets[family] else { return Ok(()) };
+        let expiries = sets.expiries(&shared.lock(), &records);
+        if expiries.is_empty() {
+            return Ok(());
+        }
+        let commit = || {
+            let mut batch = Batch::new(TableId { family, name: TABLE });
+            learnt::write(&mut batch, &expiries);
+            nftables.commit_unannounced(batch)
+        };
+        // On older kernels, an element can expire between two messages of a batch.
+        commit().or_else(|error| if error.is_missing() { commit() } else { Err(error) })
+    };
+    // Go on after a failure, or the other family would never get its records.
+    Family::ALL.map(write).into_iter().collect()
 }
 
 fn needs_memos(diff: &Diff) -> bool {

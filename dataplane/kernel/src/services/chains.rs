@@ -2,10 +2,10 @@
 
 use ipnet::IpNet;
 use nodeweir_link::packet_path::{dnat, snat};
-use nodeweir_model::drops::Cause;
 use nodeweir_model::services::{EndpointMap, Scope, Step};
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
+use super::causes;
 use super::names::{self, NO_LOCAL_ENDPOINTS, REFUSE, verdict};
 use super::{Pods, Settings, invalid, scheduling, sets, source_ranges};
 use crate::drops::Drops;
@@ -51,11 +51,11 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
         Chain::nat("guard-output", Hook::Output, dnat::SERVICE_GUARD, guard_rules),
         Chain::nat("postrouting", Hook::Postrouting, snat::SERVICES, postrouting_rules),
         Chain::plain(DISPATCH, dispatch_rules.into_iter().chain(settings.node_port_ranges.iter().map(node_port))),
-        Chain::plain(REFUSE, refuse(Cause::NoEndpoints)),
-        Chain::plain(UNKNOWN_PORT, refuse(Cause::UnknownPort)),
-        Drops::chain(family, NO_LOCAL_ENDPOINTS, Cause::NoLocalEndpoints),
-        Drops::chain(family, DROP_UNALLOCATED, Cause::UnallocatedAddress),
-        Drops::chain(family, DROP_OUT_OF_RANGE, Cause::SourceRanges),
+        Chain::plain(REFUSE, refuse(causes::NO_ENDPOINTS)),
+        Chain::plain(UNKNOWN_PORT, refuse(causes::UNKNOWN_PORT)),
+        Drops::chain(family, NO_LOCAL_ENDPOINTS, causes::NO_LOCAL_ENDPOINTS),
+        Drops::chain(family, DROP_UNALLOCATED, causes::UNALLOCATED_ADDRESS),
+        Drops::chain(family, DROP_OUT_OF_RANGE, causes::SOURCE_RANGES),
         unallocated(family, service_ranges),
     ];
     chains.extend(invalid::chains(family));

@@ -46,6 +46,6 @@ pub fn chains(family: Family) -> [Chain; 5] {
             [record(tcp().in_reply_direction(), SERVERS), record(tcp().in_original_direction(), FRONTENDS)],
         ),
         Chain::plain(CHECK, [SERVERS, FRONTENDS].map(check)),
-        Drops::chain(family, DROP, Cause::InvalidPacket),
+        Drops::chain(family, DROP, Cause::INVALID_PACKET),
     ]
 }

@@ -1,5 +1,6 @@
 //! The Service table of one family.
 
+pub mod causes;
 mod chains;
 mod invalid;
 mod names;
@@ -34,12 +35,12 @@ pub const DROPS: Drops = Drops {
     table: TABLE,
     group: log_group::SERVICES,
     causes: &[
-        Cause::NoEndpoints,
-        Cause::NoLocalEndpoints,
-        Cause::SourceRanges,
-        Cause::UnknownPort,
-        Cause::UnallocatedAddress,
-        Cause::InvalidPacket,
+        causes::NO_ENDPOINTS,
+        causes::NO_LOCAL_ENDPOINTS,
+        causes::SOURCE_RANGES,
+        causes::UNKNOWN_PORT,
+        causes::UNALLOCATED_ADDRESS,
+        Cause::INVALID_PACKET,
     ],
 };
 

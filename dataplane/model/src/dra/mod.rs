@@ -7,7 +7,6 @@ mod device;
 pub mod dhcp;
 mod parameters;
 mod plan;
-mod pool;
 pub mod routes;
 mod state;
 #[cfg(test)]

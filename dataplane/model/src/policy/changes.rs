@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::directory::{Directory, Touched};
 use super::member_index::MemberIndex;
+use super::owners::{Owners, Touched};
 use super::{Member, Record, Set};
 use crate::Refusal;
 
@@ -29,10 +29,10 @@ impl PolicyChanges {
     pub(super) fn of_members(
         sets: &[&Arc<Set>],
         of_tiers: &HashSet<Arc<Set>>,
-        directory: &Directory,
+        owners: &Owners,
         touched: &Touched,
     ) -> Self {
-        let membership = MembershipChange::new(sets, directory, touched);
+        let membership = MembershipChange::new(sets, owners, touched);
         let mut changes = Self::default();
         for &set in sets {
             let old = membership.before.members(set);
@@ -50,7 +50,7 @@ impl PolicyChanges {
             if known.contains(member, old.as_ref()) {
                 changes.withdrawn.push((known.clone(), member));
             }
-            if known.contains(member, directory.owner(*ip)) {
+            if known.contains(member, owners.owner(*ip)) {
                 changes.added.push((known.clone(), member));
             }
         }
@@ -65,9 +65,9 @@ pub(super) struct MembershipChange<'a> {
 }
 
 impl<'a> MembershipChange<'a> {
-    pub fn new(sets: &[&'a Arc<Set>], directory: &'a Directory, touched: &'a Touched) -> Self {
+    pub fn new(sets: &[&'a Arc<Set>], owners: &'a Owners, touched: &'a Touched) -> Self {
         let old: Vec<_> = touched.iter().filter_map(|(ip, old)| Some((*ip, old.as_ref()?))).collect();
-        let new: Vec<_> = touched.iter().filter_map(|(ip, _)| Some((*ip, directory.owner(*ip)?))).collect();
+        let new: Vec<_> = touched.iter().filter_map(|(ip, _)| Some((*ip, owners.owner(*ip)?))).collect();
         Self { before: MemberIndex::new(sets, &old), after: MemberIndex::new(sets, &new) }
     }
 

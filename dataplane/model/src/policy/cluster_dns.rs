@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use crate::services::{Name, Service, Slice, candidates};
 use crate::{Family, PerFamily, Protocol};
@@ -11,7 +12,7 @@ pub struct ClusterDns {
     /// The addresses of the node's cache. Set them before the first plan.
     pub caches: PerFamily<Option<IpAddr>>,
     service: Service,
-    slices: BTreeMap<Name, Slice>,
+    slices: BTreeMap<Name, Arc<Slice>>,
     pub(super) changed: bool,
 }
 
@@ -21,7 +22,7 @@ impl ClusterDns {
         self.changed = true;
     }
 
-    pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) {
+    pub fn set_slice(&mut self, name: Name, slice: Option<Arc<Slice>>) {
         self.slices.remove(&name);
         if let Some(slice) = slice {
             self.slices.insert(name, slice);
@@ -44,7 +45,7 @@ impl ClusterDns {
     /// The endpoints of port 53. Unready ones count too, since pods should keep the cache while the cluster DNS fails.
     pub fn servers(&self, family: Family, protocol: Protocol) -> Vec<SocketAddr> {
         let ports = self.service.ports.iter().filter(|port| port.port == 53 && port.protocol == protocol);
-        let slices = || self.slices.values().filter(move |slice| slice.family == family);
+        let slices = || self.slices.values().map(Arc::as_ref).filter(move |slice| slice.family == family);
         ports.flat_map(|port| candidates(port, slices())).map(|(address, _)| address).collect()
     }
 }

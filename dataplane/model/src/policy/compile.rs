@@ -9,8 +9,9 @@ use super::aliases::{Aliases, Needs};
 use super::set::merge_blocks;
 use super::{
     Clause, Content, Direction, Mode, NetworkPolicyRule, Peer, Peers, Policy, PolicyChain, PolicyVerdict, Port, Ports,
-    RuleRef, Selector, Set, Tier,
+    RuleRef, Set, Tier,
 };
+use crate::directory::Selector;
 use crate::services::Name;
 use crate::{Digest, Family, PerFamily};
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use super::directory::Directory;
+use super::owners::Owners;
 use super::{Clause, Direction, DomainName, Peers, PolicyChain, PolicyVerdict, Ports, RuleRef, Set, Tier};
 use crate::services::Name;
 use crate::{Digest, Family, Protocol};
@@ -105,15 +105,15 @@ impl fmt::Display for Reason {
 
 impl Clause {
     /// For [`Peers::Learnt`], this looks only at the port.
-    pub(super) fn matches(&self, direction: Direction, connection: Connection, directory: &Directory) -> bool {
+    pub(super) fn matches(&self, direction: Direction, connection: Connection, owners: &Owners) -> bool {
         let Connection { client, server, protocol } = connection;
         let peer = if direction == Direction::Ingress { client } else { server.ip() };
-        let has_peer = |set: &Set| set.contains((peer, 0), directory.owner(peer));
+        let has_peer = |set: &Set| set.contains((peer, 0), owners.owner(peer));
         let is_port = match &self.ports {
             Ports::Any => true,
             Ports::Range(own, range) => *own == protocol && range.contains(&server.port()),
             Ports::In(own, set) => {
-                *own == protocol && set.contains((server.ip(), server.port()), directory.owner(server.ip()))
+                *own == protocol && set.contains((server.ip(), server.port()), owners.owner(server.ip()))
             }
         };
         is_port

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use roaring::{MultiOps, RoaringBitmap};
 
-use super::{Labels, Requirement, Selector};
+use crate::directory::{Labels, Requirement, Selector};
 
 /// An index from selectors to the positions of the label sets that they match.
 pub(super) struct LabelIndex<'a> {

@@ -1,11 +1,10 @@
 //! Tracks what one family's table holds in the kernel, and computes the smallest update to it.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::{Direction, Gate, Member, Mode, Path, Planner, PolicyChain, PolicyChanges, Record, Set};
+use super::{Direction, Expiries, Gate, Member, Mode, NameSets, Path, Planner, PolicyChain, PolicyChanges, Set};
 use crate::counted::{Counted, Reference};
 use crate::{Family, Protocol};
 
@@ -25,18 +24,6 @@ pub enum Element {
     DeniedCache(IpAddr, Protocol),
     Member(Arc<Set>, Member),
 }
-
-/// An element that has an expiry.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Expiring {
-    /// Lets `client` open connections to `server` under a rule with these `names`.
-    Address { names: Arc<Set>, client: IpAddr, server: IpAddr },
-    /// Tells the next agent what has been learnt.
-    Record(Record),
-}
-
-/// Each element with its new expiry, which may have passed, or with `None` if it must go.
-pub type Expiries = HashMap<Expiring, Option<Instant>>;
 
 impl Element {
     fn address(&self) -> IpAddr {
@@ -81,6 +68,12 @@ pub enum UpdateScope {
     All,
 }
 
+impl UpdateScope {
+    fn leaves_out(self, planner: &Planner, pod: IpAddr) -> bool {
+        self == Self::Small && planner.has_large_policies(pod)
+    }
+}
+
 #[derive(Debug)]
 pub struct Layout {
     family: Family,
@@ -90,8 +83,7 @@ pub struct Layout {
     sets: Counted<Arc<Set>>,
     /// Those of the audited policies. They keep their counts even while no rule leads to them.
     counters: HashSet<Arc<PolicyChain>>,
-    /// The sets that hold what each pod has learnt.
-    names: HashMap<IpAddr, Vec<Arc<Set>>>,
+    names: NameSets,
 }
 
 impl Layout {
@@ -102,12 +94,18 @@ impl Layout {
             chains: Counted::default(),
             sets: Counted::default(),
             counters: HashSet::new(),
-            names: HashMap::new(),
+            names: NameSets { family, by_client: Default::default() },
         }
     }
 
     /// Pass in the changes of every plan, once each and in order. A new layout needs no earlier changes.
     pub fn update(&mut self, planner: &Planner, changes: &PolicyChanges, scope: UpdateScope) -> Diff {
+        let diff = self.update_rules(planner, changes, scope);
+        Diff { expiries: self.update_names(planner, changes, scope), ..diff }
+    }
+
+    /// The first half of [`update`](Self::update), which reads no learnt address.
+    pub fn update_rules(&mut self, planner: &Planner, changes: &PolicyChanges, scope: UpdateScope) -> Diff {
         // A set that falls out of use gets these changes too, since packets in flight still read it.
         let elements = |members: &[(Arc<Set>, Member)]| -> Vec<Element> {
             let held = members.iter().filter(|(set, (ip, _))| self.family.has(*ip) && self.sets.get(set).is_some());
@@ -118,13 +116,12 @@ impl Layout {
         let withdrawn = elements(&changes.withdrawn);
 
         self.follow_audits(planner);
-        let waits = |ip| scope == UpdateScope::Small && planner.has_large_policies(ip);
-        let mut diff = self.change_to(planner, waits, |_, chain| Some(chain.clone()));
+        let mut diff = self.change_to(planner, |ip| scope.leaves_out(planner, ip), |_, chain| Some(chain.clone()));
         diff.added.extend(added);
         diff.removed.extend(removed);
         let has_changes = !diff.added.is_empty() || !diff.removed.is_empty() || !changes.withdrawn.is_empty();
         let outdates_memos = has_changes && self.chains.iter().any(|chain| chain.memo.is_some());
-        Diff { withdrawn, outdates_memos, expiries: self.follow_names(planner, &changes.forgotten, waits), ..diff }
+        Diff { withdrawn, outdates_memos, ..diff }
     }
 
     pub fn needs(&self, check: Check) -> bool {
@@ -147,7 +144,7 @@ impl Layout {
     /// Judges the same pods as the plan, and allows them nothing. That is quick to write at any size.
     pub fn close(&mut self, planner: &Planner) -> Diff {
         let closed = Direction::ALL.map(|direction| PolicyChain::isolating(direction, Vec::new()));
-        self.names.clear();
+        self.names.by_client.clear();
         self.change_to(
             planner,
             |_| false,
@@ -155,10 +152,8 @@ impl Layout {
         )
     }
 
-    /// Pass in the records that [`Planner::learn`] has changed.
-    pub fn learn(&self, planner: &Planner, records: &[Record]) -> Expiries {
-        let own = records.iter().filter(|record| self.family.has(record.client));
-        own.flat_map(|record| self.expiries(planner, record, &[])).collect()
+    pub fn name_sets(&self) -> &NameSets {
+        &self.names
     }
 
     fn follow_audits(&mut self, planner: &Planner) {
@@ -171,34 +166,37 @@ impl Layout {
         }
     }
 
-    /// A pod whose rules have other names now takes what it has learnt to their sets.
-    fn follow_names(&mut self, planner: &Planner, forgotten: &[Record], waits: impl Fn(IpAddr) -> bool) -> Expiries {
-        let planned = planner.names().iter().filter(|&(&ip, _)| self.family.has(ip) && !waits(ip));
-        // The table lacks the sets of a Baseline tier that NetworkPolicies hide.
-        let held = |sets: &[Arc<Set>]| sets.iter().filter(|set| self.sets.get(set).is_some()).cloned().collect();
-        let new = planned.chain(self.names.iter().filter(|&(&ip, _)| waits(ip))).map(|(&ip, sets)| (ip, held(sets)));
-        let new = new.collect();
-        let old = std::mem::replace(&mut self.names, new);
-
-        let clients: HashSet<_> = old.keys().chain(self.names.keys()).collect();
-        let changed = clients.into_iter().filter(|ip| old.get(ip) != self.names.get(ip));
-        let kept: Vec<_> = changed.flat_map(|&ip| planner.learnt.of(ip)).map(|(record, _)| record).collect();
-        let records = kept.iter().chain(forgotten).filter(|record| self.family.has(record.client));
-        let earlier = |record: &Record| old.get(&record.client).map_or(&[][..], Vec::as_slice);
-        records.flat_map(|record| self.expiries(planner, record, earlier(record))).collect()
+    /// Call after [`update_rules`](Self::update_rules). Whether [`update_names`](Self::update_names) has any work.
+    pub fn has_name_changes(&self, planner: &Planner, changes: &PolicyChanges, scope: UpdateScope) -> bool {
+        !changes.forgotten.is_empty() || self.planned_names(planner, scope) != self.names
     }
 
-    /// All that follows from one record. `earlier` has the sets that may still hold its address.
-    fn expiries(&self, planner: &Planner, record: &Record, earlier: &[Arc<Set>]) -> Vec<(Expiring, Option<Instant>)> {
-        let &Record { client, server, ref name } = record;
-        let present = self.names.get(&client).map_or(&[][..], Vec::as_slice);
-        let address = |names: &Arc<Set>| {
-            let patterns = names.patterns().filter(|it| it.matches(name) && self.sets.get(names).is_some())?;
-            let latest = planner.learnt.latest(client, server, patterns).filter(|_| present.contains(names));
-            Some((Expiring::Address { names: names.clone(), client, server }, latest.map(|(_, expires)| expires)))
-        };
-        let addresses = present.iter().chain(earlier).filter_map(address);
-        addresses.chain([(Expiring::Record(record.clone()), planner.learnt.expiry(record))]).collect()
+    /// The second half of [`update`](Self::update). A pod whose rules have other names takes its records to their sets.
+    pub fn update_names(&mut self, planner: &Planner, changes: &PolicyChanges, scope: UpdateScope) -> Expiries {
+        let new = self.planned_names(planner, scope);
+        let old = std::mem::replace(&mut self.names, new);
+        let learnt = planner.learnt.lock();
+        let clients: HashSet<_> = old.by_client.keys().chain(self.names.by_client.keys()).collect();
+        let changed = clients.into_iter().filter(|ip| old.by_client.get(ip) != self.names.by_client.get(ip));
+        let kept: Vec<_> = changed.flat_map(|&ip| learnt.of(ip)).map(|(record, _)| record).collect();
+        let mut expiries = Expiries::new();
+        for record in kept.iter().chain(&changes.forgotten) {
+            expiries.extend(self.names.of_record(&learnt, record, &self.held(old.of_client(record.client))));
+        }
+        expiries
+    }
+
+    fn planned_names(&self, planner: &Planner, scope: UpdateScope) -> NameSets {
+        let planned = planner.names().iter().filter(|&(&ip, _)| self.family.has(ip) && !scope.leaves_out(planner, ip));
+        let waiting = self.names.by_client.iter().filter(|&(&ip, _)| scope.leaves_out(planner, ip));
+        // The table lacks the sets of a Baseline tier that NetworkPolicies hide.
+        let by_client = planned.chain(waiting).map(|(&ip, sets)| (ip, self.held(sets))).collect();
+        NameSets { family: self.family, by_client }
+    }
+
+    /// Those that the table has.
+    fn held(&self, sets: &[Arc<Set>]) -> Vec<Arc<Set>> {
+        sets.iter().filter(|set| self.sets.get(set).is_some()).cloned().collect()
     }
 
     fn change_to(

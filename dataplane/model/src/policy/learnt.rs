@@ -4,9 +4,12 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{DomainName, DomainPatterns};
+use super::{DomainName, DomainPatterns, Set};
+use crate::Family;
+use crate::services::Name;
 
 /// The most records of one address of a pod.
 pub const RECORD_LIMIT: usize = 2000;
@@ -35,8 +38,22 @@ pub struct Record {
 /// By server and then by name, when each record of one client expires.
 type Records = BTreeMap<IpAddr, BTreeMap<DomainName, Instant>>;
 
+/// An address of a local pod that has names in its rules.
+#[derive(Debug)]
+pub(super) struct Asker {
+    pub pod: Name,
+    /// The sets of those rules.
+    pub names: Vec<Arc<Set>>,
+}
+
+pub(super) fn any_matches(sets: &[Arc<Set>], name: &DomainName) -> bool {
+    sets.iter().filter_map(|set| set.patterns()).any(|patterns| patterns.matches(name))
+}
+
 #[derive(Debug, Default)]
 pub struct Learnt {
+    /// As of the last plan.
+    pub(super) askers: HashMap<IpAddr, Asker>,
     clients: HashMap<IpAddr, Records>,
     /// Some may have expired.
     count: usize,
@@ -52,17 +69,23 @@ impl Learnt {
         self.count += usize::from(names.insert(name, expires).is_none());
     }
 
+    /// Takes the cluster DNS's answer to the pod at `asker`, which may be for the pod's other family. Returns the
+    /// records that have changed.
+    pub fn learn(&mut self, asker: IpAddr, answer: &[Resolution], now: Instant, grace: Duration) -> Vec<Record> {
+        let Some(Asker { pod, .. }) = self.askers.get(&asker) else { return Vec::new() };
+        let mut wanted_by_client = Vec::new();
+        for (&client, Asker { names, .. }) in self.askers.iter().filter(|(_, other)| other.pod == *pod) {
+            let is_wanted = |it: &&Resolution| Family::of(client).has(it.address) && any_matches(names, &it.name);
+            wanted_by_client.push((client, Vec::from_iter(answer.iter().filter(is_wanted))));
+        }
+        wanted_by_client.into_iter().flat_map(|(client, wanted)| self.hold(client, &wanted, now, grace)).collect()
+    }
+
     /// Holds one answer's addresses for their TTL and `grace`, and returns the records that have changed.
     ///
     /// At the limit, the client loses those of its earlier records that would expire first. Those that are in
     /// use go last.
-    pub(super) fn hold(
-        &mut self,
-        client: IpAddr,
-        answer: &[&Resolution],
-        now: Instant,
-        grace: Duration,
-    ) -> Vec<Record> {
+    fn hold(&mut self, client: IpAddr, answer: &[&Resolution], now: Instant, grace: Duration) -> Vec<Record> {
         let mut changed = Vec::new();
         let mut fresh = HashSet::new();
         for Resolution { name, address, ttl } in answer.iter().take(RECORD_LIMIT) {

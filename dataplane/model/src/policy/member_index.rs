@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
-use super::directory::Owner;
 use super::label_index::LabelIndex;
+use super::owners::Owner;
 use super::{Content, Member, PodPeer, Set};
 use crate::Protocol;
 

@@ -1,6 +1,6 @@
 //! Whether a set holds one address or port. [`member_index`](super::member_index) answers that for many at once.
 
-use super::directory::Owner;
+use super::owners::Owner;
 use super::set::within;
 use super::{Content, Member, PodPeer, Set};
 

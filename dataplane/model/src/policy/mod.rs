@@ -9,7 +9,6 @@ mod cluster;
 mod cluster_dns;
 mod compile;
 mod decision;
-mod directory;
 mod domain;
 mod gate;
 mod input;
@@ -19,9 +18,12 @@ mod learnt;
 mod limits;
 mod member_index;
 mod membership;
+mod name_sets;
+mod owners;
 mod planner;
 mod set;
 mod set_tracker;
+mod shared_learnt;
 mod tenant;
 
 pub use aliases::NodeAliases;
@@ -32,12 +34,11 @@ pub use cluster_dns::ClusterDns;
 pub use decision::{Connection, Decision, Reason};
 pub use domain::{DomainName, DomainPattern, DomainPatterns};
 pub use gate::{Direction, Gate, Mode, Path};
-pub use input::{
-    Identity, Labels, LeaseHolder, Namespace, NetworkPolicyRule, Peer, Pod, PodPeer, Policy, Port, Requirement,
-    Selector,
-};
-pub use layout::{Check, Diff, Element, Expiries, Expiring, Layout, UpdateScope};
+pub use input::{NetworkPolicyRule, Peer, PodPeer, Policy, Port};
+pub use layout::{Check, Diff, Element, Layout, UpdateScope};
 pub use learnt::{Learnt, RECORD_LIMIT, Record, Resolution};
 pub use limits::{Cost, POLICY_LIMIT};
+pub use name_sets::{Expiries, Expiring, NameSets};
 pub use planner::{DnsClient, Planner, PolicySummary};
 pub use set::{Content, Member, Set};
+pub use shared_learnt::SharedLearnt;

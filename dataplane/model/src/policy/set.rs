@@ -10,7 +10,8 @@ use ipnet::IpNet;
 use rangemap::RangeInclusiveSet;
 
 use super::aliases::{Aliases, Needs};
-use super::{DomainPatterns, PodPeer, Selector};
+use super::{DomainPatterns, PodPeer};
+use crate::directory::Selector;
 use crate::{Digest, Family, PerFamily, Protocol};
 
 /// A pod's address, with a port in [`Content::NamedPorts`] and zero otherwise.

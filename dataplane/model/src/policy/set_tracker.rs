@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::Set;
 use super::changes::MembershipChange;
-use super::directory::{Directory, Touched};
 use super::limits::{self, Admission, Limits, PolicyDemand};
 use super::member_index::MemberIndex;
+use super::owners::{Owners, Touched};
 use crate::services::Name;
 use crate::{Family, Refusal};
 
@@ -40,12 +40,12 @@ impl SetTracker {
         &mut self,
         (limits, groups): (&Limits, impl Fn() -> Vec<Vec<PolicyDemand<'a>>>),
         groups_changed: bool,
-        directory: &Directory,
+        owners: &Owners,
         touched: &Touched,
     ) -> SetUpdate {
         let tracked: Vec<_> = self.sizes.keys().filter(|_| !touched.is_empty()).cloned().collect();
         let sets: Vec<_> = tracked.iter().collect();
-        let membership = MembershipChange::new(&sets, directory, touched);
+        let membership = MembershipChange::new(&sets, owners, touched);
         let mut affected = Vec::new();
         let mut sizes_changed = false;
         for &set in &sets {
@@ -63,16 +63,16 @@ impl SetTracker {
         let groups = groups();
         if groups_changed {
             self.oversized = limits::admit(&groups, limits, |_| true, |_| 0).refused;
-            self.track_sets(&groups, directory);
+            self.track_sets(&groups, owners);
         }
         SetUpdate { affected, ..self.admit(&groups, limits) }
     }
 
-    fn track_sets(&mut self, groups: &[Vec<PolicyDemand>], directory: &Directory) {
+    fn track_sets(&mut self, groups: &[Vec<PolicyDemand>], owners: &Owners) {
         let wanted: HashSet<_> = pod_sets(groups, &self.oversized).collect();
         self.sizes.retain(|set, _| wanted.contains(set));
         let new: Vec<_> = wanted.into_iter().filter(|set| !self.sizes.contains_key(*set)).collect();
-        let index = MemberIndex::new(&new, &directory.candidates(&new, &Family::ALL));
+        let index = MemberIndex::new(&new, &owners.candidates(&new, &Family::ALL));
         self.sizes.extend(new.iter().map(|&set| (set.clone(), index.count(set))));
     }
 

@@ -9,7 +9,8 @@ use roaring::RoaringBitmap;
 use super::compile::Compiled;
 use super::label_index::LabelIndex;
 use super::limits::PolicyDemand;
-use super::{Direction, Labels, Mode, PolicyChain, Reason};
+use super::{Direction, Mode, PolicyChain, Reason};
+use crate::directory::Labels;
 use crate::services::Name;
 
 /// The most policies that a [`Reason`] lists, and the most that count one packet in an audit.

@@ -10,7 +10,7 @@ const MOST_LISTS: usize = 1024;
 const LONGEST_LIST: usize = 8;
 
 #[derive(Debug)]
-pub(super) struct Interner<T>(HashSet<Arc<[T]>>);
+pub struct Interner<T>(HashSet<Arc<[T]>>);
 
 impl<T> Default for Interner<T> {
     fn default() -> Self {

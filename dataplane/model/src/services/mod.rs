@@ -29,6 +29,7 @@ pub use hashing::{HashInput, SEED, Table as HashTable};
 pub use input::{
     DEFAULT_AFFINITY, Endpoint, LocalNode, Locality, Name, Policy, Service, ServicePort, Slice, SlicePort,
 };
+pub use interner::Interner;
 pub use layout::{Idle, Layout};
 pub use planner::{NoLocalEndpoints, Planner, ServiceChanges};
 pub use route::{FrontendKind, HealthCheck, PortPlan, ServiceRoute};

@@ -11,7 +11,7 @@ use nodeweir_model::dra::{Attachment, DRIVER, Prepared, Range};
 use nodeweir_model::services::Name;
 
 use super::client::Client;
-use crate::sources::api::{Kind, Query, call, code, objects};
+use crate::sources::api::{Query, ResourceKind, call, code, objects};
 
 const MANAGER: &str = "ipaddress.kubernetes.io/managed-by";
 const CLAIM: &str = "dra.nodeweir.io/claim";
@@ -43,7 +43,7 @@ impl Client {
     pub async fn lease_any(&self, range: &Range, claim: &Prepared, attachment: &Attachment) -> Result<IpAddr> {
         let ours = ListParams::default().labels(&format!("{MANAGER}={DRIVER}"));
         let leases = call(self.addresses().list_metadata(&ours)).await;
-        ensure!(code(&leases) != Some(404), "ranges: the cluster has no {}", Kind::of::<IPAddress>());
+        ensure!(code(&leases) != Some(404), "ranges: the cluster has no {}", ResourceKind::of::<IPAddress>());
         let own = HashSet::<_>::from_iter(attachment.ips());
         let mut taken = BTreeSet::new();
         for lease in leases.context("cannot list leased addresses")? {

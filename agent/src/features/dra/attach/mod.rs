@@ -54,7 +54,7 @@ impl Attacher {
     pub fn attach(&self, claim: &Prepared, sandbox: &Path) -> Result<()> {
         let namespace = Namespace::open(sandbox)?;
         ensure!(!namespace.is_current()?, "the pod uses the node's network");
-        namespace.hold_at(&self.namespace_mount(claim))?;
+        namespace.pin_at(&self.namespace_mount(claim))?;
         let mut pod = EnteredNamespace::of(namespace)?;
         claim.attachments.iter().try_for_each(|attachment| self.attach_one(attachment, &mut pod))
     }
@@ -133,7 +133,7 @@ impl Attacher {
             };
             release().with_context(|| format!("cannot return {}", attachment.device.link))?;
         }
-        Ok(Namespace::let_go(&self.namespace_mount(claim))?)
+        Ok(Namespace::unpin(&self.namespace_mount(claim))?)
     }
 
     /// Removes what a released claim has on the node, as far as none of the `others` needs it.

@@ -10,47 +10,49 @@ use crate::options::Options;
 use crate::runtime::{Due, Reconciler, Worker};
 use crate::sources::Sources;
 use crate::sources::api::queries;
+use crate::sources::nodes::Nodes;
 
 /// Node-local DNS caches listen there by custom, ours or another's.
 const LINK_LOCAL: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(169, 254, 0, 0)), 16);
 
-type ByObject = BTreeMap<Name, Vec<IpNet>>;
-
+#[derive(Default)]
 pub struct ClusterRanges {
     configured: Vec<IpNet>,
-    of_services: ByObject,
-    of_nodes: ByObject,
+    of_services: BTreeMap<Name, Vec<IpNet>>,
+    /// `None` if the cluster's pod range is configured.
+    nodes: Option<Nodes>,
 }
 
 impl ClusterRanges {
-    pub fn new(options: &Options) -> Self {
-        let caches = options.flags.dns.caches.iter().map(|&ip| ip.into());
-        let configured = options.proxy.cluster_ranges.iter().copied().chain(caches).chain([LINK_LOCAL]).collect();
-        Self { configured, of_services: ByObject::new(), of_nodes: ByObject::new() }
-    }
-
-    pub fn follow<R: Reconciler + AsMut<Self>>(options: &Options, worker: &Worker<R>, sources: &Sources) {
+    /// The worker's reconciler must keep the result.
+    pub fn follow<R: Reconciler + AsMut<Self>>(options: &Options, worker: &Worker<R>, sources: &Sources) -> Self {
         sources.follow(queries::service_ranges(), worker, |this: &mut R, name, ranges| {
-            set(&mut this.as_mut().of_services, name, ranges)
+            this.as_mut().set_service_ranges(name, ranges)
         });
-        if options.proxy.cluster_ranges.is_empty() {
-            sources.follow(queries::nodes().awaited_if(false), worker, |this: &mut R, name, node| {
-                set(&mut this.as_mut().of_nodes, name, node.map(|node| node.peer.pod_ranges))
-            });
+        let mut configured = options.proxy.cluster_ranges.clone();
+        let nodes = configured.is_empty().then(|| sources.nodes.clone());
+        if nodes.is_some() {
+            sources
+                .follow_nodes_unawaited(worker, |_, change| Due::soon_if(change.affects(|node| &node.peer.pod_ranges)));
         }
+        let caches = sources.facts.dns_cache.get().unwrap_or_default().addresses;
+        configured.extend(caches.iter().flatten().map(|&ip| IpNet::from(ip)));
+        configured.push(LINK_LOCAL);
+        Self { configured, of_services: BTreeMap::new(), nodes }
     }
 
     pub fn all(&self) -> Vec<IpNet> {
-        let watched = self.of_services.values().chain(self.of_nodes.values()).flatten();
-        IpNet::aggregate(&watched.chain(&self.configured).copied().collect())
+        let mut all = self.nodes.as_ref().map(Nodes::pod_ranges).unwrap_or_default();
+        all.extend(self.of_services.values().flatten().chain(&self.configured));
+        IpNet::aggregate(&all)
     }
-}
 
-fn set(all: &mut ByObject, name: Name, ranges: Option<Vec<IpNet>>) -> Due {
-    let old = all.remove(&name);
-    let due = Due::soon_if(old != ranges);
-    if let Some(ranges) = ranges {
-        all.insert(name, ranges);
+    fn set_service_ranges(&mut self, name: Name, ranges: Option<Vec<IpNet>>) -> Due {
+        let old = self.of_services.remove(&name);
+        let due = Due::soon_if(old != ranges);
+        if let Some(ranges) = ranges {
+            self.of_services.insert(name, ranges);
+        }
+        due
     }
-    due
 }

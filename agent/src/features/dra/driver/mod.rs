@@ -85,7 +85,7 @@ pub fn start(
         }
         Due::soon_if(has_changed)
     });
-    sources.follow(api::reservations().awaited_if(false), &worker, |this: &mut Driver, _, reservation| {
+    sources.follow(api::reservations().unawaited(), &worker, |this: &mut Driver, _, reservation| {
         if let Some(reservation) = reservation
             && let Err(error) = this.note_waiting_pods(reservation)
         {
@@ -99,15 +99,21 @@ pub fn start(
             told.tell(|_| Due::Within(LINK_SETTLE_TIME));
         }
     });
-    ClusterRanges::follow(options, &worker, sources);
-    let driver = Driver::new(options, store, selection, subscriber)?;
+    let cluster_ranges = ClusterRanges::follow(options, &worker, sources);
+    let driver = Driver::new(options, store, selection, cluster_ranges, subscriber)?;
     let snapshot = driver.snapshot.subscribe();
     pending.start(driver)?;
     Ok(Handle { worker, snapshot })
 }
 
 impl Driver {
-    fn new(options: &Options, store: Store, selection: Selection, subscriber: Subscriber) -> Result<Self> {
+    fn new(
+        options: &Options,
+        store: Store,
+        selection: Selection,
+        cluster_ranges: ClusterRanges,
+        subscriber: Subscriber,
+    ) -> Result<Self> {
         let mut this = Self {
             attacher: Attacher::new(options.flags.folders.clone(), options.flags.bpf_hook()),
             store,
@@ -115,7 +121,7 @@ impl Driver {
             netlink: Netlink::open()?,
             selection,
             node: None,
-            cluster_ranges: ClusterRanges::new(options),
+            cluster_ranges,
             routed_ranges: Vec::new(),
             conditions: HashMap::new(),
             snapshot: watch::Sender::default(),

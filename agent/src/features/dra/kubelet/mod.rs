@@ -23,7 +23,7 @@ use self::wire::*;
 use super::gates;
 use super::lifecycle::Lifecycle;
 use crate::runtime::health::Health;
-use crate::runtime::net;
+use crate::runtime::{Scope, net};
 
 pub const NAME: &str = "dra-kubelet";
 /// The kubelet treats a device's health as unknown once our last report is 30 s old.
@@ -57,15 +57,15 @@ impl Plugin {
     }
 }
 
-pub fn serve(plugin: &Arc<Plugin>) -> Result<()> {
+pub fn serve(plugin: &Arc<Plugin>, scope: &Scope) -> Result<()> {
     // The service socket comes first, since the kubelet dials it as soon as it sees the registration socket.
     for path in [plugin.service_socket(), plugin.registration_socket()] {
         let plugin = plugin.clone();
-        net::serve_unix(&path, move |stream| {
+        scope.task(net::serve_unix(net::listen_unix(&path)?, move |stream| {
             let plugin = plugin.clone();
             let service = hyper::service::service_fn(move |request| route(plugin.clone(), request));
             http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service)
-        })?;
+        }));
     }
     Ok(())
 }
@@ -116,7 +116,7 @@ fn info(plugin: &Plugin) -> PluginInfo {
 fn registered(plugin: &Plugin, RegistrationStatus { registered, error }: RegistrationStatus) {
     if registered {
         info!("the kubelet has registered the DRA driver");
-        plugin.health.record(NAME, true, None);
+        plugin.health.record_sync(NAME, None);
     } else {
         // Every kubelet before 1.34 refuses, which must not keep the agent from being ready. It asks again by itself.
         let problem = format!("the kubelet refuses the DRA driver, which needs Kubernetes 1.34: {error}");

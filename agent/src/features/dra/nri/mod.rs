@@ -158,7 +158,7 @@ impl Session<'_> {
                 Due::SOON
             });
             self.claims.nri_connected.store(true, Relaxed);
-            self.health.record(NAME, true, None);
+            self.health.record_sync(NAME, None);
             info!("the container runtime is connected through NRI");
         }
         Synchronized { more }

@@ -34,7 +34,9 @@ pub fn assess(encryption: Encryption, observed: &Observed) -> Result<Assessment>
     let peers = report::peers(observed.plan.as_deref())?;
     let dropped = in_state(&peers, State::Dropped);
     let clear = in_state(&peers, State::Clear);
-    let is_up = |peer: &&PeerStatus| observed.nodes.as_ref().and_then(|nodes| nodes.get(&peer.node)).is_some_and(|node| !node.is_down);
+    let is_up = |peer: &&PeerStatus| {
+        observed.nodes.as_ref().and_then(|nodes| nodes.get(&peer.node)).is_some_and(|node| !node.is_down)
+    };
     if !dropped.is_empty() {
         let grade = if dropped.iter().any(is_up) { fault } else { warning };
         grade(
@@ -52,7 +54,7 @@ pub fn assess(encryption: Encryption, observed: &Observed) -> Result<Assessment>
 }
 
 fn without_encryption(observed: &Observed) -> Result<Assessment> {
-    match observed.all_nodes().iter().find(|named| named.object.peer.stance.encrypts()) {
+    match observed.all_nodes().iter().find(|named| named.object.peer.encryption_state.encrypts()) {
         None => ok("off, since the agent runs without --encryption"),
         Some(node) => warning(
             format!("Node {} encrypts, but all of this node's traffic is in the clear", node.name),

@@ -101,10 +101,10 @@ impl Finder {
         let before: RecordedRanges = self.recorded.clone();
         let mut failures: Vec<String> = self.tasks.block_on(self.recorded.refresh(self.client.clone()));
         self.read_at = failures.is_empty().then(Instant::now);
-        if self.recorded != before {
-            if let Err(error) = self.recorded.save(&self.state_dir) {
-failures.push(format!("{error:#}"));
-}
+        if self.recorded != before
+            && let Err(error) = self.recorded.save(&self.state_dir)
+        {
+            failures.push(format!("{error:#}"));
         }
         failures
     }

@@ -25,10 +25,13 @@ pub fn step(observed: Observed, nodes: Nodes) -> Step {
                 continue;
             }
             for endpoint in frontend.chosen_mut() {
-                let Some(encryption) = protection(&observed, &nodes, ends, client, endpoint.address.ip()) else { continue };
+                let Some(encryption) = protection(&observed, &nodes, ends, client, endpoint.address.ip()) else {
+                    continue;
+                };
                 let Protection { state, reason } = &encryption;
                 endpoint.is_dropped |= *state == ProtectionState::Dropped;
-                endpoint.add_row("on the wire", reason.as_ref().map_or(state.to_string(), |why| format!("{state}: {why}")));
+                endpoint
+                    .add_row("on the wire", reason.as_ref().map_or(state.to_string(), |why| format!("{state}: {why}")));
                 endpoint.details.add(&EndpointDetails { encryption });
             }
         }
@@ -44,9 +47,9 @@ fn protection(observed: &Observed, nodes: &Nodes, ends: &Ends, client: IpAddr, s
     if ends.location(client) == Some(AddressLocation::Node) && nodes.get(node)?.addresses.contains(&server) {
         return Some(Protection::clear("both ends are on the hosts' network"));
     }
-    let is_covered =
-        plan.sealed.addresses.contains_key(&server) || plan.sealed.ranges.keys().any(|range| range.contains(&server));
-    if pair.is_sealed && !is_covered {
+    let is_covered = plan.encrypted.addresses.contains_key(&server)
+        || plan.encrypted.ranges.keys().any(|range| range.contains(&server));
+    if pair.is_encrypted && !is_covered {
         return Some(Protection::clear("this is not the Node's first address"));
     }
     Some(Protection::of(pair, observed.link_problem.is_none()))

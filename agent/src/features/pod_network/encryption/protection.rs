@@ -37,10 +37,10 @@ impl Protection {
 
     pub fn of(pair: &Pair, is_peer_of_link: bool) -> Self {
         match &pair.contact {
-            Ok(_) if !pair.is_sealed => Self::clear("this node has not published its own switch yet"),
+            Ok(_) if !pair.is_encrypted => Self::clear("this node has not published its own switch yet"),
             Ok(_) if !is_peer_of_link => Self::dropped("this node's WireGuard link is not ready"),
             Ok(_) => Self { state: ProtectionState::Encrypted, reason: None },
-            Err(obstacle) if pair.is_sealed => Self::dropped(obstacle),
+            Err(obstacle) if pair.is_encrypted => Self::dropped(obstacle),
             Err(obstacle) => Self::clear(obstacle),
         }
     }

@@ -54,7 +54,8 @@ impl RecordedRanges {
             match &outcome {
                 Ok(found) => {
                     let document: Option<&String> = found.data.as_ref().and_then(|data| data.get(key));
-                    self.0.extend(document.and_then(|it| ConfigMapRanges::read(it, pointer)).map(|it| (name.into(), it)));
+                    self.0
+                        .extend(document.and_then(|it| ConfigMapRanges::read(it, pointer)).map(|it| (name.into(), it)));
                 }
                 Err(_) if code(&outcome) == Some(404) => {}
                 Err(error) => failures.push(format!("cannot read ConfigMap {NAMESPACE}/{name}: {error:#}")),

@@ -27,7 +27,7 @@ pub struct ClientPlanner<'a> {
     pub planner: &'a Planner,
     pub tags: &'a BTreeMap<IpAddr, Tag>,
     /// Our own pod network is ready. It carries a pod's address from the node too.
-pub has_pod_network: bool,
+    pub has_pod_network: bool,
 }
 
 impl ClientPlanner<'_> {

@@ -3,12 +3,12 @@
 //! Each family has a thread of its own, so that a flood of queries cannot hold up the API watches.
 
 mod answer;
-mod server_connection;
-mod framing;
 mod clients;
-mod relay;
-pub mod tags;
+mod framing;
 mod pending_answers;
+mod relay;
+mod server_connection;
+pub mod tags;
 mod upstream;
 
 use std::io;
@@ -25,9 +25,9 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::time::{sleep, timeout};
 
-pub use self::clients::{ServedClient, ClientPlanner};
-pub use self::relay::Relay;
+pub use self::clients::{ClientPlanner, ServedClient};
 pub use self::pending_answers::PendingDnsAnswer;
+pub use self::relay::Relay;
 use crate::runtime::fair_limit::{FairLimit, Permit};
 use crate::runtime::{net, threads};
 

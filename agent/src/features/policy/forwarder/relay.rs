@@ -13,9 +13,9 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use super::answer;
-use super::server_connection::Way;
 use super::clients::ServedClient;
-use super::pending_answers::{PendingDnsAnswer, AnswerQueue, Turn};
+use super::pending_answers::{AnswerQueue, PendingDnsAnswer, Turn};
+use super::server_connection::Way;
 use super::upstream::Upstream;
 use crate::runtime::metrics::{By, Metrics};
 use crate::runtime::threads::lock;
@@ -74,7 +74,9 @@ impl Relay {
 
     pub fn set_clients(&self, served: &[ServedClient]) {
         let state = &mut *lock(&self.state);
-        let share = |served_client: &ServedClient| (served_client.pod, state.shares.get(&served_client.pod).cloned().unwrap_or_default());
+        let share = |served_client: &ServedClient| {
+            (served_client.pod, state.shares.get(&served_client.pod).cloned().unwrap_or_default())
+        };
         state.shares = served.iter().map(share).collect();
         state.served = served.iter().map(|it| ((it.rights.address, it.rights.protocol), it.clone().into())).collect();
     }
@@ -101,7 +103,10 @@ impl Relay {
     pub async fn reply(&self, asker: IpAddr, protocol: Protocol, query: &[u8]) -> Option<Reply> {
         let served_client = lock(&self.state).served.get(&(asker, protocol))?.clone();
         let share = lock(&self.state).shares.get(&served_client.pod)?.clone();
-        match timeout(PATIENCE, self.resolve(&served_client, &share, query)).await.unwrap_or_else(|late| Err(late.into())) {
+        match timeout(PATIENCE, self.resolve(&served_client, &share, query))
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
+        {
             Ok(reply) => {
                 self.answered.inc();
                 Some(reply)

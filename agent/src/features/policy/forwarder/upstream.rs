@@ -52,8 +52,8 @@ impl Upstream {
         let mut last_resort = Err(io::ErrorKind::NotFound.into());
         loop {
             if let Some(&way) = waiting.next() {
-pending.push(self.exchange(way, protocol, query));
-}
+                pending.push(self.exchange(way, protocol, query));
+            }
             match timeout(HEAD_START, pending.next()).await {
                 // The cache's own queries come from the node, which the cluster DNS may not admit.
                 Ok(Some(Ok((way @ Way::Cache(_), reply)))) if answer::is_failure(&reply) => {

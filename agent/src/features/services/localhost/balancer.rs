@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nodeweir_model::Frontend;
-use nodeweir_model::services::{Connection, HashTable, PortPlan, Scheduler};
+use nodeweir_model::services::{HashInput, HashTable, PortPlan, Scheduler};
 use tokio::sync::watch;
 
 /// Bounds the affinity records, since a local client can use any source address in 127.0.0.0/8.
@@ -46,7 +46,7 @@ impl Balancer {
 
     fn schedule(&mut self, plan: &Arc<PortPlan>, client: SocketAddr) -> Option<SocketAddr> {
         let endpoints = endpoints(plan);
-        if let Some(hash) = plan.scheduler.hash(Connection { client, frontend: self.frontend }) {
+        if let Some(hash) = plan.scheduler.hash(HashInput { client, frontend: self.frontend }) {
             self.table.take_if(|(made_for, _)| !Arc::ptr_eq(made_for, plan));
             let (_, table) = self.table.get_or_insert_with(|| (plan.clone(), HashTable::of(endpoints)));
             return table.owner_of(hash).map(|owner| endpoints[owner]);

@@ -37,14 +37,14 @@ impl Localhost {
         let mut addresses = PerFamily::default();
         families.iter().for_each(|&family| addresses[family] = options.node_port_addresses.localhost(family));
         let tcp_sessions = FairLimit::new(MAX_SESSIONS);
-let udp_sessions = FairLimit::new(MAX_SESSIONS);
+        let udp_sessions = FairLimit::new(MAX_SESSIONS);
         Self { metrics, addresses, listeners: Listeners::new(), tcp_sessions, udp_sessions }
     }
 
     pub fn update(&mut self, changes: &[(Frontend, Option<ServiceRoute>)]) {
         for (frontend, route) in changes {
-let Frontend::NodePort { protocol, port, .. } = *frontend else { continue };
-let Some(ip) = self.addresses[frontend.family()] else { continue };
+            let Frontend::NodePort { protocol, port, .. } = *frontend else { continue };
+            let Some(ip) = self.addresses[frontend.family()] else { continue };
             let sessions = match protocol {
                 Protocol::Tcp => &self.tcp_sessions,
                 Protocol::Udp => &self.udp_sessions,

@@ -4,9 +4,8 @@
 use std::sync::Arc;
 
 use nodeweir_model::Protocol;
-use nodeweir_model::policy::{
-    Action, ClusterPeer, ClusterPolicy, ClusterRule, Direction, Mode, PodPeer, Port, Selector, Tier,
-};
+use nodeweir_model::directory::Selector;
+use nodeweir_model::policy::{Action, ClusterPeer, ClusterPolicy, ClusterRule, Direction, Mode, PodPeer, Port, Tier};
 use nodeweir_objects::{self as objects, LabelSelector};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;

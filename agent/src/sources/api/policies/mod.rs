@@ -6,7 +6,8 @@ use std::collections::{HashMap, HashSet};
 
 use kube::ResourceExt;
 use nodeweir_model::Protocol;
-use nodeweir_model::policy::{Mode, Namespace, Peer, Pod, PodPeer, Policy, Port, Requirement, Rule, Selector};
+use nodeweir_model::directory::{Namespace, Pod, Requirement, Selector};
+use nodeweir_model::policy::{Mode, NetworkPolicyRule, Peer, PodPeer, Policy, Port};
 use nodeweir_objects as objects;
 
 use super::convert::{Problems, created, labels};
@@ -75,9 +76,16 @@ fn mode(object: &impl ResourceExt, problems: &mut Problems) -> Mode {
     problems.check(objects::MODE, mode.ok_or_else(|| "it is neither audit nor enforce".into())).unwrap_or_default()
 }
 
-pub fn policy(object: objects::NetworkPolicy, allows_audit: bool, problems: &mut Problems) -> Option<Policy> {
+/// What the annotation that asks for an audit does on a NetworkPolicy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum AuditAnnotation {
+    Obeyed,
+    Ignored,
+}
+
+pub fn policy(object: objects::NetworkPolicy, audit: AuditAnnotation, problems: &mut Problems) -> Option<Policy> {
     let mut mode = mode(&object, problems);
-    if mode == Mode::Audit && !allows_audit {
+    if mode == Mode::Audit && audit == AuditAnnotation::Ignored {
         let problem = format!("{}: audit needs --allow-network-policy-audit, so the policy is enforced", objects::MODE);
         problems.0.push(problem);
         mode = Mode::Enforce;
@@ -104,10 +112,14 @@ pub fn policy(object: objects::NetworkPolicy, allows_audit: bool, problems: &mut
     Some(Policy { created, mode, pods, rules: [ingress, egress] })
 }
 
-fn rule(objects::PolicyRule { peers, ports }: objects::PolicyRule, namespace: &str, problems: &mut Problems) -> Rule {
+fn rule(
+    objects::PolicyRule { peers, ports }: objects::PolicyRule,
+    namespace: &str,
+    problems: &mut Problems,
+) -> NetworkPolicyRule {
     let peers = peers.filter(|list| !list.is_empty());
     let ports = ports.filter(|list| !list.is_empty());
-    Rule {
+    NetworkPolicyRule {
         peers: peers.map(|list| list.into_iter().filter_map(|it| peer(it, namespace, problems)).collect()),
         ports: ports.map(|list| list.into_iter().filter_map(|it| port(it, problems)).collect()),
     }

@@ -9,8 +9,8 @@ use nodeweir_lab::policy::{self as random, Dice, PORTS, World};
 use nodeweir_lab::{PROTOCOLS, Value, json};
 use nodeweir_model::arbitrary::seeded;
 use nodeweir_model::policy::{
-    Action, Chain, Clause, ClusterRule, Connection, Content, Diff, Direction, Element, Gate, Layout, Member, Mode,
-    Node, Path, Peers, Planner, Ports, Set, UpdateScope, Verdict,
+    Action, Clause, ClusterRule, Connection, Content, Diff, Direction, Element, Gate, Layout, Member, Mode, Node, Path,
+    Peers, Planner, PolicyChain, PolicyVerdict, Ports, Set, UpdateScope,
 };
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, PerFamily};
@@ -27,7 +27,7 @@ const NODES: [usize; 2] = [101, 102];
 #[derive(Default)]
 struct SimulatedTable {
     members: HashMap<Arc<Set>, HashSet<Member>>,
-    chains: HashMap<(Gate, IpAddr), Arc<Chain>>,
+    chains: HashMap<(Gate, IpAddr), Arc<PolicyChain>>,
 }
 
 impl SimulatedTable {
@@ -54,7 +54,11 @@ impl SimulatedTable {
         self.chains.get(&subject).is_none_or(|chain| self.walk(chain, connection).unwrap())
     }
 
-    fn walk(&self, chain: &Chain, connection @ Connection { client, server, protocol }: Connection) -> Option<bool> {
+    fn walk(
+        &self,
+        chain: &PolicyChain,
+        connection @ Connection { client, server, protocol }: Connection,
+    ) -> Option<bool> {
         let peer = if chain.direction == Direction::Ingress { client } else { server.ip() };
         let has = |set: &Arc<Set>, (ip, port): Member| match &set.content {
             Content::Addresses(_, ranges) => ranges.iter().any(|range| range.contains(&ip)),
@@ -74,10 +78,10 @@ impl SimulatedTable {
             Ports::In(own, set) => *own == protocol && has(set, (server.ip(), server.port())),
         };
         let clauses = chain.clauses(Family::of(client)).filter(is_peer).filter(is_port);
-        clauses.take_while(|clause| !matches!(clause.verdict, Verdict::Return)).find_map(|clause| {
+        clauses.take_while(|clause| !matches!(clause.verdict, PolicyVerdict::Return)).find_map(|clause| {
             match &clause.verdict {
-                Verdict::Allow => Some(true),
-                Verdict::Jump(next) => self.walk(next, connection),
+                PolicyVerdict::Allow => Some(true),
+                PolicyVerdict::Jump(next) => self.walk(next, connection),
                 _ => Some(false),
             }
         })
@@ -134,13 +138,15 @@ fn change(dice: &mut Dice, planner: &mut Planner, [namespaces, pods, nodes, poli
             0 | 1 => {
                 *slot = Value::Null;
                 planner.delete_policy(&name);
-                planner.settle_policy(&name, false);
+                planner.settle_policy(&name);
             }
             2 | 3 => {
                 let object = random::policy(name.namespace(), name.name(), dice.policy());
                 *slot = dice.perhaps_audited(object);
-                let allows_audit = true;
-                planner.set_policy(name, read(slot, |object, problems| policy(object, allows_audit, problems)));
+                planner.set_policy(
+                    name,
+                    read(slot, |object, problems| policy(object, super::AuditAnnotation::Obeyed, problems)),
+                );
             }
             _ => {}
         }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::policy::{DomainPattern, Labels, Mode, PodPeer, Port, Selector, Tier};
+use crate::directory::{Labels, Selector};
+use crate::policy::{DomainPattern, Mode, PodPeer, Port, Tier};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use super::compile::{Compiled, NodeContext};
 use super::tiers::{Tiers, has_own_chain};
 use super::{ClusterPeer, ClusterPolicy, Node};
+use crate::directory::Labels;
 use crate::policy::aliases::Aliases;
-use crate::policy::directory::{Directory, Owner, Touched};
 use crate::policy::label_index::LabelIndex;
 use crate::policy::limits::{CLUSTER_LIMITS, PolicyDemand};
+use crate::policy::owners::{Owner, Owners, Touched};
 use crate::policy::set_tracker::{SetTracker, SetUpdate};
-use crate::policy::{Direction, Labels, Mode, Path, Set};
+use crate::policy::{Direction, Mode, Path, Set};
 use crate::services::Name;
 use crate::{Digest, Family, PerFamily, Refusal};
 
@@ -126,14 +127,14 @@ impl ClusterPlanner {
     /// that are new.
     pub fn plan(
         &mut self,
-        (directory, touched): (&Directory, &Touched),
+        (owners, touched): (&Owners, &Touched),
         aliases: &PerFamily<Arc<Aliases>>,
         local: &BTreeSet<IpAddr>,
         subjects: &mut BTreeSet<IpAddr>,
     ) -> Vec<Refusal> {
         let mut rules_changed = std::mem::take(&mut self.policies_changed);
-        if self.contested != directory.contested {
-            self.contested.clone_from(&directory.contested);
+        if self.contested != owners.contested {
+            self.contested.clone_from(&owners.contested);
             self.nodes_changed = true;
         }
         if !self.policies.is_empty() && std::mem::take(&mut self.nodes_changed) {
@@ -142,15 +143,15 @@ impl ClusterPlanner {
         }
         let selection_changed = rules_changed || !subjects.is_empty();
         if selection_changed {
-            self.select(directory, aliases, local);
+            self.select(owners, aliases, local);
         }
         let groups = (&CLUSTER_LIMITS, || vec![self.candidates.iter().map(Candidate::demand).collect()]);
-        let SetUpdate { refusals, lifted, .. } = self.set_tracker.update(groups, selection_changed, directory, touched);
+        let SetUpdate { refusals, lifted, .. } = self.set_tracker.update(groups, selection_changed, owners, touched);
         if selection_changed || !refusals.is_empty() || !lifted.is_empty() {
             let old = self.build_tiers(aliases);
             let has_changed = |ip: &&IpAddr| {
                 old.get(ip).map(Arc::as_ptr) != self.tiers.get(ip).map(Arc::as_ptr)
-                    || rules_changed && directory.owner(**ip).is_none_or(|it| it.namespace_labels.is_none())
+                    || rules_changed && owners.owner(**ip).is_none_or(|it| it.namespace_labels.is_none())
             };
             subjects.extend(local.iter().filter(has_changed));
         }
@@ -175,8 +176,8 @@ impl ClusterPlanner {
         }
     }
 
-    fn select(&mut self, directory: &Directory, aliases: &PerFamily<Arc<Aliases>>, local: &BTreeSet<IpAddr>) {
-        let owners: Vec<_> = local.iter().filter_map(|&ip| Some((ip, directory.owner(ip)?))).collect();
+    fn select(&mut self, owners: &Owners, aliases: &PerFamily<Arc<Aliases>>, local: &BTreeSet<IpAddr>) {
+        let owners: Vec<_> = local.iter().filter_map(|&ip| Some((ip, owners.owner(ip)?))).collect();
         let written = || self.policies.values().map(|held| &held.as_written);
         let by_pod = LabelIndex::new(written().map(|it| &it.pods), owners.iter().map(|it| Some(&it.1.pod.labels)));
         let namespaces = owners.iter().map(|it| it.1.namespace_labels.as_ref());

@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::Planner;
-use crate::policy::directory::Touched;
-use crate::policy::{
-    Clause, Connection, DomainName, Gate, Mode, Path, Peers, PolicyVerdict, Record, Resolution, RuleRef, Set,
-};
+use crate::policy::learnt::{Asker, any_matches};
+use crate::policy::owners::Touched;
+use crate::policy::{Clause, Connection, DomainName, Gate, Mode, Path, Peers, PolicyVerdict, Record, RuleRef, Set};
 use crate::services::Name;
 use crate::{Family, Protocol};
 
@@ -34,30 +33,31 @@ impl DnsClient {
     }
 }
 
-fn any_matches(sets: &[Arc<Set>], name: &DomainName) -> bool {
-    sets.iter().filter_map(|set| set.patterns()).any(|patterns| patterns.matches(name))
-}
-
 impl Planner {
     /// Forgets and returns the records of pods that are gone, and those that a pod's rules no longer name.
     pub(super) fn follow_names(&mut self, subjects: &BTreeSet<IpAddr>, touched: &Touched) -> Vec<Record> {
+        let mut learnt = self.learnt.lock();
         let mut forgotten = Vec::new();
         for (ip, old) in touched.iter().filter(|(ip, _)| subjects.contains(ip)) {
-            if old.as_ref().zip(self.directory.owner(*ip)).is_some_and(|(old, new)| old.pod.uid != new.pod.uid) {
-                forgotten.extend(self.learnt.retain(*ip, |_| false));
+            if old.as_ref().zip(self.owners.owner(*ip)).is_some_and(|(old, new)| old.pod.uid != new.pod.uid) {
+                forgotten.extend(learnt.retain(*ip, |_| false));
             }
         }
         // The previous agent may have left records of pods that we do not have.
-        let strays: Vec<_> = self.learnt.clients().filter(|ip| !self.names.contains_key(ip)).collect();
+        let strays: Vec<_> = learnt.clients().filter(|ip| !self.names.contains_key(ip)).collect();
         for &ip in subjects.iter().chain(&strays) {
             let names = self.cluster.tiers(ip).map_or(&[][..], |tiers| &tiers.names);
             if self.names.remove(&ip).is_none_or(|old| old != names) {
-                forgotten.extend(self.learnt.retain(ip, |name| any_matches(names, name)));
+                forgotten.extend(learnt.retain(ip, |name| any_matches(names, name)));
             }
             if !names.is_empty() {
                 self.names.insert(ip, names.into());
             }
         }
+        let asker = |(&ip, names): (&IpAddr, &Vec<Arc<Set>>)| {
+            Some((ip, Asker { pod: self.owners.owner(ip)?.name.clone(), names: names.clone() }))
+        };
+        learnt.askers = self.names.iter().filter_map(asker).collect();
         forgotten
     }
 
@@ -95,7 +95,7 @@ impl Planner {
         move |clause| match (&clause.peers, &clause.verdict) {
             (Peers::Itself | Peers::Learnt { .. }, _) => false,
             (_, PolicyVerdict::Allow) if server.is_none() => true,
-            _ => clause.matches(Path::Egress.direction(), connection, &self.directory),
+            _ => clause.matches(Path::Egress.direction(), connection, &self.owners),
         }
     }
 
@@ -164,23 +164,11 @@ impl Planner {
         let clauses = tiers.admin.iter().chain(&tiers.baseline).flat_map(|chain| chain.all_clauses());
         let mut clauses = clauses
             .filter(|clause| clause.rule.as_ref().is_some_and(|rule| of_policy(&rule.policy)))
-            .filter(|clause| clause.matches(Path::Egress.direction(), connection, &self.directory));
+            .filter(|clause| clause.matches(Path::Egress.direction(), connection, &self.owners));
         let name = clauses.find_map(|clause| clause.sets().find_map(|set| set.patterns()?.example()));
-        if let Some(name) = name.filter(|_| !self.learnt.has((client, server.ip()))) {
-            self.learnt.insert(Record { client, server: server.ip(), name }, now);
+        let mut learnt = self.learnt.lock();
+        if let Some(name) = name.filter(|_| !learnt.has((client, server.ip()))) {
+            learnt.insert(Record { client, server: server.ip(), name }, now);
         }
-    }
-
-    /// Takes the cluster DNS's answer to the pod at `asker`, which may be for the pod's other family. Returns the
-    /// records that have changed.
-    pub fn learn(&mut self, asker: IpAddr, answer: &[Resolution], now: Instant, grace: Duration) -> Vec<Record> {
-        let Some(pod) = self.owner(asker) else { return Vec::new() };
-        let own: Vec<_> = self.names.keys().copied().filter(|&ip| self.owner(ip) == Some(pod)).collect();
-        let learn = |client| {
-            let is_wanted =
-                |it: &&Resolution| Family::of(client).has(it.address) && any_matches(&self.names[&client], &it.name);
-            self.learnt.hold(client, &Vec::from_iter(answer.iter().filter(is_wanted)), now, grace)
-        };
-        own.into_iter().flat_map(learn).collect()
     }
 }

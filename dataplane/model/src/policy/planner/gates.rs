@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::{GateChain, Planner};
 use crate::policy::cluster::GateTiers;
-use crate::policy::directory::Owner;
+use crate::policy::owners::Owner;
 use crate::policy::tenant::Isolation;
 use crate::policy::{Clause, Direction, Gate, Mode, Path, PolicyChain, PolicyVerdict, Reason};
 use crate::services::Name;
@@ -23,7 +23,7 @@ impl Planner {
 
     /// Whether we cannot tell which policies select the pod, since we have not seen it or its namespace.
     pub(super) fn lacks_labels(&self, ip: IpAddr) -> bool {
-        match self.directory.owner(ip) {
+        match self.owners.owner(ip) {
             Some(owner) => self.is_local(ip) && owner.namespace_labels.is_none() && self.cluster.may_select(None),
             None => self
                 .isolated
@@ -34,7 +34,7 @@ impl Planner {
 
     /// Whether several pods list the address, and different policies select them. Nothing tells whose rules apply.
     pub(super) fn is_disputed(&self, direction: Direction, ip: IpAddr) -> bool {
-        let Some(owner) = self.directory.owner(ip).filter(|_| self.is_local(ip)) else { return false };
+        let Some(owner) = self.owners.owner(ip).filter(|_| self.is_local(ip)) else { return false };
         owner.rivals.iter().any(|rival| self.judging(direction, rival).ne(self.judging(direction, owner)))
     }
 

@@ -13,15 +13,16 @@ pub use self::outcome::PolicySummary;
 use super::aliases::AliasTracker;
 use super::cluster::ClusterPlanner;
 use super::compile::Compiled;
-use super::directory::{Directory, Touched};
 use super::limits::TENANT_LIMITS;
+use super::owners::{Owners, Touched};
 use super::set_tracker::{SetTracker, SetUpdate};
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
-    ClusterDns, ClusterPolicy, Direction, Gate, Identity, Learnt, LeaseHolder, Mode, Namespace, Node, NodeAliases, Pod,
-    Policy, PolicyChain, PolicyChanges, Reason, Set,
+    ClusterDns, ClusterPolicy, Direction, Gate, Mode, Node, NodeAliases, Policy, PolicyChain, PolicyChanges, Reason,
+    Set, SharedLearnt,
 };
 use crate::Protocol;
+use crate::directory::{Identity, LeaseHolder, Namespace, Pod};
 use crate::services::Name;
 
 #[derive(Debug)]
@@ -43,9 +44,9 @@ struct GateChain {
 #[derive(Debug, Default)]
 pub struct Planner {
     pub cluster_dns: ClusterDns,
-    pub learnt: Learnt,
+    pub learnt: SharedLearnt,
     cluster: ClusterPlanner,
-    directory: Directory,
+    owners: Owners,
     alias_tracker: AliasTracker,
     policies: HashMap<Box<str>, BTreeMap<Name, StoredPolicy>>,
     /// The addresses in terminating namespaces that the previous agent had isolated.
@@ -74,8 +75,18 @@ pub struct Planner {
 
 /// Inputs.
 impl Planner {
+    /// `old` is what the last call for this pod has given as `new`.
+    pub fn change_pod(&mut self, name: Name, old: Option<Arc<Pod>>, new: Option<Arc<Pod>>) {
+        self.owners.change_pod(name, old, new);
+    }
+
+    /// For a test that keeps no directory of pods.
+    #[cfg(feature = "arbitrary")]
     pub fn set_pod(&mut self, name: Name, pod: Option<Pod>) {
-        self.directory.set_pod(name, pod);
+        let old = self.owners.pod(&name);
+        if old.as_deref() != pod.as_ref() {
+            self.change_pod(name, old, pod.map(Arc::new));
+        }
     }
 
     /// Returns whether that needs a new plan.
@@ -97,7 +108,7 @@ impl Planner {
         if namespace.as_ref().is_none_or(|it| !it.terminating) {
             self.outlived.remove(name);
         }
-        let old = self.directory.namespace(name);
+        let old = self.owners.namespace(name);
         if old == namespace.as_ref() {
             return;
         }
@@ -105,13 +116,13 @@ impl Planner {
         if old.zip(namespace.as_ref()).is_some_and(|(old, new)| old.uid != new.uid) {
             self.drop_deleted(name);
         }
-        self.directory.set_namespace(name, namespace);
+        self.owners.set_namespace(name, namespace);
         self.isolate_selectable_unseen_pods();
     }
 
     /// Call when a namespace is gone. A pod that was deleted by force may still run, and keeps its policies until DEL.
     pub fn forget_namespace(&mut self, name: &str) {
-        if self.directory.has_leases_in(name) {
+        if self.owners.has_leases_in(name) {
             self.note_terminating(name);
             self.outlived.insert(name.into());
         } else {
@@ -122,19 +133,19 @@ impl Planner {
 
     /// For a namespace that is known to be terminating before its watch says so.
     pub fn note_terminating(&mut self, namespace: &str) {
-        let known = self.directory.namespace(namespace).cloned();
+        let known = self.owners.namespace(namespace).cloned();
         self.set_namespace(namespace, known.map(|it| Namespace { terminating: true, ..it }));
     }
 
     /// Takes what an earlier agent knew of the pods that hold leases. Call before the leases are set.
     pub fn remember(&mut self, identities: impl IntoIterator<Item = (IpAddr, Identity)>) {
-        self.directory.remember(identities);
+        self.owners.remember(identities);
     }
 
     pub fn set_leases(&mut self, leases: HashMap<IpAddr, LeaseHolder>) {
-        self.directory.touch(self.presumed_local.drain());
+        self.owners.touch(self.presumed_local.drain());
         self.unseen.retain(|ip, holder| leases.get(ip) == Some(holder));
-        self.directory.set_leases(leases);
+        self.owners.set_leases(leases);
         for namespace in &std::mem::take(&mut self.outlived) {
             self.forget_namespace(namespace);
         }
@@ -143,21 +154,21 @@ impl Planner {
     /// Stops isolating a leased address whose pod the API server has not shown, if no enforced policy is for its
     /// namespace. The pod's labels are unknown, so any such policy might select it.
     pub fn allow_unseen_pod(&mut self, ip: IpAddr) {
-        let Some(holder) = self.directory.lease(ip).filter(|_| self.directory.resolve(ip).is_none()) else { return };
+        let Some(holder) = self.owners.lease(ip).filter(|_| self.owners.resolve(ip).is_none()) else { return };
         if !self.may_select(holder.pod.namespace()) && self.unseen.insert(ip, holder.clone()).is_none() {
-            self.directory.touch([ip]);
+            self.owners.touch([ip]);
         }
     }
 
     fn may_select(&self, namespace: &str) -> bool {
         self.policies.get(namespace).into_iter().flatten().any(|(_, held)| held.policy.mode == Mode::Enforce)
-            || self.cluster.may_select(self.directory.namespace(namespace).map(|it| &it.labels))
+            || self.cluster.may_select(self.owners.namespace(namespace).map(|it| &it.labels))
     }
 
     fn isolate_selectable_unseen_pods(&mut self) {
         let mut unseen = std::mem::take(&mut self.unseen);
         let selectable: Vec<_> = unseen.extract_if(|_, holder| self.may_select(holder.pod.namespace())).collect();
-        self.directory.touch(selectable.into_iter().map(|(ip, _)| ip));
+        self.owners.touch(selectable.into_iter().map(|(ip, _)| ip));
         self.unseen = unseen;
     }
 
@@ -192,7 +203,7 @@ impl Planner {
     pub fn settle_policy(&mut self, name: &Name) {
         let namespace = name.namespace();
         if let Some(all) = self.policies.get_mut(namespace)
-            && !self.directory.is_terminating(namespace)
+            && !self.owners.is_terminating(namespace)
             && all.get(name).is_some_and(|held| held.deleted)
         {
             all.remove(name);
@@ -209,24 +220,23 @@ impl Planner {
 
     /// Takes the addresses that the previous agent's NetworkPolicies had isolated. Call before the first plan.
     pub fn inherit(&mut self, isolated: impl IntoIterator<Item = (Direction, IpAddr)>) {
-        let is_terminating = |ip| {
-            self.directory.resolve(ip).is_some_and(|it| self.directory.is_terminating_or_gone(it.name.namespace()))
-        };
+        let is_terminating =
+            |ip| self.owners.resolve(ip).is_some_and(|it| self.owners.is_terminating_or_gone(it.name.namespace()));
         self.inherited.extend(isolated.into_iter().filter(|&(_, ip)| is_terminating(ip)));
     }
 
     /// Call while the leases are unknown, with the addresses that the previous agent had judged. Those that no pod's
     /// status has stay isolated until the leases are set.
     pub fn presume_local(&mut self, judged: impl IntoIterator<Item = IpAddr>) {
-        self.presumed_local.extend(judged.into_iter().filter(|&ip| self.directory.resolve(ip).is_none()));
-        self.directory.touch(self.presumed_local.iter().copied());
+        self.presumed_local.extend(judged.into_iter().filter(|&ip| self.owners.resolve(ip).is_none()));
+        self.owners.touch(self.presumed_local.iter().copied());
     }
 }
 
 /// Planning.
 impl Planner {
     pub fn plan(&mut self) -> PolicyChanges {
-        let touched = self.directory.settle();
+        let touched = self.owners.settle();
         let mut subjects = self.find_local_pods(&touched);
         self.follow_aliases(&touched);
         let mut stale = std::mem::take(&mut self.stale);
@@ -234,12 +244,12 @@ impl Planner {
 
         let groups = (&TENANT_LIMITS, || self.tenants.values().map(Tenant::demands).collect());
         let SetUpdate { affected, mut refusals, lifted } =
-            self.set_tracker.update(groups, !stale.is_empty(), &self.directory, &touched);
+            self.set_tracker.update(groups, !stale.is_empty(), &self.owners, &touched);
         let readmitted = refusals.iter().map(|refusal| &refusal.object).chain(&lifted);
         stale.extend(readmitted.map(|policy| policy.namespace().into()));
         let aliases = &self.alias_tracker.aliases;
         let of_tiers = self.cluster.pod_sets.clone();
-        let cluster_refusals = self.cluster.plan((&self.directory, &touched), aliases, &self.local, &mut subjects);
+        let cluster_refusals = self.cluster.plan((&self.owners, &touched), aliases, &self.local, &mut subjects);
 
         // Old tiers serve until the commit, so their sets must follow too, unless one of them has just grown too large.
         let is_followed = |set: &&Arc<Set>| {
@@ -249,11 +259,11 @@ impl Planner {
         };
         let sets = affected.iter().filter(|set| !of_tiers.contains(*set)).chain(&*of_tiers).filter(is_followed);
         let sets: Vec<_> = sets.filter(|_| !touched.is_empty()).collect();
-        let changes = PolicyChanges::of_members(&sets, &of_tiers, &self.directory, &touched);
+        let changes = PolicyChanges::of_members(&sets, &of_tiers, &self.owners, &touched);
         refusals.extend(cluster_refusals);
 
         subjects.extend(stale.iter().flat_map(|namespace| self.isolate(namespace)).collect::<Vec<_>>());
-        subjects.extend(self.directory.contested.intersection(&self.local));
+        subjects.extend(self.owners.contested.intersection(&self.local));
         for &ip in &subjects {
             self.set_gates(ip);
         }
@@ -267,7 +277,7 @@ impl Planner {
     }
 
     fn follow_aliases(&mut self, touched: &Touched) {
-        if !self.alias_tracker.settle(touched.iter().map(|it| it.0), |ip| self.directory.owner(ip).is_some()) {
+        if !self.alias_tracker.settle(touched.iter().map(|it| it.0), |ip| self.owners.owner(ip).is_some()) {
             return;
         }
         self.cluster.aliases_changed();
@@ -284,8 +294,8 @@ impl Planner {
     fn find_local_pods(&mut self, touched: &Touched) -> BTreeSet<IpAddr> {
         let mut subjects = BTreeSet::new();
         for &(ip, ref old) in touched {
-            let new = self.directory.owner(ip);
-            let is_local = self.directory.lease(ip).is_some()
+            let new = self.owners.owner(ip);
+            let is_local = self.owners.lease(ip).is_some()
                 || new.map_or_else(|| self.presumed_local.contains(&ip), |owner| owner.pod.is_local);
             let was_local = self.local.remove(&ip);
             if !was_local && !is_local {
@@ -317,8 +327,8 @@ impl Planner {
         if self.policies.get(namespace).is_some_and(BTreeMap::is_empty) {
             self.policies.remove(namespace);
         }
-        let owners = self.local.iter().filter_map(|&ip| Some((ip, self.directory.owner(ip)?)));
-        let pods = owners.filter(|(_, it)| it.name.namespace() == namespace).map(|(ip, it)| (ip, &it.pod.labels));
+        let local = self.local.iter().filter_map(|&ip| Some((ip, self.owners.owner(ip)?)));
+        let pods = local.filter(|(_, it)| it.name.namespace() == namespace).map(|(ip, it)| (ip, &it.pod.labels));
         let policies = self.policies.get(namespace).into_iter().flatten().map(|(_, held)| &held.policy);
         let had_pods = self.tenants.remove(namespace).is_some();
         if let Some(tenant) = Tenant::new(pods, policies) {
@@ -330,7 +340,7 @@ impl Planner {
     /// Gives a namespace's pods their NetworkPolicy tier, and returns their addresses.
     fn isolate(&mut self, namespace: &str) -> Vec<IpAddr> {
         let mut addresses = Vec::new();
-        let is_terminating = self.directory.is_terminating_or_gone(namespace);
+        let is_terminating = self.owners.is_terminating_or_gone(namespace);
         let Some(tenant) = self.tenants.get(namespace) else { return addresses };
         for (mode, direction) in Mode::ALL.into_iter().flat_map(|mode| Direction::ALL.map(|it| (mode, it))) {
             for (ip, isolation) in tenant.isolation(direction, mode, &self.set_tracker.admission.refused) {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Planner;
+use crate::directory::{Identity, LeaseHolder};
 use crate::policy::member_index::MemberIndex;
 use crate::policy::{
-    Clause, Connection, Decision, Direction, Gate, Identity, LeaseHolder, Member, Mode, Path, Peers, PolicyChain,
-    PolicyVerdict, Ports, Reason, Set, Tier,
+    Clause, Connection, Decision, Direction, Gate, Member, Mode, Path, Peers, PolicyChain, PolicyVerdict, Ports,
+    Reason, Set, Tier,
 };
 use crate::services::Name;
 use crate::{Family, Protocol, Refusal};
@@ -38,17 +39,12 @@ impl Planner {
 
     /// The pod that this agent or an earlier one has last known to hold the address.
     pub fn last_holder(&self, ip: IpAddr) -> Option<LeaseHolder> {
-        self.directory.last_holder(ip)
+        self.owners.last_holder(ip)
     }
 
     /// The pods that hold leases.
     pub fn identities(&self) -> BTreeMap<IpAddr, Identity> {
-        self.directory.identities()
-    }
-
-    /// Each address that a pod's status lists, with that pod.
-    pub fn listed(&self, is_wanted: impl Fn(IpAddr) -> bool) -> Vec<(IpAddr, Identity)> {
-        self.directory.listed(is_wanted)
+        self.owners.identities()
     }
 
     /// The pods that an enforced NetworkPolicy isolates.
@@ -58,7 +54,7 @@ impl Planner {
 
     /// The pods of one family in each of `sets`.
     pub(in crate::policy) fn members(&self, family: Family, sets: &[&Arc<Set>]) -> Vec<BTreeSet<Member>> {
-        let index = MemberIndex::new(sets, &self.directory.candidates(sets, &[family]));
+        let index = MemberIndex::new(sets, &self.owners.candidates(sets, &[family]));
         sets.iter().map(|set| index.members(set)).collect()
     }
 
@@ -102,7 +98,7 @@ impl Planner {
     }
 
     pub fn owner(&self, ip: IpAddr) -> Option<&Name> {
-        self.directory.owner(ip).map(|owner| &owner.name)
+        self.owners.owner(ip).map(|owner| &owner.name)
     }
 
     pub fn has_large_policies(&self, ip: IpAddr) -> bool {
@@ -117,10 +113,6 @@ impl Planner {
     /// Whether the address is this node's, and the plan has what its pod needs to start.
     pub fn has_planned(&self, ip: IpAddr) -> bool {
         self.is_local(ip) && !self.lacks_labels(ip)
-    }
-
-    pub fn addresses_of(&self, pod: &Name) -> Vec<IpAddr> {
-        self.directory.owners_in(pod.namespace()).filter(|(_, owner)| owner.name == *pod).map(|it| it.0).collect()
     }
 
     /// What becomes of a connection that opens at `now`, or `None` if no policy has a say at this gate.
@@ -147,17 +139,19 @@ impl Planner {
         let subject = if direction == Direction::Ingress { server.ip() } else { client };
         let learnt = |clause: &Clause| {
             let Peers::Learnt { names, .. } = &clause.peers else { return None };
-            self.learnt.latest(client, server.ip(), names.patterns()?).filter(|&(_, expires)| expires > now)
+            let learnt = self.learnt.lock();
+            let (name, expires) = learnt.latest(client, server.ip(), names.patterns()?)?;
+            (expires > now).then(|| (name.clone(), expires))
         };
         let matches = |clause: &Clause| {
             applies(clause)
-                && clause.matches(direction, connection, &self.directory)
+                && clause.matches(direction, connection, &self.owners)
                 && (!matches!(clause.peers, Peers::Learnt { .. }) || learnt(clause).is_some())
         };
         let walk = self.gates.get(&(gate, subject))?.chain.walk(Family::of(subject), &matches, &mut HashMap::new());
         let clause = walk.decided?;
         let reason = match (clause.rule.clone(), &clause.peers, learnt(clause)) {
-            (Some(rule), _, Some((name, expires))) => Reason::Learnt { rule, name: name.clone(), expires },
+            (Some(rule), _, Some((name, expires))) => Reason::Learnt { rule, name, expires },
             (Some(rule), Peers::UnknownPod { .. }, _) => Reason::UnknownPeer(rule),
             (Some(rule), ..) => Reason::Rule(rule),
             (None, Peers::Itself, _) => Reason::Itself,

@@ -4,6 +4,7 @@ mod outcome;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ahash::{HashMap, HashSet, RandomState};
 use indexmap::IndexMap;
@@ -19,7 +20,6 @@ use super::reserved::Reserved;
 use super::route::ServicePlan;
 use super::{
     Conflict, FrontendKind, HealthCheck, LocalNode, Name, Policy, Service, ServicePort, ServiceRoute, Size, Slice,
-    SlicePort,
 };
 use crate::{Family, Frontend, PerFamily, Refusal};
 
@@ -68,9 +68,8 @@ pub struct Planner {
     reserved: Reserved,
     /// Unlike a hash table, an `IndexMap` does not touch the memory of its spare room.
     entries: IndexMap<Name, Entry, RandomState>,
-    slices: IndexMap<Name, Slice, RandomState>,
+    slices: IndexMap<Name, Arc<Slice>, RandomState>,
     service_ports: Interner<ServicePort>,
-    slice_ports: Interner<SlicePort>,
     claims: Claims,
     conflicts: HashMap<Frontend, HashSet<Conflict>>,
     no_local_endpoints: PerFamily<NoLocalEndpoints>,
@@ -146,17 +145,19 @@ impl Planner {
     }
 
     /// Says whether that changed anything.
-    pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) -> bool {
+    pub fn set_slice(&mut self, name: Name, slice: Option<impl Into<Arc<Slice>>>) -> bool {
+        let slice: Option<Arc<Slice>> = slice.map(Into::into);
         if self.slices.get(&name) == slice.as_ref() {
+            // The caller keeps this copy, so let the equal one go.
+            if let Some(slice) = slice {
+                self.slices.insert(name, slice);
+            }
             return false;
         }
         if let Some(old) = self.slices.swap_remove(&name) {
-            self.touch(old.service).slices.retain(|other| *other != name);
+            self.touch(old.service.clone()).slices.retain(|other| *other != name);
         }
-        if let Some(mut slice) = slice {
-            // All who hold the Service's name share one copy.
-            slice.service = self.entries.get_key_value(&slice.service).map_or(slice.service, |known| known.0.clone());
-            self.slice_ports.share(&mut slice.ports);
+        if let Some(slice) = slice {
             self.touch(slice.service.clone()).slices.push(name.clone());
             self.slices.insert(name, slice);
         }
@@ -244,7 +245,10 @@ impl Planner {
 
     fn objects(&self, name: &Name) -> Option<(&Service, Vec<&Slice>)> {
         let entry = self.entries.get(name)?;
-        Some((entry.service.as_ref()?, entry.slices.iter().filter_map(|slice| self.slices.get(slice)).collect()))
+        Some((
+            entry.service.as_ref()?,
+            entry.slices.iter().filter_map(|slice| self.slices.get(slice)).map(Arc::as_ref).collect(),
+        ))
     }
 
     /// The cost of the plan in force, and the cost of the plan that the current objects ask for.

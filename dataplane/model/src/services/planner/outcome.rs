@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::{Entry, NoLocalEndpoints, Planner};
 use crate::services::selection::candidates;
@@ -77,8 +78,11 @@ impl Planner {
         let Some(port) = service.ports.iter().find(|it| (it.protocol, it.port) == (plan.protocol, plan.port)) else {
             return Vec::new();
         };
-        let slices =
-            slices.iter().filter_map(|name| self.slices.get(name)).filter(|slice| slice.family == frontend.family());
+        let slices = slices
+            .iter()
+            .filter_map(|name| self.slices.get(name))
+            .map(Arc::as_ref)
+            .filter(|slice| slice.family == frontend.family());
         candidates(port, slices)
             .into_iter()
             .map(|(address, endpoint)| plan.choice(policy).choice(policy, address, endpoint))

@@ -81,11 +81,11 @@ fn bits(ip: IpAddr) -> u128 {
 mod tests {
     use std::collections::BTreeSet;
 
-    use nodeweir_model::Family;
-    use nodeweir_model::arbitrary::{ip, seeded};
     use proptest::prelude::*;
 
     use super::*;
+    use crate::Family;
+    use crate::arbitrary::{ip, seeded};
 
     proptest! {
         #![proptest_config(seeded(300))]

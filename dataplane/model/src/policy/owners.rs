@@ -1,4 +1,7 @@
-//! Which pod has each address.
+//! The pod that owns each address, as of the last plan.
+//!
+//! The pods themselves are the agent's, which shares them with us and tells us of each change. Nearly every address
+//! has one pod, which is then kept only as its [`Owner`].
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -7,9 +10,10 @@ use std::sync::Arc;
 use roaring::MultiOps;
 use thin_vec::ThinVec;
 
-use super::member_index::LabelIndex;
-use super::{Content, Identity, Labels, LeaseHolder, Namespace, Pod, PodPeer, Set};
+use super::label_index::LabelIndex;
+use super::{Content, PodPeer, Set};
 use crate::Family;
+use crate::directory::{Identity, Labels, LeaseHolder, Namespace, Pod};
 use crate::services::Name;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,6 +31,10 @@ impl Owner {
         std::iter::once(self).chain(&self.rivals)
     }
 
+    fn identity(&self) -> Identity {
+        Identity { name: self.name.clone(), pod: self.pod.clone() }
+    }
+
     fn is_like(&self, other: &Self) -> bool {
         self.name.namespace() == other.name.namespace()
             && self.pod.labels == other.pod.labels
@@ -38,51 +46,67 @@ impl Owner {
 pub(super) type Touched = [(IpAddr, Option<Owner>)];
 
 #[derive(Debug, Default)]
-pub(super) struct Directory {
+pub(super) struct Owners {
     namespaces: HashMap<Box<str>, Namespace>,
-    pods: HashMap<Name, Arc<Pod>>,
+    /// They can hold a lease before their status lists its address.
+    local_pods: HashMap<Name, Arc<Pod>>,
     leases: HashMap<IpAddr, LeaseHolder>,
     /// The holders of leases as we last saw them. A pod can outlive its object, and keeps its identity until DEL.
     last_seen: HashMap<IpAddr, Identity>,
-    /// The pods whose status lists the address. There can be several, since an old pod's status may lag.
-    claimants: HashMap<IpAddr, Vec<Name>>,
+    /// The pods whose status lists an address, unless that is just its settled owner. There can be several, since an
+    /// old pod's status may lag.
+    claimants: HashMap<IpAddr, Vec<Identity>>,
     /// The addresses whose owner may have changed since the last [`settle`](Self::settle).
     touched: HashSet<IpAddr>,
     /// This and the rest are as of the last `settle`.
-    owners: HashMap<IpAddr, Owner>,
+    settled: HashMap<IpAddr, Owner>,
     by_namespace: HashMap<Box<str>, BTreeSet<IpAddr>>,
     /// The addresses whose owner has rivals.
     pub contested: BTreeSet<IpAddr>,
 }
 
-impl Directory {
-    pub fn set_pod(&mut self, name: Name, pod: Option<Pod>) {
-        if self.pods.get(&name).map(|it| &**it) == pod.as_ref() {
-            return;
-        }
-        let old = self.pods.remove(&name).unwrap_or_default();
-        for ip in &old.addresses {
-            self.claimants.get_mut(ip).into_iter().for_each(|names| names.retain(|other| *other != name));
-            if self.claimants.get(ip).is_some_and(Vec::is_empty) {
-                self.claimants.remove(ip);
+impl Owners {
+    /// `old` is what the last call has given as `new`.
+    pub fn change_pod(&mut self, name: Name, old: Option<Arc<Pod>>, new: Option<Arc<Pod>>) {
+        if let Some(old) = &old {
+            for &ip in &old.addresses {
+                self.claimants_mut(ip).retain(|other| other.name != name);
             }
         }
-        self.touched.extend(&old.addresses);
-        if old.is_local || pod.as_ref().is_some_and(|pod| pod.is_local) {
+        let old_local = self.local_pods.remove(&name);
+        if old_local.is_some() || new.as_ref().is_some_and(|pod| pod.is_local) {
             for (&ip, lease) in self.leases.iter().filter(|(_, lease)| lease.pod == name) {
                 self.touched.insert(ip);
-                if lease.is(&name, &old) {
-                    self.last_seen.insert(ip, Identity { name: name.clone(), pod: old.clone() });
+                if let Some(pod) = old_local.clone().filter(|pod| lease.is(&name, pod)) {
+                    self.last_seen.insert(ip, Identity { name: name.clone(), pod });
                 }
             }
         }
-        if let Some(pod) = pod {
-            for &ip in &pod.addresses {
-                self.claimants.entry(ip).or_insert_with(|| Vec::with_capacity(1)).push(name.clone());
-                self.touched.insert(ip);
-            }
-            self.pods.insert(name, pod.into());
+        let Some(pod) = new else { return };
+        for &ip in &pod.addresses {
+            let claimants = self.claimants_mut(ip);
+            claimants.reserve_exact(1);
+            claimants.push(Identity { name: name.clone(), pod: pod.clone() });
         }
+        if pod.is_local {
+            self.local_pods.insert(name, pod);
+        }
+    }
+
+    /// Finds the pod by a search, as only a test can afford to.
+    #[cfg(feature = "arbitrary")]
+    pub fn pod(&self, name: &Name) -> Option<Arc<Pod>> {
+        let settled = self.by_namespace.get(name.namespace()).into_iter().flatten();
+        let settled = settled.filter(|ip| !self.claimants.contains_key(ip)).map(|ip| &self.settled[ip]);
+        let listed = self.claimants.values().flatten().map(|it| (&it.name, &it.pod));
+        let mut all = listed.chain(settled.map(|it| (&it.name, &it.pod))).chain(&self.local_pods);
+        all.find(|(other, _)| *other == name).map(|(_, pod)| pod.clone())
+    }
+
+    /// Marks the address as touched.
+    fn claimants_mut(&mut self, ip: IpAddr) -> &mut Vec<Identity> {
+        self.touched.insert(ip);
+        self.claimants.entry(ip).or_insert_with(|| Vec::from_iter(self.settled.get(&ip).map(Owner::identity)))
     }
 
     pub fn namespace(&self, name: &str) -> Option<&Namespace> {
@@ -90,8 +114,10 @@ impl Directory {
     }
 
     pub fn set_namespace(&mut self, name: &str, namespace: Option<Namespace>) {
-        self.namespaces.remove(name);
-        self.namespaces.extend(namespace.map(|namespace| (name.into(), namespace)));
+        match namespace {
+            Some(namespace) => self.namespaces.insert(name.into(), namespace),
+            None => self.namespaces.remove(name),
+        };
         self.touched.extend(self.by_namespace.get(name).into_iter().flatten().chain(&self.contested));
     }
 
@@ -124,16 +150,15 @@ impl Directory {
         self.last_seen.clone().into_iter().chain(held).collect()
     }
 
-    /// Each address that a pod's status lists, with that pod.
-    pub fn listed(&self, is_wanted: impl Fn(IpAddr) -> bool) -> Vec<(IpAddr, Identity)> {
-        let addresses = self.claimants.keys().copied().filter(|&ip| is_wanted(ip));
-        addresses.flat_map(|ip| self.claimants(ip).map(move |identity| (ip, identity))).collect()
-    }
-
     pub fn set_leases(&mut self, leases: HashMap<IpAddr, LeaseHolder>) {
         self.last_seen.retain(|ip, seen| leases.get(ip).is_some_and(|lease| lease.is(&seen.name, &seen.pod)));
         let old = std::mem::replace(&mut self.leases, leases);
-        self.touched.extend(old.keys().chain(self.leases.keys()).filter(|ip| old.get(ip) != self.leases.get(ip)));
+        let all = old.keys().chain(self.leases.keys());
+        let changed: Vec<IpAddr> = all.filter(|ip| old.get(ip) != self.leases.get(ip)).copied().collect();
+        for ip in changed {
+            // The lease's holder is about to be the owner, so the pod that lists the address needs a place of its own.
+            self.claimants_mut(ip);
+        }
     }
 
     pub fn lease(&self, ip: IpAddr) -> Option<&LeaseHolder> {
@@ -149,24 +174,21 @@ impl Directory {
         if self.leases.contains_key(&ip) {
             return self.holder(ip).map(|holder| self.as_owner(holder));
         }
-        let mut all: Vec<_> = self.claimants(ip).map(|claimant| self.as_owner(claimant)).collect();
-        all.sort_by_key(|owner| (owner.pod.is_local, owner.pod.created, owner.name.clone()));
+        let mut claimants = match self.claimants.get(&ip) {
+            Some(claimants) => claimants.clone(),
+            None => return self.settled.get(&ip).map(|owner| self.as_owner(owner.identity())),
+        };
+        claimants.sort_by_key(Identity::rank);
+        let mut all: Vec<_> = claimants.into_iter().map(|claimant| self.as_owner(claimant)).collect();
         let owner = all.pop()?;
         Some(Owner { rivals: all.into_iter().filter(|rival| !rival.is_like(&owner)).collect(), ..owner })
     }
 
     fn holder(&self, ip: IpAddr) -> Option<Identity> {
         let lease = self.leases.get(&ip)?;
-        let shown = self.identity(&lease.pod).filter(|it| lease.is(&it.name, &it.pod));
+        let shown = self.local_pods.get(&lease.pod).filter(|pod| lease.is(&lease.pod, pod));
+        let shown = shown.map(|pod| Identity { name: lease.pod.clone(), pod: pod.clone() });
         shown.or_else(|| self.last_seen.get(&ip).cloned())
-    }
-
-    fn claimants(&self, ip: IpAddr) -> impl Iterator<Item = Identity> {
-        self.claimants.get(&ip).into_iter().flatten().filter_map(|name| self.identity(name))
-    }
-
-    fn identity(&self, name: &Name) -> Option<Identity> {
-        self.pods.get_key_value(name).map(|(name, pod)| Identity { name: name.clone(), pod: pod.clone() })
     }
 
     fn as_owner(&self, Identity { name, pod }: Identity) -> Owner {
@@ -178,29 +200,33 @@ impl Directory {
     pub fn settle(&mut self) -> Vec<(IpAddr, Option<Owner>)> {
         let mut touched = Vec::new();
         for ip in std::mem::take(&mut self.touched) {
-            let old = self.owners.remove(&ip);
+            let new = self.resolve(ip);
+            if !self.leases.contains_key(&ip) && self.claimants.get(&ip).is_some_and(|all| all.len() < 2) {
+                self.claimants.remove(&ip);
+            }
+            let old = self.settled.remove(&ip);
             if let Some(namespace) = old.as_ref().map(|old| old.name.namespace())
                 && self.by_namespace.get_mut(namespace).is_some_and(|all| all.remove(&ip) && all.is_empty())
             {
                 self.by_namespace.remove(namespace);
             }
             self.contested.remove(&ip);
-            if let Some(new) = self.resolve(ip) {
-                self.contested.extend((!new.rivals.is_empty()).then_some(ip));
+            if let Some(new) = new {
+                if !new.rivals.is_empty() {
+                    self.contested.insert(ip);
+                }
                 self.by_namespace.entry(new.name.namespace().into()).or_default().insert(ip);
-                self.owners.insert(ip, new);
+                self.settled.insert(ip, new);
             }
             touched.push((ip, old));
         }
+        // The first list leaves it with room for every pod.
+        self.claimants.shrink_to(1024);
         touched
     }
 
     pub fn owner(&self, ip: IpAddr) -> Option<&Owner> {
-        self.owners.get(&ip)
-    }
-
-    pub fn owners_in(&self, namespace: &str) -> impl Iterator<Item = (IpAddr, &Owner)> {
-        self.by_namespace.get(namespace).into_iter().flatten().map(|&ip| (ip, &self.owners[&ip]))
+        self.settled.get(&ip)
     }
 
     /// The owners in the namespaces from which any of `sets` can have members.
@@ -217,7 +243,7 @@ impl Directory {
                 }),
                 Content::NamedPorts { namespace: Some(namespace), .. } => _ = names.insert(namespace),
                 Content::NamedPorts { namespace: None, .. } => {
-                    return self.owners.iter().map(|(&ip, owner)| (ip, owner)).filter(|it| is_wanted(it.0)).collect();
+                    return self.settled.iter().map(|(&ip, owner)| (ip, owner)).filter(|it| is_wanted(it.0)).collect();
                 }
             }
         }
@@ -228,6 +254,6 @@ impl Directory {
             names.extend(selected.iter().map(|position| &**all[position as usize].0));
         }
         let addresses = names.into_iter().filter_map(|namespace| self.by_namespace.get(namespace)).flatten();
-        addresses.filter(|&&ip| is_wanted(ip)).map(|&ip| (ip, &self.owners[&ip])).collect()
+        addresses.filter(|&&ip| is_wanted(ip)).map(|&ip| (ip, &self.settled[&ip])).collect()
     }
 }
