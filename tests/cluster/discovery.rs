@@ -96,12 +96,13 @@ impl<'a> AgentPod<'a> {
     fn command(&self, container: &Value) -> Command {
         let root = self.root.display();
         let program = self.node.program.display();
+        let certificate = Api::CERTIFICATE;
         let mut script = format!(
             "mount --mkdir -t tmpfs container /run/lab/container; cd /run/lab/container
              for it in usr proc sys dev; do mount --mkdir --rbind /$it $it; done; ln -s usr/lib usr/lib64 .
              touch nodeweir; mount --bind {program} nodeweir
              account=var/run/secrets/kubernetes.io/serviceaccount; mkdir -p $account; printf nodeweir >$account/token
-             printf kube-system >$account/namespace; cp /run/lab/certificates/apiserver.crt $account/ca.crt\n"
+             printf kube-system >$account/namespace; cp {certificate} $account/ca.crt\n"
         );
         for (source, target) in mounts(&self.spec, container).filter(|(source, _)| !source.ends_with(".lock")) {
             script += &format!("mkdir -p {root}{source}; mount --mkdir --bind {root}{source} .{target}\n");

@@ -19,6 +19,13 @@ kube-proxy,system:kube-proxy,kube-proxy
 nobody,nobody,nobody
 ";
 
+/// The names that kube-apiserver would put into a certificate of its own.
+const NAMES: &str = "subjectAltName=IP:192.168.10.1,IP:10.96.0.1,IP:127.0.0.1,DNS:localhost,DNS:kubernetes,\
+    DNS:kubernetes.default,DNS:kubernetes.default.svc";
+
+/// A lone member waits for one election timeout before it leads.
+const ETCD_FLAGS: &str = "--data-dir=/run/lab/etcd --heartbeat-interval=10 --election-timeout=100";
+
 pub struct Api {
     client: ureq::Agent,
     server: Mutex<Option<Process>>,
@@ -28,11 +35,13 @@ pub struct Api {
 
 impl Api {
     pub const URL: &str = "https://192.168.10.1:6443";
+    /// It signs itself, so a client can take it as the authority.
+    pub const CERTIFICATE: &str = "/run/lab/certificate";
 
     pub fn start(lab: &Lab, more_flags: &'static [&'static str]) -> Self {
         fs::write("/run/lab/tokens", TOKENS).unwrap();
-        run(Command::new("openssl").args("ecparam -name prime256v1 -genkey -noout -out /run/lab/key".split(' ')));
-        let etcd = lab.router.spawn("etcd", lab.router.command("etcd").args(["--data-dir", "/run/lab/etcd"]));
+        let etcd = lab.router.spawn("etcd", lab.router.command("etcd").args(ETCD_FLAGS.split(' ')));
+        Self::make_key_and_certificate();
         #[expect(deprecated, reason = "the agent uses ring, and a workspace build must not give it a second provider")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let tls = ureq::tls::TlsConfig::builder().disable_verification(true).build();
@@ -42,14 +51,24 @@ impl Api {
         api
     }
 
+    /// Left to itself, the server would spend a fifth of its start on two RSA keys.
+    fn make_key_and_certificate() {
+        run(Command::new("openssl").args("ecparam -name prime256v1 -genkey -noout -out /run/lab/key".split(' ')));
+        let request = "req -x509 -key /run/lab/key -subj /CN=lab -addext basicConstraints=CA:FALSE";
+        run(Command::new("openssl").args(request.split(' ')).args(["-addext", NAMES, "-out", Self::CERTIFICATE]));
+    }
+
     fn server(&self, lab: &Lab) -> Process {
-        let flags = "--etcd-servers=http://127.0.0.1:2379 --cert-dir=/run/lab/certificates --advertise-address=192.168.10.1 \
+        let flags = "--etcd-servers=http://127.0.0.1:2379 --advertise-address=192.168.10.1 \
+            --tls-cert-file=/run/lab/certificate --tls-private-key-file=/run/lab/key \
             --token-auth-file=/run/lab/tokens --authorization-mode=RBAC --service-account-issuer=lab \
             --service-account-key-file=/run/lab/key --service-account-signing-key-file=/run/lab/key \
             --service-cluster-ip-range=10.96.0.0/14,fd00:96::/108 --disable-admission-plugins=ServiceAccount \
             --allow-privileged";
         let other = std::env::var_os("NODEWEIR_API_SERVER");
         let mut command = lab.router.command(other.map_or_else(|| cache("kind/k8s/bin/kube-apiserver"), PathBuf::from));
+        // Fewer collections while the heap grows, for 100 MB more.
+        command.env("GOGC", "400");
         lab.router.spawn("api", command.args(flags.split(' ')).args(*self.more_flags.lock().unwrap()))
     }
 

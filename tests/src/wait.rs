@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 /// Generous, since it only ends a test that has failed.
 const PATIENCE: Duration = Duration::from_secs(40);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// Stretches a deadline by `NODEWEIR_SLOWDOWN`, which `scripts/lab/guest` sets since emulation is slow.
 pub(crate) fn stretched(patience: Duration) -> Duration {
@@ -18,13 +20,14 @@ pub(crate) fn stretched(patience: Duration) -> Duration {
 #[track_caller]
 pub fn within<T, E: Debug>(patience: Duration, mut check: impl FnMut() -> Result<T, E>) -> T {
     let patience = stretched(patience);
-    let deadline = Instant::now() + patience;
+    let started = Instant::now();
     loop {
         match check() {
             Ok(value) => return value,
-            Err(error) => assert!(Instant::now() < deadline, "still after {patience:?}: {error:?}"),
+            Err(error) => assert!(started.elapsed() < patience, "still after {patience:?}: {error:?}"),
         }
-        std::thread::sleep(stretched(Duration::from_millis(20)));
+        // Many checks start a program, so a long wait asks less often.
+        std::thread::sleep((started.elapsed() / 10).clamp(stretched(SHORTEST_PAUSE), stretched(LONGEST_PAUSE)));
     }
 }
 
