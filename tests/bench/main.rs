@@ -48,6 +48,7 @@ fn main() -> ExitCode {
         eprintln!("usage: make bench [SIZE=100..100000] [RUNS=1..99] [ONLY='{}']", parts.map(|part| part.0).join(" "));
         return ExitCode::FAILURE;
     };
+    nodeweir_lab::Api::use_stock_settings();
     for (name, part) in parts {
         if only.iter().any(|it| it == name) || only.is_empty() && name != "alone" {
             let run = |run| {

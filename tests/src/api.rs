@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -23,8 +24,19 @@ nobody,nobody,nobody
 const NAMES: &str = "subjectAltName=IP:192.168.10.1,IP:10.96.0.1,IP:127.0.0.1,DNS:localhost,DNS:kubernetes,\
     DNS:kubernetes.default,DNS:kubernetes.default.svc";
 
-/// A lone member waits for one election timeout before it leads.
-const ETCD_FLAGS: &str = "--data-dir=/run/lab/etcd --heartbeat-interval=10 --election-timeout=100";
+/// What no test uses, and the admission plugins that would wait for it. Together they are a fifth of a start.
+const UNUSED: [&str; 4] = [
+    "--runtime-config=autoscaling/v1=false,autoscaling/v2=false,batch/v1=false,certificates.k8s.io/v1=false,\
+     flowcontrol.apiserver.k8s.io/v1=false,node.k8s.io/v1=false,policy/v1=false,storage.k8s.io/v1=false",
+    "--disable-admission-plugins=DefaultStorageClass,PersistentVolumeClaimResize,RuntimeClass",
+    "--enable-priority-and-fairness=false",
+    "--profiling=false",
+];
+
+/// Many servers run at once, so Go's spare threads and frequent collections only take time from other tests.
+const GO_SETTINGS: [(&str, &str); 2] = [("GOMAXPROCS", "1"), ("GOGC", "400")];
+
+static IS_TRIMMED: AtomicBool = AtomicBool::new(true);
 
 pub struct Api {
     client: ureq::Agent,
@@ -38,9 +50,14 @@ impl Api {
     /// It signs itself, so a client can take it as the authority.
     pub const CERTIFICATE: &str = "/run/lab/certificate";
 
+    /// From now on this process starts servers as a cluster runs them, which a benchmark needs.
+    pub fn use_stock_settings() {
+        IS_TRIMMED.store(false, Relaxed);
+    }
+
     pub fn start(lab: &Lab, more_flags: &'static [&'static str]) -> Self {
         fs::write("/run/lab/tokens", TOKENS).unwrap();
-        let etcd = lab.router.spawn("etcd", lab.router.command("etcd").args(ETCD_FLAGS.split(' ')));
+        let etcd = Self::etcd(lab);
         Self::make_key_and_certificate();
         #[expect(deprecated, reason = "the agent uses ring, and a workspace build must not give it a second provider")]
         let _ = rustls::crypto::ring::default_provider().install_default();
@@ -51,11 +68,21 @@ impl Api {
         api
     }
 
-    /// Left to itself, the server would spend a fifth of its start on two RSA keys.
+    /// Left to itself, the server would spend a sixth of its start on two RSA keys.
     fn make_key_and_certificate() {
         run(Command::new("openssl").args("ecparam -name prime256v1 -genkey -noout -out /run/lab/key".split(' ')));
         let request = "req -x509 -key /run/lab/key -subj /CN=lab -addext basicConstraints=CA:FALSE";
         run(Command::new("openssl").args(request.split(' ')).args(["-addext", NAMES, "-out", Self::CERTIFICATE]));
+    }
+
+    fn etcd(lab: &Lab) -> Process {
+        let mut command = lab.router.command("etcd");
+        // A lone member waits for an election before it leads.
+        command.args(["--data-dir=/run/lab/etcd", "--election-timeout=500"]);
+        if IS_TRIMMED.load(Relaxed) {
+            command.envs(GO_SETTINGS);
+        }
+        lab.router.spawn("etcd", &mut command)
     }
 
     fn server(&self, lab: &Lab) -> Process {
@@ -67,9 +94,11 @@ impl Api {
             --allow-privileged";
         let other = std::env::var_os("NODEWEIR_API_SERVER");
         let mut command = lab.router.command(other.map_or_else(|| cache("kind/k8s/bin/kube-apiserver"), PathBuf::from));
-        // Fewer collections while the heap grows, for 100 MB more.
-        command.env("GOGC", "400");
-        lab.router.spawn("api", command.args(flags.split(' ')).args(*self.more_flags.lock().unwrap()))
+        command.args(flags.split(' '));
+        if IS_TRIMMED.load(Relaxed) {
+            command.args(UNUSED).envs(GO_SETTINGS);
+        }
+        lab.router.spawn("api", command.args(*self.more_flags.lock().unwrap()))
     }
 
     fn wait(&self) {
