@@ -1,6 +1,6 @@
 //! Every feature at once, for each kernel and Kubernetes version of the matrix.
 //!
-//! It is one test, since agents and servers are slow to start under emulation.
+//! It is one test in stages, since agents and servers are slow to start under emulation.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -26,41 +26,57 @@ fn every_feature_works_with_the_stock_manifest() {
     let [client, near] = ["default/client", "default/near"].map(|name| cluster.pod(&a, name, json!({})));
     let far = cluster.pod(&b, "default/far", json!({}));
 
-    pods_connect(&a, &client, &far, false);
-    pods_are_masqueraded(&a, &client, &outside);
+    let mut stages = Stages::default();
+    stages.run("routed pods", || pods_connect(&a, &client, &far, Underlay::Routed));
+    stages.run("masquerading", || pods_are_masqueraded(&a, &client, &outside));
     [&a, &b].into_iter().for_each(fast_path::count_stack);
-    flows_are_cached(&cluster, "routed", [&a, &b], &client, &far);
-    host_ports_work(&cluster, &a, &outside);
-    services_work(&cluster, &a, [&client, &near, &far], &outside);
-    dns_fails_over(&cluster, &a, &client, &far);
-    names_open_addresses(&cluster, &a, [&client, &near, &far], &outside);
-    policies_hold(&cluster, &b, [&client, &near, &far]);
-    flows_are_recorded(&cluster, &a, &client, &near);
-    if devices_are_offered(&cluster, &a) {
-        claimed_nics_work(&cluster, &a, &runtime, &storage);
-    }
+    stages.run("the fast path", || flows_are_cached(&cluster, "routed", [&a, &b], &client, &far));
+    stages.run("host ports", || host_ports_work(&cluster, &a, &outside));
+    stages.run("Services", || services_work(&cluster, &a, [&client, &near, &far], &outside));
+    stages.run("DNS", || dns_fails_over(&cluster, &a, &client, &far));
+    stages.run("names in policies", || names_open_addresses(&cluster, &a, [&client, &near, &far], &outside));
+    stages.run("policies", || policies_hold(&cluster, &b, [&client, &near, &far]));
+    stages.run("flow records", || flows_are_recorded(&cluster, &a, &client, &near));
+    stages.run("secondary NICs", || {
+        if devices_are_offered(&cluster, &a) {
+            claimed_nics_work(&cluster, &a, &runtime, &storage);
+        }
+    });
     // Under emulation the API server can be late enough to count as stale for a moment.
-    within(Duration::from_secs(20), || a.run("doctor"));
+    stages.run("doctor", || drop(within(Duration::from_secs(20), || a.run("doctor"))));
 
     // The agents also take over their own tables and programs here.
     flags.push("--underlay=vxlan");
     start([&mut a, &mut b], &flags);
-    pods_connect(&a, &client, &far, true);
-    eventually_eq(|| a.finding("reachability")["result"].take(), "ok");
+    stages.run("tunnelled pods", || {
+        pods_connect(&a, &client, &far, Underlay::Vxlan);
+        eventually_eq(|| a.finding("reachability")["result"].take(), "ok");
+    });
     fast_path::count_stack(&b);
-    flows_are_cached(&cluster, "wrapped", [&a, &b], &client, &far);
+    stages.run("the fast path in the tunnel", || flows_are_cached(&cluster, "wrapped", [&a, &b], &client, &far));
     a.sh("nft delete table inet tally");
     let web = cluster.service("tunnelled", json!({"spec": {"type": "NodePort"}}), &[&far]);
-    for family in Family::ALL {
-        outside.is_seen_as(Tcp, web.node_port(&a, family), &far, a.gateway(family));
-    }
+    stages.run("a node port through the tunnel", || {
+        for family in Family::ALL {
+            outside.is_seen_as(Tcp, web.node_port(&a, family), &far, a.gateway(family));
+        }
+    });
 
     a.agent = None;
-    a.run("cleanup --leases").unwrap();
-    assert_eq!(a.sh("nft list tables; ip -brief link | cut -d' ' -f1 | cut -d@ -f1 | sort"), "ens1\nens2\neth0\nlo");
-    assert_eq!(outside.ask(Tcp, web.node_port(&a, V4)), Outcome::Refused);
-    let left = a.run("cleanup").unwrap();
-    assert!(left.lines().count() == 1 && left.starts_with("kept ") && left.contains("/loopback, "), "{left}");
+    stages.run("cleanup", || {
+        a.run("cleanup --leases").unwrap();
+        let remains = a.sh("nft list tables; ip -brief link | cut -d' ' -f1 | cut -d@ -f1 | sort");
+        assert_eq!(remains, "ens1\nens2\neth0\nlo");
+        assert_eq!(outside.ask(Tcp, web.node_port(&a, V4)), Outcome::Refused);
+        let left = a.run("cleanup").unwrap();
+        assert!(left.lines().count() == 1 && left.starts_with("kept ") && left.contains("/loopback, "), "{left}");
+    });
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Underlay {
+    Routed,
+    Vxlan,
 }
 
 /// Without the node's name and folders, which the lab sets, and with a DNS cache for both families.
@@ -81,7 +97,8 @@ fn each_way() -> impl Iterator<Item = (Family, Protocol)> {
     Family::ALL.into_iter().flat_map(|family| PROTOCOLS.map(|protocol| (family, protocol)))
 }
 
-fn pods_connect(node: &Node, client: &Pod, server: &Pod, tunnelled: bool) {
+fn pods_connect(node: &Node, client: &Pod, server: &Pod, underlay: Underlay) {
+    let tunnelled = underlay == Underlay::Vxlan;
     for (family, protocol) in each_way() {
         eventually_eq(|| node.ip(&format!("route get {}", server.address(family))).contains("nodeweir-vx"), tunnelled);
         client.is_seen_as(protocol, server.at(family, PORT), server, client.address(family));

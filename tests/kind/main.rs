@@ -50,29 +50,40 @@ fn a_dual_stack_cluster_from_install_to_clean_up() {
     }));
     let web = kind.addresses("web");
     let client = kind.addresses("client");
-    let [entry, worker] = NODES.map(|node| node_addresses(&kind, node));
+
+    let mut stages = Stages::default();
+    stages.run("pods, Services and host ports", || every_way_to_web_works(&kind, &client, &web));
+    stages.run("a bandwidth limit", || a_megabyte_takes_four_seconds(&kind, &web[0]));
+    stages.run("the DNS cache", || the_dns_cache_comes_and_goes(&kind, &client[1]));
+    stages.run("policies and the commands", || policies_hold_and_the_commands_work(&kind));
+    stages.run("the manual's troubleshooting", || {
+        close_web(&kind);
+        troubleshooting::every_command_runs(&kind);
+    });
+    stages.run("switches between features", || switches::what_is_on_runs_and_what_is_off_is_gone(&kind));
+    stages.run("a limited pod's second link goes with it", || {
+        kind.sh("kubectl delete pod web");
+        kind.prints("docker exec kind-worker ip link | grep -c nwb || true", "0");
+    });
+    stages.run("the manual's removal", || removal::leaves_a_cluster_that_works_on_kube_proxy_and_another_cni(&kind));
+}
+
+/// `client` and `web` are the pods' addresses.
+fn every_way_to_web_works(kind: &Kind, client: &[String], web: &[String]) {
+    let [entry, worker] = NODES.map(|node| node_addresses(kind, node));
     for family in 0..2 {
         let service = kind.sh(&format!("kubectl get service web -o 'jsonpath={{.spec.clusterIPs[{family}]}}'"));
         kind.fetches("client", &format!("{}:8080", bracketed(&web[family])), &format!("web {}", client[family]));
         kind.fetches("client", &bracketed(&service), &format!("web {}", client[family]));
         kind.fetches("client", &format!("{}:81", bracketed(&worker[family])), &format!("web {}", entry[family]));
     }
-    // A megabyte takes four seconds at the limit.
-    let fetch = |seconds| {
-        kind.sh(&format!("kubectl exec client -- timeout {seconds} wget -qO- {}:8080/megabyte | wc -c", web[0]))
-    };
+}
+
+fn a_megabyte_takes_four_seconds(kind: &Kind, web: &str) {
+    let fetch =
+        |seconds| kind.sh(&format!("kubectl exec client -- timeout {seconds} wget -qO- {web}:8080/megabyte | wc -c"));
     assert!(fetch(2).parse::<u32>().unwrap() < 700_000);
     assert_eq!(fetch(60), "1000000");
-
-    the_dns_cache_comes_and_goes(&kind, &client[1]);
-    policies_hold_and_the_commands_work(&kind);
-    troubleshooting::every_command_runs(&kind);
-    switches::what_is_on_runs_and_what_is_off_is_gone(&kind);
-
-    kind.sh("kubectl delete pod web");
-    kind.prints("docker exec kind-worker ip link | grep -c nwb || true", "0");
-
-    removal::leaves_a_cluster_that_works_on_kube_proxy_and_another_cni(&kind);
 }
 
 fn the_dns_cache_comes_and_goes(kind: &Kind, client: &str) {
@@ -104,7 +115,8 @@ fn the_dns_cache_comes_and_goes(kind: &Kind, client: &str) {
     resolves();
 }
 
-fn policies_hold_and_the_commands_work(kind: &Kind) {
+/// Waits until a policy drops the client's packets, and returns the Service's address.
+fn close_web(kind: &Kind) -> String {
     kind.apply(&json!({
         "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "closed"},
         "spec": {"podSelector": {"matchLabels": {"app": "web"}}},
@@ -113,6 +125,11 @@ fn policies_hold_and_the_commands_work(kind: &Kind) {
     let service = kind.sh("kubectl get service web -o 'jsonpath={.spec.clusterIP}'");
     let fetch = format!("timeout 2 wget -qO- {service} >/dev/null 2>&1 || echo dropped");
     kind.prints(&format!("kubectl exec client -- sh -c '{fetch}'"), "dropped");
+    service
+}
+
+fn policies_hold_and_the_commands_work(kind: &Kind) {
+    let service = close_web(kind);
     // The control: no policy keeps a node from its own pod.
     kind.prints(&format!("docker exec kind-worker curl -s --max-time 3 http://{service}/ | cut -d' ' -f1"), "web");
     let pod = kind.sh("kubectl -n kube-system get pods -l app.kubernetes.io/name=nodeweir --field-selector spec.nodeName=kind-worker -o name");
@@ -139,37 +156,47 @@ fn the_image_stands_in_for_kube_proxys_and_the_smaller_profiles_install() {
     kind.wait_for_network();
     kind.pod("web", "kind-control-plane", json!({}), json!({}));
     kind.pod("client", "kind-control-plane", json!({}), json!({}));
-    kind.sh(r#"kubectl create service nodeport web --tcp 80:8080 --node-port 30080"#);
-    kind.fetches("client", "web.default.svc.cluster.local", &format!("web {}", kind.addresses("client")[0]));
-    kind.prints("docker exec kind-control-plane curl -s 127.0.0.1:30080", "web 10.244.0.1");
-    let log = kind.sh("kubectl -n kube-system logs daemonset/kube-proxy");
-    assert!(log.contains("wrote all Services") && !log.contains("WARN") && !log.contains("ERROR"), "{log}");
+    let client = &kind.addresses("client")[0];
 
-    let install = |profile: &str| {
+    let mut stages = Stages::default();
+    stages.run("in kube-proxy's DaemonSet", || {
+        kind.sh("kubectl create service nodeport web --tcp 80:8080 --node-port 30080");
+        kind.fetches("client", "web.default.svc.cluster.local", &format!("web {client}"));
+        kind.prints("docker exec kind-control-plane curl -s 127.0.0.1:30080", "web 10.244.0.1");
+        let log = kind.sh("kubectl -n kube-system logs daemonset/kube-proxy");
+        assert!(log.contains("wrote all Services") && !log.contains("WARN") && !log.contains("ERROR"), "{log}");
+    });
+    stages.run("the dra profile", || {
+        kind.sh("docker exec kind-control-plane ip link add spare type veth peer name veth0");
+        assert_eq!(install_profile(&kind, "dra"), ["resourceslices"]);
+        kind.prints("kubectl get resourceslices -o 'jsonpath={.items[*].spec.devices[*].name}'", "spare");
+    });
+    stages.run("the service-proxy profile", || {
+        kind.sh("kubectl -n kube-system delete daemonset kube-proxy --cascade=foreground");
+        assert_eq!(install_profile(&kind, "service-proxy"), ["endpointslices"]);
+        kind.sh("kubectl expose pod web --name second --port 80 --target-port 8080");
+        kind.fetches("client", "second.default.svc.cluster.local", &format!("web {client}"));
+    });
+    stages.run("the manual's removal with helm", || {
+        let [.., with_helm, _] = removal::steps();
+        let (clean, uninstall) = with_helm.split_once('\n').unwrap();
+        assert_ne!(removal::traces(&kind, "kind-control-plane"), "");
         kind.sh(&format!(
-            "helm upgrade --install nodeweir deploy/helm/nodeweir --namespace kube-system -f deploy/helm/nodeweir/profiles/{profile}.yaml
-             kubectl -n kube-system rollout status daemonset/nodeweir --timeout 2m
-             kubectl -n kube-system exec daemonset/nodeweir -- nodeweir doctor"
+            "{clean}; kubectl -n kube-system rollout status daemonset/nodeweir-cleanup --timeout 3m; {uninstall}"
         ));
-        let may = |what| {
-            kind.try_sh(&format!("kubectl auth can-i list {what} --as system:serviceaccount:kube-system:nodeweir"))
-                .is_ok()
-        };
-        ["pods", "endpointslices", "resourceslices"].map(may)
-    };
-    kind.sh("docker exec kind-control-plane ip link add spare type veth peer name veth0");
-    assert_eq!(install("dra"), [false, false, true]);
-    kind.prints("kubectl get resourceslices -o 'jsonpath={.items[*].spec.devices[*].name}'", "spare");
-    kind.sh("kubectl -n kube-system delete daemonset kube-proxy --cascade=foreground");
-    assert_eq!(install("service-proxy"), [false, true, false]);
-    kind.sh("kubectl expose pod web --name second --port 80 --target-port 8080");
-    kind.fetches("client", "second.default.svc.cluster.local", &format!("web {}", kind.addresses("client")[0]));
+        assert_eq!(removal::traces(&kind, "kind-control-plane"), "");
+    });
+}
 
-    let [.., with_helm, _] = removal::steps();
-    let (clean, uninstall) = with_helm.split_once('\n').unwrap();
-    assert_ne!(removal::traces(&kind, "kind-control-plane"), "");
+/// Returns which of pods, EndpointSlices and ResourceSlices the agent may list.
+fn install_profile(kind: &Kind, profile: &str) -> Vec<&'static str> {
     kind.sh(&format!(
-        "{clean}; kubectl -n kube-system rollout status daemonset/nodeweir-cleanup --timeout 3m; {uninstall}"
+        "helm upgrade --install nodeweir deploy/helm/nodeweir --namespace kube-system -f deploy/helm/nodeweir/profiles/{profile}.yaml
+         kubectl -n kube-system rollout status daemonset/nodeweir --timeout 2m
+         kubectl -n kube-system exec daemonset/nodeweir -- nodeweir doctor"
     ));
-    assert_eq!(removal::traces(&kind, "kind-control-plane"), "");
+    let may_list = |what: &&str| {
+        kind.try_sh(&format!("kubectl auth can-i list {what} --as system:serviceaccount:kube-system:nodeweir")).is_ok()
+    };
+    ["pods", "endpointslices", "resourceslices"].into_iter().filter(may_list).collect()
 }

@@ -16,6 +16,15 @@ pub struct Host {
     pub addresses: Vec<IpAddr>,
 }
 
+/// Takes the thread back to this namespace, also when a stage fails.
+struct Home(File);
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        setns(&self.0, CloneFlags::CLONE_NEWNET).unwrap();
+    }
+}
+
 impl Host {
     /// With only loopback, and the kernel's defaults, as a runtime makes it.
     pub fn bare(name: &str) -> Self {
@@ -59,11 +68,9 @@ impl Host {
 
     /// Sockets, threads and processes that `action` makes stay in this host.
     pub fn enter<T>(&self, action: impl FnOnce() -> T) -> T {
-        let home = File::open("/proc/thread-self/ns/net").unwrap();
+        let _home = Home(File::open("/proc/thread-self/ns/net").unwrap());
         setns(File::open(self.path()).unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
-        let value = action();
-        setns(home, CloneFlags::CLONE_NEWNET).unwrap();
-        value
+        action()
     }
 
     /// The command also sees this host's `/sys`, and dies with the thread that starts it.

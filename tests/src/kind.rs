@@ -120,14 +120,19 @@ impl Kind {
     pub fn fetches(&self, pod: &str, authority: &str, expected: &str) {
         self.prints(&format!("kubectl exec {pod} -- timeout 3 wget -qO- 'http://{authority}/'"), expected);
     }
+
+    /// Prints what helps to understand a failure.
+    pub fn report(&self) {
+        let script = "kubectl get pods -A -o wide; kubectl get events | tail -n 20
+            kubectl -n kube-system logs --prefix --tail 30 -l app.kubernetes.io/name=nodeweir";
+        eprintln!("{}", self.try_sh(script).unwrap_or_else(|error| error));
+    }
 }
 
 impl Drop for Kind {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let script = "kubectl get pods -A -o wide; kubectl get events | tail -n 20
-                kubectl -n kube-system logs --prefix --tail 30 -l app.kubernetes.io/name=nodeweir";
-            eprintln!("{}", self.try_sh(script).unwrap_or_else(|error| error));
+            self.report();
         }
         drop(self.engine.stdin.take());
         let _ = self.engine.wait();

@@ -20,12 +20,13 @@ fn with_agent_stopped(rig: &Rig, meanwhile: impl FnOnce()) {
     rig.sh(&format!("docker exec kind-worker kill -CONT {agent} || true"));
 }
 
-/// Each start of the container adds a line, which says whether it has found its NIC.
-fn witness(rig: &Rig, name: &str, lists_claim: bool) {
+/// Each start of the container adds a line, which says whether it has found its NIC. `claims` are those that the
+/// container lists.
+fn pod_that_logs_its_starts(rig: &Rig, name: &str, claims: Value) {
     let container = json!({
         "name": "main", "image": "busybox:offline", "volumeMounts": [{"name": "starts", "mountPath": "/starts"}],
         "command": ["sh", "-c", "ip -o address | grep -c 172.30.0.9 >>/starts/$HOSTNAME; exec sleep 600"],
-        "resources": {"claims": (lists_claim.then_some(json!([{"name": "nic"}])))},
+        "resources": {"claims": claims},
     });
     let volume = json!({"name": "starts", "hostPath": {"path": "/run/starts", "type": "DirectoryOrCreate"}});
     rig.claim(name, "guarded", json!({"interface": {"addresses": ["172.30.0.9/16"]}}));
@@ -35,9 +36,10 @@ fn witness(rig: &Rig, name: &str, lists_claim: bool) {
 pub fn under_another_cni(rig: &Rig) {
     let starts =
         |pod, expected| rig.prints(&format!("echo $(docker exec kind-worker cat /run/starts/{pod})"), expected);
+    rig.class("guarded", json!({"guard": true}));
     // Its programs are missing at first, which holds the pod between its claim's preparation and its sandbox.
     set_plugins(rig, &[]);
-    witness(rig, "listing", true);
+    pod_that_logs_its_starts(rig, "listing", json!([{"name": "nic"}]));
     rig.prints("kubectl get resourceclaim listing -o 'jsonpath={..conditions[0].reason}'", "Prepared");
     with_agent_stopped(rig, || {
         rig.sh("tar -C /usr/lib/cni -c ptp host-local | docker exec -i kind-worker tar -C /opt/cni/bin -x");
@@ -58,7 +60,7 @@ pub fn under_another_cni(rig: &Rig) {
     // The runtime accepts our plugin in the list. The cluster tier shows that it holds a sandbox back.
     rig.sh("docker exec kind-worker cp /opt/cni/bin/nodeweir-cni /opt/cni/bin/nodeweir-nics");
     set_plugins(rig, &[json!({"type": "nodeweir-nics"})]);
-    witness(rig, "silent", false);
+    pod_that_logs_its_starts(rig, "silent", Value::Null);
     starts("silent", "1");
     rig.sh(&format!(
         "kubectl delete pod silent; kubectl delete resourceclaim silent; docker exec kind-worker rm {LIST}"

@@ -31,23 +31,37 @@ fn pods_talk_over_claimed_nics_that_always_come_back() {
         rig.prints("docker exec kind-worker find /var/lib/nodeweir/netns /var/lib/nodeweir/claimed /run/nodeweir/bpf/dra /run/cdi -mindepth 1", "");
     };
 
-    for part in
-        [inventory, whole, shared, networks::examples, guard, refusals, extended_resource, gates::under_another_cni]
-    {
-        part(&rig);
-        if rig.try_sh("docker exec kind-worker test -d /var/lib/nodeweir/netns").is_ok() {
-            all_is_back();
+    let mut stages = Stages::default();
+    let mut run = |name, stage: fn(&Rig)| {
+        let passed = stages.run(name, || {
+            stage(&rig);
+            if rig.try_sh("docker exec kind-worker test -d /var/lib/nodeweir/netns").is_ok() {
+                all_is_back();
+            }
+        });
+        if !passed {
+            rig.report_and_clear();
         }
+    };
+    run("the inventory", inventory);
+    run("a whole NIC", whole);
+    run("a shared NIC", shared);
+    run("DHCP and a kept address", networks::examples);
+    run("the guard", guard);
+    run("refusals", refusals);
+    run("an extended resource", extended_resource);
+    run("under another CNI", gates::under_another_cni);
+
+    if !stages.run("children of the uplink", || networks::on_the_uplink(&rig)) {
+        rig.report_and_clear();
     }
-
-    networks::on_the_uplink(&rig);
-
-    // An uninstall under a running pod.
-    rig.claim("last", "whole-nic", json!({}));
-    rig.user("last", "last");
-    rig.addresses("last");
-    rig.sh("kubectl delete -f deploy/nodeweir.yaml; kubectl apply -f deploy/cleanup.yaml");
-    rig.prints(&rig.nics(), &untouched);
+    stages.run("an uninstall under a running pod", || {
+        rig.claim("last", "whole-nic", json!({}));
+        rig.user("last", "last");
+        rig.addresses("last");
+        rig.sh("kubectl delete -f deploy/nodeweir.yaml; kubectl apply -f deploy/cleanup.yaml");
+        rig.prints(&rig.nics(), &untouched);
+    });
 }
 
 fn inventory(rig: &Rig) {
@@ -198,6 +212,7 @@ fn guard(rig: &Rig) {
 }
 
 fn refusals(rig: &Rig) {
+    rig.class("guarded", json!({"guard": true}));
     rig.claim("bad", "guarded", json!({"interface": {"mtu": 70000}}));
     rig.user("bad", "bad");
     rig.has_event("bad", "interface.mtu: 70000");

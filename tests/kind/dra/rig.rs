@@ -111,6 +111,20 @@ impl Rig {
         self.sh(&format!("{ctr} tasks kill -s KILL $({ctr} containers list -q {filter})"));
     }
 
+    /// After a stage has failed: brings the agents back, and frees the NICs for the next stage.
+    pub fn report_and_clear(&self) {
+        self.report();
+        let script = r#"docker exec kind-worker sh -c 'kill -CONT $(pidof nodeweir); rm -f /etc/cni/net.d/00-other.conflist
+                mv /var/run/nri/hidden /var/run/nri/nri.sock; ip link set spare-port up; ip link delete extra' || true
+            kubectl -n kube-system patch daemonset nodeweir -p '{"spec":{"template":{"spec":{"nodeSelector":{"off":null}}}}}'
+            kubectl uncordon kind-control-plane kind-worker
+            kubectl delete service web --ignore-not-found
+            kubectl delete deployments,pods,resourceclaims --all --timeout 1m"#;
+        if let Err(error) = self.try_sh(script) {
+            eprintln!("later stages may fail, since the cluster is not clear: {error}");
+        }
+    }
+
     pub fn without_agents(&self, meanwhile: impl FnOnce()) {
         let select = |value| {
             self.sh(&format!(r#"kubectl -n kube-system patch daemonset nodeweir -p '{{"spec":{{"template":{{"spec":{{"nodeSelector":{{"off":{value}}}}}}}}}}}'"#))
