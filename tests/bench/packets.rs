@@ -23,7 +23,7 @@ struct Path {
 
 /// Where the server is, as seen from the client.
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum ServerLocation {
     OtherNode,
     UnderPolicy,
     SameNode,
@@ -55,36 +55,35 @@ impl Paths<'_> {
                 nodes[from].ip(&format!("route add {range} via {}", nodes[to].address(family)));
             }
         }
-        for place in [Place::OtherNode, Place::SameNode] {
+        for place in [ServerLocation::OtherNode, ServerLocation::SameNode] {
             self.add("kube-proxy", &nodes, place, |node, name| node.foreign_pod(name));
         }
         self.nodes.extend(nodes);
     }
 
-    fn add_nodeweir(&mut self, name: &str, flags: &[&str], places: &[Place]) {
+    fn add_nodeweir(&mut self, name: &str, flags: &[&str], places: &[ServerLocation]) {
         let cluster = self.cluster;
         let flags = [&["--network-policy", dns::FLAG], flags].concat();
         let nodes = ["a", "b"]
             .map(|letter| cluster.node_with(&format!("node{}-{letter}", self.all.len()), Proxy::Nodeweir, &flags));
         for &place in places {
-            let labels =
-                json!({"metadata": {"labels": {"app": if place == Place::UnderPolicy { "isolated" } else { "open" }}}});
+            let labels = json!({"metadata": {"labels": {"app": if place == ServerLocation::UnderPolicy { "isolated" } else { "open" }}}});
             self.add(name, &nodes, place, |node, name| cluster.pod(node, &format!("default/{name}"), labels.clone()));
         }
         self.nodes.extend(nodes);
     }
 
-    fn add(&mut self, name: &str, nodes: &[Node; 2], place: Place, pod: impl Fn(&Node, &str) -> Pod) {
+    fn add(&mut self, name: &str, nodes: &[Node; 2], place: ServerLocation, pod: impl Fn(&Node, &str) -> Pod) {
         let number = self.all.len();
         let client = pod(&nodes[0], &format!("client{number}"));
-        let server = pod(&nodes[usize::from(place != Place::SameNode)], &format!("server{number}"));
+        let server = pod(&nodes[usize::from(place != ServerLocation::SameNode)], &format!("server{number}"));
         let service = self.cluster.service(&server.name, json!({}), &[&server]);
         let addresses = Family::ALL.map(|family| service.cluster_ip(family));
         addresses.iter().for_each(|&to| client.reaches(Tcp, to, &[&server.name]));
         let (suffix, peer) = match place {
-            Place::OtherNode => ("", BETWEEN_NODES),
-            Place::UnderPolicy => (", under policy", BETWEEN_NODES),
-            Place::SameNode => (", on one node", ON_ONE_NODE),
+            ServerLocation::OtherNode => ("", BETWEEN_NODES),
+            ServerLocation::UnderPolicy => (", under policy", BETWEEN_NODES),
+            ServerLocation::SameNode => (", on one node", ON_ONE_NODE),
         };
         self.all.push(Path {
             name: format!("{name}{suffix}"),
@@ -109,9 +108,9 @@ pub fn run() -> Vec<Table> {
     paths.add_kube_proxy();
     for (name, flag) in [("Fast path", "--fast-path"), ("Ordinary path", "--fast-path=false")] {
         let [routed, tunnelled] = ["--underlay=direct", "--underlay=vxlan"].map(|it| [flag, it]);
-        paths.add_nodeweir(name, &routed, &[Place::OtherNode, Place::SameNode]);
-        paths.add_nodeweir(name, &routed, &[Place::UnderPolicy]);
-        paths.add_nodeweir(&format!("{name}, VXLAN"), &tunnelled, &[Place::OtherNode]);
+        paths.add_nodeweir(name, &routed, &[ServerLocation::OtherNode, ServerLocation::SameNode]);
+        paths.add_nodeweir(name, &routed, &[ServerLocation::UnderPolicy]);
+        paths.add_nodeweir(&format!("{name}, VXLAN"), &tunnelled, &[ServerLocation::OtherNode]);
     }
 
     let table = |family: Family| {

@@ -82,8 +82,9 @@ fn forbidden_patches() -> Vec<Value> {
     ]
 }
 
-/// `names_nodes` is false for Kubernetes 1.29, whose tokens do not say where their pod runs.
-fn is_confined(cluster: &Cluster, account: &str, [own, other]: [&Node; 2], names_nodes: bool) {
+fn is_confined(cluster: &Cluster, account: &str, [own, other]: [&Node; 2]) {
+    // Before that, tokens do not say where their pod runs.
+    let names_nodes = is_1_30_or_later(cluster);
     let token: String = token(cluster, own, account);
     // A change that would do no harm if it came before the rules are in force.
     let probe = || annotation("probe", fastrand::u64(..).to_string().into());
@@ -100,8 +101,14 @@ fn is_confined(cluster: &Cluster, account: &str, [own, other]: [&Node; 2], names
     std::fs::write(own.kubeconfig.with_extension("token"), token).unwrap();
 }
 
-/// `install` applies the agent's objects, or with `true` the clean-up's.
-fn confines_agent_and_cleanup(cluster: &Cluster, names_nodes: bool, install: impl Fn(bool)) {
+#[derive(PartialEq)]
+enum Workload {
+    Agent,
+    Cleanup,
+}
+
+/// `install` applies a workload's objects.
+fn confines_agent_and_cleanup(cluster: &Cluster, install: impl Fn(Workload)) {
     let [mut own, other] = ["a", "b"].map(|name| cluster.idle_node(name, Subnet::Near));
     let path: String = Api::path(&own.object());
     let conditions: Value = json!([
@@ -112,8 +119,8 @@ fn confines_agent_and_cleanup(cluster: &Cluster, names_nodes: bool, install: imp
     cluster.api.patch(&format!("{path}/status"), json!({"status": {"conditions": conditions}}));
     cluster.api.patch(&path, annotation("theirs", "stays".into()));
 
-    install(false);
-    is_confined(cluster, "nodeweir", [&own, &other], names_nodes);
+    install(Workload::Agent);
+    is_confined(cluster, "nodeweir", [&own, &other]);
     own.start(Proxy::Nodeweir, &[]);
     eventually("the agent publishes, and clears the condition", || {
         let node: String = cluster.api.get(&path).to_string();
@@ -121,8 +128,8 @@ fn confines_agent_and_cleanup(cluster: &Cluster, names_nodes: bool, install: imp
     });
 
     own.agent = None;
-    install(true);
-    is_confined(cluster, "nodeweir-cleanup", [&own, &other], names_nodes);
+    install(Workload::Cleanup);
+    is_confined(cluster, "nodeweir-cleanup", [&own, &other]);
     own.run(&format!("cleanup --hostname-override a --kubeconfig {}", own.kubeconfig.display())).unwrap();
     let left: String = cluster.api.get(&path)["metadata"]["annotations"].to_string();
     assert!(left.contains("theirs") && !left.contains("nodeweir.io"), "{left}");
@@ -135,8 +142,8 @@ fn is_1_30_or_later(cluster: &Cluster) -> bool {
 #[test]
 fn the_stock_manifests_allow_only_what_nodeweir_writes() {
     let cluster = Cluster::start();
-    confines_agent_and_cleanup(&cluster, is_1_30_or_later(&cluster), |cleans| {
-        cluster.apply_file(if cleans { "deploy/cleanup.yaml" } else { "deploy/nodeweir.yaml" });
+    confines_agent_and_cleanup(&cluster, |workload| {
+        cluster.apply_file(if workload == Workload::Cleanup { "deploy/cleanup.yaml" } else { "deploy/nodeweir.yaml" });
     });
 }
 
@@ -145,9 +152,9 @@ fn the_chart_allows_only_what_nodeweir_writes() {
     let cluster = Cluster::start();
     cluster.api.delete("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/nodeweir");
     let has_policies: bool = is_1_30_or_later(&cluster);
-    confines_agent_and_cleanup(&cluster, has_policies, |cleans| {
+    confines_agent_and_cleanup(&cluster, |workload| {
         let flags: &[&str] = if has_policies { &[POLICIES] } else { &[] };
-        let objects: Vec<Value> = chart_with(&json!({"cleanup": cleans}), flags).unwrap();
+        let objects: Vec<Value> = chart_with(&json!({"cleanup": workload == Workload::Cleanup}), flags).unwrap();
         assert_eq!(objects.iter().any(|it| it["kind"] == "ValidatingAdmissionPolicy"), has_policies);
         objects.iter().for_each(|object| drop(cluster.api.apply(object)));
     });

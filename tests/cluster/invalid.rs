@@ -12,12 +12,12 @@ const SERVED: u16 = 8081;
 const SYN_ACK: u8 = 0x12;
 const ACK: u8 = 0x10;
 
-struct Connection {
+struct StreamPair {
     client: TcpStream,
     server: TcpStream,
 }
 
-impl Connection {
+impl StreamPair {
     fn open(client: &Host, to: SocketAddr, listener: &TcpListener) -> Self {
         let patience = Duration::from_secs(20);
         let client = within(patience, || client.try_flow(Tcp, to)).0.into();
@@ -111,7 +111,7 @@ fn invalid_packets_of_services_go_nowhere(flags: &[&str]) {
         for (from, to, server) in cases {
             println!("{} to {} at {to}", from.name, server.name);
             let listener = when_free(|| server.enter(|| TcpListener::bind(server.at(family, SERVED))));
-            let mut connection = Connection::open(from, to, &listener);
+            let mut connection = StreamPair::open(from, to, &listener);
             for (host, end) in [(server, &connection.server), (from, &connection.client)] {
                 send_segments(host, end.local_addr().unwrap(), end.peer_addr().unwrap(), ACK);
             }

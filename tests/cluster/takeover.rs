@@ -2,10 +2,16 @@
 
 use nodeweir_lab::*;
 
-fn there_and_back(mode: &str, legacy: bool) {
+#[derive(PartialEq)]
+enum Iptables {
+    Nft,
+    Legacy,
+}
+
+fn there_and_back(mode: &str, backend: Iptables) {
     let cluster = Cluster::start();
     let mut node = cluster.idle_node("a", Subnet::Near);
-    if legacy {
+    if backend == Iptables::Legacy {
         node.use_fast_tools();
     }
     let iptables = |node: &Node, script: &str| run(node.command("sh").args(["-ec", script]));
@@ -66,17 +72,17 @@ fn there_and_back(mode: &str, legacy: bool) {
 
 #[test]
 fn from_nftables_mode() {
-    there_and_back("--proxy-mode=nftables", false);
+    there_and_back("--proxy-mode=nftables", Iptables::Nft);
 }
 
 #[test]
 fn from_iptables_nft() {
-    there_and_back("--proxy-mode=iptables", false);
+    there_and_back("--proxy-mode=iptables", Iptables::Nft);
 }
 
 #[test]
 fn from_iptables_legacy() {
-    there_and_back("--proxy-mode=iptables", true);
+    there_and_back("--proxy-mode=iptables", Iptables::Legacy);
 }
 
 #[test]

@@ -50,6 +50,8 @@ impl<T: Default + Send + 'static> Background<T> {
 impl<T> Drop for Background<T> {
     fn drop(&mut self) {
         self.stop.store(true, Relaxed);
-        self.worker.take().map(JoinHandle::join);
+        if let Some(worker) = self.worker.take() {
+            let _ = worker.join();
+        }
     }
 }

@@ -37,7 +37,9 @@ impl Cluster {
     /// `path` starts at the project's root.
     pub fn apply_file(&self, path: &str) {
         let manifest = std::fs::read_to_string(project().join(path)).unwrap();
-        serde_saphyr::from_multiple::<Value>(&manifest).unwrap().iter().for_each(|object| drop(self.api.apply(object)));
+        for object in serde_saphyr::from_multiple::<Value>(&manifest).unwrap() {
+            self.api.apply(&object);
+        }
     }
 
     /// A node that is ready for pods.

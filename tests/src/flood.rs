@@ -31,7 +31,9 @@ impl Flood {
         let round = Duration::from_micros(20) * streams.len() as u32;
         let pause = stretched(round) - round;
         Self(Background::start(move |()| {
-            streams.iter().for_each(|(socket, to, datagram)| _ = socket.send_to(datagram, to).unwrap());
+            for (socket, to, datagram) in &streams {
+                socket.send_to(datagram, to).unwrap();
+            }
             std::thread::sleep(pause);
         }))
     }

@@ -169,7 +169,9 @@ impl Host {
         let Ok(socket) = self.socket(protocol, to) else {
             let socket = self.enter(|| sctp::socket(Family::of(to.ip())));
             socket.set_read_timeout(Some(timeout())).unwrap();
-            from.iter().for_each(|from| socket.bind(&SocketAddr::new(from.ip(), 0).into()).unwrap());
+            if let Some(from) = from {
+                socket.bind(&SocketAddr::new(from.ip(), 0).into()).unwrap();
+            }
             let port = from.map(|from| from.port()).filter(|&port| port != 0);
             return Outcome::of(sctp::ask(socket, port.unwrap_or_else(|| fastrand::u16(1024..)), to, sctp::INIT));
         };

@@ -41,7 +41,9 @@ impl Host {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.0.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        for socket in &self.0 {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
     }
 }
 

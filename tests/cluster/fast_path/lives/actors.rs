@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use etherparse::{IpHeaders, IpNumber, Ipv6RawExtHeader, TcpHeader, TcpOptionElement};
 use fastrand::Rng;
 
-use super::script::{Event, Place, Side};
+use super::script::{Event, SequencePosition, Side};
 use crate::fast_path::raw::{self, Arrival, Barrier, Wire};
 
 const LONGEST: u32 = 1000;
@@ -22,7 +22,7 @@ struct End<'a> {
     scale: u8,
 }
 
-pub struct Connection<'a> {
+pub struct ScriptedConnection<'a> {
     ends: [End<'a>; 2],
     barrier: &'a Barrier,
     dice: Rng,
@@ -34,7 +34,7 @@ pub struct Connection<'a> {
     pub ordinary_segments: usize,
 }
 
-impl<'a> Connection<'a> {
+impl<'a> ScriptedConnection<'a> {
     /// The client sends from `from` to `to`, which leads to `server`.
     pub fn open(wires: [&'a Wire; 2], [from, to, server]: [SocketAddr; 3], barrier: &'a Barrier, seed: u64) -> Self {
         let mut dice = Rng::with_seed(seed);
@@ -89,7 +89,7 @@ impl<'a> Connection<'a> {
             Event::Settle => self.settle(),
             Event::Unanswered(side, retransmissions) => {
                 self.make_room(side);
-                let header = self.header(side, Place::Next);
+                let header = self.header(side, SequencePosition::Next);
                 self.say(side, 100);
                 (0..retransmissions).for_each(|_| self.attempt(side, header.clone(), 100));
             }
@@ -99,22 +99,22 @@ impl<'a> Connection<'a> {
             }
             Event::Fin(side, place) => {
                 self.attempt(side, TcpHeader { fin: true, ..self.header(side, place) }, 0);
-                self.advance(side, matches!(place, Place::Next).into());
+                self.advance(side, matches!(place, SequencePosition::Next).into());
             }
             Event::Repeat(side, times) => {
-                (0..times).for_each(|_| self.attempt(side, self.header(side, Place::Next), 0))
+                (0..times).for_each(|_| self.attempt(side, self.header(side, SequencePosition::Next), 0))
             }
             Event::KeepAlive(side, times) => {
                 self.settle();
-                (0..times).for_each(|_| self.attempt(side, self.header(side, Place::Stale), 0));
+                (0..times).for_each(|_| self.attempt(side, self.header(side, SequencePosition::Stale), 0));
             }
             Event::ZeroWindow(side) => {
-                self.attempt(side, TcpHeader { window_size: 0, ..self.header(side, Place::Next) }, 0);
+                self.attempt(side, TcpHeader { window_size: 0, ..self.header(side, SequencePosition::Next) }, 0);
             }
             Event::Loss(side) => self.lose(side),
             Event::StrayData(side, place) => self.attempt(side, self.header(side, place), 10),
             Event::StrayAck(side) => {
-                let header = self.header(side, Place::Next);
+                let header = self.header(side, SequencePosition::Next);
                 let acknowledgment_number = header.acknowledgment_number.wrapping_add(FAR);
                 self.attempt(side, TcpHeader { acknowledgment_number, ..header }, 0);
             }
@@ -160,11 +160,11 @@ impl<'a> Connection<'a> {
 
     fn lose(&mut self, side: Side) {
         self.settle();
-        let lost = self.header(side, Place::Next);
+        let lost = self.header(side, SequencePosition::Next);
         self.advance(side, 100);
         self.say(side, 100);
         let end = self.ends[side].next;
-        let mut selective = self.header(1 - side, Place::Next);
+        let mut selective = self.header(1 - side, SequencePosition::Next);
         selective
             .set_options(&[TcpOptionElement::SelectiveAcknowledgement((end.wrapping_sub(100), end), [None; 3])])
             .unwrap();
@@ -187,15 +187,15 @@ impl<'a> Connection<'a> {
         self.ends[side].next = self.ends[side].next.wrapping_add(length);
     }
 
-    fn header(&self, side: Side, place: Place) -> TcpHeader {
+    fn header(&self, side: Side, place: SequencePosition) -> TcpHeader {
         let end = &self.ends[side];
         let sequence = match place {
-            Place::Next => end.next,
-            Place::Acknowledged => self.ends[1 - side].acknowledged,
-            Place::Stale => self.ends[1 - side].acknowledged.wrapping_sub(1),
-            Place::InWindow => end.next.wrapping_add(500),
-            Place::FarAhead => end.next.wrapping_add(FAR),
-            Place::FarBehind => end.next.wrapping_sub(FAR),
+            SequencePosition::Next => end.next,
+            SequencePosition::Acknowledged => self.ends[1 - side].acknowledged,
+            SequencePosition::Stale => self.ends[1 - side].acknowledged.wrapping_sub(1),
+            SequencePosition::InWindow => end.next.wrapping_add(500),
+            SequencePosition::FarAhead => end.next.wrapping_add(FAR),
+            SequencePosition::FarBehind => end.next.wrapping_sub(FAR),
         };
         let mut header = TcpHeader::new(0, 0, sequence, end.window);
         header.ack = true;
@@ -210,7 +210,7 @@ impl<'a> Connection<'a> {
 
     /// The client's SYN, or the server's answer.
     fn syn(&self, side: Side) -> TcpHeader {
-        let mut header = TcpHeader { syn: true, ack: side == 1, ..self.header(side, Place::Next) };
+        let mut header = TcpHeader { syn: true, ack: side == 1, ..self.header(side, SequencePosition::Next) };
         header.acknowledgment_number = self.ends[0].next;
         let scale = TcpOptionElement::WindowScale(self.ends[side].scale);
         header.set_options(&[scale, TcpOptionElement::SelectiveAcknowledgementPermitted]).unwrap();
@@ -220,7 +220,7 @@ impl<'a> Connection<'a> {
     /// An ordinary segment, which acknowledges all.
     fn say(&mut self, side: Side, length: u32) {
         self.ends[side].acknowledged = self.ends[1 - side].next;
-        self.attempt(side, self.header(side, Place::Next), length);
+        self.attempt(side, self.header(side, SequencePosition::Next), length);
         self.advance(side, length);
         self.ordinary_segments += 1;
     }
@@ -230,7 +230,7 @@ impl<'a> Connection<'a> {
         self.ends[side].acknowledged = self.ends[1 - side].next;
         let End { wire, own, peer, .. } = self.ends[side];
         let ip = edit(raw::ip_header(own.ip(), peer.ip()));
-        let packet = raw::segment(ip, own, peer, self.header(side, Place::Next), &[0; 100]);
+        let packet = raw::segment(ip, own, peer, self.header(side, SequencePosition::Next), &[0; 100]);
         cut(packet).iter().for_each(|piece| wire.send(piece, peer.ip()));
         self.listen();
         self.advance(side, 100);

@@ -12,7 +12,7 @@ use fastrand::Rng;
 use nix::sys::signal::Signal;
 use nodeweir_lab::*;
 
-use self::actors::Connection;
+use self::actors::ScriptedConnection;
 use self::script::ENDINGS;
 use super::raw::{Barrier, Wire, deafen};
 use super::{OFF, ON};
@@ -111,11 +111,11 @@ impl Stage {
             let life = script::life(ending, &mut dice);
             names.push(format!("seed {seed}, {}: {life:?}", path.name));
             lives.push(life);
-            connections.push(Connection::open(path.wires.each_ref(), addresses, &self.barrier, dice.u64(..)));
+            connections.push(ScriptedConnection::open(path.wires.each_ref(), addresses, &self.barrier, dice.u64(..)));
             crossings.push(path.nodes);
         }
         within(Duration::from_secs(20), || {
-            connections.iter_mut().for_each(Connection::warm_up);
+            connections.iter_mut().for_each(ScriptedConnection::warm_up);
             let admitted = self.metric("connections");
             if cache == Cache::Off || admitted == crossings.iter().sum::<usize>() { Ok(()) } else { Err(admitted) }
         });
@@ -130,7 +130,7 @@ impl Stage {
         eventually_eq(|| self.metric("entries"), 0);
         self.signal(Signal::SIGSTOP);
         play_part(1);
-        let clients = Vec::from_iter(connections.iter().map(Connection::clients));
+        let clients = Vec::from_iter(connections.iter().map(ScriptedConnection::clients));
         let entries = self.entries(&clients);
         self.signal(Signal::SIGCONT);
 

@@ -7,7 +7,7 @@ pub type Side = usize;
 
 /// Where a segment's sequence number lies.
 #[derive(Clone, Copy, Debug)]
-pub enum Place {
+pub enum SequencePosition {
     /// Right after the sender's data.
     Next,
     /// At the other end's last acknowledgement.
@@ -28,15 +28,15 @@ pub enum Event {
     Settle,
     /// Data that is never acknowledged, and this many retransmissions of it.
     Unanswered(Side, usize),
-    Reset(Side, Place),
-    Fin(Side, Place),
+    Reset(Side, SequencePosition),
+    Fin(Side, SequencePosition),
     /// The end repeats its last acknowledgement this many times.
     Repeat(Side, usize),
     KeepAlive(Side, usize),
     ZeroWindow(Side),
     /// A segment is lost before the node, acknowledged selectively, and sent again.
     Loss(Side),
-    StrayData(Side, Place),
+    StrayData(Side, SequencePosition),
     /// An acknowledgement of data that was never sent.
     StrayAck(Side),
     /// Data behind IP options or an extension header.
@@ -51,13 +51,13 @@ pub enum Event {
 /// The parts of a life, with a silence between them.
 pub type Life = [Vec<Event>; 2];
 
-fn place(dice: &mut Rng) -> Place {
-    use Place::*;
+fn place(dice: &mut Rng) -> SequencePosition {
+    use SequencePosition::*;
     dice.choice([Next, Acknowledged, Stale, InWindow, FarAhead, FarBehind]).unwrap()
 }
 
-fn far(dice: &mut Rng) -> Place {
-    if dice.bool() { Place::FarAhead } else { Place::FarBehind }
+fn far(dice: &mut Rng) -> SequencePosition {
+    if dice.bool() { SequencePosition::FarAhead } else { SequencePosition::FarBehind }
 }
 
 /// Long enough for the cache to take over, and often to leave the window that conntrack knows.
@@ -94,14 +94,14 @@ fn ending(kind: usize, dice: &mut Rng) -> Vec<Event> {
         0 => vec![Settle],
         1 => vec![Unanswered(side, 0)],
         2 => vec![Unanswered(side, dice.usize(1..5))],
-        3 => vec![Reset(side, Place::Next)],
+        3 => vec![Reset(side, SequencePosition::Next)],
         4 => vec![Unanswered(side, 0), Reset(side, place(dice))],
         5 => vec![Settle, Reset(side, far(dice))],
         // The receiver challenges it.
-        6 => vec![Settle, Reset(side, Place::InWindow), Repeat(other, 1)],
+        6 => vec![Settle, Reset(side, SequencePosition::InWindow), Repeat(other, 1)],
         7 => vec![Reset(side, place(dice))],
-        8 => vec![Fin(side, Place::Next), Settle, Fin(other, Place::Next), Settle],
-        9 => vec![Fin(side, Place::Next), Settle, Stream(other, 60)],
+        8 => vec![Fin(side, SequencePosition::Next), Settle, Fin(other, SequencePosition::Next), Settle],
+        9 => vec![Fin(side, SequencePosition::Next), Settle, Stream(other, 60)],
         10 => vec![Fin(side, place(dice)), Fin(other, place(dice))],
         11 => vec![Options(side)],
         12 => vec![Fragments(side)],
