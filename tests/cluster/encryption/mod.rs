@@ -2,6 +2,7 @@
 
 mod cluster_range;
 mod faults;
+mod guest;
 mod switching;
 mod unavailable;
 mod underlays;
