@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::{binary, cache, merge, output, project, within};
+use crate::wait::poll;
+use crate::{binary, cache, merge, output, project};
 
 pub struct Kind {
     engine: Child,
@@ -68,7 +69,9 @@ impl Kind {
     /// Waits until the script prints `expected`.
     #[track_caller]
     pub fn prints(&self, script: &str, expected: &str) {
-        within(Duration::from_secs(75), || match self.try_sh(script) {
+        // Each run of kubectl takes a tenth of a second of CPU.
+        let pauses = Duration::from_millis(300)..Duration::from_secs(1);
+        poll(Duration::from_secs(75), pauses, || match self.try_sh(script) {
             Ok(text) if text == expected => Ok(()),
             other => Err(format!("{script} gives {other:?}, not {expected:?}")),
         });

@@ -1,12 +1,12 @@
 use std::fmt::Debug;
 use std::io;
+use std::ops::Range;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 /// Generous, since it only ends a test that has failed.
 const PATIENCE: Duration = Duration::from_secs(40);
-const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+const PAUSES: Range<Duration> = Duration::from_millis(20)..Duration::from_millis(200);
 
 /// Stretches a deadline by `NODEWEIR_SLOWDOWN`, which `scripts/lab/guest` sets since emulation is slow.
 pub(crate) fn stretched(patience: Duration) -> Duration {
@@ -18,7 +18,17 @@ pub(crate) fn stretched(patience: Duration) -> Duration {
 
 /// Polls until `check` is `Ok`, and fails with its last error.
 #[track_caller]
-pub fn within<T, E: Debug>(patience: Duration, mut check: impl FnMut() -> Result<T, E>) -> T {
+pub fn within<T, E: Debug>(patience: Duration, check: impl FnMut() -> Result<T, E>) -> T {
+    poll(patience, PAUSES, check)
+}
+
+/// Many checks start a program, so the pause between two grows with the wait.
+#[track_caller]
+pub(crate) fn poll<T, E: Debug>(
+    patience: Duration,
+    pauses: Range<Duration>,
+    mut check: impl FnMut() -> Result<T, E>,
+) -> T {
     let patience = stretched(patience);
     let started = Instant::now();
     loop {
@@ -26,8 +36,7 @@ pub fn within<T, E: Debug>(patience: Duration, mut check: impl FnMut() -> Result
             Ok(value) => return value,
             Err(error) => assert!(started.elapsed() < patience, "still after {patience:?}: {error:?}"),
         }
-        // Many checks start a program, so a long wait asks less often.
-        std::thread::sleep((started.elapsed() / 10).clamp(stretched(SHORTEST_PAUSE), stretched(LONGEST_PAUSE)));
+        std::thread::sleep((started.elapsed() / 10).clamp(stretched(pauses.start), stretched(pauses.end)));
     }
 }
 
