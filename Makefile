@@ -17,7 +17,8 @@ DEBUG = $(CARGO_TARGET_DIR)/debug
 RELEASED_TREE = $(NODEWEIR_CACHE)/released/$(RELEASED)
 STATIC_PLUGIN = -p nodeweir-cni --bin nodeweir-cni -- -C target-feature=+crt-static
 
-.PHONY: build build-arm64 image image-multiarch dist demo manifest lint lab debug-dist
+.PHONY: build build-arm64 image image-multiarch dist demo manifest
+.PHONY: libraries lint-tools lab test-tools lint lint-rust lint-files debug-build debug-dist doctests
 .PHONY: test test-release test-ordinary-path test-matrix test-arm64 test-upgrade soak fuzz bench
 
 build:
@@ -46,12 +47,31 @@ manifest:
 	@scripts/setup lint
 	for name in $(MANIFESTS); do scripts/manifest $$name >deploy/$$name.yaml || exit; done
 
-lint:
-	@scripts/setup build lint
+# Each of these four waits for the last, since only one apt can run at a time.
+libraries:
+	@scripts/setup libraries
+
+lint-tools: libraries
+	@scripts/setup lint
+
+lab: lint-tools
+	@scripts/setup lab
+
+test-tools: lab
+	@scripts/setup nextest linux-6.12
+
+lint: lint-rust lint-files
+
+# One run takes in the fuzz targets, since a second would check their dependencies again with other features. The eBPF
+# programs have a folder of their own, or RUSTC_BOOTSTRAP would make cargo rebuild the macros that they share with us.
+lint-rust: libraries
 	cargo fmt --all --check
-	cargo clippy --locked --all-targets --test soak --test upgrade -- -D warnings
-	cargo clippy --locked -p nodeweir-fuzz --no-default-features -- -D warnings
-	RUSTC_BOOTSTRAP=1 cargo clippy --locked -p nodeweir-ebpf --target bpfel-unknown-none -Z build-std=core -- -D warnings
+	cargo clippy --locked --workspace --exclude nodeweir-ebpf --no-default-features \
+	  --lib --bins --tests --examples --test soak --test upgrade -- -D warnings
+	RUSTC_BOOTSTRAP=1 cargo clippy --locked -p nodeweir-ebpf --target bpfel-unknown-none -Z build-std=core \
+	  --target-dir $(CARGO_TARGET_DIR)/ebpf-lint -- -D warnings
+
+lint-files: lint-tools
 	shellcheck .ci/run deploy/kubectl-nodeweir $$(find scripts -type f)
 	promtool test rules tests/alerts.yaml
 	helm lint --quiet deploy/helm/nodeweir
@@ -59,28 +79,28 @@ lint:
 	  scripts/manifest $$name | diff -u deploy/$$name.yaml - || { echo "Run make manifest" && exit 1; }; \
 	done
 
-lab:
-	@scripts/setup lint lab
+debug-build: libraries
+	@scripts/setup build
+	scripts/debug-build $(DEBUG)
 
 # Packaged as a release is, but from the tests' own build, which saves ten minutes and checks for overflows.
-debug-dist: lint
-	cargo build --locked --bins --tests
-	cargo rustc --locked $(STATIC_PLUGIN)
-	install -D -t $(DEBUG)/dist $(DEBUG)/nodeweir $(DEBUG)/nodeweir-cni
+debug-dist: debug-build
 	scripts/image $(DEBUG)/dist
-	scripts/archive $(DEBUG)/dist
+	scripts/archive --quick $(DEBUG)/dist
 
-# The first set-up comes alone, since only one apt can run at a time.
+# nextest does not run them.
+doctests: debug-build
+	cargo test --locked --doc
+
 test:
-	@scripts/setup build lint
-	@$(MAKE) --no-print-directory -j lab debug-dist
-	NODEWEIR_DIST=$(DEBUG)/dist cargo test --locked --no-fail-fast
+	@$(MAKE) --no-print-directory -j test-tools lint debug-dist doctests
+	NODEWEIR_DIST=$(DEBUG)/dist cargo nextest run --locked
 
-test-release: dist lab
-	cargo test --locked --no-fail-fast
+test-release: dist test-tools
+	cargo nextest run --locked
 
-test-ordinary-path: lab debug-dist
-	NODEWEIR_DIST=$(DEBUG)/dist NODEWEIR_FAST_PATH=false cargo test --locked --no-fail-fast --test cluster
+test-ordinary-path: test-tools debug-dist
+	NODEWEIR_DIST=$(DEBUG)/dist NODEWEIR_FAST_PATH=false cargo nextest run --locked --test cluster
 
 test-matrix: build lab
 	scripts/lab/matrix $(PLATFORMS)
