@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -19,6 +20,24 @@ kube-proxy,system:kube-proxy,kube-proxy
 nobody,nobody,nobody
 ";
 
+/// The names that kube-apiserver would put into a certificate of its own.
+const NAMES: &str = "subjectAltName=IP:192.168.10.1,IP:10.96.0.1,IP:127.0.0.1,DNS:localhost,DNS:kubernetes,\
+    DNS:kubernetes.default,DNS:kubernetes.default.svc";
+
+/// What no test uses, and the admission plugins that would wait for it. Together they are a fifth of a start.
+const UNUSED: [&str; 4] = [
+    "--runtime-config=autoscaling/v1=false,autoscaling/v2=false,batch/v1=false,certificates.k8s.io/v1=false,\
+     flowcontrol.apiserver.k8s.io/v1=false,node.k8s.io/v1=false,policy/v1=false,storage.k8s.io/v1=false",
+    "--disable-admission-plugins=DefaultStorageClass,PersistentVolumeClaimResize,RuntimeClass",
+    "--enable-priority-and-fairness=false",
+    "--profiling=false",
+];
+
+/// Many servers run at once, so Go's spare threads and frequent collections only take time from other tests.
+const GO_SETTINGS: [(&str, &str); 2] = [("GOMAXPROCS", "1"), ("GOGC", "400")];
+
+static IS_TRIMMED: AtomicBool = AtomicBool::new(true);
+
 pub struct Api {
     client: ureq::Agent,
     server: Mutex<Option<Process>>,
@@ -28,11 +47,18 @@ pub struct Api {
 
 impl Api {
     pub const URL: &str = "https://192.168.10.1:6443";
+    /// It signs itself, so a client can take it as the authority.
+    pub const CERTIFICATE: &str = "/run/lab/certificate";
+
+    /// From now on this process starts servers as a cluster runs them, which a benchmark needs.
+    pub fn use_stock_settings() {
+        IS_TRIMMED.store(false, Relaxed);
+    }
 
     pub fn start(lab: &Lab, more_flags: &'static [&'static str]) -> Self {
         fs::write("/run/lab/tokens", TOKENS).unwrap();
-        run(Command::new("openssl").args("ecparam -name prime256v1 -genkey -noout -out /run/lab/key".split(' ')));
-        let etcd = lab.router.spawn("etcd", lab.router.command("etcd").args(["--data-dir", "/run/lab/etcd"]));
+        let etcd = Self::etcd(lab);
+        Self::make_key_and_certificate();
         #[expect(deprecated, reason = "the agent uses ring, and a workspace build must not give it a second provider")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let tls = ureq::tls::TlsConfig::builder().disable_verification(true).build();
@@ -42,15 +68,37 @@ impl Api {
         api
     }
 
+    /// Left to itself, the server would spend a sixth of its start on two RSA keys.
+    fn make_key_and_certificate() {
+        run(Command::new("openssl").args("ecparam -name prime256v1 -genkey -noout -out /run/lab/key".split(' ')));
+        let request = "req -x509 -key /run/lab/key -subj /CN=lab -addext basicConstraints=CA:FALSE";
+        run(Command::new("openssl").args(request.split(' ')).args(["-addext", NAMES, "-out", Self::CERTIFICATE]));
+    }
+
+    fn etcd(lab: &Lab) -> Process {
+        let mut command = lab.router.command("etcd");
+        // A lone member waits for an election before it leads.
+        command.args(["--data-dir=/run/lab/etcd", "--election-timeout=500"]);
+        if IS_TRIMMED.load(Relaxed) {
+            command.envs(GO_SETTINGS);
+        }
+        lab.router.spawn("etcd", &mut command)
+    }
+
     fn server(&self, lab: &Lab) -> Process {
-        let flags = "--etcd-servers=http://127.0.0.1:2379 --cert-dir=/run/lab/certificates --advertise-address=192.168.10.1 \
+        let flags = "--etcd-servers=http://127.0.0.1:2379 --advertise-address=192.168.10.1 \
+            --tls-cert-file=/run/lab/certificate --tls-private-key-file=/run/lab/key \
             --token-auth-file=/run/lab/tokens --authorization-mode=RBAC --service-account-issuer=lab \
             --service-account-key-file=/run/lab/key --service-account-signing-key-file=/run/lab/key \
             --service-cluster-ip-range=10.96.0.0/14,fd00:96::/108 --disable-admission-plugins=ServiceAccount \
             --allow-privileged";
         let other = std::env::var_os("NODEWEIR_API_SERVER");
         let mut command = lab.router.command(other.map_or_else(|| cache("kind/k8s/bin/kube-apiserver"), PathBuf::from));
-        lab.router.spawn("api", command.args(flags.split(' ')).args(*self.more_flags.lock().unwrap()))
+        command.args(flags.split(' '));
+        if IS_TRIMMED.load(Relaxed) {
+            command.args(UNUSED).envs(GO_SETTINGS);
+        }
+        lab.router.spawn("api", command.args(*self.more_flags.lock().unwrap()))
     }
 
     fn wait(&self) {

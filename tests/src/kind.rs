@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::{binary, cache, merge, output, project, within};
+use crate::wait::poll;
+use crate::{binary, cache, merge, output, project};
 
 pub struct Kind {
     engine: Child,
@@ -68,7 +69,9 @@ impl Kind {
     /// Waits until the script prints `expected`.
     #[track_caller]
     pub fn prints(&self, script: &str, expected: &str) {
-        within(Duration::from_secs(75), || match self.try_sh(script) {
+        // Each run of kubectl takes a tenth of a second of CPU.
+        let pauses = Duration::from_millis(300)..Duration::from_secs(1);
+        poll(Duration::from_secs(75), pauses, || match self.try_sh(script) {
             Ok(text) if text == expected => Ok(()),
             other => Err(format!("{script} gives {other:?}, not {expected:?}")),
         });
@@ -120,14 +123,19 @@ impl Kind {
     pub fn fetches(&self, pod: &str, authority: &str, expected: &str) {
         self.prints(&format!("kubectl exec {pod} -- timeout 3 wget -qO- 'http://{authority}/'"), expected);
     }
+
+    /// Prints what helps to understand a failure.
+    pub fn report(&self) {
+        let script = "kubectl get pods -A -o wide; kubectl get events | tail -n 20
+            kubectl -n kube-system logs --prefix --tail 30 -l app.kubernetes.io/name=nodeweir";
+        eprintln!("{}", self.try_sh(script).unwrap_or_else(|error| error));
+    }
 }
 
 impl Drop for Kind {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let script = "kubectl get pods -A -o wide; kubectl get events | tail -n 20
-                kubectl -n kube-system logs --prefix --tail 30 -l app.kubernetes.io/name=nodeweir";
-            eprintln!("{}", self.try_sh(script).unwrap_or_else(|error| error));
+            self.report();
         }
         drop(self.engine.stdin.take());
         let _ = self.engine.wait();
