@@ -34,6 +34,7 @@ impl Scene {
             cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[&remote]).number("/spec/ports/0/nodePort");
         let spec = json!({"spec": {"type": "LoadBalancer", "externalTrafficPolicy": "Local"}});
         let health_port = cluster.service("balanced", spec, &[&local]).number("/spec/healthCheckNodePort");
+        eventually("the agent knows the health check", || node.run("explain default/balanced").is_ok());
         Self { node, _far: far, local, remote, _server: outside.serve(PORT), outside, node_port, health_port, cluster }
     }
 
@@ -77,7 +78,7 @@ impl Scene {
         assert!(finding["detail"].as_str().unwrap().contains(expected_rule));
         finding["fix"].as_str().unwrap().split('`').skip(1).step_by(2).for_each(|command| drop(self.node.sh(command)));
         assert_eq!(self.finding()["result"], "ok", "{}", self.finding());
-        self.pods_and_node_ports_work();
+        self.everything_works();
     }
 }
 

@@ -126,7 +126,7 @@ async fn api_access(api: Result<&Api, &anyhow::Error>, examination: &mut Examina
                 return fault(cause, "make the CustomResourceDefinition serve that version");
             }
             detail += &format!("; the cluster has no {kind}, so what needs it waits");
-            examination.excuse(&kind);
+            examination.waive_checks_for(&kind);
         } else if let Err(error) = outcome {
             return fault(format!("cannot list {}: {}", kind.path, error.root_cause()), API_FIX);
         }

@@ -69,9 +69,9 @@ impl<'a> Cleanup<'a> {
     }
 
     /// Call before the backstop's table goes, or it would stop pods' packets.
-    pub fn backstop(&mut self, pins: &str, posts: &[BackstopProgram]) {
+    pub fn backstop(&mut self, pins: &str, programs: &[BackstopProgram]) {
         self.pins(pins);
-        self.step(|| backstop::detach_filters(posts).map(|()| None));
+        self.step(|| backstop::detach_filters(programs).map(|()| None));
     }
 
     pub fn file(&mut self, path: PathBuf) {

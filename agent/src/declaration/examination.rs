@@ -87,7 +87,7 @@ impl Examination {
     }
 
     /// Passes the checks that do not matter while the cluster lacks `kind`.
-    pub fn excuse(&mut self, kind: &ResourceKind) {
+    pub fn waive_checks_for(&mut self, kind: &ResourceKind) {
         let needs_kind = |check: &str| self.conditions.iter().any(|(name, needed)| *name == check && needed == kind);
         for Finding { assessment, .. } in self.findings.iter_mut().filter(|it| needs_kind(&it.check)) {
             let detail = format!("not needed until the cluster has {kind}: {}", assessment.detail);

@@ -106,7 +106,7 @@ mod tests {
     use super::*;
 
     /// Returns the messages of a thread and of a task that never ends by itself, once both are gone.
-    async fn messages(is_launched: bool) -> Vec<&'static str> {
+    async fn messages(fate: Fate) -> Vec<&'static str> {
         let scope = Scope::default();
         let (from_thread, mut inbox) = unbounded_channel();
         let from_task = from_thread.clone();
@@ -116,7 +116,7 @@ mod tests {
             std::future::pending().await
         });
         let mut messages = Vec::new();
-        if is_launched {
+        if fate == Fate::Launched {
             scope.launch();
             messages.push(inbox.recv().await.unwrap());
             messages.push(inbox.recv().await.unwrap());
@@ -131,7 +131,7 @@ mod tests {
 
     #[tokio::test]
     async fn work_runs_only_between_the_launch_and_the_stop() {
-        assert_eq!(messages(false).await, [""; 0]);
-        assert_eq!(messages(true).await, ["task", "thread"]);
+        assert_eq!(messages(Fate::Abandoned).await, [""; 0]);
+        assert_eq!(messages(Fate::Launched).await, ["task", "thread"]);
     }
 }

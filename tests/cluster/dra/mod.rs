@@ -7,6 +7,7 @@ mod gates;
 mod inventory;
 mod links;
 mod routing;
+mod start;
 
 use std::net::IpAddr;
 

@@ -219,3 +219,15 @@ fn policy_goes_on_while_the_state_directory_is_read_only() {
     };
     policy_goes_on_without_the_lease_store("read-only", |node| remount(node, "ro"), |node, ()| remount(node, "rw"));
 }
+
+#[test]
+fn policies_are_enforced_although_the_pod_network_cannot_start() {
+    let cluster = Cluster::start();
+    let mut node = node(&cluster, "a");
+    let siege = Siege::begin(&cluster, &node);
+    node.agent = None;
+    cluster.api.delete("/api/v1/nodes/a");
+    node.spawn_agent(&["--pod-network", "--network-policy"]);
+    node.agent().logs("there is no Node named a");
+    siege.ends_with_a_new_policy(&cluster);
+}

@@ -400,3 +400,17 @@ fn a_pod_may_ask_the_cache_directly_only_if_its_rules_allow_that_or_the_cluster_
     assert_eq!(rig.client.flow(Udp, caches[0]).look_up("example.org", V4), Some(vec![site(V4, 1).ip()]));
     rig.first_packet_passes(site(V4, 1));
 }
+
+#[test]
+fn doctor_finds_the_firewall_that_keeps_queries_from_the_forwarder() {
+    let rig = Rig::new(&[], &at("example.org", 60, 1));
+    rig.node.sh("nft 'add table inet mine
+         add chain inet mine input { type filter hook input priority filter; }
+         add rule inet mine input meta l4proto { tcp, udp } th dport 28279 drop'");
+    let finding = rig.node.finds("firewall", "fault", &["blocks queries to the DNS forwarder"]);
+    for command in finding["fix"].as_str().unwrap().split('`').skip(1).step_by(2) {
+        rig.node.sh(command);
+    }
+    rig.node.finds("firewall", "ok", &[]);
+    assert_eq!(rig.look_up("example.org", V4), [site(V4, 1).ip()]);
+}

@@ -11,14 +11,14 @@ use nodeweir_link::{Change, Link, Netlink, pod_network};
 use nodeweir_model::Family;
 use nodeweir_model::pod_network::{Plan, tunnel};
 
-use crate::runtime::backstop::{Station, Stations};
+use crate::runtime::backstop::{Attachment, Attachments};
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 
 pub const NAME: &str = "source-backstop";
 
 pub struct SourceBackstop {
-    stations: Stations,
+    attachments: Attachments,
     maps: SourceMaps,
     netlink: Netlink,
     /// `None` until we have written the table. An earlier agent's may not stamp the tunnel's packets.
@@ -29,7 +29,7 @@ pub struct SourceBackstop {
 pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &Sources) -> Result<Worker<SourceBackstop>> {
     bpf::prepare(bpf_dir)?;
     let (backstop, maps) = SourceMaps::load(bpf_dir)?;
-    let stations = Stations::new(backstop, hook);
+    let attachments = Attachments::new(backstop, hook);
     let (worker, pending) = runtime.worker(NAME);
     let told = worker.clone();
     sources.on_link_change(move |change| {
@@ -38,7 +38,7 @@ pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &Sources) -
             told.tell(|_| Due::Within(Duration::from_millis(100)));
         }
     });
-    pending.start(SourceBackstop { stations, maps, netlink: Netlink::open()?, plan: None, is_plan_new: false })?;
+    pending.start(SourceBackstop { attachments, maps, netlink: Netlink::open()?, plan: None, is_plan_new: false })?;
     Ok(worker)
 }
 
@@ -61,17 +61,17 @@ impl SourceBackstop {
         Ok(self.maps.set_ranges(&ranges)?)
     }
 
-    fn ways_in(&mut self, links: &[Link]) -> Result<Vec<Station>> {
+    fn ways_in(&mut self, links: &[Link]) -> Result<Vec<Attachment>> {
         let mut uplinks = BTreeSet::from_iter(self.netlink.default_links()?);
         uplinks.extend(pod_network::our_routes(&mut self.netlink)?.filter_map(|route| route.target.link()));
         let tunnels = Family::ALL.map(tunnel::name);
-        let station = |link: &Link| match tunnels.contains(&link.name) {
+        let attachment = |link: &Link| match tunnels.contains(&link.name) {
             true => Some((BackstopProgram::FromTunnel, link.index)),
             false => {
                 (link.is_ethernet && uplinks.contains(&link.index)).then_some((BackstopProgram::FromUplink, link.index))
             }
         };
-        Ok(links.iter().filter_map(station).collect())
+        Ok(links.iter().filter_map(attachment).collect())
     }
 }
 
@@ -89,10 +89,10 @@ impl Reconciler for SourceBackstop {
             }
             wanted.extend(self.ways_in(&links)?);
         }
-        self.stations.keep(&mut self.netlink, &links, &wanted).map(Progress::Done)
+        self.attachments.keep(&mut self.netlink, &links, &wanted).map(Progress::Done)
     }
 
     fn pace(&self) -> Pace {
-        self.stations.pace()
+        self.attachments.pace()
     }
 }

@@ -42,9 +42,13 @@ pub fn check(pod_ranges: &[IpNet]) -> Result<Assessment> {
     if pods > 0 {
         calico.push(format!("pod links cali* ({pods})"));
     }
-    calico.extend(name_routes(&routes, FELIX));
+    if let Some(routes) = name_routes(&routes, FELIX) {
+calico.push(routes);
+}
     // BIRD also runs on nodes that never had Calico.
-    calico.extend(name_routes(&routes, BIRD).filter(|_| !calico.is_empty()));
+    if !calico.is_empty() && let Some(routes) = name_routes(&routes, BIRD) {
+calico.push(routes);
+}
 
     let found = [("flannel", flannel), ("Calico", calico)].into_iter().filter(|(_, things)| !things.is_empty());
     let found: Vec<_> = found.map(|(plugin, things)| format!("{plugin} has left {}", things.join(", "))).collect();

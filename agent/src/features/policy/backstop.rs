@@ -13,7 +13,7 @@ use nodeweir_link::{Change, LOOPBACK, Link, Netlink, Target};
 use nodeweir_model::policy::Path as PolicyPath;
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
-use crate::runtime::backstop::{self, Stations};
+use crate::runtime::backstop::{self, Attachments};
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 use crate::sources::local_pods::Snapshot;
@@ -59,7 +59,7 @@ impl PolicyBackstop {
             bpf::unpin(&pins)?;
         }
         let (backstop, needs) = loaded?;
-        let stations = Stations::new(backstop, hook);
+        let attachments = Attachments::new(backstop, hook);
         let (attacher, pending) = runtime.worker(NAME);
         let told = attacher.clone();
         sources.on_link_change(move |change| {
@@ -68,7 +68,7 @@ impl PolicyBackstop {
                 told.tell(|_| Due::Within(Duration::from_millis(100)));
             }
         });
-        pending.start(Attacher { stations, netlink: Netlink::open()?, needs: None })?;
+        pending.start(Attacher { attachments, netlink: Netlink::open()?, needs: None })?;
         Ok(Self {
             needs,
             netlink: Netlink::open()?,
@@ -186,7 +186,7 @@ fn at_bridge(need: Need, links: &[Link]) -> Vec<Need> {
 }
 
 pub struct Attacher {
-    stations: Stations,
+    attachments: Attachments,
     netlink: Netlink,
     /// `None` until the table has been written.
     needs: Option<BTreeSet<Need>>,
@@ -207,10 +207,10 @@ impl Reconciler for Attacher {
             };
             wanted.extend(links.iter().filter(is_way_out).map(|link| (BackstopProgram::Leaving, link.index)));
         }
-        self.stations.keep(&mut self.netlink, &links, &wanted).map(Progress::Done)
+        self.attachments.keep(&mut self.netlink, &links, &wanted).map(Progress::Done)
     }
 
     fn pace(&self) -> Pace {
-        self.stations.pace()
+        self.attachments.pace()
     }
 }

@@ -158,7 +158,7 @@ impl Steering {
             |it| it.update(clients),
         )?;
         if is_new {
-            forwarder.beat().context("cannot send the forwarder's heartbeat")?;
+            forwarder.send_heartbeat().context("cannot send the forwarder's heartbeat")?;
         }
         Ok(dns_forwarder::end_unsteered_connections(family, &newcomers)?)
     }

@@ -49,7 +49,7 @@ const BATCH: usize = 1024;
 pub struct Forwarder {
     family: Family,
     /// Not connected, since the refusal of a heartbeat that came before the table would then fail the next.
-    heart: Arc<std::net::UdpSocket>,
+    heartbeat_socket: Arc<std::net::UdpSocket>,
 }
 
 impl Forwarder {
@@ -63,7 +63,7 @@ impl Forwarder {
             listener.set_send_buffer_size(STREAM_BUFFER)?;
             listener.set_recv_buffer_size(STREAM_BUFFER)?;
             listener.listen(BACKLOG)?;
-            let heart = std::net::UdpSocket::bind((address.ip(), 0))?;
+            let heartbeat_socket = std::net::UdpSocket::bind((address.ip(), 0))?;
             let datagrams = UdpSocket::from_std(bind(address, Type::DGRAM)?.into())?;
             // Only the host's own root may exceed `rmem_max`.
             setsockopt(&datagrams, sockopt::RcvBufForce, &DATAGRAM_BUFFER)
@@ -71,31 +71,31 @@ impl Forwarder {
             // Replies that wait for one pod's link count against this buffer, and must leave room for the others'.
             setsockopt(&datagrams, sockopt::SndBufForce, &DATAGRAM_BUFFER)
                 .or_else(|_| setsockopt(&datagrams, sockopt::SndBuf, &DATAGRAM_BUFFER))?;
-            io::Result::Ok((datagrams, TcpListener::from_std(listener.into())?, Arc::new(heart)))
+            io::Result::Ok((datagrams, TcpListener::from_std(listener.into())?, Arc::new(heartbeat_socket)))
         };
-        let (datagrams, listener, heart) =
+        let (datagrams, listener, heartbeat_socket) =
             open().with_context(|| format!("cannot listen for DNS queries on {address}"))?;
-        let this = Self { family, heart };
+        let this = Self { family, heartbeat_socket };
         let running = this.clone();
         threads::spawn("dns-forwarder", move || {
-            let pulse = async {
+            let heartbeats = async {
                 loop {
                     relay.set_cache(family, cache.filter(|&cache| is_listening(cache)));
-                    let _ = running.beat();
+                    let _ = running.send_heartbeat();
                     relay.close_old_connections();
                     sleep(HEARTBEAT_PERIOD).await;
                 }
             };
             runtime.block_on(async {
-                tokio::join!(biased; pulse, serve_udp(datagrams, &relay), serve_tcp(listener, &relay))
+                tokio::join!(biased; heartbeats, serve_udp(datagrams, &relay), serve_tcp(listener, &relay))
             });
         })?;
         Ok(this)
     }
 
     /// The forwarder sends its own heartbeats, but a new table needs one at once.
-    pub fn beat(&self) -> io::Result<()> {
-        self.heart.send_to(&[], heartbeat(self.family)).map(drop)
+    pub fn send_heartbeat(&self) -> io::Result<()> {
+        self.heartbeat_socket.send_to(&[], heartbeat(self.family)).map(drop)
     }
 }
 
