@@ -39,7 +39,12 @@ impl Attachments {
 
     /// Attaches the programs that are `wanted`, and returns a problem for each link that fails. A program stays until
     /// its link goes, since an idle one costs little and a change of programs stalls the caller.
-    pub fn keep(&mut self, netlink: &mut Netlink, links: &[Link], wanted: &BTreeSet<Attachment>) -> Result<Vec<String>> {
+    pub fn keep(
+        &mut self,
+        netlink: &mut Netlink,
+        links: &[Link],
+        wanted: &BTreeSet<Attachment>,
+    ) -> Result<Vec<String>> {
         let links: BTreeMap<_, _> = links.iter().map(|link| (link.index, link)).collect();
         self.backstop.retain(|_, index| links.contains_key(&index))?;
         self.waiting.retain(|attachment, _| wanted.contains(attachment));

@@ -109,11 +109,23 @@ impl Feature for FastPath {
 
 impl FastPath {
     fn start_cache(&self, flags: &Flags, runtime: &Runtime, sources: &Sources) -> Result<Arc<FlowCache>> {
-        let unavailable = |error| self.give_up(error, Availability::Unavailable, flags, runtime);
-        tables_are_supported(&runtime.nftables).map_err(|error| unavailable(error.into()))?;
-        bpf::prepare(&flags.folders.bpf_dir)
-            .map_err(|error| self.give_up(error.into(), Availability::NoPlaceForPins, flags, runtime))?;
-        self.start_workers(flags, runtime, sources).map_err(unavailable)
+        let bpf_dir = &flags.folders.bpf_dir;
+        // Read first, since a load that fails halfway leaves the same pins as an agent that was killed.
+        let was_left_open = FlowCache::is_left_open(bpf_dir);
+        let give_up = |error: Error, availability: fn(String) -> Availability| {
+            *lock(&self.observed) = Some(availability(format!("{error:#}")));
+            // Nothing would tell an earlier agent's programs of a change.
+            let mut cleanup = Cleanup::new(flags, &runtime.nftables, Occasion::FeatureOff);
+            if was_left_open {
+                cleanup.step(|| removal::hand_back_connections(bpf_dir).map(|()| None));
+            }
+            cleanup.netlink_step(removal::detach_all);
+            self.declaration().remove_from_kernel(&mut cleanup);
+            error
+        };
+        tables_are_supported(&runtime.nftables).map_err(|error| give_up(error.into(), Availability::Unavailable))?;
+        bpf::prepare(bpf_dir).map_err(|error| give_up(error.into(), Availability::NoPlaceForPins))?;
+        self.start_workers(flags, runtime, sources).map_err(|error| give_up(error, Availability::Unavailable))
     }
 
     fn start_workers(&self, flags: &Flags, runtime: &Runtime, sources: &Sources) -> Result<Arc<FlowCache>> {
@@ -125,15 +137,6 @@ impl FastPath {
         let links = links::start(cache.clone(), flags.bpf_hook(), self.observed.clone(), runtime, sources)?;
         invalidation::start(cache.clone(), links, runtime)?;
         Ok(cache)
-    }
-
-    /// Notes the failure for `doctor`, and removes an earlier agent's programs, which nothing would tell of a change.
-    fn give_up(&self, error: Error, grade: fn(String) -> Availability, flags: &Flags, runtime: &Runtime) -> Error {
-        *lock(&self.observed) = Some(grade(format!("{error:#}")));
-        let mut cleanup = Cleanup::new(flags, &runtime.nftables, Occasion::FeatureOff);
-        self.clean_up(&mut cleanup);
-        self.declaration().remove_from_kernel(&mut cleanup);
-        error
     }
 }
 

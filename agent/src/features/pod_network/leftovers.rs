@@ -43,12 +43,14 @@ pub fn check(pod_ranges: &[IpNet]) -> Result<Assessment> {
         calico.push(format!("pod links cali* ({pods})"));
     }
     if let Some(routes) = name_routes(&routes, FELIX) {
-calico.push(routes);
-}
+        calico.push(routes);
+    }
     // BIRD also runs on nodes that never had Calico.
-    if !calico.is_empty() && let Some(routes) = name_routes(&routes, BIRD) {
-calico.push(routes);
-}
+    if !calico.is_empty()
+        && let Some(routes) = name_routes(&routes, BIRD)
+    {
+        calico.push(routes);
+    }
 
     let found = [("flannel", flannel), ("Calico", calico)].into_iter().filter(|(_, things)| !things.is_empty());
     let found: Vec<_> = found.map(|(plugin, things)| format!("{plugin} has left {}", things.join(", "))).collect();

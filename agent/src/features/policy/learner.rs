@@ -53,7 +53,7 @@ impl Learner {
             // Without a look, the limit may end an open connection. That is no reason to fail the answer.
             let _ = self.open_connections.look(&self.learnt);
         }
-self.write(|learnt| learnt.learn(asker, answer, Instant::now(), self.grace))
+        self.write(|learnt| learnt.learn(asker, answer, Instant::now(), self.grace))
     }
 
     fn write(&self, change: impl FnOnce(&mut Learnt) -> Vec<Record>) -> Result<()> {

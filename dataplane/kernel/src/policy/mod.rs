@@ -106,6 +106,7 @@ impl PolicyTable {
         let table = TableId { family, name: TABLE };
         let mut layout = Layout::new(family);
         let mut name_sets = planner.learnt.lock_tables();
+        name_sets[family] = None;
         let diff = content(&mut layout);
         let hooks = hooks::all(family, settings, |check| layout.needs(check));
         let has_memos = needs_memos(&diff);
@@ -186,8 +187,9 @@ impl PolicyTable {
         let outcome = if self.layout.has_name_changes(planner, changes, scope) {
             let mut name_sets = planner.learnt.lock_tables();
             diff.expiries = self.layout.update_names(planner, changes, scope);
-            name_sets[self.table.family] = Some(self.layout.name_sets().clone());
-            self.write(&diff)
+            let outcome = self.write(&diff);
+            name_sets[self.table.family] = outcome.is_ok().then(|| self.layout.name_sets().clone());
+            outcome
         } else {
             self.write(&diff)
         };
@@ -268,7 +270,7 @@ pub fn change_learnt(
     shared: &SharedLearnt,
     change: impl FnOnce(&mut Learnt) -> Vec<Record>,
 ) -> Result<(), Error> {
-    let name_sets = shared.lock_tables();
+    let mut name_sets = shared.lock_tables();
     let records = change(&mut shared.lock());
     let write = |family: Family| {
         // The table gets the records when it is loaded.
@@ -283,7 +285,9 @@ pub fn change_learnt(
             nftables.commit_unannounced(batch)
         };
         // On older kernels, an element can expire between two messages of a batch.
-        commit().or_else(|error| if error.is_missing() { commit() } else { Err(error) })
+        let outcome = commit().or_else(|error| if error.is_missing() { commit() } else { Err(error) });
+        // The table now lacks a record, which a repeated answer would not write again.
+        outcome.inspect_err(|_| name_sets[family] = None)
     };
     // Go on after a failure, or the other family would never get its records.
     Family::ALL.map(write).into_iter().collect()

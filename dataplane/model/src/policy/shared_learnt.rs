@@ -17,7 +17,7 @@ impl SharedLearnt {
         self.learnt.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The sets that each table has, once it is loaded. Whoever writes to those sets or changes them holds this, from
+    /// The sets that each table has, while it is known to hold all records. Whoever writes to those sets or changes them holds this, from
     /// before it reads the records until its commit has ended. Take it before [`lock`](Self::lock).
     pub fn lock_tables(&self) -> MutexGuard<'_, PerFamily<Option<NameSets>>> {
         self.tables.lock().unwrap_or_else(PoisonError::into_inner)
