@@ -159,6 +159,12 @@ fn the_pod_finds_the_api_server_on_each_distribution() {
         pod.init();
         pod.agent_uses(Api::URL);
     }
+}
+
+#[test]
+fn the_pod_finds_the_api_server_with_unusual_folders_and_files() {
+    let cluster = Cluster::start();
+    let node = cluster.idle_node("a", Subnet::Near);
 
     // Another data folder, and a file from an editor on Windows.
     let pod = AgentPod::new(&node, "moved", json!({"apiServer": {"kubeletConfigDirs": ["/data/agent"]}}));

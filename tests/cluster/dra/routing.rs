@@ -20,26 +20,45 @@ fn far(family: Family) -> SocketAddr {
     (ip(FAR[family as usize]), PORT).into()
 }
 
-#[test]
-fn a_nic_takes_the_routes_that_it_asks_for_and_never_the_clusters() {
+/// Runs `scenario` on a node whose spare NIC leads to a switch, with [`FAR`] behind that.
+fn beside_a_switch(scenario: impl FnOnce(&Cluster, &NicNode, &Host)) {
     let cluster = Cluster::start();
     let switch = nics::switch();
     let mut node = NicNode::new(&cluster, "a", &switch);
     node.start(&["--pod-network"]);
     switch.ip(&format!("address add {} dev lo\naddress add {} dev lo", FAR[0], FAR[1]));
     let _server = switch.serve(PORT);
+    scenario(&cluster, &node, &switch);
+}
 
-    returns_with_the_nodes_routes(&cluster, &node, &switch);
-    takes_the_default_from_a_bridge(&cluster, &node, &switch);
-    for (name, more) in
-        [("main", json!({"routes": defaults(0)})), ("by-rule", json!({"routes": defaults(7), "rules": [{"table": 7}]}))]
-    {
-        takes_the_default(&cluster, &node, &switch, name, more);
-    }
-    a_subnet_around_the_cluster_leaves_that_alone(&cluster, &node);
-    routes_by_source(&cluster, &node, &switch);
-    has_neighbours_and_settings_of_its_own(&cluster, &node, &switch);
-    what_the_kernel_refuses_is_refused_at_preparation(&cluster, &node);
+#[test]
+fn a_nic_returns_with_the_nodes_routes() {
+    beside_a_switch(returns_with_the_nodes_routes);
+}
+
+#[test]
+fn a_nic_takes_the_default_route_and_never_the_clusters() {
+    beside_a_switch(|cluster, node, switch| {
+        takes_the_default_from_a_bridge(cluster, node, switch);
+        takes_the_default(cluster, node, switch, "main", json!({"routes": defaults(0)}));
+        takes_the_default(cluster, node, switch, "by-rule", json!({"routes": defaults(7), "rules": [{"table": 7}]}));
+    });
+}
+
+#[test]
+fn a_wide_subnet_and_rules_by_source_leave_other_traffic_alone() {
+    beside_a_switch(|cluster, node, switch| {
+        a_subnet_around_the_cluster_leaves_that_alone(cluster, node);
+        routes_by_source(cluster, node, switch);
+    });
+}
+
+#[test]
+fn a_nic_has_the_settings_that_it_asks_for_or_is_refused() {
+    beside_a_switch(|cluster, node, switch| {
+        has_neighbours_and_settings_of_its_own(cluster, node, switch);
+        what_the_kernel_refuses_is_refused_at_preparation(cluster, node);
+    });
 }
 
 fn returns_with_the_nodes_routes(cluster: &Cluster, node: &NicNode, switch: &Host) {
