@@ -11,6 +11,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use ureq::http::Request;
 
+use crate::wait::poll;
 use crate::{Lab, Process, cache, eventually, run};
 
 const ADMIN: &str = "admin";
@@ -35,6 +36,9 @@ const UNUSED: [&str; 4] = [
 
 /// Many servers run at once, so Go's spare threads and frequent collections only take time from other tests.
 const GO_SETTINGS: [(&str, &str); 2] = [("GOMAXPROCS", "1"), ("GOGC", "400")];
+
+/// A start takes two seconds of CPU, and others may go first.
+const START_PATIENCE: Duration = Duration::from_mins(2);
 
 static IS_TRIMMED: AtomicBool = AtomicBool::new(true);
 
@@ -64,7 +68,12 @@ impl Api {
         let tls = ureq::tls::TlsConfig::builder().disable_verification(true).build();
         let client = ureq::Agent::config_builder().tls_config(tls).proxy(None).http_status_as_error(false).build();
         let api = Self { client: client.into(), server: Mutex::default(), more_flags: more_flags.into(), _etcd: etcd };
-        api.restart(lab, || ());
+        // Starts are half of the cluster tier's CPU time. They yield to the tests that are waiting for packets.
+        let server = api.server(lab);
+        server.set_niceness(5);
+        api.wait();
+        server.set_niceness(0);
+        *api.server.lock().unwrap() = Some(server);
         api
     }
 
@@ -103,7 +112,8 @@ impl Api {
 
     fn wait(&self) {
         let paths = ["/readyz", "/api/v1/namespaces/default/services/kubernetes"];
-        eventually("the API server is ready", || paths.iter().all(|path| self.send("GET", path, "", "").is_ok()));
+        let pauses = Duration::from_millis(100)..Duration::from_millis(200);
+        poll(START_PATIENCE, pauses, || paths.iter().try_for_each(|path| self.send("GET", path, "", "").map(drop)));
     }
 
     /// Kills the server, does `meanwhile`, and starts it again.

@@ -66,6 +66,15 @@ impl Process {
         }
     }
 
+    /// Of every thread, and so of those that they start later.
+    pub fn set_niceness(&self, niceness: i8) {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
+        let mut renice = Command::new("renice");
+        renice.arg(niceness.to_string()).arg("-p").args(threads.map(|thread| thread.file_name()));
+        // A thread may have ended meanwhile.
+        let _ = output(&mut renice);
+    }
+
     #[track_caller]
     pub fn exit(&mut self) -> ExitStatus {
         eventually("the process exits", || self.child.try_wait().unwrap().is_some());
