@@ -1,5 +1,7 @@
 //! The agent is killed before each change that it makes for a claim.
 
+use std::time::Duration;
+
 use nodeweir_lab::nics::{self, NicNode};
 use nodeweir_lab::*;
 
@@ -10,6 +12,16 @@ enum Phase {
     Prepare,
     Attach,
     Release,
+}
+
+/// Asks again, as the kubelet does, while the agent is late with the NICs. A dead agent refuses nothing.
+#[track_caller]
+fn create_container(node: &NicNode, pod: &Host) {
+    let outcome = within(Duration::from_secs(40), || match node.runtime.create_container(pod) {
+        Err(refusal) if refusal.contains("takes too long") => Err(refusal),
+        outcome => Ok(outcome),
+    });
+    outcome.unwrap();
 }
 
 /// Kills the agent at each step of the phase in turn, and checks each time that all comes back as it was.
@@ -45,7 +57,11 @@ fn survives(phase: Phase, least_steps: usize) {
         }
         let was_cut_short = node.agent().kill_at_step("dra", step, || match phase {
             Phase::Prepare => drop(node.prepare(&claim)),
-            Phase::Attach => node.runtime.run(&pod),
+            Phase::Attach => {
+                node.runtime.run(&pod);
+                // An agent that is late answers all the same, and goes on with its steps.
+                create_container(&node, &pod);
+            }
             Phase::Release => {
                 end_sandbox(&node);
                 let _ = node.unprepare(&claim);
@@ -66,7 +82,7 @@ fn survives(phase: Phase, least_steps: usize) {
                 node.prepare(&claim).unwrap();
                 node.runtime.run(&pod);
             }
-            node.runtime.create_container(&pod).unwrap();
+            create_container(&node, &pod);
             eventually_eq(|| pod.ask(Udp, switch.at(V4, PORT)), Outcome::from(&switch, ip("172.19.0.2")));
             end_sandbox(&node);
         }
