@@ -103,8 +103,10 @@ impl Reconciler for Steering {
 #[test]
 fn the_cache_gets_its_address_before_the_api_server_answers() {
     let (lab, runtime) = Runtime::in_lab();
+    let addresses =
+        nodeweir_model::PerFamily::from_fn(|family| (family == Family::V4).then(|| [169, 254, 20, 10].into()));
     let mut steering = Steering {
-        cache: super::Dns { caches: vec![[169, 254, 20, 10].into()], dns_mark_bit: 13 }.cache(),
+        cache: DnsCache { addresses, mark: 1 << 13 },
         flags: crate::options::Options::from_flags("").unwrap().flags.cluster_dns,
         program: super::program::load(&lab.path("bpf"), &runtime).unwrap(),
         netlink: Netlink::open().unwrap(),
