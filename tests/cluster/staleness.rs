@@ -143,7 +143,7 @@ fn an_unseen_pod_starts_only_if_no_known_policy_could_select_it() {
     node.ip("route add prohibit 192.168.10.1");
     node.spawn_agent(&["--pod-network", "--network-policy"]);
     eventually("it answers", || node.run("status").is_ok());
-    assert!(refusal(&node, "other", "early").contains("has not heard of the cluster's policies"));
+    assert!(refusal(&node, "other", "early").contains("has not heard of the cluster's pods"));
 }
 
 #[test]

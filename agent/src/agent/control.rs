@@ -137,7 +137,7 @@ impl Control {
         match (&self.sources.local_pods, request) {
             (Some(local_pods), _) => drop(local_pods.refresh().await?),
             (None, Request::SyncHostPorts) => bail!("the agent runs without --pod-network"),
-            // The plugin may still have a configuration from a run in which NetworkPolicy was on.
+            // The plugin may still have a configuration from a run with other features.
             (None, Request::Admit { .. }) => {}
             (None, Request::AttachNics(_)) => {}
         }
@@ -151,7 +151,7 @@ impl Control {
     async fn shown(&self, question: &ShownAddressesQuery) -> Result<Vec<ShownAddress>> {
         let pods = self.sources.pods.clone();
         let listed = tokio::time::timeout(LIST_TIMEOUT, pods.wait_for_list()).await;
-        listed.ok().context("the agent has not heard of the cluster's policies and pods from the API server yet")?;
+        listed.ok().context("the agent has not heard of the cluster's pods from the API server yet")?;
         let shown = |(address, Identity { name, pod })| ShownAddress {
             address,
             namespace: name.namespace().into(),

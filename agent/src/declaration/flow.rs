@@ -14,11 +14,12 @@ pub struct Flow {
     /// The pods at the two ends.
     pub client: Option<Name>,
     pub server: Option<Name>,
-    pub service: Option<Name>,
-    /// The policies' reason, if they have one.
+    /// The object that owns what the client has addressed.
+    pub frontend_owner: Option<Name>,
+    /// Why the flow was allowed or stopped, if a feature knows more than the cause.
     pub reason: Option<String>,
-    /// The policies that have decided, and the id of the rule if there is one.
-    pub policies: Vec<Name>,
+    /// The objects whose rules have decided, and the id of the rule if there is one.
+    pub deciders: Vec<Name>,
     pub rule: Option<Digest>,
 }
 
@@ -30,9 +31,9 @@ impl Flow {
             sender: None,
             client: None,
             server: None,
-            service: None,
+            frontend_owner: None,
             reason: None,
-            policies: Vec::new(),
+            deciders: Vec::new(),
             rule: None,
         }
     }

@@ -123,12 +123,12 @@ impl Line {
             server: name(&flow.server),
             address: addressed_to.ip(),
             port: port(addressed_to.port()),
-            service: name(&flow.service),
+            service: name(&flow.frontend_owner),
             endpoint: flow.event.is_translated().then_some(server),
             direction: cause.and_then(|cause| direction(cause, flow.sender.is_some())).map(|it| it.name().into()),
             cause: cause.map(|cause| cause.name.into()),
             reason: flow.reason.clone().unwrap_or_else(plain_reason),
-            policies: flow.policies.iter().map(Name::to_string).collect(),
+            policies: flow.deciders.iter().map(Name::to_string).collect(),
             rule: flow.rule.map(|id| id.to_string()),
         }))
     }

@@ -36,7 +36,7 @@ pub struct Flags {
     /// Write every flow, allowed ones too, to standard output as a line of JSON
     #[arg(long, switch = false)]
     pub flow_log: bool,
-    /// With --pod-network or --network-policy, keep other programs from changing or flushing our tables, where the kernel can
+    /// Keep other programs from changing or flushing our tables, if one of them protects pods and the kernel can
     #[arg(long, switch = true)]
     pub lock_tables: bool,
     /// Let Services and pods through a firewall in iptables [default: on, except in nftables mode]

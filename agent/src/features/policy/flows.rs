@@ -26,7 +26,7 @@ pub fn describe(mut flows: Vec<Flow>, planner: &Planner) -> Vec<Flow> {
             flow.reason = Some(UNEXPLAINED.into());
             continue;
         };
-        flow.policies = reason.policies();
+        flow.deciders = reason.policies();
         flow.rule = reason.rule().map(|rule| rule.id);
         flow.reason = Some(if mode == Mode::Audit { format!("would be denied: {reason}") } else { reason.to_string() });
     }
@@ -39,10 +39,10 @@ fn describe_allowed(flow: &mut Flow, planner: &Planner) {
         // A flow that a gate would deny has not met it, as one from the pod's own node has not.
         if let Some(decision) = judge(planner, flow.event, direction, Mode::Enforce).filter(|it| it.allowed) {
             reasons.push(format!("{}: {}", direction.name(), decision.reason));
-            flow.policies.extend(decision.reason.policies());
+            flow.deciders.extend(decision.reason.policies());
         }
     }
-    flow.policies.dedup();
+    flow.deciders.dedup();
     flow.reason = (!reasons.is_empty()).then(|| reasons.join("; "));
 }
 

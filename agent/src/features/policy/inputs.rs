@@ -11,13 +11,14 @@ use nodeweir_model::services::Name;
 use tokio::runtime::Handle;
 use tracing::warn;
 
+use super::api::{self, AuditAnnotation, ReadPolicy};
 use super::backstop::PolicyBackstop;
 use super::enforcer::Enforcer;
 use super::memory::Stored;
 use crate::declaration::Examination;
 use crate::options::Options;
 use crate::runtime::{Due, Worker, retry};
-use crate::sources::api::{AuditAnnotation, Node, ReadPolicy, call, objects, queries};
+use crate::sources::api::{Node, call, objects, queries};
 use crate::sources::nodes::NodeChange;
 use crate::sources::pods::PodChange;
 use crate::sources::{SliceChange, Sources};
@@ -49,8 +50,8 @@ pub fn follow(
         None if planner.delete_policy(&name) => drop(tasks.spawn(settle(client.clone(), worker.clone(), name))),
         None => planner.settle_policy(&name),
     };
-    sources.follow(queries::network_policies(audit), enforcer, to_planner(set_policy));
-    let cluster_policies = queries::cluster_network_policies(stored.cluster_policies());
+    sources.follow(api::network_policies(audit), enforcer, to_planner(set_policy));
+    let cluster_policies = api::cluster_network_policies(stored.cluster_policies());
     sources.follow(cluster_policies, enforcer, set_cluster_policy);
 
     let own_name = options.node_name.clone();
@@ -120,8 +121,8 @@ fn tell_backstop(enforcer: &Worker<Enforcer>, event: impl FnOnce(&mut PolicyBack
 pub fn examine(options: &Options, examination: &mut Examination) {
     examination.must_list(queries::pods(&options.node_name));
     examination.must_list(queries::namespaces());
-    examination.must_list(queries::network_policies(AuditAnnotation::Ignored));
-    examination.must_list(queries::cluster_network_policies(Vec::new()));
+    examination.must_list(api::network_policies(AuditAnnotation::Ignored));
+    examination.must_list(api::cluster_network_policies(Vec::new()));
     examination.must_list(queries::services());
     examination.must_list(queries::slices(&options.node_name));
 }

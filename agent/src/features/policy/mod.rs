@@ -1,5 +1,6 @@
 //! NetworkPolicy and ClusterNetworkPolicy, decided in the kernel.
 
+mod api;
 mod backstop;
 mod checks;
 mod enforcer;
@@ -27,6 +28,7 @@ use nodeweir_model::policy::Planner;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use self::api::AuditAnnotation;
 use self::backstop::{Attacher, PolicyBackstop};
 use self::enforcer::{Enforcer, WaitingPod};
 use self::forwarder::Relay;
@@ -37,7 +39,6 @@ use crate::declaration::explanation::Step;
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Flow, Running, Section};
 use crate::options::{Flags, Options, Span, Switch};
 use crate::runtime::{Runtime, VerdictChanges, Worker, threads};
-use crate::sources::api::AuditAnnotation;
 use crate::sources::facts::PodIsolation;
 use crate::sources::{Facts, Readiness, Sources};
 

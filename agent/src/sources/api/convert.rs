@@ -21,7 +21,7 @@ pub struct Problems(pub Vec<String>);
 
 impl Problems {
     /// Records an error under `field`.
-    pub(super) fn check<T>(&mut self, field: &str, outcome: Result<T, String>) -> Option<T> {
+    pub fn check<T>(&mut self, field: &str, outcome: Result<T, String>) -> Option<T> {
         match outcome {
             Ok(value) => Some(value),
             Err(problem) => {
@@ -32,7 +32,7 @@ impl Problems {
     }
 
     /// Returns what can be parsed, and records the rest.
-    pub(super) fn parse_all<T>(
+    pub fn parse_all<T>(
         &mut self,
         field: &str,
         texts: impl IntoIterator<Item = String>,
@@ -42,12 +42,12 @@ impl Problems {
     }
 
     /// Zero means that the port is not set.
-    pub(super) fn port(&mut self, field: &str, port: Option<i64>) -> Option<u16> {
+    pub fn port(&mut self, field: &str, port: Option<i64>) -> Option<u16> {
         let port = port.filter(|&port| port != 0)?;
         self.check(field, port.try_into().map_err(|_| format!("{port} is not a port")))
     }
 
-    pub(super) fn protocol(&mut self, port: &objects::Port) -> Option<Protocol> {
+    pub fn protocol(&mut self, port: &objects::Port) -> Option<Protocol> {
         self.check("ports", port.protocol.as_deref().unwrap_or("TCP").parse())
     }
 }
@@ -217,10 +217,10 @@ fn first_of_each_family(addresses: &[IpAddr]) -> Vec<IpAddr> {
     firsts
 }
 
-pub(super) fn created(object: &impl kube::Resource) -> i64 {
+pub fn created(object: &impl kube::Resource) -> i64 {
     object.meta().creation_timestamp.as_ref().map_or(0, |time| time.0.as_second())
 }
 
-pub(super) fn labels(object: &impl ResourceExt) -> Labels {
+pub fn labels(object: &impl ResourceExt) -> Labels {
     Labels::new(object.labels().iter().map(|(key, value)| (&**key, &**value)))
 }

@@ -1,9 +1,9 @@
-//! The API server. Watched objects become model types here, and nowhere else.
+//! The API server. It has the queries that several features share. A feature keeps its own in its folder.
 
 mod access;
 mod client;
 pub mod configuration;
-mod convert;
+pub mod convert;
 mod cursor;
 mod definition;
 mod events;
@@ -11,7 +11,7 @@ mod kind;
 mod known_names;
 mod list;
 mod listing;
-mod policies;
+pub mod pods;
 mod protobuf;
 mod proxy;
 pub mod queries;
@@ -27,8 +27,6 @@ pub use definition::{Absence, absence};
 pub use events::Events;
 pub use kind::ResourceKind;
 pub use nodeweir_objects::{self as objects, Object};
-pub use policies::AuditAnnotation;
-pub use policies::cluster::ReadPolicy;
 pub use queries::Query;
 pub use refusals::{Refusals, RefusedKind};
 pub use request::{call, code};

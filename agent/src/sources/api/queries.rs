@@ -5,12 +5,11 @@ use std::sync::Mutex;
 use ipnet::IpNet;
 use kube::api::WatchParams;
 use nodeweir_model::directory::{Namespace, Pod};
-use nodeweir_model::policy::Policy;
 use nodeweir_model::services::{Interner, Name, Service};
 use nodeweir_objects::{self as objects, Object};
 
 use super::convert::{self, Node, Problems, TimedSlice};
-use super::policies::{self, AuditAnnotation, cluster::ReadPolicy};
+use super::pods;
 use super::protobuf::Decoder;
 use crate::runtime::threads::lock;
 
@@ -63,6 +62,11 @@ impl<K: Object, T> Query<K, T> {
 
     pub fn optional(self) -> Self {
         Self { is_optional: true, ..self }
+    }
+
+    /// For an optional kind from a CustomResourceDefinition. `remembered` is what an earlier run has stored.
+    pub fn custom(self, remembered: Vec<K>) -> Self {
+        Self { is_custom: true, remembered, ..self.optional() }
     }
 
     /// Workers sync without waiting for its first list.
@@ -126,20 +130,10 @@ pub fn cluster_dns_slices(service: &Name, node_name: &str) -> Query<objects::End
 /// The pods that have not finished and do not use the host network.
 pub fn pods(node_name: &str) -> Query<objects::Pod, Pod> {
     let node_name = node_name.to_owned();
-    Query::new("pods", move |pod, problems| policies::pod(pod, &node_name, problems))
+    Query::new("pods", move |pod, problems| pods::pod(pod, &node_name, problems))
         .fields("status.phase!=Succeeded,status.phase!=Failed")
 }
 
 pub fn namespaces() -> Query<objects::Namespace, Namespace> {
-    Query::new("namespaces", policies::namespace)
-}
-
-pub fn network_policies(audit: AuditAnnotation) -> Query<objects::NetworkPolicy, Policy> {
-    Query::new("networkpolicies", move |policy, problems| policies::policy(policy, audit, problems))
-}
-
-pub fn cluster_network_policies(
-    remembered: Vec<objects::ClusterNetworkPolicy>,
-) -> Query<objects::ClusterNetworkPolicy, ReadPolicy> {
-    Query { is_custom: true, remembered, ..Query::new("clusternetworkpolicies", policies::cluster::policy).optional() }
+    Query::new("namespaces", pods::namespace)
 }

@@ -16,8 +16,10 @@ use nodeweir_model::services::Name;
 use nodeweir_model::{Family, PerFamily};
 use proptest::prelude::*;
 
-use super::{Problems, cluster, namespace, pod, policy};
-use crate::sources::api::convert;
+use super::cluster;
+use super::namespaced::{AuditAnnotation, policy};
+use crate::sources::api::convert::{self, Problems};
+use crate::sources::api::pods::{namespace, pod};
 
 const NAMESPACES: [&str; 2] = ["one", "two"];
 /// The last bytes of the Nodes' addresses. The pods are on the first.
@@ -143,10 +145,8 @@ fn change(dice: &mut Dice, planner: &mut Planner, [namespaces, pods, nodes, poli
             2 | 3 => {
                 let object = random::policy(name.namespace(), name.name(), dice.policy());
                 *slot = dice.perhaps_audited(object);
-                planner.set_policy(
-                    name,
-                    read(slot, |object, problems| policy(object, super::AuditAnnotation::Obeyed, problems)),
-                );
+                planner
+                    .set_policy(name, read(slot, |object, problems| policy(object, AuditAnnotation::Obeyed, problems)));
             }
             _ => {}
         }

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use crate::options::parse_range;
 use crate::sources::api::convert::Problems;
+use crate::sources::api::pods;
 
 /// A fault quotes the object, and must fit into an Event.
 const LONGEST_FAULT: usize = 600;
@@ -114,7 +115,7 @@ struct PortRange {
 }
 
 pub fn policy(object: objects::ClusterNetworkPolicy, problems: &mut Problems) -> Option<ReadPolicy> {
-    let mode = super::mode(&object, problems);
+    let mode = super::namespaced::mode(&object, problems);
     let mut faults = Vec::new();
     let policy = match read_policy(&object.spec, mode, &mut faults) {
         Ok(policy) => Some(policy),
@@ -219,7 +220,7 @@ fn selectors(pods: Pods) -> Result<(Selector, Selector), String> {
 
 fn selector(selector: LabelSelector) -> Result<Selector, String> {
     let mut problems = Problems::default();
-    super::selector(selector, &mut problems).ok_or_else(|| problems.0.concat())
+    pods::selector(selector, &mut problems).ok_or_else(|| problems.0.concat())
 }
 
 fn ports(entry: ProtocolEntry) -> Result<Vec<Port>, String> {
