@@ -28,14 +28,14 @@ const NAMES: &str = "subjectAltName=IP:192.168.10.1,IP:10.96.0.1,IP:127.0.0.1,DN
 /// What no test uses, and the admission plugins that would wait for it. Together they are a fifth of a start.
 const UNUSED: [&str; 4] = [
     "--runtime-config=autoscaling/v1=false,autoscaling/v2=false,batch/v1=false,certificates.k8s.io/v1=false,\
-     flowcontrol.apiserver.k8s.io/v1=false,node.k8s.io/v1=false,policy/v1=false,storage.k8s.io/v1=false",
+     node.k8s.io/v1=false,policy/v1=false,storage.k8s.io/v1=false",
     "--disable-admission-plugins=DefaultStorageClass,PersistentVolumeClaimResize,RuntimeClass",
     "--enable-priority-and-fairness=false",
     "--profiling=false",
 ];
 
 /// Many servers run at once, so Go's spare threads and frequent collections only take time from other tests.
-const GO_SETTINGS: [(&str, &str); 2] = [("GOMAXPROCS", "1"), ("GOGC", "400")];
+const GO_SETTINGS: [(&str, &str); 2] = [("GOMAXPROCS", "1"), ("GOGC", "200")];
 
 /// A start takes two seconds of CPU, and others may go first.
 const START_PATIENCE: Duration = Duration::from_mins(2);
@@ -89,6 +89,8 @@ impl Api {
         // A lone member waits for an election before it leads.
         command.args(["--data-dir=/run/lab/etcd", "--election-timeout=500"]);
         if IS_TRIMMED.load(Relaxed) {
+            // On tmpfs it would reserve 128 MB for its log, which the kernel has to clear.
+            lab.router.sh("mount --mkdir -t ramfs -o mode=700 etcd /run/lab/etcd");
             command.envs(GO_SETTINGS);
         }
         lab.router.spawn("etcd", &mut command)
