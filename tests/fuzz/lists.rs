@@ -28,6 +28,7 @@ use hyper::{Request, Response};
 use kube::api::WatchParams;
 use listing::{ListItem, Listing};
 use nodeweir_model::Family;
+use nodeweir_model::services::Interner;
 use nodeweir_objects::{self as objects, Object};
 use prost::Message;
 use protobuf::Decoder;
@@ -196,7 +197,8 @@ fn check_slice(object: objects::EndpointSlice) {
     let has_address = |endpoint: &&objects::Endpoint| endpoint.addresses.as_ref().is_some_and(|all| !all.is_empty());
     let asked_endpoints = object.endpoints.iter().flatten().filter(has_address).count();
     let mut problems = Problems::default();
-    let Some(convert::TimedSlice { slice, .. }) = convert::slice(object, "here", &mut problems) else { return };
+    let converted = convert::slice(object, "here", &mut Interner::default(), &mut problems);
+    let Some(convert::TimedSlice { slice, .. }) = converted else { return };
 
     assert!(slice.ports.iter().all(|port| port.port != 0));
     assert!(slice.endpoints.iter().all(|endpoint| slice.family.has(endpoint.ip)));

@@ -33,8 +33,14 @@ fn pods(pods: Selector) -> ClusterPeer {
 }
 
 fn egress(priority: i64, rules: Vec<ClusterRule>) -> ClusterPolicy {
-    let (namespaces, pods, mode) = Default::default();
-    ClusterPolicy { tier: Tier::Admin, priority, mode, namespaces, pods, rules: [Vec::new(), rules] }
+    ClusterPolicy {
+        tier: Tier::Admin,
+        priority,
+        mode: Default::default(),
+        namespaces: Default::default(),
+        pods: Default::default(),
+        rules: [Vec::new(), rules],
+    }
 }
 
 fn set_pod(planner: &mut Planner, address: IpAddr, key: &str) {

@@ -7,9 +7,10 @@ use super::{columns, restore};
 /// Whether the link is up, and its MAC, MTU, alias and first address.
 fn describe(node: &Node, link: &str) -> Option<Value> {
     let links: Value = serde_json::from_str(&node.try_sh(&format!("ip -json address show {link}")).ok()?).unwrap();
-    let (link, alias) = (&links[0], node.ip(&format!("link show {link}")));
+    let text = node.ip(&format!("link show {link}"));
+    let link = &links[0];
     let is_up = link["flags"].as_array().unwrap().contains(&json!("UP"));
-    let alias = alias.split_once("alias ").map(|(_, alias)| alias);
+    let alias = text.split_once("alias ").map(|(_, alias)| alias);
     Some(json!([is_up, link["address"], link["mtu"], alias, link["addr_info"][0]["local"]]))
 }
 

@@ -115,7 +115,8 @@ impl World<'_> {
                 }
         };
         let isolates = |policy: &&Value| {
-            let (spec, types) = (&policy["spec"], list(&policy["spec"]["policyTypes"]));
+            let spec = &policy["spec"];
+            let types = list(&spec["policyTypes"]);
             let has_direction = if types.is_empty() {
                 direction == "ingress" || !list(&spec["egress"]).is_empty()
             } else {
