@@ -9,7 +9,7 @@ const OWN_NODE: &str = "an agent may change only its own node";
 const OWN_FIELDS: &str = "an agent may change only its annotations and condition";
 
 /// The token that the kubelet would give a pod of this account on the node.
-fn token(cluster: &Cluster, node: &Node, account: &str) -> String {
+pub fn token(cluster: &Cluster, node: &Node, account: &str) -> String {
     let pod: Value = pod_object(node, &format!("kube-system/{account}"));
     let pod: Value = cluster.api.apply(&merge(pod, json!({"spec": {"serviceAccountName": account}})));
     issue(cluster, account, json!({"boundObjectRef": {"kind": "Pod", "name": account, "uid": pod["metadata"]["uid"]}}))

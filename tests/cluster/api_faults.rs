@@ -136,24 +136,19 @@ fn the_way_to_it_goes_silent() {
 
 #[test]
 fn the_token_rotates() {
-    let secret =
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "first", "namespace": "kube-system"}});
-    let issue = |cluster: &Cluster, node: &Node, spec: Value| {
-        let path = "/api/v1/namespaces/kube-system/serviceaccounts/nodeweir/token";
-        let answer = cluster.api.send("POST", path, "application/json", &json!({"spec": spec}).to_string()).unwrap();
-        std::fs::write(node.kubeconfig.with_extension("token"), answer["status"]["token"].as_str().unwrap()).unwrap();
+    let issue = |cluster: &Cluster, node: &Node| {
+        let token = crate::admission::token(cluster, node, "nodeweir");
+        std::fs::write(node.kubeconfig.with_extension("token"), token).unwrap();
     };
     survives(
-        |cluster, node| {
-            cluster.api.apply(&secret);
-            issue(cluster, node, json!({"boundObjectRef": {"apiVersion": "v1", "kind": "Secret", "name": "first"}}));
-        },
+        |cluster, node| issue(cluster, node),
         |cluster, node, change| {
-            cluster.api.delete(&Api::path(&secret));
+            // The token ends with the pod that it is bound to.
+            cluster.api.delete("/api/v1/namespaces/kube-system/pods/nodeweir");
             cluster.api.restart(cluster, || ());
             node.agent().logs("check the credentials");
             change();
-            issue(cluster, node, json!({}));
+            issue(cluster, node);
         },
     );
 }
