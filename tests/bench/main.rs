@@ -7,7 +7,9 @@ mod dns;
 mod figure;
 mod fleet;
 mod flows;
+mod node_cost;
 mod packets;
+mod pod_cost;
 mod policy;
 mod report;
 mod schedulers;
@@ -27,11 +29,13 @@ fn main() -> ExitCode {
     let mut number = |range: RangeInclusive<u32>| arguments.next()?.parse().ok().filter(|it| range.contains(it));
     let size = number(100..=100_000);
     let runs = number(1..=99);
-    let parts: [(&str, Part); 13] = [
+    let parts: [(&str, Part); 15] = [
         ("packets", |_| packets::run()),
         ("cuts", |_| cuts::run()),
         ("flows", |_| flows::run()),
         ("cni", |_| cni::run()),
+        ("pod-cost", |_| pod_cost::run()),
+        ("node-cost", |_| node_cost::run()),
         ("dns", |_| dns::run()),
         ("policy", |_| policy::run()),
         ("cluster-policy", |_| cluster_policy::run()),
