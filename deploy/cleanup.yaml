@@ -126,7 +126,7 @@ webhooks:
               pair.all(side, side.all(key, key in ['annotations', 'managedFields']
                 || key in pair[0] && key in pair[1] && pair[0][key] == pair[1][key])))
             && [[dyn(object).metadata.?annotations.orValue({}), dyn(oldObject).metadata.?annotations.orValue({})]].all(pair,
-              pair.all(side, side.all(key, key in ['nodeweir.io/on-link', 'nodeweir.io/settings', 'nodeweir.io/wireguard-key']
+              pair.all(side, side.all(key, key in ['nodeweir.io/address-digest', 'nodeweir.io/on-link', 'nodeweir.io/settings', 'nodeweir.io/wireguard-key']
                 || key in pair[0] && key in pair[1] && pair[0][key] == pair[1][key])))
             && [[dyn(object).?status.orValue({}), dyn(oldObject).?status.orValue({})]].all(pair,
               pair.all(side, side.all(key, key in ['conditions']

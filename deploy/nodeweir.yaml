@@ -29,7 +29,7 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
-    verbs: [get]
+    verbs: [get, watch]
   - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, watch, create, deletecollection]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}
@@ -222,7 +222,7 @@ webhooks:
               pair.all(side, side.all(key, key in ['annotations', 'managedFields']
                 || key in pair[0] && key in pair[1] && pair[0][key] == pair[1][key])))
             && [[dyn(object).metadata.?annotations.orValue({}), dyn(oldObject).metadata.?annotations.orValue({})]].all(pair,
-              pair.all(side, side.all(key, key in ['nodeweir.io/on-link', 'nodeweir.io/settings', 'nodeweir.io/wireguard-key']
+              pair.all(side, side.all(key, key in ['nodeweir.io/address-digest', 'nodeweir.io/on-link', 'nodeweir.io/settings', 'nodeweir.io/wireguard-key']
                 || key in pair[0] && key in pair[1] && pair[0][key] == pair[1][key])))
             && [[dyn(object).?status.orValue({}), dyn(oldObject).?status.orValue({})]].all(pair,
               pair.all(side, side.all(key, key in ['conditions']

@@ -3,6 +3,7 @@
 mod admission;
 mod api_access;
 mod api_faults;
+mod api_load;
 mod commands;
 mod conntrack;
 mod conntrack_share;

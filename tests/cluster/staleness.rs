@@ -1,6 +1,6 @@
 //! What the agent says and does while its data from the API server is out of date.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nodeweir_lab::policy::{app, deny_all, policy};
@@ -15,10 +15,10 @@ fn state(node: &Node, feature: &str) -> Value {
 #[track_caller]
 fn says_stale(node: &Node, cause: &str) {
     let began = Instant::now();
-    eventually("status says stale", || node.status()["stale"].is_object());
+    within(Duration::from_mins(1), || node.status()["stale"].as_object().map(drop).ok_or("status does not say stale"));
     println!("status said so after {:?}", began.elapsed());
     eventually_eq(|| state(node, "network-policy"), "Degraded");
-    let stale = within(std::time::Duration::from_secs(40), || {
+    let stale = within(Duration::from_secs(40), || {
         let stale = node.status()["stale"].take();
         if stale["cause"].as_str().unwrap().contains(cause) { Ok(stale) } else { Err(stale) }
     });
@@ -37,14 +37,15 @@ fn says_stale(node: &Node, cause: &str) {
 
 #[track_caller]
 fn says_current(node: &Node) {
-    eventually("status says current", || node.status()["stale"].is_null());
+    // The longest delay between two tries is a minute.
+    within(Duration::from_secs(70), || node.status()["stale"].as_null().ok_or("status says stale"));
     assert_eq!([state(node, "network-policy"), state(node, "services")], ["Ready"; 2]);
     assert_eq!(node.metric("nodeweir_source_stale_seconds"), 0.0);
     node.run("doctor").unwrap();
 }
 
 #[test]
-fn every_report_says_that_the_api_server_is_dead_frozen_or_stopping() {
+fn every_report_says_that_the_api_server_is_dead_or_frozen() {
     let cluster = Cluster::start();
     let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy"]);
     says_current(&node);
@@ -55,20 +56,26 @@ fn every_report_says_that_the_api_server_is_dead_frozen_or_stopping() {
     says_stale(&node, "cannot reach the API server");
     cluster.api.signal(Signal::SIGCONT);
     says_current(&node);
-
-    // It stops listening, and keeps the open watches for a minute.
-    cluster.api.signal(Signal::SIGTERM);
-    says_stale(&node, "cannot reach the API server");
 }
 
 #[test]
-fn every_report_says_that_a_right_was_revoked() {
+fn every_report_says_that_a_right_was_revoked_once_its_watch_reopens() {
     let cluster = Cluster::start();
     let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy"]);
     let [client, web] = ["default/client", "default/web"].map(|name| cluster.pod(&node, name, json!({})));
     let rules = cluster.api.get(ROLE)["rules"].take();
     let fewer: Vec<_> = rules.as_array().unwrap().iter().filter(|it| it["resources"][0] != "networkpolicies").collect();
     cluster.api.patch(ROLE, json!({"rules": fewer}));
+    // The watch that is open goes on delivering.
+    cluster.api.apply(&deny_all("default"));
+    client.becomes_blocked(Tcp, web.at(V4, PORT), (&node, web.at(V4, PORT)));
+    cluster.api.delete(&Api::path(&deny_all("default")));
+    client.reaches(Tcp, web.at(V4, PORT), &["web"]);
+    assert!(node.status()["stale"].is_null());
+
+    cluster.api.restart(&cluster, || ());
+    eventually_eq(|| node.status()["sources"]["networkpolicies"]["state"].take(), "Refused");
+    eventually_eq(|| state(&node, "services"), "Ready");
     says_stale(&node, "networkpolicies");
     assert_eq!(state(&node, "services"), "Ready");
     assert_eq!(node.metric("nodeweir_source_state{state=\"Refused\",source=\"networkpolicies\"}"), 1.0);

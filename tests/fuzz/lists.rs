@@ -4,7 +4,10 @@
 //! between them. Each is a byte that chooses the HTTP status, and a body in protobuf or JSON.
 #![no_main]
 
-#[expect(dead_code, reason = "only Services and EndpointSlices come in protobuf")]
+#[expect(dead_code, reason = "only watches ask for metadata")]
+#[path = "../../agent/src/sources/api/answer.rs"]
+mod answer;
+#[expect(dead_code, reason = "only Services and EndpointSlices are checked in depth")]
 #[path = "../../agent/src/sources/api/convert.rs"]
 mod convert;
 #[path = "../../agent/src/sources/api/list.rs"]
@@ -15,6 +18,9 @@ mod listing;
 mod options;
 #[path = "../../agent/src/sources/api/protobuf.rs"]
 mod protobuf;
+#[expect(dead_code, reason = "every list here is of all objects")]
+#[path = "../../agent/src/sources/api/selectors.rs"]
+mod selectors;
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -25,7 +31,6 @@ use http_body_util::StreamBody;
 use hyper::body::{Bytes, Frame};
 use hyper::header::CONTENT_TYPE;
 use hyper::{Request, Response};
-use kube::api::WatchParams;
 use listing::{ListItem, Listing};
 use nodeweir_model::Family;
 use nodeweir_model::services::Interner;
@@ -52,12 +57,24 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&choice, rest)) = bytes.split_first() else { return };
     let chunk_size = usize::from(choice / 2) + 1;
     let answers = split_answers(rest);
+    read_as_watch(rest);
     if choice % 2 == 0 {
         check_list(&answers, chunk_size, objects::protobuf::service).into_iter().for_each(check_service);
     } else {
         check_list(&answers, chunk_size, objects::protobuf::slice).into_iter().for_each(check_slice);
     }
 });
+
+/// The same bytes as events of pods and of Nodes, which must be refused or converted without a panic.
+fn read_as_watch(mut input: &[u8]) {
+    while let Ok(Some((_, object))) = protobuf::read_event(&mut input).now_or_never().unwrap() {
+        let _ = objects::protobuf::pod(object.clone());
+        if let Ok(node) = objects::protobuf::node(object) {
+            let node = convert::node(node, &mut Problems::default()).unwrap();
+            assert_eq!(node.clone().with_body_of(&node), node);
+        }
+    }
+}
 
 fn split_answers(mut input: &[u8]) -> Vec<Answer> {
     let mut answers = Vec::new();
@@ -85,7 +102,7 @@ fn check_list<K: Object>(answers: &[Answer], chunk_size: usize, decoder: Decoder
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let outcome = runtime.block_on(async {
         let client = mock_client(answers.to_vec(), chunk_size, Arc::clone(&queries));
-        Listing::default().finish(&client, &WatchParams::default(), Some(decoder), Some("0"), deliver).await
+        Listing::default().finish(&client, &selectors::Selectors::default(), Some(decoder), Some("0"), deliver).await
     });
 
     let queries = queries.lock().unwrap();

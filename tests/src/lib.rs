@@ -13,6 +13,7 @@
 //! Everything here panics on failure, with what it knows.
 
 mod api;
+mod api_relay;
 mod background;
 mod busy;
 mod cluster;
@@ -39,6 +40,7 @@ mod tripwire;
 mod wait;
 
 pub use api::Api;
+pub use api_relay::ApiRelay;
 pub use background::Background;
 pub use busy::BusyFlow;
 pub use cluster::{Cluster, Proxy};

@@ -84,8 +84,9 @@ resources! {
     }
     Node in "" / "v1" as "nodes" {
         spec: NodeSpec,
-        status: NodeStatus,
+        status: Option<NodeStatus>,
     }
+    CustomResourceDefinition in "apiextensions.k8s.io" / "v1" as "customresourcedefinitions" {}
 }
 
 parts! {
@@ -103,6 +104,7 @@ parts! {
         #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")] trigger_time: Option<String>,
         #[serde(rename = "kubernetes.io/config.mirror")] mirror: Option<String>,
         #[serde(rename = "nodeweir.io/on-link")] on_link: Option<String>,
+        #[serde(rename = "nodeweir.io/address-digest")] address_digest: Option<String>,
         #[serde(rename = "nodeweir.io/settings")] settings: Option<String>,
         #[serde(rename = "nodeweir.io/wireguard-key")] wireguard_key: Option<String>,
         #[serde(rename = "nodeweir.io/mode")] mode: Option<String>,
@@ -259,10 +261,12 @@ parts! {
 /// The label by which a slice names its Service.
 pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 pub const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
-/// The key under which we keep the annotation `kubernetes.io/config.mirror`.
-pub const MIRROR: &str = "mirror";
+/// The annotation in which a mirror pod has its static pod's UID.
+pub const MIRROR: &str = "kubernetes.io/config.mirror";
 /// The annotation in which an agent publishes its node's on-link prefixes, with commas between them.
 pub const ON_LINK: &str = "nodeweir.io/on-link";
+/// The annotation in which an agent publishes a digest of its Node's addresses and pod ranges.
+pub const ADDRESS_DIGEST: &str = "nodeweir.io/address-digest";
 /// The annotation in which an agent publishes the settings that all nodes should share.
 pub const SETTINGS: &str = "nodeweir.io/settings";
 /// The annotation in which an agent publishes its node's public key.
@@ -279,6 +283,7 @@ impl Annotations {
             (TRIGGER_TIME, self.trigger_time),
             (MIRROR, self.mirror),
             (ON_LINK, self.on_link),
+            (ADDRESS_DIGEST, self.address_digest),
             (SETTINGS, self.settings),
             (WIREGUARD_KEY, self.wireguard_key),
             (MODE, self.mode),

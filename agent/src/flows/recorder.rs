@@ -27,7 +27,7 @@ use crate::options::Options;
 use crate::runtime::metrics::Sample;
 use crate::runtime::threads::lock;
 use crate::runtime::{Runtime, threads};
-use crate::sources::AddressResolver;
+use crate::sources::{AddressResolver, Occasion};
 
 /// The least time between two readings, and the most that each takes from a table and from conntrack.
 const TURN: Duration = Duration::from_millis(100);
@@ -157,7 +157,7 @@ impl Recorder {
     async fn record(&self, events: Vec<FlowEvent>) {
         let time = Timestamp::now();
         let ends = events.iter().flat_map(|it| [it.client.ip(), it.server.ip()]).collect();
-        let pods = self.resolver.pods_at(&ends).await;
+        let pods = self.resolver.find_pods_at(&ends, Occasion::Flows).await;
         let senders = self.resolver.pods_on_links().await;
         let named = |event: FlowEvent| {
             let sender = senders.get(&event.link).cloned();

@@ -14,7 +14,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixListener, UnixStream};
 use tracing::{info, warn};
 
-use super::backoff::retry;
+use super::backoff::{Backoff, retry};
 
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     stream_socket(address, Families::OfAddress)
@@ -62,7 +62,7 @@ pub async fn bind_when_free<T>(
         has_failed = true;
         warn!(%address, "cannot listen for {purpose}: {problem}; will retry");
     };
-    let socket = retry(Duration::from_secs(2), attempt, report).await;
+    let socket = retry(Backoff::up_to(Duration::from_secs(2)), attempt, report).await;
     if has_failed {
         info!(%address, "now listening for {purpose}");
     }

@@ -12,7 +12,7 @@ use nodeweir_link::packet_path::log_group::CLAIMS;
 use nodeweir_model::Digest;
 use tracing::{info, warn};
 
-use super::backoff::retry;
+use super::backoff::{Backoff, retry};
 use super::threads;
 
 /// This process's claims. They last until it exits, since the workers write until then.
@@ -25,7 +25,7 @@ pub async fn claim(features: &[&'static str]) {
         has_waited = true;
         warn!("another agent on this node {obstacle}; waiting until it exits");
     };
-    retry(Duration::from_millis(100), || async { try_claim(features) }, report).await;
+    retry(Backoff::up_to(Duration::from_millis(100)), || async { try_claim(features) }, report).await;
     if has_waited {
         info!("the other agent has exited");
     }

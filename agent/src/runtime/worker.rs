@@ -23,6 +23,8 @@ pub trait Reconciler: Send + 'static {
     const WAITS_FOR_LISTS: bool = true;
     /// Set this if a sync after a failure is costly. Events then wait for the retry, instead of bringing it forward.
     const RETRIES_SLOWLY: bool = false;
+    /// Set this if a sync sends requests to the API server, which must not get every node's quick retries.
+    const CALLS_API_SERVER: bool = false;
 
     fn sync(&mut self, inputs: Inputs) -> Result<Progress>;
 
@@ -68,6 +70,8 @@ pub enum Pace {
     Usual,
     /// Work is left, so sync again even without an event.
     AgainIn(Duration),
+    /// As usual, but something is due at this time.
+    NoLaterThan(Instant),
     /// Do not sync before this time, even if events arrive.
     RestUntil(Instant),
 }
@@ -204,7 +208,7 @@ struct MainLoop<R> {
 impl<R: Reconciler> MainLoop<R> {
     fn run(self, mut reconciler: R) {
         let name = self.worker.name;
-        let mut backoff = Backoff::up_to(self.period);
+        let mut backoff = if R::CALLS_API_SERVER { Backoff::of_api_server() } else { Backoff::up_to(self.period) };
         let mut due = Instant::now();
         let mut earliest = Instant::now();
         let mut inputs = HashMap::new();
@@ -248,6 +252,7 @@ impl<R: Reconciler> MainLoop<R> {
             due = Instant::now() + self.period;
             match reconciler.pace() {
                 Pace::AgainIn(delay) if outcome.is_ok() => due = Instant::now() + delay,
+                Pace::NoLaterThan(time) => due = due.min(time),
                 Pace::RestUntil(time) if outcome.is_ok() => earliest = time,
                 _ => {}
             }

@@ -8,8 +8,15 @@ use anyhow::Result;
 use nodeweir_model::services::Name;
 
 use super::local_pods::{LocalPods, Snapshot};
-use super::nodes::{NamedNode, Nodes};
-use super::pods::Pods;
+use super::nodes::{AddressOwner, Nodes};
+use super::pods::{Place, PodLookup, Pods};
+
+/// Why a pod's name is wanted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    Question,
+    Flows,
+}
 
 /// A lease overrules the API server, which may still show the last pod that had the address.
 #[derive(Clone)]
@@ -17,6 +24,7 @@ pub struct AddressResolver {
     /// `None` without our own pod network.
     pub(super) local_pods: Option<LocalPods>,
     pub(super) pods: Pods,
+    pub(super) lookup: PodLookup,
     pub(super) nodes: Nodes,
 }
 
@@ -29,18 +37,45 @@ impl AddressResolver {
         };
         let holders = leases.as_deref().map(holders).unwrap_or_default();
         let mut found: Vec<IpAddr> = holders.iter().filter(|(_, holder)| *holder == pod).map(|(&ip, _)| ip).collect();
-        if found.is_empty()
-            && let Some(shown) = self.pods.get(pod)
-        {
-            let is_its_own = |ip: &IpAddr| !holders.contains_key(ip) && self.pods.at(*ip).as_ref() == Some(pod);
-            found = shown.addresses.iter().copied().filter(is_its_own).collect();
+        if found.is_empty() {
+            let shown = match self.pods.get(pod) {
+                Some(shown) => Some(shown),
+                None => self.lookup.by_name(pod).await,
+            };
+            let is_its_own = |ip: &IpAddr| !holders.contains_key(ip) && self.pods.at(*ip).is_none_or(|it| it == *pod);
+            found = shown.iter().flat_map(|shown| &shown.addresses).copied().filter(is_its_own).collect();
             found.sort();
         }
         // Leases that cannot be read matter only if nothing else knows the pod.
         if found.is_empty() { leases.map(|_| found) } else { Ok(found) }
     }
 
-    /// The pods that have these addresses, and perhaps some more.
+    /// The pods that have these addresses, and perhaps some more. It asks the API server for those that it lacks.
+    pub async fn find_pods_at(&self, addresses: &BTreeSet<IpAddr>, occasion: Occasion) -> BTreeMap<IpAddr, Name> {
+        let mut found = self.pods_at(addresses).await;
+        let unknown: BTreeSet<IpAddr> = addresses.iter().copied().filter(|ip| !found.contains_key(ip)).collect();
+        if unknown.is_empty() || !self.pods.directory.is_followed() {
+            return found;
+        }
+        let owners = self.nodes.owners_of(&unknown);
+        // In our own pod network, flows to the outside must not cause a search of all pods.
+        let searches = self.local_pods.is_none() || occasion == Occasion::Question;
+        let place = |ip: IpAddr| match owners.get(&ip) {
+            Some(AddressOwner::Node(_)) => None,
+            Some(AddressOwner::PodsOf(node)) if self.local_pods.is_some() => {
+                (**node != *self.pods.own_node).then(|| Place::Node(node.clone()))
+            }
+            _ => searches.then_some(Place::Address(ip)),
+        };
+        let places = unknown.into_iter().filter_map(|ip| Some((ip, place(ip)?))).collect();
+        found.extend(match occasion {
+            Occasion::Question => self.lookup.for_question(&places).await,
+            Occasion::Flows => self.lookup.for_flows(&places, self.nodes.count()).await,
+        });
+        found
+    }
+
+    /// As [`find_pods_at`](Self::find_pods_at), among the local and the watched pods.
     pub async fn pods_at(&self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, Name> {
         let shown = addresses.iter().filter_map(|&ip| Some((ip, self.pods.at(ip)?)));
         let mut found: BTreeMap<IpAddr, Name> = shown.collect();
@@ -55,15 +90,12 @@ impl AddressResolver {
 
     /// The Nodes that have these addresses, as their own or in their pod ranges.
     pub fn nodes_at(&self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, String> {
-        let mut found = BTreeMap::new();
-        for NamedNode { name, object: node } in self.nodes.all() {
+        let node = |(ip, owner)| match owner {
+            AddressOwner::Node(node) => Some((ip, node)),
             // Another pod network may not use the Nodes' ranges.
-            let ranges = if self.local_pods.is_some() { &node.peer.pod_ranges[..] } else { &[] };
-            let of_pods = ranges.iter().flat_map(|range| addresses.range(range.network()..=range.broadcast()));
-            let own = node.addresses.iter().filter(|ip| addresses.contains(ip));
-            found.extend(of_pods.chain(own).map(|&ip| (ip, name.clone())));
-        }
-        found
+            AddressOwner::PodsOf(node) => self.local_pods.is_some().then_some((ip, node)),
+        };
+        self.nodes.owners_of(addresses).into_iter().filter_map(node).collect()
     }
 
     async fn leases(&self) -> Arc<Snapshot> {

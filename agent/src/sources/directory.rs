@@ -41,12 +41,16 @@ type BeginWatch<T> = Box<dyn FnOnce(Directory<T>) + Send>;
 impl<T: Clone + PartialEq + Send + Sync + 'static> Directory<T> {
     /// The watch lasts as long as `scope`.
     pub(super) fn new<K: Object>(query: Query<K, T>, watches: &Watches, scope: &Scope) -> Self {
-        let source = query.name;
         let watches = watches.clone();
         let scope = scope.clone();
+        Self::fed_by(query.name, move |this| watches.subscribe(&scope, query, move |update| this.apply(update)))
+    }
+
+    /// `begin` starts whatever calls [`apply`](Self::apply).
+    pub(super) fn fed_by(source: &'static str, begin: impl FnOnce(Self) + Send + 'static) -> Self {
         let begin_watch: BeginWatch<T> = Box::new(move |this| {
             this.state.send_replace(Some(Inputs::Incomplete));
-            watches.subscribe(&scope, query, move |update| this.apply(update));
+            begin(this);
         });
         Self {
             source,
@@ -57,7 +61,7 @@ impl<T: Clone + PartialEq + Send + Sync + 'static> Directory<T> {
         }
     }
 
-    fn apply(&self, update: Update<T>) {
+    pub(super) fn apply(&self, update: Update<T>) {
         // Held while the followers are told, so that a new one misses nothing and hears nothing twice.
         let mut objects = lock(&self.objects);
         match update {
@@ -105,6 +109,10 @@ impl<T: Clone + PartialEq + Send + Sync + 'static> Directory<T> {
         });
     }
 
+    pub(super) fn is_followed(&self) -> bool {
+        self.state.borrow().is_some()
+    }
+
     /// Ends at once if nobody follows the directory.
     pub(super) async fn wait_for_list(&self) {
         let _ = self.state.subscribe().wait_for(|state| *state != Some(Inputs::Incomplete)).await;
@@ -119,7 +127,7 @@ impl<T: Clone + PartialEq + Send + Sync + 'static> Directory<T> {
 #[test]
 fn a_late_follower_catches_up_and_nobody_hears_of_an_unchanged_object() {
     let scope = Scope::launched();
-    let query = super::api::queries::nodes().map(|_| 0_u8);
+    let query = Query::<super::api::objects::Node, u8>::new("nodes", |_, _| None);
     let directory = Directory::new(query, &Watches::default(), &scope);
     let follow = || {
         let (sender, events) = std::sync::mpsc::channel();

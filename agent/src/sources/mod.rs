@@ -2,6 +2,7 @@
 //! Each source exists once, however many features subscribe to it, and knows none of them.
 
 mod address_resolver;
+mod allowance;
 pub mod api;
 mod directory;
 mod endpoints;
@@ -13,7 +14,7 @@ pub mod pods;
 mod subscriptions;
 mod watches;
 
-pub use address_resolver::AddressResolver;
+pub use address_resolver::{AddressResolver, Occasion};
 pub use endpoints::SliceChange;
 pub use fact::Readiness;
 pub use facts::Facts;

@@ -1,18 +1,20 @@
 //! Connects workers to sources.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use nodeweir_link::{Change, Events};
 use nodeweir_model::services::Name;
 
 use super::address_resolver::AddressResolver;
-use super::api::{Api, Object, Query, Update, check_access};
+use super::api::{Api, Object, Query, Update, check_liveness, queries};
 use super::directory::{Directory, DirectoryEvent, ObjectChange};
 use super::endpoints::{Endpoints, SliceChange};
 use super::fact::{Fact, Readiness};
 use super::facts::Facts;
 use super::local_pods::{LocalPods, Reading};
-use super::nodes::{NodeChange, Nodes};
-use super::pods::{PodChange, Pods};
+use super::nodes::{self, NodeChange, Nodes};
+use super::pods::{Listed, PodChange, PodLookup, Pods, RemotePods};
 use super::watches::Watches;
 use crate::options::Options;
 use crate::runtime::health::Health;
@@ -31,6 +33,7 @@ pub struct Sources {
     pub local_pods: Option<LocalPods>,
     pub pods: Pods,
     pub nodes: Nodes,
+    pod_lookup: PodLookup,
     endpoints: Endpoints,
     /// It owns the subscriptions that are made through these `Sources`.
     scope: Scope,
@@ -48,11 +51,13 @@ impl Sources {
             Some(_) => Some(LocalPods::start(runtime, &options.flags.folders.state_dir)?),
             None => None,
         };
+        let pods = Pods::new(&options.node_name, &watches, &scope);
         let this = Self {
-            api,
             local_pods,
-            pods: Pods::new(&options.node_name, &watches, &scope),
-            nodes: Nodes::new(&facts, &watches, &scope),
+            pod_lookup: PodLookup::new(pods.clone(), api.clone()),
+            pods,
+            nodes: Nodes::new(&options.node_name, &facts, &api, &watches, runtime),
+            api,
             endpoints: Endpoints::new(options, &facts, &watches, &scope),
             facts,
             scope,
@@ -73,7 +78,12 @@ impl Sources {
     }
 
     pub fn address_resolver(&self) -> AddressResolver {
-        AddressResolver { local_pods: self.local_pods.clone(), pods: self.pods.clone(), nodes: self.nodes.clone() }
+        AddressResolver {
+            local_pods: self.local_pods.clone(),
+            pods: self.pods.clone(),
+            lookup: self.pod_lookup.clone(),
+            nodes: self.nodes.clone(),
+        }
     }
 
     /// Brings each object, or its deletion, to the worker.
@@ -109,8 +119,20 @@ impl Sources {
         self.watches.subscribe(&self.scope, query, subscriber);
     }
 
+    /// The worker waits for the local pods, and also hears of the pods that any feature has asked to be watched.
     pub fn follow_pods<R: Reconciler>(&self, worker: &Worker<R>, set: fn(&mut R, PodChange) -> Due) {
         self.follow_directory(&self.pods.directory, worker, |_| true, set);
+    }
+
+    /// Lets a follower of the pods ask for other nodes' pods. `note_listed` comes after the last pod of a scope's list.
+    pub fn remote_pods<R: Reconciler>(&self, worker: &Worker<R>, note_listed: fn(&mut R, Listed) -> Due) -> RemotePods {
+        self.health.add_dependency(worker.name, queries::REMOTE_PODS);
+        let worker = worker.clone();
+        let on_listed = Arc::new(move |listed| worker.tell(move |reconciler| note_listed(reconciler, listed)));
+        let remote_pods = RemotePods::new(self.pods.clone(), self.api.clone(), self.health.clone(), on_listed);
+        let stopped = remote_pods.clone();
+        self.scope.on_stop(move || stopped.set_scopes(&[].into()));
+        remote_pods
     }
 
     pub fn follow_nodes<R: Reconciler>(
@@ -118,14 +140,15 @@ impl Sources {
         worker: &Worker<R>,
         set: impl Fn(&mut R, NodeChange) -> Due + Clone + Send + Sync + 'static,
     ) {
-        self.follow_directory(&self.nodes.0, worker, |_| true, set);
+        self.health.add_dependency(worker.name, nodes::READS);
+        self.follow_directory(&self.nodes.directory, worker, |_| true, set);
     }
 
     /// As [`follow_nodes`](Self::follow_nodes), but the worker does not wait for the first list.
     pub fn follow_nodes_unawaited<R: Reconciler>(&self, worker: &Worker<R>, set: fn(&mut R, NodeChange) -> Due) {
-        self.add_dependency(worker, self.nodes.0.source);
+        self.add_dependency(worker, self.nodes.directory.source);
         let worker = worker.clone();
-        self.nodes.0.follow(&self.scope, move |event| {
+        self.nodes.directory.follow(&self.scope, move |event| {
             if let DirectoryEvent::Changed(change) = event {
                 worker.tell(move |reconciler| set(reconciler, change));
             }
@@ -205,9 +228,9 @@ impl Sources {
         self.watches.start(&self.api, &self.health);
     }
 
-    /// Finds out for ever whether the API server answers, and whether our rights have changed.
+    /// Finds out for ever whether the API server answers.
     pub async fn check_server(self) {
-        check_access(self.api.clone(), |state, cause| {
+        check_liveness(self.api.clone(), &self.pods.own_node, |state, cause| {
             self.health.set_source(SERVER, state, cause);
             self.server_subscribers.notify(state.into());
         })

@@ -5,24 +5,33 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use super::api::{Api, Object, Query, Update, Watch};
-use crate::runtime::Scope;
 use crate::runtime::health::Health;
 use crate::runtime::threads::lock;
+use crate::runtime::{Scope, Subscribers};
 
 /// Those that have not started, by their query's name.
 #[derive(Clone, Default)]
 pub struct Watches(Arc<Mutex<HashMap<&'static str, Box<dyn Unstarted>>>>);
 
-/// A [`Watch`] of any kind.
+struct Subscription<K, T> {
+    query: Query<K, T>,
+    subscribers: Subscribers<Update<T>>,
+}
+
+/// A [`Subscription`] of any kind.
 trait Unstarted: Any + Send {
     fn start(self: Box<Self>, api: &Api, health: &Health);
 }
 
-impl<K: Object, T: Clone + Send + 'static> Unstarted for Watch<K, T> {
+impl<K: Object, T: Clone + Send + 'static> Unstarted for Subscription<K, T> {
     fn start(self: Box<Self>, api: &Api, health: &Health) {
+        let Self { query, subscribers } = *self;
         // A feature whose start has failed leaves no subscriber.
-        if !self.subscribers.is_empty() {
-            tokio::spawn(self.run(api.clone(), health.clone()));
+        if !subscribers.is_empty() {
+            let source = query.name;
+            let health = health.clone();
+            let reporter = Box::new(move |state, cause| health.set_source(source, state, cause));
+            tokio::spawn(Watch::new(query, api.clone(), move |update| subscribers.notify(update), reporter).run());
         }
     }
 }
@@ -36,8 +45,11 @@ impl Watches {
         subscriber: impl Fn(Update<T>) + Send + Sync + 'static,
     ) {
         let mut all = lock(&self.0);
-        let watch: &mut dyn Any = &mut **all.entry(query.name).or_insert_with(|| Box::new(Watch::new(query)));
-        watch.downcast_mut::<Watch<K, T>>().expect("two queries have one name").subscribers.add(scope, subscriber);
+        let entry = all.entry(query.name);
+        let new = || Box::new(Subscription { query, subscribers: Subscribers::default() }) as Box<dyn Unstarted>;
+        let subscription: &mut dyn Any = &mut **entry.or_insert_with(new);
+        let subscription = subscription.downcast_mut::<Subscription<K, T>>().expect("two queries have one name");
+        subscription.subscribers.add(scope, subscriber);
     }
 
     pub fn start(&self, api: &Api, health: &Health) {

@@ -33,9 +33,14 @@ fn apply(planner: &mut Planner, change: &Change) {
             planner.delete_policy(&name);
             planner.settle_policy(&name);
         }
-        Change::Lease(lease) => planner.set_leases(
-            lease.map(|(host, pod)| (ip(Family::V4, 244, host), LeaseHolder { pod, uid: None })).into_iter().collect(),
-        ),
+        Change::Lease(lease) => {
+            _ = planner.set_leases(
+                lease
+                    .map(|(host, pod)| (ip(Family::V4, 244, host), LeaseHolder { pod, uid: None }))
+                    .into_iter()
+                    .collect(),
+            )
+        }
         Change::Node(name, node) => _ = planner.set_aliases(&name, node),
         Change::DnsService(service) => planner.cluster_dns.set_service(service),
         Change::DnsSlice(name, slice) => planner.cluster_dns.set_slice(name, slice.map(Into::into)),

@@ -10,6 +10,7 @@ mod names;
 mod names_rig;
 mod random;
 mod tiers;
+mod watches;
 
 use std::thread;
 

@@ -16,7 +16,7 @@ use crate::declaration::{Feature, RunningFeatures};
 use crate::options::{Options, parse_ip, parse_name};
 use crate::runtime::health::{Health, Staleness};
 use crate::runtime::threads;
-use crate::sources::AddressResolver;
+use crate::sources::{AddressResolver, Occasion};
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -101,7 +101,7 @@ impl Explainer<'_> {
         let servers = journey.frontends.iter().flat_map(FrontendReport::chosen).map(|endpoint| endpoint.address.ip());
         let addresses: BTreeSet<IpAddr> = servers.chain(journey.question.from.iter().copied()).collect();
         journey.ends = Ends {
-            pods: self.resolver.pods_at(&addresses).await,
+            pods: self.resolver.find_pods_at(&addresses, Occasion::Question).await,
             nodes: self.resolver.nodes_at(&addresses),
             locations: threads::blocking(move || AddressLocation::of_each(&addresses)).await?,
         };

@@ -1,7 +1,7 @@
 //! Keeps the IPAddress objects in step with the claims, whichever nodes come and go.
 //!
 //! An IPAddress is cluster-scoped, so a namespaced claim cannot own it, and Kubernetes does not collect it. Every agent
-//! therefore watches both kinds, and ends the leases of claims that are gone.
+//! that has a NIC to offer therefore watches both kinds, and ends the leases of claims that are gone.
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
@@ -11,11 +11,13 @@ use anyhow::Result;
 use nodeweir_model::dra::ClaimState;
 use nodeweir_model::services::Name;
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 use super::api::{self, Client, Holder};
 use super::snapshot::Observed;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
+use crate::sources::api::Need;
 
 pub const NAME: &str = "dra-leases";
 /// The node that has prepared a claim ends its leases at once. The others wait for a random part of this, so that few
@@ -34,9 +36,14 @@ pub struct LeaseKeeper {
     orphans: HashMap<Holder, Instant>,
 }
 
-pub fn start(api: Client, runtime: &Runtime, sources: &Sources) -> Result<Worker<LeaseKeeper>> {
+pub fn start(
+    api: Client,
+    need: watch::Receiver<Need>,
+    runtime: &Runtime,
+    sources: &Sources,
+) -> Result<Worker<LeaseKeeper>> {
     let (worker, pending) = runtime.worker(NAME);
-    sources.follow(api::leases(), &worker, |this: &mut LeaseKeeper, name, holder| {
+    sources.follow(api::leases().once_needed(need.clone()), &worker, |this: &mut LeaseKeeper, name, holder| {
         let Ok(ip) = name.name().parse() else { return Due::Never };
         match holder {
             Some(holder) => this.leases.insert(ip, holder),
@@ -44,7 +51,7 @@ pub fn start(api: Client, runtime: &Runtime, sources: &Sources) -> Result<Worker
         };
         Due::SOON
     });
-    sources.follow(api::reservations(), &worker, |this: &mut LeaseKeeper, name, reservation| {
+    sources.follow(api::reservations().once_needed(need), &worker, |this: &mut LeaseKeeper, name, reservation| {
         let uid = reservation.map(|it| it.claim_uid);
         let has_ended = this.claim_uids.remove(&name).is_some_and(|old| Some(old) != uid);
         if let Some(uid) = uid {
@@ -121,6 +128,7 @@ impl LeaseKeeper {
 impl Reconciler for LeaseKeeper {
     /// A cluster may lack either kind, which must not keep the agent from being ready.
     const WAITS_FOR_LISTS: bool = false;
+    const CALLS_API_SERVER: bool = true;
 
     fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
         if inputs != Inputs::Current {

@@ -31,6 +31,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use nodeweir_cni::agent::Request;
 use nodeweir_kernel::bpf;
+use tokio::sync::watch;
 
 use self::admission::Admission;
 use self::api::Client;
@@ -45,7 +46,7 @@ use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Se
 use crate::options::{Flags, Options, Switch};
 use crate::runtime::Runtime;
 use crate::sources::api::objects::ResourceSlice;
-use crate::sources::api::queries;
+use crate::sources::api::{Need, queries};
 use crate::sources::{Facts, Sources};
 
 #[derive(clap::Args)]
@@ -108,15 +109,20 @@ impl Feature for Dra {
             runtime.health.add_prerequisite(part, api::own_slices(node_name).name);
         }
         let publisher = publisher::start(client.clone(), runtime, sources)?;
-        let keeper = lease_keeper::start(client.clone(), runtime, sources)?;
+        // Every node would get all of the cluster's claims and leases, and most nodes have no NIC to offer.
+        let (need, claims_need) = watch::channel(Need::NotYet);
+        let keeper = lease_keeper::start(client.clone(), claims_need.clone(), runtime, sources)?;
         let subscriber = Box::new(move |snapshot: &Snapshot| {
+            if !snapshot.devices.is_empty() || !snapshot.claims.is_empty() {
+                need.send_replace(Need::Begun);
+            }
             let claims = snapshot.claims.clone();
             let snapshot = snapshot.clone();
             publisher.tell(|publisher| publisher.set(snapshot));
             keeper.tell(|keeper| keeper.set_claims(claims));
         });
         let selection = Selection { patterns: self.dra_links.clone(), includes_uplink: self.dra_uplink };
-        let driver = driver::start(options, store, selection, subscriber, runtime, sources)?;
+        let driver = driver::start(options, store, selection, subscriber, claims_need, runtime, sources)?;
         let admission = Admission { api: client.clone(), driver: driver.clone(), events: sources.api.events.clone() };
         let claims = Lifecycle::new(client, driver.clone());
         runtime.scope.task(renewer::run(claims.clone()));

@@ -113,6 +113,7 @@ fn has_same_status(one: &Observed, other: &Observed) -> bool {
 impl Reconciler for Publisher {
     /// Without the DRA API the first list never completes, which must not keep the agent from being ready.
     const WAITS_FOR_LISTS: bool = false;
+    const CALLS_API_SERVER: bool = true;
 
     fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
         let Some(inventory) = self.inventory.clone().filter(|_| inputs != Inputs::Incomplete) else {

@@ -40,7 +40,9 @@ pub fn all(
     if let Some(plan) = &observed.plan {
         examination.check("node-address", || node_address(options, facts, &observed.behind_nat));
         examination.check("node-paths", || node_paths(observed));
-        examination.check("reachability", || reachability::check(settings, plan, observed.all_nodes()));
+        if let Some(nodes) = &observed.nodes {
+            examination.check("reachability", || reachability::check(settings, plan, nodes));
+        }
     }
 }
 

@@ -36,7 +36,7 @@ use crate::declaration::explanation::Step;
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section, WhenOff};
 use crate::options::{Flags, Options};
 use crate::runtime::{Firewall, Runtime, Worker};
-use crate::sources::api::objects::{ON_LINK, SETTINGS, WIREGUARD_KEY};
+use crate::sources::api::objects::{ADDRESS_DIGEST, ON_LINK, SETTINGS, WIREGUARD_KEY};
 use crate::sources::facts::{self, LinksToPods};
 use crate::sources::local_pods::LocalPods;
 use crate::sources::nodes::Nodes;
@@ -130,7 +130,7 @@ impl Feature for PodNetwork {
         }
         // Our Services' rules are still there, and so a pod can reach the API server's ClusterIP.
         let key = encryption::key::path(&cleanup.folders.state_dir);
-        cleanup.annotations(&[WIREGUARD_KEY, SETTINGS, ON_LINK], key.exists());
+        cleanup.annotations(&[WIREGUARD_KEY, SETTINGS, ON_LINK, ADDRESS_DIGEST], key.exists());
         cleanup.file(key);
         cleanup.backstop(SourceMaps::PINS, BackstopProgram::OF_SOURCES);
         cleanup.file(cleanup.folders.state_dir.join(encryption::cluster_ranges::FILE));

@@ -1,4 +1,5 @@
-//! Writes to the agent's own Node: its on-link prefixes, settings and public key, and that its network is available.
+//! Writes to the agent's own Node: its on-link prefixes, settings and public key, a digest of its addresses, and that
+//! its network is available.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use tokio::runtime::Handle;
 use super::observations::Observations;
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
-use crate::sources::api::objects::{self, NETWORK_UNAVAILABLE, ON_LINK, SETTINGS, WIREGUARD_KEY};
+use crate::sources::api::objects::{self, ADDRESS_DIGEST, NETWORK_UNAVAILABLE, ON_LINK, SETTINGS, WIREGUARD_KEY};
 use crate::sources::api::{Node, call, code, queries};
 
 /// The reason that the condition has while a cloud's route controller has made no route to the Node's pods.
@@ -43,8 +44,11 @@ pub fn start(
 ) -> Result<Worker<Publisher>> {
     let (worker, pending) = runtime.worker("node-status");
     sources.follow(queries::own_node(&settings.node_name), &worker, |this: &mut Publisher, _, node| {
+        // Other nodes learn of a new address only by its digest.
+        let digest = |node: &Option<Node>| node.as_ref().map(Node::address_digest);
+        let has_moved = digest(&this.node) != digest(&node);
         this.node = node;
-        AFTER_A_CHANGE
+        if has_moved { Due::NOW } else { AFTER_A_CHANGE }
     });
     pending.start(Publisher {
         nodes: kube::Api::all(sources.api.client.clone()),
@@ -73,14 +77,21 @@ impl Publisher {
     /// `None` if the Node needs no change.
     fn patch(&self) -> Option<Value> {
         let node = self.node.as_ref()?;
-        let Plan { on_link, settings, .. } = self.plan.as_deref()?;
+        let digest = node.address_digest();
+        let has_digest = node.published_digest.as_ref() == Some(&digest);
+        let Some(Plan { on_link, settings, .. }) = self.plan.as_deref() else {
+            let is_outdated = !has_digest && node.published_digest.is_some();
+            return is_outdated.then(|| json!({"metadata": {"annotations": {ADDRESS_DIGEST: digest}}}));
+        };
         // With direct routes, the pods really are unreachable until the cloud has its route.
         let awaits_cloud = |reason: &str| self.underlay == Underlay::Direct && reason == NO_CLOUD_ROUTE;
         let clears_condition = node.network_unavailable.as_deref().is_some_and(|reason| !awaits_cloud(reason));
         let prefixes: Vec<_> = on_link.iter().map(IpNet::to_string).collect();
         // In one patch, so that no Node sees the settings without the key. A null removes the annotation.
         let key = self.key.map(|key| key.to_string());
-        let annotations = json!({ON_LINK: prefixes.join(","), SETTINGS: settings.to_string(), WIREGUARD_KEY: key});
+        let annotations = json!({
+            ON_LINK: prefixes.join(","), SETTINGS: settings.to_string(), WIREGUARD_KEY: key, ADDRESS_DIGEST: digest,
+        });
         let mut patch = json!({"metadata": {"annotations": annotations}});
         if clears_condition {
             let now = format!("{:.0}", Timestamp::now());
@@ -89,7 +100,8 @@ impl Publisher {
                 "message": "nodeweir's pod network is ready", "lastHeartbeatTime": now, "lastTransitionTime": now,
             }]);
         }
-        let is_current = node.peer.on_link.as_ref() == Some(on_link)
+        let is_current = has_digest
+            && node.peer.on_link.as_ref() == Some(on_link)
             && node.settings == *settings
             && node.peer.encryption_state.key() == self.key;
         (clears_condition || !is_current).then_some(patch)
@@ -111,6 +123,8 @@ impl Publisher {
 }
 
 impl Reconciler for Publisher {
+    const CALLS_API_SERVER: bool = true;
+
     /// Other Nodes choose their paths by the patch, so an agent that cannot send it is not ready.
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let outcome = self.patch().map_or(Ok(()), |patch| self.send(patch));

@@ -12,15 +12,15 @@ use nodeweir_model::pod_network::reachability::{Reachability, Way, survey};
 use nodeweir_model::pod_network::{Hop, NetworkSettings, Plan};
 
 use crate::declaration::examination::{Assessment, Grade, ok};
-use crate::sources::nodes::NamedNode;
+use crate::sources::nodes::{NamedNode, Nodes};
 
 /// The most Nodes that one run probes.
 const SAMPLE: usize = 32;
 /// The most complaints that it spells out.
 const SHOWN: usize = 6;
 
-/// `nodes` are oldest first.
-pub fn check(settings: &NetworkSettings, plan: &Plan, nodes: Vec<NamedNode>) -> Result<Assessment> {
+pub fn check(settings: &NetworkSettings, plan: &Plan, directory: &Nodes) -> Result<Assessment> {
+    let nodes = directory.all();
     let owners: BTreeMap<_, _> =
         nodes.iter().flat_map(|node| node.object.peer.pod_ranges.iter().map(|&range| (range, &node.name))).collect();
     let own = Netlink::open()?.ips()?;
@@ -42,13 +42,22 @@ pub fn check(settings: &NetworkSettings, plan: &Plan, nodes: Vec<NamedNode>) -> 
     let (probed, ways): (Vec<_>, Vec<_>) =
         sample.iter().flat_map(|(node, ways)| ways.iter().map(move |way| (*node, way.clone()))).unzip();
     let conditions = survey(&ways, plan.pod_mtu, &mut Pinger::default())?;
+    let silent = probed.iter().zip(&conditions).filter(|(_, condition)| is_silent(**condition));
+    let down = directory.down_among(silent.map(|(node, _)| node.name.as_str()));
     let mut complaints = Vec::new();
     for ((node, way), &condition) in probed.iter().zip(&ways).zip(&conditions) {
-        if let Some(complaint) = complaint(settings, plan, node, way, condition) {
+        if is_silent(condition) && down.contains(node.name.as_str()) {
+            let detail = format!("Node {} does not answer, and is not Ready", node.name);
+            complaints.push(Assessment { result: Grade::Warning, detail, fix: Some("repair or delete it".into()) });
+        } else if let Some(complaint) = complaint(settings, plan, node, way, condition) {
             complaints.push(complaint);
         }
     }
     summary(complaints, sample.len(), total).map_or_else(|| all_is_well(plan, &conditions, sample.len(), total), Ok)
+}
+
+fn is_silent(condition: Reachability) -> bool {
+    matches!(condition, Reachability::PodsAreSilent | Reachability::AllIsSilent)
 }
 
 fn way(plan: &Plan, own: &[IpAddr], node: &NamedNode, range: IpNet) -> Option<Way> {
@@ -90,12 +99,8 @@ fn complaint(
     let differences = plan.settings.differences(&node.object.settings).join(", ");
     let same_flags = "give the agents of all nodes the same flags".to_owned();
     let open_port = format!("open UDP port {port} between the nodes, both ways, in the network and in their firewalls");
-    let is_silent = matches!(condition, Reachability::PodsAreSilent | Reachability::AllIsSilent);
     let (result, detail, fix) = match condition {
-        _ if is_silent && node.object.is_down => {
-            (Grade::Warning, format!("Node {name} does not answer, and is not Ready"), "repair or delete it".into())
-        }
-        _ if is_silent && endpoint.is_none() && plan.settings.breaks_path(&node.object.settings, way.is_tunnel) => {
+        _ if is_silent(condition) && endpoint.is_none() && plan.settings.breaks_path(&node.object.settings, way.is_tunnel) => {
             (Grade::Fault, format!("pods cannot reach Node {name}, whose settings differ: {differences}"), same_flags)
         }
         Reachability::PodsAreSilent if way.is_tunnel => (

@@ -9,13 +9,14 @@ use nodeweir_kernel::Error;
 use nodeweir_kernel::policy::{self as table, InstalledPolicy, PolicyTable, Settings};
 use nodeweir_link::packet_path;
 use nodeweir_model::Family;
-use nodeweir_model::policy::{Planner, PolicyChanges, UpdateScope};
+use nodeweir_model::policy::{Planner, PolicyChanges, Prospect, UpdateScope};
 use tokio::sync::oneshot;
 use tracing::info;
 
 use super::backstop::{PolicyBackstop, Subjects};
 use super::memory::Memory;
 use super::open_connections;
+use super::peers::Peers;
 use super::reports::Reports;
 use super::steering::Steering;
 use crate::runtime::{Due, Inputs, ManagedTable, Pace, Progress, Reconciler, TableSpec};
@@ -33,8 +34,12 @@ pub struct WaitingPod {
     pub admitted: oneshot::Sender<Result<()>>,
 }
 
+/// A change of the enforcer's inputs.
+pub type Change = Box<dyn FnOnce(&mut Enforcer) + Send>;
+
 pub struct Enforcer {
     pub planner: Planner,
+    pub peers: Peers<Change>,
     pub table: ManagedTable<PolicyTable>,
     pub steering: Steering,
     pub reports: Reports,
@@ -52,7 +57,7 @@ pub struct Enforcer {
 
 impl Enforcer {
     pub fn new(
-        mut planner: Planner,
+        (mut planner, peers): (Planner, Peers<Change>),
         settings: Settings,
         table: ManagedTable<PolicyTable>,
         steering: Steering,
@@ -64,6 +69,7 @@ impl Enforcer {
         planner.remember(memory.earlier.identities());
         Self {
             planner,
+            peers,
             table,
             steering,
             reports,
@@ -85,13 +91,38 @@ impl Enforcer {
                 let holder = |ip| if pod.is_rebuilt { self.planner.last_holder(ip) } else { pod.holder.clone() };
                 leases.extend(pod.addresses.iter().filter_map(|&ip| Some((ip, holder(ip)?))));
             }
-            self.planner.set_leases(leases);
+            // A pod that has outlived its object needs its peers until its lease ends.
+            for namespace in self.planner.set_leases(leases) {
+                self.peers.backlog.touch(Some(&namespace));
+            }
             if let Some(backstop) = &mut self.backstop {
                 backstop.set_local_pods(snapshot);
             }
         }
         self.lease_fault = reading.err();
         Due::NOW
+    }
+
+    /// Applies the change once the pods that it may need have been listed.
+    pub fn stage(&mut self, prospect: Prospect, change: impl FnOnce(&mut Self) + Send + 'static) -> Due {
+        if self.has_inherited {
+            self.peers.backlog.hold(prospect, Box::new(change), Instant::now());
+        } else {
+            // The first write waits for all lists.
+            self.peers.backlog.touch(None);
+            change(self);
+        }
+        Due::NOW
+    }
+
+    fn apply_staged_changes(&mut self) {
+        loop {
+            let changes = self.peers.release(&self.planner);
+            if changes.is_empty() {
+                return;
+            }
+            changes.into_iter().for_each(|change| change(self));
+        }
     }
 
     pub fn hold(&mut self, waiting_pod: WaitingPod) -> Due {
@@ -117,6 +148,9 @@ impl Enforcer {
 
     pub fn why_pods_wait(&self) -> &'static str {
         match self.inputs {
+            Inputs::Current | Inputs::Stale if !self.peers.backlog.has_all_pods() => {
+                "the API server has not listed the pods that this node's policies match yet; see `nodeweir status`"
+            }
             Inputs::Incomplete => "the agent has not heard of the cluster's policies from the API server yet",
             Inputs::Stale => {
                 "the agent's data from the API server is stale and lacks the pod, which a cluster policy or a \
@@ -194,7 +228,10 @@ impl Enforcer {
                 backstop.set(&subjects)?;
             }
             let has_rules = |&ip: &IpAddr| {
-                self.planner.has_planned(ip) && (scope == UpdateScope::All || !self.planner.has_large_policies(ip))
+                let pod = self.planner.last_holder(ip).map(|it| it.pod).or_else(|| self.planner.owner(ip).cloned());
+                pod.is_none_or(|pod| self.peers.backlog.is_settled(pod.namespace()))
+                    && self.planner.has_planned(ip)
+                    && (scope == UpdateScope::All || !self.planner.has_large_policies(ip))
             };
             let admitted = self.waiting_pods.extract_if(.., |waiting_pod| waiting_pod.addresses.iter().all(has_rules));
             admitted.for_each(|waiting_pod| _ = waiting_pod.admitted.send(Ok(())));
@@ -206,6 +243,11 @@ impl Enforcer {
 impl Reconciler for Enforcer {
     fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
         self.inputs = inputs;
+        self.apply_staged_changes();
+        // An earlier agent's rules stay until ours can be complete.
+        if !self.has_inherited && !self.peers.backlog.has_all_pods() {
+            return Ok(Progress::Waiting);
+        }
         if inputs == Inputs::Stale {
             self.waiting_pods
                 .iter()
@@ -218,11 +260,16 @@ impl Reconciler for Enforcer {
             self.waiting_pods.drain(..).for_each(|waiting_pod| _ = waiting_pod.admitted.send(Err(anyhow!("{error}"))));
         })?;
         let leases = self.lease_fault.iter().map(|it| format!("going on with the leases that it knows: {it}"));
-        Ok(Progress::Done(leases.chain(problems).collect()))
+        Ok(Progress::Done(leases.chain(problems).chain(self.peers.problem()).collect()))
     }
 
     fn pace(&self) -> Pace {
-        self.backstop.as_ref().map_or(Pace::Usual, PolicyBackstop::pace)
+        let now = Instant::now();
+        let usual = self.backstop.as_ref().map_or(Pace::Usual, PolicyBackstop::pace);
+        match (usual, self.peers.backlog.next_deadline(now)) {
+            (Pace::Usual, Some(time)) => Pace::NoLaterThan(time),
+            (pace, _) => pace,
+        }
     }
 }
 
@@ -238,7 +285,8 @@ impl Enforcer {
         let steering = Steering::new(flags, None, steering, Relay::new(&runtime.metrics, drop), Default::default());
         let reports = Reports::new(runtime, Default::default(), planner.learnt.clone());
         let memory = Memory::start("/run/lab/state".as_ref(), super::memory::Stored::default(), runtime).unwrap();
-        Self::new(planner, Settings::default(), table, steering, reports, memory, None)
+        let peers = Peers::new(nodeweir_model::policy::AddressSource::OurPlugin, None);
+        Self::new((planner, peers), Settings::default(), table, steering, reports, memory, None)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Adds the policies' verdicts to an explanation, and explains domain names.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
@@ -8,6 +9,7 @@ use k8s_openapi::jiff::Timestamp;
 use nodeweir_link::Netlink;
 use nodeweir_link::packet_path::{self, before_conntrack, dnat, filter};
 use nodeweir_model::policy::{Connection, Decision, Direction, DomainName, Gate, Mode, Path, Reason, RuleRef};
+use nodeweir_model::services::Name;
 use nodeweir_model::{Family, Protocol};
 use serde::Serialize;
 
@@ -134,7 +136,11 @@ fn judge(enforcer: &Enforcer, Journey { question, frontends, ends, .. }: &mut Jo
             let is_routed =
                 |endpoint: &&mut Endpoint| ends.location(endpoint.address.ip()) != Some(AddressLocation::Unroutable);
             for endpoint in path.chosen_mut().filter(is_routed) {
-                let details = explainer.judge(Connection { client, server: endpoint.address, protocol }, is_translated);
+                let details = explainer.judge(
+                    Connection { client, server: endpoint.address, protocol },
+                    is_translated,
+                    &ends.pods,
+                );
                 // A name's endpoint has the expiry of that very name already.
                 EndpointDetails { expires: details.expires.filter(|_| !is_name), ..details }.add_to(endpoint);
             }
@@ -197,7 +203,8 @@ impl<'a> Explainer<'a> {
         }
     }
 
-    fn judge(&self, connection: Connection, is_translated: bool) -> EndpointDetails {
+    /// `pods` has the ends that are pods, even if no policy here needs to know them.
+    fn judge(&self, connection: Connection, is_translated: bool, pods: &BTreeMap<IpAddr, Name>) -> EndpointDetails {
         let planner = &self.enforcer.planner;
         let client = connection.client;
         let server = connection.server.ip();
@@ -207,7 +214,12 @@ impl<'a> Explainer<'a> {
             let plain = |allowed, reason: &str| GateVerdict { allowed, reason: reason.into(), ..Default::default() };
             let path = if is_own(server) { Path::ToNode } else { Gate::from(direction).path };
             let verdict = match () {
-                () if !planner.is_local(subject) && planner.owner(subject).is_none() => continue,
+                () if !planner.is_local(subject)
+                    && planner.owner(subject).is_none()
+                    && !pods.contains_key(&subject) =>
+                {
+                    continue;
+                }
                 () if !planner.is_local(subject) => plain(None, "decided on that pod's node"),
                 () if is_own(client) => plain(Some(true), OWN_NODE),
                 () if client == server && !is_translated => plain(Some(true), &Reason::Itself.to_string()),

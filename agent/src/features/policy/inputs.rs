@@ -1,12 +1,13 @@
 //! Brings the API server's objects and the local pods to the enforcer.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use anyhow::Result;
 use nodeweir_cni::Pool;
 use nodeweir_link::{Change, Route, packet_path};
 use nodeweir_model::Family;
-use nodeweir_model::policy::{self as model, NodeAliases, Planner};
+use nodeweir_model::directory::{Namespace, Pod};
+use nodeweir_model::policy::{self as model, NodeAliases, Prospect};
 use nodeweir_model::services::Name;
 use tokio::runtime::Handle;
 use tracing::warn;
@@ -17,7 +18,7 @@ use super::enforcer::Enforcer;
 use super::memory::Stored;
 use crate::declaration::Examination;
 use crate::options::Options;
-use crate::runtime::{Due, Worker, retry};
+use crate::runtime::{Backoff, Due, Worker, retry};
 use crate::sources::api::{Node, call, objects, queries};
 use crate::sources::nodes::NodeChange;
 use crate::sources::pods::PodChange;
@@ -32,27 +33,28 @@ pub fn follow(
 ) {
     sources.follow_fact(&sources.facts.pod_network, enforcer, Enforcer::set_pod_network);
     sources.follow_local_pods(enforcer, Enforcer::set_local_pods);
-    sources.follow_pods(enforcer, |enforcer, PodChange { name, old, new }| {
-        enforcer.planner.change_pod(name, old, new);
-        Due::NOW
-    });
-    let set_namespace = |planner: &mut Planner, name: Name, namespace| match namespace {
-        Some(_) => planner.set_namespace(name.name(), namespace),
-        None => planner.forget_namespace(name.name()),
-    };
-    sources.follow(queries::namespaces(), enforcer, to_planner(set_namespace));
+    sources.follow_pods(enforcer, change_pod);
+    sources.follow(queries::namespaces(), enforcer, set_namespace);
 
     let client = sources.api.client.clone();
     let worker = enforcer.clone();
     let tasks = Handle::current();
-    let set_policy = move |planner: &mut Planner, name: Name, policy| match policy {
+    let set_policy = move |Enforcer { planner, .. }: &mut Enforcer, name: Name, policy| match policy {
         Some(policy) => planner.set_policy(name, policy),
-        None if planner.delete_policy(&name) => drop(tasks.spawn(settle(client.clone(), worker.clone(), name))),
+        None if planner.delete_policy(&name) => drop(tasks.spawn(settle(client, worker, name))),
         None => planner.settle_policy(&name),
     };
-    sources.follow(api::network_policies(audit), enforcer, to_planner(set_policy));
+    sources.follow(api::network_policies(audit), enforcer, move |enforcer: &mut Enforcer, name, policy| {
+        let prospect = Prospect::of_policy(&name, policy.as_ref());
+        let set_policy = set_policy.clone();
+        enforcer.stage(prospect, move |enforcer| set_policy(enforcer, name, policy))
+    });
     let cluster_policies = api::cluster_network_policies(stored.cluster_policies());
-    sources.follow(cluster_policies, enforcer, set_cluster_policy);
+    sources.follow(cluster_policies, enforcer, |enforcer: &mut Enforcer, name: Name, read: Option<ReadPolicy>| {
+        let policy = read.as_ref().and_then(|read| read.policy.clone());
+        let prospect = Prospect::ClusterPolicy { name: name.clone(), policy };
+        enforcer.stage(prospect, move |enforcer| set_cluster_policy(enforcer, name, read))
+    });
 
     let own_name = options.node_name.clone();
     // Only in our own pod network do we know what each address of a Node's range is for.
@@ -60,9 +62,11 @@ pub fn follow(
     sources.follow_nodes(enforcer, move |enforcer: &mut Enforcer, NodeChange { name, new, .. }| {
         let ranges = new.as_ref().filter(|_| has_pools).map_or(&[][..], |node| &node.peer.pod_ranges);
         let pools: Vec<Pool> = ranges.iter().filter_map(|&range| Pool::try_from(range).ok()).collect();
-        let aliases = new.as_ref().map(|node| aliases(node, &pools));
+        // Until our agent has run on a Node, another plugin's pod may have the gateway's address.
+        let aliases = new.as_ref().filter(|node| node.peer.on_link.is_some()).map(|node| aliases(node, &pools));
         let node = new.map(|node| model::Node {
             is_own: name.name() == own_name,
+            created: node.peer.created,
             labels: node.labels.clone(),
             addresses: node.addresses.clone(),
             pod_addresses: pools.into_iter().map(Pool::pod_addresses).collect(),
@@ -72,7 +76,10 @@ pub fn follow(
 
     let cluster_dns = options.flags.cluster_dns.service.clone();
     let service = queries::cluster_dns_service(&cluster_dns);
-    sources.follow(service, enforcer, to_planner(|planner, _, service| planner.cluster_dns.set_service(service)));
+    sources.follow(service, enforcer, |enforcer: &mut Enforcer, _, service| {
+        enforcer.planner.cluster_dns.set_service(service);
+        Due::NOW
+    });
     sources.follow_endpoints_of(cluster_dns.clone(), enforcer, move |enforcer, SliceChange { name, new, .. }| {
         let slice = new.map(|timed| timed.slice).filter(|slice| slice.service == cluster_dns);
         enforcer.planner.cluster_dns.set_slice(name, slice);
@@ -98,8 +105,34 @@ pub fn follow(
     });
 }
 
+/// Only new labels of a local pod wait. A new pod has no rules that could serve meanwhile.
+fn change_pod(enforcer: &mut Enforcer, PodChange { name, old, new }: PodChange) -> Due {
+    let is_local = |pod: &Option<Arc<Pod>>| pod.as_ref().is_some_and(|pod| pod.is_local);
+    let local_labels = |pod: &Option<Arc<Pod>>| pod.as_ref().filter(|pod| pod.is_local).map(|pod| pod.labels.clone());
+    let labels = local_labels(&new);
+    let has_other_labels = local_labels(&old) != labels;
+    if has_other_labels && is_local(&old) && is_local(&new) || enforcer.peers.backlog.holds_pod(&name) {
+        let prospect = Prospect::LocalPod { name: name.clone(), labels };
+        return enforcer.stage(prospect, move |enforcer| enforcer.planner.change_pod(name, old, new));
+    }
+    if has_other_labels {
+        enforcer.peers.backlog.touch(Some(name.namespace()));
+    }
+    enforcer.planner.change_pod(name, old, new);
+    Due::NOW
+}
+
+fn set_namespace(enforcer: &mut Enforcer, name: Name, namespace: Option<Namespace>) -> Due {
+    let labels = namespace.as_ref().map(|it| it.labels.clone());
+    let prospect = Prospect::Namespace { namespace: name.name().into(), labels };
+    enforcer.stage(prospect, move |Enforcer { planner, .. }| match namespace {
+        Some(_) => planner.set_namespace(name.name(), namespace),
+        None => planner.forget_namespace(name.name()),
+    })
+}
+
 /// An edit that we cannot read must not lift the policy's denials.
-fn set_cluster_policy(enforcer: &mut Enforcer, name: Name, read: Option<ReadPolicy>) -> Due {
+fn set_cluster_policy(enforcer: &mut Enforcer, name: Name, read: Option<ReadPolicy>) {
     let read = read.map(|new| match new.policy {
         Some(_) => new,
         None => match enforcer.memory.last_readable(&name, &new.object) {
@@ -111,7 +144,6 @@ fn set_cluster_policy(enforcer: &mut Enforcer, name: Name, read: Option<ReadPoli
     enforcer.memory.set_cluster_policy(name.clone(), readable.map(|read| read.object.clone()));
     enforcer.reports.set_fault(&name, read.as_ref().and_then(|read| read.fault.clone()));
     enforcer.planner.set_cluster_policy(name, read.and_then(|read| read.policy));
-    Due::NOW
 }
 
 fn tell_backstop(enforcer: &Worker<Enforcer>, event: impl FnOnce(&mut PolicyBackstop) -> Due + Send + 'static) {
@@ -119,7 +151,7 @@ fn tell_backstop(enforcer: &Worker<Enforcer>, event: impl FnOnce(&mut PolicyBack
 }
 
 pub fn examine(options: &Options, examination: &mut Examination) {
-    examination.must_list(queries::pods(&options.node_name));
+    examination.must_list(queries::local_pods(&options.node_name));
     examination.must_list(queries::namespaces());
     examination.must_list(api::network_policies(AuditAnnotation::Ignored));
     examination.must_list(api::cluster_network_policies(Vec::new()));
@@ -135,26 +167,18 @@ fn aliases(node: &Node, pools: &[Pool]) -> NodeAliases {
     }
 }
 
-fn to_planner<T>(
-    set: impl Fn(&mut Planner, Name, Option<T>) + Clone,
-) -> impl Fn(&mut Enforcer, Name, Option<T>) -> Due + Clone {
-    move |enforcer, name, object| {
-        set(&mut enforcer.planner, name, object);
-        Due::NOW
-    }
-}
-
 /// Stops enforcing a deleted policy, once the API server confirms that its namespace is neither terminating nor gone.
 async fn settle(client: kube::Client, worker: Worker<Enforcer>, policy: Name) {
     let report =
         |problem: &str| warn!(%policy, "a deleted policy stays in force until its namespace can be read: {problem}");
     let terminating =
-        retry(Duration::from_secs(4), || is_terminating(client.clone(), policy.namespace()), report).await;
+        retry(Backoff::of_api_server(), || is_terminating(client.clone(), policy.namespace()), report).await;
     worker.tell(move |enforcer| {
         if terminating {
             enforcer.planner.note_terminating(policy.namespace());
         }
         enforcer.planner.settle_policy(&policy);
+        enforcer.peers.backlog.touch(Some(policy.namespace()));
         Due::NOW
     });
 }

@@ -11,6 +11,7 @@ mod inputs;
 mod learner;
 mod memory;
 mod open_connections;
+mod peers;
 mod reports;
 mod steering;
 
@@ -24,7 +25,7 @@ use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::policy::Settings;
 use nodeweir_link::packet_path;
 use nodeweir_model::Family;
-use nodeweir_model::policy::Planner;
+use nodeweir_model::policy::{AddressSource, Planner};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
@@ -33,13 +34,15 @@ use self::backstop::{Attacher, PolicyBackstop};
 use self::enforcer::{Enforcer, WaitingPod};
 use self::forwarder::Relay;
 use self::memory::{Memory, Stored};
+use self::peers::{PeerWatches, Peers};
 use self::reports::{PolicyCounters, Reports};
 use self::steering::Steering;
 use crate::declaration::explanation::Step;
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Flow, Running, Section};
 use crate::options::{Flags, Options, Span, Switch};
-use crate::runtime::{Runtime, VerdictChanges, Worker, threads};
+use crate::runtime::{Due, Runtime, VerdictChanges, Worker, threads};
 use crate::sources::facts::PodIsolation;
+use crate::sources::pods::RemotePods;
 use crate::sources::{Facts, Readiness, Sources};
 
 /// How long a new pod waits for our pod watch to catch up with the kubelet's.
@@ -66,7 +69,7 @@ impl Feature for PolicyEnforcement {
             openings: &[steering::OPENINGS],
             drops: Some(nodeweir_kernel::policy::DROPS),
             pins: Some(PolicyNeeds::PINS),
-            status_keys: &["policies"],
+            status_keys: &["policies", "podWatches"],
             explain_keys: explain::KEYS,
             ..Declaration::named("network-policy")
         }
@@ -110,8 +113,22 @@ impl Feature for PolicyEnforcement {
         let backstop = PolicyBackstop::start(flags.bpf_hook(), &flags.folders.bpf_dir, runtime, sources);
         let backstop = runtime.unless_unavailable(backstop::NAME, backstop);
         let attacher = backstop.as_ref().map(|backstop| backstop.attacher.clone());
-        pending.start(Enforcer::new(planner, settings, table, steering, reports, memory, backstop))?;
-        Ok(Box::new(Started { enforcer, attacher, counters, verdict_changes: runtime.verdict_changes.clone() }))
+        let remote_pods = sources.remote_pods(&enforcer, |enforcer, listed| {
+            enforcer.peers.note_listed(listed);
+            Due::NOW
+        });
+        let has_pod_network = sources.facts.pod_network.is_published();
+        let address_source = if has_pod_network { AddressSource::OurPlugin } else { AddressSource::AnotherPlugin };
+        let nodes = (!has_pod_network).then(|| sources.nodes.clone());
+        let peers = Peers::new(address_source, Some(PeerWatches::new(remote_pods.clone(), nodes, runtime)));
+        pending.start(Enforcer::new((planner, peers), settings, table, steering, reports, memory, backstop))?;
+        Ok(Box::new(Started {
+            enforcer,
+            attacher,
+            counters,
+            remote_pods,
+            verdict_changes: runtime.verdict_changes.clone(),
+        }))
     }
 
     fn steps_while_off(&self) -> Vec<Step> {
@@ -134,6 +151,7 @@ struct Started {
     enforcer: Worker<Enforcer>,
     attacher: Option<Worker<Attacher>>,
     counters: PolicyCounters,
+    remote_pods: RemotePods,
     verdict_changes: VerdictChanges,
 }
 
@@ -159,7 +177,7 @@ impl Running for Started {
     }
 
     fn status(&self) -> Result<Vec<Section>> {
-        Ok(vec![Section::of(&self.counters.statuses())?])
+        Ok(vec![Section::of(&self.counters.statuses())?, Section::of(&self.remote_pods.statuses())?])
     }
 
     async fn describe(&self, flows: Vec<Flow>) -> Vec<Flow> {

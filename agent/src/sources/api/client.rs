@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use kube::ResourceExt;
@@ -13,7 +13,8 @@ use kube::core::ObjectList;
 use nodeweir_objects as objects;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 
 use super::configuration;
 use super::events::Events;
@@ -34,6 +35,10 @@ pub struct Api {
     pub(super) is_unreachable: Arc<AtomicBool>,
     /// Makes every open watch start again.
     pub(super) restart_watches: Arc<Notify>,
+    /// When a watch has last opened, or brought an event.
+    pub(super) last_answer: watch::Sender<Instant>,
+    /// Changes when a watch works again after a break. The server may be another by then, with other kinds.
+    pub(super) reconnections: watch::Sender<()>,
 }
 
 impl Api {
@@ -55,7 +60,18 @@ impl Api {
             events,
             is_unreachable: Arc::default(),
             restart_watches: Arc::default(),
+            last_answer: watch::Sender::new(Instant::now()),
+            reconnections: watch::Sender::default(),
         })
+    }
+
+    pub(super) fn note_answer(&self) {
+        self.last_answer.send_replace(Instant::now());
+    }
+
+    /// Whether the last attempt of a watch found no server.
+    pub fn is_unreachable(&self) -> bool {
+        self.is_unreachable.load(Relaxed)
     }
 
     /// Whether there is an object at `path`. Fails unless we may list them.

@@ -11,7 +11,7 @@ use nodeweir_model::pod_network::{Peer, SharedSettings};
 use nodeweir_model::services::{
     DEFAULT_AFFINITY, Endpoint, Interner, Locality, Name, Policy, Service, ServicePort, Slice, SlicePort,
 };
-use nodeweir_model::{Family, Protocol};
+use nodeweir_model::{Digest, Family, Protocol};
 use nodeweir_objects as objects;
 
 use crate::options::{parse_ip, parse_range};
@@ -64,10 +64,28 @@ pub struct Node {
     pub leaving: bool,
     /// The reason of the condition NetworkUnavailable, while that is true.
     pub network_unavailable: Option<String>,
-    /// Its condition Ready is false or unknown.
+    /// Its condition Ready was false or unknown when the whole Node was last read.
     pub is_down: bool,
     /// Empty if its agent has published none.
     pub settings: SharedSettings,
+    /// What its agent has published as its [`address_digest`](Self::address_digest).
+    pub published_digest: Option<String>,
+}
+
+impl Node {
+    /// Agents of all versions compare this. It only says when to read the Node, so a false one gains nothing.
+    pub fn address_digest(&self) -> String {
+        let addresses = self.addresses.iter().map(IpAddr::to_string);
+        let all: Vec<String> = addresses.chain(self.peer.pod_ranges.iter().map(IpNet::to_string)).collect();
+        Digest::of(&format_args!("{}", all.join(","))).to_string()
+    }
+
+    /// This Node's metadata, with the spec and the status of `whole`.
+    pub fn with_body_of(self, whole: &Self) -> Self {
+        let Self { peer, addresses, leaving, network_unavailable, is_down, .. } = whole.clone();
+        let peer = Peer { addresses: peer.addresses, pod_ranges: peer.pod_ranges, ..self.peer };
+        Self { peer, addresses, leaving, network_unavailable, is_down, ..self }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -183,7 +201,9 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let key = key_text.and_then(|text| problems.check(objects::WIREGUARD_KEY, text.parse()));
     let encryption_state = settings.encryption_state(key);
     let labels = labels(&object);
+    let published_digest = annotations.get(objects::ADDRESS_DIGEST).cloned();
     let objects::Node { metadata, spec, status } = object;
+    let status = status.unwrap_or_default();
     let is_down = status.conditions.iter().flatten().any(|it| it.kind == "Ready" && it.status != "True");
     let mut conditions = status.conditions.into_iter().flatten();
     let unavailable = conditions.find(|it| it.kind == objects::NETWORK_UNAVAILABLE && it.status == "True");
@@ -204,6 +224,7 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
         network_unavailable: unavailable.map(|condition| condition.reason),
         is_down,
         settings,
+        published_digest,
     })
 }
 
@@ -223,4 +244,9 @@ pub fn created(object: &impl kube::Resource) -> i64 {
 
 pub fn labels(object: &impl ResourceExt) -> Labels {
     Labels::new(object.labels().iter().map(|(key, value)| (&**key, &**value)))
+}
+
+pub fn name(object: &impl kube::Resource) -> Name {
+    let metadata = object.meta();
+    Name::new(metadata.namespace.as_deref().unwrap_or_default(), metadata.name.as_deref().unwrap_or_default())
 }

@@ -1,20 +1,24 @@
 //! Lists and watches one kind, and tracks its resource version. kube's own watcher cannot stream a list.
 
 use std::pin::pin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt};
-use kube::api::{WatchEvent, WatchParams};
+use kube::core::Status;
 use kube::{Error, Result};
 use nodeweir_objects::Object;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::answer::Detail;
 use super::client::Api;
 use super::listing::{ListItem, Listing};
-use super::protobuf::Decoder;
+use super::query::Wire;
+use super::selectors::Selectors;
+use super::stream::{self, StreamItem, WatchRequest};
 
-/// The server ends a watch a little sooner.
-const LONGEST_WATCH: Duration = Duration::from_mins(5);
+/// How long past its length we wait for the server to end a watch.
+const GRACE: Duration = Duration::from_secs(10);
 /// A watch that takes longer to open is reported as delayed.
 const OPENING_DEADLINE: Duration = Duration::from_secs(3);
 /// How long we wait before we trust a new watch. The server first accepts it, and only then sends 410 Gone.
@@ -34,14 +38,17 @@ pub enum Event<K> {
 
 /// Why a watch has ended without an error.
 pub enum End {
+    /// Its time was up.
+    Expired,
+    /// The server has ended it early.
     HungUp,
     Restarted,
 }
 
 pub struct Cursor<K> {
     api: Api,
-    selectors: WatchParams,
-    decoder: Option<Decoder<K>>,
+    selectors: Selectors,
+    wire: Wire<K>,
     /// The oldest resource version that we accept. With one the server answers from its cache; `None` asks for the
     /// latest.
     version: Option<String>,
@@ -50,15 +57,15 @@ pub struct Cursor<K> {
 }
 
 impl<K: Object> Cursor<K> {
-    pub fn new(api: Api, selectors: WatchParams, decoder: Option<Decoder<K>>) -> Self {
-        Self { api, selectors, decoder, version: Some("0".into()), listing: Listing::default(), listed: false }
+    /// The first list is no older than `oldest`.
+    pub fn new(api: Api, selectors: Selectors, wire: Wire<K>, oldest: u64) -> Self {
+        Self { api, selectors, wire, version: Some(oldest.to_string()), listing: Listing::default(), listed: false }
     }
 
     /// Lists if need be, and then watches until the server hangs up or the watches are restarted.
     pub async fn advance(&mut self, mut each: impl FnMut(Event<K>)) -> Result<End> {
         let outcome = self.list_and_watch(&mut each).await;
-        // List again if the kind is gone (404), or our version is too old (410) or, after a restore, too new (504).
-        if matches!(&outcome, Err(Error::Api(status)) if matches!(status.code, 404 | 410 | 504)) {
+        if matches!(&outcome, Err(Error::Api(status)) if needs_list(status)) {
             // If the list itself failed, its version is of no use either.
             if !self.listed {
                 self.version = None;
@@ -69,14 +76,23 @@ impl<K: Object> Cursor<K> {
     }
 
     async fn list_and_watch(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<End> {
+        // Objects may have changed in ways that their metadata did not show.
+        self.listed &= !self.wire.detail.as_ref().is_some_and(|it| it.has_changed().unwrap_or(false));
+        let detail = self.wire.detail.as_mut().map_or(Detail::Whole, |it| *it.borrow_and_update());
         if !self.listed {
             self.list(each).await?;
         }
         let restart = self.api.restart_watches.clone();
+        let other_detail = change_of(self.wire.detail.clone());
+        let length = stream::random_length();
+        let started = Instant::now();
         tokio::select! {
-            outcome = self.watch(each) => outcome.map(|()| End::HungUp),
-            () = sleep(LONGEST_WATCH) => Ok(End::HungUp),
+            outcome = self.watch(detail, length, each) => {
+                outcome.map(|()| if started.elapsed() + GRACE < length { End::HungUp } else { End::Expired })
+            }
+            () = sleep(length + GRACE) => Ok(End::Expired),
             () = restart.notified() => Ok(End::Restarted),
+            () = other_detail => Ok(End::Restarted),
         }
     }
 
@@ -85,19 +101,20 @@ impl<K: Object> Cursor<K> {
             ListItem::Beginning => each(Event::ListBegins),
             ListItem::Object(object) => each(Event::InList(object)),
         };
-        let client = if self.decoder.is_some() { &self.api.bulk_client } else { &self.api.client };
-        let version =
-            self.listing.finish(client, &self.selectors, self.decoder, self.version.as_deref(), deliver).await?;
+        let client = if self.wire.is_bulk { &self.api.bulk_client } else { &self.api.client };
+        let oldest = self.version.as_deref();
+        let version = self.listing.finish(client, &self.selectors, self.wire.decoder, oldest, deliver).await?;
         self.version = Some(version);
         self.listed = true;
         each(Event::ListEnds);
         Ok(())
     }
 
-    async fn watch(&mut self, each: &mut impl FnMut(Event<K>)) -> Result<()> {
-        let api = kube::Api::<K>::all(self.api.client.clone());
+    async fn watch(&mut self, detail: Detail, length: Duration, each: &mut impl FnMut(Event<K>)) -> Result<()> {
         let from = self.version.clone().unwrap_or_default();
-        let mut opening = pin!(api.watch(&self.selectors, &from));
+        let decoder = self.wire.decoder;
+        let request = WatchRequest { selectors: &self.selectors, version: &from, decoder, detail, length };
+        let mut opening = pin!(request.open(&self.api.client));
         let events = match timeout(OPENING_DEADLINE, &mut opening).await {
             Ok(events) => events?,
             Err(_) => {
@@ -105,28 +122,43 @@ impl<K: Object> Cursor<K> {
                 opening.await?
             }
         };
+        self.api.note_answer();
         let mut events = pin!(events.peekable());
         let first = timeout(FIRST_ERROR_WAIT, events.as_mut().peek()).await;
-        let has_failed = matches!(first, Ok(None | Some(Err(_) | Ok(WatchEvent::Error(_)))));
-        if !has_failed {
+        if !matches!(first, Ok(None | Some(Err(_)))) {
             each(Event::Watching);
         }
-        while let Some(event) = events.try_next().await? {
-            match event {
-                WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+        while let Some(item) = events.try_next().await? {
+            self.api.note_answer();
+            match item {
+                StreamItem::Applied(object) => {
                     update_version(&mut self.version, &object);
                     each(Event::Applied(object));
                 }
-                WatchEvent::Deleted(object) => {
+                StreamItem::Deleted(object) => {
                     update_version(&mut self.version, &object);
                     each(Event::Deleted(object));
                 }
-                WatchEvent::Bookmark(bookmark) => self.version = Some(bookmark.metadata.resource_version),
-                WatchEvent::Error(status) => return Err(Error::Api(status)),
+                StreamItem::Bookmark(version) => self.version = Some(version),
             }
         }
         Ok(())
     }
+}
+
+/// Whether the kind is gone, or our version is too old or, after a restore, too new. After any other error, such as a
+/// load balancer's 504, the watch resumes where it was.
+fn needs_list(status: &Status) -> bool {
+    matches!(status.code, 404 | 410) || status.code == 504 && status.message.contains("Too large resource version")
+}
+
+async fn change_of(detail: Option<watch::Receiver<Detail>>) {
+    if let Some(mut detail) = detail
+        && detail.changed().await.is_ok()
+    {
+        return;
+    }
+    std::future::pending().await
 }
 
 fn update_version(version: &mut Option<String>, object: &impl Object) {

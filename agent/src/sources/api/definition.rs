@@ -1,12 +1,19 @@
-//! Why the API server does not serve a custom kind. A 404 alone does not say that its objects are gone.
+//! Why the API server does not serve a custom kind, and when that changes. A 404 alone does not say that its objects are gone.
 
-use kube::Error;
+use std::pin::pin;
+
+use futures_util::TryStreamExt;
+use kube::{Error, ResourceExt};
+use nodeweir_objects::CustomResourceDefinition;
 use serde::Deserialize;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
+use super::answer::Detail;
 use super::client::Api;
 use super::kind::ResourceKind;
 use super::request::REQUEST_TIMEOUT;
+use super::selectors::Selectors;
+use super::stream::{self, StreamItem, WatchRequest};
 
 pub enum Absence {
     /// The cluster has no object of the kind.
@@ -49,8 +56,10 @@ pub async fn absence(kind: &ResourceKind, api: &Api) -> Absence {
         }
         Ok(Err(Error::Api(status))) if status.code == 403 => Absence::Unproven,
         Ok(Ok(definition)) => {
-            // Any served version lists all the objects.
-            if let Some(served) = definition.spec.versions.iter().find(|version| version.served)
+            let mut served = definition.spec.versions.iter().filter(|version| version.served);
+            // Any served version lists all the objects. If ours is one, the server is about to serve it.
+            if served.clone().all(|version| version.name != kind.version())
+                && let Some(served) = served.next()
                 && let Ok(has_objects) = api.has_any(&kind.path_in(&served.name)).await
                 && !has_objects
             {
@@ -59,5 +68,42 @@ pub async fn absence(kind: &ResourceKind, api: &Api) -> Absence {
             doubt(&format!("the CustomResourceDefinition {name} may still have objects"))
         }
         Ok(Err(_)) | Err(_) => doubt("does not say whether its CustomResourceDefinition is gone"),
+    }
+}
+
+/// Watches the kind's CustomResourceDefinition, and ends when the kind is worth another try.
+///
+/// `seen` is the definition's resource version at the last try, or `None` if there was no definition.
+pub async fn wait_for_change(kind: &ResourceKind, api: &Api, seen: &mut Option<String>) -> kube::Result<()> {
+    let selectors = Selectors::named(&kind.definition_name());
+    loop {
+        let length = stream::random_length();
+        let started = Instant::now();
+        let request =
+            WatchRequest { selectors: &selectors, version: "0", decoder: None, detail: Detail::Whole, length };
+        let watch = async {
+            let mut events = pin!(request.open(&api.client).await?);
+            while let Some(item) = events.try_next().await? {
+                let version = match item {
+                    StreamItem::<CustomResourceDefinition>::Applied(definition) => definition.resource_version(),
+                    StreamItem::Deleted(_) => None,
+                    StreamItem::Bookmark(_) => continue,
+                };
+                if version != *seen {
+                    return Ok(Some(version));
+                }
+            }
+            Ok::<_, Error>(None)
+        };
+        if let Ok(outcome) = timeout(length + REQUEST_TIMEOUT, watch).await
+            && let Some(version) = outcome?
+        {
+            *seen = version;
+            return Ok(());
+        }
+        // A definition that serves only other versions may have got objects meanwhile.
+        if seen.is_some() || started.elapsed() + REQUEST_TIMEOUT < length {
+            return Ok(());
+        }
     }
 }

@@ -30,6 +30,10 @@ impl ResourceKind {
         self.api_version.split_once('/').map_or("", |(group, _version)| group)
     }
 
+    pub(super) fn version(&self) -> &str {
+        self.api_version.rsplit('/').next().unwrap_or_default()
+    }
+
     pub(super) fn definition_name(&self) -> String {
         format!("{}.{}", self.plural, self.group())
     }

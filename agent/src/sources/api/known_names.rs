@@ -4,6 +4,7 @@ use ahash::HashSet;
 use kube::Resource;
 use nodeweir_model::services::Name;
 
+use super::convert::name;
 use super::cursor::Event;
 
 #[derive(Default)]
@@ -42,9 +43,4 @@ impl KnownNames {
             Event::Delayed | Event::Watching => {}
         }
     }
-}
-
-fn name(object: &impl Resource) -> Name {
-    let metadata = object.meta();
-    Name::new(metadata.namespace.as_deref().unwrap_or_default(), metadata.name.as_deref().unwrap_or_default())
 }

@@ -3,30 +3,25 @@
 //! We ask the API server's cache for the whole list, since for each page the server scans all the objects after it.
 //! But it ends a request after `--request-timeout`, so if the whole list does not arrive, we ask for pages.
 
-use std::io::{self, ErrorKind};
-use std::pin::pin;
+use std::io::ErrorKind;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
-use http_body_util::BodyExt;
-use hyper::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
-use kube::api::{ListParams, WatchParams};
-use kube::client::Body;
-use kube::core::{Request, Status};
+use kube::api::ListParams;
 use kube::{Client, Error, Result};
 use nodeweir_objects::Object;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
+use super::answer::{self, Answer, Detail};
 use super::list;
 use super::protobuf::{self, Decoder};
+use super::selectors::Selectors;
 
 /// The objects in a page. We go on to the next size whenever a request is cut short.
 const PAGE_SIZES: [u32; 4] = [500, 125, 30, 8];
 /// For a server that never ends a request.
 const LONGEST_REQUEST: Duration = Duration::from_mins(5);
-const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf,application/json";
 
 pub enum ListItem<K> {
     /// The list starts, or starts over.
@@ -54,22 +49,20 @@ impl Listing {
     pub async fn finish<K: Object>(
         &mut self,
         client: &Client,
-        selectors: &WatchParams,
+        selectors: &Selectors,
         decoder: Option<Decoder<K>>,
         oldest: Option<&str>,
         mut each: impl FnMut(ListItem<K>),
     ) -> Result<String> {
         loop {
             let parameters = ListParams {
-                label_selector: selectors.label_selector.clone(),
-                field_selector: selectors.field_selector.clone(),
                 // With a version, the cache may answer, and ignore the limit.
                 resource_version: if self.page_size.is_none() { oldest.map(Into::into) } else { None },
                 limit: self.page_size,
                 continue_token: self.position.as_ref().map(|position| position.token.clone()),
                 ..ListParams::default()
             };
-            let answer = timeout(LONGEST_REQUEST, request(client, &parameters, decoder, &mut each)).await;
+            let answer = timeout(LONGEST_REQUEST, request(client, selectors, parameters, decoder, &mut each)).await;
             let answer = answer.unwrap_or_else(|_| Err(Error::ReadEvents(ErrorKind::TimedOut.into())));
             let metadata = match answer {
                 Ok(metadata) => metadata,
@@ -129,24 +122,15 @@ fn continue_token(metadata: &ListMeta) -> Option<String> {
 /// Fails with [`Error::ReadEvents`] if the answer is cut short.
 async fn request<K: Object>(
     client: &Client,
-    parameters: &ListParams,
+    selectors: &Selectors,
+    parameters: ListParams,
     decoder: Option<Decoder<K>>,
     each: &mut impl FnMut(ListItem<K>),
 ) -> Result<ListMeta> {
-    let mut request = Request::new(K::url_path(&(), None)).list(parameters).map_err(Error::BuildRequest)?;
-    if decoder.is_some() {
-        request.headers_mut().insert(ACCEPT, HeaderValue::from_static(PROTOBUF_OR_JSON));
-    }
-    let (head, body) = client.send(request.map(Body::from)).await?.into_parts();
-    let body = pin!(body.into_data_stream().map_err(io::Error::other).into_async_read());
-    let is_protobuf = head.headers.get(CONTENT_TYPE).is_some_and(|it| it == protobuf::MEDIA_TYPE);
-    let decoder = if is_protobuf { decoder } else { None };
-    if !head.status.is_success() {
-        let status = if decoder.is_some() { protobuf::read_status(body).await } else { list::read_status(body).await };
-        let status = status.unwrap_or_else(|_| Status::failure(head.status.canonical_reason().unwrap_or_default(), ""));
-        return Err(Error::Api(status.with_code(head.status.as_u16()).boxed()));
-    }
-    if parameters.continue_token.is_none() {
+    let is_first_page = parameters.continue_token.is_none();
+    let request = selectors.request::<K>(parameters)?;
+    let Answer { body, decoder } = answer::send(client, request, decoder, Detail::Whole).await?;
+    if is_first_page {
         each(ListItem::Beginning);
     }
     let each = |object| each(ListItem::Object(object));
@@ -154,15 +138,12 @@ async fn request<K: Object>(
         Some(decoder) => protobuf::read_list(body, decoder, each).await,
         None => list::read(body, each).await,
     };
-    outcome.map_err(|error| match error.kind() {
-        ErrorKind::InvalidData => Error::Service(error.into()),
-        _ => Error::ReadEvents(error),
-    })
+    outcome.map_err(answer::read_error)
 }
 
 #[test]
 fn only_slowness_shrinks_the_pages_and_only_a_refusal_loses_the_position() {
-    let answer = |code| Error::Api(Status::failure("", "").with_code(code).boxed());
+    let answer = |code| Error::Api(kube::core::Status::failure("", "").with_code(code).boxed());
     let after = |page_size, error| {
         let mut listing =
             Listing { page_size, position: Some(ListPosition { version: "1".into(), token: "next".into() }) };

@@ -34,6 +34,7 @@ pub fn pod(object: objects::Pod, own_node: &str, problems: &mut Problems) -> Opt
         uid: mirrored.or(metadata.uid).unwrap_or_default().into(),
         created,
         is_local: spec.node_name.as_deref() == Some(own_node),
+        node: spec.node_name.unwrap_or_default().into(),
         addresses: problems.parse_all("podIPs", addresses, parse_ip).into(),
         labels,
         named_ports: named_ports.into(),

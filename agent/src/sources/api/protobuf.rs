@@ -1,15 +1,16 @@
-//! Lists in Kubernetes' protobuf encoding, which costs the API server and us a fraction of what JSON does.
+//! Lists and watches in Kubernetes' protobuf encoding, which costs the API server and us a fraction of what JSON does.
 //!
-//! An answer is a magic number and an envelope, whose second field holds the list or the error.
+//! An answer is a magic number and an envelope, whose second field holds the list or the error. A watch is a
+//! series of events, each after its length, and each with its object in such an envelope.
 
 use std::io;
 
-use futures_util::{AsyncBufRead, AsyncReadExt};
+use futures_util::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::core::Status;
 use nodeweir_objects::protobuf as messages;
-use prost::DecodeError;
 use prost::bytes::{Bytes, BytesMut};
+use prost::{DecodeError, Message};
 
 use super::list::{MAX_OBJECT, invalid, require_version};
 
@@ -24,6 +25,46 @@ const LIST_METADATA_KEY: u64 = 1 << 3 | LENGTH_DELIMITED;
 const LIST_ITEM_KEY: u64 = 2 << 3 | LENGTH_DELIMITED;
 
 pub type Decoder<K> = fn(Bytes) -> Result<K, DecodeError>;
+
+#[derive(Message)]
+struct Event {
+    #[prost(string, tag = 1)]
+    kind: String,
+    #[prost(message, required, tag = 2)]
+    object: RawExtension,
+}
+
+#[derive(Message)]
+struct RawExtension {
+    #[prost(bytes = "bytes", tag = 1)]
+    raw: Bytes,
+}
+
+#[derive(Message)]
+struct Envelope {
+    #[prost(bytes = "bytes", tag = 2)]
+    content: Bytes,
+}
+
+/// Returns the event's type and its object, or `None` at the end of the watch.
+pub async fn read_event(body: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Option<(String, Bytes)>> {
+    if body.fill_buf().await?.is_empty() {
+        return Ok(None);
+    }
+    let mut length = [0; 4];
+    body.read_exact(&mut length).await?;
+    let length = u32::from_be_bytes(length) as usize;
+    if length > MAX_OBJECT {
+        return Err(invalid("the watch has an event that is too large"));
+    }
+    let mut frame = vec![0; length];
+    body.read_exact(&mut frame).await?;
+    let Event { kind, object } = Event::decode(Bytes::from(frame))?;
+    if !object.raw.starts_with(&MAGIC) {
+        return Err(invalid("an event's object is not in Kubernetes' protobuf"));
+    }
+    Ok(Some((kind, Envelope::decode(object.raw.slice(MAGIC.len()..))?.content)))
+}
 
 /// As [`list::read`](super::list::read).
 pub async fn read_list<K>(
@@ -121,6 +162,17 @@ mod tests {
             let answer = [&MAGIC[..], &message(1, b""), &message(2, &list)].concat();
             prop_assert_eq!(names(&answer).unwrap(), Vec::from_iter(texts.iter().map(|it| String::from_utf8_lossy(it))));
             prop_assert_eq!(names(&answer[..cut.index(answer.len())]).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+        }
+
+        #[test]
+        fn an_event_is_whole_or_refused_wherever_it_ends(object in vec(any::<u8>(), 0..300), cut: prop::sample::Index) {
+            let envelope = [&MAGIC[..], &message(1, b""), &message(2, &object)].concat();
+            let event = [message(1, b"ADDED"), message(2, &message(1, &envelope))].concat();
+            let frame = [&(event.len() as u32).to_be_bytes()[..], &event].concat();
+            let read = |mut bytes: &[u8]| read_event(&mut bytes).now_or_never().unwrap();
+            prop_assert_eq!(read(&frame).unwrap(), Some(("ADDED".into(), object.into())));
+            prop_assert!(read(&frame[..1 + cut.index(frame.len() - 1)]).is_err());
+            prop_assert_eq!(read(&[]).unwrap(), None);
         }
 
         #[test]

@@ -13,6 +13,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::{Body, ConfigExt};
 use rustls::ClientConfig;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
+use tower_http::decompression::DecompressionLayer;
 
 use super::proxy::Proxy;
 
@@ -25,9 +26,11 @@ const OUR_USER_AGENT: &str = concat!("nodeweir/", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ConnectionMode {
-    /// All requests share one HTTP/2 connection, whose pings cost the server far less than short watches would.
+    /// All requests share one HTTP/2 connection, whose pings cost the server far less than short watches would. The
+    /// server compresses long answers.
     Shared,
-    /// Each request has an HTTP/1 connection, over which a long answer costs the server a quarter less.
+    /// Each request has an HTTP/1 connection, over which a long answer costs the server a quarter less. Nothing is
+    /// compressed.
     OnePerRequest,
 }
 
@@ -66,6 +69,8 @@ pub fn client(
         .http2_keep_alive_while_idle(true)
         .http2_initial_stream_window_size(512 << 10)
         .http1_max_buf_size(128 << 10)
+        // Open watches do not count as use, so each new one would get a connection of its own.
+        .pool_idle_timeout(None)
         .pool_max_idle_per_host(if is_shared { usize::MAX } else { 0 })
         .build(connector);
 
@@ -80,6 +85,7 @@ pub fn client(
     };
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
+        .layer(DecompressionLayer::new().gzip(is_shared))
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_request(identify)

@@ -5,20 +5,19 @@ use std::time::{Duration, Instant};
 
 use nodeweir_model::services::Name;
 use nodeweir_objects::Object;
+use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::client::Api;
 use super::convert::Problems;
 use super::cursor::{Cursor, End, Event};
-use super::definition::{Absence, absence};
+use super::definition::{Absence, absence, wait_for_change};
 use super::kind::ResourceKind;
 use super::known_names::KnownNames;
-use super::queries::Query;
-use crate::runtime::health::{Health, SourceState};
-use crate::runtime::{Backoff, Inputs, Subscribers};
-
-/// How often we look for a kind that the cluster lacks.
-const ABSENT_PERIOD: Duration = Duration::from_secs(20);
+use super::query::{Need, Query};
+use super::request::describe;
+use crate::runtime::health::SourceState;
+use crate::runtime::{Backoff, Inputs};
 
 #[derive(Clone, Debug)]
 pub enum Update<T> {
@@ -28,97 +27,170 @@ pub enum Update<T> {
     State(Inputs),
 }
 
+/// Gets the state of a watch, and the cause unless that is current.
+pub type Reporter = Box<dyn Fn(SourceState, Option<String>) + Send + Sync>;
+
 pub struct Watch<K, T> {
     query: Query<K, T>,
-    pub subscribers: Subscribers<Update<T>>,
+    subscriber: Box<dyn Fn(Update<T>) + Send + Sync>,
+    reporter: Reporter,
+    api: Api,
     has_listed: bool,
+    backoff: Backoff,
+    /// The resource version of a custom kind's definition, as last seen.
+    definition: Option<String>,
 }
 
 impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
-    pub fn new(query: Query<K, T>) -> Self {
-        Self { query, subscribers: Subscribers::default(), has_listed: false }
+    pub fn new(
+        query: Query<K, T>,
+        api: Api,
+        subscriber: impl Fn(Update<T>) + Send + Sync + 'static,
+        reporter: Reporter,
+    ) -> Self {
+        let subscriber = Box::new(subscriber);
+        Self {
+            query,
+            subscriber,
+            reporter,
+            api,
+            has_listed: false,
+            backoff: Backoff::of_api_server(),
+            definition: None,
+        }
     }
 
-    pub async fn run(mut self, api: Api, health: Health) {
-        let source = self.query.name;
-        let server = &api.server;
+    pub async fn run(mut self) {
+        if let Some(mut need) = self.query.need.clone()
+            && need.wait_for(|need| *need == Need::Begun).await.is_err()
+        {
+            return;
+        }
         let kind = ResourceKind::of::<K>();
-        let mut cursor = self.cursor(&api);
+        let mut cursor = self.cursor();
         let mut names = KnownNames::default();
-        let advice = match &api.proxy {
-            Some(proxy) => format!("check the proxy {proxy}, or name the server in NO_PROXY"),
-            None => "check its address, or set it with --master or --kubeconfig".into(),
-        };
-        let mut backoff = Backoff::up_to(Duration::from_secs(4));
-        self.report(&health, SourceState::Listing, None);
+        let mut reconnections = self.api.reconnections.subscribe();
+        let mut was_broken = false;
+        let mut last_code = None;
+        self.report(SourceState::Listing, None);
         loop {
             let started = Instant::now();
-            let this = &mut self;
-            let backoff = &mut backoff;
-            let api = &api;
-            let health = &health;
-            let advance = cursor.advance(|event: Event<K>| {
-                let list_ends = matches!(event, Event::ListEnds);
-                let is_watching = matches!(event, Event::Watching);
-                if matches!(event, Event::Delayed) {
-                    this.report(health, SourceState::Stale, Some("the API server is slow to accept a watch".into()));
-                }
-                names.note(event, |name, object| this.deliver(name, object));
-                // A later list does not prove recovery, since we may be allowed to list but not to watch.
-                if is_watching || list_ends && !std::mem::replace(&mut this.has_listed, true) {
-                    this.report(health, SourceState::Current, None);
-                }
-                if is_watching && backoff.reset() | api.is_unreachable.swap(false, Relaxed) {
-                    info!(source, "the API server answers again");
-                }
-            });
-            let error = match advance.await {
+            reconnections.mark_unchanged();
+            let outcome = cursor.advance(|event| self.note(event, &mut names, &mut was_broken)).await;
+            was_broken |= !matches!(outcome, Ok(End::Expired));
+            let error = match outcome {
                 Err(error) => error,
-                Ok(End::Restarted) => continue,
+                Ok(End::Expired | End::Restarted) => continue,
                 Ok(End::HungUp) if started.elapsed() > Duration::from_secs(1) => continue,
                 Ok(End::HungUp) => kube::Error::ReadEvents(std::io::ErrorKind::UnexpectedEof.into()),
             };
             let code = if let kube::Error::Api(status) = &error { Some(status.code) } else { None };
-            if self.query.is_optional && kind.is_absent(api, code).await {
-                if self.query.is_custom {
-                    // If the kind comes back, it needs a new list.
-                    cursor = self.cursor(api);
-                    if let Some(cause) = self.settle_absence(&kind, api, &mut names).await {
-                        if backoff.is_new(&cause) {
-                            warn!(source, "{cause}; those that we know stay in force; will retry");
-                        }
-                        self.report(health, SourceState::Stale, Some(cause));
-                        backoff.wait().await;
-                        continue;
-                    }
+            if !(self.query.is_optional && kind.is_absent(&self.api, code).await) {
+                self.report_error(&error);
+                // After an outage, the last delay has spread the cluster's lists already.
+                let lists_at_once = code == Some(410) && last_code != code && self.backoff.has_waited();
+                last_code = code;
+                if !lists_at_once {
+                    self.backoff.wait().await;
                 }
-                let cause = format!("the cluster has no {kind}");
-                if backoff.is_new(&cause) {
-                    info!(source, "{cause}; will look again every {ABSENT_PERIOD:?}");
-                }
-                self.report(health, SourceState::Absent, Some(cause));
-                tokio::time::sleep(ABSENT_PERIOD).await;
-                continue;
+            } else if self.query.is_custom {
+                // If the kind comes back, it needs a new list.
+                cursor = self.cursor();
+                self.wait_for_custom_kind(&kind, &mut names).await;
+            } else {
+                // Only another API server, or this one after a restart, can have a built-in kind.
+                self.report_absence(&kind);
+                let _ = reconnections.changed().await;
+                sleep(Backoff::of_api_server().next_delay()).await;
             }
-            let (state, cause) = describe(&error);
-            match &error {
-                kube::Error::Api(status) if status.code != 410 && backoff.is_new(&cause) => {
-                    warn!(source, %server, "{cause}; will retry");
-                }
-                // A broken watch is common, and the next attempt shows whether the server is gone.
-                kube::Error::Api(_) | kube::Error::ReadEvents(_) => debug!(source, %error, "restarting a watch"),
-                _ if api.is_unreachable.swap(true, Relaxed) => debug!(source, %error, "restarting a watch"),
-                _ => warn!(%server, "{cause}; {advice}; will retry"),
+        }
+    }
+
+    fn note(&mut self, event: Event<K>, names: &mut KnownNames, was_broken: &mut bool) {
+        let list_ends = matches!(event, Event::ListEnds);
+        let is_watching = matches!(event, Event::Watching);
+        if matches!(event, Event::Delayed) {
+            self.report(SourceState::Stale, Some("the API server is slow to accept a watch".into()));
+        }
+        names.note(event, |name, object| self.deliver(name, object));
+        // A later list does not prove recovery, since we may be allowed to list but not to watch.
+        if is_watching || list_ends && !std::mem::replace(&mut self.has_listed, true) {
+            self.report(SourceState::Current, None);
+        }
+        if is_watching && std::mem::take(was_broken) {
+            self.api.reconnections.send_replace(());
+        }
+        if is_watching && self.backoff.reset() | self.api.is_unreachable.swap(false, Relaxed) {
+            info!(source = self.query.name, "the API server answers again");
+        }
+    }
+
+    fn report_error(&mut self, error: &kube::Error) {
+        let source = self.query.name;
+        let server = &self.api.server;
+        let advice = match &self.api.proxy {
+            Some(proxy) => format!("check the proxy {proxy}, or name the server in NO_PROXY"),
+            None => "check its address, or set it with --master or --kubeconfig".into(),
+        };
+        let (state, cause) = describe(error);
+        match error {
+            kube::Error::Api(status) if status.code != 410 && self.backoff.is_new(&cause) => {
+                warn!(source, %server, "{cause}; will retry");
             }
-            self.report(health, state, Some(cause));
-            backoff.wait().await;
+            // A broken watch is common, and the next attempt shows whether the server is gone.
+            kube::Error::Api(_) | kube::Error::ReadEvents(_) => debug!(source, %error, "restarting a watch"),
+            _ if self.api.is_unreachable.swap(true, Relaxed) => debug!(source, %error, "restarting a watch"),
+            _ => warn!(%server, "{cause}; {advice}; will retry"),
+        }
+        self.report(state, Some(cause));
+    }
+
+    fn report_absence(&mut self, kind: &ResourceKind) {
+        let cause = format!("the cluster has no {kind}");
+        if self.backoff.is_new(&cause) {
+            info!(source = self.query.name, "{cause}; waiting for it");
+        }
+        self.report(SourceState::Absent, Some(cause));
+    }
+
+    /// Ends when the kind is worth another try.
+    async fn wait_for_custom_kind(&mut self, kind: &ResourceKind, names: &mut KnownNames) {
+        let doubt = self.settle_absence(kind, names).await;
+        match &doubt {
+            Some(cause) => {
+                if self.backoff.is_new(cause) {
+                    warn!(source = self.query.name, "{cause}; those that we know stay in force; will retry");
+                }
+                self.report(SourceState::Stale, Some(cause.clone()));
+            }
+            None => self.report_absence(kind),
+        }
+        let delay = self.backoff.next_delay();
+        let longest = if doubt.is_some() { delay } else { Duration::MAX };
+        let restart = self.api.restart_watches.clone();
+        let change = timeout(longest, wait_for_change(kind, &self.api, &mut self.definition));
+        let outcome = tokio::select! {
+            outcome = change => outcome,
+            () = restart.notified() => return,
+        };
+        match outcome {
+            // All agents hear of a change at once.
+            Ok(Ok(())) => {
+                self.backoff.restart();
+                self.backoff.wait().await;
+            }
+            Ok(Err(error)) => {
+                debug!(source = self.query.name, %error, "cannot watch a CustomResourceDefinition");
+                sleep(delay).await;
+            }
+            Err(_) => {}
         }
     }
 
     /// Drops the objects if they are known to be gone. Otherwise returns why they may not be.
-    async fn settle_absence(&mut self, kind: &ResourceKind, api: &Api, names: &mut KnownNames) -> Option<String> {
+    async fn settle_absence(&mut self, kind: &ResourceKind, names: &mut KnownNames) -> Option<String> {
         let remembered = if self.has_listed { Vec::new() } else { self.query.remembered.clone() };
-        let doubt = match absence(kind, api).await {
+        let doubt = match absence(kind, &self.api).await {
             Absence::Proven => None,
             Absence::Unproven if names.is_empty() && remembered.is_empty() => None,
             Absence::Unproven => Some(format!(
@@ -140,14 +212,14 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
         self.has_listed = true;
     }
 
-    fn cursor(&self, api: &Api) -> Cursor<K> {
-        Cursor::new(api.clone(), self.query.selectors.clone(), self.query.decoder)
+    fn cursor(&self) -> Cursor<K> {
+        Cursor::new(self.api.clone(), self.query.selectors.clone(), self.query.wire.clone(), self.query.oldest)
     }
 
-    fn report(&self, health: &Health, state: SourceState, cause: Option<String>) {
-        health.set_source(self.query.name, state, cause);
+    fn report(&self, state: SourceState, cause: Option<String>) {
+        (self.reporter)(state, cause);
         if self.has_listed {
-            self.subscribers.notify(Update::State(state.into()));
+            (self.subscriber)(Update::State(state.into()));
         }
     }
 
@@ -158,22 +230,6 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
             let problems = &problems.0[..problems.0.len().min(5)];
             warn!(kind = %K::kind(&()), %name, ?problems, "skipping what is malformed");
         }
-        self.subscribers.notify(Update::Set(name, converted));
-    }
-}
-
-pub(super) fn describe(error: &kube::Error) -> (SourceState, String) {
-    match error {
-        kube::Error::Api(status) if matches!(status.code, 401 | 403) => {
-            let advice = "check the credentials and the RBAC in deploy/nodeweir.yaml";
-            (SourceState::Refused, format!("the API server refuses us: {}; {advice}", status.message))
-        }
-        kube::Error::Api(status) => {
-            (SourceState::Stale, format!("the API server answers {}: {}", status.code, status.message))
-        }
-        _ => {
-            let innermost = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source()).last();
-            (SourceState::Stale, format!("cannot reach the API server: {}", innermost.unwrap_or(error)))
-        }
+        (self.subscriber)(Update::Set(name, converted));
     }
 }

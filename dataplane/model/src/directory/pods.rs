@@ -21,6 +21,8 @@ pub struct Pod {
     /// Seconds since the epoch. If two pods list the same address, it goes by the name of the newer.
     pub created: i64,
     pub is_local: bool,
+    /// The name of its Node.
+    pub node: Box<str>,
     pub addresses: Box<[IpAddr]>,
     pub labels: Labels,
     pub named_ports: Box<[(Box<str>, Protocol, u16)]>,

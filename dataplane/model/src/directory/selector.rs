@@ -16,7 +16,7 @@ impl Labels {
         self.0.split(',').filter_map(|pair| pair.split_once('='))
     }
 
-    fn get(&self, key: &str) -> Option<&str> {
+    pub(super) fn get(&self, key: &str) -> Option<&str> {
         self.pairs().find_map(|(found, value)| (found == key).then_some(value))
     }
 }

@@ -3,6 +3,7 @@
 //! must change.
 
 mod aliases;
+mod backlog;
 mod chain;
 mod changes;
 mod cluster;
@@ -19,14 +20,17 @@ mod limits;
 mod member_index;
 mod membership;
 mod name_sets;
+mod node_ranges;
 mod owners;
 mod planner;
+mod prospect;
 mod set;
 mod set_tracker;
 mod shared_learnt;
 mod tenant;
 
 pub use aliases::NodeAliases;
+pub use backlog::{AddressSource, Backlog};
 pub use chain::{Clause, Memo, Peers, PolicyChain, PolicyVerdict, Ports, RuleRef, Tier};
 pub use changes::PolicyChanges;
 pub use cluster::{Action, ClusterPeer, ClusterPolicy, ClusterRule, Node};
@@ -40,5 +44,6 @@ pub use learnt::{Learnt, RECORD_LIMIT, Record, Resolution};
 pub use limits::{Cost, POLICY_LIMIT};
 pub use name_sets::{Expiries, Expiring, NameSets};
 pub use planner::{DnsClient, Planner, PolicySummary};
+pub use prospect::Prospect;
 pub use set::{Content, Member, Set};
 pub use shared_learnt::SharedLearnt;

@@ -11,6 +11,7 @@ use roaring::MultiOps;
 use thin_vec::ThinVec;
 
 use super::label_index::LabelIndex;
+use super::node_ranges::NodeRanges;
 use super::{Content, PodPeer, Set};
 use crate::Family;
 use crate::directory::{Identity, Labels, LeaseHolder, Namespace, Pod};
@@ -47,6 +48,7 @@ pub(super) type Touched = [(IpAddr, Option<Owner>)];
 
 #[derive(Debug, Default)]
 pub(super) struct Owners {
+    pub node_ranges: NodeRanges,
     namespaces: HashMap<Box<str>, Namespace>,
     /// They can hold a lease before their status lists its address.
     local_pods: HashMap<Name, Arc<Pod>>,
@@ -113,6 +115,16 @@ impl Owners {
         self.namespaces.get(name)
     }
 
+    pub fn namespace_labels(&self) -> impl Iterator<Item = (&str, &Labels)> {
+        self.namespaces.iter().map(|(name, namespace)| (&**name, &namespace.labels))
+    }
+
+    /// The pods of this node as they are now, with those that have outlived their objects.
+    pub fn local_labels(&self) -> impl Iterator<Item = (&Name, &Labels)> {
+        let outlived = self.last_seen.values().map(|it| (&it.name, &it.pod));
+        self.local_pods.iter().chain(outlived).map(|(name, pod)| (name, &pod.labels))
+    }
+
     pub fn set_namespace(&mut self, name: &str, namespace: Option<Namespace>) {
         match namespace {
             Some(namespace) => self.namespaces.insert(name.into(), namespace),
@@ -150,8 +162,11 @@ impl Owners {
         self.last_seen.clone().into_iter().chain(held).collect()
     }
 
-    pub fn set_leases(&mut self, leases: HashMap<IpAddr, LeaseHolder>) {
-        self.last_seen.retain(|ip, seen| leases.get(ip).is_some_and(|lease| lease.is(&seen.name, &seen.pod)));
+    /// Returns the namespaces of the pods that it has forgotten.
+    pub fn set_leases(&mut self, leases: HashMap<IpAddr, LeaseHolder>) -> Vec<Box<str>> {
+        let has_left =
+            |ip: &IpAddr, seen: &mut Identity| !leases.get(ip).is_some_and(|it| it.is(&seen.name, &seen.pod));
+        let departed = self.last_seen.extract_if(has_left).map(|(_, seen)| seen.name.namespace().into()).collect();
         let old = std::mem::replace(&mut self.leases, leases);
         let all = old.keys().chain(self.leases.keys());
         let changed: Vec<IpAddr> = all.filter(|ip| old.get(ip) != self.leases.get(ip)).copied().collect();
@@ -159,6 +174,7 @@ impl Owners {
             // The lease's holder is about to be the owner, so the pod that lists the address needs a place of its own.
             self.claimants_mut(ip);
         }
+        departed
     }
 
     pub fn lease(&self, ip: IpAddr) -> Option<&LeaseHolder> {
@@ -178,6 +194,7 @@ impl Owners {
             Some(claimants) => claimants.clone(),
             None => return self.settled.get(&ip).map(|owner| self.as_owner(owner.identity())),
         };
+        claimants.retain(|claimant| !self.node_ranges.has_lost(&claimant.pod, ip));
         claimants.sort_by_key(Identity::rank);
         let mut all: Vec<_> = claimants.into_iter().map(|claimant| self.as_owner(claimant)).collect();
         let owner = all.pop()?;
@@ -198,10 +215,15 @@ impl Owners {
 
     /// Brings the owners up to date. Returns the addresses that may have changed, each with its previous owner.
     pub fn settle(&mut self) -> Vec<(IpAddr, Option<Owner>)> {
+        for ip in self.node_ranges.take_changed(self.settled.keys().chain(self.claimants.keys()).copied()) {
+            self.claimants_mut(ip);
+        }
         let mut touched = Vec::new();
         for ip in std::mem::take(&mut self.touched) {
             let new = self.resolve(ip);
-            if !self.leases.contains_key(&ip) && self.claimants.get(&ip).is_some_and(|all| all.len() < 2) {
+            if !self.leases.contains_key(&ip)
+                && self.claimants.get(&ip).is_some_and(|all| all.len() <= usize::from(new.is_some()))
+            {
                 self.claimants.remove(&ip);
             }
             let old = self.settled.remove(&ip);

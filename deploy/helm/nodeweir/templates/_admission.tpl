@@ -17,7 +17,7 @@ object.metadata.name in request.userInfo.?extra[?'authentication.kubernetes.io/n
 
 {{/* It goes through the keys that the objects have, and so covers the fields of later versions too. */}}
 {{- define "nodeweir.isOwnFields" -}}
-{{- $annotations := "['nodeweir.io/on-link', 'nodeweir.io/settings', 'nodeweir.io/wireguard-key']" -}}
+{{- $annotations := "['nodeweir.io/address-digest', 'nodeweir.io/on-link', 'nodeweir.io/settings', 'nodeweir.io/wireguard-key']" -}}
 {{- $new := "dyn(object).?status.?conditions.orValue([])" -}}
 {{- $old := "dyn(oldObject).?status.?conditions.orValue([])" -}}
 {{ include "nodeweir.differsOnlyIn" (list "" "['metadata', 'status']") }}

@@ -34,7 +34,7 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
-    verbs: [get]
+    verbs: [get, watch]
   {{- end }}
   {{- if .Values.dra.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, watch, create, deletecollection]}

@@ -28,7 +28,7 @@ use super::store::Store;
 use crate::options::Options;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
-use crate::sources::api::{Node, queries};
+use crate::sources::api::{Need, Node, queries};
 
 pub const NAME: &str = "dra";
 /// Gives a new veth time to get the host route by which we recognise it as a pod's.
@@ -74,6 +74,7 @@ pub fn start(
     store: Store,
     selection: Selection,
     subscriber: Subscriber,
+    claims_need: watch::Receiver<Need>,
     runtime: &Runtime,
     sources: &Sources,
 ) -> Result<Handle> {
@@ -85,14 +86,18 @@ pub fn start(
         }
         Due::soon_if(has_changed)
     });
-    sources.follow(api::reservations().unawaited(), &worker, |this: &mut Driver, _, reservation| {
-        if let Some(reservation) = reservation
-            && let Err(error) = this.note_waiting_pods(reservation)
-        {
-            warn!("{error:#}");
-        }
-        Due::Never
-    });
+    sources.follow(
+        api::reservations().once_needed(claims_need).unawaited(),
+        &worker,
+        |this: &mut Driver, _, reservation| {
+            if let Some(reservation) = reservation
+                && let Err(error) = this.note_waiting_pods(reservation)
+            {
+                warn!("{error:#}");
+            }
+            Due::Never
+        },
+    );
     let told = worker.clone();
     sources.on_link_change(move |change| {
         if !matches!(change, Change::Link(link) if link.name.starts_with(POD_LINK_PREFIX)) {

@@ -34,11 +34,10 @@ pub fn assess(encryption: Encryption, observed: &Observed) -> Result<Assessment>
     let peers = report::peers(observed.plan.as_deref())?;
     let dropped = in_state(&peers, State::Dropped);
     let clear = in_state(&peers, State::Clear);
-    let is_up = |peer: &&PeerStatus| {
-        observed.nodes.as_ref().and_then(|nodes| nodes.get(&peer.node)).is_some_and(|node| !node.is_down)
-    };
     if !dropped.is_empty() {
-        let grade = if dropped.iter().any(is_up) { fault } else { warning };
+        let names = || dropped.iter().map(|peer| peer.node.as_str());
+        let down = observed.nodes.as_ref().map(|nodes| nodes.down_among(names())).unwrap_or_default();
+        let grade = if names().all(|name| down.contains(name)) { warning } else { fault };
         grade(
             format!("pods' traffic is dropped for {}", listed(&dropped)),
             "run `doctor` on that Node; if it runs no agent, annotate it with nodeweir.io/settings=encryption=none",

@@ -132,6 +132,8 @@ impl Finder {
 }
 
 impl Reconciler for Finder {
+    const CALLS_API_SERVER: bool = true;
+
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         // What is known already must not wait for a slow API server.
         let (chosen, lacking) = self.choose();

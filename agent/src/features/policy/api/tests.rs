@@ -131,7 +131,10 @@ fn change(dice: &mut Dice, planner: &mut Planner, [namespaces, pods, nodes, poli
         *slot = json!({"metadata": {"name": host.to_string(), "labels": labels}, "status": {"addresses": addresses}});
         let convert::Node { labels, addresses, .. } = read(slot, convert::node);
         let pod_addresses = Family::ALL.map(|family| address(family, 2)..=address(family, 9)).into();
-        planner.set_node(&host.to_string(), Some(Node { is_own: host == NODES[0], labels, addresses, pod_addresses }));
+        planner.set_node(
+            &host.to_string(),
+            Some(Node { created: 0, is_own: host == NODES[0], labels, addresses, pod_addresses }),
+        );
     }
     let (of_tenants, of_cluster) = policies.split_at_mut(4);
     for (number, slot) in of_tenants.iter_mut().enumerate() {

@@ -61,6 +61,8 @@ pub struct ClusterPolicy {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
     pub is_own: bool,
+    /// Seconds since the epoch.
+    pub created: i64,
     pub labels: Labels,
     pub addresses: Vec<IpAddr>,
     /// The addresses that only its pods can have. Empty unless the pod network is ours.

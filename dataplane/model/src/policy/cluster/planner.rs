@@ -91,6 +91,14 @@ impl ClusterPlanner {
         changed && !self.policies.is_empty()
     }
 
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(name)
+    }
+
+    pub fn as_written(&self) -> impl Iterator<Item = &ClusterPolicy> {
+        self.policies.values().map(|held| &held.as_written)
+    }
+
     /// Whether an enforced policy might select a pod of this namespace, whose labels may be unknown.
     pub fn may_select(&self, namespace: Option<&Labels>) -> bool {
         self.enforced().any(|policy| namespace.is_none_or(|labels| policy.namespaces.matches(labels)))
@@ -112,7 +120,7 @@ impl ClusterPlanner {
     }
 
     fn enforced(&self) -> impl Iterator<Item = &ClusterPolicy> {
-        self.policies.values().map(|held| &held.as_written).filter(|policy| policy.mode == Mode::Enforce)
+        self.as_written().filter(|policy| policy.mode == Mode::Enforce)
     }
 
     /// Call when a gateway may stand for another Node.

@@ -2,6 +2,7 @@
 
 mod dns;
 mod gates;
+mod needs;
 mod outcome;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -9,12 +10,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use self::dns::DnsClient;
+pub(super) use self::needs::Needs;
 pub use self::outcome::PolicySummary;
 use super::aliases::AliasTracker;
 use super::cluster::ClusterPlanner;
 use super::compile::Compiled;
 use super::limits::TENANT_LIMITS;
 use super::owners::{Owners, Touched};
+use super::prospect::Reach;
 use super::set_tracker::{SetTracker, SetUpdate};
 use super::tenant::{Isolation, Tenant, Tenants};
 use super::{
@@ -30,6 +33,7 @@ struct StoredPolicy {
     as_written: Arc<Compiled>,
     /// With the Nodes' aliases.
     policy: Arc<Compiled>,
+    reach: Reach,
     /// The policy was deleted. It stays in force until we know that its namespace is not terminating.
     deleted: bool,
 }
@@ -96,7 +100,8 @@ impl Planner {
 
     /// Returns whether that needs a new plan.
     pub fn set_node(&mut self, name: &str, node: Option<Node>) -> bool {
-        self.cluster.set_node(name, node)
+        let moves_ranges = self.owners.node_ranges.change(name, self.cluster.node(name), node.as_ref());
+        self.cluster.set_node(name, node) || moves_ranges
     }
 
     pub fn set_cluster_policy(&mut self, name: Name, policy: Option<ClusterPolicy>) {
@@ -142,13 +147,15 @@ impl Planner {
         self.owners.remember(identities);
     }
 
-    pub fn set_leases(&mut self, leases: HashMap<IpAddr, LeaseHolder>) {
+    /// Returns the namespaces of the pods that had outlived their objects, and are now gone.
+    pub fn set_leases(&mut self, leases: HashMap<IpAddr, LeaseHolder>) -> Vec<Box<str>> {
         self.owners.touch(self.presumed_local.drain());
         self.unseen.retain(|ip, holder| leases.get(ip) == Some(holder));
-        self.owners.set_leases(leases);
+        let departed = self.owners.set_leases(leases);
         for namespace in &std::mem::take(&mut self.outlived) {
             self.forget_namespace(namespace);
         }
+        departed
     }
 
     /// Stops isolating a leased address whose pod the API server has not shown, if no enforced policy is for its
@@ -173,11 +180,12 @@ impl Planner {
     }
 
     pub fn set_policy(&mut self, name: Name, policy: Policy) {
+        let reach = Reach::of(&name, &policy);
         let as_written = Arc::new(Compiled::new(name.clone(), policy));
         let policy = as_written.with_aliases(&self.alias_tracker.aliases);
         let all = self.policies.entry(name.namespace().into()).or_default();
         if all
-            .insert(name.clone(), StoredPolicy { as_written, policy: policy.clone(), deleted: false })
+            .insert(name.clone(), StoredPolicy { as_written, policy: policy.clone(), reach, deleted: false })
             .is_none_or(|it| it.policy != policy)
         {
             self.stale.insert(name.namespace().into());

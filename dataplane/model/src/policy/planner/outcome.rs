@@ -9,8 +9,8 @@ use super::Planner;
 use crate::directory::{Identity, LeaseHolder};
 use crate::policy::member_index::MemberIndex;
 use crate::policy::{
-    Clause, Connection, Decision, Direction, Gate, Member, Mode, Path, Peers, PolicyChain, PolicyVerdict, Ports,
-    Reason, Set, Tier,
+    Clause, ClusterPeer, Connection, Decision, Direction, Gate, Member, Mode, Path, Peers, PolicyChain, PolicyVerdict,
+    Ports, Reason, Set, Tier,
 };
 use crate::services::Name;
 use crate::{Family, Protocol, Refusal};
@@ -99,6 +99,12 @@ impl Planner {
 
     pub fn owner(&self, ip: IpAddr) -> Option<&Name> {
         self.owners.owner(ip).map(|owner| &owner.name)
+    }
+
+    /// Whether a cluster policy has Nodes among its peers.
+    pub fn names_nodes(&self) -> bool {
+        let rules = self.cluster.as_written().flat_map(|policy| policy.rules.iter().flatten());
+        rules.flat_map(|rule| &rule.peers).flatten().any(|peer| matches!(peer, ClusterPeer::Nodes(_)))
     }
 
     pub fn has_large_policies(&self, ip: IpAddr) -> bool {

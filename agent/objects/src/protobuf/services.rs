@@ -1,50 +1,12 @@
-//! The fields that we read of each message, by their numbers in Kubernetes' `generated.proto`.
-//!
-//! Texts are read as bytes, since the server stores some without checking their encoding, and one object that failed to
-//! parse would fail its whole list.
+//! Services and EndpointSlices.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
-
-use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
-use k8s_openapi::jiff::Timestamp;
 use prost::bytes::Bytes;
 use prost::{DecodeError, Message};
 
+use super::{KeptLabels, ObjectMeta, list, messages, metadata, optional_text, text};
 use crate as objects;
 
-macro_rules! messages {
-    ($(struct $name:ident { $($number:literal $field:ident: $type:ty [$($kind:tt)*],)* })*) => {$(
-        #[derive(Message)]
-        struct $name { $(#[prost($($kind)*, tag = $number)] $field: $type,)* }
-    )*};
-}
-
 messages! {
-    struct ListMeta {
-        2 resource_version: Option<String> [string, optional],
-        3 continue_token: Option<String> [string, optional],
-    }
-    struct Status {
-        1 metadata: ListMeta [message, required],
-        3 message: Bytes [bytes = "bytes"],
-        4 reason: Bytes [bytes = "bytes"],
-        6 code: i32 [int32],
-    }
-    struct ObjectMeta {
-        1 name: Bytes [bytes = "bytes"],
-        3 namespace: Bytes [bytes = "bytes"],
-        8 created: Time [message, required],
-        11 labels: Vec<Pair> [message, repeated],
-        12 annotations: Vec<Pair> [message, repeated],
-    }
-    struct Time {
-        1 seconds: i64 [int64],
-    }
-    struct Pair {
-        1 key: Bytes [bytes = "bytes"],
-        2 value: Bytes [bytes = "bytes"],
-    }
     struct Port {
         1 name: Bytes [bytes = "bytes"],
         2 protocol: Bytes [bytes = "bytes"],
@@ -113,56 +75,8 @@ messages! {
     }
 }
 
-fn text<T: for<'a> From<Cow<'a, str>>>(bytes: Bytes) -> T {
-    String::from_utf8_lossy(&bytes).into()
-}
-
-/// Protobuf has an empty text where JSON leaves the field out.
-fn optional_text<T: for<'a> From<Cow<'a, str>>>(bytes: Bytes) -> Option<T> {
-    if bytes.is_empty() { None } else { Some(text(bytes)) }
-}
-
-/// Protobuf has an empty list where JSON leaves the field out.
-fn list<T, U>(items: Vec<T>, convert: impl Fn(T) -> U) -> Option<Vec<U>> {
-    if items.is_empty() { None } else { Some(items.into_iter().map(convert).collect()) }
-}
-
-pub fn list_metadata(bytes: Bytes) -> Result<meta::ListMeta, DecodeError> {
-    ListMeta::decode(bytes).map(Into::into)
-}
-
-impl From<ListMeta> for meta::ListMeta {
-    fn from(ListMeta { resource_version, continue_token }: ListMeta) -> Self {
-        Self { resource_version, continue_: continue_token, ..Self::default() }
-    }
-}
-
-pub fn status(bytes: Bytes) -> Result<kube::core::Status, DecodeError> {
-    Status::decode(bytes).map(Into::into)
-}
-
-impl From<Status> for kube::core::Status {
-    fn from(Status { metadata, message, reason, code }: Status) -> Self {
-        let status = Self::failure(&text::<String>(message), &text::<String>(reason))
-            .with_code(code.try_into().unwrap_or_default());
-        Self { metadata: Some(metadata.into()), ..status }
-    }
-}
-
-fn metadata(ObjectMeta { name, namespace, created, labels, annotations }: ObjectMeta) -> meta::ObjectMeta {
-    let only = |pairs: Vec<Pair>, keys: &[&str]| {
-        let wanted = pairs.into_iter().filter(|pair| keys.iter().any(|key| pair.key == key));
-        Some(wanted.map(|pair| (text(pair.key), text(pair.value))).collect::<BTreeMap<_, _>>())
-    };
-    meta::ObjectMeta {
-        name: Some(text(name)),
-        namespace: optional_text(namespace),
-        creation_timestamp: Timestamp::from_second(created.seconds).ok().map(meta::Time),
-        labels: only(labels, &[objects::SERVICE_NAME]),
-        annotations: only(annotations, &[objects::SCHEDULER, objects::TRIGGER_TIME]),
-        ..meta::ObjectMeta::default()
-    }
-}
+const LABELS: KeptLabels = KeptLabels::Only(objects::SERVICE_NAME);
+const ANNOTATIONS: &[&str] = &[objects::SCHEDULER, objects::TRIGGER_TIME];
 
 fn port(Port { name, protocol, port, node_port }: Port) -> objects::Port {
     objects::Port {
@@ -195,13 +109,13 @@ pub fn service(bytes: Bytes) -> Result<objects::Service, DecodeError> {
         ip_mode: optional_text(it.ip_mode),
     });
     let status = objects::ServiceStatus { load_balancer: objects::LoadBalancerStatus { ingress } };
-    Ok(objects::Service { metadata: metadata(object), spec, status })
+    Ok(objects::Service { metadata: metadata(object, LABELS, ANNOTATIONS), spec, status })
 }
 
 pub fn slice(bytes: Bytes) -> Result<objects::EndpointSlice, DecodeError> {
     let EndpointSlice { metadata: object, endpoints, ports, address_type } = EndpointSlice::decode(bytes)?;
     Ok(objects::EndpointSlice {
-        metadata: metadata(object),
+        metadata: metadata(object, LABELS, ANNOTATIONS),
         address_type: text(address_type),
         endpoints: list(endpoints, endpoint),
         ports: list(ports, port),

@@ -1,4 +1,8 @@
-//! The directory of the cluster's pods, as the API server shows them.
+//! The directory of pods, as the API server shows them: this node's, and those that features ask to be watched.
+
+mod lookup;
+mod merger;
+mod remote;
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
@@ -8,7 +12,10 @@ use ipnet::IpNet;
 use nodeweir_model::directory::{Identity, Pod};
 use nodeweir_model::services::Name;
 
-use super::api::queries;
+pub(super) use self::lookup::{Place, PodLookup};
+use self::merger::Merger;
+pub use self::remote::{Listed, RemotePods, WatchStatus};
+use super::api::{Update, queries};
 use super::directory::{Directory, ObjectChange};
 use super::watches::Watches;
 use crate::runtime::Scope;
@@ -25,15 +32,29 @@ pub struct Pods {
     pub(super) directory: Directory<Arc<Pod>>,
     /// Lock it only after the directory.
     claimants: Arc<Mutex<Claimants>>,
+    /// Lock it before the directory.
+    merger: Arc<Mutex<Merger>>,
+    pub(super) own_node: Arc<str>,
 }
 
 impl Pods {
     pub(super) fn new(node_name: &str, watches: &Watches, scope: &Scope) -> Self {
-        let directory = Directory::new(queries::pods(node_name).map(Arc::new), watches, scope);
+        let merger = Arc::<Mutex<Merger>>::default();
+        let query = queries::local_pods(node_name);
+        let watches = watches.clone();
+        let watch_scope = scope.clone();
+        let merging = merger.clone();
+        let directory = Directory::fed_by(query.name, move |directory| {
+            let watch = lock(&merging).new_watch();
+            watches.subscribe(&watch_scope, query, move |update| match update {
+                Update::Set(name, pod) => lock(&merging).set(watch, name, pod, |it| directory.apply(it)),
+                Update::State(state) => directory.apply(Update::State(state)),
+            });
+        });
         let claimants = Arc::<Mutex<Claimants>>::default();
         let indexed = claimants.clone();
         directory.index(scope, move |change| index(&mut lock(&indexed), &change));
-        Self { directory, claimants }
+        Self { directory, claimants, merger, own_node: node_name.into() }
     }
 
     pub async fn wait_for_list(&self) {
