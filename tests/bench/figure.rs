@@ -35,6 +35,10 @@ impl Scale {
 }
 
 impl Figure {
+    pub fn of_bytes(bytes: u64) -> Self {
+        Self::Kibibytes(bytes.div_ceil(1024))
+    }
+
     pub fn size(self) -> f64 {
         match self {
             Self::Time(time) => time.as_secs_f64(),
@@ -50,6 +54,7 @@ impl Figure {
             Self::Time(time) if time < Duration::from_millis(1) => (1e6, 0, "µs"),
             Self::Time(time) if time < Duration::from_secs(1) => (1e3, 1, "ms"),
             Self::Time(_) => (1.0, 2, "s"),
+            Self::Kibibytes(count) if count < 1024 => (1.0, 0, "KiB"),
             Self::Kibibytes(_) => (1.0 / 1024.0, 1, "MiB"),
             Self::Count(_) => (1.0, 0, ""),
             Self::Ratio(ratio) => (1.0, [100.0, 2.0].into_iter().filter(|&bound| ratio < bound).count(), ""),

@@ -1,5 +1,6 @@
 //! The benchmark. docs/performance.md has the method.
 
+mod cluster;
 mod cluster_policy;
 mod cni;
 mod cuts;
@@ -29,7 +30,7 @@ fn main() -> ExitCode {
     let mut number = |range: RangeInclusive<u32>| arguments.next()?.parse().ok().filter(|it| range.contains(it));
     let size = number(100..=100_000);
     let runs = number(1..=99);
-    let parts: [(&str, Part); 15] = [
+    let parts: [(&str, Part); 16] = [
         ("packets", |_| packets::run()),
         ("cuts", |_| cuts::run()),
         ("flows", |_| flows::run()),
@@ -44,6 +45,7 @@ fn main() -> ExitCode {
         ("affinity", |_| services::affinity()),
         ("schedulers", schedulers::run),
         ("tenants", |_| tenants::run()),
+        ("cluster", |_| cluster::run()),
         ("alone", services::alone),
     ];
     let only: Vec<_> = arguments.collect();
@@ -54,7 +56,7 @@ fn main() -> ExitCode {
     };
     nodeweir_lab::Api::use_stock_settings();
     for (name, part) in parts {
-        if only.iter().any(|it| it == name) || only.is_empty() && name != "alone" {
+        if only.iter().any(|it| it == name) || only.is_empty() && !["cluster", "alone"].contains(&name) {
             let run = |run| {
                 eprintln!("==> {name}, run {run} of {runs}");
                 // A lab belongs to its thread.

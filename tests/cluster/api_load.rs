@@ -1,11 +1,11 @@
-//! What the agent asks of the API server when Nodes change, and after an outage.
+//! What the agent asks of the API server when Nodes change, without NICs, and after an outage.
 
 use nodeweir_lab::*;
 
 fn relayed_node(cluster: &Cluster, relay: &ApiRelay) -> Node {
     let mut node = cluster.idle_node("a", Subnet::Near);
     node.kubeconfig = relay.kubeconfig();
-    node.start(Proxy::Nodeweir, &["--network-policy"]);
+    node.start(Proxy::Nodeweir, &["--network-policy", "--dra"]);
     node
 }
 
@@ -35,7 +35,7 @@ fn a_heartbeat_causes_no_request_and_a_new_address_is_followed_all_the_same() {
     let next_hop = |node: &Node| a.ip(&format!("route show {}", node.ranges[0]));
     eventually("the route follows", || next_hop(&b).contains("192.168.10.99"));
     client.reaches(Tcp, server.at(V4, PORT), &["server"]);
-    let requests = relay.take_other_requests();
+    let requests = Vec::from_iter(relay.take_other_requests().into_iter().filter(|it| it.starts_with("GET")));
     assert!(requests.len() == 1 && requests[0].contains("metadata.name%3Db"), "{requests:#?}");
 
     // More changes than the agent reads at once.
@@ -63,4 +63,18 @@ fn after_an_outage_it_resumes_without_a_list() {
     client.reaches(Tcp, service.cluster_ip(V4), &["web"]);
     eventually("all are back", || node.status()["stale"].is_null());
     assert_eq!(relay.take_other_requests(), [""; 0]);
+}
+
+#[test]
+fn claims_and_leases_are_watched_only_once_there_is_a_nic_to_offer() {
+    let cluster = Cluster::start();
+    let relay = ApiRelay::start(&cluster);
+    let node = relayed_node(&cluster, &relay);
+    let state = |source: &str| node.status()["sources"][source]["state"].take();
+    eventually_eq(|| state("resourceslices"), "Current");
+    let requests = relay.take_requests();
+    assert!(!requests.iter().any(|it| it.contains("resourceclaims") || it.contains("ipaddresses")), "{requests:#?}");
+
+    node.ip("link add spare type veth peer name wire");
+    eventually_eq(|| ["resourceclaims", "ipaddresses"].map(state), ["Current"; 2]);
 }

@@ -42,6 +42,14 @@ const START_PATIENCE: Duration = Duration::from_mins(2);
 
 static IS_TRIMMED: AtomicBool = AtomicBool::new(true);
 
+/// What one process of the server has used so far.
+pub struct Usage {
+    pub process: u32,
+    pub cpu: Duration,
+    /// Resident now, in KiB.
+    pub memory: u64,
+}
+
 pub struct Api {
     client: ureq::Agent,
     server: Mutex<Option<Process>>,
@@ -132,6 +140,12 @@ impl Api {
 
     pub fn cpu(&self) -> Duration {
         self.server.lock().unwrap().as_ref().unwrap().cpu()
+    }
+
+    /// `None` while no server runs.
+    pub fn usage(&self) -> Option<Usage> {
+        let server = self.server.lock().unwrap();
+        server.as_ref().map(|it| Usage { process: it.id(), cpu: it.cpu(), memory: it.memory("VmRSS") })
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -39,7 +39,7 @@ mod traffic;
 mod tripwire;
 mod wait;
 
-pub use api::Api;
+pub use api::{Api, Usage};
 pub use api_relay::ApiRelay;
 pub use background::Background;
 pub use busy::BusyFlow;

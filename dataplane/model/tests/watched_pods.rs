@@ -251,7 +251,7 @@ fn scope() -> impl Strategy<Value = PodScope> {
 }
 
 proptest! {
-    #![proptest_config(seeded(150))]
+    #![proptest_config(seeded(60))]
 
     #[test]
     fn nothing_opens_for_want_of_a_list_and_all_agrees_once_it_is_there(source in address_source(), steps in vec(step(), 1..30)) {

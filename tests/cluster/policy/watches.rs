@@ -158,7 +158,7 @@ fn a_new_pod_starts_only_with_its_peers_and_a_list_that_never_comes_leaves_a_pod
 
 #[test]
 fn an_idle_agent_only_watches_and_a_wide_watch_hands_over_to_a_narrow_one() {
-    let cluster = Cluster::start_with(&["--runtime-config=networking.k8s.io/v1/servicecidrs=false"]);
+    let cluster = Cluster::start_with(&["--runtime-config=resource.k8s.io/v1=false"]);
     let relay = ApiRelay::start(&cluster);
     let a = relayed_node(&cluster, &relay);
     let b = node(&cluster, "b");
@@ -175,11 +175,10 @@ fn an_idle_agent_only_watches_and_a_wide_watch_hands_over_to_a_narrow_one() {
         thread::sleep(Duration::from_millis(2));
         to_vault.iter().map(|&to| sender.ask(Udp, to)).collect()
     });
-    for kind in ["servicecidrs", "clusternetworkpolicies"] {
+    for kind in ["resourceslices", "clusternetworkpolicies"] {
         eventually_eq(|| a.status()["sources"][kind]["state"].take(), "Absent");
     }
-    let so_far = relay.take_requests();
-    assert!(!so_far.iter().any(|it| it.contains("resourceclaims") || it.contains("ipaddresses")), "{so_far:#?}");
+    relay.take_requests();
 
     cluster.api.delete(&Api::path(&everyone));
     let wide_watches = || a.metric("nodeweir_pod_watches{scope=\"all\"}");
@@ -195,8 +194,6 @@ fn an_idle_agent_only_watches_and_a_wide_watch_hands_over_to_a_narrow_one() {
 
     cluster.api.apply(&definition("ClusterNetworkPolicy", "v1alpha2"));
     eventually_eq(|| a.status()["sources"]["clusternetworkpolicies"]["state"].take(), "Current");
-    a.ip("link add spare type veth peer name wire");
-    eventually_eq(|| a.status()["sources"]["resourceclaims"]["state"].take(), "Current");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use tracing::{debug, info, warn};
 use super::client::Api;
 use super::convert::Problems;
 use super::cursor::{Cursor, End, Event};
-use super::definition::{Absence, absence, wait_for_change};
+use super::definition::{Absence, Waited, absence, wait_for_change};
 use super::kind::ResourceKind;
 use super::known_names::KnownNames;
 use super::query::{Need, Query};
@@ -165,8 +165,8 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
             }
             None => self.report_absence(kind),
         }
-        let delay = self.backoff.next_delay();
-        let longest = if doubt.is_some() { delay } else { Duration::MAX };
+        // While we are in doubt, the kind may come back although its definition stays as it is.
+        let longest = if doubt.is_some() { self.backoff.next_delay() } else { Duration::MAX };
         let restart = self.api.restart_watches.clone();
         let change = timeout(longest, wait_for_change(kind, &self.api, &mut self.definition));
         let outcome = tokio::select! {
@@ -175,16 +175,11 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
         };
         match outcome {
             // All agents hear of a change at once.
-            Ok(Ok(())) => {
-                self.backoff.restart();
-                self.backoff.wait().await;
-            }
-            Ok(Err(error)) => {
-                debug!(source = self.query.name, %error, "cannot watch a CustomResourceDefinition");
-                sleep(delay).await;
-            }
-            Err(_) => {}
+            Ok(Waited::Change) => self.backoff.restart(),
+            Ok(Waited::Refusal) => {}
+            Err(_) => return,
         }
+        self.backoff.wait().await;
     }
 
     /// Drops the objects if they are known to be gone. Otherwise returns why they may not be.

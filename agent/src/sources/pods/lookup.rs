@@ -14,7 +14,7 @@ use nodeweir_model::services::Name;
 use tokio::time::timeout;
 use tracing::debug;
 
-use super::Pods;
+use super::known::Pods;
 use crate::runtime::threads::lock;
 use crate::sources::allowance::Allowance;
 use crate::sources::api::Api;

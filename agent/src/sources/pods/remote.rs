@@ -8,7 +8,7 @@ use serde::Serialize;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use super::Pods;
+use super::known::Pods;
 use super::merger::WatchId;
 use crate::runtime::health::{Health, SourceState};
 use crate::runtime::threads::lock;

@@ -1,0 +1,21 @@
+//! What agents cost the API server in a large cluster.
+
+mod herd;
+mod one_agent;
+mod population;
+
+use self::population::{Population, Size};
+use crate::report::Table;
+
+const SMALL: Size = Size { nodes: 200, pods: 6000, namespaces: 60 };
+/// A machine with 24 GiB holds no more pods, with etcd in memory.
+const LARGE: Size = Size { nodes: 2000, pods: 60_000, namespaces: 600 };
+
+pub fn run() -> Vec<Table> {
+    let small = std::thread::spawn(|| {
+        let population = Population::create(SMALL);
+        (one_agent::measure(&population), herd::measure(&population))
+    });
+    let (one_agent, herd) = small.join().unwrap();
+    vec![one_agent, herd, one_agent::measure(&Population::create(LARGE))]
+}
