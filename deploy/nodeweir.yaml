@@ -29,7 +29,7 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
-    verbs: [get, watch]
+    verbs: [get, list, watch]
   - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, watch, create, deletecollection]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}

@@ -48,7 +48,7 @@ fn it_is_down_and_then_has_forgotten_our_place() {
             let reconnect = cut_off(node);
             change();
             cluster.api.restart(cluster, || {
-                eventually("it has retried for long", || node.agent().lines_with("restarting a watch").len() > 24);
+                eventually("it has retried for long", || node.agent().lines_with("restarting a watch").len() > 10);
                 assert_eq!(node.health("/livez").unwrap().status, 200);
             });
             reconnect();

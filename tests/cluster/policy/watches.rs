@@ -185,7 +185,9 @@ fn an_idle_agent_only_watches_and_a_wide_watch_hands_over_to_a_narrow_one() {
     within(Duration::from_mins(3), || if wide_watches() == 0.0 { Ok(()) } else { Err("the wide watch is open") });
     assert_eq!(watched(&a), ["friend"]);
     // In those two minutes it has confirmed the deletion, and listed the one namespace.
-    let requests = relay.take_other_requests();
+    let (watches, requests): (Vec<_>, Vec<_>) =
+        relay.take_requests().into_iter().partition(|it| it.contains("watch=true"));
+    assert!(watches.len() <= 6, "{watches:#?}");
     let paths = Vec::from_iter(requests.iter().map(|it| it.split([' ', '?']).nth(1).unwrap()));
     assert_eq!(paths, ["/api/v1/namespaces/default", "/api/v1/namespaces/friend/pods"]);
     assert!(a.status()["stale"].is_null());

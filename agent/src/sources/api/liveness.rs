@@ -52,7 +52,8 @@ pub async fn check_liveness(api: Api, node_name: &str, report: impl Fn(SourceSta
 
 async fn probe(api: &Api, selectors: &Selectors) -> Result<(), String> {
     let decoder = Some(objects::protobuf::node as _);
-    let request = WatchRequest { selectors, version: "0", decoder, detail: Detail::Metadata, length: DEADLINE };
+    // The server accepts a watch before it finds the version too old, and so need not read any object.
+    let request = WatchRequest { selectors, version: "1", decoder, detail: Detail::Metadata, length: DEADLINE };
     match timeout(DEADLINE, request.open(&api.client)).await {
         Ok(Ok(_)) => Ok(()),
         // A refusal is an answer too, and the watches that are open go on delivering.

@@ -6,6 +6,7 @@ pub mod configuration;
 pub mod convert;
 mod cursor;
 mod definition;
+mod definition_watch;
 mod events;
 mod kind;
 mod known_names;

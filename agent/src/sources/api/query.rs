@@ -26,6 +26,10 @@ pub(super) struct Wire<K> {
     pub detail: Option<watch::Receiver<Detail>>,
 }
 
+impl<K> Wire<K> {
+    pub const JSON: Self = Self { decoder: None, is_bulk: false, detail: None };
+}
+
 /// Whether anything on this node has had a use for a watch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
@@ -60,7 +64,7 @@ impl<K: Object, T> Query<K, T> {
             name,
             selectors: Selectors::default(),
             convert: Box::new(convert),
-            wire: Wire { decoder: None, is_bulk: false, detail: None },
+            wire: Wire::JSON,
             oldest: 0,
             need: None,
             is_optional: false,

@@ -19,7 +19,7 @@ const SHORTEST_WATCH: Duration = Duration::from_mins(5);
 
 pub struct WatchRequest<'a, K> {
     pub selectors: &'a Selectors,
-    /// The events after this resource version are wanted. With "0" the objects that exist come first.
+    /// The events after this resource version are wanted.
     pub version: &'a str,
     pub decoder: Option<Decoder<K>>,
     pub detail: Detail,

@@ -11,7 +11,8 @@ use tracing::{debug, info, warn};
 use super::client::Api;
 use super::convert::Problems;
 use super::cursor::{Cursor, End, Event};
-use super::definition::{Absence, Waited, absence, wait_for_change};
+use super::definition::{Absence, absence};
+use super::definition_watch::{DefinitionWatch, Waited};
 use super::kind::ResourceKind;
 use super::known_names::KnownNames;
 use super::query::{Need, Query};
@@ -37,8 +38,6 @@ pub struct Watch<K, T> {
     api: Api,
     has_listed: bool,
     backoff: Backoff,
-    /// The resource version of a custom kind's definition, as last seen.
-    definition: Option<String>,
 }
 
 impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
@@ -49,15 +48,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
         reporter: Reporter,
     ) -> Self {
         let subscriber = Box::new(subscriber);
-        Self {
-            query,
-            subscriber,
-            reporter,
-            api,
-            has_listed: false,
-            backoff: Backoff::of_api_server(),
-            definition: None,
-        }
+        Self { query, subscriber, reporter, api, has_listed: false, backoff: Backoff::of_api_server() }
     }
 
     pub async fn run(mut self) {
@@ -69,6 +60,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
         let kind = ResourceKind::of::<K>();
         let mut cursor = self.cursor();
         let mut names = KnownNames::default();
+        let mut definition = DefinitionWatch::new(&kind, self.api.clone());
         let mut reconnections = self.api.reconnections.subscribe();
         let mut was_broken = false;
         let mut last_code = None;
@@ -96,7 +88,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
             } else if self.query.is_custom {
                 // If the kind comes back, it needs a new list.
                 cursor = self.cursor();
-                self.wait_for_custom_kind(&kind, &mut names).await;
+                self.wait_for_custom_kind(&kind, &mut names, &mut definition).await;
             } else {
                 // Only another API server, or this one after a restart, can have a built-in kind.
                 self.report_absence(&kind);
@@ -154,7 +146,12 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
     }
 
     /// Ends when the kind is worth another try.
-    async fn wait_for_custom_kind(&mut self, kind: &ResourceKind, names: &mut KnownNames) {
+    async fn wait_for_custom_kind(
+        &mut self,
+        kind: &ResourceKind,
+        names: &mut KnownNames,
+        definition: &mut DefinitionWatch,
+    ) {
         let doubt = self.settle_absence(kind, names).await;
         match &doubt {
             Some(cause) => {
@@ -167,13 +164,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
         }
         // While we are in doubt, the kind may come back although its definition stays as it is.
         let longest = if doubt.is_some() { self.backoff.next_delay() } else { Duration::MAX };
-        let restart = self.api.restart_watches.clone();
-        let change = timeout(longest, wait_for_change(kind, &self.api, &mut self.definition));
-        let outcome = tokio::select! {
-            outcome = change => outcome,
-            () = restart.notified() => return,
-        };
-        match outcome {
+        match timeout(longest, definition.wait()).await {
             // All agents hear of a change at once.
             Ok(Waited::Change) => self.backoff.restart(),
             Ok(Waited::Refusal) => {}

@@ -34,7 +34,7 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
-    verbs: [get, watch]
+    verbs: [get, list, watch]
   {{- end }}
   {{- if .Values.dra.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, watch, create, deletecollection]}
