@@ -50,7 +50,12 @@ impl Backoff {
 
     /// Call after a success. Returns whether there was a problem.
     pub fn reset(&mut self) -> bool {
-        self.failures = 0;
+        self.restart();
+        self.end_problem()
+    }
+
+    /// As [`reset`](Self::reset), but the delays go on growing.
+    pub fn end_problem(&mut self) -> bool {
         self.problem.take().is_some()
     }
 }

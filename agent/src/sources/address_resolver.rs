@@ -54,7 +54,7 @@ impl AddressResolver {
     pub async fn find_pods_at(&self, addresses: &BTreeSet<IpAddr>, occasion: Occasion) -> BTreeMap<IpAddr, Name> {
         let mut found = self.pods_at(addresses).await;
         let unknown: BTreeSet<IpAddr> = addresses.iter().copied().filter(|ip| !found.contains_key(ip)).collect();
-        if unknown.is_empty() || !self.pods.directory.is_followed() {
+        if unknown.is_empty() || !self.lookup.can_find_more() {
             return found;
         }
         let owners = self.nodes.owners_of(&unknown);

@@ -1,6 +1,7 @@
 //! Connects workers to sources.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use nodeweir_link::{Change, Events};
@@ -131,7 +132,7 @@ impl Sources {
         let on_listed = Arc::new(move |listed| worker.tell(move |reconciler| note_listed(reconciler, listed)));
         let remote_pods = RemotePods::new(self.pods.clone(), self.api.clone(), self.health.clone(), on_listed);
         let stopped = remote_pods.clone();
-        self.scope.on_stop(move || stopped.set_scopes(&[].into()));
+        self.scope.on_stop(move || stopped.set_scopes(&[].into(), Duration::ZERO));
         remote_pods
     }
 

@@ -81,7 +81,7 @@ fn step() -> impl Strategy<Value = Step> {
         2 => (0..3_usize, labels()).prop_map(|(namespace, labels)| Step::LocalPod(namespace, labels)),
         2 => (0..9_u8, labels()).prop_map(|(number, labels)| Step::RemotePod(number, labels)),
         6 => any::<prop::sample::Index>().prop_map(Step::List),
-        1 => prop::sample::select(vec![11, 130]).prop_map(|seconds| Step::Wait(Duration::from_secs(seconds))),
+        1 => prop::sample::select(vec![11, 130, 1000]).prop_map(|seconds| Step::Wait(Duration::from_secs(seconds))),
     ]
 }
 
@@ -298,7 +298,7 @@ proptest! {
         }
         for _ in 0..2 {
             open.update(&BTreeSet::new(), now);
-            now += Duration::from_mins(3);
+            now += Duration::from_mins(15);
         }
         prop_assert_eq!(open.iter().count(), 0);
     }
@@ -323,9 +323,15 @@ fn a_pod_of_a_deleted_node_loses_its_address_when_a_new_node_gets_the_range() {
     let address = remote_address(0);
     let node = |created| Some(Node { created, pod_addresses: vec![address..=address], ..Node::default() });
     planner.set_pod(remote_name(0), Some(Pod { created: 10, node: "old".into(), ..pod(address, Labels::default()) }));
-    for (name, node, is_owner) in
-        [("old", node(20), true), ("new", node(30), false), ("new", None, true), ("old", None, true)]
-    {
+    for (name, node, is_owner) in [
+        ("old", node(20), true),
+        ("new", node(30), false),
+        ("new", node(5), true),
+        ("old", None, false),
+        ("old", node(20), true),
+        ("new", None, true),
+        ("old", None, true),
+    ] {
         assert!(planner.set_node(name, node));
         planner.plan();
         assert_eq!(planner.owner(address).is_some(), is_owner);

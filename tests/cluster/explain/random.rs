@@ -99,7 +99,7 @@ fn explain_agrees_with_real_packets() {
         let attempts = (0..).filter_map(|_| attempt(&mut dice.0, &hosts, &nodes, &services));
         let mut unsettled: Vec<_> = attempts.take(ATTEMPTS).collect();
         // The agents need a moment for the changes, so an attempt that differs is made again.
-        within(Duration::from_secs(20), || {
+        let mut try_unsettled = || {
             let outcomes: Vec<_> = thread::scope(|scope| {
                 let asking: Vec<_> =
                     unsettled.iter().map(|it| scope.spawn(|| it.client.ask(it.protocol, it.to))).collect();
@@ -113,7 +113,10 @@ fn explain_agrees_with_real_packets() {
                 }
             }
             differences.first().map_or(Ok(()), |first| Err(format!("{} differ, such as {first}", differences.len())))
-        });
+        };
+        // The first pass explains every attempt, which on a busy machine takes as long as the deadline.
+        let _ = try_unsettled();
+        within(Duration::from_secs(20), try_unsettled);
     }
     println!("{verdicts:?}");
     assert!(["allowed", "dropped", "refused", "mixed"].iter().all(|it| verdicts.contains_key(*it)), "{verdicts:?}");

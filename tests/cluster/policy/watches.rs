@@ -102,6 +102,10 @@ fn a_change_waits_for_its_pods_and_nothing_opens_or_breaks_meanwhile() {
     cluster.api.delete(&Api::path(&moved));
     eventually("status says so", || a.run("status").unwrap().contains("wait for the API server to list the pods"));
     holds_changes(&a, 2);
+    // Where it selects no pod, changes go on and pods start.
+    cluster.api.delete(&Api::path(&deny_all("bystander")));
+    let newcomer = cluster.pod(&a, "bystander/newcomer", json!({}));
+    newcomer.reaches(Udp, bystander.at(V4, PORT), &["bystander"]);
     relay.release();
     eventually_eq(|| watched(&a), ["*"]);
     b.reaches(Udp, vault.at(V4, PORT), &["vault"]);
@@ -164,10 +168,12 @@ fn an_idle_agent_only_watches_and_a_wide_watch_hands_over_to_a_narrow_one() {
     let b = node(&cluster, "b");
     let [friend, stranger] = remote_pods(&cluster, &b, ["friend", "stranger"]);
     let [vault, _open] = ["default/vault", "default/open"].map(|name| cluster.pod(&a, name, json!({})));
-    let everyone = admit("open", "open", json!([{"namespaceSelector": {}}]));
+    let everyone = admit("open", "open", json!([{"namespaceSelector": {}, "podSelector": app("friend")}]));
     cluster.api.apply(&everyone);
-    eventually_eq(|| watched(&a), ["*"]);
-    cluster.api.apply(&admit("vault", "vault", of_namespace("friend")));
+    eventually_eq(|| watched(&a), ["* app in (friend)"]);
+    let mut friends = of_namespace("friend");
+    friends[0]["podSelector"] = app("friend");
+    cluster.api.apply(&admit("vault", "vault", friends));
     stranger.becomes_blocked(Udp, vault.at(V6, PORT), (&friend, vault.at(V6, PORT)));
     let to_vault = both_families(&vault, PORT);
     let sender = friend.host.clone();
@@ -181,9 +187,9 @@ fn an_idle_agent_only_watches_and_a_wide_watch_hands_over_to_a_narrow_one() {
     relay.take_requests();
 
     cluster.api.delete(&Api::path(&everyone));
-    let wide_watches = || a.metric("nodeweir_pod_watches{scope=\"all\"}");
+    let wide_watches = || a.metric("nodeweir_pod_watches{scope=\"labels\"}");
     within(Duration::from_mins(3), || if wide_watches() == 0.0 { Ok(()) } else { Err("the wide watch is open") });
-    assert_eq!(watched(&a), ["friend"]);
+    assert_eq!(watched(&a), ["friend app in (friend)"]);
     // In those two minutes it has confirmed the deletion, and listed the one namespace.
     let (watches, requests): (Vec<_>, Vec<_>) =
         relay.take_requests().into_iter().partition(|it| it.contains("watch=true"));
@@ -223,12 +229,7 @@ fn a_pod_of_a_deleted_node_passes_no_rights_on_with_its_address() {
     cluster.api.apply(&admit("vault", "vault", of_namespace("friend")));
     let addresses = json!({"podIP": "10.244.2.2", "podIPs": [{"ip": "10.244.2.2"}]});
     let left_over = merge(pod_object(&a, "friend/friend"), json!({"spec": {"nodeName": "gone"}, "status": addresses}));
-    let created = cluster.api.apply(&left_over)["metadata"]["creationTimestamp"].take();
-    let mut probes = 0..;
-    eventually("the clock has gone on", || {
-        let probe = cluster.api.apply(&pod_object(&a, &format!("friend/clock{}", probes.next().unwrap())));
-        probe["metadata"]["creationTimestamp"] != created
-    });
+    cluster.api.apply(&left_over);
 
     let b = node(&cluster, "b");
     let [heir] = remote_pods(&cluster, &b, ["heir"]);

@@ -248,7 +248,8 @@ impl Reconciler for Enforcer {
         if !self.has_inherited && !self.peers.backlog.has_all_pods() {
             return Ok(Progress::Waiting);
         }
-        if inputs == Inputs::Stale {
+        // A policy that waits may select such a pod.
+        if inputs == Inputs::Stale && self.peers.backlog.is_empty() {
             self.waiting_pods
                 .iter()
                 .flat_map(|waiting_pod| &waiting_pod.addresses)

@@ -119,8 +119,8 @@ impl Feature for PolicyEnforcement {
         });
         let has_pod_network = sources.facts.pod_network.is_published();
         let address_source = if has_pod_network { AddressSource::OurPlugin } else { AddressSource::AnotherPlugin };
-        let nodes = (!has_pod_network).then(|| sources.nodes.clone());
-        let peers = Peers::new(address_source, Some(PeerWatches::new(remote_pods.clone(), nodes, runtime)));
+        let peers =
+            Peers::new(address_source, Some(PeerWatches::new(remote_pods.clone(), sources.nodes.clone(), runtime)));
         pending.start(Enforcer::new((planner, peers), settings, table, steering, reports, memory, backstop))?;
         Ok(Box::new(Started {
             enforcer,

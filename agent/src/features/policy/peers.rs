@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nodeweir_model::policy::{AddressSource, Backlog, Planner};
 
@@ -13,6 +13,9 @@ use crate::sources::api::Detail;
 use crate::sources::nodes::Nodes;
 use crate::sources::pods::{Listed, RemotePods, WatchStatus};
 
+/// Each Node of the cluster adds this to the time over which the agents spread their lists of all pods.
+const SPREAD: Duration = Duration::from_millis(20);
+
 /// `E` is what applies a change.
 pub struct Peers<E> {
     pub backlog: Backlog<E>,
@@ -22,13 +25,12 @@ pub struct Peers<E> {
 
 pub struct PeerWatches {
     pods: RemotePods,
-    /// Only beside another plugin, where no Node publishes a digest of its addresses.
-    nodes: Option<Nodes>,
+    nodes: Nodes,
     held_changes: Arc<AtomicU64>,
 }
 
 impl PeerWatches {
-    pub fn new(pods: RemotePods, nodes: Option<Nodes>, runtime: &Runtime) -> Self {
+    pub fn new(pods: RemotePods, nodes: Nodes, runtime: &Runtime) -> Self {
         let held_changes = Arc::<AtomicU64>::default();
         let held = held_changes.clone();
         let measured = pods.clone();
@@ -64,11 +66,13 @@ impl<E> Peers<E> {
     pub fn release(&mut self, planner: &Planner) -> Vec<E> {
         let released = self.backlog.release(planner, Instant::now());
         if let Some(PeerWatches { pods, nodes, held_changes }) = &self.watches {
-            pods.set_scopes(&self.backlog.scopes.iter().collect());
+            // A cluster policy reaches every node at once, and unlike a tenant's it can afford to wait.
+            let spread =
+                if self.backlog.holds_cluster_policy() { SPREAD * nodes.count() as u32 } else { Duration::ZERO };
+            pods.set_scopes(&self.backlog.scopes.iter().collect(), spread);
             held_changes.store(self.backlog.len() as u64, Relaxed);
-            if let Some(nodes) = nodes {
-                nodes.set_detail(if planner.names_nodes() { Detail::Whole } else { Detail::Metadata });
-            }
+            // A rule must not miss the new address of a Node whose agent does not tell of it.
+            nodes.set_detail(if planner.names_nodes() { Detail::Whole } else { Detail::Metadata });
         }
         released
     }

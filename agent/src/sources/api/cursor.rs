@@ -12,10 +12,11 @@ use tokio::time::{sleep, timeout};
 
 use super::answer::Detail;
 use super::client::Api;
-use super::listing::{ListItem, Listing};
+use super::listing::{ListItem, Listing, is_too_new};
 use super::query::Wire;
 use super::selectors::Selectors;
 use super::stream::{self, StreamItem, WatchRequest};
+use super::version::NewestVersion;
 
 /// How long past its length we wait for the server to end a watch.
 const GRACE: Duration = Duration::from_secs(10);
@@ -52,14 +53,14 @@ pub struct Cursor<K> {
     /// The oldest resource version that we accept. With one the server answers from its cache; `None` asks for the
     /// latest.
     version: Option<String>,
+    newest: NewestVersion,
     listing: Listing,
     listed: bool,
 }
 
 impl<K: Object> Cursor<K> {
-    /// The first list is no older than `oldest`.
-    pub fn new(api: Api, selectors: Selectors, wire: Wire<K>, oldest: u64) -> Self {
-        Self { api, selectors, wire, version: Some(oldest.to_string()), listing: Listing::default(), listed: false }
+    pub fn new(api: Api, selectors: Selectors, wire: Wire<K>, newest: NewestVersion) -> Self {
+        Self { api, selectors, wire, version: Some(newest.get()), newest, listing: Listing::default(), listed: false }
     }
 
     /// Lists if need be, and then watches until the server hangs up or the watches are restarted.
@@ -69,6 +70,7 @@ impl<K: Object> Cursor<K> {
             // If the list itself failed, its version is of no use either.
             if !self.listed {
                 self.version = None;
+                self.newest.forget();
             }
             self.listed = false;
         }
@@ -104,7 +106,7 @@ impl<K: Object> Cursor<K> {
         let client = if self.wire.is_bulk { &self.api.bulk_client } else { &self.api.client };
         let oldest = self.version.as_deref();
         let version = self.listing.finish(client, &self.selectors, self.wire.decoder, oldest, deliver).await?;
-        self.version = Some(version);
+        self.move_to(Some(&version));
         self.listed = true;
         each(Event::ListEnds);
         Ok(())
@@ -112,9 +114,11 @@ impl<K: Object> Cursor<K> {
 
     async fn watch(&mut self, detail: Detail, length: Duration, each: &mut impl FnMut(Event<K>)) -> Result<()> {
         let from = self.version.clone().unwrap_or_default();
+        let selectors = self.selectors.clone();
         let decoder = self.wire.decoder;
-        let request = WatchRequest { selectors: &self.selectors, version: &from, decoder, detail, length };
-        let mut opening = pin!(request.open(&self.api.client));
+        let request = WatchRequest { selectors: &selectors, version: &from, decoder, detail, length };
+        let client = self.api.client.clone();
+        let mut opening = pin!(request.open(&client));
         let events = match timeout(OPENING_DEADLINE, &mut opening).await {
             Ok(events) => events?,
             Err(_) => {
@@ -132,24 +136,31 @@ impl<K: Object> Cursor<K> {
             self.api.note_answer();
             match item {
                 StreamItem::Applied(object) => {
-                    update_version(&mut self.version, &object);
+                    self.move_to(object.meta().resource_version.as_deref());
                     each(Event::Applied(object));
                 }
                 StreamItem::Deleted(object) => {
-                    update_version(&mut self.version, &object);
+                    self.move_to(object.meta().resource_version.as_deref());
                     each(Event::Deleted(object));
                 }
-                StreamItem::Bookmark(version) => self.version = Some(version),
+                StreamItem::Bookmark(version) => self.move_to(Some(&version)),
             }
         }
         Ok(())
     }
+
+    fn move_to(&mut self, version: Option<&str>) {
+        if let Some(version) = version {
+            self.newest.note(version);
+            self.version = Some(version.into());
+        }
+    }
 }
 
-/// Whether the kind is gone, or our version is too old or, after a restore, too new. After any other error, such as a
+/// Whether the kind is gone, or our version is too old or too new. After any other error, such as a
 /// load balancer's 504, the watch resumes where it was.
 fn needs_list(status: &Status) -> bool {
-    matches!(status.code, 404 | 410) || status.code == 504 && status.message.contains("Too large resource version")
+    matches!(status.code, 404 | 410) || is_too_new(status)
 }
 
 async fn change_of(detail: Option<watch::Receiver<Detail>>) {
@@ -159,10 +170,4 @@ async fn change_of(detail: Option<watch::Receiver<Detail>>) {
         return;
     }
     std::future::pending().await
-}
-
-fn update_version(version: &mut Option<String>, object: &impl Object) {
-    if let Some(latest) = &object.meta().resource_version {
-        *version = Some(latest.clone());
-    }
 }

@@ -10,6 +10,7 @@ use super::cursor::{Cursor, End, Event};
 use super::kind::ResourceKind;
 use super::query::Wire;
 use super::selectors::Selectors;
+use super::version::NewestVersion;
 use crate::runtime::Backoff;
 
 pub struct DefinitionWatch {
@@ -27,7 +28,10 @@ pub enum Waited {
 
 impl DefinitionWatch {
     pub fn new(kind: &ResourceKind, api: Api) -> Self {
-        Self { cursor: Cursor::new(api, Selectors::named(&kind.definition_name()), Wire::JSON, 0), version: None }
+        Self {
+            cursor: Cursor::new(api, Selectors::named(&kind.definition_name()), Wire::JSON, NewestVersion::default()),
+            version: None,
+        }
     }
 
     pub async fn wait(&mut self) -> Waited {

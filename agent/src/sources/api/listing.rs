@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::api::ListParams;
+use kube::core::Status;
 use kube::{Client, Error, Result};
 use nodeweir_objects::Object;
 use tokio::time::timeout;
@@ -86,7 +87,7 @@ impl Listing {
     /// Prepares the next request, and returns the error unless that request should follow at once.
     fn recover(&mut self, error: Error, resource: &str) -> Result<()> {
         let is_too_slow = match &error {
-            Error::Api(status) if status.code == 429 => false,
+            Error::Api(status) if status.code == 429 || is_too_new(status) => false,
             Error::Api(status) => {
                 // After any other refusal the token may never work again, so we start over.
                 let position = self.position.take();
@@ -113,6 +114,11 @@ impl Listing {
         self.page_size = Some(size);
         Ok(())
     }
+}
+
+/// Whether the server has not reached the version that we asked for, as after a restore of etcd.
+pub fn is_too_new(status: &Status) -> bool {
+    status.code == 504 && status.message.contains("Too large resource version")
 }
 
 fn continue_token(metadata: &ListMeta) -> Option<String> {
@@ -143,7 +149,7 @@ async fn request<K: Object>(
 
 #[test]
 fn only_slowness_shrinks_the_pages_and_only_a_refusal_loses_the_position() {
-    let answer = |code| Error::Api(kube::core::Status::failure("", "").with_code(code).boxed());
+    let answer = |code| Error::Api(Status::failure("", "").with_code(code).boxed());
     let after = |page_size, error| {
         let mut listing =
             Listing { page_size, position: Some(ListPosition { version: "1".into(), token: "next".into() }) };

@@ -23,6 +23,7 @@ mod request;
 mod selectors;
 mod stream;
 mod transport;
+mod version;
 mod watch;
 
 pub use answer::Detail;
@@ -36,5 +37,6 @@ pub use nodeweir_objects::{self as objects, Object};
 pub use query::{Need, Query};
 pub use refusals::{Refusals, RefusedKind};
 pub use request::{call, code};
+pub(super) use version::NewestVersion;
 pub use watch::Update;
 pub(super) use watch::Watch;

@@ -25,13 +25,13 @@ fn version(object: &impl Object) -> u64 {
 }
 
 /// With [`Detail::Metadata`], the Node has nothing from its spec and status.
-pub type NodeReport = Versioned<(Detail, Node)>;
+pub type NodeReport = (Detail, Node);
 pub type NodeQuery = Query<objects::Node, NodeReport>;
 
 pub fn nodes() -> NodeQuery {
     let convert = |node: objects::Node, problems: &mut Problems| {
         let detail = if node.status.is_some() { Detail::Whole } else { Detail::Metadata };
-        Some(Versioned { version: version(&node), object: (detail, convert::node(node, problems)?) })
+        Some((detail, convert::node(node, problems)?))
     };
     Query::new("nodes", convert).in_protobuf(objects::protobuf::node)
 }

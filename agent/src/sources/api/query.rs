@@ -7,10 +7,11 @@ use tokio::sync::watch;
 use super::answer::Detail;
 use super::client::Api;
 use super::convert::{Problems, name};
-use super::listing::{ListItem, Listing};
+use super::listing::{ListItem, Listing, is_too_new};
 use super::protobuf::Decoder;
 use super::request::describe;
 use super::selectors::Selectors;
+use super::version::NewestVersion;
 
 /// Returns `None` for an object that does not concern us.
 type Convert<K, T> = Box<dyn Fn(K, &mut Problems) -> Option<T> + Send + Sync>;
@@ -44,8 +45,7 @@ pub struct Query<K, T> {
     pub(super) selectors: Selectors,
     pub(super) convert: Convert<K, T>,
     pub(super) wire: Wire<K>,
-    /// The first list is no older than this resource version.
-    pub(super) oldest: u64,
+    pub(super) newest: NewestVersion,
     /// The watch waits for this.
     pub(super) need: Option<watch::Receiver<Need>>,
     /// A cluster may lack the kind.
@@ -65,7 +65,7 @@ impl<K: Object, T> Query<K, T> {
             selectors: Selectors::default(),
             convert: Box::new(convert),
             wire: Wire::JSON,
-            oldest: 0,
+            newest: NewestVersion::default(),
             need: None,
             is_optional: false,
             is_custom: false,
@@ -100,9 +100,9 @@ impl<K: Object, T> Query<K, T> {
         Self { wire: Wire { detail: Some(detail), ..self.wire }, ..self }
     }
 
-    /// A server whose cache lags then waits, and does not show what we know to be past.
-    pub(in crate::sources) fn not_older_than(self, oldest: u64) -> Self {
-        Self { oldest, ..self }
+    /// The first list is no older than `newest`, and the watch moves that on.
+    pub(in crate::sources) fn not_older_than(self, newest: NewestVersion) -> Self {
+        Self { newest, ..self }
     }
 
     /// Nothing is listed until the need has begun.
@@ -120,9 +120,12 @@ impl<K: Object, T> Query<K, T> {
                 found.extend((self.convert)(object, &mut Problems::default()).map(|converted| (name, converted)));
             }
         };
-        let oldest = self.oldest.to_string();
+        let oldest = self.newest.get();
         let mut listing = Listing::default();
         let outcome = listing.finish(&api.client, &self.selectors, self.wire.decoder, Some(&oldest), keep).await;
+        if matches!(&outcome, Err(kube::Error::Api(status)) if is_too_new(status)) {
+            self.newest.forget();
+        }
         outcome.map(|_| found).map_err(|error| anyhow::Error::msg(describe(&error).1))
     }
 

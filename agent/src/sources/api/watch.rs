@@ -20,6 +20,9 @@ use super::request::describe;
 use crate::runtime::health::SourceState;
 use crate::runtime::{Backoff, Inputs};
 
+/// A watch that fails sooner than this goes on with its last delay, and not with the first.
+const STEADY: Duration = Duration::from_secs(10);
+
 #[derive(Clone, Debug)]
 pub enum Update<T> {
     /// `None` if the object is gone, or does not concern us.
@@ -38,6 +41,8 @@ pub struct Watch<K, T> {
     api: Api,
     has_listed: bool,
     backoff: Backoff,
+    /// When the watch that is open began to work.
+    opened: Option<Instant>,
 }
 
 impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
@@ -48,7 +53,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
         reporter: Reporter,
     ) -> Self {
         let subscriber = Box::new(subscriber);
-        Self { query, subscriber, reporter, api, has_listed: false, backoff: Backoff::of_api_server() }
+        Self { query, subscriber, reporter, api, has_listed: false, backoff: Backoff::of_api_server(), opened: None }
     }
 
     pub async fn run(mut self) {
@@ -69,6 +74,9 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
             let started = Instant::now();
             reconnections.mark_unchanged();
             let outcome = cursor.advance(|event| self.note(event, &mut names, &mut was_broken)).await;
+            if self.opened.take().is_some_and(|time| time.elapsed() >= STEADY) {
+                self.backoff.restart();
+            }
             was_broken |= !matches!(outcome, Ok(End::Expired));
             let error = match outcome {
                 Err(error) => error,
@@ -109,10 +117,14 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
         if is_watching || list_ends && !std::mem::replace(&mut self.has_listed, true) {
             self.report(SourceState::Current, None);
         }
-        if is_watching && std::mem::take(was_broken) {
+        if !is_watching {
+            return;
+        }
+        self.opened = Some(Instant::now());
+        if std::mem::take(was_broken) {
             self.api.reconnections.send_replace(());
         }
-        if is_watching && self.backoff.reset() | self.api.is_unreachable.swap(false, Relaxed) {
+        if self.backoff.end_problem() | self.api.is_unreachable.swap(false, Relaxed) {
             info!(source = self.query.name, "the API server answers again");
         }
     }
@@ -199,7 +211,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
     }
 
     fn cursor(&self) -> Cursor<K> {
-        Cursor::new(self.api.clone(), self.query.selectors.clone(), self.query.wire.clone(), self.query.oldest)
+        Cursor::new(self.api.clone(), self.query.selectors.clone(), self.query.wire.clone(), self.query.newest.clone())
     }
 
     fn report(&self, state: SourceState, cause: Option<String>) {

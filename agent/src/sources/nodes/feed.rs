@@ -17,14 +17,16 @@ use super::reads::{Cause, Reads};
 use crate::runtime::Backoff;
 use crate::runtime::health::{Health, SourceState};
 use crate::runtime::threads::lock;
-use crate::sources::api::queries::{self, NodeQuery, NodeReport, Versioned};
-use crate::sources::api::{Api, Detail, Node, Update};
+use crate::sources::api::queries::{self, NodeQuery, NodeReport};
+use crate::sources::api::{Api, Detail, NewestVersion, Node, Update};
 use crate::sources::directory::Directory;
 
 /// The source that stands for the reads of whole Nodes.
 pub const READS: &str = "node-reads";
 /// One request costs the server as much as this many Nodes in a list.
 const NODES_PER_REQUEST: usize = 10;
+/// A Node gets its addresses and ranges within this many seconds, if it ever does.
+const YOUTH: i64 = 300;
 /// A little over the API server's own limit on a request.
 const DEADLINE: Duration = Duration::from_secs(70);
 
@@ -50,8 +52,8 @@ struct State {
     unread: HashMap<Name, Node>,
     /// The Nodes that are being read, without those that have come whole since.
     reading: BTreeSet<Name>,
-    /// Of the watch's last event. A read must not be older.
-    version: u64,
+    /// Some Node has a pod range. Otherwise no new Node will get one.
+    has_ranges: bool,
     /// The agent's own Node, once its own watch has brought it. That watch has all of it at once.
     own: Option<Name>,
 }
@@ -75,19 +77,13 @@ impl Feed {
             Update::State(inputs) => self.directory.apply(Update::State(inputs)),
             Update::Set(name, _) if state.own.as_ref() == Some(&name) => {}
             Update::Set(name, None) => self.set_whole(&mut state, name, None),
-            Update::Set(name, Some(Versioned { object: (Detail::Whole, node), .. })) => {
-                // The versions may have gone back, with a restore of etcd.
-                state.version = 0;
-                self.set_whole(&mut state, name, Some(node));
-            }
-            Update::Set(name, Some(Versioned { version, object: (Detail::Metadata, node) })) => {
-                state.version = version;
-                self.set_metadata(&mut state, name, node);
-            }
+            Update::Set(name, Some((Detail::Whole, node))) => self.set_whole(&mut state, name, Some(node)),
+            Update::Set(name, Some((Detail::Metadata, node))) => self.set_metadata(&mut state, name, node),
         }
     }
 
     fn set_whole(&self, state: &mut State, name: Name, node: Option<Node>) {
+        state.has_ranges |= node.as_ref().is_some_and(|node| !node.peer.pod_ranges.is_empty());
         state.reads.remove(&name);
         state.unread.remove(&name);
         state.reading.remove(&name);
@@ -97,7 +93,9 @@ impl Feed {
     fn set_metadata(&self, state: &mut State, name: Name, node: Node) {
         let cause = match self.held(&name).filter(|held| held.uid == node.uid) {
             Some(held) => {
-                let cause = Cause::of(&held, &node, Timestamp::now().as_second());
+                let is_incomplete = held.addresses.is_empty() || state.has_ranges && held.peer.pod_ranges.is_empty();
+                let is_forming = is_incomplete && Timestamp::now().as_second() < held.peer.created + YOUTH;
+                let cause = if is_forming { Some(Cause::Certain) } else { Cause::of(&held, &node) };
                 self.share(name.clone(), Some(node.with_body_of(&held)));
                 cause
             }
@@ -139,7 +137,8 @@ impl Feed {
         self.directory.apply(Update::Set(name, node.map(trim).map(Arc::new)));
     }
 
-    pub async fn keep_reading(self, api: Api, health: Health) {
+    /// `newest` is how far the watch has come.
+    pub async fn keep_reading(self, api: Api, newest: NewestVersion, health: Health) {
         let mut backoff = Backoff::of_api_server();
         loop {
             let names = {
@@ -148,7 +147,7 @@ impl Feed {
                 state.reading.extend(due);
                 state.reading.clone()
             };
-            let outcome = self.read(&api, &names).await;
+            let outcome = self.read(&api, &newest, &names).await;
             if let Err(error) = outcome {
                 let cause = format!("cannot read a Node that has changed: {error:#}");
                 if backoff.is_new(&cause) && !api.is_unreachable() {
@@ -168,17 +167,16 @@ impl Feed {
         }
     }
 
-    async fn read(&self, api: &Api, names: &BTreeSet<Name>) -> Result<()> {
-        let version = lock(&self.state).version;
+    async fn read(&self, api: &Api, newest: &NewestVersion, names: &BTreeSet<Name>) -> Result<()> {
         let queries: Vec<NodeQuery> = if names.len() > 1 + self.count() / NODES_PER_REQUEST {
             vec![queries::nodes()]
         } else {
             names.iter().map(|name| queries::node_named(name.name())).collect()
         };
         for query in queries {
-            let found = timeout(DEADLINE, query.not_older_than(version).list(api)).await;
-            for (name, report) in found.context("the API server does not answer")?? {
-                self.set_body(name, &report.object.1);
+            let found = timeout(DEADLINE, query.not_older_than(newest.clone()).list(api)).await;
+            for (name, (_, node)) in found.context("the API server does not answer")?? {
+                self.set_body(name, &node);
             }
         }
         // The rest are gone, as the watch is about to show.

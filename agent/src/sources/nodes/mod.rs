@@ -21,7 +21,7 @@ use tokio::time::timeout;
 
 pub(super) use self::feed::READS;
 use self::feed::{Feed, KeptLabels};
-use super::api::{Api, Detail, Node, queries};
+use super::api::{Api, Detail, NewestVersion, Node, queries};
 use super::directory::{Directory, ObjectChange};
 use super::facts::Facts;
 use super::watches::Watches;
@@ -66,7 +66,8 @@ impl Nodes {
         // Labels are most of a Node's size here, and only selectors read them.
         let labels = if facts.pod_isolation.is_published() { KeptLabels::All } else { KeptLabels::None };
         let (detail, watched_detail) = watch::channel(Detail::Metadata);
-        let query = queries::nodes().watched_in(watched_detail);
+        let newest = NewestVersion::default();
+        let query = queries::nodes().watched_in(watched_detail).not_older_than(newest.clone());
         let own_node = queries::own_node(own_name);
         let feed_api = api.clone();
         let watches = watches.clone();
@@ -74,7 +75,7 @@ impl Nodes {
         let health = runtime.health.clone();
         let directory = Directory::fed_by(query.name, move |directory| {
             let feed = Feed::new(directory, labels);
-            scope.task(feed.clone().keep_reading(feed_api, health));
+            scope.task(feed.clone().keep_reading(feed_api, newest, health));
             let own_feed = feed.clone();
             watches.subscribe(&scope, query, move |update| feed.apply(update));
             watches.subscribe(&scope, own_node, move |update| own_feed.apply_own(update));
@@ -82,7 +83,7 @@ impl Nodes {
         Self { directory, detail, api: api.clone(), tasks: Handle::current() }
     }
 
-    /// A feature that cannot wait for an address of a Node that publishes no digest asks for whole Nodes.
+    /// With whole Nodes, every change of an address arrives at once, even if no agent tells of it.
     pub fn set_detail(&self, detail: Detail) {
         self.detail.send_if_modified(|old| std::mem::replace(old, detail) != detail);
     }
@@ -94,7 +95,7 @@ impl Nodes {
             if position < MOST_CONDITIONS
                 && let Ok(Ok(mut found)) = timeout(CONDITION_DEADLINE, queries::node_named(name).list(&self.api)).await
             {
-                node = found.pop().map(|(_, it)| Arc::new(it.object.1));
+                node = found.pop().map(|(_, (_, node))| Arc::new(node));
             }
             node.is_none_or(|node| node.is_down).then_some(name)
         };

@@ -15,8 +15,6 @@ const BURST: u32 = 8;
 const CLUSTER_RATE: u32 = 10;
 /// The other suspects wait for one to two seconds per Node of the cluster, but at most for twice this.
 const LONGEST_DEFERRAL: Duration = Duration::from_mins(15);
-/// A Node gets its addresses and ranges within this many seconds, if it ever does.
-const YOUTH: i64 = 300;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -26,13 +24,11 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// `held` is what we have of the Node, and `new` has only its metadata. `now` is in seconds since the epoch.
-    pub fn of(held: &Node, new: &Node, now: i64) -> Option<Self> {
-        let is_incomplete = held.addresses.is_empty() || held.peer.pod_ranges.is_empty();
+    /// `held` is what we have of the Node, and `new` has only its metadata.
+    pub fn of(held: &Node, new: &Node) -> Option<Self> {
         match &new.published_digest {
             Some(digest) if *digest == held.address_digest() => None,
             Some(_) if new.published_digest != held.published_digest => Some(Self::Certain),
-            _ if is_incomplete && now < held.peer.created + YOUTH => Some(Self::Certain),
             _ => Some(Self::Suspected),
         }
     }
@@ -102,12 +98,10 @@ mod tests {
         // Agents of different versions must agree on it.
         assert_eq!(whole.address_digest(), "0e0c9feca74df46f4b03ef1f");
         let with = |digest: &str| Node { published_digest: Some(digest.into()), ..whole.clone() };
-        assert_eq!(Cause::of(&whole, &with(&whole.address_digest()), 0), None);
-        assert_eq!(Cause::of(&with("old"), &with("new"), 0), Some(Cause::Certain));
-        assert_eq!(Cause::of(&with("old"), &with("old"), 0), Some(Cause::Suspected));
-        assert_eq!(Cause::of(&whole, &whole, 0), Some(Cause::Suspected));
-        assert_eq!(Cause::of(&Node::default(), &whole, YOUTH - 1), Some(Cause::Certain));
-        assert_eq!(Cause::of(&Node::default(), &whole, YOUTH), Some(Cause::Suspected));
+        assert_eq!(Cause::of(&whole, &with(&whole.address_digest())), None);
+        assert_eq!(Cause::of(&with("old"), &with("new")), Some(Cause::Certain));
+        assert_eq!(Cause::of(&with("old"), &with("old")), Some(Cause::Suspected));
+        assert_eq!(Cause::of(&whole, &whole), Some(Cause::Suspected));
     }
 
     #[test]

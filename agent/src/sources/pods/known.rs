@@ -1,6 +1,7 @@
 //! The pods that the watches have brought, by name and by address.
 
 use std::net::IpAddr;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use ahash::HashMap;
@@ -11,7 +12,7 @@ use nodeweir_model::services::Name;
 use super::merger::Merger;
 use crate::runtime::Scope;
 use crate::runtime::threads::lock;
-use crate::sources::api::{Update, queries};
+use crate::sources::api::{NewestVersion, Update, queries};
 use crate::sources::directory::{Directory, ObjectChange};
 use crate::sources::watches::Watches;
 
@@ -28,13 +29,18 @@ pub struct Pods {
     claimants: Arc<Mutex<Claimants>>,
     /// Lock it before the directory.
     pub(super) merger: Arc<Mutex<Merger>>,
+    /// How far any watch of pods has come.
+    pub(super) newest: NewestVersion,
+    /// A watch has listed all of the cluster's pods.
+    pub(super) has_all: Arc<AtomicBool>,
     pub(in crate::sources) own_node: Arc<str>,
 }
 
 impl Pods {
     pub(in crate::sources) fn new(node_name: &str, watches: &Watches, scope: &Scope) -> Self {
         let merger = Arc::<Mutex<Merger>>::default();
-        let query = queries::local_pods(node_name);
+        let newest = NewestVersion::default();
+        let query = queries::local_pods(node_name).not_older_than(newest.clone());
         let watches = watches.clone();
         let watch_scope = scope.clone();
         let merging = merger.clone();
@@ -48,7 +54,7 @@ impl Pods {
         let claimants = Arc::<Mutex<Claimants>>::default();
         let indexed = claimants.clone();
         directory.index(scope, move |change| index(&mut lock(&indexed), &change));
-        Self { directory, claimants, merger, own_node: node_name.into() }
+        Self { directory, claimants, merger, newest, has_all: Arc::default(), own_node: node_name.into() }
     }
 
     pub async fn wait_for_list(&self) {

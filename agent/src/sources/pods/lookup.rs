@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,9 @@ const AT_ONCE: usize = 8;
 /// The flows' requests: so many at once, and then so many a second from all of a cluster's nodes together.
 const BURST: u32 = 32;
 const CLUSTER_RATE: u32 = 50;
+/// The same for searches by address.
+const SEARCH_BURST: u32 = 2;
+const CLUSTER_SEARCH_RATE: u32 = 2;
 /// An address may change hands, so an answer counts for only this long.
 const LIFETIME: Duration = Duration::from_secs(30);
 /// The same for an address that an answer lacks, since its pod may be new.
@@ -51,17 +55,19 @@ pub struct PodLookup {
     api: Api,
     findings: Arc<Mutex<BTreeMap<Place, Finding>>>,
     allowance: Arc<Mutex<Allowance>>,
+    search_allowance: Arc<Mutex<Allowance>>,
 }
 
 impl PodLookup {
     pub fn new(pods: Pods, api: Api) -> Self {
         let allowance = Arc::new(Mutex::new(Allowance::new(BURST, CLUSTER_RATE)));
-        Self { pods, api, findings: Arc::default(), allowance }
+        let search_allowance = Arc::new(Mutex::new(Allowance::new(SEARCH_BURST, CLUSTER_SEARCH_RATE)));
+        Self { pods, api, findings: Arc::default(), allowance, search_allowance }
     }
 
     /// Only a feature that follows the pods comes with the right to list them.
-    fn is_possible(&self) -> bool {
-        self.pods.directory.is_followed() && !self.api.is_unreachable()
+    pub fn can_find_more(&self) -> bool {
+        self.pods.directory.is_followed() && !self.pods.has_all.load(Relaxed) && !self.api.is_unreachable()
     }
 
     pub async fn by_name(&self, name: &Name) -> Option<Arc<Pod>> {
@@ -93,7 +99,10 @@ impl PodLookup {
             };
             places.iter().filter(|(ip, place)| !is_answered(*ip, *place)).map(|(_, place)| place).collect()
         };
-        let allowed = unknown.into_iter().take(AT_ONCE).take_while(|_| lock(&self.allowance).take(nodes, now));
+        let allowed = unknown.into_iter().take(AT_ONCE).filter(|place| match place {
+            Place::Node(_) => lock(&self.allowance).take(nodes, now),
+            Place::Address(_) => lock(&self.search_allowance).take(nodes, now),
+        });
         let look = async |place: &Place| {
             let pods = self.pods_in(place, FLOW_DEADLINE).await;
             lock(&self.findings).insert(place.clone(), Finding { pods, time: now });
@@ -118,7 +127,7 @@ impl PodLookup {
     }
 
     async fn list(&self, query: PodQuery, deadline: Duration) -> Option<Vec<Identity>> {
-        if !self.is_possible() {
+        if !self.can_find_more() {
             return None;
         }
         let outcome = timeout(deadline, query.list(&self.api)).await.ok()?;

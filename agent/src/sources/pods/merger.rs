@@ -16,8 +16,6 @@ pub struct WatchId(u32);
 pub struct Merger {
     pods: HashMap<Name, Entry>,
     watches: u32,
-    /// The resource version of the pod that any watch has brought last.
-    pub recent_version: u64,
 }
 
 struct Entry {
@@ -58,7 +56,6 @@ impl Merger {
         if version >= entry.version || entry.supplier == watch || !entry.holders.contains(&entry.supplier) {
             entry.version = version;
             entry.supplier = watch;
-            self.recent_version = version;
             apply(Update::Set(name, Some(object)));
         }
     }

@@ -1,12 +1,16 @@
 //! A feature's watches of other nodes' pods. The pods reach it through the directory.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use futures_util::FutureExt;
 use nodeweir_model::directory::PodScope;
 use serde::Serialize;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
+use tokio::time::sleep;
 
 use super::known::Pods;
 use super::merger::WatchId;
@@ -53,15 +57,16 @@ impl RemotePods {
         Self { pods, api, health, tasks: Handle::current(), on_listed, open: Arc::default() }
     }
 
-    /// Opens and ends watches, so that just these are open.
-    pub fn set_scopes(&self, scopes: &BTreeSet<&PodScope>) {
+    /// Opens and ends watches, so that just these are open. A new one of all pods begins at some time within `spread`.
+    pub fn set_scopes(&self, scopes: &BTreeSet<&PodScope>, spread: Duration) {
         let mut open = lock(&self.open);
         if open.keys().eq(scopes.iter().copied()) {
             return;
         }
         open.retain(|scope, _| scopes.contains(scope));
         for &scope in scopes {
-            open.entry(scope.clone()).or_insert_with(|| self.begin(scope.clone()));
+            let delay = if *scope == PodScope::ALL { spread.mul_f64(fastrand::f64()) } else { Duration::ZERO };
+            open.entry(scope.clone()).or_insert_with(|| self.begin(scope.clone(), delay));
         }
         self.report(&open);
     }
@@ -80,11 +85,11 @@ impl RemotePods {
         lock(&self.open).iter().map(status).collect()
     }
 
-    fn begin(&self, scope: PodScope) -> OpenWatch {
+    fn begin(&self, scope: PodScope, delay: Duration) -> OpenWatch {
         let (alive, ended) = oneshot::channel();
-        let Pods { directory, merger, own_node, .. } = self.pods.clone();
+        let Pods { directory, merger, own_node, newest, .. } = self.pods.clone();
         let id = lock(&merger).new_watch();
-        let query = queries::remote_pods(&scope, &own_node).not_older_than(lock(&merger).recent_version);
+        let query = queries::remote_pods(&scope, &own_node).not_older_than(newest);
         let this = self.clone();
         let reporter = Box::new(move |state, cause| this.set_state(id, &scope, state, cause));
         let pods = self.pods.clone();
@@ -96,7 +101,7 @@ impl RemotePods {
         let watch = Watch::new(query, self.api.clone(), subscriber, reporter);
         self.tasks.spawn(async move {
             tokio::select! {
-                () = watch.run() => {}
+                () = sleep(delay).then(|()| watch.run()) => {}
                 _ = ended => {}
             }
             lock(&merger).end_watch(id, |it| directory.apply(it));
@@ -117,6 +122,7 @@ impl RemotePods {
 
     /// The source has the state of the worst watch.
     fn report(&self, open: &BTreeMap<PodScope, OpenWatch>) {
+        self.pods.has_all.store(open.get(&PodScope::ALL).is_some_and(|watch| watch.is_listed), Relaxed);
         let worst = open.values().max_by_key(|watch| (watch.state.is_stale(), watch.state == SourceState::Listing));
         let state = worst.map_or(SourceState::Current, |watch| watch.state);
         self.health.set_source(queries::REMOTE_PODS, state, worst.and_then(|watch| watch.cause.clone()));

@@ -7,6 +7,8 @@ use super::scope::PodScope;
 
 /// Pods come and go, so a scope stays for this long after its last use.
 const LINGER: Duration = Duration::from_mins(2);
+/// The same for all pods, whose list is dear.
+const LINGER_OF_ALL: Duration = Duration::from_mins(15);
 /// Past this many scopes, none lingers.
 const CROWDED: usize = 56;
 /// Past this many, the connection would have no room for other requests. One watch of all pods then takes over.
@@ -55,7 +57,8 @@ impl OpenScopes {
         for (scope, open) in &mut self.0 {
             open.expires = match open.expires {
                 _ if wanted.contains(scope) => None,
-                _ if is_crowded && *scope != PodScope::ALL => Some(now),
+                expires if *scope == PodScope::ALL => expires.or(Some(now + LINGER_OF_ALL)),
+                _ if is_crowded => Some(now),
                 expires => expires.or(Some(now + LINGER)),
             };
         }

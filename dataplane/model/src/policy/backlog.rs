@@ -1,7 +1,8 @@
 //! Holds a change back until the pods that it makes a policy match have been listed.
 //!
 //! So the kernel goes from one complete set of rules to the next. Changes keep their order within a namespace, and
-//! against those of cluster policies, since a policy that replaces another must not come after its deletion.
+//! against those of the cluster policies that select it, since a policy that replaces another must not come after its
+//! deletion.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::{Duration, Instant};
@@ -76,38 +77,58 @@ impl<E> Backlog<E> {
     pub fn release(&mut self, planner: &Planner, now: Instant) -> Vec<E> {
         self.update_needs(planner);
         self.scopes.update(&self.wanted, now);
-        let barrier = self.held.iter().position(|held| held.prospect.namespace().is_none()).unwrap_or(self.held.len());
-        let mut ready = HashSet::<Box<str>>::new();
-        for held in &self.held[..barrier] {
-            let namespace = held.prospect.namespace().unwrap_or_default();
-            if !ready.contains(namespace) && self.may_go_ahead(namespace, held.since, now) {
-                ready.insert(namespace.into());
-            }
-        }
-        let releases_all = self.held.get(barrier).is_some_and(|first| {
+        // Cluster policies go only together with all else, so that no version in between is ever in force.
+        let releases_all = self.first_cluster_policy().is_some_and(|first| {
             let mut namespaces = self.held.iter().filter_map(|held| held.prospect.namespace());
-            self.needs.values().flat_map(|needs| &needs.of_cluster_policies).all(|need| self.scopes.covers(need))
-                && namespaces.all(|namespace| self.may_go_ahead(namespace, first.since, now))
+            self.has_listed(self.needs.values().flat_map(Needs::of_any_cluster_policy))
+                && namespaces.all(|namespace| self.has_pods_of(namespace, first.since, now))
         });
 
+        let mut blocked = HashSet::<Box<str>>::new();
+        let mut follows_cluster_policy = false;
         let mut released = Vec::new();
-        for (position, held) in std::mem::take(&mut self.held).into_iter().enumerate() {
-            if releases_all || position < barrier && held.prospect.namespace().is_some_and(|it| ready.contains(it)) {
+        for held in std::mem::take(&mut self.held) {
+            follows_cluster_policy |= held.prospect.namespace().is_none();
+            let may_go = |namespace: &str| {
+                !blocked.contains(namespace)
+                    && self.has_pods_of(namespace, held.since, now)
+                    && (!follows_cluster_policy || self.may_overtake(&held, namespace, now))
+            };
+            if releases_all || held.prospect.namespace().is_some_and(may_go) {
                 // Any namespace's policies may select a namespace by its labels.
                 let is_namespace = matches!(held.prospect, Prospect::Namespace { .. });
                 self.touch(held.prospect.namespace().filter(|_| !is_namespace));
                 released.push(held.event);
             } else {
+                blocked.extend(held.prospect.namespace().map(Into::into));
                 self.held.push(held);
             }
         }
         released
     }
 
-    fn may_go_ahead(&self, namespace: &str, since: Instant, now: Instant) -> bool {
-        let Some(Needs { of_policies, of_cluster_policies }) = self.needs.get(namespace) else { return true };
-        let is_listed = |needs: &BTreeSet<PodScope>| needs.iter().all(|need| self.scopes.covers(need));
-        is_listed(of_cluster_policies) && (now >= since + PATIENCE || is_listed(of_policies))
+    fn first_cluster_policy(&self) -> Option<&Held<E>> {
+        self.held.iter().find(|held| held.prospect.namespace().is_none())
+    }
+
+    fn has_listed<'a>(&self, needs: impl IntoIterator<Item = &'a PodScope>) -> bool {
+        needs.into_iter().all(|need| self.scopes.covers(need))
+    }
+
+    /// Whether a change of the namespace has the pods that it needs, or has waited long enough for them.
+    fn has_pods_of(&self, namespace: &str, since: Instant, now: Instant) -> bool {
+        let Some(needs) = self.needs.get(namespace) else { return true };
+        self.has_listed(&needs.of_cluster_policies) && (now >= since + PATIENCE || self.has_listed(&needs.of_policies))
+    }
+
+    /// A change must not wait for ever behind a cluster policy, unless that may be what replaces a deleted policy.
+    fn may_overtake(&self, held: &Held<E>, namespace: &str, now: Instant) -> bool {
+        let is_deletion = matches!(held.prospect, Prospect::Policy { reach: None, .. });
+        !self.awaits_cluster_policy(namespace) || now >= held.since + PATIENCE && !is_deletion
+    }
+
+    fn awaits_cluster_policy(&self, namespace: &str) -> bool {
+        self.needs.get(namespace).is_some_and(|needs| needs.of_coming_cluster_policies.is_some())
     }
 
     fn update_needs(&mut self, planner: &Planner) {
@@ -124,25 +145,17 @@ impl<E> Backlog<E> {
             }
         };
         let mut has_changed = stale.is_none();
-        for (namespace, mut needs) in planner.needs(namespaces.into_iter(), &prospects) {
-            if self.address_source == AddressSource::AnotherPlugin && needs.all().next().is_some() {
-                let widen = |scopes: BTreeSet<PodScope>| scopes.into_iter().map(|_| PodScope::ALL).collect();
-                needs = Needs {
-                    of_policies: widen(needs.of_policies),
-                    of_cluster_policies: widen(needs.of_cluster_policies),
-                };
-            }
+        let mut all_needs = planner.needs(namespaces.into_iter(), &prospects);
+        if self.address_source == AddressSource::AnotherPlugin {
+            all_needs.values_mut().for_each(Needs::widen);
+            // Such a pod starts without asking us, so its peers must be known beforehand.
+            all_needs.insert(WHOLE_CLUSTER, planner.needs_of_any_pod(&prospects));
+        }
+        for (namespace, needs) in all_needs {
             has_changed |= self.needs.remove(namespace).unwrap_or_default() != needs;
             if needs != Needs::default() {
                 self.needs.insert(namespace.into(), needs);
             }
-        }
-        // Another plugin's pod starts without asking us, so the pods that its denials match must be known beforehand.
-        if stale.is_none()
-            && self.address_source == AddressSource::AnotherPlugin
-            && planner.cluster_policies_match_pods(&prospects)
-        {
-            self.needs.entry(WHOLE_CLUSTER.into()).or_default().of_cluster_policies.insert(PodScope::ALL);
         }
         if has_changed {
             self.wanted = PodScope::merge(self.needs.values().flat_map(Needs::all));
@@ -157,12 +170,17 @@ impl<E> Backlog<E> {
     /// Whether the namespace's pods have their latest policies, with all the peers. This and the rest are as of the
     /// last [`release`](Self::release).
     pub fn is_settled(&self, namespace: &str) -> bool {
-        self.held.iter().all(|held| held.prospect.namespace().is_some_and(|other| other != namespace))
-            && self.needs.get(namespace).into_iter().flat_map(Needs::all).all(|need| self.scopes.covers(need))
+        self.held.iter().all(|held| held.prospect.namespace() != Some(namespace))
+            && !self.awaits_cluster_policy(namespace)
+            && self.has_listed(self.needs.get(namespace).into_iter().flat_map(Needs::all))
     }
 
     pub fn has_all_pods(&self) -> bool {
-        self.needs.values().flat_map(Needs::all).all(|need| self.scopes.covers(need))
+        self.has_listed(self.needs.values().flat_map(Needs::all))
+    }
+
+    pub fn holds_cluster_policy(&self) -> bool {
+        self.first_cluster_policy().is_some()
     }
 
     pub fn len(&self) -> usize {

@@ -3,7 +3,7 @@
 //! The new Node's agent does not watch the pods of the deleted Node, and gives their addresses out again. We may not
 //! watch the pod that gets one, and must not take it for the old pod.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
@@ -14,6 +14,8 @@ use crate::directory::Pod;
 pub(super) struct NodeRanges {
     /// By their first address, the Node's creation time and its name, with their last address.
     ranges: BTreeMap<(IpAddr, i64, Box<str>), IpAddr>,
+    /// Those that have a range.
+    nodes: HashSet<Box<str>>,
     /// The first and last addresses of the ranges that have come or gone since they were last taken.
     changed: BTreeMap<IpAddr, IpAddr>,
 }
@@ -32,17 +34,23 @@ impl NodeRanges {
         if has_changed {
             self.changed.extend(old.iter().chain(&new).map(|((first, ..), last)| (*first, *last)));
             old.iter().for_each(|(key, _)| _ = self.ranges.remove(key));
+            if new.is_empty() {
+                self.nodes.remove(name)
+            } else {
+                self.nodes.insert(name.into())
+            };
             self.ranges.extend(new);
         }
         has_changed
     }
 
-    /// Whether the address now belongs to another Node, which is newer than the pod.
+    /// Whether the address now belongs to another Node, which is newer than the pod or has outlived the pod's Node.
     pub fn has_lost(&self, pod: &Pod, ip: IpAddr) -> bool {
-        let newest = self.ranges.range(..(ip, i64::MAX, Box::default())).next_back();
-        !pod.is_local
-            && newest
-                .is_some_and(|((_, created, node), last)| ip <= *last && *node != pod.node && *created > pod.created)
+        let Some(((_, created, node), last)) = self.ranges.range(..(ip, i64::MAX, Box::default())).next_back() else {
+            return false;
+        };
+        let is_orphan = !pod.node.is_empty() && !self.nodes.contains(&pod.node);
+        !pod.is_local && ip <= *last && *node != pod.node && (*created > pod.created || is_orphan)
     }
 
     /// Those of the `addresses` whose range has changed since the last call.

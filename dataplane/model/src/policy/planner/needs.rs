@@ -13,12 +13,33 @@ use crate::policy::{ClusterPolicy, PodPeer, Prospect};
 pub(in crate::policy) struct Needs {
     pub of_policies: BTreeSet<PodScope>,
     pub of_cluster_policies: BTreeSet<PodScope>,
+    /// `None` unless a cluster policy that waits selects one of the pods.
+    pub of_coming_cluster_policies: Option<BTreeSet<PodScope>>,
 }
 
 impl Needs {
     pub fn all(&self) -> impl Iterator<Item = &PodScope> {
-        self.of_policies.iter().chain(&self.of_cluster_policies)
+        self.of_policies.iter().chain(self.of_any_cluster_policy())
     }
+
+    pub fn of_any_cluster_policy(&self) -> impl Iterator<Item = &PodScope> {
+        self.of_cluster_policies.iter().chain(self.of_coming_cluster_policies.iter().flatten())
+    }
+
+    /// Each need becomes one of all pods.
+    pub fn widen(&mut self) {
+        let all = [&mut self.of_policies, &mut self.of_cluster_policies];
+        for scopes in all.into_iter().chain(&mut self.of_coming_cluster_policies).filter(|it| !it.is_empty()) {
+            *scopes = [PodScope::ALL].into();
+        }
+    }
+}
+
+/// The peers behind [`Needs`].
+struct NeededPeers {
+    of_policies: Vec<PodPeer>,
+    of_cluster_policies: Vec<PodPeer>,
+    of_coming_cluster_policies: Option<Vec<PodPeer>>,
 }
 
 /// Every version that a namespace's objects have now, or will have.
@@ -28,6 +49,7 @@ struct Versions<'a> {
     namespace: Vec<&'a Labels>,
     policies: Vec<&'a Reach>,
     cluster_policies: Vec<&'a ClusterPolicy>,
+    coming_cluster_policies: Vec<&'a ClusterPolicy>,
 }
 
 impl Planner {
@@ -40,23 +62,30 @@ impl Planner {
         namespaces: impl Iterator<Item = &'a str>,
         prospects: &[&Prospect],
     ) -> BTreeMap<&'a str, Needs> {
-        let peers_of = |namespace| {
-            let versions = self.versions(namespace, prospects);
-            (namespace, versions.policy_peers(), versions.cluster_policy_peers())
-        };
-        let peers: Vec<_> = namespaces.map(peers_of).collect();
-        let all_peers = peers.iter().flat_map(|(_, of_policies, of_cluster)| of_policies.iter().chain(of_cluster));
+        let peers: Vec<_> = namespaces.map(|it| (it, self.versions(it, prospects).peers())).collect();
+        let all_peers = peers.iter().flat_map(|(_, it)| {
+            it.of_policies.iter().chain(&it.of_cluster_policies).chain(it.of_coming_cluster_policies.iter().flatten())
+        });
         let selected = self.select_namespaces(all_peers);
         let scopes = |peers: &[PodPeer]| peers.iter().flat_map(|peer| scopes(peer, &selected)).collect();
-        let needs = |(namespace, of_policies, of_cluster): &(&'a str, Vec<PodPeer>, Vec<PodPeer>)| {
-            (*namespace, Needs { of_policies: scopes(of_policies), of_cluster_policies: scopes(of_cluster) })
+        let needs = |peers: &NeededPeers| Needs {
+            of_policies: scopes(&peers.of_policies),
+            of_cluster_policies: scopes(&peers.of_cluster_policies),
+            of_coming_cluster_policies: peers.of_coming_cluster_policies.as_deref().map(scopes),
         };
-        peers.iter().map(needs).collect()
+        peers.iter().map(|(namespace, peers)| (*namespace, needs(peers))).collect()
     }
 
-    /// Whether a cluster policy can match pods, whichever pods it selects.
-    pub(in crate::policy) fn cluster_policies_match_pods(&self, prospects: &[&Prospect]) -> bool {
-        self.versions("", prospects).cluster_policies.iter().any(|policy| !cluster_peers(policy).is_empty())
+    /// What a pod that has yet to come may need, whichever its namespace and its labels are. It is all pods or none.
+    pub(in crate::policy) fn needs_of_any_pod(&self, prospects: &[&Prospect]) -> Needs {
+        let versions = self.versions("", prospects);
+        let all_if = |is_needed: bool| BTreeSet::from_iter(is_needed.then_some(PodScope::ALL));
+        let matches_pods = |policies: &[&ClusterPolicy]| policies.iter().any(|it| !cluster_peers(it).is_empty());
+        Needs {
+            of_policies: all_if(self.policies.values().flatten().any(|(_, held)| !held.reach.peers.is_empty())),
+            of_cluster_policies: all_if(matches_pods(&versions.cluster_policies)),
+            of_coming_cluster_policies: Some(all_if(matches_pods(&versions.coming_cluster_policies))),
+        }
     }
 
     fn versions<'a>(&'a self, namespace: &str, prospects: &[&'a Prospect]) -> Versions<'a> {
@@ -66,11 +95,12 @@ impl Planner {
             namespace: self.owners.namespace(namespace).map(|it| &it.labels).into_iter().collect(),
             policies: self.policies.get(namespace).into_iter().flatten().map(|(_, held)| &held.reach).collect(),
             cluster_policies: self.cluster.as_written().collect(),
+            coming_cluster_policies: Vec::new(),
         };
         for prospect in prospects.iter().filter(|it| it.namespace().is_none_or(|own| own == namespace)) {
             match prospect {
                 Prospect::Policy { reach, .. } => versions.policies.extend(reach),
-                Prospect::ClusterPolicy { policy, .. } => versions.cluster_policies.extend(policy),
+                Prospect::ClusterPolicy { policy, .. } => versions.coming_cluster_policies.extend(policy),
                 Prospect::Namespace { labels, .. } => versions.namespace.extend(labels),
                 Prospect::LocalPod { labels, .. } => versions.pods.extend(labels),
             }
@@ -103,6 +133,14 @@ impl Planner {
 }
 
 impl Versions<'_> {
+    fn peers(&self) -> NeededPeers {
+        NeededPeers {
+            of_policies: self.policy_peers(),
+            of_cluster_policies: self.cluster_policy_peers(&self.cluster_policies).unwrap_or_default(),
+            of_coming_cluster_policies: self.cluster_policy_peers(&self.coming_cluster_policies),
+        }
+    }
+
     fn policy_peers(&self) -> Vec<PodPeer> {
         if self.pods.is_empty() {
             return Vec::new();
@@ -113,12 +151,15 @@ impl Versions<'_> {
         selecting.flat_map(|reach| &reach.peers).cloned().collect()
     }
 
-    fn cluster_policy_peers(&self) -> Vec<PodPeer> {
+    /// `None` if none of the `policies` selects a pod.
+    fn cluster_policy_peers(&self, policies: &[&ClusterPolicy]) -> Option<Vec<PodPeer>> {
         let selects = |policy: &&&ClusterPolicy| {
             self.namespace.iter().any(|labels| policy.namespaces.matches(labels))
                 && self.pods.iter().any(|labels| policy.pods.matches(labels))
         };
-        self.cluster_policies.iter().filter(selects).flat_map(|policy| cluster_peers(policy)).collect()
+        let mut selecting = policies.iter().filter(selects).peekable();
+        selecting.peek()?;
+        Some(selecting.flat_map(|policy| cluster_peers(policy)).collect())
     }
 }
 
