@@ -20,6 +20,15 @@ pub trait WritableMap {
 /// Deletes first, so that a full map has room for the new entries.
 pub fn fill<M: WritableMap>(map: &mut M, wanted: &BTreeMap<M::Key, M::Value>) -> Result<(), MapError> {
     let present = map.entries()?;
+    change(map, &present, wanted)
+}
+
+/// As [`fill`], for the part of the map that is known to be `present`.
+pub fn change<M: WritableMap>(
+    map: &mut M,
+    present: &BTreeMap<M::Key, M::Value>,
+    wanted: &BTreeMap<M::Key, M::Value>,
+) -> Result<(), MapError> {
     for key in present.keys().filter(|key| !wanted.contains_key(key)) {
         map.delete(key)?;
     }

@@ -12,7 +12,7 @@ use nodeweir_model::Family;
 
 use super::{Backstop, BackstopProgram};
 use crate::Error;
-use crate::bpf::maps::{Prefix, fill};
+use crate::bpf::maps::{Prefix, change, fill};
 use crate::bpf::{take_map, words};
 
 /// The value of every range that is not [`OPEN`].
@@ -60,6 +60,19 @@ impl SourceMaps {
         fill(&mut self.inner_ranges, &prefixes(inner, CLOSED)).map_err(failed())?;
         fill(&mut self.tunnel_sources, &tunnel_sources).map_err(failed())?;
         fill(&mut self.encrypted_nodes, &prefixes(encrypted_nodes, CLOSED)).map_err(failed())
+    }
+
+    /// Writes only what differs between the two, which must have the same `own`.
+    pub fn change_ranges(&mut self, old: &SourceRanges, new: &SourceRanges) -> Result<(), Error> {
+        for (map, old, new, value) in [
+            (&mut self.inner_ranges, &old.inner, &new.inner, CLOSED),
+            (&mut self.tunnel_sources, &old.through_tunnel, &new.through_tunnel, OPEN),
+            (&mut self.encrypted_nodes, &old.encrypted_nodes, &new.encrypted_nodes, CLOSED),
+        ] {
+            change(map, &prefixes(old, value), &prefixes(new, value))
+                .map_err(Error::bpf("tell the backstop of a Node's ranges"))?;
+        }
+        Ok(())
     }
 }
 
