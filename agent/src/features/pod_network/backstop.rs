@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use nodeweir_kernel::bpf::{self, BackstopProgram, Hook, SourceMaps, SourceRanges};
 use nodeweir_link::{Change, Link, Netlink, pod_network};
-use nodeweir_model::Family;
-use nodeweir_model::pod_network::{Plan, tunnel};
+use nodeweir_model::pod_network::{TableChange, TableInputs, tunnel};
+use nodeweir_model::{Family, PerFamily};
 
 use crate::runtime::backstop::{Attachment, Attachments};
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
@@ -22,7 +21,7 @@ pub struct SourceBackstop {
     maps: SourceMaps,
     netlink: Netlink,
     /// `None` until we have written the table. An earlier agent's may not stamp the tunnel's packets.
-    plan: Option<Arc<Plan>>,
+    plan: Option<PerFamily<Option<TableInputs>>>,
     is_plan_new: bool,
 }
 
@@ -44,21 +43,20 @@ pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &Sources) -
 
 impl SourceBackstop {
     /// Call once the table has the plan's rules.
-    pub fn set_plan(&mut self, plan: Arc<Plan>) -> Due {
-        self.is_plan_new |= self.plan.replace(plan.clone()).is_none_or(|old| old.table_inputs != plan.table_inputs);
+    pub fn set_plan(&mut self, plan: PerFamily<Option<TableInputs>>) -> Due {
+        self.is_plan_new |= self.plan.replace(plan) != self.plan;
         Due::NOW
     }
 
-    fn write_ranges(&mut self, plan: &Plan) -> Result<()> {
-        let mut ranges = SourceRanges::default();
-        for inputs in plan.table_inputs.iter().flatten() {
-            ranges.own.extend(inputs.own_range);
-            ranges.inner.extend(inputs.own_range.iter().chain(&inputs.tunnelled));
-            ranges.inner.extend(inputs.encrypted.iter().flat_map(|sealed| &sealed.ranges));
-            ranges.through_tunnel.extend(inputs.tunnelled.iter().chain(&inputs.excluded));
-            ranges.encrypted_nodes.extend(inputs.encrypted.iter().flat_map(|sealed| &sealed.nodes));
+    /// Call once the table has the change. If the maps refuse it, a sync writes them whole.
+    pub fn change_plan(&mut self, family: Family, change: &TableChange) -> Due {
+        if let Some(inputs) = self.plan.as_mut().and_then(|plan| plan[family].as_mut()) {
+            inputs.apply(change);
         }
-        Ok(self.maps.set_ranges(&ranges)?)
+        let old = ranges([&change.old].into_iter());
+        let new = ranges([&change.new].into_iter());
+        self.is_plan_new = self.is_plan_new || self.maps.change_ranges(&old, &new).is_err();
+        if self.is_plan_new { Due::NOW } else { Due::Never }
     }
 
     fn ways_in(&mut self, links: &[Link]) -> Result<Vec<Attachment>> {
@@ -75,6 +73,18 @@ impl SourceBackstop {
     }
 }
 
+fn ranges<'a>(tables: impl Iterator<Item = &'a TableInputs>) -> SourceRanges {
+    let mut ranges = SourceRanges::default();
+    for inputs in tables {
+        ranges.own.extend(inputs.own_range);
+        ranges.inner.extend(inputs.own_range.iter().chain(&inputs.tunnelled));
+        ranges.inner.extend(inputs.encrypted.iter().flat_map(|sealed| &sealed.ranges));
+        ranges.through_tunnel.extend(inputs.tunnelled.iter().chain(&inputs.excluded));
+        ranges.encrypted_nodes.extend(inputs.encrypted.iter().flat_map(|sealed| &sealed.nodes));
+    }
+    ranges
+}
+
 impl Reconciler for SourceBackstop {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let links = self.netlink.links()?;
@@ -82,9 +92,9 @@ impl Reconciler for SourceBackstop {
         pods.retain(|_, addresses| !addresses.is_empty());
         self.maps.set_pods(&pods)?;
         let mut wanted: BTreeSet<_> = pods.keys().map(|&link| (BackstopProgram::FromPod, link)).collect();
-        if let Some(plan) = self.plan.clone() {
+        if let Some(plan) = &self.plan {
             if self.is_plan_new {
-                self.write_ranges(&plan)?;
+                self.maps.set_ranges(&ranges(plan.iter().flatten()))?;
                 self.is_plan_new = false;
             }
             wanted.extend(self.ways_in(&links)?);

@@ -1,6 +1,5 @@
 //! Writes to the agent's own Node: its on-link prefixes, settings and public key, and that its network is available.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,7 +7,7 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
 use nodeweir_model::pod_network::wireguard::PublicKey;
-use nodeweir_model::pod_network::{NetworkSettings, Plan, Underlay};
+use nodeweir_model::pod_network::{NetworkSettings, SharedSettings, Underlay};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
@@ -30,7 +29,7 @@ pub struct Publisher {
     underlay: Underlay,
     node: Option<Node>,
     /// `None` until the pod network is ready.
-    plan: Option<Arc<Plan>>,
+    plan: Option<(Vec<IpNet>, SharedSettings)>,
     key: Option<PublicKey>,
     observations: Observations,
 }
@@ -60,20 +59,16 @@ pub fn start(
 }
 
 impl Publisher {
-    pub fn set_ready(&mut self, plan: Arc<Plan>, key: Option<PublicKey>) -> Due {
-        let old = self.plan.replace(plan.clone());
+    pub fn set_ready(&mut self, on_link: Vec<IpNet>, settings: SharedSettings, key: Option<PublicKey>) -> Due {
+        let old = self.plan.replace((on_link, settings));
         let old_key = std::mem::replace(&mut self.key, key);
-        if old_key == key && old.is_some_and(|old| old.on_link == plan.on_link && old.settings == plan.settings) {
-            Due::Never
-        } else {
-            Due::NOW
-        }
+        if old_key == key && old == self.plan { Due::Never } else { Due::NOW }
     }
 
     /// `None` if the Node needs no change.
     fn patch(&self) -> Option<Value> {
         let node = self.node.as_ref()?;
-        let Plan { on_link, settings, .. } = self.plan.as_deref()?;
+        let (on_link, settings) = self.plan.as_ref()?;
         // With direct routes, the pods really are unreachable until the cloud has its route.
         let awaits_cloud = |reason: &str| self.underlay == Underlay::Direct && reason == NO_CLOUD_ROUTE;
         let clears_condition = node.network_unavailable.as_deref().is_some_and(|reason| !awaits_cloud(reason));
