@@ -140,6 +140,39 @@ fn routes_follow_nodes_and_come_back() {
 }
 
 #[test]
+fn a_node_that_joins_is_written_alone_and_other_programs_changes_are_still_repaired() {
+    let cluster = Cluster::start();
+    let nodes = three_nodes(&cluster, &["--iptables-sync-period=1h"]);
+    let on_a = nodes[0].pod("on-a");
+    let a = &nodes[0];
+    let has_route = |node: &Node| a.ip(&format!("route show {} proto 119", node.ranges[0])).contains("via");
+    let configuration = a.folder("cni-conf-dir/05-nodeweir.conflist");
+    // Only a full sync brings this file back. Those that the start has caused may still be running.
+    let mut far = cluster.idle_node("d", Subnet::Far);
+    eventually("it has a route", || has_route(&far));
+    eventually("a Node leaves and joins without a full sync", || {
+        let _ = std::fs::remove_file(&configuration);
+        cluster.api.delete("/api/v1/nodes/d");
+        eventually("its route goes", || !has_route(&far));
+        cluster.api.put(&far.object());
+        eventually("its route is back", || has_route(&far));
+        !configuration.exists()
+    });
+    let mut near = cluster.idle_node("e", Subnet::Near);
+    far.start(Proxy::Nodeweir, &[]);
+    near.start(Proxy::Nodeweir, &[]);
+    all_connect(&[&on_a, &far.pod("on-d"), &near.pod("on-e")]);
+
+    // The same event as that of the agent's own write.
+    cluster.api.delete("/api/v1/nodes/d");
+    eventually("its route goes", || !has_route(&far));
+    cluster.api.put(&far.object());
+    eventually("its route is back", || has_route(&far));
+    a.ip(&format!("route delete {}", far.ranges[0]));
+    eventually("the route is repaired", || has_route(&far) && configuration.exists());
+}
+
+#[test]
 fn what_leaves_the_cluster_is_masqueraded_unless_excluded() {
     let cluster = Cluster::start();
     let [plain, spared] = ["plain", "spared"].map(|name| cluster.host(name, Subnet::Far));

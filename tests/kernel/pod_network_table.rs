@@ -1,10 +1,13 @@
 //! The pod network's table, through its updates. The cluster tier tries the tunnel itself.
 
+use std::collections::BTreeSet;
+
+use ipnet::IpNet;
 use nodeweir_kernel::Nftables;
 use nodeweir_kernel::pod_network::{Forgery, PodNetworkTable};
 use nodeweir_lab::*;
 use nodeweir_model::arbitrary::ip;
-use nodeweir_model::pod_network::{MasqueradePorts, TableInputs};
+use nodeweir_model::pod_network::{EncryptionInputs, MasqueradePorts, TableChange, TableInputs};
 
 use crate::{DUAL, Rig};
 
@@ -18,9 +21,9 @@ fn no_update_or_load_passes_a_forged_packet() {
     let settings = |family: Family, round: u8| TableInputs {
         own_address: Some(rig.node.address(family)),
         own_range: DUAL[family as usize].parse().ok(),
-        nodes: vec![rig.node.address(family).into(), ip(family, 1, round).into()],
-        tunnelled: vec![ip(family, 2, round).into()],
-        pods: vec![ip(family, 2, round).into()],
+        nodes: [rig.node.address(family).into(), ip(family, 1, round).into()].into(),
+        tunnelled: [ip(family, 2, round).into()].into(),
+        pods: [ip(family, 2, round).into()].into(),
         excluded: Vec::new(),
         tunnel_port: 4789,
         masquerade_ports: MasqueradePorts::Random,
@@ -72,9 +75,9 @@ fn a_node_that_is_excluded_from_masquerading_takes_no_forged_source() {
         let inputs = TableInputs {
             own_address: Some(own_address),
             own_range: DUAL[family as usize].parse().ok(),
-            nodes: vec![own_address.into()],
-            tunnelled: Vec::new(),
-            pods: Vec::new(),
+            nodes: [own_address.into()].into(),
+            tunnelled: BTreeSet::new(),
+            pods: BTreeSet::new(),
             excluded: vec![own_address.into()],
             tunnel_port: 4789,
             masquerade_ports: MasqueradePorts::Random,
@@ -96,4 +99,75 @@ fn a_node_that_is_excluded_from_masquerading_takes_no_forged_source() {
             sink.gets_some();
         }
     }
+}
+
+/// This node has the range 0 of eight adjacent ones, and the tunnel leads to `others`.
+fn among(family: Family, others: impl IntoIterator<Item = u8> + Clone) -> TableInputs {
+    let whole: IpNet = ["10.9.0.0/21", "fd00:9::/61"][family as usize].parse().unwrap();
+    let range = |number: u8| whole.subnets(whole.prefix_len() + 3).unwrap().nth(number.into()).unwrap();
+    let ranges: BTreeSet<IpNet> = others.clone().into_iter().map(range).collect();
+    let nodes: BTreeSet<IpNet> = others.into_iter().map(|number| ip(family, 1, number).into()).collect();
+    TableInputs {
+        own_address: None,
+        own_range: Some(range(0)),
+        nodes: nodes.clone(),
+        tunnelled: ranges.clone(),
+        pods: ranges.clone(),
+        excluded: Vec::new(),
+        tunnel_port: 4789,
+        masquerade_ports: MasqueradePorts::Random,
+        encrypted: Some(EncryptionInputs { ranges, nodes, port: 51820, nat: None }),
+    }
+}
+
+#[test]
+fn changes_of_single_nodes_leave_no_gap_and_end_as_a_load_does() {
+    let rig = Rig::new(&DUAL);
+    let outsider = rig.lab.host("outsider", Subnet::Near);
+    let fresh = rig.lab.host("fresh", Subnet::Near);
+    rig.node.sh("for link in /proc/sys/net/ipv4/conf/*; do echo 0 >$link/rp_filter; done");
+    let load = |host: &Host, inputs: TableInputs, family: Family| {
+        PodNetworkTable::load(host.enter(Nftables::open).unwrap(), family, inputs).unwrap()
+    };
+    // From both ends of the one range that stays.
+    let mut streams = Vec::new();
+    for family in Family::ALL {
+        let range: IpNet = among(family, [3]).tunnelled.pop_first().unwrap();
+        for source in [range.network(), range.broadcast()] {
+            streams.push((outsider.forge(source), rig.node.at(family, 4000), b"forged".to_vec()));
+        }
+    }
+    let sink = rig.node.sink(4000);
+    let flood = Flood::of(streams);
+    sink.gets_some();
+    let mut tables = Family::ALL.map(|family| load(&rig.node, among(family, []), family));
+    let mut present: BTreeSet<u8> = BTreeSet::new();
+    let mut toggle = |number: u8| {
+        let old: Option<u8> = present.take(&number);
+        let new: Option<u8> = old.is_none().then_some(number);
+        present.extend(new);
+        for (family, table) in Family::ALL.into_iter().zip(&mut tables) {
+            table.change(&TableChange { old: among(family, old), new: among(family, new) }).unwrap();
+        }
+    };
+    toggle(3);
+    flood.advance();
+    sink.take();
+    let mut random = fastrand::Rng::with_seed(1);
+    (0..300).for_each(|_| toggle(random.choice([1, 2, 4, 5, 6, 7]).unwrap()));
+    sink.got_nothing();
+    drop(flood);
+
+    for family in Family::ALL {
+        load(&fresh, among(family, present.clone()), family);
+    }
+    assert_eq!(rig.node.ruleset(), fresh.ruleset());
+
+    // A range that swallows others cannot be added beside them.
+    for (family, table) in Family::ALL.into_iter().zip(&mut tables) {
+        let inputs = TableInputs { excluded: vec![family.everything()], ..among(family, [3, 4]) };
+        table.update(inputs.clone()).unwrap();
+        load(&fresh, inputs, family);
+    }
+    assert_eq!(rig.node.ruleset(), fresh.ruleset());
 }

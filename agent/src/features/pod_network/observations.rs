@@ -1,5 +1,6 @@
 //! What the workers of a running agent know, and the commands cannot read from the node.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -14,13 +15,14 @@ pub struct Observations(Arc<Mutex<Observed>>);
 
 #[derive(Clone, Default)]
 pub struct Observed {
-    /// `None` before the first plan, and so in a `doctor` that runs without an agent.
+    /// `None` before the first plan, and so in a `doctor` that runs without an agent. Keep no clone, or the next
+    /// change of a Node must copy it.
     pub plan: Option<Arc<Plan>>,
     /// `None` in a `doctor` that runs without an agent.
     pub nodes: Option<Nodes>,
     pub protected: Protected,
     /// The Nodes that choose their paths without us.
-    pub silent_nodes: Vec<String>,
+    pub silent_nodes: BTreeSet<String>,
     /// Why a node that must encrypt has no WireGuard link.
     pub link_problem: Option<String>,
     /// Empty unless the node encrypts.

@@ -13,7 +13,7 @@ use nodeweir_model::pod_network::EncryptionInputs;
 use nodeweir_model::pod_network::wireguard::LINK;
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
-use super::ranges::Ranges;
+use super::ranges::{SEALED_NODES, SEALED_RANGES};
 use crate::nft::Field::{Destination, Port, Source};
 use crate::nft::{Chain, Hook, Rule, Verdict};
 
@@ -22,21 +22,13 @@ pub const UNENCRYPTED: &str = "unencrypted-packet";
 
 pub struct EncryptionRules {
     family: Family,
-    ranges: Ranges,
-    nodes: Ranges,
     port: u16,
     nat: Option<(IpAddr, IpAddr)>,
 }
 
 impl EncryptionRules {
-    pub fn new(family: Family, EncryptionInputs { ranges, nodes, port, nat }: &EncryptionInputs) -> Self {
-        let ranges = Ranges::new("sealed-ranges", ranges.clone());
-        let nodes = Ranges::new("sealed-nodes", nodes.clone());
-        Self { family, ranges, nodes, port: *port, nat: *nat }
-    }
-
-    pub fn sets(&self) -> [&Ranges; 2] {
-        [&self.ranges, &self.nodes]
+    pub fn new(family: Family, &EncryptionInputs { port, nat, .. }: &EncryptionInputs) -> Self {
+        Self { family, port, nat }
     }
 
     /// WireGuard has checked the sources of its own packets. A pod's are left to the checks that follow.
@@ -47,7 +39,7 @@ impl EncryptionRules {
             rules.push(arrives().in_range(Destination, public.into()).rewrite(Destination, private));
         }
         rules.push(arrives().then(Verdict::Accept));
-        let claims_range = self.rule().in_set(&self.ranges.set(), &[Source]);
+        let claims_range = self.rule().in_set(&SEALED_RANGES, &[Source]);
         rules.push(claims_range.does_not_arrive_on(&pod_links()).then(Verdict::Goto(UNENCRYPTED.into())));
         rules
     }
@@ -61,7 +53,7 @@ impl EncryptionRules {
         // Towards a Node, use the same source as outside WireGuard, so that connections survive a switch.
         if let Some(address) = own_address {
             rules.push(leaves_cluster.leaves_on(LINK).translate_source_to(address));
-            rules.push(foreign_source().in_set(&self.nodes.set(), &[Destination]).translate_source_to(address));
+            rules.push(foreign_source().in_set(&SEALED_NODES, &[Destination]).translate_source_to(address));
         }
         rules.push(foreign_source().masquerade());
         Chain::nat("wireguard-postrouting", Hook::Postrouting, snat::WIREGUARD, rules)
@@ -69,11 +61,10 @@ impl EncryptionRules {
 
     /// `forged` is the chain that drops forged tunnel packets.
     pub fn chains(&self, forged: String) -> Vec<Chain> {
-        let nodes = self.nodes.set();
         let mark = |rule: Rule| rule.set_mark(WIREGUARD_MARK).then(Verdict::Accept);
-        let to_others = || self.rule().not_in_set(&nodes, &[Destination]).then(Verdict::Accept);
+        let to_others = || self.rule().not_in_set(&SEALED_NODES, &[Destination]).then(Verdict::Accept);
         let came_encrypted = || self.rule().connection_marked(WIREGUARD_MARK);
-        let from_node = || self.rule().arrives_on(LINK).in_set(&nodes, &[Source]);
+        let from_node = || self.rule().arrives_on(LINK).in_set(&SEALED_NODES, &[Source]);
         // Conntrack takes a pod's packets for replies if it has lost the entry, and this host has spoken first.
         let arrival = [from_node().in_original_direction(), from_node().untranslated()];
         let arrival = arrival.map(|rule| rule.mark_connection(WIREGUARD_MARK));
@@ -94,7 +85,7 @@ impl EncryptionRules {
         ];
         let guard = [
             self.rule().leaves_on(LINK).then(Verdict::Accept),
-            self.rule().in_set(&self.ranges.set(), &[Destination]).then(Verdict::Goto(UNENCRYPTED.into())),
+            self.rule().in_set(&SEALED_RANGES, &[Destination]).then(Verdict::Goto(UNENCRYPTED.into())),
             self.rule().marked(WIREGUARD_MARK).then(Verdict::Goto(UNENCRYPTED.into())),
         ];
         let mut chains = vec![

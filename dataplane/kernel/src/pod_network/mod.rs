@@ -13,12 +13,12 @@ use std::time::Duration;
 use nodeweir_ebpf_common::backstop::{held, stamp};
 use nodeweir_link::packet_path::{before_conntrack, dnat, filter, log_group, snat};
 use nodeweir_model::drops::Cause;
-use nodeweir_model::pod_network::{MasqueradePorts, Role, TableInputs, tunnel};
+use nodeweir_model::pod_network::{MasqueradePorts, Role, TableChange, TableInputs, tunnel};
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
 use self::encryption::EncryptionRules;
 pub use self::other_chains::{ChainName, chain_names};
-use self::ranges::Ranges;
+use self::ranges::{EXEMPT, NODES, OWN_AND_TUNNELLED, Ranges, SEALED_NODES, SEALED_RANGES};
 use crate::drops::Drops;
 use crate::nft::Field::{Destination, Port, Source};
 use crate::nft::{Batch, Chain, Data, Element, Holds, Hook, Rule, Set, TableId, Verdict};
@@ -78,10 +78,10 @@ pub struct PodNetworkTable {
 impl PodNetworkTable {
     pub fn load(nftables: Nftables, family: Family, inputs: TableInputs) -> Result<Self, Error> {
         let table = TableId { family, name: TABLE };
-        let sets = Sets::of(family, &inputs);
-        nftables.install(table, STANDBY, &hooks(family, &inputs, &sets), |batch| {
-            for set in sets.all() {
-                set.add_to(batch);
+        let sets = sets(&inputs);
+        nftables.install(table, STANDBY, &hooks(family, &inputs), |batch| {
+            for set in &sets {
+                set.create(batch);
             }
             for set in DROPS.sets().chain([Role::Client, Role::Server].map(over_share)) {
                 batch.add_set(&set);
@@ -122,37 +122,49 @@ impl PodNetworkTable {
         self.nftables.commit(batch)
     }
 
-    /// Creates new sets in one transaction, and switches the rules to them in the next.
     pub fn update(&mut self, inputs: TableInputs) -> Result<(), Error> {
         if inputs == self.inputs {
             return Ok(());
         }
         let family = self.table.family;
-        let old = Sets::of(family, &self.inputs);
-        let new = Sets::of(family, &inputs);
-        let old_hooks = hooks(family, &self.inputs, &old);
-        let hooks = hooks(family, &inputs, &new);
+        let old = sets(&self.inputs);
+        let new = sets(&inputs);
+        let names = |inputs| hooks(family, inputs).into_iter().map(|chain| chain.name);
         // A node has only the chains that it needs, since each costs every packet some time.
-        if old_hooks.iter().map(|it| &it.name).ne(hooks.iter().map(|it| &it.name)) {
+        if names(&self.inputs).ne(names(&inputs)) || old.iter().zip(&new).any(|(old, new)| !old.fits_beside(new)) {
             *self = Self::load(self.nftables.clone(), family, inputs)?;
             return Ok(());
         }
-        let changed = || old.all().zip(new.all()).filter(|(old, new)| old.name != new.name);
+        self.inputs = inputs;
+        self.write(&old, &new, &hooks(family, &self.inputs))
+    }
+
+    /// As [`update`](Self::update), but it looks at only one Node's elements.
+    pub fn change(&mut self, change: &TableChange) -> Result<(), Error> {
+        let was_direct = self.inputs.tunnelled.is_empty();
+        self.inputs.apply(change);
+        // Nothing else in the rules depends on other Nodes.
+        let keeps_rules = was_direct == self.inputs.tunnelled.is_empty();
+        let hooks = if keeps_rules { Vec::new() } else { hooks(self.table.family, &self.inputs) };
+        self.write(&sets(&change.old), &sets(&change.new), &hooks)
+    }
+
+    /// New elements get a commit of their own, since an interval set takes effect slightly after its commit's rules.
+    fn write(&self, old: &[Ranges], new: &[Ranges], hooks: &[Chain]) -> Result<(), Error> {
         let mut batch = Batch::new(self.table);
-        for (_, new) in changed() {
-            new.add_to(&mut batch);
+        for (old, new) in old.iter().zip(new) {
+            new.add_beyond(old, &mut batch);
         }
         self.nftables.commit(batch)?;
 
         let mut batch = Batch::new(self.table);
-        for hook in &hooks {
+        for hook in hooks {
             batch.flush_chain(&hook.name);
         }
-        batch.add_chains(&hooks);
-        for (old, _) in changed() {
-            batch.delete_set(&old.name);
+        batch.add_chains(hooks);
+        for (old, new) in old.iter().zip(new) {
+            old.delete_beyond(new, &mut batch);
         }
-        self.inputs = inputs;
         self.nftables.commit(batch)
     }
 }
@@ -165,52 +177,33 @@ fn over_share(role: Role) -> Set<'static> {
     Set::new(name, &[Source], Holds::Expiring)
 }
 
-struct Sets {
-    nodes: Ranges,
-    own_and_tunnelled: Ranges,
-    exempt: Ranges,
-    encryption: Option<EncryptionRules>,
+fn sets(TableInputs { own_range, nodes, tunnelled, pods, excluded, encrypted, .. }: &TableInputs) -> Vec<Ranges> {
+    let mut sets = vec![
+        Ranges::new(NODES, nodes),
+        Ranges::new(OWN_AND_TUNNELLED, own_range.iter().chain(tunnelled)),
+        Ranges::new(EXEMPT, own_range.iter().chain(pods).chain(excluded)),
+    ];
+    if let Some(encrypted) = encrypted {
+        sets.extend([Ranges::new(SEALED_RANGES, &encrypted.ranges), Ranges::new(SEALED_NODES, &encrypted.nodes)]);
+    }
+    sets
 }
 
-impl Sets {
-    fn of(
-        family: Family,
-        TableInputs { own_range, nodes, tunnelled, pods, excluded, encrypted, .. }: &TableInputs,
-    ) -> Self {
-        Self {
-            nodes: Ranges::new("nodes", nodes.clone()),
-            own_and_tunnelled: Ranges::new("own-and-tunnelled", own_range.iter().chain(tunnelled).copied().collect()),
-            exempt: Ranges::new("exempt", own_range.iter().chain(pods).chain(excluded).copied().collect()),
-            encryption: encrypted.as_ref().map(|encrypted| EncryptionRules::new(family, encrypted)),
-        }
-    }
-
-    fn all(&self) -> impl Iterator<Item = &Ranges> {
-        [&self.nodes, &self.own_and_tunnelled, &self.exempt]
-            .into_iter()
-            .chain(self.encryption.iter().flat_map(EncryptionRules::sets))
-    }
-}
-
-fn hooks(
-    family: Family,
-    inputs: &TableInputs,
-    Sets { nodes, own_and_tunnelled, exempt, encryption }: &Sets,
-) -> Vec<Chain> {
+fn hooks(family: Family, inputs: &TableInputs) -> Vec<Chain> {
     let TableInputs { own_range, tunnel_port, masquerade_ports, .. } = inputs;
-    let nodes = nodes.set();
+    let encryption = &inputs.encrypted.as_ref().map(|encrypted| EncryptionRules::new(family, encrypted));
     let rule = || Rule::new(family);
     let to_port = |port| rule().protocol(Protocol::Udp).ports(Port, port..=port);
     let to_tunnel_port = || to_port(*tunnel_port);
     // Check forwarded packets too, since masquerading would give them this Node's address. Drop DNATed packets as well,
     // since another Node may have masqueraded them.
     let forged_tunnels = [
-        to_tunnel_port().vxlan(tunnel::NETWORK_ID).not_in_set(&nodes, &[Source]),
+        to_tunnel_port().vxlan(tunnel::NETWORK_ID).not_in_set(&NODES, &[Source]),
         to_tunnel_port().vxlan(tunnel::NETWORK_ID).translated(),
     ];
     let forged_tunnels = forged_tunnels.map(|rule| rule.then(Verdict::Goto(Forgery::Tunnel.chain())));
     // Exempt tunnel traffic between Nodes from DNAT, or a Service or a hostPort on that port would capture it.
-    let exemption = |port| to_port(port).in_set(&nodes, &[Source]).in_set(&nodes, &[Destination]).keep_destination();
+    let exemption = |port| to_port(port).in_set(&NODES, &[Source]).in_set(&NODES, &[Destination]).keep_destination();
     let mut between_nodes = Vec::new();
     if let Some(encrypted) = &inputs.encrypted {
         between_nodes.push(exemption(encrypted.port));
@@ -225,7 +218,7 @@ fn hooks(
         chains.extend(encryption.chains(Forgery::Tunnel.chain()));
     }
     if let Some(own) = *own_range {
-        let leaves_cluster = |rule: Rule| rule.in_range(Source, own).not_in_set(&exempt.set(), &[Destination]);
+        let leaves_cluster = |rule: Rule| rule.in_range(Source, own).not_in_set(&EXEMPT, &[Destination]);
         // Replies come back through the tunnel only if the source is in this node's pod range.
         let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).not_in_range(Source, own);
         if let Some(encryption) = encryption {
@@ -235,7 +228,7 @@ fn hooks(
             MasqueradePorts::Random => vec![leaves_cluster(rule()).masquerade()],
             // A pod that could choose its port towards a Node could take the tunnel's, and get that Node's packets.
             MasqueradePorts::Keep => vec![
-                leaves_cluster(rule()).in_set(&nodes, &[Destination]).masquerade(),
+                leaves_cluster(rule()).in_set(&NODES, &[Destination]).masquerade(),
                 leaves_cluster(rule()).masquerade_keeping_ports(),
             ],
         });
@@ -249,7 +242,7 @@ fn hooks(
     if let Some(encryption) = encryption {
         sources.extend(encryption.source_checks());
     }
-    sources.extend(source_checks(family, inputs, own_and_tunnelled));
+    sources.extend(source_checks(family, inputs));
     let stamp = to_tunnel_port().vxlan(tunnel::NETWORK_ID).replace_priority(stamp::TUNNEL);
     // NAT chains see only the packets that would make an entry.
     let is_over = |role, end| rule().in_set(&over_share(role), &[end]);
@@ -270,17 +263,17 @@ fn hooks(
 }
 
 /// Strict reverse-path filtering for pod links, the tunnel and their ranges, whatever the node's `rp_filter`.
-fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Ranges) -> Vec<Rule> {
+fn source_checks(family: Family, inputs: &TableInputs) -> Vec<Rule> {
     let TableInputs { own_range, tunnelled, excluded, .. } = inputs;
     let rule = || Rule::new(family);
     let check = |rule: Rule| rule.has_forged_source().then(Verdict::Goto(Forgery::Source.chain()));
     let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"));
-    let of_pod_ranges = rule().in_set(&own_and_tunnelled.set(), &[Source]);
+    let of_pod_ranges = rule().in_set(&OWN_AND_TUNNELLED, &[Source]);
 
     // A prefix is much cheaper to match than a set.
     let of_other_ranges = match own_range {
         Some(own) if tunnelled.is_empty() => rule().not_in_range(Source, *own),
-        _ => rule().not_in_set(&own_and_tunnelled.set(), &[Source]),
+        _ => rule().not_in_set(&OWN_AND_TUNNELLED, &[Source]),
     };
     let mut rules = vec![
         // These two only save time: they let out nearly all packets, and none that a later rule would drop.
@@ -292,6 +285,6 @@ fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Range
     ];
     // An excluded Node replies through the tunnel, with its Node address as the source.
     rules.extend(excluded.iter().map(|&range| rule().in_range(Source, range).then(Verdict::Accept)));
-    rules.push(check(rule().arrives_on(tunnel::LINKS).not_in_set(&own_and_tunnelled.set(), &[Source])));
+    rules.push(check(rule().arrives_on(tunnel::LINKS).not_in_set(&OWN_AND_TUNNELLED, &[Source])));
     rules
 }

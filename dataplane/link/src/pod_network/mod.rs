@@ -6,7 +6,7 @@ mod writer;
 use nodeweir_model::Family;
 use nodeweir_model::pod_network::{tunnel, wireguard};
 
-pub use self::uplinks::{FLANNEL_LINK_PREFIX, uplinks};
+pub use self::uplinks::{FLANNEL_LINK_PREFIX, node_routes, uplinks};
 pub use self::writer::{Writer, Written};
 use crate::route::GUARD_PROTOCOL;
 pub use crate::route::ROUTE_PROTOCOL;

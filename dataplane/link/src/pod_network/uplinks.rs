@@ -4,19 +4,24 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use nodeweir_model::Family;
-use nodeweir_model::pod_network::{Peer, Uplinks};
+use nodeweir_model::pod_network::{NodeRoutes, Peer, Uplinks};
 
 use crate::{Error, LOOPBACK, Netlink, Route, Target};
 
 pub const FLANNEL_LINK_PREFIX: &str = "flannel";
 
-pub fn uplinks(netlink: &mut Netlink, own: &Peer, nodes: &BTreeMap<String, Peer>) -> Result<Uplinks, Error> {
-    let mut routes = BTreeMap::new();
-    for &address in nodes.values().flat_map(|peer| &peer.addresses) {
+pub fn node_routes<'a>(netlink: &mut Netlink, nodes: impl IntoIterator<Item = &'a Peer>) -> Result<NodeRoutes, Error> {
+    let mut routes = NodeRoutes::new();
+    for &address in nodes.into_iter().flat_map(|peer| &peer.addresses) {
         if let Some(route) = netlink.route_to(address, None)? {
             routes.insert(address, (route.destination, route.target));
         }
     }
+    Ok(routes)
+}
+
+pub fn uplinks(netlink: &mut Netlink, own: &Peer, nodes: &BTreeMap<String, Peer>) -> Result<Uplinks, Error> {
+    let routes = node_routes(netlink, nodes.values())?;
     let addresses = netlink.addresses()?;
     let links = netlink.links()?;
     let main_table = netlink.routes()?;

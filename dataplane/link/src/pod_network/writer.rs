@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use nodeweir_model::pod_network::wireguard::{self, Device, PrivateKey, PublicKey};
 use nodeweir_model::pod_network::{Hop, Network, RouteTable, Step, Tunnel, diff, tunnel};
 use nodeweir_model::{Family, PerFamily};
@@ -43,15 +44,39 @@ pub struct Written {
 }
 
 impl<'a> Writer<'a> {
-    pub fn observe(netlink: &'a mut Netlink, private_key: Option<&'a PrivateKey>) -> Result<Self, Error> {
-        let mut this = Self {
+    fn new(netlink: &'a mut Netlink, private_key: Option<&'a PrivateKey>) -> Self {
+        Self {
             present: Network::default(),
             netlink,
             private_key,
             tunnels: PerFamily::default(),
             wireguard: None,
             public_key: None,
-        };
+        }
+    }
+
+    /// Takes steps that make no link and set no key, and reads nothing but the links' indexes. It stops at the first
+    /// that fails. Returns each route that it has set or deleted, as the kernel's event will show it.
+    pub fn take_steps(netlink: &'a mut Netlink, steps: &[Step]) -> Result<Vec<Route>, Error> {
+        let mut this = Self::new(netlink, None);
+        for family in Family::ALL {
+            this.tunnels[family] = this.netlink.link(&tunnel::name(family))?.map(|link| link.index);
+        }
+        if let Some(link) = this.wireguard_link()? {
+            this.wireguard = Some((link.index, WireGuard::require()?));
+        }
+        let mut routes = Vec::new();
+        for step in steps {
+            this.apply(step.clone())?;
+            if let Step::SetRoute(table, range, hop) | Step::DeleteRoute(table, range, hop) = *step {
+                routes.extend(this.route(table, range, hop).map(|route| Route { metric: None, ..route }));
+            }
+        }
+        Ok(routes)
+    }
+
+    pub fn observe(netlink: &'a mut Netlink, private_key: Option<&'a PrivateKey>) -> Result<Self, Error> {
+        let mut this = Self::new(netlink, private_key);
         this.observe_tunnels()?;
         this.observe_wireguard()?;
         this.observe_routes().map(|()| this)
@@ -87,10 +112,12 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
+    fn wireguard_link(&mut self) -> Result<Option<Link>, Error> {
+        Ok(self.netlink.link(wireguard::LINK)?.filter(|link| link.kind == "wireguard"))
+    }
+
     fn observe_wireguard(&mut self) -> Result<(), Error> {
-        let Some(link) = self.netlink.link(wireguard::LINK)?.filter(|link| link.kind == "wireguard") else {
-            return Ok(());
-        };
+        let Some(link) = self.wireguard_link()? else { return Ok(()) };
         let mut socket = WireGuard::require()?;
         let reading = socket.read()?;
         self.present.wireguard = Some(Device {
@@ -137,22 +164,25 @@ impl<'a> Writer<'a> {
         self.wireguard.as_ref().map(|(index, _)| *index)
     }
 
+    /// `None` if its link is missing.
+    fn route(&self, table: RouteTable, destination: IpNet, hop: Hop) -> Option<Route> {
+        let target = match hop {
+            Hop::Plain(target) => target,
+            Hop::Tunnel { underlay, gateway } => Target::Gateway { address: gateway, link: self.tunnels[underlay]? },
+            Hop::WireGuard => Target::Link(self.wireguard_index()?),
+        };
+        let (table, protocol, metric) = place(table);
+        Some(Route { destination, target, protocol, table, metric })
+    }
+
     /// Skips the steps for a link that could not be made or set up, since that failure is already reported.
     fn apply(&mut self, step: Step) -> Result<(), Error> {
-        let wireguard_index = self.wireguard_index();
         let Self { netlink, tunnels, .. } = self;
-        let route = |table, destination, hop| {
-            let target = match hop {
-                Hop::Plain(target) => target,
-                Hop::Tunnel { underlay, gateway } => Target::Gateway { address: gateway, link: tunnels[underlay]? },
-                Hop::WireGuard => Target::Link(wireguard_index?),
-            };
-            let (table, protocol, metric) = place(table);
-            Some(Route { destination, target, protocol, table, metric })
-        };
         let outcome = match step {
-            Step::SetRoute(table, range, hop) => route(table, range, hop).map(|route| netlink.replace_route(route)),
-            Step::DeleteRoute(table, range, hop) => route(table, range, hop).map(|route| netlink.delete_route(route)),
+            Step::SetRoute(table, range, hop) => self.route(table, range, hop).map(|it| self.netlink.replace_route(it)),
+            Step::DeleteRoute(table, range, hop) => {
+                self.route(table, range, hop).map(|it| self.netlink.delete_route(it))
+            }
             Step::AddRule(source) => Some(netlink.add_rule(RoutingRule::Source(source))),
             Step::DeleteRule(source) => Some(netlink.delete_rule(RoutingRule::Source(source))),
             Step::AddMarkRule(family) => Some(netlink.add_rule(RoutingRule::Marked(family))),

@@ -47,7 +47,7 @@ impl fmt::Display for Problem {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     pub network: Network,
     /// `None` where the node has neither an address nor pods, and so nothing to guard.

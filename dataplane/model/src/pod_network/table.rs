@@ -1,6 +1,6 @@
 //! The part of a plan that goes into nftables.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -17,11 +17,11 @@ pub struct TableInputs {
     pub own_address: Option<IpAddr>,
     pub own_range: Option<IpNet>,
     /// The address of each Node, and this one's private address if it is behind NAT.
-    pub nodes: Vec<IpNet>,
+    pub nodes: BTreeSet<IpNet>,
     /// The pod ranges that this node reaches through the tunnel.
-    pub tunnelled: Vec<IpNet>,
+    pub tunnelled: BTreeSet<IpNet>,
     /// The pod ranges of the whole cluster.
-    pub pods: Vec<IpNet>,
+    pub pods: BTreeSet<IpNet>,
     /// Other destinations that see pods' own addresses.
     pub excluded: Vec<IpNet>,
     pub tunnel_port: u16,
@@ -33,20 +33,43 @@ pub struct TableInputs {
 /// The part of [`EncryptedDestinations`] that is of one family.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EncryptionInputs {
-    pub ranges: Vec<IpNet>,
-    pub nodes: Vec<IpNet>,
+    pub ranges: BTreeSet<IpNet>,
+    pub nodes: BTreeSet<IpNet>,
     pub port: u16,
     /// This Node's address and the one that the node has in its place, if it is behind NAT.
     pub nat: Option<(IpAddr, IpAddr)>,
 }
 
+/// The inputs before and after a change of one Node, without those of all other Nodes.
+#[derive(Clone, Debug)]
+pub struct TableChange {
+    pub old: TableInputs,
+    pub new: TableInputs,
+}
+
 impl TableInputs {
+    pub fn apply(&mut self, TableChange { old, new }: &TableChange) {
+        let replace = |whole: &mut BTreeSet<IpNet>, old: &BTreeSet<IpNet>, new: &BTreeSet<IpNet>| {
+            for range in old {
+                whole.remove(range);
+            }
+            whole.extend(new);
+        };
+        replace(&mut self.nodes, &old.nodes, &new.nodes);
+        replace(&mut self.tunnelled, &old.tunnelled, &new.tunnelled);
+        replace(&mut self.pods, &old.pods, &new.pods);
+        if let (Some(whole), Some(old), Some(new)) = (&mut self.encrypted, &old.encrypted, &new.encrypted) {
+            replace(&mut whole.ranges, &old.ranges, &new.ranges);
+            replace(&mut whole.nodes, &old.nodes, &new.nodes);
+        }
+    }
+
     /// Whether a connection leaves the pod network, or enters a tunnel from outside this node's range.
     pub fn masquerades(&self, client: IpAddr, server: IpAddr) -> bool {
         let Some(own) = self.own_range else { return false };
-        let has_server = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&server));
+        let has_server = |ranges: &BTreeSet<IpNet>| ranges.iter().any(|range| range.contains(&server));
         match own.contains(&client) {
-            true => ![&[own][..], &self.pods, &self.excluded].into_iter().any(has_server),
+            true => ![own].iter().chain(&self.pods).chain(&self.excluded).any(|range| range.contains(&server)),
             false => {
                 has_server(&self.tunnelled) || self.encrypted.iter().any(|encrypted| has_server(&encrypted.ranges))
             }

@@ -8,12 +8,14 @@ use ipnet::IpNet;
 use crate::Family;
 use crate::links::Target;
 
+/// For each Node address that has a route: that route's destination and target.
+pub type NodeRoutes = BTreeMap<IpAddr, (IpNet, Target)>;
+
 /// How the node reaches other Nodes through routes that are not ours.
 #[derive(Clone, Debug, Default)]
 pub struct Uplinks {
     pub mtu: u32,
-    /// For each Node address that has a route: that route's destination and target.
-    pub routes: BTreeMap<IpAddr, (IpNet, Target)>,
+    pub routes: NodeRoutes,
     /// The on-link prefixes that hold this Node's addresses.
     pub subnets: Vec<IpNet>,
     /// The addresses of this Node that the node itself lacks, as behind 1:1 NAT. Each comes with the uplink's own
@@ -29,7 +31,7 @@ impl Uplinks {
     }
 
     pub fn is_on_link(&self, node: IpAddr) -> bool {
-        matches!(self.routes.get(&node), Some((range, Target::Link(_))) if range.prefix_len() > 0)
+        self.routes.get(&node).is_some_and(is_on_link)
     }
 
     /// Prefixes that hold exactly those other Nodes that are on-link. They are as wide as the routes, so that a Node
@@ -47,6 +49,10 @@ impl Uplinks {
         let holes: BTreeSet<_> = diverted.map(hole).collect();
         prefixes.iter().flat_map(|&prefix| subtract(prefix, &holes)).collect()
     }
+}
+
+pub(super) fn is_on_link(&(destination, target): &(IpNet, Target)) -> bool {
+    matches!(target, Target::Link(_)) && destination.prefix_len() > 0
 }
 
 fn subtract(prefix: IpNet, holes: &BTreeSet<IpNet>) -> Vec<IpNet> {

@@ -8,12 +8,13 @@ use ipnet::IpNet;
 use super::encryption::{Pair, PeeringProblem};
 use super::network::{Hop, Network};
 use super::peers::Peer;
+use super::prefixes::prefixes;
 use super::wireguard::{self, Device, DevicePeer};
 use crate::Family;
 use crate::links::Target;
 
 /// The destinations that pods reach through WireGuard, or not at all. Each comes with its Node's name.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct EncryptedDestinations {
     pub ranges: BTreeMap<IpNet, String>,
     pub addresses: BTreeMap<IpAddr, String>,
@@ -101,9 +102,4 @@ pub(super) fn switching(present: &Network, wanted: &Network, nodes: &BTreeMap<St
     };
     let peers = nodes.values().filter(|peer| peer.pod_ranges.iter().any(switches));
     peers.flat_map(|peer| peer.addresses.iter().map(|&ip| ip.into()).chain(peer.pod_ranges.iter().copied())).collect()
-}
-
-/// The range, and every wider one that holds it.
-fn prefixes(range: IpNet) -> impl Iterator<Item = IpNet> {
-    std::iter::successors(Some(range), IpNet::supernet)
 }

@@ -1,3 +1,4 @@
+mod changes;
 mod cluster;
 mod encryption;
 mod kernel;
