@@ -114,8 +114,8 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &Sources) -> Result<
             if !change.affects(|node| &node.peer.pod_ranges) {
                 return Due::Never;
             }
-            this.view.note_new_pod_ranges();
-            Due::SOON
+            let ranges = change.old.iter().chain(&change.new).flat_map(|node| &node.peer.pod_ranges);
+            this.view.note_pod_ranges(&Vec::from_iter(ranges.copied()))
         });
     }
     let pod_ranges = move || nodes.as_ref().map(Nodes::pod_ranges).unwrap_or_default();

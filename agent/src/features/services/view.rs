@@ -10,6 +10,7 @@ use nodeweir_model::Family;
 use nodeweir_model::services::{AskedScheduler, LocalNode, Name, Planner, Service, ServiceChanges};
 
 use crate::options::{DetectPods, ProxyOptions};
+use crate::runtime::Due;
 use crate::sources::api::Node;
 use crate::sources::{Facts, SliceChange};
 
@@ -25,6 +26,10 @@ pub struct ClusterView {
     pod_ranges: Box<dyn Fn() -> Vec<IpNet> + Send>,
     /// The planner has the current ranges of pods and of ClusterIPs.
     has_told_ranges: bool,
+    /// The planner lacks a change of the Nodes' ranges, but one that concerns none of `external_ips`.
+    has_withheld_ranges: bool,
+    /// Of the Services that have any. Only they are checked against the ranges.
+    external_ips: BTreeMap<Name, Vec<IpAddr>>,
     /// The addresses on the node's links, or `None` when they must be read again.
     pub addresses: Option<Vec<IpAddr>>,
     pub api_server: Vec<SocketAddr>,
@@ -46,6 +51,8 @@ impl ClusterView {
             service_ranges: BTreeMap::new(),
             pod_ranges: Box::new(pod_ranges),
             has_told_ranges: false,
+            has_withheld_ranges: false,
+            external_ips: BTreeMap::new(),
             addresses: None,
             api_server: Vec::new(),
             triggers: Vec::new(),
@@ -56,6 +63,13 @@ impl ClusterView {
     pub fn set_service(&mut self, name: Name, mut service: Option<Service>) {
         if let Some(Service { scheduler: asked @ AskedScheduler::Unstated, .. }) = &mut service {
             *asked = AskedScheduler::Known(self.options.scheduler);
+        }
+        match service.as_ref().filter(|service| !service.external_ips.is_empty()) {
+            Some(service) => {
+                self.has_told_ranges &= !self.has_withheld_ranges;
+                self.external_ips.insert(name.clone(), service.external_ips.to_vec());
+            }
+            None => _ = self.external_ips.remove(&name),
         }
         self.planner.set_service(name, service);
     }
@@ -83,13 +97,18 @@ impl ClusterView {
         self.node = node;
     }
 
-    pub fn note_new_pod_ranges(&mut self) {
-        self.has_told_ranges = false;
+    /// Call with a Node's ranges before and after their change.
+    pub fn note_pod_ranges(&mut self, ranges: &[IpNet]) -> Due {
+        let matters = self.external_ips.values().flatten().any(|ip| ranges.iter().any(|range| range.contains(ip)));
+        self.has_withheld_ranges = true;
+        self.has_told_ranges &= !matters;
+        Due::soon_if(matters)
     }
 
     pub fn plan(&mut self) -> ServiceChanges {
         self.planner.set_node(self.local_node());
         if !std::mem::replace(&mut self.has_told_ranges, true) {
+            self.has_withheld_ranges = false;
             let pod_ranges = (self.pod_ranges)();
             let listed = pod_ranges.iter().chain(self.service_ranges.values().flatten());
             let ranges = listed.chain(&self.options.cluster_ranges).chain(&self.node.peer.pod_ranges);
@@ -151,4 +170,33 @@ fn node_ports_answer_on_the_nodes_primary_address_unless_a_flag_replaces_it() {
         assert_eq!(view.planner.node().node_port_addresses, [expected]);
         assert_eq!(view.settings(Family::V4).node_port_ranges, [expected.into()]);
     }
+}
+
+#[test]
+fn a_nodes_range_needs_a_plan_only_once_it_holds_an_external_ip() {
+    use std::sync::{Arc, Mutex};
+    let listed: Arc<Mutex<Vec<IpNet>>> = Arc::default();
+    let read = listed.clone();
+    let options = crate::options::Options::from_flags("--proxy-mode=nftables").unwrap().proxy;
+    let mut view = ClusterView::new(options, &Facts::default(), move || read.lock().unwrap().clone());
+    let refused = |view: &mut ClusterView| {
+        view.plan();
+        view.planner.refused_ips().len()
+    };
+    assert_eq!(refused(&mut view), 0);
+
+    let range: IpNet = "10.244.2.0/24".parse().unwrap();
+    listed.lock().unwrap().push(range);
+    assert_eq!(view.note_pod_ranges(&[range]), Due::Never);
+    let service = Service {
+        cluster_ips: [[10, 96, 0, 7].into()].into(),
+        external_ips: [IpAddr::from([10, 244, 2, 2])].into(),
+        ..Service::default()
+    };
+    view.set_service(Name::new("default", "thief"), Some(service));
+    assert_eq!(refused(&mut view), 1);
+
+    listed.lock().unwrap().clear();
+    assert_eq!(view.note_pod_ranges(&[range]), Due::SOON);
+    assert_eq!(refused(&mut view), 0);
 }
