@@ -5,13 +5,15 @@
 //! enough. So no pod gets round an `except` or a denial by way of the alias, and none gains a way into the node that
 //! its firewall may not expect.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use sha2::{Digest, Sha256};
+
 use super::Direction;
-use crate::{Digest, Family, PerFamily};
+use crate::{Family, PerFamily};
 
 /// What a set of blocks must hold to match a gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,47 +39,62 @@ pub struct NodeAliases {
 
 #[derive(Debug, Default)]
 pub(super) struct AliasTracker {
-    nodes: BTreeMap<Box<str>, NodeAliases>,
-    nodes_changed: bool,
-    /// Each gateway with its Node's address. This and `aliases` are as of the last [`settle`](Self::settle).
-    gateways: BTreeMap<IpAddr, IpAddr>,
+    nodes: BTreeMap<Arc<str>, NodeAliases>,
+    /// The Node's address, by the gateway and the Node's age and name. So a gateway's last claim is its owner's.
+    claims: BTreeMap<(IpAddr, i64, Arc<str>), IpAddr>,
+    /// The gateways whose claims have changed since the last [`settle`](Self::settle).
+    unsettled: BTreeSet<IpAddr>,
+    /// As of the last `settle`.
     pub aliases: PerFamily<Arc<Aliases>>,
 }
 
 impl AliasTracker {
     /// Returns whether the Node has changed.
     pub fn set_node(&mut self, name: &str, node: Option<NodeAliases>) -> bool {
-        let changed = self.nodes.remove(name) != node;
-        if let Some(node) = node {
-            self.nodes.insert(name.into(), node);
-        }
-        self.nodes_changed |= changed;
-        changed
-    }
-
-    /// Returns whether the aliases may have changed. `touched` has the addresses whose pod may have changed.
-    ///
-    /// A pod of another plugin can have a gateway's address, and must not pass for the Node.
-    pub fn settle(&mut self, mut touched: impl Iterator<Item = IpAddr>, has_pod: impl Fn(IpAddr) -> bool) -> bool {
-        if !std::mem::take(&mut self.nodes_changed) && !touched.any(|ip| self.gateways.contains_key(&ip)) {
+        if self.nodes.get(name) == node.as_ref() {
             return false;
         }
-        let mut nodes: Vec<_> = self.nodes.values().collect();
-        nodes.sort_by_key(|node| node.created);
-        self.gateways.clear();
-        self.gateways.extend(nodes.iter().flat_map(|node| node.gateways.iter().copied()));
-        self.aliases = PerFamily::from_fn(|family: Family| {
-            let pairs = self.gateways.iter().filter(|&(&gateway, _)| family.has(gateway) && !has_pod(gateway));
-            Arc::new(Aliases::new(pairs.map(|(&gateway, &node)| (gateway, node))))
-        });
+        let name: Arc<str> = name.into();
+        let old: NodeAliases = self.nodes.remove(&name).unwrap_or_default();
+        for (gateway, _) in old.gateways {
+            self.claims.remove(&(gateway, old.created, name.clone()));
+            self.unsettled.insert(gateway);
+        }
+        if let Some(node) = node {
+            for &(gateway, address) in &node.gateways {
+                self.claims.insert((gateway, node.created, name.clone()), address);
+                self.unsettled.insert(gateway);
+            }
+            self.nodes.insert(name, node);
+        }
         true
+    }
+
+    /// Returns whether the aliases have changed. `touched` has the addresses whose pod may have changed.
+    ///
+    /// A pod of another plugin can have a gateway's address, and must not pass for the Node.
+    pub fn settle(&mut self, touched: impl Iterator<Item = IpAddr>, has_pod: impl Fn(IpAddr) -> bool) -> bool {
+        let least_name: Arc<str> = Arc::default();
+        let mut changed = false;
+        for gateway in std::mem::take(&mut self.unsettled).into_iter().chain(touched) {
+            let claims = self.claims.range((gateway, i64::MIN, least_name.clone())..);
+            let owner = claims.take_while(|(claim, _)| claim.0 == gateway).last();
+            let node: Option<IpAddr> = owner.map(|(_, &node)| node).filter(|_| !has_pod(gateway));
+            let aliases = &mut self.aliases[Family::of(gateway)];
+            if aliases.node_of(gateway) != node {
+                Arc::make_mut(aliases).set(gateway, node);
+                changed = true;
+            }
+        }
+        changed
     }
 }
 
 /// The aliases of one family.
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Aliases {
-    pub id: Digest,
+    /// The sum of a hash of each alias, so that a change need not hash the others.
+    pub id: u128,
     /// Sorted.
     gateways: Vec<IpAddr>,
     /// In the order of `gateways`.
@@ -85,18 +102,30 @@ pub(super) struct Aliases {
     sorted_nodes: Vec<IpAddr>,
 }
 
-impl Default for Aliases {
-    fn default() -> Self {
-        Self::new(std::iter::empty())
-    }
+fn hash(gateway: IpAddr, node: IpAddr) -> u128 {
+    let hash = Sha256::digest(format!("{gateway} {node}"));
+    u128::from_be_bytes(std::array::from_fn(|at| hash[at]))
 }
 
 impl Aliases {
-    fn new(sorted_pairs: impl Iterator<Item = (IpAddr, IpAddr)>) -> Self {
-        let (gateways, nodes): (Vec<_>, Vec<_>) = sorted_pairs.unzip();
-        let mut sorted_nodes = nodes.clone();
-        sorted_nodes.sort();
-        Self { id: Digest::of(&(&gateways, &nodes)), gateways, nodes, sorted_nodes }
+    fn node_of(&self, gateway: IpAddr) -> Option<IpAddr> {
+        self.gateways.binary_search(&gateway).ok().map(|position| self.nodes[position])
+    }
+
+    fn set(&mut self, gateway: IpAddr, node: Option<IpAddr>) {
+        let position: usize = self.gateways.partition_point(|&it| it < gateway);
+        if let Some(old) = self.node_of(gateway) {
+            self.gateways.remove(position);
+            self.nodes.remove(position);
+            self.sorted_nodes.remove(self.sorted_nodes.partition_point(|&it| it < old));
+            self.id = self.id.wrapping_sub(hash(gateway, old));
+        }
+        if let Some(new) = node {
+            self.gateways.insert(position, gateway);
+            self.nodes.insert(position, new);
+            self.sorted_nodes.insert(self.sorted_nodes.partition_point(|&it| it < new), new);
+            self.id = self.id.wrapping_add(hash(gateway, new));
+        }
     }
 
     pub fn gateways(&self) -> &[IpAddr] {
@@ -105,7 +134,7 @@ impl Aliases {
 
     /// Whether blocks match `ip`. `holds` says whether they have an address in them.
     pub fn matches(&self, needs: Needs, ip: IpAddr, holds: impl Fn(IpAddr) -> bool) -> bool {
-        let node = self.gateways.binary_search(&ip).map_or(ip, |position| self.nodes[position]);
+        let node = self.node_of(ip).unwrap_or(ip);
         match needs {
             Needs::Node => holds(node),
             Needs::Both => holds(node) && holds(ip),
