@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::IpNet;
 use nodeweir_model::services::Name;
 
+use crate::features::dra::store::Store;
 use crate::options::Options;
 use crate::runtime::{Due, Reconciler, Worker};
 use crate::sources::Sources;
@@ -25,15 +26,22 @@ pub struct ClusterRanges {
 
 impl ClusterRanges {
     /// The worker's reconciler must keep the result.
-    pub fn follow<R: Reconciler + AsMut<Self>>(options: &Options, worker: &Worker<R>, sources: &Sources) -> Self {
+    pub fn follow<R: Reconciler + AsMut<Self> + AsRef<Store>>(
+        options: &Options,
+        worker: &Worker<R>,
+        sources: &Sources,
+    ) -> Self {
         sources.follow(queries::service_ranges(), worker, |this: &mut R, name, ranges| {
             this.as_mut().set_service_ranges(name, ranges)
         });
         let mut configured = options.proxy.cluster_ranges.clone();
         let nodes = configured.is_empty().then(|| sources.nodes.clone());
         if nodes.is_some() {
-            sources
-                .follow_nodes_unawaited(worker, |_, change| Due::soon_if(change.affects(|node| &node.peer.pod_ranges)));
+            sources.follow_nodes_unawaited(worker, |this, change| {
+                // Only claims need the ranges, and a new one reads them anew.
+                let store: &Store = this.as_ref();
+                Due::soon_if(store.claims().next().is_some() && change.affects(|node| &node.peer.pod_ranges))
+            });
         }
         let caches = sources.facts.dns_cache.get().unwrap_or_default().addresses;
         configured.extend(caches.iter().flatten().map(|&ip| IpNet::from(ip)));

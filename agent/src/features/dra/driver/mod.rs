@@ -229,6 +229,12 @@ impl AsMut<ClusterRanges> for Driver {
     }
 }
 
+impl AsRef<Store> for Driver {
+    fn as_ref(&self) -> &Store {
+        &self.store
+    }
+}
+
 impl Reconciler for Driver {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let Some(node_uid) = self.node.as_ref().map(|node| node.uid.clone()) else { return Ok(Progress::Waiting) };

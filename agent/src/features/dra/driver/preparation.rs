@@ -20,6 +20,7 @@ impl Driver {
         }
         let stored: Vec<_> = self.store.claims().collect();
         let prepared = plan(claim, parameters, &nics, &stored)?;
+        self.attacher.cluster_ranges = self.cluster_ranges.all();
         self.save(prepared.clone())?;
         Ok(prepared)
     }
