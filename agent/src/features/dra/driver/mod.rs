@@ -94,10 +94,11 @@ pub fn start(
         Due::Never
     });
     let told = worker.clone();
-    sources.on_link_change(move |change| {
-        if !matches!(change, Change::Link(link) if link.name.starts_with(POD_LINK_PREFIX)) {
-            told.tell(|_| Due::Within(LINK_SETTLE_TIME));
-        }
+    sources.on_link_change(move |change| match change {
+        Change::Link(link) if link.name.starts_with(POD_LINK_PREFIX) => {}
+        // Only default routes and host routes tell which links are offered.
+        Change::Route(route) if (1..route.destination.max_prefix_len()).contains(&route.destination.prefix_len()) => {}
+        _ => told.tell(|_| Due::Within(LINK_SETTLE_TIME)),
     });
     let cluster_ranges = ClusterRanges::follow(options, &worker, sources);
     let driver = Driver::new(options, store, selection, cluster_ranges, subscriber)?;
