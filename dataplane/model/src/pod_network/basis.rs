@@ -100,13 +100,11 @@ impl Basis {
         };
         let old: Version = version(old.cloned(), old_routes);
         let new: Version = version(new, routes);
-        // A pair's path depends on the one that it has, so a plan may ask for more once it has been carried out.
-        let was_settled: bool =
+        // A pair's path depends on the one that it has, so `whole` may be one sync short of what it will be.
+        let is_settled: bool =
             part::routes_to(&old.part, &destinations) == found && old.alone.pairs.get(name) == whole.pairs.get(name);
-        let next: Plan = self.plan_alone(name, new.peer.as_ref(), &new.routes, &new.alone.network);
-        let is_settled: bool = next.network == new.alone.network && next.pairs == new.alone.pairs;
         let has_problems: bool = !old.alone.problems.is_empty() || !new.alone.problems.is_empty();
-        if !was_settled || !is_settled || has_problems || !keeps_links(&whole.network, &old.alone, &new.alone) {
+        if !is_settled || has_problems || !keeps_links(&whole.network, &old.alone, &new.alone) {
             return None;
         }
 
