@@ -1,7 +1,6 @@
 //! Writes to the agent's own Node: its on-link prefixes, settings and public key, a digest of its addresses, and that
 //! its network is available.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -9,7 +8,7 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
 use nodeweir_model::pod_network::wireguard::PublicKey;
-use nodeweir_model::pod_network::{NetworkSettings, Plan, Underlay};
+use nodeweir_model::pod_network::{NetworkSettings, SharedSettings, Underlay};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
@@ -31,7 +30,7 @@ pub struct Publisher {
     underlay: Underlay,
     node: Option<Node>,
     /// `None` until the pod network is ready.
-    plan: Option<Arc<Plan>>,
+    plan: Option<(Vec<IpNet>, SharedSettings)>,
     key: Option<PublicKey>,
     observations: Observations,
 }
@@ -64,14 +63,10 @@ pub fn start(
 }
 
 impl Publisher {
-    pub fn set_ready(&mut self, plan: Arc<Plan>, key: Option<PublicKey>) -> Due {
-        let old = self.plan.replace(plan.clone());
+    pub fn set_ready(&mut self, on_link: Vec<IpNet>, settings: SharedSettings, key: Option<PublicKey>) -> Due {
+        let old = self.plan.replace((on_link, settings));
         let old_key = std::mem::replace(&mut self.key, key);
-        if old_key == key && old.is_some_and(|old| old.on_link == plan.on_link && old.settings == plan.settings) {
-            Due::Never
-        } else {
-            Due::NOW
-        }
+        if old_key == key && old == self.plan { Due::Never } else { Due::NOW }
     }
 
     /// `None` if the Node needs no change.
@@ -79,7 +74,7 @@ impl Publisher {
         let node = self.node.as_ref()?;
         let digest = node.address_digest();
         let has_digest = node.published_digest.as_ref() == Some(&digest);
-        let Some(Plan { on_link, settings, .. }) = self.plan.as_deref() else {
+        let Some((on_link, settings)) = self.plan.as_ref() else {
             let is_outdated = !has_digest && node.published_digest.is_some();
             return is_outdated.then(|| json!({"metadata": {"annotations": {ADDRESS_DIGEST: digest}}}));
         };
