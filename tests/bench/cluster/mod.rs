@@ -8,8 +8,8 @@ use self::population::{Population, Size};
 use crate::report::Table;
 
 const SMALL: Size = Size { nodes: 200, pods: 6000, namespaces: 60 };
-/// A machine with 24 GiB holds no more pods, with etcd in memory.
-const LARGE: Size = Size { nodes: 2000, pods: 60_000, namespaces: 600 };
+/// Kubernetes' limit of pods. With etcd in memory it needs a machine of 24 GiB.
+const LARGE: Size = Size { nodes: 2000, pods: 150_000, namespaces: 1500 };
 
 pub fn run() -> Vec<Table> {
     let small = std::thread::spawn(|| {
