@@ -53,7 +53,7 @@ impl<'a> Message<'a> {
         })
     }
 
-    fn payload(self) -> &'a [u8] {
+    pub fn payload(self) -> &'a [u8] {
         &self.bytes[HEADER..]
     }
 

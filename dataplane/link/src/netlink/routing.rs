@@ -7,6 +7,7 @@ use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use nodeweir_model::Family;
 
+use super::message::Message;
 use super::socket::{Bus, Consistency, Socket};
 use crate::Error;
 
@@ -27,7 +28,7 @@ impl Netlink {
         request: RouteNetlinkMessage,
         flags: u16,
     ) -> Result<Vec<RouteNetlinkMessage>, Error> {
-        let (answers, _) = self.exchange(request, NLM_F_ACK | flags).map_err(Error::during(operation))?;
+        let (answers, _) = self.exchange(request, NLM_F_ACK | flags, |_| true).map_err(Error::during(operation))?;
         Ok(answers)
     }
 
@@ -37,9 +38,19 @@ impl Netlink {
         operation: &str,
         request: RouteNetlinkMessage,
     ) -> Result<Vec<RouteNetlinkMessage>, Error> {
+        self.dump_where(operation, request, |_| true)
+    }
+
+    /// Decodes only the answers that are `wanted`, since decoding is most of a dump's cost.
+    pub(crate) fn dump_where(
+        &mut self,
+        operation: &str,
+        request: RouteNetlinkMessage,
+        wanted: impl Fn(Message) -> bool,
+    ) -> Result<Vec<RouteNetlinkMessage>, Error> {
         for _ in 0..DUMP_ATTEMPTS {
             let (answers, consistency) =
-                self.exchange(request.clone(), NLM_F_DUMP).map_err(Error::during(operation))?;
+                self.exchange(request.clone(), NLM_F_DUMP, &wanted).map_err(Error::during(operation))?;
             if consistency == Consistency::Consistent {
                 return Ok(answers);
             }
@@ -51,6 +62,7 @@ impl Netlink {
         &mut self,
         request: RouteNetlinkMessage,
         flags: u16,
+        wanted: impl Fn(Message) -> bool,
     ) -> io::Result<(Vec<RouteNetlinkMessage>, Consistency)> {
         let mut request = NetlinkMessage::from(request);
         request.header.flags = NLM_F_REQUEST | flags;
@@ -60,7 +72,9 @@ impl Netlink {
 
         let mut answers = Vec::new();
         let consistency = self.0.ask_with_consistency(&bytes, |answer| {
-            if let Some(answer) = answer.decode() {
+            if wanted(answer)
+                && let Some(answer) = answer.decode()
+            {
                 answers.push(answer);
             }
         })?;
