@@ -1,7 +1,7 @@
 //! The one registry of the pods that our plugin has attached. It reads the lease store on a worker of its own, so
 //! that no feature waits for that store's lock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,6 +13,8 @@ use nodeweir_model::POD_LINK_PREFIX;
 use nodeweir_model::directory::LeaseHolder;
 use nodeweir_model::services::Name;
 
+use super::past_connections::PastConnections;
+use crate::runtime::known_links::KnownLinks;
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime, Scope, Subscribers, Worker};
 
 const NAME: &str = "leases";
@@ -43,6 +45,12 @@ impl Snapshot {
         self.pods.iter().filter(|(_, pod)| pod.link_index.is_some()).map(|(link, pod)| (&**link, pod))
     }
 
+    /// Each address of a live pod, with the index of its link.
+    pub fn addresses_with_links(&self) -> BTreeSet<(IpAddr, u32)> {
+        let pods = self.pods.values().filter_map(|pod| Some((&pod.addresses, pod.link_index?)));
+        pods.flat_map(|(addresses, link)| addresses.iter().map(move |&ip| (ip, link))).collect()
+    }
+
     /// The live pods that the runtime has named.
     pub fn named_pods(&self) -> impl Iterator<Item = (&Name, &LocalPod)> {
         self.live_pods().filter_map(|(_, pod)| Some((&pod.holder.as_ref()?.pod, pod)))
@@ -54,6 +62,7 @@ pub type Reading = Result<Arc<Snapshot>, String>;
 
 #[derive(Clone)]
 pub struct LocalPods {
+    pub past_connections: PastConnections,
     registry: Worker<Registry>,
     subscribers: Subscribers<Reading>,
 }
@@ -65,11 +74,12 @@ impl LocalPods {
         pending.start(Registry {
             state_dir: state_dir.into(),
             netlink: Netlink::open()?,
+            links: KnownLinks::open(runtime.sync_period)?,
             subscribers: subscribers.clone(),
             snapshot: Arc::default(),
             lost_host_ports: Vec::new(),
         })?;
-        Ok(Self { registry, subscribers })
+        Ok(Self { past_connections: PastConnections::open()?, registry, subscribers })
     }
 
     pub(super) fn follow<R: Reconciler>(&self, scope: &Scope, worker: &Worker<R>, set: fn(&mut R, Reading) -> Due) {
@@ -118,6 +128,7 @@ impl LocalPods {
 pub struct Registry {
     state_dir: PathBuf,
     netlink: Netlink,
+    links: KnownLinks,
     subscribers: Subscribers<Reading>,
     snapshot: Arc<Snapshot>,
     lost_host_ports: Vec<HostPort>,
@@ -148,8 +159,11 @@ impl Registry {
             pod.is_rebuilt = lease.is_rebuilt;
             pod.addresses.push(lease.address);
         }
+        // After the store, since an ADD makes its link before it gives up the store's lock.
+        let extent = self.links.refresh(&mut self.netlink)?;
+        self.links.finish(extent, []);
         for (link, pod) in &mut pods {
-            pod.link_index = self.netlink.link(link)?.map(|link| link.index);
+            pod.link_index = self.links.index_of(link);
         }
         host_ports.retain(|port| pods.get(&port.link).is_some_and(|pod| pod.link_index.is_some()));
         Ok(Arc::new(Snapshot { pods, host_ports, freed }))

@@ -10,6 +10,7 @@ mod fact;
 pub mod facts;
 pub mod local_pods;
 pub mod nodes;
+pub mod past_connections;
 pub mod pods;
 mod subscriptions;
 mod watches;

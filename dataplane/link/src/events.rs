@@ -5,15 +5,17 @@ use netlink_packet_route::RouteNetlinkMessage::{
     DelAddress, DelLink, DelQueueDiscipline, DelRoute, DelRule, DelTrafficFilter, NewAddress, NewLink,
     NewQueueDiscipline, NewRoute,
 };
+use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 
 use crate::netlink::{BUFFER_BYTES, Bus, Event, Message, Socket};
 use crate::rule::RoutingRule;
-use crate::{Address, Error, Link, Route};
+use crate::{Address, Error, Link, Route, Target};
 
 #[derive(Clone, Debug)]
 pub enum Change {
     Link(Link),
     Address(Address),
+    /// A route with several hops comes once for each.
     Route(Route),
     /// Events were lost, or one of our routing rules was deleted.
     Unknown,
@@ -24,7 +26,9 @@ pub enum Change {
 pub enum PathChange {
     /// A link, an address, a route, a rule, a next hop, a neighbour or a new filter.
     Routing,
-    NewQdisc,
+    NewQdisc {
+        link: u32,
+    },
     QdiscOrFilterDeleted {
         link: u32,
     },
@@ -40,6 +44,10 @@ const GROUPS: u32 = (libc::RTMGRP_LINK
     | libc::RTMGRP_IPV4_RULE
     | 1 << (libc::RTNLGRP_IPV6_RULE - 1)) as u32;
 
+const NEXT_HOPS: u32 = 1 << (libc::RTNLGRP_NEXTHOP - 1);
+/// Far more than a socket holds. It bounds the reading while events keep coming.
+const MOST_WAITING: usize = 10_000;
+
 pub struct Events(Socket);
 
 impl Events {
@@ -50,9 +58,42 @@ impl Events {
     /// Reports changes until the socket fails.
     pub fn run(self, mut each: impl FnMut(Change)) -> Error {
         listen(&self.0, |event| match event {
-            Event::Datagram(datagram) => messages(datagram).filter_map(change).for_each(&mut each),
+            Event::Datagram(datagram) => messages(datagram).flat_map(changes).for_each(&mut each),
             Event::Overflow => each(Change::Unknown),
         })
+    }
+}
+
+/// Events that wait until their owner asks for them. The kernel queues each before the call that caused it returns.
+pub struct Backlog(Socket);
+
+impl Backlog {
+    pub fn of_links() -> Result<Self, Error> {
+        Self::open(libc::RTMGRP_LINK as u32)
+    }
+
+    /// Of links, addresses and routes. Any change of a rule or a next hop comes as [`Change::Unknown`].
+    pub fn of_routing() -> Result<Self, Error> {
+        Self::open(GROUPS | NEXT_HOPS)
+    }
+
+    fn open(groups: u32) -> Result<Self, Error> {
+        let socket = subscribe(groups)?;
+        socket.ignore_overflows().map_err(Error::during("subscribe to link events"))?;
+        Ok(Self(socket))
+    }
+
+    /// All changes since the last call.
+    pub fn take(&mut self) -> Vec<Change> {
+        let mut taken = Vec::new();
+        let outcome = self.0.receive(MOST_WAITING, |message| {
+            let understood = message.decode().map(changes).filter(|changes| !changes.is_empty());
+            taken.extend(understood.unwrap_or_else(|| vec![Change::Unknown]));
+        });
+        if self.0.take_losses() > 0 || outcome.is_err() || taken.len() >= MOST_WAITING {
+            taken.push(Change::Unknown);
+        }
+        taken
     }
 }
 
@@ -61,7 +102,7 @@ pub struct PathEvents(Socket);
 
 impl PathEvents {
     pub fn open() -> Result<Self, Error> {
-        subscribe(GROUPS | (libc::RTMGRP_NEIGH | libc::RTMGRP_TC) as u32 | 1 << (libc::RTNLGRP_NEXTHOP - 1)).map(Self)
+        subscribe(GROUPS | (libc::RTMGRP_NEIGH | libc::RTMGRP_TC) as u32 | NEXT_HOPS).map(Self)
     }
 
     /// Reports changes until the socket fails.
@@ -71,7 +112,7 @@ impl PathEvents {
             each(PathChange::Routing);
             for message in messages(datagram) {
                 match message {
-                    NewQueueDiscipline(_) => each(PathChange::NewQdisc),
+                    NewQueueDiscipline(new) => each(PathChange::NewQdisc { link: new.header.index as u32 }),
                     DelQueueDiscipline(deleted) | DelTrafficFilter(deleted) => {
                         each(PathChange::QdiscOrFilterDeleted { link: deleted.header.index as u32 });
                     }
@@ -94,12 +135,24 @@ fn messages(datagram: &[u8]) -> impl Iterator<Item = RouteNetlinkMessage> {
     Message::all(datagram).filter_map(Message::decode)
 }
 
-fn change(message: RouteNetlinkMessage) -> Option<Change> {
+fn changes(message: RouteNetlinkMessage) -> Vec<Change> {
     match message {
-        NewLink(link) | DelLink(link) => Some(Change::Link(Link::read(link))),
-        NewAddress(address) | DelAddress(address) => Address::read(&address).map(Change::Address),
-        NewRoute(route) | DelRoute(route) => Route::read(&route).map(Change::Route),
-        DelRule(rule) => RoutingRule::read(&rule).map(|_| Change::Unknown),
-        _ => None,
+        NewLink(link) | DelLink(link) => vec![Change::Link(Link::read(link))],
+        NewAddress(address) | DelAddress(address) => Vec::from_iter(Address::read(&address).map(Change::Address)),
+        NewRoute(route) | DelRoute(route) => hops(&route).into_iter().map(Change::Route).collect(),
+        DelRule(rule) => Vec::from_iter(RoutingRule::read(&rule).map(|_| Change::Unknown)),
+        _ => Vec::new(),
     }
+}
+
+/// Of the hops after the first, only the link is read.
+fn hops(message: &RouteMessage) -> Vec<Route> {
+    let Some(first) = Route::read(message) else { return Vec::new() };
+    let mut routes = vec![first];
+    for attribute in &message.attributes {
+        if let RouteAttribute::MultiPath(hops) = attribute {
+            routes.extend(hops.iter().skip(1).map(|hop| Route { target: Target::Link(hop.interface_index), ..first }));
+        }
+    }
+    routes
 }

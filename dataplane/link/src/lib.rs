@@ -23,7 +23,7 @@ pub mod wireguard;
 pub use address::{Address, LOOPBACK};
 pub use bridge::Bridge;
 pub use error::Error;
-pub use events::{Change, Events, PathChange, PathEvents};
+pub use events::{Backlog, Change, Events, PathChange, PathEvents};
 pub use link::{Child, Edit, Link};
 pub use namespace::Namespace;
 pub use netlink::Netlink;

@@ -28,7 +28,7 @@ pub fn start(cache: Arc<FlowCache>, links: Worker<Links>, runtime: &Runtime) -> 
             worker.tell(|_| Due::NOW);
             match change {
                 PathChange::Routing => {}
-                PathChange::NewQdisc => links.tell(Links::note_new_qdisc),
+                PathChange::NewQdisc { link } => links.tell(move |links| links.note_new_qdisc(link)),
                 PathChange::QdiscOrFilterDeleted { link } => {
                     links.tell(move |links| links.recheck_attachments(Some(link)))
                 }

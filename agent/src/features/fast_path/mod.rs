@@ -74,7 +74,9 @@ impl Feature for FastPath {
     fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {
         let cache = self.start_cache(&options.flags, runtime, sources).context("packets take the ordinary path")?;
         let measured = cache.clone();
-        runtime.metrics.on_scrape(move || CacheStatus::read(&measured).iter().flat_map(CacheStatus::samples).collect());
+        runtime
+            .metrics
+            .on_scrape(move || CacheStatus::estimate(&measured).iter().flat_map(CacheStatus::samples).collect());
         Ok(Box::new(Started(cache)))
     }
 

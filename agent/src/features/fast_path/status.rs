@@ -18,8 +18,16 @@ pub struct CacheStatus {
 
 impl CacheStatus {
     pub fn read(cache: &FlowCache) -> Result<Self> {
+        Self::with_entries(cache, cache.flows()?.len() as u64)
+    }
+
+    /// For scrapes, which come too often to walk the map.
+    pub fn estimate(cache: &FlowCache) -> Result<Self> {
+        Self::with_entries(cache, cache.estimate_flows()?)
+    }
+
+    fn with_entries(cache: &FlowCache, entries: u64) -> Result<Self> {
         let Counts { hits, misses } = cache.counts()?;
-        let entries = cache.flows()?.len() as u64;
         Ok(Self { entries, capacity: MAX_FLOWS.into(), hits, misses, connections: cache.connections() as u64 })
     }
 

@@ -6,20 +6,27 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nodeweir_kernel::bpf::{self, BackstopProgram, Hook, SourceMaps, SourceRanges};
-use nodeweir_link::{Change, Link, Netlink, pod_network};
+use nodeweir_link::{Change, Link, MAIN_TABLE, Netlink, Route, pod_network};
 use nodeweir_model::pod_network::{TableChange, TableInputs, tunnel};
 use nodeweir_model::{Family, PerFamily};
 
-use crate::runtime::backstop::{Attachment, Attachments};
+use crate::runtime::backstop::Attachments;
+use crate::runtime::known_links::{Extent, KnownLinks};
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 
 pub const NAME: &str = "source-backstop";
 
+/// A pod's start is a burst of events.
+const DUE: Due = Due::Within(Duration::from_millis(100));
+
 pub struct SourceBackstop {
     attachments: Attachments,
     maps: SourceMaps,
     netlink: Netlink,
+    links: KnownLinks,
+    /// The links that have a default route or one of ours, or have had one since the last resync.
+    uplinks: BTreeSet<u32>,
     /// `None` until we have written the table. An earlier agent's may not stamp the tunnel's packets.
     plan: Option<PerFamily<Option<TableInputs>>>,
     is_plan_new: bool,
@@ -29,21 +36,38 @@ pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &Sources) -
     bpf::prepare(bpf_dir)?;
     let (backstop, maps) = SourceMaps::load(bpf_dir)?;
     let attachments = Attachments::new(backstop, hook);
-    let (worker, pending) = runtime.worker(NAME);
+    let (worker, pending) = runtime.worker::<SourceBackstop>(NAME);
     let told = worker.clone();
-    sources.on_link_change(move |change| {
-        if !matches!(change, Change::Address(_)) {
-            // A pod's start is a burst of events, and each sync lists all links and routes.
-            told.tell(|_| Due::Within(Duration::from_millis(100)));
-        }
+    sources.on_link_change(move |change| match change {
+        Change::Link(_) => told.tell(|_| DUE),
+        &Change::Route(route) => told.tell(move |this| this.note_route(route)),
+        Change::Address(_) => {}
+        Change::Unknown => told.tell(|this| {
+            this.links.touch_all();
+            DUE
+        }),
     });
-    pending.start(SourceBackstop { attachments, maps, netlink: Netlink::open()?, plan: None, is_plan_new: false })?;
+    pending.start(SourceBackstop {
+        attachments,
+        maps,
+        netlink: Netlink::open()?,
+        links: KnownLinks::open(runtime.sync_period)?,
+        uplinks: BTreeSet::new(),
+        plan: None,
+        is_plan_new: false,
+    })?;
+    if let Some(local_pods) = &sources.local_pods {
+        local_pods.past_connections.rely_on_source_check();
+    }
     Ok(worker)
 }
 
 impl SourceBackstop {
     /// Call once the table has the plan's rules.
     pub fn set_plan(&mut self, plan: PerFamily<Option<TableInputs>>) -> Due {
+        if self.plan.is_none() {
+            self.links.touch_all();
+        }
         self.is_plan_new |= self.plan.replace(plan) != self.plan;
         Due::NOW
     }
@@ -59,17 +83,35 @@ impl SourceBackstop {
         if self.is_plan_new { Due::NOW } else { Due::Never }
     }
 
-    fn ways_in(&mut self, links: &[Link]) -> Result<Vec<Attachment>> {
-        let mut uplinks = BTreeSet::from_iter(self.netlink.default_links()?);
-        uplinks.extend(pod_network::our_routes(&mut self.netlink)?.filter_map(|route| route.target.link()));
-        let tunnels = Family::ALL.map(tunnel::name);
-        let attachment = |link: &Link| match tunnels.contains(&link.name) {
-            true => Some((BackstopProgram::FromTunnel, link.index)),
-            false => {
-                (link.is_ethernet && uplinks.contains(&link.index)).then_some((BackstopProgram::FromUplink, link.index))
-            }
+    fn note_route(&mut self, route: Route) -> Due {
+        let makes_uplink = match route.protocol {
+            pod_network::ROUTE_PROTOCOL => route.table == MAIN_TABLE,
+            _ => route.destination.prefix_len() == 0,
         };
-        Ok(links.iter().filter_map(attachment).collect())
+        match route.target.link() {
+            Some(link) if makes_uplink && self.uplinks.insert(link) => {
+                self.links.touch([link]);
+                DUE
+            }
+            _ => Due::Never,
+        }
+    }
+
+    fn write_pods(&mut self, extent: Extent) -> Result<()> {
+        let addresses = |index| self.links.get(index).map(nodeweir_cni::aliased_addresses).unwrap_or_default();
+        let mut pods: BTreeMap<_, _> =
+            self.links.touched().into_iter().map(|index| (index, addresses(index))).collect();
+        if extent == Extent::Everything {
+            pods.retain(|_, addresses| !addresses.is_empty());
+            return Ok(self.maps.set_pods(&pods)?);
+        }
+        Ok(pods.iter().try_for_each(|(&index, addresses)| self.maps.set_pod(index, addresses))?)
+    }
+
+    fn read_uplinks(&mut self) -> Result<()> {
+        self.uplinks = BTreeSet::from_iter(self.netlink.default_links()?);
+        self.uplinks.extend(pod_network::our_routes(&mut self.netlink)?.filter_map(|route| route.target.link()));
+        Ok(())
     }
 }
 
@@ -87,22 +129,36 @@ fn ranges<'a>(tables: impl Iterator<Item = &'a TableInputs>) -> SourceRanges {
 
 impl Reconciler for SourceBackstop {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        let links = self.netlink.links()?;
-        let mut pods: BTreeMap<_, _> = links.iter().map(|it| (it.index, nodeweir_cni::aliased_addresses(it))).collect();
-        pods.retain(|_, addresses| !addresses.is_empty());
-        self.maps.set_pods(&pods)?;
-        let mut wanted: BTreeSet<_> = pods.keys().map(|&link| (BackstopProgram::FromPod, link)).collect();
+        let extent = self.links.refresh(&mut self.netlink)?;
+        self.write_pods(extent)?;
         if let Some(plan) = &self.plan {
             if self.is_plan_new {
                 self.maps.set_ranges(&ranges(plan.iter().flatten()))?;
                 self.is_plan_new = false;
             }
-            wanted.extend(self.ways_in(&links)?);
+            if extent == Extent::Everything {
+                self.read_uplinks()?;
+            }
         }
-        self.attachments.keep(&mut self.netlink, &links, &wanted).map(Progress::Done)
+        let tunnels = Family::ALL.map(tunnel::name);
+        let wanted = |link: &Link| {
+            let mut programs = Vec::new();
+            if !nodeweir_cni::aliased_addresses(link).is_empty() {
+                programs.push(BackstopProgram::FromPod);
+            }
+            match self.plan {
+                Some(_) if tunnels.contains(&link.name) => programs.push(BackstopProgram::FromTunnel),
+                Some(_) if link.is_ethernet && self.uplinks.contains(&link.index) => {
+                    programs.push(BackstopProgram::FromUplink);
+                }
+                _ => {}
+            }
+            programs
+        };
+        self.attachments.keep(&mut self.netlink, &mut self.links, extent, wanted).map(Progress::Done)
     }
 
     fn pace(&self) -> Pace {
-        self.attachments.pace()
+        self.attachments.pace(&self.links)
     }
 }

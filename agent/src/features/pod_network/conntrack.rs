@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nodeweir_kernel::conntrack::{Conntrack, Entry, Stage};
 use nodeweir_link::{packet_path, sysctl};
 use nodeweir_model::pod_network::{Occupancy, Role};
@@ -13,6 +13,7 @@ use nodeweir_model::pod_network::{Occupancy, Role};
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, VerdictChanges, Worker};
 use crate::sources::Sources;
 use crate::sources::local_pods::{Reading, Snapshot};
+use crate::sources::past_connections::PastConnections;
 
 /// A refusal outlasts the time of the next count by this much. So it ends by itself while the agent is down.
 const MARGIN: Duration = Duration::from_secs(10);
@@ -29,6 +30,7 @@ pub struct PodEntries {
     snapshot: Option<Arc<Snapshot>>,
     /// The addresses whose pods have gone, and whose entries have not.
     departed: BTreeSet<IpAddr>,
+    past_connections: PastConnections,
     refuse: Refuse,
     verdict_changes: VerdictChanges,
     occupancy: Occupancy,
@@ -45,11 +47,13 @@ struct Count {
 }
 
 pub fn start(refuse: Refuse, runtime: &Runtime, sources: &Sources) -> Result<Worker<PodEntries>> {
+    let local_pods = sources.local_pods.as_ref().context("the registry of local pods has not started")?;
     let (worker, pending) = runtime.worker("pod-conntrack");
     sources.follow_local_pods(&worker, PodEntries::set_local_pods);
     pending.start(PodEntries {
         snapshot: None,
         departed: BTreeSet::new(),
+        past_connections: local_pods.past_connections.clone(),
         refuse,
         verdict_changes: runtime.verdict_changes.clone(),
         occupancy: Occupancy { used: 0, size: 0 },
@@ -153,7 +157,7 @@ fn occupancy() -> Result<Occupancy> {
 impl Reconciler for PodEntries {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         if !self.departed.is_empty() {
-            if Conntrack::open()?.forget(&self.departed)? > 0 {
+            if self.past_connections.forget(&self.departed)? > 0 {
                 self.verdict_changes.announce();
             }
             self.departed.clear();

@@ -1,5 +1,7 @@
 //! Programs the hostPorts that the plugin has stored.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, anyhow};
 use nodeweir_cni::store::HostPort;
 use nodeweir_kernel::host_ports::{HostPortTable, Mappings};
@@ -7,6 +9,7 @@ use nodeweir_link::{Netlink, packet_path, sysctl};
 use nodeweir_model::Family;
 use nodeweir_model::flows::Allowed;
 
+use crate::runtime::resync::Resync;
 use crate::runtime::stale_flows::StaleFlows;
 use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::Sources;
@@ -24,6 +27,9 @@ pub struct HostPorts {
     mappings: Mappings,
     has_inherited: bool,
     is_removed: bool,
+    /// The links that were found without `route_localnet` since the last resync.
+    plain_links: HashSet<u32>,
+    resync: Resync,
 }
 
 pub fn start(local_pods: LocalPods, runtime: &Runtime, sources: &Sources) -> Result<Worker<HostPorts>> {
@@ -41,8 +47,30 @@ pub fn start(local_pods: LocalPods, runtime: &Runtime, sources: &Sources) -> Res
         mappings: Mappings::new(),
         has_inherited: false,
         is_removed: false,
+        plain_links: HashSet::new(),
+        resync: Resync::every(runtime.sync_period),
     })?;
     Ok(worker)
+}
+
+impl HostPorts {
+    fn is_loopback_exposed(&mut self, snapshot: &Snapshot) -> bool {
+        if self.resync.is_due() {
+            self.plain_links.clear();
+            self.resync.note_done();
+        }
+        for (link, pod) in &snapshot.pods {
+            let Some(index) = pod.link_index else { continue };
+            // The plugin exposes a link only while its pod has hostPorts, but a rebuilt database does not show those.
+            if pod.is_rebuilt || !self.plain_links.contains(&index) {
+                if has_had_host_ports(link) {
+                    return true;
+                }
+                self.plain_links.insert(index);
+            }
+        }
+        has_had_host_ports("all")
+    }
 }
 
 impl Reconciler for HostPorts {
@@ -60,8 +88,7 @@ impl Reconciler for HostPorts {
             self.local_pods.restore_host_ports(lost);
         }
         // The table costs every packet some time. Without hostPorts, it is needed only to guard the node's loopback.
-        let mut links = snapshot.live_pods().map(|(link, _)| link).chain(["all"]);
-        let is_needed = !wanted.is_empty() || links.any(has_had_host_ports);
+        let is_needed = !wanted.is_empty() || self.is_loopback_exposed(&snapshot);
         let is_written = packet_path::families().all(|family| self.table.get(family).is_some());
         if wanted == self.mappings && if is_needed { is_written } else { self.is_removed } {
             return Ok(Progress::DONE);

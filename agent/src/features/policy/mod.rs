@@ -42,6 +42,7 @@ use crate::declaration::{Cleanup, Declaration, Examination, Feature, Flow, Runni
 use crate::options::{Flags, Options, Span, Switch};
 use crate::runtime::{Due, Runtime, VerdictChanges, Worker, threads};
 use crate::sources::facts::PodIsolation;
+use crate::sources::past_connections::PastConnections;
 use crate::sources::pods::RemotePods;
 use crate::sources::{Facts, Readiness, Sources};
 
@@ -128,6 +129,7 @@ impl Feature for PolicyEnforcement {
             counters,
             remote_pods,
             verdict_changes: runtime.verdict_changes.clone(),
+            past_connections: sources.local_pods.as_ref().map(|pods| pods.past_connections.clone()),
         }))
     }
 
@@ -153,6 +155,8 @@ struct Started {
     counters: PolicyCounters,
     remote_pods: RemotePods,
     verdict_changes: VerdictChanges,
+    /// `None` without our own pod network.
+    past_connections: Option<PastConnections>,
 }
 
 #[async_trait]
@@ -171,7 +175,11 @@ impl Running for Started {
             attacher.synced().await?;
         }
         // Delete the previous pod's conntrack entries, or packets of its connections would pass as replies.
-        threads::blocking(move || Ok(Conntrack::open()?.forget(&addresses.into_iter().collect())?)).await?;
+        let addresses = addresses.into_iter().collect();
+        match self.past_connections.clone() {
+            Some(past) => threads::blocking(move || past.clear_for_new_pod(&addresses)).await?,
+            None => _ = threads::blocking(move || Ok(Conntrack::open()?.forget(&addresses)?)).await?,
+        }
         self.verdict_changes.announce();
         Ok(())
     }

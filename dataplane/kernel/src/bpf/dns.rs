@@ -53,6 +53,10 @@ impl DnsProgram {
         self.links.retain(wanted)
     }
 
+    pub fn unpin(&self, index: u32) -> Result<(), Error> {
+        self.links.remove(index)
+    }
+
     /// For [`Hook::Clsact`], which has no pin to remove.
     pub fn detach(name: &str) {
         Hook::detach(name, AttachPoint::First(Ingress));

@@ -95,6 +95,14 @@ impl LinkPins {
         self.0.join(index.to_string())
     }
 
+    /// Removes this link's pin, if it has one.
+    pub fn remove(&self, index: u32) -> Result<(), Error> {
+        match fs::remove_file(self.of(index)) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome.map_err(Error::bpf("remove a link's pin")),
+        }
+    }
+
     /// Removes the pins of links that are not `wanted`, since a pin outlives its device.
     pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
         let retain = || {

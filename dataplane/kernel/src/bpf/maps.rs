@@ -40,6 +40,14 @@ pub fn change<M: WritableMap>(
     Ok(())
 }
 
+/// Succeeds if the map has no such key.
+pub fn remove<V: Pod>(map: &mut HashMap<MapData, u32, V>, key: u32) -> Result<(), MapError> {
+    match map.get(&key, 0) {
+        Err(MapError::KeyNotFound) => Ok(()),
+        _ => map.remove(&key),
+    }
+}
+
 impl<V: Pod + PartialEq> WritableMap for HashMap<MapData, u32, V> {
     type Key = u32;
     type Value = V;

@@ -99,11 +99,29 @@ impl Conntrack {
 
     /// Deletes the flows of any protocol that have one of the `addresses` at either end, and counts them.
     pub fn forget(&mut self, addresses: &BTreeSet<IpAddr>) -> Result<u64, Error> {
-        let is_sender = |entry: Attributes, direction| {
-            entry.get(direction).and_then(|tuple| address(tuple, SOURCE)).is_some_and(|ip| addresses.contains(&ip))
-        };
-        let families = Family::ALL.into_iter().filter(|family| addresses.iter().any(|&ip| family.has(ip)));
-        families.map(|it| self.delete(it, &[], |entry| is_sender(entry, ORIGINAL) || is_sender(entry, REPLY))).sum()
+        self.forget_and_survey(addresses, |_| ())
+    }
+
+    /// As [`forget`](Self::forget), and `kept` gets both ends of each flow that stays.
+    pub fn forget_and_survey(
+        &mut self,
+        addresses: &BTreeSet<IpAddr>,
+        mut kept: impl FnMut(IpAddr),
+    ) -> Result<u64, Error> {
+        let mut deleted = 0;
+        // The kernel walks its whole table even for one family.
+        dump_families(&mut self.reader, libc::NFPROTO_UNSPEC as u8, &[], |entry| {
+            let ends = [ORIGINAL, REPLY].map(|direction| address(entry.get(direction)?, SOURCE));
+            match ends.iter().flatten().find(|ip| addresses.contains(ip)) {
+                Some(&ip) => {
+                    deleted +=
+                        u64::from(ask_about(&mut self.writer, DELETE, Family::of(ip), &identity(entry), |_| ())?);
+                }
+                None => ends.into_iter().flatten().for_each(&mut kept),
+            }
+            Ok(())
+        })?;
+        Ok(deleted)
     }
 
     fn delete(&mut self, family: Family, filter: &[u8], is_stale: impl Fn(Attributes) -> bool) -> Result<u64, Error> {
@@ -123,9 +141,19 @@ fn dump(
     socket: &mut Socket,
     family: Family,
     filter: &[u8],
+    act: impl FnMut(Attributes) -> io::Result<()>,
+) -> Result<(), Error> {
+    dump_families(socket, family_number(family), filter, act)
+}
+
+/// `families` is netfilter's number for one family, or for all.
+fn dump_families(
+    socket: &mut Socket,
+    families: u8,
+    filter: &[u8],
     mut act: impl FnMut(Attributes) -> io::Result<()>,
 ) -> Result<(), Error> {
-    let request = netfilter::request(GET, family_number(family), libc::NLM_F_DUMP, filter);
+    let request = netfilter::request(GET, families, libc::NLM_F_DUMP, filter);
     let mut failure = None;
     let listed = socket.ask(&request, |entry| {
         if let Err(error) = act(entry.attributes()) {

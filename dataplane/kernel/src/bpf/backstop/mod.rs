@@ -85,8 +85,12 @@ impl Backstop {
         hook.attach(loaded(&mut self.object, program.name())?, name, program.point(), &pin)
     }
 
-    /// Removes the pins that are not `wanted`.
-    pub fn retain(&self, wanted: impl Fn(BackstopProgram, u32) -> bool) -> Result<(), Error> {
-        self.pins.iter().try_for_each(|(&program, pins)| pins.retain(|index| wanted(program, index)))
+    pub fn unpin(&self, index: u32) -> Result<(), Error> {
+        self.pins.values().try_for_each(|pins| pins.remove(index))
+    }
+
+    /// Removes the pins of the links that are not `wanted`.
+    pub fn retain(&self, wanted: impl Fn(u32) -> bool) -> Result<(), Error> {
+        self.pins.values().try_for_each(|pins| pins.retain(&wanted))
     }
 }

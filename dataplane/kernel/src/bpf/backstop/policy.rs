@@ -10,7 +10,7 @@ use nodeweir_model::policy::Path as PolicyPath;
 
 use super::{Backstop, BackstopProgram};
 use crate::Error;
-use crate::bpf::maps::fill;
+use crate::bpf::maps::remove;
 use crate::bpf::take_map;
 
 /// What the program finds in a packet that has lost the link that it came from.
@@ -76,9 +76,17 @@ impl PolicyNeeds {
     }
 
     fn write(&mut self, wanted: BTreeMap<u32, u32>) -> Result<(), Error> {
-        if wanted != self.bits {
-            fill(&mut self.map, &wanted).map_err(Error::bpf("tell the backstop of the pods under policy"))?;
-            self.bits = wanted;
+        let failed = || Error::bpf("tell the backstop of the pods under policy");
+        // These go first, so that a full map has room for the new entries.
+        for link in Vec::from_iter(self.bits.keys().copied().filter(|link| !wanted.contains_key(link))) {
+            remove(&mut self.map, link).map_err(failed())?;
+            self.bits.remove(&link);
+        }
+        for (link, bits) in wanted {
+            if self.bits.get(&link) != Some(&bits) {
+                self.map.insert(link, bits, 0).map_err(failed())?;
+                self.bits.insert(link, bits);
+            }
         }
         Ok(())
     }

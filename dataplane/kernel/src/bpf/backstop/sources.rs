@@ -12,7 +12,7 @@ use nodeweir_model::Family;
 
 use super::{Backstop, BackstopProgram};
 use crate::Error;
-use crate::bpf::maps::{Prefix, change, fill};
+use crate::bpf::maps::{Prefix, change, fill, remove};
 use crate::bpf::{take_map, words};
 
 /// The value of every range that is not [`OPEN`].
@@ -44,12 +44,19 @@ impl SourceMaps {
 
     /// The addresses behind each pod's link.
     pub fn set_pods(&mut self, pods: &BTreeMap<u32, Vec<IpAddr>>) -> Result<(), Error> {
-        let encode = |addresses: &[IpAddr]| {
-            let of = |family: Family| addresses.iter().copied().find(|&ip| family.has(ip)).map(words);
-            PodAddresses { ipv4: of(Family::V4).unwrap_or_default()[0], ipv6: of(Family::V6).unwrap_or_default() }
-        };
         let wanted = pods.iter().map(|(&link, addresses)| (link, encode(addresses))).collect();
         fill(&mut self.pods, &wanted).map_err(Error::bpf("tell the backstop of pods' addresses"))
+    }
+
+    /// A link without addresses is no pod's.
+    pub fn set_pod(&mut self, link: u32, addresses: &[IpAddr]) -> Result<(), Error> {
+        let outcome = match (addresses, encode(addresses)) {
+            ([], _) => remove(&mut self.pods, link),
+            // A write would free the entry under a program that is reading it.
+            (_, wanted) if self.pods.get(&link, 0).is_ok_and(|present| present == wanted) => Ok(()),
+            (_, wanted) => self.pods.insert(link, wanted, 0),
+        };
+        outcome.map_err(Error::bpf("tell the backstop of a pod's addresses"))
     }
 
     pub fn set_ranges(&mut self, ranges: &SourceRanges) -> Result<(), Error> {
@@ -86,6 +93,11 @@ pub struct SourceRanges {
     pub through_tunnel: Vec<IpNet>,
     /// Pods reach these only through WireGuard.
     pub encrypted_nodes: Vec<IpNet>,
+}
+
+fn encode(addresses: &[IpAddr]) -> PodAddresses {
+    let of = |family: Family| addresses.iter().copied().find(|&ip| family.has(ip)).map(words);
+    PodAddresses { ipv4: of(Family::V4).unwrap_or_default()[0], ipv6: of(Family::V6).unwrap_or_default() }
 }
 
 /// The entries that give each of the ranges this value in a trie.

@@ -5,6 +5,7 @@ mod connections;
 mod delivery;
 mod port_filter;
 mod programs;
+mod sample;
 mod tuples;
 
 use std::collections::BTreeMap;
@@ -62,7 +63,7 @@ struct SettingsMap {
 }
 
 /// By the index of each pod's link.
-pub type Pods = BTreeMap<u32, Delivery>;
+type Pods = BTreeMap<u32, Delivery>;
 
 /// While one exists, the cache forwards nothing.
 pub struct Pause(Arc<FlowCache>);
@@ -139,20 +140,20 @@ impl FlowCache {
         if old == tunnels { Ok(()) } else { self.invalidate() }
     }
 
-    pub fn set_pods(&self, wanted: &Pods) -> Result<(), Error> {
+    /// `None` for a link that is no pod's, or no longer.
+    pub fn set_pod(&self, link: u32, delivery: Option<Delivery>) -> Result<(), Error> {
         let (map, written) = &mut *lock(&self.pods);
-        for (link, _) in written.extract_if(.., |link, _| !wanted.contains_key(link)) {
-            map.remove(&link).map_err(Error::bpf("remove a pod from the fast path"))?;
+        if written.get(&link).copied() == delivery {
+            return Ok(());
         }
-        for (&link, &delivery) in wanted {
-            if written.get(&link) != Some(&delivery) {
-                let pod = Pod { skips_queue: (delivery == Delivery::Direct).into(), ..Pod::default() };
-                map.insert(link, pod, 0).map_err(Error::bpf("add a pod to the fast path"))?;
-                written.insert(link, delivery);
-                self.invalidate()?;
-            }
-        }
-        Ok(())
+        let Some(delivery) = delivery else {
+            written.remove(&link);
+            return map.remove(&link).map_err(Error::bpf("remove a pod from the fast path"));
+        };
+        let pod = Pod { skips_queue: (delivery == Delivery::Direct).into(), ..Pod::default() };
+        map.insert(link, pod, 0).map_err(Error::bpf("add a pod to the fast path"))?;
+        written.insert(link, delivery);
+        self.invalidate()
     }
 
     /// Lets the cache carry the candidate's connection, if that is established and there is room.
@@ -217,14 +218,23 @@ impl FlowCache {
 
     /// The flows whose next packet the cache would forward.
     pub fn flows(&self) -> Result<Vec<CachedFlow>, Error> {
-        let now = self.programs().ticks()?;
-        let generation = lock(&self.settings).values.generation;
-        let is_valid = |flow: &Flow| {
-            flow.generation == generation && flow.expires != 0 && (flow.expires as u32).wrapping_sub(now) as i32 > 0
-        };
+        let is_valid = self.validity()?;
         // The walk starts again whenever the kernel evicts the current key, hence the bound.
         let entries = self.flows.iter().take(MAX_FLOWS as usize).flatten();
         Ok(entries.filter(|(_, flow)| is_valid(flow)).map(|(tuple, _)| CachedFlow::of(tuple)).collect())
+    }
+
+    /// The number of [`flows`](Self::flows), at a cost that does not grow with the map.
+    pub fn estimate_flows(&self) -> Result<u64, Error> {
+        sample::estimate(&self.flows, self.validity()?).map_err(Error::bpf("count the fast path's flows"))
+    }
+
+    fn validity(&self) -> Result<impl Fn(&Flow) -> bool + use<>, Error> {
+        let now = self.programs().ticks()?;
+        let generation = lock(&self.settings).values.generation;
+        Ok(move |flow: &Flow| {
+            flow.generation == generation && flow.expires != 0 && (flow.expires as u32).wrapping_sub(now) as i32 > 0
+        })
     }
 }
 

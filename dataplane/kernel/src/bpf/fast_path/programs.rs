@@ -58,7 +58,8 @@ impl Programs {
         Ok(Self { object, learn_pins, forward_pins, under_tcx: HashMap::new(), any_socket })
     }
 
-    /// Replaces the programs that the link has, an earlier agent's included. Call [`retain`](Self::retain) afterwards.
+    /// Replaces the programs that the link has, an earlier agent's included.
+    /// Call [`unpin_unwanted`](Self::unpin_unwanted) afterwards.
     pub fn attach(&mut self, Hooks { learn, forward }: Hooks, index: u32, link: &str) -> Result<(), Error> {
         for ((name, point), hook, pins) in [(LEARN, learn, &self.learn_pins), (FORWARD, forward, &self.forward_pins)] {
             hook.attach(loaded(&mut self.object, name)?, link, point, &pins.of(index))?;
@@ -70,6 +71,18 @@ impl Programs {
             Hook::Tcx => self.under_tcx.insert(index, link.into()),
             Hook::Clsact => self.under_tcx.remove(&index),
         };
+        Ok(())
+    }
+
+    /// Ends this link's tcx attachments, but for those that are `wanted`.
+    pub fn unpin_unwanted(&mut self, index: u32, wanted: Option<Hooks>) -> Result<(), Error> {
+        if wanted.is_none_or(|hooks| hooks.forward != Hook::Tcx) {
+            self.under_tcx.remove(&index);
+            self.forward_pins.remove(index)?;
+        }
+        if wanted.is_none_or(|hooks| hooks.learn != Hook::Tcx) {
+            self.learn_pins.remove(index)?;
+        }
         Ok(())
     }
 
@@ -103,7 +116,7 @@ impl Programs {
         let program = loaded(&mut self.object, FORWARD.0)?;
         for (&index, link) in self.under_tcx.iter().filter(|(index, _)| links.contains(index)) {
             match self.forward_pins.of(index) {
-                pin if pin.exists() => self.forward_pins.retain(|pinned| pinned != index)?,
+                pin if pin.exists() => self.forward_pins.remove(index)?,
                 pin => Hook::Tcx.attach(program, link, FORWARD.1, &pin)?,
             }
         }

@@ -2,6 +2,8 @@
 //!
 //! The enforcer says which links need the table. A worker of its own attaches the programs, since that is slow.
 
+mod attacher;
+
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::path::Path;
@@ -9,12 +11,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nodeweir_kernel::bpf::{self, BackstopProgram, Hook, Need, Passage, PolicyNeeds};
-use nodeweir_link::{Change, LOOPBACK, Link, Netlink, Target};
+use nodeweir_link::{Link, Netlink, Target};
+use nodeweir_model::Family;
 use nodeweir_model::policy::Path as PolicyPath;
-use nodeweir_model::{Family, POD_LINK_PREFIX};
 
+pub use self::attacher::Attacher;
 use crate::runtime::backstop::{self, Attachments};
-use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
+use crate::runtime::{Due, Pace, Runtime, Worker};
 use crate::sources::Sources;
 use crate::sources::local_pods::Snapshot;
 
@@ -36,13 +39,13 @@ pub struct PolicyBackstop {
     needs: PolicyNeeds,
     netlink: Netlink,
     /// The links of our plugin's pods, which have no route yet when they are admitted.
-    own_links: HashMap<IpAddr, u32>,
+    own_links: BTreeSet<(IpAddr, u32)>,
     /// The links of other plugins' pods, as far as they have been looked up.
     routed_links: HashMap<IpAddr, Option<Way>>,
     /// Read only for pods behind a bridge.
     links: Option<Vec<Link>>,
-    /// What the attacher has last been told.
-    told: Option<BTreeSet<Need>>,
+    /// The map has just the needs of these. `None` if the way to one of them may have changed.
+    settled: Option<Subjects>,
     pub attacher: Worker<Attacher>,
 }
 
@@ -59,35 +62,32 @@ impl PolicyBackstop {
             bpf::unpin(&pins)?;
         }
         let (backstop, needs) = loaded?;
-        let attachments = Attachments::new(backstop, hook);
-        let (attacher, pending) = runtime.worker(NAME);
-        let told = attacher.clone();
-        sources.on_link_change(move |change| {
-            if !matches!(change, Change::Address(_)) {
-                // A pod's start is a burst of events, and each sync lists all links and routes.
-                told.tell(|_| Due::Within(Duration::from_millis(100)));
-            }
-        });
-        pending.start(Attacher { attachments, netlink: Netlink::open()?, needs: None })?;
+        let attacher = attacher::start(NAME, Attachments::new(backstop, hook), runtime, sources)?;
         Ok(Self {
             needs,
             netlink: Netlink::open()?,
-            own_links: HashMap::new(),
+            own_links: BTreeSet::new(),
             routed_links: HashMap::new(),
             links: None,
-            told: None,
+            settled: None,
             attacher,
         })
     }
 
     pub fn set_local_pods(&mut self, snapshot: &Snapshot) {
-        let pods = snapshot.pods.values().filter_map(|pod| Some((&pod.addresses, pod.link_index?)));
-        self.own_links = pods.flat_map(|(addresses, link)| addresses.iter().map(move |&ip| (ip, link))).collect();
+        let new = snapshot.addresses_with_links();
+        let mut moved = self.own_links.symmetric_difference(&new);
+        self.settled.take_if(|settled| moved.any(|&(ip, _)| is_subject(settled, ip)));
+        self.own_links = new;
     }
 
     /// Call when a route to this range has come or gone.
     pub fn forget_routes(&mut self, is_affected: impl Fn(IpAddr) -> bool) -> Due {
-        Due::soon_if(self.routed_links.extract_if(|&ip, _| is_affected(ip)).count() > 0)
+        let has_forgotten = self.routed_links.extract_if(|&ip, _| is_affected(ip)).count() > 0;
+        if has_forgotten {
+            self.settled = None;
+        }
+        Due::soon_if(has_forgotten)
     }
 
     /// Call when a link has changed.
@@ -97,28 +97,35 @@ impl PolicyBackstop {
 
     /// `br_netfilter` can come or go at any time, and what a bridge needs depends on it.
     pub fn pace(&self) -> Pace {
-        let has_bridge = self.routed_links.values().any(|way| matches!(way, Some(Way::Bridge(_))));
-        if has_bridge { Pace::AgainIn(Duration::from_secs(1)) } else { Pace::Usual }
+        if self.has_bridge() { Pace::AgainIn(Duration::from_secs(1)) } else { Pace::Usual }
+    }
+
+    fn has_bridge(&self) -> bool {
+        self.routed_links.values().any(|way| matches!(way, Some(Way::Bridge(_))))
     }
 
     /// Call before a commit, after which the table may stamp only the packets of these.
     pub fn narrow_to(&mut self, subjects: &Subjects) -> Result<()> {
+        if self.settled.as_ref().is_some_and(|settled| settled.is_subset(subjects)) {
+            return Ok(());
+        }
+        self.settled = None;
         let needs = self.needs_of(subjects)?;
         Ok(self.needs.retain(&needs)?)
     }
 
     /// Call after a commit, with the subjects that the table has.
     pub fn set(&mut self, subjects: &Subjects) -> Result<()> {
+        if self.settled.as_ref() == Some(subjects) {
+            return Ok(());
+        }
+        self.settled = None;
         let needs = self.needs_of(subjects)?;
         self.needs.set(&needs)?;
-        let addresses: BTreeSet<_> = subjects.iter().map(|&(_, ip)| ip).collect();
-        self.routed_links.retain(|ip, _| addresses.contains(ip));
-        if self.told.as_ref() != Some(&needs) {
-            self.told = Some(needs.clone());
-            self.attacher.tell(|attacher| {
-                attacher.needs = Some(needs);
-                Due::NOW
-            });
+        self.routed_links.retain(|&ip, _| is_subject(subjects, ip));
+        self.attacher.tell(|attacher| attacher.set_needs(needs));
+        if !self.has_bridge() {
+            self.settled = Some(subjects.clone());
         }
         Ok(())
     }
@@ -143,7 +150,7 @@ impl PolicyBackstop {
     }
 
     fn way_to(&mut self, ip: IpAddr) -> Result<Option<Way>> {
-        if let Some(&link) = self.own_links.get(&ip) {
+        if let Some(&(_, link)) = self.own_links.range((ip, 0)..=(ip, u32::MAX)).next() {
             return Ok(Some(Way::Link(link)));
         }
         if let Some(&way) = self.routed_links.get(&ip) {
@@ -161,6 +168,10 @@ impl PolicyBackstop {
         self.routed_links.insert(ip, way);
         Ok(way)
     }
+}
+
+fn is_subject(subjects: &Subjects, ip: IpAddr) -> bool {
+    [PolicyPath::Ingress, PolicyPath::Egress, PolicyPath::ToNode].iter().any(|&path| subjects.contains(&(path, ip)))
 }
 
 /// The needs of a bridge and its ports, for a pod behind it.
@@ -182,35 +193,5 @@ fn at_bridge(need: Need, links: &[Link]) -> Vec<Need> {
         Passage::Ingress => Vec::new(),
         Passage::Egress if has_only_pods => at_ports(Passage::BetweenPorts).chain([need]).collect(),
         Passage::Egress | Passage::BetweenPorts => vec![need],
-    }
-}
-
-pub struct Attacher {
-    attachments: Attachments,
-    netlink: Netlink,
-    /// `None` until the table has been written.
-    needs: Option<BTreeSet<Need>>,
-}
-
-impl Reconciler for Attacher {
-    fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        let Some(needs) = &self.needs else { return Ok(Progress::Waiting) };
-        let links = self.netlink.links()?;
-        let links_with = |passage| needs.iter().filter(move |need| need.passage == passage).map(|need| need.link);
-        let mut wanted: BTreeSet<_> = links_with(Passage::ToNode).map(|link| (BackstopProgram::ToNode, link)).collect();
-        let to_pods = links_with(Passage::Ingress).chain(links_with(Passage::BetweenPorts));
-        wanted.extend(to_pods.map(|link| (BackstopProgram::Leaving, link)));
-        if links_with(Passage::Egress).next().is_some() {
-            let routed = self.netlink.routed_links()?;
-            let is_way_out = |link: &&Link| {
-                link.index != LOOPBACK && routed.contains(&link.index) || link.name.starts_with(POD_LINK_PREFIX)
-            };
-            wanted.extend(links.iter().filter(is_way_out).map(|link| (BackstopProgram::Leaving, link.index)));
-        }
-        self.attachments.keep(&mut self.netlink, &links, &wanted).map(Progress::Done)
-    }
-
-    fn pace(&self) -> Pace {
-        self.attachments.pace()
     }
 }
