@@ -10,6 +10,7 @@ use nodeweir_model::POD_LINK_PREFIX;
 
 use super::program::Program;
 use crate::runtime::backstop::HEAD_START;
+use crate::runtime::known_links::{Extent, KnownLinks};
 use crate::runtime::threads::lock;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime};
 use crate::sources::Sources;
@@ -17,6 +18,7 @@ use crate::sources::Sources;
 struct Links {
     program: Program,
     netlink: Netlink,
+    known: KnownLinks,
     hook: Hook,
     /// When each link that waits for the program was first seen.
     waiting: HashMap<u32, Instant>,
@@ -27,17 +29,25 @@ pub fn start(hook: Hook, program: Program, runtime: &Runtime, sources: &Sources)
     let (worker, pending) = runtime.worker("dns-links");
     sources.on_link_change(move |change| {
         if matches!(change, Change::Link(_) | Change::Unknown) {
-            // A pod's start is a burst of events, and each sync lists all links.
+            // A pod's start is a burst of events.
             worker.tell(|_| Due::Within(Duration::from_millis(20)));
         }
     });
-    pending.start(Links { program, netlink: Netlink::open()?, hook, waiting: HashMap::new(), attached: HashSet::new() })
+    let known = KnownLinks::open(runtime.sync_period)?;
+    pending.start(Links {
+        program,
+        netlink: Netlink::open()?,
+        known,
+        hook,
+        waiting: HashMap::new(),
+        attached: HashSet::new(),
+    })
 }
 
 impl Links {
-    /// Leaves out uplinks: when the node is a container, its uplink is also a veth into another namespace.
+    /// Those that are touched. Leaves out uplinks: when the node is a container, its uplink is also a veth into another namespace.
     fn pod_links(&mut self) -> Result<Vec<Link>> {
-        let mut links = self.netlink.links()?;
+        let mut links = Vec::from_iter(self.known.touched().into_iter().filter_map(|it| self.known.get(it).cloned()));
         links.retain(|link| link.kind == "veth" && link.peer_is_elsewhere);
         if links.iter().any(|link| !link.name.starts_with(POD_LINK_PREFIX)) {
             let uplinks = self.netlink.default_links()?;
@@ -49,11 +59,17 @@ impl Links {
 
 impl Reconciler for Links {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let extent = self.known.refresh(&mut self.netlink)?;
         let links = self.pod_links()?;
         let present: HashSet<_> = links.iter().map(|link| link.index).collect();
-        self.waiting.retain(|index, _| present.contains(index));
-        self.attached.retain(|index| present.contains(index));
-        lock(&self.program).retain(|index| present.contains(&index))?;
+        for index in self.known.touched().into_iter().filter(|index| !present.contains(index)) {
+            self.waiting.remove(&index);
+            self.attached.remove(&index);
+            lock(&self.program).unpin(index)?;
+        }
+        if extent == Extent::Everything {
+            lock(&self.program).retain(|index| present.contains(&index))?;
+        }
 
         let mut problems = Vec::new();
         for Link { index, name, .. } in links {
@@ -72,10 +88,11 @@ impl Reconciler for Links {
                 Err(error) => problems.push(error.to_string()),
             }
         }
+        self.known.finish(extent, present.into_iter().filter(|index| !self.attached.contains(index)));
         Ok(if self.waiting.is_empty() { Progress::Done(problems) } else { Progress::Waiting })
     }
 
     fn pace(&self) -> Pace {
-        if self.waiting.is_empty() { Pace::Usual } else { Pace::AgainIn(Duration::from_millis(250)) }
+        if self.waiting.is_empty() { self.known.pace() } else { Pace::AgainIn(Duration::from_millis(250)) }
     }
 }
