@@ -12,7 +12,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
-use nodeweir_link::{Change, Netlink};
+use nodeweir_link::pod_network::ROUTE_PROTOCOL;
+use nodeweir_link::{Change, Netlink, Target};
 use nodeweir_model::POD_LINK_PREFIX;
 use nodeweir_model::dra::{Attachment, ClaimCondition, Device, Prepared};
 use tokio::sync::watch;
@@ -99,11 +100,9 @@ pub fn start(
         },
     );
     let told = worker.clone();
-    sources.on_link_change(move |change| match change {
-        Change::Link(link) if link.name.starts_with(POD_LINK_PREFIX) => {}
-        // Only default routes and host routes tell which links are offered.
-        Change::Route(route) if (1..route.destination.max_prefix_len()).contains(&route.destination.prefix_len()) => {}
-        _ => told.tell(|_| Due::Within(LINK_SETTLE_TIME)),
+    sources.on_link_change(move |change| {
+        let change = change.clone();
+        told.tell(move |this| if this.is_affected_by(&change) { Due::Within(LINK_SETTLE_TIME) } else { Due::Never });
     });
     let cluster_ranges = ClusterRanges::follow(options, &worker, sources);
     let driver = Driver::new(options, store, selection, cluster_ranges, subscriber)?;
@@ -193,6 +192,22 @@ impl Driver {
             self.routed_ranges.clone_from(&self.attacher.cluster_ranges);
         }
         Ok(())
+    }
+
+    /// Each sync lists all links and routes. Those of our pods, and the routes to other Nodes, change no device.
+    fn is_affected_by(&mut self, change: &Change) -> bool {
+        let index = match change {
+            Change::Link(link) => return !link.name.starts_with(POD_LINK_PREFIX),
+            Change::Address(address) => address.link,
+            Change::Route(route) => match route.target {
+                _ if route.destination.prefix_len() == 0 => return true,
+                Target::Link(link) if route.protocol != ROUTE_PROTOCOL => link,
+                _ => return false,
+            },
+            Change::Unknown => return true,
+        };
+        // A link that has gone has an event of its own.
+        !self.netlink.link_at(index).is_ok_and(|link| link.is_none_or(|link| link.name.starts_with(POD_LINK_PREFIX)))
     }
 
     fn offered(&mut self) -> Result<Vec<Device>> {
