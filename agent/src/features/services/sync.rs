@@ -58,6 +58,8 @@ pub struct Syncer {
     health_checks: HealthChecks,
     localhost: Localhost,
     netlink: Netlink,
+    /// For each of the node's addresses, the first link that has it.
+    holders: BTreeMap<IpAddr, u32>,
     health: ProxyHealth,
     metrics: Arc<ServiceMetrics>,
     refusals: Refusals,
@@ -121,18 +123,26 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &Sources) -> Result<
     let pod_ranges = move || nodes.as_ref().map(Nodes::pod_ranges).unwrap_or_default();
     let managed = runtime.table(TABLE, &others, |this: &mut Syncer| &mut this.tables.managed);
     sources.on_link_change(move |change| {
-        if matches!(change, Change::Address(_) | Change::Unknown) {
-            others.tell(|this| {
-                this.view.addresses = None;
-                Due::NOW
-            });
-        }
+        let address = match change {
+            &Change::Address(address) if is_listed(address.net.addr()) => Some(address),
+            Change::Unknown => None,
+            _ => return,
+        };
+        others.tell(move |this| {
+            // Every pod's link has the gateway's address, and one link is enough for the node to have it.
+            if address.is_some_and(|it| this.holders.get(&it.net.addr()).is_some_and(|&link| link != it.link)) {
+                return Due::Never;
+            }
+            this.view.addresses = None;
+            Due::NOW
+        });
     });
     pending.start(Syncer {
         tables: Tables { managed, flows: runtime.stale_flows("services-conntrack")? },
         health_checks: HealthChecks::new(health.clone(), runtime.firewall.clone()),
         localhost: Localhost::new(proxy, &families, metrics.clone()),
         netlink: Netlink::open()?,
+        holders: BTreeMap::new(),
         refusals: Refusals::new(KIND, runtime, sources.api.events.clone()),
         scheduler_refusals: Refusals::new(SCHEDULER, runtime, sources.api.events.clone()),
         external_ip_refusals: Refusals::new(EXTERNAL_IP, runtime, sources.api.events.clone()),
@@ -204,6 +214,10 @@ impl Reconciler for Syncer {
     }
 }
 
+fn is_listed(ip: IpAddr) -> bool {
+    !ip.is_loopback() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
 impl Syncer {
     fn plan(&mut self) -> ServiceChanges {
         if self.view.addresses.is_none() {
@@ -250,10 +264,8 @@ impl Syncer {
 
     /// The node's addresses, except loopback and IPv6 link-local ones. Link-local addresses change with every pod.
     fn addresses(&mut self) -> Result<Vec<IpAddr>, nodeweir_link::Error> {
-        let mut addresses = self.netlink.ips()?;
-        addresses.retain(|ip| !ip.is_loopback() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
-        addresses.sort_unstable();
-        addresses.dedup();
-        Ok(addresses)
+        let addresses = self.netlink.addresses()?.into_iter().filter(|it| is_listed(it.net.addr()));
+        self.holders = addresses.rev().map(|it| (it.net.addr(), it.link)).collect();
+        Ok(self.holders.keys().copied().collect())
     }
 }
