@@ -84,6 +84,8 @@ pub struct Layout {
     /// Those of the audited policies. They keep their counts even while no rule leads to them.
     counters: HashSet<Arc<PolicyChain>>,
     names: NameSets,
+    /// The last of the planner's revisions that `elements` has in full.
+    revision: Option<u64>,
 }
 
 impl Layout {
@@ -95,6 +97,7 @@ impl Layout {
             sets: Counted::default(),
             counters: HashSet::new(),
             names: NameSets { family, by_client: Default::default() },
+            revision: None,
         }
     }
 
@@ -116,7 +119,15 @@ impl Layout {
         let withdrawn = elements(&changes.withdrawn);
 
         self.follow_audits(planner);
-        let mut diff = self.change_to(planner, |ip| scope.leaves_out(planner, ip), |_, chain| Some(chain.clone()));
+        let replanned = self.revision.and_then(|revision| planner.replanned_since(revision));
+        let waits = |ip| replanned.is_some_and(|all| !all.contains(&ip)) || scope.leaves_out(planner, ip);
+        let mut diff = match self.revision == Some(planner.revision()) {
+            true => self.settle(planner, Diff::default()),
+            false => self.change_to(planner, waits, |_, chain| Some(chain.clone())),
+        };
+        if scope == UpdateScope::All || replanned.is_some_and(|all| !all.iter().any(|&ip| waits(ip))) {
+            self.revision = Some(planner.revision());
+        }
         diff.added.extend(added);
         diff.removed.extend(removed);
         let has_changes = !diff.added.is_empty() || !diff.removed.is_empty() || !changes.withdrawn.is_empty();
@@ -145,6 +156,7 @@ impl Layout {
     pub fn close(&mut self, planner: &Planner) -> Diff {
         let closed = Direction::ALL.map(|direction| PolicyChain::isolating(direction, Vec::new()));
         self.names.by_client.clear();
+        self.revision = None;
         self.change_to(
             planner,
             |_| false,
@@ -213,17 +225,14 @@ impl Layout {
         let isolated = planner.isolated().map(|(direction, ip)| Element::Isolated(direction, ip));
         let barred = planner.barred_from_cache().map(|(ip, protocol)| Element::BarredFromCache(ip, protocol));
         let denied = planner.denied_cache().map(|(ip, protocol)| Element::DeniedCache(ip, protocol));
-        let all = planner.chains().filter_map(of_pod).flatten().chain(isolated).chain(barred).chain(denied);
-        let mut new: HashSet<_> = all.filter(|element| family.has(element.address())).collect();
-        new.retain(|element| !waits(element.address()));
-        new.extend(self.elements.iter().filter(|element| waits(element.address())).cloned());
-        let old = std::mem::replace(&mut self.elements, new);
+        let is_due = |ip| family.has(ip) && !waits(ip);
+        let chains = planner.chains().filter(|&((_, ip), _)| is_due(ip)).filter_map(of_pod).flatten();
+        let others = isolated.chain(barred).chain(denied).filter(|element| is_due(element.address()));
+        let new: HashSet<_> = chains.chain(others).collect();
+        let removed = self.elements.extract_if(|element| is_due(element.address()) && !new.contains(element)).collect();
+        let added = new.into_iter().filter(|element| self.elements.insert(element.clone())).collect();
 
-        let mut diff = Diff {
-            added: self.elements.difference(&old).cloned().collect(),
-            removed: old.difference(&self.elements).cloned().collect(),
-            ..Diff::default()
-        };
+        let diff = Diff { added, removed, ..Diff::default() };
         for (elements, change) in [(&diff.added, Reference::Take), (&diff.removed, Reference::Drop)] {
             for element in elements {
                 if let Element::Chain(_, _, chain) = element {
@@ -231,9 +240,14 @@ impl Layout {
                 }
             }
         }
+        self.settle(planner, diff)
+    }
+
+    /// Adds the chains and sets that have come into use, and those that have fallen out of it.
+    fn settle(&mut self, planner: &Planner, mut diff: Diff) -> Diff {
         [diff.chains, diff.unused_chains] = self.chains.settle();
         let [new, unused] = self.sets.settle();
-        let members = planner.members(family, &new.iter().collect::<Vec<_>>());
+        let members = planner.members(self.family, &new.iter().collect::<Vec<_>>());
         Diff { sets: new.into_iter().zip(members).collect(), unused_sets: unused, ..diff }
     }
 

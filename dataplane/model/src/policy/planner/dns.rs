@@ -119,6 +119,12 @@ impl Planner {
         self.barred_from_cache().all(|barred| barred != (client, protocol))
     }
 
+    /// False only if no [`DnsClient`] is steered.
+    pub fn may_steer_dns(&self) -> bool {
+        !self.names.is_empty()
+            || self.cluster.selecting().next().is_some() && self.dns_clients().any(|it| it.is_steered)
+    }
+
     pub fn dns_clients(&self) -> impl Iterator<Item = DnsClient> {
         self.local.iter().flat_map(|&ip| PROTOCOLS.map(|it| (ip, it))).filter_map(|(address, protocol)| {
             let is_barred = |mode| self.barred_from_dns.contains(&(address, protocol, mode));

@@ -75,6 +75,10 @@ pub struct Planner {
     denied_cache: BTreeSet<(IpAddr, Protocol)>,
     /// The sets of each pod's rules with names.
     names: HashMap<IpAddr, Vec<Arc<Set>>>,
+    /// Counts the plans that have looked at a local pod.
+    revision: u64,
+    /// The addresses that the last of those has looked at.
+    replanned: BTreeSet<IpAddr>,
 }
 
 /// Inputs.
@@ -281,6 +285,10 @@ impl Planner {
             subjects.extend(&self.local);
         }
         self.bar_from_dns(&subjects);
+        if !subjects.is_empty() {
+            self.revision += 1;
+            self.replanned = subjects;
+        }
         PolicyChanges { forgotten, refusals, ..changes }
     }
 
@@ -345,7 +353,7 @@ impl Planner {
         had_pods || self.tenants.contains_key(namespace)
     }
 
-    /// Gives a namespace's pods their NetworkPolicy tier, and returns their addresses.
+    /// Gives a namespace's pods their NetworkPolicy tier, and returns the addresses whose tier has changed.
     fn isolate(&mut self, namespace: &str) -> Vec<IpAddr> {
         let mut addresses = Vec::new();
         let is_terminating = self.owners.is_terminating_or_gone(namespace);
@@ -355,6 +363,9 @@ impl Planner {
                 let inherited = mode == Mode::Enforce && is_terminating && self.inherited.contains(&(direction, ip));
                 let isolation =
                     isolation.or_else(|| inherited.then(|| Isolation::total(direction, Reason::Terminating)));
+                if self.isolated.get(&(mode, direction, ip)) == isolation.as_ref() {
+                    continue;
+                }
                 self.isolated.remove(&(mode, direction, ip));
                 if let Some(isolation) = isolation {
                     self.isolated.insert((mode, direction, ip), isolation);

@@ -31,6 +31,16 @@ impl Planner {
         self.gates.iter().filter(|(_, it)| it.has_effect).map(|(&subject, it)| (subject, &it.chain))
     }
 
+    /// It changes whenever a local pod's chains or its rights to DNS may have.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// The addresses that may have changed since `revision`, or `None` if any may have.
+    pub(in crate::policy) fn replanned_since(&self, revision: u64) -> Option<&BTreeSet<IpAddr>> {
+        (revision + 1 == self.revision).then_some(&self.replanned)
+    }
+
     /// Each pod with each path on which the table can deny it something.
     pub fn subjects(&self) -> impl Iterator<Item = (Path, IpAddr)> {
         let gate_chain = self.chains().filter(|((gate, _), _)| gate.mode == Mode::Enforce);
