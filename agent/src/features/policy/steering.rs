@@ -79,7 +79,9 @@ impl Steering {
 
     /// Returns the problems. Policy goes on despite them, and names then allow nothing.
     pub fn sync(&mut self, planner: &Planner) -> Vec<String> {
-        let mut clients = Vec::from_iter(planner.dns_clients());
+        // Most nodes never run a forwarder, and then nobody needs to know the clients.
+        let is_idle = self.forwarders.iter().all(Option::is_none) && !planner.may_steer_dns();
+        let mut clients = if is_idle { Vec::new() } else { Vec::from_iter(planner.dns_clients()) };
         let cluster_dns = PerFamily::from_fn(|it| planner.cluster_dns.cluster_ip(it));
         let is_needed = clients.iter().any(|it| it.is_steered);
         // Only the cluster DNS's endpoints show who may ask it, and without them only a cache could answer.

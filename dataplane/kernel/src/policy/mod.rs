@@ -228,11 +228,8 @@ impl PolicyTable {
         add_sets_and_chains(&mut batch, self.table.family, diff);
         sets::remove_elements(&mut batch, &diff.withdrawn);
         // A new base chain lets everything pass until the second transaction gives it a pod to judge.
-        let mut hooks = hooks::all(self.table.family, self.settings, |check| self.layout.needs(check));
-        let mut idle_hooks = std::mem::replace(&mut self.hooks, hooks.iter().map(|hook| hook.name.clone()).collect());
-        hooks.retain(|hook| !idle_hooks.contains(&hook.name));
-        idle_hooks.retain(|name| !self.hooks.contains(name));
-        batch.add_chains(&hooks);
+        let idle_hooks =
+            if diff.added.is_empty() && diff.removed.is_empty() { Vec::new() } else { self.add_hooks(&mut batch) };
         self.nftables.commit(batch)?;
         let withdrawn: HashSet<_> = diff.withdrawn.iter().collect();
         if !withdrawn.is_empty() && diff.added.iter().any(|element| withdrawn.contains(element)) {
@@ -261,6 +258,16 @@ impl PolicyTable {
             memo::forget(&mut batch);
         }
         self.nftables.commit(batch)
+    }
+
+    /// Adds the base chains that are missing, and returns the names of those that are no longer needed.
+    fn add_hooks(&mut self, batch: &mut Batch) -> Vec<String> {
+        let mut hooks = hooks::all(self.table.family, self.settings, |check| self.layout.needs(check));
+        let mut idle_hooks = std::mem::replace(&mut self.hooks, hooks.iter().map(|hook| hook.name.clone()).collect());
+        hooks.retain(|hook| !idle_hooks.contains(&hook.name));
+        idle_hooks.retain(|name| !self.hooks.contains(name));
+        batch.add_chains(&hooks);
+        idle_hooks
     }
 }
 
