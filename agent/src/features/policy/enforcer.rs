@@ -211,9 +211,10 @@ impl Enforcer {
         }
         // First, so that no pod is under a rule with names before its queries can show us their addresses.
         let problems = self.steering.sync(&self.planner);
+        let is_backstop_behind = self.backstop.as_ref().is_some_and(|backstop| !backstop.follows(&self.planner));
         // Small changes go first, so that a tenant's large ones delay nobody else's pods.
         for (changes, scope) in [(changes, UpdateScope::Small), (PolicyChanges::default(), UpdateScope::All)] {
-            if let Some(backstop) = &mut self.backstop {
+            if is_backstop_behind && let Some(backstop) = &mut self.backstop {
                 backstop.narrow_to(&self.planner.subjects().collect())?;
             }
             for family in packet_path::families() {
@@ -223,8 +224,9 @@ impl Enforcer {
                 };
                 self.table.write(family, load, |table| table.update(&self.planner, &changes, scope))?;
             }
-            let subjects = self.subjects_in_tables();
-            if let Some(backstop) = &mut self.backstop {
+            if let Some(subjects) = is_backstop_behind.then(|| self.subjects_in_tables())
+                && let Some(backstop) = &mut self.backstop
+            {
                 backstop.set(&subjects)?;
             }
             let has_rules = |&ip: &IpAddr| {
@@ -235,6 +237,9 @@ impl Enforcer {
             };
             let admitted = self.waiting_pods.extract_if(.., |waiting_pod| waiting_pod.addresses.iter().all(has_rules));
             admitted.for_each(|waiting_pod| _ = waiting_pod.admitted.send(Ok(())));
+        }
+        if let Some(backstop) = &mut self.backstop {
+            backstop.note_written(&self.planner);
         }
         Ok(problems)
     }

@@ -13,7 +13,7 @@ use anyhow::Result;
 use nodeweir_kernel::bpf::{self, BackstopProgram, Hook, Need, Passage, PolicyNeeds};
 use nodeweir_link::{Link, Netlink, Target};
 use nodeweir_model::Family;
-use nodeweir_model::policy::Path as PolicyPath;
+use nodeweir_model::policy::{Path as PolicyPath, Planner};
 
 pub use self::attacher::Attacher;
 use crate::runtime::backstop::{self, Attachments};
@@ -46,6 +46,8 @@ pub struct PolicyBackstop {
     links: Option<Vec<Link>>,
     /// The map has just the needs of these. `None` if the way to one of them may have changed.
     settled: Option<Subjects>,
+    /// The last of the planner's revisions that the table and the map have had in full.
+    revision: Option<u64>,
     pub attacher: Worker<Attacher>,
 }
 
@@ -70,6 +72,7 @@ impl PolicyBackstop {
             routed_links: HashMap::new(),
             links: None,
             settled: None,
+            revision: None,
             attacher,
         })
     }
@@ -102,6 +105,16 @@ impl PolicyBackstop {
 
     fn has_bridge(&self) -> bool {
         self.routed_links.values().any(|way| matches!(way, Some(Way::Bridge(_))))
+    }
+
+    /// Whether there is no need to call [`narrow_to`](Self::narrow_to) and [`set`](Self::set) for this plan.
+    pub fn follows(&self, planner: &Planner) -> bool {
+        self.settled.is_some() && self.revision == Some(planner.revision())
+    }
+
+    /// Call once the table and [`set`](Self::set) have had all of this plan.
+    pub fn note_written(&mut self, planner: &Planner) {
+        self.revision = Some(planner.revision());
     }
 
     /// Call before a commit, after which the table may stamp only the packets of these.
