@@ -32,6 +32,7 @@ mod own_pods;
 mod parity;
 mod platform;
 mod plugin;
+mod pod_changes;
 mod pod_network;
 mod policy;
 mod reachability;

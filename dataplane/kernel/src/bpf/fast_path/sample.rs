@@ -51,3 +51,20 @@ pub fn estimate(map: &HashMap<MapData, Tuple, Flow>, wanted: impl Fn(&Flow) -> b
     let found = flows.iter().take(request.count as usize).filter(|flow| wanted(flow)).count() as u64;
     Ok((found * u64::from(BUCKETS) / u64::from(buckets_read)).min(MAX_FLOWS.into()))
 }
+
+#[test]
+fn the_estimate_is_exact_for_a_small_map_and_close_for_a_full_one() {
+    let mut object = super::programs::load(None).unwrap();
+    let mut map: HashMap<MapData, Tuple, Flow> = crate::bpf::take_map(&mut object, "flows").unwrap();
+    let mut stored = 0;
+    for (size, tolerance) in [(0, 0), (4000, 0), (60_000, 3000)] {
+        for number in stored..size {
+            let source = (std::net::Ipv4Addr::from_bits(number), 1).into();
+            let flow = Flow { generation: number % 4, ..Flow::default() };
+            map.insert(super::tuples::of_tcp(source, source), flow, 0).unwrap();
+        }
+        stored = size;
+        let estimate = estimate(&map, |flow| flow.generation == 0).unwrap();
+        assert!(estimate.abs_diff((size / 4).into()) <= tolerance, "{estimate} of {size}");
+    }
+}
