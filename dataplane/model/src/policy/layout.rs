@@ -152,6 +152,13 @@ impl Layout {
         })
     }
 
+    /// Whether [`subjects`](Self::subjects) has this one.
+    pub fn has_subject(&self, path: Path, ip: IpAddr) -> bool {
+        let is_denied_cache = |&protocol: &Protocol| self.elements.contains(&Element::DeniedCache(ip, protocol));
+        self.elements.contains(&Element::Subject(path, ip))
+            || path == Path::ToNode && [Protocol::Udp, Protocol::Tcp].iter().any(is_denied_cache)
+    }
+
     /// Judges the same pods as the plan, and allows them nothing. That is quick to write at any size.
     pub fn close(&mut self, planner: &Planner) -> Diff {
         let closed = Direction::ALL.map(|direction| PolicyChain::isolating(direction, Vec::new()));

@@ -37,14 +37,26 @@ impl Planner {
     }
 
     /// The addresses that may have changed since `revision`, or `None` if any may have.
-    pub(in crate::policy) fn replanned_since(&self, revision: u64) -> Option<&BTreeSet<IpAddr>> {
-        (revision + 1 == self.revision).then_some(&self.replanned)
+    pub fn replanned_since(&self, revision: u64) -> Option<&BTreeSet<IpAddr>> {
+        static NONE: BTreeSet<IpAddr> = BTreeSet::new();
+        match self.revision.checked_sub(revision)? {
+            0 => Some(&NONE),
+            1 => Some(&self.replanned),
+            _ => None,
+        }
     }
 
     /// Each pod with each path on which the table can deny it something.
     pub fn subjects(&self) -> impl Iterator<Item = (Path, IpAddr)> {
         let gate_chain = self.chains().filter(|((gate, _), _)| gate.mode == Mode::Enforce);
         gate_chain.map(|((gate, ip), _)| (gate.path, ip)).chain(self.denied_cache().map(|(ip, _)| (Path::ToNode, ip)))
+    }
+
+    /// Whether [`subjects`](Self::subjects) has this one.
+    pub fn has_subject(&self, path: Path, ip: IpAddr) -> bool {
+        let is_denied_cache = |&protocol: &Protocol| self.denied_cache.contains(&(ip, protocol));
+        self.gates.get(&(Gate { path, mode: Mode::Enforce }, ip)).is_some_and(|it| it.has_effect)
+            || path == Path::ToNode && [Protocol::Udp, Protocol::Tcp].iter().any(is_denied_cache)
     }
 
     /// The pod that this agent or an earlier one has last known to hold the address.
