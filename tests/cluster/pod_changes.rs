@@ -58,6 +58,31 @@ fn a_new_pod_has_its_backstops_when_add_returns() {
 }
 
 #[test]
+fn the_backstop_follows_each_pod_in_and_out_of_isolation() {
+    let cluster = Cluster::start();
+    let (mut node, jailed) = node_with_jail(&cluster);
+    let [friend, freed, caught] = [("friend", "friend"), ("freed", "jailed"), ("caught", "free")].map(|(name, app)| {
+        cluster.pod(&node, &format!("default/{name}"), json!({"metadata": {"labels": {"app": app}}}))
+    });
+    for (name, app) in [("freed", "free"), ("caught", "jailed")] {
+        let path = format!("/api/v1/namespaces/default/pods/{name}");
+        cluster.api.patch(&path, json!({"metadata": {"labels": {"app": app}}}));
+    }
+    freed.reaches(Udp, friend.at(V6, PORT), &["friend"]);
+    caught.becomes_blocked(Udp, friend.at(V6, PORT), (&freed, friend.at(V6, PORT)));
+    // Its ADD waits until the backstop has all earlier changes.
+    cluster.pod(&node, "default/passing", json!({"metadata": {"labels": {"app": "jailed"}}})).remove();
+    node.agent = None;
+    node.sh("nft flush ruleset");
+
+    let sink = friend.sink(SINK);
+    let streams = |pod: &Pod| Family::ALL.map(|it| (pod.udp(it), friend.at(it, SINK), pod.name.clone().into_bytes()));
+    Flood::of([&jailed, &caught].into_iter().flat_map(streams).collect()).advance();
+    sink.got_nothing();
+    Family::ALL.into_iter().for_each(|family| freed.reaches(Tcp, friend.at(family, PORT), &["friend"]));
+}
+
+#[test]
 fn programs_come_and_go_with_links_and_routes_even_if_events_are_lost() {
     let cluster = Cluster::start();
     let (node, jailed) = node_with_jail(&cluster);

@@ -13,7 +13,7 @@ use nodeweir_model::policy::{Planner, PolicyChanges, Prospect, UpdateScope};
 use tokio::sync::oneshot;
 use tracing::info;
 
-use super::backstop::{PolicyBackstop, Subjects};
+use super::backstop::PolicyBackstop;
 use super::memory::Memory;
 use super::open_connections;
 use super::peers::Peers;
@@ -183,10 +183,6 @@ impl Enforcer {
         Ok(labelled)
     }
 
-    fn subjects_in_tables(&self) -> Subjects {
-        Family::ALL.into_iter().filter_map(|family| self.table.get(family)).flat_map(PolicyTable::subjects).collect()
-    }
-
     /// Returns the problems that have not stopped it.
     fn write(&mut self) -> Result<Vec<String>> {
         let nftables = self.table.nftables.clone();
@@ -211,11 +207,10 @@ impl Enforcer {
         }
         // First, so that no pod is under a rule with names before its queries can show us their addresses.
         let problems = self.steering.sync(&self.planner);
-        let is_backstop_behind = self.backstop.as_ref().is_some_and(|backstop| !backstop.follows(&self.planner));
         // Small changes go first, so that a tenant's large ones delay nobody else's pods.
         for (changes, scope) in [(changes, UpdateScope::Small), (PolicyChanges::default(), UpdateScope::All)] {
-            if is_backstop_behind && let Some(backstop) = &mut self.backstop {
-                backstop.narrow_to(&self.planner.subjects().collect())?;
+            if let Some(backstop) = &mut self.backstop {
+                backstop.narrow_to(&self.planner)?;
             }
             for family in packet_path::families() {
                 let load = |nftables| {
@@ -224,10 +219,9 @@ impl Enforcer {
                 };
                 self.table.write(family, load, |table| table.update(&self.planner, &changes, scope))?;
             }
-            if let Some(subjects) = is_backstop_behind.then(|| self.subjects_in_tables())
-                && let Some(backstop) = &mut self.backstop
-            {
-                backstop.set(&subjects)?;
+            if let Some(backstop) = &mut self.backstop {
+                let tables = Vec::from_iter(Family::ALL.into_iter().filter_map(|family| self.table.get(family)));
+                backstop.set(&self.planner, &tables)?;
             }
             let has_rules = |&ip: &IpAddr| {
                 let pod = self.planner.last_holder(ip).map(|it| it.pod).or_else(|| self.planner.owner(ip).cloned());

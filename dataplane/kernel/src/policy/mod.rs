@@ -163,6 +163,10 @@ impl PolicyTable {
         self.layout.subjects()
     }
 
+    pub fn has_subject(&self, path: Path, ip: IpAddr) -> bool {
+        self.layout.has_subject(path, ip)
+    }
+
     /// Packets that an audited policy would have dropped, since the table was last loaded.
     pub fn audited_drops(
         nftables: &Nftables,

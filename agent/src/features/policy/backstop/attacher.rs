@@ -63,15 +63,36 @@ impl Attacher {
         }
         let old = self.needs.take().unwrap_or_default();
         self.links.touch(needs.difference(&old).map(|need| need.link));
-        let guards_ways_out = needs.iter().any(|need| need.passage == Passage::Egress);
+        self.needs = Some(needs);
+        self.follow_egress();
+        Due::NOW
+    }
+
+    pub fn add_need(&mut self, need: Need) -> Due {
+        self.needs.get_or_insert_default().insert(need);
+        self.links.touch([need.link]);
+        if need.passage == Passage::Egress {
+            self.follow_egress();
+        }
+        Due::NOW
+    }
+
+    pub fn remove_need(&mut self, need: Need) -> Due {
+        self.needs.get_or_insert_default().remove(&need);
+        if need.passage == Passage::Egress {
+            self.follow_egress();
+        }
+        Due::Never
+    }
+
+    fn follow_egress(&mut self) {
+        let guards_ways_out = self.needs.iter().flatten().any(|need| need.passage == Passage::Egress);
         if guards_ways_out && !self.guards_ways_out {
             let indexes = self.links.all().map(|link| link.index);
             let bare = Vec::from_iter(indexes.filter(|&index| !self.attachments.has(index, BackstopProgram::Leaving)));
             self.links.touch(bare);
         }
         self.guards_ways_out = guards_ways_out;
-        self.needs = Some(needs);
-        Due::NOW
     }
 
     fn note_route(&mut self, route: Route) -> Due {

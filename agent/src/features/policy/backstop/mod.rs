@@ -3,6 +3,7 @@
 //! The enforcer says which links need the table. A worker of its own attaches the programs, since that is slow.
 
 mod attacher;
+mod ledger;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -11,11 +12,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nodeweir_kernel::bpf::{self, BackstopProgram, Hook, Need, Passage, PolicyNeeds};
+use nodeweir_kernel::policy::PolicyTable;
 use nodeweir_link::{Link, Netlink, Target};
 use nodeweir_model::Family;
 use nodeweir_model::policy::{Path as PolicyPath, Planner};
 
 pub use self::attacher::Attacher;
+use self::ledger::{Ledger, Subject};
 use crate::runtime::backstop::{self, Attachments};
 use crate::runtime::{Due, Pace, Runtime, Worker};
 use crate::sources::Sources;
@@ -23,8 +26,8 @@ use crate::sources::local_pods::Snapshot;
 
 pub const NAME: &str = "policy-backstop";
 
-/// A pod's address, and a way on which the table must see its packets.
-pub type Subjects = BTreeSet<(PolicyPath, IpAddr)>;
+type Subjects = BTreeSet<Subject>;
+type SubjectNeeds = Vec<(Subject, Option<Need>)>;
 
 /// How the node reaches a pod.
 #[derive(Clone, Copy)]
@@ -44,8 +47,11 @@ pub struct PolicyBackstop {
     routed_links: HashMap<IpAddr, Option<Way>>,
     /// Read only for pods behind a bridge.
     links: Option<Vec<Link>>,
-    /// The map has just the needs of these. `None` if the way to one of them may have changed.
-    settled: Option<Subjects>,
+    /// What the map holds. `None` at the start, after an error, and while a pod is behind a bridge. Each plan then
+    /// writes the whole map.
+    ledger: Option<Ledger>,
+    /// The way to these may have changed since the last plan was written.
+    moved: BTreeSet<IpAddr>,
     /// The last of the planner's revisions that the table and the map have had in full.
     revision: Option<u64>,
     pub attacher: Worker<Attacher>,
@@ -71,7 +77,8 @@ impl PolicyBackstop {
             own_links: BTreeSet::new(),
             routed_links: HashMap::new(),
             links: None,
-            settled: None,
+            ledger: None,
+            moved: BTreeSet::new(),
             revision: None,
             attacher,
         })
@@ -79,18 +86,15 @@ impl PolicyBackstop {
 
     pub fn set_local_pods(&mut self, snapshot: &Snapshot) {
         let new = snapshot.addresses_with_links();
-        let mut moved = self.own_links.symmetric_difference(&new);
-        self.settled.take_if(|settled| moved.any(|&(ip, _)| is_subject(settled, ip)));
+        self.moved.extend(self.own_links.symmetric_difference(&new).map(|&(ip, _)| ip));
         self.own_links = new;
     }
 
     /// Call when a route to this range has come or gone.
     pub fn forget_routes(&mut self, is_affected: impl Fn(IpAddr) -> bool) -> Due {
-        let has_forgotten = self.routed_links.extract_if(|&ip, _| is_affected(ip)).count() > 0;
-        if has_forgotten {
-            self.settled = None;
-        }
-        Due::soon_if(has_forgotten)
+        let forgotten = Vec::from_iter(self.routed_links.extract_if(|&ip, _| is_affected(ip)).map(|(ip, _)| ip));
+        self.moved.extend(&forgotten);
+        Due::soon_if(!forgotten.is_empty())
     }
 
     /// Call when a link has changed.
@@ -107,50 +111,107 @@ impl PolicyBackstop {
         self.routed_links.values().any(|way| matches!(way, Some(Way::Bridge(_))))
     }
 
-    /// Whether there is no need to call [`narrow_to`](Self::narrow_to) and [`set`](Self::set) for this plan.
-    pub fn follows(&self, planner: &Planner) -> bool {
-        self.settled.is_some() && self.revision == Some(planner.revision())
+    /// Call before a commit, after which the table may stamp only the packets of the plan's subjects.
+    pub fn narrow_to(&mut self, planner: &Planner) -> Result<()> {
+        let Some((mut ledger, wanted)) = self.changes(planner, |path, ip| planner.has_subject(path, ip))? else {
+            let needs = self.needs_of(&planner.subjects().collect())?;
+            return Ok(self.needs.retain(&needs)?);
+        };
+        for (subject, need) in wanted {
+            if ledger.need_of(subject) != need {
+                self.enter(&mut ledger, subject, None)?;
+            }
+        }
+        self.ledger = Some(ledger);
+        Ok(())
     }
 
-    /// Call once the table and [`set`](Self::set) have had all of this plan.
+    /// Call after a commit.
+    pub fn set(&mut self, planner: &Planner, tables: &[&PolicyTable]) -> Result<()> {
+        let has_subject = |path, ip| tables.iter().any(|table| table.has_subject(path, ip));
+        let Some((mut ledger, wanted)) = self.changes(planner, has_subject)? else {
+            return self.set_all(&tables.iter().flat_map(|table| table.subjects()).collect());
+        };
+        for (subject @ (_, ip), need) in wanted {
+            self.enter(&mut ledger, subject, need)?;
+            if !PolicyPath::ALL.into_iter().any(|path| has_subject(path, ip)) {
+                self.routed_links.remove(&ip);
+            }
+        }
+        self.ledger = Some(ledger);
+        Ok(())
+    }
+
+    /// Call once the tables and [`set`](Self::set) have had all of this plan.
     pub fn note_written(&mut self, planner: &Planner) {
         self.revision = Some(planner.revision());
+        self.moved.clear();
     }
 
-    /// Call before a commit, after which the table may stamp only the packets of these.
-    pub fn narrow_to(&mut self, subjects: &Subjects) -> Result<()> {
-        if self.settled.as_ref().is_some_and(|settled| settled.is_subset(subjects)) {
-            return Ok(());
+    /// Takes the ledger, along with the need of each subject that may have changed. `None` if all must be worked out.
+    fn changes(
+        &mut self,
+        planner: &Planner,
+        has_subject: impl Fn(PolicyPath, IpAddr) -> bool,
+    ) -> Result<Option<(Ledger, SubjectNeeds)>> {
+        let replanned = self.revision.and_then(|revision| planner.replanned_since(revision));
+        let (Some(ledger), Some(replanned)) = (self.ledger.take(), replanned) else { return Ok(None) };
+        let mut wanted = Vec::new();
+        for ip in replanned | &self.moved {
+            for path in PolicyPath::ALL {
+                let way = if has_subject(path, ip) { self.way_to(ip)? } else { None };
+                match way {
+                    Some(Way::Bridge(_)) => return Ok(None),
+                    Some(Way::Link(link)) => wanted.push(((path, ip), Some(need((path, ip), link)))),
+                    None => wanted.push(((path, ip), None)),
+                }
+            }
         }
-        self.settled = None;
-        let needs = self.needs_of(subjects)?;
-        Ok(self.needs.retain(&needs)?)
+        Ok(Some((ledger, wanted)))
     }
 
-    /// Call after a commit, with the subjects that the table has.
-    pub fn set(&mut self, subjects: &Subjects) -> Result<()> {
-        if self.settled.as_ref() == Some(subjects) {
+    /// Gives one subject this need, or none.
+    fn enter(&mut self, ledger: &mut Ledger, subject: Subject, need: Option<Need>) -> Result<()> {
+        if ledger.need_of(subject) == need {
             return Ok(());
         }
-        self.settled = None;
+        if let Some(unused) = ledger.remove(subject) {
+            self.needs.remove(unused)?;
+            self.attacher.tell(move |attacher| attacher.remove_need(unused));
+        }
+        if let Some(need) = need {
+            ledger.insert(subject, need);
+            self.needs.add(need)?;
+            self.attacher.tell(move |attacher| attacher.add_need(need));
+        }
+        Ok(())
+    }
+
+    fn set_all(&mut self, subjects: &Subjects) -> Result<()> {
         let needs = self.needs_of(subjects)?;
         self.needs.set(&needs)?;
-        self.routed_links.retain(|&ip, _| is_subject(subjects, ip));
+        self.routed_links.retain(|&ip, _| PolicyPath::ALL.into_iter().any(|path| subjects.contains(&(path, ip))));
         self.attacher.tell(|attacher| attacher.set_needs(needs));
-        if !self.has_bridge() {
-            self.settled = Some(subjects.clone());
+        if self.has_bridge() {
+            return Ok(());
         }
+        let mut ledger = Ledger::default();
+        for &subject @ (_, ip) in subjects {
+            if let Some(Way::Link(link)) = self.way_to(ip)? {
+                ledger.insert(subject, need(subject, link));
+            }
+        }
+        self.ledger = Some(ledger);
         Ok(())
     }
 
     fn needs_of(&mut self, subjects: &Subjects) -> Result<BTreeSet<Need>> {
         let mut needs = BTreeSet::new();
         let mut behind_bridges = BTreeSet::new();
-        for &(path, ip) in subjects {
-            let need = |link| Need { link, family: Family::of(ip), passage: path.into() };
+        for &subject @ (_, ip) in subjects {
             match self.way_to(ip)? {
-                Some(Way::Link(link)) => _ = needs.insert(need(link)),
-                Some(Way::Bridge(link)) => _ = behind_bridges.insert(need(link)),
+                Some(Way::Link(link)) => _ = needs.insert(need(subject, link)),
+                Some(Way::Bridge(link)) => _ = behind_bridges.insert(need(subject, link)),
                 None => {}
             }
         }
@@ -183,8 +244,8 @@ impl PolicyBackstop {
     }
 }
 
-fn is_subject(subjects: &Subjects, ip: IpAddr) -> bool {
-    [PolicyPath::Ingress, PolicyPath::Egress, PolicyPath::ToNode].iter().any(|&path| subjects.contains(&(path, ip)))
+fn need((path, ip): Subject, link: u32) -> Need {
+    Need { link, family: Family::of(ip), passage: path.into() }
 }
 
 /// The needs of a bridge and its ports, for a pod behind it.

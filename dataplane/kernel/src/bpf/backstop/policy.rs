@@ -75,16 +75,45 @@ impl PolicyNeeds {
         self.write(bits(needs).into_iter().filter_map(common).collect())
     }
 
+    pub fn add(&mut self, need: Need) -> Result<(), Error> {
+        for (link, bit) in bits(&[need].into()) {
+            self.write_link(link, self.bits_of(link) | bit)?;
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, need: Need) -> Result<(), Error> {
+        let bit = need.bit();
+        self.write_link(need.link, self.bits_of(need.link) & !bit)?;
+        if need.passage == Passage::Egress && self.bits.range(UNKNOWN_LINK + 1..).all(|(_, bits)| bits & bit == 0) {
+            self.write_link(UNKNOWN_LINK, self.bits_of(UNKNOWN_LINK) & !bit)?;
+        }
+        Ok(())
+    }
+
+    fn bits_of(&self, link: u32) -> u32 {
+        self.bits.get(&link).copied().unwrap_or(0)
+    }
+
     fn write(&mut self, wanted: BTreeMap<u32, u32>) -> Result<(), Error> {
-        let failed = || Error::bpf("tell the backstop of the pods under policy");
         // These go first, so that a full map has room for the new entries.
         for link in Vec::from_iter(self.bits.keys().copied().filter(|link| !wanted.contains_key(link))) {
-            remove(&mut self.map, link).map_err(failed())?;
-            self.bits.remove(&link);
+            self.write_link(link, 0)?;
         }
-        for (link, bits) in wanted {
-            if self.bits.get(&link) != Some(&bits) {
-                self.map.insert(link, bits, 0).map_err(failed())?;
+        wanted.into_iter().try_for_each(|(link, bits)| self.write_link(link, bits))
+    }
+
+    fn write_link(&mut self, link: u32, bits: u32) -> Result<(), Error> {
+        let failed = Error::bpf("tell the backstop of the pods under policy");
+        match (self.bits.get(&link), bits) {
+            (None, 0) => {}
+            (Some(_), 0) => {
+                remove(&mut self.map, link).map_err(failed)?;
+                self.bits.remove(&link);
+            }
+            (Some(&present), _) if present == bits => {}
+            _ => {
+                self.map.insert(link, bits, 0).map_err(failed)?;
                 self.bits.insert(link, bits);
             }
         }
@@ -92,19 +121,24 @@ impl PolicyNeeds {
     }
 }
 
-fn bits(all: &BTreeSet<Need>) -> BTreeMap<u32, u32> {
-    let mut links = BTreeMap::new();
-    for &Need { link, family, passage } in all {
-        let bit = match passage {
+impl Need {
+    fn bit(self) -> u32 {
+        let bit = match self.passage {
             Passage::Ingress => needs::INGRESS,
             Passage::Egress => needs::EGRESS,
             Passage::ToNode => needs::TO_NODE,
             Passage::BetweenPorts => needs::BETWEEN_PORTS,
         };
-        let bit = if family == Family::V6 { bit << needs::IPV6 } else { bit };
-        *links.entry(link).or_default() |= bit;
-        if passage == Passage::Egress {
-            *links.entry(UNKNOWN_LINK).or_default() |= bit;
+        if self.family == Family::V6 { bit << needs::IPV6 } else { bit }
+    }
+}
+
+fn bits(all: &BTreeSet<Need>) -> BTreeMap<u32, u32> {
+    let mut links = BTreeMap::new();
+    for need in all {
+        *links.entry(need.link).or_default() |= need.bit();
+        if need.passage == Passage::Egress {
+            *links.entry(UNKNOWN_LINK).or_default() |= need.bit();
         }
     }
     links
