@@ -1,7 +1,9 @@
 //! What the next agent must know, and the API server may no longer tell it: who the pods that hold leases are, which
 //! pods are isolated, and the cluster policies.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
@@ -23,6 +25,8 @@ pub const FILE: &str = "policy-v1.json";
 #[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Stored {
+    /// [`Encoder`] writes these itself.
+    #[serde(skip_serializing)]
     pods: BTreeMap<IpAddr, StoredPod>,
     ingress_isolated: Vec<IpAddr>,
     egress_isolated: Vec<IpAddr>,
@@ -102,14 +106,18 @@ pub struct Memory {
     pub earlier: Stored,
     content: Content,
     is_told: bool,
+    /// The planner's, as of the last update.
+    revision: u64,
     writer: StateWriter<Content>,
 }
 
 impl Memory {
     pub fn start(state_dir: &Path, earlier: Stored, runtime: &Runtime) -> Result<Self> {
         let state_dir = state_dir.to_owned();
-        let writer = StateWriter::start("policy-memory", runtime, move |content| write(&state_dir, content))?;
-        Ok(Self { earlier, content: Content::default(), is_told: false, writer })
+        let encoder = RefCell::new(Encoder::default());
+        let write = move |content: &Content| write(&state_dir, content, &mut encoder.borrow_mut());
+        let writer = StateWriter::start("policy-memory", runtime, write)?;
+        Ok(Self { earlier, content: Content::default(), is_told: false, revision: 0, writer })
     }
 
     /// The last version of this object that could be read.
@@ -128,6 +136,9 @@ impl Memory {
 
     /// Call after each plan.
     pub fn update(&mut self, planner: &Planner) {
+        if std::mem::replace(&mut self.revision, planner.revision()) == planner.revision() && self.is_told {
+            return;
+        }
         let identities = planner.identities();
         let isolated: Vec<_> = planner.isolated().collect();
         if self.is_told && identities == self.content.identities && isolated == self.content.isolated {
@@ -140,19 +151,37 @@ impl Memory {
     }
 }
 
-fn write(state_dir: &Path, content: &Content) -> Result<()> {
+fn write(state_dir: &Path, content: &Content, encoder: &mut Encoder) -> Result<()> {
     // kube-proxy's manifests give the agent no state directory, and most agents there have nothing to keep.
     if *content == Content::default() && !state_dir.join(FILE).exists() {
         return Ok(());
     }
-    let isolated = |direction| content.isolated.iter().filter(|it| it.0 == direction).map(|it| it.1).collect();
-    let stored = Stored {
-        ingress_isolated: isolated(Direction::Ingress),
-        egress_isolated: isolated(Direction::Egress),
-        pods: content.identities.iter().map(|(&ip, identity)| (ip, StoredPod::new(identity))).collect(),
-        cluster_policies: content.cluster_policies.values().map(|object| Value::clone(object)).collect(),
-    };
-    files::write(state_dir, FILE, 0o600, &serde_json::to_vec(&stored)?[..], Existing::Replace)
+    files::write(state_dir, FILE, 0o600, encoder.encode(content)?.as_bytes(), Existing::Replace)
+}
+
+/// Keeps the text of each pod, since most are the same from one write to the next.
+#[derive(Default)]
+struct Encoder(BTreeMap<IpAddr, (Identity, String)>);
+
+impl Encoder {
+    fn encode(&mut self, content: &Content) -> Result<String> {
+        self.0.retain(|ip, (identity, _)| content.identities.get(ip) == Some(identity));
+        for (&ip, identity) in &content.identities {
+            if let Entry::Vacant(entry) = self.0.entry(ip) {
+                let text = serde_json::to_string(&StoredPod::new(identity))?;
+                entry.insert((identity.clone(), format!(r#""{ip}":{text}"#)));
+            }
+        }
+        let pods = Vec::from_iter(self.0.values().map(|(_, text)| text.as_str())).join(",");
+        let isolated = |direction| content.isolated.iter().filter(|it| it.0 == direction).map(|it| it.1).collect();
+        let others = serde_json::to_string(&Stored {
+            pods: BTreeMap::new(),
+            ingress_isolated: isolated(Direction::Ingress),
+            egress_isolated: isolated(Direction::Egress),
+            cluster_policies: content.cluster_policies.values().map(|object| Value::clone(object)).collect(),
+        })?;
+        Ok(others.replacen('{', &format!(r#"{{"pods":{{{pods}}},"#), 1))
+    }
 }
 
 #[test]
@@ -165,6 +194,24 @@ fn the_first_format_opens_whole() {
     assert_eq!(Vec::from_iter(stored.isolated()), [(Direction::Ingress, *ip)]);
     let [policy] = &stored.cluster_policies()[..] else { panic!() };
     assert_eq!(policy.metadata.annotations.as_ref().unwrap()["nodeweir.io/mode"], "audit");
-    let again = Stored { pods: [(*ip, StoredPod::new(identity))].into(), ..stored };
-    assert_eq!(serde_json::to_string(&again).unwrap(), text);
+    let content = Content {
+        identities: [(*ip, identity.clone())].into(),
+        isolated: stored.isolated().collect(),
+        cluster_policies: [(Name::new("", "deny"), stored.cluster_policies[0].clone().into())].into(),
+    };
+    assert_eq!(Encoder::default().encode(&content).unwrap(), text);
+}
+
+#[test]
+fn an_encoder_forgets_the_pods_that_have_changed_or_gone() {
+    let pod = |&(host, name): &(u8, &str)| {
+        let pod = Pod { is_local: true, ..Pod::default() };
+        (IpAddr::from([10, 0, 0, host]), Identity { name: Name::new("shop", name), pod: pod.into() })
+    };
+    let mut encoder = Encoder::default();
+    for pods in [&[(2, "db"), (3, "web")][..], &[(2, "other"), (4, "web")], &[]] {
+        let content = Content { identities: pods.iter().map(pod).collect(), ..Content::default() };
+        let stored: Stored = serde_json::from_str(&encoder.encode(&content).unwrap()).unwrap();
+        assert_eq!(BTreeMap::from_iter(stored.identities()), content.identities);
+    }
 }
