@@ -1,4 +1,4 @@
-use nodeweir_link::{Link, Netlink, Target, packet_path, pod_network, sysctl};
+use nodeweir_link::{Link, Netlink, Target, packet_path, sysctl};
 use nodeweir_model::Family;
 
 use super::addresses::choose;
@@ -96,7 +96,7 @@ fn admit(config: &Config, request: &Request) -> Result<(), Error> {
 /// Whether the agent has set up the node since it booted. The agent writes its routes after its table, and a reboot
 /// removes both but leaves the CNI configuration.
 fn is_routed(node: &mut Netlink, ranges: &[Pool]) -> Result<bool, Error> {
-    Ok(pod_network::our_routes(node)?.any(|route| ranges.iter().any(|pool| pool.range() == route.destination)))
+    Ok(node.own_pod_ranges()?.iter().any(|&range| ranges.iter().any(|pool| pool.range() == range)))
 }
 
 fn uplink_mtu(node: &mut Netlink, pools: &[Pool]) -> Result<u32, Error> {

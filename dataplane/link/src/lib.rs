@@ -8,6 +8,7 @@ mod link;
 mod namespace;
 mod neighbour;
 pub mod netlink;
+mod own_ranges;
 pub mod packet_path;
 mod ping;
 pub mod pod_network;
