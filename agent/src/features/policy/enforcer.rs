@@ -13,7 +13,7 @@ use nodeweir_model::policy::{Planner, PolicyChanges, Prospect, UpdateScope};
 use tokio::sync::oneshot;
 use tracing::info;
 
-use super::backstop::{PolicyBackstop, Subjects};
+use super::backstop::PolicyBackstop;
 use super::memory::Memory;
 use super::open_connections;
 use super::peers::Peers;
@@ -183,10 +183,6 @@ impl Enforcer {
         Ok(labelled)
     }
 
-    fn subjects_in_tables(&self) -> Subjects {
-        Family::ALL.into_iter().filter_map(|family| self.table.get(family)).flat_map(PolicyTable::subjects).collect()
-    }
-
     /// Returns the problems that have not stopped it.
     fn write(&mut self) -> Result<Vec<String>> {
         let nftables = self.table.nftables.clone();
@@ -214,7 +210,7 @@ impl Enforcer {
         // Small changes go first, so that a tenant's large ones delay nobody else's pods.
         for (changes, scope) in [(changes, UpdateScope::Small), (PolicyChanges::default(), UpdateScope::All)] {
             if let Some(backstop) = &mut self.backstop {
-                backstop.narrow_to(&self.planner.subjects().collect())?;
+                backstop.narrow_to(&self.planner)?;
             }
             for family in packet_path::families() {
                 let load = |nftables| {
@@ -223,9 +219,9 @@ impl Enforcer {
                 };
                 self.table.write(family, load, |table| table.update(&self.planner, &changes, scope))?;
             }
-            let subjects = self.subjects_in_tables();
             if let Some(backstop) = &mut self.backstop {
-                backstop.set(&subjects)?;
+                let tables = Vec::from_iter(Family::ALL.into_iter().filter_map(|family| self.table.get(family)));
+                backstop.set(&self.planner, &tables)?;
             }
             let has_rules = |&ip: &IpAddr| {
                 let pod = self.planner.last_holder(ip).map(|it| it.pod).or_else(|| self.planner.owner(ip).cloned());
@@ -235,6 +231,9 @@ impl Enforcer {
             };
             let admitted = self.waiting_pods.extract_if(.., |waiting_pod| waiting_pod.addresses.iter().all(has_rules));
             admitted.for_each(|waiting_pod| _ = waiting_pod.admitted.send(Ok(())));
+        }
+        if let Some(backstop) = &mut self.backstop {
+            backstop.note_written(&self.planner);
         }
         Ok(problems)
     }
