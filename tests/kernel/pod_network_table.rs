@@ -163,7 +163,7 @@ fn changes_of_single_nodes_leave_no_gap_and_end_as_a_load_does() {
     }
     assert_eq!(rig.node.ruleset(), fresh.ruleset());
 
-    // A range that swallows others cannot be added beside them.
+    // A range that swallows the others.
     for (family, table) in Family::ALL.into_iter().zip(&mut tables) {
         let inputs = TableInputs { excluded: vec![family.everything()], ..among(family, [3, 4]) };
         table.update(inputs.clone()).unwrap();

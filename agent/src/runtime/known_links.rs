@@ -4,7 +4,7 @@
 //! that delivers events lags. ADD depends on that.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nodeweir_link::{Backlog, Change, Link, Netlink};
@@ -13,6 +13,9 @@ use nodeweir_model::POD_LINK_PREFIX;
 use super::resync::Resync;
 use super::worker::Pace;
 
+/// A link that goes within this time after a sync may have gone during it.
+const DUMP_OVERLAP: Duration = Duration::from_secs(1);
+
 pub struct KnownLinks {
     backlog: Backlog,
     resync: Resync,
@@ -20,6 +23,9 @@ pub struct KnownLinks {
     indexes: HashMap<String, u32>,
     /// They stay here until a sync has dealt with them, so one that fails loses none.
     touched: BTreeSet<u32>,
+    /// What the last sync has looked at.
+    last_touched: BTreeSet<u32>,
+    last_sync: Instant,
 }
 
 /// How much a refresh has read.
@@ -38,6 +44,8 @@ impl KnownLinks {
             links: BTreeMap::new(),
             indexes: HashMap::new(),
             touched: BTreeSet::new(),
+            last_touched: BTreeSet::new(),
+            last_sync: Instant::now(),
         })
     }
 
@@ -83,10 +91,16 @@ impl KnownLinks {
             links.into_iter().for_each(|link| self.insert(link));
             return Ok(Extent::Everything);
         }
+        let mut has_lost_link = false;
         for index in self.touched() {
             let link = netlink.link_at(index)?;
+            has_lost_link |= link.is_none();
             self.remove(index);
             link.into_iter().for_each(|link| self.insert(link));
+        }
+        // Up to Linux 6.12, a dump of qdiscs silently skips a link if another is deleted meanwhile.
+        if has_lost_link && self.last_sync.elapsed() < DUMP_OVERLAP {
+            self.touched.append(&mut self.last_touched);
         }
         Ok(Extent::Changes)
     }
@@ -95,6 +109,8 @@ impl KnownLinks {
     pub fn finish(&mut self, extent: Extent, unfinished: impl IntoIterator<Item = u32>) {
         // The plugin sets the alias while the link is down, and the kernel sends no event for that.
         let awaits_alias = |link: &Link| link.name.starts_with(POD_LINK_PREFIX) && !link.up && link.alias.is_empty();
+        self.last_touched.clone_from(&self.touched);
+        self.last_sync = Instant::now();
         self.touched.retain(|index| self.links.get(index).is_some_and(awaits_alias));
         self.touched.extend(unfinished);
         if extent == Extent::Everything {

@@ -56,6 +56,13 @@ impl PastConnections {
         lock(&self.0).walk(addresses)
     }
 
+    /// For `work` that writes entries, and so could bring back those that a walk has just deleted.
+    pub fn while_writing<T>(&self, work: impl FnOnce() -> T) -> T {
+        let mut state = lock(&self.0);
+        state.used = None;
+        work()
+    }
+
     /// For a pod whose link is still down.
     pub fn clear_for_new_pod(&self, addresses: &BTreeSet<IpAddr>) -> Result<()> {
         let mut state = lock(&self.0);
@@ -80,7 +87,7 @@ impl State {
                 used.insert(ip);
             }
         })?;
-        self.used = Some(used);
+        self.used = (!self.netlink.has_foreign_rules()?).then_some(used);
         Ok(deleted)
     }
 
@@ -186,4 +193,9 @@ fn a_walk_is_skipped_only_for_an_address_that_nothing_can_have_reached() {
     host.ip("route delete 10.244.1.3");
     survey();
     assert_eq!([is_clean(v4), is_clean("10.244.1.4")], [false, true]);
+
+    // A lookup without the mark does not show where such packets go.
+    host.ip("rule add fwmark 1 table 7");
+    survey();
+    assert!(!is_clean("10.244.1.4"));
 }

@@ -6,6 +6,7 @@ use netlink_packet_route::RouteNetlinkMessage::{
     NewQueueDiscipline, NewRoute,
 };
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
+use netlink_packet_route::tc::TcHandle;
 
 use crate::netlink::{BUFFER_BYTES, Bus, Event, Message, Socket};
 use crate::rule::RoutingRule;
@@ -17,7 +18,7 @@ pub enum Change {
     Address(Address),
     /// A route with several hops comes once for each.
     Route(Route),
-    /// Events were lost, or one of our routing rules was deleted.
+    /// Events were lost, or one of our routing rules was deleted, or a qdisc that holds filters.
     Unknown,
 }
 
@@ -52,7 +53,7 @@ pub struct Events(Socket);
 
 impl Events {
     pub fn open() -> Result<Self, Error> {
-        subscribe(GROUPS).map(Self)
+        subscribe(GROUPS | libc::RTMGRP_TC as u32).map(Self)
     }
 
     /// Reports changes until the socket fails.
@@ -141,6 +142,7 @@ fn changes(message: RouteNetlinkMessage) -> Vec<Change> {
         NewAddress(address) | DelAddress(address) => Vec::from_iter(Address::read(&address).map(Change::Address)),
         NewRoute(route) | DelRoute(route) => hops(&route).into_iter().map(Change::Route).collect(),
         DelRule(rule) => Vec::from_iter(RoutingRule::read(&rule).map(|_| Change::Unknown)),
+        DelQueueDiscipline(qdisc) if qdisc.header.parent == TcHandle::CLSACT => vec![Change::Unknown],
         _ => Vec::new(),
     }
 }

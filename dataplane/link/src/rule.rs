@@ -4,6 +4,7 @@ use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
+use netlink_packet_route::route::RouteProtocol;
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use nodeweir_model::Family;
 
@@ -108,15 +109,23 @@ impl Netlink {
     }
 
     pub fn rules(&mut self) -> Result<Vec<RoutingRule>, Error> {
+        Ok(self.all_rules()?.iter().filter_map(RoutingRule::read).collect())
+    }
+
+    /// Whether another program has added a rule, by which some packets may take a route that a plain lookup lacks.
+    pub fn has_foreign_rules(&mut self) -> Result<bool, Error> {
+        let is_the_kernels =
+            |rule: &RuleMessage| rule.attributes.contains(&RuleAttribute::Protocol(RouteProtocol::Kernel));
+        Ok(self.all_rules()?.iter().any(|rule| !is_the_kernels(rule) && RoutingRule::read(rule).is_none()))
+    }
+
+    fn all_rules(&mut self) -> Result<Vec<RuleMessage>, Error> {
         let answers = match self.dump("list routing rules", GetRule(RuleMessage::default())) {
             // The kernel was built without them.
             Err(error) if error.code() == Some(libc::EOPNOTSUPP) => Vec::new(),
             answers => answers?,
         };
-        Ok(answers
-            .iter()
-            .filter_map(|it| if let NewRule(rule) = it { RoutingRule::read(rule) } else { None })
-            .collect())
+        Ok(answers.into_iter().filter_map(|it| if let NewRule(rule) = it { Some(rule) } else { None }).collect())
     }
 
     pub fn add_rule(&mut self, rule: RoutingRule) -> Result<(), Error> {

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_link::{Change, Netlink, Route, Target};
+use ipnet::IpNet;
+use nodeweir_link::{Address, Change, Netlink, Route, Target};
 use nodeweir_model::Family;
 use tracing::warn;
 
@@ -37,6 +38,11 @@ pub fn start(runtime: &Runtime, sources: &Sources) -> Result<()> {
             let addresses = nodeweir_cni::aliased_addresses(link);
             worker.tell(move |this| this.suspect(&addresses));
         }
+        // A link that loses its last IPv4 address loses its routes without an event.
+        &Change::Address(Address { link, net: IpNet::V4(_) }) => worker.tell(move |this| {
+            let addresses = Vec::from_iter(this.pods.iter().filter(|(_, its)| *its == link).map(|(ip, _)| *ip));
+            this.suspect(&addresses)
+        }),
         Change::Route(_) | Change::Address(_) => {}
         Change::Unknown => worker.tell(|this| {
             this.resync.request();

@@ -30,6 +30,7 @@ use super::publisher::{self, Publisher};
 use crate::runtime::{Due, Inputs, ManagedTable, Pace, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::facts::{Fact, PodNetwork};
 use crate::sources::nodes::{NodeChange, Nodes};
+use crate::sources::past_connections::PastConnections;
 use crate::sources::{Readiness, Sources};
 
 /// Repaired after the NetworkPolicy table but before all others, since without it pods can forge their source.
@@ -64,6 +65,7 @@ pub struct Syncer {
     fact: Fact<PodNetwork>,
     has_written_table: bool,
     netlink: Netlink,
+    past_connections: PastConnections,
     table: ManagedTable<PodNetworkTable>,
     installer: Installer,
     backstop: Option<Worker<SourceBackstop>>,
@@ -102,6 +104,7 @@ pub fn start(
         told.tell(move |this| this.note_link_change(&change));
     });
     let netlink = Netlink::open()?;
+    let local_pods = sources.local_pods.as_ref().context("the registry of local pods has not started")?;
     pending.start(Syncer {
         settings,
         state_dir,
@@ -113,6 +116,7 @@ pub fn start(
         fact: sources.facts.pod_network.clone(),
         has_written_table: false,
         netlink,
+        past_connections: local_pods.past_connections.clone(),
         table,
         installer,
         backstop,
@@ -237,7 +241,7 @@ impl Syncer {
         let update = plan.and_then(|plan| settled.basis.prepare(&plan, name, peer, routes));
         let update = update.context("the change bears on more than this Node")?;
 
-        untie(&update.switching)?;
+        untie(&update.switching, &self.past_connections)?;
         for family in Family::ALL {
             let Some(change) = update.tables[family].clone() else { continue };
             if packet_path::has_family(family) {
@@ -285,7 +289,7 @@ impl Syncer {
         let plan = Arc::new(plan(&self.settings, state, &peers));
         let Plan { network, table_inputs, pod_mtu, problems: unrouted, .. } = &*plan;
 
-        if let Err(error) = untie(&plan.switching) {
+        if let Err(error) = untie(&plan.switching, &self.past_connections) {
             problems.push(error.to_string());
         }
         // Write the anti-spoofing rules before creating the tunnel and the routes that they protect.
@@ -357,13 +361,13 @@ impl Reconciler for Syncer {
 }
 
 /// Lets the masqueraded connections to these destinations outlive their move to another link.
-fn untie(destinations: &[IpNet]) -> Result<()> {
+fn untie(destinations: &[IpNet], past_connections: &PastConnections) -> Result<()> {
     let ranges = HashSet::<_>::from_iter(destinations);
     let lengths = HashSet::<_>::from_iter(destinations.iter().map(IpNet::prefix_len));
     let moves =
         |ip: IpAddr| lengths.iter().flat_map(|&bits| IpNet::new(ip, bits)).any(|it| ranges.contains(&it.trunc()));
     for family in packet_path::families().filter(|family| destinations.iter().any(|it| family.has(it.addr()))) {
-        let count = Conntrack::open()?.recreate_masqueraded(family, moves)?;
+        let count = past_connections.while_writing(|| Conntrack::open()?.recreate_masqueraded(family, moves))?;
         debug!(%family, count, "untied masqueraded connections from their link");
     }
     Ok(())

@@ -13,22 +13,27 @@ use nodeweir_model::pod_network::EncryptionInputs;
 use nodeweir_model::pod_network::wireguard::LINK;
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
-use super::ranges::{SEALED_NODES, SEALED_RANGES};
+use super::ranges::{Ranges, SEALED_NODES};
 use crate::nft::Field::{Destination, Port, Source};
 use crate::nft::{Chain, Hook, Rule, Verdict};
 
 /// The chain that counts and drops the packets that are outside WireGuard, but belong inside.
 pub const UNENCRYPTED: &str = "unencrypted-packet";
 
-pub struct EncryptionRules {
+pub struct EncryptionRules<'a> {
     family: Family,
     port: u16,
     nat: Option<(IpAddr, IpAddr)>,
+    sealed_ranges: &'a Ranges,
 }
 
-impl EncryptionRules {
-    pub fn new(family: Family, &EncryptionInputs { port, nat, .. }: &EncryptionInputs) -> Self {
-        Self { family, port, nat }
+impl<'a> EncryptionRules<'a> {
+    pub fn new(
+        family: Family,
+        &EncryptionInputs { port, nat, .. }: &EncryptionInputs,
+        sealed_ranges: &'a Ranges,
+    ) -> Self {
+        Self { family, port, nat, sealed_ranges }
     }
 
     /// WireGuard has checked the sources of its own packets. A pod's are left to the checks that follow.
@@ -39,7 +44,7 @@ impl EncryptionRules {
             rules.push(arrives().in_range(Destination, public.into()).rewrite(Destination, private));
         }
         rules.push(arrives().then(Verdict::Accept));
-        let claims_range = self.rule().in_set(&SEALED_RANGES, &[Source]);
+        let claims_range = self.rule().in_set(&self.sealed_ranges.set(), &[Source]);
         rules.push(claims_range.does_not_arrive_on(&pod_links()).then(Verdict::Goto(UNENCRYPTED.into())));
         rules
     }
@@ -85,7 +90,7 @@ impl EncryptionRules {
         ];
         let guard = [
             self.rule().leaves_on(LINK).then(Verdict::Accept),
-            self.rule().in_set(&SEALED_RANGES, &[Destination]).then(Verdict::Goto(UNENCRYPTED.into())),
+            self.rule().in_set(&self.sealed_ranges.set(), &[Destination]).then(Verdict::Goto(UNENCRYPTED.into())),
             self.rule().marked(WIREGUARD_MARK).then(Verdict::Goto(UNENCRYPTED.into())),
         ];
         let mut chains = vec![

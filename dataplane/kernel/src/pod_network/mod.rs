@@ -18,7 +18,7 @@ use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
 
 use self::encryption::EncryptionRules;
 pub use self::other_chains::{ChainName, chain_names};
-use self::ranges::{EXEMPT, NODES, OWN_AND_TUNNELLED, Ranges, SEALED_NODES, SEALED_RANGES};
+use self::ranges::{NODES, RangeSets, Ranges, address_sets, keys};
 use crate::drops::Drops;
 use crate::nft::Field::{Destination, Port, Source};
 use crate::nft::{Batch, Chain, Data, Element, Holds, Hook, Rule, Set, TableId, Verdict};
@@ -73,15 +73,20 @@ pub struct PodNetworkTable {
     nftables: Nftables,
     table: TableId,
     inputs: TableInputs,
+    ranges: RangeSets,
 }
 
 impl PodNetworkTable {
     pub fn load(nftables: Nftables, family: Family, inputs: TableInputs) -> Result<Self, Error> {
         let table = TableId { family, name: TABLE };
-        let sets = sets(&inputs);
-        nftables.install(table, STANDBY, &hooks(family, &inputs), |batch| {
-            for set in &sets {
-                set.create(batch);
+        let ranges = RangeSets::of(&inputs);
+        nftables.install(table, STANDBY, &hooks(family, &inputs, &ranges), |batch| {
+            for set in ranges.iter() {
+                set.add_to(batch);
+            }
+            for (set, addresses) in address_sets(&inputs) {
+                batch.add_set(&set);
+                batch.add_elements(&set, keys(addresses));
             }
             for set in DROPS.sets().chain([Role::Client, Role::Server].map(over_share)) {
                 batch.add_set(&set);
@@ -96,7 +101,7 @@ impl PodNetworkTable {
                 Drops::chain(family, encryption::UNENCRYPTED, causes::UNENCRYPTED),
             ]);
         })?;
-        Ok(Self { nftables, table, inputs })
+        Ok(Self { nftables, table, inputs, ranges })
     }
 
     /// Packets dropped since the table was last loaded.
@@ -127,33 +132,38 @@ impl PodNetworkTable {
             return Ok(());
         }
         let family = self.table.family;
-        let old = sets(&self.inputs);
-        let new = sets(&inputs);
-        let names = |inputs| hooks(family, inputs).into_iter().map(|chain| chain.name);
+        let ranges = RangeSets::of(&inputs);
+        let new_hooks = hooks(family, &inputs, &ranges);
+        let old_hooks = hooks(family, &self.inputs, &self.ranges);
         // A node has only the chains that it needs, since each costs every packet some time.
-        if names(&self.inputs).ne(names(&inputs)) || old.iter().zip(&new).any(|(old, new)| !old.fits_beside(new)) {
+        if old_hooks.iter().map(|chain| &chain.name).ne(new_hooks.iter().map(|chain| &chain.name)) {
             *self = Self::load(self.nftables.clone(), family, inputs)?;
             return Ok(());
         }
-        self.inputs = inputs;
-        self.write(&old, &new, &hooks(family, &self.inputs))
+        let old = std::mem::replace(&mut self.inputs, inputs.clone());
+        self.write(&TableChange { old, new: inputs }, ranges, &new_hooks)
     }
 
-    /// As [`update`](Self::update), but it looks at only one Node's elements.
+    /// As [`update`](Self::update), but it looks at only one Node's addresses.
     pub fn change(&mut self, change: &TableChange) -> Result<(), Error> {
         let was_direct = self.inputs.tunnelled.is_empty();
         self.inputs.apply(change);
+        let ranges = RangeSets::of(&self.inputs);
         // Nothing else in the rules depends on other Nodes.
-        let keeps_rules = was_direct == self.inputs.tunnelled.is_empty();
-        let hooks = if keeps_rules { Vec::new() } else { hooks(self.table.family, &self.inputs) };
-        self.write(&sets(&change.old), &sets(&change.new), &hooks)
+        let keeps_rules = was_direct == self.inputs.tunnelled.is_empty() && ranges == self.ranges;
+        let hooks = if keeps_rules { Vec::new() } else { hooks(self.table.family, &self.inputs, &ranges) };
+        self.write(change, ranges, &hooks)
     }
 
-    /// New elements get a commit of their own, since an interval set takes effect slightly after its commit's rules.
-    fn write(&self, old: &[Ranges], new: &[Ranges], hooks: &[Chain]) -> Result<(), Error> {
+    /// New sets get a commit of their own, since an interval set takes effect slightly after its commit's rules.
+    fn write(&mut self, change: &TableChange, ranges: RangeSets, hooks: &[Chain]) -> Result<(), Error> {
+        let addresses = || address_sets(&change.old).into_iter().zip(address_sets(&change.new));
         let mut batch = Batch::new(self.table);
-        for (old, new) in old.iter().zip(new) {
-            new.add_beyond(old, &mut batch);
+        for set in ranges.beyond(&self.ranges) {
+            set.add_to(&mut batch);
+        }
+        for ((set, old), (_, new)) in addresses() {
+            batch.add_elements(&set, keys(new.difference(old)));
         }
         self.nftables.commit(batch)?;
 
@@ -162,9 +172,13 @@ impl PodNetworkTable {
             batch.flush_chain(&hook.name);
         }
         batch.add_chains(hooks);
-        for (old, new) in old.iter().zip(new) {
-            old.delete_beyond(new, &mut batch);
+        for set in self.ranges.beyond(&ranges) {
+            batch.delete_set(&set.name);
         }
+        for ((set, old), (_, new)) in addresses() {
+            batch.delete_elements(&set, keys(old.difference(new)));
+        }
+        self.ranges = ranges;
         self.nftables.commit(batch)
     }
 }
@@ -177,21 +191,10 @@ fn over_share(role: Role) -> Set<'static> {
     Set::new(name, &[Source], Holds::Expiring)
 }
 
-fn sets(TableInputs { own_range, nodes, tunnelled, pods, excluded, encrypted, .. }: &TableInputs) -> Vec<Ranges> {
-    let mut sets = vec![
-        Ranges::new(NODES, nodes),
-        Ranges::new(OWN_AND_TUNNELLED, own_range.iter().chain(tunnelled)),
-        Ranges::new(EXEMPT, own_range.iter().chain(pods).chain(excluded)),
-    ];
-    if let Some(encrypted) = encrypted {
-        sets.extend([Ranges::new(SEALED_RANGES, &encrypted.ranges), Ranges::new(SEALED_NODES, &encrypted.nodes)]);
-    }
-    sets
-}
-
-fn hooks(family: Family, inputs: &TableInputs) -> Vec<Chain> {
+fn hooks(family: Family, inputs: &TableInputs, ranges: &RangeSets) -> Vec<Chain> {
     let TableInputs { own_range, tunnel_port, masquerade_ports, .. } = inputs;
-    let encryption = &inputs.encrypted.as_ref().map(|encrypted| EncryptionRules::new(family, encrypted));
+    let sealed = inputs.encrypted.as_ref().zip(ranges.sealed.as_ref());
+    let encryption = &sealed.map(|(encrypted, ranges)| EncryptionRules::new(family, encrypted, ranges));
     let rule = || Rule::new(family);
     let to_port = |port| rule().protocol(Protocol::Udp).ports(Port, port..=port);
     let to_tunnel_port = || to_port(*tunnel_port);
@@ -218,7 +221,7 @@ fn hooks(family: Family, inputs: &TableInputs) -> Vec<Chain> {
         chains.extend(encryption.chains(Forgery::Tunnel.chain()));
     }
     if let Some(own) = *own_range {
-        let leaves_cluster = |rule: Rule| rule.in_range(Source, own).not_in_set(&EXEMPT, &[Destination]);
+        let leaves_cluster = |rule: Rule| rule.in_range(Source, own).not_in_set(&ranges.exempt.set(), &[Destination]);
         // Replies come back through the tunnel only if the source is in this node's pod range.
         let enters_tunnel = |rule: Rule| rule.leaves_on(tunnel::LINKS).not_in_range(Source, own);
         if let Some(encryption) = encryption {
@@ -242,7 +245,7 @@ fn hooks(family: Family, inputs: &TableInputs) -> Vec<Chain> {
     if let Some(encryption) = encryption {
         sources.extend(encryption.source_checks());
     }
-    sources.extend(source_checks(family, inputs));
+    sources.extend(source_checks(family, inputs, &ranges.own_and_tunnelled));
     let stamp = to_tunnel_port().vxlan(tunnel::NETWORK_ID).replace_priority(stamp::TUNNEL);
     // NAT chains see only the packets that would make an entry.
     let is_over = |role, end| rule().in_set(&over_share(role), &[end]);
@@ -263,17 +266,17 @@ fn hooks(family: Family, inputs: &TableInputs) -> Vec<Chain> {
 }
 
 /// Strict reverse-path filtering for pod links, the tunnel and their ranges, whatever the node's `rp_filter`.
-fn source_checks(family: Family, inputs: &TableInputs) -> Vec<Rule> {
+fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Ranges) -> Vec<Rule> {
     let TableInputs { own_range, tunnelled, excluded, .. } = inputs;
     let rule = || Rule::new(family);
     let check = |rule: Rule| rule.has_forged_source().then(Verdict::Goto(Forgery::Source.chain()));
     let pods = || rule().arrives_on(&format!("{POD_LINK_PREFIX}*"));
-    let of_pod_ranges = rule().in_set(&OWN_AND_TUNNELLED, &[Source]);
+    let of_pod_ranges = rule().in_set(&own_and_tunnelled.set(), &[Source]);
 
     // A prefix is much cheaper to match than a set.
     let of_other_ranges = match own_range {
         Some(own) if tunnelled.is_empty() => rule().not_in_range(Source, *own),
-        _ => rule().not_in_set(&OWN_AND_TUNNELLED, &[Source]),
+        _ => rule().not_in_set(&own_and_tunnelled.set(), &[Source]),
     };
     let mut rules = vec![
         // These two only save time: they let out nearly all packets, and none that a later rule would drop.
@@ -285,6 +288,6 @@ fn source_checks(family: Family, inputs: &TableInputs) -> Vec<Rule> {
     ];
     // An excluded Node replies through the tunnel, with its Node address as the source.
     rules.extend(excluded.iter().map(|&range| rule().in_range(Source, range).then(Verdict::Accept)));
-    rules.push(check(rule().arrives_on(tunnel::LINKS).not_in_set(&OWN_AND_TUNNELLED, &[Source])));
+    rules.push(check(rule().arrives_on(tunnel::LINKS).not_in_set(&own_and_tunnelled.set(), &[Source])));
     rules
 }

@@ -3,53 +3,73 @@
 use std::collections::BTreeSet;
 
 use ipnet::IpNet;
+use nodeweir_model::Digest;
+use nodeweir_model::pod_network::TableInputs;
 
 use crate::nft::Field::Source;
 use crate::nft::{Batch, Element, Holds, Set};
 
 pub const NODES: Set = Set::new("nodes", &[Source], Holds::Keys);
-pub const OWN_AND_TUNNELLED: Set = Set::new("own-and-tunnelled", &[Source], Holds::Ranges);
-pub const EXEMPT: Set = Set::new("exempt", &[Source], Holds::Ranges);
-pub const SEALED_RANGES: Set = Set::new("sealed-ranges", &[Source], Holds::Ranges);
 pub const SEALED_NODES: Set = Set::new("sealed-nodes", &[Source], Holds::Keys);
 
-/// A set with its content. Adjacent ranges are not merged, so that each can come and go without a gap in the others.
+/// Each set of addresses with its content. These change in place.
+pub fn address_sets(inputs: &TableInputs) -> Vec<(Set<'static>, &BTreeSet<IpNet>)> {
+    let sealed = inputs.encrypted.as_ref().map(|encrypted| (SEALED_NODES, &encrypted.nodes));
+    [(NODES, &inputs.nodes)].into_iter().chain(sealed).collect()
+}
+
+pub fn keys<'a>(addresses: impl IntoIterator<Item = &'a IpNet>) -> impl Iterator<Item = Element> {
+    addresses.into_iter().map(|address| Element::key(address.addr().into()))
+}
+
+/// A set that is named after its content, and so never changes under a packet. While a commit adds or deletes a range,
+/// Linux 6.12 also matches addresses between the ranges.
+#[derive(PartialEq, Eq)]
 pub struct Ranges {
-    set: Set<'static>,
-    /// No two overlap.
-    ranges: BTreeSet<IpNet>,
+    pub name: String,
+    /// Nodes' ranges are mostly adjacent, so few are left.
+    merged: Vec<IpNet>,
 }
 
 impl Ranges {
-    pub fn new<'a>(set: Set<'static>, ranges: impl IntoIterator<Item = &'a IpNet>) -> Self {
-        let mut ranges: Vec<IpNet> = ranges.into_iter().map(IpNet::trunc).collect();
-        ranges.sort_unstable();
-        ranges.dedup_by(|range, earlier| earlier.contains(&*range));
-        Self { set, ranges: BTreeSet::from_iter(ranges) }
+    fn new<'a>(purpose: &str, ranges: impl IntoIterator<Item = &'a IpNet>) -> Self {
+        let merged = IpNet::aggregate(&ranges.into_iter().copied().collect());
+        Self { name: format!("{purpose}-{}", Digest::of(&merged)), merged }
     }
 
-    pub fn create(&self, batch: &mut Batch) {
-        batch.add_set(&self.set);
-        batch.add_elements(&self.set, self.elements(self.ranges.iter()));
+    pub fn set(&self) -> Set<'_> {
+        Set::new(&self.name, &[Source], Holds::Ranges)
     }
 
-    /// Whether the set can hold the ranges of both at once.
-    pub fn fits_beside(&self, other: &Self) -> bool {
-        Vec::from_iter(self.ranges.union(&other.ranges)).windows(2).all(|pair| !pair[0].contains(pair[1]))
+    pub fn add_to(&self, batch: &mut Batch) {
+        batch.add_set(&self.set());
+        batch.add_elements(&self.set(), Element::ranges(self.merged.clone()));
     }
+}
 
-    pub fn add_beyond(&self, old: &Self, batch: &mut Batch) {
-        batch.add_elements(&self.set, self.elements(self.ranges.difference(&old.ranges)));
-    }
+#[derive(PartialEq, Eq)]
+pub struct RangeSets {
+    pub own_and_tunnelled: Ranges,
+    pub exempt: Ranges,
+    /// `None` unless the node encrypts.
+    pub sealed: Option<Ranges>,
+}
 
-    pub fn delete_beyond(&self, new: &Self, batch: &mut Batch) {
-        batch.delete_elements(&self.set, self.elements(self.ranges.difference(&new.ranges)));
-    }
-
-    fn elements<'a>(&self, ranges: impl Iterator<Item = &'a IpNet>) -> Vec<Element> {
-        match self.set.holds {
-            Holds::Ranges => ranges.flat_map(|range| Element::range(range.network(), range.broadcast())).collect(),
-            _ => ranges.map(|address| Element::key(address.addr().into())).collect(),
+impl RangeSets {
+    pub fn of(TableInputs { own_range, tunnelled, pods, excluded, encrypted, .. }: &TableInputs) -> Self {
+        Self {
+            own_and_tunnelled: Ranges::new("own-and-tunnelled", own_range.iter().chain(tunnelled)),
+            exempt: Ranges::new("exempt", own_range.iter().chain(pods).chain(excluded)),
+            sealed: encrypted.as_ref().map(|encrypted| Ranges::new("sealed-ranges", &encrypted.ranges)),
         }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Ranges> {
+        [&self.own_and_tunnelled, &self.exempt].into_iter().chain(&self.sealed)
+    }
+
+    /// Those that `other` lacks.
+    pub fn beyond(&self, other: &Self) -> impl Iterator<Item = &Ranges> {
+        self.iter().filter(|own| other.iter().all(|it| it.name != own.name))
     }
 }
