@@ -8,7 +8,7 @@ use self::population::{Population, Size};
 use crate::report::Table;
 
 const SMALL: Size = Size { nodes: 200, pods: 6000, namespaces: 60 };
-/// Kubernetes' limit of pods. With etcd in memory it needs a machine of 24 GiB.
+/// Kubernetes' limit of pods. With etcd in memory it needs about 12 GiB.
 const LARGE: Size = Size { nodes: 2000, pods: 150_000, namespaces: 1500 };
 
 pub fn run() -> Vec<Table> {
