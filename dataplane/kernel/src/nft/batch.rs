@@ -171,8 +171,7 @@ impl Batch {
     }
 
     pub fn delete_elements(&mut self, set: &Set, elements: impl IntoIterator<Item = Element>) {
-        // Without its flag, the end of a range would stand for the start of the next.
-        let keys = elements.into_iter().map(|it| if let Data::RangeEnd = it.data { it } else { Element::key(it.key) });
+        let keys = elements.into_iter().map(|element| Element::key(element.key));
         self.elements("delete elements of ", libc::NFT_MSG_DELSETELEM, set, keys);
     }
 
