@@ -11,7 +11,7 @@ use nodeweir_link::{Backlog, Change, Link, Netlink};
 use nodeweir_model::POD_LINK_PREFIX;
 
 use super::resync::Resync;
-use super::worker::Pace;
+use super::worker::{Due, Pace};
 
 /// A link that goes within this time after a sync may have gone during it.
 const DUMP_OVERLAP: Duration = Duration::from_secs(1);
@@ -37,6 +37,9 @@ pub enum Extent {
 }
 
 impl KnownLinks {
+    /// How soon to sync after an event. A pod's start is a burst of them.
+    pub const DUE: Due = Due::Within(Duration::from_millis(100));
+
     pub fn open(sync_period: Duration) -> Result<Self> {
         Ok(Self {
             backlog: Backlog::of_links()?,

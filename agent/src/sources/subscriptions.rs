@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_link::{Change, Events};
+use nodeweir_link::{Change, Events, Route};
 use nodeweir_model::services::Name;
 
 use super::address_resolver::AddressResolver;
@@ -19,6 +19,7 @@ use super::pods::{Listed, PodChange, PodLookup, Pods, RemotePods};
 use super::watches::Watches;
 use crate::options::Options;
 use crate::runtime::health::Health;
+use crate::runtime::known_links::KnownLinks;
 use crate::runtime::{Due, Inputs, Reconciler, Runtime, Scope, Subscribers, Worker};
 
 /// The source that stands for the API server as a whole.
@@ -194,6 +195,25 @@ impl Sources {
     /// `subscriber` gets every change of a link, an address or a route, and must not block.
     pub fn on_link_change(&self, subscriber: impl Fn(&Change) + Send + Sync + 'static) {
         self.link_subscribers.add(&self.scope, move |change| subscriber(&change));
+    }
+
+    /// For a worker that keeps [`KnownLinks`], and that also wants to hear of each route.
+    pub fn follow_links<R: Reconciler>(
+        &self,
+        worker: &Worker<R>,
+        links: fn(&mut R) -> &mut KnownLinks,
+        note_route: fn(&mut R, Route) -> Due,
+    ) {
+        let worker = worker.clone();
+        self.on_link_change(move |change| match change {
+            Change::Link(_) => worker.tell(|_| KnownLinks::DUE),
+            &Change::Route(route) => worker.tell(move |reconciler| note_route(reconciler, route)),
+            Change::Address(_) => {}
+            Change::Unknown => worker.tell(move |reconciler| {
+                links(reconciler).touch_all();
+                KnownLinks::DUE
+            }),
+        });
     }
 
     fn follow_directory<T: Clone + PartialEq + Send + Sync + 'static, R: Reconciler>(

@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::Result;
 use nodeweir_kernel::bpf::{self, BackstopProgram, Hook, SourceMaps, SourceRanges};
-use nodeweir_link::{Change, Link, MAIN_TABLE, Netlink, Route, pod_network};
+use nodeweir_link::{Link, MAIN_TABLE, Netlink, Route, pod_network};
 use nodeweir_model::pod_network::{TableChange, TableInputs, tunnel};
 use nodeweir_model::{Family, PerFamily};
 
@@ -16,9 +15,6 @@ use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 
 pub const NAME: &str = "source-backstop";
-
-/// A pod's start is a burst of events.
-const DUE: Due = Due::Within(Duration::from_millis(100));
 
 pub struct SourceBackstop {
     attachments: Attachments,
@@ -37,16 +33,7 @@ pub fn start(hook: Hook, bpf_dir: &Path, runtime: &Runtime, sources: &Sources) -
     let (backstop, maps) = SourceMaps::load(bpf_dir)?;
     let attachments = Attachments::new(backstop, hook);
     let (worker, pending) = runtime.worker::<SourceBackstop>(NAME);
-    let told = worker.clone();
-    sources.on_link_change(move |change| match change {
-        Change::Link(_) => told.tell(|_| DUE),
-        &Change::Route(route) => told.tell(move |this| this.note_route(route)),
-        Change::Address(_) => {}
-        Change::Unknown => told.tell(|this| {
-            this.links.touch_all();
-            DUE
-        }),
-    });
+    sources.follow_links(&worker, |this| &mut this.links, SourceBackstop::note_route);
     pending.start(SourceBackstop {
         attachments,
         maps,
@@ -91,7 +78,7 @@ impl SourceBackstop {
         match route.target.link() {
             Some(link) if makes_uplink && self.uplinks.insert(link) => {
                 self.links.touch([link]);
-                DUE
+                KnownLinks::DUE
             }
             _ => Due::Never,
         }

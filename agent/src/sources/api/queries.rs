@@ -37,13 +37,11 @@ pub fn nodes() -> NodeQuery {
 }
 
 pub(in crate::sources) fn node_named(name: &str) -> NodeQuery {
-    nodes().fields(&format!("metadata.name={name}"))
+    nodes().named(name)
 }
 
 pub fn own_node(node_name: &str) -> Query<objects::Node, Node> {
-    Query::new("own-node", convert::node)
-        .in_protobuf(objects::protobuf::node)
-        .fields(&format!("metadata.name={node_name}"))
+    Query::new("own-node", convert::node).in_protobuf(objects::protobuf::node).named(node_name)
 }
 
 /// The Services that we proxy. Those without a ClusterIP arrive too, since servers before 1.31 cannot select by it.

@@ -82,6 +82,10 @@ impl<K: Object, T> Query<K, T> {
         Self { selectors: Selectors { fields: Some(selector.into()), ..self.selectors }, ..self }
     }
 
+    pub fn named(self, name: &str) -> Self {
+        Self { selectors: Selectors::named(name), ..self }
+    }
+
     /// `None` stands for all.
     pub fn namespace(self, namespace: Option<&str>) -> Self {
         Self { selectors: Selectors { namespace: namespace.map(Into::into), ..self.selectors }, ..self }

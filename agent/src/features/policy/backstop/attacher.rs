@@ -1,20 +1,16 @@
 //! Attaches policy's backstop to the links that need it.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use anyhow::Result;
 use nodeweir_kernel::bpf::{BackstopProgram, Need, Passage};
-use nodeweir_link::{Change, LOOPBACK, Link, Netlink, Route};
+use nodeweir_link::{LOOPBACK, Link, Netlink, Route};
 use nodeweir_model::{Family, IPV6_LINK_LOCAL, POD_LINK_PREFIX};
 
 use crate::runtime::backstop::Attachments;
 use crate::runtime::known_links::{Extent, KnownLinks};
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
-
-/// A pod's start is a burst of events.
-const DUE: Due = Due::Within(Duration::from_millis(100));
 
 pub struct Attacher {
     attachments: Attachments,
@@ -35,16 +31,7 @@ pub fn start(
     sources: &Sources,
 ) -> Result<Worker<Attacher>> {
     let (worker, pending) = runtime.worker::<Attacher>(name);
-    let told = worker.clone();
-    sources.on_link_change(move |change| match change {
-        Change::Link(_) => told.tell(|_| DUE),
-        &Change::Route(route) => told.tell(move |this| this.note_route(route)),
-        Change::Address(_) => {}
-        Change::Unknown => told.tell(|this| {
-            this.links.touch_all();
-            DUE
-        }),
-    });
+    sources.follow_links(&worker, |this| &mut this.links, Attacher::note_route);
     pending.start(Attacher {
         attachments,
         netlink: Netlink::open()?,
@@ -102,7 +89,7 @@ impl Attacher {
             && routed.insert(link)
         {
             self.links.touch([link]);
-            return DUE;
+            return KnownLinks::DUE;
         }
         Due::Never
     }
