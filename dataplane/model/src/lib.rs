@@ -2,6 +2,7 @@
 
 #[cfg(feature = "arbitrary")]
 pub mod arbitrary;
+mod concern;
 mod counted;
 mod digest;
 pub mod directory;
@@ -20,6 +21,7 @@ mod pool;
 pub mod services;
 pub mod watchdog;
 
+pub use concern::Concern;
 pub use digest::Digest;
 pub use history::History;
 pub use mac::Mac;

@@ -16,7 +16,7 @@ use aya::{Ebpf, EbpfLoader};
 pub use backstop::{Backstop, BackstopProgram, Need, Passage, PolicyNeeds, SourceMaps, SourceRanges};
 pub use dns::{DnsProgram, ProgramLog};
 pub use fast_path::{
-    Admission, CachedFlow, Candidates, Counts, Delivery, FlowCache, Hooks, MAX_FLOWS, Pause, Programs,
+    Admission, CachedFlow, Candidates, Counts, Delivery, FlowCache, Hooks, Lifetimes, MAX_FLOWS, Pause, Programs,
 };
 pub use guard::{Guard, Traffic};
 pub use hook::Hook;

@@ -11,7 +11,7 @@ mod tuples;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
@@ -21,7 +21,7 @@ pub use nodeweir_ebpf_common::fast_path::{Counts, MAX_FLOWS};
 use nodeweir_ebpf_common::fast_path::{Flow, Pod, Settings, Tuple};
 use nodeweir_link::packet_path::FAST_PATH_MARK;
 use nodeweir_model::pod_network::tunnel;
-use nodeweir_model::{Family, PerFamily};
+use nodeweir_model::{Concern, Family, PerFamily};
 
 pub use self::candidates::Candidates;
 pub use self::connections::Admission;
@@ -64,6 +64,13 @@ struct SettingsMap {
 
 /// By the index of each pod's link.
 type Pods = BTreeMap<u32, Delivery>;
+
+/// How long a flow may stay in the cache while the agent [vouches](FlowCache::vouch) for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lifetimes {
+    pub tcp: Duration,
+    pub udp: Duration,
+}
 
 /// While one exists, the cache forwards nothing.
 pub struct Pause(Arc<FlowCache>);
@@ -117,6 +124,16 @@ impl FlowCache {
         values.generation = values.generation.wrapping_add(1);
         let lifetime = if *pauses == 0 { values.lifetime } else { 0 };
         map.set(0, Settings { lifetime, ..*values }, 0).map_err(Error::bpf("invalidate the fast path's flows"))
+    }
+
+    /// As [`invalidate`](Self::invalidate), for at least the flows that are concerned.
+    pub fn end(&self, concerns: &[Concern]) -> Result<(), Error> {
+        if concerns.is_empty() { Ok(()) } else { self.invalidate() }
+    }
+
+    /// Says that every change before `checked` has ended its flows. For a moment, flows then outlast their second.
+    pub fn vouch(&self, _checked: Instant, _lifetimes: Lifetimes) -> Result<(), Error> {
+        Ok(())
     }
 
     /// Stops the cache, and brings conntrack up to date. Call it before a link loses the forwarding program, since
