@@ -1,6 +1,7 @@
 //! Kernel settings, named by their path under `/proc/sys`, since link names may hold dots.
 
 use std::fs;
+use std::ops::RangeInclusive;
 
 use nodeweir_model::Family;
 
@@ -10,6 +11,17 @@ pub fn get(name: &str) -> Result<i64, Error> {
     let value = fs::read_to_string(format!("/proc/sys/{name}"))
         .and_then(|text| text.trim().parse().map_err(std::io::Error::other));
     value.map_err(Error::during(format_args!("read sysctl {name}")))
+}
+
+/// The ports from which the kernel chooses for a socket that names none.
+pub fn local_ports() -> Result<RangeInclusive<u16>, Error> {
+    let parse = |text: String| {
+        let (lowest, highest) = text.trim().split_once('\t')?;
+        Some(lowest.parse().ok()?..=highest.parse().ok()?)
+    };
+    let range = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range")
+        .and_then(|text| parse(text).ok_or_else(|| std::io::Error::other("it is not two ports")));
+    range.map_err(Error::during("read sysctl net/ipv4/ip_local_port_range"))
 }
 
 /// Skips the write if the value is already right, so that it succeeds on a read-only `/proc/sys`.

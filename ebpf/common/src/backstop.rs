@@ -28,6 +28,12 @@ pub mod stamp {
     pub const FOREIGN: u32 = 0x40;
 }
 
+/// The fast path's tags, which stay with a packet that it makes arrive on a link.
+pub mod tag {
+    /// It has taken the packet out of a datagram that the table would have [stamped](super::stamp::TUNNEL).
+    pub const UNWRAPPED: u32 = 0x8000;
+}
+
 /// Which of a link's packets need the policy table. For IPv6 these are shifted left by [`IPV6`](needs::IPV6).
 pub mod needs {
     pub const EGRESS: u32 = 1;

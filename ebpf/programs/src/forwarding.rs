@@ -3,10 +3,10 @@
 use core::arch::asm;
 use core::mem::{MaybeUninit, offset_of};
 
-use aya_ebpf::bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, bpf_xfrm_state};
+use aya_ebpf::bindings::{__sk_buff, BPF_CSUM_LEVEL_DEC, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, bpf_xfrm_state};
 use aya_ebpf::helpers::{
-    bpf_csum_update, bpf_get_hash_recalc, bpf_get_prandom_u32, bpf_get_smp_processor_id, bpf_jiffies64, bpf_redirect,
-    bpf_redirect_peer, bpf_set_hash, bpf_skb_get_xfrm_state, bpf_skb_load_bytes, bpf_skb_store_bytes,
+    bpf_csum_level, bpf_csum_update, bpf_get_hash_recalc, bpf_get_prandom_u32, bpf_get_smp_processor_id, bpf_jiffies64,
+    bpf_redirect, bpf_redirect_peer, bpf_set_hash, bpf_skb_get_xfrm_state, bpf_skb_load_bytes, bpf_skb_store_bytes,
 };
 use aya_ebpf::programs::TcContext;
 
@@ -219,6 +219,13 @@ impl Frame {
     fn place<T>(self, offset: usize) -> Option<*mut T> {
         let start = self.context().data() + offset;
         (start + size_of::<T>() <= self.context().data_end()).then_some(start as *mut T)
+    }
+
+    /// Call after removing a tunnel's headers. A device that has checked only their checksum has then checked none.
+    #[inline(always)]
+    pub fn forget_outer_checksum(self) {
+        // SAFETY: the kernel passes a valid context.
+        unsafe { bpf_csum_level(self.0, BPF_CSUM_LEVEL_DEC.into()) };
     }
 
     /// Keeps right the sum of the whole packet that some devices report.

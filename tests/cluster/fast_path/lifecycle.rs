@@ -128,7 +128,10 @@ fn stored_flows(node: &Node) -> usize {
     let program = programs.iter().find(|it| it.name() == b"nodeweir_fast").unwrap();
     let mut maps = program.map_ids().unwrap().unwrap().into_iter().map(|id| MapData::from_id(id).unwrap());
     let flows = maps.find(|map| map.info().unwrap().name() == b"flows").unwrap();
-    HashMap::<_, [u8; 40], [u8; 176]>::try_from(Map::LruHashMap(flows)).unwrap().keys().count()
+    HashMap::<_, [u8; 40], [u8; size_of::<nodeweir_ebpf_common::fast_path::Flow>()]>::try_from(Map::LruHashMap(flows))
+        .unwrap()
+        .keys()
+        .count()
 }
 
 #[test]

@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 use nodeweir_kernel::bpf::{Admission, Delivery, FlowCache, Hook, Hooks, Programs};
 use nodeweir_kernel::fast_path as table;
-use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network};
-use nodeweir_model::POD_LINK_PREFIX;
+use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network, sysctl};
+use nodeweir_model::pod_network::tunnel;
+use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::checks::{Availability, Coverage, Observed};
 use crate::runtime::known_links::{Extent, KnownLinks};
@@ -39,7 +40,9 @@ pub struct Links {
     observed: Observed,
     /// How each link has our programs.
     attached: HashMap<u32, Hooks>,
-    /// The links that are known to have none. Any other may have an earlier agent's.
+    /// The links that have a queue.
+    queued: BTreeSet<u32>,
+    /// The links that are known to have no programs. Any other may have an earlier agent's.
     bare: BTreeSet<u32>,
     /// Those that had our programs after the last sync. Before the first, any link may have an earlier agent's.
     uplinks: Option<BTreeSet<u32>>,
@@ -81,6 +84,7 @@ pub fn start(
         table,
         observed,
         attached: HashMap::new(),
+        queued: BTreeSet::new(),
         bare: BTreeSet::new(),
         uplinks: None,
     };
@@ -146,6 +150,8 @@ impl Links {
         let delivery = if qdiscs.has_queue { Delivery::Queued } else { Delivery::best() };
         self.cache.set_pod(index, link.is_some_and(is_pod).then_some(delivery))?;
         self.obstacles.remove(&index);
+        self.queued.remove(&index);
+        self.queued.extend(qdiscs.has_queue.then_some(index));
         let Some(link) = link else {
             self.attached.remove(&index);
             self.bare.remove(&index);
@@ -257,7 +263,10 @@ impl Reconciler for Links {
         for index in touched {
             wanted.insert(index, self.examine(index, qdiscs.get(&index).copied().unwrap_or_default())?);
         }
-        self.cache.set_tunnels(self.to_pods.tunnels)?;
+        // The programs would take packets past a tunnel's queue.
+        let mut tunnels = self.to_pods.tunnels;
+        Family::ALL.into_iter().for_each(|family| _ = tunnels[family].take_if(|index| self.queued.contains(index)));
+        self.cache.set_tunnels(tunnels, sysctl::local_ports()?)?;
         let problems = self.attach_all(&wanted, extent)?;
         self.links.finish(extent, problems.keys().copied());
         *lock(&self.observed) = Some(Availability::On(self.coverage(&problems)));
@@ -280,13 +289,20 @@ fn is_pod(link: &Link) -> bool {
     link.name.starts_with(POD_LINK_PREFIX) && link.peer_is_elsewhere && link.up
 }
 
+fn is_tunnel(link: &Link) -> bool {
+    Family::ALL.into_iter().any(|family| link.name == tunnel::name(family))
+}
+
 /// tcx is quicker, and adding a qdisc makes a link drop packets for a moment. But tcx programs run before all of a
 /// link's filters, so on a link that can have filters the forwarding program must be the last of those.
 fn hooks(best: Hook, link: &Link, qdiscs: Qdiscs) -> Result<Hooks, &'static str> {
+    let with_last = |last| Hooks { learn: best, forward: last, wrap: is_tunnel(link).then_some(last) };
     match qdiscs.filters {
         _ if !link.is_ethernet => Err("is not Ethernet"),
         Some(FilterQdisc::Ingress) if best == Hook::Clsact => Err("has an ingress qdisc, and so no room for clsact"),
-        None => Ok(Hooks { learn: best, forward: best }),
-        Some(_) => Ok(Hooks { learn: best, forward: Hook::Clsact }),
+        // Such a qdisc has no place for egress filters, ours or others'.
+        Some(FilterQdisc::Ingress) => Ok(Hooks { forward: Hook::Clsact, ..with_last(best) }),
+        Some(FilterQdisc::Clsact) => Ok(with_last(Hook::Clsact)),
+        None => Ok(with_last(best)),
     }
 }

@@ -57,25 +57,26 @@ pub(super) enum AttachPoint {
     First(TcAttachType),
     /// The same, at a clsact priority of its own.
     Early(TcAttachType, u16),
-    /// For the program that forwards packets itself, and so hides them from all that follow.
-    LastOnIngress,
+    /// For a program that forwards packets itself, and so hides them from all that follow.
+    Last(TcAttachType),
 }
 
 impl AttachPoint {
     fn side(self) -> TcAttachType {
-        if let Self::First(side) | Self::Early(side, _) = self { side } else { TcAttachType::Ingress }
+        let (Self::First(side) | Self::Early(side, _) | Self::Last(side)) = self;
+        side
     }
 
     fn priority(self) -> u16 {
         match self {
             Self::First(_) => clsact::OBSERVE,
             Self::Early(_, priority) => priority,
-            Self::LastOnIngress => clsact::FORWARD,
+            Self::Last(_) => clsact::FORWARD,
         }
     }
 
     fn order(self) -> LinkOrder {
-        if let Self::LastOnIngress = self { LinkOrder::last() } else { LinkOrder::first() }
+        if let Self::Last(_) = self { LinkOrder::last() } else { LinkOrder::first() }
     }
 
     fn filter(self, link: &str) -> std::io::Result<SchedClassifierLink> {

@@ -101,13 +101,15 @@ pub struct Queue {
     pub snapshot: Snapshot,
 }
 
-/// A busy connection that the programs propose to the agent.
+/// A connection that the programs propose to the agent.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Candidate {
     /// As one of its ends sends it.
     pub tuple: Tuple,
     pub pod: u32,
+    /// Zero if it is only used now and then.
+    pub is_busy: u32,
 }
 
 /// The content of the packet with which the agent runs the program that catches up on a silent connection.

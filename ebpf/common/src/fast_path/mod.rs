@@ -1,12 +1,15 @@
 //! The fast path's maps. Each agent starts with no flows, so their layout may change. [`Tuple`] is pinned too.
 
 pub mod connection;
+pub mod peer;
 pub mod stream;
+pub mod term;
+pub mod topic;
 mod tuple;
 
 use self::connection::Handle;
+use self::term::Term;
 pub use self::tuple::Tuple;
-use crate::Words;
 
 /// Each direction of a connection is a flow of its own.
 pub const MAX_FLOWS: u32 = 1 << 16;
@@ -16,10 +19,15 @@ pub const MAX_PODS: u32 = 1 << 12;
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Settings {
-    /// The agent raises it to end every flow of the cache at once.
+    /// The agent raises it after it has noted which topics have changed.
     pub generation: u32,
-    /// How long a flow stays valid, in the kernel's ticks.
+    /// How long an entry holds without the agent. All times are in the kernel's ticks.
     pub lifetime: u32,
+    /// When the agent last knew that it had missed no change.
+    pub vouched_at: u32,
+    /// For how long that counts.
+    pub vouched_for: u32,
+    pub extensions: Extensions,
     /// The mark of a packet that the cache may learn from.
     pub mark: u32,
     /// nftables judges the datagrams to this port by their content, so they never become flows.
@@ -28,17 +36,37 @@ pub struct Settings {
     pub vxlan_header: [u32; 2],
     /// The links of the tunnels over IPv4 and over IPv6, or zero.
     pub tunnels: [u32; 2],
+    /// The lowest and the highest of the node's local ports, from which the tunnels take their source ports.
+    pub local_ports: [u32; 2],
+}
+
+impl Settings {
+    #[inline(always)]
+    pub fn is_vouched(&self, now: u64) -> bool {
+        (now as u32).wrapping_sub(self.vouched_at) < self.vouched_for
+    }
+
+    #[inline(always)]
+    pub fn is_tunnel(&self, link: u32) -> bool {
+        link == self.tunnels[0] || link == self.tunnels[1]
+    }
+}
+
+/// The [`Term::extension`] of each kind of new entry.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Extensions {
+    pub tcp: u32,
+    pub udp: u32,
+    pub peer: u32,
 }
 
 /// What the stack did with a packet, and so what the cache does with the next ones.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Flow {
-    /// In the kernel's ticks.
-    pub expires: u64,
     /// Leads nowhere for UDP.
     pub connection: Handle,
-    pub generation: u32,
     pub from_link: u32,
     pub to_link: u32,
     /// The size of the largest IP packet that the stack has passed on whole.
@@ -46,9 +74,9 @@ pub struct Flow {
     pub priority: u32,
     /// What the new addresses add to a checksum.
     pub address_change: u32,
-    pub dscp: u16,
+    pub dscp: u32,
     /// One of [`way`].
-    pub way: u16,
+    pub way: u32,
     /// The destination's, then the source's.
     pub macs: [u16; 6],
     /// How many the cache has forwarded.
@@ -56,39 +84,17 @@ pub struct Flow {
     /// The opposite flow's `packets`, as of this flow's last packet.
     pub answers: u32,
     pub translated: Tuple,
-    pub outer: Outer,
+    pub term: Term,
 }
 
 /// How a flow's packets leave.
 pub mod way {
     /// Through the link's queue, as the stack sends them.
-    pub const QUEUED: u16 = 0;
+    pub const QUEUED: u32 = 0;
     /// Straight into the pod behind the link.
-    pub const DIRECT: u16 = 1;
+    pub const DIRECT: u32 = 1;
     /// Queued until the pod answers, and direct from then on.
-    pub const SETTLING: u16 = 2;
-}
-
-/// The outer headers of a flow that goes into a tunnel, or comes out of one.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Outer {
-    /// The uplink. Zero until the stack has passed an outer packet.
-    pub link: u32,
-    /// The size of the largest inner packet that has left whole.
-    pub largest: u32,
-    pub priority: u32,
-    pub macs: [u16; 6],
-    pub source: Words,
-    pub destination: Words,
-    pub ports: u32,
-    /// The parts of the IP header that are the same in every packet, apart from the addresses and `hops`.
-    pub fixed_bits: u32,
-    /// What the fields that never change add to the UDP checksum.
-    pub fixed_sum: u32,
-    pub hops: u16,
-    /// The inner packet's DSCP and ECN, on which the outer's depend.
-    pub inner_class: u16,
+    pub const SETTLING: u32 = 2;
 }
 
 /// The value for a pod's link.
@@ -110,4 +116,4 @@ pub struct Counts {
     pub misses: u64,
 }
 
-const _: () = assert!(size_of::<Flow>() == 176 && size_of::<Tuple>() == 40, "padding is not allowed");
+const _: () = assert!(size_of::<Flow>() == 136 && size_of::<Tuple>() == 40, "padding is not allowed");

@@ -115,6 +115,12 @@ impl Position {
         (self.end ^ other.end) | (self.ack ^ other.ack) | (self.window ^ other.window) == 0
     }
 
+    /// Each end has acknowledged all the other's data.
+    #[inline(always)]
+    fn agrees_with(&self, other: &Self) -> bool {
+        self.ack == other.end && other.ack == self.end
+    }
+
     /// The sequence number up to which the other end may send.
     #[inline(always)]
     fn edge(&self, scale: u32) -> u32 {
@@ -135,10 +141,7 @@ impl Position {
 impl Stream {
     /// Takes the scale of the client's windows, then of the server's.
     pub fn new(scales: [u8; 2]) -> Self {
-        Self {
-            ends: scales.map(|scale| End { scale: scale.into(), owed: WARM_UP, ..End::default() }),
-            ..Self::default()
-        }
+        Self { ends: scales.map(|scale| End { scale: scale.into(), owed: 1, ..End::default() }), ..Self::default() }
     }
 
     #[inline(always)]
@@ -180,7 +183,14 @@ impl Stream {
             && !is_after(own.offered, own.latest.end)
             // One catch-up reaches only as far as the window that conntrack knows.
             && !is_after(new.end, other.told.edge(other.scale))
-            && (!may_be_the_last || own.told.ack == other.told.end && other.told.ack == own.told.end)
+            && (!may_be_the_last || own.told.agrees_with(&other.told))
+    }
+
+    /// All data is acknowledged, and conntrack thinks so too. A catch-up would only restart its time-out.
+    #[inline(always)]
+    pub fn is_at_rest(&self) -> bool {
+        let [client, server] = &self.ends;
+        client.latest.agrees_with(&server.latest) && client.told.agrees_with(&server.told)
     }
 
     #[inline(always)]
@@ -207,6 +217,7 @@ impl Stream {
     #[inline(always)]
     pub fn note_accepted(&mut self, sender: Sender, segment: &Segment) {
         let is_in_order = self.continues(sender, segment);
+        let can_tell_order = self.ends[0].is_known & self.ends[1].is_known != 0;
         let new = segment.position;
         let own = self.end_mut(sender);
         if own.is_known == 0 {
@@ -217,13 +228,24 @@ impl Stream {
         }
         own.latest.advance(&new);
         own.told.advance(&new);
-        if is_in_order {
+        if can_tell_order && is_in_order {
             own.widest = own.widest.max(new.window);
             own.owed = own.owed.saturating_sub(1);
-        } else {
+            self.excuse_if_at_rest(sender.other());
+        } else if can_tell_order || segment.kind != SegmentKind::Plain {
             self.owe(WARM_UP);
         }
         self.server_was_last = sender as u32;
+    }
+
+    /// The last acknowledgement before a silence causes a catch-up, which must not cost the connection's next use.
+    #[inline(always)]
+    fn excuse_if_at_rest(&mut self, sender: Sender) {
+        let is_at_rest = self.is_at_rest();
+        let end = self.end_mut(sender);
+        if is_at_rest && end.owed == 1 && end.widest != 0 {
+            end.owed = 0;
+        }
     }
 
     #[inline(always)]

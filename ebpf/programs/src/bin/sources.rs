@@ -12,7 +12,7 @@ use nodeweir_ebpf::backstop::{destination, hides_behind_tags, hold, protocol, so
 use nodeweir_ebpf::forwarding::{Frame, LAST_TAG};
 use nodeweir_ebpf::{DROP, Edit, IPV4, NEXT, Packet, extensions, same};
 use nodeweir_ebpf_common::Words;
-use nodeweir_ebpf_common::backstop::{MAX_LINKS, MAX_RANGES, OPEN, PodAddresses, held, stamp};
+use nodeweir_ebpf_common::backstop::{MAX_LINKS, MAX_RANGES, OPEN, PodAddresses, held, stamp, tag};
 
 nodeweir_ebpf::program!();
 
@@ -63,7 +63,7 @@ pub fn nodeweir_tunnel(packet: TcContext) -> i32 {
     if hides_behind_tags(frame) {
         return DROP;
     }
-    if frame.priority() == stamp::TUNNEL {
+    if frame.priority() == stamp::TUNNEL || frame.tag() == tag::UNWRAPPED {
         frame.set_priority(0);
         // The table that stamped the outer packet may have gone since, or be of the other family.
         let is_open = |source| TUNNEL_SOURCES.get(Key::new(128, source)) == Some(&OPEN) || is_link_local(source);

@@ -1,18 +1,20 @@
 //! Admits TCP connections to the cache, looks after the silent ones, and frees their records.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData};
 use nodeweir_ebpf_common::fast_path::Tuple;
 use nodeweir_ebpf_common::fast_path::connection::{
-    CatchUpRequest, ConnectionRecord, Handle, IngressPath, MAX_CONNECTIONS,
+    Candidate, CatchUpRequest, ConnectionRecord, Handle, IngressPath, MAX_CONNECTIONS,
 };
 use nodeweir_ebpf_common::fast_path::stream::{Sender, Snapshot, Stream};
+use nodeweir_ebpf_common::fast_path::topic::Topic;
 
 use super::port_filter::PortFilter;
-use super::tuples;
+use super::topics;
+use super::tuples::{self, CachedFlow};
 use crate::Error;
 use crate::bpf::take_map;
 use crate::conntrack::TcpConnection;
@@ -23,7 +25,9 @@ pub(super) const HANDLES: &str = "handles_v1";
 
 /// So that no pod can use up the records.
 const CONNECTIONS_PER_POD: u32 = MAX_CONNECTIONS / 4;
-/// A connection loses its record when the cache has forwarded none of its segments for this long.
+/// Connections that are not busy may take this many eighths of the records, and of a pod's share.
+const EIGHTHS_FOR_POOLS: u32 = 7;
+/// A connection loses its record when it has been silent for this long.
 const UNUSED: Duration = Duration::from_secs(30);
 
 /// The index of a connection's record.
@@ -42,6 +46,7 @@ pub enum Admission {
 pub(super) struct Connections {
     records: Array<MapData, ConnectionRecord>,
     handles: HashMap<MapData, Tuple, Handle>,
+    lasting: Array<MapData, u32>,
     filter: PortFilter,
     admitted: BTreeMap<Slot, SweepState>,
     /// How many each pod has, by the index of its link.
@@ -54,8 +59,12 @@ pub(super) struct Connections {
 /// What the last sweep has seen of a connection.
 struct SweepState {
     seen: Snapshot,
-    hits: u32,
-    last_hit: Instant,
+    /// When `seen` last changed.
+    last_use: Instant,
+    /// Those of the routes to its ends.
+    topics: [[Topic; 3]; 2],
+    /// One of them has changed, so its next segment may come in on a link where no program sees it.
+    may_have_moved: bool,
     /// What our own catch-up has shown conntrack. The record does not say so.
     told: Option<Snapshot>,
     /// It was given up before this sweep, so no CPU is still forwarding a segment.
@@ -63,16 +72,26 @@ struct SweepState {
 }
 
 impl SweepState {
-    fn new() -> Self {
-        Self { seen: Snapshot::default(), hits: 0, last_hit: Instant::now(), told: None, is_leaving: false }
+    fn new(record: &ConnectionRecord) -> Self {
+        Self {
+            seen: Snapshot::default(),
+            last_use: Instant::now(),
+            topics: record.ingresses.map(|ingress| topics::of_route_to(CachedFlow::of(ingress.tuple).source.ip())),
+            may_have_moved: false,
+            told: None,
+            is_leaving: false,
+        }
     }
 }
 
 /// Which connections a sweep acts on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Sweep {
-    /// Catches up on those that have fallen silent, and frees those that have ended or are unused.
-    Routine,
+    /// Catches up on those that have fallen silent, and frees those that have ended or are unused. One that
+    /// is at rest needs no catch-up for the `lifetime` of its flows, and its next use would pay for it.
+    Routine {
+        lifetime: Duration,
+    },
     /// Also catches up on the busy ones.
     CatchUpAll,
     GiveUpAll,
@@ -84,6 +103,7 @@ impl Connections {
         let mut this = Self {
             records: take_map(object, RECORDS)?,
             handles: take_map(object, HANDLES)?,
+            lasting: take_map(object, "flow_lasting")?,
             filter: PortFilter::new(take_map(object, "flow_ports")?),
             admitted: BTreeMap::new(),
             shares: BTreeMap::new(),
@@ -109,22 +129,24 @@ impl Connections {
     }
 
     fn watch(&mut self, slot: Slot, record: &ConnectionRecord) -> Result<(), Error> {
-        self.admitted.insert(slot, SweepState::new());
+        self.admitted.insert(slot, SweepState::new(record));
         *self.shares.entry(record.pod).or_default() += 1;
         record.ingresses.iter().try_for_each(|ingress| self.filter.add(&ingress.tuple))
     }
 
+    pub fn has_room_for(&self, candidate: &Candidate) -> bool {
+        let allowed = |all: u32| if candidate.is_busy == 0 { all / 8 * EIGHTHS_FOR_POOLS } else { all };
+        let share = self.shares.get(&candidate.pod).copied().unwrap_or(0);
+        self.admission == Admission::Open
+            && self.len() < allowed(MAX_CONNECTIONS) as usize
+            && (candidate.pod == 0 || share < allowed(CONNECTIONS_PER_POD))
+    }
+
     /// `None` if there is no room, or if a connection with one of these tuples has a record.
-    pub fn admit(&mut self, connection: &TcpConnection, pod: u32) -> Result<Option<Slot>, Error> {
+    pub fn admit(&mut self, connection: &TcpConnection, candidate: &Candidate) -> Result<Option<Slot>, Error> {
         let ends = [connection.client, connection.server];
         let tuples = ends.map(|end| tuples::of_tcp(end.source, end.destination));
-        let is_over_share = pod != 0 && self.shares.get(&pod).is_some_and(|&share| share >= CONNECTIONS_PER_POD);
-        let is_full = self.len() >= MAX_CONNECTIONS as usize;
-        if self.admission != Admission::Open
-            || is_full
-            || is_over_share
-            || tuples.iter().any(|it| self.handles.get(it, 0).is_ok())
-        {
+        if !self.has_room_for(candidate) || tuples.iter().any(|it| self.handles.get(it, 0).is_ok()) {
             return Ok(None);
         }
         let slot = self.next_free_slot();
@@ -132,7 +154,7 @@ impl Connections {
             serial: self.serial,
             stream: Stream::new(ends.map(|end| end.window_scale)),
             ingresses: tuples.map(|tuple| IngressPath { tuple, ..IngressPath::default() }),
-            pod,
+            pod: candidate.pod,
         };
         let failed = || Error::bpf("admit a connection to the fast path");
         self.records.set(slot.0.into(), record, 0).map_err(failed())?;
@@ -142,6 +164,18 @@ impl Connections {
             self.handles.insert(tuple, Handle::new(record.serial, slot.0, sender), 0).map_err(failed())?;
         }
         Ok(Some(slot))
+    }
+
+    /// Lets the connection's flows outlast their second. Conntrack must report its deletion.
+    pub fn let_last(&mut self, slot: Slot) -> Result<(), Error> {
+        let serial = self.record(slot)?.serial;
+        self.lasting.set(slot.0.into(), serial, 0).map_err(Error::bpf("let a connection of the fast path last"))
+    }
+
+    pub fn note_changes(&mut self, changed: &BTreeSet<Topic>) {
+        for watch in self.admitted.values_mut() {
+            watch.may_have_moved |= watch.topics.as_flattened().iter().any(|topic| changed.contains(topic));
+        }
     }
 
     /// Slots are used in turn, so that a program which has just found a freed record is long done with it.
@@ -179,12 +213,20 @@ impl Connections {
         if watch.is_leaving && !needs_catch_up && sweep != Sweep::CatchUpAll {
             return self.free(slot, &record);
         }
-        if std::mem::replace(&mut watch.hits, record.stream.hits) != record.stream.hits {
-            watch.last_hit = Instant::now();
-        }
         let is_silent = std::mem::replace(&mut watch.seen, snapshot) == snapshot;
-        let gives_up = sweep == Sweep::GiveUpAll || record.stream.is_given_up() || watch.last_hit.elapsed() > UNUSED;
-        if gives_up || needs_catch_up && (is_silent || sweep == Sweep::CatchUpAll) {
+        if !is_silent {
+            watch.last_use = Instant::now();
+        }
+        watch.may_have_moved &= needs_catch_up;
+        let is_due = match sweep {
+            Sweep::Routine { lifetime } => {
+                let may_rest = record.stream.is_at_rest() && watch.last_use.elapsed() < lifetime;
+                is_silent && (watch.may_have_moved || !may_rest)
+            }
+            Sweep::CatchUpAll | Sweep::GiveUpAll => true,
+        };
+        let gives_up = sweep == Sweep::GiveUpAll || record.stream.is_given_up() || watch.last_use.elapsed() > UNUSED;
+        if gives_up || needs_catch_up && is_due {
             run(if gives_up { slot.give_up_request() } else { slot.catch_up_request() })?;
             watch.told = Some(snapshot);
             watch.is_leaving = gives_up;

@@ -6,21 +6,22 @@ mod delivery;
 mod port_filter;
 mod programs;
 mod sample;
+mod settings;
+mod topics;
 mod tuples;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use aya::maps::{Array, HashMap, MapData, PerCpuArray};
-use nix::time::ClockId;
+use aya::maps::{HashMap, MapData, PerCpuArray};
 use nodeweir_ebpf_common::fast_path::connection::Candidate;
+use nodeweir_ebpf_common::fast_path::topic::Topic;
 pub use nodeweir_ebpf_common::fast_path::{Counts, MAX_FLOWS};
-use nodeweir_ebpf_common::fast_path::{Flow, Pod, Settings, Tuple};
-use nodeweir_link::packet_path::FAST_PATH_MARK;
-use nodeweir_model::pod_network::tunnel;
+use nodeweir_ebpf_common::fast_path::{Flow, Pod, Tuple};
 use nodeweir_model::{Concern, Family, PerFamily};
 
 pub use self::candidates::Candidates;
@@ -28,49 +29,33 @@ pub use self::connections::Admission;
 use self::connections::{Connections, HANDLES, RECORDS, Sweep};
 pub use self::delivery::Delivery;
 pub use self::programs::{Hooks, Programs};
+pub use self::settings::Lifetimes;
+use self::settings::SettingsMaps;
 pub use self::tuples::CachedFlow;
 use super::take_map;
 use crate::Error;
 use crate::conntrack::Conntrack;
 use crate::mutex::lock;
 
-/// After this, a flow's next packet takes the stack. That renews its conntrack entry, and every firewall judges it.
-const LIFETIME: Duration = Duration::from_secs(1);
-
 /// Long enough for a program that is running to end, and for a CPU to work off its backlog.
 const SETTLING: Duration = Duration::from_millis(10);
 /// A catch-up fails only while the backlog or the memory is full.
 const MOST_SWEEPS: u32 = 100;
-
-const HAS_NETWORK_ID: u32 = 0x0800_0000;
 
 /// Each part has a lock of its own, so that [`invalidate`](Self::invalidate) never waits for the others. Whoever needs
 /// both `connections` and `programs` takes them in that order.
 pub struct FlowCache {
     pins: PathBuf,
     programs: Mutex<Programs>,
-    settings: Mutex<SettingsMap>,
+    settings: Mutex<SettingsMaps>,
     pods: Mutex<(HashMap<MapData, u32, Pod>, Pods)>,
     flows: HashMap<MapData, Tuple, Flow>,
     counts: PerCpuArray<MapData, Counts>,
     connections: Mutex<Connections>,
 }
 
-struct SettingsMap {
-    map: Array<MapData, Settings>,
-    values: Settings,
-    pauses: u32,
-}
-
 /// By the index of each pod's link.
 type Pods = BTreeMap<u32, Delivery>;
-
-/// How long a flow may stay in the cache while the agent [vouches](FlowCache::vouch) for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lifetimes {
-    pub tcp: Duration,
-    pub udp: Duration,
-}
 
 /// While one exists, the cache forwards nothing.
 pub struct Pause(Arc<FlowCache>);
@@ -92,18 +77,9 @@ impl FlowCache {
     pub fn load(bpf_dir: &Path, tunnel_port: u16) -> Result<(Self, Candidates), Error> {
         let pins = bpf_dir.join(Self::PINS);
         let mut object = programs::load(Some(&pins))?;
-        let tick = ClockId::CLOCK_MONOTONIC_COARSE.res().map_err(Error::bpf("read the length of the kernel's tick"))?;
-        let values = Settings {
-            generation: 0,
-            lifetime: LIFETIME.div_duration_f32(tick.into()).round() as u32,
-            mark: FAST_PATH_MARK,
-            tunnel_port: tunnel_port.into(),
-            vxlan_header: [HAS_NETWORK_ID.to_be(), (tunnel::NETWORK_ID << 8).to_be()],
-            tunnels: [0; 2],
-        };
         let candidates = Candidates(take_map(&mut object, "flow_candidates")?);
         let this = Self {
-            settings: Mutex::new(SettingsMap { map: take_map(&mut object, "flow_settings")?, values, pauses: 0 }),
+            settings: Mutex::new(SettingsMaps::new(&mut object, tunnel_port)?),
             pods: Mutex::new((take_map(&mut object, "flow_pods")?, BTreeMap::new())),
             flows: take_map(&mut object, "flows")?,
             counts: take_map(&mut object, "flow_counts")?,
@@ -111,7 +87,7 @@ impl FlowCache {
             programs: Mutex::new(Programs::new(object, &pins)?),
             pins,
         };
-        this.invalidate().map(|()| (this, candidates))
+        Ok((this, candidates))
     }
 
     pub fn programs(&self) -> MutexGuard<'_, Programs> {
@@ -120,20 +96,27 @@ impl FlowCache {
 
     /// Sends every flow's next packet through the stack. No flow is learnt from a packet that is there now.
     pub fn invalidate(&self) -> Result<(), Error> {
-        let SettingsMap { map, values, pauses } = &mut *lock(&self.settings);
-        values.generation = values.generation.wrapping_add(1);
-        let lifetime = if *pauses == 0 { values.lifetime } else { 0 };
-        map.set(0, Settings { lifetime, ..*values }, 0).map_err(Error::bpf("invalidate the fast path's flows"))
+        lock(&self.settings).end([Topic::EVERYTHING])
     }
 
     /// As [`invalidate`](Self::invalidate), for at least the flows that are concerned.
     pub fn end(&self, concerns: &[Concern]) -> Result<(), Error> {
-        if concerns.is_empty() { Ok(()) } else { self.invalidate() }
+        if concerns.is_empty() {
+            return Ok(());
+        }
+        lock(&self.settings).end(concerns.iter().copied().flat_map(topics::of))
     }
 
     /// Says that every change before `checked` has ended its flows. For a moment, flows then outlast their second.
-    pub fn vouch(&self, _checked: Instant, _lifetimes: Lifetimes) -> Result<(), Error> {
-        Ok(())
+    pub fn vouch(&self, checked: Instant, lifetimes: Lifetimes) -> Result<(), Error> {
+        let now = self.programs().ticks()?;
+        lock(&self.settings).vouch(now, checked, lifetimes)
+    }
+
+    /// How long a new TCP flow would stay.
+    pub fn tcp_lifetime(&self) -> Result<Duration, Error> {
+        let now = self.programs().ticks()?;
+        Ok(lock(&self.settings).tcp_lifetime(now))
     }
 
     /// Stops the cache, and brings conntrack up to date. Call it before a link loses the forwarding program, since
@@ -150,11 +133,17 @@ impl FlowCache {
         Ok(pause)
     }
 
-    /// Takes the index of each tunnel's link.
-    pub fn set_tunnels(&self, tunnels: PerFamily<Option<u32>>) -> Result<(), Error> {
+    /// Takes the index of each tunnel's link, and the node's local ports.
+    pub fn set_tunnels(&self, tunnels: PerFamily<Option<u32>>, local_ports: RangeInclusive<u16>) -> Result<(), Error> {
         let tunnels = Family::ALL.map(|family| tunnels[family].unwrap_or(0));
-        let old = std::mem::replace(&mut lock(&self.settings).values.tunnels, tunnels);
-        if old == tunnels { Ok(()) } else { self.invalidate() }
+        let local_ports = [*local_ports.start(), *local_ports.end()].map(u32::from);
+        let settings = &mut *lock(&self.settings);
+        if settings.values.tunnels == tunnels && settings.values.local_ports == local_ports {
+            return Ok(());
+        }
+        settings.values.tunnels = tunnels;
+        settings.values.local_ports = local_ports;
+        settings.end([Topic::EVERYTHING])
     }
 
     /// `None` for a link that is no pod's, or no longer.
@@ -170,20 +159,23 @@ impl FlowCache {
         let pod = Pod { skips_queue: (delivery == Delivery::Direct).into(), ..Pod::default() };
         map.insert(link, pod, 0).map_err(Error::bpf("add a pod to the fast path"))?;
         written.insert(link, delivery);
-        self.invalidate()
+        self.end(&[Concern::Link(link)])
     }
 
     /// Lets the cache carry the candidate's connection, if that is established and there is room.
     pub fn admit(&self, candidate: &Candidate, conntrack: &mut Conntrack) -> Result<(), Error> {
+        if !lock(&self.connections).has_room_for(candidate) {
+            return Ok(());
+        }
         let CachedFlow { source, destination, .. } = CachedFlow::of(candidate.tuple);
         let Some(connection) = conntrack.tcp_connection(source, destination)?.filter(|it| it.is_established) else {
             return Ok(());
         };
         let connections = &mut *lock(&self.connections);
-        let Some(slot) = connections.admit(&connection, candidate.pod)? else { return Ok(()) };
+        let Some(slot) = connections.admit(&connection, candidate)? else { return Ok(()) };
         // The programs see a connection's end only from now on. Another may have taken its ports, with other scales.
         match conntrack.tcp_connection(source, destination) {
-            Ok(current) if current == Some(connection) => Ok(()),
+            Ok(current) if current == Some(connection) => connections.let_last(slot),
             _ => self.programs().send_request(slot.give_up_request()),
         }
     }
@@ -191,7 +183,10 @@ impl FlowCache {
     /// Brings conntrack up to date on the connections that have been silent since the last call, and frees the records
     /// of those that have ended.
     pub fn sweep_connections(&self) -> Result<(), Error> {
-        self.sweep(Sweep::Routine)
+        let lifetime = self.tcp_lifetime()?;
+        let changed = lock(&self.settings).take_changed();
+        lock(&self.connections).note_changes(&changed);
+        self.sweep(Sweep::Routine { lifetime })
     }
 
     /// Unless it is open, the cache also gives up the connections that it has.
@@ -248,10 +243,8 @@ impl FlowCache {
 
     fn validity(&self) -> Result<impl Fn(&Flow) -> bool + use<>, Error> {
         let now = self.programs().ticks()?;
-        let generation = lock(&self.settings).values.generation;
-        Ok(move |flow: &Flow| {
-            flow.generation == generation && flow.expires != 0 && (flow.expires as u32).wrapping_sub(now) as i32 > 0
-        })
+        let holds = lock(&self.settings).judge(now);
+        Ok(move |flow: &Flow| holds(&flow.term))
     }
 }
 

@@ -15,22 +15,26 @@ use crate::Error;
 use crate::bpf::Hook;
 use crate::bpf::hook::{AttachPoint, LinkPins, loaded};
 
-const FORWARD: (&str, AttachPoint) = ("nodeweir_fast", AttachPoint::LastOnIngress);
+const FORWARD: (&str, AttachPoint) = ("nodeweir_fast", AttachPoint::Last(Ingress));
+const WRAP: (&str, AttachPoint) = ("nodeweir_wrap", AttachPoint::Last(Egress));
 const LEARN: (&str, AttachPoint) = ("nodeweir_learn", AttachPoint::First(Egress));
 const CLOCK: &str = "nodeweir_clock";
 const TELL: &str = "nodeweir_tell";
 
-/// How the two programs are attached to a link.
+/// How the programs are attached to a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hooks {
     pub learn: Hook,
     pub forward: Hook,
+    /// Only a tunnel has this one.
+    pub wrap: Option<Hook>,
 }
 
 pub struct Programs {
     object: Ebpf,
     learn_pins: LinkPins,
     forward_pins: LinkPins,
+    wrap_pins: LinkPins,
     /// The names of the links on which the forwarding program is under tcx, by their index.
     under_tcx: HashMap<u32, String>,
     any_socket: Socket,
@@ -46,7 +50,7 @@ pub(super) fn load(pins: Option<&Path>) -> Result<Ebpf, Error> {
     }
     let object = loader.btf(None).load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/fast_path")));
     let mut object = object.map_err(Error::bpf("create the fast path's maps"))?;
-    [FORWARD.0, LEARN.0, CLOCK, TELL].into_iter().try_for_each(|name| loaded(&mut object, name).map(drop))?;
+    [FORWARD.0, LEARN.0, WRAP.0, CLOCK, TELL].into_iter().try_for_each(|name| loaded(&mut object, name).map(drop))?;
     Ok(object)
 }
 
@@ -54,14 +58,16 @@ impl Programs {
     pub(super) fn new(object: Ebpf, pins: &Path) -> Result<Self, Error> {
         let learn_pins = LinkPins::open(pins.join("learn"))?;
         let forward_pins = LinkPins::open(pins.join("forward"))?;
+        let wrap_pins = LinkPins::open(pins.join("wrap"))?;
         let any_socket = Socket::new(Domain::UNIX, Type::DGRAM, None).map_err(Error::bpf("open a socket"))?;
-        Ok(Self { object, learn_pins, forward_pins, under_tcx: HashMap::new(), any_socket })
+        Ok(Self { object, learn_pins, forward_pins, wrap_pins, under_tcx: HashMap::new(), any_socket })
     }
 
     /// Replaces the programs that the link has, an earlier agent's included.
     /// Call [`unpin_unwanted`](Self::unpin_unwanted) afterwards.
-    pub fn attach(&mut self, Hooks { learn, forward }: Hooks, index: u32, link: &str) -> Result<(), Error> {
-        for ((name, point), hook, pins) in [(LEARN, learn, &self.learn_pins), (FORWARD, forward, &self.forward_pins)] {
+    pub fn attach(&mut self, Hooks { learn, forward, wrap }: Hooks, index: u32, link: &str) -> Result<(), Error> {
+        let on_every_link = [(LEARN, learn, &self.learn_pins), (FORWARD, forward, &self.forward_pins)];
+        for ((name, point), hook, pins) in on_every_link.into_iter().chain(wrap.map(|it| (WRAP, it, &self.wrap_pins))) {
             hook.attach(loaded(&mut self.object, name)?, link, point, &pins.of(index))?;
             if hook == Hook::Tcx {
                 Hook::detach(link, point);
@@ -83,6 +89,9 @@ impl Programs {
         if wanted.is_none_or(|hooks| hooks.learn != Hook::Tcx) {
             self.learn_pins.remove(index)?;
         }
+        if wanted.is_none_or(|hooks| hooks.wrap != Some(Hook::Tcx)) {
+            self.wrap_pins.remove(index)?;
+        }
         Ok(())
     }
 
@@ -91,12 +100,13 @@ impl Programs {
         let forwards = |index| wanted(index).is_some_and(|hooks| hooks.forward == Hook::Tcx);
         self.under_tcx.retain(|&index, _| forwards(index));
         self.forward_pins.retain(forwards)?;
+        self.wrap_pins.retain(|index| wanted(index).is_some_and(|hooks| hooks.wrap == Some(Hook::Tcx)))?;
         self.learn_pins.retain(|index| wanted(index).is_some_and(|hooks| hooks.learn == Hook::Tcx))
     }
 
     /// Removes the clsact filters, and says whether the link had any.
     pub fn detach(link: &str) -> bool {
-        Hook::detach(link, FORWARD.1) | Hook::detach(link, LEARN.1)
+        Hook::detach(link, FORWARD.1) | Hook::detach(link, WRAP.1) | Hook::detach(link, LEARN.1)
     }
 
     /// The links on which the forwarding program is under tcx, and is missing or has another program behind it.

@@ -60,11 +60,11 @@ fn the_estimate_is_exact_for_a_small_map_and_close_for_a_full_one() {
     for (size, tolerance) in [(0, 0), (4000, 0), (60_000, 3000)] {
         for number in stored..size {
             let source = (std::net::Ipv4Addr::from_bits(number), 1).into();
-            let flow = Flow { generation: number % 4, ..Flow::default() };
+            let flow = Flow { dscp: number % 4, ..Flow::default() };
             map.insert(super::tuples::of_tcp(source, source), flow, 0).unwrap();
         }
         stored = size;
-        let estimate = estimate(&map, |flow| flow.generation == 0).unwrap();
+        let estimate = estimate(&map, |flow| flow.dscp == 0).unwrap();
         assert!(estimate.abs_diff((size / 4).into()) <= tolerance, "{estimate} of {size}");
     }
 }

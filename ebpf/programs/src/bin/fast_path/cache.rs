@@ -3,10 +3,10 @@
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray};
 use nodeweir_ebpf::Edit;
-use nodeweir_ebpf::forwarding::now;
 use nodeweir_ebpf_common::fast_path::{Counts, Flow, MAX_FLOWS, MAX_PODS, Pod, Settings, Tuple, way};
 
 use crate::packet::{Packet, reversed};
+use crate::terms;
 
 #[map(name = "flows")]
 pub static FLOWS: LruHashMap<Tuple, Flow> = LruHashMap::with_max_entries(MAX_FLOWS, 0);
@@ -20,21 +20,16 @@ pub const ALWAYS_FITS: u32 = 552;
 /// The value of [`Flow::answers`] before the flow's first packet.
 pub const NOT_COUNTED: u32 = u32::MAX;
 
-#[inline(always)]
-pub fn is_valid(flow: &Flow, settings: &Settings) -> bool {
-    flow.generation == settings.generation && now() < flow.expires
-}
-
 /// Whether the stack has passed a packet like this one, which has come in on `link`.
 #[inline(always)]
 pub fn covers(flow: &mut Flow, packet: &Packet, link: u32, settings: &Settings) -> bool {
-    if flow.from_link != link || !is_valid(flow, settings) {
+    if flow.from_link != link || !terms::holds(&mut flow.term, settings) {
         return false;
     }
     let is_alike = packet.size <= flow.largest && packet.dscp() == flow.dscp;
     if !is_alike {
         // The next packets follow this one through the stack, or they could overtake it.
-        flow.expires = 0;
+        flow.term.expires = 0;
     }
     is_alike && packet.hops > 1
 }

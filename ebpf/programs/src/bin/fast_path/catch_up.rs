@@ -5,6 +5,7 @@
 use nodeweir_ebpf::forwarding::{Frame, LAST_TAG, arrive_on, cpu, now};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{DROP, Edit, IPV4, NEXT, Packet as _};
+use nodeweir_ebpf_common::backstop::tag;
 use nodeweir_ebpf_common::fast_path::Tuple;
 use nodeweir_ebpf_common::fast_path::connection::{CatchUpRequest, ConnectionRecord, Handle};
 use nodeweir_ebpf_common::fast_path::stream::Sender;
@@ -43,7 +44,7 @@ impl Outcome {
 
 #[inline(always)]
 pub fn has_waited(frame: Frame) -> bool {
-    frame.tag() > LAST_TAG.into()
+    frame.tag() > tag::UNWRAPPED
 }
 
 #[inline(always)]
@@ -126,7 +127,7 @@ fn wait_if_needed<H: Ip>(frame: Frame, connection: &mut ConnectionRecord, sender
     }
     let queue = &mut connection.ingresses[sender as usize].queue;
     queue.count = queue.count.wrapping_add(1);
-    queue.newest = queue.count | !LAST_TAG;
+    queue.newest = (queue.count | !LAST_TAG).max(tag::UNWRAPPED as u16 + 1);
     queue.cpu = cpu();
     queue.since = now() as u32;
     queue.hash = hash;

@@ -11,7 +11,7 @@ use nodeweir_ebpf_common::fast_path::stream::{Segment, SegmentKind, Sender, Stre
 use nodeweir_ebpf_common::fast_path::{Flow, Tuple};
 
 use crate::cache::PODS;
-use crate::ip::Ip;
+use crate::ip::{Ip, TCP};
 use crate::packet::{Packet, reversed, same_flow};
 use crate::tcp;
 
@@ -21,14 +21,29 @@ pub static CONNECTIONS: Array<ConnectionRecord> = Array::with_max_entries(MAX_CO
 #[map(name = "handles_v1")]
 static HANDLES: HashMap<Tuple, Handle> = HashMap::with_max_entries(2 * MAX_CONNECTIONS, BPF_F_NO_PREALLOC);
 
+/// For each slot, the serial of its connection if conntrack would tell the agent of that one's deletion.
+#[map(name = "flow_lasting")]
+static LASTING: Array<u32> = Array::with_max_entries(MAX_CONNECTIONS, 0);
 #[map(name = "flow_ports")]
 static PORTS: Array<u64> = Array::with_max_entries(FilterBit::WORDS, 0);
 
 /// Spares most segments of other connections, the short ones among them, two hash lookups.
 #[inline(always)]
-pub fn may_be_admitted(tuple: &Tuple) -> bool {
-    let bit = FilterBit::of(tuple.ports);
+pub fn may_be_admitted(ports: u32) -> bool {
+    let bit = FilterBit::of(ports);
     PORTS.get(bit.word()).is_some_and(|word| word & bit.mask() != 0)
+}
+
+/// The same for a packet that has not been read, as cheaply as can be.
+#[inline(always)]
+pub fn is_plainly_unadmitted<H: Ip>(frame: Frame) -> bool {
+    let is_tcp = frame.header::<H>(NETWORK_HEADER).and_then(|ip| ip.fields()).is_some_and(|ip| ip.protocol == TCP);
+    is_tcp && frame.header(NETWORK_HEADER + size_of::<H>()).is_some_and(|ports| !may_be_admitted(ports))
+}
+
+#[inline(always)]
+pub fn may_last(handle: Handle) -> bool {
+    LASTING.get(handle.slot.into()) == Some(&handle.serial)
 }
 
 #[inline(always)]

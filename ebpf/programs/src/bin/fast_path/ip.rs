@@ -10,7 +10,8 @@ use nodeweir_ebpf::forwarding::{Frame, random};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{IPV4, IPV6, Plain};
 use nodeweir_ebpf_common::Words;
-use nodeweir_ebpf_common::fast_path::{Flow, Outer, Tuple};
+use nodeweir_ebpf_common::fast_path::peer::Outer;
+use nodeweir_ebpf_common::fast_path::{Flow, Tuple};
 
 use crate::checksum::Sum;
 

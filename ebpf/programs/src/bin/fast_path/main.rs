@@ -13,7 +13,10 @@ mod notes;
 mod packet;
 mod stand_in;
 mod tcp;
-mod tunnel;
+mod terms;
+mod unwrapping;
+mod vxlan;
+mod wrapping;
 
 use aya_ebpf::macros::{classifier, map};
 use aya_ebpf::maps::Array;
@@ -68,6 +71,22 @@ pub fn nodeweir_learn(context: TcContext) -> i32 {
     NEXT
 }
 
+/// On the egress of a tunnel, behind all other programs.
+#[classifier]
+pub fn nodeweir_wrap(context: TcContext) -> i32 {
+    let frame = Frame::of(&context);
+    // A mark can change the datagram's route.
+    if frame.mark() != 0 || frame.vlan_tags() != 0 {
+        return NEXT;
+    }
+    match context.ether_type() {
+        IPV4 => enter_tunnel::<Ipv4>(frame),
+        IPV6 => enter_tunnel::<Ipv6>(frame),
+        _ => None,
+    }
+    .unwrap_or(NEXT)
+}
+
 /// For the agent, which has no other way to read this clock. It returns the low bits.
 #[classifier]
 pub fn nodeweir_clock(_: TcContext) -> i32 {
@@ -83,17 +102,23 @@ pub fn nodeweir_tell(context: TcContext) -> i32 {
 
 #[inline(always)]
 fn arrive<H: Ip>(frame: Frame) -> Option<i32> {
+    if frame.tag() == 0 && connections::is_plainly_unadmitted::<H>(frame) {
+        return None;
+    }
     let Some(packet) = Packet::read::<H>(frame, NETWORK_HEADER) else {
         return Some(catch_up::before_unreadable::<H>(frame));
     };
-    if packet.is_tcp() && !connections::may_be_admitted(&packet.tuple) {
+    let settings = SETTINGS.get(0)?;
+    if frame.tag() != 0 && !catch_up::has_waited(frame) {
+        unwrapping::learn(frame, &packet, settings);
+    }
+    if packet.is_tcp() && !connections::may_be_admitted(packet.tuple.ports) || packet.is_dns() {
         return None;
     }
-    let settings = SETTINGS.get(0)?;
     // A mark means that the packet's way depends on more than its tuple.
     let is_marked = frame.mark() != 0;
     if packet.goes_to_tunnel_port(settings) {
-        return if is_marked { None } else { tunnel::unwrap::<H>(frame, &packet, settings) };
+        return if is_marked { None } else { unwrapping::unwrap::<H>(frame, &packet, settings) };
     }
     if !is_marked && !catch_up::has_waited(frame) {
         let verdict = follow::<H>(frame, &packet, settings);
@@ -130,10 +155,10 @@ fn follow<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> i32 {
 
 #[inline(always)]
 fn forward<H: Ip>(frame: Frame, packet: &Packet, flow: &mut Flow, settings: &Settings) -> i32 {
-    let is_tunnel = |link| link == settings.tunnels[0] || link == settings.tunnels[1];
+    let enters_tunnel = settings.is_tunnel(flow.to_link);
     cache::count_hit(flow);
-    if is_tunnel(flow.to_link) {
-        // The device takes the outer port from this, and the stack's packets had it from before their translation.
+    if enters_tunnel {
+        // The outer port comes from this, and the stack's packets had it from before their translation.
         frame.hash();
     }
     if packet.rewrite::<H>(frame, flow).is_none() {
@@ -143,34 +168,63 @@ fn forward<H: Ip>(frame: Frame, packet: &Packet, flow: &mut Flow, settings: &Set
         cache::settle(flow);
     }
     if flow.way == way::DIRECT {
-        if is_tunnel(flow.from_link) {
-            tunnel::learn_to_unwrap(frame, packet, flow);
-        }
         return deliver_behind(flow.to_link);
     }
-    match settings.tunnels {
-        [link, _] if link == flow.to_link => tunnel::wrap::<Ipv4, H>(frame, packet, flow, settings),
-        [_, link] if link == flow.to_link => tunnel::wrap::<Ipv6, H>(frame, packet, flow, settings),
-        _ => send_on(flow.to_link),
+    match if enters_tunnel { wrapping::wrap::<H>(frame, packet, flow.to_link, settings) } else { NEXT } {
+        NEXT => send_on(flow.to_link),
+        verdict => verdict,
     }
+}
+
+#[inline(always)]
+fn enter_tunnel<H: Ip>(frame: Frame) -> Option<i32> {
+    let settings = SETTINGS.get(0).filter(|settings| settings.is_tunnel(frame.link()))?;
+    let packet = Packet::read::<H>(frame, NETWORK_HEADER)?;
+    if packet.goes_to_tunnel_port(settings) {
+        return None;
+    }
+    let verdict = wrapping::wrap::<H>(frame, &packet, frame.link(), settings);
+    if verdict == NEXT {
+        wrapping::note_departure::<H>(frame, &packet, settings);
+    }
+    Some(verdict)
 }
 
 /// Sees what the stack has made of a packet.
 #[inline(always)]
 fn leave<H: Ip>(frame: Frame) -> Option<()> {
     let settings = SETTINGS.get(0)?;
-    let is_accepted = frame.mark() == settings.mark;
-    if is_accepted {
-        frame.set_mark(0);
-    } else if frame.mark() != 0 {
-        return None;
-    }
-    let packet = Packet::read::<H>(frame, NETWORK_HEADER)?;
-    match (is_accepted, packet.goes_to_tunnel_port(settings)) {
-        (true, false) => {}
-        (false, true) => return tunnel::learn_to_wrap::<H>(frame, &packet, settings),
+    match frame.mark() {
+        0 => return leave_tunnel::<H>(frame, settings),
+        mark if mark == settings.mark => frame.set_mark(0),
         _ => return None,
     }
+    if frame.tag() != 0 {
+        return leave_noted::<H>(frame, settings);
+    }
+    let packet = count_miss::<H>(frame, settings)?;
+    if packet.is_tcp() { candidates::count::<H>(frame, &packet, settings) } else { None }
+}
+
+/// This and the next are never inlined, so that the segments of short connections need no room on the stack.
+#[inline(never)]
+fn leave_noted<H: Ip>(frame: Frame, settings: &Settings) -> Option<()> {
+    learning::learn::<H>(frame, &count_miss::<H>(frame, settings)?, settings)
+}
+
+#[inline(never)]
+fn leave_tunnel<H: Ip>(frame: Frame, settings: &Settings) -> Option<()> {
+    let datagram = Packet::read::<H>(frame, NETWORK_HEADER)?;
+    if datagram.goes_to_tunnel_port(settings) { wrapping::learn::<H>(frame, &datagram, settings) } else { None }
+}
+
+/// `None` if the cache would never carry the packet.
+#[inline(always)]
+fn count_miss<H: Ip>(frame: Frame, settings: &Settings) -> Option<Packet> {
+    let packet = Packet::read::<H>(frame, NETWORK_HEADER)?;
+    if packet.is_dns() || packet.goes_to_tunnel_port(settings) {
+        return None;
+    }
     COUNTS.edit(&0, |counts| counts.misses += 1);
-    learning::learn::<H>(frame, &packet, settings)
+    Some(packet)
 }

@@ -37,10 +37,6 @@ impl Packet {
             return None;
         }
         let [ports, _] = frame.header::<[u32; 2]>(transport)?;
-        // The DNS program chooses a server for each query.
-        if ports as u16 == 53_u16.to_be() || (ports >> 16) as u16 == 53_u16.to_be() {
-            return None;
-        }
         let header = match ip.protocol {
             UDP => UDP_HEADER,
             TCP => frame.header::<Tcp>(transport)?.length(),
@@ -64,8 +60,14 @@ impl Packet {
     }
 
     #[inline(always)]
-    pub fn dscp(&self) -> u16 {
+    pub fn dscp(&self) -> u32 {
         (self.class >> 2).into()
+    }
+
+    /// Such a flow is never cached, since the DNS program chooses a server for each query.
+    #[inline(always)]
+    pub fn is_dns(&self) -> bool {
+        self.tuple.ports as u16 == 53_u16.to_be() || (self.tuple.ports >> 16) as u16 == 53_u16.to_be()
     }
 
     #[inline(always)]

@@ -42,6 +42,12 @@ impl Tcp {
         4 * u32::from(self.words >> 4)
     }
 
+    /// Its sender will send no more data.
+    #[inline(always)]
+    pub fn closes(&self) -> bool {
+        self.flags & (FIN | RST) != 0
+    }
+
     #[inline(always)]
     pub fn is_stand_in(&self) -> bool {
         self.flags == ACK && self.urgent == STAND_IN_POINTER.to_be()

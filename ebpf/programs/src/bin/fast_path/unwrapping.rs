@@ -1,0 +1,177 @@
+//! Takes packets out of the tunnel, once the stack has accepted a datagram with the same outer addresses.
+//!
+//! The packet of a cached flow goes straight into its pod. Any other arrives on the tunnel's link, and passes every
+//! hook from there. `O` is the outer IP header, and `I` the inner one.
+
+use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
+use aya_ebpf::bindings::{BPF_F_ADJ_ROOM_FIXED_GSO, BPF_F_ADJ_ROOM_NO_CSUM_RESET};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{LruHashMap, PerCpuArray};
+use nodeweir_ebpf::forwarding::{Frame, arrive_on, deliver_behind, now};
+use nodeweir_ebpf::offset::{ETHER_TYPE, NETWORK_HEADER};
+use nodeweir_ebpf::{DROP, Edit, IPV4, IPV6, NEXT};
+use nodeweir_ebpf_common::backstop::tag;
+use nodeweir_ebpf_common::fast_path::peer::{MAX_PEERS, Origin};
+use nodeweir_ebpf_common::fast_path::term::Term;
+use nodeweir_ebpf_common::fast_path::topic::Topic;
+use nodeweir_ebpf_common::fast_path::{Settings, Tuple, way};
+
+use crate::cache::{self, FLOWS};
+use crate::connections::{self, Forwardable};
+use crate::ip::{Ip, Ipv4, Ipv6};
+use crate::notes::{self, Notes};
+use crate::packet::{Packet, same_flow};
+use crate::terms::{self, Start};
+use crate::vxlan::{self, TunnelHeaders, inner_network, overhead, tunnel_headers};
+
+#[map(name = "peer_origins")]
+static ORIGINS: LruHashMap<Origin, Term> = LruHashMap::with_max_entries(MAX_PEERS, 0);
+#[map(name = "peer_entries")]
+static ENTRIES: Notes<Entry> = Notes::with_max_entries(1, 0);
+#[map(name = "peer_newest")]
+static NEWEST: PerCpuArray<Newest> = PerCpuArray::with_max_entries(1, 0);
+
+const ECN: u8 = 0b11;
+/// Makes an offloaded packet forget its tunnel. Kernels before 7.3 refuse it, and leave such packets to the device.
+const BPF_F_ADJ_ROOM_DECAP_L4_UDP: u32 = 1 << 10;
+/// In ticks. A datagram that has not come out of the device by then was dropped, or merged with another.
+const LONGEST_PASSAGE: u32 = 2;
+
+/// A datagram that is left to the tunnel's device.
+#[repr(C)]
+struct Entry {
+    start: Start,
+    origin: Origin,
+    /// Of the packet inside.
+    tuple: Tuple,
+}
+
+/// The last datagram that this CPU has left to the device. Until it is out, later ones follow it, or could overtake it.
+#[repr(C)]
+struct Newest {
+    /// Zero once it is out.
+    tag: u32,
+    since: u32,
+}
+
+/// `datagram` has arrived for the tunnel's port. Returns the verdict.
+#[inline(always)]
+pub fn unwrap<O: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> Option<i32> {
+    Some(match vxlan::carries_ipv4::<O>(frame)? {
+        true => unwrap_as::<O, Ipv4>(frame, datagram, settings),
+        false => unwrap_as::<O, Ipv6>(frame, datagram, settings),
+    })
+}
+
+/// Never inlined, which keeps the program within its 512 bytes of stack.
+#[inline(never)]
+fn unwrap_as<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> i32 {
+    let tunnel = settings.tunnels[O::FAMILY];
+    let Some(packet) = Packet::read::<I>(frame, inner_network::<O>()) else { return NEXT };
+    if tunnel == 0 || !vxlan::is_ours::<O, I>(frame, &packet, settings) {
+        return NEXT;
+    }
+    // The device carries a congestion mark over to the inner packet.
+    let is_plain =
+        datagram.class & ECN == packet.class & ECN && vxlan::has_checksum::<I>(frame, &packet, inner_network::<O>());
+    if is_plain
+        && is_expected(frame, datagram, tunnel, settings)
+        && let Some(verdict) = take_out::<O, I>(frame, &packet, settings)
+    {
+        return verdict;
+    }
+    note_entry(frame, datagram, &packet, tunnel, settings);
+    NEXT
+}
+
+#[inline(always)]
+fn origin(frame: Frame, datagram: &Packet, tunnel: u32) -> Origin {
+    Origin { source: datagram.tuple.source, destination: datagram.tuple.destination, link: frame.link(), tunnel }
+}
+
+#[inline(never)]
+fn is_expected(frame: Frame, datagram: &Packet, tunnel: u32, settings: &Settings) -> bool {
+    let is_passing =
+        |newest: &mut Newest| newest.tag != 0 && (now() as u32).wrapping_sub(newest.since) <= LONGEST_PASSAGE;
+    !NEWEST.value(&0).is_some_and(is_passing)
+        && ORIGINS.value(&origin(frame, datagram, tunnel)).is_some_and(|term| terms::holds(term, settings))
+}
+
+/// After `None` the datagram is as it was.
+#[inline(always)]
+fn take_out<O: Ip, I: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Option<i32> {
+    // The inner link-layer header goes with the outer headers, and the outer one stays in its place.
+    let TunnelHeaders { macs, .. } = frame.header(tunnel_headers::<O>())?;
+    // Before Linux 6.3 a change of family fails here.
+    let family_change = if O::FAMILY == I::FAMILY { 0 } else { I::AS_INNER };
+    let offload = if frame.segment_payload() == 0 { 0 } else { BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_DECAP_L4_UDP };
+    let flags = family_change | offload | BPF_F_ADJ_ROOM_NO_CSUM_RESET;
+    frame.context().adjust_room(-(overhead::<O>() as i32), BPF_ADJ_ROOM_MAC, flags.into()).ok()?;
+    frame.forget_outer_checksum();
+    if frame.edit(0, |it| *it = macs).and_then(|()| frame.edit(ETHER_TYPE, |it| *it = I::ETHER_TYPE)).is_none() {
+        return Some(DROP);
+    }
+    let tunnel = settings.tunnels[O::FAMILY];
+    Some(deliver::<I>(frame, packet, tunnel, settings).unwrap_or_else(|| {
+        frame.set_tag(tag::UNWRAPPED);
+        arrive_on(tunnel)
+    }))
+}
+
+#[inline(always)]
+fn deliver<I: Ip>(frame: Frame, packet: &Packet, tunnel: u32, settings: &Settings) -> Option<i32> {
+    if packet.is_tcp() && !connections::may_be_admitted(packet.tuple.ports) {
+        return None;
+    }
+    let flow = FLOWS.value(&packet.tuple).filter(|flow| flow.way == way::DIRECT)?;
+    if !cache::covers(flow, packet, tunnel, settings) {
+        return None;
+    }
+    Forwardable::of::<I>(frame, NETWORK_HEADER, flow)?.record();
+    cache::count_hit(flow);
+    Some(packet.rewrite::<I>(frame, flow).map_or(DROP, |()| deliver_behind(flow.to_link)))
+}
+
+#[inline(never)]
+fn note_entry(frame: Frame, datagram: &Packet, packet: &Packet, tunnel: u32, settings: &Settings) {
+    frame.set_tag(0);
+    // The cache could not check that later datagrams were encrypted too.
+    if !frame.was_encrypted()
+        && let Some(entry) = notes::record(&ENTRIES, frame)
+    {
+        entry.start = Start::now(settings);
+        entry.origin = origin(frame, datagram, tunnel);
+        entry.tuple = packet.tuple;
+        NEWEST.edit(&0, |newest| *newest = Newest { tag: frame.tag(), since: now() as u32 });
+    }
+}
+
+/// `packet` has arrived with a tag. If it comes out of the tunnel's device, every firewall has accepted its datagram.
+#[inline(never)]
+pub fn learn(frame: Frame, packet: &Packet, settings: &Settings) -> Option<()> {
+    let tag = frame.tag();
+    let entry = notes::look_up(&ENTRIES, frame)?;
+    if entry.origin.tunnel != frame.link() || !same_flow(&entry.tuple, &packet.tuple) {
+        return None;
+    }
+    let newest = NEWEST.value(&0)?;
+    if newest.tag == tag {
+        newest.tag = 0;
+    }
+    match ORIGINS.value(&entry.origin) {
+        Some(term) => entry.start.begin(term, settings.extensions.peer),
+        None => add_origin(entry, settings)?,
+    }
+    Some(())
+}
+
+#[inline(never)]
+fn add_origin(Entry { start, origin, .. }: &Entry, settings: &Settings) -> Option<()> {
+    let ether_type = if origin.tunnel == settings.tunnels[Ipv4::FAMILY] { IPV4 } else { IPV6 };
+    let mut term = Term::default();
+    terms::name_address(&mut term.topics.addresses[0], &origin.source, ether_type);
+    terms::name_address(&mut term.topics.addresses[1], &origin.destination, ether_type);
+    term.topics.links = [Topic::link(origin.link), Topic::link(origin.tunnel)];
+    start.begin(&mut term, settings.extensions.peer);
+    ORIGINS.insert(origin, &term, 0).ok()
+}
