@@ -10,7 +10,7 @@
 /// After trouble, each end sends this many segments through the stack before the cache forwards another.
 const WARM_UP: u32 = 8;
 /// A catch-up costs about as much as the cache saves on this many segments.
-const WORTH_A_CATCH_UP: u32 = 16;
+const WORTH_A_CATCH_UP: u32 = 6;
 
 /// Which end of the connection sends a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

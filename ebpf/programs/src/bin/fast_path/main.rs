@@ -10,6 +10,7 @@ mod connections;
 mod ip;
 mod learning;
 mod notes;
+mod outer_ports;
 mod packet;
 mod stand_in;
 mod tcp;

@@ -18,6 +18,7 @@ use crate::cache::ALWAYS_FITS;
 use crate::checksum::Sum;
 use crate::ip::{Ip, Ipv4, Ipv6, UDP, word};
 use crate::notes::{self, Notes};
+use crate::outer_ports;
 use crate::packet::{Packet, same_flow};
 use crate::terms::{self, Start};
 use crate::vxlan::{self, TunnelHeaders, inner_ether_type, inner_network, overhead, tunnel_headers};
@@ -36,8 +37,7 @@ struct Departure {
     start: Start,
     recipient: Recipient,
     tuple: Tuple,
-    /// The outer ports that we would have given it.
-    ports: u32,
+    hash: u32,
     priority: u32,
 }
 
@@ -75,7 +75,7 @@ fn try_to_wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, settings: &Settings)
     if !fits || !terms::holds(&mut outer.term, settings) {
         return None;
     }
-    let ports = outer_ports(frame, settings);
+    let ports = outer_ports::choose(frame.hash(), settings)?;
     let inner_sum = frame.header::<I>(NETWORK_HEADER)?.packet_sum();
     let kinds =
         u64::from(O::AS_OUTER | BPF_F_ADJ_ROOM_ENCAP_L4_UDP) | (NETWORK_HEADER as u64) << BPF_ADJ_ROOM_ENCAP_L2_SHIFT;
@@ -106,23 +106,14 @@ fn recipient(frame: Frame, packet: &Packet, tunnel: u32) -> Option<Recipient> {
     Some(Recipient { tunnel, mac: frame.header(0)?, class: packet.class.into() })
 }
 
-/// As the kernel's `udp_flow_src_port` chooses them, so that a flow keeps its way through the network.
-#[inline(always)]
-fn outer_ports(frame: Frame, settings: &Settings) -> u32 {
-    let [lowest, highest] = settings.local_ports;
-    let hash = frame.hash();
-    let offset = (u64::from(hash ^ (hash << 16)) * u64::from(highest.wrapping_sub(lowest))) >> 32;
-    ((lowest + offset as u32) << 16 | settings.tunnel_port).to_be()
-}
-
 /// `packet` is about to go through the tunnel's device.
 #[inline(always)]
 pub fn note_departure<I: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Option<()> {
     let recipient = recipient(frame, packet, frame.link()).filter(|_| is_plain::<I>(frame, packet))?;
-    let ports = outer_ports(frame, settings);
+    let hash = frame.hash();
     let start = Start::now(settings);
     *notes::record(&DEPARTURES, frame)? =
-        Departure { start, recipient, tuple: packet.tuple, ports, priority: frame.priority() };
+        Departure { start, recipient, tuple: packet.tuple, hash, priority: frame.priority() };
     Some(())
 }
 
@@ -135,7 +126,7 @@ pub fn learn<O: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> Opt
         false => size_of_noted::<O, Ipv6>(frame, note, settings),
     }?;
     // Otherwise a firewall treats datagrams in ways that the cache could not repeat.
-    if note.ports != datagram.tuple.ports || note.priority != frame.priority() {
+    if !outer_ports::learn(note.hash, datagram.tuple.ports, settings) || note.priority != frame.priority() {
         return None;
     }
     // Renew in place, since an insert would free the entry under a reader on another CPU.
