@@ -125,4 +125,5 @@ fuzz:
 	scripts/fuzz $(FUZZ_SECONDS)
 
 bench: build lab
+	@scripts/setup bench
 	cargo run --locked --release -p nodeweir-lab --bin bench -- $(SIZE) $(RUNS) $(ONLY)
