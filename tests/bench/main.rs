@@ -1,5 +1,6 @@
 //! The benchmark. docs/performance.md has the method.
 
+mod chart;
 mod cluster;
 mod cluster_policy;
 mod cni;
@@ -17,7 +18,6 @@ mod schedulers;
 mod services;
 mod tenants;
 mod trial;
-mod workloads;
 
 use std::ops::RangeInclusive;
 use std::process::ExitCode;
