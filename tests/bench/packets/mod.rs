@@ -39,6 +39,7 @@ pub fn run() -> Vec<Table> {
     let mut tables = Vec::new();
     for ((family, mut measured), pooled) in Family::ALL.into_iter().zip(busy).zip(pooled) {
         measured.push((Workload::PooledRoundTrip, pooled));
+        measured.sort_by_key(|&(workload, _)| workload);
         tables.push(table(family, paths, &measured));
     }
     // Last, since it leaves conntrack with many closed connections.

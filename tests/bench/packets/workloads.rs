@@ -14,7 +14,8 @@ use super::sockets::{self, TcpPair, UdpPair};
 const CHUNK: usize = 60_000;
 const POOL: usize = 200;
 
-#[derive(Clone, Copy)]
+/// In the order of the table's columns.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Workload {
     TcpRoundTrip,
     UdpRoundTrip,
@@ -25,8 +26,9 @@ pub enum Workload {
 }
 
 impl Workload {
-    /// Those that need no silence before them.
-    pub const BUSY: [Self; 4] = [Self::TcpRoundTrip, Self::UdpRoundTrip, Self::Bulk, Self::ShortConnection];
+    /// Those that need no silence, in the order in which they run. Large messages can slow a connection's small ones
+    /// for a while, so round trips follow bulk at once. Otherwise their figure would depend on the length of a round.
+    pub const BUSY: [Self; 4] = [Self::Bulk, Self::TcpRoundTrip, Self::UdpRoundTrip, Self::ShortConnection];
 
     pub fn label(self) -> &'static str {
         match self {
