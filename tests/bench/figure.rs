@@ -9,6 +9,8 @@ pub enum Figure {
     Kibibytes(u64),
     Count(u64),
     Ratio(f64),
+    /// From 0 to 1.
+    Share(f64),
     /// `ratio` compares it with another contender.
     Compared {
         value: f64,
@@ -43,7 +45,7 @@ impl Figure {
         match self {
             Self::Time(time) => time.as_secs_f64(),
             Self::Kibibytes(count) | Self::Count(count) => count as f64,
-            Self::Ratio(value) | Self::Compared { value, .. } => value,
+            Self::Ratio(value) | Self::Share(value) | Self::Compared { value, .. } => value,
         }
     }
 
@@ -58,6 +60,7 @@ impl Figure {
             Self::Kibibytes(_) => (1.0 / 1024.0, 1, "MiB"),
             Self::Count(_) => (1.0, 0, ""),
             Self::Ratio(ratio) => (1.0, [100.0, 2.0].into_iter().filter(|&bound| ratio < bound).count(), ""),
+            Self::Share(_) => (100.0, 0, "%"),
             Self::Compared { unit, .. } => (1.0, 1, unit),
         };
         Scale { factor, decimals, unit }

@@ -9,6 +9,7 @@ mod dns;
 mod figure;
 mod fleet;
 mod flows;
+mod hit_rates;
 mod node_cost;
 mod packets;
 mod pod_cost;
@@ -30,8 +31,9 @@ fn main() -> ExitCode {
     let mut number = |range: RangeInclusive<u32>| arguments.next()?.parse().ok().filter(|it| range.contains(it));
     let size = number(100..=100_000);
     let runs = number(1..=99);
-    let parts: [(&str, Part); 16] = [
+    let parts: [(&str, Part); 17] = [
         ("packets", |_| packets::run()),
+        ("hit-rates", |_| hit_rates::run()),
         ("cuts", |_| cuts::run()),
         ("flows", |_| flows::run()),
         ("cni", |_| cni::run()),
