@@ -11,6 +11,11 @@ use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-dns";
 
+/// Without a cache nothing is marked, and the chains would only cost every packet time.
+pub fn write_empty(nftables: &Nftables, family: Family) -> Result<(), Error> {
+    nftables.replace(TableId { family, name: TABLE }, &[], &[], |_| ()).map(drop)
+}
+
 pub fn write(nftables: &Nftables, cache: IpAddr, mark: u32, zone: u16) -> Result<(), Error> {
     let family = Family::of(cache);
     let dns = |port| [Protocol::Udp, Protocol::Tcp].map(|it| Rule::new(family).protocol(it).ports(port, 53..=53));

@@ -21,6 +21,9 @@ pub mod held {
 pub mod stamp {
     /// The priority of a tunnel packet from a Node, and so of the packet inside it.
     pub const TUNNEL: u32 = 0x6e77_0400;
+    /// The priority of a packet that has its pod's own source, which spares the table a route lookup. The table takes
+    /// it off, and without the table queues treat it as they do 0.
+    pub const OWN_SOURCE: u32 = 8;
     /// The gates add these bits. The kernel's own priorities are below them, and its queues ignore them.
     pub const EGRESS: u32 = 0x10;
     pub const INGRESS: u32 = 0x20;

@@ -92,14 +92,16 @@ impl Feature for Dns {
         let flags = &options.flags;
         // Without the program nothing is marked, so the cluster DNS gets every query.
         let program = program::load(&flags.folders.bpf_dir, runtime).context("pods use the cluster DNS directly")?;
-        steering::start(self.cache(), flags.cluster_dns.clone(), program.clone(), runtime, sources)?;
+        let steering = steering::start(self.cache(), flags.cluster_dns.clone(), program.clone(), runtime, sources)?;
         links::start(flags.bpf_hook(), program.clone(), runtime, sources)?;
         let failovers: By<2, Counter> =
             runtime.metrics.add("nodeweir_dns_failovers", "Times that queries left the DNS cache");
         for &cache in &self.caches {
             let program = program.clone();
             let failovers = failovers.clone();
-            runtime.scope.thread("dns-probe", move || probe::keep_probing(cache, &program, &failovers))?;
+            let steering = steering.clone();
+            let on_arrival = move || steering.tell(move |it| it.note_cache(Family::of(cache)));
+            runtime.scope.thread("dns-probe", move || probe::keep_probing(cache, &program, &failovers, on_arrival))?;
         }
         let started = Started { caches: self.caches.clone(), program };
         let measured = started.clone();

@@ -16,7 +16,9 @@ use super::program::Program;
 use crate::runtime::metrics::By;
 use crate::runtime::threads::lock;
 
-pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>) {
+/// `on_arrival` is called when a socket first listens at the address.
+pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>, on_arrival: impl FnOnce()) {
+    let mut on_arrival = Some(on_arrival);
     let family = Family::of(cache);
     let mut is_first_probe = true;
     let failovers = |cause| failovers.get_or_create_owned(&[("ip_family", family.name()), ("cause", cause)]);
@@ -29,6 +31,9 @@ pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>
     loop {
         let started = Instant::now();
         let outcome = probe(cache);
+        if let Some(announce) = on_arrival.take_if(|_| outcome != Err(Fault::Absent)) {
+            announce();
+        }
         let changed = watchdog.observe(outcome);
         // Write the flag after every probe, because a change of the cluster DNS Service can reset it.
         if let Err(error) = lock(program).set_cache_answers(family, watchdog.trusts()) {

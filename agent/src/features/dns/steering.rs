@@ -6,25 +6,33 @@ use anyhow::Result;
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::{Nftables, dns};
 use nodeweir_link::{Change, Netlink};
-use nodeweir_model::Family;
+use nodeweir_model::{Family, PerFamily};
 
 use super::program::Program;
 use crate::options::ClusterDnsFlags;
 use crate::runtime::threads::lock;
-use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec};
+use crate::runtime::{Due, Inputs, ManagedTable, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::Sources;
 use crate::sources::api::queries;
 use crate::sources::facts::DnsCache;
 
 pub const TABLE: TableSpec = TableSpec::named(dns::TABLE);
 
-struct Steering {
+/// Whether the node has ever had a cache, as far as this agent knows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Presence {
+    Unseen,
+    Seen,
+}
+
+pub struct Steering {
     cache: DnsCache,
     flags: ClusterDnsFlags,
     program: Program,
     netlink: Netlink,
-    /// Its rules follow from the flags alone, so it is never updated.
-    table: ManagedTable<()>,
+    presence: PerFamily<Presence>,
+    /// With the presence for which it was written.
+    table: ManagedTable<Presence>,
     cluster_dns: Vec<IpAddr>,
 }
 
@@ -34,22 +42,38 @@ pub fn start(
     program: Program,
     runtime: &Runtime,
     sources: &Sources,
-) -> Result<()> {
+) -> Result<Worker<Steering>> {
     let (worker, pending) = runtime.worker("dns");
     let table = runtime.table(TABLE, &worker, |this: &mut Steering| &mut this.table);
     sources.follow(queries::cluster_dns_service(&flags.service), &worker, |this, _, service| {
         this.cluster_dns = service.unwrap_or_default().cluster_ips.into();
         Due::NOW
     });
+    let told = worker.clone();
     sources.on_link_change(move |change| {
         if let Change::Address(address) = change {
             let ip = address.net.addr();
-            worker.tell(move |this| {
+            told.tell(move |this| {
                 Due::soon_if(this.cluster_dns.contains(&ip) || cache.addresses[Family::of(ip)] == Some(ip))
             });
         }
     });
-    pending.start(Steering { cache, flags, program, netlink: Netlink::open()?, table, cluster_dns: Vec::new() })
+    let presence =
+        PerFamily::from_fn(
+            |family| if lock(&program).cache_answers(family) { Presence::Seen } else { Presence::Unseen },
+        );
+    let netlink = Netlink::open()?;
+    pending
+        .start(Steering { cache, flags, program, netlink, presence, table, cluster_dns: Vec::new() })
+        .map(|()| worker)
+}
+
+impl Steering {
+    /// A cache gets queries only after a second of answers, which is time enough to write the rules.
+    pub fn note_cache(&mut self, family: Family) -> Due {
+        self.presence[family] = Presence::Seen;
+        Due::NOW
+    }
 }
 
 impl Reconciler for Steering {
@@ -70,14 +94,21 @@ impl Reconciler for Steering {
             if !own.contains(&cache) {
                 self.netlink.add_passive_address(cache)?;
             }
+            let presence = self.presence[family];
+            if self.table.get(family) != Some(&presence) {
+                self.table.forget(family);
+            }
             let load = |nftables: Nftables| {
+                if presence == Presence::Unseen {
+                    return dns::write_empty(&nftables, family).map(|()| presence);
+                }
                 dns::write(&nftables, cache, mark, flags.zone)?;
                 // These flows went to an earlier cache, or began while the table was gone.
                 Conntrack::open()?
                     .delete_udp(family, Some(53), flags.zone, |flow| flow.delivered_to.ip() != cache)
-                    .map(drop)
+                    .map(|_| presence)
             };
-            self.table.write(family, load, |()| Ok(()))?;
+            self.table.write(family, load, |_| Ok(()))?;
             // Until the first list arrives, keep the settings that the previous agent left in the eBPF map.
             if is_listed {
                 let cluster_dns = self.cluster_dns.iter().find(|&&ip| family.has(ip));
@@ -103,13 +134,13 @@ impl Reconciler for Steering {
 #[test]
 fn the_cache_gets_its_address_before_the_api_server_answers() {
     let (lab, runtime) = Runtime::in_lab();
-    let addresses =
-        nodeweir_model::PerFamily::from_fn(|family| (family == Family::V4).then(|| [169, 254, 20, 10].into()));
+    let addresses = PerFamily::from_fn(|family| (family == Family::V4).then(|| [169, 254, 20, 10].into()));
     let mut steering = Steering {
         cache: DnsCache { addresses, mark: 1 << 13 },
         flags: crate::options::Options::from_flags("").unwrap().flags.cluster_dns,
         program: super::program::load(&lab.path("bpf"), &runtime).unwrap(),
         netlink: Netlink::open().unwrap(),
+        presence: PerFamily::from_fn(|_| Presence::Unseen),
         table: runtime.table(TABLE, &runtime.worker("test").0, |this: &mut Steering| &mut this.table),
         cluster_dns: Vec::new(),
     };

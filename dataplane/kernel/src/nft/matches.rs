@@ -245,7 +245,7 @@ impl Rule {
         self.load(key).lookup(set, number(NFTNL_EXPR_LOOKUP_FLAGS, libc::NFT_LOOKUP_F_INV as u32))
     }
 
-    /// Matches the packets of a socket that has this `SO_PRIORITY`.
+    /// A socket gives its packets its `SO_PRIORITY`.
     pub fn has_priority(self, priority: u32) -> Self {
         self.meta(libc::NFT_META_PRIORITY, REGISTER).equals(Value::EMPTY.number(priority))
     }

@@ -274,14 +274,20 @@ fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Range
     let of_pod_ranges = rule().in_set(&own_and_tunnelled.set(), &[Source]);
 
     // A prefix is much cheaper to match than a set.
+    let on_uplink = rule().does_not_arrive_on(OUR_LINKS);
     let of_other_ranges = match own_range {
-        Some(own) if tunnelled.is_empty() => rule().not_in_range(Source, *own),
-        _ => rule().not_in_set(&own_and_tunnelled.set(), &[Source]),
+        Some(own) if tunnelled.is_empty() => on_uplink.not_in_range(Source, *own),
+        _ => on_uplink.not_in_set(&own_and_tunnelled.set(), &[Source]),
     };
     let mut rules = vec![
-        // These two only save time: they let out nearly all packets, and none that a later rule would drop.
+        // These three only save time: they let out nearly all packets, and none that a later rule would drop.
+        rule()
+            .has_priority(stamp::OWN_SOURCE)
+            .arrives_on(&format!("{POD_LINK_PREFIX}*"))
+            .replace_priority(0)
+            .then(Verdict::Accept),
+        of_other_ranges.then(Verdict::Accept),
         rule().arrives_on(OUR_LINKS).passes_reverse_path().then(Verdict::Accept),
-        of_other_ranges.does_not_arrive_on(OUR_LINKS).then(Verdict::Accept),
         check(pods()),
         pods().then(Verdict::Accept),
         check(of_pod_ranges),
