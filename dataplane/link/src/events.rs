@@ -2,8 +2,7 @@
 
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::RouteNetlinkMessage::{
-    DelAddress, DelLink, DelQueueDiscipline, DelRoute, DelRule, DelTrafficFilter, NewAddress, NewLink,
-    NewQueueDiscipline, NewRoute,
+    DelAddress, DelLink, DelQueueDiscipline, DelRoute, DelRule, NewAddress, NewLink, NewRoute,
 };
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 use netlink_packet_route::tc::TcHandle;
@@ -22,22 +21,7 @@ pub enum Change {
     Unknown,
 }
 
-/// A change to anything that decides where and how a packet leaves the node.
-#[derive(Clone, Copy, Debug)]
-pub enum PathChange {
-    /// A link, an address, a route, a rule, a next hop, a neighbour or a new filter.
-    Routing,
-    NewQdisc {
-        link: u32,
-    },
-    QdiscOrFilterDeleted {
-        link: u32,
-    },
-    /// Events were lost.
-    Unknown,
-}
-
-const GROUPS: u32 = (libc::RTMGRP_LINK
+pub(crate) const GROUPS: u32 = (libc::RTMGRP_LINK
     | libc::RTMGRP_IPV4_IFADDR
     | libc::RTMGRP_IPV6_IFADDR
     | libc::RTMGRP_IPV4_ROUTE
@@ -45,7 +29,7 @@ const GROUPS: u32 = (libc::RTMGRP_LINK
     | libc::RTMGRP_IPV4_RULE
     | 1 << (libc::RTNLGRP_IPV6_RULE - 1)) as u32;
 
-const NEXT_HOPS: u32 = 1 << (libc::RTNLGRP_NEXTHOP - 1);
+pub(crate) const NEXT_HOPS: u32 = 1 << (libc::RTNLGRP_NEXTHOP - 1);
 /// Far more than a socket holds. It bounds the reading while events keep coming.
 const MOST_WAITING: usize = 10_000;
 
@@ -95,32 +79,6 @@ impl Backlog {
             taken.push(Change::Unknown);
         }
         taken
-    }
-}
-
-/// A socket apart from [`Events`], which a pod could otherwise overflow with changes of its neighbour entry.
-pub struct PathEvents(Socket);
-
-impl PathEvents {
-    pub fn open() -> Result<Self, Error> {
-        subscribe(GROUPS | (libc::RTMGRP_NEIGH | libc::RTMGRP_TC) as u32 | NEXT_HOPS).map(Self)
-    }
-
-    /// Reports changes until the socket fails.
-    pub fn run(self, mut each: impl FnMut(PathChange)) -> Error {
-        listen(&self.0, |event| {
-            let Event::Datagram(datagram) = event else { return each(PathChange::Unknown) };
-            each(PathChange::Routing);
-            for message in messages(datagram) {
-                match message {
-                    NewQueueDiscipline(new) => each(PathChange::NewQdisc { link: new.header.index as u32 }),
-                    DelQueueDiscipline(deleted) | DelTrafficFilter(deleted) => {
-                        each(PathChange::QdiscOrFilterDeleted { link: deleted.header.index as u32 });
-                    }
-                    _ => {}
-                }
-            }
-        })
     }
 }
 

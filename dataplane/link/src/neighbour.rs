@@ -14,24 +14,31 @@ use crate::error::optional;
 use crate::netlink::address_family;
 use crate::{Error, Mac, Neighbour, Netlink};
 
-fn read(message: &NeighbourMessage) -> Option<Neighbour> {
-    let mut ip = None;
-    let mut mac = None;
-    for attribute in &message.attributes {
-        match attribute {
-            NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => ip = Some((*found).into()),
-            NeighbourAttribute::Destination(NeighbourAddress::Inet6(found)) => ip = Some((*found).into()),
-            NeighbourAttribute::Destination(NeighbourAddress::Other(bytes)) => {
-                let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
-                ip = v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok();
-            }
-            NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes[..].try_into().ok().map(Mac),
-            _ => {}
+pub(crate) fn ip_of(message: &NeighbourMessage) -> Option<IpAddr> {
+    message.attributes.iter().find_map(|attribute| match attribute {
+        NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => Some((*ip).into()),
+        NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => Some((*ip).into()),
+        NeighbourAttribute::Destination(NeighbourAddress::Other(bytes)) => {
+            let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
+            v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()
         }
-    }
+        _ => None,
+    })
+}
+
+pub(crate) fn mac_of(message: &NeighbourMessage) -> Option<Mac> {
+    message.attributes.iter().find_map(|attribute| match attribute {
+        NeighbourAttribute::LinkLayerAddress(bytes) => bytes[..].try_into().ok().map(Mac),
+        _ => None,
+    })
+}
+
+fn read(message: &NeighbourMessage) -> Option<Neighbour> {
+    let ip = ip_of(message)?;
+    let mac = mac_of(message)?;
     Some(match message.header.family {
-        AddressFamily::Bridge => Neighbour::Remote { ip: ip?, mac: mac? },
-        _ => Neighbour::Gateway { ip: ip?, mac: mac? },
+        AddressFamily::Bridge => Neighbour::Remote { ip, mac },
+        _ => Neighbour::Gateway { ip, mac },
     })
 }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use netlink_sys::SocketAddr;
-use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_NETFILTER, NETLINK_ROUTE};
+use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM};
 use nix::sys::socket::{setsockopt, sockopt};
 
 use super::message::Message;
@@ -14,6 +14,7 @@ pub enum Bus {
     Route,
     Netfilter,
     Generic,
+    Ipsec,
 }
 
 /// Whether an answer is of one moment.
@@ -61,6 +62,7 @@ impl Socket {
             Bus::Route => NETLINK_ROUTE,
             Bus::Netfilter => NETLINK_NETFILTER,
             Bus::Generic => NETLINK_GENERIC,
+            Bus::Ipsec => NETLINK_XFRM,
         })?;
         inner.bind(&SocketAddr::new(0, groups))?;
         Ok(Self { inner, buffer_bytes, buffer: Vec::new(), losses: 0 })
