@@ -22,4 +22,6 @@ pub mod services;
 mod xtables;
 
 pub use error::Error;
-pub use nft::{Monitor, Nftables};
+pub use ipset::Ipsets;
+pub use nft::{ForeignSets, Monitor, Nftables, SetSurvey};
+pub use xtables::{LegacyRules, recent_list};

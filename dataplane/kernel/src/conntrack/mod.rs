@@ -1,6 +1,7 @@
 //! Reads and deletes conntrack entries. A dump is checked as it streams in, so memory does not grow with the table.
 
 mod attributes;
+mod deletions;
 mod entries;
 mod events;
 mod recreate;
@@ -20,6 +21,7 @@ use self::attributes::{
     DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS, STATUS_MASK,
     TUPLE_ZONE, address, end, filter, identity, tcp_state, tuple,
 };
+pub use self::deletions::Deletions;
 pub use self::entries::{Entry, Stage};
 pub use self::events::NewConnections;
 pub use self::tcp::{Direction, TcpConnection};

@@ -1,5 +1,6 @@
 //! What conntrack knows of a TCP connection's windows, and how strictly it goes by them.
 
+use std::io;
 use std::net::SocketAddr;
 
 use nodeweir_link::netlink::{Attributes, attribute, nested};
@@ -11,6 +12,7 @@ use super::attributes::{
 };
 use super::{Conntrack, ESTABLISHED, GET, UPDATE, ask_about, dump};
 use crate::Error;
+use crate::netfilter::{self, family_number};
 
 // Attributes of a TCP connection, each for the original direction and then for the reply.
 const SCALES: [u16; 2] = [2, 3];
@@ -76,6 +78,20 @@ impl Conntrack {
         ask_about(&mut self.reader, GET, Family::of(source.ip()), &key, read)
             .map_err(Error::during("read a conntrack entry"))?;
         Ok(found)
+    }
+
+    /// Whether the entry's deletion would have an event. That is settled when an entry is made.
+    pub fn reports_deletion(&mut self, connection: &TcpConnection) -> Result<bool, Error> {
+        let Direction { source, destination, .. } = connection.client;
+        let key = tuple(ORIGINAL, Protocol::Tcp, source, destination);
+        // This update changes nothing. Its echo is an event, so only an entry that has events sends one.
+        let flags = libc::NLM_F_ACK | libc::NLM_F_ECHO;
+        let request = netfilter::request(UPDATE, family_number(Family::of(source.ip())), flags, &key);
+        let mut is_echoed = false;
+        match self.writer.ask(&request, |_| is_echoed = true) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            outcome => outcome.map(|()| is_echoed).map_err(Error::during("ask a conntrack entry for an event")),
+        }
     }
 
     pub fn has_tcp_connection(

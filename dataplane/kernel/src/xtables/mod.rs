@@ -2,11 +2,13 @@
 
 mod extension;
 mod layout;
+mod recent;
 mod rule;
+mod snapshot;
 mod socket;
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::time::Duration;
 
@@ -14,12 +16,12 @@ use nodeweir_model::Family;
 use nodeweir_model::firewall::{Action, Condition, FirewallChain, FirewallRule, Hook, Opening, OpeningChain, Ruleset};
 
 pub use self::extension::Extension;
-use self::layout::{BUILT_IN, Entry, HOOKS, NAME, POLICIES, SIZE, STARTS, bytes_at, parse};
-use self::socket::{ENTRIES, INFO, Socket};
+use self::layout::{BUILT_IN, Entry, HOOKS, POLICIES, STARTS, parse};
+pub use self::recent::recent_list;
+pub use self::snapshot::LegacyRules;
+use self::snapshot::table_names;
+use self::socket::{Socket, named};
 use crate::Error;
-
-/// A name and a number, padded.
-const HEADER: usize = 40;
 
 /// An iptables chain, in either backend.
 #[derive(Debug, Default)]
@@ -52,22 +54,15 @@ pub struct LegacyTable {
 impl LegacyTable {
     /// `None` if nobody has used the table. Asking for it would create it.
     pub fn read(family: Family, name: &'static str) -> Result<Option<Self>, Error> {
-        let list = format!("/proc/thread-self/net/{}_tables_names", if family == Family::V4 { "ip" } else { "ip6" });
-        if !fs::read_to_string(list).is_ok_and(|names| names.lines().any(|it| it == name)) {
+        if !table_names(family).is_ok_and(|names| names.iter().any(|it| it == name)) {
             return Ok(None);
         }
         let read = || {
             let _turn = wait_for_turn()?;
             let socket = Socket::open(family)?;
-            let mut answer = named(name, &[0; 13]);
-            socket.get(INFO, &mut answer)?;
-            let info: [u32; 13] =
-                std::array::from_fn(|at| u32::from_ne_bytes(bytes_at(&answer, NAME + 4 * at).unwrap_or_default()));
-            let mut answer = named(name, &[info[SIZE], 0]);
-            answer.resize(HEADER + info[SIZE] as usize, 0);
-            socket.get(ENTRIES, &mut answer)?;
-            let entries =
-                parse(family, &info, &answer[HEADER..]).ok_or_else(|| io::Error::other("its entries are malformed"))?;
+            let info = socket.info(name)?;
+            let entries = parse(family, &info, &socket.entries(name, &info)?)
+                .ok_or_else(|| io::Error::other("its entries are malformed"))?;
             Ok(Some(Self { family, name, info, entries, _turn }))
         };
         read().map_err(Error::during(format!("read iptables-legacy table {name} ({family})")))
@@ -192,8 +187,4 @@ fn wait_for_turn() -> io::Result<Option<File>> {
         std::thread::sleep(Duration::from_millis(20));
     }
     Err(io::Error::other("another program holds /run/xtables.lock"))
-}
-
-fn named(name: &str, numbers: &[u32]) -> Vec<u8> {
-    name.bytes().chain(std::iter::repeat(0)).take(NAME).chain(numbers.iter().flat_map(|it| it.to_ne_bytes())).collect()
 }

@@ -7,8 +7,13 @@ use std::os::fd::AsRawFd;
 use nodeweir_model::Family;
 use socket2::{Domain, Protocol, Type};
 
-pub const INFO: i32 = 64;
-pub const ENTRIES: i32 = 65;
+use super::layout::{NAME, SIZE, bytes_at};
+
+/// A name and a number, padded.
+const HEADER: usize = 40;
+
+const INFO: i32 = 64;
+const ENTRIES: i32 = 65;
 const REPLACE: i32 = 64;
 const ADD_COUNTERS: i32 = 65;
 /// Where `struct ipt_replace` has the number of old counters, and a pointer to room for them.
@@ -25,8 +30,24 @@ impl Socket {
         Ok(Self(socket2::Socket::new(domain, Type::RAW, Some(Protocol::from(libc::IPPROTO_RAW)))?, level))
     }
 
+    /// This creates the table if nobody has used it yet.
+    pub fn info(&self, table: &str) -> io::Result<[u32; 13]> {
+        let mut answer = named(table, &[0; 13]);
+        self.get(INFO, &mut answer)?;
+        Ok(std::array::from_fn(|at| u32::from_ne_bytes(bytes_at(&answer, NAME + 4 * at).unwrap_or_default())))
+    }
+
+    /// Fails if the table no longer has the size that `info` gives.
+    pub fn entries(&self, table: &str, info: &[u32; 13]) -> io::Result<Vec<u8>> {
+        let mut answer = named(table, &[info[SIZE], 0]);
+        answer.resize(HEADER + info[SIZE] as usize, 0);
+        self.get(ENTRIES, &mut answer)?;
+        answer.drain(..HEADER);
+        Ok(answer)
+    }
+
     /// `buffer` starts with the request, and is filled with the answer.
-    pub fn get(&self, option: i32, buffer: &mut [u8]) -> io::Result<()> {
+    fn get(&self, option: i32, buffer: &mut [u8]) -> io::Result<()> {
         let mut length = buffer.len() as libc::socklen_t;
         // SAFETY: the kernel writes at most `length` bytes, and these two options follow no pointers.
         let status =
@@ -58,4 +79,8 @@ impl Socket {
         };
         if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
+}
+
+pub fn named(name: &str, numbers: &[u32]) -> Vec<u8> {
+    name.bytes().chain(std::iter::repeat(0)).take(NAME).chain(numbers.iter().flat_map(|it| it.to_ne_bytes())).collect()
 }

@@ -1,0 +1,78 @@
+//! Reports the entries that a program has deleted.
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nodeweir_link::netlink::{Attributes, Bus, Inbox, Reading, Socket};
+use nodeweir_model::{Concern, Protocol};
+use socket2::{SockFilter, SockRef};
+
+use super::attributes::{
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, end, tcp_state,
+};
+use crate::Error;
+use crate::netfilter::DATAGRAM;
+
+const GROUP: u32 = libc::NFNLGRP_CONNTRACK_DESTROY as u32;
+/// Enough for the entries of a pod that is deleted. A round that leaves events unread concerns every flow.
+const PER_ROUND: usize = 2048;
+/// Where a netlink header has the port id of the program that caused the event.
+const PORT_ID: u32 = 12;
+const TIME_WAIT: u8 = 7;
+
+/// Only the entries for which [`reports_deletion`](super::Conntrack::reports_deletion) holds are reported.
+pub struct Deletions(Inbox);
+
+impl AsFd for Deletions {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Deletions {
+    pub fn open() -> Result<Self, Error> {
+        let open = || {
+            let socket = Socket::open(Bus::Netfilter, DATAGRAM)?;
+            // This socket filter drops the events of port 0, which are those of entries that end by themselves.
+            let instruction = |code: u32, skip_unless, operand| SockFilter::new(code as u16, 0, skip_unless, operand);
+            SockRef::from(&socket).attach_filter(&[
+                instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, PORT_ID),
+                instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, 0),
+                instruction(libc::BPF_RET, 0, 0),
+                instruction(libc::BPF_RET, 0, u32::MAX),
+            ])?;
+            socket.join(GROUP)?;
+            Ok(Self(Inbox::new(socket, PER_ROUND)))
+        };
+        open().map_err(Error::during("subscribe to conntrack events"))
+    }
+
+    /// Covers every deletion since the last call, and does not wait.
+    pub fn take(&mut self) -> Result<BTreeSet<Concern>, Error> {
+        let mut concerns = BTreeSet::new();
+        let reading = self.0.read(|event| {
+            let entry = event.attributes();
+            if !cannot_be_cached(entry) {
+                concerns.extend([ORIGINAL, REPLY].map(|way| flow(entry, way).unwrap_or(Concern::Everything)));
+            }
+        });
+        if reading.map_err(Error::during("read conntrack events"))? != Reading::Complete {
+            concerns.insert(Concern::Everything);
+        }
+        Ok(concerns)
+    }
+}
+
+fn cannot_be_cached(entry: Attributes) -> bool {
+    let protocol = entry.get(ORIGINAL).and_then(|tuple| tuple.get(PORTS)?.array(PROTOCOL));
+    let is_other = |[number]: [u8; 1]| !matches!(Protocol::from_number(number), Some(Protocol::Tcp | Protocol::Udp));
+    protocol.is_some_and(is_other) || tcp_state(entry) == Some(TIME_WAIT)
+}
+
+fn flow(entry: Attributes, direction: u16) -> Option<Concern> {
+    let tuple = entry.get(direction)?;
+    Some(Concern::Flow {
+        source: end(tuple, SOURCE, SOURCE_PORT)?,
+        destination: end(tuple, DESTINATION, DESTINATION_PORT)?,
+    })
+}
