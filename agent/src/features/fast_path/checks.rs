@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use nodeweir_kernel::bpf::Delivery;
 
+use super::assurance::Assurance;
 use super::old_sysctls;
 use crate::declaration::examination::{Assessment, fault, ok, warning};
 
@@ -32,7 +33,7 @@ pub struct Coverage {
     pub passed_over: Vec<String>,
 }
 
-pub fn assess(availability: &Availability) -> Result<Assessment> {
+pub fn assess(availability: &Availability, assurance: &Assurance) -> Result<Assessment> {
     match availability {
         Availability::NoPlaceForPins(cause) => fault(
             format!("off, so packets take the ordinary path: {cause}"),
@@ -46,17 +47,20 @@ pub fn assess(availability: &Availability) -> Result<Assessment> {
             format!("off on some links: {}", passed_over.join("; ")),
             "use a clsact qdisc in place of an ingress qdisc, on a kernel with CONFIG_NET_SCH_INGRESS",
         ),
-        Availability::On(coverage) => ok(describe(coverage)),
+        Availability::On(coverage) => ok(describe(coverage, assurance)),
         Availability::Possible => ok("the kernel takes its programs"),
     }
 }
 
-fn describe(Coverage { attached, bridges, awaits_encryption, .. }: &Coverage) -> String {
+fn describe(Coverage { attached, bridges, awaits_encryption, .. }: &Coverage, assurance: &Assurance) -> String {
     let mut parts = vec![format!("on, with programs on {attached} links")];
     parts
         .extend(bridges.iter().map(|link| format!("flows on {link} are not cached, since a bridge can run netfilter")));
     if *awaits_encryption {
         parts.push("TCP is not cached until all Nodes encrypt".into());
+    }
+    if let Assurance::Withheld(reason) = assurance {
+        parts.push(format!("entries last only a second, since {reason}"));
     }
     if Delivery::best() == Delivery::Queued {
         parts.push("packets enter pods through their links' queues, since this kernel's shortcut is faulty".into());

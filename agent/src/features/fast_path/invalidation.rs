@@ -1,51 +1,94 @@
-//! Empties the cache after each change that could send a flow's packets elsewhere, or drop them.
+//! Ends the flows that a change could send elsewhere, or drop.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::convert::Infallible;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nodeweir_kernel::bpf::FlowCache;
-use nodeweir_link::{PathChange, PathEvents};
+use nodeweir_kernel::conntrack::Deletions;
+use nodeweir_link::{PathChanges, PathEvents, QdiscChange};
+use nodeweir_model::Concern;
 use tracing::warn;
 
 use super::links::Links;
-use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
+use crate::runtime::threads::lock;
+use crate::runtime::{Runtime, Worker};
 
-/// A pod can cause neighbour events at will, and each invalidation sends a packet of every flow through the stack.
-const REST: Duration = Duration::from_millis(20);
+/// Between two rounds of events, since a pod can cause them at will.
+const REST: Duration = Duration::from_millis(10);
 
-struct Invalidator(Arc<FlowCache>);
+/// Acts on the kernel's events. It holds the cause instead once it has failed, since it may have lost some.
+#[derive(Clone)]
+pub struct Invalidator(Arc<Mutex<Result<Listener, String>>>);
 
-pub fn start(cache: Arc<FlowCache>, links: Worker<Links>, runtime: &Runtime) -> Result<()> {
-    let events = PathEvents::open()?;
-    let (worker, pending) = runtime.worker("fast-path-routes");
-    pending.start(Invalidator(cache.clone()))?;
+struct Listener {
+    cache: Arc<FlowCache>,
+    links: Worker<Links>,
+    paths: PathEvents,
+    deletions: Deletions,
+}
+
+pub fn start(cache: Arc<FlowCache>, links: Worker<Links>, runtime: &Runtime) -> Result<Invalidator> {
+    let listener = Listener { cache: cache.clone(), links, paths: PathEvents::open()?, deletions: Deletions::open()? };
+    let sockets = listener.sockets()?;
+    let invalidator = Invalidator(Arc::new(Mutex::new(Ok(listener))));
     runtime
         .verdict_changes
         .subscribe(&runtime.scope, move || cache.invalidate().unwrap_or_else(|error| warn!("{error}")));
+    let follower = invalidator.clone();
     runtime.scope.thread("path-events", move || {
-        let error = events.run(|change| {
-            worker.tell(|_| Due::NOW);
-            match change {
-                PathChange::Routing => {}
-                PathChange::NewQdisc { link } => links.tell(move |links| links.note_new_qdisc(link)),
-                PathChange::QdiscOrFilterDeleted { link } => {
-                    links.tell(move |links| links.recheck_attachments(Some(link)))
-                }
-                PathChange::Unknown => links.tell(|links| links.recheck_attachments(None)),
-            }
-        });
-        warn!("{error}; the fast path now follows a changed route within a second");
-    })
+        let Err(error) = follower.follow(&sockets);
+        warn!("{error:#}; the fast path now follows a changed route within a second");
+        *lock(&follower.0) = Err(format!("{error:#}"));
+    })?;
+    Ok(invalidator)
 }
 
-impl Reconciler for Invalidator {
-    fn sync(&mut self, _: Inputs) -> Result<Progress> {
-        self.0.invalidate()?;
-        Ok(Progress::DONE)
+impl Invalidator {
+    /// Returns when every event from before the call has ended its flows. After one failure it always fails.
+    pub fn catch_up(&self) -> Result<()> {
+        let mut listener = lock(&self.0);
+        let outcome = listener.as_mut().map_err(|cause| anyhow!("{cause}"))?.act();
+        outcome.inspect_err(|error| *listener = Err(format!("{error:#}")))
     }
 
-    fn pace(&self) -> Pace {
-        Pace::RestUntil(Instant::now() + REST)
+    fn follow(&self, sockets: &[OwnedFd]) -> Result<Infallible> {
+        let mut sockets = Vec::from_iter(sockets.iter().map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLIN)));
+        loop {
+            self.catch_up()?;
+            thread::sleep(REST);
+            match poll(&mut sockets, PollTimeout::NONE) {
+                Ok(_) | Err(Errno::EINTR) => {}
+                Err(error) => return Err(anyhow!("cannot wait for events: {error}")),
+            }
+        }
+    }
+}
+
+impl Listener {
+    /// Copies, on which a thread can wait without the lock.
+    fn sockets(&self) -> Result<Vec<OwnedFd>> {
+        self.paths.sockets().chain([self.deletions.as_fd()]).map(|socket| Ok(socket.try_clone_to_owned()?)).collect()
+    }
+
+    fn act(&mut self) -> Result<()> {
+        let PathChanges { mut concerns, qdiscs } = self.paths.take()?;
+        concerns.extend(self.deletions.take()?);
+        if concerns.contains(&Concern::Everything) {
+            concerns = [Concern::Everything].into();
+        }
+        for change in qdiscs {
+            self.links.tell(move |links| match change {
+                QdiscChange::Added { link } => links.note_new_qdisc(link),
+                QdiscChange::Deleted { link } => links.recheck_attachments(Some(link)),
+                QdiscChange::Unknown => links.recheck_attachments(None),
+            });
+        }
+        Ok(self.cache.end(&Vec::from_iter(concerns))?)
     }
 }

@@ -1,10 +1,14 @@
 //! The fast path: eBPF forwards the packets of established flows, as the stack has just forwarded one of theirs.
 
 mod admission;
+mod assurance;
+mod blind_spots;
 mod checks;
 mod explain;
 mod forwarded;
+mod heartbeat;
 mod invalidation;
+mod lifetimes;
 mod links;
 mod old_sysctls;
 mod removal;
@@ -20,6 +24,7 @@ use nodeweir_kernel::bpf::{self, FlowCache};
 use nodeweir_link::packet_path;
 use tracing::warn;
 
+use self::assurance::SharedAssurance;
 use self::checks::{Availability, Observed};
 use self::status::CacheStatus;
 use crate::declaration::examination::ok;
@@ -40,6 +45,8 @@ pub struct FastPath {
     fast_path: bool,
     #[arg(skip)]
     observed: Observed,
+    #[arg(skip)]
+    assurance: SharedAssurance,
 }
 
 impl Feature for FastPath {
@@ -74,10 +81,11 @@ impl Feature for FastPath {
     fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {
         let cache = self.start_cache(&options.flags, runtime, sources).context("packets take the ordinary path")?;
         let measured = cache.clone();
-        runtime
-            .metrics
-            .on_scrape(move || CacheStatus::estimate(&measured).iter().flat_map(CacheStatus::samples).collect());
-        Ok(Box::new(Started(cache)))
+        let assurance = self.assurance.clone();
+        runtime.metrics.on_scrape(move || {
+            CacheStatus::estimate(&measured, &assurance).iter().flat_map(CacheStatus::samples).collect()
+        });
+        Ok(Box::new(Started { cache, assurance: self.assurance.clone() }))
     }
 
     fn examine(&self, _: &Options, _: &Facts, examination: &mut Examination) {
@@ -87,7 +95,8 @@ impl Feature for FastPath {
                 Nftables::open().and_then(|it| tables_are_supported(&it)).and_then(|()| FlowCache::is_supported());
             tried.map_or_else(|error| Availability::Unavailable(error.to_string()), |()| Availability::Possible)
         });
-        examination.check(NAME, || checks::assess(&availability));
+        let assurance = lock(&self.assurance).clone();
+        examination.check(NAME, || checks::assess(&availability, &assurance));
     }
 
     fn examine_while_off(&self, facts: &Facts, examination: &mut Examination) {
@@ -137,7 +146,8 @@ impl FastPath {
         upkeep::start(cache.clone(), runtime)?;
         admission::start(cache.clone(), candidates, runtime)?;
         let links = links::start(cache.clone(), flags.bpf_hook(), self.observed.clone(), runtime, sources)?;
-        invalidation::start(cache.clone(), links, runtime)?;
+        let invalidator = invalidation::start(cache.clone(), links, runtime)?;
+        heartbeat::start(cache.clone(), invalidator, self.assurance.clone(), runtime)?;
         Ok(cache)
     }
 }
@@ -146,16 +156,19 @@ fn tables_are_supported(nftables: &Nftables) -> Result<(), nodeweir_kernel::Erro
     packet_path::families().try_for_each(|family| nodeweir_kernel::fast_path::is_supported(nftables, family))
 }
 
-struct Started(Arc<FlowCache>);
+struct Started {
+    cache: Arc<FlowCache>,
+    assurance: SharedAssurance,
+}
 
 #[async_trait]
 impl Running for Started {
     fn status(&self) -> Result<Vec<Section>> {
-        Ok(vec![Section::of(&[CacheStatus::read(&self.0)?])?])
+        Ok(vec![Section::of(&[CacheStatus::read(&self.cache, &self.assurance)?])?])
     }
 
     fn steps(&self) -> Vec<Step> {
-        let cache = self.0.clone();
+        let cache = self.cache.clone();
         vec![Step::new(Stage::Link, move |journey| {
             let flows = cache.flows()?;
             for frontend in &mut journey.frontends {
@@ -167,7 +180,7 @@ impl Running for Started {
 
     /// The next agent may lack the fast path, its pins or the right to read them.
     async fn stop(&self) {
-        let cache = self.0.clone();
+        let cache = self.cache.clone();
         threads::blocking(move || Ok(cache.close()?)).await.unwrap_or_else(|error| warn!("{error:#}"));
     }
 }

@@ -1,0 +1,52 @@
+//! Looks for state by which verdicts can change without an event, and which is too costly to compare.
+
+use anyhow::{Result, bail, ensure};
+use nodeweir_kernel::{ForeignSets, Ipsets, SetSurvey, recent_list};
+use nodeweir_link::sysctl;
+
+const EVENTS: &str = "net/netfilter/nf_conntrack_events";
+const NEVER: i64 = 0;
+const ALWAYS: i64 = 1;
+const WHILE_ANYONE_LISTENS: i64 = 2;
+
+pub struct BlindSpots {
+    ipsets: Ipsets,
+    sets: ForeignSets,
+}
+
+impl BlindSpots {
+    pub fn open() -> Result<Self> {
+        Ok(Self { ipsets: Ipsets::open()?, sets: ForeignSets::open()? })
+    }
+
+    /// The error names the first that it finds.
+    pub fn rule_out(&mut self) -> Result<()> {
+        ensure!(
+            conntrack_has_events(),
+            "conntrack reports no deletions while net.netfilter.nf_conntrack_events is off"
+        );
+        if let Some(list) = recent_list()? {
+            bail!("the xt_recent list {list:?} changes without notice");
+        }
+        if let Some(set) = self.ipsets.one_in_use()? {
+            bail!("the ipset {set:?} can change without notice");
+        }
+        match self.sets.survey()? {
+            SetSurvey::Steady => Ok(()),
+            SetSurvey::Changing { table, set } => {
+                bail!("the set {set:?} of the nftables table {table:?} changes without notice")
+            }
+            SetSurvey::TooLarge => bail!("other programs have too many nftables sets and rules to watch"),
+        }
+    }
+}
+
+fn conntrack_has_events() -> bool {
+    let setting = sysctl::get(EVENTS).unwrap_or(NEVER);
+    // The kernel forgets our listener when the last one of any other namespace leaves, and no agent listens during a
+    // restart. A failure does no harm, since each connection is asked whether it has events.
+    if setting == WHILE_ANYONE_LISTENS {
+        let _ = sysctl::set(EVENTS, ALWAYS);
+    }
+    setting != NEVER
+}
