@@ -6,6 +6,7 @@ mod cni_protocol;
 mod cni_shaping;
 mod fast_path;
 mod packets;
+mod path_events;
 mod pod_network_table;
 mod policy_table;
 mod proxy;

@@ -3,8 +3,10 @@
 mod conntrack;
 mod differential;
 mod hand_back;
+mod lasting;
 mod lifecycle;
 mod lives;
+mod neighbours;
 mod others;
 mod packets;
 mod raw;

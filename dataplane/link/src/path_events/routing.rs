@@ -11,7 +11,7 @@ use nodeweir_model::{Concern, IPV6_LINK_LOCAL, POD_LINK_PREFIX};
 
 use super::changes::QdiscChange;
 use crate::netlink::Message;
-use crate::{Address, Error, Link, Netlink, Route, Target, events};
+use crate::{Address, Error, Link, Netlink, Route, events};
 
 const NETCONF: u32 = 1 << (libc::RTNLGRP_IPV4_NETCONF - 1) | 1 << (libc::RTNLGRP_IPV6_NETCONF - 1);
 pub const GROUPS: u32 = events::GROUPS | events::NEXT_HOPS | libc::RTMGRP_TC as u32 | NETCONF;
@@ -104,10 +104,9 @@ impl Routing {
     fn comes_with_each_pod(&self, route: &Route, link: u32) -> bool {
         let ip = route.destination.addr();
         let is_shared = self.addresses.range((ip, 0)..=(ip, u32::MAX)).any(|&(_, holder)| holder != link);
-        let is_gateways = route.target == Target::Local && is_one_address(route.destination) && is_shared;
-        is_gateways
-            || ip.is_multicast() && route.destination.broadcast().is_multicast()
-            || IPV6_LINK_LOCAL.contains(&route.destination)
+        let is_gateways = route.protocol == libc::RTPROT_KERNEL && is_one_address(route.destination) && is_shared;
+        let is_multicast = ip.is_multicast() && route.destination.broadcast().is_multicast();
+        is_gateways || is_multicast || IPV6_LINK_LOCAL.contains(&route.destination)
     }
 }
 
