@@ -175,7 +175,13 @@ impl FlowCache {
         let Some(slot) = connections.admit(&connection, candidate)? else { return Ok(()) };
         // The programs see a connection's end only from now on. Another may have taken its ports, with other scales.
         match conntrack.tcp_connection(source, destination) {
-            Ok(current) if current == Some(connection) => connections.let_last(slot),
+            Ok(current) if current == Some(connection) => {
+                if conntrack.reports_deletion(&connection)? {
+                    connections.let_last(slot)
+                } else {
+                    Ok(())
+                }
+            }
             _ => self.programs().send_request(slot.give_up_request()),
         }
     }
