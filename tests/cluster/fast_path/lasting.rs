@@ -14,7 +14,7 @@ use super::rig::{Ends, Rig, exchange};
 const SILENCE: Duration = Duration::from_millis(1200);
 const TAKES_EFFECT: Duration = Duration::from_secs(2);
 const LIFETIME: &str = "nodeweir_fast_path_entry_lifetime_seconds";
-const NFT_DROP: &str = "nft 'table inet other { chain all { type filter hook forward priority 5; drop; }; }'";
+const NFT_DROP: &str = "nft 'table inet other { chain closed { type filter hook forward priority 5; drop; }; }'";
 
 /// Through the Service and masqueraded, in each of the families.
 fn connect(rig: &Rig, families: &[Family]) -> Vec<Ends> {
@@ -85,6 +85,7 @@ fn ten_seconds_of_silence_end_nothing() {
     assert_eq!(rig.node.sh("cat /proc/net/ip_tables_names /proc/net/ip6_tables_names"), "filter\nmangle");
 }
 
+/// The rules of these tests are in the raw table, where the agent opens nothing for established connections.
 #[test]
 fn a_legacy_rule_cuts_it() {
     cuts(&[V4], |rig| _ = rig.node.sh("iptables-legacy -t raw -A PREROUTING -p tcp -j DROP"));
@@ -94,9 +95,9 @@ fn a_legacy_rule_cuts_it() {
 fn a_legacy_rule_of_the_same_size_cuts_it() {
     let cluster = Cluster::start();
     let rig = rig(&cluster);
-    rig.node.sh("ip6tables-legacy -A FORWARD -s 2001:db8::99 -j DROP");
+    rig.node.sh("ip6tables-legacy -t raw -A PREROUTING -s 2001:db8::99 -j DROP");
     let connections = lasting(&rig, &[V6]);
-    rig.node.sh(&format!("ip6tables-legacy -R FORWARD 1 -s {} -j DROP", rig.client.address(V6)));
+    rig.node.sh(&format!("ip6tables-legacy -t raw -R PREROUTING 1 -s {} -j DROP", rig.client.address(V6)));
     are_cut(&connections);
 }
 
@@ -112,7 +113,7 @@ fn an_ipsets_new_member_cuts_it() {
     let ipset = |arguments: &str| rig.node.sh(&format!("{} {arguments}", cache("firewalls/usr/sbin/ipset").display()));
     ipset("create banned hash:ip");
     let connections = lasting(&rig, &[V4]);
-    rig.node.sh("iptables-legacy -A FORWARD -m set --match-set banned src -j DROP");
+    rig.node.sh("iptables-legacy -t raw -A PREROUTING -m set --match-set banned src -j DROP");
     rig.node.finds("fast-path", "ok", &["entries last only a second", "banned"]);
     connections.iter().for_each(|ends| rig.get_ahead(ends));
     ipset(&format!("add banned {}", rig.client.address(V4)));
@@ -121,12 +122,14 @@ fn an_ipsets_new_member_cuts_it() {
 
 #[test]
 fn a_route_cuts_it() {
-    cuts(&Family::ALL, |rig| {
-        for target in &rig.targets {
-            let server = target.server.address(Family::of(target.to.ip()));
-            rig.node.ip(&format!("route replace blackhole {server}"));
-        }
-    });
+    let cluster = Cluster::start();
+    let rig = rig(&cluster);
+    // The agent would put a pod's route back.
+    let [_, _, v4, v6] = &rig.targets;
+    let connections = [v4, v6].map(|target| rig.connect(target));
+    outlast(&rig, &connections, SILENCE);
+    rig.node.ip(&format!("route add blackhole {}\nroute add blackhole {}/120", v4.to.ip(), v6.to.ip()));
+    are_cut(&connections);
 }
 
 #[test]
