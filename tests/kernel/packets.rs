@@ -76,7 +76,7 @@ fn services_carry_every_protocol() {
     rig.node
         .enter(Conntrack::open)
         .unwrap()
-        .delete_udp(V6, Some(80), 0, |flow| flow.delivered_to.ip() == one.address(V6))
+        .delete_udp(V6, Some(80), 0, &Default::default(), |flow| flow.delivered_to.ip() == one.address(V6))
         .unwrap();
     assert_eq!(flow.ask().label(), "two");
     rig.node.sh("nft list ruleset");

@@ -27,7 +27,12 @@ fn only_the_untied_connections_outlive_their_link() {
         }
         let [untied, tied] = &servers;
         let mut conntrack = node.enter(Conntrack::open).unwrap();
-        assert_eq!(conntrack.recreate_masqueraded(family, |server| server == untied.address(family)).unwrap(), 2);
+        assert_eq!(
+            conntrack
+                .recreate_masqueraded(family, &Default::default(), |server| server == untied.address(family))
+                .unwrap(),
+            2
+        );
 
         node.ip("link set eth0 down\nlink set eth0 up");
         eventually_eq(|| entries(tied, family), 0);

@@ -52,7 +52,7 @@ pub fn forwards(pod_ranges: &[IpNet], examination: &mut Examination) {
 fn nftables() -> Result<Assessment> {
     let nftables = Nftables::open()?;
     packet_path::families().try_for_each(|family| ServiceTable::is_supported(&nftables, family))?;
-    Conntrack::open()?.delete_udp(Family::V4, Some(0), 0, |_| false)?;
+    Conntrack::open()?.delete_udp(Family::V4, Some(0), 0, nftables.announcer(), |_| false)?;
     ok("the kernel takes our rules, and lists its connections")
 }
 

@@ -32,5 +32,4 @@ pub use scope::Scope;
 pub use shared::Runtime;
 pub use subscribers::Subscribers;
 pub use table::{ManagedTable, TableSpec};
-pub use verdict_changes::VerdictChanges;
 pub use worker::{Due, Inputs, Pace, Progress, Reconciler, Worker};

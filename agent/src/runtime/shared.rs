@@ -43,7 +43,7 @@ impl Runtime {
         metrics.on_scrape(move || measured.samples());
         let verdict_changes = VerdictChanges::default();
         let committed = verdict_changes.clone();
-        nftables.after_commit(move || committed.announce());
+        nftables.after_commit(move |concerns| committed.announce(concerns));
         Self {
             scope: Scope::launched(),
             nftables,
@@ -102,17 +102,13 @@ impl Runtime {
     }
 
     pub fn stale_flows(&self, name: &'static str) -> Result<StaleFlows> {
-        StaleFlows::start(self.worker(name), self.flow_metrics.clone(), self.verdict_changes.clone())
+        StaleFlows::start(self.worker(name), self.flow_metrics.clone(), self.nftables.clone())
     }
 
     /// Call before any table is written, so that no other program's change is missed.
     pub fn monitor_tables(&self) -> Result<Monitor> {
         let subscribers = self.damage_subscribers.clone();
-        let verdict_changes = self.verdict_changes.clone();
-        Ok(self.nftables.monitor(move |table| {
-            verdict_changes.announce();
-            subscribers.notify(table.into());
-        })?)
+        Ok(self.nftables.monitor(move |table| subscribers.notify(table.into()))?)
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use ahash::HashSet;
 use anyhow::Result;
+use nodeweir_kernel::Nftables;
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_link::packet_path;
 use nodeweir_model::flows::{Allowed, Review};
@@ -17,7 +18,6 @@ use tracing::debug;
 
 use super::metrics::{By, Metrics, by_family, sync_histogram};
 use super::threads::lock;
-use super::verdict_changes::VerdictChanges;
 use super::worker::{Due, Inputs, Pace, PendingWorker, Progress, Reconciler, Worker};
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl StaleFlows {
     pub(super) fn start(
         (worker, pending): (Worker<Reviewer>, PendingWorker<Reviewer>),
         metrics: FlowMetrics,
-        verdict_changes: VerdictChanges,
+        nftables: Nftables,
     ) -> Result<Self> {
         let reviews = Arc::<Mutex<Reviews>>::default();
         pending.start(Reviewer {
@@ -46,7 +46,7 @@ impl StaleFlows {
             has_spared: Cell::new(false),
             conntrack: Conntrack::open()?,
             metrics,
-            verdict_changes,
+            nftables,
             rest_until: Instant::now(),
             handshakes_due: Instant::now(),
         })?;
@@ -99,7 +99,7 @@ pub(super) struct Reviewer {
     has_spared: Cell<bool>,
     conntrack: Conntrack,
     metrics: FlowMetrics,
-    verdict_changes: VerdictChanges,
+    nftables: Nftables,
     rest_until: Instant,
     /// TCP's retries are a second or more apart, so its reviews can rest for longer.
     handshakes_due: Instant,
@@ -155,10 +155,7 @@ impl Reviewer {
                 self.has_spared.update(|before| before || running.is_spared(protocol, flow));
                 running.is_stale(protocol, flow)
             };
-            let deleted = self.conntrack.delete_stale(family, protocol, port, is_stale)?;
-            if deleted > 0 {
-                self.verdict_changes.announce();
-            }
+            let deleted = self.conntrack.delete_stale(family, protocol, port, self.nftables.announcer(), is_stale)?;
             debug!(%family, %protocol, deleted, elapsed = ?started.elapsed(), "reviewed conntrack entries");
             self.metrics.deleted.get_or_create(&label).inc_by(deleted);
         }

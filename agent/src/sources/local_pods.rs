@@ -79,7 +79,11 @@ impl LocalPods {
             snapshot: Arc::default(),
             lost_host_ports: Vec::new(),
         })?;
-        Ok(Self { past_connections: PastConnections::open()?, registry, subscribers })
+        Ok(Self {
+            past_connections: PastConnections::open(runtime.nftables.announcer().clone())?,
+            registry,
+            subscribers,
+        })
     }
 
     pub(super) fn follow<R: Reconciler>(&self, scope: &Scope, worker: &Worker<R>, set: fn(&mut R, Reading) -> Due) {

@@ -10,9 +10,10 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use ipnet::IpNet;
+use nodeweir_kernel::Announcer;
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_link::{Backlog, Change, Netlink};
-use nodeweir_model::POD_LINK_PREFIX;
+use nodeweir_model::{Concern, POD_LINK_PREFIX};
 
 use crate::runtime::threads::lock;
 
@@ -25,6 +26,7 @@ const MOST_BLOCKS: usize = 32;
 pub struct PastConnections(Arc<Mutex<State>>);
 
 struct State {
+    announcer: Announcer,
     netlink: Netlink,
     backlog: Backlog,
     are_sources_checked: bool,
@@ -35,8 +37,9 @@ struct State {
 }
 
 impl PastConnections {
-    pub fn open() -> Result<Self> {
+    pub fn open(announcer: Announcer) -> Result<Self> {
         let state = State {
+            announcer,
             netlink: Netlink::open()?,
             backlog: Backlog::of_routing()?,
             are_sources_checked: false,
@@ -51,30 +54,32 @@ impl PastConnections {
         lock(&self.0).are_sources_checked = true;
     }
 
-    /// For pods that have gone. Returns how many entries it has deleted.
-    pub fn forget(&self, addresses: &BTreeSet<IpAddr>) -> Result<u64> {
+    /// For pods that have gone.
+    pub fn forget(&self, addresses: &BTreeSet<IpAddr>) -> Result<()> {
         lock(&self.0).walk(addresses)
     }
 
     /// For `work` that writes entries, and so could bring back those that a walk has just deleted.
-    pub fn while_writing<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn while_writing<T>(&self, work: impl FnOnce(&Announcer) -> T) -> T {
         let mut state = lock(&self.0);
         state.used = None;
-        work()
+        work(&state.announcer)
     }
 
     /// For a pod whose link is still down.
     pub fn clear_for_new_pod(&self, addresses: &BTreeSet<IpAddr>) -> Result<()> {
         let mut state = lock(&self.0);
         if !state.are_clean(addresses) {
-            state.walk(addresses)?;
+            return state.walk(addresses);
         }
+        // Another program may have deleted their entries.
+        state.announcer.announce(&Vec::from_iter(addresses.iter().copied().map(Concern::Address)));
         Ok(())
     }
 }
 
 impl State {
-    fn walk(&mut self, addresses: &BTreeSet<IpAddr>) -> Result<u64> {
+    fn walk(&mut self, addresses: &BTreeSet<IpAddr>) -> Result<()> {
         self.used = None;
         self.backlog.take();
         if self.blocks.len() > MOST_BLOCKS {
@@ -82,13 +87,13 @@ impl State {
         }
         self.blocks.extend(addresses.iter().map(|&ip| block_of(ip)));
         let mut used = HashSet::new();
-        let deleted = Conntrack::open()?.forget_and_survey(addresses, |ip| {
+        Conntrack::open()?.forget_and_survey(addresses, &self.announcer, |ip| {
             if self.blocks.contains(&block_of(ip)) {
                 used.insert(ip);
             }
         })?;
         self.used = (!self.netlink.has_foreign_rules()?).then_some(used);
-        Ok(deleted)
+        Ok(())
     }
 
     /// An address that has no route now, and whose routes have not changed since the walk, has had none since.
@@ -144,7 +149,7 @@ fn a_walk_is_skipped_only_for_an_address_that_nothing_can_have_reached() {
     let host = lab.host("a", Subnet::Near);
     host.sh("nft 'table inet tracked { chain out { type filter hook output priority 0; ct state new accept; }; }'");
     host.ip("route add unreachable 10.244.1.0/24\nroute add unreachable fd00:244::/64");
-    let past = host.enter(PastConnections::open).unwrap();
+    let past = host.enter(|| PastConnections::open(Announcer::default())).unwrap();
     let only = |ip: &str| BTreeSet::from([ip.parse::<IpAddr>().unwrap()]);
     let survey = || host.enter(|| past.forget(&(&only("10.244.1.2") | &only("fd00:244::2")))).unwrap();
     let is_clean = |ip| lock(&past.0).are_clean(&only(ip));

@@ -15,7 +15,7 @@ use nodeweir_model::{Family, Protocol};
 use crate::conntrack::{Conntrack, Entry};
 use crate::nft::Field::{self, Addressed, Destination, Port, Source};
 use crate::nft::{Batch, Chain, Holds, Hook, Rule, Set, TableId, Value, Verdict};
-use crate::{Error, Nftables};
+use crate::{Announcer, Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-dns-forwarder";
 pub const HEARTBEAT_PERIOD: Duration = Duration::from_millis(500);
@@ -95,7 +95,11 @@ pub fn heartbeat(family: Family) -> SocketAddr {
 
 /// Answers on a TCP connection that bypasses the forwarder open no addresses, so this deletes its conntrack entry. Its
 /// next query then comes to the forwarder and draws a reset, and the client connects again.
-pub fn end_unsteered_connections(family: Family, queries: &BTreeSet<Steered>) -> Result<(), Error> {
+pub fn end_unsteered_connections(
+    family: Family,
+    queries: &BTreeSet<Steered>,
+    announcer: &Announcer,
+) -> Result<(), Error> {
     if queries.iter().all(|it| it.protocol != Protocol::Tcp) {
         return Ok(());
     }
@@ -106,7 +110,7 @@ pub fn end_unsteered_connections(family: Family, queries: &BTreeSet<Steered>) ->
             && entry.server != packet_path::forwarder(family)
             && queries.contains(&query)
     };
-    Conntrack::open()?.delete_where(family, is_unsteered).map(drop)
+    Conntrack::open()?.delete_where(family, announcer, is_unsteered).map(drop)
 }
 
 /// After an error the table is in an unknown state: drop this value and load again.
@@ -129,7 +133,7 @@ impl ForwarderTable {
         let fill = |batch: &mut Batch| batch.change_keys(&CLIENTS, &BTreeSet::new(), &clients.steered, key);
         nftables.replace(table, &sets, &chains, fill)?;
         // These flows began while the table was gone.
-        Conntrack::open()?.delete_udp(family, Some(53), settings.zone, |flow| {
+        Conntrack::open()?.delete_udp(family, Some(53), settings.zone, nftables.announcer(), |flow| {
             settings.servers().any(|server| server == flow.addressed_to.ip())
                 && flow.delivered_to != packet_path::forwarder(family)
         })?;
@@ -141,9 +145,12 @@ impl ForwarderTable {
         let mut batch = Batch::new(self.table);
         batch.change_keys(&CLIENTS, &old.steered, &clients.steered, key);
         if old.tags != clients.tags {
-            batch.flush_chain(ZONES);
-            batch.flush_chain(SOURCES);
-            batch.add_chains(&tag_chains(self.table.family, &clients.tags));
+            // Only the node's own queries get here.
+            batch.harmless(|batch| {
+                batch.flush_chain(ZONES);
+                batch.flush_chain(SOURCES);
+                batch.add_chains(&tag_chains(self.table.family, &clients.tags));
+            });
         }
         self.nftables.commit(batch)
     }

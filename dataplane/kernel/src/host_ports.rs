@@ -50,7 +50,8 @@ impl HostPortTable {
 
     pub fn update(&mut self, mappings: Mappings) -> Result<(), Error> {
         let mut batch = Batch::new(self.table);
-        write(&mut batch, &self.mappings, &mappings);
+        // Only NAT chains read these sets.
+        batch.harmless(|batch| write(batch, &self.mappings, &mappings));
         self.mappings = mappings;
         self.nftables.commit(batch)
     }

@@ -1,5 +1,6 @@
 //! nftables, conntrack and eBPF. Every call blocks.
 
+mod announcer;
 pub mod bpf;
 pub mod claims;
 pub mod conntrack;
@@ -21,5 +22,6 @@ pub mod policy;
 pub mod services;
 mod xtables;
 
+pub use announcer::Announcer;
 pub use error::Error;
 pub use nft::{Monitor, Nftables};

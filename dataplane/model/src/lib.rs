@@ -18,6 +18,7 @@ mod net;
 pub mod pod_network;
 pub mod policy;
 mod pool;
+mod reach;
 pub mod services;
 pub mod watchdog;
 
@@ -27,6 +28,7 @@ pub use history::History;
 pub use mac::Mac;
 pub use net::{Family, Frontend, IPV6_LINK_LOCAL, PerFamily, Protocol};
 pub use pool::Pool;
+pub use reach::Reach;
 
 /// An object whose rules are not installed, because it exceeds a limit or the kernel rejects them.
 #[derive(Clone, Debug, PartialEq, Eq)]

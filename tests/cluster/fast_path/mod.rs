@@ -1,5 +1,6 @@
 //! The flow cache carries packets, and never changes what happens to them.
 
+mod churn;
 mod conntrack;
 mod differential;
 mod hand_back;

@@ -74,7 +74,9 @@ impl Reconciler for Steering {
                 dns::write(&nftables, cache, mark, flags.zone)?;
                 // These flows went to an earlier cache, or began while the table was gone.
                 Conntrack::open()?
-                    .delete_udp(family, Some(53), flags.zone, |flow| flow.delivered_to.ip() != cache)
+                    .delete_udp(family, Some(53), flags.zone, nftables.announcer(), |flow| {
+                        flow.delivered_to.ip() != cache
+                    })
                     .map(drop)
             };
             self.table.write(family, load, |()| Ok(()))?;

@@ -22,7 +22,7 @@ pub fn start(cache: Arc<FlowCache>, links: Worker<Links>, runtime: &Runtime) -> 
     pending.start(Invalidator(cache.clone()))?;
     runtime
         .verdict_changes
-        .subscribe(&runtime.scope, move || cache.invalidate().unwrap_or_else(|error| warn!("{error}")));
+        .subscribe(&runtime.scope, move |concerns| cache.end(concerns).unwrap_or_else(|error| warn!("{error}")));
     runtime.scope.thread("path-events", move || {
         let error = events.run(|change| {
             worker.tell(|_| Due::NOW);

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nodeweir_kernel::Announcer;
 use nodeweir_kernel::conntrack::{Conntrack, Entry, Stage};
 use nodeweir_link::{packet_path, sysctl};
 use nodeweir_model::pod_network::{Occupancy, Role};
 
-use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, VerdictChanges, Worker};
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
 use crate::sources::local_pods::{Reading, Snapshot};
 use crate::sources::past_connections::PastConnections;
@@ -32,7 +33,7 @@ pub struct PodEntries {
     departed: BTreeSet<IpAddr>,
     past_connections: PastConnections,
     refuse: Refuse,
-    verdict_changes: VerdictChanges,
+    announcer: Announcer,
     occupancy: Occupancy,
     last_count: Option<Count>,
 }
@@ -55,7 +56,7 @@ pub fn start(refuse: Refuse, runtime: &Runtime, sources: &Sources) -> Result<Wor
         departed: BTreeSet::new(),
         past_connections: local_pods.past_connections.clone(),
         refuse,
-        verdict_changes: runtime.verdict_changes.clone(),
+        announcer: runtime.nftables.announcer().clone(),
         occupancy: Occupancy { used: 0, size: 0 },
         last_count: None,
     })?;
@@ -94,7 +95,7 @@ impl PodEntries {
             |entry: Entry| entry.stage == Stage::Ended && holder(&links, entry).is_some_and(|it| held.contains(&it));
         let mut freed = 0;
         for family in packet_path::families().filter(|_| !held.is_empty()) {
-            freed += Conntrack::open()?.delete_where(family, is_spare)?;
+            freed += Conntrack::open()?.delete_where(family, &self.announcer, is_spare)?;
         }
         if freed > 0 {
             self.occupancy = occupancy()?;
@@ -157,9 +158,7 @@ fn occupancy() -> Result<Occupancy> {
 impl Reconciler for PodEntries {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         if !self.departed.is_empty() {
-            if self.past_connections.forget(&self.departed)? > 0 {
-                self.verdict_changes.announce();
-            }
+            self.past_connections.forget(&self.departed)?;
             self.departed.clear();
         }
         self.occupancy = occupancy()?;

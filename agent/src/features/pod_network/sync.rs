@@ -367,7 +367,8 @@ fn untie(destinations: &[IpNet], past_connections: &PastConnections) -> Result<(
     let moves =
         |ip: IpAddr| lengths.iter().flat_map(|&bits| IpNet::new(ip, bits)).any(|it| ranges.contains(&it.trunc()));
     for family in packet_path::families().filter(|family| destinations.iter().any(|it| family.has(it.addr()))) {
-        let count = past_connections.while_writing(|| Conntrack::open()?.recreate_masqueraded(family, moves))?;
+        let count = past_connections
+            .while_writing(|announcer| Conntrack::open()?.recreate_masqueraded(family, announcer, moves))?;
         debug!(%family, count, "untied masqueraded connections from their link");
     }
     Ok(())

@@ -20,6 +20,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use async_trait::async_trait;
 use nodeweir_cni::agent::Request;
+use nodeweir_kernel::Announcer;
 use nodeweir_kernel::bpf::{BackstopProgram, PolicyNeeds};
 use nodeweir_kernel::conntrack::Conntrack;
 use nodeweir_kernel::policy::Settings;
@@ -40,7 +41,7 @@ use self::steering::Steering;
 use crate::declaration::explanation::Step;
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Flow, Running, Section};
 use crate::options::{Flags, Options, Span, Switch};
-use crate::runtime::{Due, Runtime, VerdictChanges, Worker, threads};
+use crate::runtime::{Due, Runtime, Worker, threads};
 use crate::sources::facts::PodIsolation;
 use crate::sources::past_connections::PastConnections;
 use crate::sources::pods::RemotePods;
@@ -128,7 +129,7 @@ impl Feature for PolicyEnforcement {
             attacher,
             counters,
             remote_pods,
-            verdict_changes: runtime.verdict_changes.clone(),
+            announcer: runtime.nftables.announcer().clone(),
             past_connections: sources.local_pods.as_ref().map(|pods| pods.past_connections.clone()),
         }))
     }
@@ -154,7 +155,7 @@ struct Started {
     attacher: Option<Worker<Attacher>>,
     counters: PolicyCounters,
     remote_pods: RemotePods,
-    verdict_changes: VerdictChanges,
+    announcer: Announcer,
     /// `None` without our own pod network.
     past_connections: Option<PastConnections>,
 }
@@ -176,11 +177,11 @@ impl Running for Started {
         }
         // Delete the previous pod's conntrack entries, or packets of its connections would pass as replies.
         let addresses = addresses.into_iter().collect();
+        let announcer = self.announcer.clone();
         match self.past_connections.clone() {
             Some(past) => threads::blocking(move || past.clear_for_new_pod(&addresses)).await?,
-            None => _ = threads::blocking(move || Ok(Conntrack::open()?.forget(&addresses)?)).await?,
+            None => _ = threads::blocking(move || Ok(Conntrack::open()?.forget(&addresses, &announcer)?)).await?,
         }
-        self.verdict_changes.announce();
         Ok(())
     }
 

@@ -162,7 +162,7 @@ impl Steering {
         if is_new {
             forwarder.send_heartbeat().context("cannot send the forwarder's heartbeat")?;
         }
-        Ok(dns_forwarder::end_unsteered_connections(family, &newcomers)?)
+        Ok(dns_forwarder::end_unsteered_connections(family, &newcomers, self.table.nftables.announcer())?)
     }
 }
 

@@ -10,7 +10,7 @@ use super::attributes::{
     tcp_state,
 };
 use super::{Conntrack, dump};
-use crate::Error;
+use crate::{Announcer, Error};
 
 const LABELS: u16 = 22;
 const ASSURED: u32 = 1 << 2;
@@ -50,8 +50,13 @@ impl Conntrack {
     }
 
     /// Returns how many it has deleted.
-    pub fn delete_where(&mut self, family: Family, is_unwanted: impl Fn(Entry) -> bool) -> Result<u64, Error> {
-        self.delete(family, &[], |attributes| entry(attributes).is_some_and(&is_unwanted))
+    pub fn delete_where(
+        &mut self,
+        family: Family,
+        announcer: &Announcer,
+        is_unwanted: impl Fn(Entry) -> bool,
+    ) -> Result<u64, Error> {
+        self.delete(family, &[], announcer, |attributes| entry(attributes).is_some_and(&is_unwanted))
     }
 }
 

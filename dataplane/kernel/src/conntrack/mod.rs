@@ -1,6 +1,7 @@
 //! Reads and deletes conntrack entries. A dump is checked as it streams in, so memory does not grow with the table.
 
 mod attributes;
+mod deletions;
 mod entries;
 mod events;
 mod recreate;
@@ -14,17 +15,18 @@ use std::time::Duration;
 
 use nodeweir_link::netlink::{Attributes, Socket, attribute};
 use nodeweir_model::flows::Flow;
-use nodeweir_model::{Family, Protocol};
+use nodeweir_model::{Concern, Family, Protocol};
 
 use self::attributes::{
     DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS, STATUS_MASK,
     TUPLE_ZONE, address, end, filter, identity, tcp_state, tuple,
 };
+use self::deletions::{Deletions, flows_of};
 pub use self::entries::{Entry, Stage};
 pub use self::events::NewConnections;
 pub use self::tcp::{Direction, TcpConnection};
-use crate::Error;
 use crate::netfilter::{self, family_number};
+use crate::{Announcer, Error};
 
 const UPDATE: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 0);
 const GET: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 1);
@@ -63,9 +65,12 @@ impl Conntrack {
         family: Family,
         port: Option<u16>,
         zone: u16,
+        announcer: &Announcer,
         stale: impl Fn(Flow) -> bool,
     ) -> Result<u64, Error> {
-        self.delete(family, &filter(Protocol::Udp, port), |entry| flow(entry, Protocol::Udp, zone).is_some_and(&stale))
+        self.delete(family, &filter(Protocol::Udp, port), announcer, |entry| {
+            flow(entry, Protocol::Udp, zone).is_some_and(&stale)
+        })
     }
 
     /// Deletes the entries that are `stale`, and counts them. Of TCP's it deletes only those whose SYN has no answer.
@@ -74,40 +79,46 @@ impl Conntrack {
         family: Family,
         protocol: Protocol,
         port: Option<u16>,
+        announcer: &Announcer,
         stale: impl Fn(Flow) -> bool,
     ) -> Result<u64, Error> {
         let is_stale = |entry: Attributes| flow(entry, protocol, 0).is_some_and(&stale);
         if protocol != Protocol::Tcp {
-            return self.delete(family, &filter(protocol, port), is_stale);
+            return self.delete(family, &filter(protocol, port), announcer, is_stale);
         }
         // Kernels before 5.15 ignore this part of the filter.
         let unanswered = [attribute(STATUS, &[0; 4]), attribute(STATUS_MASK, &SEEN_REPLY.to_be_bytes())].concat();
+        let mut deletions = Deletions::new(announcer);
         let mut suspects = Vec::new();
         let mut deleted = 0;
         dump(&mut self.reader, family, &[filter(protocol, port), unanswered].concat(), |entry| {
             if tcp_state(entry) == Some(SYN_SENT) && is_stale(entry) {
-                suspects.push(identity(entry));
+                suspects.push((identity(entry), flows_of(entry)));
             }
             if suspects.len() == MOST_SUSPECTS {
-                deleted += delete_if_unanswered(&mut self.writer, family, std::mem::take(&mut suspects))?;
+                deleted +=
+                    delete_if_unanswered(&mut self.writer, family, std::mem::take(&mut suspects), &mut deletions)?;
             }
             Ok(())
         })?;
-        let rest = delete_if_unanswered(&mut self.writer, family, suspects);
+        let rest = delete_if_unanswered(&mut self.writer, family, suspects, &mut deletions);
         Ok(deleted + rest.map_err(Error::during("delete a conntrack entry"))?)
     }
 
     /// Deletes the flows of any protocol that have one of the `addresses` at either end, and counts them.
-    pub fn forget(&mut self, addresses: &BTreeSet<IpAddr>) -> Result<u64, Error> {
-        self.forget_and_survey(addresses, |_| ())
+    pub fn forget(&mut self, addresses: &BTreeSet<IpAddr>, announcer: &Announcer) -> Result<u64, Error> {
+        self.forget_and_survey(addresses, announcer, |_| ())
     }
 
     /// As [`forget`](Self::forget), and `kept` gets both ends of each flow that stays.
     pub fn forget_and_survey(
         &mut self,
         addresses: &BTreeSet<IpAddr>,
+        announcer: &Announcer,
         mut kept: impl FnMut(IpAddr),
     ) -> Result<u64, Error> {
+        let mut deletions = Deletions::new(announcer);
+        deletions.note(addresses.iter().copied().map(Concern::Address));
         let mut deleted = 0;
         // The kernel walks its whole table even for one family.
         dump_families(&mut self.reader, libc::NFPROTO_UNSPEC as u8, &[], |entry| {
@@ -124,10 +135,18 @@ impl Conntrack {
         Ok(deleted)
     }
 
-    fn delete(&mut self, family: Family, filter: &[u8], is_stale: impl Fn(Attributes) -> bool) -> Result<u64, Error> {
+    fn delete(
+        &mut self,
+        family: Family,
+        filter: &[u8],
+        announcer: &Announcer,
+        is_stale: impl Fn(Attributes) -> bool,
+    ) -> Result<u64, Error> {
+        let mut deletions = Deletions::new(announcer);
         let mut deleted = 0;
         dump(&mut self.reader, family, filter, |entry| {
             if is_stale(entry) {
+                deletions.note(flows_of(entry));
                 deleted += u64::from(ask_about(&mut self.writer, DELETE, family, &identity(entry), |_| ())?);
             }
             Ok(())
@@ -165,15 +184,20 @@ fn dump_families(
 }
 
 /// A delete cannot depend on the state. So let the handshakes that are under way finish, and look at each again.
-fn delete_if_unanswered(socket: &mut Socket, family: Family, identities: Vec<Vec<u8>>) -> io::Result<u64> {
-    if !identities.is_empty() {
+fn delete_if_unanswered(
+    socket: &mut Socket,
+    family: Family,
+    suspects: Vec<(Vec<u8>, [Concern; 2])>,
+    deletions: &mut Deletions,
+) -> io::Result<u64> {
+    if !suspects.is_empty() {
         std::thread::sleep(HANDSHAKE);
     }
     let mut deleted = 0;
-    for identity in &identities {
-        let is_unanswered = current_state(socket, family, identity)? == Some(SYN_SENT);
-        if is_unanswered && ask_about(socket, DELETE, family, identity, |_| ())? {
-            deleted += 1;
+    for (identity, flows) in suspects {
+        if current_state(socket, family, &identity)? == Some(SYN_SENT) {
+            deletions.note(flows);
+            deleted += u64::from(ask_about(socket, DELETE, family, &identity, |_| ())?);
         }
     }
     Ok(deleted)

@@ -13,10 +13,11 @@ use super::attributes::{
     DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, PROTOCOL_INFO, REPLY, SOURCE, SOURCE_PORT, TCP_INFO,
     TCP_STATE, TIMEOUT, ZONE, end, identity, tuple,
 };
+use super::deletions::{Deletions, flows_of};
 use super::tcp::{self, BE_LIBERAL};
 use super::{Conntrack, DELETE, GET, UPDATE};
-use crate::Error;
 use crate::netfilter::{self, family_number};
+use crate::{Announcer, Error};
 
 // More attributes of a flow, then those of a translation, of its ports, and of a TCP connection.
 const STATUS: u16 = 3;
@@ -33,13 +34,18 @@ impl Conntrack {
     /// Recreates the entries of the masqueraded connections whose server `moves`, and counts them.
     ///
     /// Each has no entry for some microseconds, and a packet that comes just then can reset it.
-    pub fn recreate_masqueraded(&mut self, family: Family, moves: impl Fn(IpAddr) -> bool) -> Result<u64, Error> {
+    pub fn recreate_masqueraded(
+        &mut self,
+        family: Family,
+        announcer: &Announcer,
+        moves: impl Fn(IpAddr) -> bool,
+    ) -> Result<u64, Error> {
         let family = family_number(family);
         // One datagram for both, which keeps the gap short.
         let remake = |entry: Attributes| {
             let create = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
             let copy = netfilter::request(UPDATE, family, create, &copy(entry, &moves)?);
-            Some([netfilter::request(DELETE, family, 0, &identity(entry)), copy].concat())
+            Some(([netfilter::request(DELETE, family, 0, &identity(entry)), copy].concat(), flows_of(entry)))
         };
         // Listed first, since the dump would otherwise meet our copies too.
         let mut requests = Vec::new();
@@ -48,7 +54,9 @@ impl Conntrack {
         listed.map_err(Error::during("list conntrack entries"))?;
         let mut recreated = 0;
         let mut failure = Ok(());
-        for request in requests {
+        let mut deletions = Deletions::new(announcer);
+        for (request, flows) in requests {
+            deletions.note(flows);
             match self.writer.send_unacknowledged(&request) {
                 Ok(()) => recreated += 1,
                 // It has ended meanwhile, or a packet has made it anew.

@@ -3,8 +3,8 @@
 mod iptables_nft;
 mod nftables;
 
-use nodeweir_model::Family;
 use nodeweir_model::firewall::{Edit, Opening, OpeningChain, Ruleset};
+use nodeweir_model::{Concern, Family};
 
 use self::iptables_nft::FILTER;
 use crate::netfilter::family_number;
@@ -63,11 +63,13 @@ pub fn open(
     let mut legacy = LegacyTable::read(family, FILTER)?;
     for (chain, openings) in chains {
         let Some(table) = &legacy else { break };
-        match chain.plan(&table.ruleset(), openings) {
+        let outcome = match chain.plan(&table.ruleset(), openings) {
             None => continue,
-            Some(Edit::Remove) => table.write_without(&[chain.name].into())?,
-            Some(Edit::Write { jump_at }) => table.write_with(*chain, openings, jump_at)?,
-        }
+            Some(Edit::Remove) => table.write_without(&[chain.name].into()),
+            Some(Edit::Write { jump_at }) => table.write_with(*chain, openings, jump_at),
+        };
+        nftables.announcer().announce(&[Concern::Everything]);
+        outcome?;
         changed.push(format!("iptables-legacy chain {} ({family})", chain.name));
         // The old table holds the lock that reading takes.
         drop(legacy);

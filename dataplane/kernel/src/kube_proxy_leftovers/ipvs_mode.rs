@@ -68,7 +68,8 @@ pub fn remove(nftables: &Nftables, connections: Connections) -> Result<usize, Er
     if !ended_udp.is_empty() {
         for family in packet_path::families() {
             // Until its entry is gone, a flow is not translated anew.
-            Conntrack::open()?.delete_udp(family, None, 0, |flow| ended_udp.contains(&flow.addressed_to))?;
+            Conntrack::open()?
+                .delete_udp(family, None, 0, nftables.announcer(), |flow| ended_udp.contains(&flow.addressed_to))?;
         }
     }
     if !staying.is_empty() {

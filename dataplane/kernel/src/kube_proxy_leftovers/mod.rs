@@ -4,7 +4,7 @@ pub mod ipvs_mode;
 
 use std::collections::HashSet;
 
-use nodeweir_model::Family;
+use nodeweir_model::{Concern, Family};
 
 use crate::netfilter::family_number;
 use crate::nft::{Batch, TableId};
@@ -107,7 +107,9 @@ fn visit(nftables: &Nftables, family: Family, names: &[&str], action: Action) ->
         let removable = removable(&chains, names);
         if !removable.is_empty() {
             if action == Action::Remove {
-                table.write_without(&removable)?;
+                let outcome = table.write_without(&removable);
+                nftables.announcer().announce(&[Concern::Everything]);
+                outcome?;
             }
             places.push(format!("iptables-legacy table {name} ({family})"));
         }

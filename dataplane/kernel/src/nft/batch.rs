@@ -1,11 +1,15 @@
-//! One transaction on one table.
+//! One transaction on one table, and the open connections that it concerns.
+//!
+//! An element whose key has an address concerns the flows of that address. A set as such concerns none, since the
+//! kernel neither deletes one that a rule uses nor changes one that it has. All else concerns every flow, unless the
+//! caller knows it to be [harmless](Batch::harmless).
 
 use std::collections::{BTreeSet, HashMap};
 use std::mem;
 use std::time::Duration;
 
 use nftnl::nftnl_sys::*;
-use nodeweir_model::Family;
+use nodeweir_model::{Concern, Family, Reach};
 
 use super::Chain;
 use super::encode::{Attribute, Encoder, Header, MAX_ELEMENTS, Object, blob, bytes, number, text};
@@ -40,6 +44,14 @@ pub struct Batch {
     /// The base chains that it writes, each with its number of rules.
     hooks: Vec<(String, usize)>,
     deleted_chains: Vec<String>,
+    reach: Reach,
+    writing: Writing,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Writing {
+    Anything,
+    Harmless,
 }
 
 impl Batch {
@@ -55,6 +67,31 @@ impl Batch {
             follows_piece: false,
             hooks: Vec::new(),
             deleted_chains: Vec::new(),
+            reach: Reach::default(),
+            writing: Writing::Anything,
+        }
+    }
+
+    /// For what no packet of an established, forwarded connection meets: chains and sets that nothing leads to, or only
+    /// NAT chains. A new base chain and a change of the whole table still concern every flow.
+    pub fn harmless(&mut self, write: impl FnOnce(&mut Self)) {
+        let outer = mem::replace(&mut self.writing, Writing::Harmless);
+        write(self);
+        self.writing = outer;
+    }
+
+    pub fn concerns(&self) -> Vec<Concern> {
+        self.reach.concerns()
+    }
+
+    /// For a batch that completes what earlier ones began.
+    pub fn add_concerns(&mut self, concerns: Vec<Concern>) {
+        self.reach.extend(concerns);
+    }
+
+    fn note(&mut self, concern: Concern) {
+        if self.writing == Writing::Anything {
+            self.reach.add(concern);
         }
     }
 
@@ -68,12 +105,14 @@ impl Batch {
 
     /// Setting the flags, even to zero, reactivates a table that another program made dormant.
     pub(super) fn add_table_with_flags(&mut self, flags: u32) {
+        self.reach.add(Concern::Everything);
         let attributes = [text(NFTNL_TABLE_NAME, self.table.name), number(NFTNL_TABLE_FLAGS, flags)];
         self.push(("create the table", ""), libc::NFT_MSG_NEWTABLE, Object::Table, &attributes);
     }
 
     /// Succeeds whether or not the table exists.
     pub fn delete_table(&mut self) {
+        self.reach.add(Concern::Everything);
         let name = [text(NFTNL_TABLE_NAME, self.table.name)];
         self.push(("create the table", ""), libc::NFT_MSG_NEWTABLE, Object::Table, &name);
         self.push(("delete the table", ""), libc::NFT_MSG_DELTABLE, Object::Table, &name);
@@ -81,6 +120,7 @@ impl Batch {
     }
 
     pub fn flush_rules(&mut self) {
+        self.reach.add(Concern::Everything);
         let table = [text(NFTNL_RULE_TABLE, self.table.name)];
         self.push(("flush the rules", ""), libc::NFT_MSG_DELRULE, Object::Rule(&[]), &table);
     }
@@ -90,6 +130,7 @@ impl Batch {
         for Chain { name, base, rules } in chains {
             let mut attributes = vec![text(NFTNL_CHAIN_TABLE, self.table.name), text(NFTNL_CHAIN_NAME, name)];
             if let Some((kind, hook, priority)) = *base {
+                self.reach.add(Concern::Everything);
                 self.hooks.push((name.clone(), rules.len()));
                 attributes.extend([
                     text(NFTNL_CHAIN_TYPE, kind),
@@ -109,6 +150,7 @@ impl Batch {
 
     /// Puts the rule before the one with this handle, or else at the end.
     pub fn add_rule(&mut self, chain: &str, rule: &Rule, before: Option<u64>) {
+        self.note(Concern::Everything);
         let mut attributes = [&self.in_chain(chain)[..], &rule.attributes].concat();
         if let Some(handle) = before {
             attributes.push(bytes(NFTNL_RULE_POSITION, &handle.to_ne_bytes()));
@@ -119,15 +161,18 @@ impl Batch {
     }
 
     pub fn flush_chain(&mut self, name: &str) {
+        self.note(Concern::Everything);
         self.push(("flush chain ", name), libc::NFT_MSG_DELRULE, Object::Rule(&[]), &self.in_chain(name));
     }
 
     pub fn delete_rule(&mut self, chain: &str, handle: u64) {
+        self.note(Concern::Everything);
         let attributes = [&self.in_chain(chain)[..], &[bytes(NFTNL_RULE_HANDLE, &handle.to_ne_bytes())]].concat();
         self.push(("delete a rule of ", chain), libc::NFT_MSG_DELRULE, Object::Rule(&[]), &attributes);
     }
 
     pub fn delete_chain(&mut self, name: &str) {
+        self.note(Concern::Everything);
         let attributes = [text(NFTNL_CHAIN_TABLE, self.table.name), text(NFTNL_CHAIN_NAME, name)];
         self.push(("delete chain ", name), libc::NFT_MSG_DELCHAIN, Object::Chain, &attributes);
         self.deleted_chains.push(name.into());
@@ -163,6 +208,7 @@ impl Batch {
     }
 
     pub fn flush_set(&mut self, name: &str) {
+        self.note(Concern::Everything);
         self.push(("flush set ", name), libc::NFT_MSG_DELSETELEM, Object::Elements(&[]), &self.in_set(name));
     }
 
@@ -189,8 +235,8 @@ impl Batch {
         self.add_elements(set, new.difference(old).map(&key).map(Element::key));
     }
 
-    fn elements(&mut self, verb: &'static str, command: i32, set: &Set, elements: impl Iterator<Item = Element>) {
-        let mut elements = elements.map(|Element { key, data }| {
+    fn elements(&mut self, verb: &'static str, command: i32, set: &Set, mut elements: impl Iterator<Item = Element>) {
+        let encode = |Element { key, data }| {
             let mut attributes = match data {
                 Data::None => Vec::new(),
                 Data::RangeEnd => vec![number(NFTNL_SET_ELEM_FLAGS, libc::NFT_SET_ELEM_INTERVAL_END as u32)],
@@ -214,9 +260,13 @@ impl Batch {
             };
             attributes.push(bytes(NFTNL_SET_ELEM_KEY, key.as_bytes()));
             attributes
-        });
+        };
         loop {
-            let some: Vec<_> = elements.by_ref().take(MAX_ELEMENTS).collect();
+            let mut some = Vec::new();
+            for element in elements.by_ref().take(MAX_ELEMENTS) {
+                self.note(set.address_in(element.key, self.table.family).map_or(Concern::Everything, Concern::Address));
+                some.push(encode(element));
+            }
             // A delete with no elements would flush the set.
             if some.is_empty() {
                 return;
@@ -303,4 +353,74 @@ impl Batch {
 /// The kernel rounds down to its clock's ticks, and takes zero for no timeout.
 fn time(id: u32, time: Duration) -> Attribute {
     bytes(id, &(time.as_millis() as u64).max(10).to_ne_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::IpAddr;
+
+    use super::*;
+    use crate::nft::Field::{Destination, Port, Protocol, Source};
+    use crate::nft::{Holds, Hook, Verdict};
+
+    const PODS: Set = Set::new("pods", &[Source], Holds::Keys);
+
+    fn concerns_of(family: Family, write: impl FnOnce(&mut Batch)) -> Vec<Concern> {
+        let mut batch = Batch::new(TableId { family, name: "test" });
+        write(&mut batch);
+        batch.concerns()
+    }
+
+    #[test]
+    fn an_element_concerns_the_address_in_its_key() {
+        for pair in [["10.0.0.1", "10.0.0.2"], ["fd00::1", "fd00::2"]] {
+            let [other, ip]: [IpAddr; 2] = pair.map(|text| text.parse().unwrap());
+            let tcp = nodeweir_model::Protocol::Tcp;
+            let cases = [
+                (PODS, Value::from(ip)),
+                (Set::new("pairs", &[Source, Destination], Holds::Expiring), Value::from(other).ip(ip)),
+                (Set::new("first", &[Destination, Port], Holds::Keys), Value::from(ip).port(80)),
+                (Set::new("last", &[Protocol, Source], Holds::Keys), Value::EMPTY.protocol(tcp).ip(ip)),
+            ];
+            for (set, key) in cases {
+                let added = concerns_of(Family::of(ip), |batch| batch.add_elements(&set, [Element::key(key)]));
+                let deleted = concerns_of(Family::of(ip), |batch| batch.delete_elements(&set, [Element::key(key)]));
+                assert_eq!([added, deleted], [[Concern::Address(ip)]; 2], "{}", set.name);
+            }
+        }
+    }
+
+    #[test]
+    fn all_else_concerns_everything_unless_it_is_harmless() {
+        let writes: [fn(&mut Batch); 7] = [
+            |batch| batch.add_elements(&Set::new("ports", &[Port], Holds::Keys), [Element::key(80.into())]),
+            |batch| {
+                let ranges = Element::ranges(vec!["10.0.0.0/8".parse().unwrap()]);
+                batch.add_elements(&Set::new("ranges", &[Source], Holds::Ranges), ranges);
+            },
+            |batch| batch.flush_set(PODS.name),
+            // The chain may exist, and then gets one more rule.
+            |batch| batch.add_chains(&[Chain::plain("chain", [Rule::new(Family::V4).then(Verdict::Drop)])]),
+            |batch| batch.flush_chain("chain"),
+            |batch| batch.delete_chain("chain"),
+            |batch| batch.delete_rule("chain", 1),
+        ];
+        for write in writes {
+            assert_eq!(concerns_of(Family::V4, write), [Concern::Everything]);
+            assert_eq!(concerns_of(Family::V4, |batch| batch.harmless(write)), []);
+            let afterwards = |batch: &mut Batch| {
+                batch.harmless(write);
+                write(batch);
+            };
+            assert_eq!(concerns_of(Family::V4, afterwards), [Concern::Everything]);
+        }
+    }
+
+    #[test]
+    fn hooks_and_whole_tables_are_never_harmless() {
+        let hook = |batch: &mut Batch| batch.add_chains(&[Chain::filter("hook", Hook::Forward, 0, [])]);
+        for write in [hook, Batch::add_table, Batch::delete_table, Batch::flush_rules] {
+            assert_eq!(concerns_of(Family::V4, |batch| batch.harmless(write)), [Concern::Everything]);
+        }
+    }
 }

@@ -5,14 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use nodeweir_link::netlink::{Message, Socket};
-use nodeweir_model::Family;
+use nodeweir_model::{Concern, Family};
 
 use super::socket::BatchSocket;
 use super::subscription::{Alarm, Subscription};
 use super::{Batch, Chain, Field, Holds, Rule, Set, TableId};
-use crate::Error;
 use crate::mutex::lock;
-use crate::netfilter;
+use crate::{Announcer, Error, netfilter};
 
 /// The table name for dry runs: batches that the kernel validates and then discards.
 pub(crate) const TRIAL: &str = "nodeweir-trial";
@@ -27,7 +26,7 @@ struct SharedState {
     locks_tables: AtomicBool,
     can_log: OnceLock<bool>,
     can_hash: OnceLock<bool>,
-    after_commit: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    announcer: Announcer,
 }
 
 struct Writer {
@@ -50,13 +49,19 @@ impl Nftables {
             locks_tables: AtomicBool::new(false),
             can_log: OnceLock::new(),
             can_hash: OnceLock::new(),
-            after_commit: OnceLock::new(),
+            announcer: Announcer::default(),
         })))
     }
 
-    /// Calls `action` after each commit through this connection. Only the first action that is given counts.
-    pub fn after_commit(&self, action: impl Fn() + Send + Sync + 'static) {
-        self.0.after_commit.get_or_init(|| Box::new(action));
+    /// `action` gets the concerns of each commit that has any: ours, and with a [monitor](Self::monitor) other programs'.
+    /// Only the first action that is given counts.
+    pub fn after_commit(&self, action: impl Fn(&[Concern]) + Send + Sync + 'static) {
+        self.0.announcer.listen(action);
+    }
+
+    /// Takes other changes to the same action.
+    pub fn announcer(&self) -> &Announcer {
+        &self.0.announcer
     }
 
     pub(super) fn subscribe(&self, alarm: Alarm) -> Result<Subscription, Error> {
@@ -102,16 +107,14 @@ impl Nftables {
     }
 
     pub(crate) fn commit(&self, batch: Batch) -> Result<(), Error> {
-        let is_empty = batch.is_empty();
-        let outcome = self.commit_unannounced(batch);
-        if !is_empty && let Some(action) = self.0.after_commit.get() {
-            action();
-        }
+        let concerns = batch.concerns();
+        let outcome = self.send(batch);
+        // After an error we cannot tell what the kernel has done, or whether we have missed events.
+        self.announcer().announce(if outcome.is_ok() { &concerns } else { &[Concern::Everything] });
         outcome
     }
 
-    /// For a change that no open connection can notice. It skips the [`after_commit`](Self::after_commit) action.
-    pub(crate) fn commit_unannounced(&self, mut batch: Batch) -> Result<(), Error> {
+    fn send(&self, mut batch: Batch) -> Result<(), Error> {
         if batch.is_empty() {
             return Ok(());
         }
@@ -139,14 +142,15 @@ impl Nftables {
         }
         drop(writer);
         if missed_events {
-            self.inspect_tables();
+            self.note_missed_events();
         }
         outcome.map_err(|error| Error::during(batch.describe(error.sequence))(error.cause))
     }
 
-    /// Call after missing events. Raises the alarm for each of our tables that was deleted, flushed or made dormant.
+    /// Any flow may be concerned. Raises the alarm for each of our tables that was deleted, flushed or made dormant.
     /// Reloading them all instead could loop for ever beside a program that commits often.
-    pub(super) fn inspect_tables(&self) {
+    pub(super) fn note_missed_events(&self) {
+        self.announcer().announce(&[Concern::Everything]);
         let writer = lock(&self.0.writer);
         let is_whole = |table, hooks: &HashMap<String, usize>| {
             self.is_awake(table).unwrap_or(false)

@@ -1,11 +1,12 @@
 //! Sets, maps and their elements.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use nodeweir_model::Family;
 
-use super::{Value, Verdict};
+use super::{Value, Verdict, address};
 
 /// One part of a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,6 +161,18 @@ impl<'a> Set<'a> {
     /// most of the kernel's load time. A commit that exceeds the size fails.
     pub fn with_room_for(self, count: usize) -> Self {
         Self { limit: u32::try_from((2 * count).next_power_of_two()).ok(), ..self }
+    }
+
+    /// An address that every packet has which matches `key`. Of a client and a server it is the server, since a client's
+    /// other flows matter more. `None` for a range: while a commit changes one, some kernels misjudge the others too.
+    pub(super) fn address_in(&self, key: Value, family: Family) -> Option<IpAddr> {
+        if self.holds == Holds::Ranges {
+            return None;
+        }
+        let place = self.key.iter().rposition(|field| matches!(field.plain(), Plain::Source | Plain::Destination))?;
+        let start = length(&self.key[..place], family).next_multiple_of(4) as usize;
+        let end = start + self.key[place].length(family) as usize;
+        address(key.as_bytes().get(start..end)?)
     }
 
     /// Without this userdata, anyone's `nft list ruleset` on the node aborts at a key that holds a number.

@@ -119,11 +119,14 @@ impl PodNetworkTable {
         let element =
             |&(_, ip): &(Role, IpAddr)| Element { key: ip.into(), data: Data::Timeout { after: time, note: None } };
         let mut batch = Batch::new(self.table);
-        for role in [Role::Client, Role::Server] {
-            batch.flush_set(over_share(role).name);
-            let own = pods.iter().filter(|&&(its, ip)| its == role && self.table.family.has(ip));
-            batch.add_elements(&over_share(role), own.map(element));
-        }
+        // Only NAT chains read these sets.
+        batch.harmless(|batch| {
+            for role in [Role::Client, Role::Server] {
+                batch.flush_set(over_share(role).name);
+                let own = pods.iter().filter(|&&(its, ip)| its == role && self.table.family.has(ip));
+                batch.add_elements(&over_share(role), own.map(element));
+            }
+        });
         self.nftables.commit(batch)
     }
 

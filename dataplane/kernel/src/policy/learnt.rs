@@ -18,6 +18,7 @@ const RETENTION: Duration = Duration::from_hours(1000 * 24);
 /// The first release's set, whose timeouts end at the expiry. It is only read.
 pub const RECORDS_V1: Set = Set { name: "learnt-v1", ..RECORDS };
 
+/// Names only ever allow, so an open connection notices only that its pair leaves the set of open connections.
 pub fn write(batch: &mut Batch, expiries: &Expiries) {
     let now = Instant::now();
     let mut addresses = BTreeMap::new();
@@ -48,14 +49,16 @@ pub fn write(batch: &mut Batch, expiries: &Expiries) {
         let forgotten: Vec<Value> = pairs.iter().filter(|(_, left)| left.is_none()).map(|&(key, _)| key).collect();
         let held = pairs.iter().filter(|(_, left)| left.is_some()).map(|&(key, _)| Element::key(key));
         batch.delete_if_present(&sets::open_connections(&name), &forgotten);
-        batch.add_elements(&sets::open_connections(&name), held);
+        batch.harmless(|batch| batch.add_elements(&sets::open_connections(&name), held));
     }
 }
 
 /// Before Linux 6.12, only a new element can have a new timeout.
 fn renew(batch: &mut Batch, set: &Set, elements: Vec<(Value, Option<Data>)>) {
-    batch.delete_if_present(set, &Vec::from_iter(elements.iter().map(|(key, _)| *key)));
-    batch.add_elements(set, elements.into_iter().filter_map(|(key, data)| Some(Element { key, data: data? })));
+    batch.harmless(|batch| {
+        batch.delete_if_present(set, &Vec::from_iter(elements.iter().map(|(key, _)| *key)));
+        batch.add_elements(set, elements.into_iter().filter_map(|(key, data)| Some(Element { key, data: data? })));
+    });
 }
 
 pub fn read(nftables: &Nftables, table: TableId) -> Result<Vec<(Record, Instant)>, Error> {

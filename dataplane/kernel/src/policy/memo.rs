@@ -75,8 +75,9 @@ pub fn add(batch: &mut Batch, family: Family) {
     }
 }
 
+/// That changes no verdict, once the rules that the memos repeat are in force.
 pub fn forget(batch: &mut Batch) {
     for memo in MemoSet::all() {
-        batch.flush_set(&memo.name);
+        batch.harmless(|batch| batch.flush_set(&memo.name));
     }
 }

@@ -211,7 +211,7 @@ impl PolicyTable {
         // Clear unused chains and sets first: new ones may reuse their names, and rapid changes would pile them up.
         if !diff.chains.is_empty() || self.unused_since.elapsed() > SETTLED {
             for name in self.unused_chains.drain(..) {
-                batch.flush_chain(&name);
+                batch.harmless(|batch| batch.flush_chain(&name));
                 self.emptied_chains.insert(name, Instant::now());
             }
             for name in self.unused_sets.drain(..) {
@@ -223,17 +223,18 @@ impl PolicyTable {
         }
         let old = self.emptied_chains.extract_if(|_, emptied| emptied.elapsed() > SETTLED);
         for (name, _) in old {
-            batch.delete_chain(&name);
+            batch.harmless(|batch| batch.delete_chain(&name));
         }
         if needs_memos(diff) && !self.has_memos {
             self.has_memos = true;
-            memo::add(&mut batch, self.table.family);
+            batch.harmless(|batch| memo::add(batch, self.table.family));
         }
-        add_sets_and_chains(&mut batch, self.table.family, diff);
+        batch.harmless(|batch| add_sets_and_chains(batch, self.table.family, diff));
         sets::remove_elements(&mut batch, &diff.withdrawn);
         // A new base chain lets everything pass until the second transaction gives it a pod to judge.
         let idle_hooks =
             if diff.added.is_empty() && diff.removed.is_empty() { Vec::new() } else { self.add_hooks(&mut batch) };
+        let mut concerns = batch.concerns();
         self.nftables.commit(batch)?;
         let withdrawn: HashSet<_> = diff.withdrawn.iter().collect();
         if !withdrawn.is_empty() && diff.added.iter().any(|element| withdrawn.contains(element)) {
@@ -254,12 +255,15 @@ impl PolicyTable {
         self.unused_sets.extend(diff.unused_sets.iter().flat_map(|set| names::sets(set)));
         if diff.outdates_memos {
             memo::forget(&mut batch);
+            concerns.extend(batch.concerns());
             self.nftables.commit(batch)?;
             // The flush has missed what the old rules added while the kernel worked on that transaction, and what the
             // packets that are still in them will add.
             self.nftables.wait_for_packets()?;
             batch = Batch::new(self.table);
             memo::forget(&mut batch);
+            // Until now, a memo could give these flows their old verdict once more.
+            batch.add_concerns(concerns);
         }
         self.nftables.commit(batch)
     }
@@ -293,7 +297,7 @@ pub fn change_learnt(
         let commit = || {
             let mut batch = Batch::new(TableId { family, name: TABLE });
             learnt::write(&mut batch, &expiries);
-            nftables.commit_unannounced(batch)
+            nftables.commit(batch)
         };
         // On older kernels, an element can expire between two messages of a batch.
         let outcome = commit().or_else(|error| if error.is_missing() { commit() } else { Err(error) });

@@ -1,4 +1,6 @@
 //! The Service table of one family.
+//!
+//! Only NAT chains lead to what an update or a sweep writes, so neither concerns an open connection.
 
 pub mod causes;
 mod chains;
@@ -223,21 +225,25 @@ impl ServiceTable {
         let diff = self.layout.update(changes.iter().copied());
         let mut ahead = Batch::new(self.table);
         for list in &diff.source_ranges {
-            source_ranges::add(&mut ahead, list);
+            ahead.harmless(|batch| source_ranges::add(batch, list));
         }
-        self.nftables.commit_unannounced(ahead)?;
+        self.nftables.commit(ahead)?;
 
         let mut batch = Batch::new(self.table);
         if service_ranges != self.service_ranges {
             let chain = chains::unallocated(self.table.family, &service_ranges);
-            batch.flush_chain(&chain.name);
-            batch.add_chains(&[chain]);
+            batch.harmless(|batch| {
+                batch.flush_chain(&chain.name);
+                batch.add_chains(&[chain]);
+            });
             self.service_ranges = service_ranges;
         }
         for name in diff.chains.iter().filter_map(|step| names::own_chain(step)) {
             self.leftovers.remove(&name);
         }
-        write_diff(&self.nftables, &mut batch, self.table.family, &self.settings, &Sizes::default(), &diff);
+        batch.harmless(|batch| {
+            write_diff(&self.nftables, batch, self.table.family, &self.settings, &Sizes::default(), &diff)
+        });
         self.nftables.commit(batch)
     }
 
@@ -285,9 +291,9 @@ impl ServiceTable {
     fn empty_idle(&mut self) -> Result<(), Error> {
         let Idle { verdicts, steps, maps, source_ranges: lists } = self.layout.take_idle();
         let mut batch = Batch::new(self.table);
-        batch.delete_elements(&sets::VERDICTS, verdicts.iter().map(sets::encode));
+        batch.harmless(|batch| batch.delete_elements(&sets::VERDICTS, verdicts.iter().map(sets::encode)));
         for name in steps.iter().filter_map(|step| names::own_chain(step)) {
-            batch.flush_chain(&name);
+            batch.harmless(|batch| batch.flush_chain(&name));
             self.leftovers.insert(name);
         }
         for map in maps {
@@ -304,7 +310,7 @@ impl ServiceTable {
         self.empty_idle()?;
         let mut batch = Batch::new(self.table);
         for name in self.leftovers.drain() {
-            batch.delete_chain(&name);
+            batch.harmless(|batch| batch.delete_chain(&name));
         }
         self.nftables.commit(batch)
     }

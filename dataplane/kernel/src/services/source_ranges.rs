@@ -49,11 +49,11 @@ pub fn prepare(nftables: &Nftables, table: TableId, lists: HashSet<&SourceRanges
     let mut batch = Batch::new(table);
     for list in lists {
         if !present.contains(&name(list)) {
-            add(&mut batch, list);
+            batch.harmless(|batch| add(batch, list));
         } else if !is_intact(nftables, table, list)? {
             continue;
         }
         ready.insert(name(list));
     }
-    nftables.commit_unannounced(batch).map(|()| ready)
+    nftables.commit(batch).map(|()| ready)
 }
