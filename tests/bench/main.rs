@@ -43,6 +43,7 @@ fn main() -> ExitCode {
         ("policy", |_| policy::run()),
         ("cluster-policy", |_| cluster_policy::run()),
         ("services", services::compare),
+        ("handshakes", |_| services::handshakes()),
         ("wide", |_| services::wide()),
         ("affinity", |_| services::affinity()),
         ("schedulers", schedulers::run),

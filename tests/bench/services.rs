@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use nodeweir_lab::*;
 
 use crate::figure::Figure::{Kibibytes, Time};
-use crate::fleet::{Fleet, endpoints_of, until_reached};
+use crate::fleet::{Fleet, connect, endpoints_of, service_address, until_reached};
 use crate::report::{Column, Table};
 use crate::trial::{CONTENDERS, Trial, peak_memory, settled};
 
@@ -95,6 +95,45 @@ pub fn compare(size: u32) -> Vec<Table> {
 pub fn alone(size: u32) -> Vec<Table> {
     let column = everything(Trial::new(&Fleet::new(size, &json!({})), CONTENDERS[0]), size, size);
     vec![Table::variants(&format!("alone-{size}"), &format!("{size} Services, nodeweir alone"), [column])]
+}
+
+/// An endpoint that leaves may cost a search of the conntrack table, for the handshakes that wait for it.
+pub fn handshakes() -> Vec<Table> {
+    const ENTRIES: u16 = 30_000;
+    const ROUNDS: u32 = 30;
+    // The endpoints from here on are in 10.191.0.0/16, and never answer.
+    const SILENT: u32 = 63 << 16;
+    let fleet = Fleet::new(2 * ROUNDS + 1, &json!({}));
+    fleet.backend.sh(
+        "nft 'table ip silence { chain input { type filter hook input priority 0; ip daddr 10.191.0.0/16 drop; }; }'",
+    );
+    let stuck = ROUNDS + 1..2 * ROUNDS + 1;
+    stuck.clone().for_each(|service| fleet.write_slice("PUT", service, 0, [SILENT + service]));
+    let mut trial = Trial::new(&fleet, CONTENDERS[0]);
+    let proxy = trial.start();
+    until_reached(&trial.client, ROUNDS, None, Instant::now());
+    // The first endpoint to leave after a start costs a search in any case.
+    settled(&proxy);
+    until_reached(&trial.client, ROUNDS, Some(fleet.replace_endpoint(ROUNDS)), Instant::now());
+
+    trial.node.sysctl("net/netfilter/nf_conntrack_udp_timeout", 600);
+    let socket = trial.node.udp(V4);
+    (0..ENTRIES).for_each(|entry| _ = socket.send_to(b"x", fleet.backend.at(V4, 10_000 + entry)).unwrap());
+    assert!(trial.node.sh("conntrack -C").trim().parse::<u32>().unwrap() >= ENTRIES.into());
+    let answered = trial.time(&proxy, |round| (round, Some(fleet.replace_endpoint(round))));
+    trial.column.add("CPU for an endpoint replaced, with no handshake pending", answered.cpu);
+
+    // Conntrack keeps a handshake for two minutes after its client has given up.
+    for service in stuck.clone() {
+        assert_eq!(trial.client.enter(|| connect(service_address(service), Duration::from_millis(1))), None);
+    }
+    let pending = trial.time(&proxy, |round| {
+        let new = fleet.unused_endpoint();
+        fleet.write_slice("PUT", stuck.start + round, 0, [new]);
+        (stuck.start + round, Some(new))
+    });
+    trial.column.add("The same, with a handshake that waits for it", pending.cpu);
+    vec![Table::variants("handshakes", "An endpoint replaced beside 30,000 conntrack entries", [trial.column])]
 }
 
 pub fn affinity() -> Vec<Table> {

@@ -7,6 +7,7 @@ use nodeweir_lab::*;
 use socket2::{Domain, Socket, Type};
 
 const DELETED: &str = "kubeproxy_conntrack_reconciler_deleted_entries_total";
+const SEARCHES: &str = "kubeproxy_conntrack_reconciler_sync_duration_seconds_count";
 
 /// The kernel repeats its SYN until that gets an answer.
 fn dial(client: &Host, to: SocketAddr) -> Socket {
@@ -158,5 +159,66 @@ fn an_added_endpoint_does_not_cancel_the_check_that_an_earlier_change_needs() {
         service.set_pods(&[&live]);
         service.set_pods(&[&live, &added]);
         eventually("the retry gets through", || socket.peer_addr().is_ok());
+    }
+}
+
+fn only_tcp() -> Value {
+    json!({"spec": {"ports": [{"name": "tcp", "port": 80}]}})
+}
+
+#[test]
+fn an_endpoint_that_has_answered_every_handshake_leaves_without_a_search() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    let [client, one, two] = ["client", "one", "two"].map(|name| node.pod(name));
+    let _server = node.serve(PORT);
+    let service = cluster.service("web", only_tcp(), &[&one]);
+    let servers: [&Host; 3] = [&two, &node, &one];
+    let replace = |server: &Host| {
+        service.set_slice("main", &[json!({"addresses": server.addresses})]);
+        for family in Family::ALL {
+            eventually_eq(|| client.ask(Tcp, service.cluster_ip(family)).label(), &*server.name);
+            assert_eq!(node.ask(Tcp, service.cluster_ip(family)).label(), server.name);
+        }
+    };
+    servers.into_iter().for_each(replace);
+    let before = node.metric(SEARCHES);
+    servers.repeat(8).into_iter().for_each(replace);
+    // These servers come back, so a look can meet a handshake that is under way.
+    let searches = node.metric(SEARCHES) - before;
+    assert!(searches <= 2.0, "{searches} searches");
+}
+
+/// The client holds its retries back, so only the first SYN can have shown the handshake.
+#[test]
+fn a_stuck_handshake_is_found_before_its_first_retry() {
+    let cluster = Cluster::start();
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let [client, dead, live] = &["client", "dead", "live"].map(|name| node.pod(name));
+    let service = cluster.service("counted", only_tcp(), &[live]);
+    let frontends = Family::ALL.map(|family| service.cluster_ip(family));
+    let _server = node.serve(PORT);
+    let forget_counts = "nft delete table ip nodeweir; nft delete table ip6 nodeweir";
+    for (server, meanwhile) in [(&dead.host, None), (&node.host.clone(), None), (&dead.host, Some(forget_counts))] {
+        service.set_slice("main", &[json!({"addresses": server.addresses})]);
+        frontends.iter().for_each(|&to| eventually_eq(|| client.ask(Tcp, to).label(), &*server.name));
+        // Before conntrack, which must see the SYN and no answer.
+        let silent = format!("chain output {{ type filter hook output priority -300; tcp sport {PORT} drop; }}");
+        server.sh(&format!("nft 'table inet silence {{ {silent}; }}'"));
+        client.sh("nft 'table inet once { chain output { type filter hook output priority 0; tcp dport 80 ct status confirmed drop; }; }'");
+        let before = unanswered(&node);
+        let sockets = Vec::from(frontends.map(|to| dial(client, to)));
+        eventually_eq(|| unanswered(&node), before + 2);
+        if let Some(script) = meanwhile {
+            node.agent = None;
+            node.sh(script);
+            node.start(Proxy::Nodeweir, &[]);
+            eventually("the start's own search is over", || node.metric(SEARCHES) >= 2.0);
+        }
+        service.set_pods(&[live]);
+        eventually("the entries are gone", || unanswered(&node) <= before);
+        client.sh("nft delete table inet once");
+        server.sh("nft delete table inet silence");
+        all_get_through(sockets, &live.name);
     }
 }

@@ -3,6 +3,7 @@
 pub mod allocator;
 mod backoff;
 pub mod backstop;
+mod departures;
 pub mod fair_limit;
 pub mod files;
 pub mod firewall;

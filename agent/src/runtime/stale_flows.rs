@@ -1,21 +1,23 @@
 //! Deletes stale conntrack entries on a worker of its own, so that no commit waits for a conntrack dump.
 
 use std::cell::Cell;
-use std::net::IpAddr;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ahash::HashSet;
 use anyhow::Result;
-use nodeweir_kernel::Nftables;
 use nodeweir_kernel::conntrack::Conntrack;
+use nodeweir_kernel::{Nftables, services};
 use nodeweir_link::packet_path;
 use nodeweir_model::flows::{Allowed, Review};
-use nodeweir_model::{Family, Frontend, Protocol};
+use nodeweir_model::{Family, Frontend, PerFamily, Protocol};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::Histogram;
 use tracing::debug;
 
+use super::departures::Departures;
 use super::metrics::{By, Metrics, by_family, sync_histogram};
 use super::threads::lock;
 use super::worker::{Due, Inputs, Pace, PendingWorker, Progress, Reconciler, Worker};
@@ -24,6 +26,7 @@ use super::worker::{Due, Inputs, Pace, PendingWorker, Progress, Reconciler, Work
 struct Reviews {
     running: Review,
     queued: Review,
+    departures: Departures,
 }
 
 pub struct StaleFlows {
@@ -47,6 +50,7 @@ impl StaleFlows {
             conntrack: Conntrack::open()?,
             metrics,
             nftables,
+            uncounted: PerFamily::default(),
             rest_until: Instant::now(),
             handshakes_due: Instant::now(),
         })?;
@@ -56,33 +60,52 @@ impl StaleFlows {
     /// Call before a commit that changes these frontends. Otherwise a review that still has their old endpoints would
     /// delete their new flows.
     pub fn suspend(&mut self, frontends: impl Iterator<Item = Frontend>) {
-        let Reviews { running, queued } = &mut *lock(&self.reviews);
+        let Reviews { running, queued, departures } = &mut *lock(&self.reviews);
         for frontend in frontends {
+            departures.forget(frontend);
             running.frontends.remove(&frontend);
             queued.frontends.remove(&frontend);
             self.suspended.insert(frontend);
         }
     }
 
-    /// As [`suspend`](Self::suspend), for frontends whose change makes no flow stale. They get a review only if they
-    /// were waiting for one.
-    pub fn suspend_if_waiting(&mut self, mut frontends: Vec<Frontend>) {
+    /// As [`suspend`](Self::suspend), for TCP frontends of the Service table, each with the servers that leave it. They
+    /// get a review only if they were waiting for one, or if one of those servers may owe an answer.
+    pub fn suspend_tcp(&mut self, frontends: Vec<(Frontend, Vec<SocketAddr>)>) {
+        let mut waiting = Vec::new();
         {
-            let Reviews { running, queued } = &*lock(&self.reviews);
-            frontends.retain(|it| running.frontends.contains_key(it) || queued.frontends.contains_key(it));
+            let Reviews { running, queued, departures } = &mut *lock(&self.reviews);
+            for (frontend, leaving) in frontends {
+                match running.frontends.contains_key(&frontend) || queued.frontends.contains_key(&frontend) {
+                    true => waiting.push(frontend),
+                    false => departures.suspend(frontend, leaving),
+                }
+            }
         }
-        self.suspend(frontends.into_iter());
+        self.suspend(waiting.into_iter());
+    }
+
+    /// Call after a load of the Service table, whose counts may lack the handshakes that began earlier.
+    pub fn note_load(&self, family: Family) {
+        self.worker.tell(move |reviewer| {
+            reviewer.uncounted[family] = None;
+            Due::Never
+        });
     }
 
     /// Call after a family's commit. `allowed` says where the flows of each suspended frontend may go now.
     pub fn review(&mut self, family: Family, allowed: impl Fn(Frontend) -> Allowed, node_addresses: &[IpAddr]) {
         let committed: Vec<_> = self.suspended.extract_if(|it| it.family() == family).collect();
         self.suspended.shrink_to_fit();
+        let Reviews { queued, departures, .. } = &mut *lock(&self.reviews);
+        if departures.resume(family, &allowed) {
+            queued.node_addresses = node_addresses.to_vec();
+            self.worker.tell(|reviewer| reviewer.next_look());
+        }
         if committed.is_empty() {
             return;
         }
         let is_urgent = committed.iter().any(|frontend| frontend.protocol() != Protocol::Tcp);
-        let queued = &mut lock(&self.reviews).queued;
         queued.frontends.extend(committed.into_iter().map(|frontend| (frontend, allowed(frontend))));
         queued.node_addresses = node_addresses.to_vec();
         self.worker.tell(move |reviewer| match is_urgent {
@@ -100,6 +123,8 @@ pub(super) struct Reviewer {
     conntrack: Conntrack,
     metrics: FlowMetrics,
     nftables: Nftables,
+    /// The servers that may owe an answer which the Service table does not count. `None` until a search after its load.
+    uncounted: PerFamily<Option<BTreeSet<SocketAddr>>>,
     rest_until: Instant,
     /// TCP's retries are a second or more apart, so its reviews can rest for longer.
     handshakes_due: Instant,
@@ -110,8 +135,9 @@ impl Reconciler for Reviewer {
 
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let sync_started = Instant::now();
+        self.queue_doubtful(sync_started)?;
         {
-            let Reviews { running, queued } = &mut *lock(&self.reviews);
+            let Reviews { running, queued, .. } = &mut *lock(&self.reviews);
             // What is still running is left over from a sync that failed, or that spared an association.
             queued.frontends.extend(std::mem::take(&mut running.frontends));
             *running = Review { frontends: std::mem::take(&mut queued.frontends), ..queued.clone() };
@@ -130,6 +156,7 @@ impl Reconciler for Reviewer {
         // Pause for as long as the sync took. That batches a burst of changes, and uses at most half a core.
         self.rest_until = Instant::now() + took.clamp(Duration::from_millis(20), Duration::from_secs(1));
         self.handshakes_due = Instant::now() + (20 * took).min(Duration::from_millis(500));
+        self.worker.tell(|reviewer| reviewer.next_look());
         Ok(Progress::DONE)
     }
 
@@ -139,6 +166,30 @@ impl Reconciler for Reviewer {
 }
 
 impl Reviewer {
+    fn next_look(&self) -> Due {
+        let next = lock(&self.reviews).departures.looks().map(|(due, _)| due).min();
+        next.map_or(Due::Never, |due| {
+            Due::Within(due.max(self.handshakes_due).saturating_duration_since(Instant::now()))
+        })
+    }
+
+    /// Queues a review of each frontend for whose departed servers a handshake may be waiting.
+    fn queue_doubtful(&mut self, now: Instant) -> Result<()> {
+        for family in Family::ALL {
+            let has_looks = lock(&self.reviews).departures.looks().any(|(_, server)| family.has(server.ip()));
+            if has_looks && self.uncounted[family].is_none() {
+                self.uncounted[family] = Some(self.conntrack.awaited_servers(family)?);
+            }
+        }
+        let has_answered_all = |server: SocketAddr| {
+            self.uncounted[Family::of(server.ip())].as_ref().is_some_and(|servers| !servers.contains(&server))
+                && services::has_answered_all(&self.nftables, server).unwrap_or(false)
+        };
+        let Reviews { queued, departures, .. } = &mut *lock(&self.reviews);
+        queued.frontends.extend(departures.take_doubtful(now, has_answered_all));
+        Ok(())
+    }
+
     fn review(&mut self, family: Family) -> Result<()> {
         let dumps = |protocol| {
             let ports = lock(&self.reviews).running.ports(family, protocol);

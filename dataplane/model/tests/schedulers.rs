@@ -165,6 +165,6 @@ fn handshakes_are_safe_only_if_no_endpoint_has_left() {
         node.set(1, ("random", None), hosts);
         node.planner.plan().routes.remove(0).1.unwrap().plan
     };
-    let kept = [1..3, 0..4, 2..4, 1..2, 0..0].map(|hosts| plan(hosts).keeps_handshakes_of(&plan(1..3)));
+    let kept = [1..3, 0..4, 2..4, 1..2, 0..0].map(|hosts| plan(hosts).departed_since(&plan(1..3)).unwrap().is_empty());
     assert_eq!(kept, [true, true, false, false, false]);
 }

@@ -33,14 +33,16 @@ impl Tables {
         let changes = || changes.iter().filter(|(frontend, _)| frontend.family() == family);
         let routes = || view.planner.routes().filter(|(frontend, _)| frontend.family() == family);
         let installed = |frontend| self.managed.get(family)?.route(frontend);
-        let mut harmless = Vec::new();
+        let mut tcp = Vec::new();
         let mut others = Vec::new();
         for (frontend, new) in changes() {
             let both = installed(*frontend).zip(new.as_ref());
-            let keeps_handshakes = both.is_some_and(|(old, new)| new.plan.keeps_handshakes_of(&old.plan));
-            if keeps_handshakes { &mut harmless } else { &mut others }.push(*frontend);
+            match both.and_then(|(old, new)| new.plan.departed_since(&old.plan)) {
+                Some(departed) => tcp.push((*frontend, departed)),
+                None => others.push(*frontend),
+            }
         }
-        self.flows.suspend_if_waiting(harmless);
+        self.flows.suspend_tcp(tcp);
         self.flows.suspend(others.into_iter());
 
         // Many rules depend on the settings, so reload the whole table when they change.
@@ -58,6 +60,9 @@ impl Tables {
         let update =
             |table: &mut ServiceTable| table.update(ranges.clone(), changes().map(|(at, route)| (*at, route.as_ref())));
         self.managed.write(family, load, update)?;
+        if matches!(kind, Some(SyncKind::Full)) {
+            self.flows.note_load(family);
+        }
 
         let allowed = |frontend| match self.managed.get(family).and_then(|table| table.route(frontend)) {
             Some(route) => route.plan.allowed_flows(),

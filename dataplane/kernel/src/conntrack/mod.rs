@@ -10,7 +10,7 @@ mod tcp;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use nodeweir_link::netlink::{Attributes, Socket, attribute};
@@ -86,12 +86,10 @@ impl Conntrack {
         if protocol != Protocol::Tcp {
             return self.delete(family, &filter(protocol, port), announcer, is_stale);
         }
-        // Kernels before 5.15 ignore this part of the filter.
-        let unanswered = [attribute(STATUS, &[0; 4]), attribute(STATUS_MASK, &SEEN_REPLY.to_be_bytes())].concat();
         let mut deletions = Deletions::new(announcer);
         let mut suspects = Vec::new();
         let mut deleted = 0;
-        dump(&mut self.reader, family, &[filter(protocol, port), unanswered].concat(), |entry| {
+        dump(&mut self.reader, family, &unanswered(port), |entry| {
             if tcp_state(entry) == Some(SYN_SENT) && is_stale(entry) {
                 suspects.push((identity(entry), flows_of(entry)));
             }
@@ -103,6 +101,21 @@ impl Conntrack {
         })?;
         let rest = delete_if_unanswered(&mut self.writer, family, suspects, &mut deletions);
         Ok(deleted + rest.map_err(Error::during("delete a conntrack entry"))?)
+    }
+
+    /// The servers that have not answered a translated TCP handshake.
+    pub fn awaited_servers(&mut self, family: Family) -> Result<BTreeSet<SocketAddr>, Error> {
+        let mut servers = BTreeSet::new();
+        dump(&mut self.reader, family, &unanswered(None), |entry| {
+            if tcp_state(entry) == Some(SYN_SENT)
+                && let Some(flow) = flow(entry, Protocol::Tcp, 0)
+                && flow.delivered_to != flow.addressed_to
+            {
+                servers.insert(flow.delivered_to);
+            }
+            Ok(())
+        })?;
+        Ok(servers)
     }
 
     /// Deletes the flows of any protocol that have one of the `addresses` at either end, and counts them.
@@ -153,6 +166,12 @@ impl Conntrack {
         })?;
         Ok(deleted)
     }
+}
+
+/// A filter for TCP entries. Kernels before 5.15 also list those that have an answer.
+fn unanswered(port: Option<u16>) -> Vec<u8> {
+    [filter(Protocol::Tcp, port), attribute(STATUS, &[0; 4]), attribute(STATUS_MASK, &SEEN_REPLY.to_be_bytes())]
+        .concat()
 }
 
 /// It goes on to the end even if `act` fails for an entry.

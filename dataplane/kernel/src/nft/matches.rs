@@ -45,6 +45,10 @@ impl Rule {
         self.load(&[Field::Protocol]).equals(Value::of(&[protocol.number()]))
     }
 
+    pub fn other_protocol_than(self, protocol: Protocol) -> Self {
+        self.load(&[Field::Protocol]).differs_from(Value::of(&[protocol.number()]))
+    }
+
     /// Like [`protocol`](Self::protocol), and tells iptables' matches of that protocol that it has been checked.
     pub fn iptables_protocol(mut self, protocol: Protocol) -> Self {
         let protocol_number = protocol.number().into();
@@ -160,6 +164,16 @@ impl Rule {
     /// For TCP, the handshake is over.
     pub fn assured(self) -> Self {
         self.tracked(libc::NFT_CT_STATUS, None, REGISTER).has_bits(ASSURED)
+    }
+
+    /// Like `assured`, this matches no packet that lacks a conntrack entry.
+    pub fn unassured(self) -> Self {
+        self.status(ASSURED, 0)
+    }
+
+    /// Conntrack has seen no packet from the server.
+    pub fn unanswered(self) -> Self {
+        self.status(SEEN_REPLY, 0)
     }
 
     /// The packet is its connection's first.

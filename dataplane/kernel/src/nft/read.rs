@@ -129,7 +129,8 @@ impl Nftables {
     }
 
     pub(crate) fn has_element(&self, table: TableId, set: &Set, element: &Element) -> Result<bool, Error> {
-        let agrees = |data: Option<Attributes>| {
+        let agrees = |found: Attributes| {
+            let data = found.get(2);
             Some(match &element.data {
                 Data::None | Data::RangeEnd | Data::Timeout { .. } => true,
                 Data::Value(value) | Data::Record { value, .. } => data?.get(1)?.0 == value.as_bytes(),
@@ -157,26 +158,31 @@ impl Nftables {
 
     /// What a map of endpoints has for this key.
     pub(crate) fn endpoint_at(&self, table: TableId, map: &Set, key: Value) -> Result<Option<SocketAddr>, Error> {
-        self.look_up(table, map, key, |data| endpoint(data?.get(1)?.0))
+        self.look_up(table, map, key, |element| endpoint(element.get(2)?.get(1)?.0))
     }
 
     /// What a map of numbers has for this key.
     pub(crate) fn number_at(&self, table: TableId, map: &Set, key: Value) -> Result<Option<u32>, Error> {
-        self.look_up(table, map, key, |data| data?.array(1).map(u32::from_ne_bytes))
+        self.look_up(table, map, key, |element| element.get(2)?.array(1).map(u32::from_ne_bytes))
     }
 
-    /// `read` gets the element's data, and is not called if there is no such element.
+    /// The packets that an element has counted, or 0 if there is no such element.
+    pub(crate) fn count_at(&self, table: TableId, set: &Set, key: Value) -> Result<u64, Error> {
+        self.look_up(table, set, key, packets).map(Option::unwrap_or_default)
+    }
+
+    /// `read` gets the element, and is not called if there is no such element.
     fn look_up<T>(
         &self,
         table: TableId,
         set: &Set,
         key: Value,
-        read: impl Fn(Option<Attributes>) -> Option<T>,
+        read: impl Fn(Attributes) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         let key = nested(3, &nested(1, &nested(1, &attribute(1, key.as_bytes()))));
         let filter = [netlink::text(2, set.name), key].concat();
         let mut found = None;
-        let each = |list: Attributes| found = list.get(3).and_then(|all| read(all.get(1)?.get(2)));
+        let each = |list: Attributes| found = list.get(3).and_then(|all| read(all.get(1)?));
         self.read(family_number(table.family), table.name, libc::NFT_MSG_GETSETELEM, libc::NLM_F_ACK, &filter, each)?;
         Ok(found)
     }
@@ -184,8 +190,8 @@ impl Nftables {
     /// Streams the key of each element that counts packets, and its count.
     pub(crate) fn counts(&self, table: TableId, set: &Set, mut each: impl FnMut(&[u8], u64)) -> Result<(), Error> {
         self.dump_elements(table, set, |key, element| {
-            if let Some(packets) = element.get(7).and_then(|counter| counter.get(2)?.array(2)) {
-                each(key, u64::from_be_bytes(packets));
+            if let Some(packets) = packets(element) {
+                each(key, packets);
             }
         })
     }
@@ -290,6 +296,10 @@ impl Nftables {
             outcome => outcome,
         }
     }
+}
+
+fn packets(element: Attributes) -> Option<u64> {
+    element.get(7)?.get(2)?.array(2).map(u64::from_be_bytes)
 }
 
 fn time_left(element: Attributes) -> Option<Duration> {

@@ -7,7 +7,7 @@ use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::causes;
 use super::names::{self, NO_LOCAL_ENDPOINTS, REFUSE, verdict};
-use super::{Pods, Settings, invalid, scheduling, sets, source_ranges};
+use super::{Pods, Settings, handshakes, invalid, scheduling, sets, source_ranges};
 use crate::drops::Drops;
 use crate::nft::Field::{self, Destination, Source};
 use crate::nft::{Chain, Hook, Nftables, Rule, Verdict};
@@ -39,9 +39,11 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
     let postrouting_rules = [
         // Clear the mark, or a tunnel's outer packet would inherit it and be masqueraded too.
         rule().marked(mark).clear_mark(mark).masquerade(),
-        rule().translated().in_set(&sets::HAIRPINS, sets::HAIRPINS.key).masquerade(),
+        rule().untranslated().then(Verdict::Accept),
+        rule().in_set(&sets::HAIRPINS, sets::HAIRPINS.key).masquerade(),
+        rule().forwarded().then(Verdict::Accept),
         // While `kube-ipvs0` still holds a ClusterIP, the node's own connections to it have it as their source too.
-        rule().translated().in_set(&sets::CLUSTER_IPS, &[Source]).masquerade(),
+        rule().in_set(&sets::CLUSTER_IPS, &[Source]).masquerade(),
     ];
     let refuse = |cause| [Drops::report(rule(), cause), rule().reset(), rule().port_unreachable()];
     let mut chains = vec![
@@ -59,6 +61,7 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
         unallocated(family, service_ranges),
     ];
     chains.extend(invalid::chains(family));
+    chains.extend(handshakes::chains(family, &invalid::SERVERS));
     chains
 }
 

@@ -8,6 +8,7 @@ use nodeweir_link::packet_path::INVALID_CHECK;
 use nodeweir_model::drops::Cause;
 use nodeweir_model::{Family, Protocol};
 
+use super::handshakes::{self, SECONDS};
 use crate::drops::Drops;
 use crate::nft::Field::{Destination, Port, Source, SourcePort};
 use crate::nft::{Chain, Holds, Hook, Rule, Set, Verdict};
@@ -20,11 +21,8 @@ const LIMIT: Option<u32> = Some(1 << 18);
 pub const SERVERS: Set = Set { limit: LIMIT, ..Set::new("recent-servers", &[Source, SourcePort], Holds::Records) };
 pub const FRONTENDS: Set = Set { limit: LIMIT, ..Set::new("recent-frontends", &[Destination, Port], Holds::Records) };
 
-/// By default, conntrack remembers an idle connection for as long.
-const SECONDS: u32 = 24 * 60 * 60;
-
-/// After the handshake, one packet in this many renews the records. That covers long connections, and those that
-/// kube-proxy translated.
+/// A handshake leaves its server among those that are [counted](handshakes). After that, one packet in this many renews
+/// the records. That covers long connections, and those that kube-proxy translated.
 const SAMPLE: u32 = 16;
 
 pub fn chains(family: Family) -> [Chain; 5] {
@@ -33,19 +31,29 @@ pub fn chains(family: Family) -> [Chain; 5] {
     let sort = [
         rule().untranslated().then(Verdict::Accept),
         rule().assured().except_one_in(SAMPLE).then(Verdict::Accept),
-        tcp().translated().then(Verdict::Goto(RECORD.into())),
-        tcp().invalid().then(Verdict::Goto(CHECK.into())),
+        rule().other_protocol_than(Protocol::Tcp).then(Verdict::Accept),
+        handshakes::count_answer(rule()).then(Verdict::Accept),
+        rule().translated().then(Verdict::Goto(RECORD.into())),
+        rule().invalid().then(Verdict::Goto(CHECK.into())),
     ];
     let record = |rule: Rule, set: Set| rule.record(&set, set.key, SECONDS);
-    let check = |set: Set| tcp().in_set(&set, set.key).then(Verdict::Goto(DROP.into()));
+    let check = |set: Set, key| tcp().in_set(&set, key).then(Verdict::Goto(DROP.into()));
     [
         Chain::filter("invalid-prerouting", Hook::Prerouting, INVALID_CHECK, sort.clone()),
         Chain::filter("invalid-output", Hook::Output, INVALID_CHECK, sort),
         Chain::plain(
             RECORD,
-            [record(tcp().in_reply_direction(), SERVERS), record(tcp().in_original_direction(), FRONTENDS)],
+            [
+                record(tcp().in_reply_direction(), SERVERS),
+                record(tcp().in_original_direction(), FRONTENDS),
+                handshakes::count_retry(tcp()),
+            ],
         ),
-        Chain::plain(CHECK, [SERVERS, FRONTENDS].map(check)),
+        // The counted servers come last, since a match there spoils their count.
+        Chain::plain(
+            CHECK,
+            [check(SERVERS, SERVERS.key), check(FRONTENDS, FRONTENDS.key), check(handshakes::SENT, SERVERS.key)],
+        ),
         Drops::chain(family, DROP, Cause::INVALID_PACKET),
     ]
 }

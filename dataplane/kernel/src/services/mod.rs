@@ -4,6 +4,7 @@
 
 pub mod causes;
 mod chains;
+mod handshakes;
 mod invalid;
 mod names;
 mod old_affinity;
@@ -25,13 +26,13 @@ use nodeweir_model::services::{
 };
 use nodeweir_model::{Family, Frontend, Refusal};
 
+pub use self::handshakes::has_answered_all;
+pub use self::names::TABLE;
 use self::sets::Sizes;
 pub use self::settings::{Pods, Settings};
 use crate::drops::Drops;
 use crate::nft::{self, Batch, TRIAL, TableId, Value};
 use crate::{Error, Nftables};
-
-pub const TABLE: &str = "nodeweir";
 
 pub const DROPS: Drops = Drops {
     table: TABLE,

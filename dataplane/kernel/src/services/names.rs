@@ -1,8 +1,10 @@
-//! The names of the chains and maps that the model's steps need.
+//! The names of the table, and of the chains and maps that the model's steps need.
 
 use nodeweir_model::services::{Draw, EndpointMap, List, Lookup, Policy, Scope, Step};
 
 use crate::nft::Verdict;
+
+pub const TABLE: &str = "nodeweir";
 
 pub const REFUSE: &str = "refuse";
 

@@ -7,7 +7,7 @@ use nodeweir_model::services::{
 };
 use nodeweir_model::{Frontend, Protocol};
 
-use super::{invalid, names};
+use super::{handshakes, invalid, names};
 use crate::nft::Field::{self, Destination, Port, Scratch, Source};
 use crate::nft::{Batch, Data, Element, Holds, Set, Value};
 
@@ -81,6 +81,7 @@ impl Sizes {
         sized
             .map(|(set_id, set)| self.apply(set_id, *set))
             .chain([VERDICTS, CLIENTS, invalid::SERVERS, invalid::FRONTENDS])
+            .chain(handshakes::SETS)
             .collect()
     }
 

@@ -81,10 +81,11 @@ impl PortPlan {
         }
     }
 
-    /// Whether this is a TCP port that still has every endpoint to which `old` may have sent a handshake.
-    pub fn keeps_handshakes_of(&self, old: &Self) -> bool {
+    /// For a TCP port, the endpoints to which `old` may have sent a handshake, and which this one lacks.
+    pub fn departed_since(&self, old: &Self) -> Option<Vec<SocketAddr>> {
         let kept = self.keeping_flows();
-        self.protocol == Protocol::Tcp && old.keeping_flows().iter().all(|it| kept.binary_search(it).is_ok())
+        let departed = || old.keeping_flows().iter().copied().filter(|it| kept.binary_search(it).is_err()).collect();
+        (self.protocol == Protocol::Tcp).then(departed)
     }
 
     /// Whether it takes more than a pick at random. With one endpoint, a scheduler has nothing to decide.
