@@ -8,8 +8,10 @@ use nodeweir_lab::*;
 
 use super::{TRANSPORTS, cached_flow, each_way, node};
 
-/// After each change. If that ended a flow's entries, the stack would see a fifth of its packets or more.
+/// After each change. If that ended a flow's entries, the stack would see a fifth of its questions or more.
 const QUESTIONS: u64 = 5;
+/// Longer questions follow, which are not counted. TCP leaves the cache if it has few exchanges between its silences.
+const FILLERS: u64 = 20;
 
 /// A cached flow of each family and transport, which no change is about.
 struct Bystanders<'a> {
@@ -24,9 +26,11 @@ impl<'a> Bystanders<'a> {
         let [v4, v6] = Family::ALL.map(|family| client.address(family));
         for protocol in TRANSPORTS {
             let name = protocol.name().to_lowercase();
+            // Conntrack must see the bare acknowledgement before a silence.
+            let has_data = if protocol == Tcp { "tcp flags psh" } else { "" };
             node.sh(&format!(
                 "nft 'table inet tally {{
-                    chain of-{name} {{ counter; }}
+                    chain of-{name} {{ ct direction original meta length < 200 {has_data} counter; }}
                     chain sort-{name} {{
                         type filter hook forward priority 0
                         meta l4proto {name} ct original ip saddr {v4} jump of-{name}
@@ -43,6 +47,7 @@ impl<'a> Bystanders<'a> {
         self.changes += 1;
         for flow in &self.flows {
             (0..QUESTIONS).for_each(|_| assert_eq!(flow.ask().label(), self.server.name));
+            (0..FILLERS).for_each(|_| assert_eq!(flow.ask_with(200).label(), self.server.name));
         }
     }
 
@@ -58,11 +63,11 @@ impl<'a> Bystanders<'a> {
         self.changes = 0;
         churn(self);
         let after = self.counted();
-        // Two directions in two families. An entry may also expire once a second, however slow the changes are.
-        let sent = 4 * QUESTIONS * self.changes;
-        let expired = 4 * since.elapsed().as_secs();
+        // Each transport has two flows. An entry may also expire once a second, however slow the changes are.
+        let sent = 2 * QUESTIONS * self.changes;
+        let expired = 2 * since.elapsed().as_secs();
         let seen = [0, 1].map(|transport| after[transport] - before[transport]);
-        println!("the stack saw {seen:?} of {sent} packets of TCP and of UDP in {:?}", since.elapsed());
+        println!("the stack saw {seen:?} of {sent} questions of TCP and of UDP in {:?}", since.elapsed());
         assert!(seen.iter().all(|&count| count < sent / 10 + expired));
     }
 }
