@@ -1,7 +1,7 @@
 //! Reads and deletes conntrack entries. A dump is checked as it streams in, so memory does not grow with the table.
 
+mod announcement;
 mod attributes;
-mod deletions;
 mod entries;
 mod events;
 mod recreate;
@@ -17,11 +17,11 @@ use nodeweir_link::netlink::{Attributes, Socket, attribute};
 use nodeweir_model::flows::Flow;
 use nodeweir_model::{Concern, Family, Protocol};
 
+use self::announcement::{Announcement, flows_of};
 use self::attributes::{
     DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS, STATUS_MASK,
     TUPLE_ZONE, address, end, filter, identity, tcp_state, tuple,
 };
-use self::deletions::{Deletions, flows_of};
 pub use self::entries::{Entry, Stage};
 pub use self::events::NewConnections;
 pub use self::tcp::{Direction, TcpConnection};
@@ -86,7 +86,7 @@ impl Conntrack {
         if protocol != Protocol::Tcp {
             return self.delete(family, &filter(protocol, port), announcer, is_stale);
         }
-        let mut deletions = Deletions::new(announcer);
+        let mut announcement = Announcement::new(announcer);
         let mut suspects = Vec::new();
         let mut deleted = 0;
         dump(&mut self.reader, family, &unanswered(port), |entry| {
@@ -95,11 +95,11 @@ impl Conntrack {
             }
             if suspects.len() == MOST_SUSPECTS {
                 deleted +=
-                    delete_if_unanswered(&mut self.writer, family, std::mem::take(&mut suspects), &mut deletions)?;
+                    delete_if_unanswered(&mut self.writer, family, std::mem::take(&mut suspects), &mut announcement)?;
             }
             Ok(())
         })?;
-        let rest = delete_if_unanswered(&mut self.writer, family, suspects, &mut deletions);
+        let rest = delete_if_unanswered(&mut self.writer, family, suspects, &mut announcement);
         Ok(deleted + rest.map_err(Error::during("delete a conntrack entry"))?)
     }
 
@@ -130,8 +130,8 @@ impl Conntrack {
         announcer: &Announcer,
         mut kept: impl FnMut(IpAddr),
     ) -> Result<u64, Error> {
-        let mut deletions = Deletions::new(announcer);
-        deletions.note(addresses.iter().copied().map(Concern::Address));
+        let mut announcement = Announcement::new(announcer);
+        announcement.note(addresses.iter().copied().map(Concern::Address));
         let mut deleted = 0;
         // The kernel walks its whole table even for one family.
         dump_families(&mut self.reader, libc::NFPROTO_UNSPEC as u8, &[], |entry| {
@@ -155,11 +155,11 @@ impl Conntrack {
         announcer: &Announcer,
         is_stale: impl Fn(Attributes) -> bool,
     ) -> Result<u64, Error> {
-        let mut deletions = Deletions::new(announcer);
+        let mut announcement = Announcement::new(announcer);
         let mut deleted = 0;
         dump(&mut self.reader, family, filter, |entry| {
             if is_stale(entry) {
-                deletions.note(flows_of(entry));
+                announcement.note(flows_of(entry));
                 deleted += u64::from(ask_about(&mut self.writer, DELETE, family, &identity(entry), |_| ())?);
             }
             Ok(())
@@ -207,7 +207,7 @@ fn delete_if_unanswered(
     socket: &mut Socket,
     family: Family,
     suspects: Vec<(Vec<u8>, [Concern; 2])>,
-    deletions: &mut Deletions,
+    announcement: &mut Announcement,
 ) -> io::Result<u64> {
     if !suspects.is_empty() {
         std::thread::sleep(HANDSHAKE);
@@ -215,7 +215,7 @@ fn delete_if_unanswered(
     let mut deleted = 0;
     for (identity, flows) in suspects {
         if current_state(socket, family, &identity)? == Some(SYN_SENT) {
-            deletions.note(flows);
+            announcement.note(flows);
             deleted += u64::from(ask_about(socket, DELETE, family, &identity, |_| ())?);
         }
     }

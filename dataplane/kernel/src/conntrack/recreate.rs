@@ -9,11 +9,11 @@ use std::net::{IpAddr, SocketAddr};
 use nodeweir_link::netlink::{Attributes, attribute, nested};
 use nodeweir_model::{Family, Protocol};
 
+use super::announcement::{Announcement, flows_of};
 use super::attributes::{
     DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, PROTOCOL_INFO, REPLY, SOURCE, SOURCE_PORT, TCP_INFO,
     TCP_STATE, TIMEOUT, ZONE, end, identity, tuple,
 };
-use super::deletions::{Deletions, flows_of};
 use super::tcp::{self, BE_LIBERAL};
 use super::{Conntrack, DELETE, GET, UPDATE};
 use crate::netfilter::{self, family_number};
@@ -54,9 +54,9 @@ impl Conntrack {
         listed.map_err(Error::during("list conntrack entries"))?;
         let mut recreated = 0;
         let mut failure = Ok(());
-        let mut deletions = Deletions::new(announcer);
+        let mut announcement = Announcement::new(announcer);
         for (request, flows) in requests {
-            deletions.note(flows);
+            announcement.note(flows);
             match self.writer.send_unacknowledged(&request) {
                 Ok(()) => recreated += 1,
                 // It has ended meanwhile, or a packet has made it anew.

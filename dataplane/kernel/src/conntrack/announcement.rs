@@ -6,13 +6,13 @@ use nodeweir_model::{Concern, Reach};
 use super::attributes::{DESTINATION, DESTINATION_PORT, ORIGINAL, REPLY, SOURCE, SOURCE_PORT, end};
 use crate::Announcer;
 
-/// It announces when it is dropped, and so also after a walk that fails halfway.
-pub struct Deletions<'a> {
+/// It is made when it is dropped, and so also after a walk that fails halfway.
+pub struct Announcement<'a> {
     announcer: &'a Announcer,
     reach: Reach,
 }
 
-impl<'a> Deletions<'a> {
+impl<'a> Announcement<'a> {
     pub fn new(announcer: &'a Announcer) -> Self {
         Self { announcer, reach: Reach::default() }
     }
@@ -22,7 +22,7 @@ impl<'a> Deletions<'a> {
     }
 }
 
-impl Drop for Deletions<'_> {
+impl Drop for Announcement<'_> {
     fn drop(&mut self) {
         self.announcer.announce(&self.reach.concerns());
     }
