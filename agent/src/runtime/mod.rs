@@ -3,6 +3,7 @@
 pub mod allocator;
 mod backoff;
 pub mod backstop;
+mod departures;
 pub mod fair_limit;
 pub mod files;
 pub mod firewall;
@@ -32,5 +33,4 @@ pub use scope::Scope;
 pub use shared::Runtime;
 pub use subscribers::Subscribers;
 pub use table::{ManagedTable, TableSpec};
-pub use verdict_changes::VerdictChanges;
 pub use worker::{Due, Inputs, Pace, Progress, Reconciler, Worker};

@@ -39,7 +39,7 @@ pub fn start(cache: Arc<FlowCache>, links: Worker<Links>, runtime: &Runtime) -> 
     let invalidator = Invalidator(Arc::new(Mutex::new(Ok(listener))));
     runtime
         .verdict_changes
-        .subscribe(&runtime.scope, move || cache.invalidate().unwrap_or_else(|error| warn!("{error}")));
+        .subscribe(&runtime.scope, move |concerns| cache.end(concerns).unwrap_or_else(|error| warn!("{error}")));
     let follower = invalidator.clone();
     runtime.scope.thread("path-events", move || {
         let Err(error) = follower.follow(&sockets);
