@@ -21,9 +21,18 @@ pub fn node(cluster: &Cluster, name: &str, more_flags: &[&str]) -> Node {
     let defaults = default_flags();
     let mut flags: Vec<_> = defaults.iter().map(String::as_str).collect();
     flags.extend(more_flags);
-    let mut node = cluster.idle_node(name, Subnet::Near);
+    let mut node = idle_node(cluster, name);
     node.start_agent(&flags);
     isolated_pod(cluster, &node, &format!("{name}-bystander"));
+    node
+}
+
+/// With the kernel's own `rp_filter`. The lab's strict one costs each packet a route lookup that nobody has asked for.
+pub fn idle_node(cluster: &Cluster, name: &str) -> Node {
+    let node = cluster.idle_node(name, Subnet::Near);
+    for links in ["all", "default", "eth0"] {
+        node.sysctl(&format!("net/ipv4/conf/{links}/rp_filter"), 0);
+    }
     node
 }
 

@@ -2,6 +2,8 @@
 
 use nodeweir_lab::*;
 
+use crate::chart;
+
 /// Leaves room for the tunnel's headers over IPv6.
 const TUNNEL_MTU: u32 = 1430;
 
@@ -63,11 +65,7 @@ pub fn masquerading_node(cluster: &Cluster) -> Node {
 }
 
 fn node(cluster: &Cluster, name: &str) -> Node {
-    let mut node = cluster.idle_node(name, Subnet::Near);
-    // The lab's strict setting would cost kube-proxy a route lookup for each packet, which it does not ask for.
-    for links in ["all", "default", "eth0"] {
-        node.sysctl(&format!("net/ipv4/conf/{links}/rp_filter"), 0);
-    }
+    let mut node = chart::idle_node(cluster, name);
     node.use_fast_tools();
     node.start_kube_proxy(&["--proxy-mode=nftables"]);
     node
