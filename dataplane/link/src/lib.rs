@@ -8,6 +8,7 @@ mod link;
 mod namespace;
 mod neighbour;
 pub mod netlink;
+pub mod offloads;
 mod own_ranges;
 pub mod packet_path;
 mod path_events;

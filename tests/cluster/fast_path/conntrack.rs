@@ -201,7 +201,7 @@ fn a_catch_up_gets_past_a_new_mac_and_past_notrack_on_loopback() {
     }
     let catch_up_on_all = || {
         for ends in &connections {
-            eventually("its flows have ended", || (86_000..=86_398).contains(&rig.entry_of(ends).1));
+            eventually("its flows have ended", || (86_000..=86_397).contains(&rig.entry_of(ends).1));
         }
         rig.all_live(&connections);
     };

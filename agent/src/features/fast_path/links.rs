@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::Result;
 use nodeweir_kernel::bpf::{Admission, Delivery, FlowCache, Hook, Hooks, Programs};
 use nodeweir_kernel::fast_path as table;
-use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network, sysctl};
-use nodeweir_model::pod_network::tunnel;
-use nodeweir_model::{Family, POD_LINK_PREFIX};
+use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network};
+use nodeweir_model::POD_LINK_PREFIX;
 
 use super::checks::{Availability, Coverage, Observed};
+use super::tunnels::{TunnelFacts, is_tunnel};
 use crate::runtime::known_links::{Extent, KnownLinks};
 use crate::runtime::threads::lock;
 use crate::runtime::{Due, Inputs, ManagedTable, Pace, Progress, Reconciler, Runtime, TableSpec, Worker};
@@ -40,8 +40,7 @@ pub struct Links {
     observed: Observed,
     /// How each link has our programs.
     attached: HashMap<u32, Hooks>,
-    /// The links that have a queue.
-    queued: BTreeSet<u32>,
+    tunnel_facts: TunnelFacts,
     /// The links that are known to have no programs. Any other may have an earlier agent's.
     bare: BTreeSet<u32>,
     /// Those that had our programs after the last sync. Before the first, any link may have an earlier agent's.
@@ -84,7 +83,7 @@ pub fn start(
         table,
         observed,
         attached: HashMap::new(),
-        queued: BTreeSet::new(),
+        tunnel_facts: TunnelFacts::default(),
         bare: BTreeSet::new(),
         uplinks: None,
     };
@@ -150,8 +149,7 @@ impl Links {
         let delivery = if qdiscs.has_queue { Delivery::Queued } else { Delivery::best() };
         self.cache.set_pod(index, link.is_some_and(is_pod).then_some(delivery))?;
         self.obstacles.remove(&index);
-        self.queued.remove(&index);
-        self.queued.extend(qdiscs.has_queue.then_some(index));
+        self.tunnel_facts.forget(index);
         let Some(link) = link else {
             self.attached.remove(&index);
             self.bare.remove(&index);
@@ -163,6 +161,9 @@ impl Links {
         }
         if !is_pod(link) && !self.candidates.contains(&index) {
             return Ok(None);
+        }
+        if !is_pod(link) {
+            self.tunnel_facts.examine(link, qdiscs)?;
         }
         let obstacle = match hooks(self.hook, link, qdiscs) {
             _ if lies_on_bridge(link, &self.links) => Obstacle::Bridge,
@@ -263,10 +264,7 @@ impl Reconciler for Links {
         for index in touched {
             wanted.insert(index, self.examine(index, qdiscs.get(&index).copied().unwrap_or_default())?);
         }
-        // The programs would take packets past a tunnel's queue.
-        let mut tunnels = self.to_pods.tunnels;
-        Family::ALL.into_iter().for_each(|family| _ = tunnels[family].take_if(|index| self.queued.contains(index)));
-        self.cache.set_tunnels(tunnels, sysctl::local_ports()?)?;
+        self.cache.set_tunnels(&self.tunnel_facts.describe(self.to_pods.tunnels)?)?;
         let problems = self.attach_all(&wanted, extent)?;
         self.links.finish(extent, problems.keys().copied());
         *lock(&self.observed) = Some(Availability::On(self.coverage(&problems)));
@@ -287,10 +285,6 @@ fn lies_on_bridge(link: &Link, links: &KnownLinks) -> bool {
 
 fn is_pod(link: &Link) -> bool {
     link.name.starts_with(POD_LINK_PREFIX) && link.peer_is_elsewhere && link.up
-}
-
-fn is_tunnel(link: &Link) -> bool {
-    Family::ALL.into_iter().any(|family| link.name == tunnel::name(family))
 }
 
 /// tcx is quicker, and adding a qdisc makes a link drop packets for a moment. But tcx programs run before all of a

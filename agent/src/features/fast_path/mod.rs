@@ -13,6 +13,7 @@ mod links;
 mod old_sysctls;
 mod removal;
 mod status;
+mod tunnels;
 mod upkeep;
 
 use std::sync::Arc;

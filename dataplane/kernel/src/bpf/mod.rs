@@ -17,6 +17,7 @@ pub use backstop::{Backstop, BackstopProgram, Need, Passage, PolicyNeeds, Source
 pub use dns::{DnsProgram, ProgramLog};
 pub use fast_path::{
     Admission, CachedFlow, Candidates, Counts, Delivery, FlowCache, Hooks, Lifetimes, MAX_FLOWS, Pause, Programs,
+    Segmentation, Tunnels,
 };
 pub use guard::{Guard, Traffic};
 pub use hook::Hook;

@@ -2,64 +2,20 @@
 
 pub mod connection;
 pub mod peer;
+mod settings;
 pub mod stream;
 pub mod term;
 pub mod topic;
 mod tuple;
 
 use self::connection::Handle;
+pub use self::settings::{Extensions, Settings};
 use self::term::Term;
 pub use self::tuple::Tuple;
 
 /// Each direction of a connection is a flow of its own.
 pub const MAX_FLOWS: u32 = 1 << 16;
 pub const MAX_PODS: u32 = 1 << 12;
-
-/// Written by the agent.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Settings {
-    /// The agent raises it after it has noted which topics have changed.
-    pub generation: u32,
-    /// How long an entry holds without the agent. All times are in the kernel's ticks.
-    pub lifetime: u32,
-    /// When the agent last knew that it had missed no change.
-    pub vouched_at: u32,
-    /// For how long that counts.
-    pub vouched_for: u32,
-    pub extensions: Extensions,
-    /// The mark of a packet that the cache may learn from.
-    pub mark: u32,
-    /// nftables judges the datagrams to this port by their content, so they never become flows.
-    pub tunnel_port: u32,
-    /// The header that follows UDP's in the tunnels.
-    pub vxlan_header: [u32; 2],
-    /// The links of the tunnels over IPv4 and over IPv6, or zero.
-    pub tunnels: [u32; 2],
-    /// The lowest and the highest of the node's local ports, from which the tunnels take their source ports.
-    pub local_ports: [u32; 2],
-}
-
-impl Settings {
-    #[inline(always)]
-    pub fn is_vouched(&self, now: u64) -> bool {
-        (now as u32).wrapping_sub(self.vouched_at) < self.vouched_for
-    }
-
-    #[inline(always)]
-    pub fn is_tunnel(&self, link: u32) -> bool {
-        link == self.tunnels[0] || link == self.tunnels[1]
-    }
-}
-
-/// The [`Term::extension`] of each kind of new entry.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Extensions {
-    pub tcp: u32,
-    pub udp: u32,
-    pub peer: u32,
-}
 
 /// What the stack did with a packet, and so what the cache does with the next ones.
 #[derive(Clone, Copy, Default)]

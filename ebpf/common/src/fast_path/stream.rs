@@ -7,7 +7,8 @@
 //! The two directions can run on two CPUs at once, without a lock. Each end's numbers only grow, and a segment is
 //! recorded before it is forwarded, so an answer to it always finds the record.
 
-/// After trouble, each end sends this many segments through the stack before the cache forwards another.
+/// After trouble, each end sends this many segments through the stack before the cache forwards another, unless
+/// the connection comes to rest.
 const WARM_UP: u32 = 8;
 /// A catch-up costs about as much as the cache saves on this many segments.
 const WORTH_A_CATCH_UP: u32 = 6;
@@ -231,20 +232,19 @@ impl Stream {
         if can_tell_order && is_in_order {
             own.widest = own.widest.max(new.window);
             own.owed = own.owed.saturating_sub(1);
-            self.excuse_if_at_rest(sender.other());
+            self.excuse_if_at_rest();
         } else if can_tell_order || segment.kind != SegmentKind::Plain {
             self.owe(WARM_UP);
         }
         self.server_was_last = sender as u32;
     }
 
-    /// The last acknowledgement before a silence causes a catch-up, which must not cost the connection's next use.
+    /// A warm-up that ended in the middle of the connection's next use would need a catch-up at the end of that use.
     #[inline(always)]
-    fn excuse_if_at_rest(&mut self, sender: Sender) {
-        let is_at_rest = self.is_at_rest();
-        let end = self.end_mut(sender);
-        if is_at_rest && end.owed == 1 && end.widest != 0 {
-            end.owed = 0;
+    fn excuse_if_at_rest(&mut self) {
+        if self.is_at_rest() && self.ends[0].widest != 0 && self.ends[1].widest != 0 {
+            self.ends[0].owed = 0;
+            self.ends[1].owed = 0;
         }
     }
 

@@ -1,6 +1,6 @@
 //! For how long an entry of the cache holds.
 
-use super::Settings;
+use super::settings::Settings;
 use super::topic::Topic;
 
 /// What an entry depends on. A part that it does not need stays [`Topic::EVERYTHING`].

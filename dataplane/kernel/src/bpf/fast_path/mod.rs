@@ -11,7 +11,6 @@ mod topics;
 mod tuples;
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -22,15 +21,15 @@ use nodeweir_ebpf_common::fast_path::connection::Candidate;
 use nodeweir_ebpf_common::fast_path::topic::Topic;
 pub use nodeweir_ebpf_common::fast_path::{Counts, MAX_FLOWS};
 use nodeweir_ebpf_common::fast_path::{Flow, Pod, Tuple};
-use nodeweir_model::{Concern, Family, PerFamily};
+use nodeweir_model::Concern;
 
 pub use self::candidates::Candidates;
 pub use self::connections::Admission;
 use self::connections::{Connections, HANDLES, RECORDS, Sweep};
 pub use self::delivery::Delivery;
 pub use self::programs::{Hooks, Programs};
-pub use self::settings::Lifetimes;
 use self::settings::SettingsMaps;
+pub use self::settings::{Lifetimes, Segmentation, Tunnels};
 pub use self::tuples::CachedFlow;
 use super::take_map;
 use crate::Error;
@@ -133,17 +132,8 @@ impl FlowCache {
         Ok(pause)
     }
 
-    /// Takes the index of each tunnel's link, and the node's local ports.
-    pub fn set_tunnels(&self, tunnels: PerFamily<Option<u32>>, local_ports: RangeInclusive<u16>) -> Result<(), Error> {
-        let tunnels = Family::ALL.map(|family| tunnels[family].unwrap_or(0));
-        let local_ports = [*local_ports.start(), *local_ports.end()].map(u32::from);
-        let settings = &mut *lock(&self.settings);
-        if settings.values.tunnels == tunnels && settings.values.local_ports == local_ports {
-            return Ok(());
-        }
-        settings.values.tunnels = tunnels;
-        settings.values.local_ports = local_ports;
-        settings.end([Topic::EVERYTHING])
+    pub fn set_tunnels(&self, tunnels: &Tunnels) -> Result<(), Error> {
+        lock(&self.settings).set_tunnels(tunnels)
     }
 
     /// `None` for a link that is no pod's, or no longer.

@@ -1,6 +1,7 @@
 //! Tells the programs which of their entries still hold.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use aya::Ebpf;
@@ -11,6 +12,7 @@ use nodeweir_ebpf_common::fast_path::topic::Topic;
 use nodeweir_ebpf_common::fast_path::{Extensions, Settings};
 use nodeweir_link::packet_path::FAST_PATH_MARK;
 use nodeweir_model::pod_network::tunnel;
+use nodeweir_model::{Family, PerFamily};
 
 use crate::Error;
 use crate::bpf::take_map;
@@ -31,10 +33,27 @@ pub struct Lifetimes {
     pub udp: Duration,
 }
 
+/// What the programs need to do the work of the tunnels' devices.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tunnels {
+    /// The index of each one's link.
+    pub links: PerFamily<Option<u32>>,
+    pub local_ports: RangeInclusive<u16>,
+    pub segmentation: Segmentation,
+}
+
+/// Who cuts a tunnel's offloaded packets into datagrams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Segmentation {
+    EveryUplink,
+    Kernel,
+}
+
 pub(super) struct SettingsMaps {
     settings: Array<MapData, Settings>,
     changes: Array<MapData, u32>,
-    pub values: Settings,
+    values: Settings,
+    tunnels: Option<Tunnels>,
     /// While there are any, no entry holds.
     pub pauses: u32,
     /// What `changes` holds.
@@ -51,6 +70,7 @@ impl SettingsMaps {
             settings: take_map(object, "flow_settings")?,
             changes: take_map(object, "flow_changes")?,
             values: Settings::default(),
+            tunnels: None,
             pauses: 0,
             last_changes: vec![0; Topic::COUNT as usize],
             changed: BTreeSet::new(),
@@ -74,6 +94,16 @@ impl SettingsMaps {
         let paused = Settings { lifetime: 0, vouched_for: 0, ..self.values };
         let values = if self.pauses == 0 { self.values } else { paused };
         self.settings.set(0, values, 0).map_err(Error::bpf("write the fast path's settings"))
+    }
+
+    pub fn set_tunnels(&mut self, tunnels: &Tunnels) -> Result<(), Error> {
+        if self.tunnels.as_ref() == Some(tunnels) {
+            return Ok(());
+        }
+        self.values.tunnels = Family::ALL.map(|family| tunnels.links[family].unwrap_or(0));
+        self.values.local_ports = [*tunnels.local_ports.start(), *tunnels.local_ports.end()].map(u32::from);
+        self.values.uplinks_segment_tunnels = (tunnels.segmentation == Segmentation::EveryUplink).into();
+        self.end([Topic::EVERYTHING]).map(|()| self.tunnels = Some(tunnels.clone()))
     }
 
     /// Ends the entries that have any of these topics, and those that are being learnt.

@@ -11,7 +11,7 @@ use nodeweir_ebpf_common::fast_path::stream::{Segment, SegmentKind, Sender, Stre
 use nodeweir_ebpf_common::fast_path::{Flow, Tuple};
 
 use crate::cache::PODS;
-use crate::ip::{Ip, TCP};
+use crate::ip::Ip;
 use crate::packet::{Packet, reversed, same_flow};
 use crate::tcp;
 
@@ -32,13 +32,6 @@ static PORTS: Array<u64> = Array::with_max_entries(FilterBit::WORDS, 0);
 pub fn may_be_admitted(ports: u32) -> bool {
     let bit = FilterBit::of(ports);
     PORTS.get(bit.word()).is_some_and(|word| word & bit.mask() != 0)
-}
-
-/// The same for a packet that has not been read, as cheaply as can be.
-#[inline(always)]
-pub fn is_plainly_unadmitted<H: Ip>(frame: Frame) -> bool {
-    let is_tcp = frame.header::<H>(NETWORK_HEADER).and_then(|ip| ip.fields()).is_some_and(|ip| ip.protocol == TCP);
-    is_tcp && frame.header(NETWORK_HEADER + size_of::<H>()).is_some_and(|ports| !may_be_admitted(ports))
 }
 
 #[inline(always)]

@@ -27,8 +27,6 @@ pub struct Fields {
     pub hops: u8,
     /// DSCP and ECN.
     pub class: u8,
-    /// Of the whole IP packet.
-    pub length: u32,
 }
 
 pub trait Ip: Plain {
@@ -45,8 +43,18 @@ pub trait Ip: Plain {
     /// The source, then the destination.
     fn addresses(&self) -> [Words; 2];
 
-    /// Of the whole IP packet.
-    fn length(&self) -> u32;
+    /// Of the whole IP packet, as the header gives it. `None` if its field is zero.
+    fn stated_length(&self) -> Option<u32>;
+
+    /// Of the whole IP packet at the offset `network`. Under BIG TCP an offloaded one is too long for the field.
+    #[inline(always)]
+    fn length(&self, frame: Frame, network: usize) -> u32 {
+        match self.stated_length() {
+            Some(length) => length,
+            None if frame.segment_payload() != 0 => frame.length().wrapping_sub(network as u32),
+            None => 0,
+        }
+    }
 
     /// The offset of the frame's TCP header, behind any options or extension headers. A later fragment has none.
     fn find_tcp(&self, frame: Frame) -> Option<usize>;
@@ -110,7 +118,6 @@ impl Ip for Ipv4 {
             protocol: self.protocol,
             hops: self.hops,
             class: self.class,
-            length: self.length(),
         })
     }
 
@@ -120,8 +127,8 @@ impl Ip for Ipv4 {
     }
 
     #[inline(always)]
-    fn length(&self) -> u32 {
-        u16::from_be(self.length).into()
+    fn stated_length(&self) -> Option<u32> {
+        (self.length != 0).then_some(u16::from_be(self.length).into())
     }
 
     #[inline(always)]
@@ -224,7 +231,6 @@ impl Ip for Ipv6 {
             protocol: self.next_header,
             hops: self.hops,
             class: (first >> 4) as u8,
-            length: self.length(),
         })
     }
 
@@ -234,8 +240,8 @@ impl Ip for Ipv6 {
     }
 
     #[inline(always)]
-    fn length(&self) -> u32 {
-        size_of::<Self>() as u32 + u32::from(u16::from_be(self.payload))
+    fn stated_length(&self) -> Option<u32> {
+        (self.payload != 0).then_some(size_of::<Self>() as u32 + u32::from(u16::from_be(self.payload)))
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use nodeweir_ebpf::Edit;
 use nodeweir_ebpf::forwarding::{Frame, now};
+use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf_common::fast_path::connection::Handle;
 use nodeweir_ebpf_common::fast_path::topic::Topic;
 use nodeweir_ebpf_common::fast_path::{Flow, MAX_FLOWS, Settings, Tuple, way};
@@ -37,19 +38,20 @@ struct Arrival {
     class: u8,
 }
 
-#[inline(always)]
-pub fn note_arrival(frame: Frame, packet: &Packet, connection: Handle, settings: &Settings) {
+#[inline(never)]
+pub fn note_arrival<H: Ip>(frame: Frame, connection: &Handle, settings: &Settings) {
     // The cache could not check that later packets were encrypted too.
     if frame.was_encrypted() {
         return;
     }
-    if let Some(macs) = frame.header(0)
+    if let Some(packet) = &Packet::read::<H>(frame, NETWORK_HEADER)
+        && let Some(macs) = frame.header(0)
         && let Some(arrival) = notes::record(&ARRIVALS, frame)
     {
         *arrival = Arrival {
             start: Start::now(settings),
             link: frame.link(),
-            connection,
+            connection: *connection,
             macs,
             tuple: packet.tuple,
             hash: frame.hash(),

@@ -28,10 +28,11 @@ impl Packet {
     #[inline(always)]
     pub fn read<H: Ip>(frame: Frame, network: usize) -> Option<Self> {
         let transport = network + size_of::<H>();
-        // With the start of TCP's options, if the frame is that long.
-        frame.make_linear(frame.length().min((transport + size_of::<Tcp>() + size_of::<u32>()) as u32));
-        let ip = frame.header::<H>(network)?.fields()?;
-        let expected = network as u32 + ip.length;
+        pull_headers(frame, transport);
+        let ip_header = frame.header::<H>(network)?;
+        let ip = ip_header.fields()?;
+        let length = ip_header.length(frame, network);
+        let expected = network as u32 + length;
         let found = frame.length();
         if found != expected && (found != SHORTEST_FRAME || found < expected) {
             return None;
@@ -44,7 +45,7 @@ impl Packet {
         };
         let headers = size_of::<H>() as u32 + header;
         let size = match frame.segment_payload() {
-            0 => ip.length,
+            0 => length,
             payload => headers + payload,
         };
         let source = ip.source;
@@ -72,7 +73,7 @@ impl Packet {
 
     #[inline(always)]
     pub fn goes_to_tunnel_port(&self, settings: &Settings) -> bool {
-        self.tuple.protocol == UDP.into() && u32::from_be(self.tuple.ports) & 0xffff == settings.tunnel_port
+        self.tuple.protocol == UDP.into() && is_to_tunnel_port(self.tuple.ports, settings)
     }
 
     /// After `None` the packet may be half rewritten.
@@ -102,6 +103,25 @@ impl Packet {
         }
         Some(())
     }
+}
+
+/// With the start of TCP's options, if the frame is that long.
+#[inline(always)]
+fn pull_headers(frame: Frame, transport: usize) {
+    frame.make_linear(frame.length().min((transport + size_of::<Tcp>() + size_of::<u32>()) as u32));
+}
+
+/// The protocol, and what would be the ports. It costs much less than [`Packet::read`].
+#[inline(always)]
+pub fn glance<H: Ip>(frame: Frame) -> Option<(u8, u32)> {
+    let transport = NETWORK_HEADER + size_of::<H>();
+    pull_headers(frame, transport);
+    Some((frame.header::<H>(NETWORK_HEADER)?.fields()?.protocol, frame.header(transport)?))
+}
+
+#[inline(always)]
+pub fn is_to_tunnel_port(ports: u32, settings: &Settings) -> bool {
+    u32::from_be(ports) & 0xffff == settings.tunnel_port
 }
 
 /// The tuple with which the answers to a packet arrive, given the tuple with which it leaves.

@@ -80,7 +80,7 @@ pub fn segment<H: Ip>(frame: Frame, network: usize) -> Option<Segment> {
     let transport = network + size_of::<H>();
     let options = transport + size_of::<Tcp>();
     let tcp: Tcp = frame.header(transport)?;
-    let payload = frame.header::<H>(network)?.length().checked_sub(size_of::<H>() as u32 + tcp.length());
+    let payload = frame.header::<H>(network)?.length(frame, network).checked_sub(size_of::<H>() as u32 + tcp.length());
     let kind = match (tcp.flags & (FIN | SYN | RST | ACK | URG), tcp.length()) {
         _ if payload.is_none() => SegmentKind::Last,
         (ACK, BARE) => SegmentKind::Plain,

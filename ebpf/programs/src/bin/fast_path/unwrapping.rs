@@ -54,47 +54,45 @@ struct Newest {
     since: u32,
 }
 
-/// `datagram` has arrived for the tunnel's port. Returns the verdict.
+/// The datagram has arrived for the tunnel's port. Returns the verdict.
 #[inline(always)]
-pub fn unwrap<O: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> Option<i32> {
-    Some(match vxlan::carries_ipv4::<O>(frame)? {
-        true => unwrap_as::<O, Ipv4>(frame, datagram, settings),
-        false => unwrap_as::<O, Ipv6>(frame, datagram, settings),
-    })
+pub fn unwrap<O: Ip>(frame: Frame, settings: &Settings) -> i32 {
+    match vxlan::carries_ipv4::<O>(frame) {
+        Some(true) => unwrap_as::<O, Ipv4>(frame, settings),
+        Some(false) => unwrap_as::<O, Ipv6>(frame, settings),
+        None => NEXT,
+    }
 }
 
-/// Never inlined, which keeps the program within its 512 bytes of stack.
 #[inline(never)]
-fn unwrap_as<O: Ip, I: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> i32 {
+fn unwrap_as<O: Ip, I: Ip>(frame: Frame, settings: &Settings) -> i32 {
     let tunnel = settings.tunnels[O::FAMILY];
-    let Some(packet) = Packet::read::<I>(frame, inner_network::<O>()) else { return NEXT };
-    if tunnel == 0 || !vxlan::is_ours::<O, I>(frame, &packet, settings) {
+    let Some(packet) = &Packet::read::<I>(frame, inner_network::<O>()) else { return NEXT };
+    let Some(Packet { tuple: Tuple { source, destination, .. }, class, .. }) = Packet::read::<O>(frame, NETWORK_HEADER)
+    else {
+        return NEXT;
+    };
+    let origin = Origin { source, destination, link: frame.link(), tunnel };
+    if tunnel == 0 || !vxlan::is_ours::<O, I>(frame, packet, settings) {
         return NEXT;
     }
     // The device carries a congestion mark over to the inner packet.
-    let is_plain =
-        datagram.class & ECN == packet.class & ECN && vxlan::has_checksum::<I>(frame, &packet, inner_network::<O>());
+    let is_plain = class & ECN == packet.class & ECN && vxlan::has_checksum::<I>(frame, packet, inner_network::<O>());
     if is_plain
-        && is_expected(frame, datagram, tunnel, settings)
-        && let Some(verdict) = take_out::<O, I>(frame, &packet, settings)
+        && is_expected(&origin, settings)
+        && let Some(verdict) = take_out::<O, I>(frame, packet, settings)
     {
         return verdict;
     }
-    note_entry(frame, datagram, &packet, tunnel, settings);
+    note_entry(frame, &origin, packet, settings);
     NEXT
 }
 
 #[inline(always)]
-fn origin(frame: Frame, datagram: &Packet, tunnel: u32) -> Origin {
-    Origin { source: datagram.tuple.source, destination: datagram.tuple.destination, link: frame.link(), tunnel }
-}
-
-#[inline(never)]
-fn is_expected(frame: Frame, datagram: &Packet, tunnel: u32, settings: &Settings) -> bool {
+fn is_expected(origin: &Origin, settings: &Settings) -> bool {
     let is_passing =
         |newest: &mut Newest| newest.tag != 0 && (now() as u32).wrapping_sub(newest.since) <= LONGEST_PASSAGE;
-    !NEWEST.value(&0).is_some_and(is_passing)
-        && ORIGINS.value(&origin(frame, datagram, tunnel)).is_some_and(|term| terms::holds(term, settings))
+    !NEWEST.value(&0).is_some_and(is_passing) && ORIGINS.value(origin).is_some_and(|term| terms::holds(term, settings))
 }
 
 /// After `None` the datagram is as it was.
@@ -133,24 +131,25 @@ fn deliver<I: Ip>(frame: Frame, packet: &Packet, tunnel: u32, settings: &Setting
 }
 
 #[inline(never)]
-fn note_entry(frame: Frame, datagram: &Packet, packet: &Packet, tunnel: u32, settings: &Settings) {
+fn note_entry(frame: Frame, origin: &Origin, packet: &Packet, settings: &Settings) {
     frame.set_tag(0);
     // The cache could not check that later datagrams were encrypted too.
     if !frame.was_encrypted()
         && let Some(entry) = notes::record(&ENTRIES, frame)
     {
         entry.start = Start::now(settings);
-        entry.origin = origin(frame, datagram, tunnel);
+        entry.origin = *origin;
         entry.tuple = packet.tuple;
         NEWEST.edit(&0, |newest| *newest = Newest { tag: frame.tag(), since: now() as u32 });
     }
 }
 
-/// `packet` has arrived with a tag. If it comes out of the tunnel's device, every firewall has accepted its datagram.
+/// The packet has arrived with a tag. If it comes out of the tunnel's device, every firewall has accepted its datagram.
 #[inline(never)]
-pub fn learn(frame: Frame, packet: &Packet, settings: &Settings) -> Option<()> {
+pub fn learn<I: Ip>(frame: Frame, settings: &Settings) -> Option<()> {
     let tag = frame.tag();
     let entry = notes::look_up(&ENTRIES, frame)?;
+    let packet = Packet::read::<I>(frame, NETWORK_HEADER)?;
     if entry.origin.tunnel != frame.link() || !same_flow(&entry.tuple, &packet.tuple) {
         return None;
     }

@@ -1,10 +1,11 @@
 //! Puts packets into the tunnel, with the outer headers that its device has given another packet for the same Node.
 //!
-//! Offloaded packets still go through the device, since only it can ask for a checksum in each of their datagrams.
 //! `O` is the outer IP header, and `I` the inner one.
 
 use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
-use aya_ebpf::bindings::{BPF_ADJ_ROOM_ENCAP_L2_SHIFT, BPF_F_ADJ_ROOM_ENCAP_L4_UDP};
+use aya_ebpf::bindings::{
+    BPF_ADJ_ROOM_ENCAP_L2_SHIFT, BPF_F_ADJ_ROOM_ENCAP_L2_ETH, BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO,
+};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{LruHashMap, PerCpuArray};
 use nodeweir_ebpf::forwarding::{Frame, now, send_on};
@@ -41,64 +42,92 @@ struct Departure {
     priority: u32,
 }
 
-/// `packet` has its link-layer header for `tunnel`. Returns the verdict, which is [`NEXT`] if it needs the device.
+/// The packet is leaving on a tunnel's link. Returns the verdict.
 #[inline(always)]
-pub fn wrap<I: Ip>(frame: Frame, packet: &Packet, tunnel: u32, settings: &Settings) -> i32 {
-    if !is_plain::<I>(frame, packet) {
-        NEXT
-    } else if tunnel == settings.tunnels[Ipv4::FAMILY] {
-        wrap_in::<Ipv4, I>(frame, packet, settings)
-    } else {
-        wrap_in::<Ipv6, I>(frame, packet, settings)
+pub fn wrap_or_note<I: Ip>(frame: Frame, settings: &Settings) -> i32 {
+    let Some(packet) = &Packet::read::<I>(frame, NETWORK_HEADER) else { return NEXT };
+    if !settings.is_tunnel(frame.link()) || packet.goes_to_tunnel_port(settings) {
+        return NEXT;
     }
+    let hash = frame.hash();
+    wrap::<I>(frame, packet, hash, frame.link(), settings).unwrap_or_else(|| {
+        note_departure::<I>(frame, packet, hash, settings);
+        NEXT
+    })
 }
 
+/// `packet` has its link-layer header for `tunnel`. Returns the verdict, or `None` if it needs the device.
 #[inline(always)]
-fn is_plain<I: Ip>(frame: Frame, packet: &Packet) -> bool {
-    frame.length() == NETWORK_HEADER as u32 + packet.size
-        && frame.segment_payload() == 0
-        && vxlan::has_checksum::<I>(frame, packet, NETWORK_HEADER)
-}
-
-/// Never inlined, which keeps the program within its 512 bytes of stack.
-#[inline(never)]
-fn wrap_in<O: Ip, I: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> i32 {
-    try_to_wrap::<O, I>(frame, packet, settings).unwrap_or(NEXT)
-}
-
-#[inline(always)]
-fn try_to_wrap<O: Ip, I: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Option<i32> {
-    let outer = OUTERS.value(&recipient(frame, packet, settings.tunnels[O::FAMILY])?)?;
+pub fn wrap<I: Ip>(frame: Frame, packet: &Packet, hash: u32, tunnel: u32, settings: &Settings) -> Option<i32> {
+    if !may_wrap::<I>(frame, packet, tunnel, settings) {
+        return None;
+    }
+    let outer = OUTERS.value(&recipient(frame, packet, tunnel)?)?;
     // No event tells of a lower path MTU, so the device must have passed a large packet within the last second.
-    let fits = packet.size + overhead::<O>() as u32 <= ALWAYS_FITS
-        || packet.size <= outer.largest && now() < outer.term.expires;
+    let is_small = packet.size + overhead::<Ipv6>() as u32 <= ALWAYS_FITS;
+    let fits = is_small || packet.size <= outer.largest && now() < outer.term.expires;
     if !fits || !terms::holds(&mut outer.term, settings) {
         return None;
     }
-    let ports = outer_ports::choose(frame.hash(), settings)?;
+    let ports = outer_ports::choose(hash, settings)?;
+    match tunnel == settings.tunnels[Ipv4::FAMILY] {
+        true => add_headers::<Ipv4, I>(frame, outer, ports, settings),
+        false => add_headers::<Ipv6, I>(frame, outer, ports, settings),
+    }
+}
+
+#[inline(always)]
+fn may_wrap<I: Ip>(frame: Frame, packet: &Packet, tunnel: u32, settings: &Settings) -> bool {
+    if frame.segment_payload() == 0 {
+        let is_unpadded = frame.length() == NETWORK_HEADER as u32 + packet.size;
+        return is_unpadded && vxlan::has_checksum::<I>(frame, packet, NETWORK_HEADER);
+    }
+    // A program cannot ask for a checksum in each datagram. IPv6 needs one, and a receiver whose device knows nothing of
+    // tunnels saves much time by it.
+    packet.is_tcp()
+        && tunnel == settings.tunnels[Ipv4::FAMILY]
+        && settings.uplinks_segment_tunnels != 0
+        && frame.length() + overhead::<Ipv4>() as u32 <= u16::MAX.into()
+}
+
+/// After `None` the packet is as it was.
+#[inline(always)]
+fn add_headers<O: Ip, I: Ip>(frame: Frame, outer: &Outer, ports: u32, settings: &Settings) -> Option<i32> {
     let inner_sum = frame.header::<I>(NETWORK_HEADER)?.packet_sum();
-    let kinds =
-        u64::from(O::AS_OUTER | BPF_F_ADJ_ROOM_ENCAP_L4_UDP) | (NETWORK_HEADER as u64) << BPF_ADJ_ROOM_ENCAP_L2_SHIFT;
-    frame.context().adjust_room(overhead::<O>() as i32, BPF_ADJ_ROOM_MAC, kinds).ok()?;
-    let payload = (packet.size as usize + overhead::<O>() - size_of::<O>()) as u16;
-    let write_all = || {
-        let macs @ [a, b, c, d, e, f] = frame.header::<[u16; 6]>(0)?;
-        let of_frame = inner_sum.plus(a).plus(b).plus(c).plus(d).plus(e).plus(f).plus(I::ETHER_TYPE);
-        // The length is in the header and in the pseudo-header. A checksum of zero would mean that there is none.
-        let length = payload.to_be();
-        let checksum = match of_frame.plus(outer.fixed_sum).plus(ports).plus(length).plus(length).field() {
-            0 => u16::MAX,
-            checksum => checksum,
-        };
-        let vxlan = settings.vxlan_header;
-        frame.edit(tunnel_headers::<O>(), |it| *it = TunnelHeaders { ports, length, checksum, vxlan, macs })?;
-        frame.edit(inner_ether_type::<O>(), |it| *it = I::ETHER_TYPE)?;
-        frame.edit(0, |macs| *macs = outer.macs)?;
-        frame.edit(ETHER_TYPE, |it| *it = O::ETHER_TYPE)?;
-        let ip = O::of_tunnel(outer, payload);
-        frame.edit(NETWORK_HEADER, |it| *it = ip)
+    let is_offloaded = frame.segment_payload() != 0;
+    // Kernels before 5.13 refuse these, and leave the packet to the device.
+    let offload = if is_offloaded { BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_ENCAP_L2_ETH } else { 0 };
+    let kinds = u64::from(O::AS_OUTER | BPF_F_ADJ_ROOM_ENCAP_L4_UDP | offload);
+    let flags = kinds | (NETWORK_HEADER as u64) << BPF_ADJ_ROOM_ENCAP_L2_SHIFT;
+    frame.context().adjust_room(overhead::<O>() as i32, BPF_ADJ_ROOM_MAC, flags).ok()?;
+    Some(write_headers::<O, I>(frame, outer, ports, inner_sum, settings).map_or(DROP, |()| send_on(outer.link)))
+}
+
+#[inline(always)]
+fn write_headers<O: Ip, I: Ip>(
+    frame: Frame,
+    outer: &Outer,
+    ports: u32,
+    inner_sum: Sum,
+    settings: &Settings,
+) -> Option<()> {
+    let payload = (frame.length() - tunnel_headers::<O>() as u32) as u16;
+    let macs @ [a, b, c, d, e, f] = frame.header::<[u16; 6]>(0)?;
+    let of_frame = inner_sum.plus(a).plus(b).plus(c).plus(d).plus(e).plus(f).plus(I::ETHER_TYPE);
+    // The length is in the header and in the pseudo-header. A checksum of zero means that there is none.
+    let length = payload.to_be();
+    let checksum = match of_frame.plus(outer.fixed_sum).plus(ports).plus(length).plus(length).field() {
+        _ if frame.segment_payload() != 0 => 0,
+        0 => u16::MAX,
+        checksum => checksum,
     };
-    Some(write_all().map_or(DROP, |()| send_on(outer.link)))
+    let vxlan = settings.vxlan_header;
+    frame.edit(tunnel_headers::<O>(), |it| *it = TunnelHeaders { ports, length, checksum, vxlan, macs })?;
+    frame.edit(inner_ether_type::<O>(), |it| *it = I::ETHER_TYPE)?;
+    frame.edit(0, |macs| *macs = outer.macs)?;
+    frame.edit(ETHER_TYPE, |it| *it = O::ETHER_TYPE)?;
+    let ip = O::of_tunnel(outer, payload);
+    frame.edit(NETWORK_HEADER, |it| *it = ip)
 }
 
 #[inline(always)]
@@ -108,9 +137,9 @@ fn recipient(frame: Frame, packet: &Packet, tunnel: u32) -> Option<Recipient> {
 
 /// `packet` is about to go through the tunnel's device.
 #[inline(always)]
-pub fn note_departure<I: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Option<()> {
-    let recipient = recipient(frame, packet, frame.link()).filter(|_| is_plain::<I>(frame, packet))?;
-    let hash = frame.hash();
+fn note_departure<I: Ip>(frame: Frame, packet: &Packet, hash: u32, settings: &Settings) -> Option<()> {
+    let recipient =
+        recipient(frame, packet, frame.link()).filter(|_| may_wrap::<I>(frame, packet, frame.link(), settings))?;
     let start = Start::now(settings);
     *notes::record(&DEPARTURES, frame)? =
         Departure { start, recipient, tuple: packet.tuple, hash, priority: frame.priority() };
