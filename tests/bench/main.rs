@@ -31,7 +31,7 @@ fn main() -> ExitCode {
     let mut number = |range: RangeInclusive<u32>| arguments.next()?.parse().ok().filter(|it| range.contains(it));
     let size = number(100..=100_000);
     let runs = number(1..=99);
-    let parts: [(&str, Part); 17] = [
+    let parts: [(&str, Part); 18] = [
         ("packets", |_| packets::run()),
         ("hit-rates", |_| hit_rates::run()),
         ("cuts", |_| cuts::run()),
