@@ -169,24 +169,24 @@ fn only_tcp() -> Value {
 #[test]
 fn an_endpoint_that_has_answered_every_handshake_leaves_without_a_search() {
     let cluster = Cluster::start();
-    let node = cluster.node("a", Proxy::Nodeweir);
-    let [client, one, two] = ["client", "one", "two"].map(|name| node.pod(name));
+    let mut node = cluster.node("a", Proxy::Nodeweir);
+    let [client, one, two, three] = ["client", "one", "two", "three"].map(|name| node.pod(name));
     let _server = node.serve(PORT);
+    // A new Service needs a search, which the start's then covers.
+    node.agent = None;
     let service = cluster.service("web", only_tcp(), &[&one]);
-    let servers: [&Host; 3] = [&two, &node, &one];
-    let replace = |server: &Host| {
+    node.start(Proxy::Nodeweir, &[]);
+    eventually_eq(|| node.metric(SEARCHES), 2.0);
+    for server in [&one.host, &node.host, &two.host, &three.host] {
         service.set_slice("main", &[json!({"addresses": server.addresses})]);
-        for family in Family::ALL {
-            eventually_eq(|| client.ask(Tcp, service.cluster_ip(family)).label(), &*server.name);
-            assert_eq!(node.ask(Tcp, service.cluster_ip(family)).label(), server.name);
+        for to in Family::ALL.map(|family| service.cluster_ip(family)) {
+            client.reaches(Tcp, to, &[&server.name]);
+            node.reaches(Tcp, to, &[&server.name]);
         }
-    };
-    servers.into_iter().for_each(replace);
-    let before = node.metric(SEARCHES);
-    servers.repeat(8).into_iter().for_each(replace);
-    // These servers come back, so a look can meet a handshake that is under way.
-    let searches = node.metric(SEARCHES) - before;
-    assert!(searches <= 2.0, "{searches} searches");
+    }
+    // Until the agent's last look at the counts.
+    std::thread::sleep(Duration::from_secs(2));
+    assert_eq!(node.metric(SEARCHES), 2.0, "{}", node.sh("nft list ruleset | grep -A9 'set handshakes'"));
 }
 
 /// The client holds its retries back, so only the first SYN can have shown the handshake.

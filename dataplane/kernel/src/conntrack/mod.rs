@@ -108,15 +108,30 @@ impl Conntrack {
     /// The servers that have not answered a translated TCP handshake.
     pub fn awaited_servers(&mut self, family: Family) -> Result<BTreeSet<SocketAddr>, Error> {
         let mut servers = BTreeSet::new();
+        let mut suspects = Vec::new();
         dump(&mut self.reader, family, &unanswered(None), |entry| {
             if tcp_state(entry) == Some(SYN_SENT)
                 && let Some(flow) = flow(entry, Protocol::Tcp, 0)
                 && flow.delivered_to != flow.addressed_to
             {
-                servers.insert(flow.delivered_to);
+                if suspects.len() < MOST_SUSPECTS {
+                    suspects.push((identity(entry), flow.delivered_to));
+                } else {
+                    servers.insert(flow.delivered_to);
+                }
             }
             Ok(())
         })?;
+        // Let the handshakes that are under way finish.
+        if !suspects.is_empty() {
+            std::thread::sleep(HANDSHAKE);
+        }
+        for (identity, server) in suspects {
+            let state = current_state(&mut self.reader, family, &identity);
+            if state.map_err(Error::during("read a conntrack entry"))? == Some(SYN_SENT) {
+                servers.insert(server);
+            }
+        }
         Ok(servers)
     }
 

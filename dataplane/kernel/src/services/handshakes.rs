@@ -53,7 +53,8 @@ pub fn count_answer(rule: Rule) -> Rule {
 
 /// `rule` must match only later TCP packets of translated connections.
 pub fn count_retry(rule: Rule) -> Rule {
-    rule.unanswered().count_in(&SENT, &[Server, ServerPort], SECONDS)
+    // What the node sends to itself was counted as it left.
+    rule.unanswered().does_not_arrive_on("lo").count_in(&SENT, &[Server, ServerPort], SECONDS)
 }
 
 /// Whether the server has answered every translated handshake since the table was loaded.
