@@ -68,7 +68,7 @@ struct Step {
 fn step() -> impl Strategy<Value = Step> {
     let length = prop_oneof![1 => Just(0), 6 => 1..1400_u32];
     let lag = prop_oneof![3 => Just(0), 1 => 0..2000_u32];
-    let growth = prop_oneof![60 => Just(0), 1 => -40..40];
+    let growth = prop_oneof![60 => Just(0), 6 => 1..3, 1 => -40..40];
     let error = prop_oneof![200 => Just(0), 1 => Just(100_u32.wrapping_neg()), 1 => Just(3 << 30)];
     (any::<bool>(), length, lag, growth, error).prop_map(|(is_from_client, length, lag, growth, error)| Step {
         is_from_client,

@@ -180,7 +180,8 @@ impl Stream {
         let may_be_the_last = new.end == segment.start && new.ack == other.latest.end;
         self.is_given_up | own.owed | other.owed == 0
             && self.continues(sender, segment)
-            && new.window <= own.widest
+            // A catch-up shows only the newest window, and conntrack must not miss the widest.
+            && own.latest.window <= own.widest.max(new.window)
             && !is_after(own.offered, own.latest.end)
             // One catch-up reaches only as far as the window that conntrack knows.
             && !is_after(new.end, other.told.edge(other.scale))
@@ -317,7 +318,9 @@ impl Stream {
     /// Conntrack has had all the segments of the catch-up.
     #[inline(always)]
     pub fn end_catch_up(&mut self, snapshot: &Snapshot) {
-        self.ends[0].told.advance(&snapshot.0[0]);
-        self.ends[1].told.advance(&snapshot.0[1]);
+        for (end, shown) in self.ends.iter_mut().zip(&snapshot.0) {
+            end.told.advance(shown);
+            end.widest = end.widest.max(shown.window);
+        }
     }
 }
