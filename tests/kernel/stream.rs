@@ -141,3 +141,18 @@ proptest! {
         prop_assert!(hits > 0, "the cache has forwarded nothing");
     }
 }
+
+/// The client asks, the server answers, and after the last of these the client acknowledges.
+fn burst(round_trips: usize) -> Vec<Step> {
+    let step = |is_from_client, length| Step { is_from_client, length, lag: 0, growth: 1, error: 0 };
+    [[step(true, 10), step(false, 100)].repeat(round_trips), vec![step(true, 0)]].concat()
+}
+
+#[test]
+fn bursts_of_any_length_with_growing_windows_are_cached() {
+    for round_trips in 1..=12 {
+        let steps = burst(round_trips).repeat(100);
+        let hits = play(0, [0, 0], &steps) as usize;
+        assert!(hits > steps.len() * 8 / 10, "{hits} of {} in bursts of {round_trips}", steps.len());
+    }
+}

@@ -3,6 +3,7 @@
 mod churn;
 mod conntrack;
 mod differential;
+mod full;
 mod hand_back;
 mod lasting;
 mod lifecycle;
@@ -10,8 +11,10 @@ mod lives;
 mod neighbours;
 mod others;
 mod packets;
+mod pools;
 mod raw;
 mod rig;
+mod tunnel;
 mod verdicts;
 
 use std::net::SocketAddr;

@@ -32,6 +32,9 @@ const TIME_OUTS: [&str; 9] = [
     "close_wait",
 ];
 
+/// The agent looks at each connection twice in this time, and without it every entry ends.
+const SILENCE: Duration = Duration::from_millis(2200);
+
 /// The state, and the name of the time-out.
 type Entry = (String, &'static str);
 
@@ -97,7 +100,8 @@ impl Stage {
     }
 
     /// Plays a life with each kind of ending on each path. The agents run through the first part of each life and the
-    /// silence, and are stopped for the second part.
+    /// silence. Half of the lives then go on by the entries that they had, and the others once those have ended, since
+    /// the agents are stopped.
     fn play(&self, seed: u64, cache: Cache) -> Run {
         let mut dice = Rng::with_seed(seed);
         let mut ports = if cache == Cache::On { 21_000.. } else { 20_000.. };
@@ -121,15 +125,20 @@ impl Stage {
         });
         let hits_before = self.metric("hits");
 
-        let mut play_part = |part: usize| {
-            for (connection, life) in connections.iter_mut().zip(&lives) {
-                connection.play(&life[part]);
+        let goes_on_cached = Vec::from_iter(lives.iter().map(|_| dice.bool()));
+        let mut play_part = |part: usize, is_chosen: &dyn Fn(usize) -> bool| {
+            for (number, connection) in connections.iter_mut().enumerate().filter(|it| is_chosen(it.0)) {
+                connection.play(&lives[number][part]);
             }
         };
-        play_part(0);
-        eventually_eq(|| self.metric("entries"), 0);
+        let fall_silent = || std::thread::sleep(if cache == Cache::On { SILENCE } else { Duration::ZERO });
+        play_part(0, &|_| true);
+        fall_silent();
+        assert!(cache == Cache::Off || self.metric("entries") > lives.len(), "the entries have not lasted");
+        play_part(1, &|number| goes_on_cached[number]);
         self.signal(Signal::SIGSTOP);
-        play_part(1);
+        fall_silent();
+        play_part(1, &|number| !goes_on_cached[number]);
         let clients = Vec::from_iter(connections.iter().map(ScriptedConnection::clients));
         let entries = self.entries(&clients);
         self.signal(Signal::SIGCONT);
