@@ -25,5 +25,5 @@ mod xtables;
 pub use announcer::Announcer;
 pub use error::Error;
 pub use ipset::Ipsets;
-pub use nft::{ForeignSets, Monitor, Nftables, SetSurvey};
+pub use nft::{ForeignTables, Monitor, Nftables, TableSurvey, Unsteady};
 pub use xtables::{LegacyRules, recent_list};

@@ -215,6 +215,12 @@ fn the_agent_says_how_long_entries_last_and_why() {
             in_table("set plain { type ipv4_addr; }")
                 + "; nft add chain inet other c; nft add rule inet other c add @plain { ip saddr }",
         ),
+        ("\"other\" matches the time", in_table("chain c { meta hour \"08:00\"-\"09:00\" drop; }")),
+        ("\"raw\" matches the time", "iptables-nft -t raw -A OUTPUT -m time --weekdays Mon".into()),
+        (
+            "iptables-legacy matches the time",
+            "iptables-nft -t raw -F; iptables-legacy -A INPUT -m time --weekdays Mon".into(),
+        ),
         (
             "too many rules",
             "(echo '*filter'; yes -- '-A INPUT -s 192.0.2.9' | head -2000; echo COMMIT) | iptables-legacy-restore"

@@ -1,7 +1,7 @@
 //! Looks for state by which verdicts can change without an event, and which is too costly to compare.
 
 use anyhow::{Result, bail, ensure};
-use nodeweir_kernel::{ForeignSets, Ipsets, SetSurvey, recent_list};
+use nodeweir_kernel::{ForeignTables, Ipsets, TableSurvey, Unsteady, recent_list};
 use nodeweir_link::sysctl;
 
 const EVENTS: &str = "net/netfilter/nf_conntrack_events";
@@ -11,12 +11,12 @@ const WHILE_ANYONE_LISTENS: i64 = 2;
 
 pub struct BlindSpots {
     ipsets: Ipsets,
-    sets: ForeignSets,
+    tables: ForeignTables,
 }
 
 impl BlindSpots {
     pub fn open() -> Result<Self> {
-        Ok(Self { ipsets: Ipsets::open()?, sets: ForeignSets::open()? })
+        Ok(Self { ipsets: Ipsets::open()?, tables: ForeignTables::open()? })
     }
 
     /// The error names the first that it finds.
@@ -31,12 +31,15 @@ impl BlindSpots {
         if let Some(set) = self.ipsets.one_in_use()? {
             bail!("the ipset {set:?} can change without notice");
         }
-        match self.sets.survey()? {
-            SetSurvey::Steady => Ok(()),
-            SetSurvey::Changing { table, set } => {
+        match self.tables.survey()? {
+            TableSurvey::Steady => Ok(()),
+            TableSurvey::Changing { table, cause: Unsteady::Clock } => {
+                bail!("a rule of the nftables table {table:?} matches the time")
+            }
+            TableSurvey::Changing { table, cause: Unsteady::Set(set) } => {
                 bail!("the set {set:?} of the nftables table {table:?} changes without notice")
             }
-            SetSurvey::TooLarge => bail!("other programs have too many nftables sets and rules to watch"),
+            TableSurvey::TooLarge => bail!("other programs have too many nftables sets and rules to watch"),
         }
     }
 }

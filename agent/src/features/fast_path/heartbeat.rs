@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nodeweir_kernel::LegacyRules;
 use nodeweir_kernel::bpf::{FlowCache, Lifetimes};
 use nodeweir_model::Concern;
@@ -44,6 +44,7 @@ impl Heartbeat {
     fn observe(&mut self) -> Result<Observation> {
         self.blind_spots.rule_out()?;
         let rules = LegacyRules::read()?.context("iptables-legacy has too many rules to watch")?;
+        ensure!(!rules.match_the_time(), "a rule of iptables-legacy matches the time");
         Ok(Observation { lifetimes: lifetimes::read()?, rules })
     }
 

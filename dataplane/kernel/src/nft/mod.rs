@@ -5,7 +5,7 @@ mod backstop;
 mod batch;
 mod chain;
 mod encode;
-mod foreign_sets;
+mod foreign_tables;
 mod handle;
 mod load;
 mod matches;
@@ -22,7 +22,7 @@ mod verdict;
 
 pub use batch::{Batch, TableId};
 pub use chain::{Chain, Hook};
-pub use foreign_sets::{ForeignSets, SetSurvey};
+pub use foreign_tables::{ForeignTables, TableSurvey, Unsteady};
 pub use handle::Nftables;
 pub(crate) use handle::TRIAL;
 pub use monitor::Monitor;

@@ -11,6 +11,9 @@ use crate::Error;
 /// Reading costs the kernel a sum over all CPUs for each rule.
 const MOST_BYTES: usize = 256 << 10;
 
+/// Its size, which is little-endian on both architectures, and its name.
+const TIME_MATCH: &[u8] = b"\x38\0time\0";
+
 #[derive(Default)]
 pub struct LegacyRules {
     tables: Vec<Table>,
@@ -55,6 +58,11 @@ impl LegacyRules {
             }
         }
         Ok(Some(this))
+    }
+
+    /// Whether a rule has the match `time`. Other bytes could look the same, which errs on the safe side.
+    pub fn match_the_time(&self) -> bool {
+        self.tables.iter().any(|table| table.entries.windows(TIME_MATCH.len()).any(|bytes| bytes == TIME_MATCH))
     }
 
     /// A counter that has fallen shows a rule that was taken out and put back. Flows may have passed in between.

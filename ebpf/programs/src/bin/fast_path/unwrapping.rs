@@ -172,5 +172,5 @@ fn add_origin(Entry { start, origin, .. }: &Entry, settings: &Settings) -> Optio
     terms::name_address(&mut term.topics.addresses[1], &origin.destination, ether_type);
     term.topics.links = [Topic::link(origin.link), Topic::link(origin.tunnel)];
     start.begin(&mut term, settings.extensions.peer);
-    ORIGINS.insert(origin, &term, 0).ok()
+    ORIGINS.insert(origin, term, 0).ok()
 }

@@ -176,7 +176,7 @@ pub fn learn<O: Ip>(frame: Frame, datagram: &Packet, settings: &Settings) -> Opt
     name_topics(outer, &note.recipient, O::ETHER_TYPE);
     note.start.begin(&mut outer.term, settings.extensions.peer);
     if is_new {
-        OUTERS.insert(&note.recipient, outer, 0).ok()?;
+        OUTERS.insert(note.recipient, outer, 0).ok()?;
     }
     Some(())
 }

@@ -1,6 +1,7 @@
-//! Finds other programs' sets whose elements come or go without an event. The numbers are from `nf_tables.h`.
+//! Finds other programs' tables whose verdicts can change without an event. The numbers are from `nf_tables.h`.
 
 use std::io;
+use std::ops::RangeInclusive;
 
 use nodeweir_link::netlink::{Attributes, Consistency, Message, Socket, attribute};
 
@@ -9,23 +10,33 @@ use super::read::all_expressions;
 use crate::{Error, netfilter};
 
 const CHANGING: u32 = (libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL) as u32;
-/// The kernel lets no rule write such a set.
-const UNWRITABLE: u32 = (libc::NFT_SET_CONSTANT | libc::NFT_SET_INTERVAL) as u32;
+/// The keys of `meta` for the time, the day and the hour.
+const TIMES: RangeInclusive<u32> = 30..=32;
 /// Any of our commits can make it necessary to list the sets and rules again.
 const MOST_BYTES: usize = 256 << 10;
 const DUMP_ATTEMPTS: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum SetSurvey {
-    /// Every change of a set has an event.
+pub enum TableSurvey {
+    /// Every change has an event.
     Steady,
-    /// It has timeouts, or packets write it.
-    Changing { table: String, set: String },
+    Changing {
+        table: String,
+        cause: Unsteady,
+    },
     /// There are too many sets and rules to look at often.
     TooLarge,
 }
 
-pub struct ForeignSets {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Unsteady {
+    /// The set of this name has timeouts, or packets write it.
+    Set(String),
+    /// A rule matches the time.
+    Clock,
+}
+
+pub struct ForeignTables {
     socket: Socket,
     /// The last generation of the ruleset that was found steady.
     steady: Option<u32>,
@@ -38,33 +49,33 @@ struct Table {
     name: Vec<u8>,
 }
 
-impl ForeignSets {
+impl ForeignTables {
     pub fn open() -> Result<Self, Error> {
         Ok(Self { socket: netfilter::socket()?, steady: None, bytes: 0 })
     }
 
-    pub fn survey(&mut self) -> Result<SetSurvey, Error> {
-        self.survey_if_changed().map_err(Error::during("list other programs' nftables sets"))
+    pub fn survey(&mut self) -> Result<TableSurvey, Error> {
+        self.survey_if_changed().map_err(Error::during("list other programs' nftables sets and rules"))
     }
 
-    fn survey_if_changed(&mut self) -> io::Result<SetSurvey> {
+    fn survey_if_changed(&mut self) -> io::Result<TableSurvey> {
         let generation = self.generation()?;
         if self.steady == Some(generation) {
-            return Ok(SetSurvey::Steady);
+            return Ok(TableSurvey::Steady);
         }
         self.bytes = 0;
         // The sets are listed table by table, so that ours cost nothing.
         for table in self.dump(libc::NFT_MSG_GETTABLE, None, foreign_table)? {
-            if let Some(set) = self.changing_set(&table)? {
+            if let Some(cause) = self.find_unsteady(&table)? {
                 let table = String::from_utf8_lossy(&table.name).trim_end_matches('\0').into();
-                return Ok(SetSurvey::Changing { table, set });
+                return Ok(TableSurvey::Changing { table, cause });
             }
             if self.bytes > MOST_BYTES {
-                return Ok(SetSurvey::TooLarge);
+                return Ok(TableSurvey::TooLarge);
             }
         }
         self.steady = Some(generation);
-        Ok(SetSurvey::Steady)
+        Ok(TableSurvey::Steady)
     }
 
     fn generation(&mut self) -> io::Result<u32> {
@@ -74,23 +85,16 @@ impl ForeignSets {
         generation.ok_or_else(|| io::Error::other("the ruleset has no generation"))
     }
 
-    fn changing_set(&mut self, table: &Table) -> io::Result<Option<String>> {
+    fn find_unsteady(&mut self, table: &Table) -> io::Result<Option<Unsteady>> {
         let sets = self.dump(libc::NFT_MSG_GETSET, Some(table), |set| {
             let flags = set.attributes().array(3).map_or(0, u32::from_be_bytes);
             Some((name(set.attributes(), 2), flags))
         })?;
         if let Some((name, _)) = sets.iter().find(|(_, flags)| flags & CHANGING != 0) {
-            return Ok(Some(name.clone()));
+            return Ok(Some(Unsteady::Set(name.clone())));
         }
-        if sets.iter().all(|(_, flags)| flags & UNWRITABLE != 0) {
-            return Ok(None);
-        }
-        // A rule can also write a set that has no flag for it.
-        let written = self.dump(libc::NFT_MSG_GETRULE, Some(table), |rule| {
-            let (_, settings) = all_expressions(rule.attributes()).find(|(kind, _)| *kind == Some("dynset"))?;
-            Some(name(settings?, 1))
-        })?;
-        Ok(written.into_iter().next())
+        let of_rule = |rule: Message| all_expressions(rule.attributes()).find_map(|(kind, it)| unsteady(kind?, it?));
+        Ok(self.dump(libc::NFT_MSG_GETRULE, Some(table), of_rule)?.into_iter().next())
     }
 
     fn dump<T>(
@@ -116,6 +120,17 @@ impl ForeignSets {
             }
         }
         Err(io::Error::other("the ruleset keeps changing"))
+    }
+}
+
+/// Takes one of a rule's expressions.
+fn unsteady(kind: &str, settings: Attributes) -> Option<Unsteady> {
+    match kind {
+        // A rule can also write a set that has no flag for it.
+        "dynset" => Some(Unsteady::Set(name(settings, 1))),
+        "meta" if TIMES.contains(&u32::from_be_bytes(settings.array(2)?)) => Some(Unsteady::Clock),
+        "match" if settings.text(1) == Some("time") => Some(Unsteady::Clock),
+        _ => None,
     }
 }
 
