@@ -7,9 +7,9 @@ use ahash::HashMap;
 use nodeweir_model::flows::Allowed;
 use nodeweir_model::{Family, Frontend};
 
-/// After a commit. The first look lets the handshakes that are under way finish. The second follows a client's first
-/// retry, which shows a handshake that the counts have hidden.
-const LOOKS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(1250)];
+/// After a commit. The first look lets the handshakes that are under way finish. The others follow a client's
+/// retries, which show a handshake that the counts have hidden.
+const LOOKS: [Duration; 3] = [Duration::from_millis(10), Duration::from_millis(1250), Duration::from_secs(10)];
 /// More looks at once would cost more than a search of conntrack.
 const MOST_LOOKS: usize = 128;
 
@@ -59,18 +59,22 @@ impl Departures {
         self.0.values().filter(|watch| watch.allowed.is_some()).flat_map(|watch| watch.looks.iter().copied())
     }
 
+    /// The servers whose looks are due, or none if they are too many.
+    pub fn worth_a_look(&self, now: Instant) -> Vec<SocketAddr> {
+        let servers = Vec::from_iter(self.looks().filter(|&(due, _)| due <= now).map(|(_, server)| server));
+        if servers.len() <= MOST_LOOKS { servers } else { Vec::new() }
+    }
+
     /// Takes the looks that are due, and returns the frontends that need a review.
     pub fn take_doubtful(
         &mut self,
         now: Instant,
         has_answered_all: impl Fn(SocketAddr) -> bool,
     ) -> Vec<(Frontend, Allowed)> {
-        let are_few = self.looks().filter(|&(due, _)| due <= now).count() <= MOST_LOOKS;
         let mut doubtful = Vec::new();
         self.0.retain(|&frontend, watch| {
             let Some(allowed) = &watch.allowed else { return true };
-            let is_settled =
-                |(_, server)| are_few && !may_be_untranslated(frontend, server) && has_answered_all(server);
+            let is_settled = |(_, server)| !may_be_untranslated(frontend, server) && has_answered_all(server);
             if !watch.looks.extract_if(.., |&mut (due, _)| due <= now).all(is_settled) {
                 doubtful.push((frontend, allowed.clone()));
                 return false;
@@ -88,7 +92,7 @@ fn may_be_untranslated(frontend: Frontend, server: SocketAddr) -> bool {
 }
 
 #[test]
-fn a_server_gets_two_looks_and_none_during_a_commit() {
+fn a_server_gets_several_looks_and_none_during_a_commit() {
     let frontend = Frontend::bound_to(([10, 96, 0, 1], 80).into(), nodeweir_model::Protocol::Tcp);
     let server = SocketAddr::from(([10, 244, 0, 2], 80));
     let allowed = Allowed::Endpoints([].into());

@@ -181,12 +181,15 @@ impl Reviewer {
                 self.uncounted[family] = Some(self.conntrack.awaited_servers(family)?);
             }
         }
-        let has_answered_all = |server: SocketAddr| {
+        let has_answered_all = |&server: &SocketAddr| {
             self.uncounted[Family::of(server.ip())].as_ref().is_some_and(|servers| !servers.contains(&server))
                 && services::has_answered_all(&self.nftables, server).unwrap_or(false)
         };
+        // The kernel is asked without the lock, which every commit needs.
+        let mut settled = lock(&self.reviews).departures.worth_a_look(now);
+        settled.retain(has_answered_all);
         let Reviews { queued, departures, .. } = &mut *lock(&self.reviews);
-        queued.frontends.extend(departures.take_doubtful(now, has_answered_all));
+        queued.frontends.extend(departures.take_doubtful(now, |server| settled.contains(&server)));
         Ok(())
     }
 

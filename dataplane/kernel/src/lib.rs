@@ -20,10 +20,12 @@ mod nft;
 pub mod pod_network;
 pub mod policy;
 pub mod services;
+mod unsteady;
 mod xtables;
 
 pub use announcer::Announcer;
 pub use error::Error;
 pub use ipset::Ipsets;
-pub use nft::{ForeignTables, Monitor, Nftables, TableSurvey, Unsteady};
+pub use nft::{ForeignTables, Monitor, Nftables, TableSurvey};
+pub use unsteady::Unsteady;
 pub use xtables::{LegacyRules, recent_list};

@@ -197,6 +197,22 @@ fn a_connection_whose_deletion_would_go_unreported_does_not_last() {
 }
 
 #[test]
+fn a_connection_with_a_short_time_out_of_its_own_keeps_its_conntrack_entry() {
+    let cluster = Cluster::start();
+    let rig = rig(&cluster);
+    rig.node.sh("nft 'table ip other {
+        ct timeout brief { protocol tcp; l3proto ip; policy = { established: 4 }; }
+        chain assign { type filter hook prerouting priority 0; ct state new meta l4proto tcp ct timeout set \"brief\"; }
+    }'");
+    let connections = connect(&rig, &[V4]);
+    for _ in 0..6 {
+        sleep(SILENCE);
+        rig.all_live(&connections);
+    }
+    connections.iter().for_each(|ends| assert!(matches!(rig.entry_of(ends), (_, 1..=4))));
+}
+
+#[test]
 fn the_agent_says_how_long_entries_last_and_why() {
     let cluster = Cluster::start();
     let node = super::node(&cluster, "a", &[]);
@@ -216,6 +232,7 @@ fn the_agent_says_how_long_entries_last_and_why() {
                 + "; nft add chain inet other c; nft add rule inet other c add @plain { ip saddr }",
         ),
         ("\"other\" matches the time", in_table("chain c { meta hour \"08:00\"-\"09:00\" drop; }")),
+        ("marks of connections", in_table("chain c { ct mark 7 drop; }")),
         ("\"raw\" matches the time", "iptables-nft -t raw -A OUTPUT -m time --weekdays Mon".into()),
         (
             "iptables-legacy matches the time",

@@ -1,7 +1,7 @@
 //! Looks for state by which verdicts can change without an event, and which is too costly to compare.
 
 use anyhow::{Result, bail, ensure};
-use nodeweir_kernel::{ForeignTables, Ipsets, TableSurvey, Unsteady, recent_list};
+use nodeweir_kernel::{ForeignTables, Ipsets, TableSurvey, recent_list};
 use nodeweir_link::sysctl;
 
 const EVENTS: &str = "net/netfilter/nf_conntrack_events";
@@ -21,8 +21,9 @@ impl BlindSpots {
 
     /// The error names the first that it finds.
     pub fn rule_out(&mut self) -> Result<()> {
+        make_conntrack_events_unconditional();
         ensure!(
-            conntrack_has_events(),
+            sysctl::get(EVENTS).is_ok_and(|setting| setting != NEVER),
             "conntrack reports no deletions while net.netfilter.nf_conntrack_events is off"
         );
         if let Some(list) = recent_list()? {
@@ -33,23 +34,16 @@ impl BlindSpots {
         }
         match self.tables.survey()? {
             TableSurvey::Steady => Ok(()),
-            TableSurvey::Changing { table, cause: Unsteady::Clock } => {
-                bail!("a rule of the nftables table {table:?} matches the time")
-            }
-            TableSurvey::Changing { table, cause: Unsteady::Set(set) } => {
-                bail!("the set {set:?} of the nftables table {table:?} changes without notice")
-            }
+            TableSurvey::Changing { table, cause } => bail!("the nftables table {table:?} {cause}"),
             TableSurvey::TooLarge => bail!("other programs have too many nftables sets and rules to watch"),
         }
     }
 }
 
-fn conntrack_has_events() -> bool {
-    let setting = sysctl::get(EVENTS).unwrap_or(NEVER);
-    // The kernel forgets our listener when the last one of any other namespace leaves, and no agent listens during a
-    // restart. A failure does no harm, since each connection is asked whether it has events.
-    if setting == WHILE_ANYONE_LISTENS {
+/// The kernel forgets our listener when the last one of any other namespace leaves, and no agent listens during a
+/// restart. A failure does no harm, since each connection is asked whether it has events.
+fn make_conntrack_events_unconditional() {
+    if sysctl::get(EVENTS).is_ok_and(|setting| setting == WHILE_ANYONE_LISTENS) {
         let _ = sysctl::set(EVENTS, ALWAYS);
     }
-    setting != NEVER
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use nodeweir_kernel::LegacyRules;
 use nodeweir_kernel::bpf::{FlowCache, Lifetimes};
 use nodeweir_model::Concern;
@@ -44,7 +44,6 @@ impl Heartbeat {
     fn observe(&mut self) -> Result<Observation> {
         self.blind_spots.rule_out()?;
         let rules = LegacyRules::read()?.context("iptables-legacy has too many rules to watch")?;
-        ensure!(!rules.match_the_time(), "a rule of iptables-legacy matches the time");
         Ok(Observation { lifetimes: lifetimes::read()?, rules })
     }
 
@@ -52,6 +51,9 @@ impl Heartbeat {
         let checked = Instant::now();
         let now = self.observe()?;
         if last.is_none_or(|last| now.lifetimes != last.lifetimes || now.rules.have_changed_since(&last.rules)) {
+            if let Some(cause) = now.rules.unsteady() {
+                bail!("iptables-legacy {cause}");
+            }
             self.cache.end(&[Concern::Everything])?;
         }
         // The thread that waits for events may be behind, or have failed.

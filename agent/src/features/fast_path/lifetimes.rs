@@ -10,11 +10,10 @@ use nodeweir_link::sysctl;
 const TCP_TIMEOUTS: &[&str] = &["tcp_timeout_established", "tcp_timeout_unacknowledged", "tcp_timeout_max_retrans"];
 const UDP_TIMEOUTS: &[&str] = &["udp_timeout", "udp_timeout_stream"];
 
-const LONGEST: Lifetimes = Lifetimes { tcp: Duration::from_secs(100), udp: Duration::from_secs(2) };
-
 /// Cached packets do not renew a conntrack entry, so a lifetime is the most by which the cache shortens its time-out.
 pub fn read() -> Result<Lifetimes> {
-    Ok(Lifetimes { tcp: LONGEST.tcp.min(least(TCP_TIMEOUTS)? / 3), udp: LONGEST.udp.min(least(UDP_TIMEOUTS)? / 15) })
+    let Lifetimes { tcp, udp } = Lifetimes::LONGEST;
+    Ok(Lifetimes { tcp: tcp.min(least(TCP_TIMEOUTS)? / 3), udp: udp.min(least(UDP_TIMEOUTS)? / 15) })
 }
 
 fn least(timeouts: &[&str]) -> Result<Duration> {

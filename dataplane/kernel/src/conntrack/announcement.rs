@@ -1,9 +1,11 @@
 //! Announces the flows whose entries were deleted.
 
 use nodeweir_link::netlink::Attributes;
-use nodeweir_model::{Concern, Reach};
+use nodeweir_model::{Concern, Protocol, Reach};
 
-use super::attributes::{DESTINATION, DESTINATION_PORT, ORIGINAL, REPLY, SOURCE, SOURCE_PORT, end};
+use super::attributes::{
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, TIME_WAIT, end, tcp_state,
+};
 use crate::Announcer;
 
 /// It is made when it is dropped, and so also after a walk that fails halfway.
@@ -28,13 +30,18 @@ impl Drop for Announcement<'_> {
     }
 }
 
-/// One for each direction.
-pub fn flows_of(entry: Attributes) -> [Concern; 2] {
+/// One for each direction, or none if the fast path could not be carrying the connection.
+pub fn flows_of(entry: Attributes) -> Vec<Concern> {
+    let protocol = entry.get(ORIGINAL).and_then(|tuple| tuple.get(PORTS)?.array(PROTOCOL));
+    let is_other = |[number]: [u8; 1]| !matches!(Protocol::from_number(number), Some(Protocol::Tcp | Protocol::Udp));
+    if protocol.is_some_and(is_other) || tcp_state(entry) == Some(TIME_WAIT) {
+        return Vec::new();
+    }
     let flow = |direction| {
         let tuple = entry.get(direction)?;
         let source = end(tuple, SOURCE, SOURCE_PORT)?;
         let destination = end(tuple, DESTINATION, DESTINATION_PORT)?;
         Some(Concern::Flow { source, destination })
     };
-    [ORIGINAL, REPLY].map(|direction| flow(direction).unwrap_or(Concern::Everything))
+    [ORIGINAL, REPLY].map(|direction| flow(direction).unwrap_or(Concern::Everything)).into()
 }

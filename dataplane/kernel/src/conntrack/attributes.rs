@@ -26,6 +26,9 @@ pub const DESTINATION_PORT: u16 = 3;
 pub const TCP_INFO: u16 = 1;
 pub const TCP_STATE: u16 = 1;
 
+/// A value of [`TCP_STATE`].
+pub const TIME_WAIT: u8 = 7;
+
 /// Some kernels invert IPv6 address filters, so the kernel filters by protocol and port only.
 pub fn filter(protocol: Protocol, port: Option<u16>) -> Vec<u8> {
     let mut wanted = attribute(PROTOCOL, &[protocol.number()]);

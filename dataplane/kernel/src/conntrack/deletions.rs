@@ -3,13 +3,11 @@
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use nodeweir_link::netlink::{Attributes, Bus, Inbox, Reading, Socket};
-use nodeweir_model::{Concern, Protocol};
+use nodeweir_link::netlink::{Bus, Inbox, Reading, Socket};
+use nodeweir_model::Concern;
 use socket2::{SockFilter, SockRef};
 
-use super::attributes::{
-    DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, end, tcp_state,
-};
+use super::announcement::flows_of;
 use crate::Error;
 use crate::netfilter::DATAGRAM;
 
@@ -18,7 +16,6 @@ const GROUP: u32 = libc::NFNLGRP_CONNTRACK_DESTROY as u32;
 const PER_ROUND: usize = 2048;
 /// Where a netlink header has the port id of the program that caused the event.
 const PORT_ID: u32 = 12;
-const TIME_WAIT: u8 = 7;
 
 /// Only the entries for which [`reports_deletion`](super::Conntrack::reports_deletion) holds are reported.
 pub struct Deletions(Inbox);
@@ -50,29 +47,10 @@ impl Deletions {
     /// Covers every deletion since the last call, and does not wait.
     pub fn take(&mut self) -> Result<BTreeSet<Concern>, Error> {
         let mut concerns = BTreeSet::new();
-        let reading = self.0.read(|event| {
-            let entry = event.attributes();
-            if !cannot_be_cached(entry) {
-                concerns.extend([ORIGINAL, REPLY].map(|way| flow(entry, way).unwrap_or(Concern::Everything)));
-            }
-        });
+        let reading = self.0.read(|event| concerns.extend(flows_of(event.attributes())));
         if reading.map_err(Error::during("read conntrack events"))? != Reading::Complete {
             concerns.insert(Concern::Everything);
         }
         Ok(concerns)
     }
-}
-
-fn cannot_be_cached(entry: Attributes) -> bool {
-    let protocol = entry.get(ORIGINAL).and_then(|tuple| tuple.get(PORTS)?.array(PROTOCOL));
-    let is_other = |[number]: [u8; 1]| !matches!(Protocol::from_number(number), Some(Protocol::Tcp | Protocol::Udp));
-    protocol.is_some_and(is_other) || tcp_state(entry) == Some(TIME_WAIT)
-}
-
-fn flow(entry: Attributes, direction: u16) -> Option<Concern> {
-    let tuple = entry.get(direction)?;
-    Some(Concern::Flow {
-        source: end(tuple, SOURCE, SOURCE_PORT)?,
-        destination: end(tuple, DESTINATION, DESTINATION_PORT)?,
-    })
 }

@@ -6,15 +6,14 @@ use nodeweir_link::netlink::Attributes;
 use nodeweir_model::Family;
 
 use super::attributes::{
-    DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS, address, end,
-    tcp_state,
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS, TIME_WAIT, address,
+    end, tcp_state,
 };
 use super::{Conntrack, dump};
 use crate::{Announcer, Error};
 
 const LABELS: u16 = 22;
 const ASSURED: u32 = 1 << 2;
-const TIME_WAIT: u8 = 7;
 const CLOSE: u8 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -223,7 +223,7 @@ fn dump_families(
 fn delete_if_unanswered(
     socket: &mut Socket,
     family: Family,
-    suspects: Vec<(Vec<u8>, [Concern; 2])>,
+    suspects: Vec<(Vec<u8>, Vec<Concern>)>,
     announcement: &mut Announcement,
 ) -> io::Result<u64> {
     if !suspects.is_empty() {

@@ -2,12 +2,13 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use nodeweir_link::netlink::{Attributes, attribute, nested};
 use nodeweir_model::{Family, Protocol};
 
 use super::attributes::{
-    DESTINATION, DESTINATION_PORT, ORIGINAL, PROTOCOL_INFO, REPLY, SOURCE, SOURCE_PORT, TCP_INFO, end, filter,
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PROTOCOL_INFO, REPLY, SOURCE, SOURCE_PORT, TCP_INFO, TIMEOUT, end, filter,
     identity, tcp_state, tuple,
 };
 use super::{Conntrack, ESTABLISHED, GET, UPDATE, ask_about, dump};
@@ -38,6 +39,8 @@ pub struct TcpConnection {
     pub server: Direction,
     pub is_established: bool,
     pub is_liberal: bool,
+    /// Until conntrack forgets it.
+    pub time_left: Duration,
 }
 
 impl TcpConnection {
@@ -56,6 +59,7 @@ impl TcpConnection {
             server: direction(REPLY, SCALES[1])?,
             is_established: tcp_state(entry) == Some(ESTABLISHED),
             is_liberal: flags & BE_LIBERAL != 0,
+            time_left: Duration::from_secs(entry.array(TIMEOUT).map_or(0, u32::from_be_bytes).into()),
         })
     }
 }

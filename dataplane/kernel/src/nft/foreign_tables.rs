@@ -2,18 +2,22 @@
 
 use std::io;
 use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
 
 use nodeweir_link::netlink::{Attributes, Consistency, Message, Socket, attribute};
 
 use super::kind;
 use super::read::all_expressions;
-use crate::{Error, netfilter};
+use crate::{Error, Unsteady, netfilter};
 
 const CHANGING: u32 = (libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL) as u32;
 /// The keys of `meta` for the time, the day and the hour.
 const TIMES: RangeInclusive<u32> = 30..=32;
+const MARKS: [u32; 2] = [libc::NFT_CT_MARK as u32, libc::NFT_CT_LABELS as u32];
 /// Any of our commits can make it necessary to list the sets and rules again.
 const MOST_BYTES: usize = 256 << 10;
+/// The size shows only after a dump, which for kube-proxy's table can take seconds.
+const REST_IF_TOO_LARGE: Duration = Duration::from_secs(600);
 const DUMP_ATTEMPTS: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,20 +32,17 @@ pub enum TableSurvey {
     TooLarge,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Unsteady {
-    /// The set of this name has timeouts, or packets write it.
-    Set(String),
-    /// A rule matches the time.
-    Clock,
-}
-
 pub struct ForeignTables {
     socket: Socket,
-    /// The last generation of the ruleset that was found steady.
-    steady: Option<u32>,
+    last: Option<LastSurvey>,
     /// What this survey has read.
     bytes: usize,
+}
+
+struct LastSurvey {
+    generation: u32,
+    ended: Instant,
+    outcome: TableSurvey,
 }
 
 struct Table {
@@ -51,7 +52,7 @@ struct Table {
 
 impl ForeignTables {
     pub fn open() -> Result<Self, Error> {
-        Ok(Self { socket: netfilter::socket()?, steady: None, bytes: 0 })
+        Ok(Self { socket: netfilter::socket()?, last: None, bytes: 0 })
     }
 
     pub fn survey(&mut self) -> Result<TableSurvey, Error> {
@@ -60,21 +61,27 @@ impl ForeignTables {
 
     fn survey_if_changed(&mut self) -> io::Result<TableSurvey> {
         let generation = self.generation()?;
-        if self.steady == Some(generation) {
-            return Ok(TableSurvey::Steady);
+        if let Some(last) = &self.last {
+            let is_resting = last.outcome == TableSurvey::TooLarge && last.ended.elapsed() < REST_IF_TOO_LARGE;
+            if last.generation == generation || is_resting {
+                return Ok(last.outcome.clone());
+            }
         }
         self.bytes = 0;
-        // The sets are listed table by table, so that ours cost nothing.
+        let outcome = self.survey_tables();
+        let outcome = if self.bytes > MOST_BYTES { TableSurvey::TooLarge } else { outcome? };
+        self.last = Some(LastSurvey { generation, ended: Instant::now(), outcome: outcome.clone() });
+        Ok(outcome)
+    }
+
+    /// Table by table, so that ours cost nothing.
+    fn survey_tables(&mut self) -> io::Result<TableSurvey> {
         for table in self.dump(libc::NFT_MSG_GETTABLE, None, foreign_table)? {
             if let Some(cause) = self.find_unsteady(&table)? {
                 let table = String::from_utf8_lossy(&table.name).trim_end_matches('\0').into();
                 return Ok(TableSurvey::Changing { table, cause });
             }
-            if self.bytes > MOST_BYTES {
-                return Ok(TableSurvey::TooLarge);
-            }
         }
-        self.steady = Some(generation);
         Ok(TableSurvey::Steady)
     }
 
@@ -105,7 +112,12 @@ impl ForeignTables {
     ) -> io::Result<Vec<T>> {
         let filter = table.map(|table| attribute(1, &table.name)).unwrap_or_default();
         let request = netfilter::request(kind(command), table.map_or(0, |it| it.family), libc::NLM_F_DUMP, &filter);
+        let bytes_before = self.bytes;
         for _ in 0..DUMP_ATTEMPTS {
+            if self.bytes > MOST_BYTES {
+                return Err(io::Error::other("there are too many"));
+            }
+            self.bytes = bytes_before;
             let mut found = Vec::new();
             let consistency = self.socket.ask_with_consistency(&request, |answer| {
                 self.bytes += answer.payload().len();
@@ -129,7 +141,11 @@ fn unsteady(kind: &str, settings: Attributes) -> Option<Unsteady> {
         // A rule can also write a set that has no flag for it.
         "dynset" => Some(Unsteady::Set(name(settings, 1))),
         "meta" if TIMES.contains(&u32::from_be_bytes(settings.array(2)?)) => Some(Unsteady::Clock),
-        "match" if settings.text(1) == Some("time") => Some(Unsteady::Clock),
+        // It has a register to load into.
+        "ct" if settings.get(1).is_some() && MARKS.contains(&u32::from_be_bytes(settings.array(2)?)) => {
+            Some(Unsteady::ConnectionMark)
+        }
+        "match" | "target" => Unsteady::of_extension(settings.text(1)?),
         _ => None,
     }
 }

@@ -22,7 +22,7 @@ mod verdict;
 
 pub use batch::{Batch, TableId};
 pub use chain::{Chain, Hook};
-pub use foreign_tables::{ForeignTables, TableSurvey, Unsteady};
+pub use foreign_tables::{ForeignTables, TableSurvey};
 pub use handle::Nftables;
 pub(crate) use handle::TRIAL;
 pub use monitor::Monitor;

@@ -283,7 +283,7 @@ fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Range
         _ => on_uplink.not_in_set(&own_and_tunnelled.set(), &[Source]),
     };
     let mut rules = vec![
-        // These three only save time: they let out nearly all packets, and none that a later rule would drop.
+        // These three only save time: they let out nearly all packets, and none whose source is forged.
         rule()
             .has_priority(stamp::OWN_SOURCE)
             .arrives_on(&format!("{POD_LINK_PREFIX}*"))

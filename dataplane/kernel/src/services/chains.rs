@@ -61,7 +61,7 @@ pub fn fixed(family: Family, settings: &Settings, service_ranges: &[IpNet]) -> V
         unallocated(family, service_ranges),
     ];
     chains.extend(invalid::chains(family));
-    chains.extend(handshakes::chains(family, &invalid::SERVERS));
+    chains.extend(handshakes::chains(family, &invalid::FRONTENDS, &invalid::SERVERS));
     chains
 }
 

@@ -30,11 +30,12 @@ const HANDSHAKE_SECONDS: u32 = 10 * 60;
 /// Before any chain that translates the source, since no later one sees the packet.
 const PRIORITY: i32 = snat::CONNTRACK_SHARE + 1;
 
-/// They count first packets, and record in `overflow` the servers that find no room.
-pub fn chains(family: Family, overflow: &Set) -> [Chain; 2] {
+/// They count first packets, record their `frontends`, and record in `overflow` the servers that find no room.
+pub fn chains(family: Family, frontends: &Set, overflow: &Set) -> [Chain; 2] {
     let tcp = || Rule::new(family).protocol(Protocol::Tcp);
     let rules = [
         Rule::new(family).untranslated().then(Verdict::Accept),
+        tcp().record(frontends, &[Field::Addressed, Field::AddressedPort], SECONDS),
         tcp().count_in(&SENT, SENT.key, SECONDS).then(Verdict::Accept),
         tcp().record(&UNCOUNTED, UNCOUNTED.key, HANDSHAKE_SECONDS),
         tcp().record(overflow, SENT.key, SECONDS),

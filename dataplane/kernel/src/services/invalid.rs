@@ -21,8 +21,8 @@ const LIMIT: Option<u32> = Some(1 << 18);
 pub const SERVERS: Set = Set { limit: LIMIT, ..Set::new("recent-servers", &[Source, SourcePort], Holds::Records) };
 pub const FRONTENDS: Set = Set { limit: LIMIT, ..Set::new("recent-frontends", &[Destination, Port], Holds::Records) };
 
-/// A handshake leaves its server among those that are [counted](handshakes). After that, one packet in this many renews
-/// the records. That covers long connections, and those that kube-proxy translated.
+/// A [handshake](handshakes) leaves a record of its frontend and its server. After that, one packet in this many renews
+/// them. That covers long connections, and those that kube-proxy translated.
 const SAMPLE: u32 = 16;
 
 pub fn chains(family: Family) -> [Chain; 5] {

@@ -6,13 +6,10 @@ use nodeweir_model::Family;
 
 use super::layout::{SIZE, bytes_at};
 use super::socket::Socket;
-use crate::Error;
+use crate::{Error, Unsteady};
 
 /// Reading costs the kernel a sum over all CPUs for each rule.
 const MOST_BYTES: usize = 256 << 10;
-
-/// Its size, which is little-endian on both architectures, and its name.
-const TIME_MATCH: &[u8] = b"\x38\0time\0";
 
 #[derive(Default)]
 pub struct LegacyRules {
@@ -60,9 +57,14 @@ impl LegacyRules {
         Ok(Some(this))
     }
 
-    /// Whether a rule has the match `time`. Other bytes could look the same, which errs on the safe side.
-    pub fn match_the_time(&self) -> bool {
-        self.tables.iter().any(|table| table.entries.windows(TIME_MATCH.len()).any(|bytes| bytes == TIME_MATCH))
+    /// Other bytes could look like an extension's name, which errs on the safe side.
+    pub fn unsteady(&self) -> Option<Unsteady> {
+        let has_name = |name: &str| {
+            // The name follows the high byte of a small size.
+            let pattern = [b"\0", name.as_bytes(), b"\0"].concat();
+            self.tables.iter().any(|table| table.entries.windows(pattern.len()).any(|bytes| bytes == pattern))
+        };
+        Unsteady::EXTENSIONS.into_iter().find(|(name, _)| has_name(name)).map(|(_, cause)| cause)
     }
 
     /// A counter that has fallen shows a rule that was taken out and put back. Flows may have passed in between.

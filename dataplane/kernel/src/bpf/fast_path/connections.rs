@@ -61,6 +61,8 @@ struct SweepState {
     seen: Snapshot,
     /// When `seen` last changed.
     last_use: Instant,
+    /// Its flows outlast their second.
+    may_last: bool,
     /// Those of the routes to its ends.
     topics: [[Topic; 3]; 2],
     /// One of them has changed, so its next segment may come in on a link where no program sees it.
@@ -77,6 +79,7 @@ impl SweepState {
             seen: Snapshot::default(),
             last_use: Instant::now(),
             topics: record.ingresses.map(|ingress| topics::of_route_to(CachedFlow::of(ingress.tuple).source.ip())),
+            may_last: false,
             may_have_moved: false,
             told: None,
             is_leaving: false,
@@ -169,6 +172,7 @@ impl Connections {
     /// Lets the connection's flows outlast their second. Conntrack must report its deletion.
     pub fn let_last(&mut self, slot: Slot) -> Result<(), Error> {
         let serial = self.record(slot)?.serial;
+        self.admitted.entry(slot).and_modify(|watch| watch.may_last = true);
         self.lasting.set(slot.0.into(), serial, 0).map_err(Error::bpf("let a connection of the fast path last"))
     }
 
@@ -220,7 +224,7 @@ impl Connections {
         watch.may_have_moved &= needs_catch_up;
         let is_due = match sweep {
             Sweep::Routine { lifetime } => {
-                let may_rest = record.stream.is_at_rest() && watch.last_use.elapsed() < lifetime;
+                let may_rest = watch.may_last && record.stream.is_at_rest() && watch.last_use.elapsed() < lifetime;
                 is_silent && (watch.may_have_moved || !may_rest)
             }
             Sweep::CatchUpAll | Sweep::GiveUpAll => true,

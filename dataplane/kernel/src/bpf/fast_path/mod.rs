@@ -33,7 +33,7 @@ pub use self::settings::{Lifetimes, Segmentation, Tunnels};
 pub use self::tuples::CachedFlow;
 use super::take_map;
 use crate::Error;
-use crate::conntrack::Conntrack;
+use crate::conntrack::{Conntrack, TcpConnection};
 use crate::mutex::lock;
 
 /// Long enough for a program that is running to end, and for a CPU to work off its backlog.
@@ -164,16 +164,15 @@ impl FlowCache {
         let connections = &mut *lock(&self.connections);
         let Some(slot) = connections.admit(&connection, candidate)? else { return Ok(()) };
         // The programs see a connection's end only from now on. Another may have taken its ports, with other scales.
-        match conntrack.tcp_connection(source, destination) {
-            Ok(current) if current == Some(connection) => {
-                if conntrack.reports_deletion(&connection)? {
-                    connections.let_last(slot)
-                } else {
-                    Ok(())
-                }
-            }
-            _ => self.programs().send_request(slot.give_up_request()),
+        let is_same = |it: TcpConnection| TcpConnection { time_left: connection.time_left, ..it } == connection;
+        if !conntrack.tcp_connection(source, destination).is_ok_and(|current| current.is_some_and(is_same)) {
+            return self.programs().send_request(slot.give_up_request());
         }
+        // A firewall can give a connection time-outs of its own, which cached packets would not restart.
+        if connection.time_left > 2 * Lifetimes::LONGEST.tcp && conntrack.reports_deletion(&connection)? {
+            connections.let_last(slot)?;
+        }
+        Ok(())
     }
 
     /// Brings conntrack up to date on the connections that have been silent since the last call, and frees the records

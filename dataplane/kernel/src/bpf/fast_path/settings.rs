@@ -33,6 +33,10 @@ pub struct Lifetimes {
     pub udp: Duration,
 }
 
+impl Lifetimes {
+    pub const LONGEST: Self = Self { tcp: Duration::from_secs(100), udp: Duration::from_secs(2) };
+}
+
 /// What the programs need to do the work of the tunnels' devices.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tunnels {
