@@ -212,3 +212,16 @@ fn a_later_tcx_program_is_let_past() {
     eventually_eq(order, ["nodeweir_uplink", "nodeweir_learn", "nodeweir_fast"]);
     bypasses(&flow, &outside, &[(&node, "forwarded")]);
 }
+
+#[test]
+fn a_later_tcx_program_on_the_tunnel_is_let_past() {
+    let cluster = Cluster::start();
+    let [a, _b] = &tunnelled_nodes(&cluster, V4);
+    let programs = || a.enter(|| SchedClassifier::query_tcx("nodeweir-vx4", TcAttachType::Egress)).map(|it| it.1);
+    let order = || Vec::from_iter(programs().iter().flatten().map(|it| it.name_as_str().unwrap().to_owned()));
+    eventually_eq(order, ["nodeweir_learn", "nodeweir_wrap"]);
+    let (_, backstops) = a.enter(|| SchedClassifier::query_tcx("eth0", TcAttachType::Ingress)).unwrap();
+    let mut other = SchedClassifier::from_program_info(backstops.into_iter().next().unwrap(), "other".into()).unwrap();
+    a.enter(|| other.attach("nodeweir-vx4", TcAttachType::Egress)).unwrap();
+    eventually_eq(order, ["nodeweir_learn", "nodeweir_uplink", "nodeweir_wrap"]);
+}

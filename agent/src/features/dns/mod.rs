@@ -24,7 +24,7 @@ use crate::declaration::{Cleanup, Declaration, Examination, Feature, Occasion, R
 use crate::options::{Flags, Options, parse_ip};
 use crate::runtime::firewall::ProbedOpening;
 use crate::runtime::metrics::By;
-use crate::runtime::{Firewall, Runtime, threads};
+use crate::runtime::{Due, Firewall, Runtime, threads};
 use crate::sources::api::queries;
 use crate::sources::facts::DnsCache;
 use crate::sources::{Facts, Readiness, Sources};
@@ -100,7 +100,7 @@ impl Feature for Dns {
             let program = program.clone();
             let failovers = failovers.clone();
             let steering = steering.clone();
-            let on_arrival = move || steering.tell(move |it| it.note_cache(Family::of(cache)));
+            let on_arrival = move || steering.tell(|_| Due::NOW);
             runtime.scope.thread("dns-probe", move || probe::keep_probing(cache, &program, &failovers, on_arrival))?;
         }
         let started = Started { caches: self.caches.clone(), program };

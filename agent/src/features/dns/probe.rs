@@ -16,9 +16,9 @@ use super::program::Program;
 use crate::runtime::metrics::By;
 use crate::runtime::threads::lock;
 
-/// `on_arrival` is called when a socket first listens at the address.
-pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>, on_arrival: impl FnOnce()) {
-    let mut on_arrival = Some(on_arrival);
+/// `on_arrival` is called whenever a socket has begun to listen at the address.
+pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>, on_arrival: impl Fn()) {
+    let mut was_listening = false;
     let family = Family::of(cache);
     let mut is_first_probe = true;
     let failovers = |cause| failovers.get_or_create_owned(&[("ip_family", family.name()), ("cause", cause)]);
@@ -31,9 +31,11 @@ pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>
     loop {
         let started = Instant::now();
         let outcome = probe(cache);
-        if let Some(announce) = on_arrival.take_if(|_| outcome != Err(Fault::Absent)) {
-            announce();
+        let is_listening = outcome != Err(Fault::Absent);
+        if is_listening && !was_listening {
+            on_arrival();
         }
+        was_listening = is_listening;
         let changed = watchdog.observe(outcome);
         // Write the flag after every probe, because a change of the cluster DNS Service can reset it.
         if let Err(error) = lock(program).set_cache_answers(family, watchdog.trusts()) {
@@ -54,6 +56,10 @@ pub fn keep_probing(cache: IpAddr, program: &Program, failovers: &By<2, Counter>
         is_first_probe = false;
         std::thread::sleep(PROBE_PERIOD.saturating_sub(started.elapsed()));
     }
+}
+
+pub fn is_listening(cache: IpAddr) -> bool {
+    probe(cache) != Err(Fault::Absent)
 }
 
 /// Asks a question that needs no upstream server. Any reply shows that the cache runs, so it is not parsed.

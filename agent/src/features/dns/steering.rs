@@ -8,6 +8,7 @@ use nodeweir_kernel::{Nftables, dns};
 use nodeweir_link::{Change, Netlink};
 use nodeweir_model::{Family, PerFamily};
 
+use super::probe;
 use super::program::Program;
 use crate::options::ClusterDnsFlags;
 use crate::runtime::threads::lock;
@@ -58,22 +59,11 @@ pub fn start(
             });
         }
     });
-    let presence =
-        PerFamily::from_fn(
-            |family| if lock(&program).cache_answers(family) { Presence::Seen } else { Presence::Unseen },
-        );
+    let presence = PerFamily::from_fn(|_| Presence::Unseen);
     let netlink = Netlink::open()?;
     pending
         .start(Steering { cache, flags, program, netlink, presence, table, cluster_dns: Vec::new() })
         .map(|()| worker)
-}
-
-impl Steering {
-    /// A cache gets queries only after a second of answers, which is time enough to write the rules.
-    pub fn note_cache(&mut self, family: Family) -> Due {
-        self.presence[family] = Presence::Seen;
-        Due::NOW
-    }
 }
 
 impl Reconciler for Steering {
@@ -93,6 +83,10 @@ impl Reconciler for Steering {
             };
             if !own.contains(&cache) {
                 self.netlink.add_passive_address(cache)?;
+            }
+            // A cache gets queries only after a second of answers, which is time enough to write the rules.
+            if self.presence[family] == Presence::Unseen && probe::is_listening(cache) {
+                self.presence[family] = Presence::Seen;
             }
             let presence = self.presence[family];
             if self.table.get(family) != Some(&presence) {

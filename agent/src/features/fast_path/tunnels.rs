@@ -1,6 +1,6 @@
 //! What the links allow the programs to do for the tunnels.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use nodeweir_kernel::bpf::{Segmentation, Tunnels};
@@ -13,6 +13,7 @@ use nodeweir_model::{Family, PerFamily};
 pub struct TunnelFacts {
     /// The programs would take packets past their queues.
     queued_tunnels: BTreeSet<u32>,
+    tunnel_mtus: BTreeMap<u32, u32>,
     /// Their devices cannot cut up a tunnel's offloaded packets.
     plain_uplinks: BTreeSet<u32>,
 }
@@ -24,6 +25,7 @@ pub fn is_tunnel(link: &Link) -> bool {
 impl TunnelFacts {
     pub fn forget(&mut self, index: u32) {
         self.queued_tunnels.remove(&index);
+        self.tunnel_mtus.remove(&index);
         self.plain_uplinks.remove(&index);
     }
 
@@ -31,6 +33,7 @@ impl TunnelFacts {
     pub fn examine(&mut self, link: &Link, qdiscs: Qdiscs) -> Result<()> {
         if is_tunnel(link) {
             self.queued_tunnels.extend(qdiscs.has_queue.then_some(link.index));
+            self.tunnel_mtus.insert(link.index, link.mtu);
         } else if !offloads::segments_tunnels(link.index)? {
             self.plain_uplinks.insert(link.index);
         }
@@ -41,6 +44,7 @@ impl TunnelFacts {
     pub fn describe(&self, links: PerFamily<Option<u32>>) -> Result<Tunnels> {
         Ok(Tunnels {
             links: PerFamily::from_fn(|family| links[family].filter(|index| !self.queued_tunnels.contains(index))),
+            mtu: self.tunnel_mtus.values().copied().min().unwrap_or(0),
             local_ports: sysctl::local_ports()?,
             segmentation: if self.plain_uplinks.is_empty() { Segmentation::EveryUplink } else { Segmentation::Kernel },
         })

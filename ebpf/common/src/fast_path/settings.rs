@@ -20,6 +20,8 @@ pub struct Settings {
     pub vxlan_header: [u32; 2],
     /// The links of the tunnels over IPv4 and over IPv6, or zero.
     pub tunnels: [u32; 2],
+    /// The lower of their MTUs.
+    pub tunnel_mtu: u32,
     /// The lowest and the highest of the node's local ports, from which the tunnels take their source ports.
     pub local_ports: [u32; 2],
     /// Nonzero if every uplink's device can cut up the offloaded packets of a tunnel.

@@ -43,8 +43,8 @@ pub fn nodeweir_pod(packet: TcContext) -> i32 {
         _ => same(&source, &pod.ipv6),
     });
     let is_plain = is_own && !destination(&packet).is_some_and(|address| is_in(&ENCRYPTED_NODES, address));
-    // Policy's backstop may be holding the packet.
-    if is_plain && frame.priority() == 0 {
+    // The map has zeros for an address that the pod lacks. Policy's backstop may be holding the packet.
+    if is_plain && source[3] != 0 && frame.priority() == 0 {
         frame.set_priority(stamp::OWN_SOURCE);
     }
     if is_plain || is_link_local(source) { NEXT } else { hold(frame, held::FOR_SOURCE_CHECK) }

@@ -30,13 +30,33 @@ pub struct Hooks {
     pub wrap: Option<Hook>,
 }
 
+/// A program that sends packets on itself, and so must run after a link's other programs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Last {
+    Forward,
+    Wrap,
+}
+
+/// One of those on the link with this index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Attachment(Last, u32);
+
+impl Attachment {
+    fn is_under_tcx(self, hooks: Option<Hooks>) -> bool {
+        hooks.is_some_and(|hooks| match self.0 {
+            Last::Forward => hooks.forward == Hook::Tcx,
+            Last::Wrap => hooks.wrap == Some(Hook::Tcx),
+        })
+    }
+}
+
 pub struct Programs {
     object: Ebpf,
     learn_pins: LinkPins,
     forward_pins: LinkPins,
     wrap_pins: LinkPins,
-    /// The names of the links on which the forwarding program is under tcx, by their index.
-    under_tcx: HashMap<u32, String>,
+    /// With the name of each one's link.
+    under_tcx: HashMap<Attachment, String>,
     any_socket: Socket,
 }
 
@@ -65,7 +85,12 @@ impl Programs {
 
     /// Replaces the programs that the link has, an earlier agent's included.
     /// Call [`unpin_unwanted`](Self::unpin_unwanted) afterwards.
-    pub fn attach(&mut self, Hooks { learn, forward, wrap }: Hooks, index: u32, link: &str) -> Result<(), Error> {
+    pub fn attach(
+        &mut self,
+        hooks @ Hooks { learn, forward, wrap }: Hooks,
+        index: u32,
+        link: &str,
+    ) -> Result<(), Error> {
         let on_every_link = [(LEARN, learn, &self.learn_pins), (FORWARD, forward, &self.forward_pins)];
         for ((name, point), hook, pins) in on_every_link.into_iter().chain(wrap.map(|it| (WRAP, it, &self.wrap_pins))) {
             hook.attach(loaded(&mut self.object, name)?, link, point, &pins.of(index))?;
@@ -73,34 +98,39 @@ impl Programs {
                 Hook::detach(link, point);
             }
         }
-        match forward {
-            Hook::Tcx => self.under_tcx.insert(index, link.into()),
-            Hook::Clsact => self.under_tcx.remove(&index),
-        };
+        for attachment in [Last::Forward, Last::Wrap].map(|last| Attachment(last, index)) {
+            self.under_tcx.remove(&attachment);
+            if attachment.is_under_tcx(Some(hooks)) {
+                self.under_tcx.insert(attachment, link.into());
+            }
+        }
         Ok(())
+    }
+
+    fn pins(&self, last: Last) -> &LinkPins {
+        if last == Last::Forward { &self.forward_pins } else { &self.wrap_pins }
     }
 
     /// Ends this link's tcx attachments, but for those that are `wanted`.
     pub fn unpin_unwanted(&mut self, index: u32, wanted: Option<Hooks>) -> Result<(), Error> {
-        if wanted.is_none_or(|hooks| hooks.forward != Hook::Tcx) {
-            self.under_tcx.remove(&index);
-            self.forward_pins.remove(index)?;
+        for last in [Last::Forward, Last::Wrap] {
+            if !Attachment(last, index).is_under_tcx(wanted) {
+                self.under_tcx.remove(&Attachment(last, index));
+                self.pins(last).remove(index)?;
+            }
         }
         if wanted.is_none_or(|hooks| hooks.learn != Hook::Tcx) {
             self.learn_pins.remove(index)?;
-        }
-        if wanted.is_none_or(|hooks| hooks.wrap != Some(Hook::Tcx)) {
-            self.wrap_pins.remove(index)?;
         }
         Ok(())
     }
 
     /// Ends every tcx attachment but those that are `wanted`, by the index of their link.
     pub fn retain(&mut self, wanted: impl Fn(u32) -> Option<Hooks>) -> Result<(), Error> {
-        let forwards = |index| wanted(index).is_some_and(|hooks| hooks.forward == Hook::Tcx);
-        self.under_tcx.retain(|&index, _| forwards(index));
-        self.forward_pins.retain(forwards)?;
-        self.wrap_pins.retain(|index| wanted(index).is_some_and(|hooks| hooks.wrap == Some(Hook::Tcx)))?;
+        self.under_tcx.retain(|attachment, _| attachment.is_under_tcx(wanted(attachment.1)));
+        for last in [Last::Forward, Last::Wrap] {
+            self.pins(last).retain(|index| Attachment(last, index).is_under_tcx(wanted(index)))?;
+        }
         self.learn_pins.retain(|index| wanted(index).is_some_and(|hooks| hooks.learn == Hook::Tcx))
     }
 
@@ -109,25 +139,33 @@ impl Programs {
         Hook::detach(link, FORWARD.1) | Hook::detach(link, WRAP.1) | Hook::detach(link, LEARN.1)
     }
 
-    /// The links on which the forwarding program is under tcx, and is missing or has another program behind it.
-    pub fn overtaken(&mut self) -> Result<Vec<u32>, Error> {
-        let info = loaded(&mut self.object, FORWARD.0)?.info();
-        let ours = info.map_err(Error::bpf("identify the fast path's program"))?.id();
-        // The link may be gone.
-        let is_overtaken = |link: &str| {
-            SchedClassifier::query_tcx(link, Ingress).is_ok_and(|(_, all)| all.last().is_none_or(|it| it.id() != ours))
+    /// The attachments under tcx that are missing, or have another program behind them.
+    pub fn overtaken(&mut self) -> Result<Vec<Attachment>, Error> {
+        let mut id = |name| {
+            loaded(&mut self.object, name)?
+                .info()
+                .map(|it| it.id())
+                .map_err(Error::bpf("identify the fast path's program"))
         };
-        Ok(self.under_tcx.iter().filter(|(_, link)| is_overtaken(link)).map(|(&index, _)| index).collect())
+        let forward = (Ingress, id(FORWARD.0)?);
+        let wrap = (Egress, id(WRAP.0)?);
+        let is_overtaken = |&(&Attachment(last, _), link): &(&Attachment, &String)| {
+            let (side, ours) = if last == Last::Forward { forward } else { wrap };
+            // The link may be gone.
+            SchedClassifier::query_tcx(link, side).is_ok_and(|(_, all)| all.last().is_none_or(|it| it.id() != ours))
+        };
+        Ok(self.under_tcx.iter().filter(is_overtaken).map(|(&attachment, _)| attachment).collect())
     }
 
-    /// Moves the forwarding program behind these links' other programs. An attachment ends a moment after its pin, so
-    /// that takes two calls.
-    pub fn move_last(&mut self, links: Vec<u32>) -> Result<(), Error> {
-        let program = loaded(&mut self.object, FORWARD.0)?;
-        for (&index, link) in self.under_tcx.iter().filter(|(index, _)| links.contains(index)) {
-            match self.forward_pins.of(index) {
-                pin if pin.exists() => self.forward_pins.remove(index)?,
-                pin => Hook::Tcx.attach(program, link, FORWARD.1, &pin)?,
+    /// Moves these behind their links' other programs. An attachment ends a moment after its pin, so that takes two
+    /// calls.
+    pub fn move_last(&mut self, attachments: Vec<Attachment>) -> Result<(), Error> {
+        for attachment @ Attachment(last, index) in attachments {
+            let Some(link) = self.under_tcx.get(&attachment) else { continue };
+            let (name, point) = if last == Last::Forward { FORWARD } else { WRAP };
+            match self.pins(last).of(index) {
+                pin if pin.exists() => self.pins(last).remove(index)?,
+                pin => Hook::Tcx.attach(loaded(&mut self.object, name)?, link, point, &pin)?,
             }
         }
         Ok(())

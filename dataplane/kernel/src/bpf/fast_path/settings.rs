@@ -42,6 +42,8 @@ impl Lifetimes {
 pub struct Tunnels {
     /// The index of each one's link.
     pub links: PerFamily<Option<u32>>,
+    /// The lower of their MTUs.
+    pub mtu: u32,
     pub local_ports: RangeInclusive<u16>,
     pub segmentation: Segmentation,
 }
@@ -105,6 +107,7 @@ impl SettingsMaps {
             return Ok(());
         }
         self.values.tunnels = Family::ALL.map(|family| tunnels.links[family].unwrap_or(0));
+        self.values.tunnel_mtu = tunnels.mtu;
         self.values.local_ports = [*tunnels.local_ports.start(), *tunnels.local_ports.end()].map(u32::from);
         self.values.uplinks_segment_tunnels = (tunnels.segmentation == Segmentation::EveryUplink).into();
         self.end([Topic::EVERYTHING]).map(|()| self.tunnels = Some(tunnels.clone()))

@@ -3,6 +3,8 @@
 //! Each step is a function that is never inlined and reads the packet itself. So each has nearly all of a program's 512
 //! bytes of stack, and a cached packet pays for only one call.
 
+use core::hint::black_box;
+
 use nodeweir_ebpf::forwarding::{Frame, deliver_behind, send_on};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{DROP, Edit, NEXT};
@@ -86,10 +88,17 @@ fn take_stack<H: Ip>(frame: Frame, settings: &Settings) -> i32 {
         Miss::Datagram => Outcome::Proceeds,
         Miss::Segment => catch_up::before_segment::<H>(frame, connection),
     };
-    if matches!(outcome, Outcome::Proceeds) && frame.mark() == 0 {
-        learning::note_arrival::<H>(frame, &connection, settings);
+    match outcome {
+        Outcome::Proceeds if frame.mark() == 0 => proceed::<H>(frame, &connection, settings),
+        outcome => outcome.verdict(frame),
     }
-    outcome.verdict(frame)
+}
+
+#[inline(never)]
+fn proceed<H: Ip>(frame: Frame, connection: &Handle, settings: &Settings) -> i32 {
+    learning::note_arrival::<H>(frame, connection, settings);
+    // A function without a result can leave a stack address in its place, which older verifiers refuse.
+    black_box(NEXT)
 }
 
 /// For a segment, it also sets `connection`.

@@ -7,7 +7,7 @@ use nodeweir_ebpf::Edit;
 use nodeweir_ebpf::forwarding::Frame;
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf_common::fast_path::connection::{ConnectionRecord, FilterBit, Handle, IngressPath, MAX_CONNECTIONS};
-use nodeweir_ebpf_common::fast_path::stream::{Segment, SegmentKind, Sender, Stream};
+use nodeweir_ebpf_common::fast_path::stream::{Segment, SegmentKind, Stream};
 use nodeweir_ebpf_common::fast_path::{Flow, Tuple};
 
 use crate::cache::PODS;
@@ -57,7 +57,7 @@ pub fn find(frame: Frame, tuple: &Tuple) -> Option<Handle> {
 /// A packet that the cache may forward, as far as its connection goes.
 pub enum Forwardable {
     Datagram,
-    Segment(&'static mut Stream, Sender, Segment),
+    Segment(&'static mut Stream, Handle, Segment),
 }
 
 impl Forwardable {
@@ -68,16 +68,16 @@ impl Forwardable {
             return Some(Self::Datagram);
         }
         let stream = &mut open(flow.connection)?.stream;
-        let sender = flow.connection.sender();
+        let handle = flow.connection;
         let segment = tcp::segment::<H>(frame, network)?;
-        stream.may_forward(sender, &segment).then_some(Self::Segment(stream, sender, segment))
+        stream.may_forward(handle.sender(), &segment).then_some(Self::Segment(stream, handle, segment))
     }
 
     /// Call before the packet is forwarded.
     #[inline(always)]
     pub fn record(self) {
-        if let Self::Segment(stream, sender, segment) = self {
-            stream.note_forwarded(sender, &segment);
+        if let Self::Segment(stream, handle, segment) = self {
+            stream.note_forwarded(handle.sender(), &segment);
         }
     }
 }

@@ -38,7 +38,7 @@ struct Arrival {
     class: u8,
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn note_arrival<H: Ip>(frame: Frame, connection: &Handle, settings: &Settings) {
     // The cache could not check that later packets were encrypted too.
     if frame.was_encrypted() {
@@ -88,8 +88,9 @@ pub fn learn<H: Ip>(frame: Frame, packet: &Packet, settings: &Settings) -> Optio
     // The flow may have been learnt from an earlier packet of the same batch.
     let is_unchanged = !is_new && flow.to_link == frame.link() && terms::is_current(&mut flow.term, settings);
     let is_known = is_unchanged && flow.term.has_time_left(now(), settings);
-    // Or each of a connection's larger packets would miss again after every renewal.
-    let keeps_mtu = is_known || is_unchanged && settings.is_vouched(now());
+    // Or each of a connection's larger packets would miss again after every renewal. A retransmission takes the
+    // stack, and so finds an MTU that has fallen without an event.
+    let keeps_mtu = is_known || packet.is_tcp() && is_unchanged && settings.is_vouched(now());
     flow.way = match PODS.value(&frame.link()).map(|pod| pod.skips_queue != 0) {
         Some(true) if packet.has_payload || is_known && flow.way == way::SETTLING => way::SETTLING,
         // It does no harm to overtake a bare acknowledgement.

@@ -8,6 +8,7 @@ mod candidates;
 mod catch_up;
 mod checksum;
 mod connections;
+mod device_order;
 mod ip;
 mod learning;
 mod leaving;
