@@ -76,6 +76,11 @@ fn what_others_break_is_repaired_and_their_own_tables_are_ignored() {
     let [client, pod] = ["default/client", "default/web"].map(|name| cluster.pod(&node, name, json!({})));
     let web = cluster.service("web", json!({}), &[&pod]);
     client.reaches(Tcp, web.cluster_ip(V6), &["web"]);
+    // The table for DNS has rules only once something listens at the cache's address.
+    let has_dns_rules = || node.sh("nft list table ip nodeweir-dns").contains("chain");
+    assert!(!has_dns_rules());
+    let _cache = node.enter(|| std::net::UdpSocket::bind((dns::cache_address(V4), 53))).unwrap();
+    eventually("the agent has seen the cache", has_dns_rules);
     let whole = node.ruleset();
     let address = web.cluster_ip(V4).ip();
 

@@ -1,5 +1,6 @@
 //! The flow cache carries packets, and never changes what happens to them.
 
+mod big_tcp;
 mod churn;
 mod conntrack;
 mod differential;

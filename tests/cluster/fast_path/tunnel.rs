@@ -5,12 +5,11 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
 use nodeweir_lab::*;
 
 use super::raw::Wire;
 use super::rig::listen;
-use super::tunnelled_nodes;
+use super::{OFF, tunnelled_nodes};
 
 const TUNNEL_PORT: u16 = 4789;
 
@@ -61,17 +60,16 @@ fn short_connections_and_dns_skip_the_device_and_pass_every_firewall() {
 #[test]
 fn a_flow_has_the_outer_port_that_the_device_gives_it() {
     let cluster = Cluster::start();
-    let [a, b] = &tunnelled_nodes(&cluster, V4);
+    let [a, mut b] = tunnelled_nodes(&cluster, V4);
+    // The tap hears only what this node's stack gets.
+    b.start(Proxy::Nodeweir, &[OFF, "--underlay=vxlan"]);
     // The agent reads it when the pod's link comes.
     a.sysctl("net/ipv4/ip_local_port_range", "40000 50000");
     let client = a.pod("client");
     let web = b.pod("web");
     client.reaches(Udp, web.at(V4, PORT), &["web"]);
     let flows = Vec::from_iter((0..40).map(|_| client.flow(Udp, web.at(V4, PORT))));
-    // It hears only what the node's stack gets, which is all once the programs are gone.
-    let tap = Wire::new(b, V4);
-    b.agent().signal(Signal::SIGKILL);
-    b.sh(&format!("rm -r {}/fast-path/forward", b.folder("bpf-dir").display()));
+    let tap = Wire::new(&b, V4);
     let ports = || {
         let port = |flow: &Flow| {
             tap.take();
