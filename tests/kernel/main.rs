@@ -10,6 +10,7 @@ mod path_events;
 mod pod_network_table;
 mod policy_table;
 mod proxy;
+mod route_expiry;
 mod schedulers;
 mod service_table;
 mod source_ranges;

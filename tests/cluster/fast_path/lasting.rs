@@ -133,6 +133,25 @@ fn a_route_cuts_it() {
 }
 
 #[test]
+fn the_end_of_a_routes_lifetime_cuts_it() {
+    let cluster = Cluster::start();
+    let rig = rig(&cluster);
+    let [.., target] = &rig.targets;
+    let server = target.to.ip();
+    // The kernel's collector would delete the route, and report that.
+    rig.node.sysctl("net/ipv6/route/gc_interval", 600);
+    let way = rig.node.sh(&format!("ip -6 route get {server} | grep -o 'via .* dev [^ ]*'"));
+    let route = format!("route append {server} {} expires", way.trim());
+    rig.node.ip(&format!("{route} 600\nroute add blackhole {server}/120"));
+    let connections = [rig.connect(target)];
+    outlast(&rig, &connections, SILENCE);
+    // The kernel refuses a second route, but gives the first this lifetime with no event, as an advertisement would.
+    rig.node.sh(&format!("! ip {route} 1"));
+    eventually("it has expired", || rig.node.ip(&format!("route show table all {server}")).contains("expires -"));
+    are_cut(&connections);
+}
+
+#[test]
 fn a_neighbours_new_mac_cuts_it() {
     cuts(&Family::ALL, |rig| {
         rig.node.sh("ip neighbour show nud reachable nud stale nud delay | while read ip _ link _; do

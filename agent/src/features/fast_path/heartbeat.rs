@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use nodeweir_kernel::LegacyRules;
 use nodeweir_kernel::bpf::{FlowCache, Lifetimes};
+use nodeweir_link::{Route, RouteExpiry};
 use nodeweir_model::Concern;
 
 use super::assurance::{Assurance, SharedAssurance};
@@ -23,6 +24,7 @@ struct Heartbeat {
     cache: Arc<FlowCache>,
     invalidator: Invalidator,
     blind_spots: BlindSpots,
+    route_expiry: RouteExpiry,
     /// `None` unless the last beat has vouched.
     last: Option<Observation>,
     period: Duration,
@@ -32,11 +34,21 @@ struct Heartbeat {
 struct Observation {
     lifetimes: Lifetimes,
     rules: LegacyRules,
+    expired_routes: Vec<Route>,
+}
+
+impl Observation {
+    fn differs_from(&self, last: &Self) -> bool {
+        self.lifetimes != last.lifetimes
+            || self.expired_routes != last.expired_routes
+            || self.rules.have_changed_since(&last.rules)
+    }
 }
 
 pub fn start(cache: Arc<FlowCache>, invalidator: Invalidator, shown: SharedAssurance, runtime: &Runtime) -> Result<()> {
     let blind_spots = BlindSpots::open()?;
-    let heartbeat = Heartbeat { cache, invalidator, blind_spots, last: None, period: PERIOD, shown };
+    let route_expiry = RouteExpiry::open()?;
+    let heartbeat = Heartbeat { cache, invalidator, blind_spots, route_expiry, last: None, period: PERIOD, shown };
     runtime.worker("fast-path-beat").1.start(heartbeat)
 }
 
@@ -44,13 +56,13 @@ impl Heartbeat {
     fn observe(&mut self) -> Result<Observation> {
         self.blind_spots.rule_out()?;
         let rules = LegacyRules::read()?.context("iptables-legacy has too many rules to watch")?;
-        Ok(Observation { lifetimes: lifetimes::read()?, rules })
+        Ok(Observation { lifetimes: lifetimes::read()?, rules, expired_routes: self.route_expiry.expired()? })
     }
 
     fn vouch(&mut self, last: Option<Observation>) -> Result<Lifetimes> {
         let checked = Instant::now();
         let now = self.observe()?;
-        if last.is_none_or(|last| now.lifetimes != last.lifetimes || now.rules.have_changed_since(&last.rules)) {
+        if last.is_none_or(|last| now.differs_from(&last)) {
             if let Some(cause) = now.rules.unsteady() {
                 bail!("iptables-legacy {cause}");
             }

@@ -22,6 +22,13 @@ impl Netlink {
         Socket::open(Bus::Route, BUFFER_BYTES).map(Self).map_err(Error::during("open a routing socket"))
     }
 
+    /// Its dumps have only what matches the request's header.
+    pub(crate) fn open_filtering() -> Result<Self, Error> {
+        let this = Self::open()?;
+        this.0.check_strictly().map_err(Error::during("ask for filtered dumps"))?;
+        Ok(this)
+    }
+
     pub(crate) fn ask(
         &mut self,
         operation: impl Display,

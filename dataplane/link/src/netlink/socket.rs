@@ -83,6 +83,11 @@ impl Socket {
         self.inner.set_no_enobufs(true)
     }
 
+    /// Otherwise the kernel ignores the filters in the header of a dump's request.
+    pub fn check_strictly(&self) -> io::Result<()> {
+        self.inner.set_netlink_get_strict_chk(true)
+    }
+
     pub fn join(&self, group: u32) -> io::Result<()> {
         self.inner.add_membership(group)
     }
