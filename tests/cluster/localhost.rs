@@ -127,6 +127,7 @@ fn sessions_are_bounded_and_shared_among_ports() {
     let cluster = Cluster::start();
     let node = cluster.node("a", Proxy::Nodeweir);
     let pod = node.pod("web");
+    let files_at_rest = node.metric("process_open_fds");
     cluster.service("web", node_port(json!({})), &[&pod]);
     all_reach(&node, &["web"]);
     let other = cluster.service("other", json!({"spec": {"type": "NodePort"}}), &[&pod]);
@@ -147,7 +148,8 @@ fn sessions_are_bounded_and_shared_among_ports() {
     // UDP has no close, so the idlest session makes way.
     let held: Vec<_> = (0..4500).map_while(|_| open(Udp)).collect();
     assert_eq!(held.len(), 4500);
-    assert!(node.metric("process_open_fds") < 4200.0);
+    let files = node.metric("process_open_fds") - files_at_rest;
+    assert!(files < 4150.0, "the sessions and their listeners hold {files} files");
 
     // A quiet port gets sessions, and keeps them however many the busy one opens.
     let quiet = node.flow(Udp, other);
