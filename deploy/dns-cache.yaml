@@ -44,6 +44,18 @@ spec:
       automountServiceAccountToken: false
       # Puts the cluster DNS in resolv.conf, whatever its Service is called.
       dnsPolicy: ClusterFirstWithHostNet
+      # After a reboot, CoreDNS would crash until the agent has put the address back.
+      initContainers:
+        - name: await-addresses
+          image: "localhost/nodeweir:0.2.0"
+          imagePullPolicy: IfNotPresent
+          args: ["await-addresses","169.254.20.10"]
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources:
+            requests: {cpu: 25m, memory: 32Mi}
       containers:
         - name: cache
           image: "registry.k8s.io/coredns/coredns:v1.12.1"

@@ -18,6 +18,127 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: 'nodeweir_expected_agent{job="nodeweir", instance="c", node_name="a"}'
+        values: 1x30
+      - series: 'nodeweir_agent_info{job="nodeweir", instance="a", node_name="a"}'
+        values: 1 1 stale
+      - series: 'nodeweir_expected_agent{job="nodeweir", instance="c", node_name="b"}'
+        values: 1 1 1 1 stale
+      - series: 'nodeweir_agent_info{job="nodeweir", instance="b", node_name="b"}'
+        values: 1 1 stale
+    alert_rule_test:
+      - {alertname: NodeweirAgentMissing, eval_time: 10m}
+      - alertname: NodeweirAgentMissing
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {node_name: a, severity: warning}
+            exp_annotations:
+              summary: No agent reports from Node a, so its new pods may not start
+
+  - interval: 1m
+    input_series:
+      - series: 'up{job="nodeweir", instance="a"}'
+        values: 1 1 stale
+      - series: 'up{job="other", instance="b"}'
+        values: 1x30
+    alert_rule_test:
+      - {alertname: NodeweirAllAgentsMissing, eval_time: 10m}
+      - alertname: NodeweirAllAgentsMissing
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, severity: critical}
+            exp_annotations:
+              summary: Prometheus has no agent among its targets
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_peer_probe_failures{job="nodeweir", instance="c", peer="a", result="unreachable"}'
+        values: 1+2x10
+      - series: 'nodeweir_peer_probe_failures{job="nodeweir", instance="d", peer="a", result="unreachable"}'
+        values: 1+2x10
+      - series: 'nodeweir_peer_probe_failures{job="nodeweir", instance="c", peer="b", result="unreachable"}'
+        values: 1 3 stale
+    alert_rule_test:
+      - {alertname: NodeweirNodeUnreachable, eval_time: 1m}
+      - alertname: NodeweirNodeUnreachable
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {peer: a, result: unreachable, severity: critical}
+            exp_annotations:
+              summary: The pods' path to Node a is unreachable from 2 nodes; run kubectl nodeweir doctor
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_firewall_blocks{job="nodeweir", instance="a", traffic="answers to pods"}'
+        values: 0 1x10
+      - series: 'nodeweir_firewall_blocks{job="nodeweir", instance="a", traffic="the tunnel"}'
+        values: 0 1x10
+      - series: 'nodeweir_firewall_blocks{job="nodeweir", instance="b", traffic="the tunnel"}'
+        values: 0 1 0x10
+    alert_rule_test:
+      - {alertname: NodeweirFirewallBlocks, eval_time: 2m}
+      - alertname: NodeweirFirewallBlocks
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, severity: critical}
+            exp_annotations:
+              summary: A firewall on a blocks the traffic of pods or Services; run kubectl nodeweir doctor
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_conntrack_entries{job="nodeweir", instance="a"}'
+        values: 750x10
+      - series: 'nodeweir_conntrack_limit{job="nodeweir", instance="a"}'
+        values: 1000x10
+      - series: 'nodeweir_conntrack_entries{job="nodeweir", instance="b"}'
+        values: 750x10
+      - series: 'nodeweir_conntrack_limit{job="nodeweir", instance="b"}'
+        values: 0x10
+    alert_rule_test:
+      - {alertname: NodeweirConntrackNearlyFull, eval_time: 4m}
+      - alertname: NodeweirConntrackNearlyFull
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, severity: warning}
+            exp_annotations:
+              summary: The conntrack table of a is 75% full
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_pod_addresses_free{job="nodeweir", instance="a", ip_family="IPv4"}'
+        values: 5x20
+      - series: 'nodeweir_pod_addresses{job="nodeweir", instance="a", ip_family="IPv4"}'
+        values: 253x20
+      - series: 'nodeweir_pod_addresses_free{job="nodeweir", instance="b", ip_family="IPv4"}'
+        values: 140x20
+      - series: 'nodeweir_pod_addresses{job="nodeweir", instance="b", ip_family="IPv4"}'
+        values: 253x20
+    alert_rule_test:
+      - {alertname: NodeweirPodAddressesLow, eval_time: 9m}
+      - alertname: NodeweirPodAddressesLow
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, ip_family: IPv4, severity: warning}
+            exp_annotations:
+              summary: a has few IPv4 addresses left for pods
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_cni_add_failures_total{job="nodeweir", instance="a"}'
+        values: 0+1x20
+      - series: 'nodeweir_cni_add_failures_total{job="nodeweir", instance="b"}'
+        values: 0 3 6x20
+    alert_rule_test:
+      - {alertname: NodeweirPodsFailToStart, eval_time: 10m}
+      - alertname: NodeweirPodsFailToStart
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, severity: warning}
+            exp_annotations:
+              summary: New pods on a get no network; see their Events
+
+  - interval: 1m
+    input_series:
       - series: 'nodeweir_feature_ready{job="nodeweir", instance="a", feature="dns"}'
         values: 0x20
       - series: 'nodeweir_feature_ready{job="nodeweir", instance="b", feature="dns"}'

@@ -1,6 +1,7 @@
 //! The command line, which also accepts kube-proxy's arguments.
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
@@ -51,6 +52,9 @@ pub enum Command {
     /// Save the API server's address from the kubelet's kubeconfig, for the agent in the same pod
     #[command(hide = true)]
     FindApiServer(find_api_server::Arguments),
+    /// Wait until the node has these addresses, for the DNS cache in the same pod
+    #[command(hide = true)]
+    AwaitAddresses { addresses: Vec<IpAddr> },
     /// Wait for a signal. The image has no other program that could keep the clean-up's pod alive.
     #[command(hide = true)]
     Pause,

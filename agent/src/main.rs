@@ -25,6 +25,7 @@ fn main() -> ExitCode {
         Command::Doctor { features, arguments } => commands::doctor::run(*arguments, features.0),
         Command::Cleanup(arguments) => commands::cleanup::run(arguments, &Features::with_default_flags().0),
         Command::FindApiServer(arguments) => commands::find_api_server::run(&arguments),
+        Command::AwaitAddresses { addresses } => commands::await_addresses::run(&addresses),
         Command::Pause => {
             let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
             signals.thread_block().and_then(|()| signals.wait()).map(drop).map_err(Into::into)

@@ -4,6 +4,7 @@ pub mod agent;
 mod attachment;
 mod commands;
 mod error;
+pub mod failed_adds;
 pub mod nics;
 pub mod protocol;
 pub mod store;

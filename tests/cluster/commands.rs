@@ -153,6 +153,29 @@ fn doctor_names_each_fault_with_its_fix() {
 }
 
 #[test]
+fn a_feature_that_cannot_run_is_a_fault_whose_fix_names_the_cause() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    let pins = node.folder("bpf-dir").display().to_string();
+    node.sh(&format!("umount {pins}; rmdir {pins}; touch {pins}"));
+    node.start(Proxy::Nodeweir, &[dns::FLAG, "--fast-path=true"]);
+    for check in ["feature-dns", "fast-path"] {
+        let finding = node.finds(check, "fault", &[&pins]);
+        assert!(finding["fix"].as_str().unwrap().starts_with("make that path a folder"), "{finding}");
+    }
+}
+
+#[test]
+fn doctor_does_not_blame_the_qdisc_for_an_uplink_that_is_not_ethernet() {
+    let cluster = Cluster::start();
+    let node = cluster.node_with("a", Proxy::Nodeweir, &["--fast-path=true"]);
+    node.ip("tuntap add mesh mode tun\nlink set mesh up\nroute add default dev mesh metric 9");
+    let finding = node.finds("fast-path", "warning", &["mesh is not Ethernet"]);
+    let fix = finding["fix"].as_str().unwrap();
+    assert!(fix.contains("needs Ethernet") && fix.contains("podNetwork.fastPath") && !fix.contains("clsact"), "{fix}");
+}
+
+#[test]
 fn cleanup_removes_ours_and_nothing_else() {
     let cluster = Cluster::start();
     let _far = cluster.idle_node("far", Subnet::Far);

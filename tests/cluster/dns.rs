@@ -169,3 +169,20 @@ fn without_ebpf_the_agent_says_why_and_dns_works() {
     let (service, _server) = start_cluster_dns(&cluster, &server);
     client.resolves_through(&service, "cluster");
 }
+
+#[test]
+fn after_a_reboot_the_caches_pod_waits_for_its_address() {
+    let cluster = Cluster::start();
+    let mut node = cluster.idle_node("a", Subnet::Near);
+    let manifest = std::fs::read_to_string(project().join("deploy/dns-cache.yaml")).unwrap();
+    let daemon_set = serde_saphyr::from_multiple::<Value>(&manifest).unwrap().pop().unwrap();
+    let arguments = daemon_set["spec"]["template"]["spec"]["initContainers"][0]["args"].as_array().unwrap();
+    let mut command = node.command(binary("nodeweir"));
+    let mut waiter = node.spawn("waiter", command.args(arguments.iter().map(|it| it.as_str().unwrap())));
+    waiter.logs("waiting until the agent has put 169.254.20.10");
+    node.start(Proxy::Nodeweir, &[]);
+    assert!(std::fs::read_link(format!("/proc/{}/exe", waiter.id())).is_ok(), "it has not waited");
+    node.start(Proxy::Nodeweir, &[dns::FLAG]);
+    assert!(waiter.exit().success());
+    node.enter(|| std::net::UdpSocket::bind((dns::cache_address(V4), 53))).unwrap();
+}

@@ -278,3 +278,13 @@ fn the_agent_says_why_it_cannot_record() {
     drop(rival);
     eventually_eq(|| other.status()["flows"][0]["problem"].take(), json!(null));
 }
+
+#[test]
+fn a_pod_that_does_not_exist_is_an_error_and_not_silence() {
+    let cluster = Cluster::start();
+    let [a, b] = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &["--network-policy"]));
+    let _pods = [cluster.pod(&a, "default/near", json!({})), cluster.pod(&b, "default/far", json!({}))];
+    assert!(a.run("flows --pod shop/web").unwrap_err().contains("no pod shop/web"));
+    assert_eq!(["near", "far"].map(|name| a.run(&format!("flows --pod default/{name}")).unwrap()), [""; 2]);
+    assert!(a.run("flows -n shop").unwrap_err().contains("--pod-namespace shop"));
+}

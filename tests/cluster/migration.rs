@@ -181,3 +181,14 @@ fn from_calico_old_and_new_pods_talk_through_masquerading() {
     eventually("it publishes", || cluster.api.get("/api/v1/nodes/a")["metadata"]["annotations"].is_object());
     assert_eq!(conditions(&cluster, &nodes[0]), ["True", "True"]);
 }
+
+#[test]
+fn doctor_names_what_cilium_has_left() {
+    let cluster = Cluster::start();
+    let node = cluster.node("a", Proxy::Nodeweir);
+    node.ip("link add lxcbr0 type bridge");
+    node.finds("cni-leftovers", "ok", &[]);
+    node.ip("link add cilium_host type veth peer name cilium_net\nlink add lxc_health type veth peer name health");
+    node.sh("iptables -t nat -N CILIUM_POST_nat");
+    node.finds("cni-leftovers", "warning", &["Cilium has left", "link cilium_host", "chains CILIUM_*", "lxc* (1)"]);
+}

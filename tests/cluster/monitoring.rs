@@ -35,3 +35,28 @@ fn prometheus_takes_every_query_of_the_dashboard() {
     let report = run(Command::new("promtool").args(["check", "rules"]).arg(file.path()));
     assert!(report.contains(&format!("{} rules found", rules.len())), "{report}");
 }
+
+#[test]
+fn the_dashboard_shows_a_series_first_burst_of_drops() {
+    let dashboard: Value = serde_json::from_str(&read("deploy/helm/nodeweir/monitoring/dashboard.json")).unwrap();
+    let is_by_namespace = |panel: &&Value| panel["title"] == "Dropped and refused packets, by namespace";
+    let panel = dashboard["panels"].as_array().unwrap().iter().find(is_by_namespace).unwrap();
+    let query = panel["targets"][0]["expr"].as_str().unwrap().replace("$instance", ".*");
+    let series = |name: &str, instance: &str, more: &str, values: &str| json!({"series": format!(r#"{name}{{job="nodeweir", instance="{instance}"{more}}}"#), "values": values});
+    let drops = "nodeweir_dropped_packets_total";
+    // Prometheus has only just found b, whose drops are old.
+    let input = [
+        series("up", "a", "", "1x20"),
+        series(drops, "a", r#", namespace="shop""#, "_x10 600x10"),
+        series("up", "b", "", "_x10 1x10"),
+        series(drops, "b", r#", namespace="old""#, "_x10 9000x10"),
+    ];
+    let rates = |time: &str, shop: u8| {
+        let rate = |namespace, value| json!({"labels": format!(r#"{{namespace="{namespace}"}}"#), "value": value});
+        json!({"expr": query, "eval_time": time, "exp_samples": [rate("shop", shop), rate("old", 0)]})
+    };
+    let test = json!({"interval": "1m", "input_series": input, "promql_expr_test": [rates("12m", 2), rates("18m", 0)]});
+    let file = tempfile::NamedTempFile::new().unwrap();
+    serde_json::to_writer(&file, &json!({"tests": [test]})).unwrap();
+    run(Command::new("promtool").args(["test", "rules"]).arg(file.path()));
+}

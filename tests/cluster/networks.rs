@@ -11,15 +11,15 @@ use crate::pod_network::{all_connect, is_tunnelled, pods};
 const ON_LINK: &str = "nodeweir.io/on-link";
 const NODE_NETWORKS: [&str; 4] = ["192.168.10.0/24", "192.168.20.0/24", "fd00:10::/64", "fd00:20::/64"];
 
-fn near_and_far(cluster: &Cluster) -> [Node; 2] {
+pub fn near_and_far(cluster: &Cluster) -> [Node; 2] {
     [("a", Subnet::Near), ("b", Subnet::Far)].map(|(name, subnet)| cluster.idle_node(name, subnet))
 }
 
-fn start(nodes: &mut [Node], flags: &[&str]) {
+pub fn start(nodes: &mut [Node], flags: &[&str]) {
     nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, flags));
 }
 
-fn route_pods_to(cluster: &Cluster, node: &Node) {
+pub fn route_pods_to(cluster: &Cluster, node: &Node) {
     for range in &node.ranges {
         cluster.router.ip(&format!("route add {range} via {}", node.address(Family::of(range.addr()))));
     }
@@ -102,11 +102,15 @@ fn pods_reach_an_excluded_node_behind_the_tunnel_despite_strict_reverse_path_fil
     let mut nodes = near_and_far(&cluster);
     let rules = |node: &Node| node.sh("ip -4 rule; ip -6 rule");
     let at_first = rules(&nodes[0]);
+    // The last release's rule, which also takes the packets that have no mark.
+    nodes[1].ip(&format!("rule add from {} table 28279 priority 28279", nodes[1].ranges[0]));
     start(&mut nodes, &[&format!("--masquerade-exclude={}", NODE_NETWORKS.join(","))]);
     let [on_a, on_b] = &pods(&nodes);
     let [a, b] = &mut nodes;
     let _server = b.serve(PORT);
     let web = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[on_b]);
+    let local = json!({"spec": {"type": "NodePort", "externalTrafficPolicy": "Local"}});
+    let local = cluster.service("local", local, &[on_b]);
     let on_host = cluster.service("on-host", json!({}), &[]);
     on_host.set_slice("main", &[json!({"addresses": b.addresses})]);
     for harm in
@@ -118,14 +122,18 @@ fn pods_reach_an_excluded_node_behind_the_tunnel_despite_strict_reverse_path_fil
             on_a.is_seen_as(Tcp, on_host.cluster_ip(family), b, on_a.address(family));
             on_a.reaches(Tcp, web.node_port(b, family), &["on-b"]);
             a.is_seen_as(Tcp, b.at(family, PORT), b, a.address(family));
+            a.is_seen_as(Tcp, local.node_port(b, family), on_b, a.address(family));
+            a.reaches(Tcp, web.node_port(b, family), &["on-b"]);
         }
     }
     all_connect(&[on_a, on_b]);
 
     a.start(Proxy::Nodeweir, &[]);
     on_a.is_seen_as(Tcp, b.at(V4, PORT), b, a.address(V4));
-    b.agent = None;
-    b.run("cleanup").unwrap();
+    for node in [&mut *a, &mut *b] {
+        node.agent = None;
+        node.run("cleanup").unwrap();
+    }
     assert_eq!([rules(a), rules(b)], [&*at_first; 2]);
 }
 

@@ -6,11 +6,11 @@ use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
 /// Gives each node an agent's pod, and puts a `kubectl` on the router's path whose `exec` runs on that node.
-fn install(cluster: &Cluster, nodes: &[&Node]) {
+fn install(cluster: &Cluster, namespace: &str, nodes: &[&Node]) {
     for node in nodes {
         let labels =
             json!({"metadata": {"labels": {"app.kubernetes.io/name": "nodeweir"}}, "spec": {"hostNetwork": true}});
-        let pod = cluster.api.apply(&merge(pod_object(node, &format!("kube-system/agent-{}", node.name)), labels));
+        let pod = cluster.api.apply(&merge(pod_object(node, &format!("{namespace}/agent-{}", node.name)), labels));
         cluster.api.patch(&(Api::path(&pod) + "/status"), pod_status(node));
     }
     let (kubectl, program, plugin) =
@@ -40,7 +40,7 @@ fn command(cluster: &Cluster, arguments: &str) -> Command {
 fn the_plugin_asks_one_node_or_all_and_joins_their_answers() {
     let cluster = Cluster::start();
     let [a, mut b] = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &["--network-policy"]));
-    install(&cluster, &[&a, &b]);
+    install(&cluster, "kube-system", &[&a, &b]);
     let plugin = |arguments: &str| output(&mut command(&cluster, arguments));
     let json_of = |arguments: &str| serde_json::from_str::<Value>(&plugin(arguments).unwrap()).unwrap();
     let client = cluster.pod(&a, "default/client", json!({}));
@@ -78,10 +78,13 @@ fn the_plugin_asks_one_node_or_all_and_joins_their_answers() {
     );
 
     a.sysctl("net/ipv4/ip_forward", 0);
-    assert!(plugin("doctor").unwrap_err().contains("a: nodeweir: found a fault in: forwarding"));
+    assert!(plugin("doctor --verbose").unwrap_err().contains("a: nodeweir: found a fault in: forwarding"));
     for (arguments, error) in [
         ("status --node c", "no agent runs on Node c"),
         ("status -n default", "no agent runs in namespace default"),
+        ("flows -n default", "use --pod-namespace default"),
+        ("flows --pod default/none", "there is no pod default/none"),
+        ("flows --pod kube-system/agent-a", "is on the host's network"),
         ("status --node", "--node needs a value"),
         ("restart", "there is no command restart"),
         ("explain default/none --from default/client", "no Service default/none"),
@@ -98,6 +101,102 @@ fn the_plugin_asks_one_node_or_all_and_joins_their_answers() {
     let complete = |words: &[&str]| run(cluster.router.command("kubectl_complete-nodeweir").args(words));
     let completions = [&["f"][..], &["flows", "--f"], &["flows", "--node", ""], &["flows", "--pod", "default/w"]];
     assert_eq!(completions.map(complete), ["flows\n:4", "--follow\n:4", "a\n:4", "default/web\n:4"]);
+}
+
+#[test]
+fn the_summary_has_each_problem_once_and_misses_no_node() {
+    let cluster = Cluster::start();
+    let mut nodes = ["a", "b", "c"].map(|name| cluster.node(name, Proxy::Nodeweir));
+    cluster.namespace("network", json!({}));
+    install(&cluster, "network", &nodes.each_ref());
+    let [a, b, c] = &mut nodes;
+    let plugin = |arguments: &str| output(&mut command(&cluster, arguments));
+    // A tenant's pod with the agents' label is none of them.
+    let labels = json!({"metadata": {"labels": {"app.kubernetes.io/name": "nodeweir"}}});
+    cluster.api.apply(&merge(pod_object(a, "default/impostor"), labels));
+    eventually_eq(|| plugin("doctor"), Ok("ok  3 of 3 nodes: no check finds a problem".to_owned()));
+    assert_eq!(plugin("status").unwrap(), "ok  3 of 3 nodes: every feature is ready");
+    assert!(plugin("status --verbose").unwrap().contains("==> c\nnodeweir "));
+
+    [&a, &b]
+        .iter()
+        .for_each(|node| drop(node.sh(&format!("touch {}/10-old.conf", node.folder("cni-conf-dir").display()))));
+    let expected = "\
+warning  rival-cni  10-old.conf is unused, but its agent may still write routes
+                    On a, b
+                    Fix: uninstall that plugin and delete its file
+ok       1 of 3 nodes: no check finds a problem";
+    assert_eq!(plugin("doctor").unwrap(), expected);
+
+    c.agent = None;
+    for command in ["doctor", "status"] {
+        let text = plugin(command).unwrap_err();
+        assert!(
+            text.starts_with("FAULT    agent") && text.contains("no agent answers") && text.contains("On c\n"),
+            "{text}"
+        );
+    }
+
+    // As after a change of the nodeSelector. No agent can run on Windows.
+    cluster.api.delete("/api/v1/namespaces/network/pods/agent-c");
+    let windows = json!({"name": "windows", "labels": {"kubernetes.io/os": "windows"}});
+    cluster.api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": windows}));
+    for arguments in ["doctor", "doctor --verbose"] {
+        let text = plugin(arguments).unwrap_err();
+        assert!(
+            text.contains("no agent runs on the Node") && text.contains("On c\n") && !text.contains("windows"),
+            "{text}"
+        );
+    }
+    let text = plugin("doctor -o json").unwrap_err();
+    let report: Value = serde_json::Deserializer::from_str(&text).into_iter().next().unwrap().unwrap();
+    assert_eq!([&report[2]["node"], &report[2]["checks"][0]["result"]], ["c", "fault"]);
+    assert!(plugin("status").unwrap().contains("no agent runs on the Node"));
+    plugin("doctor --node a").unwrap();
+}
+
+#[test]
+fn the_plugin_finds_pods_that_an_agent_does_not_know() {
+    let cluster = Cluster::start();
+    let [a, b] = ["a", "b"].map(|name| cluster.node(name, Proxy::Nodeweir));
+    install(&cluster, "kube-system", &[&a, &b]);
+    let plugin = |arguments: &str| output(&mut command(&cluster, arguments));
+    cluster.namespace("shop", json!({}));
+    let client = cluster.pod(&a, "shop/client", json!({}));
+    let container = json!({"name": "main", "image": "none", "ports": [{"containerPort": 5432}]});
+    let db = cluster.pod(&b, "default/db", json!({"spec": {"containers": [container]}}));
+    for (target, port) in [("default/db", 5432), ("pod/default/db:81", 81)] {
+        let text = plugin(&format!("explain --from shop/client {target}")).unwrap();
+        assert!(
+            text.contains(&format!("{}/TCP of pod default/db", db.at(V6, port))) && text.ends_with("Verdict: allowed"),
+            "{text}"
+        );
+    }
+
+    let empty = cluster.service("empty", json!({}), &[]);
+    client.reaches(Tcp, empty.cluster_ip(V4), &["refused"]);
+    a.records(json!({"client": "shop/client"}));
+    for (flags, has_flow) in [
+        ("--pod-namespace shop --since 1h", true),
+        ("--pod-namespace default", false),
+        ("--since 0s", false),
+        ("--pod default/db", false),
+    ] {
+        assert_eq!(plugin(&format!("flows {flags}")).unwrap().contains("shop/client"), has_flow, "{flags}");
+    }
+    // The flows of a pod outlast it.
+    client.remove();
+    cluster.api.delete("/api/v1/namespaces/shop/pods/client");
+    assert!(plugin("flows --pod shop/client").unwrap().contains("refused"));
+}
+
+#[test]
+fn the_chart_says_what_to_do_next() {
+    let mut helm = Command::new("helm");
+    helm.args(["install", "nodeweir", "--namespace", "network", "--dry-run=client"]);
+    let text = run(helm.arg(project().join("deploy/helm/nodeweir")));
+    let notes = text.split("NOTES:").nth(1).unwrap();
+    assert!(notes.contains("kubectl nodeweir doctor") && notes.contains("network pod-security"), "{notes}");
 }
 
 #[test]

@@ -15,7 +15,7 @@ pub fn pods<const N: usize>(nodes: &[Node; N]) -> [Pod; N] {
     nodes.each_ref().map(|node| node.pod(&format!("on-{}", node.name)))
 }
 
-fn mtu(pod: &Pod) -> Value {
+pub fn mtu(pod: &Pod) -> Value {
     serde_json::from_str::<Value>(&pod.sh("ip -json link show eth0")).unwrap()[0]["mtu"].take()
 }
 

@@ -36,7 +36,7 @@ fn doctor_names_the_node_whose_tunnel_is_blocked_or_narrow() {
     while_router_drops(&cluster, "meta length > 1400", || {
         let fix =
             finds(&a, "fault", &["large packets to Node far are lost: pods' MTU is 1450, and an MTU of 1350 works"]);
-        assert!(fix.contains("--pod-mtu=1350"));
+        assert!(fix.contains("--pod-mtu=1350 (the chart's podNetwork.mtu)"));
         // The advice holds for real pods.
         let client = near.pod("client");
         let server = far.pod("server");

@@ -112,12 +112,12 @@ impl Control {
                 let resolver = &sources.address_resolver();
                 encode(Explainer { options, features, running, resolver, health }.answer(&query).await)
             }
-            Ok(Message::Inquiry(Inquiry::Flows { filter, follow })) => {
-                encode(flows::answer(journal, filter, follow).map(|(recent, later)| {
+            Ok(Message::Inquiry(Inquiry::Flows { filter, follow })) => encode(
+                flows::answer(journal, &sources.address_resolver(), filter, follow).await.map(|(recent, later)| {
                     follower = later;
                     recent
-                }))
-            }
+                }),
+            ),
             Ok(Message::Inquiry(Inquiry::Doctor)) => {
                 let setup = doctor::Setup {
                     options: options.clone(),

@@ -1,4 +1,4 @@
-//! Sets the process limits and node sysctls that kube-proxy also sets.
+//! Sets the process limits and node sysctls that kube-proxy also sets, and reads how full conntrack is.
 
 use std::fs;
 use std::path::Path;
@@ -10,6 +10,7 @@ use nodeweir_link::sysctl;
 use tracing::{debug, warn};
 
 use crate::options::{Conntrack, Options};
+use crate::runtime::metrics::Sample;
 
 const MAX: &str = "net/netfilter/nf_conntrack_max";
 const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
@@ -25,6 +26,13 @@ pub fn prepare(options: &Options) -> Result<()> {
     // Without them, the sysctls do not exist.
     conntrack::Conntrack::open()?.load_modules()?;
     if options.flags.services { tune_conntrack(&options.configuration.conntrack) } else { Ok(()) }
+}
+
+pub fn conntrack_samples() -> Vec<Sample> {
+    let read = |name, help, sysctl| Some(Sample::gauge(name, help, sysctl::get(sysctl).ok()?.unsigned_abs()));
+    let entries = read("conntrack_entries", "The entries in conntrack's table", "net/netfilter/nf_conntrack_count");
+    let limit = read("conntrack_limit", "The most that it takes, or 0 for no limit", MAX);
+    entries.into_iter().chain(limit).collect()
 }
 
 fn tune_conntrack(wanted: &Conntrack) -> Result<()> {

@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use crate::declaration::{Feature, Running, RunningFeatures};
 use crate::options::Options;
 use crate::runtime::threads::{self, lock};
-use crate::runtime::{Backoff, Runtime, Scope};
+use crate::runtime::{Backoff, Runtime, Scope, remedy};
 use crate::sources::Sources;
 
 /// A start may load eBPF programs, so on a kernel that refuses them the attempts must become rare.
@@ -118,6 +118,6 @@ impl Launcher {
         if last_problem.as_ref() != Some(&problem) {
             warn!(feature = name, "{problem}; will retry");
         }
-        self.runtime.health.set_unavailable(name, problem);
+        self.runtime.health.set_unavailable(name, problem, remedy::of(error));
     }
 }

@@ -21,7 +21,7 @@ use tracing::{error, info, warn};
 use self::control::Control;
 use self::launcher::Launcher;
 use crate::commands::cleanup;
-use crate::declaration::{Feature, agree_on_facts};
+use crate::declaration::{Feature, agree_on_facts, firewall};
 use crate::flows;
 use crate::options::{Flags, Loaded, Options};
 use crate::runtime::firewall::Openings;
@@ -105,7 +105,9 @@ async fn serve(
     if enabled.iter().any(|feature| !feature.openings.is_empty()) {
         let openings = if options.opens_firewall { Openings::Written } else { Openings::LeftToOperator };
         runtime = runtime.with_firewall(openings)?;
+        firewall::watch::start(options.clone(), facts.clone(), &runtime)?;
     }
+    runtime.metrics.on_scrape(host::conntrack_samples);
     let Runtime { health, proxy_health, metrics, .. } = &runtime;
     Routes::new(options.clone(), health.clone(), proxy_health.clone(), metrics.clone()).serve()?;
     let table_events = runtime.monitor_tables()?;

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -24,8 +25,12 @@ pub enum Inquiry {
 /// The question of `explain`, as the operator writes it.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, Args)]
 pub struct Query {
-    /// A Service as NS/NAME, any ADDRESS:PORT, or a DOMAIN[:PORT] from a policy's domainNames
+    /// A Service or else a pod as NS/NAME[:PORT], a pod as pod/NS/NAME[:PORT], any ADDRESS:PORT, or a DOMAIN[:PORT]
     pub target: String,
+    /// The target pod's addresses, from the kubectl plugin, since an agent may not know other nodes' pods
+    #[arg(long, hide = true, value_delimiter = ',')]
+    #[serde(default, skip_serializing_if = "Vec::is_empty", rename = "podAddresses")]
+    pub pod_addresses: Vec<IpAddr>,
     /// The client, which adds a verdict. Its PORT matters only to the scheduler maglev
     #[arg(long, value_name = "NS/POD|ADDRESS[:PORT]")]
     pub from: Option<String>,

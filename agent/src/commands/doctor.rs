@@ -1,21 +1,24 @@
 //! `nodeweir doctor`: looks for what breaks real nodes.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use nodeweir_cni::agent::Error::Unreachable;
 use serde::{Deserialize, Serialize};
 
+use super::brief::{self, Problem};
 use super::client::{Inquiry, Output, aligned};
 use crate::declaration::examination::{Assessment, Finding, Grade, Ignored, Listed, fault, ok, warning};
 use crate::declaration::{Examination, Feature, agree_on_facts, checks};
 use crate::options::{Flags, Options};
-use crate::runtime::health::Health;
-use crate::runtime::{Firewall, threads};
+use crate::runtime::health::{FeatureState, FeatureStatus, Health};
+use crate::runtime::{Firewall, remedy, threads};
 use crate::sources::Facts;
 use crate::sources::api::{Absence, Api, absence, code, queries};
 
-const API_FIX: &str = "check that the API server runs, --master or --kubeconfig, and the RBAC in deploy/nodeweir.yaml";
+const API_FIX: &str = "check that the API server runs, --master (the chart's apiServer.url) or --kubeconfig, and the RBAC \
+                       in deploy/nodeweir.yaml";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "A running agent's settings are used. With none, give the flags that it would have.
@@ -26,6 +29,9 @@ Examples:
 pub struct Arguments {
     #[command(flatten)]
     output: Output,
+    /// Print only the problems, for the kubectl plugin
+    #[arg(long, hide = true)]
+    brief: bool,
     #[command(flatten)]
     flags: Flags,
 }
@@ -36,12 +42,15 @@ pub struct Diagnosis {
     checks: Vec<Finding>,
 }
 
-pub fn run(Arguments { output, flags }: Arguments, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
+pub fn run(Arguments { output, brief, flags }: Arguments, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
     let diagnosis: Diagnosis = match nodeweir_cni::agent::ask(&flags.folders.state_dir, &Inquiry::Doctor) {
-        Err(Unreachable { .. }) => diagnose_without_agent(flags, features)?,
+        // An agent that hangs is a fault. The plugin gives no flags, so its checks would be those of another agent.
+        Err(Unreachable { cause, .. }) if cause.kind() != ErrorKind::WouldBlock && !brief => {
+            diagnose_without_agent(flags, features)?
+        }
         answer => answer?,
     };
-    output.print(&diagnosis, text)?;
+    output.print(&diagnosis, if brief { problems } else { text })?;
     let faults: Vec<_> =
         diagnosis.checks.iter().filter(|it| it.assessment.result == Grade::Fault).map(|it| &*it.check).collect();
     ensure!(faults.is_empty(), "found a fault in: {}", faults.join(", "));
@@ -82,7 +91,26 @@ pub async fn answer(setup: Setup, api: Api, health: &Health) -> Result<Diagnosis
         Some(stale) => fault(stale.to_string(), API_FIX),
         None => ok("no watch of the API server is stale"),
     });
+    for (name, status) in health.features() {
+        examination.findings.extend(troubled_feature(name, &status, &examination.findings));
+    }
     Ok(Diagnosis { node, checks: examination.findings })
+}
+
+/// `None` if the feature works, or if a check has reported its problem with a better fix.
+fn troubled_feature(name: &str, status: &FeatureStatus, findings: &[Finding]) -> Option<Finding> {
+    let problem = status.own_problem()?;
+    let is_reported = |Finding { check, assessment }: &Finding| {
+        assessment.result != Grade::Ok && (check == name || assessment.detail.contains(problem))
+    };
+    let (result, what) = match status.state {
+        _ if findings.iter().any(is_reported) => return None,
+        FeatureState::Degraded => (Grade::Warning, "has a problem"),
+        _ => (Grade::Fault, "is on, but cannot run"),
+    };
+    let fix = Some(status.remedy.unwrap_or(remedy::UNKNOWN_CAUSE).into());
+    let assessment = Assessment { result, detail: format!("{name} {what}: {problem}"), fix };
+    Some(Finding { check: format!("feature-{name}"), assessment })
 }
 
 async fn examine(Setup { options, features, facts, firewall }: Setup, api: Result<Api>) -> Result<Examination> {
@@ -152,10 +180,19 @@ async fn ignored_objects(api: &Api, Ignored { kinds, fix, .. }: &Ignored) -> Res
 
 fn text(diagnosis: &Diagnosis) -> String {
     let rows = diagnosis.checks.iter().flat_map(|Finding { check, assessment: Assessment { result, detail, fix } }| {
-        let grade = if *result == Grade::Fault { "FAULT".into() } else { format!("{result:?}").to_lowercase() };
-        [[grade, check.clone(), detail.clone()]]
+        [[result.label().into(), check.clone(), detail.clone()]]
             .into_iter()
             .chain(fix.iter().map(|fix| [String::new(), String::new(), format!("Fix: {fix}")]))
     });
     aligned(0, rows)
+}
+
+fn problems(diagnosis: &Diagnosis) -> String {
+    let notable = diagnosis.checks.iter().filter(|it| it.assessment.result != Grade::Ok);
+    brief::text(notable.map(|Finding { check, assessment }| Problem {
+        grade: assessment.result,
+        subject: check,
+        detail: assessment.detail.clone(),
+        fix: assessment.fix.as_deref(),
+    }))
 }

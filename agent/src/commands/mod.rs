@@ -1,6 +1,8 @@
 //! The commands for operators. Each has a report, which prints as aligned text or as JSON.
 //! They get the features as a list, and know none of them by name.
 
+pub mod await_addresses;
+mod brief;
 pub mod cleanup;
 pub mod client;
 pub mod doctor;

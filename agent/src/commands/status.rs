@@ -8,9 +8,11 @@ use k8s_openapi::jiff::Timestamp;
 use nodeweir_model::Refusal;
 use serde::{Deserialize, Serialize};
 
+use super::brief::{self, Problem};
 use super::client::{ClientFlags, Inquiry, aligned, stale_notice};
+use crate::declaration::examination::Grade;
 use crate::declaration::{Section, TextTable};
-use crate::runtime::health::{FeatureStatus, Health, SourceStatus, Staleness};
+use crate::runtime::health::{FeatureState, FeatureStatus, Health, SourceStatus, Staleness};
 use crate::sources::local_pods::LocalPods;
 
 #[derive(Debug, clap::Args)]
@@ -18,6 +20,9 @@ use crate::sources::local_pods::LocalPods;
   kubectl -n kube-system exec daemonset/nodeweir -- nodeweir status
   nodeweir status --output json | jq .leases")]
 pub struct Arguments {
+    /// Print only the problems, for the kubectl plugin
+    #[arg(long, hide = true)]
+    brief: bool,
     #[command(flatten)]
     client: ClientFlags,
 }
@@ -56,10 +61,10 @@ struct LeaseStatus {
     link: String,
 }
 
-pub fn run(Arguments { client }: Arguments) -> Result<()> {
+pub fn run(Arguments { brief, client }: Arguments) -> Result<()> {
     let mut status: Status = nodeweir_cni::agent::ask(&client.state_dir, &Inquiry::Status)?;
     let tables = std::mem::take(&mut status.tables);
-    client.output.print(&status, |status| text(status, tables))
+    client.output.print(&status, |status| if brief { problems(status) } else { text(status, tables) })
 }
 
 pub async fn answer(
@@ -99,6 +104,27 @@ async fn leases(local_pods: Option<&LocalPods>) -> Result<Vec<LeaseStatus>> {
     }
     leases.sort_by_key(|lease| lease.address);
     Ok(leases)
+}
+
+fn problems(status: &Status) -> String {
+    let problem = |grade, subject, detail| Problem { grade, subject, detail, fix: None };
+    let mut problems = Vec::new();
+    if let Some(stale) = &status.stale {
+        problems.push(problem(Grade::Fault, "api-data", format!("{}: {}", Staleness::LEAD, stale.cause)));
+    }
+    for (name, feature) in &status.features {
+        let grade = if feature.state == FeatureState::Degraded { Grade::Warning } else { Grade::Fault };
+        if let Some(cause) = feature.own_problem() {
+            problems.push(problem(grade, name, format!("{:?}: {cause}", feature.state)));
+        } else if feature.state == FeatureState::Starting && status.stale.is_none() {
+            problems.push(problem(Grade::Warning, name, "Starting".into()));
+        }
+    }
+    for Refused { kind, name, cause } in &status.refused {
+        problems.push(problem(Grade::Warning, kind, format!("{name} is refused: {cause}")));
+    }
+    problems.extend(status.leases_error.clone().map(|error| problem(Grade::Fault, "leases", error)));
+    brief::text(problems)
 }
 
 fn text(status: &Status, of_features: Vec<TextTable>) -> String {

@@ -61,7 +61,7 @@ fn conntrack() -> Result<Assessment> {
     let most = sysctl::get("net/netfilter/nf_conntrack_max")?;
     let detail = format!("{count} of {most} entries");
     if most > 0 && 10 * count >= 9 * most {
-        fault(detail, "raise --conntrack-max-per-core or net.netfilter.nf_conntrack_max")
+        fault(detail, "raise --conntrack-max-per-core (in the chart's extraArgs) or net.netfilter.nf_conntrack_max")
     } else {
         ok(detail)
     }

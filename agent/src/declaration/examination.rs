@@ -52,6 +52,16 @@ pub enum Grade {
     Fault,
 }
 
+impl Grade {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Warning => "warning",
+            Self::Fault => "FAULT",
+        }
+    }
+}
+
 pub fn ok(detail: impl Into<String>) -> Result<Assessment> {
     Ok(Assessment { result: Grade::Ok, detail: detail.into(), fix: None })
 }

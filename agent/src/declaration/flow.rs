@@ -3,6 +3,7 @@
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_model::Digest;
 use nodeweir_model::drops::FlowEvent;
+use nodeweir_model::policy::DomainName;
 use nodeweir_model::services::Name;
 
 #[derive(Debug)]
@@ -16,6 +17,8 @@ pub struct Flow {
     pub server: Option<Name>,
     /// The object that owns what the client has addressed.
     pub frontend_owner: Option<Name>,
+    /// The names for which the client has got the address, the latest first.
+    pub domain_names: Vec<DomainName>,
     /// Why the flow was allowed or stopped, if a feature knows more than the cause.
     pub reason: Option<String>,
     /// The objects whose rules have decided, and the id of the rule if there is one.
@@ -32,6 +35,7 @@ impl Flow {
             client: None,
             server: None,
             frontend_owner: None,
+            domain_names: Vec::new(),
             reason: None,
             deciders: Vec::new(),
             rule: None,

@@ -5,7 +5,7 @@ mod cleanup;
 pub mod examination;
 pub mod explanation;
 mod feature;
-mod firewall;
+pub mod firewall;
 mod flow;
 mod running;
 mod section;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use k8s_openapi::jiff::SignedDuration;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use nodeweir_kernel::conntrack::NewConnections;
 use nodeweir_model::History;
 use nodeweir_model::drops::FlowEvent;
@@ -49,15 +49,17 @@ enum Entry {
 
 pub struct Journal {
     node: String,
+    started: Timestamp,
     live: broadcast::Sender<Entry>,
     state: Mutex<State>,
     pub(super) connections: Mutex<Connections>,
 }
 
 struct State {
-    /// This and `lost` are by [`FlowClass`].
+    /// This and the next two are by [`FlowClass`].
     histories: [History<Source, Arc<Flow>>; 2],
     lost: [u64; 2],
+    last_loss: [Timestamp; 2],
     recorded: u64,
     problem: Option<String>,
 }
@@ -70,9 +72,21 @@ pub(super) struct Connections {
 
 impl Journal {
     pub(super) fn new(node: String, events: NewConnections) -> Self {
-        let state = State { histories: [KEPT; 2].map(History::new), lost: [0; 2], recorded: 0, problem: None };
+        let state = State {
+            histories: [KEPT; 2].map(History::new),
+            lost: [0; 2],
+            last_loss: [Timestamp::MIN; 2],
+            recorded: 0,
+            problem: None,
+        };
         let connections = Connections { events, followers: 0 }.into();
-        Self { node, live: broadcast::Sender::new(BACKLOG), state: state.into(), connections }
+        Self {
+            node,
+            started: Timestamp::now(),
+            live: broadcast::Sender::new(BACKLOG),
+            state: state.into(),
+            connections,
+        }
     }
 
     pub(super) fn add(&self, flow: Flow) {
@@ -95,6 +109,7 @@ impl Journal {
         if count > 0 {
             let mut state = lock(&self.state);
             state.lost[class as usize] += count;
+            state.last_loss[class as usize] = Timestamp::now();
             let _ = self.live.send(Entry::Lost(class, count));
         }
     }
@@ -109,6 +124,11 @@ impl Journal {
         let lost = lost.iter().sum();
         let followers = self.live.receiver_count();
         JournalStatus { recorded: *recorded, lost, followers, problem: problem.clone() }
+    }
+
+    /// The time at which the records begin, if the filter asks for earlier ones.
+    pub fn late_start(&self, filter: &Filter) -> Option<Timestamp> {
+        (filter.earliest()? < self.started).then_some(self.started)
     }
 
     /// Oldest first. The last line has the losses since the agent's start, if there are any.
@@ -128,10 +148,12 @@ impl Journal {
     }
 
     fn lines(&self, state: &State, filter: &Filter) -> Vec<Line> {
-        let mut flows: Vec<_> =
-            state.histories.iter().flat_map(History::iter).filter(|it| filter.matches(it)).collect();
+        let earliest = filter.earliest().unwrap_or(Timestamp::MIN);
+        let is_wanted = |flow: &&Arc<Flow>| flow.time >= earliest && filter.matches(flow);
+        let mut flows: Vec<_> = state.histories.iter().flat_map(History::iter).filter(is_wanted).collect();
         flows.sort_by_key(|flow| flow.time);
         let classes = [FlowClass::Allowed, FlowClass::Stopped].into_iter().filter(|class| class.is_wanted(filter));
+        let classes = classes.filter(|&class| state.last_loss[class as usize] >= earliest);
         let lost: u64 = classes.map(|class| state.lost[class as usize]).sum();
         let lines = flows.into_iter().map(|flow| Line::of(&self.node, flow));
         lines.chain((lost > 0).then(|| Line::lost(&self.node, lost))).collect()

@@ -7,12 +7,12 @@ use clap::ValueEnum;
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_model::Protocol;
 use nodeweir_model::drops::{Cause, Effect, FlowEvent};
-use nodeweir_model::policy::Direction;
+use nodeweir_model::policy::{Direction, DomainName};
 use nodeweir_model::services::Name;
 use serde::{Deserialize, Serialize};
 
 use crate::declaration::Flow;
-use crate::options::parse_name;
+use crate::options::{Span, parse_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -49,7 +49,13 @@ pub struct Filter {
     verdicts: Vec<FlowVerdict>,
     /// Only flows of which this pod is the client or the server
     #[arg(long, value_name = "NS/NAME", value_parser = |text: &str| parse_name(text).map(|name| name.to_string()))]
-    pod: Option<String>,
+    pub pod: Option<String>,
+    /// Only flows of which a pod of this namespace is the client or the server
+    #[arg(long, value_name = "NS")]
+    pod_namespace: Option<String>,
+    /// Only flows that are no older than this, such as 10m
+    #[arg(long, value_name = "DURATION")]
+    since: Option<Span>,
 }
 
 impl Filter {
@@ -62,8 +68,15 @@ impl Filter {
     }
 
     pub(super) fn matches(&self, flow: &Flow) -> bool {
-        let has = |pod: &String| flow.client.iter().chain(&flow.server).any(|end| end.as_str() == pod);
-        self.takes(FlowVerdict::of(flow.event.cause)) && self.pod.as_ref().is_none_or(has)
+        let ends = || flow.client.iter().chain(&flow.server);
+        self.takes(FlowVerdict::of(flow.event.cause))
+            && self.pod.as_ref().is_none_or(|pod| ends().any(|end| end.as_str() == pod))
+            && self.pod_namespace.as_ref().is_none_or(|namespace| ends().any(|end| end.namespace() == namespace))
+    }
+
+    /// The time of the oldest flow that it takes from the history.
+    pub(super) fn earliest(&self) -> Option<Timestamp> {
+        Timestamp::now().checked_sub(self.since?.0).ok()
     }
 }
 
@@ -96,6 +109,8 @@ pub struct Record {
     /// What the client has addressed.
     address: IpAddr,
     port: Option<u16>,
+    /// The names for which the client has got that address, the latest first.
+    domain_names: Vec<String>,
     service: Option<String>,
     /// Where the node has sent it instead.
     endpoint: Option<SocketAddr>,
@@ -123,6 +138,7 @@ impl Line {
             server: name(&flow.server),
             address: addressed_to.ip(),
             port: port(addressed_to.port()),
+            domain_names: flow.domain_names.iter().map(DomainName::to_string).collect(),
             service: name(&flow.frontend_owner),
             endpoint: flow.event.is_translated().then_some(server),
             direction: cause.and_then(|cause| direction(cause, flow.sender.is_some())).map(|it| it.name().into()),
@@ -168,12 +184,13 @@ impl fmt::Display for Record {
         let named = |name: Option<String>, end: String| name.map(|name| format!("{name} ({end})")).unwrap_or(end);
         let client = named(self.client.clone(), end(self.client_address, self.client_port));
         let service = self.service.as_ref().map(|it| format!("Service {it}"));
+        let domain_names = (!self.domain_names.is_empty()).then(|| self.domain_names.join(" or "));
         let addressed = end(self.address, self.port);
         let server = match self.endpoint {
             Some(endpoint) => {
                 format!("{} via {}", named(self.server.clone(), endpoint.to_string()), named(service, addressed))
             }
-            None => named(service.or(self.server.clone()), addressed),
+            None => named(service.or(self.server.clone()).or(domain_names), addressed),
         };
         write!(f, "{time} {node} ")?;
         verdict.serialize(&mut *f)?;

@@ -15,7 +15,7 @@ use nodeweir_kernel::Nftables;
 use nodeweir_kernel::conntrack::NewConnections;
 use nodeweir_kernel::drops::{Counted, DropLog, Drops, Subject};
 use nodeweir_link::{Netlink, packet_path};
-use nodeweir_model::drops::{Effect, FlowEvent};
+use nodeweir_model::drops::{Cause, Effect, FlowEvent};
 use tokio::runtime::Handle;
 use tracing::warn;
 
@@ -56,17 +56,22 @@ pub fn start(
     let journal = Arc::new(Journal::new(options.node_name.clone(), NewConnections::open()?));
     let mut tally = Tally::default();
     let causes = drops.iter().flat_map(|it| it.causes).filter(|cause| cause.effect != Effect::Audited);
-    causes.for_each(|&cause| tally.add(None, cause, 0));
+    causes.clone().for_each(|&cause| tally.add(None, cause, 0));
+    // A series for every cause and namespace would be millions in a large cluster.
+    let of_policies: Vec<Cause> = causes.copied().filter(|cause| cause.direction.is_some()).collect();
     let tally = Arc::new(Mutex::new(tally));
     let nftables = runtime.nftables.clone();
     let tasks = Handle::current();
 
     let measured = journal.clone();
     let counted = tally.clone();
+    let local = resolver.clone();
     runtime.metrics.on_scrape(move || {
+        let series = |namespace: String| of_policies.iter().map(move |&cause| (namespace.clone(), cause));
+        let expected = local.local_namespaces().into_iter().flat_map(series).collect();
         let lost =
             Sample::counter("flow_records_lost", "Flows that came too fast for a record", measured.status().lost);
-        lock(&counted).samples().chain([lost]).collect()
+        lock(&counted).samples(expected).chain([lost]).collect()
     });
     if options.flags.flow_log {
         let follower = journal.follow(Filter::default())?.1;

@@ -1,6 +1,6 @@
 //! Turns the kernel's short-lived counts of drops into counters by namespace.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
 
 use nodeweir_model::drops::Cause;
@@ -56,11 +56,15 @@ impl Tally {
         }
     }
 
-    pub fn samples(&self) -> impl Iterator<Item = Sample> {
-        self.series.iter().map(|((namespace, cause), series)| {
-            Sample::counter("dropped_packets", "Packets that the node has dropped or refused", series.packets)
-                .by("namespace", namespace)
-                .by("direction", direction(*cause, !namespace.is_empty()).map_or("", |direction| direction.name()))
+    /// Also has a 0 for each of the `expected` series, since Prometheus sees no rise in a series' first value.
+    pub fn samples(&self, mut expected: BTreeSet<(String, Cause)>) -> impl Iterator<Item = Sample> {
+        expected.retain(|key| !self.series.contains_key(key));
+        let zeros = expected.into_iter().take(MAX_SERIES - self.series.len()).map(|key| (key, 0));
+        let counted = self.series.iter().map(|(key, series)| (key.clone(), series.packets));
+        counted.chain(zeros).map(|((namespace, cause), packets)| {
+            Sample::counter("dropped_packets", "Packets that the node has dropped or refused", packets)
+                .by("namespace", &namespace)
+                .by("direction", direction(cause, !namespace.is_empty()).map_or("", |direction| direction.name()))
                 .by("reason", cause.name)
         })
     }
@@ -81,5 +85,5 @@ fn namespaces_that_come_and_go_never_push_out_a_busy_one() {
         tally.add(Some(&Name::new(&number.to_string(), "pod")), Cause::FORGED_SOURCE, 1);
     }
     let busy = tally.series[&("busy".into(), Cause::FORGED_SOURCE)].packets;
-    assert_eq!((tally.samples().count(), busy), (MAX_SERIES, 2 * MAX_SERIES as u64));
+    assert_eq!((tally.samples(BTreeSet::new()).count(), busy), (MAX_SERIES, 2 * MAX_SERIES as u64));
 }

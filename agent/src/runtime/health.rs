@@ -36,9 +36,18 @@ pub struct FeatureStatus {
     pub last_sync: Option<Timestamp>,
     pub last_error: Option<String>,
     pub last_error_time: Option<Timestamp>,
+    /// For a feature that is unavailable.
+    #[serde(skip)]
+    pub remedy: Option<&'static str>,
 }
 
 impl FeatureStatus {
+    /// What is wrong with the feature now, unless that is only its stale data.
+    pub fn own_problem(&self) -> Option<&str> {
+        let has_problem = !matches!(self.state, FeatureState::Ready | FeatureState::Waiting);
+        self.last_error.as_deref().filter(|error| has_problem && !error.starts_with(Staleness::LEAD))
+    }
+
     fn note_problem(&mut self, problem: String) {
         self.state = if self.last_sync.is_some() { FeatureState::Degraded } else { FeatureState::Starting };
         self.last_error = Some(problem);
@@ -88,6 +97,8 @@ pub struct Staleness {
 }
 
 impl Staleness {
+    pub const LEAD: &str = "the data from the API server is stale";
+
     /// The staleness of the source that has been stale the longest.
     fn of<'a>(sources: impl Iterator<Item = &'a SourceStatus>) -> Option<Self> {
         let oldest = sources.filter(|source| source.state.is_stale()).min_by_key(|source| source.since)?;
@@ -97,7 +108,7 @@ impl Staleness {
 
 impl fmt::Display for Staleness {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the data from the API server is stale since {:.0}: {}", self.since, self.cause)
+        write!(f, "{} since {:.0}: {}", Self::LEAD, self.since, self.cause)
     }
 }
 
@@ -128,11 +139,15 @@ impl Health {
     }
 
     /// `feature` cannot work on this node, and the others go on without it.
-    pub fn set_unavailable(&self, feature: &'static str, problem: String) {
-        let state = FeatureState::Unavailable;
-        let last_error = Some(problem);
-        let last_error_time = Some(Timestamp::now());
-        lock(&self.0).features.insert(feature, FeatureStatus { state, last_sync: None, last_error, last_error_time });
+    pub fn set_unavailable(&self, feature: &'static str, problem: String, remedy: &'static str) {
+        let status = FeatureStatus {
+            state: FeatureState::Unavailable,
+            last_sync: None,
+            last_error: Some(problem),
+            last_error_time: Some(Timestamp::now()),
+            remedy: Some(remedy),
+        };
+        lock(&self.0).features.insert(feature, status);
     }
 
     /// `feature` is not Ready while `source` is stale.

@@ -15,6 +15,7 @@ pub mod metrics;
 pub mod net;
 pub mod presence;
 pub mod proxy_health;
+pub mod remedy;
 pub mod resync;
 pub mod routes;
 mod scope;

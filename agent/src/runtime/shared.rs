@@ -11,6 +11,7 @@ use super::firewall::{Firewall, Openings};
 use super::health::Health;
 use super::metrics::{By, Metrics};
 use super::proxy_health::ProxyHealth;
+use super::remedy;
 use super::scope::Scope;
 use super::stale_flows::{FlowMetrics, StaleFlows};
 use super::subscribers::Subscribers;
@@ -80,7 +81,7 @@ impl Runtime {
     pub fn unless_unavailable<T>(&self, name: &'static str, started: Result<T>) -> Option<T> {
         let report = |error: &anyhow::Error| {
             tracing::warn!(feature = name, "{error:#}");
-            self.health.set_unavailable(name, format!("{error:#}"));
+            self.health.set_unavailable(name, format!("{error:#}"), remedy::of(error));
         };
         started.inspect_err(report).ok()
     }

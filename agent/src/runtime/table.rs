@@ -127,7 +127,7 @@ fn damage_is_counted_once_even_after_a_failed_write_and_ends_with_each_familys_l
     assert_eq!(table.note_damage(), Due::Never);
     for family in Family::ALL {
         table.write(family, |_| Ok(()), |()| unreachable!()).unwrap();
-        let failure = || Error::Bpf { operation: "write".into(), cause: "flushed".into() };
+        let failure = || Error::Bpf { operation: "write".into(), cause: "flushed".into(), code: None };
         table.write(family, |_| unreachable!(), |()| Err(failure())).unwrap_err();
     }
     assert_eq!([table.note_damage(), table.note_damage()], [Due::Exactly(table.spec.repair_delay), Due::Never]);

@@ -18,6 +18,14 @@ pub enum Occasion {
     Flows,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Existence {
+    Present,
+    Absent,
+    /// The agent may not ask the API server, or gets no answer.
+    Unknown,
+}
+
 /// A lease overrules the API server, which may still show the last pod that had the address.
 #[derive(Clone)]
 pub struct AddressResolver {
@@ -29,6 +37,19 @@ pub struct AddressResolver {
 }
 
 impl AddressResolver {
+    /// A pod on the host's network counts as absent.
+    pub async fn existence_of(&self, pod: &Name) -> Existence {
+        if self.pods.get(pod).is_some() || self.leases().await.named_pods().any(|(name, _)| name == pod) {
+            return Existence::Present;
+        }
+        match self.lookup.by_name(pod).await {
+            Some(found) if found.is_empty() => Existence::Absent,
+            Some(_) => Existence::Present,
+            None if self.lookup.has_all() => Existence::Absent,
+            None => Existence::Unknown,
+        }
+    }
+
     /// Empty if the agent does not know the pod.
     pub async fn addresses_of(&self, pod: &Name) -> Result<Vec<IpAddr>> {
         let leases = match &self.local_pods {
@@ -40,7 +61,7 @@ impl AddressResolver {
         if found.is_empty() {
             let shown = match self.pods.get(pod) {
                 Some(shown) => Some(shown),
-                None => self.lookup.by_name(pod).await,
+                None => self.lookup.by_name(pod).await.and_then(|mut found| found.pop()).map(|found| found.pod),
             };
             let is_its_own = |ip: &IpAddr| !holders.contains_key(ip) && self.pods.at(*ip).is_none_or(|it| it == *pod);
             found = shown.iter().flat_map(|shown| &shown.addresses).copied().filter(is_its_own).collect();
@@ -86,6 +107,12 @@ impl AddressResolver {
     /// Our plugin's pods, by the index of their links.
     pub async fn pods_on_links(&self) -> BTreeMap<u32, Name> {
         self.leases().await.named_pods().filter_map(|(name, pod)| Some((pod.link_index?, name.clone()))).collect()
+    }
+
+    /// The namespaces of our plugin's pods. This blocks.
+    pub fn local_namespaces(&self) -> BTreeSet<String> {
+        let leases = self.local_pods.as_ref().and_then(|pods| pods.latest_blocking().ok()).unwrap_or_default();
+        leases.named_pods().map(|(name, _)| name.namespace().into()).collect()
     }
 
     /// The Nodes that have these addresses, as their own or in their pod ranges.

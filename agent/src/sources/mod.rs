@@ -15,7 +15,7 @@ pub mod pods;
 mod subscriptions;
 mod watches;
 
-pub use address_resolver::{AddressResolver, Occasion};
+pub use address_resolver::{AddressResolver, Existence, Occasion};
 pub use endpoints::SliceChange;
 pub use fact::Readiness;
 pub use facts::Facts;

@@ -13,6 +13,7 @@ use nodeweir_link::Netlink;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::failed_adds;
 use crate::protocol::{Command, Config, Environment, Failure, Version, json_line, read_input};
 use crate::store::Store;
 
@@ -67,8 +68,13 @@ fn negotiate(environment: &Environment, input: impl Read, version: &mut Version)
 fn execute(environment: &Environment, command: Command, input: &[u8], version: Version) -> Result<String, Error> {
     match command {
         Command::Add => {
-            let result = add::add(environment, Config::full(input)?)?;
-            return Ok(json_line(&result.in_version(version)));
+            let result = Config::full(input).and_then(|config| add::add(environment, config));
+            if result.is_err()
+                && let Ok(config) = Config::basic(input)
+            {
+                failed_adds::note(&config.state_dir);
+            }
+            return Ok(json_line(&result?.in_version(version)));
         }
         Command::Version => return Ok(supported(version)),
         Command::Del => remove::del(environment, &Config::basic(input)?)?,

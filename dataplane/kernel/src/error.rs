@@ -9,7 +9,7 @@ pub enum Error {
     #[error("cannot {operation}: {cause}{}", advice(.cause))]
     Netfilter { operation: String, cause: io::Error },
     #[error("cannot {operation}: {cause}")]
-    Bpf { operation: String, cause: String },
+    Bpf { operation: String, cause: String, code: Option<i32> },
     #[error(transparent)]
     Link(#[from] nodeweir_link::Error),
 }
@@ -25,9 +25,18 @@ impl Error {
         |error| {
             let error = error.into();
             let cause = std::iter::successors(Some(&*error), |&error| error.source()).last().unwrap_or(&*error);
-            let denied = cause.downcast_ref::<io::Error>().is_some_and(|it| it.raw_os_error() == Some(libc::EPERM));
-            let advice = if denied { BPF_RIGHTS } else { "" };
-            Self::Bpf { operation: operation.into(), cause: format!("{cause}{advice}") }
+            let code = cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error);
+            let advice = if code == Some(libc::EPERM) { BPF_RIGHTS } else { "" };
+            Self::Bpf { operation: operation.into(), cause: format!("{cause}{advice}"), code }
+        }
+    }
+
+    /// The system's number for the error.
+    pub fn code(&self) -> Option<i32> {
+        match self {
+            Self::Netfilter { cause, .. } => cause.raw_os_error(),
+            Self::Bpf { code, .. } => *code,
+            Self::Link(error) => error.code(),
         }
     }
 

@@ -18,7 +18,7 @@ impl Error {
         matches!(self.cause.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ESRCH | libc::EADDRNOTAVAIL))
     }
 
-    pub(crate) fn code(&self) -> Option<i32> {
+    pub fn code(&self) -> Option<i32> {
         self.cause.raw_os_error()
     }
 }

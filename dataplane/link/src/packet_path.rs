@@ -22,9 +22,18 @@ pub fn has_family(family: Family) -> bool {
 pub const DNS_MARK_BIT: u8 = 13;
 /// The default bit of the packet mark that asks for masquerading, as in kube-proxy.
 pub const MASQUERADE_MARK_BIT: u8 = 14;
-/// The bit of the packet mark that routes a packet for another Node's own address into WireGuard. As a bit of the
-/// connection's mark, it says that the connection came in that way.
-pub const WIREGUARD_MARK: u32 = 1 << 11;
+
+/// The values of the mark that route a packet for another Node's own address into a tunnel.
+///
+/// They are matched as a field, since VPNs give their own packets whole marks that have any single bit. wg-quick's is
+/// 51820, or 0xca6c.
+pub mod tunnel_mark {
+    pub const FIELD: u32 = 0xe00;
+    pub const VXLAN: u32 = 0x400;
+    /// In a connection's mark, it says that the connection came in that way.
+    pub const WIREGUARD: u32 = 0x800;
+}
+
 /// The default conntrack zone of queries to the DNS cache. All other traffic is in zone 0.
 pub const DNS_ZONE: u16 = 53;
 
@@ -109,6 +118,11 @@ pub mod dnat {
     /// After other proxies, which may own a ClusterIP through `service-proxy-name`.
     pub const SERVICE_GUARD: i32 = DSTNAT + 100;
 }
+
+/// On the prerouting hook, after all NAT chains. It marks packets for VXLAN, and WireGuard's steering overrules it.
+pub const NODE_STEERING: i32 = wireguard::STEERING - 1;
+/// On the postrouting hook.
+pub const SEGMENT_LIMIT: i32 = -150;
 
 /// The chains of a node that encrypts.
 pub mod wireguard {

@@ -9,10 +9,11 @@ use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType, RouteVia,
 };
 use nodeweir_model::Family;
+use nodeweir_model::links::NextHops;
 
 use crate::error::{allow_existing, optional};
 use crate::netlink::address_family;
-use crate::{Error, Netlink, Target};
+use crate::{Error, Netlink, Target, multipath};
 
 pub const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
 /// Marks our routes, so that stale ones can be told from other programs'.
@@ -29,6 +30,36 @@ pub struct Route {
     pub table: u32,
     /// `None` writes the default, and deletes a route of any metric. Routes that are read have none.
     pub metric: Option<u32>,
+}
+
+/// A route with all its next hops. A [`Route`] alone has only the first.
+#[derive(Clone, Debug)]
+pub struct WholeRoute {
+    pub route: Route,
+    /// `None` unless it has several.
+    pub next_hops: Option<NextHops>,
+}
+
+impl WholeRoute {
+    fn read(answer: &RouteNetlinkMessage) -> Option<Self> {
+        let NewRoute(message) = answer else { return None };
+        let hops = multipath::read(message);
+        Some(Self { route: Route::read(message)?, next_hops: (hops.len() > 1).then(|| hops.into()) })
+    }
+
+    pub fn links(&self) -> Vec<u32> {
+        match &self.next_hops {
+            Some(hops) => hops.iter().map(|hop| hop.link).collect(),
+            None => self.route.target.link().into_iter().collect(),
+        }
+    }
+
+    fn message(&self) -> RouteMessage {
+        let Some(hops) = &self.next_hops else { return self.route.message() };
+        let mut message = self.route.message_without_target();
+        message.attributes.push(multipath::attribute(Family::of(self.route.destination.addr()), hops));
+        message
+    }
 }
 
 pub struct DefaultRoute {
@@ -49,25 +80,22 @@ impl Route {
             _ => return None,
         };
         let mut destination = family.unspecified();
-        let mut gateway = None;
+        let mut gateway = gateway_in(&message.attributes);
         let mut link = None;
         let mut table = message.header.table.into();
-        let first_hop = message
-            .attributes
-            .iter()
-            .find_map(|a| if let RouteAttribute::MultiPath(hops) = a { hops.first() } else { None });
-        for attribute in message.attributes.iter().chain(first_hop.into_iter().flat_map(|hop| &hop.attributes)) {
+        for attribute in &message.attributes {
             match attribute {
                 RouteAttribute::Destination(address) => destination = ip(address)?,
-                RouteAttribute::Gateway(address) => gateway = ip(address),
-                // The IPv6 gateway of an IPv4 route.
-                RouteAttribute::Via(RouteVia::Inet6(address)) => gateway = Some((*address).into()),
                 RouteAttribute::Table(number) => table = *number,
                 RouteAttribute::Oif(index) => link = Some(*index),
                 _ => {}
             }
         }
-        let target = match (message.header.kind, gateway, link.or(first_hop.map(|hop| hop.interface_index))) {
+        if let Some(first) = multipath::read(message).first() {
+            gateway = first.gateway;
+            link = Some(first.link);
+        }
+        let target = match (message.header.kind, gateway, link) {
             (RouteType::Local, ..) => Target::Local,
             (RouteType::Unicast, Some(address), Some(link)) => Target::Gateway { address, link },
             (RouteType::Unicast, None, Some(link)) => Target::Link(link),
@@ -77,7 +105,7 @@ impl Route {
         Some(Self { destination, target, protocol: message.header.protocol.into(), table, metric: None })
     }
 
-    fn message(self) -> RouteMessage {
+    fn message_without_target(self) -> RouteMessage {
         let mut message = towards(self.destination);
         message.attributes.push(RouteAttribute::Table(self.table));
         if let Some(metric) = self.metric {
@@ -85,6 +113,11 @@ impl Route {
         }
         message.header.protocol = RouteProtocol::from(self.protocol);
         message.header.kind = RouteType::Unicast;
+        message
+    }
+
+    fn message(self) -> RouteMessage {
+        let mut message = self.message_without_target();
         if let Some(link) = self.target.link() {
             message.attributes.push(RouteAttribute::Oif(link));
         }
@@ -94,11 +127,7 @@ impl Route {
             Target::Link(_) => message.header.scope = RouteScope::Link,
             Target::Gateway { address, .. } => {
                 message.header.flags = RouteFlags::Onlink;
-                message.attributes.push(if Family::of(address).has(self.destination.addr()) {
-                    RouteAttribute::Gateway(address.into())
-                } else {
-                    RouteAttribute::Via(address.into())
-                });
+                message.attributes.push(gateway_attribute(Family::of(self.destination.addr()), address));
             }
         }
         message
@@ -115,11 +144,14 @@ fn is_to_link_local(attributes: &[RouteAttribute]) -> bool {
 impl Netlink {
     /// The routes of the main table.
     pub fn routes(&mut self) -> Result<Vec<Route>, Error> {
-        Ok(self.routes_of_all_tables()?.filter(|route| route.table == MAIN_TABLE).collect())
+        Ok(self.routes_of_all_tables()?.map(|whole| whole.route).filter(|route| route.table == MAIN_TABLE).collect())
     }
 
-    pub(crate) fn routes_of_all_tables(&mut self) -> Result<impl Iterator<Item = Route> + use<>, Error> {
-        Ok(self.dump("list routes", GetRoute(RouteMessage::default()))?.into_iter().filter_map(|answer| read(&answer)))
+    pub(crate) fn routes_of_all_tables(&mut self) -> Result<impl Iterator<Item = WholeRoute> + use<>, Error> {
+        Ok(self
+            .dump("list routes", GetRoute(RouteMessage::default()))?
+            .into_iter()
+            .filter_map(|answer| WholeRoute::read(&answer)))
     }
 
     /// The links of every hop of the default routes, in any table but ours.
@@ -152,13 +184,17 @@ impl Netlink {
 
     /// The route that a packet would take, if there is one. A link-local address needs its `link`.
     pub fn route_to(&mut self, address: IpAddr, link: Option<u32>) -> Result<Option<Route>, Error> {
+        Ok(self.whole_route_to(address, link)?.map(|whole| whole.route))
+    }
+
+    pub(crate) fn whole_route_to(&mut self, address: IpAddr, link: Option<u32>) -> Result<Option<WholeRoute>, Error> {
         let mut request = towards(address.into());
         request.header.flags = RouteFlags::FibMatch;
         if let Some(link) = link {
             request.attributes.push(RouteAttribute::Oif(link));
         }
         match self.ask(format_args!("find the route to {address}"), GetRoute(request), 0) {
-            Ok(answers) => Ok(answers.iter().find_map(read)),
+            Ok(answers) => Ok(answers.iter().find_map(WholeRoute::read)),
             // The last two are what prohibit and blackhole routes answer.
             Err(error)
                 if matches!(
@@ -183,9 +219,13 @@ impl Netlink {
     }
 
     pub fn replace_route(&mut self, route: Route) -> Result<(), Error> {
+        self.replace_whole_route(&WholeRoute { route, next_hops: None })
+    }
+
+    pub(crate) fn replace_whole_route(&mut self, whole: &WholeRoute) -> Result<(), Error> {
         self.ask(
-            format_args!("set the route to {}", route.destination),
-            NewRoute(route.message()),
+            format_args!("set the route to {}", whole.route.destination),
+            NewRoute(whole.message()),
             NLM_F_CREATE | NLM_F_REPLACE,
         )
         .map(drop)
@@ -223,6 +263,14 @@ impl Netlink {
         ))
     }
 
+    /// Deletes the route of this destination, table and protocol, with whatever next hops it has.
+    pub(crate) fn delete_whole_route(&mut self, route: Route) -> Result<(), Error> {
+        let mut message = route.message_without_target();
+        message.header.kind = RouteType::Unspec;
+        message.header.scope = RouteScope::NoWhere;
+        optional(self.ask(format_args!("delete the route to {}", route.destination), DelRoute(message), 0)).map(drop)
+    }
+
     pub fn delete_route(&mut self, route: Route) -> Result<(), Error> {
         optional(self.ask(format_args!("delete the route to {}", route.destination), DelRoute(route.message()), 0))
             .map(drop)
@@ -237,8 +285,18 @@ fn towards(destination: IpNet) -> RouteMessage {
     message
 }
 
-fn read(answer: &RouteNetlinkMessage) -> Option<Route> {
-    if let NewRoute(route) = answer { Route::read(route) } else { None }
+pub(crate) fn gateway_in(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(address) => ip(address),
+        // The IPv6 gateway of an IPv4 route.
+        RouteAttribute::Via(RouteVia::Inet6(address)) => Some((*address).into()),
+        _ => None,
+    })
+}
+
+/// `family` is the route's.
+pub(crate) fn gateway_attribute(family: Family, address: IpAddr) -> RouteAttribute {
+    if family.has(address) { RouteAttribute::Gateway(address.into()) } else { RouteAttribute::Via(address.into()) }
 }
 
 fn ip(address: &RouteAddress) -> Option<IpAddr> {

@@ -10,7 +10,7 @@ use nodeweir_model::Family;
 
 use crate::error::{allow_existing, optional};
 use crate::netlink::address_family;
-use crate::packet_path::WIREGUARD_MARK;
+use crate::packet_path::tunnel_mark;
 use crate::{Error, Netlink};
 
 /// "nw" in ASCII.
@@ -20,7 +20,7 @@ pub(crate) const MARKED_TABLE: u32 = NODES_TABLE + 1;
 /// One of ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RoutingRule {
-    /// Packets from this range look in [`NODES_TABLE`] first.
+    /// Packets from this range that are marked for VXLAN look in [`NODES_TABLE`] first.
     Source(IpNet),
     /// Packets that are marked for WireGuard look in [`MARKED_TABLE`] first.
     Marked(Family),
@@ -39,8 +39,8 @@ impl RoutingRule {
     pub(crate) fn read(message: &RuleMessage) -> Option<Self> {
         let rule = message.attributes.iter().find_map(|attribute| match (attribute, message.header.family) {
             (&RuleAttribute::Source(ip), _) => IpNet::new(ip, message.header.src_len).ok().map(Self::Source),
-            (RuleAttribute::FwMark(_), AddressFamily::Inet) => Some(Self::Marked(Family::V4)),
-            (RuleAttribute::FwMark(_), AddressFamily::Inet6) => Some(Self::Marked(Family::V6)),
+            (RuleAttribute::Table(MARKED_TABLE), AddressFamily::Inet) => Some(Self::Marked(Family::V4)),
+            (RuleAttribute::Table(MARKED_TABLE), AddressFamily::Inet6) => Some(Self::Marked(Family::V6)),
             _ => None,
         })?;
         rule.message().attributes.iter().all(|attribute| message.attributes.contains(attribute)).then_some(rule)
@@ -54,13 +54,23 @@ impl RoutingRule {
             Self::Source(range) => {
                 message.header.family = address_family(Family::of(range.addr()));
                 message.header.src_len = range.prefix_len();
-                message.attributes = vec![Source(range.network()), Table(NODES_TABLE), Priority(NODES_TABLE)];
+                message.attributes = vec![
+                    Source(range.network()),
+                    FwMark(tunnel_mark::VXLAN),
+                    FwMask(tunnel_mark::FIELD),
+                    Table(NODES_TABLE),
+                    Priority(NODES_TABLE),
+                ];
             }
             // Ahead of the rules by source that nodes with several uplinks have.
             Self::Marked(family) => {
                 message.header.family = address_family(family);
-                message.attributes =
-                    vec![FwMark(WIREGUARD_MARK), FwMask(WIREGUARD_MARK), Table(MARKED_TABLE), Priority(119)];
+                message.attributes = vec![
+                    FwMark(tunnel_mark::WIREGUARD),
+                    FwMask(tunnel_mark::FIELD),
+                    Table(MARKED_TABLE),
+                    Priority(119),
+                ];
             }
         }
         message
@@ -117,6 +127,17 @@ impl Netlink {
         let is_the_kernels =
             |rule: &RuleMessage| rule.attributes.contains(&RuleAttribute::Protocol(RouteProtocol::Kernel));
         Ok(self.all_rules()?.iter().any(|rule| !is_the_kernels(rule) && RoutingRule::read(rule).is_none()))
+    }
+
+    /// Deletes the rules that lead to our tables, but match other packets than ours do.
+    pub(crate) fn delete_stray_rules(&mut self) -> Result<(), Error> {
+        let leads_to = |rule: &RuleMessage, table| rule.attributes.contains(&RuleAttribute::Table(table));
+        for rule in self.all_rules()? {
+            if (leads_to(&rule, NODES_TABLE) || leads_to(&rule, MARKED_TABLE)) && RoutingRule::read(&rule).is_none() {
+                optional(self.ask("delete a stray routing rule", DelRule(rule), 0))?;
+            }
+        }
+        Ok(())
     }
 
     fn all_rules(&mut self) -> Result<Vec<RuleMessage>, Error> {

@@ -9,6 +9,7 @@ pub mod directory;
 #[cfg(feature = "dra")]
 pub mod dra;
 pub mod drops;
+mod excerpt;
 pub mod firewall;
 pub mod flows;
 mod history;
@@ -24,6 +25,7 @@ pub mod watchdog;
 
 pub use concern::Concern;
 pub use digest::Digest;
+pub use excerpt::excerpt;
 pub use history::History;
 pub use mac::Mac;
 pub use net::{Family, Frontend, IPV6_LINK_LOCAL, PerFamily, Protocol};

@@ -1,6 +1,7 @@
 //! The settings of links and routes that planners decide on.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use crate::Mac;
 
@@ -24,6 +25,24 @@ impl Target {
             Self::Link(link) | Self::Gateway { link, .. } => Some(link),
             Self::Local | Self::Unreachable => None,
         }
+    }
+}
+
+/// One of the ways over which a route spreads its flows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NextHop {
+    pub link: u32,
+    pub gateway: Option<IpAddr>,
+    /// One less than its weight.
+    pub extra_weight: u8,
+}
+
+/// Sorted, and at least two.
+pub type NextHops = Arc<[NextHop]>;
+
+impl NextHop {
+    pub fn target(self) -> Target {
+        self.gateway.map_or(Target::Link(self.link), |address| Target::Gateway { address, link: self.link })
     }
 }
 

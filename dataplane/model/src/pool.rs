@@ -51,6 +51,11 @@ impl Pool {
         self.address(bits(self.gateway()) + 1)..=self.address(last)
     }
 
+    /// The number of its pod addresses.
+    pub fn size(self) -> u128 {
+        bits(*self.pod_addresses().end()) - bits(self.gateway())
+    }
+
     /// Yields every pod address once, starting after `cursor` and wrapping around. The `freed` addresses come last, in
     /// the given order.
     pub fn candidates(self, cursor: Option<IpAddr>, freed: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
@@ -103,7 +108,7 @@ mod tests {
             let order: Vec<_> = pool.candidates(cursor.map(address), &freed).collect();
 
             let all: BTreeSet<_> = (2..(1 << bits) - u8::from(family == Family::V4)).map(address).collect();
-            prop_assert_eq!(order.len(), all.len());
+            prop_assert_eq!([order.len(), pool.size() as usize], [all.len(); 2]);
             prop_assert_eq!(&order.iter().copied().collect::<BTreeSet<_>>(), &all);
             prop_assert!(order.ends_with(&freed.iter().copied().filter(|ip| all.contains(ip)).collect::<Vec<_>>()));
         }

@@ -37,6 +37,8 @@ podNetwork:
   # Encrypt pods' traffic between nodes: none or wireguard.
   encryption: none
   wireguardPort: 51820
+  # How often each agent pings a few other nodes for the metrics, or 0s for never.
+  probePeriod: 30s
 # NetworkPolicy, and ClusterNetworkPolicy where the cluster has its CRD.
 networkPolicy:
   enabled: true

@@ -91,7 +91,7 @@ fn the_agent_refuses_flags_with_which_it_could_not_encrypt() {
     for (flags, cause) in [
         ("--services", "--encryption: it needs --pod-network"),
         ("--pod-network --wireguard-port=4789", "4789 is the port of VXLAN"),
-        ("--pod-network --node-local-dns=169.254.20.10 --dns-mark-bit=11", "it needs bit 11 of the packet mark"),
+        ("--pod-network --node-local-dns=169.254.20.10 --dns-mark-bit=11", "it needs bits 9 to 11 of the packet mark"),
     ] {
         let refusal = output(node.agent_command().arg(ON).args(flags.split(' '))).unwrap_err();
         assert!(refusal.contains(cause), "{refusal}");

@@ -92,3 +92,42 @@ fn a_node_may_move_behind_nat_while_it_encrypts() {
     between_pods.is_answered();
     wire.shows_nothing();
 }
+
+#[test]
+#[ignore = "needs a kernel with WireGuard; `make test-matrix` runs it"]
+fn a_vpn_of_1280_bytes_with_wg_quicks_mark_carries_the_nodes() {
+    let cluster = kubeadm_cluster();
+    let mut nodes = ["secret-a", "secret-b"].map(|name| cluster.idle_node(name, Subnet::Near));
+    let in_vpn = |number: usize| IpAddr::from([100, 64, 0, number as u8 + 1]);
+    let keys = nodes
+        .each_ref()
+        .map(|node| node.sh(&format!("umask 077; wg genkey | tee /run/lab/{}.key | wg pubkey", node.name)));
+    for (own, other) in [(0, 1), (1, 0)] {
+        // As wg-quick leaves it, with the last release's rule beside it.
+        nodes[own].sh(&format!(
+            "ip link add vpn mtu 1280 type wireguard
+             wg set vpn private-key /run/lab/{}.key listen-port 51000 fwmark 51820 peer {} endpoint {} allowed-ips 0.0.0.0/0
+             ip address add {}/24 dev vpn; ip link set vpn up
+             ip rule add fwmark 0x800/0x800 table 28280 priority 119
+             nft 'table ip wg-quick-vpn {{
+               chain premangle {{ type filter hook prerouting priority -150; meta l4proto udp meta mark set ct mark; }}
+               chain postmangle {{ type filter hook postrouting priority -150; meta l4proto udp mark 51820 ct mark set mark; }}
+             }}'",
+            nodes[own].name,
+            keys[other],
+            nodes[other].at(V4, 51000),
+            in_vpn(own),
+        ));
+        cluster.set_address(&nodes[own], "InternalIP", in_vpn(own));
+    }
+    nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, &[ON]));
+    let [a, b] = &nodes;
+    [(a, b), (b, a)].into_iter().for_each(|(node, other)| sees(node, other, "encrypted"));
+    let pods @ [client, server] = &[a.pod("secret-client"), b.pod("secret-server")];
+    let _host = b.serve(PORT);
+    a.reaches(Tcp, SocketAddr::new(in_vpn(1), PORT), &[&b.name]);
+    crate::pod_network::all_connect(&pods.each_ref());
+    let service = cluster.service("server", json!({"spec": {"type": "NodePort"}}), &[server]);
+    let node_port = SocketAddr::new(in_vpn(1), service.node_port(b, V4).port());
+    [Tcp, Udp].into_iter().for_each(|protocol| client.reaches(protocol, node_port, &[&server.name]));
+}

@@ -69,7 +69,8 @@ fn without_the_right_to_load_programs_the_agent_says_so_and_goes_on() {
     assert!(node.agent().logs("packets take the ordinary path").contains("CAP_BPF"));
     assert_eq!(node.status()["features"]["fast-path"]["state"], "Unavailable");
     let finding = node.finding("fast-path");
-    assert!(finding["result"] == "warning" && finding["detail"].as_str().unwrap().contains("CAP_BPF"), "{finding}");
+    assert!(finding["result"] == "fault" && finding["detail"].as_str().unwrap().contains("CAP_BPF"), "{finding}");
+    assert!(finding["fix"].as_str().unwrap().starts_with("run the agent privileged"), "{finding}");
     takes_the_stack(&flow, &web, &node);
 
     let refused = output(node.agent_command().arg(ON)).unwrap_err();

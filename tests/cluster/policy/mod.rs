@@ -1,5 +1,6 @@
 //! NetworkPolicy and ClusterNetworkPolicy, on real packets.
 
+mod advice;
 mod audit;
 mod conformance;
 mod flushes;

@@ -12,6 +12,10 @@ use nodeweir_model::policy::RECORD_LIMIT;
 use super::names_rig::{QUERIES, Rig, SITES, allow_names, at, site};
 use super::verdicts;
 
+fn has_rule_for(node: &Node, question: &str) -> bool {
+    node.run(&format!("explain {question}")).unwrap().contains(" tier has the name")
+}
+
 #[test]
 fn an_address_is_open_when_the_answer_arrives_by_any_way() {
     let mut records: String = (0..SITES).map(|number| at(&format!("n{number}.deep.example.com"), 60, number)).collect();
@@ -149,7 +153,7 @@ fn only_the_clusters_answer_to_the_pod_itself_opens_an_address() {
 
     // A rule with names does not allow DNS itself, and an audited one opens nothing.
     cluster.api.apply(&audited(merge(allow_names(&["www.example.org"]), json!({"metadata": {"name": "a-trial"}}))));
-    eventually("the audit is in force", || node.run("explain www.example.org --from default/client").is_ok());
+    eventually("the audit is in force", || has_rule_for(node, "www.example.org --from default/client"));
     rig.look_up("www.example.org", V4);
     rig.is_closed(site(V4, 1));
     let mut without_dns = allow_names(&["*.example.com"]);
@@ -189,7 +193,7 @@ fn addresses_expire_without_the_agent_and_open_connections_go_on() {
     rig.node.start(Proxy::Nodeweir, &flags);
     // An edit gives the rule another set.
     rig.cluster.api.apply(&allow_names(&["*.example.com", "example.net"]));
-    eventually("the edit is in force", || rig.node.run("explain example.net").is_ok());
+    eventually("the edit is in force", || has_rule_for(&rig.node, "example.net"));
     learnt.finish_unharmed();
     busy.advance();
     assert_eq!(
@@ -328,7 +332,7 @@ fn an_open_connection_is_judged_by_the_rules_that_have_its_name() {
     let mut rest = allow_names(&names[3..]);
     rest["spec"]["priority"] = json!(9);
     rig.cluster.api.apply(&rest);
-    eventually("the rules are in force", || rig.node.run("explain other.example.com").is_err());
+    eventually("the rules are in force", || !has_rule_for(&rig.node, "other.example.com"));
     let open = |number: u8| {
         Family::ALL.map(|family| {
             rig.look_up(names[usize::from(number) - 1], family);

@@ -3,20 +3,26 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use nodeweir_model::services::Name;
 use nodeweir_model::{Family, Protocol};
 use serde::{Deserialize, Serialize};
 
+use super::subject::Subject;
 use super::verdicts;
 use crate::commands::client::Query;
 use crate::declaration::explanation::{
     AddressLocation, ClientPath, Endpoint, Ends, FrontendReport, Journey, OtherNode, Question, Stage, Step, Target,
+    UnknownService,
 };
 use crate::declaration::{Feature, RunningFeatures};
 use crate::options::{Options, parse_ip, parse_name};
 use crate::runtime::health::{Health, Staleness};
 use crate::runtime::threads;
-use crate::sources::{AddressResolver, Occasion};
+use crate::sources::{AddressResolver, Existence, Occasion};
+
+/// For a pod whose port the question leaves out.
+const USUAL_PORT: u16 = 80;
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -35,7 +41,7 @@ impl Explanation {
     }
 }
 
-pub fn parse(Query { target, protocol, .. }: &Query) -> Result<(Target, Option<Protocol>)> {
+pub fn parse(Query { target, protocol, .. }: &Query) -> Result<(Subject, Option<Protocol>)> {
     Ok((target.parse().map_err(Error::msg)?, protocol.as_deref().map(str::parse).transpose().map_err(Error::msg)?))
 }
 
@@ -49,7 +55,7 @@ pub struct Explainer<'a> {
 
 impl Explainer<'_> {
     pub async fn answer(&self, query: &Query) -> Result<Explanation> {
-        let outcome = self.journey(query).await;
+        let outcome = self.journey_to_subject(query).await;
         let stale = self.health.staleness();
         let mut journey = outcome.map_err(|error| match &stale {
             // With stale data, the object that was not found may have been created since.
@@ -62,8 +68,69 @@ impl Explainer<'_> {
         Ok(Explanation { node, stale, client_node, frontends: journey.frontends })
     }
 
-    async fn journey(&self, query: &Query) -> Result<Journey> {
-        let (target, protocol) = parse(query)?;
+    async fn journey_to_subject(&self, query: &Query) -> Result<Journey> {
+        let (subject, protocol) = parse(query)?;
+        let (name, port) = match subject {
+            Subject::Plain(target) => return self.journey(query, target, protocol).await,
+            Subject::Pod(name, port) => return self.journey_to_pod(query, &name, port, protocol).await,
+            Subject::Named(name, port) => (name, port),
+        };
+        let mut journey = match self.journey(query, Target::Service(name.clone()), protocol).await {
+            Err(error)
+                if error.is::<UnknownService>() && self.resolver.existence_of(&name).await == Existence::Present =>
+            {
+                return self.journey_to_pod(query, &name, port, protocol).await;
+            }
+            outcome => outcome?,
+        };
+        if let Some(port) = port {
+            journey.frontends.retain(|frontend| frontend.address.port() == port);
+            ensure!(
+                !journey.frontends.is_empty(),
+                "Service {name} has no port {port}; for a pod, write pod/{name}:{port}"
+            );
+        }
+        Ok(journey)
+    }
+
+    /// It has the frontends of each address whose family the client has too.
+    async fn journey_to_pod(
+        &self,
+        query: &Query,
+        pod: &Name,
+        port: Option<u16>,
+        protocol: Option<Protocol>,
+    ) -> Result<Journey> {
+        let mut servers = query.pod_addresses.clone();
+        if servers.is_empty() {
+            servers = self.resolver.addresses_of(pod).await?;
+        }
+        ensure!(
+            !servers.is_empty(),
+            "this agent knows no pod {pod} that has an address; give its ADDRESS:PORT instead"
+        );
+        let (from, _) = client(query.from.as_deref(), self.resolver).await?;
+        servers.retain(|&server| from.is_empty() || from.iter().any(|&ip| Family::of(server).has(ip)));
+
+        let mut whole: Option<Journey> = None;
+        for server in servers {
+            let target = Target::Address(SocketAddr::new(server, port.unwrap_or(USUAL_PORT)));
+            let mut journey = self.journey(query, target, protocol).await?;
+            for frontend in &mut journey.frontends {
+                frontend.text.heading += &format!(" of pod {pod}");
+                if port.is_none() {
+                    frontend.notes.push(format!("For another port, write pod/{pod}:PORT."));
+                }
+            }
+            match &mut whole {
+                Some(whole) => whole.frontends.append(&mut journey.frontends),
+                None => whole = Some(journey),
+            }
+        }
+        whole.with_context(|| format!("the client and pod {pod} have no address family in common"))
+    }
+
+    async fn journey(&self, query: &Query, target: Target, protocol: Option<Protocol>) -> Result<Journey> {
         let question = question(target, query.from.as_deref(), self.resolver).await?;
         let steps = if stays_in_client(&question) { Vec::new() } else { self.steps() };
         let (before_routing, after_routing) = steps.into_iter().partition(|step| step.stage < Stage::Routed);
@@ -124,13 +191,17 @@ async fn take(steps: Vec<Step>, journey: Journey) -> Result<Journey> {
     threads::blocking(move || steps.into_iter().try_fold(journey, |journey, step| (step.take)(journey))).await
 }
 
-async fn question(target: Target, client: Option<&str>, resolver: &AddressResolver) -> Result<Question> {
-    let socket = client.and_then(|client| client.parse::<SocketAddr>().ok());
-    let from = match (socket, client) {
-        (Some(socket), _) => vec![socket.ip()],
-        (None, Some(client)) => addresses_of(client, resolver).await?,
-        (None, None) => Vec::new(),
-    };
+/// The addresses that `--from` stands for, and its port.
+async fn client(text: Option<&str>, resolver: &AddressResolver) -> Result<(Vec<IpAddr>, Option<u16>)> {
+    let Some(text) = text else { return Ok((Vec::new(), None)) };
+    match text.parse::<SocketAddr>() {
+        Ok(socket) => Ok((vec![socket.ip()], Some(socket.port()))),
+        Err(_) => Ok((addresses_of(text, resolver).await?, None)),
+    }
+}
+
+async fn question(target: Target, from: Option<&str>, resolver: &AddressResolver) -> Result<Question> {
+    let (from, from_port) = client(from, resolver).await?;
     let server = if let Target::Address(address) = target { Some(address.ip()) } else { None };
     if let Some(family) = server.map(Family::of) {
         ensure!(from.is_empty() || from.iter().any(|&ip| family.has(ip)), "the client has no {family} address");
@@ -138,13 +209,7 @@ async fn question(target: Target, client: Option<&str>, resolver: &AddressResolv
     let ends = from.iter().copied().chain(server).collect();
     let locations = threads::blocking(move || AddressLocation::of_each(&ends)).await?;
     let is_to_node = server.is_some_and(|ip| ip.is_unspecified() || locations[&ip] == AddressLocation::Node);
-    Ok(Question {
-        target,
-        client_location: from.first().map(|ip| locations[ip]),
-        is_to_node,
-        from,
-        from_port: socket.map(|it| it.port()),
-    })
+    Ok(Question { target, client_location: from.first().map(|ip| locations[ip]), is_to_node, from, from_port })
 }
 
 async fn addresses_of(client: &str, resolver: &AddressResolver) -> Result<Vec<IpAddr>> {

@@ -1,6 +1,7 @@
 //! `nodeweir explain`: where connections go, and why.
 
 mod answer;
+mod subject;
 mod text;
 mod trace;
 mod verdicts;
@@ -18,6 +19,7 @@ use super::client::{ClientFlags, Inquiry, Query};
 Examples:
   nodeweir explain default/web
   nodeweir explain default/web --from default/client
+  nodeweir explain pod/default/web-0:8080 --from default/client
   nodeweir explain 10.96.0.10:53 --protocol UDP --from 10.244.1.7 --output json
   nodeweir explain api.example.com:443 --from default/client")]
 pub struct Arguments {

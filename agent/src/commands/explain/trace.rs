@@ -83,7 +83,10 @@ impl Hop {
 fn onward(frontend: &FrontendReport, endpoint: &Endpoint) -> Option<(Option<OtherNode>, Query)> {
     let target = endpoint.address.to_string();
     let from = Some(endpoint.source?.to_string());
-    Some((Some(endpoint.next.clone()?), Query { target, from, protocol: Some(frontend.protocol.clone()) }))
+    Some((
+        Some(endpoint.next.clone()?),
+        Query { target, pod_addresses: Vec::new(), from, protocol: Some(frontend.protocol.clone()) },
+    ))
 }
 
 impl Trace {
@@ -136,7 +139,7 @@ impl Trace {
         let node = &answer.node;
         let mut verdicts = Vec::new();
         for (frontend, path) in answer.frontends.iter().flat_map(|it| it.paths.iter().map(move |path| (it, path))) {
-            if path.outcome != Outcome::Forwarded {
+            if path.outcome != Outcome::Forwarded || path.verdict == Some(ConnectionVerdict::Mixed) {
                 let reason = path.reason.iter().chain(frontend.chosen().map(|endpoint| &endpoint.reason));
                 reasons.extend(reason.map(|reason| format!("On Node {node}: {reason}")));
             }

@@ -10,6 +10,6 @@ mod step;
 pub use details::ExplainKeys;
 pub use journey::{Ends, Journey};
 pub use location::AddressLocation;
-pub use question::{Question, Target};
+pub use question::{Question, Target, UnknownService};
 pub use report::{ClientPath, ConnectionVerdict, Endpoint, FrontendReport, OtherNode, Outcome};
 pub use step::{Stage, Step};

@@ -1,14 +1,12 @@
 //! The question of `explain`, as the agent has understood it.
 
 use std::net::{IpAddr, SocketAddr};
-use std::str::FromStr;
 
 use nodeweir_model::Family;
 use nodeweir_model::policy::DomainName;
 use nodeweir_model::services::Name;
 
 use super::location::AddressLocation;
-use crate::options::parse_name;
 
 #[derive(Clone, Debug)]
 pub struct Question {
@@ -39,18 +37,7 @@ pub enum Target {
     DomainName(DomainName, u16),
 }
 
-impl FromStr for Target {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let found = text.parse().map(Self::Address).ok().or_else(|| parse_name(text).map(Self::Service).ok());
-        let found = found.or_else(|| domain_name(text));
-        found.ok_or_else(|| format!("{text:?} is neither NAMESPACE/NAME nor ADDRESS:PORT nor DOMAIN[:PORT]"))
-    }
-}
-
-fn domain_name(text: &str) -> Option<Target> {
-    let (name, port) = text.split_once(':').unwrap_or((text, "443"));
-    let is_address = name.chars().all(|it| it.is_ascii_digit() || it == '.');
-    Some(Target::DomainName(name.parse().ok().filter(|_| !is_address)?, port.parse().ok()?))
-}
+/// The error of a step that finds no Service for the target, which may then be a pod. It has the message.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UnknownService(pub String);

@@ -180,6 +180,9 @@ pub struct ClientPath {
     pub reason: Option<String>,
     pub masqueraded: bool,
     pub endpoints: Vec<Endpoint>,
+    /// For a path whose endpoints are unknown, if the verdict does not need them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<ConnectionVerdict>,
     /// Words that replace those for the outcome and the reason.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
@@ -202,6 +205,7 @@ impl ClientPath {
             reason: None,
             masqueraded: false,
             endpoints,
+            verdict: None,
             text: None,
             client: None,
             is_detour: false,
@@ -221,7 +225,7 @@ impl ClientPath {
     pub fn verdict(&self, of_endpoint: impl FnMut(&Endpoint) -> ConnectionVerdict) -> ConnectionVerdict {
         let chosen = self.endpoints.iter().filter(|endpoint| endpoint.chosen);
         match self.outcome {
-            Outcome::Forwarded => ConnectionVerdict::of_any(chosen.map(of_endpoint)),
+            Outcome::Forwarded => self.verdict.unwrap_or_else(|| ConnectionVerdict::of_any(chosen.map(of_endpoint))),
             Outcome::Rejected => ConnectionVerdict::Refused,
             Outcome::Dropped => ConnectionVerdict::Dropped,
         }

@@ -1,14 +1,14 @@
-//! `doctor`'s check of firewalls: it follows a packet of each kind of our traffic through their rules.
+//! `doctor`'s check of firewalls.
 
 mod advice;
+mod blocks;
 mod traffic;
+pub mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use nodeweir_kernel::Nftables;
-use nodeweir_kernel::firewalls::{self, Backend};
-use nodeweir_link::packet_path;
+use nodeweir_kernel::firewalls::Backend;
 
 use super::examination::{Assessment, fault, ok, warning};
 use crate::options::Options;
@@ -19,26 +19,20 @@ use crate::sources::Facts;
 const SHOWN_COMMANDS: usize = 20;
 
 pub fn check(options: &Options, facts: &Facts, openings: &[ProbedOpening]) -> Result<Assessment> {
-    let nftables = Nftables::open()?;
     let mut is_certain = false;
     let mut is_iptables = false;
     // Each rule that blocks, with what it blocks.
     let mut rules = BTreeMap::<_, BTreeSet<_>>::new();
     let mut commands = Vec::new();
-    for family in packet_path::families() {
-        let traffic = traffic::of(openings, options, facts, family)?;
-        for (backend, ruleset) in firewalls::all(&nftables, family)? {
-            for (traffic, block) in traffic.iter().filter_map(|it| Some((it, ruleset.blocks(&it.packet)?))) {
-                is_certain |= block.is_certain;
-                rules.entry(advice::rule(&backend, &ruleset, family, &block)).or_default().insert(traffic.what);
-                is_iptables |= !matches!(backend, Backend::Nftables { .. });
-                let command = format!("`{}`", advice::command(&backend, &ruleset, traffic, &block));
-                if !commands.contains(&command) {
-                    commands.push(command);
-                }
-            }
+    blocks::for_each(options, facts, openings, |backend, ruleset, traffic, block| {
+        is_certain |= block.is_certain;
+        rules.entry(advice::rule(backend, ruleset, traffic.packet.family, block)).or_default().insert(traffic.what);
+        is_iptables |= !matches!(backend, Backend::Nftables { .. });
+        let command = format!("`{}`", advice::command(backend, ruleset, traffic, block));
+        if !commands.contains(&command) {
+            commands.push(command);
         }
-    }
+    })?;
     if rules.is_empty() {
         return ok("no firewall blocks our traffic");
     }
@@ -50,7 +44,7 @@ pub fn check(options: &Options, facts: &Facts, openings: &[ProbedOpening]) -> Re
         fix += &format!(", and then doctor again for {} more", commands.len() - SHOWN_COMMANDS);
     }
     if is_iptables && !options.opens_firewall {
-        fix += "; or give the agent --open-firewall, which keeps iptables open after a reboot too";
+        fix += "; or give the agent --open-firewall (the chart's openFirewall), which keeps iptables open after a reboot too";
     }
     match is_certain {
         true => fault(findings.join("; "), &fix),

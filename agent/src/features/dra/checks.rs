@@ -33,7 +33,10 @@ pub fn gate(flags: &Flags, facts: &Facts, plugin: ChainedPlugin) -> Result<Asses
     if facts.pod_network.is_published() {
         return ok("our pod network starts no sandbox without its NICs");
     }
-    let fix = format!("set --dra-cni-plugin, and add {} to the end of your CNI's list of plugins", chained::NAME);
+    let fix = format!(
+        "set --dra-cni-plugin (the chart's dra.cniPlugin), and add {} to the end of your CNI's list of plugins",
+        chained::NAME
+    );
     if plugin == ChainedPlugin::Installed {
         return match chained_plugin::listed_in(&flags.folders) {
             Some(list) => ok(format!("{} starts no sandbox without its NICs", list.display())),
@@ -43,5 +46,8 @@ pub fn gate(flags: &Flags, facts: &Facts, plugin: ChainedPlugin) -> Result<Asses
     if flags.folders.cdi_dir.is_some() {
         return ok("containers that list their claim wait for it, if the runtime has CDI on");
     }
-    warning("while no agent runs, a pod can start without its NICs".into(), &format!("set --cdi-dir, or {fix}"))
+    warning(
+        "while no agent runs, a pod can start without its NICs".into(),
+        &format!("set --cdi-dir (the chart's dra.cdiDir), or {fix}"),
+    )
 }

@@ -1,5 +1,6 @@
-//! What `doctor` says about the fast path. Packets have the ordinary path too, so a kernel's limit is no fault.
+//! What `doctor` says about the fast path. Packets have the ordinary path too, so a link that it skips is no fault.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
@@ -8,6 +9,7 @@ use nodeweir_kernel::bpf::Delivery;
 use super::assurance::Assurance;
 use super::old_sysctls;
 use crate::declaration::examination::{Assessment, fault, ok, warning};
+use crate::runtime::remedy;
 
 /// `None` until an agent has started the feature.
 pub type Observed = Arc<Mutex<Option<Availability>>>;
@@ -16,10 +18,36 @@ pub type Observed = Arc<Mutex<Option<Availability>>>;
 pub enum Availability {
     /// No agent runs, and the kernel takes the programs.
     Possible,
-    /// The agent cannot use `--bpf-dir`.
-    NoPlaceForPins(String),
-    Unavailable(String),
+    Unavailable {
+        cause: String,
+        remedy: &'static str,
+    },
     On(Coverage),
+}
+
+impl Availability {
+    pub fn after(error: &anyhow::Error) -> Self {
+        Self::Unavailable { cause: format!("{error:#}"), remedy: remedy::of(error) }
+    }
+}
+
+/// Why a link lacks the programs.
+#[derive(Clone, Copy)]
+pub struct Hindrance {
+    pub reason: &'static str,
+    pub fix: &'static str,
+}
+
+impl Hindrance {
+    pub const NOT_ETHERNET: Self = Self {
+        reason: "is not Ethernet",
+        fix: "the fast path needs Ethernet, so traffic on that link takes the ordinary path; use another uplink, or \
+              pass --fast-path=false (the chart's podNetwork.fastPath)",
+    };
+    pub const INGRESS_QDISC: Self = Self {
+        reason: "has an ingress qdisc, and so no room for clsact",
+        fix: "use a clsact qdisc in place of the ingress qdisc",
+    };
 }
 
 #[derive(Clone, Default)]
@@ -29,24 +57,20 @@ pub struct Coverage {
     pub bridges: Vec<String>,
     /// The node encrypts, and some other Node does not yet.
     pub awaits_encryption: bool,
-    /// For each other link that lacks the programs, the reason.
-    pub passed_over: Vec<String>,
+    /// For each other link that lacks the programs, what is the matter and its fix.
+    pub passed_over: Vec<(String, &'static str)>,
 }
 
 pub fn assess(availability: &Availability, assurance: &Assurance) -> Result<Assessment> {
     match availability {
-        Availability::NoPlaceForPins(cause) => fault(
+        Availability::Unavailable { cause, remedy } => fault(
             format!("off, so packets take the ordinary path: {cause}"),
-            "mount the node's /run/nodeweir in a privileged container, with mountPropagation: Bidirectional",
+            &format!("{remedy}; or pass --fast-path=false (the chart's podNetwork.fastPath)"),
         ),
-        Availability::Unavailable(cause) => warning(
-            format!("off, so packets take the ordinary path: {cause}"),
-            "run privileged, on a kernel with CONFIG_BPF_SYSCALL, CONFIG_NET_CLS_BPF and CONFIG_XFRM",
-        ),
-        Availability::On(Coverage { passed_over, .. }) if !passed_over.is_empty() => warning(
-            format!("off on some links: {}", passed_over.join("; ")),
-            "use a clsact qdisc in place of an ingress qdisc, on a kernel with CONFIG_NET_SCH_INGRESS",
-        ),
+        Availability::On(Coverage { passed_over, .. }) if !passed_over.is_empty() => {
+            let (matters, fixes): (Vec<_>, BTreeSet<_>) = passed_over.iter().cloned().unzip();
+            warning(format!("off on some links: {}", matters.join("; ")), &Vec::from_iter(fixes).join("; "))
+        }
         Availability::On(coverage) => ok(describe(coverage, assurance)),
         Availability::Possible => ok("the kernel takes its programs"),
     }

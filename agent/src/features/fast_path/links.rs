@@ -10,7 +10,7 @@ use nodeweir_kernel::fast_path as table;
 use nodeweir_link::{Change, FilterQdisc, Link, Netlink, Qdiscs, packet_path, pod_network};
 use nodeweir_model::POD_LINK_PREFIX;
 
-use super::checks::{Availability, Coverage, Observed};
+use super::checks::{Availability, Coverage, Hindrance, Observed};
 use super::tunnels::{TunnelFacts, is_tunnel};
 use crate::runtime::known_links::{Extent, KnownLinks};
 use crate::runtime::threads::lock;
@@ -49,7 +49,7 @@ pub struct Links {
 
 enum Obstacle {
     Bridge,
-    Other(&'static str),
+    Other(Hindrance),
 }
 
 pub fn start(
@@ -168,7 +168,7 @@ impl Links {
         let obstacle = match hooks(self.hook, link, qdiscs) {
             _ if lies_on_bridge(link, &self.links) => Obstacle::Bridge,
             Ok(hooks) => return Ok(Some(hooks)),
-            Err(reason) => Obstacle::Other(reason),
+            Err(hindrance) => Obstacle::Other(hindrance),
         };
         self.obstacles.insert(index, obstacle);
         Ok(None)
@@ -239,10 +239,11 @@ impl Links {
         for (link, obstacle) in self.obstacles.iter().filter_map(|(&index, it)| Some((self.links.get(index)?, it))) {
             match obstacle {
                 Obstacle::Bridge => coverage.bridges.push(link.name.clone()),
-                Obstacle::Other(reason) => coverage.passed_over.push(format!("{} {reason}", link.name)),
+                Obstacle::Other(it) => coverage.passed_over.push((format!("{} {}", link.name, it.reason), it.fix)),
             }
         }
-        coverage.passed_over.extend(problems.values().cloned());
+        let fix = "use a kernel with CONFIG_NET_SCH_INGRESS and CONFIG_NET_CLS_BPF";
+        coverage.passed_over.extend(problems.values().map(|problem| (problem.clone(), fix)));
         coverage
     }
 }
@@ -289,11 +290,11 @@ fn is_pod(link: &Link) -> bool {
 
 /// tcx is quicker, and adding a qdisc makes a link drop packets for a moment. But tcx programs run before all of a
 /// link's filters, so on a link that can have filters the forwarding program must be the last of those.
-fn hooks(best: Hook, link: &Link, qdiscs: Qdiscs) -> Result<Hooks, &'static str> {
+fn hooks(best: Hook, link: &Link, qdiscs: Qdiscs) -> Result<Hooks, Hindrance> {
     let with_last = |last| Hooks { learn: best, forward: last, wrap: is_tunnel(link).then_some(last) };
     match qdiscs.filters {
-        _ if !link.is_ethernet => Err("is not Ethernet"),
-        Some(FilterQdisc::Ingress) if best == Hook::Clsact => Err("has an ingress qdisc, and so no room for clsact"),
+        _ if !link.is_ethernet => Err(Hindrance::NOT_ETHERNET),
+        Some(FilterQdisc::Ingress) if best == Hook::Clsact => Err(Hindrance::INGRESS_QDISC),
         // Such a qdisc has no place for egress filters, ours or others'.
         Some(FilterQdisc::Ingress) => Ok(Hooks { forward: Hook::Clsact, ..with_last(best) }),
         Some(FilterQdisc::Clsact) => Ok(with_last(Hook::Clsact)),

@@ -94,7 +94,7 @@ impl Feature for FastPath {
         let availability = lock(&self.observed).clone().unwrap_or_else(|| {
             let tried =
                 Nftables::open().and_then(|it| tables_are_supported(&it)).and_then(|()| FlowCache::is_supported());
-            tried.map_or_else(|error| Availability::Unavailable(error.to_string()), |()| Availability::Possible)
+            tried.map_or_else(|error| Availability::after(&error.into()), |()| Availability::Possible)
         });
         let assurance = lock(&self.assurance).clone();
         examination.check(NAME, || checks::assess(&availability, &assurance));
@@ -124,8 +124,8 @@ impl FastPath {
         let bpf_dir = &flags.folders.bpf_dir;
         // Read first, since a load that fails halfway leaves the same pins as an agent that was killed.
         let was_left_open = FlowCache::is_left_open(bpf_dir);
-        let give_up = |error: Error, availability: fn(String) -> Availability| {
-            *lock(&self.observed) = Some(availability(format!("{error:#}")));
+        let give_up = |error: Error| {
+            *lock(&self.observed) = Some(Availability::after(&error));
             // Nothing would tell an earlier agent's programs of a change.
             let mut cleanup = Cleanup::new(flags, &runtime.nftables, Occasion::FeatureOff);
             if was_left_open {
@@ -135,9 +135,9 @@ impl FastPath {
             self.declaration().remove_from_kernel(&mut cleanup);
             error
         };
-        tables_are_supported(&runtime.nftables).map_err(|error| give_up(error.into(), Availability::Unavailable))?;
-        bpf::prepare(bpf_dir).map_err(|error| give_up(error.into(), Availability::NoPlaceForPins))?;
-        self.start_workers(flags, runtime, sources).map_err(|error| give_up(error, Availability::Unavailable))
+        tables_are_supported(&runtime.nftables).map_err(|error| give_up(error.into()))?;
+        bpf::prepare(bpf_dir).map_err(|error| give_up(error.into()))?;
+        self.start_workers(flags, runtime, sources).map_err(give_up)
     }
 
     fn start_workers(&self, flags: &Flags, runtime: &Runtime, sources: &Sources) -> Result<Arc<FlowCache>> {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use nodeweir_cni::store::Store;
 use nodeweir_link::Netlink;
 use nodeweir_link::pod_network::ROUTE_PROTOCOL;
-use nodeweir_model::pod_network::NetworkSettings;
+use nodeweir_model::pod_network::{NetworkSettings, Plan};
 use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::observations::Observed;
@@ -32,7 +32,7 @@ pub fn all(
     examination.check("leases", || leases(&folders.state_dir));
     examination.check("rival-cni", || other_cni(&folders.cni_conf_dir));
     examination.check("cni-leftovers", || leftovers::check(ranges));
-    examination.check("mtu", || mtu(settings.pod_mtu.or(installed.map(|it| it.mtu))));
+    examination.check("mtu", || mtu(settings.pod_mtu.or(installed.map(|it| it.mtu)), observed.plan.as_deref()));
     examination.check("encryption", || encryption::check::assess(settings.encryption, observed));
     if !observed.cluster_ranges.is_empty() || observed.cluster_range_problem.is_some() {
         examination.check("cluster-range", || encryption::cluster_ranges::assess(observed));
@@ -64,7 +64,7 @@ fn node_address(options: &Options, facts: &Facts, behind_nat: &[(IpAddr, Option<
         if facts.service_proxy.is_published() && !node_ports.iter().any(|range| range.contains(&private)) {
             return fault(
                 format!("{detail}, where NodePorts do not answer"),
-                "give --nodeport-addresses the range of the nodes' private addresses, or the value all",
+                "give --nodeport-addresses (in the chart's extraArgs) the range of the nodes' private addresses, or the value all",
             );
         }
         details.push(detail);
@@ -81,7 +81,8 @@ fn node_paths(Observed { publishing_problem, silent_nodes, .. }: &Observed) -> R
                 "Nodes that publish no on-link prefixes may choose other paths ({} in all, such as {first})",
                 silent_nodes.len()
             ),
-            "run the agent there; if pods cannot talk meanwhile, give every node --underlay=vxlan",
+            "run the agent there; if pods cannot talk meanwhile, give every node --underlay=vxlan (the chart's \
+             podNetwork.underlay)",
         ),
     }
 }
@@ -115,7 +116,7 @@ fn other_cni(folder: &Path) -> Result<Assessment> {
     }
 }
 
-fn mtu(configured: Option<u32>) -> Result<Assessment> {
+fn mtu(configured: Option<u32>, plan: Option<&Plan>) -> Result<Assessment> {
     let mut netlink = Netlink::open()?;
     let links = netlink.links()?;
     let routes = netlink.routes()?;
@@ -127,10 +128,22 @@ fn mtu(configured: Option<u32>) -> Result<Assessment> {
     let name = &narrowest.name;
     let most = narrowest.mtu;
     if let Some(mtu) = configured.filter(|&mtu| mtu > most) {
-        return fault(format!("pods get {mtu}, but {name} carries {most}"), "lower --pod-mtu, or leave it out");
+        return fault(
+            format!("pods get {mtu}, but {name} carries {most}"),
+            "lower --pod-mtu (the chart's podNetwork.mtu), or leave it out",
+        );
     }
+    let narrow_path = plan.and_then(|plan| plan.narrow_path);
+    if let Some(room) = narrow_path.filter(|_| plan.is_some_and(|plan| plan.network.tunnels[Family::V6].is_some())) {
+        return fault(
+            format!("the kernel cannot fragment VXLAN over IPv6, so only TCP works with packets of over {room} bytes"),
+            "give the Nodes IPv4 addresses, raise the uplink's MTU to 1350, or pass --encryption=wireguard (the chart's \
+             podNetwork.encryption)",
+        );
+    }
+    let fragments = narrow_path.map(|room| format!(", and the node fragments packets of over {room} bytes"));
     match links.iter().filter(|link| link.name.starts_with(POD_LINK_PREFIX) && link.mtu > most).count() {
-        0 => ok(format!("pods fit in the {most} of {name}")),
+        0 => ok(format!("pods fit in the {most} of {name}{}", fragments.unwrap_or_default())),
         count => warning(
             format!("{count} older pods exceed the {most} of {name}, and rely on path MTU discovery"),
             "make those pods anew",

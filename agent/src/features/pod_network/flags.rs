@@ -4,11 +4,11 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ipnet::IpNet;
-use nodeweir_link::packet_path::WIREGUARD_MARK;
+use nodeweir_link::packet_path::tunnel_mark;
 use nodeweir_model::Family;
 use nodeweir_model::pod_network::{Encryption, MasqueradePorts, NetworkSettings, Underlay};
 
-use crate::options::{Options, Switch, parse_range};
+use crate::options::{Options, Span, Switch, parse_range};
 use crate::sources::Facts;
 
 #[derive(clap::Args)]
@@ -32,6 +32,9 @@ pub struct NetworkFlags {
     /// The UDP port of the VXLAN tunnels
     #[arg(long, value_name = "PORT", default_value_t = 4789, value_parser = clap::value_parser!(u16).range(1..))]
     pub vxlan_port: u16,
+    /// How often to ping a few other nodes for the metrics; 0 for never
+    #[arg(long, value_name = "DURATION", default_value = "30s")]
+    pub probe_period: Span,
     /// Encrypt pods' traffic between nodes; needs --pod-network
     #[arg(long, value_name = "MODE", default_value = "none")]
     encryption: EncryptionMode,
@@ -82,15 +85,14 @@ impl NetworkFlags {
     }
 
     pub fn validate(&self, options: &Options, facts: &Facts) -> Result<()> {
+        let dns_mark = facts.dns_cache.get().map_or(0, |cache| cache.mark);
+        ensure!(
+            !self.pod_network || (options.proxy.masquerade_mark | dns_mark) & tunnel_mark::FIELD == 0,
+            "--pod-network: it needs bits 9 to 11 of the packet mark; choose another masquerade or DNS bit"
+        );
         let Encryption::WireGuard { port } = self.settings(options).encryption else { return Ok(()) };
         ensure!(self.pod_network, "--encryption: it needs --pod-network");
         ensure!(port != self.vxlan_port, "--wireguard-port: {port} is the port of VXLAN");
-        let dns_mark = facts.dns_cache.get().map(|cache| cache.mark);
-        ensure!(
-            options.proxy.masquerade_mark != WIREGUARD_MARK && dns_mark != Some(WIREGUARD_MARK),
-            "--encryption: it needs bit {} of the packet mark; choose another masquerade or DNS bit",
-            WIREGUARD_MARK.ilog2()
-        );
         Ok(())
     }
 }

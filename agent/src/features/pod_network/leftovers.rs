@@ -1,4 +1,4 @@
-//! Names what flannel and Calico have left on the node. Neither removes anything when it is uninstalled.
+//! Names what flannel, Calico and Cilium have left on the node. None removes anything when it is uninstalled.
 
 use std::collections::BTreeSet;
 
@@ -52,7 +52,17 @@ pub fn check(pod_ranges: &[IpNet]) -> Result<Assessment> {
         calico.push(routes);
     }
 
-    let found = [("flannel", flannel), ("Calico", calico)].into_iter().filter(|(_, things)| !things.is_empty());
+    let of_cilium = links.iter().filter(|link| link.name.starts_with("cilium_"));
+    let mut cilium = [name_links(of_cilium), name_chains(&chains, "CILIUM_", "cilium")].concat();
+    // LXC's own links have such names too.
+    let pods = links.iter().filter(|link| link.name.starts_with("lxc") && link.kind != "bridge").count();
+    if pods > 0 && !cilium.is_empty() {
+        cilium.push(format!("pod links lxc* ({pods})"));
+    }
+
+    let found = [("flannel", flannel), ("Calico", calico), ("Cilium", cilium)]
+        .into_iter()
+        .filter(|(_, things)| !things.is_empty());
     let found: Vec<_> = found.map(|(plugin, things)| format!("{plugin} has left {}", things.join(", "))).collect();
     let found = found.join("; ");
     if bridge.is_some_and(|bridge| links.iter().any(|link| link.controller == Some(bridge.index))) {
@@ -60,7 +70,7 @@ pub fn check(pod_ranges: &[IpNet]) -> Result<Assessment> {
             format!("nodeweir cannot reach the pods on {FLANNEL_BRIDGE}, and may reuse their addresses; {found}");
         fault(detail, "drain the node and reboot it, or make those pods anew")
     } else if found.is_empty() {
-        ok("nothing of flannel or Calico")
+        ok("nothing of flannel, Calico or Cilium")
     } else {
         warning(found, "once every node has moved, uninstall that plugin and reboot; see docs/migration.md")
     }

@@ -11,10 +11,12 @@ mod host_ports;
 mod install;
 mod leftovers;
 mod links_to_pods;
+mod lookout;
 mod metrics;
 mod observations;
 mod openings;
 mod pod_routes;
+mod probes;
 mod publisher;
 mod reachability;
 mod status;
@@ -99,6 +101,12 @@ impl Feature for PodNetwork {
             nftables: runtime.nftables.clone(),
         };
         metrics::register(runtime, self.observations.clone());
+        metrics::register_addresses(runtime, self.observations.clone(), local_pods.clone(), folders.state_dir.clone());
+        metrics::register_agents(runtime, options.node_name.clone(), sources.nodes.clone());
+        let period = self.flags.probe_period.0;
+        if !period.is_zero() {
+            lookout::start(&options.node_name, period, self.observations.clone(), sources.nodes.clone(), runtime)?;
+        }
         pod_routes::start(runtime, sources)?;
         self.observations.lock().nodes = Some(sources.nodes.clone());
         Ok(Box::new(Started {
@@ -132,6 +140,7 @@ impl Feature for PodNetwork {
         let key = encryption::key::path(&cleanup.folders.state_dir);
         cleanup.annotations(&[WIREGUARD_KEY, SETTINGS, ON_LINK, ADDRESS_DIGEST], key.exists());
         cleanup.file(key);
+        cleanup.file(nodeweir_cni::failed_adds::path(&cleanup.folders.state_dir));
         cleanup.backstop(SourceMaps::PINS, BackstopProgram::OF_SOURCES);
         cleanup.file(cleanup.folders.state_dir.join(encryption::cluster_ranges::FILE));
         cleanup.netlink_step(|netlink| Ok(nodeweir_link::pod_network::remove_all(netlink)?));

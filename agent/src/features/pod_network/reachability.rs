@@ -1,16 +1,12 @@
-//! `doctor`'s probes of the other nodes.
-
-use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+//! `doctor`'s check of the paths to other nodes.
 
 use anyhow::Result;
 use ipnet::IpNet;
-use nodeweir_cni::Pool;
-use nodeweir_link::{Netlink, Pinger};
 use nodeweir_model::Family;
-use nodeweir_model::pod_network::reachability::{Reachability, Way, survey};
-use nodeweir_model::pod_network::{Hop, NetworkSettings, Plan};
+use nodeweir_model::pod_network::reachability::Reachability;
+use nodeweir_model::pod_network::{NetworkSettings, Plan, Problem};
 
+use super::probes::{self, Candidate, Probed, wireguard_endpoint};
 use crate::declaration::examination::{Assessment, Grade, ok};
 use crate::sources::nodes::{NamedNode, Nodes};
 
@@ -21,76 +17,48 @@ const SHOWN: usize = 6;
 
 pub fn check(settings: &NetworkSettings, plan: &Plan, directory: &Nodes) -> Result<Assessment> {
     let nodes = directory.all();
-    let owners: BTreeMap<_, _> =
-        nodes.iter().flat_map(|node| node.object.peer.pod_ranges.iter().map(|&range| (range, &node.name))).collect();
-    let own = Netlink::open()?.ips()?;
-    let ways_to = |node: &NamedNode| {
-        let ranges = node.object.peer.pod_ranges.iter().filter(|range| *owners[range] == node.name);
-        Vec::from_iter(ranges.filter_map(|&range| way(plan, &own, node, range)))
-    };
-    let others = nodes.iter().filter(|node| node.name != settings.node_name);
-    let mut sample: Vec<_> = others.map(|node| (node, ways_to(node))).filter(|(_, ways)| !ways.is_empty()).collect();
+    let mut sample = probes::candidates(&settings.node_name, plan, &nodes)?;
     let total = sample.len();
     // Nodes with other settings are the likeliest to fail, and those that are down tell the least.
-    fastrand::shuffle(&mut sample);
-    sample.sort_by_cached_key(|(node, _)| {
+    sample.sort_by_cached_key(|Candidate { node, .. }| {
         (node.object.is_down, plan.settings.differences(&node.object.settings).is_empty())
     });
     sample.truncate(SAMPLE);
-    sample.sort_by_key(|(node, _)| &node.name);
+    sample.sort_by(|one, other| one.node.name.cmp(&other.node.name));
+    let sampled = sample.len();
 
-    let (probed, ways): (Vec<_>, Vec<_>) =
-        sample.iter().flat_map(|(node, ways)| ways.iter().map(move |way| (*node, way.clone()))).unzip();
-    let conditions = survey(&ways, plan.pod_mtu, &mut Pinger::default())?;
-    let silent = probed.iter().zip(&conditions).filter(|(_, condition)| is_silent(**condition));
-    let down = directory.down_among(silent.map(|(node, _)| node.name.as_str()));
-    let mut complaints = Vec::new();
-    for ((node, way), &condition) in probed.iter().zip(&ways).zip(&conditions) {
-        if is_silent(condition) && down.contains(node.name.as_str()) {
-            let detail = format!("Node {} does not answer, and is not Ready", node.name);
+    let all = probes::probe(sample, plan.pod_mtu)?;
+    let down = directory.down_among(all.iter().filter(|it| it.condition.is_silent()).map(|it| it.node.name.as_str()));
+    let mut complaints = Vec::from_iter(plan.problems.iter().map(|(range, problem)| unrouted(*range, problem, &nodes)));
+    for probed in &all {
+        let name = probed.node.name.as_str();
+        if probed.condition.is_silent() && down.contains(name) {
+            let detail = format!("Node {name} does not answer, and is not Ready");
             complaints.push(Assessment { result: Grade::Warning, detail, fix: Some("repair or delete it".into()) });
-        } else if let Some(complaint) = complaint(settings, plan, node, way, condition) {
-            complaints.push(complaint);
+        } else {
+            complaints.extend(complaint(settings, plan, probed));
         }
     }
-    summary(complaints, sample.len(), total).map_or_else(|| all_is_well(plan, &conditions, sample.len(), total), Ok)
+    summary(complaints, sampled, total).map_or_else(|| all_is_well(plan, &all, sampled, total), Ok)
 }
 
-fn is_silent(condition: Reachability) -> bool {
-    matches!(condition, Reachability::PodsAreSilent | Reachability::AllIsSilent)
-}
-
-fn way(plan: &Plan, own: &[IpAddr], node: &NamedNode, range: IpNet) -> Option<Way> {
-    let family = Family::of(range.addr());
-    let hop = *plan.network.routes.get(&range)?;
-    let gateway = |range| Pool::try_from(range).ok().map(Pool::gateway);
-    let underlay = match hop {
-        Hop::Plain(_) => family,
-        Hop::Tunnel { underlay, .. } => underlay,
-        // The check `encryption` reports a Node that is no peer of the link.
-        Hop::WireGuard => Family::of(wireguard_endpoint(plan, node)?.ip()),
+fn unrouted(range: IpNet, problem: &Problem, nodes: &[NamedNode]) -> Assessment {
+    let owner = match problem {
+        Problem::Taken { node, .. } => Some(node),
+        _ => nodes.iter().rfind(|node| node.object.peer.pod_ranges.contains(&range)).map(|node| &node.name),
     };
-    Some(Way {
-        source: plan.table_inputs[family].as_ref()?.own_range.and_then(gateway).filter(|ip| own.contains(ip)),
-        range,
-        gateway: gateway(range)?,
-        node: *node.object.addresses.iter().find(|&&ip| underlay.has(ip))?,
-        node_addresses: node.object.addresses.clone(),
-        is_tunnel: !matches!(hop, Hop::Plain(_)),
-    })
+    let (result, fix) = match problem {
+        Problem::Taken { .. } => (Grade::Warning, "delete the Node that has been replaced"),
+        Problem::NodeInPodRange(_) => (Grade::Warning, "unless it is a virtual Node, give it an address of its own"),
+        Problem::HoldsNodeAddress(_) => (Grade::Fault, "give that Node a podCIDR outside the nodes' networks"),
+        Problem::NoCommonFamily { .. } => (Grade::Fault, "give all Nodes an InternalIP of the same family"),
+        Problem::NoRouteToNode(_) => (Grade::Fault, "give this node a route to that address"),
+    };
+    let owner = owner.map(|name| format!(" of Node {name}")).unwrap_or_default();
+    Assessment { result, detail: format!("pod range {range}{owner} has no route: {problem}"), fix: Some(fix.into()) }
 }
 
-fn wireguard_endpoint(plan: &Plan, node: &NamedNode) -> Option<SocketAddr> {
-    plan.pairs.get(&node.name).filter(|pair| pair.is_encrypted)?.contact.as_ref().ok().map(|&(_, endpoint)| endpoint)
-}
-
-fn complaint(
-    settings: &NetworkSettings,
-    plan: &Plan,
-    node: &NamedNode,
-    way: &Way,
-    condition: Reachability,
-) -> Option<Assessment> {
+fn complaint(settings: &NetworkSettings, plan: &Plan, Probed { node, way, condition }: &Probed) -> Option<Assessment> {
     let name = &node.name;
     let address = way.node;
     let full = plan.pod_mtu;
@@ -99,8 +67,11 @@ fn complaint(
     let differences = plan.settings.differences(&node.object.settings).join(", ");
     let same_flags = "give the agents of all nodes the same flags".to_owned();
     let open_port = format!("open UDP port {port} between the nodes, both ways, in the network and in their firewalls");
-    let (result, detail, fix) = match condition {
-        _ if is_silent(condition) && endpoint.is_none() && plan.settings.breaks_path(&node.object.settings, way.is_tunnel) => {
+    let (result, detail, fix) = match *condition {
+        _ if condition.is_silent()
+            && endpoint.is_none()
+            && plan.settings.breaks_path(&node.object.settings, way.is_tunnel) =>
+        {
             (Grade::Fault, format!("pods cannot reach Node {name}, whose settings differ: {differences}"), same_flags)
         }
         Reachability::PodsAreSilent if way.is_tunnel => (
@@ -119,7 +90,8 @@ fn complaint(
         Reachability::PodsAreSilent => (
             Grade::Fault,
             format!("Node {name} answers at {address}, but packets with pods' addresses are lost on the way"),
-            "let the network carry the pod ranges, or give every node --underlay=vxlan; check that the agent runs there"
+            "let the network carry the pod ranges, or give every node --underlay=vxlan (the chart's \
+             podNetwork.underlay); check that the agent runs there"
                 .into(),
         ),
         Reachability::AllIsSilent => (
@@ -132,7 +104,10 @@ fn complaint(
             let least = Family::V6.least_mtu();
             let fix = match mtu {
                 Some(mtu) if mtu >= least => {
-                    format!("give every node --pod-mtu={mtu} and make the pods anew, or raise the network's MTU")
+                    format!(
+                        "give every node --pod-mtu={mtu} (the chart's podNetwork.mtu) and make the pods anew, or \
+                         raise the network's MTU"
+                    )
                 }
                 _ => format!("raise the network's MTU; pods need at least {least}"),
             };
@@ -169,10 +144,10 @@ fn summary(mut complaints: Vec<Assessment>, probed: usize, total: usize) -> Opti
     Some(Assessment { result, detail: details.join("; "), fix: Some(fixes.join("; ")) })
 }
 
-fn all_is_well(plan: &Plan, conditions: &[Reachability], probed: usize, total: usize) -> Result<Assessment> {
+fn all_is_well(plan: &Plan, all: &[Probed], probed: usize, total: usize) -> Result<Assessment> {
     let who = if probed < total { format!("a sample of {probed} of the {total}") } else { format!("all {total}") };
     let answer = format!("{who} other Nodes answer on the pods' path, to packets of up to {} bytes", plan.pod_mtu);
-    match conditions.iter().filter(|&&condition| condition == Reachability::WorksUnmeasured).count() {
+    match all.iter().filter(|it| it.condition == Reachability::WorksUnmeasured).count() {
         _ if total == 0 => ok("there is no other Node with a pod range"),
         0 => ok(answer),
         count => ok(format!("{answer}, except for {count} ranges that answer no ping and got only a small packet")),

@@ -6,13 +6,15 @@ use nodeweir_model::Protocol;
 use nodeweir_model::drops::{Cause, Effect, FlowEvent};
 use nodeweir_model::policy::{Connection, Decision, Direction, Gate, Mode, Path, Planner};
 
+use super::forwarder::Relay;
 use crate::declaration::Flow;
 
 const UNEXPLAINED: &str = "the packet belongs to no connection that the policies allow, or they have just changed";
 
-pub fn describe(mut flows: Vec<Flow>, planner: &Planner) -> Vec<Flow> {
+pub fn describe(mut flows: Vec<Flow>, planner: &Planner, relay: &Relay) -> Vec<Flow> {
     for flow in &mut flows {
         let event = flow.event;
+        flow.domain_names = relay.asked_names(event.client.ip(), event.addressed_to.ip());
         let (direction, mode) = match event.cause {
             Some(Cause { direction: Some(direction), effect: Effect::Audited, .. }) => (direction, Mode::Audit),
             Some(Cause { direction: Some(direction), .. }) => (direction, Mode::Enforce),

@@ -143,6 +143,10 @@ impl Feature for PolicyEnforcement {
         checks::examine(examination);
     }
 
+    fn examine_while_off(&self, facts: &Facts, examination: &mut Examination) {
+        checks::examine_while_off(facts, examination);
+    }
+
     fn clean_up(&self, cleanup: &mut Cleanup) {
         cleanup.backstop(PolicyNeeds::PINS, BackstopProgram::OF_POLICY);
         cleanup.file(cleanup.folders.state_dir.join(memory::FILE));
@@ -190,7 +194,7 @@ impl Running for Started {
     }
 
     async fn describe(&self, flows: Vec<Flow>) -> Vec<Flow> {
-        self.enforcer.ask(|enforcer| flows::describe(flows, &enforcer.planner)).await
+        self.enforcer.ask(|enforcer| flows::describe(flows, &enforcer.planner, &enforcer.steering.relay)).await
     }
 
     fn steps(&self) -> Vec<Step> {

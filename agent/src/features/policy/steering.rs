@@ -1,4 +1,4 @@
-//! Runs the DNS forwarder once a pod has domain names in its rules, and takes such pods' queries there.
+//! Runs the DNS forwarder once a pod has domain names in its rules or an audit of its egress, and takes such pods' queries there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -31,7 +31,7 @@ pub struct Steering {
     cache: Option<DnsCache>,
     /// As in [`ClientPlanner`].
     pub has_pod_network: bool,
-    relay: Arc<Relay>,
+    pub relay: Arc<Relay>,
     firewall: Firewall,
     forwarders: PerFamily<Option<Forwarder>>,
     tags: BTreeMap<IpAddr, Tag>,

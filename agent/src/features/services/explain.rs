@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use nodeweir_kernel::services::{Pods, Settings, causes};
 use nodeweir_link::packet_path::dnat;
 use nodeweir_link::{Link, Netlink, Target as Hop};
@@ -17,7 +17,8 @@ use super::sync::Syncer;
 use super::tables::Tables;
 use super::view::ClusterView;
 use crate::declaration::explanation::{
-    AddressLocation, ClientPath, Endpoint, ExplainKeys, FrontendReport, Journey, Outcome, Question, Stage, Step, Target,
+    AddressLocation, ClientPath, Endpoint, ExplainKeys, FrontendReport, Journey, Outcome, Question, Stage, Step,
+    Target, UnknownService,
 };
 use crate::runtime::Worker;
 
@@ -85,7 +86,8 @@ pub fn steps(syncer: &Worker<Syncer>) -> Vec<Step> {
 
 pub fn steps_while_off() -> Vec<Step> {
     let refuse_names = Step::new(Stage::Naming, |journey| {
-        ensure!(!matches!(journey.question.target, Target::Service(_)), "this agent runs with --services=false");
+        let is_named = matches!(journey.question.target, Target::Service(_));
+        ensure!(!is_named, UnknownService("this agent runs with --services=false".into()));
         Ok(())
     });
     let doubt = Step::new(Stage::Routed, |Journey { frontends, ends, .. }| {
@@ -303,8 +305,10 @@ impl<'a> Explainer<'a> {
 }
 
 fn of_service(planner: &Planner, name: &Name) -> Result<Vec<Frontend>> {
-    let frontends = planner.frontends_of(name).with_context(|| {
-        format!("no Service {name} is proxied here: it does not exist, is headless or an ExternalName, or names another proxy")
+    let frontends = planner.frontends_of(name).ok_or_else(|| {
+        UnknownService(format!(
+            "no Service {name} is proxied here: it does not exist, is headless or an ExternalName, or names another proxy"
+        ))
     })?;
     let routes = frontends.iter().filter_map(|&frontend| planner.route(frontend));
     // Each slot is read back from the kernel.

@@ -99,7 +99,8 @@ fn kube_proxy_rules() -> Result<Assessment> {
         [] => ok("no rules of kube-proxy"),
         tables => fault(
             format!("kube-proxy has rules in {}", tables.join(", ")),
-            "stop kube-proxy and then start the agent, which removes them; or give the agent --services=false",
+            "stop kube-proxy and then start the agent, which removes them; or give the agent --services=false \
+             (the chart's services.enabled)",
         ),
     }
 }

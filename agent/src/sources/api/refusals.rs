@@ -1,6 +1,6 @@
 //! Reports the objects whose rules are refused: in the log, a metric, an Event and `status`.
 
-use nodeweir_model::Refusal;
+use nodeweir_model::{Refusal, excerpt};
 use prometheus_client::metrics::counter::Counter;
 use tracing::error;
 
@@ -38,11 +38,11 @@ impl Refusals {
         let RefusedKind { api_version, name: kind, part, action, effect, .. } = self.kind;
         let reason = format!("{}Refused", part.unwrap_or("Rules"));
         for Refusal { object, cause } in new {
-            let note = format!("{cause}; the {kind} {effect}");
+            let note = format!("{}; the {kind} {effect}", excerpt(cause));
             error!(kind, name = %object, "{note}");
             self.counter.inc();
             self.events.warning((api_version, kind, object), &reason, action, note);
         }
-        self.health.set_refused(part.unwrap_or(kind), all);
+        self.health.set_refused(part.unwrap_or(kind), all.map(|it| Refusal { cause: excerpt(&it.cause), ..it }));
     }
 }

@@ -225,7 +225,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
         let mut problems = Problems::default();
         let converted = object.and_then(|object| (self.query.convert)(object, &mut problems));
         if !problems.0.is_empty() {
-            let problems = &problems.0[..problems.0.len().min(5)];
+            let problems = Vec::from_iter(problems.0.iter().take(5).map(|it| nodeweir_model::excerpt(it)));
             warn!(kind = %K::kind(&()), %name, ?problems, "skipping what is malformed");
         }
         (self.subscriber)(Update::Set(name, converted));

@@ -107,12 +107,12 @@ impl Nodes {
         self.directory.read(|nodes| nodes.len())
     }
 
-    /// Of two Nodes with one address or range, the newer has it.
+    /// Of two Nodes with one address or range, the newer has it, unless only the older has pods.
     pub fn owners_of(&self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, AddressOwner> {
         let mut found = Vec::new();
         self.directory.read(|nodes| {
             for (name, node) in nodes {
-                let rank = || (node.peer.created, name.clone());
+                let rank = || (!node.peer.pod_ranges.is_empty(), node.peer.created, name.clone());
                 let in_ranges =
                     node.peer.pod_ranges.iter().flat_map(|it| addresses.range(it.network()..=it.broadcast()));
                 found.extend(in_ranges.map(|&ip| (rank(), ip, AddressOwner::PodsOf(name.name().into()))));
@@ -126,6 +126,19 @@ impl Nodes {
 
     pub fn get(&self, name: &str) -> Option<Arc<Node>> {
         self.directory.read(|nodes| nodes.get(&Name::new("", name)).cloned())
+    }
+
+    /// The names of the first `count` wanted Nodes that follow `name`, in a ring of all names.
+    pub fn next_after(&self, name: &str, count: usize, is_wanted: impl Fn(&Node) -> bool) -> Vec<String> {
+        let start = Name::new("", name);
+        self.directory.read(|nodes| {
+            let wanted = nodes.iter().filter(|(name, node)| **name != start && is_wanted(node));
+            let mut ring = Vec::from_iter(wanted.map(|(name, _)| (*name < start, name)));
+            if ring.len() > count {
+                ring.select_nth_unstable(count);
+            }
+            ring.iter().take(count).map(|(_, name)| name.name().into()).collect()
+        })
     }
 
     /// Oldest first. Of two Nodes with one address or range, the newer has replaced the other.

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use nodeweir_model::directory::{Identity, Pod};
+use nodeweir_model::directory::Identity;
 use nodeweir_model::services::Name;
 use tokio::time::timeout;
 use tracing::debug;
@@ -67,16 +67,22 @@ impl PodLookup {
 
     /// Only a feature that follows the pods comes with the right to list them.
     pub fn can_find_more(&self) -> bool {
-        self.pods.directory.is_followed() && !self.pods.has_all.load(Relaxed) && !self.api.is_unreachable()
+        self.pods.directory.is_followed() && !self.has_all() && !self.api.is_unreachable()
     }
 
-    pub async fn by_name(&self, name: &Name) -> Option<Arc<Pod>> {
+    /// Whether the watches bring every pod.
+    pub fn has_all(&self) -> bool {
+        self.pods.has_all.load(Relaxed)
+    }
+
+    /// At most one pod, or `None` without an answer.
+    pub async fn by_name(&self, name: &Name) -> Option<Vec<Identity>> {
         let is_plain = |text: &str| text.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it));
         if !is_plain(name.namespace()) || !is_plain(name.name()) {
-            return None;
+            return Some(Vec::new());
         }
         let query = self.query(&format!("metadata.name={}", name.name())).namespace(Some(name.namespace()));
-        Some(self.list(query, QUESTION_DEADLINE).await?.pop()?.pod)
+        self.list(query, QUESTION_DEADLINE).await
     }
 
     /// For an operator's question, which gets a fresh answer.

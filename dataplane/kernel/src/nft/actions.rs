@@ -30,8 +30,13 @@ impl Rule {
     }
 
     pub fn set_mark(self, bits: u32) -> Self {
+        self.set_mark_field(bits, bits)
+    }
+
+    /// Gives the bits of `field` this value.
+    pub fn set_mark_field(self, field: u32, value: u32) -> Self {
         let mark = self.meta(libc::NFT_META_MARK, REGISTER);
-        mark.mask(Value::EMPTY.number(!bits), Some(Value::EMPTY.number(bits))).store_mark()
+        mark.mask(Value::EMPTY.number(!field), Some(Value::EMPTY.number(value))).store_mark()
     }
 
     pub fn clear_mark(self, bits: u32) -> Self {
@@ -42,11 +47,32 @@ impl Rule {
         self.constant(REGISTER, &mark.to_ne_bytes()).store_mark()
     }
 
-    pub fn mark_connection(self, bits: u32) -> Self {
+    pub fn set_connection_mark_field(self, field: u32, value: u32) -> Self {
         let attributes = [number(NFTNL_EXPR_CT_KEY, libc::NFT_CT_MARK as u32), number(NFTNL_EXPR_CT_SREG, REGISTER)];
         self.tracked(libc::NFT_CT_MARK, None, REGISTER)
-            .mask(Value::EMPTY.number(!bits), Some(Value::EMPTY.number(bits)))
+            .mask(Value::EMPTY.number(!field), Some(Value::EMPTY.number(value)))
             .push("ct", attributes)
+    }
+
+    /// Lowers the segment size that a TCP handshake offers. The kernel never raises it.
+    pub fn limit_segment_size(self, size: u16) -> Self {
+        const FLAGS: u32 = 13;
+        const SYN: u8 = 0x02;
+        const TCP_OPTIONS: u32 = 1;
+        const SEGMENT_SIZE: u8 = 2;
+        let option = [
+            number(NFTNL_EXPR_EXTHDR_OP, TCP_OPTIONS),
+            bytes(NFTNL_EXPR_EXTHDR_TYPE, &[SEGMENT_SIZE]),
+            number(NFTNL_EXPR_EXTHDR_OFFSET, 2),
+            number(NFTNL_EXPR_EXTHDR_LEN, 2),
+            number(NFTNL_EXPR_EXTHDR_SREG, REGISTER),
+        ];
+        self.protocol(Protocol::Tcp)
+            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, FLAGS, 1, REGISTER)
+            .mask(Value::of(&[SYN]), None)
+            .equals(Value::of(&[SYN]))
+            .constant(REGISTER, &size.to_be_bytes())
+            .push("exthdr", option)
     }
 
     /// The first zone that a packet is given stays.

@@ -147,8 +147,13 @@ impl Rule {
         self.meta(libc::NFT_META_MARK, REGISTER).has_bits(bits)
     }
 
-    pub fn connection_marked(self, bits: u32) -> Self {
-        self.tracked(libc::NFT_CT_MARK, None, REGISTER).has_bits(bits)
+    /// The bits of `field` in the packet's mark have this value.
+    pub fn has_mark_field(self, field: u32, value: u32) -> Self {
+        self.meta(libc::NFT_META_MARK, REGISTER).has_field(field, value)
+    }
+
+    pub fn has_connection_mark_field(self, field: u32, value: u32) -> Self {
+        self.tracked(libc::NFT_CT_MARK, None, REGISTER).has_field(field, value)
     }
 
     pub fn unmarked(self) -> Self {
@@ -277,8 +282,11 @@ impl Rule {
 
     /// Of the bits in `mask`, the connection's status has exactly `bits`.
     fn status(self, mask: u32, bits: u32) -> Self {
-        let status = self.tracked(libc::NFT_CT_STATUS, None, REGISTER);
-        status.mask(Value::EMPTY.number(mask), None).equals(Value::EMPTY.number(bits))
+        self.tracked(libc::NFT_CT_STATUS, None, REGISTER).has_field(mask, bits)
+    }
+
+    fn has_field(self, field: u32, value: u32) -> Self {
+        self.mask(Value::EMPTY.number(field), None).equals(Value::EMPTY.number(value))
     }
 
     fn has_bits(self, bits: u32) -> Self {

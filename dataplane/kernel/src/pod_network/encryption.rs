@@ -8,7 +8,8 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use nodeweir_link::packet_path::{WIREGUARD_MARK, snat, wireguard};
+use nodeweir_link::packet_path::tunnel_mark::{FIELD, WIREGUARD};
+use nodeweir_link::packet_path::{snat, wireguard};
 use nodeweir_model::pod_network::EncryptionInputs;
 use nodeweir_model::pod_network::wireguard::LINK;
 use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
@@ -66,14 +67,16 @@ impl<'a> EncryptionRules<'a> {
 
     /// `forged` is the chain that drops forged tunnel packets.
     pub fn chains(&self, forged: String) -> Vec<Chain> {
-        let mark = |rule: Rule| rule.set_mark(WIREGUARD_MARK).then(Verdict::Accept);
+        let mark = |rule: Rule| rule.set_mark_field(FIELD, WIREGUARD).then(Verdict::Accept);
         let to_others = || self.rule().not_in_set(&SEALED_NODES, &[Destination]).then(Verdict::Accept);
-        let came_encrypted = || self.rule().connection_marked(WIREGUARD_MARK);
+        let came_encrypted = || self.rule().has_connection_mark_field(FIELD, WIREGUARD);
         let from_node = || self.rule().arrives_on(LINK).in_set(&SEALED_NODES, &[Source]);
         // Conntrack takes a pod's packets for replies if it has lost the entry, and this host has spoken first.
         let arrival = [from_node().in_original_direction(), from_node().untranslated()];
-        let arrival = arrival.map(|rule| rule.mark_connection(WIREGUARD_MARK));
+        let arrival = arrival.map(|rule| rule.set_connection_mark_field(FIELD, WIREGUARD));
         let steering = [
+            // wg-quick copies a connection's mark to its packets, even to those that have just left WireGuard.
+            self.rule().has_mark_field(FIELD, WIREGUARD).clear_mark(FIELD),
             to_others(),
             mark(came_encrypted().in_reply_direction()),
             // A host has reached one of our NodePorts or hostPorts outside WireGuard, and expects the answer there.
@@ -91,7 +94,7 @@ impl<'a> EncryptionRules<'a> {
         let guard = [
             self.rule().leaves_on(LINK).then(Verdict::Accept),
             self.rule().in_set(&self.sealed_ranges.set(), &[Destination]).then(Verdict::Goto(UNENCRYPTED.into())),
-            self.rule().marked(WIREGUARD_MARK).then(Verdict::Goto(UNENCRYPTED.into())),
+            self.rule().has_mark_field(FIELD, WIREGUARD).then(Verdict::Goto(UNENCRYPTED.into())),
         ];
         let mut chains = vec![
             Chain::filter("wireguard-arrival", Hook::Prerouting, wireguard::ARRIVAL, arrival),

@@ -5,6 +5,7 @@ mod causes;
 mod encryption;
 mod other_chains;
 mod ranges;
+mod tunnels;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -219,7 +220,7 @@ fn hooks(family: Family, inputs: &TableInputs, ranges: &RangeSets) -> Vec<Chain>
     let ordinary = rule().other_port_than(Port, *tunnel_port).not_invalid().then(Verdict::Accept);
     let mut forward = [&[ordinary], &forged_tunnels[..]].concat();
     let mut masquerade = Vec::new();
-    let mut chains = Vec::new();
+    let mut chains = Vec::from_iter(tunnels::chains(family, inputs));
     if let Some(encryption) = encryption {
         chains.extend(encryption.chains(Forgery::Tunnel.chain()));
     }
@@ -297,6 +298,10 @@ fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Range
     ];
     // An excluded Node replies through the tunnel, with its Node address as the source.
     rules.extend(excluded.iter().map(|&range| rule().in_range(Source, range).then(Verdict::Accept)));
+    // So does any Node, on the connections that are older than the tunnel.
+    if inputs.has_node_routes {
+        rules.push(rule().arrives_on(tunnel::LINKS).in_set(&NODES, &[Source]).then(Verdict::Accept));
+    }
     rules.push(check(rule().arrives_on(tunnel::LINKS).not_in_set(&own_and_tunnelled.set(), &[Source])));
     rules
 }

@@ -10,11 +10,11 @@ pub use self::uplinks::{FLANNEL_LINK_PREFIX, node_routes, uplinks};
 pub use self::writer::{Writer, Written};
 use crate::route::GUARD_PROTOCOL;
 pub use crate::route::ROUTE_PROTOCOL;
-use crate::{Error, Netlink, Route};
+use crate::{Error, MAIN_TABLE, Netlink, WholeRoute};
 
 /// Those in the main table, without the guards.
-pub fn our_routes(netlink: &mut Netlink) -> Result<impl Iterator<Item = Route> + use<>, Error> {
-    Ok(netlink.routes()?.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL))
+pub fn our_routes(netlink: &mut Netlink) -> Result<impl Iterator<Item = WholeRoute> + use<>, Error> {
+    Ok(netlink.routes_of_all_tables()?.filter(|it| (it.route.table, it.route.protocol) == (MAIN_TABLE, ROUTE_PROTOCOL)))
 }
 
 /// Returns the names of what it has removed.
@@ -26,13 +26,14 @@ pub fn remove_all(netlink: &mut Netlink) -> Result<Vec<String>, Error> {
             GUARD_PROTOCOL => "guard route",
             _ => continue,
         };
-        netlink.delete_route(route)?;
+        netlink.delete_whole_route(route)?;
         removed.push(format!("{kind} to {}", route.destination));
     }
     for rule in netlink.rules()? {
         netlink.delete_rule(rule)?;
         removed.push(rule.to_string());
     }
+    netlink.delete_stray_rules()?;
     // The routes of our other tables go with the links.
     for name in Family::ALL.map(tunnel::name).into_iter().chain([wireguard::LINK.into()]) {
         if netlink.link(&name)?.is_some() {

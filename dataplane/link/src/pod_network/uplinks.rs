@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use nodeweir_model::Family;
-use nodeweir_model::pod_network::{NodeRoutes, Peer, Uplinks};
+use nodeweir_model::pod_network::{NodeRoute, NodeRoutes, Peer, Uplinks};
 
-use crate::{Error, LOOPBACK, Netlink, Route, Target};
+use crate::{Error, LOOPBACK, Netlink, Route, Target, WholeRoute};
 
 pub const FLANNEL_LINK_PREFIX: &str = "flannel";
 
 pub fn node_routes<'a>(netlink: &mut Netlink, nodes: impl IntoIterator<Item = &'a Peer>) -> Result<NodeRoutes, Error> {
     let mut routes = NodeRoutes::new();
     for &address in nodes.into_iter().flat_map(|peer| &peer.addresses) {
-        if let Some(route) = netlink.route_to(address, None)? {
-            routes.insert(address, (route.destination, route.target));
+        if let Some(WholeRoute { route, next_hops }) = netlink.whole_route_to(address, None)? {
+            routes.insert(address, NodeRoute { destination: route.destination, target: route.target, next_hops });
         }
     }
     Ok(routes)
@@ -38,7 +38,8 @@ pub fn uplinks(netlink: &mut Netlink, own: &Peer, nodes: &BTreeMap<String, Peer>
             && own.addresses.iter().any(|ip| route.destination.contains(ip))
     };
     let is_missing = |ip: &&IpAddr| {
-        addresses.iter().all(|it| it.net.addr() != **ip) && !matches!(routes.get(ip), Some((_, Target::Local)))
+        addresses.iter().all(|it| it.net.addr() != **ip)
+            && routes.get(ip).is_none_or(|route| route.target != Target::Local)
     };
     let private_address = |family: Family| {
         let of_default_route = main_table.iter().find(|route| route.destination == family.everything())?.target.link();

@@ -11,7 +11,7 @@ use nodeweir_model::{Family, PerFamily};
 use crate::route::{GUARD_PROTOCOL, MAIN_TABLE, ROUTE_PROTOCOL};
 use crate::rule::{MARKED_TABLE, NODES_TABLE, RoutingRule};
 use crate::wireguard::WireGuard;
-use crate::{Address, Error, Link, Netlink, Route, Target, sysctl};
+use crate::{Address, Error, Link, Netlink, Route, Target, WholeRoute, sysctl};
 
 /// Behind any other route to the same range.
 const GUARD_METRIC: u32 = 0x6e77;
@@ -68,8 +68,8 @@ impl<'a> Writer<'a> {
         let mut routes = Vec::new();
         for step in steps {
             this.apply(step.clone())?;
-            if let Step::SetRoute(table, range, hop) | Step::DeleteRoute(table, range, hop) = *step {
-                routes.extend(this.route(table, range, hop).map(|route| Route { metric: None, ..route }));
+            if let Step::SetRoute(table, range, hop) | Step::DeleteRoute(table, range, hop) = step {
+                routes.extend(this.route(*table, *range, hop.clone()).map(|it| Route { metric: None, ..it.route }));
             }
         }
         Ok(routes)
@@ -86,13 +86,14 @@ impl<'a> Writer<'a> {
     pub fn write(mut self, wanted: &Network) -> Written {
         let steps = diff(&self.present, wanted);
         let mut errors: Vec<_> = steps.into_iter().filter_map(|step| self.apply(step).err()).collect();
-        if self.wireguard.is_some() {
-            // Loose, since other Nodes' addresses come in here but are routed to the uplink. WireGuard checks sources
-            // itself. Set on every write, as udev gives a new link the system's value.
-            if let Err(error) = sysctl::set(&format!("net/ipv4/conf/{}/rp_filter", wireguard::LINK), 2) {
-                errors.push(error);
-            }
+        // Loose, since other Nodes' addresses come in on these links but are routed to the uplink. WireGuard and our
+        // table check the sources. Set on every write, as udev gives a new link the system's value.
+        let carries_nodes = |&family: &Family| self.tunnels[family].is_some() && !wanted.node_routes.is_empty();
+        let tunnels = Family::ALL.into_iter().filter(carries_nodes).map(tunnel::name);
+        for link in tunnels.chain(self.wireguard.is_some().then(|| wireguard::LINK.into())) {
+            errors.extend(sysctl::set(&format!("net/ipv4/conf/{link}/rp_filter"), 2).err());
         }
+        errors.extend(self.netlink.delete_stray_rules().err());
         Written { errors, public_key: self.wireguard.and(self.public_key) }
     }
 
@@ -134,14 +135,15 @@ impl<'a> Writer<'a> {
     }
 
     fn observe_routes(&mut self) -> Result<(), Error> {
-        for Route { destination, target, protocol, table, .. } in self.netlink.routes_of_all_tables()? {
+        for WholeRoute { route, next_hops } in self.netlink.routes_of_all_tables()? {
+            let Route { destination, target, protocol, table, .. } = route;
             let is_here = |&it: &RouteTable| (place(it).0, place(it).1) == (table, protocol);
             let Some(table) = RouteTable::ALL.into_iter().find(is_here) else { continue };
             let tunnel = Family::ALL.into_iter().find(|&family| self.tunnels[family] == target.link());
             let hop = match (tunnel, target) {
                 (Some(underlay), Target::Gateway { address, .. }) => Hop::Tunnel { underlay, gateway: address },
                 (_, Target::Link(link)) if self.wireguard_index() == Some(link) => Hop::WireGuard,
-                _ => Hop::Plain(target),
+                _ => next_hops.map_or(Hop::Plain(target), Hop::Multipath),
             };
             self.present.table_mut(table).insert(destination, hop);
         }
@@ -165,23 +167,27 @@ impl<'a> Writer<'a> {
     }
 
     /// `None` if its link is missing.
-    fn route(&self, table: RouteTable, destination: IpNet, hop: Hop) -> Option<Route> {
+    fn route(&self, table: RouteTable, destination: IpNet, hop: Hop) -> Option<WholeRoute> {
+        let next_hops = if let Hop::Multipath(hops) = &hop { Some(hops.clone()) } else { None };
         let target = match hop {
             Hop::Plain(target) => target,
+            Hop::Multipath(hops) => hops.first()?.target(),
             Hop::Tunnel { underlay, gateway } => Target::Gateway { address: gateway, link: self.tunnels[underlay]? },
             Hop::WireGuard => Target::Link(self.wireguard_index()?),
         };
         let (table, protocol, metric) = place(table);
-        Some(Route { destination, target, protocol, table, metric })
+        Some(WholeRoute { route: Route { destination, target, protocol, table, metric }, next_hops })
     }
 
     /// Skips the steps for a link that could not be made or set up, since that failure is already reported.
     fn apply(&mut self, step: Step) -> Result<(), Error> {
         let Self { netlink, tunnels, .. } = self;
         let outcome = match step {
-            Step::SetRoute(table, range, hop) => self.route(table, range, hop).map(|it| self.netlink.replace_route(it)),
+            Step::SetRoute(table, range, hop) => {
+                self.route(table, range, hop).map(|it| self.netlink.replace_whole_route(&it))
+            }
             Step::DeleteRoute(table, range, hop) => {
-                self.route(table, range, hop).map(|it| self.netlink.delete_route(it))
+                self.route(table, range, hop).map(|it| self.netlink.delete_whole_route(it.route))
             }
             Step::AddRule(source) => Some(netlink.add_rule(RoutingRule::Source(source))),
             Step::DeleteRule(source) => Some(netlink.delete_rule(RoutingRule::Source(source))),

@@ -80,7 +80,7 @@ impl Basis {
     /// `None` if the change needs a full plan. The node must be as `whole` wants it. `routes` lead to `new`'s addresses.
     pub fn prepare(&self, whole: &Plan, name: &str, new: Option<Peer>, routes: NodeRoutes) -> Option<NodeUpdate> {
         let old: Option<&Peer> = self.nodes.get(name);
-        let route = |ip: &IpAddr| Some((*ip, *self.uplinks.routes.get(ip)?));
+        let route = |ip: &IpAddr| Some((*ip, self.uplinks.routes.get(ip)?.clone()));
         let old_routes: NodeRoutes = old.iter().flat_map(|peer| &peer.addresses).filter_map(route).collect();
         if name == self.settings.node_name
             || !self.uplinks.flannel.is_empty()

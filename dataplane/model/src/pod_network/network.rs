@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::wireguard::{self, Device};
-use crate::links::{Neighbour, Target, Vxlan};
+use crate::links::{Neighbour, NextHops, Target, Vxlan};
 use crate::{Family, Mac, PerFamily};
 
 type Routes = BTreeMap<IpNet, Hop>;
@@ -15,7 +15,7 @@ type Routes = BTreeMap<IpNet, Hop>;
 pub struct Network {
     pub routes: Routes,
     pub tunnels: PerFamily<Option<Tunnel>>,
-    /// Routes to other Nodes' addresses, which only packets from `node_route_sources` take.
+    /// Routes to other Nodes' addresses, which only the packets from `node_route_sources` take that our table marks.
     pub node_routes: Routes,
     pub node_route_sources: BTreeSet<IpNet>,
     pub wireguard: Option<Device>,
@@ -48,6 +48,21 @@ impl Network {
         }
     }
 
+    /// Raises each tunnel's MTU to `least`. Returns the lowest that it has raised.
+    pub(super) fn widen_tunnels(&mut self, least: u32) -> Option<u32> {
+        let mut narrowest = None;
+        let mut widen = |mtu: &mut u32| {
+            if *mtu < least {
+                narrowest = Some(narrowest.unwrap_or(least).min(std::mem::replace(mtu, least)));
+            }
+        };
+        for family in Family::ALL {
+            self.tunnels[family].iter_mut().for_each(|tunnel| widen(&mut tunnel.mtu));
+        }
+        self.wireguard.iter_mut().for_each(|device| widen(&mut device.mtu));
+        narrowest
+    }
+
     pub fn table_mut(&mut self, table: RouteTable) -> &mut Routes {
         match table {
             RouteTable::Main => &mut self.routes,
@@ -58,9 +73,11 @@ impl Network {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Hop {
     Plain(Target),
+    /// Each has a gateway.
+    Multipath(NextHops),
     /// The tunnel is given by its family, since it has no index until it is made.
     Tunnel {
         underlay: Family,
@@ -71,12 +88,17 @@ pub enum Hop {
 
 impl Hop {
     /// Packets leave the node unencrypted.
-    pub fn is_clear(self) -> bool {
+    pub fn is_clear(&self) -> bool {
         !matches!(self, Self::WireGuard | Self::Plain(Target::Unreachable))
     }
 
-    pub fn uses_tunnel(self, family: Family) -> bool {
-        matches!(self, Self::Tunnel { underlay, .. } if underlay == family)
+    /// Packets leave the node in no tunnel.
+    pub fn is_direct(&self) -> bool {
+        matches!(self, Self::Plain(Target::Link(_) | Target::Gateway { .. }) | Self::Multipath(_))
+    }
+
+    pub fn uses_tunnel(&self, family: Family) -> bool {
+        matches!(self, Self::Tunnel { underlay, .. } if *underlay == family)
     }
 }
 
@@ -120,9 +142,9 @@ pub fn diff(present: &Network, wanted: &Network) -> Vec<Step> {
     let mut created = Vec::new();
     steps.extend(set_routes(RouteTable::Guards, &present.guards, &wanted.guards));
     // These go at once, since the link that should take their place may fail.
-    let is_exposed = |range: &IpNet, hop: Hop| hop.is_clear() && wanted.routes.get(range) == Some(&Hop::WireGuard);
-    let exposed = present.routes.iter().filter(|(range, hop)| is_exposed(range, **hop));
-    steps.extend(exposed.map(|(&range, &hop)| Step::DeleteRoute(RouteTable::Main, range, hop)));
+    let is_exposed = |range: &IpNet, hop: &Hop| hop.is_clear() && wanted.routes.get(range) == Some(&Hop::WireGuard);
+    let exposed = present.routes.iter().filter(|(range, hop)| is_exposed(range, hop));
+    steps.extend(exposed.map(|(&range, hop)| Step::DeleteRoute(RouteTable::Main, range, hop.clone())));
     if let Some(device) = &wanted.wireguard {
         steps.extend(wireguard::diff(present.wireguard.as_ref(), device).into_iter().map(Step::WireGuard));
     }
@@ -165,12 +187,12 @@ pub fn diff(present: &Network, wanted: &Network) -> Vec<Step> {
 
 fn set_routes(table: RouteTable, old: &Routes, new: &Routes) -> impl Iterator<Item = Step> {
     let changed = new.iter().filter(|(range, hop)| old.get(range) != Some(hop));
-    changed.map(move |(&range, &hop)| Step::SetRoute(table, range, hop))
+    changed.map(move |(&range, hop)| Step::SetRoute(table, range, hop.clone()))
 }
 
 fn delete_routes(table: RouteTable, old: &Routes, new: &Routes) -> impl Iterator<Item = Step> {
     let stale = old.iter().filter(|(range, _)| !new.contains_key(range));
-    stale.map(move |(&range, &hop)| Step::DeleteRoute(table, range, hop))
+    stale.map(move |(&range, hop)| Step::DeleteRoute(table, range, hop.clone()))
 }
 
 fn diff_tunnel(family: Family, old: &Tunnel, new: &Tunnel, steps: &mut Vec<Step>) {

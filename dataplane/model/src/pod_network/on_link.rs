@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::counts::Counts;
-use super::uplinks::{NodeRoutes, Uplinks, is_on_link};
-use crate::links::Target;
+use super::uplinks::{NodeRoute, NodeRoutes, Uplinks};
 
 pub(super) struct OnLink {
     /// The node's subnets, and the route of each address that is on-link.
@@ -26,9 +25,10 @@ impl OnLink {
 
     /// `old` and `new` are the routes to one Node.
     pub fn stays(&self, old: &NodeRoutes, new: &NodeRoutes) -> bool {
-        let is_harmless = |(address, route): (&IpAddr, &(IpNet, Target))| {
-            if is_on_link(route) {
-                !self.has_holes && self.routes.get(&route.0) > near(old).filter(|&it| it == route.0).count()
+        let is_harmless = |(address, route): (&IpAddr, &NodeRoute)| {
+            if route.is_on_link() {
+                !self.has_holes
+                    && self.routes.get(&route.destination) > near(old).filter(|&it| it == route.destination).count()
             } else {
                 !self.prefixes.iter().any(|prefix| prefix.contains(address))
             }
@@ -44,5 +44,5 @@ impl OnLink {
 }
 
 fn near(routes: &NodeRoutes) -> impl Iterator<Item = IpNet> {
-    routes.values().filter(|route| is_on_link(route)).map(|route| route.0)
+    routes.values().filter(|route| route.is_on_link()).map(|route| route.destination)
 }

@@ -12,7 +12,7 @@ use crate::{Family, PerFamily};
 pub(super) fn routes_to(network: &Network, destinations: &[IpNet]) -> Network {
     let mut part = Network::default();
     for table in [RouteTable::Main, RouteTable::Nodes, RouteTable::Guards] {
-        let found = destinations.iter().filter_map(|it| Some((*it, *network.table(table).get(it)?)));
+        let found = destinations.iter().filter_map(|it| Some((*it, network.table(table).get(it)?.clone())));
         part.table_mut(table).extend(found);
     }
     part

@@ -96,19 +96,21 @@ pub enum Unreachable {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Paths {
+pub struct Paths<'a> {
     pub paths: BTreeMap<IpNet, PeerPath>,
+    /// The Node of each range that has a path.
+    pub owners: BTreeMap<IpNet, &'a Peer>,
     pub unreachable: Vec<(String, IpNet, Unreachable)>,
 }
 
 /// Chooses a path to each pod range of each node but `own_name`.
-pub fn choose_paths(
+pub fn choose_paths<'a>(
     own_name: &str,
-    nodes: &BTreeMap<String, Peer>,
+    nodes: &'a BTreeMap<String, Peer>,
     underlay: Underlay,
     on_link: impl Fn(IpAddr) -> bool,
     is_encrypted: impl Fn(&str) -> bool,
-) -> Paths {
+) -> Paths<'a> {
     let mut chosen = Paths::default();
     let Some(own) = nodes.get(own_name) else { return chosen };
     let mut peers: Vec<_> = nodes.iter().filter(|(name, _)| *name != own_name).collect();
@@ -128,7 +130,10 @@ pub fn choose_paths(
                 path(own, peer, Family::of(range.addr()), underlay, &on_link).ok_or(Unreachable::NoAddress)
             };
             match found {
-                Ok(path) => drop(chosen.paths.insert(range, path)),
+                Ok(path) => {
+                    chosen.paths.insert(range, path);
+                    chosen.owners.insert(range, peer);
+                }
                 Err(reason) => chosen.unreachable.push((name.clone(), range, reason)),
             }
         }

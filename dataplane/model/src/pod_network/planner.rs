@@ -9,14 +9,15 @@ use ipnet::IpNet;
 use super::encryption::{self, Pair};
 use super::inputs::{NetworkSettings, NodeState};
 use super::network::{Hop, Network, Tunnel};
+use super::overlaps::Overlaps;
 use super::peers::{Encryption, Peer, PeerPath, Underlay, Unreachable, choose_paths};
 use super::settings::SharedSettings;
 use super::table::{TableInputs, table_inputs};
-use super::tunnel;
-use super::uplinks::Uplinks;
+use super::uplinks::{NodeRoute, Uplinks};
 use super::wireguard::{Device, PublicKey};
 use super::wireguard_plan::{self, EncryptedDestinations};
-use crate::links::{Neighbour, Target, Vxlan};
+use super::{node_routes, tunnel};
+use crate::links::{Neighbour, NextHop, Target, Vxlan};
 use crate::{Family, PerFamily};
 
 /// Why a pod range of another Node gets no route.
@@ -31,6 +32,8 @@ pub enum Problem {
     },
     /// The route would cut this node off from that address.
     HoldsNodeAddress(IpAddr),
+    /// Its Node's address is taken for a pod's.
+    NodeInPodRange(IpAddr),
     NoRouteToNode(IpAddr),
 }
 
@@ -42,6 +45,7 @@ impl fmt::Display for Problem {
             }
             Self::Taken { node, by } => write!(f, "Node {node} has it, but it belongs to Node {by}"),
             Self::HoldsNodeAddress(address) => write!(f, "it holds node address {address}"),
+            Self::NodeInPodRange(address) => write!(f, "its node's address {address} lies in a pod range"),
             Self::NoRouteToNode(address) => write!(f, "there is no way to its node at {address}"),
         }
     }
@@ -53,6 +57,9 @@ pub struct Plan {
     /// `None` where the node has neither an address nor pods, and so nothing to guard.
     pub table_inputs: PerFamily<Option<TableInputs>>,
     pub pod_mtu: u32,
+    /// What fits into the uplink beside a tunnel's headers, if that is too little for IPv6. The tunnel takes larger
+    /// packets all the same, and the node fragments them.
+    pub narrow_path: Option<u32>,
     pub problems: Vec<(IpNet, Problem)>,
     /// What other Nodes must find in this one's [`Peer::on_link`].
     pub on_link: Vec<IpNet>,
@@ -60,7 +67,7 @@ pub struct Plan {
     /// By the other Node's name. Empty unless this node encrypts.
     pub pairs: BTreeMap<String, Pair>,
     pub encrypted: EncryptedDestinations,
-    /// The destinations that this plan moves into WireGuard or out of it.
+    /// The destinations that this plan moves to another kind of link.
     pub switching: Vec<IpNet>,
     /// A key that this node must give up.
     pub taken_key: Option<PublicKey>,
@@ -118,13 +125,12 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
     let mut problems: Vec<_> = chosen.unreachable.into_iter().map(problem).collect();
     let mut encrypted =
         EncryptedDestinations { ranges: BTreeMap::new(), addresses: wireguard_plan::addresses(own, nodes, &pairs) };
-    let node_addresses: BTreeSet<_> = nodes.values().flat_map(|peer| peer.addresses.iter().copied()).collect();
-    let node_within = |range: &IpNet| node_addresses.range(range.network()..=range.broadcast()).next();
+    let overlaps = Overlaps::find(own, nodes, &chosen.owners, present);
     for (range, path) in chosen.paths {
-        let hop = match node_within(&range) {
-            // Otherwise a Node could turn off encryption for another's range by claiming an address in it.
-            Some(&address) if !(matches!(path, PeerPath::Encrypted { .. }) && present.guards.contains_key(&range)) => {
-                Err(Problem::HoldsNodeAddress(address))
+        let hop = match (overlaps.refused.get(&range), &path) {
+            (Some(&address), _) => Err(Problem::HoldsNodeAddress(address)),
+            (_, PeerPath::Direct { node } | PeerPath::Tunnel { node }) if overlaps.of_pods.contains(node) => {
+                Err(Problem::NodeInPodRange(*node))
             }
             _ => hop(&mut network, &mut encrypted, range, path, uplinks),
         };
@@ -133,7 +139,7 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
             Err(problem) => problems.push((range, problem)),
         }
     }
-    add_node_routes(&mut network, settings, own, nodes);
+    node_routes::add(&mut network, settings, state, nodes);
     if let Some(port) = wireguard_port {
         wireguard_plan::reject_looping_endpoints(&mut pairs, &encrypted);
         let peers = wireguard_plan::peers(own, nodes, &pairs, &encrypted);
@@ -141,6 +147,9 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
         let addresses = gateways.iter().copied().collect();
         // A deleted Node's pods may still run, and the cluster's ranges hold those of Nodes that we have yet to see.
         let of_cluster = || settings.cluster_ranges.iter().chain(&settings.guarded_ranges);
+        let addresses_of_nodes = nodes.values().flat_map(|peer| &peer.addresses).copied();
+        let of_nodes: BTreeSet<_> = addresses_of_nodes.filter(|ip| !overlaps.of_pods.contains(ip)).collect();
+        let node_within = |range: &IpNet| of_nodes.range(range.network()..=range.broadcast()).next();
         // Otherwise a Node could lift the whole cluster's guard by claiming an address in it.
         let keeps_guard = |range: &IpNet| {
             of_cluster().any(|it| it == range)
@@ -152,16 +161,28 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
         wireguard_plan::add(&mut network, own, device, &encrypted, spare.copied());
     }
 
+    // A link with a lower MTU loses IPv6.
+    let least_mtu = if Family::V6.ranges(&own.pod_ranges).is_empty() { 0 } else { Family::V6.least_mtu() };
+    let narrow_path = network.widen_tunnels(least_mtu);
     let tunnel_mtus =
         network.tunnels.iter().flatten().map(|it| it.mtu).chain(network.wireguard.iter().map(|it| it.mtu));
     let narrowest_tunnel = tunnel_mtus.chain(of_flannel.into_values().copied()).min();
-    let pod_mtu = settings.pod_mtu.or(narrowest_tunnel).unwrap_or(uplinks.mtu);
+    let pod_mtu = settings.pod_mtu.or(narrowest_tunnel).unwrap_or(uplinks.mtu).max(least_mtu);
+    let mut table_inputs =
+        PerFamily::from_fn(|family| table_inputs(family, settings, state, nodes, &network, &encrypted));
+    for family in Family::ALL {
+        if let Some(inputs) = &mut table_inputs[family] {
+            inputs.nodes.retain(|node| !overlaps.of_pods.contains(&node.addr()));
+            inputs.narrow_path = narrow_path;
+        }
+    }
     Plan {
-        table_inputs: PerFamily::from_fn(|family| table_inputs(family, settings, state, nodes, &network, &encrypted)),
+        table_inputs,
         settings: SharedSettings::new(settings.underlay, settings.tunnel_port, pod_mtu, settings.encryption),
-        switching: wireguard_plan::switching(present, &network, nodes),
+        switching: switching(present, &network, nodes),
         taken_key: encryption::taken_key(name, own, nodes),
         pod_mtu,
+        narrow_path,
         network,
         problems,
         pairs,
@@ -171,19 +192,16 @@ pub fn plan(settings: &NetworkSettings, state: NodeState, nodes: &BTreeMap<Strin
     }
 }
 
-/// A Node that is excluded from masquerading answers a pod through the tunnel. So the pod must send through the tunnel
-/// too, or reverse-path filtering drops its packets.
-fn add_node_routes(network: &mut Network, settings: &NetworkSettings, own: &Peer, nodes: &BTreeMap<String, Peer>) {
-    for (peer, range) in nodes.values().flat_map(|peer| peer.pod_ranges.iter().map(move |range| (peer, range))) {
-        let family = Family::of(range.addr());
-        if let Some(&hop @ Hop::Tunnel { .. }) = network.routes.get(range)
-            && let Some(node) = peer.address(family)
-            && settings.excluded.iter().any(|it| it.contains(&node))
-        {
-            network.node_routes.insert(node.into(), hop);
-            network.node_route_sources.extend(family.ranges(&own.pod_ranges));
-        }
-    }
+/// The pod ranges and addresses of the Nodes whose routes move into a tunnel, out of it, or into another.
+fn switching(present: &Network, wanted: &Network, nodes: &BTreeMap<String, Peer>) -> Vec<IpNet> {
+    let switches = |range: &IpNet| match (present.routes.get(range), wanted.routes.get(range)) {
+        (Some(Hop::Tunnel { underlay, .. }), Some(new)) => !new.uses_tunnel(*underlay),
+        (Some(Hop::WireGuard), Some(new)) => new.is_clear(),
+        (Some(old), Some(new)) => old.is_direct() && !new.is_direct(),
+        _ => false,
+    };
+    let peers = nodes.values().filter(|peer| peer.pod_ranges.iter().any(switches));
+    peers.flat_map(|peer| peer.addresses.iter().map(|&ip| ip.into()).chain(peer.pod_ranges.iter().copied())).collect()
 }
 
 /// Also tells the path's tunnel of the range.
@@ -208,9 +226,15 @@ fn hop(
             Hop::Tunnel { underlay, gateway }
         }
         PeerPath::Direct { node } => match uplinks.routes.get(&node) {
-            Some(&(_, Target::Link(link))) => Hop::Plain(Target::Gateway { address: node, link }),
+            Some(NodeRoute { next_hops: Some(hops), .. }) => {
+                let with_gateway = |hop: &NextHop| NextHop { gateway: hop.gateway.or(Some(node)), ..*hop };
+                let mut hops = Vec::from_iter(hops.iter().map(with_gateway));
+                hops.sort();
+                Hop::Multipath(hops.into())
+            }
+            Some(&NodeRoute { target: Target::Link(link), .. }) => Hop::Plain(Target::Gateway { address: node, link }),
             // Direct routes were forced, so the routers in between are trusted to know the range.
-            Some(&(_, router @ Target::Gateway { .. })) => Hop::Plain(router),
+            Some(&NodeRoute { target: router @ Target::Gateway { .. }, .. }) => Hop::Plain(router),
             _ => return Err(Problem::NoRouteToNode(node)),
         },
     })

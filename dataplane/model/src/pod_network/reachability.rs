@@ -68,6 +68,12 @@ pub enum Reachability {
     AllIsSilent,
 }
 
+impl Reachability {
+    pub fn is_silent(self) -> bool {
+        matches!(self, Self::PodsAreSilent | Self::AllIsSilent)
+    }
+}
+
 impl Way {
     fn to_pods(&self, destination: IpAddr) -> Ping {
         Ping { source: self.source, destination, size: SMALL }

@@ -24,6 +24,10 @@ pub struct TableInputs {
     pub pods: BTreeSet<IpNet>,
     /// Other destinations that see pods' own addresses.
     pub excluded: Vec<IpNet>,
+    /// The node has [routes](Network::node_routes) for the packets that the table marks.
+    pub has_node_routes: bool,
+    /// As in [`Plan`](super::Plan).
+    pub narrow_path: Option<u32>,
     pub tunnel_port: u16,
     pub masquerade_ports: MasqueradePorts,
     /// `None` unless this node encrypts.
@@ -98,6 +102,8 @@ pub(super) fn table_inputs(
         tunnelled: tunnelled.map(|(&range, _)| range).filter(in_family).collect(),
         pods: pods.copied().filter(in_family).collect(),
         excluded: family.ranges(&settings.excluded),
+        has_node_routes: network.node_route_sources.iter().any(in_family),
+        narrow_path: None,
         tunnel_port: settings.tunnel_port,
         masquerade_ports: settings.masquerade_ports,
         encrypted: network.wireguard.as_ref().map(|device| EncryptionInputs {

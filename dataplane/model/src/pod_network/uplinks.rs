@@ -6,10 +6,28 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::Family;
-use crate::links::Target;
+use crate::links::{NextHops, Target};
 
-/// For each Node address that has a route: that route's destination and target.
-pub type NodeRoutes = BTreeMap<IpAddr, (IpNet, Target)>;
+/// For each Node address that has a route.
+pub type NodeRoutes = BTreeMap<IpAddr, NodeRoute>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeRoute {
+    pub destination: IpNet,
+    /// The first of the `next_hops`, if it has several.
+    pub target: Target,
+    pub next_hops: Option<NextHops>,
+}
+
+impl NodeRoute {
+    pub fn new(destination: IpNet, target: Target) -> Self {
+        Self { destination, target, next_hops: None }
+    }
+
+    pub(super) fn is_on_link(&self) -> bool {
+        matches!(self.target, Target::Link(_)) && self.destination.prefix_len() > 0
+    }
+}
 
 /// How the node reaches other Nodes through routes that are not ours.
 #[derive(Clone, Debug, Default)]
@@ -31,15 +49,15 @@ impl Uplinks {
     }
 
     pub fn is_on_link(&self, node: IpAddr) -> bool {
-        self.routes.get(&node).is_some_and(is_on_link)
+        self.routes.get(&node).is_some_and(NodeRoute::is_on_link)
     }
 
     /// Prefixes that hold exactly those other Nodes that are on-link. They are as wide as the routes, so that a Node
     /// that joins seldom changes them.
     pub fn on_link_prefixes(&self) -> Vec<IpNet> {
-        let others = self.routes.iter().filter(|(_, (_, target))| *target != Target::Local);
+        let others = self.routes.iter().filter(|(_, route)| route.target != Target::Local);
         let (near, far): (Vec<_>, Vec<_>) =
-            others.map(|(&node, &(route, _))| (node, route)).partition(|&(node, _)| self.is_on_link(node));
+            others.map(|(&node, route)| (node, route.destination)).partition(|&(node, _)| self.is_on_link(node));
         let prefixes = IpNet::aggregate(&near.iter().map(|it| it.1).chain(self.subnets.iter().copied()).collect());
         // A longer prefix, a lower metric or a routing rule can send part of a subnet to a gateway.
         let diverted = far.iter().filter(|(node, _)| prefixes.iter().any(|prefix| prefix.contains(node)));
@@ -49,10 +67,6 @@ impl Uplinks {
         let holes: BTreeSet<_> = diverted.map(hole).collect();
         prefixes.iter().flat_map(|&prefix| subtract(prefix, &holes)).collect()
     }
-}
-
-pub(super) fn is_on_link(&(destination, target): &(IpNet, Target)) -> bool {
-    matches!(target, Target::Link(_)) && destination.prefix_len() > 0
 }
 
 fn subtract(prefix: IpNet, holes: &BTreeSet<IpNet>) -> Vec<IpNet> {

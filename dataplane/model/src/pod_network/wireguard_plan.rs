@@ -93,13 +93,3 @@ pub(super) fn add(
     network.marked_routes = network.marked_families.iter().map(|it| (it.everything(), Hop::WireGuard)).collect();
     network.wireguard = Some(device);
 }
-
-/// The pod ranges and addresses of the Nodes whose routes move into WireGuard or out of it.
-pub(super) fn switching(present: &Network, wanted: &Network, nodes: &BTreeMap<String, Peer>) -> Vec<IpNet> {
-    let switches = |range: &IpNet| match (present.routes.get(range), wanted.routes.get(range)) {
-        (Some(Hop::WireGuard), Some(other)) | (Some(other), Some(Hop::WireGuard)) => other.is_clear(),
-        _ => false,
-    };
-    let peers = nodes.values().filter(|peer| peer.pod_ranges.iter().any(switches));
-    peers.flat_map(|peer| peer.addresses.iter().map(|&ip| ip.into()).chain(peer.pod_ranges.iter().copied())).collect()
-}

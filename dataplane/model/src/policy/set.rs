@@ -148,6 +148,13 @@ pub(super) fn merge_blocks(family: Family, blocks: &[(IpNet, &[IpNet])]) -> Vec<
     addresses(family, merged)
 }
 
+pub(super) fn following(ip: IpAddr) -> Option<IpAddr> {
+    match ip {
+        IpAddr::V4(ip) => Some(Ipv4Addr::from_bits(ip.to_bits().checked_add(1)?).into()),
+        IpAddr::V6(ip) => Some(Ipv6Addr::from_bits(ip.to_bits().checked_add(1)?).into()),
+    }
+}
+
 fn number(ip: IpAddr) -> u128 {
     match ip {
         IpAddr::V4(ip) => ip.to_bits().into(),

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use nodeweir_model::Family;
 use nodeweir_model::arbitrary::{ip, seeded};
-use nodeweir_model::links::Target;
+use nodeweir_model::links::{NextHop, Target};
 use nodeweir_model::pod_network::wireguard::PublicKey;
 use nodeweir_model::pod_network::*;
 use proptest::collection::vec;
@@ -41,17 +41,20 @@ fn of_cluster(family: Family) -> IpNet {
     wider.find(|it| it.contains(&range(family, 255))).unwrap()
 }
 
-fn route(address: IpAddr) -> Option<(IpAddr, (IpNet, Target))> {
+fn route(address: IpAddr) -> Option<(IpAddr, NodeRoute)> {
     let family = Family::of(address);
     let router = Target::Gateway { address: ip(family, NEAR, 254), link: 2 };
     let subnet = [NEAR, BESIDE, CUT_OFF].into_iter().find(|&it| range(family, it).contains(&address));
-    let route = match subnet {
+    let (destination, target) = match subnet {
         _ if address == ip(family, NEAR, DIVERTED) => (address.into(), router),
         Some(CUT_OFF) => return None,
         Some(subnet) => (range(family, subnet), Target::Link(2)),
         None => (family.everything(), router),
     };
-    Some((address, route))
+    // The default route has two routers.
+    let next_hop = |host| NextHop { link: 2, gateway: Some(ip(family, NEAR, host)), extra_weight: 0 };
+    let next_hops = subnet.is_none().then(|| [254, 255].map(next_hop).into());
+    Some((address, NodeRoute { destination, target, next_hops }))
 }
 
 fn routes<'a>(peers: impl IntoIterator<Item = &'a Peer>) -> NodeRoutes {

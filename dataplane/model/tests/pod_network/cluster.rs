@@ -55,8 +55,8 @@ impl Cluster {
 
     pub fn plan_over(&self, present: &Network) -> Plan {
         let route = |address| match Family::of(address) {
-            family if range(family, NEAR).contains(&address) => (range(family, NEAR), Target::Link(2)),
-            family => (family.everything(), Target::Gateway { address: ip(family, NEAR, 254), link: 2 }),
+            family if range(family, NEAR).contains(&address) => NodeRoute::new(range(family, NEAR), Target::Link(2)),
+            family => NodeRoute::new(family.everything(), Target::Gateway { address: ip(family, NEAR, 254), link: 2 }),
         };
         let routes = self.addresses().map(|it| (it, route(it))).collect();
         let uplinks = Uplinks { mtu: self.mtu, routes, ..Uplinks::default() };

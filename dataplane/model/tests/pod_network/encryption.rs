@@ -101,7 +101,9 @@ proptest! {
         faults in vec((vec(broken_or_keyed(), 6), any::<bool>(), 2..12_u8), 1..5),
     ) {
         let mut cluster = encrypting(cluster, all_keyed());
-        let Plan { mut network, encrypted, .. } = cluster.plan();
+        let Plan { mut network, mut encrypted, .. } = cluster.plan();
+        // Deleting the Node of such a range must give the other Node its address back.
+        encrypted.ranges.retain(|range, _| !cluster.addresses().any(|ip| range.contains(&ip)));
         for (stances, loses_link, deleted) in faults {
             cluster = encrypting(cluster, stances);
             cluster.nodes.remove(&deleted.to_string());

@@ -29,7 +29,7 @@ pub fn apply(network: &mut Network, step: Step) {
                 );
             }
             assert!(hop != Hop::WireGuard || wireguard.as_ref().unwrap().up);
-            assert_ne!(network.table_mut(table).insert(range, hop), Some(hop));
+            assert_ne!(network.table_mut(table).insert(range, hop.clone()), Some(hop));
         }
         Step::DeleteRoute(table, range, hop) => assert_eq!(network.table_mut(table).remove(&range), Some(hop)),
         Step::AddRule(source) => assert!(node_route_sources.insert(source)),

@@ -42,7 +42,10 @@ impl View {
             self.routes.iter().map(route).chain([(family.everything(), router)])
         });
         let table: Vec<_> = own.addresses.iter().map(|&ip| (IpNet::from(ip), Target::Local)).chain(table).collect();
-        let lookup = |&ip: &IpAddr| (ip, *table.iter().find(|route| route.0.contains(&ip)).unwrap());
+        let lookup = |&ip: &IpAddr| {
+            let &(destination, target) = table.iter().find(|route| route.0.contains(&ip)).unwrap();
+            (ip, NodeRoute::new(destination, target))
+        };
         let subnets =
             table.iter().filter(|it| it.1 == Target::Link(2) && own.addresses.iter().any(|ip| it.0.contains(ip)));
         let uplinks = Uplinks {
@@ -98,15 +101,48 @@ proptest! {
     }
 
     #[test]
-    fn every_range_is_routed_or_reported_and_no_route_captures_a_node(cluster in cluster()) {
+    fn every_range_is_routed_or_reported_and_no_route_captures_an_older_node(cluster in cluster()) {
         let Plan { network, problems, .. } = cluster.plan();
         for range in cluster.nodes.values().flat_map(|peer| &peer.pod_ranges) {
             prop_assert!(network.routes.contains_key(range) || problems.iter().any(|it| it.0 == *range));
         }
         for range in &cluster.nodes["1"].pod_ranges {
-            prop_assert_eq!(network.routes[range], Hop::Plain(Target::Unreachable));
+            prop_assert_eq!(&network.routes[range], &Hop::Plain(Target::Unreachable));
         }
-        prop_assert!(cluster.addresses().all(|node| network.routes.keys().all(|range| !range.contains(&node))));
+        for range in network.routes.keys() {
+            let owner = cluster.nodes.values().filter(|peer| peer.pod_ranges.contains(range)).map(|it| it.created).max();
+            let mut older = cluster.nodes.values().filter(|peer| Some(peer.created) <= owner);
+            prop_assert!(!older.any(|peer| peer.addresses.iter().any(|ip| range.contains(ip))));
+        }
+    }
+
+    #[test]
+    fn a_node_with_a_pods_address_changes_no_route_of_another(
+        mut cluster in cluster(),
+        (network, created) in (100..110_u8, 0..9_i64),
+        (has_ranges, is_running) in any::<(bool, bool)>(),
+    ) {
+        cluster.nodes.values_mut().for_each(|peer| peer.on_link = Some(Vec::new()));
+        let before = cluster.plan();
+        let addresses: Vec<_> = Family::ALL.map(|family| ip(family, network, 7)).into();
+        let pod_ranges = if has_ranges { Family::ALL.map(|family| range(family, 200)).into() } else { Vec::new() };
+        cluster.nodes.insert("odd".into(), Peer { addresses: addresses.clone(), pod_ranges, created, ..Peer::default() });
+        let after = if is_running { cluster.plan_over(&before.network) } else { cluster.plan() };
+        for (range, hop) in &before.network.routes {
+            prop_assert_eq!(after.network.routes.get(range), Some(hop));
+            let senders = &after.table_inputs[Family::of(range.addr())].as_ref().unwrap().nodes;
+            prop_assert!(!addresses.iter().any(|&ip| range.contains(&ip) && senders.contains(&ip.into())));
+        }
+    }
+
+    #[test]
+    fn ipv6_keeps_its_least_mtu_on_any_uplink(mut cluster in cluster(), mtu in 1200..1400_u32) {
+        cluster.mtu = mtu;
+        let Plan { network, pod_mtu, narrow_path, .. } = cluster.plan();
+        prop_assert!(pod_mtu >= 1280 && network.tunnels.iter().flatten().all(|it| it.mtu >= pod_mtu));
+        for family in Family::ALL.into_iter().filter(|&family| network.tunnels[family].is_some()) {
+            prop_assert!(narrow_path.unwrap_or(pod_mtu) + tunnel::overhead(family) <= mtu);
+        }
     }
 
     #[test]

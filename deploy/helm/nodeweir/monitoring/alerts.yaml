@@ -7,6 +7,49 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The rules on {{ $labels.instance }} still serve, but no longer follow the cluster"
+      - alert: NodeweirAgentMissing
+        expr: >-
+          group by (node_name) (nodeweir_expected_agent{job="nodeweir"})
+          unless on (node_name) nodeweir_agent_info{job="nodeweir"}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "No agent reports from Node {{ $labels.node_name }}, so its new pods may not start"
+      - alert: NodeweirAllAgentsMissing
+        expr: absent(up{job="nodeweir"})
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Prometheus has no agent among its targets"
+      - alert: NodeweirNodeUnreachable
+        expr: count by (peer, result) (nodeweir_peer_probe_failures{job="nodeweir"} >= 5)
+        labels: {severity: critical}
+        annotations:
+          summary: "The pods' path to Node {{ $labels.peer }} is {{ $labels.result }} from {{ $value }} nodes; run kubectl nodeweir doctor"
+      - alert: NodeweirFirewallBlocks
+        expr: count without (traffic) (nodeweir_firewall_blocks{job="nodeweir"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A firewall on {{ $labels.instance }} blocks the traffic of pods or Services; run kubectl nodeweir doctor"
+      - alert: NodeweirConntrackNearlyFull
+        expr: nodeweir_conntrack_entries{job="nodeweir"} / (nodeweir_conntrack_limit{job="nodeweir"} > 0) > 0.7
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The conntrack table of {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
+      - alert: NodeweirPodAddressesLow
+        expr: nodeweir_pod_addresses_free{job="nodeweir"} / nodeweir_pod_addresses{job="nodeweir"} < 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has few {{ $labels.ip_family }} addresses left for pods"
+      - alert: NodeweirPodsFailToStart
+        expr: increase(nodeweir_cni_add_failures_total{job="nodeweir"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "New pods on {{ $labels.instance }} get no network; see their Events"
       - alert: NodeweirFeatureNotReady
         expr: nodeweir_feature_ready{job="nodeweir"} == 0
         for: 15m

@@ -104,6 +104,9 @@ spec:
             {{- if eq (toString .podNetwork.masqueradePorts) "keep" }}
             - --masquerade-ports=keep
             {{- end }}
+            {{- if ne (.podNetwork.probePeriod | default "30s") "30s" }}
+            - --probe-period={{ .podNetwork.probePeriod }}
+            {{- end }}
             {{- if $encrypts }}
             - --encryption=wireguard
             {{- if ne (int (.podNetwork.wireguardPort | default 51820)) 51820 }}

@@ -43,6 +43,17 @@ spec:
       automountServiceAccountToken: false
       # Puts the cluster DNS in resolv.conf, whatever its Service is called.
       dnsPolicy: ClusterFirstWithHostNet
+      # After a reboot, CoreDNS would crash until the agent has put the address back.
+      initContainers:
+        - name: await-addresses
+          {{- include "nodeweir.image" . | nindent 10 }}
+          args: {{ prepend .Values.dns.addresses "await-addresses" | toJson }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources:
+            requests: {cpu: 25m, memory: 32Mi}
       containers:
         - name: cache
           image: {{ .Values.dns.cache.image | default "registry.k8s.io/coredns/coredns:v1.12.1" | quote }}

@@ -35,6 +35,10 @@ rules:
     resources: [customresourcedefinitions]
     resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
     verbs: [get, list, watch]
+  {{- else if .Values.podNetwork.enabled }}
+  # doctor warns of the policies that nothing enforces.
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
+  - {apiGroups: [policy.networking.k8s.io], resources: [clusternetworkpolicies], verbs: [list]}
   {{- end }}
   {{- if .Values.dra.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, watch, create, deletecollection]}

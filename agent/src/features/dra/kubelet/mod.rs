@@ -121,7 +121,11 @@ fn registered(plugin: &Plugin, RegistrationStatus { registered, error }: Registr
         // Every kubelet before 1.34 refuses, which must not keep the agent from being ready. It asks again by itself.
         let problem = format!("the kubelet refuses the DRA driver, which needs Kubernetes 1.34: {error}");
         warn!("{problem}");
-        plugin.health.set_unavailable(NAME, problem);
+        plugin.health.set_unavailable(
+            NAME,
+            problem,
+            "upgrade the kubelet, or pass --dra=false (the chart's dra.enabled)",
+        );
     }
 }
 

@@ -62,7 +62,11 @@ pub async fn serve(path: PathBuf, claims: Arc<Lifecycle>, admission: Admission, 
         let problem = format!("no NRI connection at {}: {error:#}", path.display());
         if backoff.is_new(&problem) {
             warn!("{problem}; no claim is prepared until there is one");
-            health.set_unavailable(NAME, problem);
+            health.set_unavailable(
+                NAME,
+                problem,
+                "turn on NRI in the runtime, or pass --dra=false (the chart's dra.enabled)",
+            );
         }
         backoff.wait().await;
     }

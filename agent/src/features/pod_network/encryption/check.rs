@@ -26,7 +26,10 @@ pub fn assess(encryption: Encryption, observed: &Observed) -> Result<Assessment>
         return ok("the kernel has WireGuard");
     }
     if let Some(problem) = &observed.link_problem {
-        return fault(problem.clone(), "if another program has the port, give every node another --wireguard-port");
+        return fault(
+            problem.clone(),
+            "if another program has the port, give every node another --wireguard-port (the chart's podNetwork.wireguardPort)",
+        );
     }
     if let Some(problem) = &observed.publishing_problem {
         return fault(problem.clone(), "let the agent patch nodes/status, with the token of its own pod");
@@ -45,7 +48,7 @@ pub fn assess(encryption: Encryption, observed: &Observed) -> Result<Assessment>
     } else if !clear.is_empty() {
         warning(
             format!("pods' traffic is in the clear for {}", listed(&clear)),
-            "give every node --encryption=wireguard",
+            "give every node --encryption=wireguard (the chart's podNetwork.encryption)",
         )
     } else {
         ok(format!("pods' traffic to all {} other Nodes is encrypted", peers.len()))
@@ -57,7 +60,7 @@ fn without_encryption(observed: &Observed) -> Result<Assessment> {
         None => ok("off, since the agent runs without --encryption"),
         Some(node) => warning(
             format!("Node {} encrypts, but all of this node's traffic is in the clear", node.name),
-            "give every node the same --encryption",
+            "give every node the same --encryption (the chart's podNetwork.encryption)",
         ),
     }
 }

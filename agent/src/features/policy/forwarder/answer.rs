@@ -14,6 +14,8 @@ const HEADER_LENGTH: usize = 12;
 
 /// Each of the names resolves to each of the addresses.
 pub struct Answer {
+    /// The question, whether it is wanted or not.
+    pub asked: Option<DomainName>,
     /// In order from the question, each with the shortest TTL of the CNAMEs that follow it.
     names: Vec<(DomainName, Duration)>,
     addresses: Vec<(IpAddr, Duration)>,
@@ -21,7 +23,7 @@ pub struct Answer {
 
 impl Answer {
     /// Follows the reply's CNAMEs from the question to the addresses, and keeps the `wanted` names on that path. Other
-    /// records are ignored. Returns `None` if no name or no address is left.
+    /// records are ignored. Returns `None` if no address is left.
     pub fn parse(query: &[u8], reply: &[u8], wanted: impl Fn(&DomainName) -> bool) -> Option<Self> {
         let question = question(query)?;
         let reply = Message::from_vec(reply).ok()?;
@@ -46,10 +48,10 @@ impl Answer {
             let Some((target, alias_ttl)) = alias else {
                 let addresses = records.iter().filter_map(|it| Some((it.data.ip_addr()?, ttl(it.ttl))));
                 let addresses: Vec<_> = addresses.take(RECORD_LIMIT).collect();
-                if names.is_empty() || addresses.is_empty() {
+                if addresses.is_empty() {
                     return None;
                 }
-                return Some(Self { names, addresses });
+                return Some(Self { asked: DomainName::from_labels(&question.name), names, addresses });
             };
             for (_, name_ttl) in &mut names {
                 *name_ttl = alias_ttl.min(*name_ttl);
@@ -57,6 +59,14 @@ impl Answer {
             owner = target;
         }
         None
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.addresses.iter().map(|&(address, _)| address)
+    }
+
+    pub fn has_wanted_name(&self) -> bool {
+        !self.names.is_empty()
     }
 
     /// Returns at most as many as a pod can hold. The first name gets all its addresses before the second gets any, so

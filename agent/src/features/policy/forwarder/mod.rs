@@ -3,6 +3,7 @@
 //! Each family has a thread of its own, so that a flood of queries cannot hold up the API watches.
 
 mod answer;
+mod asked_names;
 mod clients;
 mod framing;
 mod pending_answers;

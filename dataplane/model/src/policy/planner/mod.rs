@@ -1,5 +1,6 @@
 //! Holds the API objects, and replans only the namespaces and addresses that a change affects.
 
+mod alternatives;
 mod dns;
 mod gates;
 mod needs;

@@ -1,33 +1,33 @@
-//! Adds the policies' verdicts to an explanation, and explains domain names.
+//! Adds the policies' verdicts to an explanation.
+
+mod domain_names;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_link::Netlink;
 use nodeweir_link::packet_path::{self, before_conntrack, dnat, filter};
-use nodeweir_model::policy::{Connection, Decision, Direction, DomainName, Gate, Mode, Path, Reason, RuleRef};
+use nodeweir_model::policy::{Connection, Decision, Direction, Gate, Mode, Path, Reason};
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, Protocol};
 use serde::Serialize;
 
 use super::enforcer::Enforcer;
 use crate::declaration::explanation::{
-    AddressLocation, ClientPath, Endpoint, ExplainKeys, FrontendReport, Journey, Question, Stage, Step, Target,
+    AddressLocation, Endpoint, ExplainKeys, FrontendReport, Journey, Question, Stage, Step, Target,
 };
 use crate::runtime::Worker;
 
 pub const KEYS: ExplainKeys = ExplainKeys { endpoint_lists: &["policy"], ..ExplainKeys::NONE };
 
+/// The most ranges of ports that a reason spells out.
+const SHOWN_PORTS: usize = 8;
+const NOT_ISOLATED: &str = "no policy isolates the pod";
 const OWN_NODE: &str = "between a pod and its own node";
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct FrontendDetails {
-    domain_name: String,
-}
 
 #[derive(Default, Serialize)]
 struct EndpointDetails {
@@ -38,6 +38,7 @@ struct EndpointDetails {
 }
 
 #[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 struct GateVerdict {
     direction: &'static str,
     /// `None` if another node decides.
@@ -55,11 +56,14 @@ struct GateVerdict {
     /// Why it would be denied if the audited policies were enforced.
     #[serde(skip_serializing_if = "Option::is_none")]
     audit: Option<String>,
+    /// After a denial, where the policies do admit this client, such as `TCP 80` or `UDP 1000-2000`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    other_ports: Vec<String>,
 }
 
 impl EndpointDetails {
     fn add_to(self, endpoint: &mut Endpoint) {
-        for GateVerdict { direction, allowed, reason, audit, .. } in &self.policy {
+        for GateVerdict { direction, allowed, reason, audit, other_ports, .. } in &self.policy {
             match allowed {
                 None => endpoint.add_row(*direction, reason),
                 Some(true) => endpoint.add_row(format!("{direction} allowed"), reason),
@@ -67,6 +71,11 @@ impl EndpointDetails {
                     endpoint.add_row(format!("{direction} DENIED"), reason);
                     endpoint.text.denials.push(format!("{direction} denied: {reason}"));
                     endpoint.is_dropped = true;
+                    if !other_ports.is_empty() {
+                        let hint = other_ports_hint(other_ports, endpoint.address.port());
+                        endpoint.add_row("other ports", &hint);
+                        endpoint.text.denials.push(format!("{direction}: {hint}"));
+                    }
                 }
             }
             if let Some(why) = audit {
@@ -75,6 +84,19 @@ impl EndpointDetails {
         }
         endpoint.details.add(&self);
     }
+}
+
+fn port_range((protocol, ports): (Protocol, RangeInclusive<u16>)) -> String {
+    match ports.into_inner() {
+        (first, last) if first == last => format!("{} {first}", protocol.name()),
+        (first, last) => format!("{} {first}-{last}", protocol.name()),
+    }
+}
+
+fn other_ports_hint(other_ports: &[String], port: u16) -> String {
+    let shown = other_ports[..other_ports.len().min(SHOWN_PORTS)].join(", ");
+    let more = if other_ports.len() > SHOWN_PORTS { " and more" } else { "" };
+    format!("the client is admitted on {shown}{more}, but the connection goes to port {port}")
 }
 
 pub fn steps(enforcer: &Worker<Enforcer>) -> Vec<Step> {
@@ -95,7 +117,7 @@ pub fn steps_while_off() -> Vec<Step> {
 
 fn resolve_domain_name(enforcer: &Enforcer, journey: &mut Journey) -> Result<()> {
     let Target::DomainName(name, port) = &journey.question.target else { return Ok(()) };
-    let frontends = Explainer::new(enforcer)?.domain_name(&journey.question, name, *port)?;
+    let frontends = Explainer::new(enforcer)?.domain_name(&journey.question, name, *port);
     journey.resolve_target(frontends);
     Ok(())
 }
@@ -115,7 +137,7 @@ fn steer_queries(enforcer: &Enforcer, Journey { question, frontends, .. }: &mut 
     for frontend in frontends {
         let Some((client, protocol)) = client_and_protocol(question, frontend) else { continue };
         if enforcer.steering.takes(client, protocol, frontend.address) {
-            let reason = "the agent's DNS forwarder, since the pod has domain names in its rules";
+            let reason = "the agent's DNS forwarder, since the pod has domain names in its rules, or an audit";
             frontend.add_detour(client.to_string(), packet_path::forwarder(Family::of(client)), reason);
         }
     }
@@ -164,45 +186,6 @@ impl<'a> Explainer<'a> {
         Ok(Self { enforcer, node_addresses: Netlink::open()?.ips()?, now: Instant::now() })
     }
 
-    /// A frontend for each family and protocol, with a path for each pod that has the name in a rule.
-    fn domain_name(&self, question: &Question, name: &DomainName, port: u16) -> Result<Vec<FrontendReport>> {
-        let mut clients = self.enforcer.planner.clients_of(name);
-        clients.retain(|client, _| question.from.is_empty() || question.from.contains(client));
-        let pods = if question.from.is_empty() { "a pod on this node" } else { "that client on this node" };
-        ensure!(!clients.is_empty(), "no domainNames rule of {pods} matches {name}");
-        let frontend = |(family, protocol): (Family, Protocol)| {
-            let clients = clients.iter().filter(|(client, _)| family.has(**client));
-            let paths: Vec<_> = clients.map(|(&client, rule)| self.learnt(client, rule, name, port)).collect();
-            let mut report =
-                FrontendReport::claimed("DomainName", (family.unspecified(), port).into(), protocol, paths);
-            report.text.name = Some(name.to_string());
-            report.details.add(&FrontendDetails { domain_name: name.to_string() });
-            (!report.paths.is_empty()).then_some(report)
-        };
-        let ways = Family::ALL.into_iter().flat_map(|family| [(family, Protocol::Tcp), (family, Protocol::Udp)]);
-        Ok(ways.filter_map(frontend).collect())
-    }
-
-    fn learnt(&self, client: IpAddr, rule: &RuleRef, name: &DomainName, port: u16) -> ClientPath {
-        let mut endpoints = Vec::new();
-        for (record, expires) in self.enforcer.planner.learnt.lock().of(client) {
-            if record.name == *name && expires > self.now {
-                let mut endpoint = Endpoint::chosen(SocketAddr::new(record.server, port), self.time_left(expires));
-                EndpointDetails { expires: self.timestamp(expires), ..EndpointDetails::default() }
-                    .add_to(&mut endpoint);
-                endpoints.push(endpoint);
-            }
-        }
-        let outcome = if endpoints.is_empty() { "no address is learnt now" } else { "these addresses are learnt" };
-        let reason = format!("{rule} has the name");
-        ClientPath {
-            text: Some(format!("{outcome}; {reason}")),
-            reason: Some(reason),
-            client: Some(client),
-            ..ClientPath::forwarded(vec![client.to_string()], endpoints)
-        }
-    }
-
     /// `pods` has the ends that are pods, even if no policy here needs to know them.
     fn judge(&self, connection: Connection, is_translated: bool, pods: &BTreeMap<IpAddr, Name>) -> EndpointDetails {
         let planner = &self.enforcer.planner;
@@ -229,10 +212,18 @@ impl<'a> Explainer<'a> {
                     if let Some(Decision { reason: Reason::Learnt { expires, .. }, .. }) = enforced {
                         details.expires = self.timestamp(expires);
                     }
-                    let open = if path == Path::ToNode { OWN_NODE } else { "no policy isolates the pod" };
+                    let open = if path == Path::ToNode { OWN_NODE } else { NOT_ISOLATED };
                     let verdict = enforced.map_or_else(|| plain(Some(true), open), |it| self.verdict(&it));
                     let audited = audited.filter(|it| !it.allowed && verdict.allowed == Some(true));
-                    GateVerdict { audit: audited.map(|it| self.verdict(&it).reason), ..verdict }
+                    let other_ports = match verdict.allowed {
+                        Some(false) => planner.open_ports(Gate { path, mode: Mode::Enforce }, connection, self.now),
+                        _ => Vec::new(),
+                    };
+                    GateVerdict {
+                        audit: audited.map(|it| self.verdict(&it).reason),
+                        other_ports: other_ports.into_iter().map(port_range).collect(),
+                        ..verdict
+                    }
                 }
             };
             details.policy.push(GateVerdict { direction: direction.name(), ..verdict });
