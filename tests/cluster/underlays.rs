@@ -122,7 +122,7 @@ fn connections_through_another_nodes_node_port_outlive_a_change_of_the_underlay(
         start(&mut nodes, &[&format!("--underlay={underlay}")]);
         let paths = || [(0, on_b), (1, on_a)].map(|(node, pod)| is_tunnelled(&nodes[node], pod.address(V6)));
         eventually_eq(paths, [underlay == "vxlan"; 2]);
-        all_connect(&[on_a, on_b]);
+        Family::ALL.into_iter().for_each(|family| on_a.reaches(Tcp, on_b.at(family, PORT), &["on-b"]));
         for (number, (flow, server)) in flows.iter().enumerate() {
             assert_eq!(flow.ask_with(20_000).label(), "on-b", "connection {number}, to {server}, under {underlay}");
         }

@@ -107,12 +107,12 @@ impl Nodes {
         self.directory.read(|nodes| nodes.len())
     }
 
-    /// Of two Nodes with one address or range, the newer has it, unless only the older has pods.
+    /// Of two Nodes with one address or range, the newer has it, unless only the older has had an agent.
     pub fn owners_of(&self, addresses: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, AddressOwner> {
         let mut found = Vec::new();
         self.directory.read(|nodes| {
             for (name, node) in nodes {
-                let rank = || (!node.peer.pod_ranges.is_empty(), node.peer.created, name.clone());
+                let rank = || (node.peer.on_link.is_some(), node.peer.created, name.clone());
                 let in_ranges =
                     node.peer.pod_ranges.iter().flat_map(|it| addresses.range(it.network()..=it.broadcast()));
                 found.extend(in_ranges.map(|&ip| (rank(), ip, AddressOwner::PodsOf(name.name().into()))));
