@@ -38,7 +38,7 @@ pub(crate) fn wait_for(environment: &Environment, state_dir: &Path) -> Result<()
     match fs::read_to_string(marker) {
         Ok(sandbox) if sandbox == id => Ok(()),
         _ => Err(Error::Nics(agent::Error::Refused(
-            "the agent has not attached them; check that it runs with --dra".into(),
+            "the agent has not attached them; check that it runs with --dra (the chart's dra.enabled)".into(),
         ))),
     }
 }

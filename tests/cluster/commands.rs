@@ -54,6 +54,7 @@ fn explain_gives_the_reasons_for_what_packets_do() {
     {
         assert!(a.run(&format!("explain {arguments}")).unwrap_err().contains(named));
     }
+    assert!(b.run("explain api.example.com --from default/far").unwrap().ends_with("Verdict: allowed"));
     a.agent = None;
     assert!(a.run("explain default/web").unwrap_err().contains("no agent answers"));
 }

@@ -55,6 +55,21 @@ fn doctor_names_a_pod_range_that_would_cut_off_the_nodes() {
 }
 
 #[test]
+fn a_range_that_no_agent_serves_gives_way_to_a_node_that_joins_in_it() {
+    let cluster = Cluster::start();
+    let a = cluster.node("a", Proxy::Nodeweir);
+    cluster.api.apply(&json!({
+        "apiVersion": "v1", "kind": "Node", "metadata": {"name": "stale"}, "spec": {"podCIDR": "192.168.20.8/29"},
+        "status": {"addresses": [{"type": "InternalIP", "address": "192.168.10.99"}]},
+    }));
+    eventually("it has a route", || !a.ip("route show 192.168.20.8/29").is_empty());
+    let mut b = cluster.idle_node("b", Subnet::Far);
+    b.start(Proxy::Nodeweir, &[]);
+    let [client, server] = [a.pod("client"), b.pod("server")];
+    client.reaches(Tcp, server.at(V4, PORT), &["server"]);
+}
+
+#[test]
 fn a_huge_annotation_is_logged_in_short() {
     let cluster = Cluster::start();
     let node = cluster.node_with("a", Proxy::Nodeweir, &["--network-policy", "--allow-network-policy-audit"]);

@@ -41,6 +41,7 @@ fn both_families_work_over_an_uplink_of_1280_bytes() {
 fn tcp_works_where_the_kernel_cannot_fragment_the_tunnel_and_doctor_says_what_does_not() {
     let cluster = Cluster::start();
     let mut nodes = narrow_nodes(&cluster);
+    nodes[1].ip("link set eth0 mtu 1500");
     nodes.iter().for_each(|node| cluster.set_address(node, "InternalIP", node.address(V6)));
     start(&mut nodes, &[]);
     let [on_a, on_b] = &pods(&nodes);
@@ -93,8 +94,16 @@ fn direct_routes_take_every_next_hop() {
     all_connect(&[on_a, on_b]);
     cluster.router.ip(&format!("route replace {} via {}", a.ranges[0], a.address(V4)));
 
+    let outside = cluster.host("outside", Subnet::Near);
+    let web = cluster.service("web", json!({"spec": {"type": "NodePort"}}), &[on_b]);
+    let node_ports = Family::ALL.map(|family| web.node_port(a, family));
+    node_ports.iter().for_each(|&to| outside.reaches(Tcp, to, &["on-b"]));
+    let second_hops = Vec::from_iter(node_ports.iter().flat_map(|&to| [to; 10]).map(|to| outside.flow(Tcp, to)));
+    second_hops.iter().for_each(|flow| assert_eq!(flow.ask().label(), "on-b"));
+
     a.ip("route replace 192.168.20.0/24 via 192.168.11.1\nroute replace fd00:20::/64 via fd00:11::1");
     eventually_eq(|| Family::ALL.map(|family| links_taken(a, family)), [[false, true]; 2]);
+    second_hops.iter().for_each(|flow| assert_eq!(flow.ask().label(), "on-b", "it has not outlived its next hop"));
     a.ip("route replace 192.168.20.0/24 nexthop via 192.168.10.1 nexthop via 192.168.11.1
           route replace fd00:20::/64 nexthop via fd00:10::1 nexthop via fd00:11::1");
     eventually_eq(|| Family::ALL.map(|family| links_taken(a, family)), [[true; 2]; 2]);

@@ -45,10 +45,10 @@ fn read_query(stream: &[u8], cut: usize) -> Option<Vec<u8>> {
 
 fn check_answer(query: &[u8], reply: &[u8]) {
     let is_wanted = |name: &DomainName| !name.as_str().starts_with('x');
-    let Some(answer) = Answer::parse(query, reply, is_wanted).filter(Answer::has_wanted_name) else { return };
+    assert!(Answer::overheard(reply).is_none_or(|(_, addresses)| (1..=RECORD_LIMIT).contains(&addresses.len())));
+    let Some(answer) = Answer::parse(query, reply, is_wanted) else { return };
     assert!(!answer::is_failure(reply));
-    assert!(Answer::parse(query, reply, |_| false).is_some_and(|it| !it.has_wanted_name()));
-    assert!(answer.addresses().next().is_some() && answer.asked.iter().all(|name| name.as_str().contains('.')));
+    assert!(Answer::parse(query, reply, |_| false).is_none());
 
     let question = Query::from_bytes(&query[12..]).unwrap();
     let reply = Message::from_vec(reply).unwrap();

@@ -11,7 +11,9 @@ const PERIOD: Duration = Duration::from_millis(200);
 
 pub fn run(addresses: &[IpAddr]) -> Result<()> {
     for &address in addresses {
-        eprintln!("waiting until the agent has put {address} on the node; see its flag --node-local-dns");
+        eprintln!(
+            "waiting until the agent has put {address} on the node; see --node-local-dns (the chart's dns.addresses)"
+        );
         while !is_present(address)? {
             std::thread::sleep(PERIOD);
         }

@@ -12,7 +12,7 @@ use super::client::{Inquiry, Output, aligned};
 use crate::declaration::examination::{Assessment, Finding, Grade, Ignored, Listed, fault, ok, warning};
 use crate::declaration::{Examination, Feature, agree_on_facts, checks};
 use crate::options::{Flags, Options};
-use crate::runtime::health::{FeatureState, FeatureStatus, Health};
+use crate::runtime::health::{FeatureState, FeatureStatus, Health, Staleness};
 use crate::runtime::{Firewall, remedy, threads};
 use crate::sources::Facts;
 use crate::sources::api::{Absence, Api, absence, code, queries};
@@ -32,6 +32,9 @@ pub struct Arguments {
     /// Print only the problems, for the kubectl plugin
     #[arg(long, hide = true)]
     brief: bool,
+    /// Fail if no agent answers. The kubectl plugin gives no flags, so the checks would be those of another agent
+    #[arg(long, hide = true)]
+    running: bool,
     #[command(flatten)]
     flags: Flags,
 }
@@ -42,10 +45,10 @@ pub struct Diagnosis {
     checks: Vec<Finding>,
 }
 
-pub fn run(Arguments { output, brief, flags }: Arguments, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
+pub fn run(Arguments { output, brief, running, flags }: Arguments, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
     let diagnosis: Diagnosis = match nodeweir_cni::agent::ask(&flags.folders.state_dir, &Inquiry::Doctor) {
-        // An agent that hangs is a fault. The plugin gives no flags, so its checks would be those of another agent.
-        Err(Unreachable { cause, .. }) if cause.kind() != ErrorKind::WouldBlock && !brief => {
+        // An agent that hangs is a fault.
+        Err(Unreachable { cause, .. }) if cause.kind() != ErrorKind::WouldBlock && !running => {
             diagnose_without_agent(flags, features)?
         }
         answer => answer?,
@@ -88,7 +91,7 @@ pub async fn answer(setup: Setup, api: Api, health: &Health) -> Result<Diagnosis
     let api = health.staleness().map_or(Ok(api), |stale| Err(anyhow!(stale.cause)));
     let mut examination = examine(setup, api).await?;
     examination.check("api-data", || match health.staleness() {
-        Some(stale) => fault(stale.to_string(), API_FIX),
+        Some(stale) => fault(format!("{}: {}", Staleness::LEAD, stale.cause), API_FIX),
         None => ok("no watch of the API server is stale"),
     });
     for (name, status) in health.features() {
@@ -99,15 +102,16 @@ pub async fn answer(setup: Setup, api: Api, health: &Health) -> Result<Diagnosis
 
 /// `None` if the feature works, or if a check has reported its problem with a better fix.
 fn troubled_feature(name: &str, status: &FeatureStatus, findings: &[Finding]) -> Option<Finding> {
-    let problem = status.own_problem()?;
+    let is_waiting = status.state == FeatureState::Starting && status.last_error.is_none();
+    let problem = status.own_problem().or(is_waiting.then_some("it is still starting"))?;
+    let (result, what) =
+        if status.failing { (Grade::Fault, "is on, but cannot run") } else { (Grade::Warning, "has a problem") };
     let is_reported = |Finding { check, assessment }: &Finding| {
-        assessment.result != Grade::Ok && (check == name || assessment.detail.contains(problem))
+        assessment.result >= result && (check == name || assessment.detail.contains(problem))
     };
-    let (result, what) = match status.state {
-        _ if findings.iter().any(is_reported) => return None,
-        FeatureState::Degraded => (Grade::Warning, "has a problem"),
-        _ => (Grade::Fault, "is on, but cannot run"),
-    };
+    if findings.iter().any(is_reported) {
+        return None;
+    }
     let fix = Some(status.remedy.unwrap_or(remedy::UNKNOWN_CAUSE).into());
     let assessment = Assessment { result, detail: format!("{name} {what}: {problem}"), fix };
     Some(Finding { check: format!("feature-{name}"), assessment })

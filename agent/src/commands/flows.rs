@@ -59,7 +59,9 @@ pub fn run(Arguments { follow, filter, namespace, until_input_ends, client }: Ar
         eprintln!("WARNING: {warning}");
     }
     if needs_following && lines.is_empty() {
-        eprintln!("Allowed flows are recorded only with --follow, or while the agent has --flow-log.");
+        eprintln!(
+            "Allowed flows are recorded only with --follow, or while the agent has --flow-log (the chart's flowLog)."
+        );
     }
     let later = later.lines().map(|line| anyhow::Ok(serde_json::from_str(&line?)?));
     for line in lines.into_iter().map(Ok).chain(later) {

@@ -113,7 +113,7 @@ fn problems(status: &Status) -> String {
         problems.push(problem(Grade::Fault, "api-data", format!("{}: {}", Staleness::LEAD, stale.cause)));
     }
     for (name, feature) in &status.features {
-        let grade = if feature.state == FeatureState::Degraded { Grade::Warning } else { Grade::Fault };
+        let grade = if feature.failing { Grade::Fault } else { Grade::Warning };
         if let Some(cause) = feature.own_problem() {
             problems.push(problem(grade, name, format!("{:?}: {cause}", feature.state)));
         } else if feature.state == FeatureState::Starting && status.stale.is_none() {

@@ -36,6 +36,9 @@ pub struct FeatureStatus {
     pub last_sync: Option<Timestamp>,
     pub last_error: Option<String>,
     pub last_error_time: Option<Timestamp>,
+    /// Its last sync has failed as a whole, and not only for some object.
+    #[serde(default)]
+    pub failing: bool,
     /// For a feature that is unavailable.
     #[serde(skip)]
     pub remedy: Option<&'static str>,
@@ -124,13 +127,17 @@ impl Health {
         let feature = state.features.entry(feature).or_default();
         feature.last_sync = Some(Timestamp::now());
         feature.state = FeatureState::Ready;
+        feature.failing = false;
         if let Some(problem) = problem {
             feature.note_problem(problem);
         }
     }
 
     pub fn record_failure(&self, feature: &'static str, problem: String) {
-        lock(&self.0).features.entry(feature).or_default().note_problem(problem);
+        let mut state = lock(&self.0);
+        let feature = state.features.entry(feature).or_default();
+        feature.failing = true;
+        feature.note_problem(problem);
     }
 
     /// Call when a feature that was unavailable has started. Its workers report from now on.
@@ -145,6 +152,7 @@ impl Health {
             last_sync: None,
             last_error: Some(problem),
             last_error_time: Some(Timestamp::now()),
+            failing: true,
             remedy: Some(remedy),
         };
         lock(&self.0).features.insert(feature, status);

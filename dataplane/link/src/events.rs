@@ -4,12 +4,11 @@ use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::RouteNetlinkMessage::{
     DelAddress, DelLink, DelQueueDiscipline, DelRoute, DelRule, NewAddress, NewLink, NewRoute,
 };
-use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 use netlink_packet_route::tc::TcHandle;
 
 use crate::netlink::{BUFFER_BYTES, Bus, Event, Message, Socket};
 use crate::rule::RoutingRule;
-use crate::{Address, Error, Link, Route, Target};
+use crate::{Address, Error, Link, Route, WholeRoute};
 
 #[derive(Clone, Debug)]
 pub enum Change {
@@ -98,21 +97,11 @@ fn changes(message: RouteNetlinkMessage) -> Vec<Change> {
     match message {
         NewLink(link) | DelLink(link) => vec![Change::Link(Link::read(link))],
         NewAddress(address) | DelAddress(address) => Vec::from_iter(Address::read(&address).map(Change::Address)),
-        NewRoute(route) | DelRoute(route) => hops(&route).into_iter().map(Change::Route).collect(),
+        NewRoute(route) | DelRoute(route) => {
+            WholeRoute::read(&route).iter().flat_map(WholeRoute::ways).map(Change::Route).collect()
+        }
         DelRule(rule) => Vec::from_iter(RoutingRule::read(&rule).map(|_| Change::Unknown)),
         DelQueueDiscipline(qdisc) if qdisc.header.parent == TcHandle::CLSACT => vec![Change::Unknown],
         _ => Vec::new(),
     }
-}
-
-/// Of the hops after the first, only the link is read.
-fn hops(message: &RouteMessage) -> Vec<Route> {
-    let Some(first) = Route::read(message) else { return Vec::new() };
-    let mut routes = vec![first];
-    for attribute in &message.attributes {
-        if let RouteAttribute::MultiPath(hops) = attribute {
-            routes.extend(hops.iter().skip(1).map(|hop| Route { target: Target::Link(hop.interface_index), ..first }));
-        }
-    }
-    routes
 }

@@ -32,6 +32,8 @@ pub mod tunnel_mark {
     pub const VXLAN: u32 = 0x400;
     /// In a connection's mark, it says that the connection came in that way.
     pub const WIREGUARD: u32 = 0x800;
+    /// For a packet that has come out of WireGuard, and goes back into it.
+    pub const WIREGUARD_AGAIN: u32 = 0xe00;
 }
 
 /// The default conntrack zone of queries to the DNS cache. All other traffic is in zone 0.
@@ -62,6 +64,7 @@ pub mod log_group {
     pub const SERVICES: u16 = 28279;
     pub const POD_NETWORK: u16 = 28280;
     pub const POLICY: u16 = 28281;
+    pub const DNS_ANSWERS: u16 = 28282;
     /// No rule logs to these. An agent binds one for each feature that it runs.
     pub const CLAIMS: std::ops::Range<u16> = 28288..28416;
 }
@@ -121,8 +124,11 @@ pub mod dnat {
 
 /// On the prerouting hook, after all NAT chains. It marks packets for VXLAN, and WireGuard's steering overrules it.
 pub const NODE_STEERING: i32 = wireguard::STEERING - 1;
-/// On the postrouting hook.
+/// On the prerouting and postrouting hooks.
 pub const SEGMENT_LIMIT: i32 = -150;
+
+/// On the postrouting hook, after all NAT chains, so that an answer has the address that the pod has asked.
+pub const DNS_ANSWERS: i32 = 125;
 
 /// The chains of a node that encrypts.
 pub mod wireguard {
@@ -155,6 +161,7 @@ pub mod snat {
     /// First, since the others would give the forwarder's queries an address of the node.
     pub const DNS_FORWARDER: i32 = SRCNAT - 10;
     pub const WIREGUARD: i32 = SRCNAT - 5;
+    pub const MULTIPATH: i32 = SRCNAT - 4;
     pub const SERVICES: i32 = SRCNAT;
     pub const HOST_PORTS: i32 = SRCNAT + 5;
     pub const POD_NETWORK: i32 = SRCNAT + 10;

@@ -6,14 +6,15 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{self, DelRoute, GetRoute, NewRoute};
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType, RouteVia,
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
 };
 use nodeweir_model::Family;
 use nodeweir_model::links::NextHops;
 
 use crate::error::{allow_existing, optional};
 use crate::netlink::address_family;
-use crate::{Error, Netlink, Target, multipath};
+use crate::next_hops::{self, gateway_attribute, gateway_in, ip};
+use crate::{Error, Netlink, Target};
 
 pub const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
 /// Marks our routes, so that stale ones can be told from other programs'.
@@ -41,23 +42,25 @@ pub struct WholeRoute {
 }
 
 impl WholeRoute {
-    fn read(answer: &RouteNetlinkMessage) -> Option<Self> {
-        let NewRoute(message) = answer else { return None };
-        let hops = multipath::read(message);
+    fn of_answer(answer: &RouteNetlinkMessage) -> Option<Self> {
+        if let NewRoute(message) = answer { Self::read(message) } else { None }
+    }
+
+    pub(crate) fn read(message: &RouteMessage) -> Option<Self> {
+        let hops = next_hops::read(message);
         Some(Self { route: Route::read(message)?, next_hops: (hops.len() > 1).then(|| hops.into()) })
     }
 
-    pub fn links(&self) -> Vec<u32> {
-        match &self.next_hops {
-            Some(hops) => hops.iter().map(|hop| hop.link).collect(),
-            None => self.route.target.link().into_iter().collect(),
-        }
+    /// A route for each next hop.
+    pub fn ways(&self) -> Vec<Route> {
+        let Some(hops) = &self.next_hops else { return vec![self.route] };
+        hops.iter().map(|hop| Route { target: hop.target(), ..self.route }).collect()
     }
 
     fn message(&self) -> RouteMessage {
         let Some(hops) = &self.next_hops else { return self.route.message() };
         let mut message = self.route.message_without_target();
-        message.attributes.push(multipath::attribute(Family::of(self.route.destination.addr()), hops));
+        message.attributes.push(next_hops::attribute(Family::of(self.route.destination.addr()), hops));
         message
     }
 }
@@ -91,7 +94,7 @@ impl Route {
                 _ => {}
             }
         }
-        if let Some(first) = multipath::read(message).first() {
+        if let Some(first) = next_hops::read(message).first() {
             gateway = first.gateway;
             link = Some(first.link);
         }
@@ -151,7 +154,7 @@ impl Netlink {
         Ok(self
             .dump("list routes", GetRoute(RouteMessage::default()))?
             .into_iter()
-            .filter_map(|answer| WholeRoute::read(&answer)))
+            .filter_map(|answer| WholeRoute::of_answer(&answer)))
     }
 
     /// The links of every hop of the default routes, in any table but ours.
@@ -194,7 +197,7 @@ impl Netlink {
             request.attributes.push(RouteAttribute::Oif(link));
         }
         match self.ask(format_args!("find the route to {address}"), GetRoute(request), 0) {
-            Ok(answers) => Ok(answers.iter().find_map(WholeRoute::read)),
+            Ok(answers) => Ok(answers.iter().find_map(WholeRoute::of_answer)),
             // The last two are what prohibit and blackhole routes answer.
             Err(error)
                 if matches!(
@@ -283,26 +286,4 @@ fn towards(destination: IpNet) -> RouteMessage {
     message.header.destination_prefix_length = destination.prefix_len();
     message.attributes.push(RouteAttribute::Destination(destination.network().into()));
     message
-}
-
-pub(crate) fn gateway_in(attributes: &[RouteAttribute]) -> Option<IpAddr> {
-    attributes.iter().find_map(|attribute| match attribute {
-        RouteAttribute::Gateway(address) => ip(address),
-        // The IPv6 gateway of an IPv4 route.
-        RouteAttribute::Via(RouteVia::Inet6(address)) => Some((*address).into()),
-        _ => None,
-    })
-}
-
-/// `family` is the route's.
-pub(crate) fn gateway_attribute(family: Family, address: IpAddr) -> RouteAttribute {
-    if family.has(address) { RouteAttribute::Gateway(address.into()) } else { RouteAttribute::Via(address.into()) }
-}
-
-fn ip(address: &RouteAddress) -> Option<IpAddr> {
-    match *address {
-        RouteAddress::Inet(ip) => Some(ip.into()),
-        RouteAddress::Inet6(ip) => Some(ip.into()),
-        _ => None,
-    }
 }

@@ -1,16 +1,19 @@
 //! Routing rules.
 
+use std::collections::BTreeSet;
+
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
-use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
 use netlink_packet_route::route::RouteProtocol;
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use nodeweir_model::Family;
+use nodeweir_model::pod_network::wireguard;
 
 use crate::error::{allow_existing, optional};
 use crate::netlink::address_family;
 use crate::packet_path::tunnel_mark;
+use crate::route::MAIN_TABLE;
 use crate::{Error, Netlink};
 
 /// "nw" in ASCII.
@@ -18,7 +21,7 @@ pub(crate) const NODES_TABLE: u32 = 0x6e77;
 pub(crate) const MARKED_TABLE: u32 = NODES_TABLE + 1;
 
 /// One of ours.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RoutingRule {
     /// Packets from this range that are marked for VXLAN look in [`NODES_TABLE`] first.
     Source(IpNet),
@@ -36,45 +39,56 @@ impl std::fmt::Display for RoutingRule {
 }
 
 impl RoutingRule {
+    /// The rule of which the message is a part.
     pub(crate) fn read(message: &RuleMessage) -> Option<Self> {
-        let rule = message.attributes.iter().find_map(|attribute| match (attribute, message.header.family) {
-            (&RuleAttribute::Source(ip), _) => IpNet::new(ip, message.header.src_len).ok().map(Self::Source),
-            (RuleAttribute::Table(MARKED_TABLE), AddressFamily::Inet) => Some(Self::Marked(Family::V4)),
-            (RuleAttribute::Table(MARKED_TABLE), AddressFamily::Inet6) => Some(Self::Marked(Family::V6)),
+        let family = Family::ALL.into_iter().find(|&family| address_family(family) == message.header.family)?;
+        let source = message.attributes.iter().find_map(|attribute| match *attribute {
+            RuleAttribute::Source(ip) => IpNet::new(ip, message.header.src_len).ok(),
             _ => None,
-        })?;
-        rule.message().attributes.iter().all(|attribute| message.attributes.contains(attribute)).then_some(rule)
+        });
+        let rule = source.map_or(Self::Marked(family), Self::Source);
+        rule.messages().iter().any(|part| is_like(message, part)).then_some(rule)
     }
 
-    fn message(self) -> RuleMessage {
-        use RuleAttribute::{FwMark, FwMask, Priority, Source, Table};
-        let mut message = RuleMessage::default();
-        message.header.action = RuleAction::ToTable;
+    fn messages(self) -> Vec<RuleMessage> {
+        use RuleAttribute::{FwMark, FwMask, Iifname, Priority, Source, Table};
+        let marked = |family, mark, mut attributes: Vec<RuleAttribute>| {
+            attributes.extend([FwMark(mark), FwMask(tunnel_mark::FIELD)]);
+            let mut message = RuleMessage::default();
+            message.header.action = RuleAction::ToTable;
+            message.header.family = address_family(family);
+            message.attributes = attributes;
+            message
+        };
+        let from_link = || Iifname(wireguard::LINK.into());
         match self {
             Self::Source(range) => {
-                message.header.family = address_family(Family::of(range.addr()));
+                let attributes = vec![Source(range.network()), Table(NODES_TABLE), Priority(NODES_TABLE)];
+                let mut message = marked(Family::of(range.addr()), tunnel_mark::VXLAN, attributes);
                 message.header.src_len = range.prefix_len();
-                message.attributes = vec![
-                    Source(range.network()),
-                    FwMark(tunnel_mark::VXLAN),
-                    FwMask(tunnel_mark::FIELD),
-                    Table(NODES_TABLE),
-                    Priority(NODES_TABLE),
-                ];
+                vec![message]
             }
             // Ahead of the rules by source that nodes with several uplinks have.
-            Self::Marked(family) => {
-                message.header.family = address_family(family);
-                message.attributes = vec![
-                    FwMark(tunnel_mark::WIREGUARD),
-                    FwMask(tunnel_mark::FIELD),
-                    Table(MARKED_TABLE),
-                    Priority(119),
-                ];
-            }
+            Self::Marked(family) => vec![
+                // With `src_valid_mark`, which VPNs set, reverse-path filtering looks a packet's source up with its
+                // mark, as if it came from the link that the packet goes to.
+                marked(family, tunnel_mark::WIREGUARD, vec![from_link(), Table(MAIN_TABLE), Priority(118)]),
+                marked(family, tunnel_mark::WIREGUARD_AGAIN, vec![from_link(), Table(MARKED_TABLE), Priority(119)]),
+                marked(family, tunnel_mark::WIREGUARD, vec![Table(MARKED_TABLE), Priority(119)]),
+            ],
         }
-        message
     }
+}
+
+/// The kernel adds attributes of its own.
+fn is_like(found: &RuleMessage, ours: &RuleMessage) -> bool {
+    found.header.family == ours.header.family && ours.attributes.iter().all(|it| found.attributes.contains(it))
+}
+
+/// Those of our rules of which every part is there.
+fn whole_rules(all: &[RuleMessage]) -> Vec<RoutingRule> {
+    let is_whole = |rule: &RoutingRule| rule.messages().iter().all(|part| all.iter().any(|it| is_like(it, part)));
+    BTreeSet::from_iter(all.iter().filter_map(RoutingRule::read)).into_iter().filter(is_whole).collect()
 }
 
 /// A rule in a pod: packets that match look in `table`.
@@ -119,7 +133,7 @@ impl Netlink {
     }
 
     pub fn rules(&mut self) -> Result<Vec<RoutingRule>, Error> {
-        Ok(self.all_rules()?.iter().filter_map(RoutingRule::read).collect())
+        Ok(whole_rules(&self.all_rules()?))
     }
 
     /// Whether another program has added a rule, by which some packets may take a route that a plain lookup lacks.
@@ -129,13 +143,18 @@ impl Netlink {
         Ok(self.all_rules()?.iter().any(|rule| !is_the_kernels(rule) && RoutingRule::read(rule).is_none()))
     }
 
-    /// Deletes the rules that lead to our tables, but match other packets than ours do.
+    /// Deletes the remains of our rules, and those that lead to our tables but match other packets than ours do.
     pub(crate) fn delete_stray_rules(&mut self) -> Result<(), Error> {
-        let leads_to = |rule: &RuleMessage, table| rule.attributes.contains(&RuleAttribute::Table(table));
-        for rule in self.all_rules()? {
-            if (leads_to(&rule, NODES_TABLE) || leads_to(&rule, MARKED_TABLE)) && RoutingRule::read(&rule).is_none() {
-                optional(self.ask("delete a stray routing rule", DelRule(rule), 0))?;
+        let all = self.all_rules()?;
+        let whole = whole_rules(&all);
+        let is_stray = |message: &RuleMessage| match RoutingRule::read(message) {
+            Some(rule) => !whole.contains(&rule),
+            None => {
+                [NODES_TABLE, MARKED_TABLE].iter().any(|&it| message.attributes.contains(&RuleAttribute::Table(it)))
             }
+        };
+        for message in all.into_iter().filter(is_stray) {
+            optional(self.ask("delete a stray routing rule", DelRule(message), 0))?;
         }
         Ok(())
     }
@@ -150,10 +169,13 @@ impl Netlink {
     }
 
     pub fn add_rule(&mut self, rule: RoutingRule) -> Result<(), Error> {
-        self.ask(format_args!("add a {rule}"), NewRule(rule.message()), NLM_F_CREATE | NLM_F_EXCL).map(drop)
+        let add =
+            |part| allow_existing(self.ask(format_args!("add a {rule}"), NewRule(part), NLM_F_CREATE | NLM_F_EXCL));
+        rule.messages().into_iter().try_for_each(add)
     }
 
     pub fn delete_rule(&mut self, rule: RoutingRule) -> Result<(), Error> {
-        optional(self.ask(format_args!("delete the {rule}"), DelRule(rule.message()), 0)).map(drop)
+        let delete = |part| optional(self.ask(format_args!("delete the {rule}"), DelRule(part), 0)).map(drop);
+        rule.messages().into_iter().rev().try_for_each(delete)
     }
 }

@@ -108,6 +108,7 @@ fn a_vpn_of_1280_bytes_with_wg_quicks_mark_carries_the_nodes() {
             "ip link add vpn mtu 1280 type wireguard
              wg set vpn private-key /run/lab/{}.key listen-port 51000 fwmark 51820 peer {} endpoint {} allowed-ips 0.0.0.0/0
              ip address add {}/24 dev vpn; ip link set vpn up
+             sysctl -q net.ipv4.conf.all.src_valid_mark=1
              ip rule add fwmark 0x800/0x800 table 28280 priority 119
              nft 'table ip wg-quick-vpn {{
                chain premangle {{ type filter hook prerouting priority -150; meta l4proto udp meta mark set ct mark; }}
@@ -120,7 +121,7 @@ fn a_vpn_of_1280_bytes_with_wg_quicks_mark_carries_the_nodes() {
         ));
         cluster.set_address(&nodes[own], "InternalIP", in_vpn(own));
     }
-    nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, &[ON]));
+    nodes.iter_mut().for_each(|node| node.start(Proxy::Nodeweir, &[ON, "--nodeport-addresses=all"]));
     let [a, b] = &nodes;
     [(a, b), (b, a)].into_iter().for_each(|(node, other)| sees(node, other, "encrypted"));
     let pods @ [client, server] = &[a.pod("secret-client"), b.pod("secret-server")];
@@ -130,4 +131,12 @@ fn a_vpn_of_1280_bytes_with_wg_quicks_mark_carries_the_nodes() {
     let service = cluster.service("server", json!({"spec": {"type": "NodePort"}}), &[server]);
     let node_port = SocketAddr::new(in_vpn(1), service.node_port(b, V4).port());
     [Tcp, Udp].into_iter().for_each(|protocol| client.reaches(protocol, node_port, &[&server.name]));
+
+    // The second hop goes to a host, from outside and from within WireGuard.
+    let _own_host = a.serve(PORT);
+    let of_host = cluster.service("host", json!({"spec": {"type": "NodePort"}}), &[]);
+    of_host.set_slice("main", &[json!({"addresses": [in_vpn(0)]})]);
+    let node_port = of_host.node_port(b, V4);
+    cluster.host("outside", Subnet::Near).reaches(Tcp, node_port, &[&a.name]);
+    client.reaches(Tcp, SocketAddr::new(in_vpn(1), node_port.port()), &[&a.name]);
 }

@@ -1,6 +1,6 @@
 //! What the commands tell someone who writes policies.
 
-use nodeweir_lab::policy::{app, audited, cluster_policy, everywhere, pods, policy};
+use nodeweir_lab::policy::{app, audited, cluster_policy, everywhere, policy};
 use nodeweir_lab::*;
 
 use super::names_rig::{Rig, allow_names, at, site};
@@ -10,12 +10,16 @@ use super::node;
 fn an_allow_list_can_be_written_from_an_audit() {
     let records = [at("api.example.net", 60, 1), at("cdn.example.net", 60, 2), at("img.example.net", 60, 2)];
     let rig = Rig::new(&[], &records.concat());
-    let egress = json!([{"action": "Accept", "to": [pods("dns")]}, {"action": "Deny", "to": [everywhere()]}]);
+    let egress = json!([{"action": "Deny", "to": [everywhere()]}]);
     rig.cluster.api.apply(&audited(cluster_policy("names", "Admin", 1, json!({"egress": egress}))));
     rig.client.reaches(Tcp, site(V4, 0), &["outside"]);
+    // An audit's queries do not depend on the forwarder.
+    let input = "chain input { type filter hook input priority 0; th dport 28279 drop; }";
+    rig.node.sh(&format!("nft 'table inet wall {{ {input}; }}'"));
     for family in Family::ALL {
         for (name, number) in [("api.example.net", 1), ("cdn.example.net", 2), ("img.example.net", 2)] {
-            rig.look_up(name, family);
+            let protocol = if number == 1 { Tcp } else { Udp };
+            rig.client.flow(protocol, rig.dns[0]).look_up(name, family).unwrap();
             rig.first_packet_passes(site(family, number));
         }
         let audited = |number, names: &[&str]| {
@@ -26,6 +30,7 @@ fn an_allow_list_can_be_written_from_an_audit() {
     }
     assert!(rig.node.run("flows").unwrap().contains(&format!("-> api.example.net ({})", site(V4, 1))));
 
+    rig.node.sh("nft delete table inet wall");
     let flows = rig.node.flows("--verdict audit");
     let names = flows.iter().flat_map(|flow| flow["domainNames"].as_array().into_iter().flatten());
     let mut names: Vec<_> = names.map(|name| name.as_str().unwrap()).filter(|name| name.starts_with("api")).collect();
@@ -43,17 +48,22 @@ fn an_allow_list_can_be_written_from_an_audit() {
 
 #[test]
 fn explain_has_a_verdict_for_a_name_that_no_rule_has() {
-    let rig = Rig::new(&[], &at("other.example.net", 60, 1));
+    let alias = "alias.example.net. 60 CNAME example.org.\n";
+    let rig = Rig::new(&[], &[&at("other.example.net", 60, 1), &at("example.org", 60, 2), alias].concat());
     let verdict = |client: &str| {
         let mut report = explain_across(&[&rig.node], &format!("other.example.net:{PORT} --from {client}"));
         (report["verdict"].take(), report["reasons"].to_string())
     };
-    rig.look_up("other.example.net", V4);
     rig.is_closed(site(V4, 1));
     let (dropped, reasons) = verdict("default/client");
     assert!(dropped == "dropped" && reasons.contains("rule 3 of ClusterNetworkPolicy names"), "{reasons}");
     assert_eq!(verdict("kube-system/free").0, "allowed");
     assert!(rig.node.run("explain other.example.net").unwrap().contains("no pod of this node has the name"));
+
+    rig.look_up("alias.example.net", V4);
+    rig.first_packet_passes(site(V4, 2));
+    let question = format!("alias.example.net --from {}", rig.client.address(V4));
+    assert_eq!(explain_across(&[&rig.node], &question)["verdict"], "allowed");
 
     let egress = json!([{"action": "Accept", "to": [{"networks": ["192.168.10.0/24"]}]}]);
     rig.cluster.api.apply(&cluster_policy("near", "Admin", 0, json!({"egress": egress})));
@@ -80,9 +90,13 @@ fn explain_takes_a_pod_and_names_the_ports_that_would_admit_the_client() {
 
     let ask = |target: &str, from: &str| explain_across(&[&a, &b], &format!("{target} --from default/{from}"));
     let hint = format!("admitted on TCP 5432, TCP 9000, UDP 100-200, but the connection goes to port {PORT}");
-    for target in
-        ["default/store", "default/store:80", "store.default.svc.cluster.local", &format!("default/db:{PORT}")]
-    {
+    for target in [
+        "default/store",
+        "default/store:80",
+        "store.default",
+        "store.default.svc.cluster.local",
+        &format!("default/db:{PORT}"),
+    ] {
         let report = ask(target, "client");
         assert!(report["verdict"] == "dropped" && report["reasons"].to_string().contains(&hint), "{target}: {report}");
     }

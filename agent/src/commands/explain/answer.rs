@@ -70,18 +70,22 @@ impl Explainer<'_> {
 
     async fn journey_to_subject(&self, query: &Query) -> Result<Journey> {
         let (subject, protocol) = parse(query)?;
-        let (name, port) = match subject {
+        let (name, port, otherwise) = match subject {
             Subject::Plain(target) => return self.journey(query, target, protocol).await,
             Subject::Pod(name, port) => return self.journey_to_pod(query, &name, port, protocol).await,
-            Subject::Named(name, port) => (name, port),
+            Subject::Named(name, port) => (name, port, None),
+            Subject::ServiceOr(name, port, target) => (name, port, Some(target)),
         };
-        let mut journey = match self.journey(query, Target::Service(name.clone()), protocol).await {
-            Err(error)
+        let mut journey = match (self.journey(query, Target::Service(name.clone()), protocol).await, otherwise) {
+            (Err(error), Some(target)) if error.is::<UnknownService>() => {
+                return self.journey(query, target, protocol).await;
+            }
+            (Err(error), None)
                 if error.is::<UnknownService>() && self.resolver.existence_of(&name).await == Existence::Present =>
             {
                 return self.journey_to_pod(query, &name, port, protocol).await;
             }
-            outcome => outcome?,
+            (outcome, _) => outcome?,
         };
         if let Some(port) = port {
             journey.frontends.retain(|frontend| frontend.address.port() == port);

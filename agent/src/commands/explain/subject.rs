@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use nodeweir_model::policy::DomainName;
 use nodeweir_model::services::Name;
 
 use crate::declaration::explanation::Target;
@@ -13,6 +14,8 @@ pub enum Subject {
     /// A Service, or a pod if no Service has the name.
     Named(Name, Option<u16>),
     Pod(Name, Option<u16>),
+    /// A domain name that a pod's resolver takes for this Service, if that exists.
+    ServiceOr(Name, Option<u16>, Target),
 }
 
 impl FromStr for Subject {
@@ -37,12 +40,19 @@ fn by_name(text: &str) -> Option<Subject> {
     if let Ok(name) = parse_name(name) {
         return Some(Subject::Named(name, port));
     }
-    // The cluster's own names lead to no address outside it.
-    match Vec::from_iter(name.split('.'))[..] {
-        [service, namespace, "svc", ..] => return Some(Subject::Named(Name::new(namespace, service), port)),
-        [pod, _, namespace, "svc", ..] => return Some(Subject::Pod(Name::new(namespace, pod), port)),
-        _ => {}
-    }
     let is_address = name.chars().all(|it| it.is_ascii_digit() || it == '.');
-    Some(Subject::Plain(Target::DomainName(name.parse().ok().filter(|_| !is_address)?, port.unwrap_or(443))))
+    let domain: DomainName = name.parse().ok().filter(|_| !is_address)?;
+    let outside = Target::DomainName(domain.clone(), port.unwrap_or(443));
+    Some(match Vec::from_iter(domain.as_str().split('.'))[..] {
+        [service, namespace, "svc"] | [service, namespace, "svc", "cluster", "local"] => {
+            Subject::Named(Name::new(namespace, service), port)
+        }
+        [pod, _, namespace, "svc"] | [pod, _, namespace, "svc", "cluster", "local"] => {
+            Subject::Pod(Name::new(namespace, pod), port)
+        }
+        [service, namespace] | [service, namespace, "svc", ..] => {
+            Subject::ServiceOr(Name::new(namespace, service), port, outside)
+        }
+        _ => Subject::Plain(outside),
+    })
 }

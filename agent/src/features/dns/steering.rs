@@ -112,7 +112,7 @@ impl Reconciler for Steering {
                 lock(&self.program).steer(family, cluster_dns.map(|&ip| (ip, cache)), mark)?;
                 match cluster_dns {
                     None => problems
-                        .push(format!("Service {service} has no {family} ClusterIP; check --cluster-dns-service")),
+                        .push(format!("Service {service} has no {family} ClusterIP; check --cluster-dns-service in the chart's extraArgs")),
                     Some(ip) if own.contains(ip) && self.netlink.link("kube-ipvs0")?.is_none() => {
                         problems.push(format!(
                             "the cluster DNS address {ip} is on this node, so DNS cannot fail over; \
@@ -143,5 +143,8 @@ fn the_cache_gets_its_address_before_the_api_server_answers() {
     assert!(matches!(steering.sync(Inputs::Incomplete).unwrap(), Progress::Waiting));
     std::net::UdpSocket::bind("169.254.20.10:53").unwrap();
     let Progress::Done(problems) = steering.sync(Inputs::Current).unwrap() else { panic!("it still waits") };
-    assert_eq!(problems, ["Service kube-system/kube-dns has no IPv4 ClusterIP; check --cluster-dns-service"]);
+    assert_eq!(
+        problems,
+        ["Service kube-system/kube-dns has no IPv4 ClusterIP; check --cluster-dns-service in the chart's extraArgs"]
+    );
 }

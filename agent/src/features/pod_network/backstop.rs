@@ -97,7 +97,7 @@ impl SourceBackstop {
 
     fn read_uplinks(&mut self) -> Result<()> {
         self.uplinks = BTreeSet::from_iter(self.netlink.default_links()?);
-        self.uplinks.extend(pod_network::our_routes(&mut self.netlink)?.flat_map(|whole| whole.links()));
+        self.uplinks.extend(pod_network::our_routes(&mut self.netlink)?.filter_map(|route| route.target.link()));
         Ok(())
     }
 }

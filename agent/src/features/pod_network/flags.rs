@@ -77,6 +77,7 @@ impl NetworkFlags {
             guarded_ranges: Vec::new(),
             excluded: self.masquerade_exclude.clone(),
             masquerade_ports: self.masquerade_ports,
+            masquerade_mark: options.proxy.masquerade_mark,
             encryption: match self.encryption {
                 EncryptionMode::None => Encryption::None,
                 EncryptionMode::Wireguard => Encryption::WireGuard { port: self.wireguard_port },

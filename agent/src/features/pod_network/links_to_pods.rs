@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ipnet::IpNet;
-use nodeweir_link::{Change, MAIN_TABLE, Netlink, Route, WholeRoute, pod_network};
+use nodeweir_link::{Change, MAIN_TABLE, Netlink, Route, pod_network};
 use nodeweir_model::pod_network::{Encryption, tunnel, wireguard};
 use nodeweir_model::{Family, POD_LINK_PREFIX, PerFamily};
 
@@ -23,11 +23,11 @@ const DUE: Due = Due::Within(Duration::from_millis(20));
 struct Witnesses(BTreeMap<u32, BTreeSet<IpNet>>);
 
 impl Witnesses {
-    fn of(routes: impl Iterator<Item = WholeRoute>) -> Self {
+    fn of(routes: impl Iterator<Item = Route>) -> Self {
         let mut this = Self::default();
-        for whole in routes {
-            for link in whole.links() {
-                this.0.entry(link).or_default().insert(whole.route.destination);
+        for route in routes {
+            if let Some(link) = route.target.link() {
+                this.0.entry(link).or_default().insert(route.destination);
             }
         }
         this
@@ -89,8 +89,7 @@ impl Reconciler for Observer {
 
 pub fn routed_ranges(family: Family) -> Result<RoutedRanges> {
     let mut ranges = RoutedRanges::default();
-    let routes = pod_network::our_routes(&mut Netlink::open()?)?.map(|whole| whole.route);
-    for route in routes.filter(|route| family.has(route.destination.addr())) {
+    for route in pod_network::our_routes(&mut Netlink::open()?)?.filter(|route| family.has(route.destination.addr())) {
         match route.target.link() {
             Some(link) => ranges.remote.push((route.destination, link)),
             None => _ = ranges.own.get_or_insert(route.destination),
@@ -104,8 +103,7 @@ fn only_a_links_first_route_and_its_last_need_a_sync() {
     let route = |number: u8, link: u32| {
         Route::new(IpNet::new_assert([10, 244, number, 0].into(), 24), nodeweir_link::Target::Link(link))
     };
-    let whole = |route| WholeRoute { route, next_hops: None };
-    let found = || Witnesses::of([route(1, 7), route(2, 7), route(3, 8)].into_iter().map(whole));
+    let found = || Witnesses::of([route(1, 7), route(2, 7), route(3, 8)].into_iter());
     let mut witnesses = found();
     assert_eq!([route(4, 7), route(1, 7), route(2, 7)].map(|it| witnesses.note(it)), [Due::Never, Due::Never, DUE]);
     assert_eq!(found().note(route(4, 9)), DUE);

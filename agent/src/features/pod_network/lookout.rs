@@ -1,5 +1,6 @@
 //! Probes a few other Nodes now and then, for the metrics.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -17,6 +18,9 @@ use crate::sources::nodes::Nodes;
 
 /// The Nodes that a round probes. Up to half are those that have failed the last, so that an alert can wait for them.
 const SAMPLE: usize = 8;
+
+/// The alert waits for one more.
+const FAILURES_BEFORE_ASKING: u32 = 4;
 
 /// From the best to the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,8 +96,12 @@ impl Lookout {
         let pod_mtu = plan.pod_mtu;
         let mut others = probes::candidates(&self.own_name, &plan, &self.nodes.all())?;
         drop(plan);
+        // A Node that has never had an agent may have no use for its pod range, as a virtual one has none.
+        others.retain(|it| it.node.object.peer.on_link.is_some());
         let mut sample = Vec::from_iter(others.extract_if(.., |it| failures_of(&it.node.name) > 0));
-        sample.sort_by_key(|it| std::cmp::Reverse(failures_of(&it.node.name)));
+        sample.sort_by_key(|it| {
+            (before[&it.node.name].outcome == Outcome::NotReady, Reverse(failures_of(&it.node.name)))
+        });
         others.extend(sample.split_off(sample.len().min(SAMPLE / 2)));
         others.truncate(SAMPLE - sample.len());
         sample.extend(others);
@@ -103,13 +111,17 @@ impl Lookout {
             let worst = outcomes.entry(node.name).or_insert(Outcome::Reachable);
             *worst = Outcome::of(condition).max(*worst);
         }
-        // Every agent would ask the API server in every round of a partition, so it asks ever more seldom.
-        let is_due = |name: &str| failures_of(name) == 0 || failures_of(name).is_power_of_two();
+        // In a partition, all agents would ask the API server without end. So they ask late, and ever more seldom.
+        let is_due = |name: &str| failures_of(name) >= FAILURES_BEFORE_ASKING && failures_of(name).is_power_of_two();
         let silent = outcomes.iter().filter(|(name, outcome)| **outcome == Outcome::Unreachable && is_due(name));
         let down = self.nodes.down_among(silent.map(|(name, _)| name.as_str()));
+        // The last answer holds until the next is due.
+        let is_down = |name: &str| {
+            down.contains(name) || before.get(name).is_some_and(|it| it.outcome == Outcome::NotReady) && !is_due(name)
+        };
         let sighting = |(name, &outcome): (&String, &Outcome)| {
-            let outcome = if down.contains(name.as_str()) { Outcome::NotReady } else { outcome };
-            let failures = if outcome > Outcome::NotReady { failures_of(name) + 1 } else { 0 };
+            let outcome = if outcome == Outcome::Unreachable && is_down(name) { Outcome::NotReady } else { outcome };
+            let failures = if outcome == Outcome::Reachable { 0 } else { failures_of(name) + 1 };
             (name.clone(), Sighting { outcome, failures })
         };
         Ok(outcomes.iter().map(sighting).collect())
@@ -122,7 +134,7 @@ fn samples(round: &Round) -> Vec<Sample> {
         Sample::gauge("probed_nodes", "The other Nodes that the last round has probed", nodes)
             .by("result", outcome.name())
     };
-    let failing = round.iter().filter(|(_, it)| it.failures > 0).map(|(name, it)| {
+    let failing = round.iter().filter(|(_, it)| it.outcome > Outcome::NotReady).map(|(name, it)| {
         Sample::gauge("peer_probe_failures", "The rounds in a row in which this Node has failed", it.failures.into())
             .by("peer", name)
             .by("result", it.outcome.name())

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use ipnet::IpNet;
-use nodeweir_link::{Netlink, Route, Target, WholeRoute, pod_network};
+use nodeweir_link::{Netlink, Route, Target, pod_network};
 use serde::Serialize;
 
 use crate::declaration::Row;
@@ -34,10 +34,5 @@ pub fn routes(netlink: &mut Netlink) -> Result<Vec<RouteStatus>> {
         link: route.target.link().and_then(|index| names.get(&index)).cloned(),
         gateway: if let Target::Gateway { address, .. } = route.target { Some(address) } else { None },
     };
-    Ok(pod_network::our_routes(netlink)?.flat_map(ways).map(status).collect())
-}
-
-/// A route for each next hop.
-fn ways(WholeRoute { route, next_hops }: WholeRoute) -> Vec<Route> {
-    next_hops.map_or(vec![route], |hops| hops.iter().map(|hop| Route { target: hop.target(), ..route }).collect())
+    Ok(pod_network::our_routes(netlink)?.map(status).collect())
 }

@@ -15,6 +15,7 @@ use tracing::info;
 
 use super::backstop::PolicyBackstop;
 use super::memory::Memory;
+use super::name_watch::NameWatch;
 use super::open_connections;
 use super::peers::Peers;
 use super::reports::Reports;
@@ -42,6 +43,7 @@ pub struct Enforcer {
     pub peers: Peers<Change>,
     pub table: ManagedTable<PolicyTable>,
     pub steering: Steering,
+    pub names: NameWatch,
     pub reports: Reports,
     pub memory: Memory,
     /// `None` if eBPF cannot load.
@@ -60,7 +62,7 @@ impl Enforcer {
         (mut planner, peers): (Planner, Peers<Change>),
         settings: Settings,
         table: ManagedTable<PolicyTable>,
-        steering: Steering,
+        (steering, names): (Steering, NameWatch),
         reports: Reports,
         memory: Memory,
         backstop: Option<PolicyBackstop>,
@@ -72,6 +74,7 @@ impl Enforcer {
             peers,
             table,
             steering,
+            names,
             reports,
             memory,
             backstop,
@@ -206,7 +209,8 @@ impl Enforcer {
             open_connections::adopt_labelled(&mut self.planner, family)?;
         }
         // First, so that no pod is under a rule with names before its queries can show us their addresses.
-        let problems = self.steering.sync(&self.planner);
+        let mut problems = self.steering.sync(&self.planner);
+        problems.extend(self.names.sync(&self.planner).err().map(|it| format!("flows lack domain names: {it:#}")));
         // Small changes go first, so that a tenant's large ones delay nobody else's pods.
         for (changes, scope) in [(changes, UpdateScope::Small), (PolicyChanges::default(), UpdateScope::All)] {
             if let Some(backstop) = &mut self.backstop {
@@ -283,10 +287,11 @@ impl Enforcer {
         let table = runtime.table(TABLE, worker, |it| &mut it.table);
         let steering = runtime.table(super::steering::TABLE, worker, |it| &mut it.steering.table);
         let steering = Steering::new(flags, None, steering, Relay::new(&runtime.metrics, drop), Default::default());
+        let names = NameWatch::new(runtime.table(super::name_watch::TABLE, worker, |it| &mut it.names.table));
         let reports = Reports::new(runtime, Default::default(), planner.learnt.clone());
         let memory = Memory::start("/run/lab/state".as_ref(), super::memory::Stored::default(), runtime).unwrap();
         let peers = Peers::new(nodeweir_model::policy::AddressSource::OurPlugin, None);
-        Self::new((planner, peers), Settings::default(), table, steering, reports, memory, None)
+        Self::new((planner, peers), Settings::default(), table, (steering, names), reports, memory, None)
     }
 }
 

@@ -6,15 +6,18 @@ use nodeweir_model::Protocol;
 use nodeweir_model::drops::{Cause, Effect, FlowEvent};
 use nodeweir_model::policy::{Connection, Decision, Direction, Gate, Mode, Path, Planner};
 
-use super::forwarder::Relay;
+use super::name_watch::NameWatch;
 use crate::declaration::Flow;
 
 const UNEXPLAINED: &str = "the packet belongs to no connection that the policies allow, or they have just changed";
 
-pub fn describe(mut flows: Vec<Flow>, planner: &Planner, relay: &Relay) -> Vec<Flow> {
+pub fn describe(mut flows: Vec<Flow>, planner: &Planner, names: &NameWatch) -> Vec<Flow> {
+    names.catch_up();
     for flow in &mut flows {
         let event = flow.event;
-        flow.domain_names = relay.asked_names(event.client.ip(), event.addressed_to.ip());
+        if !event.cause.is_some_and(|cause| cause.is_forgery) {
+            flow.domain_names = names.names_of(event.client.ip(), event.addressed_to.ip());
+        }
         let (direction, mode) = match event.cause {
             Some(Cause { direction: Some(direction), effect: Effect::Audited, .. }) => (direction, Mode::Audit),
             Some(Cause { direction: Some(direction), .. }) => (direction, Mode::Enforce),

@@ -10,6 +10,7 @@ mod forwarder;
 mod inputs;
 mod learner;
 mod memory;
+mod name_watch;
 mod open_connections;
 mod peers;
 mod reports;
@@ -35,6 +36,7 @@ use self::backstop::{Attacher, PolicyBackstop};
 use self::enforcer::{Enforcer, WaitingPod};
 use self::forwarder::Relay;
 use self::memory::{Memory, Stored};
+use self::name_watch::NameWatch;
 use self::peers::{PeerWatches, Peers};
 use self::reports::{PolicyCounters, Reports};
 use self::steering::Steering;
@@ -67,7 +69,7 @@ pub struct PolicyEnforcement {
 impl Feature for PolicyEnforcement {
     fn declaration(&self) -> Declaration {
         Declaration {
-            tables: &[enforcer::TABLE, steering::TABLE],
+            tables: &[enforcer::TABLE, steering::TABLE, name_watch::TABLE],
             openings: &[steering::OPENINGS],
             drops: Some(nodeweir_kernel::policy::DROPS),
             pins: Some(PolicyNeeds::PINS),
@@ -109,6 +111,7 @@ impl Feature for PolicyEnforcement {
             dns_caches: cache.unwrap_or_default().addresses,
         };
         let table = runtime.table(enforcer::TABLE, &enforcer, |it| &mut it.table);
+        let names = NameWatch::new(runtime.table(name_watch::TABLE, &enforcer, |it| &mut it.names.table));
         let reports = Reports::new(runtime, sources.api.events.clone(), planner.learnt.clone());
         let counters = reports.counters.clone();
         let memory = Memory::start(&flags.folders.state_dir, stored, runtime)?;
@@ -123,7 +126,15 @@ impl Feature for PolicyEnforcement {
         let address_source = if has_pod_network { AddressSource::OurPlugin } else { AddressSource::AnotherPlugin };
         let peers =
             Peers::new(address_source, Some(PeerWatches::new(remote_pods.clone(), sources.nodes.clone(), runtime)));
-        pending.start(Enforcer::new((planner, peers), settings, table, steering, reports, memory, backstop))?;
+        pending.start(Enforcer::new(
+            (planner, peers),
+            settings,
+            table,
+            (steering, names),
+            reports,
+            memory,
+            backstop,
+        ))?;
         Ok(Box::new(Started {
             enforcer,
             attacher,
@@ -194,7 +205,7 @@ impl Running for Started {
     }
 
     async fn describe(&self, flows: Vec<Flow>) -> Vec<Flow> {
-        self.enforcer.ask(|enforcer| flows::describe(flows, &enforcer.planner, &enforcer.steering.relay)).await
+        self.enforcer.ask(|enforcer| flows::describe(flows, &enforcer.planner, &enforcer.names)).await
     }
 
     fn steps(&self) -> Vec<Step> {

@@ -1,4 +1,4 @@
-//! Runs the DNS forwarder once a pod has domain names in its rules or an audit of its egress, and takes such pods' queries there.
+//! Runs the DNS forwarder once a pod has domain names in its rules, and takes such pods' queries there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -31,7 +31,7 @@ pub struct Steering {
     cache: Option<DnsCache>,
     /// As in [`ClientPlanner`].
     pub has_pod_network: bool,
-    pub relay: Arc<Relay>,
+    relay: Arc<Relay>,
     firewall: Firewall,
     forwarders: PerFamily<Option<Forwarder>>,
     tags: BTreeMap<IpAddr, Tag>,
@@ -99,7 +99,10 @@ impl Steering {
 
         let mut problems = Vec::new();
         if is_needed && cluster_dns.iter().all(Option::is_none) {
-            problems.push(format!("Service {} has no ClusterIP; check --cluster-dns-service", self.flags.service));
+            problems.push(format!(
+                "Service {} has no ClusterIP; check --cluster-dns-service in the chart's extraArgs",
+                self.flags.service
+            ));
         }
         for family in packet_path::families() {
             let clients = self.clients(family, &served);

@@ -145,7 +145,7 @@ fn guard_or_listen(syncer: &Syncer, Journey { question, frontends, .. }: &mut Jo
             continue;
         }
         let remark = match question.is_to_node {
-            true => "it does not answer on this address; see --nodeport-addresses",
+            true => "it does not answer on this address; see --nodeport-addresses in the chart's extraArgs",
             false => "if another Node has this address, that Node chooses the endpoint",
         };
         frontend.notes.push(format!("The port is a NodePort of Service {}, but {remark}.", route.plan.service));

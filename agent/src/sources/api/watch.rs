@@ -134,7 +134,7 @@ impl<K: Object, T: Clone + Send + 'static> Watch<K, T> {
         let server = &self.api.server;
         let advice = match &self.api.proxy {
             Some(proxy) => format!("check the proxy {proxy}, or name the server in NO_PROXY"),
-            None => "check its address, or set it with --master or --kubeconfig".into(),
+            None => "check its address, or set it with --master (the chart's apiServer.url) or --kubeconfig".into(),
         };
         let (state, cause) = describe(error);
         match error {

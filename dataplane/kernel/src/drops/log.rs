@@ -1,23 +1,19 @@
-//! Receives the packets that a table logs. The numbers are from `nfnetlink_log.h`.
+//! Receives the packets that a table logs.
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use etherparse::LaxIpSlice;
-use nodeweir_link::netlink::{Attributes, Socket, attribute};
+use nodeweir_link::netlink::{Attributes, Socket};
 use nodeweir_model::drops::FlowEvent;
 use nodeweir_model::{Family, Protocol};
 
 use super::rules::{self, ADDRESSED, Drops, REPLY};
-use crate::netfilter;
 use crate::nft::{TableId, Value};
-use crate::{Error, Nftables};
+use crate::{Error, Nftables, nflog};
 
-const CONFIGURE: u16 = netfilter::kind(libc::NFNL_SUBSYS_ULOG, libc::NFULNL_MSG_CONFIG);
 /// Enough for the IP header, some extension headers and the ports.
 const COPIED_BYTES: u32 = 128;
-/// The kernel's memory for packets that wait to be read: a few thousand of them.
-const BACKLOG_BYTES: usize = 2 << 20;
 
 pub struct DropLog {
     drops: Drops,
@@ -33,20 +29,7 @@ impl AsFd for DropLog {
 
 impl DropLog {
     pub fn open(nftables: Nftables, drops: Drops) -> Result<Self, Error> {
-        let settings = [
-            attribute(libc::NFULA_CFG_CMD as u16, &[libc::NFULNL_CFG_CMD_BIND as u8]),
-            attribute(
-                libc::NFULA_CFG_MODE as u16,
-                &[&COPIED_BYTES.to_be_bytes()[..], &[libc::NFULNL_COPY_PACKET as u8, 0]].concat(),
-            ),
-            // Each packet has a datagram of its own, so that the socket's losses are a number of packets.
-            attribute(libc::NFULA_CFG_QTHRESH as u16, &1_u32.to_be_bytes()),
-        ];
-        let request = netfilter::request_about(CONFIGURE, drops.group, libc::NLM_F_ACK, &settings.concat());
-        let mut socket = netfilter::listener(BACKLOG_BYTES)?;
-        let bound = socket.ask(&request, |_| ());
-        bound.map_err(Error::during(format!("listen to nflog group {}", drops.group)))?;
-        Ok(Self { drops, socket, nftables })
+        Ok(Self { drops, socket: nflog::listen(drops.group, COPIED_BYTES)?, nftables })
     }
 
     /// Takes at most `limit` of the packets that wait, and does not wait for more.

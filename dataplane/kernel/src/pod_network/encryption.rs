@@ -8,7 +8,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use nodeweir_link::packet_path::tunnel_mark::{FIELD, WIREGUARD};
+use nodeweir_link::packet_path::tunnel_mark::{FIELD, WIREGUARD, WIREGUARD_AGAIN};
 use nodeweir_link::packet_path::{snat, wireguard};
 use nodeweir_model::pod_network::EncryptionInputs;
 use nodeweir_model::pod_network::wireguard::LINK;
@@ -68,6 +68,8 @@ impl<'a> EncryptionRules<'a> {
     /// `forged` is the chain that drops forged tunnel packets.
     pub fn chains(&self, forged: String) -> Vec<Chain> {
         let mark = |rule: Rule| rule.set_mark_field(FIELD, WIREGUARD).then(Verdict::Accept);
+        let mark_again =
+            |rule: Rule| rule.arrives_on(LINK).set_mark_field(FIELD, WIREGUARD_AGAIN).then(Verdict::Accept);
         let to_others = || self.rule().not_in_set(&SEALED_NODES, &[Destination]).then(Verdict::Accept);
         let came_encrypted = || self.rule().has_connection_mark_field(FIELD, WIREGUARD);
         let from_node = || self.rule().arrives_on(LINK).in_set(&SEALED_NODES, &[Source]);
@@ -78,6 +80,7 @@ impl<'a> EncryptionRules<'a> {
             // wg-quick copies a connection's mark to its packets, even to those that have just left WireGuard.
             self.rule().has_mark_field(FIELD, WIREGUARD).clear_mark(FIELD),
             to_others(),
+            mark_again(came_encrypted().in_reply_direction()),
             mark(came_encrypted().in_reply_direction()),
             // A host has reached one of our NodePorts or hostPorts outside WireGuard, and expects the answer there.
             self.rule().in_reply_direction().translated().then(Verdict::Accept),
@@ -89,12 +92,14 @@ impl<'a> EncryptionRules<'a> {
                 .then(Verdict::Goto(forged)),
             mark(self.rule().arrives_on(&pod_links())),
             // The second hop of a Service whose endpoint is on the host's network.
+            mark_again(self.rule().translated()),
             mark(self.rule().translated()),
         ];
         let guard = [
             self.rule().leaves_on(LINK).then(Verdict::Accept),
             self.rule().in_set(&self.sealed_ranges.set(), &[Destination]).then(Verdict::Goto(UNENCRYPTED.into())),
             self.rule().has_mark_field(FIELD, WIREGUARD).then(Verdict::Goto(UNENCRYPTED.into())),
+            self.rule().has_mark_field(FIELD, WIREGUARD_AGAIN).arrives_on(LINK).then(Verdict::Goto(UNENCRYPTED.into())),
         ];
         let mut chains = vec![
             Chain::filter("wireguard-arrival", Hook::Prerouting, wireguard::ARRIVAL, arrival),

@@ -5,7 +5,7 @@ mod causes;
 mod encryption;
 mod other_chains;
 mod ranges;
-mod tunnels;
+mod underlays;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -220,7 +220,7 @@ fn hooks(family: Family, inputs: &TableInputs, ranges: &RangeSets) -> Vec<Chain>
     let ordinary = rule().other_port_than(Port, *tunnel_port).not_invalid().then(Verdict::Accept);
     let mut forward = [&[ordinary], &forged_tunnels[..]].concat();
     let mut masquerade = Vec::new();
-    let mut chains = Vec::from_iter(tunnels::chains(family, inputs));
+    let mut chains = underlays::chains(family, inputs, ranges);
     if let Some(encryption) = encryption {
         chains.extend(encryption.chains(Forgery::Tunnel.chain()));
     }

@@ -10,11 +10,14 @@ pub use self::uplinks::{FLANNEL_LINK_PREFIX, node_routes, uplinks};
 pub use self::writer::{Writer, Written};
 use crate::route::GUARD_PROTOCOL;
 pub use crate::route::ROUTE_PROTOCOL;
-use crate::{Error, MAIN_TABLE, Netlink, WholeRoute};
+use crate::{Error, MAIN_TABLE, Netlink, Route};
 
-/// Those in the main table, without the guards.
-pub fn our_routes(netlink: &mut Netlink) -> Result<impl Iterator<Item = WholeRoute> + use<>, Error> {
-    Ok(netlink.routes_of_all_tables()?.filter(|it| (it.route.table, it.route.protocol) == (MAIN_TABLE, ROUTE_PROTOCOL)))
+/// Those in the main table, without the guards. One with several next hops comes once for each.
+pub fn our_routes(netlink: &mut Netlink) -> Result<impl Iterator<Item = Route> + use<>, Error> {
+    Ok(netlink
+        .routes_of_all_tables()?
+        .filter(|it| (it.route.table, it.route.protocol) == (MAIN_TABLE, ROUTE_PROTOCOL))
+        .flat_map(|whole| whole.ways()))
 }
 
 /// Returns the names of what it has removed.

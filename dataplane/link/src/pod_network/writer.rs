@@ -69,7 +69,8 @@ impl<'a> Writer<'a> {
         for step in steps {
             this.apply(step.clone())?;
             if let Step::SetRoute(table, range, hop) | Step::DeleteRoute(table, range, hop) = step {
-                routes.extend(this.route(*table, *range, hop.clone()).map(|it| Route { metric: None, ..it.route }));
+                let ways = this.route(*table, *range, hop.clone()).into_iter().flat_map(|whole| whole.ways());
+                routes.extend(ways.map(|route| Route { metric: None, ..route }));
             }
         }
         Ok(routes)

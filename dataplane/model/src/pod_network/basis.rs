@@ -11,7 +11,7 @@ use ipnet::IpNet;
 
 use super::counts::Counts;
 use super::inputs::{NetworkSettings, NodeState};
-use super::network::{Network, Step, Tunnel, diff};
+use super::network::{Hop, Network, Step, Tunnel, diff};
 use super::on_link::OnLink;
 use super::part::{self, replace_entries};
 use super::peers::Peer;
@@ -104,7 +104,8 @@ impl Basis {
         let is_settled: bool =
             part::routes_to(&old.part, &destinations) == found && old.alone.pairs.get(name) == whole.pairs.get(name);
         let has_problems: bool = !old.alone.problems.is_empty() || !new.alone.problems.is_empty();
-        if !is_settled || has_problems || !keeps_links(&whole.network, &old.alone, &new.alone) {
+        let is_narrower = new.alone.narrow_path.is_some_and(|room| whole.narrow_path.is_none_or(|known| room < known));
+        if !is_settled || has_problems || is_narrower || !keeps_links(&whole.network, &old.alone, &new.alone) {
             return None;
         }
 
@@ -195,7 +196,7 @@ impl Basis {
     }
 }
 
-/// Whether the links, their MTUs and the routing rules stay. The first Node that needs one and the last decide those.
+/// Whether the links, their MTUs and the rules stay. The first Node that needs one and the last decide those.
 fn keeps_links(whole: &Network, Plan { network: old, .. }: &Plan, Plan { network: new, .. }: &Plan) -> bool {
     let keeps_tunnel = |family: Family| {
         let neighbours = |tunnel: &Option<Tunnel>| tunnel.as_ref().map_or(0, |it| it.neighbours.len());
@@ -209,8 +210,13 @@ fn keeps_links(whole: &Network, Plan { network: old, .. }: &Plan, Plan { network
         let mut routes = inside(&whole.node_routes, Family::of(source.addr()).everything());
         routes.any(|address| !old.node_routes.contains_key(&address))
     };
+    let has_other_multipath = || {
+        let mut routes = whole.routes.iter();
+        routes.any(|(range, hop)| matches!(hop, Hop::Multipath(_)) && !old.routes.contains_key(range))
+    };
     let mtu = |network: &Network| network.wireguard.as_ref().map(|device| device.mtu);
     Family::ALL.into_iter().all(keeps_tunnel)
+        && (old.has_multipath() == new.has_multipath() || has_other_multipath())
         && new.node_route_sources.is_subset(&whole.node_route_sources)
         && old.node_route_sources.difference(&new.node_route_sources).all(keeps_rule)
         && (mtu(whole)..=mtu(old)).contains(&mtu(new))

@@ -22,6 +22,8 @@ pub struct NetworkSettings {
     /// Other destinations that see pods' own addresses.
     pub excluded: Vec<IpNet>,
     pub masquerade_ports: MasqueradePorts,
+    /// The bit of the packet mark with which a Service proxy asks for masquerading.
+    pub masquerade_mark: u32,
     pub encryption: Encryption,
 }
 

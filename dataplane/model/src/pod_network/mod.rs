@@ -32,6 +32,6 @@ pub use peers::{Encryption, EncryptionState, Peer, Underlay};
 pub use planner::{Plan, Problem, plan};
 pub use settings::SharedSettings;
 pub use share::{Occupancy, Role};
-pub use table::{EncryptionInputs, TableChange, TableInputs};
+pub use table::{EncryptionInputs, MultipathSource, TableChange, TableInputs};
 pub use uplinks::{NodeRoute, NodeRoutes, Uplinks};
 pub use wireguard_plan::EncryptedDestinations;

@@ -48,6 +48,10 @@ impl Network {
         }
     }
 
+    pub(super) fn has_multipath(&self) -> bool {
+        self.routes.values().any(|hop| matches!(hop, Hop::Multipath(_)))
+    }
+
     /// Raises each tunnel's MTU to `least`. Returns the lowest that it has raised.
     pub(super) fn widen_tunnels(&mut self, least: u32) -> Option<u32> {
         let mut narrowest = None;

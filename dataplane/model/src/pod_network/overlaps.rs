@@ -24,6 +24,10 @@ fn standing(peer: &Peer) -> impl Ord {
     (!peer.pod_ranges.is_empty(), peer.on_link.is_some(), Reverse(peer.created))
 }
 
+fn has_run_pods(peer: &Peer) -> bool {
+    !peer.pod_ranges.is_empty() && peer.on_link.is_some()
+}
+
 impl Overlaps {
     /// `owners` has the ranges of other Nodes to which there is a path.
     pub fn find(
@@ -41,11 +45,12 @@ impl Overlaps {
         let mut refused = BTreeMap::new();
         for (range, owner) in owners {
             let is_guarded = present.guards.contains_key(range);
-            // No other Node can take away a route that is in use.
+            // No other Node can take away a route that is in use, unless no agent has ever served the range.
             let is_in_use = is_guarded || present.routes.contains_key(range);
             let prevails = |(address, peers): &(&IpAddr, &Vec<&Peer>)| {
                 own.addresses.contains(address)
                     || !is_guarded && owner.addresses.contains(address)
+                    || !is_guarded && owner.on_link.is_none() && peers.iter().any(|peer| has_run_pods(peer))
                     || !is_in_use && peers.iter().any(|peer| standing(peer) >= standing(owner))
             };
             if let Some((&address, _)) = within(range).find(prevails) {

@@ -28,10 +28,19 @@ pub struct TableInputs {
     pub has_node_routes: bool,
     /// As in [`Plan`](super::Plan).
     pub narrow_path: Option<u32>,
+    /// `None` unless some pod range has several next hops.
+    pub multipath_source: Option<MultipathSource>,
     pub tunnel_port: u16,
     pub masquerade_ports: MasqueradePorts,
     /// `None` unless this node encrypts.
     pub encrypted: Option<EncryptionInputs>,
+}
+
+/// The connections to other nodes' pods that have the `mark` for masquerading get this address instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MultipathSource {
+    pub mark: u32,
+    pub address: IpAddr,
 }
 
 /// The part of [`EncryptedDestinations`] that is of one family.
@@ -104,6 +113,11 @@ pub(super) fn table_inputs(
         excluded: family.ranges(&settings.excluded),
         has_node_routes: network.node_route_sources.iter().any(in_family),
         narrow_path: None,
+        multipath_source: uplinks
+            .private_address(family)
+            .or(own_address)
+            .filter(|_| network.has_multipath())
+            .map(|address| MultipathSource { mark: settings.masquerade_mark, address }),
         tunnel_port: settings.tunnel_port,
         masquerade_ports: settings.masquerade_ports,
         encrypted: network.wireguard.as_ref().map(|device| EncryptionInputs {

@@ -26,7 +26,10 @@ pub enum AuditAnnotation {
 pub fn policy(object: objects::NetworkPolicy, audit: AuditAnnotation, problems: &mut Problems) -> Option<Policy> {
     let mut mode = mode(&object, problems);
     if mode == Mode::Audit && audit == AuditAnnotation::Ignored {
-        let problem = format!("{}: audit needs --allow-network-policy-audit, so the policy is enforced", objects::MODE);
+        let problem = format!(
+            "{}: audit needs --allow-network-policy-audit (the chart's networkPolicy.allowAudit), so the policy is enforced",
+            objects::MODE
+        );
         problems.0.push(problem);
         mode = Mode::Enforce;
     }

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_link::Netlink;
 use nodeweir_link::packet_path::{self, before_conntrack, dnat, filter};
@@ -71,7 +71,8 @@ impl EndpointDetails {
                     endpoint.add_row(format!("{direction} DENIED"), reason);
                     endpoint.text.denials.push(format!("{direction} denied: {reason}"));
                     endpoint.is_dropped = true;
-                    if !other_ports.is_empty() {
+                    // Many policies allow DNS to anywhere, which says nothing about this server.
+                    if other_ports.iter().any(|it| !it.ends_with(" 53")) {
                         let hint = other_ports_hint(other_ports, endpoint.address.port());
                         endpoint.add_row("other ports", &hint);
                         endpoint.text.denials.push(format!("{direction}: {hint}"));
@@ -110,7 +111,9 @@ pub fn steps(enforcer: &Worker<Enforcer>) -> Vec<Step> {
 
 pub fn steps_while_off() -> Vec<Step> {
     vec![Step::new(Stage::Naming, |journey| {
-        ensure!(!matches!(journey.question.target, Target::DomainName(..)), "this agent runs without --network-policy");
+        if let Target::DomainName(name, port) = &journey.question.target {
+            journey.resolve_target(domain_names::without_policies(&journey.question, name, *port));
+        }
         Ok(())
     })]
 }
@@ -137,7 +140,7 @@ fn steer_queries(enforcer: &Enforcer, Journey { question, frontends, .. }: &mut 
     for frontend in frontends {
         let Some((client, protocol)) = client_and_protocol(question, frontend) else { continue };
         if enforcer.steering.takes(client, protocol, frontend.address) {
-            let reason = "the agent's DNS forwarder, since the pod has domain names in its rules, or an audit";
+            let reason = "the agent's DNS forwarder, since the pod has domain names in its rules";
             frontend.add_detour(client.to_string(), packet_path::forwarder(Family::of(client)), reason);
         }
     }

@@ -14,8 +14,6 @@ const HEADER_LENGTH: usize = 12;
 
 /// Each of the names resolves to each of the addresses.
 pub struct Answer {
-    /// The question, whether it is wanted or not.
-    pub asked: Option<DomainName>,
     /// In order from the question, each with the shortest TTL of the CNAMEs that follow it.
     names: Vec<(DomainName, Duration)>,
     addresses: Vec<(IpAddr, Duration)>,
@@ -23,9 +21,20 @@ pub struct Answer {
 
 impl Answer {
     /// Follows the reply's CNAMEs from the question to the addresses, and keeps the `wanted` names on that path. Other
-    /// records are ignored. Returns `None` if no address is left.
+    /// records are ignored. Returns `None` if no name or no address is left.
     pub fn parse(query: &[u8], reply: &[u8], wanted: impl Fn(&DomainName) -> bool) -> Option<Self> {
-        let question = question(query)?;
+        Self::follow(question(query)?, reply, wanted)
+    }
+
+    /// The name that a reply is about, and its addresses. Nothing shows that anyone has asked for it.
+    pub fn overheard(reply: &[u8]) -> Option<(DomainName, Vec<IpAddr>)> {
+        let question = Query::from_bytes(reply.get(HEADER_LENGTH..)?).ok()?;
+        let name = DomainName::from_labels(&question.name)?;
+        let answer = Self::follow(question, reply, |_| true)?;
+        Some((name, answer.addresses.iter().map(|&(address, _)| address).collect()))
+    }
+
+    fn follow(question: Query, reply: &[u8], wanted: impl Fn(&DomainName) -> bool) -> Option<Self> {
         let reply = Message::from_vec(reply).ok()?;
         if !is_successful_reply(&reply, &question) {
             return None;
@@ -48,10 +57,10 @@ impl Answer {
             let Some((target, alias_ttl)) = alias else {
                 let addresses = records.iter().filter_map(|it| Some((it.data.ip_addr()?, ttl(it.ttl))));
                 let addresses: Vec<_> = addresses.take(RECORD_LIMIT).collect();
-                if addresses.is_empty() {
+                if names.is_empty() || addresses.is_empty() {
                     return None;
                 }
-                return Some(Self { asked: DomainName::from_labels(&question.name), names, addresses });
+                return Some(Self { names, addresses });
             };
             for (_, name_ttl) in &mut names {
                 *name_ttl = alias_ttl.min(*name_ttl);
@@ -59,14 +68,6 @@ impl Answer {
             owner = target;
         }
         None
-    }
-
-    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.addresses.iter().map(|&(address, _)| address)
-    }
-
-    pub fn has_wanted_name(&self) -> bool {
-        !self.names.is_empty()
     }
 
     /// Returns at most as many as a pod can hold. The first name gets all its addresses before the second gets any, so

@@ -2,8 +2,7 @@
 //!
 //! Each family has a thread of its own, so that a flood of queries cannot hold up the API watches.
 
-mod answer;
-mod asked_names;
+pub mod answer;
 mod clients;
 mod framing;
 mod pending_answers;

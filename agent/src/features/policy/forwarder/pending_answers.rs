@@ -36,18 +36,10 @@ impl AnswerQueue {
         Self { learn: Box::new(learn), long_answers: Arc::new(Semaphore::new(LONG_ANSWERS)) }
     }
 
-    /// Ends when the client may connect to the reply's addresses. `note` sees every answer that has any.
-    pub async fn submit(
-        &self,
-        client: &DnsClient,
-        turn: Turn,
-        query: &[u8],
-        reply: &[u8],
-        note: impl FnOnce(&Answer),
-    ) -> Result<()> {
-        let wanted = |answer: Option<Answer>| answer.inspect(note).filter(Answer::has_wanted_name);
+    /// Ends when the client may connect to the reply's addresses.
+    pub async fn submit(&self, client: &DnsClient, turn: Turn, query: &[u8], reply: &[u8]) -> Result<()> {
         if reply.len() <= LONGEST_SHORT_REPLY {
-            let Some(answer) = wanted(Answer::parse(query, reply, |name| client.wants(name))) else { return Ok(()) };
+            let Some(answer) = Answer::parse(query, reply, |name| client.wants(name)) else { return Ok(()) };
             return self.commit(client.address, answer, turn.lock_owned().await, None).await;
         }
         let turn = turn.lock_owned().await;
@@ -57,8 +49,7 @@ impl AnswerQueue {
         let reply = reply.to_vec();
         // The work goes on if its query is given up, so it takes the turn and the room along.
         let parse = move || (Answer::parse(&query, &reply, |name| rights.wants(name)), turn, room);
-        let (answer, turn, room) = tokio::task::spawn_blocking(parse).await?;
-        let Some(answer) = wanted(answer) else { return Ok(()) };
+        let (Some(answer), turn, room) = tokio::task::spawn_blocking(parse).await? else { return Ok(()) };
         self.commit(client.address, answer, turn, Some(room)).await
     }
 

@@ -3,18 +3,16 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
-use nodeweir_model::policy::DomainName;
 use nodeweir_model::{Family, PerFamily, Protocol};
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tracing::debug;
 
-use super::answer::{self, Answer};
-use super::asked_names::AskedNames;
+use super::answer;
 use super::clients::ServedClient;
 use super::pending_answers::{AnswerQueue, PendingDnsAnswer, Turn};
 use super::server_connection::Way;
@@ -33,17 +31,11 @@ struct Share {
     slots: Arc<Semaphore>,
     upstream: Upstream,
     turn: Turn,
-    asked_names: Mutex<AskedNames>,
 }
 
 impl Default for Share {
     fn default() -> Self {
-        Self {
-            slots: Arc::new(Semaphore::new(SLOTS)),
-            upstream: Upstream::default(),
-            turn: Turn::default(),
-            asked_names: Mutex::default(),
-        }
+        Self { slots: Arc::new(Semaphore::new(SLOTS)), upstream: Upstream::default(), turn: Turn::default() }
     }
 }
 
@@ -73,10 +65,8 @@ pub struct Relay {
 impl Relay {
     /// `learn` must not block.
     pub fn new(metrics: &Metrics, learn: impl Fn(PendingDnsAnswer) + Send + Sync + 'static) -> Self {
-        let queries: By<1, Counter> = metrics.add(
-            "nodeweir_dns_forwarder_queries",
-            "Queries of the pods that have domain names in their rules, or an audit of their egress",
-        );
+        let queries: By<1, Counter> =
+            metrics.add("nodeweir_dns_forwarder_queries", "Queries of the pods that have domain names in their rules");
         let [answered, failed, evicted] =
             ["answered", "failed", "evicted"].map(|outcome| queries.get_or_create_owned(&[("outcome", outcome)]));
         Self { state: Mutex::default(), answers: AnswerQueue::new(learn), answered, failed, evicted }
@@ -109,14 +99,6 @@ impl Relay {
         lock(&self.state).served.get(&(asker, protocol)).is_some_and(|served_client| served_client.rights.is_steered)
     }
 
-    /// The names for which the pod at `client` has got this address, the latest first.
-    pub fn asked_names(&self, client: IpAddr, server: IpAddr) -> Vec<DomainName> {
-        let state = lock(&self.state);
-        let served = [Protocol::Udp, Protocol::Tcp].iter().find_map(|&protocol| state.served.get(&(client, protocol)));
-        let share = served.and_then(|served_client| state.shares.get(&served_client.pod));
-        share.map(|share| lock(&share.asked_names).of(server, Instant::now())).unwrap_or_default()
-    }
-
     /// `None` if the asker gets no reply.
     pub async fn reply(&self, asker: IpAddr, protocol: Protocol, query: &[u8]) -> Option<Reply> {
         let served_client = lock(&self.state).served.get(&(asker, protocol))?.clone();
@@ -142,12 +124,7 @@ impl Relay {
         let cache = lock(&self.state).caches[Family::of(served_client.rights.address)];
         let ways = cache.map(Way::Cache).into_iter().chain(served_client.ways.iter().copied()).collect();
         let message = share.upstream.ask(ways, served_client.rights.protocol, query).await?;
-        let note = |answer: &Answer| {
-            if let Some(name) = &answer.asked {
-                lock(&share.asked_names).note(name, answer.addresses(), Instant::now());
-            }
-        };
-        self.answers.submit(&served_client.rights, share.turn.clone(), query, &message, note).await?;
+        self.answers.submit(&served_client.rights, share.turn.clone(), query, &message).await?;
         Ok(Reply { message, _slot: Some(slot) })
     }
 }

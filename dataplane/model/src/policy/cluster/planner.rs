@@ -91,6 +91,10 @@ impl ClusterPlanner {
         changed && !self.policies.is_empty()
     }
 
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values()
+    }
+
     pub fn node(&self, name: &str) -> Option<&Node> {
         self.nodes.get(name)
     }

@@ -64,7 +64,10 @@ impl Planner {
             starts.extend(ranges.iter().flat_map(|range| [Some(*range.start()), following(*range.end())]).flatten());
         }
         let now = Instant::now();
-        let is_known = |ip: &IpAddr| self.owners.owner(*ip).is_some() || self.learnt.lock().has((client, *ip));
+        let of_nodes: HashSet<&IpAddr> = self.cluster.nodes().flat_map(|node| &node.addresses).collect();
+        let is_known = |ip: &IpAddr| {
+            of_nodes.contains(ip) || self.owners.owner(*ip).is_some() || self.learnt.lock().has((client, *ip))
+        };
         let mut decisions = Vec::new();
         for start in starts.into_iter().filter(|&ip| family.has(ip)).take(MOST_TRIALS) {
             let Some(server) = std::iter::successors(Some(start), |&ip| following(ip)).find(|ip| !is_known(ip)) else {

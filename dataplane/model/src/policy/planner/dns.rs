@@ -122,7 +122,6 @@ impl Planner {
     /// False only if no [`DnsClient`] is steered.
     pub fn may_steer_dns(&self) -> bool {
         !self.names.is_empty()
-            || self.audited().next().is_some()
             || self.cluster.selecting().next().is_some() && self.dns_clients().any(|it| it.is_steered)
     }
 
@@ -131,10 +130,7 @@ impl Planner {
             let is_barred = |mode| self.barred_from_dns.contains(&(address, protocol, mode));
             let names = self.names.get(&address).cloned().unwrap_or_default();
             let enforces_names = self.cluster.tiers(address).is_some_and(|tiers| tiers.enforces_names);
-            // An audit's flows name what the pod has asked for. But queries that it denies must meet it themselves.
-            let audit = self.gates.get(&(Gate { path: Path::Egress, mode: Mode::Audit }, address));
-            let is_watched = !names.is_empty() || audit.is_some_and(|it| it.has_effect) && !is_barred(Mode::Enforce);
-            let is_steered = enforces_names || is_watched && !is_barred(Mode::Audit);
+            let is_steered = enforces_names || !names.is_empty() && !is_barred(Mode::Audit);
             let has_cache = self.cluster_dns.caches[Family::of(address)].is_some()
                 && !self.denied_cache.contains(&(address, protocol));
             let is_kept_to_cache = is_barred(Mode::Enforce);
@@ -146,6 +142,17 @@ impl Planner {
                 names,
             })
         })
+    }
+
+    /// The local addresses whose pods have names in their rules or an audit of their egress, each with its pod's UID.
+    pub fn watched_for_names(&self) -> impl Iterator<Item = (IpAddr, &str)> {
+        let audit = Gate { path: Path::Egress, mode: Mode::Audit };
+        let is_watched = move |ip: &&IpAddr| self.names.contains_key(ip) || self.gates.contains_key(&(audit, **ip));
+        self.local.iter().filter(is_watched).filter_map(|&ip| Some((ip, &*self.owners.owner(ip)?.pod.uid)))
+    }
+
+    pub fn has_names(&self, ip: IpAddr) -> bool {
+        self.names.contains_key(&ip)
     }
 
     /// The sets of each pod's rules with names.

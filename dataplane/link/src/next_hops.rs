@@ -1,10 +1,12 @@
-//! Routes that spread their flows over several next hops.
+//! A route's gateway, or the several next hops over which it spreads its flows.
 
-use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteNextHop, RouteNextHopFlags};
+use std::net::IpAddr;
+
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteMessage, RouteNextHop, RouteNextHopFlags, RouteVia,
+};
 use nodeweir_model::Family;
 use nodeweir_model::links::NextHop;
-
-use crate::route::{gateway_attribute, gateway_in};
 
 /// Those whose links are up, in a fixed order. Empty unless the route was made with several.
 pub(crate) fn read(message: &RouteMessage) -> Vec<NextHop> {
@@ -31,4 +33,26 @@ pub(crate) fn attribute(family: Family, hops: &[NextHop]) -> RouteAttribute {
         encoded
     };
     RouteAttribute::MultiPath(hops.iter().map(encode).collect())
+}
+
+pub(crate) fn gateway_in(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(address) => ip(address),
+        // The IPv6 gateway of an IPv4 route.
+        RouteAttribute::Via(RouteVia::Inet6(address)) => Some((*address).into()),
+        _ => None,
+    })
+}
+
+/// `family` is the route's.
+pub(crate) fn gateway_attribute(family: Family, address: IpAddr) -> RouteAttribute {
+    if family.has(address) { RouteAttribute::Gateway(address.into()) } else { RouteAttribute::Via(address.into()) }
+}
+
+pub(crate) fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(ip) => Some(ip.into()),
+        RouteAddress::Inet6(ip) => Some(ip.into()),
+        _ => None,
+    }
 }

@@ -1,4 +1,4 @@
-//! The names by which a pod has found its servers, for `flows`. No verdict depends on them.
+//! The names by which a pod has found its servers, for `flows` and `explain`. No verdict depends on them.
 
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
@@ -30,6 +30,10 @@ impl AskedNames {
             names.truncate(MOST_NAMES - 1);
             names.insert(0, (name.clone(), now));
         }
+    }
+
+    pub fn servers_of(&self, name: &DomainName, now: Instant) -> Vec<IpAddr> {
+        self.0.iter().map(|(&server, _)| server).filter(|&server| self.of(server, now).contains(name)).collect()
     }
 
     pub fn of(&self, server: IpAddr, now: Instant) -> Vec<DomainName> {
