@@ -26,6 +26,11 @@ tests:
         values: 1 1 1 1 stale
       - series: 'nodeweir_agent_info{job="nodeweir", instance="b", node_name="b"}'
         values: 1 1 stale
+      # An agent that is a target, but does not name its Node, is down or not upgraded yet.
+      - series: 'nodeweir_expected_agent{job="nodeweir", instance="c", node_name="d"}'
+        values: 1x30
+      - series: 'up{job="nodeweir", instance="d", agent_node="d"}'
+        values: 1x30
     alert_rule_test:
       - {alertname: NodeweirAgentMissing, eval_time: 10m}
       - alertname: NodeweirAgentMissing

@@ -76,7 +76,8 @@ fn a_drop_names_its_pods_its_service_and_its_policies_after_the_fact() {
     );
     assert_eq!((time.len(), line), ("2026-01-02T03:04:05.678Z".len(), &*expected));
     assert!(text.lines().all(|line| line.contains("default/far")));
-    assert_eq!((b.flows("--verdict refused,audit"), a.flows("--pod default/nobody")), (vec![], vec![]));
+    assert!(b.flows("--verdict refused,audit").is_empty());
+    assert!(a.run("flows --pod default/nobody").unwrap_err().contains("knows no pod default/nobody"));
     assert!(a.run("flows --verdict perhaps").unwrap_err().contains("possible values"));
     assert!(a.run("flows --pod client").unwrap_err().contains("--pod"));
     let all = a.flows("");

@@ -20,6 +20,7 @@ fn install(cluster: &Cluster, namespace: &str, nodes: &[&Node]) {
         r#"#!/bin/bash
         [ "$3" = exec ] || exec {kubectl:?} --kubeconfig {kubeconfig:?} --cache-dir /run/lab/kubectl "$@"
         node=${{5#agent-}} state=()
+        [ ! -e "/run/lab/$node/before-exec" ] || source "/run/lab/$node/before-exec"
         [ "${{10}}" = version ] || state=(--state-dir "/run/lab/$node/state-dir")
         exec nsenter "--net=/run/netns/$node" {program:?} "${{@:10}}" "${{state[@]}}""#
     );
@@ -28,6 +29,11 @@ fn install(cluster: &Cluster, namespace: &str, nodes: &[&Node]) {
     cluster.router.sh(&format!(
         "cd /run/lab/router/tools; chmod +x kubectl; ln -s {plugin:?} .; ln -s {plugin:?} kubectl_complete-nodeweir"
     ));
+}
+
+/// Shell commands that stand for what the API server, the kubelet or another version of the agent does in an `exec`.
+fn before_exec(node: &Node, script: &str) {
+    std::fs::write(format!("/run/lab/{}/before-exec", node.name), script).unwrap();
 }
 
 fn command(cluster: &Cluster, arguments: &str) -> Command {
@@ -84,6 +90,8 @@ fn the_plugin_asks_one_node_or_all_and_joins_their_answers() {
         ("status -n default", "no agent runs in namespace default"),
         ("flows -n default", "use --pod-namespace default"),
         ("flows --pod default/none", "there is no pod default/none"),
+        ("flows --pod-namespace none", "there is no namespace none"),
+        ("status --timeout 1m", "--timeout needs a number of seconds"),
         ("flows --pod kube-system/agent-a", "is on the host's network"),
         ("status --node", "--node needs a value"),
         ("restart", "there is no command restart"),
@@ -129,6 +137,7 @@ ok       1 of 3 nodes: no check finds a problem";
     assert_eq!(plugin("doctor").unwrap(), expected);
 
     c.agent = None;
+    assert!(plugin("doctor --node c -o json").unwrap_err().contains("no agent answers"));
     for command in ["doctor", "status"] {
         let text = plugin(command).unwrap_err();
         assert!(
@@ -156,6 +165,32 @@ ok       1 of 3 nodes: no check finds a problem";
 }
 
 #[test]
+fn the_summary_tells_why_a_node_cannot_be_asked() {
+    let cluster = Cluster::start();
+    let [a, b] = ["a", "b"].map(|name| cluster.node(name, Proxy::Nodeweir));
+    install(&cluster, "kube-system", &[&a, &b]);
+    let plugin = |arguments: &str| output(&mut command(&cluster, arguments));
+
+    before_exec(&a, "echo $$ >/run/lab/a/hung; exec sleep 600");
+    let text = plugin("status --timeout 5").unwrap_err();
+    assert!(text.contains("no answer in 5 seconds") && text.contains("On a\n") && text.contains("1 of 2"), "{text}");
+    eventually_eq(|| output(a.command("bash").args(["-c", "kill -0 $(</run/lab/a/hung)"])).is_ok(), false);
+
+    for node in [&a, &b] {
+        before_exec(node, r#"echo "Error from server (Forbidden): pods \"$5\" is forbidden" >&2; exit 1"#);
+    }
+    let text = plugin("doctor").unwrap_err();
+    assert!(text.contains("On a, b\n") && text.contains("the right to create pods/exec"), "{text}");
+
+    // Half-way through a rollout.
+    before_exec(&a, r#"[[ $* != *--brief* ]] || { echo "error: unexpected argument '--brief' found" >&2; exit 2; }"#);
+    before_exec(&b, "");
+    eventually_eq(|| plugin("doctor"), Ok("ok  2 of 2 nodes: no check finds a problem".to_owned()));
+    a.sysctl("net/ipv4/ip_forward", 0);
+    assert!(plugin("doctor").unwrap_err().contains("found a fault in: forwarding"));
+}
+
+#[test]
 fn the_plugin_finds_pods_that_an_agent_does_not_know() {
     let cluster = Cluster::start();
     let [a, b] = ["a", "b"].map(|name| cluster.node(name, Proxy::Nodeweir));
@@ -172,6 +207,15 @@ fn the_plugin_finds_pods_that_an_agent_does_not_know() {
             "{text}"
         );
     }
+
+    let container = json!({"name": "main", "image": "none", "ports": [{"containerPort": 53, "protocol": "UDP"}]});
+    cluster.pod(&b, "default/resolver", json!({"spec": {"containers": [container]}}));
+    let explain = || plugin("explain --from shop/client default/resolver");
+    assert!(explain().unwrap().contains(":53/UDP of pod default/resolver"));
+    cluster.api.patch("/api/v1/namespaces/default/pods/resolver/status", json!({"status": {"phase": "Succeeded"}}));
+    assert!(explain().unwrap_err().contains("pod default/resolver has ended"));
+    cluster.api.apply(&pod_object(&b, "default/pending"));
+    assert!(plugin("flows --pod default/pending").unwrap_err().contains("none of these agents knows a pod"));
 
     let empty = cluster.service("empty", json!({}), &[]);
     client.reaches(Tcp, empty.cluster_ip(V4), &["refused"]);

@@ -82,7 +82,7 @@ fn without_a_place_for_its_pins_doctor_fails_and_names_the_mount() {
     let cluster = Cluster::start();
     let node = node(&cluster, "a", &["--bpf-dir=/proc/none"]);
     let finding = node.finds("fast-path", "fault", &["/proc/none"]);
-    assert!(finding["fix"].as_str().unwrap().contains("mount the node's /run/nodeweir"), "{finding}");
+    assert!(finding["fix"].as_str().unwrap().contains("make that path a folder of the node"), "{finding}");
     assert!(node.run("doctor").is_err());
 }
 

@@ -135,6 +135,8 @@ fn monitoring_names_real_metrics(rig: &Rig) {
     }
     let scrape = "docker exec kind-worker curl -s 127.0.0.1:10249/metrics";
     rig.prints(&format!("{scrape} | grep -c 'name=\"trial\"'"), "2");
+    // The first check of the firewall comes a sync period after the start.
+    rig.prints(&format!("{scrape} | grep -o ^nodeweir_firewall_blocks | uniq"), "nodeweir_firewall_blocks");
     let metrics = rig.sh(scrape);
     let chart = "helm template nodeweir deploy/helm/nodeweir --set monitoring.enabled=true";
     // A name before `::` is a crate in a code example.

@@ -11,6 +11,7 @@ groups:
         expr: >-
           group by (node_name) (nodeweir_expected_agent{job="nodeweir"})
           unless on (node_name) nodeweir_agent_info{job="nodeweir"}
+          unless on (node_name) label_replace(up{job="nodeweir"}, "node_name", "$1", "agent_node", "(.+)")
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -11,7 +11,9 @@ spec:
       app.kubernetes.io/name: nodeweir
   podMetricsEndpoints:
     # A claim's namespace must not give way to the agent's.
-    - {port: metrics, honorLabels: true}
+    - port: metrics
+      honorLabels: true
+      relabelings: [{action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: agent_node}]
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
