@@ -101,9 +101,11 @@ fn direct_routes_take_every_next_hop() {
     let second_hops = Vec::from_iter(node_ports.iter().flat_map(|&to| [to; 10]).map(|to| outside.flow(Tcp, to)));
     second_hops.iter().for_each(|flow| assert_eq!(flow.ask().label(), "on-b"));
 
+    // The router still answers the node's address on the first link.
+    a.sysctl("net/ipv4/conf/eth0/rp_filter", 2);
     a.ip("route replace 192.168.20.0/24 via 192.168.11.1\nroute replace fd00:20::/64 via fd00:11::1");
     eventually_eq(|| Family::ALL.map(|family| links_taken(a, family)), [[false, true]; 2]);
-    second_hops.iter().for_each(|flow| assert_eq!(flow.ask().label(), "on-b", "it has not outlived its next hop"));
+    assert_eq!(Vec::from_iter(second_hops.iter().map(|flow| flow.ask().label().to_owned())), ["on-b"; 20]);
     a.ip("route replace 192.168.20.0/24 nexthop via 192.168.10.1 nexthop via 192.168.11.1
           route replace fd00:20::/64 nexthop via fd00:10::1 nexthop via fd00:11::1");
     eventually_eq(|| Family::ALL.map(|family| links_taken(a, family)), [[true; 2]; 2]);

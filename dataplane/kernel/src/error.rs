@@ -1,5 +1,6 @@
 use std::error::Error as Cause;
 use std::io;
+use std::path::PathBuf;
 
 /// Linux 5.10 counts eBPF's memory as locked, and the loader then has to raise that limit.
 const BPF_RIGHTS: &str = "; eBPF needs CAP_BPF, CAP_NET_ADMIN and CAP_SYS_ADMIN, and on Linux 5.10 CAP_SYS_RESOURCE";
@@ -10,6 +11,8 @@ pub enum Error {
     Netfilter { operation: String, cause: io::Error },
     #[error("cannot {operation}: {cause}")]
     Bpf { operation: String, cause: String, code: Option<i32> },
+    #[error("cannot mount a bpffs at {}: {cause}{}", .directory.display(), bpf_advice(.cause.raw_os_error()))]
+    Bpffs { directory: PathBuf, cause: io::Error },
     #[error(transparent)]
     Link(#[from] nodeweir_link::Error),
 }
@@ -26,15 +29,14 @@ impl Error {
             let error = error.into();
             let cause = std::iter::successors(Some(&*error), |&error| error.source()).last().unwrap_or(&*error);
             let code = cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error);
-            let advice = if code == Some(libc::EPERM) { BPF_RIGHTS } else { "" };
-            Self::Bpf { operation: operation.into(), cause: format!("{cause}{advice}"), code }
+            Self::Bpf { operation: operation.into(), cause: format!("{cause}{}", bpf_advice(code)), code }
         }
     }
 
     /// The system's number for the error.
     pub fn code(&self) -> Option<i32> {
         match self {
-            Self::Netfilter { cause, .. } => cause.raw_os_error(),
+            Self::Netfilter { cause, .. } | Self::Bpffs { cause, .. } => cause.raw_os_error(),
             Self::Bpf { code, .. } => *code,
             Self::Link(error) => error.code(),
         }
@@ -52,6 +54,10 @@ impl Error {
     pub(crate) fn is_missing(&self) -> bool {
         matches!(self, Self::Netfilter { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
     }
+}
+
+fn bpf_advice(code: Option<i32>) -> &'static str {
+    if code == Some(libc::EPERM) { BPF_RIGHTS } else { "" }
 }
 
 fn advice(cause: &io::Error) -> &'static str {

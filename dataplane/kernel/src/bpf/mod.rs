@@ -39,7 +39,7 @@ pub fn prepare(directory: &Path) -> Result<(), Error> {
         }
         Ok(())
     };
-    prepare().map_err(Error::bpf(format!("mount a bpffs at {}", directory.display())))
+    prepare().map_err(|cause| Error::Bpffs { directory: directory.into(), cause })
 }
 
 pub fn is_supported() -> Result<bool, Error> {
