@@ -42,7 +42,10 @@ fn the_dashboard_shows_a_series_first_burst_of_drops() {
     let is_by_namespace = |panel: &&Value| panel["title"] == "Dropped and refused packets, by namespace";
     let panel = dashboard["panels"].as_array().unwrap().iter().find(is_by_namespace).unwrap();
     let query = panel["targets"][0]["expr"].as_str().unwrap().replace("$instance", ".*");
-    let series = |name: &str, instance: &str, more: &str, values: &str| json!({"series": format!(r#"{name}{{job="nodeweir", instance="{instance}"{more}}}"#), "values": values});
+    let series = |name: &str, instance: &str, more: &str, values: &str| {
+        let series = format!(r#"{name}{{job="nodeweir", instance="{instance}"{more}}}"#);
+        json!({"series": series, "values": values})
+    };
     let drops = "nodeweir_dropped_packets_total";
     // Prometheus has only just found b, whose drops are old.
     let input = [

@@ -17,8 +17,8 @@ use crate::runtime::{Firewall, remedy, threads};
 use crate::sources::Facts;
 use crate::sources::api::{Absence, Api, absence, code, queries};
 
-const API_FIX: &str = "check that the API server runs, --master (the chart's apiServer.url) or --kubeconfig, and the RBAC \
-                       in deploy/nodeweir.yaml";
+const API_FIX: &str = "check that the API server runs, --master (the chart's apiServer.url) or --kubeconfig, and the \
+                       RBAC in deploy/nodeweir.yaml";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "A running agent's settings are used. With none, give the flags that it would have.

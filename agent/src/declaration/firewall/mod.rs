@@ -44,7 +44,8 @@ pub fn check(options: &Options, facts: &Facts, openings: &[ProbedOpening]) -> Re
         fix += &format!(", and then doctor again for {} more", commands.len() - SHOWN_COMMANDS);
     }
     if is_iptables && !options.opens_firewall {
-        fix += "; or give the agent --open-firewall (the chart's openFirewall), which keeps iptables open after a reboot too";
+        fix += "; or give the agent --open-firewall (the chart's openFirewall), which keeps iptables open after a \
+                reboot too";
     }
     match is_certain {
         true => fault(findings.join("; "), &fix),

@@ -111,8 +111,10 @@ impl Reconciler for Steering {
                 let service = &flags.service;
                 lock(&self.program).steer(family, cluster_dns.map(|&ip| (ip, cache)), mark)?;
                 match cluster_dns {
-                    None => problems
-                        .push(format!("Service {service} has no {family} ClusterIP; check --cluster-dns-service in the chart's extraArgs")),
+                    None => problems.push(format!(
+                        "Service {service} has no {family} ClusterIP; check --cluster-dns-service in the chart's \
+                         extraArgs"
+                    )),
                     Some(ip) if own.contains(ip) && self.netlink.link("kube-ipvs0")?.is_none() => {
                         problems.push(format!(
                             "the cluster DNS address {ip} is on this node, so DNS cannot fail over; \

@@ -64,7 +64,8 @@ fn node_address(options: &Options, facts: &Facts, behind_nat: &[(IpAddr, Option<
         if facts.service_proxy.is_published() && !node_ports.iter().any(|range| range.contains(&private)) {
             return fault(
                 format!("{detail}, where NodePorts do not answer"),
-                "give --nodeport-addresses (in the chart's extraArgs) the range of the nodes' private addresses, or the value all",
+                "give --nodeport-addresses (in the chart's extraArgs) the range of the nodes' private addresses, \
+                 or the value all",
             );
         }
         details.push(detail);
@@ -137,8 +138,8 @@ fn mtu(configured: Option<u32>, plan: Option<&Plan>) -> Result<Assessment> {
     if let Some(room) = narrow_path.filter(|_| plan.is_some_and(|plan| plan.network.tunnels[Family::V6].is_some())) {
         return fault(
             format!("the kernel cannot fragment VXLAN over IPv6, so only TCP works with packets of over {room} bytes"),
-            "give the Nodes IPv4 addresses, raise the uplink's MTU to 1350, or pass --encryption=wireguard (the chart's \
-             podNetwork.encryption)",
+            "give the Nodes IPv4 addresses, raise the uplink's MTU to 1350, or pass --encryption=wireguard (the \
+             chart's podNetwork.encryption)",
         );
     }
     let fragments = narrow_path.map(|room| format!(", and the node fragments packets of over {room} bytes"));

@@ -28,7 +28,8 @@ pub fn assess(encryption: Encryption, observed: &Observed) -> Result<Assessment>
     if let Some(problem) = &observed.link_problem {
         return fault(
             problem.clone(),
-            "if another program has the port, give every node another --wireguard-port (the chart's podNetwork.wireguardPort)",
+            "if another program has the port, give every node another --wireguard-port (the chart's \
+             podNetwork.wireguardPort)",
         );
     }
     if let Some(problem) = &observed.publishing_problem {

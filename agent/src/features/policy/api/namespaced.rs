@@ -27,7 +27,8 @@ pub fn policy(object: objects::NetworkPolicy, audit: AuditAnnotation, problems: 
     let mut mode = mode(&object, problems);
     if mode == Mode::Audit && audit == AuditAnnotation::Ignored {
         let problem = format!(
-            "{}: audit needs --allow-network-policy-audit (the chart's networkPolicy.allowAudit), so the policy is enforced",
+            "{}: audit needs --allow-network-policy-audit (the chart's networkPolicy.allowAudit), so the \
+             policy is enforced",
             objects::MODE
         );
         problems.0.push(problem);
