@@ -63,6 +63,10 @@ tests:
         values: 1+2x10
       - series: 'nodeweir_peer_probe_failures{job="nodeweir", instance="c", peer="b", result="unreachable"}'
         values: 1 3 stale
+      - series: 'nodeweir_peer_probe_failures{job="nodeweir", agent_node="a", peer="b", result="unreachable"}'
+        values: 1+2x10
+      - series: 'nodeweir_peer_probe_failures{job="nodeweir", agent_node="d", peer="c", result="too-narrow"}'
+        values: 1+2x10
     alert_rule_test:
       - {alertname: NodeweirNodeUnreachable, eval_time: 1m}
       - alertname: NodeweirNodeUnreachable
@@ -71,6 +75,9 @@ tests:
           - exp_labels: {peer: a, result: unreachable, severity: critical}
             exp_annotations:
               summary: The pods' path to Node a is unreachable from 2 nodes; run kubectl nodeweir doctor
+          - exp_labels: {peer: c, result: too-narrow, severity: critical}
+            exp_annotations:
+              summary: The pods' path to Node c is too-narrow from 1 nodes; run kubectl nodeweir doctor
 
   - interval: 1m
     input_series:

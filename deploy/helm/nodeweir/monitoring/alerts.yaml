@@ -23,7 +23,13 @@ groups:
         annotations:
           summary: "Prometheus has no agent among its targets"
       - alert: NodeweirNodeUnreachable
-        expr: count by (peer, result) (nodeweir_peer_probe_failures{job="nodeweir"} >= 5)
+        # A Node that is cut off also fails to reach the others, so its word alone does not count against them.
+        expr: >-
+          count by (peer, result) (nodeweir_peer_probe_failures{job="nodeweir"} >= 5) > 1
+          or count by (peer, result) (
+            nodeweir_peer_probe_failures{job="nodeweir"} >= 5
+            unless on (agent_node) label_replace(
+              count by (peer) (nodeweir_peer_probe_failures{job="nodeweir"}) > 1, "agent_node", "$1", "peer", "(.+)"))
         labels: {severity: critical}
         annotations:
           summary: "The pods' path to Node {{ $labels.peer }} is {{ $labels.result }} from {{ $value }} nodes; run kubectl nodeweir doctor"
