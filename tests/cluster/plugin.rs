@@ -185,7 +185,8 @@ fn the_summary_tells_why_a_node_cannot_be_asked() {
     // Half-way through a rollout.
     before_exec(&a, r#"[[ $* != *--brief* ]] || { echo "error: unexpected argument '--brief' found" >&2; exit 2; }"#);
     before_exec(&b, "");
-    eventually_eq(|| plugin("doctor"), Ok("ok  2 of 2 nodes: no check finds a problem".to_owned()));
+    let text = plugin("status").unwrap();
+    assert!(text.contains("too old to sum up") && text.contains("1 of 2 nodes"), "{text}");
     a.sysctl("net/ipv4/ip_forward", 0);
     assert!(plugin("doctor").unwrap_err().contains("found a fault in: forwarding"));
 }

@@ -24,11 +24,11 @@ fn says_stale(node: &Node, cause: &str) {
     });
     // The day, since the text rounds the time.
     let notice = format!("the data from the API server is stale since {}", &stale["since"].as_str().unwrap()[..10]);
-    for text in
-        [node.run("status").unwrap(), node.run("explain default/kubernetes").unwrap(), node.run("doctor").unwrap_err()]
-    {
+    for text in [node.run("status").unwrap(), node.run("explain default/kubernetes").unwrap()] {
         assert!(text.contains(&notice) && text.contains(cause), "{text}");
     }
+    // With no time in it, the plugin can print one line for all nodes.
+    node.finds("api-data", "fault", &["the data from the API server is stale: ", cause]);
     assert!(node.run("explain default/newer").unwrap_err().contains(&notice));
     assert!(node.metric("nodeweir_source_stale_seconds") >= 1.0);
     assert_eq!(node.metric("nodeweir_feature_ready{feature=\"network-policy\"}"), 0.0);

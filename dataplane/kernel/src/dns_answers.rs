@@ -39,9 +39,15 @@ impl AnswerTable {
     ) -> Result<Self, Error> {
         let table = TableId { family, name: TABLE };
         let rule = || Rule::new(family);
-        let mut rules = vec![rule().other_port_than(SourcePort, 53).then(Verdict::Accept)];
-        for (&server, protocol) in servers.iter().flat_map(|it| [(it, Protocol::Udp), (it, Protocol::Tcp)]) {
-            let answer = || rule().protocol(protocol).in_range(Source, server.into()).in_set(&PODS, &[Destination]);
+        let mut rules = vec![
+            rule().other_port_than(SourcePort, 53).then(Verdict::Accept),
+            // Nobody has asked for it. A cache's answers may be untracked, so the reply direction cannot be required.
+            rule().in_original_direction().then(Verdict::Accept),
+        ];
+        for &server in &servers {
+            // Over TCP, a pod could choose where a segment begins, and so pass a record's text off as an answer.
+            let from_server = || rule().protocol(Protocol::Udp).in_range(Source, server.into());
+            let answer = || from_server().in_set(&PODS, &[Destination]);
             rules.push(answer().exceeds(&METER, COPIES_A_SECOND, 5 * COPIES_A_SECOND).then(Verdict::Accept));
             rules.push(answer().log(log_group::DNS_ANSWERS, "answer"));
         }
@@ -88,7 +94,6 @@ impl AnswerLog {
     }
 }
 
-/// Over TCP, it finds only a message that begins its segment.
 fn answer(packet: &[u8]) -> Option<(IpAddr, &[u8])> {
     let LaxSlicedPacket { net, transport, .. } = LaxSlicedPacket::from_ip(packet).ok()?;
     let pod = match net? {
@@ -98,7 +103,6 @@ fn answer(packet: &[u8]) -> Option<(IpAddr, &[u8])> {
     };
     match transport? {
         TransportSlice::Udp(udp) => Some((pod, udp.payload())),
-        TransportSlice::Tcp(tcp) => Some((pod, tcp.payload().get(2..)?)),
         _ => None,
     }
 }

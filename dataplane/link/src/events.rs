@@ -7,8 +7,9 @@ use netlink_packet_route::RouteNetlinkMessage::{
 use netlink_packet_route::tc::TcHandle;
 
 use crate::netlink::{BUFFER_BYTES, Bus, Event, Message, Socket};
+use crate::route::WholeRoute;
 use crate::rule::RoutingRule;
-use crate::{Address, Error, Link, Route, WholeRoute};
+use crate::{Address, Error, Link, Route};
 
 #[derive(Clone, Debug)]
 pub enum Change {

@@ -38,7 +38,6 @@ pub use path_events::{PathChanges, PathEvents, QdiscChange};
 pub use ping::Pinger;
 pub use qdisc::{FilterQdisc, Qdiscs};
 pub use raw_udp::{End, RawUdp};
-use route::WholeRoute;
 pub use route::{DefaultRoute, MAIN_TABLE, Route};
 pub use route_expiry::RouteExpiry;
 pub use rule::Lookup;

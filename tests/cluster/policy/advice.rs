@@ -1,5 +1,7 @@
 //! What the commands tell someone who writes policies.
 
+use std::net::{IpAddr, SocketAddr};
+
 use nodeweir_lab::policy::{app, audited, cluster_policy, everywhere, policy};
 use nodeweir_lab::*;
 
@@ -18,8 +20,7 @@ fn an_allow_list_can_be_written_from_an_audit() {
     rig.node.sh(&format!("nft 'table inet wall {{ {input}; }}'"));
     for family in Family::ALL {
         for (name, number) in [("api.example.net", 1), ("cdn.example.net", 2), ("img.example.net", 2)] {
-            let protocol = if number == 1 { Tcp } else { Udp };
-            rig.client.flow(protocol, rig.dns[0]).look_up(name, family).unwrap();
+            rig.look_up(name, family);
             rig.first_packet_passes(site(family, number));
         }
         let audited = |number, names: &[&str]| {
@@ -29,6 +30,19 @@ fn an_allow_list_can_be_written_from_an_audit() {
         audited(2, &["img.example.net", "cdn.example.net"]);
     }
     assert!(rig.node.run("flows").unwrap().contains(&format!("-> api.example.net ({})", site(V4, 1))));
+
+    // An answer that nobody has asked for names nothing.
+    let IpAddr::V4(address) = site(V4, 1).ip() else { unreachable!() };
+    let question = b"\0\0\x81\x80\0\x01\0\x01\0\0\0\0\x06forged\x03net\0\0\x01\0\x01";
+    let forged = [&question[..], b"\xc0\x0c\0\x01\0\x01\0\0\0\x3c\0\x04", &address.octets()].concat();
+    let socket = rig.client.udp(V4);
+    let to = rig.client.at(V4, socket.local_addr().unwrap().port());
+    rig.node.forge_socket(rig.dns[0]).send_to(&forged, to).unwrap();
+    eventually("the pod has got it", || socket.recv(&mut [0; 99]).is_ok());
+    let other_port = SocketAddr::new(address.into(), 4000);
+    rig.client.udp(V4).send_to(b"?", other_port).unwrap();
+    rig.node.records(json!({"verdict": "audit", "port": 4000, "domainNames": ["api.example.net"]}));
+    assert!(!rig.node.run("flows").unwrap().contains("forged"));
 
     rig.node.sh("nft delete table inet wall");
     let flows = rig.node.flows("--verdict audit");

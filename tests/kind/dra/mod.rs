@@ -4,6 +4,8 @@ mod gates;
 mod networks;
 mod rig;
 
+use std::time::Duration;
+
 use nodeweir_lab::*;
 
 use self::rig::Rig;
@@ -135,18 +137,19 @@ fn monitoring_names_real_metrics(rig: &Rig) {
     }
     let scrape = "docker exec kind-worker curl -s 127.0.0.1:10249/metrics";
     rig.prints(&format!("{scrape} | grep -c 'name=\"trial\"'"), "2");
-    // The first check of the firewall comes a sync period after the start.
-    rig.prints(&format!("{scrape} | grep -o ^nodeweir_firewall_blocks | uniq"), "nodeweir_firewall_blocks");
-    let metrics = rig.sh(scrape);
     let chart = "helm template nodeweir deploy/helm/nodeweir --set monitoring.enabled=true";
     // A name before `::` is a crate in a code example.
     let pattern = "(kubeproxy|nodeweir|process)_[a-z_]+[a-z](?![a-z_]*::)";
     let names = rig.sh(&format!("({chart}; cat docs/*.md) | grep -oP '{pattern}' | sort -u"));
     assert!(names.lines().count() > 12);
-    // These need a kernel with WireGuard, and `encryption::switching` reads them.
-    for name in names.lines().filter(|name| !name.starts_with("nodeweir_wireguard")) {
-        assert!(metrics.lines().any(|line| line.split([' ', '{']).next() == Some(name)), "{name}");
-    }
+    // `encryption::switching` reads those that need WireGuard, and `network_metrics` the one that needs a fault.
+    let is_elsewhere = |name: &&str| name.starts_with("nodeweir_wireguard") || *name == "nodeweir_peer_probe_failures";
+    // The first probe and the first check of the firewall come half a minute after the start.
+    within(Duration::from_mins(1), || {
+        let metrics = rig.sh(scrape);
+        let is_shown = |name: &str| metrics.lines().any(|line| line.split([' ', '{']).next() == Some(name));
+        names.lines().find(|name| !is_elsewhere(name) && !is_shown(name)).map_or(Ok(()), Err)
+    });
 }
 
 fn shared(rig: &Rig) {

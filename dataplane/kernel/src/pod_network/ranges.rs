@@ -53,19 +53,23 @@ pub struct RangeSets {
     pub exempt: Ranges,
     /// `None` unless the node encrypts.
     pub sealed: Option<Ranges>,
+    /// `None` unless a route has several next hops.
+    pub pods: Option<Ranges>,
 }
 
 impl RangeSets {
-    pub fn of(TableInputs { own_range, tunnelled, pods, excluded, encrypted, .. }: &TableInputs) -> Self {
+    pub fn of(inputs: &TableInputs) -> Self {
+        let TableInputs { own_range, tunnelled, pods, excluded, encrypted, multipath_source, .. } = inputs;
         Self {
             own_and_tunnelled: Ranges::new("own-and-tunnelled", own_range.iter().chain(tunnelled)),
             exempt: Ranges::new("exempt", own_range.iter().chain(pods).chain(excluded)),
             sealed: encrypted.as_ref().map(|encrypted| Ranges::new("sealed-ranges", &encrypted.ranges)),
+            pods: multipath_source.map(|_| Ranges::new("pod-ranges", pods)),
         }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Ranges> {
-        [&self.own_and_tunnelled, &self.exempt].into_iter().chain(&self.sealed)
+        [&self.own_and_tunnelled, &self.exempt].into_iter().chain(&self.sealed).chain(&self.pods)
     }
 
     /// Those that `other` lacks.

@@ -49,14 +49,12 @@ fn segment_limits(family: Family, inputs: &TableInputs) -> Option<[Chain; 2]> {
 /// The kernel ends a masqueraded connection whose packets take another next hop, as IPv6's do after a time-out.
 fn multipath_source(family: Family, inputs: &TableInputs, ranges: &RangeSets) -> Option<Chain> {
     let MultipathSource { mark, address } = inputs.multipath_source?;
-    let own_range = inputs.own_range?;
+    let pods = ranges.pods.as_ref()?.set();
     let rule = || Rule::new(family);
-    // These leave by a link of their own, whose address they need. An excluded range that holds ours holds pods.
+    // These leave by a link of their own, whose address they need.
     let tunnelled = [&ranges.own_and_tunnelled].into_iter().chain(&ranges.sealed);
-    let outside = inputs.excluded.iter().filter(|range| !range.contains(&own_range));
     let mut rules = Vec::from_iter(tunnelled.map(|it| rule().in_set(&it.set(), &[Destination]).then(Verdict::Accept)));
-    rules.extend(outside.map(|&range| rule().in_range(Destination, range).then(Verdict::Accept)));
-    let to_other_nodes = rule().marked(mark).in_set(&ranges.exempt.set(), &[Destination]);
+    let to_other_nodes = rule().marked(mark).in_set(&pods, &[Destination]);
     rules.push(to_other_nodes.clear_mark(mark).translate_source_to(address));
     Some(Chain::nat("multipath-postrouting", Hook::Postrouting, snat::MULTIPATH, rules))
 }

@@ -6,7 +6,8 @@ use std::net::IpAddr;
 use nodeweir_model::Family;
 use nodeweir_model::pod_network::{NodeRoute, NodeRoutes, Peer, Uplinks};
 
-use crate::{Error, LOOPBACK, Netlink, Route, Target, WholeRoute};
+use crate::route::WholeRoute;
+use crate::{Error, LOOPBACK, Netlink, Route, Target};
 
 pub const FLANNEL_LINK_PREFIX: &str = "flannel";
 

@@ -8,10 +8,11 @@ use nodeweir_model::pod_network::wireguard::{self, Device, PrivateKey, PublicKey
 use nodeweir_model::pod_network::{Hop, Network, RouteTable, Step, Tunnel, diff, tunnel};
 use nodeweir_model::{Family, PerFamily};
 
+use crate::route::WholeRoute;
 use crate::route::{GUARD_PROTOCOL, MAIN_TABLE, ROUTE_PROTOCOL};
 use crate::rule::{MARKED_TABLE, NODES_TABLE, RoutingRule};
 use crate::wireguard::WireGuard;
-use crate::{Address, Error, Link, Netlink, Route, Target, WholeRoute, sysctl};
+use crate::{Address, Error, Link, Netlink, Route, Target, sysctl};
 
 /// Behind any other route to the same range.
 const GUARD_METRIC: u32 = 0x6e77;
