@@ -12,7 +12,7 @@ use super::client::{Inquiry, Output, aligned};
 use crate::declaration::examination::{Assessment, Finding, Grade, Ignored, Listed, fault, ok, warning};
 use crate::declaration::{Examination, Feature, agree_on_facts, checks};
 use crate::options::{Flags, Options};
-use crate::runtime::health::{FeatureState, FeatureStatus, Health, Staleness};
+use crate::runtime::health::{FeatureState, FeatureStatus, Health};
 use crate::runtime::{Firewall, remedy, threads};
 use crate::sources::Facts;
 use crate::sources::api::{Absence, Api, absence, code, queries};
@@ -91,7 +91,7 @@ pub async fn answer(setup: Setup, api: Api, health: &Health) -> Result<Diagnosis
     let api = health.staleness().map_or(Ok(api), |stale| Err(anyhow!(stale.cause)));
     let mut examination = examine(setup, api).await?;
     examination.check("api-data", || match health.staleness() {
-        Some(stale) => fault(format!("{}: {}", Staleness::LEAD, stale.cause), API_FIX),
+        Some(stale) => fault(stale.without_time(), API_FIX),
         None => ok("no watch of the API server is stale"),
     });
     for (name, status) in health.features() {

@@ -110,7 +110,7 @@ fn problems(status: &Status) -> String {
     let problem = |grade, subject, detail| Problem { grade, subject, detail, fix: None };
     let mut problems = Vec::new();
     if let Some(stale) = &status.stale {
-        problems.push(problem(Grade::Fault, "api-data", format!("{}: {}", Staleness::LEAD, stale.cause)));
+        problems.push(problem(Grade::Fault, "api-data", stale.without_time()));
     }
     for (name, feature) in &status.features {
         let grade = if feature.failing { Grade::Fault } else { Grade::Warning };

@@ -100,7 +100,12 @@ pub struct Staleness {
 }
 
 impl Staleness {
-    pub const LEAD: &str = "the data from the API server is stale";
+    const LEAD: &str = "the data from the API server is stale";
+
+    /// Nodes with one problem then have one text, which the kubectl plugin prints once.
+    pub fn without_time(&self) -> String {
+        format!("{}: {}", Self::LEAD, self.cause)
+    }
 
     /// The staleness of the source that has been stale the longest.
     fn of<'a>(sources: impl Iterator<Item = &'a SourceStatus>) -> Option<Self> {

@@ -19,8 +19,7 @@ pub fn of(error: &anyhow::Error) -> &'static str {
         Some(Errno::EROFS | Errno::ENOTDIR) => WRITABLE_FOLDER,
         // Making a folder fails so where a file is, and in a file system that takes none.
         Some(Errno::ENOENT) if is_bpffs => WRITABLE_FOLDER,
-        Some(Errno::EEXIST) if is_file || is_bpffs => WRITABLE_FOLDER,
-        Some(Errno::EACCES) if is_file || is_bpffs => WRITABLE_FOLDER,
+        Some(Errno::EEXIST | Errno::EACCES) if is_file || is_bpffs => WRITABLE_FOLDER,
         Some(Errno::ENOSPC) if is_file => "free some space on that disk",
         Some(Errno::ENOMEM) => "give the agent more memory, with the chart's resources",
         Some(Errno::ENOSYS | Errno::ENODEV) if is_bpf => "use a kernel with CONFIG_BPF_SYSCALL and CONFIG_NET_CLS_BPF",

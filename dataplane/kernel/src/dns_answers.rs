@@ -58,6 +58,9 @@ impl AnswerTable {
     }
 
     pub fn update(&mut self, pods: &BTreeSet<IpAddr>) -> Result<(), Error> {
+        if *pods == self.pods {
+            return Ok(());
+        }
         let old = std::mem::replace(&mut self.pods, pods.clone());
         let mut batch = Batch::new(self.table);
         batch.harmless(|batch| batch.change_keys(&PODS, &old, pods, key));

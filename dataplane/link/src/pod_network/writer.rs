@@ -8,8 +8,7 @@ use nodeweir_model::pod_network::wireguard::{self, Device, PrivateKey, PublicKey
 use nodeweir_model::pod_network::{Hop, Network, RouteTable, Step, Tunnel, diff, tunnel};
 use nodeweir_model::{Family, PerFamily};
 
-use crate::route::WholeRoute;
-use crate::route::{GUARD_PROTOCOL, MAIN_TABLE, ROUTE_PROTOCOL};
+use crate::route::{GUARD_PROTOCOL, MAIN_TABLE, ROUTE_PROTOCOL, WholeRoute};
 use crate::rule::{MARKED_TABLE, NODES_TABLE, RoutingRule};
 use crate::wireguard::WireGuard;
 use crate::{Address, Error, Link, Netlink, Route, Target, sysctl};

@@ -4,7 +4,7 @@
 
 mod asked_names;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
@@ -77,7 +77,8 @@ impl NameWatch {
 
     fn set_pods(&self, pods: HashMap<IpAddr, Box<str>>) -> Result<()> {
         let shared = &mut *lock(&self.shared);
-        shared.by_pod.retain(|uid, _| pods.values().any(|it| it == uid));
+        let watched = HashSet::<_>::from_iter(pods.values());
+        shared.by_pod.retain(|uid, _| watched.contains(uid));
         shared.pods = pods;
         if shared.log.is_none() && !shared.pods.is_empty() {
             let log = AnswerLog::open()?;

@@ -147,7 +147,7 @@ impl Planner {
     /// The local addresses whose pods have names in their rules or an audit of their egress, each with its pod's UID.
     pub fn watched_for_names(&self) -> impl Iterator<Item = (IpAddr, &str)> {
         let audit = Gate { path: Path::Egress, mode: Mode::Audit };
-        let is_watched = move |ip: &&IpAddr| self.names.contains_key(ip) || self.gates.contains_key(&(audit, **ip));
+        let is_watched = move |ip: &&IpAddr| self.has_names(**ip) || self.gates.contains_key(&(audit, **ip));
         self.local.iter().filter(is_watched).filter_map(|&ip| Some((ip, &*self.owners.owner(ip)?.pod.uid)))
     }
 
