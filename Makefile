@@ -12,7 +12,7 @@ PLATFORMS ?=
 # For test-upgrade: the commit to upgrade from.
 RELEASED ?= 1c2d6ee
 
-MANIFESTS = nodeweir dns-cache cleanup
+MANIFESTS = nodeweir controller dns-cache cleanup
 DEBUG = $(CARGO_TARGET_DIR)/debug
 RELEASED_TREE = $(NODEWEIR_CACHE)/released/$(RELEASED)
 STATIC_PLUGIN = -p nodeweir-cni --bin nodeweir-cni -- -C target-feature=+crt-static
@@ -45,6 +45,7 @@ demo: image
 
 manifest:
 	@scripts/setup lint
+	NODEWEIR_WRITE_CRDS=1 cargo test --locked --lib the_files_have_the_definitions
 	for name in $(MANIFESTS); do scripts/manifest $$name >deploy/$$name.yaml || exit; done
 
 # Each of these four waits for the last, since only one apt can run at a time.

@@ -21,6 +21,11 @@ rules:
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  - {apiGroups: [nodeweir.io], resources: [addresspools], verbs: [list, watch]}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [addresspools.nodeweir.io]
+    verbs: [get, list, watch]
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
@@ -113,6 +118,7 @@ spec:
           args:
             - agent
             - --hostname-override=$(NODE_NAME)
+            - --load-balancer
             - --pod-network
             - --fast-path
             - --network-policy

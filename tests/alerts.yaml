@@ -374,3 +374,68 @@ tests:
           - exp_labels: {job: nodeweir, instance: a, namespace: shop, claim: cut, severity: warning}
             exp_annotations:
               summary: The NIC of claim shop/cut does not work on a
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_load_balancer_address{job="nodeweir-controller", address="192.0.2.1"}'
+        values: 1x20
+      - series: 'nodeweir_load_balancer_address{job="nodeweir-controller", address="192.0.2.2"}'
+        values: 1x20
+      - series: 'nodeweir_floating_address_held{job="nodeweir", instance="a", address="192.0.2.2"}'
+        values: 1x20
+      - series: 'nodeweir_floating_address_held{job="nodeweir", instance="b", address="192.0.2.2"}'
+        values: _x10 1x10
+      - series: 'nodeweir_floating_addresses{job="nodeweir", instance="a", answerer="node-without-agent"}'
+        values: 1x6 0x13
+      - series: 'nodeweir_controller_leading{job="nodeweir-controller"}'
+        values: 1 1 0x18
+    alert_rule_test:
+      - {alertname: NodeweirAddressUnanswered, eval_time: 6m}
+      - alertname: NodeweirAddressUnanswered
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {address: 192.0.2.1, severity: critical}
+            exp_annotations:
+              summary: No node answers for 192.0.2.1; run kubectl nodeweir doctor
+      - {alertname: NodeweirAddressAnsweredTwice, eval_time: 11m}
+      - alertname: NodeweirAddressAnsweredTwice
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {address: 192.0.2.2, severity: critical}
+            exp_annotations:
+              summary: 2 nodes that cannot hear each other answer for 192.0.2.2
+      - {alertname: NodeweirControllerMissing, eval_time: 15m}
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_floating_addresses{job="nodeweir", instance="a", answerer="this-node"}'
+        values: 1x30
+      - series: 'nodeweir_controller_leading{job="nodeweir-controller"}'
+        values: 1x12 0x17
+      - series: 'nodeweir_load_balancer_pending_services{job="nodeweir-controller"}'
+        values: 0 2x29
+      - series: 'nodeweir_address_pool_ready{job="nodeweir-controller", pool="bad"}'
+        values: 1 0x29
+      - series: 'nodeweir_address_pool_ready{job="nodeweir-controller", pool="good"}'
+        values: 1x30
+    alert_rule_test:
+      - {alertname: NodeweirServicePending, eval_time: 9m}
+      - alertname: NodeweirServicePending
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: 2 LoadBalancer Services lack the addresses that they ask for
+      - alertname: NodeweirAddressPoolInvalid
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {pool: bad, severity: warning}
+            exp_annotations:
+              summary: AddressPool bad gives out no addresses
+      - {alertname: NodeweirControllerMissing, eval_time: 15m}
+      - alertname: NodeweirControllerMissing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: No controller works, so new LoadBalancer Services stay pending

@@ -10,6 +10,7 @@ use clap_complete::Shell;
 
 use crate::commands::client::Output;
 use crate::commands::{cleanup, doctor, explain, find_api_server, flows, status};
+use crate::controller;
 use crate::features::Features;
 use crate::options::Flags;
 
@@ -30,6 +31,8 @@ pub enum Command {
         #[command(flatten)]
         flags: Box<Flags>,
     },
+    /// Give LoadBalancer Services their addresses, from the cluster's AddressPools
+    Controller(controller::Arguments),
     /// Show each feature's state, and the node's leases, routes, DNS path and claimed NICs
     Status(status::Arguments),
     /// Show where connections to a Service or an address go, and why

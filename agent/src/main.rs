@@ -1,6 +1,7 @@
 mod agent;
 mod cli;
 mod commands;
+mod controller;
 mod declaration;
 mod features;
 mod flows;
@@ -17,6 +18,7 @@ use nix::sys::signal::{SigSet, Signal};
 fn main() -> ExitCode {
     let outcome = match cli::parse(std::env::args_os()) {
         Command::Agent { features, flags } => return agent::main(*flags, features.0),
+        Command::Controller(arguments) => return controller::main(arguments),
         Command::Status(arguments) => commands::status::run(arguments),
         Command::Explain(arguments) => commands::explain::run(arguments),
         Command::Flows(arguments) => commands::flows::run(arguments),

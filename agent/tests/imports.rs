@@ -15,7 +15,8 @@ type Imports = BTreeMap<Module, BTreeSet<Module>>;
 /// From the top down. The two in one layer may not import each other.
 const LAYERS: &[&[&str]] = &[
     &["main"],
-    &["cli", "agent"],
+    &["cli"],
+    &["agent", "controller"],
     &["features", "commands"],
     &["flows"],
     &["declaration"],

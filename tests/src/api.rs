@@ -17,6 +17,7 @@ use crate::{Lab, Process, cache, eventually, run};
 const ADMIN: &str = "admin";
 const TOKENS: &str = "admin,admin,admin,system:masters
 nodeweir,system:serviceaccount:kube-system:nodeweir,nodeweir
+controller,system:serviceaccount:kube-system:nodeweir-controller,controller
 kube-proxy,system:kube-proxy,kube-proxy
 nobody,nobody,nobody
 ";

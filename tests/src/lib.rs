@@ -24,6 +24,7 @@ mod host;
 mod kind;
 mod lab;
 pub mod nics;
+pub mod load_balancer;
 mod node;
 mod pods;
 pub mod policy;

@@ -75,6 +75,10 @@ impl Service<'_> {
         self.api.patch(&Api::path(&self.object), patch);
     }
 
+    pub fn current(&self) -> Value {
+        self.api.get(&Api::path(&self.object))
+    }
+
     pub fn delete(&self) {
         self.api.delete(&Api::path(&self.object));
     }

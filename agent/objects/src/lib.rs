@@ -3,6 +3,9 @@
 //! The rest is skipped while parsing, which saves most of the time and memory of a large list. Types
 //! are loose, since one object that failed to parse would fail its whole list.
 
+pub mod custom;
+#[cfg(test)]
+mod definitions;
 pub mod protobuf;
 
 use std::borrow::Cow;
@@ -86,6 +89,13 @@ resources! {
         spec: NodeSpec,
         status: Option<NodeStatus>,
     }
+    AddressPool in "nodeweir.io" / "v1alpha1" as "addresspools" {
+        spec: custom::AddressPoolSpec,
+        status: Option<custom::AddressPoolStatus>,
+    }
+    AddressLease in "nodeweir.io" / "v1alpha1" as "addressleases" {
+        spec: custom::AddressLeaseSpec,
+    }
     CustomResourceDefinition in "apiextensions.k8s.io" / "v1" as "customresourcedefinitions" {}
 }
 
@@ -95,6 +105,7 @@ parts! {
         namespace: Option<String>,
         uid: Option<String>,
         resource_version: Option<String>,
+        generation: Option<i64>,
         creation_timestamp: Option<Time>,
         deletion_timestamp: Option<Time>,
         labels: Option<BTreeMap<String, String>>,
@@ -130,6 +141,7 @@ parts! {
         #[serde(rename = "clusterIP")] cluster_ip: Option<String>,
         #[serde(rename = "clusterIPs")] cluster_ips: List<String>,
         #[serde(rename = "externalIPs")] external_ips: List<String>,
+        load_balancer_class: Option<String>,
         load_balancer_source_ranges: List<String>,
         ports: List<Port>,
         internal_traffic_policy: Option<CompactString>,
@@ -238,6 +250,7 @@ parts! {
     struct NodeSpec {
         #[serde(rename = "podCIDR")] pod_cidr: Option<String>,
         #[serde(rename = "podCIDRs")] pod_cidrs: List<String>,
+        unschedulable: bool,
         taints: List<Taint>,
     }
     struct Taint {
@@ -275,6 +288,7 @@ pub const WIREGUARD_KEY: &str = "nodeweir.io/wireguard-key";
 pub const MODE: &str = "nodeweir.io/mode";
 /// The annotation that chooses a Service's scheduler.
 pub const SCHEDULER: &str = "nodeweir.io/scheduler";
+pub const LOAD_BALANCER_CLASS: &str = "nodeweir.io/load-balancer";
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
 impl Annotations {
@@ -300,6 +314,7 @@ fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error>
         namespace: metadata.namespace,
         uid: metadata.uid,
         resource_version: metadata.resource_version,
+        generation: metadata.generation,
         creation_timestamp: metadata.creation_timestamp,
         deletion_timestamp: metadata.deletion_timestamp,
         labels: metadata.labels,

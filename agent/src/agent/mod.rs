@@ -32,12 +32,7 @@ use crate::sources::{Facts, Sources};
 
 pub fn main(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> ExitCode {
     allocator::tune();
-    // Any panic ends the process, because the agent would still look healthy with a dead worker.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::exit(2);
-    }));
+    threads::exit_on_panic();
     run(flags, features).inspect_err(|error| error!("{error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 

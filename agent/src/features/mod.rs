@@ -3,6 +3,8 @@
 mod dns;
 mod dra;
 mod fast_path;
+mod floating;
+mod load_balancer;
 mod pod_network;
 mod policy;
 mod services;
@@ -17,6 +19,8 @@ use crate::declaration::Feature;
 const ALL: &[Entry] = &[
     entry::<pod_network::PodNetwork>(),
     entry::<services::Services>(),
+    entry::<load_balancer::LoadBalancer>(),
+    entry::<floating::FloatingAddresses>(),
     entry::<dns::Dns>(),
     entry::<policy::PolicyEnforcement>(),
     entry::<dra::Dra>(),

@@ -1,10 +1,14 @@
 //! What features know of each other.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::Result;
 use ipnet::IpNet;
+use nodeweir_model::floating::Willingness;
+use nodeweir_model::load_balancer::ServedAddresses;
+use nodeweir_model::services::Name;
 use nodeweir_model::{Family, PerFamily};
 
 pub use super::fact::Fact;
@@ -18,6 +22,10 @@ pub struct Facts {
     pub links_to_pods: Fact<LinksToPods>,
     pub dns_cache: Fact<DnsCache>,
     pub service_proxy: Fact<ServiceProxy>,
+    /// Ready once the kernel has the Services' rules. It changes after they do.
+    pub served_addresses: Fact<Arc<ServedAddresses>>,
+    /// Ready once it is complete.
+    pub nominations: Fact<Arc<Nominations>>,
     pub pod_isolation: Fact<PodIsolation>,
 }
 
@@ -69,3 +77,30 @@ pub struct ServiceProxy;
 /// Pods are judged by their addresses. So a pod must keep its address as its source, and must not start unjudged.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct PodIsolation;
+
+/// The addresses that should float, and whether this node stands in their elections.
+#[derive(Default, PartialEq, Eq)]
+pub struct Nominations {
+    /// The same on all nodes of the cluster.
+    pub cluster: u32,
+    pub addresses: BTreeMap<IpAddr, Nomination>,
+}
+
+#[derive(PartialEq, Eq)]
+pub struct Nomination {
+    pub services: BTreeSet<Name>,
+    pub stance: Stance,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stance {
+    Stands(Willingness),
+    /// With the reason, in which "it" is this node.
+    Abstains(&'static str),
+}
+
+impl Stance {
+    pub fn willingness(self) -> Option<Willingness> {
+        if let Self::Stands(willingness) = self { Some(willingness) } else { None }
+    }
+}

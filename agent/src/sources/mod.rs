@@ -20,3 +20,4 @@ pub use endpoints::SliceChange;
 pub use fact::Readiness;
 pub use facts::Facts;
 pub use subscriptions::Sources;
+pub use watches::Watches;

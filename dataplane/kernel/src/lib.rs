@@ -11,6 +11,7 @@ pub mod drops;
 mod error;
 pub mod fast_path;
 pub mod firewalls;
+pub mod floating;
 pub mod host_ports;
 mod ipset;
 mod ipvs;

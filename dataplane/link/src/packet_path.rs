@@ -36,6 +36,28 @@ pub mod tunnel_mark {
     pub const WIREGUARD_AGAIN: u32 = 0xe00;
 }
 
+/// The marks that keep a floating address's replies on the link of their request. Connections have them too.
+pub mod link_mark {
+    pub const FIELD: u32 = super::tunnel_mark::FIELD | 0xff;
+
+    /// A value of the tunnels' field that no tunnel has, and the link's number.
+    pub fn of(number: u8) -> u32 {
+        0x600 | u32::from(number)
+    }
+}
+
+/// The chains of the floating addresses.
+pub mod floating {
+    /// A NAT chain on the prerouting hook. It translates nothing, and so must come before all that do.
+    pub const ARRIVAL: i32 = -130;
+    /// On the prerouting and output hooks, after conntrack. The tunnels' steering overrules it.
+    pub const REPLIES: i32 = -140;
+    /// A NAT chain on the output hook, after all that may translate the address.
+    pub const OUTPUT_GUARD: i32 = super::dnat::SERVICE_GUARD + 1;
+    /// On the input and forward hooks.
+    pub const FILTER: i32 = -15;
+}
+
 /// The default conntrack zone of queries to the DNS cache. All other traffic is in zone 0.
 pub const DNS_ZONE: u16 = 53;
 

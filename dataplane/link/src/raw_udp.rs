@@ -2,14 +2,12 @@
 
 use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddrV4;
-use std::os::fd::AsRawFd;
 use std::time::Instant;
 
 use etherparse::{LinkSlice, PacketBuilder, SlicedPacket, TransportSlice};
-use nix::ifaddrs::getifaddrs;
-use socket2::{Domain, SockFilter, Socket, Type};
+use socket2::{SockFilter, Socket};
 
-use crate::{Error, Link, Mac};
+use crate::{Error, Link, Mac, packet_socket};
 
 const MAX_FRAME: usize = 64 * 1024;
 
@@ -25,17 +23,8 @@ pub struct RawUdp(Socket);
 impl RawUdp {
     /// Receives the datagrams for `port`, whatever their address. `link` is in this thread's namespace.
     pub fn open(link: &Link, port: u16) -> Result<Self, Error> {
-        let open = || {
-            let ipv4 = i32::from((libc::ETH_P_IP as u16).to_be());
-            let socket = Socket::new(Domain::PACKET, Type::RAW, Some(ipv4.into()))?;
-            socket.attach_filter(&only_for(port))?;
-            let place = getifaddrs()?
-                .filter_map(|it| it.address?.as_link_addr().copied())
-                .find(|it| it.ifindex() == link.index as usize);
-            nix::sys::socket::bind(socket.as_raw_fd(), &place.ok_or(io::Error::from_raw_os_error(libc::ENODEV))?)?;
-            Ok(Self(socket))
-        };
-        open().map_err(Error::during(format_args!("open a packet socket on {}", link.name)))
+        let socket = packet_socket::open(link.index, libc::ETH_P_IP as u16, &only_for(port));
+        socket.map(Self).map_err(Error::during(format_args!("open a packet socket on {}", link.name)))
     }
 
     pub fn send(&self, from: End, to: End, payload: &[u8]) -> Result<(), Error> {

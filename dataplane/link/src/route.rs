@@ -21,6 +21,8 @@ pub const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
 pub const ROUTE_PROTOCOL: u8 = 119;
 /// Marks the guards, which share the main table and their destinations with our other routes.
 pub const GUARD_PROTOCOL: u8 = 110;
+/// Marks the routes and the proxy neighbour entries of floating addresses.
+pub const FLOATING_PROTOCOL: u8 = 120;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route {
@@ -76,6 +78,15 @@ impl Route {
         Self { destination: destination.into(), target, protocol: libc::RTPROT_BOOT, table: MAIN_TABLE, metric: None }
     }
 
+    /// Whether it leads to pods, or belongs to a floating address.
+    pub fn is_ours(&self) -> bool {
+        [ROUTE_PROTOCOL, GUARD_PROTOCOL, FLOATING_PROTOCOL].contains(&self.protocol)
+    }
+
+    pub fn is_of_floating_address(&self) -> bool {
+        self.protocol == FLOATING_PROTOCOL
+    }
+
     pub(crate) fn read(message: &RouteMessage) -> Option<Self> {
         let family = match message.header.address_family {
             AddressFamily::Inet => Family::V4,
@@ -119,7 +130,7 @@ impl Route {
         message
     }
 
-    fn message(self) -> RouteMessage {
+    pub(crate) fn message(self) -> RouteMessage {
         let mut message = self.message_without_target();
         if let Some(link) = self.target.link() {
             message.attributes.push(RouteAttribute::Oif(link));
@@ -159,12 +170,13 @@ impl Netlink {
 
     /// The links of every hop of the default routes, in any table but ours.
     pub fn default_links(&mut self) -> Result<Vec<u32>, Error> {
-        self.links_of_routes(|it| it.destination_prefix_length == 0 && u8::from(it.protocol) != ROUTE_PROTOCOL)
+        let is_ours = |it: &RouteHeader| [ROUTE_PROTOCOL, FLOATING_PROTOCOL].contains(&it.protocol.into());
+        self.links_of_routes(|it| it.destination_prefix_length == 0 && !is_ours(it))
     }
 
-    /// The links of every hop of every route, in any table.
+    /// The links of every hop of every route, in any table. No packet leaves by a floating address's own route.
     pub fn routed_links(&mut self) -> Result<BTreeSet<u32>, Error> {
-        Ok(self.links_of_routes(|_| true)?.into_iter().collect())
+        Ok(self.links_of_routes(|it| u8::from(it.protocol) != FLOATING_PROTOCOL)?.into_iter().collect())
     }
 
     fn links_of_routes(&mut self, is_wanted: impl Fn(&RouteHeader) -> bool) -> Result<Vec<u32>, Error> {
@@ -280,7 +292,7 @@ impl Netlink {
     }
 }
 
-fn towards(destination: IpNet) -> RouteMessage {
+pub(crate) fn towards(destination: IpNet) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header.address_family = address_family(Family::of(destination.addr()));
     message.header.destination_prefix_length = destination.prefix_len();

@@ -81,7 +81,7 @@ impl RoutingRule {
 }
 
 /// The kernel adds attributes of its own.
-fn is_like(found: &RuleMessage, ours: &RuleMessage) -> bool {
+pub(crate) fn is_like(found: &RuleMessage, ours: &RuleMessage) -> bool {
     found.header.family == ours.header.family && ours.attributes.iter().all(|it| found.attributes.contains(it))
 }
 
@@ -159,7 +159,7 @@ impl Netlink {
         Ok(())
     }
 
-    fn all_rules(&mut self) -> Result<Vec<RuleMessage>, Error> {
+    pub(crate) fn all_rules(&mut self) -> Result<Vec<RuleMessage>, Error> {
         let answers = match self.dump("list routing rules", GetRule(RuleMessage::default())) {
             // The kernel was built without them.
             Err(error) if error.code() == Some(libc::EOPNOTSUPP) => Vec::new(),

@@ -126,6 +126,7 @@ prop_compose! {
             affinity_seconds,
             scheduler: AskedScheduler::Known(scheduler),
             health_check_port: node_port,
+            has_other_balancer: false,
         }
     }
 }

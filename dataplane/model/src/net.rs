@@ -33,6 +33,22 @@ impl Family {
         ranges.iter().filter(|range| self.has(range.addr())).copied().collect()
     }
 
+    /// The address as a number within its family.
+    pub fn number_of(ip: IpAddr) -> u128 {
+        match ip {
+            IpAddr::V4(ip) => ip.to_bits().into(),
+            IpAddr::V6(ip) => ip.to_bits(),
+        }
+    }
+
+    /// The inverse of [`number_of`](Self::number_of).
+    pub fn address(self, number: u128) -> IpAddr {
+        match self {
+            Self::V4 => Ipv4Addr::from_bits(number as u32).into(),
+            Self::V6 => Ipv6Addr::from_bits(number).into(),
+        }
+    }
+
     pub fn unspecified(self) -> IpAddr {
         match self {
             Self::V4 => Ipv4Addr::UNSPECIFIED.into(),

@@ -171,6 +171,7 @@ impl Version {
                     .map(|it| address(13, 2 * it).into())
                     .collect(),
                 external_policy: if self.is_local { Policy::Local } else { Policy::Cluster },
+                has_other_balancer: false,
                 health_check_port: self.is_local.then_some(30_000),
                 ..it
             });

@@ -22,6 +22,17 @@ services:
   enabled: true
   # rr, sh or mh selects the defaults of kube-proxy's IPVS mode, with this scheduler for Services that name none.
   ipvsScheduler: ""
+# Nodes answer ARP and NDP for the addresses of LoadBalancer Services. It does nothing until there is an AddressPool.
+loadBalancer:
+  enabled: true
+  # Such as [192.168.1.240-192.168.1.250]. It makes the AddressPool "default", and turns the controller on.
+  addresses: []
+  # How long a node whose agent is down keeps its addresses.
+  grace: 5m
+# Gives Services their addresses. Turn it on if you make your AddressPools yourself.
+controller:
+  enabled: false
+  replicas: 2
 podNetwork:
   enabled: true
   confDir: /etc/cni/net.d

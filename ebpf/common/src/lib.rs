@@ -6,6 +6,9 @@ pub mod fast_path;
 #[cfg(feature = "user")]
 mod user;
 
+/// Of the frames by which agents elect the holders of floating addresses. IEEE 802 sets it aside for local use.
+pub const ELECTION_ETHER_TYPE: u16 = 0x88b5;
+
 /// In network order. An IPv4 address is the first word, and the rest is zero.
 pub type Words = [u32; 4];
 

@@ -14,6 +14,7 @@ messages! {
     }
     struct NodeSpec {
         1 pod_cidr: Bytes [bytes = "bytes"],
+        4 unschedulable: bool [bool],
         5 taints: Vec<Taint> [message, repeated],
         7 pod_cidrs: Vec<Bytes> [bytes = "bytes", repeated],
     }
@@ -43,6 +44,7 @@ pub fn node(bytes: Bytes) -> Result<objects::Node, DecodeError> {
     let spec = objects::NodeSpec {
         pod_cidr: optional_text(spec.pod_cidr),
         pod_cidrs: list(spec.pod_cidrs, text),
+        unschedulable: spec.unschedulable,
         taints: list(spec.taints, |Taint { key }| objects::Taint { key: text(key) }),
     };
     let status = status.map(|NodeStatus { conditions, addresses }| objects::NodeStatus {

@@ -30,6 +30,7 @@ messages! {
         12 health_check_node_port: i32 [int32],
         14 session_affinity_config: AffinityConfig [message, required],
         18 cluster_ips: Vec<Bytes> [bytes = "bytes", repeated],
+        21 load_balancer_class: Bytes [bytes = "bytes"],
         22 internal_traffic_policy: Bytes [bytes = "bytes"],
     }
     struct AffinityConfig {
@@ -96,6 +97,7 @@ pub fn service(bytes: Bytes) -> Result<objects::Service, DecodeError> {
         cluster_ip: optional_text(spec.cluster_ip),
         cluster_ips: list(spec.cluster_ips, text),
         external_ips: list(spec.external_ips, text),
+        load_balancer_class: optional_text(spec.load_balancer_class),
         load_balancer_source_ranges: list(spec.source_ranges, text),
         ports: list(spec.ports, port),
         internal_traffic_policy: optional_text(spec.internal_traffic_policy),

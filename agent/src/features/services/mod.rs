@@ -7,6 +7,7 @@ mod listeners;
 mod localhost;
 mod memory;
 mod metrics;
+mod served;
 mod sync;
 mod tables;
 mod takeover;
@@ -54,6 +55,7 @@ impl Feature for Services {
 
     fn publish(&self, facts: &Facts) {
         facts.service_proxy.publish(ServiceProxy, Readiness::Ready);
+        facts.served_addresses.publish(Default::default(), Readiness::Pending);
     }
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {

@@ -17,6 +17,7 @@ use super::health_checks::HealthChecks;
 use super::localhost::Localhost;
 use super::memory::Memory;
 use super::metrics::{ServiceMetrics, SyncKind};
+use super::served::ServedPublisher;
 use super::tables::{TABLE, Tables};
 use super::takeover::Takeover;
 use super::view::ClusterView;
@@ -66,6 +67,7 @@ pub struct Syncer {
     scheduler_refusals: Refusals,
     external_ip_refusals: Refusals,
     memory: Memory,
+    served: ServedPublisher,
     /// It is called once, before the first plan.
     resolve_api_server: Option<Box<dyn FnOnce() -> Vec<SocketAddr> + Send>>,
     sweep_period: Duration,
@@ -152,6 +154,7 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &Sources) -> Result<
         takeover: Some(Takeover::prepare(runtime)?),
         view: ClusterView::new(proxy.clone(), &sources.facts, pod_ranges),
         memory: Memory::start(&flags.folders.state_dir, runtime)?,
+        served: ServedPublisher::new(sources.facts.served_addresses.clone()),
         families,
         health,
         metrics,
@@ -194,11 +197,13 @@ impl Reconciler for Syncer {
         self.memory.update(&self.view.planner);
         self.view.triggers.clear();
         self.localhost.update(&changes.routes);
+        self.served.note(&changes);
         self.health_checks.update(changes.health_checks, &self.families, &self.view);
 
         if outcomes.into_iter().collect::<Result<Vec<_>>>()?.iter().any(Option::is_some) {
             self.last_write = started;
         }
+        self.served.publish();
         if let Some(takeover) = self.takeover.take() {
             takeover.run();
         }

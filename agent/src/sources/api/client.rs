@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -43,15 +44,20 @@ pub struct Api {
 
 impl Api {
     pub async fn connect(options: &Options) -> Result<Self> {
-        let config = configuration::find(options).await?;
+        let kubeconfig = options.configuration.client_connection.kubeconfig.as_deref();
+        Self::open(configuration::find(options).await?, kubeconfig, &options.node_name)
+    }
+
+    /// `config` is from `kubeconfig`, if there is one. Events name `instance` as their source.
+    pub fn open(config: kube::Config, kubeconfig: Option<&Path>, instance: &str) -> Result<Self> {
         let server = config.cluster_url.clone();
-        let proxy = Proxy::find(options.configuration.client_connection.kubeconfig.as_deref(), &server)?;
+        let proxy = Proxy::find(kubeconfig, &server)?;
         tracing::info!(%server, proxy = proxy.as_ref().map(tracing::field::display), "using the API server");
         let tls = config.rustls_client_config()?;
         let open = |mode| transport::client(config.clone(), tls.clone(), proxy.clone(), mode);
         let client = open(ConnectionMode::Shared)?;
         let bulk_client = open(ConnectionMode::OnePerRequest)?;
-        let events = Events::start(client.clone(), &options.node_name);
+        let events = Events::start(client.clone(), instance);
         Ok(Self {
             client,
             bulk_client,

@@ -34,9 +34,7 @@ pub async fn find(options: &Options) -> Result<Config> {
         Some(url) => Some(url_of(url).with_context(|| format!("--master: {url:?} is not a URL"))?),
     };
     let mut config = match (&options.configuration.client_connection.kubeconfig, &master) {
-        (Some(path), _) => {
-            from_file(path).await.map_err(|error| anyhow!("cannot use kubeconfig {}: {error}", path.display()))?
-        }
+        (Some(path), _) => from_file(path).await?,
         (None, Some(url)) => Config::incluster().unwrap_or_else(|_| Config::new(url.clone())),
         (None, None) => in_cluster(options)?,
     };
@@ -46,13 +44,26 @@ pub async fn find(options: &Options) -> Result<Config> {
     Ok(config)
 }
 
-async fn from_file(path: &Path) -> Result<Config, KubeconfigError> {
-    Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await
+/// For a program that may use the ClusterIP, since no Service depends on it.
+pub async fn of_ordinary_pod(kubeconfig: Option<&Path>) -> Result<Config> {
+    match kubeconfig {
+        Some(path) => from_file(path).await,
+        None => of_pod(),
+    }
+}
+
+async fn from_file(path: &Path) -> Result<Config> {
+    let read =
+        async { Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await };
+    read.await.map_err(|error| anyhow!("cannot use kubeconfig {}: {error}", path.display()))
+}
+
+fn of_pod() -> Result<Config> {
+    Config::incluster().map_err(|error| anyhow!("not running in a pod ({error}); pass --kubeconfig"))
 }
 
 fn in_cluster(options: &Options) -> Result<Config> {
-    let mut config =
-        Config::incluster().map_err(|error| anyhow!("not running in a pod ({error}); pass --kubeconfig"))?;
+    let mut config = of_pod()?;
     // The kubelet sets both to the ClusterIP, so a difference is the user's choice of address.
     if std::env::var_os("KUBERNETES_SERVICE_HOST") == std::env::var_os("KUBERNETES_PORT_443_TCP_ADDR") {
         match saved_server().or_else(|| kubelet_server(&[])) {

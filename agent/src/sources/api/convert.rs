@@ -62,6 +62,7 @@ pub struct Node {
     pub zone: Option<Box<str>>,
     /// The Node is about to be deleted, so load balancers should stop using it.
     pub leaving: bool,
+    pub is_cordoned: bool,
     /// The reason of the condition NetworkUnavailable, while that is true.
     pub network_unavailable: Option<String>,
     /// Its condition Ready was false or unknown when the whole Node was last read.
@@ -82,9 +83,9 @@ impl Node {
 
     /// This Node's metadata, with the spec and the status of `whole`.
     pub fn with_body_of(self, whole: &Self) -> Self {
-        let Self { peer, addresses, leaving, network_unavailable, is_down, .. } = whole.clone();
+        let Self { peer, addresses, leaving, is_cordoned, network_unavailable, is_down, .. } = whole.clone();
         let peer = Peer { addresses: peer.addresses, pod_ranges: peer.pod_ranges, ..self.peer };
-        Self { peer, addresses, leaving, network_unavailable, is_down, ..self }
+        Self { peer, addresses, leaving, is_cordoned, network_unavailable, is_down, ..self }
     }
 }
 
@@ -134,6 +135,7 @@ pub fn service(object: objects::Service, problems: &mut Problems) -> Option<Serv
         cluster_ips: problems.parse_all("clusterIPs", cluster_ips, parse_ip).into(),
         external_ips: problems.parse_all("externalIPs", spec.external_ips.into_iter().flatten(), parse_ip).into(),
         load_balancer_ips: load_balancer_ips.into(),
+        has_other_balancer: spec.load_balancer_class.is_some_and(|class| class != objects::LOAD_BALANCER_CLASS),
         source_ranges: source_ranges.into(),
         internal_policy: policy(spec.internal_traffic_policy.as_deref()),
         external_policy: policy(spec.external_traffic_policy.as_deref()),
@@ -221,6 +223,7 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
         addresses,
         zone,
         leaving: is_tainted || metadata.deletion_timestamp.is_some(),
+        is_cordoned: spec.unschedulable,
         network_unavailable: unavailable.map(|condition| condition.reason),
         is_down,
         settings,

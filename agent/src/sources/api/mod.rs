@@ -13,6 +13,7 @@ mod known_names;
 mod list;
 mod listing;
 mod liveness;
+pub mod load_balancers;
 pub mod pods;
 mod protobuf;
 mod proxy;

@@ -20,7 +20,7 @@ pub struct Versioned<T> {
     pub object: T,
 }
 
-fn version(object: &impl Object) -> u64 {
+pub fn version(object: &impl Object) -> u64 {
     object.meta().resource_version.as_ref().and_then(|text| text.parse().ok()).unwrap_or_default()
 }
 

@@ -34,6 +34,8 @@ pub struct TableId {
 
 pub struct Batch {
     pub(super) table: TableId,
+    /// Netfilter's number for the table's family.
+    pub(super) family: u8,
     encoder: Encoder,
     bytes: Vec<u8>,
     /// What each message does, to name the one that the kernel refuses.
@@ -60,6 +62,7 @@ impl Batch {
         let bytes = encoder.begin().to_vec();
         Self {
             table,
+            family: family_number(table.family),
             bytes,
             encoder,
             operations: Vec::new(),
@@ -70,6 +73,11 @@ impl Batch {
             reach: Reach::default(),
             writing: Writing::Anything,
         }
+    }
+
+    /// For a table of the family `arp`. Its addresses are those of IPv4.
+    pub fn for_arp(name: &'static str) -> Self {
+        Self { family: libc::NFPROTO_ARP as u8, ..Self::new(TableId { family: Family::V4, name }) }
     }
 
     /// For what no packet of an established, forwarded connection meets: chains and sets that nothing leads to, or only
@@ -299,7 +307,7 @@ impl Batch {
         self.operations.push((verb, name.to_owned()));
         let header = Header {
             command: command as u16,
-            family: family_number(self.table.family).into(),
+            family: self.family.into(),
             flags: flags as u16,
             sequence: self.operations.len() as u32,
         };

@@ -33,6 +33,11 @@ impl Chain {
         Self { base: Some(("route", Hook::Output, priority)), ..Self::plain(name, rules) }
     }
 
+    /// For a table of ARP, whose input hook has the number of IP's prerouting.
+    pub fn arp_input(name: &str, rules: impl IntoIterator<Item = Rule>) -> Self {
+        Self::filter(name, Hook::Prerouting, 0, rules)
+    }
+
     pub(super) fn is_base(&self) -> bool {
         self.base.is_some()
     }

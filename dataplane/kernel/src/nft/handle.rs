@@ -120,6 +120,7 @@ impl Nftables {
         }
         let table = batch.table;
         let is_bulk = batch.is_bulk();
+        let is_of_ip = batch.family == netfilter::family_number(table.family);
         let bytes = batch.finish();
         let mut writer = lock(&self.0.writer);
         let Writer { socket, subscription, hooks } = &mut *writer;
@@ -137,7 +138,7 @@ impl Nftables {
             }
             _ => (socket.transact(bytes), false),
         };
-        if outcome.is_ok() {
+        if outcome.is_ok() && is_of_ip {
             batch.note_hooks(hooks.entry(table).or_default());
         }
         drop(writer);

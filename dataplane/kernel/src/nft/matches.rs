@@ -76,16 +76,32 @@ impl Rule {
 
     /// An IPv6 neighbour solicitation or advertisement that no router has forwarded.
     pub fn neighbour_discovery(self) -> Self {
-        const HOP_LIMIT: u32 = 7;
         const SOLICITATION: u8 = 135;
         const ADVERTISEMENT: u8 = 136;
-        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, HOP_LIMIT, 1, REGISTER)
-            .equals(Value::of(&[u8::MAX]))
+        self.unrouted()
             .load(&[Field::Protocol])
             .equals(Value::of(&[libc::IPPROTO_ICMPV6 as u8]))
             .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1, REGISTER)
             .relate(libc::NFT_CMP_GTE, Value::of(&[SOLICITATION]))
             .relate(libc::NFT_CMP_LTE, Value::of(&[ADVERTISEMENT]))
+    }
+
+    /// An IPv6 packet whose hop limit shows that no router has forwarded it.
+    pub fn unrouted(self) -> Self {
+        const HOP_LIMIT: u32 = 7;
+        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, HOP_LIMIT, 1, REGISTER).equals(Value::of(&[u8::MAX]))
+    }
+
+    /// For a table of ARP.
+    pub fn arp_operation(self, operation: u16) -> Self {
+        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 6, 2, REGISTER).equals(Value::of(&operation.to_be_bytes()))
+    }
+
+    pub fn icmpv6_type(self, kind: u8) -> Self {
+        self.load(&[Field::Protocol])
+            .equals(Value::of(&[libc::IPPROTO_ICMPV6 as u8]))
+            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1, REGISTER)
+            .equals(Value::of(&[kind]))
     }
 
     /// A UDP datagram that holds a VXLAN header with this id.
@@ -115,6 +131,10 @@ impl Rule {
 
     pub fn leaves_on(self, name: &str) -> Self {
         self.meta(libc::NFT_META_OIFNAME, REGISTER).equals(link_name(name))
+    }
+
+    pub fn arrives_on_index(self, link: u32) -> Self {
+        self.load(&[Field::Link]).equals(Value::EMPTY.number(link))
     }
 
     pub fn leaves_on_index(self, link: u32) -> Self {

@@ -51,6 +51,12 @@ impl Rule {
                 Field::AddressedPort => self.tracked(libc::NFT_CT_PROTO_DST, Some(ORIGINAL), register),
                 Field::ClientPort => self.tracked(libc::NFT_CT_PROTO_SRC, Some(ORIGINAL), register),
                 Field::Link => self.meta(libc::NFT_META_IIF, register),
+                Field::SourceMac => self.payload(libc::NFT_PAYLOAD_LL_HEADER, 6, length, register),
+                Field::ArpSender => self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 14, length, register),
+                Field::Solicited => match self.family {
+                    Family::V4 => self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 24, length, register),
+                    Family::V6 => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 8, length, register),
+                },
                 Field::Client => self.tracked(sender, Some(ORIGINAL), register),
                 Field::Server => self.tracked(sender, Some(REPLY), register),
                 Field::ServerPort => self.tracked(libc::NFT_CT_PROTO_SRC, Some(REPLY), register),

@@ -26,6 +26,10 @@ pub enum Field {
     AddressedPort,
     /// The index of the link that the packet came in on, or 0 for the node's own.
     Link,
+    SourceMac,
+    ArpSender,
+    /// The address that an ARP packet or a neighbour solicitation asks for.
+    Solicited,
     /// From conntrack too, so for an ICMP error it is the protocol that the error is about.
     ConnectionProtocol,
     /// A number from `from` to `from + count - 1`, at random.
@@ -46,6 +50,7 @@ enum Plain {
     Port,
     Protocol,
     Link,
+    Mac,
     Number,
     Priority,
 }
@@ -59,12 +64,13 @@ impl Field {
     /// The field of a packet that has the same type.
     fn plain(self) -> Plain {
         match self {
-            Self::Source | Self::Client => Plain::Source,
-            Self::Destination | Self::Server | Self::Addressed => Plain::Destination,
+            Self::Source | Self::Client | Self::ArpSender => Plain::Source,
+            Self::Destination | Self::Server | Self::Addressed | Self::Solicited => Plain::Destination,
             Self::SourcePort | Self::ClientPort => Plain::SourcePort,
             Self::Port | Self::ServerPort | Self::AddressedPort => Plain::Port,
             Self::Protocol | Self::ConnectionProtocol => Plain::Protocol,
             Self::Link => Plain::Link,
+            Self::SourceMac => Plain::Mac,
             Self::Number { .. } => Plain::Number,
             Self::Scratch | Self::Held(_) => Plain::Priority,
         }
@@ -75,6 +81,7 @@ impl Field {
             (Plain::Source | Plain::Destination, Family::V6) => 16,
             (Plain::Source | Plain::Destination | Plain::Link | Plain::Number | Plain::Priority, _) => 4,
             (Plain::Protocol, _) => 1,
+            (Plain::Mac, _) => 6,
             (Plain::Port | Plain::SourcePort, _) => 2,
         }
     }
@@ -85,6 +92,7 @@ impl Field {
             (Plain::Number, _) => 4,
             (Plain::Source | Plain::Destination, Family::V4) => 7,
             (Plain::Source | Plain::Destination, Family::V6) => 8,
+            (Plain::Mac, _) => 9,
             (Plain::Protocol, _) => 12,
             (Plain::Port | Plain::SourcePort, _) => 13,
             (Plain::Link, _) => 20,
@@ -106,6 +114,7 @@ impl Field {
             (Plain::SourcePort, _) => (PAYLOAD, &[11, 1]),
             (Plain::Protocol, _) => (META, &[16]),
             (Plain::Link, _) => (META, &[4]),
+            (Plain::Mac, _) => (PAYLOAD, &[17, 2]),
             (Plain::Priority, _) => (META, &[2]),
             (Plain::Number, _) => (NUMGEN, &[1, 1, 0]),
         };

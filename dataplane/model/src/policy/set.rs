@@ -73,7 +73,7 @@ impl Set {
 
     /// The ranges may overlap, and come in any order.
     pub(super) fn of_addresses(family: Family, ranges: impl Iterator<Item = RangeInclusive<IpAddr>>) -> Arc<Self> {
-        let numbers = ranges.map(|it| number(*it.start())..=number(*it.end())).collect();
+        let numbers = ranges.map(|it| Family::number_of(*it.start())..=Family::number_of(*it.end())).collect();
         Self::new(Content::Addresses(family, addresses(family, numbers)))
     }
 
@@ -94,9 +94,9 @@ impl Set {
         let Content::Addresses(family, ranges) = &self.content else { return Vec::new() };
         let Some((_, aliases)) = &self.aliases else { return ranges.clone() };
         let mut numbers: RangeInclusiveSet<_> =
-            ranges.iter().map(|it| number(*it.start())..=number(*it.end())).collect();
+            ranges.iter().map(|it| Family::number_of(*it.start())..=Family::number_of(*it.end())).collect();
         for &gateway in aliases.gateways() {
-            let alone = number(gateway)..=number(gateway);
+            let alone = Family::number_of(gateway)..=Family::number_of(gateway);
             if self.has_address(ranges, gateway) { numbers.insert(alone) } else { numbers.remove(alone) }
         }
         addresses(*family, numbers)
@@ -139,7 +139,7 @@ pub(super) fn within<T: Ord>(ranges: &[RangeInclusive<T>], value: T) -> bool {
 
 /// The addresses of a family that are in one of the blocks, and not among that block's exceptions.
 pub(super) fn merge_blocks(family: Family, blocks: &[(IpNet, &[IpNet])]) -> Vec<RangeInclusive<IpAddr>> {
-    let numbers = |range: IpNet| number(range.network())..=number(range.broadcast());
+    let numbers = |range: IpNet| Family::number_of(range.network())..=Family::number_of(range.broadcast());
     let mut merged = RangeInclusiveSet::<u128>::new();
     for &(range, except) in blocks.iter().filter(|(range, _)| family.has(range.addr())) {
         let holes: RangeInclusiveSet<u128> = family.ranges(except).into_iter().map(numbers).collect();
@@ -155,17 +155,6 @@ pub(super) fn following(ip: IpAddr) -> Option<IpAddr> {
     }
 }
 
-fn number(ip: IpAddr) -> u128 {
-    match ip {
-        IpAddr::V4(ip) => ip.to_bits().into(),
-        IpAddr::V6(ip) => ip.to_bits(),
-    }
-}
-
 fn addresses(family: Family, numbers: RangeInclusiveSet<u128>) -> Vec<RangeInclusive<IpAddr>> {
-    let address = |number: u128| match family {
-        Family::V4 => Ipv4Addr::from_bits(number as u32).into(),
-        Family::V6 => Ipv6Addr::from_bits(number).into(),
-    };
-    numbers.into_iter().map(|range| address(*range.start())..=address(*range.end())).collect()
+    numbers.into_iter().map(|range| family.address(*range.start())..=family.address(*range.end())).collect()
 }

@@ -7,6 +7,7 @@ use std::hash::Hash;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::Frontend;
+use crate::mix::{mix, mix_address};
 
 /// Without a seed, each node's kernel would draw its own.
 pub const SEED: u32 = 0x6e77;
@@ -127,17 +128,13 @@ pub(super) fn fingerprints<T: Copy + Eq + Hash>(all: impl Iterator<Item = (IpAdd
     let mut previous = None;
     let mut attempt = 0_u64;
     let fingerprint = |(ip, port): (IpAddr, u16)| {
-        let bits = match ip {
-            IpAddr::V4(ip) => ip.to_bits().into(),
-            IpAddr::V6(ip) => ip.to_bits(),
-        };
         // A repeated address continues with the next attempt, so that repeats do not take quadratic time.
         if previous.replace((ip, port)) != Some((ip, port)) {
             attempt = 0;
         }
         loop {
             let salt = attempt << 16 | u64::from(port);
-            let number = cut(mix(mix(mix(salt) ^ (bits >> 64) as u64) ^ bits as u64));
+            let number = cut(mix_address(salt, ip));
             attempt += 1;
             if taken.insert(number) {
                 return number;
@@ -145,14 +142,6 @@ pub(super) fn fingerprints<T: Copy + Eq + Hash>(all: impl Iterator<Item = (IpAdd
         }
     };
     all.map(fingerprint).collect()
-}
-
-/// One step of SplitMix64.
-fn mix(seed: u64) -> u64 {
-    let mut bits = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ bits >> 31
 }
 
 #[test]

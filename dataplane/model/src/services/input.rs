@@ -61,6 +61,8 @@ pub struct Service {
     pub cluster_ips: Box<[IpAddr]>,
     pub external_ips: ThinVec<IpAddr>,
     pub load_balancer_ips: ThinVec<IpAddr>,
+    /// Its `loadBalancerClass` is not ours.
+    pub has_other_balancer: bool,
     pub source_ranges: ThinVec<IpNet>,
     pub ports: Arc<[ServicePort]>,
     pub internal_policy: Policy,

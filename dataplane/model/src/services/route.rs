@@ -38,6 +38,8 @@ pub struct PortPlan {
     pub scheduler: Scheduler,
     /// Who may use the load balancer addresses; `None` for everyone.
     pub source_ranges: Option<SourceRanges>,
+    /// Its `loadBalancerClass` is not ours.
+    pub has_other_balancer: bool,
     /// Its frontends use one map of endpoints, instead of a copy each.
     pub shares_endpoints: bool,
 }
@@ -156,6 +158,7 @@ impl ServicePlan {
                     affinity_seconds: service.affinity_seconds,
                     scheduler,
                     source_ranges: source_ranges.clone(),
+                    has_other_balancer: service.has_other_balancer,
                     shares_endpoints: limits::shares_endpoints(frontends, listings.iter().map(|it| it.1.len()).sum()),
                 });
                 limits::check_endpoint_count(port, plan.endpoints(Policy::Cluster).len())?;

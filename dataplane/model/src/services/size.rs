@@ -114,6 +114,7 @@ impl PortSize {
             affinity_seconds: self.affinity_seconds,
             scheduler: Scheduler::ALL.into_iter().find(|it| it.name() == self.scheduler)?,
             source_ranges: Some(ranges[family].clone()),
+            has_other_balancer: false,
             shares_endpoints: self.shares_endpoints,
         }))
     }

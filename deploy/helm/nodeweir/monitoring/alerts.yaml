@@ -137,3 +137,39 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The NIC of claim {{ $labels.namespace }}/{{ $labels.claim }} does not work on {{ $labels.instance }}"
+      - alert: NodeweirAddressUnanswered
+        # A node answers without its agent too, and then nothing reports which addresses it has.
+        expr: >-
+          group by (address) (nodeweir_load_balancer_address{job="nodeweir-controller"})
+          unless on (address) nodeweir_floating_address_held{job="nodeweir"}
+          unless on () nodeweir_floating_addresses{job="nodeweir", answerer="node-without-agent"} > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "No node answers for {{ $labels.address }}; run kubectl nodeweir doctor"
+      - alert: NodeweirAddressAnsweredTwice
+        expr: count by (address) (nodeweir_floating_address_held{job="nodeweir"}) > 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} nodes that cannot hear each other answer for {{ $labels.address }}"
+      - alert: NodeweirServicePending
+        expr: max(nodeweir_load_balancer_pending_services{job="nodeweir-controller"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} LoadBalancer Services lack the addresses that they ask for"
+      - alert: NodeweirAddressPoolInvalid
+        expr: max by (pool) (nodeweir_address_pool_ready{job="nodeweir-controller"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "AddressPool {{ $labels.pool }} gives out no addresses"
+      - alert: NodeweirControllerMissing
+        expr: >-
+          group(nodeweir_floating_addresses{job="nodeweir"} > 0)
+          unless on () nodeweir_controller_leading{job="nodeweir-controller"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "No controller works, so new LoadBalancer Services stay pending"

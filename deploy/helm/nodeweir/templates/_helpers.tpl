@@ -30,13 +30,29 @@ tolerations: {{- toYaml .tolerations | nindent 2 }}
 {{- with .affinity }}
 affinity: {{- toYaml . | nindent 2 }}
 {{- end }}
-{{- with .imagePullSecrets }}
+{{- end }}
+{{- include "nodeweir.pullSecrets" . }}
+{{- end }}
+
+{{- define "nodeweir.pullSecrets" }}
+{{- with .Values.imagePullSecrets }}
 imagePullSecrets:
   {{- range . }}
   - {{ kindIs "string" . | ternary (dict "name" .) . | toJson }}
   {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* These two are empty for no. */}}
+{{- define "nodeweir.hasController" -}}
+{{- if and (or (.Values.controller).enabled (.Values.loadBalancer).addresses) (not .Values.cleanup) }}yes{{ end }}
+{{- end }}
+
+{{/* It needs privileges, which an agent that is only a Service proxy gets only together with the controller. */}}
+{{- define "nodeweir.balancesLoad" -}}
+{{- $isAllowed := and .Values.services.enabled (ne (toString (.Values.loadBalancer).enabled) "false") }}
+{{- $hasPrivileges := or .Values.podNetwork.enabled .Values.networkPolicy.enabled .Values.dns.enabled .Values.dra.enabled }}
+{{- if and $isAllowed (or $hasPrivileges (include "nodeweir.hasController" .)) }}yes{{ end }}
 {{- end }}
 
 {{/* --set makes numbers and booleans of what must be text. */}}

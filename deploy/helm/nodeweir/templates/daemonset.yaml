@@ -1,7 +1,8 @@
 {{- if not .Values.cleanup }}
 {{- $paths := (include "nodeweir.paths" . | fromYaml).paths }}
 {{- $kubeletPaths := (include "nodeweir.kubeletPaths" . | fromYaml).paths | default list }}
-{{- $privileged := or .Values.podNetwork.enabled .Values.networkPolicy.enabled .Values.dns.enabled .Values.dra.enabled }}
+{{- $balancesLoad := include "nodeweir.balancesLoad" . }}
+{{- $privileged := or $balancesLoad .Values.podNetwork.enabled .Values.networkPolicy.enabled .Values.dns.enabled .Values.dra.enabled }}
 {{- $needsSysctls := and .Values.services.enabled (not $privileged) }}
 {{- $health := ternary 10256 10276 .Values.services.enabled }}
 {{- $metrics := ternary 10249 10269 .Values.services.enabled }}
@@ -89,6 +90,12 @@ spec:
             {{- else if .services.ipvsScheduler }}
             - --proxy-mode=ipvs
             - --ipvs-scheduler={{ .services.ipvsScheduler }}
+            {{- end }}
+            {{- if $balancesLoad }}
+            - --load-balancer
+            {{- if ne ((.loadBalancer).grace | default "5m") "5m" }}
+            - --floating-address-grace={{ .loadBalancer.grace }}
+            {{- end }}
             {{- end }}
             {{- if .podNetwork.enabled }}
             - --pod-network

@@ -7,8 +7,8 @@ metadata:
 spec:
   jobLabel: app.kubernetes.io/name
   selector:
-    matchLabels:
-      app.kubernetes.io/name: nodeweir
+    matchExpressions:
+      - {key: app.kubernetes.io/name, operator: In, values: [nodeweir, nodeweir-controller]}
   podMetricsEndpoints:
     # A claim's namespace must not give way to the agent's.
     - port: metrics

@@ -25,6 +25,13 @@ rules:
   {{- if or .Values.services.enabled .Values.dra.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
   {{- end }}
+  {{- if include "nodeweir.balancesLoad" . }}
+  - {apiGroups: [nodeweir.io], resources: [addresspools], verbs: [list, watch]}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [addresspools.nodeweir.io]
+    verbs: [get, list, watch]
+  {{- end }}
   {{- if .Values.networkPolicy.enabled }}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}

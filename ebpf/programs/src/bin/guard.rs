@@ -11,7 +11,7 @@ use network_types::arp::ArpHdr;
 use network_types::eth::EtherType;
 use network_types::ip::IpProto;
 use nodeweir_ebpf::{DROP, Edit, IPV4, IPV6, NEXT, Packet, offset, same};
-use nodeweir_ebpf_common::{Grant, Traffic, Words};
+use nodeweir_ebpf_common::{ELECTION_ETHER_TYPE, Grant, Traffic, Words};
 
 nodeweir_ebpf::program!();
 
@@ -24,6 +24,7 @@ const ARP: u16 = EtherType::Arp as u16;
 const ARP_SENDER_MAC: usize = offset::NETWORK_HEADER + offset_of!(ArpHdr, sha);
 const ARP_SENDER_ADDRESS: usize = offset::NETWORK_HEADER + offset_of!(ArpHdr, spa);
 const VLANS: [u16; 2] = [EtherType::Ieee8021q as u16, EtherType::Ieee8021ad as u16];
+const ELECTION: u16 = ELECTION_ETHER_TYPE.to_be();
 const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
 const ICMPV6: u8 = IpProto::Ipv6Icmp as u8;
 const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
@@ -62,6 +63,8 @@ fn is_granted(packet: &TcContext, grant: &Grant) -> Option<bool> {
                 IPV4 => own_ipv4(offset::IPV4_SOURCE)?,
                 ARP => own_mac(ARP_SENDER_MAC)? && own_ipv4(ARP_SENDER_ADDRESS)?,
                 IPV6 => is_granted_ipv6(packet, grant)?,
+                // A pod could take part in the nodes' elections, and so silence their floating addresses.
+                ELECTION => false,
                 // Drop VLAN frames, since the tag would hide the source address from us.
                 other => other != VLANS[0] && other != VLANS[1],
             },

@@ -1,0 +1,100 @@
+//! Makes the CustomResourceDefinitions, and checks that the files in `deploy` have them.
+
+use std::path::Path;
+
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Value, json};
+
+use crate::custom::{AddressLeaseSpec, AddressPoolSpec, AddressPoolStatus};
+
+/// Only the form, since Kubernetes 1.29 has no CEL functions for addresses. The controller checks the rest.
+pub const ADDRESS_RANGE: &str = "^ *[0-9a-fA-F.:]+(/[0-9]{1,3}| *- *[0-9a-fA-F.:]+)? *$";
+
+const FILES: [&str; 2] = ["deploy/crds.yaml", "deploy/helm/nodeweir/crds/crds.yaml"];
+
+pub fn label_selector(_: &mut SchemaGenerator) -> Schema {
+    let expression = json!({
+        "type": "object",
+        "required": ["key", "operator"],
+        "properties": {
+            "key": {"type": "string"},
+            "operator": {"type": "string", "enum": ["In", "NotIn", "Exists", "DoesNotExist"]},
+            "values": {"type": "array", "items": {"type": "string"}},
+        },
+        "x-kubernetes-validations": [{
+            "rule": "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+            "message": "In and NotIn need values, and the other operators take none",
+        }],
+    });
+    json_schema!({
+        "type": "object",
+        "properties": {
+            "matchLabels": {"type": "object", "additionalProperties": {"type": "string"}},
+            "matchExpressions": {"type": "array", "maxItems": 64, "items": expression},
+        },
+    })
+}
+
+fn schema<T: JsonSchema>() -> Value {
+    let settings = SchemaSettings::openapi3().with(|settings| {
+        settings.inline_subschemas = true;
+        settings.meta_schema = None;
+    });
+    let mut schema = settings.into_generator().into_root_schema_for::<T>();
+    schema.remove("title");
+    schema.to_value()
+}
+
+/// Each column has a name, a type and a path.
+fn definition(kind: &str, spec: Value, status: Option<Value>, columns: &[[&str; 3]]) -> Value {
+    let singular = kind.to_lowercase();
+    let columns = columns.iter().chain([&["Age", "date", ".metadata.creationTimestamp"]]);
+    let columns = columns.map(|[name, kind, path]| json!({"name": name, "type": kind, "jsonPath": path}));
+    let mut version = json!({
+        "name": "v1alpha1", "served": true, "storage": true,
+        "additionalPrinterColumns": Vec::from_iter(columns),
+        "schema": {"openAPIV3Schema": {"type": "object", "required": ["spec"], "properties": {"spec": spec}}},
+    });
+    if let Some(status) = status {
+        version["schema"]["openAPIV3Schema"]["properties"]["status"] = status;
+        version["subresources"] = json!({"status": {}});
+    }
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{singular}s.nodeweir.io")},
+        "spec": {
+            "group": "nodeweir.io", "scope": "Cluster",
+            "names": {"kind": kind, "singular": singular, "plural": format!("{singular}s")},
+            "versions": [version],
+        },
+    })
+}
+
+/// With `NODEWEIR_WRITE_CRDS` set, it writes them.
+#[test]
+fn the_files_have_the_definitions_of_our_types() {
+    let pool_columns = [
+        ["Ready", "string", r#".status.conditions[?(@.type=="Ready")].status"#],
+        ["IPv4 used", "integer", ".status.ipv4.used"],
+        ["IPv4 free", "integer", ".status.ipv4.free"],
+        ["IPv6 used", "integer", ".status.ipv6.used"],
+        ["IPv6 free", "integer", ".status.ipv6.free"],
+    ];
+    let lease_columns =
+        [["Namespace", "string", ".spec.services[0].namespace"], ["Service", "string", ".spec.services[0].name"]];
+    let all = [
+        definition("AddressPool", schema::<AddressPoolSpec>(), Some(schema::<AddressPoolStatus>()), &pool_columns),
+        definition("AddressLease", schema::<AddressLeaseSpec>(), None, &lease_columns),
+    ];
+    let documents = all.each_ref().map(|definition| serde_saphyr::to_string(definition).unwrap());
+    for file in FILES {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(file);
+        if std::env::var_os("NODEWEIR_WRITE_CRDS").is_some() {
+            let heading = "# Made from agent/objects/src/custom.rs by \"make manifest\".\n";
+            std::fs::write(&path, heading.to_owned() + &documents.join("---\n")).unwrap();
+        }
+        let found: Vec<Value> = serde_saphyr::from_multiple(&std::fs::read_to_string(path).unwrap()).unwrap();
+        assert!(found == all, "{file} is out of date; run `make manifest`");
+    }
+}

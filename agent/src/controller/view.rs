@@ -1,0 +1,115 @@
+//! The controller's copy of the cluster, from its watches and from the answers to its own writes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use k8s_openapi::api::core::v1::Service;
+use nodeweir_model::load_balancer::{Applicant, Cluster, Lease, Pool};
+use nodeweir_model::services::Name;
+use nodeweir_objects::AddressLease;
+use tokio::sync::Notify;
+
+use super::objects;
+use crate::runtime::health::Health;
+use crate::runtime::threads::lock;
+use crate::runtime::{Inputs, Scope};
+use crate::sources::Watches;
+use crate::sources::api::{Api, Object, Query, Update, load_balancers, queries};
+
+#[derive(Clone, Default)]
+pub struct View {
+    cluster: Arc<Mutex<Cluster>>,
+    /// The watches that have not finished their first list, or are broken.
+    lagging: Arc<Mutex<BTreeSet<&'static str>>>,
+    pub changed: Arc<Notify>,
+}
+
+impl View {
+    pub fn watch(api: &Api) -> Self {
+        let this = Self::default();
+        let watches = Watches::default();
+        let services = Query::new("services", |service: Service, _| objects::applicant(&service));
+        let leases =
+            Query::new("addressleases", |lease: AddressLease, _| Some(objects::lease(lease))).custom(Vec::new());
+        this.follow(&watches, load_balancers::pools(), set_pool);
+        this.follow(&watches, services, set_service);
+        this.follow(&watches, leases, |cluster, name, lease| {
+            objects::leased_address(name.name()).is_some_and(|address| set_lease(cluster, address, lease))
+        });
+        this.follow(&watches, queries::namespaces(), |cluster, name, namespace| {
+            set(&mut cluster.namespaces, name, namespace.map(|it| it.labels))
+        });
+        this.follow(&watches, queries::nodes(), |cluster, name, node| {
+            set(&mut cluster.nodes, name, node.map(|(_, node)| objects::node_addresses(node)))
+        });
+        this.follow(&watches, queries::service_ranges(), |cluster, name, ranges| {
+            set(&mut cluster.service_ranges, name, ranges)
+        });
+        watches.start(api, &Health::default());
+        this
+    }
+
+    /// `apply` says whether it has changed anything.
+    fn follow<K: Object, T: Clone + Send + 'static>(
+        &self,
+        watches: &Watches,
+        query: Query<K, T>,
+        apply: fn(&mut Cluster, Name, Option<T>) -> bool,
+    ) {
+        let source = query.name;
+        let is_awaited = query.is_awaited;
+        lock(&self.lagging).extend(is_awaited.then_some(source));
+        let this = self.clone();
+        watches.subscribe(&Scope::launched(), query, move |update| {
+            let has_changed = match update {
+                Update::Set(name, object) => apply(&mut this.cluster(), name, object),
+                Update::State(Inputs::Current) => lock(&this.lagging).remove(source),
+                Update::State(_) => is_awaited && lock(&this.lagging).insert(source),
+            };
+            if has_changed {
+                this.changed.notify_one();
+            }
+        });
+    }
+
+    pub fn is_current(&self) -> bool {
+        lock(&self.lagging).is_empty()
+    }
+
+    pub fn cluster(&self) -> MutexGuard<'_, Cluster> {
+        lock(&self.cluster)
+    }
+}
+
+fn set<K: Ord, T: PartialEq>(all: &mut BTreeMap<K, T>, key: K, new: Option<T>) -> bool {
+    let has_changed = all.get(&key) != new.as_ref();
+    match new {
+        Some(new) => all.insert(key, new),
+        None => all.remove(&key),
+    };
+    has_changed
+}
+
+/// A watch may bring a version that the answer to a write has overtaken.
+fn set_unless_older<K: Ord, T: PartialEq>(
+    all: &mut BTreeMap<K, T>,
+    key: K,
+    new: Option<T>,
+    version: fn(&T) -> u64,
+) -> bool {
+    let is_older = new.as_ref().zip(all.get(&key)).is_some_and(|(new, known)| version(new) < version(known));
+    !is_older && set(all, key, new)
+}
+
+pub fn set_pool(cluster: &mut Cluster, name: Name, pool: Option<Pool>) -> bool {
+    set_unless_older(&mut cluster.pools, name, pool, |pool| pool.version)
+}
+
+pub fn set_service(cluster: &mut Cluster, name: Name, service: Option<Applicant>) -> bool {
+    set_unless_older(&mut cluster.services, name, service, |service| service.version)
+}
+
+pub fn set_lease(cluster: &mut Cluster, address: IpAddr, lease: Option<Lease>) -> bool {
+    set_unless_older(&mut cluster.leases, address, lease, |lease| lease.version)
+}

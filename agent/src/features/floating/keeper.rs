@@ -1,0 +1,260 @@
+//! The worker that finds each address's link, instructs the elector, and brings the node in line with the outcome.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nodeweir_kernel::floating::Content;
+use nodeweir_link::floating::{enable_answers, may_lead_outside};
+use nodeweir_link::{Change, Netlink, packet_path};
+use nodeweir_model::floating::{Answerer, Steering, Topology};
+use nodeweir_model::{Family, IPV6_LINK_LOCAL};
+use prometheus_client::metrics::counter::Counter;
+use tracing::{info, warn};
+
+use super::elector::{Elector, Outcome, Plans};
+use super::link_election::LinkPlan;
+use super::report::{Observation, Observations};
+use super::tables::{Evictions, SPEC, Tables};
+use super::wire::Codec;
+use crate::options::Options;
+use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime};
+use crate::sources::Sources;
+use crate::sources::api::Events;
+use crate::sources::facts::{Nomination, Nominations, Stance};
+
+/// How often the worker looks for a router that only the requests reveal.
+const LEARNING_PERIOD: Duration = Duration::from_millis(200);
+const OWN_ADDRESS: Stance = Stance::Abstains("the address is one of its own");
+
+struct Keeper {
+    node: Arc<str>,
+    nominations: Arc<Nominations>,
+    netlink: Netlink,
+    topology: Topology,
+    /// When the links must be read again, and the kernel's entries checked.
+    next_reading: Instant,
+    sync_period: Duration,
+    plans: Plans,
+    steerings: Vec<Steering>,
+    elector: Sender<Plans>,
+    outcome: Outcome,
+    evictions: Evictions,
+    /// The nominations, the links or the outcome have changed since the last sync that succeeded.
+    has_changed: bool,
+    tables: Tables,
+    observations: Observations,
+    events: Events,
+    takeovers: Counter,
+}
+
+pub fn start(
+    grace: Duration,
+    observations: Observations,
+    options: &Options,
+    runtime: &Runtime,
+    sources: &Sources,
+) -> Result<()> {
+    let (worker, pending) = runtime.worker("floating-addresses");
+    sources.follow_fact(&sources.facts.nominations, &worker, |this: &mut Keeper, nominations, _| {
+        this.nominations = nominations;
+        this.has_changed = true;
+        Due::NOW
+    });
+    let told = worker.clone();
+    sources.on_link_change(move |change| {
+        let change = change.clone();
+        told.tell(move |this| this.note_link_change(&change));
+    });
+    let managed = runtime.table(SPEC, &worker, |this: &mut Keeper| &mut this.tables.managed);
+    let (sender, plans) = mpsc::channel();
+    let elector = Elector::new(grace)?;
+    let report = move |outcome| worker.tell(|this| this.note_outcome(outcome));
+    runtime.scope.thread("elections", move || elector.run(plans, report))?;
+    pending.start(Keeper {
+        node: options.node_name.as_str().into(),
+        nominations: Arc::default(),
+        netlink: Netlink::open()?,
+        topology: Topology::default(),
+        next_reading: Instant::now(),
+        sync_period: runtime.sync_period,
+        plans: Plans::new(),
+        steerings: Vec::new(),
+        elector: sender,
+        outcome: Outcome::default(),
+        evictions: Evictions::Keep,
+        has_changed: true,
+        tables: Tables::new(managed),
+        observations,
+        events: sources.api.events.clone(),
+        takeovers: runtime
+            .metrics
+            .add("nodeweir_floating_address_takeovers", "Floating addresses that this node has taken"),
+    })
+}
+
+impl Reconciler for Keeper {
+    fn sync(&mut self, _: Inputs) -> Result<Progress> {
+        let is_reading_due = Instant::now() >= self.next_reading && !self.nominations.addresses.is_empty();
+        let mut steps = Vec::new();
+        if is_reading_due || self.has_changed {
+            if is_reading_due {
+                self.topology = self.netlink.floating_topology()?;
+                self.next_reading = Instant::now() + self.sync_period;
+                self.tables.check_routes_again();
+            }
+            steps.extend(self.instruct_elector(is_reading_due));
+            self.observations.set(self.observe());
+        }
+        for family in packet_path::families() {
+            if is_reading_due || self.has_changed || self.tables.managed.is_damaged(family) {
+                steps.push(self.tables.write(family, self.content(family), self.evictions));
+            }
+        }
+        steps.push(self.tables.steer(&self.steerings, &self.topology.links, &mut self.netlink));
+        steps.extend(self.outcome.problem.clone().map(|problem| Err(anyhow::Error::msg(problem))));
+        if steps.iter().all(Result::is_ok) {
+            self.has_changed = false;
+            self.evictions = Evictions::Keep;
+        } else {
+            self.next_reading = Instant::now();
+        }
+        Ok(Progress::of(steps))
+    }
+
+    fn pace(&self) -> Pace {
+        let is_learning = self.steerings.iter().any(|steering| steering.router.is_none());
+        if is_learning { Pace::NoLaterThan(Instant::now() + LEARNING_PERIOD) } else { Pace::Usual }
+    }
+}
+
+impl Keeper {
+    fn note_link_change(&mut self, change: &Change) -> Due {
+        let is_outside = |link| self.topology.outside_links.contains(&link);
+        let matters = match change {
+            Change::Link(link) => may_lead_outside(link),
+            Change::Address(address) => is_outside(address.link) && !IPV6_LINK_LOCAL.contains(&address.net),
+            Change::Route(route) => !route.is_ours() && route.target.link().is_some_and(is_outside),
+            Change::Unknown => true,
+        };
+        if matters {
+            self.next_reading = Instant::now();
+        }
+        Due::soon_if(matters && !self.nominations.addresses.is_empty())
+    }
+
+    fn note_outcome(&mut self, outcome: Outcome) -> Due {
+        let old = std::mem::replace(&mut self.outcome, outcome);
+        let mut taken = Vec::new();
+        for (&address, answerer) in
+            self.outcome.answerers.iter().filter(|&(at, new)| old.answerers.get(at) != Some(new))
+        {
+            match answerer {
+                // An address that the kernel has answered for all along is in the first outcome.
+                Answerer::ThisNode if old.answerers.contains_key(&address) => taken.push(address),
+                Answerer::OtherMachine { mac, is_first_hand: true } => {
+                    let note = format!(
+                        "{mac} answers for {address}, and runs no agent of this cluster; no node answers until it stops"
+                    );
+                    warn!("{note}");
+                    for service in self.nominations.addresses.get(&address).iter().flat_map(|it| &it.services) {
+                        self.events.warning(
+                            ("v1", "Service", service),
+                            "AddressInUse",
+                            "AnnounceAddress",
+                            note.clone(),
+                        );
+                    }
+                }
+                _ => {}
+            }
+        }
+        if !taken.is_empty() {
+            info!(count = taken.len(), first = ?&taken[..taken.len().min(5)], "this node now answers for more addresses");
+            self.takeovers.inc_by(taken.len() as u64);
+        }
+        if self.outcome.starts != old.starts {
+            self.evictions = Evictions::End;
+        }
+        self.has_changed = true;
+        Due::NOW
+    }
+
+    /// A node whose kernel cannot answer on a link must not win there, so its wishes for that link are dropped.
+    fn instruct_elector(&mut self, must_check: bool) -> Vec<Result<()>> {
+        let mut plans = self.plan();
+        let mut steps = Vec::new();
+        for (&(_, family), plan) in plans.iter_mut().filter(|(_, plan)| plan.wishes.values().any(Option::is_some)) {
+            if let Err(error) = enable_answers(&plan.link.name, family) {
+                plan.wishes.values_mut().for_each(|wish| *wish = None);
+                steps.push(Err(error.into()));
+            }
+        }
+        // Plans that are empty clear away what an earlier agent has left.
+        if must_check || plans != self.plans || plans.is_empty() {
+            let _ = self.elector.send(plans.clone());
+        }
+        self.steerings = self.topology.steerings(&plans.keys().copied().collect());
+        self.plans = plans;
+        steps
+    }
+
+    fn plan(&self) -> Plans {
+        let mut plans = Plans::new();
+        for &address in self.nominations.addresses.keys() {
+            let Some((link, own)) = self.topology.place(address) else { continue };
+            let family = Family::of(address);
+            let plan = plans.entry((link.index, family)).or_insert_with(|| LinkPlan {
+                link: link.clone(),
+                codec: Codec { cluster: self.nominations.cluster, family, node: self.node.clone() },
+                wishes: [].into(),
+                sources: [].into(),
+                router: self.topology.router(link.index, family),
+            });
+            plan.wishes.insert(address, self.stance(address).willingness());
+            plan.sources.insert(address, own);
+        }
+        plans
+    }
+
+    fn stance(&self, address: IpAddr) -> Stance {
+        if self.topology.own_addresses.contains(&address) {
+            OWN_ADDRESS
+        } else {
+            self.nominations.addresses[&address].stance
+        }
+    }
+
+    fn content(&self, family: Family) -> Content {
+        let steerings = Vec::from_iter(self.steerings.iter().filter(|steering| steering.family == family).cloned());
+        let plans = self.plans.iter().filter(|((_, of), _)| *of == family);
+        let all =
+            BTreeSet::from_iter(plans.flat_map(|(&(link, _), plan)| plan.wishes.keys().map(move |&it| (link, it))));
+        let is_held = |(_, address): &&(u32, IpAddr)| self.outcome.answerers.get(address) == Some(&Answerer::ThisNode);
+        let is_steered = |(link, _): &&(u32, IpAddr)| steerings.iter().any(|steering| steering.link == *link);
+        Content {
+            held: all.iter().filter(is_held).copied().collect(),
+            steered: all.iter().filter(is_steered).copied().collect(),
+            steerings,
+        }
+    }
+
+    fn observe(&self) -> Vec<Observation> {
+        let observe = |(&address, nomination): (&IpAddr, &Nomination)| Observation {
+            address,
+            services: nomination.services.clone(),
+            stance: self.stance(address),
+            link: self
+                .plans
+                .values()
+                .find(|plan| plan.wishes.contains_key(&address))
+                .map(|plan| plan.link.name.clone()),
+            node: self.node.clone(),
+            answerer: self.outcome.answerers.get(&address).cloned().unwrap_or(Answerer::Nobody),
+        };
+        self.nominations.addresses.iter().map(observe).collect()
+    }
+}

@@ -1,0 +1,101 @@
+//! Keeps the floating addresses' tables, and the routes by which replies stay on the link of their request.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use nodeweir_kernel::floating::{Content, FloatingTable, TABLE};
+use nodeweir_link::{Netlink, sysctl};
+use nodeweir_model::floating::{FloatingLink, Steering};
+use nodeweir_model::{Family, Mac, PerFamily};
+
+use crate::runtime::{ManagedTable, TableSpec};
+
+pub const SPEC: TableSpec = TableSpec::named(TABLE);
+
+pub struct Tables {
+    pub managed: ManagedTable<FloatingTable>,
+    /// The kernel is known to have no table.
+    is_absent: PerFamily<bool>,
+    /// What the routes were last written for. `None` if they must be checked.
+    routed: Option<(Vec<Steering>, Routers)>,
+    routers: Routers,
+}
+
+/// The MACs of the routers that no route names, by link and family.
+type Routers = BTreeMap<(u32, Family), Mac>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Evictions {
+    Keep,
+    End,
+}
+
+impl Tables {
+    pub fn new(managed: ManagedTable<FloatingTable>) -> Self {
+        Self { managed, is_absent: PerFamily::default(), routed: None, routers: Routers::new() }
+    }
+
+    /// A node that answers for nothing, and steers nothing, has no table.
+    pub fn write(&mut self, family: Family, content: Content, evictions: Evictions) -> Result<()> {
+        if content.is_empty() {
+            if !self.is_absent[family] {
+                self.managed.remove(family)?;
+                if family == Family::V4 {
+                    FloatingTable::remove_arp_table(&self.managed.nftables)?;
+                }
+                self.is_absent[family] = true;
+            }
+            return Ok(());
+        }
+        self.is_absent[family] = false;
+        if evictions == Evictions::End || self.managed.get(family).is_none_or(|table| *table.content() != content) {
+            let load = |nftables| FloatingTable::load(nftables, family, content.clone());
+            self.managed.write(family, load, |table| table.update(content.clone()))?;
+        }
+        Ok(())
+    }
+
+    pub fn check_routes_again(&mut self) {
+        self.routed = None;
+    }
+
+    pub fn steer(&mut self, steerings: &[Steering], links: &[FloatingLink], netlink: &mut Netlink) -> Result<()> {
+        self.learn_routers(steerings, netlink)?;
+        let wanted = (steerings.to_vec(), self.routers.clone());
+        if self.routed.as_ref() == Some(&wanted) {
+            return Ok(());
+        }
+        for link in
+            links.iter().filter(|link| steerings.iter().any(|it| it.link == link.index && it.family == Family::V4))
+        {
+            loosen_reverse_path(&link.name)?;
+        }
+        netlink.steer_replies(steerings, &self.routers)?;
+        self.routed = Some(wanted);
+        Ok(())
+    }
+
+    fn learn_routers(&mut self, steerings: &[Steering], netlink: &mut Netlink) -> Result<()> {
+        let mut routers = Routers::new();
+        for &Steering { link, family, .. } in steerings.iter().filter(|steering| steering.router.is_none()) {
+            let seen = self.managed.get(family).map(FloatingTable::routers).transpose()?;
+            let known = seen.and_then(|seen| seen.get(&link).copied()).or(self.routers.get(&(link, family)).copied());
+            let inherited =
+                if known.is_none() && self.routed.is_none() { netlink.learnt_router(link, family)? } else { None };
+            routers.extend(known.or(inherited).map(|mac| ((link, family), mac)));
+        }
+        self.routers = routers;
+        Ok(())
+    }
+}
+
+/// A strict filter would drop the requests of clients whose route uses another link.
+fn loosen_reverse_path(link: &str) -> Result<()> {
+    const STRICT: i64 = 1;
+    const LOOSE: i64 = 2;
+    let own = format!("net/ipv4/conf/{link}/rp_filter");
+    if sysctl::get("net/ipv4/conf/all/rp_filter")?.max(sysctl::get(&own)?) == STRICT {
+        sysctl::set(&own, LOOSE)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,83 @@
+//! What the agent and the controller both read about load balancers.
+
+use k8s_openapi::api::core::v1::Service;
+use nodeweir_model::directory::Selector;
+use nodeweir_model::load_balancer::{Addresses, Condition, Pool, Usage};
+use nodeweir_model::{Family, PerFamily, excerpt};
+use nodeweir_objects::custom::{AddressCounts, AddressPoolStatus, Announcement};
+use nodeweir_objects::{self as objects, LOAD_BALANCER_CLASS};
+
+use super::convert::{Problems, created};
+use super::pods::selector;
+use super::queries::version;
+use super::query::Query;
+use crate::options::{parse_ip, parse_range};
+
+/// The type of the condition in which the controller says whether a Service has what it asks for.
+pub const ASSIGNED: &str = "nodeweir.io/AddressAssigned";
+
+pub fn pools() -> Query<objects::AddressPool, Pool> {
+    Query::new("addresspools", |object, _| Some(pool(object))).custom(Vec::new())
+}
+
+/// The pool's status reports what is malformed.
+pub fn pool(object: objects::AddressPool) -> Pool {
+    let version = version(&object);
+    let created = created(&object);
+    let objects::AddressPool { metadata, spec, status } = object;
+    let mut problems = Problems::default();
+    let mut select = |labels| -> Selector { selector(labels, &mut problems).unwrap_or_default() };
+    let namespaces = select(spec.namespace_selector);
+    let services = select(spec.service_selector);
+    let nodes = select(spec.node_selector);
+    let addresses = addresses_of(&spec.addresses, &mut problems);
+    let accepted = status.as_ref().map(|status| addresses_of(&status.addresses, &mut Problems::default()));
+    let AddressPoolStatus { ipv4, ipv6, conditions, .. } = status.unwrap_or_default();
+    let current = conditions.into_iter().find(|condition| condition.observed_generation == metadata.generation);
+    let usage = |&AddressCounts { used, free }| Usage { used, free };
+    Pool {
+        version,
+        generation: metadata.generation.unwrap_or_default(),
+        created,
+        addresses,
+        flaw: problems.0.into_iter().next(),
+        auto_assign: spec.auto_assign,
+        namespaces,
+        services,
+        nodes,
+        is_announced: spec.announce.contains(&Announcement::L2),
+        accepted,
+        condition: current.map(|it| Condition { is_met: it.status == "True", message: it.message }),
+        usage: PerFamily::from_fn(|family| usage(if family == Family::V4 { &ipv4 } else { &ipv6 })),
+    }
+}
+
+fn addresses_of(entries: &[String], problems: &mut Problems) -> Addresses {
+    let mut addresses = Addresses::default();
+    for entry in entries {
+        let mut add = || {
+            if entry.contains('/') {
+                return parse_range(entry).map(|net| addresses.add_net(net));
+            }
+            let (first, last) = entry.split_once('-').unwrap_or((entry, entry));
+            addresses
+                .add_range(parse_ip(first)?, parse_ip(last)?)
+                .map_err(|cause| format!("{:?} {cause}", excerpt(entry)))
+        };
+        problems.check("addresses", add());
+    }
+    addresses
+}
+
+/// Whether it is of type LoadBalancer, and of our class or of none.
+pub fn is_ours_to_serve(service: &Service) -> bool {
+    service.spec.as_ref().is_some_and(|spec| {
+        spec.type_.as_deref() == Some("LoadBalancer")
+            && spec.load_balancer_class.as_deref().is_none_or(|class| class == LOAD_BALANCER_CLASS)
+    })
+}
+
+pub fn assigned(service: &Service) -> Option<Condition> {
+    let found = service.status.as_ref()?.conditions.iter().flatten().find(|condition| condition.type_ == ASSIGNED)?;
+    Some(Condition { is_met: found.status == "True", message: found.message.clone() })
+}

@@ -1,0 +1,315 @@
+# Made from agent/objects/src/custom.rs by "make manifest".
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: addresspools.nodeweir.io
+spec:
+  group: nodeweir.io
+  names:
+    kind: AddressPool
+    plural: addresspools
+    singular: addresspool
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.ipv4.used
+      name: IPv4 used
+      type: integer
+    - jsonPath: .status.ipv4.free
+      name: IPv4 free
+      type: integer
+    - jsonPath: .status.ipv6.used
+      name: IPv6 used
+      type: integer
+    - jsonPath: .status.ipv6.free
+      name: IPv6 free
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        properties:
+          spec:
+            description: The addresses that LoadBalancer Services can get.
+            properties:
+              addresses:
+                description: >-
+                  Each is a CIDR such as 192.0.2.64/28, a range such as 192.0.2.10-192.0.2.19, or
+                  one address.
+                items:
+                  maxLength: 96
+                  type: string
+                maxItems: 256
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: >-
+                    write each as a CIDR such as 192.0.2.64/28, or a range such as
+                    192.0.2.10-192.0.2.19
+                  rule: >-
+                    self.all(it, it.matches('^ *[0-9a-fA-F.:]+(/[0-9]{1,3}| *- *[0-9a-fA-F.:]+)?
+                    *$'))
+              announce:
+                default:
+                - L2
+                description: >-
+                  L2 makes one node answer ARP and NDP. With an empty list, your own routes must
+                  bring the traffic.
+                items:
+                  enum:
+                  - L2
+                  type: string
+                type: array
+              autoAssign:
+                default: true
+                description: >-
+                  If it is false, only a Service that asks for this pool, or for one of its
+                  addresses, gets one.
+                type: boolean
+              namespaceSelector:
+                description: The namespaces whose Services may use the pool. By default, all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the other operators take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+              nodeSelector:
+                description: The nodes that may answer for the pool's addresses. By default, all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the other operators take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+              serviceSelector:
+                description: The Services that may use the pool. By default, all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the other operators take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+            required:
+            - addresses
+            type: object
+          status:
+            description: The controller writes it.
+            properties:
+              addresses:
+                description: >-
+                  The addresses of the last good spec. They stay in force while a later spec is
+                  bad.
+                items:
+                  type: string
+                type: array
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+              ipv4:
+                properties:
+                  free:
+                    description: Those that a Service can get without asking for them.
+                    format: int64
+                    type: integer
+                  used:
+                    format: int64
+                    type: integer
+                required:
+                - used
+                - free
+                type: object
+              ipv6:
+                properties:
+                  free:
+                    description: Those that a Service can get without asking for them.
+                    format: int64
+                    type: integer
+                  used:
+                    format: int64
+                    type: integer
+                required:
+                - used
+                - free
+                type: object
+            required:
+            - addresses
+            - ipv4
+            - ipv6
+            - conditions
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: addressleases.nodeweir.io
+spec:
+  group: nodeweir.io
+  names:
+    kind: AddressLease
+    plural: addressleases
+    singular: addresslease
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.services[0].namespace
+      name: Namespace
+      type: string
+    - jsonPath: .spec.services[0].name
+      name: Service
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        properties:
+          spec:
+            description: >-
+              The controller's record of who has the address after which it is named. It
+              keeps two Services from getting one.
+            properties:
+              services:
+                items:
+                  properties:
+                    name:
+                      type: string
+                    namespace:
+                      type: string
+                    resourceVersion:
+                      description: The version of the Service to which a controller may add the address.
+                      pattern: ^[0-9]{1,19}$
+                      type: string
+                    uid:
+                      type: string
+                  required:
+                  - namespace
+                  - name
+                  - uid
+                  - resourceVersion
+                  type: object
+                type: array
+            required:
+            - services
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
