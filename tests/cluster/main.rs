@@ -23,6 +23,7 @@ mod host_ports;
 mod invalid;
 mod ipvs;
 mod kubernetes;
+mod load_balancer;
 mod localhost;
 mod migration;
 mod mixes;

@@ -17,7 +17,9 @@ impl Cluster {
     pub fn allow_load_balancers(&self) {
         self.apply_file("deploy/crds.yaml");
         self.apply_file("deploy/controller.yaml");
-        eventually("the kinds are served", || [POOLS, LEASES].iter().all(|it| self.api.send("GET", it, "", "").is_ok()));
+        eventually("the kinds are served", || {
+            [POOLS, LEASES].iter().all(|it| self.api.send("GET", it, "", "").is_ok())
+        });
     }
 
     /// It runs on the router, with the rights that the manifest gives it.

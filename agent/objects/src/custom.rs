@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::LabelSelector;
 #[cfg(test)]
-use crate::definitions::{self, ADDRESS_RANGE};
+use crate::schemas::{self, ADDRESS_RANGE};
 
 /// The addresses that LoadBalancer Services can get.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -23,15 +23,15 @@ pub struct AddressPoolSpec {
     pub auto_assign: bool,
     /// The namespaces whose Services may use the pool. By default, all.
     #[serde(default)]
-    #[cfg_attr(test, schemars(schema_with = "definitions::label_selector"))]
+    #[cfg_attr(test, schemars(schema_with = "schemas::label_selector"))]
     pub namespace_selector: LabelSelector,
     /// The Services that may use the pool. By default, all.
     #[serde(default)]
-    #[cfg_attr(test, schemars(schema_with = "definitions::label_selector"))]
+    #[cfg_attr(test, schemars(schema_with = "schemas::label_selector"))]
     pub service_selector: LabelSelector,
     /// The nodes that may answer for the pool's addresses. By default, all.
     #[serde(default)]
-    #[cfg_attr(test, schemars(schema_with = "definitions::label_selector"))]
+    #[cfg_attr(test, schemars(schema_with = "schemas::label_selector"))]
     pub node_selector: LabelSelector,
     /// L2 makes one node answer ARP and NDP. With an empty list, your own routes must bring the traffic.
     #[serde(default = "on_the_link")]

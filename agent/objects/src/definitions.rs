@@ -2,39 +2,13 @@
 
 use std::path::Path;
 
+use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 use crate::custom::{AddressLeaseSpec, AddressPoolSpec, AddressPoolStatus};
 
-/// Only the form, since Kubernetes 1.29 has no CEL functions for addresses. The controller checks the rest.
-pub const ADDRESS_RANGE: &str = "^ *[0-9a-fA-F.:]+(/[0-9]{1,3}| *- *[0-9a-fA-F.:]+)? *$";
-
 const FILES: [&str; 2] = ["deploy/crds.yaml", "deploy/helm/nodeweir/crds/crds.yaml"];
-
-pub fn label_selector(_: &mut SchemaGenerator) -> Schema {
-    let expression = json!({
-        "type": "object",
-        "required": ["key", "operator"],
-        "properties": {
-            "key": {"type": "string"},
-            "operator": {"type": "string", "enum": ["In", "NotIn", "Exists", "DoesNotExist"]},
-            "values": {"type": "array", "items": {"type": "string"}},
-        },
-        "x-kubernetes-validations": [{
-            "rule": "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
-            "message": "In and NotIn need values, and the other operators take none",
-        }],
-    });
-    json_schema!({
-        "type": "object",
-        "properties": {
-            "matchLabels": {"type": "object", "additionalProperties": {"type": "string"}},
-            "matchExpressions": {"type": "array", "maxItems": 64, "items": expression},
-        },
-    })
-}
 
 fn schema<T: JsonSchema>() -> Value {
     let settings = SchemaSettings::openapi3().with(|settings| {

@@ -7,6 +7,8 @@ pub mod custom;
 #[cfg(test)]
 mod definitions;
 pub mod protobuf;
+#[cfg(test)]
+mod schemas;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

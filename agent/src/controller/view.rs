@@ -23,11 +23,14 @@ pub struct View {
     /// The watches that have not finished their first list, or are broken.
     lagging: Arc<Mutex<BTreeSet<&'static str>>>,
     pub changed: Arc<Notify>,
+    /// It owns the subscriptions.
+    scope: Scope,
 }
 
 impl View {
     pub fn watch(api: &Api) -> Self {
         let this = Self::default();
+        this.scope.launch();
         let watches = Watches::default();
         let services = Query::new("services", |service: Service, _| objects::applicant(&service));
         let leases =
@@ -61,7 +64,7 @@ impl View {
         let is_awaited = query.is_awaited;
         lock(&self.lagging).extend(is_awaited.then_some(source));
         let this = self.clone();
-        watches.subscribe(&Scope::launched(), query, move |update| {
+        watches.subscribe(&self.scope, query, move |update| {
             let has_changed = match update {
                 Update::Set(name, object) => apply(&mut this.cluster(), name, object),
                 Update::State(Inputs::Current) => lock(&this.lagging).remove(source),

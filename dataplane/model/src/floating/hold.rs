@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::message::Action;
-use super::timing::{ANNOUNCEMENT_PAUSES, SETTLING};
+use super::timing::{ANNOUNCEMENT_PAUSES, REFRESH, SETTLING};
 use super::turn::Turn;
 use crate::Mac;
 
@@ -70,7 +70,8 @@ impl Hold {
     }
 
     pub fn is_settled(&self) -> bool {
-        self.term > 0 && self.next_announcement.is_none() && self.rival.is_none() && !self.needs_probe
+        let is_announced = self.announcements > ANNOUNCEMENT_PAUSES.len();
+        self.term > 0 && is_announced && self.rival.is_none() && !self.needs_probe
     }
 
     /// Returns the machine to which the node must give way, if there is one.
@@ -91,7 +92,7 @@ impl Hold {
         }
         if self.next_announcement.is_some_and(|time| turn.now >= time) {
             turn.actions.push(Action::Announce(address));
-            self.next_announcement = ANNOUNCEMENT_PAUSES.get(self.announcements).map(|&pause| turn.now + pause);
+            self.next_announcement = Some(turn.now + *ANNOUNCEMENT_PAUSES.get(self.announcements).unwrap_or(&REFRESH));
             self.announcements += 1;
         }
         None

@@ -35,3 +35,5 @@ pub(super) const SETTLING: Duration = Duration::from_secs(1);
 /// The pauses between the announcements of an address.
 pub(super) const ANNOUNCEMENT_PAUSES: [Duration; 3] =
     [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(3)];
+/// The pause after those. A neighbour may have missed them, or followed a node that has died since.
+pub(super) const REFRESH: Duration = Duration::from_secs(60);

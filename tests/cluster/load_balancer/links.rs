@@ -1,0 +1,80 @@
+//! An address on a second link, whose clients the node's default route does not lead to.
+
+use nodeweir_lab::*;
+
+use super::{FLAGS, holder, start};
+
+#[test]
+fn replies_leave_by_the_link_of_their_request() {
+    let (cluster, _controller) = start();
+    let mut nodes = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &FLAGS));
+    // Only the second link leads to `edge`, and to the client behind it.
+    let edge = Host::bare("edge");
+    let mut client = Host::bare("client");
+    client.addresses = ["198.51.100.2", "fd00:100::2"].map(|text| text.parse().unwrap()).into();
+    for (host, settings) in [(&edge, &["accept_dad", "forwarding"][..]), (&client, &["accept_dad"])] {
+        settings
+            .iter()
+            .for_each(|it| host.sysctl(&format!("net/ipv6/conf/default/{it}"), u8::from(*it == "forwarding")));
+    }
+    edge.sysctl("net/ipv4/ip_forward", 1);
+    edge.sysctl("net/ipv6/conf/all/forwarding", 1);
+    edge.ip("link add inner up type veth peer name eth1 netns a
+             link add outer up type veth peer name eth0 netns client
+             address add 172.30.0.1/24 dev inner
+             address add fd00:30::1/64 dev inner
+             address add 198.51.100.1/24 dev outer
+             address add fd00:100::1/64 dev outer");
+    client.ip("link set eth0 up
+               address add 198.51.100.2/24 dev eth0
+               address add fd00:100::2/64 dev eth0
+               route add default via 198.51.100.1
+               route add default via fd00:100::1");
+    nodes[0].ip("link set eth1 up\naddress add 172.30.0.2/24 dev eth1\naddress add fd00:30::2/64 dev eth1");
+    cluster.pool("edge", &["172.30.0.100", "fd00:30::100"], json!({"autoAssign": false}));
+    let local = cluster.pod(&nodes[0], "default/local", json!({}));
+    let remote = cluster.pod(&nodes[1], "default/remote", json!({}));
+    let web = cluster.balancer("web", json!({"metadata": {"annotations": {"nodeweir.io/address-pool": "edge"}}}), &[]);
+    let frontends = web.frontends();
+    let _server = nodes[0].serve(PORT);
+    let every_endpoint_answers = || {
+        let on_host = json!({"addresses": nodes[0].addresses, "nodeName": "a"});
+        for (name, endpoint) in
+            [("local", local.endpoint(json!({}))), ("a", on_host), ("remote", remote.endpoint(json!({})))]
+        {
+            web.set_slice("main", &[endpoint]);
+            for to in frontends {
+                [&client, &edge, &local].iter().for_each(|from| from.reaches(Tcp, to, &[name]));
+            }
+        }
+    };
+    let mut stages = Stages::default();
+
+    stages.run("no route names the router", || {
+        assert_eq!(frontends.map(|to| holder(&nodes, to.ip())), [0, 0]);
+        every_endpoint_answers();
+        nodes[1].finds("floating-addresses", "warning", &["has the subnet of 172.30.0.100"]);
+    });
+    stages.run("a second default route names it", || {
+        nodes[0].ip("route add default via 172.30.0.1 metric 2000\nroute add default via fd00:30::1 metric 2000");
+        eventually("the stand-in is gone", || !nodes[0].ip("neighbour show dev eth1").contains("PERMANENT"));
+        every_endpoint_answers();
+        nodes[0].ip("route del default via 172.30.0.1 metric 2000\nroute del default via fd00:30::1 metric 2000");
+        eventually("the stand-ins are back", || {
+            frontends.iter().for_each(|&to| _ = client.ask(Udp, to));
+            nodes[0].ip("neighbour show dev eth1").matches("PERMANENT").count() == 2
+        });
+    });
+    stages.run("a restart, and cleanup", || {
+        frontends.iter().for_each(|&to| client.reaches(Tcp, to, &["remote"]));
+        let flows = frontends.map(|to| BusyFlow::start(&client, Tcp, to));
+        let traffic = Traffic::start(&client, Udp, &frontends);
+        nodes[0].start(Proxy::Nodeweir, &FLAGS);
+        traffic.finish_unharmed();
+        flows.iter().for_each(|flow| assert_eq!(flow.outcomes(), ["remote"]));
+        nodes[0].agent = None;
+        nodes[0].run("cleanup").unwrap();
+        let left = nodes[0].sh("ip -4 rule; ip -6 rule; ip route show table all; ip neighbour show dev eth1");
+        assert!(["fwmark", "proto 120", "PERMANENT"].iter().all(|trace| !left.contains(trace)), "{left}");
+    });
+}
