@@ -6,6 +6,7 @@ mod cluster_policy;
 mod cni;
 mod cuts;
 mod dns;
+mod failover;
 mod figure;
 mod fleet;
 mod flows;
@@ -31,10 +32,11 @@ fn main() -> ExitCode {
     let mut number = |range: RangeInclusive<u32>| arguments.next()?.parse().ok().filter(|it| range.contains(it));
     let size = number(100..=100_000);
     let runs = number(1..=99);
-    let parts: [(&str, Part); 18] = [
+    let parts: [(&str, Part); 19] = [
         ("packets", |_| packets::run()),
         ("hit-rates", |_| hit_rates::run()),
         ("cuts", |_| cuts::run()),
+        ("failover", |_| failover::run()),
         ("flows", |_| flows::run()),
         ("cni", |_| cni::run()),
         ("pod-cost", |_| pod_cost::run()),

@@ -33,6 +33,7 @@ fn every_feature_works_with_the_stock_manifest() {
     stages.run("the fast path", || flows_are_cached(&cluster, "routed", [&a, &b], &client, &far));
     stages.run("host ports", || host_ports_work(&cluster, &a, &outside));
     stages.run("Services", || services_work(&cluster, &a, [&client, &near, &far], &outside));
+    stages.run("load balancers", || an_address_floats(&cluster, [&a, &b], &near, &outside));
     stages.run("DNS", || dns_fails_over(&cluster, &a, &client, &far));
     stages.run("names in policies", || names_open_addresses(&cluster, &a, [&client, &near, &far], &outside));
     stages.run("policies", || policies_hold(&cluster, &b, [&client, &near, &far]));
@@ -125,6 +126,23 @@ fn flows_are_cached(cluster: &Cluster, name: &str, nodes: [&Node; 2], client: &P
         fast_path::bypasses(&flow, server, &chains.map(|chain| (nodes[0], chain)));
         // The first datagram may only teach its sender the tunnel's MTU.
         eventually_eq(|| flow.ask_with(20_000).label(), &*server.name);
+    }
+}
+
+/// It ends with the addresses on the first node, and the pod is there too.
+fn an_address_floats(cluster: &Cluster, [a, b]: [&Node; 2], pod: &Pod, outside: &Host) {
+    cluster.allow_load_balancers();
+    let _controller = cluster.controller(&[]);
+    let on = |node: &Node| json!({"nodeSelector": {"matchLabels": {"topology.kubernetes.io/zone": format!("zone-{}", node.name)}}});
+    cluster.pool("near", &load_balancer::NEAR_RANGES, on(b));
+    let frontends = cluster.balancer("public", json!({}), &[pod]).frontends();
+    for (family, to) in Family::ALL.into_iter().zip(frontends) {
+        outside.is_seen_as(Tcp, to, pod, b.address(family));
+    }
+    cluster.pool("near", &load_balancer::NEAR_RANGES, on(a));
+    for (family, to) in Family::ALL.into_iter().zip(frontends) {
+        outside.is_seen_as(Tcp, to, pod, a.gateway(family));
+        outside.reaches(Tcp, (to.ip(), 10256).into(), &["refused"]);
     }
 }
 

@@ -1,6 +1,7 @@
 //! Real kubelets and containerd, with the image and the manifest as they ship.
 
 mod dra;
+mod load_balancer;
 mod removal;
 mod switches;
 mod troubleshooting;
@@ -29,9 +30,8 @@ fn the_demo_runs_from_the_release_archive() {
     let tour = run(Command::new("sh").args(["-ec", script, "sh"]).arg(binary("SHA256SUMS")).arg(elsewhere.path()));
     let end = &tour[tour.find("==> A NetworkPolicy").unwrap()..];
     println!("{end}");
-    assert!(
-        ["dropped TCP default/client", "Verdict: dropped", "==> All of it works"].iter().all(|it| end.contains(it))
-    );
+    let expected = ["dropped TCP default/client", "Verdict: dropped", "==> The worker stops", "==> All of it works"];
+    assert!(expected.iter().all(|it| end.contains(it)));
 }
 
 #[test]
@@ -60,6 +60,7 @@ fn a_dual_stack_cluster_from_install_to_clean_up() {
         close_web(&kind);
         troubleshooting::every_command_runs(&kind);
     });
+    stages.run("the manual's load balancer", || load_balancer::serves_both_families(&kind));
     stages.run("switches between features", || switches::what_is_on_runs_and_what_is_off_is_gone(&kind));
     stages.run("a limited pod's second link goes with it", || {
         kind.sh("kubectl delete pod web");

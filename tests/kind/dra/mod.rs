@@ -142,8 +142,10 @@ fn monitoring_names_real_metrics(rig: &Rig) {
     let pattern = "(kubeproxy|nodeweir|process)_[a-z_]+[a-z](?![a-z_]*::)";
     let names = rig.sh(&format!("({chart}; cat docs/*.md) | grep -oP '{pattern}' | sort -u"));
     assert!(names.lines().count() > 12);
-    // `encryption::switching` reads those that need WireGuard, and `network_metrics` the one that needs a fault.
-    let is_elsewhere = |name: &&str| name.starts_with("nodeweir_wireguard") || *name == "nodeweir_peer_probe_failures";
+    // The cluster tests read those that need WireGuard, a fault, an address or the controller.
+    let elsewhere =
+        ["wireguard", "peer_probe_failures", "floating_address_held", "address_pool", "load_balancer", "controller"];
+    let is_elsewhere = |name: &&str| elsewhere.iter().any(|start| name.starts_with(&format!("nodeweir_{start}")));
     // The first probe and the first check of the firewall come half a minute after the start.
     within(Duration::from_mins(1), || {
         let metrics = rig.sh(scrape);
