@@ -285,6 +285,9 @@ spec:
               The controller's record of who has the address after which it is named. It
               keeps two Services from getting one.
             properties:
+              pool:
+                description: The pool that has last had the address.
+                type: string
               services:
                 items:
                   properties:
@@ -296,6 +299,10 @@ spec:
                       description: The version of the Service to which a controller may add the address.
                       pattern: ^[0-9]{1,19}$
                       type: string
+                    terms:
+                      description: A digest of what decides with whom the Service can share.
+                      format: int64
+                      type: integer
                     uid:
                       type: string
                   required:
@@ -303,9 +310,11 @@ spec:
                   - name
                   - uid
                   - resourceVersion
+                  - terms
                   type: object
                 type: array
             required:
+            - pool
             - services
             type: object
         required:

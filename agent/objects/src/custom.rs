@@ -94,6 +94,8 @@ pub struct StatusCondition {
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct AddressLeaseSpec {
+    /// The pool that has last had the address.
+    pub pool: String,
     pub services: Vec<LeaseHolder>,
 }
 
@@ -107,4 +109,6 @@ pub struct LeaseHolder {
     /// The version of the Service to which a controller may add the address.
     #[cfg_attr(test, schemars(pattern("^[0-9]{1,19}$")))]
     pub resource_version: String,
+    /// A digest of what decides with whom the Service can share.
+    pub terms: i64,
 }

@@ -122,6 +122,15 @@ parts! {
         #[serde(rename = "nodeweir.io/wireguard-key")] wireguard_key: Option<String>,
         #[serde(rename = "nodeweir.io/mode")] mode: Option<String>,
         #[serde(rename = "nodeweir.io/scheduler")] scheduler: Option<String>,
+        #[serde(rename = "nodeweir.io/addresses")] addresses: Option<String>,
+        #[serde(rename = "metallb.io/loadBalancerIPs")] metallb_addresses: Option<String>,
+        #[serde(rename = "metallb.universe.tf/loadBalancerIPs")] old_metallb_addresses: Option<String>,
+        #[serde(rename = "nodeweir.io/address-pool")] pool: Option<String>,
+        #[serde(rename = "metallb.io/address-pool")] metallb_pool: Option<String>,
+        #[serde(rename = "metallb.universe.tf/address-pool")] old_metallb_pool: Option<String>,
+        #[serde(rename = "nodeweir.io/share")] share: Option<String>,
+        #[serde(rename = "metallb.io/allow-shared-ip")] metallb_share: Option<String>,
+        #[serde(rename = "metallb.universe.tf/allow-shared-ip")] old_metallb_share: Option<String>,
     }
 
     struct ClaimStatus {
@@ -144,6 +153,11 @@ parts! {
         #[serde(rename = "clusterIPs")] cluster_ips: List<String>,
         #[serde(rename = "externalIPs")] external_ips: List<String>,
         load_balancer_class: Option<String>,
+        // The next four are for the controller, and come only in JSON.
+        #[serde(rename = "loadBalancerIP")] load_balancer_ip: Option<String>,
+        ip_families: List<String>,
+        ip_family_policy: Option<String>,
+        selector: Option<BTreeMap<String, String>>,
         load_balancer_source_ranges: List<String>,
         ports: List<Port>,
         internal_traffic_policy: Option<CompactString>,
@@ -167,6 +181,12 @@ parts! {
     }
     struct ServiceStatus {
         load_balancer: LoadBalancerStatus,
+        conditions: List<ServiceCondition>,
+    }
+    struct ServiceCondition {
+        #[serde(rename = "type")] kind: String,
+        status: String,
+        message: String,
     }
     struct LoadBalancerStatus {
         ingress: List<Ingress>,
@@ -290,6 +310,10 @@ pub const WIREGUARD_KEY: &str = "nodeweir.io/wireguard-key";
 pub const MODE: &str = "nodeweir.io/mode";
 /// The annotation that chooses a Service's scheduler.
 pub const SCHEDULER: &str = "nodeweir.io/scheduler";
+/// The annotations by which a Service asks for addresses, for a pool, and to share. MetalLB's stand in for them.
+pub const ADDRESSES: &str = "nodeweir.io/addresses";
+pub const ADDRESS_POOL: &str = "nodeweir.io/address-pool";
+pub const SHARE: &str = "nodeweir.io/share";
 pub const LOAD_BALANCER_CLASS: &str = "nodeweir.io/load-balancer";
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
@@ -304,6 +328,9 @@ impl Annotations {
             (WIREGUARD_KEY, self.wireguard_key),
             (MODE, self.mode),
             (SCHEDULER, self.scheduler),
+            (ADDRESSES, self.addresses.or(self.metallb_addresses).or(self.old_metallb_addresses)),
+            (ADDRESS_POOL, self.pool.or(self.metallb_pool).or(self.old_metallb_pool)),
+            (SHARE, self.share.or(self.metallb_share).or(self.old_metallb_share)),
         ];
         entries.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
     }

@@ -4,6 +4,7 @@ mod allocation;
 mod leadership;
 mod metrics;
 mod objects;
+mod pacing;
 mod view;
 mod writes;
 

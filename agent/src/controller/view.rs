@@ -1,13 +1,11 @@
 //! The controller's copy of the cluster, from its watches and from the answers to its own writes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use k8s_openapi::api::core::v1::Service;
-use nodeweir_model::load_balancer::{Applicant, Cluster, Lease, Pool};
+use nodeweir_model::load_balancer::Cluster;
 use nodeweir_model::services::Name;
-use nodeweir_objects::AddressLease;
+use nodeweir_objects::{AddressLease, Service};
 use tokio::sync::Notify;
 
 use super::objects;
@@ -35,10 +33,10 @@ impl View {
         let services = Query::new("services", |service: Service, _| objects::applicant(&service));
         let leases =
             Query::new("addressleases", |lease: AddressLease, _| Some(objects::lease(lease))).custom(Vec::new());
-        this.follow(&watches, load_balancers::pools(), set_pool);
-        this.follow(&watches, services, set_service);
+        this.follow(&watches, load_balancers::pools(), |cluster, name, pool| set(&mut cluster.pools, name, pool));
+        this.follow(&watches, services, |cluster, name, service| set(&mut cluster.services, name, service));
         this.follow(&watches, leases, |cluster, name, lease| {
-            objects::leased_address(name.name()).is_some_and(|address| set_lease(cluster, address, lease))
+            objects::leased_address(name.name()).is_some_and(|address| set(&mut cluster.leases, address, lease))
         });
         this.follow(&watches, queries::namespaces(), |cluster, name, namespace| {
             set(&mut cluster.namespaces, name, namespace.map(|it| it.labels))
@@ -85,34 +83,12 @@ impl View {
     }
 }
 
-fn set<K: Ord, T: PartialEq>(all: &mut BTreeMap<K, T>, key: K, new: Option<T>) -> bool {
+/// Says whether that is a change.
+pub fn set<K: Ord, T: PartialEq>(all: &mut BTreeMap<K, T>, key: K, new: Option<T>) -> bool {
     let has_changed = all.get(&key) != new.as_ref();
     match new {
         Some(new) => all.insert(key, new),
         None => all.remove(&key),
     };
     has_changed
-}
-
-/// A watch may bring a version that the answer to a write has overtaken.
-fn set_unless_older<K: Ord, T: PartialEq>(
-    all: &mut BTreeMap<K, T>,
-    key: K,
-    new: Option<T>,
-    version: fn(&T) -> u64,
-) -> bool {
-    let is_older = new.as_ref().zip(all.get(&key)).is_some_and(|(new, known)| version(new) < version(known));
-    !is_older && set(all, key, new)
-}
-
-pub fn set_pool(cluster: &mut Cluster, name: Name, pool: Option<Pool>) -> bool {
-    set_unless_older(&mut cluster.pools, name, pool, |pool| pool.version)
-}
-
-pub fn set_service(cluster: &mut Cluster, name: Name, service: Option<Applicant>) -> bool {
-    set_unless_older(&mut cluster.services, name, service, |service| service.version)
-}
-
-pub fn set_lease(cluster: &mut Cluster, address: IpAddr, lease: Option<Lease>) -> bool {
-    set_unless_older(&mut cluster.leases, address, lease, |lease| lease.version)
 }

@@ -4,16 +4,17 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::jiff::Timestamp;
 use kube::Resource;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::runtime::events::{Event, EventType, Recorder};
 use nodeweir_model::Family;
 use nodeweir_model::directory::Labels;
 use nodeweir_model::load_balancer::{Assignment, Condition, Holder, LeaseWrite, Pool, PoolReport, Release, Usage};
 use nodeweir_model::services::Name;
 use nodeweir_objects::custom::{AddressCounts, AddressLeaseSpec, AddressPoolStatus, LeaseHolder, StatusCondition};
-use nodeweir_objects::{AddressLease, AddressPool, Namespace};
+use nodeweir_objects::{AddressLease, AddressPool, Namespace, Service};
 use serde_json::json;
 use tracing::info;
 
@@ -22,11 +23,14 @@ use crate::sources::api::convert::{labels, name};
 use crate::sources::api::load_balancers::{self, ASSIGNED};
 use crate::sources::api::{Api, call};
 
+/// In characters. The API server takes 1,024 bytes.
+const LONGEST_NOTE: usize = 500;
+
 pub struct Writer<'a>(pub &'a Api);
 
 impl Writer<'_> {
     fn services(&self, service: &Name) -> kube::Api<Service> {
-        kube::Api::namespaced(self.0.client.clone(), service.namespace())
+        kube::Api::namespaced_with(self.0.client.clone(), service.namespace(), &())
     }
 
     fn all<K: Resource<DynamicType = ()>>(&self) -> kube::Api<K> {
@@ -57,20 +61,21 @@ impl Writer<'_> {
     /// Returns the lease's new version, or `None` if it is gone.
     pub async fn write_lease(
         &self,
-        LeaseWrite { address, replaces, holders }: &LeaseWrite,
+        LeaseWrite { address, replaces, pool, holders }: &LeaseWrite,
     ) -> Result<Option<AddressLease>> {
         let name = objects::lease_name(*address);
         let resource_version = replaces.map(|version| version.to_string());
-        let holder = |Holder { service, uid, service_version }: &Holder| LeaseHolder {
+        let holder = |Holder { service, uid, service_version, terms }: &Holder| LeaseHolder {
             namespace: service.namespace().into(),
             name: service.name().into(),
             uid: uid.clone(),
             resource_version: service_version.to_string(),
+            terms: (*terms).into(),
         };
         let body = json!({
             "apiVersion": AddressLease::api_version(&()), "kind": AddressLease::kind(&()),
             "metadata": {"name": name, "resourceVersion": resource_version},
-            "spec": AddressLeaseSpec { services: holders.iter().map(holder).collect() },
+            "spec": AddressLeaseSpec { pool: pool.clone(), services: holders.iter().map(holder).collect() },
         });
         let requests = kube::core::Request::new(AddressLease::url_path(&(), None));
         let written = if holders.is_empty() {
@@ -108,11 +113,32 @@ impl Writer<'_> {
         if let Some(addresses) = addresses {
             info!(%service, ?addresses, "changed a Service's addresses");
         }
-        if let Some(Condition { is_met: false, message }) = assigned {
-            info!(%service, "cannot give a Service what it asks for: {message}");
-            self.0.events.warning(("v1", "Service", service), "AllocationFailed", "AssignAddress", message.clone());
-        }
         Ok(written)
+    }
+
+    /// Returns when the Event is sent, so that a burst loses none.
+    pub async fn warn(&self, service: &Name, uid: &str, message: &str) -> Result<()> {
+        info!(%service, "cannot give a Service what it asks for: {message}");
+        let regarding = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Service".into()),
+            namespace: Some(service.namespace().into()),
+            name: Some(service.name().into()),
+            uid: Some(uid.into()),
+            ..ObjectReference::default()
+        };
+        let event = Event {
+            type_: EventType::Warning,
+            reason: "AllocationFailed".into(),
+            note: Some(message.chars().take(LONGEST_NOTE).collect()),
+            action: "AssignAddress".into(),
+            secondary: None,
+        };
+        // A recorder that we kept would count a new cause as a repeat of the last.
+        let recorder = Recorder::new(self.0.client.clone(), "nodeweir-controller".into());
+        call(recorder.publish(&event, &regarding))
+            .await
+            .with_context(|| format!("cannot send an Event about Service {service}"))
     }
 
     /// Whether the holder is known to be gone, or to have let go.

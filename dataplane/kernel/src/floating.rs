@@ -19,11 +19,11 @@ const HELD: Set = Set::new("held", &[Destination], Holds::Keys);
 const ANSWERED: Set = Set::new("answered", &[Link, Destination], Holds::Keys);
 const EVICTED: Set = Set { limit: Some(1 << 18), ..Set::new("evicted", &[Destination], Holds::Records) };
 const STEERED: Set = Set::new("steered", &[Link, Destination], Holds::Keys);
-const ROUTERS: Set = Set { limit: Some(1 << 10), ..Set::new("routers", &[Link, SourceMac], Holds::Records) };
+const ROUTERS: Set = Set { limit: Some(1 << 10), ..Set::new("routers", &[Link, SourceMac, Source], Holds::Records) };
 
 /// An eviction lasts until an agent ends it.
 const EVICTION_SECONDS: u32 = 1000 * 24 * 3600;
-const ROUTER_SECONDS: u32 = 10;
+const ROUTER_SECONDS: u32 = 30;
 
 /// Each address comes after the index of its link.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -89,18 +89,15 @@ impl FloatingTable {
         &self.content
     }
 
-    /// For each link, the machine that has last brought a connection from beyond the link's routes.
-    pub fn routers(&self) -> Result<BTreeMap<u32, Mac>, Error> {
-        let mut seen = Vec::new();
-        self.nftables.expiring_elements(self.table, &ROUTERS, |key, left| {
-            if let Some((&link, rest)) = key.split_first_chunk()
-                && let Some(&mac) = rest.first_chunk()
-            {
-                seen.push((left, u32::from_ne_bytes(link), Mac(mac)));
+    /// The machines that have lately brought connections from beyond the link's subnets, each with its number of clients.
+    pub fn routers(&self, link: u32) -> Result<BTreeMap<Mac, usize>, Error> {
+        let mut seen = BTreeMap::new();
+        self.nftables.elements(self.table, &ROUTERS, |key, _| {
+            if let Some(&mac) = key.strip_prefix(&link.to_ne_bytes()).and_then(<[u8]>::first_chunk) {
+                *seen.entry(Mac(mac)).or_default() += 1;
             }
         })?;
-        seen.sort();
-        Ok(seen.into_iter().map(|(_, link, mac)| (link, mac)).collect())
+        Ok(seen)
     }
 
     /// Says whether there was such a table.
@@ -136,11 +133,8 @@ fn chains(family: Family, steerings: &[Steering]) -> Vec<Chain> {
     }
     if !steerings.is_empty() {
         let mark_reply = |steering: &Steering| {
-            let mark = link_mark::of(steering.number);
-            rule()
-                .has_connection_mark_field(link_mark::FIELD, mark)
-                .in_reply_direction()
-                .set_mark_field(link_mark::FIELD, mark)
+            let of_link = rule().has_connection_mark_field(link_mark::FIELD, link_mark::of_connection(steering.number));
+            of_link.in_reply_direction().set_mark_field(link_mark::FIELD, link_mark::of_reply(steering.number))
         };
         chains.extend([
             Chain::nat("arrival", Hook::Prerouting, floating::ARRIVAL, steerings.iter().flat_map(arrival_rules)),
@@ -153,7 +147,8 @@ fn chains(family: Family, steerings: &[Steering]) -> Vec<Chain> {
 
 fn arrival_rules(steering: &Steering) -> Vec<Rule> {
     let arrival = Rule::new(steering.family).arrives_on_index(steering.link).in_set(&STEERED, STEERED.key);
-    let mut rules = vec![arrival.clone().set_connection_mark_field(link_mark::FIELD, link_mark::of(steering.number))];
+    let mut rules =
+        vec![arrival.clone().set_connection_mark_field(link_mark::FIELD, link_mark::of_connection(steering.number))];
     if steering.router.is_none() {
         let subnets: Vec<IpNet> =
             steering.routes.iter().filter(|it| it.gateway.is_none()).map(|it| it.destination).collect();

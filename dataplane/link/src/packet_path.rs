@@ -36,13 +36,18 @@ pub mod tunnel_mark {
     pub const WIREGUARD_AGAIN: u32 = 0xe00;
 }
 
-/// The marks that keep a floating address's replies on the link of their request. Connections have them too.
+/// The marks that keep a floating address's replies on the link of their request.
 pub mod link_mark {
     pub const FIELD: u32 = super::tunnel_mark::FIELD | 0xff;
 
     /// A value of the tunnels' field that no tunnel has, and the link's number.
-    pub fn of(number: u8) -> u32 {
+    pub fn of_reply(number: u8) -> u32 {
         0x600 | u32::from(number)
+    }
+
+    /// Another such value, since VPNs copy a connection's mark to the packets of both directions.
+    pub fn of_connection(number: u8) -> u32 {
+        0x200 | u32::from(number)
     }
 }
 

@@ -42,17 +42,29 @@ pub fn enable_forwarding(family: Family) -> Result<(), Error> {
     if family == Family::V4 {
         return set("net/ipv4/ip_forward", 1);
     }
-    if get(IPV6)? == 0 {
-        // With forwarding on, the kernel ignores router advertisements unless `accept_ra` is 2. The node would then
-        // lose its default route.
-        let links = fs::read_dir("/proc/sys/net/ipv6/conf").map_err(Error::during("list IPv6 settings"))?;
-        for link in links.flatten().filter_map(|link| link.file_name().into_string().ok()) {
-            let accept = format!("net/ipv6/conf/{link}/accept_ra");
-            let ours = link.starts_with(nodeweir_model::POD_LINK_PREFIX);
-            if !ours && !["all", "default"].contains(&&*link) && get(&accept).is_ok_and(|value| value == 1) {
-                set(&accept, 2)?;
-            }
+    enable_ipv6_forwarding(IPV6)
+}
+
+pub fn enable_forwarding_on(link: &str, family: Family) -> Result<(), Error> {
+    match family {
+        Family::V4 => set(&format!("net/ipv4/conf/{link}/forwarding"), 1),
+        Family::V6 => enable_ipv6_forwarding(&format!("net/ipv6/conf/{link}/forwarding")),
+    }
+}
+
+fn enable_ipv6_forwarding(name: &str) -> Result<(), Error> {
+    if get(name)? != 0 {
+        return Ok(());
+    }
+    // With forwarding on, the kernel ignores router advertisements unless `accept_ra` is 2. It also drops the default
+    // routes that they have brought, on every link.
+    let links = fs::read_dir("/proc/sys/net/ipv6/conf").map_err(Error::during("list IPv6 settings"))?;
+    for link in links.flatten().filter_map(|link| link.file_name().into_string().ok()) {
+        let is = |setting: &str, value| get(&format!("net/ipv6/conf/{link}/{setting}")).is_ok_and(|it| it == value);
+        let ours = link.starts_with(nodeweir_model::POD_LINK_PREFIX);
+        if !ours && !["all", "default"].contains(&&*link) && is("accept_ra", 1) && is("forwarding", 0) {
+            set(&format!("net/ipv6/conf/{link}/accept_ra"), 2)?;
         }
     }
-    set(IPV6, 1)
+    set(name, 1)
 }

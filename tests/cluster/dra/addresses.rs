@@ -1,7 +1,14 @@
 //! Leases of addresses, across nodes.
 
+use std::io::Read;
+use std::os::fd::AsRawFd;
+
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::{MsgFlags, sendto};
+use nodeweir_ebpf_common::ELECTION_ETHER_TYPE;
 use nodeweir_lab::nics::{self, NicNode};
 use nodeweir_lab::*;
+use socket2::{Domain, Socket, Type};
 
 use super::{fails_with, ip, pinned};
 
@@ -10,6 +17,28 @@ const LEASES: &str = "/apis/networking.k8s.io/v1/ipaddresses";
 fn leased(cluster: &Cluster) -> Vec<String> {
     let ours = cluster.api.get(&format!("{LEASES}?labelSelector=dra.nodeweir.io/claim"));
     ours["items"].as_array().unwrap().iter().map(|it| it["metadata"]["name"].as_str().unwrap().into()).collect()
+}
+
+/// The guard passes the EtherType next to that of the floating addresses' elections.
+fn cannot_join_elections(pod: &Host, switch: &Host) {
+    let types = [ELECTION_ETHER_TYPE, ELECTION_ETHER_TYPE + 1];
+    let open = |host: &Host, ether_type: u16| {
+        host.enter(|| Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(i32::from(ether_type.to_be()).into())))
+            .unwrap()
+    };
+    let [election, control] = types.map(|ether_type| open(switch, ether_type));
+    let mut links = pod.enter(getifaddrs).unwrap().filter(|it| it.interface_name == "net1");
+    let link = links.find_map(|it| it.address?.as_link_addr().copied()).unwrap();
+    let sender = open(pod, 0);
+    for _ in 0..20 {
+        for ether_type in types {
+            let frame = [&[0xff; 6][..], &link.addr().unwrap(), &ether_type.to_be_bytes(), &[0; 46]].concat();
+            // The guard's drop fails the call.
+            let _ = sendto(sender.as_raw_fd(), &frame, &link, MsgFlags::empty());
+        }
+        eventually("the control arrives", || (&control).read(&mut [0; 64]).is_ok());
+    }
+    assert!((&election).read(&mut [0; 64]).is_err());
 }
 
 #[test]
@@ -30,6 +59,7 @@ fn an_address_has_one_claim_for_as_long_as_that_exists() {
 
     let mut kept = cluster.claim(&a, "kept", class(), json!({}));
     let first = run(&a, &kept, "172.19.0.11");
+    cannot_join_elections(&first, &switch);
     let pin = cluster.claim(&a, "pin", class(), pinned(&["172.19.0.14/24"]));
     let _pin = run(&a, &pin, "172.19.0.14");
     let generated = cluster.claim(&b, "generated", class(), json!({}));

@@ -141,16 +141,35 @@ fn services_get_what_they_ask_for_or_an_event_that_says_why_not() {
         );
         assert_eq!(ready(&cluster, "spare")["status"], "True");
     });
+    stages.run("a Service with a strange time, and one whose status is refused", || {
+        let entry = json!({"manager": "x", "operation": "Update", "apiVersion": "v1", "time": "9999-12-31T23:59:59Z", "fieldsType": "FieldsV1", "fieldsV1": {"f:spec": {"f:type": {}}}});
+        untouched[1].patch(json!({"metadata": {"managedFields": [entry]}}));
+        let policy = json!({"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "frozen"}});
+        let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["services/status"]});
+        let spec = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "!object.metadata.name.startsWith('frozen')", "message": "it is frozen"}]});
+        cluster.api.apply(&merge(policy.clone(), json!({"kind": "ValidatingAdmissionPolicy", "spec": spec})));
+        let binding = json!({"policyName": "frozen", "validationActions": ["Deny"]});
+        cluster.api.apply(&merge(policy, json!({"kind": "ValidatingAdmissionPolicyBinding", "spec": binding})));
+        let probe = Api::path(&cluster.service("frozen-probe", json!({}), &[]).object) + "/status";
+        eventually("the policy is in force", || cluster.api.send("PATCH", &probe, "application/merge-patch+json", "{}").is_err());
+        let spare = json!({"nodeweir.io/address-pool": "spare"});
+        is_refused(&cluster, &single(&cluster, "frozen", spare.clone(), json!({})), "it is frozen");
+        let next = single(&cluster, "next", spare, json!({}));
+        eventually_eq(|| next.addresses(), ips(["192.168.11.3"]));
+    });
     stages.run("metrics, and the Services of others", || {
         let expected = [
             r#"nodeweir_address_pool_ready{pool="main"} 0"#,
-            r#"nodeweir_address_pool_addresses{pool="spare",ip_family="IPv4",state="free"} 251"#,
+            r#"nodeweir_address_pool_addresses{pool="spare",ip_family="IPv4",state="free"} 250"#,
             r#"nodeweir_load_balancer_address{address="192.168.10.9"} 1"#,
             "nodeweir_load_balancer_pending_services 9",
         ];
         expected.iter().for_each(|line| eventually(line, || metrics().lines().any(|it| it == *line)));
         untouched.iter().for_each(|service| assert_eq!(service.current()["status"], service.object["status"]));
-        assert_eq!(controller.lines_with("WARN"), [""; 0]);
+        assert_eq!(
+            controller.lines_with("WARN"),
+            controller.lines_with("WARN cannot write the status of Service default/frozen")
+        );
     });
 }
 

@@ -138,11 +138,14 @@ fn one_fitting_node_answers_for_the_services_ports_alone_and_leaves_another_mach
         move_to(&cluster, 0, &nodes, &frontends);
         nodes[0].start(Proxy::Nodeweir, &["--load-balancer", "--lock-tables=false"]);
         let traces = |node: &Node| {
-            node.sh("(nft list tables; ip route; ip neighbour show proxy) | grep -c 'floating\\|proto 120' || true")
+            node.sh("(nft list tables; ip route show table all; ip neighbour show proxy) | grep -c 'floating\\|proto 120' || true")
         };
         eventually("it has its tables", || nodes[0].sh("nft list tables").matches("nodeweir-floating").count() == 3);
         nodes[0].sh("nft delete table arp nodeweir-floating");
         eventually("it is back", || nodes[0].sh("nft list tables").contains("arp nodeweir-floating"));
+        nodes[0].ip("route del 192.168.10.200 table local");
+        near.ip("neighbour flush dev eth0");
+        is_served_by(&nodes[0], &nodes, &near, &frontends);
         assert_ne!(traces(&nodes[0]), "0");
         nodes[0].agent = None;
         assert!(nodes[0].run("cleanup").unwrap().contains("floating address 192.168.10.200"));

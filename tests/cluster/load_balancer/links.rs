@@ -2,7 +2,7 @@
 
 use nodeweir_lab::*;
 
-use super::{FLAGS, holder, start};
+use super::{FLAGS, holder, move_to, start};
 
 #[test]
 fn replies_leave_by_the_link_of_their_request() {
@@ -19,7 +19,9 @@ fn replies_leave_by_the_link_of_their_request() {
     }
     edge.sysctl("net/ipv4/ip_forward", 1);
     edge.sysctl("net/ipv6/conf/all/forwarding", 1);
-    edge.ip("link add inner up type veth peer name eth1 netns a
+    edge.ip("link add inner address 02:00:00:00:00:30 up type bridge mcast_snooping 0
+             link add to-a master inner up type veth peer name eth1 netns a
+             link add to-b master inner up type veth peer name eth1 netns b
              link add outer up type veth peer name eth0 netns client
              address add 172.30.0.1/24 dev inner
              address add fd00:30::1/64 dev inner
@@ -31,6 +33,8 @@ fn replies_leave_by_the_link_of_their_request() {
                route add default via 198.51.100.1
                route add default via fd00:100::1");
     nodes[0].ip("link set eth1 up\naddress add 172.30.0.2/24 dev eth1\naddress add fd00:30::2/64 dev eth1");
+    // A way to keep router advertisements on a node that forwards.
+    nodes[0].sysctl("net/ipv6/conf/eth1/forwarding", 0);
     cluster.pool("edge", &["172.30.0.100", "fd00:30::100"], json!({"autoAssign": false}));
     let local = cluster.pod(&nodes[0], "default/local", json!({}));
     let remote = cluster.pod(&nodes[1], "default/remote", json!({}));
@@ -53,6 +57,7 @@ fn replies_leave_by_the_link_of_their_request() {
     stages.run("no route names the router", || {
         assert_eq!(frontends.map(|to| holder(&nodes, to.ip())), [0, 0]);
         every_endpoint_answers();
+        assert_eq!(nodes[0].sh("cat /proc/sys/net/ipv6/conf/eth1/accept_ra"), "2");
         nodes[1].finds("floating-addresses", "warning", &["has the subnet of 172.30.0.100"]);
     });
     stages.run("a second default route names it", || {
@@ -64,6 +69,28 @@ fn replies_leave_by_the_link_of_their_request() {
             frontends.iter().for_each(|&to| _ = client.ask(Udp, to));
             nodes[0].ip("neighbour show dev eth1").matches("PERMANENT").count() == 2
         });
+    });
+    stages.run("beside a rule by source, and a VPN's marks", || {
+        nodes[0].ip("route add 172.30.0.0/24 dev eth1 table 101\nrule add from 172.30.0.0/24 lookup 101 priority 1000");
+        nodes[0].sysctl("net/ipv4/conf/all/src_valid_mark", 1);
+        nodes[0].sh("nft 'add table inet vpn
+                     add chain inet vpn restore { type filter hook prerouting priority mangle; }
+                     add rule inet vpn restore meta mark set ct mark'");
+        edge.ip("neighbour flush dev inner");
+        web.set_pods(&[&local]);
+        frontends.iter().for_each(|&to| client.reaches(Tcp, to, &["local"]));
+        nodes[0].sh("nft delete table inet vpn; ip rule del priority 1000; ip route flush table 101");
+        web.set_pods(&[&remote]);
+    });
+    stages.run("the next holder knows the router before its first request", || {
+        nodes[1].ip("link set eth1 up\naddress add 172.30.0.3/24 dev eth1\naddress add fd00:30::3/64 dev eth1");
+        eventually("it has heard of the router", || {
+            frontends.iter().for_each(|&to| _ = client.ask(Udp, to));
+            nodes[1].ip("neighbour show dev eth1").matches("02:00:00:00:00:30 PERMANENT").count() == 2
+        });
+        move_to(&cluster, 1, &nodes, &frontends);
+        frontends.iter().for_each(|&to| client.reaches(Tcp, to, &["remote"]));
+        move_to(&cluster, 0, &nodes, &frontends);
     });
     stages.run("a restart, and cleanup", || {
         frontends.iter().for_each(|&to| client.reaches(Tcp, to, &["remote"]));

@@ -105,12 +105,13 @@ pub fn service(bytes: Bytes) -> Result<objects::Service, DecodeError> {
         session_affinity: optional_text(spec.session_affinity),
         session_affinity_config: objects::AffinityConfig { client_ip: objects::ClientIpConfig { timeout_seconds } },
         health_check_node_port: Some(spec.health_check_node_port.into()),
+        ..objects::ServiceSpec::default()
     };
     let ingress = list(status.load_balancer.ingress, |it| objects::Ingress {
         ip: text(it.ip),
         ip_mode: optional_text(it.ip_mode),
     });
-    let status = objects::ServiceStatus { load_balancer: objects::LoadBalancerStatus { ingress } };
+    let status = objects::ServiceStatus { load_balancer: objects::LoadBalancerStatus { ingress }, conditions: None };
     Ok(objects::Service { metadata: metadata(object, LABELS, ANNOTATIONS), spec, status })
 }
 

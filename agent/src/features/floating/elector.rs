@@ -11,6 +11,7 @@ use nodeweir_model::floating::timing::TICK;
 use nodeweir_model::floating::{Answerer, Election};
 
 use super::link_election::{LinkElection, LinkPlan, Writes};
+use super::routers::RouterMacs;
 
 /// How soon `status` shows a change that has not involved this node.
 const REPORT_PERIOD: Duration = Duration::from_millis(250);
@@ -23,6 +24,7 @@ pub struct Outcome {
     pub answerers: BTreeMap<IpAddr, Answerer>,
     /// How often the node has begun to answer. Each time, any eviction must be ended.
     pub starts: usize,
+    pub heard_routers: RouterMacs,
     pub problem: Option<String>,
 }
 
@@ -48,7 +50,7 @@ impl Elector {
 
     /// It touches nothing before the first plans, and ends with their sender. `report` gets each new outcome.
     pub fn run(mut self, plans: Receiver<Plans>, report: impl Fn(Outcome)) {
-        let mut reported = Outcome::default();
+        let mut reported = None;
         let mut next_report = Instant::now();
         let mut next_tick = Instant::now();
         loop {
@@ -69,8 +71,10 @@ impl Elector {
                 next_report = Instant::now() + REPORT_PERIOD;
                 let now = self.now();
                 self.outcome.answerers = self.elections.values().flat_map(|it| it.election.answerers(now)).collect();
-                if self.outcome != reported {
-                    reported = self.outcome.clone();
+                self.outcome.heard_routers =
+                    self.elections.iter().filter_map(|(&key, it)| Some((key, it.heard_router?))).collect();
+                if reported.as_ref() != Some(&self.outcome) {
+                    reported = Some(self.outcome.clone());
                     report(self.outcome.clone());
                 }
             }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nodeweir_kernel::floating::Content;
-use nodeweir_link::floating::{enable_answers, may_lead_outside};
+use nodeweir_link::floating::{enable_answers, is_diversion, may_lead_outside};
 use nodeweir_link::{Change, Netlink, packet_path};
 use nodeweir_model::floating::{Answerer, Steering, Topology};
 use nodeweir_model::{Family, IPV6_LINK_LOCAL};
@@ -18,6 +18,7 @@ use tracing::{info, warn};
 use super::elector::{Elector, Outcome, Plans};
 use super::link_election::LinkPlan;
 use super::report::{Observation, Observations};
+use super::routers::Routers;
 use super::tables::{Evictions, SPEC, Tables};
 use super::wire::Codec;
 use crate::options::Options;
@@ -42,10 +43,12 @@ struct Keeper {
     steerings: Vec<Steering>,
     elector: Sender<Plans>,
     outcome: Outcome,
+    has_outcome: bool,
     evictions: Evictions,
     /// The nominations, the links or the outcome have changed since the last sync that succeeded.
     has_changed: bool,
     tables: Tables,
+    routers: Routers,
     observations: Observations,
     events: Events,
     takeovers: Counter,
@@ -85,9 +88,11 @@ pub fn start(
         steerings: Vec::new(),
         elector: sender,
         outcome: Outcome::default(),
+        has_outcome: false,
         evictions: Evictions::Keep,
         has_changed: true,
         tables: Tables::new(managed),
+        routers: Routers::default(),
         observations,
         events: sources.api.events.clone(),
         takeovers: runtime
@@ -99,22 +104,31 @@ pub fn start(
 impl Reconciler for Keeper {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let is_reading_due = Instant::now() >= self.next_reading && !self.nominations.addresses.is_empty();
+        if is_reading_due {
+            self.topology = self.netlink.floating_topology()?;
+            self.next_reading = Instant::now() + self.sync_period;
+            self.tables.check_routes_again();
+        }
+        self.has_changed |= is_reading_due;
+        self.has_changed |= self.routers.learn(&self.steerings, &self.tables.managed, &self.outcome.heard_routers)?;
         let mut steps = Vec::new();
-        if is_reading_due || self.has_changed {
-            if is_reading_due {
-                self.topology = self.netlink.floating_topology()?;
-                self.next_reading = Instant::now() + self.sync_period;
-                self.tables.check_routes_again();
-            }
+        if self.has_changed {
             steps.extend(self.instruct_elector(is_reading_due));
             self.observations.set(self.observe());
         }
+        // Until then we do not know which of an earlier agent's addresses stay, and its tables must stay too.
+        if !self.has_outcome {
+            return Ok(Progress::Waiting);
+        }
         for family in packet_path::families() {
-            if is_reading_due || self.has_changed || self.tables.managed.is_damaged(family) {
+            if self.has_changed || self.tables.managed.is_damaged(family) {
                 steps.push(self.tables.write(family, self.content(family), self.evictions));
             }
         }
-        steps.push(self.tables.steer(&self.steerings, &self.topology.links, &mut self.netlink));
+        if self.has_changed {
+            steps.push(self.routers.inherit(&self.steerings, &mut self.netlink));
+        }
+        steps.push(self.tables.steer(&self.steerings, &self.routers.known, &mut self.netlink));
         steps.extend(self.outcome.problem.clone().map(|problem| Err(anyhow::Error::msg(problem))));
         if steps.iter().all(Result::is_ok) {
             self.has_changed = false;
@@ -137,6 +151,8 @@ impl Keeper {
         let matters = match change {
             Change::Link(link) => may_lead_outside(link),
             Change::Address(address) => is_outside(address.link) && !IPV6_LINK_LOCAL.contains(&address.net),
+            // Another program may have deleted it.
+            Change::Route(route) if is_diversion(route) => true,
             Change::Route(route) => !route.is_ours() && route.target.link().is_some_and(is_outside),
             Change::Unknown => true,
         };
@@ -179,6 +195,7 @@ impl Keeper {
         if self.outcome.starts != old.starts {
             self.evictions = Evictions::End;
         }
+        self.has_outcome = true;
         self.has_changed = true;
         Due::NOW
     }
@@ -213,6 +230,7 @@ impl Keeper {
                 wishes: [].into(),
                 sources: [].into(),
                 router: self.topology.router(link.index, family),
+                seen_router: self.routers.seen.get(&(link.index, family)).copied(),
             });
             plan.wishes.insert(address, self.stance(address).willingness());
             plan.sources.insert(address, own);

@@ -4,6 +4,7 @@ mod elector;
 mod keeper;
 mod link_election;
 mod report;
+mod routers;
 mod tables;
 mod wire;
 

@@ -1,13 +1,12 @@
 //! Keeps the floating addresses' tables, and the routes by which replies stay on the link of their request.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use nodeweir_kernel::floating::{Content, FloatingTable, TABLE};
 use nodeweir_link::{Netlink, sysctl};
-use nodeweir_model::floating::{FloatingLink, Steering};
-use nodeweir_model::{Family, Mac, PerFamily};
+use nodeweir_model::floating::Steering;
+use nodeweir_model::{Family, PerFamily};
 
+use super::routers::RouterMacs;
 use crate::runtime::{ManagedTable, TableSpec};
 
 pub const SPEC: TableSpec = TableSpec::named(TABLE);
@@ -17,12 +16,8 @@ pub struct Tables {
     /// The kernel is known to have no table.
     is_absent: PerFamily<bool>,
     /// What the routes were last written for. `None` if they must be checked.
-    routed: Option<(Vec<Steering>, Routers)>,
-    routers: Routers,
+    routed: Option<(Vec<Steering>, RouterMacs)>,
 }
-
-/// The MACs of the routers that no route names, by link and family.
-type Routers = BTreeMap<(u32, Family), Mac>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Evictions {
@@ -32,7 +27,7 @@ pub enum Evictions {
 
 impl Tables {
     pub fn new(managed: ManagedTable<FloatingTable>) -> Self {
-        Self { managed, is_absent: PerFamily::default(), routed: None, routers: Routers::new() }
+        Self { managed, is_absent: PerFamily::default(), routed: None }
     }
 
     /// A node that answers for nothing, and steers nothing, has no table.
@@ -59,32 +54,16 @@ impl Tables {
         self.routed = None;
     }
 
-    pub fn steer(&mut self, steerings: &[Steering], links: &[FloatingLink], netlink: &mut Netlink) -> Result<()> {
-        self.learn_routers(steerings, netlink)?;
-        let wanted = (steerings.to_vec(), self.routers.clone());
+    pub fn steer(&mut self, steerings: &[Steering], routers: &RouterMacs, netlink: &mut Netlink) -> Result<()> {
+        let wanted = (steerings.to_vec(), routers.clone());
         if self.routed.as_ref() == Some(&wanted) {
             return Ok(());
         }
-        for link in
-            links.iter().filter(|link| steerings.iter().any(|it| it.link == link.index && it.family == Family::V4))
-        {
-            loosen_reverse_path(&link.name)?;
+        for steering in steerings.iter().filter(|steering| steering.family == Family::V4) {
+            loosen_reverse_path(&steering.name)?;
         }
-        netlink.steer_replies(steerings, &self.routers)?;
+        netlink.steer_replies(steerings, routers)?;
         self.routed = Some(wanted);
-        Ok(())
-    }
-
-    fn learn_routers(&mut self, steerings: &[Steering], netlink: &mut Netlink) -> Result<()> {
-        let mut routers = Routers::new();
-        for &Steering { link, family, .. } in steerings.iter().filter(|steering| steering.router.is_none()) {
-            let seen = self.managed.get(family).map(FloatingTable::routers).transpose()?;
-            let known = seen.and_then(|seen| seen.get(&link).copied()).or(self.routers.get(&(link, family)).copied());
-            let inherited =
-                if known.is_none() && self.routed.is_none() { netlink.learnt_router(link, family)? } else { None };
-            routers.extend(known.or(inherited).map(|mac| ((link, family), mac)));
-        }
-        self.routers = routers;
         Ok(())
     }
 }

@@ -21,6 +21,9 @@ struct Advertisement {
     node: String,
     #[prost(message, repeated, tag = 4)]
     claims: Vec<WireClaim>,
+    /// The MAC of the link's router, if the sender has had to learn it.
+    #[prost(bytes = "vec", tag = 5)]
+    router: Vec<u8>,
 }
 
 #[derive(Message)]
@@ -56,10 +59,11 @@ pub struct Codec {
 
 impl Codec {
     /// At least one payload.
-    pub fn encode(&self, claims: &[Claim]) -> Vec<Vec<u8>> {
+    pub fn encode(&self, claims: &[Claim], router: Option<Mac>) -> Vec<Vec<u8>> {
         let is_ipv6 = self.family == Family::V6;
+        let router = router.map(|mac| mac.0.into()).unwrap_or_default();
         let mut message =
-            Advertisement { cluster: self.cluster, is_ipv6, node: self.node.to_string(), claims: Vec::new() };
+            Advertisement { cluster: self.cluster, is_ipv6, node: self.node.to_string(), claims: Vec::new(), router };
         // Two bytes hold the length of the whole.
         let empty = 2 + message.encoded_len();
         let mut length = empty;
@@ -78,13 +82,16 @@ impl Codec {
         payloads
     }
 
-    pub fn decode(&self, from: Mac, payload: &[u8]) -> Option<Heard> {
-        let Advertisement { cluster, is_ipv6, node, claims } = Advertisement::decode_length_delimited(payload).ok()?;
+    /// Also returns the router, if the sender names one.
+    pub fn decode(&self, from: Mac, payload: &[u8]) -> Option<(Heard, Option<Mac>)> {
+        let Advertisement { cluster, is_ipv6, node, claims, router } =
+            Advertisement::decode_length_delimited(payload).ok()?;
         let is_name = node.len() <= LONGEST_NAME && node.bytes().all(|byte| byte.is_ascii_graphic());
         if cluster != self.cluster || is_ipv6 != (self.family == Family::V6) || !is_name {
             return None;
         }
-        Some(Heard::Advertisement { from, node: node.into(), claims: claims.iter().filter_map(decode_claim).collect() })
+        let claims = claims.iter().filter_map(decode_claim).collect();
+        Some((Heard::Advertisement { from, node: node.into(), claims }, router.try_into().ok().map(Mac)))
     }
 }
 
@@ -137,7 +144,7 @@ mod tests {
             term: 5,
         };
         let heard = Heard::Advertisement { from: MAC, node: "a".into(), claims: vec![claim] };
-        assert_eq!(codec(Family::V4).decode(MAC, payload), Some(heard));
+        assert_eq!(codec(Family::V4).decode(MAC, payload), Some((heard, None)));
         assert_eq!(codec(Family::V6).decode(MAC, payload), None);
         assert_eq!(Codec { cluster: 8, ..codec(Family::V4) }.decode(MAC, payload), None);
     }
@@ -155,9 +162,9 @@ mod tests {
             };
             let sent = Vec::from_iter((0..count).map(claim));
             let mut received = Vec::new();
-            for payload in codec(Family::V6).encode(&sent) {
+            for payload in codec(Family::V6).encode(&sent, Some(MAC)) {
                 assert!(payload.len() <= LARGEST_PAYLOAD);
-                let Some(Heard::Advertisement { claims, .. }) = codec(Family::V6).decode(MAC, &payload) else { panic!() };
+                let Some((Heard::Advertisement { claims, .. }, Some(MAC))) = codec(Family::V6).decode(MAC, &payload) else { panic!() };
                 received.extend(claims);
             }
             assert_eq!(received, sent);

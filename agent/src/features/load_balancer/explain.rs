@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Service;
 use kube::api::ListParams;
 use nodeweir_model::load_balancer::Condition;
 use nodeweir_model::services::Name;
+use nodeweir_objects::Service;
 use tokio::time::timeout;
 
 use super::pools::{KnownPools, START_CONTROLLER};
@@ -26,16 +26,15 @@ pub async fn add(journey: &mut Journey, pools: &KnownPools, api: &Api) {
 
 /// It lists, since the agent's role lacks the verb `get`.
 async fn read(name: &Name, api: &Api) -> Option<Service> {
-    let services = kube::Api::<Service>::namespaced(api.client.clone(), name.namespace());
+    let services = kube::Api::<Service>::namespaced_with(api.client.clone(), name.namespace(), &());
     let by_name = ListParams::default().fields(&format!("metadata.name={}", name.name())).match_any();
     timeout(DEADLINE, services.list(&by_name)).await.ok()?.ok()?.items.pop()
 }
 
 fn note(service: &Service, pools: &KnownPools) -> Option<String> {
-    let ingress = service.status.as_ref().and_then(|status| status.load_balancer.as_ref()?.ingress.as_deref());
-    let ingress = ingress.unwrap_or_default();
+    let ingress = service.status.load_balancer.ingress.as_deref().unwrap_or_default();
     let pools = pools.lock();
-    let mut addresses = ingress.iter().filter_map(|entry| parse_ip(entry.ip.as_deref()?).ok());
+    let mut addresses = ingress.iter().filter_map(|entry| parse_ip(&entry.ip).ok());
     let stray = addresses.find(|&address| pools.values().all(|pool| !pool.in_force().contains(address)));
     Some(match (load_balancers::assigned(service), stray) {
         (_, Some(address)) => format!("No AddressPool has {address}, so nodeweir does not announce it."),

@@ -1,11 +1,10 @@
 //! What the agent and the controller both read about load balancers.
 
-use k8s_openapi::api::core::v1::Service;
 use nodeweir_model::directory::Selector;
 use nodeweir_model::load_balancer::{Addresses, Condition, Pool, Usage};
 use nodeweir_model::{Family, PerFamily, excerpt};
 use nodeweir_objects::custom::{AddressCounts, AddressPoolStatus, Announcement};
-use nodeweir_objects::{self as objects, LOAD_BALANCER_CLASS};
+use nodeweir_objects::{self as objects, LOAD_BALANCER_CLASS, Service};
 
 use super::convert::{Problems, created};
 use super::pods::selector;
@@ -71,13 +70,11 @@ fn addresses_of(entries: &[String], problems: &mut Problems) -> Addresses {
 
 /// Whether it is of type LoadBalancer, and of our class or of none.
 pub fn is_ours_to_serve(service: &Service) -> bool {
-    service.spec.as_ref().is_some_and(|spec| {
-        spec.type_.as_deref() == Some("LoadBalancer")
-            && spec.load_balancer_class.as_deref().is_none_or(|class| class == LOAD_BALANCER_CLASS)
-    })
+    let class = service.spec.load_balancer_class.as_deref();
+    service.spec.kind == "LoadBalancer" && class.is_none_or(|class| class == LOAD_BALANCER_CLASS)
 }
 
 pub fn assigned(service: &Service) -> Option<Condition> {
-    let found = service.status.as_ref()?.conditions.iter().flatten().find(|condition| condition.type_ == ASSIGNED)?;
+    let found = service.status.conditions.iter().flatten().find(|condition| condition.kind == ASSIGNED)?;
     Some(Condition { is_met: found.status == "True", message: found.message.clone() })
 }

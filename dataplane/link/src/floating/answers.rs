@@ -17,11 +17,10 @@ use crate::{Error, LOOPBACK, Netlink, Route, Target, sysctl};
 /// Sets the sysctls without which the kernel ignores the entries, or delays its answers.
 pub fn enable_answers(link: &str, family: Family) -> Result<(), Error> {
     sysctl::enable_forwarding(family)?;
+    sysctl::enable_forwarding_on(link, family)?;
     if family == Family::V4 {
-        sysctl::set(&format!("net/ipv4/conf/{link}/forwarding"), 1)?;
         return sysctl::set(&format!("net/ipv4/neigh/{link}/proxy_delay"), 0);
     }
-    sysctl::set(&format!("net/ipv6/conf/{link}/forwarding"), 1)?;
     // With only the link's setting, the kernel forwards the unicast solicitations by which neighbours confirm it.
     sysctl::set("net/ipv6/conf/all/proxy_ndp", 1)?;
     sysctl::set(&format!("net/ipv6/neigh/{link}/proxy_delay"), 0)
@@ -41,9 +40,18 @@ fn ours() -> NeighbourAttribute {
     NeighbourAttribute::Protocol(FLOATING_PROTOCOL.into())
 }
 
-/// The kernel answers ARP only for an address that it would route to another link.
+/// The kernel answers ARP only for an address that it would route to another link. No rule comes before this table.
 fn route_elsewhere(address: IpAddr) -> Route {
-    Route { protocol: FLOATING_PROTOCOL, ..Route::new(address, Target::Link(LOOPBACK)) }
+    Route {
+        protocol: FLOATING_PROTOCOL,
+        table: libc::RT_TABLE_LOCAL.into(),
+        ..Route::new(address, Target::Link(LOOPBACK))
+    }
+}
+
+/// Whether it is our route to the loopback link for some address.
+pub fn is_diversion(route: &Route) -> bool {
+    *route == route_elsewhere(route.destination.addr())
 }
 
 impl Netlink {
@@ -60,8 +68,8 @@ impl Netlink {
 
     /// The addresses that have our route to the loopback link. Unlike an entry, it stays when its link goes down.
     pub fn diverted_addresses(&mut self) -> Result<Vec<IpAddr>, Error> {
-        let ours = self.routes()?.into_iter().filter(Route::is_of_floating_address);
-        Ok(ours.map(|route| route.destination.addr()).collect())
+        let all = self.routes_of_all_tables()?.map(|whole| whole.route);
+        Ok(all.filter(is_diversion).map(|route| route.destination.addr()).collect())
     }
 
     /// `own` is the node's address on the link. It stays the source of the node's own connections to `address`.

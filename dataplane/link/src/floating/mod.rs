@@ -7,7 +7,7 @@ mod port;
 mod steering;
 mod topology;
 
-pub use answers::enable_answers;
+pub use answers::{enable_answers, is_diversion};
 pub use discovery::{ARP_EVICTION, ICMPV6_EVICTION, NEIGHBOUR_SOLICITATION};
 pub use port::Port;
 pub use topology::may_lead_outside;

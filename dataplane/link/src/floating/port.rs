@@ -57,6 +57,11 @@ impl Port {
         self.send(discovery::probe(self.mac, own, address))
     }
 
+    /// A switch that answers broadcasts from its own cache does not answer this.
+    pub fn probe_machine(&self, machine: Mac, own: IpAddr, address: IpAddr) -> Result<(), Error> {
+        self.send(discovery::probe(self.mac, own, address).map(|frame| Frame { to: machine, ..frame }))
+    }
+
     pub fn announce(&self, own: IpAddr, address: IpAddr) -> Result<(), Error> {
         self.send(discovery::announcements(self.mac, own, address))
     }
@@ -75,7 +80,7 @@ impl Port {
     }
 
     /// All that has arrived. `read` gets the sender and the payload of each advertisement, and may reject it.
-    pub fn receive(&self, read: impl Fn(Mac, &[u8]) -> Option<Heard>) -> Vec<Heard> {
+    pub fn receive(&self, mut read: impl FnMut(Mac, &[u8]) -> Option<Heard>) -> Vec<Heard> {
         let mut all = Vec::new();
         drain(&self.advertisements, |frame| {
             if let Ok((header, payload)) = Ethernet2Header::from_slice(frame) {

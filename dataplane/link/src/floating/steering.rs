@@ -14,28 +14,37 @@ use crate::netlink::address_family;
 use crate::packet_path::link_mark;
 use crate::route::FLOATING_PROTOCOL;
 use crate::rule::is_like;
-use crate::{Error, Neighbour, Netlink, Route, Target};
+use crate::{Error, MAIN_TABLE, Neighbour, Netlink, Route, Target};
 
 const TABLES: Range<u32> = 28416..28416 + MOST_STEERED_LINKS as u32;
 /// Ahead of the rules by source that nodes with several uplinks have.
-const PRIORITY: u32 = 120;
+const PRIORITIES: [u32; 2] = [120, 121];
 
 fn table(steering: &Steering) -> u32 {
     TABLES.start + u32::from(steering.number)
 }
 
-fn rule(steering: &Steering) -> RuleMessage {
-    use RuleAttribute::{FwMark, FwMask, Priority, Table};
-    let mut message = RuleMessage::default();
-    message.header.action = RuleAction::ToTable;
-    message.header.family = address_family(steering.family);
-    message.attributes = vec![
-        FwMark(link_mark::of(steering.number)),
-        FwMask(link_mark::FIELD),
-        Table(table(steering)),
-        Priority(PRIORITY),
-    ];
-    message
+fn rules(steering: &Steering) -> [RuleMessage; 2] {
+    use RuleAttribute::{FwMark, FwMask, Iifname, Priority, SuppressPrefixLen, Table};
+    let marked = |mut attributes: Vec<RuleAttribute>| {
+        attributes.extend([FwMark(link_mark::of_reply(steering.number)), FwMask(link_mark::FIELD)]);
+        let mut message = RuleMessage::default();
+        message.header.action = RuleAction::ToTable;
+        message.header.family = address_family(steering.family);
+        message.attributes = attributes;
+        message
+    };
+    [
+        // With `src_valid_mark`, which VPNs set, reverse-path filtering looks the endpoint up with the reply's mark, as
+        // if it came from the link that the reply goes to.
+        marked(vec![Iifname(steering.name.clone()), Table(MAIN_TABLE), SuppressPrefixLen(0), Priority(PRIORITIES[0])]),
+        marked(vec![Table(table(steering)), Priority(PRIORITIES[1])]),
+    ]
+}
+
+fn is_ours(rule: &RuleMessage) -> bool {
+    let has = |attribute| rule.attributes.contains(&attribute);
+    has(RuleAttribute::FwMask(link_mark::FIELD)) && PRIORITIES.into_iter().any(|it| has(RuleAttribute::Priority(it)))
 }
 
 fn routes(steering: &Steering, has_stand_in: bool) -> impl Iterator<Item = Route> {
@@ -60,7 +69,7 @@ impl Netlink {
             BTreeSet::from_iter(found.filter(|it| it.protocol == FLOATING_PROTOCOL && TABLES.contains(&it.table)));
         let mut wanted = BTreeSet::new();
         for steering in all {
-            let router = learnt.get(&(steering.link, steering.family));
+            let router = learnt.get(&(steering.link, steering.family)).filter(|_| steering.router.is_none());
             if let Some(&mac) = router {
                 self.set_neighbour(steering.link, Neighbour::Gateway { ip: stand_in_router(steering.family), mac })?;
             }
@@ -74,12 +83,12 @@ impl Netlink {
             let ip = stand_in_router(Family::of(stale.destination.addr()));
             if let Target::Gateway { address, link } = stale.target
                 && address == ip
-                && !learnt.contains_key(&(link, Family::of(ip)))
+                && wanted.iter().all(|route| route.target != stale.target)
             {
                 self.delete_neighbour(link, Neighbour::Gateway { ip, mac: Mac::default() })?;
             }
         }
-        self.set_steering_rules(Vec::from_iter(all.iter().map(rule)))
+        self.set_steering_rules(Vec::from_iter(all.iter().flat_map(rules)))
     }
 
     /// The MAC that an earlier agent has learnt for the link's router.
@@ -91,11 +100,8 @@ impl Netlink {
     }
 
     fn set_steering_rules(&mut self, wanted: Vec<RuleMessage>) -> Result<usize, Error> {
-        let is_ours = |it: &RuleAttribute| matches!(it, RuleAttribute::Table(table) if TABLES.contains(table));
         let mut found = self.all_rules()?;
-        found.retain(|rule| {
-            rule.attributes.iter().any(is_ours) && rule.attributes.contains(&RuleAttribute::Priority(PRIORITY))
-        });
+        found.retain(is_ours);
         for missing in wanted.iter().filter(|rule| !found.iter().any(|it| is_like(it, rule))) {
             self.ask("add a routing rule for replies", NewRule(missing.clone()), NLM_F_CREATE | NLM_F_EXCL)?;
         }

@@ -139,15 +139,14 @@ impl Candidacy {
         is_news
     }
 
-    /// For a node that bids or stands by.
-    pub fn hear_answer(&mut self, now: Duration, from: Mac) {
-        match &mut self.role {
-            Role::Standby(standby) if standby.answerer == from => standby.is_unanswered = false,
-            Role::Standby(Standby { is_unanswered: true, .. }) | Role::Checking { .. } => {
-                self.role = Role::standby(from, now);
-            }
-            _ => {}
+    /// Returns the machine for which this node stands by, since a bond may answer for it from another MAC.
+    pub fn hear_answer(&mut self, now: Duration, from: Mac) -> Option<Mac> {
+        if let Role::Checking { .. } = self.role {
+            self.role = Role::standby(from, now);
         }
+        let Role::Standby(standby) = &mut self.role else { return None };
+        standby.is_unanswered = false;
+        Some(standby.answerer)
     }
 
     /// Nothing is due until another event.

@@ -117,8 +117,10 @@ impl Election {
 
     fn hear_answer(&mut self, now: Duration, from: Mac, address: IpAddr) {
         let Some(candidacy) = self.candidacies.get_mut(&address) else { return };
-        self.lookouts.note_answer(from);
-        let Role::Holding(hold) = &mut candidacy.role else { return candidacy.hear_answer(now, from) };
+        if let Some(answerer) = candidacy.hear_answer(now, from) {
+            self.lookouts.note_answer(answerer);
+        }
+        let Role::Holding(hold) = &mut candidacy.role else { return };
         if self.peers.is_alive(from) {
             return;
         }

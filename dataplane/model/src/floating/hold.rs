@@ -114,7 +114,7 @@ impl Hold {
         match step {
             RivalStep::Evict if self.term > 0 => turn.actions.push(Action::Evict { address, node: rival.mac }),
             RivalStep::Evict => {}
-            RivalStep::Probe => turn.actions.push(Action::Probe(address)),
+            RivalStep::Probe => turn.actions.push(Action::ProbeMachine { address, machine: rival.mac }),
             RivalStep::Forget => {
                 self.rival = None;
                 self.announce(turn.now);

@@ -44,6 +44,7 @@ pub struct Topology {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Steering {
     pub link: u32,
+    pub name: String,
     /// Picks the mark and the routing table.
     pub number: u8,
     pub family: Family,
@@ -99,8 +100,9 @@ impl Topology {
             let mut choices = (0..=u8::MAX).map(|step| (link as u8).wrapping_add(step));
             let free = || choices.find(|number| numbers.values().all(|taken| taken != number));
             let Some(number) = numbers.get(&link).copied().or_else(free) else { continue };
+            let Some(name) = self.links.iter().find(|it| it.index == link).map(|it| it.name.clone()) else { continue };
             numbers.insert(link, number);
-            all.push(Steering { link, number, family, routes, router: self.router(link, family) });
+            all.push(Steering { link, name, number, family, routes, router: self.router(link, family) });
         }
         all
     }

@@ -25,6 +25,11 @@ pub enum Action {
     StopAnswering(IpAddr),
     /// Ask the link who has the address.
     Probe(IpAddr),
+    /// Ask one machine whether it still has the address.
+    ProbeMachine {
+        address: IpAddr,
+        machine: Mac,
+    },
     /// Tell the link's machines that the address is here.
     Announce(IpAddr),
     /// Tell the kernel of a node without an agent to stop answering. Any other machine ignores it.

@@ -9,6 +9,9 @@ use super::timing::{PROBE_PERIOD, PROBE_TIMEOUT, PROBES};
 use super::turn::Turn;
 use crate::Mac;
 
+/// An eviction may be lost, so it is repeated for as long as the machine answers.
+const EVICTION_PERIOD: Duration = Duration::from_secs(10);
+
 #[derive(Default)]
 pub(super) struct Lookouts(BTreeMap<Mac, Lookout>);
 
@@ -22,8 +25,8 @@ struct Lookout {
 }
 
 impl Lookouts {
-    pub fn note_answer(&mut self, from: Mac) {
-        if let Some(lookout) = self.0.get_mut(&from) {
+    pub fn note_answer(&mut self, answerer: Mac) {
+        if let Some(lookout) = self.0.get_mut(&answerer) {
             lookout.unanswered = 0;
         }
     }
@@ -45,9 +48,6 @@ impl Lookouts {
         }
     }
 }
-
-/// An eviction may be lost, so it is repeated for as long as the machine answers.
-const EVICTION_PERIOD: Duration = Duration::from_secs(10);
 
 impl Lookout {
     fn advance(&mut self, answerer: Mac, mut addresses: Vec<&mut Candidacy>, turn: &mut Turn) {
@@ -76,7 +76,7 @@ impl Lookout {
             return;
         }
         standby.is_unanswered = true;
-        turn.actions.push(Action::Probe(candidacy.address));
+        turn.actions.push(Action::ProbeMachine { address: candidacy.address, machine: answerer });
         turn.needs_contact |= self.unanswered > 0;
         self.unanswered += 1;
         self.last_probe = Some(turn.now);

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use super::choice::{Candidate, Ledger};
-use super::cluster::{Applicant, Cluster, Condition};
-use super::leases::{Holder, LeaseWrite, Release};
+use super::cluster::{Applicant, Cluster, Condition, Request};
+use super::leases::{Holder, Lease, LeaseWrite, Release};
 use super::pools::{self, PoolReport};
 use crate::services::Name;
 
@@ -41,6 +41,7 @@ pub fn plan(cluster: &Cluster) -> Plan {
             reserved: &reserved,
             shown: BTreeMap::new(),
             leases: cluster.leases.clone(),
+            leased: BTreeMap::new(),
             offered: BTreeMap::new(),
             cursors: BTreeMap::new(),
         },
@@ -52,9 +53,18 @@ pub fn plan(cluster: &Cluster) -> Plan {
             round.ledger.shown.entry(address).or_default().push(name);
         }
     }
-    // Those with an address first, so that others find it on offer. With no pool, no Service is ours to change.
+    for (&address, lease) in &cluster.leases {
+        for holder in &lease.holders {
+            round.ledger.leased.entry(&holder.uid).or_default().push(address);
+        }
+    }
+    // With no pool, no Service is ours to change.
     let mut services = Vec::from_iter(cluster.services.iter().filter(|_| !pools.is_empty()));
-    services.sort_by_key(|&(name, service)| (service.addresses.is_empty(), service.created, name));
+    // Those that have an address go first, and then those that name one.
+    services.sort_by_key(|&(name, service)| {
+        let asked = service.request.as_ref().and_then(|request| request.asked.as_ref().ok());
+        (service.addresses.is_empty(), asked.is_none_or(|asked| asked.addresses.is_empty()), service.created, name)
+    });
     for (name, service) in services {
         round.serve(name, service);
     }
@@ -69,7 +79,7 @@ pub fn plan(cluster: &Cluster) -> Plan {
 
 struct Round<'a> {
     ledger: Ledger<'a>,
-    /// The addresses whose leases this round writes, or relies on.
+    /// The addresses whose leases this round writes.
     written: BTreeSet<IpAddr>,
     assignments: BTreeMap<&'a Name, Assignment>,
 }
@@ -90,19 +100,18 @@ impl<'a> Round<'a> {
         };
         let mut leases = Vec::new();
         for &address in &addresses {
-            let listed = self.holder(address, service).map(|holder| holder.service_version);
-            let is_new = !service.addresses.contains(&address);
-            if listed.is_some() && !is_new {
-                continue;
-            }
-            if self.written.contains(&address) || listed > Some(service.version) {
+            let write = self.listing(address, name, service, request);
+            let is_needed =
+                self.ledger.leases.get(&address).is_none_or(|it| it.holders != write.holders || it.pool != write.pool);
+            let is_stale = self.holder(address, service).is_some_and(|holder| holder.service_version > service.version);
+            if is_stale || is_needed && self.written.contains(&address) {
                 return;
             }
-            leases.push(self.listing(address, name, service));
+            leases.extend(is_needed.then_some(write));
         }
-        for write in &leases {
-            self.written.insert(write.address);
-            self.ledger.leases.entry(write.address).or_default().holders = write.holders.clone();
+        for LeaseWrite { address, replaces, pool, holders } in leases.iter().cloned() {
+            self.written.insert(address);
+            self.ledger.leases.insert(address, Lease { version: replaces.unwrap_or_default(), pool, holders });
         }
         if let Some(key) = &request.sharing_key {
             let offered = self.ledger.offered.entry((name.namespace(), key)).or_default();
@@ -124,13 +133,25 @@ impl<'a> Round<'a> {
         self.ledger.leases.get(&address)?.holders.iter().find(|holder| holder.uid == service.uid)
     }
 
-    /// Lists this version of the Service in the lease.
-    fn listing(&self, address: IpAddr, name: &Name, service: &Applicant) -> LeaseWrite {
+    /// The lease as it must be for the Service to have the address.
+    fn listing(&self, address: IpAddr, name: &Name, service: &Applicant, request: &Request) -> LeaseWrite {
         let lease = self.ledger.leases.get(&address);
-        let mut holders = lease.map(|lease| lease.holders.clone()).unwrap_or_default();
-        holders.retain(|holder| holder.uid != service.uid);
-        holders.push(Holder { service: name.clone(), uid: service.uid.clone(), service_version: service.version });
-        LeaseWrite { address, replaces: lease.map(|lease| lease.version), holders }
+        let Lease { pool, mut holders, .. } = lease.cloned().unwrap_or_default();
+        let terms = request.terms();
+        let is_current = |holder: &Holder| {
+            holder.terms == terms && (service.addresses.contains(&address) || holder.service_version == service.version)
+        };
+        if !self.holder(address, service).is_some_and(is_current) {
+            holders.retain(|holder| holder.uid != service.uid);
+            holders.push(Holder {
+                service: name.clone(),
+                uid: service.uid.clone(),
+                service_version: service.version,
+                terms,
+            });
+        }
+        let pool = self.ledger.pool_of(address).map_or(pool, |pool| pool.name.to_string());
+        LeaseWrite { address, replaces: lease.map(|lease| lease.version), pool, holders }
     }
 
     /// Takes the first holder that no longer has the address off its lease.
@@ -139,7 +160,7 @@ impl<'a> Round<'a> {
         let lease = cluster.leases.get(&address).filter(|_| !self.written.contains(&address))?;
         let without = |uid: &str| {
             let holders = lease.holders.iter().filter(|holder| holder.uid != uid).cloned().collect();
-            LeaseWrite { address, replaces: Some(lease.version), holders }
+            LeaseWrite { address, replaces: Some(lease.version), pool: lease.pool.clone(), holders }
         };
         for holder in &lease.holders {
             let known = cluster.services.get_key_value(&holder.service).filter(|(_, it)| it.uid == holder.uid);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::cluster::{Applicant, Asked, Cluster, Condition, Request};
-use super::leases::{Holder, Lease};
+use super::leases::{Holder, Lease, MOST_HOLDERS};
 use super::pools::JudgedPool;
 use crate::Family;
 use crate::directory::Labels;
@@ -19,6 +19,8 @@ pub(super) struct Ledger<'a> {
     pub shown: BTreeMap<IpAddr, Vec<&'a Name>>,
     /// With the writes of this round.
     pub leases: BTreeMap<IpAddr, Lease>,
+    /// The addresses whose leases list each Service, by its UID.
+    pub leased: BTreeMap<&'a str, Vec<IpAddr>>,
     /// The addresses of the Services that offer to share, by namespace and key.
     pub offered: BTreeMap<(&'a str, &'a str), Vec<IpAddr>>,
     /// For each pool and family, the address below which none is free.
@@ -43,13 +45,18 @@ impl<'a> Ledger<'a> {
     pub fn choose(&mut self, candidate: &Candidate<'a>) -> Option<(Vec<IpAddr>, Condition)> {
         let mut kept = Vec::new();
         for &address in &candidate.service.addresses {
-            match self.admit(candidate, address) {
+            let verdict = if self.awaits_pool(address) { Ok(()) } else { self.admit(candidate, address) };
+            match verdict {
                 Ok(()) if candidate.request.families.contains(&Family::of(address)) => kept.push(address),
                 Ok(()) | Err(Obstacle::Refused(_)) => {}
                 Err(Obstacle::Unsettled) => return None,
             }
         }
         match self.meet_request(candidate, &kept) {
+            Ok(addresses) if let Some(&orphan) = addresses.iter().find(|&&address| self.awaits_pool(address)) => {
+                let message = format!("no AddressPool has {orphan} any more; restore its pool, or ask for another");
+                Some((addresses, Condition { is_met: false, message }))
+            }
             Ok(addresses) => {
                 let from =
                     |&address: &IpAddr| Some(format!("{address} is from AddressPool {}", self.pool_of(address)?.name));
@@ -91,7 +98,7 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    /// The address that the Service has, or else one that it can share, or else a free one.
+    /// The address that the Service has, or else one that is leased to it or that it can share, or else a free one.
     fn find(
         &mut self,
         candidate: &Candidate<'a>,
@@ -104,7 +111,8 @@ impl<'a> Ledger<'a> {
             return Ok(address);
         }
         let key = candidate.request.sharing_key.as_deref().map(|key| (candidate.name.namespace(), key));
-        for &address in key.and_then(|key| self.offered.get(&key)).into_iter().flatten().filter(fits) {
+        let offered = key.and_then(|key| self.offered.get(&key)).into_iter().flatten().take(MOST_HOLDERS);
+        for &address in self.leased.get(&*candidate.service.uid).into_iter().flatten().chain(offered).filter(fits) {
             match self.admit(candidate, address) {
                 Err(Obstacle::Refused(_)) => {}
                 outcome => return outcome.map(|()| address),
@@ -165,19 +173,16 @@ impl<'a> Ledger<'a> {
         if let Some(cause) = self.reserved.get(&address) {
             return Err(Obstacle::Refused(format!("{address} {cause}")));
         }
-        let holders = self.leases.get(&address).map_or(&[][..], |lease| &lease.holders);
-        let mut others = Vec::new();
-        for Holder { service, uid, .. } in holders.iter().take_while(|holder| holder.uid != candidate.service.uid) {
-            let known =
-                self.cluster.services.get(service).filter(|it| it.uid == *uid && it.addresses.contains(&address));
-            others.push((service, known.ok_or(Obstacle::Unsettled)?));
+        let mut others = self.holders_ahead_of(candidate, address)?;
+        if others.len() >= MOST_HOLDERS {
+            return Err(Obstacle::Refused(format!("{MOST_HOLDERS} Services share {address}, which is the limit")));
         }
         // Of several that have the address already, the lease decides.
         let showing = self.shown.get(&address).filter(|_| !has_it).into_iter().flatten();
         others.extend(showing.map(|&name| (name, &self.cluster.services[name])));
         for (name, other) in others {
             let obstacle = match &other.request {
-                Some(request) => candidate.request.obstacle_to_sharing(request),
+                Some(request) => candidate.request.obstacle_to_sharing(request, [candidate.name, name]),
                 None => Some("has it from another load balancer".into()),
             };
             if let Some(obstacle) = obstacle {
@@ -190,6 +195,31 @@ impl<'a> Ledger<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Those that keep the address if they cannot share it with the candidate.
+    fn holders_ahead_of(
+        &self,
+        candidate: &Candidate,
+        address: IpAddr,
+    ) -> Result<Vec<(&'a Name, &'a Applicant)>, Obstacle> {
+        let known =
+            |holder: &Holder| self.cluster.services.get_key_value(&holder.service).filter(|it| it.1.uid == holder.uid);
+        let has_changed = |holder: &&Holder| {
+            known(holder).and_then(|it| it.1.request.as_ref()).is_some_and(|it| it.terms() != holder.terms)
+        };
+        let mut holders = Vec::from_iter(self.leases.get(&address).iter().flat_map(|lease| &lease.holders));
+        holders.sort_by_cached_key(has_changed);
+        let ahead = holders.into_iter().take_while(|holder| holder.uid != candidate.service.uid);
+        ahead
+            .map(|holder| known(holder).filter(|it| it.1.addresses.contains(&address)).ok_or(Obstacle::Unsettled))
+            .collect()
+    }
+
+    /// Its pool is gone or bad, and may be about to come back. Only a good pool that gives an address up takes it away.
+    fn awaits_pool(&self, address: IpAddr) -> bool {
+        let is_good = |name: &str| self.pools.iter().any(|pool| pool.name.name() == name && pool.fault.is_none());
+        self.pool_of(address).is_none() && self.leases.get(&address).is_some_and(|lease| !is_good(&lease.pool))
     }
 
     pub fn pool_of(&self, address: IpAddr) -> Option<&'a JudgedPool<'a>> {

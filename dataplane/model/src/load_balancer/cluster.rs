@@ -9,7 +9,7 @@ use super::addresses::Addresses;
 use super::leases::Lease;
 use crate::directory::{Labels, Selector};
 use crate::services::Name;
-use crate::{Family, PerFamily, Protocol};
+use crate::{Digest, Family, PerFamily, Protocol};
 
 /// As a controller has last seen it. Any part may be out of date.
 #[derive(Clone, Debug, Default)]
@@ -106,8 +106,15 @@ pub struct NodeAddresses {
 }
 
 impl Request {
-    /// Why the two cannot have one address, as the end of a sentence about the other.
-    pub(super) fn obstacle_to_sharing(&self, other: &Self) -> Option<String> {
+    /// See [`Holder::terms`](super::Holder::terms). Every version should compute the same.
+    pub(super) fn terms(&self) -> u32 {
+        let ports = Vec::from_iter(self.ports.iter().map(|(protocol, port)| (protocol.number(), port)));
+        let pods = self.local_pods.as_ref().map(|labels| Vec::from_iter(labels.pairs()));
+        Digest::of(&(&self.sharing_key, ports, pods)).short()
+    }
+
+    /// Why the two cannot have one address, as the end of a sentence about the other. `names` are theirs.
+    pub(super) fn obstacle_to_sharing(&self, other: &Self, names: [&Name; 2]) -> Option<String> {
         if self.sharing_key.is_none() || self.sharing_key != other.sharing_key {
             return Some("does not share it under the same key".into());
         }
@@ -115,8 +122,9 @@ impl Request {
             return Some(format!("has {} port {port} too", protocol.name()));
         }
         // One node answers for both, and under `Local` it needs an endpoint of each.
-        let selects_no_pods = self.local_pods == Some(Labels::default());
-        (self.local_pods != other.local_pods || selects_no_pods)
-            .then(|| "can share it only if both have externalTrafficPolicy Cluster, or Local with one selector".into())
+        let selects_the_same =
+            |pods: &Labels| *pods != Labels::default() && names[0].namespace() == names[1].namespace();
+        (self.local_pods != other.local_pods || !self.local_pods.as_ref().is_none_or(selects_the_same))
+            .then(|| "can share it only if both have externalTrafficPolicy Cluster, or Local with the same pods".into())
     }
 }

@@ -7,11 +7,15 @@ use std::net::IpAddr;
 
 use crate::services::Name;
 
+/// It bounds the work of comparing those that share.
+pub(super) const MOST_HOLDERS: usize = 64;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Lease {
     /// Its resource version.
     pub version: u64,
-    /// The earlier wins if two can no longer share.
+    /// The pool that has last had the address.
+    pub pool: String,
     pub holders: Vec<Holder>,
 }
 
@@ -21,6 +25,8 @@ pub struct Holder {
     pub uid: String,
     /// A controller may add the address to this version of the Service, and to no other. It never falls.
     pub service_version: u64,
+    /// A digest of the Service's key, ports and policy. If two can no longer share, the one that has changed moves.
+    pub terms: u32,
 }
 
 impl Holder {
@@ -35,6 +41,7 @@ pub struct LeaseWrite {
     pub address: IpAddr,
     /// The version that the lease must still have. `None` if there must be no lease.
     pub replaces: Option<u64>,
+    pub pool: String,
     /// With none, the lease is deleted.
     pub holders: Vec<Holder>,
 }

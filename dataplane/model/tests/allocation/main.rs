@@ -12,7 +12,7 @@ use nodeweir_model::services::Name;
 use nodeweir_model::{Family, Protocol};
 use proptest::collection::vec;
 use proptest::prelude::*;
-use store::{Job, Store};
+use store::{Job, Store, Write};
 
 /// Its namespace is the only one that the pool `private` selects.
 const INSIDER: u8 = 0;
@@ -174,4 +174,67 @@ fn an_edit_that_overlaps_a_newer_pool_harms_neither_and_a_range_can_move_between
     store.settle();
     assert_eq!(is_ready(&store), [true, true]);
     has_kept(&store);
+}
+
+fn numbers<const N: usize>(store: &mut Store, services: [u8; N]) -> [Vec<IpAddr>; N] {
+    store.settle();
+    services.map(|service| store.addresses(&name(service)).to_vec())
+}
+
+#[test]
+fn a_status_that_is_never_written_or_is_cleared_costs_one_address_and_always_the_same() {
+    let mut store = cluster();
+    set_service(&mut store, 1, Some(3), None);
+    store.settle();
+    set_service(&mut store, 1, None, None);
+    store.now.services.get_mut(&name(1)).unwrap().addresses.clear();
+    for _ in 0..5 {
+        for mut job in store.plan([0; 3]) {
+            job.retain(|write| !matches!(write, Write::Status(_)));
+            while store.step(&mut job) {}
+        }
+        assert_eq!(Vec::from_iter(store.now.leases.keys()), [&address(3)]);
+    }
+    assert_eq!(numbers(&mut store, [1]), [[address(3)]]);
+}
+
+#[test]
+fn a_service_follows_its_pools_edit_but_waits_for_one_that_is_deleted_or_bad() {
+    let mut store = cluster();
+    let public = Name::new("", "public");
+    let is_met = |store: &Store| store.now.services[&name(1)].condition.as_ref().unwrap().is_met;
+    set_service(&mut store, 1, None, None);
+    store.settle();
+    set_pool(&mut store, "spare", 50, 59, Selector::default());
+    store.now.pools.remove(&public);
+    assert_eq!(numbers(&mut store, [1]), [[address(1)]]);
+    assert!(!is_met(&store));
+
+    set_pool(&mut store, "public", 1, 50, Selector::default());
+    assert_eq!(numbers(&mut store, [1]), [[address(1)]]);
+    set_pool(&mut store, "public", 1, 4, Selector::default());
+    assert_eq!(numbers(&mut store, [1]), [[address(1)]]);
+    assert!(is_met(&store));
+
+    set_pool(&mut store, "public", 3, 4, Selector::default());
+    assert_eq!(numbers(&mut store, [1]), [[address(50)]]);
+}
+
+#[test]
+fn of_two_that_can_no_longer_share_the_one_that_has_changed_moves() {
+    for changed in [3, 4] {
+        let mut store = cluster();
+        [3, 4].into_iter().for_each(|service| set_service(&mut store, service, None, Some("key")));
+        assert_eq!(numbers(&mut store, [3, 4]), [[address(1)]; 2]);
+        set_service(&mut store, changed, None, Some("other"));
+        assert_eq!(numbers(&mut store, [changed, 7 - changed]), [[address(3)], [address(1)]]);
+    }
+}
+
+#[test]
+fn a_service_that_names_an_address_gets_it_before_an_older_one_that_does_not() {
+    let mut store = cluster();
+    set_service(&mut store, 1, None, None);
+    set_service(&mut store, 2, Some(1), None);
+    assert_eq!(numbers(&mut store, [1, 2]), [[address(3)], [address(1)]]);
 }

@@ -82,9 +82,9 @@ impl Store {
                 pool.condition = Some(report.condition);
                 pool.usage = report.usage;
             }
-            Write::Lease(LeaseWrite { address, replaces, holders }) => {
+            Write::Lease(LeaseWrite { address, replaces, pool, holders }) => {
                 (self.now.leases.get(&address).map(|lease| lease.version) == replaces).then_some(())?;
-                self.now.leases.insert(address, Lease { version, holders });
+                self.now.leases.insert(address, Lease { version, pool, holders });
                 self.now.leases.retain(|_, lease| !lease.holders.is_empty());
             }
             Write::Status(Assignment { service, version: expected, addresses, condition, .. }) => {

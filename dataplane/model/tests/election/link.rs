@@ -162,6 +162,11 @@ impl Link {
                     self.send(node, Heard::Answer { from: mac(other), address });
                 }
             }
+            Action::ProbeMachine { address, machine } => {
+                if self.answering_on(side, address).contains(&usize::from(machine.0[5])) {
+                    self.send(node, Heard::Answer { from: machine, address });
+                }
+            }
             Action::Announce(address) => {
                 if side == 0 {
                     self.cache.insert(address, node);

@@ -1,4 +1,7 @@
 {{- if include "nodeweir.hasController" . }}
+{{- if and .Release.IsUpgrade (not (.Capabilities.APIVersions.Has "nodeweir.io/v1alpha1/AddressPool")) }}
+{{- fail "helm upgrade installs no CRDs, so run this first: kubectl apply -f deploy/crds.yaml" }}
+{{- end }}
 {{- $name := printf "%s-controller" (include "nodeweir.fullname" .) | quote }}
 {{- $metadata := printf "name: %s\nlabels:\n  app.kubernetes.io/name: nodeweir-controller" $name }}
 {{- $subject := printf "{kind: ServiceAccount, name: %s, namespace: %s}" $name .Release.Namespace }}
