@@ -42,10 +42,14 @@ fn held(node: &Node) -> BTreeSet<IpAddr> {
     node.ip("neighbour show proxy").lines().filter_map(|line| line.split(' ').next()?.parse().ok()).collect()
 }
 
+fn elections_cpu(node: &Node) -> Duration {
+    let thread = format!("$(dirname $(grep -lx elections /proc/{}/task/*/comm))", node.agent().id());
+    Duration::from_nanos(node.sh(&format!("cut -d' ' -f1 {thread}/schedstat")).parse().unwrap())
+}
+
 impl Rig<'_> {
     fn frames(&self) -> u64 {
-        let links: Value = serde_json::from_str(&self.bystander.sh("ip -json -statistics link show eth0")).unwrap();
-        links[0]["stats64"]["rx"]["packets"].as_u64().unwrap()
+        self.bystander.sh("nft list table netdev tally | grep -oP 'packets \\K[0-9]+'").parse().unwrap()
     }
 
     /// Asks each address until it answers. Returns, for each family, when the last one did.
@@ -88,7 +92,7 @@ impl Rig<'_> {
 
     fn measure(&self, name: &str) -> Column {
         std::thread::sleep(QUIET);
-        let cpu = || self.nodes.iter().map(|node| node.agent().cpu()).sum::<Duration>();
+        let cpu = || self.nodes.iter().map(elections_cpu).sum::<Duration>();
         let (cpu_before, frames_before) = (cpu(), self.frames());
         std::thread::sleep(QUIET);
         let steady_frames = (self.frames() - frames_before) / QUIET.as_secs();
@@ -107,7 +111,7 @@ impl Rig<'_> {
         column.add("Addresses that move", Figure::Count(worst.moved as u64));
         column.add("More frames on the link for that", Figure::Count(worst.frames));
         column.add("Frames a second at rest", Figure::Count(steady_frames));
-        column.add("An agent's CPU time in a second at rest", Figure::Time(steady_cpu));
+        column.add("CPU time of a node's elections in a second at rest", Figure::Time(steady_cpu));
         column
     }
 }
@@ -128,6 +132,11 @@ pub fn run() -> Vec<Table> {
     let pod = chart::open_pod(&cluster, &backend, "web");
     let [client, bystander] = ["client", "bystander"].map(|name| cluster.host(name, Subnet::Near));
     widen(&client);
+    // The switch floods the client's own datagrams while their node is lost.
+    bystander.sh("nft 'add table netdev tally
+                  add chain netdev tally link { type filter hook ingress device eth0 priority 0; }
+                  add rule netdev tally link meta l4proto udp accept
+                  add rule netdev tally link counter'");
     let mut rig = Rig { cluster: &cluster, nodes: Vec::new(), client, bystander };
     let grow = |rig: &mut Rig, nodes: usize, services: std::ops::Range<usize>| {
         for number in rig.nodes.len()..nodes {
@@ -143,9 +152,8 @@ pub fn run() -> Vec<Table> {
 
     grow(&mut rig, 2, 0..1);
     let mut columns = vec![rig.measure("1 Service, 2 nodes")];
-    cluster.api.restart(&cluster, || columns.push(rig.measure("The same, with no API server")));
-    eventually("the agents are back", || rig.nodes.iter().chain([&backend]).all(|node| node.run("doctor").is_ok()));
     grow(&mut rig, 20, 1..1000);
     columns.push(rig.measure("1,000 Services, 20 nodes"));
+    cluster.api.restart(&cluster, || columns.push(rig.measure("The same, with no API server")));
     vec![Table::variants("failover", "A node is cut off, with addresses of both families; worst of 20", columns)]
 }
