@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use nodeweir_lab::*;
 
 use crate::chart;
@@ -93,7 +94,8 @@ impl Rig<'_> {
     fn measure(&self, name: &str) -> Column {
         std::thread::sleep(QUIET);
         let cpu = || self.nodes.iter().map(elections_cpu).sum::<Duration>();
-        let (cpu_before, frames_before) = (cpu(), self.frames());
+        let cpu_before = cpu();
+        let frames_before = self.frames();
         std::thread::sleep(QUIET);
         let steady_frames = (self.frames() - frames_before) / QUIET.as_secs();
         let steady_cpu = (cpu() - cpu_before) / QUIET.as_secs() as u32 / self.nodes.len() as u32;
@@ -120,7 +122,6 @@ pub fn run() -> Vec<Table> {
     allow_many_files();
     let cluster = chart::cluster();
     cluster.allow_load_balancers();
-    let _controller = cluster.controller(&[]);
     // The pod's own node stays out of the elections, so that the pod outlives every loss.
     let elsewhere = json!({"key": "topology.kubernetes.io/zone", "operator": "NotIn", "values": ["zone-backend"]});
     cluster.pool(
@@ -147,13 +148,17 @@ pub fn run() -> Vec<Table> {
         for number in services.clone() {
             cluster.balancer(&format!("web-{number}"), spec.clone(), &[&pod]);
         }
-        eventually_eq(|| rig.nodes.iter().map(|node| held(node).len()).sum::<usize>(), 2 * services.end);
+        // It starts last, so that the agents hear of the addresses in batches.
+        let mut controller = cluster.controller(&[]);
+        let count = || rig.nodes.iter().map(|node| held(node).len()).sum::<usize>();
+        within(Duration::from_mins(3), || if count() == 2 * services.end { Ok(()) } else { Err(count()) });
+        controller.signal(Signal::SIGTERM);
+        controller.exit();
     };
 
     grow(&mut rig, 2, 0..1);
     let mut columns = vec![rig.measure("1 Service, 2 nodes")];
     grow(&mut rig, 20, 1..1000);
-    columns.push(rig.measure("1,000 Services, 20 nodes"));
-    cluster.api.restart(&cluster, || columns.push(rig.measure("The same, with no API server")));
+    cluster.api.restart(&cluster, || columns.push(rig.measure("1,000 Services, 20 nodes, no API server")));
     vec![Table::variants("failover", "A node is cut off, with addresses of both families; worst of 20", columns)]
 }

@@ -1,7 +1,6 @@
 //! Nodes and agents that die, are cut off, and come back. The benchmark has the times.
 
 use nix::sys::signal::Signal;
-use nodeweir_lab::load_balancer::holders;
 use nodeweir_lab::*;
 
 use super::{FLAGS, holder, is_served_by, move_to, shows, start};
@@ -60,11 +59,6 @@ fn an_address_moves_only_when_its_node_is_lost_and_needs_no_api_server() {
                 cluster.set_port(&nodes[lost], "master br10");
                 is_served_by(&nodes[heir], &nodes, &client, &frontends);
             }
-            // What a node takes while it is cut off, it gives back.
-            cluster.set_port(&nodes[0], "nomaster");
-            frontends.iter().for_each(|to| eventually_eq(|| holders(&nodes, to.ip()).len(), 2));
-            cluster.set_port(&nodes[0], "master br10");
-            is_served_by(&nodes[1], &nodes, &client, &frontends);
         });
     });
     let is_silenced = |nodes: &[Node], silent: usize| {

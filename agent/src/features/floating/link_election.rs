@@ -27,8 +27,7 @@ pub struct LinkPlan {
 impl LinkPlan {
     /// Whether the same sockets and the same identity serve both.
     pub fn is_like(&self, other: &Self) -> bool {
-        let (one, two) = (&self.link, &other.link);
-        one.mac == two.mac && one.name == two.name && self.codec == other.codec
+        self.link.mac == other.link.mac && self.link.name == other.link.name && self.codec == other.codec
     }
 
     /// The router's address may be link-local, and then any of the node's will do.

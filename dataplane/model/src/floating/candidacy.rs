@@ -51,7 +51,7 @@ pub(super) struct Standby {
 impl Role {
     pub const UNCHECKED: Self = Self::Checking { probes: 0, next: Duration::ZERO };
 
-    fn standby(answerer: Mac, since: Duration) -> Self {
+    pub fn standby(answerer: Mac, since: Duration) -> Self {
         Self::Standby(Standby { answerer, since, is_unanswered: false })
     }
 }
@@ -181,6 +181,7 @@ impl Candidacy {
                 self.role = self.last_holder.map_or(Role::UNCHECKED, |holder| Role::standby(holder, turn.now));
             }
             Role::Checking { next, .. } if turn.now < *next => {}
+            Role::Checking { probes: PROBES, .. } if turn.is_cut_off => self.role = Role::UNCHECKED,
             Role::Checking { probes: PROBES, .. } => self.take(turn),
             Role::Checking { probes, next } => {
                 turn.needs_contact = true;

@@ -42,6 +42,7 @@ pub struct Election {
     /// No address needs a look before the next list.
     is_settled: bool,
     last_contact: Option<Duration>,
+    last_heard: Duration,
     lists: usize,
     next_list: Duration,
     next_heartbeat: Duration,
@@ -70,6 +71,7 @@ impl Election {
             pending: Vec::new(),
             is_settled: false,
             last_contact: None,
+            last_heard: now,
             lists: 0,
             next_list: now,
             next_heartbeat: now,
@@ -93,6 +95,7 @@ impl Election {
     }
 
     pub fn hear(&mut self, now: Duration, heard: Heard) {
+        self.last_heard = now;
         let is_from_router = matches!(heard, Heard::Answer { address, .. } if Some(address) == self.router);
         if is_from_router || self.router.is_none() {
             self.last_contact = Some(now);
@@ -176,6 +179,7 @@ impl Election {
             peers: &self.peers,
             may_bid: now >= self.started + LISTENING,
             has_contact: self.last_contact.is_some_and(|time| now < time + CONTACT),
+            is_cut_off: self.router.is_some() && now >= self.last_heard + CONTACT,
             needs_contact: false,
             probes_left: PROBES_PER_TICK,
             actions: Vec::new(),

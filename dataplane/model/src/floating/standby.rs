@@ -58,10 +58,13 @@ impl Lookout {
         if self.unanswered >= PROBES {
             *self = Self::default();
             for candidacy in addresses {
-                // Another machine may have given up only the addresses that we have asked for.
-                match candidacy.last_holder == Some(answerer) {
-                    true => candidacy.take(turn),
-                    false => candidacy.role = Role::UNCHECKED,
+                if turn.is_cut_off {
+                    candidacy.role = Role::standby(answerer, turn.now);
+                } else if candidacy.last_holder == Some(answerer) {
+                    candidacy.take(turn);
+                } else {
+                    // Another machine may have given up only the addresses that we have asked for.
+                    candidacy.role = Role::UNCHECKED;
                 }
             }
             return;

@@ -15,6 +15,8 @@ pub(super) struct Turn<'a> {
     pub may_bid: bool,
     /// The node has just heard from its router, and so is not the one that is cut off.
     pub has_contact: bool,
+    /// The link has a router, and yet all is silent. To take addresses now would only cause conflicts later.
+    pub is_cut_off: bool,
     /// An address may be taken soon, so the router should be asked.
     pub needs_contact: bool,
     pub probes_left: usize,

@@ -187,6 +187,14 @@ proptest! {
     }
 }
 
+#[test]
+fn a_node_that_hears_nothing_takes_nothing() {
+    let mut link = Link::new(1, 3, ADDRESSES);
+    let before = link.machines[0].entries.clone();
+    link.machines[0].side = 1;
+    link.run_while_checking(2 * GRACE.as_millis() as u64, |link| assert_eq!(link.machines[0].entries, before));
+}
+
 /// The manual states these budgets.
 #[test]
 fn a_thousand_addresses_on_twenty_nodes_fail_over_as_fast_as_one_and_within_the_budget() {
