@@ -1,4 +1,4 @@
-//! Slows the writes to a Service that keeps needing them, as when a webhook refuses them or another program undoes them.
+//! Slows the writes to a Service that keeps needing them, as when a webhook refuses or another program undoes them.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

@@ -89,7 +89,7 @@ impl FloatingTable {
         &self.content
     }
 
-    /// The machines that have lately brought connections from beyond the link's subnets, each with its number of clients.
+    /// The machines that have lately brought clients from beyond the link's subnets, each with the number of those.
     pub fn routers(&self, link: u32) -> Result<BTreeMap<Mac, usize>, Error> {
         let mut seen = BTreeMap::new();
         self.nftables.elements(self.table, &ROUTERS, |key, _| {

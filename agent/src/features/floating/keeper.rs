@@ -172,9 +172,8 @@ impl Keeper {
                 // An address that the kernel has answered for all along is in the first outcome.
                 Answerer::ThisNode if old.answerers.contains_key(&address) => taken.push(address),
                 Answerer::OtherMachine { mac, is_first_hand: true } => {
-                    let note = format!(
-                        "{mac} answers for {address}, and runs no agent of this cluster; no node answers until it stops"
-                    );
+                    let note =
+                        format!("{mac} answers for {address} and runs no agent of this cluster, so no node does");
                     warn!("{note}");
                     for service in self.nominations.addresses.get(&address).iter().flat_map(|it| &it.services) {
                         self.events.warning(

@@ -181,7 +181,10 @@ impl Candidacy {
                 self.role = self.last_holder.map_or(Role::UNCHECKED, |holder| Role::standby(holder, turn.now));
             }
             Role::Checking { next, .. } if turn.now < *next => {}
-            Role::Checking { probes: PROBES, .. } if turn.is_cut_off => self.role = Role::UNCHECKED,
+            Role::Checking { probes: PROBES, .. } if turn.is_cut_off => {
+                turn.has_refrained = true;
+                self.role = Role::UNCHECKED;
+            }
             Role::Checking { probes: PROBES, .. } => self.take(turn),
             Role::Checking { probes, next } => {
                 turn.needs_contact = true;

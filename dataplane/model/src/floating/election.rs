@@ -1,4 +1,4 @@
-//! One node's part in the elections on one link, in one family. It is pure: events and the time go in, actions come out.
+//! One node's part in the elections on one link, in one family. Events and the time go in, and actions come out.
 //!
 //! A time is the duration since the Unix epoch, by a clock that never goes back. The nodes' clocks need not agree.
 
@@ -43,6 +43,7 @@ pub struct Election {
     is_settled: bool,
     last_contact: Option<Duration>,
     last_heard: Duration,
+    was_cut_off: bool,
     lists: usize,
     next_list: Duration,
     next_heartbeat: Duration,
@@ -72,6 +73,7 @@ impl Election {
             is_settled: false,
             last_contact: None,
             last_heard: now,
+            was_cut_off: false,
             lists: 0,
             next_list: now,
             next_heartbeat: now,
@@ -96,6 +98,9 @@ impl Election {
 
     pub fn hear(&mut self, now: Duration, heard: Heard) {
         self.last_heard = now;
+        if std::mem::take(&mut self.was_cut_off) {
+            self.forget_probes();
+        }
         let is_from_router = matches!(heard, Heard::Answer { address, .. } if Some(address) == self.router);
         if is_from_router || self.router.is_none() {
             self.last_contact = Some(now);
@@ -106,6 +111,18 @@ impl Election {
             // The sender has taken us for a node without an agent. Our claims will settle the matter.
             Heard::Eviction(address) if self.holds(address) => self.pending.push(Action::StartAnswering(address)),
             _ => {}
+        }
+    }
+
+    /// Those that were sent while the node was cut off prove nothing.
+    fn forget_probes(&mut self) {
+        self.lookouts = Lookouts::default();
+        for candidacy in self.candidacies.values_mut() {
+            match &mut candidacy.role {
+                Role::Checking { probes, .. } => *probes = 0,
+                Role::Standby(standby) => standby.is_unanswered = false,
+                _ => {}
+            }
         }
     }
 
@@ -180,6 +197,7 @@ impl Election {
             may_bid: now >= self.started + LISTENING,
             has_contact: self.last_contact.is_some_and(|time| now < time + CONTACT),
             is_cut_off: self.router.is_some() && now >= self.last_heard + CONTACT,
+            has_refrained: false,
             needs_contact: false,
             probes_left: PROBES_PER_TICK,
             actions: Vec::new(),
@@ -192,6 +210,7 @@ impl Election {
             self.next_router_probe = now + PROBE_TIMEOUT;
             turn.actions.extend(self.router.map(Action::Probe));
         }
+        self.was_cut_off |= turn.has_refrained;
         self.is_settled = self.candidacies.values().all(Candidacy::is_settled);
         turn.actions
     }

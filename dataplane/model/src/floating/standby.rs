@@ -59,11 +59,12 @@ impl Lookout {
             *self = Self::default();
             for candidacy in addresses {
                 if turn.is_cut_off {
+                    turn.has_refrained = true;
                     candidacy.role = Role::standby(answerer, turn.now);
-                } else if candidacy.last_holder == Some(answerer) {
+                } else if candidacy.last_holder == Some(answerer) && !turn.peers.is_alive(answerer) {
                     candidacy.take(turn);
                 } else {
-                    // Another machine may have given up only the addresses that we have asked for.
+                    // The machine may have given up only the addresses that we have asked for.
                     candidacy.role = Role::UNCHECKED;
                 }
             }

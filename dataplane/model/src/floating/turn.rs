@@ -17,6 +17,8 @@ pub(super) struct Turn<'a> {
     pub has_contact: bool,
     /// The link has a router, and yet all is silent. To take addresses now would only cause conflicts later.
     pub is_cut_off: bool,
+    /// For that reason, an address has not been taken.
+    pub has_refrained: bool,
     /// An address may be taken soon, so the router should be asked.
     pub needs_contact: bool,
     pub probes_left: usize,

@@ -41,6 +41,8 @@ pub struct Link {
     /// The share of frames that each receiver misses.
     pub loss: f64,
     pub longest_delay: Duration,
+    /// The router keeps sending ARP requests.
+    pub has_chatty_router: bool,
     /// Where the router sends each address.
     pub cache: BTreeMap<IpAddr, usize>,
     /// What the agents have sent. An advertisement counts once for each 40 claims, as a frame holds more.
@@ -59,6 +61,7 @@ impl Link {
             now: Duration::from_secs(1_800_000_000),
             loss: 0.0,
             longest_delay: Duration::from_millis(10),
+            has_chatty_router: false,
             cache: BTreeMap::new(),
             frames: 0,
             random: fastrand::Rng::with_seed(seed),
@@ -130,6 +133,9 @@ impl Link {
 
     fn tick(&mut self, node: usize) {
         let now = self.now;
+        if self.has_chatty_router && self.machines[node].side == 0 {
+            self.send(node, Heard::Answer { from: mac(255), address: ROUTER });
+        }
         let Machine { agent: Some(agent), inbox, next_tick, .. } = &mut self.machines[node] else { return };
         if now < *next_tick {
             return;

@@ -187,12 +187,19 @@ proptest! {
     }
 }
 
+/// Its probes are always under way, so it returns at each point between two of them.
 #[test]
-fn a_node_that_hears_nothing_takes_nothing() {
-    let mut link = Link::new(1, 3, ADDRESSES);
-    let before = link.machines[0].entries.clone();
-    link.machines[0].side = 1;
-    link.run_while_checking(2 * GRACE.as_millis() as u64, |link| assert_eq!(link.machines[0].entries, before));
+fn a_node_that_hears_nothing_takes_nothing_then_or_on_its_return() {
+    let mut link = Link::new(1, 6, 3 * ADDRESSES);
+    link.has_chatty_router = true;
+    for length in (1000..1200).step_by(10).chain([2 * GRACE.as_millis() as u64]) {
+        let before = link.machines[0].entries.clone();
+        let takes_nothing = |link: &Link| assert!(link.machines[0].entries.is_subset(&before));
+        link.machines[0].side = 1;
+        link.run_while_checking(length, takes_nothing);
+        link.machines[0].side = 0;
+        link.run_while_checking(1000, takes_nothing);
+    }
 }
 
 /// The manual states these budgets.
