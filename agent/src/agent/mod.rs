@@ -14,7 +14,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use nodeweir_kernel::Nftables;
 use nodeweir_link::Events;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
@@ -26,7 +25,7 @@ use crate::flows;
 use crate::options::{Flags, Loaded, Options};
 use crate::runtime::firewall::Openings;
 use crate::runtime::routes::Routes;
-use crate::runtime::{Runtime, allocator, logging, presence, threads};
+use crate::runtime::{Runtime, allocator, logging, presence, process, threads};
 use crate::sources::api::{Api, Update, queries};
 use crate::sources::{Facts, Sources};
 
@@ -60,11 +59,7 @@ fn run(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<()> {
     if options.flags.init_only {
         return prepare_node(&options, &features, &nftables);
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(serve(options.into(), features, facts, nftables));
-    // A name lookup in progress must not hold up the exit.
-    runtime.shutdown_background();
-    outcome
+    process::block_on(serve(options.into(), features, facts, nftables))
 }
 
 async fn serve(
@@ -73,14 +68,7 @@ async fn serve(
     facts: Facts,
     nftables: Nftables,
 ) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut stop = pin!(async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    });
+    let mut stop = pin!(process::stop_signal()?);
     info!(version = env!("CARGO_PKG_VERSION"), node = options.node_name, "starting");
     let flags = &options.flags;
     let enabled: Vec<_> = features.iter().filter(|feature| feature.is_on(flags)).map(|it| it.declaration()).collect();

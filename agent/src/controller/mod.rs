@@ -13,13 +13,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info};
 
 use self::leadership::Leadership;
 use self::view::View;
 use crate::options::LogFormat;
-use crate::runtime::{logging, threads};
+use crate::runtime::{logging, process, threads};
 use crate::sources::api::{Api, configuration};
 
 #[derive(Debug, clap::Args)]
@@ -47,19 +46,12 @@ pub struct Arguments {
 pub fn main(arguments: Arguments) -> ExitCode {
     threads::exit_on_panic();
     logging::start(arguments.logging_format, arguments.verbosity);
-    let run = || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let outcome = runtime.block_on(serve(arguments));
-        // A name lookup in progress must not hold up the exit.
-        runtime.shutdown_background();
-        outcome
-    };
-    run().inspect_err(|error| error!("{error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    let outcome = process::block_on(serve(arguments));
+    outcome.inspect_err(|error| error!("{error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 async fn serve(arguments: Arguments) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+    let stop = process::stop_signal()?;
     let host = nix::unistd::gethostname().context("cannot read the host name")?.to_string_lossy().into_owned();
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
     let kubeconfig = arguments.kubeconfig.as_deref();
@@ -72,8 +64,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     tokio::select! {
         never = leadership.keep_campaigning() => match never {},
         never = allocation::keep_allocating(&api, &view, &leadership) => match never {},
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = stop => {}
     }
     leadership.resign().await;
     info!("exiting; the addresses stay as they are");

@@ -4,11 +4,9 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::jiff::Timestamp;
 use kube::Resource;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
-use kube::runtime::events::{Event, EventType, Recorder};
 use nodeweir_model::Family;
 use nodeweir_model::directory::Labels;
 use nodeweir_model::load_balancer::{Assignment, Condition, Holder, LeaseWrite, Pool, PoolReport, Release, Usage};
@@ -21,10 +19,7 @@ use tracing::info;
 use super::objects;
 use crate::sources::api::convert::{labels, name};
 use crate::sources::api::load_balancers::{self, ASSIGNED};
-use crate::sources::api::{Api, call};
-
-/// In characters. The API server takes 1,024 bytes.
-const LONGEST_NOTE: usize = 500;
+use crate::sources::api::{Api, call, report_failed_allocation};
 
 pub struct Writer<'a>(pub &'a Api);
 
@@ -116,29 +111,9 @@ impl Writer<'_> {
         Ok(written)
     }
 
-    /// Returns when the Event is sent, so that a burst loses none.
     pub async fn warn(&self, service: &Name, uid: &str, message: &str) -> Result<()> {
         info!(%service, "cannot give a Service what it asks for: {message}");
-        let regarding = ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Service".into()),
-            namespace: Some(service.namespace().into()),
-            name: Some(service.name().into()),
-            uid: Some(uid.into()),
-            ..ObjectReference::default()
-        };
-        let event = Event {
-            type_: EventType::Warning,
-            reason: "AllocationFailed".into(),
-            note: Some(message.chars().take(LONGEST_NOTE).collect()),
-            action: "AssignAddress".into(),
-            secondary: None,
-        };
-        // A recorder that we kept would count a new cause as a repeat of the last.
-        let recorder = Recorder::new(self.0.client.clone(), "nodeweir-controller".into());
-        call(recorder.publish(&event, &regarding))
-            .await
-            .with_context(|| format!("cannot send an Event about Service {service}"))
+        report_failed_allocation(&self.0.client, service, uid, message).await
     }
 
     /// Whether the holder is known to be gone, or to have let go.

@@ -14,6 +14,7 @@ pub mod logging;
 pub mod metrics;
 pub mod net;
 pub mod presence;
+pub mod process;
 pub mod proxy_health;
 pub mod remedy;
 pub mod resync;

@@ -1,6 +1,6 @@
-//! Kubernetes Events, sent in the background and dropped when they pile up.
+//! Kubernetes Events.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
@@ -9,7 +9,10 @@ use tokio::sync::mpsc;
 
 use super::request::call;
 
-/// `Events::default()` discards every Event.
+/// In bytes. The API server refuses an Event with a longer one.
+const LONGEST_NOTE: usize = 1024;
+
+/// Sends in the background, and drops the Events that pile up. `Events::default()` drops all.
 #[derive(Clone, Default)]
 pub struct Events(Option<mpsc::Sender<(Event, ObjectReference)>>);
 
@@ -36,32 +39,33 @@ impl Events {
 
     pub fn starting(&self, node: &str) {
         // `kubectl describe node` finds Events by a UID that equals the name.
-        let regarding = ObjectReference { uid: Some(node.into()), ..reference("v1", "Node", node) };
-        self.send(EventType::Normal, "Starting", "StartKubeProxy", "Starting nodeweir".into(), regarding);
+        let regarding = reference(("v1", "Node", &Name::new("", node)), Some(node));
+        self.send(event(EventType::Normal, "Starting", "StartKubeProxy", "Starting nodeweir"), regarding);
     }
 
-    pub fn warning(&self, (api_version, kind, object): (&str, &str, &Name), reason: &str, action: &str, note: String) {
-        let regarding = ObjectReference {
-            namespace: (!object.namespace().is_empty()).then(|| object.namespace().into()),
-            ..reference(api_version, kind, object.name())
-        };
-        self.send(EventType::Warning, reason, action, note, regarding);
+    pub fn warning(&self, object: (&str, &str, &Name), reason: &str, action: &str, note: String) {
+        self.send(event(EventType::Warning, reason, action, &note), reference(object, None));
     }
 
     /// Needs no right to list pods.
     pub fn warn_pod(&self, pod: &Name, uid: &str, reason: &str, action: &str, note: String) {
-        let namespace = Some(pod.namespace().into());
-        let uid = Some(uid.into());
-        let regarding = ObjectReference { namespace, uid, ..reference("v1", "Pod", pod.name()) };
-        self.send(EventType::Warning, reason, action, note, regarding);
+        self.send(event(EventType::Warning, reason, action, &note), reference(("v1", "Pod", pod), Some(uid)));
     }
 
-    fn send(&self, type_: EventType, reason: &str, action: &str, note: String, regarding: ObjectReference) {
-        let event = Event { type_, reason: reason.into(), note: Some(note), action: action.into(), secondary: None };
+    fn send(&self, event: Event, regarding: ObjectReference) {
         if let Some(queue) = &self.0 {
             let _ = queue.try_send((event, regarding));
         }
     }
+}
+
+/// Returns when the controller's Event is sent, so that a burst loses none.
+pub async fn report_failed_allocation(client: &kube::Client, service: &Name, uid: &str, note: &str) -> Result<()> {
+    let event = event(EventType::Warning, "AllocationFailed", "AssignAddress", note);
+    // A recorder that we kept would count a new cause as a repeat of the last.
+    let recorder = Recorder::new(client.clone(), "nodeweir-controller".into());
+    let sent = call(recorder.publish(&event, &reference(("v1", "Service", service), Some(uid)))).await;
+    sent.with_context(|| format!("cannot send an Event about Service {service}"))
 }
 
 /// `kubectl describe` finds an object's Events by its UID. We list, since kube-proxy's role lacks the verb `get`.
@@ -77,11 +81,18 @@ async fn uid(client: &kube::Client, object: &ObjectReference) -> Result<Option<S
     Ok(list.items.pop().and_then(|found| found.metadata.uid))
 }
 
-fn reference(api_version: &str, kind: &str, name: &str) -> ObjectReference {
+fn event(type_: EventType, reason: &str, action: &str, note: &str) -> Event {
+    let note = note[..note.floor_char_boundary(LONGEST_NOTE)].into();
+    Event { type_, reason: reason.into(), note: Some(note), action: action.into(), secondary: None }
+}
+
+fn reference((api_version, kind, object): (&str, &str, &Name), uid: Option<&str>) -> ObjectReference {
     ObjectReference {
         api_version: Some(api_version.into()),
         kind: Some(kind.into()),
-        name: Some(name.into()),
+        namespace: (!object.namespace().is_empty()).then(|| object.namespace().into()),
+        name: Some(object.name().into()),
+        uid: uid.map(Into::into),
         ..ObjectReference::default()
     }
 }

@@ -31,7 +31,7 @@ pub use answer::Detail;
 pub use client::Api;
 pub use convert::{Node, TimedSlice};
 pub use definition::{Absence, absence};
-pub use events::Events;
+pub use events::{Events, report_failed_allocation};
 pub use kind::ResourceKind;
 pub(super) use liveness::check_liveness;
 pub use nodeweir_objects::{self as objects, Object};
