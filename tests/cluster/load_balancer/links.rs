@@ -56,6 +56,11 @@ fn replies_leave_by_the_link_of_their_request() {
 
     stages.run("no route names the router", || {
         assert_eq!(frontends.map(|to| holder(&nodes, to.ip())), [0, 0]);
+        web.set_pods(&[&local]);
+        for to in frontends {
+            edge.reaches(Udp, to, &["local"]);
+            assert_eq!(client.ask(Udp, to).label(), "local", "the very first request from beyond the subnet");
+        }
         every_endpoint_answers();
         assert_eq!(nodes[0].sh("cat /proc/sys/net/ipv6/conf/eth1/accept_ra"), "2");
         nodes[1].finds("floating-addresses", "warning", &["has the subnet of 172.30.0.100"]);

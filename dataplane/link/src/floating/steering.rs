@@ -47,13 +47,14 @@ fn is_ours(rule: &RuleMessage) -> bool {
     has(RuleAttribute::FwMask(link_mark::FIELD)) && PRIORITIES.into_iter().any(|it| has(RuleAttribute::Priority(it)))
 }
 
-fn routes(steering: &Steering, has_stand_in: bool) -> impl Iterator<Item = Route> {
+/// Until the stand-in's MAC is learnt, the kernel keeps the replies in that neighbour's queue, so none is lost.
+fn routes(steering: &Steering) -> impl Iterator<Item = Route> {
     let &Steering { link, family, .. } = steering;
-    let router = steering.router.or(has_stand_in.then(|| stand_in_router(family)));
-    let default = router.map(|router| LinkRoute { destination: family.everything(), gateway: Some(router), link });
+    let gateway = Some(steering.router.unwrap_or(stand_in_router(family)));
+    let default = LinkRoute { destination: family.everything(), gateway, link };
     // Of several routes to one destination, the first is the one that the kernel uses.
     let distinct: BTreeMap<_, _> =
-        steering.routes.iter().copied().chain(default).rev().map(|it| (it.destination, it)).collect();
+        steering.routes.iter().copied().chain([default]).rev().map(|it| (it.destination, it)).collect();
     let table = table(steering);
     distinct.into_values().map(move |LinkRoute { destination, gateway, link }| {
         let target = gateway.map_or(Target::Link(link), |address| Target::Gateway { address, link });
@@ -73,7 +74,7 @@ impl Netlink {
             if let Some(&mac) = router {
                 self.set_neighbour(steering.link, Neighbour::Gateway { ip: stand_in_router(steering.family), mac })?;
             }
-            wanted.extend(routes(steering, router.is_some()));
+            wanted.extend(routes(steering));
         }
         for &route in wanted.difference(&found) {
             self.replace_route(route)?;
