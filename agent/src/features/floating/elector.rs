@@ -15,11 +15,19 @@ use super::routers::RouterMacs;
 
 /// How soon `status` shows a change that has not involved this node.
 const REPORT_PERIOD: Duration = Duration::from_millis(250);
+/// Our own writes ask for a check too, and it should not fall into the failover that has caused them.
+const CHECK_DELAY: Duration = Duration::from_millis(500);
 
-/// By the link's index. Each one that arrives also makes the elector check the kernel's entries.
+/// By the link's index.
 pub type Plans = BTreeMap<(u32, Family), LinkPlan>;
 
-#[derive(Clone, Default, PartialEq, Eq)]
+/// After either, the elector checks the kernel's entries.
+pub enum Instruction {
+    Follow(Plans),
+    Check,
+}
+
+#[derive(Default)]
 pub struct Outcome {
     pub answerers: BTreeMap<IpAddr, Answerer>,
     /// How often the node has begun to answer. Each time, any eviction must be ended.
@@ -34,7 +42,11 @@ pub struct Elector {
     /// An instant, and the time since the Unix epoch that it stands for.
     origin: (Instant, Duration),
     elections: BTreeMap<(u32, Family), LinkElection>,
-    outcome: Outcome,
+    next_check: Option<Instant>,
+    starts: usize,
+    problem: Option<String>,
+    /// Something that the elections do not know of has changed since the last outcome.
+    has_news: bool,
 }
 
 impl Elector {
@@ -44,39 +56,43 @@ impl Elector {
             grace,
             origin: (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
             elections: BTreeMap::new(),
-            outcome: Outcome::default(),
+            next_check: None,
+            starts: 0,
+            problem: None,
+            has_news: false,
         })
     }
 
     /// It touches nothing before the first plans, and ends with their sender. `report` gets each new outcome.
-    pub fn run(mut self, plans: Receiver<Plans>, report: impl Fn(Outcome)) {
-        let mut reported = None;
+    pub fn run(mut self, instructions: Receiver<Instruction>, report: impl Fn(Outcome)) {
         let mut next_report = Instant::now();
         let mut next_tick = Instant::now();
         loop {
             let is_idle = self.elections.is_empty();
             let pause = if is_idle { Duration::MAX } else { next_tick.saturating_duration_since(Instant::now()) };
-            match plans.recv_timeout(pause) {
-                Ok(first) => {
-                    let newest = plans.try_iter().last().unwrap_or(first);
-                    self.outcome.problem = self.follow(newest).err().map(|error| error.to_string());
-                    next_report = Instant::now();
-                }
-                Err(RecvTimeoutError::Timeout) => {}
+            let first = match instructions.recv_timeout(pause) {
                 Err(RecvTimeoutError::Disconnected) => return,
+                received => received.ok(),
+            };
+            let mut plans = None;
+            for instruction in first.into_iter().chain(instructions.try_iter()) {
+                match instruction {
+                    Instruction::Follow(newer) => plans = Some(newer),
+                    Instruction::Check => _ = self.next_check.get_or_insert(Instant::now() + CHECK_DELAY),
+                }
+            }
+            if let Some(plans) = plans {
+                self.problem = self.follow(plans).err().map(|error| error.to_string());
+                self.has_news = true;
+                next_report = Instant::now();
+            } else if is_idle || Instant::now() < next_tick {
+                continue;
             }
             next_tick = Instant::now() + TICK;
             let writes = self.tick();
             if writes.started + writes.stopped > 0 || Instant::now() >= next_report {
                 next_report = Instant::now() + REPORT_PERIOD;
-                let now = self.now();
-                self.outcome.answerers = self.elections.values().flat_map(|it| it.election.answerers(now)).collect();
-                self.outcome.heard_routers =
-                    self.elections.iter().filter_map(|(&key, it)| Some((key, it.heard_router?))).collect();
-                if reported.as_ref() != Some(&self.outcome) {
-                    reported = Some(self.outcome.clone());
-                    report(self.outcome.clone());
-                }
+                self.new_outcome().into_iter().for_each(&report);
             }
         }
     }
@@ -86,20 +102,44 @@ impl Elector {
     }
 
     fn tick(&mut self) -> Writes {
+        let now = self.now();
         let mut writes = Writes::default();
         for election in self.elections.values_mut() {
-            election.tick(self.origin.1 + self.origin.0.elapsed(), &mut self.netlink, &mut writes);
+            election.tick(now, &mut self.netlink, &mut writes);
         }
-        self.outcome.starts += writes.started;
+        if self.next_check.is_some_and(|time| Instant::now() >= time) {
+            let repaired = self.answered().and_then(|answered| self.repair(&answered));
+            writes.failure = writes.failure.or(repaired.err());
+        }
+        self.starts += writes.started;
+        self.has_news |= writes.started > 0 || writes.failure.is_some();
         if let Some(error) = &writes.failure {
-            self.outcome.problem = Some(error.to_string());
+            self.problem = Some(error.to_string());
         }
         writes
     }
 
+    fn new_outcome(&mut self) -> Option<Outcome> {
+        let mut has_news = std::mem::take(&mut self.has_news);
+        for running in self.elections.values_mut() {
+            has_news |= running.take_has_news();
+        }
+        has_news.then(|| Outcome {
+            answerers: self.elections.values().flat_map(|it| it.election.answerers()).collect(),
+            starts: self.starts,
+            heard_routers: self.elections.iter().filter_map(|(&key, it)| Some((key, it.heard_router?))).collect(),
+            problem: self.problem.clone(),
+        })
+    }
+
+    fn answered(&mut self) -> Result<BTreeSet<(u32, IpAddr)>, Error> {
+        self.next_check = None;
+        self.netlink.answered_addresses().map(BTreeSet::from_iter)
+    }
+
     /// One link's failure does not stop the others.
     fn follow(&mut self, plans: Plans) -> Result<(), Error> {
-        let answered = BTreeSet::from_iter(self.netlink.answered_addresses()?);
+        let answered = self.answered()?;
         self.elections.retain(|key, running| plans.get(key).is_some_and(|plan| plan.is_like(&running.plan)));
         let mut outcome = Ok(());
         for ((link, family), plan) in plans {

@@ -15,7 +15,7 @@ use nodeweir_model::{Family, IPV6_LINK_LOCAL};
 use prometheus_client::metrics::counter::Counter;
 use tracing::{info, warn};
 
-use super::elector::{Elector, Outcome, Plans};
+use super::elector::{Elector, Instruction, Outcome, Plans};
 use super::link_election::LinkPlan;
 use super::report::{Observation, Observations};
 use super::routers::Routers;
@@ -41,11 +41,13 @@ struct Keeper {
     sync_period: Duration,
     plans: Plans,
     steerings: Vec<Steering>,
-    elector: Sender<Plans>,
+    elector: Sender<Instruction>,
     outcome: Outcome,
     has_outcome: bool,
     evictions: Evictions,
-    /// The nominations, the links or the outcome have changed since the last sync that succeeded.
+    /// The nominations, the links or a router have changed since the last sync that succeeded.
+    needs_plans: bool,
+    /// The plans or the outcome have changed since then.
     has_changed: bool,
     tables: Tables,
     routers: Routers,
@@ -64,7 +66,7 @@ pub fn start(
     let (worker, pending) = runtime.worker("floating-addresses");
     sources.follow_fact(&sources.facts.nominations, &worker, |this: &mut Keeper, nominations, _| {
         this.nominations = nominations;
-        this.has_changed = true;
+        this.needs_plans = true;
         Due::NOW
     });
     let told = worker.clone();
@@ -73,10 +75,10 @@ pub fn start(
         told.tell(move |this| this.note_link_change(&change));
     });
     let managed = runtime.table(SPEC, &worker, |this: &mut Keeper| &mut this.tables.managed);
-    let (sender, plans) = mpsc::channel();
+    let (sender, instructions) = mpsc::channel();
     let elector = Elector::new(grace)?;
     let report = move |outcome| worker.tell(|this| this.note_outcome(outcome));
-    runtime.scope.thread("elections", move || elector.run(plans, report))?;
+    runtime.scope.thread("elections", move || elector.run(instructions, report))?;
     pending.start(Keeper {
         node: options.node_name.as_str().into(),
         nominations: Arc::default(),
@@ -90,6 +92,7 @@ pub fn start(
         outcome: Outcome::default(),
         has_outcome: false,
         evictions: Evictions::Keep,
+        needs_plans: true,
         has_changed: true,
         tables: Tables::new(managed),
         routers: Routers::default(),
@@ -109,12 +112,15 @@ impl Reconciler for Keeper {
             self.next_reading = Instant::now() + self.sync_period;
             self.tables.check_routes_again();
         }
-        self.has_changed |= is_reading_due;
-        self.has_changed |= self.routers.learn(&self.steerings, &self.tables.managed, &self.outcome.heard_routers)?;
+        self.needs_plans |= is_reading_due;
+        self.needs_plans |= self.routers.learn(&self.steerings, &self.tables.managed, &self.outcome.heard_routers)?;
         let mut steps = Vec::new();
-        if self.has_changed {
+        if self.needs_plans {
             steps.extend(self.instruct_elector(is_reading_due));
             self.observations.set(self.observe());
+            self.has_changed = true;
+        } else if self.has_changed {
+            self.observations.set_answerers(&self.outcome.answerers);
         }
         // Until then we do not know which of an earlier agent's addresses stay, and its tables must stay too.
         if !self.has_outcome {
@@ -131,6 +137,7 @@ impl Reconciler for Keeper {
         steps.push(self.tables.steer(&self.steerings, &self.routers.known, &mut self.netlink));
         steps.extend(self.outcome.problem.clone().map(|problem| Err(anyhow::Error::msg(problem))));
         if steps.iter().all(Result::is_ok) {
+            self.needs_plans = false;
             self.has_changed = false;
             self.evictions = Evictions::Keep;
         } else {
@@ -151,8 +158,11 @@ impl Keeper {
         let matters = match change {
             Change::Link(link) => may_lead_outside(link),
             Change::Address(address) => is_outside(address.link) && !IPV6_LINK_LOCAL.contains(&address.net),
-            // Another program may have deleted it.
-            Change::Route(route) if is_diversion(route) => true,
+            Change::Route(route) if is_diversion(route) => {
+                // Another program may have deleted it.
+                let _ = self.elector.send(Instruction::Check);
+                false
+            }
             Change::Route(route) => !route.is_ours() && route.target.link().is_some_and(is_outside),
             Change::Unknown => true,
         };
@@ -165,9 +175,8 @@ impl Keeper {
     fn note_outcome(&mut self, outcome: Outcome) -> Due {
         let old = std::mem::replace(&mut self.outcome, outcome);
         let mut taken = Vec::new();
-        for (&address, answerer) in
-            self.outcome.answerers.iter().filter(|&(at, new)| old.answerers.get(at) != Some(new))
-        {
+        let own_findings = self.outcome.answerers.iter().filter(|(_, new)| !matches!(new, Answerer::Node(_)));
+        for (&address, answerer) in own_findings.filter(|&(at, new)| old.answerers.get(at) != Some(new)) {
             match answerer {
                 // An address that the kernel has answered for all along is in the first outcome.
                 Answerer::ThisNode if old.answerers.contains_key(&address) => taken.push(address),
@@ -188,7 +197,8 @@ impl Keeper {
             }
         }
         if !taken.is_empty() {
-            info!(count = taken.len(), first = ?&taken[..taken.len().min(5)], "this node now answers for more addresses");
+            let first = &taken[..taken.len().min(5)];
+            info!(count = taken.len(), ?first, "this node now answers for more addresses");
             self.takeovers.inc_by(taken.len() as u64);
         }
         if self.outcome.starts != old.starts {
@@ -211,7 +221,7 @@ impl Keeper {
         }
         // Plans that are empty clear away what an earlier agent has left.
         if must_check || plans != self.plans || plans.is_empty() {
-            let _ = self.elector.send(plans.clone());
+            let _ = self.elector.send(Instruction::Follow(plans.clone()));
         }
         self.steerings = self.topology.steerings(&plans.keys().copied().collect());
         self.plans = plans;

@@ -42,6 +42,7 @@ pub struct LinkElection {
     pub election: Election,
     /// The router that another node has last named.
     pub heard_router: Option<Mac>,
+    reported_router: Option<Mac>,
     unannounced: BTreeSet<IpAddr>,
     port: Port,
 }
@@ -59,7 +60,7 @@ impl LinkElection {
     pub fn open(plan: LinkPlan, mut election: Election) -> Result<Self, Error> {
         let port = Port::open(&plan.link, plan.codec.family)?;
         election.set_wishes(&plan.wishes, plan.router);
-        Ok(Self { plan, election, heard_router: None, unannounced: BTreeSet::new(), port })
+        Ok(Self { plan, election, heard_router: None, reported_router: None, unannounced: BTreeSet::new(), port })
     }
 
     pub fn follow(&mut self, plan: LinkPlan) {
@@ -67,6 +68,12 @@ impl LinkElection {
         // What we see ourselves is newer.
         self.heard_router = plan.seen_router.or(self.heard_router);
         self.plan = plan;
+    }
+
+    /// Says whether the answerers or the router have changed since the last call.
+    pub fn take_has_news(&mut self) -> bool {
+        let has_new_router = std::mem::replace(&mut self.reported_router, self.heard_router) != self.heard_router;
+        self.election.take_has_new_answerers() || has_new_router
     }
 
     pub fn tick(&mut self, now: Duration, netlink: &mut Netlink, writes: &mut Writes) {

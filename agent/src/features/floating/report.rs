@@ -1,6 +1,6 @@
 //! Who answers for each address, for `status`, `doctor`, `explain` and the metrics.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
@@ -128,6 +128,12 @@ impl Observation {
 impl Observations {
     pub fn set(&self, all: Vec<Observation>) {
         *lock(&self.0) = all;
+    }
+
+    pub fn set_answerers(&self, answerers: &BTreeMap<IpAddr, Answerer>) {
+        for observation in lock(&self.0).iter_mut() {
+            observation.answerer = answerers.get(&observation.address).cloned().unwrap_or(Answerer::Nobody);
+        }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -164,7 +164,8 @@ mod tests {
             let mut received = Vec::new();
             for payload in codec(Family::V6).encode(&sent, Some(MAC)) {
                 assert!(payload.len() <= LARGEST_PAYLOAD);
-                let Some((Heard::Advertisement { claims, .. }, Some(MAC))) = codec(Family::V6).decode(MAC, &payload) else { panic!() };
+                let decoded = codec(Family::V6).decode(MAC, &payload);
+                let Some((Heard::Advertisement { claims, .. }, Some(MAC))) = decoded else { panic!("{decoded:?}") };
                 received.extend(claims);
             }
             assert_eq!(received, sent);

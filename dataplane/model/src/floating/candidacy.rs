@@ -67,6 +67,10 @@ impl PeerClaim {
     fn strength(&self) -> Strength {
         self.claim.strength(self.from)
     }
+
+    fn is_stale(&self, now: Duration) -> bool {
+        now >= self.heard + CLAIM_LIFETIME
+    }
 }
 
 pub(super) struct Candidacy {
@@ -83,6 +87,7 @@ pub(super) struct Candidacy {
     newest_term: u64,
     /// Another node's claim shows that it does not know ours.
     pub is_challenged: bool,
+    pub answerer: Answerer,
 }
 
 impl Candidacy {
@@ -96,6 +101,7 @@ impl Candidacy {
             last_holder: None,
             newest_term: 0,
             is_challenged: false,
+            answerer: Answerer::Nobody,
         }
     }
 
@@ -150,17 +156,25 @@ impl Candidacy {
     }
 
     /// Nothing is due until another event.
-    pub fn is_settled(&self) -> bool {
+    pub fn is_settled(&self, own: Mac) -> bool {
         match &self.role {
-            Role::Following => self.willingness.is_none() || self.holder.is_some() || self.contender.is_some(),
+            Role::Following => !self.is_winning(own),
             Role::Holding(hold) => hold.is_settled(),
             Role::Bidding { .. } | Role::Checking { .. } | Role::Standby(_) => false,
         }
     }
 
+    pub fn has_claim_of(&self, peer: Mac) -> bool {
+        self.holder.iter().chain(&self.contender).any(|known| known.from == peer)
+    }
+
+    /// Whether the mere passing of time may have changed something, although it is settled.
+    pub fn has_timer(&self, now: Duration) -> bool {
+        matches!(self.role, Role::Holding(_)) || self.holder.iter().chain(&self.contender).any(|it| it.is_stale(now))
+    }
+
     pub fn advance(&mut self, turn: &mut Turn) {
-        let has_ended =
-            |known: &mut PeerClaim| !turn.peers.is_alive(known.from) || turn.now >= known.heard + CLAIM_LIFETIME;
+        let has_ended = |known: &mut PeerClaim| !turn.peers.is_alive(known.from) || known.is_stale(turn.now);
         self.holder.take_if(has_ended);
         self.contender.take_if(has_ended);
         if !self.is_winning(turn.own) {
@@ -234,7 +248,7 @@ impl Candidacy {
         }
     }
 
-    pub fn answerer(&self, now: Duration, peers: &Peers) -> Answerer {
+    pub fn find_answerer(&self, now: Duration, peers: &Peers) -> Answerer {
         let contender = self.contender.map(|contender| contender.claim);
         match (&self.role, self.holder, self.claim().or(contender).map(|claim| claim.stage)) {
             (Role::Holding(_), ..) => Answerer::ThisNode,

@@ -7,18 +7,16 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::bulletin::Bulletin;
 use super::candidacy::{Answerer, Candidacy, Role};
 use super::claim::{Claim, Stage, Willingness};
 use super::hold::Hold;
 use super::message::{Action, Heard};
 use super::peers::Peers;
 use super::standby::Lookouts;
-use super::timing::{CONTACT, HEARTBEAT, LIST_PERIOD, LISTENING, PROBE_TIMEOUT, PROBES_PER_TICK, SETTLING};
+use super::timing::{ABSENCE, CONTACT, LIST_PERIOD, LISTENING, PROBE_TIMEOUT, PROBES_PER_TICK, SETTLING, SILENCE};
 use super::turn::Turn;
 use crate::Mac;
-
-/// How many advertisements in a row carry a claim that has changed.
-const REPEATS: u8 = 3;
 
 /// The link's floating addresses. Of those without a willingness, the node only notes who answers.
 pub type Wishes = BTreeMap<IpAddr, Option<Willingness>>;
@@ -33,20 +31,19 @@ pub struct Election {
     candidacies: BTreeMap<IpAddr, Candidacy>,
     peers: Peers,
     lookouts: Lookouts,
-    /// What the others have last been told of each address that we claim.
-    told: BTreeMap<IpAddr, Claim>,
-    /// The claims that have changed, and how often each must still be sent.
-    news: BTreeMap<IpAddr, (Claim, u8)>,
+    bulletin: Bulletin,
     /// The actions that events have caused since the last tick.
     pending: Vec<Action>,
-    /// No address needs a look before the next list.
-    is_settled: bool,
+    /// A tick advances only these, so a failover costs no more beside thousands of other addresses.
+    unsettled: BTreeSet<IpAddr>,
+    has_new_answerers: bool,
     last_contact: Option<Duration>,
     last_heard: Duration,
     was_cut_off: bool,
+    /// The link has been silent for so long that other nodes may have had our addresses meanwhile.
+    was_absent: bool,
     lists: usize,
     next_list: Duration,
-    next_heartbeat: Duration,
     next_router_probe: Duration,
     next_search: Duration,
 }
@@ -54,7 +51,8 @@ pub struct Election {
 impl Election {
     /// `answered` are the addresses that the kernel answers for already. The node keeps those that it may have.
     pub fn new(now: Duration, own: Mac, grace: Duration, answered: impl IntoIterator<Item = IpAddr>) -> Self {
-        let adopt = |address| {
+        let answered = BTreeSet::from_iter(answered);
+        let adopt = |&address| {
             let mut candidacy = Candidacy::new(address);
             candidacy.role = Role::Holding(Hold::default());
             (address, candidacy)
@@ -64,19 +62,19 @@ impl Election {
             grace,
             started: now,
             router: None,
-            candidacies: answered.into_iter().map(adopt).collect(),
+            candidacies: answered.iter().map(adopt).collect(),
             peers: Peers::default(),
             lookouts: Lookouts::default(),
-            told: BTreeMap::new(),
-            news: BTreeMap::new(),
+            bulletin: Bulletin::default(),
             pending: Vec::new(),
-            is_settled: false,
+            unsettled: answered,
+            has_new_answerers: false,
             last_contact: None,
             last_heard: now,
             was_cut_off: false,
+            was_absent: false,
             lists: 0,
             next_list: now,
-            next_heartbeat: now,
             next_router_probe: now,
             next_search: now,
         }
@@ -85,18 +83,23 @@ impl Election {
     /// Call it before the first tick.
     pub fn set_wishes(&mut self, wishes: &Wishes, router: Option<IpAddr>) {
         self.router = router;
-        self.is_settled = false;
+        self.has_new_answerers = true;
         for (address, gone) in self.candidacies.extract_if(.., |address, _| !wishes.contains_key(address)) {
+            self.bulletin.set(address, None);
             if matches!(gone.role, Role::Holding(_)) {
                 self.pending.push(Action::StopAnswering(address));
             }
         }
         for (&address, &willingness) in wishes {
-            self.candidacies.entry(address).or_insert_with(|| Candidacy::new(address)).willingness = willingness;
+            let candidacy = self.candidacies.entry(address).or_insert_with(|| Candidacy::new(address));
+            if std::mem::replace(&mut candidacy.willingness, willingness) != willingness {
+                self.unsettled.insert(address);
+            }
         }
     }
 
     pub fn hear(&mut self, now: Duration, heard: Heard) {
+        self.was_absent |= now >= self.last_heard + ABSENCE;
         self.last_heard = now;
         if std::mem::take(&mut self.was_cut_off) {
             self.forget_probes();
@@ -104,6 +107,10 @@ impl Election {
         let is_from_router = matches!(heard, Heard::Answer { address, .. } if Some(address) == self.router);
         if is_from_router || self.router.is_none() {
             self.last_contact = Some(now);
+        }
+        if is_from_router && std::mem::take(&mut self.was_absent) {
+            // By then, a successor that still lives has made us give up.
+            self.change_holds(|hold| hold.announce(now + SETTLING));
         }
         match heard {
             Heard::Advertisement { from, node, claims } if from != self.own => self.hear_peer(now, from, node, claims),
@@ -129,8 +136,8 @@ impl Election {
     fn hear_peer(&mut self, now: Duration, from: Mac, node: Arc<str>, claims: Vec<Claim>) {
         self.peers.note(now, from, node);
         for claim in claims {
-            if let Some(candidacy) = self.candidacies.get_mut(&claim.address) {
-                self.is_settled &= !candidacy.hear_claim(now, from, claim);
+            if self.candidacies.get_mut(&claim.address).is_some_and(|it| it.hear_claim(now, from, claim)) {
+                self.unsettled.insert(claim.address);
             }
         }
     }
@@ -144,49 +151,59 @@ impl Election {
         if self.peers.is_alive(from) {
             return;
         }
-        self.is_settled = false;
+        self.unsettled.insert(address);
         // A node that is back without its agent may answer for more of our addresses.
         if hold.note_rival(now, from) && now >= self.next_search {
             self.next_search = now + 2 * SETTLING;
-            for candidacy in self.candidacies.values_mut() {
-                if let Role::Holding(hold) = &mut candidacy.role {
-                    hold.needs_probe = true;
-                }
+            self.change_holds(|hold| hold.needs_probe = true);
+        }
+    }
+
+    fn change_holds(&mut self, change: impl Fn(&mut Hold)) {
+        for candidacy in self.candidacies.values_mut() {
+            if let Role::Holding(hold) = &mut candidacy.role {
+                change(hold);
+                self.unsettled.insert(candidacy.address);
             }
         }
+    }
+
+    fn unsettle(&mut self, is_affected: impl Fn(&Candidacy) -> bool) {
+        self.unsettled.extend(self.candidacies.values().filter(|it| is_affected(it)).map(|it| it.address));
     }
 
     /// Call it once a [`TICK`](super::timing::TICK), after [`hear`](Self::hear) has had all that has arrived.
     pub fn tick(&mut self, now: Duration) -> Vec<Action> {
         let mut actions = std::mem::take(&mut self.pending);
         let is_list_due = now >= self.next_list;
-        let mut has_news = false;
-        if self.peers.expire(now) || !self.is_settled || is_list_due {
+        for lost in self.peers.expire(now) {
+            self.unsettle(|candidacy| candidacy.has_claim_of(lost));
+        }
+        if is_list_due {
+            self.unsettle(|candidacy| candidacy.has_timer(now));
+        }
+        if !self.unsettled.is_empty() {
             actions.extend(self.advance(now));
-            has_news = self.collect_news();
+            self.publish(now);
         }
         if is_list_due {
             self.next_list = now + LIST_PERIOD;
+            self.bulletin.tell_all();
             actions.extend(self.look_for_rivals().into_iter().map(Action::Probe));
-            if self.told.values().any(|claim| claim.stage == Stage::Holding && claim.term == 0) {
-                actions.extend(self.router.map(Action::Probe));
-            }
-            let needed = BTreeSet::from_iter(self.candidacies.values().filter_map(|it| it.last_holder));
-            self.peers.retain(|mac| needed.contains(&mac));
+            actions.extend(self.router.filter(|_| self.doubts_contact(now)).map(Action::Probe));
+            self.peers.retain(|mac| self.candidacies.values().any(|it| it.last_holder == Some(mac)));
         }
-        let has_claims = !self.told.is_empty() || !self.news.is_empty();
-        if has_claims && (has_news || is_list_due || now >= self.next_heartbeat) {
-            self.next_heartbeat = now + HEARTBEAT;
-            let mut claims = if is_list_due { self.told.clone() } else { BTreeMap::new() };
-            self.news.retain(|&address, (claim, repeats)| {
-                claims.insert(address, *claim);
-                *repeats -= 1;
-                *repeats > 0
-            });
+        if let Some(claims) = self.bulletin.advertisement(now) {
             // First, since a burst of announcements may fill a queue.
-            actions.insert(0, Action::Advertise(claims.into_values().collect()));
+            actions.insert(0, Action::Advertise(claims));
         }
         actions
+    }
+
+    /// Whether the node holds addresses, and must ask the router to learn that it is not cut off.
+    fn doubts_contact(&self, now: Duration) -> bool {
+        let is_alone = self.was_absent || now >= self.last_heard + SILENCE;
+        self.bulletin.claims().any(|claim| claim.stage == Stage::Holding && (claim.term == 0 || is_alone))
     }
 
     fn advance(&mut self, now: Duration) -> Vec<Action> {
@@ -202,8 +219,10 @@ impl Election {
             probes_left: PROBES_PER_TICK,
             actions: Vec::new(),
         };
-        for candidacy in self.candidacies.values_mut() {
-            candidacy.advance(&mut turn);
+        for address in &self.unsettled {
+            if let Some(candidacy) = self.candidacies.get_mut(address) {
+                candidacy.advance(&mut turn);
+            }
         }
         self.lookouts.advance(self.candidacies.values_mut(), self.grace, &mut turn);
         if turn.needs_contact && now >= self.next_router_probe {
@@ -211,28 +230,22 @@ impl Election {
             turn.actions.extend(self.router.map(Action::Probe));
         }
         self.was_cut_off |= turn.has_refrained;
-        self.is_settled = self.candidacies.values().all(Candidacy::is_settled);
         turn.actions
     }
 
-    /// Says whether any claim has changed, or must be repeated at once.
-    fn collect_news(&mut self) -> bool {
-        let mut changed = Vec::new();
-        let mut told = BTreeMap::new();
-        for (&address, candidacy) in &mut self.candidacies {
-            let is_challenged = std::mem::take(&mut candidacy.is_challenged);
-            let Some(claim) = candidacy.claim() else { continue };
-            if self.told.remove(&address) != Some(claim) || is_challenged {
-                changed.push(claim);
+    /// Passes on what has become of the unsettled addresses, and drops those that need no further look.
+    fn publish(&mut self, now: Duration) {
+        self.unsettled.retain(|&address| {
+            let Some(candidacy) = self.candidacies.get_mut(&address) else { return false };
+            self.bulletin.set(address, candidacy.claim());
+            if let (true, Some(claim)) = (std::mem::take(&mut candidacy.is_challenged), candidacy.claim()) {
+                self.bulletin.tell_at_once(claim);
             }
-            told.insert(address, claim);
-        }
-        for ended in std::mem::replace(&mut self.told, told).into_values() {
-            let stage = if ended.stage == Stage::Holding { Stage::Released } else { Stage::Withdrawn };
-            changed.push(Claim { stage, term: 0, ..ended });
-        }
-        self.news.extend(changed.iter().map(|&claim| (claim.address, (claim, REPEATS))));
-        !changed.is_empty()
+            let answerer = candidacy.find_answerer(now, &self.peers);
+            self.has_new_answerers |= answerer != candidacy.answerer;
+            candidacy.answerer = answerer;
+            !candidacy.is_settled(self.own)
+        });
     }
 
     /// One of our addresses in turn, and one of each node from which we have taken some and that is still silent.
@@ -250,7 +263,13 @@ impl Election {
         self.candidacies.get(&address).is_some_and(|it| matches!(it.role, Role::Holding(_)))
     }
 
-    pub fn answerers(&self, now: Duration) -> impl Iterator<Item = (IpAddr, Answerer)> {
-        self.candidacies.iter().map(move |(&address, candidacy)| (address, candidacy.answerer(now, &self.peers)))
+    /// Says whether [`answerers`](Self::answerers) may have changed since the last call.
+    pub fn take_has_new_answerers(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_answerers)
+    }
+
+    /// As of the last tick.
+    pub fn answerers(&self) -> impl Iterator<Item = (IpAddr, Answerer)> {
+        self.candidacies.iter().map(|(&address, candidacy)| (address, candidacy.answerer.clone()))
     }
 }

@@ -54,9 +54,9 @@ pub(super) fn next_term(now: Duration, newest: u64) -> u64 {
 
 impl Hold {
     /// Starts the announcements from the beginning.
-    pub fn announce(&mut self, now: Duration) {
+    pub fn announce(&mut self, at: Duration) {
         self.announcements = 0;
-        self.next_announcement = Some(now);
+        self.next_announcement = Some(at);
     }
 
     /// Says whether the rival is new.

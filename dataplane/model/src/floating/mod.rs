@@ -1,5 +1,6 @@
 //! Addresses that one node of a link answers for, and that move when it fails. docs/architecture.md has the protocol.
 
+mod bulletin;
 mod candidacy;
 mod claim;
 mod election;

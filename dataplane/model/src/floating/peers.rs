@@ -21,13 +21,10 @@ impl Peers {
         self.0.insert(mac, Peer { name, heard: Some(now) });
     }
 
-    /// Says whether any has fallen silent since the last call.
-    pub fn expire(&mut self, now: Duration) -> bool {
-        let mut is_any_lost = false;
-        for peer in self.0.values_mut() {
-            is_any_lost |= peer.heard.take_if(|heard| now >= *heard + SILENCE).is_some();
-        }
-        is_any_lost
+    /// Returns those that have fallen silent since the last call.
+    pub fn expire(&mut self, now: Duration) -> Vec<Mac> {
+        let expire = |(&mac, peer): (&Mac, &mut Peer)| peer.heard.take_if(|heard| now >= *heard + SILENCE).map(|_| mac);
+        self.0.iter_mut().filter_map(expire).collect()
     }
 
     /// Forgets the silent ones, except those whose names are still needed.

@@ -29,6 +29,8 @@ pub(super) const PROBES_PER_TICK: usize = 50;
 
 /// How long an answer of the router shows that this node is not cut off.
 pub(super) const CONTACT: Duration = Duration::from_millis(200);
+/// A holder asks the router when the link is quiet, so it hears nothing for this long only while it is cut off.
+pub(super) const ABSENCE: Duration = Duration::from_millis(900);
 /// Within this time, two holders that can hear each other have settled their conflict.
 pub(super) const SETTLING: Duration = Duration::from_secs(1);
 

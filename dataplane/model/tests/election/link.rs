@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nodeweir_model::Mac;
 use nodeweir_model::floating::timing::TICK;
-use nodeweir_model::floating::{Action, Election, Heard, Willingness, Wishes};
+use nodeweir_model::floating::{Action, Answerer, Election, Heard, Willingness, Wishes};
 
 pub const GRACE: Duration = Duration::from_secs(20);
 const ROUTER: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 255, 254));
@@ -101,6 +101,11 @@ impl Link {
     fn answering_on(&self, side: u8, address: IpAddr) -> Vec<usize> {
         let answers = |it: &Machine| it.side == side && it.entries.contains(&address) && !it.evicted.contains(&address);
         (0..self.machines.len()).filter(|&machine| answers(&self.machines[machine])).collect()
+    }
+
+    /// As the node's agent sees it.
+    pub fn answerer(&self, node: usize, address: IpAddr) -> Answerer {
+        self.machines[node].agent.as_ref().unwrap().answerers().find(|it| it.0 == address).unwrap().1
     }
 
     /// Each address's one holder.

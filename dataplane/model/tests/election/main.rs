@@ -27,7 +27,9 @@ proptest! {
     #![proptest_config(seeded(40))]
 
     #[test]
-    fn the_addresses_of_dead_nodes_move_at_once_and_stay_when_those_return(seed: u64, nodes in 2..7_usize, phase in 0..500_u64) {
+    fn the_addresses_of_dead_nodes_move_at_once_and_stay_when_those_return(
+        seed: u64, nodes in 2..7_usize, phase in 0..500_u64,
+    ) {
         let mut link = Link::new(seed, nodes, ADDRESSES);
         link.run(phase);
         let before = link.holders();
@@ -42,7 +44,9 @@ proptest! {
     }
 
     #[test]
-    fn a_side_that_was_cut_off_gives_up_all_that_it_has(seed: u64, nodes in 2..7_usize, length in 0..4000_u64, has_agents: bool) {
+    fn a_side_that_was_cut_off_gives_up_all_that_it_has(
+        seed: u64, nodes in 2..7_usize, length in 0..4000_u64, has_agents: bool,
+    ) {
         let mut link = Link::new(seed, nodes, ADDRESSES);
         let before = link.holders();
         let lost = Vec::from_iter(0..1 + seed as usize % (nodes - 1));
@@ -62,7 +66,20 @@ proptest! {
     }
 
     #[test]
-    fn no_restart_of_agents_moves_an_address(seed: u64, nodes in 1..5_usize, restarts in vec((0..5_usize, 0..1500_u64), 1..12)) {
+    fn a_node_that_returns_after_its_successor_has_died_wins_the_router_back(seed: u64, length in 1000..9000_u64) {
+        let mut link = Link::new(seed, 2, ADDRESSES);
+        link.machines[0].side = 1;
+        link.run(length);
+        link.crash(1);
+        link.machines[0].side = 0;
+        link.run(2000);
+        link.is_served();
+    }
+
+    #[test]
+    fn no_restart_of_agents_moves_an_address(
+        seed: u64, nodes in 1..5_usize, restarts in vec((0..5_usize, 0..1500_u64), 1..12),
+    ) {
         let mut link = Link::new(seed, nodes, ADDRESSES);
         let before = link.holders();
         for (node, pause) in restarts {
@@ -125,7 +142,7 @@ proptest! {
             assert_eq!((link.answering(address), link.cache[&address]), (vec![3], 3));
         });
         for node in 0..3 {
-            let (_, answerer) = link.machines[node].agent.as_ref().unwrap().answerers(link.now).find(|it| it.0 == address).unwrap();
+            let answerer = link.answerer(node, address);
             assert!(matches!(answerer, Answerer::OtherMachine { mac: found, .. } if found == mac(3)), "{answerer:?}");
         }
         link.machines[3].entries.clear();
@@ -140,19 +157,21 @@ enum Fault {
     KillAgent,
     StartAgent,
     MoveToSide(u8),
-    Wish(u8),
+    Wish(usize),
 }
 
 fn fault() -> impl Strategy<Value = Fault> {
     let plain = proptest::sample::select(&[Fault::Crash, Fault::KillAgent, Fault::StartAgent, Fault::StartAgent][..]);
-    prop_oneof![2 => plain, 1 => (0..3_u8).prop_map(Fault::MoveToSide), 1 => (0..4_u8).prop_map(Fault::Wish)]
+    prop_oneof![2 => plain, 1 => (0..3_u8).prop_map(Fault::MoveToSide), 1 => (0..4_usize).prop_map(Fault::Wish)]
 }
 
 proptest! {
     #![proptest_config(seeded(150))]
 
     #[test]
-    fn two_seconds_after_any_faults_exactly_one_willing_node_answers(seed: u64, faults in vec((fault(), 0..4_usize, 0..900_u64), 1..25)) {
+    fn two_seconds_after_any_faults_exactly_one_willing_node_answers(
+        seed: u64, faults in vec((fault(), 0..4_usize, 0..900_u64), 1..25),
+    ) {
         let mut link = Link::new(seed, 4, ADDRESSES);
         link.loss = (seed % 4) as f64 / 10.0;
         link.longest_delay = Duration::from_millis(seed % 200);
@@ -162,7 +181,7 @@ proptest! {
                 Fault::KillAgent => link.machines[node].agent = None,
                 Fault::StartAgent => link.start_agent(node),
                 Fault::MoveToSide(side) => link.machines[node].side = side,
-                Fault::Wish(wish) => link.set_willingness(node, [Preferred, Fallback, Leaving].get(wish as usize).copied()),
+                Fault::Wish(wish) => link.set_willingness(node, [Preferred, Fallback, Leaving].get(wish).copied()),
             }
             link.run(pause);
         }
@@ -179,7 +198,13 @@ proptest! {
         let holders = link.holders();
         assert!(holders.iter().all(|&holder| link.machines[holder].willingness > Some(Leaving)));
         link.run_while_checking(3000, |link| assert_eq!(link.holders(), holders));
-        // A holder that was cut off cannot know of a successor that has died since.
+        for (&address, &holder) in link.addresses.iter().zip(&holders) {
+            for node in 0..4 {
+                let other = Answerer::Node(holder.to_string().into());
+                assert_eq!(link.answerer(node, address), if node == holder { Answerer::ThisNode } else { other });
+            }
+        }
+        // Holders that were cut off together, or only briefly, cannot know of a successor that has died since.
         if !link.cache.values().eq(&holders) {
             link.run(61_000);
         }
