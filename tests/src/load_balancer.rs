@@ -87,3 +87,32 @@ pub fn holders<'a>(nodes: impl IntoIterator<Item = &'a Node>, address: IpAddr) -
     let has_entry = |node: &&Node| !node.sh(&format!("ip neighbour show proxy {address}")).is_empty();
     nodes.into_iter().filter(has_entry).map(|node| node.name.clone()).collect()
 }
+
+/// Gives the nodes `a` and `b` a link `eth1` in 172.30.0.0/24 and fd00:30::/64, still down and without addresses.
+/// Returns that link's router, and a client behind it to which no other link leads.
+pub fn second_link() -> (Host, Host) {
+    let edge = Host::bare("edge");
+    let mut client = Host::bare("client");
+    client.addresses = ["198.51.100.2", "fd00:100::2"].map(|text| text.parse().unwrap()).into();
+    for (host, settings) in [(&edge, &["accept_dad", "forwarding"][..]), (&client, &["accept_dad"])] {
+        settings
+            .iter()
+            .for_each(|it| host.sysctl(&format!("net/ipv6/conf/default/{it}"), u8::from(*it == "forwarding")));
+    }
+    edge.sysctl("net/ipv4/ip_forward", 1);
+    edge.sysctl("net/ipv6/conf/all/forwarding", 1);
+    edge.ip("link add inner address 02:00:00:00:00:30 up type bridge mcast_snooping 0
+             link add to-a master inner up type veth peer name eth1 netns a
+             link add to-b master inner up type veth peer name eth1 netns b
+             link add outer up type veth peer name eth0 netns client
+             address add 172.30.0.1/24 dev inner
+             address add fd00:30::1/64 dev inner
+             address add 198.51.100.1/24 dev outer
+             address add fd00:100::1/64 dev outer");
+    client.ip("link set eth0 up
+               address add 198.51.100.2/24 dev eth0
+               address add fd00:100::2/64 dev eth0
+               route add default via 198.51.100.1
+               route add default via fd00:100::1");
+    (edge, client)
+}

@@ -3,6 +3,7 @@
 mod cluster_range;
 mod faults;
 mod guest;
+mod load_balancer;
 mod switching;
 mod unavailable;
 mod underlays;

@@ -1,5 +1,6 @@
 //! An address on a second link, whose clients the node's default route does not lead to.
 
+use nodeweir_lab::load_balancer::second_link;
 use nodeweir_lab::*;
 
 use super::{FLAGS, holder, move_to, start};
@@ -8,30 +9,7 @@ use super::{FLAGS, holder, move_to, start};
 fn replies_leave_by_the_link_of_their_request() {
     let (cluster, _controller) = start();
     let mut nodes = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &FLAGS));
-    // Only the second link leads to `edge`, and to the client behind it.
-    let edge = Host::bare("edge");
-    let mut client = Host::bare("client");
-    client.addresses = ["198.51.100.2", "fd00:100::2"].map(|text| text.parse().unwrap()).into();
-    for (host, settings) in [(&edge, &["accept_dad", "forwarding"][..]), (&client, &["accept_dad"])] {
-        settings
-            .iter()
-            .for_each(|it| host.sysctl(&format!("net/ipv6/conf/default/{it}"), u8::from(*it == "forwarding")));
-    }
-    edge.sysctl("net/ipv4/ip_forward", 1);
-    edge.sysctl("net/ipv6/conf/all/forwarding", 1);
-    edge.ip("link add inner address 02:00:00:00:00:30 up type bridge mcast_snooping 0
-             link add to-a master inner up type veth peer name eth1 netns a
-             link add to-b master inner up type veth peer name eth1 netns b
-             link add outer up type veth peer name eth0 netns client
-             address add 172.30.0.1/24 dev inner
-             address add fd00:30::1/64 dev inner
-             address add 198.51.100.1/24 dev outer
-             address add fd00:100::1/64 dev outer");
-    client.ip("link set eth0 up
-               address add 198.51.100.2/24 dev eth0
-               address add fd00:100::2/64 dev eth0
-               route add default via 198.51.100.1
-               route add default via fd00:100::1");
+    let (edge, client) = second_link();
     nodes[0].ip("link set eth1 up\naddress add 172.30.0.2/24 dev eth1\naddress add fd00:30::2/64 dev eth1");
     // A way to keep router advertisements on a node that forwards.
     nodes[0].sysctl("net/ipv6/conf/eth1/forwarding", 0);

@@ -27,7 +27,7 @@ pub enum Instruction {
     Check,
 }
 
-#[derive(Default)]
+#[derive(Default, PartialEq, Eq)]
 pub struct Outcome {
     pub answerers: BTreeMap<IpAddr, Answerer>,
     /// How often the node has begun to answer. Each time, any eviction must be ended.

@@ -173,6 +173,10 @@ impl Keeper {
     }
 
     fn note_outcome(&mut self, outcome: Outcome) -> Due {
+        // A sync that fails sends plans, and each plan brings an outcome.
+        if self.has_outcome && outcome == self.outcome {
+            return Due::Never;
+        }
         let old = std::mem::replace(&mut self.outcome, outcome);
         let mut taken = Vec::new();
         let own_findings = self.outcome.answerers.iter().filter(|(_, new)| !matches!(new, Answerer::Node(_)));

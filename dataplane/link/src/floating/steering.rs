@@ -47,7 +47,7 @@ fn is_ours(rule: &RuleMessage) -> bool {
     has(RuleAttribute::FwMask(link_mark::FIELD)) && PRIORITIES.into_iter().any(|it| has(RuleAttribute::Priority(it)))
 }
 
-/// Until the stand-in's MAC is learnt, the kernel keeps the replies in that neighbour's queue, so none is lost.
+/// Until the stand-in's MAC is learnt, replies wait in that neighbour's queue, which keeps them for 3 s.
 fn routes(steering: &Steering) -> impl Iterator<Item = Route> {
     let &Steering { link, family, .. } = steering;
     let gateway = Some(steering.router.unwrap_or(stand_in_router(family)));

@@ -35,7 +35,7 @@ pub(super) enum Role {
     /// Probes an address whose last holder is unknown.
     Checking {
         probes: u8,
-        next: Duration,
+        last_probe: Duration,
     },
     Standby(Standby),
     Holding(Hold),
@@ -49,7 +49,7 @@ pub(super) struct Standby {
 }
 
 impl Role {
-    pub const UNCHECKED: Self = Self::Checking { probes: 0, next: Duration::ZERO };
+    pub const UNCHECKED: Self = Self::Checking { probes: 0, last_probe: Duration::ZERO };
 
     pub fn standby(answerer: Mac, since: Duration) -> Self {
         Self::Standby(Standby { answerer, since, is_unanswered: false })
@@ -194,17 +194,13 @@ impl Candidacy {
             Role::Bidding { .. } => {
                 self.role = self.last_holder.map_or(Role::UNCHECKED, |holder| Role::standby(holder, turn.now));
             }
-            Role::Checking { next, .. } if turn.now < *next => {}
-            Role::Checking { probes: PROBES, .. } if turn.is_cut_off => {
-                turn.has_refrained = true;
-                self.role = Role::UNCHECKED;
-            }
+            Role::Checking { last_probe, .. } if turn.now < *last_probe + PROBE_TIMEOUT => {}
             Role::Checking { probes: PROBES, .. } => self.take(turn),
-            Role::Checking { probes, next } => {
+            Role::Checking { probes, last_probe } => {
                 turn.needs_contact = true;
-                if turn.try_probe(self.address) {
+                if !turn.contact.is_cut_off_since(*last_probe) && turn.try_probe(self.address) {
                     *probes += 1;
-                    *next = turn.now + PROBE_TIMEOUT;
+                    *last_probe = turn.now;
                 }
             }
             Role::Standby(_) => {}
@@ -232,7 +228,7 @@ impl Candidacy {
 
     pub fn take(&mut self, turn: &mut Turn) {
         let mut hold = Hold::default();
-        if turn.has_contact {
+        if turn.contact.is_fresh(turn.now) {
             hold.term = next_term(turn.now, self.newest_term);
         }
         hold.announce(turn.now);

@@ -10,11 +10,12 @@ use std::time::Duration;
 use super::bulletin::Bulletin;
 use super::candidacy::{Answerer, Candidacy, Role};
 use super::claim::{Claim, Stage, Willingness};
+use super::contact::Contact;
 use super::hold::Hold;
 use super::message::{Action, Heard};
 use super::peers::Peers;
 use super::standby::Lookouts;
-use super::timing::{ABSENCE, CONTACT, LIST_PERIOD, LISTENING, PROBE_TIMEOUT, PROBES_PER_TICK, SETTLING, SILENCE};
+use super::timing::{LIST_PERIOD, LISTENING, PROBES_PER_TICK, SETTLING};
 use super::turn::Turn;
 use crate::Mac;
 
@@ -26,8 +27,7 @@ pub struct Election {
     /// How long a node without an agent keeps its addresses.
     grace: Duration,
     started: Duration,
-    /// The gateway of the link's default route. In a conflict, the side that has reached it wins.
-    router: Option<IpAddr>,
+    contact: Contact,
     candidacies: BTreeMap<IpAddr, Candidacy>,
     peers: Peers,
     lookouts: Lookouts,
@@ -37,14 +37,8 @@ pub struct Election {
     /// A tick advances only these, so a failover costs no more beside thousands of other addresses.
     unsettled: BTreeSet<IpAddr>,
     has_new_answerers: bool,
-    last_contact: Option<Duration>,
-    last_heard: Duration,
-    was_cut_off: bool,
-    /// The link has been silent for so long that other nodes may have had our addresses meanwhile.
-    was_absent: bool,
     lists: usize,
     next_list: Duration,
-    next_router_probe: Duration,
     next_search: Duration,
 }
 
@@ -61,7 +55,7 @@ impl Election {
             own,
             grace,
             started: now,
-            router: None,
+            contact: Contact::new(now),
             candidacies: answered.iter().map(adopt).collect(),
             peers: Peers::default(),
             lookouts: Lookouts::default(),
@@ -69,20 +63,15 @@ impl Election {
             pending: Vec::new(),
             unsettled: answered,
             has_new_answerers: false,
-            last_contact: None,
-            last_heard: now,
-            was_cut_off: false,
-            was_absent: false,
             lists: 0,
             next_list: now,
-            next_router_probe: now,
             next_search: now,
         }
     }
 
     /// Call it before the first tick.
     pub fn set_wishes(&mut self, wishes: &Wishes, router: Option<IpAddr>) {
-        self.router = router;
+        self.contact.set_router(router);
         self.has_new_answerers = true;
         for (address, gone) in self.candidacies.extract_if(.., |address, _| !wishes.contains_key(address)) {
             self.bulletin.set(address, None);
@@ -99,16 +88,7 @@ impl Election {
     }
 
     pub fn hear(&mut self, now: Duration, heard: Heard) {
-        self.was_absent |= now >= self.last_heard + ABSENCE;
-        self.last_heard = now;
-        if std::mem::take(&mut self.was_cut_off) {
-            self.forget_probes();
-        }
-        let is_from_router = matches!(heard, Heard::Answer { address, .. } if Some(address) == self.router);
-        if is_from_router || self.router.is_none() {
-            self.last_contact = Some(now);
-        }
-        if is_from_router && std::mem::take(&mut self.was_absent) {
+        if self.contact.hear(now, &heard) {
             // By then, a successor that still lives has made us give up.
             self.change_holds(|hold| hold.announce(now + SETTLING));
         }
@@ -118,18 +98,6 @@ impl Election {
             // The sender has taken us for a node without an agent. Our claims will settle the matter.
             Heard::Eviction(address) if self.holds(address) => self.pending.push(Action::StartAnswering(address)),
             _ => {}
-        }
-    }
-
-    /// Those that were sent while the node was cut off prove nothing.
-    fn forget_probes(&mut self) {
-        self.lookouts = Lookouts::default();
-        for candidacy in self.candidacies.values_mut() {
-            match &mut candidacy.role {
-                Role::Checking { probes, .. } => *probes = 0,
-                Role::Standby(standby) => standby.is_unanswered = false,
-                _ => {}
-            }
         }
     }
 
@@ -186,11 +154,14 @@ impl Election {
             actions.extend(self.advance(now));
             self.publish(now);
         }
+        let is_in_doubt = self.contact.is_in_doubt(now) && self.held().next().is_some();
+        if is_in_doubt || self.contact.is_untried(now) || is_list_due && self.held().any(|claim| claim.term == 0) {
+            actions.extend(self.contact.probe(now));
+        }
         if is_list_due {
             self.next_list = now + LIST_PERIOD;
             self.bulletin.tell_all();
             actions.extend(self.look_for_rivals().into_iter().map(Action::Probe));
-            actions.extend(self.router.filter(|_| self.doubts_contact(now)).map(Action::Probe));
             self.peers.retain(|mac| self.candidacies.values().any(|it| it.last_holder == Some(mac)));
         }
         if let Some(claims) = self.bulletin.advertisement(now) {
@@ -200,10 +171,8 @@ impl Election {
         actions
     }
 
-    /// Whether the node holds addresses, and must ask the router to learn that it is not cut off.
-    fn doubts_contact(&self, now: Duration) -> bool {
-        let is_alone = self.was_absent || now >= self.last_heard + SILENCE;
-        self.bulletin.claims().any(|claim| claim.stage == Stage::Holding && (claim.term == 0 || is_alone))
+    fn held(&self) -> impl Iterator<Item = &Claim> {
+        self.bulletin.claims().filter(|claim| claim.stage == Stage::Holding)
     }
 
     fn advance(&mut self, now: Duration) -> Vec<Action> {
@@ -212,9 +181,7 @@ impl Election {
             own: self.own,
             peers: &self.peers,
             may_bid: now >= self.started + LISTENING,
-            has_contact: self.last_contact.is_some_and(|time| now < time + CONTACT),
-            is_cut_off: self.router.is_some() && now >= self.last_heard + CONTACT,
-            has_refrained: false,
+            contact: &self.contact,
             needs_contact: false,
             probes_left: PROBES_PER_TICK,
             actions: Vec::new(),
@@ -225,12 +192,11 @@ impl Election {
             }
         }
         self.lookouts.advance(self.candidacies.values_mut(), self.grace, &mut turn);
-        if turn.needs_contact && now >= self.next_router_probe {
-            self.next_router_probe = now + PROBE_TIMEOUT;
-            turn.actions.extend(self.router.map(Action::Probe));
+        let Turn { mut actions, needs_contact, .. } = turn;
+        if needs_contact {
+            actions.extend(self.contact.probe(now));
         }
-        self.was_cut_off |= turn.has_refrained;
-        turn.actions
+        actions
     }
 
     /// Passes on what has become of the unsettled addresses, and drops those that need no further look.

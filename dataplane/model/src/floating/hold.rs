@@ -83,7 +83,7 @@ impl Hold {
         if self.rival.is_some() {
             return None;
         }
-        if self.term == 0 && turn.has_contact {
+        if self.term == 0 && turn.contact.is_fresh(turn.now) {
             self.confirmation.get_or_insert(turn.now + SETTLING);
         }
         if self.confirmation.take_if(|time| turn.now >= *time).is_some() {

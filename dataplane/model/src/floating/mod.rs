@@ -3,6 +3,7 @@
 mod bulletin;
 mod candidacy;
 mod claim;
+mod contact;
 mod election;
 mod hold;
 mod links;

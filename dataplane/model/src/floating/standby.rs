@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::candidacy::{Candidacy, Role};
 use super::message::Action;
-use super::timing::{PROBE_PERIOD, PROBE_TIMEOUT, PROBES};
+use super::timing::{ABSENCE, PROBE_PERIOD, PROBE_TIMEOUT, PROBES};
 use super::turn::Turn;
 use crate::Mac;
 
@@ -58,15 +58,20 @@ impl Lookout {
         if self.unanswered >= PROBES {
             *self = Self::default();
             for candidacy in addresses {
-                if turn.is_cut_off {
-                    turn.has_refrained = true;
-                    candidacy.role = Role::standby(answerer, turn.now);
-                } else if candidacy.last_holder == Some(answerer) && !turn.peers.is_alive(answerer) {
+                if candidacy.last_holder == Some(answerer) && !turn.peers.is_alive(answerer) {
                     candidacy.take(turn);
                 } else {
                     // The machine may have given up only the addresses that we have asked for.
                     candidacy.role = Role::UNCHECKED;
                 }
+            }
+            return;
+        }
+        if let Some(last) = self.last_probe.filter(|&last| turn.contact.is_cut_off_since(last)) {
+            turn.needs_contact = true;
+            if turn.now >= last + ABSENCE {
+                // The machine's agent may run, so its grace does not.
+                addresses.into_iter().for_each(|candidacy| candidacy.role = Role::standby(answerer, turn.now));
             }
             return;
         }
@@ -81,7 +86,7 @@ impl Lookout {
         }
         standby.is_unanswered = true;
         turn.actions.push(Action::ProbeMachine { address: candidacy.address, machine: answerer });
-        turn.needs_contact |= self.unanswered > 0;
+        turn.needs_contact |= self.unanswered > 0 || self.last_probe.is_none();
         self.unanswered += 1;
         self.last_probe = Some(turn.now);
     }

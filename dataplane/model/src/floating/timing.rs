@@ -19,7 +19,8 @@ pub(super) const BIDDING: Duration = Duration::from_millis(50);
 /// The nodes hear of a new address at different times, so a node that is not preferred leaves the others this long.
 pub(super) const DEFERENCE: Duration = Duration::from_secs(1);
 
-/// An address is free once this many probes in a row have had no answer.
+/// An address is free once this many probes in a row have had no answer. Between two, the node must hear something on
+/// the link, so being cut off spoils only one of them.
 pub(super) const PROBES: u8 = 3;
 pub(super) const PROBE_TIMEOUT: Duration = Duration::from_millis(50);
 /// How often a standby probes a machine that answers.

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::contact::Contact;
 use super::message::Action;
 use super::peers::Peers;
 use crate::Mac;
@@ -13,12 +14,7 @@ pub(super) struct Turn<'a> {
     pub peers: &'a Peers,
     /// The node has listened for long enough to know the holders.
     pub may_bid: bool,
-    /// The node has just heard from its router, and so is not the one that is cut off.
-    pub has_contact: bool,
-    /// The link has a router, and yet all is silent. To take addresses now would only cause conflicts later.
-    pub is_cut_off: bool,
-    /// For that reason, an address has not been taken.
-    pub has_refrained: bool,
+    pub contact: &'a Contact,
     /// An address may be taken soon, so the router should be asked.
     pub needs_contact: bool,
     pub probes_left: usize,

@@ -34,6 +34,15 @@ pub struct Machine {
     next_tick: Duration,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Router {
+    Quiet,
+    /// It keeps sending ARP requests.
+    Chatty,
+    /// The nodes' routes name it all the same.
+    Missing,
+}
+
 pub struct Link {
     pub machines: Vec<Machine>,
     pub addresses: Vec<IpAddr>,
@@ -41,8 +50,7 @@ pub struct Link {
     /// The share of frames that each receiver misses.
     pub loss: f64,
     pub longest_delay: Duration,
-    /// The router keeps sending ARP requests.
-    pub has_chatty_router: bool,
+    pub router: Router,
     /// Where the router sends each address.
     pub cache: BTreeMap<IpAddr, usize>,
     /// What the agents have sent. An advertisement counts once for each 40 claims, as a frame holds more.
@@ -51,8 +59,12 @@ pub struct Link {
 }
 
 impl Link {
-    /// Returns once the first elections are over.
     pub fn new(seed: u64, nodes: usize, addresses: usize) -> Self {
+        Self::with_router(Router::Quiet, seed, nodes, addresses)
+    }
+
+    /// Returns once the first elections are over.
+    pub fn with_router(router: Router, seed: u64, nodes: usize, addresses: usize) -> Self {
         let mut this = Self {
             machines: (0..nodes)
                 .map(|_| Machine { willingness: Some(Willingness::Preferred), ..Machine::default() })
@@ -61,7 +73,7 @@ impl Link {
             now: Duration::from_secs(1_800_000_000),
             loss: 0.0,
             longest_delay: Duration::from_millis(10),
-            has_chatty_router: false,
+            router,
             cache: BTreeMap::new(),
             frames: 0,
             random: fastrand::Rng::with_seed(seed),
@@ -138,7 +150,7 @@ impl Link {
 
     fn tick(&mut self, node: usize) {
         let now = self.now;
-        if self.has_chatty_router && self.machines[node].side == 0 {
+        if self.router == Router::Chatty && self.machines[node].side == 0 {
             self.send(node, Heard::Answer { from: mac(255), address: ROUTER });
         }
         let Machine { agent: Some(agent), inbox, next_tick, .. } = &mut self.machines[node] else { return };
@@ -167,7 +179,9 @@ impl Link {
                 self.machines[node].evicted.clear();
             }
             Action::StopAnswering(address) => _ = self.machines[node].entries.remove(&address),
-            Action::Probe(ROUTER) if side == 0 => self.send(node, Heard::Answer { from: mac(255), address: ROUTER }),
+            Action::Probe(ROUTER) if side == 0 && self.router != Router::Missing => {
+                self.send(node, Heard::Answer { from: mac(255), address: ROUTER })
+            }
             Action::Probe(address) => {
                 for other in self.answering_on(side, address).into_iter().filter(|&other| other != node) {
                     self.send(node, Heard::Answer { from: mac(other), address });

@@ -5,12 +5,13 @@ mod link;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use link::{GRACE, Link, Machine, mac};
+use link::{GRACE, Link, Machine, Router, mac};
 use nodeweir_model::arbitrary::seeded;
 use nodeweir_model::floating::Answerer;
 use nodeweir_model::floating::Willingness::{Fallback, Leaving, Preferred};
 use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::sample::select;
 
 const ADDRESSES: usize = 8;
 /// With frames that take up to 10 ms.
@@ -28,9 +29,9 @@ proptest! {
 
     #[test]
     fn the_addresses_of_dead_nodes_move_at_once_and_stay_when_those_return(
-        seed: u64, nodes in 2..7_usize, phase in 0..500_u64,
+        seed: u64, nodes in 2..7_usize, phase in 0..500_u64, router in select(&[Router::Quiet, Router::Missing]),
     ) {
-        let mut link = Link::new(seed, nodes, ADDRESSES);
+        let mut link = Link::with_router(router, seed, nodes, ADDRESSES);
         link.run(phase);
         let before = link.holders();
         let lost = Vec::from_iter(0..1 + seed as usize % (nodes - 1));
@@ -161,7 +162,7 @@ enum Fault {
 }
 
 fn fault() -> impl Strategy<Value = Fault> {
-    let plain = proptest::sample::select(&[Fault::Crash, Fault::KillAgent, Fault::StartAgent, Fault::StartAgent][..]);
+    let plain = select(&[Fault::Crash, Fault::KillAgent, Fault::StartAgent, Fault::StartAgent][..]);
     prop_oneof![2 => plain, 1 => (0..3_u8).prop_map(Fault::MoveToSide), 1 => (0..4_usize).prop_map(Fault::Wish)]
 }
 
@@ -212,12 +213,11 @@ proptest! {
     }
 }
 
-/// Its probes are always under way, so it returns at each point between two of them.
+/// It returns at each point of its bids and probes.
 #[test]
 fn a_node_that_hears_nothing_takes_nothing_then_or_on_its_return() {
-    let mut link = Link::new(1, 6, 3 * ADDRESSES);
-    link.has_chatty_router = true;
-    for length in (1000..1200).step_by(10).chain([2 * GRACE.as_millis() as u64]) {
+    let mut link = Link::with_router(Router::Chatty, 1, 6, 3 * ADDRESSES);
+    for length in (200..600).chain(1000..1200).step_by(10).chain([2 * GRACE.as_millis() as u64]) {
         let before = link.machines[0].entries.clone();
         let takes_nothing = |link: &Link| assert!(link.machines[0].entries.is_subset(&before));
         link.machines[0].side = 1;
@@ -225,6 +225,23 @@ fn a_node_that_hears_nothing_takes_nothing_then_or_on_its_return() {
         link.machines[0].side = 0;
         link.run_while_checking(1000, takes_nothing);
     }
+}
+
+#[test]
+fn a_lone_node_stays_quiet_through_lost_frames_and_the_loss_of_its_router() {
+    let mut link = Link::new(1, 1, 100);
+    let stays_quiet = |link: &mut Link| {
+        link.frames = 0;
+        link.run(10_000);
+        assert!(link.frames <= 250, "{} frames in ten seconds", link.frames);
+    };
+    link.loss = 0.2;
+    stays_quiet(&mut link);
+    link.router = Router::Missing;
+    link.addresses.extend((100..200).map(link::address));
+    link.set_willingness(0, Some(Preferred));
+    link.run(2000);
+    stays_quiet(&mut link);
 }
 
 /// The manual states these budgets.
