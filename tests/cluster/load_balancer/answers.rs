@@ -155,3 +155,27 @@ fn one_fitting_node_answers_for_the_services_ports_alone_and_leaves_another_mach
         assert_eq!(traces(&nodes[1]), "0");
     });
 }
+
+#[test]
+fn a_node_whose_kernel_cannot_answer_stands_back_and_retries_at_leisure() {
+    let (cluster, _controller) = start();
+    let mut broken = cluster.idle_node("a", Subnet::Near);
+    let folder = "/proc/sys/net/ipv4/neigh/eth0";
+    broken.sh(&format!("mount --bind -o ro {folder} {folder}"));
+    broken.start(Proxy::Nodeweir, &FLAGS);
+    let nodes = [broken, cluster.node_with("b", Proxy::Nodeweir, &FLAGS)];
+    let near = cluster.host("near", Subnet::Near);
+    let pod = cluster.pod(&nodes[1], "default/one", json!({}));
+    let [in_ipv4, _] = cluster.balancer("web", json!({}), &[&pod]).frontends();
+    nodes[0].agent().logs("proxy_delay");
+    is_served_by(&nodes[1], &nodes, &near, &[in_ipv4]);
+
+    let wake_ups = |thread: &str| -> u64 {
+        let folder = format!("$(dirname $(grep -l ^{thread} /proc/{}/task/*/comm))", nodes[0].agent().id());
+        nodes[0].sh(&format!("grep ^voluntary {folder}/status | cut -f2")).parse().unwrap()
+    };
+    let before = ["elections", "floating"].map(wake_ups);
+    eventually("the elections go on", || wake_ups("elections") > before[0] + 120);
+    let retries = wake_ups("floating") - before[1];
+    assert!(retries < 20, "{retries}");
+}
