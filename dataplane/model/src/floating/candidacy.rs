@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::claim::{Claim, Stage, Strength, Willingness};
-use super::hold::{Hold, next_term};
+use super::hold::Hold;
 use super::message::Action;
 use super::peers::Peers;
 use super::timing::{BIDDING, CLAIM_LIFETIME, DEFERENCE, PROBE_TIMEOUT, PROBES, SETTLING};
@@ -198,7 +198,7 @@ impl Candidacy {
             Role::Checking { probes: PROBES, .. } => self.take(turn),
             Role::Checking { probes, last_probe } => {
                 turn.needs_contact = true;
-                if !turn.contact.is_cut_off_since(*last_probe) && turn.try_probe(self.address) {
+                if turn.may_probe_after(*last_probe) && turn.try_probe(self.address) {
                     *probes += 1;
                     *last_probe = turn.now;
                 }
@@ -229,7 +229,7 @@ impl Candidacy {
     pub fn take(&mut self, turn: &mut Turn) {
         let mut hold = Hold::default();
         if turn.contact.is_fresh(turn.now) {
-            hold.term = next_term(turn.now, self.newest_term);
+            hold.term = turn.contact.next_term(turn.now, self.newest_term);
         }
         hold.announce(turn.now);
         hold.advance(self.address, self.newest_term, turn);

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::message::{Action, Heard};
-use super::timing::{ABSENCE, CONTACT, LIST_PERIOD, PROBE_TIMEOUT};
+use super::timing::{ABSENCE, CONTACT, LIST_PERIOD, LISTENING, PROBE_TIMEOUT};
 
 pub(super) struct Contact {
     /// The gateway of the link's default route.
@@ -15,6 +15,8 @@ pub(super) struct Contact {
     last_contact: Option<Duration>,
     /// The link has been silent for so long that other nodes may have had our addresses meanwhile.
     was_absent: bool,
+    /// After an absence, the node has heard every list by this time.
+    informed_at: Duration,
     /// The first of the probes that the router has not answered.
     asking_since: Option<Duration>,
     next_probe: Duration,
@@ -28,6 +30,7 @@ impl Contact {
             last_heard: now,
             last_contact: None,
             was_absent: false,
+            informed_at: now,
             asking_since: None,
             next_probe: now,
         }
@@ -42,7 +45,10 @@ impl Contact {
     /// Says whether this ends an absence.
     pub fn hear(&mut self, now: Duration, heard: &Heard) -> bool {
         let is_from_router = matches!(*heard, Heard::Answer { address, .. } if Some(address) == self.router);
-        self.was_absent |= self.has_router_answered && now >= self.last_heard + ABSENCE;
+        if self.has_router_answered && now >= self.last_heard + ABSENCE {
+            self.was_absent = true;
+            self.informed_at = now + LISTENING;
+        }
         self.last_heard = now;
         if is_from_router || !self.has_router_answered {
             self.last_contact = Some(now);
@@ -50,13 +56,21 @@ impl Contact {
         if is_from_router {
             self.has_router_answered = true;
             self.asking_since = None;
+            self.next_probe = self.next_probe.min(now + PROBE_TIMEOUT);
         }
         is_from_router && std::mem::take(&mut self.was_absent)
     }
 
     /// The node has just heard from the router, or from anyone if there is none.
     pub fn is_fresh(&self, now: Duration) -> bool {
-        self.last_contact.is_some_and(|time| now < time + CONTACT)
+        now >= self.informed_at && self.last_contact.is_some_and(|time| now < time + CONTACT)
+    }
+
+    /// A term has the time in it, so that it outranks those that a restart has made the node forget. But a node whose
+    /// router has never answered may have started among others that are cut off, and must not outrank their successors.
+    pub fn next_term(&self, now: Duration, newest: u64) -> u64 {
+        let time = if self.router.is_some() && !self.has_router_answered { 0 } else { now.as_secs() };
+        time.max(newest.saturating_add(1))
     }
 
     /// Without a router, silence proves nothing.

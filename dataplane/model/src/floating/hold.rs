@@ -47,11 +47,6 @@ pub(super) struct Hold {
     pub needs_probe: bool,
 }
 
-/// A term has the time in it, so that it outranks those that a restart has made the node forget.
-pub(super) fn next_term(now: Duration, newest: u64) -> u64 {
-    now.as_secs().max(newest.saturating_add(1))
-}
-
 impl Hold {
     /// Starts the announcements from the beginning.
     pub fn announce(&mut self, at: Duration) {
@@ -87,7 +82,7 @@ impl Hold {
             self.confirmation.get_or_insert(turn.now + SETTLING);
         }
         if self.confirmation.take_if(|time| turn.now >= *time).is_some() {
-            self.term = next_term(turn.now, newest_term);
+            self.term = turn.contact.next_term(turn.now, newest_term);
             self.announce(turn.now);
         }
         if self.next_announcement.is_some_and(|time| turn.now >= time) {

@@ -32,6 +32,10 @@ impl Peers {
         self.0.retain(|&mac, peer| peer.heard.is_some() || is_needed(mac));
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn is_alive(&self, mac: Mac) -> bool {
         self.0.get(&mac).is_some_and(|peer| peer.heard.is_some())
     }

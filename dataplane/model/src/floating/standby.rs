@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::candidacy::{Candidacy, Role};
 use super::message::Action;
-use super::timing::{ABSENCE, PROBE_PERIOD, PROBE_TIMEOUT, PROBES};
+use super::timing::{PROBE_PERIOD, PROBE_TIMEOUT, PROBES, SILENCE};
 use super::turn::Turn;
 use crate::Mac;
 
@@ -67,11 +67,11 @@ impl Lookout {
             }
             return;
         }
-        if let Some(last) = self.last_probe.filter(|&last| turn.contact.is_cut_off_since(last)) {
+        if let Some(last) = self.last_probe.filter(|&last| !turn.may_probe_after(last)) {
             turn.needs_contact = true;
-            if turn.now >= last + ABSENCE {
-                // The machine's agent may run, so its grace does not.
-                addresses.into_iter().for_each(|candidacy| candidacy.role = Role::standby(answerer, turn.now));
+            if turn.now >= last + SILENCE {
+                // By the time that we hear again, the addresses may be anywhere.
+                addresses.into_iter().for_each(|it| it.role = Role::Checking { probes: 0, last_probe: last });
             }
             return;
         }

@@ -32,6 +32,8 @@ pub(super) const PROBES_PER_TICK: usize = 50;
 pub(super) const CONTACT: Duration = Duration::from_millis(200);
 /// A holder asks the router when the link is quiet, so it hears nothing for this long only while it is cut off.
 pub(super) const ABSENCE: Duration = Duration::from_millis(900);
+/// How long a node of two waits for a router that has fallen silent.
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 /// Within this time, two holders that can hear each other have settled their conflict.
 pub(super) const SETTLING: Duration = Duration::from_secs(1);
 

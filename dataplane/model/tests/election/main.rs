@@ -46,7 +46,7 @@ proptest! {
 
     #[test]
     fn a_side_that_was_cut_off_gives_up_all_that_it_has(
-        seed: u64, nodes in 2..7_usize, length in 0..4000_u64, has_agents: bool,
+        seed: u64, nodes in 2..7_usize, length in 0..4000_u64, has_agents: bool, restarts: bool,
     ) {
         let mut link = Link::new(seed, nodes, ADDRESSES);
         let before = link.holders();
@@ -58,6 +58,10 @@ proptest! {
         link.run(FAILOVER);
         only_those_of_the_lost_have_moved(&before, &link, &lost);
 
+        if has_agents && restarts {
+            link.run(2000);
+            link.start_agent(0);
+        }
         link.run(length);
         let after = link.holders();
         lost.iter().for_each(|&node| link.machines[node].side = 0);
@@ -74,6 +78,44 @@ proptest! {
         link.crash(1);
         link.machines[0].side = 0;
         link.run(2000);
+        link.is_served();
+    }
+
+    #[test]
+    fn a_node_that_returns_leaves_the_addresses_that_have_moved_meanwhile(seed: u64, length in 0..3000_u64) {
+        let mut link = Link::with_router(Router::Chatty, seed, 4, 3 * ADDRESSES);
+        link.machines[0].side = 1;
+        link.run(FAILOVER);
+        link.crash(1);
+        link.run(FAILOVER + length);
+        let before = link.holders();
+        link.machines[0].side = 0;
+        link.run(2000);
+        assert_eq!(link.holders(), before);
+    }
+
+    #[test]
+    fn one_of_two_nodes_wins_nothing_by_a_cut_and_takes_all_if_the_router_dies_too(seed: u64, length in 1900..2400_u64) {
+        let mut link = Link::with_router(Router::Chatty, seed, 2, ADDRESSES);
+        link.machines[0].side = 1;
+        link.run(length);
+        link.machines[0].side = 0;
+        link.run(2000);
+        assert_eq!(link.holders(), [1; ADDRESSES]);
+        link.is_served();
+
+        link.router = Router::Missing;
+        link.crash(1);
+        link.run(2500);
+        link.is_served();
+    }
+
+    #[test]
+    fn a_router_that_has_been_away_does_not_slow_a_later_failover(seed: u64) {
+        let mut link = Link::with_router(Router::Missing, seed, 2, ADDRESSES);
+        link.router = Router::Quiet;
+        link.crash(0);
+        link.run(FAILOVER);
         link.is_served();
     }
 
@@ -240,7 +282,8 @@ fn a_lone_node_stays_quiet_through_lost_frames_and_the_loss_of_its_router() {
     link.router = Router::Missing;
     link.addresses.extend((100..200).map(link::address));
     link.set_willingness(0, Some(Preferred));
-    link.run(2000);
+    link.run(7000);
+    link.is_served();
     stays_quiet(&mut link);
 }
 
