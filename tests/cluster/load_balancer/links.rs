@@ -88,3 +88,41 @@ fn replies_leave_by_the_link_of_their_request() {
         assert!(["fwmark", "proto 120", "PERMANENT"].iter().all(|trace| !left.contains(trace)), "{left}");
     });
 }
+
+#[test]
+#[ignore = "needs a kernel with bonds and VLANs; `make test-matrix` runs it"]
+fn addresses_fail_over_on_a_bond_and_on_its_vlan() {
+    let (cluster, _controller) = start();
+    let nodes = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &FLAGS));
+    let (edge, client) = second_link();
+    edge.ip("link add link inner name inner.7 up type vlan id 7
+             address add 172.31.0.1/24 dev inner.7
+             address add fd00:31::1/64 dev inner.7");
+    for (node, host) in nodes.iter().zip(2..) {
+        node.ip(&format!(
+            "link add bond0 type bond mode active-backup
+             link set eth1 master bond0
+             link set bond0 up
+             link add link bond0 name bond0.7 up type vlan id 7
+             address add 172.30.0.{host}/24 dev bond0
+             address add fd00:30::{host}/64 dev bond0 nodad
+             address add 172.31.0.{host}/24 dev bond0.7
+             address add fd00:31::{host}/64 dev bond0.7 nodad"
+        ));
+    }
+    let pod = cluster.pod(&nodes[1], "default/web", json!({}));
+    let mut frontends = Vec::new();
+    for (name, addresses) in [("bond", ["172.30.0.100", "fd00:30::100"]), ("vlan", ["172.31.0.100", "fd00:31::100"])] {
+        cluster.pool(name, &addresses, json!({"autoAssign": false}));
+        let request = json!({"metadata": {"annotations": {"nodeweir.io/address-pool": name}}});
+        frontends.extend(cluster.balancer(name, request, &[&pod]).frontends());
+    }
+    move_to(&cluster, 0, &nodes, &frontends);
+    frontends.iter().for_each(|&to| client.reaches(Tcp, to, &["web"]));
+
+    edge.ip("link set to-a nomaster");
+    frontends.iter().for_each(|&to| client.reaches(Tcp, to, &["web"]));
+    edge.ip("link set to-a master inner");
+    frontends.iter().for_each(|to| _ = holder(&nodes, to.ip()));
+    frontends.iter().for_each(|&to| client.reaches(Tcp, to, &["web"]));
+}

@@ -36,11 +36,22 @@ pub struct Outcome {
     pub problem: Option<String>,
 }
 
+/// Tells the time since the Unix epoch, and never goes back.
+struct Clock {
+    start: Instant,
+    time_at_start: Duration,
+}
+
+impl Clock {
+    fn now(&self) -> Duration {
+        self.time_at_start + self.start.elapsed()
+    }
+}
+
 pub struct Elector {
     netlink: Netlink,
     grace: Duration,
-    /// An instant, and the time since the Unix epoch that it stands for.
-    origin: (Instant, Duration),
+    clock: Clock,
     elections: BTreeMap<(u32, Family), LinkElection>,
     next_check: Option<Instant>,
     starts: usize,
@@ -54,7 +65,7 @@ impl Elector {
         Ok(Self {
             netlink: Netlink::open()?,
             grace,
-            origin: (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
+            clock: Clock { start: Instant::now(), time_at_start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() },
             elections: BTreeMap::new(),
             next_check: None,
             starts: 0,
@@ -97,15 +108,10 @@ impl Elector {
         }
     }
 
-    fn now(&self) -> Duration {
-        self.origin.1 + self.origin.0.elapsed()
-    }
-
     fn tick(&mut self) -> Writes {
-        let now = self.now();
         let mut writes = Writes::default();
         for election in self.elections.values_mut() {
-            election.tick(now, &mut self.netlink, &mut writes);
+            election.tick(self.clock.now(), &mut self.netlink, &mut writes);
         }
         if self.next_check.is_some_and(|time| Instant::now() >= time) {
             let repaired = self.answered().and_then(|answered| self.repair(&answered));
@@ -148,7 +154,7 @@ impl Elector {
                 continue;
             }
             let adopted = answered.iter().filter(|&&(on, address)| on == link && family.has(address)).map(|it| it.1);
-            let election = Election::new(self.now(), plan.link.mac, self.grace, adopted);
+            let election = Election::new(self.clock.now(), plan.link.mac, self.grace, adopted);
             match LinkElection::open(plan, election) {
                 Ok(running) => _ = self.elections.insert((link, family), running),
                 Err(error) => outcome = Err(error),
