@@ -287,7 +287,7 @@ fn a_lone_node_stays_quiet_through_lost_frames_and_the_loss_of_its_router() {
     stays_quiet(&mut link);
 }
 
-/// The manual states these budgets.
+/// The manual's budgets also have room for the frames of kernels and clients.
 #[test]
 fn a_thousand_addresses_on_twenty_nodes_fail_over_as_fast_as_one_and_within_the_budget() {
     let mut link = Link::new(1, 20, 1000);
