@@ -1,4 +1,4 @@
-# Made from agent/objects/src/custom.rs by "make manifest".
+# Made from the types in agent/objects by "make manifest".
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -57,12 +57,13 @@ spec:
               announce:
                 default:
                 - L2
-                description: >-
-                  L2 makes one node answer ARP and NDP. With an empty list, your own routes must
-                  bring the traffic.
+                description: |-
+                  L2 makes one node answer ARP and NDP, and BGP makes all announce the addresses to their BGPPeers. With an empty
+                  list, your own routes must bring the traffic.
                 items:
                   enum:
                   - L2
+                  - BGP
                   type: string
                 type: array
               autoAssign:
@@ -71,6 +72,28 @@ spec:
                   If it is false, only a Service that asks for this pool, or for one of its
                   addresses, gets one.
                 type: boolean
+              communities:
+                default: []
+                description: The BGP routes' communities, such as 64512:100, 4200000000:1:2 or no-export.
+                items:
+                  maxLength: 38
+                  pattern: >-
+                    ^([0-9]{1,5}:[0-9]{1,5}|(large:)?([0-9]{1,10}:){2}[0-9]{1,10}|no-export|no-advertise)$
+                  type: string
+                  x-kubernetes-validations:
+                  - message: >-
+                      a community's two parts are at most 65535, and a large one's three at most
+                      4294967295
+                    rule: "self.split(':').all(part, !part.matches('^[0-9]+$') || int(part) <= (size(self.split(':')) == 2 ? 65535 : 4294967295))"
+                maxItems: 64
+                type: array
+              localPref:
+                description: The routes' local preference in iBGP. By default, 100.
+                format: int64
+                maximum: 4294967295
+                minimum: 0
+                nullable: true
+                type: integer
               namespaceSelector:
                 description: The namespaces whose Services may use the pool. By default, all.
                 properties:
@@ -107,7 +130,9 @@ spec:
                     type: object
                 type: object
               nodeSelector:
-                description: The nodes that may answer for the pool's addresses. By default, all.
+                description: >-
+                  The nodes that may answer for the pool's addresses, or announce them. By
+                  default, all.
                 properties:
                   matchExpressions:
                     items:
@@ -317,6 +342,160 @@ spec:
             - pool
             - services
             type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: bgppeers.nodeweir.io
+spec:
+  group: nodeweir.io
+  names:
+    kind: BGPPeer
+    plural: bgppeers
+    singular: bgppeer
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.peerAddress
+      name: Address
+      type: string
+    - jsonPath: .spec.interface
+      name: Interface
+      type: string
+    - jsonPath: .spec.myASN
+      name: My ASN
+      type: integer
+    - jsonPath: .spec.peerASN
+      name: Peer ASN
+      type: integer
+    - jsonPath: .spec.bfd
+      name: BFD
+      type: boolean
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        properties:
+          spec:
+            description: A router to which nodes announce load balancers' addresses and their pod ranges.
+            properties:
+              advertisePodRanges:
+                default: false
+                description: Each node also announces its pod ranges.
+                type: boolean
+              bfd:
+                default: false
+                description: Run BFD, so that the router drops a dead node within a second.
+                type: boolean
+              ebgpMultiHop:
+                default: false
+                description: The router of an eBGP session is more than one hop away.
+                type: boolean
+              holdTime:
+                default: 30s
+                description: After this long in silence, either end gives the session up.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: write a duration from 3s to 65535s
+                  rule: duration(self) >= duration('3s') && duration(self) <= duration('65535s')
+              interface:
+                description: For an unnumbered peer, the node's link on which the router advertises itself.
+                nullable: true
+                pattern: ^[^/ ]{1,15}$
+                type: string
+              myASN:
+                description: The nodes' AS number. If it is the router's too, the session is iBGP.
+                format: int64
+                maximum: 4294967295
+                minimum: 1
+                type: integer
+              nodeSelector:
+                description: The nodes that connect to the router. By default, all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the other operators take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+              passwordSecret:
+                description: >-
+                  A Secret in the agent's namespace, whose key `password` signs the session with
+                  TCP MD5.
+                nullable: true
+                properties:
+                  name:
+                    pattern: ^[-.a-z0-9]{1,253}$
+                    type: string
+                required:
+                - name
+                type: object
+              peerASN:
+                description: The router's AS number.
+                format: int64
+                maximum: 4294967295
+                minimum: 1
+                type: integer
+              peerAddress:
+                description: The router's address.
+                nullable: true
+                pattern: ^[0-9a-fA-F.:]{2,45}$
+                type: string
+              peerPort:
+                default: 179
+                description: The router's TCP port.
+                format: int64
+                maximum: 65535
+                minimum: 1
+                type: integer
+              sourceAddress:
+                description: The node's address for the session. By default, its routes choose one.
+                nullable: true
+                pattern: ^[0-9a-fA-F.:]{2,45}$
+                type: string
+            required:
+            - myASN
+            - peerASN
+            type: object
+            x-kubernetes-validations:
+            - message: name either a peerAddress or an interface
+              rule: has(self.peerAddress) != has(self.interface)
+            - message: an interface takes neither sourceAddress nor ebgpMultiHop
+              rule: "!has(self.interface) || !has(self.sourceAddress) && !self.ebgpMultiHop"
         required:
         - spec
         type: object

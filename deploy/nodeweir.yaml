@@ -26,6 +26,11 @@ rules:
     resources: [customresourcedefinitions]
     resourceNames: [addresspools.nodeweir.io]
     verbs: [get, list, watch]
+  - {apiGroups: [nodeweir.io], resources: [bgppeers], verbs: [list, watch]}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [bgppeers.nodeweir.io]
+    verbs: [get, list, watch]
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
@@ -51,6 +56,19 @@ metadata:
   labels:
     app.kubernetes.io/name: "nodeweir"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "nodeweir"}
+subjects:
+  - {kind: ServiceAccount, name: "nodeweir", namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: "nodeweir-bgp", namespace: kube-system}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: ["nodeweir-bgp"], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: "nodeweir-bgp", namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "nodeweir-bgp"}
 subjects:
   - {kind: ServiceAccount, name: "nodeweir", namespace: kube-system}
 ---

@@ -4,6 +4,7 @@ mod admission;
 mod api_access;
 mod api_faults;
 mod api_load;
+mod bgp;
 mod commands;
 mod conntrack;
 mod conntrack_share;

@@ -15,6 +15,7 @@
 mod api;
 mod api_relay;
 mod background;
+pub mod bgp;
 mod busy;
 mod cluster;
 mod cni;

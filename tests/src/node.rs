@@ -192,12 +192,17 @@ impl Node {
         serde_json::from_str(&self.run("status --output json").unwrap()).unwrap()
     }
 
-    /// The finding of one check of `doctor`, or null if it has not run.
-    pub fn finding(&self, check: &str) -> Value {
+    /// The findings of `doctor`.
+    pub fn findings(&self) -> Vec<Value> {
         // After a fault, an error follows the report.
         let text = self.run("doctor --output json").unwrap_or_else(|text| text);
         let report = serde_json::Deserializer::from_str(&text).into_iter::<Value>().next().unwrap().unwrap();
-        report["checks"].as_array().unwrap().iter().find(|it| it["check"] == check).cloned().unwrap_or_default()
+        report["checks"].as_array().unwrap().clone()
+    }
+
+    /// The finding of one check, or null if it has not run.
+    pub fn finding(&self, check: &str) -> Value {
+        self.findings().into_iter().find(|it| it["check"] == check).unwrap_or_default()
     }
 
     /// Waits until the check has this result, and these words in its detail. Returns the finding.

@@ -29,19 +29,29 @@ pub struct AddressPoolSpec {
     #[serde(default)]
     #[cfg_attr(test, schemars(schema_with = "schemas::label_selector"))]
     pub service_selector: LabelSelector,
-    /// The nodes that may answer for the pool's addresses. By default, all.
+    /// The nodes that may answer for the pool's addresses, or announce them. By default, all.
     #[serde(default)]
     #[cfg_attr(test, schemars(schema_with = "schemas::label_selector"))]
     pub node_selector: LabelSelector,
-    /// L2 makes one node answer ARP and NDP. With an empty list, your own routes must bring the traffic.
+    /// L2 makes one node answer ARP and NDP, and BGP makes all announce the addresses to their BGPPeers. With an empty
+    /// list, your own routes must bring the traffic.
     #[serde(default = "on_the_link")]
     pub announce: Vec<Announcement>,
+    /// The BGP routes' communities, such as 64512:100, 4200000000:1:2 or no-export.
+    #[serde(default)]
+    #[cfg_attr(test, schemars(schema_with = "schemas::communities"))]
+    pub communities: Vec<String>,
+    /// The routes' local preference in iBGP. By default, 100.
+    #[cfg_attr(test, schemars(range(min = 0, max = u32::MAX)))]
+    pub local_pref: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub enum Announcement {
     L2,
+    #[serde(rename = "BGP")]
+    Bgp,
     // A later version's definition may have more, and one object that failed to parse would fail its whole list.
     #[serde(other)]
     #[cfg_attr(test, schemars(skip))]

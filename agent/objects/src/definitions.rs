@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
+use crate::bgp_peer::BgpPeerSpec;
 use crate::custom::{AddressLeaseSpec, AddressPoolSpec, AddressPoolStatus};
 
 const FILES: [&str; 2] = ["deploy/crds.yaml", "deploy/helm/nodeweir/crds/crds.yaml"];
@@ -57,15 +58,23 @@ fn the_files_have_the_definitions_of_our_types() {
     ];
     let lease_columns =
         [["Namespace", "string", ".spec.services[0].namespace"], ["Service", "string", ".spec.services[0].name"]];
+    let peer_columns = [
+        ["Address", "string", ".spec.peerAddress"],
+        ["Interface", "string", ".spec.interface"],
+        ["My ASN", "integer", ".spec.myASN"],
+        ["Peer ASN", "integer", ".spec.peerASN"],
+        ["BFD", "boolean", ".spec.bfd"],
+    ];
     let all = [
         definition("AddressPool", schema::<AddressPoolSpec>(), Some(schema::<AddressPoolStatus>()), &pool_columns),
         definition("AddressLease", schema::<AddressLeaseSpec>(), None, &lease_columns),
+        definition("BGPPeer", schema::<BgpPeerSpec>(), None, &peer_columns),
     ];
     let documents = all.each_ref().map(|definition| serde_saphyr::to_string(definition).unwrap());
     for file in FILES {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(file);
         if std::env::var_os("NODEWEIR_WRITE_CRDS").is_some() {
-            let heading = "# Made from agent/objects/src/custom.rs by \"make manifest\".\n";
+            let heading = "# Made from the types in agent/objects by \"make manifest\".\n";
             std::fs::write(&path, heading.to_owned() + &documents.join("---\n")).unwrap();
         }
         let found: Vec<Value> = serde_saphyr::from_multiple(&std::fs::read_to_string(path).unwrap()).unwrap();

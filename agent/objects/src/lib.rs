@@ -3,6 +3,7 @@
 //! The rest is skipped while parsing, which saves most of the time and memory of a large list. Types
 //! are loose, since one object that failed to parse would fail its whole list.
 
+pub mod bgp_peer;
 pub mod custom;
 #[cfg(test)]
 mod definitions;
@@ -15,6 +16,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use compact_str::CompactString;
+use k8s_openapi::ByteString;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::de::DeserializeOwned;
@@ -97,6 +99,12 @@ resources! {
     }
     AddressLease in "nodeweir.io" / "v1alpha1" as "addressleases" {
         spec: custom::AddressLeaseSpec,
+    }
+    BGPPeer in "nodeweir.io" / "v1alpha1" as "bgppeers" {
+        spec: bgp_peer::BgpPeerSpec,
+    }
+    Secret in "" / "v1" as "secrets" {
+        data: Option<BTreeMap<String, ByteString>>,
     }
     CustomResourceDefinition in "apiextensions.k8s.io" / "v1" as "customresourcedefinitions" {}
 }
@@ -286,6 +294,7 @@ parts! {
         #[serde(rename = "type")] kind: String,
         status: String,
         reason: String,
+        message: String,
     }
     struct NodeAddress {
         #[serde(rename = "type")] kind: String,

@@ -6,6 +6,22 @@ use serde_json::json;
 /// Only the form, since Kubernetes 1.29 has no CEL functions for addresses. The controller checks the rest.
 pub const ADDRESS_RANGE: &str = "^ *[0-9a-fA-F.:]+(/[0-9]{1,3}| *- *[0-9a-fA-F.:]+)? *$";
 
+pub const ADDRESS: &str = "^[0-9a-fA-F.:]{2,45}$";
+
+pub fn communities(_: &mut SchemaGenerator) -> Schema {
+    let item = json!({
+        "type": "string",
+        "maxLength": 38,
+        "pattern": "^([0-9]{1,5}:[0-9]{1,5}|(large:)?([0-9]{1,10}:){2}[0-9]{1,10}|no-export|no-advertise)$",
+        "x-kubernetes-validations": [{
+            "rule": "self.split(':').all(part, !part.matches('^[0-9]+$') \
+                || int(part) <= (size(self.split(':')) == 2 ? 65535 : 4294967295))",
+            "message": "a community's two parts are at most 65535, and a large one's three at most 4294967295",
+        }],
+    });
+    json_schema!({"type": "array", "maxItems": 64, "items": item})
+}
+
 pub fn label_selector(_: &mut SchemaGenerator) -> Schema {
     let expression = json!({
         "type": "object",

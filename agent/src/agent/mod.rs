@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use nodeweir_kernel::Nftables;
 use nodeweir_link::Events;
 use tokio::sync::mpsc;
@@ -127,15 +127,16 @@ async fn serve(
     threads::spawn("link-events", move || {
         drop(link_events_failed.send(sources.deliver_link_events(link_events).into()))
     })?;
-    tokio::select! {
-        () = stop => {}
+    let outcome = tokio::select! {
+        () = stop => Ok(()),
         never = launcher.keep_retrying() => match never {},
-        Some(error) = failures.recv() => return Err(error),
-        path = changed(flags.config.as_deref()) => bail!("{} changed; exiting to be restarted with it", path.display()),
-    }
+        Some(error) = failures.recv() => Err(error),
+        path = changed(flags.config.as_deref()) => {
+            Err(anyhow!("{} changed; exiting to be restarted with it", path.display()))
+        }
+    };
     launcher.stop_all().await;
-    info!("exiting; the rules stay in place");
-    Ok(())
+    outcome.inspect(|()| info!("exiting; the rules stay in place"))
 }
 
 fn prepare_node(options: &Options, features: &[Box<dyn Feature>], nftables: &Nftables) -> Result<()> {

@@ -51,9 +51,8 @@ fn samples(cluster: &Cluster) -> Vec<Sample> {
             }
         }
     }
-    let is_announced =
-        |address| cluster.pools.values().any(|pool| pool.is_announced && pool.in_force().contains(address));
-    for address in cluster.leases.keys().filter(|&&address| is_announced(address)) {
+    let floats = |address| cluster.pools.values().any(|pool| pool.floats && pool.in_force().contains(address));
+    for address in cluster.leases.keys().filter(|&&address| floats(address)) {
         let sample = Sample::gauge("load_balancer_address", "An address that some node should answer for", 1);
         all.push(sample.by("address", &address.to_string()));
     }

@@ -1,5 +1,6 @@
 //! The list of features. None of them imports another.
 
+mod bgp;
 mod dns;
 mod dra;
 mod fast_path;
@@ -21,6 +22,7 @@ const ALL: &[Entry] = &[
     entry::<services::Services>(),
     entry::<load_balancer::LoadBalancer>(),
     entry::<floating::FloatingAddresses>(),
+    entry::<bgp::Bgp>(),
     entry::<dns::Dns>(),
     entry::<policy::PolicyEnforcement>(),
     entry::<dra::Dra>(),

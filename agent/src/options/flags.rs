@@ -33,7 +33,7 @@ pub struct Flags {
     /// Proxy Services; turn it off to run beside kube-proxy
     #[arg(long, switch = true)]
     pub services: bool,
-    /// Answer ARP and NDP for the addresses that LoadBalancer Services have from an AddressPool
+    /// Answer ARP and NDP for, or announce, the addresses that LoadBalancer Services have from an AddressPool
     #[arg(long, switch = false)]
     pub load_balancer: bool,
     /// Write every flow, allowed ones too, to standard output as a line of JSON

@@ -14,7 +14,11 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn up_to(longest: Duration) -> Self {
-        Self { first: Duration::from_millis(25), last: longest / 2, failures: 0, problem: None }
+        Self::between(Duration::from_millis(25), longest)
+    }
+
+    pub fn between(shortest: Duration, longest: Duration) -> Self {
+        Self { first: shortest, last: longest / 2, failures: 0, problem: None }
     }
 
     /// client-go's delays, for whatever all of a cluster's nodes may retry at once.

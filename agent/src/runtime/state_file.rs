@@ -49,6 +49,12 @@ impl<T: Send + 'static> StateWriter<T> {
             Due::NOW
         });
     }
+
+    /// Ends when the worker has tried to write the last content.
+    pub fn written(&self) -> impl Future<Output = ()> + Send + use<T> {
+        let worker = self.0.clone();
+        async move { _ = worker.synced().await }
+    }
 }
 
 impl<T: Send + 'static> Reconciler for Writer<T> {

@@ -1,6 +1,7 @@
 //! Threads for blocking work, which must stay off the async thread.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use anyhow::Result;
 
@@ -25,4 +26,12 @@ pub fn exit_on_panic() {
         report(panic);
         std::process::exit(2);
     }));
+}
+
+/// Without a deadline it never ends.
+pub async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
+    }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use ipnet::IpNet;
+use nodeweir_model::bgp::Attributes;
 use nodeweir_model::floating::Willingness;
 use nodeweir_model::load_balancer::ServedAddresses;
 use nodeweir_model::services::Name;
@@ -22,10 +23,14 @@ pub struct Facts {
     pub links_to_pods: Fact<LinksToPods>,
     pub dns_cache: Fact<DnsCache>,
     pub service_proxy: Fact<ServiceProxy>,
-    /// Ready once the kernel has the Services' rules. It changes after they do.
+    /// Ready once the kernel has the Services' rules. It gains an address after they do, and loses an announced one before.
     pub served_addresses: Fact<Arc<ServedAddresses>>,
     /// Ready once it is complete.
     pub nominations: Fact<Arc<Nominations>>,
+    /// Ready once it is complete.
+    pub bgp_routes: Fact<Arc<BgpRoutes>>,
+    /// The load balancer addresses that this node offers to a router.
+    pub announced_addresses: Fact<Arc<BTreeSet<IpAddr>>>,
     pub pod_isolation: Fact<PodIsolation>,
 }
 
@@ -103,4 +108,14 @@ impl Stance {
     pub fn willingness(self) -> Option<Willingness> {
         if let Self::Stands(willingness) = self { Some(willingness) } else { None }
     }
+}
+
+/// The addresses that routers should learn of.
+pub type BgpRoutes = BTreeMap<IpAddr, BgpRoute>;
+
+#[derive(PartialEq, Eq)]
+pub struct BgpRoute {
+    pub services: BTreeSet<Name>,
+    /// Or why this node, which the text calls "it", does not announce the address.
+    pub attributes: Result<Arc<Attributes>, &'static str>,
 }

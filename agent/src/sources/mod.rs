@@ -13,6 +13,7 @@ pub mod nodes;
 pub mod past_connections;
 pub mod pods;
 mod subscriptions;
+mod watcher;
 mod watches;
 
 pub use address_resolver::{AddressResolver, Existence, Occasion};
@@ -20,4 +21,5 @@ pub use endpoints::SliceChange;
 pub use fact::Readiness;
 pub use facts::Facts;
 pub use subscriptions::Sources;
+pub use watcher::{OpenWatch, Watcher};
 pub use watches::Watches;

@@ -16,6 +16,7 @@ use super::facts::Facts;
 use super::local_pods::{LocalPods, Reading};
 use super::nodes::{self, NodeChange, Nodes};
 use super::pods::{Listed, PodChange, PodLookup, Pods, RemotePods};
+use super::watcher::Watcher;
 use super::watches::Watches;
 use crate::options::Options;
 use crate::runtime::health::Health;
@@ -86,6 +87,10 @@ impl Sources {
             lookup: self.pod_lookup.clone(),
             nodes: self.nodes.clone(),
         }
+    }
+
+    pub fn watcher(&self) -> Watcher {
+        Watcher::new(self.api.clone())
     }
 
     /// Brings each object, or its deletion, to the worker.

@@ -126,7 +126,7 @@ fn chains(family: Family, steerings: &[Steering]) -> Vec<Chain> {
         // What no Service has translated would otherwise circle on the loopback link, or go back to the network.
         Chain::filter("forward", Hook::Forward, floating::FILTER, refuse_held()),
         Chain::nat("output", Hook::Output, floating::OUTPUT_GUARD, refuse_held()),
-        Chain::plain("refuse", [rule().invalid().then(Verdict::Drop), rule().reset(), rule().port_unreachable()]),
+        refusal(family),
     ];
     if family == Family::V6 {
         chains.push(Chain::filter("evictions", Hook::Input, floating::FILTER, eviction_rules(family)));
@@ -143,6 +143,12 @@ fn chains(family: Family, steerings: &[Steering]) -> Vec<Chain> {
         ]);
     }
     chains
+}
+
+/// Answers as a host does for a closed port.
+pub(crate) fn refusal(family: Family) -> Chain {
+    let rule = || Rule::new(family);
+    Chain::plain("refuse", [rule().invalid().then(Verdict::Drop), rule().reset(), rule().port_unreachable()])
 }
 
 fn arrival_rules(steering: &Steering) -> Vec<Rule> {

@@ -1,6 +1,7 @@
 //! nftables, conntrack and eBPF. Every call blocks.
 
 mod announcer;
+pub mod bgp;
 pub mod bpf;
 pub mod claims;
 pub mod conntrack;

@@ -25,6 +25,7 @@ mod rule;
 mod saved_route;
 mod shaping;
 pub mod sysctl;
+mod tcp_md5;
 pub mod wireguard;
 
 pub use address::{Address, LOOPBACK};
@@ -44,3 +45,4 @@ pub use route::{DefaultRoute, MAIN_TABLE, Route};
 pub use route_expiry::RouteExpiry;
 pub use rule::Lookup;
 pub use shaping::Limit;
+pub use tcp_md5::sign_segments;

@@ -51,7 +51,7 @@ pub mod link_mark {
     }
 }
 
-/// The chains of the floating addresses.
+/// The chains of the floating addresses, and of those that are announced over BGP.
 pub mod floating {
     /// A NAT chain on the prerouting hook. It translates nothing, and so must come before all that do.
     pub const ARRIVAL: i32 = -130;

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "arbitrary")]
 pub mod arbitrary;
+pub mod bfd;
+pub mod bgp;
 mod concern;
 mod counted;
 mod digest;

@@ -29,6 +29,13 @@ loadBalancer:
   addresses: []
   # How long a node whose agent is down keeps its addresses.
   grace: 5m
+# Nodes announce addresses and pod ranges to routers. It does nothing until there is a BGPPeer.
+bgp:
+  enabled: true
+  # The Secrets in this namespace that a BGPPeer's passwordSecret may name. The agents can read no others.
+  secrets: [nodeweir-bgp]
+  # How long routers keep the routes of a node whose agent is down.
+  restartTime: 2m
 # Gives Services their addresses. Turn it on if you make your AddressPools yourself.
 controller:
   enabled: false

@@ -29,6 +29,7 @@ messages! {
         1 kind: Bytes [bytes = "bytes"],
         2 status: Bytes [bytes = "bytes"],
         5 reason: Bytes [bytes = "bytes"],
+        6 message: Bytes [bytes = "bytes"],
     }
     struct NodeAddress {
         1 kind: Bytes [bytes = "bytes"],
@@ -53,6 +54,7 @@ pub fn node(bytes: Bytes) -> Result<objects::Node, DecodeError> {
             kind: text(it.kind),
             status: text(it.status),
             reason: text(it.reason),
+            message: text(it.message),
         }),
     });
     Ok(objects::Node { metadata: metadata(object, KeptLabels::All, ANNOTATIONS), spec, status })

@@ -1,8 +1,9 @@
-//! LoadBalancer Services: nominates this node to answer for the addresses that its rules serve.
+//! LoadBalancer Services: nominates this node to answer for the addresses that its rules serve, or to announce them.
 
 mod explain;
 mod nominator;
 mod pools;
+mod stance;
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
@@ -33,6 +34,7 @@ impl Feature for LoadBalancer {
 
     fn publish(&self, facts: &Facts) {
         facts.nominations.publish(Default::default(), Readiness::Pending);
+        facts.bgp_routes.publish(Default::default(), Readiness::Pending);
     }
 
     fn validate(&self, options: &Options, facts: &Facts) -> Result<()> {

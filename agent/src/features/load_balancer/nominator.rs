@@ -1,22 +1,21 @@
-//! Decides, for each address in a pool, whether this node stands in its election. It needs to know no other node.
+//! The worker that says, for each address in a pool, whether this node stands in its election, and announces it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
 use nodeweir_model::Digest;
-use nodeweir_model::floating::Willingness;
-use nodeweir_model::load_balancer::{Fitness, Pool, ServedAddresses};
+use nodeweir_model::bgp::Attributes;
+use nodeweir_model::load_balancer::ServedAddresses;
 use tokio::sync::watch;
 
 use super::pools::KnownPools;
+use super::stance;
 use crate::options::Options;
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime};
 use crate::sources::api::{Need, Node, Query, load_balancers, objects, queries};
-use crate::sources::facts::{Fact, Nomination, Nominations, Stance};
+use crate::sources::facts::{BgpRoute, BgpRoutes, Fact, Nomination, Nominations};
 use crate::sources::{Readiness, Sources};
-
-const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
-const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 
 struct Nominator {
     pools: KnownPools,
@@ -25,6 +24,7 @@ struct Nominator {
     cluster: Option<u32>,
     cluster_need: watch::Sender<Need>,
     nominations: Fact<Arc<Nominations>>,
+    bgp_routes: Fact<Arc<BgpRoutes>>,
 }
 
 /// Tells this cluster's agents from those of another on the same link.
@@ -63,6 +63,7 @@ pub fn start(pools: KnownPools, options: &Options, runtime: &Runtime, sources: &
         cluster: None,
         cluster_need,
         nominations: sources.facts.nominations.clone(),
+        bgp_routes: sources.facts.bgp_routes.clone(),
     })
 }
 
@@ -70,12 +71,24 @@ impl Reconciler for Nominator {
     fn sync(&mut self, _: Inputs) -> Result<Progress> {
         let pools = self.pools.lock();
         let mut nominations = Nominations::default();
+        let mut routes = BgpRoutes::new();
+        // Routes with the same attributes share them.
+        let mut attributes = BTreeMap::new();
         for (&address, served) in self.served.iter() {
-            if let Some(pool) = pools.values().find(|pool| pool.is_announced && pool.in_force().contains(address)) {
-                let stance = stance(&self.node, pool, served.fitness);
+            let Some((name, pool)) = pools.iter().find(|(_, pool)| pool.in_force().contains(address)) else { continue };
+            if pool.floats {
+                let stance = stance::in_election(&self.node, pool, served);
                 nominations.addresses.insert(address, Nomination { services: served.services.clone(), stance });
             }
+            if let Some(of_pool) = &pool.bgp {
+                let attributes = stance::in_bgp(&self.node, pool, served).map(|preference| {
+                    let new = || Arc::new(Attributes { preference, ..of_pool.clone() });
+                    attributes.entry((name, preference)).or_insert_with(new).clone()
+                });
+                routes.insert(address, BgpRoute { services: served.services.clone(), attributes });
+            }
         }
+        self.bgp_routes.publish(routes.into(), Readiness::Ready);
         if !pools.is_empty() {
             self.cluster_need.send_if_modified(|need| std::mem::replace(need, Need::Begun) == Need::NotYet);
         }
@@ -87,20 +100,4 @@ impl Reconciler for Nominator {
         self.nominations.publish(nominations.into(), Readiness::Ready);
         Ok(Progress::DONE)
     }
-}
-
-fn stance(node: &Node, pool: &Pool, fitness: Fitness) -> Stance {
-    let has_label = |wanted| node.labels.pairs().any(|(key, _)| key == wanted);
-    if !pool.nodes.matches(&node.labels) {
-        return Stance::Abstains("the AddressPool's nodeSelector does not select it");
-    }
-    Stance::Stands(match fitness {
-        Fitness::Unfit => return Stance::Abstains("the policy is Local, and it has no endpoint"),
-        Fitness::Fading => Willingness::Leaving,
-        Fitness::Fit if node.leaving || node.is_cordoned => Willingness::Leaving,
-        Fitness::Fit if !has_label(EXCLUDED) => Willingness::Preferred,
-        // kubeadm gives every control plane the label, so there it is no operator's wish to move traffic away.
-        Fitness::Fit if has_label(CONTROL_PLANE) => Willingness::Fallback,
-        Fitness::Fit => Willingness::Leaving,
-    })
 }

@@ -154,7 +154,7 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &Sources) -> Result<
         takeover: Some(Takeover::prepare(runtime)?),
         view: ClusterView::new(proxy.clone(), &sources.facts, pod_ranges),
         memory: Memory::start(&flags.folders.state_dir, runtime)?,
-        served: ServedPublisher::new(sources.facts.served_addresses.clone()),
+        served: ServedPublisher::new(&sources.facts),
         families,
         health,
         metrics,
@@ -181,6 +181,7 @@ impl Reconciler for Syncer {
         let started = Instant::now();
         let changes = self.plan();
         let planning = started.elapsed();
+        self.served.give_notice(&changes);
         // One family's failure does not stop the other.
         let outcomes: Vec<_> =
             self.families.clone().iter().map(|&family| self.write(family, &changes, planning)).collect();
@@ -197,7 +198,6 @@ impl Reconciler for Syncer {
         self.memory.update(&self.view.planner);
         self.view.triggers.clear();
         self.localhost.update(&changes.routes);
-        self.served.note(&changes);
         self.health_checks.update(changes.health_checks, &self.families, &self.view);
 
         if outcomes.into_iter().collect::<Result<Vec<_>>>()?.iter().any(Option::is_some) {

@@ -63,6 +63,8 @@ pub struct Node {
     /// The Node is about to be deleted, so load balancers should stop using it.
     pub leaving: bool,
     pub is_cordoned: bool,
+    /// Its kubelet has seen the machine begin to shut down.
+    pub is_shutting_down: bool,
     /// The reason of the condition NetworkUnavailable, while that is true.
     pub network_unavailable: Option<String>,
     /// Its condition Ready was false or unknown when the whole Node was last read.
@@ -83,9 +85,10 @@ impl Node {
 
     /// This Node's metadata, with the spec and the status of `whole`.
     pub fn with_body_of(self, whole: &Self) -> Self {
-        let Self { peer, addresses, leaving, is_cordoned, network_unavailable, is_down, .. } = whole.clone();
+        let Self { peer, addresses, leaving, is_cordoned, is_shutting_down, network_unavailable, is_down, .. } =
+            whole.clone();
         let peer = Peer { addresses: peer.addresses, pod_ranges: peer.pod_ranges, ..self.peer };
-        Self { peer, addresses, leaving, is_cordoned, network_unavailable, is_down, ..self }
+        Self { peer, addresses, leaving, is_cordoned, is_shutting_down, network_unavailable, is_down, ..self }
     }
 }
 
@@ -206,7 +209,9 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
     let published_digest = annotations.get(objects::ADDRESS_DIGEST).cloned();
     let objects::Node { metadata, spec, status } = object;
     let status = status.unwrap_or_default();
-    let is_down = status.conditions.iter().flatten().any(|it| it.kind == "Ready" && it.status != "True");
+    let unready = status.conditions.iter().flatten().find(|it| it.kind == "Ready" && it.status != "True");
+    let is_down = unready.is_some();
+    let is_shutting_down = unready.is_some_and(|condition| condition.message.contains("node is shutting down"));
     let mut conditions = status.conditions.into_iter().flatten();
     let unavailable = conditions.find(|it| it.kind == objects::NETWORK_UNAVAILABLE && it.status == "True");
     let listed = status.addresses.unwrap_or_default();
@@ -224,6 +229,7 @@ pub fn node(object: objects::Node, problems: &mut Problems) -> Option<Node> {
         zone,
         leaving: is_tainted || metadata.deletion_timestamp.is_some(),
         is_cordoned: spec.unschedulable,
+        is_shutting_down,
         network_unavailable: unavailable.map(|condition| condition.reason),
         is_down,
         settings,

@@ -1,5 +1,6 @@
 //! What the agent and the controller both read about load balancers.
 
+use nodeweir_model::bgp::{Attributes, Community, Preference};
 use nodeweir_model::directory::Selector;
 use nodeweir_model::load_balancer::{Addresses, Condition, Pool, Usage};
 use nodeweir_model::{Family, PerFamily, excerpt};
@@ -30,6 +31,7 @@ pub fn pool(object: objects::AddressPool) -> Pool {
     let services = select(spec.service_selector);
     let nodes = select(spec.node_selector);
     let addresses = addresses_of(&spec.addresses, &mut problems);
+    let attributes = problems.check("communities", attributes(&spec.communities, spec.local_pref));
     let accepted = status.as_ref().map(|status| addresses_of(&status.addresses, &mut Problems::default()));
     let AddressPoolStatus { ipv4, ipv6, conditions, .. } = status.unwrap_or_default();
     let current = conditions.into_iter().find(|condition| condition.observed_generation == metadata.generation);
@@ -44,11 +46,24 @@ pub fn pool(object: objects::AddressPool) -> Pool {
         namespaces,
         services,
         nodes,
-        is_announced: spec.announce.contains(&Announcement::L2),
+        floats: spec.announce.contains(&Announcement::L2),
+        bgp: attributes.filter(|_| spec.announce.contains(&Announcement::Bgp)),
         accepted,
         condition: current.map(|it| Condition { is_met: it.status == "True", message: it.message }),
         usage: PerFamily::from_fn(|family| usage(if family == Family::V4 { &ipv4 } else { &ipv6 })),
     }
+}
+
+/// A route must not go out without a community, which may be what keeps it from the internet.
+fn attributes(communities: &[String], local_pref: Option<i64>) -> Result<Attributes, String> {
+    if communities.len() > Community::LIMIT {
+        return Err(format!("there are more than {}", Community::LIMIT));
+    }
+    Ok(Attributes {
+        communities: communities.iter().map(|text| text.parse()).collect::<Result<_, _>>()?,
+        local_pref: local_pref.map(|number| number.clamp(0, u32::MAX.into()) as u32),
+        preference: Preference::Usual,
+    })
 }
 
 fn addresses_of(entries: &[String], problems: &mut Problems) -> Addresses {

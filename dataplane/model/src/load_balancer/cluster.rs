@@ -7,6 +7,7 @@ use ipnet::IpNet;
 
 use super::addresses::Addresses;
 use super::leases::Lease;
+use crate::bgp::Attributes;
 use crate::directory::{Labels, Selector};
 use crate::services::Name;
 use crate::{Digest, Family, PerFamily, Protocol};
@@ -36,7 +37,9 @@ pub struct Pool {
     pub services: Selector,
     pub nodes: Selector,
     /// Nodes answer ARP and NDP for its addresses.
-    pub is_announced: bool,
+    pub floats: bool,
+    /// Nodes announce its addresses over BGP, with these.
+    pub bgp: Option<Attributes>,
     /// From its status: the addresses of its last good spec, which stay in force while a later one is bad.
     pub accepted: Option<Addresses>,
     /// From its status, if that is about this generation.

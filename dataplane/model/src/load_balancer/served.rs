@@ -20,13 +20,15 @@ pub enum Fitness {
 pub struct ServedAddress {
     pub services: BTreeSet<Name>,
     pub fitness: Fitness,
+    /// For outside clients. Services that share an address have the same.
+    pub policy: Policy,
 }
 
 pub type ServedAddresses = BTreeMap<IpAddr, ServedAddress>;
 
 /// Follows the changes of the Service proxy's routes.
 #[derive(Default)]
-pub struct Served(BTreeMap<Frontend, (Name, Fitness)>);
+pub struct Served(BTreeMap<Frontend, (Name, Fitness, Policy)>);
 
 impl Served {
     /// Says whether anything has changed.
@@ -34,7 +36,7 @@ impl Served {
         let mut has_changed = false;
         for (frontend, route) in changes {
             let ours = route.as_ref().filter(|it| it.kind == FrontendKind::LoadBalancer && !it.plan.has_other_balancer);
-            let new = ours.map(|route| (route.plan.service.clone(), fitness(route)));
+            let new = ours.map(|route| (route.plan.service.clone(), fitness(route), route.plan.external_policy));
             let old = match new.clone() {
                 Some(new) => self.0.insert(*frontend, new),
                 None => self.0.remove(frontend),
@@ -46,9 +48,9 @@ impl Served {
 
     pub fn addresses(&self) -> ServedAddresses {
         let mut all = ServedAddresses::new();
-        for (frontend, &(ref service, fitness)) in &self.0 {
+        for (frontend, &(ref service, fitness, policy)) in &self.0 {
             let Some(address) = frontend.ip() else { continue };
-            let served = all.entry(address).or_insert(ServedAddress { services: BTreeSet::new(), fitness });
+            let served = all.entry(address).or_insert(ServedAddress { services: BTreeSet::new(), fitness, policy });
             served.services.insert(service.clone());
             if served.fitness != fitness {
                 served.fitness = Fitness::Fading;

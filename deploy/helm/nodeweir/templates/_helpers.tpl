@@ -55,6 +55,12 @@ imagePullSecrets:
 {{- if and $isAllowed (or $hasPrivileges (include "nodeweir.hasController" .)) }}yes{{ end }}
 {{- end }}
 
+{{/* There must be addresses or pod ranges to announce. */}}
+{{- define "nodeweir.speaksBgp" -}}
+{{- $isAllowed := ne (toString (.Values.bgp).enabled) "false" }}
+{{- if and $isAllowed (or (include "nodeweir.balancesLoad" .) .Values.podNetwork.enabled) }}yes{{ end }}
+{{- end }}
+
 {{/* --set makes numbers and booleans of what must be text. */}}
 {{- define "nodeweir.strings" -}}
 {{- range $key, $value := . }}

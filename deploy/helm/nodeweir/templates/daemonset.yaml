@@ -2,6 +2,7 @@
 {{- $paths := (include "nodeweir.paths" . | fromYaml).paths }}
 {{- $kubeletPaths := (include "nodeweir.kubeletPaths" . | fromYaml).paths | default list }}
 {{- $balancesLoad := include "nodeweir.balancesLoad" . }}
+{{- $speaksBgp := include "nodeweir.speaksBgp" . }}
 {{- $privileged := or $balancesLoad .Values.podNetwork.enabled .Values.networkPolicy.enabled .Values.dns.enabled .Values.dra.enabled }}
 {{- $needsSysctls := and .Values.services.enabled (not $privileged) }}
 {{- $health := ternary 10256 10276 .Values.services.enabled }}
@@ -96,6 +97,15 @@ spec:
             {{- if ne ((.loadBalancer).grace | default "5m") "5m" }}
             - --floating-address-grace={{ .loadBalancer.grace }}
             {{- end }}
+            {{- end }}
+            {{- if ne $speaksBgp $balancesLoad }}
+            - --bgp={{ eq $speaksBgp "yes" }}
+            {{- end }}
+            {{- if and $speaksBgp (ne ((.bgp).restartTime | default "2m") "2m") }}
+            - --bgp-restart-time={{ .bgp.restartTime }}
+            {{- end }}
+            {{- if and $speaksBgp (ne $.Release.Namespace "kube-system") }}
+            - --bgp-secret-namespace={{ $.Release.Namespace }}
             {{- end }}
             {{- if .podNetwork.enabled }}
             - --pod-network

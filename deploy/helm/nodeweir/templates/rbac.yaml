@@ -32,6 +32,13 @@ rules:
     resourceNames: [addresspools.nodeweir.io]
     verbs: [get, list, watch]
   {{- end }}
+  {{- if include "nodeweir.speaksBgp" . }}
+  - {apiGroups: [nodeweir.io], resources: [bgppeers], verbs: [list, watch]}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [bgppeers.nodeweir.io]
+    verbs: [get, list, watch]
+  {{- end }}
   {{- if .Values.networkPolicy.enabled }}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
@@ -65,6 +72,24 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+{{- /* A rule with no names would allow all Secrets. */}}
+{{- $secrets := dig "secrets" (list "nodeweir-bgp") (.Values.bgp | default dict) }}
+{{- if and (include "nodeweir.speaksBgp" .) $secrets }}
+{{- $bgpName := printf "%s-bgp" (include "nodeweir.fullname" .) | quote }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: {{ $bgpName }}, namespace: {{ .Release.Namespace }}}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson $secrets }}, verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: {{ $bgpName }}, namespace: {{ .Release.Namespace }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $bgpName }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+{{- end }}
 {{- if eq (toString .Values.podNetwork.encryption) "wireguard" }}
 ---
 # Encryption needs the cluster's pod range, which these two may state.

@@ -1,0 +1,93 @@
+//! What becomes of open connections when a node leaves the router's set of next hops.
+
+use std::net::{IpAddr, SocketAddr};
+
+use nodeweir_lab::bgp::Router;
+use nodeweir_lab::*;
+
+use super::{FLAGS, cordon, ips, start};
+
+/// Enough for a router that hashes anew to move some.
+const FLOWS: usize = 100;
+
+#[test]
+fn connections_go_on_unless_the_router_moves_them_and_then_end_at_once() {
+    let (cluster, _controller, client) = start();
+    let router = Router::of_the_manual(&cluster.router);
+    let nodes = ["a", "b", "c"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &FLAGS));
+    let [a, b, c] = &nodes;
+    let pods = [b.pod("web-b"), c.pod("web-c")];
+    cluster.peer("top", json!({}));
+    let open_flows = |frontends: [SocketAddr; 2]| {
+        let flows = frontends.into_iter().flat_map(|to| [to; FLOWS]).map(|to| client.flow(Tcp, to));
+        Vec::from_iter(flows.map(|flow| (next_hop(&cluster.router, &flow), flow.ask(), flow)))
+    };
+    let mut stages = Stages::default();
+
+    for scheduler in ["random", "maglev"] {
+        let annotations = json!({"metadata": {"annotations": {"nodeweir.io/scheduler": scheduler}}});
+        let service = cluster.balancer(scheduler, annotations, &[&pods[0], &pods[1]]);
+        let frontends = service.frontends();
+        let all_serve = || {
+            router.routes(ips(frontends), &[a, b, c]);
+            frontends.iter().for_each(|&to| client.reaches(Tcp, to, &["web-b", "web-c"]));
+        };
+        stages.run(&format!("{scheduler}, with a router that hashes anew"), || {
+            let mut moved_between_others = 0;
+            // Which flows move depends on the node's place among the next hops.
+            for (leaver, others) in [(a, [b, c]), (b, [a, c])] {
+                all_serve();
+                let flows = open_flows(frontends);
+                cordon(&cluster, leaver, true);
+                router.routes(ips(frontends), &others.map(|node| &node.host));
+                for (through, answer, flow) in flows {
+                    let has_moved = next_hop(&cluster.router, &flow) != through;
+                    moved_between_others += u32::from(has_moved && !leaver.addresses.contains(&through));
+                    assert_eq!(flow.ask(), if has_moved { Outcome::Refused } else { answer }, "through {through}");
+                }
+                cordon(&cluster, leaver, false);
+            }
+            println!("{scheduler}: {moved_between_others} of {} flows moved between the others", 4 * FLOWS);
+            assert!(moved_between_others > 0);
+        });
+        stages.run(&format!("{scheduler}, with resilient hashing"), || {
+            all_serve();
+            // Debian's routers cannot ask the kernel for it, so this copies their next hops.
+            let hash_resiliently = || ips(frontends).into_iter().for_each(|address| make_resilient(&router, address));
+            hash_resiliently();
+            let flows = open_flows(frontends);
+            cordon(&cluster, a, true);
+            router.routes(ips(frontends), &[b, c]);
+            hash_resiliently();
+            for (through, answer, flow) in flows.into_iter().filter(|(through, ..)| !a.addresses.contains(through)) {
+                assert_eq!(flow.ask(), answer, "through {through}");
+            }
+            cordon(&cluster, a, false);
+        });
+    }
+}
+
+fn next_hop(router: &Host, flow: &Flow) -> IpAddr {
+    let [from, to] = [flow.0.local_addr(), flow.0.peer_addr()].map(|end| end.unwrap().as_socket().unwrap());
+    let ports = format!("ipproto tcp sport {} dport {}", from.port(), to.port());
+    let route = router.sh(&format!("ip route get {} from {} iif br20 {ports}", to.ip(), from.ip()));
+    route.split("via ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+}
+
+/// In a table of its own, which the router does not touch.
+fn make_resilient(router: &Router, address: IpAddr) {
+    let (family, base) = if address.is_ipv4() { ("-4", 40_000) } else { ("-6", 60_000) };
+    let number = |address: IpAddr| (Family::number_of(address) & 0xff) as u32;
+    let hops = router.next_hops(address);
+    let ids = Vec::from_iter(hops.iter().map(|&hop| (base + number(hop)).to_string()));
+    for (hop, id) in hops.iter().zip(&ids) {
+        router.host.sh(&format!("ip nexthop get id {id} || ip nexthop add id {id} via {hop} dev br10"));
+    }
+    let group = base + 1000 + number(address);
+    router.host.sh(&format!(
+        "ip nexthop replace id {group} group {} type resilient buckets 96
+         ip {family} route replace {address} nhid {group} table 7
+         ip {family} rule add priority 7 lookup 7 2>/dev/null || true",
+        ids.join("/")
+    ));
+}
