@@ -7,7 +7,7 @@ SIZE ?= 1000
 RUNS ?= 3
 ONLY ?=
 FUZZ_SECONDS ?= 60
-# For test-matrix: kernels and Kubernetes versions, such as "5.10 1.29.4". By default, all.
+# For test-matrix: kernels, Kubernetes versions and the second router, such as "5.10 1.29.4 frr". By default, all.
 PLATFORMS ?=
 # For test-upgrade: the commit to upgrade from.
 RELEASED ?= 1c2d6ee
@@ -126,5 +126,5 @@ fuzz:
 	scripts/fuzz $(FUZZ_SECONDS)
 
 bench: build lab
-	@scripts/setup bench
+	@scripts/setup bench frr
 	cargo run --locked --release -p nodeweir-lab --bin bench -- $(SIZE) $(RUNS) $(ONLY)

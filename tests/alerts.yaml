@@ -439,3 +439,28 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: No controller works, so new LoadBalancer Services stay pending
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_bgp_session_up{job="nodeweir", instance="a", peer="top"}'
+        values: 1 0x29
+      - series: 'nodeweir_bgp_bfd_up{job="nodeweir", instance="a", peer="top"}'
+        values: 1 0x29
+      - series: 'nodeweir_bgp_session_up{job="nodeweir", instance="b", peer="top"}'
+        values: 1x30
+      - series: 'nodeweir_bgp_bfd_up{job="nodeweir", instance="b", peer="top"}'
+        values: 0x30
+    alert_rule_test:
+      - {alertname: NodeweirBgpSessionDown, eval_time: 2m}
+      - alertname: NodeweirBgpSessionDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: a, peer: top, severity: warning}
+            exp_annotations:
+              summary: a has no session with BGPPeer top; run kubectl nodeweir doctor
+      - alertname: NodeweirBfdDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: b, peer: top, severity: warning}
+            exp_annotations:
+              summary: BGPPeer top would be slow to notice the death of b

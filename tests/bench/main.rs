@@ -1,5 +1,6 @@
 //! The benchmark. docs/performance.md has the method.
 
+mod bgp;
 mod chart;
 mod cluster;
 mod cluster_policy;
@@ -32,11 +33,12 @@ fn main() -> ExitCode {
     let mut number = |range: RangeInclusive<u32>| arguments.next()?.parse().ok().filter(|it| range.contains(it));
     let size = number(100..=100_000);
     let runs = number(1..=99);
-    let parts: [(&str, Part); 19] = [
+    let parts: [(&str, Part); 20] = [
         ("packets", |_| packets::run()),
         ("hit-rates", |_| hit_rates::run()),
         ("cuts", |_| cuts::run()),
         ("failover", |_| failover::run()),
+        ("bgp", |_| bgp::run()),
         ("flows", |_| flows::run()),
         ("cni", |_| cni::run()),
         ("pod-cost", |_| pod_cost::run()),

@@ -33,7 +33,11 @@ fn every_feature_works_with_the_stock_manifest() {
     stages.run("the fast path", || flows_are_cached(&cluster, "routed", [&a, &b], &client, &far));
     stages.run("host ports", || host_ports_work(&cluster, &a, &outside));
     stages.run("Services", || services_work(&cluster, &a, [&client, &near, &far], &outside));
+    cluster.allow_load_balancers();
+    let controller = cluster.controller(&[]);
     stages.run("load balancers", || an_address_floats(&cluster, [&a, &b], &near, &outside));
+    stages.run("BGP", || an_address_is_routed(&cluster, &a, &near, &outside));
+    drop(controller);
     stages.run("DNS", || dns_fails_over(&cluster, &a, &client, &far));
     stages.run("names in policies", || names_open_addresses(&cluster, &a, [&client, &near, &far], &outside));
     stages.run("policies", || policies_hold(&cluster, &b, [&client, &near, &far]));
@@ -131,8 +135,6 @@ fn flows_are_cached(cluster: &Cluster, name: &str, nodes: [&Node; 2], client: &P
 
 /// It ends with the addresses on the first node, and the pod is there too.
 fn an_address_floats(cluster: &Cluster, [a, b]: [&Node; 2], pod: &Pod, outside: &Host) {
-    cluster.allow_load_balancers();
-    let _controller = cluster.controller(&[]);
     let on = |node: &Node| json!({"nodeSelector": {"matchLabels": {"topology.kubernetes.io/zone": format!("zone-{}", node.name)}}});
     cluster.pool("near", &load_balancer::NEAR_RANGES, on(b));
     let frontends = cluster.balancer("public", json!({}), &[pod]).frontends();
@@ -144,6 +146,25 @@ fn an_address_floats(cluster: &Cluster, [a, b]: [&Node; 2], pod: &Pod, outside: 
         outside.is_seen_as(Tcp, to, pod, a.gateway(family));
         outside.reaches(Tcp, (to.ip(), 10256).into(), &["refused"]);
     }
+}
+
+fn an_address_is_routed(cluster: &Cluster, node: &Node, pod: &Pod, outside: &Host) {
+    let neighbour = bgp::Neighbour { password: Some("secret"), uses_bfd: true, ..bgp::Neighbour::at(node.address(V6)) };
+    let router = bgp::Router::start(&cluster.router, bgp::ROUTER_ASN, &[neighbour]);
+    cluster.pool("routed", &bgp::ROUTED_RANGES, json!({"announce": ["BGP"]}));
+    let from_pool = json!({"metadata": {"annotations": {"nodeweir.io/address-pool": "routed"}}});
+    let frontends = cluster.balancer("routed", from_pool, &[pod]).frontends();
+    cluster.set_password("nodeweir-bgp", "secret");
+    let spec =
+        json!({"peerAddress": cluster.router.address(V6), "passwordSecret": {"name": "nodeweir-bgp"}, "bfd": true});
+    cluster.peer("top", spec);
+    for (family, to) in Family::ALL.into_iter().zip(frontends) {
+        outside.is_seen_as(Tcp, to, pod, node.gateway(family));
+        outside.reaches(Tcp, (to.ip(), 10256).into(), &["refused"]);
+    }
+    eventually_eq(|| node.metric("nodeweir_bgp_bfd_up"), 1.0);
+    cluster.api.delete(&format!("{}/top", bgp::PEERS));
+    router.routes(frontends.map(|to| to.ip()), &[]);
 }
 
 fn host_ports_work(cluster: &Cluster, node: &Node, outside: &Host) {

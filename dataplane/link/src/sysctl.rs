@@ -68,3 +68,11 @@ fn enable_ipv6_forwarding(name: &str) -> Result<(), Error> {
     }
     set(name, 1)
 }
+
+/// A strict filter would drop the requests of clients whose route uses another link.
+pub fn loosen_reverse_path(link: &str) -> Result<(), Error> {
+    const STRICT: i64 = 1;
+    const LOOSE: i64 = 2;
+    let own = format!("net/ipv4/conf/{link}/rp_filter");
+    if get("net/ipv4/conf/all/rp_filter")?.max(get(&own)?) == STRICT { set(&own, LOOSE) } else { Ok(()) }
+}

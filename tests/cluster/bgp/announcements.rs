@@ -1,6 +1,7 @@
 //! Which nodes announce what, and when.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use nodeweir_lab::bgp::{NODES_ASN, Neighbour, PEERS, ROUTED_RANGES, ROUTER_ASN, Router, in_the_manual};
 use nodeweir_lab::*;
@@ -102,6 +103,20 @@ fn the_manuals_example_announces_from_the_nodes_that_serve() {
         cordon(&cluster, b, false);
         assert_eq!(traffic.finish_unharmed().outcomes.len(), 2);
     });
+    stages.run("an endpoint that goes at once is withdrawn before its rules", || {
+        // On a busy machine the router may need longer than its notice, so one clean round is the proof.
+        within(Duration::from_secs(40), || {
+            service.set_pods(&[&pods[0], &pods[1]]);
+            router.routes(ips(frontends), &[a, b]);
+            let senders = [(); 4].map(|()| Traffic::start(&client, Udp, &frontends));
+            service.set_pods(&[&pods[1]]);
+            router.routes(ips(frontends), &[b]);
+            match senders.map(|traffic| traffic.finish().failed) {
+                [0, 0, 0, 0] => Ok(()),
+                losses => Err(losses),
+            }
+        });
+    });
     stages.run("a deleted Service and a deleted peer leave no route", || {
         let other = cluster.balancer("other", json!({}), &[&pods[0]]);
         let others = other.frontends();
@@ -117,8 +132,8 @@ fn the_manuals_example_announces_from_the_nodes_that_serve() {
 }
 
 #[track_caller]
-pub fn has_all(router: &Router, address: std::net::IpAddr, words: &[&str]) {
-    within(std::time::Duration::from_secs(30), || match router.describe(address) {
+pub fn has_all(router: &Router, address: IpAddr, words: &[&str]) {
+    within(Duration::from_secs(30), || match router.describe(address) {
         text if words.iter().all(|word| text.contains(word)) => Ok(()),
         text => Err(text),
     });

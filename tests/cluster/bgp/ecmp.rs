@@ -19,8 +19,7 @@ fn connections_go_on_unless_the_router_moves_them_and_then_end_at_once() {
     let pods = [b.pod("web-b"), c.pod("web-c")];
     cluster.peer("top", json!({}));
     let open_flows = |frontends: [SocketAddr; 2]| {
-        let flows = frontends.into_iter().flat_map(|to| [to; FLOWS]).map(|to| client.flow(Tcp, to));
-        Vec::from_iter(flows.map(|flow| (next_hop(&cluster.router, &flow), flow.ask(), flow)))
+        Vec::from_iter(frontends.into_iter().flat_map(|to| [to; FLOWS]).map(|to| client.flow(Tcp, to)))
     };
     let mut stages = Stages::default();
 
@@ -38,14 +37,17 @@ fn connections_go_on_unless_the_router_moves_them_and_then_end_at_once() {
             for (leaver, others) in [(a, [b, c]), (b, [a, c])] {
                 all_serve();
                 let flows = open_flows(frontends);
+                let before = ask_all(&cluster.router, &flows);
                 cordon(&cluster, leaver, true);
                 router.routes(ips(frontends), &others.map(|node| &node.host));
-                for (through, answer, flow) in flows {
-                    let has_moved = next_hop(&cluster.router, &flow) != through;
-                    moved_between_others += u32::from(has_moved && !leaver.addresses.contains(&through));
-                    assert_eq!(flow.ask(), if has_moved { Outcome::Refused } else { answer }, "through {through}");
-                }
+                let after = ask_all(&cluster.router, &flows);
                 cordon(&cluster, leaver, false);
+                for ((through, answer), (then_through, outcome)) in before.into_iter().zip(after) {
+                    assert!(matches!(answer, Outcome::Answered(_)));
+                    let has_moved = then_through != through;
+                    moved_between_others += u32::from(has_moved && !leaver.addresses.contains(&through));
+                    assert_eq!(outcome, if has_moved { Outcome::Refused } else { answer }, "through {through}");
+                }
             }
             println!("{scheduler}: {moved_between_others} of {} flows moved between the others", 4 * FLOWS);
             assert!(moved_between_others > 0);
@@ -56,22 +58,37 @@ fn connections_go_on_unless_the_router_moves_them_and_then_end_at_once() {
             let hash_resiliently = || ips(frontends).into_iter().for_each(|address| make_resilient(&router, address));
             hash_resiliently();
             let flows = open_flows(frontends);
+            let before = ask_all(&cluster.router, &flows);
             cordon(&cluster, a, true);
             router.routes(ips(frontends), &[b, c]);
             hash_resiliently();
-            for (through, answer, flow) in flows.into_iter().filter(|(through, ..)| !a.addresses.contains(through)) {
-                assert_eq!(flow.ask(), answer, "through {through}");
-            }
+            let after = ask_all(&cluster.router, &flows);
             cordon(&cluster, a, false);
+            let through_others = before.iter().zip(&after).filter(|((through, _), _)| !a.addresses.contains(through));
+            assert!(through_others.inspect(|(before, after)| assert_eq!(before, after)).count() > FLOWS);
         });
     }
 }
 
-fn next_hop(router: &Host, flow: &Flow) -> IpAddr {
-    let [from, to] = [flow.0.local_addr(), flow.0.peer_addr()].map(|end| end.unwrap().as_socket().unwrap());
-    let ports = format!("ipproto tcp sport {} dport {}", from.port(), to.port());
-    let route = router.sh(&format!("ip route get {} from {} iif br20 {ports}", to.ip(), from.ip()));
-    route.split("via ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+/// Each flow's outcome, after the next hop that the router has chosen for it.
+fn ask_all(router: &Host, flows: &[Flow]) -> Vec<(IpAddr, Outcome)> {
+    for (family, address) in [("ip", "ipv4_addr"), ("ip6", "ipv6_addr")] {
+        router.sh(&format!(
+            "nft 'add table {family} seen; delete table {family} seen; add table {family} seen
+             add set {family} seen hops {{ type inet_service . {address}; flags dynamic; }}
+             add chain {family} seen routed {{ type filter hook forward priority 0; }}
+             add rule {family} seen routed tcp dport 80 iif br20 add @hops {{ tcp sport . rt {family} nexthop }}'"
+        ));
+    }
+    let outcomes = Vec::from_iter(flows.iter().map(Flow::ask));
+    let seen = router.sh("nft list set ip seen hops; nft list set ip6 seen hops");
+    let next_hop = |flow: &Flow| {
+        let own = flow.0.local_addr().unwrap().as_socket().unwrap();
+        let key = format!("{} . ", own.port());
+        let mut hops = seen.split(&key).skip(1).filter_map(|rest| rest.split([',', ' ']).next()?.parse().ok());
+        hops.find(|&hop| Family::of(own.ip()).has(hop)).unwrap()
+    };
+    flows.iter().map(next_hop).zip(outcomes).collect()
 }
 
 /// In a table of its own, which the router does not touch.

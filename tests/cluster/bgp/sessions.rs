@@ -1,5 +1,7 @@
 //! The kinds of session.
 
+use std::collections::BTreeSet;
+
 use nodeweir_lab::bgp::{Neighbour, PEERS, Place, ROUTED_RANGES, ROUTER_ASN, Router, peer};
 use nodeweir_lab::*;
 
@@ -67,6 +69,20 @@ fn every_kind_of_session_carries_traffic() {
             router.routes([frontends[1].ip()], &[&node]);
         });
     });
+    stages.run("a second link that has only IPv4", || {
+        cluster.router.ip("link add swp2 up type veth peer name eth2 netns a\naddress add 172.30.0.1/24 dev swp2");
+        node.ip("link set eth2 up\naddress add 172.30.0.2/24 dev eth2");
+        // The replies follow the node's default route.
+        cluster.router.sysctl("net/ipv4/conf/br10/rp_filter", 2);
+        let own = "172.30.0.2".parse().unwrap();
+        let router = Router::start(&cluster.router, ROUTER_ASN, &[Neighbour::at(own)]);
+        cluster.peer("top", json!({"peerAddress": "172.30.0.1"}));
+        eventually_eq(|| router.next_hops(frontends[0].ip()), BTreeSet::from([own]));
+        client.reaches(Tcp, frontends[0], &["web"]);
+        node.finds("bgp", "warning", &["no session's link has an IPv6 address"]);
+        cluster.api.delete(&format!("{PEERS}/top"));
+        router.routes(ips(frontends), &[]);
+    });
     stages.run("multihop, on another port", || {
         let far = cluster.host("far", Subnet::Far);
         far.sh("nft 'add table ip ports; add chain ip ports inbound { type nat hook prerouting priority dstnat; }
@@ -99,19 +115,19 @@ fn an_unnumbered_peer_gets_ipv4_routes_with_an_ipv6_next_hop() {
     cluster.api.apply(&peer("top", json!({"interface": "eth1", "bfd": true})));
     node.finds("bgp-peer/top", "fault", &["eth1", "No such device"]);
 
-    cluster.router.ip("link add down up type veth peer name eth1 netns a");
+    cluster.router.ip("link add swp1 up type veth peer name eth1 netns a");
     node.ip("link set eth1 up");
-    let neighbour = Neighbour { uses_bfd: true, ..Neighbour::new(Place::Unnumbered("down")) };
+    let neighbour = Neighbour { uses_bfd: true, ..Neighbour::new(Place::Unnumbered("swp1")) };
     let router = Router::start(&cluster.router, ROUTER_ASN, &[neighbour]);
     shows(&node, "top", json!({"state": "established", "bfd": "up", "prefixes": 2, "router": "eth1"}));
     // The node learns no route, so its operator gives it those to the clients.
-    let gateway = cluster.router.sh("ip -o -6 address show dev down | grep -o 'fe80[^/]*'");
+    let gateway = cluster.router.sh("ip -o -6 address show dev swp1 | grep -o 'fe80[^/]*'");
     node.ip(&format!(
         "route add 192.168.20.0/24 via inet6 {gateway} dev eth1\nroute add fd00:20::/64 via {gateway} dev eth1"
     ));
     let own = node.sh("ip -o -6 address show dev eth1 | grep -o 'fe80[^/]*'").parse().unwrap();
     for to in frontends {
-        eventually_eq(|| router.next_hops(to.ip()), std::collections::BTreeSet::from([own]));
+        eventually_eq(|| router.next_hops(to.ip()), BTreeSet::from([own]));
         client.reaches(Tcp, to, &["web"]);
     }
 

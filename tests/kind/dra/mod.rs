@@ -142,9 +142,16 @@ fn monitoring_names_real_metrics(rig: &Rig) {
     let pattern = "(kubeproxy|nodeweir|process)_[a-z_]+[a-z](?![a-z_]*::)";
     let names = rig.sh(&format!("({chart}; cat docs/*.md) | grep -oP '{pattern}' | sort -u"));
     assert!(names.lines().count() > 12);
-    // The cluster tests read those that need WireGuard, a fault, an address or the controller.
-    let elsewhere =
-        ["wireguard", "peer_probe_failures", "floating_address_held", "address_pool", "load_balancer", "controller"];
+    // The cluster tests read those that need WireGuard, a fault, an address, a router or the controller.
+    let elsewhere = [
+        "wireguard",
+        "peer_probe_failures",
+        "floating_address_held",
+        "address_pool",
+        "load_balancer",
+        "controller",
+        "bgp",
+    ];
     let is_elsewhere = |name: &&str| elsewhere.iter().any(|start| name.starts_with(&format!("nodeweir_{start}")));
     // The first probe and the first check of the firewall come half a minute after the start.
     within(Duration::from_mins(1), || {

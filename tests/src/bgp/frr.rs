@@ -1,18 +1,17 @@
 //! FRR, from Debian's package.
 
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::IpAddr;
-use std::process::Command;
+use std::os::unix::net::UnixStream;
 
 use super::{Neighbour, Place};
-use crate::{Host, Process, cache, eventually, output};
+use crate::{Host, Process, cache, eventually};
 
 const DAEMONS: [&str; 3] = ["zebra", "bfdd", "bgpd"];
 
 pub fn configuration(identifier: IpAddr, asn: u32, neighbours: &[Neighbour]) -> String {
     let mut text = format!(
-        "ip nht resolve-via-default
-         ipv6 nht resolve-via-default
-         router bgp {asn}
+        "router bgp {asn}
          bgp router-id {identifier}
          no bgp ebgp-requires-policy
          no bgp network import-check
@@ -45,33 +44,35 @@ pub fn start(host: &Host, configuration: &str) -> Vec<Process> {
            mount -t tmpfs frr /var/tmp
          fi"
     ));
+    let libraries = cache(&format!("frr/usr/lib/{}-linux-gnu/frr", std::env::consts::ARCH));
     let start = |name: &str| {
-        let mut command = program(host, &format!("usr/lib/frr/{name}"));
-        command.args(["-u", "root", "-g", "root", "-P", "0", "-f", "/dev/null", "--log", "stdout"]);
-        let daemon = host.spawn(name, &mut command);
-        eventually(&format!("{name} runs"), || shell(host, &["-d", name, "-c", "show version"]).is_ok());
+        let file = format!("{folder}/{name}.conf");
+        let own = match name {
+            "zebra" => "ip nht resolve-via-default\nipv6 nht resolve-via-default\n",
+            "bgpd" => configuration,
+            _ => "",
+        };
+        std::fs::write(&file, own).unwrap();
+        let mut command = host.command(cache(&format!("frr/usr/lib/frr/{name}")));
+        command.args(["-N", &host.name, "-u", "root", "-g", "root", "-P", "0", "-f", &file, "--log", "stdout"]);
+        let daemon = host.spawn(name, command.env("LD_LIBRARY_PATH", &libraries));
+        eventually(&format!("{name} runs"), || ask(host, name, "show version").is_ok());
         daemon
     };
-    let daemons = DAEMONS.map(start).into();
-    let file = format!("{folder}/lab.conf");
-    std::fs::write(&file, configuration).unwrap();
-    shell(host, &["-f", &file]).unwrap();
-    daemons
+    DAEMONS.map(start).into()
 }
 
 pub fn describe(host: &Host, address: IpAddr) -> String {
     let family = if address.is_ipv4() { "ipv4" } else { "ipv6" };
-    let text = shell(host, &["-c", &format!("show bgp {family} unicast {address}")]).unwrap();
+    let text = ask(host, "bgpd", &format!("show bgp {family} unicast {address}")).unwrap();
     text.replace("graceful-shutdown", "65535:0").replace("no-export", "65535:65281")
 }
 
-fn shell(host: &Host, arguments: &[&str]) -> Result<String, String> {
-    output(program(host, "usr/bin/vtysh").args(arguments))
-}
-
-fn program(host: &Host, path: &str) -> Command {
-    let libraries = cache(&format!("frr/usr/lib/{}-linux-gnu/frr", std::env::consts::ARCH));
-    let mut command = host.command(cache(&format!("frr/{path}")));
-    command.env("LD_LIBRARY_PATH", libraries).args(["-N", &host.name]);
-    command
+/// As `vtysh` does, which works only once it is installed. A zero ends both the question and the answer.
+fn ask(host: &Host, daemon: &str, question: &str) -> io::Result<String> {
+    let mut socket = UnixStream::connect(format!("/run/frr/{}/{daemon}.vty", host.name))?;
+    write!(socket, "{question}\0")?;
+    let mut answer = Vec::new();
+    BufReader::new(socket).read_until(0, &mut answer)?;
+    Ok(String::from_utf8_lossy(&answer).into())
 }

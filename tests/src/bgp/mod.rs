@@ -64,41 +64,47 @@ impl Neighbour {
 /// It installs its routes in its host's kernel, and stops when dropped.
 pub struct Router {
     pub host: Host,
+    make: Make,
     _daemons: Vec<Process>,
 }
 
 impl Router {
     /// It also sends every neighbour a route to 198.18.0.0/15.
     pub fn start(host: &Host, asn: u32, neighbours: &[Neighbour]) -> Self {
+        Self::of_make(Make::chosen(), host, asn, neighbours)
+    }
+
+    pub fn of_make(make: Make, host: &Host, asn: u32, neighbours: &[Neighbour]) -> Self {
         let identifier = host.address(Family::V4);
-        let configuration = match Make::chosen() {
+        let configuration = match make {
             Make::Bird => bird::configuration(identifier, asn, neighbours),
             Make::Frr => frr::configuration(identifier, asn, neighbours),
         };
-        Self::with(host, &configuration)
+        Self::with(make, host, &configuration)
     }
 
     /// As the manual's example has it, for the nodes of [`Near`](crate::Subnet::Near).
     pub fn of_the_manual(host: &Host) -> Self {
-        Self::with(host, &in_the_manual(if Make::chosen() == Make::Bird { "bird" } else { "frr" }))
+        let make = Make::chosen();
+        Self::with(make, host, &in_the_manual(if make == Make::Bird { "bird" } else { "frr" }))
     }
 
-    fn with(host: &Host, configuration: &str) -> Self {
+    fn with(make: Make, host: &Host, configuration: &str) -> Self {
         for family in ["ipv4", "ipv6"] {
             host.sysctl(&format!("net/{family}/fib_multipath_hash_policy"), 1);
         }
         // What a router before it has left.
-        host.sh("for family in -4 -6; do for make in bird bgp; do ip $family route flush proto $make; done; done");
-        let daemons = match Make::chosen() {
+        host.sh("for family in -4 -6; do for owner in bird bgp; do ip $family route flush proto $owner; done; done");
+        let daemons = match make {
             Make::Bird => bird::start(host, configuration),
             Make::Frr => frr::start(host, configuration),
         };
-        Self { host: host.clone(), _daemons: daemons }
+        Self { host: host.clone(), make, _daemons: daemons }
     }
 
     /// The router's own words on its routes to `address`, with colons in every community.
     pub fn describe(&self, address: IpAddr) -> String {
-        match Make::chosen() {
+        match self.make {
             Make::Bird => bird::describe(&self.host, address),
             Make::Frr => frr::describe(&self.host, address),
         }

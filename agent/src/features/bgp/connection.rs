@@ -96,6 +96,9 @@ impl Dialer {
             dialled = self.dial(terms) => dialled?,
             () = superseded(self.orders.clone(), terms) => return Ok(()),
         };
+        if let Ok(Err(error)) = spawn_blocking(move || path.admit_clients()).await {
+            warn!("{error}");
+        }
         let mut address_changes = self.address_changes.clone();
         address_changes.mark_unchanged();
         let first_hops = next_hops(path, terms).await?;

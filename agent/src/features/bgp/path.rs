@@ -3,9 +3,10 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
-use nodeweir_link::{Address, LOOPBACK, Netlink, sign_segments};
+use nodeweir_link::{Address, LOOPBACK, Netlink, sign_segments, sysctl};
 use nodeweir_model::Family;
 use nodeweir_model::bgp::{NextHops, Peer};
+use nodeweir_model::floating::Topology;
 use socket2::{Domain, Socket, Type};
 
 use super::failure::Failure;
@@ -37,14 +38,30 @@ impl Path {
     /// This blocks.
     pub fn next_hops(&self, node_addresses: &[IpAddr]) -> Result<NextHops, Failure> {
         let all = addresses()?;
-        let link = match self.own {
-            SocketAddr::V6(own) if own.scope_id() != 0 => Some(own.scope_id()),
-            own => all.iter().find(|address| address.net.addr() == own.ip()).map(|address| address.link),
-        };
+        let link = self.link(&all);
         let beside = all.iter().filter(|address| Some(address.link) == link).map(|address| address.net.addr());
         // The loopback link also has addresses that every node shares, such as the DNS cache's.
         let beside = beside.filter(|address| link != Some(LOOPBACK) || node_addresses.contains(address));
         Ok(NextHops::choose(self.own.ip(), &Vec::from_iter(beside), node_addresses))
+    }
+
+    /// The router may bring clients on a link that the node's default route does not use. This blocks.
+    pub fn admit_clients(&self) -> Result<(), nodeweir_link::Error> {
+        let mut netlink = Netlink::open()?;
+        let index = self.link(&netlink.addresses()?);
+        let Topology { links, main_routes, .. } = netlink.floating_topology()?;
+        let mut ways_out = main_routes.iter().filter(|route| route.destination == Family::V4.everything());
+        match links.iter().find(|link| Some(link.index) == index) {
+            Some(link) if ways_out.all(|route| route.link != link.index) => sysctl::loosen_reverse_path(&link.name),
+            _ => Ok(()),
+        }
+    }
+
+    fn link(&self, addresses: &[Address]) -> Option<u32> {
+        match self.own {
+            SocketAddr::V6(own) if own.scope_id() != 0 => Some(own.scope_id()),
+            own => addresses.iter().find(|address| address.net.addr() == own.ip()).map(|address| address.link),
+        }
     }
 
     /// It is bound, and not connected yet.

@@ -60,21 +60,10 @@ impl Tables {
             return Ok(());
         }
         for steering in steerings.iter().filter(|steering| steering.family == Family::V4) {
-            loosen_reverse_path(&steering.name)?;
+            sysctl::loosen_reverse_path(&steering.name)?;
         }
         netlink.steer_replies(steerings, routers)?;
         self.routed = Some(wanted);
         Ok(())
     }
-}
-
-/// A strict filter would drop the requests of clients whose route uses another link.
-fn loosen_reverse_path(link: &str) -> Result<()> {
-    const STRICT: i64 = 1;
-    const LOOSE: i64 = 2;
-    let own = format!("net/ipv4/conf/{link}/rp_filter");
-    if sysctl::get("net/ipv4/conf/all/rp_filter")?.max(sysctl::get(&own)?) == STRICT {
-        sysctl::set(&own, LOOSE)?;
-    }
-    Ok(())
 }

@@ -173,3 +173,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No controller works, so new LoadBalancer Services stay pending"
+      - alert: NodeweirBgpSessionDown
+        expr: nodeweir_bgp_session_up{job="nodeweir"} == 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no session with BGPPeer {{ $labels.peer }}; run kubectl nodeweir doctor"
+      - alert: NodeweirBfdDown
+        expr: nodeweir_bgp_bfd_up{job="nodeweir"} == 0 and nodeweir_bgp_session_up{job="nodeweir"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "BGPPeer {{ $labels.peer }} would be slow to notice the death of {{ $labels.instance }}"
