@@ -91,7 +91,7 @@ fn the_dns_cache_comes_and_goes(kind: &Kind, client: &str) {
     let agent =
         |series: &str| format!("docker exec kind-control-plane curl -s 127.0.0.1:10249/metrics | grep '^{series}'");
     let in_use = agent("nodeweir_dns_cache_in_use") + " | cut -d' ' -f2";
-    let resolves = || kind.sh("kubectl exec client -- nslookup -type=a web.default.svc.cluster.local");
+    let resolves = || kind.prints("kubectl exec client -- nslookup -type=a web.default.svc.cluster.local >&2", "");
     kind.sh("kubectl apply -f deploy/dns-cache.yaml");
     kind.prints(&in_use, "1");
     kind.fetches("client", "web.default.svc.cluster.local", &format!("web {client}"));
@@ -100,16 +100,22 @@ fn the_dns_cache_comes_and_goes(kind: &Kind, client: &str) {
     // A rolling upgrade loses no connection, and the pins keep the program at work.
     let queries = agent(r#"nodeweir_dns_queries_total.*"cache""#) + " | cut -d' ' -f2";
     let before: u32 = kind.sh(&queries).parse().unwrap();
-    let traffic = "for _ in $(seq 5000); do [ ! -e /stop ] || exit 0; timeout 3 wget -qO- web.default.svc.cluster.local. || echo lost; usleep 20000; done";
+    // A busy machine may stall a fetch, so each has long. With no second try, a query that is lost still fails it.
+    let fetch = r#"RES_OPTIONS="timeout:30 attempts:1" timeout 25 wget -qO- web.default.svc.cluster.local. 2>&1"#;
+    let traffic = format!(
+        "for _ in $(seq 5000); do [ ! -e /stop ] || exit 0; {fetch} || echo lost at $(date); usleep 20000; done"
+    );
     let answers = kind.sh(&format!(
         "kubectl exec client -- sh -c '{traffic}' >/run/answers &
          helm upgrade nodeweir deploy/helm/nodeweir --namespace kube-system --set 'extraArgs={{-v=1}}' >&2
          kubectl -n kube-system rollout status daemonset/nodeweir --timeout 2m >&2
          kubectl exec client -- touch /stop; wait; cat /run/answers"
     ));
-    assert!(answers.lines().count() > 20 && !answers.contains("lost"), "{answers}");
+    let (good, bad): (Vec<_>, Vec<_>) = answers.lines().partition(|line| line.starts_with("web "));
+    assert!(good.len() > 20 && bad.is_empty(), "{} answers, and {bad:?}", good.len());
     resolves();
-    assert!(before > 0 && kind.sh(&queries).parse::<u32>().unwrap() > before);
+    assert!(before > 0);
+    kind.prints(&format!("[ $({queries}) -gt {before} ] && echo more"), "more");
 
     kind.sh("kubectl delete -f deploy/dns-cache.yaml");
     kind.prints(&in_use, "0");

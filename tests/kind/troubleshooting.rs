@@ -14,7 +14,7 @@ pub fn every_command_runs(kind: &Kind) {
         // The manual's reader can interrupt a command, and a test cannot.
         let bounded =
             if command.contains("--follow") { format!("timeout 4 {command} || [ $? = 124 ]") } else { command };
-        println!("$ {bounded}\n{}", kind.sh(&format!("{PATH}; {bounded}")));
+        kind.sh(&format!("{PATH}; {bounded}"));
     }
     let followers = "kubectl nodeweir status --output json | jq '[.[].flows[0].followers] | add'";
     kind.prints(&format!("{PATH}; {followers}"), "0");

@@ -101,6 +101,8 @@ impl Kind {
             printf '#!/bin/sh\\necho; echo $HOSTNAME $REMOTE_ADDR | sed \"s/::ffff://; s/[][]//g\"' >cgi-bin/index.cgi && \
             chmod +x cgi-bin/* && exec httpd -f -p 8080";
         let container = json!({"name": "main", "image": "busybox:offline", "command": ["sh", "-c", script]});
+        // Without a request, everything else on the node would run first.
+        let container = merge(container, json!({"resources": {"requests": {"cpu": "50m"}}}));
         let pod = json!({
             "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": name}},
             "spec": {"nodeName": node, "terminationGracePeriodSeconds": 1, "containers": [merge(container, in_container)]},

@@ -16,7 +16,12 @@ impl Stages {
     pub fn run(&mut self, name: &str, stage: impl FnOnce()) -> bool {
         println!("stage: {name}");
         let started = Instant::now();
-        let passed = catch_unwind(AssertUnwindSafe(stage)).is_ok();
+        let outcome = catch_unwind(AssertUnwindSafe(stage));
+        // The panic's own message goes to the other stream, where nothing says which stage it is of.
+        if let Some(message) = outcome.as_ref().err().and_then(|panic| panic.downcast_ref::<String>()) {
+            println!("it has failed: {message}");
+        }
+        let passed = outcome.is_ok();
         let result = if passed { "ok" } else { "FAILED" };
         self.report.push(format!("{result:6} {:4} s  {name}", started.elapsed().as_secs()));
         if !passed {

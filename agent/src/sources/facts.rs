@@ -31,6 +31,8 @@ pub struct Facts {
     pub bgp_routes: Fact<Arc<BgpRoutes>>,
     /// The load balancer addresses that this node offers to a router.
     pub announced_addresses: Fact<Arc<BTreeSet<IpAddr>>>,
+    /// Those of them that the Services' rules have last been about to stop serving. It is ready from the start.
+    pub lost_addresses: Fact<Arc<BTreeSet<IpAddr>>>,
     pub pod_isolation: Fact<PodIsolation>,
 }
 

@@ -113,3 +113,11 @@ fn a_router_that_turns_bfd_off_has_not_failed() {
     link.node().receive(packet, now);
     assert!(!link.node().is_up() && link.node().take_failure().is_none());
 }
+
+#[test]
+fn another_sessions_first_packet_ends_none_that_is_up() {
+    let mut link = Link::up(0);
+    let now = link.now + Duration::from_secs(5);
+    let stray = Session::new(NonZeroU32::MIN, link.now).advance(now, 0.0).unwrap();
+    assert!(!link.node().receive(stray, now) && link.node().is_up());
+}

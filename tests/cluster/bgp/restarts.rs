@@ -52,7 +52,7 @@ fn with_bfd_a_planned_restart_loses_nothing_and_a_dead_node_is_dropped() {
             nodes[1].start(Proxy::Nodeweir, &FLAGS);
             is_up(&nodes[1]);
         }
-        cluster.peer("top", json!({"bfd": true, "holdTime": "9m"}));
+        cluster.peer("top", json!({"bfd": true, "holdTime": "9m", "ebgpMultiHop": true}));
         outlast(Duration::from_secs(2), &traffic);
         nodes.iter().for_each(is_up);
         traffic.finish_unharmed();
@@ -68,13 +68,27 @@ fn with_bfd_a_planned_restart_loses_nothing_and_a_dead_node_is_dropped() {
         set_ready(json!({"type": "Ready", "status": "False", "message": "node is shutting down"}));
         router.routes(ips(frontends), &[&nodes[0]]);
         shows(&nodes[1], "top", json!({"prefixes": 2}));
+        let has_left = |node: &Node| node.ranges.iter().all(|range| router.next_hops(range).is_empty());
         stop(&mut nodes[1]);
+        eventually("its pod ranges are gone", || has_left(&nodes[1]));
         set_ready(json!({"type": "Ready", "status": "True"}));
         nodes[1].start(Proxy::Nodeweir, &FLAGS);
         router.routes(ips(frontends), &[&nodes[0], &nodes[1]]);
-        shows(&nodes[1], "top", json!({"bfd": "up"}));
+
+        // As systemd stops a container of which no kubelet has warned.
+        [Signal::SIGTERM, Signal::SIGCONT].into_iter().for_each(|signal| nodes[1].agent().signal(signal));
+        nodes[1].agent.take().unwrap().exit();
+        router.routes(ips(frontends), &[&nodes[0]]);
+        eventually("its pod ranges are gone", || has_left(&nodes[1]));
+        cluster.api.patch(&format!("{PEERS}/top"), json!({"spec": {"advertisePodRanges": false}}));
+        nodes[1].start(Proxy::Nodeweir, &FLAGS);
+        is_up(&nodes[1]);
     });
-    stages.run("the restarted node dies", || {
+    stages.run("a restarted node dies", || {
+        stop(&mut nodes[1]);
+        nodes[1].start(Proxy::Nodeweir, &FLAGS);
+        is_up(&nodes[1]);
+        router.routes(ips(frontends), &[&nodes[0], &nodes[1]]);
         cluster.set_port(&nodes[1], "nomaster");
         router.routes(ips(frontends), &[&nodes[0]]);
         Traffic::start(&client, Tcp, &frontends).finish_unharmed();
@@ -129,9 +143,26 @@ fn routes_outlast_a_crash_and_the_api_servers_absence_but_not_the_restart_time()
             outlast(restart_time + Duration::from_secs(2), &traffic);
             shows(&node, "top", json!({"state": "established", "prefixes": 2}));
         });
-        eventually("the agent is ready", || node.health("/readyz").is_some_and(|reply| reply.status == 200));
+        // The agent would take up to a minute to try the server again.
+        node.start_agent(&brief);
+        shows(&node, "top", json!({"state": "established", "prefixes": 2}));
         has_seen_no_change(&monitor);
         traffic.finish_unharmed();
+    });
+    stages.run("a recalled route goes with its rules, even while another list is missing", || {
+        let service = cluster.balancer("brief", json!({}), &[&web]);
+        let addresses = ips(service.frontends());
+        router.routes(addresses, &[&node]);
+        stop(&mut node);
+        service.delete();
+        relay.hold("addresspools");
+        node.spawn_agent(&["--pod-network", "--load-balancer"]);
+        node.agent().logs("the BGP session is established");
+        shows(&node, "top", json!({"state": "established", "prefixes": 2}));
+        relay.release();
+        router.routes(addresses, &[]);
+        node.start_agent(&brief);
+        shows(&node, "top", json!({"state": "established"}));
     });
     stages.run("an agent that stays down, and comes back to no rules", || {
         stop(&mut node);

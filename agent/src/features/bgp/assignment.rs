@@ -11,11 +11,14 @@ use super::path::Path;
 
 /// What makes a session the same one to its router. Any other setting can change without a route's withdrawal.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Identity(Router, Option<IpAddr>);
+pub struct Identity {
+    pub router: Router,
+    source: Option<IpAddr>,
+}
 
 impl Identity {
     pub fn of(peer: &Peer) -> Self {
-        Self(peer.router.clone(), peer.source)
+        Self { router: peer.router.clone(), source: peer.source }
     }
 }
 
@@ -39,6 +42,10 @@ pub enum Parting {
     Restart,
     /// The router drops them at once.
     Leave(Notification),
+}
+
+impl Parting {
+    pub const SHUTDOWN: Self = Self::Leave(Notification::SHUTDOWN);
 }
 
 pub type SharedCondition = Arc<Mutex<Condition>>;

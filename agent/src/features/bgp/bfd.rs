@@ -1,7 +1,7 @@
 //! The sockets and timers of a session's BFD (RFC 5881 and 5883).
 
 use std::io::{self, IoSliceMut};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
@@ -50,6 +50,11 @@ impl BfdOrder {
             false => Self::Rest,
         }
     }
+
+    /// A session goes on for as long as its two addresses stay.
+    fn continues(self, earlier: Path) -> bool {
+        matches!(self, Self::Watch(path, _) if path.own == earlier.own && path.router.ip() == earlier.router.ip())
+    }
 }
 
 pub fn open_firewall<'a>(mut peers: impl Iterator<Item = &'a Peer>, firewall: &Firewall) {
@@ -78,10 +83,11 @@ pub async fn run(
                 Ok(Ok(())) | Err(_) => continue,
             }
         };
+        let path = detector.path;
         let next_order = loop {
             tokio::select! {
                 () = detector.step() => detector.report(&failures, &condition),
-                next = orders.wait_for(|next| *next != order) => break next.map_or(BfdOrder::Rest, |next| *next),
+                next = orders.wait_for(|next| !next.continues(path)) => break next.map_or(BfdOrder::Rest, |next| *next),
             }
         };
         match next_order {
@@ -94,8 +100,9 @@ pub async fn run(
 
 struct Detector {
     session: Session,
-    /// With the port that we send to.
-    router: SocketAddr,
+    path: Path,
+    /// The one that we send to.
+    port: u16,
     sender: std::net::UdpSocket,
     single_hop: UdpSocket,
     multihop: UdpSocket,
@@ -106,7 +113,8 @@ impl Detector {
         let discriminator = NonZeroU32::new(fastrand::u32(..)).unwrap_or(NonZeroU32::MIN);
         Ok(Self {
             session: Session::new(discriminator, Instant::now()),
-            router: with_port(path.router, port),
+            path,
+            port,
             sender: sender(path)?,
             single_hop: listener(path, SINGLE_HOP_PORT)?,
             multihop: listener(path, MULTIHOP_PORT)?,
@@ -115,20 +123,20 @@ impl Detector {
 
     /// Handles one packet or one deadline.
     async fn step(&mut self) {
+        let router = self.path.router.ip();
         let arrival = tokio::select! {
             // After a stall, the packets that have waited must count before the time does.
             biased;
-            packet = receive(&self.single_hop, u8::MAX) => packet.map(|packet| (packet, SINGLE_HOP_PORT)),
-            packet = receive(&self.multihop, 0) => packet.map(|packet| (packet, MULTIHOP_PORT)),
+            packet = receive(&self.single_hop, router, u8::MAX) => packet.map(|packet| (packet, SINGLE_HOP_PORT)),
+            packet = receive(&self.multihop, router, 0) => packet.map(|packet| (packet, MULTIHOP_PORT)),
             () = until(self.session.deadline()) => None,
         };
-        let was_up = self.session.is_up();
-        // Routers differ in whether iBGP on one link is a single hop, so we follow them.
+        // Routers differ in whether iBGP on one link is a single hop, so a session that is not up follows them.
         if let Some((packet, port)) = arrival
+            && (port == self.port || !self.session.is_up())
             && self.session.receive(packet, Instant::now())
-            && !was_up
         {
-            self.router.set_port(port);
+            self.port = port;
         }
         self.send();
     }
@@ -136,12 +144,12 @@ impl Detector {
     fn send(&mut self) {
         while let Some(packet) = self.session.advance(Instant::now(), fastrand::f32()) {
             // A packet that cannot be sent is a lost one, which is what BFD detects.
-            let _ = self.sender.send_to(&packet.to_bytes(), self.router);
+            let _ = self.sender.send_to(&packet.to_bytes(), with_port(self.path.router, self.port));
         }
     }
 
     fn report(&mut self, failures: &watch::Sender<Option<Instant>>, condition: &SharedCondition) {
-        let router = self.router.ip();
+        let router = self.path.router.ip();
         if let Some(worked) = self.session.take_failure() {
             warn!(%router, "BFD has lost contact");
             failures.send_replace(Some(worked));
@@ -198,7 +206,7 @@ fn listener(path: Path, port: u16) -> io::Result<UdpSocket> {
 }
 
 /// `None` for a bad packet. One that has the highest TTL cannot have been forged beyond the link.
-async fn receive(socket: &UdpSocket, least_ttl: u8) -> Option<Packet> {
+async fn receive(socket: &UdpSocket, router: IpAddr, least_ttl: u8) -> Option<Packet> {
     let read = || {
         let mut bytes = [0; u8::MAX as usize];
         let mut control = nix::cmsg_space!(i32);
@@ -209,8 +217,12 @@ async fn receive(socket: &UdpSocket, least_ttl: u8) -> Option<Packet> {
             use ControlMessageOwned::{Ipv4Ttl, Ipv6HopLimit};
             matches!(it, Ipv4Ttl(ttl) | Ipv6HopLimit(ttl) if ttl >= least_ttl.into())
         });
+        // The socket may have taken another router's packet before it was connected.
+        let sender = message.address.and_then(|it| {
+            it.as_sockaddr_in().map(|it| it.ip().into()).or(it.as_sockaddr_in6().map(|it| it.ip().into()))
+        });
         let length = message.bytes;
-        Ok(Packet::read(&bytes[..length]).filter(|_| is_near))
+        Ok(Packet::read(&bytes[..length]).filter(|_| is_near && sender == Some(router)))
     };
     socket.async_io(Interest::READABLE, read).await.ok()?
 }

@@ -21,12 +21,14 @@ use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use tracing::warn;
 
+use self::assignment::Parting;
 use self::planner::Planner;
 use self::report::Board;
 use crate::declaration::examination::{ok, warning};
 use crate::declaration::explanation::{Stage, Step};
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section};
 use crate::options::{Flags, Options, Span, Switch};
+use crate::runtime::process::ShutdownSensor;
 use crate::runtime::{Runtime, Worker};
 use crate::sources::{Facts, Readiness, Sources};
 
@@ -81,7 +83,7 @@ impl Feature for Bgp {
         let planner = planner::start(settings, self.board.clone(), options, runtime, sources)?;
         let measured = self.board.clone();
         runtime.metrics.on_scrape(move || measured.read().samples());
-        Ok(Box::new(Started { planner, board: self.board.clone() }))
+        Ok(Box::new(Started { planner, board: self.board.clone(), shutdown: ShutdownSensor::start(&runtime.scope)? }))
     }
 
     fn examine(&self, _: &Options, _: &Facts, examination: &mut Examination) {
@@ -108,6 +110,7 @@ impl Feature for Bgp {
 
 struct Started {
     planner: Worker<Planner>,
+    shutdown: ShutdownSensor,
     board: Board,
 }
 
@@ -128,8 +131,12 @@ impl Running for Started {
     }
 
     async fn stop(&self) {
-        let parting = async { self.planner.ask(Planner::part).await.await };
-        if tokio::time::timeout(PARTING_TIME, parting).await.is_err() {
+        if self.board.read().peers.is_empty() {
+            return;
+        }
+        let parting = if self.shutdown.is_machine_stopping().await { Parting::SHUTDOWN } else { Parting::Restart };
+        let parted = async { self.planner.ask(|planner| planner.part(parting)).await.await };
+        if tokio::time::timeout(PARTING_TIME, parted).await.is_err() {
             warn!("exiting before every BGP router has heard of it");
         }
     }

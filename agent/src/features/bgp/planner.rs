@@ -9,7 +9,6 @@ use anyhow::Result;
 use nodeweir_kernel::bgp::BgpTable;
 use nodeweir_link::packet_path;
 use nodeweir_model::Family;
-use nodeweir_model::bgp::Notification;
 use nodeweir_model::services::Name;
 
 use super::assignment::{Identity, Parting};
@@ -76,6 +75,11 @@ pub fn start(
         this.routes = routes;
         Due::NOW
     });
+    // It matters for a recalled plan. Any other is made anew from the routes.
+    sources.follow_fact(&sources.facts.lost_addresses, &worker, |this, lost, _| {
+        Arc::make_mut(&mut this.plan.addresses).retain(|prefix, _| !lost.contains(&prefix.addr()));
+        Due::NOW
+    });
     sources.follow_fact(&sources.facts.pod_network, &worker, |this, _, readiness| {
         this.awaits_pod_network &= readiness != Readiness::Ready;
         Due::NOW
@@ -129,10 +133,10 @@ impl Reconciler for Planner {
 
 impl Planner {
     /// Ends all sessions for the agent's exit. The future ends when the routers know, and the plan is stored.
-    pub fn part(&mut self) -> impl Future<Output = ()> + Send + use<> {
-        let is_for_good = self.node.as_ref().is_some_and(|node| node.is_shutting_down);
-        let parting = if is_for_good { Parting::Leave(Notification::SHUTDOWN) } else { Parting::Restart };
-        let parted = self.speaker.part(parting);
+    pub fn part(&mut self, parting: Parting) -> impl Future<Output = ()> + Send + use<> {
+        // A kubelet with a graceful shutdown stops the pods itself, before systemd does.
+        let is_shutting_down = self.node.as_ref().is_some_and(|node| node.is_shutting_down);
+        let parted = self.speaker.part(if is_shutting_down { Parting::SHUTDOWN } else { parting });
         let written = self.memory.writer.written();
         async { _ = tokio::join!(parted, written) }
     }

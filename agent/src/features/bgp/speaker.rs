@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::join_all;
 use nodeweir_link::Change;
 use nodeweir_model::IPV6_LINK_LOCAL;
 use nodeweir_model::bgp::{Introduction, Notification, Offer, Peer};
@@ -89,7 +90,7 @@ impl Speaker {
         self.has_parted = true;
         self.end(|_| true, parting);
         let tasks = std::mem::take(&mut self.leaving);
-        async { _ = futures_util::future::join_all(tasks.into_values()).await }
+        async { _ = join_all(tasks.into_values()).await }
     }
 
     fn begin(&mut self, identity: Identity, order: Order) -> Result<()> {
@@ -100,11 +101,11 @@ impl Speaker {
         let (orders, inbox) = watch::channel(order);
         let condition = Arc::new(Mutex::new(Condition::new()));
         let run = connection::run(inbox, self.address_changes.clone(), condition.clone(), self.restart_time);
-        let predecessor = self.leaving.remove(&identity);
+        // The router may take one of these for the same neighbour.
+        let predecessors = self.leaving.extract_if(.., |earlier, _| earlier.router == identity.router);
+        let predecessors = join_all(predecessors.map(|(_, task)| task));
         let task = tasks.spawn(async move {
-            if let Some(predecessor) = predecessor {
-                let _ = predecessor.await;
-            }
+            predecessors.await;
             run.await;
         });
         self.sessions.insert(identity, RunningSession { orders, condition, task });
@@ -123,6 +124,10 @@ impl Speaker {
 fn start_thread() -> Result<Handle> {
     let runtime = Builder::new_current_thread().enable_io().enable_time().build()?;
     let tasks = runtime.handle().clone();
-    threads::spawn("bgp-speaker", move || runtime.block_on(std::future::pending()))?;
+    threads::spawn("bgp-speaker", move || {
+        // BFD must not wait behind the agent's planning. Without the right to this, it takes its turn.
+        let _ = rustix::process::nice(-10);
+        runtime.block_on(std::future::pending())
+    })?;
     Ok(tasks)
 }

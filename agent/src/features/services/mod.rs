@@ -55,6 +55,7 @@ impl Feature for Services {
 
     fn publish(&self, facts: &Facts) {
         facts.service_proxy.publish(ServiceProxy, Readiness::Ready);
+        facts.lost_addresses.publish(Default::default(), Readiness::Ready);
         facts.served_addresses.publish(Default::default(), Readiness::Pending);
     }
 

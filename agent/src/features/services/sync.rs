@@ -154,7 +154,7 @@ pub fn start(options: &Options, runtime: &Runtime, sources: &Sources) -> Result<
         takeover: Some(Takeover::prepare(runtime)?),
         view: ClusterView::new(proxy.clone(), &sources.facts, pod_ranges),
         memory: Memory::start(&flags.folders.state_dir, runtime)?,
-        served: ServedPublisher::new(&sources.facts),
+        served: ServedPublisher::new(sources.facts.clone()),
         families,
         health,
         metrics,

@@ -99,7 +99,13 @@ impl Session {
         if is_first && packet.your_discriminator != 0 {
             self.discriminator = packet.your_discriminator;
         }
-        if self.state == State::AdminDown || ![0, self.discriminator].contains(&packet.your_discriminator) {
+        let is_ours = match packet.your_discriminator {
+            // If the router has begun anew, the old session ends by its silence.
+            0 if self.is_up() => self.heard.is_some_and(|(last, _)| last.own_discriminator == packet.own_discriminator),
+            0 => true,
+            named => named == self.discriminator,
+        };
+        if self.state == State::AdminDown || !is_ours {
             return false;
         }
         self.is_polling &= !packet.is_final;
