@@ -23,7 +23,7 @@ pub struct Facts {
     pub links_to_pods: Fact<LinksToPods>,
     pub dns_cache: Fact<DnsCache>,
     pub service_proxy: Fact<ServiceProxy>,
-    /// Ready once the kernel has the Services' rules. It gains an address after they do, and loses an announced one before.
+    /// Ready once the kernel has the Services' rules. It gains an address after them, and loses an announced one first.
     pub served_addresses: Fact<Arc<ServedAddresses>>,
     /// Ready once it is complete.
     pub nominations: Fact<Arc<Nominations>>,

@@ -247,14 +247,17 @@ proptest! {
     }
 
     #[test]
-    fn noise_ends_a_session_with_a_notification_or_changes_nothing(kind in 1..7_u8, body in noise(60), is_framed: bool) {
+    fn noise_ends_a_session_or_changes_nothing(kind in 1..7_u8, body in noise(60), is_framed: bool) {
         for mut rig in [Rig::new(64513), Rig::established(30)] {
             let before = rig.session.phase();
             rig.session.receive(&if is_framed { message(kind, &body) } else { body.clone() }, rig.now);
             rig.session.advance(&rig.offer, rig.now);
             match rig.session.phase() {
                 Phase::Ended(Ending::ByRouter(_)) => prop_assert!(rig.session.unsent().is_empty()),
-                Phase::Ended(_) => prop_assert!(rig.session.unsent().windows(19).any(|it| it[0] == 0xff && it[18] == 3)),
+                Phase::Ended(_) => {
+                    rig.settle();
+                    prop_assert!(matches!(rig.others.last(), Some(BgpMessage::Notification(_))));
+                }
                 phase => prop_assert_eq!(phase, before),
             }
         }

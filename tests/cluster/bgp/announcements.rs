@@ -170,6 +170,9 @@ fn pod_ranges_let_direct_routes_cross_a_router() {
         .for_each(|range| eventually("the range is withdrawn", || router.next_hops(range).is_empty()));
     assert_eq!(router.next_hops(nodes[0].ranges[0]), [nodes[0].address(V4)].into());
 
+    cluster.api.delete("/api/v1/nodes/a");
+    eventually("a deleted Node's range is withdrawn", || router.next_hops(nodes[0].ranges[0]).is_empty());
+
     nodes[0].agent = None;
     let removed = nodes[0].run("cleanup").unwrap();
     assert!(removed.contains("table nodeweir-bgp") && removed.contains("bgp-v1.json"), "{removed}");

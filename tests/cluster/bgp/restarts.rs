@@ -32,6 +32,9 @@ fn with_bfd_a_planned_restart_loses_nothing_and_a_dead_node_is_dropped() {
     let (cluster, _controller, client) = start();
     let router = Router::of_the_manual(&cluster.router);
     let mut nodes = ["a", "b"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &FLAGS));
+    // The agent must open it for BFD.
+    nodes[1].sh("iptables -A INPUT -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT
+                 iptables -A INPUT -i lo -j ACCEPT; iptables -P INPUT DROP");
     let web = nodes[0].pod("web");
     let service = cluster.balancer("web", json!({}), &[&web]);
     let frontends = service.frontends();

@@ -40,7 +40,8 @@ fn every_kind_of_session_carries_traffic() {
     stages.run("four-byte AS numbers over IPv6, with a password that changes", || {
         let neighbour = Neighbour { asn: 4_200_000_001, password: Some("first"), ..over_v6.clone() };
         let spec = json!({
-            "myASN": neighbour.asn, "peerAddress": cluster.router.address(V6), "passwordSecret": {"name": "nodeweir-bgp"},
+            "myASN": neighbour.asn, "peerAddress": cluster.router.address(V6),
+            "passwordSecret": {"name": "nodeweir-bgp"},
         });
         cluster.set_password("nodeweir-bgp", "wrong");
         cluster.peer("top", spec.clone());
@@ -86,7 +87,8 @@ fn every_kind_of_session_carries_traffic() {
     stages.run("multihop, on another port", || {
         let far = cluster.host("far", Subnet::Far);
         far.sh("nft 'add table ip ports; add chain ip ports inbound { type nat hook prerouting priority dstnat; }
-                add rule ip ports inbound tcp dport 179 drop; add rule ip ports inbound tcp dport 1179 redirect to 179'");
+                add rule ip ports inbound tcp dport 179 drop
+                add rule ip ports inbound tcp dport 1179 redirect to 179'");
         let neighbour = Neighbour { multihop: Some(far.address(V4)), uses_bfd: true, ..over_v4.clone() };
         let router = Router::start(&far, ROUTER_ASN, &[neighbour]);
         let spec = json!({"peerAddress": far.address(V4), "peerPort": 1179, "bfd": true});

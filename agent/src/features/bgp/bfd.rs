@@ -7,10 +7,9 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt};
+use nodeweir_model::Digest;
 use nodeweir_model::bfd::{Packet, Session};
 use nodeweir_model::bgp::Peer;
-use nodeweir_model::firewall::{Hook, JumpPosition, Opening, OpeningChain};
-use nodeweir_model::{Digest, Protocol};
 use socket2::Type;
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
@@ -20,14 +19,11 @@ use tracing::{info, warn};
 
 use super::assignment::SharedCondition;
 use super::path::Path;
-use crate::runtime::Firewall;
-use crate::runtime::firewall::ProbedOpening;
 use crate::runtime::threads::{lock, until};
-
-pub const OPENINGS: OpeningChain = OpeningChain { name: "NODEWEIR-BFD", hook: Hook::Input, place: JumpPosition::Last };
 
 const SINGLE_HOP_PORT: u16 = 3784;
 const MULTIHOP_PORT: u16 = 4784;
+pub const PORTS: [u16; 2] = [SINGLE_HOP_PORT, MULTIHOP_PORT];
 const FIRST_SOURCE_PORT: u16 = 49152;
 /// How long the router may take to confirm a pause.
 const CONFIRMATION_TIME: Duration = Duration::from_secs(1);
@@ -57,16 +53,7 @@ impl BfdOrder {
     }
 }
 
-pub fn open_firewall<'a>(mut peers: impl Iterator<Item = &'a Peer>, firewall: &Firewall) {
-    let opening = |port| {
-        let rule = Opening::Port(Protocol::Udp, port);
-        ProbedOpening::new(rule, "BFD", move |node| Ok(Some(node.inbound_to_node(Protocol::Udp, port))))
-    };
-    let ports = if peers.any(|peer| peer.uses_bfd) { &[SINGLE_HOP_PORT, MULTIHOP_PORT][..] } else { &[] };
-    firewall.open(OPENINGS, ports.iter().copied().map(opening).collect());
-}
-
-/// Ends once `orders` is closed and its last one done. At a failure, `failures` gets the time when the path last worked.
+/// Ends once `orders` is closed and its last one done. After a failure, `failures` has when the path last worked.
 pub async fn run(
     mut orders: watch::Receiver<BfdOrder>,
     failures: watch::Sender<Option<Instant>>,

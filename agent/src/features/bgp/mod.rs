@@ -7,6 +7,7 @@ mod diagnosis;
 mod discovery;
 mod failure;
 mod memory;
+mod openings;
 mod passwords;
 mod path;
 mod peers;
@@ -55,7 +56,7 @@ impl Feature for Bgp {
     fn declaration(&self) -> Declaration {
         Declaration {
             tables: &[planner::TABLE],
-            openings: &[bfd::OPENINGS],
+            openings: &[openings::CHAIN],
             status_keys: &["bgpSessions", "bgpRoutes"],
             ..Declaration::named("bgp")
         }

@@ -12,15 +12,15 @@ use nodeweir_model::Family;
 use nodeweir_model::services::Name;
 
 use super::assignment::{Identity, Parting};
-use super::bfd;
 use super::memory::{self, Memory};
+use super::openings::Openings;
 use super::passwords::Passwords;
 use super::peers::{self, PeerObject};
 use super::plan::{Plan, PlannedPeer};
 use super::report::{Board, Overview, PeerView};
 use super::speaker::Speaker;
 use crate::options::Options;
-use crate::runtime::{Due, Firewall, Inputs, ManagedTable, Pace, Progress, Reconciler, Runtime, TableSpec, Worker};
+use crate::runtime::{Due, Inputs, ManagedTable, Pace, Progress, Reconciler, Runtime, TableSpec, Worker};
 use crate::sources::api::{Node, queries};
 use crate::sources::facts::{BgpRoutes, Fact};
 use crate::sources::{Readiness, Sources};
@@ -47,7 +47,7 @@ pub struct Planner {
     table: ManagedTable<BgpTable>,
     may_have_table: bool,
     memory: Memory,
-    firewall: Firewall,
+    openings: Openings,
     announced: Fact<Arc<BTreeSet<IpAddr>>>,
     board: Board,
 }
@@ -68,7 +68,11 @@ pub fn start(
         Due::NOW
     });
     sources.follow(queries::own_node(&options.node_name), &worker, |this, _, node| {
-        this.node = node.or(this.node.take());
+        match (node, &mut this.node) {
+            // A new Node may get them.
+            (None, Some(deleted)) => deleted.peer.pod_ranges.clear(),
+            (node, known) => *known = node,
+        }
         Due::NOW
     });
     sources.follow_fact(&sources.facts.bgp_routes, &worker, |this, routes, _| {
@@ -102,7 +106,7 @@ pub fn start(
         table: runtime.table(TABLE, &worker, |this: &mut Planner| &mut this.table),
         may_have_table,
         memory,
-        firewall: runtime.firewall.clone(),
+        openings: Openings::new(runtime.firewall.clone()),
         announced: sources.facts.announced_addresses.clone(),
         board,
     })?;
@@ -117,6 +121,7 @@ impl Reconciler for Planner {
         if inputs != Inputs::Incomplete {
             self.update_plan();
         }
+        self.openings.update(self.plan.peers.values().map(|planned| &planned.peer));
         self.speaker.follow(&self.plan, inputs)?;
         self.publish();
         self.memory.keep(&self.plan);
@@ -185,7 +190,6 @@ impl Planner {
     fn publish(&self) {
         let addresses = self.plan.addresses.keys().map(|prefix| prefix.addr());
         self.announced.publish(Arc::new(addresses.collect()), Readiness::Ready);
-        bfd::open_firewall(self.plan.peers.values().map(|planned| &planned.peer), &self.firewall);
         let view = |name: &String| {
             let peer = self.plan.peers.get(name).map(|planned| planned.peer.clone());
             let session = peer.and_then(|peer| Some((self.speaker.condition(&peer)?, peer)));
