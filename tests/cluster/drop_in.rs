@@ -181,7 +181,7 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
             "encryption": "wireguard", "wireguardPort": 51000},
         "dns": {"addresses": ["fd00::a", "169.254.0.9"], "cache": {"enabled": true, "image": "registry.test/dns"}},
         "services": {"ipvsScheduler": "mh"}, "flowLog": true, "clusterCidrs": ["10.244.0.0/16", "fd00:244::/48"],
-        "metrics": {"enabled": true},
+        "metrics": {"enabled": true}, "bgp": {"restartTime": "5m", "secrets": ["top", "spine"]},
         "networkPolicy": {"allowAudit": true, "domainNameGrace": "1m30s"},
     });
     // Over the stock manifest, where the server would refuse another selector.
@@ -204,12 +204,20 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
     let flags = "--underlay=vxlan --pod-mtu=1400 --masquerade-ports=keep --open-firewall=false --v=4 \
         --metrics-bind-address=0.0.0.0:10249 --domain-name-grace=1m30s --allow-network-policy-audit --flow-log \
         --encryption=wireguard --wireguard-port=51000 --proxy-mode=ipvs --ipvs-scheduler=mh \
-        --cluster-cidr=10.244.0.0/16,fd00:244::/48";
+        --cluster-cidr=10.244.0.0/16,fd00:244::/48 --bgp-restart-time=5m";
     for flag in flags.split(' ') {
         has(&container["args"], &json!(flag));
         assert!(!stock.to_string().contains(flag.split_inclusive('=').next().unwrap()), "{flag} is passed by default");
     }
     assert_eq!(container["ports"][0]["name"], "metrics");
+    let secrets_rule = |objects: &[Value]| {
+        let mut rules = objects.iter().filter_map(|it| it["rules"].as_array()).flatten();
+        rules.find(|rule| rule["resources"] == json!(["secrets"])).cloned()
+    };
+    assert_eq!(secrets_rule(&objects).unwrap()["resourceNames"], json!(["top", "spine"]));
+    // A rule with no names would allow all.
+    assert_eq!(secrets_rule(&chart(&json!({"bgp": {"secrets": []}})).unwrap()), None);
+    assert!(json!(chart(&json!({"bgp": {"enabled": false}})).unwrap()).to_string().contains("--bgp=false"));
     assert_eq!(agent["updateStrategy"]["rollingUpdate"], json!({"maxSurge": 0, "maxUnavailable": 3}));
     let metadata = &agent["template"]["metadata"];
     assert_eq!(metadata["labels"]["tier"], "1");
@@ -225,7 +233,7 @@ fn each_value_of_the_chart_lands_in_the_api_server() {
     let others = json!({"services": {"enabled": false}, "updateStrategy": {"type": "OnDelete"}, "logLevel": 2});
     for (names, name) in [(json!({"nameOverride": "net"}), "nodeweir-net"), (json!({"fullnameOverride": "no"}), "no")] {
         let objects = install(merge(others.clone(), names));
-        assert!(objects.iter().all(|it| it["metadata"]["name"] == name));
+        assert!(objects.iter().all(|it| it["metadata"]["name"].as_str().unwrap().trim_end_matches("-bgp") == name));
         let binding = objects.iter().find(|it| it["kind"] == "ClusterRoleBinding").unwrap();
         let spec = daemon_set(name);
         let pod = &spec["template"]["spec"];

@@ -137,21 +137,6 @@ fn routes_outlast_a_crash_and_the_api_servers_absence_but_not_the_restart_time()
         relay.release();
         router.routes(ips(stale), &[]);
     });
-    stages.run("a crash while the API server is away", || {
-        eventually("the plan is stored", || std::fs::read_to_string(&memory).is_ok_and(|it| it.contains("/128")));
-        let monitor = router.monitor();
-        cluster.api.restart(&cluster, || {
-            outlast(Duration::from_secs(1), &traffic);
-            node.spawn_agent(&brief);
-            outlast(restart_time + Duration::from_secs(2), &traffic);
-            shows(&node, "top", json!({"state": "established", "prefixes": 2}));
-        });
-        // The agent would take up to a minute to try the server again.
-        node.start_agent(&brief);
-        shows(&node, "top", json!({"state": "established", "prefixes": 2}));
-        has_seen_no_change(&monitor);
-        traffic.finish_unharmed();
-    });
     stages.run("a recalled route goes with its rules, even while another list is missing", || {
         let service = cluster.balancer("brief", json!({}), &[&web]);
         let addresses = ips(service.frontends());
@@ -166,6 +151,21 @@ fn routes_outlast_a_crash_and_the_api_servers_absence_but_not_the_restart_time()
         router.routes(addresses, &[]);
         node.start_agent(&brief);
         shows(&node, "top", json!({"state": "established"}));
+    });
+    stages.run("a crash while the API server is away", || {
+        eventually("the plan is stored", || std::fs::read_to_string(&memory).is_ok_and(|it| it.contains("/128")));
+        let monitor = router.monitor();
+        cluster.api.restart(&cluster, || {
+            outlast(Duration::from_secs(1), &traffic);
+            node.spawn_agent(&brief);
+            outlast(restart_time + Duration::from_secs(2), &traffic);
+            shows(&node, "top", json!({"state": "established", "prefixes": 2}));
+        });
+        // The agent would take up to a minute to try the server again.
+        node.start_agent(&brief);
+        shows(&node, "top", json!({"state": "established", "prefixes": 2}));
+        has_seen_no_change(&monitor);
+        traffic.finish_unharmed();
     });
     stages.run("an agent that stays down, and comes back to no rules", || {
         stop(&mut node);
