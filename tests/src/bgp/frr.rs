@@ -55,6 +55,8 @@ pub fn start(host: &Host, configuration: &str) -> Vec<Process> {
         std::fs::write(&file, own).unwrap();
         let mut command = host.command(cache(&format!("frr/usr/lib/frr/{name}")));
         command.args(["-N", &host.name, "-u", "root", "-g", "root", "-P", "0", "-f", &file, "--log", "stdout"]);
+        // Otherwise it changes an IPv6 route by deleting it first, which loses packets.
+        command.args((name == "zebra").then_some("--v6-rr-semantics"));
         let daemon = host.spawn(name, command.env("LD_LIBRARY_PATH", &libraries));
         eventually(&format!("{name} runs"), || ask(host, name, "show version").is_ok());
         daemon
