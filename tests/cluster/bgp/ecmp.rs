@@ -11,7 +11,7 @@ use super::{FLAGS, cordon, ips, start};
 const FLOWS: usize = 100;
 
 #[test]
-fn connections_go_on_unless_the_router_moves_them_and_then_end_at_once() {
+fn connections_go_on_unless_the_router_moves_them() {
     let (cluster, _controller, client) = start();
     let router = Router::of_the_manual(&cluster.router);
     let nodes = ["a", "b", "c"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &FLAGS));
@@ -33,6 +33,8 @@ fn connections_go_on_unless_the_router_moves_them_and_then_end_at_once() {
         };
         stages.run(&format!("{scheduler}, with a router that hashes anew"), || {
             let mut moved_between_others = 0;
+            let mut resets = 0;
+            let mut silences = 0;
             // Which flows move depends on the node's place among the next hops.
             for (leaver, others) in [(a, [b, c]), (b, [a, c])] {
                 all_serve();
@@ -46,11 +48,18 @@ fn connections_go_on_unless_the_router_moves_them_and_then_end_at_once() {
                     assert!(matches!(answer, Outcome::Answered(_)));
                     let has_moved = then_through != through;
                     moved_between_others += u32::from(has_moved && !leaver.addresses.contains(&through));
-                    assert_eq!(outcome, if has_moved { Outcome::Refused } else { answer }, "through {through}");
+                    match outcome {
+                        _ if !has_moved => assert_eq!(outcome, answer, "through {through}"),
+                        Outcome::Refused => resets += 1,
+                        // The new node may still track an earlier connection with these ports.
+                        Outcome::Dropped => silences += 1,
+                        other => panic!("a flow that has moved is {other:?}"),
+                    }
                 }
             }
             println!("{scheduler}: {moved_between_others} of {} flows moved between the others", 4 * FLOWS);
             assert!(moved_between_others > 0);
+            assert!(resets > 10 * silences, "{resets} were reset, and {silences} got no answer");
         });
         stages.run(&format!("{scheduler}, with resilient hashing"), || {
             all_serve();
