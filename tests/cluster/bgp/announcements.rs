@@ -177,3 +177,21 @@ fn pod_ranges_let_direct_routes_cross_a_router() {
     let removed = nodes[0].run("cleanup").unwrap();
     assert!(removed.contains("table nodeweir-bgp") && removed.contains("bgp-v1.json"), "{removed}");
 }
+
+#[test]
+fn an_overlapping_pool_withdraws_nothing_before_a_controller_has_judged_it() {
+    let (cluster, controller, _client) = start();
+    let router = Router::of_the_manual(&cluster.router);
+    let node = cluster.node_with("a", Proxy::Nodeweir, &FLAGS);
+    let frontends = cluster.balancer("web", json!({}), &[]).frontends();
+    cluster.peer("top", json!({}));
+    router.routes(ips(frontends), &[&node]);
+    eventually_eq(|| node.status()["addressPools"][0]["ready"].take(), json!(true));
+    drop(controller);
+
+    // Its name sorts first.
+    cluster.pool("overlapping", &ROUTED_RANGES, json!({"announce": []}));
+    eventually_eq(|| node.status()["addressPools"].as_array().unwrap().len(), 2);
+    cluster.pool("routed", &ROUTED_RANGES, json!({"announce": ["BGP"], "communities": ["64512:7"]}));
+    ips(frontends).into_iter().for_each(|address| has_all(&router, address, &["64512:7"]));
+}

@@ -75,7 +75,9 @@ impl Reconciler for Nominator {
         // Routes with the same attributes share them.
         let mut attributes = BTreeMap::new();
         for (&address, served) in self.served.iter() {
-            let Some((name, pool)) = pools.iter().find(|(_, pool)| pool.in_force().contains(address)) else { continue };
+            // A pool that no controller has judged yet may overlap one in use, and must not take its addresses.
+            let holders = pools.iter().filter(|(_, pool)| pool.in_force().contains(address));
+            let Some((name, pool)) = holders.min_by_key(|(_, pool)| pool.accepted.is_none()) else { continue };
             if pool.floats {
                 let stance = stance::in_election(&self.node, pool, served);
                 nominations.addresses.insert(address, Nomination { services: served.services.clone(), stance });
