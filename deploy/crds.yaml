@@ -501,3 +501,284 @@ spec:
         type: object
     served: true
     storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: egressaddresses.nodeweir.io
+spec:
+  group: nodeweir.io
+  names:
+    kind: EgressAddress
+    plural: egressaddresses
+    singular: egressaddress
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.addresses
+      name: Addresses
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.ipv4.gateway
+      name: IPv4 gateway
+      type: string
+    - jsonPath: .status.ipv6.gateway
+      name: IPv6 gateway
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Outranked")].status
+      name: Outranked
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        properties:
+          spec:
+            description: The source address with which some pods leave the cluster.
+            properties:
+              addresses:
+                description: >-
+                  One address, or one of each family. The pods cannot leave in a family that has
+                  none.
+                items:
+                  anyOf:
+                  - format: ipv4
+                  - format: ipv6
+                  maxLength: 45
+                  type: string
+                maxItems: 2
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: give at most one address of each family
+                  rule: size(self) < 2 || self[0].contains(':') != self[1].contains(':')
+              announce:
+                default:
+                - L2
+                description: |-
+                  L2 makes the gateway answer ARP and NDP, and BGP makes it announce the address to its BGPPeers. With an empty
+                  list, only a node that has the address on a link can be the gateway.
+                items:
+                  enum:
+                  - L2
+                  - BGP
+                  type: string
+                type: array
+              destinations:
+                default: []
+                description: >-
+                  The CIDRs towards which they use it. By default, all that is outside the
+                  cluster.
+                items:
+                  format: cidr
+                  maxLength: 49
+                  type: string
+                maxItems: 64
+                type: array
+              namespaceSelector:
+                description: The namespaces whose pods use the address. An empty selector selects all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the other operators take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+              nodeSelector:
+                description: The nodes that may be the gateway. By default, all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the other operators take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+              podSelector:
+                description: The pods in those namespaces that use it. By default, all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the other operators take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+            required:
+            - addresses
+            - namespaceSelector
+            type: object
+          status:
+            description: The agents write it.
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+              ipv4:
+                nullable: true
+                properties:
+                  address:
+                    type: string
+                  fixed:
+                    description: The address is on a link of that Node, so no other takes it.
+                    type: boolean
+                  gateway:
+                    description: The Node through which the pods leave.
+                    type: string
+                  lost:
+                    description: That Node does not answer.
+                    type: boolean
+                  outrankedBy:
+                    description: An EgressAddress that takes some of the traffic which this one selects.
+                    nullable: true
+                    type: string
+                  sharedPod:
+                    description: A pod that both select.
+                    nullable: true
+                    type: string
+                required:
+                - address
+                - gateway
+                - fixed
+                - lost
+                type: object
+              ipv6:
+                nullable: true
+                properties:
+                  address:
+                    type: string
+                  fixed:
+                    description: The address is on a link of that Node, so no other takes it.
+                    type: boolean
+                  gateway:
+                    description: The Node through which the pods leave.
+                    type: string
+                  lost:
+                    description: That Node does not answer.
+                    type: boolean
+                  outrankedBy:
+                    description: An EgressAddress that takes some of the traffic which this one selects.
+                    nullable: true
+                    type: string
+                  sharedPod:
+                    description: A pod that both select.
+                    nullable: true
+                    type: string
+                required:
+                - address
+                - gateway
+                - fixed
+                - lost
+                type: object
+            required:
+            - conditions
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

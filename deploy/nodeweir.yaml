@@ -31,6 +31,12 @@ rules:
     resources: [customresourcedefinitions]
     resourceNames: [bgppeers.nodeweir.io]
     verbs: [get, list, watch]
+  - {apiGroups: [nodeweir.io], resources: [egressaddresses], verbs: [list, watch]}
+  - {apiGroups: [nodeweir.io], resources: [egressaddresses/status], verbs: [patch]}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [egressaddresses.nodeweir.io]
+    verbs: [get, list, watch]
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
@@ -137,6 +143,7 @@ spec:
             - agent
             - --hostname-override=$(NODE_NAME)
             - --load-balancer
+            - --egress-addresses
             - --pod-network
             - --fast-path
             - --network-policy

@@ -24,6 +24,8 @@ pub use wiring::unplug_all;
 
 pub const NAME: &str = "nodeweir-cni";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/nodeweir";
+/// The agent keeps this file in the state directory while the cluster has an EgressAddress.
+pub const EGRESS_FILE: &str = "egress-v1.json";
 
 /// Creates a folder that only its owner may enter, unless it exists.
 pub fn create_private_dir(path: &Path) -> io::Result<()> {

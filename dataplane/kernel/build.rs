@@ -6,7 +6,7 @@ fn main() -> aya_build::Result<()> {
     // The programs are linted on their own, and clippy needs only something to embed.
     if cfg!(clippy) {
         let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
-        return Ok(["dns", "fast_path", "guard", "isolation", "sources"]
+        return Ok(["dns", "egress", "fast_path", "guard", "isolation", "sources"]
             .iter()
             .try_for_each(|name| std::fs::write(out.join(name), []))?);
     }

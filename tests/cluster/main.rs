@@ -12,6 +12,7 @@ mod discovery;
 mod dns;
 mod dra;
 mod drop_in;
+mod egress;
 mod encryption;
 mod explain;
 mod fast_path;

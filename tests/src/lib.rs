@@ -20,6 +20,7 @@ mod busy;
 mod cluster;
 mod cni;
 pub mod dns;
+pub mod egress;
 mod flood;
 mod host;
 mod kind;

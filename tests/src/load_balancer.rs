@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde_json::{Value, json};
 
 use crate::bgp::PEERS;
+use crate::egress::EGRESS_ADDRESSES;
 use crate::{Api, Cluster, Family, Host, Node, Pod, Process, Service, binary, eventually, merge};
 
 pub const POOLS: &str = "/apis/nodeweir.io/v1alpha1/addresspools";
@@ -19,7 +20,7 @@ impl Cluster {
         self.apply_file("deploy/crds.yaml");
         self.apply_file("deploy/controller.yaml");
         eventually("the kinds are served", || {
-            [POOLS, LEASES, PEERS].iter().all(|it| self.api.send("GET", it, "", "").is_ok())
+            [POOLS, LEASES, PEERS, EGRESS_ADDRESSES].iter().all(|it| self.api.send("GET", it, "", "").is_ok())
         });
     }
 

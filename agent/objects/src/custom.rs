@@ -62,7 +62,7 @@ fn yes() -> bool {
     true
 }
 
-fn on_the_link() -> Vec<Announcement> {
+pub(crate) fn on_the_link() -> Vec<Announcement> {
     vec![Announcement::L2]
 }
 

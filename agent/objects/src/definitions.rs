@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::bgp_peer::BgpPeerSpec;
 use crate::custom::{AddressLeaseSpec, AddressPoolSpec, AddressPoolStatus};
+use crate::egress_address::{EgressAddressSpec, EgressAddressStatus};
 
 const FILES: [&str; 2] = ["deploy/crds.yaml", "deploy/helm/nodeweir/crds/crds.yaml"];
 
@@ -24,6 +25,7 @@ fn schema<T: JsonSchema>() -> Value {
 /// Each column has a name, a type and a path.
 fn definition(kind: &str, spec: Value, status: Option<Value>, columns: &[[&str; 3]]) -> Value {
     let singular = kind.to_lowercase();
+    let plural = format!("{singular}{}", if singular.ends_with('s') { "es" } else { "s" });
     let columns = columns.iter().chain([&["Age", "date", ".metadata.creationTimestamp"]]);
     let columns = columns.map(|[name, kind, path]| json!({"name": name, "type": kind, "jsonPath": path}));
     let mut version = json!({
@@ -37,10 +39,10 @@ fn definition(kind: &str, spec: Value, status: Option<Value>, columns: &[[&str; 
     }
     json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{singular}s.nodeweir.io")},
+        "metadata": {"name": format!("{plural}.nodeweir.io")},
         "spec": {
             "group": "nodeweir.io", "scope": "Cluster",
-            "names": {"kind": kind, "singular": singular, "plural": format!("{singular}s")},
+            "names": {"kind": kind, "singular": singular, "plural": plural},
             "versions": [version],
         },
     })
@@ -65,10 +67,19 @@ fn the_files_have_the_definitions_of_our_types() {
         ["Peer ASN", "integer", ".spec.peerASN"],
         ["BFD", "boolean", ".spec.bfd"],
     ];
+    let egress_columns = [
+        ["Addresses", "string", ".spec.addresses"],
+        ["Ready", "string", r#".status.conditions[?(@.type=="Ready")].status"#],
+        ["IPv4 gateway", "string", ".status.ipv4.gateway"],
+        ["IPv6 gateway", "string", ".status.ipv6.gateway"],
+        ["Outranked", "string", r#".status.conditions[?(@.type=="Outranked")].status"#],
+    ];
+    let egress_status = Some(schema::<EgressAddressStatus>());
     let all = [
         definition("AddressPool", schema::<AddressPoolSpec>(), Some(schema::<AddressPoolStatus>()), &pool_columns),
         definition("AddressLease", schema::<AddressLeaseSpec>(), None, &lease_columns),
         definition("BGPPeer", schema::<BgpPeerSpec>(), None, &peer_columns),
+        definition("EgressAddress", schema::<EgressAddressSpec>(), egress_status, &egress_columns),
     ];
     let documents = all.each_ref().map(|definition| serde_saphyr::to_string(definition).unwrap());
     for file in FILES {

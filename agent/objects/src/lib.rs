@@ -7,6 +7,7 @@ pub mod bgp_peer;
 pub mod custom;
 #[cfg(test)]
 mod definitions;
+pub mod egress_address;
 pub mod protobuf;
 #[cfg(test)]
 mod schemas;
@@ -96,6 +97,10 @@ resources! {
     AddressPool in "nodeweir.io" / "v1alpha1" as "addresspools" {
         spec: custom::AddressPoolSpec,
         status: Option<custom::AddressPoolStatus>,
+    }
+    EgressAddress in "nodeweir.io" / "v1alpha1" as "egressaddresses" {
+        spec: egress_address::EgressAddressSpec,
+        status: Option<egress_address::EgressAddressStatus>,
     }
     AddressLease in "nodeweir.io" / "v1alpha1" as "addressleases" {
         spec: custom::AddressLeaseSpec,

@@ -22,6 +22,23 @@ pub fn communities(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "array", "maxItems": 64, "items": item})
 }
 
+pub fn address_of_each_family(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({
+        "type": "array",
+        "minItems": 1,
+        "maxItems": 2,
+        "items": {"type": "string", "maxLength": 45, "anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
+        "x-kubernetes-validations": [{
+            "rule": "size(self) < 2 || self[0].contains(':') != self[1].contains(':')",
+            "message": "give at most one address of each family",
+        }],
+    })
+}
+
+pub fn cidrs(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "array", "maxItems": 64, "items": {"type": "string", "maxLength": 49, "format": "cidr"}})
+}
+
 pub fn label_selector(_: &mut SchemaGenerator) -> Schema {
     let expression = json!({
         "type": "object",

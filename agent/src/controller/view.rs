@@ -1,14 +1,16 @@
 //! The controller's copy of the cluster, from its watches and from the answers to its own writes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use nodeweir_model::load_balancer::Cluster;
 use nodeweir_model::services::Name;
-use nodeweir_objects::{AddressLease, Service};
+use nodeweir_objects::{AddressLease, EgressAddress, Service};
 use tokio::sync::Notify;
 
 use super::objects;
+use crate::options::parse_ip;
 use crate::runtime::health::Health;
 use crate::runtime::threads::lock;
 use crate::runtime::{Inputs, Scope};
@@ -47,6 +49,9 @@ impl View {
         this.follow(&watches, queries::service_ranges(), |cluster, name, ranges| {
             set(&mut cluster.service_ranges, name, ranges)
         });
+        this.follow(&watches, egress_addresses(), |cluster, name, addresses| {
+            set(&mut cluster.egress_addresses, name, addresses)
+        });
         watches.start(api, &Health::default());
         this
     }
@@ -81,6 +86,11 @@ impl View {
     pub fn cluster(&self) -> MutexGuard<'_, Cluster> {
         lock(&self.cluster)
     }
+}
+
+fn egress_addresses() -> Query<EgressAddress, Vec<IpAddr>> {
+    let addresses = |object: EgressAddress| object.spec.addresses.iter().flat_map(|text| parse_ip(text)).collect();
+    Query::new("egressaddresses", move |object, _| Some(addresses(object))).custom(Vec::new())
 }
 
 /// Says whether that is a change.

@@ -4,12 +4,11 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
-use k8s_openapi::jiff::Timestamp;
 use kube::Resource;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use nodeweir_model::Family;
 use nodeweir_model::directory::Labels;
-use nodeweir_model::load_balancer::{Assignment, Condition, Holder, LeaseWrite, Pool, PoolReport, Release, Usage};
+use nodeweir_model::load_balancer::{Assignment, Holder, LeaseWrite, Pool, PoolReport, Release, Usage};
 use nodeweir_model::services::Name;
 use nodeweir_objects::custom::{AddressCounts, AddressLeaseSpec, AddressPoolStatus, LeaseHolder, StatusCondition};
 use nodeweir_objects::{AddressLease, AddressPool, Namespace, Service};
@@ -17,6 +16,7 @@ use serde_json::json;
 use tracing::info;
 
 use super::objects;
+use crate::sources::api::conditions::condition;
 use crate::sources::api::convert::{labels, name};
 use crate::sources::api::load_balancers::{self, ASSIGNED};
 use crate::sources::api::{Api, call, report_failed_allocation};
@@ -136,18 +136,5 @@ impl Writer<'_> {
     pub async fn current_namespaces(&self) -> Result<Vec<(Name, Labels)>> {
         let all = call(self.all::<Namespace>().list(&ListParams::default())).await.context("cannot list namespaces")?;
         Ok(all.iter().map(|namespace| (name(namespace), labels(namespace))).collect())
-    }
-}
-
-/// `reasons` are those for a condition that is met, and for one that is not.
-fn condition(kind: &str, Condition { is_met, message }: &Condition, reasons: [&str; 2]) -> StatusCondition {
-    let (status, reason) = if *is_met { ("True", reasons[0]) } else { ("False", reasons[1]) };
-    StatusCondition {
-        kind: kind.into(),
-        status: status.into(),
-        reason: reason.into(),
-        message: message.clone(),
-        observed_generation: None,
-        last_transition_time: format!("{:.0}", Timestamp::now()),
     }
 }

@@ -1,10 +1,14 @@
 //! A flow that the kernel has told of, with what the features know about it.
 
+use std::fmt;
+use std::net::IpAddr;
+
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_model::Digest;
 use nodeweir_model::drops::FlowEvent;
 use nodeweir_model::policy::DomainName;
 use nodeweir_model::services::Name;
+use serde::{Deserialize, Serialize};
 
 #[derive(Debug)]
 pub struct Flow {
@@ -24,6 +28,26 @@ pub struct Flow {
     /// The objects whose rules have decided, and the id of the rule if there is one.
     pub deciders: Vec<Name>,
     pub rule: Option<Digest>,
+    pub egress: Option<Departure>,
+}
+
+/// How a connection leaves the cluster under an EgressAddress.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Departure {
+    /// The object's.
+    pub name: String,
+    pub address: Option<IpAddr>,
+    /// The Node's name.
+    pub gateway: Option<String>,
+}
+
+impl fmt::Display for Departure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let (Some(address), Some(gateway)) = (self.address, &self.gateway) {
+            write!(f, "leaves as {address} through Node {gateway}, ")?;
+        }
+        write!(f, "under EgressAddress {}", self.name)
+    }
 }
 
 impl Flow {
@@ -39,6 +63,7 @@ impl Flow {
             reason: None,
             deciders: Vec::new(),
             rule: None,
+            egress: None,
         }
     }
 }

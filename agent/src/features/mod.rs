@@ -3,6 +3,7 @@
 mod bgp;
 mod dns;
 mod dra;
+mod egress;
 mod fast_path;
 mod floating;
 mod load_balancer;
@@ -21,6 +22,7 @@ const ALL: &[Entry] = &[
     entry::<pod_network::PodNetwork>(),
     entry::<services::Services>(),
     entry::<load_balancer::LoadBalancer>(),
+    entry::<egress::EgressAddresses>(),
     entry::<floating::FloatingAddresses>(),
     entry::<bgp::Bgp>(),
     entry::<dns::Dns>(),

@@ -11,7 +11,7 @@ use nodeweir_model::policy::{Direction, DomainName};
 use nodeweir_model::services::Name;
 use serde::{Deserialize, Serialize};
 
-use crate::declaration::Flow;
+use crate::declaration::{Departure, Flow};
 use crate::options::{Span, parse_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]
@@ -119,6 +119,8 @@ pub struct Record {
     reason: String,
     policies: Vec<String>,
     rule: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    egress: Option<Departure>,
 }
 
 impl Line {
@@ -146,6 +148,7 @@ impl Line {
             reason: flow.reason.clone().unwrap_or_else(plain_reason),
             policies: flow.deciders.iter().map(Name::to_string).collect(),
             rule: flow.rule.map(|id| id.to_string()),
+            egress: flow.egress.clone(),
         }))
     }
 
@@ -198,6 +201,7 @@ impl fmt::Display for Record {
         if let Some(direction) = &self.direction {
             write!(f, "{direction}: ")?;
         }
-        f.write_str(reason)
+        f.write_str(reason)?;
+        self.egress.iter().try_for_each(|egress| write!(f, "; {egress}"))
     }
 }

@@ -36,6 +36,9 @@ pub struct Flags {
     /// Answer ARP and NDP for, or announce, the addresses that LoadBalancer Services have from an AddressPool
     #[arg(long, switch = false)]
     pub load_balancer: bool,
+    /// Let the pods that an EgressAddress selects leave the cluster only with its address; it needs --pod-network
+    #[arg(long, switch = false)]
+    pub egress_addresses: bool,
     /// Write every flow, allowed ones too, to standard output as a line of JSON
     #[arg(long, switch = false)]
     pub flow_log: bool,
@@ -124,6 +127,11 @@ impl Flags {
         let mut flags = Self::from_arg_matches(&matches).expect("every flag is optional");
         flags.proxy.kubeconfig = kubeconfig;
         Self { folders, master, hostname_override, services: false, ..flags }
+    }
+
+    /// Whether a feature is on that has addresses to float or to announce.
+    pub fn has_edge(&self) -> bool {
+        self.load_balancer || self.egress_addresses
     }
 
     pub fn names_api_server(&self) -> bool {

@@ -4,9 +4,11 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
+use super::files::{self, Existing};
 use super::shared::Runtime;
 use super::worker::{Due, Inputs, Progress, Reconciler, Worker};
 
@@ -65,4 +67,16 @@ impl<T: Send + 'static> Reconciler for Writer<T> {
         }
         Ok(Progress::of([outcome]))
     }
+}
+
+/// With no `content` it removes the file. Only root may read it.
+pub fn write(folder: &Path, name: &str, content: Option<&impl Serialize>) -> Result<()> {
+    let Some(content) = content else {
+        let path = folder.join(name);
+        return match std::fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            outcome => outcome.with_context(|| format!("cannot remove {}", path.display())),
+        };
+    };
+    files::write(folder, name, 0o600, &serde_json::to_vec(content)?[..], Existing::Replace)
 }

@@ -33,6 +33,12 @@ pub struct Facts {
     pub announced_addresses: Fact<Arc<BTreeSet<IpAddr>>>,
     /// Those of them that the Services' rules have last been about to stop serving. It is ready from the start.
     pub lost_addresses: Fact<Arc<BTreeSet<IpAddr>>>,
+    /// Ready once it is complete.
+    pub egress_offers: Fact<Arc<EgressOffers>>,
+    /// The floating addresses that this node answers for. It is ready from the start, and `None` until that is known.
+    pub answered_addresses: Fact<Option<Arc<BTreeSet<IpAddr>>>>,
+    /// Whether a BGP session carries the family. It is ready from the start.
+    pub reaches_router: Fact<PerFamily<bool>>,
     pub pod_isolation: Fact<PodIsolation>,
 }
 
@@ -86,14 +92,14 @@ pub struct ServiceProxy;
 pub struct PodIsolation;
 
 /// The addresses that should float, and whether this node stands in their elections.
-#[derive(Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct Nominations {
     /// The same on all nodes of the cluster.
     pub cluster: u32,
     pub addresses: BTreeMap<IpAddr, Nomination>,
 }
 
-#[derive(PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Nomination {
     pub services: BTreeSet<Name>,
     pub stance: Stance,
@@ -112,10 +118,17 @@ impl Stance {
     }
 }
 
+/// How the egress addresses reach this node. If a Service has one of them too, these win.
+#[derive(Default, PartialEq, Eq)]
+pub struct EgressOffers {
+    pub nominations: Nominations,
+    pub routes: BgpRoutes,
+}
+
 /// The addresses that routers should learn of.
 pub type BgpRoutes = BTreeMap<IpAddr, BgpRoute>;
 
-#[derive(PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct BgpRoute {
     pub services: BTreeSet<Name>,
     /// Or why this node, which the text calls "it", does not announce the address.

@@ -86,9 +86,10 @@ fn admit(config: &Config, request: &Request) -> Result<(), Error> {
     if !config.details.network_policy && !config.details.source_check {
         return Ok(());
     }
+    let needs_rules = || config.details.network_policy || config.state_dir.join(crate::EGRESS_FILE).exists();
     match agent::ask(&config.state_dir, request) {
         // The source check stays in the kernel while the agent is down, and needs no rule for each pod.
-        Err(agent::Error::Unreachable { .. }) if !config.details.network_policy => Ok(()),
+        Err(agent::Error::Unreachable { .. }) if !needs_rules() => Ok(()),
         outcome => Ok(outcome?),
     }
 }

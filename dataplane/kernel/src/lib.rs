@@ -9,6 +9,7 @@ pub mod dns;
 pub mod dns_answers;
 pub mod dns_forwarder;
 pub mod drops;
+pub mod egress;
 mod error;
 pub mod fast_path;
 pub mod firewalls;

@@ -6,6 +6,7 @@ use netlink_packet_route::RouteNetlinkMessage::{
 };
 use netlink_packet_route::tc::TcHandle;
 
+use crate::egress::is_fixed_egress_rule;
 use crate::netlink::{BUFFER_BYTES, Bus, Event, Message, Socket};
 use crate::route::WholeRoute;
 use crate::rule::RoutingRule;
@@ -101,6 +102,7 @@ fn changes(message: RouteNetlinkMessage) -> Vec<Change> {
         NewRoute(route) | DelRoute(route) => {
             WholeRoute::read(&route).iter().flat_map(WholeRoute::ways).map(Change::Route).collect()
         }
+        DelRule(rule) if is_fixed_egress_rule(&rule) => vec![Change::Unknown],
         DelRule(rule) => Vec::from_iter(RoutingRule::read(&rule).map(|_| Change::Unknown)),
         DelQueueDiscipline(qdisc) if qdisc.header.parent == TcHandle::CLSACT => vec![Change::Unknown],
         _ => Vec::new(),

@@ -1,7 +1,9 @@
 //! Namespaces, links, addresses, routes and sysctls. Every call blocks.
 
 mod address;
+mod address_labels;
 mod bridge;
+pub mod egress;
 mod error;
 mod events;
 pub mod floating;
@@ -10,6 +12,7 @@ mod namespace;
 mod neighbour;
 pub mod netlink;
 mod next_hops;
+mod nudge;
 pub mod offloads;
 mod own_ranges;
 pub mod packet_path;
@@ -29,6 +32,7 @@ mod tcp_md5;
 pub mod wireguard;
 
 pub use address::{Address, LOOPBACK};
+pub use address_labels::shun_sources;
 pub use bridge::Bridge;
 pub use error::Error;
 pub use events::{Backlog, Change, Events};
@@ -37,8 +41,9 @@ pub use namespace::Namespace;
 pub use netlink::Netlink;
 pub use nodeweir_model::Mac;
 pub use nodeweir_model::links::{Neighbour, Target, Vxlan};
+pub use nudge::nudge;
 pub use path_events::{PathChanges, PathEvents, QdiscChange};
-pub use ping::Pinger;
+pub use ping::{Echoes, Pinger};
 pub use qdisc::{FilterQdisc, Qdiscs};
 pub use raw_udp::{End, RawUdp};
 pub use route::{DefaultRoute, MAIN_TABLE, Route};

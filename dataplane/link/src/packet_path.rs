@@ -4,6 +4,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
+pub use nodeweir_ebpf_common::backstop::egress_mark;
 use nodeweir_model::Family;
 
 /// The families that the plugin and every feature serve: those that the kernel has.
@@ -63,6 +64,16 @@ pub mod floating {
     pub const FILTER: i32 = -15;
 }
 
+/// The egress addresses' filter chains.
+pub mod egress {
+    /// On the output hook, before conntrack.
+    pub const UNTRACKED: i32 = -320;
+    /// On the prerouting and output hooks, after all NAT chains. The tunnels' steering finds its field free again.
+    pub const VERDICTS: i32 = super::NODE_STEERING - 1;
+    /// On the postrouting hook, after all NAT chains.
+    pub const DEPARTURE: i32 = 115;
+}
+
 /// The default conntrack zone of queries to the DNS cache. All other traffic is in zone 0.
 pub const DNS_ZONE: u16 = 53;
 
@@ -92,6 +103,7 @@ pub mod log_group {
     pub const POD_NETWORK: u16 = 28280;
     pub const POLICY: u16 = 28281;
     pub const DNS_ANSWERS: u16 = 28282;
+    pub const EGRESS: u16 = 28283;
     /// No rule logs to these. An agent binds one for each feature that it runs.
     pub const CLAIMS: std::ops::Range<u16> = 28288..28416;
 }
@@ -100,7 +112,7 @@ pub mod log_group {
 pub mod clsact {
     /// For programs that pass every packet on, or drop it.
     pub const OBSERVE: u16 = 119;
-    /// Each of the backstops' five programs has a priority, from this one on.
+    /// Each of the backstops' eight programs has a priority, from this one on.
     pub const BACKSTOPS: u16 = 120;
     /// The redirects come after other programs' filters, since they would hide packets from them.
     pub const BANDWIDTH_LIMIT: u16 = 0xf000;
@@ -140,6 +152,7 @@ pub mod dnat {
 
     /// Keeps tunnel packets between Nodes untranslated.
     pub const TUNNEL: i32 = DSTNAT - 20;
+    pub const EGRESS_TUNNEL: i32 = DSTNAT - 18;
     pub const DNS_FORWARDER: i32 = DSTNAT - 15;
     pub const DNS_CACHE: i32 = DSTNAT - 10;
     /// Just before kube-proxy, so that its stale rules never win while we take over.
@@ -185,7 +198,8 @@ pub mod snat {
 
     /// It only drops, and so must come before all that translate.
     pub const CONNTRACK_SHARE: i32 = SRCNAT - 30;
-    /// First, since the others would give the forwarder's queries an address of the node.
+    pub const EGRESS: i32 = SRCNAT - 20;
+    /// Early, since the others would give the forwarder's queries an address of the node.
     pub const DNS_FORWARDER: i32 = SRCNAT - 10;
     pub const WIREGUARD: i32 = SRCNAT - 5;
     pub const MULTIPATH: i32 = SRCNAT - 4;

@@ -23,6 +23,8 @@ pub const ROUTE_PROTOCOL: u8 = 119;
 pub const GUARD_PROTOCOL: u8 = 110;
 /// Marks the routes and the proxy neighbour entries of floating addresses.
 pub const FLOATING_PROTOCOL: u8 = 120;
+/// Marks the routes and the routing rules of egress addresses.
+pub const EGRESS_PROTOCOL: u8 = 121;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route {
@@ -78,13 +80,14 @@ impl Route {
         Self { destination: destination.into(), target, protocol: libc::RTPROT_BOOT, table: MAIN_TABLE, metric: None }
     }
 
-    /// Whether it leads to pods, or belongs to a floating address.
+    /// Whether it leads to pods, or belongs to a floating or an egress address.
     pub fn is_ours(&self) -> bool {
-        [ROUTE_PROTOCOL, GUARD_PROTOCOL, FLOATING_PROTOCOL].contains(&self.protocol)
+        [ROUTE_PROTOCOL, GUARD_PROTOCOL].contains(&self.protocol) || self.is_of_edge()
     }
 
-    pub fn is_of_floating_address(&self) -> bool {
-        self.protocol == FLOATING_PROTOCOL
+    /// Whether it belongs to a floating or an egress address.
+    pub fn is_of_edge(&self) -> bool {
+        [FLOATING_PROTOCOL, EGRESS_PROTOCOL].contains(&self.protocol)
     }
 
     pub(crate) fn read(message: &RouteMessage) -> Option<Self> {
@@ -170,7 +173,8 @@ impl Netlink {
 
     /// The links of every hop of the default routes, in any table but ours.
     pub fn default_links(&mut self) -> Result<Vec<u32>, Error> {
-        let is_ours = |it: &RouteHeader| [ROUTE_PROTOCOL, FLOATING_PROTOCOL].contains(&it.protocol.into());
+        let is_ours =
+            |it: &RouteHeader| [ROUTE_PROTOCOL, FLOATING_PROTOCOL, EGRESS_PROTOCOL].contains(&it.protocol.into());
         self.links_of_routes(|it| it.destination_prefix_length == 0 && !is_ours(it))
     }
 

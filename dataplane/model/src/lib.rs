@@ -11,6 +11,7 @@ pub mod directory;
 #[cfg(feature = "dra")]
 pub mod dra;
 pub mod drops;
+pub mod egress;
 mod excerpt;
 pub mod firewall;
 pub mod floating;

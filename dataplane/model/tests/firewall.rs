@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 const OURS: &str = "NODEWEIR-TEST";
-const OPENINGS: [Opening; 2] = [Opening::FromPods, Opening::Marked(4)];
+const OPENINGS: [Opening; 2] = [Opening::FROM_PODS, Opening::Marked(4)];
 
 fn packet(link: &str, port: u16) -> Packet {
     Packet {

@@ -29,6 +29,9 @@ loadBalancer:
   addresses: []
   # How long a node whose agent is down keeps its addresses.
   grace: 5m
+# Selected pods leave the cluster with a fixed address. It needs podNetwork, and does nothing without an EgressAddress.
+egressAddresses:
+  enabled: true
 # Nodes announce addresses and pod ranges to routers. It does nothing until there is a BGPPeer.
 bgp:
   enabled: true

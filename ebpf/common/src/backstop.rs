@@ -21,6 +21,8 @@ pub mod held {
 pub mod stamp {
     /// The priority of a tunnel packet from a Node, and so of the packet inside it.
     pub const TUNNEL: u32 = 0x6e77_0400;
+    /// The same for the egress addresses' tunnel.
+    pub const EGRESS_TUNNEL: u32 = 0x6e77_0800;
     /// The priority of a packet that has its pod's own source, which spares the table a route lookup. The table takes
     /// it off, and without the table queues treat it as they do 0.
     pub const OWN_SOURCE: u32 = 8;
@@ -29,6 +31,22 @@ pub mod stamp {
     pub const INGRESS: u32 = 0x20;
     /// A priority from here on is another program's. The gates leave it alone, and the backstop lets it pass.
     pub const FOREIGN: u32 = 0x40;
+}
+
+/// The egress addresses' values of the packet mark, which unlike a priority can decide a route.
+pub mod egress_mark {
+    /// Each has this value of the tunnels' field, which no tunnel has, and a number.
+    pub const KIND: u32 = 0xc00;
+    pub const KIND_FIELD: u32 = 0xe00;
+    pub const FIELD: u32 = KIND_FIELD | 0xff;
+    /// The table has yet to see the packet. No route leads on from this mark.
+    pub const UNJUDGED: u32 = KIND;
+    /// An answer that a gateway sends to another node's pod. A connection has this mark if it has come from one.
+    pub const ANSWER: u32 = KIND | 0xff;
+
+    pub const fn of_lane(number: u8) -> u32 {
+        KIND | number as u32
+    }
 }
 
 /// The fast path's tags, which stay with a packet that it makes arrive on a link.

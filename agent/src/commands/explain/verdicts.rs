@@ -56,7 +56,8 @@ impl Summary<'_> {
             let is_hairpin = is_translated && client == server;
             let is_masqueraded =
                 !ends_at_node && !passes_by && (masquerades_all || is_hairpin || endpoint.is_masqueraded);
-            endpoint.source = if is_masqueraded { source_towards(server) } else { Some(client) };
+            let usual_source = || if is_masqueraded { source_towards(server) } else { Some(client) };
+            endpoint.source = endpoint.fixed_source.or_else(usual_source);
             let verdict = if doubt.is_some() { ConnectionVerdict::Undecided } else { self.decide(endpoint) };
             endpoint.verdict = Some(verdict);
         }

@@ -262,6 +262,9 @@ pub struct Endpoint {
     /// A step gives this endpoint's packets one of the node's addresses, even if the path as a whole does not.
     #[serde(skip)]
     pub is_masqueraded: bool,
+    /// A step gives them this source, whatever masquerading would.
+    #[serde(skip)]
+    pub fixed_source: Option<IpAddr>,
 }
 
 /// The details in words. `--output json` leaves them out.
@@ -290,6 +293,7 @@ impl Endpoint {
             text: EndpointText::default(),
             is_dropped: false,
             is_masqueraded: false,
+            fixed_source: None,
         }
     }
 

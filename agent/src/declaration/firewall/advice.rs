@@ -48,8 +48,8 @@ fn iptables_match(opening: Opening) -> String {
     match opening {
         Opening::Established => "-m conntrack --ctstate RELATED,ESTABLISHED".into(),
         Opening::Marked(bits) => format!("-m mark --mark {bits:#x}/{bits:#x}"),
-        Opening::FromPods => format!("-i {POD_LINK_PREFIX}+"),
-        Opening::ToPods => format!("-o {POD_LINK_PREFIX}+"),
+        Opening::From(links) => format!("-i {links}+"),
+        Opening::To(links) => format!("-o {links}+"),
         Opening::Port(protocol, port) => format!("-p {} --dport {port}", protocol.name().to_lowercase()),
     }
 }
@@ -58,8 +58,8 @@ fn nft_match(opening: Opening) -> String {
     match opening {
         Opening::Established => "ct state established,related".into(),
         Opening::Marked(bits) => format!("meta mark & {bits:#x} != 0"),
-        Opening::FromPods => format!("iifname \"{POD_LINK_PREFIX}*\""),
-        Opening::ToPods => format!("oifname \"{POD_LINK_PREFIX}*\""),
+        Opening::From(links) => format!("iifname \"{links}*\""),
+        Opening::To(links) => format!("oifname \"{links}*\""),
         Opening::Port(protocol, port) => format!("{} dport {port}", protocol.name().to_lowercase()),
     }
 }
@@ -67,8 +67,8 @@ fn nft_match(opening: Opening) -> String {
 fn ufw(opening: Opening) -> Option<String> {
     match opening {
         Opening::Established | Opening::Marked(_) => None,
-        Opening::FromPods => Some(format!("ufw route allow in on {POD_LINK_PREFIX}+")),
-        Opening::ToPods => Some(format!("ufw route allow out on {POD_LINK_PREFIX}+")),
+        Opening::From(links) => Some(format!("ufw route allow in on {links}+")),
+        Opening::To(links) => Some(format!("ufw route allow out on {links}+")),
         Opening::Port(protocol, port) => Some(format!("ufw allow {port}/{}", protocol.name().to_lowercase())),
     }
 }
@@ -76,6 +76,9 @@ fn ufw(opening: Opening) -> Option<String> {
 fn firewalld(traffic: &Traffic) -> String {
     let change = match (traffic.opening, traffic.pods) {
         (Opening::Port(protocol, port), _) => format!("--add-port={port}/{}", protocol.name().to_lowercase()),
+        (Opening::From(links) | Opening::To(links), _) if links != POD_LINK_PREFIX => {
+            format!("--zone=trusted --add-interface={links}+")
+        }
         (_, Some(pods)) => format!("--zone=trusted --add-source={pods}"),
         (_, None) => format!("--zone=trusted --add-interface={POD_LINK_PREFIX}+"),
     };

@@ -48,6 +48,9 @@ impl Parting {
     pub const SHUTDOWN: Self = Self::Leave(Notification::SHUTDOWN);
 }
 
+/// A session calls it when it is established, and when it ends.
+pub type OnChange = Arc<dyn Fn() + Send + Sync>;
+
 pub type SharedCondition = Arc<Mutex<Condition>>;
 
 #[derive(Clone)]

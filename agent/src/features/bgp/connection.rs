@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::assignment::{Order, Parting, SharedCondition, Terms};
+use super::assignment::{OnChange, Order, Parting, SharedCondition, Terms};
 use super::bfd::{self, BfdOrder};
 use super::discovery;
 use super::failure::Failure;
@@ -39,6 +39,7 @@ struct Dialer {
     /// When the path last worked, before BFD's last failure.
     bfd_failures: watch::Receiver<Option<Instant>>,
     condition: SharedCondition,
+    on_change: OnChange,
 }
 
 /// Ends after an order to part.
@@ -46,12 +47,13 @@ pub async fn run(
     orders: watch::Receiver<Order>,
     address_changes: watch::Receiver<()>,
     condition: SharedCondition,
+    on_change: OnChange,
     restart_time: Duration,
 ) {
     let (bfd_orders, bfd_inbox) = watch::channel(BfdOrder::Rest);
     let (failures, bfd_failures) = watch::channel(None);
     let detection = bfd::run(bfd_inbox, failures, condition.clone());
-    let mut dialer = Dialer { orders, address_changes, bfd_orders, bfd_failures, condition };
+    let mut dialer = Dialer { orders, address_changes, bfd_orders, bfd_failures, condition, on_change };
     let speech = async move {
         // BGP goes first, since some routers make a neighbour wait whose session BFD has ended.
         let last_order = match dialer.keep_dialling().await {
@@ -74,6 +76,7 @@ impl Dialer {
             let outcome = self.attempt(&terms).await;
             let uptime = self.note_end(outcome.clone().err());
             if uptime.is_some() {
+                (self.on_change)();
                 backoff.end_problem();
             }
             if outcome.is_ok() || uptime.is_some_and(|uptime| uptime > STEADY) {
@@ -194,6 +197,7 @@ impl Dialer {
             info!(router = %terms.peer.router, "the BGP session is established");
             condition.since = Instant::now();
             condition.failure = None;
+            (self.on_change)();
         }
     }
 

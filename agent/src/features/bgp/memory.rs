@@ -2,20 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use ipnet::IpNet;
 use nodeweir_model::bgp::Attributes;
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Plan, PlannedPeer};
 use crate::runtime::Runtime;
-use crate::runtime::files::{self, Existing};
 use crate::runtime::state_file::{self, StateWriter};
 
 pub const FILE: &str = "bgp-v1.json";
@@ -73,22 +71,14 @@ fn read(path: &Path) -> Plan {
 }
 
 fn write(folder: &Path, plan: &Plan) -> Result<()> {
-    if plan.peers.is_empty() {
-        let path = folder.join(FILE);
-        return match fs::remove_file(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            outcome => outcome.with_context(|| format!("cannot remove {}", path.display())),
-        };
-    }
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for (prefix, attributes) in plan.addresses.iter() {
         groups.entry(attributes.clone()).or_default().push(*prefix);
     }
     let Plan { peers, pod_ranges, node_addresses, .. } = plan.clone();
     let addresses = groups.into_iter().map(|(attributes, prefixes)| Group { attributes, prefixes }).collect();
-    let text = serde_json::to_vec(&Stored { peers, addresses, pod_ranges, node_addresses })?;
-    // It has the passwords.
-    files::write(folder, FILE, 0o600, &text[..], Existing::Replace)
+    let stored = Stored { peers, addresses, pod_ranges, node_addresses };
+    state_file::write(folder, FILE, Some(&stored).filter(|stored| !stored.peers.is_empty()))
 }
 
 #[test]

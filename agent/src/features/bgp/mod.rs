@@ -39,7 +39,7 @@ const PARTING_TIME: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 #[command(next_help_heading = "BGP")]
 pub struct Bgp {
-    /// Announce to the routers that BGPPeers name [default: as --load-balancer]
+    /// Announce to the routers that BGPPeers name [default: on with --load-balancer or --egress-addresses]
     #[arg(long, switch = false, default_value = None)]
     bgp: Option<bool>,
     /// How long routers keep this node's routes while its agent is down
@@ -63,11 +63,12 @@ impl Feature for Bgp {
     }
 
     fn is_on(&self, flags: &Flags) -> bool {
-        self.bgp.unwrap_or(flags.load_balancer)
+        self.bgp.unwrap_or(flags.has_edge())
     }
 
     fn publish(&self, facts: &Facts) {
         facts.announced_addresses.publish(Default::default(), Readiness::Ready);
+        facts.reaches_router.publish(Default::default(), Readiness::Ready);
     }
 
     fn validate(&self, _: &Options, _: &Facts) -> Result<()> {

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nodeweir_kernel::bgp::BgpTable;
 use nodeweir_link::packet_path;
-use nodeweir_model::Family;
 use nodeweir_model::services::Name;
+use nodeweir_model::{Family, PerFamily};
 
 use super::assignment::{Identity, Parting};
 use super::memory::{self, Memory};
@@ -36,6 +36,9 @@ pub struct Planner {
     objects: BTreeMap<Name, PeerObject>,
     /// It stays when the Node is deleted.
     node: Option<Node>,
+    of_services: Arc<BgpRoutes>,
+    of_egress: BgpRoutes,
+    /// Both together.
     routes: Arc<BgpRoutes>,
     /// The pod network is ours, and has never been ready.
     awaits_pod_network: bool,
@@ -49,6 +52,7 @@ pub struct Planner {
     memory: Memory,
     openings: Openings,
     announced: Fact<Arc<BTreeSet<IpAddr>>>,
+    reaches_router: Fact<PerFamily<bool>>,
     board: Board,
 }
 
@@ -76,8 +80,12 @@ pub fn start(
         Due::NOW
     });
     sources.follow_fact(&sources.facts.bgp_routes, &worker, |this, routes, _| {
-        this.routes = routes;
-        Due::NOW
+        this.of_services = routes;
+        this.join_routes()
+    });
+    sources.follow_fact(&sources.facts.egress_offers, &worker, |this, offers, _| {
+        this.of_egress = offers.routes.clone();
+        this.join_routes()
     });
     // It matters for a recalled plan. Any other is made anew from the routes.
     sources.follow_fact(&sources.facts.lost_addresses, &worker, |this, lost, _| {
@@ -88,7 +96,9 @@ pub fn start(
         this.awaits_pod_network &= readiness != Readiness::Ready;
         Due::NOW
     });
-    let speaker = Speaker::new(&options.node_name, settings.restart_time, sources);
+    let told = worker.clone();
+    let on_change = Arc::new(move || told.tell(|_| Due::NOW));
+    let speaker = Speaker::new(&options.node_name, settings.restart_time, on_change, sources);
     let memory = Memory::start(&options.flags.folders.state_dir, runtime)?;
     // Without our table the node has rebooted or been flushed, and so lacks the Services' rules too.
     let may_have_table = runtime.nftables.has_table(TABLE.name)?;
@@ -97,6 +107,8 @@ pub fn start(
     pending.start(Planner {
         objects: BTreeMap::new(),
         node: None,
+        of_services: Arc::default(),
+        of_egress: BgpRoutes::new(),
         routes: Arc::default(),
         awaits_pod_network: sources.facts.pod_network.is_published() && plan.pod_ranges.is_empty(),
         passwords: Passwords::new(settings.secret_namespace, sources.watcher(), move || woken.tell(|_| Due::NOW)),
@@ -108,6 +120,7 @@ pub fn start(
         memory,
         openings: Openings::new(runtime.firewall.clone()),
         announced: sources.facts.announced_addresses.clone(),
+        reaches_router: sources.facts.reaches_router.clone(),
         board,
     })?;
     Ok(worker)
@@ -137,6 +150,14 @@ impl Reconciler for Planner {
 }
 
 impl Planner {
+    fn join_routes(&mut self) -> Due {
+        self.routes = self.of_services.clone();
+        if !self.of_egress.is_empty() {
+            Arc::make_mut(&mut self.routes).extend(self.of_egress.clone());
+        }
+        Due::NOW
+    }
+
     /// Ends all sessions for the agent's exit. The future ends when the routers know, and the plan is stored.
     pub fn part(&mut self, parting: Parting) -> impl Future<Output = ()> + Send + use<> {
         // A kubelet with a graceful shutdown stops the pods itself, before systemd does.
@@ -190,6 +211,7 @@ impl Planner {
     fn publish(&self) {
         let addresses = self.plan.addresses.keys().map(|prefix| prefix.addr());
         self.announced.publish(Arc::new(addresses.collect()), Readiness::Ready);
+        self.reaches_router.publish(PerFamily::from_fn(|family| self.speaker.carries(family)), Readiness::Ready);
         let view = |name: &String| {
             let peer = self.plan.peers.get(name).map(|planned| planned.peer.clone());
             let session = peer.and_then(|peer| Some((self.speaker.condition(&peer)?, peer)));

@@ -8,13 +8,13 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::join_all;
 use nodeweir_link::Change;
-use nodeweir_model::IPV6_LINK_LOCAL;
-use nodeweir_model::bgp::{Introduction, Notification, Offer, Peer};
+use nodeweir_model::bgp::{Carriage, Introduction, Notification, Offer, Peer, Phase};
+use nodeweir_model::{Family, IPV6_LINK_LOCAL};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use super::assignment::{Condition, Identity, Order, Parting, SharedCondition, Terms};
+use super::assignment::{Condition, Identity, OnChange, Order, Parting, SharedCondition, Terms};
 use super::connection;
 use super::plan::Plan;
 use crate::runtime::{Inputs, threads};
@@ -29,6 +29,7 @@ pub struct Speaker {
     /// Tasks that may still be taking their leave.
     leaving: BTreeMap<Identity, JoinHandle<()>>,
     address_changes: watch::Receiver<()>,
+    on_change: OnChange,
     has_parted: bool,
 }
 
@@ -39,7 +40,7 @@ struct RunningSession {
 }
 
 impl Speaker {
-    pub fn new(node_name: &str, restart_time: Duration, sources: &Sources) -> Self {
+    pub fn new(node_name: &str, restart_time: Duration, on_change: OnChange, sources: &Sources) -> Self {
         let (changes, address_changes) = watch::channel(());
         sources.on_link_change(move |change| match change {
             Change::Address(address) if !IPV6_LINK_LOCAL.contains(&address.net) => changes.send_replace(()),
@@ -53,6 +54,7 @@ impl Speaker {
             sessions: BTreeMap::new(),
             leaving: BTreeMap::new(),
             address_changes,
+            on_change,
             has_parted: false,
         }
     }
@@ -85,6 +87,14 @@ impl Speaker {
         self.sessions.get(&Identity::of(peer)).map(|session| session.condition.clone())
     }
 
+    /// Whether an established session carries the family.
+    pub fn carries(&self, family: Family) -> bool {
+        self.sessions.values().any(|session| match &threads::lock(&session.condition).phase {
+            Some(Phase::Established { carriage, .. }) => matches!(carriage[family], Carriage::Through(_)),
+            _ => false,
+        })
+    }
+
     /// No session starts after this. The future ends when the last one has.
     pub fn part(&mut self, parting: Parting) -> impl Future<Output = ()> + Send + use<> {
         self.has_parted = true;
@@ -100,7 +110,13 @@ impl Speaker {
         };
         let (orders, inbox) = watch::channel(order);
         let condition = Arc::new(Mutex::new(Condition::new()));
-        let run = connection::run(inbox, self.address_changes.clone(), condition.clone(), self.restart_time);
+        let run = connection::run(
+            inbox,
+            self.address_changes.clone(),
+            condition.clone(),
+            self.on_change.clone(),
+            self.restart_time,
+        );
         // The router may take one of these for the same neighbour.
         let predecessors = self.leaving.extract_if(.., |earlier, _| earlier.router == identity.router);
         let predecessors = join_all(predecessors.map(|(_, task)| task));

@@ -23,9 +23,9 @@ use super::tables::{Evictions, SPEC, Tables};
 use super::wire::Codec;
 use crate::options::Options;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime};
-use crate::sources::Sources;
 use crate::sources::api::Events;
-use crate::sources::facts::{Nomination, Nominations, Stance};
+use crate::sources::facts::{Fact, Nomination, Nominations, Stance};
+use crate::sources::{Readiness, Sources};
 
 /// How often the worker looks for a router that only the requests reveal.
 const LEARNING_PERIOD: Duration = Duration::from_millis(200);
@@ -33,7 +33,11 @@ const OWN_ADDRESS: Stance = Stance::Abstains("the address is one of its own");
 
 struct Keeper {
     node: Arc<str>,
-    nominations: Arc<Nominations>,
+    of_services: Arc<Nominations>,
+    of_egress: Nominations,
+    /// Both together.
+    nominations: Nominations,
+    answered: Fact<Option<Arc<BTreeSet<IpAddr>>>>,
     netlink: Netlink,
     topology: Topology,
     /// When the links must be read again, and the kernel's entries checked.
@@ -65,9 +69,12 @@ pub fn start(
 ) -> Result<()> {
     let (worker, pending) = runtime.worker("floating-addresses");
     sources.follow_fact(&sources.facts.nominations, &worker, |this: &mut Keeper, nominations, _| {
-        this.nominations = nominations;
-        this.needs_plans = true;
-        Due::NOW
+        this.of_services = nominations;
+        this.join_nominations()
+    });
+    sources.follow_fact(&sources.facts.egress_offers, &worker, |this, offers, _| {
+        this.of_egress = offers.nominations.clone();
+        this.join_nominations()
     });
     let told = worker.clone();
     sources.on_link_change(move |change| {
@@ -81,7 +88,10 @@ pub fn start(
     runtime.scope.thread("elections", move || elector.run(instructions, report))?;
     pending.start(Keeper {
         node: options.node_name.as_str().into(),
-        nominations: Arc::default(),
+        of_services: Arc::default(),
+        of_egress: Nominations::default(),
+        nominations: Nominations::default(),
+        answered: sources.facts.answered_addresses.clone(),
         netlink: Netlink::open()?,
         topology: Topology::default(),
         next_reading: Instant::now(),
@@ -153,6 +163,16 @@ impl Reconciler for Keeper {
 }
 
 impl Keeper {
+    fn join_nominations(&mut self) -> Due {
+        self.nominations = Nominations::clone(&self.of_services);
+        if !self.of_egress.addresses.is_empty() {
+            self.nominations.cluster = self.of_egress.cluster;
+            self.nominations.addresses.extend(self.of_egress.addresses.clone());
+        }
+        self.needs_plans = true;
+        Due::NOW
+    }
+
     fn note_link_change(&mut self, change: &Change) -> Due {
         let is_outside = |link| self.topology.outside_links.contains(&link);
         let matters = match change {
@@ -208,6 +228,8 @@ impl Keeper {
         if self.outcome.starts != old.starts {
             self.evictions = Evictions::End;
         }
+        let answered = self.outcome.answerers.iter().filter(|(_, answerer)| **answerer == Answerer::ThisNode);
+        self.answered.publish(Some(Arc::new(answered.map(|(&address, _)| address).collect())), Readiness::Ready);
         self.has_outcome = true;
         self.has_changed = true;
         Due::NOW

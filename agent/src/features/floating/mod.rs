@@ -19,7 +19,7 @@ use crate::declaration::explanation::{Stage, Step};
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section};
 use crate::options::{Flags, Options, Span};
 use crate::runtime::Runtime;
-use crate::sources::{Facts, Sources};
+use crate::sources::{Facts, Readiness, Sources};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Floating addresses")]
@@ -41,7 +41,11 @@ impl Feature for FloatingAddresses {
     }
 
     fn is_on(&self, flags: &Flags) -> bool {
-        flags.load_balancer
+        flags.has_edge()
+    }
+
+    fn publish(&self, facts: &Facts) {
+        facts.answered_addresses.publish(None, Readiness::Ready);
     }
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {

@@ -164,17 +164,18 @@ impl Observations {
             (!found.is_empty()).then(|| addresses.join(", ") + &more)
         };
         if let Some(addresses) = some(&|it| it.state() == State::OtherMachine) {
-            let fix =
-                "take the address out of its AddressPool, or off that machine; if it is MetalLB's speaker, stop that";
+            let fix = "take the address out of its AddressPool or EgressAddress, or off that machine; if it is \
+                       MetalLB's speaker, stop that";
             return fault(format!("another machine answers for {addresses}"), fix);
         }
         if let Some(addresses) = some(&|it| it.state() == State::OffLink && it.stance.willingness().is_some()) {
-            let fix =
-                "give the AddressPool addresses from the nodes' subnet, or a nodeSelector that leaves this node out";
+            let fix = "give the AddressPool or EgressAddress addresses from the nodes' subnet, or a nodeSelector \
+                       that leaves this node out";
             return warning(format!("no running link of this node has the subnet of {addresses}"), fix);
         }
         if let Some(addresses) = some(&|it| it.state() == State::Nobody) {
-            let fix = "check the AddressPool's nodeSelector, and that a Service with the policy Local has a ready pod";
+            let fix = "check the nodeSelector of the AddressPool or EgressAddress, and that a Service with the policy \
+                       Local has a ready pod";
             return warning(format!("no node answers for {addresses}"), fix);
         }
         let held = all.iter().filter(|it| it.state() == State::ThisNode).count();

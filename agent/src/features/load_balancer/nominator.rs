@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use nodeweir_model::Digest;
 use nodeweir_model::bgp::Attributes;
 use nodeweir_model::load_balancer::ServedAddresses;
 use tokio::sync::watch;
@@ -13,7 +12,7 @@ use super::pools::KnownPools;
 use super::stance;
 use crate::options::Options;
 use crate::runtime::{Due, Inputs, Progress, Reconciler, Runtime};
-use crate::sources::api::{Need, Node, Query, load_balancers, objects, queries};
+use crate::sources::api::{Need, Node, load_balancers, queries};
 use crate::sources::facts::{BgpRoute, BgpRoutes, Fact, Nomination, Nominations};
 use crate::sources::{Readiness, Sources};
 
@@ -25,13 +24,6 @@ struct Nominator {
     cluster_need: watch::Sender<Need>,
     nominations: Fact<Arc<Nominations>>,
     bgp_routes: Fact<Arc<BgpRoutes>>,
-}
-
-/// Tells this cluster's agents from those of another on the same link.
-fn cluster_identity() -> Query<objects::Service, u32> {
-    Query::new("cluster-identity", |service: objects::Service, _| Some(Digest::of(&service.metadata.uid?).short()))
-        .named("kubernetes")
-        .namespace(Some("default"))
 }
 
 pub fn start(pools: KnownPools, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<()> {
@@ -48,8 +40,9 @@ pub fn start(pools: KnownPools, options: &Options, runtime: &Runtime, sources: &
         }
         Due::NOW
     });
-    sources.follow(cluster_identity().once_needed(need).unawaited(), &worker, |this, _, cluster| {
-        this.cluster = cluster.or(this.cluster);
+    let identity = queries::api_service("cluster-identity").once_needed(need).unawaited();
+    sources.follow(identity, &worker, |this, _, service| {
+        this.cluster = service.map(|service| service.cluster).or(this.cluster);
         Due::NOW
     });
     sources.follow_fact(&sources.facts.served_addresses, &worker, |this, served, _| {

@@ -73,7 +73,7 @@ impl SourceBackstop {
     fn note_route(&mut self, route: Route) -> Due {
         let makes_uplink = match route.protocol {
             pod_network::ROUTE_PROTOCOL => route.table == MAIN_TABLE,
-            _ => route.destination.prefix_len() == 0,
+            _ => route.destination.prefix_len() == 0 && !route.is_of_edge(),
         };
         match route.target.link() {
             Some(link) if makes_uplink && self.uplinks.insert(link) => {

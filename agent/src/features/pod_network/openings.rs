@@ -30,8 +30,8 @@ pub fn open(settings: &NetworkSettings, firewall: &Firewall) {
     firewall.open(TUNNELS, tunnels);
 
     let from_pods =
-        ProbedOpening::new(Opening::FromPods, "pods' connections", |node| Ok(node.has_pods.then(|| node.outbound())));
-    let to_pods = ProbedOpening::new(Opening::ToPods, "answers to pods", |node| {
+        ProbedOpening::new(Opening::FROM_PODS, "pods' connections", |node| Ok(node.has_pods.then(|| node.outbound())));
+    let to_pods = ProbedOpening::new(Opening::TO_PODS, "answers to pods", |node| {
         Ok(node.has_pods.then(|| Packet { is_established: true, ..node.inbound() }))
     });
     firewall.open(PODS, vec![from_pods, to_pods.and("other nodes' pods", remote_pod)]);

@@ -212,7 +212,7 @@ impl Syncer {
         match change {
             Change::Link(link) => !link.name.starts_with(POD_LINK_PREFIX),
             Change::Address(address) => !comes_with_pods(address.net),
-            Change::Route(route) => !comes_with_pods(route.destination) && !route.is_of_floating_address(),
+            Change::Route(route) => !comes_with_pods(route.destination) && !route.is_of_edge(),
             Change::Unknown => true,
         }
     }

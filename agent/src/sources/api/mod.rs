@@ -2,6 +2,7 @@
 
 mod answer;
 mod client;
+pub mod conditions;
 pub mod configuration;
 pub mod convert;
 mod cursor;

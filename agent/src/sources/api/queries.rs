@@ -1,8 +1,10 @@
 //! What can be watched.
 
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use ipnet::IpNet;
+use nodeweir_model::Digest;
 use nodeweir_model::directory::{Namespace, Pod, PodScope};
 use nodeweir_model::services::{Interner, Name, Service};
 use nodeweir_objects::{self as objects, Object};
@@ -64,6 +66,23 @@ pub fn slices(node_name: &str) -> Query<objects::EndpointSlice, TimedSlice> {
 
 pub fn service_ranges() -> Query<objects::ServiceCIDR, Vec<IpNet>> {
     Query::new("servicecidrs", convert::service_ranges).optional().unawaited()
+}
+
+/// The Service `default/kubernetes`.
+#[derive(Clone, Default)]
+pub struct ApiService {
+    /// Tells this cluster's agents from those of another on the same link.
+    pub cluster: u32,
+    pub addresses: Vec<IpAddr>,
+}
+
+/// Each feature gives its watch a `name`, since each begins it at another time.
+pub fn api_service(name: &'static str) -> Query<objects::Service, ApiService> {
+    let convert = |service: objects::Service, _: &mut Problems| {
+        let addresses = service.spec.cluster_ips.iter().flatten().filter_map(|text| text.parse().ok()).collect();
+        Some(ApiService { cluster: Digest::of(&service.metadata.uid?).short(), addresses })
+    };
+    Query::new(name, convert).named("kubernetes").namespace(Some("default"))
 }
 
 pub fn cluster_dns_service(service: &Name) -> Query<objects::Service, Service> {

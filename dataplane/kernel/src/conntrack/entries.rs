@@ -12,6 +12,7 @@ use super::attributes::{
 use super::{Conntrack, dump};
 use crate::{Announcer, Error};
 
+const MARK: u16 = 8;
 const LABELS: u16 = 22;
 const ASSURED: u32 = 1 << 2;
 const CLOSE: u8 = 8;
@@ -29,12 +30,16 @@ pub enum Stage {
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
     pub client: IpAddr,
+    pub client_port: u16,
+    /// The client's address after translation.
+    pub source: IpAddr,
     pub addressed_to: SocketAddr,
     /// After translation.
     pub server: SocketAddr,
     pub stage: Stage,
     /// IP's number for it.
     pub protocol: u8,
+    pub mark: u32,
     pub labels: u128,
 }
 
@@ -70,6 +75,9 @@ fn entry(attributes: Attributes) -> Option<Entry> {
         stage,
         addressed_to: end(original, DESTINATION, DESTINATION_PORT)?,
         client: address(original, SOURCE)?,
+        client_port: end(original, SOURCE, SOURCE_PORT)?.port(),
+        source: address(attributes.get(REPLY)?, DESTINATION)?,
+        mark: attributes.array(MARK).map_or(0, u32::from_be_bytes),
         server: end(attributes.get(REPLY)?, SOURCE, SOURCE_PORT)?,
         protocol: u8::from_be_bytes(original.get(PORTS)?.array(PROTOCOL)?),
         labels: attributes.array(LABELS).map_or(0, u128::from_le_bytes),

@@ -1,7 +1,7 @@
 //! Our openings in iptables-nft, encoded as iptables encodes them. Its tools refuse a table with any other rule.
 
+use nodeweir_model::Family;
 use nodeweir_model::firewall::{Edit, Opening, OpeningChain, Ruleset};
-use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use crate::nft::{Batch, Chain, Rule, TableId, Verdict};
 use crate::xtables::Extension;
@@ -32,10 +32,9 @@ pub fn batch(family: Family, filter: &Ruleset, chain: OpeningChain, openings: &[
 
 fn rule(family: Family, opening: Opening) -> Rule {
     let rule = Rule::new(family);
-    let pods = format!("{POD_LINK_PREFIX}*");
     let mut rule = match opening {
-        Opening::FromPods => rule.arrives_on(&pods),
-        Opening::ToPods => rule.leaves_on(&pods),
+        Opening::From(links) => rule.arrives_on(&format!("{links}*")),
+        Opening::To(links) => rule.leaves_on(&format!("{links}*")),
         Opening::Port(protocol, _) => rule.iptables_protocol(protocol),
         Opening::Established | Opening::Marked(_) => rule,
     };

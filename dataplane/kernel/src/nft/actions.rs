@@ -75,6 +75,11 @@ impl Rule {
             .push("exthdr", option)
     }
 
+    /// Conntrack passes the packet over, and so nothing translates it.
+    pub fn untrack(self) -> Self {
+        self.push("notrack", [])
+    }
+
     /// The first zone that a packet is given stays.
     pub fn set_zone(self, zone: u16) -> Self {
         let attributes = [number(NFTNL_EXPR_CT_KEY, libc::NFT_CT_ZONE as u32), number(NFTNL_EXPR_CT_SREG, REGISTER)];
@@ -146,13 +151,22 @@ impl Rule {
 
     /// Like `masquerade`, but with this address, and for whichever link the connection takes later.
     pub fn translate_source_to(self, address: IpAddr) -> Self {
+        self.constant(REGISTER, Value::from(address).as_bytes()).translate_source()
+    }
+
+    /// Changes only the source's port, and no later chain can translate it.
+    pub fn keep_source_with_new_port(self) -> Self {
+        self.load(&[Field::Source]).translate_source()
+    }
+
+    fn translate_source(self) -> Self {
         let attributes = [
             number(NFTNL_EXPR_NAT_TYPE, libc::NFT_NAT_SNAT as u32),
             number(NFTNL_EXPR_NAT_FAMILY, family_number(self.family).into()),
             number(NFTNL_EXPR_NAT_REG_ADDR_MIN, REGISTER),
             number(NFTNL_EXPR_NAT_FLAGS, FULLY_RANDOM),
         ];
-        self.constant(REGISTER, Value::from(address).as_bytes()).push("nat", attributes)
+        self.push("nat", attributes)
     }
 
     /// Changes the source or the destination of this one packet, and its checksums. Conntrack is not told.

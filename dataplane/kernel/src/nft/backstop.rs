@@ -28,6 +28,11 @@ impl Rule {
         self.constant(REGISTER, &priority.to_ne_bytes()).store_meta(libc::NFT_META_PRIORITY)
     }
 
+    /// On the prerouting hook: the kernel then forwards a packet that has come in a multicast frame.
+    pub fn take_for_host(self) -> Self {
+        self.constant(REGISTER, &[libc::PACKET_HOST]).store_meta(libc::NFT_META_PKTTYPE)
+    }
+
     fn has_priority_bits(self, mask: u32, bits: u32) -> Self {
         self.load(&[Field::Scratch]).mask(Value::EMPTY.number(mask), None).equals(Value::EMPTY.number(bits))
     }
@@ -60,7 +65,7 @@ impl Chain {
     pub fn release(family: Family) -> Self {
         // Older kernels can combine a field only with a constant, so each bit has a rule.
         let flip_back = |bit: u8| Rule::new(family).has_priority_bits(bit.into(), bit.into()).flip_destination(bit);
-        let to_host = Rule::new(family).constant(REGISTER, &[libc::PACKET_HOST]).store_meta(libc::NFT_META_PKTTYPE);
+        let to_host = Rule::new(family).take_for_host();
         Self::plain(RELEASE, (0..8).map(|place| flip_back(1 << place)).chain([to_host.replace_priority(0)]))
     }
 }

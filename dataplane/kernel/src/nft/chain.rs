@@ -38,7 +38,7 @@ impl Chain {
         Self::filter(name, Hook::Prerouting, 0, rules)
     }
 
-    pub(super) fn is_base(&self) -> bool {
+    pub fn is_base(&self) -> bool {
         self.base.is_some()
     }
 

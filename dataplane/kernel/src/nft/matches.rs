@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use nftnl::nftnl_sys::*;
-use nodeweir_model::{Family, IPV6_LINK_LOCAL, Protocol};
+use nodeweir_model::{Family, IPV6_LINK_LOCAL, Mac, Protocol};
 
 use super::encode::{given, number, text};
 use super::rule::{ORIGINAL, REGISTER, REPLY};
@@ -163,6 +163,18 @@ impl Rule {
             .equals(Value::of(&[TCP_ACK]))
     }
 
+    /// A TCP segment that cannot be its connection's first.
+    pub fn lacks_syn(self) -> Self {
+        const FLAGS: u32 = 13;
+        const SYN: u8 = 0x02;
+        let flags = self.protocol(Protocol::Tcp).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, FLAGS, 1, REGISTER);
+        flags.mask(Value::of(&[SYN]), None).equals(Value::of(&[0]))
+    }
+
+    pub fn addressed_to_mac(self, mac: Mac) -> Self {
+        self.payload(libc::NFT_PAYLOAD_LL_HEADER, 0, 6, REGISTER).equals(Value::of(&mac.0))
+    }
+
     pub fn marked(self, bits: u32) -> Self {
         self.meta(libc::NFT_META_MARK, REGISTER).has_bits(bits)
     }
@@ -170,6 +182,11 @@ impl Rule {
     /// The bits of `field` in the packet's mark have this value.
     pub fn has_mark_field(self, field: u32, value: u32) -> Self {
         self.meta(libc::NFT_META_MARK, REGISTER).has_field(field, value)
+    }
+
+    pub fn lacks_mark_field(self, field: u32, value: u32) -> Self {
+        let mark = self.meta(libc::NFT_META_MARK, REGISTER);
+        mark.mask(Value::EMPTY.number(field), None).differs_from(Value::EMPTY.number(value))
     }
 
     pub fn has_connection_mark_field(self, field: u32, value: u32) -> Self {
@@ -287,6 +304,10 @@ impl Rule {
     /// A socket gives its packets its `SO_PRIORITY`.
     pub fn has_priority(self, priority: u32) -> Self {
         self.meta(libc::NFT_META_PRIORITY, REGISTER).equals(Value::EMPTY.number(priority))
+    }
+
+    pub fn lacks_priority(self, priority: u32) -> Self {
+        self.meta(libc::NFT_META_PRIORITY, REGISTER).differs_from(Value::EMPTY.number(priority))
     }
 
     /// Matches a UDP datagram that has more bytes than this, with its header.

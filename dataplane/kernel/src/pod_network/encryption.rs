@@ -12,11 +12,11 @@ use nodeweir_link::packet_path::tunnel_mark::{FIELD, WIREGUARD, WIREGUARD_AGAIN}
 use nodeweir_link::packet_path::{snat, wireguard};
 use nodeweir_model::pod_network::EncryptionInputs;
 use nodeweir_model::pod_network::wireguard::LINK;
-use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
+use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol, egress};
 
-use super::ranges::{Ranges, SEALED_NODES};
+use super::ranges::SEALED_NODES;
 use crate::nft::Field::{Destination, Port, Source};
-use crate::nft::{Chain, Hook, Rule, Verdict};
+use crate::nft::{Chain, Hook, Ranges, Rule, Verdict};
 
 /// The chain that counts and drops the packets that are outside WireGuard, but belong inside.
 pub const UNENCRYPTED: &str = "unencrypted-packet";
@@ -45,7 +45,8 @@ impl<'a> EncryptionRules<'a> {
             rules.push(arrives().in_range(Destination, public.into()).rewrite(Destination, private));
         }
         rules.push(arrives().then(Verdict::Accept));
-        let claims_range = self.rule().in_set(&self.sealed_ranges.set(), &[Source]);
+        let claims_range =
+            self.rule().in_set(&self.sealed_ranges.set(), &[Source]).does_not_arrive_on(egress::tunnel::LINK);
         rules.push(claims_range.does_not_arrive_on(&pod_links()).then(Verdict::Goto(UNENCRYPTED.into())));
         rules
     }
@@ -97,6 +98,8 @@ impl<'a> EncryptionRules<'a> {
         ];
         let guard = [
             self.rule().leaves_on(LINK).then(Verdict::Accept),
+            // Its outer packets come by here again.
+            self.rule().leaves_on(egress::tunnel::LINK).then(Verdict::Accept),
             self.rule().in_set(&self.sealed_ranges.set(), &[Destination]).then(Verdict::Goto(UNENCRYPTED.into())),
             self.rule().has_mark_field(FIELD, WIREGUARD).then(Verdict::Goto(UNENCRYPTED.into())),
             self.rule().has_mark_field(FIELD, WIREGUARD_AGAIN).arrives_on(LINK).then(Verdict::Goto(UNENCRYPTED.into())),

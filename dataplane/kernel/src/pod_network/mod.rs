@@ -15,14 +15,14 @@ use nodeweir_ebpf_common::backstop::{held, stamp};
 use nodeweir_link::packet_path::{before_conntrack, dnat, filter, log_group, snat};
 use nodeweir_model::drops::Cause;
 use nodeweir_model::pod_network::{MasqueradePorts, Role, TableChange, TableInputs, tunnel};
-use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol};
+use nodeweir_model::{Family, POD_LINK_PREFIX, Protocol, egress};
 
 use self::encryption::EncryptionRules;
 pub use self::other_chains::{ChainName, chain_names};
-use self::ranges::{NODES, RangeSets, Ranges, address_sets, keys};
+use self::ranges::{NODES, RangeSets, address_sets, keys};
 use crate::drops::Drops;
 use crate::nft::Field::{Destination, Port, Source};
-use crate::nft::{Batch, Chain, Data, Element, Holds, Hook, Rule, Set, TableId, Verdict};
+use crate::nft::{Batch, Chain, Data, Element, Holds, Hook, Ranges, Rule, Set, TableId, Verdict};
 use crate::{Error, Nftables};
 
 pub const TABLE: &str = "nodeweir-masquerade";
@@ -294,6 +294,8 @@ fn source_checks(family: Family, inputs: &TableInputs, own_and_tunnelled: &Range
         rule().arrives_on(OUR_LINKS).passes_reverse_path().then(Verdict::Accept),
         check(pods()),
         pods().then(Verdict::Accept),
+        // The egress addresses' table checks what comes through their tunnel.
+        rule().arrives_on(egress::tunnel::LINK).then(Verdict::Accept),
         check(of_pod_ranges),
     ];
     // An excluded Node replies through the tunnel, with its Node address as the source.

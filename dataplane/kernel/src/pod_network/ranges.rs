@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 
 use ipnet::IpNet;
-use nodeweir_model::Digest;
 use nodeweir_model::pod_network::TableInputs;
 
 use crate::nft::Field::Source;
-use crate::nft::{Batch, Element, Holds, Set};
+use crate::nft::{Element, Holds, Ranges, Set};
 
 pub const NODES: Set = Set::new("nodes", &[Source], Holds::Keys);
 pub const SEALED_NODES: Set = Set::new("sealed-nodes", &[Source], Holds::Keys);
@@ -20,31 +19,6 @@ pub fn address_sets(inputs: &TableInputs) -> Vec<(Set<'static>, &BTreeSet<IpNet>
 
 pub fn keys<'a>(addresses: impl IntoIterator<Item = &'a IpNet>) -> impl Iterator<Item = Element> {
     addresses.into_iter().map(|address| Element::key(address.addr().into()))
-}
-
-/// A set that is named after its content, and so never changes under a packet. While a commit adds or deletes a range,
-/// Linux 6.12 also matches addresses between the ranges.
-#[derive(PartialEq, Eq)]
-pub struct Ranges {
-    pub name: String,
-    /// Nodes' ranges are mostly adjacent, so few are left.
-    merged: Vec<IpNet>,
-}
-
-impl Ranges {
-    fn new<'a>(purpose: &str, ranges: impl IntoIterator<Item = &'a IpNet>) -> Self {
-        let merged = IpNet::aggregate(&ranges.into_iter().copied().collect());
-        Self { name: format!("{purpose}-{}", Digest::of(&merged)), merged }
-    }
-
-    pub fn set(&self) -> Set<'_> {
-        Set::new(&self.name, &[Source], Holds::Ranges)
-    }
-
-    pub fn add_to(&self, batch: &mut Batch) {
-        batch.add_set(&self.set());
-        batch.add_elements(&self.set(), Element::ranges(self.merged.clone()));
-    }
 }
 
 #[derive(PartialEq, Eq)]

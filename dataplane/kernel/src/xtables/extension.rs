@@ -23,7 +23,7 @@ impl Extension {
     /// The match that an opening needs, beyond its links and its protocol.
     pub fn of(opening: Opening) -> Option<Self> {
         let (name, revision, size, mut data) = match opening {
-            Opening::FromPods | Opening::ToPods => return None,
+            Opening::From(_) | Opening::To(_) => return None,
             Opening::Established => {
                 let fields = [BY_STATE, 0, (Field::ESTABLISHED | Field::RELATED) as u16].map(u16::to_ne_bytes).concat();
                 ("conntrack".into(), 3, CONNTRACK_SIZE, [vec![0; CONNTRACK_FLAGS], fields].concat())

@@ -1,7 +1,7 @@
 //! One rule of legacy iptables: a `struct ipt_entry` or `ip6t_entry`, its matches and its target.
 
+use nodeweir_model::Family;
 use nodeweir_model::firewall::{Action, Condition, Field, Opening};
-use nodeweir_model::{Family, POD_LINK_PREFIX};
 
 use super::extension::Extension;
 use super::layout::{Entry, NAME, bytes_at};
@@ -111,10 +111,10 @@ fn encode(family: Family, opening: Option<Opening>, target: Extension) -> Vec<u8
     let mut bytes = vec![0; header.size];
     let mut put = |at: usize, value: &[u8]| bytes[at..][..value.len()].copy_from_slice(value);
     match opening {
-        Some(side @ (Opening::FromPods | Opening::ToPods)) => {
-            let at = header.links + if side == Opening::FromPods { 0 } else { LINK_NAME };
-            put(at, format!("{POD_LINK_PREFIX}+").as_bytes());
-            put(at + 2 * LINK_NAME, &[u8::MAX; POD_LINK_PREFIX.len()]);
+        Some(side @ (Opening::From(links) | Opening::To(links))) => {
+            let at = header.links + if side == Opening::From(links) { 0 } else { LINK_NAME };
+            put(at, format!("{links}+").as_bytes());
+            put(at + 2 * LINK_NAME, &vec![u8::MAX; links.len()]);
         }
         Some(Opening::Port(protocol, _)) => {
             put(header.protocol, &u16::from(protocol.number()).to_ne_bytes());
@@ -150,7 +150,7 @@ mod tests {
 
     fn opening() -> impl Strategy<Value = Opening> {
         prop_oneof![
-            select(&[Opening::Established, Opening::FromPods, Opening::ToPods][..]),
+            select(&[Opening::Established, Opening::FROM_PODS, Opening::TO_PODS][..]),
             any::<u32>().prop_map(Opening::Marked),
             (select(&[Protocol::Tcp, Protocol::Udp][..]), any::<u16>()).prop_map(|it| Opening::Port(it.0, it.1)),
         ]

@@ -36,7 +36,7 @@ pub struct LeaseHolder {
 }
 
 impl LeaseHolder {
-    pub(crate) fn is(&self, name: &Name, pod: &Pod) -> bool {
+    pub fn is(&self, name: &Name, pod: &Pod) -> bool {
         self.pod == *name && pod.is_local && self.uid.as_ref().is_none_or(|uid| *uid == pod.uid)
     }
 }

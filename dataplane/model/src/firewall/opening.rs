@@ -12,19 +12,23 @@ const POLICY_CHAINS: [&str; 3] = ["cali-", "KUBE-ROUTER-", "WEAVE-NPC"];
 pub enum Opening {
     Established,
     Marked(u32),
-    FromPods,
-    ToPods,
+    /// What arrives on the links whose names start like this.
+    From(&'static str),
+    To(&'static str),
     Port(Protocol, u16),
 }
 
 impl Opening {
+    pub const FROM_PODS: Self = Self::From(POD_LINK_PREFIX);
+    pub const TO_PODS: Self = Self::To(POD_LINK_PREFIX);
+
     pub fn conditions(self) -> Vec<Condition> {
         let mark = |bits: u32| Condition::masked(Field::Mark, &bits.to_ne_bytes(), &bits.to_ne_bytes());
         match self {
             Self::Established => vec![Condition::any_bit(Field::State, Field::ESTABLISHED | Field::RELATED)],
             Self::Marked(bits) => vec![mark(bits)],
-            Self::FromPods => vec![Condition::equals(Field::ArrivesOn, POD_LINK_PREFIX.as_bytes())],
-            Self::ToPods => vec![Condition::equals(Field::LeavesOn, POD_LINK_PREFIX.as_bytes())],
+            Self::From(links) => vec![Condition::equals(Field::ArrivesOn, links.as_bytes())],
+            Self::To(links) => vec![Condition::equals(Field::LeavesOn, links.as_bytes())],
             Self::Port(protocol, port) => vec![
                 Condition::equals(Field::Protocol, &[protocol.number()]),
                 Condition::equals(Field::Port, &port.to_be_bytes()),

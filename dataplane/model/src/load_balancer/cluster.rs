@@ -20,6 +20,7 @@ pub struct Cluster {
     pub leases: BTreeMap<IpAddr, Lease>,
     pub namespaces: BTreeMap<Name, Labels>,
     pub nodes: BTreeMap<Name, NodeAddresses>,
+    pub egress_addresses: BTreeMap<Name, Vec<IpAddr>>,
     pub service_ranges: BTreeMap<Name, Vec<IpNet>>,
 }
 

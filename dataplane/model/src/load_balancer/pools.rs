@@ -88,7 +88,8 @@ pub(super) fn reserved(cluster: &Cluster) -> BTreeMap<IpAddr, &'static str> {
     let ends = with_broadcast.flat_map(|net| [net.network(), net.broadcast()]);
     let own = cluster.nodes.values().flat_map(|node| &node.own);
     let ends = ends.map(|address| (address, "is the first or the last address of the nodes' subnet"));
-    ends.chain(own.map(|&address| (address, "is a Node's address"))).collect()
+    let egress = cluster.egress_addresses.values().flatten().map(|&address| (address, "is an egress address"));
+    ends.chain(egress).chain(own.map(|&address| (address, "is a Node's address"))).collect()
 }
 
 impl JudgedPool<'_> {

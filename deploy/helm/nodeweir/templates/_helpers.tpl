@@ -55,6 +55,10 @@ imagePullSecrets:
 {{- if and $isAllowed (or $hasPrivileges (include "nodeweir.hasController" .)) }}yes{{ end }}
 {{- end }}
 
+{{- define "nodeweir.hasEgressAddresses" -}}
+{{- if and .Values.podNetwork.enabled (ne (toString (.Values.egressAddresses).enabled) "false") }}yes{{ end }}
+{{- end }}
+
 {{/* There must be addresses or pod ranges to announce. */}}
 {{- define "nodeweir.speaksBgp" -}}
 {{- $isAllowed := ne (toString (.Values.bgp).enabled) "false" }}

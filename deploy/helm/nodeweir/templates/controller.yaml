@@ -21,12 +21,12 @@ rules:
   - {apiGroups: [""], resources: [services/status], verbs: [patch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
-  - {apiGroups: [nodeweir.io], resources: [addresspools], verbs: [list, watch]}
+  - {apiGroups: [nodeweir.io], resources: [addresspools, egressaddresses], verbs: [list, watch]}
   - {apiGroups: [nodeweir.io], resources: [addresspools/status], verbs: [patch]}
   - {apiGroups: [nodeweir.io], resources: [addressleases], verbs: [list, watch, create, update, delete]}
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: [addresspools.nodeweir.io, addressleases.nodeweir.io]
+    resourceNames: [addresspools.nodeweir.io, addressleases.nodeweir.io, egressaddresses.nodeweir.io]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -2,6 +2,8 @@
 {{- $paths := (include "nodeweir.paths" . | fromYaml).paths }}
 {{- $kubeletPaths := (include "nodeweir.kubeletPaths" . | fromYaml).paths | default list }}
 {{- $balancesLoad := include "nodeweir.balancesLoad" . }}
+{{- $hasEgressAddresses := include "nodeweir.hasEgressAddresses" . }}
+{{- $hasEdge := or $balancesLoad $hasEgressAddresses }}
 {{- $speaksBgp := include "nodeweir.speaksBgp" . }}
 {{- $privileged := or $balancesLoad .Values.podNetwork.enabled .Values.networkPolicy.enabled .Values.dns.enabled .Values.dra.enabled }}
 {{- $needsSysctls := and .Values.services.enabled (not $privileged) }}
@@ -94,11 +96,14 @@ spec:
             {{- end }}
             {{- if $balancesLoad }}
             - --load-balancer
-            {{- if ne ((.loadBalancer).grace | default "5m") "5m" }}
+            {{- end }}
+            {{- if $hasEgressAddresses }}
+            - --egress-addresses
+            {{- end }}
+            {{- if and $hasEdge (ne ((.loadBalancer).grace | default "5m") "5m") }}
             - --floating-address-grace={{ .loadBalancer.grace }}
             {{- end }}
-            {{- end }}
-            {{- if ne $speaksBgp $balancesLoad }}
+            {{- if ne $speaksBgp $hasEdge }}
             - --bgp={{ eq $speaksBgp "yes" }}
             {{- end }}
             {{- if and $speaksBgp (ne ((.bgp).restartTime | default "2m") "2m") }}

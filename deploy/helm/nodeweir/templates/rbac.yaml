@@ -1,5 +1,6 @@
 {{- if not .Values.cleanup }}
 {{- $name := include "nodeweir.fullname" . | quote }}
+{{- $hasEgressAddresses := include "nodeweir.hasEgressAddresses" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -16,7 +17,7 @@ rules:
   {{- if .Values.podNetwork.enabled }}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}
-  {{- if or .Values.services.enabled .Values.dns.enabled .Values.networkPolicy.enabled }}
+  {{- if or .Values.services.enabled .Values.dns.enabled .Values.networkPolicy.enabled $hasEgressAddresses }}
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   {{- end }}
   {{- if or .Values.services.enabled .Values.networkPolicy.enabled }}
@@ -39,9 +40,19 @@ rules:
     resourceNames: [bgppeers.nodeweir.io]
     verbs: [get, list, watch]
   {{- end }}
-  {{- if .Values.networkPolicy.enabled }}
+  {{- if $hasEgressAddresses }}
+  - {apiGroups: [nodeweir.io], resources: [egressaddresses], verbs: [list, watch]}
+  - {apiGroups: [nodeweir.io], resources: [egressaddresses/status], verbs: [patch]}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [egressaddresses.nodeweir.io]
+    verbs: [get, list, watch]
+  {{- end }}
+  {{- if or .Values.networkPolicy.enabled $hasEgressAddresses }}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  {{- end }}
+  {{- if .Values.networkPolicy.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
   - {apiGroups: [policy.networking.k8s.io], resources: [clusternetworkpolicies], verbs: [list, watch]}
   - {apiGroups: [policy.networking.k8s.io], resources: [adminnetworkpolicies, baselineadminnetworkpolicies], verbs: [list]}

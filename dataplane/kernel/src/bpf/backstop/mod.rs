@@ -26,11 +26,16 @@ pub enum BackstopProgram {
     /// These two are policy's.
     ToNode,
     Leaving,
+    /// These three are the egress addresses'. A link has at most one of them.
+    FromSelectedPod,
+    FromEgressTunnel,
+    LeavingGateway,
 }
 
 impl BackstopProgram {
     pub const OF_SOURCES: &[Self] = &[Self::FromPod, Self::FromUplink, Self::FromTunnel];
     pub const OF_POLICY: &[Self] = &[Self::ToNode, Self::Leaving];
+    pub const OF_EGRESS: &[Self] = &[Self::FromSelectedPod, Self::FromEgressTunnel, Self::LeavingGateway];
 
     fn name(self) -> &'static str {
         match self {
@@ -39,6 +44,9 @@ impl BackstopProgram {
             Self::FromTunnel => "nodeweir_tunnel",
             Self::ToNode => "nodeweir_enter",
             Self::Leaving => "nodeweir_leave",
+            Self::FromSelectedPod => "nodeweir_await",
+            Self::FromEgressTunnel => "nodeweir_accept",
+            Self::LeavingGateway => "nodeweir_depart",
         }
     }
 
@@ -48,7 +56,7 @@ impl BackstopProgram {
     }
 
     pub fn is_on_egress(self) -> bool {
-        self == Self::Leaving
+        matches!(self, Self::Leaving | Self::LeavingGateway)
     }
 
     /// For [`Hook::Clsact`], which has no pin to remove.
@@ -64,6 +72,14 @@ pub struct Backstop {
 }
 
 impl Backstop {
+    /// The subdirectory of the bpffs that holds the pins of [`for_egress`](Self::for_egress).
+    pub const EGRESS_PINS: &str = "egress";
+
+    pub fn for_egress(pins: &Path) -> Result<Self, Error> {
+        let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/egress"));
+        Self::load(object, &pins.join(Self::EGRESS_PINS), BackstopProgram::OF_EGRESS)
+    }
+
     fn load(object: &[u8], directory: &Path, programs: &[BackstopProgram]) -> Result<Self, Error> {
         let mut object = super::load(object, directory, Logging::Off)?;
         let mut pins = BTreeMap::new();

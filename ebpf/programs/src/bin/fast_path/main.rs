@@ -28,6 +28,7 @@ use aya_ebpf::programs::TcContext;
 use nodeweir_ebpf::forwarding::{Frame, now};
 use nodeweir_ebpf::offset::NETWORK_HEADER;
 use nodeweir_ebpf::{IPV4, IPV6, NEXT, Packet as _};
+use nodeweir_ebpf_common::backstop::egress_mark;
 use nodeweir_ebpf_common::fast_path::Settings;
 
 use self::ip::{Ipv4, Ipv6};
@@ -47,11 +48,20 @@ pub fn nodeweir_fast(context: TcContext) -> i32 {
     if frame.packet_type() != PACKET_HOST || frame.vlan_tags() != 0 {
         return NEXT;
     }
-    match (context.ether_type(), SETTINGS.get(0)) {
+    // The egress addresses' table has judged every cached flow, so only the other packets need their backstop's mark.
+    let is_unjudged = frame.mark() == egress_mark::UNJUDGED;
+    if is_unjudged {
+        frame.set_mark(0);
+    }
+    let verdict = match (context.ether_type(), SETTINGS.get(0)) {
         (IPV4, Some(settings)) => arriving::arrive::<Ipv4>(frame, settings),
         (IPV6, Some(settings)) => arriving::arrive::<Ipv6>(frame, settings),
         _ => NEXT,
+    };
+    if is_unjudged && verdict == NEXT {
+        frame.set_mark(egress_mark::UNJUDGED);
     }
+    verdict
 }
 
 /// On egress.

@@ -1,0 +1,22 @@
+//! Fixed egress addresses: which pod leaves with which address, and through which node. docs/architecture.md has the
+//! design.
+
+mod holder;
+mod liaison;
+mod message;
+mod object;
+mod plan;
+mod selection;
+mod status;
+pub mod timing;
+pub mod tunnel;
+mod witness;
+
+pub use holder::Title;
+pub use liaison::{Liaison, Outbox, Wish};
+pub use message::{Conflict, Message};
+pub use object::{EgressAddress, Ranking};
+pub use plan::{Connection, Exit, Inside, Lane, MOST_LANES, Numbers, Plan, Way};
+pub use selection::{Fate, Profile, Selection, Subject};
+pub use status::{Finding, Record, Status};
+pub use witness::Liveness;
