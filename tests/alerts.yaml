@@ -464,3 +464,27 @@ tests:
           - exp_labels: {job: nodeweir, instance: b, peer: top, severity: warning}
             exp_annotations:
               summary: BGPPeer top would be slow to notice the death of b
+
+  - interval: 1m
+    input_series:
+      - series: 'nodeweir_egress_addresses_unserved{job="nodeweir", instance="a"}'
+        values: 0 1 0 0 1x20
+      - series: 'nodeweir_egress_addresses_unserved{job="nodeweir", instance="b"}'
+        values: 0x24
+      - series: 'nodeweir_egress_ports_used{job="nodeweir", instance="b", name="shop", address="192.0.2.7"}'
+        values: 100x4 60000x20
+    alert_rule_test:
+      - {alertname: NodeweirEgressAddressUnserved, eval_time: 5m}
+      - {alertname: NodeweirEgressPortsLow, eval_time: 5m}
+      - alertname: NodeweirEgressAddressUnserved
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, severity: critical}
+            exp_annotations:
+              summary: Some pods cannot leave the cluster; run kubectl get egressaddresses
+      - alertname: NodeweirEgressPortsLow
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: nodeweir, instance: b, name: shop, address: 192.0.2.7, severity: warning}
+            exp_annotations:
+              summary: EgressAddress shop is running out of ports towards one destination

@@ -7,6 +7,7 @@ mod cluster_policy;
 mod cni;
 mod cuts;
 mod dns;
+mod egress;
 mod failover;
 mod figure;
 mod fleet;
@@ -33,12 +34,13 @@ fn main() -> ExitCode {
     let mut number = |range: RangeInclusive<u32>| arguments.next()?.parse().ok().filter(|it| range.contains(it));
     let size = number(100..=100_000);
     let runs = number(1..=99);
-    let parts: [(&str, Part); 20] = [
+    let parts: [(&str, Part); 21] = [
         ("packets", |_| packets::run()),
         ("hit-rates", |_| hit_rates::run()),
         ("cuts", |_| cuts::run()),
         ("failover", |_| failover::run()),
         ("bgp", |_| bgp::run()),
+        ("egress", |_| egress::run()),
         ("flows", |_| flows::run()),
         ("cni", |_| cni::run()),
         ("pod-cost", |_| pod_cost::run()),

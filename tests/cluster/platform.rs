@@ -38,6 +38,7 @@ fn every_feature_works_with_the_stock_manifest() {
     stages.run("load balancers", || an_address_floats(&cluster, [&a, &b], &near, &outside));
     stages.run("BGP", || an_address_is_routed(&cluster, &a, &near, &outside));
     drop(controller);
+    stages.run("egress addresses", || pods_get_an_egress_address(&cluster, [&a, &b], &outside));
     stages.run("DNS", || dns_fails_over(&cluster, &a, &client, &far));
     stages.run("names in policies", || names_open_addresses(&cluster, &a, [&client, &near, &far], &outside));
     stages.run("policies", || policies_hold(&cluster, &b, [&client, &near, &far]));
@@ -165,6 +166,17 @@ fn an_address_is_routed(cluster: &Cluster, node: &Node, pod: &Pod, outside: &Hos
     eventually_eq(|| node.metric("nodeweir_bgp_bfd_up"), 1.0);
     cluster.api.delete(&format!("{}/top", bgp::PEERS));
     router.routes(frontends.map(|to| to.ip()), &[]);
+}
+
+fn pods_get_an_egress_address(cluster: &Cluster, [node, gateway]: [&Node; 2], outside: &Host) {
+    let addresses = egress::near_addresses(230);
+    cluster.egress_address("shop", &addresses, egress::on_nodes(&[&gateway.name]));
+    let pod = cluster.pod(node, "shop/steered", json!({}));
+    let _server = outside.serve(PORT);
+    for (family, protocol) in each_way() {
+        pod.is_seen_as(protocol, outside.at(family, PORT), outside, addresses[family as usize]);
+    }
+    gateway.sh("nft list ruleset");
 }
 
 fn host_ports_work(cluster: &Cluster, node: &Node, outside: &Host) {

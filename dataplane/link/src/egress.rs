@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, NewRule};
@@ -15,7 +14,7 @@ use crate::error::optional;
 use crate::netlink::address_family;
 use crate::packet_path::{self, egress_mark};
 use crate::route::EGRESS_PROTOCOL;
-use crate::rule::is_like;
+use crate::rule::{is_egress_rule, is_like};
 use crate::{Address, Error, Link, Neighbour, Netlink, Route, Target, Vxlan, shun_sources, sysctl};
 
 /// The mark's number is added to it.
@@ -30,7 +29,6 @@ mod priority {
     pub const DROP: u32 = 116;
     pub const END: u32 = 117;
 }
-const PRIORITIES: RangeInclusive<u32> = priority::OTHERS..=priority::END;
 
 /// What the kernel has, or should have, beside the link itself.
 #[derive(Default)]
@@ -136,12 +134,6 @@ fn pass(family: Family, mark: u32) -> RuleMessage {
 /// The agent deletes such a rule only together with all others.
 pub(crate) fn is_fixed_egress_rule(rule: &RuleMessage) -> bool {
     is_egress_rule(rule) && rule.attributes.contains(&RuleAttribute::Priority(priority::DROP))
-}
-
-fn is_egress_rule(rule: &RuleMessage) -> bool {
-    let is_in_range = |it: &RuleAttribute| matches!(it, RuleAttribute::Priority(it) if PRIORITIES.contains(it));
-    rule.attributes.contains(&RuleAttribute::Protocol(EGRESS_PROTOCOL.into()))
-        && rule.attributes.iter().any(is_in_range)
 }
 
 impl Netlink {

@@ -43,7 +43,7 @@ pub use nodeweir_model::Mac;
 pub use nodeweir_model::links::{Neighbour, Target, Vxlan};
 pub use nudge::nudge;
 pub use path_events::{PathChanges, PathEvents, QdiscChange};
-pub use ping::{Echoes, Pinger};
+pub use ping::Pinger;
 pub use qdisc::{FilterQdisc, Qdiscs};
 pub use raw_udp::{End, RawUdp};
 pub use route::{DefaultRoute, MAIN_TABLE, Route};

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelNeighbour, GetNeighbour, NewNeighbour};
 use netlink_packet_route::neighbour::{
@@ -79,12 +79,10 @@ impl Netlink {
     }
 
     pub fn set_neighbour(&mut self, link: u32, neighbour: Neighbour) -> Result<(), Error> {
-        self.ask(
-            format_args!("set {neighbour:?}"),
-            NewNeighbour(message(neighbour, link)),
-            NLM_F_CREATE | NLM_F_REPLACE,
-        )
-        .map(drop)
+        // A multicast MAC may have many remotes, so the kernel refuses to replace one.
+        let is_multicast = matches!(neighbour, Neighbour::Remote { mac, .. } if mac.0[0] & 1 == 1);
+        let flags = NLM_F_CREATE | if is_multicast { NLM_F_APPEND } else { NLM_F_REPLACE };
+        self.ask(format_args!("set {neighbour:?}"), NewNeighbour(message(neighbour, link)), flags).map(drop)
     }
 
     pub fn delete_neighbour(&mut self, link: u32, neighbour: Neighbour) -> Result<(), Error> {

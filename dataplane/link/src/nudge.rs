@@ -8,7 +8,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::Error;
 
-/// Sends `client` a stray segment in the name of `server`, which it answers with an acknowledgement.
+/// Sends `client` a segment outside its window in the name of `server`, which it answers with an acknowledgement.
 pub fn nudge(client: SocketAddr, server: SocketAddr, mark: u32) -> Result<(), Error> {
     let builder = match (server.ip(), client.ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), 64),
@@ -17,9 +17,9 @@ pub fn nudge(client: SocketAddr, server: SocketAddr, mark: u32) -> Result<(), Er
     };
     let send = || {
         let mut packet = Vec::new();
-        // An open connection answers any SYN that way (RFC 5961).
-        let segment = builder.tcp(server.port(), client.port(), 0, 0).syn();
-        segment.write(&mut packet, &[]).map_err(io::Error::other)?;
+        // It has data, since the kernel limits its answers to empty segments.
+        let segment = builder.tcp(server.port(), client.port(), 0, 0).ack(0);
+        segment.write(&mut packet, &[0]).map_err(io::Error::other)?;
         let socket = Socket::new(Domain::for_address(client), Type::RAW, Some(Protocol::from(libc::IPPROTO_RAW)))?;
         socket.set_mark(mark)?;
         socket.send_to(&packet, &SocketAddr::new(client.ip(), 0).into())

@@ -69,7 +69,16 @@ impl Pinger {
             Entry::Vacant(new) => new.insert(open(source)?),
         };
         let echo = IcmpEchoHeader { id: self.id, seq: self.sent.len() as u16 };
-        let message = echo_request(source, echo, ping.size as usize);
+        let padding = |ip_header| vec![0; (ping.size as usize).saturating_sub(ip_header + HEADER)];
+        let message = match source {
+            IpAddr::V4(_) => {
+                let padding = padding(20);
+                [&Icmpv4Header::with_checksum(Icmpv4Type::EchoRequest(echo), &padding).to_bytes(), &padding[..]]
+                    .concat()
+            }
+            // The kernel fills in the checksum.
+            IpAddr::V6(_) => [&[128, 0, 0, 0], &echo.to_bytes(), &padding(40)[..]].concat(),
+        };
         self.sent.push(ping);
         // A ping that has no route, is too large for its link or meets our own firewall is lost like any other.
         let _ = socket.send_to(&message, (ping.destination, 0));
@@ -96,50 +105,6 @@ impl Pinger {
             }
         }
         replies
-    }
-}
-
-/// Pings from one address, for a caller that cannot wait.
-pub struct Echoes {
-    socket: UdpSocket,
-    source: IpAddr,
-    id: u16,
-}
-
-impl Echoes {
-    pub fn open(source: IpAddr) -> Result<Self, Error> {
-        let socket = open(source).map_err(Error::during("open a raw socket"))?;
-        Ok(Self { socket, source, id: fastrand::u16(..) })
-    }
-
-    pub fn request(&self, destination: IpAddr) {
-        let message = echo_request(self.source, IcmpEchoHeader { id: self.id, seq: 0 }, 0);
-        let _ = self.socket.send_to(&message, (destination, 0));
-    }
-
-    /// The machines that have answered since the last call.
-    pub fn take(&self) -> Vec<IpAddr> {
-        const MOST_MESSAGES: usize = 1000;
-        let mut buffer = [0; 256];
-        let mut receive = || {
-            let (length, sender) = self.socket.recv_from(&mut buffer).ok()?;
-            let is_echo = |(echo, reply): (IcmpEchoHeader, Reply)| echo.id == self.id && reply == Reply::Echo;
-            Some(read(&buffer[..length], sender.ip()).is_some_and(is_echo).then_some(sender.ip()))
-        };
-        std::iter::from_fn(&mut receive).take(MOST_MESSAGES).flatten().collect()
-    }
-}
-
-/// `size` is that of the whole packet.
-fn echo_request(source: IpAddr, echo: IcmpEchoHeader, size: usize) -> Vec<u8> {
-    let padding = |ip_header| vec![0; size.saturating_sub(ip_header + HEADER)];
-    match source {
-        IpAddr::V4(_) => {
-            let padding = padding(20);
-            [&Icmpv4Header::with_checksum(Icmpv4Type::EchoRequest(echo), &padding).to_bytes(), &padding[..]].concat()
-        }
-        // The kernel fills in the checksum.
-        IpAddr::V6(_) => [&[128, 0, 0, 0], &echo.to_bytes(), &padding(40)[..]].concat(),
     }
 }
 

@@ -13,7 +13,7 @@ use nodeweir_model::pod_network::wireguard;
 use crate::error::{allow_existing, optional};
 use crate::netlink::address_family;
 use crate::packet_path::tunnel_mark;
-use crate::route::MAIN_TABLE;
+use crate::route::{EGRESS_PROTOCOL, MAIN_TABLE};
 use crate::{Error, Netlink};
 
 /// "nw" in ASCII.
@@ -80,6 +80,10 @@ impl RoutingRule {
     }
 }
 
+pub(crate) fn is_egress_rule(rule: &RuleMessage) -> bool {
+    rule.attributes.contains(&RuleAttribute::Protocol(EGRESS_PROTOCOL.into()))
+}
+
 /// The kernel adds attributes of its own.
 pub(crate) fn is_like(found: &RuleMessage, ours: &RuleMessage) -> bool {
     found.header.family == ours.header.family && ours.attributes.iter().all(|it| found.attributes.contains(it))
@@ -140,7 +144,8 @@ impl Netlink {
     pub fn has_foreign_rules(&mut self) -> Result<bool, Error> {
         let is_the_kernels =
             |rule: &RuleMessage| rule.attributes.contains(&RuleAttribute::Protocol(RouteProtocol::Kernel));
-        Ok(self.all_rules()?.iter().any(|rule| !is_the_kernels(rule) && RoutingRule::read(rule).is_none()))
+        let is_ours = |rule: &RuleMessage| RoutingRule::read(rule).is_some() || is_egress_rule(rule);
+        Ok(self.all_rules()?.iter().any(|rule| !is_the_kernels(rule) && !is_ours(rule)))
     }
 
     /// Deletes the remains of our rules, and those that lead to our tables but match other packets than ours do.

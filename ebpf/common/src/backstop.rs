@@ -23,6 +23,8 @@ pub mod stamp {
     pub const TUNNEL: u32 = 0x6e77_0400;
     /// The same for the egress addresses' tunnel.
     pub const EGRESS_TUNNEL: u32 = 0x6e77_0800;
+    /// What the table makes of that, so that its standby copy passes the packet too. Queues treat it as they do 0.
+    pub const EGRESS_TUNNEL_SEEN: u32 = 9;
     /// The priority of a packet that has its pod's own source, which spares the table a route lookup. The table takes
     /// it off, and without the table queues treat it as they do 0.
     pub const OWN_SOURCE: u32 = 8;

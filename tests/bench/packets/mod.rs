@@ -1,5 +1,6 @@
 //! The packet path: bare hosts, kube-proxy, and nodeweir with and without its fast path, all in turn in one run.
 
+pub mod egress;
 mod http;
 mod kind;
 mod kube_proxy;

@@ -61,10 +61,13 @@ pub struct Connections {
 
 impl Connections {
     pub fn open(path: &Path, family: Family) -> Self {
-        let client = path.client.clone();
-        let to = path.addresses[family as usize];
-        let udp = UdpPair::open(&client, to, &path.server);
-        let listener = sockets::listen(&path.server, family);
+        Self::between(&path.client, path.addresses[family as usize], &path.server)
+    }
+
+    pub fn between(client: &Host, to: SocketAddr, server: &Host) -> Self {
+        let client = client.clone();
+        let udp = UdpPair::open(&client, to, server);
+        let listener = sockets::listen(server, Family::of(to.ip()));
         let tcp = client.enter(|| TcpPair::dial(to, &listener));
         let pool = client.enter(|| (0..POOL).map(|_| TcpPair::dial(to, &listener)).collect());
         Self { client, to, listener, tcp, udp, pool }

@@ -37,7 +37,8 @@ fn a_floating_address_fails_over_and_never_leaks() {
     let mut stages = Stages::default();
 
     stages.run("restarts lose no connection, and no pod starts meanwhile", || {
-        let flows = [&web, &local].map(|pod| Family::ALL.map(|it| BusyFlow::start(pod, Tcp, partner.at(it, PORT))));
+        let kinds = [(Tcp, V4), (Tcp, V6), (Udp, V4), (Udp, V6)];
+        let flows = [&web, &local].map(|pod| kinds.map(|(by, it)| BusyFlow::start(pod, by, partner.at(it, PORT))));
         for (node, signal) in [(&mut one, Signal::SIGTERM), (&mut far, Signal::SIGKILL)] {
             node.agent().signal(signal);
             node.agent.as_mut().unwrap().exit();
@@ -137,6 +138,7 @@ fn a_routed_address_has_one_gateway_which_the_nodes_elect() {
     stages.run("the gateway's restart moves nothing", || {
         eventually_eq(|| one.metric("nodeweir_bgp_bfd_up"), 1.0);
         let flows = Family::ALL.map(|family| BusyFlow::start(&web, Tcp, partner.at(family, PORT)));
+        let monitor = router.monitor();
         one.agent().signal(Signal::SIGTERM);
         one.agent.as_mut().unwrap().exit();
         // This takes longer than the deputy waits for a dead node.
@@ -144,6 +146,7 @@ fn a_routed_address_has_one_gateway_which_the_nodes_elect() {
         one.start(Proxy::Nodeweir, &FLAGS);
         shows(&two, &shop, json!({"state": "other-node", "gateway": "one"}));
         flows.iter().for_each(BusyFlow::advance);
+        assert_eq!(monitor.lines_with("bird"), [""; 0]);
         flows.iter().for_each(|flow| assert_eq!(flow.outcomes(), ["partner"]));
     });
     stages.run("gateways die while the API server is away", || {

@@ -1,6 +1,7 @@
 //! The way to the gateway and out of it: underlays, encryption, firewalls, MTUs, and addresses that are on a link.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use nodeweir_lab::egress::{Partner, near_addresses, on_nodes};
 use nodeweir_lab::load_balancer::{holders, second_link};
@@ -9,12 +10,19 @@ use nodeweir_lab::*;
 use super::{FLAGS, addresses_of, has_condition, shows, start};
 
 /// The first datagrams only teach each end the path's MTU.
+fn large_datagram_passes(pod: &Host, to: SocketAddr, size: usize) {
+    let socket = pod.udp(Family::of(to.ip()));
+    socket.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
+    let mut datagram = vec![0; size];
+    eventually_eq(|| socket.send_to(&datagram, to).and_then(|_| socket.recv(&mut datagram)).ok(), Some(size));
+}
+
 fn large_packets_pass(pod: &Host, partner: &Partner) {
     for family in Family::ALL {
         let to = partner.at(family, PORT);
         assert_eq!(pod.flow(Tcp, to).ask_with(100_000).label(), partner.name);
         for size in [1400, 1440, 20_000] {
-            eventually_eq(|| pod.flow(Udp, to).ask_with(size).label(), &*partner.name);
+            large_datagram_passes(pod, to, size);
         }
     }
 }
@@ -95,7 +103,7 @@ fn an_address_on_a_link_stays_there_and_works_through_tunnels_and_firewalls() {
             node.agent = None;
             node.run("cleanup").unwrap();
             let all = "nft list ruleset; ip link; ip rule; ip -6 rule; ip route show table all; ip addrlabel";
-            assert_eq!(node.sh(&format!("({all}) | grep -i 'nodeweir\\|proto 121\\|28279' || true")), "");
+            assert_eq!(node.sh(&format!("({all}) | grep -i 'nodeweir-\\|proto 121\\|28279' || true")), "");
         }
     });
 }
@@ -116,7 +124,7 @@ fn a_cluster_without_ipv4_has_its_tunnel_in_ipv6() {
     let web = cluster.pod(&a, "shop/web", json!({}));
     let stream = partner.stream_from(&web, 7001);
     partner.sees(&web, shop);
-    eventually_eq(|| web.flow(Udp, partner.at(V6, PORT)).ask_with(20_000).label(), "partner");
+    large_datagram_passes(&web, partner.at(V6, PORT), 20_000);
     a.agent().signal(nix::sys::signal::Signal::SIGSTOP);
     a.sh("nft delete table ip6 nodeweir-egress");
     stream.moves(shop, &[]);

@@ -151,6 +151,9 @@ fn monitoring_names_real_metrics(rig: &Rig) {
         "load_balancer",
         "controller",
         "bgp",
+        "egress_pods",
+        "egress_ports",
+        "egress_connections",
     ];
     let is_elsewhere = |name: &&str| elsewhere.iter().any(|start| name.starts_with(&format!("nodeweir_{start}")));
     // The first probe and the first check of the firewall come half a minute after the start.

@@ -1,6 +1,6 @@
 //! Hands the plan on to the next agent, which can then renew the routes before the API server answers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -25,6 +25,8 @@ pub const PERIOD: Duration = Duration::from_secs(10);
 struct Stored {
     peers: BTreeMap<String, PlannedPeer>,
     addresses: Vec<Group>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    egress_addresses: BTreeSet<IpAddr>,
     pod_ranges: Vec<IpNet>,
     node_addresses: Vec<IpAddr>,
 }
@@ -65,9 +67,9 @@ impl Memory {
 }
 
 fn read(path: &Path) -> Plan {
-    let Stored { peers, addresses, pod_ranges, node_addresses } = state_file::read(path);
+    let Stored { peers, addresses, egress_addresses, pod_ranges, node_addresses } = state_file::read(path);
     let routes = addresses.iter().flat_map(|group| group.prefixes.iter().map(|&it| (it, group.attributes.clone())));
-    Plan { peers, addresses: Arc::new(routes.collect()), pod_ranges, node_addresses }
+    Plan { peers, addresses: Arc::new(routes.collect()), egress_addresses, pod_ranges, node_addresses }
 }
 
 fn write(folder: &Path, plan: &Plan) -> Result<()> {
@@ -75,9 +77,9 @@ fn write(folder: &Path, plan: &Plan) -> Result<()> {
     for (prefix, attributes) in plan.addresses.iter() {
         groups.entry(attributes.clone()).or_default().push(*prefix);
     }
-    let Plan { peers, pod_ranges, node_addresses, .. } = plan.clone();
+    let Plan { peers, egress_addresses, pod_ranges, node_addresses, .. } = plan.clone();
     let addresses = groups.into_iter().map(|(attributes, prefixes)| Group { attributes, prefixes }).collect();
-    let stored = Stored { peers, addresses, pod_ranges, node_addresses };
+    let stored = Stored { peers, addresses, egress_addresses, pod_ranges, node_addresses };
     state_file::write(folder, FILE, Some(&stored).filter(|stored| !stored.peers.is_empty()))
 }
 

@@ -1,6 +1,6 @@
 //! All that the speaker needs to know, whether it comes from the API server or from an earlier agent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
@@ -14,6 +14,8 @@ pub struct Plan {
     /// By the names of their BGPPeers.
     pub peers: BTreeMap<String, PlannedPeer>,
     pub addresses: Arc<Routes>,
+    /// Those of them that are no Service's.
+    pub egress_addresses: BTreeSet<IpAddr>,
     pub pod_ranges: Vec<IpNet>,
     pub node_addresses: Vec<IpAddr>,
 }

@@ -197,6 +197,7 @@ impl Planner {
         self.plan = Plan {
             peers,
             addresses: Arc::new(routes.collect()),
+            egress_addresses: self.of_egress.keys().copied().collect(),
             pod_ranges: if self.awaits_pod_network { Vec::new() } else { node.peer.pod_ranges.clone() },
             node_addresses: node.peer.addresses.clone(),
         };
@@ -210,8 +211,11 @@ impl Planner {
 
     fn publish(&self) {
         let addresses = self.plan.addresses.keys().map(|prefix| prefix.addr());
-        self.announced.publish(Arc::new(addresses.collect()), Readiness::Ready);
-        self.reaches_router.publish(PerFamily::from_fn(|family| self.speaker.carries(family)), Readiness::Ready);
+        let of_services = addresses.filter(|address| !self.plan.egress_addresses.contains(address));
+        self.announced.publish(Arc::new(of_services.collect()), Readiness::Ready);
+        if let Some(carriage) = self.speaker.carriage() {
+            self.reaches_router.publish(carriage, Readiness::Ready);
+        }
         let view = |name: &String| {
             let peer = self.plan.peers.get(name).map(|planned| planned.peer.clone());
             let session = peer.and_then(|peer| Some((self.speaker.condition(&peer)?, peer)));

@@ -9,7 +9,7 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use nodeweir_link::Change;
 use nodeweir_model::bgp::{Carriage, Introduction, Notification, Offer, Peer, Phase};
-use nodeweir_model::{Family, IPV6_LINK_LOCAL};
+use nodeweir_model::{Family, IPV6_LINK_LOCAL, PerFamily};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -87,8 +87,12 @@ impl Speaker {
         self.sessions.get(&Identity::of(peer)).map(|session| session.condition.clone())
     }
 
-    /// Whether an established session carries the family.
-    pub fn carries(&self, family: Family) -> bool {
+    /// By family, whether an established session carries it. `None` at the exit, when the routers keep our routes.
+    pub fn carriage(&self) -> Option<PerFamily<bool>> {
+        (!self.has_parted).then(|| PerFamily::from_fn(|family| self.carries(family)))
+    }
+
+    fn carries(&self, family: Family) -> bool {
         self.sessions.values().any(|session| match &threads::lock(&session.condition).phase {
             Some(Phase::Established { carriage, .. }) => matches!(carriage[family], Carriage::Through(_)),
             _ => false,

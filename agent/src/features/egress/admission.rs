@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use nodeweir_model::egress::{Selection, Way};
+use nodeweir_model::egress::{Profile, Selection, Way};
 use tokio::time::{sleep, timeout};
 
 use super::keeper::Keeper;
@@ -39,9 +39,14 @@ pub async fn admit(keeper: &Worker<Keeper>, addresses: &[IpAddr]) -> Result<()> 
 fn standing(keeper: &Keeper, addresses: &[IpAddr]) -> Standing {
     if !keeper.has_lists {
         // A node that has seen no EgressAddress starts pods while the API server is away, as it does without policy.
-        let is_unaffected = keeper.objects.is_empty() && keeper.memory.last.is_none() && keeper.sightings.is_empty();
+        let is_unaffected = keeper.objects.is_empty() && keeper.memory.last.is_none() && !keeper.has_reached_api;
         let cause = "the agent has not listed the EgressAddresses yet";
         return if is_unaffected { Standing::Admitted } else { Standing::Waits(cause) };
+    }
+    // The kernel may still steer the last pod that had one of these addresses.
+    let unwritten = Standing::Waits("the rules for egress addresses are not in the kernel");
+    if keeper.writer.plan.is_none() && !keeper.writer.is_clean {
+        return unwritten;
     }
     if keeper.objects.is_empty() {
         return Standing::Admitted;
@@ -49,18 +54,16 @@ fn standing(keeper: &Keeper, addresses: &[IpAddr]) -> Standing {
     if keeper.outdated.cluster || keeper.outdated.pods {
         return Standing::Waits("the agent has not worked out which EgressAddresses select the pod");
     }
-    let Some(resident) = addresses.iter().find_map(|&ip| keeper.residents.at(ip)) else { return Standing::Admitted };
-    if !Selection::of(&resident.subject, &keeper.cluster.ranking).is_certain() {
+    let subject = addresses.iter().find_map(|&ip| keeper.residents.at(ip)).map(|resident| &resident.subject);
+    if subject.is_some_and(|subject| !Selection::of(subject, &keeper.cluster.ranking).is_certain()) {
         return Standing::Waits("an EgressAddress may select the pod, but the API server has not shown its labels");
     }
-    let mut standing = Standing::Admitted;
-    for (ip, profile) in addresses.iter().filter_map(|ip| keeper.residents.profiles.get_key_value(ip)) {
-        let Some(plan) = keeper.writer.plan.as_ref().filter(|plan| plan.pods.get(ip) == Some(profile)) else {
-            return Standing::Waits("the rules for the pod's egress address are not in the kernel");
-        };
-        if profile.addresses().any(|it| plan.lanes.get(&it).is_some_and(|lane| lane.way == Way::Nowhere)) {
-            standing = Standing::AwaitsGateway;
-        }
+    let plan = keeper.writer.plan.as_ref();
+    let written = |ip: &IpAddr| plan?.pods.get(ip);
+    if addresses.iter().any(|ip| written(ip) != keeper.residents.profiles.get(ip)) {
+        return unwritten;
     }
-    standing
+    let mut lanes =
+        addresses.iter().filter_map(written).flat_map(Profile::addresses).filter_map(|it| plan?.lanes.get(&it));
+    if lanes.any(|lane| lane.way == Way::Nowhere) { Standing::AwaitsGateway } else { Standing::Admitted }
 }

@@ -9,7 +9,7 @@ use nodeweir_kernel::Announcer;
 use nodeweir_kernel::conntrack::{Conntrack, Entry, Stage};
 use nodeweir_link::packet_path::{self, egress_mark};
 use nodeweir_model::Protocol;
-use nodeweir_model::egress::{Connection, Plan};
+use nodeweir_model::egress::{Connection, Misfit, Plan};
 use tracing::debug;
 
 fn lane_of(entry: &Entry) -> Option<u8> {
@@ -24,42 +24,48 @@ pub fn end_outdated(
     announcer: &Announcer,
 ) -> Result<()> {
     let held = BTreeSet::from_iter(plan.held().map(|(address, ..)| address));
-    end_where(announcer, |entry| {
+    end_misfits(announcer, |entry| {
         if entry.mark & egress_mark::FIELD == egress_mark::ANSWER {
-            return !held.contains(&entry.source);
+            return (!held.contains(&entry.source)).then_some(Misfit::Moved);
         }
         let Entry { client, addressed_to, server, source, .. } = entry;
         let connection =
             Connection { client, addressed_to: addressed_to.ip(), server: server.ip(), source, lane: lane_of(&entry) };
         let is_to_node = connection.lane.is_none() && own_addresses.contains(&connection.server);
-        !is_to_node && !plan.fits(connection, moved)
+        plan.misfit(connection, moved).filter(|_| !is_to_node)
     })
 }
 
 /// Without the table, these would leave with a pod's own address, or with the egress address.
 pub fn end_all(announcer: &Announcer) -> Result<()> {
-    end_where(announcer, |entry| lane_of(&entry).is_some())
+    end_misfits(announcer, |entry| lane_of(&entry).map(|_| Misfit::Moved))
 }
 
-fn end_where(announcer: &Announcer, is_unwanted: impl Fn(Entry) -> bool) -> Result<()> {
-    let open = RefCell::new(Vec::new());
-    let is_outdated = |entry: Entry| {
-        let is_outdated = is_unwanted(entry);
-        let is_open = entry.protocol == Protocol::Tcp.number() && entry.stage == Stage::Assured;
-        if is_outdated && is_open && entry.mark & egress_mark::FIELD != egress_mark::ANSWER {
-            open.borrow_mut().push((SocketAddr::new(entry.client, entry.client_port), entry.addressed_to));
+fn end_misfits(announcer: &Announcer, misfit: impl Fn(Entry) -> Option<Misfit>) -> Result<()> {
+    let moved = RefCell::new(Vec::new());
+    let must_go = |entry: Entry| {
+        let Some(misfit) = misfit(entry) else { return false };
+        match misfit {
+            Misfit::Moved => moved.borrow_mut().push(entry),
+            Misfit::Refused | Misfit::Exposed => nudge(entry),
         }
-        is_outdated
+        misfit != Misfit::Exposed
     };
     let mut conntrack = Conntrack::open()?;
     for family in packet_path::families() {
-        conntrack.delete_where(family, announcer, is_outdated)?;
-    }
-    // A pod that only waits for data would wait for ever.
-    for (client, server) in open.into_inner() {
-        nodeweir_link::nudge(client, server, egress_mark::ANSWER).unwrap_or_else(|error| debug!("{error}"));
+        conntrack.delete_where(family, announcer, must_go)?;
+        moved.take().into_iter().for_each(nudge);
     }
     Ok(())
+}
+
+/// A pod of this node that only waits for data would otherwise wait for ever.
+fn nudge(entry: Entry) {
+    let is_open = entry.protocol == Protocol::Tcp.number() && entry.stage == Stage::Assured;
+    if is_open && entry.mark & egress_mark::FIELD != egress_mark::ANSWER {
+        let client = SocketAddr::new(entry.client, entry.client_port);
+        nodeweir_link::nudge(client, entry.addressed_to, egress_mark::ANSWER).unwrap_or_else(|error| debug!("{error}"));
+    }
 }
 
 #[derive(Clone, Copy, Default)]

@@ -7,9 +7,9 @@ use tokio::sync::watch;
 use super::api;
 use super::keeper::Keeper;
 use crate::runtime::{Due, Worker};
-use crate::sources::Sources;
 use crate::sources::api::{Need, queries};
 use crate::sources::pods::PodChange;
+use crate::sources::{Readiness, Sources};
 
 /// `need` begins with the cluster's first object.
 pub fn follow(node_name: &str, need: watch::Receiver<Need>, sources: &Sources, keeper: &Worker<Keeper>) {
@@ -40,6 +40,10 @@ pub fn follow(node_name: &str, need: watch::Receiver<Need>, sources: &Sources, k
         Due::NOW
     });
     follow_pods(sources, keeper);
+    sources.follow_fact(&sources.facts.pod_network, keeper, |this, _, readiness| {
+        this.has_reached_api = readiness != Readiness::Pending;
+        Due::Never
+    });
     sources.follow_fact(&sources.facts.answered_addresses, keeper, |this, answered, _| {
         this.own.answered = answered;
         this.due(Due::NOW)

@@ -9,14 +9,15 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use nodeweir_model::Family;
 use nodeweir_model::bgp::Attributes;
-use nodeweir_model::egress::{EgressAddress, Message, Plan, tunnel};
+use nodeweir_model::egress::timing::TICK;
+use nodeweir_model::egress::{EgressAddress, Message, Outbox, Plan, tunnel};
 use nodeweir_model::services::Name;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::cluster::Cluster;
 use super::line::{Line, Listener};
-use super::memory::Memory;
+use super::memory::{Memory, Stored};
 use super::openings::Openings;
 use super::pods::{Residents, Sightings};
 use super::stance::OwnNode;
@@ -61,6 +62,8 @@ pub struct Keeper {
     pub outdated: Outdated,
     /// A sync has had complete lists.
     pub has_lists: bool,
+    /// The pod network has its lists, so the API server has answered.
+    pub has_reached_api: bool,
     pub cluster: Cluster,
     pub residents: Residents,
     /// `None` while the cluster has no object.
@@ -93,6 +96,7 @@ impl Keeper {
             own: OwnNode { name: node_name.into(), ..OwnNode::default() },
             outdated: Outdated { cluster: true, pods: true, links: true },
             has_lists: false,
+            has_reached_api: false,
             cluster: Cluster::default(),
             residents: Residents::default(),
             talks: None,
@@ -122,10 +126,31 @@ impl Keeper {
         self.cluster.addresses().any(|(it, _)| it == ip) || self.talks.as_ref().is_some_and(|talks| talks.end == ip)
     }
 
+    /// Until the lists are complete, a gateway answers from memory.
+    pub fn resume(&mut self) -> Due {
+        let Surroundings { tasks, listener, offers, .. } = &self.surroundings;
+        match &self.memory.last {
+            // No address of ours can be lost by it, so the load balancers need not wait.
+            None => offers.set_readiness(Readiness::Ready),
+            // After a reboot the node lacks its end, and this fails.
+            Some(stored) => self.line = stored.end.and_then(|end| Line::open(end, tasks, listener.clone()).ok()),
+        }
+        Due::Never
+    }
+
     pub fn hear(&mut self, from: IpAddr, messages: Vec<Message>) -> Due {
-        let Some(talks) = self.talks.as_mut().filter(|_| self.cluster.peers.contains(&from)) else { return Due::Never };
-        messages.into_iter().for_each(|message| talks.hear(from, message));
-        Due::NOW
+        match (&mut self.talks, &mut self.line, &self.memory.last) {
+            (Some(talks), ..) if self.cluster.peers.contains(&from) => {
+                messages.into_iter().for_each(|message| talks.hear(from, message));
+                return Due::NOW;
+            }
+            (None, Some(line), Some(stored)) => {
+                let answers = messages.iter().filter_map(|message| Some((from, stored.answer(from, message)?)));
+                line.send(Outbox { messages: answers.collect(), ..Outbox::default() });
+            }
+            _ => {}
+        }
+        Due::Never
     }
 
     fn serve(&mut self) -> Result<Progress> {
@@ -140,6 +165,7 @@ impl Keeper {
         let end = tunnel::end(&self.own.object.peer.pod_ranges).context("this Node has no podCIDR")?;
         let mut talks = self.talk(end);
         let outcome = self.write_and_send(&mut talks);
+        self.own.failing_since = outcome.is_err().then(|| self.own.failing_since.unwrap_or_else(Instant::now));
         self.memory.keep(Some(talks.stored()));
         self.findings.update(&self.own, &self.cluster, &talks);
         self.talks = Some(talks);
@@ -200,7 +226,7 @@ impl Keeper {
             let has_tunnel = self.writer.netlink.link(tunnel::LINK).is_ok_and(|link| link.is_some());
             Talks::resume(end, self.memory.last.clone().filter(|_| has_tunnel).unwrap_or_default())
         });
-        let echoes = self.line.as_ref().map(|line| line.echoes.take()).unwrap_or_default();
+        let echoes = self.line.as_mut().map(Line::take_echoes).unwrap_or_default();
         talks.advance(&self.own, &self.cluster, &self.residents, &echoes);
         talks
     }
@@ -227,7 +253,9 @@ impl Keeper {
         let plan = self.plan(talks);
         self.openings.update(plan.as_ref());
         let Some(plan) = plan else {
-            self.line.take().into_iter().zip([outbox]).for_each(|(line, last_words)| line.send(last_words));
+            if let Some(mut line) = self.line.take() {
+                line.send(outbox);
+            }
             return self.writer.remove();
         };
         self.writer.write(plan, &self.own, &self.residents)?;
@@ -261,11 +289,17 @@ impl Reconciler for Keeper {
         if self.objects.is_empty() {
             return self.retire();
         }
-        // Other features' addresses must not wait for ours.
-        self.serve().inspect_err(|_| self.surroundings.offers.set_readiness(Readiness::Failed))
+        let outcome = self.serve();
+        // Other features' addresses need not wait, unless an empty offer would give up one of ours.
+        if outcome.is_err() && self.memory.last.iter().flat_map(Stored::held).next().is_none() {
+            self.surroundings.offers.set_readiness(Readiness::Failed);
+        }
+        outcome
     }
 
     fn pace(&self) -> Pace {
-        self.talks.as_ref().and_then(Talks::next_tick).map_or(Pace::Usual, Pace::NoLaterThan)
+        // A sync that fails early makes no tick.
+        let not_past = |time: Instant| if time > Instant::now() { time } else { Instant::now() + TICK };
+        self.talks.as_ref().and_then(Talks::next_tick).map(not_past).map_or(Pace::Usual, Pace::NoLaterThan)
     }
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use nodeweir_cni::EGRESS_FILE;
+use nodeweir_model::egress::{Claim, Message, Standing};
 use serde::{Deserialize, Serialize};
 
 use crate::runtime::Runtime;
@@ -13,9 +14,35 @@ use crate::runtime::state_file::{self, StateWriter};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Stored {
+    /// This node's end of the tunnel.
+    pub end: Option<IpAddr>,
     pub lanes: BTreeMap<IpAddr, StoredLane>,
     /// The tunnel ends of the nodes that have used this one as a gateway.
     pub clients: BTreeSet<IpAddr>,
+}
+
+impl Stored {
+    pub fn held(&self) -> impl Iterator<Item = (IpAddr, &StoredLane)> {
+        self.lanes
+            .iter()
+            .filter(|(_, lane)| lane.gateway.is_some() && lane.gateway == self.end)
+            .map(|(&at, it)| (at, it))
+    }
+
+    /// What a gateway answers until its lists are complete. Its kernel and its BGP routes go on meanwhile.
+    pub fn answer(&self, from: IpAddr, message: &Message) -> Option<Message> {
+        let Message::Question(question) = message else { return None };
+        let (address, lane) = self.held().find(|&(address, _)| address == question.address)?;
+        Some(Message::Claim(Claim {
+            address,
+            term: lane.term,
+            is_news: false,
+            standing: Standing::Staying,
+            is_ready: self.clients.contains(&from),
+            deputy: None,
+            bystander: None,
+        }))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -58,6 +85,7 @@ impl Memory {
 #[test]
 fn the_first_format_opens_whole() {
     let first = serde_json::json!({
+        "end": "10.244.1.0",
         "lanes": {"192.0.2.7": {"number": 1, "gateway": "10.244.2.0", "term": 4}},
         "clients": ["10.244.3.0"],
     });

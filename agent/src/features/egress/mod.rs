@@ -100,6 +100,7 @@ impl Feature for EgressAddresses {
         let findings = Findings::start(&sources.api, runtime)?;
         let openings = Openings::new(runtime.firewall.clone());
         pending.start(Keeper::new(&options.node_name, writer, memory, findings, openings, surroundings))?;
+        keeper.tell(Keeper::resume);
         let measured = keeper.clone();
         runtime.metrics.on_scrape(move || overview(&measured).map(|it| it.samples()).unwrap_or_default());
         *lock(&self.keeper) = Some(keeper.clone());

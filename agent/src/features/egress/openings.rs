@@ -36,12 +36,16 @@ impl Openings {
     }
 }
 
-fn ports(end: IpAddr, tunnel_port: u16) -> [ProbedOpening; 2] {
-    [(tunnel_port, "the egress tunnel"), (LIAISON_PORT, "the search for egress gateways")].map(|(port, what)| {
-        ProbedOpening::new(Opening::Port(Protocol::Udp, port), what, move |node| {
+fn ports(end: IpAddr, tunnel_port: u16) -> [ProbedOpening; 3] {
+    let all = [
+        (Protocol::Udp, tunnel_port, "the egress tunnel"),
+        (Protocol::Udp, LIAISON_PORT, "the search for egress gateways"),
+        (Protocol::Tcp, LIAISON_PORT, "the probes of an egress gateway"),
+    ];
+    all.map(|(protocol, port, what)| {
+        ProbedOpening::new(Opening::Port(protocol, port), what, move |node| {
             // The node's own end stands for another's, which is in the same range.
-            let packet =
-                Packet { source: Some(end), destination: Some(end), ..node.inbound_to_node(Protocol::Udp, port) };
+            let packet = Packet { source: Some(end), destination: Some(end), ..node.inbound_to_node(protocol, port) };
             Ok(node.family.has(end).then_some(packet))
         })
     })

@@ -41,11 +41,6 @@ pub struct Residents {
 }
 
 impl Sightings {
-    /// The API server has shown nothing yet.
-    pub fn is_empty(&self) -> bool {
-        self.pods.is_empty() && self.namespaces.is_empty()
-    }
-
     /// The name under which the lease is held, and the pod if the API server shows it.
     fn identify(&self, local: &LocalPod) -> Option<(Name, Option<&Pod>)> {
         let Some(holder) = &local.holder else {

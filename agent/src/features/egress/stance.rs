@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use nodeweir_model::egress::{EgressAddress, Exit, Title};
 use nodeweir_model::floating::{LinkRoute, Topology, Willingness};
@@ -13,6 +14,8 @@ use crate::sources::api::Node;
 use crate::sources::facts::Stance;
 
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+/// A node whose writes fail for this long leaves its addresses to others.
+const FAILURE_TIME: Duration = Duration::from_secs(5);
 
 /// What this node knows of itself.
 #[derive(Default)]
@@ -23,6 +26,8 @@ pub struct OwnNode {
     /// The floating addresses that it answers for. `None` until the elections have resumed.
     pub answered: Option<Arc<BTreeSet<IpAddr>>>,
     pub reaches_router: PerFamily<bool>,
+    /// Since when the kernel has refused our writes.
+    pub failing_since: Option<Instant>,
 }
 
 /// Whether the node is the gateway now.
@@ -46,6 +51,14 @@ impl OwnNode {
         }
     }
 
+    /// Why this node, which the text calls "it", cannot be the gateway.
+    fn hindrance(&self, object: &EgressAddress) -> Option<&'static str> {
+        if !object.nodes.matches(&self.object.labels) {
+            return Some("the EgressAddress's nodeSelector does not select it");
+        }
+        self.failing_since.filter(|since| since.elapsed() > FAILURE_TIME).map(|_| "it cannot write a gateway's rules")
+    }
+
     pub fn has(&self, address: IpAddr) -> bool {
         self.topology.own_addresses.contains(&address)
     }
@@ -59,17 +72,14 @@ impl OwnNode {
 
     /// `None` if the address has no election on its link.
     pub fn in_election(&self, address: IpAddr, object: &EgressAddress, cluster: &Cluster) -> Option<Stance> {
-        let stance = match object.nodes.matches(&self.object.labels) {
-            true => Stance::Stands(self.willingness()),
-            false => Stance::Abstains("the EgressAddress's nodeSelector does not select it"),
-        };
+        let stance = self.hindrance(object).map_or(Stance::Stands(self.willingness()), Stance::Abstains);
         (object.floats && !self.is_fixed(address, object, cluster)).then_some(stance)
     }
 
     pub fn title(&self, address: IpAddr, object: &EgressAddress, cluster: &Cluster, incumbency: Incumbency) -> Title {
         let is_incumbent = incumbency != Incumbency::None;
         let given_if = |holds| if holds { Title::Given } else { Title::None };
-        if !object.nodes.matches(&self.object.labels) {
+        if self.hindrance(object).is_some() {
             Title::None
         } else if self.is_fixed(address, object, cluster) {
             given_if(self.has(address))

@@ -29,7 +29,7 @@ pub struct Talks {
 }
 
 impl Talks {
-    pub fn resume(end: IpAddr, Stored { lanes, clients }: Stored) -> Self {
+    pub fn resume(end: IpAddr, Stored { lanes, clients, .. }: Stored) -> Self {
         let liaison = |(&address, lane): (&IpAddr, &StoredLane)| {
             let mut liaison = Liaison::new(address, end);
             liaison.resume(Duration::ZERO, lane.gateway?, lane.term);
@@ -138,6 +138,10 @@ impl Talks {
             let liaison = self.liaisons.get(&address)?;
             Some((address, StoredLane { number, gateway: liaison.gateway(), term: liaison.term() }))
         };
-        Stored { lanes: self.numbers.0.iter().filter_map(lane).collect(), clients: self.clients.clone() }
+        Stored {
+            end: Some(self.end),
+            lanes: self.numbers.0.iter().filter_map(lane).collect(),
+            clients: self.clients.clone(),
+        }
     }
 }

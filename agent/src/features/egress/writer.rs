@@ -38,7 +38,7 @@ pub struct Writer {
     /// The gateway through which each address's open connections lead.
     gateways: BTreeMap<IpAddr, IpAddr>,
     /// The kernel is known to have nothing of ours.
-    is_clean: bool,
+    pub is_clean: bool,
 }
 
 impl Writer {

@@ -185,7 +185,8 @@ impl Observations {
     pub fn samples(&self) -> Vec<Sample> {
         let all = lock(&self.0);
         let count = |state: State| {
-            let count = all.iter().filter(|it| it.state() == state).count() as u64;
+            // Egress addresses have metrics of their own, and need no controller.
+            let count = all.iter().filter(|it| it.state() == state && !it.services.is_empty()).count() as u64;
             Sample::gauge("floating_addresses", "Floating addresses, by who answers", count)
                 .by("answerer", state.name())
         };

@@ -72,8 +72,14 @@ impl Rules<'_> {
         chains.extend(BTreeSet::from_iter(profiles).into_iter().map(|profile| self.profile(profile)));
         chains.extend(self.plan.lanes.iter().filter(|it| self.family.has(*it.0)).map(|(_, lane)| self.lane(lane)));
         chains.extend(self.held().map(|(_, number)| self.service(number)));
-        let silent = [causes::NO_GATEWAY, causes::NO_ADDRESS, causes::UNPLACED, causes::STRAY, Cause::INVALID_PACKET];
-        chains.extend(silent.map(|cause| Drops::chain(self.family, stop_chain(cause), cause)));
+        let drop = |cause| [Drops::report(self.rule(), cause), self.rule().then(Verdict::Drop)];
+        chains.extend([causes::STRAY, Cause::INVALID_PACKET].map(|cause| Chain::plain(stop_chain(cause), drop(cause))));
+        for cause in [causes::NO_GATEWAY, causes::NO_ADDRESS, causes::UNPLACED] {
+            // A packet that has only missed the map during a commit must not end its connection.
+            let old = if cause == causes::UNPLACED { self.rule().unconfirmed() } else { self.rule().not_invalid() };
+            let refusal = old.lacks_syn().then(stop(causes::MOVED));
+            chains.push(Chain::plain(stop_chain(cause), [refusal].into_iter().chain(drop(cause))));
+        }
         let refusal = [Drops::report(self.rule(), causes::MOVED), self.rule().reset(), self.rule().then(Verdict::Drop)];
         chains.push(Chain::plain(stop_chain(causes::MOVED), refusal));
         chains
@@ -91,18 +97,25 @@ impl Rules<'_> {
         // The pod's node has translated its packet already, and no hostPort may capture what agents send each other.
         let of_peers = self.of_end(Destination).map(|rule| rule.in_set(&PEERS, &[Source]));
         let untranslated = of_peers.into_iter().chain([rule().arrives_on(LINK)]).map(Rule::keep_destination);
-        // The node's own refusals and errors go back through the tunnel too.
-        let own_answer = self.answer_to_other_node().set_mark_field(FIELD, ANSWER);
         let outer = self.of_end(Source).map(|rule| rule.protocol(Protocol::Udp));
         let untracked = outer.into_iter().chain([rule().has_mark_field(FIELD, ANSWER)]).map(Rule::untrack);
         vec![
             Chain::filter("verdicts", Hook::Prerouting, egress::VERDICTS, verdicts),
             Chain::nat("untranslated", Hook::Prerouting, dnat::EGRESS_TUNNEL, untranslated),
             Chain::filter("untracked", Hook::Output, egress::UNTRACKED, untracked),
-            Chain::route("own-answers", egress::VERDICTS, [own_answer]),
+            Chain::route("own-answers", egress::VERDICTS, self.own_answers()),
             Chain::nat("sources", Hook::Postrouting, snat::EGRESS, self.sources()),
             Chain::filter("departure", Hook::Postrouting, egress::DEPARTURE, self.departure()),
         ]
+    }
+
+    /// The node's own refusals and errors take their connection's way, and get its source.
+    fn own_answers(&self) -> Vec<Rule> {
+        let lanes = self.plan.lanes.iter().filter(|it| self.family.has(*it.0)).map(|(_, lane)| of_lane(lane.number));
+        let to_server = |mark| {
+            self.rule().has_connection_mark_field(FIELD, mark).in_original_direction().set_mark_field(FIELD, mark)
+        };
+        lanes.map(to_server).chain([self.answer_to_other_node().set_mark_field(FIELD, ANSWER)]).collect()
     }
 
     fn answer_to_other_node(&self) -> Rule {
@@ -122,8 +135,9 @@ impl Rules<'_> {
         let rule = || self.rule();
         let has_no_lane = || rule().lacks_mark_field(KIND_FIELD, KIND);
         let own = self.plan.held().filter(|(address, _, exit)| exit.is_own && self.family.has(*address));
-        let masqueraded = own.map(|(it, ..)| has_no_lane().in_range(Source, it.into()).forwarded());
-        let mut rules = Vec::from_iter(masqueraded.map(|rule| rule.in_original_direction().then(stop(causes::STRAY))));
+        let masqueraded = own.map(|(it, ..)| rule().in_range(Source, it.into()).forwarded().in_original_direction());
+        let unselected = masqueraded.map(|rule| rule.lacks_connection_mark_field(KIND_FIELD, KIND));
+        let mut rules = Vec::from_iter(unselected.map(|rule| rule.then(stop(causes::STRAY))));
         rules.extend([has_no_lane().then(Verdict::Accept), rule().leaves_on(LINK).then(goto(INTO_TUNNEL))]);
         rules.push(self.release(rule().has_mark_field(FIELD, ANSWER)));
         for (address, number) in self.held() {
@@ -202,45 +216,34 @@ impl Rules<'_> {
     }
 
     /// The rules by which a connection gets a lane, and keeps it. `connection_mark` says where it has come from.
-    fn enter(&self, number: u8, connection_mark: u32) -> [Rule; 3] {
-        let mark = |rule: Rule| rule.set_mark_field(FIELD, of_lane(number)).then(Verdict::Accept);
-        [
-            self.rule().unconfirmed().set_connection_mark_field(FIELD, connection_mark),
-            mark(self.rule().has_connection_mark_field(FIELD, connection_mark).in_original_direction()),
-            self.rule().then(stop(causes::MOVED)),
-        ]
-    }
-
-    /// No other gateway or address can carry a TCP connection on, and the server's firewall may not say so.
-    fn refuse_old_connections(&self) -> [Rule; 2] {
-        [
-            self.rule().untracked().then(stop(Cause::INVALID_PACKET)),
-            self.rule().unconfirmed().lacks_syn().then(stop(causes::MOVED)),
-        ]
+    fn enter(&self, number: u8, connection_mark: u32) -> Vec<Rule> {
+        // The mark comes first, since a refusal needs it to find its way back.
+        let mut rules = vec![self.rule().unconfirmed().set_connection_mark_field(FIELD, connection_mark)];
+        rules.push(self.rule().untracked().then(stop(Cause::INVALID_PACKET)));
+        // No other gateway or address can carry a TCP connection on, and the server's firewall may not say so.
+        rules.push(self.rule().unconfirmed().lacks_syn().then(stop(causes::MOVED)));
+        let of_this_lane = self.rule().has_connection_mark_field(FIELD, connection_mark).in_original_direction();
+        rules.push(of_this_lane.set_mark_field(FIELD, of_lane(number)).then(Verdict::Accept));
+        rules.push(self.rule().then(stop(causes::MOVED)));
+        rules
     }
 
     fn lane(&self, lane: &Lane) -> Chain {
-        let mut rules = Vec::from(self.refuse_old_connections());
-        match lane.way {
-            Way::Nowhere => rules.push(self.rule().then(stop(causes::NO_GATEWAY))),
-            Way::Tunnel(_) | Way::Here(_) => rules.extend(self.enter(lane.number, of_lane(lane.number))),
-        }
+        let rules = match lane.way {
+            Way::Nowhere => vec![self.rule().then(stop(causes::NO_GATEWAY))],
+            Way::Tunnel(_) | Way::Here(_) => self.enter(lane.number, of_lane(lane.number)),
+        };
         Chain::plain(lane_chain(lane), rules)
     }
 
     fn service(&self, number: u8) -> Chain {
-        let rules = [self.rule().take_for_host()].into_iter().chain([
-            // The refusal must find its way back.
-            self.rule().unconfirmed().set_connection_mark_field(FIELD, ANSWER),
-        ]);
-        let rules = rules.chain(self.refuse_old_connections()).chain(self.enter(number, ANSWER).into_iter().skip(1));
-        Chain::plain(service_chain(number), rules)
+        Chain::plain(service_chain(number), [self.rule().take_for_host()].into_iter().chain(self.enter(number, ANSWER)))
     }
 
     fn of_tunnel(&self) -> Chain {
         let rule = || self.rule();
-        let mut rules =
-            vec![rule().lacks_priority(stamp::EGRESS_TUNNEL).then(stop(causes::STRAY)), rule().replace_priority(0)];
+        let unstamped = rule().lacks_priority(stamp::EGRESS_TUNNEL).lacks_priority(stamp::EGRESS_TUNNEL_SEEN);
+        let mut rules = vec![unstamped.then(stop(causes::STRAY)), rule().replace_priority(stamp::EGRESS_TUNNEL_SEEN)];
         // An answer must not make an entry, or the pod's packets would pass for answers.
         for range in self.family.ranges(&self.plan.own_ranges) {
             let answer = rule().in_range(Destination, range).in_reply_direction();

@@ -193,6 +193,12 @@ impl Rule {
         self.tracked(libc::NFT_CT_MARK, None, REGISTER).has_field(field, value)
     }
 
+    /// It matches no packet that lacks a conntrack entry.
+    pub fn lacks_connection_mark_field(self, field: u32, value: u32) -> Self {
+        let mark = self.tracked(libc::NFT_CT_MARK, None, REGISTER);
+        mark.mask(Value::EMPTY.number(field), None).differs_from(Value::EMPTY.number(value))
+    }
+
     pub fn unmarked(self) -> Self {
         self.meta(libc::NFT_META_MARK, REGISTER).equals(Value::EMPTY.number(0))
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::message::{Claim, Conflict, Question};
+use super::message::{Claim, Conflict, Question, Standing};
 use super::timing::{DEPUTIES, MEMORY, NEWS_PAUSES};
 use crate::floating::Willingness;
 
@@ -21,8 +21,13 @@ pub enum Title {
 }
 
 impl Title {
-    pub(super) fn is_staying(self) -> bool {
-        matches!(self, Self::Given | Self::Candidate(Willingness::Fallback | Willingness::Preferred))
+    pub(super) fn standing(self) -> Standing {
+        match self {
+            Self::Given => Standing::Given,
+            Self::Candidate(Willingness::Fallback | Willingness::Preferred) => Standing::Staying,
+            Self::Candidate(Willingness::Leaving) => Standing::Leaving,
+            Self::Unfit | Self::None => Standing::Unfit,
+        }
     }
 }
 
@@ -76,7 +81,9 @@ impl Holder {
     /// It is neither news nor ready.
     pub fn claim(&self, address: IpAddr, title: Title, to: IpAddr) -> Claim {
         let deputy = self.deputies.iter().position(|&deputy| deputy == to).map(|place| place as u32);
-        Claim { address, term: self.term, is_news: false, is_leaving: !title.is_staying(), is_ready: false, deputy }
+        let bystander = self.deputies.iter().copied().chain(self.askers()).find(|&node| node != to);
+        let standing = title.standing();
+        Claim { address, term: self.term, is_news: false, standing, is_ready: false, deputy, bystander }
     }
 
     pub fn askers(&self) -> impl Iterator<Item = IpAddr> {

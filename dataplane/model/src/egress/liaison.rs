@@ -7,8 +7,8 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
 use super::holder::{Holder, Title};
-use super::message::{Claim, Conflict, Message, Question};
-use super::timing::{DEPUTIES, MEMORY, PERIOD, SEARCH_WIDTH, TURN};
+use super::message::{Claim, Conflict, Message, Question, Standing};
+use super::timing::{DEPUTIES, MEMORY, PERIOD, SEARCH_WIDTH, TICK, TURN};
 use super::witness::{Liveness, Witness};
 use crate::Family;
 use crate::floating::Willingness;
@@ -105,7 +105,9 @@ impl Liaison {
 
     /// The node to send packets to, which may be this one.
     pub fn gateway(&self) -> Option<IpAddr> {
-        if self.holder.is_some() { Some(self.own) } else { self.gateway }
+        let is_dead =
+            |node| self.witness.as_ref().is_some_and(|it| it.gateway == node && it.liveness() == Liveness::Dead);
+        if self.holder.is_some() { Some(self.own) } else { self.gateway.filter(|&node| !is_dead(node)) }
     }
 
     /// The node that is the gateway, whether or not we have pods for it.
@@ -147,7 +149,7 @@ impl Liaison {
     }
 
     pub fn hear_echo(&mut self, from: IpAddr) {
-        self.witness.iter_mut().filter(|it| it.gateway == from).for_each(Witness::note_echo);
+        self.witness.iter_mut().for_each(|witness| witness.note_echo(from));
     }
 
     fn hear_question(&mut self, now: Duration, from: IpAddr, question: Question) {
@@ -165,18 +167,18 @@ impl Liaison {
     fn hear_claim(&mut self, now: Duration, from: IpAddr, claim: Claim) {
         self.newest_term = self.newest_term.max(claim.term);
         if let Some(holder) = &mut self.holder {
-            let own = (self.wish.title.is_staying(), holder.term, self.own);
+            let own = (self.wish.title.standing(), holder.term, self.own);
             if self.wish.title == Title::Given {
                 // The link settles it. If the other node gives way, its clients look for the last gateway.
                 return;
-            } else if own > (!claim.is_leaving, claim.term, from) {
+            } else if own > (claim.standing, claim.term, from) {
                 return holder.repeat_news(now);
             }
             self.step_down();
         }
         let known = self.witness.as_ref().map(|witness| witness.gateway);
         if known != Some(from) {
-            if !claim.is_news && self.witness.as_ref().is_some_and(Witness::is_confirmed) {
+            if self.witness.as_ref().is_some_and(|witness| !witness.is_outdone_by(claim)) {
                 return;
             }
             self.predecessor = known.or(self.predecessor);
@@ -189,7 +191,7 @@ impl Liaison {
         if claim.is_ready {
             self.gateway = Some(from);
         } else if self.wish.is_client && self.gateway != Some(from) {
-            self.next_question = now;
+            self.next_question = self.next_question.min(now + TICK);
         }
     }
 
@@ -206,7 +208,7 @@ impl Liaison {
     }
 
     fn take_over(&mut self, now: Duration) {
-        self.newest_term += 1;
+        self.newest_term = self.newest_term.saturating_add(1);
         self.holder = Some(Holder::begin(now, self.newest_term));
         self.predecessor = self.witness.take().map(|witness| witness.gateway).or(self.predecessor);
         self.gateway = None;
@@ -244,11 +246,10 @@ impl Liaison {
             return holder.forget_silent_nodes(now);
         }
         if let Some(witness) = self.witness.as_mut().filter(|witness| witness.is_silent()) {
-            witness.note_ping();
-            outbox.pings.insert(witness.gateway);
+            outbox.pings.extend(witness.ping());
         }
         let Title::Candidate(willingness) = self.wish.title else { return self.vacancy = 0 };
-        let is_wanted = |it: &Witness| it.is_replaceable(now) || it.is_leaving() && self.wish.title.is_staying();
+        let is_wanted = |it: &Witness| it.is_replaceable(now) || it.gives_way_to(self.wish.title.standing());
         self.vacancy = if self.witness.as_ref().is_none_or(is_wanted) { self.vacancy + 1 } else { 0 };
         if self.vacancy > self.patience(willingness) {
             self.take_over(now);
@@ -283,7 +284,7 @@ impl Liaison {
         let question = Question {
             address: self.address,
             is_client: self.wish.is_client,
-            is_volunteer: self.wish.title.is_staying() && self.holder.is_none(),
+            is_volunteer: self.wish.title.standing() == Standing::Staying && self.holder.is_none(),
             conflict: self.wish.conflict.clone(),
         };
         outbox.messages.extend(asked.into_iter().map(|to| (to, Message::Question(question.clone()))));

@@ -38,12 +38,24 @@ pub struct Claim {
     pub term: u64,
     /// The sender has just become the gateway, and tells every node unasked.
     pub is_news: bool,
-    /// It wants a successor.
-    pub is_leaving: bool,
+    pub standing: Standing,
     /// It has the routes by which answers get back to the receiver's pods.
     pub is_ready: bool,
     /// The receiver's place in the line of successors.
     pub deputy: Option<u32>,
+    /// A third node, by whose answers the receiver can tell the sender's death from its own isolation.
+    pub bystander: Option<IpAddr>,
+}
+
+/// From the weakest to the strongest. A gateway gives way to any candidate that stands higher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Standing {
+    Unfit,
+    Leaving,
+    Staying,
+    /// No election among the agents has made it the gateway, so its term means nothing.
+    Given,
 }
 
 /// A pod that the address's object selects, and whose traffic another object takes, in whole or in part.

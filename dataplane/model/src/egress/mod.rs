@@ -14,9 +14,9 @@ mod witness;
 
 pub use holder::Title;
 pub use liaison::{Liaison, Outbox, Wish};
-pub use message::{Conflict, Message};
+pub use message::{Claim, Conflict, Message, Standing};
 pub use object::{EgressAddress, Ranking};
-pub use plan::{Connection, Exit, Inside, Lane, MOST_LANES, Numbers, Plan, Way};
+pub use plan::{Connection, Exit, Inside, Lane, MOST_LANES, Misfit, Numbers, Plan, Way};
 pub use selection::{Fate, Profile, Selection, Subject};
 pub use status::{Finding, Record, Status};
 pub use witness::Liveness;

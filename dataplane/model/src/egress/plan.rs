@@ -108,22 +108,35 @@ impl Plan {
         })
     }
 
-    /// Whether the connection can go on as it has begun. `moved` are the addresses that have a new gateway.
-    pub fn fits(&self, connection: Connection, moved: &BTreeSet<IpAddr>) -> bool {
+    /// `None` if the connection can go on as it has begun. `moved` are the addresses that have a new gateway.
+    pub fn misfit(&self, connection: Connection, moved: &BTreeSet<IpAddr>) -> Option<Misfit> {
         let Connection { client, addressed_to, server, source, lane } = connection;
-        match self.fate(client, addressed_to, server) {
-            None => lane.is_none(),
-            Some(Fate::NoAddress | Fate::Unplaced) => false,
-            Some(Fate::LeavesAs(address)) => self.lanes.get(&address).is_some_and(|wanted| {
-                let has_source = match wanted.way {
-                    Way::Nowhere => false,
-                    Way::Tunnel(_) => source == client,
-                    Way::Here(_) => source == address,
-                };
-                has_source && lane == Some(wanted.number) && !moved.contains(&address)
-            }),
-        }
+        let (address, wanted) = match self.fate(client, addressed_to, server) {
+            None => return lane.map(|_| Misfit::Refused),
+            Some(_) if lane.is_none() && source == client => return Some(Misfit::Exposed),
+            Some(Fate::NoAddress | Fate::Unplaced) => return Some(Misfit::Moved),
+            Some(Fate::LeavesAs(address)) => (address, self.lanes.get(&address)),
+        };
+        let Some(wanted) = wanted.filter(|wanted| lane == Some(wanted.number)) else { return Some(Misfit::Refused) };
+        let has_source = match wanted.way {
+            Way::Nowhere => false,
+            Way::Tunnel(_) => source == client,
+            Way::Here(_) => source == address,
+        };
+        (!has_source || moved.contains(&address)).then_some(Misfit::Moved)
     }
+}
+
+/// How an outdated connection must be ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Misfit {
+    /// The table resets it while it has its conntrack entry.
+    Refused,
+    /// The table resets it once that is gone.
+    Moved,
+    /// As `Refused`, and the entry must stay. The server knows the pod's own address, and its next packet would make
+    /// the pod's pass for answers.
+    Exposed,
 }
 
 /// The lanes' numbers. An address keeps its own, since open connections have it in their marks.

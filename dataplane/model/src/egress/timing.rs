@@ -21,5 +21,9 @@ pub(super) const MEMORY: Duration = Duration::from_secs(4);
 pub(super) const NEWS_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(900)];
 /// How many more Nodes a node asks in each period while it knows no gateway.
 pub(super) const SEARCH_WIDTH: usize = 16;
-/// How long an elected gateway keeps its address without an agent. Routers keep its route for two minutes.
-pub(super) const GRACE: Duration = Duration::from_secs(90);
+/// How long an elected gateway keeps its address without an agent. By default, routers keep its route as long.
+pub(super) const GRACE: Duration = Duration::from_mins(2);
+/// A candidate that has had this many answers from a bystander, and none from the gateway, is not itself cut off.
+pub(super) const BYSTANDER_ECHOES: u32 = 3;
+/// The ticks after which it goes on without those, since the bystander may have died too.
+pub(super) const SELF_DOUBT: u32 = 100;

@@ -11,7 +11,7 @@ use crate::{Family, Mac, pod_network};
 
 pub const LINK: &str = "nodeweir-eg";
 pub const NETWORK_ID: u32 = pod_network::tunnel::NETWORK_ID + 1;
-/// The UDP port on which agents tell each other who is a gateway.
+/// Agents tell each other who is a gateway on this UDP port. On TCP it is closed, and its resets show a live kernel.
 pub const LIAISON_PORT: u16 = 28280;
 
 /// The zeroth address of a Node's pod range. No pod gets it, and no masquerading gives it to a pod's packet.

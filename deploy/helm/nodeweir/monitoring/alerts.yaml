@@ -179,6 +179,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has no session with BGPPeer {{ $labels.peer }}; run kubectl nodeweir doctor"
+      - alert: NodeweirEgressAddressUnserved
+        expr: max by (job) (nodeweir_egress_addresses_unserved{job="nodeweir"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Some pods cannot leave the cluster; run kubectl get egressaddresses
+      - alert: NodeweirEgressPortsLow
+        expr: nodeweir_egress_ports_used{job="nodeweir"} > 50000
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "EgressAddress {{ $labels.name }} is running out of ports towards one destination"
       - alert: NodeweirBfdDown
         expr: nodeweir_bgp_bfd_up{job="nodeweir"} == 0 and nodeweir_bgp_session_up{job="nodeweir"} == 1
         for: 10m
