@@ -44,7 +44,7 @@ impl Cluster {
     }
 }
 
-/// It serves on [`PORT`].
+/// It serves on [`PORT`]. As behind a firewall, it sends no reset, so any that a pod gets is from a node.
 pub struct Partner {
     host: Host,
     _server: Server,
@@ -55,6 +55,8 @@ impl Partner {
         host.sh("nft 'add table inet seen
                  add set inet seen v4 { typeof th dport . ip saddr; flags dynamic; }
                  add set inet seen v6 { typeof th dport . ip6 saddr; flags dynamic; }
+                 add chain inet seen leaving { type filter hook output priority 0; }
+                 add rule inet seen leaving tcp flags rst drop
                  add chain inet seen arrival { type filter hook prerouting priority -500; }
                  add rule inet seen arrival meta l4proto { tcp, udp } add @v4 { th dport . ip saddr }
                  add rule inet seen arrival meta l4proto { tcp, udp } add @v6 { th dport . ip6 saddr }'");

@@ -1,5 +1,6 @@
 //! The order among EgressAddresses, and the agents' election of a gateway on a simulated network.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
@@ -136,8 +137,8 @@ proptest! {
     #![proptest_config(seeded(40))]
 
     #[test]
-    fn a_dead_gateway_has_one_successor_within_a_second(candidates in 2..8_usize, others in 1..5_usize, wait in 0.0..1.0) {
-        let mut network = settled(candidates, others);
+    fn a_dead_gateway_has_one_successor_within_a_second(size in (2..8_usize, 1..5_usize), wait in 0.0..1.0) {
+        let mut network = settled(size.0, size.1);
         network.run(seconds(wait));
         let first = network.gateway();
         network.set(first, Health::CutOff);
@@ -171,10 +172,11 @@ proptest! {
     fn any_history_ends_with_the_best_gateway_and_in_quiet(events in vec((0..5_usize, 0..7_usize, 0.0..2.0), 0..25)) {
         let mut network = settled(4, 1);
         let mut titles = [CANDIDATE, CANDIDATE, CANDIDATE, CANDIDATE, Title::None];
+        let new_titles = [CANDIDATE, Title::Candidate(Willingness::Leaving), Title::Unfit, Title::None];
         for (node, event, pause) in events {
             match event {
                 0..3 => network.set(end(node), [Health::Well, Health::WithoutAgent, Health::CutOff][event]),
-                _ => titles[node] = [CANDIDATE, Title::Candidate(Willingness::Leaving), Title::Unfit, Title::None][event - 3],
+                _ => titles[node] = new_titles[event - 3],
             }
             network.set_title(end(node), titles[node]);
             network.run(seconds(pause));
@@ -195,14 +197,18 @@ proptest! {
     fn clients_follow_the_link_election_at_once(moves in vec(0..3_usize, 1..10)) {
         let mut network = Network::of(&[Title::None; 5]);
         for holder in moves {
-            (0..3).for_each(|node| network.set_title(end(node), if node == holder { Title::Given } else { Title::None }));
+            for node in 0..3 {
+                network.set_title(end(node), if node == holder { Title::Given } else { Title::None });
+            }
             network.run(2 * TICK);
             prop_assert_eq!(network.gateway(), end(holder));
         }
     }
 
     #[test]
-    fn the_narrowest_destination_wins_and_then_the_oldest(specs in vec((0..3_i64, vec(range(), 1..3), any::<bool>()), 1..5)) {
+    fn the_narrowest_destination_wins_and_then_the_oldest(
+        specs in vec((0..3_i64, vec(range(), 1..3), any::<bool>()), 1..5),
+    ) {
         let objects = Vec::from_iter(specs.iter().enumerate().map(|(at, it)| object(at, it.0, it.1.clone())));
         let selecting = Vec::from_iter(objects.iter().zip(&specs).filter(|(_, spec)| spec.2).map(|(object, _)| object));
         let labels = Labels::new(selecting.iter().map(|object| (object.name.as_str(), "")));
@@ -210,9 +216,12 @@ proptest! {
         let selection = Selection::of(&Subject { namespace: None, pod: Some(labels) }, &ranking);
         let unknown = Selection::of(&Subject::default(), &ranking).profile(Family::V4);
         for server in [1, 65, 129, 193].map(|first| IpAddr::from([first, 0, 0, 1])) {
-            let narrowest = |it: &EgressAddress| it.destinations.iter().filter(|it| it.contains(&server)).map(IpNet::prefix_len).max();
-            let winner = selecting.iter().filter_map(|it| Some((u8::MAX - narrowest(it)?, it.created, &it.name, it))).min_by_key(|it| (it.0, it.1, it.2));
-            let expected = winner.and_then(|it| it.3.addresses[Family::V4]).map(Fate::LeavesAs);
+            let narrowest = |object: &EgressAddress| {
+                object.destinations.iter().filter(|range| range.contains(&server)).map(IpNet::prefix_len).max()
+            };
+            let matching = selecting.iter().filter(|object| narrowest(object).is_some());
+            let winner = matching.min_by_key(|object| (Reverse(narrowest(object)), object.created, &object.name));
+            let expected = winner.and_then(|object| object.addresses[Family::V4]).map(Fate::LeavesAs);
             prop_assert_eq!(selection.profile(Family::V4).fate(server), expected);
             prop_assert_eq!(unknown.fate(server), objects.iter().find_map(narrowest).map(|_| Fate::Unplaced));
         }

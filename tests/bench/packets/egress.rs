@@ -17,7 +17,7 @@ pub fn cost() -> Table {
     let [address, _] = near_addresses(230);
     cluster.egress_address("shop", &[address], on_nodes(&["gateway"]));
     let paths = [
-        ("Masqueraded, on a node without selected pods", &plain, "default/plain", plain.address(V4)),
+        ("Masqueraded, on a node without selected pods", &plain, "default/alone", plain.address(V4)),
         ("Masqueraded, beside a selected pod", &worker, "default/beside", worker.address(V4)),
         ("Selected, on the gateway", &gateway, "shop/local", address),
         ("Selected, on another node", &worker, "shop/remote", address),

@@ -123,6 +123,9 @@ fn a_routed_address_has_one_gateway_which_the_nodes_elect() {
     stages.run("no node is elected without a router", || {
         has_condition(&cluster, "shop", ["Ready", "False", "no node is the gateway"]);
         stream.has_come_from(&[]);
+        // Its endpoint is no Node.
+        let api_server = cluster.api.get("/api/v1/namespaces/default/services/kubernetes")["spec"]["clusterIP"].take();
+        web.flow(Tcp, (api_server.as_str().unwrap().parse::<IpAddr>().unwrap(), 443).into());
         worker.records(json!({"client": "shop/web", "cause": "no-gateway"}));
         let text = worker.run(&format!("explain --from shop/web {}", partner.at(V4, PORT))).unwrap();
         assert!(text.contains("EgressAddress shop drops it: no node is the gateway"), "{text}");

@@ -116,14 +116,28 @@ fn a_cluster_without_ipv4_has_its_tunnel_in_ipv6() {
         cluster.api.delete(&Api::path(&node.object()));
         node.ranges.remove(0);
         cluster.api.apply(&node.object());
-        node.start(Proxy::Nodeweir, &["--egress-addresses", "--bpf-clsact", "--lock-tables=false"]);
+        node.start(
+            Proxy::Nodeweir,
+            &["--egress-addresses", "--bpf-clsact", "--lock-tables=false", "--masquerade-exclude=fd00:20::/64"],
+        );
         node
     });
     let shop = &near_addresses(230)[1..];
-    cluster.egress_address("shop", shop, on_nodes(&["gateway"]));
+    cluster.router.ip(&format!("route add {} via {}", a.ranges[0], a.address(V6)));
+    cluster.namespace("shop", json!({}));
     let web = cluster.pod(&a, "shop/web", json!({}));
-    let stream = partner.stream_from(&web, 7001);
+    // The partner knows the pod's own address, and goes on sending to it.
+    let [near, far] = [&web.host, &*partner].map(|host| host.forge_socket(host.at(V6, 7002)));
+    let outward = Flood::of(vec![(near, partner.at(V6, 7002), b"out".into())]);
+    eventually_eq(|| partner.sources(7002), [web.address(V6)].into());
+    let _inward = Flood::of(vec![(far, web.at(V6, 7002), b"in".into())]);
+    cluster.egress_address("shop", shop, on_nodes(&["gateway"]));
     partner.sees(&web, shop);
+    partner.sh("nft flush set inet seen v6");
+    outward.advance();
+    assert_eq!(partner.sources(7002), [].into());
+
+    let stream = partner.stream_from(&web, 7001);
     large_datagram_passes(&web, partner.at(V6, PORT), 20_000);
     a.agent().signal(nix::sys::signal::Signal::SIGSTOP);
     a.sh("nft delete table ip6 nodeweir-egress");

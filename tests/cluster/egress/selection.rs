@@ -72,7 +72,12 @@ fn selected_pods_leave_with_their_address_and_no_other() {
             beside.is_seen_as(Tcp, web.at(family, PORT), &web, beside.address(family));
             partner.is_seen_as(Tcp, a.at(family, 81), &mapped, partner.address(family));
         }
-        crate::fast_path::count_stack(&a);
+        a.sh(&format!(
+            "nft 'table inet tally {{
+               chain forwarded {{ type filter hook forward priority 0; ct original ip saddr {} counter; }}
+             }}'",
+            web.address(V4)
+        ));
         crate::fast_path::cached_flow(&web, Udp, service.cluster_ip(V4), &beside, &[&a]);
         a.sh("nft delete table inet tally");
         mapped.remove();
@@ -127,6 +132,42 @@ fn selected_pods_leave_with_their_address_and_no_other() {
         }
         has_condition(&cluster, "shop", ["Outranked", "False", ""]);
         cluster.api.delete(&format!("{EGRESS_ADDRESSES}/vip"));
+    });
+    stages.run("a destination that the object no longer names", || {
+        let stream = partner.stream_from(&web, 7014);
+        let old = idle_connections(&web, &partner);
+        cluster.egress_address(
+            "shop",
+            &shop,
+            merge(json!({"destinations": ["203.0.113.0/24"]}), on_nodes(&["gateway"])),
+        );
+        stream.moves(&shop, &addresses_of(&a));
+        are_reset(old);
+        cluster.egress_address("shop", &shop, on_nodes(&["gateway"]));
+        stream.moves(&addresses_of(&a), &shop);
+    });
+    stages.run("ADD waits for the labels that decide", || {
+        let late = near_addresses(232);
+        cluster.egress_address("late", &late, merge(json!({"podSelector": app("late")}), on_nodes(&["gateway"])));
+        shows(&a, &late, json!({"gateway": "gateway"}));
+        let named = |host: &Host| a.cni(host).variable("CNI_ARGS", "K8S_POD_NAMESPACE=late;K8S_POD_NAME=late");
+        let links = || a.ip("link show").matches("nwp").count();
+        let before = links();
+        let pod = std::thread::scope(|scope| {
+            let adding = scope.spawn(|| a.attach("late", named));
+            eventually("ADD has begun", || links() > before);
+            assert!(!adding.is_finished());
+            cluster.api.apply(&pod_object(&a, "late/late"));
+            adding.join().unwrap()
+        });
+        assert_eq!(pod.ask(Udp, partner.at(V4, PORT)), Outcome::from(&partner, late[0]));
+        pod.remove();
+        cluster.api.delete(&format!("{EGRESS_ADDRESSES}/late"));
+    });
+    stages.run("no Service gets the address", || {
+        let _controller = cluster.controller(&[]);
+        cluster.pool("near", &["192.168.10.230-192.168.10.231", "fd00:10::230-fd00:10::231"], json!({}));
+        assert_eq!(cluster.balancer("public", json!({}), &[]).frontends().map(|to| to.ip()), near_addresses(231));
     });
     stages.run("a bad object stops only its own pods", || {
         let refused = egress_address("bad", &[], json!({"addresses": ["192.168.10.300"]}));

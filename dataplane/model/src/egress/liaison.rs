@@ -276,7 +276,10 @@ impl Liaison {
         };
         if is_searching {
             let ring = nodes.range((Excluded(self.searched), Unbounded)).chain(nodes.range(..=self.searched));
-            let next = Vec::from_iter(ring.take(if self.holder.is_some() { 1 } else { SEARCH_WIDTH }).copied());
+            // A gateway whose kernel still answers has most likely no successor.
+            let is_lost = self.witness.as_ref().is_none_or(|witness| witness.liveness() != Liveness::WithoutAgent);
+            let next =
+                Vec::from_iter(ring.take(if self.holder.is_none() && is_lost { SEARCH_WIDTH } else { 1 }).copied());
             self.searched = next.last().copied().unwrap_or(self.own);
             asked.extend(self.wish.hint.into_iter().chain(self.predecessor).filter(|it| nodes.contains(it)));
             asked.extend(next);
