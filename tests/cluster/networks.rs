@@ -51,8 +51,10 @@ fn nodes_that_see_their_link_differently_agree_on_a_path() {
     ["a", "idle"].into_iter().for_each(|name| drop(annotate(name, json!("10.0.0.0/8,,\u{0}/99"))));
     let published = || cluster.api.get("/api/v1/nodes/a")["metadata"]["annotations"][ON_LINK].take();
     eventually_eq(published, "192.168.10.0/24,fd00:10::/64");
-    assert!(a.ip(&format!("route show {}", idle.ranges[0])).contains(&format!("via {} ", idle.address(V4))));
-    assert!(a.finding("node-paths")["detail"].as_str().unwrap().contains("1 in all, such as idle"));
+    let route = || a.ip(&format!("route show {}", idle.ranges[0]));
+    eventually("the idle node has a direct route", || route().contains(&format!("via {} ", idle.address(V4))));
+    let detail = || a.finding("node-paths")["detail"].to_string();
+    eventually("doctor names it", || detail().contains("1 in all, such as idle"));
 
     b.ip("route add 192.168.10.0/24 dev eth0\nroute add fd00:10::/64 dev eth0");
     eventually("both ends go direct", || [&a, &b].iter().all(|node| !node.ip("link show").contains("nodeweir-vx")));

@@ -55,6 +55,12 @@ impl Partner {
         host.sh("nft 'add table inet seen
                  add set inet seen v4 { typeof th dport . ip saddr; flags dynamic; }
                  add set inet seen v6 { typeof th dport . ip6 saddr; flags dynamic; }
+                 add table inet errors
+                 add set inet errors v4 { typeof ip saddr; flags dynamic; }
+                 add set inet errors v6 { typeof ip6 saddr; flags dynamic; }
+                 add chain inet errors arrival { type filter hook prerouting priority -500; }
+                 add rule inet errors arrival icmp type destination-unreachable icmp code 3 add @v4 { ip saddr }
+                 add rule inet errors arrival icmpv6 type destination-unreachable icmpv6 code 4 add @v6 { ip6 saddr }
                  add chain inet seen leaving { type filter hook output priority 0; }
                  add rule inet seen leaving tcp flags rst drop
                  add chain inet seen arrival { type filter hook prerouting priority -500; }
@@ -65,10 +71,20 @@ impl Partner {
 
     /// The sources of all packets that have come for this port.
     pub fn sources(&self, port: u16) -> BTreeSet<IpAddr> {
-        let listing: Value = serde_json::from_str(&self.sh("nft --json list table inet seen")).unwrap();
-        let sets = listing["nftables"].as_array().unwrap().iter().filter_map(|item| item["set"]["elem"].as_array());
-        let keys = sets.flatten().map(|element| &element["concat"]).filter(|key| key[0] == port);
+        let elements = self.elements("seen");
+        let keys = elements.iter().map(|element| &element["concat"]).filter(|key| key[0] == port);
         keys.map(|key| key[1].as_str().unwrap().parse().unwrap()).collect()
+    }
+
+    /// The sources of all "port unreachable" errors. A pod sends one for each answer to a socket that it has closed.
+    pub fn sources_of_errors(&self) -> BTreeSet<IpAddr> {
+        self.elements("errors").iter().map(|source| source.as_str().unwrap().parse().unwrap()).collect()
+    }
+
+    fn elements(&self, table: &str) -> Vec<Value> {
+        let listing: Value = serde_json::from_str(&self.sh(&format!("nft --json list table inet {table}"))).unwrap();
+        let sets = listing["nftables"].as_array().unwrap().iter().filter_map(|item| item["set"]["elem"].as_array());
+        sets.flatten().cloned().collect()
     }
 
     /// Waits until the pod's new connections come from these addresses.

@@ -1,8 +1,6 @@
-//! Keeps the kernel from choosing some IPv6 addresses as a source. It prefers a source whose label is that of the
-//! destination (RFC 6724), and no destination has ours. In IPv4 it takes a link's first address anyway.
+//! Our entries in the kernel's table of IPv6 address labels (RFC 6724). No destination has our label.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::net::Ipv6Addr;
 
 use crate::Error;
@@ -16,29 +14,32 @@ const REST_OF_HEADER: [u8; 8] = [0; 8];
 const IFAL_ADDRESS: u16 = 1;
 const IFAL_LABEL: u16 = 2;
 
-/// Gives just these addresses our label.
-pub fn shun_sources(wanted: &BTreeSet<Ipv6Addr>) -> Result<(), Error> {
-    let write = || {
-        let mut socket = Socket::open(Bus::Route, BUFFER_BYTES)?;
-        let present = read(&mut socket)?;
-        let added = wanted.difference(&present).map(|address| (libc::RTM_NEWADDRLABEL, address));
-        let deleted = present.difference(wanted).map(|address| (libc::RTM_DELADDRLABEL, address));
-        added.chain(deleted).try_for_each(|(kind, address)| {
-            let attributes = [attribute(IFAL_ADDRESS, &address.octets()), attribute(IFAL_LABEL, &LABEL.to_ne_bytes())];
-            let body = [&REST_OF_HEADER[..], &attributes.concat()].concat();
-            socket.ask(&request(kind, HEADER, libc::NLM_F_ACK | libc::NLM_F_REPLACE, &body), |_| ())
+pub fn labelled() -> Result<BTreeSet<Ipv6Addr>, Error> {
+    let mut found = BTreeSet::new();
+    let dump = request(libc::RTM_GETADDRLABEL, HEADER, libc::NLM_F_DUMP, &REST_OF_HEADER);
+    let outcome = Socket::open(Bus::Route, BUFFER_BYTES).and_then(|mut socket| {
+        socket.ask(&dump, |entry| {
+            let attributes = Attributes(entry.attributes().0.get(REST_OF_HEADER.len()..).unwrap_or_default());
+            if attributes.array(IFAL_LABEL) == Some(LABEL.to_ne_bytes()) {
+                found.extend(attributes.array::<16>(IFAL_ADDRESS).map(Ipv6Addr::from));
+            }
         })
-    };
-    write().map_err(Error::during("set IPv6 address labels"))
+    });
+    outcome.map(|()| found).map_err(Error::during("list IPv6 address labels"))
 }
 
-fn read(socket: &mut Socket) -> io::Result<BTreeSet<Ipv6Addr>> {
-    let mut found = BTreeSet::new();
-    socket.ask(&request(libc::RTM_GETADDRLABEL, HEADER, libc::NLM_F_DUMP, &REST_OF_HEADER), |entry| {
-        let attributes = Attributes(entry.attributes().0.get(REST_OF_HEADER.len()..).unwrap_or_default());
-        if attributes.array(IFAL_LABEL) == Some(LABEL.to_ne_bytes()) {
-            found.extend(attributes.array::<16>(IFAL_ADDRESS).map(Ipv6Addr::from));
-        }
-    })?;
-    Ok(found)
+pub fn label(address: Ipv6Addr) -> Result<(), Error> {
+    change(libc::RTM_NEWADDRLABEL, address)
+}
+
+pub fn unlabel(address: Ipv6Addr) -> Result<(), Error> {
+    change(libc::RTM_DELADDRLABEL, address)
+}
+
+fn change(kind: u16, address: Ipv6Addr) -> Result<(), Error> {
+    let attributes = [attribute(IFAL_ADDRESS, &address.octets()), attribute(IFAL_LABEL, &LABEL.to_ne_bytes())];
+    let body = [&REST_OF_HEADER[..], &attributes.concat()].concat();
+    let request = request(kind, HEADER, libc::NLM_F_ACK | libc::NLM_F_REPLACE, &body);
+    let outcome = Socket::open(Bus::Route, BUFFER_BYTES).and_then(|mut socket| socket.ask(&request, |_| ()));
+    outcome.map_err(Error::during("change an IPv6 address label"))
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, NewRule};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
@@ -15,7 +16,7 @@ use crate::netlink::address_family;
 use crate::packet_path::{self, egress_mark};
 use crate::route::EGRESS_PROTOCOL;
 use crate::rule::{is_egress_rule, is_like};
-use crate::{Address, Error, Link, Neighbour, Netlink, Route, Target, Vxlan, shun_sources, sysctl};
+use crate::{Address, Error, Link, Mac, Neighbour, Netlink, Route, Target, Vxlan, sysctl};
 
 /// The mark's number is added to it.
 const FIRST_TABLE: u32 = 28672;
@@ -33,15 +34,17 @@ mod priority {
 /// What the kernel has, or should have, beside the link itself.
 #[derive(Default)]
 pub struct Paths {
+    /// The index of the tunnel, which has the neighbours.
+    tunnel: Option<u32>,
     neighbours: BTreeSet<Neighbour>,
     routes: BTreeSet<Route>,
     rules: Vec<RuleMessage>,
 }
 
 impl Paths {
-    /// `link` is the tunnel's index.
-    pub fn of(plan: &Plan, link: u32) -> Self {
-        let mut this = Self::default();
+    /// Without the tunnel's index, what would take the tunnel is dropped.
+    pub fn of(plan: &Plan, tunnel: Option<u32>) -> Self {
+        let mut this = Self { tunnel, ..Self::default() };
         for family in packet_path::families() {
             this.add_fixed_rules(plan, family);
         }
@@ -52,9 +55,7 @@ impl Paths {
                 Way::Nowhere => {}
                 &Way::Tunnel(end) => {
                     let mac = tunnel::request_mac(end, address);
-                    let ip = tunnel::next_hop(address);
-                    this.neighbours.extend([Neighbour::Gateway { ip, mac }, Neighbour::Remote { ip: end, mac }]);
-                    this.add_route(mark, Route::new(family.everything(), Target::Gateway { address: ip, link }));
+                    this.add_tunnel_route(mark, family.everything(), tunnel::next_hop(address), mac, end);
                 }
                 Way::Here(exit) if exit.routes.is_empty() => this.rules.push(pass(family, mark)),
                 Way::Here(exit) => {
@@ -70,9 +71,7 @@ impl Paths {
         for (&end, ranges) in plan.clients.iter() {
             let mac = pod_tunnel::mac(end);
             for &range in ranges.iter().filter(|range| packet_path::has_family(Family::of(range.addr()))) {
-                let ip = pod_tunnel::gateway(range, end);
-                this.neighbours.extend([Neighbour::Gateway { ip, mac }, Neighbour::Remote { ip: end, mac }]);
-                this.add_route(egress_mark::ANSWER, Route::new(range, Target::Gateway { address: ip, link }));
+                this.add_tunnel_route(egress_mark::ANSWER, range, pod_tunnel::gateway(range, end), mac, end);
             }
         }
         this
@@ -98,6 +97,12 @@ impl Paths {
             own_pods.header.dst_len = range.prefix_len();
             self.rules.push(own_pods);
         }
+    }
+
+    fn add_tunnel_route(&mut self, mark: u32, range: IpNet, next_hop: IpAddr, mac: Mac, end: IpAddr) {
+        let Some(link) = self.tunnel else { return };
+        self.neighbours.extend([Neighbour::Gateway { ip: next_hop, mac }, Neighbour::Remote { ip: end, mac }]);
+        self.add_route(mark, Route::new(range, Target::Gateway { address: next_hop, link }));
     }
 
     fn add_route(&mut self, mark: u32, route: Route) {
@@ -165,9 +170,11 @@ impl Netlink {
     }
 
     pub fn egress_paths(&mut self) -> Result<Paths, Error> {
-        let neighbours = self.link(tunnel::LINK)?.map(|link| self.neighbours(link.index)).transpose()?;
+        let tunnel = self.link(tunnel::LINK)?.map(|link| link.index);
+        let neighbours = tunnel.map(|link| self.neighbours(link)).transpose()?;
         let routes = self.routes_of_all_tables()?.map(|whole| whole.route);
         Ok(Paths {
+            tunnel,
             neighbours: neighbours.into_iter().flatten().collect(),
             routes: routes.filter(|route| route.protocol == EGRESS_PROTOCOL).collect(),
             rules: self.all_rules()?.into_iter().filter(is_egress_rule).collect(),
@@ -183,7 +190,18 @@ impl Netlink {
         Ok(())
     }
 
-    pub fn open_egress_paths(&mut self, link: u32, present: &Paths, wanted: &Paths) -> Result<(), Error> {
+    pub fn open_egress_paths(&mut self, present: &Paths, wanted: &Paths) -> Result<(), Error> {
+        if let Some(link) = wanted.tunnel {
+            self.write_egress_neighbours(link, present, wanted)?;
+        }
+        wanted.routes.difference(&present.routes).try_for_each(|&new| self.replace_route(new))?;
+        for new in wanted.rules.iter().filter(|rule| !present.has_rule(rule)) {
+            self.ask("add a routing rule for egress addresses", NewRule(new.clone()), NLM_F_CREATE | NLM_F_EXCL)?;
+        }
+        Ok(())
+    }
+
+    fn write_egress_neighbours(&mut self, link: u32, present: &Paths, wanted: &Paths) -> Result<(), Error> {
         // The tunnel's entries come last in their order, and must be there before a neighbour leads to them.
         for &new in wanted.neighbours.iter().rev().filter(|it| !present.neighbours.contains(it)) {
             self.set_neighbour(link, new)?;
@@ -195,10 +213,6 @@ impl Netlink {
                 self.delete_neighbour(link, stale)?;
             }
         }
-        wanted.routes.difference(&present.routes).try_for_each(|&new| self.replace_route(new))?;
-        for new in wanted.rules.iter().filter(|rule| !present.has_rule(rule)) {
-            self.ask("add a routing rule for egress addresses", NewRule(new.clone()), NLM_F_CREATE | NLM_F_EXCL)?;
-        }
         Ok(())
     }
 
@@ -209,7 +223,7 @@ impl Netlink {
         self.close_egress_paths(&present, &Paths::default())?;
         self.delete_link(tunnel::LINK)?;
         if packet_path::has_family(Family::V6) {
-            shun_sources(&BTreeSet::new())?;
+            self.shun_sources(&BTreeSet::new())?;
         }
         Ok(link
             .into_iter()

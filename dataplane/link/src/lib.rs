@@ -27,12 +27,12 @@ mod route_expiry;
 mod rule;
 mod saved_route;
 mod shaping;
+mod shunned_sources;
 pub mod sysctl;
 mod tcp_md5;
 pub mod wireguard;
 
 pub use address::{Address, LOOPBACK};
-pub use address_labels::shun_sources;
 pub use bridge::Bridge;
 pub use error::Error;
 pub use events::{Backlog, Change, Events};

@@ -7,7 +7,7 @@ use nodeweir_lab::bgp::{Neighbour, ROUTER_ASN, Router};
 use nodeweir_lab::egress::{near_addresses, on_nodes};
 use nodeweir_lab::*;
 
-use super::{are_reset, cordon, has_condition, idle_connections, shows, start};
+use super::{api_service, are_reset, cordon, has_condition, idle_connections, shows, start};
 
 /// Without policy, whose own backstop and whose wait in ADD could hide a fault of ours.
 const FLAGS: [&str; 2] = ["--egress-addresses", "--lock-tables=false"];
@@ -108,6 +108,7 @@ fn a_floating_address_fails_over_and_never_leaks() {
         [&one, &two].into_iter().for_each(|node| cluster.set_port(node, "master br10"));
         has_not_leaked();
     });
+    assert_eq!(partner.sources_of_errors(), shop.into());
 }
 
 #[test]
@@ -123,9 +124,7 @@ fn a_routed_address_has_one_gateway_which_the_nodes_elect() {
     stages.run("no node is elected without a router", || {
         has_condition(&cluster, "shop", ["Ready", "False", "no node is the gateway"]);
         stream.has_come_from(&[]);
-        // Its endpoint is no Node.
-        let api_server = cluster.api.get("/api/v1/namespaces/default/services/kubernetes")["spec"]["clusterIP"].take();
-        web.flow(Tcp, (api_server.as_str().unwrap().parse::<IpAddr>().unwrap(), 443).into());
+        web.flow(Tcp, api_service(&cluster));
         worker.records(json!({"client": "shop/web", "cause": "no-gateway"}));
         let text = worker.run(&format!("explain --from shop/web {}", partner.at(V4, PORT))).unwrap();
         assert!(text.contains("EgressAddress shop drops it: no node is the gateway"), "{text}");
@@ -169,4 +168,5 @@ fn a_routed_address_has_one_gateway_which_the_nodes_elect() {
         });
     });
     stream.moves(&shop, &shop);
+    assert_eq!(partner.sources_of_errors(), shop.into());
 }

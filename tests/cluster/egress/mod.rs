@@ -5,7 +5,7 @@ mod paths;
 mod selection;
 
 use std::io::{ErrorKind, Read};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use nodeweir_lab::egress::Partner;
@@ -22,6 +22,12 @@ fn start() -> (Cluster, Partner) {
 
 fn addresses_of(host: &Host) -> [IpAddr; 2] {
     Family::ALL.map(|family| host.address(family))
+}
+
+/// Its endpoint is no Node.
+fn api_service(cluster: &Cluster) -> SocketAddr {
+    let service = cluster.api.get("/api/v1/namespaces/default/services/kubernetes");
+    SocketAddr::new(service["spec"]["clusterIP"].as_str().unwrap().parse().unwrap(), 443)
 }
 
 /// Waits until the node's `status` has these fields for each address.

@@ -1,6 +1,6 @@
 //! The way to the gateway and out of it: underlays, encryption, firewalls, MTUs, and addresses that are on a link.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use nodeweir_lab::egress::{Partner, near_addresses, on_nodes};
@@ -61,6 +61,20 @@ fn an_address_on_a_link_stays_there_and_works_through_tunnels_and_firewalls() {
         eventually_eq(|| cluster.egress_status("shop")["ipv6"]["fixed"].take(), true);
         [&a, &b].into_iter().for_each(|node| drop(node.finds("firewall", "ok", &[])));
     });
+    stages.run("nor in IPv6 towards another kind of address, also after a renewal", || {
+        let global = "2001:db8:20::7";
+        partner.ip(&format!("address add {global}/128 dev eth0 nodad"));
+        cluster.router.ip(&format!("route add {global} via {}", partner.address(V6)));
+        let to = SocketAddr::new(global.parse().unwrap(), PORT);
+        beside.is_seen_as(Tcp, to, &partner, b.address(V6));
+        b.ip(&format!("address change {}/64 dev eth0 valid_lft 9000 preferred_lft 9000", shop[1]));
+        [&beside.host, &b.host].into_iter().for_each(|host| host.is_seen_as(Tcp, to, &partner, b.address(V6)));
+        assert!(!b.ip(&format!("address show to {}", shop[1])).contains("forever"));
+        cluster.egress_address("shop", &shop[..1], json!({}));
+        eventually("the address is preferred again", || !b.ip("address show dev eth0").contains("deprecated"));
+        cluster.egress_address("shop", &shop, json!({}));
+        partner.sees(&web, &shop);
+    });
     stages.run("path MTU discovery, also beyond the gateway", || {
         large_packets_pass(&web, &partner);
         cluster.router.ip("link set br20 mtu 1300");
@@ -97,6 +111,7 @@ fn an_address_on_a_link_stays_there_and_works_through_tunnels_and_firewalls() {
         cluster.egress_address("shop", &second, on_nodes(&["b"]));
         client.sees(&web, &second);
         client.stream_from(&web, 7003).has_come_from(&second);
+        large_packets_pass(&web, &client);
     });
     stages.run("cleanup", || {
         for node in [&mut a, &mut b] {
@@ -144,6 +159,24 @@ fn a_cluster_without_ipv4_has_its_tunnel_in_ipv6() {
     stream.moves(shop, &[]);
     a.agent().signal(nix::sys::signal::Signal::SIGCONT);
     stream.moves(&[], shop);
+}
+
+#[test]
+fn without_its_tunnel_a_node_drops_the_selected_pods_packets_and_serves_the_others() {
+    let (cluster, partner) = start();
+    let [a, _gateway] = ["a", "gateway"].map(|name| cluster.node_with(name, Proxy::Nodeweir, &["--egress-addresses"]));
+    cluster.namespace("shop", json!({}));
+    let web = cluster.pod(&a, "shop/web", json!({}));
+    let stream = partner.stream_from(&web, 7001);
+    let tunnel_port = a.enter(|| UdpSocket::bind("0.0.0.0:4789").unwrap());
+    let shop = near_addresses(230);
+    cluster.egress_address("shop", &shop, on_nodes(&["gateway"]));
+    stream.moves(&addresses_of(&a), &[]);
+    partner.sees(&cluster.pod(&a, "default/other", json!({})), &addresses_of(&a));
+    a.finds("egress-addresses", "fault", &["shop", "nodeweir-eg"]);
+    stream.has_come_from(&[]);
+    drop(tunnel_port);
+    stream.moves(&[], &shop);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use nodeweir_lab::egress::{EGRESS_ADDRESSES, egress_address, near_addresses, on_
 use nodeweir_lab::policy::{app, policy};
 use nodeweir_lab::*;
 
-use super::{FLAGS, addresses_of, are_reset, has_condition, idle_connections, shows, start};
+use super::{FLAGS, addresses_of, api_service, are_reset, has_condition, idle_connections, shows, start};
 
 fn in_the_manual() -> Value {
     let page = std::fs::read_to_string(project().join("docs/egress.md")).unwrap();
@@ -35,9 +35,11 @@ fn selected_pods_leave_with_their_address_and_no_other() {
         let stream = partner.stream_from(&web, 7003);
         stream.has_come_from(&addresses_of(&a));
         let old = idle_connections(&web, &partner);
+        let to_api_server = web.flow(Tcp, api_service(&cluster));
         cluster.api.apply(&in_the_manual());
         stream.moves(&addresses_of(&a), &shop[..1]);
         are_reset(old);
+        assert!(to_api_server.0.take_error().unwrap().is_none());
         partner.sees(&local, &shop[..1]);
         stream.has_come_from(&shop[..1]);
         a.records(json!({"client": "shop/web", "cause": "no-egress-address", "egress": {"name": "shop"}}));
@@ -132,6 +134,21 @@ fn selected_pods_leave_with_their_address_and_no_other() {
         }
         has_condition(&cluster, "shop", ["Outranked", "False", ""]);
         cluster.api.delete(&format!("{EGRESS_ADDRESSES}/vip"));
+    });
+    stages.run("a pod that has just started, and is then selected", || {
+        let gold = near_addresses(233);
+        cluster.egress_address("young", &gold, merge(json!({"podSelector": app("gold")}), on_nodes(&["gateway"])));
+        let elder = cluster.pod(&a, "young/gold", json!({}));
+        partner.sees(&elder, &gold);
+        let pod = cluster.pod(&a, "young/young", json!({}));
+        let old = idle_connections(&pod, &partner);
+        let datagrams = pod.flow(Udp, partner.at(V4, PORT));
+        assert_eq!(datagrams.ask(), Outcome::from(&partner, a.address(V4)));
+        cluster.api.patch("/api/v1/namespaces/young/pods/young", json!({"metadata": {"labels": {"app": "gold"}}}));
+        are_reset(old);
+        eventually_eq(|| datagrams.ask(), Outcome::from(&partner, gold[0]));
+        [elder, pod].into_iter().for_each(Pod::remove);
+        cluster.api.delete(&format!("{EGRESS_ADDRESSES}/young"));
     });
     stages.run("a destination that the object no longer names", || {
         let stream = partner.stream_from(&web, 7014);

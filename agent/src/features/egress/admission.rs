@@ -12,8 +12,8 @@ use crate::runtime::Worker;
 
 /// How long a new pod waits for our watches to catch up with the kubelet's.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// How long it waits for a gateway. Without one it starts all the same, and its packets are dropped.
-const GATEWAY_PATIENCE: Duration = Duration::from_millis(1500);
+/// How long it then waits for a gateway. Without one it starts all the same, and its packets are dropped.
+const GATEWAY_PATIENCE: Duration = Duration::from_secs(2);
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 
 enum Standing {
@@ -24,11 +24,14 @@ enum Standing {
 
 pub async fn admit(keeper: &Worker<Keeper>, addresses: &[IpAddr]) -> Result<()> {
     let started = Instant::now();
+    let mut placed = None;
     loop {
         let addresses = addresses.to_vec();
         match keeper.ask(move |keeper| standing(keeper, &addresses)).await {
             Standing::Admitted => return Ok(()),
-            Standing::AwaitsGateway if started.elapsed() >= GATEWAY_PATIENCE => return Ok(()),
+            Standing::AwaitsGateway if placed.get_or_insert_with(Instant::now).elapsed() >= GATEWAY_PATIENCE => {
+                return Ok(());
+            }
             Standing::Waits(cause) if started.elapsed() >= PATIENCE => bail!("{cause}; see `nodeweir status`"),
             // The standing tells how the sync has gone.
             _ => _ = tokio::join!(timeout(POLL_PERIOD, keeper.synced()), sleep(started.elapsed().min(POLL_PERIOD))),

@@ -33,6 +33,7 @@ use crate::sources::nodes::Nodes;
 
 /// For a node that has no route to other pods, and so no use for the tunnel yet.
 const USUAL_MTU: u32 = 1500;
+const API_SERVICE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What the next sync must work out again.
 pub struct Outdated {
@@ -71,6 +72,7 @@ pub struct Keeper {
     pub writer: Writer,
     pub memory: Memory,
     line: Option<Line>,
+    api_service_deadline: Option<Instant>,
     /// The lowest on the way to other nodes' pods.
     pod_network_mtu: u32,
     next_reading: Instant,
@@ -103,6 +105,7 @@ impl Keeper {
             writer,
             memory,
             line: None,
+            api_service_deadline: None,
             pod_network_mtu: USUAL_MTU,
             next_reading: Instant::now(),
             findings,
@@ -153,13 +156,19 @@ impl Keeper {
         Due::Never
     }
 
+    /// Without it, the table would reset the pods' connections to the API server. Until the table is there they leave as
+    /// before, so the wait is short, unless an earlier agent has steered them already.
+    fn awaits_api_service(&mut self) -> bool {
+        let deadline = *self.api_service_deadline.get_or_insert_with(|| Instant::now() + API_SERVICE_PATIENCE);
+        self.api_service.is_none() && self.talks.is_none() && (self.memory.last.is_some() || Instant::now() < deadline)
+    }
+
     fn serve(&mut self) -> Result<Progress> {
         self.surroundings.need.send_if_modified(|need| std::mem::replace(need, Need::Begun) == Need::NotYet);
-        // The pods must not wait for it, unless an earlier agent has steered them already.
-        let ApiService { cluster, addresses } = match &self.api_service {
-            None if self.talks.is_none() && self.memory.last.is_some() => return Ok(Progress::Waiting),
-            service => service.clone().unwrap_or_default(),
-        };
+        if self.awaits_api_service() {
+            return Ok(Progress::Waiting);
+        }
+        let ApiService { cluster, addresses } = self.api_service.clone().unwrap_or_default();
         ensure!(self.has_leases, "the leases have not been read");
         self.refresh(addresses)?;
         let end = tunnel::end(&self.own.object.peer.pod_ranges).context("this Node has no podCIDR")?;
@@ -300,6 +309,8 @@ impl Reconciler for Keeper {
     fn pace(&self) -> Pace {
         // A sync that fails early makes no tick.
         let not_past = |time: Instant| if time > Instant::now() { time } else { Instant::now() + TICK };
-        self.talks.as_ref().and_then(Talks::next_tick).map(not_past).map_or(Pace::Usual, Pace::NoLaterThan)
+        let tick = self.talks.as_ref().and_then(Talks::next_tick).map(not_past);
+        let deadline = self.api_service_deadline.filter(|&time| time > Instant::now());
+        tick.or(deadline).map_or(Pace::Usual, Pace::NoLaterThan)
     }
 }

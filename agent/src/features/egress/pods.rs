@@ -90,6 +90,10 @@ impl Residents {
         self.all.insert(link_name.into(), resident);
     }
 
+    pub fn addresses(&self) -> BTreeSet<IpAddr> {
+        self.all.values().flat_map(|resident| resident.addresses.iter().copied()).collect()
+    }
+
     pub fn at(&self, ip: IpAddr) -> Option<&Resident> {
         self.all.values().find(|resident| resident.addresses.contains(&ip))
     }

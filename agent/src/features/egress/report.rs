@@ -62,6 +62,9 @@ impl AddressRow {
             _ if liaison.is_none() && pods > 0 => {
                 (State::NoGateway, Some(format!("this node already has a part in {MOST_LANES} other addresses")))
             }
+            _ if liaison.is_some() && keeper.writer.tunnel_problem.is_some() => {
+                (State::NoGateway, keeper.writer.tunnel_problem.clone())
+            }
             None => (State::NoGateway, Some(format!("no node is the gateway of {address}"))),
             Some((node, Liveness::Dead)) => {
                 (State::NoGateway, Some(format!("Node {node}, the gateway of {address}, does not answer")))
@@ -112,7 +115,7 @@ impl Overview {
         }
         if let Some(AddressRow { name, problem: Some(problem), .. }) = in_state(State::NoGateway).next() {
             let fix = "check that its nodeSelector selects a running node that has the address in a link's subnet, or \
-                       a BGP session, and that port 28280 is open between the pod ranges";
+                       a BGP session, that port 28280 is open between the pod ranges, and that this node can make VXLAN links";
             return fault(format!("the pods of EgressAddress {name} cannot leave: {problem}"), fix);
         }
         if let Some(problem) = &self.backstop_problem {

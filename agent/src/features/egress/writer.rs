@@ -9,7 +9,7 @@ use nodeweir_kernel::bpf::BackstopProgram;
 use nodeweir_kernel::egress::{self, EgressTable};
 use nodeweir_link::egress::Paths;
 use nodeweir_link::floating::may_lead_outside;
-use nodeweir_link::{Link, Netlink, packet_path, shun_sources, sysctl};
+use nodeweir_link::{Link, Netlink, packet_path, sysctl};
 use nodeweir_model::Family;
 use nodeweir_model::egress::{Lane, Plan, Way, tunnel};
 
@@ -27,16 +27,18 @@ pub struct Writer {
     pub table: ManagedTable<EgressTable>,
     pub backstop: EgressBackstop,
     pub netlink: Netlink,
-    /// The last plan that the kernel has taken whole.
+    /// The last plan that the table has taken whole.
     pub plan: Option<Plan>,
     /// The tunnel and its paths. `None` if they must be read again.
     known: Option<(Link, Paths)>,
     /// The links by which a gateway's packets may leave, as of that reading.
     uplinks: BTreeMap<u32, String>,
-    /// The addresses of the pods that were there for the last plan.
+    /// The addresses of the pods that were there at the last write.
     leased: BTreeSet<IpAddr>,
     /// The gateway through which each address's open connections lead.
     gateways: BTreeMap<IpAddr, IpAddr>,
+    /// Why the node has no tunnel.
+    pub tunnel_problem: Option<String>,
     /// The kernel is known to have nothing of ours.
     pub is_clean: bool,
 }
@@ -57,6 +59,7 @@ impl Writer {
             uplinks: BTreeMap::new(),
             leased: BTreeSet::new(),
             gateways,
+            tunnel_problem: None,
             is_clean: false,
         })
     }
@@ -68,16 +71,22 @@ impl Writer {
     pub fn write(&mut self, plan: Plan, own: &OwnNode, residents: &Residents) -> Result<()> {
         let has_table = packet_path::families().all(|family| self.table.get(family).is_some());
         if has_table && self.known.is_some() && self.plan.as_ref() == Some(&plan) {
+            self.leased = residents.addresses();
             return self.attach_programs(&plan, residents);
         }
         self.is_clean = false;
         let old = self.plan.take();
         let known =
             self.known.take().filter(|_| old.as_ref().is_some_and(|it| (it.end, it.mtu) == (plan.end, plan.mtu)));
-        let (link, present) = known.map_or_else(|| self.prepare_tunnel(&plan), Ok)?;
-        let wanted = Paths::of(&plan, link.index);
+        // Neither the tunnel's failure nor the protection's may keep the table out, or the pods would leave as before.
+        let (link, present) = match known {
+            Some((link, present)) => (Ok(link), present),
+            None => (self.prepare_tunnel(&plan), self.netlink.egress_paths()?),
+        };
+        self.tunnel_problem = link.as_ref().err().map(|error| format!("{error:#}"));
+        let wanted = Paths::of(&plan, link.as_ref().ok().map(|link| link.index));
         self.netlink.close_egress_paths(&present, &wanted)?;
-        self.protect_own_addresses(&plan, own)?;
+        let protection = self.protect_own_addresses(&plan, own);
         for family in packet_path::families() {
             self.table.write(family, |nftables| EgressTable::load(nftables, family, &plan), |it| it.update(&plan))?;
         }
@@ -85,28 +94,28 @@ impl Writer {
         if !has_table || old.as_ref().is_none_or(|old| self.may_outdate(old, &plan, residents)) {
             self.end_connections(&plan, own)?;
         }
-        self.netlink.open_egress_paths(link.index, &present, &wanted)?;
-        self.known = Some((link, wanted));
+        self.netlink.open_egress_paths(&present, &wanted)?;
+        self.known = link.as_ref().ok().map(|link| (link.clone(), wanted));
         self.gateways = gateways(&plan);
-        self.leased = residents.all.values().flat_map(|resident| resident.addresses.iter().copied()).collect();
+        self.leased = residents.addresses();
         self.attach_programs(&plan, residents)?;
         self.plan = Some(plan);
-        Ok(())
+        link.and(protection)
     }
 
-    fn prepare_tunnel(&mut self, plan: &Plan) -> Result<(Link, Paths)> {
+    fn prepare_tunnel(&mut self, plan: &Plan) -> Result<Link> {
+        let routed = self.netlink.routed_links()?;
+        let links = self.netlink.links()?.into_iter().filter(|it| routed.contains(&it.index) && may_lead_outside(it));
+        self.uplinks = links.map(|link| (link.index, link.name)).collect();
         let link = self.netlink.make_egress_tunnel(plan)?;
         let placement = [(link.index, (tunnel::LINK.into(), BackstopProgram::FromEgressTunnel))];
         self.backstop.attach(&placement.into(), &mut self.netlink)?;
         self.netlink.start_egress_tunnel(&link, plan)?;
-        let routed = self.netlink.routed_links()?;
-        let links = self.netlink.links()?.into_iter().filter(|it| routed.contains(&it.index) && may_lead_outside(it));
-        self.uplinks = links.map(|link| (link.index, link.name)).collect();
-        Ok((link, self.netlink.egress_paths()?))
+        Ok(link)
     }
 
     /// Where an address is on one of the node's links, other traffic must not get it, and answers come in there.
-    fn protect_own_addresses(&self, plan: &Plan, own: &OwnNode) -> Result<()> {
+    fn protect_own_addresses(&mut self, plan: &Plan, own: &OwnNode) -> Result<()> {
         let mut shunned = BTreeSet::new();
         for (address, _, exit) in plan.held().filter(|(.., exit)| exit.is_own) {
             match (address, own.topology.place(address)) {
@@ -116,7 +125,7 @@ impl Writer {
             }
         }
         if packet_path::has_family(Family::V6) {
-            shun_sources(&shunned)?;
+            self.netlink.shun_sources(&shunned)?;
         }
         Ok(())
     }
@@ -154,6 +163,7 @@ impl Writer {
         }
         self.plan = None;
         self.known = None;
+        self.tunnel_problem = None;
         self.gateways.clear();
         let had_part = self.table.nftables.has_table(TABLE.name)? || self.netlink.link(tunnel::LINK)?.is_some();
         if had_part {

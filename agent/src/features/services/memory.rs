@@ -1,15 +1,13 @@
 //! What the next agent must know, and the API server cannot tell it: the last good size of each refused Service.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::unistd::{AccessFlags, access};
 use nodeweir_model::services::{Name, Planner, Size};
 
 use crate::runtime::Runtime;
-use crate::runtime::files::{self, Existing};
 use crate::runtime::state_file::{self, StateWriter};
 
 pub const FILE: &str = "refused-services-v1.json";
@@ -59,13 +57,7 @@ fn write(state_dir: &Path, sizes: &Sizes) -> Result<()> {
     if access(state_dir, AccessFlags::W_OK).is_err() {
         return Ok(());
     }
-    let path: PathBuf = state_dir.join(FILE);
-    if !sizes.is_empty() {
-        files::write(state_dir, FILE, 0o600, &serde_json::to_vec(sizes)?[..], Existing::Replace)?;
-    } else if path.exists() {
-        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
-    }
-    Ok(())
+    state_file::write(state_dir, FILE, Some(sizes).filter(|sizes| !sizes.is_empty()))
 }
 
 #[test]
@@ -82,7 +74,7 @@ fn the_first_format_opens_whole() {
 #[test]
 fn no_state_directory_is_no_error() {
     let folder = tempfile::tempdir().unwrap();
-    let state_dir: PathBuf = folder.path().join("missing");
+    let state_dir = folder.path().join("missing");
     write(&state_dir, &[("a/b".into(), Size::default())].into()).unwrap();
     assert!(!state_dir.exists());
 }

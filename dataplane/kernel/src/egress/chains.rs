@@ -14,7 +14,7 @@ use nodeweir_model::{Family, Protocol};
 use super::causes;
 use super::sets::{NODES, PEERS, PROFILES, SELECTED, profile_chain};
 use crate::drops::Drops;
-use crate::nft::Field::{Addressed, Destination, Port, Source};
+use crate::nft::Field::{Addressed, Destination, Port, Presented, Source};
 use crate::nft::{Chain, Hook, Rule, Set, Verdict};
 
 const FROM_POD: &str = "from-pod";
@@ -115,7 +115,12 @@ impl Rules<'_> {
         let to_server = |mark| {
             self.rule().has_connection_mark_field(FIELD, mark).in_original_direction().set_mark_field(FIELD, mark)
         };
-        lanes.map(to_server).chain([self.answer_to_other_node().set_mark_field(FIELD, ANSWER)]).collect()
+        let for_other_node = |(address, number): (IpAddr, u8)| {
+            let rule = self.rule().has_connection_mark_field(FIELD, ANSWER).in_original_direction();
+            rule.in_range(Presented, address.into()).set_mark_field(FIELD, of_lane(number))
+        };
+        let to_other_node = self.answer_to_other_node().set_mark_field(FIELD, ANSWER);
+        lanes.map(to_server).chain(self.held().map(for_other_node)).chain([to_other_node]).collect()
     }
 
     fn answer_to_other_node(&self) -> Rule {
@@ -139,6 +144,9 @@ impl Rules<'_> {
         let unselected = masqueraded.map(|rule| rule.lacks_connection_mark_field(KIND_FIELD, KIND));
         let mut rules = Vec::from_iter(unselected.map(|rule| rule.then(stop(causes::STRAY))));
         rules.extend([has_no_lane().then(Verdict::Accept), rule().leaves_on(LINK).then(goto(INTO_TUNNEL))]);
+        // Outside the tunnel, a server's packet could make an entry on the pod's node, and the pod's would pass for
+        // answers to it.
+        rules.push(rule().has_mark_field(FIELD, ANSWER).forwarded().then(stop(causes::STRAY)));
         rules.push(self.release(rule().has_mark_field(FIELD, ANSWER)));
         for (address, number) in self.held() {
             rules.push(self.release(rule().has_mark_field(FIELD, of_lane(number)).in_range(Source, address.into())));

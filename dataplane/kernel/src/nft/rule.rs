@@ -58,6 +58,7 @@ impl Rule {
                     Family::V6 => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 8, length, register),
                 },
                 Field::Client => self.tracked(sender, Some(ORIGINAL), register),
+                Field::Presented => self.tracked(receiver, Some(REPLY), register),
                 Field::Server => self.tracked(sender, Some(REPLY), register),
                 Field::ServerPort => self.tracked(libc::NFT_CT_PROTO_SRC, Some(REPLY), register),
                 Field::ConnectionProtocol => self.tracked(libc::NFT_CT_PROTOCOL, None, register),

@@ -24,6 +24,8 @@ pub enum Field {
     /// What the client has addressed, before DNAT.
     Addressed,
     AddressedPort,
+    /// The client's address as the server sees it, after SNAT.
+    Presented,
     /// The index of the link that the packet came in on, or 0 for the node's own.
     Link,
     SourceMac,
@@ -64,7 +66,7 @@ impl Field {
     /// The field of a packet that has the same type.
     fn plain(self) -> Plain {
         match self {
-            Self::Source | Self::Client | Self::ArpSender => Plain::Source,
+            Self::Source | Self::Client | Self::Presented | Self::ArpSender => Plain::Source,
             Self::Destination | Self::Server | Self::Addressed | Self::Solicited => Plain::Destination,
             Self::SourcePort | Self::ClientPort => Plain::SourcePort,
             Self::Port | Self::ServerPort | Self::AddressedPort => Plain::Port,

@@ -179,6 +179,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has no session with BGPPeer {{ $labels.peer }}; run kubectl nodeweir doctor"
+      - alert: NodeweirBfdDown
+        expr: nodeweir_bgp_bfd_up{job="nodeweir"} == 0 and nodeweir_bgp_session_up{job="nodeweir"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "BGPPeer {{ $labels.peer }} would be slow to notice the death of {{ $labels.instance }}"
       - alert: NodeweirEgressAddressUnserved
         expr: max by (job) (nodeweir_egress_addresses_unserved{job="nodeweir"}) > 0
         for: 2m
@@ -191,9 +197,3 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "EgressAddress {{ $labels.name }} is running out of ports towards one destination"
-      - alert: NodeweirBfdDown
-        expr: nodeweir_bgp_bfd_up{job="nodeweir"} == 0 and nodeweir_bgp_session_up{job="nodeweir"} == 1
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: "BGPPeer {{ $labels.peer }} would be slow to notice the death of {{ $labels.instance }}"
