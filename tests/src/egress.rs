@@ -59,6 +59,8 @@ impl Partner {
                  add set inet errors v4 { typeof ip saddr; flags dynamic; }
                  add set inet errors v6 { typeof ip6 saddr; flags dynamic; }
                  add chain inet errors arrival { type filter hook prerouting priority -500; }
+                 add rule inet errors arrival ip saddr 192.168.10.0/24 ip ttl 63 accept
+                 add rule inet errors arrival ip6 saddr fd00:10::/64 ip6 hoplimit 63 accept
                  add rule inet errors arrival icmp type destination-unreachable icmp code 3 add @v4 { ip saddr }
                  add rule inet errors arrival icmpv6 type destination-unreachable icmpv6 code 4 add @v6 { ip6 saddr }
                  add chain inet seen leaving { type filter hook output priority 0; }
@@ -77,6 +79,7 @@ impl Partner {
     }
 
     /// The sources of all "port unreachable" errors. A pod sends one for each answer to a socket that it has closed.
+    /// It leaves out a gateway's own refusals of late answers, which have made only one hop.
     pub fn sources_of_errors(&self) -> BTreeSet<IpAddr> {
         self.elements("errors").iter().map(|source| source.as_str().unwrap().parse().unwrap()).collect()
     }

@@ -103,7 +103,7 @@ fn a_floating_address_fails_over_and_never_leaks() {
         [&one, &two].into_iter().for_each(|node| cluster.set_port(node, "nomaster"));
         streams[0].moves(&shop, &[]);
         far.finds("egress-addresses", "fault", &["shop", "does not answer"]);
-        assert_eq!(far.metric("nodeweir_egress_addresses_unserved"), 2.0);
+        eventually_eq(|| far.metric("nodeweir_egress_addresses_unserved"), 2.0);
         streams[0].has_come_from(&[]);
         [&one, &two].into_iter().for_each(|node| cluster.set_port(node, "master br10"));
         has_not_leaked();
@@ -150,6 +150,17 @@ fn a_routed_address_has_one_gateway_which_the_nodes_elect() {
         flows.iter().for_each(BusyFlow::advance);
         assert_eq!(monitor.lines_with("bird"), [""; 0]);
         flows.iter().for_each(|flow| assert_eq!(flow.outcomes(), ["partner"]));
+    });
+    stages.run("no answer goes round the tunnel, where it could make the pod's packets pass for answers", || {
+        one.agent().signal(Signal::SIGTERM);
+        one.agent.as_mut().unwrap().exit();
+        one.sh("ip route flush table all proto 121; ip -6 route flush table all proto 121");
+        for family in Family::ALL {
+            assert_eq!(web.ask(Udp, partner.at(family, PORT)), Outcome::Dropped);
+        }
+        stream.moves(&shop, &shop);
+        one.start(Proxy::Nodeweir, &FLAGS);
+        partner.sees(&web, &shop);
     });
     stages.run("gateways die while the API server is away", || {
         cluster.api.restart(&cluster, || {
