@@ -141,15 +141,24 @@ pub(crate) fn is_fixed_egress_rule(rule: &RuleMessage) -> bool {
     is_egress_rule(rule) && rule.attributes.contains(&RuleAttribute::Priority(priority::DROP))
 }
 
+fn vxlan(plan: &Plan) -> Vxlan {
+    Vxlan { id: tunnel::NETWORK_ID, port: plan.port, local: Some(plan.end) }
+}
+
 impl Netlink {
+    /// The link, if it has the plan's settings.
+    pub fn fitting_egress_tunnel(&mut self, plan: &Plan) -> Result<Option<Link>, Error> {
+        let fits = |link: &Link| link.vxlan == Some(vxlan(plan)) && link.mac == pod_tunnel::mac(plan.end);
+        Ok(self.link(tunnel::LINK)?.filter(fits))
+    }
+
     /// Makes the link if need be, and leaves a new one down.
     pub fn make_egress_tunnel(&mut self, plan: &Plan) -> Result<Link, Error> {
-        let vxlan = Vxlan { id: tunnel::NETWORK_ID, port: plan.port, local: Some(plan.end) };
-        let mac = pod_tunnel::mac(plan.end);
-        match self.link(tunnel::LINK)? {
-            Some(link) if link.vxlan == Some(vxlan) && link.mac == mac => Ok(link),
-            _ => self.delete_link(tunnel::LINK).and_then(|()| self.create_vxlan(tunnel::LINK, mac, vxlan)),
+        if let Some(link) = self.fitting_egress_tunnel(plan)? {
+            return Ok(link);
         }
+        self.delete_link(tunnel::LINK)?;
+        self.create_vxlan(tunnel::LINK, pod_tunnel::mac(plan.end), vxlan(plan))
     }
 
     pub fn start_egress_tunnel(&mut self, link: &Link, plan: &Plan) -> Result<(), Error> {

@@ -177,6 +177,14 @@ fn without_its_tunnel_a_node_drops_the_selected_pods_packets_and_serves_the_othe
     stream.has_come_from(&[]);
     drop(tunnel_port);
     stream.moves(&[], &shop);
+
+    // A tunnel that is running stays in use when the agent fails to check it.
+    let setting = "/proc/sys/net/ipv4/conf/nodeweir-eg/rp_filter";
+    a.sh(&format!("nsenter --mount --target {} mount --bind /dev/null {setting}", a.agent().id()));
+    give(&a, "add", near_addresses(231), "eth0");
+    a.finds("egress-addresses", "fault", &["shop", "rp_filter"]);
+    stream.moves(&shop, &shop);
+    partner.sees(&web, &shop);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use nodeweir_kernel::bpf::BackstopProgram;
 use nodeweir_kernel::egress::{self, EgressTable};
 use nodeweir_link::egress::Paths;
 use nodeweir_link::floating::may_lead_outside;
-use nodeweir_link::{Link, Netlink, packet_path, sysctl};
+use nodeweir_link::{Netlink, packet_path, sysctl};
 use nodeweir_model::Family;
 use nodeweir_model::egress::{Lane, Plan, Way, tunnel};
 
@@ -29,15 +29,17 @@ pub struct Writer {
     pub netlink: Netlink,
     /// The last plan that the table has taken whole.
     pub plan: Option<Plan>,
-    /// The tunnel and its paths. `None` if they must be read again.
-    known: Option<(Link, Paths)>,
+    /// `None` if they must be read again, as after any failure.
+    known: Option<Paths>,
+    /// The tunnel's index, as of that reading.
+    tunnel: Option<u32>,
     /// The links by which a gateway's packets may leave, as of that reading.
     uplinks: BTreeMap<u32, String>,
     /// The addresses of the pods that were there at the last write.
     leased: BTreeSet<IpAddr>,
     /// The gateway through which each address's open connections lead.
     gateways: BTreeMap<IpAddr, IpAddr>,
-    /// Why the node has no tunnel.
+    /// Why the tunnel cannot be set up.
     pub tunnel_problem: Option<String>,
     /// The kernel is known to have nothing of ours.
     pub is_clean: bool,
@@ -56,6 +58,7 @@ impl Writer {
             netlink: Netlink::open()?,
             plan: None,
             known: None,
+            tunnel: None,
             uplinks: BTreeMap::new(),
             leased: BTreeSet::new(),
             gateways,
@@ -79,12 +82,12 @@ impl Writer {
         let known =
             self.known.take().filter(|_| old.as_ref().is_some_and(|it| (it.end, it.mtu) == (plan.end, plan.mtu)));
         // Neither the tunnel's failure nor the protection's may keep the table out, or the pods would leave as before.
-        let (link, present) = match known {
-            Some((link, present)) => (Ok(link), present),
-            None => (self.prepare_tunnel(&plan), self.netlink.egress_paths()?),
+        let (preparation, present) = match known {
+            Some(present) => (Ok(()), present),
+            None => (self.prepare_tunnel(&plan), self.read(&plan)?),
         };
-        self.tunnel_problem = link.as_ref().err().map(|error| format!("{error:#}"));
-        let wanted = Paths::of(&plan, link.as_ref().ok().map(|link| link.index));
+        self.tunnel_problem = preparation.as_ref().err().map(|error| format!("{error:#}"));
+        let wanted = Paths::of(&plan, self.tunnel);
         self.netlink.close_egress_paths(&present, &wanted)?;
         let protection = self.protect_own_addresses(&plan, own);
         for family in packet_path::families() {
@@ -95,23 +98,29 @@ impl Writer {
             self.end_connections(&plan, own)?;
         }
         self.netlink.open_egress_paths(&present, &wanted)?;
-        self.known = link.as_ref().ok().map(|link| (link.clone(), wanted));
+        let outcome = preparation.and(protection);
+        self.known = outcome.is_ok().then_some(wanted);
         self.gateways = gateways(&plan);
         self.leased = residents.addresses();
         self.attach_programs(&plan, residents)?;
         self.plan = Some(plan);
-        link.and(protection)
+        outcome
     }
 
-    fn prepare_tunnel(&mut self, plan: &Plan) -> Result<Link> {
+    /// A tunnel that is running stays in use, even if its preparation has just failed.
+    fn read(&mut self, plan: &Plan) -> Result<Paths> {
         let routed = self.netlink.routed_links()?;
         let links = self.netlink.links()?.into_iter().filter(|it| routed.contains(&it.index) && may_lead_outside(it));
         self.uplinks = links.map(|link| (link.index, link.name)).collect();
+        self.tunnel = self.netlink.fitting_egress_tunnel(plan)?.filter(|link| link.up).map(|link| link.index);
+        Ok(self.netlink.egress_paths()?)
+    }
+
+    fn prepare_tunnel(&mut self, plan: &Plan) -> Result<()> {
         let link = self.netlink.make_egress_tunnel(plan)?;
         let placement = [(link.index, (tunnel::LINK.into(), BackstopProgram::FromEgressTunnel))];
         self.backstop.attach(&placement.into(), &mut self.netlink)?;
-        self.netlink.start_egress_tunnel(&link, plan)?;
-        Ok(link)
+        Ok(self.netlink.start_egress_tunnel(&link, plan)?)
     }
 
     /// Where an address is on one of the node's links, other traffic must not get it, and answers come in there.
@@ -147,7 +156,7 @@ impl Writer {
     fn attach_programs(&mut self, plan: &Plan, residents: &Residents) -> Result<()> {
         let pods =
             residents.selected_links().into_iter().map(|(it, name)| (it, name, BackstopProgram::FromSelectedPod));
-        let tunnel = self.known.iter().map(|(link, _)| (link.index, tunnel::LINK, BackstopProgram::FromEgressTunnel));
+        let tunnel = self.tunnel.map(|index| (index, tunnel::LINK, BackstopProgram::FromEgressTunnel));
         let uplinks = self.uplinks.iter().filter(|_| plan.held().next().is_some());
         let uplinks = uplinks.map(|(&index, name)| (index, name.as_str(), BackstopProgram::LeavingGateway));
         let all = pods.chain(tunnel).chain(uplinks);
