@@ -203,9 +203,9 @@ fn with_encryption_the_hop_to_the_gateway_is_encrypted() {
           add rule inet tally arriving iifname eth0 meta l4proto udp udp dport != 51820 jump clear
           add chain inet tally leaving { type filter hook postrouting priority 500; }
           add rule inet tally leaving oifname eth0 meta l4proto udp udp dport != 51820 jump clear'");
-    let stream = partner.stream_from(&web, 7001);
     partner.sees(&web, &shop);
     large_packets_pass(&web, &partner);
-    stream.has_come_from(&shop);
+    // It comes last, since it fills WireGuard's queues on an emulated processor.
+    partner.stream_from(&web, 7001).has_come_from(&shop);
     assert_eq!(a.counted("clear"), 0);
 }
