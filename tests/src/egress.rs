@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
+use crate::wait::stretched;
 use crate::{Background, Cluster, Family, Host, PORT, Protocol, Server, Subnet, eventually_eq, merge};
 
 pub const EGRESS_ADDRESSES: &str = "/apis/nodeweir.io/v1alpha1/egressaddresses";
@@ -111,7 +112,7 @@ impl Partner {
                 let _ = flow.send_to(b"\n", to);
                 pod.enter(|| begin_connections(to));
             }
-            thread::sleep(Duration::from_millis(2));
+            thread::sleep(stretched(Duration::from_millis(2)));
         });
         Stream { partner: self, port, background, _server: server }
     }
