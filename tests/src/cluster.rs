@@ -69,6 +69,8 @@ impl Cluster {
     /// The router translates between the node's IPv4 address and `public`, which is all that the Node shows.
     pub fn put_behind_nat(&self, node: &Node, public: IpAddr) {
         let private = node.address(Family::V4);
+        // A wire carries finished checksums. NAT spoils a tunnel packet's if a veth has left that work undone.
+        node.sh("ethtool --offload eth0 tx off");
         self.router.sh(&format!(
             "nft 'add table ip cloud
              add chain ip cloud inbound {{ type nat hook prerouting priority dstnat; }}

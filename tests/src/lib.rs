@@ -64,6 +64,6 @@ pub use service::{Service, merge};
 pub use stages::Stages;
 pub use trace::explain_across;
 pub use traffic::{Tally, Traffic};
-pub use wait::{eventually, eventually_eq, when_free, within};
+pub use wait::{eventually, eventually_eq, throughout, when_free, within};
 
 pub const PROTOCOLS: [Protocol; 3] = [Tcp, Udp, Sctp];

@@ -45,6 +45,15 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     within(PATIENCE, || if holds() { Ok(()) } else { Err(format_args!("waiting until {what}").to_string()) });
 }
 
+/// Repeats a check that must go on passing for this long.
+pub fn throughout(time: Duration, mut check: impl FnMut()) {
+    let end = Instant::now() + time;
+    check();
+    while Instant::now() < end {
+        check();
+    }
+}
+
 #[track_caller]
 pub fn eventually_eq<A: PartialEq<B> + Debug, B: Debug>(mut actual: impl FnMut() -> A, expected: B) {
     within(PATIENCE, || match actual() {

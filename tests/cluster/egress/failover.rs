@@ -1,6 +1,7 @@
 //! Gateways and agents that die, restart or lose their tables. The benchmark has the times.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nodeweir_lab::bgp::{Neighbour, ROUTER_ASN, Router};
@@ -93,7 +94,8 @@ fn a_floating_address_fails_over_and_never_leaks() {
                 shows(&far, &shop, json!({"gateway": heir}));
                 cluster.set_port(lost, "master br10");
                 partner.sees(&local, &shop);
-                shows(&one, &shop, json!({"gateway": heir}));
+                // A node that is back listens for 600 ms, and gives what it takes meanwhile to a returning holder.
+                throughout(Duration::from_secs(1), || shows(&one, &shop, json!({"gateway": heir})));
                 eventually_eq(|| lost.sh("ip neighbour show proxy; ip -6 neighbour show proxy"), "");
             }
         });

@@ -234,8 +234,11 @@ fn selected_pods_leave_with_their_address_and_no_other() {
         let flows = Vec::from_iter((0..50).map(|_| web.flow(Tcp, partner.at(V4, 7020))));
         follower.logs("leaves as 192.168.10.230 through Node gateway, under EgressAddress shop");
         let series = |name| format!(r#"nodeweir_egress_{name}{{name="shop",address="192.168.10.230"}}"#);
-        let [ports, connections] = ["ports_used", "connections"].map(|name| gateway.metric(&series(name)));
-        assert!(flows.len() as f64 <= ports && ports < connections, "{ports} of {connections}");
+        // Earlier stages' entries may expire between the two readings.
+        eventually("the busiest destination has the new flows, and fewer than all", || {
+            let [ports, connections] = ["ports_used", "connections"].map(|name| gateway.metric(&series(name)));
+            flows.len() as f64 <= ports && ports < connections
+        });
         assert_eq!([a.metric(&series("pods")), a.metric("nodeweir_egress_addresses_unserved")], [1.0, 0.0]);
         assert_eq!(gateway.status()["podWatches"], json!([]));
         gateway.finds("egress-addresses", "ok", &["gateway of 2 of 2"]);

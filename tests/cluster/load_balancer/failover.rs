@@ -1,5 +1,7 @@
 //! Nodes and agents that die, are cut off, and come back. The benchmark has the times.
 
+use std::time::Duration;
+
 use nix::sys::signal::Signal;
 use nodeweir_lab::*;
 
@@ -57,7 +59,8 @@ fn an_address_moves_only_when_its_node_is_lost_and_needs_no_api_server() {
                 cluster.set_port(&nodes[lost], "nomaster");
                 is_served_by(&nodes[heir], &nodes[heir..=heir], &client, &frontends);
                 cluster.set_port(&nodes[lost], "master br10");
-                is_served_by(&nodes[heir], &nodes, &client, &frontends);
+                // A node that is back listens for 600 ms, and gives what it takes meanwhile to a returning holder.
+                throughout(Duration::from_secs(1), || is_served_by(&nodes[heir], &nodes, &client, &frontends));
             }
         });
     });
