@@ -62,8 +62,6 @@ fn nodes_may_be_behind_nat() {
     let nodes = [("secret-a", Subnet::Near), ("secret-b", Subnet::Far)].map(|it| cluster.idle_node(it.0, it.1));
     let public = [1, 2].map(|host| IpAddr::from([192, 168, 30, host]));
     nodes.iter().zip(public).for_each(|(node, public)| cluster.put_behind_nat(node, public));
-    // A veth leaves checksums unfinished, and on some kernels a NAT then spoils VXLAN's.
-    nodes.iter().for_each(|node| _ = node.sh("ethtool -K eth0 tx off"));
     encrypts(&cluster, nodes, public[1], &["--nodeport-addresses=all"]);
 }
 
