@@ -7,6 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::{Api, Call, Family, Host, PORT, Process, Proxy, Server, binary, cache, eventually, merge, within};
@@ -217,6 +218,12 @@ impl Node {
 
     pub fn agent(&self) -> &Process {
         self.agent.as_ref().expect("a running agent")
+    }
+
+    /// As the kubelet does it.
+    pub fn stop_agent(&mut self) {
+        self.agent().signal(Signal::SIGTERM);
+        assert!(self.agent.take().unwrap().exit().success());
     }
 
     pub fn health(&self, path: &str) -> Option<crate::Reply> {

@@ -1,6 +1,6 @@
 //! What a router does while an agent or the API server is away, and when a node dies.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nodeweir_lab::bgp::{Neighbour, PEERS, ROUTER_ASN, Router};
@@ -8,18 +8,9 @@ use nodeweir_lab::*;
 
 use super::{FLAGS, ips, shows, start};
 
-/// As the kubelet does it.
-pub fn stop(node: &mut Node) {
-    node.agent().signal(Signal::SIGTERM);
-    assert!(node.agent.take().unwrap().exit().success());
-}
-
 /// Keeps the traffic going for a time in which a timer must not fire.
 fn outlast(time: Duration, traffic: &Traffic) {
-    let end = Instant::now() + time;
-    while Instant::now() < end {
-        traffic.advance();
-    }
+    throughout(time, || traffic.advance());
 }
 
 #[track_caller]
@@ -50,7 +41,7 @@ fn with_bfd_a_planned_restart_loses_nothing_and_a_dead_node_is_dropped() {
         let traffic = Traffic::start(&client, Tcp, &frontends);
         let open = frontends.map(|to| client.flow(Tcp, to));
         for downtime in [Duration::from_secs(3), Duration::ZERO] {
-            stop(&mut nodes[1]);
+            nodes[1].stop_agent();
             outlast(downtime, &traffic);
             nodes[1].start(Proxy::Nodeweir, &FLAGS);
             is_up(&nodes[1]);
@@ -72,7 +63,7 @@ fn with_bfd_a_planned_restart_loses_nothing_and_a_dead_node_is_dropped() {
         router.routes(ips(frontends), &[&nodes[0]]);
         shows(&nodes[1], "top", json!({"prefixes": 2}));
         let has_left = |node: &Node| node.ranges.iter().all(|range| router.next_hops(range).is_empty());
-        stop(&mut nodes[1]);
+        nodes[1].stop_agent();
         eventually("its pod ranges are gone", || has_left(&nodes[1]));
         set_ready(json!({"type": "Ready", "status": "True"}));
         nodes[1].start(Proxy::Nodeweir, &FLAGS);
@@ -88,7 +79,7 @@ fn with_bfd_a_planned_restart_loses_nothing_and_a_dead_node_is_dropped() {
         is_up(&nodes[1]);
     });
     stages.run("a restarted node dies", || {
-        stop(&mut nodes[1]);
+        nodes[1].stop_agent();
         nodes[1].start(Proxy::Nodeweir, &FLAGS);
         is_up(&nodes[1]);
         router.routes(ips(frontends), &[&nodes[0], &nodes[1]]);
@@ -141,7 +132,7 @@ fn routes_outlast_a_crash_and_the_api_servers_absence_but_not_the_restart_time()
         let service = cluster.balancer("brief", json!({}), &[&web]);
         let addresses = ips(service.frontends());
         router.routes(addresses, &[&node]);
-        stop(&mut node);
+        node.stop_agent();
         service.delete();
         relay.hold("addresspools");
         node.spawn_agent(&["--pod-network", "--load-balancer"]);
@@ -168,7 +159,7 @@ fn routes_outlast_a_crash_and_the_api_servers_absence_but_not_the_restart_time()
         traffic.finish_unharmed();
     });
     stages.run("an agent that stays down, and comes back to no rules", || {
-        stop(&mut node);
+        node.stop_agent();
         node.sh("nft flush ruleset");
         router.routes(ips(frontends), &[]);
         relay.hold("endpointslices");

@@ -134,7 +134,7 @@ fn an_unnumbered_peer_gets_ipv4_routes_with_an_ipv6_next_hop() {
     }
 
     let traffic = Traffic::start(&client, Udp, &frontends);
-    super::restarts::stop(&mut node);
+    node.stop_agent();
     node.start(Proxy::Nodeweir, &FLAGS);
     shows(&node, "top", json!({"state": "established", "bfd": "up"}));
     traffic.finish_unharmed();

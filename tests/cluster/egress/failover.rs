@@ -143,8 +143,7 @@ fn a_routed_address_has_one_gateway_which_the_nodes_elect() {
         eventually_eq(|| one.metric("nodeweir_bgp_bfd_up"), 1.0);
         let flows = Family::ALL.map(|family| BusyFlow::start(&web, Tcp, partner.at(family, PORT)));
         let monitor = router.monitor();
-        one.agent().signal(Signal::SIGTERM);
-        one.agent.as_mut().unwrap().exit();
+        one.stop_agent();
         // This takes longer than the deputy waits for a dead node.
         shows(&worker, &shop, json!({"state": "node-without-agent", "gateway": "one"}));
         one.start(Proxy::Nodeweir, &FLAGS);
@@ -154,8 +153,7 @@ fn a_routed_address_has_one_gateway_which_the_nodes_elect() {
         flows.iter().for_each(|flow| assert_eq!(flow.outcomes(), ["partner"]));
     });
     stages.run("no answer goes round the tunnel, where it could make the pod's packets pass for answers", || {
-        one.agent().signal(Signal::SIGTERM);
-        one.agent.as_mut().unwrap().exit();
+        one.stop_agent();
         one.sh("ip route flush table all proto 121; ip -6 route flush table all proto 121");
         for family in Family::ALL {
             assert_eq!(web.ask(Udp, partner.at(family, PORT)), Outcome::Dropped);

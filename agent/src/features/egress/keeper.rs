@@ -156,8 +156,8 @@ impl Keeper {
         Due::Never
     }
 
-    /// Without it, the table would reset the pods' connections to the API server. Until the table is there they leave as
-    /// before, so the wait is short, unless an earlier agent has steered them already.
+    /// Without it, the table would reset the pods' connections to the API server. Until the table is there they leave
+    /// as before, so the wait is short, unless an earlier agent has steered them already.
     fn awaits_api_service(&mut self) -> bool {
         let deadline = *self.api_service_deadline.get_or_insert_with(|| Instant::now() + API_SERVICE_PATIENCE);
         self.api_service.is_none() && self.talks.is_none() && (self.memory.last.is_some() || Instant::now() < deadline)

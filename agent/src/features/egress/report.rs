@@ -115,7 +115,8 @@ impl Overview {
         }
         if let Some(AddressRow { name, problem: Some(problem), .. }) = in_state(State::NoGateway).next() {
             let fix = "check that its nodeSelector selects a running node that has the address in a link's subnet, or \
-                       a BGP session, that port 28280 is open between the pod ranges, and that this node can make VXLAN links";
+                       a BGP session, that port 28280 is open between the pod ranges, and that this node can make \
+                       VXLAN links";
             return fault(format!("the pods of EgressAddress {name} cannot leave: {problem}"), fix);
         }
         if let Some(problem) = &self.backstop_problem {
