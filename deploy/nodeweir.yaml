@@ -46,6 +46,11 @@ rules:
     resources: [customresourcedefinitions]
     resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
     verbs: [get, list, watch]
+  - {apiGroups: [k8s.cni.cncf.io], resources: [multi-networkpolicies], verbs: [list, watch]}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [multi-networkpolicies.k8s.cni.cncf.io]
+    verbs: [get, list, watch]
   - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, watch, create, deletecollection]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}
@@ -151,6 +156,7 @@ spec:
             - --dra
             - "--kubelet-dir=/var/lib/kubelet"
             - "--cdi-dir=/var/run/cdi"
+            - --dra-policy
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           securityContext:

@@ -230,6 +230,7 @@ impl Api {
         let kind = text("/kind").to_lowercase();
         let plural =
             kind.strip_suffix('y').map_or(format!("{kind}s"), |stem| format!("{stem}ies")).replace("sss", "sses");
+        let plural = plural.replace("multinetwork", "multi-network");
         let namespace = match text("/metadata/namespace") {
             "" => String::new(),
             namespace => format!("/namespaces/{namespace}"),

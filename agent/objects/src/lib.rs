@@ -36,6 +36,9 @@ macro_rules! parts {
     )*};
 }
 
+// Here, since it uses the macro above.
+pub mod claims;
+
 macro_rules! resources {
     ($($name:ident in $group:literal / $version:literal as $plural:literal { $($field:ident: $type:ty,)* })*) => {$(
         parts! { struct $name { #[serde(deserialize_with = "metadata")] metadata: ObjectMeta, $($field: $type,)* } }
@@ -81,11 +84,15 @@ resources! {
     ClusterNetworkPolicy in "policy.networking.k8s.io" / "v1alpha2" as "clusternetworkpolicies" {
         spec: serde_json::Value,
     }
+    MultiNetworkPolicy in "k8s.cni.cncf.io" / "v1beta1" as "multi-networkpolicies" {
+        spec: serde_json::Value,
+    }
     AdminNetworkPolicy in "policy.networking.k8s.io" / "v1alpha1" as "adminnetworkpolicies" {}
     BaselineAdminNetworkPolicy in "policy.networking.k8s.io" / "v1alpha1" as "baselineadminnetworkpolicies" {}
     ResourceSlice in "resource.k8s.io" / "v1" as "resourceslices" {}
     ResourceClaim in "resource.k8s.io" / "v1" as "resourceclaims" {
-        status: ClaimStatus,
+        spec: claims::ClaimSpec,
+        status: claims::ClaimStatus,
     }
     IPAddress in "networking.k8s.io" / "v1" as "ipaddresses" {
         spec: IpAddressSpec,
@@ -134,6 +141,7 @@ parts! {
         #[serde(rename = "nodeweir.io/settings")] settings: Option<String>,
         #[serde(rename = "nodeweir.io/wireguard-key")] wireguard_key: Option<String>,
         #[serde(rename = "nodeweir.io/mode")] mode: Option<String>,
+        #[serde(rename = "k8s.v1.cni.cncf.io/policy-for")] policy_for: Option<String>,
         #[serde(rename = "nodeweir.io/scheduler")] scheduler: Option<String>,
         #[serde(rename = "nodeweir.io/addresses")] addresses: Option<String>,
         #[serde(rename = "metallb.io/loadBalancerIPs")] metallb_addresses: Option<String>,
@@ -146,12 +154,6 @@ parts! {
         #[serde(rename = "metallb.universe.tf/allow-shared-ip")] old_metallb_share: Option<String>,
     }
 
-    struct ClaimStatus {
-        reserved_for: List<Consumer>,
-    }
-    struct Consumer {
-        uid: String,
-    }
     struct IpAddressSpec {
         parent_ref: ParentReference,
     }
@@ -322,6 +324,8 @@ pub const SETTINGS: &str = "nodeweir.io/settings";
 pub const WIREGUARD_KEY: &str = "nodeweir.io/wireguard-key";
 /// The annotation that puts a policy into audit mode.
 pub const MODE: &str = "nodeweir.io/mode";
+/// The annotation in which a MultiNetworkPolicy names its DeviceClasses.
+pub const POLICY_FOR: &str = "k8s.v1.cni.cncf.io/policy-for";
 /// The annotation that chooses a Service's scheduler.
 pub const SCHEDULER: &str = "nodeweir.io/scheduler";
 /// The annotations by which a Service asks for addresses, for a pool, and to share. MetalLB's stand in for them.
@@ -341,6 +345,7 @@ impl Annotations {
             (SETTINGS, self.settings),
             (WIREGUARD_KEY, self.wireguard_key),
             (MODE, self.mode),
+            (POLICY_FOR, self.policy_for),
             (SCHEDULER, self.scheduler),
             (ADDRESSES, self.addresses.or(self.metallb_addresses).or(self.old_metallb_addresses)),
             (ADDRESS_POOL, self.pool.or(self.metallb_pool).or(self.old_metallb_pool)),

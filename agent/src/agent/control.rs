@@ -124,6 +124,7 @@ impl Control {
                     features: features.clone(),
                     facts: sources.facts.clone(),
                     firewall: firewall.clone(),
+                    running: running.clone(),
                 };
                 encode(doctor::answer(setup, sources.api.clone(), health).await)
             }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::brief::{self, Problem};
 use super::client::{Inquiry, Output, aligned};
 use crate::declaration::examination::{Assessment, Finding, Grade, Ignored, Listed, fault, ok, warning};
-use crate::declaration::{Examination, Feature, agree_on_facts, checks};
+use crate::declaration::{Examination, Feature, RunningFeatures, agree_on_facts, checks};
 use crate::options::{Flags, Options};
 use crate::runtime::health::{FeatureState, FeatureStatus, Health};
 use crate::runtime::{Firewall, remedy, threads};
@@ -67,6 +67,7 @@ pub struct Setup {
     pub features: Arc<[Box<dyn Feature>]>,
     pub facts: Facts,
     pub firewall: Firewall,
+    pub running: RunningFeatures,
 }
 
 fn diagnose_without_agent(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Result<Diagnosis> {
@@ -80,7 +81,8 @@ fn diagnose_without_agent(flags: Flags, features: Arc<[Box<dyn Feature>]>) -> Re
     let node = options.node_name.clone();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let api = runtime.block_on(Api::connect(&options));
-    let examination = runtime.block_on(examine(Setup { options, features, facts, firewall }, api))?;
+    let running = RunningFeatures::with_slots(0);
+    let examination = runtime.block_on(examine(Setup { options, features, facts, firewall, running }, api))?;
     Ok(Diagnosis { node, checks: examination.findings })
 }
 
@@ -117,7 +119,8 @@ fn troubled_feature(name: &str, status: &FeatureStatus, findings: &[Finding]) ->
     Some(Finding { check: format!("feature-{name}"), assessment })
 }
 
-async fn examine(Setup { options, features, facts, firewall }: Setup, api: Result<Api>) -> Result<Examination> {
+async fn examine(setup: Setup, api: Result<Api>) -> Result<Examination> {
+    let Setup { options, features, facts, firewall, running } = setup;
     let examine_node = move || {
         let openings = firewall.wanted();
         let mut examination = Examination::default();
@@ -130,6 +133,7 @@ async fn examine(Setup { options, features, facts, firewall }: Setup, api: Resul
                 feature.examine_while_off(&facts, &mut examination);
             }
         }
+        running.iter().for_each(|feature| feature.examine(&mut examination));
         Ok(examination)
     };
     let mut examination = threads::blocking(examine_node).await?;

@@ -29,6 +29,16 @@ pub struct Flow {
     pub deciders: Vec<Name>,
     pub rule: Option<Digest>,
     pub egress: Option<Departure>,
+    /// The claimed NIC that the packet has used, by its name in the pod.
+    pub interface: Option<String>,
+}
+
+/// What tables inside pods have stopped.
+#[derive(Default)]
+pub struct FlowsInPods {
+    pub flows: Vec<Flow>,
+    /// How many have had no record, since they came too fast.
+    pub lost: u64,
 }
 
 /// How a connection leaves the cluster under an EgressAddress.
@@ -51,6 +61,9 @@ impl fmt::Display for Departure {
 }
 
 impl Flow {
+    pub const UNEXPLAINED_DENIAL: &str =
+        "the packet belongs to no connection that the policies allow, or they have just changed";
+
     pub fn new(time: Timestamp, event: FlowEvent) -> Self {
         Self {
             time,
@@ -64,6 +77,7 @@ impl Flow {
             deciders: Vec::new(),
             rule: None,
             egress: None,
+            interface: None,
         }
     }
 }

@@ -13,6 +13,6 @@ mod section;
 pub use cleanup::{Cleanup, CleanupReport, Occasion};
 pub use examination::Examination;
 pub use feature::{Declaration, Feature, WhenOff, agree_on_facts};
-pub use flow::{Departure, Flow};
+pub use flow::{Departure, Flow, FlowsInPods};
 pub use running::{Running, RunningFeatures};
 pub use section::{Row, Section, TextTable};

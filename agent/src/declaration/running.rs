@@ -6,8 +6,9 @@ use anyhow::Result;
 use async_trait::async_trait;
 use nodeweir_cni::agent::Request;
 
+use super::examination::Examination;
 use super::explanation::Step;
-use super::flow::Flow;
+use super::flow::{Flow, FlowsInPods};
 use super::section::Section;
 
 /// The agent asks all of them in turn, in the order of the list of features.
@@ -27,6 +28,14 @@ pub trait Running: Send + Sync {
     async fn describe(&self, flows: Vec<Flow>) -> Vec<Flow> {
         flows
     }
+
+    /// The flows since the last call that the node's own tables have not seen, whole. This may block.
+    fn take_flows(&self) -> FlowsInPods {
+        FlowsInPods::default()
+    }
+
+    /// Adds those of `doctor`'s checks that need the running feature. This may block.
+    fn examine(&self, _: &mut Examination) {}
 
     /// What the feature does to a packet, for `explain`.
     fn steps(&self) -> Vec<Step> {

@@ -121,6 +121,9 @@ pub struct Record {
     rule: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     egress: Option<Departure>,
+    /// The claimed NIC of this node's pod that the packet has used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    interface: Option<String>,
 }
 
 impl Line {
@@ -149,6 +152,7 @@ impl Line {
             policies: flow.deciders.iter().map(Name::to_string).collect(),
             rule: flow.rule.map(|id| id.to_string()),
             egress: flow.egress.clone(),
+            interface: flow.interface.clone(),
         }))
     }
 
@@ -199,7 +203,8 @@ impl fmt::Display for Record {
         verdict.serialize(&mut *f)?;
         write!(f, " {protocol} {client} -> {server}: ")?;
         if let Some(direction) = &self.direction {
-            write!(f, "{direction}: ")?;
+            let interface = self.interface.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+            write!(f, "{direction}{interface}: ")?;
         }
         f.write_str(reason)?;
         self.egress.iter().try_for_each(|egress| write!(f, "; {egress}"))

@@ -22,7 +22,7 @@ use tracing::warn;
 use super::journal::{FlowClass, Follower, Journal};
 use super::record::Filter;
 use super::tally::{Growth, Tally};
-use crate::declaration::{Flow, RunningFeatures};
+use crate::declaration::{Flow, FlowsInPods, RunningFeatures};
 use crate::options::Options;
 use crate::runtime::metrics::Sample;
 use crate::runtime::threads::lock;
@@ -136,6 +136,10 @@ impl Recorder {
             logs.iter_mut().try_for_each(|log| log.read(DROPS_IN_A_TURN).map(|some| events.extend(some)))?;
             if !events.is_empty() {
                 self.tasks.block_on(self.record(events));
+            }
+            for FlowsInPods { flows, lost } in self.features.iter().map(|feature| feature.take_flows()) {
+                flows.into_iter().for_each(|flow| self.journal.add(flow));
+                self.journal.add_losses(FlowClass::Stopped, lost);
             }
             // A count grows only after a packet has been logged, so an idle node reads none.
             if counted.elapsed() >= COUNT_PERIOD && (std::mem::take(&mut has_news) || is_blind || !growth.is_empty()) {

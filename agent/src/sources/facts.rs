@@ -9,9 +9,11 @@ use ipnet::IpNet;
 use nodeweir_model::bgp::Attributes;
 use nodeweir_model::floating::Willingness;
 use nodeweir_model::load_balancer::ServedAddresses;
+use nodeweir_model::policy::Direction;
 use nodeweir_model::services::Name;
 use nodeweir_model::{Family, PerFamily};
 
+use super::api::policies::AuditAnnotation;
 pub use super::fact::Fact;
 
 /// Every publisher has given its fact a value before the first feature starts.
@@ -40,7 +42,12 @@ pub struct Facts {
     /// Whether a BGP session carries the family. It is ready from the start.
     pub reaches_router: Fact<PerFamily<bool>>,
     pub pod_isolation: Fact<PodIsolation>,
+    pub policy_audit: Fact<AuditAnnotation>,
+    pub cluster_denials: Fact<ClusterDenials>,
 }
+
+/// Each of this node's pods with each direction in which a cluster policy denies it something.
+pub type ClusterDenials = Arc<BTreeSet<(Name, Direction)>>;
 
 /// Our own CNI plugin attaches the node's pods, and every pod has an address from its Node's `podCIDRs`.
 #[derive(Clone, Copy)]

@@ -133,10 +133,31 @@ impl Sources {
 
     /// Lets a follower of the pods ask for other nodes' pods. `note_listed` comes after the last pod of a scope's list.
     pub fn remote_pods<R: Reconciler>(&self, worker: &Worker<R>, note_listed: fn(&mut R, Listed) -> Due) -> RemotePods {
-        self.health.add_dependency(worker.name, queries::REMOTE_PODS);
+        self.watch_pods(queries::REMOTE_PODS, self.api.clone(), worker, note_listed)
+    }
+
+    /// As [`remote_pods`](Self::remote_pods), for a second follower. Its watches are the source of this name, and have
+    /// a connection of their own.
+    pub fn remote_pods_apart<R: Reconciler>(
+        &self,
+        source: &'static str,
+        worker: &Worker<R>,
+        note_listed: fn(&mut R, Listed) -> Due,
+    ) -> RemotePods {
+        self.watch_pods(source, self.api.on_second_connection(), worker, note_listed)
+    }
+
+    fn watch_pods<R: Reconciler>(
+        &self,
+        source: &'static str,
+        api: Api,
+        worker: &Worker<R>,
+        note_listed: fn(&mut R, Listed) -> Due,
+    ) -> RemotePods {
+        self.health.add_dependency(worker.name, source);
         let worker = worker.clone();
         let on_listed = Arc::new(move |listed| worker.tell(move |reconciler| note_listed(reconciler, listed)));
-        let remote_pods = RemotePods::new(self.pods.clone(), self.api.clone(), self.health.clone(), on_listed);
+        let remote_pods = RemotePods::new(source, self.pods.clone(), api, self.health.clone(), on_listed);
         let stopped = remote_pods.clone();
         self.scope.on_stop(move || stopped.set_scopes(&[].into(), Duration::ZERO));
         remote_pods

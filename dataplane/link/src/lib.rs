@@ -30,6 +30,7 @@ mod shaping;
 mod shunned_sources;
 pub mod sysctl;
 mod tcp_md5;
+pub mod tcp_sockets;
 pub mod wireguard;
 
 pub use address::{Address, LOOPBACK};

@@ -106,6 +106,11 @@ pub mod log_group {
     pub const EGRESS: u16 = 28283;
     /// No rule logs to these. An agent binds one for each feature that it runs.
     pub const CLAIMS: std::ops::Range<u16> = 28288..28416;
+
+    /// For the policies of a claimed NIC, inside its pod.
+    pub fn of_nic(link: u32) -> u16 {
+        0x8000 | link as u16
+    }
 }
 
 /// The priorities of our clsact filters. All filters at one priority must be of one kind, and other programs favour 1.

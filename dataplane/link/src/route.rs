@@ -69,6 +69,13 @@ impl WholeRoute {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Way {
+    pub link: u32,
+    /// The address that the kernel would pick.
+    pub source: Option<IpAddr>,
+}
+
 pub struct DefaultRoute {
     /// Of its first hop.
     pub link: u32,
@@ -212,18 +219,33 @@ impl Netlink {
         if let Some(link) = link {
             request.attributes.push(RouteAttribute::Oif(link));
         }
+        Ok(self.look_up(address, request)?.iter().find_map(WholeRoute::of_answer))
+    }
+
+    /// How a socket's packets would leave, or `None` if they could not. `bound` is the address that it is bound to.
+    pub fn way_to(&mut self, address: IpAddr, bound: Option<IpAddr>) -> Result<Option<Way>, Error> {
+        let mut request = towards(address.into());
+        if let Some(source) = bound {
+            request.header.source_prefix_length = IpNet::from(source).prefix_len();
+            request.attributes.push(RouteAttribute::Source(source.into()));
+        }
+        let way = |answer: RouteNetlinkMessage| {
+            let NewRoute(message) = answer else { return None };
+            let chosen = |it: &RouteAttribute| if let RouteAttribute::PrefSource(it) = it { ip(it) } else { None };
+            Some(Way {
+                link: Route::read(&message)?.target.link()?,
+                source: message.attributes.iter().find_map(chosen),
+            })
+        };
+        Ok(self.look_up(address, request)?.into_iter().find_map(way))
+    }
+
+    fn look_up(&mut self, address: IpAddr, request: RouteMessage) -> Result<Vec<RouteNetlinkMessage>, Error> {
+        // The last two are what prohibit and blackhole routes answer.
+        const NO_WAY: [i32; 4] = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES, libc::EINVAL];
         match self.ask(format_args!("find the route to {address}"), GetRoute(request), 0) {
-            Ok(answers) => Ok(answers.iter().find_map(WholeRoute::of_answer)),
-            // The last two are what prohibit and blackhole routes answer.
-            Err(error)
-                if matches!(
-                    error.code(),
-                    Some(libc::ENETUNREACH | libc::EHOSTUNREACH | libc::EACCES | libc::EINVAL)
-                ) =>
-            {
-                Ok(None)
-            }
-            Err(error) => Err(error),
+            Err(error) if error.code().is_some_and(|code| NO_WAY.contains(&code)) => Ok(Vec::new()),
+            outcome => outcome,
         }
     }
 

@@ -78,6 +78,8 @@ dns:
 dra:
   enabled: true
   kubeletDir: /var/lib/kubelet
+  # Enforce MultiNetworkPolicy on claimed NICs, where the cluster has its CRD.
+  policy: true
   # Also offer macvlan, ipvlan and VLAN children of the node's uplink.
   uplink: false
   # One of the runtime's cdi_spec_dirs, through which containers wait for their NICs. Empty turns that off.

@@ -6,6 +6,7 @@ mod dhcp;
 mod gates;
 mod inventory;
 mod links;
+mod policy;
 mod routing;
 mod start;
 

@@ -23,7 +23,11 @@ impl Cluster {
     }
 
     pub fn claim_of(&self, node: &Node, name: &str, devices: &[(&str, Value, Value)]) -> Claim<'_> {
-        let request = |index| json!({"name": format!("nic{index}"), "exactly": {"deviceClassName": "any"}});
+        self.claim_on("any", node, name, devices)
+    }
+
+    pub fn claim_on(&self, class: &str, node: &Node, name: &str, devices: &[(&str, Value, Value)]) -> Claim<'_> {
+        let request = |index| json!({"name": format!("nic{index}"), "exactly": {"deviceClassName": class}});
         let stored = self.api.apply(&json!({
             "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"namespace": "default", "name": name},
             "spec": {"devices": {"requests": Vec::from_iter((0..devices.len()).map(request))}},

@@ -3,6 +3,7 @@
 
 mod claims;
 mod kubelet;
+mod policy;
 mod runtime;
 
 use std::ops::{Deref, DerefMut};
@@ -10,6 +11,7 @@ use std::ops::{Deref, DerefMut};
 use serde_json::{Value, json};
 
 pub use self::claims::Claim;
+pub use self::policy::{POLICY_DEFINITION, policy, policy_definition};
 pub use self::runtime::Runtime;
 use crate::{Cluster, Host, Node, Pod, Subnet, eventually_eq};
 

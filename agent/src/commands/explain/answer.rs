@@ -147,6 +147,7 @@ impl Explainer<'_> {
 
         let mut steps: Vec<Step> = after_routing;
         steps.push(verdicts::last_step(self.options.node_name.clone()));
+        steps.sort_by_key(|step| step.stage);
         take(steps, journey).await
     }
 

@@ -18,6 +18,8 @@ pub enum Stage {
     Postrouting(i32),
     /// After netfilter.
     Link,
+    /// Inside a pod. The node's verdicts have been summed up, and a step here must keep them right.
+    Pod,
 }
 
 pub struct Step {

@@ -10,6 +10,7 @@ use tracing::warn;
 
 use super::api::Client;
 use super::driver::Handle;
+use super::policy::Policing;
 use super::snapshot::Observed;
 use crate::runtime::{Backoff, Due};
 use crate::sources::api::Events;
@@ -22,6 +23,7 @@ pub struct Admission {
     pub api: Client,
     pub driver: Handle,
     pub events: Events,
+    pub policing: Option<Policing>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,6 +43,9 @@ impl Admission {
             bail!(in_use_message(claim));
         }
         if self.lacks_nics(sandbox) {
+            if let Some(policing) = self.policing.as_ref().filter(|_| sandbox.network.is_some()) {
+                policing.await_plan(&sandbox.pod_uid).await?;
+            }
             let sandbox = sandbox.clone();
             // The sync that follows starts the polling of the devices.
             self.driver.worker.tell(|_| Due::SOON);

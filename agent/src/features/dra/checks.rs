@@ -5,11 +5,16 @@ use std::path::Path;
 
 use anyhow::Result;
 use nodeweir_cni::chained;
+use nodeweir_model::policy::Direction;
+use nodeweir_model::services::Name;
 
 use super::chained_plugin;
+use super::policy::NicReport;
+use super::snapshot::Observed;
 use crate::declaration::examination::{Assessment, fault, ok, warning};
 use crate::options::Flags;
 use crate::sources::Facts;
+use crate::sources::facts::ClusterDenials;
 
 pub fn nri_listens(path: &Path) -> Result<Assessment> {
     match UnixStream::connect(path) {
@@ -49,5 +54,34 @@ pub fn gate(flags: &Flags, facts: &Facts, plugin: ChainedPlugin) -> Result<Asses
     warning(
         "while no agent runs, a pod can start without its NICs".into(),
         &format!("set --cdi-dir (the chart's dra.cdiDir), or {fix}"),
+    )
+}
+
+/// A cluster policy judges only a pod's primary interface, so a NIC without a policy of its own is a way round it.
+pub fn coverage(claims: &[Observed], reports: &[NicReport], denials: &ClusterDenials) -> Result<Assessment> {
+    const SHOWN: usize = 5;
+    let mut open = Vec::new();
+    for claim in claims {
+        let pod = Name::new(&claim.namespace, &claim.pod_name);
+        for attachment in &claim.attachments {
+            let report = reports.iter().find(|report| report.id == attachment.id);
+            let is_open = |direction: &Direction| {
+                denials.contains(&(pod.clone(), *direction)) && report.is_none_or(|it| !it.isolated.contains(direction))
+            };
+            let ways: Vec<&str> = Direction::ALL.into_iter().filter(is_open).map(Direction::name).collect();
+            if !ways.is_empty() {
+                let class = attachment.class.as_deref().unwrap_or("unknown");
+                open.push(format!("{} of pod {pod} (class {class}; {})", attachment.name, ways.join(" and ")));
+            }
+        }
+    }
+    if open.is_empty() {
+        return ok("no pod under a cluster policy has a NIC that no policy covers");
+    }
+    let more = if open.len() > SHOWN { format!(" and {} more", open.len() - SHOWN) } else { String::new() };
+    open.truncate(SHOWN);
+    warning(
+        format!("a cluster policy does not judge, and no MultiNetworkPolicy covers: {}{more}", open.join(", ")),
+        "write a MultiNetworkPolicy for the class in the pod's namespace; see docs/nic-policy.md",
     )
 }

@@ -10,6 +10,7 @@ mod chained_plugin;
 mod checks;
 mod dhcp;
 mod driver;
+mod explain;
 mod gates;
 mod inventory;
 mod kubelet;
@@ -17,6 +18,7 @@ mod lease_keeper;
 mod lifecycle;
 mod nic_facts;
 mod nri;
+mod policy;
 mod publisher;
 mod renewer;
 mod snapshot;
@@ -35,18 +37,23 @@ use tokio::sync::watch;
 
 use self::admission::Admission;
 use self::api::Client;
+use self::attach::in_pod;
 use self::checks::ChainedPlugin;
+use self::driver::Parts;
+use self::explain::Explainer;
 use self::inventory::Selection;
 use self::kubelet::Plugin;
 use self::lifecycle::Lifecycle;
+use self::policy::{NicReport, Policing};
 use self::snapshot::Snapshot;
 use self::store::Store;
-use crate::declaration::explanation::{Journey, Stage, Step, Target};
-use crate::declaration::{Cleanup, Declaration, Examination, Feature, Running, Section, WhenOff};
-use crate::options::{Flags, Options, Switch};
+use crate::declaration::explanation::Step;
+use crate::declaration::{Cleanup, Declaration, Examination, Feature, FlowsInPods, Running, Section, WhenOff};
+use crate::options::{Flags, Folders, Options, Switch};
 use crate::runtime::Runtime;
 use crate::sources::api::objects::ResourceSlice;
 use crate::sources::api::{Need, queries};
+use crate::sources::facts::{ClusterDenials, Fact};
 use crate::sources::{Facts, Sources};
 
 #[derive(clap::Args)]
@@ -61,6 +68,9 @@ pub struct Dra {
     /// Also offer macvlan, ipvlan and VLAN children of the node's uplink
     #[arg(long, switch = false)]
     dra_uplink: bool,
+    /// Enforce MultiNetworkPolicy on claimed NICs
+    #[arg(long, switch = false)]
+    dra_policy: bool,
     /// Install the plugin nodeweir-nics, with which another CNI's sandboxes wait for their NICs
     #[arg(long, switch = false)]
     dra_cni_plugin: bool,
@@ -105,25 +115,37 @@ impl Feature for Dra {
         }
         let store = Store::open(&folders.state_dir)?;
         let client = Client { client: sources.api.client.clone(), node_name: node_name.clone() };
-        for part in [driver::NAME, publisher::NAME, lease_keeper::NAME, nri::NAME, kubelet::NAME] {
+        for part in [driver::NAME, publisher::NAME, lease_keeper::NAME, policy::NAME, nri::NAME, kubelet::NAME] {
             runtime.health.add_prerequisite(part, api::own_slices(node_name).name);
         }
         let publisher = publisher::start(client.clone(), runtime, sources)?;
         // Every node would get all of the cluster's claims and leases, and most nodes have no NIC to offer.
         let (need, claims_need) = watch::channel(Need::NotYet);
         let keeper = lease_keeper::start(client.clone(), claims_need.clone(), runtime, sources)?;
+        let policing = self.dra_policy.then(|| policy::start(options, claims_need.clone(), runtime, sources));
+        let policing = policing.transpose()?;
+        if policing.is_none() {
+            let outcomes = store.claims().map(|claim| in_pod::remove_policies(&folders.state_dir, claim));
+            outcomes.filter_map(Result::err).for_each(|error| tracing::warn!("{error:#}"));
+        }
+        let enforcer = policing.clone();
         let subscriber = Box::new(move |snapshot: &Snapshot| {
             if !snapshot.devices.is_empty() || !snapshot.claims.is_empty() {
                 need.send_replace(Need::Begun);
             }
             let claims = snapshot.claims.clone();
+            if let Some(enforcer) = &enforcer {
+                enforcer.set_claims(claims.iter().map(|it| it.claim.clone()).collect());
+            }
             let snapshot = snapshot.clone();
             publisher.tell(|publisher| publisher.set(snapshot));
             keeper.tell(|keeper| keeper.set_claims(claims));
         });
         let selection = Selection { patterns: self.dra_links.clone(), includes_uplink: self.dra_uplink };
-        let driver = driver::start(options, store, selection, subscriber, claims_need, runtime, sources)?;
-        let admission = Admission { api: client.clone(), driver: driver.clone(), events: sources.api.events.clone() };
+        let parts = Parts { store, selection, policing: policing.clone(), subscriber };
+        let driver = driver::start(options, parts, claims_need, runtime, sources)?;
+        let events = sources.api.events.clone();
+        let admission = Admission { api: client.clone(), driver: driver.clone(), events, policing: policing.clone() };
         let claims = Lifecycle::new(client, driver.clone());
         runtime.scope.task(renewer::run(claims.clone()));
         runtime.scope.task(nri::serve(
@@ -140,8 +162,9 @@ impl Feature for Dra {
             health: runtime.health.clone(),
         });
         kubelet::serve(&plugin, &runtime.scope)?;
-        runtime.metrics.on_scrape(move || status::samples(&driver.claims(), &folders.bpf_dir));
-        Ok(Box::new(Started { plugin, admission }))
+        let Folders { state_dir, bpf_dir, .. } = folders;
+        runtime.metrics.on_scrape(move || status::samples(&driver.claims(), &reports(&policing), &bpf_dir));
+        Ok(Box::new(Started { plugin, admission, state_dir, cluster_denials: sources.facts.cluster_denials.clone() }))
     }
 
     fn examine(&self, options: &Options, facts: &Facts, examination: &mut Examination) {
@@ -149,6 +172,11 @@ impl Feature for Dra {
         examination.must_list(api::reservations());
         examination.must_list(api::leases());
         examination.must_list(queries::service_ranges());
+        if self.dra_policy {
+            policy::examine(options, examination);
+        } else {
+            policy::examine_while_off(examination);
+        }
         examination.check_if_served::<ResourceSlice>("nri", || checks::nri_listens(&self.nri_socket));
         examination.check_if_served::<ResourceSlice>("nic-gate", || {
             checks::gate(&options.flags, facts, self.chained_plugin())
@@ -163,6 +191,13 @@ impl Feature for Dra {
 struct Started {
     plugin: Arc<Plugin>,
     admission: Admission,
+    state_dir: PathBuf,
+    cluster_denials: Fact<ClusterDenials>,
+}
+
+/// This blocks.
+fn reports(policing: &Option<Policing>) -> Vec<NicReport> {
+    policing.as_ref().map(Policing::reports).unwrap_or_default()
 }
 
 #[async_trait]
@@ -175,21 +210,24 @@ impl Running for Started {
     }
 
     fn status(&self) -> Result<Vec<Section>> {
-        Ok(vec![Section::of(&status::nics(&self.admission.driver.claims()))?])
+        Ok(vec![Section::of(&status::nics(&self.admission.driver.claims(), &reports(&self.admission.policing)))?])
+    }
+
+    fn take_flows(&self) -> FlowsInPods {
+        self.admission.policing.as_ref().map(Policing::take_flows).unwrap_or_default()
+    }
+
+    fn examine(&self, examination: &mut Examination) {
+        let Admission { driver, policing, .. } = &self.admission;
+        let denials = self.cluster_denials.get().unwrap_or_default();
+        examination.check("nic-policies", || checks::coverage(&driver.claims(), &reports(policing), &denials));
     }
 
     fn steps(&self) -> Vec<Step> {
-        let claims = self.admission.driver.claims();
-        vec![Step::new(Stage::Link, move |Journey { question, frontends, .. }| {
-            let mut ends = question.from.clone();
-            if let Target::Address(address) = question.target {
-                ends.push(address.ip());
-            }
-            for frontend in frontends {
-                frontend.notes.extend(status::notes(&claims, &ends));
-            }
-            Ok(())
-        })]
+        let Admission { driver, policing, .. } = &self.admission;
+        vec![
+            Explainer { claims: driver.claims(), state_dir: self.state_dir.clone(), policing: policing.clone() }.step(),
+        ]
     }
 
     async fn stop(&self) {

@@ -7,9 +7,11 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_kernel::bpf::{Guard, Traffic};
 use nodeweir_model::dra::{Attachment, ClaimCondition, Prepared};
+use nodeweir_model::policy::Direction;
 use serde::Serialize;
 
 use super::attach::pins;
+use super::policy::NicReport;
 use super::snapshot::Observed;
 use crate::declaration::Row;
 use crate::runtime::metrics::Sample;
@@ -27,10 +29,13 @@ pub struct NicStatus {
     ready: bool,
     reason: &'static str,
     dhcp_lease_expires: Option<Timestamp>,
+    class: Option<String>,
+    /// The directions in which a MultiNetworkPolicy isolates it.
+    isolated: Vec<&'static str>,
 }
 
 impl Row for NicStatus {
-    const HEADINGS: &[&str] = &["CLAIM", "POD", "DEVICE", "INTERFACE", "STATE", "ADDRESSES"];
+    const HEADINGS: &[&str] = &["CLAIM", "POD", "DEVICE", "INTERFACE", "STATE", "ADDRESSES", "ISOLATED"];
 
     fn cells(&self) -> Vec<String> {
         let device = self.vlan.map_or(self.device.clone(), |id| format!("{} (VLAN {id})", self.device));
@@ -41,7 +46,8 @@ impl Row for NicStatus {
         let state = if self.attached { "attached" } else { "prepared" };
         let state =
             if self.reason.eq_ignore_ascii_case(state) { state.into() } else { format!("{state} ({})", self.reason) };
-        vec![self.claim.clone(), self.pod.clone(), device, self.interface.clone(), state, addresses.join(" ")]
+        let isolated = if self.isolated.is_empty() { "-".into() } else { self.isolated.join(",") };
+        vec![self.claim.clone(), self.pod.clone(), device, self.interface.clone(), state, addresses.join(" "), isolated]
     }
 }
 
@@ -49,7 +55,11 @@ fn devices(claims: &[Observed]) -> impl Iterator<Item = (&Prepared, &Attachment,
     claims.iter().flat_map(|it| it.devices().map(move |(attachment, condition)| (&it.claim, attachment, condition)))
 }
 
-pub fn nics(claims: &[Observed]) -> Vec<NicStatus> {
+fn report_on<'a>(attachment: &Attachment, reports: &'a [NicReport]) -> Option<&'a NicReport> {
+    reports.iter().find(|report| report.id == attachment.id)
+}
+
+pub fn nics(claims: &[Observed], reports: &[NicReport]) -> Vec<NicStatus> {
     let status = |(claim, attachment, condition): (&Prepared, &Attachment, &ClaimCondition)| NicStatus {
         claim: claim.to_string(),
         pod: claim.pod_name.clone(),
@@ -61,6 +71,8 @@ pub fn nics(claims: &[Observed]) -> Vec<NicStatus> {
         ready: condition.is_ready(),
         reason: condition.reason(),
         dhcp_lease_expires: attachment.lease().map(|lease| lease.expires),
+        class: attachment.class.clone(),
+        isolated: report_on(attachment, reports).iter().flat_map(|it| &it.isolated).map(|it| it.name()).collect(),
     };
     devices(claims).map(status).collect()
 }
@@ -70,15 +82,15 @@ pub fn notes(claims: &[Observed], ends: &[IpAddr]) -> Vec<String> {
     let note = |(claim, attachment, condition): (&Prepared, &Attachment, &ClaimCondition)| {
         let ip = attachment.ips().into_iter().find(|ip| ends.contains(ip))?;
         Some(format!(
-            "{ip} is on {} of pod {}, from claim {claim}. Its packets bypass this node's Services and policies. \
-             {condition}.",
+            "{ip} is on {} of pod {}, from claim {claim}. Its packets bypass this node's Services and \
+             NetworkPolicies. {condition}.",
             attachment.name, claim.pod_name
         ))
     };
     devices(claims).filter_map(note).collect()
 }
 
-pub fn samples(claims: &[Observed], bpf_dir: &Path) -> Vec<Sample> {
+pub fn samples(claims: &[Observed], reports: &[NicReport], bpf_dir: &Path) -> Vec<Sample> {
     let mut samples = Vec::new();
     for (claim, attachment, condition) in devices(claims) {
         let ready =
@@ -86,6 +98,13 @@ pub fn samples(claims: &[Observed], bpf_dir: &Path) -> Vec<Sample> {
         let mut of_device = Vec::new();
         if let Some(traffic) = Guard::traffic(&pins(attachment, bpf_dir)) {
             of_device.extend(traffic_samples(traffic));
+        }
+        if let Some(report) = report_on(attachment, reports) {
+            of_device.extend(Direction::ALL.map(|direction| {
+                let count = report.dropped[direction as usize];
+                Sample::counter("claim_policy_dropped_packets", "Packets that MultiNetworkPolicies forbid", count)
+                    .by("direction", direction.name())
+            }));
         }
         of_device.push(ready);
         samples.extend(of_device.into_iter().map(|it| {

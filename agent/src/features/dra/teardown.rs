@@ -5,7 +5,7 @@ use nodeweir_cni::{chained, nics};
 use nodeweir_kernel::bpf::Hook;
 use nodeweir_model::dra::{ClaimState, Prepared};
 
-use super::attach::Attacher;
+use super::attach::{Attacher, in_pod};
 use super::gates::Gates;
 use super::store::Store;
 use crate::declaration::Cleanup;
@@ -32,7 +32,8 @@ fn return_all(folders: &Folders) -> Result<Vec<String>> {
     let attacher = Attacher::new(folders.clone(), Hook::best());
     let store = Store::open(&folders.state_dir)?;
     // Collected first, so that one failure does not stop the rest.
-    let mut outcomes: Vec<_> = store.claims().map(|claim| attacher.release(claim)).collect();
+    let mut outcomes: Vec<_> = store.claims().map(|it| in_pod::remove_policies(&folders.state_dir, it)).collect();
+    outcomes.extend(store.claims().map(|claim| attacher.release(claim)));
     for claim in store.claims() {
         end_dhcp_leases(&attacher, &Prepared { state: ClaimState::Prepared, ..claim.clone() });
     }

@@ -288,7 +288,7 @@ impl Enforcer {
         let steering = runtime.table(super::steering::TABLE, worker, |it| &mut it.steering.table);
         let steering = Steering::new(flags, None, steering, Relay::new(&runtime.metrics, drop), Default::default());
         let names = NameWatch::new(runtime.table(super::name_watch::TABLE, worker, |it| &mut it.names.table));
-        let reports = Reports::new(runtime, Default::default(), planner.learnt.clone());
+        let reports = Reports::new(runtime, Default::default(), planner.learnt.clone(), Default::default());
         let memory = Memory::start("/run/lab/state".as_ref(), super::memory::Stored::default(), runtime).unwrap();
         let peers = Peers::new(nodeweir_model::policy::AddressSource::OurPlugin, None);
         Self::new((planner, peers), Settings::default(), table, (steering, names), reports, memory, None)

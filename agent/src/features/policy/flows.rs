@@ -9,8 +9,6 @@ use nodeweir_model::policy::{Connection, Decision, Direction, Gate, Mode, Path, 
 use super::name_watch::NameWatch;
 use crate::declaration::Flow;
 
-const UNEXPLAINED: &str = "the packet belongs to no connection that the policies allow, or they have just changed";
-
 pub fn describe(mut flows: Vec<Flow>, planner: &Planner, names: &NameWatch) -> Vec<Flow> {
     names.catch_up();
     for flow in &mut flows {
@@ -28,7 +26,7 @@ pub fn describe(mut flows: Vec<Flow>, planner: &Planner, names: &NameWatch) -> V
             }
         };
         let Some(Decision { reason, .. }) = judge(planner, event, direction, mode).filter(|it| !it.allowed) else {
-            flow.reason = Some(UNEXPLAINED.into());
+            flow.reason = Some(Flow::UNEXPLAINED_DENIAL.into());
             continue;
         };
         flow.deciders = reason.policies();

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
 use nodeweir_cni::Pool;
 use nodeweir_link::{Change, Route, packet_path};
 use nodeweir_model::Family;
@@ -10,16 +9,16 @@ use nodeweir_model::directory::{Namespace, Pod};
 use nodeweir_model::policy::{self as model, NodeAliases, Prospect};
 use nodeweir_model::services::Name;
 use tokio::runtime::Handle;
-use tracing::warn;
 
-use super::api::{self, AuditAnnotation, ReadPolicy};
+use super::api::{self, ReadPolicy};
 use super::backstop::PolicyBackstop;
 use super::enforcer::Enforcer;
 use super::memory::Stored;
 use crate::declaration::Examination;
 use crate::options::Options;
-use crate::runtime::{Backoff, Due, Worker, retry};
-use crate::sources::api::{Node, call, objects, queries};
+use crate::runtime::{Due, Worker};
+use crate::sources::api::policies::{AuditAnnotation, is_terminating};
+use crate::sources::api::{Node, queries};
 use crate::sources::nodes::NodeChange;
 use crate::sources::pods::PodChange;
 use crate::sources::{SliceChange, Sources};
@@ -169,10 +168,7 @@ fn aliases(node: &Node, pools: &[Pool]) -> NodeAliases {
 
 /// Stops enforcing a deleted policy, once the API server confirms that its namespace is neither terminating nor gone.
 async fn settle(client: kube::Client, worker: Worker<Enforcer>, policy: Name) {
-    let report =
-        |problem: &str| warn!(%policy, "a deleted policy stays in force until its namespace can be read: {problem}");
-    let terminating =
-        retry(Backoff::of_api_server(), || is_terminating(client.clone(), policy.namespace()), report).await;
+    let terminating = is_terminating(client, &policy).await;
     worker.tell(move |enforcer| {
         if terminating {
             enforcer.planner.note_terminating(policy.namespace());
@@ -181,10 +177,4 @@ async fn settle(client: kube::Client, worker: Worker<Enforcer>, policy: Name) {
         enforcer.peers.backlog.touch(Some(policy.namespace()));
         Due::NOW
     });
-}
-
-/// Asks the API server, since our watch of namespaces may lag behind that of policies.
-async fn is_terminating(client: kube::Client, namespace: &str) -> Result<bool> {
-    let found = call(kube::Api::<objects::Namespace>::all(client).get_opt(namespace)).await?;
-    Ok(found.is_none_or(|it| it.metadata.deletion_timestamp.is_some()))
 }

@@ -31,7 +31,6 @@ use nodeweir_model::policy::{AddressSource, Planner};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use self::api::AuditAnnotation;
 use self::backstop::{Attacher, PolicyBackstop};
 use self::enforcer::{Enforcer, WaitingPod};
 use self::forwarder::Relay;
@@ -44,6 +43,7 @@ use crate::declaration::explanation::Step;
 use crate::declaration::{Cleanup, Declaration, Examination, Feature, Flow, Running, Section};
 use crate::options::{Flags, Options, Span, Switch};
 use crate::runtime::{Due, Runtime, Worker, threads};
+use crate::sources::api::policies::AuditAnnotation;
 use crate::sources::facts::PodIsolation;
 use crate::sources::past_connections::PastConnections;
 use crate::sources::pods::RemotePods;
@@ -66,6 +66,12 @@ pub struct PolicyEnforcement {
     domain_name_grace: Span,
 }
 
+impl PolicyEnforcement {
+    fn audit(&self) -> AuditAnnotation {
+        if self.allow_network_policy_audit { AuditAnnotation::Obeyed } else { AuditAnnotation::Ignored }
+    }
+}
+
 impl Feature for PolicyEnforcement {
     fn declaration(&self) -> Declaration {
         Declaration {
@@ -85,14 +91,15 @@ impl Feature for PolicyEnforcement {
 
     fn publish(&self, facts: &Facts) {
         facts.pod_isolation.publish(PodIsolation, Readiness::Ready);
+        facts.policy_audit.publish(self.audit(), Readiness::Ready);
+        facts.cluster_denials.publish(Default::default(), Readiness::Ready);
     }
 
     fn start(&self, options: &Options, runtime: &Runtime, sources: &Sources) -> Result<Box<dyn Running>> {
         let flags = &options.flags;
         let (enforcer, pending) = runtime.worker::<Enforcer>("network-policy");
         let stored = Stored::read(&flags.folders.state_dir);
-        let audit = if self.allow_network_policy_audit { AuditAnnotation::Obeyed } else { AuditAnnotation::Ignored };
-        inputs::follow(options, audit, &stored, sources, &enforcer);
+        inputs::follow(options, self.audit(), &stored, sources, &enforcer);
 
         let planner = Planner::default();
         let learner = learner::start(planner.learnt.clone(), self.domain_name_grace.0, enforcer.clone(), runtime)?;
@@ -112,7 +119,8 @@ impl Feature for PolicyEnforcement {
         };
         let table = runtime.table(enforcer::TABLE, &enforcer, |it| &mut it.table);
         let names = NameWatch::new(runtime.table(name_watch::TABLE, &enforcer, |it| &mut it.names.table));
-        let reports = Reports::new(runtime, sources.api.events.clone(), planner.learnt.clone());
+        let cluster_denials = sources.facts.cluster_denials.clone();
+        let reports = Reports::new(runtime, sources.api.events.clone(), planner.learnt.clone(), cluster_denials);
         let counters = reports.counters.clone();
         let memory = Memory::start(&flags.folders.state_dir, stored, runtime)?;
         let backstop = PolicyBackstop::start(flags.bpf_hook(), &flags.folders.bpf_dir, runtime, sources);

@@ -15,7 +15,9 @@ use crate::declaration::Row;
 use crate::runtime::Runtime;
 use crate::runtime::metrics::Sample;
 use crate::runtime::threads::lock;
+use crate::sources::Readiness;
 use crate::sources::api::{Events, Refusals, RefusedKind};
+use crate::sources::facts::{ClusterDenials, Fact};
 
 const NETWORK_POLICY: RefusedKind = RefusedKind {
     api_version: "networking.k8s.io/v1",
@@ -45,17 +47,25 @@ pub struct Reports {
     /// What we have not understood of each cluster policy.
     pub faults: BTreeMap<Name, String>,
     new_faults: Vec<Refusal>,
+    cluster_denials: Fact<ClusterDenials>,
     pub counters: PolicyCounters,
 }
 
 impl Reports {
-    pub fn new(runtime: &Runtime, events: Events, learnt: SharedLearnt) -> Self {
+    pub fn new(runtime: &Runtime, events: Events, learnt: SharedLearnt, cluster_denials: Fact<ClusterDenials>) -> Self {
         let counters = PolicyCounters { nftables: runtime.nftables.clone(), policies: Arc::default(), learnt };
         let measured = counters.clone();
         runtime.metrics.on_scrape(move || measured.samples());
         let [tenant_refusals, cluster_refusals] =
             [NETWORK_POLICY, CLUSTER_POLICY].map(|kind| Refusals::new(kind, runtime, events.clone()));
-        Self { tenant_refusals, cluster_refusals, faults: BTreeMap::new(), new_faults: Vec::new(), counters }
+        Self {
+            tenant_refusals,
+            cluster_refusals,
+            faults: BTreeMap::new(),
+            new_faults: Vec::new(),
+            cluster_denials,
+            counters,
+        }
     }
 
     pub fn set_fault(&mut self, policy: &Name, fault: Option<String>) {
@@ -78,6 +88,7 @@ impl Reports {
         all.extend(planner.cluster_refusals().map(|it| (it.object, it.cause)));
         self.cluster_refusals.report(&of_cluster, all.into_iter().map(|(object, cause)| Refusal { object, cause }));
         *lock(&self.counters.policies) = planner.summaries();
+        self.cluster_denials.publish(planner.under_cluster_denials().into(), Readiness::Ready);
     }
 }
 

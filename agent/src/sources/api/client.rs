@@ -29,6 +29,8 @@ pub struct Api {
     pub client: kube::Client,
     /// For the lists of Services and EndpointSlices, which are most of a start.
     pub(super) bulk_client: kube::Client,
+    /// It connects at its first request. A connection has room for only so many watches.
+    spare_client: kube::Client,
     pub server: hyper::Uri,
     pub(super) proxy: Option<Proxy>,
     pub events: Events,
@@ -57,10 +59,12 @@ impl Api {
         let open = |mode| transport::client(config.clone(), tls.clone(), proxy.clone(), mode);
         let client = open(ConnectionMode::Shared)?;
         let bulk_client = open(ConnectionMode::OnePerRequest)?;
+        let spare_client = open(ConnectionMode::Shared)?;
         let events = Events::start(client.clone(), instance);
         Ok(Self {
             client,
             bulk_client,
+            spare_client,
             server,
             proxy,
             events,
@@ -69,6 +73,10 @@ impl Api {
             last_answer: watch::Sender::new(Instant::now()),
             reconnections: watch::Sender::default(),
         })
+    }
+
+    pub(in crate::sources) fn on_second_connection(&self) -> Self {
+        Self { client: self.spare_client.clone(), ..self.clone() }
     }
 
     pub(super) fn note_answer(&self) {

@@ -16,6 +16,7 @@ mod listing;
 mod liveness;
 pub mod load_balancers;
 pub mod pods;
+pub mod policies;
 mod protobuf;
 mod proxy;
 pub mod queries;

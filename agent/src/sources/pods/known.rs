@@ -1,7 +1,6 @@
 //! The pods that the watches have brought, by name and by address.
 
 use std::net::IpAddr;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use ahash::HashMap;
@@ -31,8 +30,8 @@ pub struct Pods {
     pub(super) merger: Arc<Mutex<Merger>>,
     /// How far any watch of pods has come.
     pub(super) newest: NewestVersion,
-    /// A watch has listed all of the cluster's pods.
-    pub(super) has_all: Arc<AtomicBool>,
+    /// For each source, whether one of its watches has listed all of the cluster's pods.
+    pub(super) has_all: Arc<Mutex<HashMap<&'static str, bool>>>,
     pub(in crate::sources) own_node: Arc<str>,
 }
 

@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -72,7 +71,7 @@ impl PodLookup {
 
     /// Whether the watches bring every pod.
     pub fn has_all(&self) -> bool {
-        self.pods.has_all.load(Relaxed)
+        lock(&self.pods.has_all).values().any(|&has_all| has_all)
     }
 
     /// At most one pod, or `None` without an answer.

@@ -1,7 +1,6 @@
 //! A feature's watches of other nodes' pods. The pods reach it through the directory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -26,6 +25,8 @@ pub struct Listed(WatchId);
 
 #[derive(Clone)]
 pub struct RemotePods {
+    /// The name under which `status` shows these watches.
+    source: &'static str,
     pods: Pods,
     api: Api,
     health: Health,
@@ -53,8 +54,14 @@ pub struct WatchStatus {
 }
 
 impl RemotePods {
-    pub(in crate::sources) fn new(pods: Pods, api: Api, health: Health, on_listed: OnListed) -> Self {
-        Self { pods, api, health, tasks: Handle::current(), on_listed, open: Arc::default() }
+    pub(in crate::sources) fn new(
+        source: &'static str,
+        pods: Pods,
+        api: Api,
+        health: Health,
+        on_listed: OnListed,
+    ) -> Self {
+        Self { source, pods, api, health, tasks: Handle::current(), on_listed, open: Arc::default() }
     }
 
     /// Opens and ends watches, so that just these are open. A new one of all pods begins at some time within `spread`.
@@ -122,9 +129,10 @@ impl RemotePods {
 
     /// The source has the state of the worst watch.
     fn report(&self, open: &BTreeMap<PodScope, OpenWatch>) {
-        self.pods.has_all.store(open.get(&PodScope::ALL).is_some_and(|watch| watch.is_listed), Relaxed);
+        let has_all = open.get(&PodScope::ALL).is_some_and(|watch| watch.is_listed);
+        lock(&self.pods.has_all).insert(self.source, has_all);
         let worst = open.values().max_by_key(|watch| (watch.state.is_stale(), watch.state == SourceState::Listing));
         let state = worst.map_or(SourceState::Current, |watch| watch.state);
-        self.health.set_source(queries::REMOTE_PODS, state, worst.and_then(|watch| watch.cause.clone()));
+        self.health.set_source(self.source, state, worst.and_then(|watch| watch.cause.clone()));
     }
 }

@@ -1,5 +1,6 @@
 //! Reads and deletes conntrack entries. A dump is checked as it streams in, so memory does not grow with the table.
 
+mod adoption;
 mod announcement;
 mod attributes;
 mod deletions;

@@ -25,6 +25,11 @@ impl Rule {
         self.load(key).lookup(verdicts, number(NFTNL_EXPR_LOOKUP_DREG, libc::NFT_REG_VERDICT as u32))
     }
 
+    /// As [`follow_by`](Self::follow_by), with the same key for every packet.
+    pub fn follow_at(self, verdicts: &Set, key: IpAddr) -> Self {
+        self.load_address(key).lookup(verdicts, number(NFTNL_EXPR_LOOKUP_DREG, libc::NFT_REG_VERDICT as u32))
+    }
+
     pub fn count(self) -> Self {
         self.push("counter", [])
     }

@@ -153,11 +153,7 @@ impl Nftables {
     pub(super) fn note_missed_events(&self) {
         self.announcer().announce(&[Concern::Everything]);
         let writer = lock(&self.0.writer);
-        let is_whole = |table, hooks: &HashMap<String, usize>| {
-            self.is_awake(table).unwrap_or(false)
-                && hooks.iter().all(|(chain, rules)| self.count_rules(table, chain).is_ok_and(|found| found == *rules))
-        };
-        let damaged = writer.hooks.iter().filter(|&(&table, hooks)| !hooks.is_empty() && !is_whole(table, hooks));
+        let damaged = writer.hooks.iter().filter(|&(&table, hooks)| !hooks.is_empty() && !self.has_hooks(table, hooks));
         let damaged: Vec<_> = damaged.map(|it| it.0.name).collect();
         let subscription = writer.subscription.clone();
         drop(writer);
@@ -166,6 +162,16 @@ impl Nftables {
                 subscription.raise(table);
             }
         }
+    }
+
+    /// Whether the table is there, with as many rules in each base chain as we gave it.
+    pub(crate) fn is_whole(&self, table: TableId) -> bool {
+        lock(&self.0.writer).hooks.get(&table).is_some_and(|hooks| self.has_hooks(table, hooks))
+    }
+
+    fn has_hooks(&self, table: TableId, hooks: &HashMap<String, usize>) -> bool {
+        self.is_awake(table).unwrap_or(false)
+            && hooks.iter().all(|(chain, rules)| self.count_rules(table, chain).is_ok_and(|found| found == *rules))
     }
 
     /// Reports what the kernel would refuse, and changes nothing.

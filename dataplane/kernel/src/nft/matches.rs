@@ -1,6 +1,6 @@
 //! The parts of a rule that test a packet.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
@@ -78,12 +78,19 @@ impl Rule {
     pub fn neighbour_discovery(self) -> Self {
         const SOLICITATION: u8 = 135;
         const ADVERTISEMENT: u8 = 136;
-        self.unrouted()
-            .load(&[Field::Protocol])
-            .equals(Value::of(&[libc::IPPROTO_ICMPV6 as u8]))
+        self.unrouted().icmpv6_types(SOLICITATION..=ADVERTISEMENT)
+    }
+
+    pub fn icmpv6_types(self, kinds: RangeInclusive<u8>) -> Self {
+        self.protocol_number(libc::IPPROTO_ICMPV6 as u8)
             .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1, REGISTER)
-            .relate(libc::NFT_CMP_GTE, Value::of(&[SOLICITATION]))
-            .relate(libc::NFT_CMP_LTE, Value::of(&[ADVERTISEMENT]))
+            .relate(libc::NFT_CMP_GTE, Value::of(&[*kinds.start()]))
+            .relate(libc::NFT_CMP_LTE, Value::of(&[*kinds.end()]))
+    }
+
+    /// For a protocol without ports.
+    pub fn protocol_number(self, number: u8) -> Self {
+        self.load(&[Field::Protocol]).equals(Value::of(&[number]))
     }
 
     /// An IPv6 packet whose hop limit shows that no router has forwarded it.
@@ -301,6 +308,11 @@ impl Rule {
 
     pub fn in_set(self, set: &Set, key: &[Field]) -> Self {
         self.load(key).lookup(set, number(NFTNL_EXPR_LOOKUP_FLAGS, 0))
+    }
+
+    /// Matches every packet while the set has the address.
+    pub fn while_in_set(self, set: &Set, ip: IpAddr) -> Self {
+        self.load_address(ip).lookup(set, number(NFTNL_EXPR_LOOKUP_FLAGS, 0))
     }
 
     pub fn not_in_set(self, set: &Set, key: &[Field]) -> Self {

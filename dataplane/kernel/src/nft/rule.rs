@@ -1,6 +1,6 @@
 //! A rule, and the expressions that its matches and actions are made of. Build it in the order that `nft` would print.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use nftnl::nftnl_sys::*;
 use nodeweir_model::Family;
@@ -76,6 +76,12 @@ impl Rule {
             register += length.div_ceil(4);
         }
         self
+    }
+
+    /// Loads a constant, in a form that `nft` can print as a key.
+    pub(super) fn load_address(self, ip: IpAddr) -> Self {
+        let nothing = self.family.unspecified();
+        self.load(&[Field::Source]).mask(nothing.into(), Some(ip.into()))
     }
 
     pub(super) fn address_offset(&self, address: Field) -> u32 {

@@ -7,9 +7,10 @@ use nodeweir_model::policy::{self as model, Clause, Content, Direction, Peers, P
 use super::causes;
 use super::memo::{MemoSet, Outcome};
 use super::names;
+use super::place::Place;
 use super::sets::{self, SELVES};
 use crate::drops::Drops;
-use crate::nft::Field::{self, Client, Server, ServerPort};
+use crate::nft::Field::{self, Client, Server};
 use crate::nft::{Chain, Rule, Verdict};
 
 pub fn fixed(family: Family) -> Vec<Chain> {
@@ -20,7 +21,7 @@ pub fn fixed(family: Family) -> Vec<Chain> {
     Direction::ALL.map(denial).into_iter().chain([forgery, tracking, Chain::release(family)]).collect()
 }
 
-pub fn of(family: Family, chain: &PolicyChain) -> Chain {
+pub fn of(family: Family, place: Place, chain: &PolicyChain) -> Chain {
     let direction = chain.direction;
     let memo_set = |outcome| MemoSet::of(direction, chain.memo?, outcome);
     let allowed = memo_set(Outcome::Allow);
@@ -31,7 +32,7 @@ pub fn of(family: Family, chain: &PolicyChain) -> Chain {
     }
     for Clause { peers, ports, verdict, rule: source } in chain.clauses(family) {
         // Ports first, since most are compared and need no lookup.
-        for rule in match_peers(match_ports(Rule::new(family), ports), direction, peers) {
+        for rule in match_peers(match_ports(Rule::new(family), place.server(direction), ports), direction, peers) {
             let rule = match verdict {
                 PolicyVerdict::Allow => {
                     let set = allowed.as_ref().filter(|_| !matches!(peers, Peers::Learnt { .. }));
@@ -64,13 +65,12 @@ fn not_in_set(rule: Rule, set: &model::Set, key: &[Field]) -> Rule {
     rule.not_in_set(&sets::of(set, &names::set(set)), key)
 }
 
-fn match_ports(rule: Rule, ports: &Ports) -> Rule {
+fn match_ports(rule: Rule, [server, port]: [Field; 2], ports: &Ports) -> Rule {
     match ports {
         Ports::Any => rule,
-        Ports::Range(protocol, range) => rule.connection_protocol(*protocol).ports(ServerPort, range.clone()),
+        Ports::Range(protocol, range) => rule.connection_protocol(*protocol).ports(port, range.clone()),
         Ports::In(protocol, set) => {
-            let key: &[_] =
-                if matches!(set.content, Content::Ports(_)) { &[ServerPort] } else { &[Server, ServerPort] };
+            let key: &[_] = if matches!(set.content, Content::Ports(_)) { &[port] } else { &[server, port] };
             in_set(rule.connection_protocol(*protocol), set, key)
         }
     }

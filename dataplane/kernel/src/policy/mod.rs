@@ -6,6 +6,9 @@ mod hooks;
 mod learnt;
 mod memo;
 mod names;
+mod nic;
+mod nic_hooks;
+mod place;
 mod sets;
 mod settings;
 
@@ -21,6 +24,8 @@ use nodeweir_model::policy::{
 };
 use nodeweir_model::services::Name;
 
+pub use self::nic::NicTables;
+use self::place::Place;
 pub use self::settings::Settings;
 use crate::drops::Drops;
 use crate::nft::{Batch, Set, TableId};
@@ -61,7 +66,7 @@ pub struct InstalledPolicy {
 pub struct PolicyTable {
     nftables: Nftables,
     table: TableId,
-    settings: Settings,
+    place: Place,
     layout: Layout,
     /// The names of the base chains that the table has.
     hooks: Vec<String>,
@@ -77,7 +82,11 @@ pub struct PolicyTable {
 impl PolicyTable {
     /// Replaces the whole table. Meanwhile every packet is checked against the old rules, the new ones or both.
     pub fn load(nftables: Nftables, family: Family, settings: Settings, planner: &Planner) -> Result<Self, Error> {
-        Self::install(nftables, family, settings, planner, |layout| {
+        Self::load_at(nftables, family, Place::Node(settings), planner)
+    }
+
+    fn load_at(nftables: Nftables, family: Family, place: Place, planner: &Planner) -> Result<Self, Error> {
+        Self::install(nftables, family, place, planner, |layout| {
             layout.update(planner, &PolicyChanges::default(), UpdateScope::All)
         })
     }
@@ -93,33 +102,34 @@ impl PolicyTable {
         if nftables.has_base_rules(TableId { family, name: TABLE })? {
             return Ok(None);
         }
-        Self::install(nftables.clone(), family, settings, planner, |layout| layout.close(planner)).map(Some)
+        Self::install(nftables.clone(), family, Place::Node(settings), planner, |it| it.close(planner)).map(Some)
     }
 
     fn install(
         nftables: Nftables,
         family: Family,
-        settings: Settings,
+        place: Place,
         planner: &Planner,
         content: impl FnOnce(&mut Layout) -> Diff,
     ) -> Result<Self, Error> {
-        let table = TableId { family, name: TABLE };
-        let mut layout = Layout::new(family);
+        let drops = place.drops();
+        let table = TableId { family, name: drops.table };
+        let mut layout = place.layout(family);
         let mut name_sets = planner.learnt.lock_tables();
         name_sets[family] = None;
         let diff = content(&mut layout);
-        let hooks = hooks::all(family, settings, |check| layout.needs(check));
+        let hooks = place.hooks(family, |check| layout.needs(check));
         let has_memos = needs_memos(&diff);
-        nftables.install(table, STANDBY, &hooks, |batch| {
+        nftables.install(table, place.standby(), &hooks, |batch| {
             if has_memos {
                 memo::add(batch, family);
             }
-            for set in sets::fixed().chain([learnt::RECORDS]).chain(DROPS.sets()) {
+            for set in sets::fixed().chain([learnt::RECORDS]).chain(drops.sets()) {
                 batch.add_set(&set);
             }
-            batch.add_chains(&DROPS.chains(&nftables, family));
+            batch.add_chains(&drops.chains(&nftables, family));
             batch.add_chains(&chains::fixed(family));
-            add_sets_and_chains(batch, family, &diff);
+            add_sets_and_chains(batch, family, place, &diff);
             sets::change_elements(batch, &diff);
             learnt::write(batch, &diff.expiries);
         })?;
@@ -128,7 +138,7 @@ impl PolicyTable {
         Ok(Self {
             nftables,
             table,
-            settings,
+            place,
             layout,
             hooks: hooks.into_iter().map(|hook| hook.name).collect(),
             has_memos,
@@ -199,7 +209,7 @@ impl PolicyTable {
         };
         match outcome {
             Err(error) if error.is_full() => {
-                Self::load(self.nftables.clone(), self.table.family, self.settings, planner).map(|table| *self = table)
+                Self::load_at(self.nftables.clone(), self.table.family, self.place, planner).map(|it| *self = it)
             }
             outcome => outcome,
         }
@@ -229,7 +239,7 @@ impl PolicyTable {
             self.has_memos = true;
             batch.harmless(|batch| memo::add(batch, self.table.family));
         }
-        batch.harmless(|batch| add_sets_and_chains(batch, self.table.family, diff));
+        batch.harmless(|batch| add_sets_and_chains(batch, self.table.family, self.place, diff));
         sets::remove_elements(&mut batch, &diff.withdrawn);
         // A new base chain lets everything pass until the second transaction gives it a pod to judge.
         let idle_hooks =
@@ -270,7 +280,7 @@ impl PolicyTable {
 
     /// Adds the base chains that are missing, and returns the names of those that are no longer needed.
     fn add_hooks(&mut self, batch: &mut Batch) -> Vec<String> {
-        let mut hooks = hooks::all(self.table.family, self.settings, |check| self.layout.needs(check));
+        let mut hooks = self.place.hooks(self.table.family, |check| self.layout.needs(check));
         let mut idle_hooks = std::mem::replace(&mut self.hooks, hooks.iter().map(|hook| hook.name.clone()).collect());
         hooks.retain(|hook| !idle_hooks.contains(&hook.name));
         idle_hooks.retain(|name| !self.hooks.contains(name));
@@ -312,9 +322,9 @@ fn needs_memos(diff: &Diff) -> bool {
     diff.chains.iter().any(|chain| chain.memo.is_some())
 }
 
-fn add_sets_and_chains(batch: &mut Batch, family: Family, diff: &Diff) {
+fn add_sets_and_chains(batch: &mut Batch, family: Family, place: Place, diff: &Diff) {
     for (set, members) in &diff.sets {
         sets::add(batch, set, members);
     }
-    batch.add_chains(&diff.chains.iter().map(|chain| chains::of(family, chain)).collect::<Vec<_>>());
+    batch.add_chains(&diff.chains.iter().map(|chain| chains::of(family, place, chain)).collect::<Vec<_>>());
 }

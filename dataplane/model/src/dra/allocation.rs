@@ -24,6 +24,7 @@ pub struct Consumer {
 #[derive(Clone, Default)]
 pub struct Allocation {
     pub request: String,
+    pub class: String,
     pub device: String,
     pub share_id: Option<String>,
     /// In bits a second.

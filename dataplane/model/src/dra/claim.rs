@@ -48,6 +48,9 @@ pub struct Attachment {
     /// Unique in the cluster, and the same on any node that prepares the claim.
     pub id: String,
     pub request: String,
+    /// The DeviceClass. A record of version 1 or 2 gets it from the API server.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub class: Option<String>,
     pub share_id: Option<String>,
     pub device: Device,
     pub original: Original,

@@ -184,6 +184,7 @@ fn attachment(
     Ok(Attachment {
         id,
         request: allocation.request.clone(),
+        class: Some(allocation.class.clone()),
         share_id: allocation.share_id.clone(),
         device: nic.device.clone(),
         original: nic.original.clone(),

@@ -60,6 +60,16 @@ impl Reason {
         }
     }
 
+    /// As its usual text, for a decision on a claimed NIC.
+    pub fn on_nic(&self) -> String {
+        const KIND: &str = "MultiNetworkPolicy";
+        match self {
+            Self::Rule(RuleRef { policy, number, .. }) => format!("rule {number} of {KIND} {policy}"),
+            Self::NoRule { policies, refused } => no_rule(KIND, policies, refused),
+            _ => self.to_string(),
+        }
+    }
+
     /// The policy whose rule decides, or those that isolate the pod.
     pub fn policies(&self) -> Vec<Name> {
         match self {
@@ -91,16 +101,18 @@ impl fmt::Display for Reason {
             }
             Self::NoDenial => f.write_str("no policy denies it"),
             Self::Itself => f.write_str("a pod always reaches itself"),
-            Self::NoRule { policies, refused } => {
-                let refused = refused.iter().map(|name| format!("{name} (refused: it is past a limit)"));
-                let names: Vec<_> = policies.iter().map(Name::to_string).chain(refused).collect();
-                write!(f, "isolated by NetworkPolicy {}, and no rule allows it", names.join(", "))
-            }
+            Self::NoRule { policies, refused } => f.write_str(&no_rule("NetworkPolicy", policies, refused)),
             Self::UnknownPod => f.write_str("the API server has not shown the pod that has this address"),
             Self::Disputed => f.write_str("the API server shows this address for several pods, whose policies differ"),
             Self::Terminating => f.write_str("the pod's policies went with its namespace, and it stays isolated"),
         }
     }
+}
+
+fn no_rule(kind: &str, policies: &[Name], refused: &[Name]) -> String {
+    let refused = refused.iter().map(|name| format!("{name} (refused: it is past a limit)"));
+    let names: Vec<_> = policies.iter().map(Name::to_string).chain(refused).collect();
+    format!("isolated by {kind} {}, and no rule allows it", names.join(", "))
 }
 
 impl Clause {

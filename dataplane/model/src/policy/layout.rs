@@ -77,6 +77,8 @@ impl UpdateScope {
 #[derive(Debug)]
 pub struct Layout {
     family: Family,
+    /// `None` if the table is for all of the node's pods.
+    only_subject: Option<IpAddr>,
     /// Every element except the members of policies' sets. Each local pod has a few.
     elements: HashSet<Element>,
     chains: Counted<Arc<PolicyChain>>,
@@ -92,6 +94,7 @@ impl Layout {
     pub fn new(family: Family) -> Self {
         Self {
             family,
+            only_subject: None,
             elements: HashSet::new(),
             chains: Counted::default(),
             sets: Counted::default(),
@@ -99,6 +102,10 @@ impl Layout {
             names: NameSets { family, by_client: Default::default() },
             revision: None,
         }
+    }
+
+    pub fn of_subject(subject: IpAddr) -> Self {
+        Self { only_subject: Some(subject), ..Self::new(Family::of(subject)) }
     }
 
     /// Pass in the changes of every plan, once each and in order. A new layout needs no earlier changes.
@@ -225,6 +232,7 @@ impl Layout {
         chain: impl Fn(Gate, &Arc<PolicyChain>) -> Option<Arc<PolicyChain>>,
     ) -> Diff {
         let family = self.family;
+        let only_subject = self.only_subject;
         let of_pod = |((gate, ip), planned): ((Gate, _), _)| {
             let subject = (gate.mode == Mode::Enforce).then_some(Element::Subject(gate.path, ip));
             Some([Element::Chain(gate, ip, chain(gate, planned)?), Element::Itself(ip)].into_iter().chain(subject))
@@ -232,7 +240,7 @@ impl Layout {
         let isolated = planner.isolated().map(|(direction, ip)| Element::Isolated(direction, ip));
         let barred = planner.barred_from_cache().map(|(ip, protocol)| Element::BarredFromCache(ip, protocol));
         let denied = planner.denied_cache().map(|(ip, protocol)| Element::DeniedCache(ip, protocol));
-        let is_due = |ip| family.has(ip) && !waits(ip);
+        let is_due = |ip| family.has(ip) && only_subject.is_none_or(|only| only == ip) && !waits(ip);
         let chains = planner.chains().filter(|&((_, ip), _)| is_due(ip)).filter_map(of_pod).flatten();
         let others = isolated.chain(barred).chain(denied).filter(|element| is_due(element.address()));
         let new: HashSet<_> = chains.chain(others).collect();

@@ -136,3 +136,8 @@ paths:
 - {name: {{ .name }}, hostPath: {path: {{ quote .path }}, type: {{ .type | default "DirectoryOrCreate" }}}}
 {{- end }}
 {{- end }}
+
+{{- /* The values of an earlier release lack dra.policy. */}}
+{{- define "nodeweir.hasNicPolicy" }}
+{{- if and .Values.dra.enabled (ne (toString .Values.dra.policy) "false") }}yes{{ end }}
+{{- end }}

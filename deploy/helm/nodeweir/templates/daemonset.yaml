@@ -154,6 +154,9 @@ spec:
             {{- with .dra.cdiDir }}
             - {{ printf "--cdi-dir=%s" . | quote }}
             {{- end }}
+            {{- if include "nodeweir.hasNicPolicy" $ }}
+            - --dra-policy
+            {{- end }}
             {{- if .dra.uplink }}
             - --dra-uplink
             {{- end }}

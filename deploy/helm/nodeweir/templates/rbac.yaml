@@ -1,6 +1,7 @@
 {{- if not .Values.cleanup }}
 {{- $name := include "nodeweir.fullname" . | quote }}
 {{- $hasEgressAddresses := include "nodeweir.hasEgressAddresses" . }}
+{{- $hasNicPolicy := include "nodeweir.hasNicPolicy" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -48,7 +49,7 @@ rules:
     resourceNames: [egressaddresses.nodeweir.io]
     verbs: [get, list, watch]
   {{- end }}
-  {{- if or .Values.networkPolicy.enabled $hasEgressAddresses }}
+  {{- if or .Values.networkPolicy.enabled $hasEgressAddresses $hasNicPolicy }}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   {{- end }}
@@ -64,6 +65,17 @@ rules:
   # doctor warns of the policies that nothing enforces.
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
   - {apiGroups: [policy.networking.k8s.io], resources: [clusternetworkpolicies], verbs: [list]}
+  {{- end }}
+  {{- if $hasNicPolicy }}
+  - {apiGroups: [k8s.cni.cncf.io], resources: [multi-networkpolicies], verbs: [list, watch]}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [multi-networkpolicies.k8s.cni.cncf.io]
+    verbs: [get, list, watch]
+  {{- else if .Values.dra.enabled }}
+  # doctor warns of the policies that nothing enforces, and a PodGroup's claim does not name its pod.
+  - {apiGroups: [k8s.cni.cncf.io], resources: [multi-networkpolicies], verbs: [list]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
   {{- end }}
   {{- if .Values.dra.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, watch, create, deletecollection]}

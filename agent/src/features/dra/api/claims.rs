@@ -11,22 +11,8 @@ use nodeweir_model::services::Name;
 use serde_json::{Value, json};
 
 use super::client::Client;
-use crate::sources::api::{Query, call, code, objects};
-
-/// What we keep of each claim in the cluster.
-#[derive(Clone)]
-pub struct Reservation {
-    pub claim_uid: String,
-    pub pod_uids: Vec<String>,
-}
-
-pub fn reservations() -> Query<objects::ResourceClaim, Reservation> {
-    let reservation = |claim: objects::ResourceClaim, _: &mut _| {
-        let pod_uids = claim.status.reserved_for.into_iter().flatten().map(|pod| pod.uid).collect();
-        Some(Reservation { claim_uid: claim.metadata.uid?, pod_uids })
-    };
-    Query::new("resourceclaims", reservation).optional()
-}
+use crate::sources::api::objects::claims::DeviceHolder;
+use crate::sources::api::{call, code};
 
 impl Client {
     pub async fn claim(&self, namespace: &str, name: &str) -> Result<Option<Claim>> {
@@ -41,8 +27,10 @@ impl Client {
         let config = devices.config.as_deref().unwrap_or_default();
         let allocation = |result: DeviceRequestAllocationResult| {
             // The scheduler gives the whole capacity to a request that names no bandwidth. We set no limit for it.
-            let bandwidth = if asks_for_capacity(&spec, &result.request) { consumed_bandwidth(&result) } else { None };
+            let Asked { class, has_capacity } = asked(&spec, &result.request).unwrap_or_default();
+            let bandwidth = if has_capacity { consumed_bandwidth(&result) } else { None };
             Allocation {
+                class,
                 bandwidth,
                 of_class: opaque_parameters(config, "FromClass", &result.request),
                 of_claim: opaque_parameters(config, "FromClaim", &result.request),
@@ -80,6 +68,7 @@ impl Client {
             let mut device = self.device_status(&it.device.name, &it.share_id, condition);
             device["networkData"] =
                 json!({"interfaceName": it.name, "ips": it.all_addresses(), "hardwareAddress": it.mac});
+            device["data"] = json!(DeviceHolder { pod: claim.pod_name.clone(), pod_uid: claim.pod_uid.clone() });
             device
         };
         let devices = claim.attachments.iter().zip(conditions).map(device).collect();
@@ -148,15 +137,22 @@ fn consumed_bandwidth(result: &DeviceRequestAllocationResult) -> Option<u64> {
     capacities.iter().filter(|(name, _)| name.ends_with("bandwidth")).find_map(|(_, amount)| quantity(&amount.0))
 }
 
+/// What a claim's spec says of one request.
+#[derive(Default)]
+struct Asked {
+    class: String,
+    has_capacity: bool,
+}
+
 /// `request` is `name` or `name/subrequest`.
-fn asks_for_capacity(spec: &ResourceClaimSpec, request: &str) -> bool {
+fn asked(spec: &ResourceClaimSpec, request: &str) -> Option<Asked> {
     let (name, alternative) = request.split_once('/').unwrap_or((request, ""));
-    let requests = spec.devices.as_ref().and_then(|it| it.requests.as_deref()).unwrap_or_default();
-    requests.iter().filter(|it| it.name == name).any(|request| {
-        let alternatives = request.first_available.as_deref().unwrap_or_default();
-        request.exactly.as_ref().is_some_and(|it| it.capacity.is_some())
-            || alternatives.iter().any(|it| it.name == alternative && it.capacity.is_some())
-    })
+    let request = spec.devices.as_ref()?.requests.as_ref()?.iter().find(|it| it.name == name)?;
+    if let Some(it) = &request.exactly {
+        return Some(Asked { class: it.device_class_name.clone(), has_capacity: it.capacity.is_some() });
+    }
+    let it = request.first_available.as_ref()?.iter().find(|it| it.name == alternative)?;
+    Some(Asked { class: it.device_class_name.clone(), has_capacity: it.capacity.is_some() })
 }
 
 /// A quantity in the API server's canonical form.

@@ -3,9 +3,10 @@
 mod claims;
 mod client;
 mod leases;
+mod reservations;
 mod resource_slices;
 
-pub use claims::{Reservation, reservations};
 pub use client::Client;
 pub use leases::{Holder, leases};
+pub use reservations::{Reservation, reservations};
 pub use resource_slices::{SlicePool, own_slices};

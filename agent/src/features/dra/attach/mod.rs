@@ -4,6 +4,7 @@ mod cluster_routes;
 mod device;
 mod dhcp_socket;
 mod entered_namespace;
+pub mod in_pod;
 pub mod lower;
 mod network;
 
@@ -41,22 +42,26 @@ impl Attacher {
         Self { folders, hook, cluster_ranges: Vec::new() }
     }
 
-    /// The path of our mount that keeps the pod's namespace alive. A veth or a VLAN would be destroyed with it.
     fn namespace_mount(&self, claim: &Prepared) -> PathBuf {
-        self.folders.state_dir.join("netns").join(&claim.uid)
+        in_pod::namespace_mount(&self.folders.state_dir, claim)
     }
 
-    /// After a reboot the mount point exists, but holds no namespace.
     fn enter(&self, claim: &Prepared) -> Option<EnteredNamespace> {
-        EnteredNamespace::of(Namespace::open(&self.namespace_mount(claim)).ok()?).ok()
+        in_pod::enter(&self.folders.state_dir, claim)
     }
 
-    pub fn attach(&self, claim: &Prepared, sandbox: &Path) -> Result<()> {
+    /// `protect` gets each device's index in the pod, before the device comes up.
+    pub fn attach(
+        &self,
+        claim: &Prepared,
+        sandbox: &Path,
+        protect: impl Fn(&Attachment, u32) -> Result<()>,
+    ) -> Result<()> {
         let namespace = Namespace::open(sandbox)?;
         ensure!(!namespace.is_current()?, "the pod uses the node's network");
         namespace.pin_at(&self.namespace_mount(claim))?;
         let mut pod = EnteredNamespace::of(namespace)?;
-        claim.attachments.iter().try_for_each(|attachment| self.attach_one(attachment, &mut pod))
+        claim.attachments.iter().try_for_each(|attachment| self.attach_one(attachment, &mut pod, &protect))
     }
 
     /// Attaches stand-ins for the claim's NICs to a stand-in for its pod. So what the kernel would refuse in the
@@ -69,7 +74,7 @@ impl Attacher {
             let mut node = EnteredNamespace::of(Namespace::scratch()?)?;
             node.netlink.create_veth(&device.link, original.mac, device.mtu.max(*mtu), "far-end", &node.namespace)?;
             node.netlink.set_up(&device.link)?;
-            let outcome = node.namespace.run(|| Ok(self.attach_one(attachment, &mut pod)))?;
+            let outcome = node.namespace.run(|| Ok(self.attach_one(attachment, &mut pod, |_, _| Ok(()))))?;
             bpf::unpin(&pins(attachment, &self.folders.bpf_dir))?;
             outcome?;
             // Kept to the end, since the stand-in would vanish with its node's namespace.
@@ -78,11 +83,17 @@ impl Attacher {
         Ok(())
     }
 
-    fn attach_one(&self, attachment: &Attachment, pod: &mut EnteredNamespace) -> Result<()> {
+    fn attach_one(
+        &self,
+        attachment: &Attachment,
+        pod: &mut EnteredNamespace,
+        protect: impl Fn(&Attachment, u32) -> Result<()>,
+    ) -> Result<()> {
         let mut attach = || {
             let link = device::bring_in(attachment, pod)?;
             // Attach the guard before the link is up, so that no frame goes unchecked.
             self.guard(attachment, &link, pod)?;
+            protect(attachment, link.index)?;
             network::start(attachment, &link, pod)?;
             network::add_routing(attachment, &link, &self.cluster_ranges, &mut pod.netlink)
         };
@@ -148,9 +159,7 @@ impl Attacher {
     }
 
     fn find(&self, claim: &Prepared, attachment: &Attachment) -> Option<(EnteredNamespace, Link)> {
-        let mut pod = self.enter(claim)?;
-        let link = device::find(attachment, &mut pod.netlink).ok()??;
-        Some((pod, link))
+        in_pod::find(&self.folders.state_dir, claim, attachment)
     }
 
     /// The namespace in which the claim's devices are.

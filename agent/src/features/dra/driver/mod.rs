@@ -24,6 +24,7 @@ use super::api;
 use super::attach::Attacher;
 use super::gates::Gates;
 use super::inventory::{self, Selection};
+use super::policy::Policing;
 use super::snapshot::{Observed, Snapshot};
 use super::store::Store;
 use crate::options::Options;
@@ -44,6 +45,8 @@ pub type Subscriber = Box<dyn Fn(&Snapshot) + Send>;
 
 pub struct Driver {
     attacher: Attacher,
+    /// `None` without `--dra-policy`.
+    policing: Option<Policing>,
     store: Store,
     gates: Gates,
     netlink: Netlink,
@@ -70,11 +73,17 @@ impl Handle {
     }
 }
 
+/// What the driver works with.
+pub struct Parts {
+    pub store: Store,
+    pub selection: Selection,
+    pub policing: Option<Policing>,
+    pub subscriber: Subscriber,
+}
+
 pub fn start(
     options: &Options,
-    store: Store,
-    selection: Selection,
-    subscriber: Subscriber,
+    parts: Parts,
     claims_need: watch::Receiver<Need>,
     runtime: &Runtime,
     sources: &Sources,
@@ -92,7 +101,7 @@ pub fn start(
         &worker,
         |this: &mut Driver, _, reservation| {
             if let Some(reservation) = reservation
-                && let Err(error) = this.note_waiting_pods(reservation)
+                && let Err(error) = this.note_reservation(reservation)
             {
                 warn!("{error:#}");
             }
@@ -105,22 +114,18 @@ pub fn start(
         told.tell(move |this| if this.is_affected_by(&change) { Due::Within(LINK_SETTLE_TIME) } else { Due::Never });
     });
     let cluster_ranges = ClusterRanges::follow(options, &worker, sources);
-    let driver = Driver::new(options, store, selection, cluster_ranges, subscriber)?;
+    let driver = Driver::new(options, parts, cluster_ranges)?;
     let snapshot = driver.snapshot.subscribe();
     pending.start(driver)?;
     Ok(Handle { worker, snapshot })
 }
 
 impl Driver {
-    fn new(
-        options: &Options,
-        store: Store,
-        selection: Selection,
-        cluster_ranges: ClusterRanges,
-        subscriber: Subscriber,
-    ) -> Result<Self> {
+    fn new(options: &Options, parts: Parts, cluster_ranges: ClusterRanges) -> Result<Self> {
+        let Parts { store, selection, policing, subscriber } = parts;
         let mut this = Self {
             attacher: Attacher::new(options.flags.folders.clone(), options.flags.bpf_hook()),
+            policing,
             store,
             gates: Gates::open(&options.flags.folders),
             netlink: Netlink::open()?,

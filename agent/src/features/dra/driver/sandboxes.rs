@@ -47,14 +47,16 @@ impl Driver {
         self.save(Prepared { pod_uid, pod_name, ..claim })
     }
 
-    pub(super) fn note_waiting_pods(&mut self, Reservation { claim_uid, mut pod_uids }: Reservation) -> Result<()> {
-        let Some(claim) = self.store.get(&claim_uid) else { return Ok(()) };
-        pod_uids.retain(|uid| *uid != claim.pod_uid);
-        if claim.waiting_pods == pod_uids {
-            Ok(())
-        } else {
-            self.save(Prepared { waiting_pods: pod_uids, ..claim.clone() })
+    /// Notes the other pods that wait for a claim, and the classes that its record lacks.
+    pub(super) fn note_reservation(&mut self, reservation: Reservation) -> Result<()> {
+        let Reservation { claim_uid, mut pod_uids, classes, .. } = reservation;
+        let Some(stored) = self.store.get(&claim_uid) else { return Ok(()) };
+        pod_uids.retain(|uid| *uid != stored.pod_uid);
+        let mut claim = Prepared { waiting_pods: pod_uids, ..stored.clone() };
+        for (attachment, class) in claim.attachments.iter_mut().zip(classes) {
+            attachment.class.get_or_insert(class);
         }
+        if claim == *stored { Ok(()) } else { self.save(claim) }
     }
 
     pub fn sandbox_started(&mut self, sandbox: &Sandbox) -> Result<()> {
@@ -84,7 +86,10 @@ impl Driver {
     fn attach(&mut self, claim: &Prepared, sandbox: &Sandbox) -> Result<()> {
         let path = sandbox.network.as_ref().context("the pod uses the node's network")?;
         self.confirm(claim)?;
-        self.attacher.attach(claim, path)
+        self.attacher.attach(claim, path, |attachment, link| match &self.policing {
+            Some(policing) => policing.protect(attachment.id.clone(), Namespace::open(path)?, link),
+            None => Ok(()),
+        })
     }
 
     pub fn sandbox_stopped(&mut self, id: &str) -> Result<()> {

@@ -11,8 +11,8 @@ fn a_nic_comes_back_after_a_failed_attach_and_after_its_sandbox() {
     let options = Options::from_flags(&flags).unwrap();
     nodeweir_kernel::bpf::prepare(&options.flags.folders.bpf_dir).unwrap();
     let store = Store::open(&options.flags.folders.state_dir).unwrap();
-    let mut driver =
-        Driver::new(&options, store, Selection::default(), ClusterRanges::default(), Box::new(|_| ())).unwrap();
+    let parts = Parts { store, selection: Selection::default(), policing: None, subscriber: Box::new(|_| ()) };
+    let mut driver = Driver::new(&options, parts, ClusterRanges::default()).unwrap();
     driver.node = Some(Node::default());
     let [clashing, good] = ["clashing", "good"].map(Host::bare);
     lab.router.ip("link add spare type veth peer name wire\nlink set wire up");

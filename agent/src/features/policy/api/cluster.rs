@@ -115,7 +115,7 @@ struct PortRange {
 }
 
 pub fn policy(object: objects::ClusterNetworkPolicy, problems: &mut Problems) -> Option<ReadPolicy> {
-    let mode = super::namespaced::mode(&object, problems);
+    let mode = crate::sources::api::policies::mode(&object, problems);
     let mut faults = Vec::new();
     let policy = match read_policy(&object.spec, mode, &mut faults) {
         Ok(policy) => Some(policy),

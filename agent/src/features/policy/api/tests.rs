@@ -17,9 +17,9 @@ use nodeweir_model::{Family, PerFamily};
 use proptest::prelude::*;
 
 use super::cluster;
-use super::namespaced::{AuditAnnotation, policy};
 use crate::sources::api::convert::{self, Problems};
 use crate::sources::api::pods::{namespace, pod};
+use crate::sources::api::policies::{AuditAnnotation, policy};
 
 const NAMESPACES: [&str; 2] = ["one", "two"];
 /// The last bytes of the Nodes' addresses. The pods are on the first.

@@ -9,8 +9,8 @@ use super::Planner;
 use crate::directory::{Identity, LeaseHolder};
 use crate::policy::member_index::MemberIndex;
 use crate::policy::{
-    Clause, ClusterPeer, Connection, Decision, Direction, Gate, Member, Mode, Path, Peers, PolicyChain, PolicyVerdict,
-    Ports, Reason, Set, Tier,
+    Action, Clause, ClusterPeer, Connection, Decision, Direction, Gate, Member, Mode, Path, Peers, PolicyChain,
+    PolicyVerdict, Ports, Reason, Set, Tier,
 };
 use crate::services::Name;
 use crate::{Family, Protocol, Refusal};
@@ -116,6 +116,19 @@ impl Planner {
         });
         let mut all: Vec<_> = cluster.chain(audited).collect();
         all.sort_by_key(|it| it.tier);
+        all
+    }
+
+    /// Each local pod with each direction in which an enforced cluster policy can deny it something.
+    pub fn under_cluster_denials(&self) -> BTreeSet<(Name, Direction)> {
+        let mut all = BTreeSet::new();
+        for (_, policy, addresses) in self.cluster.selecting().filter(|(_, policy, _)| policy.mode == Mode::Enforce) {
+            for direction in Direction::ALL {
+                if policy.rules[direction as usize].iter().any(|rule| rule.action == Action::Deny) {
+                    all.extend(addresses.iter().filter_map(|&ip| Some((self.owner(ip)?.clone(), direction))));
+                }
+            }
+        }
         all
     }
 

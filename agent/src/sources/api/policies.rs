@@ -3,14 +3,28 @@
 use kube::ResourceExt;
 use nodeweir_model::directory::Selector;
 use nodeweir_model::policy::{Mode, NetworkPolicyRule, Peer, PodPeer, Policy, Port};
+use nodeweir_model::services::Name;
 use nodeweir_objects as objects;
+use tracing::warn;
 
+use super::convert::{Problems, created};
+use super::pods::selector;
+use super::request::call;
 use crate::options::parse_range;
-use crate::sources::api::convert::{Problems, created};
-use crate::sources::api::pods::selector;
+use crate::runtime::{Backoff, retry};
+
+/// Whether the namespace of a deleted policy is terminating or gone. It asks until the API server answers, since our
+/// watch of namespaces may lag behind that of policies.
+pub async fn is_terminating(client: kube::Client, policy: &Name) -> bool {
+    let namespaces = kube::Api::<objects::Namespace>::all(client);
+    let report =
+        |problem: &str| warn!(%policy, "a deleted policy stays in force until its namespace can be read: {problem}");
+    let found = retry(Backoff::of_api_server(), || call(namespaces.get_opt(policy.namespace())), report).await;
+    found.is_none_or(|it| it.metadata.deletion_timestamp.is_some())
+}
 
 /// A policy with an unknown mode is enforced.
-pub(super) fn mode(object: &impl ResourceExt, problems: &mut Problems) -> Mode {
+pub fn mode(object: &impl ResourceExt, problems: &mut Problems) -> Mode {
     let Some(text) = object.annotations().get(objects::MODE) else { return Mode::Enforce };
     let mode = Mode::ALL.into_iter().find(|mode| mode.name() == text);
     problems.check(objects::MODE, mode.ok_or_else(|| "it is neither audit nor enforce".into())).unwrap_or_default()
