@@ -60,6 +60,8 @@ spec:
         parameters:
           mode: macvlan
           interface: {addresses: [192.168.80.1/24]}
+          # The guard would drop the server's answers.
+          guard: false
           limits: {}
 ---
 apiVersion: resource.k8s.io/v1

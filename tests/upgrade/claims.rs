@@ -8,13 +8,13 @@ use nodeweir_lab::*;
 
 use super::released;
 
-fn roll(node: &mut NicNode, program: std::path::PathBuf) {
+fn roll(node: &mut NicNode, program: std::path::PathBuf, flags: &[&str]) {
     if let Some(agent) = &mut node.agent {
         agent.signal(Signal::SIGTERM);
         assert!(agent.exit().success());
     }
     node.program = program;
-    node.start(&["--pod-network"]);
+    node.start(&[&["--pod-network"], flags].concat());
 }
 
 #[test]
@@ -29,12 +29,14 @@ fn claims_survive_an_upgrade() {
     let pin = |host: u8| json!({"interface": {"addresses": [format!("172.19.0.{host}/24")]}});
     let shared = || json!({"mode": "macvlan"});
     let mut whole = cluster.claim_of(&node, "whole", &[("eth2", json!({"ranges": ["172.19.0.0/24"]}), json!({}))]);
-    let [pinned, waiting, rival] = [("pinned", 200), ("waiting", 201), ("rival", 200)]
-        .map(|(name, host)| cluster.claim(&node, name, shared(), pin(host)));
+    // The class has no limits, so only the released agent would let these two choose their addresses.
+    let [pinned, waiting] =
+        [("pinned", 200), ("waiting", 201)].map(|(name, host)| cluster.claim(&node, name, shared(), pin(host)));
+    let rival = cluster.claim(&node, "rival", merge(shared(), pin(200)), json!({}));
     let speaks_as =
         |pod: &Host, host: u8| pod.is_seen_as(Tcp, switch.at(V4, PORT), &switch, IpAddr::from([172, 19, 0, host]));
 
-    roll(&mut node, released("nodeweir"));
+    roll(&mut node, released("nodeweir"), &[]);
     [&whole, &pinned, &waiting].iter().for_each(|claim| node.prepare(claim).unwrap());
     let [first, second] = ["whole", "pinned"].map(|name| node.pod(name));
     for (pod, host) in [(&first, 2), (&second, 200)] {
@@ -46,7 +48,8 @@ fn claims_survive_an_upgrade() {
     // The released agent stored no path, and now the runtime gives none either.
     node.agent = None;
     node.runtime.lose_paths();
-    roll(&mut node, binary("nodeweir"));
+    [&whole, &pinned, &waiting].iter().for_each(|claim| drop(cluster.show_pod(&node, claim)));
+    roll(&mut node, binary("nodeweir"), &["--dra-policy"]);
     node.runtime.create_container(&first).unwrap();
     assert_eq!([whole.addresses(), pinned.addresses()], [["172.19.0.2/24"], ["172.19.0.200/24"]]);
     let lease = || cluster.api.send("GET", "/apis/networking.k8s.io/v1/ipaddresses/172.19.0.200", "", "");
@@ -55,6 +58,16 @@ fn claims_survive_an_upgrade() {
     node.unprepare(&rival).unwrap();
     let third = node.run_pod(&waiting);
     speaks_as(&third, 201);
+    // Their records have no class, which policies go by.
+    cluster.define_nic_policies();
+    let from_whole = json!([{"from": [{"podSelector": policy::app("whole")}]}]);
+    cluster.api.apply(&nics::policy(
+        "pinned",
+        "any",
+        json!({"podSelector": policy::app("pinned"), "ingress": from_whole}),
+    ));
+    let guarded = ([172, 19, 0, 200], PORT).into();
+    third.becomes_blocked(Tcp, guarded, (&first, guarded));
     traffic.into_iter().for_each(|traffic| drop(traffic.finish_unharmed()));
 
     node.end_pod(first, &whole);

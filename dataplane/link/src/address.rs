@@ -64,6 +64,18 @@ impl Netlink {
         .map(drop)
     }
 
+    /// The kernel removes it after this many seconds, unless another call renews it.
+    pub fn add_expiring_address(&mut self, address: Address, seconds: u32) -> Result<(), Error> {
+        let mut message = address.message();
+        let mut lifetimes = CacheInfo::default();
+        // The kernel refuses 0.
+        lifetimes.ifa_valid = seconds.max(1);
+        lifetimes.ifa_preferred = lifetimes.ifa_valid;
+        message.attributes.push(AddressAttribute::CacheInfo(lifetimes));
+        self.ask(format_args!("add address {}", address.net), NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)
+            .map(drop)
+    }
+
     /// Adds an address that the node answers on, but never picks as its own source.
     pub fn add_passive_address(&mut self, ip: IpAddr) -> Result<(), Error> {
         let mut message = Address { link: LOOPBACK, net: ip.into() }.message();

@@ -6,6 +6,7 @@ use netlink_packet_route::link::{
     InfoData, InfoIpVlan, InfoKind, InfoMacVlan, InfoVeth, InfoVlan, InfoVxlan, IpVlanMode, LinkAttribute, LinkFlags,
     LinkInfo, LinkLayerType, LinkMessage, MacVlanMode, State,
 };
+use nodeweir_model::dra::OffloadSizes;
 
 use crate::error::optional;
 use crate::{Bridge, Error, Mac, Namespace, Netlink, Vxlan};
@@ -35,6 +36,7 @@ pub struct Link {
     pub bridge: Option<Bridge>,
     /// The kernel will not move it to another namespace. Only Linux 6.15 and later say so.
     pub is_immovable: bool,
+    pub offload_sizes: OffloadSizes,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -93,6 +95,10 @@ impl Link {
                 LinkAttribute::LinkNetNsId(_) => link.peer_is_elsewhere = true,
                 LinkAttribute::Controller(index) => link.controller = Some(index),
                 LinkAttribute::NetnsImmutable(is_immovable) => link.is_immovable = is_immovable,
+                LinkAttribute::GsoMaxSize(size) => link.offload_sizes.gso = Some(size),
+                LinkAttribute::GroMaxSize(size) => link.offload_sizes.gro = Some(size),
+                LinkAttribute::GsoIpv4MaxSize(size) => link.offload_sizes.gso_ipv4 = Some(size),
+                LinkAttribute::GroIpv4MaxSize(size) => link.offload_sizes.gro_ipv4 = Some(size),
                 LinkAttribute::LinkInfo(infos) => {
                     if let Some(LinkInfo::Kind(kind)) = infos.first() {
                         link.kind = kind.to_string();
@@ -235,6 +241,18 @@ impl Netlink {
             .map(drop)
     }
 
+    /// An older kernel ignores the sizes that it lacks.
+    pub fn set_offload_sizes(&mut self, name: &str, sizes: OffloadSizes) -> Result<(), Error> {
+        let attributes = [
+            sizes.gso.map(LinkAttribute::GsoMaxSize),
+            sizes.gro.map(LinkAttribute::GroMaxSize),
+            sizes.gso_ipv4.map(LinkAttribute::GsoIpv4MaxSize),
+            sizes.gro_ipv4.map(LinkAttribute::GroIpv4MaxSize),
+        ];
+        let request = SetLink(named(name, attributes.into_iter().flatten()));
+        self.ask(format_args!("set the offload sizes of {name}"), request, 0).map(drop)
+    }
+
     pub fn set_alias(&mut self, name: &str, alias: String) -> Result<(), Error> {
         self.ask(format_args!("set the alias of {name}"), SetLink(named(name, [LinkAttribute::IfAlias(alias)])), 0)
             .map(drop)
@@ -246,7 +264,7 @@ impl Netlink {
     }
 }
 
-fn named(name: &str, more: impl IntoIterator<Item = LinkAttribute>) -> LinkMessage {
+pub(crate) fn named(name: &str, more: impl IntoIterator<Item = LinkAttribute>) -> LinkMessage {
     let mut message = LinkMessage::default();
     message.attributes.push(LinkAttribute::IfName(name.to_owned()));
     message.attributes.extend(more);

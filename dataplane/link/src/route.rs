@@ -263,13 +263,20 @@ impl Netlink {
         self.replace_whole_route(&WholeRoute { route, next_hops: None })
     }
 
+    /// Sockets that have no address of their own get `source` on this route.
+    pub fn replace_route_from(&mut self, route: Route, source: Option<IpAddr>) -> Result<(), Error> {
+        let mut message = route.message();
+        message.attributes.extend(source.map(|ip| RouteAttribute::PrefSource(ip.into())));
+        self.replace(route.destination, message)
+    }
+
     pub(crate) fn replace_whole_route(&mut self, whole: &WholeRoute) -> Result<(), Error> {
-        self.ask(
-            format_args!("set the route to {}", whole.route.destination),
-            NewRoute(whole.message()),
-            NLM_F_CREATE | NLM_F_REPLACE,
-        )
-        .map(drop)
+        self.replace(whole.route.destination, whole.message())
+    }
+
+    fn replace(&mut self, destination: IpNet, message: RouteMessage) -> Result<(), Error> {
+        self.ask(format_args!("set the route to {destination}"), NewRoute(message), NLM_F_CREATE | NLM_F_REPLACE)
+            .map(drop)
     }
 
     /// The default route of `table`, whole, as another program has made it.

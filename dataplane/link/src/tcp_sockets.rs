@@ -13,7 +13,7 @@ const OPEN: [&str; 4] = ["01", "04", "05", "08"];
 /// Systems pick a client's port from here up.
 const FIRST_CLIENT_PORT: u16 = 32768;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TcpEnds {
     pub client: SocketAddr,
     pub server: SocketAddr,

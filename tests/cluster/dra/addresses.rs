@@ -10,7 +10,7 @@ use nodeweir_lab::nics::{self, NicNode};
 use nodeweir_lab::*;
 use socket2::{Domain, Socket, Type};
 
-use super::{fails_with, ip, pinned};
+use super::{fails_with, ip, open_macvlan, pinned};
 
 const LEASES: &str = "/apis/networking.k8s.io/v1/ipaddresses";
 
@@ -61,7 +61,7 @@ fn an_address_has_one_claim_for_as_long_as_that_exists() {
     let first = run(&a, &kept, "172.19.0.11");
     cannot_join_elections(&first, &switch);
     let pin = cluster.claim(&a, "pin", class(), pinned(&["172.19.0.14/24"]));
-    let _pin = run(&a, &pin, "172.19.0.14");
+    let stranded = run(&a, &pin, "172.19.0.14");
     let generated = cluster.claim(&b, "generated", class(), json!({}));
     let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": "generated", "uid": "uid-generated"});
     cluster.api.patch(&generated.path(), json!({"metadata": {"ownerReferences": [owner]}}));
@@ -69,7 +69,7 @@ fn an_address_has_one_claim_for_as_long_as_that_exists() {
 
     let late = cluster.claim(&b, "late", class(), json!({}));
     fails_with(b.prepare(&late), "172.19.0.0/24 has no free address");
-    let rival = cluster.claim(&b, "rival", json!({"mode": "macvlan"}), pinned(&["172.19.0.14/24"]));
+    let rival = cluster.claim(&b, "rival", open_macvlan(), pinned(&["172.19.0.14/24"]));
     fails_with(b.prepare(&rival), "172.19.0.14 is held by resourceclaims default/pin");
     assert!(rival.says("PrepareFailed").to_string().contains("default/pin"));
 
@@ -97,5 +97,8 @@ fn an_address_has_one_claim_for_as_long_as_that_exists() {
     eventually_eq(|| leased(&cluster), ["172.19.0.14", "172.19.0.15"]);
     pin.delete();
     eventually_eq(|| leased(&cluster), ["172.19.0.15"]);
+    // Its pod still answers.
+    fails_with(b.prepare(&rival), "has 172.19.0.14 already");
+    stranded.ip("link delete net1");
     b.prepare(&rival).unwrap();
 }

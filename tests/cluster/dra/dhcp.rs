@@ -1,5 +1,7 @@
 //! DHCP against dnsmasq.
 
+use std::fs::File;
+use std::io::Seek;
 use std::thread;
 
 use nodeweir_lab::nics::{self, NicNode};
@@ -45,7 +47,7 @@ fn change_lease(node: &mut NicNode, fields: Value) {
     node.start(&["--pod-network"]);
 }
 
-fn dhcp() -> Value {
+pub fn dhcp() -> Value {
     json!({"interface": {"dhcp": true}})
 }
 
@@ -133,4 +135,62 @@ fn a_lease_is_obtained_renewed_replaced_and_released() {
     node.run("cleanup").unwrap();
     assert!(server.logs("DHCPRELEASE").contains(&ip(&new).to_string()));
     node.is_as(&before);
+}
+
+#[test]
+fn a_lease_ends_while_no_agent_runs_and_the_metadata_follows_the_next() {
+    let cluster = Cluster::start();
+    let switch = nics::switch();
+    let mut node = NicNode::new(&cluster, "a", &switch);
+    node.start(&["--pod-network"]);
+    let server = dnsmasq(&switch, "switch", "172.19.0.50,172.19.0.59", &[]);
+    let claim = cluster.claim(&node, "leased", json!({}), dhcp());
+    let pod = node.run_pod(&claim);
+    let old = claim.addresses().remove(0);
+    let seconds_left =
+        || -> u64 { pod.sh("ip -4 -json address show net1 | jq '.[0].addr_info[0].valid_life_time'").parse().unwrap() };
+    assert!(seconds_left() <= 120);
+    // A container has this very file, not its name.
+    let mounted = File::open(node.folder(&format!("state-dir/metadata/{}_nic0.json", claim.uid))).unwrap();
+    let metadata = || -> Value {
+        (&mounted).rewind().unwrap();
+        serde_json::Deserializer::from_reader(&mounted).into_iter().next().unwrap().unwrap_or_default()
+    };
+    let first = metadata();
+    assert_eq!(first["requests"][0]["devices"][0]["networkData"]["ips"], json!([old]));
+
+    drop(server);
+    let soon = node.sh("date -u -d '20 seconds' +%FT%TZ");
+    change_lease(&mut node, json!({"renews": soon, "rebinds": soon, "expires": soon}));
+    node.agent = None;
+    assert!(seconds_left() <= 20);
+    eventually("the address is gone", || !pod.ip("address").contains(&old));
+
+    let _dnsmasq = dnsmasq(&switch, "switch", "172.19.0.60,172.19.0.69", &[]);
+    let _server = switch.serve(PORT);
+    node.start(&["--pod-network"]);
+    eventually("the address is new", || claim.addresses()[0].starts_with("172.19.0.6"));
+    let new = claim.addresses().remove(0);
+    pod.is_seen_as(Tcp, switch.at(V4, PORT), &switch, ip(&new));
+    eventually_eq(|| metadata()["requests"][0]["devices"][0]["networkData"]["ips"].take(), json!([new]));
+    assert!(metadata()["metadata"]["generation"].as_u64() > first["metadata"]["generation"].as_u64());
+}
+
+#[test]
+fn cleanup_leaves_alone_a_link_that_has_taken_a_nics_name() {
+    let cluster = Cluster::start();
+    let switch = nics::switch();
+    let mut node = NicNode::new(&cluster, "a", &switch);
+    node.start(&["--pod-network"]);
+    let server = dnsmasq(&switch, "switch", "172.19.0.50,172.19.0.59", &[]);
+    node.prepare(&cluster.claim(&node, "leased", json!({}), dhcp())).unwrap();
+    node.agent = None;
+
+    // As after a reboot.
+    node.ip("link set eth1 down\nlink set eth1 name eth2");
+    switch.ip("link add port-2 master switch up type veth peer name eth1 netns a");
+    node.ip("link set eth1 up\naddress add 172.19.0.9/24 dev eth1");
+    let before = node.links();
+    node.run("cleanup").unwrap();
+    assert_eq!((node.links(), server.lines_with("DHCPRELEASE")), (before, Vec::new()));
 }

@@ -3,8 +3,9 @@
 use nodeweir_lab::nics::{self, NicNode};
 use nodeweir_lab::*;
 
+use super::conflicts::{avoids_the_squatter, squatter};
 use super::dhcp::{dnsmasq, renews};
-use super::{fails_with, ip, pinned};
+use super::{fails_with, ip, open_macvlan, pinned};
 
 const FLAGS: [&str; 2] = ["--pod-network", "--dra-uplink"];
 
@@ -22,7 +23,8 @@ fn the_uplink_has_children_if_the_administrator_says_so_and_never_moves() {
     let switch = nics::switch();
     let mut node = NicNode::new(&cluster, "a", &switch);
     let neighbour = cluster.host("neighbour", Subnet::Near);
-    let child = |name, parameters| cluster.claim_of(&node, name, &[("eth0", json!({"mode": "macvlan"}), parameters)]);
+    let child = |name, parameters| cluster.claim_of(&node, name, &[("eth0", open_macvlan(), parameters)]);
+    let unlimited = |name, asked| cluster.claim_of(&node, name, &[("eth0", json!({"mode": "macvlan"}), asked)]);
     let claim = child("child", pinned(&["192.168.10.200/24", "fd00:10::200/64"]));
     let mac = node.sh("ip -json link show eth0 | jq -r '.[0].address'");
     let refused = [
@@ -30,6 +32,9 @@ fn the_uplink_has_children_if_the_administrator_says_so_and_never_moves() {
             cluster.claim_of(&node, "whole", &[("eth0", json!({}), json!({}))]),
             "eth0 cannot move, since it carries the node's uplink",
         ),
+        (unlimited("address", pinned(&["192.168.10.201/24"])), "needs the class's limits.addresses"),
+        (unlimited("mac", json!({"interface": {"hardwareAddr": "02:00:00:00:00:77"}})), "limits.hardwareAddr"),
+        (child("neighbour", pinned(&[&format!("{}/24", neighbour.address(V4))])), "already"),
         (child("own", pinned(&[&format!("{}/24", node.address(V4))])), "is the node's"),
         (child("gateway", pinned(&["192.168.10.1/24"])), "or a gateway's"),
         (child("twin", json!({"interface": {"hardwareAddr": mac}})), "is that of eth0"),
@@ -44,7 +49,10 @@ fn the_uplink_has_children_if_the_administrator_says_so_and_never_moves() {
     let before = node.links();
     let _server = neighbour.serve(PORT);
     let traffic = Traffic::start(&node, Tcp, &[neighbour.at(V4, PORT)]);
-    refused.iter().for_each(|(claim, words)| fails_with(node.prepare(claim), words));
+    for (claim, words) in &refused {
+        fails_with(node.prepare(claim), words);
+        node.unprepare(claim).unwrap();
+    }
     let pod = node.run_pod(&claim);
     for (family, address) in Family::ALL.into_iter().zip(claim.addresses()) {
         pod.is_seen_as(Tcp, neighbour.at(family, PORT), &neighbour, ip(&address));
@@ -63,6 +71,8 @@ fn vlans_ipvlans_and_bonds_carry_packets() {
     let mut node = NicNode::new(&cluster, "a", &switch);
     node.start(&FLAGS);
     let _servers = (switch.serve(PORT), cluster.router.serve(PORT));
+    let _squatter = squatter(&switch);
+    avoids_the_squatter(&cluster, &node, "probing", &json!({"mode": "ipvlan"}));
     pods_share_a_vlan_until_the_last_is_gone(&cluster, &node, &switch);
     ipvlan_children_have_leases_of_their_own(&cluster, &node, &switch);
     the_uplink_has_vlans(&cluster, &node);
@@ -159,10 +169,5 @@ fn a_bond_has_children_only(cluster: &Cluster, node: &NicNode, switch: &Host) {
     eventually_eq(|| offer(cluster, "team"), json!([false, false]));
     let claim = |name, class| cluster.claim_of(node, name, &[("team", class, pinned(&["172.19.0.9/24"]))]);
     fails_with(node.prepare(&claim("moved", json!({}))), "the kernel will not move the bond link team");
-    node.run_pod(&claim("bonded", json!({"mode": "macvlan"}))).is_seen_as(
-        Tcp,
-        switch.at(V4, PORT),
-        switch,
-        ip("172.19.0.9"),
-    );
+    node.run_pod(&claim("bonded", open_macvlan())).is_seen_as(Tcp, switch.at(V4, PORT), switch, ip("172.19.0.9"));
 }

@@ -1,11 +1,16 @@
 //! Secondary NICs. The kind tier has the same with a real kubelet and runtime.
 
 mod addresses;
+mod conflicts;
 mod crashes;
 mod dhcp;
 mod gates;
+mod guard;
+mod hand_over;
+mod hardware;
 mod inventory;
 mod links;
+mod offloads;
 mod policy;
 mod routing;
 mod start;
@@ -20,6 +25,11 @@ fn ip(address: &str) -> IpAddr {
 
 fn pinned(addresses: &[&str]) -> Value {
     json!({"interface": {"addresses": addresses}})
+}
+
+/// A class whose claims may choose their addresses and their MAC.
+fn open_macvlan() -> Value {
+    json!({"mode": "macvlan", "limits": {"addresses": ["0.0.0.0/0", "::/0"], "hardwareAddr": true, "maxMtu": 9000}})
 }
 
 #[track_caller]

@@ -116,8 +116,7 @@ fn takes_the_default(cluster: &Cluster, node: &NicNode, switch: &Host, name: &st
     Family::ALL.into_iter().for_each(|it| pod.is_seen_as(Tcp, outside.at(it, PORT), &outside, node.address(it)));
     assert!(!pod.ip("rule").contains("lookup 7"));
     claim.delete();
-    let leases = || cluster.api.get("/apis/networking.k8s.io/v1/ipaddresses?labelSelector=dra.nodeweir.io/claim");
-    eventually_eq(|| leases()["items"].take(), json!([]));
+    cluster.has_no_leases();
 }
 
 /// The pod's subnet is then one of the cluster's ranges, and also its only way to its gateway.
@@ -176,12 +175,13 @@ fn has_neighbours_and_settings_of_its_own(cluster: &Cluster, node: &NicNode, swi
         "neighbors": [{"destination": SWITCH[0], "hardwareAddr": "02:00:00:00:19:01"}],
         "sysctls": {"ipv4.arp_ignore": "8"},
     });
-    let claim = cluster.claim(node, "tuned", json!({"mode": "macvlan"}), parameters);
+    let claim = cluster.claim(node, "tuned", merge(json!({"mode": "macvlan"}), parameters), json!({}));
     let pod = node.run_pod(&claim);
     assert_eq!(settings(), before);
 
     // The switch answers no ARP, so only the neighbour entry gets packets there. The pod answers none either.
     switch.sysctl("net/ipv4/conf/switch/arp_ignore", 8);
+    switch.sysctl("net/ipv4/conf/switch/drop_gratuitous_arp", 1);
     let sink = switch.sink(4000);
     let flood = Flood::start(&pod, &[switch.at(V4, 4000)]);
     sink.gets_some();

@@ -5,7 +5,7 @@ use std::fs;
 use nodeweir_lab::nics::{self, NicNode};
 use nodeweir_lab::*;
 
-use super::{ip, pinned};
+use super::{ip, open_macvlan, pinned};
 
 fn threads_of_dra(node: &Node) -> usize {
     let threads = fs::read_dir(format!("/proc/{}/task", node.agent().id())).unwrap().flatten();
@@ -22,7 +22,7 @@ fn parts_of_dra(node: &Node) -> Vec<(String, Value)> {
 fn serves_a_claim(cluster: &Cluster, node: &NicNode, switch: &Host) {
     node.agent().logs("connected through NRI");
     let _server = switch.serve(PORT);
-    let claim = cluster.claim(node, "late", json!({"mode": "macvlan"}), pinned(&["172.19.0.7/24"]));
+    let claim = cluster.claim(node, "late", open_macvlan(), pinned(&["172.19.0.7/24"]));
     node.run_pod(&claim).is_seen_as(Tcp, switch.at(V4, PORT), switch, ip("172.19.0.7"));
 }
 

@@ -17,6 +17,12 @@ pub struct Claim<'a> {
 }
 
 impl Cluster {
+    #[track_caller]
+    pub fn has_no_leases(&self) {
+        let leases = || self.api.get("/apis/networking.k8s.io/v1/ipaddresses?labelSelector=dra.nodeweir.io/claim");
+        eventually_eq(|| leases()["items"].take(), json!([]));
+    }
+
     /// A claim for `eth1`.
     pub fn claim(&self, node: &Node, name: &str, of_class: Value, of_claim: Value) -> Claim<'_> {
         self.claim_of(node, name, &[("eth1", of_class, of_claim)])

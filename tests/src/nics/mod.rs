@@ -96,7 +96,8 @@ impl NicNode {
     #[track_caller]
     pub fn is_as(&self, before: &Value) {
         eventually_eq(|| self.links(), before.clone());
-        let kept = "find state-dir/netns state-dir/claimed bpf-dir/dra cdi -mindepth 1 2>/dev/null || true";
+        let kept =
+            "find state-dir/netns state-dir/claimed state-dir/metadata bpf-dir/dra cdi -mindepth 1 2>/dev/null || true";
         eventually_eq(|| self.sh(&format!("cd {}; {kept}", self.folder("").display())), "");
     }
 }

@@ -143,9 +143,15 @@ impl Runtime {
     /// Fails the test if the plugin refuses the sandbox.
     #[track_caller]
     pub fn run(&self, pod: &Host) {
+        self.run_as(pod, &Sandbox::of(pod).uid);
+    }
+
+    #[track_caller]
+    pub fn run_as(&self, pod: &Host, uid: &str) {
+        let sandbox = Sandbox { uid: uid.into(), ..Sandbox::of(pod) };
         let mut state = self.state.lock().unwrap();
-        state.sandboxes.push(Sandbox::of(pod));
-        assert_eq!(state.call("RunPodSandbox", vec![Sandbox::of(pod)]), None);
+        state.sandboxes.push(sandbox.clone());
+        assert_eq!(state.call("RunPodSandbox", vec![sandbox]), None);
     }
 
     pub fn create_container(&self, pod: &Host) -> Result<(), String> {

@@ -66,12 +66,14 @@ pub fn coverage(claims: &[Observed], reports: &[NicReport], denials: &ClusterDen
         for attachment in &claim.attachments {
             let report = reports.iter().find(|report| report.id == attachment.id);
             let is_open = |direction: &Direction| {
-                denials.contains(&(pod.clone(), *direction)) && report.is_none_or(|it| !it.isolated.contains(direction))
+                denials.contains(&(pod.clone(), *direction))
+                    && (attachment.rdma.is_some() || report.is_none_or(|it| !it.isolated.contains(direction)))
             };
             let ways: Vec<&str> = Direction::ALL.into_iter().filter(is_open).map(Direction::name).collect();
             if !ways.is_empty() {
                 let class = attachment.class.as_deref().unwrap_or("unknown");
-                open.push(format!("{} of pod {pod} (class {class}; {})", attachment.name, ways.join(" and ")));
+                let rdma = if attachment.rdma.is_some() { " by RDMA" } else { "" };
+                open.push(format!("{} of pod {pod} (class {class}; {}{rdma})", attachment.name, ways.join(" and ")));
             }
         }
     }
@@ -82,6 +84,6 @@ pub fn coverage(claims: &[Observed], reports: &[NicReport], denials: &ClusterDen
     open.truncate(SHOWN);
     warning(
         format!("a cluster policy does not judge, and no MultiNetworkPolicy covers: {}{more}", open.join(", ")),
-        "write a MultiNetworkPolicy for the class in the pod's namespace; see docs/nic-policy.md",
+        "write a MultiNetworkPolicy for the class in the pod's namespace, and give the class rdma: false",
     )
 }

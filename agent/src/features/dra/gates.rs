@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nodeweir_cni::nics;
-use nodeweir_model::dra::{ClaimState, DRIVER, Prepared};
-use serde_json::json;
+use nodeweir_model::dra::{Attachment, ClaimState, DRIVER, DeviceFile, Prepared};
+use serde_json::{Value, json};
 
+use super::metadata;
 use crate::options::Folders;
 use crate::runtime::files::{self, Existing};
 
@@ -22,14 +23,21 @@ pub fn cdi_device(claim_uid: &str) -> String {
     format!("{DRIVER}/attached={claim_uid}")
 }
 
+/// The CDI device that brings one request's metadata and RDMA files.
+pub fn request_device(claim_uid: &str, request: &str) -> String {
+    format!("{}_{request}", cdi_device(claim_uid))
+}
+
 pub struct Gates {
+    state_dir: PathBuf,
+    node_name: String,
     markers: PathBuf,
     cdi_dir: Option<PathBuf>,
     written: BTreeMap<PathBuf, String>,
 }
 
 impl Gates {
-    pub fn open(folders: &Folders) -> Self {
+    pub fn open(folders: &Folders, node_name: &str) -> Self {
         let markers = nics::markers(&folders.state_dir);
         let cdi_dir = folders.cdi_dir.clone();
         let mut paths = files_in(&markers);
@@ -41,12 +49,15 @@ impl Gates {
             let text = fs::read_to_string(&path).unwrap_or_default();
             written.insert(path, text);
         }
-        Self { markers, cdi_dir, written }
+        Self { state_dir: folders.state_dir.clone(), node_name: node_name.into(), markers, cdi_dir, written }
     }
 
     /// Writes the files that `claims` need, and removes the others.
     pub fn update<'a>(&mut self, claims: impl Iterator<Item = &'a Prepared>) -> Result<()> {
-        let wanted = self.wanted(claims.filter(|claim| !claim.attachments.is_empty()));
+        let claims: Vec<&Prepared> = claims.filter(|claim| !claim.attachments.is_empty()).collect();
+        // First, since the specs mount these files.
+        metadata::update(&self.state_dir, &self.node_name, claims.iter().copied())?;
+        let wanted = self.wanted(claims.into_iter());
         let stale: Vec<_> = self.written.keys().filter(|path| !wanted.contains_key(*path)).cloned().collect();
         for path in stale {
             if path.exists() {
@@ -84,7 +95,10 @@ impl Gates {
                 && let Some(network) = &claim.network
                 && claim.state.is_attached()
             {
-                wanted.insert(folder.join(format!("{SPEC_PREFIX}{}.json", claim.uid)), spec(&claim.uid, network));
+                wanted.insert(
+                    folder.join(format!("{SPEC_PREFIX}{}.json", claim.uid)),
+                    spec(claim, network, &self.state_dir),
+                );
             }
         }
         wanted
@@ -104,10 +118,25 @@ fn is_our_spec(path: &Path) -> bool {
 
 /// The device mounts the sandbox's namespace. That file goes with the sandbox, so a spec that has outlived it lets no
 /// container start in the next one.
-fn spec(claim_uid: &str, network: &Path) -> String {
+fn spec(claim: &Prepared, network: &Path, state_dir: &Path) -> String {
     let source = network.to_string_lossy();
-    let target = format!("/dev/nodeweir/{claim_uid}");
+    let target = format!("/dev/nodeweir/{}", claim.uid);
     let edits = json!({"mounts": [{"hostPath": source, "containerPath": target, "type": "bind", "options": ["bind"]}]});
-    let device = json!({"name": claim_uid, "containerEdits": edits});
-    json!({"cdiVersion": "0.5.0", "kind": format!("{DRIVER}/attached"), "devices": [device]}).to_string()
+    let mut devices = vec![json!({"name": claim.uid, "containerEdits": edits})];
+    for (request, attachments) in claim.by_request() {
+        let source = metadata::path_on_node(state_dir, claim, request);
+        let mount = json!({
+            "hostPath": source.to_string_lossy(), "containerPath": metadata::path_in_container(claim, request),
+            "type": "bind", "options": ["ro", "bind"],
+        });
+        let edits = json!({"mounts": [mount], "deviceNodes": rdma_files(&attachments)});
+        devices.push(json!({"name": format!("{}_{request}", claim.uid), "containerEdits": edits}));
+    }
+    json!({"cdiVersion": "0.5.0", "kind": format!("{DRIVER}/attached"), "devices": devices}).to_string()
+}
+
+/// The runtime makes each file, and lets the container's cgroup use it.
+fn rdma_files(attachments: &[&Attachment]) -> Vec<Value> {
+    let node = |DeviceFile { path, major, minor }: &DeviceFile| json!({"path": path, "type": "c", "major": major, "minor": minor, "fileMode": 0o666, "permissions": "rw"});
+    attachments.iter().flat_map(|attachment| &attachment.rdma).flat_map(|grant| &grant.files).map(node).collect()
 }

@@ -1,12 +1,12 @@
 //! Which of the node's links may be claimed, and what is known of each.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
 use glob::Pattern;
-use nodeweir_link::{Error, Link, Netlink, Target};
+use nodeweir_link::{Error, Link, Netlink, Rdma, Target};
 use nodeweir_model::dra::{Device, StayReason, device_name};
 
 /// The link kinds that we offer; hardware has an empty kind. Bridges, tunnels and the like cannot be handed to a pod.
@@ -50,6 +50,7 @@ fn read_device(link: &Link, sysfs: &Path) -> Device {
         virtual_functions: pci.and_then(|pci| number(pci, "sriov_totalvfs")),
         lost_carrier: link.up && !link.carrier,
         stays: is_immovable.then_some(StayReason::Immovable),
+        rdma: None,
     }
 }
 
@@ -66,6 +67,7 @@ pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], selection: &Sel
         });
         link.kind == "veth" && (host_route || POD_LINKS.iter().any(|prefix| link.name.starts_with(prefix)))
     };
+    let mut rdma = if Rdma::is_loaded() { Rdma::open()?.by_link()? } else { BTreeMap::new() };
     let mut devices = Vec::new();
     for link in &links {
         let is_free = link.is_ethernet && link.controller.is_none() && !link.name.starts_with(VLAN_LINK_PREFIX);
@@ -88,6 +90,7 @@ pub fn offered(netlink: &mut Netlink, node_addresses: &[IpAddr], selection: &Sel
         if is_uplink {
             device.stays = Some(StayReason::Uplink);
         }
+        device.rdma = rdma.remove(&link.index).map(|it| it.name);
         devices.push(device);
     }
     Ok(devices)

@@ -7,17 +7,17 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use nodeweir_model::dra::ClaimState;
 use nodeweir_model::services::Name;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::api::{self, Client, Holder};
+use super::api::{self, Client, Holder, Standing};
 use super::snapshot::Observed;
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler, Runtime, Worker};
 use crate::sources::Sources;
-use crate::sources::api::Need;
+use crate::sources::api::{Events, Need};
 
 pub const NAME: &str = "dra-leases";
 /// The node that has prepared a claim ends its leases at once. The others wait for a random part of this, so that few
@@ -26,6 +26,7 @@ const ORPHAN_DELAY: Duration = Duration::from_secs(10);
 
 pub struct LeaseKeeper {
     api: Client,
+    events: Events,
     tasks: Handle,
     leases: HashMap<IpAddr, Holder>,
     claim_uids: HashMap<Name, String>,
@@ -34,6 +35,8 @@ pub struct LeaseKeeper {
     prepared_here: HashSet<String>,
     /// When we end the leases of each claim that is gone.
     orphans: HashMap<Holder, Instant>,
+    /// What we have told the pods of their addresses that other claims have leased.
+    conflicts: HashSet<String>,
 }
 
 pub fn start(
@@ -61,6 +64,8 @@ pub fn start(
     });
     pending.start(LeaseKeeper {
         api,
+        events: sources.api.events.clone(),
+        conflicts: HashSet::new(),
         tasks: Handle::current(),
         leases: HashMap::new(),
         claim_uids: HashMap::new(),
@@ -100,8 +105,8 @@ impl LeaseKeeper {
         for (Holder { name, uid }, time) in self.orphans.iter_mut().filter(|(_, time)| **time <= Instant::now()) {
             *time = Instant::now() + ORPHAN_DELAY;
             // The watch of claims may be behind that of leases.
-            outcomes.push(match self.api.claim_exists(name, uid).await {
-                Ok(false) => self.api.end_leases(uid).await,
+            outcomes.push(match self.api.standing(name, uid).await {
+                Ok(Standing::Gone) => self.api.end_leases(uid).await,
                 outcome => outcome.map(drop),
             });
         }
@@ -123,6 +128,24 @@ impl LeaseKeeper {
         }
         outcomes
     }
+
+    /// Once a lease is lost, another claim can take it. We cannot tell which of the two should give way.
+    fn report_conflicts(&mut self) -> Vec<Result<()>> {
+        let told = std::mem::take(&mut self.conflicts);
+        for claim in self.prepared.iter().filter(|claim| claim.state != ClaimState::Leasing) {
+            for ip in claim.attachments.iter().flat_map(|it| &it.addresses).map(|it| it.addr()) {
+                let Some(Holder { name, .. }) = self.leases.get(&ip).filter(|it| it.uid != claim.uid) else { continue };
+                let problem =
+                    format!("claim {} uses {ip}, but claim {name} has its lease; delete one of them", **claim);
+                if !told.contains(&problem) {
+                    let pod = Name::new(&claim.namespace, &claim.pod_name);
+                    self.events.warn_pod(&pod, &claim.pod_uid, "AddressConflict", "LeaseAddress", problem.clone());
+                }
+                self.conflicts.insert(problem);
+            }
+        }
+        self.conflicts.iter().map(|problem| Err(anyhow!("{problem}"))).collect()
+    }
 }
 
 impl Reconciler for LeaseKeeper {
@@ -137,7 +160,11 @@ impl Reconciler for LeaseKeeper {
         }
         self.find_orphans();
         let tasks = self.tasks.clone();
-        let outcomes = [tasks.block_on(self.end_orphans()), tasks.block_on(self.lease_unleased_addresses())];
+        let outcomes = [
+            tasks.block_on(self.end_orphans()),
+            tasks.block_on(self.lease_unleased_addresses()),
+            self.report_conflicts(),
+        ];
         Ok(Progress::of(outcomes.into_iter().flatten()))
     }
 

@@ -6,16 +6,20 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ipnet::IpNet;
-use nodeweir_model::dra::dhcp::Lease;
-use nodeweir_model::dra::{Claim, ClaimState, Parameters, Prepared};
+use nodeweir_model::dra::{Claim, ClaimState, Holder, Parameters, PlanError, Prepared};
+use nodeweir_model::services::Name;
 use tokio::sync::OwnedMutexGuard;
+use tokio::time::{Instant, timeout_at};
 use tracing::{debug, warn};
 
-use super::api::Client;
-use super::dhcp;
+use super::addressing::Addressing;
+use super::api::{Client, Standing};
 use super::driver::Handle;
+use super::snapshot::Observed;
 use crate::runtime::threads;
+
+/// The kubelet gives up on its call after 45 seconds.
+const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Lifecycle {
     api: Client,
@@ -70,37 +74,59 @@ impl Lifecycle {
         for allocation in &claim.allocations {
             parameters.push(Parameters::merge(&allocation.of_class, &allocation.of_claim)?);
         }
-        let planned = parameters.clone();
-        let mut claim = self.driver.worker.ask(move |driver| driver.reserve(&claim, &planned)).await?;
+        let mut claim = self.reserve(claim, &parameters).await?;
         for (index, parameters) in parameters.iter().enumerate() {
-            for pinned in &parameters.interface.addresses {
-                self.api.lease(pinned.addr(), &claim, &claim.attachments[index]).await?;
-            }
-            for range in parameters.open_ranges() {
-                let address = self.api.lease_any(range, &claim, &claim.attachments[index]).await?;
-                claim.attachments[index].addresses.push(IpNet::new_assert(address, range.cidr.prefix_len()));
-            }
-            if parameters.uses_dhcp() {
-                let lease = self.run_dhcp_exchange(&claim.uid, index, dhcp::Client::acquire).await;
-                let lease =
-                    lease.with_context(|| format!("interface.dhcp: on {}", claim.attachments[index].device.link))?;
-                // Stored at once, so that it is released even if a later step fails.
-                self.set_lease(&claim.uid, index, Some(lease.clone())).await?;
-                claim.attachments[index].set_lease(Some(lease));
-            }
+            self.addressing(&claim.uid, index).assign(&self.api, &mut claim, parameters).await?;
         }
         self.driver.worker.ask(|driver| driver.complete(claim)).await
     }
 
+    /// The kubelet may prepare a NIC's next claim before it unprepares the last, and would need a minute to try again.
+    /// So we end a claim that has lost its devices ourselves, as soon as its pod's sandbox has stopped.
+    async fn reserve(&self, claim: Claim, parameters: &[Parameters]) -> Result<Prepared> {
+        let deadline = Instant::now() + HAND_OVER_TIMEOUT;
+        loop {
+            let claim = claim.clone();
+            let parameters = parameters.to_vec();
+            let error = match self.driver.worker.ask(move |driver| driver.reserve(&claim, &parameters)).await {
+                Ok(reserved) => return Ok(reserved),
+                Err(error) => error,
+            };
+            let Some(Holder { claim: name, uid }) = error.downcast_ref().and_then(PlanError::holder) else {
+                return Err(error);
+            };
+            if Instant::now() > deadline || self.api.standing(name, uid).await? == Standing::Here {
+                return Err(error);
+            }
+            let mut snapshot = self.driver.snapshot.clone();
+            let is_in_pod = |it: &Observed| it.uid == *uid && it.state.sandbox().is_some();
+            let has_left = snapshot.wait_for(|snapshot| !snapshot.claims.iter().any(is_in_pod));
+            if timeout_at(deadline, has_left).await.is_err() {
+                return Err(error);
+            }
+            timeout_at(deadline, self.end_unless_here(name, uid)).await.context("the last claim does not end")??;
+        }
+    }
+
+    async fn end_unless_here(&self, name: &Name, uid: &str) -> Result<()> {
+        let _lock = self.lock_claim(uid).await;
+        // It may have been allocated again meanwhile.
+        if self.api.standing(name, uid).await? == Standing::Here { Ok(()) } else { self.end(uid).await }
+    }
+
     pub async fn unprepare(&self, uid: &str) -> Result<()> {
         let _lock = self.lock_claim(uid).await;
+        self.end(uid).await
+    }
+
+    async fn end(&self, uid: &str) -> Result<()> {
         let released_uid = uid.to_owned();
         let Some(claim) = self.driver.worker.ask(move |driver| driver.release(&released_uid)).await? else {
             return Ok(());
         };
         for (index, attachment) in claim.attachments.iter().enumerate() {
             let Some(lease) = attachment.lease().cloned() else { continue };
-            if let Err(error) = self.run_dhcp_exchange(uid, index, move |client| client.release(&lease)).await {
+            if let Err(error) = self.addressing(uid, index).exchange(move |client| client.release(&lease)).await {
                 warn!(%claim, "cannot release the DHCP lease, which will expire: {error:#}");
             }
         }
@@ -116,21 +142,9 @@ impl Lifecycle {
         Ok(())
     }
 
-    /// Runs an exchange for one of the claim's attachments, on a thread of its own.
-    pub async fn run_dhcp_exchange<T: Send + 'static>(
-        &self,
-        uid: &str,
-        index: usize,
-        exchange: impl FnOnce(dhcp::Client) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let uid = uid.to_owned();
-        let client = self.driver.worker.ask(move |driver| driver.dhcp_client(&uid, index)).await?;
-        threads::blocking(move || exchange(client)).await
-    }
-
-    pub async fn set_lease(&self, uid: &str, index: usize, lease: Option<Lease>) -> Result<()> {
-        let uid = uid.to_owned();
-        self.driver.worker.ask(move |driver| driver.set_lease(&uid, index, lease)).await
+    /// `index` counts the claim's attachments.
+    pub fn addressing(&self, uid: &str, index: usize) -> Addressing {
+        Addressing { driver: self.driver.clone(), claim_uid: uid.into(), index }
     }
 
     /// Call before exiting. Stops preparing claims, and waits briefly for the prepared ones to be attached.

@@ -3,9 +3,11 @@
 //! When the kubelet asks us to prepare a claim, we plan its devices, lease their addresses, rehearse the plan and store
 //! it. When our CNI plugin or NRI then reports the pod's sandbox, we carry out the plan in that sandbox.
 
+mod addressing;
 mod admission;
 mod api;
 mod attach;
+mod carrier_watch;
 mod chained_plugin;
 mod checks;
 mod dhcp;
@@ -16,6 +18,7 @@ mod inventory;
 mod kubelet;
 mod lease_keeper;
 mod lifecycle;
+mod metadata;
 mod nic_facts;
 mod nri;
 mod policy;
@@ -25,6 +28,7 @@ mod snapshot;
 mod status;
 mod store;
 mod teardown;
+mod wire;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -148,6 +152,7 @@ impl Feature for Dra {
         let admission = Admission { api: client.clone(), driver: driver.clone(), events, policing: policing.clone() };
         let claims = Lifecycle::new(client, driver.clone());
         runtime.scope.task(renewer::run(claims.clone()));
+        runtime.scope.task(carrier_watch::run(claims.clone(), sources.api.events.clone()));
         runtime.scope.task(nri::serve(
             self.nri_socket.clone(),
             claims.clone(),
@@ -171,6 +176,7 @@ impl Feature for Dra {
         examination.must_list(api::own_slices(&options.node_name));
         examination.must_list(api::reservations());
         examination.must_list(api::leases());
+        examination.must_list(api::claiming_pods(&options.node_name));
         examination.must_list(queries::service_ranges());
         if self.dra_policy {
             policy::examine(options, examination);

@@ -11,7 +11,6 @@ use nodeweir_model::dra::ClaimState;
 use nodeweir_model::dra::dhcp::{Lease, Renewal, next_attempt};
 use tracing::{info, warn};
 
-use super::dhcp::Client;
 use super::lifecycle::Lifecycle;
 use super::snapshot::Observed;
 
@@ -23,6 +22,12 @@ struct AttachmentKey {
     claim_uid: String,
     /// Among the claim's attachments.
     index: usize,
+}
+
+struct Retry {
+    time: Timestamp,
+    /// In a row.
+    failures: u32,
 }
 
 /// Each attachment that uses DHCP, with its lease if it has one.
@@ -40,13 +45,13 @@ fn leases(claims: &[Observed]) -> HashMap<AttachmentKey, Option<Lease>> {
 
 pub async fn run(lifecycle: Arc<Lifecycle>) {
     let mut snapshot = lifecycle.driver.snapshot.clone();
-    let mut retries = HashMap::<AttachmentKey, Timestamp>::new();
+    let mut retries = HashMap::<AttachmentKey, Retry>::new();
     loop {
         let all = leases(&snapshot.borrow_and_update().claims);
         let now = Timestamp::now();
         retries.retain(|key, _| all.contains_key(key));
         let time = |key: &AttachmentKey| match (retries.get(key), &all[key]) {
-            (Some(&retry), _) => retry,
+            (Some(retry), _) => retry.time,
             (None, Some(lease)) => lease.renews,
             (None, None) => now,
         };
@@ -66,9 +71,10 @@ pub async fn run(lifecycle: Arc<Lifecycle>) {
                 retries.remove(key);
                 continue;
             };
-            let retry = next_attempt(all[key].as_ref(), Timestamp::now());
-            let is_first_failure = retries.insert(key.clone(), retry).is_none();
-            if is_first_failure {
+            let failures = retries.get(key).map_or(1, |retry| retry.failures.saturating_add(1));
+            let time = next_attempt(all[key].as_ref(), failures, Timestamp::now());
+            retries.insert(key.clone(), Retry { time, failures });
+            if failures == 1 {
                 let claims = lifecycle.driver.claims();
                 let claim = claims.iter().find(|claim| claim.uid == key.claim_uid).map(|it| it.claim.to_string());
                 warn!(claim, "cannot renew a DHCP lease: {error:#}; will retry");
@@ -81,19 +87,20 @@ async fn renew_or_acquire(lifecycle: &Lifecycle, key: &AttachmentKey) -> Result<
     let AttachmentKey { claim_uid: uid, index } = key;
     let _lock = lifecycle.lock_claim(uid).await;
     let Some(lease) = leases(&lifecycle.driver.claims()).remove(key) else { return Ok(()) };
+    let addressing = lifecycle.addressing(uid, *index);
     let Some(lease) = lease else {
-        let lease = lifecycle.run_dhcp_exchange(uid, *index, Client::acquire).await?;
+        let lease = addressing.acquire().await?;
         info!(address = %lease.address, "a claim has a DHCP lease again");
-        return lifecycle.set_lease(uid, *index, Some(lease)).await;
+        return addressing.set_lease(Some(lease)).await;
     };
     let address = lease.address;
     let expires = lease.expires;
-    match lifecycle.run_dhcp_exchange(uid, *index, move |client| client.renew(lease)).await {
-        Ok(Renewal::Extended(lease)) => return lifecycle.set_lease(uid, *index, Some(lease)).await,
+    match addressing.exchange(move |client| client.renew(lease)).await {
+        Ok(Renewal::Extended(lease)) => return addressing.set_lease(Some(lease)).await,
         Ok(Renewal::Refused) => warn!(%address, "the DHCP server has taken back a claim's address"),
         _ if Timestamp::now() >= expires => warn!(%address, "a claim's DHCP lease has expired"),
         Ok(Renewal::Unanswered) => bail!("no server answers for {address}"),
         Err(error) => return Err(error),
     }
-    lifecycle.set_lease(uid, *index, None).await
+    addressing.set_lease(None).await
 }

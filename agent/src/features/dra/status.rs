@@ -30,6 +30,8 @@ pub struct NicStatus {
     reason: &'static str,
     dhcp_lease_expires: Option<Timestamp>,
     class: Option<String>,
+    /// The RDMA device that the pod gets.
+    rdma_device: Option<String>,
     /// The directions in which a MultiNetworkPolicy isolates it.
     isolated: Vec<&'static str>,
 }
@@ -39,6 +41,7 @@ impl Row for NicStatus {
 
     fn cells(&self) -> Vec<String> {
         let device = self.vlan.map_or(self.device.clone(), |id| format!("{} (VLAN {id})", self.device));
+        let device = device + &self.rdma_device.as_ref().map(|name| format!(" (RDMA {name})")).unwrap_or_default();
         let mut addresses: Vec<_> = self.addresses.iter().map(IpNet::to_string).collect();
         if let Some(time) = self.dhcp_lease_expires {
             addresses.push(format!("(DHCP until {time:.0})"));
@@ -72,6 +75,7 @@ pub fn nics(claims: &[Observed], reports: &[NicReport]) -> Vec<NicStatus> {
         reason: condition.reason(),
         dhcp_lease_expires: attachment.lease().map(|lease| lease.expires),
         class: attachment.class.clone(),
+        rdma_device: attachment.rdma.as_ref().and(attachment.device.rdma.clone()),
         isolated: report_on(attachment, reports).iter().flat_map(|it| &it.isolated).map(|it| it.name()).collect(),
     };
     devices(claims).map(status).collect()
@@ -129,6 +133,6 @@ fn traffic_samples(traffic: Traffic) -> [Sample; 5] {
         packets("received", traffic.received_packets),
         bytes("sent", traffic.sent_bytes),
         bytes("received", traffic.received_bytes),
-        Sample::counter("claim_dropped_packets", "Packets from a source that the claim lacks", traffic.dropped_packets),
+        Sample::counter("claim_dropped_packets", "Packets that the guard has stopped", traffic.dropped_packets),
     ]
 }

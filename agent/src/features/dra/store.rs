@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use nodeweir_model::dra::Prepared;
 use rusqlite::Connection;
 
-/// Version 2 only adds fields that have defaults, so a record of version 1 needs no conversion.
-const VERSION: u32 = 2;
+/// Each version only adds fields that have defaults, so an older record needs no conversion.
+const VERSION: u32 = 3;
 
 pub struct Store {
     connection: Connection,
@@ -79,7 +79,8 @@ impl Store {
 #[test]
 fn a_file_of_each_version_opens_whole_and_gets_the_current_version() {
     let version_of = |store: &Store| store.connection.pragma_query_value(None, "user_version", |row| row.get(0));
-    for (version, record) in [(1, include_str!("version-1.json")), (2, include_str!("version-2.json"))] {
+    let records = [include_str!("version-1.json"), include_str!("version-2.json"), include_str!("version-3.json")];
+    for (version, record) in (1..).zip(records) {
         let folder = tempfile::tempdir().unwrap();
         let old = Connection::open(Store::path(folder.path())).unwrap();
         old.execute_batch("CREATE TABLE claims (uid TEXT PRIMARY KEY, record TEXT NOT NULL) WITHOUT ROWID").unwrap();

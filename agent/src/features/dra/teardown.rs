@@ -3,10 +3,12 @@
 use anyhow::Result;
 use nodeweir_cni::{chained, nics};
 use nodeweir_kernel::bpf::Hook;
-use nodeweir_model::dra::{ClaimState, Prepared};
+use nodeweir_link::Netlink;
+use nodeweir_model::dra::{Attachment, ClaimState, Prepared};
 
 use super::attach::{Attacher, in_pod};
 use super::gates::Gates;
+use super::metadata;
 use super::store::Store;
 use crate::declaration::Cleanup;
 use crate::options::Folders;
@@ -23,7 +25,8 @@ pub fn run(cleanup: &mut Cleanup) {
 
 /// Returns every claimed NIC to the node, and forgets the claims.
 fn return_all(folders: &Folders) -> Result<Vec<String>> {
-    Gates::open(folders).update([].iter())?;
+    Gates::open(folders, "").update([].iter())?;
+    let _ = std::fs::remove_dir(metadata::folder(&folders.state_dir));
     let _ = std::fs::remove_dir(nics::markers(&folders.state_dir));
     let path = Store::path(&folders.state_dir);
     if !path.exists() {
@@ -44,10 +47,16 @@ fn return_all(folders: &Folders) -> Result<Vec<String>> {
     Ok(store.claims().map(|claim| format!("claim {claim}")).collect())
 }
 
+/// After a reboot the NIC's name may be another link's, which we must neither raise nor send on.
+fn is_on_node(attachment: &Attachment) -> bool {
+    let link = Netlink::open().and_then(|mut node| node.link(&attachment.device.link));
+    link.is_ok_and(|link| link.is_some_and(|link| [attachment.original.mac, attachment.mac].contains(&link.mac)))
+}
+
 /// A lease that cannot be released expires by itself.
 fn end_dhcp_leases(attacher: &Attacher, claim: &Prepared) {
     for attachment in &claim.attachments {
-        let Some(lease) = attachment.lease() else { continue };
+        let Some(lease) = attachment.lease().filter(|_| is_on_node(attachment)) else { continue };
         let _ = attacher.dhcp_client(claim, attachment).and_then(|client| client.release(lease));
     }
 }

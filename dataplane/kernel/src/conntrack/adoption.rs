@@ -7,8 +7,8 @@ use nodeweir_link::tcp_sockets::TcpEnds;
 use nodeweir_model::{Family, Protocol};
 
 use super::attributes::{
-    DESTINATION, DESTINATION_PORT, ORIGINAL, PROTOCOL_INFO, REPLY, SOURCE, SOURCE_PORT, TCP_INFO, TCP_STATE, TIMEOUT,
-    end, tuple,
+    DESTINATION, DESTINATION_PORT, ORIGINAL, PROTOCOL_INFO, REPLY, SOURCE, SOURCE_PORT, STATUS, TCP_INFO, TCP_STATE,
+    TIMEOUT, end, tuple,
 };
 use super::tcp::{self, BE_LIBERAL};
 use super::{Conntrack, DELETE, ESTABLISHED, GET, UPDATE, ask_about};
@@ -17,14 +17,24 @@ use crate::netfilter::{self, family_number};
 
 /// The kernel's default for an established connection: five days.
 const SECONDS: u32 = 432_000;
+/// Seen in both directions, assured and confirmed. An unanswered entry would expire after five minutes.
+const ANSWERED: u32 = 0b1110;
+
+/// What becomes of an entry that has the client and the server the other way round.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reversed {
+    /// Conntrack has seen the connection open, and knows better.
+    Keep,
+    Replace,
+}
 
 impl Conntrack {
-    /// An entry that is there already stays, unless it has the client and the server the wrong way round.
-    pub fn adopt(&mut self, connections: &[TcpEnds]) -> Result<(), Error> {
-        connections.iter().try_for_each(|&it| self.adopt_one(it)).map_err(Error::during("make a conntrack entry"))
+    pub fn adopt(&mut self, connections: &[TcpEnds], reversed: Reversed) -> Result<(), Error> {
+        let outcome = connections.iter().try_for_each(|&it| self.adopt_one(it, reversed));
+        outcome.map_err(Error::during("make a conntrack entry"))
     }
 
-    fn adopt_one(&mut self, TcpEnds { client, server }: TcpEnds) -> io::Result<()> {
+    fn adopt_one(&mut self, TcpEnds { client, server }: TcpEnds, reversed: Reversed) -> io::Result<()> {
         let family = Family::of(client.ip());
         let original = tuple(ORIGINAL, Protocol::Tcp, client, server);
         let mut is_reversed = false;
@@ -32,7 +42,7 @@ impl Conntrack {
             let ends = |it| end(it, SOURCE, SOURCE_PORT).zip(end(it, DESTINATION, DESTINATION_PORT));
             is_reversed = entry.get(ORIGINAL).and_then(ends) == Some((server, client));
         })?;
-        if exists && !is_reversed {
+        if exists && !(is_reversed && reversed == Reversed::Replace) {
             return Ok(());
         }
         // Conntrack has not seen the connection's window, and must not judge segments by it.
@@ -40,6 +50,7 @@ impl Conntrack {
         let entry = [
             original.clone(),
             tuple(REPLY, Protocol::Tcp, server, client),
+            attribute(STATUS, &ANSWERED.to_be_bytes()),
             attribute(TIMEOUT, &SECONDS.to_be_bytes()),
             nested(PROTOCOL_INFO, &nested(TCP_INFO, &state)),
         ];

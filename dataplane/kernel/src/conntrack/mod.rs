@@ -19,6 +19,7 @@ use nodeweir_link::netlink::{Attributes, Socket, attribute};
 use nodeweir_model::flows::Flow;
 use nodeweir_model::{Concern, Family, Protocol};
 
+pub use self::adoption::Reversed;
 use self::announcement::{Announcement, flows_of};
 use self::attributes::{
     DESTINATION, DESTINATION_PORT, ORIGINAL, PORTS, PROTOCOL, REPLY, SOURCE, SOURCE_PORT, STATUS, STATUS_MASK,

@@ -21,6 +21,8 @@ const ROUTE_HAS_IPSEC: u32 = 4;
 const TCP_ACK: u8 = 0x10;
 const INVALID: u32 = 1;
 const UNTRACKED: u32 = 1 << 6;
+const NEXT_HOP_IPV4: u32 = 1;
+const NEXT_HOP_IPV6: u32 = 2;
 const SEEN_REPLY: u32 = 1 << 1;
 const ASSURED: u32 = 1 << 2;
 const CONFIRMED: u32 = 1 << 3;
@@ -157,6 +159,16 @@ impl Rule {
     pub fn outside_ipsec(self) -> Self {
         let attributes = [number(NFTNL_EXPR_RT_KEY, ROUTE_HAS_IPSEC), number(NFTNL_EXPR_RT_DREG, REGISTER)];
         self.push("rt", attributes).equals(Value::of(&[0]))
+    }
+
+    /// On arrival, only what this host has sent to itself has a route already.
+    pub fn has_route(self) -> Self {
+        let (key, nothing) = match self.family {
+            Family::V4 => (NEXT_HOP_IPV4, &[0; 4][..]),
+            Family::V6 => (NEXT_HOP_IPV6, &[0; 16][..]),
+        };
+        self.push("rt", [number(NFTNL_EXPR_RT_KEY, key), number(NFTNL_EXPR_RT_DREG, REGISTER)])
+            .differs_from(Value::of(nothing))
     }
 
     /// A TCP segment whose only flag is ACK. The pointer comes first, since it is the cheapest to compare.

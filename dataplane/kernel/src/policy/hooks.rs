@@ -10,8 +10,9 @@ use nodeweir_link::packet_path::{self, before_conntrack, filter};
 use nodeweir_model::policy::{Check, Direction, Gate, Mode, Path};
 use nodeweir_model::{Family, IPV6_LINK_LOCAL, POD_LINK_PREFIX, Protocol};
 
+use super::names;
 use super::sets::{self, BARRED, DENIED_CACHE};
-use super::{Settings, names};
+use super::settings::Settings;
 use crate::nft::Field::{Client, ConnectionProtocol, Destination, Port, Server, ServerPort, Source};
 use crate::nft::{Chain, Hook, Rule, Verdict};
 

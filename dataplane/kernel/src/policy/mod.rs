@@ -16,9 +16,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use nodeweir_link::packet_path::log_group;
 use nodeweir_model::Family;
-use nodeweir_model::drops::Cause;
 use nodeweir_model::policy::{
     Diff, Direction, Layout, Learnt, Path, Planner, PolicyChain, PolicyChanges, Record, SharedLearnt, UpdateScope,
 };
@@ -26,25 +24,10 @@ use nodeweir_model::services::Name;
 
 pub use self::nic::NicTables;
 use self::place::Place;
+pub use self::place::{DROPS, STANDBY, TABLE};
 pub use self::settings::Settings;
-use crate::drops::Drops;
 use crate::nft::{Batch, Set, TableId};
 use crate::{Error, Nftables};
-
-pub const TABLE: &str = "nodeweir-policy";
-pub const STANDBY: &str = "nodeweir-policy-standby";
-
-pub const DROPS: Drops = Drops {
-    table: TABLE,
-    group: log_group::POLICY,
-    causes: &[
-        causes::denial(Direction::Ingress),
-        causes::denial(Direction::Egress),
-        causes::audit(Direction::Ingress),
-        causes::audit(Direction::Egress),
-        Cause::FORGED_SOURCE,
-    ],
-};
 
 /// How long an unused chain stays, so that packets can leave it. Also, kernels before 6.2 cannot delete a chain right
 /// after the element that pointed to it.

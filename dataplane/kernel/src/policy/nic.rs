@@ -1,15 +1,16 @@
 //! The policy tables of one claimed NIC. They are in its pod's namespace, which they keep alive.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
-use nodeweir_link::{Namespace, packet_path, tcp_sockets};
+use nodeweir_link::tcp_sockets::{self, TcpEnds};
+use nodeweir_link::{Namespace, packet_path};
 use nodeweir_model::drops::FlowEvent;
 use nodeweir_model::policy::{Direction, NicSubject, Planner, PolicyChanges, UpdateScope};
 use nodeweir_model::{Family, PerFamily};
 
 use super::place::{Place, nic_drops, nic_names};
 use super::{PolicyTable, names, sets};
-use crate::conntrack::Conntrack;
+use crate::conntrack::{Conntrack, Reversed};
 use crate::drops::DropLog;
 use crate::nft::TableId;
 use crate::{Error, Nftables};
@@ -75,9 +76,7 @@ impl NicTables {
         }
         // Conntrack starts with the first table, and would take whoever sends next on a connection for its client.
         let starts_tracking = !is_loaded && !self.exist()?;
-        if starts_tracking {
-            self.adopt_connections()?;
-        }
+        let adopted = starts_tracking.then(|| self.adopt_connections(&HashSet::new(), Reversed::Keep)).transpose()?;
         for family in packet_path::families() {
             match &mut self.tables[family] {
                 Some(table) => table.update(planner, changes, UpdateScope::All)?,
@@ -88,12 +87,15 @@ impl NicTables {
             }
         }
         // Again, for those that have opened meanwhile.
-        if starts_tracking { self.adopt_connections() } else { Ok(()) }
+        adopted.map_or(Ok(()), |adopted| self.adopt_connections(&adopted, Reversed::Replace).map(drop))
     }
 
-    fn adopt_connections(&self) -> Result<(), Error> {
-        let connections = self.namespace.run(tcp_sockets::connections)?;
-        inside(&self.namespace, Conntrack::open)?.adopt(&connections)
+    /// Returns those that are not among the `known`.
+    fn adopt_connections(&self, known: &HashSet<TcpEnds>, reversed: Reversed) -> Result<HashSet<TcpEnds>, Error> {
+        let mut connections = self.namespace.run(tcp_sockets::connections)?;
+        connections.retain(|it| !known.contains(it));
+        inside(&self.namespace, Conntrack::open)?.adopt(&connections, reversed)?;
+        Ok(connections.into_iter().collect())
     }
 
     /// Makes the next write a load if the pod has deleted or flushed a table.

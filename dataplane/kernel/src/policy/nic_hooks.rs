@@ -11,7 +11,7 @@ use nodeweir_model::policy::{Check, Direction, Gate, Mode, Path};
 use nodeweir_model::{Family, Protocol};
 
 use super::{names, sets};
-use crate::nft::Field::{Destination, Port, SourcePort};
+use crate::nft::Field::{Destination, Port, Source, SourcePort};
 use crate::nft::{Chain, Hook, Rule, Verdict};
 
 /// The router's and the neighbours' solicitations and advertisements.
@@ -49,6 +49,10 @@ fn of_gate(link: u32, subject: IpAddr, gate: Gate, side: Side) -> Chain {
     };
 
     let mut rules: Vec<Rule> = upkeep(family, side, &on_link).into_iter().map(|it| it.then(Verdict::Accept)).collect();
+    if side == Side::Arrival {
+        // The kernel loops the pod's own multicast back as if it had arrived.
+        rules.push(on_link.clone().has_route().local(Source).then(Verdict::Accept));
+    }
     rules.push(follow.clone());
     if gate.mode == Mode::Enforce {
         // Look up twice, since a lookup can miss an element that a commit is replacing. Then fail closed.

@@ -5,12 +5,29 @@ use std::sync::Mutex;
 
 use nodeweir_link::packet_path::log_group;
 use nodeweir_model::Family;
+use nodeweir_model::drops::Cause;
 use nodeweir_model::policy::{Check, Direction, Layout, NicSubject};
 
-use super::{DROPS, STANDBY, Settings, hooks, nic_hooks};
+use super::settings::Settings;
+use super::{causes, hooks, nic_hooks};
 use crate::drops::Drops;
 use crate::mutex::lock;
 use crate::nft::{Chain, Field};
+
+pub const TABLE: &str = "nodeweir-policy";
+pub const STANDBY: &str = "nodeweir-policy-standby";
+
+pub const DROPS: Drops = Drops {
+    table: TABLE,
+    group: log_group::POLICY,
+    causes: &[
+        causes::denial(Direction::Ingress),
+        causes::denial(Direction::Egress),
+        causes::audit(Direction::Ingress),
+        causes::audit(Direction::Egress),
+        Cause::FORGED_SOURCE,
+    ],
+};
 
 #[derive(Clone, Copy)]
 pub enum Place {

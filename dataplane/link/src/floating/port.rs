@@ -2,26 +2,23 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use etherparse::{EtherType, Ethernet2Header};
-use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W, SKF_AD_OFF};
-use nix::sys::socket::{MsgFlags, recv, setsockopt, sockopt};
+use libc::{BPF_B, BPF_JEQ};
+use nix::sys::socket::{setsockopt, sockopt};
 use nodeweir_ebpf_common::ELECTION_ETHER_TYPE;
 use nodeweir_model::floating::{FloatingLink, Heard};
 use nodeweir_model::{Family, Mac};
-use socket2::{Domain, Protocol, SockFilter, Socket, Type};
+use socket2::{Domain, Protocol, Socket, Type};
 
-use super::discovery::{self, ICMPV6_EVICTION, NEIGHBOUR_ADVERTISEMENT, NEIGHBOUR_SOLICITATION};
-use super::frames::{BROADCAST, Frame};
-use crate::{Error, packet_socket};
+use crate::Error;
+use crate::discovery::{self, ICMPV6_EVICTION, NEIGHBOUR_ADVERTISEMENT, NEIGHBOUR_SOLICITATION};
+use crate::frames::{BROADCAST, Frame};
+use crate::packet_socket::{self, drain, jump, keep, load, only_of_link};
 
 /// Room for the announcements of some thousand addresses.
 const BUFFER_BYTES: usize = 2 << 20;
-/// More than the buffer holds. It bounds the reading while frames keep coming.
-const MOST_WAITING: usize = 10_000;
-const LARGEST_FRAME: usize = 1514;
 /// A burst waits for room in the link's queue, but not on a link that is stuck.
 const SEND_TIMEOUT: Duration = Duration::from_millis(20);
 
@@ -95,15 +92,6 @@ impl Port {
     }
 }
 
-fn drain(socket: &Socket, mut each: impl FnMut(&[u8])) {
-    let mut buffer = [0; LARGEST_FRAME];
-    for _ in 0..MOST_WAITING {
-        // The only other error says, once, that the link has gone down.
-        let Ok(length) = recv(socket.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT) else { return };
-        each(&buffer[..length]);
-    }
-}
-
 /// A packet socket for IPv6 would cost every packet of that family a copy.
 fn ndp_socket(link: &FloatingLink) -> io::Result<Socket> {
     const HOP_LIMIT: i32 = libc::SKF_NET_OFF + 7;
@@ -123,28 +111,4 @@ fn ndp_socket(link: &FloatingLink) -> io::Result<Socket> {
     // What came before the filter may be from anywhere.
     drain(&socket, |_| ());
     Ok(socket)
-}
-
-/// A link's socket also gets the frames of its VLANs, and in promiscuous mode those for other machines.
-fn only_of_link(link: u32) -> [SockFilter; 6] {
-    [
-        load(BPF_W, SKF_AD_OFF + libc::SKF_AD_IFINDEX),
-        jump(BPF_JEQ, link, 0, 3),
-        load(BPF_W, SKF_AD_OFF + libc::SKF_AD_PKTTYPE),
-        jump(BPF_JGE, libc::PACKET_OTHERHOST.into(), 1, 0),
-        keep(u32::MAX),
-        keep(0),
-    ]
-}
-
-fn load(size: u32, offset: i32) -> SockFilter {
-    SockFilter::new((BPF_LD | size | BPF_ABS) as u16, 0, 0, offset as u32)
-}
-
-fn jump(comparison: u32, value: u32, if_true: u8, if_false: u8) -> SockFilter {
-    SockFilter::new((BPF_JMP | comparison) as u16, if_true, if_false, value)
-}
-
-fn keep(bytes: u32) -> SockFilter {
-    SockFilter::new(BPF_RET as u16, 0, 0, bytes)
 }

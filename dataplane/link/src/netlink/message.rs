@@ -11,7 +11,12 @@ const HEADER: usize = 16;
 const FAMILY_HEADER: usize = 4;
 
 pub fn request(kind: u16, family_header: [u8; FAMILY_HEADER], flags: i32, attributes: &[u8]) -> Vec<u8> {
-    let mut bytes = [&[0; HEADER][..], &family_header, attributes].concat();
+    bare_request(kind, flags, &[&family_header, attributes].concat())
+}
+
+/// For a family that has no header of its own.
+pub fn bare_request(kind: u16, flags: i32, payload: &[u8]) -> Vec<u8> {
+    let mut bytes = [&[0; HEADER], payload].concat();
     let length = bytes.len() as u32;
     let mut header = NetlinkBuffer::new(&mut bytes);
     header.set_length(length);

@@ -8,7 +8,7 @@ mod socket;
 
 pub use generic::GenericClient;
 pub use inbox::{Inbox, Reading};
-pub use message::{Attributes, Message, attribute, nested, request, text};
+pub use message::{Attributes, Message, attribute, bare_request, nested, request, text};
 pub use routing::Netlink;
 pub(crate) use routing::{BUFFER_BYTES, address_family};
 pub use socket::{Bus, Consistency, Event, Socket};

@@ -15,6 +15,7 @@ pub enum Bus {
     Netfilter,
     Generic,
     Ipsec,
+    Rdma,
 }
 
 /// Whether an answer is of one moment.
@@ -63,6 +64,7 @@ impl Socket {
             Bus::Netfilter => NETLINK_NETFILTER,
             Bus::Generic => NETLINK_GENERIC,
             Bus::Ipsec => NETLINK_XFRM,
+            Bus::Rdma => libc::NETLINK_RDMA as isize,
         })?;
         inner.bind(&SocketAddr::new(0, groups))?;
         Ok(Self { inner, buffer_bytes, buffer: Vec::new(), losses: 0 })

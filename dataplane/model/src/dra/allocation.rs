@@ -9,6 +9,9 @@ pub struct Claim {
     pub name: String,
     /// It was made for one pod, and ends with that.
     pub is_generated: bool,
+    /// For a claim from a template, the name by which its pod knows it.
+    pub name_in_pod: Option<String>,
+    /// A PodGroup is here as those of its pods that use the claim.
     pub consumers: Vec<Consumer>,
     /// The devices allocated from this driver, except those allocated only for monitoring.
     pub allocations: Vec<Allocation>,

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::device::Device;
 use super::dhcp::Lease;
+use super::hardware::{RdmaGrant, VfSettings};
+use super::offloads::Offloads;
 use super::parameters::{Mode, NeighborEntry, RouteEntry, RuleEntry, Sysctl};
 use super::state::ClaimState;
 use crate::{Family, Mac};
@@ -35,6 +37,9 @@ pub struct Prepared {
     /// It was made for one pod, and ends with that.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_generated: bool,
+    /// For a claim from a template, the name by which its pod knows it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub name_in_pod: Option<String>,
     #[serde(flatten)]
     pub state: ClaimState,
     /// The runtime's path to the namespace of the state's sandbox.
@@ -74,6 +79,15 @@ pub struct Attachment {
     pub neighbors: Vec<NeighborEntry>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub sysctls: BTreeMap<Sysctl, i64>,
+    /// Nobody asks the network whether the addresses are free.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skips_probes: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub offloads: Offloads,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rdma: Option<RdmaGrant>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub virtual_function: Option<VfSettings>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -85,18 +99,28 @@ pub struct Dhcp {
 }
 
 /// The NIC as the node had it, beyond what [`Device`] says.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Original {
     pub mac: Mac,
     pub alias: String,
     pub up: bool,
     pub addresses: Vec<IpNet>,
     /// Its setting `accept_ra`, if it was down.
-    #[serde(default, rename = "acceptRa", skip_serializing_if = "is_default")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub accept_ra: Option<i64>,
     /// If it moves: its static routes, as `Netlink::save_routes` gives them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub routes: Vec<Vec<u8>>,
+    /// If it moves, and the parameters change them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub offloads: Offloads,
+    /// Its RDMA device is soft RoCE, which ends when the NIC changes its namespace.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_soft_roce: bool,
+    /// The settings that the parameters replace.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub virtual_function: Option<VfSettings>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -106,6 +130,15 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 impl Prepared {
     pub fn is_in(&self, sandbox_id: &str) -> bool {
         self.state.is_attached() && self.state.sandbox() == Some(sandbox_id)
+    }
+
+    /// Containers name a request without its subrequest.
+    pub fn by_request(&self) -> BTreeMap<&str, Vec<&Attachment>> {
+        let mut requests = BTreeMap::<_, Vec<_>>::new();
+        for attachment in &self.attachments {
+            requests.entry(attachment.main_request()).or_default().push(attachment);
+        }
+        requests
     }
 
     /// Whether the pod waits for devices that another pod has.
@@ -122,6 +155,16 @@ impl Prepared {
 impl Attachment {
     pub fn moves_nic(&self) -> bool {
         self.mode.moves_nic(self.vlan)
+    }
+
+    pub fn main_request(&self) -> &str {
+        self.request.split_once('/').map_or(&self.request, |(main, _)| main)
+    }
+
+    /// Without what only the real NIC can do.
+    pub fn for_stand_in(&self) -> Self {
+        let original = Original { has_soft_roce: false, ..self.original.clone() };
+        Self { original, offloads: Offloads::default(), rdma: None, virtual_function: None, ..self.clone() }
     }
 
     pub fn lease(&self) -> Option<&Lease> {

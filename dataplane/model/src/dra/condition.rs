@@ -1,12 +1,14 @@
 //! Whether a claimed device works, and if not, why.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
 
 use super::claim::Attachment;
 use super::state::ClaimState;
+use crate::Mac;
 
 /// An attached device, as it is found in its pod.
 pub struct PodLink {
@@ -27,6 +29,8 @@ pub enum ClaimCondition {
     NoCarrier,
     NoLease,
     AddressMissing(IpNet),
+    /// Another machine answers for the address.
+    AddressConflict(IpAddr, Mac),
     Released,
 }
 
@@ -74,6 +78,7 @@ impl ClaimCondition {
             Self::NoCarrier => "NoCarrier",
             Self::NoLease => "NoLease",
             Self::AddressMissing(_) => "AddressMissing",
+            Self::AddressConflict(..) => "AddressConflict",
             Self::Released => "Released",
         }
     }
@@ -91,6 +96,7 @@ impl fmt::Display for ClaimCondition {
             Self::NoCarrier => "The device has no carrier",
             Self::NoLease => "The DHCP lease has ended, and no server has given another",
             Self::AddressMissing(address) => return write!(f, "The device no longer has its address {address}"),
+            Self::AddressConflict(address, mac) => return write!(f, "The machine {mac} has {address} too"),
             Self::Released => "The device is back on the node",
         })
     }

@@ -24,6 +24,9 @@ pub struct Device {
     /// Why it cannot move, so that pods get only its children.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stays: Option<StayReason>,
+    /// The name of its RDMA device.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rdma: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]

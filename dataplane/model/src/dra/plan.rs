@@ -1,5 +1,6 @@
 //! Decides everything about an allocated claim.
 
+use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -8,9 +9,11 @@ use sha2::{Digest, Sha256};
 use super::allocation::{Allocation, Claim};
 use super::claim::{Attachment, Dhcp, Original, Prepared};
 use super::device::{Device, UnmovableError};
+use super::hardware::{RdmaGrant, RdmaScope};
 use super::parameters::{Mode, Parameters};
 use super::state::ClaimState;
 use crate::Mac;
+use crate::services::Name;
 
 /// An allocated device, as the node has it now.
 #[derive(Clone, Debug)]
@@ -24,6 +27,24 @@ pub struct NicFacts {
     /// If the NIC is an uplink: the addresses of the node and of its gateways. A child with one of them would draw the
     /// node's own traffic.
     pub node_addresses: Vec<IpAddr>,
+    pub rdma_scope: RdmaScope,
+    /// The PCI addresses of its virtual functions.
+    pub virtual_functions: Vec<String>,
+    /// The PCI address of its physical function.
+    pub physical_function: Option<String>,
+}
+
+/// The claim that is in another's way.
+#[derive(Clone, Debug)]
+pub struct Holder {
+    pub claim: Name,
+    pub uid: String,
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.claim.name())
+    }
 }
 
 /// A link on the node, from which a pod's device takes its MAC and MTU.
@@ -45,9 +66,15 @@ pub enum PlanError {
     #[error("device {0} is no longer on this node")]
     DeviceGone(String),
     #[error("device {device} is held by claim {holder}")]
-    DeviceHeld { device: String, holder: String },
+    DeviceHeld { device: String, holder: Holder },
     #[error("VLAN {id} of device {device} is held by claim {holder}")]
-    VlanHeld { id: u16, device: String, holder: String },
+    VlanHeld { id: u16, device: String, holder: Holder },
+    #[error("rdma: {device} can be in one pod only, and is held by claim {holder}")]
+    RdmaHeld { device: String, holder: Holder },
+    #[error("device {device} cannot move, since claim {holder} has settings on it for a virtual function")]
+    PhysicalFunctionInUse { device: String, holder: Holder },
+    #[error("rdma: {0} has no RDMA device; select devices that have the attribute rdma")]
+    NoRdma(String),
     #[error("vlan: the node has VLAN {id} as {link}, so pods can only share it")]
     VlanOfNode { id: u16, link: String },
     #[error(transparent)]
@@ -64,8 +91,19 @@ pub enum PlanError {
     ShareOfWholeNic,
 }
 
-/// `parameters` and `nics` have one entry for each of the claim's allocations; a NIC that is gone is `None`. `stored`
-/// are the node's claims, among which may be an earlier plan for this one.
+impl PlanError {
+    /// The claim whose end would make room.
+    pub fn holder(&self) -> Option<&Holder> {
+        match self {
+            Self::DeviceHeld { holder, .. } | Self::VlanHeld { holder, .. } => Some(holder),
+            Self::RdmaHeld { holder, .. } | Self::PhysicalFunctionInUse { holder, .. } => Some(holder),
+            _ => None,
+        }
+    }
+}
+
+/// `parameters` and `nics` have one entry for each of the claim's allocations; a NIC that is not on the node is
+/// `None`. `stored` are the node's claims, among which may be an earlier plan for this one.
 pub fn plan(
     claim: &Claim,
     parameters: &[Parameters],
@@ -84,12 +122,20 @@ pub fn plan(
     for (index, name) in names.into_iter().enumerate() {
         let allocation = &claim.allocations[index];
         let parameters = &parameters[index];
-        let Some(nic) = &nics[index] else { return Err(PlanError::DeviceGone(allocation.device.clone())) };
-        for holder in &others {
-            ensure_compatible(&nic.device, parameters, &holder.attachments, &holder.name)?;
+        let of_others = others.iter().map(|it| (&it.uid, Name::new(&it.namespace, &it.name), &it.attachments));
+        let own = (&claim.uid, Name::new(&claim.namespace, &claim.name), &attachments);
+        let mut held = Vec::new();
+        for (uid, name, attachments) in of_others.chain([own]) {
+            held.extend(attachments.iter().map(|it| (it, Holder { claim: name.clone(), uid: uid.clone() })));
         }
-        ensure_compatible(&nic.device, parameters, &attachments, &claim.name)?;
+        for (other, holder) in &held {
+            ensure_compatible(&allocation.device, parameters, other, holder)?;
+        }
+        let Some(nic) = &nics[index] else { return Err(PlanError::DeviceGone(allocation.device.clone())) };
         let mut planned = attachment(format!("{}-{index}", claim.uid), name, allocation, parameters, nic)?;
+        for (other, holder) in &held {
+            ensure_hardware_is_free(&planned, nic, other, holder)?;
+        }
         // A NIC that we have brought up ourselves goes down again after its last user.
         let mut earlier = stored.iter().flat_map(|it| &it.attachments).filter(|it| it.device.name == nic.device.name);
         if let Some(Attachment { original, .. }) = earlier.find(|it| !it.original.up) {
@@ -108,6 +154,7 @@ pub fn plan(
         attachments,
         has_leases: parameters.iter().any(|it| !it.interface.addresses.is_empty() || it.open_ranges().count() > 0),
         is_generated: claim.is_generated,
+        name_in_pod: claim.name_in_pod.clone(),
         state: ClaimState::Leasing,
         network: None,
     })
@@ -127,21 +174,44 @@ fn interface_names(parameters: &[Parameters], mut taken: Vec<String>) -> Result<
 
 /// A link can move, or have macvlan children, or have ipvlan children. A NIC that stays can have any VLANs besides.
 fn ensure_compatible(
-    device: &Device,
+    device: &str,
     parameters: &Parameters,
-    held: &[Attachment],
-    holder: &str,
+    other: &Attachment,
+    holder: &Holder,
 ) -> Result<(), PlanError> {
+    if other.device.name != device {
+        return Ok(());
+    }
     let mode = parameters.mode();
     let vlan = parameters.vlan;
-    for other in held.iter().filter(|other| other.device.name == device.name) {
-        let clashes = other.vlan == vlan && (mode == Mode::Move || other.mode != mode);
-        if clashes && let Some(id) = vlan {
-            return Err(PlanError::VlanHeld { id, device: device.name.clone(), holder: holder.into() });
-        }
-        if clashes || other.moves_nic() || mode.moves_nic(vlan) {
-            return Err(PlanError::DeviceHeld { device: device.name.clone(), holder: holder.into() });
-        }
+    let clashes = other.vlan == vlan && (mode == Mode::Move || other.mode != mode);
+    if clashes && let Some(id) = vlan {
+        return Err(PlanError::VlanHeld { id, device: device.into(), holder: holder.clone() });
+    }
+    if clashes || other.moves_nic() || mode.moves_nic(vlan) {
+        return Err(PlanError::DeviceHeld { device: device.into(), holder: holder.clone() });
+    }
+    Ok(())
+}
+
+fn ensure_hardware_is_free(
+    planned: &Attachment,
+    nic: &NicFacts,
+    other: &Attachment,
+    holder: &Holder,
+) -> Result<(), PlanError> {
+    let holder = holder.clone();
+    let shares_rdma = planned.rdma.is_some() && other.rdma.is_some() && planned.device.rdma == other.device.rdma;
+    if shares_rdma && nic.rdma_scope == RdmaScope::OneNamespace {
+        return Err(PlanError::RdmaHeld { device: planned.device.rdma.clone().unwrap_or_default(), holder });
+    }
+    let is_its_function = other.device.pci_bus_id.as_ref().is_some_and(|id| nic.virtual_functions.contains(id));
+    if planned.moves_nic() && is_its_function && other.virtual_function.is_some() {
+        return Err(PlanError::PhysicalFunctionInUse { device: planned.device.name.clone(), holder });
+    }
+    let is_its_parent = nic.physical_function.is_some() && nic.physical_function == other.device.pci_bus_id;
+    if planned.virtual_function.is_some() && is_its_parent && other.moves_nic() {
+        return Err(PlanError::DeviceHeld { device: other.device.name.clone(), holder });
     }
     Ok(())
 }
@@ -180,6 +250,11 @@ fn attachment(
     if mode == Mode::Macvlan && mac == lower.mac {
         return Err(PlanError::MacOfLowerLink { mac, link: lower.name.clone() });
     }
+    // On a shared NIC, RDMA could also send from the addresses of the node and of other pods.
+    let has_rdma = parameters.rdma.unwrap_or(moves_nic && nic.device.rdma.is_some());
+    if has_rdma && nic.device.rdma.is_none() {
+        return Err(PlanError::NoRdma(nic.device.link.clone()));
+    }
     let dhcp = Dhcp { max_mtu: interface.mtu.is_none().then_some(max_mtu), lease: None };
     Ok(Attachment {
         id,
@@ -201,6 +276,10 @@ fn attachment(
         rules: parameters.rules.clone(),
         neighbors: parameters.neighbors.clone(),
         sysctls: parameters.sysctls.clone(),
+        skips_probes: parameters.probe == Some(false),
+        offloads: parameters.offloads(),
+        rdma: has_rdma.then(RdmaGrant::default),
+        virtual_function: parameters.virtual_function(),
     })
 }
 

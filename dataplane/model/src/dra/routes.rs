@@ -30,7 +30,7 @@ pub fn primary_routes(attachment: &Attachment, cluster_ranges: &[IpNet]) -> Vec<
     let mut routes = attachment.all_routes();
     // A table that only some sources look in takes nothing from the primary interface.
     routes.retain(|route| serves_all_sources(route.table(), &attachment.rules));
-    let subnet_route = |destination| RouteEntry { destination, gateway: None, table: None };
+    let subnet_route = |destination| RouteEntry::new(destination, None);
     let subnets = attachment.all_addresses().into_iter().map(subnet_route);
 
     let mut needed = Vec::new();

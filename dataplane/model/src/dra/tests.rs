@@ -18,14 +18,10 @@ fn plan_claim(name: &str, class: Value, stored: &[&Prepared]) -> Result<Prepared
         device: Device { name: "eth1".into(), link: "eth1".into(), ..Device::default() },
         link: LowerLink { name: "eth1".into(), mac, mtu: 1500 },
         max_mtu: Some(9000),
-        original: Original {
-            mac,
-            alias: String::new(),
-            up: true,
-            addresses: Vec::new(),
-            accept_ra: None,
-            routes: Vec::new(),
-        },
+        original: Original { mac, up: true, ..Original::default() },
+        rdma_scope: RdmaScope::AllNamespaces,
+        virtual_functions: Vec::new(),
+        physical_function: None,
         foreign_vlan: None,
         node_addresses: Vec::new(),
     };

@@ -80,7 +80,7 @@ groups:
         annotations:
           summary: "A Service keeps old rules on {{ $labels.instance }}; see its Events"
       - alert: NodeweirPolicyRefused
-        expr: nodeweir_refused_objects{job="nodeweir", kind="NetworkPolicy"} > 0
+        expr: nodeweir_refused_objects{job="nodeweir", kind=~"NetworkPolicy|MultiNetworkPolicy"} > 0
         labels: {severity: warning}
         annotations:
           summary: "A NetworkPolicy is past a limit on {{ $labels.instance }}, and allows nothing there; see its Events"

@@ -75,7 +75,7 @@ rules:
   {{- else if .Values.dra.enabled }}
   # doctor warns of the policies that nothing enforces, and a PodGroup's claim does not name its pod.
   - {apiGroups: [k8s.cni.cncf.io], resources: [multi-networkpolicies], verbs: [list]}
-  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   {{- end }}
   {{- if .Values.dra.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [ipaddresses], verbs: [list, watch, create, deletecollection]}

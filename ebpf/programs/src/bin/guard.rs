@@ -1,4 +1,5 @@
-//! Counts a claimed device's traffic, and drops frames that it sends from a source which its claim was not granted.
+//! Counts a claimed device's traffic, and drops the frames that it sends from a source which its claim was not granted,
+//! or by which it would act as its neighbours' DHCP server or router.
 #![no_std]
 #![no_main]
 
@@ -10,6 +11,8 @@ use aya_ebpf::programs::TcContext;
 use network_types::arp::ArpHdr;
 use network_types::eth::EtherType;
 use network_types::ip::IpProto;
+use nodeweir_ebpf::extensions::find_transport;
+use nodeweir_ebpf::forwarding::Frame;
 use nodeweir_ebpf::{DROP, Edit, IPV4, IPV6, NEXT, Packet, offset, same};
 use nodeweir_ebpf_common::{ELECTION_ETHER_TYPE, Grant, Traffic, Words};
 
@@ -27,7 +30,13 @@ const VLANS: [u16; 2] = [EtherType::Ieee8021q as u16, EtherType::Ieee8021ad as u
 const ELECTION: u16 = ELECTION_ETHER_TYPE.to_be();
 const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
 const ICMPV6: u8 = IpProto::Ipv6Icmp as u8;
+const UDP: u8 = IpProto::Udp as u8;
+const ROUTER_ADVERTISEMENT: u8 = 134;
 const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
+const REDIRECT: u8 = 137;
+/// The first byte of a server's message to a relay, which passes it on to the client.
+const BOOT_REPLY: u8 = 2;
+const RELAY_REPLY: u8 = 13;
 
 #[classifier]
 pub fn nodeweir_in(packet: TcContext) -> i32 {
@@ -60,9 +69,9 @@ fn is_granted(packet: &TcContext, grant: &Grant) -> Option<bool> {
     Some(
         own_mac(offset::SOURCE_MAC)?
             && match packet.read(offset::ETHER_TYPE)? {
-                IPV4 => own_ipv4(offset::IPV4_SOURCE)?,
+                IPV4 => own_ipv4(offset::IPV4_SOURCE)? && !configures_ipv4(packet)?,
                 ARP => own_mac(ARP_SENDER_MAC)? && own_ipv4(ARP_SENDER_ADDRESS)?,
-                IPV6 => is_granted_ipv6(packet, grant)?,
+                IPV6 => is_granted_ipv6(packet, grant)? && !configures_ipv6(packet)?,
                 // A pod could take part in the nodes' elections, and so silence their floating addresses.
                 ELECTION => false,
                 // Drop VLAN frames, since the tag would hide the source address from us.
@@ -92,4 +101,36 @@ fn is_granted_ipv6(packet: &TcContext, grant: &Grant) -> Option<bool> {
         }
         _ => own(&source),
     })
+}
+
+/// Whether the packet is a DHCP server's.
+#[inline(always)]
+fn configures_ipv4(packet: &TcContext) -> Option<bool> {
+    let [version_and_length, _, _, _, _, _, high, low, _, protocol] =
+        packet.read::<[u8; 10]>(offset::NETWORK_HEADER)?;
+    let is_later_fragment = high & 0x1f != 0 || low != 0;
+    if protocol != UDP || is_later_fragment {
+        return Some(false);
+    }
+    let udp = offset::NETWORK_HEADER + 4 * usize::from(version_and_length & 0xf);
+    is_dhcp_answer(packet, udp, 68, (67, BOOT_REPLY))
+}
+
+/// Whether the packet is a DHCPv6 server's, or a router's advertisement or redirect.
+#[inline(always)]
+fn configures_ipv6(packet: &TcContext) -> Option<bool> {
+    match find_transport(Frame::of(packet), packet.read(offset::IPV6_NEXT_HEADER)?)? {
+        (ICMPV6, header) => Some(matches!(packet.read(header)?, ROUTER_ADVERTISEMENT | REDIRECT)),
+        (UDP, header) => is_dhcp_answer(packet, header, 546, (547, RELAY_REPLY)),
+        _ => Some(false),
+    }
+}
+
+/// Clients take an answer from any port, so only the destination counts.
+#[inline(always)]
+fn is_dhcp_answer(packet: &TcContext, udp: usize, client_port: u16, (relay_port, reply): (u16, u8)) -> Option<bool> {
+    let port = u16::from_be(packet.read(udp + 2)?);
+    // An offloaded packet has several datagrams, of which we see the first.
+    let is_several = || Frame::of(packet).segment_payload() != 0;
+    Some(port == client_port || port == relay_port && (is_several() || packet.read::<u8>(udp + 8)? == reply))
 }

@@ -77,7 +77,7 @@ fn peers_count_by_their_claims_on_the_class_and_a_change_cuts_open_connections()
     let listener = web.enter(|| std::net::TcpListener::bind(at(10, V4, 5000))).unwrap();
     let mut listening = stranger.enter(|| std::net::TcpStream::connect(at(10, V4, 5000))).unwrap();
     let (mut speaking, _) = listener.accept().unwrap();
-    assert_eq!(web.sh("nft list tables"), "", "a NIC without policies has no table");
+    assert_eq!(web.sh("nft list tables"), "", "a cluster without the kind has no tables");
 
     // The definition comes later than the agents.
     cluster.define_nic_policies();
@@ -97,6 +97,8 @@ fn peers_count_by_their_claims_on_the_class_and_a_change_cuts_open_connections()
     std::io::Read::read(&mut listening, &mut [0; 8]).unwrap_err();
     assert_eq!(allowed.each_ref().map(|flow| flow.ask().label()), ["web"; 2]);
     assert_eq!(outgoing.each_ref().map(|flow| flow.ask().label()), ["switch"; 2]);
+    let entry = web.sh(&format!("conntrack --dump --family ipv4 --proto tcp --orig-src 172.19.0.11 --dport {PORT}"));
+    assert!(entry.lines().any(|line| line.contains("ESTABLISHED") && line.contains("[ASSURED]")), "{entry}");
     assert!(web.sh("nft list ruleset").contains("nodeweir-nic-"), "the pod's own tools can read the table");
 
     // The NIC is no way to the pod's other address, nor are broadcasts exempt.

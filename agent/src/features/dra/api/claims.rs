@@ -5,14 +5,36 @@ use k8s_openapi::api::resource::v1::{
     DeviceAllocationConfiguration, DeviceRequestAllocationResult, ResourceClaim, ResourceClaimSpec,
 };
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
-use nodeweir_model::dra::{Allocation, Attachment, Claim, ClaimCondition, Consumer, DRIVER, Prepared};
+use kube::api::{ObjectMeta, Patch, PatchParams};
+use nodeweir_model::dra::{Allocation, Attachment, Claim, ClaimCondition, DRIVER, Prepared};
 use nodeweir_model::services::Name;
 use serde_json::{Value, json};
 
 use super::client::Client;
 use crate::sources::api::objects::claims::DeviceHolder;
 use crate::sources::api::{call, code};
+
+/// The annotation in which a claim from a template has the name by which its pod knows it.
+const NAME_IN_POD: &str = "resource.kubernetes.io/pod-claim-name";
+
+/// What the API server says of a claim that has or had something on this node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    Gone,
+    /// It has lost its devices, and will go with its pod.
+    Ending,
+    /// It has no device of this node, and may serve another pod.
+    NotHere,
+    Here,
+}
+
+pub fn network_data(attachment: &Attachment) -> Value {
+    json!({"interfaceName": attachment.name, "ips": attachment.all_addresses(), "hardwareAddress": attachment.mac})
+}
+
+fn is_generated(claim: &ObjectMeta) -> bool {
+    claim.owner_references.iter().flatten().any(|owner| owner.kind == "Pod")
+}
 
 impl Client {
     pub async fn claim(&self, namespace: &str, name: &str) -> Result<Option<Claim>> {
@@ -41,33 +63,39 @@ impl Client {
         };
         let results =
             devices.results.iter().flatten().filter(|it| it.driver == DRIVER && it.admin_access != Some(true));
-        let consumers = status.reserved_for.into_iter().flatten();
+        let consumers = self.consumers(&Name::new(namespace, name), status.reserved_for.unwrap_or_default()).await?;
         Ok(Some(Claim {
+            is_generated: is_generated(&metadata),
+            name_in_pod: metadata.annotations.and_then(|mut all| all.remove(NAME_IN_POD)),
             uid: metadata.uid.unwrap_or_default(),
             namespace: namespace.into(),
             name: name.into(),
-            is_generated: metadata.owner_references.iter().flatten().any(|owner| owner.kind == "Pod"),
-            consumers: consumers
-                .map(|it| Consumer { is_pod: it.resource == "pods", name: it.name, uid: it.uid })
-                .collect(),
+            consumers,
             allocations: results.cloned().map(allocation).collect(),
         }))
     }
 
-    /// Whether a claim of this UID exists, as the API server says now.
-    pub async fn claim_exists(&self, name: &Name, uid: &str) -> Result<bool> {
+    pub async fn standing(&self, name: &Name, uid: &str) -> Result<Standing> {
         let claims = kube::Api::<ResourceClaim>::namespaced(self.client.clone(), name.namespace());
-        let found =
-            call(claims.get_metadata_opt(name.name())).await.with_context(|| format!("cannot read claim {name}"))?;
-        Ok(found.is_some_and(|claim| claim.metadata.uid.as_deref() == Some(uid)))
+        let found = call(claims.get_opt(name.name())).await.with_context(|| format!("cannot read claim {name}"))?;
+        let Some(claim) = found.filter(|claim| claim.metadata.uid.as_deref() == Some(uid)) else {
+            return Ok(Standing::Gone);
+        };
+        let results = claim.status.and_then(|status| status.allocation?.devices?.results).unwrap_or_default();
+        Ok(if results.iter().any(|result| result.driver == DRIVER && result.pool == self.node_name) {
+            Standing::Here
+        } else if results.is_empty() && (is_generated(&claim.metadata) || claim.metadata.deletion_timestamp.is_some()) {
+            Standing::Ending
+        } else {
+            Standing::NotHere
+        })
     }
 
     /// `conditions` are in the order of the claim's attachments.
     pub async fn write_claim_status(&self, claim: &Prepared, conditions: &[ClaimCondition]) -> Result<()> {
         let device = |(it, condition): (&Attachment, _)| {
             let mut device = self.device_status(&it.device.name, &it.share_id, condition);
-            device["networkData"] =
-                json!({"interfaceName": it.name, "ips": it.all_addresses(), "hardwareAddress": it.mac});
+            device["networkData"] = network_data(it);
             device["data"] = json!(DeviceHolder { pod: claim.pod_name.clone(), pod_uid: claim.pod_uid.clone() });
             device
         };

@@ -2,11 +2,14 @@
 
 mod claims;
 mod client;
+mod consumers;
 mod leases;
 mod reservations;
 mod resource_slices;
 
+pub use claims::{Standing, network_data};
 pub use client::Client;
-pub use leases::{Holder, leases};
+pub use consumers::{ClaimingPod, claiming_pods};
+pub use leases::{Holder, Leased, leases};
 pub use reservations::{Reservation, reservations};
-pub use resource_slices::{SlicePool, own_slices};
+pub use resource_slices::{SlicePool, attributes, own_slices};

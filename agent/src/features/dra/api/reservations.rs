@@ -15,6 +15,10 @@ use crate::sources::api::{Query, objects};
 pub struct Reservation {
     pub claim_uid: String,
     pub pod_uids: Vec<String>,
+    /// It is reserved for a PodGroup, whose pods it does not list.
+    pub is_of_group: bool,
+    /// The Node that has our devices.
+    pub node_name: Option<String>,
     /// The class of each of our devices, in the order of their attachments.
     pub classes: Vec<String>,
     /// Those of our devices that have addresses.
@@ -48,6 +52,8 @@ fn reservation(objects::ResourceClaim { metadata, spec, status }: objects::Resou
     Some(Reservation {
         claim_uid: metadata.uid?,
         pod_uids: pods.iter().map(|pod| pod.uid.clone()).collect(),
+        is_of_group: consumers.iter().any(|consumer| consumer.resource == "podgroups"),
+        node_name: results.first().map(|result| result.pool.clone()),
         classes: results.iter().map(|result| class_of(&spec, &result.request)).collect(),
         nics: results.iter().filter_map(nic).filter(|nic| !nic.addresses.is_empty()).collect(),
     })

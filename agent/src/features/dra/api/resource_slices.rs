@@ -56,7 +56,7 @@ impl Client {
     }
 }
 
-fn device(device: &Device) -> Value {
+pub fn attributes(device: &Device) -> BTreeMap<&'static str, Value> {
     let text = |value: Option<&String>| value.map(|value| json!({"string": value}));
     let number = |value: Option<u32>| value.map(|value| json!({"int": value}));
     let attributes = [
@@ -71,10 +71,16 @@ fn device(device: &Device) -> Value {
         ("sriov", Some(json!({"bool": device.virtual_functions.is_some_and(|count| count > 0)}))),
         ("sriovTotalVfs", number(device.virtual_functions)),
         ("isSriovVf", Some(json!({"bool": device.is_virtual_function}))),
+        ("rdma", Some(json!({"bool": device.rdma.is_some()}))),
+        ("rdmaDevice", text(device.rdma.as_ref())),
         ("resource.kubernetes.io/pciBusID", text(device.pci_bus_id.as_ref())),
         ("resource.kubernetes.io/pcieRoot", text(device.pcie_root.as_ref())),
         ("resource.kubernetes.io/numaNode", number(device.numa_node)),
     ];
+    attributes.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
+
+fn device(device: &Device) -> Value {
     let taint = device.lost_carrier.then(|| json!({"key": format!("{DRIVER}/no-carrier"), "effect": "NoSchedule"}));
     // A claim that asks for no bandwidth gets all of it, so one entry serves whole and shared use alike. What can only
     // be shared gives such a claim a token share instead.
@@ -84,7 +90,7 @@ fn device(device: &Device) -> Value {
     }
     json!({
         "name": device.name,
-        "attributes": attributes.into_iter().filter_map(|(name, value)| Some((name, value?))).collect::<BTreeMap<_, _>>(),
+        "attributes": attributes(device),
         "allowMultipleAllocations": true,
         "capacity": {"bandwidth": bandwidth},
         "taints": taint.as_slice(),

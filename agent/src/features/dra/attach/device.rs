@@ -6,7 +6,7 @@ use nodeweir_model::dra::{Attachment, Mode};
 use tracing::warn;
 
 use super::entered_namespace::EnteredNamespace;
-use super::lower;
+use super::{lower, offloads, rdma, virtual_function};
 
 const TAG: &str = "nodeweir claim ";
 
@@ -30,6 +30,8 @@ pub fn bring_in(attachment: &Attachment, pod: &mut EnteredNamespace) -> Result<L
     let mut node = Netlink::open()?;
     ensure!(pod.netlink.link(name)?.is_none(), "the pod already has a link of that name");
     let lower = if attachment.moves_nic() {
+        // Again, since a reboot has undone it.
+        virtual_function::apply(attachment, &mut node)?;
         node.existing_link(&attachment.device.link)?
     } else {
         lower::raise(attachment, &mut node)?
@@ -39,6 +41,7 @@ pub fn bring_in(attachment: &Attachment, pod: &mut EnteredNamespace) -> Result<L
     match attachment.mode {
         Mode::Move => {
             node.set_alias(&lower.name, tag(attachment))?;
+            rdma::end_soft_device(attachment, &Namespace::current()?, &lower)?;
             node.edit(&lower, edit)?;
         }
         Mode::Macvlan => node.create_child(Child::Macvlan, &lower, edit)?,
@@ -64,13 +67,17 @@ pub fn find(attachment: &Attachment, pod: &mut Netlink) -> Result<Option<Link>> 
     Ok(links.into_iter().max_by_key(|link| link.alias == tag))
 }
 
-pub fn take_out(attachment: &Attachment, pod: &mut Netlink) -> Result<()> {
+pub fn take_out(
+    attachment: &Attachment,
+    EnteredNamespace { namespace, netlink: pod }: &mut EnteredNamespace,
+) -> Result<()> {
     pod.delete_link(&ifb_name(attachment))?;
     let Some(link) = find(attachment, pod)? else { return Ok(()) };
     if !attachment.moves_nic() {
         return Ok(pod.delete_link(&link.name)?);
     }
     pod.set_alias(&link.name, tag(attachment))?;
+    rdma::end_soft_device(attachment, namespace, &link)?;
     let home = Namespace::current()?;
     Ok(pod.edit(&link, Edit { namespace: Some(&home), name: Some(&attachment.device.link), ..Edit::default() })?)
 }
@@ -85,8 +92,17 @@ pub fn restore(attachment: &Attachment) -> Result<()> {
     let name = &attachment.device.link;
     let original = &attachment.original;
     let renamed = Some(&**name).filter(|name| *name != link.name);
-    let mac = Some(original.mac).filter(|mac| *mac != link.mac);
+    // A MAC that the physical function has fixed stays until the claim ends.
+    let is_fixed = attachment.virtual_function.is_some_and(|settings| settings.mac.is_some());
+    let mac = Some(original.mac).filter(|mac| *mac != link.mac && !is_fixed);
     node.edit(&link, Edit { namespace: None, name: renamed, mac, mtu: Some(attachment.device.mtu) })?;
+    let link = node.existing_link(name)?;
+    // The NIC itself is of more use to the node than these.
+    for outcome in [offloads::restore(&original.offloads, &link), rdma::restore_soft_device(attachment, &link)] {
+        if let Err(error) = outcome {
+            warn!(link = name, "{error:#}; the NIC returns without that");
+        }
+    }
     if original.up {
         node.set_up(name)?;
     }

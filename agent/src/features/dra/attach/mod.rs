@@ -2,11 +2,14 @@
 
 mod cluster_routes;
 mod device;
-mod dhcp_socket;
 mod entered_namespace;
 pub mod in_pod;
 pub mod lower;
 mod network;
+pub mod offloads;
+mod rdma;
+pub mod virtual_function;
+mod wires;
 
 use std::path::{Path, PathBuf};
 
@@ -14,12 +17,13 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_kernel::bpf::{self, Guard, Hook};
-use nodeweir_link::{Limit, Link, Namespace, Netlink};
+use nodeweir_link::{Address, Limit, Link, Namespace, Netlink};
 use nodeweir_model::dra::dhcp::ClientIdentity;
 use nodeweir_model::dra::{Attachment, ClaimCondition, PodLink, Prepared};
 
 use self::entered_namespace::EnteredNamespace;
-use super::dhcp::Client;
+use super::dhcp::{Client, DhcpSocket};
+use super::wire::{Prober, Wire, WireKind};
 use crate::options::Folders;
 
 /// Our folder among the eBPF pins.
@@ -50,10 +54,10 @@ impl Attacher {
         in_pod::enter(&self.folders.state_dir, claim)
     }
 
-    /// `protect` gets each device's index in the pod, before the device comes up.
+    /// `protect` gets each device's index in the pod, before the device comes up. The claim gets its RDMA files.
     pub fn attach(
         &self,
-        claim: &Prepared,
+        claim: &mut Prepared,
         sandbox: &Path,
         protect: impl Fn(&Attachment, u32) -> Result<()>,
     ) -> Result<()> {
@@ -61,7 +65,7 @@ impl Attacher {
         ensure!(!namespace.is_current()?, "the pod uses the node's network");
         namespace.pin_at(&self.namespace_mount(claim))?;
         let mut pod = EnteredNamespace::of(namespace)?;
-        claim.attachments.iter().try_for_each(|attachment| self.attach_one(attachment, &mut pod, &protect))
+        claim.attachments.iter_mut().try_for_each(|attachment| self.attach_one(attachment, &mut pod, &protect))
     }
 
     /// Attaches stand-ins for the claim's NICs to a stand-in for its pod. So what the kernel would refuse in the
@@ -71,10 +75,11 @@ impl Attacher {
         let mut nodes = Vec::new();
         for attachment in &claim.attachments {
             let Attachment { device, original, mtu, .. } = attachment;
+            let mut stand_in = attachment.for_stand_in();
             let mut node = EnteredNamespace::of(Namespace::scratch()?)?;
             node.netlink.create_veth(&device.link, original.mac, device.mtu.max(*mtu), "far-end", &node.namespace)?;
             node.netlink.set_up(&device.link)?;
-            let outcome = node.namespace.run(|| Ok(self.attach_one(attachment, &mut pod, |_, _| Ok(()))))?;
+            let outcome = node.namespace.run(|| Ok(self.attach_one(&mut stand_in, &mut pod, |_, _| Ok(()))))?;
             bpf::unpin(&pins(attachment, &self.folders.bpf_dir))?;
             outcome?;
             // Kept to the end, since the stand-in would vanish with its node's namespace.
@@ -85,15 +90,20 @@ impl Attacher {
 
     fn attach_one(
         &self,
-        attachment: &Attachment,
+        attachment: &mut Attachment,
         pod: &mut EnteredNamespace,
         protect: impl Fn(&Attachment, u32) -> Result<()>,
     ) -> Result<()> {
         let mut attach = || {
             let link = device::bring_in(attachment, pod)?;
+            pod.namespace.run(|| Ok(offloads::apply(&attachment.offloads, &link)))??;
             // Attach the guard before the link is up, so that no frame goes unchecked.
             self.guard(attachment, &link, pod)?;
             protect(attachment, link.index)?;
+            let files = rdma::bring_in(attachment, &pod.namespace, &link)?;
+            if let Some(grant) = &mut attachment.rdma {
+                grant.files = files;
+            }
             network::start(attachment, &link, pod)?;
             network::add_routing(attachment, &link, &self.cluster_ranges, &mut pod.netlink)
         };
@@ -123,6 +133,20 @@ impl Attacher {
         network::add_routing(new, &link, &self.cluster_ranges, &mut pod.netlink)
     }
 
+    /// Gives the leased address its new lifetime in the kernel.
+    pub fn prolong(&self, claim: &Prepared, attachment: &Attachment) -> Result<()> {
+        let Some((mut pod, link)) = self.find(claim, attachment) else { return Ok(()) };
+        let Some(lease) = attachment.lease() else { return Ok(()) };
+        let address = Address { link: link.index, net: lease.address.into() };
+        // An address that has expired has taken its routes along.
+        let has_expired = !pod.netlink.addresses()?.contains(&address);
+        network::add_leased_address(attachment, &link, &mut pod.netlink)?;
+        if has_expired && link.up {
+            network::add_routing(attachment, &link, &self.cluster_ranges, &mut pod.netlink)?;
+        }
+        Ok(())
+    }
+
     /// Call after a change of `cluster_ranges`.
     pub fn reroute(&self, claim: &Prepared) -> Result<()> {
         let Some(mut pod) = self.enter(claim) else { return Ok(()) };
@@ -135,7 +159,8 @@ impl Attacher {
         for attachment in &claim.attachments {
             let mut release = || {
                 if let Some(pod) = &mut pod {
-                    device::take_out(attachment, &mut pod.netlink)?;
+                    rdma::take_out(attachment, &pod.namespace)?;
+                    device::take_out(attachment, pod)?;
                     network::remove(attachment, &mut pod.netlink)?;
                 }
                 // Only now, since the pod could send unguarded until the device is out.
@@ -153,6 +178,7 @@ impl Attacher {
         for attachment in &claim.attachments {
             // A rehearsal that was cut short leaves its pins.
             bpf::unpin(&pins(attachment, &self.folders.bpf_dir))?;
+            virtual_function::restore(attachment, &mut node)?;
             lower::retire(attachment, others, &mut node)?;
         }
         Ok(())
@@ -176,15 +202,24 @@ impl Attacher {
         ClaimCondition::of_attached(attachment, &found, Timestamp::now())
     }
 
+    /// The device itself, if it is attached.
+    pub fn wire_in_pod(&self, claim: &Prepared, attachment: &Attachment) -> Result<Option<Wire>> {
+        if !claim.state.is_attached() {
+            return Ok(None);
+        }
+        let (pod, link) = self.find(claim, attachment).context("the device is no longer in the pod")?;
+        Wire::new(pod.namespace, link, WireKind::InPod).map(Some)
+    }
+
+    pub fn prober(&self, claim: &Prepared, attachment: &Attachment) -> Result<Prober> {
+        wires::prober(attachment, self.wire_in_pod(claim, attachment)?)
+    }
+
     /// A client that uses the device in its pod, or else on the node.
     pub fn dhcp_client(&self, claim: &Prepared, attachment: &Attachment) -> Result<Client> {
-        let socket = if claim.state.is_attached() {
-            let (pod, link) = self.find(claim, attachment).context("the device is no longer in the pod")?;
-            dhcp_socket::in_pod(attachment, pod, link)?
-        } else {
-            dhcp_socket::on_node(attachment)?
-        };
-        let identity = ClientIdentity { mac: attachment.mac, id: attachment.id.clone() };
+        let wire = self.wire_in_pod(claim, attachment)?.map_or_else(|| wires::outside_pod(attachment), Ok)?;
+        let identity = ClientIdentity { mac: attachment.mac, id: attachment.id.clone(), mtu: wire.link.mtu };
+        let socket = DhcpSocket::open(wire, attachment.mac)?;
         let node_addresses = if attachment.moves_nic() { Vec::new() } else { Netlink::open()?.ips()? };
         Ok(Client { socket, identity, node_addresses, cluster_ranges: self.cluster_ranges.clone() })
     }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
+use k8s_openapi::jiff::Timestamp;
 use nodeweir_link::{Address, Link, Lookup, Neighbour, Netlink, Route, Target, sysctl};
 use nodeweir_model::dra::routes::{PodRule, pod_rules};
 use nodeweir_model::dra::{Attachment, NeighborEntry, RouteEntry};
@@ -24,10 +25,17 @@ pub fn start(attachment: &Attachment, link: &Link, pod: &mut EnteredNamespace) -
 }
 
 pub fn add_addresses(attachment: &Attachment, link: &Link, pod: &mut Netlink) -> Result<()> {
-    for net in attachment.all_addresses() {
+    for &net in &attachment.addresses {
         pod.add_address(Address { link: link.index, net })?;
     }
-    Ok(())
+    add_leased_address(attachment, link, pod)
+}
+
+/// The kernel ends it with its lease, whether an agent runs or not.
+pub fn add_leased_address(attachment: &Attachment, link: &Link, pod: &mut Netlink) -> Result<()> {
+    let Some(lease) = attachment.lease() else { return Ok(()) };
+    let address = Address { link: link.index, net: lease.address.into() };
+    Ok(pod.add_expiring_address(address, lease.seconds_left(Timestamp::now()))?)
 }
 
 /// Leaves alone what is already there.
@@ -37,7 +45,7 @@ pub fn add_routing(attachment: &Attachment, link: &Link, cluster_ranges: &[IpNet
     }
     cluster_routes::keep(attachment, cluster_ranges, pod)?;
     for entry in attachment.all_routes() {
-        pod.replace_route(route(entry, link)).context("routes")?;
+        pod.replace_route_from(route(entry, link), entry.source).context("routes")?;
     }
     for rule in lookups(attachment) {
         pod.add_lookup(rule).context("rules")?;

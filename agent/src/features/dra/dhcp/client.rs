@@ -7,11 +7,12 @@ use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use nodeweir_model::dra::dhcp::{
-    ACQUIRE_TIMEOUT, AcquireExchange, ClientIdentity, DhcpAction, DhcpEvent, DhcpTime, Exchange, Lease,
-    REQUEST_TIMEOUT, RESEND_PERIOD, RenewExchange, Renewal,
+    ACQUIRE_TIMEOUT, AcquireExchange, ClientIdentity, DhcpAction, DhcpEvent, DhcpTime, Exchange, FIRST_RESEND, Lease,
+    REQUEST_TIMEOUT, RenewExchange, Renewal,
 };
 
-use super::socket::{DhcpLink, DhcpSocket};
+use super::socket::DhcpSocket;
+use crate::features::dra::wire::WireKind;
 
 pub struct Client {
     pub socket: DhcpSocket,
@@ -25,28 +26,33 @@ impl Client {
     pub fn acquire(self) -> Result<Lease> {
         let Self { mut socket, identity, node_addresses, cluster_ranges } = self;
         let deadline = Instant::now() + ACQUIRE_TIMEOUT;
-        ensure!(socket.wait_for_carrier(deadline)?, "no DHCP server can answer, since the link has no carrier");
+        ensure!(socket.wire.wait_for_carrier(deadline)?, "no DHCP server can answer, since the link has no carrier");
         run(AcquireExchange::new(identity, node_addresses, cluster_ranges, rand::random(), deadline, now()), &socket)
     }
 
     pub fn renew(self, lease: Lease) -> Result<Renewal> {
         let xid = rand::random();
-        let exchange = match self.socket.link_use {
-            DhcpLink::WithAddress => RenewExchange::with_address(&self.identity, lease, xid, now()),
-            DhcpLink::WithoutAddress | DhcpLink::Temporary => {
-                RenewExchange::without_address(&self.identity, lease, xid, now())
+        let exchange = match self.socket.wire.kind {
+            WireKind::InPod if now().wall < lease.expires => {
+                RenewExchange::with_address(&self.identity, lease, xid, now())
             }
+            _ => RenewExchange::without_address(&self.identity, lease, xid, now()),
         };
         run(exchange, &self.socket)
     }
 
+    pub fn decline(mut self, lease: &Lease) -> Result<()> {
+        ensure!(self.socket.wire.wait_for_carrier(Instant::now() + REQUEST_TIMEOUT)?, "the link has no carrier");
+        self.socket.send(&self.identity.decline(rand::random(), lease)?)
+    }
+
     pub fn release(mut self, lease: &Lease) -> Result<()> {
-        ensure!(self.socket.wait_for_carrier(Instant::now() + REQUEST_TIMEOUT)?, "the link has no carrier");
+        ensure!(self.socket.wire.wait_for_carrier(Instant::now() + REQUEST_TIMEOUT)?, "the link has no carrier");
         let datagram = self.identity.release(rand::random(), lease)?;
         self.socket.send(&datagram)?;
         // The NIC has just come back to the node, and its switch may not forward for it yet.
-        if self.socket.link_use == DhcpLink::WithoutAddress {
-            std::thread::sleep(RESEND_PERIOD);
+        if self.socket.wire.kind == WireKind::OnNode {
+            std::thread::sleep(FIRST_RESEND);
             self.socket.send(&datagram)?;
         }
         Ok(())

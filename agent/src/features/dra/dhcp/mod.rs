@@ -4,4 +4,4 @@ mod client;
 mod socket;
 
 pub use client::Client;
-pub use socket::{DhcpLink, DhcpSocket};
+pub use socket::DhcpSocket;

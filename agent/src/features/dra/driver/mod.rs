@@ -5,6 +5,7 @@ mod preparation;
 mod sandboxes;
 #[cfg(test)]
 mod tests;
+mod waiting_pods;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -20,7 +21,7 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use self::cluster_ranges::ClusterRanges;
-use super::api;
+use self::waiting_pods::ClaimingPods;
 use super::attach::Attacher;
 use super::gates::Gates;
 use super::inventory::{self, Selection};
@@ -52,11 +53,14 @@ pub struct Driver {
     netlink: Netlink,
     selection: Selection,
     node: Option<Node>,
+    claiming_pods: ClaimingPods,
     cluster_ranges: ClusterRanges,
     /// The cluster ranges for which the running pods have routes.
     routed_ranges: Vec<IpNet>,
     /// By the claim's UID.
     conditions: HashMap<String, Vec<ClaimCondition>>,
+    /// What probes have found, by the id of the attachment.
+    conflicts: HashMap<String, ClaimCondition>,
     snapshot: watch::Sender<Snapshot>,
     subscriber: Subscriber,
 }
@@ -96,18 +100,7 @@ pub fn start(
         }
         Due::soon_if(has_changed)
     });
-    sources.follow(
-        api::reservations().once_needed(claims_need).unawaited(),
-        &worker,
-        |this: &mut Driver, _, reservation| {
-            if let Some(reservation) = reservation
-                && let Err(error) = this.note_reservation(reservation)
-            {
-                warn!("{error:#}");
-            }
-            Due::Never
-        },
-    );
+    waiting_pods::follow(&options.node_name, claims_need, &worker, sources);
     let told = worker.clone();
     sources.on_link_change(move |change| {
         let change = change.clone();
@@ -127,20 +120,34 @@ impl Driver {
             attacher: Attacher::new(options.flags.folders.clone(), options.flags.bpf_hook()),
             policing,
             store,
-            gates: Gates::open(&options.flags.folders),
+            gates: Gates::open(&options.flags.folders, &options.node_name),
             netlink: Netlink::open()?,
             selection,
             node: None,
+            claiming_pods: ClaimingPods::new(),
             cluster_ranges,
             routed_ranges: Vec::new(),
             conditions: HashMap::new(),
+            conflicts: HashMap::new(),
             snapshot: watch::Sender::default(),
             subscriber,
         };
         this.attacher.cluster_ranges = this.cluster_ranges.all();
+        this.limit_leased_addresses();
         this.observe_all();
         this.announce();
         Ok(this)
+    }
+
+    /// Before version 3 of the store, a leased address had no lifetime in the kernel.
+    fn limit_leased_addresses(&self) {
+        for claim in self.store.claims().filter(|claim| claim.state.is_attached()) {
+            for attachment in claim.attachments.iter().filter(|it| !it.lacks_lease(Timestamp::now())) {
+                if let Err(error) = self.attacher.prolong(claim, attachment) {
+                    warn!(%claim, "{error:#}");
+                }
+            }
+        }
     }
 
     fn save(&mut self, claim: Prepared) -> Result<()> {
@@ -173,7 +180,8 @@ impl Driver {
     fn observe(&self, claim: &Prepared) -> Vec<ClaimCondition> {
         let condition = |attachment: &Attachment| {
             if claim.state.is_attached() {
-                self.attacher.observe(claim, attachment)
+                let found = self.attacher.observe(claim, attachment);
+                self.conflicts.get(&attachment.id).filter(|_| found.is_ready()).cloned().unwrap_or(found)
             } else {
                 ClaimCondition::of_unattached(attachment, &claim.state, Timestamp::now())
             }
@@ -217,17 +225,31 @@ impl Driver {
 
     fn offered(&mut self) -> Result<Vec<Device>> {
         let addresses = self.node.as_ref().map_or(&[][..], |node| &node.peer.addresses);
-        Ok(inventory::offered(&mut self.netlink, addresses, &self.selection)?)
+        let mut devices = inventory::offered(&mut self.netlink, addresses, &self.selection)?;
+        // An RDMA device may have moved into a pod without its NIC.
+        let in_pods = self.store.claims().filter(|it| it.state.sandbox().is_some()).flat_map(|it| &it.attachments);
+        for attachment in in_pods.filter(|it| it.rdma.is_some()) {
+            for device in devices.iter_mut().filter(|it| it.name == attachment.device.name && it.rdma.is_none()) {
+                device.rdma.clone_from(&attachment.device.rdma);
+            }
+        }
+        Ok(devices)
     }
 
     /// Checks that each device is still the prepared NIC. After a reboot its name may be another's, even the uplink's.
-    fn confirm(&mut self, claim: &Prepared) -> Result<()> {
+    /// The names of RDMA devices change too, and the claim gets the present ones.
+    fn confirm(&mut self, claim: &mut Prepared) -> Result<()> {
         let offered = self.offered()?;
-        for attachment in &claim.attachments {
-            let device = &attachment.device;
-            match offered.iter().find(|it| it.link == device.link && it.pci_bus_id == device.pci_bus_id) {
-                Some(now) if attachment.moves_nic() => now.ensure_movable()?,
-                now => ensure!(now.is_some(), "{} is no longer the spare NIC that was prepared", device.link),
+        for attachment in &mut claim.attachments {
+            let Device { link, pci_bus_id, .. } = &attachment.device;
+            let now = offered.iter().find(|it| it.link == *link && it.pci_bus_id == *pci_bus_id);
+            let now = now.with_context(|| format!("{link} is no longer the spare NIC that was prepared"))?;
+            if attachment.moves_nic() {
+                now.ensure_movable()?;
+            }
+            if attachment.rdma.is_some() {
+                ensure!(now.rdma.is_some(), "rdma: {link} no longer has an RDMA device");
+                attachment.device.rdma.clone_from(&now.rdma);
             }
         }
         Ok(())

@@ -8,12 +8,12 @@ use nodeweir_model::dra::{ClaimState, Consumer, Prepared};
 use tracing::{info, warn};
 
 use super::Driver;
-use crate::features::dra::api::Reservation;
 
 impl Driver {
     fn set_state(&mut self, claim: &mut Prepared, state: ClaimState) -> Result<()> {
         if state.sandbox().is_none() {
             claim.network = None;
+            self.conflicts.retain(|id, _| claim.attachments.iter().all(|attachment| attachment.id != *id));
         }
         claim.state = state;
         self.save(claim.clone())
@@ -47,18 +47,6 @@ impl Driver {
         self.save(Prepared { pod_uid, pod_name, ..claim })
     }
 
-    /// Notes the other pods that wait for a claim, and the classes that its record lacks.
-    pub(super) fn note_reservation(&mut self, reservation: Reservation) -> Result<()> {
-        let Reservation { claim_uid, mut pod_uids, classes, .. } = reservation;
-        let Some(stored) = self.store.get(&claim_uid) else { return Ok(()) };
-        pod_uids.retain(|uid| *uid != stored.pod_uid);
-        let mut claim = Prepared { waiting_pods: pod_uids, ..stored.clone() };
-        for (attachment, class) in claim.attachments.iter_mut().zip(classes) {
-            attachment.class.get_or_insert(class);
-        }
-        if claim == *stored { Ok(()) } else { self.save(claim) }
-    }
-
     pub fn sandbox_started(&mut self, sandbox: &Sandbox) -> Result<()> {
         let id = || sandbox.id.clone();
         // A request can come late, and must not take the devices from the pod's next sandbox.
@@ -70,9 +58,10 @@ impl Driver {
             ensure!(claim.state != ClaimState::Leasing, "claim {claim}: its preparation is not complete");
             let lacks_lease = claim.attachments.iter().any(|it| it.lacks_lease(Timestamp::now()));
             ensure!(!lacks_lease, "claim {claim}: it has no DHCP lease");
+            let confirmation = self.confirm(&mut claim);
             claim.network.clone_from(&sandbox.network);
             self.set_state(&mut claim, ClaimState::InTransit { sandbox: id() })?;
-            if let Err(error) = self.attach(&claim, sandbox) {
+            if let Err(error) = confirmation.and_then(|()| self.attach(&mut claim, sandbox)) {
                 self.set_state(&mut claim, ClaimState::RollingBack { sandbox: id(), cause: format!("{error:#}") })?;
                 self.release(&uid)?;
                 bail!("claim {claim}: {error:#}");
@@ -83,9 +72,8 @@ impl Driver {
         Ok(())
     }
 
-    fn attach(&mut self, claim: &Prepared, sandbox: &Sandbox) -> Result<()> {
+    fn attach(&mut self, claim: &mut Prepared, sandbox: &Sandbox) -> Result<()> {
         let path = sandbox.network.as_ref().context("the pod uses the node's network")?;
-        self.confirm(claim)?;
         self.attacher.attach(claim, path, |attachment, link| match &self.policing {
             Some(policing) => policing.protect(attachment.id.clone(), Namespace::open(path)?, link),
             None => Ok(()),

@@ -109,7 +109,9 @@ fn info(plugin: &Plugin) -> PluginInfo {
         kind: "DRAPlugin".into(),
         name: DRIVER.into(),
         endpoint: plugin.service_socket().display().to_string(),
-        supported_versions: vec!["v1.DRAPlugin".into(), "v1alpha1.DRAResourceHealth".into()],
+        supported_versions: ["v1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth"]
+            .map(Into::into)
+            .into(),
     }
 }
 
@@ -131,14 +133,16 @@ fn registered(plugin: &Plugin, RegistrationStatus { registered, error }: Registr
 
 async fn prepare(plugin: &Plugin, Claims { claims }: Claims) -> PrepareResponse {
     let devices = |prepared: Prepared| {
-        let device = |attachment: Attachment| Device {
-            request_names: attachment.request.split('/').take(1).map(Into::into).collect(),
+        let cdi_devices =
+            |request: &str| vec![gates::cdi_device(&prepared.uid), gates::request_device(&prepared.uid, request)];
+        let device = |attachment: &Attachment| Device {
+            request_names: vec![attachment.main_request().into()],
             pool: plugin.node_name.clone(),
-            name: attachment.device.name,
-            cdi_devices: if plugin.uses_cdi { vec![gates::cdi_device(&prepared.uid)] } else { Vec::new() },
-            share_id: attachment.share_id,
+            name: attachment.device.name.clone(),
+            cdi_devices: if plugin.uses_cdi { cdi_devices(attachment.main_request()) } else { Vec::new() },
+            share_id: attachment.share_id.clone(),
         };
-        PreparedClaim { devices: prepared.attachments.iter().cloned().map(device).collect(), error: String::new() }
+        PreparedClaim { devices: prepared.attachments.iter().map(device).collect(), error: String::new() }
     };
     let mut response = PrepareResponse::default();
     for claim in claims {

@@ -7,8 +7,10 @@ use crate::sources::api::convert::Problems;
 use crate::sources::api::policies::{self, AuditAnnotation};
 use crate::sources::api::{Query, objects};
 
+pub const SOURCE: &str = "multi-networkpolicies";
+
 pub fn policies(audit: AuditAnnotation) -> Query<objects::MultiNetworkPolicy, NicPolicy> {
-    Query::new("multi-networkpolicies", move |object, problems| policy(object, audit, problems)).custom(Vec::new())
+    Query::new(SOURCE, move |object, problems| policy(object, audit, problems)).custom(Vec::new())
 }
 
 fn policy(object: objects::MultiNetworkPolicy, audit: AuditAnnotation, problems: &mut Problems) -> Option<NicPolicy> {

@@ -10,14 +10,16 @@ use anyhow::{Context, Result, ensure};
 use nodeweir_kernel::policy::NicTables;
 use nodeweir_link::Namespace;
 use nodeweir_model::directory::LeaseHolder;
-use nodeweir_model::dra::{Attachment, Prepared};
-use nodeweir_model::policy::{ClassName, LocalNic, NicId, NicPlanner, PolicyChanges};
+use nodeweir_model::dra::{Attachment, ClaimState, Prepared};
+use nodeweir_model::policy::{ClassName, Direction, LocalNic, NicId, NicPlanner, PolicyChanges};
 use nodeweir_model::services::Name;
 use tokio::sync::oneshot;
 use tracing::warn;
 
+use super::api;
 use super::peers::{Listing, Peers};
 use crate::features::dra::attach::in_pod;
+use crate::runtime::health::{Health, SourceState};
 use crate::runtime::{Due, Inputs, Pace, Progress, Reconciler};
 use crate::sources::api::Refusals;
 use crate::sources::pods::Pods;
@@ -47,10 +49,11 @@ pub struct Enforcer {
     pub planner: NicPlanner,
     pub peers: Peers,
     pub claims: Vec<Prepared>,
-    /// The NICs in pods that we have looked at. One that has never been near a policy has no tables.
+    /// The NICs in pods that we have looked at. They have no tables in a cluster without the kind.
     pub nics: BTreeMap<NicId, Option<ProtectedNic>>,
     pub has_tables: Arc<AtomicBool>,
     pods: Pods,
+    health: Health,
     refusals: Refusals,
     state_dir: PathBuf,
     locking: Locking,
@@ -62,7 +65,14 @@ pub struct Enforcer {
 }
 
 impl Enforcer {
-    pub fn new(pods: Pods, peers: Peers, refusals: Refusals, state_dir: PathBuf, locking: Locking) -> Self {
+    pub fn new(
+        pods: Pods,
+        health: Health,
+        peers: Peers,
+        refusals: Refusals,
+        state_dir: PathBuf,
+        locking: Locking,
+    ) -> Self {
         Self {
             planner: NicPlanner::default(),
             peers,
@@ -70,6 +80,7 @@ impl Enforcer {
             nics: BTreeMap::new(),
             has_tables: Arc::default(),
             pods,
+            health,
             refusals,
             state_dir,
             locking,
@@ -120,9 +131,16 @@ impl Enforcer {
     /// Writes the NIC's part of the last plan.
     pub fn protect(&mut self, id: &NicId, pod: Namespace, link: u32) -> Result<()> {
         ensure!(self.planner.has_planned(id), self.why_pods_wait());
-        let nic = self.planner.may_select(id).then(|| self.open(pod, link)).transpose()?;
+        let nic = self.needs_tables(id).then(|| self.open(pod, link)).transpose()?;
         self.keep(id, nic);
         self.write(id, &BTreeMap::new())
+    }
+
+    /// Even an empty table turns on conntrack, from which a first policy learns who has opened each flow. A cluster
+    /// that cannot have policies is spared that cost.
+    fn needs_tables(&self, id: &NicId) -> bool {
+        let is_served = self.health.sources().get(api::SOURCE).is_some_and(|it| it.state != SourceState::Absent);
+        is_served || Direction::ALL.into_iter().any(|direction| self.planner.isolates(id, direction))
     }
 
     fn open(&self, pod: Namespace, link: u32) -> Result<ProtectedNic> {
@@ -142,7 +160,7 @@ impl Enforcer {
     /// Opens the tables of a NIC in a running pod, if an earlier agent has left some or a policy needs them now.
     fn look_at(&mut self, claim: &Prepared, attachment: &Attachment) -> Result<()> {
         let id = &attachment.id;
-        let is_needed = self.planner.may_select(id);
+        let is_needed = self.needs_tables(id);
         if self.nics.get(id).is_some_and(|nic| nic.is_some() || !is_needed) {
             return Ok(());
         }
@@ -206,7 +224,9 @@ fn local_nics(claim: &Prepared) -> impl Iterator<Item = LocalNic> {
         let pod = Name::new(&claim.namespace, &claim.pod_name);
         let holder = LeaseHolder { pod, uid: Some(claim.pod_uid.as_str().into()) };
         let class = attachment.class.as_deref()?.into();
-        Some(LocalNic { id: attachment.id.clone(), holder, class, addresses: attachment.ips() })
+        // An address that is not leased yet may be another pod's.
+        let addresses = if claim.state == ClaimState::Leasing { Vec::new() } else { attachment.ips() };
+        Some(LocalNic { id: attachment.id.clone(), holder, class, addresses })
     })
 }
 

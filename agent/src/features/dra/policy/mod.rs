@@ -50,7 +50,7 @@ pub fn start(options: &Options, need: watch::Receiver<Need>, runtime: &Runtime, 
     let state_dir: PathBuf = options.flags.folders.state_dir.clone();
     let locking = if options.flags.lock_tables { Locking::IfPossible } else { Locking::Never };
     let refusals = reports::refusals(runtime, sources.api.events.clone());
-    let enforcer = Enforcer::new(sources.pods.clone(), peers, refusals, state_dir, locking);
+    let enforcer = Enforcer::new(sources.pods.clone(), runtime.health.clone(), peers, refusals, state_dir, locking);
     let has_tables = enforcer.has_tables.clone();
     pending.start(enforcer)?;
     Ok(Policing { worker, has_tables })

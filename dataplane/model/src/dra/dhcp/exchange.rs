@@ -3,7 +3,6 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use dhcproto::Decodable;
 use dhcproto::error::EncodeError;
 use dhcproto::v4::{Message, MessageType, Opcode};
 use ipnet::{IpNet, Ipv4Net};
@@ -11,13 +10,15 @@ use jiff::Timestamp;
 
 use super::lease::{self, Lease, LeaseError};
 use super::messages::{ClientIdentity, Datagram, Destination};
+use super::overload;
 use crate::Mac;
 
 /// Long enough for a server that first pings the address, and short enough for three claims in one of the kubelet's
 /// calls.
 pub const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(12);
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
-pub const RESEND_PERIOD: Duration = Duration::from_millis(1500);
+/// Each later pause is twice as long.
+pub const FIRST_RESEND: Duration = Duration::from_secs(1);
 
 /// Timeouts go by the monotonic clock. A lease's times are stored, so they go by the wall clock.
 #[derive(Clone, Copy, Debug)]
@@ -87,6 +88,8 @@ struct PendingMessage {
     destination: Destination,
     deadline: Instant,
     resend_at: Instant,
+    /// Until the next time, after that.
+    pause: Duration,
     first_sent: Timestamp,
 }
 
@@ -106,19 +109,22 @@ struct Answer<'a> {
 
 impl PendingMessage {
     fn new(message: Message, destination: Destination, deadline: Instant, now: DhcpTime) -> Self {
-        Self { message, destination, deadline, resend_at: now.monotonic, first_sent: now.wall }
+        // The id is random, and so keeps apart the clients that have started together.
+        let pause = FIRST_RESEND + Duration::from_millis((message.xid() % 250).into());
+        Self { message, destination, deadline, resend_at: now.monotonic, pause, first_sent: now.wall }
     }
 
     fn handle<'a, T>(&mut self, event: DhcpEvent<'a>, now: DhcpTime) -> Result<Response<'a, T>, DhcpError> {
         match event {
             DhcpEvent::Timer if now.monotonic >= self.deadline => Ok(Response::TimedOut),
             DhcpEvent::Timer => {
-                self.resend_at = self.deadline.min(now.monotonic + RESEND_PERIOD);
+                self.resend_at = self.deadline.min(now.monotonic + self.pause);
+                self.pause = self.pause.saturating_mul(2);
                 let datagram = Datagram::new(&self.message, self.destination)?;
                 Ok(Response::Awaited(DhcpAction::Send { datagram, listen_until: self.resend_at }))
             }
-            DhcpEvent::Received { sender, payload } => match Message::from_bytes(payload) {
-                Ok(reply) if self.is_answered_by(&reply) => {
+            DhcpEvent::Received { sender, payload } => match overload::decode(payload) {
+                Some(reply) if self.is_answered_by(&reply) => {
                     Ok(Response::Answer(Answer { message: Box::new(reply), sender, payload }))
                 }
                 _ => Ok(Response::Awaited(DhcpAction::Listen { until: self.resend_at })),

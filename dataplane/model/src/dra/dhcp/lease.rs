@@ -2,12 +2,12 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use dhcproto::Decodable;
 use dhcproto::v4::{DhcpOption, Message, OptionCode};
 use ipnet::Ipv4Net;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::overload;
 use crate::Mac;
 use crate::dra::parameters::{RouteEntry, is_usable};
 
@@ -15,6 +15,8 @@ const MAX_ROUTES: usize = 64;
 /// Every IPv4 host must accept a packet of this size.
 const LEAST_MTU: u32 = 576;
 const LEAST_RETRY_PAUSE: SignedDuration = SignedDuration::from_secs(2);
+/// RFC 2131 doubles the pause up to this.
+const LONGEST_RETRY_PAUSE: SignedDuration = SignedDuration::from_secs(64);
 /// In seconds. It keeps a server from making us ask without pause.
 const LEAST_TIME: u32 = 2;
 
@@ -69,7 +71,7 @@ impl Lease {
     /// Reads the lease in a reply's UDP payload. Its times count from when we `asked`. The caller checks that the reply
     /// is an ACK of its own request.
     pub fn decode(payload: &[u8], next_hop: Mac, asked: Timestamp) -> Result<Self, LeaseError> {
-        let ack = Message::from_bytes(payload).map_err(|_| LeaseError::Malformed)?;
+        let ack = overload::decode(payload).ok_or(LeaseError::Malformed)?;
         let ip = ack.yiaddr();
         if !is_usable(ip.into()) {
             return Err(LeaseError::UnusableAddress(ip));
@@ -98,14 +100,20 @@ impl Lease {
             expires: after(expires)?,
         })
     }
+
+    /// Rounded down.
+    pub fn seconds_left(&self, now: Timestamp) -> u32 {
+        now.duration_until(self.expires).as_secs().clamp(0, u32::MAX.into()) as u32
+    }
 }
 
-/// When to ask again after a failure: after half the time to the lease's next stage, as RFC 2131 has it.
-pub fn next_attempt(lease: Option<&Lease>, now: Timestamp) -> Timestamp {
+/// When to ask again after some `failures` in a row. With a lease that is after half the time to its next stage, as
+/// RFC 2131 has it, and without one the pause doubles each time.
+pub fn next_attempt(lease: Option<&Lease>, failures: u32, now: Timestamp) -> Timestamp {
     let next_stage = match lease {
         Some(lease) if lease.rebinds > now => lease.rebinds,
         Some(lease) if lease.expires > now => lease.expires,
-        _ => now,
+        _ => return now + (LEAST_RETRY_PAUSE * (1 << failures.saturating_sub(1).min(8))).min(LONGEST_RETRY_PAUSE),
     };
     now + (now.duration_until(next_stage) / 2).max(LEAST_RETRY_PAUSE)
 }
@@ -122,7 +130,7 @@ fn routes(ack: &Message) -> Vec<RouteEntry> {
     for (destination, gateway) in offered {
         let gateway = if gateway.is_unspecified() { None } else { Some(IpAddr::V4(gateway)) };
         if gateway.is_none_or(|ip| is_usable(ip) && ip != ack.yiaddr()) {
-            routes.push(RouteEntry { destination: destination.trunc().into(), gateway, table: None });
+            routes.push(RouteEntry::new(destination.trunc().into(), gateway));
         }
     }
     routes.truncate(MAX_ROUTES);

@@ -28,6 +28,7 @@ pub struct ClientIdentity {
     pub mac: Mac,
     /// Tells clients apart that have one MAC, as ipvlan children do.
     pub id: String,
+    pub mtu: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,16 +91,27 @@ impl ClientIdentity {
         Datagram::new(&message, Destination::server_of(lease))
     }
 
+    /// Tells the server that another machine has the address. It does not answer this either.
+    pub fn decline(&self, xid: u32, lease: &Lease) -> Result<Datagram, EncodeError> {
+        let mut message = self.message(MessageType::Decline, xid, NO_ADDRESS);
+        message.opts_mut().insert(DhcpOption::RequestedIpAddress(lease.address.addr()));
+        message.opts_mut().insert(DhcpOption::ServerIdentifier(lease.server));
+        Datagram::new(&message, Destination::BROADCAST)
+    }
+
     fn message(&self, kind: MessageType, xid: u32, own_address: Ipv4Addr) -> Message {
         let mut message = Message::new_with_id(xid, own_address, NO_ADDRESS, NO_ADDRESS, NO_ADDRESS, &self.mac.0);
-        if own_address.is_unspecified() {
+        let has_answer = matches!(kind, MessageType::Discover | MessageType::Request);
+        if has_answer && own_address.is_unspecified() {
             message.set_flags(Flags::default().set_broadcast());
         }
         let options = message.opts_mut();
         options.insert(DhcpOption::MessageType(kind));
         // Type 0 says that the rest is not a hardware address.
         options.insert(DhcpOption::ClientIdentifier([&[0], self.id.as_bytes()].concat()));
-        if kind != MessageType::Release {
+        if has_answer {
+            // We put no fragments together, and the way from the server may carry no jumbo frames.
+            options.insert(DhcpOption::MaxMessageSize(self.mtu.clamp(576, 1500) as u16));
             options.insert(DhcpOption::ParameterRequestList(WANTED.into()));
         }
         message

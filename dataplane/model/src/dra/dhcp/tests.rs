@@ -1,7 +1,7 @@
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
-use dhcproto::v4::{DhcpOption, Message, MessageType, Opcode};
+use dhcproto::v4::{DhcpOption, Message, MessageType, Opcode, OptionCode};
 use dhcproto::{Decodable, Encodable};
 use jiff::Timestamp;
 
@@ -14,7 +14,7 @@ const SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 const SERVER_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
 
 fn client() -> ClientIdentity {
-    ClientIdentity { mac: Mac([2; 6]), id: "claim-0".into() }
+    ClientIdentity { mac: Mac([2; 6]), id: "claim-0".into(), mtu: 9000 }
 }
 
 fn start() -> DhcpTime {
@@ -121,4 +121,21 @@ fn a_renewal_asks_its_server_first_and_changes_only_the_times() {
     let mut exchange = RenewExchange::with_address(&client(), lease, XID, late);
     assert_eq!(sent(exchange.handle(DhcpEvent::Timer, late)).destination, Destination::BROADCAST);
     assert_eq!(exchange.handle(DhcpEvent::Timer, after(late, 4)).unwrap(), DhcpAction::Finish(Renewal::Unanswered));
+}
+
+#[test]
+fn a_silent_server_is_asked_less_and_less_often() {
+    let began = start();
+    let mut now = began;
+    let mut exchange = acquire("10.0.0.9", "10.96.0.0/12", now);
+    let mut seconds = Vec::new();
+    while let Ok(DhcpAction::Send { datagram, listen_until }) = exchange.handle(DhcpEvent::Timer, now) {
+        let size = Message::from_bytes(&datagram.payload).unwrap().opts().get(OptionCode::MaxMessageSize).cloned();
+        assert_eq!(size, Some(DhcpOption::MaxMessageSize(1500)));
+        seconds.push((now.monotonic - began.monotonic).as_secs());
+        now.monotonic = listen_until;
+    }
+    assert_eq!(seconds, [0, 1, 3, 7]);
+    let pause = |failures| next_attempt(None, failures, Timestamp::UNIX_EPOCH).as_second();
+    assert_eq!([1, 2, 3, 6, 7, u32::MAX].map(pause), [2, 4, 8, 64, 64, 64]);
 }

@@ -9,6 +9,8 @@ use super::range::Range;
 use super::routing::{NeighborEntry, RouteEntry, RuleEntry};
 use super::text::{self, Sysctl};
 use crate::Mac;
+use crate::dra::hardware::VfSettings;
+use crate::dra::offloads::{OffloadSizes, Offloads};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -37,6 +39,38 @@ pub struct Interface {
     #[serde(deserialize_with = "text::addresses")]
     pub addresses: Vec<IpNet>,
     pub dhcp: Option<bool>,
+    pub(super) gso_max_size: Option<u32>,
+    pub(super) gro_max_size: Option<u32>,
+    #[serde(rename = "gsoIPv4MaxSize")]
+    pub(super) gso_ipv4_max_size: Option<u32>,
+    #[serde(rename = "groIPv4MaxSize")]
+    pub(super) gro_ipv4_max_size: Option<u32>,
+}
+
+impl Interface {
+    pub fn offload_sizes(&self) -> OffloadSizes {
+        OffloadSizes {
+            gso: self.gso_max_size,
+            gro: self.gro_max_size,
+            gso_ipv4: self.gso_ipv4_max_size,
+            gro_ipv4: self.gro_ipv4_max_size,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Ethtool {
+    pub features: BTreeMap<String, bool>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct VirtualFunction {
+    pub vlan: Option<u16>,
+    pub spoof_check: Option<bool>,
+    pub trust: Option<bool>,
+    pub max_tx_rate: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -51,11 +85,15 @@ pub struct Parameters {
     pub neighbors: Vec<NeighborEntry>,
     #[serde(deserialize_with = "text::sysctls")]
     pub sysctls: BTreeMap<Sysctl, i64>,
+    pub ethtool: Ethtool,
     pub(super) mode: Option<Mode>,
     pub vlan: Option<u16>,
     pub(super) ranges: Vec<Range>,
     pub guard: Option<bool>,
     pub limit_bandwidth: Option<bool>,
+    pub probe: Option<bool>,
+    pub rdma: Option<bool>,
+    pub(super) virtual_function: Option<VirtualFunction>,
     pub(super) limits: Option<Limits>,
 }
 
@@ -73,12 +111,24 @@ pub struct Limits {
     pub rules: bool,
     pub neighbors: bool,
     pub sysctls: Vec<Sysctl>,
+    pub ethtool: Vec<String>,
+    pub offload_sizes: bool,
 }
 
 impl Parameters {
     /// A VLAN has one link on a NIC, so by default its pods share that.
     pub fn mode(&self) -> Mode {
         self.mode.unwrap_or(if self.vlan.is_some() { Mode::Macvlan } else { Mode::Move })
+    }
+
+    pub fn offloads(&self) -> Offloads {
+        Offloads { features: self.ethtool.features.clone(), sizes: self.interface.offload_sizes() }
+    }
+
+    pub fn virtual_function(&self) -> Option<VfSettings> {
+        let VirtualFunction { vlan, spoof_check, trust, max_tx_rate } = self.virtual_function?;
+        let mac = self.interface.hardware_addr;
+        Some(VfSettings { mac, vlan, vlan_priority: None, spoof_check, trust, max_tx_rate })
     }
 
     pub fn uses_dhcp(&self) -> bool {

@@ -13,6 +13,9 @@ pub fn permit(class: &Parameters, asked: &Parameters) -> Result<(), String> {
         ("ranges", !asked.ranges.is_empty()),
         ("guard", asked.guard.is_some()),
         ("limitBandwidth", asked.limit_bandwidth.is_some()),
+        ("probe", asked.probe.is_some()),
+        ("rdma", asked.rdma.is_some()),
+        ("virtualFunction", asked.virtual_function.is_some()),
         ("limits", asked.limits.is_some()),
     ];
     for (field, given) in reserved {
@@ -21,8 +24,22 @@ pub fn permit(class: &Parameters, asked: &Parameters) -> Result<(), String> {
     for &address in &asked.interface.addresses {
         permit_address(class, address)?;
     }
-    if let Some(limits) = &class.limits {
-        limits.permit(asked)?;
+    match &class.limits {
+        Some(limits) => limits.permit(asked),
+        None if class.mode().moves_nic(class.vlan) => Ok(()),
+        None => permit_on_shared_nic(class, &asked.interface),
+    }
+}
+
+/// The node and other tenants use the same NIC, and a claim could take their place on its network.
+fn permit_on_shared_nic(class: &Parameters, asked: &Interface) -> Result<(), String> {
+    const NEEDS: &str = "on a shared NIC, a claim needs the class's limits";
+    if let Some(mac) = asked.hardware_addr {
+        return Err(format!("interface.hardwareAddr: to choose {mac} {NEEDS}.hardwareAddr"));
+    }
+    for address in &asked.addresses {
+        let is_of_class = class.ranges.iter().any(|range| range.leases(address.addr()));
+        require!(is_of_class, "interface.addresses: to choose {address} {NEEDS}.addresses");
     }
     Ok(())
 }
@@ -68,6 +85,12 @@ impl Limits {
         }
         for name in asked.sysctls.keys() {
             require!(self.sysctls.contains(name), "sysctls: {name} {NOT_ALLOWED}.sysctls");
+        }
+        for name in asked.ethtool.features.keys() {
+            require!(self.ethtool.contains(name), "ethtool.features: {name:?} {NOT_ALLOWED}.ethtool");
+        }
+        for (field, size) in asked.interface.offload_sizes().named() {
+            require!(self.offload_sizes || size.is_none(), "interface.{field}: it {NOT_ALLOWED}.offloadSizes");
         }
         Ok(())
     }

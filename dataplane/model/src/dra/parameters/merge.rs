@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::fields::{Interface, Parameters};
+use super::fields::{Ethtool, Interface, Parameters};
 use super::{limits, validation};
 
 /// Each holds the field's name, and what is wrong with its value.
@@ -49,16 +49,24 @@ impl Parameters {
                 hardware_addr: new.hardware_addr.or(old.hardware_addr),
                 addresses: either(new.addresses, old.addresses),
                 dhcp: new.dhcp.or(old.dhcp),
+                gso_max_size: new.gso_max_size.or(old.gso_max_size),
+                gro_max_size: new.gro_max_size.or(old.gro_max_size),
+                gso_ipv4_max_size: new.gso_ipv4_max_size.or(old.gso_ipv4_max_size),
+                gro_ipv4_max_size: new.gro_ipv4_max_size.or(old.gro_ipv4_max_size),
             },
             routes: either(self.routes, older.routes),
             rules: either(self.rules, older.rules),
             neighbors: either(self.neighbors, older.neighbors),
             sysctls: older.sysctls.into_iter().chain(self.sysctls).collect(),
+            ethtool: Ethtool { features: older.ethtool.features.into_iter().chain(self.ethtool.features).collect() },
             mode: self.mode.or(older.mode),
             vlan: self.vlan.or(older.vlan),
             ranges: either(self.ranges, older.ranges),
             guard: self.guard.or(older.guard),
             limit_bandwidth: self.limit_bandwidth.or(older.limit_bandwidth),
+            probe: self.probe.or(older.probe),
+            rdma: self.rdma.or(older.rdma),
+            virtual_function: self.virtual_function.or(older.virtual_function),
             limits: self.limits.or(older.limits),
             ..self
         }

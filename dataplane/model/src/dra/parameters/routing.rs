@@ -23,9 +23,19 @@ pub struct RouteEntry {
     pub gateway: Option<IpAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub table: Option<u32>,
+    /// The address that a socket gets on this route, unless it is bound to one.
+    #[serde(default, deserialize_with = "text::parsed_if_given", skip_serializing_if = "Option::is_none")]
+    pub source: Option<IpAddr>,
+    /// The kernel's number. Only the one that follows from the gateway is valid.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) scope: Option<u8>,
 }
 
 impl RouteEntry {
+    pub fn new(destination: IpNet, gateway: Option<IpAddr>) -> Self {
+        Self { destination, gateway, table: None, source: None, scope: None }
+    }
+
     pub fn table(&self) -> u32 {
         self.table.filter(|&table| table != 0).unwrap_or(MAIN_TABLE)
     }

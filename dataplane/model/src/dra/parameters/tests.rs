@@ -27,6 +27,7 @@ fn interface(fields: Value) -> Value {
 #[test]
 fn a_claim_refines_its_class() {
     let class = json!({"vlan": 7, "interface": {"name": "data", "mtu": 1400}, "sysctls": {"ipv4.arp_ignore": "1"}});
+    let class = with_fields(class, json!({"ranges": ["10.0.0.0/24"]}));
     let claim = json!({"interface": {"name": "own", "addresses": ["10.0.0.2/24"]}, "sysctls": {"ipv6.accept_ra": 0}});
     let merged = merge(&class, &claim).unwrap();
     let Interface { name, mtu, addresses, .. } = &merged.interface;
@@ -60,6 +61,13 @@ fn a_bad_parameter_is_named_with_its_value() {
         (json!({"sysctls": {"ipv4.arp_ignore": "on"}}), "sysctls", "\"on\""),
         (json!({"sysctls": {"ipv4.../../ip_forward": "1"}}), "sysctls", "ip_forward"),
         (json!({"sysctls": {"net.ipv4.conf.all.rp_filter": "0"}}), "sysctls", "all.rp_filter"),
+        (json!({"routes": [{"destination": "::/0", "source": "fd00::9"}]}), "routes", "fd00::9"),
+        (json!({"routes": [{"destination": "::/0", "scope": 0}]}), "routes", "scope 0"),
+        (interface(json!({"gsoMaxSize": 0})), "interface.gsoMaxSize", "0"),
+        (json!({"ethtool": {"features": {"tso": "no"}}}), "ethtool.features.tso", "no"),
+        (json!({"probe": false}), "probe", "only a DeviceClass"),
+        (json!({"rdma": true}), "rdma", "only a DeviceClass"),
+        (json!({"virtualFunction": {"trust": true}}), "virtualFunction", "only a DeviceClass"),
         (json!({"guard": false}), "guard", "only a DeviceClass"),
         (json!({"vlan": 5}), "vlan", "only a DeviceClass"),
         (json!({"limitBandwidth": false}), "limitBandwidth", "only a DeviceClass"),
@@ -70,6 +78,8 @@ fn a_bad_parameter_is_named_with_its_value() {
     let range = |fields| json!({"ranges": [with_fields(json!({"cidr": "10.9.0.0/24"}), fields)]});
     for (class, expected) in [
         (json!({"mode": "bridge"}), "DeviceClass's parameters: mode: unknown variant `bridge`"),
+        (json!({"mode": "macvlan", "virtualFunction": {}}), "virtualFunction: it needs mode move"),
+        (json!({"virtualFunction": {"vlan": 4095}}), "virtualFunction.vlan: 4095"),
         (json!({"vlan": 4095}), "vlan: 4095"),
         (range(json!({"start": "10.8.0.1"})), "ranges[0]: start: 10.8.0.1"),
         (range(json!({"end": "fd00::1"})), "ranges[0]: end: fd00::1"),
@@ -87,10 +97,15 @@ fn each_limit_opens_its_own_field() {
     let all = json!({
         "maxMtu": 9000, "hardwareAddr": true, "dhcp": true, "routes": true, "tables": true, "rules": true,
         "neighbors": true, "sysctls": ["ipv4.arp_ignore"], "addresses": ["10.0.0.0/8"],
+        "ethtool": ["tso"], "offloadSizes": true,
     });
     let claim = json!({
-        "interface": {"mtu": 9000, "hardwareAddr": "02:00:00:00:00:01", "dhcp": true, "addresses": ["10.0.0.2/24"]},
-        "routes": [{"destination": "0.0.0.0/0", "table": 7}], "rules": [{"table": 7}],
+        "interface": {
+            "mtu": 9000, "hardwareAddr": "02:00:00:00:00:01", "dhcp": true, "addresses": ["10.0.0.2/24"],
+            "groIPv4MaxSize": 100_000,
+        },
+        "ethtool": {"features": {"tso": false}},
+        "routes": [{"destination": "0.0.0.0/0", "table": 7, "source": "10.0.0.2", "scope": 253}], "rules": [{"table": 7}],
         "neighbors": [{"destination": "10.0.0.1", "hardwareAddr": "02:00:00:00:00:02"}],
         "sysctls": {"ipv4.arp_ignore": "1"},
     });
@@ -113,6 +128,23 @@ fn a_pinned_address_fills_its_range_and_leaves_other_machines_theirs() {
     assert_eq!(hosts.map(|host| pin(&open, host).is_ok()), hosts.map(|host| host == 100));
     assert_eq!(hosts.map(|host| pin(&limited, host).is_ok()), hosts.map(|host| host == 100 || host == 5));
     assert!(pin(&open, 100).unwrap().open_ranges().map(|range| range.cidr.to_string()).eq(["fd00:9::/64"]));
+}
+
+#[test]
+fn on_a_shared_nic_a_claim_chooses_no_address_or_mac_unless_the_class_opens_them() {
+    let address = interface(json!({"addresses": ["10.9.0.7/24"]}));
+    let mac = interface(json!({"hardwareAddr": "02:00:00:00:00:01"}));
+    for shared in [json!({"mode": "macvlan"}), json!({"vlan": 7}), json!({"mode": "move", "vlan": 7})] {
+        let opens = |more: Value| {
+            [&address, &mac].map(|claim| merge(&with_fields(shared.clone(), more.clone()), claim).is_ok())
+        };
+        assert_eq!(opens(json!({})), [false, false]);
+        assert_eq!(opens(json!({"ranges": ["10.8.0.0/24"]})), [false, false]);
+        assert_eq!(opens(json!({"ranges": ["10.9.0.0/24"]})), [true, false]);
+        assert_eq!(opens(json!({"limits": {"addresses": ["0.0.0.0/0"], "hardwareAddr": true}})), [true, true]);
+        merge(&shared, &json!({"interface": {"mtu": 1400}, "routes": [{"destination": "10.0.0.0/8"}]})).unwrap();
+    }
+    assert!([&address, &mac].iter().all(|claim| merge(&json!({}), claim).is_ok()));
 }
 
 #[test]

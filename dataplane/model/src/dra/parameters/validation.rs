@@ -1,6 +1,7 @@
 //! Checks that the merged parameters make sense together.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 
@@ -10,6 +11,10 @@ use crate::{Family, Mac};
 
 const MAX_ADDRESSES: usize = 16;
 const MAX_ENTRIES: usize = 64;
+/// Up to the kernel's own limit.
+const OFFLOAD_SIZES: RangeInclusive<u32> = 1..=8 * 65535;
+const UNIVERSE_SCOPE: u8 = 0;
+const LINK_SCOPE: u8 = 253;
 const LOCAL_TABLE: u32 = 255;
 /// The priority of the kernel's rule for the main table, after which no rule would count.
 const MAIN_PRIORITY: u32 = 32766;
@@ -44,7 +49,41 @@ pub fn validate(all: &Parameters) -> Result<(), String> {
         let least = if Family::V6.ranges(&nets).is_empty() { Family::V4 } else { Family::V6 }.least_mtu();
         require!((least..=65535).contains(mtu), "interface.mtu: {mtu} is not between {least} and 65535");
     }
+    validate_hardware(all)?;
     validate_routing(all, &own)
+}
+
+fn validate_hardware(all: &Parameters) -> Result<(), String> {
+    for (field, size) in all.interface.offload_sizes().named() {
+        let Some(size) = size else { continue };
+        require!(OFFLOAD_SIZES.contains(&size), "interface.{field}: {size} is not within {OFFLOAD_SIZES:?}");
+    }
+    let count = all.ethtool.features.len();
+    require!(count <= MAX_ENTRIES, "ethtool.features: {count} are more than {MAX_ENTRIES}");
+    if let Some(function) = all.virtual_function {
+        require!(all.mode().moves_nic(all.vlan), "virtualFunction: it needs mode move, and no vlan beside it");
+        let id = function.vlan.unwrap_or(0);
+        require!(id <= 4094, "virtualFunction.vlan: {id} is not between 0 and 4094");
+    }
+    Ok(())
+}
+
+fn validate_route(route: RouteEntry, own: &[IpAddr]) -> Result<(), String> {
+    let RouteEntry { destination, gateway, source, scope, .. } = route;
+    let is_of_family = |ip| Family::of(destination.addr()).has(ip) && is_usable(ip);
+    if let Some(gateway) = gateway {
+        let fits = is_of_family(gateway) && !own.contains(&gateway);
+        require!(fits, "routes: {gateway} cannot be the gateway to {destination}");
+    }
+    if let Some(source) = source {
+        let fits = is_of_family(source) && own.contains(&source);
+        require!(fits, "routes: the source {source} is not among interface.addresses, in the family of {destination}");
+    }
+    if let Some(scope) = scope {
+        let (fitting, kind) = if gateway.is_some() { (UNIVERSE_SCOPE, "with") } else { (LINK_SCOPE, "without") };
+        require!(scope == fitting, "routes: {destination} has scope {scope}, but {kind} a gateway that is {fitting}");
+    }
+    Ok(())
 }
 
 fn validate_routing(Parameters { routes, rules, neighbors, .. }: &Parameters, own: &[IpAddr]) -> Result<(), String> {
@@ -55,11 +94,7 @@ fn validate_routing(Parameters { routes, rules, neighbors, .. }: &Parameters, ow
     for (field, table) in tables {
         require!(![0, LOCAL_TABLE, PRIMARY_TABLE].contains(&table), "{field}: table {table} is reserved");
     }
-    for &RouteEntry { destination, gateway, .. } in routes {
-        let Some(gateway) = gateway else { continue };
-        let fits = Family::of(destination.addr()).has(gateway) && is_usable(gateway) && !own.contains(&gateway);
-        require!(fits, "routes: {gateway} cannot be the gateway to {destination}");
-    }
+    routes.iter().try_for_each(|&route| validate_route(route, own))?;
     for rule in rules {
         let priority = rule.priority();
         let RuleEntry { source, destination, .. } = *rule;

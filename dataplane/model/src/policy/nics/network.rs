@@ -30,6 +30,8 @@ impl NicSubject {
 pub(super) struct Network {
     pub planner: Planner,
     pub nics: BTreeMap<NicId, (LocalNic, NicSubject)>,
+    /// Those that the previous agent had isolated.
+    pub inherited: Vec<NicSubject>,
     /// The pods as the planner has them, with their addresses on this class.
     pods: HashMap<Name, Arc<Pod>>,
 }
@@ -59,9 +61,10 @@ impl Network {
         }
     }
 
-    /// A pod that the API server does not show needs no isolation in a namespace without policies.
+    /// A pod that the API server does not show needs no isolation in a namespace without policies, unless it has
+    /// outlived them.
     pub fn allow_unseen_pods(&mut self) {
-        for (nic, subject) in self.nics.values() {
+        for (nic, subject) in self.nics.values().filter(|(_, subject)| !self.inherited.contains(subject)) {
             for ip in nic.addresses.iter().copied().chain(Family::ALL.map(|family| subject.address(family))) {
                 self.planner.allow_unseen_pod(ip);
             }

@@ -150,8 +150,9 @@ impl NicPlanner {
 
     /// As [`Planner::inherit`], for a NIC that the previous agent had isolated.
     pub fn inherit(&mut self, id: &NicId, direction: Direction) {
-        for Network { planner, nics, .. } in self.networks.values_mut() {
+        for Network { planner, nics, inherited, .. } in self.networks.values_mut() {
             if let Some((_, subject)) = nics.get(id) {
+                inherited.push(*subject);
                 planner.inherit(Family::ALL.map(|family| (direction, subject.address(family))));
             }
         }
@@ -202,14 +203,6 @@ impl NicPlanner {
     pub fn isolates(&self, id: &NicId, direction: Direction) -> bool {
         let path = Gate::from(direction).path;
         self.find(id).is_some_and(|(planner, _, subject)| planner.has_subject(path, subject.address(Family::V4)))
-    }
-
-    /// Whether a policy selects the NIC, or would after a change of labels.
-    pub fn may_select(&self, id: &NicId) -> bool {
-        let Some((_, nic, _)) = self.find(id) else { return false };
-        let namespace = nic.holder.pod.namespace();
-        self.policies.iter().any(|(name, it)| name.namespace() == namespace && it.classes.contains(&nic.class))
-            || Direction::ALL.into_iter().any(|direction| self.isolates(id, direction))
     }
 
     pub fn refusals(&self) -> Vec<Refusal> {

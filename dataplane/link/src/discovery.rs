@@ -1,4 +1,4 @@
-//! The messages of ARP and NDP that a floating address needs.
+//! The messages of ARP and NDP that ask for an address, or announce it.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -20,7 +20,7 @@ const SOURCE_MAC_OPTION: u8 = 1;
 const TARGET_MAC_OPTION: u8 = 2;
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
-/// Asks who has `address`. A proxy ignores a probe without a sender's address, so it has `own`.
+/// Asks who has `address`. A proxy ignores the probe if `own` is unspecified.
 pub(super) fn probe(mac: Mac, own: IpAddr, address: IpAddr) -> Option<Frame> {
     match (own, address) {
         (IpAddr::V4(own), IpAddr::V4(address)) => Some(arp(BROADCAST, ArpOperation::REQUEST, mac, own, address)),
@@ -69,7 +69,11 @@ fn ndp(kind: u8, mac: Mac, source: Ipv6Addr, group: Ipv6Addr, target: Ipv6Addr) 
     let (flags, option) =
         if kind == NEIGHBOUR_ADVERTISEMENT { (OVERRIDE, TARGET_MAC_OPTION) } else { (0, SOURCE_MAC_OPTION) };
     let header = Icmpv6Type::Unknown { type_u8: kind, code_u8: 0, bytes5to8: [flags, 0, 0, 0] };
-    let body = [&target.octets()[..], &[option, 1], &mac.0].concat();
+    let mut body = target.octets().to_vec();
+    // A sender without an address must not name its MAC.
+    if !source.is_unspecified() {
+        body.extend([option, 1].iter().chain(&mac.0));
+    }
     let mut payload = Vec::new();
     PacketBuilder::ipv6(source.octets(), group.octets(), u8::MAX).icmpv6(header).write(&mut payload, &body).ok()?;
     let [.., a, b, c, d] = group.octets();
