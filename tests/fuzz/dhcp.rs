@@ -29,7 +29,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     assert!(lease.renews.duration_since(asked).as_secs() >= 2);
     assert!([lease.renews, lease.rebinds, lease.expires].is_sorted());
     for now in [lease.renews, lease.rebinds, lease.expires] {
-        assert!(next_attempt(Some(&lease), now).duration_since(now).as_secs() >= 2);
+        assert!(next_attempt(Some(&lease), 1, now).duration_since(now).as_secs() >= 2);
     }
 
     assert!(lease.routes.len() <= 64);

@@ -98,6 +98,7 @@ impl Rdma {
         self.ask(GET_FILE, libc::NLM_F_ACK, &device.verbs_key(), driver).is_ok_and(|it| it == [SOFT_ROCE_DRIVER])
     }
 
+    /// The calling thread, too, must be in the device's namespace.
     pub fn move_to(&mut self, device: &RdmaDevice, namespace: &Namespace) -> Result<(), Error> {
         let request = [device.key(), attribute(NAMESPACE, &namespace.descriptor().to_ne_bytes())].concat();
         self.tell(SET, &request).map_err(Error::during(format_args!("move RDMA device {}", device.name)))

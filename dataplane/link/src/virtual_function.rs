@@ -68,6 +68,10 @@ impl Netlink {
             max_tx_rate.map(|rate| VfInfo::TxRate(VfInfoTxRate::new(number, rate))),
         ];
         let infos = LinkVfInfo(infos.into_iter().flatten().collect());
+        // The kernel refuses an empty list.
+        if infos.0.is_empty() {
+            return Ok(());
+        }
         let request = SetLink(named(parent, [LinkAttribute::VfInfoList(vec![infos])]));
         self.ask(format_args!("set virtual function {number} of {parent}"), request, 0).map(drop)
     }

@@ -6,6 +6,7 @@ use std::process::Command;
 use nodeweir_lab::nics::{self, Claim, NicNode};
 use nodeweir_lab::*;
 
+use super::dhcp::{dhcp, dnsmasq};
 use super::{fails_with, ip};
 
 /// Runs the script in the guest's first network namespace.
@@ -31,7 +32,7 @@ fn set_rdma_mode(mode: &str) {
 }
 
 fn rdma_devices(host: &Host) -> String {
-    host.sh(&with_rdma("rdma -json dev | jq -r '[.[].ifname] | sort | join(\" \")'"))
+    host.sh(&with_rdma("rdma -j dev | jq -r '[.[].ifname] | sort | join(\" \")'"))
 }
 
 fn start(node: &mut NicNode) {
@@ -176,18 +177,23 @@ fn a_virtual_function_has_its_classs_settings_until_its_claim_ends() {
     let settings = |node: &NicNode| node.sh("ip link show igb0 | grep 'vf 0'");
     let before = (settings(&node), node.links());
     let _server = switch.serve(PORT);
-    let claim = |name, function: Value, interface: Value| {
+    let claim = |node: &Node, name, function: Value, interface: Value| {
         let class = json!({"virtualFunction": function, "interface": interface, "ranges": ["172.19.100.0/24"]});
-        cluster.claim_of(&node, name, &[("vf0", class, json!({}))])
+        cluster.claim_of(node, name, &[("vf0", class, json!({}))])
     };
 
-    let too_fast = claim("too-fast", json!({"vlan": 100, "maxTxRate": 2000}), json!({}));
+    let too_fast = claim(&node, "too-fast", json!({"vlan": 100, "maxTxRate": 2000}), json!({}));
     fails_with(node.prepare(&too_fast), "virtualFunction");
     assert_eq!(settings(&node), before.0);
     node.unprepare(&too_fast).unwrap();
 
+    let whole = cluster.claim_of(&node, "whole", &[("igb0", json!({}), json!({}))]);
+    node.prepare(&whole).unwrap();
+    fails_with(node.prepare(&too_fast), "device igb0 is held by claim whole");
+    node.unprepare(&whole).unwrap();
+
     let function = json!({"vlan": 100, "spoofCheck": false, "maxTxRate": 100});
-    let tenant = claim("tenant", function, json!({"hardwareAddr": "02:00:00:00:01:02"}));
+    let tenant = claim(&node, "tenant", function, json!({"hardwareAddr": "02:00:00:00:01:02"}));
     let pod = run_pod(&node, &tenant);
     pod.is_seen_as(Tcp, (ip("172.19.100.1"), PORT).into(), &switch, ip("172.19.100.2"));
     assert!(switch.ip("neighbour show 172.19.100.2 dev v100").contains("02:00:00:00:01:02"));
@@ -198,12 +204,22 @@ fn a_virtual_function_has_its_classs_settings_until_its_claim_ends() {
     );
     let change_mac = "ip link set net1 address 02:00:00:00:01:03";
     pod.try_sh(change_mac).unwrap_err();
-    let whole = cluster.claim_of(&node, "whole", &[("igb0", json!({}), json!({}))]);
     fails_with(node.prepare(&whole), "claim tenant has settings on it");
     end_pod(&node, &pod, &tenant);
     assert_eq!((settings(&node), node.links()), before);
 
-    let trusted = claim("trusted", json!({"trust": true}), json!({"hardwareAddr": "02:00:00:00:01:02"}));
+    // After a reboot the function has lost its VLAN, and the lease must come from there all the same.
+    let server = dnsmasq(&switch, "v100", "172.19.100.50,172.19.100.59", &[]);
+    let leased = cluster.claim_of(&node, "leased", &[("vf0", json!({"virtualFunction": {"vlan": 100}}), dhcp())]);
+    node.prepare(&leased).unwrap();
+    node.agent = None;
+    node.ip("link set igb0 vf 0 vlan 0");
+    let answers = server.lines_with("DHCPACK").len();
+    start(&mut node);
+    eventually("the lease is renewed", || server.lines_with("DHCPACK").len() > answers);
+    node.unprepare(&leased).unwrap();
+
+    let trusted = claim(&node, "trusted", json!({"trust": true}), json!({"hardwareAddr": "02:00:00:00:01:02"}));
     run_pod(&node, &trusted).sh(change_mac);
     node.agent = None;
     node.run("cleanup").unwrap();

@@ -29,6 +29,20 @@ fn only_spare_links_are_offered_however_many() {
     node.start(Proxy::Nodeweir, &["--dra", "--dra-links=ens1?,enp7"]);
     eventually_eq(|| offered(&cluster).len(), 11);
     assert!(node.agent().logs("no NRI connection").contains("no claim is prepared"));
+
+    // Each version of the health API that the driver names reports the devices. That stream has no end.
+    std::fs::write(cluster.path("empty"), [0; 5]).unwrap();
+    let call = |method: &str| {
+        node.sh(&format!(
+            "curl -s --max-time 1 --http2-prior-knowledge --unix-socket {} -H content-type:application/grpc \
+             --noproxy '*' --data-binary @/run/lab/empty http://localhost/{method} | tr -c '[:alnum:].' ' '",
+            node.folder("kubelet/plugins/dra.nodeweir.io/dra.sock").display()
+        ))
+    };
+    for service in ["v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth"] {
+        eventually("it is advertised", || call("pluginregistration.Registration/GetInfo").contains(service));
+        eventually("it reports", || call(&format!("{service}/NodeWatchResources")).contains("enp7"));
+    }
 }
 
 #[test]

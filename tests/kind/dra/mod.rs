@@ -1,7 +1,9 @@
 //! Secondary NICs, with containerd 1.7 on the control plane and containerd 2 on the worker.
 
 mod gates;
+mod hand_over;
 mod networks;
+mod policies;
 mod rig;
 
 use std::time::Duration;
@@ -30,7 +32,7 @@ fn pods_talk_over_claimed_nics_that_always_come_back() {
     let all_is_back = || {
         rig.prints(&rig.nics(), &untouched);
         rig.prints("kubectl get ipaddresses -l ipaddress.kubernetes.io/managed-by=dra.nodeweir.io -o name", "");
-        rig.prints("docker exec kind-worker find /var/lib/nodeweir/netns /var/lib/nodeweir/claimed /run/nodeweir/bpf/dra /run/cdi -mindepth 1", "");
+        rig.prints("docker exec kind-worker find /var/lib/nodeweir/netns /var/lib/nodeweir/claimed /var/lib/nodeweir/metadata /run/nodeweir/bpf/dra /run/cdi -mindepth 1", "");
     };
 
     let mut stages = Stages::default();
@@ -49,6 +51,8 @@ fn pods_talk_over_claimed_nics_that_always_come_back() {
     run("a whole NIC", whole);
     run("a shared NIC", shared);
     run("DHCP and a kept address", networks::examples);
+    run("a hand-over", hand_over::to_another_claim);
+    run("policy", policies::from_the_first_container);
     run("the guard", guard);
     run("refusals", refusals);
     run("an extended resource", extended_resource);
@@ -100,6 +104,13 @@ fn whole(rig: &Rig) {
     );
     assert!(rig.try_sh("docker exec kind-worker ip link show eth1").is_err());
     assert!(NODES.iter().all(|node| rig.metric(node, "nodeweir_claim_bytes_total{direction=\"received\"") > 0.0));
+
+    // containerd 1.7 has CDI off.
+    let file =
+        "/var/run/kubernetes.io/dra-device-attributes/resourceclaimtemplates/nic/nic/dra.nodeweir.io-metadata.json";
+    let device = rig.sh(&format!("kubectl exec {second} -- cat {file} | jq -s '.[0].requests[0].devices[0]'"));
+    let device: Value = serde_json::from_str(&device).unwrap();
+    assert_eq!((&device["networkData"], &device["attributes"]["ifName"]["string"]), (data, &json!("eth1")));
 
     monitoring_names_real_metrics(rig);
 
@@ -184,9 +195,7 @@ fn shared(rig: &Rig) {
 
     // The scheduler sees room on the NIC, but it cannot have children of both kinds.
     rig.class("ipvlan", json!({"mode": "ipvlan"}));
-    let request =
-        json!({"name": "nic", "exactly": {"deviceClassName": "ipvlan", "capacity": {"requests": {"bandwidth": "1M"}}}});
-    rig.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": "other-mode"}, "spec": {"devices": {"requests": [request]}}}));
+    rig.claim_share("other-mode", "ipvlan");
     rig.user("other-mode", "other-mode");
     rig.has_event("other-mode", "device eth1 is held by claim shared-nic");
     rig.sh("kubectl delete pod other-mode; kubectl delete deployment shared-nic");

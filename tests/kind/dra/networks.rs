@@ -55,9 +55,7 @@ fn an_address_follows_its_claim_and_answers_by_its_nic(rig: &Rig) {
 
 /// The manual's class for a macvlan, but on the uplink, where claims need not ask for bandwidth to share it.
 pub fn on_the_uplink(rig: &Rig) {
-    let page = std::fs::read_to_string(project().join("docs/multus.md")).unwrap();
-    let example = page.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
-    rig.sh(&format!("kubectl apply -f - <<'END'\n{}\nEND", example.replace("eth1", "eth0")));
+    rig.apply_example("docs/multus.md", |example| example.replace("eth1", "eth0"));
     rig.sh(
         "helm template nodeweir deploy/helm/nodeweir --namespace kube-system --set dra.uplink=true | kubectl apply -f -
             kubectl -n kube-system rollout status daemonset/nodeweir --timeout 2m",

@@ -82,6 +82,22 @@ impl Rig {
         }));
     }
 
+    /// A claim that leaves room on the NIC for others.
+    pub fn claim_share(&self, name: &str, class: &str) {
+        let exactly = json!({"deviceClassName": class, "capacity": {"requests": {"bandwidth": "1M"}}});
+        self.apply(&json!({
+            "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": name},
+            "spec": {"devices": {"requests": [{"name": "nic", "exactly": exactly}]}},
+        }));
+    }
+
+    /// Applies the page's first YAML, after `edit`.
+    pub fn apply_example(&self, page: &str, edit: impl FnOnce(&str) -> String) {
+        let page = std::fs::read_to_string(project().join(page)).unwrap();
+        let example = page.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
+        self.sh(&format!("kubectl apply -f - <<'END'\n{}\nEND", edit(example)));
+    }
+
     /// A pod that the scheduler must place on the worker.
     pub fn user(&self, name: &str, claim: &str) {
         self.user_with(name, claim, json!({}));

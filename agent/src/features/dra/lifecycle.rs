@@ -10,7 +10,7 @@ use nodeweir_model::dra::{Claim, ClaimState, Holder, Parameters, PlanError, Prep
 use nodeweir_model::services::Name;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, timeout_at};
-use tracing::{debug, warn};
+use tracing::{debug, info, warn};
 
 use super::addressing::Addressing;
 use super::api::{Client, Standing};
@@ -98,6 +98,7 @@ impl Lifecycle {
             if Instant::now() > deadline || self.api.standing(name, uid).await? == Standing::Here {
                 return Err(error);
             }
+            info!(claim = %name, "ending a claim that has lost its devices, since the next waits for them");
             let mut snapshot = self.driver.snapshot.clone();
             let is_in_pod = |it: &Observed| it.uid == *uid && it.state.sandbox().is_some();
             let has_left = snapshot.wait_for(|snapshot| !snapshot.claims.iter().any(is_in_pod));

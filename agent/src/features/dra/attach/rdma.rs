@@ -58,7 +58,8 @@ pub fn take_out(attachment: &Attachment, pod: &Namespace) -> Result<()> {
         && in_pod.scope()? == RdmaScope::OneNamespace
         && let Some(device) = in_pod.device(name)?
     {
-        in_pod.move_to(&device, &Namespace::current()?)?;
+        let node = Namespace::current()?;
+        pod.run(|| in_pod.move_to(&device, &node))?;
     }
     Ok(())
 }
