@@ -65,10 +65,12 @@ lint: lint-rust lint-files
 
 # One run takes in the fuzz targets, since a second would check their dependencies again with other features. The eBPF
 # programs have a folder of their own, or RUSTC_BOOTSTRAP would make cargo rebuild the macros that they share with us.
+# The links are checked alone too, since a release builds them for the plugin without the model's feature `dra`.
 lint-rust: libraries
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --exclude nodeweir-ebpf --no-default-features \
 	  --lib --bins --tests --examples --test soak --test upgrade -- -D warnings
+	cargo check --locked -p nodeweir-link
 	RUSTC_BOOTSTRAP=1 cargo clippy --locked -p nodeweir-ebpf --target bpfel-unknown-none -Z build-std=core \
 	  --target-dir $(CARGO_TARGET_DIR)/ebpf-lint -- -D warnings
 

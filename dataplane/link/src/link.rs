@@ -6,7 +6,7 @@ use netlink_packet_route::link::{
     InfoData, InfoIpVlan, InfoKind, InfoMacVlan, InfoVeth, InfoVlan, InfoVxlan, IpVlanMode, LinkAttribute, LinkFlags,
     LinkInfo, LinkLayerType, LinkMessage, MacVlanMode, State,
 };
-use nodeweir_model::dra::OffloadSizes;
+use nodeweir_model::nic::OffloadSizes;
 
 use crate::error::optional;
 use crate::{Bridge, Error, Mac, Namespace, Netlink, Vxlan};

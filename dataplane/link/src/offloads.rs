@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use nodeweir_model::dra::LinkFeatures;
+use nodeweir_model::nic::LinkFeatures;
 
 use crate::Error;
 use crate::error::optional;

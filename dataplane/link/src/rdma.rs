@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use nodeweir_model::dra::{DeviceFile, RdmaScope};
+use nodeweir_model::nic::{DeviceFile, RdmaScope};
 
 use crate::netlink::{Attributes, BUFFER_BYTES, Bus, Socket, attribute, bare_request, text};
 use crate::{Error, Namespace};

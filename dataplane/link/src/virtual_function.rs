@@ -9,7 +9,7 @@ use netlink_packet_route::link::{
     VfInfoVlan,
 };
 use nodeweir_model::Mac;
-use nodeweir_model::dra::VfSettings;
+use nodeweir_model::nic::VfSettings;
 
 use crate::link::named;
 use crate::{Error, Netlink};

@@ -22,6 +22,7 @@ pub mod load_balancer;
 mod mac;
 mod mix;
 mod net;
+pub mod nic;
 pub mod pod_network;
 pub mod policy;
 mod pool;

@@ -82,7 +82,8 @@ dra:
   policy: true
   # Also offer macvlan, ipvlan and VLAN children of the node's uplink.
   uplink: false
-  # One of the runtime's cdi_spec_dirs, through which containers wait for their NICs. Empty turns that off.
+  # One of the runtime's cdi_spec_dirs, through which containers wait for their NICs and get their RDMA and metadata
+  # files. Empty turns that off.
   cdiDir: /var/run/cdi
   # Installs nodeweir-nics in podNetwork.binDir, for the list of plugins of another CNI; see docs/dra.md.
   cniPlugin: false

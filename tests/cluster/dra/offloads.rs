@@ -40,6 +40,8 @@ fn a_pod_has_the_offloads_and_the_source_that_it_asks_for_and_the_node_gets_its_
         fails_with(node.prepare(&claim), problem);
     }
 
+    fails_with(node.prepare(&cluster.claim(&node, "no-cdi", json!({"rdma": true}), json!({}))), "need --cdi-dir");
+
     let class = json!({"limits": merge(limits, json!({"offloadSizes": true}))});
     let claim = cluster.claim(&node, "tuned", class, asked);
     let pod = node.run_pod(&claim);

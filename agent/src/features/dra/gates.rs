@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nodeweir_cni::nics;
-use nodeweir_model::dra::{Attachment, ClaimState, DRIVER, DeviceFile, Prepared};
+use nodeweir_model::dra::{Attachment, ClaimState, DRIVER, Prepared};
+use nodeweir_model::nic::DeviceFile;
 use serde_json::{Value, json};
 
 use super::metadata;
@@ -50,6 +51,10 @@ impl Gates {
             written.insert(path, text);
         }
         Self { state_dir: folders.state_dir.clone(), node_name: node_name.into(), markers, cdi_dir, written }
+    }
+
+    pub fn uses_cdi(&self) -> bool {
+        self.cdi_dir.is_some()
     }
 
     /// Writes the files that `claims` need, and removes the others.

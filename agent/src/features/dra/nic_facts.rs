@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::Result;
 use nodeweir_link::{Link, Netlink, Rdma, Target, sysctl};
 use nodeweir_model::IPV6_LINK_LOCAL;
-use nodeweir_model::dra::{Device, LowerLink, NicFacts, Original, Parameters, RdmaScope, StayReason};
+use nodeweir_model::dra::{Device, LowerLink, NicFacts, Original, Parameters, StayReason};
+use nodeweir_model::nic::RdmaScope;
 
 use super::attach::{lower, offloads, virtual_function};
 

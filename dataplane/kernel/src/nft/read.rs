@@ -123,7 +123,7 @@ impl Nftables {
         Ok(self.count_rules(table, &chain.name)? == chain.rules.len())
     }
 
-    pub(super) fn count_rules(&self, table: TableId, chain: &str) -> Result<usize, Error> {
+    pub(crate) fn count_rules(&self, table: TableId, chain: &str) -> Result<usize, Error> {
         let mut rules = 0;
         self.dump(table, libc::NFT_MSG_GETRULE, &netlink::text(2, chain), |_| rules += 1).map(|()| rules)
     }

@@ -76,7 +76,7 @@ impl NicTables {
         }
         // Conntrack starts with the first table, and would take whoever sends next on a connection for its client.
         let starts_tracking = !is_loaded && !self.exist()?;
-        let adopted = starts_tracking.then(|| self.adopt_connections(&HashSet::new(), Reversed::Keep)).transpose()?;
+        let adopted = starts_tracking.then(|| self.adopt_connections(&HashSet::new(), Reversed::Keep));
         for family in packet_path::families() {
             match &mut self.tables[family] {
                 Some(table) => table.update(planner, changes, UpdateScope::All)?,
@@ -86,8 +86,8 @@ impl NicTables {
                 }
             }
         }
-        // Again, for those that have opened meanwhile.
-        adopted.map_or(Ok(()), |adopted| self.adopt_connections(&adopted, Reversed::Replace).map(drop))
+        // Again, for those that have opened meanwhile. An error counts only now, so that it keeps no rule out.
+        adopted.map_or(Ok(()), |adopted| self.adopt_connections(&adopted?, Reversed::Replace).map(drop))
     }
 
     /// Returns those that are not among the `known`.
@@ -100,7 +100,11 @@ impl NicTables {
 
     /// Makes the next write a load if the pod has deleted or flushed a table.
     pub fn check(&mut self) {
-        if !packet_path::families().all(|family| self.nftables.is_whole(self.table(family))) {
+        // The table of a NIC that no policy selects has no base chain to show a flush.
+        let can_drop =
+            |table| self.nftables.count_rules(table, &names::denial(Direction::Ingress)).is_ok_and(|it| it > 0);
+        let is_whole = |table| self.nftables.is_whole(table) && can_drop(table);
+        if !packet_path::families().all(|family| is_whole(self.table(family))) {
             self.tables = PerFamily::default();
         }
     }

@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use super::device::Device;
 use super::dhcp::Lease;
-use super::hardware::{RdmaGrant, VfSettings};
-use super::offloads::Offloads;
 use super::parameters::{Mode, NeighborEntry, RouteEntry, RuleEntry, Sysctl};
 use super::state::ClaimState;
+use crate::nic::Offloads;
+use crate::nic::{RdmaGrant, VfSettings};
 use crate::{Family, Mac};
 
 pub const DRIVER: &str = "dra.nodeweir.io";

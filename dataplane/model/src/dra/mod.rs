@@ -5,8 +5,6 @@ mod claim;
 mod condition;
 mod device;
 pub mod dhcp;
-mod hardware;
-mod offloads;
 mod parameters;
 mod plan;
 pub mod routes;
@@ -18,8 +16,6 @@ pub use allocation::{Allocation, Claim, Consumer};
 pub use claim::{Attachment, DRIVER, Dhcp, Original, Prepared};
 pub use condition::{ClaimCondition, PodLink};
 pub use device::{Device, StayReason, UnmovableError, device_name};
-pub use hardware::{DeviceFile, RdmaGrant, RdmaScope, VfSettings};
-pub use offloads::{FeatureError, LinkFeatures, OffloadSizes, Offloads};
 pub use parameters::{
     MAIN_TABLE, Mode, NeighborEntry, PRIMARY_TABLE, ParameterError, Parameters, Range, RouteEntry, RuleEntry, Sysctl,
 };

@@ -9,10 +9,10 @@ use sha2::{Digest, Sha256};
 use super::allocation::{Allocation, Claim};
 use super::claim::{Attachment, Dhcp, Original, Prepared};
 use super::device::{Device, UnmovableError};
-use super::hardware::{RdmaGrant, RdmaScope};
 use super::parameters::{Mode, Parameters};
 use super::state::ClaimState;
 use crate::Mac;
+use crate::nic::{RdmaGrant, RdmaScope};
 use crate::services::Name;
 
 /// An allocated device, as the node has it now.

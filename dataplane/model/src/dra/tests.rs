@@ -2,6 +2,7 @@ use serde_json::{Value, json};
 
 use super::routes::{PrimaryRoutes, pod_rules, primary_routes};
 use super::*;
+use crate::nic::RdmaScope;
 use crate::{Family, Mac};
 
 /// Plans a claim of the device `eth1`, for a pod of the same name as the claim.

@@ -71,6 +71,14 @@ fn a_nic_is_isolated_from_its_first_packet_and_while_the_agent_is_down() {
     dries_up(&inward, &sinks[0]);
     dries_up(&inward, &sinks[1]);
 
+    // That holds too for a table without a policy, which the next policy builds on.
+    cluster.api.delete(&Api::path(&policy));
+    sinks.iter().for_each(Sink::gets_some);
+    pod.sh("nft list tables | sed 's/^/flush /' | nft -f -");
+    eventually("its rules are back", || pod.sh("nft list ruleset").contains("drop"));
+    cluster.api.apply(&nics::policy("closed", "red", closed("web")));
+    sinks.iter().for_each(|sink| dries_up(&inward, sink));
+
     // Rules that nothing would update go, and come back with the flag.
     node.start(&["--pod-network"]);
     sinks.iter().for_each(Sink::gets_some);

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use nodeweir_link::{Link, Netlink, offloads};
-use nodeweir_model::dra::{OffloadSizes, Offloads};
+use nodeweir_model::nic::{OffloadSizes, Offloads};
 
 /// Fails unless the device then has all that is `asked`.
 pub fn apply(asked: &Offloads, link: &Link) -> Result<()> {

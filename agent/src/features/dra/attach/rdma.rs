@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nodeweir_link::{Link, Namespace, Rdma, RdmaDevice};
-use nodeweir_model::dra::{Attachment, DeviceFile, RdmaScope};
+use nodeweir_link::{Link, Namespace, Netlink, Rdma, RdmaDevice};
+use nodeweir_model::dra::Attachment;
+use nodeweir_model::nic::{DeviceFile, RdmaScope};
 
 /// Where devices are kept in namespaces, the kernel makes a new one in the machine's first namespace. On a node that
 /// is a container, something outside must pass it on.
@@ -27,7 +28,10 @@ pub fn end_soft_device(attachment: &Attachment, namespace: &Namespace, nic: &Lin
 
 /// Call once the device is in the pod. Returns the files that its containers need.
 pub fn bring_in(attachment: &Attachment, pod: &Namespace, link: &Link) -> Result<Vec<DeviceFile>> {
-    let Some(name) = attachment.rdma.as_ref().and(attachment.device.rdma.as_deref()) else { return Ok(Vec::new()) };
+    if attachment.rdma.is_none() {
+        return Ok(Vec::new());
+    }
+    let name = attachment.device.rdma.as_deref().context("rdma: the NIC no longer has an RDMA device")?;
     let mut on_node = Rdma::open()?;
     let mut in_pod = pod.run(Rdma::open)?;
     if soft_device(attachment).is_some() {
@@ -54,10 +58,18 @@ fn wait_for(name: &str, rdma: &mut Rdma) -> Result<RdmaDevice> {
 pub fn take_out(attachment: &Attachment, pod: &Namespace) -> Result<()> {
     let Some(name) = attachment.rdma.as_ref().and(attachment.device.rdma.as_deref()) else { return Ok(()) };
     let mut in_pod = pod.run(Rdma::open)?;
-    if soft_device(attachment).is_none()
-        && in_pod.scope()? == RdmaScope::OneNamespace
-        && let Some(device) = in_pod.device(name)?
-    {
+    if in_pod.scope()? == RdmaScope::AllNamespaces {
+        return Ok(());
+    }
+    if soft_device(attachment).is_some() {
+        // An attach that was cut short has left the pod's device on the node, where it is in the way of the node's own.
+        let mut on_node = Rdma::open()?;
+        if Netlink::open()?.link(&attachment.device.link)?.is_none()
+            && let Some(device) = on_node.device(name)?
+        {
+            on_node.delete_soft_roce(&device)?;
+        }
+    } else if let Some(device) = in_pod.device(name)? {
         let node = Namespace::current()?;
         pod.run(|| in_pod.move_to(&device, &node))?;
     }

@@ -3,7 +3,8 @@
 
 use anyhow::{Context, Result};
 use nodeweir_link::{Edit, Mac, Netlink, VirtualFunction};
-use nodeweir_model::dra::{Attachment, Device, VfSettings};
+use nodeweir_model::dra::{Attachment, Device};
+use nodeweir_model::nic::VfSettings;
 use tracing::warn;
 
 fn find(device: &Device, node: &mut Netlink) -> Result<Option<VirtualFunction>> {

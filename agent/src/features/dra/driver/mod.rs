@@ -248,7 +248,6 @@ impl Driver {
                 now.ensure_movable()?;
             }
             if attachment.rdma.is_some() {
-                ensure!(now.rdma.is_some(), "rdma: {link} no longer has an RDMA device");
                 attachment.device.rdma.clone_from(&now.rdma);
             }
         }

@@ -13,6 +13,8 @@ use crate::features::dra::wire::Prober;
 impl Driver {
     pub fn reserve(&mut self, claim: &Claim, parameters: &[Parameters]) -> Result<Prepared> {
         ensure!(self.node.is_some(), "the Node is not known yet");
+        let asks_for_rdma = parameters.iter().any(|it| it.rdma == Some(true));
+        ensure!(self.gates.uses_cdi() || !asks_for_rdma, "rdma: its files need --cdi-dir (the chart's dra.cdiDir)");
         // An earlier attempt's settings must not pass for the node's own.
         for attachment in self.store.get(&claim.uid).iter().flat_map(|earlier| &earlier.attachments) {
             virtual_function::restore(attachment, &mut self.netlink)?;

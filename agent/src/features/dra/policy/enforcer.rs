@@ -199,10 +199,6 @@ impl Enforcer {
         let new_refusals: Vec<_> = changes.values().flat_map(|it| it.refusals.iter().cloned()).collect();
         self.refusals.report(&new_refusals, self.planner.refusals().into_iter());
         outcomes.extend(self.look_at_all());
-        if self.checked.elapsed() >= CHECK_PERIOD {
-            self.checked = Instant::now();
-            self.nics.values_mut().flatten().for_each(|nic| nic.tables.check());
-        }
         for id in Vec::from_iter(self.nics.keys().cloned()) {
             outcomes.push(self.write(&id, &changes));
         }
@@ -236,6 +232,10 @@ impl Reconciler for Enforcer {
 
     fn sync(&mut self, inputs: Inputs) -> Result<Progress> {
         self.inputs = inputs;
+        if self.checked.elapsed() >= CHECK_PERIOD {
+            self.checked = Instant::now();
+            self.nics.values_mut().flatten().for_each(|nic| nic.tables.check());
+        }
         // An earlier agent's rules stay until ours can be complete.
         let incomplete = if self.has_nics() { Progress::Waiting } else { Progress::DONE };
         if inputs == Inputs::Incomplete {
@@ -252,7 +252,7 @@ impl Reconciler for Enforcer {
     }
 
     fn pace(&self) -> Pace {
-        let check = self.has_tables.load(Relaxed).then(|| Instant::now() + CHECK_PERIOD);
+        let check = self.has_tables.load(Relaxed).then(|| self.checked + CHECK_PERIOD);
         check.into_iter().chain(self.peers.next_deadline()).min().map_or(Pace::Usual, Pace::NoLaterThan)
     }
 }

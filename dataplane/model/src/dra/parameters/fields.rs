@@ -9,8 +9,8 @@ use super::range::Range;
 use super::routing::{NeighborEntry, RouteEntry, RuleEntry};
 use super::text::{self, Sysctl};
 use crate::Mac;
-use crate::dra::hardware::VfSettings;
-use crate::dra::offloads::{OffloadSizes, Offloads};
+use crate::nic::VfSettings;
+use crate::nic::{OffloadSizes, Offloads};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
