@@ -73,7 +73,7 @@ fn claims_survive_an_upgrade() {
     node.end_pod(first, &whole);
     node.end_pod(second, &pinned);
     whole.allocate(&node, "next");
-    let next = node.run_pod(&whole);
+    let next = cluster.run_shown_pod(&node, &whole);
     speaks_as(&next, 2);
     node.end_pod(next, &whole);
     node.end_pod(third, &waiting);
