@@ -336,7 +336,8 @@ fn devices_are_offered(cluster: &Cluster, node: &Node) -> bool {
 /// `ens1` whole, and a macvlan on `ens2`. Both lead to `storage`.
 fn claimed_nics_work(cluster: &Cluster, node: &Node, runtime: &Runtime, storage: &Host) {
     let device = |n, link, mode| {
-        (link, json!({"mode": mode}), json!({"interface": {"mtu": 1400, "addresses": [format!("172.19.{n}.2/24")]}}))
+        let class = json!({"mode": mode, "ranges": [format!("172.19.{n}.0/24")]});
+        (link, class, json!({"interface": {"mtu": 1400, "addresses": [format!("172.19.{n}.2/24")]}}))
     };
     let claim = cluster.claim_of(node, "nics", &[device(1, "ens1", "move"), device(2, "ens2", "macvlan")]);
     within(Duration::from_secs(20), || node.prepare(&claim));

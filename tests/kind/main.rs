@@ -175,7 +175,7 @@ fn the_image_stands_in_for_kube_proxys_and_the_smaller_profiles_install() {
     });
     stages.run("the dra profile", || {
         kind.sh("docker exec kind-control-plane ip link add spare type veth peer name veth0");
-        assert_eq!(install_profile(&kind, "dra"), ["resourceslices"]);
+        assert_eq!(install_profile(&kind, "dra"), ["pods", "resourceslices"]);
         kind.prints("kubectl get resourceslices -o 'jsonpath={.items[*].spec.devices[*].name}'", "spare");
     });
     stages.run("the service-proxy profile", || {

@@ -68,8 +68,8 @@ fn a_claimed_nics_guard_passes_it() {
     let switch = nics::switch();
     let mut node = NicNode::new(&cluster, "a", &switch);
     node.start(&["--pod-network"]);
-    let pinned = json!({"interface": {"addresses": ["172.19.0.10/24"]}});
-    let pod = node.run_pod(&cluster.claim(&node, "pod", json!({"mode": "macvlan"}), pinned));
+    let class = json!({"mode": "macvlan", "interface": {"addresses": ["172.19.0.10/24"]}});
+    let pod = node.run_pod(&cluster.claim(&node, "pod", class, json!({})));
     turn_on(&pod, "net1");
     turn_on(&node, "eth1");
     let ends = connect(&pod, switch.at(V4, PORT), &switch);

@@ -26,7 +26,8 @@ pub fn from_the_first_container(rig: &Rig) {
 
     let early = json!({"name": "early", "image": "busybox:offline", "command": ["sh", "-c", fetch(&stranger)]});
     let database = start("database", json!({"initContainers": [early]}));
-    assert_eq!(rig.sh("kubectl logs database -c early | tail -1"), "nothing");
+    let log = rig.sh("kubectl logs database -c early");
+    assert!(log.contains("nothing") && !log.contains("stranger"), "{log}");
     gets("backup", &database, &format!("database {backup}"));
     gets("stranger", &database, "nothing");
     rig.prints("deploy/kubectl-nodeweir flows --node kind-worker | grep -q 'stranger.*database' && echo yes", "yes");

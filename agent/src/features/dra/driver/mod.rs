@@ -17,11 +17,12 @@ use nodeweir_link::pod_network::ROUTE_PROTOCOL;
 use nodeweir_link::{Change, Netlink, Target};
 use nodeweir_model::POD_LINK_PREFIX;
 use nodeweir_model::dra::{Attachment, ClaimCondition, Device, Prepared};
+use nodeweir_model::services::Name;
 use tokio::sync::watch;
 use tracing::warn;
 
 use self::cluster_ranges::ClusterRanges;
-use self::waiting_pods::ClaimingPods;
+use super::api::ClaimingPod;
 use super::attach::Attacher;
 use super::gates::Gates;
 use super::inventory::{self, Selection};
@@ -53,7 +54,7 @@ pub struct Driver {
     netlink: Netlink,
     selection: Selection,
     node: Option<Node>,
-    claiming_pods: ClaimingPods,
+    claiming_pods: HashMap<Name, ClaimingPod>,
     cluster_ranges: ClusterRanges,
     /// The cluster ranges for which the running pods have routes.
     routed_ranges: Vec<IpNet>,
@@ -100,7 +101,7 @@ pub fn start(
         }
         Due::soon_if(has_changed)
     });
-    waiting_pods::follow(&options.node_name, claims_need, &worker, sources);
+    Driver::follow_waiting_pods(&options.node_name, claims_need, &worker, sources);
     let told = worker.clone();
     sources.on_link_change(move |change| {
         let change = change.clone();
@@ -124,7 +125,7 @@ impl Driver {
             netlink: Netlink::open()?,
             selection,
             node: None,
-            claiming_pods: ClaimingPods::new(),
+            claiming_pods: HashMap::new(),
             cluster_ranges,
             routed_ranges: Vec::new(),
             conditions: HashMap::new(),

@@ -1,7 +1,5 @@
 //! The other pods that wait for a prepared claim. The kubelet does not tell us of them.
 
-use std::collections::HashMap;
-
 use anyhow::Result;
 use nodeweir_model::dra::Prepared;
 use nodeweir_model::services::Name;
@@ -14,29 +12,32 @@ use crate::runtime::{Due, Worker};
 use crate::sources::Sources;
 use crate::sources::api::Need;
 
-/// The node's pods that have claims. Only a PodGroup's claim does not list its pods, so the first starts the watch.
-pub type ClaimingPods = HashMap<Name, ClaimingPod>;
-
-pub fn follow(node_name: &str, claims_need: watch::Receiver<Need>, worker: &Worker<Driver>, sources: &Sources) {
-    let logged = |outcome: Result<()>| {
-        outcome.unwrap_or_else(|error| warn!("{error:#}"));
-        Due::Never
-    };
-    let (need, pods_need) = watch::channel(Need::NotYet);
-    let pods = api::claiming_pods(node_name).once_needed(pods_need).unawaited();
-    sources.follow(pods, worker, move |this: &mut Driver, name, pod| logged(this.note_claiming_pod(name, pod)));
-    let node_name = node_name.to_owned();
-    let reservations = api::reservations().once_needed(claims_need).unawaited();
-    sources.follow(reservations, worker, move |this: &mut Driver, _, reservation| {
-        let Some(reservation) = reservation else { return Due::Never };
-        if reservation.is_of_group && reservation.node_name.as_ref() == Some(&node_name) {
-            need.send_replace(Need::Begun);
-        }
-        logged(this.note_reservation(reservation))
-    });
-}
-
 impl Driver {
+    /// Only a PodGroup's claim does not list its pods, so the first such claim starts the watch of the node's pods.
+    pub(super) fn follow_waiting_pods(
+        node_name: &str,
+        claims_need: watch::Receiver<Need>,
+        worker: &Worker<Self>,
+        sources: &Sources,
+    ) {
+        let logged = |outcome: Result<()>| {
+            outcome.unwrap_or_else(|error| warn!("{error:#}"));
+            Due::Never
+        };
+        let (need, pods_need) = watch::channel(Need::NotYet);
+        let pods = api::claiming_pods(node_name).once_needed(pods_need).unawaited();
+        sources.follow(pods, worker, move |this: &mut Self, name, pod| logged(this.note_claiming_pod(name, pod)));
+        let node_name = node_name.to_owned();
+        let reservations = api::reservations().once_needed(claims_need).unawaited();
+        sources.follow(reservations, worker, move |this: &mut Self, _, reservation| {
+            let Some(reservation) = reservation else { return Due::Never };
+            if reservation.is_of_group && reservation.node_name.as_ref() == Some(&node_name) {
+                need.send_replace(Need::Begun);
+            }
+            logged(this.note_reservation(reservation))
+        });
+    }
+
     /// Also notes the classes that the claim's record lacks.
     fn note_reservation(&mut self, reservation: Reservation) -> Result<()> {
         let Reservation { claim_uid, pod_uids, is_of_group, classes, .. } = reservation;
